@@ -1,0 +1,56 @@
+# Builds the CPU kernels. Without a C++20 compiler it builds nothing, and sunformer runs on XLA.
+cmake_minimum_required(VERSION 3.18)
+project(sunformer LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR WIN32)
+  message(WARNING "No GCC or Clang was found: installing sunformer without its native kernels.")
+  return()
+endif()
+enable_language(CXX)
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-std=c++20 has_cxx20)
+if(NOT has_cxx20)
+  message(WARNING "The compiler lacks C++20: installing sunformer without its native kernels.")
+  return()
+endif()
+
+if(NOT XLA_INCLUDE)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+    OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(XLA_INCLUDE "${jaxlib}/include")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -fno-strict-aliasing -fno-math-errno)
+
+set(source sunformer/ops/native)
+add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/dispatch.cc)
+set_target_properties(kernels PROPERTIES OUTPUT_NAME sunformer_kernels SUFFIX .so)
+target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
+
+# One copy of the kernels per instruction set. dispatch.cc chooses among them at run time.
+function(add_isa name)
+  add_library(${name} OBJECT ${source}/kernels.cc)
+  target_compile_definitions(${name} PRIVATE SUNFORMER_ISA=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_definitions(kernels PRIVATE SUNFORMER_HAS_${name})
+  target_link_libraries(kernels PRIVATE ${name})
+endfunction()
+
+add_isa(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_isa(avx2 ${avx2})
+  add_isa(avx512 ${avx512})
+  add_isa(avx512_bf16 ${avx512} -mavx512bf16)
+endif()
+
+install(TARGETS kernels LIBRARY DESTINATION ${source})

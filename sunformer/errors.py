@@ -1,0 +1,5 @@
+"""The error that the command line reports without a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in a config, a path or a file. The message names the cause and the fix."""

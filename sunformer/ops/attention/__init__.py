@@ -1,0 +1,15 @@
+"""Attention: one public function, a plain reference, and a file per back end."""
+
+from sunformer.ops.attention.api import attention, attention_plan
+from sunformer.ops.attention.flax_hook import flax_attention
+from sunformer.ops.attention.plan import AttentionPlan
+from sunformer.ops.attention.tiling import Tiling, choose_tiling
+
+__all__ = [
+    "AttentionPlan",
+    "Tiling",
+    "attention",
+    "attention_plan",
+    "choose_tiling",
+    "flax_attention",
+]

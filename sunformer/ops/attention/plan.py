@@ -1,0 +1,94 @@
+"""Resolves "auto": which back end, fusion and tiles a call gets on each platform."""
+
+import dataclasses
+import functools
+import logging
+
+import jax
+
+from sunformer.ops import native
+from sunformer.ops.attention import cudnn
+from sunformer.ops.attention.problem import Operands, Options
+from sunformer.ops.attention.tiling import Tiling, choose_tiling
+from sunformer.perf.machine import fast_memory_bytes
+
+FUSIONS = ("auto", "none", "coarse", "fine")
+BACKENDS = ("auto", "xla", "native", "cudnn")
+
+# XLA holds a tile's scores whole, for every head at once, and pays for each trip round a loop. Its
+# best tiles therefore do not follow a core's cache.
+_XLA_FAST_MEMORY = 512 * 1024
+_XLA_QUERY_TILE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionPlan:
+    """How a call runs. Tiles are None where there are none, or where cuDNN chooses them."""
+
+    backend: str
+    fusion: str
+    query_tile: int | None = None
+    key_tile: int | None = None
+    instruction_set: str | None = None  # of the native back end
+
+
+@functools.cache
+def _report_fallback() -> None:
+    logging.getLogger("sunformer").warning("%s. Attention runs on XLA.", native.NOT_BUILT)
+
+
+def plan_by_platform(
+    operands: Operands, options: Options, fusion: str, backend: str
+) -> dict[str, AttentionPlan]:
+    """Plans keyed as for `lax.platform_dependent`. A named back end that cannot run raises."""
+    for name, value, known in (("fusion", fusion, FUSIONS), ("backend", backend, BACKENDS)):
+        if value not in known:
+            raise ValueError(f"{name} must be one of {known}, got {value!r}")
+
+    if backend == "cudnn":
+        if reason := _cudnn_refusal(operands, options, fusion):
+            raise ValueError(f"backend='cudnn' cannot run this call: {reason}. Use 'auto'.")
+        return {"cuda": AttentionPlan("cudnn", "fine")}
+    if backend == "native":
+        if reason := _native_refusal(fusion):
+            raise ValueError(f"backend='native' cannot run this call: {reason}. Use 'auto'.")
+        return {"cpu": _native_plan(operands, fusion)}
+
+    plans = {"default": _xla_plan(operands, fusion)}
+    if backend == "auto" and fusion != "none":
+        if not _native_refusal(fusion):
+            plans["cpu"] = _native_plan(operands, fusion)
+        elif jax.default_backend() == "cpu":
+            _report_fallback()
+        if not _cudnn_refusal(operands, options, fusion):
+            plans["cuda"] = AttentionPlan("cudnn", "fine")
+    return plans
+
+
+def _native_refusal(fusion: str) -> str | None:
+    if fusion == "none":
+        return "its kernels are fused, and fusion='none' runs on XLA"
+    return None if native.library() else native.NOT_BUILT
+
+
+def _cudnn_refusal(operands: Operands, options: Options, fusion: str) -> str | None:
+    if fusion not in ("auto", "fine"):
+        return f"its fusion is fine, not {fusion!r}"
+    return cudnn.refusal(operands, options)
+
+
+def _tiling(operands: Operands, fast_memory: int, fusion: str) -> Tiling:
+    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
+    return choose_tiling(T, S, E, fast_memory, fusion)
+
+
+def _native_plan(operands: Operands, fusion: str) -> AttentionPlan:
+    tiling = _tiling(operands, fast_memory_bytes(), fusion)
+    return AttentionPlan("native", *tiling, native.instruction_set())
+
+
+def _xla_plan(operands: Operands, fusion: str) -> AttentionPlan:
+    if fusion == "none":
+        return AttentionPlan("xla", "none")
+    tiling = _tiling(operands, _XLA_FAST_MEMORY, fusion)
+    return AttentionPlan("xla", *tiling._replace(query_tile=min(tiling.query_tile, _XLA_QUERY_TILE)))

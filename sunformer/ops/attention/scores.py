@@ -1,0 +1,93 @@
+"""Scores, masks and dropout in jax.numpy, for any rectangle of queries and keys.
+
+The standard method takes the whole rectangle, and the XLA back end one tile at a time.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops import dropout
+from sunformer.ops.attention.problem import Operands, Options
+
+_INT32_MAX = 2**31 - 1
+
+
+class Span(NamedTuple):
+    """Consecutive queries or keys."""
+
+    start: jax.Array | int
+    size: int
+
+    def of(self, x: jax.Array, axis: int) -> jax.Array:
+        """That part of `x`, unless `x` is broadcast along the axis."""
+        if x.shape[axis] in (1, self.size):
+            return x
+        return jax.lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
+
+    def indices(self) -> jax.Array:
+        return self.start + jnp.arange(self.size, dtype=jnp.int32)
+
+
+def _positions(operands: Operands, rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
+    """Global positions, shaped (B, 1, t, 1) and (B, 1, 1, s)."""
+    queries = operands.offsets[:, :1] + rows.indices()[None]
+    keys = operands.offsets[:, 1:] + columns.indices()[None]
+    return queries[:, None, :, None], keys[:, None, None, :]
+
+
+def _conditions(operands: Operands, options: Options, rows: Span, columns: Span) -> list[jax.Array]:
+    queries, keys = _positions(operands, rows, columns)
+    conditions = []
+    if options.ahead < _INT32_MAX:
+        conditions.append(keys - queries <= options.ahead)
+    if options.behind < _INT32_MAX:
+        conditions.append(queries - keys <= options.behind)
+    if operands.q_segments is not None and operands.k_segments is not None:
+        of_rows, of_columns = rows.of(operands.q_segments, 1), columns.of(operands.k_segments, 1)
+        conditions.append(of_rows[:, None, :, None] == of_columns[:, None, None, :])
+    if operands.mask is not None:
+        conditions.append(rows.of(columns.of(operands.mask, 3), 2))
+    return conditions
+
+
+def scores(
+    products: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
+) -> tuple[jax.Array, jax.Array | float]:
+    """From float32 q·k, shaped (B, H, t, s), to scores with -inf for hidden keys.
+
+    Also returns the softcap's slope.
+    """
+    x, slope = products * options.scale, 1.0
+    if options.softcap is not None:
+        squashed = jnp.tanh(x / options.softcap)
+        x, slope = squashed * options.softcap, 1 - squashed**2
+    if operands.bias is not None:
+        x += rows.of(columns.of(operands.bias, 3), 2)
+    if conditions := _conditions(operands, options, rows, columns):
+        x = jnp.where(functools.reduce(jnp.logical_and, conditions), x, -jnp.inf)
+    return x, slope
+
+
+def dropout_factors(
+    operands: Operands, options: Options, rows: Span, columns: Span
+) -> jax.Array | float:
+    """What dropout multiplies each weight by: 0, or 1 / (1 - rate)."""
+    if operands.seeds is None:
+        return 1.0
+    queries, keys = _positions(operands, rows, columns)
+    streams = dropout.random_bits(operands.seeds[:, :, None, None], queries)
+    kept = dropout.keeps(dropout.random_bits(streams, keys), options.dropout_rate)
+    return jnp.where(kept, jnp.float32(1 / (1 - options.dropout_rate)), 0)
+
+
+def exp_below(x: jax.Array, peak: jax.Array) -> jax.Array:
+    """exp(x - peak) for x <= peak, and 0 where both are -inf.
+
+    XLA may compute x once for its maximum and again here, fused and rounded differently. For a
+    huge score that could leave the exponent far from 0, so the largest is recognised first.
+    """
+    shift = jnp.where(peak == -jnp.inf, 0, peak)
+    return jnp.exp(jnp.where(x >= shift, x - jax.lax.stop_gradient(x), x - shift))

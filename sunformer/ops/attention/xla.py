@@ -1,0 +1,218 @@
+"""Both fusions in pure JAX, for any device. Products accumulate in float32.
+
+Each tile of queries visits the keys that its positions allow. Fine fusion visits them a tile at a
+time. Coarse fusion visits them once, as one span, which makes the online softmax a plain one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, scores
+from sunformer.ops.attention.tiling import Tiling
+from sunformer.ops.sharding import vary_like
+
+Carry = TypeVar("Carry")
+
+# Shapes are static, so coarse fusion compiles this many widths of span and takes the narrowest
+# that covers the visible keys.
+_COARSE_WIDTHS = 4
+
+
+class _Tiled:
+    """A problem with heads before positions, padded to whole tiles."""
+
+    def __init__(self, operands: Operands, options: Options, tiling: Tiling) -> None:
+        self.options, self.coarse = options, tiling.fusion == "coarse"
+        self.T, self.S = operands.q.shape[1], operands.k.shape[1]
+        self.rows, self.row_tiles = _even_tiles(self.T, tiling.query_tile)
+        self.columns, self.column_tiles = _even_tiles(self.S, tiling.key_tile)
+        # float16 has too little range for weights and their gradients.
+        self.dtype = jnp.bfloat16 if operands.q.dtype == jnp.bfloat16 else jnp.float32
+
+        mask = operands.mask
+        if self.columns * self.column_tiles > self.S:
+            real_keys = jnp.ones((1, 1, 1, self.S), bool)
+            mask = real_keys if mask is None else mask & real_keys
+        self.operands = operands._replace(
+            q=self.pad_queries(operands.q.swapaxes(1, 2).astype(self.dtype), 2),
+            k=self.pad_keys(operands.k.swapaxes(1, 2).astype(self.dtype), 2),
+            v=self.pad_keys(operands.v.swapaxes(1, 2).astype(self.dtype), 2),
+            bias=self.pad_queries(self.pad_keys(operands.bias, 3), 2),
+            mask=self.pad_queries(self.pad_keys(mask, 3), 2),
+            q_segments=self.pad_queries(operands.q_segments, 1),
+            k_segments=self.pad_keys(operands.k_segments, 1),
+        )
+
+    def pad_queries(self, x: Any, axis: int, value: float = 0) -> Any:
+        return _pad(x, axis, self.T, self.rows * self.row_tiles, value)
+
+    def pad_keys(self, x: Any, axis: int) -> Any:
+        return _pad(x, axis, self.S, self.columns * self.column_tiles, 0)
+
+    def product(self, spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        """An einsum over (B, heads, ...). The query heads of one key head count as more rows."""
+        B, K = self.operands.k.shape[:2]
+        left, right = (x.astype(self.dtype).reshape(B, K, -1, x.shape[-1]) for x in (left, right))
+        result = jnp.einsum(spec, left, right, precision=self.options.precision, preferred_element_type=jnp.float32)
+        return result.reshape(B, -1, self.rows, result.shape[-1]) if "T" in spec[-2:] else result
+
+    def scores(self, rows: Span, columns: Span) -> tuple[jax.Array, Any, Any]:
+        """A tile's scores, softcap slopes and dropout factors."""
+        q, k = rows.of(self.operands.q, 2), columns.of(self.operands.k, 2)
+        where = (self.operands, self.options, rows, columns)
+        return *scores(self.product("BKTE,BKSE->BKTS", q, k), *where), dropout_factors(*where)
+
+    def visit_keys(self, rows: Span, visit: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
+        """Folds `visit` over spans that cover the keys which any example's `rows` can see."""
+        carry = vary_like(carry, self.operands)
+        first, end = self._visible_keys(rows)
+        if not self.coarse:
+            return jax.lax.fori_loop(
+                first // self.columns,
+                -(-end // self.columns),
+                lambda tile, carry: visit(Span(tile * self.columns, self.columns), carry),
+                carry,
+            )
+
+        def visit_once(width: int, carry: Carry) -> Carry:
+            return visit(Span(jnp.minimum(first, self.S - width), width), carry)
+
+        widths = self._coarse_widths()
+        narrowest = sum(end - first > width for width in widths[:-1])
+        return jax.lax.switch(narrowest, [functools.partial(visit_once, w) for w in widths], carry)
+
+    def _visible_keys(self, rows: Span) -> tuple[Any, Any]:
+        offsets, options = self.operands.offsets, self.options
+        level = rows.start + offsets[:, 0] - offsets[:, 1]  # the key beside the first row
+        first: Any = 0
+        end: Any = self.S
+        if options.behind < 2**30:
+            first = jnp.clip(level.min() - options.behind, 0, self.S)
+        if options.ahead < 2**30:
+            end = jnp.clip(level.max() + rows.size + options.ahead, 0, self.S)
+        return first, end
+
+    def _coarse_widths(self) -> list[int]:
+        reach = self.options.behind + self.options.ahead
+        if reach == 2 * UNLIMITED:
+            return [self.S]
+        steps = min(_COARSE_WIDTHS, -(-self.S // self.rows))
+        widths = {-(-self.S * step // steps) for step in range(1, steps + 1)}
+        return sorted(widths | {min(self.S, self.rows + reach)})
+
+    def scan_rows(
+        self, step: Callable[[Carry, Span], tuple[Carry, Any]], carry: Carry
+    ) -> tuple[Carry, Any]:
+        """Scans over tiles of queries, and joins their (B, H, rows, n) results along the rows."""
+        starts = jnp.arange(self.row_tiles, dtype=jnp.int32) * self.rows
+        carry, stacked = jax.lax.scan(
+            lambda carry, start: step(carry, Span(start, self.rows)),
+            vary_like(carry, self.operands),
+            starts,
+        )
+
+        def join(x: jax.Array) -> jax.Array:
+            _, B, H, _, n = x.shape
+            return jnp.moveaxis(x, 0, 2).reshape(B, H, -1, n)[:, :, : self.T]
+
+        return carry, jax.tree.map(join, stacked)
+
+
+def _even_tiles(length: int, limit: int) -> tuple[int, int]:
+    """The size and number of equal tiles that cover `length` with little padding."""
+    count = -(-length // limit)
+    return (length if count == 1 else -(-length // (8 * count)) * 8), count
+
+
+def _pad(x: jax.Array | None, axis: int, size: int, padded: int, value: float) -> jax.Array | None:
+    if x is None or x.shape[axis] != size or size == padded:
+        return x
+    widths = [(0, padded - size if a == axis else 0) for a in range(x.ndim)]
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def _add_at(total: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
+    """Adds `part` to `total` at the span of each axis, summing where `total` is broadcast."""
+    part = part.sum([axis for axis in range(4) if total.shape[axis] == 1], keepdims=True)
+    starts = [jnp.int32(spans[a].start if a in spans and total.shape[a] > 1 else 0) for a in range(4)]
+    updated = jax.lax.dynamic_slice(total, starts, part.shape) + part
+    return jax.lax.dynamic_update_slice(total, updated, starts)
+
+
+def forward(operands: Operands, options: Options, tiling: Tiling) -> Softmax:
+    tiled = _Tiled(operands, options, tiling)
+    B, _, H, E = operands.q.shape
+
+    def row_tile(_: None, rows: Span) -> tuple[None, tuple[jax.Array, ...]]:
+        def visit(columns: Span, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            out, old_peak, total = carry
+            x, _, kept = tiled.scores(rows, columns)
+            peak = jnp.maximum(old_peak, x.max(-1, keepdims=True))
+            weights, decay = exp_below(x, peak), exp_below(old_peak, peak)
+            v = columns.of(tiled.operands.v, 2)
+            out = out * decay + tiled.product("BKTS,BKSE->BKTE", weights * kept, v)
+            return out, peak, total * decay + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros((B, H, rows.size, 1), jnp.float32)
+        start = (jnp.zeros((B, H, rows.size, E), jnp.float32), zeros - jnp.inf, zeros)
+        out, peak, total = tiled.visit_keys(rows, visit, start)
+        total = jnp.where(total == 0, 1, total)
+        return None, ((out / total).astype(operands.q.dtype), peak, jnp.log(total))
+
+    _, (out, peak, logsum) = tiled.scan_rows(row_tile, None)
+    return Softmax(out.swapaxes(1, 2), peak[..., 0], logsum[..., 0])
+
+
+def backward(
+    operands: Operands,
+    saved: Softmax,
+    d_out: jax.Array,
+    d_lse: jax.Array | None,
+    options: Options,
+    tiling: Tiling,
+    wants_bias: bool,
+) -> Gradients:
+    tiled = _Tiled(operands, options, tiling)
+    q, k, v, bias = tiled.operands[:4]
+    # The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out · out.
+    mean = (d_out.astype(jnp.float32) * saved.out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    mean = mean if d_lse is None else mean - d_lse
+    per_row = (
+        tiled.pad_queries(d_out.swapaxes(1, 2), 2),
+        tiled.pad_queries(saved.peak[..., None], 2, jnp.inf),  # so that padding weighs 0
+        tiled.pad_queries(saved.logsum[..., None], 2),
+        tiled.pad_queries(mean[..., None], 2),
+    )
+
+    def row_tile(sums: Any, rows: Span) -> tuple[Any, jax.Array]:
+        q_tile, d_out, peak, logsum, mean = (rows.of(x, 2) for x in (q, *per_row))
+
+        def visit(columns: Span, carry: Any) -> Any:
+            dq, (dk, dv, d_bias) = carry
+            x, slope, kept = tiled.scores(rows, columns)
+            weights = exp_below(x, peak) * jnp.exp(-logsum)
+            d_weights = tiled.product("BKTE,BKSE->BKTS", d_out, columns.of(v, 2)) * kept
+            d_scores = weights * (d_weights - mean)
+            if d_bias is not None:
+                d_bias = _add_at(d_bias, d_scores, {2: rows, 3: columns})
+            d_scores *= slope
+            dq += tiled.product("BKTS,BKSE->BKTE", d_scores, columns.of(k, 2))
+            dk = _add_at(dk, tiled.product("BKTS,BKTE->BKSE", d_scores, q_tile), {2: columns})
+            dv = _add_at(dv, tiled.product("BKTS,BKTE->BKSE", weights * kept, d_out), {2: columns})
+            return dq, (dk, dv, d_bias)
+
+        dq, sums = tiled.visit_keys(rows, visit, (jnp.zeros(q_tile.shape, jnp.float32), sums))
+        return sums, dq
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, bias if wants_bias else None))
+    (dk, dv, d_bias), dq = tiled.scan_rows(row_tile, zeros)
+    dq, dk, dv = (
+        x.swapaxes(1, 2).astype(operands.q.dtype)
+        for x in (dq * options.scale, dk[:, :, : tiled.S] * options.scale, dv[:, :, : tiled.S])
+    )
+    return Gradients(dq, dk, dv, None if d_bias is None else d_bias[:, :, : tiled.T, : tiled.S])

@@ -1,0 +1,83 @@
+"""Loads the C++ kernels, and chooses their instruction set."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+
+from sunformer.perf.machine import core_count
+
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "baseline")  # best first
+NOT_BUILT = (
+    "sunformer was installed without its native kernels; "
+    "reinstall it with a C++20 compiler (GCC or Clang) to get them"
+)
+_FILE = "libsunformer_kernels.so"
+
+
+def _library_path() -> Path | None:
+    if chosen := os.environ.get("SUNFORMER_KERNELS"):
+        return Path(chosen)
+    places = [Path(__file__).with_name(_FILE)]
+    # A checkout holds no build output: its kernels are with the installed distribution.
+    for installed in importlib.metadata.distributions(name="sunformer"):
+        places.append(Path(str(installed.locate_file(f"sunformer/ops/native/{_FILE}"))))
+    return next((path for path in places if path.exists()), None)
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The shared library, or None if it was not built."""
+    path = _library_path()
+    return None if path is None else ctypes.CDLL(str(path))
+
+
+def _required_library() -> ctypes.CDLL:
+    if (loaded := library()) is None:
+        raise RuntimeError(NOT_BUILT)
+    return loaded
+
+
+@functools.cache
+def target(symbol: str) -> str:
+    """Registers one of the library's handlers with XLA and returns its name for `ffi_call`."""
+    handler = jax.ffi.pycapsule(getattr(_required_library(), symbol))
+    jax.ffi.register_ffi_target(symbol, handler, platform="cpu")
+    return symbol
+
+
+def supported_instruction_sets() -> list[str]:
+    """Those that both this build and this processor have, best first."""
+    if (loaded := library()) is None:
+        return []
+    loaded.SunformerSupports.restype = ctypes.c_bool
+    return [name for name in INSTRUCTION_SETS if loaded.SunformerSupports(name.encode())]
+
+
+def instruction_set() -> str:
+    """The best instruction set, or the one that SUNFORMER_ISA names."""
+    _required_library()
+    supported = supported_instruction_sets()
+    chosen = os.environ.get("SUNFORMER_ISA") or supported[0]
+    if chosen not in supported:
+        raise ValueError(f"SUNFORMER_ISA is {chosen!r}, but this processor has only {supported}")
+    return chosen
+
+
+def multiply_add_peak(*, bfloat16: bool = False, repeats: int = 5) -> float:
+    """FLOP/s of a register-only multiply-add loop on all cores: the best of a few 20 ms runs."""
+    loop = _required_library().SunformerMultiplyAdd
+    loop.argtypes = [ctypes.c_char_p, ctypes.c_bool, ctypes.c_int64]
+    loop.restype = ctypes.c_double
+    isa, cores, rates = instruction_set().encode(), core_count(), []
+    with ThreadPoolExecutor(cores) as pool:
+        for _ in range(repeats):
+            start = time.perf_counter()
+            flops = sum(pool.map(lambda _: loop(isa, bfloat16, 4_000_000), range(cores)))
+            rates.append(flops / (time.perf_counter() - start))
+    return max(rates)

@@ -1,0 +1,286 @@
+// The backward pass. A task owns one tile of one key head, and streams the queries past it.
+//
+// Weights are recomputed from the saved log-sum-exp, so there are five products per pair of tiles.
+// dk and dv belong to the task. dq is a sum over key tiles, and a shared bias's gradient a sum over
+// heads or examples. Tasks that share such a sum form a pipeline: each starts a group of queries
+// only when its predecessor has finished that group. So all cores can work on one head, nothing is
+// stored per thread, and every sum is taken in the same order on every run.
+#pragma once
+
+#include "scores.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+template <class T>
+class Backward {
+  using F = Format<T>;
+  static constexpr Index kGroup = kPanel;  // queries streamed at once
+  static constexpr Index kStrips = kGroup / kStrip;
+  static constexpr Index kPerWord = F::kPerWord;
+
+ public:
+  static Index Tasks(const Attention& a) { return a.B * a.K * CeilDiv(a.S, a.key_tile); }
+
+  Backward(const Attention& a, Index task, Arena& arena)
+      : a_(a),
+        task_(task),
+        example_(task / a.K % a.B),
+        key_head_(task % a.K),
+        key_(task / (a.B * a.K) * a.key_tile),
+        panels_(CeilDiv(Min(a.key_tile, a.S - key_), kPanel)),
+        packing_(a.E),
+        keys_transposed_(arena.Take(a.key_tile * packing_.along)),
+        values_transposed_(arena.Take(a.key_tile * packing_.along)),
+        keys_(arena.Take(a.key_tile * packing_.width / kPerWord)),
+        dk_(arena.Take(a.key_tile * packing_.width)),
+        dv_(arena.Take(a.key_tile * packing_.width)),
+        packed_(arena.Take<bool>(a.key_tile / kPanel)),
+        queries_(packing_, arena),
+        d_out_(packing_, arena),
+        dq_(arena.Take(kGroup * packing_.width)),
+        weights_(arena.Take(kGroup * kPanel)),
+        d_scores_(arena.Take(kGroup * kPanel)),
+        d_scores_along_(kPerWord == 1 ? d_scores_ : arena.Take(kGroup * kPanel / kPerWord)),
+        slopes_(arena.Take(kGroup * kPanel)),
+        factors_(arena.Take(kBlock)) {}
+
+  void Run() {
+    std::memset(packed_, 0, panels_);
+    Zero(dk_, panels_ * kPanel * packing_.width);
+    Zero(dv_, panels_ * kPanel * packing_.width);
+
+    // From the last queries down: under causality every key tile has work there, so the pipeline
+    // fills at once.
+    const Index groups = CeilDiv(a_.T, kGroup), heads = a_.H / a_.K, sharer = BiasSharer();
+    for (Index done = 1; done <= groups; ++done) {
+      if (sharer >= 0) Await(sharer, done);
+      for (Index head = key_head_ * heads; head < (key_head_ + 1) * heads; ++head) {
+        RunGroup(head, (groups - done) * kGroup, done);
+      }
+      __atomic_store_n(a_.progress + task_, done, __ATOMIC_RELEASE);
+    }
+
+    packing_.Unpack(dk_, KeyRows<T>(a_.dk, key_, a_.key_tile), [&](Index) { return a_.scale; });
+    packing_.Unpack(dv_, KeyRows<T>(a_.dv, key_, a_.key_tile), [](Index) { return 1.0f; });
+  }
+
+ private:
+  // A group of rows as both a left and a right operand. In float32 the two layouts coincide.
+  struct Operand {
+    float *const left, *const right;
+
+    Operand(const Packing<T>& packing, Arena& arena)
+        : left(arena.Take(kGroup * packing.along)),
+          right(kPerWord == 1 ? left : arena.Take(kGroup * packing.width / kPerWord)) {}
+
+    void Pack(const Packing<T>& packing, Rows<const T> rows) const {
+      packing.Left(rows, kGroup, left);
+      if (kPerWord > 1) packing.Right(rows, right);
+    }
+  };
+
+  template <class U, class Void>
+  Rows<U> QueryRows(Void* array, Index head, Index query) const {
+    return HeadRows<U>(array, a_.T, a_.H, a_.E, example_, head, query, kGroup);
+  }
+  template <class U, class Void>
+  Rows<U> KeyRows(Void* array, Index key, Index count) const {
+    return HeadRows<U>(array, a_.S, a_.K, a_.E, example_, key_head_, key, count);
+  }
+
+  // The previous task that adds to the same part of the bias's gradient, or -1.
+  Index BiasSharer() const {
+    if (!a_.d_bias.data) return -1;
+    const bool heads_share = a_.d_bias.head == 0, examples_share = a_.d_bias.example == 0;
+    if (heads_share && key_head_ > 0) return task_ - 1;
+    if (examples_share && example_ > 0) return task_ - (heads_share ? 1 : a_.K);
+    return -1;
+  }
+
+  void Await(Index task, Index done) const {
+    while (__atomic_load_n(a_.progress + task, __ATOMIC_ACQUIRE) < done) Yield();
+  }
+
+  void RunGroup(Index head, Index query, Index done) {
+    // The key tiles in this group's pipeline. One always is, so that dq gets written.
+    const Scorer scorer(a_, example_, head);
+    const Index first = Min(scorer.FirstKey(query), a_.S - 1) / a_.key_tile;
+    const Index last = Max(first, (scorer.EndKey(Min(query + kGroup, a_.T) - 1) - 1) / a_.key_tile);
+    const Index tile = key_ / a_.key_tile;
+    if (tile < first || tile > last) return;
+    if (tile > first) Await(task_ - a_.B * a_.K, done);
+
+    bool started = false;
+    for (Index panel = 0; panel < panels_; ++panel) {
+      bool seen = false;
+      for (Index s = 0; s < kStrips; ++s) {
+        scorer.Look(query + s * kStrip, key_ + panel * kPanel, sights_[s]);
+        seen |= !sights_[s].empty();
+      }
+      if (!seen) continue;
+      if (!started) {
+        PackGroup(head, query);
+        ResumeDq(head, query, tile == first);
+        started = true;
+      }
+      if (!packed_[panel]) PackPanel(panel);
+      RunPanel(scorer, panel);
+    }
+
+    if (!started && tile != first && tile != last) return;
+    if (!started) ResumeDq(head, query, tile == first);
+    if (tile == last) {
+      packing_.Unpack(dq_, QueryRows<T>(a_.dq, head, query), [&](Index) { return a_.scale; });
+    } else {
+      packing_.Unpack(dq_, QueryRows<float>(a_.dq_partial, head, query), [](Index) { return 1; });
+    }
+  }
+
+  void ResumeDq(Index head, Index query, bool from_zero) {
+    if (from_zero) return Zero(dq_, kGroup * packing_.width);
+    const Rows<const float> partial = QueryRows<const float>(a_.dq_partial, head, query);
+    partial.Prefetch();
+    Packing<float>(a_.E).Left(partial, kGroup, dq_);
+  }
+
+  void PackGroup(Index head, Index query) {
+    const auto q = QueryRows<const T>(a_.q, head, query);
+    const auto out = QueryRows<const T>(a_.out, head, query);
+    const auto d_out = QueryRows<const T>(a_.d_out, head, query);
+    q.Prefetch(), d_out.Prefetch(), out.Prefetch();
+    queries_.Pack(packing_, q);
+    d_out_.Pack(packing_, d_out);
+
+    // The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out . out.
+    Vec products[kGroup] = {};
+    for (Index r = 0; r < out.count; ++r) {
+      for (Index e = 0; e < a_.E; e += kLanes) {
+        products[r] = Fma(Load(out[r] + e, a_.E - e), Load(d_out[r] + e, a_.E - e), products[r]);
+      }
+    }
+    for (Index r = 0; r < kGroup; r += kStrip) SumRows(products + r, means_ + r);
+
+    const Index at = (example_ * a_.H + head) * a_.T + query;
+    for (Index r = 0; r < kGroup; ++r) {
+      shifts_[r] = r < out.count ? Shift(a_.peak[at + r]) : 0;
+      log2_sums_[r] = r < out.count ? a_.logsum[at + r] * kLog2E : 0;
+      if (a_.d_lse && r < out.count) means_[r] -= a_.d_lse[at + r];
+    }
+  }
+
+  void PackPanel(Index panel) {
+    const auto k = KeyRows<const T>(a_.k, key_ + panel * kPanel, kPanel);
+    const auto v = KeyRows<const T>(a_.v, key_ + panel * kPanel, kPanel);
+    k.Prefetch(), v.Prefetch();
+    packing_.Transposed(k, keys_transposed_ + panel * kPanel * packing_.along);
+    packing_.Right(k, keys_ + panel * kPanel * packing_.width / kPerWord);
+    packing_.Transposed(v, values_transposed_ + panel * kPanel * packing_.along);
+    packed_[panel] = true;
+  }
+
+  // Each product runs over all strips before the next starts, so its right operand stays cached.
+  void RunPanel(const Scorer& scorer, Index panel) {
+    const Index along = packing_.along, width = packing_.width, key = panel * kPanel;
+    EachStrip([&](const Sight& sight, Index row) {
+      scorer.Score(sight, packing_, queries_.left + row * along, keys_transposed_ + key * along,
+                   weights_ + row * kPanel, slopes_ + row * kPanel);
+    });
+    EachStrip([&](const Sight& sight, Index row) {
+      Multiply<F>(Scorer::OverHead(sight, packing_, d_out_.left + row * along,
+                                   values_transposed_ + key * along, d_scores_ + row * kPanel),
+                  1);
+    });
+    EachStrip([&](const Sight& sight, Index row) {
+      if (a_.seeds) scorer.Dropout(sight, factors_);
+      if (a_.seeds || a_.softcap || a_.d_bias.data) {
+        Differentiate<true>(scorer, sight, row);
+      } else {
+        Differentiate<false>(scorer, sight, row);
+      }
+    });
+    AddOverQueries(weights_, d_out_.right, dv_ + key * width);
+    AddOverQueries(d_scores_, queries_.right, dk_ + key * width);
+    EachStrip([&](const Sight& sight, Index row) {
+      Accumulate<F>(Scorer::OverKeys(sight, packing_, d_scores_along_ + row * kPanel / kPerWord,
+                                     keys_ + key * width / kPerWord, dq_ + row * width));
+    });
+  }
+
+  template <class Function>
+  SUNFORMER_INLINE void EachStrip(Function function) const {
+    for (Index s = 0; s < kStrips; ++s) {
+      if (!sights_[s].empty()) function(sights_[s], s * kStrip);
+    }
+  }
+
+  // In place, turns scores into weights and d_weights into d_scores, as words that run across
+  // queries. Those for kPerWord queries replace the row of the first of them.
+  template <bool kOptions>
+  void Differentiate(const Scorer& scorer, const Sight& sight, Index row) const {
+    float *const weights = weights_, *const d_scores = d_scores_, *const along = d_scores_along_;
+    for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+      SUNFORMER_UNROLL for (Index first = 0; first < kStrip; first += kPerWord) {
+        Vec weight[kPerWord], d_score[kPerWord];
+        SUNFORMER_UNROLL for (Index i = 0; i < kPerWord; ++i) {
+          const Index r = row + first + i, at = r * kPanel + c;
+          weight[i] = Exp2((Load(weights + at) - shifts_[r]) * kLog2E - log2_sums_[r]);
+          const Vec kept = kOptions && a_.seeds ? Load(factors_ + at - row * kPanel) : Splat(1);
+          d_score[i] = weight[i] * (Load(d_scores + at) * kept - means_[r]);
+          weight[i] *= kept;
+          if (kOptions && a_.d_bias.data) {
+            AddToBias(scorer, sight.query + first + i, sight.key + c, d_score[i]);
+          }
+          if (kOptions && a_.softcap) d_score[i] *= Load(slopes_ + at);
+          if (kPerWord > 1) F::StoreAlong(along + at / kPerWord, d_score[i]);
+        }
+        Store(weights + (row + first) * kPanel + c, F::Across(weight));
+        Store(d_scores + (row + first) * kPanel + c, F::Across(d_score));
+      }
+    }
+  }
+
+  SUNFORMER_INLINE void AddToBias(const Scorer& scorer, Index query, Index key, Vec x) const {
+    if (query >= a_.T || key >= a_.S) return;
+    float* to = scorer.At(a_.d_bias, query, key);
+    Store(to, Load(to, a_.S - key) + x, a_.S - key);
+  }
+
+  // sums += transpose(block) rows, for each kStrip keys over the runs of strips that cover them.
+  void AddOverQueries(const float* block, const float* rows, float* sums) const {
+    const Index width = packing_.width;
+    for (Index c = 0; c < kPanel; c += kStrip) {
+      const auto covers = [&](Index s) { return sights_[s].begin <= c && c < sights_[s].end; };
+      for (Index s = 0; s < kStrips; ++s) {
+        if (!covers(s)) continue;
+        const Index row = s * kStrip;
+        while (s + 1 < kStrips && covers(s + 1)) ++s;
+        Accumulate<F>({.rows = kStrip,
+                       .columns = width,
+                       .depth = ((s + 1) * kStrip - row) / kPerWord,
+                       .a = block + row * kPanel + c,
+                       .a_row = 1,
+                       .a_depth = kPerWord * kPanel,
+                       .b = rows + row / kPerWord * width,
+                       .b_depth = width,
+                       .c = sums + c * width,
+                       .c_row = width});
+      }
+    }
+  }
+
+  const Attention& a_;
+  const Index task_, example_, key_head_, key_, panels_;
+  const Packing<T> packing_;
+  // Per key of the tile.
+  float *const keys_transposed_, *const values_transposed_, *const keys_, *const dk_, *const dv_;
+  bool* const packed_;
+  // Per query of the group.
+  const Operand queries_, d_out_;
+  float* const dq_;
+  float shifts_[kGroup], log2_sums_[kGroup], means_[kGroup];
+  // Per pair of a group and a panel.
+  float *const weights_, *const d_scores_, *const d_scores_along_, *const slopes_, *const factors_;
+  Sight sights_[kStrips];
+};
+
+}  // namespace sunformer::SUNFORMER_ISA

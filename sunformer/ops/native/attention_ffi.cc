@@ -1,0 +1,225 @@
+// XLA FFI handlers for attention. They check every buffer, then hand pointers to the kernels.
+// An option that is absent arrives as an array with no elements.
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "dispatch.h"
+#include "tasks.h"
+
+namespace sunformer {
+namespace {
+
+void Require(bool condition, std::string_view name, const char* fault) {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + fault);
+}
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, const char* name) {
+  auto value = attributes.get<T>(name);
+  Require(value.has_value(), name, "is missing or has the wrong type");
+  return *value;
+}
+
+// A call's operands and then its results, taken in order.
+class Buffers {
+ public:
+  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      all_.push_back(*operands.get<ffi::AnyBuffer>(i));
+    }
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      all_.push_back(**results.get<ffi::AnyBuffer>(i));
+    }
+  }
+
+  const ffi::AnyBuffer& Peek(const char* name) const {
+    Require(next_ < all_.size(), name, "is missing");
+    return all_[next_];
+  }
+
+  Index Dimension(const char* name, std::size_t axis) const {
+    Require(Peek(name).dimensions().size() == 4, name, "must have 4 axes");
+    return Peek(name).dimensions()[axis];
+  }
+
+  template <class T = void>
+  T* Take(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
+    const ffi::AnyBuffer& buffer = Peek(name);
+    ++next_;
+    Require(buffer.element_type() == dtype, name, "has the wrong dtype");
+    const auto actual = buffer.dimensions();
+    Require(std::equal(actual.begin(), actual.end(), shape.begin(), shape.end()), name,
+            "has the wrong shape");
+    return static_cast<T*>(buffer.untyped_data());
+  }
+
+  template <class T>
+  T* TakeOptional(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
+    return SkipAbsent(name) ? nullptr : Take<T>(name, dtype, shape);
+  }
+
+  template <class T>
+  Broadcast<T> TakeBroadcast(const char* name, ffi::DataType dtype, const Attention& a) {
+    if (SkipAbsent(name)) return {};
+    const Index full[] = {a.B, a.H, a.T, a.S};
+    Index shape[4], strides[4], stride = 1;
+    for (int axis = 3; axis >= 0; --axis) {
+      shape[axis] = Dimension(name, axis) == 1 ? 1 : full[axis];
+      strides[axis] = shape[axis] == 1 ? 0 : stride;
+      stride *= shape[axis];
+    }
+    T* data = Take<T>(name, dtype, {shape[0], shape[1], shape[2], shape[3]});
+    return {data, strides[0], strides[1], strides[2], strides[3]};
+  }
+
+ private:
+  bool SkipAbsent(const char* name) {
+    if (Peek(name).element_count()) return false;
+    ++next_;
+    return true;
+  }
+
+  std::vector<ffi::AnyBuffer> all_;
+  std::size_t next_ = 0;
+};
+
+// What both passes start with: the inputs, the options, and then the forward pass's results.
+struct Call {
+  Attention a = {};
+  ffi::DataType dtype;
+  const Kernels* kernels;
+
+  Call(Buffers& buffers, const ffi::Dictionary& attributes)
+      : dtype(buffers.Peek("q").element_type()),
+        kernels(FindKernels(Attribute<std::string_view>(attributes, "isa"))) {
+    Require(kernels, "isa", "is not supported by this processor");
+    TakeInputs(buffers);
+    ReadAttributes(attributes);
+    a.out = TakeLikeQ(buffers, "out");
+    a.peak = buffers.Take<float>("peak", ffi::F32, {a.B, a.H, a.T});
+    a.logsum = buffers.Take<float>("logsum", ffi::F32, {a.B, a.H, a.T});
+  }
+
+  void* TakeLikeQ(Buffers& buffers, const char* name) const {
+    return buffers.Take(name, dtype, {a.B, a.T, a.H, a.E});
+  }
+  void* TakeLikeK(Buffers& buffers, const char* name) const {
+    return buffers.Take(name, dtype, {a.B, a.S, a.K, a.E});
+  }
+
+  void TakeInputs(Buffers& buffers) {
+    Require(dtype == ffi::F32 || dtype == ffi::BF16 || dtype == ffi::F16, "q",
+            "must be float32, bfloat16 or float16");
+    a.dtype = dtype == ffi::F32    ? DType::kFloat32
+              : dtype == ffi::BF16 ? DType::kBFloat16
+                                   : DType::kFloat16;
+    a.B = buffers.Dimension("q", 0), a.T = buffers.Dimension("q", 1);
+    a.H = buffers.Dimension("q", 2), a.E = buffers.Dimension("q", 3);
+    a.q = TakeLikeQ(buffers, "q");
+    a.S = buffers.Dimension("k", 1), a.K = buffers.Dimension("k", 2);
+    Require(std::min({a.B, a.T, a.S, a.H, a.K, a.E}) > 0, "q and k", "must not be empty");
+    Require(a.H % a.K == 0, "k's heads", "must divide q's");
+    a.k = TakeLikeK(buffers, "k");
+    a.v = TakeLikeK(buffers, "v");
+    a.bias = buffers.TakeBroadcast<const float>("bias", ffi::F32, a);
+    a.offsets = buffers.Take<std::int32_t>("offsets", ffi::S32, {a.B, 2});
+    a.q_segments = buffers.TakeOptional<std::int32_t>("q_segments", ffi::S32, {a.B, a.T});
+    a.k_segments = buffers.TakeOptional<std::int32_t>("k_segments", ffi::S32, {a.B, a.S});
+    Require(!a.q_segments == !a.k_segments, "q_segments and k_segments", "come together");
+    a.mask = buffers.TakeBroadcast<const std::uint8_t>("mask", ffi::PRED, a);
+    a.seeds = buffers.TakeOptional<std::uint32_t>("seeds", ffi::U32, {a.B, a.H});
+  }
+
+  void ReadAttributes(const ffi::Dictionary& attributes) {
+    a.query_tile = Tile(Attribute<Index>(attributes, "query_tile"), a.T, kStrip);
+    a.key_tile = Tile(Attribute<Index>(attributes, "key_tile"), a.S, kPanel);
+    a.behind = Attribute<Index>(attributes, "behind");
+    a.ahead = Attribute<Index>(attributes, "ahead");
+    Require(a.behind >= 0 && a.ahead >= 0, "behind and ahead", "must not be negative");
+    a.scale = Attribute<float>(attributes, "scale");
+    a.softcap = Attribute<float>(attributes, "softcap");
+    a.drop_below = Attribute<std::uint32_t>(attributes, "drop_below");
+    a.keep_scale = Attribute<float>(attributes, "keep_scale");
+  }
+
+  static Index Tile(Index size, Index length, Index unit) {
+    return (std::clamp<Index>(size, 1, length) + unit - 1) / unit * unit;
+  }
+};
+
+// Shrinks a tile until every thread has a few tasks. The kernels give the same bits for any size
+// of the tile that a task owns.
+Index Share(Index tile, Index length, Index unit, Index heads, Index threads) {
+  if (threads == 1) return tile;
+  const Index pieces = (4 * threads + heads - 1) / heads;
+  return std::min(tile, Call::Tile((length + pieces - 1) / pieces, length, unit));
+}
+
+ffi::Future Forward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  Call call(buffers, attributes);
+  Attention& a = call.a;
+  a.query_tile = Share(a.query_tile, a.T, kStrip, a.B * a.H, Threads(pool));
+  const Pass pass = call.kernels->forward(a);
+  return RunTasks(pool, pass.tasks, pass.scratch_floats,
+                  [a, pass](Index task, float* scratch) { pass.run(a, task, scratch); });
+}
+
+ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  Call call(buffers, attributes);
+  Attention& a = call.a;
+  a.d_out = call.TakeLikeQ(buffers, "d_out");
+  a.d_lse = buffers.TakeOptional<float>("d_lse", ffi::F32, {a.B, a.H, a.T});
+  const auto zeros = buffers.TakeBroadcast<float>("zeros", ffi::F32, a);
+  a.dq = call.TakeLikeQ(buffers, "dq");
+  a.dk = call.TakeLikeK(buffers, "dk");
+  a.dv = call.TakeLikeK(buffers, "dv");
+  a.d_bias = buffers.TakeBroadcast<float>("d_bias", ffi::F32, a);
+  Require(zeros.data == a.d_bias.data, "d_bias", "must alias its zeros");
+  if (const auto& d = a.d_bias; d.data) {
+    const bool own_row = (d.example || a.B == 1) && (d.head || a.H == 1);
+    Require((d.key || a.S == 1) && (d.query || a.T == 1 || own_row), "d_bias",
+            "is broadcast along axes that tasks cannot share");
+  }
+
+  a.key_tile = Share(a.key_tile, a.S, kPanel, a.B * a.K, Threads(pool));
+  const bool widen = a.dtype != DType::kFloat32 && a.key_tile < a.S;
+  const Index partial_floats = widen ? a.B * a.T * a.H * a.E : 0;
+  Floats partial = Allocate(partial_floats);
+  if (!partial) return OutOfMemory(partial_floats);
+  a.dq_partial = widen ? partial.get() : static_cast<float*>(a.dq);
+
+  const Pass pass = call.kernels->backward(a);
+  std::vector<Index> progress(pass.tasks);
+  a.progress = progress.data();
+  return RunTasks(pool, pass.tasks, pass.scratch_floats,
+                  [a, pass, partial = std::move(partial), progress = std::move(progress)](
+                      Index task, float* scratch) { pass.run(a, task, scratch); });
+}
+
+template <auto kPass>
+ffi::Future Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  try {
+    Buffers buffers(operands, results);
+    return kPass(pool, buffers, attributes);
+  } catch (const std::invalid_argument& fault) {
+    return Fail(ffi::Error::InvalidArgument(std::string("sunformer attention: ") + fault.what()));
+  }
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace
+}  // namespace sunformer
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SunformerAttentionForward, sunformer::Handle<sunformer::Forward>,
+                              sunformer::Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SunformerAttentionBackward, sunformer::Handle<sunformer::Backward>,
+                              sunformer::Binding());
+#pragma GCC visibility pop

@@ -1,0 +1,159 @@
+// The one matrix product that serves every pass.
+//
+// Operands are made of 32-bit words. A word is one float32, or two bfloat16 numbers that are
+// neighbours along the summed axis. Either way a step of the product broadcasts a word of A,
+// multiplies it by a vector of words of B, and adds to float32 accumulators.
+#pragma once
+
+#include "simd.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+struct Singles {
+  static constexpr Index kPerWord = 1;
+
+  static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) { return Fma(a, b, sum); }
+
+  // A vector of words from the `count` elements at `from`.
+  template <class T>
+  static SUNFORMER_INLINE Vec LoadAlong(const T* from, Index count) {
+    return Load(from, count);
+  }
+  static SUNFORMER_INLINE void StoreAlong(float* to, Vec x) { Store(to, x); }
+  // A vector of words that each take one element from each of kPerWord rows.
+  static SUNFORMER_INLINE Vec Across(const Vec* rows) { return rows[0]; }
+};
+
+template <class T>
+struct FormatOf {
+  using Type = Singles;
+};
+
+#if defined(__AVX512BF16__)
+struct Pairs {
+  static constexpr Index kPerWord = 2;
+
+  static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  }
+  static SUNFORMER_INLINE Vec LoadAlong(const BFloat16* from, Index count) {
+    return Vec(_mm512_maskz_loadu_epi16((std::uint64_t{1} << Clamp(count, 0, 32)) - 1, from));
+  }
+  static SUNFORMER_INLINE void StoreAlong(float* to, Vec x) { Write(to, _mm512_cvtneps_pbh(x)); }
+  static SUNFORMER_INLINE Vec Across(const Vec* rows) {
+    const Bits order = LaneIndex() | (LaneIndex() + 16) << 16;
+    const __m512bh halves = _mm512_cvtne2ps_pbh(rows[1], rows[0]);
+    return Vec(_mm512_permutexvar_epi16(__m512i(order), (__m512i)halves));
+  }
+};
+
+template <>
+struct FormatOf<BFloat16> {
+  using Type = Pairs;
+};
+#endif
+
+// The format in which elements of type T are multiplied.
+template <class T>
+using Format = typename FormatOf<T>::Type;
+
+// C (rows x columns) from A (rows x depth) and B (depth x columns). Strides and depth count words.
+// `rows` is even and `columns` a multiple of kLanes. A has two strides, so it can be a transpose.
+struct Product {
+  Index rows, columns, depth;
+  const float* a;
+  Index a_row, a_depth;
+  const float* b;
+  Index b_depth;
+  float* c;
+  Index c_row;
+};
+
+// A block of C that stays in registers: 6 x 4 vectors take 24 of 32, and 6 x 2 take 12 of 16. Each
+// step then loads 10 values for 24 multiply-adds, so arithmetic is the limit and loads are not.
+inline constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
+
+// Every element is summed in order of depth whatever the block's shape, so tiling changes no bit.
+template <class F, bool kAdd, int kRows, int kVectors>
+SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, float factor) {
+  const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, c_row = p.c_row;
+  const float* a = p.a + row * a_row;
+  const float* b = p.b + column;
+  float* c = p.c + row * c_row + column;
+
+  Vec sums[kRows][kVectors];
+  SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
+    SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = kAdd ? Load(c + r * c_row + v * kLanes) : Vec{};
+    }
+  }
+  Index steps = p.depth;
+  do {
+    Vec right[kVectors];
+    SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes);
+    SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec left = SplatWord(a + r * a_row);
+      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = F::MultiplyAdd(left, right[v], sums[r][v]);
+      }
+    }
+    a += a_depth;
+    b += b_depth;
+  } while (--steps);
+  SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
+    SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      Store(c + r * c_row + v * kLanes, kAdd ? sums[r][v] : sums[r][v] * factor);
+    }
+  }
+}
+
+// Columns from `column` on, in the widest blocks that fit. A block of B stays in the first-level
+// cache while the rows of A pass over it.
+template <class F, bool kAdd, int kVectors = kBlockVectors>
+__attribute__((noinline)) void MultiplyColumns(const Product& p, Index column, float factor) {
+  // Narrow blocks are taller, to keep enough independent sums in flight.
+  constexpr int kRows = 2 * kVectors <= kBlockVectors ? 8 : kBlockRows;
+  for (; column + kVectors * kLanes <= p.columns; column += kVectors * kLanes) {
+    Index row = 0;
+    for (; row + kRows <= p.rows; row += kRows) {
+      MultiplyBlock<F, kAdd, kRows, kVectors>(p, row, column, factor);
+    }
+    if (row + 4 <= p.rows) {
+      MultiplyBlock<F, kAdd, 4, kVectors>(p, row, column, factor);
+      row += 4;
+    }
+    if (row < p.rows) MultiplyBlock<F, kAdd, 2, kVectors>(p, row, column, factor);
+  }
+  if constexpr (kVectors > 1) {
+    if (column < p.columns) MultiplyColumns<F, kAdd, kVectors - 1>(p, column, factor);
+  }
+}
+
+// C = factor * A B
+template <class F>
+void Multiply(const Product& p, float factor) {
+  MultiplyColumns<F, false>(p, 0, factor);
+}
+
+// C += A B
+template <class F>
+void Accumulate(const Product& p) {
+  MultiplyColumns<F, true>(p, 0, 1);
+}
+
+// The ceiling for the product: the same block of multiply-adds, with no loads.
+template <class F>
+double MultiplyAddLoop(Index iterations) {
+  constexpr int kSums = kBlockRows * kBlockVectors;
+  volatile float opaque = 0x1p-20f;  // keeps the compiler from folding or merging the chains
+  const Vec factor = Splat(opaque);
+  Vec sums[kSums];
+  SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Splat(opaque);
+  for (Index n = 0; n < iterations; ++n) {
+    SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = F::MultiplyAdd(factor, factor, sums[i]);
+  }
+  SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) opaque = sums[i][0] + sums[i][kLanes - 1];
+  return 2.0 * iterations * kSums * kLanes * F::kPerWord;
+}
+
+}  // namespace sunformer::SUNFORMER_ISA

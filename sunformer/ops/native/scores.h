@@ -1,0 +1,214 @@
+// From a strip of queries and a panel of keys to the scores that enter the softmax.
+//
+// Both passes get their scores here, so the backward pass recomputes the very same bits. A block
+// of scores is (kStrip, kPanel) with keys along the lanes: masks and biases are then read as they
+// lie in memory, and no result has to be transposed.
+#pragma once
+
+#include "functions.h"
+#include "pack.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+inline constexpr Index kBlock = kStrip * kPanel;
+
+// What to subtract from a row's scores. A row that sees nothing has a peak of -inf, and
+// -inf - -inf would be NaN.
+inline float Shift(float peak) { return peak == -kInfinity ? 0 : peak; }
+
+// Which keys of a panel each query of a strip sees. Causality, windows, segments, masks and the
+// ends of the arrays all come down to this.
+struct Sight {
+  std::uint64_t keys[kStrip];
+  Index query, key;  // the first of each
+  Index begin, end;  // columns outside these multiples of kStrip are hidden, and never computed
+  bool whole;        // nothing is hidden
+
+  bool empty() const { return begin == end; }
+};
+
+// The options of one query head of one example.
+class Scorer {
+ public:
+  Scorer(const Attention& a, Index example, Index head)
+      : a_(a),
+        example_(example),
+        head_(head),
+        shift_(Index{a.offsets[2 * example]} - a.offsets[2 * example + 1]) {}
+
+  // By position alone, a query sees the keys in [FirstKey, EndKey).
+  Index FirstKey(Index query) const { return Clamp(query + shift_ - a_.behind, 0, a_.S); }
+  Index EndKey(Index query) const { return Clamp(query + shift_ + a_.ahead + 1, 0, a_.S); }
+
+  template <class T>
+  T* At(const Broadcast<T>& x, Index query, Index key) const {
+    return x.data + example_ * x.example + head_ * x.head + query * x.query + key * x.key;
+  }
+
+  void Look(Index query, Index key, Sight& sight) const {
+    const Index rows = Clamp(a_.T - query, 0, kStrip);
+    sight.query = query;
+    sight.key = key;
+    sight.begin = sight.end = 0;
+    if (rows == 0 || EndKey(query + rows - 1) <= key || FirstKey(query) >= key + kPanel) return;
+
+    const bool inside = FirstKey(query + rows - 1) <= key && EndKey(query) >= key + kPanel;
+    for (Index r = 0; r < kStrip; ++r) sight.keys[r] = r < rows ? ~std::uint64_t{0} : 0;
+    for (Index r = 0; r < rows && !inside; ++r) {
+      sight.keys[r] = Lowest(EndKey(query + r) - key) & ~Lowest(FirstKey(query + r) - key);
+    }
+    if (a_.q_segments) HideOtherSegments(rows, sight);
+    if (a_.mask.data) HideMasked(rows, sight);
+
+    std::uint64_t any = 0, all = ~any;
+    for (std::uint64_t keys : sight.keys) any |= keys, all &= keys;
+    sight.whole = ~all == 0;
+    if (any) {
+      sight.begin = __builtin_ctzll(any) / kStrip * kStrip;
+      sight.end = RoundUp(kPanel - __builtin_clzll(any), kStrip);
+    }
+  }
+
+  // Fills the visible columns of `scores`, with -inf for hidden keys. Under a softcap, `slopes`
+  // gets its derivative. `queries` is in the Left packing and `keys` in the Transposed one.
+  template <class T>
+  void Score(const Sight& sight, const Packing<T>& packing, const float* queries, const float* keys,
+             float* scores, float* slopes) const {
+    const float cap = a_.softcap;
+    Multiply<Format<T>>(OverHead(sight, packing, queries, keys, scores),
+                        cap ? a_.scale / cap : a_.scale);
+    if (cap) {
+      Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
+        const Vec squashed = Tanh(x);
+        Store(slopes + r * kPanel + c, 1.0f - squashed * squashed);
+        return squashed * cap;
+      });
+    }
+    if (a_.bias.data) {
+      const Broadcast<const float> bias = a_.bias;
+      const float* corner = At(bias, sight.query, sight.key);
+      const Index rows = a_.T - sight.query, columns = a_.S - sight.key;
+      Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
+        if (r >= rows) return x;
+        const float* row = corner + r * bias.query;
+        return x + (bias.key ? Load(row + c, columns - c) : Splat(*row));
+      });
+    }
+    if (!sight.whole) {
+      const Bits lane = (Bits{} + 1) << LaneIndex();
+      Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
+        return (lane & std::uint32_t(sight.keys[r] >> c)) != 0 ? x : Splat(-kInfinity);
+      });
+    }
+  }
+
+  // Fills the visible columns of `factors` with dropout's factor: 0, or 1 / (1 - rate).
+  void Dropout(const Sight& sight, float* factors) const {
+    const std::uint32_t seed = a_.seeds[example_ * a_.H + head_], drop_below = a_.drop_below;
+    const std::uint32_t query = a_.offsets[2 * example_] + sight.query;
+    const Bits keys = LaneIndex() + std::uint32_t(a_.offsets[2 * example_ + 1] + sight.key);
+    const Vec kept = Splat(a_.keep_scale);
+    std::uint32_t streams[kStrip];
+    for (std::uint32_t r = 0; r < kStrip; ++r) streams[r] = RandomBits(seed, query + r);
+    Rewrite(sight, factors, [&](Vec, Index r, Index c) {
+      return RandomBits(streams[r], keys + std::uint32_t(c)) < drop_below ? Vec{} : kept;
+    });
+  }
+
+  // The product of a strip and a panel that sums over the head size, for the visible columns.
+  template <class T>
+  static Product OverHead(const Sight& sight, const Packing<T>& packing, const float* strip,
+                          const float* panel, float* block) {
+    return {.rows = kStrip,
+            .columns = sight.end - sight.begin,
+            .depth = packing.depth,
+            .a = strip,
+            .a_row = packing.along,
+            .a_depth = 1,
+            .b = panel + sight.begin,
+            .b_depth = kPanel,
+            .c = block + sight.begin,
+            .c_row = kPanel};
+  }
+
+  // The product of a block of words and a panel in the Right packing, summed over visible keys.
+  template <class T>
+  static Product OverKeys(const Sight& sight, const Packing<T>& packing, const float* block,
+                          const float* panel, float* strip) {
+    const Index first = sight.begin / packing.kPerWord;
+    return {.rows = kStrip,
+            .columns = packing.width,
+            .depth = sight.end / packing.kPerWord - first,
+            .a = block + first,
+            .a_row = kPanel / packing.kPerWord,
+            .a_depth = 1,
+            .b = panel + first * packing.width,
+            .b_depth = packing.width,
+            .c = strip,
+            .c_row = packing.width};
+  }
+
+ private:
+  static std::uint64_t Lowest(Index count) {
+    return count >= kPanel ? ~std::uint64_t{0} : (std::uint64_t{1} << Max(count, 0)) - 1;
+  }
+
+  // One bit from each of kPanel bytes that are 0 or 1. The product gathers 8 in its top byte.
+  static std::uint64_t BytesToBits(const std::uint8_t* bytes) {
+    std::uint64_t bits = 0;
+    SUNFORMER_UNROLL for (int c = 0; c < kPanel; c += 8) {
+      bits |= Read<std::uint64_t>(bytes + c) * 0x0102040810204080 >> 56 << c;
+    }
+    return bits;
+  }
+
+  template <class Function>
+  static SUNFORMER_INLINE void Rewrite(const Sight& sight, float* block, Function function) {
+    for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+      for (Index r = 0; r < kStrip; ++r) {
+        Store(block + r * kPanel + c, function(Load(block + r * kPanel + c), r, c));
+      }
+    }
+  }
+
+  void HideOtherSegments(Index rows, Sight& sight) const {
+    const std::int32_t* queries = a_.q_segments + example_ * a_.T + sight.query;
+    const std::int32_t* keys = a_.k_segments + example_ * a_.S + sight.key;
+    const Index columns = Min(kPanel, a_.S - sight.key);
+    std::uint64_t same = 0;
+    for (Index r = 0; r < rows; ++r) {
+      if (r == 0 || queries[r] != queries[r - 1]) {
+        std::uint8_t bytes[kPanel] = {};
+        for (Index c = 0; c < columns; ++c) bytes[c] = keys[c] == queries[r];
+        same = BytesToBits(bytes);
+      }
+      sight.keys[r] &= same;
+    }
+  }
+
+  void HideMasked(Index rows, Sight& sight) const {
+    const Index columns = a_.S - sight.key;
+    std::uint64_t shown = 0;
+    for (Index r = 0; r < rows; ++r) {
+      if (r == 0 || a_.mask.query) {
+        const std::uint8_t* row = At(a_.mask, sight.query + r, sight.key);
+        if (!a_.mask.key) {
+          shown = Lowest(*row ? kPanel : 0);
+        } else if (columns >= kPanel) {
+          shown = BytesToBits(row);
+        } else {
+          std::uint8_t padded[kPanel] = {};
+          std::memcpy(padded, row, columns);
+          shown = BytesToBits(padded);
+        }
+      }
+      sight.keys[r] &= shown;
+    }
+  }
+
+  const Attention& a_;
+  const Index example_, head_;
+  const Index shift_;  // query i is at the position of key i + shift_
+};
+
+}  // namespace sunformer::SUNFORMER_ISA

@@ -1,0 +1,199 @@
+// Vectors of the widest size that this translation unit's instruction set has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "kernels.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define SUNFORMER_INLINE inline __attribute__((always_inline))
+#define SUNFORMER_UNROLL _Pragma("GCC unroll 32")
+
+namespace sunformer::SUNFORMER_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kRegisters = 32;
+#else
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bits16 = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLog2E = 1.44269504088896341f;
+
+constexpr Index Min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index Max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index Clamp(Index x, Index low, Index high) { return Min(Max(x, low), high); }
+constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index RoundUp(Index a, Index b) { return CeilDiv(a, b) * b; }
+
+template <class V>
+SUNFORMER_INLINE V Read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+SUNFORMER_INLINE void Write(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Copies bits and does no arithmetic, since a word may hold two bfloat16 numbers.
+SUNFORMER_INLINE Vec SplatWord(const float* word) {
+  return Vec(Bits{} + Read<std::uint32_t>(word));
+}
+SUNFORMER_INLINE Vec Splat(float x) { return SplatWord(&x); }
+SUNFORMER_INLINE Vec Larger(Vec a, Vec b) { return a > b ? a : b; }
+
+SUNFORMER_INLINE Vec Fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Lane movements.
+
+using EachLane = std::make_index_sequence<kLanes>;
+
+template <std::size_t... I>
+SUNFORMER_INLINE Bits Iota(std::index_sequence<I...>) {
+  return Bits{I...};
+}
+SUNFORMER_INLINE Bits LaneIndex() { return Iota(EachLane{}); }
+
+// Interleaves the lower (kHalf = 0) or the upper halves of a and b.
+template <int kHalf, std::size_t... I>
+SUNFORMER_INLINE Vec Zip(Vec a, Vec b, std::index_sequence<I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + I / 2 + I % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(kHalf * kLanes / 2 + I / 2 + I % 2 * kLanes)...});
+#endif
+}
+
+// Each round of zips rotates the bits of (row, lane) by one, so log2(kLanes) rounds swap the two.
+SUNFORMER_INLINE void Transpose(Vec (&rows)[kLanes]) {
+  SUNFORMER_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+    SUNFORMER_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = Zip<0>(rows[i], rows[i + kLanes / 2], EachLane{});
+      next[2 * i + 1] = Zip<1>(rows[i], rows[i + kLanes / 2], EachLane{});
+    }
+    SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+// Reduces each of a strip's vectors to a number, with one transpose for kLanes of them.
+template <class Combine>
+SUNFORMER_INLINE void ReduceRows(const Vec* rows, float* results, Combine combine) {
+  for (Index first = 0; first < kStrip; first += kLanes) {
+    Vec block[kLanes];
+    SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = rows[first + i];
+    Transpose(block);
+    SUNFORMER_UNROLL for (int i = 1; i < kLanes; ++i) block[0] = combine(block[0], block[i]);
+    Write(results + first, block[0]);
+  }
+}
+
+inline void SumRows(const Vec* rows, float* sums) {
+  ReduceRows(rows, sums, [](Vec a, Vec b) { return a + b; });
+}
+
+inline void MaxRows(const Vec* rows, float* maxima) {
+  ReduceRows(rows, maxima, [](Vec a, Vec b) { return Larger(a, b); });
+}
+
+// Loads widen to float32. Stores round to nearest even, and keep infinities and NaNs.
+
+SUNFORMER_INLINE Bits Read16(const void* from) {
+  return __builtin_convertvector(Read<Bits16>(from), Bits);
+}
+SUNFORMER_INLINE void Write16(void* to, Bits x) { Write(to, __builtin_convertvector(x, Bits16)); }
+
+SUNFORMER_INLINE Vec Load(const float* from) { return Read<Vec>(from); }
+SUNFORMER_INLINE void Store(float* to, Vec x) { Write(to, x); }
+
+SUNFORMER_INLINE Vec Load(const BFloat16* from) { return Vec(Read16(from) << 16); }
+SUNFORMER_INLINE void Store(BFloat16* to, Vec x) {
+  const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+  Write16(to, x == x ? rounded : Bits{} + 0x7fc0);
+}
+
+SUNFORMER_INLINE Vec Load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, Read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(Read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(Read<float16x4_t>(from));
+#else
+  const Bits half = Read16(from), size = half & 0x7fff;
+  const Bits normal = (size << 13) + ((127 - 15) << 23);
+  const Bits subnormal = Bits(__builtin_convertvector(Ints(size), Vec) * 0x1p-24f);
+  const Bits finite = size < 0x400 ? subnormal : normal;
+  return Vec((size < 0x7c00 ? finite : normal | 0x7f800000) | (half & 0x8000) << 16);
+#endif
+}
+
+SUNFORMER_INLINE void Store(Float16* to, Vec x) {
+#if defined(__AVX512F__)
+  Write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  Write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  Write(to, vcvt_f16_f32(x));
+#else
+  const Bits size = Bits(x) & 0x7fffffff;
+  const Bits normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(Splat(0.5f));  // the last bit of 0.5 is 2^-24
+  const Bits finite = Vec(size) < 0x1p-14f ? subnormal : normal;
+  const Bits special = x == x ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  Write16(to, (Vec(size) < 0x1p16f ? finite : special) | (Bits(x) >> 16 & 0x8000));
+#endif
+}
+
+// The same for the end of a row, where only `count` elements exist. Missing ones read as zero.
+
+template <class T>
+SUNFORMER_INLINE Vec Load(const T* from, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return Load(from);
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return Load(padded);
+}
+
+template <class T>
+SUNFORMER_INLINE void Store(T* to, Vec x, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return Store(to, x);
+  T padded[kLanes];
+  Store(padded, x);
+  if (count > 0) std::memcpy(to, padded, count * sizeof(T));
+}
+
+}  // namespace sunformer::SUNFORMER_ISA

@@ -1,0 +1,72 @@
+// Runs a kernel's tasks on XLA's own thread pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace sunformer {
+
+namespace ffi = xla::ffi;
+
+// Uninitialised floats on a cache line's boundary. Null when memory has run out.
+using Floats = std::unique_ptr<float, decltype(&std::free)>;
+
+inline Floats Allocate(Index count) {
+  const std::size_t bytes = (count * sizeof(float) / 64 + 1) * 64;
+  return {static_cast<float*>(std::aligned_alloc(64, bytes)), &std::free};
+}
+
+inline ffi::Future Fail(ffi::Error error) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  promise.SetError(std::move(error));
+  return future;
+}
+
+inline ffi::Future OutOfMemory(Index floats) {
+  return Fail({ffi::ErrorCode::kResourceExhausted,
+               "sunformer could not allocate " + std::to_string(floats * sizeof(float)) +
+                   " bytes of scratch memory"});
+}
+
+inline Index Threads(const ffi::ThreadPool& pool) { return std::max<Index>(pool.num_threads(), 1); }
+
+// Calls run(task, scratch) for every task, starting them in order.
+//
+// The calling thread works too, and the future counts tasks and not workers. So the call finishes
+// even if every thread of the pool is blocked in a collective.
+template <class Run>
+ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index scratch_floats, Run run) {
+  struct Job {
+    Run run;
+    Floats scratch;
+    ffi::CountDownPromise remaining;
+    std::atomic<Index> next = 0;
+  };
+  const Index workers = std::min(Threads(pool), tasks);
+  Floats scratch = Allocate(workers * scratch_floats);
+  if (!scratch) return OutOfMemory(workers * scratch_floats);
+  const std::shared_ptr<Job> job(
+      new Job{std::move(run), std::move(scratch), ffi::CountDownPromise(tasks)});
+  ffi::Future future(job->remaining);
+
+  const auto work = [=](Index worker) {
+    Index finished = 0;
+    for (Index task; (task = job->next.fetch_add(1)) < tasks; ++finished) {
+      job->run(task, job->scratch.get() + worker * scratch_floats);
+    }
+    if (finished) job->remaining.CountDown(finished);
+  };
+  for (Index worker = 1; worker < workers; ++worker) pool.Schedule([=] { work(worker); });
+  work(0);
+  return future;
+}
+
+}  // namespace sunformer

@@ -1,0 +1,1 @@
+"""What the machine can do: its fast memory, its allocator and its measured peaks."""
