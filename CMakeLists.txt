@@ -28,7 +28,7 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -fno-strict-aliasing -fno-math-errno)
+add_compile_options(-Wall -Wextra -fno-math-errno)
 
 set(source sunformer/ops/native)
 add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/dispatch.cc)

@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Integer, UInt32
 
 
-def random_bits(seed: UInt32[Array, "..."], position: Integer[Array, "..."]) -> UInt32[Array, "..."]:
+def random_bits(
+    seed: UInt32[Array, "..."], position: Integer[Array, "..."]
+) -> UInt32[Array, "..."]:
     """Element `position` of the stream `seed`: a Weyl sequence through MurmurHash3's finaliser."""
     x = position.astype(jnp.uint32) * np.uint32(0x9E3779B9) + seed
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)

@@ -120,7 +120,12 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
                         local[name] = jax.lax.psum(local[name], over[letter])
             return local
 
-        return mesh, on_shard, {n: sharding(n) for n in results}, ({n: sharding(n) for n in arrays},)
+        return (
+            mesh,
+            on_shard,
+            {n: sharding(n) for n in results},
+            ({n: sharding(n) for n in arrays},),
+        )
 
     def factors(names: Any, side: str) -> tuple[tuple[str, ...], ...]:
         """Shardy's view: a factor per axis, shared between arrays where they split alike."""

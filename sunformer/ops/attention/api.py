@@ -95,7 +95,9 @@ def _run(operands: Operands, options: Options, plans: fused.Plans) -> jax.Array:
         if ours == plans:
             return on_ours(operands)
         on_cudnn = functools.partial(cudnn.attend, options=options)
-        return jax.lax.platform_dependent(operands, cuda=on_cudnn, default=on_ours if ours else None)
+        return jax.lax.platform_dependent(
+            operands, cuda=on_cudnn, default=on_ours if ours else None
+        )
 
     return sharded_like(run, operands.q)(operands)
 

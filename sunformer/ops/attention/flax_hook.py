@@ -44,7 +44,9 @@ def flax_attention(
     """
     del force_fp32_for_softmax
     if module is not None:
-        raise ValueError("sow_weights needs the attention weights, which fused attention never holds")
+        raise ValueError(
+            "sow_weights needs the attention weights, which fused attention never holds"
+        )
     if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
         raise ValueError("flax_attention fuses both products, so it cannot use a custom einsum")
     if min(query.ndim, key.ndim) < 3 or not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:

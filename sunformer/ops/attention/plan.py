@@ -5,20 +5,21 @@ import functools
 import logging
 
 import jax
+import jax.numpy as jnp
 
 from sunformer.ops import native
 from sunformer.ops.attention import cudnn
 from sunformer.ops.attention.problem import Operands, Options
-from sunformer.ops.attention.tiling import Tiling, choose_tiling
+from sunformer.ops.attention.tiling import choose_tiling
 from sunformer.perf.machine import fast_memory_bytes
 
 FUSIONS = ("auto", "none", "coarse", "fine")
 BACKENDS = ("auto", "xla", "native", "cudnn")
 
 # XLA holds a tile's scores whole, for every head at once, and pays for each trip round a loop. Its
-# best tiles therefore do not follow a core's cache.
-_XLA_FAST_MEMORY = 512 * 1024
-_XLA_QUERY_TILE = 256
+# best tiles therefore do not follow a core's cache. These sizes give 512 x 512 at a head size of 64.
+_XLA_FAST_MEMORY = 1 << 20
+_XLA_COARSE_QUERIES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,18 +78,20 @@ def _cudnn_refusal(operands: Operands, options: Options, fusion: str) -> str | N
     return cudnn.refusal(operands, options)
 
 
-def _tiling(operands: Operands, fast_memory: int, fusion: str) -> Tiling:
-    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
-    return choose_tiling(T, S, E, fast_memory, fusion)
-
-
 def _native_plan(operands: Operands, fusion: str) -> AttentionPlan:
-    tiling = _tiling(operands, fast_memory_bytes(), fusion)
-    return AttentionPlan("native", *tiling, native.instruction_set())
+    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
+    isa = native.instruction_set()
+    narrow = isa == "avx512_bf16" and operands.q.dtype == jnp.bfloat16
+    tiling = choose_tiling(
+        T, S, E, fast_memory_bytes(), fusion=fusion, operand_bytes=2 if narrow else 4
+    )
+    return AttentionPlan("native", *tiling, isa)
 
 
 def _xla_plan(operands: Operands, fusion: str) -> AttentionPlan:
     if fusion == "none":
         return AttentionPlan("xla", "none")
-    tiling = _tiling(operands, _XLA_FAST_MEMORY, fusion)
-    return AttentionPlan("xla", *tiling._replace(query_tile=min(tiling.query_tile, _XLA_QUERY_TILE)))
+    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
+    tiling = choose_tiling(T, S, E, _XLA_FAST_MEMORY, fusion=fusion)
+    rows = _XLA_COARSE_QUERIES if tiling.fusion == "coarse" else tiling.key_tile
+    return AttentionPlan("xla", tiling.fusion, min(rows, tiling.query_tile), tiling.key_tile)

@@ -14,29 +14,37 @@ class Tiling(NamedTuple):
     key_tile: int  # under coarse fusion, all the keys
 
 
-def working_set(query_tile: int, key_tile: int, head_size: int) -> int:
-    """Bytes that one core keeps in fast memory, all float32, in the hungrier of the two passes."""
+def working_set(query_tile: int, key_tile: int, head_size: int, operand_bytes: int = 4) -> int:
+    """Bytes that one core keeps in fast memory, in the hungrier of the two passes."""
+    operand, total = operand_bytes * head_size, 4 * head_size  # a row of each; sums are float32
     # Forward: queries and outputs, keys and values, and one strip of scores.
-    forward = 2 * query_tile * head_size + 2 * key_tile * head_size + STRIP * key_tile
+    forward = query_tile * (operand + total) + key_tile * (2 * operand + 4 * STRIP)
     # Backward: keys in two layouts, values, dk and dv; a panel's worth of q, d_out and dq; and
     # their weights and d_scores.
-    backward = 5 * key_tile * head_size + 3 * PANEL * head_size + 2 * PANEL * PANEL
-    return 4 * max(forward, backward)
+    backward = key_tile * (3 * operand + 2 * total) + PANEL * (3 * total + 2 * 4 * PANEL)
+    return max(forward, backward)
 
 
 def choose_tiling(
-    queries: int, keys: int, head_size: int, fast_memory: int, fusion: str = "auto"
+    queries: int,
+    keys: int,
+    head_size: int,
+    fast_memory: int,
+    *,
+    fusion: str = "auto",
+    operand_bytes: int = 4,
 ) -> Tiling:
     """The largest tiles that fit in `fast_memory` bytes, or the smallest if none does.
 
     "auto" is coarse when one head's keys and values fit, and otherwise fine. `fast_memory` is a
     core's own: its second-level cache, or the 256 KB of local memory on the SW26010-Pro.
+    `operand_bytes` is 2 where the processor multiplies 16-bit numbers without widening them.
     """
     if fusion not in ("auto", "coarse", "fine"):
         raise ValueError(f"fusion must be 'auto', 'coarse' or 'fine', got {fusion!r}")
 
     def fits(query_tile: int, key_tile: int) -> bool:
-        return working_set(query_tile, key_tile, head_size) <= fast_memory
+        return working_set(query_tile, key_tile, head_size, operand_bytes) <= fast_memory
 
     all_keys = max(PANEL, -(-keys // PANEL) * PANEL)
     key_tile = PANEL

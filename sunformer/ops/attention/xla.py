@@ -54,18 +54,28 @@ class _Tiled:
     def pad_keys(self, x: Any, axis: int) -> Any:
         return _pad(x, axis, self.S, self.columns * self.column_tiles, 0)
 
-    def product(self, spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        """An einsum over (B, heads, ...). The query heads of one key head count as more rows."""
-        B, K = self.operands.k.shape[:2]
-        left, right = (x.astype(self.dtype).reshape(B, K, -1, x.shape[-1]) for x in (left, right))
-        result = jnp.einsum(spec, left, right, precision=self.options.precision, preferred_element_type=jnp.float32)
-        return result.reshape(B, -1, self.rows, result.shape[-1]) if "T" in spec[-2:] else result
+    def product(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """(B, K, m, n) by (B, K, n, p). Only this layout takes XLA's fast path on a CPU."""
+        return jnp.matmul(
+            left.astype(self.dtype),
+            right.astype(self.dtype),
+            precision=self.options.precision,
+            preferred_element_type=jnp.float32,
+        )
 
-    def scores(self, rows: Span, columns: Span) -> tuple[jax.Array, Any, Any]:
+    def by_key_head(self, x: jax.Array) -> jax.Array:
+        """From (B, H, t, n) to (B, K, t · H / K, n): a key head's query heads become more rows."""
+        return x.reshape(*self.operands.k.shape[:2], -1, x.shape[-1])
+
+    def per_query(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """(B, H, t, n) by (B, K, n, p), giving (B, H, t, p)."""
+        return self.product(self.by_key_head(left), right).reshape(*left.shape[:3], -1)
+
+    def scores(self, q: jax.Array, rows: Span, columns: Span) -> tuple[jax.Array, Any, Any]:
         """A tile's scores, softcap slopes and dropout factors."""
-        q, k = rows.of(self.operands.q, 2), columns.of(self.operands.k, 2)
+        products = self.per_query(q, columns.of(self.operands.k, 2).mT)
         where = (self.operands, self.options, rows, columns)
-        return *scores(self.product("BKTE,BKSE->BKTS", q, k), *where), dropout_factors(*where)
+        return *scores(products, *where), dropout_factors(*where)
 
     def visit_keys(self, rows: Span, visit: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
         """Folds `visit` over spans that cover the keys which any example's `rows` can see."""
@@ -139,7 +149,9 @@ def _pad(x: jax.Array | None, axis: int, size: int, padded: int, value: float) -
 def _add_at(total: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
     """Adds `part` to `total` at the span of each axis, summing where `total` is broadcast."""
     part = part.sum([axis for axis in range(4) if total.shape[axis] == 1], keepdims=True)
-    starts = [jnp.int32(spans[a].start if a in spans and total.shape[a] > 1 else 0) for a in range(4)]
+    starts = [
+        jnp.int32(spans[a].start if a in spans and total.shape[a] > 1 else 0) for a in range(4)
+    ]
     updated = jax.lax.dynamic_slice(total, starts, part.shape) + part
     return jax.lax.dynamic_update_slice(total, updated, starts)
 
@@ -149,13 +161,15 @@ def forward(operands: Operands, options: Options, tiling: Tiling) -> Softmax:
     B, _, H, E = operands.q.shape
 
     def row_tile(_: None, rows: Span) -> tuple[None, tuple[jax.Array, ...]]:
+        q = rows.of(tiled.operands.q, 2)
+
         def visit(columns: Span, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             out, old_peak, total = carry
-            x, _, kept = tiled.scores(rows, columns)
+            x, _, kept = tiled.scores(q, rows, columns)
             peak = jnp.maximum(old_peak, x.max(-1, keepdims=True))
             weights, decay = exp_below(x, peak), exp_below(old_peak, peak)
             v = columns.of(tiled.operands.v, 2)
-            out = out * decay + tiled.product("BKTS,BKSE->BKTE", weights * kept, v)
+            out = out * decay + tiled.per_query(weights * kept, v)
             return out, peak, total * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((B, H, rows.size, 1), jnp.float32)
@@ -191,28 +205,38 @@ def backward(
 
     def row_tile(sums: Any, rows: Span) -> tuple[Any, jax.Array]:
         q_tile, d_out, peak, logsum, mean = (rows.of(x, 2) for x in (q, *per_row))
+        # dk and dv are summed as (B, K, E, S), so that these are transposed and not the scores.
+        q_across, d_out_across = tiled.by_key_head(q_tile).mT, tiled.by_key_head(d_out).mT
 
         def visit(columns: Span, carry: Any) -> Any:
             dq, (dk, dv, d_bias) = carry
-            x, slope, kept = tiled.scores(rows, columns)
+            x, slope, kept = tiled.scores(q_tile, rows, columns)
             weights = exp_below(x, peak) * jnp.exp(-logsum)
-            d_weights = tiled.product("BKTE,BKSE->BKTS", d_out, columns.of(v, 2)) * kept
+            d_weights = tiled.per_query(d_out, columns.of(v, 2).mT) * kept
             d_scores = weights * (d_weights - mean)
             if d_bias is not None:
                 d_bias = _add_at(d_bias, d_scores, {2: rows, 3: columns})
             d_scores *= slope
-            dq += tiled.product("BKTS,BKSE->BKTE", d_scores, columns.of(k, 2))
-            dk = _add_at(dk, tiled.product("BKTS,BKTE->BKSE", d_scores, q_tile), {2: columns})
-            dv = _add_at(dv, tiled.product("BKTS,BKTE->BKSE", weights * kept, d_out), {2: columns})
+            dq += tiled.per_query(d_scores, columns.of(k, 2))
+            dk = _add_at(dk, tiled.product(q_across, tiled.by_key_head(d_scores)), {3: columns})
+            dv = _add_at(
+                dv, tiled.product(d_out_across, tiled.by_key_head(weights * kept)), {3: columns}
+            )
             return dq, (dk, dv, d_bias)
 
         dq, sums = tiled.visit_keys(rows, visit, (jnp.zeros(q_tile.shape, jnp.float32), sums))
         return sums, dq
 
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v, bias if wants_bias else None))
+    zeros = jax.tree.map(
+        lambda x: jnp.zeros(x.shape, jnp.float32), (k.mT, v.mT, bias if wants_bias else None)
+    )
     (dk, dv, d_bias), dq = tiled.scan_rows(row_tile, zeros)
     dq, dk, dv = (
         x.swapaxes(1, 2).astype(operands.q.dtype)
-        for x in (dq * options.scale, dk[:, :, : tiled.S] * options.scale, dv[:, :, : tiled.S])
+        for x in (
+            dq * options.scale,
+            dk.mT[:, :, : tiled.S] * options.scale,
+            dv.mT[:, :, : tiled.S],
+        )
     )
     return Gradients(dq, dk, dv, None if d_bias is None else d_bias[:, :, : tiled.T, : tiled.S])

@@ -11,10 +11,46 @@
 
 namespace sunformer::SUNFORMER_ISA {
 
+inline constexpr Index kGroup = kPanel;  // queries streamed at once
+
+// The keys that a backward task owns.
+struct KeyTile {
+  const Attention& a;
+  const Index task, example, key_head, key, first_head, end_head;
+
+  KeyTile(const Attention& a, Index task)
+      : a(a),
+        task(task),
+        example(task / a.K % a.B),
+        key_head(task % a.K),
+        key(task / (a.B * a.K) * a.key_tile),
+        first_head(key_head * (a.H / a.K)),
+        end_head(first_head + a.H / a.K) {}
+
+  template <class T, class Void>
+  Rows<T> Queries(Void* array, Index head, Index query) const {
+    return HeadRows<T>(array, a.T, a.H, a.E, example, head, query, kGroup);
+  }
+  template <class T, class Void>
+  Rows<T> Keys(Void* array, Index from, Index count) const {
+    return HeadRows<T>(array, a.S, a.K, a.E, example, key_head, key + from, count);
+  }
+
+  Index PerRow(Index head, Index query) const { return (example * a.H + head) * a.T + query; }
+
+  // The previous task that adds to the same part of the bias's gradient, or -1.
+  Index BiasSharer() const {
+    if (!a.d_bias.data) return -1;
+    const bool heads_share = a.d_bias.head == 0, examples_share = a.d_bias.example == 0;
+    if (heads_share && key_head > 0) return task - 1;
+    if (examples_share && example > 0) return task - (heads_share ? 1 : a.K);
+    return -1;
+  }
+};
+
 template <class T>
 class Backward {
   using F = Format<T>;
-  static constexpr Index kGroup = kPanel;  // queries streamed at once
   static constexpr Index kStrips = kGroup / kStrip;
   static constexpr Index kPerWord = F::kPerWord;
 
@@ -23,11 +59,8 @@ class Backward {
 
   Backward(const Attention& a, Index task, Arena& arena)
       : a_(a),
-        task_(task),
-        example_(task / a.K % a.B),
-        key_head_(task % a.K),
-        key_(task / (a.B * a.K) * a.key_tile),
-        panels_(CeilDiv(Min(a.key_tile, a.S - key_), kPanel)),
+        own_(a, task),
+        panels_(CeilDiv(Min(a.key_tile, a.S - own_.key), kPanel)),
         packing_(a.E),
         keys_transposed_(arena.Take(a.key_tile * packing_.along)),
         values_transposed_(arena.Take(a.key_tile * packing_.along)),
@@ -44,24 +77,27 @@ class Backward {
         slopes_(arena.Take(kGroup * kPanel)),
         factors_(arena.Take(kBlock)) {}
 
-  void Run() {
+  void Run(bool more) {
     std::memset(packed_, 0, panels_);
     Zero(dk_, panels_ * kPanel * packing_.width);
     Zero(dv_, panels_ * kPanel * packing_.width);
 
     // From the last queries down: under causality every key tile has work there, so the pipeline
     // fills at once.
-    const Index groups = CeilDiv(a_.T, kGroup), heads = a_.H / a_.K, sharer = BiasSharer();
+    const Index groups = CeilDiv(a_.T, kGroup), sharer = own_.BiasSharer();
+    if (more) AnnounceTask(KeyTile(a_, own_.task + 1), (groups - 1) * kGroup);
+    lookahead_.Announce(own_.Keys<T>(a_.dv, 0, a_.key_tile));
+    lookahead_.Announce(own_.Keys<T>(a_.dk, 0, a_.key_tile));
     for (Index done = 1; done <= groups; ++done) {
       if (sharer >= 0) Await(sharer, done);
-      for (Index head = key_head_ * heads; head < (key_head_ + 1) * heads; ++head) {
+      for (Index head = own_.first_head; head < own_.end_head; ++head) {
         RunGroup(head, (groups - done) * kGroup, done);
       }
-      __atomic_store_n(a_.progress + task_, done, __ATOMIC_RELEASE);
+      __atomic_store_n(a_.progress + own_.task, done, __ATOMIC_RELEASE);
     }
 
-    packing_.Unpack(dk_, KeyRows<T>(a_.dk, key_, a_.key_tile), [&](Index) { return a_.scale; });
-    packing_.Unpack(dv_, KeyRows<T>(a_.dv, key_, a_.key_tile), [](Index) { return 1.0f; });
+    packing_.Unpack(dk_, own_.Keys<T>(a_.dk, 0, a_.key_tile), [&](Index) { return a_.scale; });
+    packing_.Unpack(dv_, own_.Keys<T>(a_.dv, 0, a_.key_tile), [](Index) { return 1.0f; });
   }
 
  private:
@@ -79,22 +115,19 @@ class Backward {
     }
   };
 
-  template <class U, class Void>
-  Rows<U> QueryRows(Void* array, Index head, Index query) const {
-    return HeadRows<U>(array, a_.T, a_.H, a_.E, example_, head, query, kGroup);
+  void AnnounceGroup(const KeyTile& tile, Index head, Index query) {
+    if (tile.key == 0) {
+      lookahead_.Announce(tile.Queries<const T>(a_.out, head, query));
+    } else {
+      lookahead_.Announce(tile.Queries<float>(a_.dq_partial, head, query));
+    }
+    lookahead_.Announce(tile.Queries<const T>(a_.d_out, head, query));
+    lookahead_.Announce(tile.Queries<const T>(a_.q, head, query));
   }
-  template <class U, class Void>
-  Rows<U> KeyRows(Void* array, Index key, Index count) const {
-    return HeadRows<U>(array, a_.S, a_.K, a_.E, example_, key_head_, key, count);
-  }
-
-  // The previous task that adds to the same part of the bias's gradient, or -1.
-  Index BiasSharer() const {
-    if (!a_.d_bias.data) return -1;
-    const bool heads_share = a_.d_bias.head == 0, examples_share = a_.d_bias.example == 0;
-    if (heads_share && key_head_ > 0) return task_ - 1;
-    if (examples_share && example_ > 0) return task_ - (heads_share ? 1 : a_.K);
-    return -1;
+  void AnnounceTask(const KeyTile& tile, Index query) {
+    lookahead_.Announce(tile.Keys<const T>(a_.v, 0, a_.key_tile));
+    lookahead_.Announce(tile.Keys<const T>(a_.k, 0, a_.key_tile));
+    AnnounceGroup(tile, tile.first_head, query);
   }
 
   void Await(Index task, Index done) const {
@@ -103,24 +136,30 @@ class Backward {
 
   void RunGroup(Index head, Index query, Index done) {
     // The key tiles in this group's pipeline. One always is, so that dq gets written.
-    const Scorer scorer(a_, example_, head);
+    const Scorer scorer(a_, own_.example, head);
     const Index first = Min(scorer.FirstKey(query), a_.S - 1) / a_.key_tile;
     const Index last = Max(first, (scorer.EndKey(Min(query + kGroup, a_.T) - 1) - 1) / a_.key_tile);
-    const Index tile = key_ / a_.key_tile;
+    const Index tile = own_.key / a_.key_tile;
     if (tile < first || tile > last) return;
-    if (tile > first) Await(task_ - a_.B * a_.K, done);
+    if (tile > first) Await(own_.task - a_.B * a_.K, done);
 
     bool started = false;
     for (Index panel = 0; panel < panels_; ++panel) {
       bool seen = false;
       for (Index s = 0; s < kStrips; ++s) {
-        scorer.Look(query + s * kStrip, key_ + panel * kPanel, sights_[s]);
+        scorer.Look(query + s * kStrip, own_.key + panel * kPanel, sights_[s]);
         seen |= !sights_[s].empty();
       }
       if (!seen) continue;
       if (!started) {
+        Resume(head, query, tile == first);
         PackGroup(head, query);
-        ResumeDq(head, query, tile == first);
+        if (head + 1 < own_.end_head) {
+          AnnounceGroup(own_, head + 1, query);
+        } else if (query > 0) {
+          AnnounceGroup(own_, own_.first_head, query - kGroup);
+        }
+        if (tile == last) lookahead_.Announce(own_.Queries<T>(a_.dq, head, query));
         started = true;
       }
       if (!packed_[panel]) PackPanel(panel);
@@ -128,50 +167,56 @@ class Backward {
     }
 
     if (!started && tile != first && tile != last) return;
-    if (!started) ResumeDq(head, query, tile == first);
+    if (!started) Resume(head, query, tile == first);
     if (tile == last) {
-      packing_.Unpack(dq_, QueryRows<T>(a_.dq, head, query), [&](Index) { return a_.scale; });
+      packing_.Unpack(dq_, own_.Queries<T>(a_.dq, head, query), [&](Index) { return a_.scale; });
     } else {
-      packing_.Unpack(dq_, QueryRows<float>(a_.dq_partial, head, query), [](Index) { return 1; });
+      packing_.Unpack(dq_, own_.Queries<float>(a_.dq_partial, head, query),
+                      [](Index) { return 1; });
     }
   }
 
-  void ResumeDq(Index head, Index query, bool from_zero) {
-    if (from_zero) return Zero(dq_, kGroup * packing_.width);
-    const Rows<const float> partial = QueryRows<const float>(a_.dq_partial, head, query);
-    partial.Prefetch();
-    Packing<float>(a_.E).Left(partial, kGroup, dq_);
+  // The first task of a group's pipeline starts its sums, and the others take them over.
+  void Resume(Index head, Index query, bool first) {
+    if (!first) {
+      const auto partial = own_.Queries<const float>(a_.dq_partial, head, query);
+      return Packing<float>(a_.E).Left(partial, kGroup, dq_);
+    }
+    Zero(dq_, kGroup * packing_.width);
+
+    // The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out . out.
+    const auto out = own_.Queries<const T>(a_.out, head, query);
+    const auto d_out = own_.Queries<const T>(a_.d_out, head, query);
+    Vec products[kGroup];
+    for (Index r = 0; r < kGroup; ++r) {
+      Vec sum = {};
+      for (Index e = 0; e < out.size && r < out.count; e += kLanes) {
+        sum = Fma(Load(out[r] + e, out.size - e), Load(d_out[r] + e, out.size - e), sum);
+      }
+      products[r] = sum;
+    }
+    for (Index r = 0; r < kGroup; r += kStrip) SumRows(products + r, means_ + r);
+    const Index at = own_.PerRow(head, query);
+    for (Index r = 0; r < out.count; ++r) {
+      a_.means[at + r] = means_[r] - (a_.d_lse ? a_.d_lse[at + r] : 0);
+    }
   }
 
   void PackGroup(Index head, Index query) {
-    const auto q = QueryRows<const T>(a_.q, head, query);
-    const auto out = QueryRows<const T>(a_.out, head, query);
-    const auto d_out = QueryRows<const T>(a_.d_out, head, query);
-    q.Prefetch(), d_out.Prefetch(), out.Prefetch();
-    queries_.Pack(packing_, q);
-    d_out_.Pack(packing_, d_out);
-
-    // The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out . out.
-    Vec products[kGroup] = {};
-    for (Index r = 0; r < out.count; ++r) {
-      for (Index e = 0; e < a_.E; e += kLanes) {
-        products[r] = Fma(Load(out[r] + e, a_.E - e), Load(d_out[r] + e, a_.E - e), products[r]);
-      }
-    }
-    for (Index r = 0; r < kGroup; r += kStrip) SumRows(products + r, means_ + r);
-
-    const Index at = (example_ * a_.H + head) * a_.T + query;
-    for (Index r = 0; r < kGroup; ++r) {
-      shifts_[r] = r < out.count ? Shift(a_.peak[at + r]) : 0;
-      log2_sums_[r] = r < out.count ? a_.logsum[at + r] * kLog2E : 0;
-      if (a_.d_lse && r < out.count) means_[r] -= a_.d_lse[at + r];
+    queries_.Pack(packing_, own_.Queries<const T>(a_.q, head, query));
+    d_out_.Pack(packing_, own_.Queries<const T>(a_.d_out, head, query));
+    const Index at = own_.PerRow(head, query);
+    for (Index r = 0; r < kGroup; r += kLanes) {
+      const Index count = a_.T - query - r;
+      Store(shifts_ + r, Shift(Load(a_.peak + at + r, count)));
+      Store(log2_sums_ + r, Load(a_.logsum + at + r, count) * kLog2E);
+      Store(means_ + r, Load(a_.means + at + r, count));
     }
   }
 
   void PackPanel(Index panel) {
-    const auto k = KeyRows<const T>(a_.k, key_ + panel * kPanel, kPanel);
-    const auto v = KeyRows<const T>(a_.v, key_ + panel * kPanel, kPanel);
-    k.Prefetch(), v.Prefetch();
+    const auto k = own_.Keys<const T>(a_.k, panel * kPanel, kPanel);
+    const auto v = own_.Keys<const T>(a_.v, panel * kPanel, kPanel);
     packing_.Transposed(k, keys_transposed_ + panel * kPanel * packing_.along);
     packing_.Right(k, keys_ + panel * kPanel * packing_.width / kPerWord);
     packing_.Transposed(v, values_transposed_ + panel * kPanel * packing_.along);
@@ -183,12 +228,12 @@ class Backward {
     const Index along = packing_.along, width = packing_.width, key = panel * kPanel;
     EachStrip([&](const Sight& sight, Index row) {
       scorer.Score(sight, packing_, queries_.left + row * along, keys_transposed_ + key * along,
-                   weights_ + row * kPanel, slopes_ + row * kPanel);
+                   weights_ + row * kPanel, slopes_ + row * kPanel, lookahead_);
     });
     EachStrip([&](const Sight& sight, Index row) {
       Multiply<F>(Scorer::OverHead(sight, packing_, d_out_.left + row * along,
                                    values_transposed_ + key * along, d_scores_ + row * kPanel),
-                  1);
+                  1, lookahead_);
     });
     EachStrip([&](const Sight& sight, Index row) {
       if (a_.seeds) scorer.Dropout(sight, factors_);
@@ -202,7 +247,8 @@ class Backward {
     AddOverQueries(d_scores_, queries_.right, dk_ + key * width);
     EachStrip([&](const Sight& sight, Index row) {
       Accumulate<F>(Scorer::OverKeys(sight, packing_, d_scores_along_ + row * kPanel / kPerWord,
-                                     keys_ + key * width / kPerWord, dq_ + row * width));
+                                     keys_ + key * width / kPerWord, dq_ + row * width),
+                    lookahead_);
     });
   }
 
@@ -217,13 +263,14 @@ class Backward {
   // queries. Those for kPerWord queries replace the row of the first of them.
   template <bool kOptions>
   void Differentiate(const Scorer& scorer, const Sight& sight, Index row) const {
-    float *const weights = weights_, *const d_scores = d_scores_, *const along = d_scores_along_;
+    float *const weights = weights_, *const d_scores = d_scores_;
     for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+      float* const along = d_scores_along_ + c / kPerWord;
       SUNFORMER_UNROLL for (Index first = 0; first < kStrip; first += kPerWord) {
         Vec weight[kPerWord], d_score[kPerWord];
         SUNFORMER_UNROLL for (Index i = 0; i < kPerWord; ++i) {
           const Index r = row + first + i, at = r * kPanel + c;
-          weight[i] = Exp2((Load(weights + at) - shifts_[r]) * kLog2E - log2_sums_[r]);
+          weight[i] = Exp2<T>((Load(weights + at) - shifts_[r]) * kLog2E - log2_sums_[r]);
           const Vec kept = kOptions && a_.seeds ? Load(factors_ + at - row * kPanel) : Splat(1);
           d_score[i] = weight[i] * (Load(d_scores + at) * kept - means_[r]);
           weight[i] *= kept;
@@ -231,7 +278,7 @@ class Backward {
             AddToBias(scorer, sight.query + first + i, sight.key + c, d_score[i]);
           }
           if (kOptions && a_.softcap) d_score[i] *= Load(slopes_ + at);
-          if (kPerWord > 1) F::StoreAlong(along + at / kPerWord, d_score[i]);
+          if (kPerWord > 1) F::StoreAlong(along + r * (kPanel / kPerWord), d_score[i]);
         }
         Store(weights + (row + first) * kPanel + c, F::Across(weight));
         Store(d_scores + (row + first) * kPanel + c, F::Across(d_score));
@@ -246,7 +293,7 @@ class Backward {
   }
 
   // sums += transpose(block) rows, for each kStrip keys over the runs of strips that cover them.
-  void AddOverQueries(const float* block, const float* rows, float* sums) const {
+  void AddOverQueries(const float* block, const float* rows, float* sums) {
     const Index width = packing_.width;
     for (Index c = 0; c < kPanel; c += kStrip) {
       const auto covers = [&](Index s) { return sights_[s].begin <= c && c < sights_[s].end; };
@@ -263,13 +310,15 @@ class Backward {
                        .b = rows + row / kPerWord * width,
                        .b_depth = width,
                        .c = sums + c * width,
-                       .c_row = width});
+                       .c_row = width},
+                      lookahead_);
       }
     }
   }
 
   const Attention& a_;
-  const Index task_, example_, key_head_, key_, panels_;
+  const KeyTile own_;
+  const Index panels_;
   const Packing<T> packing_;
   // Per key of the tile.
   float *const keys_transposed_, *const values_transposed_, *const keys_, *const dk_, *const dv_;
@@ -281,6 +330,7 @@ class Backward {
   // Per pair of a group and a panel.
   float *const weights_, *const d_scores_, *const d_scores_along_, *const slopes_, *const factors_;
   Sight sights_[kStrips];
+  Lookahead lookahead_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -158,13 +158,17 @@ Index Share(Index tile, Index length, Index unit, Index heads, Index threads) {
   return std::min(tile, Call::Tile((length + pieces - 1) / pieces, length, unit));
 }
 
+// With heads to spare, a thread takes several at once and fetches each during the one before.
+Index Batch(Index heads, Index threads) { return std::clamp<Index>(heads / (4 * threads), 1, 8); }
+
 ffi::Future Forward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
   Call call(buffers, attributes);
   Attention& a = call.a;
   a.query_tile = Share(a.query_tile, a.T, kStrip, a.B * a.H, Threads(pool));
   const Pass pass = call.kernels->forward(a);
-  return RunTasks(pool, pass.tasks, pass.scratch_floats,
-                  [a, pass](Index task, float* scratch) { pass.run(a, task, scratch); });
+  return RunTasks(
+      pool, pass.tasks, Batch(a.B * a.H, Threads(pool)), pass.scratch_floats,
+      [a, pass](Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });
 }
 
 ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
@@ -187,16 +191,20 @@ ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   a.key_tile = Share(a.key_tile, a.S, kPanel, a.B * a.K, Threads(pool));
   const bool widen = a.dtype != DType::kFloat32 && a.key_tile < a.S;
   const Index partial_floats = widen ? a.B * a.T * a.H * a.E : 0;
-  Floats partial = Allocate(partial_floats);
-  if (!partial) return OutOfMemory(partial_floats);
-  a.dq_partial = widen ? partial.get() : static_cast<float*>(a.dq);
+  const Index shared_floats = partial_floats + a.B * a.H * a.T;
+  Floats shared = Allocate(shared_floats);
+  if (!shared) return OutOfMemory(shared_floats);
+  a.dq_partial = widen ? shared.get() : static_cast<float*>(a.dq);
+  a.means = shared.get() + partial_floats;
 
   const Pass pass = call.kernels->backward(a);
   std::vector<Index> progress(pass.tasks);
   a.progress = progress.data();
-  return RunTasks(pool, pass.tasks, pass.scratch_floats,
-                  [a, pass, partial = std::move(partial), progress = std::move(progress)](
-                      Index task, float* scratch) { pass.run(a, task, scratch); });
+  // Neighbours that share a bias wait for each other, so they belong on different threads.
+  const Index batch = a.d_bias.data ? 1 : Batch(a.B * a.K, Threads(pool));
+  return RunTasks(pool, pass.tasks, batch, pass.scratch_floats,
+                  [a, pass, shared = std::move(shared), progress = std::move(progress)](
+                      Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });
 }
 
 template <auto kPass>

@@ -9,21 +9,48 @@
 
 namespace sunformer::SUNFORMER_ISA {
 
+// The queries that a forward task owns.
+struct QueryTile {
+  const Attention& a;
+  const Index task, example, head, query, rows;
+  const Scorer scorer;
+
+  static Index Count(const Attention& a) { return a.B * a.H * CeilDiv(a.T, a.query_tile); }
+
+  // Tasks start with the last queries, which under causality have the most work.
+  QueryTile(const Attention& a, Index task)
+      : a(a),
+        task(task),
+        example(task / a.H % a.B),
+        head(task % a.H),
+        query((Count(a) - 1 - task) / (a.B * a.H) * a.query_tile),
+        rows(Min(a.query_tile, a.T - query)),
+        scorer(a, example, head) {}
+
+  // Key tiles start at fixed multiples, so a row's result does not depend on its task.
+  Index FirstKey() const { return scorer.FirstKey(query) / a.key_tile * a.key_tile; }
+  Index EndKey() const { return scorer.EndKey(query + rows - 1); }
+
+  template <class T, class Void>
+  Rows<T> Queries(Void* array) const {
+    return HeadRows<T>(array, a.T, a.H, a.E, example, head, query, rows);
+  }
+  template <class T>
+  Rows<const T> Keys(const void* array, Index key, Index count) const {
+    return HeadRows<const T>(array, a.S, a.K, a.E, example, head / (a.H / a.K), key, count);
+  }
+};
+
 template <class T>
 class Forward {
   using F = Format<T>;
 
  public:
-  static Index Tasks(const Attention& a) { return a.B * a.H * CeilDiv(a.T, a.query_tile); }
+  static Index Tasks(const Attention& a) { return QueryTile::Count(a); }
 
-  // Tasks start with the last queries, which under causality have the most work.
   Forward(const Attention& a, Index task, Arena& arena)
       : a_(a),
-        example_(task / a.H % a.B),
-        head_(task % a.H),
-        query_((Tasks(a) - 1 - task) / (a.B * a.H) * a.query_tile),
-        rows_(Min(a.query_tile, a.T - query_)),
-        scorer_(a, example_, head_),
+        own_(a, task),
         packing_(a.E),
         queries_(arena.Take(a.query_tile * packing_.along)),
         outputs_(arena.Take(a.query_tile * packing_.width)),
@@ -37,42 +64,47 @@ class Forward {
         sights_(arena.Take<Sight>(a.key_tile / kPanel)),
         packed_(arena.Take<bool>(a.key_tile / kPanel)) {}
 
-  void Run() {
-    const Index padded = RoundUp(rows_, kStrip);
-    QueryRows<const T>(a_.q).Prefetch();
-    packing_.Left(QueryRows<const T>(a_.q), padded, queries_);
+  void Run(bool more) {
+    const Index padded = RoundUp(own_.rows, kStrip);
+    packing_.Left(own_.Queries<const T>(a_.q), padded, queries_);
     Zero(outputs_, padded * packing_.width);
     Zero(totals_, padded);
     for (Index r = 0; r < padded; ++r) peaks_[r] = -kInfinity;
 
-    // Key tiles start at fixed multiples, so a row's result does not depend on its task.
-    const Index end = scorer_.EndKey(query_ + rows_ - 1);
-    for (Index key = scorer_.FirstKey(query_) / a_.key_tile * a_.key_tile; key < end;
-         key += a_.key_tile) {
+    for (Index key = own_.FirstKey(), end = own_.EndKey(); key < end; key += a_.key_tile) {
+      if (key + a_.key_tile < end) {
+        AnnounceKeys(own_, key + a_.key_tile);
+      } else {
+        if (more) AnnounceTask(QueryTile(a_, own_.task + 1));
+        lookahead_.Announce(own_.Queries<T>(a_.out));
+      }
       const Index panels = CeilDiv(Min(a_.key_tile, end - key), kPanel);
       std::memset(packed_, 0, panels);
-      for (Index row = 0; row < rows_; row += kStrip) {
+      for (Index row = 0; row < own_.rows; row += kStrip) {
         if (ScoreStrip(row, key, panels)) AddValues(row, panels);
       }
     }
 
-    packing_.Unpack(outputs_, QueryRows<T>(a_.out),
+    packing_.Unpack(outputs_, own_.Queries<T>(a_.out),
                     [&](Index r) { return totals_[r] == 0 ? 0 : 1 / totals_[r]; });
-    const Index at = (example_ * a_.H + head_) * a_.T + query_;
-    for (Index r = 0; r < rows_; ++r) {
+    const Index at = (own_.example * a_.H + own_.head) * a_.T + own_.query;
+    for (Index r = 0; r < own_.rows; ++r) {
       a_.peak[at + r] = peaks_[r];
       a_.logsum[at + r] = totals_[r] == 0 ? 0 : __builtin_logf(totals_[r]);
     }
   }
 
  private:
-  template <class U, class Void>
-  Rows<U> QueryRows(Void* array) const {
-    return HeadRows<U>(array, a_.T, a_.H, a_.E, example_, head_, query_, rows_);
+  void AnnounceKeys(const QueryTile& tile, Index key) {
+    const Index count = Min(a_.key_tile, tile.EndKey() - key);
+    lookahead_.Announce(tile.Keys<T>(a_.v, key, count));
+    lookahead_.Announce(tile.Keys<T>(a_.k, key, count));
   }
-  Rows<const T> KeyRows(const void* array, Index key) const {
-    return HeadRows<const T>(array, a_.S, a_.K, a_.E, example_, head_ / (a_.H / a_.K), key, kPanel);
+  void AnnounceTask(const QueryTile& tile) {
+    AnnounceKeys(tile, tile.FirstKey());
+    lookahead_.Announce(tile.Queries<const T>(a_.q));
   }
+
   float* Keys(Index panel) const { return keys_ + panel * kPanel * packing_.along; }
   float* Values(Index panel) const {
     return values_ + panel * kPanel * packing_.width / F::kPerWord;
@@ -85,19 +117,17 @@ class Forward {
     bool seen = false;
     for (Index panel = 0; panel < panels; ++panel) {
       Sight& sight = sights_[panel];
-      scorer_.Look(query_ + row, key + panel * kPanel, sight);
+      own_.scorer.Look(own_.query + row, key + panel * kPanel, sight);
       if (sight.empty()) continue;
       seen = true;
-      if (!packed_[panel]) {  // on first use, so that hidden keys are never read
-        KeyRows(a_.k, sight.key).Prefetch();
-        KeyRows(a_.v, sight.key).Prefetch();
-        packing_.Transposed(KeyRows(a_.k, sight.key), Keys(panel));
-        packing_.Right(KeyRows(a_.v, sight.key), Values(panel));
+      if (!packed_[panel]) {  // on first use, so that hidden keys cost nothing
+        packing_.Transposed(own_.Keys<T>(a_.k, sight.key, kPanel), Keys(panel));
+        packing_.Right(own_.Keys<T>(a_.v, sight.key, kPanel), Values(panel));
         packed_[panel] = true;
       }
       float* scores = scores_ + panel * kBlock;
-      scorer_.Score(sight, packing_, queries_ + row * packing_.along, Keys(panel), scores,
-                    factors_);
+      own_.scorer.Score(sight, packing_, queries_ + row * packing_.along, Keys(panel), scores,
+                        factors_, lookahead_);
       for (Index c = sight.begin; c < sight.end; c += kLanes) {
         SUNFORMER_UNROLL for (Index r = 0; r < kStrip; ++r) {
           highest[r] = Larger(highest[r], Load(scores + r * kPanel + c));
@@ -130,19 +160,20 @@ class Forward {
   // Turns the strip's scores into weights, and adds the weighted values to its outputs.
   void AddValues(Index row, Index panels) {
     float shifts[kStrip];
-    for (Index r = 0; r < kStrip; ++r) shifts[r] = Shift(peaks_[row + r]);
+    for (Index r = 0; r < kStrip; r += kLanes) Store(shifts + r, Shift(Load(peaks_ + row + r)));
     Vec totals[kStrip] = {};
     for (Index panel = 0; panel < panels; ++panel) {
       const Sight& sight = sights_[panel];
       if (sight.empty()) continue;
       if (a_.seeds) {
-        scorer_.Dropout(sight, factors_);
+        own_.scorer.Dropout(sight, factors_);
         Weigh<true>(sight, scores_ + panel * kBlock, shifts, totals);
       } else {
         Weigh<false>(sight, scores_ + panel * kBlock, shifts, totals);
       }
       Accumulate<F>(Scorer::OverKeys(sight, packing_, weights_, Values(panel),
-                                     outputs_ + row * packing_.width));
+                                     outputs_ + row * packing_.width),
+                    lookahead_);
     }
     float sums[kStrip];
     SumRows(totals, sums);
@@ -151,28 +182,29 @@ class Forward {
 
   template <bool kDropout>
   void Weigh(const Sight& sight, const float* scores, const float* shifts, Vec* totals) const {
-    float* const weights = weights_;
     const float* const factors = factors_;
     for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+      float* const words = weights_ + c / F::kPerWord;
       SUNFORMER_UNROLL for (Index r = 0; r < kStrip; ++r) {
         const Index at = r * kPanel + c;
         // Subtract, then scale: the other order lets rounding push a huge score's exponent above 0.
-        const Vec weight = Exp2((Load(scores + at) - shifts[r]) * kLog2E);
+        const Vec weight = Exp2<T>((Load(scores + at) - shifts[r]) * kLog2E);
         totals[r] += weight;
-        F::StoreAlong(weights + at / F::kPerWord, kDropout ? weight * Load(factors + at) : weight);
+        F::StoreAlong(words + r * (kPanel / F::kPerWord),
+                      kDropout ? weight * Load(factors + at) : weight);
       }
     }
   }
 
   const Attention& a_;
-  const Index example_, head_, query_, rows_;
-  const Scorer scorer_;
+  const QueryTile own_;
   const Packing<T> packing_;
   float *const queries_, *const outputs_, *const peaks_, *const totals_;  // per query of the task
   float *const keys_, *const values_, *const scores_;                     // per panel of the tile
   float *const weights_, *const factors_;                                 // one block each
   Sight* const sights_;
   bool* const packed_;
+  Lookahead lookahead_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -9,9 +9,10 @@ template <class Task>
 Pass Describe(const Attention& a) {
   Arena sizes(nullptr);
   const Task measured(a, 0, sizes);
-  return {Task::Tasks(a), sizes.used(), [](const Attention& a, Index task, float* scratch) {
+  return {Task::Tasks(a), sizes.used(),
+          [](const Attention& a, Index task, bool more, float* scratch) {
             Arena arena(scratch);
-            Task(a, task, arena).Run();
+            Task(a, task, arena).Run(more);
           }};
 }
 

@@ -52,6 +52,7 @@ struct Attention {
   void *dq, *dk, *dv;
   Broadcast<float> d_bias;  // added to; never broadcast over keys
   float* dq_partial;        // (B, T, H, E): carries dq from one key tile to the next
+  float* means;             // (B, H, T): carries each row's d_out . out along with it
   Index* progress;          // a counter per task, starting at 0
 };
 
@@ -60,7 +61,8 @@ struct Attention {
 struct Pass {
   Index tasks;
   Index scratch_floats;  // per thread, aligned to 64 bytes
-  void (*run)(const Attention&, Index task, float* scratch);
+  // `more` says that this thread will run task + 1 next, so its inputs are worth fetching.
+  void (*run)(const Attention&, Index task, bool more, float* scratch);
 };
 
 struct Kernels {

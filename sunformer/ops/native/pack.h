@@ -29,30 +29,6 @@ class Arena {
 
 inline void Zero(float* to, Index count) { std::memset(to, 0, count * sizeof(float)); }
 
-// Consecutive positions of one head.
-template <class T>
-struct Rows {
-  T* data;
-  Index count, size, stride;
-
-  T* operator[](Index row) const { return data + row * stride; }
-
-  // The hardware does not follow a stride that crosses a page every row or two.
-  void Prefetch() const {
-    for (Index row = 0; row < count; ++row) {
-      for (Index e = 0; e < size; e += 64 / sizeof(T)) __builtin_prefetch((*this)[row] + e, 0, 2);
-    }
-  }
-};
-
-// Up to `count` rows from position `first`, of an array shaped (B, length, heads, E).
-template <class T, class Void>
-Rows<T> HeadRows(Void* array, Index length, Index heads, Index E, Index example, Index head,
-                 Index first, Index count) {
-  T* data = static_cast<T*>(array) + ((example * length + first) * heads + head) * E;
-  return {data, Min(count, length - first), E, heads * E};
-}
-
 // The packed forms of rows of E elements of type T.
 template <class T>
 struct Packing {

@@ -5,7 +5,7 @@
 // multiplies it by a vector of words of B, and adds to float32 accumulators.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -39,7 +39,9 @@ struct Pairs {
   static SUNFORMER_INLINE Vec LoadAlong(const BFloat16* from, Index count) {
     return Vec(_mm512_maskz_loadu_epi16((std::uint64_t{1} << Clamp(count, 0, 32)) - 1, from));
   }
-  static SUNFORMER_INLINE void StoreAlong(float* to, Vec x) { Write(to, _mm512_cvtneps_pbh(x)); }
+  static SUNFORMER_INLINE void StoreAlong(float* to, Vec x) {
+    Write<float>(to, _mm512_cvtneps_pbh(x));
+  }
   static SUNFORMER_INLINE Vec Across(const Vec* rows) {
     const Bits order = LaneIndex() | (LaneIndex() + 16) << 16;
     const __m512bh halves = _mm512_cvtne2ps_pbh(rows[1], rows[0]);
@@ -73,22 +75,31 @@ struct Product {
 // step then loads 10 values for 24 multiply-adds, so arithmetic is the limit and loads are not.
 inline constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
 
+// Hides how a pointer was made. Otherwise GCC works out all 24 addresses of a block, and spills
+// them.
+template <class T>
+SUNFORMER_INLINE T* Opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // Every element is summed in order of depth whatever the block's shape, so tiling changes no bit.
 template <class F, bool kAdd, int kRows, int kVectors>
-SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, float factor) {
+SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, float factor,
+                                    Lookahead& lookahead) {
   const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, c_row = p.c_row;
   const float* a = p.a + row * a_row;
   const float* b = p.b + column;
   float* c = p.c + row * c_row + column;
 
   Vec sums[kRows][kVectors];
-  SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
+  const float* from = c;
+  SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r, from = Opaque(from + c_row)) {
     SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = kAdd ? Load(c + r * c_row + v * kLanes) : Vec{};
+      sums[r][v] = kAdd ? Load(from + v * kLanes) : Vec{};
     }
   }
-  Index steps = p.depth;
-  do {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec right[kVectors];
     SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes);
     SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -99,10 +110,17 @@ SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, f
     }
     a += a_depth;
     b += b_depth;
-  } while (--steps);
-  SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
+  };
+  Index steps = p.depth;
+  if (Lookahead::Cursor& saved = lookahead.Next(); saved.rows) {
+    Lookahead::Cursor cursor = saved;
+    for (; steps && cursor.rows; --steps) cursor.Step(), step();
+    saved = cursor;
+  }
+  for (; steps; --steps) step();
+  SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r, c = Opaque(c + c_row)) {
     SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
-      Store(c + r * c_row + v * kLanes, kAdd ? sums[r][v] : sums[r][v] * factor);
+      Store(c + v * kLanes, kAdd ? sums[r][v] : sums[r][v] * factor);
     }
   }
 }
@@ -110,35 +128,36 @@ SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, f
 // Columns from `column` on, in the widest blocks that fit. A block of B stays in the first-level
 // cache while the rows of A pass over it.
 template <class F, bool kAdd, int kVectors = kBlockVectors>
-__attribute__((noinline)) void MultiplyColumns(const Product& p, Index column, float factor) {
+__attribute__((noinline)) void MultiplyColumns(const Product& p, Index column, float factor,
+                                               Lookahead& lookahead) {
   // Narrow blocks are taller, to keep enough independent sums in flight.
   constexpr int kRows = 2 * kVectors <= kBlockVectors ? 8 : kBlockRows;
   for (; column + kVectors * kLanes <= p.columns; column += kVectors * kLanes) {
     Index row = 0;
     for (; row + kRows <= p.rows; row += kRows) {
-      MultiplyBlock<F, kAdd, kRows, kVectors>(p, row, column, factor);
+      MultiplyBlock<F, kAdd, kRows, kVectors>(p, row, column, factor, lookahead);
     }
     if (row + 4 <= p.rows) {
-      MultiplyBlock<F, kAdd, 4, kVectors>(p, row, column, factor);
+      MultiplyBlock<F, kAdd, 4, kVectors>(p, row, column, factor, lookahead);
       row += 4;
     }
-    if (row < p.rows) MultiplyBlock<F, kAdd, 2, kVectors>(p, row, column, factor);
+    if (row < p.rows) MultiplyBlock<F, kAdd, 2, kVectors>(p, row, column, factor, lookahead);
   }
   if constexpr (kVectors > 1) {
-    if (column < p.columns) MultiplyColumns<F, kAdd, kVectors - 1>(p, column, factor);
+    if (column < p.columns) MultiplyColumns<F, kAdd, kVectors - 1>(p, column, factor, lookahead);
   }
 }
 
 // C = factor * A B
 template <class F>
-void Multiply(const Product& p, float factor) {
-  MultiplyColumns<F, false>(p, 0, factor);
+void Multiply(const Product& p, float factor, Lookahead& lookahead) {
+  MultiplyColumns<F, false>(p, 0, factor, lookahead);
 }
 
 // C += A B
 template <class F>
-void Accumulate(const Product& p) {
-  MultiplyColumns<F, true>(p, 0, 1);
+void Accumulate(const Product& p, Lookahead& lookahead) {
+  MultiplyColumns<F, true>(p, 0, 1, lookahead);
 }
 
 // The ceiling for the product: the same block of multiply-adds, with no loads.
@@ -150,7 +169,8 @@ double MultiplyAddLoop(Index iterations) {
   Vec sums[kSums];
   SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Splat(opaque);
   for (Index n = 0; n < iterations; ++n) {
-    SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = F::MultiplyAdd(factor, factor, sums[i]);
+    SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] =
+        F::MultiplyAdd(factor, factor, sums[i]);
   }
   SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) opaque = sums[i][0] + sums[i][kLanes - 1];
   return 2.0 * iterations * kSums * kLanes * F::kPerWord;

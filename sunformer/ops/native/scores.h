@@ -14,7 +14,7 @@ inline constexpr Index kBlock = kStrip * kPanel;
 
 // What to subtract from a row's scores. A row that sees nothing has a peak of -inf, and
 // -inf - -inf would be NaN.
-inline float Shift(float peak) { return peak == -kInfinity ? 0 : peak; }
+SUNFORMER_INLINE Vec Shift(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
 
 // Which keys of a panel each query of a strip sees. Causality, windows, segments, masks and the
 // ends of the arrays all come down to this.
@@ -73,10 +73,10 @@ class Scorer {
   // gets its derivative. `queries` is in the Left packing and `keys` in the Transposed one.
   template <class T>
   void Score(const Sight& sight, const Packing<T>& packing, const float* queries, const float* keys,
-             float* scores, float* slopes) const {
+             float* scores, float* slopes, Lookahead& lookahead) const {
     const float cap = a_.softcap;
     Multiply<Format<T>>(OverHead(sight, packing, queries, keys, scores),
-                        cap ? a_.scale / cap : a_.scale);
+                        cap ? a_.scale / cap : a_.scale, lookahead);
     if (cap) {
       Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
         const Vec squashed = Tanh(x);

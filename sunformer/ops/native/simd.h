@@ -34,8 +34,12 @@ using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bits16 = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
-enum class BFloat16 : std::uint16_t {};
-enum class Float16 : std::uint16_t {};
+struct BFloat16 {
+  std::uint16_t bits;
+};
+struct Float16 {
+  std::uint16_t bits;
+};
 
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLog2E = 1.44269504088896341f;
@@ -53,9 +57,12 @@ SUNFORMER_INLINE V Read(const void* from) {
   return value;
 }
 
-template <class V>
+// Writes as Elements, and not as bytes, which would make the compiler reload every size and
+// pointer.
+template <class Element, class V>
 SUNFORMER_INLINE void Write(void* to, V value) {
-  std::memcpy(to, &value, sizeof value);
+  typedef Element Unaligned __attribute__((vector_size(sizeof(V)), aligned(sizeof(Element))));
+  *static_cast<Unaligned*>(to) = (Unaligned)value;
 }
 
 // Copies bits and does no arithmetic, since a word may hold two bfloat16 numbers.
@@ -117,7 +124,7 @@ SUNFORMER_INLINE void ReduceRows(const Vec* rows, float* results, Combine combin
     SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = rows[first + i];
     Transpose(block);
     SUNFORMER_UNROLL for (int i = 1; i < kLanes; ++i) block[0] = combine(block[0], block[i]);
-    Write(results + first, block[0]);
+    Write<float>(results + first, block[0]);
   }
 }
 
@@ -134,10 +141,12 @@ inline void MaxRows(const Vec* rows, float* maxima) {
 SUNFORMER_INLINE Bits Read16(const void* from) {
   return __builtin_convertvector(Read<Bits16>(from), Bits);
 }
-SUNFORMER_INLINE void Write16(void* to, Bits x) { Write(to, __builtin_convertvector(x, Bits16)); }
+SUNFORMER_INLINE void Write16(void* to, Bits x) {
+  Write<std::uint16_t>(to, __builtin_convertvector(x, Bits16));
+}
 
 SUNFORMER_INLINE Vec Load(const float* from) { return Read<Vec>(from); }
-SUNFORMER_INLINE void Store(float* to, Vec x) { Write(to, x); }
+SUNFORMER_INLINE void Store(float* to, Vec x) { Write<float>(to, x); }
 
 SUNFORMER_INLINE Vec Load(const BFloat16* from) { return Vec(Read16(from) << 16); }
 SUNFORMER_INLINE void Store(BFloat16* to, Vec x) {
@@ -163,15 +172,16 @@ SUNFORMER_INLINE Vec Load(const Float16* from) {
 
 SUNFORMER_INLINE void Store(Float16* to, Vec x) {
 #if defined(__AVX512F__)
-  Write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+  Write<std::uint16_t>(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-  Write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  Write<std::uint16_t>(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
-  Write(to, vcvt_f16_f32(x));
+  Write<std::uint16_t>(to, vcvt_f16_f32(x));
 #else
   const Bits size = Bits(x) & 0x7fffffff;
   const Bits normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(Splat(0.5f));  // the last bit of 0.5 is 2^-24
+  const Bits subnormal =
+      Bits(Vec(size) + 0.5f) - Bits(Splat(0.5f));  // the last bit of 0.5 is 2^-24
   const Bits finite = Vec(size) < 0x1p-14f ? subnormal : normal;
   const Bits special = x == x ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
   Write16(to, (Vec(size) < 0x1p16f ? finite : special) | (Bits(x) >> 16 & 0x8000));

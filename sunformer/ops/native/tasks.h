@@ -31,19 +31,21 @@ inline ffi::Future Fail(ffi::Error error) {
 }
 
 inline ffi::Future OutOfMemory(Index floats) {
-  return Fail({ffi::ErrorCode::kResourceExhausted,
-               "sunformer could not allocate " + std::to_string(floats * sizeof(float)) +
-                   " bytes of scratch memory"});
+  return Fail({ffi::ErrorCode::kResourceExhausted, "sunformer could not allocate " +
+                                                       std::to_string(floats * sizeof(float)) +
+                                                       " bytes of scratch memory"});
 }
 
 inline Index Threads(const ffi::ThreadPool& pool) { return std::max<Index>(pool.num_threads(), 1); }
 
-// Calls run(task, scratch) for every task, starting them in order.
+// Calls run(task, more, scratch) for every task. Threads claim `batch` tasks at a time, in order,
+// and `more` says that the next task is in the same batch.
 //
 // The calling thread works too, and the future counts tasks and not workers. So the call finishes
 // even if every thread of the pool is blocked in a collective.
 template <class Run>
-ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index scratch_floats, Run run) {
+ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scratch_floats,
+                     Run run) {
   struct Job {
     Run run;
     Floats scratch;
@@ -59,8 +61,10 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index scratch_floats, R
 
   const auto work = [=](Index worker) {
     Index finished = 0;
-    for (Index task; (task = job->next.fetch_add(1)) < tasks; ++finished) {
-      job->run(task, job->scratch.get() + worker * scratch_floats);
+    for (Index task; (task = job->next.fetch_add(batch)) < tasks;) {
+      for (const Index end = std::min(task + batch, tasks); task < end; ++task, ++finished) {
+        job->run(task, task + 1 < end, job->scratch.get() + worker * scratch_floats);
+      }
     }
     if (finished) job->remaining.CountDown(finished);
   };

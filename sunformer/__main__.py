@@ -1,0 +1,3 @@
+from sunformer.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Entry points. They parse flags, set up the process, and call the library."""

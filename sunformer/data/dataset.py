@@ -1,0 +1,87 @@
+"""A token stream, split for validation and cut into batches of windows."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from sunformer.data.text import read_text
+from sunformer.data.tokenizers import Tokenizer, fit_tokenizer
+from sunformer.errors import UserError
+
+MAX_HELD_OUT = 1 << 20  # tokens; keeps evaluation short on a large corpus
+
+
+@dataclasses.dataclass
+class DataConfig:
+    path: str = "corpus:stdlib"
+    validation_path: str | None = None  # default: the end of the text is held out
+    validation_fraction: float = 0.1
+    tokenizer: Literal["byte", "char"] = "byte"
+
+
+class Batch(NamedTuple):
+    inputs: Any  # int32 (B, T)
+    targets: Any  # int32 (B, T)
+    weights: Any  # float32 (B, T): 1 for a real token and 0 for padding
+    keys: Any  # uint32 (B, 2): each example's dropout key
+
+    def padded_to(self, multiple: int) -> "Batch":
+        """With rows of zero weight added until `multiple` divides their number."""
+        return Batch(*(np.pad(x, ((0, -len(x) % multiple), (0, 0))) for x in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    tokenizer: Tokenizer
+    train: np.ndarray
+    validation: np.ndarray
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.tokenizer.to_json(), len(self.train))).encode())
+        for tokens in (self.train, self.validation):
+            digest.update(tokens.data)
+        return digest.hexdigest()
+
+
+def load_dataset(config: DataConfig, seq_len: int) -> Dataset:
+    texts = [read_text(config.path, "data.path")]
+    if config.validation_path is not None:
+        texts.append(read_text(config.validation_path, "data.validation_path"))
+    tokenizer = fit_tokenizer(config.tokenizer, *texts)
+    tokens, *separate = map(tokenizer.encode, texts)
+    if separate:
+        train, validation = tokens, separate[0]
+    else:
+        held_out = len(tokens) - int(len(tokens) * (1 - config.validation_fraction))
+        train, validation = np.split(tokens, [-min(max(held_out, 2), MAX_HELD_OUT)])
+
+    if len(train) <= seq_len:
+        raise UserError(
+            f"data.path={config.path!r} is too short: it leaves {len(train)} tokens to train on, "
+            f"and one window needs {seq_len + 1}; use more text or a lower model.seq_len"
+        )
+    if len(validation) < 2:
+        raise UserError("data.validation_path has only 1 token, and a loss needs 2; use more text")
+    return Dataset(tokenizer, train, validation)
+
+
+def random_windows(tokens: np.ndarray, rows: int, seq_len: int, seed: int, step: int) -> Batch:
+    """The batch of one step. It depends on the seed and the step alone, so a run resumes exactly."""
+    rng = np.random.default_rng([seed, step])
+    starts = rng.integers(len(tokens) - seq_len, size=(rows, 1))
+    windows = tokens[starts + np.arange(seq_len + 1)].astype(np.int32)
+    keys = rng.integers(2**32, size=(rows, 2), dtype=np.uint32)
+    return Batch(windows[:, :-1], windows[:, 1:], np.ones((rows, seq_len), np.float32), keys)
+
+
+def consecutive_windows(tokens: np.ndarray, rows: int, seq_len: int) -> Iterator[Batch]:
+    """Batches of one shape, in which every token but the first is a target exactly once."""
+    size = rows * seq_len
+    for start in range(0, len(tokens) - 1, size):
+        piece = tokens[start : start + size + 1].astype(np.int32)
+        parts = (piece[:-1], piece[1:], np.ones(len(piece) - 1, np.float32))
+        inputs, targets, weights = (np.pad(x, (0, size - len(x))).reshape(rows, -1) for x in parts)
+        yield Batch(inputs, targets, weights, np.zeros((rows, 2), np.uint32))

@@ -1,0 +1,62 @@
+// Fetches the rows that a task will need next while it multiplies the ones that it has.
+//
+// One head's rows lie a page or so apart, which the hardware's prefetcher does not follow, and at
+// short lengths waiting for them would take as long as the arithmetic. So a task announces rows,
+// and every step of the product requests one cache line of them.
+#pragma once
+
+#include "simd.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+// Consecutive positions of one head.
+template <class T>
+struct Rows {
+  T* data;
+  Index count, size, stride;
+
+  T* operator[](Index row) const { return data + row * stride; }
+};
+
+// Up to `count` rows from position `first`, of an array shaped (B, length, heads, E).
+template <class T, class Void>
+Rows<T> HeadRows(Void* array, Index length, Index heads, Index E, Index example, Index head,
+                 Index first, Index count) {
+  T* data = static_cast<T*>(array) + ((example * length + first) * heads + head) * E;
+  return {data, Min(count, length - first), E, heads * E};
+}
+
+class Lookahead {
+ public:
+  // Walks over the cache lines of some rows.
+  struct Cursor {
+    const char* row;
+    Index at, row_bytes, stride, rows;
+
+    SUNFORMER_INLINE void Step() {
+      __builtin_prefetch(row + at, 0, 2);
+      if ((at += 64) >= row_bytes) at = 0, row += stride, --rows;
+    }
+  };
+
+  // The last rows announced are fetched first. It is only a hint, so the oldest may be forgotten.
+  template <class T>
+  void Announce(Rows<T> rows) {
+    constexpr Index kBytes = sizeof(T);
+    top_ = (top_ + 1) % kDepth;
+    stack_[top_] = {reinterpret_cast<const char*>(rows.data), 0, rows.size * kBytes,
+                    rows.stride * kBytes, Max(rows.count, 0)};
+  }
+
+  SUNFORMER_INLINE Cursor& Next() {
+    if (stack_[top_].rows == 0) top_ = (top_ + kDepth - 1) % kDepth;
+    return stack_[top_];
+  }
+
+ private:
+  static constexpr unsigned kDepth = 16;
+  Cursor stack_[kDepth] = {};
+  unsigned top_ = 0;
+};
+
+}  // namespace sunformer::SUNFORMER_ISA

@@ -1,0 +1,1 @@
+"""The config, the one jitted step and the one loop."""

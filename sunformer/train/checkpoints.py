@@ -1,0 +1,129 @@
+"""Checkpoints through Orbax, written in the background and renamed into place when whole.
+
+Arrays are stored by name, so the format does not follow the nesting of the optimizer's state:
+`weights/PARAMETER`, `mu/PARAMETER`, `nu/PARAMETER` and `count`. The step is the data position and
+the random state, since a batch depends on the seed and the step alone.
+"""
+
+import contextlib
+import json
+import logging
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+
+from sunformer.errors import UserError
+from sunformer.train.step import State
+from sunformer.trees import by_name, map_named
+
+FORMAT_VERSION = 1
+log = logging.getLogger("sunformer")
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    arrays: dict[str, np.ndarray]
+    info: dict[str, Any]  # config, tokenizer, the data's fingerprint, and val_loss if measured
+
+
+def state_to_arrays(state: State) -> dict[str, np.ndarray]:
+    adam = optax.tree.get(state.optimizer, "ScaleByAdamState")
+    named = by_name({"weights": state.params, "mu": adam.mu, "nu": adam.nu, "count": adam.count})
+    return {name: np.array(x) for name, x in named.items()}  # copies: the next step reuses them
+
+
+def state_from_arrays(arrays: dict[str, np.ndarray], like: State) -> State:
+    def group(prefix: str) -> Any:
+        return map_named(lambda name, _: arrays[f"{prefix}/{name}"], like.params)
+
+    optimizer = optax.tree.set(
+        like.optimizer, mu=group("mu"), nu=group("nu"), count=arrays["count"]
+    )
+    return jax.tree.map(np.array, State(group("weights"), optimizer))
+
+
+class Checkpoints:
+    """The checkpoints of one workdir, each a folder named by its step."""
+
+    def __init__(self, workdir: Path) -> None:
+        self._folder = workdir.resolve() / "checkpoints"
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Starts a save. Old checkpoints go only once newer ones are whole."""
+        self.finish(keep)
+        items = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(checkpoint.arrays),
+            info=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **checkpoint.info}),
+        )
+        with self._reporting_failure():
+            self._orbax.save(self._folder / str(checkpoint.step), args=items)
+
+    def finish(self, keep: int) -> None:
+        """Waits for the save in progress, then keeps only the newest `keep` and the best."""
+        with self._reporting_failure():
+            self._orbax.wait_until_finished()
+        best = self.best_step()
+        for step in self.steps()[:-keep]:
+            if step != best:
+                shutil.rmtree(self._folder / str(step))
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0][:200]
+            raise UserError(
+                f"could not save a checkpoint in {self._folder} ({cause}); earlier ones are intact"
+            ) from None
+
+    def _info(self, step: int) -> dict[str, Any]:
+        return json.loads((self._folder / str(step) / "info" / "metadata").read_text())
+
+    def best_step(self) -> int | None:
+        """The step with the lowest validation loss, if any has one."""
+        losses = {}
+        for step in self.steps():
+            with contextlib.suppress(OSError, ValueError):  # a damaged one is not the best
+                if (loss := self._info(step).get("val_loss")) is not None:
+                    losses[step] = loss
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def load(self, step: int) -> Checkpoint:
+        info = self._info(step)
+        if (version := info.get("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"checkpoint format {version} in {self._folder} needs a newer sunformer"
+            )
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
+        return Checkpoint(step, self._orbax.restore(self._folder / str(step), items).arrays, info)
+
+    def load_newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint. Damaged newer ones are renamed, and never deleted."""
+        damaged = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = self.load(step)
+            except UserError:
+                raise
+            except Exception as error:  # Orbax and TensorStore raise many kinds
+                log.warning("Checkpoint %d is damaged: %s", step, str(error).splitlines()[0][:200])
+                damaged.append(self._folder / str(step))
+                continue
+            for path in damaged:
+                path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
+            return checkpoint
+        if damaged:
+            raise UserError(f"every checkpoint in {self._folder} is damaged; use a new workdir")
+        return None

@@ -1,0 +1,104 @@
+"""The settings of a run, and the values that make sense for them."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+
+from sunformer.data.dataset import DataConfig, Dataset
+from sunformer.errors import UserError
+from sunformer.models.gpt import ModelConfig
+
+
+@dataclasses.dataclass
+class TrainConfig:
+    steps: int = 1000
+    epochs: float | None = None  # if set, decides the steps
+    batch_size: int = 12
+    micro_batches: int = 1  # pieces of the batch whose gradients are accumulated
+    seed: int = 0
+    log_every: int = 10
+    eval_every: int = 500  # 0: only at the end
+    sample_tokens: int = 200
+
+
+@dataclasses.dataclass
+class OptimizerConfig:
+    learning_rate: float = 1e-3
+    final_fraction: float = 0.1  # of the rate, at the last step
+    warmup_steps: int = 100  # at most a tenth of the run is spent on it
+    beta1: float = 0.9
+    beta2: float = 0.99
+    weight_decay: float = 0.1
+    max_grad_norm: float = 1.0  # 0: no clipping
+
+
+@dataclasses.dataclass
+class CheckpointConfig:
+    every: int = 500  # 0: only with evaluations
+    keep: int = 2  # the newest; the best is kept too
+
+
+@dataclasses.dataclass
+class Config:
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+
+
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "positive": (
+        lambda x: 0 < x < math.inf,
+        "model.layers model.width model.heads model.kv_heads model.seq_len model.vocab_size "
+        "train.steps train.epochs train.batch_size train.micro_batches train.log_every "
+        "optimizer.learning_rate checkpoint.keep",
+    ),
+    "0 or more": (
+        lambda x: 0 <= x < math.inf,
+        "train.eval_every train.sample_tokens optimizer.warmup_steps optimizer.weight_decay "
+        "optimizer.max_grad_norm checkpoint.every",
+    ),
+    "at least 0 and below 1": (
+        lambda x: 0 <= x < 1,
+        "model.dropout optimizer.beta1 optimizer.beta2",
+    ),
+    "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
+    "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction"),
+    "from 0 to 2**32 - 1": (lambda x: 0 <= x < 2**32, "train.seed"),
+}
+
+
+def check(config: Config) -> None:
+    """Refuses values that no run could use."""
+    for wanted, (holds, fields) in _RANGES.items():
+        for field in fields.split():
+            value = operator.attrgetter(field)(config)
+            if value is not None and not holds(value):
+                raise UserError(f"{field} must be {wanted}, got {value}")
+
+    model, train = config.model, config.train
+    if model.width % model.heads:
+        raise UserError(f"model.heads={model.heads} must divide model.width={model.width}")
+    if model.kv_heads and model.heads % model.kv_heads:
+        raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}")
+    if train.micro_batches > train.batch_size:
+        raise UserError(
+            f"train.micro_batches={train.micro_batches} must be at most "
+            f"train.batch_size={train.batch_size}"
+        )
+
+
+def resolve(config: Config, dataset: Dataset) -> Config:
+    """Fills in the settings that depend on the data."""
+    model, train, needed = config.model, config.train, dataset.tokenizer.size
+    if model.vocab_size is not None and model.vocab_size < needed:
+        raise UserError(
+            f"model.vocab_size={model.vocab_size} is below the tokenizer's {needed}; raise it"
+        )
+    if train.epochs is not None:
+        steps = math.ceil(train.epochs * len(dataset.train) / (train.batch_size * model.seq_len))
+        train = dataclasses.replace(train, steps=steps)
+    model = dataclasses.replace(model, vocab_size=model.vocab_size or needed)
+    return dataclasses.replace(config, model=model, train=train)

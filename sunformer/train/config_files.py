@@ -1,0 +1,100 @@
+"""Configs as TOML or JSON files, and the presets that are installed with the package."""
+
+import dataclasses
+import difflib
+import json
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, Literal
+
+import sunformer
+from sunformer.data.text import decode_file
+from sunformer.errors import UserError
+from sunformer.train.config import Config
+from sunformer.trees import by_name
+
+FORMAT_VERSION = 1
+
+# Each field's type by its dotted name, such as "model.width".
+FIELDS = {
+    f"{group}.{name}": kind
+    for group, section in typing.get_type_hints(Config).items()
+    for name, kind in typing.get_type_hints(section).items()
+}
+
+
+def presets() -> dict[str, Path]:
+    package = Path(sunformer.__file__).parent
+    installed = sorted((package / "configs").glob("*.toml"))
+    return {path.stem: path for path in installed or sorted(package.parent.glob("configs/*.toml"))}
+
+
+def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
+    """A preset or a file, with `overrides` by dotted name on top."""
+    path = presets().get(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"{name!r} is neither a file nor a preset ({', '.join(presets())})")
+    if path.suffix.lower() not in (".toml", ".json"):
+        raise UserError(f"{path} must be a .toml or a .json file")
+    text = decode_file(path)
+    try:
+        stored = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+        if not isinstance(stored, dict):
+            raise UserError("it must hold groups of settings, such as model and train")
+        if (version := stored.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise UserError(f"format_version {version!r} needs a newer sunformer")
+        config = updated(Config(), flatten(stored))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from None
+    return updated(config, overrides or {})
+
+
+def to_json(config: Config) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+
+
+def flatten(nested: dict[str, Any]) -> dict[str, Any]:
+    leaves = by_name(nested, is_leaf=lambda x: not isinstance(x, dict))
+    return {name.replace("/", "."): value for name, value in leaves.items()}
+
+
+def updated(config: Config, values: dict[str, Any]) -> Config:
+    """A copy with fields set by dotted name, after checking each name and type."""
+    if "train.steps" in values:  # steps given later replace epochs given earlier
+        values = {"train.epochs": None} | values
+    for field, value in values.items():
+        check_name(field)
+        group, name = field.split(".")
+        section = dataclasses.replace(getattr(config, group), **{name: _typed(field, value)})
+        config = dataclasses.replace(config, **{group: section})
+    return config
+
+
+def check_name(field: str) -> None:
+    if field in FIELDS:
+        return
+    same_name = [known for known in FIELDS if known.endswith("." + field.rpartition(".")[2])]
+    close = same_name or difflib.get_close_matches(field, FIELDS, n=1)
+    hint = f"did you mean {close[0]}?" if close else "`sunformer train --help` lists the fields"
+    raise UserError(f"the config has no field {field}; {hint}")
+
+
+def plain_type(field: str) -> type:
+    """int, float, bool or str: the field's type without its choices or its None."""
+    kind = FIELDS[field]
+    return str if typing.get_origin(kind) is Literal else (*typing.get_args(kind), kind)[0]
+
+
+def _typed(field: str, value: Any) -> Any:
+    kind = FIELDS[field]
+    if typing.get_origin(kind) is Literal:
+        if value not in (choices := typing.get_args(kind)):
+            raise UserError(f"{field} must be one of {', '.join(choices)}; got {value!r}")
+        return value
+    allowed = typing.get_args(kind) or (kind,)
+    if float in allowed and type(value) is int:
+        return float(value)
+    if type(value) not in allowed:
+        raise UserError(f"{field} must be of type {allowed[0].__name__}, got {value!r}")
+    return value

@@ -1,0 +1,57 @@
+"""The one training loop. It yields each step's metrics, and leaves files to its caller."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+
+from sunformer.data.dataset import Dataset
+from sunformer.errors import UserError
+from sunformer.train.step import Metrics, State, Trainer
+
+
+class Loop:
+    """Advances `state` from `step`, and keeps compile time apart from the time of steps."""
+
+    def __init__(self, trainer: Trainer, dataset: Dataset, state: State, step: int = 0) -> None:
+        self.trainer, self.dataset = trainer, dataset
+        self.state, self.step = state, step
+        self.compile_seconds = self.step_seconds = 0.0
+        self._compiled: Callable[..., tuple[State, Metrics]] | None = None
+
+    def run_until(self, end: int, stop: Callable[[], bool] = bool) -> Iterator[tuple[int, Metrics]]:
+        """Takes steps up to `end`, or until `stop()`, and yields each one's number and metrics.
+
+        Metrics are read a step late: the device never waits for the host, and at most two steps
+        are in flight. `state` matches the last step yielded only when the iterator is exhausted.
+        """
+        compiled = self._compile()
+        start, pending = time.perf_counter(), None
+        while self.step < end and not stop():
+            batch = self.trainer.batch(self.dataset.train, self.step)
+            self.state, metrics = compiled(self.state, batch)
+            self.step += 1
+            if pending:
+                yield self._read(*pending)
+            pending = self.step, metrics
+        jax.block_until_ready(self.state)
+        self.step_seconds += time.perf_counter() - start
+        if pending:
+            yield self._read(*pending)
+
+    def _compile(self) -> Callable[..., tuple[State, Metrics]]:
+        if self._compiled is None:
+            start, batch = time.perf_counter(), self.trainer.batch(self.dataset.train, self.step)
+            self._compiled = self.trainer.step.lower(self.state, batch).compile()
+            self.compile_seconds = time.perf_counter() - start
+        return self._compiled
+
+    def _read(self, step: int, metrics: Metrics) -> tuple[int, Metrics]:
+        metrics = jax.device_get(metrics)
+        if not math.isfinite(metrics["grad_norm"]):
+            raise UserError(f"the run diverged at step {step}; lower optimizer.learning_rate")
+        return step, metrics
+
+    def validation_loss(self) -> float:
+        return self.trainer.evaluate(self.state.params, self.dataset.validation)

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import jaxtyping
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jaxtyping.install_import_hook("sunformer.models", "beartype.beartype")  # enforces their shapes
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def shakespeare():
+    folder = os.environ.get("SUNFORMER_DATA")
+    if not folder or not (path := Path(folder, "tinyshakespeare/input.txt")).exists():
+        pytest.skip("needs tinyshakespeare/input.txt in the folder SUNFORMER_DATA")
+    return path
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(400)))
+    return path
+
+
+@pytest.fixture
+def small_config(text_file):
+    """Makes the config of a very small run, with `group__field=value` on top."""
+    from sunformer.train.config_files import load_config
+
+    def make(**changes):
+        settings = {
+            "data.path": str(text_file),
+            "data.validation_fraction": 0.05,
+            "model.layers": 1,
+            "model.width": 16,
+            "model.seq_len": 16,
+            "train.steps": 10,
+            "train.log_every": 1,
+            "train.sample_tokens": 0,
+        }
+        return load_config("tiny", settings | {k.replace("__", "."): v for k, v in changes.items()})
+
+    return make

@@ -1,0 +1,52 @@
+import functools
+
+import pytest
+
+import sunformer
+from sunformer.ops import native
+from sunformer.ops.attention import plan
+
+FUSED = ["xla-coarse", "xla-fine", "native-coarse", "native-fine"]
+FORCED = [
+    f"native-{fusion}-{isa}" for isa in native.INSTRUCTION_SETS for fusion in ("coarse", "fine")
+]
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """At a head size of 16, tiles of 64 keys, and a switch from coarse to fine above them."""
+    monkeypatch.setattr(plan, "fast_memory_bytes", lambda: 80_000)
+    monkeypatch.setattr(plan, "_XLA_FAST_MEMORY", 80_000)
+    monkeypatch.setattr(plan, "_XLA_COARSE_QUERIES", 32)
+
+
+@pytest.fixture
+def bind(monkeypatch, small_tiles):
+    def bind(name):
+        backend, fusion, *isa = name.split("-")
+        if backend == "native" and not native.library():
+            pytest.skip(native.NOT_BUILT)
+        if isa:
+            if isa[0] not in native.supported_instruction_sets():
+                pytest.skip(f"this processor has no {isa[0]}")
+            monkeypatch.setenv("SUNFORMER_ISA", isa[0])
+        return functools.partial(sunformer.attention, backend=backend, fusion=fusion)
+
+    return bind
+
+
+@pytest.fixture(params=["xla-none", *FUSED])
+def attend(request, bind):
+    """Every back end and fusion."""
+    return bind(request.param)
+
+
+@pytest.fixture(params=["xla-none", "xla-coarse", "xla-fine", *FORCED])
+def attend_each_isa(request, bind):
+    """The same, with the native ones on every instruction set."""
+    return bind(request.param)
+
+
+@pytest.fixture(params=["xla-fine", "native-fine"])
+def attend_each_backend(request, bind):
+    return bind(request.param)

@@ -1,0 +1,140 @@
+"""Attention and its gradients in NumPy's float64, written apart from the library."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def make_inputs(B=2, T=70, S=None, H=2, K=None, E=16, dtype="float32", seed=0):
+    """q, k, v and a cotangent for the output."""
+    rng, S, K = np.random.default_rng(seed), T if S is None else S, K or H
+    shapes = ((B, T, H, E), (B, S, K, E), (B, S, K, E), (B, T, H, E))
+    return tuple(rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
+
+
+def _bits(seed, position):
+    x = (position.astype(np.int64) % 2**32).astype(np.uint32) * np.uint32(0x9E3779B9) + seed
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def _dropout_factors(rate, key, B, H, queries, keys):
+    if not rate:
+        return 1.0
+    if key.shape:
+        seeds = np.array([jax.random.bits(one, (), jnp.uint32) for one in key])
+    else:
+        seeds = np.array(jax.random.bits(key, (B,), jnp.uint32))
+    heads = _bits(seeds.reshape(B, 1, 1, 1), np.arange(H).reshape(1, H, 1, 1))
+    return (_bits(_bits(heads, queries), keys) >= round(rate * 2**32)) / (1 - rate)
+
+
+def expected(
+    q,
+    k,
+    v,
+    d_out,
+    *,
+    causal=False,
+    q_offset=None,
+    window=None,
+    segment_ids=None,
+    kv_segment_ids=None,
+    mask=None,
+    bias=None,
+    softcap=None,
+    scale=None,
+    dropout_rate=0.0,
+    dropout_key=None,
+):
+    (B, T, H, E), (_, S, K, _) = q.shape, k.shape
+    q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, d_out))
+    k, v = k.repeat(H // K, 1), v.repeat(H // K, 1)
+    scale = E**-0.5 if scale is None else scale
+    start = np.broadcast_to(S - T if q_offset is None else q_offset, B).reshape(B, 1, 1, 1)
+    queries, keys = start + np.arange(T)[:, None], np.arange(S)
+
+    visible = np.ones((B, H, T, S), bool)
+    if causal:
+        visible &= keys <= queries
+    if window is not None:
+        visible &= abs(keys - queries) < window
+    if segment_ids is not None:
+        of_keys = segment_ids if kv_segment_ids is None else kv_segment_ids
+        visible &= segment_ids[:, None, :, None] == of_keys[:, None, None, :]
+    if mask is not None:
+        visible &= mask
+
+    scores, slope = scale * q @ k.mT, 1.0
+    if softcap is not None:
+        slope = 1 - np.tanh(scores / softcap) ** 2
+        scores = softcap * np.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + np.asarray(bias, np.float64)
+    scores = np.where(visible, scores, -np.inf)
+    peak = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+
+    kept = _dropout_factors(dropout_rate, dropout_key, B, H, queries, keys)
+    d_weights = d_out @ v.mT * kept
+    mean = (weights * d_weights).sum(-1, keepdims=True)
+    d_scores = weights * (d_weights - mean)
+
+    def per_key_head(x):
+        return x.reshape(B, K, H // K, S, E).sum(2).swapaxes(1, 2)
+
+    results = {
+        "out": (weights * kept @ v).swapaxes(1, 2),
+        "dq": (scale * (d_scores * slope) @ k).swapaxes(1, 2),
+        "dk": per_key_head(scale * (d_scores * slope).mT @ q),
+        "dv": per_key_head((weights * kept).mT @ d_out),
+    }
+    if bias is not None:
+        shape = (1,) * (4 - bias.ndim) + bias.shape
+        shared = tuple(axis for axis in range(4) if shape[axis] == 1)
+        results["d_bias"] = d_scores.sum(shared).reshape(bias.shape)
+    return results
+
+
+def assert_close(got, want, dtype="float32"):
+    """Each array of `got` is within a few roundings of `want`, relative to its largest entry."""
+    roundings = 100 if jnp.dtype(dtype) == jnp.float32 else 2  # float32 also does the summing
+    for name, value in got.items():
+        size = max(1, np.abs(want[name]).max())
+        tolerance = roundings * float(jnp.finfo(dtype).eps) * size
+        assert value.shape == want[name].shape, name
+        np.testing.assert_allclose(
+            np.asarray(value, np.float64),
+            want[name],
+            rtol=0,
+            atol=tolerance,
+            equal_nan=False,
+            err_msg=name,
+        )
+
+
+def computed(attend, q, k, v, d_out, bias=None, **options):
+    """The output and the gradients of `attend`, named as in `expected`."""
+    arrays = {name: x for name, x in options.items() if hasattr(x, "shape")}
+
+    @jax.jit
+    def run(q, k, v, d_out, bias, arrays):
+        def call(q, k, v, bias):
+            return attend(q, k, v, bias=bias, **(options | arrays))
+
+        out, pull_back = jax.vjp(call, q, k, v, bias)
+        return out, *pull_back(d_out)
+
+    results = zip(
+        ("out", "dq", "dk", "dv", "d_bias"), run(q, k, v, d_out, bias, arrays), strict=True
+    )
+    return {name: np.asarray(x) for name, x in results if x is not None}
+
+
+def check(attend, *inputs, **options):
+    got = computed(attend, *inputs, **options)
+    assert {got[name].dtype for name in ("out", "dq", "dk", "dv")} == {inputs[0].dtype}
+    assert_close(got, expected(*inputs, **options), inputs[0].dtype)
+    return got

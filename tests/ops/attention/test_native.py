@@ -1,0 +1,82 @@
+"""What the kernels promise beyond right values."""
+
+import jax
+import numpy as np
+import pytest
+
+import sunformer
+from sunformer.ops import native
+from sunformer.ops.attention import native as binding
+from sunformer.ops.attention import plan
+from sunformer.ops.attention.problem import describe
+from sunformer.ops.attention.tiling import Tiling
+from tests.ops.attention.oracle import computed, make_inputs
+
+needs_kernels = pytest.mark.skipif(not native.library(), reason=native.NOT_BUILT)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("sizes", [{"B": 1, "H": 1, "T": 900}, {"B": 3, "H": 4, "K": 2, "T": 300}])
+def test_every_run_gives_the_same_bits(bind, dtype, sizes):
+    inputs = make_inputs(**sizes, dtype=dtype)
+    bias = np.random.default_rng(0).normal(size=(sizes["T"],) * 2).astype(np.float32)
+    first, *others = (computed(bind("native-fine"), *inputs, bias=bias) for _ in range(4))
+    for other in others:
+        np.testing.assert_equal(*(jax.tree.map(np.ndarray.tobytes, x) for x in (first, other)))
+
+
+@needs_kernels
+def test_the_tiles_that_threads_share_out_change_no_bit():
+    *qkv, d_out = make_inputs(B=8, T=300, H=4)
+    problem, isa = describe(*qkv, causal=True), native.instruction_set()
+    saved, other = (binding.forward(*problem, Tiling("fine", n, 128), isa) for n in (16, 256))
+    np.testing.assert_array_equal(saved.out, other.out)
+    few, many = (
+        binding.backward(
+            problem[0], saved, d_out, None, problem[1], Tiling("fine", 16, n), False, isa
+        )
+        for n in (64, 320)
+    )
+    np.testing.assert_array_equal(few[:3], many[:3])
+
+
+@pytest.mark.parametrize("fusion", ["coarse", "fine"])
+@pytest.mark.parametrize(
+    ("backend", "by"),
+    [("native", by) for by in ("causal", "window", "segment_ids", "mask")]
+    + [("xla", by) for by in ("causal", "window")],
+)
+def test_hidden_tiles_are_never_multiplied(bind, backend, fusion, by):
+    """A weight of 0 times a NaN value is NaN, so only skipping keeps the first rows finite."""
+    q, k, v, d_out = make_inputs(B=1, T=256)
+    v[:, 192:] = np.nan
+    first_half = np.arange(256) < 128
+    value = {"causal": True, "window": 20, "segment_ids": first_half[None] * 1, "mask": first_half}
+    got = computed(bind(f"{backend}-{fusion}"), q, k, v, d_out, **{by: value[by]})
+    assert np.isfinite(got["out"][:, :64]).all()
+    assert np.isfinite(got["dq"][:, :64]).all()
+
+
+@needs_kernels
+def test_the_handler_checks_its_buffers():
+    operands, options = describe(*make_inputs()[:3])
+    wrong = operands._replace(v=operands.v[:, :5])
+    with pytest.raises(Exception, match="sunformer attention: v has the wrong shape"):
+        binding.forward(wrong, options, Tiling("fine", 16, 64), "baseline").out.block_until_ready()
+
+
+@needs_kernels
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("SUNFORMER_ISA", "mmx")
+    with pytest.raises(ValueError, match=r"'mmx'.*baseline"):
+        sunformer.attention(*make_inputs()[:3])
+
+
+def test_without_kernels_auto_falls_back_and_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(native, "library", lambda: None)
+    plan._report_fallback.cache_clear()
+    qkv = make_inputs()[:3]
+    assert [sunformer.attention_plan(*qkv).backend for _ in range(2)] == ["xla", "xla"]
+    assert caplog.text.count("without its native kernels") == 1
+    with pytest.raises(ValueError, match="without its native kernels"):
+        sunformer.attention(*qkv, backend="native")
