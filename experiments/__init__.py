@@ -1,0 +1,1 @@
+"""Benchmarks and ablations. Run each as `python -m experiments.NAME`."""

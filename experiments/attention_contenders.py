@@ -1,0 +1,155 @@
+"""The cases of the attention benchmark, and each contender as a function ready to be timed."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+
+import sunformer
+
+HEADS, TOKENS = 8, 4096  # a call has this many tokens, or one sequence if that is longer
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+Contenders = dict[str, Callable[[], Any]]
+
+
+def make_inputs(
+    length: int, dtype: str = "float32", head_size: int = 64, key_heads: int = HEADS
+) -> list[jax.Array]:
+    """q, k, v and a cotangent for the output."""
+    rng, batch = np.random.default_rng(0), max(1, TOKENS // length)
+    shapes = [(batch, length, heads, head_size) for heads in (HEADS, key_heads, key_heads, HEADS)]
+    return [jnp.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
+
+
+def option_cases(length: int) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+    """By name: arguments for `make_inputs`, and options on top of causality."""
+    rng, batch, at = np.random.default_rng(0), max(1, TOKENS // length), np.arange(length)
+    return {
+        "none": ({}, {}),
+        "head size 128": ({"head_size": 128}, {}),
+        "head size 128, bfloat16": ({"head_size": 128, "dtype": "bfloat16"}, {}),
+        "float16": ({"dtype": "float16"}, {}),
+        "2 key heads": ({"key_heads": 2}, {}),
+        "not causal": ({}, {"causal": False}),
+        "q_offset per example": ({}, {"q_offset": jnp.zeros(batch, int)}),
+        "window of 1/8": ({}, {"window": length // 8}),
+        "8 segments": ({}, {"segment_ids": jnp.tile(at * 8 // length, (batch, 1))}),
+        "padding mask, 1/4 hidden": ({}, {"mask": jnp.asarray(at < length * 3 // 4)}),
+        "random mask": (
+            {},
+            {"mask": jnp.asarray((rng.random((length, length)) < 0.9) | (at == 0))},
+        ),
+        "bias (1, H, T, S), with its gradient": (
+            {},
+            {"bias": jnp.asarray(rng.standard_normal((1, HEADS, length, length), np.float32))},
+        ),
+        "softcap": ({}, {"softcap": 30.0}),
+        "dropout": ({}, {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}),
+    }
+
+
+def _compiled(function: Callable[..., Any], *args: Any) -> Callable[[], Any] | None:
+    """`function` compiled for `args`, or None if it needs over 60% of the machine's memory."""
+    compiled = jax.jit(function).lower(*args).compile()
+    needed = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+    if needed > 0.6 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        return None
+    return lambda: jax.block_until_ready(compiled(*args))
+
+
+def on_jax(
+    attend: Callable[..., jax.Array], inputs: list[jax.Array], **options: Any
+) -> Callable[[], Any] | None:
+    """Forward and backward. Array options are arguments of the program, and not its constants."""
+    arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array)}
+    bias = {"bias": arrays.pop("bias")} if "bias" in arrays else {}
+
+    def both_ways(qkv: Any, bias: Any, d_out: jax.Array, arrays: Any) -> Any:
+        out, pull_back = jax.vjp(
+            lambda qkv, bias: attend(*qkv, **(options | arrays | bias)), qkv, bias
+        )
+        return out, pull_back(d_out)
+
+    return _compiled(both_ways, inputs[:3], bias, inputs[3], arrays)
+
+
+def on_torch(inputs: list[jax.Array], **options: Any) -> Callable[[], Any] | None:
+    """None if PyTorch is not installed, or lacks an option."""
+    if not HAS_TORCH or options.keys() & {"softcap", "q_offset"}:
+        return None
+    from third_party import torch_attention
+
+    return torch_attention.prepare(*inputs, **options)
+
+
+def _present(contenders: dict[str, Callable[[], Any] | None]) -> Contenders:
+    return {name: call for name, call in contenders.items() if call is not None}
+
+
+def by_length(length: int) -> Contenders:
+    wide, narrow = make_inputs(length), make_inputs(length, "bfloat16")
+    ours = functools.partial(on_jax, sunformer.attention, causal=True)
+    return _present(
+        {
+            "native coarse": ours(wide, backend="native", fusion="coarse"),
+            "auto": ours(wide),
+            "native fine": ours(wide, backend="native", fusion="fine"),
+            "PyTorch": on_torch(wide, causal=True),
+            "auto bf16": ours(narrow),
+            "PyTorch bf16": on_torch(narrow, causal=True),
+            "XLA fine": ours(wide, backend="xla", fusion="fine"),
+            "XLA coarse": ours(wide, backend="xla", fusion="coarse"),
+            "none": ours(wide, fusion="none"),
+            "jax.nn": on_jax(jax.nn.dot_product_attention, wide, is_causal=True),
+        }
+    )
+
+
+def by_option(length: int, sizes: dict[str, Any], options: dict[str, Any]) -> Contenders:
+    inputs, options = make_inputs(length, **sizes), {"causal": True} | options
+    return _present(
+        {
+            "auto": on_jax(sunformer.attention, inputs, **options),
+            "PyTorch": on_torch(inputs, **options),
+        }
+    )
+
+
+def in_flax(length: int, api: str) -> Contenders:
+    """A causal attention layer of Flax's, projections included, with and without our function."""
+    x = make_inputs(length)[0].reshape(-1, length, HEADS * 64)
+
+    def layer(**hook: Any) -> Callable[[], Any] | None:
+        if api == "NNX":
+            module = nnx.MultiHeadAttention(
+                HEADS, x.shape[-1], decode=False, rngs=nnx.Rngs(0), **hook
+            )
+            return _compiled(jax.grad(lambda m, x: m(x, is_causal=True).var(), (0, 1)), module, x)
+        attention = linen.MultiHeadDotProductAttention(HEADS, **hook)
+
+        def loss(params: Any, x: jax.Array) -> jax.Array:
+            return jnp.var(attention.apply(params, x, mask=linen.make_causal_mask(x[..., 0])))
+
+        return _compiled(jax.grad(loss, (0, 1)), attention.init(jax.random.key(0), x[:1, :1]), x)
+
+    return _present(
+        {"flax_attention": layer(attention_fn=sunformer.flax_attention), "default": layer()}
+    )
+
+
+def square_products(size: int) -> Contenders:
+    """A float32 matrix product in each library: PyTorch's is weak on some processors."""
+    x = jnp.ones((size, size))
+    contenders = {"XLA": _compiled(jnp.matmul, x, x)}
+    if HAS_TORCH:
+        from third_party import torch_attention
+
+        contenders["PyTorch"] = torch_attention.square_product(size)
+    return _present(contenders)
