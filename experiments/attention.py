@@ -19,14 +19,15 @@ import sunformer
 from experiments import attention_contenders as contenders
 from experiments.harness import Timing, alternate, publish, table
 from sunformer.analysis.plots import new_figure
-from sunformer.cli.main import set_up_process
 from sunformer.ops import native
+from sunformer.perf.allocator import keep_freed_memory
 
 PARTS = flags.DEFINE_list("parts", "lengths,options,flax,memory", "which tables to make")
 LENGTHS = flags.DEFINE_list("lengths", "128,256,512,1024,2048,4096,8192,16384", "to compare at")
 OPTION_LENGTH = flags.DEFINE_integer("option_length", 2048, "for the options and for Flax")
 MEMORY_LENGTH = flags.DEFINE_integer("memory_length", 32768, "the longest for memory")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "turns per contender; at most 3 above 4,096")
+KEEP_MEMORY = flags.DEFINE_bool("keep_memory", True, "tune the allocator, for every contender")
 OUT = flags.DEFINE_string("out", "results/attention", "stem of the .md, .json and .png written")
 
 Timings = dict[str, Timing]
@@ -166,7 +167,8 @@ def memory() -> Part:
 
 
 def main(_: list[str]) -> None:
-    set_up_process()  # one allocator setting for every contender
+    if KEEP_MEMORY.value:
+        keep_freed_memory()
     known = {part.__name__: part for part in (lengths, options, flax, memory)}
     if unknown := set(PARTS.value) - known.keys():
         raise app.UsageError(f"--parts has {unknown}; choose from {', '.join(known)}")

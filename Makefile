@@ -1,0 +1,44 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(wildcard sunformer/ops/native/*.h sunformer/ops/native/*.cc)
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8
+
+.PHONY: train test test-all test-asan lint format
+
+train: $(VENV)/installed  ## ARGS="--config=tiny" passes flags on
+	$(BIN)/sunformer train $(ARGS)
+
+test: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/installed-dev test-asan
+	$(PYTEST) $(ARGS)
+
+test-asan: $(VENV)/installed-dev
+	tests/native/sanitize.sh $(BIN)/python
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "sunformer needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
+	$(PIP) --editable ".[dev]"
+	touch $@ $(VENV)/installed

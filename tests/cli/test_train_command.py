@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sunformer.cli import main as cli
+from sunformer.ops import native
+from sunformer.train.workdir import read_metrics
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, check=True
+    )
+
+
+def test_training_from_another_folder_fills_the_workdir(tmp_path):
+    command = ("-m", "sunformer", "train", "--workdir=run")
+    flags = ("--config.train.steps", "30", "--config=tiny", "--config.model.remat")
+    done = python(*command, *flags, "--config.data.tokenizer=char", cwd=tmp_path)
+    summary, workdir = json.loads(done.stdout), tmp_path / "run"
+    assert summary == json.loads((workdir / "summary.json").read_text())
+    assert summary["steps"] == 30
+    assert summary["attention_backend"] == ("native" if native.library() else "xla")
+    assert 0 < summary["mfu"] < 1
+
+    records = read_metrics(workdir)
+    assert [record["step"] for record in records] == [10, 20, 30]
+    assert records[-1]["loss"] < records[0]["loss"]
+    assert (workdir / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert len((workdir / "sample.txt").read_text(encoding="utf-8")) == 16 + 40
+    assert any(path.stat().st_size > 100 for path in workdir.glob("events.out.tfevents.*"))
+
+    longer = python(*command, "--config.train.steps=35", cwd=tmp_path)
+    assert "Resuming from step 30" in longer.stderr
+    assert json.loads((workdir / "config.json").read_text())["model"]["remat"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "no command 'trian'"),
+        ("train --config=tinny", "neither a file nor a preset"),
+        ("train --config.model.layer=2", "did you mean model.layers"),
+        ("train --config.model.layers=two", "config.model.layers=two"),
+        ("train --config.model.layers=None", "must be of type int"),
+        ("train --config.data.path=nowhere.txt", "'nowhere.txt' does not exist"),
+        ("train --config.model.heads=5", "must divide model.width"),
+        ("train --config.model.vocab_size=9", "below the tokenizer's 256"),
+        ("train --config.model.attention_backend=cudnn", "model.attention_backend"),
+        ("train --workdri=x", "Did you mean: workdir"),
+        ("train tiny", "unexpected argument 'tiny'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "set_up_process", lambda: None)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(arguments.split())
+    assert message in stop.value.code
+    assert "\n" not in stop.value.code
+    assert not list(tmp_path.iterdir())
+
+
+def test_importing_starts_nothing_and_leaves_the_trainer_out():
+    script = """
+import sys, jax, sunformer
+jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
+trainer = {"orbax", "matplotlib", "tensorboardX", "ml_collections", "tqdm", "torch"}
+print(jax.device_count("cpu"), sorted(trainer & sys.modules.keys()))
+"""
+    assert python("-c", script).stdout == "3 []\n"

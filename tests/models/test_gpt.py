@@ -1,0 +1,66 @@
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import sunformer
+from sunformer.models.gpt import GPT, ModelConfig
+
+SMALL = ModelConfig(layers=2, width=16, heads=2, seq_len=12, vocab_size=11, bias=True, dropout=0.2)
+TOKENS = np.random.default_rng(0).integers(11, size=(3, 12))
+forward = jax.jit(GPT.__call__)
+
+
+def build(**changes):
+    return GPT(dataclasses.replace(SMALL, **changes), rngs=nnx.Rngs(0))
+
+
+def test_nanogpts_recipe_has_its_published_size():
+    config = ModelConfig(layers=4, width=128, heads=4, seq_len=64, vocab_size=65)
+    assert optax.tree.size(nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0)))) == 804_096
+
+
+def test_the_future_cannot_change_the_past():
+    other = np.concatenate([TOKENS[:, :7], (TOKENS[:, 7:] + 1) % 11], axis=1)
+    before, after = (forward(build(), tokens) for tokens in (TOKENS, other))
+    np.testing.assert_array_equal(before[:, :7], after[:, :7])
+    assert (before[:, 7] != after[:, 7]).all()
+
+
+@pytest.mark.parametrize("changes", [{"remat": True}, {"attention_fusion": "none"}])
+def test_details_of_execution_leave_gradients_alone(changes):
+    keys = jax.random.split(jax.random.key(0), 3)
+    gradient = jax.jit(jax.grad(lambda model: model(jax.numpy.array(TOKENS), keys).var()))
+    got, want = (jax.tree.leaves(gradient(model)) for model in (build(**changes), build()))
+    chex.assert_trees_all_close(got, want, atol=1e-7, rtol=1e-4)
+
+
+def test_dropout_needs_keys_and_follows_the_example():
+    model, keys = build(), jax.random.split(jax.random.key(0), 3)
+    dropped = forward(model, TOKENS, keys)
+    assert not np.allclose(dropped, forward(model, TOKENS), atol=1e-3)
+    np.testing.assert_allclose(forward(model, TOKENS[1:], keys[1:]), dropped[1:], atol=1e-6)
+
+
+def test_too_long_an_input_is_refused():
+    with pytest.raises(ValueError, match="13 tokens, but the model's context is 12"):
+        forward(build(), np.zeros((1, 13), int))
+
+
+def test_multi_head_attention_equals_the_formula():
+    layer = sunformer.MultiHeadAttention(8, 4, kv_heads=2, head_size=3, rngs=nnx.Rngs(0))
+    layer = jax.tree.map(lambda x: 30 * x + 0.1, layer)
+    x = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
+    qkv = x @ np.array(layer.qkv.kernel[...]) + np.array(layer.qkv.bias[...])
+    q, k, v = np.split(qkv.reshape(2, 5, 8, 3), [4, 6], axis=2)
+    heads = np.array(jax.nn.dot_product_attention(q, k, v, is_causal=True)).reshape(2, 5, 12)
+    want = heads @ np.array(layer.out.kernel[...]) + np.array(layer.out.bias[...])
+    np.testing.assert_allclose(layer(x, causal=True), want, atol=1e-4)
+    with pytest.raises(ValueError, match=r"\(batch, length, 8\), got \(5, 8\)"):
+        layer(x[0])
+    with pytest.raises(ValueError, match="heads=3 must divide width=8"):
+        sunformer.MultiHeadAttention(8, 3, rngs=nnx.Rngs(0))

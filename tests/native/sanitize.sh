@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Runs the native attention tests with the kernels built under AddressSanitizer. Linux and GCC.
+# usage: tests/native/sanitize.sh PYTHON
+set -euo pipefail
+python=$1
+build=build/asan
+
+cmake -S . -B $build -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address" \
+  -DXLA_INCLUDE="$("$python" -c 'import jax; print(jax.ffi.include_dir())')" >/dev/null
+cmake --build $build --parallel 2
+
+# Python is not instrumented, so the runtime is preloaded. It needs libstdc++ to find __cxa_throw.
+LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0 SUNFORMER_KERNELS="$PWD/$build/libsunformer_kernels.so" \
+  "$python" -m pytest --quiet --capture=sys --numprocesses=2 -m "not slow" -k "native and not xla" \
+  tests/ops/attention/test_values.py tests/ops/attention/test_native.py

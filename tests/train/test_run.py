@@ -1,0 +1,85 @@
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from sunformer.errors import UserError
+from sunformer.train.checkpoints import Checkpoint, Checkpoints
+from sunformer.train.config_files import load_config
+from sunformer.train.run import Interrupted, train
+from sunformer.train.workdir import MetricsLog, claim, read_metrics
+
+
+def test_a_resumed_run_equals_an_unbroken_one(small_config, tmp_path, monkeypatch):
+    config = small_config(model__dropout=0.1, checkpoint__every=3)
+    whole = train(config, tmp_path / "whole")
+
+    write = MetricsLog.write
+
+    def write_then_signal(self, record):
+        write(self, record)
+        if record["step"] == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MetricsLog, "write", write_then_signal)
+        with pytest.raises(Interrupted, match="step 5"):
+            train(config, tmp_path / "parts")
+    assert train(config, tmp_path / "parts")["val_loss"] == whole["val_loss"]
+    assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
+    np.testing.assert_equal(*(Checkpoints(tmp_path / x).load(10).arrays for x in ("whole", "parts")))
+    assert train(config, tmp_path / "whole") == whole  # nothing is left to do
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_kept(small_config, tmp_path, caplog):
+    config, workdir = small_config(checkpoint__every=5), tmp_path / "run"
+    first = train(config, workdir)
+    for path in (workdir / "checkpoints/10/arrays").rglob("d/*"):
+        os.truncate(path, path.stat().st_size // 2)
+    assert train(config, workdir)["val_loss"] == first["val_loss"]
+    assert "Checkpoint 10 is damaged" in caplog.text
+    assert [record["step"] for record in read_metrics(workdir)] == list(range(1, 11))
+    assert len(list(workdir.glob("checkpoints/10.damaged-*"))) == 1
+
+
+def test_a_changed_model_or_text_is_refused(small_config, text_file, tmp_path):
+    workdir = tmp_path / "run"
+    train(small_config(), workdir)
+    before = (workdir / "config.json").read_text()
+    with pytest.raises(UserError, match=r"model.width \(16, now 32\)"):
+        train(small_config(model__width=32), workdir)
+    text_file.write_text(text_file.read_text().upper())
+    with pytest.raises(UserError, match=r"the text in data\.path"):
+        train(small_config(), workdir)
+    assert (workdir / "config.json").read_text() == before
+
+
+def test_the_newest_and_the_best_checkpoints_are_kept(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step, loss in enumerate([3.0, 1.0, None, 2.0, None], start=1):
+        checkpoints.save(Checkpoint(step, {"x": np.ones(2)}, {"val_loss": loss}), keep=2)
+    checkpoints.finish(keep=2)
+    assert (checkpoints.steps(), checkpoints.best_step()) == ([2, 4, 5], 2)
+
+
+def test_a_workdir_is_not_shared_and_other_files_are_not_overwritten(small_config, tmp_path):
+    with claim(tmp_path / "run"), pytest.raises(UserError, match="another run"):
+        train(small_config(), tmp_path / "run")
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(UserError, match="is not a run"):
+        train(small_config(), tmp_path)
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+def test_epochs_decide_the_steps(small_config, text_file, tmp_path):
+    summary = train(small_config(train__epochs=0.5), tmp_path / "run")
+    assert summary["steps"] == np.ceil(0.5 * 0.95 * text_file.stat().st_size / (8 * 16))
+    assert json.loads((tmp_path / "run/config.json").read_text())["train"]["steps"] == summary["steps"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shakespeare")
+def test_nanogpts_result_is_reproduced(tmp_path):
+    assert train(load_config("shakespeare_char"), tmp_path)["val_loss"] <= 1.93

@@ -1,0 +1,53 @@
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+from sunformer.parallel.mesh import make_mesh
+from sunformer.train.optimizer import learning_rate, make_optimizer
+from sunformer.train.step import Trainer
+
+TOKENS = np.random.default_rng(0).integers(256, size=500)
+
+
+def first_gradient(trainer):
+    """Read back from Adam's first moment. Its update would hide a constant factor."""
+    batch = trainer.batch(TOKENS, 0)
+    batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
+    state, metrics = trainer.step(trainer.init(), batch)
+    return jax.device_get((metrics["loss"], metrics["grad_norm"], optax.tree.get(state, "mu")))
+
+
+@pytest.mark.parametrize(("pieces", "devices"), [(3, 1), (1, 3), (2, 4)])
+def test_pieces_and_devices_give_the_gradient_of_the_whole(small_config, pieces, devices):
+    def config(pieces):
+        return small_config(model__vocab_size=256, model__dropout=0.1, train__micro_batches=pieces)
+
+    split = first_gradient(Trainer(config(pieces), make_mesh(devices)))
+    chex.assert_trees_all_close(split, first_gradient(Trainer(config(1))), rtol=1e-4, atol=1e-8)
+
+
+def test_evaluation_is_the_mean_over_every_token(small_config):
+    trainer = Trainer(small_config(model__vocab_size=256, model__dropout=0.5))
+    params = jax.tree.map(lambda x: 5 * x, trainer.init().params)
+    logits = jax.jit(lambda x: trainer.model(params)(x))(TOKENS[:48].reshape(3, 16))
+    losses = -np.array(jax.nn.log_softmax(logits)).reshape(48, -1)[np.arange(40), TOKENS[1:41]]
+    assert trainer.evaluate(params, TOKENS[:41]) == pytest.approx(losses.mean(), rel=1e-5)
+
+
+def test_the_rate_warms_up_then_follows_a_cosine(small_config):
+    rate = learning_rate(small_config(train__steps=2000, optimizer__learning_rate=1e-3))
+    rates = [float(rate(step)) for step in (0, 100, 1050, 2000)]
+    assert rates == pytest.approx([1e-3 / 101, 1e-3, 5.5e-4, 1e-4], rel=1e-4)
+
+
+def test_only_matrices_decay_and_gradients_are_clipped(small_config):
+    optimizer = make_optimizer(small_config(optimizer__warmup_steps=0))
+    params = {"kernel": np.ones((1, 1), np.float32), "gain": np.ones(1, np.float32)}
+    updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
+    assert (updates["kernel"].item(), updates["gain"].item()) == pytest.approx((-5e-4, 0))
+
+    grads = {"kernel": 3 * params["kernel"], "gain": 4 * params["gain"]}
+    mu = optax.tree.get(optimizer.update(grads, optimizer.init(params), params)[1], "mu")
+    assert (mu["kernel"].item(), mu["gain"].item()) == pytest.approx((0.06, 0.08))
