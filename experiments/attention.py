@@ -6,6 +6,7 @@ python -m experiments.attention [--parts=lengths,options,flax,memory] [--lengths
 import multiprocessing
 import statistics
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -47,6 +48,13 @@ def raw(timings: Timings) -> dict[str, list[float]]:
     return {name: timing.rounds for name, timing in timings.items()}
 
 
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """So that one measurement's heap does not crowd the next."""
+    set_up = keep_freed_memory if KEEP_MEMORY.value else None
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up) as pool:
+        return pool.submit(function, *args).result()
+
+
 def check_agreement(calls: contenders.Contenders) -> None:
     """A ratio means nothing unless both sides compute the same thing."""
     if "PyTorch" in calls:
@@ -55,12 +63,11 @@ def check_agreement(calls: contenders.Contenders) -> None:
         np.testing.assert_allclose(np.asarray(ours, np.float32), theirs, atol=tolerance)
 
 
-def time_length(length: int) -> tuple[Timings, float]:
+def time_length(length: int, rounds: int) -> tuple[Timings, float]:
     """The timings, and the multiply-add peak as measured in the same rounds."""
     calls, peaks = contenders.by_length(length), []
     if length <= 4096:
         check_agreement(calls)
-    rounds = ROUNDS.value if length <= 4096 else min(ROUNDS.value, 3)
     timings = alternate({"peak": lambda: peaks.append(native.multiply_add_peak())} | calls, rounds)
     del timings["peak"]
     return timings, statistics.median(peaks)
@@ -70,7 +77,8 @@ def lengths() -> Part:
     results, times, ratios = {}, [], []
     for length in map(int, LENGTHS.value):
         print(f"length {length}", file=sys.stderr)
-        results[length] = timings, peak = time_length(length)
+        rounds = ROUNDS.value if length <= 4096 else min(ROUNDS.value, 3)
+        results[length] = timings, peak = in_fresh_process(time_length, length, rounds)
         rate = flops(length) / timings["auto"].seconds
         best = min(("native coarse", "native fine"), key=lambda name: timings[name].seconds)
         x = jax.ShapeDtypeStruct((1, length, contenders.HEADS, 64), np.float32)
@@ -158,11 +166,9 @@ def memory() -> Part:
     if sys.platform != "linux":
         return ["Memory was skipped: it is read from Linux's /proc.\n"], None
     rows, longest = [], MEMORY_LENGTH.value
-    fresh = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
-        for length in (longest // 4, longest):
-            sizes = {b: pool.submit(extra_bytes, length, b).result() for b in ("native", "xla")}
-            rows.append({"T": length} | {name: round(size / 1e6) for name, size in sizes.items()})
+    for length in (longest // 4, longest):
+        sizes = {name: in_fresh_process(extra_bytes, length, name) for name in ("native", "xla")}
+        rows.append({"T": length} | {name: round(size / 1e6) for name, size in sizes.items()})
     return [table("Peak memory beyond inputs and results, MB", rows)], rows
 
 

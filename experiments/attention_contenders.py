@@ -56,10 +56,13 @@ def option_cases(length: int) -> dict[str, tuple[dict[str, Any], dict[str, Any]]
 
 
 def _compiled(function: Callable[..., Any], *args: Any) -> Callable[[], Any] | None:
-    """`function` compiled for `args`, or None if it needs over 60% of the machine's memory."""
+    """`function` compiled for `args`, or None if it might not fit in memory.
+
+    XLA's figure leaves out its libraries' scratch space, and the heap fragments, hence the factor.
+    """
     compiled = jax.jit(function).lower(*args).compile()
     needed = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-    if needed > 0.6 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if 5 * needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         return None
     return lambda: jax.block_until_ready(compiled(*args))
 
