@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 Tree = Any
 
@@ -22,3 +23,7 @@ def by_name(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[st
 def map_named(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """`jax.tree.map` whose function takes the leaf's name first."""
     return jax.tree.map_with_path(lambda path, *xs: function(path_name(path), *xs), tree, *rest)
+
+
+def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

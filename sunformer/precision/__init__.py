@@ -1,0 +1,1 @@
+"""Dtype policies, loss scaling and calibration. They work on anyone's model."""

@@ -1,0 +1,193 @@
+"""Measures each layer's range, to choose a policy or to find where a forward pass overflows."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sunformer.errors import UserError
+from sunformer.precision.formats import FLOAT8, Format, dtype_of
+from sunformer.precision.master import widen
+from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
+from sunformer.precision.probes import GLOBAL, Gauge, Row
+from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
+from sunformer.trees import Tree, by_name
+
+DTYPES = ("float16", "bfloat16", *FLOAT8)
+_MARGIN = 2  # doublings of room for values larger than those of a few batches
+_MOST_LOST = 1e-3  # of a tensor's sum of squares, to values below a format's normal range
+
+
+class Histogram(NamedTuple):
+    counts: np.ndarray  # by float32's exponent field
+
+    @classmethod
+    def of(cls, arrays: Iterable[Any]) -> "Histogram":
+        fields = [np.asarray(x, np.float32).view(np.int32).ravel() >> 23 & 0xFF for x in arrays]
+        return cls(sum((np.bincount(x, minlength=256) for x in fields), np.zeros(256)))
+
+    @property
+    def finite(self) -> bool:
+        return not self.counts[255]
+
+    @property
+    def top(self) -> float:
+        """Every magnitude is below 2 to this power. -inf if all are 0."""
+        return float(max(np.flatnonzero(self.counts[1:255]) + 1 - 126, default=-math.inf))
+
+    def share_below(self, power: float) -> float:
+        """The share of the sum of squares that lies in magnitudes below 2 to `power`."""
+        powers = np.arange(1, 255) - 127
+        squares = self.counts[1:255] * 4.0**powers
+        return float(squares[powers < power].sum() / squares.sum()) if squares.any() else 0.0
+
+
+class Ranges(NamedTuple):
+    input: Histogram
+    output: Histogram
+    gradient: Histogram
+    weights: Histogram
+
+
+def measure_ranges(
+    loss_fn: Callable[..., jax.Array], params: Tree, batches: Iterable[Any], layers: Iterable[str]
+) -> dict[str, Ranges]:
+    """Runs `loss_fn(params, batch, scales=gauges)` forward and backward, with a gauge per layer."""
+    gauges, params = {layer: Gauge.blank() for layer in layers}, widen(params)
+    measure = jax.jit(jax.grad(lambda gauges, params, batch: loss_fn(params, batch, scales=gauges)))
+    readings = [jax.device_get(measure(gauges, params, batch)) for batch in batches]
+    if not readings:
+        raise ValueError("batches is empty; calibration needs at least one")
+    named = by_name(params)
+    return {
+        layer: Ranges(
+            *(Histogram(sum(np.float64(r[layer].counts[row]) for r in readings)) for row in Row),
+            Histogram.of(x for name, x in named.items() if layer_of(name) == layer),
+        )
+        for layer in gauges
+    }
+
+
+def explain_forward_fault(
+    ranges: Mapping[str, Ranges], formats: Mapping[str, Format]
+) -> str | None:
+    """Names the layer that made finite inputs into outputs that are not, and how to fix it."""
+    layer = next((k for k, r in ranges.items() if r.input.finite and not r.output.finite), None)
+    if layer is None:
+        return None
+    format = formats[layer]
+    narrow = {
+        name: "float32" for name in ("compute", "weights") if getattr(format, name) == "float16"
+    }
+    if not narrow:
+        cause = (
+            "its output passes float32's range"
+            if ranges[layer].weights.finite
+            else "its weights are not finite"
+        )
+        return f"forward overflow in {layer}: {cause}; try a lower learning rate"
+    return (
+        f"forward overflow in {layer}: it passes float16's range, which no loss scale can cure; "
+        f'add {rule_line(layer, **narrow)} to the "rules" of a policy file'
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """The result of `calibrate`. `str` gives a table of ranges and reasons."""
+
+    policy: Policy
+    promoted: dict[str, str]  # layers that need a wider format than was asked for, and why
+    _ranges: dict[str, Ranges] = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        rows = [("layer", *Ranges._fields, "compute", "gradients", "reason")]
+        for layer, ranges in self._ranges.items():
+            format = self.policy.format(layer)
+            tops = (f"< 2^{x.top:.0f}" if x.top > -math.inf else "-" for x in ranges)
+            reason = self.promoted.get(layer, "" if is_product(layer) else "wide by its type")
+            rows.append((layer, *tops, format.compute, format.gradients, reason))
+        return columns(rows)
+
+
+def _limits(name: str) -> tuple[int, int]:
+    """The powers of two between which a format's numbers are normal."""
+    info = jnp.finfo(dtype_of(name))
+    return int(info.minexp), round(math.log2(float(info.max))) - (name in FLOAT8)
+
+
+def _forward_objection(ranges: Ranges, dtype: str) -> str | None:
+    low, high = _limits(dtype)
+    for name in ("weights", "input", "output"):
+        histogram = getattr(ranges, name)
+        if histogram.top + _MARGIN > high:
+            return f"{name} up to 2^{histogram.top:.0f}, and {dtype} is safe to 2^{high - _MARGIN}"
+        if (lost := histogram.share_below(low)) > _MOST_LOST:
+            return f"{lost:.1%} of the {name} (by squares) is below {dtype}'s normal range"
+    return None
+
+
+def _log2_scale(ranges: Iterable[Ranges], dtype: str) -> float:
+    top = max((r.gradient.top for r in ranges), default=-math.inf)
+    room = _limits(dtype)[1] - _MARGIN - top
+    return min(max(room, LOG2_FLOOR), LOG2_CEILING) if top > -math.inf else 0.0
+
+
+def calibrate(
+    loss_fn: Callable[..., jax.Array],
+    params: Tree,
+    batches: Iterable[Any],
+    *,
+    layers: Iterable[str],
+    branches: Iterable[str] = (),
+    dtype: str = "float16",
+) -> Calibration:
+    """The narrowest policy that is safe for these batches, with starting scales.
+
+    Args:
+      loss_fn: `loss_fn(params, batch, scales=...)`, computing in float32. Each layer hands
+        `scales[its path]` to `Format.linear` or `Format.output`.
+      layers: the paths of those layers.
+      branches: paths that get a scale for the layers below them. Other layers share a global one.
+      dtype: for the products: float16 or bfloat16, or float8_e4m3 or float8_e5m2 for gradients
+        beside float16 operands.
+    """
+    if dtype not in DTYPES:
+        raise UserError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
+    preset, branches = "float16" if dtype in FLOAT8 else dtype, list(branches)
+    ranges = measure_ranges(loss_fn, params, batches, layers)
+    if unseen := [layer for layer, r in ranges.items() if not r.output.counts.any()]:
+        raise ValueError(f"the model passed no scales[path] to Format's methods for {unseen}")
+    if broken := [layer for layer, r in ranges.items() if not all(x.finite for x in r)]:
+        cause = explain_forward_fault(ranges, dict.fromkeys(ranges, Format()))
+        raise UserError(f"the model is not finite even in float32: {cause or f'see {broken[0]}'}")
+
+    rules, promoted = {}, {}
+    for layer in filter(is_product, ranges):
+        if objection := _forward_objection(ranges[layer], preset):
+            rules[layer], promoted[layer] = {"compute": "float32"}, objection
+    if dtype == "bfloat16":
+        return Calibration(Policy(preset, rules), promoted, ranges)
+
+    narrow = {k: r for k, r in ranges.items() if is_product(k) and k not in promoted}
+    owners = {k: next((b for b in branches if f"{k}/".startswith(f"{b}/")), GLOBAL) for k in narrow}
+    log2_scales = {
+        name: _log2_scale((r for k, r in narrow.items() if name in (owners[k], GLOBAL)), dtype)
+        for name in (GLOBAL, *branches)
+    }
+    for layer, layer_ranges in narrow.items():
+        lost = layer_ranges.gradient.share_below(_limits(dtype)[0] - log2_scales[owners[layer]])
+        if lost > _MOST_LOST:
+            rules[layer] = {"gradients": "bfloat16"}
+            promoted[layer] = (
+                f"{lost:.1%} of the gradient (by squares) is below {dtype}'s normal range at the "
+                f"scale of {owners[layer]}"
+            )
+        elif dtype in FLOAT8:
+            rules[layer] = {"gradients": dtype}
+    scales = {name: 2.0**power for name, power in log2_scales.items()}
+    return Calibration(Policy(preset, rules, scales), promoted, ranges)

@@ -1,0 +1,198 @@
+"""Policies: patterns over layer paths to formats, and their JSON form."""
+
+import dataclasses
+import fnmatch
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+
+from sunformer.errors import UserError
+from sunformer.files import decode_file, write_atomically
+from sunformer.precision.formats import CHOICES, Format, narrow
+from sunformer.trees import Tree, by_name, map_named
+
+FORMAT_VERSION = 1
+
+# The compute format of products, and of every other layer.
+PRESETS = {
+    "float32": ("float32", "float32"),
+    "bfloat16": ("bfloat16", "float32"),
+    "float16": ("float16", "float32"),
+    "pure_float16": ("float16", "float16"),
+}
+_NOT_A_PRODUCT = re.compile(
+    r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
+)
+
+
+def is_product(layer: str) -> bool:
+    """False for norms, embeddings, the residual stream and logits, known by their last name."""
+    return not _NOT_A_PRODUCT.search(layer.rpartition("/")[2])
+
+
+def layer_of(parameter: str) -> str:
+    """A parameter's path without its own name, and without Linen's `params` collection."""
+    parameter = parameter.removeprefix("params/")
+    return parameter.rpartition("/")[0] or parameter
+
+
+def layers_of(params: Tree) -> list[str]:
+    return list(dict.fromkeys(map(layer_of, by_name(params))))
+
+
+def _matches(pattern: str, layer: str) -> bool:
+    return fnmatch.fnmatchcase(layer, pattern) or fnmatch.fnmatchcase(layer, pattern + "/*")
+
+
+def rule_line(layer: str, **formats: str) -> str:
+    """A line for the "rules" of a policy file."""
+    return json.dumps({layer: formats})[1:-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """A preset, with rules on top of it.
+
+    Attributes:
+      preset: "float32", "bfloat16", "float16" or "pure_float16".
+      rules: from a glob pattern to any of "compute", "weights" and "gradients". A pattern covers
+        the layers that it matches and those below them, and later rules win. Formats that no rule
+        sets follow the compute format.
+      scales: starting loss scales, by branch.
+    """
+
+    preset: str = "float32"
+    rules: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
+    scales: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.preset, str) or self.preset not in PRESETS:
+            raise UserError(f"preset must be one of {', '.join(PRESETS)}; got {self.preset!r}")
+        if not isinstance(self.rules, Mapping) or not isinstance(self.scales, Mapping):
+            raise UserError('rules and scales must each be a mapping, such as {"name": ...}')
+        for pattern, formats in self.rules.items():
+            if not isinstance(formats, Mapping) or not formats or formats.keys() - CHOICES.keys():
+                raise UserError(
+                    f"rule {pattern!r} must set some of {', '.join(CHOICES)}; got {formats!r}"
+                )
+            try:
+                Format(**formats)
+            except ValueError as error:
+                raise UserError(f"rule {pattern!r}: {error}") from None
+        for name, scale in self.scales.items():
+            if type(scale) not in (int, float) or not 0 < scale < math.inf:
+                raise UserError(f"the scale of {name!r} must be a positive number, got {scale!r}")
+
+    def __hash__(self) -> int:  # so that a policy can be a static argument or a Linen attribute
+        return hash(json.dumps(self.to_json()))
+
+    def __eq__(self, other: object) -> bool:  # the order of rules matters, and a dict's would not
+        return isinstance(other, Policy) and json.dumps(self.to_json()) == json.dumps(
+            other.to_json()
+        )
+
+    def format(self, layer: str) -> Format:
+        """The formats of the layer at a path such as `blocks/7/mlp/out`."""
+        products, others = PRESETS[self.preset]
+        chosen = {"compute": products if is_product(layer) else others}
+        for pattern, formats in self.rules.items():
+            if _matches(pattern, layer):
+                chosen |= formats
+        return Format(**(dict.fromkeys(CHOICES, chosen["compute"]) | chosen))
+
+    def resolve(self, layers: Iterable[str]) -> dict[str, Format]:
+        """Each layer's formats. A pattern that matches none of them is an error."""
+        table = {layer: self.format(layer) for layer in layers}
+        for pattern in self.rules:
+            if not any(_matches(pattern, layer) for layer in table):
+                raise UserError(
+                    f"the policy's pattern {pattern!r} matches no layer; the layers are "
+                    + ", ".join(table)
+                )
+        return table
+
+    def cast(self, params: Tree) -> Tree:
+        """The working copy of `params`: each floating-point leaf in its layer's weight format."""
+
+        def cast(name: str, x: Any) -> Any:
+            floating = jnp.issubdtype(jnp.result_type(x), jnp.floating)
+            return narrow(x, self.format(layer_of(name)).weights) if floating else x
+
+        return map_named(cast, params)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "preset": self.preset,
+            "rules": {pattern: dict(formats) for pattern, formats in self.rules.items()},
+            "scales": dict(self.scales),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON with a rule on each line, for editing by hand."""
+
+        def text(value: Any) -> str:
+            if not isinstance(value, dict) or not value:
+                return json.dumps(value)
+            lines = (f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
+            return "{\n" + ",\n".join(lines) + "\n  }"
+
+        fields = (f'  "{name}": {text(value)}' for name, value in self.to_json().items())
+        write_atomically(Path(path), "{\n" + ",\n".join(fields) + "\n}\n")
+
+    @classmethod
+    def load(cls, name: str | os.PathLike[str]) -> "Policy":
+        """A preset by its name, or a JSON file."""
+        if isinstance(name, str) and name in PRESETS:
+            return cls(name)
+        if not (path := Path(name).expanduser()).is_file():
+            raise UserError(
+                f"policy {str(name)!r} is neither a file nor one of {', '.join(PRESETS)}"
+            )
+        text = decode_file(path)
+        try:
+            stored = json.loads(text, object_pairs_hook=_without_repeats)
+            if not isinstance(stored, dict):
+                raise UserError("it must hold an object with a preset and rules")
+            if (version := stored.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise UserError(f"format_version {version!r} needs a newer sunformer")
+            if unknown := sorted(stored.keys() - {"preset", "rules", "scales"}):
+                raise UserError(f"unknown field {unknown[0]!r}; use preset, rules and scales")
+            return cls(**stored)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a repeated key, of which JSON readers would silently keep one."""
+    names = [name for name, _ in pairs]
+    if len(set(names)) < len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise UserError(f"{repeated!r} appears twice; merge the two entries")
+    return dict(pairs)
+
+
+def describe(table: Mapping[str, Format]) -> str:
+    """A resolved policy as text. Layers that differ only in a number share a row if all agree."""
+    groups: dict[str, dict[str, Format]] = {}
+    for layer, format in table.items():
+        groups.setdefault(re.sub(r"(?<=/)\d+(?=/)", "*", layer), {})[layer] = format
+    rows = [("layer", *CHOICES)]
+    for pattern, members in groups.items():
+        formats = set(members.values())
+        shown = {pattern: formats.pop()} if len(formats) == 1 else members
+        rows += [(name, *dataclasses.astuple(format)) for name, format in shown.items()]
+    return columns(rows)
+
+
+def columns(rows: Iterable[Iterable[str]]) -> str:
+    """Rows of text, aligned."""
+    cells = [list(row) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

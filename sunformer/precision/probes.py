@@ -1,0 +1,144 @@
+"""Arrays whose cotangents carry measurements out of the backward pass.
+
+JAX adds up the cotangents of a value's uses, and training adds them over micro-batches and devices.
+So every measurement is a count, and a maximum travels as a count in the bin of its exponent.
+"""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops.sharding import vary_like
+
+GLOBAL = "global"  # the name of the scale on the whole loss
+
+
+class Slot(enum.IntEnum):
+    """What the first entries of a scale's cotangent count. The bins of headroom follow."""
+
+    OVERFLOW = 0  # gradients that were not finite inside the branch
+    INHERITED = 1  # gradients that were not finite before they reached it
+    FORWARD = 2  # outputs that were not finite, from inputs that were
+    FLUSHED = 3  # sampled entries that rounding made 0
+    SAMPLED = 4  # sampled entries that were not 0 before
+
+
+LEAST_HEADROOM, BINS = -24, 64
+# Layers know their format, and count headroom in the first bins. Markers have to assume one, and
+# count in the second, which are read only where no layer has reported.
+LAYER_BINS, MARKER_BINS = len(Slot), len(Slot) + BINS
+SLOTS = MARKER_BINS + BINS
+_SAMPLE = 4096  # entries of a gradient in which flushing is counted
+
+
+def count(slot: Slot, amount: Any) -> jax.Array:
+    return jnp.where(jnp.arange(SLOTS) == slot, jnp.asarray(amount, jnp.float32), 0)
+
+
+def largest(*arrays: jax.Array) -> jax.Array:
+    """The largest magnitude in float32, or NaN. As integers, NaNs sort above infinity."""
+    bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) for x in arrays)
+    peaks = ((x & 0x7FFFFFFF).max(initial=0) for x in bits)
+    return jax.lax.bitcast_convert_type(
+        functools.reduce(jnp.maximum, peaks, jnp.int32(0)), jnp.float32
+    )
+
+
+def _exponent(x: jax.Array) -> jax.Array:
+    """The exponent field of a float32: 127 + floor(log2 |x|), 0 for zero and 255 if not finite."""
+    return jax.lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF
+
+
+def range_counts(peak: jax.Array, dtype: Any, first_bin: int = LAYER_BINS) -> jax.Array:
+    """Counts how many doublings `peak` has left in `dtype`, and an overflow if it has none."""
+    limit = float(jnp.finfo(dtype).max)
+    headroom = jnp.clip(_exponent(limit / peak) - 127 - LEAST_HEADROOM, 0, BINS - 1)
+    in_bin = (jnp.arange(SLOTS) == first_bin + headroom) & (peak > 0) & (peak < jnp.inf)
+    return in_bin + count(Slot.OVERFLOW, ~jnp.isfinite(peak.astype(dtype).astype(jnp.float32)))
+
+
+def flush_counts(gradient: jax.Array, dtype: Any) -> jax.Array:
+    """Counts the entries that `dtype` rounds to 0, among evenly spaced rows."""
+    rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim else 1)
+    sample = jnp.abs(rows[:: gradient.size // _SAMPLE | 1])  # an odd stride visits all positions
+    lost = sample <= float(jnp.finfo(dtype).smallest_subnormal) / 2
+    return count(Slot.SAMPLED, (sample > 0).sum()) + count(
+        Slot.FLUSHED, (lost & (sample > 0)).sum()
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """One branch's loss scale, or a stack of them for `scan`. Hand it to `sunformer.branch`."""
+
+    slots: jax.Array  # (..., SLOTS), each holding the scale
+
+    @property
+    def value(self) -> jax.Array:
+        return self.slots[..., 0]
+
+    def __getitem__(self, index: Any) -> "Scale":
+        if self.slots.ndim == 1:
+            raise IndexError("this is a single scale; declare the branch with a count to index it")
+        if isinstance(index, int) and not -len(self.slots) <= index < len(self.slots):
+            raise IndexError(f"there are {len(self.slots)} scales, and no scale {index}")
+        return Scale(self.slots[index])
+
+    def observe(self, gradient: jax.Array, dtype: Any) -> "Scale":
+        """The cotangent that reports a float32 gradient about to be rounded to `dtype`."""
+        return Scale(range_counts(largest(gradient), dtype) + flush_counts(gradient, dtype))
+
+
+class Row(enum.IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    GRADIENT = 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gauge:
+    """Takes whole histograms of one layer's exponents. It is too slow for training."""
+
+    counts: jax.Array  # (len(Row), 256), by float32's exponent field
+
+    @classmethod
+    def blank(cls) -> "Gauge":
+        return cls(jnp.zeros((len(Row), 256), jnp.float32))
+
+    def watch(self, source: jax.Array, output: jax.Array) -> jax.Array:
+        """Returns `output`, and measures it, its source and its gradient."""
+        return _watch(vary_like(self, output), source, output)
+
+
+def _histogram(x: jax.Array) -> jax.Array:
+    return jnp.bincount(_exponent(x.astype(jnp.float32)).ravel(), length=256).astype(jnp.float32)
+
+
+@jax.custom_vjp
+def _watch(gauge: Gauge, source: jax.Array, output: jax.Array) -> jax.Array:
+    return output
+
+
+_watch.defvjp(
+    lambda _, source, output: (output, (_histogram(source), _histogram(output))),
+    lambda forward, g: (Gauge(jnp.stack([*forward, _histogram(g)])), None, g),
+)
+
+Probe = Scale | Gauge
+Probes = Mapping[str, Probe] | None  # by the path of a layer or a branch
+
+
+def probe_for(probes: Probes, path: str) -> Probe | None:
+    """The probe of a layer, or of the nearest branch around it, or the global one."""
+    if probes is None:
+        return None
+    while path and path not in probes:
+        path = path.rpartition("/")[0]
+    return probes.get(path or GLOBAL)

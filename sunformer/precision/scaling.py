@@ -1,0 +1,281 @@
+"""Loss scaling as an optax transformation, with one dynamic scale per residual branch."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sunformer.errors import UserError
+from sunformer.precision.formats import SHORT_RANGE, Format
+from sunformer.precision.markers import Layout, Scales
+from sunformer.precision.master import find_state, find_states, widen
+from sunformer.precision.policy import Policy, rule_line
+from sunformer.precision.probes import (
+    BINS,
+    GLOBAL,
+    LAYER_BINS,
+    LEAST_HEADROOM,
+    MARKER_BINS,
+    SLOTS,
+    Slot,
+    largest,
+)
+from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
+from sunformer.trees import Tree, select
+
+MODES = ("auto", "none", "global", "layer")
+LOG2_FLOOR, LOG2_START, LOG2_CEILING = -16, 10, 32
+
+
+class LossScaleState(NamedTuple):
+    """Arrays with an entry per scale hold the global one first, and then the branches."""
+
+    inner_state: optax.OptState
+    log2_scales: jax.Array
+    rule_state: Any
+    overflows: jax.Array  # per scale, so far
+    flushed: jax.Array  # per scale, in the last step
+    overflowed: jax.Array  # per scale: in the last step's backward pass
+    forward_fault: jax.Array  # per scale: the last loss was not finite, and that began here
+    skipped_steps: jax.Array
+    skipped_in_a_row: jax.Array
+
+
+class LossScaling(optax.GradientTransformationExtraArgs):
+    """An optax transformation that can also read its state, wherever that lies in a larger one."""
+
+    layout: Layout
+
+    @property
+    def mode(self) -> str:
+        return self.layout.mode
+
+    def scales(self, state: optax.OptState) -> Scales:
+        """The second argument of `sunformer.value_and_grad`'s function."""
+        values = _applied(own_state(state).log2_scales)
+        return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
+
+    def metrics(self, state: optax.OptState) -> dict[str, dict[str, Any]]:
+        """`scale`, `overflows` so far, and the last step's `flushed` share, each by branch."""
+        own = own_state(state)
+        columns = {"scale": _in_effect(own), "overflows": own.overflows, "flushed": own.flushed}
+        return {k: dict(zip(self.layout.names(), x, strict=True)) for k, x in columns.items()}
+
+    def explain(self, state: optax.OptState) -> str | None:
+        """Why the last step was skipped, or None. It reads the state, so call it outside `jit`."""
+        own, names = own_state(state), np.array(self.layout.names())
+        forward, backward = np.asarray(own.forward_fault), np.asarray(own.overflowed)
+        if not own.skipped_in_a_row:
+            return None
+        if forward[1:].any():
+            name = str(names[1:][forward[1:]][0])
+            return (
+                f"forward overflow in {name}, which no loss scale can cure; compute it in a wider "
+                f"format, as with the policy rule {rule_line(name, compute='float32')}"
+            )
+        if forward[0]:
+            return "forward overflow outside the marked branches, which no loss scale can cure"
+        if backward[1:].any():
+            return f"backward overflow in {', '.join(names[1:][backward[1:]])}"
+        return "backward overflow" + (" outside the marked branches" if len(names) > 1 else "")
+
+
+def own_state(state: optax.OptState) -> LossScaleState:
+    """Without the inner optimizer's state, and without any device axes, along which it is equal."""
+    own = find_state(state, LossScaleState)._replace(inner_state=None)
+    return jax.tree.map(lambda x: x[(0,) * own.skipped_steps.ndim], own)
+
+
+def blank_stats(state: optax.OptState) -> np.ndarray | None:
+    """Statistics that count nothing, or None if `state` has no loss scaling in it."""
+    found = find_states(state, LossScaleState)
+    return np.zeros((len(found[0].overflows), SLOTS), np.float32) if found else None
+
+
+def _applied(log2_scales: jax.Array) -> jax.Array:
+    """Exact powers of two, which `exp2` does not promise."""
+    exponent = jnp.floor(log2_scales).astype(jnp.int32) + 127
+    return jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
+
+
+def _in_effect(state: LossScaleState) -> jax.Array:
+    values = _applied(state.log2_scales)
+    return values.at[1:].multiply(values[0])
+
+
+def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
+    """What "auto" means for a model's resolved policy.
+
+    No scaling if every gradient has float32's range. A scale per branch if branches hold all the
+    others, and a global scale if not, since only that protects the residual stream.
+    """
+    short = [layer for layer, format in formats.items() if format.gradients in SHORT_RANGE]
+    inside = tuple(f"{name}/" for name in branches)
+    if not short:
+        return "none"
+    return "layer" if all(f"{layer}/".startswith(inside) for layer in short) else "global"
+
+
+def _mode_for(policy: Policy, has_branches: bool) -> str:
+    """What "auto" means from the policy alone, where the layers are not known."""
+    plain = Policy(policy.preset)
+    named = (formats.get("gradients", formats.get("compute")) for formats in policy.rules.values())
+    if plain.format("residual").gradients in SHORT_RANGE:
+        return "global"
+    if plain.format("linear").gradients in SHORT_RANGE or set(named) & set(SHORT_RANGE):
+        return "layer" if has_branches else "global"
+    return "none"
+
+
+def _layout(
+    mode: str, branches: Iterable[str] | Mapping[str, int], policy: Policy | None
+) -> Layout:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}; got {mode!r}")
+    if isinstance(branches, str):
+        raise TypeError(f"branches must be a list of names, got the string {branches!r}")
+    sizes = tuple(
+        branches.items() if isinstance(branches, Mapping) else ((n, None) for n in branches)
+    )
+    if any(size is not None and size < 1 for _, size in sizes):
+        raise ValueError(f"a stack of branches needs a positive count, got {dict(sizes)}")
+    if mode == "auto":
+        mode = _mode_for(policy or Policy("float16"), bool(sizes))
+    if mode == "layer" and not sizes:
+        raise ValueError(
+            "per-layer scaling needs markers: name the model's branches, and wrap each in "
+            "sunformer.branch; or use mode='global', which needs no change to the model"
+        )
+    layout = Layout(mode, sizes)
+    if len(set(layout.names())) < len(layout.names()):
+        raise ValueError(f"branches need distinct names, other than {GLOBAL!r}; got {dict(sizes)}")
+    return layout
+
+
+def _read(stats: jax.Array, overflowed: jax.Array) -> ScaleStatistics:
+    bins = LEAST_HEADROOM + jnp.arange(BINS, dtype=jnp.float32)
+    by_layers, by_markers = (
+        jnp.where(stats[:, first : first + BINS] > 0, bins[None], jnp.inf).min(1)
+        for first in (LAYER_BINS, MARKER_BINS)
+    )
+    headroom = jnp.where(by_layers < jnp.inf, by_layers, by_markers)
+    sampled = stats[:, Slot.SAMPLED]
+    flushed = stats[:, Slot.FLUSHED] / jnp.where(sampled > 0, sampled, 1)
+    return ScaleStatistics(overflowed, headroom, flushed)
+
+
+def with_loss_scaling(
+    inner: optax.GradientTransformation,
+    mode: str = "auto",
+    *,
+    branches: Iterable[str] | Mapping[str, int] = (),
+    policy: Policy | None = None,
+    rule: ScalingRule | None = None,
+) -> LossScaling:
+    """Keeps the loss scales, and skips any step whose loss or gradients were not finite.
+
+    Get gradients from `sunformer.value_and_grad`, and pass on its statistics:
+    `update(grads, state, params, stats=stats)`. `inner` sees true gradients. A skipped step gives
+    zero updates, and leaves `inner`'s state as it was.
+
+    Args:
+      mode: "layer" for a scale per branch, "global" for one on the loss, "none", or "auto".
+      branches: names of the model's marked branches, or `{name: count}` for stacks of them.
+      policy: gives starting scales, and tells "auto" whether scaling is needed. Without it, "auto"
+        assumes float16.
+      rule: moves the scales. The default is `HeadroomRule()`.
+    """
+    layout = _layout(mode, branches, policy)
+    names, optimizer = layout.names(), optax.with_extra_args_support(inner)
+    mover: ScalingRule = rule or HeadroomRule()
+    dynamic = {"none": slice(0), "global": slice(1), "layer": slice(1, None)}[layout.mode]
+    starts = policy.scales if policy else {}
+    if layout.mode == "layer" and (unknown := sorted(starts.keys() - set(names))):
+        raise UserError(f"the policy has a scale for {unknown[0]!r}; the branches are {names[1:]}")
+
+    def init(params: Tree) -> LossScaleState:
+        log2 = np.zeros(len(names), np.float32)
+        log2[dynamic] = [math.log2(starts.get(name, 2**LOG2_START)) for name in names[dynamic]]
+        log2_scales = jnp.clip(log2, LOG2_FLOOR, LOG2_CEILING)
+        inner_state = optimizer.init(params)
+        if optax.tree.get(inner_state, "RingState") is not None:
+            raise ValueError(
+                "devices must skip together: use ring_sharded(with_loss_scaling(...), axis_name), "
+                "and not the other way round"
+            )
+        return LossScaleState(
+            inner_state,
+            log2_scales,
+            () if layout.mode == "none" else mover.init(log2_scales[dynamic]),
+            *(jnp.zeros(len(names), dtype) for dtype in (jnp.int32, jnp.float32, bool, bool)),
+            *(jnp.zeros((), jnp.int32) for _ in range(2)),
+        )
+
+    def move_scales(
+        state: LossScaleState, measured: ScaleStatistics, clean: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        if layout.mode == "none":
+            return state.log2_scales, ()
+        before = state.log2_scales[dynamic]
+        after, rule_state = mover.update(before, measured, state.rule_state)
+        moves = clean | measured.overflowed
+
+        def keep(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(moves if jnp.shape(new) == moves.shape else moves.any(), new, old)
+
+        after = keep(jnp.clip(after, LOG2_FLOOR, LOG2_CEILING), before)
+        return state.log2_scales.at[dynamic].set(after), jax.tree.map(
+            keep, rule_state, state.rule_state
+        )
+
+    def update(
+        grads: Tree,
+        state: LossScaleState,
+        params: Tree = None,
+        *,
+        stats: Any = None,
+        grad_norm: jax.Array | None = None,  # from a caller that has more of the gradient
+        **extra: Any,
+    ) -> tuple[Tree, LossScaleState]:
+        if jnp.shape(0 if stats is None else stats) != (len(names), SLOTS):
+            raise ValueError(
+                "with_loss_scaling needs the third result of sunformer.value_and_grad, summed over "
+                "any micro-batches: call update(grads, state, params, stats=stats)"
+            )
+        stats = jnp.asarray(stats)
+        forward = stats[:, Slot.FORWARD] > 0
+        flagged = stats[:, Slot.OVERFLOW] > 0
+        size = largest(*jax.tree.leaves(grads)) if grad_norm is None else grad_norm
+        clean = jnp.isfinite(size) & ~flagged.any() & ~forward[0]
+
+        # A branch is to blame only for what began inside it, in the backward pass.
+        overflowed = flagged & (stats[:, Slot.INHERITED] == 0)
+        overflowed = overflowed.at[0].set(
+            ~clean & ((layout.mode != "layer") | ~overflowed[1:].any())
+        )
+        overflowed &= ~forward[0]
+        each = _read(stats, overflowed)
+        if layout.mode == "global":
+            measured = _read(stats.sum(0, keepdims=True), overflowed[:1])
+        else:
+            measured = jax.tree.map(lambda x: x[1:], each)
+
+        updates, inner_state = optimizer.update(widen(grads), state.inner_state, params, **extra)
+        return select(clean, updates, optax.tree.zeros_like(updates)), LossScaleState(
+            select(clean, inner_state, state.inner_state),
+            *move_scales(state, measured, clean),
+            overflows=state.overflows + overflowed,
+            flushed=each.flushed,
+            overflowed=overflowed,
+            forward_fault=forward & forward[0],
+            skipped_steps=state.skipped_steps + ~clean,
+            skipped_in_a_row=jnp.where(clean, 0, state.skipped_in_a_row + 1),
+        )
+
+    transformation = LossScaling(init, update)
+    transformation.layout = layout
+    return transformation
