@@ -1,1 +1,1 @@
-"""Device meshes."""
+"""Meshes, collectives and the sharded optimizer."""

@@ -1,0 +1,93 @@
+"""Moves trees between their whole form and one device's shards."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sunformer.parallel import collectives
+from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
+from sunformer.parallel.shards import from_rows, in_buckets, shard_shape, to_rows
+from sunformer.precision.formats import narrow
+from sunformer.precision.master import widen
+from sunformer.trees import Tree
+
+COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
+BUCKET_BYTES = 4 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    axis_name: AxisName
+    collective: Collective | None  # None: each device keeps everything
+    bucket_bytes: int
+    transport: str
+
+    def own_shards(self, tree: Tree) -> Tree:
+        if self.collective is None:
+            return widen(tree)
+        count, index = jax.lax.axis_size(self.axis_name), jax.lax.axis_index(self.axis_name)
+
+        def shard(x: jax.Array) -> jax.Array:
+            row = jax.lax.dynamic_index_in_dim(to_rows(x, count), index)
+            return row.reshape(shard_shape(x.shape, count))
+
+        return jax.tree.map(shard, widen(tree))
+
+    def reduce(self, grads: Tree) -> Tree:
+        """This device's shards of the mean gradient, in float32."""
+        leaves, structure = jax.tree.flatten(grads)
+        count, collective = jax.lax.axis_size(self.axis_name), self.collective
+        sent = [narrow(x, self.transport) for x in leaves]
+        if collective is None:
+            sums = jax.lax.psum(sent, self.axis_name)
+        else:
+            rows = in_buckets(
+                lambda bucket: collectives.reduce_scatter(collective, bucket, self.axis_name),
+                [to_rows(x, count) for x in sent],
+                self.bucket_bytes // (4 * count),
+            )
+            sums = [
+                row.reshape(shard_shape(x.shape, count)) for row, x in zip(rows, sent, strict=True)
+            ]
+        return structure.unflatten(x / count for x in widen(sums))
+
+    def norm(self, shards: Tree) -> jax.Array:
+        if self.collective is None:
+            return optax.tree.norm(shards)
+        count = jax.lax.axis_size(self.axis_name)
+        squares = (jnp.vdot(x, x) / (1 if x.ndim else count) for x in jax.tree.leaves(shards))
+        return jnp.sqrt(jax.lax.psum(sum(squares), self.axis_name))
+
+    def gather(self, shards: Tree, like: Tree) -> Tree:
+        if (collective := self.collective) is None:
+            return shards
+        leaves, structure = jax.tree.flatten(like)
+        rows = in_buckets(
+            lambda bucket: collectives.all_gather(collective, bucket, self.axis_name),
+            [x.ravel() for x in jax.tree.leaves(shards)],
+            self.bucket_bytes // (4 * jax.lax.axis_size(self.axis_name)),
+        )
+        return structure.unflatten(map(from_rows, rows, map(jnp.shape, leaves)))
+
+
+def make_exchange(
+    axis_name: AxisName, collective: str | Collective, bucket_bytes: int, transport: str
+) -> Exchange:
+    named = isinstance(collective, str)
+    if collective not in COLLECTIVES if named else not isinstance(collective, Collective):
+        raise ValueError(
+            f"collective must be one of {', '.join(COLLECTIVES)}, or have the methods "
+            f"reduce_scatter and all_gather; got {collective!r}"
+        )
+    if transport not in ("float32", "bfloat16"):
+        raise ValueError(
+            f"transport must be 'float32' or 'bfloat16', got {transport!r}; unscaled gradients "
+            "need float32's range"
+        )
+    if bucket_bytes < 1:
+        raise ValueError(f"bucket_bytes must be positive, got {bucket_bytes}")
+    chosen = COLLECTIVES[collective] if isinstance(collective, str) else collective
+    axes = collectives.axes_of(axis_name)
+    return Exchange(axes if len(axes) > 1 else axes[0], chosen, bucket_bytes, transport)

@@ -1,0 +1,81 @@
+"""Several processes as one JAX program: under `sunformer launch`, Slurm or MPI."""
+
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from sunformer.parallel.mesh import simulate_devices
+
+LOOPBACK = "127.0.0.1"
+LAUNCH = "SUNFORMER_LAUNCH"  # "index,count,port", from the launcher
+_SCHEDULER_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")  # set by srun and mpirun
+
+
+def process_count() -> int:
+    """How many processes were started together. It does not start JAX."""
+    if launch := os.environ.get(LAUNCH):
+        return int(launch.split(",")[1])
+    return max(int(os.environ.get(name, 1)) for name in _SCHEDULER_COUNTS)
+
+
+def start(devices: int | None) -> None:
+    """Joins the other processes, if any, with `devices` between them. Call it before JAX starts."""
+    count = process_count()
+    simulate_devices(devices, count)
+    if count == 1:
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if launch := os.environ.get(LAUNCH):
+        index, _, port = map(int, launch.split(","))
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+        _keep_gloo_on_loopback()
+        address = f"{LOOPBACK}:{port}"
+        jax.distributed.initialize(
+            address,
+            count,
+            index,
+            local_device_ids=index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+    else:
+        jax.distributed.initialize()
+    from_first(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
+
+
+def _end_with_launcher() -> None:
+    """The launcher holds our standard input open for as long as it lives."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _keep_gloo_on_loopback() -> None:
+    """Gloo listens on the host name's address, and JAX has no setting that says otherwise."""
+    from jaxlib import _jax
+
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
+    )
+
+
+def is_first() -> bool:
+    """Whether this is the process that logs and writes files."""
+    return jax.process_index() == 0
+
+
+def from_first(value: Any) -> Any:
+    """The first process's `value`, which JSON must be able to hold. The others wait for it."""
+    if jax.process_count() == 1:
+        return value
+    encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(encoded.size)))
+    received = multihost_utils.broadcast_one_to_all(np.resize(encoded, size))
+    return json.loads(np.asarray(received, np.uint8).tobytes())

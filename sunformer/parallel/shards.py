@@ -1,0 +1,55 @@
+"""How a leaf is cut into a shard for each device, and how shards are packed for transport.
+
+A leaf is flattened, padded with zeros and cut into equal rows. A shard is one row, with leading
+axes of size 1 that keep the leaf's rank. A scalar cannot be cut, so every device has all of it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+def shard_shape(shape: Shape, count: int) -> Shape:
+    return (*[1] * (len(shape) - 1), -(-math.prod(shape) // count)) if shape else ()
+
+
+def to_rows(x: Any, count: int) -> Any:
+    """(count, C), in NumPy or in JAX as `x` is."""
+    xp = jnp if isinstance(x, jax.Array) else np
+    if not x.ndim:
+        return xp.broadcast_to(x, (count, 1))
+    flat = xp.pad(x.ravel(), (0, -x.size % count)) if x.size % count else x.ravel()
+    return flat.reshape(count, flat.size // count)
+
+
+def from_rows(rows: Any, shape: Shape) -> Any:
+    return rows.ravel()[: math.prod(shape)].reshape(shape)
+
+
+def in_buckets(
+    exchange: Callable[[jax.Array], jax.Array], parts: Sequence[jax.Array], most_columns: int
+) -> list[jax.Array]:
+    """`exchange` of each part, with neighbours joined along the last axis up to `most_columns`.
+
+    No bucket depends on another, so a scheduler may start each as soon as its parts exist.
+    """
+    buckets: list[list[jax.Array]] = []
+    room = -1
+    for part in parts:
+        if part.shape[-1] > room:
+            buckets.append([])
+            room = most_columns
+        buckets[-1].append(part)
+        room -= part.shape[-1]
+
+    results: list[jax.Array] = []
+    for bucket in buckets:
+        exchanged = exchange(jnp.concatenate(bucket, axis=-1))
+        results += jax.lax.split(exchanged, [x.shape[-1] for x in bucket], exchanged.ndim - 1)
+    return results

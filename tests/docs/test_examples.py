@@ -1,0 +1,61 @@
+"""Runs the examples in the docs, as they are printed there."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sunformer
+from sunformer.train.run import train
+from sunformer.train.workdir import read_metrics
+
+ROOT = Path(__file__).parents[2]
+
+
+def example(page, heading, language="python"):
+    section = (ROOT / page).read_text(encoding="utf-8").split(f"# {heading}\n")[1]
+    return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
+
+
+def run(page, heading):
+    names = {"__name__": __name__}
+    exec(example(page, heading), names)
+    return names
+
+
+def test_a_linen_model_with_scan_and_remat():
+    names = run("docs/precision.md", "In your own model")
+    assert names["loss"] < 0.05
+    scales = names["tx"].metrics(names["state"])["scale"]
+    assert list(scales) == ["global", "mlp/0", "mlp/1", "mlp/2", "mlp/3"]
+    assert min(scales[f"mlp/{n}"] for n in range(4)) > 2**10 > scales["global"] == 1
+
+
+def test_a_train_state_loop():
+    names = run("docs/optimizer.md", "In your own loop")
+    assert names["loss"] < 0.05
+    assert names["state"].opt_state.inner_state[0].mu["params"]["layers_0"]["bias"].shape == (12, 3)
+
+
+def test_a_policy_file(tmp_path):
+    (tmp_path / "p.json").write_text(example("docs/precision.md", "Policies", "json"))
+    policy = sunformer.Policy.load(tmp_path / "p.json")
+    assert policy.format("blocks/1/mlp/out") == sunformer.Format(
+        "float32", "float32", "float8_e5m2"
+    )
+
+
+def test_a_rule_and_a_collective_named_in_a_config(small_config, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    rule = example("docs/precision.md", "Your own scaling rule").replace("200", "4")
+    (tmp_path / "backoff.py").write_text(rule)
+    (tmp_path / "direct.py").write_text(example("docs/optimizer.md", "Your own collective"))
+    own = {"precision__rule": "backoff:Backoff", "optimizer__collective": "direct:Direct"}
+    summary = train(small_config(**own, precision__policy="float16", mesh__data=2), tmp_path / "a")
+    scales = [record["scale"]["blocks/0/mlp"] for record in read_metrics(tmp_path / "a")]
+    np.testing.assert_array_equal(np.log2(scales), [10] * 3 + [11] * 4 + [12] * 3)
+    plain = train(small_config(), tmp_path / "b")
+    assert summary["val_loss"] == pytest.approx(plain["val_loss"], abs=1e-3)
+    assert json.loads((tmp_path / "a/summary.json").read_text())["collective"] == "direct:Direct"
