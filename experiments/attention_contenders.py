@@ -62,7 +62,7 @@ def _compiled(function: Callable[..., Any], *args: Any) -> Callable[[], Any] | N
     """
     compiled = jax.jit(function).lower(*args).compile()
     needed = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-    if 5 * needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if 3 * needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         return None
     return lambda: jax.block_until_ready(compiled(*args))
 

@@ -6,7 +6,7 @@ import jax
 import jaxtyping
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jaxtyping.install_import_hook("sunformer.models", "beartype.beartype")  # enforces their shapes
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

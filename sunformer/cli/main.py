@@ -2,18 +2,24 @@
 
 import importlib
 import logging
+import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from absl import flags
 
-from sunformer.errors import UserError
+from sunformer.errors import USER_ERROR_STATUS, UserError
+from sunformer.parallel.processes import process_count
 from sunformer.perf.allocator import keep_freed_memory
 
 # Each is a module of this package with `run(arguments)`, imported only when it is called.
 COMMANDS = {
     "train": "train a model, or resume the run in --workdir",
+    "launch": "run several processes on this machine",
+    "calibrate": "measure each layer's range, and write a precision policy",
 }
 HELP_FLAGS = {"-h", "--help", "--helpfull"}
 
@@ -50,8 +56,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         if command not in COMMANDS:
             raise UserError(f"there is no command {command!r}; use one of {', '.join(COMMANDS)}")
         set_up_process()
-        importlib.import_module(f"sunformer.cli.{command}").run(arguments)
+        module = importlib.import_module(f"sunformer.cli.{command}")
+        if HELP_FLAGS.intersection(arguments):
+            print(module.describe() if hasattr(module, "describe") else module.__doc__)
+        else:
+            module.run(arguments)
     except (UserError, flags.Error, OSError) as error:
-        sys.exit(f"sunformer: {error}")
+        leave(USER_ERROR_STATUS, str(error))
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        leave(128 + signal.SIGINT, "interrupted")
+    except Exception:
+        if process_count() == 1:
+            raise
+        leave(1, traceback.format_exc())
+
+
+def leave(status: int, message: str) -> NoReturn:
+    print(f"sunformer: {message}", file=sys.stderr, flush=True)
+    if process_count() > 1:  # at a normal exit, JAX waits minutes for the other processes
+        os._exit(status)
+    sys.exit(status)

@@ -5,6 +5,8 @@ DIR defaults to a new folder under runs/.
 """
 
 import dataclasses
+import logging
+import operator
 import os
 import re
 import shlex
@@ -18,19 +20,18 @@ from absl import flags
 from ml_collections import config_dict, config_flags
 
 from sunformer.analysis.plots import plot_run
-from sunformer.cli.main import HELP_FLAGS, parse
+from sunformer.cli.main import parse
+from sunformer.parallel import processes
 from sunformer.train import config_files
-from sunformer.train.config import Config
-from sunformer.train.run import Interrupted, train
+from sunformer.train.config import Config, check
+from sunformer.train.run import train
+from sunformer.train.signals import Interrupted
 from sunformer.train.workdir import to_json_text
 
 _OVERRIDE = re.compile(r"--(?:no)?config\.([^=]*)")
 
 
 def run(arguments: Sequence[str]) -> None:
-    if HELP_FLAGS.intersection(arguments):
-        print(_help())
-        return
     overrides, rest = _split_overrides(arguments)
     values = flags.FlagValues()
     name = flags.DEFINE_string("config", None, "a file or a preset", flag_values=values)
@@ -43,14 +44,22 @@ def run(arguments: Sequence[str]) -> None:
     config = config_files.load_config(
         name.value or (str(own) if resumable else "default"), overrides
     )
+    check(config)
+    processes.start(config.mesh.data)
+    if not folder.value:
+        workdir = Path(processes.from_first(str(workdir)))
+    if not processes.is_first():
+        logging.getLogger("sunformer").setLevel(logging.ERROR)
     try:
         summary = train(config, workdir)
     except Interrupted as stop:
         resume = shlex.join(["sunformer", "train", f"--workdir={workdir}"])
-        print(f"sunformer: {stop}; continue with: {resume}", file=sys.stderr)
+        if processes.is_first():
+            print(f"sunformer: {stop}; continue with: {resume}", file=sys.stderr)
         sys.exit(128 + stop.signal_number)
-    plot_run(workdir)
-    print(to_json_text(summary))
+    if summary:
+        plot_run(workdir)
+        print(to_json_text(summary))
 
 
 def _new_workdir() -> Path:
@@ -67,7 +76,8 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str
     blank = config_dict.ConfigDict({group: {} for group in vars(Config())})
     for field in fields:
         config_files.check_name(field)
-        blank[field] = config_dict.placeholder(config_files.plain_type(field))
+        group, name = field.split(".")
+        blank[group][name] = config_dict.placeholder(config_files.plain_type(field))
     # "None" clears an optional field. A placeholder that no flag sets is None already.
     ours = [argument for argument in ours if argument.partition("=")[2] != "None"]
 
@@ -76,10 +86,10 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str
         "config", blank, flag_values=values, sys_argv=["sunformer", *ours]
     )
     parse(values, ours)
-    return {field: holder.value[field] for field in fields}, rest
+    return {field: operator.attrgetter(field)(holder.value) for field in fields}, rest
 
 
-def _help() -> str:
+def describe() -> str:
     defaults = config_files.flatten(dataclasses.asdict(config_files.load_config("default")))
     fields = "\n".join(f"  --config.{name}={defaults[name]}" for name in config_files.FIELDS)
     return f"{__doc__}\nPresets: {', '.join(config_files.presets())}\n\n{fields}"

@@ -2,13 +2,15 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from sunformer.data.text import read_text
-from sunformer.data.tokenizers import Tokenizer, fit_tokenizer
+from sunformer.data.tokenizers import Tokenizer, fit_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 
 MAX_HELD_OUT = 1 << 20  # tokens; keeps evaluation short on a large corpus
@@ -28,10 +30,6 @@ class Batch(NamedTuple):
     weights: Any  # float32 (B, T): 1 for a real token and 0 for padding
     keys: Any  # uint32 (B, 2): each example's dropout key
 
-    def padded_to(self, multiple: int) -> "Batch":
-        """With rows of zero weight added until `multiple` divides their number."""
-        return Batch(*(np.pad(x, ((0, -len(x) % multiple), (0, 0))) for x in self))
-
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
@@ -44,6 +42,18 @@ class Dataset:
         for tokens in (self.train, self.validation):
             digest.update(tokens.data)
         return digest.hexdigest()
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        np.save(folder / "train.npy", self.train)
+        np.save(folder / "validation.npy", self.validation)
+        (folder / "tokenizer.json").write_text(json.dumps(self.tokenizer.to_json()))
+
+    @classmethod
+    def mapped(cls, folder: Path) -> "Dataset":
+        """What `save` wrote. Only the tokens that are used are read."""
+        parts = (np.load(folder / f"{x}.npy", mmap_mode="r") for x in ("train", "validation"))
+        return cls(tokenizer_from_json(json.loads((folder / "tokenizer.json").read_text())), *parts)
 
 
 def load_dataset(config: DataConfig, seq_len: int) -> Dataset:
@@ -68,20 +78,32 @@ def load_dataset(config: DataConfig, seq_len: int) -> Dataset:
     return Dataset(tokenizer, train, validation)
 
 
-def random_windows(tokens: np.ndarray, rows: int, seq_len: int, seed: int, step: int) -> Batch:
-    """The batch of one step. It depends on the seed and the step alone, so a run resumes exactly."""
+def _windows(
+    tokens: np.ndarray, starts: np.ndarray, keys: np.ndarray, seq_len: int, share: range | None
+) -> Batch:
+    """The rows in `share`. Rows past the last start, and places past the text, weigh 0."""
+    rows = np.arange(len(starts)) if share is None else np.array(share)
+    starts = np.append(starts, len(tokens))[np.minimum(rows, len(starts))]
+    places = starts[:, None] + np.arange(seq_len + 1)
+    windows = tokens[np.minimum(places, len(tokens) - 1)].astype(np.int32)
+    weights = (places[:, 1:] < len(tokens)).astype(np.float32)
+    return Batch(windows[:, :-1], windows[:, 1:], weights, keys[rows % len(keys)])
+
+
+def random_windows(
+    tokens: np.ndarray, rows: int, seq_len: int, seed: int, step: int, share: range | None = None
+) -> Batch:
+    """The batch of one step. It depends on the seed and step alone, so a run resumes exactly."""
     rng = np.random.default_rng([seed, step])
-    starts = rng.integers(len(tokens) - seq_len, size=(rows, 1))
-    windows = tokens[starts + np.arange(seq_len + 1)].astype(np.int32)
+    starts = rng.integers(len(tokens) - seq_len, size=rows)
     keys = rng.integers(2**32, size=(rows, 2), dtype=np.uint32)
-    return Batch(windows[:, :-1], windows[:, 1:], np.ones((rows, seq_len), np.float32), keys)
+    return _windows(tokens, starts, keys, seq_len, share)
 
 
-def consecutive_windows(tokens: np.ndarray, rows: int, seq_len: int) -> Iterator[Batch]:
+def consecutive_windows(
+    tokens: np.ndarray, rows: int, seq_len: int, share: range | None = None
+) -> Iterator[Batch]:
     """Batches of one shape, in which every token but the first is a target exactly once."""
-    size = rows * seq_len
-    for start in range(0, len(tokens) - 1, size):
-        piece = tokens[start : start + size + 1].astype(np.int32)
-        parts = (piece[:-1], piece[1:], np.ones(len(piece) - 1, np.float32))
-        inputs, targets, weights = (np.pad(x, (0, size - len(x))).reshape(rows, -1) for x in parts)
-        yield Batch(inputs, targets, weights, np.zeros((rows, 2), np.uint32))
+    for first in range(0, len(tokens) - 1, rows * seq_len):
+        starts = first + seq_len * np.arange(rows)
+        yield _windows(tokens, starts, np.zeros((rows, 2), np.uint32), seq_len, share)

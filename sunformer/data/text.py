@@ -1,45 +1,13 @@
 """Reads the text in a file, a folder or a named corpus."""
 
-import codecs
 import logging
 from pathlib import Path
 
 from sunformer.data import corpora
 from sunformer.errors import UserError
+from sunformer.files import BinaryFile, decode_file
 
 log = logging.getLogger("sunformer")
-
-_MARKS = (  # UTF-32 first: its little-endian mark starts like UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
-
-
-class _Binary(UserError):
-    pass
-
-
-def decode_file(path: Path) -> str:
-    """A file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Line ends become \\n."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for marks, name in _MARKS if content.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content:
-        raise _Binary(
-            f"{path} has NUL bytes, so it is binary, compressed, or UTF-16 with no byte-order "
-            "mark; save it as UTF-8 text"
-        )
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UserError(
-            f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: str, field: str) -> str:
@@ -67,7 +35,7 @@ def _read_folder(folder: Path) -> list[str]:
             continue
         try:
             texts.append(decode_file(path))
-        except _Binary:
+        except BinaryFile:
             binary.append(str(path))
     if binary:
         shown = ", ".join(binary[:5]) + (", ..." if len(binary) > 5 else "")

@@ -36,9 +36,8 @@ class CharTokenizer:
 
     def encode(self, text: str) -> np.ndarray:
         if unknown := set(text).difference(self.alphabet):
-            raise UserError(
-                f"the text has characters that the model never saw: {''.join(sorted(unknown))[:20]!r}"
-            )
+            shown = "".join(sorted(unknown))[:20]
+            raise UserError(f"the text has characters that the model never saw: {shown!r}")
         known, points = (np.frombuffer(x.encode("utf-32-le"), "<u4") for x in (self.alphabet, text))
         table = np.zeros(known[-1] + 1, np.min_scalar_type(self.size - 1))
         table[known] = np.arange(self.size)

@@ -3,6 +3,7 @@
 Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, V vocabulary.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Integer
 
 from sunformer.ops.attention import attention
+from sunformer.precision.formats import Format, narrow, recomputed
+from sunformer.precision.probes import Probes, probe_for
 
 INIT_STD = 0.02
 
@@ -19,40 +22,84 @@ def _normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
 
 
-def _per_feature(vector: nnx.Param, x: Array) -> Array:
-    return jax.lax.broadcast_to_rank(vector[...], x.ndim)
+class Layer(nnx.Module):
+    """What a policy gives a format to. Its results are float32 arrays, rounded to that format."""
+
+    path = ""
+    format = Format()
+
+    def output(self, y: Array, scales: Probes, source: Array | None = None) -> Array:
+        return self.format.output(y, probe_for(scales, self.path), source=source)
+
+    def product(self, x: Array, kernel: Array, bias: Array | None, scales: Probes) -> Array:
+        return self.format.linear(x, kernel, bias, probe_for(scales, self.path))
 
 
-class Linear(nnx.Module):
+def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, Layer]]:
+    """The layers below a module by path, in the order that they were made."""
+    children = enumerate(module) if isinstance(module, nnx.List) else vars(module).items()
+    for name, child in children:
+        if isinstance(child, Layer):
+            yield f"{prefix}{name}", child
+        elif isinstance(child, nnx.Module):
+            yield from named_layers(child, f"{prefix}{name}/")
+
+
+class Linear(Layer):
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, std: float = INIT_STD, rngs: nnx.Rngs
     ) -> None:
         self.kernel = _normal(rngs, (inputs, outputs), std)
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
 
-    def __call__(self, x: Float[Array, "B T inputs"]) -> Float[Array, "B T outputs"]:
-        y = x @ self.kernel[...]
-        return y if self.bias is None else y + _per_feature(self.bias, y)
+    def __call__(
+        self, x: Float[Array, "B T inputs"], scales: Probes = None
+    ) -> Float[Array, "B T outputs"]:
+        bias = None if self.bias is None else self.bias[...]
+        return self.product(x, self.kernel[...], bias, scales)
 
 
-class Embedding(nnx.Module):
+class Embedding(Layer):
     def __init__(self, count: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.table = _normal(rngs, (count, width), INIT_STD)
 
-    def __call__(self, ids: Integer[Array, "B T"]) -> Float[Array, "B T D"]:
-        return self.table[...][ids]
+    def __call__(self, ids: Integer[Array, "B T"], scales: Probes = None) -> Float[Array, "B T D"]:
+        return self.output(self.table[...][ids], scales, source=ids)
 
 
-class LayerNorm(nnx.Module):
+class TiedHead(Layer):
+    def __call__(
+        self, x: Float[Array, "B T D"], table: Float[Array, "V D"], scales: Probes = None
+    ) -> Float[Array, "B T V"]:
+        return self.product(x, table.T, None, scales)
+
+
+class Residual(Layer):
+    """The stream after a branch is added to it."""
+
+    def __call__(
+        self, x: Float[Array, "B T D"], y: Float[Array, "B T D"], scales: Probes = None
+    ) -> Float[Array, "B T D"]:
+        return self.output(x + y, scales, source=jnp.maximum(abs(x), abs(y)))
+
+
+class LayerNorm(Layer):
     def __init__(self, width: int, *, bias: bool, epsilon: float = 1e-5) -> None:
         self.epsilon = epsilon
         self.gain = nnx.Param(jnp.ones(width, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if bias else None
 
-    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        y = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")
-        y *= _per_feature(self.gain, y)
-        return y if self.bias is None else y + _per_feature(self.bias, y)
+    def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
+        def normalize(x: Array, gain: Array) -> Array:
+            y = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")
+            return y * gain[None, None]
+
+        y = jax.checkpoint(normalize, prevent_cse=False)(x, self.gain[...])  # saves x alone
+        return self.output(y if self.bias is None else y + self.bias[None, None], scales, source=x)
+
+
+def _gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=False)
 
 
 class FeedForward(nnx.Module):
@@ -60,8 +107,18 @@ class FeedForward(nnx.Module):
         self.hidden = Linear(width, 4 * width, bias=bias, rngs=rngs)
         self.out = Linear(4 * width, width, bias=bias, std=out_std, rngs=rngs)
 
-    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        return self.out(jax.nn.gelu(self.hidden(x), approximate=False))
+    def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
+        hidden = recomputed(_gelu, self.hidden(x, scales), self.hidden.format.compute)
+        return self.out(hidden, scales)
+
+
+class AttentionCore(Layer):
+    """The two products of attention. The softmax between them is float32 in every format."""
+
+    def __call__(self, qkv: Array, heads: int, scales: Probes, **options: Any) -> Array:
+        key_heads = (qkv.shape[2] - heads) // 2
+        q, k, v = jnp.split(narrow(qkv, self.format.compute), [heads, heads + key_heads], axis=2)
+        return self.output(attention(q, k, v, **options), scales, source=qkv)
 
 
 class MultiHeadAttention(nnx.Module):
@@ -75,6 +132,7 @@ class MultiHeadAttention(nnx.Module):
       use_bias: whether the projections have biases.
       dropout_rate: of the attention weights, in calls that pass a `dropout_key`.
       out_std: of the output projection's initial weights.
+      format: of the projections and the attention. Results are float32 arrays in any format.
     """
 
     def __init__(
@@ -87,6 +145,7 @@ class MultiHeadAttention(nnx.Module):
         use_bias: bool = True,
         dropout_rate: float = 0.0,
         out_std: float = INIT_STD,
+        format: Format | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         kv_heads = heads if kv_heads is None else kv_heads
@@ -98,15 +157,21 @@ class MultiHeadAttention(nnx.Module):
         self.head_size = head_size or width // heads
         self.dropout_rate = dropout_rate
         self.qkv = Linear(width, (heads + 2 * kv_heads) * self.head_size, bias=use_bias, rngs=rngs)
+        self.core = AttentionCore()
         self.out = Linear(heads * self.head_size, width, bias=use_bias, std=out_std, rngs=rngs)
+        for _, layer in named_layers(self):
+            layer.format = format or Format()
 
-    def __call__(self, x: Array, *, dropout_key: Array | None = None, **options: Any) -> Array:
+    def __call__(
+        self, x: Any, *, dropout_key: Array | None = None, scales: Probes = None, **options: Any
+    ) -> Array:
         """From (B, T, width) to the same. `options` are those of `sunformer.attention`."""
         if x.ndim != 3 or x.shape[-1] != self.width:
             raise ValueError(f"x must have shape (batch, length, {self.width}), got {x.shape}")
         B, T, _ = x.shape
-        H, K, E = self.heads, self.kv_heads, self.head_size
-        q, k, v = jnp.split(self.qkv(x).reshape(B, T, H + 2 * K, E), [H, H + K], axis=2)
+        qkv = self.qkv(jnp.asarray(x), scales).reshape(B, T, -1, self.head_size)
         rate = 0.0 if dropout_key is None else self.dropout_rate
-        y = attention(q, k, v, dropout_rate=rate, dropout_key=dropout_key, **options)
-        return self.out(y.reshape(B, T, H * E))
+        y = self.core(
+            qkv, self.heads, scales, dropout_rate=rate, dropout_key=dropout_key, **options
+        )
+        return self.out(y.reshape(B, T, -1), scales)

@@ -1,8 +1,7 @@
 """Checkpoints through Orbax, written in the background and renamed into place when whole.
 
-Arrays are stored by name, so the format does not follow the nesting of the optimizer's state:
-`weights/PARAMETER`, `mu/PARAMETER`, `nu/PARAMETER` and `count`. The step is the data position and
-the random state, since a batch depends on the seed and the step alone.
+A checkpoint holds the arrays of snapshot.py and a JSON object. One process writes it, and each
+reads it alone, so Orbax is told of no other.
 """
 
 import contextlib
@@ -16,12 +15,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 
 from sunformer.errors import UserError
-from sunformer.train.step import State
-from sunformer.trees import by_name, map_named
 
 FORMAT_VERSION = 1
 log = logging.getLogger("sunformer")
@@ -30,23 +26,7 @@ log = logging.getLogger("sunformer")
 class Checkpoint(NamedTuple):
     step: int
     arrays: dict[str, np.ndarray]
-    info: dict[str, Any]  # config, tokenizer, the data's fingerprint, and val_loss if measured
-
-
-def state_to_arrays(state: State) -> dict[str, np.ndarray]:
-    adam = optax.tree.get(state.optimizer, "ScaleByAdamState")
-    named = by_name({"weights": state.params, "mu": adam.mu, "nu": adam.nu, "count": adam.count})
-    return {name: np.array(x) for name, x in named.items()}  # copies: the next step reuses them
-
-
-def state_from_arrays(arrays: dict[str, np.ndarray], like: State) -> State:
-    def group(prefix: str) -> Any:
-        return map_named(lambda name, _: arrays[f"{prefix}/{name}"], like.params)
-
-    optimizer = optax.tree.set(
-        like.optimizer, mu=group("mu"), nu=group("nu"), count=arrays["count"]
-    )
-    return jax.tree.map(np.array, State(group("weights"), optimizer))
+    info: dict[str, Any]  # config, policy, tokenizer, the data's fingerprint and val_loss
 
 
 class Checkpoints:
@@ -54,7 +34,15 @@ class Checkpoints:
 
     def __init__(self, workdir: Path) -> None:
         self._folder = workdir.resolve() / "checkpoints"
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
+        options = ocp.CompositeOptions(multiprocessing_options=alone)
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=options,
+            arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+            info=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+        )
+        self._orbax = ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
@@ -62,6 +50,8 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint, keep: int) -> None:
         """Starts a save. Old checkpoints go only once newer ones are whole."""
         self.finish(keep)
+        for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):  # of a run that was killed
+            shutil.rmtree(unfinished)
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(checkpoint.arrays),
             info=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **checkpoint.info}),

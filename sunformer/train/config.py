@@ -4,10 +4,15 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
 
+from sunformer.data import corpora
 from sunformer.data.dataset import DataConfig, Dataset
 from sunformer.errors import UserError
 from sunformer.models.gpt import ModelConfig
+from sunformer.parallel.exchange import BUCKET_BYTES
+from sunformer.parallel.mesh import MeshConfig
 
 
 @dataclasses.dataclass
@@ -31,6 +36,17 @@ class OptimizerConfig:
     beta2: float = 0.99
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0  # 0: no clipping
+    collective: str = "auto"  # or ring, xla, replicated, or your own as module:name
+    both_directions: bool = False  # of the ring
+    bucket_bytes: int = BUCKET_BYTES
+    transport: Literal["float32", "bfloat16"] = "float32"  # of gradients between devices
+
+
+@dataclasses.dataclass
+class PrecisionConfig:
+    policy: str = "float32"  # a preset or a file
+    loss_scale: Literal["auto", "none", "global", "layer"] = "auto"
+    rule: str | None = None  # your own scaling rule, as module:name
 
 
 @dataclasses.dataclass
@@ -45,6 +61,8 @@ class Config:
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = dataclasses.field(default_factory=PrecisionConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
 
 
@@ -53,7 +71,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda x: 0 < x < math.inf,
         "model.layers model.width model.heads model.kv_heads model.seq_len model.vocab_size "
         "train.steps train.epochs train.batch_size train.micro_batches train.log_every "
-        "optimizer.learning_rate checkpoint.keep",
+        "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep",
     ),
     "0 or more": (
         lambda x: 0 <= x < math.inf,
@@ -91,7 +109,7 @@ def check(config: Config) -> None:
 
 
 def resolve(config: Config, dataset: Dataset) -> Config:
-    """Fills in the settings that depend on the data."""
+    """Fills in the settings that depend on the data, and makes paths mean the same anywhere."""
     model, train, needed = config.model, config.train, dataset.tokenizer.size
     if model.vocab_size is not None and model.vocab_size < needed:
         raise UserError(
@@ -101,4 +119,13 @@ def resolve(config: Config, dataset: Dataset) -> Config:
         steps = math.ceil(train.epochs * len(dataset.train) / (train.batch_size * model.seq_len))
         train = dataclasses.replace(train, steps=steps)
     model = dataclasses.replace(model, vocab_size=model.vocab_size or needed)
-    return dataclasses.replace(config, model=model, train=train)
+    data = dataclasses.replace(
+        config.data,
+        path=_absolute(config.data.path),
+        validation_path=config.data.validation_path and _absolute(config.data.validation_path),
+    )
+    return dataclasses.replace(config, data=data, model=model, train=train)
+
+
+def _absolute(path: str) -> str:
+    return path if path.startswith(corpora.PREFIX) else str(Path(path).expanduser().absolute())

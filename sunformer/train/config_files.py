@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import sunformer
-from sunformer.data.text import decode_file
 from sunformer.errors import UserError
+from sunformer.files import decode_file
+from sunformer.precision.policy import PRESETS as POLICY_PRESETS
 from sunformer.train.config import Config
 from sunformer.trees import by_name
 
@@ -47,6 +48,9 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
         config = updated(Config(), flatten(stored))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
+    policy = config.precision.policy
+    if policy not in POLICY_PRESETS and (beside := path.parent / policy).is_file():
+        config = updated(config, {"precision.policy": str(beside)})
     return updated(config, overrides or {})
 
 

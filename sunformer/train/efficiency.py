@@ -4,6 +4,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from sunformer.models.gpt import ModelConfig
 from sunformer.ops import native
@@ -17,8 +18,13 @@ def flops_per_token(model: ModelConfig) -> float:
     return 6 * (model.layers * (projections + attention) + width * (model.vocab_size or 0))
 
 
-def measure_peak(bfloat16: bool = False) -> tuple[float, str]:
-    """FLOP/s of the default device, and how they were measured."""
+def measure_peak(mesh: Mesh, bfloat16: bool) -> tuple[float, str]:
+    """FLOP/s of the whole mesh, and how they were measured. Simulated devices share their cores."""
+    peak, method = _local_peak(bfloat16)
+    return peak * (jax.process_count() if jax.default_backend() == "cpu" else mesh.size), method
+
+
+def _local_peak(bfloat16: bool) -> tuple[float, str]:
     dtype = "bfloat16" if bfloat16 else "float32"
     if jax.default_backend() == "cpu" and native.library():
         return native.multiply_add_peak(bfloat16=bfloat16), f"{dtype} multiply-add loop"

@@ -1,13 +1,12 @@
 """The one training loop. It yields each step's metrics, and leaves files to its caller."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 
 import jax
 
 from sunformer.data.dataset import Dataset
-from sunformer.errors import UserError
+from sunformer.train.diagnosis import check_progress
 from sunformer.train.step import Metrics, State, Trainer
 
 
@@ -18,6 +17,7 @@ class Loop:
         self.trainer, self.dataset = trainer, dataset
         self.state, self.step = state, step
         self.compile_seconds = self.step_seconds = 0.0
+        self.stopped = False
         self._compiled: Callable[..., tuple[State, Metrics]] | None = None
 
     def run_until(self, end: int, stop: Callable[[], bool] = bool) -> Iterator[tuple[int, Metrics]]:
@@ -25,12 +25,13 @@ class Loop:
 
         Metrics are read a step late: the device never waits for the host, and at most two steps
         are in flight. `state` matches the last step yielded only when the iterator is exhausted.
+        A wish to stop travels through a step, so that every process stops at the same one.
         """
         compiled = self._compile()
         start, pending = time.perf_counter(), None
-        while self.step < end and not stop():
-            batch = self.trainer.batch(self.dataset.train, self.step)
-            self.state, metrics = compiled(self.state, batch)
+        while self.step < end and not self.stopped:
+            inputs = self.trainer.step_inputs(self.dataset.train, self.step, stop())
+            self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
             if pending:
                 yield self._read(*pending)
@@ -42,15 +43,16 @@ class Loop:
 
     def _compile(self) -> Callable[..., tuple[State, Metrics]]:
         if self._compiled is None:
-            start, batch = time.perf_counter(), self.trainer.batch(self.dataset.train, self.step)
-            self._compiled = self.trainer.step.lower(self.state, batch).compile()
+            start = time.perf_counter()
+            inputs = self.trainer.step_inputs(self.dataset.train, self.step)
+            self._compiled = self.trainer.step.lower(self.state, *inputs).compile()
             self.compile_seconds = time.perf_counter() - start
         return self._compiled
 
     def _read(self, step: int, metrics: Metrics) -> tuple[int, Metrics]:
         metrics = jax.device_get(metrics)
-        if not math.isfinite(metrics["grad_norm"]):
-            raise UserError(f"the run diverged at step {step}; lower optimizer.learning_rate")
+        self.stopped |= bool(metrics.pop("stop"))
+        check_progress(self.trainer, self.state.params, self.dataset.train, step, metrics)
         return step, metrics
 
     def validation_loss(self) -> float:

@@ -8,29 +8,40 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.data.dataset import Batch, consecutive_windows, random_windows
 from sunformer.errors import UserError
 from sunformer.models.gpt import GPT
 from sunformer.ops.attention import AttentionPlan, attention_plan
-from sunformer.parallel.mesh import DATA, make_mesh
+from sunformer.parallel.mesh import DATA, from_host, make_mesh, to_host
+from sunformer.parallel.optimizer import RingState
+from sunformer.precision.formats import SHORT_RANGE
+from sunformer.precision.markers import value_and_grad
+from sunformer.precision.master import with_policy
+from sunformer.precision.policy import Policy
+from sunformer.precision.probes import Probes
+from sunformer.precision.rules import ScalingRule
+from sunformer.precision.scaling import choose_mode, own_state, with_loss_scaling
 from sunformer.train.config import Config
-from sunformer.train.optimizer import learning_rate, make_optimizer
+from sunformer.train.optimizer import distribute, learning_rate, load_plugin, make_adamw
 from sunformer.trees import Tree
 
 Metrics = dict[str, Any]
 
 
 class State(NamedTuple):
-    params: Tree
-    optimizer: optax.OptState
+    params: Tree  # the working copy, whole on every device
+    optimizer: RingState
 
 
-def summed_loss(model: GPT, batch: Batch, *, training: bool) -> jax.Array:
+STATE_SPECS = State(P(), P(DATA))  # type: ignore[arg-type]
+
+
+def summed_loss(model: GPT, batch: Batch, scales: Probes = None, *, training: bool) -> jax.Array:
     """Cross-entropy in float32, summed over the batch's real tokens."""
-    logits = model(batch.inputs, jax.random.wrap_key_data(batch.keys) if training else None)
+    logits = model(batch.inputs, jax.random.wrap_key_data(batch.keys) if training else None, scales)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
     return (losses * batch.weights).sum()
 
@@ -49,10 +60,10 @@ def accumulate(function: Callable[[Batch], Tree], batch: Batch, pieces: int) -> 
     return total
 
 
-def _attention_plan(config: Config) -> AttentionPlan:
+def _attention_plan(config: Config, dtype: str) -> AttentionPlan:
     model = config.model
     q, k = (
-        jax.ShapeDtypeStruct((1, model.seq_len, heads, model.width // model.heads), jnp.float32)
+        jax.ShapeDtypeStruct((1, model.seq_len, heads, model.width // model.heads), dtype)
         for heads in (model.heads, model.kv_heads or model.heads)
     )
     try:
@@ -69,67 +80,117 @@ def _attention_plan(config: Config) -> AttentionPlan:
 
 
 class Trainer:
-    """The model, the optimizer and the jitted functions of one resolved config."""
+    """The model, the optimizer and the jitted functions of one resolved config.
 
-    def __init__(self, config: Config, mesh: Mesh | None = None) -> None:
-        self.config, self.mesh = config, mesh or make_mesh()
-        self.attention_plan = _attention_plan(config)
-        self.graph = nnx.graphdef(nnx.eval_shape(self._new_model))
-        self.optimizer = make_optimizer(config)
-        self.step = jax.jit(self._mapped(self._step), donate_argnums=0)
-        self.batch_loss = jax.jit(self._mapped(self._batch_loss))
+    Args:
+      policy, rule: replace those that the config names.
+      markers: whether the model marks its branches. By default it does where there are scales to
+        apply or underflow to measure.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        policy: Policy | None = None,
+        rule: ScalingRule | None = None,
+        markers: bool | None = None,
+    ) -> None:
+        self.config, self.mesh = config, make_mesh(config.mesh)
+        self.policy = policy or Policy.load(config.precision.policy)
+        model = nnx.eval_shape(self._new_model)
+        self.graph, self.shapes = nnx.graphdef(model), nnx.to_pure_dict(nnx.state(model))
+        self.formats, self.branches = self.policy.resolve(model.layer_paths), model.branches
+        self.attention_plan = _attention_plan(
+            config, self.formats["blocks/0/attention/core"].compute
+        )
+
+        mode: str = config.precision.loss_scale
+        mode = choose_mode(self.formats, self.branches) if mode == "auto" else mode
+        if markers is None:
+            markers = mode == "layer" or any(
+                x.gradients in SHORT_RANGE for x in self.formats.values()
+            )
+        if rule is None and config.precision.rule:
+            rule = load_plugin("precision.rule", config.precision.rule, "init", "update")
+        self.scaling = with_loss_scaling(
+            with_policy(make_adamw(config), self.policy, layers=self.formats),
+            mode,
+            branches=self.branches if markers else (),
+            policy=self.policy,
+            rule=rule,
+        )
+        self.optimizer = distribute(self.scaling, config.optimizer, self.mesh.size)
+
+        step = self.mapped(self._step, (STATE_SPECS, P(DATA), P(DATA)), (STATE_SPECS, P()))
+        self.step = jax.jit(step, donate_argnums=0)
+        self._batch_loss = jax.jit(self.mapped(self._summed_loss, (P(), P(DATA)), P()))
 
     def _new_model(self) -> GPT:
-        return GPT(self.config.model, rngs=nnx.Rngs(self.config.train.seed))
+        return GPT(self.config.model, self.policy, rngs=nnx.Rngs(self.config.train.seed))
 
-    def _mapped(self, function: Callable[[Tree, Batch], Tree]) -> Callable[[Tree, Batch], Tree]:
+    def mapped(self, function: Callable[..., Tree], inputs: Tree, outputs: Tree) -> Any:
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=(P(), P(DATA)), out_specs=P(), check_vma=False
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
     def model(self, params: Tree) -> GPT:
         return nnx.merge(self.graph, params)
 
     def init(self) -> State:
-        params = nnx.to_pure_dict(nnx.state(self._new_model()))
-        return self.place(State(params, self.optimizer.init(params)))
+        weights = self.replicate(nnx.to_pure_dict(nnx.state(self._new_model())))
+        return State(self.policy.cast(weights), self.optimizer.init_on(self.mesh, weights))
 
-    def place(self, state: State) -> State:
-        return jax.device_put(state, NamedSharding(self.mesh, P()))
+    def replicate(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), tree)
 
-    def batch(self, tokens: np.ndarray, step: int) -> Batch:
-        train = self.config.train
-        batch = random_windows(
-            tokens, train.batch_size, self.config.model.seq_len, train.seed, step
-        )
-        return batch.padded_to(self.mesh.size * train.micro_batches)
-
-    def gradients(self, params: Tree, batch: Batch) -> tuple[jax.Array, Tree]:
-        """Inside the mapped step: the mean loss over the global batch, and its gradient."""
+    def gradients(self, state: State, batch: Batch) -> tuple[jax.Array, Tree, jax.Array]:
+        """Inside the mapped step: this device's part of the mean loss, its gradient and stats."""
         count = jnp.maximum(jax.lax.psum(batch.weights.sum(), DATA), 1)
 
-        def loss(params: Tree, piece: Batch) -> jax.Array:
-            return summed_loss(self.model(params), piece, training=True) / count
+        def loss(params: Tree, piece: Batch, scales: Probes = None) -> jax.Array:
+            return summed_loss(self.model(params), piece, scales, training=True) / count
 
-        pieces = self.config.train.micro_batches
-        local = accumulate(lambda piece: jax.value_and_grad(loss)(params, piece), batch, pieces)
-        return jax.lax.psum(local, DATA)
+        scales, pieces = self.scaling.scales(state.optimizer), self.config.train.micro_batches
+        return accumulate(lambda x: value_and_grad(loss)(state.params, scales, x), batch, pieces)
 
-    def _step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
-        loss, grads = self.gradients(state.params, batch)
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
-        count = optax.tree.get(state.optimizer, "ScaleByAdamState").count
-        metrics["learning_rate"] = learning_rate(self.config)(count)
+    def _step(self, state: State, batch: Batch, stop: jax.Array) -> tuple[State, Metrics]:
+        loss, grads, stats = self.gradients(state, batch)
+        grads = optax.tree.scale(self.mesh.size, grads)  # parts of a sum; the optimizer averages
+        updates, optimizer = self.optimizer.update(
+            grads, state.optimizer, state.params, stats=stats
+        )
+        count = optax.tree.get(state.optimizer, "ScaleByAdamState").count[0]
+        metrics = jax.lax.psum({"loss": loss, "stop": stop.sum()}, DATA) | {
+            "grad_norm": optimizer.grad_norm[0],
+            "learning_rate": learning_rate(self.config)(count),
+            "scaling": own_state(optimizer),
+        }
         return State(optax.apply_updates(state.params, updates), optimizer), metrics
 
-    def _batch_loss(self, params: Tree, batch: Batch) -> jax.Array:
+    def step_inputs(self, tokens: np.ndarray, step: int, stop: bool = False) -> tuple[Batch, Any]:
+        """The step's batch, and whether this process wants to stop, for all of them to learn."""
+        train, seq_len = self.config.train, self.config.model.seq_len
+        share = self._share(train.batch_size, train.micro_batches)
+        batch = random_windows(tokens, train.batch_size, seq_len, train.seed, step, share)
+        return self._joined((batch, np.full(len(self.mesh.local_devices), stop, np.float32)))
+
+    def _share(self, rows: int, pieces: int = 1) -> range:
+        """This process's rows of a batch, once it is padded to equal pieces on every device."""
+        each = -(-rows // (self.mesh.size * pieces)) * pieces * len(self.mesh.local_devices)
+        return range(jax.process_index() * each, (jax.process_index() + 1) * each)
+
+    def _joined(self, shares: Tree) -> Tree:
+        if jax.process_count() == 1:
+            return shares
+        return jax.make_array_from_process_local_data(NamedSharding(self.mesh, P(DATA)), shares)
+
+    def _summed_loss(self, params: Tree, batch: Batch) -> jax.Array:
         return jax.lax.psum(summed_loss(self.model(params), batch, training=False), DATA)
 
     def evaluate(self, params: Tree, tokens: np.ndarray) -> float:
         """The mean loss over all of `tokens`, in separate windows."""
-        train = self.config.train
-        rows = -(-train.batch_size // train.micro_batches)
-        batches = consecutive_windows(tokens, rows, self.config.model.seq_len)
-        total = sum(float(self.batch_loss(params, x.padded_to(self.mesh.size))) for x in batches)
+        rows = -(-self.config.train.batch_size // self.config.train.micro_batches)
+        batches = consecutive_windows(tokens, rows, self.config.model.seq_len, self._share(rows))
+        total = sum(float(self._batch_loss(params, self._joined(batch))) for batch in batches)
         return total / (len(tokens) - 1)

@@ -11,6 +11,7 @@ from typing import Any
 from tensorboardX import SummaryWriter
 
 from sunformer.errors import UserError
+from sunformer.files import write_atomically
 from sunformer.trees import by_name
 
 Record = dict[str, Any]
@@ -27,12 +28,6 @@ def to_json_text(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, to_json_text(value, indent=2) + "\n")
 
@@ -41,7 +36,14 @@ def write_json(path: Path, value: Any) -> None:
 def claim(workdir: Path) -> Iterator[None]:
     """Creates the folder, and holds it against other runs. The lock ends with the process."""
     if workdir.is_dir() and not (workdir / ".lock").exists():
-        ours = ("config.json", "metrics.jsonl", "summary.json", "loss.png", "sample.txt")
+        ours = (
+            "config.json",
+            "metrics.jsonl",
+            "summary.json",
+            "loss.png",
+            "sample.txt",
+            "policy.json",
+        )
         taken = [name for name in ours if (workdir / name).exists()]
         if taken and not (workdir / "checkpoints").is_dir():
             raise UserError(f"{workdir} is not a run, and has its own {taken[0]}; use a new folder")

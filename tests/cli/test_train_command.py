@@ -50,16 +50,25 @@ def test_training_from_another_folder_fills_the_workdir(tmp_path):
         ("train --config.model.vocab_size=9", "below the tokenizer's 256"),
         ("train --config.model.attention_backend=cudnn", "model.attention_backend"),
         ("train --workdri=x", "Did you mean: workdir"),
+        ("train --config.precision.policy=fp16", "neither a file nor one of float32"),
+        ("train --config.precision.rule=nowhere:Rule", "cannot be loaded"),
+        ("train --config.optimizer.collective=tree", "must be auto, ring, xla"),
+        ("train --config.mesh.data=4 --config.mesh.chips=3", "must divide mesh.data=4"),
+        ("calibrate --model=x --data=y --out=z", "x has no checkpoints"),
+        ("launch --processes=2", "needs a command"),
         ("train tiny", "unexpected argument 'tiny'"),
     ],
 )
-def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message, tmp_path, monkeypatch):
+def test_a_mistake_gets_one_line_and_leaves_nothing(
+    arguments, message, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "set_up_process", lambda: None)
     with pytest.raises(SystemExit) as stop:
         cli.main(arguments.split())
-    assert message in stop.value.code
-    assert "\n" not in stop.value.code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert stop.value.code == 2
     assert not list(tmp_path.iterdir())
 
 

@@ -55,7 +55,9 @@ def origin(tmp_path, monkeypatch):
     """The file that corpus:mock downloads."""
     path = tmp_path / "origin.txt"
     path.write_bytes(b"to be")
-    download = corpora.Download("mock/input.txt", path.as_uri(), hashlib.sha256(b"to be").hexdigest())
+    download = corpora.Download(
+        "mock/input.txt", path.as_uri(), hashlib.sha256(b"to be").hexdigest()
+    )
     monkeypatch.setitem(corpora.DOWNLOADS, "mock", download)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("SUNFORMER_DATA", str(tmp_path / "own"))

@@ -3,7 +3,6 @@ import dataclasses
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
@@ -21,7 +20,10 @@ def build(**changes):
 
 def test_nanogpts_recipe_has_its_published_size():
     config = ModelConfig(layers=4, width=128, heads=4, seq_len=64, vocab_size=65)
-    assert optax.tree.size(nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0)))) == 804_096
+    assert (
+        sum(x.size for x in jax.tree.leaves(nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0)))))
+        == 804_096
+    )
 
 
 def test_the_future_cannot_change_the_past():

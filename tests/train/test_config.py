@@ -8,7 +8,7 @@ from sunformer.train.config import check
 from sunformer.train.config_files import load_config, presets, to_json
 
 
-@pytest.mark.parametrize("name", ["default", "shakespeare_char", "tiny"])
+@pytest.mark.parametrize("name", presets())
 def test_presets_are_valid_and_survive_json(name, tmp_path):
     config = load_config(name)
     check(config)

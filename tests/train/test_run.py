@@ -6,22 +6,31 @@ import numpy as np
 import pytest
 
 from sunformer.errors import UserError
+from sunformer.train import snapshot
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
 from sunformer.train.config_files import load_config
-from sunformer.train.run import Interrupted, train
+from sunformer.train.run import train
+from sunformer.train.signals import Interrupted
+from sunformer.train.step import Trainer
 from sunformer.train.workdir import MetricsLog, claim, read_metrics
 
 
-def test_a_resumed_run_equals_an_unbroken_one(small_config, tmp_path, monkeypatch):
-    config = small_config(model__dropout=0.1, checkpoint__every=3)
+@pytest.mark.parametrize(
+    ("policy", "devices", "number"),
+    [("bfloat16", 1, signal.SIGINT), ("float16", 3, signal.SIGTERM)],
+)
+def test_a_resumed_run_equals_an_unbroken_one(
+    small_config, tmp_path, monkeypatch, policy, devices, number
+):
+    config = small_config(model__dropout=0.1, precision__policy=policy, mesh__data=devices)
     whole = train(config, tmp_path / "whole")
 
     write = MetricsLog.write
 
     def write_then_signal(self, record):
         write(self, record)
-        if record["step"] == 4:
-            os.kill(os.getpid(), signal.SIGTERM)
+        if record["step"] == 2:
+            os.kill(os.getpid(), number)
 
     with monkeypatch.context() as patch:
         patch.setattr(MetricsLog, "write", write_then_signal)
@@ -29,8 +38,27 @@ def test_a_resumed_run_equals_an_unbroken_one(small_config, tmp_path, monkeypatc
             train(config, tmp_path / "parts")
     assert train(config, tmp_path / "parts")["val_loss"] == whole["val_loss"]
     assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
-    np.testing.assert_equal(*(Checkpoints(tmp_path / x).load(10).arrays for x in ("whole", "parts")))
+    np.testing.assert_equal(
+        *(Checkpoints(tmp_path / x).load(10).arrays for x in ("whole", "parts"))
+    )
     assert train(config, tmp_path / "whole") == whole  # nothing is left to do
+
+
+def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
+    def config(devices, collective, **changes):
+        same = {"train__batch_size": 24, "precision__policy": "float16", "model__vocab_size": 256}
+        return small_config(mesh__data=devices, optimizer__collective=collective, **same, **changes)
+
+    train(config(4, "ring"), tmp_path / "run")
+    saved = Checkpoints(tmp_path / "run").load(10)
+    assert saved.arrays["mu/blocks/0/mlp/out/kernel"].shape == (64, 16)
+    for devices, collective in ((1, "auto"), (3, "xla"), (8, "ring")):
+        trainer = Trainer(config(devices, collective))
+        state = snapshot.from_arrays(trainer, saved.arrays, saved.info["scaling"])
+        np.testing.assert_equal(snapshot.to_arrays(trainer, state), saved.arrays)
+    master = state.optimizer.inner_state.inner_state.master["blocks"][0]["mlp"]["out"]["kernel"]
+    assert master.addressable_data(0).size == 64 * 16 / 8
+    assert train(config(3, "replicated", train__steps=12), tmp_path / "run")["steps"] == 12
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_kept(small_config, tmp_path, caplog):
@@ -76,7 +104,9 @@ def test_a_workdir_is_not_shared_and_other_files_are_not_overwritten(small_confi
 def test_epochs_decide_the_steps(small_config, text_file, tmp_path):
     summary = train(small_config(train__epochs=0.5), tmp_path / "run")
     assert summary["steps"] == np.ceil(0.5 * 0.95 * text_file.stat().st_size / (8 * 16))
-    assert json.loads((tmp_path / "run/config.json").read_text())["train"]["steps"] == summary["steps"]
+    assert (
+        json.loads((tmp_path / "run/config.json").read_text())["train"]["steps"] == summary["steps"]
+    )
 
 
 @pytest.mark.slow

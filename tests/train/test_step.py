@@ -4,8 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from sunformer.parallel.mesh import make_mesh
-from sunformer.train.optimizer import learning_rate, make_optimizer
+from sunformer.train.optimizer import learning_rate, make_adamw
 from sunformer.train.step import Trainer
 
 TOKENS = np.random.default_rng(0).integers(256, size=500)
@@ -13,19 +12,27 @@ TOKENS = np.random.default_rng(0).integers(256, size=500)
 
 def first_gradient(trainer):
     """Read back from Adam's first moment. Its update would hide a constant factor."""
-    batch = trainer.batch(TOKENS, 0)
+    batch, stop = trainer.step_inputs(TOKENS, 0)
     batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
-    state, metrics = trainer.step(trainer.init(), batch)
-    return jax.device_get((metrics["loss"], metrics["grad_norm"], optax.tree.get(state, "mu")))
+    state, metrics = trainer.step(trainer.init(), batch, stop)
+    mu = optax.tree.get(trainer.optimizer.unshard_state(state.optimizer, state.params), "mu")
+    return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
 
 
-@pytest.mark.parametrize(("pieces", "devices"), [(3, 1), (1, 3), (2, 4)])
-def test_pieces_and_devices_give_the_gradient_of_the_whole(small_config, pieces, devices):
-    def config(pieces):
-        return small_config(model__vocab_size=256, model__dropout=0.1, train__micro_batches=pieces)
-
-    split = first_gradient(Trainer(config(pieces), make_mesh(devices)))
-    chex.assert_trees_all_close(split, first_gradient(Trainer(config(1))), rtol=1e-4, atol=1e-8)
+@pytest.mark.parametrize(
+    ("pieces", "devices", "chips", "collective"),
+    [(3, 1, 1, "auto"), (1, 8, 1, "xla"), (2, 3, 1, "replicated"), (1, 12, 2, "ring")],
+)
+def test_pieces_and_devices_give_the_gradient_of_the_whole(
+    small_config, pieces, devices, chips, collective
+):
+    same = {"model__vocab_size": 256, "model__dropout": 0.1}
+    mesh = {"mesh__data": devices, "mesh__chips": chips, "optimizer__collective": collective}
+    split = first_gradient(Trainer(small_config(**same, **mesh, train__micro_batches=pieces)))
+    whole = first_gradient(Trainer(small_config(**same)))
+    chex.assert_trees_all_close(split, whole, rtol=1e-4, atol=1e-8)
+    assert whole[1] > 1
+    assert optax.tree.norm(whole[2]) == pytest.approx(1 - 0.9, rel=1e-4)  # so it was clipped to 1
 
 
 def test_evaluation_is_the_mean_over_every_token(small_config):
@@ -42,12 +49,8 @@ def test_the_rate_warms_up_then_follows_a_cosine(small_config):
     assert rates == pytest.approx([1e-3 / 101, 1e-3, 5.5e-4, 1e-4], rel=1e-4)
 
 
-def test_only_matrices_decay_and_gradients_are_clipped(small_config):
-    optimizer = make_optimizer(small_config(optimizer__warmup_steps=0))
+def test_only_matrices_decay(small_config):
+    optimizer = make_adamw(small_config(optimizer__warmup_steps=0))
     params = {"kernel": np.ones((1, 1), np.float32), "gain": np.ones(1, np.float32)}
     updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
     assert (updates["kernel"].item(), updates["gain"].item()) == pytest.approx((-5e-4, 0))
-
-    grads = {"kernel": 3 * params["kernel"], "gain": 4 * params["gain"]}
-    mu = optax.tree.get(optimizer.update(grads, optimizer.init(params), params)[1], "mu")
-    assert (mu["kernel"].item(), mu["gain"].item()) == pytest.approx((0.06, 0.08))

@@ -17,7 +17,7 @@ FUSIONS = ("auto", "none", "coarse", "fine")
 BACKENDS = ("auto", "xla", "native", "cudnn")
 
 # XLA holds a tile's scores whole, for every head at once, and pays for each trip round a loop. Its
-# best tiles therefore do not follow a core's cache. These sizes give 512 x 512 at a head size of 64.
+# best tiles therefore do not follow a core's cache. These sizes give 512 x 512 at head size 64.
 _XLA_FAST_MEMORY = 1 << 20
 _XLA_COARSE_QUERIES = 256
 

@@ -1,0 +1,55 @@
+"""Reads a run back from its workdir, and tells whether a config may continue it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from sunformer.errors import UserError
+from sunformer.train.checkpoints import Checkpoint, Checkpoints
+from sunformer.train.config import Config
+from sunformer.train.config_files import flatten, updated
+
+log = logging.getLogger("sunformer")
+
+# The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
+_FREE_MODEL_FIELDS = ("remat", "attention_fusion", "attention_backend")
+
+
+def saved_config(checkpoint: Checkpoint) -> Config:
+    stored = {k: v for k, v in checkpoint.info["config"].items() if k != "format_version"}
+    return updated(Config(), flatten(stored))
+
+
+def load_best(workdir: Path) -> Checkpoint:
+    """The checkpoint with the lowest validation loss, or the newest if none has one."""
+    checkpoints = Checkpoints(workdir)
+    if not checkpoints.steps():
+        raise UserError(f"{workdir} has no checkpoints; give the workdir of `sunformer train`")
+    best = checkpoints.best_step()
+    step = checkpoints.steps()[-1] if best is None else best
+    log.info("Using the %s checkpoint of %s, step %d", "best" if best else "newest", workdir, step)
+    return checkpoints.load(step)
+
+
+def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
+    before = saved_config(saved)
+
+    def changed(name: str) -> dict[str, tuple[Any, Any]]:
+        old, new = vars(getattr(before, name)), vars(getattr(config, name))
+        return {field: (old[field], new[field]) for field in new if old[field] != new[field]}
+
+    changes = [
+        f"model.{field} ({old}, now {new})"
+        for field, (old, new) in changed("model").items()
+        if field not in _FREE_MODEL_FIELDS
+    ]
+    if saved.info["data_sha256"] != data_sha256:
+        fields = ", ".join(f"data.{field}" for field in changed("data"))
+        changes.append(f"data set ({fields or 'the text in data.path'})")
+    if saved.step > config.train.steps:
+        changes.append(f"train.steps (it is at step {saved.step}, now {config.train.steps})")
+    if changes:
+        raise UserError(
+            f"{workdir} holds a run with a different {'; '.join(changes)}. "
+            "Undo the change, or use a new workdir"
+        )

@@ -1,0 +1,123 @@
+"""Real processes and real kills."""
+
+import contextlib
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from sunformer.train.checkpoints import Checkpoints
+from sunformer.train.config_files import to_json
+from sunformer.train.run import train
+from sunformer.train.workdir import read_metrics
+
+LAUNCH = ("launch", "--processes=2", "--")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `sunformer [prefix] train` on a config, in the workdir tmp_path / "run"."""
+    with contextlib.ExitStack() as stack:
+
+        def start(config, *prefix, **options):
+            (tmp_path / "settings.json").write_text(json.dumps(to_json(config)))
+            command = (*prefix, "train", "--config=settings.json", "--workdir=run")
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            process = subprocess.Popen(
+                [sys.executable, "-m", "sunformer", *command], cwd=tmp_path, **pipes, **options
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def test_two_processes_match_one_device(start, small_config, tmp_path):
+    config = small_config(train__steps=20, model__dropout=0.1, train__batch_size=7)
+    output, log = start(config, *LAUNCH).communicate()
+    assert json.loads(output or "{}").get("processes") == 2, log
+    train(config, tmp_path / "one")
+    got, want = (Checkpoints(tmp_path / name).load(20).arrays for name in ("run", "one"))
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=2e-6, err_msg=name)
+
+
+def test_processes_stop_together_resume_and_die_together(start, small_config, tmp_path):
+    config, workdir = (
+        small_config(train__steps=10**6, train__eval_every=0, checkpoint__every=0),
+        tmp_path / "run",
+    )
+    launcher = start(config, *LAUNCH)
+    wait_until(lambda: read_metrics(workdir), launcher)
+    children = psutil.Process(launcher.pid).children()
+    addresses = {x.laddr.ip for child in children for x in child.net_connections()}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    children[1].terminate()  # the other has to learn of it
+    assert "stopped and saved" in launcher.communicate()[1]
+    assert launcher.returncode == 128 + signal.SIGTERM
+    (saved,) = Checkpoints(workdir).steps()
+
+    launcher = start(config, *LAUNCH)
+    wait_until(lambda: len(read_metrics(workdir)) > saved, launcher)
+    children = psutil.Process(launcher.pid).children()
+    children[1].kill()
+    log = launcher.communicate()[1]
+    assert f"Resuming from step {saved}" in log
+    assert f"process 1 (pid {children[1].pid}) was killed by SIGKILL" in log
+    assert not any(child.is_running() for child in children)
+
+
+def test_a_mistake_is_reported_once(start, small_config):
+    launcher = start(small_config(model__heads=3), *LAUNCH)
+    assert launcher.communicate()[1] == "sunformer: model.heads=3 must divide model.width=16\n"
+    assert launcher.returncode == 2
+
+
+def test_a_kill_while_saving_loses_nothing_whole(start, small_config, tmp_path, caplog):
+    config, workdir = small_config(train__steps=12, checkpoint__every=2), tmp_path / "run"
+    process = start(config)
+    wait_until(lambda: list(workdir.glob("checkpoints/[468].*tmp*")), process)
+    process.kill()
+    process.wait()
+    whole = Checkpoints(workdir).steps()[-1]
+    with caplog.at_level("INFO", "sunformer"):
+        train(config, workdir)
+    assert f"Resuming from step {whole}" in caplog.text
+    train(config, tmp_path / "unbroken")
+    assert read_metrics(workdir) == read_metrics(tmp_path / "unbroken")
+    assert all(path.name.isdigit() for path in (workdir / "checkpoints").iterdir())
+
+
+def test_a_failed_save_is_reported_and_the_last_good_one_stays(start, small_config, tmp_path):
+    train(small_config(checkpoint__keep=1), tmp_path / "run")
+    process = start(small_config(checkpoint__keep=1, train__steps=12))
+    if not hasattr(resource, "prlimit"):
+        pytest.skip("needs prlimit, to make writes fail as on a full disk")
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (8000, 8000))
+    log = process.communicate()[1]
+    assert "could not save a checkpoint" in log.splitlines()[-1]
+    assert "Traceback" not in log
+    assert process.returncode == 2
+    assert Checkpoints(tmp_path / "run").load_newest().step == 10
+
+
+@pytest.mark.slow
+def test_2000_steps_on_8_simulated_devices_finish(start, small_config):
+    config = small_config(train__steps=2000, mesh__data=8, optimizer__collective="ring")
+    output, log = start(config).communicate(timeout=600)
+    assert json.loads(output or "{}").get("steps") == 2000, log
