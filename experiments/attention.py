@@ -18,10 +18,11 @@ from absl import app, flags
 
 import sunformer
 from experiments import attention_contenders as contenders
-from experiments.harness import Timing, alternate, publish, table
+from experiments.harness import publish, table
 from sunformer.analysis.plots import new_figure
 from sunformer.ops import native
 from sunformer.perf.allocator import keep_freed_memory
+from sunformer.perf.timing import Timing, alternate
 
 PARTS = flags.DEFINE_list("parts", "lengths,options,flax,memory", "which tables to make")
 LENGTHS = flags.DEFINE_list("lengths", "128,256,512,1024,2048,4096,8192,16384", "to compare at")

@@ -1,51 +1,13 @@
-"""What the experiments share: fair timing, tables, and results that say where they came from."""
+"""What the experiments share: tables, and results that say where they came from."""
 
-import dataclasses
 import importlib.metadata
 import platform
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sunformer.perf.machine import core_count, processor_name
 from sunformer.train.workdir import write_json
-
-_SETTLE_SECONDS = 0.05  # a library's idle threads spin for a while, and would slow the next one
-_TURN_SECONDS = 0.2
-
-
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    rounds: list[float]  # seconds per call, in each round
-
-    @property
-    def seconds(self) -> float:
-        return statistics.median(self.rounds)
-
-    def speedup_over(self, other: "Timing") -> float:
-        """The median of the ratios within a round, which cancels the machine's slow spells."""
-        return statistics.median(b / a for a, b in zip(self.rounds, other.rounds, strict=True))
-
-    def __str__(self) -> str:
-        spread = (max(self.rounds) - min(self.rounds)) / self.seconds / 2
-        return f"{self.seconds * 1e3:,.{1 if self.seconds < 0.1 else 0}f} ±{spread:.0%}"
-
-
-def alternate(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Timing]:
-    """Gives each contender a turn in every round. A contender returns when its work is done."""
-    timings = {name: Timing([]) for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            time.sleep(_SETTLE_SECONDS)
-            calls: list[float] = []
-            while sum(calls) < _TURN_SECONDS:
-                start = time.perf_counter()
-                call()
-                calls.append(time.perf_counter() - start)
-            timings[name].rounds.append(statistics.median(calls))
-    return timings
 
 
 def environment() -> str:

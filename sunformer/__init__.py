@@ -4,6 +4,8 @@ The names in `__all__` and the command line are the public interface. Other modu
 """
 
 from sunformer.models.layers import MultiHeadAttention
+from sunformer.ops.activation import activate
+from sunformer.ops.adamw import fused_adamw
 from sunformer.ops.attention import (
     AttentionPlan,
     Tiling,
@@ -12,8 +14,12 @@ from sunformer.ops.attention import (
     choose_tiling,
     flax_attention,
 )
+from sunformer.ops.cross_entropy import linear_cross_entropy
+from sunformer.ops.linear import linear
+from sunformer.ops.norm import add_norm
 from sunformer.parallel.collectives import Collective, Ring
 from sunformer.parallel.optimizer import ring_adamw, ring_sharded
+from sunformer.perf.allocator import keep_freed_memory
 from sunformer.precision.calibration import calibrate
 from sunformer.precision.formats import Format
 from sunformer.precision.markers import branch, value_and_grad
@@ -33,12 +39,18 @@ __all__ = [
     "ScaleStatistics",
     "ScalingRule",
     "Tiling",
+    "activate",
+    "add_norm",
     "attention",
     "attention_plan",
     "branch",
     "calibrate",
     "choose_tiling",
     "flax_attention",
+    "fused_adamw",
+    "keep_freed_memory",
+    "linear",
+    "linear_cross_entropy",
     "master_weights",
     "ring_adamw",
     "ring_sharded",

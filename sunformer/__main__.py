@@ -1,3 +1,3 @@
-from sunformer.cli.main import main
+from sunformer.cli.main import start
 
-main()
+start()

@@ -1,6 +1,7 @@
 """Reads users' text files however they were saved, and writes ours whole or not at all."""
 
 import codecs
+import os
 from pathlib import Path
 
 from sunformer.errors import UserError
@@ -39,6 +40,14 @@ def decode_file(path: Path) -> str:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """For downloads, compiled programs and tuning results. Deleting it loses only time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sunformer")

@@ -17,7 +17,7 @@ from sunformer.errors import UserError
 def run(arguments: Sequence[str]) -> None:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     command, values = arguments[split + 1 :], flags.FlagValues()
-    if list(command[:1]) != ["train"]:
+    if list(command[:1]) not in (["train"], ["tune"]):
         raise UserError("launch needs a command to run: launch --processes=2 -- train [flags]")
     count = flags.DEFINE_integer("processes", None, "", 1, flag_values=values, required=True)
     parse(values, arguments[:split])

@@ -13,12 +13,14 @@ from absl import flags
 
 from sunformer.errors import USER_ERROR_STATUS, UserError
 from sunformer.parallel.processes import process_count
-from sunformer.perf.allocator import keep_freed_memory
+from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
+from sunformer.perf.caches import keep_compiled_programs
 
 # Each is a module of this package with `run(arguments)`, imported only when it is called.
 COMMANDS = {
     "train": "train a model, or resume the run in --workdir",
     "launch": "run several processes on this machine",
+    "tune": "time the kernel choices for a config, and keep the fastest",
     "calibrate": "measure each layer's range, and write a precision policy",
 }
 HELP_FLAGS = {"-h", "--help", "--helpfull"}
@@ -39,12 +41,19 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def set_up_process() -> None:
-    """The allocator and the log, for every entry point."""
+    """The allocator, the compilation cache and the log, for every entry point."""
     keep_freed_memory()
+    keep_compiled_programs()
     log = logging.getLogger("sunformer")
     log.handlers = [logging.StreamHandler(sys.stderr)]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def start() -> None:
+    """The `sunformer` command. Call `main` to run one inside another program."""
+    restart_with_huge_pages()
+    main()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

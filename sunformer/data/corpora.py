@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sunformer.errors import UserError
+from sunformer.files import cache_folder
 
 PREFIX = "corpus:"
 log = logging.getLogger("sunformer")
@@ -47,8 +48,7 @@ def _fetch(download: Download) -> Path:
         _check(own.read_bytes(), download, f"{own} (replace it, or name it in data.path)")
         return own
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sunformer")
-    path = cache / download.file
+    path = cache_folder() / download.file
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == download.sha256:
         return path
     log.info("Downloading %s to %s", download.url, path)

@@ -3,17 +3,23 @@
 Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, V vocabulary.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Integer
 
+from sunformer.ops import cross_entropy
+from sunformer.ops.activation import activate
 from sunformer.ops.attention import attention
-from sunformer.precision.formats import Format, narrow, recomputed
-from sunformer.precision.probes import Probes, probe_for
+from sunformer.ops.backends import KernelConfig, as_rows
+from sunformer.ops.dtypes import narrow
+from sunformer.ops.norm import add_norm
+from sunformer.precision.formats import Format, recomputed
+from sunformer.precision.probes import Gauge, Probes, probe_for
 
 INIT_STD = 0.02
 
@@ -23,16 +29,35 @@ def _normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> nnx.Param:
 
 
 class Layer(nnx.Module):
-    """What a policy gives a format to. Its results are float32 arrays, rounded to that format."""
+    """What a policy gives a format to. Its results are rounded to that format."""
 
     path = ""
     format = Format()
+    kernels = KernelConfig()
 
     def output(self, y: Array, scales: Probes, source: Array | None = None) -> Array:
         return self.format.output(y, probe_for(scales, self.path), source=source)
 
-    def product(self, x: Array, kernel: Array, bias: Array | None, scales: Probes) -> Array:
-        return self.format.linear(x, kernel, bias, probe_for(scales, self.path))
+    def product(
+        self, x: Array, kernel: Array, bias: Array | None, scales: Probes, wide: bool = False
+    ) -> Array:
+        probe, options = probe_for(scales, self.path), self.kernels.for_products()
+        return self.format.linear(x, kernel, bias, probe, wide_output=wide, **options)
+
+    def is_plain(self, scales: Probes) -> bool:
+        """Whether `output` would do nothing, so that a fused op may pass it by."""
+        return self.format == Format() and not isinstance(probe_for(scales, self.path), Gauge)
+
+
+def _scoped(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Names a layer's operations by its path, in profiles."""
+
+    @functools.wraps(method)
+    def scoped(self: Layer, *args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(self.path or type(self).__name__):
+            return method(self, *args, **kwargs)
+
+    return scoped
 
 
 def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, Layer]]:
@@ -52,6 +77,7 @@ class Linear(Layer):
         self.kernel = _normal(rngs, (inputs, outputs), std)
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
 
+    @_scoped
     def __call__(
         self, x: Float[Array, "B T inputs"], scales: Probes = None
     ) -> Float[Array, "B T outputs"]:
@@ -63,24 +89,73 @@ class Embedding(Layer):
     def __init__(self, count: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.table = _normal(rngs, (count, width), INIT_STD)
 
+    @_scoped
     def __call__(self, ids: Integer[Array, "B T"], scales: Probes = None) -> Float[Array, "B T D"]:
         return self.output(self.table[...][ids], scales, source=ids)
 
 
-class TiedHead(Layer):
-    def __call__(
-        self, x: Float[Array, "B T D"], table: Float[Array, "V D"], scales: Probes = None
-    ) -> Float[Array, "B T V"]:
-        return self.product(x, table.T, None, scales)
+class TiedHead(nnx.Module):
+    """The projection onto the embedding's rows, and the loss of its logits."""
+
+    def __init__(self) -> None:
+        self.projection, self.logits = Layer(), Layer()
+
+    def __call__(self, x: Array, table: Array, scales: Probes = None) -> Array:
+        y = self.projection.product(x, table.T, None, scales, wide=True)
+        return self.logits.output(y, scales)
+
+    def loss(
+        self, x: Array, table: Array, targets: Array, weights: Array, scales: Probes = None
+    ) -> Array:
+        """The weighted sum of cross-entropy. Only one chunk's logits exist at a time."""
+        chunk, format = self._chunk(len(table)), self.projection.format
+        if self._is_fused(scales):
+            options = self.projection.kernels.for_products() | {
+                "dtype": format.compute,
+                "chunk": chunk,
+            }
+            return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
+
+        # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
+        def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
+            return cross_entropy.reference(self(rows[0], table, scales), *rows[1:]).sum()
+
+        rows = as_rows(x), targets.ravel(), weights.ravel()
+        if targets.size <= chunk:
+            return of_chunk(rows)
+        return jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, chunk)).sum()
+
+    def recomputes(self, tokens: int, vocab_size: Any) -> bool:
+        return not self._is_fused(None) and tokens > self._chunk(vocab_size)
+
+    def _is_fused(self, scales: Probes) -> bool:
+        format = self.projection.format
+        return self.logits.is_plain(scales) and format.compute == format.gradients != "float16"
+
+    def _chunk(self, vocab_size: int) -> int:
+        return self.projection.kernels.loss_chunk or cross_entropy.default_chunk(vocab_size)
+
+
+class Stream(NamedTuple):
+    """The residual stream, `x + pending`. The next norm does the sum in its own pass."""
+
+    x: Array
+    pending: Array | None = None
+
+    def summed(self) -> Array:
+        return self.x if self.pending is None else self.x + self.pending
 
 
 class Residual(Layer):
     """The stream after a branch is added to it."""
 
+    @_scoped
     def __call__(
         self, x: Float[Array, "B T D"], y: Float[Array, "B T D"], scales: Probes = None
-    ) -> Float[Array, "B T D"]:
-        return self.output(x + y, scales, source=jnp.maximum(abs(x), abs(y)))
+    ) -> Stream:
+        if self.is_plain(scales):
+            return Stream(x, y)
+        return Stream(self.output(x + y, scales, source=jnp.maximum(abs(x), abs(y))))
 
 
 class LayerNorm(Layer):
@@ -89,17 +164,12 @@ class LayerNorm(Layer):
         self.gain = nnx.Param(jnp.ones(width, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if bias else None
 
-    def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
-        def normalize(x: Array, gain: Array) -> Array:
-            y = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")
-            return y * gain[None, None]
-
-        y = jax.checkpoint(normalize, prevent_cse=False)(x, self.gain[...])  # saves x alone
-        return self.output(y if self.bias is None else y + self.bias[None, None], scales, source=x)
-
-
-def _gelu(x: Array) -> Array:
-    return jax.nn.gelu(x, approximate=False)
+    @_scoped
+    def __call__(self, stream: Stream, scales: Probes = None) -> tuple[Array, Array]:
+        """The stream's value, and its norm."""
+        affine = self.gain[...], None if self.bias is None else self.bias[...]
+        x, y = add_norm(*stream, *affine, epsilon=self.epsilon, backend=self.kernels.backend)
+        return x, self.output(y, scales, source=x)
 
 
 class FeedForward(nnx.Module):
@@ -108,17 +178,22 @@ class FeedForward(nnx.Module):
         self.out = Linear(4 * width, width, bias=bias, std=out_std, rngs=rngs)
 
     def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
-        hidden = recomputed(_gelu, self.hidden(x, scales), self.hidden.format.compute)
-        return self.out(hidden, scales)
+        gelu = functools.partial(activate, backend=self.hidden.kernels.backend)
+        x = self.hidden(x, scales)
+        with jax.named_scope(f"{self.hidden.path.removesuffix('hidden')}activation"):
+            x = recomputed(gelu, x, self.hidden.format.compute)
+        return self.out(x, scales)
 
 
 class AttentionCore(Layer):
     """The two products of attention. The softmax between them is float32 in every format."""
 
+    @_scoped
     def __call__(self, qkv: Array, heads: int, scales: Probes, **options: Any) -> Array:
         key_heads = (qkv.shape[2] - heads) // 2
         q, k, v = jnp.split(narrow(qkv, self.format.compute), [heads, heads + key_heads], axis=2)
-        return self.output(attention(q, k, v, **options), scales, source=qkv)
+        y = attention(q, k, v, **(self.kernels.for_attention() | options))
+        return self.output(y, scales, source=qkv)
 
 
 class MultiHeadAttention(nnx.Module):
@@ -132,7 +207,8 @@ class MultiHeadAttention(nnx.Module):
       use_bias: whether the projections have biases.
       dropout_rate: of the attention weights, in calls that pass a `dropout_key`.
       out_std: of the output projection's initial weights.
-      format: of the projections and the attention. Results are float32 arrays in any format.
+      format: of the projections and the attention. Results are float32 arrays, or bfloat16 ones
+        if both its compute and gradient formats are.
     """
 
     def __init__(

@@ -52,4 +52,4 @@ def dropout(x: Array, rate: float, key: Array | None) -> Array:
     batch, length, width = x.shape
     rows = random_bits(example_seeds(key, batch)[:, None], jnp.arange(length)[None])
     bits = random_bits(rows[..., None], jnp.arange(width)[None, None])
-    return jnp.where(keeps(bits, rate), x / (1 - rate), 0)
+    return jnp.where(keeps(bits, rate), x.astype(jnp.float32) / (1 - rate), 0)

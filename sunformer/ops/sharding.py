@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -36,14 +36,20 @@ def vary_like(tree: Any, like: Any) -> Any:
     return jax.tree.map(vary, tree)
 
 
-def sharded_like(function: Callable[..., jax.Array], like: jax.Array) -> Callable[..., jax.Array]:
+def is_on_one_device() -> bool:
+    """Whether the compiler has nothing to partition here."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() == 1 or bool(mesh.manual_axes and mesh.are_all_axes_manual)
+
+
+def sharded_like(function: Callable[..., Any], like: jax.Array) -> Callable[..., Any]:
     """On a mesh with explicit axes, leaves `function`'s inside to the compiler's partitioner."""
     sharding = jax.typeof(like).sharding
     if not sharding.mesh.explicit_axes:
         return function
 
     @jax.jit
-    def automatic(*args: Any) -> jax.Array:
+    def automatic(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             axes = sharding.mesh.explicit_axes
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*args)
@@ -61,9 +67,6 @@ def call_per_example(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> A
 
     @custom_vmap
     def call(arrays: Arrays) -> Arrays:
-        mesh = jax.sharding.get_abstract_mesh()
-        if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
-            return kernel(arrays)
         return _partitioned(kernel, arrays, axes, lead)
 
     @call.def_vmap
@@ -89,8 +92,19 @@ def call_per_example(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> A
     return vary_like(call(arrays), arrays)
 
 
+def call_per_row(kernel: Kernel, arrays: Arrays, axes: Axes) -> Arrays:
+    """Calls `kernel` so that `vmap` loops over it and `jit` runs it on each shard of x's rows.
+
+    Inputs without a "B" axis are whole on every device, and such results are sums over the rows.
+    """
+    call = sequential_vmap(lambda arrays: _partitioned(kernel, arrays, axes, "x"))
+    return vary_like(call(arrays), arrays)
+
+
 def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Arrays:
     """Splits the call over the mesh axes that shard the batch and the heads of `arrays[lead]`."""
+    if is_on_one_device():
+        return kernel(arrays)
     results = jax.eval_shape(kernel, arrays)
     full = dict(zip(axes[lead], arrays[lead].shape, strict=True))
     shapes = {name: x.shape for name, x in (arrays | results).items()}
@@ -116,7 +130,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
             local = kernel(arrays)
             for name in local:
                 for letter in "BH":
-                    if over[letter] and letter not in split_axes(name):
+                    if over.get(letter) and letter not in split_axes(name):
                         local[name] = jax.lax.psum(local[name], over[letter])
             return local
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sunformer.ops.dtypes import narrow
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
 from sunformer.parallel.shards import from_rows, in_buckets, shard_shape, to_rows
-from sunformer.precision.formats import narrow
 from sunformer.precision.master import widen
 from sunformer.trees import Tree
 

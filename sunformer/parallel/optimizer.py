@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.ops.sharding import vary_like
+from sunformer.ops.steering import steerable
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.elementwise import require_elementwise, state_shapes
@@ -18,8 +19,8 @@ from sunformer.parallel.exchange import BUCKET_BYTES, Exchange, make_exchange
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
 from sunformer.precision.master import widen
-from sunformer.precision.scaling import blank_stats
-from sunformer.trees import Tree, select
+from sunformer.precision.scaling import LossScaling, blank_stats
+from sunformer.trees import Tree
 
 
 class RingState(NamedTuple):
@@ -123,11 +124,16 @@ def ring_sharded(
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be positive or None, got {max_grad_norm}")
     exchange = make_exchange(axis_name, collective, bucket_bytes, transport)
-    axis_name, optimizer = exchange.axis_name, optax.with_extra_args_support(inner)
+    axis_name, optimizer = exchange.axis_name, steerable(inner)
 
     def probe(params: Tree, extra: dict[str, Any]) -> None:
         stats = blank_stats(jax.eval_shape(lambda x: optimizer.init(widen(x)), params))
-        scaling = {} if stats is None else {"stats": stats, "grad_norm": 1.0}
+        if stats is not None and not isinstance(inner, LossScaling):
+            raise ValueError(
+                "devices must skip together: put with_loss_scaling directly inside ring_sharded, "
+                "and other transformations inside that"
+            )
+        scaling = {} if stats is None else {"stats": stats, "skip": jnp.array(False)}
         require_elementwise(optimizer, params, extra | scaling)
 
     def with_device_axis(state: RingState) -> RingState:
@@ -152,20 +158,15 @@ def ring_sharded(
 
         shards = exchange.reduce(grads)
         norm = exchange.norm(shards)
-        finite = jnp.isfinite(norm)
+        extra["skip"] = skip = ~jnp.isfinite(norm)
         if max_grad_norm is not None:
-            shards = optax.tree.scale(jnp.minimum(max_grad_norm / norm, 1), shards)
-
-        has_scaling = blank_stats(before.inner_state) is not None  # which does its own skipping
-        if has_scaling:
-            extra |= {"grad_norm": norm, "stats": jax.lax.psum(extra.get("stats"), axis_name)}
+            extra["grad_scale"] = jnp.minimum(max_grad_norm / norm, 1)
+        if extra.get("stats") is not None:
+            extra["stats"] = jax.lax.psum(extra["stats"], axis_name)
         weights = None if params is None else exchange.own_shards(params)
         updates, inner_state = optimizer.update(shards, before.inner_state, weights, **extra)
-        if not has_scaling:
-            skipped = optax.tree.zeros_like(updates), before.inner_state
-            updates, inner_state = select(finite, (updates, inner_state), skipped)
 
-        after = RingState(inner_state, norm, before.skipped_steps + ~finite)
+        after = RingState(inner_state, norm, before.skipped_steps + skip)
         return exchange.gather(updates, grads), with_device_axis(after) if stacked else after
 
     transformation = RingOptimizer(init, update)

@@ -1,19 +1,58 @@
-"""Keeps freed memory in the process, so that a step's temporaries cause no page faults."""
+"""Sets up glibc's allocator, so that a step's temporaries cause few page faults.
+
+By default glibc maps each large block afresh, and every 4 KB of it then faults. Keeping blocks in
+the heap avoids that. But XLA takes one block for all of a step's temporaries, and glibc often fails
+to reuse it, so the heap ends up holding three or four. With huge pages a fresh mapping is cheap,
+and so the largest blocks are not kept.
+"""
 
 import ctypes
+import os
 import platform
+import sys
+from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+_LARGEST_KEPT = 64 << 20
+_TUNABLES, _HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb"
 
 
 def keep_freed_memory() -> bool:
     """Sets up glibc's allocator, and returns whether it could. Call it before JAX computes.
 
-    By default glibc maps each large block afresh and unmaps it when freed. One arena is needed
-    too, because the other threads' arenas cannot hold large blocks.
+    Memory use is lowest if the process started with GLIBC_TUNABLES=glibc.malloc.hugetlb=1.
     """
-    if platform.libc_ver()[0] != "glibc":
+    if not _glibc_version():
         return False
-    mallopt = ctypes.CDLL(None).mallopt
-    settings = ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1))
-    return all(mallopt(name, value) for name, value in settings)
+    mallopt, mode = ctypes.CDLL(None).mallopt, _huge_page_mode()
+    asked = f"{_HUGE_PAGES}=1" in os.environ.get(_TUNABLES, "")
+    huge = mode == "always" or (mode == "madvise" and asked)
+    if not (huge and mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)):
+        mallopt(_M_MMAP_MAX, 0)
+    # One arena, because the other threads' arenas cannot hold large blocks.
+    return bool(mallopt(_M_TRIM_THRESHOLD, -1) and mallopt(_M_ARENA_MAX, 1))
+
+
+def restart_with_huge_pages() -> None:
+    """Replaces the process with itself if need be: glibc reads this setting only as it starts."""
+    tunables = os.environ.get(_TUNABLES, "")
+    if (
+        _glibc_version() >= (2, 35)
+        and _huge_page_mode() == "madvise"
+        and _HUGE_PAGES not in tunables
+    ):
+        os.environ[_TUNABLES] = f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _glibc_version() -> tuple[int, ...]:
+    name, version = platform.libc_ver()
+    return tuple(map(int, version.split(".")[:2])) if name == "glibc" else ()
+
+
+def _huge_page_mode() -> str:
+    try:
+        modes = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        return "never"
+    return modes.partition("[")[2].partition("]")[0]

@@ -27,13 +27,22 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def processor_name() -> str:
-    """The processor's name, with its family and model, since virtual machines blur the name."""
+def _cpu_info() -> dict[str, str]:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    return {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+
+
+def processor_name() -> str:
+    """The processor's name, with its family and model, since virtual machines blur the name."""
+    info = _cpu_info()
     if "model name" in info and "cpu family" in info:
         return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
     return platform.processor() or platform.machine()
+
+
+def processor_features() -> str:
+    info = _cpu_info()
+    return info.get("flags") or info.get("Features", "")

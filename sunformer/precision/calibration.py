@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.precision.formats import FLOAT8, Format, dtype_of
+from sunformer.ops.dtypes import dtype_of
+from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import widen
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
 from sunformer.precision.probes import GLOBAL, Gauge, Row

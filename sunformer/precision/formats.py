@@ -2,7 +2,8 @@
 
 Arrays pass between layers typed as float32 and holding values of the narrow format. Their
 cotangents are then float32 too, and each gradient is rounded in one place, where the loss can be
-measured. Products take narrow operands and sum in float32, and what is saved is narrow.
+measured. A product that is bfloat16 both ways has nothing to measure, and returns bfloat16.
+Products take narrow operands and sum in float32, and what is saved is narrow.
 """
 
 import dataclasses
@@ -13,29 +14,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
+from sunformer.ops.linear import linear
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.probes import Gauge, Probe, Scale
 
-STORAGE = ("float32", "bfloat16", "float16")
 FLOAT8 = ("float8_e4m3", "float8_e5m2")
 SHORT_RANGE = ("float16", *FLOAT8)  # gradients in these need scaling
 CHOICES = {"compute": STORAGE, "weights": STORAGE, "gradients": STORAGE + FLOAT8}
-
-
-def dtype_of(name: str) -> Any:
-    """e4m3 is the variant that hardware has, which reaches 448 and has no infinity."""
-    return jnp.dtype(jnp.float8_e4m3fn if name == "float8_e4m3" else name)
-
-
-def narrow(x: Any, name: str) -> jax.Array:
-    """`x.astype(name)`, in a form whose rounding the compiler cannot skip."""
-    x = jnp.asarray(x)
-    if x.dtype == dtype_of(name) or name == "float32":
-        return x.astype(dtype_of(name))
-    if name == "bfloat16":  # XLA may keep excess precision between two conversions
-        x = jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
-        return x.astype(jnp.bfloat16)
-    return jax.lax.optimization_barrier(x.astype(dtype_of(name)))  # keeps subnormals, unlike that
 
 
 def _rounded(x: jax.Array, name: str) -> jax.Array:
@@ -58,11 +44,14 @@ class Format:
     def output(
         self, y: jax.Array, scale: Probe | None = None, *, source: jax.Array | None = None
     ) -> jax.Array:
-        """Rounds a layer's output, and in the backward pass its gradient. Returns float32.
+        """Rounds a layer's output, and in the backward pass its gradient.
 
         The gradient's range is reported to `scale`, which is that of the branch around the layer.
-        `source` is the layer's input, which calibration measures too.
+        `source` is the layer's input, which calibration measures too. The result is float32, unless
+        `y` and both formats are bfloat16.
         """
+        if y.dtype == jnp.bfloat16 and self._all_bfloat16 and not isinstance(scale, Gauge):
+            return y
         y = rounded = y.astype(jnp.float32)
         if (self.compute, self.gradients) != ("float32", "float32"):
             reports = isinstance(scale, Scale) and self.gradients in SHORT_RANGE
@@ -77,16 +66,26 @@ class Format:
         kernel: jax.Array,
         bias: jax.Array | None = None,
         scale: Probe | None = None,
+        *,
+        wide_output: bool = False,
+        **options: Any,
     ) -> jax.Array:
-        """`x @ kernel + bias` in these formats, through `output`. `kernel` has two axes."""
-        operands = x.astype(jnp.float32), kernel.astype(jnp.float32)
-        if self.compute == "float32":
-            y = jnp.matmul(*operands)
-        else:
-            y = _product(*vary_like(operands, operands), self)
-        if bias is not None:
-            y += jax.lax.broadcast_to_rank(bias, y.ndim)
-        return self.output(y, scale, source=x)
+        """`sunformer.linear` in these formats, through `output`. Logits need `wide_output`."""
+        result = dataclasses.replace(self, compute="float32") if wide_output else self
+        # The gradient is rounded already. Where the compute format holds it, products stay narrow.
+        held = self.gradients in (self.compute, *FLOAT8)
+        y = linear(
+            *(x, kernel, bias),
+            dtype=self.compute,
+            out_dtype="bfloat16" if result._all_bfloat16 else "float32",
+            gradient_dtype=self.compute if held else "float32",
+            **options,
+        )
+        return result.output(y, scale, source=x)
+
+    @property
+    def _all_bfloat16(self) -> bool:
+        return self.compute == self.gradients == "bfloat16"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -103,28 +102,6 @@ _round_both_ways.defvjp(
     lambda y, scale, format: (_rounded(y, format.compute), scale), _round_gradient
 )
 
-_dot = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _product(x: jax.Array, kernel: jax.Array, format: Format) -> jax.Array:
-    return _product_forward(x, kernel, format)[0]
-
-
-def _product_forward(x: jax.Array, kernel: jax.Array, format: Format) -> tuple[jax.Array, Any]:
-    operands = narrow(x, format.compute), narrow(kernel, format.compute)
-    return _dot(*operands), operands
-
-
-def _product_backward(format: Format, operands: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # g is rounded already. Where the compute format holds it exactly, the products stay narrow.
-    dtype = format.compute if format.gradients in (format.compute, *FLOAT8) else "float32"
-    x, kernel, g = (a.astype(dtype) for a in (*operands, g))
-    return _dot(g, kernel.T), _dot(x.reshape(-1, x.shape[-1]).T, g.reshape(-1, g.shape[-1]))
-
-
-_product.defvjp(_product_forward, _product_backward)
-
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2))
 def recomputed(function: Callable[[jax.Array], jax.Array], x: jax.Array, stored: str) -> jax.Array:
@@ -134,5 +111,5 @@ def recomputed(function: Callable[[jax.Array], jax.Array], x: jax.Array, stored:
 
 recomputed.defvjp(
     lambda function, x, stored: (function(x), x.astype(stored)),
-    lambda function, _, x, g: jax.vjp(function, x.astype(jnp.float32))[1](g),
+    lambda function, _, x, g: jax.vjp(function, x.astype(g.dtype))[1](g),
 )

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax.custom_derivatives import SymbolicZero
 
+from sunformer.ops.dtypes import narrow
 from sunformer.ops.sharding import vary_like
-from sunformer.precision.formats import narrow
 from sunformer.precision.master import widen
 from sunformer.precision.probes import (
     GLOBAL,

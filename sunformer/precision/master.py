@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sunformer.ops.steering import Steerable, steerable
 from sunformer.precision.policy import Policy, layer_of, layers_of
 from sunformer.trees import Tree, map_named
 
@@ -58,7 +59,7 @@ def with_policy(
       layers: paths of layers with no parameters, which patterns may name too.
     """
     rules = policy if isinstance(policy, Policy) else Policy.load(policy)
-    optimizer, extra_layers = optax.with_extra_args_support(inner), list(layers)
+    optimizer, extra_layers = steerable(inner), list(layers)
 
     def where_narrow(weights: Tree) -> Tree:
         def keep(name: str, x: jax.Array) -> jax.Array | None:
@@ -80,10 +81,13 @@ def with_policy(
         steps, inner_state = optimizer.update(widen(grads), state.inner_state, before, **extra)
         after = optax.apply_updates(before, steps)
         masters = where_narrow(after)
+        skip = False if extra.get("skip") is None else extra["skip"]
         updates = jax.tree.map(
-            lambda step, master, new, old: step if master is None else new - old,
+            lambda step, master, new, old: (
+                step if master is None else jnp.where(skip, 0, new - old)
+            ),
             *(steps, masters, widen(rules.cast(after)), widen(params)),
         )
         return updates, PolicyState(masters, inner_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Steerable(init, update)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from sunformer.errors import UserError
 from sunformer.files import decode_file, write_atomically
-from sunformer.precision.formats import CHOICES, Format, narrow
+from sunformer.ops.dtypes import narrow
+from sunformer.precision.formats import CHOICES, Format
 from sunformer.trees import Tree, by_name, map_named
 
 FORMAT_VERSION = 1

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from sunformer.errors import UserError
+from sunformer.ops.steering import Steerable, steerable
 from sunformer.precision.formats import SHORT_RANGE, Format
 from sunformer.precision.markers import Layout, Scales
 from sunformer.precision.master import find_state, find_states, widen
@@ -25,7 +26,7 @@ from sunformer.precision.probes import (
     largest,
 )
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
-from sunformer.trees import Tree, select
+from sunformer.trees import Tree
 
 MODES = ("auto", "none", "global", "layer")
 LOG2_FLOOR, LOG2_START, LOG2_CEILING = -16, 10, 32
@@ -45,7 +46,7 @@ class LossScaleState(NamedTuple):
     skipped_in_a_row: jax.Array
 
 
-class LossScaling(optax.GradientTransformationExtraArgs):
+class LossScaling(Steerable):
     """An optax transformation that can also read its state, wherever that lies in a larger one."""
 
     layout: Layout
@@ -190,7 +191,7 @@ def with_loss_scaling(
       rule: moves the scales. The default is `HeadroomRule()`.
     """
     layout = _layout(mode, branches, policy)
-    names, optimizer = layout.names(), optax.with_extra_args_support(inner)
+    names, optimizer = layout.names(), steerable(inner)
     mover: ScalingRule = rule or HeadroomRule()
     dynamic = {"none": slice(0), "global": slice(1), "layer": slice(1, None)}[layout.mode]
     starts = policy.scales if policy else {}
@@ -238,7 +239,7 @@ def with_loss_scaling(
         params: Tree = None,
         *,
         stats: Any = None,
-        grad_norm: jax.Array | None = None,  # from a caller that has more of the gradient
+        skip: jax.Array | None = None,  # from a caller that has checked the whole gradient
         **extra: Any,
     ) -> tuple[Tree, LossScaleState]:
         if jnp.shape(0 if stats is None else stats) != (len(names), SLOTS):
@@ -249,8 +250,8 @@ def with_loss_scaling(
         stats = jnp.asarray(stats)
         forward = stats[:, Slot.FORWARD] > 0
         flagged = stats[:, Slot.OVERFLOW] > 0
-        size = largest(*jax.tree.leaves(grads)) if grad_norm is None else grad_norm
-        clean = jnp.isfinite(size) & ~flagged.any() & ~forward[0]
+        finite = jnp.isfinite(largest(*jax.tree.leaves(grads))) if skip is None else ~skip
+        clean = finite & ~flagged.any() & ~forward[0]
 
         # A branch is to blame only for what began inside it, in the backward pass.
         overflowed = flagged & (stats[:, Slot.INHERITED] == 0)
@@ -264,9 +265,11 @@ def with_loss_scaling(
         else:
             measured = jax.tree.map(lambda x: x[1:], each)
 
-        updates, inner_state = optimizer.update(widen(grads), state.inner_state, params, **extra)
-        return select(clean, updates, optax.tree.zeros_like(updates)), LossScaleState(
-            select(clean, inner_state, state.inner_state),
+        updates, inner_state = optimizer.update(
+            widen(grads), state.inner_state, params, skip=~clean, **extra
+        )
+        return updates, LossScaleState(
+            inner_state,
             *move_scales(state, measured, clean),
             overflows=state.overflows + overflowed,
             flushed=each.flushed,

@@ -11,7 +11,7 @@ from sunformer.data import corpora
 from sunformer.data.dataset import DataConfig, Dataset
 from sunformer.errors import UserError
 from sunformer.models.gpt import ModelConfig
-from sunformer.parallel.exchange import BUCKET_BYTES
+from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.mesh import MeshConfig
 
 
@@ -38,13 +38,13 @@ class OptimizerConfig:
     max_grad_norm: float = 1.0  # 0: no clipping
     collective: str = "auto"  # or ring, xla, replicated, or your own as module:name
     both_directions: bool = False  # of the ring
-    bucket_bytes: int = BUCKET_BYTES
+    bucket_bytes: int | None = None
     transport: Literal["float32", "bfloat16"] = "float32"  # of gradients between devices
 
 
 @dataclasses.dataclass
 class PrecisionConfig:
-    policy: str = "float32"  # a preset or a file
+    policy: str = "auto"  # a preset or a file; "auto" follows the boost level
     loss_scale: Literal["auto", "none", "global", "layer"] = "auto"
     rule: str | None = None  # your own scaling rule, as module:name
 
@@ -57,12 +57,14 @@ class CheckpointConfig:
 
 @dataclasses.dataclass
 class Config:
+    boost: Literal["O0", "O1", "O2", "O3"] = "O1"
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     precision: PrecisionConfig = dataclasses.field(default_factory=PrecisionConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
 
 
@@ -71,7 +73,9 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda x: 0 < x < math.inf,
         "model.layers model.width model.heads model.kv_heads model.seq_len model.vocab_size "
         "train.steps train.epochs train.batch_size train.micro_batches train.log_every "
-        "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep",
+        "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
+        "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
+        "kernels.loss_chunk",
     ),
     "0 or more": (
         lambda x: 0 <= x < math.inf,

@@ -17,12 +17,19 @@ from sunformer.trees import by_name
 
 FORMAT_VERSION = 1
 
+
+def flatten(nested: dict[str, Any]) -> dict[str, Any]:
+    leaves = by_name(nested, is_leaf=lambda x: not isinstance(x, dict))
+    return {name.replace("/", "."): value for name, value in leaves.items()}
+
+
 # Each field's type by its dotted name, such as "model.width".
-FIELDS = {
-    f"{group}.{name}": kind
-    for group, section in typing.get_type_hints(Config).items()
-    for name, kind in typing.get_type_hints(section).items()
-}
+FIELDS = flatten(
+    {
+        name: typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else kind
+        for name, kind in typing.get_type_hints(Config).items()
+    }
+)
 
 
 def presets() -> dict[str, Path]:
@@ -43,24 +50,29 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
         stored = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
         if not isinstance(stored, dict):
             raise UserError("it must hold groups of settings, such as model and train")
-        if (version := stored.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise UserError(f"format_version {version!r} needs a newer sunformer")
-        config = updated(Config(), flatten(stored))
+        config = from_json(stored)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
     policy = config.precision.policy
-    if policy not in POLICY_PRESETS and (beside := path.parent / policy).is_file():
+    if policy not in ("auto", *POLICY_PRESETS) and (beside := path.parent / policy).is_file():
         config = updated(config, {"precision.policy": str(beside)})
     return updated(config, overrides or {})
 
 
-def to_json(config: Config) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`chosen` lists the values in `config` that its boost level or tuning filled in."""
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "chosen": chosen or {}}
 
 
-def flatten(nested: dict[str, Any]) -> dict[str, Any]:
-    leaves = by_name(nested, is_leaf=lambda x: not isinstance(x, dict))
-    return {name.replace("/", "."): value for name, value in leaves.items()}
+def from_json(stored: dict[str, Any]) -> Config:
+    """The settings as they were asked for: those that still have their chosen value are open."""
+    stored = dict(stored)
+    if (version := stored.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"format_version {version!r} needs a newer sunformer")
+    if not isinstance(chosen := stored.pop("chosen", {}), dict):
+        raise UserError(f"chosen must map fields to values, got {chosen!r}")
+    values = flatten(stored).items()
+    return updated(Config(), {k: v for k, v in values if k not in chosen or chosen[k] != v})
 
 
 def updated(config: Config, values: dict[str, Any]) -> Config:
@@ -69,9 +81,11 @@ def updated(config: Config, values: dict[str, Any]) -> Config:
         values = {"train.epochs": None} | values
     for field, value in values.items():
         check_name(field)
-        group, name = field.split(".")
-        section = dataclasses.replace(getattr(config, group), **{name: _typed(field, value)})
-        config = dataclasses.replace(config, **{group: section})
+        group, _, name = field.partition(".")
+        value = _typed(field, value)
+        if name:
+            value = dataclasses.replace(getattr(config, group), **{name: value})
+        config = dataclasses.replace(config, **{group: value})
     return config
 
 

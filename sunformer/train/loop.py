@@ -18,7 +18,7 @@ class Loop:
         self.state, self.step = state, step
         self.compile_seconds = self.step_seconds = 0.0
         self.stopped = False
-        self._compiled: Callable[..., tuple[State, Metrics]] | None = None
+        self._compiled: jax.stages.Compiled | None = None
 
     def run_until(self, end: int, stop: Callable[[], bool] = bool) -> Iterator[tuple[int, Metrics]]:
         """Takes steps up to `end`, or until `stop()`, and yields each one's number and metrics.
@@ -27,7 +27,7 @@ class Loop:
         are in flight. `state` matches the last step yielded only when the iterator is exhausted.
         A wish to stop travels through a step, so that every process stops at the same one.
         """
-        compiled = self._compile()
+        compiled = self.compiled()
         start, pending = time.perf_counter(), None
         while self.step < end and not self.stopped:
             inputs = self.trainer.step_inputs(self.dataset.train, self.step, stop())
@@ -41,7 +41,7 @@ class Loop:
         if pending:
             yield self._read(*pending)
 
-    def _compile(self) -> Callable[..., tuple[State, Metrics]]:
+    def compiled(self) -> jax.stages.Compiled:
         if self._compiled is None:
             start = time.perf_counter()
             inputs = self.trainer.step_inputs(self.dataset.train, self.step)

@@ -1,5 +1,6 @@
 """The optimizer of a config: reduce, check for overflow, clip, AdamW, master weights, cast."""
 
+import functools
 import importlib
 import os
 import sys
@@ -9,8 +10,9 @@ import jax
 import optax
 
 from sunformer.errors import UserError
+from sunformer.ops.adamw import fused_adamw
 from sunformer.parallel.collectives import Collective, Ring
-from sunformer.parallel.exchange import COLLECTIVES
+from sunformer.parallel.exchange import BUCKET_BYTES, COLLECTIVES
 from sunformer.parallel.mesh import DATA
 from sunformer.parallel.optimizer import RingOptimizer, ring_sharded
 from sunformer.train.config import Config, OptimizerConfig
@@ -29,7 +31,11 @@ def learning_rate(config: Config) -> optax.Schedule:
 
 
 def make_adamw(config: Config) -> optax.GradientTransformation:
-    return optax.adamw(
+    backend = config.kernels.backend
+    adamw: Any = (
+        optax.adamw if backend == "xla" else functools.partial(fused_adamw, backend=backend)
+    )
+    return adamw(
         learning_rate(config),
         b1=config.optimizer.beta1,
         b2=config.optimizer.beta2,
@@ -66,7 +72,7 @@ def distribute(
         DATA,
         max_grad_norm=settings.max_grad_norm or None,
         collective=collective,
-        bucket_bytes=settings.bucket_bytes,
+        bucket_bytes=settings.bucket_bytes or BUCKET_BYTES,
         transport=settings.transport,
     )
 

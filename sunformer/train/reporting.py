@@ -13,7 +13,7 @@ from sunformer.precision.formats import Format
 from sunformer.precision.master import widen
 from sunformer.precision.policy import describe
 from sunformer.precision.scaling import own_state
-from sunformer.train import efficiency
+from sunformer.train import efficiency, profile
 from sunformer.train.loop import Loop
 from sunformer.train.optimizer import collective_name
 from sunformer.train.step import Metrics, Trainer
@@ -43,6 +43,8 @@ def log_start(loop: Loop, workdir: Path) -> None:
         jax.process_count(),
         collective_name(trainer.config.optimizer, mesh.size),
     )
+    chosen = ", ".join(f"{field}={value}" for field, value in trainer.chosen.items())
+    log.info("Boost %s chose %s", trainer.config.boost, chosen or "nothing")
     log.info("Precision: %s; loss scale: %s", trainer.config.precision.policy, trainer.scaling.mode)
     if set(trainer.formats.values()) != {Format()}:
         log.info("%s", describe(trainer.formats))
@@ -64,6 +66,13 @@ def record(trainer: Trainer, step: int, metrics: Metrics, val_loss: float | None
     return {"step": step} | values | ({} if val_loss is None else {"val_loss": val_loss})
 
 
+def write_profile(loop: Loop, workdir: Path) -> None:
+    folder = workdir / "profile" / f"process{jax.process_index()}"
+    text = profile.describe(profile.record(loop, folder))
+    write_atomically(folder / "breakdown.txt", text + "\n")
+    log.info("Wrote a trace to %s\n%s", folder, text)
+
+
 def write_sample(loop: Loop, workdir: Path) -> None:
     if not (count := loop.trainer.config.train.sample_tokens):
         return
@@ -82,11 +91,24 @@ def write_sample(loop: Loop, workdir: Path) -> None:
     log.info("Sample:\n%s", "".join(harmless))
 
 
+def _recomputed(trainer: Trainer) -> efficiency.Recomputed:
+    config, rows = trainer.config, trainer.rows_at_once
+    return efficiency.Recomputed(
+        scores=trainer.attention_plan.fusion != "none",
+        blocks=config.model.remat,
+        logits=trainer.model(trainer.shapes).head.recomputes(
+            rows * config.model.seq_len, config.model.vocab_size
+        ),
+    )
+
+
 def summary(loop: Loop, steps_taken: int, val_loss: float | None, workdir: Path) -> dict[str, Any]:
     trainer, config = loop.trainer, loop.trainer.config
     tokens = steps_taken * config.train.batch_size * config.model.seq_len
     speed = tokens / loop.step_seconds if tokens else math.nan
-    peak, peak_method = efficiency.measure_peak(trainer.mesh, trainer.policy.preset == "bfloat16")
+    peak, peak_method = efficiency.measure_peak(
+        trainer.mesh, trainer.formats["blocks/0/mlp/hidden"].compute
+    )
     local = jax.tree.map(lambda x: x.addressable_data(0), loop.state.optimizer)
     return {
         "steps": loop.step,
@@ -96,10 +118,13 @@ def summary(loop: Loop, steps_taken: int, val_loss: float | None, workdir: Path)
         "tokens_per_second": speed,
         "compile_seconds": loop.compile_seconds,
         "mfu": speed * efficiency.flops_per_token(config.model) / peak,
+        "hfu": speed * efficiency.flops_per_token(config.model, _recomputed(trainer)) / peak,
         "peak_flops": peak,
         "peak_method": peak_method,
         "attention_backend": trainer.attention_plan.backend,
         "attention_fusion": trainer.attention_plan.fusion,
+        "boost": config.boost,
+        "chosen": trainer.chosen,
         "loss_scale": trainer.scaling.mode,
         "collective": collective_name(config.optimizer, trainer.mesh.size),
         "devices": trainer.mesh.size,

@@ -17,11 +17,11 @@ from tqdm import tqdm
 from sunformer.data.dataset import Dataset, load_dataset
 from sunformer.parallel import processes
 from sunformer.precision.policy import PRESETS
-from sunformer.train import config_files, reporting, snapshot
+from sunformer.train import config_files, reporting, snapshot, tuning
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
 from sunformer.train.config import Config, check, resolve
 from sunformer.train.loop import Loop
-from sunformer.train.saved import refuse_changes
+from sunformer.train.saved import refuse_changes, saved_choices
 from sunformer.train.signals import Interrupted, deferred_signals
 from sunformer.train.step import Trainer
 from sunformer.train.workdir import MetricsLog, claim, write_json
@@ -29,7 +29,7 @@ from sunformer.train.workdir import MetricsLog, claim, write_json
 log = logging.getLogger("sunformer")
 
 
-def train(config: Config, workdir: Path) -> dict[str, Any] | None:
+def train(config: Config, workdir: Path, *, profile: bool = False) -> dict[str, Any] | None:
     """Trains, or resumes what is in `workdir`. The first process returns the summary."""
     check(config)
     shared = workdir / ".tokens"
@@ -37,27 +37,37 @@ def train(config: Config, workdir: Path) -> dict[str, Any] | None:
         step = processes.from_first(None)
         dataset = Dataset.mapped(shared)
         saved = Checkpoints(workdir).load(step) if step else None
-        _Run(Trainer(resolve(config, dataset)), dataset, workdir, saved).train()
+        _Run(resolve(config, dataset), dataset, workdir, saved, profile).train()
         return None
 
     dataset = load_dataset(config.data, config.model.seq_len)
-    trainer = Trainer(resolve(config, dataset))
+    config = resolve(config, dataset)
+    Trainer(config)  # so that what it refuses leaves no workdir behind
     with claim(workdir), contextlib.ExitStack() as cleanup:
         if saved := Checkpoints(workdir).load_newest():
-            refuse_changes(saved, trainer.config, dataset.fingerprint(), workdir)
+            refuse_changes(saved, config, dataset.fingerprint(), workdir)
             log.info("Resuming from step %d", saved.step)
         if jax.process_count() > 1:
             cleanup.callback(shutil.rmtree, shared, ignore_errors=True)
             dataset.save(shared)
             processes.from_first(saved and saved.step)
-        return _Run(trainer, dataset, workdir, saved).complete()
+        return _Run(config, dataset, workdir, saved, profile).complete()
 
 
 class _Run:
     def __init__(
-        self, trainer: Trainer, dataset: Dataset, workdir: Path, saved: Checkpoint | None
+        self,
+        config: Config,
+        dataset: Dataset,
+        workdir: Path,
+        saved: Checkpoint | None,
+        profile: bool,
     ) -> None:
-        self.trainer, self.config, self.workdir = trainer, trainer.config, workdir
+        choices = saved_choices(saved, config) if saved else None
+        self.trainer = trainer = Trainer(
+            config, tuning.choose(config) if choices is None else choices
+        )
+        self.config, self.workdir, self.profile = trainer.config, workdir, profile
         self.checkpoints = Checkpoints(workdir)
         self.info: dict[str, Any] = {}
         if saved:
@@ -85,7 +95,7 @@ class _Run:
         return summary
 
     def _write_settings(self) -> None:
-        stored = config_files.to_json(self.config)
+        stored = config_files.to_json(self.config, self.trainer.chosen)
         if self.config.precision.policy not in PRESETS:  # the run keeps its own copy
             stored["precision"]["policy"] = "policy.json"
             self.trainer.policy.save(self.workdir / "policy.json")
@@ -102,6 +112,10 @@ class _Run:
         """Every process's part."""
         loop, train, checkpoint = self.loop, self.config.train, self.config.checkpoint
         hidden = not processes.is_first()
+        if loop.step < train.steps:
+            loop.compiled()  # before the bar starts its clock
+        if self.profile:
+            reporting.write_profile(loop, self.workdir)
         with (
             tqdm(
                 initial=loop.step, total=train.steps, unit="step", mininterval=1, disable=hidden

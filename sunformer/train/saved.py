@@ -7,17 +7,23 @@ from typing import Any
 from sunformer.errors import UserError
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
 from sunformer.train.config import Config
-from sunformer.train.config_files import flatten, updated
+from sunformer.train.config_files import from_json
 
 log = logging.getLogger("sunformer")
 
 # The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
-_FREE_MODEL_FIELDS = ("remat", "attention_fusion", "attention_backend")
+_FREE_MODEL_FIELDS = ("remat",)
 
 
 def saved_config(checkpoint: Checkpoint) -> Config:
-    stored = {k: v for k, v in checkpoint.info["config"].items() if k != "format_version"}
-    return updated(Config(), flatten(stored))
+    return from_json(checkpoint.info["config"])
+
+
+def saved_choices(checkpoint: Checkpoint, config: Config) -> dict[str, Any] | None:
+    """What the run's level and tuning chose, unless `config` asks for something else."""
+    before = saved_config(checkpoint)
+    same = (before.boost, before.kernels) == (config.boost, config.kernels)
+    return checkpoint.info["config"]["chosen"] if same else None
 
 
 def load_best(workdir: Path) -> Checkpoint:

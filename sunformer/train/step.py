@@ -15,6 +15,7 @@ from sunformer.data.dataset import Batch, consecutive_windows, random_windows
 from sunformer.errors import UserError
 from sunformer.models.gpt import GPT
 from sunformer.ops.attention import AttentionPlan, attention_plan
+from sunformer.ops.backends import Backend
 from sunformer.parallel.mesh import DATA, from_host, make_mesh, to_host
 from sunformer.parallel.optimizer import RingState
 from sunformer.precision.formats import SHORT_RANGE
@@ -24,6 +25,7 @@ from sunformer.precision.policy import Policy
 from sunformer.precision.probes import Probes
 from sunformer.precision.rules import ScalingRule
 from sunformer.precision.scaling import choose_mode, own_state, with_loss_scaling
+from sunformer.train import boost
 from sunformer.train.config import Config
 from sunformer.train.optimizer import distribute, learning_rate, load_plugin, make_adamw
 from sunformer.trees import Tree
@@ -41,9 +43,8 @@ STATE_SPECS = State(P(), P(DATA))  # type: ignore[arg-type]
 
 def summed_loss(model: GPT, batch: Batch, scales: Probes = None, *, training: bool) -> jax.Array:
     """Cross-entropy in float32, summed over the batch's real tokens."""
-    logits = model(batch.inputs, jax.random.wrap_key_data(batch.keys) if training else None, scales)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
-    return (losses * batch.weights).sum()
+    keys = jax.random.wrap_key_data(batch.keys) if training else None
+    return model.loss(*map(jnp.asarray, batch[:3]), keys, scales)
 
 
 def accumulate(function: Callable[[Batch], Tree], batch: Batch, pieces: int) -> Tree:
@@ -60,29 +61,27 @@ def accumulate(function: Callable[[Batch], Tree], batch: Batch, pieces: int) -> 
     return total
 
 
-def _attention_plan(config: Config, dtype: str) -> AttentionPlan:
+def _plan_kernels(config: Config, dtype: str) -> AttentionPlan:
+    """How attention will run. Refuses a named back end that cannot."""
     model = config.model
     q, k = (
         jax.ShapeDtypeStruct((1, model.seq_len, heads, model.width // model.heads), dtype)
         for heads in (model.heads, model.kv_heads or model.heads)
     )
+    dropout = {"dropout_rate": model.dropout, "dropout_key": np.zeros(2, np.uint32)}
     try:
-        return attention_plan(
-            *(q, k, k),
-            causal=True,
-            dropout_rate=model.dropout,
-            dropout_key=np.zeros(2, np.uint32),
-            fusion=model.attention_fusion,
-            backend=model.attention_backend,
-        )
+        for name in (config.kernels.backend, config.kernels.product_backend):
+            Backend.named(name)
+        return attention_plan(q, k, k, causal=True, **dropout, **config.kernels.for_attention())
     except ValueError as error:
-        raise UserError(f"model.attention_backend: {error}") from None
+        raise UserError(f"kernels: {error}") from None
 
 
 class Trainer:
     """The model, the optimizer and the jitted functions of one resolved config.
 
     Args:
+      choices: values for the settings that are left open. By default, those of the boost level.
       policy, rule: replace those that the config names.
       markers: whether the model marks its branches. By default it does where there are scales to
         apply or underflow to measure.
@@ -91,19 +90,19 @@ class Trainer:
     def __init__(
         self,
         config: Config,
+        choices: boost.Choices | None = None,
         *,
         policy: Policy | None = None,
         rule: ScalingRule | None = None,
         markers: bool | None = None,
     ) -> None:
+        config, self.chosen = boost.settle(config, choices)
         self.config, self.mesh = config, make_mesh(config.mesh)
         self.policy = policy or Policy.load(config.precision.policy)
         model = nnx.eval_shape(self._new_model)
         self.graph, self.shapes = nnx.graphdef(model), nnx.to_pure_dict(nnx.state(model))
         self.formats, self.branches = self.policy.resolve(model.layer_paths), model.branches
-        self.attention_plan = _attention_plan(
-            config, self.formats["blocks/0/attention/core"].compute
-        )
+        self.attention_plan = _plan_kernels(config, self.formats["blocks/0/attention/core"].compute)
 
         mode: str = config.precision.loss_scale
         mode = choose_mode(self.formats, self.branches) if mode == "auto" else mode
@@ -127,12 +126,19 @@ class Trainer:
         self._batch_loss = jax.jit(self.mapped(self._summed_loss, (P(), P(DATA)), P()))
 
     def _new_model(self) -> GPT:
-        return GPT(self.config.model, self.policy, rngs=nnx.Rngs(self.config.train.seed))
+        config = self.config
+        return GPT(config.model, self.policy, config.kernels, rngs=nnx.Rngs(config.train.seed))
 
     def mapped(self, function: Callable[..., Tree], inputs: Tree, outputs: Tree) -> Any:
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
+
+    @property
+    def rows_at_once(self) -> int:
+        """The examples in one micro-batch on one device."""
+        train = self.config.train
+        return -(-train.batch_size // (self.mesh.size * train.micro_batches))
 
     def model(self, params: Tree) -> GPT:
         return nnx.merge(self.graph, params)
@@ -154,19 +160,25 @@ class Trainer:
         scales, pieces = self.scaling.scales(state.optimizer), self.config.train.micro_batches
         return accumulate(lambda x: value_and_grad(loss)(state.params, scales, x), batch, pieces)
 
-    def _step(self, state: State, batch: Batch, stop: jax.Array) -> tuple[State, Metrics]:
-        loss, grads, stats = self.gradients(state, batch)
+    @jax.named_scope("optimizer")
+    def update(self, state: State, grads: Tree, stats: jax.Array) -> State:
+        """Inside the mapped step: the state after this device's part of the gradient is applied."""
         grads = optax.tree.scale(self.mesh.size, grads)  # parts of a sum; the optimizer averages
         updates, optimizer = self.optimizer.update(
             grads, state.optimizer, state.params, stats=stats
         )
+        return State(optax.apply_updates(state.params, updates), optimizer)
+
+    def _step(self, state: State, batch: Batch, stop: jax.Array) -> tuple[State, Metrics]:
+        loss, grads, stats = self.gradients(state, batch)
+        params, optimizer = self.update(state, grads, stats)
         count = optax.tree.get(state.optimizer, "ScaleByAdamState").count[0]
         metrics = jax.lax.psum({"loss": loss, "stop": stop.sum()}, DATA) | {
             "grad_norm": optimizer.grad_norm[0],
             "learning_rate": learning_rate(self.config)(count),
             "scaling": own_state(optimizer),
         }
-        return State(optax.apply_updates(state.params, updates), optimizer), metrics
+        return State(params, optimizer), metrics
 
     def step_inputs(self, tokens: np.ndarray, step: int, stop: bool = False) -> tuple[Batch, Any]:
         """The step's batch, and whether this process wants to stop, for all of them to learn."""

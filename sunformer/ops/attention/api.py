@@ -11,6 +11,7 @@ from sunformer.ops.attention import cudnn, fused, reference
 from sunformer.ops.attention.plan import AttentionPlan, plan_by_platform
 from sunformer.ops.attention.problem import Operands, Options, describe
 from sunformer.ops.sharding import sharded_like
+from sunformer.ops.tiles import Tiles
 
 
 def attention(
@@ -31,6 +32,7 @@ def attention(
     dropout_key: jax.Array | None = None,
     fusion: str = "auto",
     backend: str = "auto",
+    tiles: Tiles | None = None,
 ) -> jax.Array:
     """softmax(scale · q kᵀ + bias) v over the visible keys, accumulated in float32.
 
@@ -51,6 +53,7 @@ def attention(
       fusion: "none", "coarse", "fine", or "auto" to choose by length.
       backend: "xla", "native", "cudnn", or "auto" for the fastest on the platform that the call is
         compiled for. `attention_plan` tells which.
+      tiles: queries and keys in a tile, where there are tiles. Coarse fusion takes all the keys.
 
     Returns:
       (B, T, H, E) in q's dtype. A query that sees no key gives 0.
@@ -71,12 +74,14 @@ def attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
     )
-    return attend(operands, options, fusion, backend)
+    return attend(operands, options, fusion, backend, tiles)
 
 
-def attend(operands: Operands, options: Options, fusion: str, backend: str) -> jax.Array:
+def attend(
+    operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
+) -> jax.Array:
     """Runs a described call."""
-    plans = plan_by_platform(operands, options, fusion, backend)
+    plans = plan_by_platform(operands, options, fusion, backend, tiles)
     if 0 in operands.q.shape or 0 in operands.k.shape:
         return jnp.zeros_like(operands.q)
     return _run(operands, options, tuple(plans.items()))
@@ -103,7 +108,14 @@ def _run(operands: Operands, options: Options, plans: fused.Plans) -> jax.Array:
 
 
 def attention_plan(
-    q: Any, k: Any, v: Any, *, fusion: str = "auto", backend: str = "auto", **options: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    fusion: str = "auto",
+    backend: str = "auto",
+    tiles: Tiles | None = None,
+    **options: Any,
 ) -> AttentionPlan:
     """How `attention` would run these arguments on JAX's default device. Nothing is computed.
 
@@ -112,7 +124,7 @@ def attention_plan(
     plans: dict[str, AttentionPlan] = {}
 
     def trace(*qkv: jax.Array) -> None:
-        plans.update(plan_by_platform(*describe(*qkv, **options), fusion, backend))
+        plans.update(plan_by_platform(*describe(*qkv, **options), fusion, backend, tiles))
 
     jax.eval_shape(trace, q, k, v)
     platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())

@@ -9,6 +9,7 @@ import numpy as np
 from sunformer.ops import dropout, native
 from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
 from sunformer.ops.attention.tiling import Tiling
+from sunformer.ops.backends import present
 from sunformer.ops.sharding import Arrays, call_per_example
 
 _AXES = {
@@ -35,10 +36,6 @@ def _attributes(options: Options, tiling: Tiling, isa: str) -> dict[str, Any]:
     }
 
 
-def _present(arrays: dict[str, Any]) -> Arrays:
-    return {name: x for name, x in arrays.items() if x is not None}
-
-
 def _in_order(arrays: Arrays, names: tuple[str, ...]) -> list[jax.Array]:
     return [arrays[name] if name in arrays else jnp.zeros(0, jnp.float32) for name in names]
 
@@ -57,7 +54,7 @@ def forward(operands: Operands, options: Options, tiling: Tiling, isa: str) -> S
         results = call(*_in_order(arrays, Operands._fields), **_attributes(options, tiling, isa))
         return Softmax(*results)._asdict()
 
-    return Softmax(**call_per_example(kernel, _present(operands._asdict()), _AXES, lead="q"))
+    return Softmax(**call_per_example(kernel, present(operands._asdict()), _AXES, lead="q"))
 
 
 def backward(
@@ -78,7 +75,7 @@ def backward(
             input_output_aliases={len(inputs) - 1: 3},
         )
         results = Gradients(*call(*inputs, **_attributes(options, tiling, isa)))
-        return _present((results if wants_bias else results._replace(d_bias=None))._asdict())
+        return present((results if wants_bias else results._replace(d_bias=None))._asdict())
 
     arrays = operands._asdict() | saved._asdict() | {"d_out": d_out, "d_lse": d_lse}
     if wants_bias and operands.bias is not None:
@@ -87,4 +84,4 @@ def backward(
         # Tasks take turns on a shared gradient by groups of queries. A bias that is the same for
         # all queries leaves no turns to take, so each head gets a row of its own.
         arrays["d_bias"] = jnp.zeros((b, h, T, S) if t == T else (B, H, 1, S), jnp.float32)
-    return Gradients(**call_per_example(kernel, _present(arrays), _AXES, lead="q"))
+    return Gradients(**call_per_example(kernel, present(arrays), _AXES, lead="q"))

@@ -1,16 +1,12 @@
 """Resolves "auto": which back end, fusion and tiles a call gets on each platform."""
 
 import dataclasses
-import functools
-import logging
-
-import jax
-import jax.numpy as jnp
 
 from sunformer.ops import native
 from sunformer.ops.attention import cudnn
 from sunformer.ops.attention.problem import Operands, Options
 from sunformer.ops.attention.tiling import choose_tiling
+from sunformer.ops.tiles import Tiles, with_defaults
 from sunformer.perf.machine import fast_memory_bytes
 
 FUSIONS = ("auto", "none", "coarse", "fine")
@@ -33,15 +29,25 @@ class AttentionPlan:
     instruction_set: str | None = None  # of the native back end
 
 
-@functools.cache
-def _report_fallback() -> None:
-    logging.getLogger("sunformer").warning("%s. Attention runs on XLA.", native.NOT_BUILT)
-
-
 def plan_by_platform(
-    operands: Operands, options: Options, fusion: str, backend: str
+    operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
 ) -> dict[str, AttentionPlan]:
     """Plans keyed as for `lax.platform_dependent`. A named back end that cannot run raises."""
+    plans = _default_plans(operands, options, fusion, backend)
+    return {platform: _with_tiles(plan, tiles) for platform, plan in plans.items()}
+
+
+def _with_tiles(plan: AttentionPlan, tiles: Tiles | None) -> AttentionPlan:
+    if plan.query_tile is None or plan.key_tile is None:
+        return plan
+    queries, keys = with_defaults(tiles, (plan.query_tile, plan.key_tile))
+    keys = plan.key_tile if plan.fusion == "coarse" else keys
+    return dataclasses.replace(plan, query_tile=queries, key_tile=keys)
+
+
+def _default_plans(
+    operands: Operands, options: Options, fusion: str, backend: str
+) -> dict[str, AttentionPlan]:
     for name, value, known in (("fusion", fusion, FUSIONS), ("backend", backend, BACKENDS)):
         if value not in known:
             raise ValueError(f"{name} must be one of {known}, got {value!r}")
@@ -57,10 +63,8 @@ def plan_by_platform(
 
     plans = {"default": _xla_plan(operands, fusion)}
     if backend == "auto" and fusion != "none":
-        if not _native_refusal(fusion):
+        if native.available():
             plans["cpu"] = _native_plan(operands, fusion)
-        elif jax.default_backend() == "cpu":
-            _report_fallback()
         if not _cudnn_refusal(operands, options, fusion):
             plans["cuda"] = AttentionPlan("cudnn", "fine")
     return plans
@@ -81,7 +85,7 @@ def _cudnn_refusal(operands: Operands, options: Options, fusion: str) -> str | N
 def _native_plan(operands: Operands, fusion: str) -> AttentionPlan:
     (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
     isa = native.instruction_set()
-    narrow = isa == "avx512_bf16" and operands.q.dtype == jnp.bfloat16
+    narrow = native.is_paired(isa, operands.q.dtype.name)
     tiling = choose_tiling(
         T, S, E, fast_memory_bytes(), fusion=fusion, operand_bytes=2 if narrow else 4
     )

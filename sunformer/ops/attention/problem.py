@@ -155,9 +155,9 @@ def _checked_qkv(q: Any, k: Any, v: Any) -> tuple[jax.Array, jax.Array, jax.Arra
 
 
 def _integers(name: str, x: Any) -> jax.Array:
-    if isinstance(x, np.ndarray) and x.dtype.itemsize == 8 and x.dtype.kind in "iu":
-        if (x != x.astype(np.int32)).any():
-            raise ValueError(f"{name} must fit in int32, got values {x.min()} to {x.max()}")
+    wide = isinstance(x, np.ndarray) and x.dtype.itemsize == 8 and x.dtype.kind in "iu"
+    if wide and (x != x.astype(np.int32)).any():
+        raise ValueError(f"{name} must fit in int32, got values {x.min()} to {x.max()}")
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {x.dtype}")

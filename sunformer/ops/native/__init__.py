@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.metadata
+import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,18 @@ def library() -> ctypes.CDLL | None:
     return None if path is None else ctypes.CDLL(str(path))
 
 
+def available() -> bool:
+    """Whether "auto" can use the kernels. If it would have and cannot, the log says so once."""
+    if not library() and jax.default_backend() == "cpu":
+        _report_fallback()
+    return bool(library())
+
+
+@functools.cache
+def _report_fallback() -> None:
+    logging.getLogger("sunformer").warning("%s. Everything runs on XLA.", NOT_BUILT)
+
+
 def _required_library() -> ctypes.CDLL:
     if (loaded := library()) is None:
         raise RuntimeError(NOT_BUILT)
@@ -67,6 +80,11 @@ def instruction_set() -> str:
     if chosen not in supported:
         raise ValueError(f"SUNFORMER_ISA is {chosen!r}, but this processor has only {supported}")
     return chosen
+
+
+def is_paired(isa: str | None, dtype: str) -> bool:
+    """Whether that instruction set multiplies the dtype two at a time, without widening it."""
+    return (isa, dtype) == ("avx512_bf16", "bfloat16")
 
 
 def multiply_add_peak(*, bfloat16: bool = False, repeats: int = 5) -> float:

@@ -1,90 +1,26 @@
 // XLA FFI handlers for attention. They check every buffer, then hand pointers to the kernels.
-// An option that is absent arrives as an array with no elements.
 #include <algorithm>
-#include <initializer_list>
-#include <stdexcept>
-#include <string>
 #include <vector>
 
-#include "dispatch.h"
-#include "tasks.h"
+#include "handler.h"
 
 namespace sunformer {
 namespace {
 
-void Require(bool condition, std::string_view name, const char* fault) {
-  if (!condition) throw std::invalid_argument(std::string(name) + " " + fault);
-}
-
 template <class T>
-T Attribute(const ffi::Dictionary& attributes, const char* name) {
-  auto value = attributes.get<T>(name);
-  Require(value.has_value(), name, "is missing or has the wrong type");
-  return *value;
+Broadcast<T> TakeBroadcast(Buffers& buffers, const char* name, ffi::DataType dtype,
+                           const Attention& a) {
+  if (buffers.SkipAbsent(name)) return {};
+  const Index full[] = {a.B, a.H, a.T, a.S};
+  Index shape[4], strides[4], stride = 1;
+  for (int axis = 3; axis >= 0; --axis) {
+    shape[axis] = buffers.Dimension(name, axis) == 1 ? 1 : full[axis];
+    strides[axis] = shape[axis] == 1 ? 0 : stride;
+    stride *= shape[axis];
+  }
+  T* data = buffers.Take<T>(name, dtype, {shape[0], shape[1], shape[2], shape[3]});
+  return {data, strides[0], strides[1], strides[2], strides[3]};
 }
-
-// A call's operands and then its results, taken in order.
-class Buffers {
- public:
-  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    for (std::size_t i = 0; i < operands.size(); ++i) {
-      all_.push_back(*operands.get<ffi::AnyBuffer>(i));
-    }
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      all_.push_back(**results.get<ffi::AnyBuffer>(i));
-    }
-  }
-
-  const ffi::AnyBuffer& Peek(const char* name) const {
-    Require(next_ < all_.size(), name, "is missing");
-    return all_[next_];
-  }
-
-  Index Dimension(const char* name, std::size_t axis) const {
-    Require(Peek(name).dimensions().size() == 4, name, "must have 4 axes");
-    return Peek(name).dimensions()[axis];
-  }
-
-  template <class T = void>
-  T* Take(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
-    const ffi::AnyBuffer& buffer = Peek(name);
-    ++next_;
-    Require(buffer.element_type() == dtype, name, "has the wrong dtype");
-    const auto actual = buffer.dimensions();
-    Require(std::equal(actual.begin(), actual.end(), shape.begin(), shape.end()), name,
-            "has the wrong shape");
-    return static_cast<T*>(buffer.untyped_data());
-  }
-
-  template <class T>
-  T* TakeOptional(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
-    return SkipAbsent(name) ? nullptr : Take<T>(name, dtype, shape);
-  }
-
-  template <class T>
-  Broadcast<T> TakeBroadcast(const char* name, ffi::DataType dtype, const Attention& a) {
-    if (SkipAbsent(name)) return {};
-    const Index full[] = {a.B, a.H, a.T, a.S};
-    Index shape[4], strides[4], stride = 1;
-    for (int axis = 3; axis >= 0; --axis) {
-      shape[axis] = Dimension(name, axis) == 1 ? 1 : full[axis];
-      strides[axis] = shape[axis] == 1 ? 0 : stride;
-      stride *= shape[axis];
-    }
-    T* data = Take<T>(name, dtype, {shape[0], shape[1], shape[2], shape[3]});
-    return {data, strides[0], strides[1], strides[2], strides[3]};
-  }
-
- private:
-  bool SkipAbsent(const char* name) {
-    if (Peek(name).element_count()) return false;
-    ++next_;
-    return true;
-  }
-
-  std::vector<ffi::AnyBuffer> all_;
-  std::size_t next_ = 0;
-};
 
 // What both passes start with: the inputs, the options, and then the forward pass's results.
 struct Call {
@@ -93,9 +29,7 @@ struct Call {
   const Kernels* kernels;
 
   Call(Buffers& buffers, const ffi::Dictionary& attributes)
-      : dtype(buffers.Peek("q").element_type()),
-        kernels(FindKernels(Attribute<std::string_view>(attributes, "isa"))) {
-    Require(kernels, "isa", "is not supported by this processor");
+      : dtype(buffers.Peek("q").element_type()), kernels(&KernelsFor(attributes)) {
     TakeInputs(buffers);
     ReadAttributes(attributes);
     a.out = TakeLikeQ(buffers, "out");
@@ -111,11 +45,7 @@ struct Call {
   }
 
   void TakeInputs(Buffers& buffers) {
-    Require(dtype == ffi::F32 || dtype == ffi::BF16 || dtype == ffi::F16, "q",
-            "must be float32, bfloat16 or float16");
-    a.dtype = dtype == ffi::F32    ? DType::kFloat32
-              : dtype == ffi::BF16 ? DType::kBFloat16
-                                   : DType::kFloat16;
+    a.dtype = FloatType("q", dtype);
     a.B = buffers.Dimension("q", 0), a.T = buffers.Dimension("q", 1);
     a.H = buffers.Dimension("q", 2), a.E = buffers.Dimension("q", 3);
     a.q = TakeLikeQ(buffers, "q");
@@ -124,12 +54,12 @@ struct Call {
     Require(a.H % a.K == 0, "k's heads", "must divide q's");
     a.k = TakeLikeK(buffers, "k");
     a.v = TakeLikeK(buffers, "v");
-    a.bias = buffers.TakeBroadcast<const float>("bias", ffi::F32, a);
+    a.bias = TakeBroadcast<const float>(buffers, "bias", ffi::F32, a);
     a.offsets = buffers.Take<std::int32_t>("offsets", ffi::S32, {a.B, 2});
     a.q_segments = buffers.TakeOptional<std::int32_t>("q_segments", ffi::S32, {a.B, a.T});
     a.k_segments = buffers.TakeOptional<std::int32_t>("k_segments", ffi::S32, {a.B, a.S});
     Require(!a.q_segments == !a.k_segments, "q_segments and k_segments", "come together");
-    a.mask = buffers.TakeBroadcast<const std::uint8_t>("mask", ffi::PRED, a);
+    a.mask = TakeBroadcast<const std::uint8_t>(buffers, "mask", ffi::PRED, a);
     a.seeds = buffers.TakeOptional<std::uint32_t>("seeds", ffi::U32, {a.B, a.H});
   }
 
@@ -176,11 +106,11 @@ ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   Attention& a = call.a;
   a.d_out = call.TakeLikeQ(buffers, "d_out");
   a.d_lse = buffers.TakeOptional<float>("d_lse", ffi::F32, {a.B, a.H, a.T});
-  const auto zeros = buffers.TakeBroadcast<float>("zeros", ffi::F32, a);
+  const auto zeros = TakeBroadcast<float>(buffers, "zeros", ffi::F32, a);
   a.dq = call.TakeLikeQ(buffers, "dq");
   a.dk = call.TakeLikeK(buffers, "dk");
   a.dv = call.TakeLikeK(buffers, "dv");
-  a.d_bias = buffers.TakeBroadcast<float>("d_bias", ffi::F32, a);
+  a.d_bias = TakeBroadcast<float>(buffers, "d_bias", ffi::F32, a);
   Require(zeros.data == a.d_bias.data, "d_bias", "must alias its zeros");
   if (const auto& d = a.d_bias; d.data) {
     const bool own_row = (d.example || a.B == 1) && (d.head || a.H == 1);
@@ -207,27 +137,8 @@ ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
                       Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });
 }
 
-template <auto kPass>
-ffi::Future Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   ffi::Dictionary attributes) {
-  try {
-    Buffers buffers(operands, results);
-    return kPass(pool, buffers, attributes);
-  } catch (const std::invalid_argument& fault) {
-    return Fail(ffi::Error::InvalidArgument(std::string("sunformer attention: ") + fault.what()));
-  }
-}
-
-auto Binding() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
-}
-
 }  // namespace
 }  // namespace sunformer
 
-#pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SunformerAttentionForward, sunformer::Handle<sunformer::Forward>,
-                              sunformer::Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SunformerAttentionBackward, sunformer::Handle<sunformer::Backward>,
-                              sunformer::Binding());
-#pragma GCC visibility pop
+SUNFORMER_HANDLER(SunformerAttentionForward, Forward);
+SUNFORMER_HANDLER(SunformerAttentionBackward, Backward);

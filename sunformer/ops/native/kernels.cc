@@ -1,6 +1,11 @@
 // Compiled once per instruction set, with SUNFORMER_ISA naming its namespace.
+#include "activation.h"
+#include "adamw.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
+#include "cross_entropy.h"
+#include "linear.h"
+#include "norm.h"
 
 namespace sunformer::SUNFORMER_ISA {
 namespace {
@@ -18,9 +23,7 @@ Pass Describe(const Attention& a) {
 
 template <template <class> class Task>
 Pass ForDType(const Attention& a) {
-  if (a.dtype == DType::kBFloat16) return Describe<Task<BFloat16>>(a);
-  if (a.dtype == DType::kFloat16) return Describe<Task<Float16>>(a);
-  return Describe<Task<float>>(a);
+  return WithType(a.dtype, [&]<class T>(T) { return Describe<Task<T>>(a); });
 }
 
 double MultiplyAdd(DType dtype, Index iterations) {
@@ -30,6 +33,6 @@ double MultiplyAdd(DType dtype, Index iterations) {
 
 }  // namespace
 
-extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, MultiplyAdd};
+extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, LinearScratch, RunLinear, Normalize, NormalizeBackward, Activate, SoftmaxLoss, AdamStep, MultiplyAdd};
 
 }  // namespace sunformer::SUNFORMER_ISA

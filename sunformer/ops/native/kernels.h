@@ -65,9 +65,79 @@ struct Pass {
   void (*run)(const Attention&, Index task, bool more, float* scratch);
 };
 
+// out (M, N) = a (M, K) b (K, N) + bias + addend, summed in float32 in an order that only
+// depth_tile changes. A task owns a tile of out.
+struct Linear {
+  DType dtype, out_dtype;
+  Index M, N, K;
+  Index row_tile, column_tile, depth_tile;  // multiples of kLinearRows, kPanel and kPanel
+  const void *a, *b;
+  bool a_transposed, b_transposed;  // stored as (K, M), and as (N, K)
+  const float *bias, *addend;       // (N) and (M, N), or null; addend may be out itself
+  void* out;
+  float* b_sums;  // (N), or null: b summed over K, which is a bias's gradient
+};
+inline constexpr Index kLinearRows = 6;
+
+// sum = x + y, and out = standardised(sum) * gain + bias, on rows of `width`.
+struct Norm {
+  Index width;
+  bool centred;  // false for RMS norm
+  float epsilon;
+  DType y_dtype;
+  const float *x, *gain, *bias;  // bias may be null
+  const void* y;                 // may be null, and then sum is not written
+  float *sum, *out;
+
+  // The backward pass, in which x is the sum.
+  const float *d_out, *d_sum;  // d_sum may be null
+  float* dx;
+};
+
+enum class Function { kGelu, kGeluTanh, kSilu, kRelu };
+
+// out = function(x) * gate. With d_out, it writes the gradients instead.
+struct Activation {
+  DType dtype;
+  Function function;
+  const void *x, *gate, *d_out;  // the last two may be null
+  void *out, *d_gate;            // out is dx in the backward pass
+};
+
+// Each row's loss, and weight * (softmax - one-hot target).
+struct CrossEntropy {
+  Index classes;
+  const float *logits, *weights;
+  const std::int32_t* targets;
+  float* losses;
+  DType dtype;
+  void* d_logits;  // may be null, or logits itself
+};
+
+// The settings of one step, in the order that ops/adamw.py gives them.
+struct AdamW {
+  float b1, b2, rest1, rest2;  // rest is 1 - b, rounded once
+  float epsilon, weight_decay, rate, correction1, correction2, grad_scale, skip;
+};
+
+struct AdamLeaf {
+  const float *gradient, *weights;
+  float *update, *mu, *nu;  // update may be the gradient itself
+  bool decays;
+};
+
+// Those that take `first` and `end` work on that range of rows or elements.
 struct Kernels {
   Pass (*forward)(const Attention&);
   Pass (*backward)(const Attention&);
+  Index (*linear_scratch)(const Linear&);
+  void (*linear)(const Linear&, Index row, Index column, float* scratch);
+  void (*norm)(const Norm&, Index first, Index end);
+  // Adds the gradients of the gain and the bias to `sums`, shaped (2, width).
+  void (*norm_backward)(const Norm&, Index first, Index end, float* sums);
+  void (*activation)(const Activation&, Index first, Index end);
+  void (*cross_entropy)(const CrossEntropy&, Index first, Index end, float* scratch);
+  void (*adamw)(const AdamW&, const AdamLeaf&, Index first, Index end);
   // Runs multiply-adds on registers alone and returns how many FLOPs that was.
   double (*multiply_add)(DType, Index iterations);
 };

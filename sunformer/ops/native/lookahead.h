@@ -53,6 +53,16 @@ class Lookahead {
     return stack_[top_];
   }
 
+  void Fetch(Index lines) {
+    while (lines > 0) {
+      Cursor& saved = Next();
+      Cursor cursor = saved;
+      if (!cursor.rows) return;
+      for (; lines && cursor.rows; --lines) cursor.Step();
+      saved = cursor;
+    }
+  }
+
  private:
   static constexpr unsigned kDepth = 16;
   Cursor stack_[kDepth] = {};

@@ -15,6 +15,7 @@
 #endif
 
 #define SUNFORMER_INLINE inline __attribute__((always_inline))
+#define SUNFORMER_LAMBDA __attribute__((always_inline))
 #define SUNFORMER_UNROLL _Pragma("GCC unroll 32")
 
 namespace sunformer::SUNFORMER_ISA {
@@ -136,6 +137,26 @@ inline void MaxRows(const Vec* rows, float* maxima) {
   ReduceRows(rows, maxima, [](Vec a, Vec b) { return Larger(a, b); });
 }
 
+SUNFORMER_INLINE float Sum(Vec x) {
+  float total = 0;
+  SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) total += x[i];
+  return total;
+}
+
+// x in the first `count` lanes, and `rest` in the others.
+SUNFORMER_INLINE Vec First(Index count, Vec x, float rest = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return x;
+  return Ints(LaneIndex()) < static_cast<std::int32_t>(count) ? x : Splat(rest);
+}
+
+// Calls function(T{}) with the element type T of `dtype`.
+template <class Function>
+SUNFORMER_INLINE auto WithType(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function(BFloat16{});
+  if (dtype == DType::kFloat16) return function(Float16{});
+  return function(float{});
+}
+
 // Loads widen to float32. Stores round to nearest even, and keep infinities and NaNs.
 
 SUNFORMER_INLINE Bits Read16(const void* from) {
@@ -204,6 +225,13 @@ SUNFORMER_INLINE void Store(T* to, Vec x, Index count) {
   T padded[kLanes];
   Store(padded, x);
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls step(at, count) for each vector of a row. The compiler sees that all but the last are whole.
+template <class Step>
+SUNFORMER_INLINE void EachVector(Index first, Index end, Step step) {
+  for (; first + kLanes <= end; first += kLanes) step(first, kLanes);
+  if (first < end) step(first, end - first);
 }
 
 }  // namespace sunformer::SUNFORMER_ISA

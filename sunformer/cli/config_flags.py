@@ -1,0 +1,46 @@
+"""The --config.GROUP.FIELD flags."""
+
+import dataclasses
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+from ml_collections import config_dict, config_flags
+
+from sunformer.cli.main import parse
+from sunformer.train import config_files
+
+_OVERRIDE = re.compile(r"--(?:no)?config\.([^=]*)")
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values of those flags by dotted name, and the other arguments."""
+    ours: list[str] = []
+    rest: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        is_value = _OVERRIDE.fullmatch(previous) and not argument.startswith("--")
+        (ours if is_value or _OVERRIDE.match(argument) else rest).append(argument)
+    fields = [match[1] for match in map(_OVERRIDE.match, ours) if match]
+    blank: dict[str, Any] = {}
+    for field in fields:
+        config_files.check_name(field)
+        group, _, name = field.rpartition(".")
+        section = blank.setdefault(group, {}) if group else blank
+        section[name] = config_dict.placeholder(config_files.plain_type(field))
+    # "None" clears an optional field. A placeholder that no flag sets is None already.
+    ours = [argument for argument in ours if argument.partition("=")[2] != "None"]
+
+    values = flags.FlagValues()
+    holder = config_flags.DEFINE_config_dict(
+        "config", config_dict.ConfigDict(blank), flag_values=values, sys_argv=["sunformer", *ours]
+    )
+    parse(values, ours)
+    return {field: operator.attrgetter(field)(holder.value) for field in fields}, rest
+
+
+def describe_config() -> str:
+    defaults = config_files.flatten(dataclasses.asdict(config_files.load_config("default")))
+    fields = "\n".join(f"  --config.{name}={defaults[name]}" for name in config_files.FIELDS)
+    return f"Presets: {', '.join(config_files.presets())}\n\n{fields}"

@@ -1,0 +1,34 @@
+"""usage: sunformer tune [--config=FILE_OR_PRESET] [--config.GROUP.FIELD=VALUE]
+
+Times the kernel choices for a config's shapes, and caches the winners for this processor.
+`sunformer train` then uses them for the settings that its config leaves open.
+"""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from sunformer.cli.config_flags import split_overrides
+from sunformer.cli.main import parse
+from sunformer.data.dataset import load_dataset
+from sunformer.errors import UserError
+from sunformer.parallel import processes
+from sunformer.train import config_files
+from sunformer.train.config import check, resolve
+from sunformer.train.tuning import tune
+from sunformer.train.workdir import to_json_text
+
+
+def run(arguments: Sequence[str]) -> None:
+    overrides, rest = split_overrides(arguments)
+    values = flags.FlagValues()
+    name = flags.DEFINE_string("config", "default", "a file or a preset", flag_values=values)
+    parse(values, rest)
+    config = config_files.load_config(name.value, overrides)
+    check(config)
+    if config.boost == "O0":
+        raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
+    processes.start(config.mesh.data)
+    tuned = tune(resolve(config, load_dataset(config.data, config.model.seq_len)))
+    if processes.is_first():
+        print(to_json_text(tuned._asdict()))

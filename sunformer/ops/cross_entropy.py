@@ -1,0 +1,188 @@
+"""The output projection and cross-entropy, a chunk of tokens at a time.
+
+The result is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are.
+The forward pass computes them then, and nothing is recomputed.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from sunformer.ops.backends import as_rows, present
+from sunformer.ops.dtypes import floats, narrow, storage_name
+from sunformer.ops.linear import Multiplier
+from sunformer.ops.sharding import Arrays, call_per_row, sharded_like, vary_like
+from sunformer.ops.tiles import Tiles
+
+_AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
+_AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
+_CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
+
+
+class _Loss(NamedTuple):
+    dtype: str
+    chunk: int
+    multiply: Multiplier
+
+
+def default_chunk(vocab_size: int) -> int:
+    return max(_CHUNK_LOGITS // vocab_size, _LEAST_CHUNK)
+
+
+def in_chunks(rows: Any, most: int) -> Any:
+    """Each array as (chunks, at most `most`, ...), padded with zeros."""
+    total = len(jax.tree.leaves(rows)[0])
+    count = -(-total // most)
+
+    def cut(x: jax.Array) -> jax.Array:
+        padding = [(0, -total % count), *[(0, 0)] * (x.ndim - 1)]
+        return jnp.pad(x, padding).reshape(count, -1, *x.shape[1:])
+
+    return jax.tree.map(cut, rows)
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    table: ArrayLike,
+    targets: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    chunk: int | None = None,
+    backend: str = "auto",
+    tiles: Tiles | None = None,
+) -> jax.Array:
+    """The weighted sum of the cross-entropy of `x @ table.T + bias`, as a float32 scalar.
+
+    Args:
+      x, table, bias: (..., D), (V, D) and (V,), in float32, bfloat16 or float16.
+      targets: (...) integers. One that is not below V gives NaN, unless its weight is 0.
+      weights: (...), and 1 by default. They are constants, with no gradient.
+      dtype: of the products' operands: float32 or bfloat16. Defaults to bfloat16 if x is. Logits
+        are float32. float16 is refused, since its gradients would be rounded before any loss scale.
+      chunk: the most tokens whose logits exist at once.
+      backend, tiles: as for `linear`.
+    """
+    x = floats("x", x)
+    table = floats("table", table, ("V", x.shape[-1]))
+    bias = None if bias is None else floats("bias", bias, table.shape[:1])
+    targets = jnp.asarray(targets)
+    weights = jnp.ones_like(targets, jnp.float32) if weights is None else jnp.asarray(weights)
+    if not jnp.issubdtype(targets.dtype, jnp.integer):
+        raise TypeError(f"targets must hold integers, got {targets.dtype}")
+    if not targets.shape == weights.shape == x.shape[:-1]:
+        raise ValueError(
+            f"targets and weights must have shape {x.shape[:-1]}, "
+            f"got {targets.shape} and {weights.shape}"
+        )
+    name = storage_name("dtype", dtype or ("bfloat16" if x.dtype == jnp.bfloat16 else "float32"))
+    if name == "float16":
+        raise TypeError("dtype must be float32 or bfloat16: float16 gradients need a loss scale")
+    if chunk is not None and (type(chunk) is not int or chunk < 1):
+        raise ValueError(f"chunk must be a positive integer or None, got {chunk!r}")
+    loss = _Loss(name, chunk or default_chunk(len(table)), Multiplier.choose(backend, tiles, name))
+    return _run(x, table, bias, targets, weights, loss) if x.size else jnp.float32(0)
+
+
+def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    """Each row's weighted loss."""
+    chosen = jnp.take_along_axis(
+        logits, targets[:, None], 1, mode="fill", wrap_negative_indices=False
+    )
+    return _weighted(jax.nn.logsumexp(logits, 1) - chosen[:, 0], weights)
+
+
+def _weighted(losses: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.where(weights != 0, losses, 0) * weights
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _run(x: Any, table: Any, bias: Any, targets: Any, weights: Any, loss: _Loss) -> jax.Array:
+    def run(x: Any, table: Any, bias: Any, targets: Any, weights: Any) -> jax.Array:
+        arrays = present(
+            {"x": as_rows(x), "table": table, "bias": bias, "weights": weights.ravel()}
+        )
+        arrays = {name: a.astype(jnp.float32) for name, a in arrays.items()}
+        arrays["targets"] = targets.ravel().astype(jnp.int32)
+        return _summed(vary_like(arrays, arrays), loss)
+
+    return sharded_like(run, weights.sum())(x, table, bias, targets, weights)
+
+
+def _softmax(loss: _Loss, on_native: bool, logits: jax.Array, rows: Arrays, both: bool) -> Arrays:
+    """Weighted `losses`, and if `both`, `d_logits` in the products' dtype."""
+    targets, weights = rows["targets"], rows["weights"]
+    if not on_native:
+        losses, pull_back = jax.vjp(lambda x: reference(x, targets, weights), logits)
+        d_logits = narrow(pull_back(jnp.ones_like(losses))[0], loss.dtype)
+        return {"losses": losses, "d_logits": d_logits}
+    results = loss.multiply.backend.call(
+        "SunformerSoftmaxLoss",
+        [logits, targets, weights],
+        {
+            "losses": weights,
+            "d_logits": jax.ShapeDtypeStruct(logits.shape, loss.dtype) if both else None,
+        },
+        {0: 1} if both and loss.dtype == "float32" else None,
+    )
+    return results | {"losses": _weighted(results["losses"], weights)}
+
+
+def _over_chunks(loss: _Loss, both: bool, on_native: bool, a: Arrays) -> Arrays:
+    """`losses`, and if `both`, the gradients of their sum."""
+    multiply, table, bias = functools.partial(loss.multiply, on_native), a["table"], a.get("bias")
+
+    def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+        logits = multiply("MK,NK", rows["x"], table, bias=bias)["out"]
+        found = _softmax(loss, on_native, logits, rows, both)
+        if not both:
+            return {}, {"losses": found["losses"]}
+        d_logits = found.pop("d_logits")
+        d_table = multiply("KM,KN", d_logits, rows["x"], addend=sums.get("d_table"))["out"]
+        d_bias = None if bias is None else sums.get("d_bias", 0) + d_logits.sum(0, jnp.float32)
+        found["dx"] = multiply("MK,KN", d_logits, table)["out"]
+        return present({"d_table": d_table, "d_bias": d_bias}), found
+
+    rows, count = {name: a[name] for name in ("x", "targets", "weights")}, len(a["x"])
+    if count <= loss.chunk:
+        sums, by_row = one_chunk({}, rows)
+        return sums | by_row
+    like = present({"d_table": table, "d_bias": bias}) if both else {}
+    zeros = {name: jnp.zeros_like(x, jnp.float32) for name, x in like.items()}
+
+    def step(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+        return vary_like(one_chunk(sums, rows), rows)
+
+    sums, by_row = jax.lax.scan(step, zeros, in_chunks(rows, loss.chunk))
+    return sums | {name: x.reshape(-1, *x.shape[2:])[:count] for name, x in by_row.items()}
+
+
+def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
+    arrays = arrays | {name: narrow(arrays[name], loss.dtype) for name in ("x", "table")}
+    on_xla, on_native = (functools.partial(_over_chunks, loss, both, x) for x in (False, True))
+    # Chunks are cut from each device's own rows on XLA too, or the rows would be gathered.
+    return loss.multiply.backend.run(
+        lambda arrays: call_per_row(on_xla, arrays, _AXES), on_native, arrays, _AXES
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _summed(arrays: Arrays, loss: _Loss) -> jax.Array:
+    return _compute(arrays, loss, both=False)["losses"].sum()
+
+
+def _forward(arrays: Arrays, loss: _Loss) -> tuple[jax.Array, Arrays]:
+    found = _compute(arrays, loss, both=True)
+    gradients = {"x": found["dx"], "table": found["d_table"], "bias": found.get("d_bias")}
+    return found["losses"].sum(), present(gradients)
+
+
+def _backward(_: _Loss, gradients: Arrays, g: jax.Array) -> Any:
+    return ({name: x * g for name, x in gradients.items()} | {"targets": None, "weights": None},)
+
+
+_summed.defvjp(_forward, _backward)

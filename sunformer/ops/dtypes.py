@@ -1,0 +1,46 @@
+"""Rounding that really happens, and the check of an op's floating-point arguments."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+STORAGE = ("float32", "bfloat16", "float16")
+
+
+def dtype_of(name: str) -> Any:
+    """e4m3 is the variant that hardware has, which reaches 448 and has no infinity."""
+    return jnp.dtype(jnp.float8_e4m3fn if name == "float8_e4m3" else name)
+
+
+def narrow(x: Any, name: str) -> jax.Array:
+    """`x.astype(name)`, in a form whose rounding the compiler cannot skip."""
+    x = jnp.asarray(x)
+    if x.dtype == dtype_of(name) or name == "float32":
+        return x.astype(dtype_of(name))
+    if name == "bfloat16":  # XLA may keep excess precision between two conversions
+        x = jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+        return x.astype(jnp.bfloat16)
+    return jax.lax.optimization_barrier(x.astype(dtype_of(name)))  # keeps subnormals, unlike that
+
+
+def storage_name(argument: str, dtype: Any) -> str:
+    if (name := jnp.dtype(dtype).name) not in STORAGE:
+        raise TypeError(f"{argument} must be float32, bfloat16 or float16, got {name}")
+    return name
+
+
+def floats(argument: str, x: Any, shape: tuple[int | str, ...] | None = None) -> jax.Array:
+    """`x` as an array that an op can take. A letter in `shape` stands for any size but 0."""
+    x = jnp.asarray(x)
+    storage_name(argument, x.dtype)
+    if shape is None:
+        if not x.ndim or not x.shape[-1]:
+            raise ValueError(f"{argument} needs a last axis that is not empty, got shape {x.shape}")
+    elif x.ndim != len(shape) or not all(
+        size > 0 if isinstance(want, str) else size == want
+        for want, size in zip(shape, x.shape, strict=True)
+    ):
+        wanted = str(shape).replace("'", "")
+        raise ValueError(f"{argument} must have shape {wanted}, got {x.shape}")
+    return x

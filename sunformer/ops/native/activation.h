@@ -1,0 +1,69 @@
+// Activations and their gradients, with an optional gate. Each is x times a step from 0 to 1.
+#pragma once
+
+#include "functions.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+struct Step {
+  Vec height, slope;
+};
+
+SUNFORMER_INLINE Vec Abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+SUNFORMER_INLINE Step Sigmoid(Vec x) {
+  const Vec decay = Exp2(Abs(x) * -kLog2E), upper = 1.0f / (1.0f + decay);
+  return {x < 0.0f ? decay * upper : upper, decay * upper * upper};
+}
+
+// The normal distribution, by formula 26.2.17 of Abramowitz and Stegun, to within 1e-7.
+SUNFORMER_INLINE Step Normal(Vec x) {
+  const Vec density = Exp2(x * x * (-0.5f * kLog2E)) * 0.398942280f;
+  const Vec t = 1.0f / (1.0f + 0.2316419f * Abs(x));
+  const Vec series =
+      Polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
+  const Vec tail = density * t * series;
+  return {x < 0.0f ? tail : 1.0f - tail, density};
+}
+
+template <Function kFunction>
+SUNFORMER_INLINE Step StepOf(Vec x) {
+  if (kFunction == Function::kGelu) return Normal(x);
+  if (kFunction == Function::kSilu) return Sigmoid(x);
+  if (kFunction == Function::kRelu) return {x > 0.0f ? Splat(1) : Vec{}, Vec{}};
+  constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // tanh u = 2 σ(2u) - 1
+  const Step step = Sigmoid(x * (kLinear + kCubic * x * x));
+  return {step.height, step.slope * (kLinear + 3 * kCubic * x * x)};
+}
+
+template <class T, Function kFunction>
+void ActivateAs(const Activation& p, Index first, Index end) {
+  const T *xs = static_cast<const T*>(p.x), *gate = static_cast<const T*>(p.gate);
+  const T* d_out = static_cast<const T*>(p.d_out);
+  T *out = static_cast<T*>(p.out), *d_gate = static_cast<T*>(p.d_gate);
+  EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
+    const Vec x = Load(xs + at, n), times = gate ? Load(gate + at, n) : Splat(1);
+    const Step step = StepOf<kFunction>(x);
+    if (!d_out) return Store(out + at, x * step.height * times, n);
+    const Vec g = Load(d_out + at, n);
+    Store(out + at, Fma(x, step.slope, step.height) * times * g, n);
+    if (gate) Store(d_gate + at, x * step.height * g, n);
+  });
+}
+
+inline void Activate(const Activation& p, Index first, Index end) {
+  WithType(p.dtype, [&]<class T>(T) {
+    switch (p.function) {
+      case Function::kGelu:
+        return ActivateAs<T, Function::kGelu>(p, first, end);
+      case Function::kGeluTanh:
+        return ActivateAs<T, Function::kGeluTanh>(p, first, end);
+      case Function::kSilu:
+        return ActivateAs<T, Function::kSilu>(p, first, end);
+      case Function::kRelu:
+        return ActivateAs<T, Function::kRelu>(p, first, end);
+    }
+  });
+}
+
+}  // namespace sunformer::SUNFORMER_ISA

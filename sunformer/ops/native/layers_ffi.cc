@@ -1,0 +1,222 @@
+// XLA FFI handlers for the layers around attention. They check every buffer, and cut the work into
+// tasks in a way that changes no bit of the results.
+#include <functional>
+#include <tuple>
+
+#include "handler.h"
+
+namespace sunformer {
+namespace {
+
+constexpr Index kTaskElements = 1 << 14;  // worth waking a thread for
+constexpr Index kTaskMultiplyAdds = 1 << 21;
+constexpr Index kMostColumns = 2048;  // bounds a product's scratch memory
+
+Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
+
+// The size, in whole units, of the fewest equal pieces that are each about `most` or less.
+Index EvenPiece(Index length, Index most, Index unit) {
+  return CeilDiv(CeilDiv(length, CeilDiv(length, most)), unit) * unit;
+}
+
+// Calls run(first, end, scratch) on ranges of `piece`.
+template <class Run>
+ffi::Future RunRanges(ffi::ThreadPool& pool, Index size, Index piece, Index scratch_floats,
+                      Run run) {
+  const Index tasks = CeilDiv(size, piece);
+  return RunTasks(pool, tasks, CeilDiv(tasks, 8 * Threads(pool)), scratch_floats,
+                  [=](Index task, bool, float* scratch) {
+                    run(task * piece, std::min((task + 1) * piece, size), scratch);
+                  });
+}
+
+// The shape of the next buffer, which is a matrix.
+std::pair<Index, Index> Shape(const Buffers& buffers, const char* name) {
+  Require(buffers.Peek(name).element_count(), name, "must not be empty");
+  return {buffers.Dimension(name, 0), buffers.Dimension(name, 1)};
+}
+
+// Narrow tiles pack A more often, so columns are cut only until the threads have equal shares.
+void ChooseTiles(Linear& p, Index most_rows, Index most_depth, Index threads) {
+  Require(most_rows > 0 && most_depth > 0, "rows and depth", "must be positive");
+  p.depth_tile = EvenPiece(p.K, most_depth, kPanel);
+  threads = std::clamp<Index>(p.M * p.N / CeilDiv(kTaskMultiplyAdds, p.K), 1, threads);
+  Index down = CeilDiv(p.M, most_rows), across = CeilDiv(p.N, kMostColumns);
+  while (down * across < 8 * threads && down * across % threads) {
+    ++(p.M / down > p.N / across ? down : across);
+  }
+  p.row_tile = EvenPiece(p.M, CeilDiv(p.M, down), kLinearRows);
+  p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
+}
+
+ffi::Future Multiply(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const Kernels& kernels = KernelsFor(attributes);
+  const ffi::DataType dtype = buffers.Peek("a").element_type();
+  Linear p = {};
+  p.dtype = FloatType("a", dtype);
+  p.a_transposed = Attribute<bool>(attributes, "a_transposed");
+  p.b_transposed = Attribute<bool>(attributes, "b_transposed");
+  std::tie(p.M, p.K) = Shape(buffers, "a");
+  p.a = buffers.Take("a", dtype, {p.M, p.K});
+  if (p.a_transposed) std::swap(p.M, p.K);
+  const auto [height, width] = Shape(buffers, "b");
+  p.N = p.b_transposed ? height : width;
+  Require((p.b_transposed ? width : height) == p.K, "b", "must have a's depth");
+  p.b = buffers.Take("b", dtype, {height, width});
+  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.N});
+  p.addend = buffers.TakeOptional<float>("addend", ffi::F32, {p.M, p.N});
+  const ffi::DataType out_dtype = buffers.Peek("out").element_type();
+  p.out_dtype = FloatType("out", out_dtype);
+  p.out = buffers.Take("out", out_dtype, {p.M, p.N});
+  p.b_sums = buffers.TakeOptional<float>("b_sums", ffi::F32, {p.N});
+
+  ChooseTiles(p, Attribute<Index>(attributes, "rows"), Attribute<Index>(attributes, "depth"),
+              Threads(pool));
+  const Index down = CeilDiv(p.M, p.row_tile), across = CeilDiv(p.N, p.column_tile);
+  return RunTasks(pool, down * across, 1, kernels.linear_scratch(p),
+                  [=, run = kernels.linear](Index task, bool, float* scratch) {
+                    run(p, task % down * p.row_tile, task / down * p.column_tile, scratch);
+                  });
+}
+
+// Takes x and the gain, with which both passes start, and returns the number of rows.
+Index StartNorm(Norm& p, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const auto [rows, width] = Shape(buffers, "x");
+  p.width = width;
+  p.centred = Attribute<bool>(attributes, "centred");
+  p.epsilon = Attribute<float>(attributes, "epsilon");
+  p.x = buffers.Take<float>("x", ffi::F32, {rows, width});
+  p.gain = buffers.Take<float>("gain", ffi::F32, {width});
+  return rows;
+}
+
+ffi::Future NormForward(ffi::ThreadPool& pool, Buffers& buffers,
+                        const ffi::Dictionary& attributes) {
+  Norm p = {};
+  const Index rows = StartNorm(p, buffers, attributes);
+  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.width});
+  const ffi::DataType y_dtype = buffers.Peek("y").element_type();
+  p.y_dtype = FloatType("y", y_dtype);
+  p.y = buffers.TakeOptional("y", y_dtype, {rows, p.width});
+  p.out = buffers.Take<float>("out", ffi::F32, {rows, p.width});
+  p.sum = buffers.TakeOptional<float>("sum", ffi::F32, {rows, p.width});
+  Require(!p.y == !p.sum, "y and sum", "come together");
+  return RunRanges(pool, rows, CeilDiv(kTaskElements, p.width), 0,
+                   [p, run = KernelsFor(attributes).norm](Index first, Index end, float*) {
+                     run(p, first, end);
+                   });
+}
+
+ffi::Future NormBackward(ffi::ThreadPool& pool, Buffers& buffers,
+                         const ffi::Dictionary& attributes) {
+  Norm p = {};
+  const Index rows = StartNorm(p, buffers, attributes);
+  p.d_out = buffers.Take<float>("d_out", ffi::F32, {rows, p.width});
+  p.d_sum = buffers.TakeOptional<float>("d_sum", ffi::F32, {rows, p.width});
+  p.dx = buffers.Take<float>("dx", ffi::F32, {rows, p.width});
+  float* totals = buffers.Take<float>("d_affine", ffi::F32, {2, p.width});
+
+  // Each range has its own sums, and whichever ends last adds them all up in order.
+  const Index piece = std::max(CeilDiv(kTaskElements, p.width), CeilDiv(rows, 64));
+  const Index pieces = CeilDiv(rows, piece), size = 2 * p.width;
+  const std::shared_ptr<float> sums = Allocate(pieces * size);
+  if (!sums) return OutOfMemory(pieces * size);
+  const auto left = std::make_shared<std::atomic<Index>>(pieces);
+  return RunRanges(pool, rows, piece, 0,
+                   [=, run = KernelsFor(attributes).norm_backward](Index first, Index end, float*) {
+                     float* own = sums.get() + first / piece * size;
+                     std::fill_n(own, size, 0.0f);
+                     run(p, first, end, own);
+                     if (--*left) return;
+                     std::fill_n(totals, size, 0.0f);
+                     for (float* x = sums.get(); x < sums.get() + pieces * size; x += size) {
+                       std::transform(x, x + size, totals, totals, std::plus());
+                     }
+                   });
+}
+
+ffi::Future Activate(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const auto [rows, width] = Shape(buffers, "x");
+  const ffi::DataType dtype = buffers.Peek("x").element_type();
+  const Index function = Attribute<Index>(attributes, "function");
+  Require(0 <= function && function <= Index(Function::kRelu), "function", "is not known");
+  const Activation p = {FloatType("x", dtype),
+                        Function(function),
+                        buffers.Take("x", dtype, {rows, width}),
+                        buffers.TakeOptional("gate", dtype, {rows, width}),
+                        buffers.TakeOptional("d_out", dtype, {rows, width}),
+                        buffers.Take("out", dtype, {rows, width}),
+                        buffers.TakeOptional("d_gate", dtype, {rows, width})};
+  Require(!p.d_gate == !(p.gate && p.d_out), "d_gate", "comes with gate and d_out");
+  return RunRanges(pool, rows * width, kTaskElements, 0,
+                   [p, run = KernelsFor(attributes).activation](Index first, Index end, float*) {
+                     run(p, first, end);
+                   });
+}
+
+ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
+                        const ffi::Dictionary& attributes) {
+  const auto [rows, classes] = Shape(buffers, "logits");
+  CrossEntropy p = {};
+  p.classes = classes;
+  p.logits = buffers.Take<float>("logits", ffi::F32, {rows, classes});
+  p.targets = buffers.Take<std::int32_t>("targets", ffi::S32, {rows});
+  p.weights = buffers.Take<float>("weights", ffi::F32, {rows});
+  p.losses = buffers.Take<float>("losses", ffi::F32, {rows});
+  const ffi::DataType dtype = buffers.Peek("d_logits").element_type();
+  p.dtype = FloatType("d_logits", dtype);
+  p.d_logits = buffers.TakeOptional("d_logits", dtype, {rows, classes});
+  return RunRanges(
+      pool, rows, CeilDiv(kTaskElements, classes), classes,
+      [p, run = KernelsFor(attributes).cross_entropy](Index first, Index end, float* scratch) {
+        run(p, first, end, scratch);
+      });
+}
+
+// Operands are the settings, then every gradient, mu, nu and weight. Results take the places of the
+// first three groups.
+ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
+                         const ffi::Dictionary& attributes) {
+  const auto decays = Attribute<ffi::Span<const std::int32_t>>(attributes, "decays");
+  const AdamW p = *buffers.Take<AdamW>("settings", ffi::F32, {sizeof(AdamW) / sizeof(float)});
+  std::vector<AdamLeaf> leaves(decays.size());
+  std::vector<Index> sizes;
+  for (AdamLeaf& leaf : leaves) {
+    leaf.decays = decays[sizes.size()];
+    sizes.push_back(buffers.Peek("gradient").element_count());
+    leaf.gradient = buffers.TakeFloats("gradient", sizes.back());
+  }
+  const auto each = [&](const char* name, auto use) {
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      use(leaves[i], buffers.TakeFloats(name, sizes[i]));
+    }
+  };
+  each("mu", [](AdamLeaf& leaf, float* x) { leaf.mu = x; });
+  each("nu", [](AdamLeaf& leaf, float* x) { leaf.nu = x; });
+  each("weights", [](AdamLeaf& leaf, float* x) { leaf.weights = x; });
+  each("update", [](AdamLeaf& leaf, float* x) { leaf.update = x; });
+  each("mu", [](AdamLeaf& leaf, float* x) { Require(x == leaf.mu, "mu", "must be aliased"); });
+  each("nu", [](AdamLeaf& leaf, float* x) { Require(x == leaf.nu, "nu", "must be aliased"); });
+
+  // Tasks are ranges of all the leaves' elements, laid end to end.
+  std::vector<Index> starts = {0};
+  for (const Index size : sizes) starts.push_back(starts.back() + size);
+  return RunRanges(pool, std::max<Index>(starts.back(), 1), 4 * kTaskElements, 0,
+                   [=, run = KernelsFor(attributes).adamw](Index first, Index end, float*) {
+                     auto i = std::upper_bound(starts.begin(), starts.end(), first) - starts.begin() - 1;
+                     for (; i < std::ssize(leaves) && starts[i] < end; ++i) {
+                       run(p, leaves[i], std::max(first, starts[i]) - starts[i],
+                           std::min(end, starts[i + 1]) - starts[i]);
+                     }
+                   });
+}
+
+}  // namespace
+}  // namespace sunformer
+
+SUNFORMER_HANDLER(SunformerMultiply, Multiply);
+SUNFORMER_HANDLER(SunformerNormForward, NormForward);
+SUNFORMER_HANDLER(SunformerNormBackward, NormBackward);
+SUNFORMER_HANDLER(SunformerActivate, Activate);
+SUNFORMER_HANDLER(SunformerSoftmaxLoss, SoftmaxLoss);
+SUNFORMER_HANDLER(SunformerAdamW, UpdateLeaves);

@@ -1,0 +1,39 @@
+"""Optimizers that clip and skip in their own pass over memory, and an adapter for all others."""
+
+from typing import Any
+
+import jax
+import optax
+
+from sunformer.trees import Tree, select
+
+
+class Steerable(optax.GradientTransformationExtraArgs):
+    """Its `update` takes two more scalars, each of which may be None.
+
+    `grad_scale` multiplies the gradients. Where `skip` is true, the updates are 0 and the state of
+    the optimizer proper is unchanged.
+    """
+
+
+def steerable(inner: optax.GradientTransformation) -> Steerable:
+    if isinstance(inner, Steerable):
+        return inner
+    optimizer = optax.with_extra_args_support(inner)
+
+    def update(
+        grads: Tree,
+        state: optax.OptState,
+        params: Tree = None,
+        *,
+        grad_scale: jax.Array | None = None,
+        skip: jax.Array | None = None,
+        **extra: Any,
+    ) -> tuple[Tree, optax.OptState]:
+        grads = grads if grad_scale is None else optax.tree.scale(grad_scale, grads)
+        taken = optimizer.update(grads, state, params, **extra)
+        return (
+            taken if skip is None else select(skip, (optax.tree.zeros_like(taken[0]), state), taken)
+        )
+
+    return Steerable(optimizer.init, update)

@@ -1,0 +1,24 @@
+"""Tile sizes that a caller gives, and the default ones of a matrix product."""
+
+from sunformer.perf.machine import fast_memory_bytes
+
+Tiles = tuple[int | None, int | None]  # None keeps that size's default
+
+_DEPTH_WORDS = 256  # a ribbon of B this deep fills half of a first-level cache, with AVX2
+_MOST_ROWS = 384
+
+
+def with_defaults(tiles: Tiles | None, defaults: tuple[int, int]) -> tuple[int, int]:
+    if tiles is None:
+        return defaults
+    if not isinstance(tiles, tuple | list) or len(tiles) != 2:
+        raise ValueError(f"tiles must be a pair of sizes, got {tiles!r}")
+    if not all(size is None or (type(size) is int and size > 0) for size in tiles):
+        raise ValueError(f"tiles must be positive integers or None, got {tiles!r}")
+    return tiles[0] or defaults[0], tiles[1] or defaults[1]
+
+
+def product_tiles(tiles: Tiles | None, paired: bool) -> tuple[int, int]:
+    """Rows and depth. By default the slice of the left operand fills half of fast memory."""
+    rows = min(fast_memory_bytes() // (2 * 4 * _DEPTH_WORDS), _MOST_ROWS)
+    return with_defaults(tiles, (rows, _DEPTH_WORDS * (2 if paired else 1)))

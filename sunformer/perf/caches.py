@@ -1,0 +1,72 @@
+"""What is kept between runs on one kind of processor: compiled programs, and tuning results."""
+
+import hashlib
+import importlib.metadata
+import json
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from sunformer.files import cache_folder, write_atomically
+from sunformer.perf.machine import processor_features, processor_name
+
+FORMAT_VERSION = 1
+_MOST_COMPILED_BYTES = 1 << 30
+log = logging.getLogger("sunformer")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has given it a folder already."""
+    if jax.config.jax_compilation_cache_dir:
+        return
+    # Machines that share a home folder must not share machine code.
+    folder = cache_folder() / "compiled" / _digest([processor_name(), processor_features()])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_COMPILED_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+class TuningEntry:
+    """The winners for one problem, on this processor and these versions, in a file of their own."""
+
+    def __init__(self, problem: dict[str, Any]) -> None:
+        versions = {name: importlib.metadata.version(name) for name in ("sunformer", "jaxlib")}
+        self.key = {"processor": processor_name(), "versions": versions, **problem}
+        self.path: Path = cache_folder() / "tuning" / f"{_digest(self.key)}.json"
+
+    def read(self, check: Callable[[dict[str, Any]], None]) -> dict[str, Any] | None:
+        """None if there is no entry, or if it is damaged. `check` raises ValueError if so."""
+        try:
+            stored = json.loads(self.path.read_bytes())
+            if stored["format_version"] != FORMAT_VERSION or not isinstance(
+                stored["choices"], dict
+            ):
+                raise ValueError("it is not in a known format")
+            check(stored["choices"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            log.warning("Ignoring the damaged tuning cache %s (%s); tune again", self.path, error)
+            return None
+        return stored["choices"]
+
+    def write(self, choices: dict[str, Any]) -> None:
+        stored = {"format_version": FORMAT_VERSION, "key": self.key, "choices": choices}
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path, json.dumps(stored, indent=2) + "\n")
+        except OSError as error:
+            log.warning("Could not write the tuning cache %s: %s", self.path, error.strerror)

@@ -1,0 +1,144 @@
+"""What tuning compares: for each part of the step, the settings to try and the work to time."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from sunformer.models.gpt import GPT
+from sunformer.ops import native
+from sunformer.ops.cross_entropy import default_chunk
+from sunformer.precision.scaling import blank_stats
+from sunformer.train.boost import Choices
+from sunformer.train.optimizer import collective_name
+from sunformer.train.step import STATE_SPECS, State, Trainer
+
+Call = Callable[[], Any]
+
+
+class Contest(NamedTuple):
+    candidates: Callable[[Trainer], list[Choices]]  # besides the default
+    prepare: Callable[[Trainer], Call]
+
+
+def _ready(function: Callable[..., Any], *arguments: Any) -> Call:
+    jitted = jax.jit(function)
+    jax.block_until_ready(jitted(*arguments))
+    return lambda: jax.block_until_ready(jitted(*arguments))
+
+
+def _noise(*shape: int) -> jax.Array:
+    return jnp.asarray(0.1 * np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+def _both_ways(trainer: Trainer, part: Callable[[GPT, Any], Any], *widths: int) -> Call:
+    """Forward and backward through part of the model, on inputs (rows, seq_len, width)."""
+    inputs = [_noise(trainer.rows_at_once, trainer.config.model.seq_len, x) for x in widths]
+    one_block = trainer.shapes | {"blocks": {0: trainer.shapes["blocks"][0]}}
+
+    def run(weights: Any, inputs: Any) -> Any:
+        def forward(weights: Any, inputs: Any) -> Any:
+            blocks = dict.fromkeys(trainer.shapes["blocks"], weights["blocks"][0])
+            return part(trainer.model(weights | {"blocks": blocks}), inputs)
+
+        outputs, pull_back = jax.vjp(forward, weights, inputs)
+        return pull_back(outputs)
+
+    weights = jax.tree.map(lambda x: _noise(*x.shape), one_block)
+    return _ready(run, weights, inputs)
+
+
+def _attention_candidates(trainer: Trainer) -> list[Choices]:
+    plan, length = trainer.attention_plan, trainer.config.model.seq_len
+    if plan.backend == "cudnn":
+        return []
+    fusions = ["coarse", *(["none"] if plan.backend == "xla" and length <= 1024 else [])]
+    tiles = ((64, 64), (128, 128), (256, 256), (128, 512), (512, 512), (512, 1024))
+    return [{"kernels.attention_fusion": x} for x in fusions if x != plan.fusion] + [
+        {"kernels.attention_fusion": "fine", "kernels.query_tile": rows, "kernels.key_tile": keys}
+        for rows, keys in tiles
+        if keys < length
+    ]
+
+
+def _attention(trainer: Trainer) -> Call:
+    config = trainer.config.model
+    heads, size = config.heads + 2 * (config.kv_heads or config.heads), config.width // config.heads
+
+    def attend(model: GPT, inputs: Any) -> Any:
+        qkv = inputs[0].reshape(*inputs[0].shape[:2], heads, size)
+        dropout = {"dropout_rate": config.dropout, "dropout_key": jax.random.key(0)}
+        return model.blocks[0].attention.core(qkv, config.heads, None, causal=True, **dropout)
+
+    return _both_ways(trainer, attend, heads * size)
+
+
+def _product_candidates(trainer: Trainer) -> list[Choices]:
+    backend = trainer.config.kernels.for_products()["backend"]
+    if backend == "xla" or jax.default_backend() != "cpu" or not native.library():
+        return []
+    tiles = ((96, 256), (192, 128), (192, 512), (384, 256), (768, 256))
+    sized: list[Choices] = [
+        {"kernels.product_rows": rows, "kernels.product_depth": depth} for rows, depth in tiles
+    ]
+    return sized + ([{"kernels.product_backend": "xla"}] if backend == "auto" else [])
+
+
+def _products(trainer: Trainer) -> Call:
+    def project(model: GPT, inputs: Any) -> Any:
+        block, (x,) = model.blocks[0], inputs
+        return block.attention.qkv(x), block.attention.out(x), block.mlp.out(block.mlp.hidden(x))
+
+    return _both_ways(trainer, project, trainer.config.model.width)
+
+
+def _chunk_candidates(trainer: Trainer) -> list[Choices]:
+    model = trainer.config.model
+    tokens, usual = trainer.rows_at_once * model.seq_len, default_chunk(model.vocab_size or 1)
+    sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != usual)
+    return [{"kernels.loss_chunk": size} for size in sizes]
+
+
+def _loss(trainer: Trainer) -> Call:
+    def loss(model: GPT, inputs: Any) -> Any:
+        (x,), table = inputs, model.token_embedding.table[...]
+        return model.head.loss(x, table, jnp.zeros(x.shape[:2], int), jnp.ones(x.shape[:2]))
+
+    return _both_ways(trainer, loss, trainer.config.model.width)
+
+
+def _bucket_candidates(trainer: Trainer) -> list[Choices]:
+    if collective_name(trainer.config.optimizer, trainer.mesh.size) == "replicated":
+        return []
+    return [{"optimizer.bucket_bytes": size} for size in (1 << 16, 1 << 20, 1 << 24)]
+
+
+def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
+    """The optimizer and its communication, from a state and gradients to the next state."""
+
+    def update(state: State, grads: Any) -> State:
+        return trainer.update(state, grads, jnp.asarray(blank_stats(state.optimizer)))
+
+    return jax.jit(trainer.mapped(update, (STATE_SPECS, P()), STATE_SPECS), donate_argnums=0)
+
+
+def optimizer_call(trainer: Trainer) -> Call:
+    grads = trainer.replicate(jax.tree.map(lambda x: _noise(*x.shape), trainer.shapes))
+    step, held = optimizer_step(trainer), [trainer.init()]
+
+    def call() -> None:
+        held.append(jax.block_until_ready(step(held.pop(), grads)))
+
+    call()
+    return call
+
+
+CONTESTS = {
+    "attention": Contest(_attention_candidates, _attention),
+    "products": Contest(_product_candidates, _products),
+    "loss": Contest(_chunk_candidates, _loss),
+    "optimizer": Contest(_bucket_candidates, optimizer_call),
+}
