@@ -8,7 +8,6 @@ import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from absl import app, flags
 
 import sunformer
 from experiments import attention_contenders as contenders
-from experiments.harness import publish, table
+from experiments.harness import Part, raw, run_parts, status_bytes, table
 from sunformer.analysis.plots import new_figure
 from sunformer.ops import native
 from sunformer.perf.allocator import keep_freed_memory
@@ -33,7 +32,6 @@ KEEP_MEMORY = flags.DEFINE_bool("keep_memory", True, "tune the allocator, for ev
 OUT = flags.DEFINE_string("out", "results/attention", "stem of the .md, .json and .png written")
 
 Timings = dict[str, Timing]
-Part = tuple[list[str], Any]  # tables, and raw results
 
 
 def flops(length: int) -> int:
@@ -45,13 +43,9 @@ def ratio(timings: Timings, ours: str, other: str) -> str:
     return f"{timings[ours].speedup_over(timings[other]):.2f}×" if other in timings else "skipped"
 
 
-def raw(timings: Timings) -> dict[str, list[float]]:
-    return {name: timing.rounds for name, timing in timings.items()}
-
-
-def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+def in_fresh_process(function: Callable[..., Any], *args: Any, tuned: bool) -> Any:
     """So that one measurement's heap does not crowd the next."""
-    set_up = keep_freed_memory if KEEP_MEMORY.value else None
+    set_up = keep_freed_memory if tuned else None
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up) as pool:
         return pool.submit(function, *args).result()
 
@@ -79,7 +73,9 @@ def lengths() -> Part:
     for length in map(int, LENGTHS.value):
         print(f"length {length}", file=sys.stderr)
         rounds = ROUNDS.value if length <= 4096 else min(ROUNDS.value, 3)
-        results[length] = timings, peak = in_fresh_process(time_length, length, rounds)
+        results[length] = timings, peak = in_fresh_process(
+            time_length, length, rounds, tuned=KEEP_MEMORY.value
+        )
         rate = flops(length) / timings["auto"].seconds
         best = min(("native coarse", "native fine"), key=lambda name: timings[name].seconds)
         x = jax.ShapeDtypeStruct((1, length, contenders.HEADS, 64), np.float32)
@@ -119,7 +115,6 @@ def plot(results: dict[int, Timings]) -> None:
     axes.set(xlabel="length", ylabel="GFLOP/s", title="Causal attention, forward and backward")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
-    Path(OUT.value).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(Path(OUT.value).with_suffix(".png"))
 
 
@@ -149,18 +144,17 @@ def flax() -> Part:
 
 
 def extra_bytes(length: int, backend: str) -> int:
-    """In a fresh process: how far one call raises resident memory, beyond its results."""
+    """In a fresh process: how far one call raises resident memory, beyond its results.
+
+    The allocator must be untuned, or the call would reuse memory that is resident already.
+    """
     inputs = jax.block_until_ready(contenders.make_inputs(length))
     call = contenders.on_jax(sunformer.attention, inputs, causal=True, backend=backend)
     assert call is not None
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = high_water_mark()
+    before = status_bytes("VmHWM")
     results = sum(x.nbytes for x in jax.tree.leaves(call()))
-    return high_water_mark() - before - results
-
-
-def high_water_mark() -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return status_bytes("VmHWM") - before - results
 
 
 def memory() -> Part:
@@ -168,7 +162,10 @@ def memory() -> Part:
         return ["Memory was skipped: it is read from Linux's /proc.\n"], None
     rows, longest = [], MEMORY_LENGTH.value
     for length in (longest // 4, longest):
-        sizes = {name: in_fresh_process(extra_bytes, length, name) for name in ("native", "xla")}
+        sizes = {
+            name: in_fresh_process(extra_bytes, length, name, tuned=False)
+            for name in ("native", "xla")
+        }
         rows.append({"T": length} | {name: round(size / 1e6) for name, size in sizes.items()})
     return [table("Peak memory beyond inputs and results, MB", rows)], rows
 
@@ -176,15 +173,9 @@ def memory() -> Part:
 def main(_: list[str]) -> None:
     if KEEP_MEMORY.value:
         keep_freed_memory()
-    known = {part.__name__: part for part in (lengths, options, flax, memory)}
-    if unknown := set(PARTS.value) - known.keys():
-        raise app.UsageError(f"--parts has {unknown}; choose from {', '.join(known)}")
     if not native.library():
         sys.exit(native.NOT_BUILT)
-    parts = {name: known[name]() for name in PARTS.value}
-    torch = f"PyTorch {version('torch')}" if contenders.HAS_TORCH else "PyTorch is not installed"
-    sections = [f"{torch}.\n", *(text for tables, _ in parts.values() for text in tables)]
-    publish(Path(OUT.value), sections, {name: results for name, (_, results) in parts.items()})
+    run_parts(PARTS.value, Path(OUT.value), lengths, options, flax, memory)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The cases of the attention benchmark, and each contender as a function ready to be timed."""
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,9 @@ import numpy as np
 from flax import linen, nnx
 
 import sunformer
+from experiments.harness import HAS_TORCH
 
 HEADS, TOKENS = 8, 4096  # a call has this many tokens, or one sequence if that is longer
-HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 Contenders = dict[str, Callable[[], Any]]
 
@@ -152,7 +151,7 @@ def square_products(size: int) -> Contenders:
     x = jnp.ones((size, size))
     contenders = {"XLA": _compiled(jnp.matmul, x, x)}
     if HAS_TORCH:
-        from third_party import torch_attention
+        from third_party import torch_gpt
 
-        contenders["PyTorch"] = torch_attention.square_product(size)
+        contenders["PyTorch"] = torch_gpt.product(size, "float32")
     return _present(contenders)

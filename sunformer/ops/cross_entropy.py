@@ -110,7 +110,7 @@ def _run(x: Any, table: Any, bias: Any, targets: Any, weights: Any, loss: _Loss)
         arrays["targets"] = targets.ravel().astype(jnp.int32)
         return _summed(vary_like(arrays, arrays), loss)
 
-    return sharded_like(run, weights.sum())(x, table, bias, targets, weights)
+    return sharded_like(run, like=x.sum())(x, table, bias, targets, weights)
 
 
 def _softmax(loss: _Loss, on_native: bool, logits: jax.Array, rows: Arrays, both: bool) -> Arrays:

@@ -32,6 +32,7 @@ def start(devices: int | None) -> None:
     simulate_devices(devices, count)
     if count == 1:
         return
+    _keep_standard_output_for_results()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     if launch := os.environ.get(LAUNCH):
         index, _, port = map(int, launch.split(","))
@@ -49,6 +50,13 @@ def start(devices: int | None) -> None:
     else:
         jax.distributed.initialize()
     from_first(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
+
+
+def _keep_standard_output_for_results() -> None:
+    """Gloo prints its progress there, so that descriptor is pointed at standard error."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
 
 
 def _end_with_launcher() -> None:

@@ -18,12 +18,13 @@ def python(*arguments, cwd=None):
 def test_training_from_another_folder_fills_the_workdir(tmp_path):
     command = ("-m", "sunformer", "train", "--workdir=run")
     flags = ("--config.train.steps", "30", "--config=tiny", "--config.model.remat")
-    done = python(*command, *flags, "--config.data.tokenizer=char", cwd=tmp_path)
+    done = python(*command, *flags, "--config.data.tokenizer=char", "--profile", cwd=tmp_path)
     summary, workdir = json.loads(done.stdout), tmp_path / "run"
     assert summary == json.loads((workdir / "summary.json").read_text())
     assert summary["steps"] == 30
     assert summary["attention_backend"] == ("native" if native.library() else "xla")
-    assert 0 < summary["mfu"] < 1
+    assert 0 < summary["mfu"] < summary["hfu"] < 1
+    assert "mlp/hidden" in (workdir / "profile/process0/breakdown.txt").read_text()
 
     records = read_metrics(workdir)
     assert [record["step"] for record in records] == [10, 20, 30]
@@ -48,7 +49,9 @@ def test_training_from_another_folder_fills_the_workdir(tmp_path):
         ("train --config.data.path=nowhere.txt", "'nowhere.txt' does not exist"),
         ("train --config.model.heads=5", "must divide model.width"),
         ("train --config.model.vocab_size=9", "below the tokenizer's 256"),
-        ("train --config.model.attention_backend=cudnn", "model.attention_backend"),
+        ("train --config.kernels.attention_backend=cudnn", "backend='cudnn' cannot run"),
+        ("train --config.boost=O4", "must be one of O0"),
+        ("tune --config.boost=O0", "untuned baseline"),
         ("train --workdri=x", "Did you mean: workdir"),
         ("train --config.precision.policy=fp16", "neither a file nor one of float32"),
         ("train --config.precision.rule=nowhere:Rule", "cannot be loaded"),

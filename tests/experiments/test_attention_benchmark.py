@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from experiments.harness import Timing
 from sunformer.ops import native
+from sunformer.perf.timing import Timing
 
 
 def test_speedups_are_taken_within_rounds():

@@ -3,19 +3,21 @@ import dataclasses
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import sunformer
 from sunformer.models.gpt import GPT, ModelConfig
+from sunformer.ops.backends import KernelConfig
 
 SMALL = ModelConfig(layers=2, width=16, heads=2, seq_len=12, vocab_size=11, bias=True, dropout=0.2)
 TOKENS = np.random.default_rng(0).integers(11, size=(3, 12))
 forward = jax.jit(GPT.__call__)
 
 
-def build(**changes):
-    return GPT(dataclasses.replace(SMALL, **changes), rngs=nnx.Rngs(0))
+def build(kernels=None, **changes):
+    return GPT(dataclasses.replace(SMALL, **changes), kernels=kernels, rngs=nnx.Rngs(0))
 
 
 def test_nanogpts_recipe_has_its_published_size():
@@ -33,12 +35,31 @@ def test_the_future_cannot_change_the_past():
     assert (before[:, 7] != after[:, 7]).all()
 
 
-@pytest.mark.parametrize("changes", [{"remat": True}, {"attention_fusion": "none"}])
+@pytest.mark.parametrize(
+    "changes", [{"remat": True}, {"kernels": KernelConfig("xla", attention_fusion="none")}]
+)
 def test_details_of_execution_leave_gradients_alone(changes):
     keys = jax.random.split(jax.random.key(0), 3)
     gradient = jax.jit(jax.grad(lambda model: model(jax.numpy.array(TOKENS), keys).var()))
     got, want = (jax.tree.leaves(gradient(model)) for model in (build(**changes), build()))
     chex.assert_trees_all_close(got, want, atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize("policy", ["float32", "float16"])
+def test_the_loss_in_chunks_is_that_of_the_logits(policy):
+    kernels, tokens = KernelConfig(loss_chunk=10), jax.numpy.array(TOKENS)
+    model = GPT(
+        dataclasses.replace(SMALL, layers=1), sunformer.Policy(policy), kernels, rngs=nnx.Rngs(0)
+    )
+
+    def whole(model):
+        return optax.softmax_cross_entropy_with_integer_labels(model(tokens), tokens[::-1]).sum()
+
+    def chunked(model):
+        return model.loss(tokens, tokens[::-1], jax.numpy.ones(tokens.shape))
+
+    got, want = (jax.jit(jax.value_and_grad(loss))(model) for loss in (chunked, whole))
+    chex.assert_trees_all_close(got, want, atol=1e-4 if policy == "float32" else 1e-2)
 
 
 def test_dropout_needs_keys_and_follows_the_example():

@@ -17,7 +17,8 @@ if [ ! -d "$root" ]; then  # downloads and unpacks into the build folder, and in
   for package in "$build"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
   "$python" -m pip install --quiet --target "$build/site" --python-version 3.11 --only-binary=:all: \
     --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
-    --platform manylinux2014_aarch64 jax==0.10.2 flax==0.12.8 jaxtyping beartype hypothesis pytest
+    --platform manylinux2014_aarch64 jax==0.10.2 flax==0.12.8 jaxtyping beartype chex filelock \
+    hypothesis pytest
 fi
 
 cmake -S . -B "$build/kernels" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
@@ -27,5 +28,5 @@ cmake --build "$build/kernels" --parallel 2
 
 PYTHONPATH="$build/site" SUNFORMER_KERNELS="$build/kernels/libsunformer_kernels.so" \
   qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -m pytest --quiet \
-  -m "not slow" -k "native-fine-baseline or native-coarse-baseline or (alone and native-fine)" \
-  tests/ops/attention/test_values.py
+  -m "not slow" -k "native-fine-baseline or native-coarse-baseline or native-baseline" \
+  tests/ops/attention/test_values.py tests/ops/test_layers.py tests/ops/test_adamw.py

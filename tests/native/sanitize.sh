@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the native attention tests with the kernels built under AddressSanitizer. Linux and GCC.
+# Runs the native tests with the kernels built under AddressSanitizer. Linux and GCC.
 # usage: tests/native/sanitize.sh PYTHON
 set -euo pipefail
 python=$1
@@ -13,4 +13,5 @@ cmake --build $build --parallel 2
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 SUNFORMER_KERNELS="$PWD/$build/libsunformer_kernels.so" \
   "$python" -m pytest --quiet --capture=sys --numprocesses=2 -m "not slow" -k "native and not xla" \
-  tests/ops/attention/test_values.py tests/ops/attention/test_native.py
+  tests/ops/attention/test_values.py tests/ops/attention/test_native.py \
+  tests/ops/test_layers.py tests/ops/test_adamw.py

@@ -26,13 +26,13 @@ def first_gradient(trainer):
 def test_pieces_and_devices_give_the_gradient_of_the_whole(
     small_config, pieces, devices, chips, collective
 ):
-    same = {"model__vocab_size": 256, "model__dropout": 0.1}
+    same = {"model__vocab_size": 256, "model__dropout": 0.1, "optimizer__max_grad_norm": 0.5}
     mesh = {"mesh__data": devices, "mesh__chips": chips, "optimizer__collective": collective}
     split = first_gradient(Trainer(small_config(**same, **mesh, train__micro_batches=pieces)))
     whole = first_gradient(Trainer(small_config(**same)))
     chex.assert_trees_all_close(split, whole, rtol=1e-4, atol=1e-8)
-    assert whole[1] > 1
-    assert optax.tree.norm(whole[2]) == pytest.approx(1 - 0.9, rel=1e-4)  # so it was clipped to 1
+    assert whole[1] > 0.5
+    assert optax.tree.norm(whole[2]) == pytest.approx(0.5 * (1 - 0.9), rel=1e-4)  # clipped
 
 
 def test_evaluation_is_the_mean_over_every_token(small_config):

@@ -21,15 +21,10 @@ def small_tiles(monkeypatch):
 
 
 @pytest.fixture
-def bind(monkeypatch, small_tiles):
+def bind(use, small_tiles):
     def bind(name):
         backend, fusion, *isa = name.split("-")
-        if backend == "native" and not native.library():
-            pytest.skip(native.NOT_BUILT)
-        if isa:
-            if isa[0] not in native.supported_instruction_sets():
-                pytest.skip(f"this processor has no {isa[0]}")
-            monkeypatch.setenv("SUNFORMER_ISA", isa[0])
+        use("-".join([backend, *isa]))
         return functools.partial(sunformer.attention, backend=backend, fusion=fusion)
 
     return bind

@@ -7,7 +7,6 @@ import pytest
 import sunformer
 from sunformer.ops import native
 from sunformer.ops.attention import native as binding
-from sunformer.ops.attention import plan
 from sunformer.ops.attention.problem import describe
 from sunformer.ops.attention.tiling import Tiling
 from tests.ops.attention.oracle import computed, make_inputs
@@ -61,7 +60,7 @@ def test_hidden_tiles_are_never_multiplied(bind, backend, fusion, by):
 def test_the_handler_checks_its_buffers():
     operands, options = describe(*make_inputs()[:3])
     wrong = operands._replace(v=operands.v[:, :5])
-    with pytest.raises(Exception, match="sunformer attention: v has the wrong shape"):
+    with pytest.raises(Exception, match="sunformer kernel: v has the wrong shape"):
         binding.forward(wrong, options, Tiling("fine", 16, 64), "baseline").out.block_until_ready()
 
 
@@ -74,7 +73,7 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
 
 def test_without_kernels_auto_falls_back_and_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(native, "library", lambda: None)
-    plan._report_fallback.cache_clear()
+    native._report_fallback.cache_clear()
     qkv = make_inputs()[:3]
     assert [sunformer.attention_plan(*qkv).backend for _ in range(2)] == ["xla", "xla"]
     assert caplog.text.count("without its native kernels") == 1

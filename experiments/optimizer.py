@@ -1,0 +1,204 @@
+"""Time, memory and bytes of each collective, in one process and in several, beside PyTorch.
+
+python -m experiments.optimizer [--parts=simulated,processes,compiling]
+
+Devices that share a core show correctness and memory, and no speed-up.
+"""
+
+import dataclasses
+import functools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags
+from jax.experimental import multihost_utils
+
+from experiments import harness
+from experiments.harness import Part, raw, run_parts, table, timing_config
+from experiments.traffic import sent_bytes
+from sunformer.cluster.launcher import launch
+from sunformer.parallel import processes as cluster
+from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
+from sunformer.perf.machine import core_count
+from sunformer.perf.timing import Timing, alternate
+from sunformer.train.candidates import optimizer_call, optimizer_step
+from sunformer.train.config import Config
+from sunformer.train.step import Trainer
+
+PARTS = flags.DEFINE_list("parts", "simulated,processes,compiling", "which tables to make")
+DEVICES = flags.DEFINE_list("devices", "2,4,8", "counts to simulate")
+PROCESSES = flags.DEFINE_integer("processes", 2, "to launch")
+MODELS = flags.DEFINE_list("models", "0.8M,14M", "by their parameters; or toy")
+ROUNDS = flags.DEFINE_integer("rounds", 7, "turns per contender")
+OUT = flags.DEFINE_string("out", "results/optimizer", "stem of the .md and .json written")
+_SHARED = flags.DEFINE_string("shared", None, "set by this script, for the processes it launches")
+
+SIZES: dict[str, dict[str, Any]] = {
+    "toy": {"model.layers": 1, "model.width": 16},
+    "0.8M": {},
+    "14M": harness.SIX_LAYERS,
+}
+COLLECTIVES = ("replicated", "xla", "ring")
+
+
+def trainers(model: str, devices: int) -> dict[str, Trainer]:
+    mesh = {"mesh.data": devices}
+    return {
+        x: Trainer(timing_config(SIZES[model], mesh, {"optimizer.collective": x}))
+        for x in COLLECTIVES
+    }
+
+
+def compiled_sizes(trainer: Trainer) -> dict[str, float]:
+    """One device's optimizer state and traffic, as the compiled program has them."""
+    state = trainer.init()
+    compiled = optimizer_step(trainer).lower(state, state.params).compile()
+    weights = sum(x.nbytes for x in jax.tree.leaves(state.params))
+    held = compiled.memory_analysis().argument_size_in_bytes - 2 * weights  # and as many gradients
+    sent, count = sent_bytes(compiled.as_text(), trainer.mesh.size), trainer.mesh.size
+    return {
+        "state MB": round(held / 1e6, 2),
+        "over 1/N": round(held / (2 * weights / count), 4),
+        "sent MB": round(sent / 1e6, 2),
+        "over the ring bound": round(sent / (2 * weights * (count - 1) / count), 4),
+    }
+
+
+def timed(timings: dict[str, Timing], name: str, what: str) -> dict[str, Any]:
+    ratio = timings["ring"].speedup_over(timings[name])
+    return {f"{what} ms": timings[name], f"{what}: ring over it": f"{ratio:.2f}×"}
+
+
+def simulated() -> Part:
+    rows, results = [], {}
+    for model in MODELS.value:
+        for devices in map(int, DEVICES.value):
+            each = trainers(model, devices)
+            timings = alternate({k: optimizer_call(x) for k, x in each.items()}, ROUNDS.value)
+            case = {
+                "model": model,
+                "devices": f"{devices}{' (sharing cores)' * (devices > core_count())}",
+            }
+            sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
+            rows += [
+                case | {"collective": x} | timed(timings, x, "optimizer") | sizes[x] for x in each
+            ]
+            results[f"{model} on {devices}"] = {"seconds": raw(timings), "sizes": sizes}
+    return [table("The optimizer and its communication, in one process", rows)], results
+
+
+def torch_training(config: Config, compiled: bool) -> tuple[Callable[[], float], int]:
+    """A step on this process's rows, after one that creates the state, and that state's size."""
+    from third_party import torch_gpt
+
+    model = torch_gpt.GPT(**dataclasses.asdict(config.model)).load(harness.initial_weights(config))
+    training = torch_gpt.Training(model, compiled=compiled, sharded=True)
+    rows = (
+        np.split(x, jax.process_count())[jax.process_index()]
+        for x in harness.first_batch(config)[:2]
+    )
+    step = functools.partial(training.step, *rows)
+    step()
+    return step, training.state_bytes()
+
+
+def in_each_process(model: str) -> dict[str, Any]:
+    each = trainers(model, jax.process_count())
+    sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
+    steps = {name: harness.stepper(trainer) for name, trainer in each.items()}
+    for step in steps.values():
+        step()
+    for name in ("eager", "compiled")[: harness.HAS_TORCH * (1 if model == "toy" else 2)]:
+        steps[f"PyTorch {name}"], state = torch_training(each["ring"].config, name == "compiled")
+        sizes[f"PyTorch {name}"] = {"state MB": round(state / 1e6, 2)}
+    losses = [multihost_utils.process_allgather(np.float32(x())).mean() for x in steps.values()]
+    np.testing.assert_allclose(losses, losses[0], rtol=0, atol=1e-3)
+
+    # Processes must make the same calls, so a turn is a fixed number of them.
+    def timings(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:
+        turns = {k: lambda call=call: [call() for _ in range(repeats)] for k, call in calls.items()}
+        rounds = raw(alternate(turns, ROUNDS.value, turn_seconds=0))  # type: ignore[arg-type]
+        return {name: [x / repeats for x in seconds] for name, seconds in rounds.items()}
+
+    return {
+        "sizes": sizes,
+        "optimizer": timings({name: optimizer_call(x) for name, x in each.items()}, 5),
+        "step": timings(steps, 1 if model == "14M" else 10),
+    }
+
+
+def worker(shared: Path) -> None:
+    cluster.start(None)
+    if harness.HAS_TORCH:
+        from third_party import torch_gpt
+
+        torch_gpt.join(jax.process_index(), jax.process_count(), shared, core_count())
+    results = {model: in_each_process(model) for model in MODELS.value}
+    if cluster.is_first():
+        (shared / "results.json").write_text(json.dumps(results))
+
+
+def processes() -> Part:
+    with tempfile.TemporaryDirectory() as shared:
+        command = [
+            sys.executable,
+            "-m",
+            "experiments.optimizer",
+            *sys.argv[1:],
+            f"--shared={shared}",
+        ]
+        if status := launch(command, PROCESSES.value):
+            sys.exit(status)
+        results = json.loads(Path(shared, "results.json").read_text())
+    rows = []
+    for model, result in results.items():
+        for name, sizes in result["sizes"].items():
+            row = {"model": model, "contender": name}
+            for what in ("step", "optimizer"):
+                timings = {k: Timing(rounds) for k, rounds in result[what].items()}
+                row |= timed(timings, name, what) if name in timings else {}
+            rows.append(row | {k: sizes[k] for k in ("state MB", "sent MB") if k in sizes})
+    return [table(f"A training step in {PROCESSES.value} processes, on Gloo", rows)], results
+
+
+def compiling() -> Part:
+    rows = []
+    for layers in (1,) if MODELS.value == ["toy"] else (4, 16):
+        for devices in map(int, DEVICES.value):
+            row: dict[str, float] = {"layers": layers, "devices": devices}
+            for name in ("replicated", "ring"):
+                changes = {
+                    "model.layers": layers,
+                    "mesh.data": devices,
+                    "optimizer.collective": name,
+                }
+                trainer = Trainer(timing_config(changes))
+                inputs = (
+                    trainer.init(),
+                    *trainer.step_inputs(harness.random_tokens(trainer.config), 0),
+                )
+                start = time.perf_counter()
+                trainer.step.lower(*inputs).compile()
+                row[name] = round(time.perf_counter() - start, 1)
+            rows.append(row)
+    return [table("Seconds to trace and compile the training step", rows)], rows
+
+
+def main(_: list[str]) -> None:
+    restart_with_huge_pages()
+    keep_freed_memory()
+    if _SHARED.value:
+        return worker(Path(_SHARED.value))
+    cluster.start(max(map(int, DEVICES.value)))
+    return run_parts(PARTS.value, Path(OUT.value), simulated, processes, compiling)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,138 @@
+"""The models, policies and scaling rules of the precision ablation, and one trial of them."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sunformer import Format, HeadroomRule, Policy, ScaleStatistics, ScalingRule
+from sunformer.data.dataset import load_dataset
+from sunformer.errors import UserError
+from sunformer.train import snapshot
+from sunformer.train.config import resolve
+from sunformer.train.config_files import load_config, updated
+from sunformer.train.loop import Loop
+from sunformer.train.step import Trainer
+
+SETTLING_STEPS = 100
+MODELS: dict[str, dict[str, Any]] = {
+    "ordinary": {"model.width": 64},
+    "deep": {"model.width": 32, "model.heads": 2, "model.layers": 24},
+    "post-norm": {"model.width": 64, "model.layers": 8, "model.post_norm": True},
+    "constructed": {"model.width": 64},
+}
+
+
+class Backoff:
+    """The classic rule: halves on an overflow, and doubles after 20 clean steps."""
+
+    def init(self, log2_scales: jax.Array) -> jax.Array:
+        return jnp.zeros_like(log2_scales)
+
+    def update(self, log2_scales: jax.Array, statistics: ScaleStatistics, state: Any) -> Any:
+        clean_steps = jnp.where(statistics.overflowed, 0, state + 1)
+        grow = clean_steps == 20
+        return log2_scales - statistics.overflowed + grow, jnp.where(grow, 0, clean_steps)
+
+
+RULES: dict[str, ScalingRule] = {
+    "default": HeadroomRule(),
+    "margin 1": HeadroomRule(margin=1),
+    "backoff": Backoff(),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherUnits(Format):
+    """A layer that works in units `factor` times smaller, so that its gradient is that much less."""
+
+    factor: float = 1
+
+    def output(self, y: jax.Array, scale: Any = None, *, source: Any = None) -> jax.Array:
+        return super().output(y * self.factor, scale, source=source) / self.factor
+
+
+class Uneven(Policy):
+    """Constructed: each block's gradients are 2^4 smaller than the last's. The function is not."""
+
+    def format(self, layer: str) -> Format:
+        block = re.match(r"blocks/(\d+)/", layer)
+        factor = 2 ** (4 * int(block[1])) if block else 1
+        return OtherUnits(**vars(super().format(layer)), factor=factor)
+
+
+class Trial(NamedTuple):
+    model: str
+    policy: str  # a preset, or a float8 format for the gradients of the blocks' products
+    scaling: str = "none"
+    rule: str = "default"
+
+    def make_policy(self) -> Policy:
+        if not self.policy.startswith("float8"):
+            return Policy(self.policy)
+        rules = {f"blocks/*/{x}": {"gradients": self.policy} for x in ("attention", "mlp")}
+        return (Uneven if self.model == "constructed" else Policy)("float32", rules)
+
+
+def run(trial: Trial, seeds: int, changes: dict[str, Any]) -> list[dict[str, Any]]:
+    """Trains once for each seed, on programs that are compiled once."""
+    settings = {"train.batch_size": 8, "data.validation_fraction": 0.02, **MODELS[trial.model]}
+    config = load_config("shakespeare_char", settings | changes)
+    dataset = load_dataset(config.data, config.model.seq_len)
+    exact = Trainer(config := resolve(config, dataset))
+    config = updated(config, {"precision.loss_scale": trial.scaling})
+    trainer = Trainer(config, policy=trial.make_policy(), rule=RULES[trial.rule])
+    results = []
+    for seed in range(seeds):
+        trainer.config = updated(trainer.config, {"train.seed": seed})  # not in the compiled step
+        results.append(_train(Loop(trainer, dataset, trainer.init()), exact))
+    return results
+
+
+def _train(loop: Loop, exact: Trainer) -> dict[str, Any]:
+    try:
+        history = [x["scaling"] for _, x in loop.run_until(loop.trainer.config.train.steps)]
+    except UserError as error:
+        return {"stopped": str(error)}
+    late = [bool(x.skipped_in_a_row) for x in history[SETTLING_STEPS:]]
+    flushed = np.mean([x.flushed for x in history[len(history) // 2 :]], axis=0)
+    return {
+        "loss": loop.validation_loss(),
+        "skipped": int(history[-1].skipped_steps),
+        "late_skips": sum(late) / max(len(late), 1),
+        "flushed": float(flushed.max()),
+        "log2_scales": np.floor(history[-1].log2_scales).tolist(),
+        **_gradient_error(loop, exact),
+    }
+
+
+def _gradient_error(loop: Loop, exact: Trainer) -> dict[str, float]:
+    """Relative to float32's at the same master weights: over all weights, and in the worst one."""
+    arrays = snapshot.to_arrays(loop.trainer, loop.state)
+    arrays |= {name: 0 * x for name, x in arrays.items() if name.startswith("mu/")}
+    identity = snapshot.scaling_identity(loop.trainer)
+    for step in range(loop.step, loop.step + 20):  # until a batch that is not skipped
+        inputs = loop.trainer.step_inputs(loop.dataset.train, step)
+        got, want = (_gradient(x, arrays, identity, inputs) for x in (loop.trainer, exact))
+        if got:
+            errors, sizes = np.array(
+                [[np.sum((got[k] - x) ** 2), np.sum(x**2)] for k, x in want.items()]
+            ).T
+            worst = float(np.sqrt(errors / sizes).max())
+            return {"error": float(np.sqrt(errors.sum() / sizes.sum())), "worst_error": worst}
+    return {"error": np.nan, "worst_error": np.nan}
+
+
+def _gradient(trainer: Trainer, arrays: Any, identity: Any, inputs: Any) -> dict[str, np.ndarray]:
+    """Read from Adam's first moment after one step from 0, which needs no second program."""
+    state = snapshot.from_arrays(trainer, arrays, identity)
+    state, metrics = trainer.step(state, *inputs)
+    if metrics["scaling"].skipped_in_a_row:
+        return {}
+    settings = trainer.config.optimizer
+    factor = max(float(metrics["grad_norm"]) / settings.max_grad_norm, 1) / (1 - settings.beta1)
+    moments = snapshot.to_arrays(trainer, state).items()
+    return {name: np.float64(factor) * x for name, x in moments if name.startswith("mu/")}
