@@ -137,7 +137,8 @@ def in_flax(length: int, api: str) -> Contenders:
         attention = linen.MultiHeadDotProductAttention(HEADS, **hook)
 
         def loss(params: Any, x: jax.Array) -> jax.Array:
-            return jnp.var(attention.apply(params, x, mask=linen.make_causal_mask(x[..., 0])))
+            y: Any = attention.apply(params, x, mask=linen.make_causal_mask(x[..., 0]))
+            return y.var()
 
         return _compiled(jax.grad(loss, (0, 1)), attention.init(jax.random.key(0), x[:1, :1]), x)
 

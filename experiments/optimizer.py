@@ -59,7 +59,7 @@ def trainers(model: str, devices: int) -> dict[str, Trainer]:
 def compiled_sizes(trainer: Trainer) -> dict[str, float]:
     """One device's optimizer state and traffic, as the compiled program has them."""
     state = trainer.init()
-    compiled = optimizer_step(trainer).lower(state, state.params).compile()
+    compiled: Any = optimizer_step(trainer).lower(state, state.params).compile()
     weights = sum(x.nbytes for x in jax.tree.leaves(state.params))
     held = compiled.memory_analysis().argument_size_in_bytes - 2 * weights  # and as many gradients
     sent, count = sent_bytes(compiled.as_text(), trainer.mesh.size), trainer.mesh.size

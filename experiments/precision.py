@@ -144,7 +144,7 @@ def bytes_per_example(policy: str) -> float:
         changes = {"precision.policy": policy, "train.batch_size": rows, "model.layers": 12}
         trainer = Trainer(timing_config(changes))
         inputs = trainer.step_inputs(harness.random_tokens(trainer.config), 0)
-        compiled = trainer.step.lower(trainer.init(), *inputs).compile()
+        compiled: Any = trainer.step.lower(trainer.init(), *inputs).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     return (temporary(128) - temporary(64)) / 64

@@ -47,7 +47,7 @@ RULES: dict[str, ScalingRule] = {
 
 @dataclasses.dataclass(frozen=True)
 class OtherUnits(Format):
-    """A layer that works in units `factor` times smaller, so that its gradient is that much less."""
+    """A layer that works in units `factor` times smaller, so its gradient is that much less."""
 
     factor: float = 1
 

@@ -63,8 +63,10 @@ def with_torch(config: Config, notes: list[str]) -> dict[str, contenders.Contend
             f"PyTorch was skipped in {dtype}: its product runs at {rate / 1e9:.1f} GFLOP/s.\n"
         )
         return {}
-    compiled = {} if TOY.value else {"PyTorch compiled": (contenders.torch_compiled, config)}
-    return {"PyTorch eager": (contenders.torch_eager, config)} | compiled
+    entries: dict[str, contenders.Contender] = {"PyTorch eager": (contenders.torch_eager, config)}
+    if not TOY.value:
+        entries["PyTorch compiled"] = contenders.torch_compiled, config
+    return entries
 
 
 def report(title: str, config: Config, race: contenders.Race, first: str = "ours") -> str:
@@ -75,13 +77,13 @@ def report(title: str, config: Config, race: contenders.Race, first: str = "ours
             "ms": timing,
             "tokens/s": f"{tokens(config) / timing.seconds:,.0f}",
             f"{first} over it": f"{race.timings[first].speedup_over(timing):.2f}×",
-            f"MFU of {race.peak_flops / 1e9:.0f} GFLOP/s": f"{flops / timing.seconds / race.peak_flops:.0%}",
+            "MFU": f"{flops / timing.seconds / race.peak_flops:.0%}",
             "peak MB": f"{race.details[name].get('peak_bytes', float('nan')) / 1e6:,.0f}",
             "first step, s": f"{race.details[name]['first_step_seconds']:.0f}",
         }
         for name, timing in race.timings.items()
     ]
-    return table(title, rows)
+    return table(f"{title}; a peak of {race.peak_flops / 1e9:.0f} GFLOP/s", rows)
 
 
 def stored(race: contenders.Race) -> dict[str, Any]:

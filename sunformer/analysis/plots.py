@@ -1,6 +1,7 @@
 """Draws a run's metrics. Figures are made without pyplot, so no display is needed."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -50,7 +51,7 @@ def scales_figure(records: list[Record]) -> Figure:
     figure, all_axes = new_figure(3)
     figure.set_figheight(max(4, 0.17 * len(names)))
     for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
-        limits = {} if values.any() else {"vmin": 0, "vmax": 1}
+        limits: dict[str, Any] = {} if values.any() else {"vmin": 0, "vmax": 1}
         figure.colorbar(
             axes.pcolormesh(steps, range(len(names)), values, shading="nearest", **limits)
         )

@@ -79,7 +79,7 @@ class Block(nnx.Module):
     def __call__(self, stream: Stream, keys: Keys, scales: Probes) -> Stream:
         attend = _marked(self.attention, f"{self.path}/attention", scales)
         attend = functools.partial(attend, causal=True, dropout_key=_fold(keys, 0))
-        branches = (
+        branches: tuple[tuple[LayerNorm, Callable[..., Array], Residual], ...] = (
             (self.attention_norm, attend, self.attention_residual),
             (self.mlp_norm, _marked(self.mlp, f"{self.path}/mlp", scales), self.mlp_residual),
         )

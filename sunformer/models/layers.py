@@ -18,7 +18,7 @@ from sunformer.ops.attention import attention
 from sunformer.ops.backends import KernelConfig, as_rows
 from sunformer.ops.dtypes import narrow
 from sunformer.ops.norm import add_norm
-from sunformer.precision.formats import Format, recomputed
+from sunformer.precision.formats import Format
 from sunformer.precision.probes import Gauge, Probes, probe_for
 
 INIT_STD = 0.02
@@ -110,10 +110,8 @@ class TiedHead(nnx.Module):
         """The weighted sum of cross-entropy. Only one chunk's logits exist at a time."""
         chunk, format = self._chunk(len(table)), self.projection.format
         if self._is_fused(scales):
-            options = self.projection.kernels.for_products() | {
-                "dtype": format.compute,
-                "chunk": chunk,
-            }
+            options = self.projection.kernels.for_products()
+            options.update(dtype=format.compute, chunk=chunk)
             return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
@@ -178,10 +176,9 @@ class FeedForward(nnx.Module):
         self.out = Linear(4 * width, width, bias=bias, std=out_std, rngs=rngs)
 
     def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
-        gelu = functools.partial(activate, backend=self.hidden.kernels.backend)
         x = self.hidden(x, scales)
         with jax.named_scope(f"{self.hidden.path.removesuffix('hidden')}activation"):
-            x = recomputed(gelu, x, self.hidden.format.compute)
+            x = activate(x, dtype=self.hidden.format.compute, backend=self.hidden.kernels.backend)
         return self.out(x, scales)
 
 

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops.backends import Backend, as_rows, present
-from sunformer.ops.dtypes import floats
+from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, sharded_like, vary_like
 
 # In the order of `Function` in ops/native/kernels.h.
@@ -23,22 +23,38 @@ FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 _AXES = dict.fromkeys(("x", "gate", "d_out", "out", "d_gate"), "BF")
 
 
+class _How(NamedTuple):
+    function: str
+    stored: str
+    backend: Backend
+
+
 def activate(
-    x: ArrayLike, function: str = "gelu", *, gate: ArrayLike | None = None, backend: str = "auto"
+    x: ArrayLike,
+    function: str = "gelu",
+    *,
+    gate: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
 ) -> jax.Array:
-    """`function(x) * gate`, computed in float32 and returned in x's dtype.
+    """`function(x) * gate`, computed in float32. The result and the gradients have x's dtype.
 
     Args:
       x, gate: of one shape and dtype. SwiGLU is "silu" with a gate.
       function: "gelu" (exact), "gelu_tanh", "silu" or "relu".
+      dtype: float32 inputs and their result are rounded to this, and the inputs are saved in it.
       backend: "xla", "native", or "auto" for native on a CPU.
     """
     x = floats("x", x)
     if function not in FUNCTIONS:
         raise ValueError(f"function must be one of {', '.join(FUNCTIONS)}; got {function!r}")
-    if gate is not None and (gate := floats("gate", gate, x.shape)).dtype != x.dtype:
+    gate = None if gate is None else floats("gate", gate, x.shape)
+    if gate is not None and gate.dtype != x.dtype:
         raise TypeError(f"gate must have x's dtype, {x.dtype}; got {gate.dtype}")
-    return _run(x, gate, function, Backend.named(backend))
+    stored = storage_name("dtype", dtype or x.dtype)
+    if x.dtype not in (jnp.float32, stored):
+        raise TypeError(f"x must be float32 to be stored as {stored}, got {x.dtype}")
+    return _run(x, gate, _How(function, stored, Backend.named(backend)))
 
 
 def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
@@ -46,43 +62,51 @@ def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
     return (y if gate is None else y * gate).astype(x.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _run(x: jax.Array, gate: Any, function: str, backend: Backend) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def _run(x: jax.Array, gate: Any, how: _How) -> jax.Array:
     def run(x: jax.Array, gate: Any) -> jax.Array:
-        arrays = as_rows(x), as_rows(gate)
-        return _activate(*vary_like(arrays, arrays), function, backend).reshape(x.shape)
+        arrays = present({"x": as_rows(x), "gate": as_rows(gate)})
+        return _activate(vary_like(arrays, arrays), how).reshape(x.shape)
 
     return sharded_like(run, x)(x, gate)
 
 
-def _either_way(function: str, backend: Backend, x: Any, gate: Any, d_out: Any) -> Arrays:
+def _either_way(arrays: Arrays, how: _How) -> Arrays:
     """`out` is the result, or with `d_out` the gradient of x."""
+    last = "d_out" if "d_out" in arrays else "x"  # which has the results' dtype
 
     def on_xla(a: Arrays) -> Arrays:
-        out, pull_back = jax.vjp(functools.partial(reference, function), a["x"], a.get("gate"))
+        inputs = jax.tree.map(lambda x: x.astype(a[last].dtype), (a["x"], a.get("gate")))
+        out, pull_back = jax.vjp(functools.partial(reference, how.function), *inputs)
         out, d_gate = pull_back(a["d_out"]) if "d_out" in a else (out, None)
         return present({"out": out, "d_gate": d_gate})
 
     def on_native(a: Arrays) -> Arrays:
-        return backend.call(
+        return how.backend.call(
             "SunformerActivate",
             [a.get(name) for name in ("x", "gate", "d_out")],
-            {"out": a["x"], "d_gate": a.get("gate") if "d_out" in a else None},
+            {"out": a[last], "d_gate": a.get("d_out") if "gate" in a else None},
             {2: 0} if "d_out" in a else None,
-            function=np.int64(list(FUNCTIONS).index(function)),
+            function=np.int64(list(FUNCTIONS).index(how.function)),
+            wide=bool(a[last].dtype == jnp.float32),
         )
 
-    return backend.run(on_xla, on_native, {"x": x, "gate": gate, "d_out": d_out}, _AXES)
+    return how.backend.run(on_xla, on_native, arrays, _AXES)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _activate(x: jax.Array, gate: Any, function: str, backend: Backend) -> jax.Array:
-    return _either_way(function, backend, x, gate, None)["out"]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _activate(arrays: Arrays, how: _How) -> jax.Array:
+    return _forward(arrays, how)[0]
 
 
-def _backward(function: str, backend: Backend, saved: Any, d_out: jax.Array) -> Any:
-    gradients = _either_way(function, backend, saved[0], saved[1], d_out)
-    return gradients["out"], gradients.get("d_gate")
+def _forward(arrays: Arrays, how: _How) -> tuple[jax.Array, Arrays]:
+    saved = {name: narrow(x, how.stored) for name, x in arrays.items()}
+    return _either_way(saved, how)["out"].astype(arrays["x"].dtype), saved
 
 
-_activate.defvjp(lambda x, gate, *how: (_activate(x, gate, *how), (x, gate)), _backward)
+def _backward(how: _How, saved: Arrays, d_out: jax.Array) -> Any:
+    gradients = _either_way(saved | {"d_out": d_out}, how)
+    return (present({"x": gradients["out"], "gate": gradients.get("d_gate")}),)
+
+
+_activate.defvjp(_forward, _backward)

@@ -141,7 +141,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
             ({n: sharding(n) for n in arrays},),
         )
 
-    def factors(names: Any, side: str) -> tuple[tuple[str, ...], ...]:
+    def factors(names: Any, side: str) -> Any:
         """Shardy's view: a factor per axis, shared between arrays where they split alike."""
         return tuple(
             tuple(

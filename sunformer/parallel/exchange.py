@@ -51,7 +51,7 @@ class Exchange:
             sums = [
                 row.reshape(shard_shape(x.shape, count)) for row, x in zip(rows, sent, strict=True)
             ]
-        return structure.unflatten(x / count for x in widen(sums))
+        return jax.tree.unflatten(structure, x / count for x in widen(sums))
 
     def norm(self, shards: Tree) -> jax.Array:
         if self.collective is None:
@@ -69,7 +69,7 @@ class Exchange:
             [x.ravel() for x in jax.tree.leaves(shards)],
             self.bucket_bytes // (4 * jax.lax.axis_size(self.axis_name)),
         )
-        return structure.unflatten(map(from_rows, rows, map(jnp.shape, leaves)))
+        return jax.tree.unflatten(structure, map(from_rows, rows, map(jnp.shape, leaves)))
 
 
 def make_exchange(

@@ -42,7 +42,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
     def init_on(self, mesh: Mesh, params: Tree) -> RingState:
         """The state, built in place on `mesh`. It serves `pmap` too."""
-        specs = {"in_specs": P(), "out_specs": P(self._exchange.axis_name)}
+        specs: dict[str, Any] = {"in_specs": P(), "out_specs": P(self._exchange.axis_name)}
         return jax.jit(jax.shard_map(self.init, mesh=mesh, check_vma=False, **specs))(params)
 
     def unshard_state(self, state: RingState, params: Tree) -> optax.OptState:
@@ -52,7 +52,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
             from_rows(to_host(x), like.shape)  # where devices have all of it, takes the first
             for x, like in zip(*map(jax.tree.leaves, (state.inner_state, whole)), strict=True)
         )
-        return jax.tree.structure(whole).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(whole), leaves)
 
     def shard_state(self, mesh: Mesh, state: optax.OptState, params: Tree) -> RingState:
         """The reverse of `unshard_state`, for a mesh of any size."""
@@ -70,7 +70,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
         leaves, structure = jax.tree.flatten(state)
         shapes = state_shapes(self._inner, params)
-        inner_state = structure.unflatten(
+        inner_state = jax.tree.unflatten(structure, 
             spread(*pair) for pair in zip(leaves, shapes, strict=True)
         )
         return RingState(inner_state, spread(np.float32(0)), spread(np.int32(0)))

@@ -25,7 +25,7 @@ def _digest(value: Any) -> str:
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has given it a folder already."""
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     # Machines that share a home folder must not share machine code.
     folder = cache_folder() / "compiled" / _digest([processor_name(), processor_features()])

@@ -14,7 +14,7 @@ from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import widen
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
-from sunformer.precision.probes import GLOBAL, Gauge, Row
+from sunformer.precision.probes import GLOBAL, Gauge
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
 from sunformer.trees import Tree, by_name
 
@@ -64,13 +64,13 @@ def measure_ranges(
     if not readings:
         raise ValueError("batches is empty; calibration needs at least one")
     named = by_name(params)
-    return {
-        layer: Ranges(
-            *(Histogram(sum(np.float64(r[layer].counts[row]) for r in readings)) for row in Row),
-            Histogram.of(x for name, x in named.items() if layer_of(name) == layer),
-        )
-        for layer in gauges
-    }
+
+    def ranges(layer: str) -> Ranges:
+        counts = np.sum([reading[layer].counts for reading in readings], 0, np.float64)
+        weights = Histogram.of(x for name, x in named.items() if layer_of(name) == layer)
+        return Ranges._make([*map(Histogram, counts), weights])
+
+    return {layer: ranges(layer) for layer in gauges}
 
 
 def explain_forward_fault(
@@ -106,7 +106,7 @@ class Calibration:
     _ranges: dict[str, Ranges] = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
-        rows = [("layer", *Ranges._fields, "compute", "gradients", "reason")]
+        rows: list[tuple[str, ...]] = [("layer", *Ranges._fields, "compute", "gradients", "reason")]
         for layer, ranges in self._ranges.items():
             format = self.policy.format(layer)
             tops = (f"< 2^{x.top:.0f}" if x.top > -math.inf else "-" for x in ranges)

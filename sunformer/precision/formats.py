@@ -8,7 +8,6 @@ Products take narrow operands and sum in float32, and what is saved is narrow.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,10 +21,6 @@ from sunformer.precision.probes import Gauge, Probe, Scale
 FLOAT8 = ("float8_e4m3", "float8_e5m2")
 SHORT_RANGE = ("float16", *FLOAT8)  # gradients in these need scaling
 CHOICES = {"compute": STORAGE, "weights": STORAGE, "gradients": STORAGE + FLOAT8}
-
-
-def _rounded(x: jax.Array, name: str) -> jax.Array:
-    return narrow(x, name).astype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +47,11 @@ class Format:
         """
         if y.dtype == jnp.bfloat16 and self._all_bfloat16 and not isinstance(scale, Gauge):
             return y
-        y = rounded = y.astype(jnp.float32)
+        y = rounded = y if y.dtype == self._backward else y.astype(jnp.float32)
         if (self.compute, self.gradients) != ("float32", "float32"):
             reports = isinstance(scale, Scale) and self.gradients in SHORT_RANGE
-            rounded = _round_both_ways(y, vary_like(scale, y) if reports else None, self)
+            reported = vary_like(scale, y) if reports else None
+            rounded = _round_both_ways(y, reported, self, y.dtype.name)
         if isinstance(scale, Gauge):
             return scale.watch(y if source is None else source, rounded)
         return rounded
@@ -72,44 +68,30 @@ class Format:
     ) -> jax.Array:
         """`sunformer.linear` in these formats, through `output`. Logits need `wide_output`."""
         result = dataclasses.replace(self, compute="float32") if wide_output else self
-        # The gradient is rounded already. Where the compute format holds it, products stay narrow.
-        held = self.gradients in (self.compute, *FLOAT8)
-        y = linear(
-            *(x, kernel, bias),
-            dtype=self.compute,
-            out_dtype="bfloat16" if result._all_bfloat16 else "float32",
-            gradient_dtype=self.compute if held else "float32",
-            **options,
-        )
+        options |= {"out_dtype": result._backward, "gradient_dtype": self._backward}
+        y = linear(x, kernel, bias, dtype=self.compute, **options)
         return result.output(y, scale, source=x)
+
+    @property
+    def _backward(self) -> str:
+        """The narrowest dtype that holds both the rounded output and its rounded gradient."""
+        return self.compute if self.gradients in (self.compute, *FLOAT8) else "float32"
 
     @property
     def _all_bfloat16(self) -> bool:
         return self.compute == self.gradients == "bfloat16"
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _round_both_ways(y: jax.Array, scale: Scale | None, format: Format) -> jax.Array:
-    return _rounded(y, format.compute)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _round_both_ways(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
+    return narrow(y, format.compute).astype(jnp.float32)
 
 
-def _round_gradient(format: Format, scale: Scale | None, g: jax.Array) -> tuple[Any, Any]:
+def _round_gradient(format: Format, y_dtype: str, scale: Scale | None, g: jax.Array) -> Any:
     report = None if scale is None else scale.observe(g, dtype_of(format.gradients))
-    return _rounded(g, format.gradients), report
+    return narrow(g, format.gradients).astype(y_dtype), report
 
 
 _round_both_ways.defvjp(
-    lambda y, scale, format: (_rounded(y, format.compute), scale), _round_gradient
-)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2))
-def recomputed(function: Callable[[jax.Array], jax.Array], x: jax.Array, stored: str) -> jax.Array:
-    """`function(x)`, saving only `x` for the backward pass, in a format that holds it exactly."""
-    return function(x)
-
-
-recomputed.defvjp(
-    lambda function, x, stored: (function(x), x.astype(stored)),
-    lambda function, _, x, g: jax.vjp(function, x.astype(g.dtype))[1](g),
+    lambda y, scale, *how: (_round_both_ways(y, scale, *how), scale), _round_gradient
 )

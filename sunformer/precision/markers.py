@@ -15,6 +15,7 @@ from flax import linen, nnx
 from jax.custom_derivatives import SymbolicZero
 
 from sunformer.ops.dtypes import narrow
+from sunformer.ops.largest import largest
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.master import widen
 from sunformer.precision.probes import (
@@ -25,7 +26,6 @@ from sunformer.precision.probes import (
     Slot,
     count,
     flush_counts,
-    largest,
     range_counts,
 )
 from sunformer.trees import Tree
@@ -41,7 +41,7 @@ def _scale_gradient(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -
 
 def _scale_forward(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -> tuple[Any, Any]:
     wide = output.astype(jnp.float32)
-    at_fault = inputs_finite & ~jnp.isfinite(largest(wide))
+    at_fault = inputs_finite & ~jnp.isfinite(largest(output))
     return wide, (scale.value, at_fault, jnp.zeros(0, output.dtype))
 
 
@@ -89,15 +89,15 @@ def _enter(scale: Scale, tree: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(tree, _is_probe)
     floats = [x for x in leaves if _is_float(x)]
     marked = iter(_unscale_gradients(*vary_like((scale, floats), (scale, floats))))
-    return structure.unflatten(next(marked) if _is_float(x) else x for x in leaves)
+    return jax.tree.unflatten(structure, next(marked) if _is_float(x) else x for x in leaves)
 
 
 def _call_entered(function: Any, scale: Scale, args: Any, kwargs: Any) -> Any:
     """Calls `function` with the marker on everything that it could be differentiated by."""
     if isinstance(function, nnx.Module):
-        graph, params, rest = nnx.split(function, nnx.Param, ...)
+        graph, params, *rest = nnx.split(function, nnx.Param, ...)
         params, args, kwargs = _enter(scale, (params, args, kwargs))
-        return nnx.merge(graph, params, rest)(*args, **kwargs)
+        return nnx.merge(graph, params, *rest)(*args, **kwargs)
 
     if isinstance(function, linen.Module):
         args, kwargs = _enter(scale, (args, kwargs))
@@ -135,7 +135,7 @@ def branch(function: Callable[..., Any], scale: Scale | None) -> Callable[..., A
 
     def marked(*args: Any, **kwargs: Any) -> Any:
         first = (x for x in jax.tree.leaves(args[:1], _is_probe) if _is_float(x))
-        finite = jnp.isfinite(largest(*map(jax.lax.stop_gradient, first)))
+        finite = jnp.isfinite(largest(*first))
 
         def leave(y: Any) -> Any:
             return (

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sunformer.ops.largest import largest
 from sunformer.ops.sharding import vary_like
 
 GLOBAL = "global"  # the name of the scale on the whole loss
@@ -40,20 +41,12 @@ def count(slot: Slot, amount: Any) -> jax.Array:
     return jnp.where(jnp.arange(SLOTS) == slot, jnp.asarray(amount, jnp.float32), 0)
 
 
-def largest(*arrays: jax.Array) -> jax.Array:
-    """The largest magnitude in float32, or NaN. As integers, NaNs sort above infinity."""
-    bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) for x in arrays)
-    peaks = ((x & 0x7FFFFFFF).max(initial=0) for x in bits)
-    return jax.lax.bitcast_convert_type(
-        functools.reduce(jnp.maximum, peaks, jnp.int32(0)), jnp.float32
-    )
-
-
 def _exponent(x: jax.Array) -> jax.Array:
     """The exponent field of a float32: 127 + floor(log2 |x|), 0 for zero and 255 if not finite."""
     return jax.lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def range_counts(peak: jax.Array, dtype: Any, first_bin: int = LAYER_BINS) -> jax.Array:
     """Counts how many doublings `peak` has left in `dtype`, and an overflow if it has none."""
     limit = float(jnp.finfo(dtype).max)
@@ -62,6 +55,7 @@ def range_counts(peak: jax.Array, dtype: Any, first_bin: int = LAYER_BINS) -> ja
     return in_bin + count(Slot.OVERFLOW, ~jnp.isfinite(peak.astype(dtype).astype(jnp.float32)))
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def flush_counts(gradient: jax.Array, dtype: Any) -> jax.Array:
     """Counts the entries that `dtype` rounds to 0, among evenly spaced rows."""
     rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim else 1)

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from sunformer.errors import UserError
+from sunformer.ops.largest import largest
 from sunformer.ops.steering import Steerable, steerable
 from sunformer.precision.formats import SHORT_RANGE, Format
 from sunformer.precision.markers import Layout, Scales
@@ -23,7 +24,6 @@ from sunformer.precision.probes import (
     MARKER_BINS,
     SLOTS,
     Slot,
-    largest,
 )
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
 from sunformer.trees import Tree

@@ -28,7 +28,7 @@ def record(loop: Loop, folder: Path) -> dict[str, float]:
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
                 state, _ = jax.block_until_ready(compiled(state, *inputs))
 
-    scopes = _scopes(compiled.as_text(), loop.trainer.formats)
+    scopes = _scopes(compiled.as_text() or "", loop.trainer.formats)
     trace = jax.profiler.ProfileData.from_file(str(max(folder.rglob("*.xplane.pb"))))
     shares = _share_time(_spans(trace, scopes))
     return {name: nanoseconds / 1e9 / _STEPS for name, nanoseconds in shares.most_common()}

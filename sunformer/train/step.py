@@ -44,7 +44,8 @@ STATE_SPECS = State(P(), P(DATA))  # type: ignore[arg-type]
 def summed_loss(model: GPT, batch: Batch, scales: Probes = None, *, training: bool) -> jax.Array:
     """Cross-entropy in float32, summed over the batch's real tokens."""
     keys = jax.random.wrap_key_data(batch.keys) if training else None
-    return model.loss(*map(jnp.asarray, batch[:3]), keys, scales)
+    inputs, targets, weights = map(jnp.asarray, batch[:3])
+    return model.loss(inputs, targets, weights, keys, scales)
 
 
 def accumulate(function: Callable[[Batch], Tree], batch: Batch, pieces: int) -> Tree:
@@ -68,11 +69,12 @@ def _plan_kernels(config: Config, dtype: str) -> AttentionPlan:
         jax.ShapeDtypeStruct((1, model.seq_len, heads, model.width // model.heads), dtype)
         for heads in (model.heads, model.kv_heads or model.heads)
     )
-    dropout = {"dropout_rate": model.dropout, "dropout_key": np.zeros(2, np.uint32)}
+    options = config.kernels.for_attention()
+    options.update(causal=True, dropout_rate=model.dropout, dropout_key=np.zeros(2, np.uint32))
     try:
         for name in (config.kernels.backend, config.kernels.product_backend):
             Backend.named(name)
-        return attention_plan(q, k, k, causal=True, **dropout, **config.kernels.for_attention())
+        return attention_plan(q, k, k, **options)
     except ValueError as error:
         raise UserError(f"kernels: {error}") from None
 

@@ -42,7 +42,8 @@ def choose(config: Config) -> Choices:
 
 def tune(config: Config) -> Tuned:
     """Every process must call this. The first one's timings decide."""
-    trainer, choices, milliseconds = Trainer(config), {}, {}
+    trainer, milliseconds = Trainer(config), {}
+    choices: Choices = {}
     for name, contest in CONTESTS.items():
         winner, milliseconds[name] = _hold(name, contest, config, trainer)
         choices |= processes.from_first(winner)

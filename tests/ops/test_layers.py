@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sunformer
+from sunformer.ops import largest
 
 
 class Op(NamedTuple):
@@ -178,6 +179,14 @@ def test_the_platform_chooses_and_a_nan_stays_visible(use, name):
     assert np.isnan(jax.tree.leaves(op.ours(*arrays))[-1]).any()
 
 
+def test_float32_gradients_pass_through_a_narrow_activation(each_isa):
+    op, arrays = OPS["swiglu"], arguments(OPS["swiglu"], "float16")
+    function = functools.partial(op.ours, dtype="float16", backend=each_isa)
+    out, pull_back = jax.vjp(function, *map(np.float32, arrays))
+    assert {x.dtype.name for x in jax.tree.leaves(pull_back)} == {"float16"}
+    assert_right([out, *(x * 2**40 for x in pull_back(out / 2**40))], op, arrays)
+
+
 def test_logits_never_exist_whole(backend):
     x, table = (jax.ShapeDtypeStruct((size, 8), jnp.float32) for size in (8192, 16384))
     gradient = jax.jit(jax.grad(functools.partial(our_loss, backend=backend), (0, 1)))
@@ -218,3 +227,12 @@ X = np.ones((2, 3), np.float32)
 def test_a_bad_argument_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("peak", [-9e3, np.inf, np.nan])
+def test_the_largest_magnitude(each_isa, peak):
+    arrays = [np.ones((3, 70_001), np.float32), np.ones(5, np.float16)]
+    arrays[0][2, -1] = peak
+    function = largest.reference if each_isa == "xla" else largest.largest
+    mapped = jax.shard_map(function, mesh=jax.make_mesh((1,), ("x",)), in_specs=P(), out_specs=P())
+    np.testing.assert_equal(jax.jit(mapped)(*arrays).item(), abs(peak))

@@ -22,7 +22,10 @@ from sunformer.errors import UserError
     ],
 )
 def test_rounding_really_happens_under_jit(name, value, want):
-    layer, one, x = Format(name, name, name).linear, jnp.ones((1, 1)), jnp.full((1, 1), value)
+    def layer(x, kernel):
+        return Format(name, name, name).linear(x, kernel).astype(jnp.float32)
+
+    one, x = jnp.ones((1, 1)), jnp.full((1, 1), value)
     assert jax.jit(layer)(x, one).item() == want
     assert jax.jit(lambda g: jax.vjp(layer, one, one)[1](g)[0])(x).item() == want
 

@@ -30,7 +30,7 @@ def _on_platform(plans: Plans, run: Callable[..., Any], *arrays: Any) -> Any:
     """Calls `run(back end, its extra arguments, ...)` with the plan chosen at lowering."""
 
     def branch(plan: AttentionPlan, *arrays: Any) -> Any:
-        tiling = Tiling(plan.fusion, plan.query_tile, plan.key_tile)
+        tiling = Tiling._make((plan.fusion, plan.query_tile, plan.key_tile))
         if plan.backend == "native":
             return run(native, {"tiling": tiling, "isa": plan.instruction_set}, *arrays)
         return run(xla, {"tiling": tiling}, *arrays)

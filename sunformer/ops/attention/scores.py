@@ -60,7 +60,8 @@ def scores(
 
     Also returns the softcap's slope.
     """
-    x, slope = products * options.scale, 1.0
+    x = products * options.scale
+    slope: jax.Array | float = 1.0
     if options.softcap is not None:
         squashed = jnp.tanh(x / options.softcap)
         x, slope = squashed * options.softcap, 1 - squashed**2

@@ -173,7 +173,7 @@ def forward(operands: Operands, options: Options, tiling: Tiling) -> Softmax:
             return out, peak, total * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((B, H, rows.size, 1), jnp.float32)
-        start = (jnp.zeros((B, H, rows.size, E), jnp.float32), zeros - jnp.inf, zeros)
+        start: Any = (jnp.zeros((B, H, rows.size, E), jnp.float32), zeros - jnp.inf, zeros)
         out, peak, total = tiled.visit_keys(rows, visit, start)
         total = jnp.where(total == 0, 1, total)
         return None, ((out / total).astype(operands.q.dtype), peak, jnp.log(total))

@@ -36,11 +36,11 @@ SUNFORMER_INLINE Step StepOf(Vec x) {
   return {step.height, step.slope * (kLinear + 3 * kCubic * x * x)};
 }
 
-template <class T, Function kFunction>
+template <class T, class Out, Function kFunction>
 void ActivateAs(const Activation& p, Index first, Index end) {
   const T *xs = static_cast<const T*>(p.x), *gate = static_cast<const T*>(p.gate);
-  const T* d_out = static_cast<const T*>(p.d_out);
-  T *out = static_cast<T*>(p.out), *d_gate = static_cast<T*>(p.d_gate);
+  const Out* d_out = static_cast<const Out*>(p.d_out);
+  Out *out = static_cast<Out*>(p.out), *d_gate = static_cast<Out*>(p.d_gate);
   EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
     const Vec x = Load(xs + at, n), times = gate ? Load(gate + at, n) : Splat(1);
     const Step step = StepOf<kFunction>(x);
@@ -51,19 +51,18 @@ void ActivateAs(const Activation& p, Index first, Index end) {
   });
 }
 
-inline void Activate(const Activation& p, Index first, Index end) {
+template <Function kFunction>
+void ActivateBy(const Activation& p, Index first, Index end) {
   WithType(p.dtype, [&]<class T>(T) {
-    switch (p.function) {
-      case Function::kGelu:
-        return ActivateAs<T, Function::kGelu>(p, first, end);
-      case Function::kGeluTanh:
-        return ActivateAs<T, Function::kGeluTanh>(p, first, end);
-      case Function::kSilu:
-        return ActivateAs<T, Function::kSilu>(p, first, end);
-      case Function::kRelu:
-        return ActivateAs<T, Function::kRelu>(p, first, end);
-    }
+    (p.wide ? ActivateAs<T, float, kFunction> : ActivateAs<T, T, kFunction>)(p, first, end);
   });
+}
+
+inline void Activate(const Activation& p, Index first, Index end) {
+  if (p.function == Function::kGelu) ActivateBy<Function::kGelu>(p, first, end);
+  if (p.function == Function::kGeluTanh) ActivateBy<Function::kGeluTanh>(p, first, end);
+  if (p.function == Function::kSilu) ActivateBy<Function::kSilu>(p, first, end);
+  if (p.function == Function::kRelu) ActivateBy<Function::kRelu>(p, first, end);
 }
 
 }  // namespace sunformer::SUNFORMER_ISA

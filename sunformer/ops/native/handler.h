@@ -61,8 +61,7 @@ class Buffers {
 
   template <class T = void>
   T* Take(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
-    const ffi::AnyBuffer& buffer = Peek(name);
-    ++next_;
+    const ffi::AnyBuffer& buffer = TakeAny(name);
     Require(buffer.element_type() == dtype, name, "has the wrong dtype");
     const auto actual = buffer.dimensions();
     Require(std::equal(actual.begin(), actual.end(), shape.begin(), shape.end()), name,
@@ -75,12 +74,20 @@ class Buffers {
     return SkipAbsent(name) ? nullptr : Take<T>(name, dtype, shape);
   }
 
+  const ffi::AnyBuffer& TakeAny(const char* name) {
+    Peek(name);
+    return all_[next_++];
+  }
+
   // Of any shape.
   float* TakeFloats(const char* name, std::size_t count) {
-    Require(Peek(name).element_type() == ffi::F32, name, "has the wrong dtype");
-    Require(Peek(name).element_count() == count, name, "has the wrong size");
-    return static_cast<float*>(all_[next_++].untyped_data());
+    const ffi::AnyBuffer& buffer = TakeAny(name);
+    Require(buffer.element_type() == ffi::F32, name, "has the wrong dtype");
+    Require(buffer.element_count() == count, name, "has the wrong size");
+    return static_cast<float*>(buffer.untyped_data());
   }
+
+  std::size_t Left() const { return all_.size() - next_; }
 
   bool SkipAbsent(const char* name) {
     if (Peek(name).element_count()) return false;

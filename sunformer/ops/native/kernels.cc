@@ -4,6 +4,7 @@
 #include "attention_backward.h"
 #include "attention_forward.h"
 #include "cross_entropy.h"
+#include "largest.h"
 #include "linear.h"
 #include "norm.h"
 
@@ -33,6 +34,8 @@ double MultiplyAdd(DType dtype, Index iterations) {
 
 }  // namespace
 
-extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, LinearScratch, RunLinear, Normalize, NormalizeBackward, Activate, SoftmaxLoss, AdamStep, MultiplyAdd};
+extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, LinearScratch, RunLinear,
+                                 Normalize,         NormalizeBackward,  Activate,      SoftmaxLoss,
+                                 AdamStep,          LargestBits,        MultiplyAdd};
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -98,7 +98,8 @@ enum class Function { kGelu, kGeluTanh, kSilu, kRelu };
 
 // out = function(x) * gate. With d_out, it writes the gradients instead.
 struct Activation {
-  DType dtype;
+  DType dtype;  // of x and the gate
+  bool wide;    // whether the others are float32 instead
   Function function;
   const void *x, *gate, *d_out;  // the last two may be null
   void *out, *d_gate;            // out is dx in the backward pass
@@ -138,6 +139,7 @@ struct Kernels {
   void (*activation)(const Activation&, Index first, Index end);
   void (*cross_entropy)(const CrossEntropy&, Index first, Index end, float* scratch);
   void (*adamw)(const AdamW&, const AdamLeaf&, Index first, Index end);
+  std::int32_t (*largest_bits)(DType, const void* array, Index first, Index end);
   // Runs multiply-adds on registers alone and returns how many FLOPs that was.
   double (*multiply_add)(DType, Index iterations);
 };

@@ -1,6 +1,7 @@
 // XLA FFI handlers for the layers around attention. They check every buffer, and cut the work into
 // tasks in a way that changes no bit of the results.
 #include <functional>
+#include <mutex>
 #include <tuple>
 
 #include "handler.h"
@@ -28,6 +29,20 @@ ffi::Future RunRanges(ffi::ThreadPool& pool, Index size, Index piece, Index scra
                   [=](Index task, bool, float* scratch) {
                     run(task * piece, std::min((task + 1) * piece, size), scratch);
                   });
+}
+
+// Calls run(array, first, end) on ranges of arrays of these sizes, laid end to end.
+template <class Run>
+ffi::Future RunArrays(ffi::ThreadPool& pool, const std::vector<Index>& sizes, Run run) {
+  std::vector<Index> starts = {0};
+  for (const Index size : sizes) starts.push_back(starts.back() + size);
+  const Index total = std::max<Index>(starts.back(), 1);
+  return RunRanges(pool, total, 8 * kTaskElements, 0, [=](Index first, Index end, float*) {
+    Index i = std::upper_bound(starts.begin(), starts.end(), first) - starts.begin() - 1;
+    for (; i + 1 < std::ssize(starts) && starts[i] < end; ++i) {
+      run(i, std::max(first, starts[i]) - starts[i], std::min(end, starts[i + 1]) - starts[i]);
+    }
+  });
 }
 
 // The shape of the next buffer, which is a matrix.
@@ -140,13 +155,16 @@ ffi::Future Activate(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   const ffi::DataType dtype = buffers.Peek("x").element_type();
   const Index function = Attribute<Index>(attributes, "function");
   Require(0 <= function && function <= Index(Function::kRelu), "function", "is not known");
+  const bool wide = Attribute<bool>(attributes, "wide");
+  const ffi::DataType others = wide ? ffi::F32 : dtype;
   const Activation p = {FloatType("x", dtype),
+                        wide,
                         Function(function),
                         buffers.Take("x", dtype, {rows, width}),
                         buffers.TakeOptional("gate", dtype, {rows, width}),
-                        buffers.TakeOptional("d_out", dtype, {rows, width}),
-                        buffers.Take("out", dtype, {rows, width}),
-                        buffers.TakeOptional("d_gate", dtype, {rows, width})};
+                        buffers.TakeOptional("d_out", others, {rows, width}),
+                        buffers.Take("out", others, {rows, width}),
+                        buffers.TakeOptional("d_gate", others, {rows, width})};
   Require(!p.d_gate == !(p.gate && p.d_out), "d_gate", "comes with gate and d_out");
   return RunRanges(pool, rows * width, kTaskElements, 0,
                    [p, run = KernelsFor(attributes).activation](Index first, Index end, float*) {
@@ -166,11 +184,9 @@ ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
   const ffi::DataType dtype = buffers.Peek("d_logits").element_type();
   p.dtype = FloatType("d_logits", dtype);
   p.d_logits = buffers.TakeOptional("d_logits", dtype, {rows, classes});
-  return RunRanges(
-      pool, rows, CeilDiv(kTaskElements, classes), classes,
-      [p, run = KernelsFor(attributes).cross_entropy](Index first, Index end, float* scratch) {
-        run(p, first, end, scratch);
-      });
+  return RunRanges(pool, rows, CeilDiv(kTaskElements, classes), classes,
+                   [p, run = KernelsFor(attributes).cross_entropy](
+                       Index first, Index end, float* scratch) { run(p, first, end, scratch); });
 }
 
 // Operands are the settings, then every gradient, mu, nu and weight. Results take the places of the
@@ -198,16 +214,28 @@ ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
   each("mu", [](AdamLeaf& leaf, float* x) { Require(x == leaf.mu, "mu", "must be aliased"); });
   each("nu", [](AdamLeaf& leaf, float* x) { Require(x == leaf.nu, "nu", "must be aliased"); });
 
-  // Tasks are ranges of all the leaves' elements, laid end to end.
-  std::vector<Index> starts = {0};
-  for (const Index size : sizes) starts.push_back(starts.back() + size);
-  return RunRanges(pool, std::max<Index>(starts.back(), 1), 4 * kTaskElements, 0,
-                   [=, run = KernelsFor(attributes).adamw](Index first, Index end, float*) {
-                     auto i = std::upper_bound(starts.begin(), starts.end(), first) - starts.begin() - 1;
-                     for (; i < std::ssize(leaves) && starts[i] < end; ++i) {
-                       run(p, leaves[i], std::max(first, starts[i]) - starts[i],
-                           std::min(end, starts[i + 1]) - starts[i]);
-                     }
+  return RunArrays(pool, sizes,
+                   [=, run = KernelsFor(attributes).adamw](Index i, Index first, Index end) {
+                     run(p, leaves[i], first, end);
+                   });
+}
+
+ffi::Future Largest(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  std::vector<std::pair<DType, const void*>> arrays;
+  std::vector<Index> sizes;
+  while (buffers.Left() > 1) {
+    const ffi::AnyBuffer& x = buffers.TakeAny("x");
+    arrays.emplace_back(FloatType("x", x.element_type()), x.untyped_data());
+    sizes.push_back(x.element_count());
+  }
+  auto* peak = buffers.Take<std::int32_t>("peak", ffi::F32, {});
+  *peak = 0;
+  const auto lock = std::make_shared<std::mutex>();
+  return RunArrays(pool, sizes,
+                   [=, run = KernelsFor(attributes).largest_bits](Index i, Index first, Index end) {
+                     const std::int32_t bits = run(arrays[i].first, arrays[i].second, first, end);
+                     const std::lock_guard held(*lock);
+                     *peak = std::max(*peak, bits);
                    });
 }
 
@@ -220,3 +248,4 @@ SUNFORMER_HANDLER(SunformerNormBackward, NormBackward);
 SUNFORMER_HANDLER(SunformerActivate, Activate);
 SUNFORMER_HANDLER(SunformerSoftmaxLoss, SoftmaxLoss);
 SUNFORMER_HANDLER(SunformerAdamW, UpdateLeaves);
+SUNFORMER_HANDLER(SunformerLargest, Largest);

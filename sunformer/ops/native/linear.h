@@ -152,15 +152,16 @@ class LinearTask {
     }
   }
 
-  // The `lines` that were announced are fetched a few before each block, so that none is waited for.
+  // The `lines` that were announced are fetched a few before each block, so that none is waited
+  // for.
   template <bool kAdd>
   __attribute__((noinline)) void MultiplyPanel(Index rows, Index columns, Index words, float* c,
                                                Index lines) {
     const Index each = CeilDiv(lines, rows / kBlockRows * CeilDiv(columns, kRibbon));
     for (Index column = 0; column < columns; column += kRibbon) {
       const float* b = b_ + column * RoundUp(words, kLanes);
-      const Product ribbon = {rows, kRibbon, words,   a_, a_stride_, 1,
-                              b,    kRibbon, c + column * rows, kRibbon};
+      const Product ribbon = {rows,    kRibbon,           words,  a_, a_stride_, 1, b,
+                              kRibbon, c + column * rows, kRibbon};
       for (Index row = 0; row < rows; row += kBlockRows) {
         next_.Fetch(each);
         MultiplyBlock<F, kAdd, kBlockRows, kBlockVectors>(ribbon, row, 0, 1, nothing_);

@@ -227,7 +227,8 @@ SUNFORMER_INLINE void Store(T* to, Vec x, Index count) {
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));
 }
 
-// Calls step(at, count) for each vector of a row. The compiler sees that all but the last are whole.
+// Calls step(at, count) for each vector of a row. The compiler sees that all but the last are
+// whole.
 template <class Step>
 SUNFORMER_INLINE void EachVector(Index first, Index end, Step step) {
   for (; first + kLanes <= end; first += kLanes) step(first, kLanes);

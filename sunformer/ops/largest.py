@@ -1,0 +1,39 @@
+"""The largest magnitude in some arrays, which loss scaling measures all through a step."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops import native
+from sunformer.ops.backends import Backend, as_rows
+from sunformer.ops.dtypes import STORAGE
+from sunformer.ops.sharding import is_on_one_device, vary_like
+
+
+def largest(*arrays: jax.Array) -> jax.Array:
+    """In float32, or NaN if there is one. It has no gradient."""
+    given = [x if x.dtype.name in STORAGE else x.astype(jnp.float32) for x in arrays if x.size]
+    given = jax.lax.stop_gradient(given)
+    if not (given and native.library() and is_on_one_device()):
+        return reference(*given)
+    return _on_platform(Backend.named("auto"), *given)
+
+
+def reference(*arrays: jax.Array) -> jax.Array:
+    """As integers, NaNs sort above infinity."""
+    bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) for x in arrays)
+    peaks = ((x & 0x7FFFFFFF).max() for x in bits)
+    peak = functools.reduce(jnp.maximum, peaks, jnp.int32(0))
+    return jax.lax.bitcast_convert_type(peak, jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_platform(backend: Backend, *arrays: jax.Array) -> jax.Array:
+    def on_native(*arrays: jax.Array) -> jax.Array:
+        # Shaped as the other kernels take them, so that XLA makes no second copy.
+        rows = [as_rows(jnp.atleast_1d(x)) for x in arrays]
+        results = {"peak": jax.ShapeDtypeStruct((), jnp.float32)}
+        return vary_like(backend.call("SunformerLargest", rows, results)["peak"], arrays)
+
+    return jax.lax.platform_dependent(*vary_like(arrays, arrays), cpu=on_native, default=reference)
