@@ -23,6 +23,7 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
         os.environ["XDG_CACHE_HOME"] = cache.name
     keep_compiled_programs()
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.7)
 
 
 @pytest.fixture

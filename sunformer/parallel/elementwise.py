@@ -28,7 +28,7 @@ def _refuse(reason: str) -> NoReturn:
 def _marked(params: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(params)
     shapes = ((1,) * (x.ndim - 1) + (_MARK + i,) if x.ndim else () for i, x in enumerate(leaves))
-    return jax.tree.unflatten(structure, jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
 
 
 def state_shapes(inner: optax.GradientTransformation, params: Tree) -> list[tuple[int, ...] | None]:

@@ -51,7 +51,7 @@ class Exchange:
             sums = [
                 row.reshape(shard_shape(x.shape, count)) for row, x in zip(rows, sent, strict=True)
             ]
-        return jax.tree.unflatten(structure, x / count for x in widen(sums))
+        return jax.tree.unflatten(structure, [x / count for x in widen(sums)])
 
     def norm(self, shards: Tree) -> jax.Array:
         if self.collective is None:

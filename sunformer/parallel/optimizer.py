@@ -70,9 +70,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
         leaves, structure = jax.tree.flatten(state)
         shapes = state_shapes(self._inner, params)
-        inner_state = jax.tree.unflatten(structure, 
-            spread(*pair) for pair in zip(leaves, shapes, strict=True)
-        )
+        inner_state = jax.tree.unflatten(structure, map(spread, leaves, shapes))
         return RingState(inner_state, spread(np.float32(0)), spread(np.int32(0)))
 
 

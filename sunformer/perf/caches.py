@@ -1,5 +1,6 @@
 """What is kept between runs on one kind of processor: compiled programs, and tuning results."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
@@ -34,9 +35,19 @@ def keep_compiled_programs() -> None:
     except OSError:
         return
     if os.access(folder, os.W_OK):
+        _prune(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_COMPILED_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _prune(folder: Path) -> None:
+    """Removes the oldest programs. JAX's own limit fails for good once a write is interrupted."""
+    with contextlib.suppress(OSError):  # another run may be pruning too
+        total, entries = 0, {path: path.stat() for path in folder.iterdir()}
+        for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
+            total += entries[path].st_size
+            if total > _MOST_COMPILED_BYTES or not entries[path].st_size:
+                path.unlink()
 
 
 class TuningEntry:

@@ -89,7 +89,7 @@ def _enter(scale: Scale, tree: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(tree, _is_probe)
     floats = [x for x in leaves if _is_float(x)]
     marked = iter(_unscale_gradients(*vary_like((scale, floats), (scale, floats))))
-    return jax.tree.unflatten(structure, next(marked) if _is_float(x) else x for x in leaves)
+    return jax.tree.unflatten(structure, [next(marked) if _is_float(x) else x for x in leaves])
 
 
 def _call_entered(function: Any, scale: Scale, args: Any, kwargs: Any) -> Any:

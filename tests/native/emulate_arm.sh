@@ -17,7 +17,7 @@ if [ ! -d "$root" ]; then  # downloads and unpacks into the build folder, and in
   for package in "$build"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
   "$python" -m pip install --quiet --target "$build/site" --python-version 3.11 --only-binary=:all: \
     --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
-    --platform manylinux2014_aarch64 jax==0.10.2 flax==0.12.8 jaxtyping beartype chex filelock \
+    --platform manylinux2014_aarch64 jax==0.10.2 flax==0.12.8 jaxtyping beartype chex \
     hypothesis pytest
 fi
 
