@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -37,6 +38,13 @@ def test_a_train_state_loop():
     names = run("docs/optimizer.md", "In your own loop")
     assert names["loss"] < 0.05
     assert names["state"].opt_state.inner_state[0].mu["params"]["layers_0"]["bias"].shape == (12, 3)
+
+
+def test_attention_and_the_other_ops():
+    assert run("docs/attention.md", "Attention")["out"].shape == (2, 512, 8, 64)
+    with jax.numpy_rank_promotion("allow"):  # Flax's own layers need it
+        assert run("docs/attention.md", "In Flax")["out"].shape == (2, 16, 32)
+    assert run("docs/speed.md", "The fused ops")["grads"]["kernel"].any()
 
 
 def test_a_policy_file(tmp_path):
