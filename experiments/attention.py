@@ -143,7 +143,7 @@ def flax() -> Part:
     return [table("Inside Flax's layers, ms", rows)], {k: raw(t) for k, t in results.items()}
 
 
-def extra_bytes(length: int, backend: str) -> int:
+def extra_bytes(length: int, backend: str) -> float:
     """In a fresh process: how far one call raises resident memory, beyond its results.
 
     The allocator must be untuned, or the call would reuse memory that is resident already.

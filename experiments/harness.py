@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import math
 import multiprocessing
 import operator
 import platform
@@ -73,9 +74,13 @@ def own_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory)
 
 
-def status_bytes(field: str, process: int | str = "self") -> int:
-    """VmRSS is resident memory, and VmHWM its high-water mark. Linux only."""
-    return 1024 * int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0])
+def status_bytes(field: str, process: int | str = "self") -> float:
+    """VmRSS is resident memory, and VmHWM its high-water mark. NaN off Linux, or after an exit."""
+    try:
+        status = Path(f"/proc/{process}/status").read_text()
+        return 1024 * int(status.split(f"{field}:")[1].split()[0])
+    except (OSError, IndexError):
+        return math.nan
 
 
 def run_parts(names: Sequence[str], stem: Path, *known: Callable[[], Part]) -> None:

@@ -184,6 +184,7 @@ def compiling() -> Part:
                     trainer.init(),
                     *trainer.step_inputs(harness.random_tokens(trainer.config), 0),
                 )
+                jax.clear_caches()
                 start = time.perf_counter()
                 trainer.step.lower(*inputs).compile()
                 row[name] = round(time.perf_counter() - start, 1)

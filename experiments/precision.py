@@ -158,7 +158,7 @@ def cost() -> Part:
             config = timing_config(
                 size, {"precision.policy": "float16", "precision.loss_scale": mode}
             )
-            steps[mode] = harness.stepper(Trainer(config, markers=mode == "layer"))
+            steps[mode] = harness.stepper(Trainer(config, markers=mode != "none"))
             steps[mode]()
         timings = results[model] = alternate(steps, 7)
         added = {
@@ -172,7 +172,7 @@ def cost() -> Part:
         for policy, size in sizes.items()
     }
     tables = [
-        table("A float16 step by its scaling, ms", rows),
+        table("A float16 step, ms; none has no markers or metrics", rows),
         table("Saved activations of one example", [shares]),
     ]
     return tables, {"seconds": {k: raw(x) for k, x in results.items()}, "bytes": sizes}

@@ -78,7 +78,7 @@ def report(title: str, config: Config, race: contenders.Race, first: str = "ours
             "tokens/s": f"{tokens(config) / timing.seconds:,.0f}",
             f"{first} over it": f"{race.timings[first].speedup_over(timing):.2f}×",
             "MFU": f"{flops / timing.seconds / race.peak_flops:.0%}",
-            "peak MB": f"{race.details[name].get('peak_bytes', float('nan')) / 1e6:,.0f}",
+            "peak MB": f"{race.details[name]['peak_bytes'] / 1e6:,.0f}",
             "first step, s": f"{race.details[name]['first_step_seconds']:.0f}",
         }
         for name, timing in race.timings.items()
@@ -134,9 +134,7 @@ def whole_run(folder: str, *arguments: str) -> dict[str, Any]:
             try:
                 process.wait(1)
             except subprocess.TimeoutExpired:
-                resident.append(
-                    status_bytes("VmRSS", process.pid) if sys.platform == "linux" else 0
-                )
+                resident.append(status_bytes("VmRSS", process.pid))
         seconds, output = time.perf_counter() - start, process.communicate()[0]
     if process.returncode:
         sys.exit(f"python -m {' '.join(arguments)} failed; run it to see why")
@@ -147,7 +145,8 @@ def recipe() -> Part:
     """From the start of the process to its exit, with nothing compiled beforehand."""
     (text,), count, runs = corpus_files("tinyshakespeare"), 10 if TOY.value else 2000, {}
     train = ("sunformer", "train", "--config=shakespeare_char", f"--config.data.path={text}")
-    for name in ("O2", *(["PyTorch"] if HAS_TORCH else []), "O0"):
+    mixed = ["O2"] if boost.fastest_policy() != "float32" else []  # or else O2 is O1
+    for name in ("O1", *(["PyTorch"] if HAS_TORCH else []), "O0", *mixed):
         with tempfile.TemporaryDirectory() as folder:
             ours = (
                 *train,
@@ -155,7 +154,7 @@ def recipe() -> Part:
                 f"--config.train.steps={count}",
                 f"--workdir={folder}/run",
             )
-            theirs = ("third_party.torch_gpt", str(text), str(count))
+            theirs = ("third_party.torch_worker", "recipe", str(text), str(count))
             runs[name] = whole_run(folder, *(theirs if name == "PyTorch" else ours))
     rows = []
     for name, run in runs.items():

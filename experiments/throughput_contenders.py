@@ -2,9 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
+import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,52 +23,85 @@ from sunformer.train.config import Config
 from sunformer.train.step import Trainer
 
 Step = Callable[[], float]
-Contender = tuple[Callable[[Config], Step], Config]
 _steps: list[Step] = []  # in a contender's process, its step
 
 
-def ours(config: Config) -> Step:
+class Worker(NamedTuple):
+    process: int
+    step: Step  # returns the loss
+    tune_allocator: Callable[[], Any] | None = (
+        None  # if it starts on the one that needs least memory
+    )
+
+
+Start = Callable[[Config], contextlib.AbstractContextManager[Worker]]
+Contender = tuple[Start, Config]
+
+
+def _our_step(config: Config) -> Step:
     """Only O3 is tuned, whatever the cache holds."""
     choices = tuning.tune(config).choices if config.boost == "O3" else None
     return harness.stepper(Trainer(config, choices))
 
 
-def plain(config: Config) -> Step:
+def _plain_step(config: Config) -> Step:
     weights, batch = harness.initial_weights(config), harness.first_batch(config)
     return plain_jax.stepper(weights, batch, config.model, config.precision.policy)
 
 
-def torch_eager(config: Config, compiled: bool = False) -> Step:
-    from third_party import torch_gpt
-
-    with harness.own_process() as other:  # so that JAX's memory is not counted as PyTorch's
-        weights = other.submit(harness.initial_weights, config).result()
-    model = torch_gpt.GPT(**dataclasses.asdict(config.model)).load(weights)
-    training = torch_gpt.Training(model, config.precision.policy, compiled=compiled)
-    batch = harness.first_batch(config)
-    return lambda: training.step(batch.inputs, batch.targets)
+def _set_up(make: Callable[[Config], Step], config: Config) -> int:
+    _steps.append(make(config))
+    return os.getpid()
 
 
-def torch_compiled(config: Config) -> Step:
-    return torch_eager(config, compiled=True)
+def _step() -> float:
+    return _steps[0]()
+
+
+@contextlib.contextmanager
+def _on_jax(make: Callable[[Config], Step], config: Config) -> Iterator[Worker]:
+    with harness.own_process() as pool:
+        yield Worker(
+            pool.submit(_set_up, make, config).result(), lambda: pool.submit(_step).result()
+        )
+
+
+def _write_problem(path: Path, config: Config, compiled: bool) -> None:
+    batch, model = harness.first_batch(config), dataclasses.asdict(config.model)
+    settings = json.dumps({"model": model, "dtype": config.precision.policy, "compiled": compiled})
+    arrays: dict[str, Any] = harness.initial_weights(config)
+    np.savez(path, settings=settings, inputs=batch.inputs, targets=batch.targets, **arrays)
+
+
+@contextlib.contextmanager
+def _on_torch(compiled: bool, config: Config) -> Iterator[Worker]:
+    with tempfile.TemporaryDirectory() as folder:
+        with harness.own_process() as pool:
+            pool.submit(
+                _write_problem, path := Path(folder, "problem.npz"), config, compiled
+            ).result()
+        command = [sys.executable, "-m", "third_party.torch_worker", "serve", str(path)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+            def ask(line: bytes = b"step") -> float:
+                assert process.stdin
+                assert process.stdout
+                os.write(process.stdin.fileno(), line + b"\n")
+                return float(process.stdout.readline())
+
+            yield Worker(process.pid, ask, functools.partial(ask, b"tune"))
+
+
+ours: Start = functools.partial(_on_jax, _our_step)
+plain: Start = functools.partial(_on_jax, _plain_step)
+torch_eager: Start = functools.partial(_on_torch, False)
+torch_compiled: Start = functools.partial(_on_torch, True)
 
 
 def torch_product_rate(dtype: str) -> float:
     from third_party import torch_gpt
 
     return 2 * 512**3 / alternate({"": torch_gpt.product(512, dtype)}, 2)[""].seconds
-
-
-def _start(make: Callable[[Config], Step], config: Config) -> tuple[list[float], float]:
-    """The first two losses, the second of which depends on the optimizer, and the start-up time."""
-    start = time.perf_counter()
-    _steps.append(make(config))
-    first, seconds = _step(), time.perf_counter() - start
-    return [first, _step()], seconds
-
-
-def _step() -> float:
-    return _steps[0]()
 
 
 class Race(NamedTuple):
@@ -72,28 +111,31 @@ class Race(NamedTuple):
 
 
 def race(contenders: Mapping[str, Contender], rounds: int, dtype: str) -> Race:
-    """Checks that all compute the same losses, and then times them in turns."""
+    """Checks that all compute the same two losses, and then times them in turns.
+
+    The second loss depends on the optimizer. Peak memory is read after it.
+    """
     with contextlib.ExitStack() as stack:
-        pools = {name: stack.enter_context(harness.own_process()) for name in contenders}
+        calls: dict[str, Callable[[], Any]] = {}
         details: dict[str, dict[str, Any]] = {}
-        for name, pool in pools.items():
+        for name, (start, config) in contenders.items():
             print(f"starting {name}", file=sys.stderr)
-            losses, seconds = pool.submit(_start, *contenders[name]).result()
-            details[name] = {"losses": losses, "first_step_seconds": seconds}
+            began = time.perf_counter()
+            worker = stack.enter_context(start(config))
+            first, seconds = worker.step(), time.perf_counter() - began
+            calls[name], losses = worker.step, [first, worker.step()]
+            peak = harness.status_bytes("VmHWM", worker.process)
+            details[name] = {"losses": losses, "first_step_seconds": seconds, "peak_bytes": peak}
             wanted, tolerance = (
                 next(iter(details.values()))["losses"],
                 1e-3 if dtype == "float32" else 2e-2,
             )
             np.testing.assert_allclose(losses, wanted, rtol=0, atol=tolerance, err_msg=name)
+            if worker.tune_allocator:
+                worker.tune_allocator()
 
         peaks: list[float] = []
-        calls: dict[str, Callable[[], Any]] = {
-            name: lambda pool=pool: pool.submit(_step).result()  # type: ignore[misc]
-            for name, pool in pools.items()
-        }
         calls["peak"] = lambda: peaks.append(native.multiply_add_peak(bfloat16=dtype == "bfloat16"))
         timings = alternate(calls, rounds)
         del timings["peak"]
-        for name, pool in pools.items() if sys.platform == "linux" else ():
-            details[name]["peak_bytes"] = pool.submit(harness.status_bytes, "VmHWM").result()
     return Race(timings, float(np.median(peaks)), details)

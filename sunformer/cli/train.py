@@ -23,7 +23,7 @@ from sunformer.train import config_files
 from sunformer.train.config import check
 from sunformer.train.run import train
 from sunformer.train.signals import Interrupted
-from sunformer.train.workdir import to_json_text
+from sunformer.train.workdir import is_run, to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -36,7 +36,7 @@ def run(arguments: Sequence[str]) -> None:
 
     workdir = Path(folder.value).expanduser() if folder.value else _new_workdir()
     own = workdir / "config.json"
-    resumable = own.is_file() and (workdir / "checkpoints").is_dir()
+    resumable = own.is_file() and is_run(workdir)
     config = config_files.load_config(
         name.value or (str(own) if resumable else "default"), overrides
     )

@@ -19,7 +19,7 @@ def fused_adamw(
     b2: float = 0.999,
     eps: float = 1e-8,
     *,
-    weight_decay: float = 1e-4,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
     mask: Any = None,
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
@@ -43,7 +43,7 @@ def fused_adamw(
     ) -> tuple[Tree, optax.ScaleByAdamState]:
         if params is None:
             raise ValueError("fused_adamw needs the weights: call update(grads, state, params)")
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
         jax.tree.map(_require_alike, grads, state.mu, params)
         chosen = True if mask is None else mask(params) if callable(mask) else mask
         decays = jax.tree.broadcast(chosen, params)
@@ -53,7 +53,7 @@ def fused_adamw(
         def reference(grads: Tree, state: Any, params: Tree) -> Any:
             steps, state = adam.update(grads, state)
             return jax.tree.map(
-                lambda step, x, decay: -rate * (step + weight_decay * x if decay else step),
+                lambda step, x, decayed: -rate * (step + decay * x if decayed else step),
                 *(steps, params, decays),
             ), state
 
@@ -64,7 +64,7 @@ def fused_adamw(
         def on_native(grads: Tree, state: Any, params: Tree) -> Any:
             count = optax.safe_increment(state.count)
             corrections = 1 / (1 - b1**count), 1 / (1 - b2**count)
-            scalars = b1, b2, 1 - b1, 1 - b2, eps, weight_decay, rate, *corrections
+            scalars = b1, b2, 1 - b1, 1 - b2, eps, decay, rate, *corrections
             settings = jnp.array([*scalars, *steering.values()], jnp.float32)
             steps, mu, nu = _call(kernels, settings, decays, grads, state.mu, state.nu, params)
             count = jnp.where(steering["skip"], state.count, count)

@@ -60,7 +60,7 @@ def linear_cross_entropy(
 
     Args:
       x, table, bias: (..., D), (V, D) and (V,), in float32, bfloat16 or float16.
-      targets: (...) integers. One that is not below V gives NaN, unless its weight is 0.
+      targets: (...) integers. One outside 0 to V - 1 makes the loss NaN, unless its weight is 0.
       weights: (...), and 1 by default. They are constants, with no gradient.
       dtype: of the products' operands: float32 or bfloat16. Defaults to bfloat16 if x is. Logits
         are float32. float16 is refused, since its gradients would be rounded before any loss scale.

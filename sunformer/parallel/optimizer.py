@@ -18,7 +18,8 @@ from sunformer.parallel.elementwise import require_elementwise, state_shapes
 from sunformer.parallel.exchange import BUCKET_BYTES, Exchange, make_exchange
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
-from sunformer.precision.master import widen
+from sunformer.precision.master import find_states, widen
+from sunformer.precision.probes import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
 from sunformer.trees import Tree
 
@@ -125,7 +126,13 @@ def ring_sharded(
     axis_name, optimizer = exchange.axis_name, steerable(inner)
 
     def probe(params: Tree, extra: dict[str, Any]) -> None:
-        stats = blank_stats(jax.eval_shape(lambda x: optimizer.init(widen(x)), params))
+        state = jax.eval_shape(lambda x: optimizer.init(widen(x)), params)
+        if max_grad_norm is not None and find_states(state, optax.MultiStepsState):
+            raise ValueError(
+                "max_grad_norm would clip each micro-batch before optax.MultiSteps added them up; "
+                "sum their gradients yourself, and call update once"
+            )
+        stats = blank_stats(state)
         if stats is not None and not isinstance(inner, LossScaling):
             raise ValueError(
                 "devices must skip together: put with_loss_scaling directly inside ring_sharded, "
@@ -156,13 +163,16 @@ def ring_sharded(
 
         shards = exchange.reduce(grads)
         norm = exchange.norm(shards)
-        extra["skip"] = skip = ~jnp.isfinite(norm)
+        skip = ~jnp.isfinite(norm)
         if max_grad_norm is not None:
             extra["grad_scale"] = jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
             extra["stats"] = jax.lax.psum(extra["stats"], axis_name)
+            skip |= reports_fault(extra["stats"])
         weights = None if params is None else exchange.own_shards(params)
-        updates, inner_state = optimizer.update(shards, before.inner_state, weights, **extra)
+        updates, inner_state = optimizer.update(
+            shards, before.inner_state, weights, skip=skip, **extra
+        )
 
         after = RingState(inner_state, norm, before.skipped_steps + skip)
         return exchange.gather(updates, grads), with_device_axis(after) if stacked else after

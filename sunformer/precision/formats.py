@@ -49,8 +49,10 @@ class Format:
             return y
         y = rounded = y if y.dtype == self._backward else y.astype(jnp.float32)
         if (self.compute, self.gradients) != ("float32", "float32"):
-            reports = isinstance(scale, Scale) and self.gradients in SHORT_RANGE
-            reported = vary_like(scale, y) if reports else None
+            short = self.gradients in SHORT_RANGE
+            reported = (
+                vary_like(Scale(scale.slots), y) if isinstance(scale, Scale) and short else None
+            )
             rounded = _round_both_ways(y, reported, self, y.dtype.name)
         if isinstance(scale, Gauge):
             return scale.watch(y if source is None else source, rounded)

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen, nnx
 from jax.custom_derivatives import SymbolicZero
 
@@ -42,17 +43,17 @@ def _scale_gradient(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -
 def _scale_forward(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -> tuple[Any, Any]:
     wide = output.astype(jnp.float32)
     at_fault = inputs_finite & ~jnp.isfinite(largest(output))
-    return wide, (scale.value, at_fault, jnp.zeros(0, output.dtype))
+    return wide, (scale.value, scale.marks, at_fault, jnp.zeros(0, output.dtype))
 
 
 def _scale_backward(residuals: Any, g: jax.Array) -> tuple[Any, ...]:
-    value, at_fault, like = residuals
+    value, marks, at_fault, like = residuals
     peak, scaled = largest(g), g * value
     counts = range_counts(peak * value, _ASSUMED, MARKER_BINS).at[Slot.OVERFLOW].set(0)
     counts += count(Slot.INHERITED, ~jnp.isfinite(peak)) + count(Slot.FORWARD, at_fault)
     if like.dtype == jnp.float16:
         counts += flush_counts(scaled, like.dtype)
-    return Scale(counts), narrow(scaled, like.dtype.name), None
+    return Scale(counts, optax.tree.zeros_like(marks)), narrow(scaled, like.dtype.name), None
 
 
 _scale_gradient.defvjp(_scale_forward, _scale_backward)
@@ -88,7 +89,8 @@ def _is_float(x: Any) -> bool:
 def _enter(scale: Scale, tree: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(tree, _is_probe)
     floats = [x for x in leaves if _is_float(x)]
-    marked = iter(_unscale_gradients(*vary_like((scale, floats), (scale, floats))))
+    arguments = Scale(scale.slots), floats
+    marked = iter(_unscale_gradients(*vary_like(arguments, arguments)))
     return jax.tree.unflatten(structure, [next(marked) if _is_float(x) else x for x in leaves])
 
 
@@ -182,7 +184,7 @@ def _require_use(layout: Layout, params: Tree, scales: dict[str, Scale]) -> tupl
 
 
 def _check_use(layout: Layout, _: None, cotangents: Any) -> Any:
-    unused = [n for n, _ in layout.branches if isinstance(cotangents[1][n].slots, SymbolicZero)]
+    unused = [n for n, _ in layout.branches if isinstance(cotangents[1][n].marks, SymbolicZero)]
     if unused:
         raise ValueError(
             f"per-layer scaling needs markers, and the model has none for {', '.join(unused)}; "
@@ -217,7 +219,7 @@ def value_and_grad(loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Cal
         layout = scales.layout
 
         def marked(params: Tree, slots: jax.Array) -> tuple[jax.Array, Any]:
-            named = {name: Scale(slots[row]) for name, row in layout.rows()}
+            named = {name: Scale(slots[row], slots[row, 0]) for name, row in layout.rows()}
             if layout.mode == "layer":
                 params, named = _require_use(layout, params, named)
             if layout.mode == "global":

@@ -28,9 +28,24 @@ def widen(tree: Tree) -> Tree:
 
 
 def master_weights(state: optax.OptState, params: Tree) -> Tree:
-    """The float32 weights behind `params`, from any optimizer state that has `with_policy`'s."""
-    masters = find_state(state, PolicyState).master
-    return widen(jax.tree.map(lambda x, master: x if master is None else master, params, masters))
+    """The float32 weights behind `params`, from an unsharded state that has `with_policy`'s."""
+
+    def is_absent(master: Any) -> bool:
+        return master is None or isinstance(master, optax.MaskedNode)
+
+    def choose(master: Any, x: Any) -> Any:
+        if is_absent(master):
+            return x
+        if jnp.shape(master) != jnp.shape(x):
+            raise ValueError(
+                f"a weight of shape {jnp.shape(x)} has a master of {jnp.shape(master)}; if the "
+                "state is a ring's, pass optimizer.unshard_state(state, params)"
+            )
+        return master
+
+    return widen(
+        jax.tree.map(choose, find_state(state, PolicyState).master, params, is_leaf=is_absent)
+    )
 
 
 def find_states(state: optax.OptState, kind: Any) -> list[Any]:
@@ -54,7 +69,8 @@ def with_policy(
     Call `init` with the float32 weights, then train on `policy.cast(params)`. Updates are float32.
 
     Args:
-      inner: sees float32 gradients and weights, so its state is float32.
+      inner: sees float32 gradients and weights, so its state is float32. It must hold every
+        transformation that changes the update, or the masters and the weights drift apart.
       policy: a `Policy`, a preset's name or a file.
       layers: paths of layers with no parameters, which patterns may name too.
     """

@@ -41,6 +41,11 @@ def count(slot: Slot, amount: Any) -> jax.Array:
     return jnp.where(jnp.arange(SLOTS) == slot, jnp.asarray(amount, jnp.float32), 0)
 
 
+def reports_fault(stats: jax.Array) -> jax.Array:
+    """Whether a step must be skipped, even if the markers have left its gradients finite."""
+    return (stats[:, Slot.OVERFLOW] > 0).any() | (stats[0, Slot.FORWARD] > 0)
+
+
 def _exponent(x: jax.Array) -> jax.Array:
     """The exponent field of a float32: 127 + floor(log2 |x|), 0 for zero and 255 if not finite."""
     return jax.lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF
@@ -72,6 +77,7 @@ class Scale:
     """One branch's loss scale, or a stack of them for `scan`. Hand it to `sunformer.branch`."""
 
     slots: jax.Array  # (..., SLOTS), each holding the scale
+    marks: jax.Array | None = None  # (...); only a marker gives it a cotangent, which shows its use
 
     @property
     def value(self) -> jax.Array:
@@ -82,7 +88,7 @@ class Scale:
             raise IndexError("this is a single scale; declare the branch with a count to index it")
         if isinstance(index, int) and not -len(self.slots) <= index < len(self.slots):
             raise IndexError(f"there are {len(self.slots)} scales, and no scale {index}")
-        return Scale(self.slots[index])
+        return jax.tree.map(lambda x: x[index], self)
 
     def observe(self, gradient: jax.Array, dtype: Any) -> "Scale":
         """The cotangent that reports a float32 gradient about to be rounded to `dtype`."""

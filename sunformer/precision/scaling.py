@@ -24,6 +24,7 @@ from sunformer.precision.probes import (
     MARKER_BINS,
     SLOTS,
     Slot,
+    reports_fault,
 )
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
 from sunformer.trees import Tree
@@ -57,6 +58,11 @@ class LossScaling(Steerable):
 
     def scales(self, state: optax.OptState) -> Scales:
         """The second argument of `sunformer.value_and_grad`'s function."""
+        if any(find_states(x, LossScaleState) for x in find_states(state, optax.MultiStepsState)):
+            raise ValueError(
+                "optax.MultiSteps would drop the statistics of all but the last micro-batch: put "
+                "it inside with_loss_scaling, or sum grads and stats yourself and call update once"
+            )
         values = _applied(own_state(state).log2_scales)
         return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
 
@@ -74,10 +80,12 @@ class LossScaling(Steerable):
             return None
         if forward[1:].any():
             name = str(names[1:][forward[1:]][0])
-            return (
-                f"forward overflow in {name}, which no loss scale can cure; compute it in a wider "
-                f"format, as with the policy rule {rule_line(name, compute='float32')}"
-            )
+            advice = "which no loss scale can cure; compute it in a wider format"
+            if name in dict(
+                self.layout.branches
+            ):  # the layers of a stack have no paths of their own
+                advice += f", as with the policy rule {rule_line(name, compute='float32')}"
+            return f"forward overflow in {name}, {advice}"
         if forward[0]:
             return "forward overflow outside the marked branches, which no loss scale can cure"
         if backward[1:].any():
@@ -251,7 +259,7 @@ def with_loss_scaling(
         forward = stats[:, Slot.FORWARD] > 0
         flagged = stats[:, Slot.OVERFLOW] > 0
         finite = jnp.isfinite(largest(*jax.tree.leaves(grads))) if skip is None else ~skip
-        clean = finite & ~flagged.any() & ~forward[0]
+        clean = finite & ~reports_fault(stats)
 
         # A branch is to blame only for what began inside it, in the backward pass.
         overflowed = flagged & (stats[:, Slot.INHERITED] == 0)

@@ -12,8 +12,9 @@ from sunformer.train.config_files import updated
 Choices = dict[str, Any]  # by dotted name
 
 
-def is_open(config: Config, field: str) -> bool:
-    return operator.attrgetter(field)(config) in ("auto", None)
+def allows(config: Config, field: str, value: Any = None) -> bool:
+    """Whether a setting is open, or has this value already."""
+    return operator.attrgetter(field)(config) in ("auto", None, value)
 
 
 def fastest_policy() -> str:
@@ -30,7 +31,8 @@ def fastest_policy() -> str:
 def level_choices(config: Config) -> Choices:
     if config.boost != "O0":
         return {"precision.policy": "float32" if config.boost == "O1" else fastest_policy()}
-    fused = config.kernels.for_attention()["backend"] in ("native", "cudnn")
+    asked = config.kernels.for_attention()
+    fused = asked["backend"] in ("native", "cudnn") or any(asked["tiles"])
     return {
         "precision.policy": "float32",
         "optimizer.collective": "replicated",
@@ -43,5 +45,5 @@ def level_choices(config: Config) -> Choices:
 def settle(config: Config, choices: Choices | None = None) -> tuple[Config, Choices]:
     """`config` with its open settings taken from `choices` and its level, and the values taken."""
     offered = level_choices(config) | (choices or {})
-    taken = {field: value for field, value in offered.items() if is_open(config, field)}
+    taken = {field: value for field, value in offered.items() if allows(config, field)}
     return updated(config, taken), taken

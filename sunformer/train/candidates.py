@@ -84,6 +84,10 @@ def _product_candidates(trainer: Trainer) -> list[Choices]:
     sized: list[Choices] = [
         {"kernels.product_rows": rows, "kernels.product_depth": depth} for rows, depth in tiles
     ]
+    if trainer.config.kernels.product_rows or trainer.config.kernels.product_depth:
+        return [
+            {field: size} for field, size in sorted({x for each in sized for x in each.items()})
+        ]
     return sized + ([{"kernels.product_backend": "xla"}] if backend == "auto" else [])
 
 

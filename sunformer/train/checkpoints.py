@@ -7,6 +7,7 @@ reads it alone, so Orbax is told of no other.
 import contextlib
 import json
 import logging
+import math
 import shutil
 import time
 from collections.abc import Iterator
@@ -63,9 +64,9 @@ class Checkpoints:
         """Waits for the save in progress, then keeps only the newest `keep` and the best."""
         with self._reporting_failure():
             self._orbax.wait_until_finished()
-        best = self.best_step()
+        best = self.ranked_steps()[:1]
         for step in self.steps()[:-keep]:
-            if step != best:
+            if step not in best:
                 shutil.rmtree(self._folder / str(step))
 
     @contextlib.contextmanager
@@ -73,7 +74,7 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0][:200]
+            cause = _first_line(error)
             raise UserError(
                 f"could not save a checkpoint in {self._folder} ({cause}); earlier ones are intact"
             ) from None
@@ -81,14 +82,14 @@ class Checkpoints:
     def _info(self, step: int) -> dict[str, Any]:
         return json.loads((self._folder / str(step) / "info" / "metadata").read_text())
 
-    def best_step(self) -> int | None:
-        """The step with the lowest validation loss, if any has one."""
+    def ranked_steps(self) -> list[int]:
+        """The steps with a finite validation loss, lowest first."""
         losses = {}
         for step in self.steps():
-            with contextlib.suppress(OSError, ValueError):  # a damaged one is not the best
-                if (loss := self._info(step).get("val_loss")) is not None:
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # damaged, or none
+                if math.isfinite(loss := self._info(step)["val_loss"]):
                     losses[step] = loss
-        return min(losses, key=losses.__getitem__, default=None)
+        return sorted(losses, key=losses.__getitem__)
 
     def load(self, step: int) -> Checkpoint:
         info = self._info(step)
@@ -99,21 +100,27 @@ class Checkpoints:
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
         return Checkpoint(step, self._orbax.restore(self._folder / str(step), items).arrays, info)
 
-    def load_newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint. Damaged newer ones are renamed, and never deleted."""
-        damaged = []
-        for step in reversed(self.steps()):
+    def load_first_whole(self, steps: list[int]) -> Checkpoint | None:
+        """None if there are no steps to try."""
+        for step in steps:
             try:
-                checkpoint = self.load(step)
-            except UserError:
+                return self.load(step)
+            except (UserError, MemoryError):
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds
-                log.warning("Checkpoint %d is damaged: %s", step, str(error).splitlines()[0][:200])
-                damaged.append(self._folder / str(step))
-                continue
-            for path in damaged:
-                path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
-            return checkpoint
-        if damaged:
-            raise UserError(f"every checkpoint in {self._folder} is damaged; use a new workdir")
+                log.warning("Checkpoint %d is damaged: %s", step, _first_line(error))
+        if steps:
+            raise UserError(f"every checkpoint in {self._folder} is damaged; use another workdir")
         return None
+
+    def load_newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint. Damaged newer ones are renamed, and never deleted."""
+        checkpoint = self.load_first_whole(self.steps()[::-1])
+        for step in self.steps():
+            if checkpoint and step > checkpoint.step:
+                (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{time.time_ns()}")
+        return checkpoint
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200] or type(error).__name__

@@ -29,12 +29,13 @@ def saved_choices(checkpoint: Checkpoint, config: Config) -> dict[str, Any] | No
 def load_best(workdir: Path) -> Checkpoint:
     """The checkpoint with the lowest validation loss, or the newest if none has one."""
     checkpoints = Checkpoints(workdir)
-    if not checkpoints.steps():
+    ranked = checkpoints.ranked_steps()
+    saved = checkpoints.load_first_whole(list(dict.fromkeys(ranked + checkpoints.steps()[::-1])))
+    if not saved:
         raise UserError(f"{workdir} has no checkpoints; give the workdir of `sunformer train`")
-    best = checkpoints.best_step()
-    step = checkpoints.steps()[-1] if best is None else best
-    log.info("Using the %s checkpoint of %s, step %d", "best" if best else "newest", workdir, step)
-    return checkpoints.load(step)
+    which = "best" if saved.step in ranked else "newest"
+    log.info("Using the %s checkpoint of %s, step %d", which, workdir, saved.step)
+    return saved
 
 
 def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:

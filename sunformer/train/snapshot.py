@@ -25,8 +25,12 @@ Arrays = dict[str, np.ndarray]
 
 def scaling_identity(trainer: Trainer) -> dict[str, Any]:
     """What must be unchanged for saved scales to keep their meaning."""
-    layout = trainer.scaling.layout
-    return {"mode": layout.mode, "names": layout.names(), "rule": trainer.config.precision.rule}
+    return {
+        "mode": trainer.scaling.mode,
+        "names": trainer.scaling.layout.names(),
+        "rule": trainer.config.precision.rule,
+        "policy": trainer.policy.to_json(),
+    }
 
 
 def to_arrays(trainer: Trainer, state: State) -> Arrays:

@@ -57,7 +57,7 @@ def _hold(name: str, contest: Contest, config: Config, default: Trainer) -> tupl
     candidates = {
         ", ".join(f"{field.rpartition('.')[2]}={value}" for field, value in each.items()): each
         for each in contest.candidates(default)
-        if all(boost.is_open(default.config, field) for field in each)
+        if all(boost.allows(default.config, field, value) for field, value in each.items())
     }
     if not candidates:
         return {}, {}

@@ -15,6 +15,7 @@ from sunformer.files import write_atomically
 from sunformer.trees import by_name
 
 Record = dict[str, Any]
+_FILES = ("config.json", "metrics.jsonl", "summary.json", "policy.json", "sample.txt", "loss.png")
 
 
 def to_json_text(value: Any, indent: int | None = None) -> str:
@@ -32,21 +33,15 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, to_json_text(value, indent=2) + "\n")
 
 
+def is_run(workdir: Path) -> bool:
+    return (workdir / ".lock").exists() or (workdir / "checkpoints").is_dir()
+
+
 @contextlib.contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Creates the folder, and holds it against other runs. The lock ends with the process."""
-    if workdir.is_dir() and not (workdir / ".lock").exists():
-        ours = (
-            "config.json",
-            "metrics.jsonl",
-            "summary.json",
-            "loss.png",
-            "sample.txt",
-            "policy.json",
-        )
-        taken = [name for name in ours if (workdir / name).exists()]
-        if taken and not (workdir / "checkpoints").is_dir():
-            raise UserError(f"{workdir} is not a run, and has its own {taken[0]}; use a new folder")
+    if (taken := [x for x in _FILES if (workdir / x).exists()]) and not is_run(workdir):
+        raise UserError(f"{workdir} is not a run, and has its own {taken[0]}; use a new folder")
     try:
         workdir.mkdir(parents=True, exist_ok=True)
         lock = (workdir / ".lock").open("w")

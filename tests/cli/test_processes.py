@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -121,3 +122,24 @@ def test_2000_steps_on_8_simulated_devices_finish(start, small_config):
     config = small_config(train__steps=2000, mesh__data=8, optimizer__collective="ring")
     output, log = start(config).communicate(timeout=600)
     assert json.loads(output or "{}").get("steps") == 2000, log
+
+
+@pytest.mark.slow
+def test_processes_find_each_other_by_slurms_variables(small_config, tmp_path):
+    """In a network namespace, since they listen on every interface."""
+    alone = ["unshare", "--net", "--uts", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"], check=False).returncode:
+        pytest.skip("needs the right to make a network namespace")
+    (tmp_path / "settings.json").write_text(json.dumps(to_json(small_config())))
+    script = """
+        ip link set lo up && hostname localhost || exit
+        export SLURM_JOB_ID=1 SLURM_STEP_NODELIST=localhost SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2
+        for task in 0 1; do
+          export SLURM_PROCID=$task SLURM_LOCALID=$task
+          timeout 200 "$0" -m sunformer train --config=settings.json &
+        done
+        wait
+    """
+    command = [*alone, "sh", "-c", script, sys.executable]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert json.loads(done.stdout or "{}").get("processes") == 2, done.stderr

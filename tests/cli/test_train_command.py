@@ -6,7 +6,8 @@ import pytest
 
 from sunformer.cli import main as cli
 from sunformer.ops import native
-from sunformer.train.workdir import read_metrics
+from sunformer.train.config_files import to_json
+from sunformer.train.workdir import claim, read_metrics, write_json
 
 
 def python(*arguments, cwd=None):
@@ -73,6 +74,14 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(
     assert message in line
     assert stop.value.code == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings(small_config, tmp_path):
+    with claim(tmp_path / "run"):
+        write_json(tmp_path / "run/config.json", to_json(small_config(precision__policy="float16")))
+    summary = json.loads(python("-m", "sunformer", "train", "--workdir=run", cwd=tmp_path).stdout)
+    assert (summary["steps"], summary["loss_scale"]) == (10, "layer")
+    assert (tmp_path / "run/scales.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_importing_starts_nothing_and_leaves_the_trainer_out():

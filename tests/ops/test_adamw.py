@@ -19,7 +19,7 @@ def draw(seed):
 def test_it_equals_optax_with_clipping_and_a_skipped_step(each_isa, mask):
     settings = {
         "learning_rate": optax.linear_schedule(0.1, 0.01, 4),
-        "weight_decay": 0.3,
+        "weight_decay": optax.linear_schedule(0.3, 0.1, 4),
         "mask": mask,
     }
     ours, theirs = sunformer.fused_adamw(**settings, backend=each_isa), optax.adamw(**settings)

@@ -10,6 +10,7 @@ from sunformer.train import snapshot
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
 from sunformer.train.config_files import load_config
 from sunformer.train.run import train
+from sunformer.train.saved import load_best
 from sunformer.train.signals import Interrupted
 from sunformer.train.step import Trainer
 from sunformer.train.workdir import MetricsLog, claim, read_metrics
@@ -66,6 +67,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(small_config, tmp_path, ca
     first = train(config, workdir)
     for path in (workdir / "checkpoints/10/arrays").rglob("d/*"):
         os.truncate(path, path.stat().st_size // 2)
+    assert load_best(workdir).step == 5
     assert train(config, workdir)["val_loss"] == first["val_loss"]
     assert "Checkpoint 10 is damaged" in caplog.text
     assert [record["step"] for record in read_metrics(workdir)] == list(range(1, 11))
@@ -86,10 +88,10 @@ def test_a_changed_model_or_text_is_refused(small_config, text_file, tmp_path):
 
 def test_the_newest_and_the_best_checkpoints_are_kept(tmp_path):
     checkpoints = Checkpoints(tmp_path)
-    for step, loss in enumerate([3.0, 1.0, None, 2.0, None], start=1):
+    for step, loss in enumerate([np.nan, 1.0, None, 2.0, None], start=1):
         checkpoints.save(Checkpoint(step, {"x": np.ones(2)}, {"val_loss": loss}), keep=2)
     checkpoints.finish(keep=2)
-    assert (checkpoints.steps(), checkpoints.best_step()) == ([2, 4, 5], 2)
+    assert (checkpoints.steps(), checkpoints.ranked_steps()) == ([2, 4, 5], [2, 4])
 
 
 def test_a_workdir_is_not_shared_and_other_files_are_not_overwritten(small_config, tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 
+from sunformer.errors import UserError
 from sunformer.perf.machine import core_count
 
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "baseline")  # best first
@@ -78,7 +79,7 @@ def instruction_set() -> str:
     supported = supported_instruction_sets()
     chosen = os.environ.get("SUNFORMER_ISA") or supported[0]
     if chosen not in supported:
-        raise ValueError(f"SUNFORMER_ISA is {chosen!r}, but this processor has only {supported}")
+        raise UserError(f"SUNFORMER_ISA is {chosen!r}, but this processor has only {supported}")
     return chosen
 
 

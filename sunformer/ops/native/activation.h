@@ -42,7 +42,8 @@ void ActivateAs(const Activation& p, Index first, Index end) {
   const Out* d_out = static_cast<const Out*>(p.d_out);
   Out *out = static_cast<Out*>(p.out), *d_gate = static_cast<Out*>(p.d_gate);
   EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
-    const Vec x = Load(xs + at, n), times = gate ? Load(gate + at, n) : Splat(1);
+    const Vec given = Load(xs + at, n), times = gate ? Load(gate + at, n) : Splat(1);
+    const Vec x = kFunction == Function::kRelu ? Larger(Vec{}, given) : given;  // -inf gives 0
     const Step step = StepOf<kFunction>(x);
     if (!d_out) return Store(out + at, x * step.height * times, n);
     const Vec g = Load(d_out + at, n);

@@ -1,0 +1,32 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sunformer.ops import native
+from sunformer.perf.timing import Timing
+
+
+def test_speedups_are_taken_within_rounds():
+    assert Timing([1, 10, 2]).speedup_over(Timing([3, 30, 1])) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not native.library(), reason=native.NOT_BUILT)
+@pytest.mark.usefixtures("shakespeare")
+@pytest.mark.parametrize(
+    ("command", "parts"),
+    [
+        ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 4),
+        ("precision --parts=cross --seeds=1 --steps=4", 1),
+        ("optimizer --models=toy --devices=2 --rounds=1", 3),
+        ("throughput --toy --rounds=1", 5),
+    ],
+)
+def test_each_runs_at_toy_size(command, parts, tmp_path):
+    arguments = f"-m experiments.{command}".split()
+    subprocess.run([sys.executable, *arguments, f"--out={tmp_path}/toy"], check=True)
+    results = json.loads((tmp_path / "toy.json").read_text())["results"]
+    assert len(results) == parts
+    assert all(results.values())
