@@ -17,13 +17,15 @@ import numpy as np
 from absl import app
 from flax import nnx
 
-from sunformer.data.dataset import Batch, random_windows
+from sunformer.data.dataset import Batch, Dataset, random_windows
+from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.models.gpt import GPT
 from sunformer.perf.allocator import keep_freed_memory
 from sunformer.perf.machine import core_count, processor_name
 from sunformer.perf.timing import Timing
 from sunformer.train.config import Config
 from sunformer.train.config_files import load_config
+from sunformer.train.loop import Loop
 from sunformer.train.step import Trainer
 from sunformer.train.workdir import write_json
 from sunformer.trees import by_name
@@ -59,11 +61,12 @@ def initial_weights(config: Config) -> dict[str, np.ndarray]:
 
 def stepper(trainer: Trainer) -> Callable[[], float]:
     """A function that trains on the first batch once more, and returns the loss."""
-    held, inputs = [trainer.init()], trainer.step_inputs(random_tokens(trainer.config), 0)
+    tokens = random_tokens(trainer.config)
+    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
+    inputs = trainer.step_inputs(tokens, 0)
 
     def step() -> float:
-        state, metrics = jax.block_until_ready(trainer.step(held.pop(), *inputs))
-        held.append(state)
+        loop.state, metrics = jax.block_until_ready(loop.compiled()(loop.state, *inputs))
         return float(metrics["loss"])
 
     return step

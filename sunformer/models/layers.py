@@ -15,9 +15,10 @@ from jaxtyping import Array, Float, Integer
 from sunformer.ops import cross_entropy
 from sunformer.ops.activation import activate
 from sunformer.ops.attention import attention
-from sunformer.ops.backends import KernelConfig, as_rows
+from sunformer.ops.backends import Backend, KernelConfig, as_rows
 from sunformer.ops.dtypes import narrow
 from sunformer.ops.norm import add_norm
+from sunformer.ops.recompute import recomputed
 from sunformer.precision.formats import Format
 from sunformer.precision.probes import Gauge, Probes, probe_for
 
@@ -176,10 +177,19 @@ class FeedForward(nnx.Module):
         self.out = Linear(4 * width, width, bias=bias, std=out_std, rngs=rngs)
 
     def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
+        stored, backend = self.hidden.format.compute, self.hidden.kernels.backend
+        scope = f"{self.hidden.path.removesuffix('hidden')}activation"
+
+        def second_half(x: Array, out: Linear, scales: Probes) -> Array:
+            with jax.named_scope(scope):
+                x = activate(x, dtype=stored, backend=backend)
+            return out(x, scales)
+
         x = self.hidden(x, scales)
-        with jax.named_scope(f"{self.hidden.path.removesuffix('hidden')}activation"):
-            x = activate(x, dtype=self.hidden.format.compute, backend=self.hidden.kernels.backend)
-        return self.out(x, scales)
+        if backend == "xla":
+            return second_half(x, self.out, scales)
+        # The activation is a quarter of what a block would save, and natively it is cheap to redo.
+        return recomputed(second_half, stored, Backend.named(backend), x, self.out, scales)
 
 
 class AttentionCore(Layer):

@@ -33,6 +33,12 @@ def keep_freed_memory() -> bool:
     return bool(mallopt(_M_TRIM_THRESHOLD, -1) and mallopt(_M_ARENA_MAX, 1))
 
 
+def release_freed_memory() -> None:
+    """Hands back what the heap has kept, after work that will not be repeated."""
+    if _glibc_version():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def restart_with_huge_pages() -> None:
     """Replaces the process with itself if need be: glibc reads this setting only as it starts."""
     tunables = os.environ.get(_TUNABLES, "")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from sunformer.data.dataset import Dataset
+from sunformer.perf.allocator import release_freed_memory
 from sunformer.train.diagnosis import check_progress
 from sunformer.train.step import Metrics, State, Trainer
 
@@ -47,6 +48,7 @@ class Loop:
             inputs = self.trainer.step_inputs(self.dataset.train, self.step)
             self._compiled = self.trainer.step.lower(self.state, *inputs).compile()
             self.compile_seconds = time.perf_counter() - start
+            release_freed_memory()
         return self._compiled
 
     def _read(self, step: int, metrics: Metrics) -> tuple[int, Metrics]:

@@ -9,6 +9,7 @@ from flax import nnx
 
 import sunformer
 from sunformer.models.gpt import GPT, ModelConfig
+from sunformer.ops import native
 from sunformer.ops.backends import KernelConfig
 
 SMALL = ModelConfig(layers=2, width=16, heads=2, seq_len=12, vocab_size=11, bias=True, dropout=0.2)
@@ -60,6 +61,24 @@ def test_the_loss_in_chunks_is_that_of_the_logits(policy):
 
     got, want = (jax.jit(jax.value_and_grad(loss))(model) for loss in (chunked, whole))
     chex.assert_trees_all_close(got, want, atol=1e-4 if policy == "float32" else 1e-2)
+
+
+def test_the_activation_is_not_saved():
+    def temporary_bytes(layers):
+        model = nnx.eval_shape(lambda: build(layers=layers, seq_len=512, dropout=0.0))
+        function = jax.shard_map(
+            jax.grad(lambda model: model(jax.numpy.zeros((4, 512), int)).var()),
+            mesh=jax.sharding.Mesh(jax.devices()[:1], "x"),
+            in_specs=jax.P(),
+            out_specs=jax.P(),
+            check_vma=False,
+        )
+        return jax.jit(function).lower(model).compile().memory_analysis().temp_size_in_bytes
+
+    if not native.library():
+        pytest.skip(native.NOT_BUILT)
+    stream_bytes = 4 * 4 * 512 * SMALL.width
+    assert temporary_bytes(3) - temporary_bytes(2) < 14 * stream_bytes  # 16 with the activation
 
 
 def test_dropout_needs_keys_and_follows_the_example():

@@ -184,7 +184,7 @@ def test_float32_gradients_pass_through_a_narrow_activation(each_isa):
     function = functools.partial(op.ours, dtype="float16", backend=each_isa)
     out, pull_back = jax.vjp(function, *map(np.float32, arrays))
     assert {x.dtype.name for x in jax.tree.leaves(pull_back)} == {"float16"}
-    assert_right([out, *(x * 2**40 for x in pull_back(out / 2**40))], op, arrays)
+    assert_right([out, *(x * 2.0**40 for x in pull_back(out / 2.0**40))], op, arrays)
 
 
 def test_logits_never_exist_whole(backend):

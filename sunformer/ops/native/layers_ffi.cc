@@ -239,6 +239,17 @@ ffi::Future Largest(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictiona
                    });
 }
 
+// Does nothing. Its result is its first operand, once all of them are ready.
+ffi::Future PassOn(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
+  const void* x = buffers.TakeAny("x").untyped_data();
+  buffers.TakeAny("earlier");
+  Require(buffers.TakeAny("result").untyped_data() == x, "x", "must be aliased");
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  promise.SetAvailable();
+  return future;
+}
+
 }  // namespace
 }  // namespace sunformer
 
@@ -249,3 +260,4 @@ SUNFORMER_HANDLER(SunformerActivate, Activate);
 SUNFORMER_HANDLER(SunformerSoftmaxLoss, SoftmaxLoss);
 SUNFORMER_HANDLER(SunformerAdamW, UpdateLeaves);
 SUNFORMER_HANDLER(SunformerLargest, Largest);
+SUNFORMER_HANDLER(SunformerPass, PassOn);

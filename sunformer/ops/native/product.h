@@ -117,7 +117,7 @@ SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, f
     for (; steps && cursor.rows; --steps) cursor.Step(), step();
     saved = cursor;
   }
-  _Pragma("GCC unroll 4") for (; steps; --steps) step();
+  for (; steps; --steps) step();
   SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r, c = Opaque(c + c_row)) {
     SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
       Store(c + v * kLanes, kAdd ? sums[r][v] : sums[r][v] * factor);
