@@ -66,7 +66,7 @@ def measure_ranges(
     named = by_name(params)
 
     def ranges(layer: str) -> Ranges:
-        counts = np.sum([reading[layer].counts for reading in readings], 0, np.float64)
+        counts: Any = np.sum([reading[layer].counts for reading in readings], 0, np.float64)
         weights = Histogram.of(x for name, x in named.items() if layer_of(name) == layer)
         return Ranges._make([*map(Histogram, counts), weights])
 
