@@ -3,6 +3,7 @@
 import codecs
 import os
 from pathlib import Path
+from typing import Any
 
 from sunformer.errors import UserError
 
@@ -37,6 +38,15 @@ def decode_file(path: Path) -> str:
             f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def take_version(stored: dict[str, Any], newest: int) -> None:
+    """Removes a file's format_version, which a file written by hand may leave out."""
+    version = stored.pop("format_version", newest)
+    if type(version) not in (int, float) or version < 1 or version % 1:
+        raise UserError(f"format_version must be a whole number such as 1, got {version!r}")
+    if version > newest:
+        raise UserError(f"format_version {version!r} needs a newer sunformer")
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from sunformer.errors import UserError
-from sunformer.files import decode_file, write_atomically
+from sunformer.files import decode_file, take_version, write_atomically
 from sunformer.ops.dtypes import narrow
 from sunformer.precision.formats import CHOICES, Format
 from sunformer.trees import Tree, by_name, map_named
@@ -161,8 +161,7 @@ class Policy:
             stored = json.loads(text, object_pairs_hook=_without_repeats)
             if not isinstance(stored, dict):
                 raise UserError("it must hold an object with a preset and rules")
-            if (version := stored.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-                raise UserError(f"format_version {version!r} needs a newer sunformer")
+            take_version(stored, FORMAT_VERSION)
             if unknown := sorted(stored.keys() - {"preset", "rules", "scales"}):
                 raise UserError(f"unknown field {unknown[0]!r}; use preset, rules and scales")
             return cls(**stored)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import sunformer
 from sunformer.errors import UserError
-from sunformer.files import decode_file
+from sunformer.files import decode_file, take_version
 from sunformer.precision.policy import PRESETS as POLICY_PRESETS
 from sunformer.train.config import Config
 from sunformer.trees import by_name
@@ -48,7 +48,7 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
     text = decode_file(path)
     try:
         stored = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
-        if not isinstance(stored, dict):
+        if not isinstance(stored, dict) or not stored:
             raise UserError("it must hold groups of settings, such as model and train")
         config = from_json(stored)
     except (ValueError, RecursionError) as error:
@@ -67,8 +67,7 @@ def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, A
 def from_json(stored: dict[str, Any]) -> Config:
     """The settings as they were asked for: those that still have their chosen value are open."""
     stored = dict(stored)
-    if (version := stored.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"format_version {version!r} needs a newer sunformer")
+    take_version(stored, FORMAT_VERSION)
     if not isinstance(chosen := stored.pop("chosen", {}), dict):
         raise UserError(f"chosen must map fields to values, got {chosen!r}")
     values = flatten(stored).items()
