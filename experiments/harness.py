@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import app
+from absl import app, logging
 from flax import nnx
 
 from sunformer.data.dataset import Batch, Dataset, random_windows
@@ -91,6 +91,7 @@ def run_parts(names: Sequence[str], stem: Path, *known: Callable[[], Part]) -> N
     parts = {part.__name__: part for part in known}
     if unknown := set(names) - parts.keys():
         raise app.UsageError(f"--parts has {unknown}; choose from {', '.join(parts)}")
+    logging.set_verbosity(logging.WARNING)
     stem.parent.mkdir(parents=True, exist_ok=True)
     sections, raw = [f"Measured on {environment()}.\n"], {}
     print(sections[0])

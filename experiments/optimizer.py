@@ -30,10 +30,10 @@ from sunformer.perf.machine import core_count
 from sunformer.perf.timing import Timing, alternate
 from sunformer.train.candidates import optimizer_call, optimizer_step
 from sunformer.train.config import Config
-from sunformer.train.step import Trainer
+from sunformer.train.step import State, Trainer
 
 PARTS = flags.DEFINE_list("parts", "simulated,processes,compiling", "which tables to make")
-DEVICES = flags.DEFINE_list("devices", "2,4,8", "counts to simulate")
+DEVICES = flags.DEFINE_list("devices", "2,8", "counts to simulate")
 PROCESSES = flags.DEFINE_integer("processes", 2, "to launch")
 MODELS = flags.DEFINE_list("models", "0.8M,14M", "by their parameters; or toy")
 ROUNDS = flags.DEFINE_integer("rounds", 7, "turns per contender")
@@ -58,9 +58,11 @@ def trainers(model: str, devices: int) -> dict[str, Trainer]:
 
 def compiled_sizes(trainer: Trainer) -> dict[str, float]:
     """One device's optimizer state and traffic, as the compiled program has them."""
-    state = trainer.init()
+    state = jax.eval_shape(
+        lambda x: State(x, trainer.optimizer.init_on(trainer.mesh, x)), trainer.shapes
+    )
     compiled: Any = optimizer_step(trainer).lower(state, state.params).compile()
-    weights = sum(x.nbytes for x in jax.tree.leaves(state.params))
+    weights = sum(4 * x.size for x in jax.tree.leaves(state.params))
     held = compiled.memory_analysis().argument_size_in_bytes - 2 * weights  # and as many gradients
     sent, count = sent_bytes(compiled.as_text(), trainer.mesh.size), trainer.mesh.size
     return {

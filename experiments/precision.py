@@ -36,6 +36,7 @@ from sunformer.train.workdir import write_json
 PARTS = flags.DEFINE_list("parts", "cross,search,skips,cost,recipe", "which tables to make")
 SEEDS = flags.DEFINE_integer("seeds", 3, "runs of each trial")
 STEPS = flags.DEFINE_integer("steps", 300, "of each run")
+POLICIES = flags.DEFINE_list("policies", "float32,bfloat16,float16", "for the whole recipe")
 OUT = flags.DEFINE_string("out", "results/precision", "stem of the .md, .json and plots written")
 
 Runs = list[dict[str, Any]]
@@ -180,7 +181,7 @@ def cost() -> Part:
 
 def recipe() -> Part:
     rows = []
-    for policy in ("float32", "bfloat16", "float16"):
+    for policy in POLICIES.value:
         with tempfile.TemporaryDirectory() as workdir:
             summary = (
                 train(load_config("shakespeare_char", {"precision.policy": policy}), Path(workdir))

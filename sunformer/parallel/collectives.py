@@ -122,6 +122,9 @@ class Ring:
             raise ValueError(f"x must be a vector, got shape {x.shape}")
         if isinstance(axis_name, tuple | list):
             return all_gather(self, x, axis_name)
+        if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
+            is_own = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
+            return jnp.where(is_own, x[None], _Direction(axis_name, order).send(x)[None])
 
         def hop(way: _Direction, _: jax.Array, rows: jax.Array, n: jax.Array) -> jax.Array:
             arrived = way.send(_row(rows, way.behind(n - 1)))

@@ -14,15 +14,24 @@ from sunformer.precision.master import widen
 from sunformer.trees import Tree
 
 COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
-BUCKET_BYTES = 4 << 20
+
+
+def default_bucket_bytes() -> int:
+    """Joining gradients costs a copy, which is worth little where a message is only another one."""
+    in_memory = jax.default_backend() == "cpu" and jax.process_count() == 1
+    return 128 << 10 if in_memory else 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     axis_name: AxisName
     collective: Collective | None  # None: each device keeps everything
-    bucket_bytes: int
+    bucket_bytes: int | None
     transport: str
+
+    def _bucket_columns(self) -> int:
+        size = self.bucket_bytes or default_bucket_bytes()
+        return size // (4 * jax.lax.axis_size(self.axis_name))
 
     def own_shards(self, tree: Tree) -> Tree:
         if self.collective is None:
@@ -36,7 +45,7 @@ class Exchange:
         return jax.tree.map(shard, widen(tree))
 
     def reduce(self, grads: Tree) -> Tree:
-        """This device's shards of the mean gradient, in float32."""
+        """This device's shards of the summed gradient, in float32."""
         leaves, structure = jax.tree.flatten(grads)
         count, collective = jax.lax.axis_size(self.axis_name), self.collective
         sent = [narrow(x, self.transport) for x in leaves]
@@ -46,12 +55,12 @@ class Exchange:
             rows = in_buckets(
                 lambda bucket: collectives.reduce_scatter(collective, bucket, self.axis_name),
                 [to_rows(x, count) for x in sent],
-                self.bucket_bytes // (4 * count),
+                self._bucket_columns(),
             )
             sums = [
                 row.reshape(shard_shape(x.shape, count)) for row, x in zip(rows, sent, strict=True)
             ]
-        return jax.tree.unflatten(structure, [x / count for x in widen(sums)])
+        return jax.tree.unflatten(structure, widen(sums))
 
     def norm(self, shards: Tree) -> jax.Array:
         if self.collective is None:
@@ -67,13 +76,13 @@ class Exchange:
         rows = in_buckets(
             lambda bucket: collectives.all_gather(collective, bucket, self.axis_name),
             [x.ravel() for x in jax.tree.leaves(shards)],
-            self.bucket_bytes // (4 * jax.lax.axis_size(self.axis_name)),
+            self._bucket_columns(),
         )
         return jax.tree.unflatten(structure, map(from_rows, rows, map(jnp.shape, leaves)))
 
 
 def make_exchange(
-    axis_name: AxisName, collective: str | Collective, bucket_bytes: int, transport: str
+    axis_name: AxisName, collective: str | Collective, bucket_bytes: int | None, transport: str
 ) -> Exchange:
     named = isinstance(collective, str)
     if collective not in COLLECTIVES if named else not isinstance(collective, Collective):
@@ -86,7 +95,7 @@ def make_exchange(
             f"transport must be 'float32' or 'bfloat16', got {transport!r}; unscaled gradients "
             "need float32's range"
         )
-    if bucket_bytes < 1:
+    if bucket_bytes is not None and bucket_bytes < 1:
         raise ValueError(f"bucket_bytes must be positive, got {bucket_bytes}")
     chosen = COLLECTIVES[collective] if isinstance(collective, str) else collective
     axes = collectives.axes_of(axis_name)

@@ -15,7 +15,7 @@ from sunformer.ops.steering import steerable
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.elementwise import require_elementwise, state_shapes
-from sunformer.parallel.exchange import BUCKET_BYTES, Exchange, make_exchange
+from sunformer.parallel.exchange import Exchange, make_exchange
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
 from sunformer.precision.master import find_states, widen
@@ -102,7 +102,7 @@ def ring_sharded(
     *,
     max_grad_norm: float | None = None,
     collective: str | Collective = "ring",
-    bucket_bytes: int = BUCKET_BYTES,
+    bucket_bytes: int | None = None,
     transport: str = "float32",
 ) -> RingOptimizer:
     """Runs `inner` on 1/N of each parameter on each of N devices, inside `shard_map` or `pmap`.
@@ -116,7 +116,8 @@ def ring_sharded(
       axis_name: a mapped axis, or a pair, outer first, for a ring at each of two levels.
       max_grad_norm: clips the mean gradient by its global norm.
       collective: "ring", "xla", "replicated" (no sharding), a `Ring`, or your own `Collective`.
-      bucket_bytes: small gradients are joined into messages of up to this size, in float32.
+      bucket_bytes: small gradients are joined into messages of up to this size, in float32. The
+        default is 4 MB, or 128 KB between one process's CPU devices.
       transport: "bfloat16" halves the gradients' bytes. Each hop then rounds the sum, for an error
         of at most N / 256 times the sum of the devices' magnitudes.
     """
@@ -152,7 +153,7 @@ def ring_sharded(
         return with_device_axis(RingState(inner_state, jnp.float32(0), jnp.int32(0)))
 
     def update(
-        grads: Tree, state: RingState, params: Tree = None, **extra: Any
+        grads: Tree, state: RingState, params: Tree = None, *, grad_scale: float = 1, **extra: Any
     ) -> tuple[Tree, RingState]:
         _require_mapped(axis_name)
         _require_local(grads, axis_name)
@@ -162,16 +163,19 @@ def ring_sharded(
         before = jax.tree.map(lambda x: x[0], state) if stacked else state
 
         shards = exchange.reduce(grads)
-        norm = exchange.norm(shards)
+        factor: Any = grad_scale / jax.lax.axis_size(
+            axis_name
+        )  # applied in the optimizer's own pass
+        norm = exchange.norm(shards) * factor
         skip = ~jnp.isfinite(norm)
         if max_grad_norm is not None:
-            extra["grad_scale"] = jnp.minimum(max_grad_norm / norm, 1)
+            factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
             extra["stats"] = jax.lax.psum(extra["stats"], axis_name)
             skip |= reports_fault(extra["stats"])
         weights = None if params is None else exchange.own_shards(params)
         updates, inner_state = optimizer.update(
-            shards, before.inner_state, weights, skip=skip, **extra
+            shards, before.inner_state, weights, grad_scale=factor, skip=skip, **extra
         )
 
         after = RingState(inner_state, norm, before.skipped_steps + skip)
@@ -188,7 +192,7 @@ def ring_adamw(
     axis_name: AxisName,
     max_grad_norm: float | None = None,
     collective: str | Collective = "ring",
-    bucket_bytes: int = BUCKET_BYTES,
+    bucket_bytes: int | None = None,
     transport: str = "float32",
     **kwargs: Any,
 ) -> RingOptimizer:

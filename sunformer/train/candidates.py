@@ -117,7 +117,7 @@ def _loss(trainer: Trainer) -> Call:
 def _bucket_candidates(trainer: Trainer) -> list[Choices]:
     if collective_name(trainer.config.optimizer, trainer.mesh.size) == "replicated":
         return []
-    return [{"optimizer.bucket_bytes": size} for size in (1 << 16, 1 << 20, 1 << 24)]
+    return [{"optimizer.bucket_bytes": size} for size in (1 << 15, 1 << 19, 1 << 21, 1 << 24)]
 
 
 def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:

@@ -12,7 +12,7 @@ import optax
 from sunformer.errors import UserError
 from sunformer.ops.adamw import fused_adamw
 from sunformer.parallel.collectives import Collective, Ring
-from sunformer.parallel.exchange import BUCKET_BYTES, COLLECTIVES
+from sunformer.parallel.exchange import COLLECTIVES
 from sunformer.parallel.mesh import DATA
 from sunformer.parallel.optimizer import RingOptimizer, ring_sharded
 from sunformer.train.config import Config, OptimizerConfig
@@ -45,7 +45,7 @@ def make_adamw(config: Config) -> optax.GradientTransformation:
 
 
 def collective_name(settings: OptimizerConfig, devices: int) -> str:
-    """Resolves "auto", by the measurements in docs/optimizer.md."""
+    """Resolves "auto", by the measurements in docs/benchmarks.md."""
     if settings.collective != "auto":
         return settings.collective
     if devices == 1:
@@ -72,7 +72,7 @@ def distribute(
         DATA,
         max_grad_norm=settings.max_grad_norm or None,
         collective=collective,
-        bucket_bytes=settings.bucket_bytes or BUCKET_BYTES,
+        bucket_bytes=settings.bucket_bytes,
         transport=settings.transport,
     )
 

@@ -165,9 +165,9 @@ class Trainer:
     @jax.named_scope("optimizer")
     def update(self, state: State, grads: Tree, stats: jax.Array) -> State:
         """Inside the mapped step: the state after this device's part of the gradient is applied."""
-        grads = optax.tree.scale(self.mesh.size, grads)  # parts of a sum; the optimizer averages
+        # The gradients are parts of a sum, and the optimizer averages.
         updates, optimizer = self.optimizer.update(
-            grads, state.optimizer, state.params, stats=stats
+            grads, state.optimizer, state.params, stats=stats, grad_scale=self.mesh.size
         )
         return State(optax.apply_updates(state.params, updates), optimizer)
 
