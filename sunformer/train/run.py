@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from sunformer.data.dataset import Dataset, load_dataset
 from sunformer.parallel import processes
+from sunformer.perf.allocator import release_freed_memory
 from sunformer.precision.policy import PRESETS
 from sunformer.train import config_files, reporting, snapshot, tuning
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
@@ -144,6 +145,7 @@ class _Run:
             self.val_loss = loop.validation_loss()
 
     def _save(self) -> None:
+        release_freed_memory()  # of the last save and evaluation, so that use does not creep up
         arrays = snapshot.to_arrays(self.trainer, self.loop.state)
         if processes.is_first():
             saved = Checkpoint(self.loop.step, arrays, self.info | {"val_loss": self.val_loss})
