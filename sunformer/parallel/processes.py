@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from sunformer.errors import UserError
 from sunformer.parallel.mesh import simulate_devices
 
 LOOPBACK = "127.0.0.1"
@@ -32,6 +33,11 @@ def start(devices: int | None) -> None:
     simulate_devices(devices, count)
     if count == 1:
         return
+    if jax.__version_info__ >= (0, 11):
+        raise UserError(
+            f"several processes hang while compiling on JAX {jax.__version__}; use JAX 0.10.2, or "
+            "one process with --config.mesh.data"
+        )
     _keep_standard_output_for_results()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     if launch := os.environ.get(LAUNCH):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from sunformer.train.run import train
 from sunformer.train.workdir import read_metrics
 
 LAUNCH = ("launch", "--processes=2", "--")
+several = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="refused on this JAX")
 
 
 @pytest.fixture
@@ -48,6 +50,7 @@ def wait_until(condition, process):
         time.sleep(0.001)
 
 
+@several
 def test_two_processes_match_one_device(start, small_config, tmp_path):
     config = small_config(train__steps=20, model__dropout=0.1, train__batch_size=7)
     output, log = start(config, *LAUNCH).communicate()
@@ -58,6 +61,7 @@ def test_two_processes_match_one_device(start, small_config, tmp_path):
         np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=2e-6, err_msg=name)
 
 
+@several
 def test_processes_stop_together_resume_and_die_together(start, small_config, tmp_path):
     config, workdir = (
         small_config(train__steps=10**6, train__eval_every=0, checkpoint__every=0),
@@ -125,6 +129,7 @@ def test_2000_steps_on_8_simulated_devices_finish(start, small_config):
 
 
 @pytest.mark.slow
+@several
 def test_processes_find_each_other_by_slurms_variables(small_config, tmp_path):
     """In a network namespace, since they listen on every interface."""
     alone = ["unshare", "--net", "--uts", "--map-root-user"]

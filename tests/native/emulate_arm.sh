@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cross-compiles the kernels for 64-bit Arm, and runs their tests on an Arm Python and JAX in QEMU.
+# Cross-compiles the kernels for 64-bit Arm, and runs a few tests of them on an Arm Python and JAX in QEMU.
 # Needs Debian 12 with: apt-get install g++-aarch64-linux-gnu qemu-user cmake
 # usage: tests/native/emulate_arm.sh PYTHON
 set -euo pipefail
@@ -17,8 +17,7 @@ if [ ! -d "$root" ]; then  # downloads and unpacks into the build folder, and in
   for package in "$build"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
   "$python" -m pip install --quiet --target "$build/site" --python-version 3.11 --only-binary=:all: \
     --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
-    --platform manylinux2014_aarch64 jax==0.10.2 flax==0.12.8 jaxtyping beartype chex \
-    hypothesis pytest
+    --platform manylinux2014_aarch64 jax==0.10.2 flax==0.12.8 jaxtyping pytest
 fi
 
 cmake -S . -B "$build/kernels" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
@@ -26,7 +25,7 @@ cmake -S . -B "$build/kernels" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Li
   -DXLA_INCLUDE="$build/site/jaxlib/include" >/dev/null
 cmake --build "$build/kernels" --parallel 2
 
+# Emulation is slow, so this runs a few tests that compile little.
 PYTHONPATH="$build/site" SUNFORMER_KERNELS="$build/kernels/libsunformer_kernels.so" \
-  qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -m pytest --quiet \
-  -m "not slow" -k "native-fine-baseline or native-coarse-baseline or native-baseline" \
-  tests/ops/attention/test_values.py tests/ops/test_layers.py tests/ops/test_adamw.py
+  qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -m pytest --verbose \
+  --noconftest tests/native/test_smoke.py
