@@ -49,6 +49,13 @@ def set_up_process() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the errors that it raises
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """After a failed save or load, TensorStore's other requests outlive Orbax's event loop."""
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
 
 
 def start() -> None:
