@@ -31,7 +31,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -fno-math-errno)
 
 set(source sunformer/ops/native)
-add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/layers_ffi.cc ${source}/dispatch.cc)
+add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/layers_ffi.cc
+            ${source}/marks_ffi.cc ${source}/dispatch.cc)
 set_target_properties(kernels PROPERTIES OUTPUT_NAME sunformer_kernels SUFFIX .so)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
 

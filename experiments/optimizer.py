@@ -23,7 +23,8 @@ from jax.experimental import multihost_utils
 from experiments import harness
 from experiments.harness import Part, raw, run_parts, table, timing_config
 from experiments.traffic import compiled_optimizer
-from sunformer.cluster.launcher import launch
+from sunformer.cluster.launcher import Local
+from sunformer.cluster.supervisor import run_once
 from sunformer.parallel import processes as cluster
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
@@ -150,7 +151,7 @@ def processes() -> Part:
             *sys.argv[1:],
             f"--shared={shared}",
         ]
-        if status := launch(command, PROCESSES.value):
+        if status := run_once(Local(PROCESSES.value), command):
             sys.exit(status)
         results = json.loads(Path(shared, "results.json").read_text())
     rows = []

@@ -26,7 +26,8 @@ COMMANDS = {
     "export": "write a model for Transformers, or as StableHLO",
     "data": "show what is read from a path",
     "plan": "predict a step's time and memory on a machine",
-    "launch": "run several processes on this machine",
+    "launch": "run several processes, and restart them after a fault",
+    "report": "draw a run as one HTML page",
     "tune": "time the kernel choices for a config, and keep the fastest",
     "calibrate": "measure each layer's range, and write a precision policy",
 }

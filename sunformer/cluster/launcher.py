@@ -1,56 +1,114 @@
-"""Starts several processes on this machine, and ends them together."""
+"""Starts a job's processes, on this machine unless a subclass says otherwise, and ends them."""
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import Protocol
 
-from sunformer.errors import USER_ERROR_STATUS
-from sunformer.parallel.processes import LAUNCH, LOOPBACK
+from sunformer.cluster.records import ATTEMPT, Attempt
+from sunformer.parallel.processes import LOOPBACK, Launch
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_GRACE_SECONDS = 10  # for the rest to exit, after one has exited in an orderly way
 Process = subprocess.Popen[bytes]
 
 
-def launch(command: Sequence[str], count: int) -> int:
-    """Runs `count` copies of a command that calls `processes.start`, and returns an exit status.
+class Job(Protocol):
+    """Running processes. The first one's output is shown, and each other's is in rankR.log."""
 
-    The first one's output is shown. Another's is shown if it is the one that fails.
-    """
-    with contextlib.ExitStack() as stack:
-        logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(1, count))]
-        port, children = _free_port(), []
-        for index, log in enumerate(logs):
-            children.append(stack.enter_context(_child(command, index, count, port, log)))
-        with _forwarding_signals(children):
-            failed = _first_to_fail(children)
-        if failed is None:
-            return 0
-        index, status = failed, children[failed].returncode
-        if status in (USER_ERROR_STATUS, *(128 + number for number in _SIGNALS)):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                if children[0].wait(_GRACE_SECONDS) == status:  # it has said why
-                    return status
-        for child in children:
-            child.kill()
-        if log := logs[index]:
-            log.seek(0)
-            sys.stderr.write(log.read().decode(errors="replace"))
-        cause = (
-            f"was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with status {status}"
-        )
-        culprit = f"process {index} (pid {children[index].pid})"
-        print(f"\nsunformer: {culprit} {cause}, so the rest were ended", file=sys.stderr)
-        return 128 - status if status < 0 else status
+    def exit_statuses(self) -> list[int | None]:
+        """By rank: None while it runs, and negative for a signal."""
+
+    def interrupt(self, signal_number: int) -> None:
+        """Asks them to save and exit."""
+
+    def place(self, rank: int) -> str | None:
+        """Where it runs: what is left out if it keeps failing."""
+
+
+class Launcher(Protocol):
+    count: int  # of the next job's processes
+
+    def running(
+        self, command: Sequence[str], attempt: Attempt
+    ) -> contextlib.AbstractContextManager[Job]:
+        """Copies of a command that calls `processes.start`. None outlives the block."""
+
+    def count_at(self, place: str) -> int:
+        """How many of them run there."""
+
+    def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
+        """Later jobs have `count` processes, and none there."""
+
+
+class Local:
+    """Each process has a slot: a share of the cores, and an accelerator if there are any."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self._all, self._slots = count, count, list(range(count))
+
+    @contextlib.contextmanager
+    def running(self, command: Sequence[str], attempt: Attempt) -> Iterator[Job]:
+        slots, port = self._slots[: self.count], _free_port()
+        with contextlib.ExitStack() as stack:
+            children: list[Process] = []
+            stack.callback(_kill, children)
+            for rank, slot in enumerate(slots):
+                log = stack.enter_context(attempt.file(rank, "log").open("wb")) if rank else None
+                launch = Launch(
+                    rank, self.count, slot, self.address(slot), f"{self.address(slots[0])}:{port}"
+                )
+                with _on_own_cores(slot, self._all):
+                    child = subprocess.Popen(
+                        [*self.prefix(slot), *command],
+                        env=os.environ | launch.environment() | {ATTEMPT: str(attempt.folder)},
+                        stdin=subprocess.PIPE,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,  # so that Ctrl-C reaches it once, through us
+                    )
+                children.append(child)
+            yield _LocalJob(children, slots)
+
+    def count_at(self, place: str) -> int:
+        return 1
+
+    def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
+        self.count, self._slots = count, [x for x in self._slots if _name(x) != place]
+
+    def address(self, slot: int) -> str:
+        return LOOPBACK
+
+    def prefix(self, slot: int) -> list[str]:
+        """Of that slot's command."""
+        return []
+
+
+class _LocalJob:
+    def __init__(self, children: list[Process], slots: list[int]) -> None:
+        self._children, self._slots = children, slots
+
+    def exit_statuses(self) -> list[int | None]:
+        return [child.poll() for child in self._children]
+
+    def interrupt(self, signal_number: int) -> None:
+        for child in self._children:
+            child.send_signal(signal_number)
+
+    def place(self, rank: int) -> str:
+        return _name(self._slots[rank])
+
+
+def _name(slot: int) -> str:
+    return f"slot {slot}"
+
+
+def _kill(children: list[Process]) -> None:
+    """All at once, before any has time to complain of the others."""
+    for child in children:
+        child.kill()
+    for child in children:
+        child.communicate()
 
 
 def _free_port() -> int:
@@ -60,65 +118,20 @@ def _free_port() -> int:
 
 
 @contextlib.contextmanager
-def _child(
-    command: Sequence[str], index: int, count: int, port: int, log: IO[bytes] | None
-) -> Iterator[Process]:
-    with _on_own_cores(index, count):
-        child = subprocess.Popen(
-            command,
-            env=os.environ | {LAUNCH: f"{index},{count},{port}"},
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # so that Ctrl-C reaches it once, through us
-        )
-    with child:
-        try:
-            yield child
-        finally:
-            child.kill()
+def _on_own_cores(slot: int, count: int) -> Iterator[None]:
+    """A child inherits its share of the cores, and XLA sizes its thread pool by that.
 
-
-@contextlib.contextmanager
-def _on_own_cores(index: int, count: int) -> Iterator[None]:
-    """A child inherits a share of the cores, and XLA sizes its thread pool by that."""
-    if (
-        not hasattr(os, "sched_getaffinity")
-        or len(cores := sorted(os.sched_getaffinity(0))) < count
-    ):
+    If there are too few, each gets one in turn, so that they keep the same pace.
+    """
+    if not hasattr(os, "sched_getaffinity"):
         yield
         return
-    share = len(cores) // count
-    os.sched_setaffinity(0, cores[index * share : (index + 1) * share])
+    cores = sorted(os.sched_getaffinity(0))
+    share = max(len(cores) // count, 1)
+    first = slot * share % len(cores)
+    even = count <= len(cores) or count % len(cores) == 0
+    os.sched_setaffinity(0, cores[first : first + share] if even else cores)
     try:
         yield
     finally:
         os.sched_setaffinity(0, cores)
-
-
-@contextlib.contextmanager
-def _forwarding_signals(children: Sequence[Process]) -> Iterator[None]:
-    def forward(number: int, _: object) -> None:
-        for child in children:
-            child.send_signal(number)
-
-    previous = {number: signal.signal(number, forward) for number in _SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _first_to_fail(children: Sequence[Process]) -> int | None:
-    """Waits until one fails or all succeed."""
-    while True:
-        statuses = [child.poll() for child in children]
-        if failed := [index for index, status in enumerate(statuses) if status]:
-            # The others fail soon after, by an error or JAX's abort. Any other signal came first.
-            return min(
-                failed, key=lambda i: (statuses[i] or 0) > 0 or statuses[i] == -signal.SIGABRT
-            )
-        if None not in statuses:
-            return None
-        time.sleep(0.01)

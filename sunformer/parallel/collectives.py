@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sunformer.parallel.marks import Phase, mark
+
 AxisName = str | tuple[str, ...]
 
 
@@ -71,13 +73,16 @@ class _Direction:
 
     axis_name: str
     order: tuple[int, ...]
+    arrived: Callable[[jax.Array], jax.Array]
 
     def send(self, x: jax.Array) -> jax.Array:
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
         if x.dtype.itemsize != 2:
-            return jax.lax.ppermute(x, self.axis_name, pairs)
+            return self.arrived(jax.lax.ppermute(x, self.axis_name, pairs))
         bits = jax.lax.bitcast_convert_type(x, jnp.uint16)  # or XLA's CPU widens it to send it
-        return jax.lax.bitcast_convert_type(jax.lax.ppermute(bits, self.axis_name, pairs), x.dtype)
+        return jax.lax.bitcast_convert_type(
+            self.arrived(jax.lax.ppermute(bits, self.axis_name, pairs)), x.dtype
+        )
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
         """The device whose messages take `hops` hops to get here."""
@@ -124,7 +129,8 @@ class Ring:
             return all_gather(self, x, axis_name)
         if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
             is_own = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
-            return jnp.where(is_own, x[None], _Direction(axis_name, order).send(x)[None])
+            other = _Direction(axis_name, order, self._arrived).send(x)
+            return jnp.where(is_own, x[None], other[None])
 
         def hop(way: _Direction, _: jax.Array, rows: jax.Array, n: jax.Array) -> jax.Array:
             arrived = way.send(_row(rows, way.behind(n - 1)))
@@ -151,7 +157,7 @@ class Ring:
         """Splits `x`'s columns between the directions, and takes every hop in each."""
         order = self._order(axis_name)
         orders = [order, order[::-1]] if self.both_directions and x.shape[-1] > 1 else [order]
-        ways = [_Direction(axis_name, each) for each in orders]
+        ways = [_Direction(axis_name, each, self._arrived) for each in orders]
         lanes = list(zip(ways, jnp.array_split(x, len(ways), axis=-1), strict=True))
         results = jax.lax.fori_loop(
             1,
@@ -160,6 +166,9 @@ class Ring:
             [start(*lane) for lane in lanes],
         )
         return jnp.concatenate(results, axis=-1)
+
+    def _arrived(self, message: jax.Array) -> jax.Array:
+        return message
 
     def _order(self, axis_name: str) -> tuple[int, ...]:
         if checks_variance(axis_name):
@@ -175,3 +184,10 @@ class Ring:
                 f"got {list(order)}"
             )
         return tuple(map(int, devices if order is None else order))
+
+
+class MarkedRing(Ring):
+    """The trainer's, in which each hop is progress. That tells where in a ring a hang is."""
+
+    def _arrived(self, message: jax.Array) -> jax.Array:
+        return mark(Phase.HOP, message)

@@ -10,6 +10,7 @@ import optax
 from sunformer.ops.dtypes import narrow
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
+from sunformer.parallel.marks import Marker, unmarked
 from sunformer.parallel.shards import from_rows, in_buckets, shard_shape, to_rows
 from sunformer.precision.master import widen
 from sunformer.trees import Tree, by_name
@@ -32,6 +33,7 @@ class Exchange:
     transport: str
     others: tuple[str, ...] = ()  # more mesh axes, over which parameters may be cut
     copies: Callable[[str], int] = lambda _: 1  # of a parameter along those, by its name
+    mark: Marker = unmarked
 
     @property
     def every_axis(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -47,8 +48,8 @@ def settled_mesh(config: MeshConfig) -> MeshConfig:
     return dataclasses.replace(config, data=config.data or max(present // config.per_replica, 1))
 
 
-def make_mesh(config: MeshConfig) -> Mesh:
-    """Takes the same number of devices from each process."""
+def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
+    """Takes the same number of devices from each process, in `order` or by rank."""
     config, processes, platform = settled_mesh(config), jax.process_count(), jax.default_backend()
     count = config.devices
     asked = f"mesh.data={count}" if count == config.data else f"the mesh's size, {count},"
@@ -61,7 +62,7 @@ def make_mesh(config: MeshConfig) -> Mesh:
             f"{asked} is more than JAX's {jax.device_count()} {platform} devices; lower it"
             + ("" if platform == "cpu" else ", or simulate them with JAX_PLATFORMS=cpu")
         )
-    devices = [jax.local_devices(process)[: count // processes] for process in range(processes)]
+    devices = [jax.local_devices(rank)[: count // processes] for rank in order or range(processes)]
     sizes = config.chips, -1, config.expert, config.sequence, config.tensor
     return Mesh(np.array(devices).reshape(sizes), ALL)
 

@@ -16,6 +16,7 @@ from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.elementwise import require_elementwise, state_shapes
 from sunformer.parallel.exchange import Exchange, make_exchange
+from sunformer.parallel.marks import Phase
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
 from sunformer.precision.master import find_states, widen
@@ -170,11 +171,10 @@ def through(
         stacked = state.grad_norm.ndim > 0  # pmap takes the device axis off, and shard_map does not
         before = jax.tree.map(lambda x: x[0], state) if stacked else state
 
-        shards = exchange.reduce(grads)
-        factor: Any = grad_scale / jax.lax.axis_size(
-            axis_name
-        )  # applied in the optimizer's own pass
-        norm = exchange.norm(shards) * factor
+        shards = exchange.mark(Phase.WAITING, exchange.reduce(grads))
+        # The factor is applied in the optimizer's own pass.
+        factor: Any = grad_scale / jax.lax.axis_size(axis_name)
+        norm = exchange.mark(Phase.COMPUTE, exchange.norm(shards)) * factor
         skip = ~jnp.isfinite(norm)
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
@@ -187,7 +187,8 @@ def through(
         )
 
         after = RingState(inner_state, norm, before.skipped_steps + skip)
-        return exchange.gather(updates, grads), with_device_axis(after) if stacked else after
+        whole = exchange.gather(exchange.mark(Phase.TRANSFER, updates), grads)
+        return whole, with_device_axis(after) if stacked else after
 
     transformation = RingOptimizer(init, update)
     transformation._inner, transformation._exchange = optimizer, exchange

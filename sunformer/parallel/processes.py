@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +15,31 @@ from jax.experimental import multihost_utils
 from sunformer.parallel.mesh import simulate_devices
 
 LOOPBACK = "127.0.0.1"
-LAUNCH = "SUNFORMER_LAUNCH"  # "index,count,port", from the launcher
+_LAUNCH = "SUNFORMER_LAUNCH"
 _SCHEDULER_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")  # set by srun and mpirun
+
+
+class Launch(NamedTuple):
+    """What the launcher tells a process that it starts on its own machine."""
+
+    rank: int
+    processes: int
+    slot: int  # which accelerator is its own
+    address: str
+    coordinator: str  # an address and a port
+
+    def environment(self) -> dict[str, str]:
+        return {_LAUNCH: json.dumps(self)}
+
+    @classmethod
+    def own(cls) -> "Launch | None":
+        return cls(*json.loads(os.environ[_LAUNCH])) if _LAUNCH in os.environ else None
 
 
 def process_count() -> int:
     """How many processes were started together. It does not start JAX."""
-    if launch := os.environ.get(LAUNCH):
-        return int(launch.split(",")[1])
+    if launch := Launch.own():
+        return launch.processes
     return max(int(os.environ.get(name, 1)) for name in _SCHEDULER_COUNTS)
 
 
@@ -30,25 +47,26 @@ def start(devices: int | None) -> None:
     """Joins the other processes, if any, with `devices` between them. Call it before JAX starts."""
     count = process_count()
     simulate_devices(devices, count)
+    if launch := Launch.own():
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
     if count == 1:
+        if launch and launch.slot:  # the others were left out, and their accelerators with them
+            jax.config.update("jax_cuda_visible_devices", str(launch.slot))
         return
     _keep_standard_output_for_results()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # On JAX 0.12, collectives pair up only between programs that are equal down to their source
     # locations, and the first process gets to the step by other calls than the rest.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    if launch := os.environ.get(LAUNCH):
-        index, _, port = map(int, launch.split(","))
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
-        _keep_gloo_on_loopback()
-        address = f"{LOOPBACK}:{port}"
+    if launch:
+        _keep_gloo_on(launch.address)
         jax.distributed.initialize(
-            address,
+            launch.coordinator,
             count,
-            index,
-            local_device_ids=index,
+            launch.rank,
+            local_device_ids=launch.slot,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
+            coordinator_bind_address=launch.coordinator,
         )
     else:
         jax.distributed.initialize()
@@ -68,12 +86,12 @@ def _end_with_launcher() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _keep_gloo_on_loopback() -> None:
+def _keep_gloo_on(address: str) -> None:
     """Gloo listens on the host name's address, and JAX has no setting that says otherwise."""
     from jaxlib import _jax
 
     _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
+        _jax.make_gloo_tcp_collectives, hostname=address
     )
 
 

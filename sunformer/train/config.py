@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sunformer.data.sources import DataConfig
 from sunformer.errors import UserError
@@ -69,6 +69,14 @@ class Config:
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     task: Literal["auto", "next_token", "masked_token", "classification", "seq2seq"] = "auto"
+
+
+class Options(NamedTuple):
+    """Flags of one attempt at a run. They change no result, and are not stored."""
+
+    profile: bool = False
+    probe: bool = True
+    timestamps: bool = True
 
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {

@@ -6,6 +6,7 @@ import jax
 
 from sunformer.data.batches import Batch, Split
 from sunformer.errors import UserError
+from sunformer.parallel.marks import Phase, note
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
 from sunformer.precision.probes import Probes
 from sunformer.train.step import Metrics, Trainer, summed_loss
@@ -31,6 +32,7 @@ def check_progress(
 
 def _forward_fault(trainer: Trainer, params: Tree, split: Split, step: int) -> str | None:
     """Runs the step's examples again, one at a time, with a gauge on every layer."""
+    note(Phase.EVALUATING)
     seed = trainer.config.train.seed
     batches = (split.draw(seed, step - 1, range(row, row + 1)) for row in range(split.rows))
 

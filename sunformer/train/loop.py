@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from sunformer.data.dataset import Dataset
+from sunformer.parallel.marks import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.train.diagnosis import check_progress
 from sunformer.train.step import Metrics, State, Trainer
@@ -30,13 +31,17 @@ class Loop:
         """
         compiled = self.compiled()
         start, pending = time.perf_counter(), None
+        note(Phase.TRAINING)
         while self.step < end and not self.stopped:
+            self._note(Phase.INPUT)
             inputs = self.trainer.step_inputs(self.dataset.train, self.step, stop())
+            self._note(Phase.COMPUTE)
             self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
             if pending:
                 yield self._read(*pending)
             pending = self.step, metrics
+        self._note(Phase.COMPUTE)
         jax.block_until_ready(self.state)
         self.step_seconds += time.perf_counter() - start
         if pending:
@@ -44,6 +49,7 @@ class Loop:
 
     def compiled(self) -> jax.stages.Compiled:
         if self._compiled is None:
+            note(Phase.COMPILING)
             start = time.perf_counter()
             inputs = self.trainer.step_inputs(self.dataset.train, self.step)
             self._compiled = self.trainer.step.lower(self.state, *inputs).compile()
@@ -53,9 +59,15 @@ class Loop:
 
     def _read(self, step: int, metrics: Metrics) -> tuple[int, Metrics]:
         metrics = jax.device_get(metrics)
+        self._note(Phase.DONE)
         self.stopped |= bool(metrics.pop("stop"))
         check_progress(self.trainer, self.state.params, self.dataset.train, step, metrics)
         return step, metrics
+
+    def _note(self, phase: Phase) -> None:
+        """A step with no timestamps of its own is timed from the host."""
+        if not self.trainer.timed:
+            note(phase)
 
     def validation_loss(self) -> float:
         return self.trainer.evaluate(self.state.params, self.dataset.validation)

@@ -14,8 +14,9 @@ from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
 from sunformer.ops.adamw import fused_adamw
 from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
-from sunformer.parallel.collectives import Collective, Ring
+from sunformer.parallel.collectives import Collective, MarkedRing, Ring
 from sunformer.parallel.exchange import COLLECTIVES, Exchange, Presharded, make_exchange
+from sunformer.parallel.marks import mark, unmarked
 from sunformer.train.config import Config, OptimizerConfig
 from sunformer.trees import Tree, map_named
 
@@ -60,12 +61,13 @@ def collective_name(settings: OptimizerConfig, devices: int) -> str:
     return "ring" if jax.default_backend() == "cpu" and jax.process_count() > 1 else "xla"
 
 
-def choose_exchange(settings: OptimizerConfig, layout: Layout) -> Exchange:
+def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> Exchange:
     mesh = layout.mesh
     name = collective_name(settings, mesh.data or 1)
     collective: str | Collective = name
     if name == "ring":
-        collective = Ring(both_directions=settings.both_directions)
+        ring = MarkedRing if timed and jax.process_count() > 1 else Ring
+        collective = ring(both_directions=settings.both_directions)
     elif name not in COLLECTIVES:
         if ":" not in name:
             raise UserError(
@@ -75,7 +77,9 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout) -> Exchange:
         collective = load_plugin("optimizer.collective", name, "reduce_scatter", "all_gather")
     others = tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1)
     exchange = make_exchange(DATA, collective, settings.bucket_bytes, settings.transport)
-    exchange = dataclasses.replace(exchange, others=others, copies=layout.copies)
+    exchange = dataclasses.replace(
+        exchange, others=others, copies=layout.copies, mark=mark if timed else unmarked
+    )
     return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange
 
 

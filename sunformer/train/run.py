@@ -5,10 +5,12 @@ With several processes, all take the same steps, and the first alone writes file
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import shutil
 import signal
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,12 @@ from tqdm import tqdm
 from sunformer.data.dataset import Dataset
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
+from sunformer.parallel.marks import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.precision.policy import PRESETS
-from sunformer.train import config_files, reporting, snapshot, tuning
+from sunformer.train import config_files, monitoring, reporting, snapshot, tuning
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
-from sunformer.train.config import Config, check
+from sunformer.train.config import Config, Options, check
 from sunformer.train.job import Job, first_state, prepare
 from sunformer.train.loop import Loop
 from sunformer.train.saved import open_model, refuse_changes, saved_choices
@@ -33,10 +36,11 @@ from sunformer.train.workdir import MetricsLog, claim, is_run, write_json
 log = logging.getLogger("sunformer")
 
 
-def train(config: Config, workdir: Path, *, profile: bool = False) -> dict[str, Any] | None:
+def train(config: Config, workdir: Path, **options: bool) -> dict[str, Any] | None:
     """Trains, or resumes what is in `workdir`. The first process returns the summary."""
     check(config)
     shared = workdir / ".tokens"
+    new_run = functools.partial(_Run, workdir, Options(**options), time.time())
     if not processes.is_first():
         step, settings, architecture = processes.from_first(None)
         config = config_files.from_json(settings)
@@ -45,7 +49,7 @@ def train(config: Config, workdir: Path, *, profile: bool = False) -> dict[str, 
             None if saved or not config.model.pretrained else open_model(config.model.pretrained)
         )
         job = Job(config, Architecture.from_json(architecture), Dataset.mapped(shared), origin)
-        _Run(job, job.trainer(), workdir, saved, profile).train()
+        new_run(job, job.trainer(), saved).follow()
         return None
 
     with contextlib.ExitStack() as cleanup:
@@ -64,18 +68,28 @@ def train(config: Config, workdir: Path, *, profile: bool = False) -> dict[str, 
             job.dataset.save(shared)
             described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
             processes.from_first([saved and saved.step, *described])
-        return _Run(job, trainer, workdir, saved, profile).complete()
+        return new_run(job, trainer, saved).lead()
 
 
 class _Run:
     def __init__(
-        self, job: Job, trainer: Trainer, workdir: Path, saved: Checkpoint | None, profile: bool
+        self,
+        workdir: Path,
+        options: Options,
+        started: float,
+        job: Job,
+        trainer: Trainer,
+        saved: Checkpoint | None,
     ) -> None:
+        attempt = monitoring.join_attempt(workdir, started)
+        order = monitoring.planned_order(trainer, attempt) if options.probe else None
+        timed = options.timestamps and monitoring.wants_timestamps(trainer)
         choices = saved_choices(saved, job.config) if saved else None
-        if choices := tuning.choose(trainer) if choices is None else choices:
-            trainer = trainer.with_choices(choices)
+        choices = tuning.choose(trainer) if choices is None else choices
+        if choices or order or timed:
+            trainer = trainer.with_choices(choices, order=order, timed=timed)
         self.trainer, self.hub_files = trainer, job.origin.hub_files if job.origin else {}
-        self.config, self.workdir, self.profile = trainer.config, workdir, profile
+        self.config, self.workdir, self.profile = trainer.config, workdir, options.profile
         self.checkpoints = Checkpoints(workdir)
         self.info: dict[str, Any] = {}
         if saved:
@@ -84,8 +98,13 @@ class _Run:
         else:
             self.loop = Loop(trainer, job.dataset, first_state(job, trainer))
         self.val_loss = saved.info["val_loss"] if saved else None
+        self.recording = monitoring.records(trainer, attempt, self.loop.step)
 
-    def complete(self) -> dict[str, Any]:
+    def follow(self) -> None:
+        with self.recording:
+            self._train()
+
+    def lead(self) -> dict[str, Any]:
         """The first process's part: the steps, and the files around them."""
         loop, summary_path = self.loop, self.workdir / "summary.json"
         self._write_settings()
@@ -93,8 +112,8 @@ class _Run:
         first_step = loop.step
         if first_step < self.config.train.steps:
             summary_path.unlink(missing_ok=True)  # of a shorter run that this one extends
-        with contextlib.closing(MetricsLog(self.workdir, loop.step)) as metrics_log:
-            self.train(metrics_log)
+        with contextlib.closing(MetricsLog(self.workdir, loop.step)) as metrics_log, self.recording:
+            self._train(metrics_log)
         if summary_path.exists():
             return json.loads(summary_path.read_text())
         reporting.write_sample(loop, self.workdir, self.checkpoints)
@@ -118,12 +137,13 @@ class _Run:
             "hub_files": self.hub_files,
         }
 
-    def train(self, metrics_log: MetricsLog | None = None) -> None:
+    def _train(self, metrics_log: MetricsLog | None = None) -> None:
         """Every process's part."""
         loop, train, checkpoint = self.loop, self.config.train, self.config.checkpoint
         hidden = not processes.is_first()
         if loop.step < train.steps:
             loop.compiled()  # before the bar starts its clock
+            processes.from_first(None)  # Gloo gives up on a group's first meeting after 30 seconds
         if self.profile:
             reporting.write_profile(loop, self.workdir)
         with (
@@ -154,6 +174,7 @@ class _Run:
             self.val_loss = loop.validation_loss()
 
     def _save(self) -> None:
+        note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
         arrays = snapshot.to_arrays(self.trainer, self.loop.state)
         if processes.is_first():

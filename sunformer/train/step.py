@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from sunformer.ops.backends import Backend
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, BATCH, EXPERT, SEQUENCE, TOKENS
 from sunformer.parallel.exchange import Presharded
+from sunformer.parallel.marks import Phase, note
 from sunformer.parallel.mesh import from_host, make_mesh, settled_mesh
 from sunformer.parallel.optimizer import through
 from sunformer.precision.formats import SHORT_RANGE
@@ -103,6 +104,8 @@ class Trainer:
       inner: replaces AdamW, with anything element-wise that has Adam's state in its own.
       markers: whether the model marks its branches. By default it does where there are scales to
         apply or underflow to measure.
+      order: of the processes on the mesh.
+      timed: whether the step emits timestamps.
     """
 
     def __init__(
@@ -116,19 +119,22 @@ class Trainer:
         rule: ScalingRule | None = None,
         markers: bool | None = None,
         inner: optax.GradientTransformation | None = None,
+        order: Sequence[int] | None = None,
+        timed: bool = False,
     ) -> None:
         self.architecture = a = architecture or from_scratch(config.model)
         self.rows, self.length = shape or (config.train.batch_size, config.model.seq_len)
         given: dict[str, Any] = {"policy": policy, "rule": rule, "markers": markers, "inner": inner}
-        self.with_choices: Callable[[boost.Choices], Trainer] = functools.partial(
-            Trainer, config, architecture=a, shape=shape, **given
+        self.with_choices: Callable[..., Trainer] = functools.partial(
+            Trainer, config, architecture=a, shape=shape, order=order, **given
         )
         config, self.chosen = boost.settle(config, choices)
         self.config, sizes = config, settled_mesh(config.mesh)
         check_mesh_settings(config, sizes)
         self.policy = policy or Policy.load(config.precision.policy)
         model, self.shapes = outline(a, self.policy, config.kernels)
-        self.layout, self.mesh = Layout(a, self.shapes, sizes), make_mesh(sizes)
+        self.layout, self.mesh = Layout(a, self.shapes, sizes), make_mesh(sizes, order)
+        self.first_place = list(self.mesh.devices.flat).index(self.mesh.local_devices[0])
         self.graph = nnx.graphdef(model)
         self.formats, self.branches = self.policy.resolve(model.layer_paths), model.branches
         dtype = self.formats["blocks/0/attention/core"].compute
@@ -150,7 +156,7 @@ class Trainer:
             rule=rule,
         )
         self.collective = collective_name(config.optimizer, sizes.data or 1)
-        self._exchange = choose_exchange(config.optimizer, self.layout)
+        self.timed, self._exchange = timed, choose_exchange(config.optimizer, self.layout, timed)
         self.optimizer = through(
             self._exchange, self.scaling, config.optimizer.max_grad_norm or None
         )
@@ -226,9 +232,13 @@ class Trainer:
     def gradients(self, state: State, batch: Batch) -> tuple[jax.Array, Tree, jax.Array, Metrics]:
         """Inside the mapped step: this device's part of the mean loss and of its gradient, the
         scales' statistics, and its part of what experts did."""
-        count = jnp.maximum(axes.total(batch.weights.sum(), BATCH), 1)
-        a, tokens = self.architecture, axes.total(jnp.array(batch.real_tokens()), BATCH)
-        by_layer = jnp.maximum(tokens, 1)[np.repeat([0, 1], [a.encoder_layers, a.layers])]
+        a, mark = self.architecture, self._exchange.mark
+        counts = mark(Phase.WAITING, (batch.weights.sum(), jnp.array(batch.real_tokens())))
+        # In one message. A device whose batch is late keeps the others waiting here.
+        counts = axes.total(jnp.append(*counts), BATCH)
+        counts, batch = mark(Phase.COMPUTE, (jnp.maximum(counts, 1), batch))
+        count = counts[0]
+        by_layer = counts[np.repeat([1, 2], [a.encoder_layers, a.layers])]
 
         def loss(params: Tree, piece: Batch, scales: Probes = None) -> tuple[jax.Array, Any]:
             total, routings = _losses(self._own_model(params), piece, scales, training=True)
@@ -266,15 +276,21 @@ class Trainer:
 
     def _step(self, state: State, batch: Batch, stop: jax.Array) -> tuple[State, Metrics]:
         loss, grads, stats, experts = self.gradients(state, batch)
+        mark = self._exchange.mark
+        # Summing the metrics first takes the wait for the slowest device out of the transfer.
+        sums, stop, grads, stats = mark(
+            Phase.WAITING, ({"loss": loss} | experts, stop, grads, stats)
+        )
+        sums = axes.total(sums, TOKENS) | {"stop": axes.total(stop.sum(), ALL)}
+        sums, grads, stats = mark(Phase.TRANSFER, (sums, grads, stats))
         params, optimizer = self.update(state, grads, stats)
         count = optax.tree.get(state.optimizer, "ScaleByAdamState").count[0]
-        metrics = axes.total({"loss": loss} | experts, TOKENS) | {
-            "stop": axes.total(stop.sum(), ALL),
+        metrics = sums | {
             "grad_norm": optimizer.grad_norm[0],
             "learning_rate": learning_rate(self.config)(count),
             "scaling": own_state(optimizer),
         }
-        return State(params, optimizer), metrics
+        return State(mark(Phase.DONE, params), optimizer), metrics
 
     def step_inputs(self, split: Split, step: int, stop: bool = False) -> tuple[Batch, Any]:
         """The step's batch, and whether this process wants to stop, for all of them to learn."""
@@ -289,10 +305,7 @@ class Trainer:
         """This process's rows of a batch that is padded to equal pieces, and the number of all."""
         each = -(-rows // (self._row_groups * pieces)) * pieces
         own, together = len(self.mesh.local_devices), self.mesh.size // self._row_groups
-        first, last = (
-            device // together
-            for device in (jax.process_index() * own, (jax.process_index() + 1) * own - 1)
-        )
+        first, last = self.first_place // together, (self.first_place + own - 1) // together
         return range(first * each, (last + 1) * each), each * self._row_groups
 
     def _joined(self, batch: Batch, share: range, rows: int) -> Batch:
@@ -314,6 +327,8 @@ class Trainer:
         """The mean loss over all of a split."""
         rows = -(-split.rows // self.config.train.micro_batches)
         share, padded = self._share(rows)
-        batches = (self._joined(x, share, padded) for x in split.sweep(rows, share))
-        total, count = np.sum([np.array(self._batch_loss(params, x), float) for x in batches], 0)
-        return float(total / count)
+        sums = np.zeros(2)
+        for batch in split.sweep(rows, share):
+            note(Phase.EVALUATING)
+            sums += np.array(self._batch_loss(params, self._joined(batch, share, padded)), float)
+        return float(sums[0] / sums[1])

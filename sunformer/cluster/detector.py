@@ -1,0 +1,225 @@
+"""Finds faults in the processes' records, as a pure function of them.
+
+Every process passes the same marks in the same order, at about the same pace. So the one at fault
+is the one that differs: it has not arrived where the rest are waiting, or it alone is slow.
+"""
+
+import dataclasses
+import enum
+import signal
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+
+from sunformer.cluster.records import Status, Step
+
+WINDOW = 12  # the last steps, in which a slowdown is looked for
+BASELINE = 32  # the first steps, with which transfers are compared
+_AGREEING = 10  # steps of the window that must show it
+_SLOW_RANK = 1.5  # times the other ranks' median
+_SLOW_LINK = 3  # times the baseline
+_LEAST_SHARE, _LEAST_SECONDS = 0.2, 0.005  # of a step, that a slowdown must cost
+_STALL_SECONDS, _STALL_STEPS = 6, 4  # without progress, whichever is longer
+_LONG_SILENCE = 60  # seconds: a compiler can keep the heartbeat's thread from running
+_COMMUNICATING = ("waiting", "transfer")
+_IN_A_STEP = ("input", "compute", *_COMMUNICATING)
+
+
+class Kind(enum.StrEnum):
+    DEAD = "dead process"
+    HANG_OUTSIDE = "hang outside communication"
+    HANG_INSIDE = "hang inside communication"
+    SLOW_COMPUTE = "slow compute"
+    SLOW_INPUT = "slow input"
+    SLOW_LINK = "slow link"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    """What is known of one process. Ages are by the observer's clock, so hosts' need not agree."""
+
+    status: Status | None = None  # None until it starts to record
+    steps: Sequence[Step] = ()  # at least the first BASELINE and the last few WINDOWs
+    silent: float = 0  # seconds since its heartbeat last changed
+    exit_status: int | None = None  # negative for a signal
+    exited: float = 0  # seconds ago
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    step: int
+    evidence: str
+    rank: int | None = None  # neither this nor a link, if the records cannot single one out
+    link: tuple[int, int] | None = None  # sender and receiver
+    slowdown: float = 0  # of a step that still ends; 0 if the job cannot go on
+
+    def __str__(self) -> str:
+        culprit = f" on rank {self.rank}" if self.rank is not None else ""
+        culprit = " from rank {} to rank {}".format(*self.link) if self.link else culprit
+        return f"{self.kind}{culprit} at step {self.step}: {self.evidence}"
+
+
+def detect(ranks: Sequence[Rank], patience: float) -> list[Fault]:
+    """The one fault that has stopped the job, or those that slow it.
+
+    Compiling, evaluating a batch, saving and the first step may each take `patience` seconds.
+    """
+    if stopped := _death(ranks) or _hang(ranks, patience):
+        return [stopped]
+    by_step = [{x.step: x for x in rank.steps} for rank in ranks]
+    shared = sorted(set(by_step[0]).intersection(*by_step))
+    if len(ranks) == 1 or len(shared) < WINDOW:
+        return []
+    table = np.array([[steps[n] for n in shared] for steps in by_step])  # rank, step, field
+    return [
+        *_slow_ranks(table[:, -WINDOW:], "compute", Kind.SLOW_COMPUTE),
+        *_slow_ranks(table[:, -WINDOW:], "input", Kind.SLOW_INPUT),
+        *_slow_link(table, ranks),
+    ]
+
+
+def _death(ranks: Sequence[Rank]) -> Fault | None:
+    """The rest fail soon after, in a collective or by JAX's abort. Any other signal came first."""
+
+    def blame(index: int) -> tuple[bool, bool, float]:
+        rank = ranks[index]
+        killed = (rank.exit_status or 0) < 0 and rank.exit_status != -signal.SIGABRT
+        return killed, not (rank.status and rank.status.phase in _COMMUNICATING), rank.exited
+
+    if not (failed := [index for index, rank in enumerate(ranks) if rank.exit_status]):
+        return None
+    rank = ranks[culprit := max(failed, key=blame)]
+    status, code = rank.status or Status(), rank.exit_status or 0
+    names = {-number: number.name for number in signal.Signals}
+    how = f"was killed by {names.get(code, -code)}" if code < 0 else f"exited with status {code}"
+    who = f"pid {status.pid} on {status.host}" if rank.status else "it had not begun to train, and"
+    return Fault(Kind.DEAD, status.step + 1, f"{who} {how}", culprit)
+
+
+def _hang(ranks: Sequence[Rank], patience: float) -> Fault | None:
+    running = {
+        index: rank.status
+        for index, rank in enumerate(ranks)
+        if rank.status and rank.status.phase != "ended" and rank.exit_status is None
+    }
+    if not running:
+        return None
+    stalled = min(status.idle + ranks[index].silent for index, status in running.items())
+    recent = [x.seconds for rank in ranks for x in rank.steps[-WINDOW:]]
+    limit = max(_STALL_SECONDS, _STALL_STEPS * median(recent or [0]))
+    if stalled < limit:
+        return None
+
+    silent = [index for index in running if ranks[index].silent > _STALL_SECONDS / 2]
+    if silent:
+        compiling = any(running[index].phase in ("starting", "compiling") for index in silent)
+        in_doubt = compiling or len(silent) == len(running)  # or is it the file system?
+        quiet = max(ranks[index].silent for index in silent)
+        return None if in_doubt and quiet < _LONG_SILENCE else _frozen(running, silent, quiet)
+    at_a_known_pace = recent and all(x.status and x.status.phase in _IN_A_STEP for x in ranks)
+    return _stuck(running, stalled) if at_a_known_pace or stalled >= patience else None
+
+
+def _frozen(running: dict[int, Status], silent: list[int], seconds: float) -> Fault:
+    """Its own last record is stale, so where it stopped is told by where the others wait."""
+    others = {index: status for index, status in running.items() if index not in silent}
+    inside = any(status.exchanging for status in others.values())
+    evidence = f"no heartbeat from {_ranks(silent)} for {seconds:.0f} s"
+    return Fault(
+        Kind.HANG_INSIDE if inside else Kind.HANG_OUTSIDE,
+        max(status.step for status in running.values()) + 1,
+        f"{evidence}; {_positions(others)}" if others else evidence,
+        silent[0] if len(silent) == 1 else None,
+    )
+
+
+def _stuck(running: dict[int, Status], seconds: float) -> Fault:
+    outside = {index: x for index, x in running.items() if x.phase not in _COMMUNICATING}
+    places = {index: (x.step, x.marks) for index, x in (outside or running).items()}
+    last = min(places.values())
+    behind = [index for index, place in places.items() if place == last]
+    rank, link = behind[0] if len(behind) == 1 else None, None
+    if not outside and len(behind) < len(running):
+        # A hop needs both of its ends. So a stuck rank holds up its two neighbours in the same
+        # hop, and a dead link only the ranks that it joins.
+        links = [(sender, x) for x in behind if (sender := running[x].upstream) in behind]
+        if len(behind) == 2 and len(links) == 1:
+            link = links[0]
+        elif len(behind) == 3 and len(links) == 2:
+            (rank,) = set(links[0]) & set(links[1])
+    evidence = f"no progress for {seconds:.0f} s, though heartbeats go on; {_positions(running)}"
+    kind = Kind.HANG_OUTSIDE if outside else Kind.HANG_INSIDE
+    return Fault(kind, last[0] + 1, evidence, rank, link)  # type: ignore[arg-type]
+
+
+def _slow_ranks(window: np.ndarray, field: str, kind: Kind) -> list[Fault]:
+    own, whole = window[..., Step._fields.index(field)], window[..., 1:].sum(-1)
+    # The lower median, which for a rank that is slower than it is the median of the others.
+    usual = np.sort(own, axis=0)[(len(own) - 1) // 2]
+    slow = (own > _SLOW_RANK * usual) & _matters(own - usual, whole)
+    return [
+        Fault(
+            kind,
+            int(window[0, -1, 0]),
+            f"its {field} takes {_ms(own[rank])} a step, against the others' {_ms(usual)}",
+            int(rank),
+            slowdown=_slowdown(own[rank] - usual, whole[rank]),
+        )
+        for rank in np.flatnonzero(slow.sum(1) >= _AGREEING)
+    ]
+
+
+def _slow_link(table: np.ndarray, ranks: Sequence[Rank]) -> list[Fault]:
+    """A slow link holds up every rank's transfers, and its receiver's for longest."""
+    if (known := min(table.shape[1] - WINDOW, BASELINE)) < WINDOW // 2:
+        return []
+    by_rank = table[..., Step._fields.index("transfer")]
+    # Not the longest, so that one rank that is slow to post its messages is not taken for a link.
+    transfer = np.median(by_rank, axis=0)
+    compute = table[..., Step._fields.index("compute")].max(0)
+    usual, now = np.median(transfer[:known]), transfer[-WINDOW:]
+    busier = np.maximum(compute[-WINDOW:] / np.median(compute[:known]), 1)  # a CPU also transfers
+    whole = table[:, -WINDOW:, 1:].sum(-1).mean(0)
+    if np.sum((now > _SLOW_LINK * usual * busier) & _matters(now - usual, whole)) < _AGREEING:
+        return []
+    receiver = int(np.median(by_rank[:, -WINDOW:] - now, axis=1).argmax())
+    sender = (ranks[receiver].status or Status()).upstream
+    return [
+        Fault(
+            Kind.SLOW_LINK,
+            int(table[0, -1, 0]),
+            f"transfers take {_ms(now)} a step, against {_ms(usual)} at first, and "
+            f"rank {receiver}'s end last",
+            link=None if sender is None else (sender, receiver),
+            slowdown=_slowdown(now - usual, whole),
+        )
+    ]
+
+
+def _matters(excess: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return excess > np.maximum(_LEAST_SHARE * whole, _LEAST_SECONDS)
+
+
+def _slowdown(excess: np.ndarray, whole: np.ndarray) -> float:
+    return round(float(np.median(whole / np.maximum(whole - excess, 1e-6))), 2)
+
+
+def _ms(seconds: np.ndarray | np.floating) -> str:
+    return f"{1e3 * np.median(seconds):,.1f} ms"
+
+
+def _ranks(indices: Sequence[int]) -> str:
+    shown = ", ".join(map(str, indices[:8])) + f" and {len(indices) - 8} more" * (len(indices) > 8)
+    return f"rank{'s' * (len(indices) > 1)} {shown}"
+
+
+def _positions(statuses: dict[int, Status]) -> str:
+    groups: dict[tuple[int, int, str], list[int]] = {}
+    for index, x in statuses.items():
+        groups.setdefault((x.step, x.marks, x.phase), []).append(index)
+    return "; ".join(
+        f"{_ranks(indices)}: {phase}" + f", at mark {marks} of step {step + 1}" * (marks > 0)
+        for (step, marks, phase), indices in sorted(groups.items())[:4]
+    )

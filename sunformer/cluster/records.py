@@ -1,0 +1,164 @@
+"""What a run's processes and their launcher tell each other, as files in the workdir.
+
+cluster/events.jsonl      the launcher's log
+cluster/N/started         when the Nth attempt at the run began
+cluster/N/rankR.json      a process's `Status`, replaced with each heartbeat
+cluster/N/rankR.jsonl     its `Step`s
+cluster/N/links.json      the probe's matrices, and the order planned from them
+cluster/N/stop            asks the processes to save and exit
+"""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sunformer.errors import UserError
+from sunformer.files import take_version, write_atomically
+
+FORMAT_VERSION = 1
+ATTEMPT = "SUNFORMER_ATTEMPT"  # the attempt's folder, from the launcher
+Event = dict[str, Any]
+
+
+class Step(NamedTuple):
+    """Where one process's time went in one step, in seconds."""
+
+    step: int
+    input: float
+    compute: float
+    waiting: float
+    transfer: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(self[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """How far a process has got."""
+
+    host: str = ""
+    pid: int = 0
+    time: float = 0  # of this heartbeat, by the host's own clock
+    step: int = 0  # the last one finished
+    marks: int = 0  # passed since then
+    phase: str = "starting"
+    exchanging: bool = False  # whether this step's gradients have begun to move
+    idle: float = 0  # seconds since its last mark
+    upstream: int | None = None  # the rank that sends to it, if the exchange is one plain ring
+    timed: bool = True  # otherwise its steps' compute has their waiting and transfer in it
+    paused: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds outside steps
+    host_bytes: int = 0  # peak memory
+    device_bytes: int = 0  # 0 on a CPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One start of the run's processes."""
+
+    folder: Path
+
+    @classmethod
+    def begin(cls, workdir: Path, started: float) -> "Attempt":
+        (workdir / "cluster").mkdir(parents=True, exist_ok=True)
+        while True:
+            number = max((x.number for x in attempts(workdir)), default=0) + 1
+            with contextlib.suppress(FileExistsError):  # another launcher was quicker
+                (folder := workdir / "cluster" / str(number)).mkdir()
+                write_atomically(folder / "started", f"{started}\n")
+                return cls(folder)
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    def started(self) -> float | None:
+        with contextlib.suppress(OSError, ValueError):
+            return float((self.folder / "started").read_text())
+        return None
+
+    def file(self, rank: int, suffix: str) -> Path:
+        return self.folder / f"rank{rank}.{suffix}"
+
+    def names(self) -> set[str]:
+        """Listing the folder also makes NFS forget which files were missing."""
+        return {path.name for path in self.folder.iterdir()}
+
+    def statuses(self) -> dict[int, Status]:
+        found = {}
+        for path in self.folder.glob("rank*.json"):
+            with contextlib.suppress(OSError), damage_named(path):  # NFS may be replacing it
+                found[int(path.stem.removeprefix("rank"))] = Status(**read_versioned(path))
+        return dict(sorted(found.items()))
+
+    def write_status(self, rank: int, status: Status) -> None:
+        write_versioned(self.file(rank, "json"), vars(status))
+
+    def steps(self, rank: int, offset: int = 0) -> tuple[list[Step], int]:
+        """Those from a byte offset on, and the offset of the next."""
+        path = self.file(rank, "jsonl")
+        with damage_named(path):
+            lines, offset = _whole_lines(path, offset)
+            return [Step(**line) for line in lines], offset
+
+    def add_steps(self, rank: int, steps: list[Step]) -> None:
+        _append(self.file(rank, "jsonl"), [step._asdict() for step in steps])
+
+    def log_event(self, event: str, **fields: Any) -> None:
+        entry = {"time": time.time(), "attempt": self.number, "event": event, **fields}
+        _append(self.folder.parent / "events.jsonl", [{"format_version": FORMAT_VERSION} | entry])
+
+
+def attempts(workdir: Path) -> list[Attempt]:
+    folders = (path for path in (workdir / "cluster").glob("*") if path.name.isdecimal())
+    return sorted(map(Attempt, folders), key=lambda attempt: attempt.number)
+
+
+def read_events(workdir: Path) -> list[Event]:
+    with damage_named(path := workdir / "cluster" / "events.jsonl"):
+        events, _ = _whole_lines(path, 0)
+        for event in events:
+            take_version(event, FORMAT_VERSION)
+        return events
+
+
+def write_versioned(path: Path, fields: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION} | fields) + "\n")
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    take_version(fields := json.loads(path.read_bytes()), FORMAT_VERSION)
+    return fields
+
+
+@contextlib.contextmanager
+def damage_named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error}); mend or remove it") from None
+
+
+def _append(path: Path, entries: list[dict[str, Any]]) -> None:
+    """The file is closed each time, which is when NFS lets other hosts see the lines."""
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(json.dumps(entry) + "\n" for entry in entries))
+
+
+def _whole_lines(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+    """A last line without its end is still being written, or was cut short by a kill."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            whole, end, _ = file.read().rpartition(b"\n")
+    except FileNotFoundError:
+        return [], offset
+    lines = [json.loads(line) for line in whole.split(b"\n") if line.strip()]
+    return lines, offset + len(whole) + len(end)

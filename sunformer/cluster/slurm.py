@@ -1,0 +1,113 @@
+"""Runs each attempt as a step of the Slurm allocation that the launcher is in."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+
+from sunformer.cluster.launcher import Job, Process
+from sunformer.cluster.records import ATTEMPT, Attempt
+from sunformer.errors import UserError
+from sunformer.files import write_atomically
+
+# srun tells only one status for all its tasks, so a shell round each writes its own, with its host.
+_TASK = f"""\
+file="${ATTEMPT}/rank$SLURM_PROCID"
+echo "$SLURMD_NODENAME" >"$file.host"
+[ "$SLURM_PROCID" = 0 ] || exec >"$file.log" 2>&1
+trap : INT TERM
+"$@"
+status=$?
+echo $status >"$file.exit"
+exit $status"""
+_SIGNALLED = 128  # a shell adds this to the number of the signal that ended its command
+_LOOK_SECONDS = 0.1
+_LAST_FILES_SECONDS = 3  # for those to show, once srun has ended
+_ENDING_SECONDS = 30
+
+
+class Slurm:
+    def __init__(self, count: int) -> None:
+        if not (hosts := os.environ.get("SLURM_JOB_NUM_NODES")) or not shutil.which("srun"):
+            raise UserError("--slurm needs an allocation; run it in a batch script or under salloc")
+        self.count, self._per_host = count, -(-count // int(hosts))
+        self._excluded: list[str] = []
+
+    @contextlib.contextmanager
+    def running(self, command: Sequence[str], attempt: Attempt) -> Iterator[Job]:
+        options = [
+            f"--ntasks={self.count}",
+            f"--nodes={-(-self.count // self._per_host)}",
+            f"--ntasks-per-node={self._per_host}",
+            "--export=ALL",
+            "--kill-on-bad-exit=0",  # we do, once we know who was first
+            *[f"--exclude={','.join(self._excluded)}"] * bool(self._excluded),
+        ]
+        with subprocess.Popen(
+            ["srun", *options, "sh", "-c", _TASK, "sh", *command],
+            env=os.environ | {ATTEMPT: str(attempt.folder)},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as srun:
+            try:
+                yield _Step(srun, attempt, self.count)
+            finally:
+                srun.terminate()  # at which it kills its tasks
+                with contextlib.suppress(subprocess.TimeoutExpired):  # a host may be down
+                    srun.wait(_ENDING_SECONDS)
+                srun.kill()
+
+    def count_at(self, place: str) -> int:
+        return self._per_host
+
+    def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
+        self.count, self._excluded = count, [*self._excluded, place]
+        path = attempt.folder.with_name("exclude_hosts")
+        earlier = path.read_text().replace(",", " ").split() if path.exists() else []
+        write_atomically(path, ",".join(dict.fromkeys([*earlier, place])) + "\n")
+
+
+class _Step:
+    def __init__(self, srun: Process, attempt: Attempt, count: int) -> None:
+        self._srun, self._attempt = srun, attempt
+        self._statuses: list[int | None] = [None] * count
+        self._looked = self._running = time.monotonic()
+
+    def exit_statuses(self) -> list[int | None]:
+        if (now := time.monotonic()) < self._looked + _LOOK_SECONDS:
+            return self._statuses
+        self._looked, names = now, self._attempt.names()
+        for rank, known in enumerate(self._statuses):
+            if known is None and f"rank{rank}.exit" in names:
+                self._statuses[rank] = _status(self._read(rank, "exit"))
+        if (own := self._srun.poll()) is None:
+            self._running = now
+        elif now > self._running + _LAST_FILES_SECONDS:  # a task that left none went with its shell
+            lost = -signal.SIGKILL if own else 0
+            self._statuses = [lost if status is None else status for status in self._statuses]
+        return self._statuses
+
+    def interrupt(self, signal_number: int) -> None:
+        if self._attempt.statuses():
+            (self._attempt.folder / "stop").touch()
+        else:  # there is nothing to save yet
+            self._srun.terminate()
+
+    def place(self, rank: int) -> str | None:
+        return self._read(rank, "host") or None
+
+    def _read(self, rank: int, suffix: str) -> str:
+        with contextlib.suppress(OSError):
+            return self._attempt.file(rank, suffix).read_text().strip()
+        return ""
+
+
+def _status(text: str) -> int | None:
+    """sunformer itself exits with 128 plus SIGINT or SIGTERM, once it has saved."""
+    if not text:
+        return None
+    number = int(text) - _SIGNALLED
+    return -number if number > 0 and number not in (signal.SIGINT, signal.SIGTERM) else int(text)

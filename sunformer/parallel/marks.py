@@ -1,0 +1,123 @@
+"""Timestamps from inside a compiled step, and from the host around it, in one stream.
+
+Without them a slow process and those that wait for it look the same. On a CPU a mark is a native
+call. Elsewhere it is a Python callback, which costs more and keeps the step out of JAX's
+compilation cache. Marks go nowhere until somebody is `listening`.
+"""
+
+import contextlib
+import enum
+import functools
+import os
+import struct
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sunformer.ops import native
+from sunformer.parallel.axes import ALL
+from sunformer.trees import Tree
+
+
+class Phase(enum.IntEnum):
+    """What begins at a mark."""
+
+    # On a device, in a step.
+    INPUT = 0  # idle until the host has the batch
+    COMPUTE = 1
+    WAITING = 2  # for the other devices to get here
+    TRANSFER = 3
+    HOP = 4  # progress round a ring, in the same phase
+    DONE = 5  # the next step's input
+    # On the host.
+    TRAINING = 6  # the devices' marks count
+    STARTING = 7
+    COMPILING = 8
+    EVALUATING = 9
+    SAVING = 10
+    ENDED = 11
+
+
+Marker = Callable[[Phase, Tree], Tree]
+Mark = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's place in the mesh
+_LAYOUT = struct.Struct("dii")  # as in marks_ffi.cc
+_pipe = -1
+
+
+def clock() -> float:
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+def are_native() -> bool:
+    return jax.default_backend() == "cpu" and bool(native.library())
+
+
+def note(phase: Phase, device: int = 0) -> None:
+    """A mark from Python."""
+    if _pipe >= 0:
+        os.write(_pipe, _LAYOUT.pack(clock(), phase, device))
+
+
+def mark(phase: Phase, tree: Tree) -> Tree:
+    """Inside the mapped step: a mark after `tree` is made, and before the result is used."""
+    leaves, structure = jax.tree.flatten(tree)
+    write = _natively if are_native() else _by_callback
+    leaves = write(phase, jax.lax.axis_index(ALL), [jnp.asarray(x) for x in leaves])
+    return jax.tree.unflatten(structure, leaves)
+
+
+def unmarked(_: Phase, tree: Tree) -> Tree:
+    return tree
+
+
+def _natively(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
+    return jax.ffi.ffi_call(
+        native.target("SunformerMark"),
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves],
+        input_output_aliases={n + 1: n for n in range(len(leaves))},
+    )(device, *leaves, phase=np.int32(phase))
+
+
+def _by_callback(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
+    """One element of each array goes to the host, and all of them depend on its answer."""
+    if phase == Phase.HOP:  # there are too many
+        return leaves
+    samples = jnp.concatenate([x.ravel()[-1:].astype(jnp.float32) for x in leaves])
+    answer = jax.ShapeDtypeStruct((), bool)
+    noted = jax.pure_callback(functools.partial(_note_from_device, phase), answer, device, samples)
+    return [jnp.where(noted, x, jnp.zeros_like(x)) for x in leaves]
+
+
+def _note_from_device(phase: Phase, device: jax.Array, _: jax.Array) -> np.bool_:
+    note(phase, int(device))
+    return np.True_
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Callable[[], Iterator[Mark]]]:
+    """Gives a function that takes the marks so far. Steps wait if thousands are left untaken."""
+    source, sink = os.pipe()
+    os.set_blocking(source, False)
+
+    def take() -> Iterator[Mark]:
+        with contextlib.suppress(BlockingIOError):
+            yield from _LAYOUT.iter_unpack(os.read(source, _LAYOUT.size << 12))
+
+    _send_to(sink)
+    try:
+        yield take
+    finally:
+        _send_to(-1)
+        os.close(sink)
+        os.close(source)
+
+
+def _send_to(pipe: int) -> None:
+    global _pipe
+    _pipe = pipe
+    if library := native.library():
+        library.SunformerSendMarksTo(pipe)
