@@ -18,6 +18,7 @@ from experiments.cluster.recovery import hung, restarted
 from experiments.cluster.routes import planned
 from experiments.harness import Part, run_parts
 from sunformer.ops import native
+from sunformer.perf.allocator import restart_with_huge_pages
 
 PARTS = flags.DEFINE_list("parts", "detection,healthy,restarts,hangs,planning,overhead", "to run")
 JOBS = flags.DEFINE_integer("jobs", 6, "each of which gets every kind of fault", 1)
@@ -53,6 +54,7 @@ def overhead() -> Part:
 
 
 def main(_: list[str]) -> None:
+    restart_with_huge_pages()  # as `sunformer launch` does, for its processes to inherit
     if not native.library():
         raise app.UsageError(native.NOT_BUILT)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up

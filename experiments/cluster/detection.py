@@ -61,7 +61,7 @@ def _trial(
     job: Watched, name: str, rng: random.Random, folder: Path, hosts: Network | None
 ) -> dict[str, Any]:
     rank = rng.randrange(RANKS)
-    culprit = (rank, (rank + 1) % RANKS) if name == "slow link" else rank
+    culprit = (rank, (rank + 1) % RANKS) if name == "slow link" else (rank,)
     time.sleep(rng.random() * max(job.step_seconds(1)))
     began, step = time.time(), job.step
     with _injecting(job, name, rank, rng, folder, hosts):
@@ -72,7 +72,7 @@ def _trial(
         onset.unlink()
     if name != "SIGKILL":
         job.for_steps(WINDOW + 2)  # until the fault has left the window
-    verdicts = [(x.kind in FAULTS[name], x.link or x.rank) for x in found]
+    verdicts = [(x.kind in FAULTS[name], x.link or x.ranks) for x in found]
     return {
         "fault": name,
         "culprit": culprit,

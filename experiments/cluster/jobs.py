@@ -70,7 +70,7 @@ class Watched:
             self._watcher.note_exits(self.job.exit_statuses())
             self.ranks = self._watcher.look()
             self.faults = detect(self.ranks, Rules.patience)
-            seen = {(x.kind, x.rank, x.link): x for x in self.faults} | seen
+            seen = {(x.kind, x.ranks, x.link): x for x in self.faults} | seen
         return list(seen.values())
 
     def for_steps(self, count: int) -> list[Fault]:

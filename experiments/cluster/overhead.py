@@ -61,8 +61,8 @@ def _worker(folder: Path, rounds: int) -> None:
     attempt, several = monitoring.join_attempt(folder, time.time()), jax.process_count() > 1
     loops = {"none": _loop(False), "by default": _loop(several)}
     if several:
-        with mock.patch.object(marks, "are_native", lambda: False):
-            loops["by callbacks, as without the kernels"] = _loop(True)
+        with mock.patch.object(marks, "are_native", return_value=False):
+            loops["by callbacks"] = _loop(True)
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for number in range(rounds):
         for name, loop in list(loops.items())[:: 1 if number % 2 else -1]:

@@ -57,7 +57,9 @@ def run(arguments: Sequence[str]) -> None:
         changes = mesh_flags(training.config.mesh, values.processes, count)
         return None if changes is None else [*command, *changes]
 
-    rules = Rules(**{field.name: values[field.name].value for field in dataclasses.fields(Rules)})
+    rules = Rules(
+        **{field.name: getattr(values, field.name) for field in dataclasses.fields(Rules)}
+    )
     sys.exit(Supervisor(launcher, command_for, training.workdir, rules).run())
 
 

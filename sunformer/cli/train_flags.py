@@ -19,7 +19,7 @@ class Training(NamedTuple):
     config: Config
     workdir: Path
     is_named: bool  # otherwise the workdir's name is this process's own idea
-    options: dict[str, bool]
+    options: dict[str, bool | None]
 
 
 def parse_training(arguments: Sequence[str]) -> Training:

@@ -51,12 +51,12 @@ class Fault:
     kind: Kind
     step: int
     evidence: str
-    rank: int | None = None  # neither this nor a link, if the records cannot single one out
+    ranks: tuple[int, ...] = ()  # at fault, as far as the records can tell
     link: tuple[int, int] | None = None  # sender and receiver
     slowdown: float = 0  # of a step that still ends; 0 if the job cannot go on
 
     def __str__(self) -> str:
-        culprit = f" on rank {self.rank}" if self.rank is not None else ""
+        culprit = f" on {name_ranks(self.ranks)}" if self.ranks else ""
         culprit = " from rank {} to rank {}".format(*self.link) if self.link else culprit
         return f"{self.kind}{culprit} at step {self.step}: {self.evidence}"
 
@@ -72,12 +72,13 @@ def detect(ranks: Sequence[Rank], patience: float) -> list[Fault]:
     shared = sorted(set(by_step[0]).intersection(*by_step))
     if len(ranks) == 1 or len(shared) < WINDOW:
         return []
+    del shared[BASELINE:-WINDOW]
     table = np.array([[steps[n] for n in shared] for steps in by_step])  # rank, step, field
-    return [
-        *_slow_ranks(table[:, -WINDOW:], "compute", Kind.SLOW_COMPUTE),
-        *_slow_ranks(table[:, -WINDOW:], "input", Kind.SLOW_INPUT),
-        *_slow_link(table, ranks),
-    ]
+    faults = _slow_ranks(table[:, -WINDOW:], "input", Kind.SLOW_INPUT)
+    if all(rank.status and rank.status.timed for rank in ranks):
+        faults += _slow_ranks(table[:, -WINDOW:], "compute", Kind.SLOW_COMPUTE)
+        faults += _slow_link(table, ranks)
+    return faults
 
 
 def _death(ranks: Sequence[Rank]) -> Fault | None:
@@ -95,7 +96,7 @@ def _death(ranks: Sequence[Rank]) -> Fault | None:
     names = {-number: number.name for number in signal.Signals}
     how = f"was killed by {names.get(code, -code)}" if code < 0 else f"exited with status {code}"
     who = f"pid {status.pid} on {status.host}" if rank.status else "it had not begun to train, and"
-    return Fault(Kind.DEAD, status.step + 1, f"{who} {how}", culprit)
+    return Fault(Kind.DEAD, status.step + 1, f"{who} {how}", (culprit,))
 
 
 def _hang(ranks: Sequence[Rank], patience: float) -> Fault | None:
@@ -115,7 +116,7 @@ def _hang(ranks: Sequence[Rank], patience: float) -> Fault | None:
     silent = [index for index in running if ranks[index].silent > _STALL_SECONDS / 2]
     if silent:
         compiling = any(running[index].phase in ("starting", "compiling") for index in silent)
-        in_doubt = compiling or len(silent) == len(running)  # or is it the file system?
+        in_doubt = compiling or len(silent) == len(running)  # perhaps only the file system
         quiet = max(ranks[index].silent for index in silent)
         return None if in_doubt and quiet < _LONG_SILENCE else _frozen(running, silent, quiet)
     at_a_known_pace = recent and all(x.status and x.status.phase in _IN_A_STEP for x in ranks)
@@ -125,13 +126,15 @@ def _hang(ranks: Sequence[Rank], patience: float) -> Fault | None:
 def _frozen(running: dict[int, Status], silent: list[int], seconds: float) -> Fault:
     """Its own last record is stale, so where it stopped is told by where the others wait."""
     others = {index: status for index, status in running.items() if index not in silent}
-    inside = any(status.exchanging for status in others.values())
-    evidence = f"no heartbeat from {_ranks(silent)} for {seconds:.0f} s"
+    # Others that wait at different marks were parted by a collective that is half done.
+    parted = len({(x.step, x.marks) for x in others.values() if x.phase in _COMMUNICATING}) > 1
+    inside = parted or any(status.exchanging for status in others.values())
+    evidence = f"no heartbeat from {name_ranks(silent)} for {seconds:.0f} s"
     return Fault(
         Kind.HANG_INSIDE if inside else Kind.HANG_OUTSIDE,
         max(status.step for status in running.values()) + 1,
         f"{evidence}; {_positions(others)}" if others else evidence,
-        silent[0] if len(silent) == 1 else None,
+        tuple(silent) if others else (),
     )
 
 
@@ -140,18 +143,18 @@ def _stuck(running: dict[int, Status], seconds: float) -> Fault:
     places = {index: (x.step, x.marks) for index, x in (outside or running).items()}
     last = min(places.values())
     behind = [index for index, place in places.items() if place == last]
-    rank, link = behind[0] if len(behind) == 1 else None, None
-    if not outside and len(behind) < len(running):
+    culprits, link = tuple(behind) if len(behind) < len(running) else (), None
+    if culprits and not outside:
         # A hop needs both of its ends. So a stuck rank holds up its two neighbours in the same
         # hop, and a dead link only the ranks that it joins.
-        links = [(sender, x) for x in behind if (sender := running[x].upstream) in behind]
+        links = [(y, x) for x in behind for y in behind if running[x].upstream == y]
         if len(behind) == 2 and len(links) == 1:
-            link = links[0]
+            culprits, link = (), links[0]
         elif len(behind) == 3 and len(links) == 2:
-            (rank,) = set(links[0]) & set(links[1])
+            culprits = tuple(set(links[0]) & set(links[1]))
     evidence = f"no progress for {seconds:.0f} s, though heartbeats go on; {_positions(running)}"
     kind = Kind.HANG_OUTSIDE if outside else Kind.HANG_INSIDE
-    return Fault(kind, last[0] + 1, evidence, rank, link)  # type: ignore[arg-type]
+    return Fault(kind, last[0] + 1, evidence, culprits, link)
 
 
 def _slow_ranks(window: np.ndarray, field: str, kind: Kind) -> list[Fault]:
@@ -164,7 +167,7 @@ def _slow_ranks(window: np.ndarray, field: str, kind: Kind) -> list[Fault]:
             kind,
             int(window[0, -1, 0]),
             f"its {field} takes {_ms(own[rank])} a step, against the others' {_ms(usual)}",
-            int(rank),
+            (int(rank),),
             slowdown=_slowdown(own[rank] - usual, whole[rank]),
         )
         for rank in np.flatnonzero(slow.sum(1) >= _AGREEING)
@@ -210,7 +213,7 @@ def _ms(seconds: np.ndarray | np.floating) -> str:
     return f"{1e3 * np.median(seconds):,.1f} ms"
 
 
-def _ranks(indices: Sequence[int]) -> str:
+def name_ranks(indices: Sequence[int]) -> str:
     shown = ", ".join(map(str, indices[:8])) + f" and {len(indices) - 8} more" * (len(indices) > 8)
     return f"rank{'s' * (len(indices) > 1)} {shown}"
 
@@ -220,6 +223,6 @@ def _positions(statuses: dict[int, Status]) -> str:
     for index, x in statuses.items():
         groups.setdefault((x.step, x.marks, x.phase), []).append(index)
     return "; ".join(
-        f"{_ranks(indices)}: {phase}" + f", at mark {marks} of step {step + 1}" * (marks > 0)
+        f"{name_ranks(indices)}: {phase}" + f", at mark {marks} of step {step + 1}" * (marks > 0)
         for (step, marks, phase), indices in sorted(groups.items())[:4]
     )

@@ -37,6 +37,9 @@ class Launcher(Protocol):
     def count_at(self, place: str) -> int:
         """How many of them run there."""
 
+    def answers(self, place: str) -> bool:
+        """Whether a process can be started there at all."""
+
     def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
         """Later jobs have `count` processes, and none there."""
 
@@ -72,6 +75,9 @@ class Local:
 
     def count_at(self, place: str) -> int:
         return 1
+
+    def answers(self, place: str) -> bool:
+        return True
 
     def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
         self.count, self._slots = count, [x for x in self._slots if _name(x) != place]

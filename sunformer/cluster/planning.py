@@ -4,6 +4,7 @@ A ring is as slow as its slowest link. The order says who is whose neighbour, an
 who shares a group. Each place does the same sums whoever has it, so no result changes by a bit.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sunformer.cluster.links import Links
-from sunformer.cluster.records import Attempt, damage_named, read_versioned, write_versioned
+from sunformer.cluster.records import Attempt, read_versioned, unless_damaged, write_versioned
 
 _ALL_ORDERS_UP_TO = 7  # processes
 _CLEAR_WIN = 1.5  # anything less may be the probe's noise, and the ranks stay in order
@@ -32,12 +33,12 @@ class Plan:
 
     @classmethod
     def load(cls, attempt: Attempt) -> "Plan | None":
-        if not (path := attempt.folder / "links.json").exists():
-            return None
-        with damage_named(path):
+        path = attempt.folder / "links.json"
+        with contextlib.suppress(FileNotFoundError), unless_damaged(path):
             stored = read_versioned(path)
-            links = Links(**{name: np.array(x, float) for name, x in stored["links"].items()})
-            return cls(**stored | {"links": links})
+            matrices = {name: np.array(x, float) for name, x in stored.pop("links").items()}
+            return cls(Links(**matrices), **stored)
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +68,10 @@ def plan(links: Links, shape: Sequence[int], size: float, *, one_way: bool) -> P
 
     default = np.arange(count)
     if count <= _ALL_ORDERS_UP_TO:
-        best = min(map(np.array, itertools.permutations(default)), key=lambda x: _cost(stages, x))
+        orders = list(map(np.array, itertools.permutations(default)))
     else:
-        best = _improved(stages, default)
+        orders = [_improved(stages, x) for x in (default, _chain(links.seconds(size)))]
+    best = min(orders, key=lambda x: _cost(stages, x))
     if _seconds(stages, default) < _CLEAR_WIN * _seconds(stages, best):
         best = default
     return Plan(links, best.tolist(), _seconds(stages, best), _seconds(stages, default))
@@ -82,6 +84,15 @@ def _seconds(stages: list[_Rings], order: np.ndarray) -> float:
 def _cost(stages: list[_Rings], order: np.ndarray) -> float:
     """The mean makes it progress to drop one of two equally slow links."""
     return sum(x.max() + 0.01 * x.mean() for x in (stage.times(order) for stage in stages))
+
+
+def _chain(seconds: np.ndarray) -> np.ndarray:
+    """Each rank is followed by the nearest that is left, which keeps a host's ranks together."""
+    order, left = [0], set(range(1, len(seconds)))
+    while left:
+        order.append(min(left, key=lambda x: seconds[order[-1], x] + seconds[x, order[-1]]))
+        left.remove(order[-1])
+    return np.array(order)
 
 
 def _improved(stages: list[_Rings], order: np.ndarray) -> np.ndarray:

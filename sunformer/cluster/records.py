@@ -10,18 +10,21 @@ cluster/N/stop            asks the processes to save and exit
 
 import contextlib
 import dataclasses
+import functools
 import json
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from sunformer.errors import UserError
-from sunformer.files import take_version, write_atomically
+from sunformer.files import harmless, take_version, write_atomically
 
 FORMAT_VERSION = 1
 ATTEMPT = "SUNFORMER_ATTEMPT"  # the attempt's folder, from the launcher
 Event = dict[str, Any]
+T = TypeVar("T")
 
 
 class Step(NamedTuple):
@@ -92,8 +95,9 @@ class Attempt:
     def statuses(self) -> dict[int, Status]:
         found = {}
         for path in self.folder.glob("rank*.json"):
-            with contextlib.suppress(OSError), damage_named(path):  # NFS may be replacing it
-                found[int(path.stem.removeprefix("rank"))] = Status(**read_versioned(path))
+            with contextlib.suppress(OSError), unless_damaged(path):  # NFS may be replacing it
+                status = Status(**read_versioned(path))
+                found[int(path.stem.removeprefix("rank"))] = status
         return dict(sorted(found.items()))
 
     def write_status(self, rank: int, status: Status) -> None:
@@ -101,10 +105,7 @@ class Attempt:
 
     def steps(self, rank: int, offset: int = 0) -> tuple[list[Step], int]:
         """Those from a byte offset on, and the offset of the next."""
-        path = self.file(rank, "jsonl")
-        with damage_named(path):
-            lines, offset = _whole_lines(path, offset)
-            return [Step(**line) for line in lines], offset
+        return _whole_lines(self.file(rank, "jsonl"), offset, lambda line: Step(**line))
 
     def add_steps(self, rank: int, steps: list[Step]) -> None:
         _append(self.file(rank, "jsonl"), [step._asdict() for step in steps])
@@ -120,11 +121,7 @@ def attempts(workdir: Path) -> list[Attempt]:
 
 
 def read_events(workdir: Path) -> list[Event]:
-    with damage_named(path := workdir / "cluster" / "events.jsonl"):
-        events, _ = _whole_lines(path, 0)
-        for event in events:
-            take_version(event, FORMAT_VERSION)
-        return events
+    return _whole_lines(workdir / "cluster" / "events.jsonl", 0, _without_version)[0]
 
 
 def write_versioned(path: Path, fields: dict[str, Any]) -> None:
@@ -132,18 +129,28 @@ def write_versioned(path: Path, fields: dict[str, Any]) -> None:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    take_version(fields := json.loads(path.read_bytes()), FORMAT_VERSION)
+    return _without_version(json.loads(path.read_bytes()))
+
+
+def _without_version(fields: dict[str, Any]) -> dict[str, Any]:
+    take_version(fields, FORMAT_VERSION)
     return fields
 
 
 @contextlib.contextmanager
-def damage_named(path: Path) -> Iterator[None]:
+def unless_damaged(path: Path) -> Iterator[None]:
+    """A crash or a full disk can damage a record, which must not end a job or a report."""
     try:
         yield
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UserError(f"{path} is damaged ({error}); mend or remove it") from None
+    except (ValueError, TypeError, KeyError, AttributeError):
+        _warn_once(path)
+
+
+@functools.cache
+def _warn_once(path: Path) -> None:
+    logging.getLogger("sunformer").warning("Leaving out what is damaged in %s", harmless(str(path)))
 
 
 def _append(path: Path, entries: list[dict[str, Any]]) -> None:
@@ -152,7 +159,7 @@ def _append(path: Path, entries: list[dict[str, Any]]) -> None:
         file.write("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
-def _whole_lines(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+def _whole_lines(path: Path, offset: int, read: Callable[[Any], T]) -> tuple[list[T], int]:
     """A last line without its end is still being written, or was cut short by a kill."""
     try:
         with path.open("rb") as file:
@@ -160,5 +167,8 @@ def _whole_lines(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
             whole, end, _ = file.read().rpartition(b"\n")
     except FileNotFoundError:
         return [], offset
-    lines = [json.loads(line) for line in whole.split(b"\n") if line.strip()]
-    return lines, offset + len(whole) + len(end)
+    entries = []
+    for line in filter(bytes.strip, whole.split(b"\n")):
+        with unless_damaged(path):
+            entries.append(read(json.loads(line)))
+    return entries, offset + len(whole) + len(end)

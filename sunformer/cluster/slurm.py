@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from sunformer.cluster.launcher import Job, Process
 from sunformer.cluster.records import ATTEMPT, Attempt
-from sunformer.errors import UserError
+from sunformer.errors import USER_ERROR_STATUS, UserError
 from sunformer.files import write_atomically
 
-# srun tells only one status for all its tasks, so a shell round each writes its own, with its host.
+# srun tells only one status for all its tasks, so a shell round each writes its host and its own.
 _TASK = f"""\
 file="${ATTEMPT}/rank$SLURM_PROCID"
 echo "$SLURMD_NODENAME" >"$file.host"
@@ -26,7 +26,7 @@ exit $status"""
 _SIGNALLED = 128  # a shell adds this to the number of the signal that ended its command
 _LOOK_SECONDS = 0.1
 _LAST_FILES_SECONDS = 3  # for those to show, once srun has ended
-_ENDING_SECONDS = 30
+_ANSWER_SECONDS = 20  # for a host that may be down
 
 
 class Slurm:
@@ -46,28 +46,48 @@ class Slurm:
             "--kill-on-bad-exit=0",  # we do, once we know who was first
             *[f"--exclude={','.join(self._excluded)}"] * bool(self._excluded),
         ]
-        with subprocess.Popen(
-            ["srun", *options, "sh", "-c", _TASK, "sh", *command],
-            env=os.environ | {ATTEMPT: str(attempt.folder)},
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as srun:
-            try:
-                yield _Step(srun, attempt, self.count)
-            finally:
-                srun.terminate()  # at which it kills its tasks
-                with contextlib.suppress(subprocess.TimeoutExpired):  # a host may be down
-                    srun.wait(_ENDING_SECONDS)
-                srun.kill()
+        task = ["sh", "-c", _TASK, "sh", *command]
+        with _srun([*options, *task], {ATTEMPT: str(attempt.folder)}) as srun:
+            yield (step := _Step(srun, attempt, self.count))
+            if step.exit_statuses()[0] is not None:  # its last words may still be on their way
+                _exit_within(srun, _LAST_FILES_SECONDS)
 
     def count_at(self, place: str) -> int:
         return self._per_host
+
+    def answers(self, place: str) -> bool:
+        one = ["--ntasks=1", "--nodes=1", "--ntasks-per-node=1", f"--nodelist={place}", "true"]
+        with _srun(one, {}) as srun:
+            return _exit_within(srun, _ANSWER_SECONDS) == 0
 
     def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
         self.count, self._excluded = count, [*self._excluded, place]
         path = attempt.folder.with_name("exclude_hosts")
         earlier = path.read_text().replace(",", " ").split() if path.exists() else []
         write_atomically(path, ",".join(dict.fromkeys([*earlier, place])) + "\n")
+
+
+@contextlib.contextmanager
+def _srun(arguments: list[str], environment: dict[str, str]) -> Iterator[Process]:
+    """The step may overlap an earlier one, which a host that is down keeps from ending."""
+    with subprocess.Popen(
+        ["srun", "--overlap", *arguments],
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as srun:
+        try:
+            yield srun
+        finally:
+            srun.terminate()  # at which it kills its tasks
+            _exit_within(srun, _ANSWER_SECONDS)
+            srun.kill()
+
+
+def _exit_within(srun: Process, seconds: float) -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        srun.wait(seconds)
+    return srun.returncode
 
 
 class _Step:
@@ -85,8 +105,10 @@ class _Step:
                 self._statuses[rank] = _status(self._read(rank, "exit"))
         if (own := self._srun.poll()) is None:
             self._running = now
-        elif now > self._running + _LAST_FILES_SECONDS:  # a task that left none went with its shell
-            lost = -signal.SIGKILL if own else 0
+        elif now > self._running + _LAST_FILES_SECONDS:
+            # A task that left no status went with its shell, unless srun refused to start any.
+            began = any(name.endswith(".host") for name in names)
+            lost = own and (-signal.SIGKILL if began else USER_ERROR_STATUS)
             self._statuses = [lost if status is None else status for status in self._statuses]
         return self._statuses
 

@@ -89,7 +89,8 @@ class Supervisor:
     def _watch(self, job: Job, attempt: Attempt) -> _Outcome:
         watcher, passed_on = Watcher(attempt, self._launcher.count), 0
         slowdowns: dict[Any, _Slowdown] = {}
-        stopping_for, next_look = None, 0.0
+        stopping_for: _Outcome | None = None
+        next_look = 0.0
         while True:
             time.sleep(_POLL_SECONDS)
             for number in self._signals[passed_on:]:
@@ -99,15 +100,16 @@ class Supervisor:
             if set(statuses) == {0}:
                 return _Outcome(0)
             if statuses[0] in _ORDERLY or (self._signals and statuses[0]):  # it has said why
-                resumes = stopping_for and statuses[0] == 128 + signal.SIGTERM
-                return stopping_for if resumes else _Outcome(statuses[0] or 0)  # type: ignore[return-value]
+                if stopping_for and statuses[0] == stopping_for.status:
+                    return stopping_for
+                return _Outcome(statuses[0] or 0)
             if time.monotonic() < next_look:
                 continue
             next_look, ranks = time.monotonic() + LOOK_SECONDS, watcher.look()
             if _too_soon_to_tell(ranks):
                 continue
             for fault in self._detect(ranks, self._rules.patience):
-                place = None if fault.rank is None else job.place(fault.rank)
+                place = _place(fault, job)
                 if not fault.slowdown:
                     self._report(attempt, fault, place)
                     return _Outcome(_exit_status(fault, ranks), fault, place)
@@ -120,7 +122,7 @@ class Supervisor:
         self, fault: Fault, place: str | None, known: dict[Any, _Slowdown], attempt: Attempt
     ) -> float:
         """Seconds, since this spell of it began. Each spell is reported once."""
-        key, now = (fault.kind, fault.rank, fault.link), time.monotonic()
+        key, now = (fault.kind, fault.ranks, fault.link), time.monotonic()
         if key not in known or now - known[key].seen > _OVER_SECONDS:
             known[key] = _Slowdown(now)
             self._report(attempt, fault, place)
@@ -137,22 +139,22 @@ class Supervisor:
             link = frozenset(map(job.place, fault.link or ()))
             self._strikes[link] += 1
             return count > 2 and self._strikes[link] == 1
-        place = None if fault.rank is None else job.place(fault.rank)
-        fewer = self._count_without(place) if place else 0
+        fewer = self._count_without(place) if (place := _place(fault, job)) else 0
         return fault.slowdown * fewer > count  # the rest would be faster without it
 
     def _restart(self, attempt: Attempt, outcome: _Outcome) -> bool:
-        rules, place = self._rules, outcome.place
+        rules, launcher, place = self._rules, self._launcher, outcome.place
         if self._restarts == rules.max_restarts:
             attempt.log_event("gave up", restarts=self._restarts)
             log.error("sunformer: ended the job, after %d restarts", self._restarts)
             return False
         self._strikes[place] += 1
-        if place and self._strikes[place] >= rules.strikes and (left := self._count_without(place)):
-            self._launcher.leave_out(place, left, attempt)
+        is_out = place and (self._strikes[place] >= rules.strikes or not launcher.answers(place))
+        if place and is_out and (left := self._count_without(place)):
+            launcher.leave_out(place, left, attempt)
             attempt.log_event("left out", place=place, faults=self._strikes[place])
-            log.warning("sunformer: leaving out %s, after %d faults", place, self._strikes[place])
-        count = self._launcher.count
+            log.warning("sunformer: leaving out %s", place)
+        count = launcher.count
         attempt.log_event("restart", processes=count)
         log.warning(
             "sunformer: restart %d of at most %d, with --processes=%d",
@@ -167,10 +169,15 @@ class Supervisor:
 
     def _report(self, attempt: Attempt, fault: Fault, place: str | None) -> None:
         lines = []
-        if fault.kind == Kind.DEAD and (path := attempt.file(fault.rank or 0, "log")).exists():
+        if fault.kind == Kind.DEAD and (path := attempt.file(fault.ranks[0], "log")).exists():
             lines = path.read_text(errors="replace").splitlines()[-_LOG_LINES:]
         attempt.log_event("fault", **vars(fault), place=place, output=lines)
         print(harmless("\n".join(["", *lines, f"sunformer: {fault}"])), file=sys.stderr)
+
+
+def _place(fault: Fault, job: Job) -> str | None:
+    places = set(map(job.place, fault.ranks))
+    return places.pop() if len(places) == 1 else None
 
 
 def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
@@ -183,7 +190,7 @@ def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
 
 
 def _exit_status(fault: Fault, ranks: Sequence[Rank]) -> int:
-    status = ranks[fault.rank or 0].exit_status if fault.kind == Kind.DEAD else None
+    status = ranks[fault.ranks[0]].exit_status if fault.kind == Kind.DEAD else None
     return 128 - status if status and status < 0 else status or 1
 
 

@@ -76,7 +76,7 @@ class Options(NamedTuple):
 
     profile: bool = False
     probe: bool = True
-    timestamps: bool = True
+    timestamps: bool | None = None  # by default, where they are native
 
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {

@@ -43,9 +43,11 @@ def planned_order(trainer: Trainer, attempt: Attempt) -> list[int] | None:
     return processes.from_first(plan.order)
 
 
-def wants_timestamps(trainer: Trainer) -> bool:
-    """Callbacks are worth their cost only between processes, where they find the one at fault."""
-    return jax.process_count() > 1 or (trainer.mesh.size > 1 and marks.are_native())
+def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
+    """By default, where there are devices to tell apart and marks cost next to nothing."""
+    if asked is None and jax.process_count() > 1 and not marks.are_native():
+        log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
+    return trainer.mesh.size > 1 and marks.are_native() if asked is None else asked
 
 
 def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:

@@ -36,7 +36,7 @@ from sunformer.train.workdir import MetricsLog, claim, is_run, write_json
 log = logging.getLogger("sunformer")
 
 
-def train(config: Config, workdir: Path, **options: bool) -> dict[str, Any] | None:
+def train(config: Config, workdir: Path, **options: Any) -> dict[str, Any] | None:
     """Trains, or resumes what is in `workdir`. The first process returns the summary."""
     check(config)
     shared = workdir / ".tokens"
@@ -83,7 +83,7 @@ class _Run:
     ) -> None:
         attempt = monitoring.join_attempt(workdir, started)
         order = monitoring.planned_order(trainer, attempt) if options.probe else None
-        timed = options.timestamps and monitoring.wants_timestamps(trainer)
+        timed = monitoring.wants_timestamps(trainer, options.timestamps)
         choices = saved_choices(saved, job.config) if saved else None
         choices = tuning.choose(trainer) if choices is None else choices
         if choices or order or timed:

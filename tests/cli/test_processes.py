@@ -13,6 +13,10 @@ import numpy as np
 import psutil
 import pytest
 
+from sunformer.cluster.launcher import Local
+from sunformer.cluster.planning import Plan
+from sunformer.cluster.records import attempts, read_events
+from sunformer.cluster.supervisor import run_once
 from sunformer.train.checkpoints import Checkpoints
 from sunformer.train.config_files import to_json
 from sunformer.train.run import train
@@ -20,6 +24,12 @@ from sunformer.train.workdir import read_metrics
 
 LAUNCH = ("launch", "--processes=2", "--")
 PATIENCE = 200  # seconds
+TURNED = """
+from sunformer.cli.main import main
+from sunformer.train import monitoring
+monitoring.planned_order = lambda *_: [1, 0]
+main()
+"""
 
 
 @pytest.fixture
@@ -41,12 +51,18 @@ def start(tmp_path):
         yield start
 
 
-def wait_until(condition, process):
+def wait_until(condition, process=None):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert process.poll() is None, process.communicate(timeout=PATIENCE)[1]
+        assert not process or process.poll() is None, process.communicate(timeout=PATIENCE)[1]
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 CUT = {
@@ -70,7 +86,7 @@ def test_two_processes_match_one_device(start, small_config, tmp_path, mesh):
         np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=2e-6, err_msg=name)
 
 
-def test_processes_stop_together_resume_and_die_together(start, small_config, tmp_path):
+def test_processes_stop_together_resume_and_end_with_their_launcher(start, small_config, tmp_path):
     config, workdir = (
         small_config(train__steps=10**6, train__eval_every=0, checkpoint__every=0),
         tmp_path / "run",
@@ -88,20 +104,41 @@ def test_processes_stop_together_resume_and_die_together(start, small_config, tm
     launcher = start(config, *LAUNCH)
     wait_until(lambda: len(read_metrics(workdir)) > saved, launcher)
     children = psutil.Process(launcher.pid).children()
-    children[1].kill()
-    log = launcher.communicate(timeout=PATIENCE)[1]
-    assert f"Resuming from step {saved}" in log
-    assert f"process 1 (pid {children[1].pid}) was killed by SIGKILL" in log
-    assert not any(child.is_running() for child in children)
+    launcher.kill()
+    assert f"Resuming from step {saved}" in launcher.communicate(timeout=PATIENCE)[1]
+    for child in children:  # they hold the pipes, or are about to follow the one that did
+        wait_until(lambda child=child: not is_alive(child))
 
 
-def test_a_mistake_is_reported_once(start, small_config):
-    launcher = start(small_config(model__heads=3), *LAUNCH)
-    assert (
-        launcher.communicate(timeout=PATIENCE)[1]
-        == "sunformer: model.heads=3 must divide model.width=16\n"
-    )
+def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_path):
+    """The unbroken run has its processes in the other order, which must change nothing either."""
+    config = small_config(train__steps=300, checkpoint__every=100, model__dropout=0.1)
+    launcher, workdir = start(config, *LAUNCH), tmp_path / "run"
+    wait_until(lambda: any(workdir.glob("checkpoints/100")), launcher)
+    frozen = psutil.Process(attempts(workdir)[0].statuses()[1].pid)
+    frozen.suspend()
+    output, log = launcher.communicate(timeout=PATIENCE)
+    assert json.loads(output or "{}").get("steps") == 300, log
+    assert not is_alive(frozen)
+    faults = [x for x in read_events(workdir) if x["event"] == "fault" and not x["slowdown"]]
+    assert [(x["kind"][:4], x["ranks"]) for x in faults] == [("hang", [1])]
+    assert Plan.load(attempts(workdir)[1]).links.bandwidth[1, 0] > 1e6
+
+    flags = (f"--config={tmp_path}/settings.json", f"--workdir={tmp_path}/unbroken")
+    assert run_once(Local(2), [sys.executable, "-c", TURNED, "train", *flags]) == 0
+    assert read_metrics(workdir) == read_metrics(tmp_path / "unbroken")
+    got, want = (Checkpoints(tmp_path / name).load(300).arrays for name in ("run", "unbroken"))
+    np.testing.assert_equal(got, want)
+
+
+def test_a_mistake_is_reported_once(start, small_config, tmp_path):
+    launcher = start(small_config(mesh__data=3), *LAUNCH)
+    log = launcher.communicate(timeout=PATIENCE)[1].splitlines()
+    assert [line for line in log if line.strip() and not line.startswith("[Gloo]")] == [
+        "sunformer: mesh.data=3 must be a multiple of the 2 processes"
+    ]
     assert launcher.returncode == 2
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_kill_while_saving_loses_nothing_whole(start, small_config, tmp_path, caplog):

@@ -19,6 +19,7 @@ def test_speedups_are_taken_within_rounds():
     ("command", "parts"),
     [
         ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 4),
+        ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),
         ("throughput --toy --rounds=1", 5),
     ],

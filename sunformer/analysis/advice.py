@@ -1,0 +1,105 @@
+"""What a run's history suggests doing, in plain words."""
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from sunformer.analysis.history import REPEATED, History, Ranks
+from sunformer.cluster.links import blame
+from sunformer.cluster.planning import Plan
+
+_NOTABLE = 0.15  # of a step, or of the run
+_SHORT_SECONDS = 300  # a run in which starting is bound to dominate
+_MOST_SKIPPED = 0.02  # of the steps
+_PAUSES = {
+    "saving": "Raise checkpoint.every, or move the workdir to a faster disk.",
+    "evaluating": "Raise train.eval_every, or use less validation data.",
+    REPEATED: "Lower checkpoint.every, so that a fault undoes less.",
+}
+
+
+def advise(history: History) -> list[str]:
+    advice = [
+        *_faults(history),
+        *(_steps(history.ranks) if history.ranks else ()),
+        *(_links(history.plan) if history.plan else ()),
+        *_wall_clock(history),
+        *_training(history),
+    ]
+    return advice or ["Nothing stands out."]
+
+
+def _faults(history: History) -> Iterator[str]:
+    left_out = {x["place"] for x in history.events if x["event"] == "left out"}
+    for place, count in collections.Counter(x["place"] for x in history.faults).most_common():
+        if place in left_out:
+            faults = f"{count} fault{'s' * (count > 1)}"
+            yield f"After {faults}, {place} was left out. Check it before you use it again."
+        elif place and count > 1:
+            yield f"There were {count} faults on {place}. Check it, and what else runs there."
+    if history.events and history.events[-1]["event"] == "gave up" and not history.summary:
+        yield "The launcher ran out of restarts. Mend the faults below, and launch again to resume."
+
+
+def _steps(ranks: Ranks) -> Iterator[str]:
+    step, uneven = ranks.seconds.sum(1).mean(), False
+    cures = {"compute": "other work, or a throttled processor", "input": "a slow disk or mount"}
+    for part, cure in cures.items():
+        own = ranks.part(part)
+        usual = np.quantile(own, 0.5, method="lower")
+        if (excess := own.max() - usual) > _NOTABLE * step and (ranks.timed or part == "input"):
+            rank, uneven = list(ranks.statuses)[own.argmax()], True
+            yield (
+                f"Rank {rank} spends {1e3 * excess:,.0f} ms a step longer in {part} than the "
+                f"others, and they wait for it. Look for {cure} on {ranks.statuses[rank].host}."
+            )
+    if uneven:
+        return
+    # The host's own times count input that a running step hides.
+    if (share := ranks.share("input")) > (_NOTABLE if ranks.timed else 0.5):
+        yield (
+            f"Input takes {share:.0%} of a step. Raise train.batch_size or train.log_every, or "
+            "keep the data on a local disk."
+        )
+    if (share := ranks.share("waiting", "transfer")) > 2 * _NOTABLE:
+        yield (
+            f"Communication takes {share:.0%} of a step. A larger train.batch_size or fewer "
+            "devices would lower that, and optimizer.transport=bfloat16 sends fewer bytes. "
+            "Devices that share a core also wait for each other."
+        )
+
+
+def _links(plan: Plan) -> Iterator[str]:
+    if slow := blame(plan.links).sentences():
+        avoided = plan.seconds < plan.default_seconds
+        yield " ".join(slow[:5]) + (
+            " The planned order works round that, but have the network checked."
+            if avoided
+            else " No other order of the ranks is clearly faster."
+        )
+
+
+def _wall_clock(history: History) -> Iterator[str]:
+    if 0 < sum(history.seconds.values()) < _SHORT_SECONDS and history.share("compiling") > _NOTABLE:
+        yield "This run is short, so starting and compiling weigh heavily on its goodput."
+    for use, cure in _PAUSES.items():
+        if (share := history.share(use)) > _NOTABLE:
+            yield f"{share:.0%} of the time went on {use}. {cure}"
+
+
+def _training(history: History) -> Iterator[str]:
+    if not history.metrics:
+        return
+    last = history.metrics[-1]
+    if (skipped := last.get("skipped_steps", 0)) > max(_MOST_SKIPPED * last["step"], 5):
+        yield (
+            f"{skipped} of {last['step']} steps were skipped for overflow. `sunformer calibrate` "
+            "finds the layers that need a wider format."
+        )
+    losses = {x["step"]: x["val_loss"] for x in history.metrics if x.get("val_loss") is not None}
+    if losses and losses[max(losses)] > 1.02 * losses[best := min(losses, key=losses.__getitem__)]:
+        yield (
+            f"The validation loss was lowest at step {best}, and has risen since. That checkpoint "
+            "is kept; try fewer steps, more data or model.dropout."
+        )

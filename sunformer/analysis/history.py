@@ -1,0 +1,119 @@
+"""What happened in a workdir, over all the attempts at its run."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sunformer.cluster.planning import Plan
+from sunformer.cluster.records import (
+    Attempt,
+    Event,
+    Status,
+    Step,
+    attempts,
+    read_events,
+    unless_damaged,
+)
+from sunformer.errors import UserError
+from sunformer.train.workdir import Record, is_run, read_metrics
+
+PARTS = Step._fields[1:]
+USEFUL, REPEATED = "steps that were kept", "steps that were lost and taken again"
+REST = "starting, hanging and restarting"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """The processes of the last attempt that took a step."""
+
+    attempt: int
+    statuses: dict[int, Status]
+    seconds: np.ndarray  # a step's mean, by rank and by PARTS
+
+    def part(self, name: str) -> np.ndarray:
+        return self.seconds[:, PARTS.index(name)]
+
+    def share(self, *names: str) -> float:
+        return float(sum(self.part(name).sum() for name in names) / self.seconds.sum())
+
+    @property
+    def timed(self) -> bool:
+        return all(status.timed for status in self.statuses.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    workdir: Path
+    summary: dict[str, Any]  # empty until the run has finished
+    metrics: list[Record]
+    events: list[Event]
+    ranks: Ranks | None
+    plan: Plan | None
+    seconds: dict[str, float]  # of the wall clock, by what they went on
+
+    @property
+    def goodput(self) -> float | None:
+        return self.share(USEFUL) if self.seconds else None
+
+    @property
+    def communication_share(self) -> float | None:
+        return self.ranks.share("waiting", "transfer") if self.ranks and self.ranks.timed else None
+
+    @property
+    def faults(self) -> list[Event]:
+        return [event for event in self.events if event["event"] == "fault"]
+
+    def share(self, use: str) -> float:
+        return self.seconds.get(use, 0) / (sum(self.seconds.values()) or 1)
+
+
+def read_history(workdir: Path) -> History:
+    if not (is_run(workdir) or attempts(workdir) or (workdir / "metrics.jsonl").is_file()):
+        raise UserError(f"{workdir} holds no run; give the workdir of `sunformer train`")
+    summary, path = {}, workdir / "summary.json"
+    with contextlib.suppress(FileNotFoundError), unless_damaged(path):
+        summary = dict(json.loads(path.read_bytes()))
+    events, newest_first = read_events(workdir), attempts(workdir)[::-1]
+    return History(
+        workdir,
+        summary,
+        read_metrics(workdir),
+        events,
+        next(filter(None, map(_ranks, newest_first)), None),
+        next(filter(None, map(Plan.load, newest_first)), None),
+        _wall_clock(newest_first, events),
+    )
+
+
+def _ranks(attempt: Attempt) -> Ranks | None:
+    statuses, means = {}, []
+    for rank, status in attempt.statuses().items():
+        if steps := attempt.steps(rank)[0]:
+            statuses[rank] = status
+            means.append(np.mean(steps, axis=0)[1:])
+    return Ranks(attempt.number, statuses, np.array(means)) if means else None
+
+
+def _wall_clock(newest_first: list[Attempt], events: list[Event]) -> dict[str, float]:
+    """By the first process. The time between one `sunformer` command and the next is left out."""
+    seconds: dict[str, float] = collections.defaultdict(float, {USEFUL: 0})
+    resumed_at, whole = math.inf, 0.0
+    for attempt in newest_first:
+        statuses, (steps, _) = attempt.statuses(), attempt.steps(0)
+        ends = [event["time"] for event in events if event["attempt"] == attempt.number]
+        if (started := attempt.started()) is None or not (steps or ends):
+            continue
+        whole += max([started, *ends, *(status.time for status in statuses.values())]) - started
+        for step in steps:
+            seconds[USEFUL if step.step < resumed_at else REPEATED] += step.seconds
+        resumed_at = min(resumed_at, steps[0].step) if steps else resumed_at
+        for use, spent in statuses.get(0, Status()).paused.items():
+            seconds[REST if use == "starting" else use] += spent
+    seconds[REST] += max(whole - sum(seconds.values()), 0)
+    return dict(seconds) if whole else {}

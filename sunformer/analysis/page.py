@@ -1,0 +1,53 @@
+"""HTML pages that need no other file. Every value is escaped, and figures are embedded."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+# A part is a paragraph, a figure, or a table as a list of dicts.
+_MACROS = """\
+{% macro table(rows) %}
+{% set columns = rows | map("list") | sum(start=[]) | unique(case_sensitive=True) | list %}
+<div><table><tr>{% for column in columns %}<th>{{ column }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for column in columns %}
+<td class="{{ row[column] if column == 'verdict' }}">{{ row.get(column, "") }}</td>
+{% endfor %}</tr>{% endfor %}</table></div>
+{% endmacro %}
+{% macro show(part, caption) %}
+{% if part is figure %}<img alt="{{ caption }}" src="{{ part | embedded }}">
+{% elif part is string %}<p>{{ part }}</p>
+{% else %}{{ table(part) }}{% endif %}
+{% endmacro %}
+"""
+_HEAD = """\
+<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>sunformer: {{ title }}</title>
+<style>
+  body { font: 15px/1.5 system-ui, sans-serif; max-width: 75em; margin: 2em auto; padding: 0 1em }
+  h1, p, li { overflow-wrap: anywhere }
+  div { overflow-x: auto } img { max-width: 100% } table { border-collapse: collapse }
+  th, td { text-align: left; vertical-align: top; padding: 0.2em 0.8em; white-space: pre-line;
+           border-bottom: 1px solid #ddd }
+  .held { background: #d7f0d7 } .tied { background: #f5efcf } .failed { background: #f6d5d5 }
+</style>
+<h1>{{ title }}</h1>
+"""
+
+
+def render(title: str, body: str, **values: Any) -> str:
+    """`body` is a Jinja template, which may call `table(rows)` and `show(part, caption)`."""
+    jinja = jinja2.Environment(autoescape=True, trim_blocks=True)
+    jinja.filters["embedded"], jinja.tests["figure"] = _embedded, lambda x: isinstance(x, Figure)
+    page = jinja.from_string(f"{_MACROS}{_HEAD}{body}</html>").render(title=title, **values)
+    return page.encode(errors="replace").decode()  # a file's name need not be valid text
+
+
+def _embedded(figure: Figure) -> str:
+    figure.savefig(image := io.BytesIO(), format="png")
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,124 @@
+"""A run as one page: `sunformer report`."""
+
+import datetime
+from typing import Any
+
+from sunformer.analysis import plots
+from sunformer.analysis.advice import advise
+from sunformer.analysis.history import PARTS, History, Ranks
+from sunformer.analysis.page import render
+from sunformer.cluster.detector import name_ranks
+from sunformer.cluster.links import blame
+from sunformer.cluster.records import Event
+
+Parts = list[Any]  # paragraphs, figures and tables
+_BODY = """\
+{{ table(headline) }}
+<h2>Advice</h2><ul>{% for line in advice %}<li>{{ line }}</li>{% endfor %}</ul>
+{% for heading, parts in sections.items() %}
+<h2>{{ heading }}</h2>{% for part in parts %}{{ show(part, heading) }}{% endfor %}
+{% endfor %}
+"""
+_NO_RECORDS = "This run has no records of its steps."
+
+
+def page(history: History) -> str:
+    ranks = history.ranks
+    sections = {
+        "Loss": [plots.loss_figure(history.metrics) if history.metrics else "None is logged yet."],
+        "Loss scales by layer": _scales(history),
+        "Time by rank": _time(ranks) if ranks else [_NO_RECORDS],
+        "Links": _links(history),
+        "Memory by rank": _memory(ranks) if ranks else [_NO_RECORDS],
+        "Faults": [list(map(_event, history.events)) or "The launcher has logged none."],
+        "Goodput": _goodput(history) if history.seconds else [_NO_RECORDS],
+    }
+    values = {"headline": [_headline(history)], "advice": advise(history), "sections": sections}
+    return render(f"The run in {history.workdir}", _BODY, **values)
+
+
+def _headline(history: History) -> dict[str, str]:
+    summary, last = history.summary, history.metrics[-1] if history.metrics else {}
+    figures = {
+        "state": ("finished" if summary else "unfinished", ""),
+        "steps": (summary.get("steps", last.get("step")), ","),
+        "validation loss": (summary.get("val_loss"), ".4f"),
+        "tokens a second": (summary.get("tokens_per_second"), ",.0f"),
+        "MFU": (summary.get("mfu"), ".1%"),
+        "processes": (history.ranks and len(history.ranks.statuses), ""),
+        "communication": (history.communication_share, ".0%"),
+        "goodput": (history.goodput, ".0%"),
+        "faults": (len(history.faults), ""),
+    }
+    return {name: format(x, style) for name, (x, style) in figures.items() if x is not None}
+
+
+def _scales(history: History) -> Parts:
+    if history.metrics and "scale" in history.metrics[-1]:
+        return [plots.scales_figure(history.metrics)]
+    return ["This run does not scale its loss."]
+
+
+def _time(ranks: Ranks) -> Parts:
+    rows = [
+        {"rank": rank, "host": status.host}
+        | {f"{part} ms": f"{1e3 * x:,.1f}" for part, x in zip(PARTS, seconds, strict=True)}
+        for (rank, status), seconds in zip(ranks.statuses.items(), ranks.seconds, strict=True)
+    ]
+    communication = (
+        f"Communication takes {ranks.share('waiting', 'transfer'):.0%} of it: "
+        f"{ranks.share('waiting'):.0%} in waiting for the slowest device, and "
+        f"{ranks.share('transfer'):.0%} in transfers."
+        if ranks.timed
+        else "It was timed from the host, so any communication between devices is in its compute."
+    )
+    figure = plots.breakdown_figure(
+        list(ranks.statuses), dict(zip(PARTS, ranks.seconds.T, strict=True))
+    )
+    return [f"The mean step of attempt {ranks.attempt}. {communication}", figure, rows]
+
+
+def _links(history: History) -> Parts:
+    if not (plan := history.plan):
+        return ["No links were probed. That is done between processes, unless --noprobe is given."]
+    order = ", ".join(map(str, plan.order))
+    found = " ".join(blame(plan.links).sentences()) or "No link is much slower than the rest."
+    return [
+        f"{found} The ranks took their places in the order {order}. By these figures a step's "
+        f"exchange then takes {1e3 * plan.seconds:,.1f} ms, and {1e3 * plan.default_seconds:,.1f} "
+        "ms in the default order.",
+        plots.links_figure(plan.links),
+    ]
+
+
+def _memory(ranks: Ranks) -> Parts:
+    rows = [
+        {"rank": rank, "host": status.host, "peak host MB": f"{status.host_bytes / 1e6:,.0f}"}
+        | ({"peak device MB": f"{status.device_bytes / 1e6:,.0f}"} if status.device_bytes else {})
+        for rank, status in ranks.statuses.items()
+    ]
+    return [rows]
+
+
+def _event(event: Event) -> dict[str, Any]:
+    time = datetime.datetime.fromtimestamp(event["time"], datetime.UTC)
+    row = {"UTC": f"{time:%Y-%m-%d %H:%M:%S}", "attempt": event["attempt"]}
+    if event["event"] != "fault":
+        details = (f"{k}: {x}" for k, x in event.items() if k not in ("time", "attempt", "event"))
+        return row | {"event": event["event"], "evidence": ", ".join(details)}
+    culprit = name_ranks(event["ranks"]) if event["ranks"] else "not known"
+    culprit += f", on {event['place']}" if event["place"] else ""
+    return row | {
+        "event": event["kind"],
+        "evidence": "\n".join([event["evidence"], *event["output"][-3:]]),
+        "culprit": "rank {} to rank {}".format(*event["link"]) if event["link"] else culprit,
+        "step": event["step"],
+    }
+
+
+def _goodput(history: History) -> Parts:
+    rows = [
+        {"time went on": use, "seconds": f"{seconds:,.1f}", "share": f"{history.share(use):.1%}"}
+        for use, seconds in history.seconds.items()
+    ]
+    return ["Goodput is the share of the wall clock that went on steps that were kept.", rows]
