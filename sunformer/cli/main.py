@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+import jax
 from absl import flags
 
 from sunformer.errors import USER_ERROR_STATUS, UserError
@@ -90,9 +91,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         leave(USER_ERROR_STATUS, harmless(str(error)))
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT, "interrupted")
-    except Exception:
+    except Exception as error:
         if process_count() == 1:
             raise
+        if isinstance(error, jax.errors.JaxRuntimeError) and "Gloo" in str(error):
+            leave(1, f"lost contact with another process ({error})")
         leave(1, traceback.format_exc())
 
 

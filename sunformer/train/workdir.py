@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
-
 from sunformer.errors import UserError
 from sunformer.files import write_atomically
 from sunformer.trees import by_name
@@ -74,6 +72,9 @@ class MetricsLog:
     """
 
     def __init__(self, workdir: Path, start: int) -> None:
+        # It takes seconds if PyTorch is installed, and only a run's first process needs it.
+        from tensorboardX import SummaryWriter
+
         self._path = workdir / "metrics.jsonl"
         kept = [record for record in read_metrics(workdir) if record["step"] <= start]
         write_atomically(self._path, "".join(to_json_text(record) + "\n" for record in kept))
