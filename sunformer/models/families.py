@@ -44,12 +44,14 @@ def _gpt_keys(context: int, width: int, layers: int, heads: int, vocab: int) -> 
     }
 
 
-def _usual_keys(context: int, width: int, layers: int, hidden: int, vocab: int) -> dict[str, Any]:
+def _usual_keys(
+    *, context: int, width: int, layers: int, heads: int, hidden: int, vocab: int
+) -> dict[str, Any]:
     return {
         "context": ("max_position_embeddings", context),
         "width": ("hidden_size", width),
         "layers": ("num_hidden_layers", layers),
-        "heads": ("num_attention_heads", layers),
+        "heads": ("num_attention_heads", heads),
         "feed_forward": ("intermediate_size", hidden),
         "vocab_size": ("vocab_size", vocab),
     }
@@ -78,7 +80,7 @@ LLAMA = Family(
     "model.",
     traits={"positions": "rotary", "rms": True, "epsilon": 1e-6, "tied": False}
     | {"activation": "silu", "gated": True, **_NO_BIAS},
-    keys=_usual_keys(2048, 4096, 32, 11008, 32000)
+    keys=_usual_keys(context=2048, width=4096, layers=32, heads=32, hidden=11008, vocab=32000)
     | {"kv_heads": ("num_key_value_heads", None), "head_size": ("head_dim", None)}
     | {"activation": ("hidden_act", "silu"), "epsilon": ("rms_norm_eps", 1e-6)}
     | {"attention_bias": ("attention_bias", False), "mlp_bias": ("mlp_bias", False)},
@@ -149,7 +151,7 @@ BERT = Family(
     ("BertForMaskedLM", "BertForSequenceClassification", "BertModel", "BertForPreTraining"),
     "bert.",
     traits=_ENCODER_TRAITS | {"token_types": 2, "pooler": "tanh"},
-    keys=_usual_keys(512, 768, 12, 3072, 30522)
+    keys=_usual_keys(context=512, width=768, layers=12, heads=12, hidden=3072, vocab=30522)
     | {"activation": ("hidden_act", "gelu"), "epsilon": ("layer_norm_eps", 1e-12)}
     | {"token_types": ("type_vocab_size", 2)},
     names=_ENCODER_EMBEDDINGS
