@@ -69,7 +69,7 @@ class Watched:
             time.sleep(LOOK_SECONDS)
             self._watcher.note_exits(self.job.exit_statuses())
             self.ranks = self._watcher.look()
-            self.faults = detect(self.ranks, Rules.patience)
+            self.faults = detect(self.ranks, Rules())
             seen = {(x.kind, x.ranks, x.link): x for x in self.faults} | seen
         return list(seen.values())
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from experiments.cluster.jobs import RANKS, scratch, training
 from experiments.harness import Part, table
-from sunformer.cluster.detector import Fault, Kind, Rank, detect
+from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import Status, attempts, read_events
 from sunformer.cluster.supervisor import Rules, Supervisor
@@ -91,8 +91,8 @@ def restarted(seed: int) -> Part:
     return [table("Restarts", rows)], rows
 
 
-def _only_exits(ranks: Sequence[Rank], patience: float) -> list[Fault]:
-    return [fault for fault in detect(ranks, patience) if fault.kind == Kind.DEAD]
+def _only_exits(ranks: Sequence[Rank], limits: Limits) -> list[Fault]:
+    return [fault for fault in detect(ranks, limits) if fault.kind == Kind.DEAD]
 
 
 def hung(hangs: int, seed: int) -> Part:

@@ -1,14 +1,15 @@
 """usage: sunformer launch --processes=N [--slurm] [--max_restarts=5] [--strikes=2]
-                        [--patience=1800] [--slow_seconds=60] -- train [flags]
+                        [--stall_seconds=6] [--patience=1800] [--slow_seconds=60] -- train [flags]
 
 Runs N processes as one program, and watches them. If one dies or hangs, the job is ended and
 resumed from its last checkpoint. They run on this machine and listen on loopback only, or with
 --slurm, through srun on the hosts of the allocation that this command is in.
 
-  --max_restarts  after this many, the next death or hang ends the job
-  --strikes       a slot or host with this many faults is left out
-  --patience      seconds that one compilation, evaluated batch or save may take
-  --slow_seconds  a slowdown may cost this long before a restart is tried
+  --max_restarts   after this many, the next death or hang ends the job
+  --strikes        a slot or host with this many faults is left out
+  --stall_seconds  without progress, or 4 steps' time if that is longer, is a hang
+  --patience       seconds that one compilation, evaluated batch or save may take
+  --slow_seconds   a slowdown may cost this long before a restart is tried
 """
 
 import dataclasses
@@ -39,6 +40,7 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_bool("slurm", False, "", flag_values=values)
     flags.DEFINE_integer("max_restarts", Rules.max_restarts, "", 0, flag_values=values)
     flags.DEFINE_integer("strikes", Rules.strikes, "", 1, flag_values=values)
+    flags.DEFINE_float("stall_seconds", Rules.stall_seconds, "", 2, flag_values=values)
     flags.DEFINE_float("patience", Rules.patience, "", 0, flag_values=values)
     flags.DEFINE_float("slow_seconds", Rules.slow_seconds, "", 0, flag_values=values)
     parse(values, arguments[:split])

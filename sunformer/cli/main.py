@@ -9,10 +9,9 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-import jax
 from absl import flags
 
-from sunformer.errors import USER_ERROR_STATUS, UserError
+from sunformer.errors import LOST_CONTACT_STATUS, TRACEBACK_STATUS, USER_ERROR_STATUS, UserError
 from sunformer.files import harmless
 from sunformer.parallel.processes import process_count
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
@@ -94,9 +93,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Exception as error:
         if process_count() == 1:
             raise
-        if isinstance(error, jax.errors.JaxRuntimeError) and "Gloo" in str(error):
-            leave(1, f"lost contact with another process ({error})")
-        leave(1, traceback.format_exc())
+        if "Gloo" in str(error):  # JAX raises several kinds
+            leave(LOST_CONTACT_STATUS, f"lost contact with another process ({error})")
+        leave(TRACEBACK_STATUS, traceback.format_exc())
 
 
 def leave(status: int, message: str) -> NoReturn:

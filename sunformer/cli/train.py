@@ -9,6 +9,7 @@ in the step tell a slow process from the rest, and are on by default with the na
 """
 
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from pathlib import Path
 from sunformer.analysis.plots import plot_run
 from sunformer.cli.config_flags import describe_config
 from sunformer.cli.train_flags import parse_training
+from sunformer.cluster.records import ATTEMPT
 from sunformer.parallel import processes
 from sunformer.train.run import train
 from sunformer.train.signals import Interrupted
@@ -34,8 +36,9 @@ def run(arguments: Sequence[str]) -> None:
         summary = train(config, workdir, **options)
     except Interrupted as stop:
         resume = shlex.join(["sunformer", "train", f"--workdir={workdir}"])
+        advice = f", in {workdir}" if ATTEMPT in os.environ else f"; continue with: {resume}"
         if processes.is_first():
-            print(f"sunformer: {stop}; continue with: {resume}", file=sys.stderr)
+            print(f"sunformer: {stop}{advice}", file=sys.stderr)
         sys.exit(128 + stop.signal_number)
     if summary:
         plot_run(workdir)

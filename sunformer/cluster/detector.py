@@ -13,6 +13,7 @@ from statistics import median
 import numpy as np
 
 from sunformer.cluster.records import Status, Step
+from sunformer.errors import LOST_CONTACT_STATUS
 
 WINDOW = 12  # the last steps, in which a slowdown is looked for
 BASELINE = 32  # the first steps, with which transfers are compared
@@ -20,8 +21,8 @@ _AGREEING = 10  # steps of the window that must show it
 _SLOW_RANK = 1.5  # times the other ranks' median
 _SLOW_LINK = 3  # times the baseline
 _LEAST_SHARE, _LEAST_SECONDS = 0.2, 0.005  # of a step, that a slowdown must cost
-_STALL_SECONDS, _STALL_STEPS = 6, 4  # without progress, whichever is longer
-_LONG_SILENCE = 60  # seconds: a compiler can keep the heartbeat's thread from running
+_STALL_STEPS = 4  # without progress, if that is longer than `Limits.stall_seconds`
+_LONG_SILENCE = 10  # times those seconds
 _COMMUNICATING = ("waiting", "transfer")
 _IN_A_STEP = ("input", "compute", *_COMMUNICATING)
 
@@ -33,6 +34,12 @@ class Kind(enum.StrEnum):
     SLOW_COMPUTE = "slow compute"
     SLOW_INPUT = "slow input"
     SLOW_LINK = "slow link"
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    stall_seconds: float = 6  # without progress, in the midst of steps
+    patience: float = 1800  # seconds for a compilation, an evaluated batch, a save or a first step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,12 +68,9 @@ class Fault:
         return f"{self.kind}{culprit} at step {self.step}: {self.evidence}"
 
 
-def detect(ranks: Sequence[Rank], patience: float) -> list[Fault]:
-    """The one fault that has stopped the job, or those that slow it.
-
-    Compiling, evaluating a batch, saving and the first step may each take `patience` seconds.
-    """
-    if stopped := _death(ranks) or _hang(ranks, patience):
+def detect(ranks: Sequence[Rank], limits: Limits) -> list[Fault]:
+    """The one fault that has stopped the job, or those that slow it."""
+    if stopped := _death(ranks) or _hang(ranks, limits):
         return [stopped]
     by_step = [{x.step: x for x in rank.steps} for rank in ranks]
     shared = sorted(set(by_step[0]).intersection(*by_step))
@@ -81,25 +85,32 @@ def detect(ranks: Sequence[Rank], patience: float) -> list[Fault]:
     return faults
 
 
+def was_killed(exit_status: int | None) -> bool:
+    """From outside. JAX aborts a process itself, when it learns that another has gone."""
+    return (exit_status or 0) < 0 and exit_status != -signal.SIGABRT
+
+
 def _death(ranks: Sequence[Rank]) -> Fault | None:
-    """The rest fail soon after, in a collective or by JAX's abort. Any other signal came first."""
-
-    def blame(index: int) -> tuple[bool, bool, float]:
-        rank = ranks[index]
-        killed = (rank.exit_status or 0) < 0 and rank.exit_status != -signal.SIGABRT
-        return killed, not (rank.status and rank.status.phase in _COMMUNICATING), rank.exited
-
-    if not (failed := [index for index, rank in enumerate(ranks) if rank.exit_status]):
+    """The rest fail soon after the culprit, by losing contact or by an abort."""
+    if not (codes := {index: x.exit_status for index, x in enumerate(ranks) if x.exit_status}):
         return None
-    rank = ranks[culprit := max(failed, key=blame)]
-    status, code = rank.status or Status(), rank.exit_status or 0
+    by_age = sorted(codes, key=lambda index: -ranks[index].exited)
+    aborted = [x for x in by_age if codes[x] == -signal.SIGABRT]
+    killed = [x for x in by_age if was_killed(codes[x])]
+    erred = [x for x in by_age if codes[x] > 0 and codes[x] != LOST_CONTACT_STATUS]
+    culprits = killed or erred[:1] or aborted[:1]
+    rank = ranks[first := (culprits or by_age)[0]]
+    status, code = rank.status or Status(), codes[first]
     names = {-number: number.name for number in signal.Signals}
     how = f"was killed by {names.get(code, -code)}" if code < 0 else f"exited with status {code}"
     who = f"pid {status.pid} on {status.host}" if rank.status else "it had not begun to train, and"
-    return Fault(Kind.DEAD, status.step + 1, f"{who} {how}", (culprit,))
+    evidence = f"{who} {how}" if culprits else f"{name_ranks(by_age)} lost contact with the rest"
+    if len(erred) == len(ranks) > 1:
+        culprits, evidence = [], f"every process failed, and {who} {how} first"
+    return Fault(Kind.DEAD, status.step + 1, evidence, tuple(sorted(culprits)))
 
 
-def _hang(ranks: Sequence[Rank], patience: float) -> Fault | None:
+def _hang(ranks: Sequence[Rank], limits: Limits) -> Fault | None:
     running = {
         index: rank.status
         for index, rank in enumerate(ranks)
@@ -109,18 +120,20 @@ def _hang(ranks: Sequence[Rank], patience: float) -> Fault | None:
         return None
     stalled = min(status.idle + ranks[index].silent for index, status in running.items())
     recent = [x.seconds for rank in ranks for x in rank.steps[-WINDOW:]]
-    limit = max(_STALL_SECONDS, _STALL_STEPS * median(recent or [0]))
+    limit = max(limits.stall_seconds, _STALL_STEPS * median(recent or [0]))
     if stalled < limit:
         return None
 
-    silent = [index for index in running if ranks[index].silent > _STALL_SECONDS / 2]
-    if silent:
-        compiling = any(running[index].phase in ("starting", "compiling") for index in silent)
-        in_doubt = compiling or len(silent) == len(running)  # perhaps only the file system
+    in_steps = all(x.status and x.status.phase in _IN_A_STEP for x in ranks)
+    if silent := [index for index in running if ranks[index].silent > limits.stall_seconds / 2]:
+        # A compiler can starve the heartbeat's thread, and a save its file system.
+        in_doubt = not in_steps or len(silent) == len(running)
         quiet = max(ranks[index].silent for index in silent)
-        return None if in_doubt and quiet < _LONG_SILENCE else _frozen(running, silent, quiet)
-    at_a_known_pace = recent and all(x.status and x.status.phase in _IN_A_STEP for x in ranks)
-    return _stuck(running, stalled) if at_a_known_pace or stalled >= patience else None
+        if in_doubt and quiet < _LONG_SILENCE * limits.stall_seconds:
+            return None
+        return _frozen(running, silent, quiet)
+    at_a_known_pace = in_steps and recent
+    return _stuck(running, stalled) if at_a_known_pace or stalled >= limits.patience else None
 
 
 def _frozen(running: dict[int, Status], silent: list[int], seconds: float) -> Fault:

@@ -20,7 +20,6 @@ from sunformer.parallel import marks
 from sunformer.parallel.marks import Mark, Phase
 
 BEAT_SECONDS = 0.25
-_TAKES = 3  # in each beat, so that the marks' pipe does not fill
 log = logging.getLogger("sunformer")
 
 
@@ -113,7 +112,7 @@ class _Heartbeat:
         attempt: Attempt,
         start: Status,
         timeline: Timeline,
-        take: Callable[[], Iterable[Mark]],
+        take: Callable[[], list[Mark]],
     ) -> None:
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.status = dataclasses.replace(start, host=host, pid=os.getpid())
@@ -122,17 +121,13 @@ class _Heartbeat:
         self.idle, self.listens, self.warned = 0.0, self.rank == 0, False
 
     def run(self, ended: threading.Event) -> None:
-        self.beat([])
-        while True:
-            stream: list[Mark] = []
-            for _ in range(_TAKES):
-                is_last = ended.wait(BEAT_SECONDS / _TAKES)
-                stream += self.take()
-            self.beat(stream)
-            if is_last:
-                return
+        self.beat()
+        while not ended.wait(BEAT_SECONDS):
+            self.beat()
+        self.beat()
 
-    def beat(self, stream: list[Mark]) -> None:
+    def beat(self) -> None:
+        stream = self.take()
         # Counted in beats, so that a job that was suspended as a whole has not been idle.
         self.idle = 0 if stream else self.idle + BEAT_SECONDS
         try:

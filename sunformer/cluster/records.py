@@ -68,7 +68,10 @@ class Attempt:
 
     @classmethod
     def begin(cls, workdir: Path, started: float) -> "Attempt":
-        (workdir / "cluster").mkdir(parents=True, exist_ok=True)
+        try:
+            (workdir / "cluster").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot use {workdir} as the workdir: {error.strerror}") from None
         while True:
             number = max((x.number for x in attempts(workdir)), default=0) + 1
             with contextlib.suppress(FileExistsError):  # another launcher was quicker

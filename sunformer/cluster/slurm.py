@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,11 @@ trap : INT TERM
 status=$?
 echo $status >"$file.exit"
 exit $status"""
+_ENDING_WITH_US = """\
+import ctypes, os, signal, sys
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+os.execvp(sys.argv[1], sys.argv[1:])"""
 _SIGNALLED = 128  # a shell adds this to the number of the signal that ended its command
 _LOOK_SECONDS = 0.1
 _LAST_FILES_SECONDS = 3  # for those to show, once srun has ended
@@ -71,7 +77,7 @@ class Slurm:
 def _srun(arguments: list[str], environment: dict[str, str]) -> Iterator[Process]:
     """The step may overlap an earlier one, which a host that is down keeps from ending."""
     with subprocess.Popen(
-        ["srun", "--overlap", *arguments],
+        [sys.executable, "-I", "-c", _ENDING_WITH_US, "srun", "--overlap", *arguments],
         env=os.environ | environment,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
@@ -106,9 +112,9 @@ class _Step:
         if (own := self._srun.poll()) is None:
             self._running = now
         elif now > self._running + _LAST_FILES_SECONDS:
-            # A task that left no status went with its shell, unless srun refused to start any.
-            began = any(name.endswith(".host") for name in names)
-            lost = own and (-signal.SIGKILL if began else USER_ERROR_STATUS)
+            lost: int = -signal.SIGKILL if own else 0  # a task with no status went with its shell
+            if own and not any(name.endswith(".host") for name in names):
+                lost = USER_ERROR_STATUS  # srun refused to start any, and has said why
             self._statuses = [lost if status is None else status for status in self._statuses]
         return self._statuses
 

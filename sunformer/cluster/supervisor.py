@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import logging
 import shutil
 import signal
@@ -14,28 +13,27 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sunformer.cluster.detector import Fault, Kind, Rank, detect
+from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect, was_killed
 from sunformer.cluster.launcher import Job, Launcher
 from sunformer.cluster.records import Attempt
 from sunformer.cluster.watcher import Watcher
-from sunformer.errors import USER_ERROR_STATUS
+from sunformer.errors import TRACEBACK_STATUS, USER_ERROR_STATUS
 from sunformer.files import harmless
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ORDERLY = (USER_ERROR_STATUS, *(128 + number for number in _SIGNALS))
 _POLL_SECONDS, LOOK_SECONDS = 0.02, 0.2  # at exit statuses, and at records
 _ORDERLY_SECONDS = 30  # for the first process to exit, after another has in an orderly way
-_CAUSE_SECONDS = 0.5  # for the cause of a failure to show, after its first effect
+_CAUSE_SECONDS = 2  # for the cause of a failure to show, after its first effect
 _OVER_SECONDS = 10  # without a slowdown, before it counts as over
 _LOG_LINES = 20
 log = logging.getLogger("sunformer")
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class Rules(Limits):
     max_restarts: int = 5
     strikes: int = 2  # faults, after which a place is left out
-    patience: float = 1800  # seconds for one compilation, evaluated batch or save
     slow_seconds: float = 60  # lost to a slowdown, before a restart is worth trying
 
 
@@ -60,11 +58,12 @@ class Supervisor:
         command: Callable[[int], Sequence[str] | None],
         workdir: Path,
         rules: Rules,
-        detector: Callable[[Sequence[Rank], float], list[Fault]] = detect,
+        detector: Callable[[Sequence[Rank], Limits], list[Fault]] = detect,
     ) -> None:
         self._launcher, self._command, self._workdir = launcher, command, workdir.absolute()
         self._rules, self._detect = rules, detector
-        self._strikes = collections.Counter[Any]()  # by place, or by the places of a link
+        self._strikes = collections.Counter[str | None]()
+        self._replanned: list[set[str | None]] = []  # the ends of each slow link
         self._signals: list[int] = []
         self._restarts = 0
 
@@ -72,13 +71,14 @@ class Supervisor:
         """Returns an exit status."""
         made = [x for x in (self._workdir, *self._workdir.parents) if not x.exists()]
         with _collecting(self._signals):
-            for self._restarts in itertools.count():
+            while True:
                 attempt = Attempt.begin(self._workdir, time.time())
                 command = self._command(self._launcher.count) or ()
                 with self._launcher.running(command, attempt) as job:
                     outcome = self._watch(job, attempt)
                 if not outcome.fault or self._signals or not self._restart(attempt, outcome):
                     break
+                self._restarts += 1
         if not (outcome.fault or self._restarts or attempt.statuses()):  # it never began to train
             shutil.rmtree(attempt.folder)
             with contextlib.suppress(OSError):
@@ -99,7 +99,7 @@ class Supervisor:
             watcher.note_exits(statuses := job.exit_statuses())
             if set(statuses) == {0}:
                 return _Outcome(0)
-            if statuses[0] in _ORDERLY or (self._signals and statuses[0]):  # it has said why
+            if _is_no_fault(statuses, attempt) or (self._signals and statuses[0]):
                 if stopping_for and statuses[0] == stopping_for.status:
                     return stopping_for
                 return _Outcome(statuses[0] or 0)
@@ -108,7 +108,7 @@ class Supervisor:
             next_look, ranks = time.monotonic() + LOOK_SECONDS, watcher.look()
             if _too_soon_to_tell(ranks):
                 continue
-            for fault in self._detect(ranks, self._rules.patience):
+            for fault in self._detect(ranks, self._rules):
                 place = _place(fault, job)
                 if not fault.slowdown:
                     self._report(attempt, fault, place)
@@ -116,6 +116,7 @@ class Supervisor:
                 lost = self._lost_to(fault, place, slowdowns, attempt)
                 if not stopping_for and self._worth_a_restart(fault, job, lost):
                     stopping_for = _Outcome(128 + signal.SIGTERM, fault, place)
+                    self._replanned += [_ends(fault, job)] * (fault.kind == Kind.SLOW_LINK)
                     job.interrupt(signal.SIGTERM)
 
     def _lost_to(
@@ -136,9 +137,7 @@ class Supervisor:
         if lost < rules.slow_seconds or self._restarts + 1 >= rules.max_restarts or self._signals:
             return False
         if fault.kind == Kind.SLOW_LINK:  # a new probe and plan may avoid it, but only once
-            link = frozenset(map(job.place, fault.link or ()))
-            self._strikes[link] += 1
-            return count > 2 and self._strikes[link] == 1
+            return count > 2 and _ends(fault, job) not in self._replanned
         fewer = self._count_without(place) if (place := _place(fault, job)) else 0
         return fault.slowdown * fewer > count  # the rest would be faster without it
 
@@ -169,8 +168,10 @@ class Supervisor:
 
     def _report(self, attempt: Attempt, fault: Fault, place: str | None) -> None:
         lines = []
-        if fault.kind == Kind.DEAD and (path := attempt.file(fault.ranks[0], "log")).exists():
-            lines = path.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        for rank in fault.ranks[:1] if fault.kind == Kind.DEAD else ():
+            with contextlib.suppress(FileNotFoundError):  # the first one's output is shown already
+                lines = attempt.file(rank, "log").read_text(errors="replace").splitlines()
+        lines = lines[-_LOG_LINES:]
         attempt.log_event("fault", **vars(fault), place=place, output=lines)
         print(harmless("\n".join(["", *lines, f"sunformer: {fault}"])), file=sys.stderr)
 
@@ -180,17 +181,33 @@ def _place(fault: Fault, job: Job) -> str | None:
     return places.pop() if len(places) == 1 else None
 
 
-def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
-    def waits(status: int) -> float:
-        killed = status < 0 and status != -signal.SIGABRT
-        return 0 if killed else _ORDERLY_SECONDS if status in _ORDERLY else _CAUSE_SECONDS
+def _is_no_fault(statuses: list[int | None], attempt: Attempt) -> bool:
+    """Whether the first process has stopped, and said why. An error of its own before any step is
+    the config's or the code's, and would come again."""
+    if statuses[0] == TRACEBACK_STATUS and not any(map(was_killed, statuses)):
+        return not attempt.file(0, "jsonl").exists()
+    return statuses[0] in _ORDERLY
 
-    failed = [(x.exited, x.exit_status) for x in ranks if x.exit_status]
-    return bool(failed) and all(age < waits(status) for age, status in failed)
+
+def _ends(fault: Fault, job: Job) -> set[str | None]:
+    return set(map(job.place, fault.link or ()))
+
+
+def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
+    """Whether the exits so far may be effects, or may turn out to be what all processes do."""
+
+    def wait(rank: Rank, status: int) -> float:
+        if was_killed(status):
+            return 0
+        may_be_alike = status in _ORDERLY or (status == TRACEBACK_STATUS and not rank.steps)
+        return _ORDERLY_SECONDS if may_be_alike and not ranks[0].exit_status else _CAUSE_SECONDS
+
+    early = [x.exited < wait(x, x.exit_status) for x in ranks if x.exit_status]
+    return bool(early) and all(early) and any(x.exit_status is None for x in ranks)
 
 
 def _exit_status(fault: Fault, ranks: Sequence[Rank]) -> int:
-    status = ranks[fault.ranks[0]].exit_status if fault.kind == Kind.DEAD else None
+    status = ranks[fault.ranks[0]].exit_status if fault.ranks else None
     return 128 - status if status and status < 0 else status or 1
 
 

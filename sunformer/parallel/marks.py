@@ -10,6 +10,7 @@ import enum
 import functools
 import os
 import struct
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,7 @@ class Phase(enum.IntEnum):
 Marker = Callable[[Phase, Tree], Tree]
 Mark = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's place in the mesh
 _LAYOUT = struct.Struct("dii")  # as in marks_ffi.cc
+_DRAIN_SECONDS = 0.15  # Linux's pipes hold 4,096 marks
 _pipe = -1
 
 
@@ -98,20 +100,35 @@ def _note_from_device(phase: Phase, device: jax.Array, _: jax.Array) -> np.bool_
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[Callable[[], Iterator[Mark]]]:
-    """Gives a function that takes the marks so far. Steps wait if thousands are left untaken."""
+def listening() -> Iterator[Callable[[], list[Mark]]]:
+    """Gives a function that takes the marks so far."""
     source, sink = os.pipe()
     os.set_blocking(source, False)
+    held, lock, ended = bytearray(), threading.RLock(), threading.Event()
 
-    def take() -> Iterator[Mark]:
-        with contextlib.suppress(BlockingIOError):
-            yield from _LAYOUT.iter_unpack(os.read(source, _LAYOUT.size << 12))
+    def drain() -> None:
+        with lock, contextlib.suppress(BlockingIOError):
+            held.extend(os.read(source, _LAYOUT.size << 16))
 
+    def keep_draining() -> None:
+        """A full pipe would hold up the step, and whoever takes the marks may be held up itself."""
+        while not ended.wait(_DRAIN_SECONDS):
+            drain()
+
+    def take() -> list[Mark]:
+        with lock:
+            drain()
+            taken, held[:] = bytes(held), b""
+        return list(_LAYOUT.iter_unpack(taken))
+
+    (thread := threading.Thread(target=keep_draining, name="marks", daemon=True)).start()
     _send_to(sink)
     try:
         yield take
     finally:
         _send_to(-1)
+        ended.set()
+        thread.join()
         os.close(sink)
         os.close(source)
 

@@ -54,7 +54,9 @@ def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     count = config.devices
     asked = f"mesh.data={count}" if count == config.data else f"the mesh's size, {count},"
     if count % processes:
-        raise UserError(f"{asked} must be a multiple of the {processes} processes")
+        raise UserError(
+            f"{asked} must be a multiple of the {processes} processes; set mesh.data to fit"
+        )
     if (config.data or 1) % config.chips:
         raise UserError(f"mesh.chips={config.chips} must divide mesh.data={config.data}")
     if count > jax.device_count():

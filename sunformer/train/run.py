@@ -63,8 +63,8 @@ def train(config: Config, workdir: Path, **options: Any) -> dict[str, Any] | Non
         if saved:
             refuse_changes(saved, job.config, job.dataset.fingerprint, workdir)
             log.info("Resuming from step %d", saved.step)
+        cleanup.callback(shutil.rmtree, shared, ignore_errors=True)  # a killed attempt's too
         if jax.process_count() > 1:
-            cleanup.callback(shutil.rmtree, shared, ignore_errors=True)
             job.dataset.save(shared)
             described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
             processes.from_first([saved and saved.step, *described])

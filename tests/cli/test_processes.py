@@ -112,13 +112,13 @@ def test_processes_stop_together_resume_and_end_with_their_launcher(start, small
 
 def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_path):
     """The unbroken run has its processes in the other order, which must change nothing either."""
-    config = small_config(train__steps=300, checkpoint__every=100, model__dropout=0.1)
+    config = small_config(train__steps=280, checkpoint__every=100, model__dropout=0.1)
     launcher, workdir = start(config, *LAUNCH), tmp_path / "run"
-    wait_until(lambda: any(workdir.glob("checkpoints/100")), launcher)
+    wait_until(lambda: len(read_metrics(workdir)) > 205, launcher)
     frozen = psutil.Process(attempts(workdir)[0].statuses()[1].pid)
     frozen.suspend()
     output, log = launcher.communicate(timeout=PATIENCE)
-    assert json.loads(output or "{}").get("steps") == 300, log
+    assert json.loads(output or "{}").get("steps") == 280, log
     assert not is_alive(frozen)
     faults = [x for x in read_events(workdir) if x["event"] == "fault" and not x["slowdown"]]
     assert [(x["kind"][:4], x["ranks"]) for x in faults] == [("hang", [1])]
@@ -127,7 +127,7 @@ def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_p
     flags = (f"--config={tmp_path}/settings.json", f"--workdir={tmp_path}/unbroken")
     assert run_once(Local(2), [sys.executable, "-c", TURNED, "train", *flags]) == 0
     assert read_metrics(workdir) == read_metrics(tmp_path / "unbroken")
-    got, want = (Checkpoints(tmp_path / name).load(300).arrays for name in ("run", "unbroken"))
+    got, want = (Checkpoints(tmp_path / name).load(280).arrays for name in ("run", "unbroken"))
     np.testing.assert_equal(got, want)
 
 
@@ -135,7 +135,7 @@ def test_a_mistake_is_reported_once(start, small_config, tmp_path):
     launcher = start(small_config(mesh__data=3), *LAUNCH)
     log = launcher.communicate(timeout=PATIENCE)[1].splitlines()
     assert [line for line in log if line.strip() and not line.startswith("[Gloo]")] == [
-        "sunformer: mesh.data=3 must be a multiple of the 2 processes"
+        "sunformer: mesh.data=3 must be a multiple of the 2 processes; set mesh.data to fit"
     ]
     assert launcher.returncode == 2
     assert not (tmp_path / "run").exists()

@@ -22,6 +22,9 @@ acts = json.loads(sys.argv[1]).get(place, [])
 act = [*acts[int(folder.name) - 1 :], ""][0]
 if act == "refuses":
     sys.exit(2)
+if act == "cannot start":
+    time.sleep(rank == 0)
+    raise ImportError
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 
 

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sunformer.cluster.detector import Kind, Rank, detect
+from sunformer.cluster.detector import Kind, Limits, Rank, detect
 from sunformer.cluster.records import Status, Step
+from sunformer.errors import LOST_CONTACT_STATUS
 
 PATIENCE = 600
+LIMITS = Limits(patience=PATIENCE)
 USUAL = np.array([0.002, 0.1, 0.005, 0.02])  # input, compute, waiting, transfer
 rings = st.integers(2, 9).flatmap(lambda n: st.tuples(st.just(n), st.integers(0, n - 1)))
 
@@ -45,7 +47,7 @@ def change(ranks, which=None, **fields):
 
 
 def verdicts(ranks):
-    return [(x.kind, *x.ranks, *filter(None, [x.link])) for x in detect(ranks, PATIENCE)]
+    return [(x.kind, *x.ranks, *filter(None, [x.link])) for x in detect(ranks, LIMITS)]
 
 
 @given(rings, st.integers(0, 999))
@@ -61,7 +63,7 @@ def test_a_slow_rank_is_told_from_those_that_wait_for_it(ring, seed, kind):
     (count, culprit), seconds = ring, times(ring[0], seed)
     seconds[culprit, -12:, int(kind == Kind.SLOW_COMPUTE)] += 0.1
     assert verdicts(job(seconds.copy())) == [(kind, culprit)]
-    assert detect(job(seconds), PATIENCE)[0].slowdown == pytest.approx(1.75, abs=0.25)
+    assert detect(job(seconds), LIMITS)[0].slowdown == pytest.approx(1.75, abs=0.25)
     brief = times(count, seed)
     brief[culprit, -6:] *= 3
     assert verdicts(job(brief)) == []
@@ -79,13 +81,18 @@ def test_a_slow_link_is_the_one_into_the_rank_that_ends_last(ring):
 @given(rings)
 def test_a_death_is_told_from_the_failures_that_follow_it(ring):
     count, culprit = ring
-    ranks = change(job(times(count)), exit_status=1, exited=0.3)
+    ranks = change(job(times(count)), exit_status=LOST_CONTACT_STATUS, exited=0.3)
+    assert verdicts(ranks) == [(Kind.DEAD,)]
+    assert verdicts(change(list(ranks), exit_status=1)) == [(Kind.DEAD,)]
     change(ranks, [culprit - 1], exit_status=-signal.SIGABRT)
     killed = change(list(ranks), [culprit], exit_status=-signal.SIGKILL, exited=0)
     assert verdicts(killed) == [(Kind.DEAD, culprit)]
-    assert "was killed by SIGKILL" in str(detect(killed, PATIENCE)[0])
-    assert verdicts(change(list(ranks), [culprit], phase="input")) == [(Kind.DEAD, culprit)]
-    assert verdicts(change(ranks, [culprit], exited=0.4)) == [(Kind.DEAD, culprit)]
+    assert "was killed by SIGKILL" in str(detect(killed, LIMITS)[0])
+    assert verdicts(change(list(ranks), [culprit], exit_status=1, exited=0)) == [
+        (Kind.DEAD, culprit)
+    ]
+    aborted = change(ranks, [culprit], exit_status=-signal.SIGABRT, exited=0.4)
+    assert verdicts(aborted) == [(Kind.DEAD, culprit)]
 
 
 @given(rings)
@@ -128,6 +135,7 @@ def test_a_pause_is_no_fault_until_patience_ends(phase):
     ranks = change(job(times(3)), [1], phase=phase)
     assert verdicts(change(ranks, idle=PATIENCE - 1)) == []
     assert verdicts(change(ranks, idle=PATIENCE)) == [(Kind.HANG_OUTSIDE, 1)]
+    assert verdicts(change(ranks, [1], idle=0, silent=59)) == []
     assert verdicts(change(ranks, [1], idle=0, silent=61)) == [(Kind.HANG_OUTSIDE, 1)]
 
 

@@ -73,8 +73,9 @@ def test_the_last_process_is_not_left_out(supervise):
     assert (status, events.count("restart, 1")) == (137, 2)
 
 
-def test_a_refusal_is_not_retried_and_leaves_no_workdir(supervise, tmp_path):
-    assert supervise(Local(2), {"slot 0": ["refuses"], "slot 1": ["refuses"]}) == (2, [])
+@pytest.mark.parametrize(("act", "status"), [("refuses", 2), ("cannot start", 1)])
+def test_a_mistake_is_not_retried_and_leaves_no_workdir(supervise, tmp_path, act, status):
+    assert supervise(Local(2), {"slot 0": [act], "slot 1": [act]}) == (status, [])
     assert not list(tmp_path.iterdir())
 
 
