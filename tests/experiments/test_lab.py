@@ -52,7 +52,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text():
     )
     finding.plot("a plot")
     html = page([finding], {"commit": "<q>"})
-    assert not any(tag in html for tag in ("<b>", "<i>", "<u>", "<s>", "<q>", "http"))
+    assert not any(tag in html for tag in ("<b>", "<i>", "<u>", "<s>", "<q>", "://"))
     assert html.index('class="failed"') < html.index('src="data:image/png;base64,')
 
 
