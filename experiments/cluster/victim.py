@@ -13,18 +13,15 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from sunformer.cli.main import main
 from sunformer.files import write_atomically
 from sunformer.parallel import marks
-from sunformer.parallel.marks import Phase
+from sunformer.parallel.marks import Phase, calling
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.train.step import Trainer
 
@@ -71,16 +68,6 @@ class Victim:
         return True
 
 
-def _calling(function: Callable[[], None], leaves: list[jax.Array]) -> list[jax.Array]:
-    def callback(_: jax.Array) -> np.bool_:
-        function()
-        return np.True_
-
-    samples = jnp.concatenate([x.ravel()[-1:].astype(jnp.float32) for x in leaves])
-    called = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), samples)
-    return [jnp.where(called, x, jnp.zeros_like(x)) for x in leaves]
-
-
 def infect(victim: Victim) -> None:
     step_inputs, write = Trainer.step_inputs, marks._natively
 
@@ -90,8 +77,8 @@ def infect(victim: Victim) -> None:
 
     def mark(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
         if phase == Phase.HOP:
-            return _calling(victim.after_hop, write(phase, device, leaves))
-        return write(phase, device, _calling(functools.partial(victim.before_mark, phase), leaves))
+            return calling(victim.after_hop, write(phase, device, leaves))
+        return write(phase, device, calling(functools.partial(victim.before_mark, phase), leaves))
 
     Trainer.step_inputs, marks._natively = inputs, mark  # type: ignore[method-assign, assignment]
 

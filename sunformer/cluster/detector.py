@@ -173,7 +173,7 @@ def _stuck(running: dict[int, Status], seconds: float) -> Fault:
 def _slow_ranks(window: np.ndarray, field: str, kind: Kind) -> list[Fault]:
     own, whole = window[..., Step._fields.index(field)], window[..., 1:].sum(-1)
     # The lower median, which for a rank that is slower than it is the median of the others.
-    usual = np.sort(own, axis=0)[(len(own) - 1) // 2]
+    usual = np.quantile(own, 0.5, axis=0, method="lower")
     slow = (own > _SLOW_RANK * usual) & _matters(own - usual, whole)
     return [
         Fault(

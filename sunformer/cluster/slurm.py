@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from sunformer.cluster.launcher import Job, Process
 from sunformer.cluster.records import ATTEMPT, Attempt
+from sunformer.cluster.signals import STOPPING
 from sunformer.errors import USER_ERROR_STATUS, UserError
 from sunformer.files import write_atomically
 
@@ -138,4 +139,4 @@ def _status(text: str) -> int | None:
     if not text:
         return None
     number = int(text) - _SIGNALLED
-    return -number if number > 0 and number not in (signal.SIGINT, signal.SIGTERM) else int(text)
+    return -number if number > 0 and number not in STOPPING else int(text)

@@ -9,19 +9,19 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect, was_killed
 from sunformer.cluster.launcher import Job, Launcher
 from sunformer.cluster.records import Attempt
+from sunformer.cluster.signals import STOPPING, handled_by
 from sunformer.cluster.watcher import Watcher
 from sunformer.errors import TRACEBACK_STATUS, USER_ERROR_STATUS
 from sunformer.files import harmless
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ORDERLY = (USER_ERROR_STATUS, *(128 + number for number in _SIGNALS))
+_ORDERLY = (USER_ERROR_STATUS, *(128 + number for number in STOPPING))
 _POLL_SECONDS, LOOK_SECONDS = 0.02, 0.2  # at exit statuses, and at records
 _ORDERLY_SECONDS = 30  # for the first process to exit, after another has in an orderly way
 _CAUSE_SECONDS = 2  # for the cause of a failure to show, after its first effect
@@ -70,7 +70,7 @@ class Supervisor:
     def run(self) -> int:
         """Returns an exit status."""
         made = [x for x in (self._workdir, *self._workdir.parents) if not x.exists()]
-        with _collecting(self._signals):
+        with handled_by(self._signals.append):
             while True:
                 attempt = Attempt.begin(self._workdir, time.time())
                 command = self._command(self._launcher.count) or ()
@@ -114,7 +114,7 @@ class Supervisor:
                     self._report(attempt, fault, place)
                     return _Outcome(_exit_status(fault, ranks), fault, place)
                 lost = self._lost_to(fault, place, slowdowns, attempt)
-                if not stopping_for and self._worth_a_restart(fault, job, lost):
+                if not stopping_for and self._worth_a_restart(fault, job, place, lost):
                     stopping_for = _Outcome(128 + signal.SIGTERM, fault, place)
                     self._replanned += [_ends(fault, job)] * (fault.kind == Kind.SLOW_LINK)
                     job.interrupt(signal.SIGTERM)
@@ -131,14 +131,14 @@ class Supervisor:
         spell.lost, spell.seen = spell.lost + (now - spell.seen) * (1 - 1 / fault.slowdown), now
         return spell.lost
 
-    def _worth_a_restart(self, fault: Fault, job: Job, lost: float) -> bool:
+    def _worth_a_restart(self, fault: Fault, job: Job, place: str | None, lost: float) -> bool:
         """A slow job is better than none, so the last restart is kept for a death or a hang."""
         rules, count = self._rules, self._launcher.count
         if lost < rules.slow_seconds or self._restarts + 1 >= rules.max_restarts or self._signals:
             return False
         if fault.kind == Kind.SLOW_LINK:  # a new probe and plan may avoid it, but only once
             return count > 2 and _ends(fault, job) not in self._replanned
-        fewer = self._count_without(place) if (place := _place(fault, job)) else 0
+        fewer = self._count_without(place) if place else 0
         return fault.slowdown * fewer > count  # the rest would be faster without it
 
     def _restart(self, attempt: Attempt, outcome: _Outcome) -> bool:
@@ -209,16 +209,6 @@ def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
 def _exit_status(fault: Fault, ranks: Sequence[Rank]) -> int:
     status = ranks[fault.ranks[0]].exit_status if fault.ranks else None
     return 128 - status if status and status < 0 else status or 1
-
-
-@contextlib.contextmanager
-def _collecting(signals: list[int]) -> Iterator[None]:
-    previous = {x: signal.signal(x, lambda number, _: signals.append(number)) for x in _SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def run_once(launcher: Launcher, command: Sequence[str]) -> int:

@@ -7,7 +7,6 @@ compilation cache. Marks go nowhere until somebody is `listening`.
 
 import contextlib
 import enum
-import functools
 import os
 import struct
 import threading
@@ -85,18 +84,24 @@ def _natively(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
 
 
 def _by_callback(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
-    """One element of each array goes to the host, and all of them depend on its answer."""
     if phase == Phase.HOP:  # there are too many
         return leaves
+    return calling(lambda place: note(phase, int(place)), leaves, device)
+
+
+def calling(function: Callable[..., None], leaves: list[jax.Array], *arguments: Any) -> Any:
+    """`leaves`, with a call on the host after they are made and before they are used.
+
+    One element of each goes to the host, and all of them depend on its answer.
+    """
+
+    def callback(_: jax.Array, *values: jax.Array) -> np.bool_:
+        function(*values)
+        return np.True_
+
     samples = jnp.concatenate([x.ravel()[-1:].astype(jnp.float32) for x in leaves])
-    answer = jax.ShapeDtypeStruct((), bool)
-    noted = jax.pure_callback(functools.partial(_note_from_device, phase), answer, device, samples)
-    return [jnp.where(noted, x, jnp.zeros_like(x)) for x in leaves]
-
-
-def _note_from_device(phase: Phase, device: jax.Array, _: jax.Array) -> np.bool_:
-    note(phase, int(device))
-    return np.True_
+    called = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), samples, *arguments)
+    return [jnp.where(called, x, jnp.zeros_like(x)) for x in leaves]
 
 
 @contextlib.contextmanager

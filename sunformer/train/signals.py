@@ -4,7 +4,8 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+
+from sunformer.cluster.signals import handled_by
 
 
 class Interrupted(Exception):
@@ -23,14 +24,10 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
         return
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with handled_by(note):
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

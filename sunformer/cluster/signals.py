@@ -1,0 +1,18 @@
+"""The signals that ask a run to save and exit."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
+    """Inside the block, `handler` gets the number of each one, and the process lives on."""
+    previous = {x: signal.signal(x, lambda number, _: handler(number)) for x in STOPPING}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
