@@ -1,4 +1,5 @@
-# Builds the CPU kernels. Without a C++20 compiler it builds nothing, and sunformer runs on XLA.
+# Builds the CPU kernels, and the CUDA ones where there is a GPU and nvcc. Without a C++20 compiler
+# it builds nothing, and sunformer runs on XLA.
 cmake_minimum_required(VERSION 3.18)
 project(sunformer LANGUAGES NONE)
 
@@ -28,7 +29,7 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -fno-math-errno)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>")
 
 set(source sunformer/ops/native)
 add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/layers_ffi.cc
@@ -55,3 +56,33 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 install(TARGETS kernels LIBRARY DESTINATION ${source})
+
+# SUNFORMER_CUDA=1 in the environment builds the CUDA kernels with no GPU in sight, and 0 never does.
+find_program(nvidia_smi nvidia-smi)
+if(DEFINED ENV{SUNFORMER_CUDA})
+  set(wants_cuda $ENV{SUNFORMER_CUDA})
+elseif(nvidia_smi)
+  check_language(CUDA)
+  set(wants_cuda ${CMAKE_CUDA_COMPILER})
+endif()
+if(NOT wants_cuda)
+  return()
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(WARNING "nvcc is older than 12: installing sunformer without its CUDA kernels.")
+  return()
+endif()
+
+# Hopper has its own products. Ampere and Ada run sm_80's code, and later cards compile its PTX.
+set(CUDA_TARGETS "arch=compute_80,code=[sm_80,compute_80];arch=compute_90a,code=sm_90a"
+    CACHE STRING "Values of nvcc's -gencode")
+list(TRANSFORM CUDA_TARGETS PREPEND -gencode=)
+file(GLOB cuda_sources sunformer/ops/cuda/*.cu)
+add_library(cuda_kernels MODULE ${cuda_sources})
+set_target_properties(cuda_kernels PROPERTIES OUTPUT_NAME sunformer_cuda SUFFIX .so
+                      CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(cuda_kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
+target_compile_options(cuda_kernels PRIVATE ${CUDA_TARGETS} --threads=2 --expt-relaxed-constexpr)
+install(TARGETS cuda_kernels LIBRARY DESTINATION ${source})

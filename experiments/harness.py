@@ -92,9 +92,11 @@ def status_bytes(field: str, process: int | str = "self") -> float:
         return math.nan
 
 
-def run_parts(names: Sequence[str], stem: Path, *known: Callable[[], Part]) -> None:
+def run_parts(
+    names: Sequence[str], stem: Path, *known: Callable[[], Part], **named: Callable[[], Part]
+) -> None:
     """Runs the parts that were asked for, and publishes after each."""
-    parts = {part.__name__: part for part in known}
+    parts = {part.__name__: part for part in known} | named
     if unknown := set(names) - parts.keys():
         raise app.UsageError(f"--parts has {unknown}; choose from {', '.join(parts)}")
     logging.set_verbosity(logging.WARNING)
@@ -116,8 +118,9 @@ def raw(timings: Mapping[str, Timing]) -> dict[str, list[float]]:
 def environment() -> str:
     names = ("jax", "flax", "optax", *(["torch"] if HAS_TORCH else []))
     versions = (f"{name} {importlib.metadata.version(name)}" for name in names)
+    device = "" if jax.default_backend() == "cpu" else f"{jax.local_devices()[0].device_kind}, "
     return (
-        f"{processor_name()}, {core_count()} cores, Python {platform.python_version()}, "
+        f"{device}{processor_name()}, {core_count()} cores, Python {platform.python_version()}, "
         + ", ".join(versions)
     )
 

@@ -30,6 +30,7 @@ COMMANDS = {
     "report": "draw a run as one HTML page",
     "tune": "time the kernel choices for a config, and keep the fastest",
     "calibrate": "measure each layer's range, and write a precision policy",
+    "check": "test each op and a few steps on this machine's device",
 }
 HELP_FLAGS = {"-h", "--help", "--helpfull"}
 

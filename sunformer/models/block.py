@@ -12,7 +12,7 @@ from jaxtyping import Array, Key
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import CrossAttention, SelfAttention
 from sunformer.models.experts import Experts, Routing
-from sunformer.models.layers import INIT_STD, FeedForward, Norm, Residual, Stream
+from sunformer.models.layers import INIT_STD, FeedForward, Norm, Residual, Stream, named_layers
 from sunformer.ops.dropout import dropout
 from sunformer.parallel import axes
 from sunformer.precision.markers import branch
@@ -74,7 +74,7 @@ class Block(nnx.Module):
             elif norm is None:
                 x = stream.summed()  # and y is still the first branch's input
             else:
-                x, y = norm(stream, scales)
+                x, y = norm(stream, scales, self._input_dtype(scales))
 
             inside, after = _SITES[name]
             options = {} if inside is None else {"dropout_key": fold(keys, inside)}
@@ -87,3 +87,8 @@ class Block(nnx.Module):
             )
             stream = Stream(norm(stream, scales)[1]) if a.norm == "post" else stream
         return stream, routing
+
+    def _input_dtype(self, scales: Probes) -> str:
+        """Of the branches. A marker or a gauge needs float32."""
+        layers = (x for name in self.branches for _, x in named_layers(getattr(self, name)))
+        return "bfloat16" if not scales and all(x.format.is_bfloat16 for x in layers) else "float32"

@@ -102,7 +102,8 @@ class Head(nnx.Module):
 
     def _is_fused(self, scales: Probes) -> bool:
         format = self.projection.format
-        return self.logits.is_plain(scales) and format.compute == format.gradients != "float16"
+        plain = self.logits.is_plain(scales) and not any(format.products)
+        return plain and format.compute == format.gradients != "float16"
 
     @property
     def _chunk(self) -> int:

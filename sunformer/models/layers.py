@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Integer
 
 from sunformer.models.architecture import Architecture
+from sunformer.ops import cuda
 from sunformer.ops.activation import activate
 from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.norm import add_norm
@@ -165,11 +166,18 @@ class Norm(Layer):
         self.bias = zeros(a.width) if a.norm_bias else None
 
     @scoped
-    def __call__(self, stream: Stream, scales: Probes = None) -> tuple[Array, Array]:
-        """The stream's value, and its norm."""
-        affine, backend = (self.gain[...], value_of(self.bias)), self.kernels.backend
-        x, y = add_norm(*stream, *affine, rms=self.rms, epsilon=self.epsilon, backend=backend)
-        return x, self.output(y, scales, source=x)
+    def __call__(
+        self, stream: Stream, scales: Probes = None, read_as: str = "float32"
+    ) -> tuple[Array, Array]:
+        """The stream's value, and its norm. If its readers will round that, it is done at once."""
+        plain, affine = self.is_plain(scales), (self.gain[...], value_of(self.bias))
+        options: dict[str, Any] = {
+            "rms": self.rms,
+            "epsilon": self.epsilon,
+            "backend": self.kernels.backend,
+        }
+        x, y = add_norm(*stream, *affine, out_dtype=read_as if plain else "float32", **options)
+        return x, y if plain else self.output(y, scales, source=x)
 
 
 class FeedForward(nnx.Module):
@@ -201,7 +209,7 @@ def feed_forward(
             x = activate(x, activation, gate=factor, dtype=stored, backend=backend)
         return out(x, scales)
 
-    if backend == "xla":
+    if backend == "xla" or cuda.gpu():
         return second_half(x, factor, out, scales)
     # The activation is a quarter of what a block would save, and natively it is cheap to redo.
     return recomputed(second_half, stored, Backend.named(backend), x, factor, out, scales)

@@ -13,9 +13,15 @@ from sunformer.ops.backends import Backend, as_rows, present
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, sharded_like, vary_like
 
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """By erf. JAX's goes by erfc, which is too much arithmetic to hide behind a GPU's memory."""
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+
+
 # In the order of `Function` in ops/native/kernels.h.
 FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
@@ -105,7 +111,8 @@ def _forward(arrays: Arrays, how: _How) -> tuple[jax.Array, Arrays]:
 
 
 def _backward(how: _How, saved: Arrays, d_out: jax.Array) -> Any:
-    gradients = _either_way(saved | {"d_out": d_out}, how)
+    # Without the barrier, XLA shares the forward pass's terms, and saves those in float32.
+    gradients = _either_way(jax.lax.optimization_barrier(saved | {"d_out": d_out}), how)
     return (present({"x": gradients["out"], "gate": gradients.get("d_gate")}),)
 
 

@@ -1,14 +1,15 @@
-"""How the ops that work row by row choose between their native kernel and XLA."""
+"""How the ops that work row by row choose between their own kernels and XLA."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
-from sunformer.ops import native
-from sunformer.ops.sharding import Arrays, Axes, Kernel, call_per_row
+from sunformer.errors import UserError
+from sunformer.ops import cuda, ffi, native
+from sunformer.ops.sharding import Arrays, Axes, Kernel, call_per_row, rows_of
 
 BACKENDS = ("auto", "xla", "native")
 
@@ -18,7 +19,7 @@ class KernelConfig:
     """How a model's ops run. Every choice gives the same result to rounding."""
 
     backend: Literal["auto", "xla", "native"] = "auto"  # of every op not named below
-    attention_backend: Literal["auto", "xla", "native", "cudnn"] = "auto"
+    attention_backend: Literal["auto", "xla", "native", "cuda", "cudnn"] = "auto"
     attention_fusion: Literal["auto", "none", "coarse", "fine"] = "auto"
     query_tile: int | None = None
     key_tile: int | None = None
@@ -39,54 +40,59 @@ class KernelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    isa: str | None  # of the native kernels; None for XLA on every platform
+    isa: str | None  # of the native kernels; None for XLA on a CPU
     cpu_only: bool = False
+    has_cuda: bool = False
 
     @classmethod
     def named(cls, name: str) -> "Backend":
         if name not in BACKENDS:
             raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
-        if name == "native" and not native.library():
-            raise ValueError(f"backend='native' cannot run: {native.NOT_BUILT}. Use 'auto'.")
-        if name == "xla" or not native.available():
+        if name == "xla":
             return cls(None)
-        return cls(native.instruction_set(), cpu_only=name == "native")
+        if name == "native":
+            if not native.library():
+                raise UserError(f"backend='native' cannot run: {native.NOT_BUILT}. Use 'auto'.")
+            return cls(native.instruction_set(), cpu_only=True)
+        isa, gpu = native.instruction_set() if native.available() else None, cuda.gpu()
+        return cls(isa, has_cuda=gpu is not None and gpu.has_kernels)
 
-    def run(self, on_xla: Kernel, on_native: Kernel, arrays: Mapping[str, Any], axes: Axes) -> Any:
+    def run(
+        self,
+        on_xla: Kernel,
+        on_native: Kernel | None,
+        arrays: Mapping[str, Any],
+        axes: Axes,
+        on_cuda: Kernel | None = None,
+    ) -> Arrays:
         """The platform decides when the call is lowered. Arrays that are None are left out."""
         given = present(arrays)
-        if self.isa is None or not given["x"].size:
+        kernels = present(
+            {"cpu": self.isa and on_native, "cuda": on_cuda if self.has_cuda else None}
+        )
+        if not kernels or not given[rows_of(given, axes)].size:
             return on_xla(given)
         return jax.lax.platform_dependent(
             given,
-            cpu=lambda given: call_per_row(on_native, given, axes),
             default=None if self.cpu_only else on_xla,
+            **{k: functools.partial(call_per_row, x, axes=axes) for k, x in kernels.items()},
         )
 
     def call(
         self,
         symbol: str,
-        operands: list[jax.Array | None],
-        results: Mapping[str, Any],
+        operands: Sequence[jax.Array | None],
+        results: Mapping[str, ffi.Shaped | None],
         aliases: dict[int, int] | None = None,
-        **attributes: Any,
+        **attributes: ffi.Attribute,
     ) -> Arrays:
-        """Calls a handler of layers_ffi.cc. `results` has shapes and dtypes, or None if absent."""
-        absent = jnp.zeros(0, jnp.float32)
-        shapes = (absent if x is None else x for x in results.values())
-        call = jax.ffi.ffi_call(
-            native.target(symbol),
-            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes],
-            input_output_aliases=aliases,
-            vmap_method="sequential",
+        """`ffi.call`, for a handler of native/layers_ffi.cc."""
+        return ffi.call(
+            native.target(symbol), operands, results, aliases, isa=self.isa, **attributes
         )
-        values = call(*(absent if x is None else x for x in operands), isa=self.isa, **attributes)
-        return {
-            name: x for name, x in zip(results, values, strict=True) if results[name] is not None
-        }
 
 
-def present(arrays: Mapping[str, Any]) -> Arrays:
+def present(arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in arrays.items() if x is not None}
 
 

@@ -5,12 +5,15 @@ The forward pass computes them then, and nothing is recomputed.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from sunformer.ops import cuda
 from sunformer.ops.backends import as_rows, present
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.linear import Multiplier
@@ -20,6 +23,10 @@ from sunformer.ops.tiles import Tiles
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
 _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
 _CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
+_GPU_CHUNK_LOGITS = 1 << 29  # at most 2 GB. Smaller chunks leave a large GPU's products short of work
+_GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
+
+Softmax = Callable[[jax.Array, Arrays], Arrays]
 
 
 class _Loss(NamedTuple):
@@ -29,6 +36,8 @@ class _Loss(NamedTuple):
 
 
 def default_chunk(vocab_size: int) -> int:
+    if cuda.gpu():  # a power of two, which divides the usual batches
+        return max(_GPU_CHUNK_LOGITS >> (vocab_size - 1).bit_length(), _LEAST_CHUNK)
     return max(_CHUNK_LOGITS // vocab_size, _LEAST_CHUNK)
 
 
@@ -36,9 +45,10 @@ def in_chunks(rows: Any, most: int) -> Any:
     """Each array as (chunks, at most `most`, ...), padded with zeros."""
     total = len(jax.tree.leaves(rows)[0])
     count = -(-total // most)
+    size = min(-(-total // (8 * count)) * 8, most)  # or a GPU's products would pad the logits
 
     def cut(x: jax.Array) -> jax.Array:
-        padding = [(0, -total % count), *[(0, 0)] * (x.ndim - 1)]
+        padding = [(0, count * size - total), *[(0, 0)] * (x.ndim - 1)]
         return jnp.pad(x, padding).reshape(count, -1, *x.shape[1:])
 
     return jax.tree.map(cut, rows)
@@ -113,32 +123,29 @@ def _run(x: Any, table: Any, bias: Any, targets: Any, weights: Any, loss: _Loss)
     return sharded_like(run, like=x.sum())(x, table, bias, targets, weights)
 
 
-def _softmax(loss: _Loss, on_native: bool, logits: jax.Array, rows: Arrays, both: bool) -> Arrays:
-    """Weighted `losses`, and if `both`, `d_logits` in the products' dtype."""
-    targets, weights = rows["targets"], rows["weights"]
-    if not on_native:
-        losses, pull_back = jax.vjp(lambda x: reference(x, targets, weights), logits)
-        d_logits = narrow(pull_back(jnp.ones_like(losses))[0], loss.dtype)
-        return {"losses": losses, "d_logits": d_logits}
-    results = loss.multiply.backend.call(
-        "SunformerSoftmaxLoss",
-        [logits, targets, weights],
-        {
-            "losses": weights,
-            "d_logits": jax.ShapeDtypeStruct(logits.shape, loss.dtype) if both else None,
-        },
-        {0: 1} if both and loss.dtype == "float32" else None,
-    )
+def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
+    """Weighted `losses`, and `d_logits` in the products' dtype."""
+    losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
+    return {"losses": losses, "d_logits": narrow(pull_back(jnp.ones_like(losses))[0], loss.dtype)}
+
+
+def _softmax_kernel(
+    handler: Callable[..., Arrays], loss: _Loss, both: bool, logits: jax.Array, rows: Arrays
+) -> Arrays:
+    """The same, with `d_logits` only if `both`."""
+    d_logits = jax.ShapeDtypeStruct(logits.shape, loss.dtype) if both else None
+    operands, weights = [logits, rows["targets"], rows["weights"]], rows["weights"]
+    results = handler(operands, {"losses": weights, "d_logits": d_logits})
     return results | {"losses": _weighted(results["losses"], weights)}
 
 
-def _over_chunks(loss: _Loss, both: bool, on_native: bool, a: Arrays) -> Arrays:
+def _over_chunks(loss: _Loss, both: bool, on_native: bool, softmax: Softmax, a: Arrays) -> Arrays:
     """`losses`, and if `both`, the gradients of their sum."""
     multiply, table, bias = functools.partial(loss.multiply, on_native), a["table"], a.get("bias")
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
         logits = multiply("MK,NK", rows["x"], table, bias=bias)["out"]
-        found = _softmax(loss, on_native, logits, rows, both)
+        found = softmax(logits, rows)
         if not both:
             return {}, {"losses": found["losses"]}
         d_logits = found.pop("d_logits")
@@ -163,11 +170,35 @@ def _over_chunks(loss: _Loss, both: bool, on_native: bool, a: Arrays) -> Arrays:
 
 def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
     arrays = arrays | {name: narrow(arrays[name], loss.dtype) for name in ("x", "table")}
-    on_xla, on_native = (functools.partial(_over_chunks, loss, both, x) for x in (False, True))
-    # Chunks are cut from each device's own rows on XLA too, or the rows would be gathered.
-    return loss.multiply.backend.run(
-        lambda arrays: call_per_row(on_xla, arrays, _AXES), on_native, arrays, _AXES
-    )
+    over_chunks, classes = functools.partial(_over_chunks, loss, both), len(arrays["table"])
+
+    def kernel(handler: Callable[..., Arrays], symbol: str, **options: Any) -> Softmax:
+        return functools.partial(
+            _softmax_kernel, functools.partial(handler, symbol, **options), loss, both
+        )
+
+    def on_xla(a: Arrays) -> Arrays:
+        # Chunks are cut from each device's own rows here too, or the rows would be gathered.
+        softmax = functools.partial(_softmax_on_xla, loss)
+        return call_per_row(functools.partial(over_chunks, False, softmax), a, _AXES)
+
+    def on_native(a: Arrays) -> Arrays:
+        in_place = {0: 1} if both and loss.dtype == "float32" else None
+        softmax = kernel(loss.multiply.backend.call, "SunformerSoftmaxLoss", aliases=in_place)
+        return over_chunks(True, softmax, a)
+
+    def on_cuda(a: Arrays) -> Arrays:
+        def resized(arrays: Arrays, rows: int) -> Arrays:
+            def resize(x: jax.Array) -> jax.Array:
+                return jnp.pad(x[:rows], [(0, max(rows - len(x), 0)), *[(0, 0)] * (x.ndim - 1)])
+
+            return {k: resize(x) if _AXES[k][0] == "V" else x for k, x in arrays.items()}
+
+        softmax = kernel(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
+        padded = resized(a, classes + -classes % _GPU_CLASSES)
+        return resized(over_chunks(False, softmax, padded), classes)
+
+    return loss.multiply.backend.run(on_xla, on_native, arrays, _AXES, on_cuda)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

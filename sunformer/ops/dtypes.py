@@ -1,9 +1,11 @@
 """Rounding that really happens, and the check of an op's floating-point arguments."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 STORAGE = ("float32", "bfloat16", "float16")
 
@@ -22,6 +24,28 @@ def narrow(x: Any, name: str) -> jax.Array:
         x = jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
         return x.astype(jnp.bfloat16)
     return jax.lax.optimization_barrier(x.astype(dtype_of(name)))  # keeps subnormals, unlike that
+
+
+def narrow_product(
+    spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike, addend: jax.Array | None = None
+) -> jax.Array:
+    """`einsum(spec + "->MN", a, b) + addend`, summed in float32 and rounded to `dtype`."""
+    product, name = functools.partial(jnp.einsum, f"{spec}->MN"), jnp.dtype(dtype).name
+
+    def plus(out: jax.Array) -> jax.Array:
+        return out if addend is None else out + jnp.atleast_2d(addend).astype(out.dtype)
+
+    def then_round(a: jax.Array, b: jax.Array) -> jax.Array:
+        return narrow(plus(product(a, b, preferred_element_type=jnp.float32)), name)
+
+    def in_one(a: jax.Array, b: jax.Array) -> jax.Array:
+        """cuBLAS sums in float32, adds, and rounds as it writes. That saves a pass over memory."""
+        out = plus(product(a, b))
+        return out if name == "bfloat16" else jax.lax.optimization_barrier(out)
+
+    if name == "float32" or a.dtype != name:
+        return then_round(a, b)
+    return jax.lax.platform_dependent(a, b, cuda=in_one, default=then_round)
 
 
 def storage_name(argument: str, dtype: Any) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import native
+from sunformer.ops import native, quantized
 from sunformer.ops.backends import Backend, as_rows, present
-from sunformer.ops.dtypes import floats, narrow, storage_name
+from sunformer.ops.dtypes import floats, narrow, narrow_product, storage_name
 from sunformer.ops.sharding import Arrays, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, product_tiles
 
@@ -46,9 +47,8 @@ class Multiplier:
         """`out = einsum(spec + "->MN", a, b) + bias + addend`, and `sums`, of b's K axis."""
         left, right = spec.split(",")
         if not on_native:
-            out = jnp.einsum(f"{spec}->MN", a, b, preferred_element_type=jnp.float32)
-            out = out if bias is None else out + bias[None]
-            out = narrow(out if addend is None else out + addend, jnp.dtype(dtype).name)
+            added = bias if addend is None else addend if bias is None else addend + bias[None]
+            out = narrow_product(spec, a, b, dtype, added)
             total = b.sum(right.index("K"), jnp.float32) if sums else None
             return present({"out": out, "sums": total})
         M, N = a.shape[left.index("M")], b.shape[right.index("N")]
@@ -68,12 +68,21 @@ class Multiplier:
         )
 
 
+class Products(NamedTuple):
+    """For each of a layer's products, one of `quantized.FORMATS`, or None to leave it wide."""
+
+    forward: str | None = None
+    input_gradient: str | None = None
+    weight_gradient: str | None = None
+
+
 class _Form(NamedTuple):
     operands: str  # this and the next three are dtypes
     backward: str  # the operands of the two backward products
     x: str
     y: str
     transposed: bool
+    products: Products
 
 
 def linear(
@@ -85,6 +94,7 @@ def linear(
     dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
     gradient_dtype: DTypeLike | None = None,
+    products: tuple[str | None, str | None, str | None] = (None, None, None),
     backend: str = "auto",
     tiles: Tiles | None = None,
 ) -> jax.Array:
@@ -97,6 +107,8 @@ def linear(
       dtype: x and the kernel are rounded to this, and saved in it. Defaults to x's.
       out_dtype: of the result (..., N). Defaults to `dtype`.
       gradient_dtype: of the operands of the two backward products. Defaults to `dtype`.
+      products: "int8", "float8" or None, for the forward product, the input's gradient and the
+        kernel's. That product's operands are scaled and rounded to 8 bits.
       backend: "xla", "native", or "auto" for native on a CPU.
       tiles: the most rows and depth that the native kernel holds in cache.
     """
@@ -104,12 +116,15 @@ def linear(
     kernel = floats("kernel", kernel, ("N", x.shape[-1]) if transposed else (x.shape[-1], "N"))
     bias = None if bias is None else floats("bias", bias, (kernel.shape[0 if transposed else 1],))
     operands = storage_name("dtype", dtype or x.dtype)
+    if len(products) != 3 or not set(products) <= {None, *quantized.FORMATS}:
+        raise ValueError(f"products must be three of None, 'int8' and 'float8'; got {products!r}")
     form = _Form(
         operands,
         storage_name("gradient_dtype", gradient_dtype or operands),
         x.dtype.name,
         storage_name("out_dtype", out_dtype or operands),
         bool(transposed),
+        Products(*products),
     )
     return _run(x, kernel, bias, form, Multiplier.choose(backend, tiles, operands))
 
@@ -132,27 +147,55 @@ def _forward(x: Any, _: Any, bias: Any, kernel: Any, form: _Form, multiply: Mult
         y = multiply(on_native, spec, a["x"], a["kernel"], form.y, bias=a.get("bias"))
         return {"y": y["out"]}
 
-    saved = {"x": narrow(x, form.operands), "kernel": narrow(kernel, form.operands)}
-    y = _on_backend(multiply, product, saved | {"bias": bias})["y"]
+    def in_8_bits(name: str, format: str, axis: int) -> quantized.Quantized:
+        return quantized.quantize(wide[name], format, axis, multiply.backend)
+
+    wide = {"x": narrow(x, form.operands), "kernel": narrow(kernel, form.operands)}
+    saved: dict[str, Any] = dict(wide)
+    formats, inputs = form.products, int(form.transposed)  # the kernel's axis of inputs
+    if formats.forward:
+        both = in_8_bits("x", formats.forward, 1), in_8_bits("kernel", formats.forward, inputs)
+        y = quantized.multiply(*both, form.y, bias)
+    else:
+        y = _on_backend(multiply, product, wide | {"bias": bias})["y"]
+    if formats.input_gradient:
+        saved["kernel"] = in_8_bits("kernel", formats.input_gradient, 1 - inputs)
+    if formats.weight_gradient:
+        saved["x"] = in_8_bits("x", formats.weight_gradient, 0)
     return y, (saved, None if bias is None else ())
 
 
 def _backward(form: _Form, multiply: Multiplier, residuals: Any, dy: jax.Array) -> Any:
-    saved, has_bias = residuals[0], residuals[1] is not None
+    saved, has_bias, dy = residuals[0], residuals[1] is not None, narrow(dy, form.backward)
 
-    def products(on_native: bool, a: Arrays) -> Arrays:
+    def by_input(on_native: bool, a: Arrays) -> Arrays:
         spec = "MK,KN" if form.transposed else "MK,NK"
-        dx = multiply(on_native, spec, a["dy"], a["kernel"], form.x)["out"]
-        if form.transposed:
-            by_weights = multiply(on_native, "KM,KN", a["dy"], a["x"])
-            by_weights |= {"sums": a["dy"].sum(0, jnp.float32)} if has_bias else {}
-        else:
-            by_weights = multiply(on_native, "KM,KN", a["x"], a["dy"], sums=has_bias)
-        return present({"dx": dx, "d_kernel": by_weights["out"], "d_bias": by_weights.get("sums")})
+        return {"dx": multiply(on_native, spec, a["dy"], a["kernel"], form.x)["out"]}
 
-    arrays = {name: narrow(x, form.backward) for name, x in (saved | {"dy": dy}).items()}
-    gradients = _on_backend(multiply, products, arrays)
-    return gradients["dx"], gradients["d_kernel"], gradients.get("d_bias"), None
+    def by_weights(on_native: bool, a: Arrays) -> Arrays:
+        if form.transposed:
+            found = multiply(on_native, "KM,KN", a["dy"], a["x"])
+            found |= {"sums": a["dy"].sum(0, jnp.float32)} if has_bias else {}
+        else:
+            found = multiply(on_native, "KM,KN", a["x"], a["dy"], sums=has_bias)
+        return present({"d_kernel": found["out"], "d_bias": found.get("sums")})
+
+    def wide(function: Callable[[bool, Arrays], Arrays], name: str) -> Arrays:
+        return _on_backend(multiply, function, {"dy": dy, name: narrow(saved[name], form.backward)})
+
+    def in_8_bits(format: str, axis: int) -> quantized.Quantized:
+        return quantized.quantize(dy, format, axis, multiply.backend, gradient=True)
+
+    if format := form.products.input_gradient:
+        dx = quantized.multiply(in_8_bits(format, 1), saved["kernel"], form.x)
+    else:
+        dx = wide(by_input, "kernel")["dx"]
+    if format := form.products.weight_gradient:
+        both = [saved["x"], in_8_bits(format, 0)][:: -1 if form.transposed else 1]
+        d_kernel = quantized.multiply(both[0], both[1], jnp.float32)
+        return dx, d_kernel, dy.sum(0, jnp.float32) if has_bias else None, None
+    found = wide(by_weights, "x")
+    return dx, found["d_kernel"], found.get("d_bias"), None
 
 
 def _on_backend(multiply: Multiplier, function: Any, arrays: dict[str, Any]) -> Arrays:

@@ -92,12 +92,17 @@ def call_per_example(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> A
     return vary_like(call(arrays), arrays)
 
 
+def rows_of(arrays: Arrays, axes: Axes) -> str:
+    """The name of an array whose first axis is the rows."""
+    return "x" if "x" in arrays else next(name for name in arrays if axes[name][0] == "B")
+
+
 def call_per_row(kernel: Kernel, arrays: Arrays, axes: Axes) -> Arrays:
-    """Calls `kernel` so that `vmap` loops over it and `jit` runs it on each shard of x's rows.
+    """Calls `kernel` so that `vmap` loops over it and `jit` runs it on each shard of the rows.
 
     Inputs without a "B" axis are whole on every device, and such results are sums over the rows.
     """
-    call = sequential_vmap(lambda arrays: _partitioned(kernel, arrays, axes, "x"))
+    call = sequential_vmap(lambda arrays: _partitioned(kernel, arrays, axes, rows_of(arrays, axes)))
     return vary_like(call(arrays), arrays)
 
 

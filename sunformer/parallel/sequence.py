@@ -59,7 +59,7 @@ def ring_attention(
         )
     pairs = jax.eval_shape(lambda x: _pairs(x, _keys_of(x), 0), operands)
     plans = plan_by_platform(pairs, options, fusion, backend, tiles).items()
-    return _attend(operands, options, tuple(x for x in plans if x[1].backend != "cudnn"))
+    return _attend(operands, options, tuple(plans))
 
 
 # Each hop is one call of the fused kernel on 4B examples: both query chunks by both key chunks.

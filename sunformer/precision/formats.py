@@ -13,14 +13,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sunformer.ops import quantized
 from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
-from sunformer.ops.linear import linear
+from sunformer.ops.linear import Products, linear
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.probes import Gauge, Probe, Scale
 
 FLOAT8 = ("float8_e4m3", "float8_e5m2")
 SHORT_RANGE = ("float16", *FLOAT8)  # gradients in these need scaling
 CHOICES = {"compute": STORAGE, "weights": STORAGE, "gradients": STORAGE + FLOAT8}
+PRODUCTS = Products._fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +32,27 @@ class Format:
     compute: str = "float32"  # of its operands and its output
     weights: str = "float32"  # of the working copy
     gradients: str = "float32"  # of the gradient of its output
+    # "int8" or "float8" scales and rounds the operands of that product of a linear layer.
+    forward: str | None = None
+    input_gradient: str | None = None
+    weight_gradient: str | None = None
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():
             if (value := getattr(self, field)) not in choices:
                 raise ValueError(f"{field} must be one of {', '.join(choices)}; got {value!r}")
+        for field, value in self.products._asdict().items():
+            if value not in (None, *quantized.FORMATS):
+                raise ValueError(f"{field} must be int8, float8 or null; got {value!r}")
+
+    @property
+    def products(self) -> Products:
+        return Products(self.forward, self.input_gradient, self.weight_gradient)
+
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether it rounds its input, its output and their gradients to bfloat16."""
+        return self.compute == self.gradients == "bfloat16"
 
     def output(
         self, y: jax.Array, scale: Probe | None = None, *, source: jax.Array | None = None
@@ -45,7 +63,7 @@ class Format:
         `source` is the layer's input, which calibration measures too. The result is float32, unless
         `y` and both formats are bfloat16.
         """
-        if y.dtype == jnp.bfloat16 and self._all_bfloat16 and not isinstance(scale, Gauge):
+        if y.dtype == jnp.bfloat16 and self.is_bfloat16 and not isinstance(scale, Gauge):
             return y
         y = rounded = y if y.dtype == self._backward else y.astype(jnp.float32)
         if (self.compute, self.gradients) != ("float32", "float32"):
@@ -71,17 +89,13 @@ class Format:
         """`sunformer.linear` in these formats, through `output`. Logits need `wide_output`."""
         result = dataclasses.replace(self, compute="float32") if wide_output else self
         options |= {"out_dtype": result._backward, "gradient_dtype": self._backward}
-        y = linear(x, kernel, bias, dtype=self.compute, **options)
+        y = linear(x, kernel, bias, dtype=self.compute, products=self.products, **options)
         return result.output(y, scale, source=x)
 
     @property
     def _backward(self) -> str:
         """The narrowest dtype that holds both the rounded output and its rounded gradient."""
         return self.compute if self.gradients in (self.compute, *FLOAT8) else "float32"
-
-    @property
-    def _all_bfloat16(self) -> bool:
-        return self.compute == self.gradients == "bfloat16"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, without_repeats, write_atomically
 from sunformer.ops.dtypes import narrow
-from sunformer.precision.formats import CHOICES, Format
+from sunformer.precision.formats import CHOICES, PRODUCTS, Format
 from sunformer.trees import Tree, by_name, map_named
 
 FORMAT_VERSION = 1
@@ -26,7 +26,10 @@ PRESETS = {
     "bfloat16": ("bfloat16", "float32"),
     "float16": ("float16", "float32"),
     "pure_float16": ("float16", "float16"),
+    "float8": ("bfloat16", "float32"),  # with float8 operands in linear layers outside the head
 }
+_FIELDS = (*CHOICES, *PRODUCTS)
+_NOT_IN_8_BITS = re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")
 _NOT_A_PRODUCT = re.compile(
     r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
 )
@@ -61,15 +64,15 @@ class Policy:
     """A preset, with rules on top of it.
 
     Attributes:
-      preset: "float32", "bfloat16", "float16" or "pure_float16".
-      rules: from a glob pattern to any of "compute", "weights" and "gradients". A pattern covers
-        the layers that it matches and those below them, and later rules win. Formats that no rule
-        sets follow the compute format.
+      preset: "float32", "bfloat16", "float16", "pure_float16" or "float8".
+      rules: from a glob pattern to any of `Format`'s fields. A pattern covers the layers that it
+        matches and those below them, and later rules win. Formats that no rule sets follow the
+        compute format.
       scales: starting loss scales, by branch.
     """
 
     preset: str = "float32"
-    rules: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
+    rules: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     scales: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -78,9 +81,9 @@ class Policy:
         if not isinstance(self.rules, Mapping) or not isinstance(self.scales, Mapping):
             raise UserError('rules and scales must each be a mapping, such as {"name": ...}')
         for pattern, formats in self.rules.items():
-            if not isinstance(formats, Mapping) or not formats or formats.keys() - CHOICES.keys():
+            if not isinstance(formats, Mapping) or not formats or formats.keys() - set(_FIELDS):
                 raise UserError(
-                    f"rule {pattern!r} must set some of {', '.join(CHOICES)}; got {formats!r}"
+                    f"rule {pattern!r} must set some of {', '.join(_FIELDS)}; got {formats!r}"
                 )
             try:
                 Format(**formats)
@@ -101,10 +104,14 @@ class Policy:
     def format(self, layer: str) -> Format:
         """The formats of the layer at a path such as `blocks/7/mlp/out`."""
         products, others = PRESETS[self.preset]
-        chosen = {"compute": products if is_product(layer) else others}
+        chosen: dict[str, Any] = {}
         for pattern, formats in self.rules.items():
             if _matches(pattern, layer):
                 chosen |= formats
+        if "compute" not in chosen:
+            chosen["compute"] = products if is_product(layer) else others
+            if self.preset == "float8" and is_product(layer) and not _NOT_IN_8_BITS.search(layer):
+                chosen = dict.fromkeys(PRODUCTS, "float8") | chosen
         return Format(**(dict.fromkeys(CHOICES, chosen["compute"]) | chosen))
 
     def resolve(self, layers: Iterable[str]) -> dict[str, Format]:
@@ -174,11 +181,14 @@ def describe(table: Mapping[str, Format]) -> str:
     groups: dict[str, dict[str, Format]] = {}
     for layer, format in table.items():
         groups.setdefault(re.sub(r"(?<=/)\d+(?=/)", "*", layer), {})[layer] = format
-    rows = [("layer", *CHOICES)]
+    fields = _FIELDS if any(any(x.products) for x in table.values()) else tuple(CHOICES)
+    rows = [("layer", *fields)]
     for pattern, members in groups.items():
         formats = set(members.values())
         shown = {pattern: formats.pop()} if len(formats) == 1 else members
-        rows += [(name, *dataclasses.astuple(format)) for name, format in shown.items()]
+        rows += [
+            (name, *(getattr(x, field) or "-" for field in fields)) for name, x in shown.items()
+        ]
     return columns(rows)
 
 

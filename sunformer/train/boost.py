@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from sunformer.ops import native
+from sunformer.ops import cuda, native
 from sunformer.train.config import Config
 from sunformer.train.config_files import updated
 
@@ -19,20 +19,21 @@ def allows(config: Config, field: str, value: Any = None) -> bool:
 
 def fastest_policy() -> str:
     """bfloat16 where the device multiplies it faster than float32."""
+    if gpu := cuda.gpu():
+        return "bfloat16" if gpu.has_bfloat16 else "float16"
     if jax.default_backend() == "cpu":
         paired = native.library() and native.is_paired(native.instruction_set(), "bfloat16")
         return "bfloat16" if paired else "float32"
-    generation = getattr(jax.local_devices()[0], "compute_capability", "")
-    return (
-        "float16" if generation.startswith(("6.", "7.")) else "bfloat16"
-    )  # NVIDIA's before Ampere
+    return "bfloat16"
 
 
 def level_choices(config: Config) -> Choices:
     if config.boost != "O0":
-        return {"precision.policy": "float32" if config.boost == "O1" else fastest_policy()}
+        # O1 is every fused op, and on a GPU fused attention takes only 16 bits.
+        wide = config.boost == "O1" and not ((gpu := cuda.gpu()) and gpu.has_bfloat16)
+        return {"precision.policy": "float32" if wide else fastest_policy()}
     asked = config.kernels.for_attention()
-    fused = asked["backend"] in ("native", "cudnn") or any(asked["tiles"])
+    fused = asked["backend"] in ("native", "cuda", "cudnn") or any(asked["tiles"])
     return {
         "precision.policy": "float32",
         "optimizer.collective": "replicated",

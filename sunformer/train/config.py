@@ -49,6 +49,7 @@ class PrecisionConfig:
     policy: str = "auto"  # a preset or a file; "auto" follows the boost level
     loss_scale: Literal["auto", "none", "global", "layer"] = "auto"
     rule: str | None = None  # your own scaling rule, as module:name
+    tf32: bool = True  # an accelerator may round the operands of float32 products
 
 
 @dataclasses.dataclass
@@ -136,7 +137,7 @@ def check(config: Config) -> None:
 def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
     """Refuses what does not go with a mesh, once the boost level has filled in its choices."""
     attention = config.kernels.for_attention()
-    if mesh.sequence > 1 and (attention["fusion"] == "none" or attention["backend"] == "cudnn"):
+    if mesh.sequence > 1 and attention["fusion"] == "none":
         raise UserError(
             "mesh.sequence needs our fused attention; set kernels.attention_fusion=fine"
         )

@@ -4,7 +4,6 @@ import time
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from sunformer.data.batches import Work
@@ -64,17 +63,18 @@ def step_flops(a: Architecture, work: Work, recomputed: Recomputed | None = None
 
 def measure_peak(mesh: Mesh, dtype: str) -> tuple[float, str]:
     """FLOP/s of the whole mesh, and how they were measured. Simulated devices share their cores."""
-    peak, method = _local_peak(dtype)
+    peak, method = local_peak(dtype)
     return peak * (jax.process_count() if jax.default_backend() == "cpu" else mesh.size), method
 
 
-def _local_peak(dtype: str) -> tuple[float, str]:
+def local_peak(dtype: str) -> tuple[float, str]:
     if jax.default_backend() == "cpu" and native.library():
         paired = native.is_paired(native.instruction_set(), dtype)
         method = f"{dtype if paired else 'float32'} multiply-add loop on {native.instruction_set()}"
         return native.multiply_add_peak(bfloat16=paired), method
     size = 1024 if jax.default_backend() == "cpu" else 8192
-    x, seconds = jnp.ones((size, size), dtype), []
+    # Random values, since a GPU multiplies constant ones faster than any real ones.
+    x, seconds = jax.random.normal(jax.random.key(0), (size, size), dtype), []
     for _ in range(5):
         start = time.perf_counter()
         (x @ x).block_until_ready()

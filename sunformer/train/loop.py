@@ -1,10 +1,13 @@
 """The one training loop. It yields each step's metrics, and leaves files to its caller."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
+from sunformer.data.batches import Batch
 from sunformer.data.dataset import Dataset
 from sunformer.parallel.marks import Phase, note
 from sunformer.perf.allocator import release_freed_memory
@@ -30,11 +33,11 @@ class Loop:
         A wish to stop travels through a step, so that every process stops at the same one.
         """
         compiled = self.compiled()
-        start, pending = time.perf_counter(), None
+        start, pending, batches = time.perf_counter(), None, self._batches(end)
         note(Phase.TRAINING)
         while self.step < end and not self.stopped:
             self._note(Phase.INPUT)
-            inputs = self.trainer.step_inputs(self.dataset.train, self.step, stop())
+            inputs = next(batches), self.trainer.stop_flags(stop())
             self._note(Phase.COMPUTE)
             self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
@@ -46,6 +49,22 @@ class Loop:
         self.step_seconds += time.perf_counter() - start
         if pending:
             yield self._read(*pending)
+
+    def _batches(self, end: int) -> Iterator[Batch]:
+        """For an accelerator, a thread makes and copies each while the step before it runs."""
+        draw, steps = (
+            functools.partial(self.trainer.batch, self.dataset.train),
+            range(self.step, end),
+        )
+        if jax.default_backend() == "cpu":  # whose cores are busy with the step
+            yield from map(draw, steps)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            fetch = functools.partial(pool.submit, lambda step: self.trainer.on_devices(draw(step)))
+            coming = fetch(steps.start)
+            for step in steps:
+                batch, coming = coming.result(), fetch(step + 1)
+                yield batch
 
     def compiled(self) -> jax.stages.Compiled:
         if self._compiled is None:

@@ -14,12 +14,16 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.models.sharding import Layout
+from sunformer.ops import cuda
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
 from sunformer.trees import Tree, map_named
+
+# Every product goes to cuBLAS. Otherwise XLA compiles and times dozens of its own for each shape.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class State(NamedTuple):
@@ -69,13 +73,15 @@ class Placement:
 
     def jit(self, step: Callable[..., Any], shapes: Callable[[], State], rest: Any) -> Any:
         """`step` takes a state first, and gives one and a result with the sharding `rest`."""
+        options = _GPU_OPTIONS if cuda.gpu() else None
+        jit = functools.partial(jax.jit, donate_argnums=0, compiler_options=options)
         if not self.offload:
-            return jax.jit(step, donate_argnums=0)
+            return jit(step)
 
         def fetching(state: State, *arguments: Any) -> Any:
             return step(_fetched(state), *arguments)
 
-        return jax.jit(fetching, donate_argnums=0, out_shardings=(self.shardings(shapes()), rest))
+        return jit(fetching, out_shardings=(self.shardings(shapes()), rest))
 
     def place_weights(self, whole: Tree) -> Tree:
         if self.stacks_weights:

@@ -10,6 +10,8 @@ import jax
 from sunformer.files import harmless, write_atomically
 from sunformer.infer.generation import free_run
 from sunformer.infer.model import Model
+from sunformer.ops import cuda
+from sunformer.ops.attention import AttentionPlan
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import Policy, describe
 from sunformer.precision.scaling import own_state
@@ -44,8 +46,6 @@ def log_start(loop: Loop, workdir: Path) -> None:
     log.info("Data: %s", split.describe())
     if a.labels:
         log.info("Labels: %s", harmless(", ".join(a.labels)))
-    plan = (f"{name}={value}" for name, value in vars(trainer.attention_plan).items() if value)
-    log.info("Attention: %s", ", ".join(plan))
     log.info(
         "Devices: %s, on %s; processes: %d; collective: %s",
         " x ".join(f"{size} {axis}" for axis, size in mesh.shape.items() if size > 1) or 1,
@@ -58,6 +58,19 @@ def log_start(loop: Loop, workdir: Path) -> None:
     log.info("Precision: %s; loss scale: %s", trainer.config.precision.policy, trainer.scaling.mode)
     if set(trainer.formats.values()) != {Format()}:
         log.info("%s", describe(trainer.formats))
+
+
+def _plans(loop: Loop) -> list[AttentionPlan]:
+    """Of the compiled step. Its calls may differ, as a T5's three kinds do."""
+    loop.compiled()
+    return list(dict.fromkeys(loop.trainer.traced_plans))
+
+
+def log_attention(loop: Loop) -> None:
+    for plan in _plans(loop):
+        log.info("Attention: %s", ", ".join(f"{k}={x}" for k, x in vars(plan).items() if x))
+        if (gpu := cuda.gpu()) and plan.backend != "cudnn" and not gpu.is_built:
+            log.warning("%s", cuda.NOT_BUILT)
 
 
 def log_skip(trainer: Trainer, step: int, metrics: Metrics) -> None:
@@ -133,8 +146,8 @@ def summary(loop: Loop, steps_taken: int, val_loss: float | None, workdir: Path)
         "hfu": speed * efficiency.step_flops(a, work, _recomputed(trainer)) / peak,
         "peak_flops": peak,
         "peak_method": peak_method,
-        "attention_backend": trainer.attention_plan.backend,
-        "attention_fusion": trainer.attention_plan.fusion,
+        "attention_backend": "+".join(sorted({x.backend for x in _plans(loop)})),
+        "attention_fusion": "+".join(sorted({x.fusion for x in _plans(loop)})),
         "boost": config.boost,
         "chosen": trainer.chosen,
         "loss_scale": trainer.scaling.mode,

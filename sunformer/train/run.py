@@ -143,6 +143,7 @@ class _Run:
         hidden = not processes.is_first()
         if loop.step < train.steps:
             loop.compiled()  # before the bar starts its clock
+            reporting.log_attention(loop)
             processes.from_first(None)  # Gloo gives up on a group's first meeting after 30 seconds
         if self.profile:
             reporting.write_profile(loop, self.workdir)

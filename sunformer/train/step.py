@@ -20,7 +20,9 @@ from sunformer.models.families import from_scratch
 from sunformer.models.hub_weights import Weights
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, outline
+from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
+from sunformer.ops.attention.plan import recording
 from sunformer.ops.backends import Backend
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, BATCH, EXPERT, SEQUENCE, TOKENS
@@ -78,7 +80,7 @@ def accumulate(function: Callable[[Batch], Tree], batch: Batch, pieces: int) -> 
 
 
 def _plan_kernels(config: Config, a: Architecture, length: int, dtype: str) -> AttentionPlan:
-    """How attention will run. Refuses a named back end that cannot."""
+    """How attention over whole rows will run. Refuses a named back end that cannot."""
     q, k = (
         jax.ShapeDtypeStruct((1, length, heads, a.head_size), dtype)
         for heads in (a.heads, a.kv_heads)
@@ -87,7 +89,10 @@ def _plan_kernels(config: Config, a: Architecture, length: int, dtype: str) -> A
     options.update(causal=a.causal, dropout_rate=a.dropout, dropout_key=np.zeros(2, np.uint32))
     try:
         for name in (config.kernels.backend, config.kernels.product_backend):
-            Backend.named(name)
+            if Backend.named(name).cpu_only and (cuda.gpu() or jax.default_backend() != "cpu"):
+                raise ValueError(
+                    "the native kernels run only on a CPU; use auto, or JAX_PLATFORMS=cpu"
+                )
         return attention_plan(q, k, k, **options)
     except ValueError as error:
         raise UserError(f"kernels: {error}") from None
@@ -139,6 +144,7 @@ class Trainer:
         self.formats, self.branches = self.policy.resolve(model.layer_paths), model.branches
         dtype = self.formats["blocks/0/attention/core"].compute
         self.attention_plan = _plan_kernels(config, a, self.length, dtype)
+        self.traced_plans: list[AttentionPlan] = []  # of the step's calls, once it is traced
 
         mode: str = config.precision.loss_scale
         mode = choose_mode(self.formats, self.branches) if mode == "auto" else mode
@@ -177,6 +183,8 @@ class Trainer:
         return self.placement.jit(step, self.state_shapes, NamedSharding(self.mesh, P()))
 
     def mapped(self, function: Callable[..., Tree], inputs: Tree, outputs: Tree) -> Any:
+        if not self.config.precision.tf32:
+            function = jax.default_matmul_precision("highest")(function)
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
@@ -275,7 +283,8 @@ class Trainer:
         return State(self.placement.stacked(optax.apply_updates(params, updates)), optimizer)
 
     def _step(self, state: State, batch: Batch, stop: jax.Array) -> tuple[State, Metrics]:
-        loss, grads, stats, experts = self.gradients(state, batch)
+        with recording(self.traced_plans):
+            loss, grads, stats, experts = self.gradients(state, batch)
         mark = self._exchange.mark
         # Summing the metrics first takes the wait for the slowest device out of the transfer.
         sums, stop, grads, stats = mark(
@@ -293,13 +302,21 @@ class Trainer:
         return State(mark(Phase.DONE, params), optimizer), metrics
 
     def step_inputs(self, split: Split, step: int, stop: bool = False) -> tuple[Batch, Any]:
-        """The step's batch, and whether this process wants to stop, for all of them to learn."""
-        train = self.config.train
-        share, rows = self._share(split.rows, train.micro_batches)
+        return self.batch(split, step), self.stop_flags(stop)
+
+    def batch(self, split: Split, step: int) -> Batch:
+        share, rows = self._share(split.rows, self.config.train.micro_batches)
+        return self._joined(split.draw(self.config.train.seed, step, share), share, rows)
+
+    def stop_flags(self, stop: bool) -> np.ndarray | jax.Array:
+        """Whether this process wants to stop, for all of them to learn."""
         stops = np.full(self.mesh.size, stop, np.float32)
-        if jax.process_count() > 1:
-            stops = from_host(stops, NamedSharding(self.mesh, P(ALL)))  # type: ignore[assignment]
-        return self._joined(split.draw(train.seed, step, share), share, rows), stops
+        alone = jax.process_count() == 1
+        return stops if alone else from_host(stops, NamedSharding(self.mesh, P(ALL)))
+
+    def on_devices(self, batch: Batch) -> Batch:
+        """Starts to copy a step's batch there."""
+        return jax.device_put(batch, NamedSharding(self.mesh, P(BATCH)))
 
     def _share(self, rows: int, pieces: int = 1) -> tuple[range, int]:
         """This process's rows of a batch that is padded to equal pieces, and the number of all."""

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from sunformer.ops.attention import cudnn, fused, reference
-from sunformer.ops.attention.plan import AttentionPlan, plan_by_platform
+from sunformer.ops.attention import fused, reference
+from sunformer.ops.attention.plan import AttentionPlan, on_default_device, plan_by_platform
 from sunformer.ops.attention.problem import Operands, Options, describe
 from sunformer.ops.sharding import sharded_like
 from sunformer.ops.tiles import Tiles
@@ -51,7 +51,7 @@ def attention(
       scale: defaults to E ** -0.5.
       dropout_rate, dropout_key: drops weights, with one key or a key per example.
       fusion: "none", "coarse", "fine", or "auto" to choose by length.
-      backend: "xla", "native", "cudnn", or "auto" for the fastest on the platform that the call is
+      backend: "xla", "native", "cuda", "cudnn", or "auto" for the fastest on the platform that the call is
         compiled for. `attention_plan` tells which.
       tiles: queries and keys in a tile, where there are tiles. Coarse fusion takes all the keys.
 
@@ -89,20 +89,10 @@ def attend(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(operands: Operands, options: Options, plans: fused.Plans) -> jax.Array:
-    ours = tuple((platform, plan) for platform, plan in plans if plan.backend != "cudnn")
-
-    def on_ours(operands: Operands) -> jax.Array:
-        if ours[0][1].fusion == "none":
-            return reference.attend(operands, options)[0]
-        return fused.attend(operands, options, ours)[0]
-
     def run(operands: Operands) -> jax.Array:
-        if ours == plans:
-            return on_ours(operands)
-        on_cudnn = functools.partial(cudnn.attend, options=options)
-        return jax.lax.platform_dependent(
-            operands, cuda=on_cudnn, default=on_ours if ours else None
-        )
+        if plans[0][1].fusion == "none":
+            return reference.attend(operands, options)[0]
+        return fused.attend(operands, options, plans)[0]
 
     return sharded_like(run, operands.q)(operands)
 
@@ -127,5 +117,4 @@ def attention_plan(
         plans.update(plan_by_platform(*describe(*qkv, **options), fusion, backend, tiles))
 
     jax.eval_shape(trace, q, k, v)
-    platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-    return plans.get(platform) or plans["default"]
+    return on_default_device(plans)

@@ -1,52 +1,168 @@
-"""cuDNN's fused attention, through JAX, for the calls where its meaning equals ours."""
+"""cuDNN's fused attention, through `jax.nn.dot_product_attention`.
 
-from typing import Literal
+Causality, a causal window and grouped heads go to it as they are. Whatever else hides or shifts a
+score is written out as one array over queries and keys. JAX's public function takes no offsets of
+packed records, so segments go that way too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from sunformer.ops.attention.problem import UNLIMITED, Operands, Options
+from sunformer.ops.attention import binding
+from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.scores import Span, scores
+from sunformer.ops.sharding import Arrays, Kernel
 
-
-def mismatch(operands: Operands, options: Options) -> str | None:
-    """Why cuDNN would not compute this call as we define it, or None."""
-    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
-    causal, windowed = options.ahead == 0, options.behind < UNLIMITED
-    reasons = {
-        "it takes only bfloat16 and float16": operands.q.dtype == jnp.float32,
-        "its head size is a multiple of 8, up to 128": E % 8 != 0 or E > 128,
-        "it has no softcap": options.softcap is not None,
-        "its dropout bits differ from ours": operands.seeds is not None,
-        "under a mask, a bias or segments, it does not give 0 for a query that sees no key": any(
-            x is not None for x in (operands.mask, operands.bias, operands.q_segments)
-        ),
-        "its window is causal only": windowed and not causal,
-        "it lines up the first query with the first key, so causal calls need T == S and no "
-        "q_offset": causal and (T != S or not options.default_offsets),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+_UNIT = 8  # beside such an array, cuDNN needs even lengths, and is faster with multiples of this
+_NEVER = 1e30  # a log-sum-exp under which every weight is 0
 
 
-def refusal(operands: Operands, options: Options) -> str | None:
-    """Why this call cannot run on cuDNN here, or None."""
-    if reason := mismatch(operands, options):
-        return reason
-    if jax.default_backend() != "gpu":
-        return f"it needs an NVIDIA GPU, and JAX is running on {jax.default_backend()}"
-    try:  # JAX checks the GPU's generation and cuDNN's version while it traces
-        jax.eval_shape(lambda operands: attend(operands, options), operands)
-    except (RuntimeError, NotImplementedError, ValueError) as error:
-        return str(error)
-    return None
+def is_direct(operands: Operands, options: Options) -> bool:
+    """Whether cuDNN's own options say all of this call, so that it needs no quadratic array."""
+    T, S = operands.q.shape[1], operands.k.shape[1]
+    if min(T, S) == 1 or any(x is not None for x in (operands.bias, operands.mask)):
+        return False
+    # It lines up the first query with the first key, and its window looks back only.
+    causal = options.ahead == 0 and T == S and options.default_offsets
+    return operands.q_segments is None and (causal or options.ahead == UNLIMITED)
 
 
-def attend(
-    operands: Operands, options: Options, implementation: Literal["cudnn", "xla"] = "cudnn"
-) -> jax.Array:
-    return jax.nn.dot_product_attention(
-        *operands[:3],
-        scale=options.scale,
-        is_causal=options.ahead == 0,
-        local_window_size=(options.behind, 0) if options.behind < UNLIMITED else None,
-        implementation=implementation,
+def written_out(operands: Operands, options: Options) -> int:
+    """The entries of that array."""
+    (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
+    heads = (
+        H if operands.bias is not None else 1 if operands.mask is None else operands.mask.shape[1]
     )
+    return 0 if is_direct(operands, options) else B * heads * T * S
+
+
+class _Call(NamedTuple):
+    """`run(*inputs)` is the output. Each row's scores are lower there than here by `shift`."""
+
+    run: Callable[..., jax.Array]
+    inputs: tuple[jax.Array, ...]  # q, k, v, and a bias if there is one
+    shift: jax.Array  # broadcasts to (B, H, T); -inf for a row that sees nothing
+
+
+def _padded(x: jax.Array, *axes: int, value: float = 0) -> jax.Array:
+    widths = [(0, -size % _UNIT if axis in axes else 0) for axis, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def _describe(arrays: Arrays, options: Options) -> _Call:
+    operands = Operands._make(map(arrays.get, Operands._fields))
+    (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
+    run = functools.partial(_dot_product_attention, scale=options.scale)
+    if is_direct(operands, options):
+        window = (options.behind, 0) if options.behind < S else None
+        run = functools.partial(run, is_causal=options.ahead == 0, local_window_size=window)
+        return _Call(run, operands[:3], jnp.zeros((1, 1, 1), jnp.float32))
+
+    added, _ = scores(
+        jnp.zeros((B, 1, T, S), jnp.float32), operands, options, Span(0, T), Span(0, S)
+    )
+    added = _padded(added, 2, 3, value=-jnp.inf)
+    shift = added.max(3, keepdims=True)
+    # With each row's largest entry at 0, those that matter lose little when they are rounded.
+    added = jnp.where(shift == -jnp.inf, 0, added - shift)
+    qkv = tuple(_padded(x, 1) for x in operands[:3])
+    if operands.bias is None:
+        return _Call(functools.partial(run, mask=added == 0), qkv, shift[..., 0])
+    added = jnp.broadcast_to(added, (B, H, *added.shape[2:])).astype(operands.q.dtype)
+    return _Call(run, (*qkv, added), shift[..., 0])
+
+
+def _dot_product_attention(*inputs: jax.Array, **options: object) -> jax.Array:
+    return jax.nn.dot_product_attention(*inputs, implementation="cudnn", **options)  # type: ignore[arg-type]
+
+
+def _is_lse(residual: jax.Array) -> bool:
+    """JAX returns the log-sum-exp only in 16 bits. Its pullback holds it in float32."""
+    return residual.dtype == jnp.float32 and residual.ndim == 3
+
+
+def forward(operands: Operands, options: Options) -> Softmax:
+    def kernel(arrays: Arrays) -> Arrays:
+        call, T = _describe(arrays, options), arrays["q"].shape[1]
+        out, pull_back = jax.vjp(call.run, *call.inputs)
+        (lse,) = filter(_is_lse, jax.tree.leaves(pull_back))
+        if is_direct(operands, options):
+            return {"out": out, "peak": lse, "logsum": jnp.zeros_like(lse)}
+        peak = jnp.broadcast_to(call.shift, lse.shape)[:, :, :T]
+        blind = peak == -jnp.inf
+        out = jnp.where(blind.swapaxes(1, 2)[..., None], 0, out[:, :T])
+        return {"out": out, "peak": peak, "logsum": jnp.where(blind, 0, lse[:, :, :T])}
+
+    return Softmax(**binding.per_example(_only_on_cuda(kernel), operands._asdict()))
+
+
+def backward(
+    operands: Operands,
+    saved: Softmax,
+    d_out: jax.Array,
+    d_lse: jax.Array | None,
+    options: Options,
+    wants_bias: bool,
+) -> Gradients:
+    """`saved` may be of more keys than these, as on the sequence axis."""
+    if d_lse is not None:
+        raise NotImplementedError("cuDNN takes no cotangent for the log-sum-exp")
+
+    def kernel(arrays: Arrays) -> Arrays:
+        call, T, S = _describe(arrays, options), arrays["q"].shape[1], arrays["k"].shape[1]
+        out, d_out, peak, logsum = (arrays[x] for x in ("out", "d_out", "peak", "logsum"))
+        if not is_direct(operands, options):
+            out, d_out, peak, logsum = (
+                *(_padded(x, 1) for x in (out, d_out)),
+                *(_padded(x, 2) for x in (peak, logsum)),
+            )
+        lse = jnp.where(
+            call.shift == -jnp.inf, _NEVER, (peak - call.shift + logsum).clip(max=_NEVER)
+        )
+        # The forward pass is traced only for its pullback, and is dropped once that holds ours.
+        unused, pull_back = jax.vjp(call.run, *call.inputs)
+        residuals, structure = jax.tree.flatten(pull_back)
+        (of_out,) = (at for at, x in enumerate(residuals) if x is unused)
+        (of_lse,) = (at for at, x in enumerate(residuals) if _is_lse(x))
+        residuals[of_out], residuals[of_lse] = out, lse
+        dq, dk, dv, *d_bias = jax.tree.unflatten(structure, residuals)(d_out)
+        results = {"dq": dq[:, :T], "dk": dk[:, :S], "dv": dv[:, :S]}
+        if "d_bias" in arrays:
+            shared = [axis for axis, size in enumerate(arrays["d_bias"].shape) if size == 1]
+            results["d_bias"] = d_bias[0][:, :, :T, :S].sum(shared, jnp.float32, keepdims=True)
+        return results
+
+    arrays = binding.backward_arrays(operands, saved, d_out, None, wants_bias)
+    return Gradients(**binding.per_example(_only_on_cuda(kernel), arrays))
+
+
+def _only_on_cuda(kernel: Kernel) -> Kernel:
+    """An export lowers each branch for all its platforms, and cuDNN has a rule for one alone."""
+
+    def call(arrays: Arrays) -> Arrays:
+        shapes = jax.eval_shape(kernel, arrays)
+
+        def flat(*leaves: jax.Array) -> list[jax.Array]:
+            return jax.tree.leaves(kernel(jax.tree.unflatten(jax.tree.structure(arrays), leaves)))
+
+        avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in jax.tree.leaves(shapes))
+        results = _ON_CUDA.bind(*jax.tree.leaves(arrays), run=flat, avals=avals)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
+
+
+_ON_CUDA = Primitive("on_cuda")
+_ON_CUDA.multiple_results = True
+_ON_CUDA.def_impl(lambda *arrays, run, avals: run(*arrays))
+_ON_CUDA.def_abstract_eval(lambda *_, run, avals: avals)
+mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_ON_CUDA.impl), platform="cuda")
+mlir.register_lowering(  # in a branch that is never taken
+    _ON_CUDA, mlir.lower_fun(lambda *_, run, avals: [jnp.zeros(x.shape, x.dtype) for x in avals])
+)

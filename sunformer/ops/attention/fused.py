@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from sunformer.ops.attention import native, xla
+from sunformer.ops.attention import cuda, cudnn, native, xla
 from sunformer.ops.attention.plan import AttentionPlan
 from sunformer.ops.attention.problem import Operands, Options, Softmax
 from sunformer.ops.attention.tiling import Tiling
@@ -31,6 +31,8 @@ def _on_platform(plans: Plans, run: Callable[..., Any], *arrays: Any) -> Any:
     """Calls `run(back end, its extra arguments, ...)` with the plan chosen at lowering."""
 
     def branch(plan: AttentionPlan, *arrays: Any) -> Any:
+        if plan.backend in ("cuda", "cudnn"):
+            return run(cuda if plan.backend == "cuda" else cudnn, {}, *arrays)
         tiling = Tiling._make((plan.fusion, plan.query_tile, plan.key_tile))
         if plan.backend == "native":
             return run(native, {"tiling": tiling, "isa": plan.instruction_set}, *arrays)

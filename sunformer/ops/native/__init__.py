@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-import importlib.metadata
 import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 
 from sunformer.errors import UserError
+from sunformer.ops import ffi
 from sunformer.perf.machine import core_count
 
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "baseline")  # best first
@@ -19,24 +18,12 @@ NOT_BUILT = (
     "sunformer was installed without its native kernels; "
     "reinstall it with a C++20 compiler (GCC or Clang) to get them"
 )
-_FILE = "libsunformer_kernels.so"
-
-
-def _library_path() -> Path | None:
-    if chosen := os.environ.get("SUNFORMER_KERNELS"):
-        return Path(chosen)
-    places = [Path(__file__).with_name(_FILE)]
-    # A checkout holds no build output: its kernels are with the installed distribution.
-    for installed in importlib.metadata.distributions(name="sunformer"):
-        places.append(Path(str(installed.locate_file(f"sunformer/ops/native/{_FILE}"))))
-    return next((path for path in places if path.exists()), None)
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """The shared library, or None if it was not built."""
-    path = _library_path()
-    return None if path is None else ctypes.CDLL(str(path))
+    return ffi.load("libsunformer_kernels.so")
 
 
 def available() -> bool:
@@ -60,8 +47,7 @@ def _required_library() -> ctypes.CDLL:
 @functools.cache
 def target(symbol: str) -> str:
     """Registers one of the library's handlers with XLA and returns its name for `ffi_call`."""
-    handler = jax.ffi.pycapsule(getattr(_required_library(), symbol))
-    jax.ffi.register_ffi_target(symbol, handler, platform="cpu")
+    ffi.register(_required_library(), symbol, "cpu")
     return symbol
 
 

@@ -1,104 +1,17 @@
-// What the XLA FFI handlers share: checked access to a call's buffers and attributes.
-// An option that is absent arrives as an array with no elements.
+// Makes an XLA FFI handler of a function that runs on the CPU's thread pool.
 #pragma once
 
-#include <algorithm>
-#include <initializer_list>
-#include <stdexcept>
-#include <string>
-#include <vector>
-
+#include "buffers.h"
 #include "dispatch.h"
 #include "tasks.h"
 
 namespace sunformer {
-
-inline void Require(bool condition, std::string_view name, const char* fault) {
-  if (!condition) throw std::invalid_argument(std::string(name) + " " + fault);
-}
-
-template <class T>
-T Attribute(const ffi::Dictionary& attributes, const char* name) {
-  auto value = attributes.get<T>(name);
-  Require(value.has_value(), name, "is missing or has the wrong type");
-  return *value;
-}
 
 inline const Kernels& KernelsFor(const ffi::Dictionary& attributes) {
   const Kernels* kernels = FindKernels(Attribute<std::string_view>(attributes, "isa"));
   Require(kernels, "isa", "is not supported by this processor");
   return *kernels;
 }
-
-inline DType FloatType(const char* name, ffi::DataType dtype) {
-  if (dtype == ffi::BF16) return DType::kBFloat16;
-  if (dtype == ffi::F16) return DType::kFloat16;
-  Require(dtype == ffi::F32, name, "must be float32, bfloat16 or float16");
-  return DType::kFloat32;
-}
-
-// A call's operands and then its results, taken in order.
-class Buffers {
- public:
-  Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    for (std::size_t i = 0; i < operands.size(); ++i) {
-      all_.push_back(*operands.get<ffi::AnyBuffer>(i));
-    }
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      all_.push_back(**results.get<ffi::AnyBuffer>(i));
-    }
-  }
-
-  const ffi::AnyBuffer& Peek(const char* name) const {
-    Require(next_ < all_.size(), name, "is missing");
-    return all_[next_];
-  }
-
-  Index Dimension(const char* name, std::size_t axis) const {
-    Require(axis < Peek(name).dimensions().size(), name, "has too few axes");
-    return Peek(name).dimensions()[axis];
-  }
-
-  template <class T = void>
-  T* Take(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
-    const ffi::AnyBuffer& buffer = TakeAny(name);
-    Require(buffer.element_type() == dtype, name, "has the wrong dtype");
-    const auto actual = buffer.dimensions();
-    Require(std::equal(actual.begin(), actual.end(), shape.begin(), shape.end()), name,
-            "has the wrong shape");
-    return static_cast<T*>(buffer.untyped_data());
-  }
-
-  template <class T = void>
-  T* TakeOptional(const char* name, ffi::DataType dtype, std::initializer_list<Index> shape) {
-    return SkipAbsent(name) ? nullptr : Take<T>(name, dtype, shape);
-  }
-
-  const ffi::AnyBuffer& TakeAny(const char* name) {
-    Peek(name);
-    return all_[next_++];
-  }
-
-  // Of any shape.
-  float* TakeFloats(const char* name, std::size_t count) {
-    const ffi::AnyBuffer& buffer = TakeAny(name);
-    Require(buffer.element_type() == ffi::F32, name, "has the wrong dtype");
-    Require(buffer.element_count() == count, name, "has the wrong size");
-    return static_cast<float*>(buffer.untyped_data());
-  }
-
-  std::size_t Left() const { return all_.size() - next_; }
-
-  bool SkipAbsent(const char* name) {
-    if (Peek(name).element_count()) return false;
-    ++next_;
-    return true;
-  }
-
- private:
-  std::vector<ffi::AnyBuffer> all_;
-  std::size_t next_ = 0;
-};
 
 template <auto kRun>
 ffi::Future Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -14,8 +14,6 @@ constexpr Index kTaskMultiplyAdds = 1 << 21;
 constexpr Index kMostColumns = 2048;  // bounds a product's scratch memory
 constexpr Index kThinSums = 6144;     // a thin task's results stay in the first-level cache
 
-Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
-
 // The size, in whole units, of the fewest equal pieces that are each about `most` or less.
 Index EvenPiece(Index length, Index most, Index unit) {
   return CeilDiv(CeilDiv(length, CeilDiv(length, most)), unit) * unit;
@@ -44,12 +42,6 @@ ffi::Future RunArrays(ffi::ThreadPool& pool, const std::vector<Index>& sizes, Ru
       run(i, std::max(first, starts[i]) - starts[i], std::min(end, starts[i + 1]) - starts[i]);
     }
   });
-}
-
-// The shape of the next buffer, which is a matrix.
-std::pair<Index, Index> Shape(const Buffers& buffers, const char* name) {
-  Require(buffers.Peek(name).element_count(), name, "must not be empty");
-  return {buffers.Dimension(name, 0), buffers.Dimension(name, 1)};
 }
 
 // Narrow tiles pack A more often, so columns are cut only until the threads have equal shares.

@@ -10,7 +10,7 @@ import pytest
 from flax import linen, nnx
 
 from sunformer import flax_attention
-from tests.ops.attention.oracle import assert_close, expected, make_inputs
+from sunformer.checks.oracle import assert_close, expected, make_inputs
 
 RNG = np.random.default_rng(0)
 

@@ -1,4 +1,4 @@
-"""Errors, plans, tiling and the cuDNN rules."""
+"""Errors, plans and tiling."""
 
 import re
 
@@ -9,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sunformer
-from sunformer.ops.attention import cudnn
-from sunformer.ops.attention.problem import describe
+from sunformer.checks.oracle import check, make_inputs
 from sunformer.ops.attention.tiling import working_set
-from tests.ops.attention.oracle import check, make_inputs
 
 Q, K, V, _ = make_inputs(B=2, T=4, S=6, H=4, K=2, E=8)
 IDS = np.zeros((2, 4), int)
@@ -76,38 +74,6 @@ def test_chosen_tiles_fit(queries, keys, head_size, log_memory):
     smallest = (query_tile, key_tile) == (16, 64)
     assert smallest or working_set(query_tile, key_tile, head_size) <= 2**log_memory
     assert fusion == "fine" or key_tile >= keys
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"causal": True}, {"causal": True, "window": 9, "scale": 0.3}]
-)
-def test_what_cudnn_is_asked_for_means_the_same(options):
-    """JAX gives its two implementations one meaning, so XLA's can stand in without a GPU."""
-
-    def stand_in(q, k, v, **options):
-        problem = describe(q, k, v, **options)
-        assert cudnn.mismatch(*problem) is None
-        return cudnn.attend(*problem, implementation="xla")
-
-    check(stand_in, *make_inputs(H=4, K=2, dtype="bfloat16"), **options)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"causal": True, "q_offset": 0},
-        {"causal": True},
-        {"window": 3},
-        {"window": 1},
-        {"softcap": 5.0},
-        {"mask": np.ones(6, bool)},
-        {"bias": np.ones(6)},
-        {"segment_ids": IDS, "kv_segment_ids": np.zeros((2, 6), int)},
-        {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)},
-    ],
-)
-def test_cudnn_refuses_what_it_would_get_wrong(options):
-    assert cudnn.mismatch(*describe(*(x.astype(np.float16) for x in (Q, K, V)), **options))
 
 
 def test_cudnn_runs_or_says_why_not():

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import sunformer
+from sunformer.checks.oracle import assert_close, computed, expected, make_inputs
 from sunformer.ops import native
 from sunformer.ops.attention import native as binding
 from sunformer.ops.attention.problem import describe
 from sunformer.ops.attention.tiling import Tiling
-from tests.ops.attention.oracle import assert_close, computed, expected, make_inputs
 
 needs_kernels = pytest.mark.skipif(not native.library(), reason=native.NOT_BUILT)
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sunformer
-from tests.ops.attention.oracle import assert_close, check, computed, expected, make_inputs
+from sunformer.checks.oracle import assert_close, check, computed, expected, make_inputs
 
 NAMES = ("out", "dq", "dk", "dv", "d_bias")
 BIAS = np.random.default_rng(2).normal(size=(1, 2, 70, 70)).astype(np.float32)

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import sunformer
+from sunformer.checks.oracle import assert_close, check, computed, expected, make_inputs
 from sunformer.ops.attention import fused, reference
 from sunformer.ops.attention.plan import plan_by_platform
 from sunformer.ops.attention.problem import describe
-from tests.ops.attention.oracle import assert_close, check, computed, expected, make_inputs
 
 DTYPES = ["float32", "bfloat16", "float16"]
 

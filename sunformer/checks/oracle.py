@@ -1,26 +1,43 @@
 """Attention and its gradients in NumPy's float64, written apart from the library."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+Results = dict[str, np.ndarray]
 
 
-def make_inputs(B=2, T=70, S=None, H=2, K=None, E=16, dtype="float32", seed=0):
+def make_inputs(
+    B: int = 2,
+    T: int = 70,
+    S: int | None = None,
+    H: int = 2,
+    K: int | None = None,
+    E: int = 16,
+    dtype: DTypeLike = "float32",
+    seed: int = 0,
+) -> tuple[np.ndarray, ...]:
     """q, k, v and a cotangent for the output."""
     rng, S, K = np.random.default_rng(seed), T if S is None else S, K or H
     shapes = ((B, T, H, E), (B, S, K, E), (B, S, K, E), (B, T, H, E))
     return tuple(rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
 
 
-def _bits(seed, position):
+def _bits(seed: np.ndarray, position: np.ndarray) -> np.ndarray:
     x = (position.astype(np.int64) % 2**32).astype(np.uint32) * np.uint32(0x9E3779B9) + seed
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
     return x ^ x >> 16
 
 
-def _dropout_factors(rate, key, B, H, queries, keys):
-    if not rate:
+def _dropout_factors(
+    rate: float, key: jax.Array | None, B: int, H: int, queries: np.ndarray, keys: np.ndarray
+) -> np.ndarray | float:
+    if key is None or not rate:
         return 1.0
     if key.shape:
         seeds = np.array([jax.random.bits(one, (), jnp.uint32) for one in key])
@@ -31,23 +48,23 @@ def _dropout_factors(rate, key, B, H, queries, keys):
 
 
 def expected(
-    q,
-    k,
-    v,
-    d_out,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    d_out: np.ndarray,
     *,
-    causal=False,
-    q_offset=None,
-    window=None,
-    segment_ids=None,
-    kv_segment_ids=None,
-    mask=None,
-    bias=None,
-    softcap=None,
-    scale=None,
-    dropout_rate=0.0,
-    dropout_key=None,
-):
+    causal: bool = False,
+    q_offset: int | np.ndarray | None = None,
+    window: int | None = None,
+    segment_ids: np.ndarray | None = None,
+    kv_segment_ids: np.ndarray | None = None,
+    mask: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+) -> Results:
     (B, T, H, E), (_, S, K, _) = q.shape, k.shape
     q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, d_out))
     k, v = k.repeat(H // K, 1), v.repeat(H // K, 1)
@@ -82,7 +99,7 @@ def expected(
     mean = (weights * d_weights).sum(-1, keepdims=True)
     d_scores = weights * (d_weights - mean)
 
-    def per_key_head(x):
+    def per_key_head(x: np.ndarray) -> np.ndarray:
         return x.reshape(B, K, H // K, S, E).sum(2).swapaxes(1, 2)
 
     results = {
@@ -98,43 +115,50 @@ def expected(
     return results
 
 
-def assert_close(got, want, dtype="float32"):
+class MismatchError(AssertionError):
+    """A result is not its reference's."""
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise MismatchError(fault)
+
+
+def assert_close(got: Mapping[str, Any], want: Results, dtype: DTypeLike = "float32") -> None:
     """Each array of `got` is within a few roundings of `want`, relative to its largest entry."""
     roundings = 100 if jnp.dtype(dtype) == jnp.float32 else 2  # float32 also does the summing
     for name, value in got.items():
-        size = max(1, np.abs(want[name]).max())
-        tolerance = roundings * float(jnp.finfo(dtype).eps) * size
-        assert value.shape == want[name].shape, name
-        np.testing.assert_allclose(
-            np.asarray(value, np.float64),
-            want[name],
-            rtol=0,
-            atol=tolerance,
-            equal_nan=False,
-            err_msg=name,
-        )
+        wanted = want[name]
+        require(value.shape == wanted.shape, f"{name} has shape {value.shape}, not {wanted.shape}")
+        tolerance = roundings * float(jnp.finfo(dtype).eps) * max(1, np.abs(wanted).max())
+        error = np.abs(np.asarray(value, np.float64) - wanted).max()
+        require(error <= tolerance, f"{name} is off by {error:.3g}, and may be by {tolerance:.3g}")
 
 
-def computed(attend, q, k, v, d_out, bias=None, **options):
+def computed(
+    attend: Callable[..., jax.Array],
+    *inputs: np.ndarray,
+    bias: np.ndarray | None = None,
+    **options: Any,
+) -> Results:
     """The output and the gradients of `attend`, named as in `expected`."""
     arrays = {name: x for name, x in options.items() if hasattr(x, "shape")}
 
     @jax.jit
-    def run(q, k, v, d_out, bias, arrays):
-        def call(q, k, v, bias):
-            return attend(q, k, v, bias=bias, **(options | arrays))
-
-        out, pull_back = jax.vjp(call, q, k, v, bias)
+    def run(qkv: Any, d_out: jax.Array, bias: Any, arrays: Any) -> tuple[jax.Array, ...]:
+        out, pull_back = jax.vjp(
+            lambda *x: attend(*x[:3], bias=x[3], **(options | arrays)), *qkv, bias
+        )
         return out, *pull_back(d_out)
 
-    results = zip(
-        ("out", "dq", "dk", "dv", "d_bias"), run(q, k, v, d_out, bias, arrays), strict=True
-    )
+    found = run(inputs[:3], inputs[3], bias, arrays)
+    results = zip(("out", "dq", "dk", "dv", "d_bias"), found, strict=True)
     return {name: np.asarray(x) for name, x in results if x is not None}
 
 
-def check(attend, *inputs, **options):
+def check(attend: Callable[..., jax.Array], *inputs: np.ndarray, **options: Any) -> Results:
     got = computed(attend, *inputs, **options)
-    assert {got[name].dtype for name in ("out", "dq", "dk", "dv")} == {inputs[0].dtype}
+    dtypes = {got[name].dtype for name in ("out", "dq", "dk", "dv")}
+    require(dtypes == {inputs[0].dtype}, f"the results are {dtypes}, not {inputs[0].dtype}")
     assert_close(got, expected(*inputs, **options), inputs[0].dtype)
     return got

@@ -1,0 +1,1 @@
+"""Benchmarks on an NVIDIA GPU, beside PyTorch."""

@@ -1,0 +1,41 @@
+"""python -m experiments.gpu [--parts=whole_rows,packed_records,gpt2,float8,int8] [--toy]"""
+
+import functools
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from absl import app, flags
+
+from experiments.harness import HAS_TORCH, Part, run_parts
+from sunformer.ops import cuda
+from sunformer.perf.caches import keep_compiled_programs
+
+# Each part's module. All but the last two need PyTorch.
+_MODULES = {"whole_rows": "attention", "packed_records": "attention"}
+_MODULES |= dict.fromkeys(("gpt2", "float8", "int8"), "steps")
+
+PARTS = flags.DEFINE_list("parts", ",".join(_MODULES), "which tables to make")
+TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to rehearse it on any device")
+OUT = flags.DEFINE_string("out", "results/gpu/all", "stem of the .md and .json written")
+
+
+def _run(name: str) -> Part:
+    return getattr(importlib.import_module(f"experiments.gpu.{_MODULES[name]}"), name)(TOY.value)
+
+
+def main(_: list[str]) -> None:
+    # PyTorch shares the card, so JAX takes memory as it needs it, and may take nearly all.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    keep_compiled_programs()
+    if not cuda.gpu() and not TOY.value:
+        sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
+    if not HAS_TORCH and set(PARTS.value) - {"float8", "int8"}:
+        sys.exit("The comparison needs PyTorch; install it, or choose --parts=float8,int8.")
+    run_parts(PARTS.value, Path(OUT.value), **{x: functools.partial(_run, x) for x in _MODULES})
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,133 @@
+"""Causal attention in bfloat16, forward and backward, on whole rows and on packed records."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sunformer
+from experiments.harness import Part, raw, table
+from sunformer.ops import cuda
+from sunformer.perf.timing import Timing, alternate
+from third_party import torch_gpu
+
+_QUEUED = 20  # calls between two waits, so that the host's share is hidden as it is in training
+_ROUNDS = 5
+
+
+def _inputs(*shape: int) -> list[np.ndarray]:
+    """q, k, v and the output's cotangent."""
+    return list(np.array(jax.random.normal(jax.random.key(0), (4, *shape), jnp.bfloat16)))
+
+
+def _ours(
+    inputs: list[np.ndarray], backend: str, segments: np.ndarray | None = None
+) -> Callable[[], Any]:
+    @jax.jit
+    def both_ways(qkv: list[jax.Array], d_out: jax.Array, segments: jax.Array | None) -> Any:
+        attend = functools.partial(
+            sunformer.attention, causal=True, segment_ids=segments, backend=backend
+        )
+        out, pull_back = jax.vjp(attend, *qkv)
+        return out, *pull_back(d_out)
+
+    return functools.partial(both_ways, *jax.device_put((inputs[:3], inputs[3], segments)))
+
+
+def _require_same(ours: Any, theirs: Any, own: Any = ..., their_own: Any = ...) -> None:
+    """The output and dk, at those places of each."""
+    for number in (0, 2):
+        a, b = (
+            np.asarray(ours[number])[own].astype(np.float32),
+            torch_gpu.to_numpy(theirs[number])[their_own],
+        )
+        np.testing.assert_array_less(np.linalg.norm(a - b), 0.02 * np.linalg.norm(b))
+
+
+def _race(
+    ours: dict[str, Callable[[], Any]], theirs: dict[str, Callable[[], Any]]
+) -> dict[str, Timing]:
+    def queued(call: Callable[[], Any], wait: Callable[[Any], Any]) -> None:
+        for _ in range(_QUEUED):
+            last = call()
+        wait(last)
+
+    calls = {k: functools.partial(queued, x, jax.block_until_ready) for k, x in ours.items()}
+    calls |= {k: functools.partial(queued, x, torch_gpu.wait) for k, x in theirs.items()}
+    for call in calls.values():
+        call()
+    timings = alternate(calls, _ROUNDS, turn_seconds=0.03, settle_seconds=0)
+    return {name: Timing([x / _QUEUED for x in each.rounds]) for name, each in timings.items()}
+
+
+def _milliseconds(timings: dict[str, Timing]) -> dict[str, str]:
+    return {f"{name}, ms": f"{x.seconds * 1e3:.3f}" for name, x in timings.items()}
+
+
+def _over_best(timings: dict[str, Timing], names: Any) -> str:
+    return f"{min(timings['ours'].speedup_over(timings[name]) for name in names):.2f}×"
+
+
+def whole_rows(toy: bool) -> Part:
+    tokens, width = (128, 128) if toy else (32_768, 2048)
+    rows, results, gpu = [], {}, cuda.gpu()
+    for E in (64, 128):
+        flat = _inputs(tokens, width // E, E)
+        for T in (64,) if toy else (512, 1024, 2048, 4096, 8192, 16_384):
+            inputs = [x.reshape(-1, T, *x.shape[1:]) for x in flat]
+            ours = {"ours": _ours(inputs, "auto")}
+            ours |= {"our CUDA kernel": _ours(inputs, "cuda")} if gpu and gpu.has_kernels else {}
+            theirs = {f"PyTorch {x}": torch_gpu.causal(x, inputs) for x in torch_gpu.KERNELS}
+            if not rows:
+                for call in ours.values():
+                    _require_same(call(), theirs["PyTorch FlashAttention"]())
+            timings = _race(ours, theirs)
+            rate = 3.5 * 2 * tokens * (T + 1) * width / timings["ours"].seconds
+            row = {"E": E, "T": T} | _milliseconds(timings) | {"our TFLOP/s": f"{rate / 1e12:.0f}"}
+            rows.append(row | {"over the best PyTorch": _over_best(timings, theirs)})
+            results[f"E={E}, T={T}"] = raw(timings)
+    return [table(f"Causal attention on {tokens:,} tokens of width {width:,}", rows)], results
+
+
+def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """By first fit. For each place in the rows: its record, from 1 on, and its place in that."""
+    records, places = np.zeros((2, len(lengths), length), np.int32)
+    used = np.zeros(len(lengths), int)
+    for number, size in enumerate(lengths, start=1):
+        row = np.argmax(used + size <= length)
+        own = row, slice(used[row], used[row] + size)
+        records[own], places[own], used[row] = number, np.arange(size), used[row] + size
+    return records[used > 0], places[used > 0]
+
+
+def packed_records(toy: bool) -> Part:
+    """Lengths are log-normal, with a spread of 0.8. PyTorch pads on the right to the longest."""
+    rows, results, gpu = [], {}, cuda.gpu()
+    for count, median, length in [(6, 12, 64)] if toy else [(256, 64, 512), (64, 256, 2048)]:
+        drawn = np.random.default_rng(0).lognormal(np.log(median), 0.8, count)
+        lengths = drawn.clip(4, length).astype(int)
+        records, places = _packed(lengths, length)
+        padded = _inputs(count, lengths.max(), 16, 64)
+        padded[3][np.arange(lengths.max()) >= lengths[:, None]] = 0  # padding has no loss
+        inputs = [x[records - 1, places] for x in padded]
+
+        ours = {"ours": _ours(inputs, "auto", records)}
+        ours |= (
+            {"ours on cuDNN": _ours(inputs, "cudnn", records)} if gpu and gpu.has_bfloat16 else {}
+        )
+        theirs = {f"padded {x}": torch_gpu.causal(x, padded) for x in torch_gpu.KERNELS}
+        real = np.nonzero(records)
+        for call in ours.values():
+            _require_same(
+                call(), theirs["padded FlashAttention"](), real, (records[real] - 1, places[real])
+            )
+        flex = {"packed FlexAttention": torch_gpu.packed(records, inputs)} if gpu else {}
+        timings = _race(ours, theirs | flex)
+        row = {"records": f"{count} of {lengths.mean():.0f} tokens, up to {lengths.max()}"}
+        row |= _milliseconds(timings) | {"over the best padded": _over_best(timings, theirs)}
+        rows.append(row | ({"over FlexAttention": _over_best(timings, flex)} if flex else {}))
+        results[row["records"]] = raw(timings)
+    return [table("Causal attention on records, with 16 heads of 64", rows)], results

@@ -1,0 +1,172 @@
+"""Whole training steps through the trainer's own loop, with a new batch for each."""
+
+import functools
+import itertools
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from experiments import harness
+from experiments.harness import Part, raw, table
+from sunformer.analysis.machines import load_machine
+from sunformer.data.batches import Windows
+from sunformer.data.dataset import Dataset
+from sunformer.data.tokenizers import ByteTokenizer
+from sunformer.perf.timing import Timing, alternate
+from sunformer.precision.formats import PRODUCTS
+from sunformer.precision.policy import Policy
+from sunformer.precision.scaling import own_state
+from sunformer.train import efficiency, profile
+from sunformer.train.config import Config
+from sunformer.train.loop import Loop
+from sunformer.train.step import Trainer
+
+Steps = Callable[[int], list[float]]  # takes so many, and returns their losses
+
+# The vocabulary is GPT-2's, padded to a multiple of 64 as PyTorch needs it to be fast.
+GPT2 = {"model.layers": 12, "model.width": 768, "model.heads": 12, "model.vocab_size": 50_304}
+GPT2 |= {"model.bias": True, "model.seq_len": 1024, "train.batch_size": 64}
+BILLION = {"model.layers": 24, "model.width": 2048, "model.heads": 16, "model.vocab_size": 50_304}
+BILLION |= {"model.seq_len": 1024, "train.batch_size": 24}
+_TOY = {"model.layers": 1, "model.width": 96, "model.heads": 2, "model.seq_len": 32}
+_TOY |= {"model.vocab_size": 256, "train.batch_size": 2}
+_ROUNDS = 5
+
+
+def config_of(shape: dict[str, Any], toy: bool) -> Config:
+    return harness.timing_config(
+        shape, _TOY if toy else {}, {"precision.policy": "bfloat16", "mesh.data": 1}
+    )
+
+
+def start(
+    config: Config, tokens: Windows, weights: Any = None, policy: Policy | None = None
+) -> Loop:
+    trainer = Trainer(config, policy=policy)
+    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init(weights))
+    loop.compiled()
+    return loop
+
+
+def take(loop: Loop, count: int) -> list[float]:
+    return [float(metrics["loss"]) for _, metrics in loop.run_until(loop.step + count)]
+
+
+def where_time_goes(name: str, loop: Loop) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = profile.record(loop, Path(folder))
+    return f"## Profile: {name}\n\n```\n{profile.describe(seconds)}\n```\n"
+
+
+def _peak() -> tuple[float, str]:
+    """An H100's by its data sheet, as MFU is usually given. For another device, one is measured."""
+    if "H100 80GB HBM3" in (kind := jax.local_devices()[0].device_kind) or kind == "NVIDIA H200":
+        return load_machine("h100").peak_half, "data sheet"
+    return efficiency.local_peak("bfloat16")
+
+
+def _rows(
+    config: Config, timings: dict[str, Timing], base: str
+) -> tuple[list[dict[str, Any]], str]:
+    (peak, method), tokens = _peak(), config.train.batch_size * config.model.seq_len
+    rows = [
+        {
+            "contender": name,
+            "ms": timing,
+            "tokens/s": f"{tokens / timing.seconds:,.0f}",
+            "MFU": f"{harness.flops_of(config) / timing.seconds / peak:.1%}",
+            f"speed over {base}": f"{timing.speedup_over(timings[base]):.2f}×",
+        }
+        for name, timing in timings.items()
+    ]
+    shape = f"{config.train.batch_size} × {config.model.seq_len:,} tokens"
+    return rows, f"{shape}; MFU is of {peak / 1e12:.3g} TFLOP/s in bfloat16 ({method})"
+
+
+def _race(contenders: dict[str, Steps], turn: int) -> dict[str, Timing]:
+    calls = {name: functools.partial(steps, turn) for name, steps in contenders.items()}
+    timings = alternate(calls, _ROUNDS, turn_seconds=0, settle_seconds=0)
+    return {name: Timing([x / turn for x in each.rounds]) for name, each in timings.items()}
+
+
+def _torch_steps(
+    config: Config, tokens: Windows, weights: Any, kernel: str, compiled: bool
+) -> Steps:
+    from third_party import torch_gpt, torch_gpu
+
+    model = torch_gpt.GPT(**vars(config.model)).load(weights).to(torch_gpu.DEVICE)
+    training = torch_gpt.Training(model, "bfloat16", compiled=compiled)
+    batches = (tokens.draw(config.train.seed, step) for step in itertools.count())
+
+    def steps(count: int) -> list[float]:
+        with torch_gpu.using(kernel):
+            losses = [training.start_step(*x[:2]) for x in itertools.islice(batches, count)]
+        return [loss.item() for loss in losses]
+
+    return steps
+
+
+def gpt2(toy: bool) -> Part:
+    """PyTorch is compiled, with fused AdamW and its fastest attention, and never waits for a loss."""
+    from third_party import torch_gpu
+
+    config = config_of(GPT2, toy)
+    tokens, weights, kernel = (
+        harness.random_tokens(config),
+        harness.initial_weights(config),
+        list(torch_gpu.KERNELS)[-1],
+    )
+    loop = start(config, tokens, weights)
+    contenders = {
+        "ours": functools.partial(take, loop),
+        "PyTorch": _torch_steps(config, tokens, weights, kernel, not toy),
+    }
+    losses = {name: steps(3) for name, steps in contenders.items()}
+    np.testing.assert_allclose(*losses.values(), rtol=0, atol=0.02)
+    timings = _race(contenders, turn=10)
+    rows, about = _rows(config, timings, "PyTorch")
+    tables = [table(f"GPT-2 124M, {about}", rows), where_time_goes("GPT-2", loop)]
+    return tables, {"timings": raw(timings), "first_losses": losses}
+
+
+def _in_8_bits(name: str, policy: Policy, toy: bool) -> Part:
+    """The two take turns on one state, which has the same arrays under both policies."""
+    config = config_of(BILLION, toy)
+    tokens = harness.random_tokens(config)
+    wide = Loop(
+        trainer := Trainer(config), Dataset(ByteTokenizer(), tokens, tokens), trainer.init()
+    )
+    loops = {"bfloat16": wide, name: Loop(Trainer(config, policy=policy), wide.dataset, wide.state)}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Loop.compiled, loops.values()))
+    shared = [wide.state]
+
+    def steps(loop: Loop, count: int) -> list[float]:
+        loop.state = shared.pop()
+        losses = take(loop, count)
+        shared.append(loop.state)
+        return losses
+
+    contenders: dict[str, Steps] = {k: functools.partial(steps, x) for k, x in loops.items()}
+    losses = {k: x(2) for k, x in contenders.items()}
+    timings = _race(contenders, turn=3)
+    if skipped := int(own_state(shared[0].optimizer).skipped_steps):
+        raise RuntimeError(f"{skipped} steps were skipped, so their numbers were not finite")
+    rows, about = _rows(config, timings, "bfloat16")
+    tables = [table(f"A GPT of 1.3B, {about}", rows)]
+    return tables, {"timings": raw(timings), "first_losses": losses}
+
+
+def float8(toy: bool) -> Part:
+    return _in_8_bits("float8", Policy("float8"), toy)
+
+
+def int8(toy: bool) -> Part:
+    layers = ("*/attention/qkv", "*/attention/out", "*/mlp/hidden", "*/mlp/out")
+    rules = dict.fromkeys(layers, dict.fromkeys(PRODUCTS, "int8"))
+    return _in_8_bits("int8", Policy("bfloat16", rules), toy)

@@ -1,0 +1,90 @@
+"""Each option of attention, on each back end that takes it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from sunformer.checks import oracle
+from sunformer.errors import UserError
+from sunformer.ops import cuda
+from sunformer.ops.attention import attention, attention_plan
+
+Case = tuple[dict[str, Any], dict[str, Any]]  # arguments of `make_inputs`, and of `attention`
+_T, _S = 200, 140  # neither is whole tiles
+SIZES = {"T": _T, "E": 64}
+
+
+def options() -> dict[str, Case]:
+    rng, causal = np.random.default_rng(0), {"causal": True}
+    records = np.sort(rng.integers(6, size=(2, _T)))
+
+    def bias(*shape: int) -> np.ndarray:
+        return rng.normal(size=shape).astype(np.float32)
+
+    return {
+        "plain": ({"S": _S}, {}),
+        "causal": ({}, causal),
+        "grouped heads": ({"H": 4, "K": 2, "E": 128}, causal | {"scale": 0.05}),
+        "wide heads": ({"E": 256}, causal),
+        "one token": ({"T": 1, "E": 24}, causal),
+        "causal window": ({}, causal | {"window": 70}),
+        "window": ({"S": _S, "E": 80}, {"window": 33}),
+        "offsets": ({"T": 5, "S": _S}, causal | {"q_offset": np.array([-2, 100], np.int32)}),
+        "packed records": ({}, causal | {"segment_ids": records}),
+        "any segments": (
+            {"S": _S},
+            {"segment_ids": records - 2, "kv_segment_ids": rng.integers(3, size=(2, _S))},
+        ),
+        "mask": ({}, causal | {"mask": np.arange(_T) >= np.array([3, 70]).reshape(2, 1, 1, 1)}),
+        "bias": ({"S": _S}, {"bias": bias(1, 2, _T, _S)}),
+        "bias by key": ({}, causal | {"bias": bias(2, 1, 1, _T) + np.float32(100)}),
+        "softcap": ({}, causal | {"softcap": 2.0, "bias": bias(2, 2, _T, _T)}),
+        "dropout": ({"K": 1}, causal | {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)}),
+    }
+
+
+def _ways() -> Iterator[tuple[str, str, str, list[str] | None]]:
+    """A back end, a fusion, a dtype, and the cases to run if not all."""
+    few = ["causal", "dropout"]
+    if cuda.gpu():
+        for backend in ("cuda", "cudnn"):
+            yield backend, "fine", "bfloat16", None
+            yield backend, "fine", "float16", ["grouped heads", "packed records", "bias"]
+        yield "xla", "auto", "float32", ["causal", "softcap"]
+        return
+    yield "auto", "fine", "float32", None
+    yield "auto", "coarse", "float32", few
+    yield "auto", "auto", "bfloat16", few
+    yield "auto", "auto", "float16", few[:1]
+    yield "xla", "fine", "float32", ["packed records", "softcap"]
+
+
+def _mapped(attend: Callable[..., jax.Array], *qkv: jax.Array, **options: Any) -> jax.Array:
+    """Each example alone, with the keys mapped along another axis than the queries."""
+    q, k, v = (x[:, None] for x in qkv)
+    return jax.vmap(functools.partial(attend, **options), (0, 1, 0))(q, k.swapaxes(0, 1), v)[:, 0]
+
+
+def checks() -> Iterator[tuple[str, Callable[[], object]]]:
+    cases = options()
+    for backend, fusion, dtype, chosen in _ways():
+        how: dict[str, Any] = {"backend": backend, "fusion": fusion}
+        attend = functools.partial(attention, **how)
+        for name in chosen or cases:
+            sizes, given = cases[name]
+            inputs = oracle.make_inputs(**SIZES | {"dtype": dtype} | sizes)
+            try:
+                plan = attention_plan(*inputs[:3], **how, **given)
+            except UserError:  # it says that it cannot, and so "auto" never sends it such a call
+                continue
+            title = f"attention on {plan.backend}, {plan.fusion}, {dtype}: {name}"
+            yield title, functools.partial(oracle.check, attend, *inputs, **given)
+            if name == "causal" and not chosen:
+                mapped = functools.partial(_mapped, attend)
+                yield (
+                    f"{title}, under vmap",
+                    functools.partial(oracle.check, mapped, *inputs, **given),
+                )

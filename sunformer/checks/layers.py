@@ -1,0 +1,144 @@
+"""The ops around attention, forward and backward, against NumPy's float64."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sunformer.checks.oracle import assert_close, require
+from sunformer.ops.activation import activate
+from sunformer.ops.adamw import fused_adamw
+from sunformer.ops.cross_entropy import linear_cross_entropy
+from sunformer.ops.linear import linear
+from sunformer.ops.norm import add_norm
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+}
+# Relative to the result's norm: about 1.5 times what rounding normal values to 8 bits gives.
+_ERRORS_IN_8_BITS = {"int8": 0.015, "float8": 0.09}
+
+
+def _random(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+    """In float64, with values that `dtype` holds."""
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape).astype(jnp.dtype(dtype)).astype(float) for shape in shapes]
+
+
+def _both_ways(
+    function: Callable[..., object], inputs: dict[str, np.ndarray], cotangents: list[np.ndarray]
+) -> list[np.ndarray]:
+    """The results, and then the gradients of the float32 inputs."""
+
+    @jax.jit
+    def run(inputs: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+        results, pull_back = jax.vjp(lambda *x: jax.tree.leaves(function(*x)), *inputs)
+        return [
+            *results,
+            *pull_back([g.astype(y.dtype) for g, y in zip(cotangents, results, strict=True)]),
+        ]
+
+    arrays = jax.tree.map(np.float32, (list(inputs.values()), cotangents))
+    return [np.asarray(x, float) for x in run(*arrays)]
+
+
+def _compare(got: list[np.ndarray], dtype: str, **want: np.ndarray) -> None:
+    assert_close(dict(zip(want, got, strict=True)), want, dtype)
+
+
+def check_linear(dtype: str, format: str | None = None, transposed: bool = False) -> None:
+    x, kernel, bias, dy = _random(dtype, (272, 144), (144, 80), (80,), (272, 80))
+    stored = np.transpose if transposed else np.asarray
+    layer = functools.partial(linear, dtype=dtype, transposed=transposed, products=(format,) * 3)
+    got = _both_ways(layer, {"x": x, "kernel": stored(kernel), "bias": bias}, [dy])
+    want = {
+        "y": x @ kernel + bias,
+        "dx": dy @ kernel.T,
+        "d_kernel": stored(x.T @ dy),
+        "d_bias": dy.sum(0),
+    }
+    if format is None:
+        return _compare(got, dtype, **want)
+    for found, (name, wanted) in zip(got, want.items(), strict=True):
+        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+        require(error <= _ERRORS_IN_8_BITS[format], f"{name} is off by {error:.1%}")
+    return None
+
+
+def check_norm(dtype: str, rms: bool, rows: int, width: int) -> None:
+    x, y, d_sum, d_out, gain, bias = _random(dtype, *[(rows, width)] * 4, (width,), (width,))
+
+    def layer(x: jax.Array, y: jax.Array, *affine: jax.Array) -> object:
+        return add_norm(x, y.astype(dtype), *affine, rms=rms, out_dtype=dtype)
+
+    got = _both_ways(layer, {"x": x + 1, "y": y, "gain": gain, "bias": bias}, [d_sum, d_out])
+    mean, total, h = functools.partial(np.mean, axis=1, keepdims=True), x + 1 + y, d_out * gain
+    centred = total if rms else total - mean(total)
+    z = centred / (spread := np.sqrt(mean(centred**2) + 1e-5))
+    dx = (h - (0 if rms else mean(h)) - z * mean(h * z)) / spread + d_sum
+    sums = {"d_gain": (d_out * z).sum(0), "d_bias": d_out.sum(0)}
+    _compare(got, dtype, sum=total, out=z * gain + bias, dx=dx, dy=dx, **sums)
+
+
+def check_activation(dtype: str, name: str) -> None:
+    (x, gate, d_out), function = _random(dtype, *[(33, 70)] * 3), _ACTIVATIONS[name]
+    got = _both_ways(
+        lambda x, gate: activate(x, name, gate=gate, dtype=dtype), {"x": x, "gate": gate}, [d_out]
+    )
+    slope = (function(x + 1e-7) - function(x - 1e-7)) / 2e-7
+    _compare(
+        got, dtype, out=function(x) * gate, dx=d_out * gate * slope, d_gate=d_out * function(x)
+    )
+
+
+def check_cross_entropy(dtype: str, classes: int) -> None:
+    x, table, bias = _random(dtype, (50, 16), (classes, 16), (classes,))
+    targets, weights = np.arange(50) * 1009 % classes, np.arange(50) % 3 / 2
+
+    def loss(x: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
+        return linear_cross_entropy(x, table, targets, weights, bias=bias, dtype=dtype, chunk=32)
+
+    value, *got = _both_ways(loss, {"x": x, "table": table, "bias": bias}, [np.ones(())])
+    powers = np.exp(x @ table.T + bias)
+    shares, chosen = powers / powers.sum(1, keepdims=True), targets[:, None] == np.arange(classes)
+    _compare([value], "float32", loss=-(weights * np.log(shares[chosen])).sum())
+    d_logits = weights[:, None] * (shares - chosen)
+    _compare(got, dtype, dx=d_logits @ table, d_table=d_logits.T @ x, d_bias=d_logits.sum(0))
+
+
+def check_adamw() -> None:
+    weights, *gradients = _random("float32", *[(37, 19)] * 3)
+    optimizer, got = fused_adamw(0.1, weight_decay=0.5), jnp.float32(weights)
+    state, update, mu, nu = optimizer.init(got), jax.jit(optimizer.update), 0 * weights, 0 * weights
+    for count, gradient in enumerate(gradients, start=1):
+        updates, state = update(np.float32(gradient), state, got)
+        got = optax.apply_updates(got, updates)
+        mu, nu = 0.9 * mu + 0.1 * gradient, 0.999 * nu + 0.001 * gradient**2
+        step = mu / (1 - 0.9**count) / (np.sqrt(nu / (1 - 0.999**count)) + 1e-8)
+        weights = weights - 0.1 * (step + 0.5 * weights)
+    _compare([np.asarray(got)], "float32", weights=weights)
+
+
+def checks() -> Iterator[tuple[str, Callable[[], object]]]:
+    bind = functools.partial
+    for dtype in ("float32", "bfloat16", "float16"):
+        yield f"linear, {dtype}", bind(check_linear, dtype)
+        yield f"layer norm, {dtype}", bind(check_norm, dtype, False, 3000, 136)
+    yield "linear, transposed", bind(check_linear, "bfloat16", transposed=True)
+    for format in _ERRORS_IN_8_BITS:
+        yield f"linear, {format}", bind(check_linear, "bfloat16", format)
+        yield f"linear, {format}, transposed", bind(check_linear, "float32", format, True)
+    yield "RMS norm", bind(check_norm, "bfloat16", True, 9, 8192)
+    yield "layer norm of an odd width", bind(check_norm, "float32", False, 9, 37)
+    for name, dtype in zip(_ACTIVATIONS, ("float32", "bfloat16") * 2, strict=True):
+        yield f"{name}, {dtype}", bind(check_activation, dtype, name)
+    for dtype, classes in (("float32", 3), ("bfloat16", 30_011)):
+        yield f"cross-entropy, {dtype}", bind(check_cross_entropy, dtype, classes)
+    yield "AdamW", check_adamw

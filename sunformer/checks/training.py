@@ -1,0 +1,123 @@
+"""A few steps of each family and policy, and a save and a resume."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from sunformer.checks.oracle import require
+from sunformer.data.batches import Batch
+from sunformer.models.families import FAMILIES
+from sunformer.models.transformer import Packing, outline
+from sunformer.ops.backends import KernelConfig
+from sunformer.precision.policy import PRESETS
+from sunformer.train import snapshot
+from sunformer.train.checkpoints import Checkpoint, Checkpoints
+from sunformer.train.config import Config
+from sunformer.train.config_files import updated
+from sunformer.train.placement import State
+from sunformer.train.step import Trainer, summed_loss
+from sunformer.trees import Tree, by_name, map_named
+
+_ROWS, _LENGTH, _VOCABULARY, _STEPS = 2, 80, 50, 4
+SETTINGS = {
+    **{"model.layers": 1, "model.width": 32, "model.heads": 2, "model.vocab_size": _VOCABULARY},
+    **{"model.seq_len": _LENGTH, "train.batch_size": _ROWS, "mesh.data": 1},
+    **{"optimizer.warmup_steps": 0, "optimizer.max_grad_norm": 0, "precision.tf32": False},
+}
+# Of the whole gradient, relative to its norm.
+_ERRORS = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.01, "pure_float16": 0.01, "float8": 0.2}
+
+
+def packed_batch(trainer: Trainer) -> Batch:
+    """Three records a row, and then padding."""
+    rng, shape = np.random.default_rng(0), (trainer.rows, trainer.length)
+    inputs, targets = rng.integers(
+        trainer.architecture.vocab_size, size=(2, *shape), dtype=np.int32
+    )
+    segments = (np.sort(rng.integers(1, 5, shape)) % 4).astype(np.int32)
+    source = (targets, segments) if trainer.architecture.encoder_layers else ()
+    keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
+    return Batch(inputs, targets, np.float32(segments > 0), keys, Packing(segments, None, *source))
+
+
+def _weights(trainer: Trainer) -> Tree:
+    """Large enough that attention is far from even."""
+    rng = np.random.default_rng(0)
+    return map_named(
+        lambda name, x: np.float32(rng.normal(name.endswith("gain"), 0.1, x.shape)), trainer.shapes
+    )
+
+
+def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
+    """The first loss and gradient, by the standard method in float32."""
+    kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(trainer)
+    graph = nnx.graphdef(outline(trainer.architecture, kernels=kernels)[0])
+
+    def loss(weights: Tree, batch: Batch) -> jax.Array:
+        return summed_loss(nnx.merge(graph, weights), batch, training=True) / batch.weights.sum()
+
+    return jax.jit(jax.value_and_grad(loss))(_weights(trainer), batch)
+
+
+def _take(trainer: Trainer, state: State, steps: int) -> tuple[State, list[float]]:
+    inputs, losses = (packed_batch(trainer), trainer.stop_flags(False)), []
+    for _ in range(steps):
+        state, metrics = trainer.step(state, *inputs)
+        losses.append(float(metrics["loss"]))
+    return state, losses
+
+
+def _check_resume(trainer: Trainer, arrays: snapshot.Arrays, unbroken: list[float]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = Checkpoints(Path(folder))
+        checkpoints.save(Checkpoint(1, arrays, {}), keep=1)
+        checkpoints.finish(keep=1)
+        state = snapshot.from_arrays(
+            trainer, checkpoints.load(1).arrays, snapshot.scaling_identity(trainer)
+        )
+    for name, x in snapshot.to_arrays(trainer, state).items():
+        require(np.array_equal(x, arrays[name]), f"{name} changed in a checkpoint")
+    # On a GPU, cuDNN and XLA sum some gradients in no fixed order.
+    resumed, rounding = (
+        _take(trainer, state, len(unbroken))[1],
+        1e-3 * (jax.default_backend() != "cpu"),
+    )
+    same = np.allclose(resumed, unbroken, rtol=rounding, atol=0)
+    require(same, f"the losses are {resumed} after a resume, and {unbroken} without one")
+
+
+def check_steps(settings: dict[str, object], resume: bool = False) -> None:
+    trainer = Trainer(updated(Config(), SETTINGS | settings))
+    state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
+    arrays, (loss, gradients) = snapshot.to_arrays(trainer, state), _reference(trainer)
+
+    # After one step, Adam's first moment is a fixed share of the gradient.
+    want, share = by_name(jax.device_get(gradients)), 1 - trainer.config.optimizer.beta1
+    errors = [np.linalg.norm(arrays[f"mu/{name}"] / share - x) for name, x in want.items()]
+    error = np.linalg.norm(errors) / np.linalg.norm([np.linalg.norm(x) for x in want.values()])
+    allowed, worst = _ERRORS[trainer.config.precision.policy], list(want)[np.argmax(errors)]
+    require(abs(first - loss) <= allowed, f"the first loss is {first:.5f}, not {loss:.5f}")
+    require(error <= allowed, f"the gradient is off by {error:.2%}, most of all in {worst}")
+
+    later = _take(trainer, state, _STEPS - 1)[1]
+    require(later[-1] < first, f"the loss went from {first:.4f} to {later[-1]:.4f}")
+    if resume:
+        _check_resume(trainer, arrays, later)
+
+
+def checks() -> Iterator[tuple[str, Callable[[], object]]]:
+    for family in FAMILIES:
+        yield f"steps of {family}", functools.partial(check_steps, {"model.family": family})
+    usual = Trainer(updated(Config(), SETTINGS)).config.precision.policy
+    for policy in PRESETS:
+        if policy != usual:
+            yield f"steps in {policy}", functools.partial(check_steps, {"precision.policy": policy})
+    yield (
+        "dropout, a save and a resume",
+        functools.partial(check_steps, {"model.dropout": 0.1}, True),
+    )

@@ -1,0 +1,66 @@
+"""How an attention call is laid out for a kernel that treats each example and head alone."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sunformer.ops import dropout, ffi
+from sunformer.ops.attention.problem import Operands, Options, Softmax
+from sunformer.ops.backends import present
+from sunformer.ops.sharding import Arrays, call_per_example
+
+_AXES = {
+    **dict.fromkeys(("q", "out", "d_out", "dq"), "BTHE"),
+    **dict.fromkeys(("k", "v", "dk", "dv"), "BSHE"),
+    **dict.fromkeys(("bias", "mask", "d_bias"), "BHTS*"),
+    **dict.fromkeys(("peak", "logsum", "d_lse"), "BHT"),
+    **{"offsets": "B2", "q_segments": "BT", "k_segments": "BS", "seeds": "BH"},
+}
+# In the order of ops/native/attention_call.h.
+FORWARD_OPERANDS = Operands._fields
+BACKWARD_OPERANDS = (*Operands._fields, *Softmax._fields, "d_out", "d_lse", "d_bias")
+
+
+def per_example(kernel: Callable[[Arrays], Arrays], arrays: dict[str, jax.Array | None]) -> Arrays:
+    return call_per_example(kernel, present(arrays), _AXES, lead="q")
+
+
+def attributes(options: Options) -> dict[str, ffi.Attribute]:
+    return {
+        "behind": np.int64(options.behind),
+        "ahead": np.int64(options.ahead),
+        "scale": np.float32(options.scale),
+        "softcap": np.float32(options.softcap or 0),
+        "drop_below": dropout.drop_below(options.dropout_rate),
+        "keep_scale": np.float32(1 / (1 - options.dropout_rate)),
+    }
+
+
+def forward_results(arrays: Arrays) -> dict[str, ffi.Shaped | None]:
+    B, T, H, _ = arrays["q"].shape
+    per_row = jax.ShapeDtypeStruct((B, H, T), jnp.float32)
+    return {"out": arrays["q"], "peak": per_row, "logsum": per_row}
+
+
+def backward_results(arrays: Arrays) -> dict[str, ffi.Shaped | None]:
+    return {f"d{name}": arrays[name] for name in "qkv"} | {"d_bias": arrays.get("d_bias")}
+
+
+def backward_arrays(
+    operands: Operands,
+    saved: Softmax,
+    d_out: jax.Array,
+    d_lse: jax.Array | None,
+    wants_bias: bool,
+) -> dict[str, jax.Array | None]:
+    """With zeros for the bias's gradient to be added to, if it is wanted."""
+    arrays = operands._asdict() | saved._asdict() | {"d_out": d_out, "d_lse": d_lse}
+    if wants_bias and operands.bias is not None:
+        (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
+        b, h, t, _ = operands.bias.shape
+        # The CPU's tasks take turns on a shared gradient by groups of queries. A bias that is the
+        # same for all queries leaves no turns to take, so each head gets a row of its own.
+        arrays["d_bias"] = jnp.zeros((b, h, T, S) if t == T else (B, H, 1, S), jnp.float32)
+    return arrays

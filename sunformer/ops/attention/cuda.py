@@ -1,0 +1,66 @@
+"""Fine fusion with every option on an NVIDIA GPU: the binding of ops/cuda/attention.cu."""
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops import cuda
+from sunformer.ops.attention import binding
+from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
+from sunformer.ops.sharding import Arrays
+
+TILE = 64  # of queries and of keys, as in ops/cuda/tiles.cuh
+
+
+def _bounds(segments: jax.Array | None) -> jax.Array | None:
+    """The least and greatest id in each tile. Tiles whose ranges do not meet are skipped.
+
+    Any order of the ids is right. This one puts 0 last, where packed rows have their padding.
+    """
+    if segments is None:
+        return None
+    ranks = jnp.pad(segments, ((0, 0), (0, -segments.shape[1] % TILE)), "edge") + (2**31 - 1)
+    tiles = ranks.reshape(len(ranks), -1, TILE)
+    return jnp.stack([tiles.min(2), tiles.max(2)], axis=2)
+
+
+def _inputs(arrays: Arrays, names: tuple[str, ...]) -> list[jax.Array | None]:
+    bounds = [_bounds(arrays.get(name)) for name in ("q_segments", "k_segments")]
+    return [*bounds, *map(arrays.get, names)]
+
+
+def forward(operands: Operands, options: Options) -> Softmax:
+    def kernel(arrays: Arrays) -> Arrays:
+        return cuda.call(
+            "SunformerCudaAttentionForward",
+            _inputs(arrays, binding.FORWARD_OPERANDS),
+            binding.forward_results(arrays),
+            None,
+            **binding.attributes(options),
+        )
+
+    return Softmax(**binding.per_example(kernel, operands._asdict()))
+
+
+def backward(
+    operands: Operands,
+    saved: Softmax,
+    d_out: jax.Array,
+    d_lse: jax.Array | None,
+    options: Options,
+    wants_bias: bool,
+) -> Gradients:
+    def kernel(arrays: Arrays) -> Arrays:
+        inputs = _inputs(arrays, binding.BACKWARD_OPERANDS)
+        scratch = jax.ShapeDtypeStruct((*arrays["peak"].shape, 4), jnp.float32)
+        results = cuda.call(
+            "SunformerCudaAttentionBackward",
+            inputs,
+            binding.backward_results(arrays) | {"queries": scratch},
+            {len(inputs) - 1: 3},
+            **binding.attributes(options),
+        )
+        del results["queries"]
+        return results
+
+    arrays = binding.backward_arrays(operands, saved, d_out, d_lse, wants_bias)
+    return Gradients(**binding.per_example(kernel, arrays))

@@ -1,0 +1,78 @@
+"""What this process's NVIDIA GPU can run, and the CUDA kernels of the optional build."""
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from sunformer.ops import ffi
+from sunformer.ops.sharding import Arrays
+
+NOT_BUILT = (
+    "sunformer was installed without its CUDA kernels, or with a toolkit newer than the driver; "
+    "reinstall it on this machine with nvcc 12 or newer on the PATH"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """Every choice that depends on the card reads this."""
+
+    capability: tuple[int, int]
+    is_built: bool  # whether our kernels are there for its driver
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """From Ampere on. Fused attention needs that too, cuDNN's and ours."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_float8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.is_built and self.has_bfloat16
+
+    @property
+    def largest_head(self) -> int:
+        """Of fused attention. Tiles of 256 need the shared memory of an H100 or a B200."""
+        return 256 if self.capability[0] in (9, 10) else 128
+
+
+def gpu() -> Gpu | None:
+    """The card that JAX runs on by default, or None if that is not one of NVIDIA's."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    major, minor = map(int, device.compute_capability.split("."))
+    return Gpu((major, minor), _library() is not None)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    if (library := ffi.load("libsunformer_cuda.so")) is None:
+        return None
+    library.SunformerCudaRuns.restype = ctypes.c_bool
+    return library if library.SunformerCudaRuns() else None
+
+
+@functools.cache
+def _register(symbol: str) -> None:
+    """Lowering needs no handler, so a machine with no GPU can still look at a GPU's program."""
+    if library := _library():
+        ffi.register(library, symbol, "CUDA")
+
+
+def call(
+    symbol: str,
+    operands: Sequence[jax.Array | None],
+    results: Mapping[str, ffi.Shaped | None],
+    aliases: dict[int, int] | None = None,
+    **attributes: ffi.Attribute,
+) -> Arrays:
+    """`ffi.call`, for a handler in this folder."""
+    _register(symbol)
+    return ffi.call(symbol, operands, results, aliases, **attributes)

@@ -1,0 +1,54 @@
+"""Finds our shared libraries, and calls their handlers through XLA's FFI."""
+
+import ctypes
+import importlib.metadata
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sunformer.ops.sharding import Arrays
+
+Shaped = jax.Array | jax.ShapeDtypeStruct
+Attribute = str | bool | np.generic | np.ndarray | None
+
+
+def load(name: str) -> ctypes.CDLL | None:
+    """The library with that file name, or None if it was not built."""
+    if chosen := os.environ.get("SUNFORMER_KERNELS"):  # the CPU's; the GPU's may lie beside it
+        if name == "libsunformer_kernels.so":
+            return ctypes.CDLL(chosen)
+        places = [Path(chosen).with_name(name)]
+    else:
+        # A checkout holds no build output: its kernels are with the installed distribution.
+        installed = importlib.metadata.distributions(name="sunformer")
+        places = [Path(__file__).with_name("native") / name]
+        places += [Path(str(x.locate_file(f"sunformer/ops/native/{name}"))) for x in installed]
+    return next((ctypes.CDLL(str(path)) for path in places if path.exists()), None)
+
+
+def register(library: ctypes.CDLL, symbol: str, platform: str) -> None:
+    jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(library, symbol)), platform)
+
+
+def call(
+    symbol: str,
+    operands: Sequence[jax.Array | None],
+    results: Mapping[str, Shaped | None],
+    aliases: dict[int, int] | None = None,
+    **attributes: Attribute,
+) -> Arrays:
+    """`results` gives shapes and dtypes. What is None reaches the handler with no elements."""
+    absent = jnp.zeros(0, jnp.float32)
+    shapes = (absent if x is None else x for x in results.values())
+    handler = jax.ffi.ffi_call(
+        symbol,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes],
+        input_output_aliases=aliases,
+        vmap_method="sequential",
+    )
+    values = handler(*(absent if x is None else x for x in operands), **attributes)
+    return {name: x for name, x in zip(results, values, strict=True) if results[name] is not None}

@@ -1,0 +1,145 @@
+"""Which kernels are in each family's programs, for CUDA and for TPU."""
+
+import re
+
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+from sunformer.checks.training import SETTINGS, packed_batch
+from sunformer.errors import UserError
+from sunformer.models.families import FAMILIES
+from sunformer.models.transformer import Packing, Transformer
+from sunformer.train.config import Config
+from sunformer.train.config_files import updated
+from sunformer.train.step import Trainer
+
+OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
+CUDNN = {"cudnn", "cudnn backward"}
+LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaSoftmaxLoss"}
+
+
+def trainer_of(**changes):
+    return Trainer(
+        updated(Config(), SETTINGS | {k.replace("__", "."): x for k, x in changes.items()})
+    )
+
+
+@pytest.fixture
+def step(lower):
+    def step(trainer, packed=True, platform="cuda"):
+        batch = packed_batch(trainer)
+        batch = batch if packed else batch._replace(packing=Packing())
+        inputs = trainer.state_shapes(), batch, trainer.stop_flags(False)
+        return lower(trainer.step, *inputs, platform=platform)
+
+    return step
+
+
+def reported(trainer):
+    return {plan.backend for plan in trainer.traced_plans}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("is_built", "kernels"), [(True, OURS | LAYERS), (False, CUDNN)])
+def test_each_familys_step_on_packed_records_is_fused(
+    pretend, step, kernels_in, family, is_built, kernels
+):
+    pretend(is_built=is_built)
+    text = step(trainer := trainer_of(model__family=family))
+    assert kernels_in(text) == kernels
+    assert reported(trainer) == {"cuda" if is_built else "cudnn"}
+    assert trainer.chosen["precision.policy"] == "bfloat16"
+    # The host would have to read a loop's bound, or run a callback.
+    assert not re.search("stablehlo.while|callback|outfeed", text)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_step_lowers_for_a_tpu(step, kernels_in, family):
+    text = step(trainer_of(model__family=family, precision__policy="bfloat16"), platform="tpu")
+    assert not kernels_in(text)
+    assert "stablehlo.while" in text  # XLA's tiles
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gptj", "bloom", "t5"])
+def test_decoding_is_fused(pretend, lower, kernels_in, family):
+    trainer = trainer_of(model__family=family, precision__policy="bfloat16")
+    tokens, source = jnp.zeros((2, 1), int), jnp.ones((2, 9), int)
+
+    def kernels(platform):
+        def decode(params):
+            model = nnx.merge(trainer.graph, params)
+            cache = Transformer.empty_cache(model, 2, 32, source, source > 0)
+            return model.decode(cache, tokens, tokens, jnp.int32(5), jnp.ones((2, 1, 32), bool))
+
+        return kernels_in(lower(decode, trainer.shapes, platform=platform))
+
+    assert not kernels("tpu")
+    pretend()
+    assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward"}
+    pretend(is_built=False)
+    assert kernels("cuda") == {"cudnn"}
+
+
+def test_running_text_goes_to_cudnn(pretend, step, kernels_in):
+    pretend()
+    trainer = trainer_of(model__family="llama", model__kv_heads=1)
+    assert kernels_in(step(trainer, packed=False)) == CUDNN | LAYERS
+    assert reported(trainer) == {"cudnn"}
+
+
+@pytest.mark.parametrize(("is_built", "kernels"), [(True, OURS | LAYERS), (False, CUDNN)])
+def test_the_sequence_axis_is_fused(pretend, step, kernels_in, is_built, kernels):
+    pretend(is_built=is_built)
+    trainer = trainer_of(mesh__sequence=2)
+    assert kernels_in(step(trainer, packed=False)) == kernels
+    assert reported(trainer) == {"cuda" if is_built else "cudnn"}
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "policy"),
+    [
+        (((7, 5), True), {}, "float32"),
+        (((7, 5), True), {"boost": "O2"}, "float16"),
+        (((8, 0), False), {"model__dropout": 0.1}, "bfloat16"),
+    ],
+)
+def test_what_no_kernel_takes_is_reported_as_xla(pretend, step, kernels_in, card, changes, policy):
+    pretend(*card)
+    trainer = trainer_of(**changes)
+    assert not kernels_in(step(trainer, packed=False))
+    assert reported(trainer) == {"xla"}
+    assert trainer.chosen["precision.policy"] == policy
+
+
+def test_narrow_formats_lower_to_narrow_products(pretend, step, kernels_in, tmp_path):
+    pretend()
+    text = step(trainer_of(precision__policy="float8"))
+    assert "CudaQuantize" in kernels_in(text)
+    assert all(f"x{name}>" in text for name in ("f8E4M3FN", "f8E5M2"))
+    (path := tmp_path / "p.json").write_text('{"rules": {"*/mlp/out": {"input_gradient": "int8"}}}')
+    text = step(trainer_of(precision__policy=str(path)))
+    assert len(re.findall(r"dot_general.*xi8>, tensor<\w+xi8>\) -> tensor<\w+xi32>", text)) == 1
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_can_be_turned_off(pretend, step, tf32):
+    pretend()
+    text = step(trainer_of(precision__policy="float32", precision__tf32=tf32))
+    products = re.findall("stablehlo.dot_general.*", text)
+    assert {"HIGHEST" in product for product in products} == {not tf32}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kernels__backend": "native"}, "run only on a CPU"),
+        ({"kernels__attention_backend": "native"}, "it runs on cpu, and JAX is running on cuda"),
+        ({"kernels__attention_backend": "cudnn", "model__dropout": 0.1}, "dropout bits differ"),
+    ],
+)
+def test_a_back_end_that_cannot_run_is_refused_in_one_line(pretend, changes, message):
+    pretend()
+    with pytest.raises(UserError, match=message) as refusal:
+        trainer_of(**changes)
+    assert "\n" not in str(refusal.value)
