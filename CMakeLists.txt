@@ -85,4 +85,5 @@ set_target_properties(cuda_kernels PROPERTIES OUTPUT_NAME sunformer_cuda SUFFIX 
                       CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(cuda_kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
 target_compile_options(cuda_kernels PRIVATE ${CUDA_TARGETS} --threads=2 --expt-relaxed-constexpr)
+target_link_libraries(cuda_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS cuda_kernels LIBRARY DESTINATION ${source})

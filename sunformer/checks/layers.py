@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from sunformer.checks.oracle import assert_close, require
+from sunformer.ops import cuda
 from sunformer.ops.activation import activate
 from sunformer.ops.adamw import fused_adamw
 from sunformer.ops.cross_entropy import linear_cross_entropy
@@ -37,7 +38,7 @@ def _both_ways(
 ) -> list[np.ndarray]:
     """The results, and then the gradients of the float32 inputs."""
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=cuda.compiler_options())
     def run(inputs: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
         results, pull_back = jax.vjp(lambda *x: jax.tree.leaves(function(*x)), *inputs)
         return [
@@ -98,18 +99,20 @@ def check_activation(dtype: str, name: str) -> None:
     )
 
 
-def check_cross_entropy(dtype: str, classes: int) -> None:
-    x, table, bias = _random(dtype, (50, 16), (classes, 16), (classes,))
-    targets, weights = np.arange(50) * 1009 % classes, np.arange(50) % 3 / 2
+def check_cross_entropy(dtype: str, classes: int, width: int, spread: float = 1) -> None:
+    x, table, bias = _random(dtype, (600, width), (classes, width), (classes,))
+    x *= spread / 2 ** round(math.log2(width) / 2)
+    targets, weights = np.arange(600) * 1009 % classes, np.arange(600) % 3 / 2
 
     def loss(x: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
-        return linear_cross_entropy(x, table, targets, weights, bias=bias, dtype=dtype, chunk=32)
+        return linear_cross_entropy(x, table, targets, weights, bias=bias, dtype=dtype, chunk=400)
 
     value, *got = _both_ways(loss, {"x": x, "table": table, "bias": bias}, [np.ones(())])
-    powers = np.exp(x @ table.T + bias)
-    shares, chosen = powers / powers.sum(1, keepdims=True), targets[:, None] == np.arange(classes)
-    _compare([value], "float32", loss=-(weights * np.log(shares[chosen])).sum())
-    d_logits = weights[:, None] * (shares - chosen)
+    logits, chosen = x @ table.T + bias, targets[:, None] == np.arange(classes)
+    logits -= logits.max(1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+    _compare([value], "float32", loss=-(weights * logits[chosen]).sum())
+    d_logits = weights[:, None] * (np.exp(logits) - chosen)
     _compare(got, dtype, dx=d_logits @ table, d_table=d_logits.T @ x, d_bias=d_logits.sum(0))
 
 
@@ -139,6 +142,8 @@ def checks() -> Iterator[tuple[str, Callable[[], object]]]:
     yield "layer norm of an odd width", bind(check_norm, "float32", False, 9, 37)
     for name, dtype in zip(_ACTIVATIONS, ("float32", "bfloat16") * 2, strict=True):
         yield f"{name}, {dtype}", bind(check_activation, dtype, name)
-    for dtype, classes in (("float32", 3), ("bfloat16", 30_011)):
-        yield f"cross-entropy, {dtype}", bind(check_cross_entropy, dtype, classes)
+    yield "cross-entropy, float32", bind(check_cross_entropy, "float32", 3, 16)
+    yield "cross-entropy, bfloat16", bind(check_cross_entropy, "bfloat16", 30_011, 328)
+    yield "cross-entropy of an odd width", bind(check_cross_entropy, "bfloat16", 30_011, 20)
+    yield "cross-entropy of huge logits", bind(check_cross_entropy, "bfloat16", 301, 16, spread=64)
     yield "AdamW", check_adamw

@@ -1,5 +1,6 @@
 """Attention and its gradients in NumPy's float64, written apart from the library."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from sunformer.ops import cuda
 
 Results = dict[str, np.ndarray]
 
@@ -144,7 +147,7 @@ def computed(
     """The output and the gradients of `attend`, named as in `expected`."""
     arrays = {name: x for name, x in options.items() if hasattr(x, "shape")}
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=cuda.compiler_options())
     def run(qkv: Any, d_out: jax.Array, bias: Any, arrays: Any) -> tuple[jax.Array, ...]:
         out, pull_back = jax.vjp(
             lambda *x: attend(*x[:3], bias=x[3], **(options | arrays)), *qkv, bias

@@ -14,6 +14,7 @@ from sunformer.data.batches import Batch
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
+from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
 from sunformer.train import snapshot
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
@@ -54,14 +55,15 @@ def _weights(trainer: Trainer) -> Tree:
 
 
 def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
-    """The first loss and gradient, by the standard method in float32."""
+    """The first loss and gradient, by the standard method in float32 on the CPU."""
     kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(trainer)
     graph = nnx.graphdef(outline(trainer.architecture, kernels=kernels)[0])
 
     def loss(weights: Tree, batch: Batch) -> jax.Array:
         return summed_loss(nnx.merge(graph, weights), batch, training=True) / batch.weights.sum()
 
-    return jax.jit(jax.value_and_grad(loss))(_weights(trainer), batch)
+    with on_host():
+        return jax.jit(jax.value_and_grad(loss))(_weights(trainer), batch)
 
 
 def _take(trainer: Trainer, state: State, steps: int) -> tuple[State, list[float]]:

@@ -42,7 +42,7 @@ class KernelConfig:
 class Backend:
     isa: str | None  # of the native kernels; None for XLA on a CPU
     cpu_only: bool = False
-    has_cuda: bool = False
+    gpu: cuda.Gpu | None = None  # if there is one that our kernels run on
 
     @classmethod
     def named(cls, name: str) -> "Backend":
@@ -55,7 +55,7 @@ class Backend:
                 raise UserError(f"backend='native' cannot run: {native.NOT_BUILT}. Use 'auto'.")
             return cls(native.instruction_set(), cpu_only=True)
         isa, gpu = native.instruction_set() if native.available() else None, cuda.gpu()
-        return cls(isa, has_cuda=gpu is not None and gpu.has_kernels)
+        return cls(isa, gpu=gpu if gpu and gpu.has_kernels else None)
 
     def run(
         self,
@@ -68,7 +68,7 @@ class Backend:
         """The platform decides when the call is lowered. Arrays that are None are left out."""
         given = present(arrays)
         kernels = present(
-            {"cpu": self.isa and on_native, "cuda": on_cuda if self.has_cuda else None}
+            {"cpu": self.isa and on_native, "cuda": on_cuda if self.gpu else None}
         )
         if not kernels or not given[rows_of(given, axes)].size:
             return on_xla(given)

@@ -22,9 +22,6 @@ from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
 from sunformer.trees import Tree, map_named
 
-# Every product goes to cuBLAS. Otherwise XLA compiles and times dozens of its own for each shape.
-_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
-
 
 class State(NamedTuple):
     params: Tree  # the working copy
@@ -73,8 +70,7 @@ class Placement:
 
     def jit(self, step: Callable[..., Any], shapes: Callable[[], State], rest: Any) -> Any:
         """`step` takes a state first, and gives one and a result with the sharding `rest`."""
-        options = _GPU_OPTIONS if cuda.gpu() else None
-        jit = functools.partial(jax.jit, donate_argnums=0, compiler_options=options)
+        jit = functools.partial(jax.jit, donate_argnums=0, compiler_options=cuda.compiler_options())
         if not self.offload:
             return jit(step)
 

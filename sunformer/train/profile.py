@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from sunformer.ops import cuda
 from sunformer.precision.policy import columns
 from sunformer.train.loop import Loop
 
@@ -17,11 +18,14 @@ Span = tuple[float, float, str]  # start and end in nanoseconds, and a name
 
 def record(loop: Loop, folder: Path) -> dict[str, float]:
     """Traces steps on a copy of the state. Returns seconds per step, by scope, largest first."""
-    compiled = loop.compiled()
     state = jax.device_put(
         loop.state, loop.trainer.placement.shardings(loop.state), may_alias=False
     )
     inputs = loop.trainer.step_inputs(loop.dataset.train, loop.step)
+    compiled = loop.compiled()
+    if cuda.gpu():  # inside a CUDA graph, a kernel's event does not say what it is for
+        plain = {"xla_gpu_enable_command_buffer": ""}
+        compiled = loop.trainer.step.lower(state, *inputs).compile(plain)
     state, _ = jax.block_until_ready(compiled(state, *inputs))
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
@@ -57,8 +61,13 @@ def _scopes(hlo: str, layers: Iterable[str]) -> dict[str, str]:
 
 
 def _spans(trace: jax.profiler.ProfileData, scopes: dict[str, str]) -> list[Span]:
-    events = (event for plane in trace.planes for line in plane.lines for event in line.events)
-    return [(x.start_ns, x.end_ns, scopes[x.name]) for x in events if x.name in scopes]
+    """On a GPU an event is named by its kernel, and only the device's own streams count."""
+    lines = [line for plane in trace.planes for line in plane.lines]
+    if streams := [line for line in lines if line.name.startswith("Stream")]:
+        named = ((x, dict(x.stats).get("hlo_op")) for line in streams for x in line.events)
+    else:
+        named = ((x, x.name) for line in lines for x in line.events)
+    return [(x.start_ns, x.end_ns, scopes[name]) for x, name in named if name in scopes]
 
 
 def _share_time(spans: list[Span]) -> collections.Counter[str]:

@@ -94,6 +94,14 @@ def test_transformations_keep_the_kernel(pretend, lower, kernels_in, backend):
     assert [kernels_in(text) for text in programs] == [KERNELS[backend]] * len(programs)
 
 
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_machine_with_one_device_lowers_it_too(pretend, lower, kernels_in, monkeypatch, backend):
+    pretend()
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    gradient = jax.grad(functools.partial(total, backend))
+    assert kernels_in(lower(gradient, Q[:1], K[:1], V[:1])) == KERNELS[backend]
+
+
 def test_cudnn_can_be_exported_beside_other_platforms(pretend, kernels_in):
     pretend()
     targets = ("__cudnn$fmhaSoftmax", "SunformerAttentionForward")

@@ -16,7 +16,7 @@ from sunformer.train.step import Trainer
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
 CUDNN = {"cudnn", "cudnn backward"}
-LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaSoftmaxLoss"}
+LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaProjectedLoss"}
 
 
 def trainer_of(**changes):
@@ -79,6 +79,11 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
     assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward"}
     pretend(is_built=False)
     assert kernels("cuda") == {"cudnn"}
+
+
+def test_other_cards_keep_float32_logits(pretend, step, kernels_in):
+    pretend((8, 0))
+    assert kernels_in(step(trainer_of())) - OURS - LAYERS == {"CudaSoftmaxLoss"}
 
 
 def test_running_text_goes_to_cudnn(pretend, step, kernels_in):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from sunformer.ops.attention import binding
@@ -146,23 +146,20 @@ def _only_on_cuda(kernel: Kernel) -> Kernel:
     """An export lowers each branch for all its platforms, and cuDNN has a rule for one alone."""
 
     def call(arrays: Arrays) -> Arrays:
-        shapes = jax.eval_shape(kernel, arrays)
-
-        def flat(*leaves: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(kernel(jax.tree.unflatten(jax.tree.structure(arrays), leaves)))
-
-        avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in jax.tree.leaves(shapes))
-        results = _ON_CUDA.bind(*jax.tree.leaves(arrays), run=flat, avals=avals)
+        program, shapes = jax.make_jaxpr(kernel, return_shape=True)(arrays)
+        results = _ON_CUDA.bind(*jax.tree.leaves(arrays), program=program)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call
 
 
+def _never_run(*_: jax.Array, program: ClosedJaxpr) -> list[jax.Array]:
+    return [jnp.zeros(x.shape, x.dtype) for x in program.out_avals]
+
+
 _ON_CUDA = Primitive("on_cuda")
 _ON_CUDA.multiple_results = True
-_ON_CUDA.def_impl(lambda *arrays, run, avals: run(*arrays))
-_ON_CUDA.def_abstract_eval(lambda *_, run, avals: avals)
+_ON_CUDA.def_impl(lambda *arrays, program: jaxpr_as_fun(program)(*arrays))
+_ON_CUDA.def_abstract_eval(lambda *_, program: program.out_avals)
 mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_ON_CUDA.impl), platform="cuda")
-mlir.register_lowering(  # in a branch that is never taken
-    _ON_CUDA, mlir.lower_fun(lambda *_, run, avals: [jnp.zeros(x.shape, x.dtype) for x in avals])
-)
+mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_never_run))

@@ -29,8 +29,8 @@ class Gpu:
         return self.capability >= (8, 0)
 
     @property
-    def has_float8(self) -> bool:
-        return self.capability >= (8, 9)
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
 
     @property
     def has_kernels(self) -> bool:
@@ -49,6 +49,11 @@ def gpu() -> Gpu | None:
         return None
     major, minor = map(int, device.compute_capability.split("."))
     return Gpu((major, minor), _library() is not None)
+
+
+def compiler_options() -> dict[str, bool] | None:
+    """For `jit`. Products go to cuBLAS, or XLA would compile and time dozens of its own for each."""
+    return {"xla_gpu_enable_triton_gemm": False} if gpu() else None
 
 
 @functools.cache

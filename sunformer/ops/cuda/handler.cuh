@@ -13,6 +13,13 @@ inline void Check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+inline int Multiprocessors() {
+  int device, count;
+  Check(cudaGetDevice(&device));
+  Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
 // Calls run with a value of the dtype's own type.
 template <class Run>
 void WithType(DType dtype, Run run) {

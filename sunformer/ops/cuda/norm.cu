@@ -185,11 +185,9 @@ void Backward(cudaStream_t stream, Buffers& buffers, const ffi::Dictionary& attr
     using Y = std::remove_pointer_t<decltype(dy)>;
     using Out = std::remove_pointer_t<decltype(d_out)>;
     // No more blocks than run at once, so that all end together.
-    int device, processors, each;
-    Check(cudaGetDevice(&device));
-    Check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+    int each;
     Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, NormalizeBackward<Y, Out>, p.Threads(), 0));
-    const int blocks = std::min<Index>(room, processors * each);
+    const int blocks = std::min<Index>(room, Multiprocessors() * each);
     Launch(NormalizeBackward<Y, Out>, blocks, p.Threads(), 0, stream, p, d_out, d_sum, dx, dy, parts);
     Launch(SumParts, 2 * p.width / 8, 256, 0, stream, parts, blocks, 2 * p.width, totals);
   });
