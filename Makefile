@@ -3,10 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(wildcard sunformer/ops/native/*.h sunformer/ops/native/*.cc)
-PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8
+NATIVE := $(wildcard sunformer/ops/native/*.h sunformer/ops/native/*.cc sunformer/ops/cuda/*.cu*)
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: train reproduce test test-hub test-all test-asan lint format
+.PHONY: train reproduce gpu test test-hub test-all test-asan lint format
 
 train: $(VENV)/installed  ## ARGS="--config=tiny" passes flags on
 	$(BIN)/sunformer train $(ARGS)
@@ -15,14 +15,17 @@ reproduce: $(VENV)/installed  ## FULL=1, ONLY=fusion,cost and SEEDS=5 adjust it
 	$(BIN)/python -m experiments.reproduce $(if $(filter-out 0,$(FULL)),--size=full) \
 	  $(if $(ONLY),--only="$(ONLY)") $(if $(SEEDS),--seeds="$(SEEDS)")
 
+gpu:  ## installs nothing, and runs on PYTHON as it is; PARTS=check,gpt2 and TOY=1 adjust it
+	experiments/gpu/run.sh "$(PYTHON)" "$(PARTS)" $(if $(filter-out 0,$(TOY)),--toy)
+
 test: $(VENV)/installed-dev
-	$(PYTEST) -m "not slow and not hub" $(ARGS)
+	$(PYTEST) -m "not slow and not hub and not processes" $(ARGS)
 
 test-hub: $(VENV)/installed-peers
 	$(PYTEST) -m "hub and not slow" $(ARGS)
 
-test-all: $(VENV)/installed-peers test-asan
-	$(PYTEST) $(ARGS)
+test-all: $(VENV)/installed-peers test-asan  ## FULL=1 runs the slow tests at full size
+	$(PYTEST) $(if $(filter-out 0,$(FULL)),--full) $(ARGS)
 
 test-asan: $(VENV)/installed-dev
 	tests/native/sanitize.sh $(BIN)/python

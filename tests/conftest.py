@@ -8,11 +8,51 @@ import jax
 import jaxtyping
 import pytest
 
+# Compiling is most of the suite's time, and its programs are too small to repay fast machine code.
+# XLA's own rewrites stay on. `sunformer check`, which CI runs from a wheel, is compiled in full.
+QUICK_TO_COMPILE = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jaxtyping.install_import_hook("sunformer.models", "beartype.beartype")  # enforces their shapes
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="runs the slow tests at their full size")
+
+
+@pytest.fixture
+def is_full(request):
+    return request.config.getoption("--full")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_excuse((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _without_excuse((yield))
+
+
+def _without_excuse(report):
+    """Where the peers were installed on purpose, a test that skips for want of them fails."""
+    if (
+        os.environ.get("SUNFORMER_NEEDS_PEERS")
+        and report.skipped
+        and "`peers`" in str(report.longrepr)
+    ):
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
 
 
 def pytest_configure(config):

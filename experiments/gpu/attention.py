@@ -14,6 +14,7 @@ from sunformer.ops import cuda
 from sunformer.perf.timing import Timing, alternate
 from third_party import torch_gpu
 
+LENGTHS = (512, 1024, 2048, 4096, 8192, 16_384)
 _QUEUED = 20  # calls between two waits, so that the host's share is hidden as it is in training
 _ROUNDS = 5
 
@@ -76,7 +77,7 @@ def whole_rows(toy: bool) -> Part:
     rows, results, gpu = [], {}, cuda.gpu()
     for E in (64, 128):
         flat = _inputs(tokens, width // E, E)
-        for T in (64,) if toy else (512, 1024, 2048, 4096, 8192, 16_384):
+        for T in (64,) if toy else LENGTHS:
             inputs = [x.reshape(-1, T, *x.shape[1:]) for x in flat]
             ours = {"ours": _ours(inputs, "auto")}
             ours |= {"our CUDA kernel": _ours(inputs, "cuda")} if gpu and gpu.has_kernels else {}

@@ -54,7 +54,7 @@ def _fault(name: str, check: Callable[[], object]) -> str | None:
 
 def run_checks(only: str = "") -> Report:
     """Those with `only` in their names."""
-    every = [check for group in (training, attention, layers) for check in group.checks()]
+    every = [check for group in (layers, attention, training) for check in group.checks()]
     if not (chosen := {name: check for name, check in every if only in name}):
         raise UserError(f"no check has {only!r} in its name; try attention, linear or steps")
     with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:

@@ -67,9 +67,7 @@ class Backend:
     ) -> Arrays:
         """The platform decides when the call is lowered. Arrays that are None are left out."""
         given = present(arrays)
-        kernels = present(
-            {"cpu": self.isa and on_native, "cuda": on_cuda if self.gpu else None}
-        )
+        kernels = present({"cpu": self.isa and on_native, "cuda": on_cuda if self.gpu else None})
         if not kernels or not given[rows_of(given, axes)].size:
             return on_xla(given)
         return jax.lax.platform_dependent(

@@ -19,6 +19,7 @@ from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.linear import Multiplier
 from sunformer.ops.sharding import Arrays, call_per_row, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles
+from sunformer.scalars import plain
 
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
 _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
@@ -98,7 +99,7 @@ def linear_cross_entropy(
     name = storage_name("dtype", dtype or ("bfloat16" if x.dtype == jnp.bfloat16 else "float32"))
     if name == "float16":
         raise TypeError("dtype must be float32 or bfloat16: float16 gradients need a loss scale")
-    if chunk is not None and (type(chunk) is not int or chunk < 1):
+    if (chunk := plain(chunk)) is not None and (type(chunk) is not int or chunk < 1):
         raise ValueError(f"chunk must be a positive integer or None, got {chunk!r}")
     loss = _Loss(name, chunk or default_chunk(len(table)), Multiplier.choose(backend, tiles, name))
     return _run(x, table, bias, targets, weights, loss) if x.size else jnp.float32(0)

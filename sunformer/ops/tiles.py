@@ -1,6 +1,7 @@
 """Tile sizes that a caller gives, and the default ones of a matrix product."""
 
 from sunformer.perf.machine import fast_memory_bytes
+from sunformer.scalars import plain
 
 Tiles = tuple[int | None, int | None]  # None keeps that size's default
 
@@ -13,6 +14,7 @@ def with_defaults(tiles: Tiles | None, defaults: tuple[int, int]) -> tuple[int, 
         return defaults
     if not isinstance(tiles, tuple | list) or len(tiles) != 2:
         raise ValueError(f"tiles must be a pair of sizes, got {tiles!r}")
+    tiles = plain(tiles[0]), plain(tiles[1])
     if not all(size is None or (type(size) is int and size > 0) for size in tiles):
         raise ValueError(f"tiles must be positive integers or None, got {tiles!r}")
     return tiles[0] or defaults[0], tiles[1] or defaults[1]

@@ -16,6 +16,7 @@ from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, without_repeats, write_atomically
 from sunformer.ops.dtypes import narrow
 from sunformer.precision.formats import CHOICES, PRODUCTS, Format
+from sunformer.scalars import plain
 from sunformer.trees import Tree, by_name, map_named
 
 FORMAT_VERSION = 1
@@ -89,6 +90,7 @@ class Policy:
                 Format(**formats)
             except ValueError as error:
                 raise UserError(f"rule {pattern!r}: {error}") from None
+        object.__setattr__(self, "scales", {k: plain(x) for k, x in self.scales.items()})
         for name, scale in self.scales.items():
             if type(scale) not in (int, float) or not 0 < scale < math.inf:
                 raise UserError(f"the scale of {name!r} must be a positive number, got {scale!r}")

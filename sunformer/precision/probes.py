@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sunformer.ops.largest import largest
 from sunformer.ops.sharding import vary_like
@@ -86,7 +87,7 @@ class Scale:
     def __getitem__(self, index: Any) -> "Scale":
         if self.slots.ndim == 1:
             raise IndexError("this is a single scale; declare the branch with a count to index it")
-        if isinstance(index, int) and not -len(self.slots) <= index < len(self.slots):
+        if isinstance(index, int | np.integer) and not -len(self.slots) <= index < len(self.slots):
             raise IndexError(f"there are {len(self.slots)} scales, and no scale {index}")
         return jax.tree.map(lambda x: x[index], self)
 

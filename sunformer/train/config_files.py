@@ -12,6 +12,7 @@ import sunformer
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version
 from sunformer.precision.policy import PRESETS as POLICY_PRESETS
+from sunformer.scalars import plain
 from sunformer.train.config import SHAPE, Config
 from sunformer.trees import by_name
 
@@ -84,7 +85,7 @@ def updated(config: Config, values: dict[str, Any]) -> Config:
     for field, value in values.items():
         check_name(field)
         group, _, name = field.partition(".")
-        value = _typed(field, value)
+        value = _typed(field, plain(value))
         if name:
             value = dataclasses.replace(getattr(config, group), **{name: value})
         config = dataclasses.replace(config, **{group: value})

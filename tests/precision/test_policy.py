@@ -1,3 +1,4 @@
+import json
 import re
 
 import chex
@@ -10,6 +11,7 @@ import pytest
 import sunformer
 from sunformer import Format, Policy
 from sunformer.errors import UserError
+from sunformer.train.config_files import load_config
 
 
 @pytest.mark.parametrize(
@@ -99,3 +101,16 @@ def test_master_weights_keep_what_the_working_copy_cannot():
     chex.assert_trees_all_equal(params, policy.cast(want), strict=True)
     assert params["embedding"]["table"][0, 0] < 1
     assert {x.dtype.name for x in jax.tree.leaves(state)} == {"float32", "int32"}
+
+
+def test_numpys_scalars_are_numbers(tmp_path):
+    policy = sunformer.Policy("float16", scales={"mlp": np.float32(512), "head": np.int64(4)})
+    policy.save(tmp_path / "p.json")
+    assert sunformer.Policy.load(tmp_path / "p.json").scales == {"mlp": 512, "head": 4}
+
+    x, size = np.eye(4, dtype=np.float32), np.int64(2)
+    np.testing.assert_array_equal(sunformer.linear(x, x, tiles=(size, size)), x)
+    loss = sunformer.linear_cross_entropy(0 * x, x, np.arange(4), chunk=size)
+    assert loss == pytest.approx(4 * np.log(4))
+    config = load_config("tiny", {"train.steps": size, "model.dropout": np.float32(0.5)})
+    assert json.dumps([config.train.steps, config.model.dropout]) == "[2, 0.5]"

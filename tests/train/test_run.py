@@ -113,5 +113,9 @@ def test_epochs_decide_the_steps(small_config, text_file, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("shakespeare")
-def test_nanogpts_result_is_reproduced(tmp_path):
-    assert train(load_config("shakespeare_char"), tmp_path)["val_loss"] <= 1.93
+def test_nanogpts_result_is_reproduced(tmp_path, is_full):
+    """In short, a tenth of the steps must beat 3.35, the loss of the characters' frequencies."""
+    steps, loss = (2000, 1.93) if is_full else (200, 2.7)
+    assert (
+        train(load_config("shakespeare_char", {"train.steps": steps}), tmp_path)["val_loss"] <= loss
+    )

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sunformer.ops import dropout
 from sunformer.ops.attention.problem import Operands, Options
 
-_INT32_MAX = 2**31 - 1
+_INT32 = np.iinfo(np.int32)
+_FAR = 2**30  # more than any length, and a length can be added to it
 
 
 class Span(NamedTuple):
@@ -38,13 +40,25 @@ def _positions(operands: Operands, rows: Span, columns: Span) -> tuple[jax.Array
     return queries[:, None, :, None], keys[:, None, None, :]
 
 
+def reach(operands: Operands, options: Options) -> tuple[jax.Array | None, jax.Array | None]:
+    """Query i sees the keys from i + least to i + most. Each is (B,), or None for no limit."""
+    level = operands.offsets[:, 0] - operands.offsets[:, 1]
+
+    def plus(distance: int) -> jax.Array | None:
+        """Cut to ±_FAR before the sum, which may then wrap on its way to the right value."""
+        low, high = max(-_FAR - distance, _INT32.min), min(_FAR - distance, _INT32.max)
+        return None if low > high else level.clip(low, high) + np.int64(distance).astype(np.int32)
+
+    return plus(-options.behind), plus(options.ahead)
+
+
 def _conditions(operands: Operands, options: Options, rows: Span, columns: Span) -> list[jax.Array]:
-    queries, keys = _positions(operands, rows, columns)
-    conditions = []
-    if options.ahead < _INT32_MAX:
-        conditions.append(keys - queries <= options.ahead)
-    if options.behind < _INT32_MAX:
-        conditions.append(queries - keys <= options.behind)
+    apart = (columns.indices()[None] - rows.indices()[:, None])[None, None]
+    (least, most), conditions = reach(operands, options), []
+    if most is not None:
+        conditions.append(apart <= most[:, None, None, None])
+    if least is not None:
+        conditions.append(apart >= least[:, None, None, None])
     if operands.q_segments is not None and operands.k_segments is not None:
         of_rows, of_columns = rows.of(operands.q_segments, 1), columns.of(operands.k_segments, 1)
         conditions.append(of_rows[:, None, :, None] == of_columns[:, None, None, :])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
-from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, scores
+from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, reach, scores
 from sunformer.ops.attention.tiling import Tiling
 from sunformer.ops.sharding import vary_like
 
@@ -97,23 +97,18 @@ class _Tiled:
         return jax.lax.switch(narrowest, [functools.partial(visit_once, w) for w in widths], carry)
 
     def _visible_keys(self, rows: Span) -> tuple[Any, Any]:
-        offsets, options = self.operands.offsets, self.options
-        level = rows.start + offsets[:, 0] - offsets[:, 1]  # the key beside the first row
-        first: Any = 0
-        end: Any = self.S
-        if options.behind < 2**30:
-            first = jnp.clip(level.min() - options.behind, 0, self.S)
-        if options.ahead < 2**30:
-            end = jnp.clip(level.max() + rows.size + options.ahead, 0, self.S)
+        least, most = reach(self.operands, self.options)
+        first = 0 if least is None else jnp.clip(rows.start + least.min(), 0, self.S)
+        end = self.S if most is None else jnp.clip(rows.start + rows.size + most.max(), 0, self.S)
         return first, end
 
     def _coarse_widths(self) -> list[int]:
-        reach = self.options.behind + self.options.ahead
-        if reach == 2 * UNLIMITED:
+        span = self.options.behind + self.options.ahead
+        if span == 2 * UNLIMITED:
             return [self.S]
         steps = min(_COARSE_WIDTHS, -(-self.S // self.rows))
         widths = {-(-self.S * step // steps) for step in range(1, steps + 1)}
-        return sorted(widths | {min(self.S, self.rows + reach)})
+        return sorted(widths | {min(self.S, self.rows + span)})
 
     def scan_rows(
         self, step: Callable[[Carry, Span], tuple[Carry, Any]], carry: Carry

@@ -103,8 +103,8 @@ def test_random_problems(attend):
 
 
 @pytest.mark.slow
-def test_many_random_problems(attend_each_isa):
-    check_random_problems(attend_each_isa, 60)
+def test_many_random_problems(attend_each_isa, is_full):
+    check_random_problems(attend_each_isa, 60 if is_full else 8)
 
 
 @pytest.mark.parametrize(("length", "hidden"), [(8, 3), (150, 80)])
@@ -122,6 +122,14 @@ def test_last_query_lines_up_with_last_key(attend, T, S):
     inputs = make_inputs(T=T, S=S)
     got = check(attend, *inputs, causal=True)
     assert_close({"out": got["out"][:, -1]}, {"out": expected(*inputs)["out"][:, -1]})
+
+
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"window": 2**31 - 40}, {"window": 2**31 + 9}]
+)
+def test_offsets_at_the_ends_of_int32(attend, options):
+    offsets = np.array([2**31 - 3, -(2**31) + 2, 0])
+    check(attend, *make_inputs(B=3), q_offset=offsets, **options)
 
 
 def test_decoding_in_chunks_equals_one_pass(attend):
