@@ -1,6 +1,7 @@
 """The ops around attention, forward and backward, against NumPy's float64."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -89,7 +90,7 @@ def check_norm(dtype: str, rms: bool, rows: int, width: int) -> None:
 
 
 def check_activation(dtype: str, name: str) -> None:
-    (x, gate, d_out), function = _random(dtype, *[(33, 70)] * 3), _ACTIVATIONS[name]
+    (x, gate, d_out), function = _random(dtype, *[(67, 68)] * 3), _ACTIVATIONS[name]
     got = _both_ways(
         lambda x, gate: activate(x, name, gate=gate, dtype=dtype), {"x": x, "gate": gate}, [d_out]
     )
@@ -140,7 +141,7 @@ def checks() -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"linear, {format}, transposed", bind(check_linear, "float32", format, True)
     yield "RMS norm", bind(check_norm, "bfloat16", True, 9, 8192)
     yield "layer norm of an odd width", bind(check_norm, "float32", False, 9, 37)
-    for name, dtype in zip(_ACTIVATIONS, ("float32", "bfloat16") * 2, strict=True):
+    for name, dtype in itertools.product(_ACTIVATIONS, ("float32", "bfloat16")):
         yield f"{name}, {dtype}", bind(check_activation, dtype, name)
     yield "cross-entropy, float32", bind(check_cross_entropy, "float32", 3, 16)
     yield "cross-entropy, bfloat16", bind(check_cross_entropy, "bfloat16", 30_011, 328)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from sunformer.ops import cuda
 from sunformer.ops.backends import Backend, as_rows, present
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, sharded_like, vary_like
@@ -49,7 +50,7 @@ def activate(
       x, gate: of one shape and dtype. SwiGLU is "silu" with a gate.
       function: "gelu" (exact), "gelu_tanh", "silu" or "relu".
       dtype: float32 inputs and their result are rounded to this, and the inputs are saved in it.
-      backend: "xla", "native", or "auto" for native on a CPU.
+      backend: "xla", "native", or "auto" for our own kernels on a CPU or a GPU.
     """
     x = floats("x", x)
     if function not in FUNCTIONS:
@@ -82,22 +83,27 @@ def _either_way(arrays: Arrays, how: _How) -> Arrays:
     last = "d_out" if "d_out" in arrays else "x"  # which has the results' dtype
 
     def on_xla(a: Arrays) -> Arrays:
+        if "d_out" in a:  # or XLA shares the forward pass's terms, and saves those in float32
+            a = jax.lax.optimization_barrier(a)
         inputs = jax.tree.map(lambda x: x.astype(a[last].dtype), (a["x"], a.get("gate")))
         out, pull_back = jax.vjp(functools.partial(reference, how.function), *inputs)
         out, d_gate = pull_back(a["d_out"]) if "d_out" in a else (out, None)
         return present({"out": out, "d_gate": d_gate})
 
-    def on_native(a: Arrays) -> Arrays:
-        return how.backend.call(
-            "SunformerActivate",
+    def call(handler: Callable[..., Arrays], symbol: str, a: Arrays) -> Arrays:
+        return handler(
+            symbol,
             [a.get(name) for name in ("x", "gate", "d_out")],
             {"out": a[last], "d_gate": a.get("d_out") if "gate" in a else None},
-            {2: 0} if "d_out" in a else None,
+            {2: 0} if "d_out" in a and handler is not cuda.call else None,
             function=np.int64(list(FUNCTIONS).index(how.function)),
             wide=bool(a[last].dtype == jnp.float32),
         )
 
-    return how.backend.run(on_xla, on_native, arrays, _AXES)
+    on_native = functools.partial(call, how.backend.call, "SunformerActivate")
+    on_cuda = functools.partial(call, cuda.call, "SunformerCudaActivate")
+    fits = arrays["x"].shape[1] % 4 == 0
+    return how.backend.run(on_xla, on_native, arrays, _AXES, on_cuda if fits else None)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -111,8 +117,7 @@ def _forward(arrays: Arrays, how: _How) -> tuple[jax.Array, Arrays]:
 
 
 def _backward(how: _How, saved: Arrays, d_out: jax.Array) -> Any:
-    # Without the barrier, XLA shares the forward pass's terms, and saves those in float32.
-    gradients = _either_way(jax.lax.optimization_barrier(saved | {"d_out": d_out}), how)
+    gradients = _either_way(saved | {"d_out": d_out}, how)
     return (present({"x": gradients["out"], "gate": gradients.get("d_gate")}),)
 
 

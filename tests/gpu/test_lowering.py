@@ -16,7 +16,7 @@ from sunformer.train.step import Trainer
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
 CUDNN = {"cudnn", "cudnn backward"}
-LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaProjectedLoss"}
+LAYERS = {"CudaActivate", "CudaNormForward", "CudaNormBackward", "CudaProjectedLoss"}
 
 
 def trainer_of(**changes):
@@ -76,7 +76,7 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
 
     assert not kernels("tpu")
     pretend()
-    assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward"}
+    assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward", "CudaActivate"}
     pretend(is_built=False)
     assert kernels("cuda") == {"cudnn"}
 

@@ -37,7 +37,8 @@ SUNFORMER_DEVICE void Differentiate(const Problem& p, const View<kOwnsKeys>& vie
   EachEntry([&](int i) { d[i] -= of(i).mean; });
   // The bias is added after the softcap, so its gradient is taken before the slope is applied.
   Square slopes;
-  view.Score(x, head, tile, [&](int i, float slope) { kOwnsKeys ? d[i] *= slope : slopes[i] = slope; });
+  view.Score(x, head, tile,
+             [&](int i, float slope) { kOwnsKeys ? d[i] *= slope : slopes[i] = slope; });
   EachEntry([&](int i) {
     x[i] = Exp2((x[i] - of(i).peak) * kLog2E - of(i).logsum);
     d[i] *= x[i];
@@ -86,7 +87,9 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 3 : 2)
 
   const int tiles = TilesIn(p.T), H = p.H, head = blockIdx.x / tiles % H;
   const View<false> view(p, blockIdx.x / tiles / H, tiles - 1 - blockIdx.x % tiles);
-  const auto own = [&](const void* array) { return Head<T>(array, view.example, head, p.T, H, p.E); };
+  const auto own = [&](const void* array) {
+    return Head<T>(array, view.example, head, p.T, H, p.E);
+  };
   const int key_head = head / (H / int(p.K));
   const Head<T> k(p.k, view.example, key_head, p.S, p.K, p.E);
   const Head<T> v(p.v, view.example, key_head, p.S, p.K, p.E);
@@ -144,7 +147,8 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 3 : 2)
     const Shared to = stages + 2 * stage * kBytes;
     const int first = tile * kTile, query = first + threadIdx.x;
     Head<T>(p.q, view.example, head, p.T, p.H, p.E).template FetchTile<kWidth>(to, first);
-    Head<T>(p.d_out, view.example, head, p.T, p.H, p.E).template FetchTile<kWidth>(to + kBytes, first);
+    Head<T>(p.d_out, view.example, head, p.T, p.H, p.E)
+        .template FetchTile<kWidth>(to + kBytes, first);
     if (threadIdx.x < kTile) {
       Fetch(__cvta_generic_to_shared(columns + stage * kTile + threadIdx.x),
             p.queries + (view.example * p.H + head) * p.T + query, query < p.T);
@@ -171,7 +175,8 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 3 : 2)
     Compare<T, kWidth>(d, v, d_out);
     if (next_head < last_head) fetch(next_head, next, stage ^ 1);
     Finish(x, d);
-    Differentiate(p, view, head, tile, [&](int i) { return columns[stage * kTile + Column(i)]; }, x, d);
+    Differentiate(
+        p, view, head, tile, [&](int i) { return columns[stage * kTile + Column(i)]; }, x, d);
     Operand weights, d_scores;
     Round<T>(weights, x);
     Round<T>(d_scores, d);

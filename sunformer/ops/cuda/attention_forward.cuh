@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 4 : 2)
       for (Square& panel : out) panel[i] *= decay[Half(i)];
     });
     if (p.seeds) {
-      const auto kept = view.Kept(tile, [&](int i) { return view.Stream(head, view.own + Row(i)); });
+      const auto kept =
+          view.Kept(tile, [&](int i) { return view.Stream(head, view.own + Row(i)); });
       EachEntry([&](int i) { x[i] = kept >> i & 1 ? x[i] : 0; });
     }
 

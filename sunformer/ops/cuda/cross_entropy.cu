@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kThreads, 2) SoftmaxLoss(CrossEntropy p, int w
     Store(static_cast<T*>(p.d_logits) + row * width + column, x);
   };
   // The cache's part goes first, before other rows push it out.
-  _Pragma("unroll 4") for (int column = held + 4 * threadIdx.x; column < width; column += 4 * kThreads) {
+  _Pragma("unroll 4") for (int column = held + 4 * threadIdx.x; column < width;
+                           column += 4 * kThreads) {
     write(column, load(column));
   }
   for (int column = 4 * threadIdx.x; column < held; column += 4 * kThreads) {
@@ -83,7 +84,8 @@ void Run(cudaStream_t stream, Buffers& buffers, const ffi::Dictionary& attribute
   p.d_logits = buffers.TakeOptional("d_logits", dtype, {rows, width});
   const int held = p.d_logits ? std::min<Index>(width, kMostHeld) : 0;
   WithType(FloatType("d_logits", dtype), [&](auto type) {
-    Launch(SoftmaxLoss<decltype(type)>, rows, kThreads, held * sizeof(float), stream, p, int(width), held);
+    Launch(SoftmaxLoss<decltype(type)>, rows, kThreads, held * sizeof(float), stream, p, int(width),
+           held);
   });
 }
 

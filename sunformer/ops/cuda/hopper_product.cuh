@@ -92,7 +92,9 @@ SUNFORMER_DEVICE void Feed(const Product& p, Ring ring) {
 }
 
 #define SUNFORMER_32(x) SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)
-#define SUNFORMER_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define SUNFORMER_TEN(t)                                                                           \
+  "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t \
+  "9, "
 
 SUNFORMER_DEVICE void WideStep(Square (&x)[4], std::uint64_t a, std::uint64_t b, int adds) {
   // clang-format off
@@ -128,7 +130,8 @@ SUNFORMER_DEVICE void Accumulate(const Product& p, Ring& ring, int group, Square
 }
 
 // Hands a panel to the copy engine. When this returns, the panel before it has been read.
-SUNFORMER_DEVICE void Send(const Product& p, Shared panel, int group, const Square& x, int row, int column) {
+SUNFORMER_DEVICE void Send(const Product& p, Shared panel, int group, const Square& x, int row,
+                           int column) {
   Operand words;
   Round<nv_bfloat16>(words, x);
   const int lane = threadIdx.x % 32, own_row = threadIdx.x % 128 / 32 * 16 + lane % 16;
@@ -136,7 +139,8 @@ SUNFORMER_DEVICE void Send(const Product& p, Shared panel, int group, const Squa
   for (int k = 0; k < 4; ++k) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      Chunk(panel, own_row, 2 * k + lane / 16)),
-                 "r"(words[4 * k]), "r"(words[4 * k + 1]), "r"(words[4 * k + 2]), "r"(words[4 * k + 3])
+                 "r"(words[4 * k]), "r"(words[4 * k + 1]), "r"(words[4 * k + 2]),
+                 "r"(words[4 * k + 3])
                  : "memory");
   }
   PublishFetches();
@@ -208,9 +212,10 @@ inline CUtensorMap Map(const void* matrix, Index rows, Index columns, std::uint3
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, stride = 2 * columns;
   const cuuint32_t box[] = {64, box_rows}, steps[] = {1, 1};
   CUtensorMap map;
-  Require(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<void*>(matrix), sizes,
-                           &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
+  Require(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<void*>(matrix),
+                           sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
           "a matrix", "must have rows of a multiple of 16 bytes");
   return map;
 }
@@ -218,8 +223,9 @@ inline CUtensorMap Map(const void* matrix, Index rows, Index columns, std::uint3
 template <class Epilogue>
 void Start(cudaStream_t stream, const void* a, const void* b, void* out, Index M, Index N, Index K,
            Epilogue epilogue) {
-  const Product p = {Map(a, M, K, kRows), Map(b, N, K, kColumns / 2), Map(out, M, N, kTile),
-                     int(CeilDiv(M, 2 * kRows)), int(CeilDiv(N, kColumns)), int(CeilDiv(K, kDepth))};
+  const Product p = {Map(a, M, K, kRows),       Map(b, N, K, kColumns / 2),
+                     Map(out, M, N, kTile),     int(CeilDiv(M, 2 * kRows)),
+                     int(CeilDiv(N, kColumns)), int(CeilDiv(K, kDepth))};
   const Index pairs = std::min<Index>(Multiprocessors() / 2, Index(p.pairs_down) * p.tiles_across);
   Launch(Multiply<Epilogue>, 2 * pairs, kThreads, kBytes, stream, p, epilogue);
 }

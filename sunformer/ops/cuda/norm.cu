@@ -22,7 +22,8 @@ struct Rows {
   SUNFORMER_DEVICE void EachRun(Visit visit) const {
     SUNFORMER_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      if (const int column = 4 * (threadIdx.x + run * blockDim.x); column < width) visit(run, column);
+      if (const int column = 4 * (threadIdx.x + run * blockDim.x); column < width)
+        visit(run, column);
     }
   }
 
@@ -73,8 +74,9 @@ __global__ void __launch_bounds__(1024)
 // With z standardised and h = d_out * gain: dx = (h - mean(h) - z mean(h z)) / spread + d_sum.
 // A block takes many rows, and leaves its share of the gain's and the bias's gradients in `parts`.
 template <class Y, class Out>
-__global__ void __launch_bounds__(1024) NormalizeBackward(Rows p, const Out* d_out, const float* d_sum,
-                                                          float* dx, Y* dy, float* parts) {
+__global__ void __launch_bounds__(1024)
+    NormalizeBackward(Rows p, const Out* d_out, const float* d_sum, float* dx, Y* dy,
+                      float* parts) {
   __shared__ float shared[3][32];
   Four gain[kRuns], d_gain[kRuns] = {}, d_bias[kRuns] = {};
   p.EachRun([&](int run, int column) { gain[run] = Load(p.gain + column); });
@@ -92,7 +94,8 @@ __global__ void __launch_bounds__(1024) NormalizeBackward(Rows p, const Out* d_o
     });
     OverBlock<Add>(sums, shared);
     const float inverse_spread = rsqrtf(sums[0] / p.width + p.epsilon);
-    const float mean = p.centred ? sums[1] / p.width : 0, slope = sums[2] * inverse_spread / p.width;
+    const float mean = p.centred ? sums[1] / p.width : 0,
+                slope = sums[2] * inverse_spread / p.width;
     p.EachValue([&](int run, int i) {
       const float z = x[run][i] * inverse_spread;
       result[run][i] += (g[run][i] * gain[run][i] - mean - z * slope) * inverse_spread;
@@ -130,7 +133,8 @@ __global__ void SumParts(const float* parts, int count, int width, float* totals
 
 Rows TakeRows(Buffers& buffers, const ffi::Dictionary& attributes) {
   const auto [count, width] = Shape(buffers, "x");
-  Require(width % 4 == 0 && width <= kMostWidth, "x's width", "must be a multiple of 4, up to 8192");
+  Require(width % 4 == 0 && width <= kMostWidth, "x's width",
+          "must be a multiple of 4, up to 8192");
   return {count,
           int(width),
           Attribute<bool>(attributes, "centred"),
@@ -186,9 +190,11 @@ void Backward(cudaStream_t stream, Buffers& buffers, const ffi::Dictionary& attr
     using Out = std::remove_pointer_t<decltype(d_out)>;
     // No more blocks than run at once, so that all end together.
     int each;
-    Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, NormalizeBackward<Y, Out>, p.Threads(), 0));
+    Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, NormalizeBackward<Y, Out>,
+                                                        p.Threads(), 0));
     const int blocks = std::min<Index>(room, Multiprocessors() * each);
-    Launch(NormalizeBackward<Y, Out>, blocks, p.Threads(), 0, stream, p, d_out, d_sum, dx, dy, parts);
+    Launch(NormalizeBackward<Y, Out>, blocks, p.Threads(), 0, stream, p, d_out, d_sum, dx, dy,
+           parts);
     Launch(SumParts, 2 * p.width / 8, 256, 0, stream, parts, blocks, 2 * p.width, totals);
   });
 }

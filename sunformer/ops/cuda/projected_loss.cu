@@ -19,10 +19,12 @@ struct Loss {
   const float *bias, *weights;  // bias may be null
   const std::int32_t* targets;
   float *losses, *factors;  // a row's powers times its factor are its d_logits
-  T* powers;     // at the target, its power less the row's total
-  float* parts;  // (rows, tiles): each tile's sum of powers, without the target's
+  T* powers;                // at the target, its power less the row's total
+  float* parts;             // (rows, tiles): each tile's sum of powers, without the target's
 
-  __host__ __device__ int Tiles() const { return (width + hopper::kColumns - 1) / hopper::kColumns; }
+  __host__ __device__ int Tiles() const {
+    return (width + hopper::kColumns - 1) / hopper::kColumns;
+  }
   SUNFORMER_DEVICE bool Knows(int target) const { return 0 <= target && target < classes; }
 
   // By a whole warp.
@@ -50,8 +52,9 @@ struct Loss {
       }
     }
 
-    SUNFORMER_DEVICE void Apply(Square& x, int first) {
-      if (p.bias) EachEntry([&](int i) { x[i] += __ldg(p.bias + min(first + Column(i), p.width - 1)); });
+    [[maybe_unused]] SUNFORMER_DEVICE void Apply(Square& x, int first) {
+      if (p.bias)
+        EachEntry([&](int i) { x[i] += __ldg(p.bias + min(first + Column(i), p.width - 1)); });
       if (first + 64 > p.classes || target[0] / 64 == first / 64 || target[1] / 64 == first / 64) {
         EachEntry([&](int i) {
           const int column = first + Column(i);
@@ -61,7 +64,7 @@ struct Loss {
       EachEntry([&](int i) { total[Half(i)] += x[i] = Exp2(x[i] * kLog2E - shift[Half(i)]); });
     }
 
-    SUNFORMER_DEVICE void End(int first) {
+    [[maybe_unused]] SUNFORMER_DEVICE void End(int first) {
       SUNFORMER_UNROLL
       for (int h = 0; h < 2; ++h) {
         const float sum = OverLanes<Add, 4>(total[h]);
@@ -102,7 +105,8 @@ __global__ void Conclude(const Loss p) {
       shift[0] = own == -INFINITY ? 0 : own;
     } else {
       const int warp = threadIdx.x / 32;
-      for (int c = warp; c < p.classes; c += kThreads / 32) shift[0] = fmaxf(shift[0], p.Logit(row, c));
+      for (int c = warp; c < p.classes; c += kThreads / 32)
+        shift[0] = fmaxf(shift[0], p.Logit(row, c));
       OverBlock<Larger>(shift, shared[1]);
       for (int c = warp; c < p.width; c += kThreads / 32) {
         const float power = c < p.classes && c != target ? expf(p.Logit(row, c) - shift[0]) : 0;

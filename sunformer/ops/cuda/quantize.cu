@@ -12,9 +12,10 @@ namespace {
 constexpr int kSide = 128, kThreads = 256;
 
 template <class T, __nv_fp8_interpretation_t kFormat>
-__global__ void __launch_bounds__(kThreads)
-    Quantize(const T* x, const float* scale, Index rows, Index columns, char* straight, char* turned) {
-  const int across = (columns + kSide - 1) / kSide, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+__global__ void __launch_bounds__(kThreads) Quantize(const T* x, const float* scale, Index rows,
+                                                     Index columns, char* straight, char* turned) {
+  const int across = (columns + kSide - 1) / kSide, warp = threadIdx.x / 32,
+            lane = threadIdx.x % 32;
   const Index row = Index(blockIdx.x / across) * kSide + warp / 4 * 64 + lane / 4 * 8;
   const Index column = Index(blockIdx.x % across) * kSide + warp % 4 * 32 + lane % 4 * 8;
   if (row >= rows || column >= columns) return;

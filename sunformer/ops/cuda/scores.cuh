@@ -43,7 +43,8 @@ class View {
     most_ = Clamp(kOwnsKeys ? -least : most);
     first_ = max(own + least_, 0) / kTile;
     end = TilesIn(max(min(own + kTile + most_, columns_), 0));
-    if (p.q_segments) bounds_ = (kOwnsKeys ? p.k_bounds : p.q_bounds)[example * TilesIn(rows_) + tile];
+    if (p.q_segments)
+      bounds_ = (kOwnsKeys ? p.k_bounds : p.q_bounds)[example * TilesIn(rows_) + tile];
   }
 
   SUNFORMER_DEVICE int First() const { return From(first_); }
@@ -108,7 +109,9 @@ class View {
   }
 
  private:
-  static SUNFORMER_DEVICE int Clamp(Index x) { return max(min(x, Index{1} << 30), -(Index{1} << 30)); }
+  static SUNFORMER_DEVICE int Clamp(Index x) {
+    return max(min(x, Index{1} << 30), -(Index{1} << 30));
+  }
 
   SUNFORMER_DEVICE int2 OtherBounds(int tile) const {
     return __ldg((kOwnsKeys ? p_.q_bounds : p_.k_bounds) + example * TilesIn(columns_) + tile);

@@ -24,7 +24,9 @@ using Operand = std::uint32_t[16];  // a Square, rounded to 16 bits
 
 // A thread has entries in two rows, and this is which.
 SUNFORMER_DEVICE constexpr int Half(int i) { return i / 2 % 2; }
-SUNFORMER_DEVICE int Row(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * Half(i); }
+SUNFORMER_DEVICE int Row(int i) {
+  return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * Half(i);
+}
 SUNFORMER_DEVICE int Column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 template <class Visit>
@@ -110,8 +112,8 @@ struct Head {
 
 #define SUNFORMER_16(x, i) \
   SUNFORMER_4(x, i), SUNFORMER_4(x, i + 4), SUNFORMER_4(x, i + 8), SUNFORMER_4(x, i + 12)
-#define SUNFORMER_WGMMA(type)                                                        \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                        \
+#define SUNFORMER_WGMMA(type)                                                         \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
   " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17," \
   " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 
@@ -130,7 +132,9 @@ SUNFORMER_DEVICE void Pin(Operand& x) {
   for (std::uint32_t& word : x) asm volatile("" : "+r"(word)::"memory");
 }
 
-SUNFORMER_DEVICE void PublishFetches() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+SUNFORMER_DEVICE void PublishFetches() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 SUNFORMER_DEVICE void OpenProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 SUNFORMER_DEVICE void AwaitProducts() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
@@ -140,10 +144,10 @@ SUNFORMER_DEVICE void AwaitProducts() {
 template <class T>
 SUNFORMER_DEVICE void CompareStep(Square& x, Shared a, Shared b, int k) {
   const int offset = k / 4 * kPanelBytes + k % 4 * 32;
-#define SUNFORMER_STEP(type)                                             \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" SUNFORMER_WGMMA(type) \
-               "%32, %33, add, 1, 1, 0, 0;}"                             \
-               : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)                 \
+#define SUNFORMER_STEP(type)                                                \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" SUNFORMER_WGMMA( \
+                   type) "%32, %33, add, 1, 1, 0, 0;}"                      \
+               : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)                    \
                : "l"(Describe(a) + offset / 16), "l"(Describe(b) + offset / 16), "r"(k))
   SUNFORMER_TYPED(T, SUNFORMER_STEP)
 #undef SUNFORMER_STEP
@@ -151,13 +155,13 @@ SUNFORMER_DEVICE void CompareStep(Square& x, Shared a, Shared b, int k) {
 
 // x += 16 columns of a, from column 16 k, by those rows of a panel.
 template <class T>
-SUNFORMER_DEVICE void MixStep(Square& x, const Operand& a, Shared panel, int k) {
-#define SUNFORMER_STEP(type)                                                           \
-  asm volatile(SUNFORMER_WGMMA(type) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"          \
-               : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)                               \
+SUNFORMER_DEVICE void MixStep(Square& x, const Operand& a, Shared panel, int k){
+#define SUNFORMER_STEP(type)                                                             \
+  asm volatile(SUNFORMER_WGMMA(type) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"            \
+               : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)                                 \
                : "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]), \
                  "l"(Describe(panel) + k * 128))
-  SUNFORMER_TYPED(T, SUNFORMER_STEP)
+    SUNFORMER_TYPED(T, SUNFORMER_STEP)
 #undef SUNFORMER_STEP
 }
 
@@ -170,9 +174,9 @@ SUNFORMER_DEVICE void OpenProducts() {}
 SUNFORMER_DEVICE void AwaitProducts() {}
 
 // Four 8 x 8 matrices. Each eight lanes give the addresses of one's rows.
-#define SUNFORMER_LDMATRIX(how, x, at)                                                  \
+#define SUNFORMER_LDMATRIX(how, x, at)                                                   \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                         \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                          \
                : "r"(at))
 
 // Adds a warp's 16 x 16 by 16 x 16 product to the columns from 16 n on.
@@ -180,10 +184,10 @@ template <class T>
 SUNFORMER_DEVICE void Multiply(Square& x, int n, const std::uint32_t* a, const std::uint32_t* b) {
   SUNFORMER_UNROLL
   for (int i = 0; i < 2; ++i) {
-#define SUNFORMER_STEP(type)                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                \
+#define SUNFORMER_STEP(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : SUNFORMER_4(x, 8 * n + 4 * i)                                       \
+      : SUNFORMER_4(x, 8 * n + 4 * i)                                        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * i]), "r"(b[2 * i + 1]))
     SUNFORMER_TYPED(T, SUNFORMER_STEP)
 #undef SUNFORMER_STEP
@@ -198,7 +202,8 @@ SUNFORMER_DEVICE void CompareStep(Square& x, Shared a, Shared b, int k) {
   SUNFORMER_LDMATRIX("", left, Chunk(a, threadIdx.x / 32 * 16 + lane % 16, 2 * k + lane / 16));
   SUNFORMER_UNROLL
   for (int n = 0; n < 4; ++n) {
-    SUNFORMER_LDMATRIX("", right, Chunk(b, 16 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+    SUNFORMER_LDMATRIX("", right,
+                       Chunk(b, 16 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
     Multiply<T>(x, n, left, right);
   }
 }

@@ -36,14 +36,14 @@ struct AttentionCall {
 
   // The rest of the backward pass's operands, and its results.
   void TakeGradients(Buffers& buffers) {
-  a.d_out = TakeLikeQ(buffers, "d_out");
-  a.d_lse = buffers.TakeOptional<float>("d_lse", ffi::F32, {a.B, a.H, a.T});
-  const auto zeros = TakeBroadcast<float>(buffers, "zeros", ffi::F32, a);
-  a.dq = TakeLikeQ(buffers, "dq");
-  a.dk = TakeLikeK(buffers, "dk");
-  a.dv = TakeLikeK(buffers, "dv");
-  a.d_bias = TakeBroadcast<float>(buffers, "d_bias", ffi::F32, a);
-  Require(zeros.data == a.d_bias.data, "d_bias", "must alias its zeros");
+    a.d_out = TakeLikeQ(buffers, "d_out");
+    a.d_lse = buffers.TakeOptional<float>("d_lse", ffi::F32, {a.B, a.H, a.T});
+    const auto zeros = TakeBroadcast<float>(buffers, "zeros", ffi::F32, a);
+    a.dq = TakeLikeQ(buffers, "dq");
+    a.dk = TakeLikeK(buffers, "dk");
+    a.dv = TakeLikeK(buffers, "dv");
+    a.d_bias = TakeBroadcast<float>(buffers, "d_bias", ffi::F32, a);
+    Require(zeros.data == a.d_bias.data, "d_bias", "must alias its zeros");
   }
 
  private:

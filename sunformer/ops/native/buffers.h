@@ -102,6 +102,25 @@ inline std::pair<Index, Index> Shape(const Buffers& buffers, const char* name) {
   return {buffers.Dimension(name, 0), buffers.Dimension(name, 1)};
 }
 
+inline Activation TakeActivation(Buffers& buffers, const ffi::Dictionary& attributes) {
+  const auto [rows, width] = Shape(buffers, "x");
+  const ffi::DataType dtype = buffers.Peek("x").element_type();
+  const Index function = Attribute<Index>(attributes, "function");
+  Require(0 <= function && function <= Index(Function::kRelu), "function", "is not known");
+  const bool wide = Attribute<bool>(attributes, "wide");
+  const ffi::DataType others = wide ? ffi::F32 : dtype;
+  const Activation p = {FloatType("x", dtype),
+                        wide,
+                        Function(function),
+                        buffers.Take("x", dtype, {rows, width}),
+                        buffers.TakeOptional("gate", dtype, {rows, width}),
+                        buffers.TakeOptional("d_out", others, {rows, width}),
+                        buffers.Take("out", others, {rows, width}),
+                        buffers.TakeOptional("d_gate", others, {rows, width})};
+  Require(!p.d_gate == !(p.gate && p.d_out), "d_gate", "comes with gate and d_out");
+  return p;
+}
+
 inline Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 
 }  // namespace sunformer

@@ -152,22 +152,9 @@ ffi::Future NormBackward(ffi::ThreadPool& pool, Buffers& buffers,
 }
 
 ffi::Future Activate(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
-  const auto [rows, width] = Shape(buffers, "x");
-  const ffi::DataType dtype = buffers.Peek("x").element_type();
-  const Index function = Attribute<Index>(attributes, "function");
-  Require(0 <= function && function <= Index(Function::kRelu), "function", "is not known");
-  const bool wide = Attribute<bool>(attributes, "wide");
-  const ffi::DataType others = wide ? ffi::F32 : dtype;
-  const Activation p = {FloatType("x", dtype),
-                        wide,
-                        Function(function),
-                        buffers.Take("x", dtype, {rows, width}),
-                        buffers.TakeOptional("gate", dtype, {rows, width}),
-                        buffers.TakeOptional("d_out", others, {rows, width}),
-                        buffers.Take("out", others, {rows, width}),
-                        buffers.TakeOptional("d_gate", others, {rows, width})};
-  Require(!p.d_gate == !(p.gate && p.d_out), "d_gate", "comes with gate and d_out");
-  return RunRanges(pool, rows * width, kTaskElements, 0,
+  const Index size = buffers.Peek("x").element_count();
+  const Activation p = TakeActivation(buffers, attributes);
+  return RunRanges(pool, size, kTaskElements, 0,
                    [p, run = KernelsFor(attributes).activation](Index first, Index end, float*) {
                      run(p, first, end);
                    });
