@@ -1,11 +1,11 @@
 """Reads users' text files however they were saved, and writes ours whole or not at all."""
 
-import codecs
 import collections
 import contextlib
 import gzip
 import io
 import itertools
+import json
 import os
 import re
 import zlib
@@ -15,57 +15,61 @@ from typing import IO, Any
 
 from sunformer.errors import UserError
 
-_BLOCK_BYTES = 1 << 20
-_MARKS = (  # UTF-32 first: its little-endian mark starts like UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+_BLOCK = 1 << 20  # bytes or characters
 
 
-def text_blocks(path: Path) -> Iterator[str]:
-    """A file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark, and perhaps gzipped.
-
-    Line ends become \\n.
-    """
-    blocks, line = _byte_blocks(path), 1
-    first = next(blocks, b"")
-    encoding = next((name for marks, name in _MARKS if first.startswith(marks)), "utf-8")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-    for block in itertools.chain([first], blocks, [b""]):
-        if encoding == "utf-8" and b"\0" in block:
-            raise UserError(
-                f"{path} has NUL bytes, so it is binary, compressed other than by gzip, or UTF-16 "
-                "with no byte-order mark; save it as UTF-8 text"
-            )
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-            raise UserError(
-                f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
-            ) from None
-        line += text.count("\n")
-        if text:
-            yield text
-
-
-def _byte_blocks(path: Path) -> Iterator[bytes]:
+@contextlib.contextmanager
+def _open_text(
+    path: Path, newline: str | None = None, errors: str = "strict"
+) -> Iterator[io.TextIOWrapper]:
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
+            encoding = json.detect_encoding(file.peek(4))
+            # With no mark, it names a byte order from where the NULs are, as in any binary file.
+            encoding = "utf-8" if encoding.endswith(("-le", "-be")) else encoding
+            with io.TextIOWrapper(file, encoding, errors, newline) as text:
+                yield text
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise UserError(f"{path} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
+def text_blocks(path: Path, newline: str | None = None) -> Iterator[str]:
+    """A file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark, and perhaps gzipped.
+
+    `newline` is as for `open`: by default, line ends become \\n.
+    """
+    binary = UserError(
+        f"{path} has NUL bytes, so it is binary, compressed other than by gzip, or UTF-16 with no "
+        "byte-order mark; save it as UTF-8 text"
+    )
+    try:
+        with _open_text(path, newline) as file:
+            while block := file.read(_BLOCK):
+                if file.encoding == "utf-8" and "\0" in block:
+                    raise binary
+                yield block
+    except UnicodeDecodeError as error:
+        if is_binary(path):
+            raise binary from None
+        raise UserError(
+            f"{path}, line {_first_invalid_line(path)}: not valid {error.encoding.upper()}; save "
+            "the file as UTF-8"
+        ) from None
+
+
+def _first_invalid_line(path: Path) -> int:
+    with _open_text(path, errors="replace") as marked, _open_text(path, errors="ignore") as dropped:
+        pairs = enumerate(itertools.zip_longest(marked, dropped), start=1)
+        return next(number for number, (a, b) in pairs if a != b)
+
+
 def is_binary(path: Path) -> bool:
-    blocks = _byte_blocks(path)
-    first = next(blocks, b"")
-    marked = any(first.startswith(marks) for marks, _ in _MARKS)
-    return not marked and any(b"\0" in block for block in itertools.chain([first], blocks))
+    with _open_text(path) as file:
+        blocks = iter(lambda: file.buffer.read(_BLOCK), b"")
+        return file.encoding == "utf-8" and any(b"\0" in block for block in blocks)
 
 
 def decode_file(path: Path) -> str:

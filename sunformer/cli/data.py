@@ -14,6 +14,7 @@ import numpy as np
 from sunformer.cli.shared import DATA_HELP, Flags
 from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
+from sunformer.data.labels import warn_of_doubtful
 from sunformer.data.readers import Notes
 from sunformer.data.records import all_text, read_records
 from sunformer.data.sources import open_source
@@ -34,8 +35,10 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("data needs one PATH: a file, a folder, or a glob in quotes")
     source = open_source(flags.reading(paths[0]), "PATH")
     first = [] if source.is_plain else list(itertools.islice(read_records(source, Notes()), 3))
-    for where, *cells in first:
-        shown = zip(("text", "target", "label"), cells, strict=True)
+    for record in first:
+        where, text = record.where, record.text
+        text = record.filled(source.config.template) if isinstance(text, str) else text
+        shown = zip(("text", "target", "label"), (text, record.target, record.label), strict=True)
         log.info("%s: %s", where, ", ".join(f"{k}={x!r:.200}" for k, x in shown if x is not None))
     if source.is_plain:
         log.info("Plain text: %r", next(source.text())[:200])
@@ -51,5 +54,6 @@ def run(arguments: Sequence[str]) -> None:
     found = {"documents": data.documents, "tokens": len(data.tokens), "sha256": digest.hexdigest()}
     if task == "classification":
         counts = np.bincount(data.entries["label"]).tolist()
+        warn_of_doubtful(data.labels)
         found["labels"] = dict(sorted(zip(data.labels, counts, strict=True)))
     print(to_json_text(found))

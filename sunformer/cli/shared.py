@@ -8,6 +8,7 @@ from absl import flags
 
 from sunformer.cli.main import parse
 from sunformer.data.sources import DataConfig, FileFormat, Source, open_source
+from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.infer.model import Model, Usage
 from sunformer.loading import load_model
@@ -16,9 +17,10 @@ MODEL_HELP = "M is a name on the Hugging Face hub, a folder in that format, or a
 POLICY_HELP = "  --policy=float32     a precision preset or a policy file\n"
 DATA_HELP = """\
   --text_column=NAME, --label_column=NAME, --target_column=NAME
+                       in a table with no header, NAME is a number from 1
   --target_path=PATH   the targets of PATH, line by line
-  --template='{text}'  what is made of each record's text
-  --format=auto        or text, jsonl, csv, tsv or parquet
+  --template='{text}'  what is made of each record; it may name any {column}
+  --format=auto        or text, jsonl, json, csv, tsv or parquet
 """
 SEARCH_HELP = """\
   --max_new_tokens=N, --temperature=0 (greedy), --top_k=K, --top_p=P, --seed=0, --beams=1
@@ -81,8 +83,7 @@ class Flags:
         """What the flags leave unsaid is as in the model's training, if the files have columns."""
         given = {name: self.values[name].value for name in (*_READING, "target_path", "format")}
         given = {name: value for name, value in given.items() if value is not None}
-        if "{text}" not in given.get("template", "{text}"):
-            raise UserError(f"--template={given['template']!r} must have {{text}} in it")
+        check_template(given.get("template", "{text}"), "--template")
         usage = usage or Usage()
         given.setdefault("template", usage.template)
         given.setdefault("format", "text" if usage.format == "text" else "auto")

@@ -1,6 +1,8 @@
 """Batches, and the simplest way to make them: windows on a stream of tokens."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -69,16 +71,27 @@ def stream_work(rows: int, length: int) -> Work:
     return Work(rows * length, rows * length * (length + 1) / 2, rows * length)
 
 
+@functools.lru_cache(2)
+def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, 0]).permutation(count)
+
+
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """Training draws them from anywhere in the text. In a sweep they follow one another."""
+    """Training draws them from anywhere in the text. In a sweep they follow one another.
+
+    With `in_epochs`, training takes those of a sweep, in a new order in each epoch.
+    """
 
     tokens: np.ndarray
     rows: int
     length: int
+    in_epochs: bool = False
 
     @property
     def steps_per_epoch(self) -> float:
+        if self.in_epochs:
+            return math.ceil((len(self.tokens) - 1) / (self.rows * self.length))
         return len(self.tokens) / (self.rows * self.length)
 
     @property
@@ -87,8 +100,17 @@ class Windows:
 
     def draw(self, seed: int, step: int, share: range | None = None) -> Batch:
         rng = np.random.default_rng([seed, step])
-        starts = rng.integers(len(self.tokens) - self.length, size=self.rows)
+        if self.in_epochs:
+            starts = self._starts_in_epoch(seed, step)
+        else:
+            starts = rng.integers(len(self.tokens) - self.length, size=self.rows)
         return self.at(starts, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
+
+    def _starts_in_epoch(self, seed: int, step: int) -> np.ndarray:
+        """An epoch's windows are dealt out to its steps, so that none is left with just a few."""
+        steps, count = int(self.steps_per_epoch), math.ceil((len(self.tokens) - 1) / self.length)
+        own = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
+        return np.pad(own, (0, self.rows - len(own)), constant_values=len(self.tokens))
 
     def sweep(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         for first in range(0, len(self.tokens) - 1, rows * self.length):

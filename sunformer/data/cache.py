@@ -8,6 +8,7 @@ about     JSON: the labels, the number of documents, and notes on what was passe
 
 import atexit
 import contextlib
+import dataclasses
 import hashlib
 import json
 import logging
@@ -19,16 +20,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sunformer.data.encoding import Encoder, Example, in_groups, stream_tokens
+from sunformer.data.encoding import Encoder, Keyed, in_groups, stream_tokens
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
 from sunformer.data.sources import Source
+from sunformer.data.spelling import CHARACTERS, UNKNOWN
 from sunformer.errors import UserError
 from sunformer.files import cache_folder
 
 log = logging.getLogger("sunformer")
 
-_VERSION = 2  # of these files, and of how they are made
+_VERSION = 3  # of these files, and of how they are made
+_MANY_UNKNOWN = 0.005  # of the characters
 INDEX = np.dtype(
     [(x, "<u4") for x in ("length", "source_length", "label", "text_key", "target_key")]
 )
@@ -54,7 +57,10 @@ def tokenize(source: Source, encoder: Encoder) -> Tokenized:
     paths = [*source.files, *source.targets]
     columns = [getattr(source.config, f"{x}_column") for x in ("text", "target", "label")]
     columns += source.preferred
-    settings = _is_stream(source, encoder) or vars(encoder) | {"tokenizer": None}
+    options = [
+        getattr(encoder, x.name) for x in dataclasses.fields(encoder) if x.name != "tokenizer"
+    ]
+    settings = source.version, _is_stream(source, encoder) or options
     places = [str(path.absolute()) for path in paths], list(source.files.values())
     entry = _root() / _digest([places, columns, settings, encoder.tokenizer.to_json()])
     folder = entry / _digest([_VERSION, *map(_content_hash, paths)])
@@ -75,16 +81,25 @@ def tokenize(source: Source, encoder: Encoder) -> Tokenized:
 
 
 def report(source: Source, notes: Notes) -> None:
+    if notes[UNKNOWN] > _MANY_UNKNOWN * notes[CHARACTERS]:
+        log.warning(
+            "In %s, %.1f%% of the characters became the tokenizer's unknown token; choose a model "
+            "or a tokenizer that knows this script",
+            source.name,
+            100 * notes[UNKNOWN] / notes[CHARACTERS],
+        )
     for note, count in notes.items():
+        if note in (CHARACTERS, UNKNOWN):
+            continue
         level = logging.INFO if note.startswith("records were read") else logging.WARNING
         log.log(level, "In %s, %s %s", source.name, f"{count:,}", note)
 
 
-def index_of(examples: list[Example], labels: dict[str, int]) -> np.ndarray:
+def index_of(examples: list[Keyed], labels: dict[str, int]) -> np.ndarray:
     """New labels are added to `labels`."""
     entries = [
-        (len(x.tokens), x.source_length, labels.setdefault(x.label, len(labels)), *x[-2:])
-        for x in examples
+        (len(x.tokens), x.source_length, labels.setdefault(x.label, len(labels)), *keys)
+        for x, *keys in examples
     ]
     return np.array(entries, INDEX)
 
@@ -141,24 +156,27 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
         }
         bar = stack.enter_context(_progress_bar(source))
 
-        def counted(items: Iterable[Any], size: Callable[[Any], int]) -> Iterator[Any]:
+        def counted(
+            items: Iterable[Any], size: Callable[[Any], int], at_once: int
+        ) -> Iterator[Any]:
             nonlocal documents
-            for item in items:
-                documents += 1
-                bar.update(size(item))
-                yield item
+            for group in in_groups(items, at_once):
+                documents += len(group)
+                bar.update(sum(map(size, group)))
+                yield from group
 
         if _is_stream(source, encoder):
-            for tokens in stream_tokens(counted(source.text(), len), encoder.tokenizer):
+            blocks = counted(source.text(), len, 1)
+            for tokens in stream_tokens(blocks, encoder.tokenizer, notes, source.version):
                 files["tokens"].write(tokens.astype(encoder.tokenizer.dtype, copy=False).data)
             documents = len(source.files)
         else:
             records = counted(
-                read_records(source, notes), lambda x: len(str(x.text)) + len(x.target or "")
+                read_records(source, notes), lambda x: len(str(x.text)) + len(x.target or ""), 256
             )
             for group in in_groups(encoder.examples(records, notes), 256):
-                files["tokens"].write(np.concatenate([x.tokens for x in group]).data)
-                files["scored"].write(np.concatenate([x.scored for x in group]).data)
+                files["tokens"].write(np.concatenate([x[0].tokens for x in group]).data)
+                files["scored"].write(np.concatenate([x[0].scored for x in group]).data)
                 files["index"].write(index_of(group, labels).tobytes())
         sizes = {name: file.tell() for name, file in files.items()}
     about = {"labels": list(labels), "documents": documents, "notes": notes, "bytes": sizes}

@@ -13,7 +13,7 @@ import numpy as np
 from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import Tokenized
 from sunformer.data.packing import Objective, Packed, pack
-from sunformer.data.sources import Source
+from sunformer.data.sources import DATA_VERSION, Source
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 
@@ -29,6 +29,12 @@ class Dataset:
     train: Split
     validation: Split
     fingerprint: str = ""  # by which a resumed run knows its data
+    version: int = DATA_VERSION
+
+    def rules(self) -> dict[str, int]:
+        """For a checkpoint, so that a resumed run keeps its tokens and their order."""
+        in_epochs = isinstance(self.train, Windows) and self.train.in_epochs
+        return {"version": self.version, "in_epochs": in_epochs}
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -56,7 +62,12 @@ class Dataset:
 
 
 def stream_dataset(
-    source: Source, tokenizer: Tokenizer, parts: Sequence[Tokenized], rows: int, seq_len: int
+    source: Source,
+    tokenizer: Tokenizer,
+    parts: Sequence[Tokenized],
+    rows: int,
+    seq_len: int,
+    in_epochs: bool,
 ) -> Dataset:
     """Of running text. `parts` has the source's tokens, and then any that are for validation."""
     if len(parts) == 2:
@@ -75,8 +86,8 @@ def stream_dataset(
     digest = hashlib.sha256(repr((tokenizer.to_json(), len(train))).encode())
     for part in parts:
         part.feed(digest, "tokens")
-    splits = (Windows(tokens, rows, seq_len) for tokens in (train, validation))
-    return Dataset(tokenizer, next(splits), next(splits), digest.hexdigest())
+    splits = Windows(train, rows, seq_len, in_epochs), Windows(validation, rows, seq_len)
+    return Dataset(tokenizer, *splits, digest.hexdigest(), source.version)
 
 
 def packed_dataset(
@@ -114,7 +125,7 @@ def packed_dataset(
     digest = hashlib.sha256(repr((objective.task, labels, config.seed, len(members[0]))).encode())
     for part in parts:
         part.feed(digest, "tokens", "scored", "index")
-    return Dataset(tokenizer, train, validation, digest.hexdigest())
+    return Dataset(tokenizer, train, validation, digest.hexdigest(), source.version)
 
 
 def label_ids(found: Sequence[str], labels: Sequence[str]) -> np.ndarray:

@@ -1,17 +1,21 @@
 """From running text to a stream of tokens, and from records to the examples of a task."""
 
 import dataclasses
+import functools
 import itertools
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from sunformer.data.chat import chat_tokens
+from sunformer.data.labels import NO_LABEL
 from sunformer.data.readers import Notes
-from sunformer.data.records import Record
+from sunformer.data.records import Messages, Record
+from sunformer.data.sources import DATA_VERSION
+from sunformer.data.spelling import continued, count_unknown, without_marks
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
 
@@ -28,9 +32,21 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     return iter(lambda: list(itertools.islice(rest, size)), [])
 
 
-def stream_tokens(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def stream_tokens(
+    blocks: Iterable[str],
+    tokenizer: Tokenizer,
+    notes: Notes | None = None,
+    version: int = DATA_VERSION,
+) -> Iterator[np.ndarray]:
     """The tokens that the whole text would give, a part at a time."""
     yield np.array(tokenizer.prefix, tokenizer.dtype)
+    parts = _bare_stream(blocks, tokenizer, Notes() if notes is None else notes)
+    for first in itertools.islice(parts, 1):
+        yield without_marks(tokenizer, first, at_end=False) if version > 1 else first
+    yield from parts
+
+
+def _bare_stream(blocks: Iterable[str], tokenizer: Tokenizer, notes: Notes) -> Iterator[np.ndarray]:
     if not isinstance(tokenizer, HubTokenizer):
         yield from map(tokenizer.encode, blocks)
         return
@@ -39,6 +55,7 @@ def stream_tokens(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.nd
     for pieces in in_groups(_pieces(blocks), 16):
         *contexts, before = [before, *(piece[-_CONTEXT:] for piece in pieces)]
         joined = tokenizer.encode_all([a + b for a, b in zip(contexts, pieces, strict=True)])
+        count_unknown(tokenizer, pieces, joined, notes)
         for context, tokens, piece in zip(
             tokenizer.encode_all(contexts), joined, pieces, strict=True
         ):
@@ -64,11 +81,12 @@ class Example(NamedTuple):
     scored: np.ndarray  # the tokens that a loss may be taken on
     source_length: int = 0  # so many of the tokens are an encoder's
     label: str = ""
-    text_key: int = 0  # hashes, by which duplicates are kept together
-    target_key: int = 0
 
 
-def _key(text: Any) -> int:
+Keyed = tuple[Example, int, int]  # with hashes of its text and target, which link duplicates
+
+
+def _key(text: object) -> int:
     return zlib.crc32(" ".join(str(text).casefold().split()).encode())
 
 
@@ -80,77 +98,161 @@ class Encoder:
     template: str = "{text}"
     completion_only: bool = True
     needs_labels: bool = True
+    version: int = DATA_VERSION
 
-    def examples(self, records: Iterable[Record], notes: Notes) -> Iterator[Example]:
+    def examples(self, records: Iterable[Record], notes: Notes) -> Iterator[Keyed]:
         """An over-long record is split where each part can stand alone, and cut otherwise."""
+        make = getattr(self, f"_{self.task}")
         for group in in_groups(self._with_text(records, notes), 256):
-            texts = self.tokenizer.encode_all([self._filled(x) for x in group])
-            targets = self.tokenizer.encode_all([x.target or "" for x in group])
-            for record, text, target in zip(group, texts, targets, strict=True):
+            for record, (text, target) in zip(group, self._encoded(group, notes), strict=True):
                 try:
-                    found = list(getattr(self, f"_{self.task}")(record, text, target, notes))
+                    found = list(make(record, text, target, notes))
                 except UserError as error:
                     raise UserError(f"{record.where}: {error}") from None
                 if not found:
                     notes["records with nothing to predict were passed over"] += 1
-                keys = {
-                    "text_key": _key(record.text),
-                    "target_key": _key(record.target or record.text),
-                }
-                yield from (example._replace(**keys) for example in found)
+                text_key = _key(record.text)
+                for example in found:
+                    yield example, text_key, _key(record.target) if record.target else text_key
 
     def whole(self, record: Record, notes: Notes) -> np.ndarray:
         """A record's text as the input of a classifier or an encoder."""
         if not isinstance(record.text, str):
             raise UserError(f"{record.where}: a chat needs a decoder, and this model takes text")
-        tokens = self._wrapped(self.tokenizer.encode(self._filled(record)), notes)
+        ((text, _),) = self._encoded([record._replace(target=None)], notes)
+        tokens = self._wrapped(text, notes)
         return tokens if len(tokens) else self._joined([self.tokenizer.marks.get("bos", 0)])
 
     def _with_text(self, records: Iterable[Record], notes: Notes) -> Iterator[Record]:
         for record in records:
             if isinstance(record.text, list) and self.task != "next_token":
                 raise UserError(f"{record.where}: a chat is for the task next_token alone")
-            if self.task in ("classification", "masked_token"):
-                record = record._replace(target=None)
-            if str(record.text or "").strip() and (record.target is None or record.target.strip()):
+            target = record.target
+            if target is not None and self.task in ("classification", "masked_token"):
+                record, target = record._replace(target=None), None
+            if target is None and self.task == "seq2seq" and self.version > 1:
+                target = record.label  # which stands in for it
+            if str(record.text or "").strip() and (target is None or target.strip()):
                 yield record
             else:
                 notes["records with an empty text or target were passed over"] += 1
 
-    def _filled(self, record: Record) -> str:
-        return self.template.replace("{text}", record.text) if isinstance(record.text, str) else ""
+    def _encoded(self, group: list[Record], notes: Notes) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tokens of each text and of its target, with no special ones around them."""
+        tokenizer, is_decoder = self.tokenizer, self.task == "next_token"
+        with_label = self.task in ("next_token", "masked_token")
+        texts = [
+            x.filled(self.template, with_label) if isinstance(x.text, str) else "" for x in group
+        ]
+        targets = [x.target if x.target and isinstance(x.text, str) else "" for x in group]
+        alone = tokenizer.encode_all(texts)
+        count_unknown(tokenizer, texts, alone, notes)
+        rest = [self._marks[0][:0]] * len(group)
+        if any(targets):
+            rest = tokenizer.encode_all(targets)
+            count_unknown(tokenizer, targets, rest, notes)
+        pairs = list(zip(alone, rest, strict=True))
+        # Our own tokenizers go by the character, and no text can spell their special tokens.
+        if self.version == 1 or not isinstance(tokenizer, HubTokenizer):
+            return pairs
+        if is_decoder:
+            joined = tokenizer.encode_all(
+                [b and a + b for a, b in zip(texts, targets, strict=True)]
+            )
+            pairs = [
+                continued(tokenizer, target, prompt, both) if target else (prompt, both)
+                for target, prompt, both in zip(targets, alone, joined, strict=True)
+            ]
+        return [(without_marks(tokenizer, a, at_end=not is_decoder), b) for a, b in pairs]
 
-    def _joined(self, *parts: Any) -> np.ndarray:
-        return np.concatenate(parts, dtype=self.tokenizer.dtype, casting="unsafe")
+    @functools.cached_property
+    def _marks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The prefix and the suffix."""
+        tokenizer = self.tokenizer
+        return np.array(tokenizer.prefix, tokenizer.dtype), np.array(
+            tokenizer.suffix, tokenizer.dtype
+        )
 
-    @property
+    def _joined(self, *parts: np.ndarray | list[int]) -> np.ndarray:
+        return np.concatenate(parts, dtype=self._marks[0].dtype, casting="unsafe")
+
+    @functools.cached_property
     def _room(self) -> int:
         return max(self.seq_len - len(self.tokenizer.prefix) - len(self.tokenizer.suffix), 1)
 
     def _wrapped(self, tokens: np.ndarray, notes: Notes) -> np.ndarray:
         if len(tokens) > self._room:
             notes[f"texts were cut to {self.seq_len} tokens"] += 1
-        return self._joined(self.tokenizer.prefix, tokens[: self._room], self.tokenizer.suffix)
+        return self._joined(self._marks[0], tokens[: self._room], self._marks[1])
+
+    def _has_its_end(self, tokens: np.ndarray) -> bool:
+        return self.version > 1 and tokens[-1:].tolist() == [self.tokenizer.marks.get("eos")]
 
     def _next_token(
-        self, record: Record, text: Any, target: Any, notes: Notes
+        self, record: Record, text: np.ndarray, target: np.ndarray, notes: Notes
     ) -> Iterator[Example]:
         if isinstance(record.text, list):
-            tokens, scored = chat_tokens(self.tokenizer, record.text)
+            tokens, answer = self._chat(record.text, record.target)
         else:
             end = [self.tokenizer.marks["eos"]] if "eos" in self.tokenizer.marks else []
-            tokens = self._joined(self.tokenizer.prefix, text, target, end)
+            end = [] if self._has_its_end(target if len(target) else text) else end
+            tokens = self._joined(self._marks[0], text, target, end)
             prompt = len(self.tokenizer.prefix) + len(text) if len(target) else 0
-            scored = np.arange(len(tokens)) >= prompt
-        scored |= not self.completion_only
+            answer = np.arange(len(tokens)) >= prompt
+        scored = answer if self.completion_only else np.ones(len(tokens), bool)
         if len(tokens) > self.seq_len + 1:
+            if self.version > 1 and not answer.all():
+                yield from self._with_prompts(tokens, answer, scored, notes)
+                return
             notes[f"records were split into parts of {self.seq_len} tokens"] += 1
+        yield from self._parts(tokens, scored)
+
+    def _chat(self, messages: Messages, completion: str | None) -> tuple[np.ndarray, np.ndarray]:
+        if completion is None or self.version == 1:
+            return chat_tokens(self.tokenizer, messages)
+        turn = {"role": "assistant", "content": completion}
+        tokens, spoken = chat_tokens(self.tokenizer, [*messages, turn])
+        for start, stop in _runs(spoken)[:-1]:  # the assistant's earlier turns are of the prompt
+            spoken[start:stop] = False
+        return tokens, spoken
+
+    def _parts(self, tokens: np.ndarray, scored: np.ndarray) -> Iterator[Example]:
         for start in range(0, len(tokens) - 1, self.seq_len):
             part = slice(start, start + self.seq_len + 1)  # its last token is only a target
             if scored[part][1:].any():
                 yield Example(tokens[part], scored[part])
 
-    def _masked_token(self, _: Record, text: Any, __: Any, notes: Notes) -> Iterator[Example]:
+    def _with_prompts(
+        self, tokens: np.ndarray, answer: np.ndarray, scored: np.ndarray, notes: Notes
+    ) -> Iterator[Example]:
+        """An over-long record, in parts that keep each answer with the end of what came before."""
+        size, prefix, runs = self.seq_len + 1, self._marks[0], _runs(answer)
+        prefix = prefix if np.array_equal(tokens[: len(prefix)], prefix) else prefix[:0]
+        done, was_cut, parts = 1, False, list[Example]()  # tokens up to `done` have their part
+        for first, last in runs:
+            if last <= done:
+                continue
+            # A long answer leaves its prompt half of a part, and goes on in the next ones.
+            room = size - (last - first)
+            start = max(first - (room if room >= size / 4 else size // 2), 0)
+            stop = max([last, *(end for _, end in runs if end <= start + size)])
+            own, weights = tokens[start:stop].copy(), scored[start:stop].copy()
+            lead = len(prefix) if start and first - start > len(prefix) else 0
+            own[:lead], was_cut = prefix[:lead], was_cut or start > 0
+            skipped = slice(done - 1, max(done, start + lead + 1) if start else done)
+            weights[: skipped.stop - start] = False
+            parts += [*self._parts(tokens[skipped], scored[skipped]), *self._parts(own, weights)]
+            done = stop
+        parts += self._parts(tokens[done - 1 :], scored[done - 1 :])
+        if was_cut:
+            notes[f"prompts lost their start, to fit {self.seq_len} tokens with a completion"] += 1
+        if len(parts) > 1:
+            notes[f"records were split into parts of {self.seq_len} tokens"] += 1
+        yield from parts
+
+    def _masked_token(
+        self, _: Record, text: np.ndarray, __: np.ndarray, notes: Notes
+    ) -> Iterator[Example]:
         first = len(self.tokenizer.prefix)
         if len(text) > self._room:
             notes[f"records were split into parts of {self.seq_len} tokens"] += 1
@@ -159,20 +261,35 @@ class Encoder:
             places = np.arange(len(tokens := self._wrapped(part, notes)))
             yield Example(tokens, (first <= places) & (places < first + len(part)))
 
-    def _classification(self, record: Record, text: Any, _: Any, notes: Notes) -> Iterator[Example]:
+    def _classification(
+        self, record: Record, text: np.ndarray, _: np.ndarray, notes: Notes
+    ) -> Iterator[Example]:
         if self.needs_labels and not record.label:
-            raise UserError("there is no label; each record needs one, in the label_column")
+            raise UserError(f"{NO_LABEL}; each record needs one, in the label_column")
         if len(tokens := self._wrapped(text, notes)):
-            yield Example(tokens, np.ones(len(tokens), bool), label=record.label or "")
+            yield Example(tokens, _all_true(len(tokens)), 0, record.label or "")
 
-    def _seq2seq(self, record: Record, text: Any, target: Any, notes: Notes) -> Iterator[Example]:
+    def _seq2seq(
+        self, record: Record, text: np.ndarray, target: np.ndarray, notes: Notes
+    ) -> Iterator[Example]:
         if record.target is None and record.label:
             target = self.tokenizer.encode(record.label)
         elif record.target is None:  # the text's first half is to be continued
             text, target = np.array_split(text, 2)
+        target = target[:-1] if self._has_its_end(target) else target
         if len(target) >= self.seq_len:
             notes[f"targets were cut to {self.seq_len} tokens"] += 1
         source, end = self._wrapped(text, notes), [self.tokenizer.mark("eos")]
         tokens = self._joined(source, target[: self.seq_len - 1], end)
         if len(source):
             yield Example(tokens, np.arange(len(tokens)) >= len(source), len(source))
+
+
+@functools.lru_cache(1024)
+def _all_true(size: int) -> np.ndarray:
+    return np.frombuffer(b"\1" * size, bool)  # read-only, so examples can share it
+
+
+def _runs(flags: np.ndarray) -> list[list[int]]:
+    """The start and the end of each stretch of True."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sunformer.data.batches import Batch, Work
+from sunformer.data.batches import Batch, Work, epoch_order
 from sunformer.data.cache import Tokenized
 from sunformer.data.encoding import Task
 from sunformer.models.transformer import Packing
@@ -66,7 +66,7 @@ class Packed(Objective):
 
     def draw(self, seed: int, step: int, share: range | None = None) -> Batch:
         turns = (divmod(step * self.rows + n, self.row_count) for n in range(self.rows))
-        chosen = [_order(seed, epoch, self.row_count)[place] for epoch, place in turns]
+        chosen = [epoch_order(seed, epoch, self.row_count)[place] for epoch, place in turns]
         rng = np.random.default_rng([seed, step])
         return self._batch(chosen, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
 
@@ -153,11 +153,6 @@ class Packed(Objective):
             inputs[hidden] = np.select(
                 [fate < 0.8, fate < 0.9], [self.mask_token, others], inputs[hidden]
             )
-
-
-@functools.lru_cache(2)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch, 0]).permutation(count)
 
 
 def pack(

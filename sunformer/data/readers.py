@@ -1,15 +1,17 @@
-"""The rows of JSON Lines, CSV, TSV and Parquet files, one at a time."""
+"""The rows of JSON, JSON Lines, CSV, TSV and Parquet files, one at a time."""
 
 import collections
 import csv
 import itertools
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from sunformer.data.columns import Wanted, column_key
 from sunformer.errors import UserError
-from sunformer.files import text_blocks, without_repeats
+from sunformer.files import decode_file, text_blocks, without_repeats
 
 MOST_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
 MOST_DEPTH = 64  # of JSON
@@ -18,15 +20,13 @@ _TOP_LINES = 30  # among which a header is looked for
 Row = tuple[str, dict[str, Any]]  # where it is, and its cells by column
 Notes = collections.Counter[str]  # what was passed over or changed, and how often
 
-
-def column_key(name: str) -> str:
-    return " ".join(name.split()).casefold()
+_JSON = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
-def lines(path: Path) -> Iterator[str]:
-    """Without their ends."""
+def lines(path: Path, newline: str | None = None) -> Iterator[str]:
+    """Without their ends. `newline` is as for `open`."""
     rest, number = "", 1
-    for block in text_blocks(path):
+    for block in text_blocks(path, newline):
         found = (rest + block).split("\n")
         if len(found[0]) > MOST_CHARACTERS:
             raise UserError(
@@ -38,31 +38,75 @@ def lines(path: Path) -> Iterator[str]:
         yield rest
 
 
+def counted_lines(path: Path, notes: Notes) -> Iterator[str]:
+    """As `wc -l` counts them: a CR ends lines only in a file that has no LF between any."""
+    if not any("\n" in block.rstrip("\r\n") for block in text_blocks(path, "\n")):
+        yield from lines(path)
+        return
+    for line in lines(path, "\n"):
+        if "\r" in (line := line.strip("\r")):
+            notes["lines have a CR inside them, which was kept as part of the text"] += 1
+        yield line
+
+
+def is_json_array(path: Path) -> bool:
+    return bool(re.match(r"\s*\[\s*\{", next(text_blocks(path), "")))
+
+
 def json_rows(path: Path) -> Iterator[Row]:
+    """One array of objects, or an object on each line."""
+    name = str(path)
+    if is_json_array(path):
+        for number, item in enumerate(_json_array(path), start=1):
+            yield _json_row(f"{name}, item {number}", item, may_be_deep=True)
+        return
     for number, line in enumerate(lines(path), start=1):
         if not (line := line.lstrip("\ufeff")).strip():  # joined files bring their marks along
             continue
-        where = f"{path}, line {number}"
+        where = f"{name}, line {number}"
         try:
-            row = json.loads(line, object_pairs_hook=without_repeats)
-            too_deep = line.count("[") + line.count("{") > MOST_DEPTH and _is_too_deep(row)
-        except RecursionError:
-            too_deep = True
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        except ValueError as error:
-            cause = f"{error.msg} at column {error.colno}" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
+            row = _JSON.decode(line)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg} at column {error.colno}"
             raise UserError(f"{where}: not a whole JSON object ({cause})") from None
-        if too_deep:
-            raise UserError(f"{where}: nested deeper than the limit of {MOST_DEPTH}")
-        if not isinstance(row, dict):
-            raise UserError(f'{where}: must be a JSON object, such as {{"text": "..."}}')
-        yield where, _flattened(row)
+        except (RecursionError, ValueError) as error:
+            raise _json_fault(where, error) from None
+        yield _json_row(where, row, line.count("[") + line.count("{") > MOST_DEPTH)
+
+
+def _json_array(path: Path) -> list[object]:
+    text = decode_file(path)
+    try:
+        return _JSON.decode(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}: not one whole JSON array ({error.msg} at column "
+            f"{error.colno})"
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise _json_fault(str(path), error) from None
+
+
+def _json_fault(where: str, error: Exception) -> UserError:
+    deep = isinstance(error, RecursionError)
+    return UserError(
+        f"{where}: {f'nested deeper than the limit of {MOST_DEPTH}' if deep else error}"
+    )
+
+
+def _json_row(where: str, row: object, may_be_deep: bool) -> Row:
+    if not isinstance(row, dict):
+        raise UserError(f'{where}: must be a JSON object, such as {{"text": "..."}}')
+    if may_be_deep and _is_too_deep(row):
+        raise _json_fault(where, RecursionError())
+    return where, _flattened(row) if dict in map(type, row.values()) else row
 
 
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_DEPTH):
+        if not level:
+            break
         inner = (x.values() if isinstance(x, dict) else x for x in level)
         level = [x for x in itertools.chain(*inner) if isinstance(x, dict | list)]
     return bool(level)
@@ -74,62 +118,129 @@ def _flattened(row: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
+    """Only the columns that are used are read. The others hold None."""
     try:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
         raise UserError(f"{path} needs pyarrow: pip install 'sunformer[parquet]'") from None
+
+    def cells(column: pyarrow.ChunkedArray) -> list[object]:
+        try:
+            return column.to_pylist()
+        except (ValueError, OverflowError):  # such as a time that is finer than Python's
+            return column.cast(pyarrow.string()).to_pylist()
+
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield f"{path}, row {number}", _flattened(row)
+            schema, numbers = file.schema_arrow, itertools.count(1)
+            blank = dict.fromkeys([*schema.empty_table().flatten().column_names, *schema.names])
+            try:
+                used = wanted.choose(list(blank)).used()
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from None
+            for batch in file.iter_batches(1024, columns=used):
+                table = pyarrow.Table.from_batches([batch])
+                found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
+                for row in zip(*found, strict=True):
+                    yield f"{path}, row {next(numbers)}", blank | dict(zip(used, row, strict=True))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def table_rows(path: Path, usual: str, known: Collection[str], notes: Notes) -> Iterator[Row]:
-    """A CSV or TSV file. Its header and its delimiter are those that show most `known` columns."""
+class _Layout(NamedTuple):
+    skipped: int  # lines above the header, or above the first row if there is none
+    names: list[str]
+    dialect: dict[str, Any]
+    has_header: bool = True
+
+
+def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator[Row]:
+    """A CSV or TSV file. Its header and its delimiter are those that show most known columns.
+
+    If columns are asked for by number, and no header has them, they are numbered from 1.
+    """
+    name, known = str(path), wanted.known
     if (found := _find_header(path, usual, known)) is None:
         return
-    skipped, header, dialect = found
+    skipped, header, dialect, has_header = _numbered(path, usual, wanted, found) or found
     if above := sum(bool(x.strip(",;\t ")) for x in itertools.islice(lines(path), skipped)):
         notes["lines above a header were passed over"] += above
-    for name, count in collections.Counter(header).items():
-        if count > 1 and column_key(name) in known:
-            raise UserError(f"{path}, line {skipped + 1}: there are {count} columns {name!r}")
+    for column, count in collections.Counter(header).items():
+        if count > 1 and column_key(column) in known:
+            raise UserError(f"{path}, line {skipped + 1}: there are {count} columns {column!r}")
     if dialect["delimiter"] == "\t" and _has_literal_quotes(path, skipped, len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
 
-    for number, cells in itertools.islice(_cells(path, skipped, dialect), 1, None):
-        where = f"{path}, line {number}"
-        if not any(map(str.strip, cells)) and not (cells == [""] and len(header) == 1):
+    width, may_repeat = len(header), has_header and len(header) > 1
+    for number, cells in itertools.islice(_cells(path, skipped, dialect), has_header, None):
+        if not any(map(str.strip, cells)) and not (cells == [""] and width == 1):
             continue
-        if [cell.lstrip("\ufeff").strip() for cell in cells] == header and len(header) > 1:
+        where = f"{name}, line {number}"
+        is_alike = may_repeat and header[-1] in cells[-1]  # which spares most rows the comparison
+        if is_alike and [cell.lstrip("\ufeff").strip() for cell in cells] == header:
             notes["repeats of a header were passed over"] += 1
             continue
-        if any(map(str.strip, cells[len(header) :])) or any(header[len(cells) :]):
+        if len(cells) != width and (
+            any(map(str.strip, cells[width:])) or any(header[len(cells) :])
+        ):
             raise UserError(
-                f"{where}: {len(cells)} cells under a header of {len(header)}; a cell with "
-                f"{dialect['delimiter']!r} or a line break in it needs double quotes around it"
+                f"{where}: {len(cells)} cells under a {'header' if has_header else 'first row'} of "
+                f"{width}; a cell with {dialect['delimiter']!r} or a line break in it needs double "
+                "quotes around it"
             )
         yield where, dict(zip(header, cells, strict=False))
 
 
-def _find_header(
-    path: Path, usual: str, known: Collection[str]
-) -> tuple[int, list[str], dict[str, Any]] | None:
-    """The number of lines above it, its names, and how cells are written. None for no lines."""
+def _dialect(line: str, delimiter: str) -> dict[str, Any]:
+    spaced = delimiter != "\t" and 0 < line.count(f"{delimiter} ") == line.count(delimiter)
+    return {"delimiter": delimiter, "skipinitialspace": spaced}
+
+
+def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout | None:
+    """The layout of a table that has no header. `best` is the line that is most like one."""
+    asked = wanted.required or list(filter(None, wanted.preferred[:1]))
+    if not asked or not all(re.fullmatch("[0-9]{1,3}", name) for name in asked):
+        return None
+    if _is_header(best, asked, wanted.known):
+        return None
+    top = [line[:65536] for line in itertools.islice(lines(path), _TOP_LINES)]
+    skipped = int(bool(re.fullmatch('"?sep=."?', top[0])))  # Excel's note of the delimiter
+    top = [line for line in top[skipped:] if line.strip(",;\t ")] or [""]
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+
+    def rated(delimiter: str) -> tuple[tuple[bool, float, bool], _Layout]:
+        dialect = _dialect("\n".join(top), delimiter)
+        widths = list(map(len, csv.reader(top, **dialect)))[: _TOP_LINES // 3]  # whole rows
+        names, even = [str(n + 1) for n in range(widths[0])], widths.count(widths[0]) / len(widths)
+        rank = len(names) >= max(map(int, asked)), even, len(names) > 1
+        return rank, _Layout(skipped, names, dialect, has_header=False)
+
+    return max(map(rated, usual + ",;\t|"), key=lambda x: x[0])[1]
+
+
+def _is_header(line: _Layout, asked: Sequence[str], known: Collection[str]) -> bool:
+    """Numbers can be names too, as pandas writes them, and a row of data may hold some."""
+    keys = [key for key in map(column_key, line.names) if key]
+    words = [key for key in keys if key in known and not key.isdecimal()]
+    if set(asked) <= set(keys):
+        counts_up = keys in ([str(n + first) for n in range(len(keys))] for first in (0, 1))
+        are_places = all(1 <= int(name) <= len(line.names) for name in asked)
+        return (counts_up and not line.skipped) or bool(words) or not are_places
+    return len(words) > 1 or (words == keys and not line.skipped)
+
+
+def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | None:
+    """None if there are no lines."""
     found = []
     for number, line in enumerate(itertools.islice(lines(path), _TOP_LINES)):
         for delimiter in dict.fromkeys(usual + ",;\t|") if line.strip(",;\t ") else "":
-            spaced = delimiter != "\t" and 0 < line.count(f"{delimiter} ") == line.count(delimiter)
-            dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
-            names = [name.strip() for name in next(csv.reader([line[:65536]], **dialect))]  # type: ignore[arg-type]
+            dialect = _dialect(line, delimiter)
+            names = [name.strip() for name in next(csv.reader([line[:65536]], **dialect))]
             matches = len(set(map(column_key, names)).intersection(known))
             rank = matches, matches == len(names), matches and len(names), -number
-            found.append((rank, (number, names, dialect)))
+            found.append((rank, _Layout(number, names, dialect)))
     if not found:
         return None
     (matches, *_), best = max(found, key=lambda x: x[0])
@@ -162,6 +273,8 @@ def _has_literal_quotes(path: Path, skipped: int, width: int) -> bool:
     Quotes are only text if every line is a whole row, and reading them as quoting fails or joins
     lines.
     """
+    if not any('"' in block for block in text_blocks(path)):
+        return False
     rows = (line for line in itertools.islice(lines(path), skipped, None) if line.strip())
     if any(line.count("\t") != width - 1 for line in rows):
         return False

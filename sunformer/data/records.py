@@ -1,6 +1,5 @@
 """A source as records: a text or a chat, perhaps with a target or a label."""
 
-import functools
 import itertools
 import json
 import re
@@ -8,23 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sunformer.data import readers
-from sunformer.data.readers import Notes, column_key
+from sunformer.data import readers, templates
+from sunformer.data.columns import Chosen, Wanted, column_key
+from sunformer.data.labels import clean_label, is_missing
+from sunformer.data.readers import Notes
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 
 Messages = list[dict[str, Any]]
-Names = tuple[str | None, ...]  # of the columns with the text, the target and the label
 
-# The columns that are found without being named: those of a text, each with those of its target.
-_USUAL = {
-    "text": ("target",),
-    "messages": (),
-    "prompt": ("completion", "response", "output"),
-    "source": ("target",),
-    "sentence": (),
-}
-_LABELS = ("label", "labels")
+_NOT_TEXT = (dict, list, bytes)
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -33,57 +25,105 @@ class Record(NamedTuple):
     text: str | Messages
     target: str | None = None
     label: str | None = None
+    cells: dict[str, str | None] | None = None  # for the template's fields; None is the label
+
+    def filled(self, template: str, with_label: bool = False) -> str:
+        """A model that is to predict the label must not be shown it."""
+        assert isinstance(self.text, str)
+        if not self.cells:
+            return template.replace(templates.TEXT, self.text)
+        label = (self.label or "") if with_label else None
+        values = {field: label if cell is None else cell for field, cell in self.cells.items()}
+        values = {field: value for field, value in values.items() if value is not None}
+        return templates.fill(template, {"text": self.text} | values)  # type: ignore[arg-type]
 
 
 def read_records(source: Source, notes: Notes) -> Iterator[Record]:
     """Plain text has a record on each line."""
     config = source.config
     named = config.text_column, config.target_column, config.label_column
-    usual = () if config.text_column else itertools.chain(_USUAL, *_USUAL.values())
-    known = {column_key(name) for name in (*named, *source.preferred, *_LABELS, *usual) if name}
+    template = config.template if source.version > 1 else templates.TEXT
+    wanted = Wanted(named, source.preferred, template)
     for number, (path, format) in enumerate(source.files.items()):
         if format == "text":
-            yield from _by_line(path, source.targets[number] if source.targets else None)
+            refuse_fields(source)
+            targets = source.targets[number] if source.targets else None
+            yield from _by_line(path, targets, source.version, notes)
             continue
         if format in ("csv", "tsv"):
-            rows = readers.table_rows(path, "," if format == "csv" else "\t", known, notes)
+            rows = readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
+        elif format == "parquet":
+            rows = readers.parquet_rows(path, wanted)
         else:
-            rows = readers.json_rows(path) if format == "jsonl" else readers.parquet_rows(path)
-        yield from _by_row(rows, named, source.preferred, notes)
+            rows = readers.json_rows(path)
+        yield from _by_row(rows, wanted, source.version, notes)
+
+
+def refuse_fields(source: Source) -> None:
+    """For plain text."""
+    if templates.TEXT not in (template := source.config.template):
+        raise UserError(
+            f"{source.name} is plain text, and has no columns for the template {template!r}; give "
+            f"a table, or a template with {templates.TEXT} in it"
+        )
 
 
 def _by_row(
-    rows: Iterator[readers.Row], named: Names, preferred: Names, notes: Notes
+    rows: Iterator[readers.Row], wanted: Wanted, version: int, notes: Notes
 ) -> Iterator[Record]:
     """A file's first row decides the columns, and every other row must have them."""
-    first = None
+    first, choices = None, dict[tuple[str, ...], Chosen]()
     for where, row in rows:
         try:
             if first is None:
-                first = _choose_columns(tuple(row), named, preferred)
-                note = _describe(tuple(row), first)
-            text, target, label = _choose_columns(
-                tuple(row), (*first[:2], named[2]), (None, None, first[2])
-            )
-            if target and not first[1]:
-                raise UserError(f"it has a column {target!r}, which the first record lacks")
-            record = Record(
-                where,
-                _chat(row[text]) if _is_chat(text, row[text]) else _text(text, row[text]),
-                None if target is None else _text(target, row[target]),
-                None if label is None else _label(row[label]),
-            )
+                first = wanted.choose(tuple(row))
+                remarks = [first.describe(tuple(row)), *_unfilled(wanted.template, first)]
+            if (chosen := choices.get(columns := tuple(row))) is None:
+                chosen = _like_the_first(wanted.like(first).choose(columns), first)
+                choices = (choices if len(choices) < 64 else {}) | {columns: chosen}
+            record = _record(where, row, chosen, wanted.template)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        notes[note] += 1
+        if record.label and version > 1 and is_missing(record.label):
+            notes[f"records have the label {record.label!r}, which stands for none"] += 1
+            record = record._replace(label="")
+        for remark in remarks:
+            notes[remark] += 1
         yield record
 
 
-def _describe(columns: tuple[str, ...], chosen: Names) -> str:
-    roles = zip(("text", "target", "label"), chosen, strict=True)
-    used = ", ".join(f"{name!r} as the {role}" for role, name in roles if name)
-    unused = ", ".join(repr(name) for name in columns[:12] if name and name not in chosen)
-    return f"records were read with {used}" + (f", and without {unused}" if unused else "")
+def _unfilled(template: str, chosen: Chosen) -> Iterator[str]:
+    for field in filter(templates.looks_like_a_name, templates.fields(template)):
+        if field not in chosen.fields:
+            yield f"records have no input column {field!r}, so {{{field}}} stays in the template"
+
+
+def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
+    if chosen.target and not first.target:
+        raise UserError(f"it has a column {chosen.target!r}, which the first record lacks")
+    if odd := sorted(chosen.fields.keys() ^ first.fields.keys()):
+        raise UserError(f"the template's column {odd[0]!r} is in only some of the records")
+    return chosen
+
+
+def _record(where: str, row: dict[str, Any], chosen: Chosen, template: str) -> Record:
+    column, target, label, fields = chosen
+    cells = None
+    if fields:
+        cells = {field: None if x == label else _text(x, row[x]) for field, x in fields.items()}
+    if column is None:
+        values = {field: cell for field, cell in (cells or {}).items() if cell is not None}
+        is_blank = values and not any(map(str.strip, values.values()))
+        text: str | Messages = "" if is_blank else templates.fill(template, values)
+    else:
+        text = _chat(row[column]) if _is_chat(column, row[column]) else _text(column, row[column])
+    return Record(
+        where,
+        text,
+        None if target is None else _target(target, row[target]),
+        None if label is None else _label(row[label]),
+        cells,
+    )
 
 
 def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
@@ -92,17 +132,21 @@ def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
         if as_stream:
             yield from source.text()
             continue
-        yield source.config.template.replace("{text}", "")
+        yield source.config.template.replace(templates.TEXT, "")
         for record in read_records(source, Notes()):
             yield f"{record.text}{record.target or ''}{record.label or ''}"
+            yield from filter(None, (record.cells or {}).values())
 
 
-def _by_line(path: Path, targets: Path | None) -> Iterator[Record]:
+def _by_line(path: Path, targets: Path | None, version: int, notes: Notes) -> Iterator[Record]:
+    def lines(file: Path) -> Iterator[str]:
+        return readers.counted_lines(file, notes) if version > 1 else readers.lines(file)
+
     if targets is None:
-        numbered = enumerate(readers.lines(path), start=1)
+        numbered = enumerate(lines(path), start=1)
         yield from (Record(f"{path}, line {n}", line) for n, line in numbered if line.strip())
         return
-    pairs = itertools.zip_longest(readers.lines(path), readers.lines(targets), fillvalue="")
+    pairs = itertools.zip_longest(lines(path), lines(targets), fillvalue="")
     for number, (text, target) in enumerate(pairs, start=1):
         if text.strip() and target.strip():
             yield Record(f"{path}, line {number}", text, target)
@@ -114,42 +158,8 @@ def _by_line(path: Path, targets: Path | None) -> Iterator[Record]:
             )
 
 
-@functools.lru_cache(64)
-def _choose_columns(
-    columns: tuple[str, ...], named: Names, preferred: Names
-) -> tuple[str, str | None, str | None]:
-    """Those of the text, the target and the label."""
-    shown = ", ".join(f"{name!r:.40}" for name in columns[:12])
-
-    def find(name: str | None, *usual: str | None) -> str | None:
-        for wanted in [name] if name else filter(None, usual):
-            alike = [x for x in columns if column_key(x) == column_key(wanted)]
-            if wanted in alike or len(alike) == 1:
-                return wanted if wanted in alike else alike[0]
-            if alike:
-                raise UserError(f"the columns {alike} both match {wanted!r}; name one exactly")
-        if name:
-            raise UserError(f"there is no column {name!r}; the columns are {shown}")
-        return None
-
-    label, target = find(named[2], preferred[2], *_LABELS), find(named[1], preferred[1])
-    others = [name for name in columns if name and name not in (label, target)]
-    usual = (x for x in _USUAL if x != "source" or target or find(None, "target"))
-    text = find(named[0], preferred[0], *usual)
-    if text is None and len(others) == 1 and (label or target):
-        text = others[0]
-    if text is None:
-        raise UserError(
-            f"no column is known to hold the text; set text_column to one of {shown}, or the "
-            "format to text"
-        )
-    if not (target or named[2]):
-        target = find(None, *_USUAL.get(column_key(text), ()))
-    return text, None if target == label else target, label
-
-
 def _text(column: str, cell: Any) -> str:
-    if isinstance(cell, dict | list | bytes):
+    if isinstance(cell, _NOT_TEXT):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
     text = "" if cell is None or cell != cell else str(cell)  # NaN is how pandas writes nothing
     if len(text) > readers.MOST_CHARACTERS:
@@ -159,13 +169,20 @@ def _text(column: str, cell: Any) -> str:
     return text
 
 
+def _target(column: str, cell: Any) -> str:
+    """After a chat, it may be written as the assistant's message."""
+    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
+        cell = cell[0].get("content") if cell[0].get("role") == "assistant" else cell
+    return _text(column, cell)
+
+
 def _label(cell: Any) -> str:
-    """1, 1.0 and " 1" are one label. An empty one is an error only where it is needed."""
+    """An empty one is an error only where it is needed."""
     if isinstance(cell, float):
         cell = int(cell) if cell.is_integer() else cell
-    if isinstance(cell, dict | list | bytes):
+    if isinstance(cell, _NOT_TEXT):
         return ""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", _text("label", cell).strip())
+    return clean_label(_text("label", cell))
 
 
 def _is_chat(column: str, cell: Any) -> bool:

@@ -9,15 +9,17 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sunformer.data import corpora
+from sunformer.data.own_files import own_files
+from sunformer.data.readers import is_json_array
 from sunformer.errors import UserError
 from sunformer.files import is_binary, text_blocks
 
 log = logging.getLogger("sunformer")
 
-FileFormat = Literal["auto", "text", "jsonl", "csv", "tsv", "parquet"]
+FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
 
@@ -34,9 +36,20 @@ class DataConfig:
     target_column: str | None = None  # a prompt's completion, or a translation
     target_path: str | None = None  # the targets of `path`, line by line
     validation_target_path: str | None = None
-    template: str = "{text}"  # what is made of each record's text
+    template: str = "{text}"  # what is made of each record: {text}, or any {column}
     completion_only: bool = True  # no loss on a prompt, or on a chat's other turns
     seed: int = 0  # of the split and the packing
+
+
+# Of the way from files to batches. A run keeps the version that it started with.
+# 2: a stray CR ends no line, a JSON array is a table, a template names columns, NaN is no label,
+#    a completion joins its prompt, no special token is doubled, and an epoch has each token once.
+DATA_VERSION = 2
+
+
+class Rules(NamedTuple):
+    version: int = DATA_VERSION
+    workdir: Path | None = None  # version 1 read the files of every other run as data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Source:
     files: dict[Path, str]  # each with its format
     targets: list[Path]  # one for each file, or none
     preferred: tuple[str | None, ...] = (None,) * 3  # text, target and label columns, if they exist
+    version: int = DATA_VERSION
 
     def preferring(self, *columns: str | None) -> "Source":
         return dataclasses.replace(self, preferred=columns)
@@ -64,22 +78,26 @@ class Source:
                 last = block[-1]
 
 
-def open_source(config: DataConfig, field: str = "data.path") -> Source:
+def open_source(config: DataConfig, field: str = "data.path", rules: Rules | None = None) -> Source:
     """What `config.path` names. `field` is the setting or flag that it came from."""
-    name, paths = f"{field}={config.path!r}", _find(config.path, field)
+    rules = rules or Rules()
+    name, paths = f"{field}={config.path!r}", _find(config.path, field, rules)
+    source = functools.partial(Source, config, name, version=rules.version)
     columns = config.text_column or config.label_column or config.target_column
-    files = {path: _format(path, config.format) for path in paths}
+    if "{text}" not in config.template and "\\n" in config.template:
+        log.warning("The template has a backslash and an n; in a shell, $'\\n' is a line break")
+    files = {path: _format(path, config.format, rules.version) for path in paths}
     tables = {path: format for path, format in files.items() if format != "text"}
     if config.target_path is not None:
-        targets = _find(config.target_path, field.replace("path", "target_path"))
+        targets = _find(config.target_path, field.replace("path", "target_path"), rules)
         if len(targets) != len(paths):
             raise UserError(f"{name} names {len(paths)} files, and their targets {len(targets)}")
-        return Source(config, name, dict.fromkeys(paths, "text"), targets)
+        return source(dict.fromkeys(paths, "text"), targets)
 
     others = [path for path in files if path not in tables]
     if tables and (columns or all(x.name.lower().startswith(("readme", "licen")) for x in others)):
         _report("Left out %d files that are not tables: %s", others)
-        return Source(config, name, tables, [])
+        return source(tables, [])
     _report("Reading %d tables as text, like the files beside them: %s", list(tables))
     if columns:
         raise UserError(
@@ -92,32 +110,39 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
         paths = sorted(set(paths) - set(binary))
     if not any(any(text_blocks(path)) for path in paths):
         raise UserError(f"{name} is empty; give a file or a folder with text in it")
-    return Source(config, name, dict.fromkeys(paths, "text"), [])
+    return source(dict.fromkeys(paths, "text"), [])
 
 
-def open_validation(config: DataConfig) -> Source | None:
+def open_validation(config: DataConfig, rules: Rules | None = None) -> Source | None:
     if config.validation_path is None:
         return None
     if (config.target_path is None) != (config.validation_target_path is None):
         raise UserError("data.target_path and data.validation_target_path must be set together")
     paths = {"path": config.validation_path, "target_path": config.validation_target_path}
-    return open_source(dataclasses.replace(config, **paths), "data.validation_path")  # type: ignore[arg-type]
+    return open_source(dataclasses.replace(config, **paths), "data.validation_path", rules)  # type: ignore[arg-type]
 
 
-def _find(path: str, field: str) -> list[Path]:
-    """In order of name. A folder's hidden files are passed over."""
+def _find(path: str, field: str, rules: Rules) -> list[Path]:
+    """In order of name. A folder's hidden files are passed over, and so are our own."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
     place = Path(path).expanduser()
     if path and place.is_dir():
         below = (x for x in place.rglob("*") if not x.is_dir())
-        return sorted(x for x in below if not any(n[0] == "." for n in x.relative_to(place).parts))
+        shown = (x for x in below if not any(n[0] == "." for n in x.relative_to(place).parts))
+        return _without_own(list(shown), rules)
     if path and place.exists():
         return [place if place.is_file() else _kept(place)]
     matches = map(Path, glob.iglob(str(place), recursive=True))  # noqa: PTH207, as it is absolute
-    if found := sorted(filter(Path.is_file, matches)):
-        return found
+    if found := list(filter(Path.is_file, matches)):
+        return _without_own(found, rules)
     raise UserError(f"{field}={path!r} does not exist; give a file, a folder or a glob")
+
+
+def _without_own(paths: list[Path], rules: Rules) -> list[Path]:
+    own = sorted(own_files(paths, rules.workdir if rules.version == 1 else None))
+    _report("Left out %d files that sunformer wrote: %s", own)
+    return sorted(set(paths).difference(own))
 
 
 @functools.cache
@@ -130,14 +155,19 @@ def _kept(pipe: Path) -> Path:
     return copy
 
 
-def _format(path: Path, chosen: str) -> str:
+def _format(path: Path, chosen: str, version: int) -> str:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if chosen != "auto" or suffix != ".json":
         return _SUFFIXES.get(suffix, "text") if chosen == "auto" else chosen
     first_line = next(text_blocks(path), "").strip().partition("\n")[0].rstrip()
     if first_line.startswith("{") and first_line.endswith("}"):
         return "jsonl"
-    log.warning("%s does not have an object on each line, so it is read as plain text", path)
+    if version > 1 and is_json_array(path):
+        return "json"
+    log.warning(
+        "%s is neither an array of objects nor an object on each line, so it is read as plain text",
+        path,
+    )
     return "text"
 
 

@@ -1,6 +1,8 @@
 """Perplexity on running text, and each task's own metrics on records."""
 
+import collections
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from tqdm import tqdm
 from sunformer.data.batches import Batch, Windows
 from sunformer.data.cache import report, tokenize
 from sunformer.data.dataset import label_ids
+from sunformer.data.labels import NO_LABEL
 from sunformer.data.packing import pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
@@ -19,6 +22,7 @@ from sunformer.infer.model import Model, objective_of
 from sunformer.infer.prediction import TOKENS_AT_ONCE, predictions
 
 Scores = dict[str, Any]
+_UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
 def evaluate(
@@ -100,7 +104,7 @@ def _classification(model: Model, source: Source, notes: Notes) -> Scores:
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
     if bare := next((record for record in records if not record.label), None):
-        raise UserError(f"{bare.where}: there is no label; name its column with --label_column")
+        raise UserError(f"{bare.where}: {NO_LABEL}; name its column with --label_column")
     names, numbers = np.unique([record.label or "" for record in records], return_inverse=True)
     truth = label_ids(names.tolist(), labels)[numbers]
     found = np.array([x for _, x in predictions(model, records, source.config.template, notes)])
@@ -128,9 +132,26 @@ def classification_scores(found: np.ndarray, truth: np.ndarray, labels: Sequence
 def translation_scores(outputs: list[str], references: list[str]) -> Scores:
     import sacrebleu
 
+    bleu, chrf = sacrebleu.BLEU(tokenize=_bleu_tokenizer(references)), sacrebleu.CHRF()
     return {
         "examples": len(outputs),
-        "bleu": sacrebleu.corpus_bleu(outputs, [references]).score,
-        "chrf": sacrebleu.corpus_chrf(outputs, [references]).score,
+        "bleu": bleu.corpus_score(outputs, [references]).score,
+        "bleu_signature": str(bleu.get_signature()),
+        "chrf": chrf.corpus_score(outputs, [references]).score,
+        "chrf_signature": str(chrf.get_signature()),
         "exact_match": sum(map(str.__eq__, outputs, references)) / len(outputs),
     }
+
+
+def _bleu_tokenizer(references: list[str]) -> str:
+    """sacrebleu's usual one splits at spaces, which some scripts do not put between words.
+
+    Japanese goes by the character, since MeCab would make the score depend on what is installed.
+    """
+    scripts = collections.Counter[str]()
+    for letter, count in collections.Counter(filter(str.isalpha, "".join(references))).items():
+        scripts[unicodedata.name(letter, "").removeprefix("HALFWIDTH ").partition(" ")[0]] += count
+    han, others = scripts["CJK"], sum(scripts[name] for name in _UNSPACED)
+    if han + others <= scripts.total() / 10:
+        return "13a"
+    return "char" if others > han / 20 else "zh"

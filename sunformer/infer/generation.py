@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sunformer.data.chat import chat_prompt
+from sunformer.data.spelling import without_marks
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.infer.decoding import Decoder, beam_search, sampled
@@ -147,7 +148,8 @@ def encode_prompt(model: Model, prompt: Any) -> np.ndarray:
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("the prompt is not valid Unicode; pass it as UTF-8")
     suffix = tokenizer.suffix if model.task == "seq2seq" else []
-    tokens = [*tokenizer.prefix, *tokenizer.encode(prompt).tolist(), *suffix]
+    bare = without_marks(tokenizer, tokenizer.encode(prompt), at_end=bool(suffix))
+    tokens = [*tokenizer.prefix, *bare.tolist(), *suffix]
     if not tokens and "bos" not in tokenizer.marks:
         raise UserError("the prompt is empty, and this model has no token to start from")
     return np.array(tokens or [tokenizer.marks["bos"]])

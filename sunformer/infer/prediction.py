@@ -57,7 +57,7 @@ def predictions(
             return encoder.whole(record, notes)
         text = record.text
         if isinstance(text, str):
-            text = template.replace("{text}", text)
+            text = record.filled(template, with_label=True)
         elif text and text[-1]["role"] == "assistant":
             text = text[:-1]
         try:

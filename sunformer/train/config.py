@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from sunformer.data.sources import DataConfig
+from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.models.architecture import ModelConfig
 from sunformer.ops.backends import KernelConfig
@@ -114,8 +115,7 @@ def check(config: Config) -> None:
                 raise UserError(f"{field} must be {wanted}, got {value}")
 
     model, train = config.model, config.train
-    if "{text}" not in config.data.template:
-        raise UserError(f"data.template={config.data.template!r} must have {{text}} in it")
+    check_template(config.data.template, "data.template")
     if model.width % model.heads and not model.pretrained:
         raise UserError(f"model.heads={model.heads} must divide model.width={model.width}")
     if model.kv_heads and model.heads % model.kv_heads:

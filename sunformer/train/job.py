@@ -13,9 +13,10 @@ from sunformer.data import corpora
 from sunformer.data.cache import Tokenized, tokenize
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder, Task
+from sunformer.data.labels import shown, warn_of_doubtful
 from sunformer.data.readers import Notes
-from sunformer.data.records import all_text, read_records
-from sunformer.data.sources import Source, open_source, open_validation
+from sunformer.data.records import all_text, read_records, refuse_fields
+from sunformer.data.sources import DATA_VERSION, Rules, Source, open_source, open_validation
 from sunformer.data.tokenizers import Tokenizer, named_tokenizer
 from sunformer.errors import UserError
 from sunformer.infer.model import StoredModel, natural_task, objective_of
@@ -47,11 +48,13 @@ class Job(NamedTuple):
         return Trainer(self.config, architecture=self.architecture, shape=shape, **options)
 
 
-def prepare(config: Config, saved: Checkpoint | None = None) -> Job:
+def prepare(config: Config, saved: Checkpoint | None = None, workdir: Path | None = None) -> Job:
     """A run that resumes from `saved` needs nothing more of its pretrained model."""
     if saved and config.data.format == "auto" and saved_config(saved).data.format == "text":
         config = updated(config, {"data.format": "text"})
-    sources = list(filter(None, (open_source(config.data), open_validation(config.data))))
+    rules, in_epochs = _data_rules(config, saved, workdir)
+    opened = open_source(config.data, rules=rules), open_validation(config.data, rules)
+    sources = list(filter(None, opened))
     origin = None
     if (name := config.model.pretrained) is not None:
         origin = model_in(saved, name) if saved else open_model(name)
@@ -63,6 +66,8 @@ def prepare(config: Config, saved: Checkpoint | None = None) -> Job:
     is_stream = task == "next_token" and sources[0].is_plain
     if task == "next_token" and sources[-1].is_plain != is_stream:
         raise UserError("data.path and data.validation_path must both be plain text, or both not")
+    if is_stream:
+        refuse_fields(sources[0])
 
     tokenizer = choose_tokenizer(config.data.tokenizer, origin, sources, is_stream)
     if (model.vocab_size or tokenizer.size) < tokenizer.size:
@@ -73,7 +78,12 @@ def prepare(config: Config, saved: Checkpoint | None = None) -> Job:
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.marks.get("pad", 0))
     encoder = Encoder(
-        task, tokenizer, model.seq_len, config.data.template, config.data.completion_only
+        task,
+        tokenizer,
+        model.seq_len,
+        config.data.template,
+        config.data.completion_only,
+        version=rules.version,
     )
     parts = [tokenize(source, encoder) for source in sources]
     labels = _labels(parts, a.labels) if task == "classification" else ()
@@ -81,7 +91,7 @@ def prepare(config: Config, saved: Checkpoint | None = None) -> Job:
 
     sizes = config.train.batch_size, model.seq_len
     if is_stream:
-        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes)
+        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, in_epochs)
     else:
         objective = objective_of(a, tokenizer)
         dataset = packed_dataset(sources[0], tokenizer, parts, objective, labels, *sizes)
@@ -92,6 +102,18 @@ def prepare(config: Config, saved: Checkpoint | None = None) -> Job:
         )
     config = dataclasses.replace(config, task=task, model=model, train=train)
     return Job(_with_absolute_paths(config), a, dataset, origin)
+
+
+def _data_rules(
+    config: Config, saved: Checkpoint | None, workdir: Path | None
+) -> tuple[Rules, bool]:
+    """How the data is read, and whether running text is taken in epochs: as the run began."""
+    if saved is None:
+        return Rules(), config.train.epochs is not None
+    stored = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
+    if stored["version"] > DATA_VERSION:
+        raise UserError(f"the run's data version {stored['version']} needs a newer sunformer")
+    return Rules(stored["version"], workdir), stored["in_epochs"]
 
 
 def sketch_job(config: Config) -> tuple[Config, Architecture]:
@@ -184,8 +206,12 @@ def _labels(parts: list[Tokenized], known: tuple[str, ...]) -> tuple[str, ...]:
         return known
     if len(found) < 2:
         raise UserError(f"every record has the label {found.pop()!r}, and a classifier needs two")
-    if len({label.casefold() for label in found}) < len(found):
-        log.warning("Some labels differ only in letter case, and count as different ones")
+    warn_of_doubtful(found)
+    if unseen := sorted(found.difference(parts[0].labels)):
+        log.warning(
+            "These labels are only in data.validation_path, so they cannot be learned: %s",
+            shown(unseen),
+        )
     counts = np.bincount(parts[0].entries["label"])
     if rare := [label for label, count in zip(parts[0].labels, counts, strict=True) if count == 1]:
         log.warning("%d labels have only one record each, such as %r", len(rare), rare[0])

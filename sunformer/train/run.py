@@ -57,7 +57,7 @@ def train(config: Config, workdir: Path, **options: Any) -> dict[str, Any] | Non
         if existed := is_run(workdir):
             cleanup.enter_context(claim(workdir))
             saved = Checkpoints(workdir).load_newest()
-        trainer = (job := prepare(config, saved)).trainer()
+        trainer = (job := prepare(config, saved, workdir)).trainer()
         if not existed:  # only now, so that what those refuse leaves no workdir behind
             cleanup.enter_context(claim(workdir))
         if saved:
@@ -133,6 +133,7 @@ class _Run:
             "scaling": snapshot.scaling_identity(self.trainer),
             "tokenizer": self.loop.dataset.tokenizer.to_json(),
             "data_sha256": self.loop.dataset.fingerprint,
+            "data_rules": self.loop.dataset.rules(),
             "architecture": dataclasses.asdict(self.trainer.architecture),
             "hub_files": self.hub_files,
         }

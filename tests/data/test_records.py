@@ -59,7 +59,7 @@ def test_parquet_with_nested_columns(read):
     table = pyarrow.Table.from_pylist([{"pair": {"de": "ja", "en": "yes"}, "label": 1.0}])
     parquet.write_table(table, file := io.BytesIO())
     (record,) = read("a.parquet", file.getvalue(), text_column="pair.de", target_column="pair.en")
-    assert record[1:] == ("ja", "yes", "1")
+    assert record[1:4] == ("ja", "yes", "1")
 
 
 def test_quotes_are_text_in_a_tsv_file_that_does_not_use_them(read):

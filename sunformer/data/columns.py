@@ -1,0 +1,123 @@
+"""Which of a table's columns hold the text, the target, the label and a template's fields."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sunformer.data import templates
+from sunformer.errors import UserError
+
+Names = tuple[str | None, ...]  # of the columns with the text, the target and the label
+
+# The columns that are found without being named: those of a text, each with those of its target.
+_USUAL = {
+    "text": ("target",),
+    "messages": (),
+    "prompt": ("completion", "response", "output"),
+    "source": ("target",),
+    "sentence": (),
+}
+_TARGETS = (*_USUAL["prompt"], "target")
+_LABELS = ("label", "labels")
+
+
+@functools.lru_cache(1024)
+def column_key(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+class Chosen(NamedTuple):
+    text: str | None  # None if the template makes the text
+    target: str | None
+    label: str | None
+    fields: dict[str, str]  # the column of each of the template's fields
+
+    def used(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (*self[:3], *self.fields.values()))))
+
+    def describe(self, columns: Sequence[str]) -> str:
+        roles = zip(("text", "target", "label"), self[:3], strict=True)
+        used = [f"{name!r} in the template" for name in self.fields.values()]
+        used += [f"{name!r} as the {role}" for role, name in roles if name]
+        unused = ", ".join(repr(name) for name in columns[:12] if name and name not in self.used())
+        return f"records were read with {', '.join(used)}" + f", and without {unused}" * bool(
+            unused
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    named: Names  # these must exist
+    preferred: Names  # these are used if they exist
+    template: str = templates.TEXT
+
+    @property
+    def required(self) -> list[str]:
+        """Beside {text}, a word in braces may be just that."""
+        fields = [] if templates.TEXT in self.template else templates.fields(self.template)
+        return [*filter(None, self.named), *filter(templates.looks_like_a_name, fields)]
+
+    @property
+    def known(self) -> set[str]:
+        """The keys by which a header is recognised."""
+        usual = () if self.named[0] else itertools.chain(_USUAL, *_USUAL.values())
+        names = *self.required, *self.preferred, *_LABELS, *usual
+        return {column_key(name) for name in names if name}
+
+    def like(self, first: Chosen) -> "Wanted":
+        """What the other rows of a file must have."""
+        return Wanted((*first[:2], self.named[2]), (None, None, first.label), self.template)
+
+    def choose(self, columns: Sequence[str]) -> Chosen:
+        named, preferred = self.named, self.preferred
+        label = _find(columns, named[2], preferred[2], *_LABELS)
+        target = _find(columns, named[1], preferred[1])
+        found = {
+            field: _find(columns, field if field in self.required else None, field)
+            for field in templates.fields(self.template)
+        }
+        if templates.TEXT in self.template:
+            text = self._text(columns, label, target)
+            targets = _USUAL.get(column_key(text), ())
+        else:
+            text, targets = None, _TARGETS
+            columns = [name for name in columns if name not in found.values()]
+        if not (target or named[2]):
+            target = _find(columns, None, *targets)
+        if label == text and not named[2]:
+            label = None
+        fields = {field: name for field, name in found.items() if name and name != target}
+        if text is None and not fields:
+            raise UserError(f"the template names no column of text; there are {_shown(columns)}")
+        return Chosen(text, None if target == label else target, label, fields)
+
+    def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
+        others = [name for name in columns if name and name not in (label, target)]
+        usual = (x for x in _USUAL if x != "source" or target or _find(columns, None, "target"))
+        if text := _find(columns, self.named[0], self.preferred[0], *usual):
+            return text
+        if len(others) == 1 and (label or target):
+            return others[0]
+        raise UserError(
+            f"no column is known to hold the text; set text_column to one of {_shown(columns)}, or "
+            "to a number from 1 if there is no header, or set the format to text"
+        )
+
+
+def _find(columns: Sequence[str], name: str | None, *usual: str | None) -> str | None:
+    """The column `name`, or without one the first of the usual ones that there is."""
+    for wanted in [name] if name else filter(None, usual):
+        alike = [x for x in columns if column_key(x) == column_key(wanted)]
+        if wanted in alike or len(alike) == 1:
+            return wanted if wanted in alike else alike[0]
+        if alike:
+            raise UserError(f"the columns {alike} both match {wanted!r}; name one exactly")
+    if name:
+        raise UserError(f"there is no column {name!r}; the columns are {_shown(columns)}")
+    return None
+
+
+def _shown(columns: Sequence[str]) -> str:
+    return ", ".join(f"{name!r:.40}" for name in columns[:12])

@@ -1,0 +1,36 @@
+"""Tells what sunformer wrote from the user's data, where one folder holds both."""
+
+import fnmatch
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+_OF_A_RUN = (
+    "checkpoints* cluster profile events.out.tfevents.* config.json policy.json metrics*.jsonl* "
+    "summary.json sample.txt loss.png scales.png report.html"
+)
+
+
+def own_files(paths: Iterable[Path], only_in: Path | None = None) -> list[Path]:
+    """Those of runs and of exported models, or those of the run `only_in`."""
+
+    @functools.cache
+    def patterns(folder: Path) -> list[str]:
+        if only_in:
+            return _OF_A_RUN.split() if folder.resolve() == only_in.resolve() else []
+        if (folder / "sunformer.json").is_file():
+            return ["*.json", "*.safetensors", "*.jinja"]
+        return _OF_A_RUN.split() if _is_run(folder) else []
+
+    def is_own(path: Path) -> bool:
+        steps = (path, *path.parents[:-1])
+        return any(fnmatch.fnmatchcase(x.name, own) for x in steps for own in patterns(x.parent))
+
+    return list(filter(is_own, paths))
+
+
+def _is_run(folder: Path) -> bool:
+    """Other programs use each of these names too. A copy of a run may lack its hidden lock."""
+    if (folder / ".lock").exists():
+        return (folder / "config.json").exists() or (folder / "cluster").is_dir()
+    return all((folder / name).exists() for name in ("config.json", "metrics.jsonl", "checkpoints"))

@@ -1,0 +1,65 @@
+"""Where a tokenizer's tokens would not spell the text: doubled marks, seams and unknown tokens."""
+
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from sunformer.data.readers import Notes
+from sunformer.data.tokenizers import HubTokenizer, Tokenizer
+
+# Two notes that are reported together, as a share.
+CHARACTERS, UNKNOWN = "characters", "unknown characters"
+
+
+def continued(
+    tokenizer: Tokenizer, completion: str, alone: np.ndarray, joined: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of each, which together decode as the two texts joined do.
+
+    `alone` has the prompt's tokens and `joined` those of both. If a token spans the two, the prompt
+    still keeps its own where it can, since those are what the trained model will be given.
+    """
+    if np.array_equal(joined[: len(alone)], alone):
+        return alone, joined[len(alone) :]
+    whole = tokenizer.decode(joined.tolist())
+    for lead in ("", "\n"):  # after a line break, a completion gets no mark of a word's start
+        rest = tokenizer.encode(lead + completion)[len(tokenizer.encode(lead)) :]
+        if tokenizer.decode([*alone, *rest]) == whole:
+            return alone, rest
+    shared = sum(1 for _ in itertools.takewhile(bool, map(np.equal, alone, joined)))
+    return joined[:shared], joined[shared:]
+
+
+def without_marks(tokenizer: Tokenizer, tokens: np.ndarray, *, at_end: bool = True) -> np.ndarray:
+    """A text's tokens, less the tokenizer's prefix and suffix if the text spelled them itself."""
+    prefix, suffix = tokenizer.prefix, tokenizer.suffix
+    if prefix and tokens[: len(prefix)].tolist() == prefix:
+        tokens = tokens[len(prefix) :]
+    if at_end and suffix and tokens[-len(suffix) :].tolist() == suffix:
+        tokens = tokens[: -len(suffix)]
+    return tokens
+
+
+@functools.lru_cache(4)
+def _unknown_token(tokenizer: HubTokenizer) -> int | None:
+    model = json.loads(tokenizer.fast.to_str())["model"]
+    return tokenizer.fast.token_to_id(x) if (x := model.get("unk_token")) else model.get("unk_id")
+
+
+def count_unknown(
+    tokenizer: Tokenizer, texts: Sequence[str], found: Sequence[np.ndarray], notes: Notes
+) -> None:
+    """In characters, since one unknown token may stand for a whole sentence."""
+    if not isinstance(tokenizer, HubTokenizer) or (unknown := _unknown_token(tokenizer)) is None:
+        return
+    notes[CHARACTERS] += sum(map(len, texts))
+    affected = [text for text, tokens in zip(texts, found, strict=True) if unknown in tokens]
+    spelled = tokenizer.fast.id_to_token(unknown)
+    for text, encoding in zip(
+        affected, tokenizer.fast.encode_batch(affected, add_special_tokens=False), strict=True
+    ):
+        spans = (x for n, x in zip(encoding.ids, encoding.offsets, strict=True) if n == unknown)
+        notes[UNKNOWN] += sum(b - a for a, b in spans if text[a:b].strip() != spelled)
