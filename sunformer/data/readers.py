@@ -211,7 +211,7 @@ def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout 
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
 
     def rated(delimiter: str) -> tuple[tuple[bool, float, bool], _Layout]:
-        dialect = _dialect("\n".join(top), delimiter)
+        dialect = _dialect("\n".join([x for x in top if '"' not in x] or top), delimiter)
         widths = list(map(len, csv.reader(top, **dialect)))[: _TOP_LINES // 3]  # whole rows
         names, even = [str(n + 1) for n in range(widths[0])], widths.count(widths[0]) / len(widths)
         rank = len(names) >= max(map(int, asked)), even, len(names) > 1

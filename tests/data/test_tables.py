@@ -79,6 +79,7 @@ def test_faults_in_an_array_are_placed(save, content, message):
         ("a.csv", 'good,"fine, really"\nbad,text\ngood,2\n'),
         ("a.csv", "\ufeff\ngood;fine, really\r\nbad;text\r\n;\r\ngood;2"),
         ("a.csv", "sep=;\ngood;fine, really\nbad;text\ngood;2"),
+        ("a.csv", 'good,"fine, really"\nbad, text\ngood, 2\n'),
         ("a.tsv", "good\tfine, really\nbad\ttext\ngood\t2\n"),
     ],
 )
