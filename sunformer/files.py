@@ -69,7 +69,7 @@ def _first_invalid_line(path: Path) -> int:
 def is_binary(path: Path) -> bool:
     with _open_text(path) as file:
         blocks = iter(lambda: file.buffer.read(_BLOCK), b"")
-        return file.encoding == "utf-8" and any(b"\0" in block for block in blocks)
+        return file.encoding == "utf-8" and any(b"\0" in bytes(block) for block in blocks)
 
 
 def decode_file(path: Path) -> str:

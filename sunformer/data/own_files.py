@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _OF_A_RUN = (
-    "checkpoints* cluster profile events.out.tfevents.* config.json policy.json metrics*.jsonl* "
+    "checkpoints cluster profile events.out.tfevents.* config.json policy.json metrics*.jsonl "
     "summary.json sample.txt loss.png scales.png report.html"
 )
 
