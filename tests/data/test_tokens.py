@@ -152,6 +152,7 @@ def test_an_epoch_predicts_every_token_once(small_config, tmp_path, count, rows)
 def test_a_run_of_epochs_keeps_its_order_when_it_is_extended_by_steps(small_config):
     job = prepare(small_config(train__epochs=1))
     stored = {"config": {}, "data_rules": json.loads(json.dumps(job.dataset.rules()))}
+    stored["tokenizer"] = job.dataset.tokenizer.to_json()
     longer = prepare(small_config(train__steps=job.config.train.steps), Checkpoint(1, {}, stored))
     np.testing.assert_array_equal(epoch(longer), epoch(job))
 
