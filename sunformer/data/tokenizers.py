@@ -1,6 +1,7 @@
 """Text as bytes, as characters, or as the tokens of a Hugging Face tokenizer."""
 
 import abc
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,11 +9,25 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from sunformer.data.tokenizer_files import (
+    AS_WRITTEN,
+    OLD_SETTINGS,
+    SETTINGS,
+    SPEC,
+    Files,
+    Json,
+    added_token,
+    byte_level,
+    named_tokens,
+    read_files,
+    spec_of,
+    wrapping,
+)
 from sunformer.errors import UserError
-from sunformer.files import decode_file
 from sunformer.models.hub import Repository
 
-Files = dict[str, str]  # a tokenizer's files in Hugging Face's format, by name
+# Of a stored hub tokenizer. In 1, a chat template saw only the four marks, and keeps doing so.
+HUB_VERSION = 2
 
 _OWN_MARKS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
 _USUAL_MARKS = {
@@ -21,7 +36,8 @@ _USUAL_MARKS = {
     "eos": ("<|endoftext|>", "</s>", "[SEP]"),
     "mask": ("[MASK]", "<mask>"),
 }
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+# What Transformers' clean_up_tokenization_spaces takes the spaces out of, in its order.
+_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer(abc.ABC):
@@ -29,6 +45,7 @@ class Tokenizer(abc.ABC):
     marks: dict[str, int]  # the ids of any of pad, bos, eos and mask
     prefix: list[int]  # these two go around a whole example
     suffix: list[int]
+    rewritten: tuple[str, ...] = ()  # texts that `decode` changes once they are complete
 
     @property
     def dtype(self) -> np.dtype:
@@ -68,18 +85,19 @@ class _Own(Tokenizer):
     def _stored(self, **fields: Any) -> dict[str, Any]:
         return fields | ({"marked": True} if self.marks else {})
 
-    def _files(self, units: Iterable[str], splitter: Any, joiner: Any) -> Files:
-        fast = tokenizers.Tokenizer(tokenizers.models.BPE({x: n for n, x in enumerate(units)}, []))
-        fast.decoder = joiner
-        if splitter is not None:
-            fast.pre_tokenizer = splitter
-        if self.marks:
-            fast.add_special_tokens(list(_OWN_MARKS.values()))
-            fast.post_processor = tokenizers.processors.TemplateProcessing(
-                single="<s> $A", special_tokens=[("<s>", self.marks["bos"])]
-            )
+    def _files(self, units: Iterable[str], splitter: Json | None, joiner: Json) -> Files:
+        model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
+        ids = {_OWN_MARKS[role]: number for role, number in self.marks.items()}
+        spec = spec_of(
+            model,
+            pre_tokenizer=splitter,
+            decoder=joiner,
+            added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
+            post_processor=wrapping(["<s>"], [], ids) if self.marks else None,
+        )
         settings = {f"{role}_token": _OWN_MARKS[role] for role in self.marks}
-        return {"tokenizer.json": fast.to_str(), "tokenizer_config.json": json.dumps(settings)}
+        settings["tokenizer_class"] = AS_WRITTEN
+        return {SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)}
 
 
 class ByteTokenizer(_Own):
@@ -99,11 +117,9 @@ class ByteTokenizer(_Own):
 
     def files(self) -> Files:
         # That format spells a byte as itself if it is visible, and the others from U+0100 on.
-        splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        alphabet = set(splitter.alphabet())
-        others = iter(sorted(x for x in alphabet if ord(x) > 255))
-        units = (chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256))
-        return self._files(units, splitter, tokenizers.decoders.ByteLevel())
+        others = map(chr, itertools.count(256))
+        units = (x if x.isprintable() and x != " " else next(others) for x in map(chr, range(256)))
+        return self._files(units, byte_level(regex=False), byte_level())
 
 
 class CharTokenizer(_Own):
@@ -129,69 +145,129 @@ class CharTokenizer(_Own):
         return self._stored(kind="char", alphabet=self.alphabet)
 
     def files(self) -> Files:
-        return self._files(self.alphabet, None, tokenizers.decoders.Fuse())
+        return self._files(self.alphabet, None, {"type": "Fuse"})
 
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
+class _Library:
+    """A tokenizer.json in `tokenizers`, whose 1.x compiles one before use and gives no offsets."""
+
+    def __init__(self, spec: str) -> None:
+        try:
+            loaded = tokenizers.Tokenizer.from_str(spec)
+            if hasattr(loaded, "compile"):
+                loaded.truncation = loaded.padding = None
+                self.fast = loaded.compile()
+                self.encode_batch, self.added = self.fast.encode_batch, self.fast.added_tokens
+            else:
+                loaded.no_truncation()
+                loaded.no_padding()
+                self.fast, self.encode_batch = loaded, loaded.encode_batch_fast
+                self.added = loaded.get_added_tokens_decoder()
+        except Exception as error:
+            if type(error) not in (Exception, ValueError):  # what 0.x and 1.x say of a file
+                raise
+            raise UserError(
+                f"tokenizers {tokenizers.__version__} cannot read {SPEC}, which is damaged or "
+                f"needs another release of it: {error}"
+            ) from None
+
+
 class HubTokenizer(Tokenizer):
-    def __init__(self, files: Files) -> None:
-        self._stored, self.fast = files, tokenizers.Tokenizer.from_str(files["tokenizer.json"])
-        self.fast.no_truncation()
-        self.fast.no_padding()
+    """Takes its files as they are. `read_tokenizer` first makes them say what Transformers does."""
+
+    def __init__(self, files: Files, version: int = HUB_VERSION) -> None:
+        self._stored, self.version, self._library = files, version, _Library(files[SPEC])
+        self.fast = self._library.fast
+        self.added = {number: x.content for number, x in self._library.added.items()}
         self.size = max(self.fast.get_vocab().values()) + 1
         self.settings = {
-            k: x for name in _SETTINGS for k, x in json.loads(files.get(name, "{}")).items()
+            key: x
+            for name in (SETTINGS, OLD_SETTINGS)
+            for key, x in json.loads(files.get(name, "{}")).items()
         }
 
-        wrapped = self.fast.encode(f"a {self.fast.id_to_token(0)}")  # the second, if it has no "a"
-        own = [place for place, part in enumerate(wrapped.sequence_ids) if part is not None] or [0]
-        self.prefix, self.suffix = wrapped.ids[: own[0]], wrapped.ids[own[-1] + 1 :]
-        self.marks = {}
+        text = f"a {self.fast.id_to_token(0)}"  # the second, if it has no "a"
+        own, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
+        start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(own)] == own)
+        self.prefix, self.suffix = wrapped[:start], wrapped[start + len(own) :]
+        self.marks, named = {}, named_tokens(self.settings)
         for role, usual in _USUAL_MARKS.items():
-            named = self.settings.get(f"{role}_token")
-            named = named.get("content") if isinstance(named, dict) else named
-            ids = (self.fast.token_to_id(name) for name in ([named] if named else usual))
+            name = named.get(f"{role}_token")
+            ids = map(self.fast.token_to_id, [name] if name else usual)
             if (found := next((x for x in ids if x is not None), None)) is not None:
                 self.marks[role] = found
+
+        self._byte_tokens = [self.fast.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        self._bytes = {token: byte for byte, token in enumerate(self._byte_tokens)}
+        if self.settings.get("clean_up_tokenization_spaces") and (
+            "merges" not in json.loads(files[SPEC])["model"]
+            or self.settings.get(
+                "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+            )
+        ):
+            self.rewritten = _LOOSE
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        found, dtype = (
-            self.fast.encode_batch_fast(list(texts), add_special_tokens=False),
-            self.dtype,
-        )
+        found, dtype = self._library.encode_batch(list(texts), add_special_tokens=False), self.dtype
         return [np.array(encoding.ids, dtype) for encoding in found]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.fast.decode([int(token) for token in tokens])
+        text = self.fast.decode(self._whole_characters([int(token) for token in tokens]))
+        for loose in self.rewritten:
+            text = text.replace(loose, loose.strip())
+        return text
+
+    def _whole_characters(self, tokens: list[int]) -> list[int]:
+        """The library loses a whole run of byte tokens if one character in it is cut or invalid."""
+        if None in self._bytes:
+            return tokens
+        mended: list[int] = []
+        for are_bytes, run in itertools.groupby(tokens, self._bytes.__contains__):
+            if are_bytes:
+                valid = bytes(self._bytes[x] for x in run).decode(errors="replace").encode()
+                mended += [self._byte_tokens[byte] for byte in valid]
+            else:
+                mended += run
+        return mended
+
+    def count_within(self, tokens: np.ndarray, start: str) -> int:
+        """How many of a text's tokens end within `start`, with which that text begins."""
+        own = self.encode(start)
+        if np.array_equal(tokens[: len(own)], own):
+            return len(own)
+        # What follows has changed the last tokens, so the two are compared as text.
+        wanted, slack = self.fast.decode(own.tolist(), skip_special_tokens=False), 16
+        return next(
+            count
+            for count in range(min(len(own) + slack, len(tokens)), -1, -1)
+            if wanted.startswith(
+                self.fast.decode(tokens[:count].tolist(), skip_special_tokens=False)
+            )
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "hub", "files": self._stored}
+        version = {"version": self.version} if self.version > 1 else {}
+        return {"kind": "hub", "files": self._stored} | version
 
     def files(self) -> Files:
         return self._stored
 
 
-def read_tokenizer(repository: Repository) -> HubTokenizer | None:
+def read_tokenizer(repository: Repository, for_model: bool = True) -> HubTokenizer | None:
     """None if the repository has none that can be read without running its code."""
-    names = ("tokenizer.json", *_SETTINGS, "chat_template.jinja")
-    files = {name: decode_file(path) for name in names if (path := repository.find(name))}
-    if "tokenizer.json" not in files:
-        if (words := repository.find("vocab.txt")) is None:
-            return None
-        lower = repository.read_json(_SETTINGS[0]).get("do_lower_case", True)
-        files["tokenizer.json"] = tokenizers.BertWordPieceTokenizer(
-            str(words), lowercase=lower
-        ).to_str()
+    if (files := read_files(repository, for_model)) is None:
+        return None
     try:
         return HubTokenizer(files)
-    except Exception as error:  # the library raises no narrower kind
-        raise UserError(f"{repository.name} has a damaged tokenizer: {error}") from None
+    except UserError as error:
+        raise UserError(f"{repository.name}: {error}") from None
 
 
 def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
@@ -204,7 +280,7 @@ def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
             alphabet.update(text)
         return CharTokenizer("".join(sorted(alphabet)), marked)
     try:
-        if found := read_tokenizer(Repository(name)):
+        if found := read_tokenizer(Repository(name), for_model=False):
             return found
         raise UserError(f"{name} has no tokenizer.json")
     except UserError as error:
@@ -215,7 +291,9 @@ def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
 
 def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
     if stored["kind"] == "hub":
-        return HubTokenizer(stored["files"])
+        if (version := stored.get("version", 1)) > HUB_VERSION:
+            raise UserError(f"the stored tokenizer's version {version} needs a newer sunformer")
+        return HubTokenizer(stored["files"], version)
     marked = stored.get("marked", False)
     if stored["kind"] == "byte":
         return ByteTokenizer(marked)

@@ -14,7 +14,7 @@ from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import take_version
 from sunformer.models.architecture import Architecture
-from sunformer.models.hub import HubModel, Repository
+from sunformer.models.hub import USAGE_FILE, HubModel, Repository
 from sunformer.models.hub_weights import Weights, their_names
 from sunformer.models.transformer import Transformer, outline
 from sunformer.ops.backends import KernelConfig
@@ -22,7 +22,7 @@ from sunformer.ops.dtypes import narrow
 from sunformer.precision.policy import Policy
 from sunformer.trees import by_name, map_named
 
-USAGE_FILE, USAGE_VERSION = "sunformer.json", 1
+USAGE_VERSION = 1
 GENERATION_FILE = "generation_config.json"
 
 

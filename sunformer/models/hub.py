@@ -17,7 +17,7 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.hub_config import read_architecture
 from sunformer.models.hub_weights import Weights, plain_name, read_weights, their_names
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
 
 
@@ -35,6 +35,10 @@ class Repository:
         if not self._is_local:
             self._folder = self._fetch(_SMALL_FILES)
 
+    @property
+    def is_export(self) -> bool:
+        return self.find(USAGE_FILE) is not None
+
     def find(self, file: str) -> Path | None:
         if (
             not self._is_local
@@ -47,6 +51,7 @@ class Repository:
     def _fetch(self, patterns: list[str]) -> Path:
         """The folder in the hub's cache, which serves when there is no network."""
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
         from tqdm import tqdm
 
         class LateBar(tqdm):  # so that a model in the cache shows none
@@ -60,8 +65,18 @@ class Repository:
                     self.name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=LateBar
                 )
             )
+        except GatedRepoError:
+            raise UserError(
+                f"{self.name!r} is a gated model: ask for access on its page on the Hugging Face "
+                "hub, then run `hf auth login` or set HF_TOKEN"
+            ) from None
+        except RepositoryNotFoundError:
+            raise UserError(
+                f"{self.name!r} is not a folder, and the Hugging Face hub has no such model; check "
+                "the name, or if it is private, run `hf auth login` or set HF_TOKEN"
+            ) from None
         except Exception as error:  # its HTTP library's own kinds come through too
-            cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:160]
+            cause = " ".join(str(error).split()) or type(error).__name__
             raise UserError(
                 f"{self.name!r} is not a folder, and the Hugging Face hub did not give it: {cause}"
             ) from None

@@ -16,7 +16,7 @@ from sunformer.data.encoding import Encoder, Task
 from sunformer.data.readers import Notes
 from sunformer.data.records import all_text, read_records
 from sunformer.data.sources import Source, open_source, open_validation
-from sunformer.data.tokenizers import Tokenizer, named_tokenizer
+from sunformer.data.tokenizers import Tokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.infer.model import StoredModel, natural_task, objective_of
 from sunformer.models.architecture import Architecture, ModelConfig
@@ -64,7 +64,9 @@ def prepare(config: Config, saved: Checkpoint | None = None) -> Job:
     if task == "next_token" and sources[-1].is_plain != is_stream:
         raise UserError("data.path and data.validation_path must both be plain text, or both not")
 
-    tokenizer = choose_tokenizer(config.data.tokenizer, origin, sources, is_stream)
+    tokenizer = _stored_tokenizer(config, saved) or choose_tokenizer(
+        config.data.tokenizer, origin, sources, is_stream
+    )
     if (model.vocab_size or tokenizer.size) < tokenizer.size:
         raise UserError(
             f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}; "
@@ -144,6 +146,14 @@ def choose_task(asked: Any, a: Architecture, source: Source) -> Task:
             "change the task, model.family or model.pretrained"
         )
     return asked
+
+
+def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
+    """A run keeps its tokens, even if a hub tokenizer's files are read differently today."""
+    if not saved or saved.info["tokenizer"]["kind"] != "hub":
+        return None
+    same = _with_absolute_paths(config).data.tokenizer == saved_config(saved).data.tokenizer
+    return tokenizer_from_json(saved.info["tokenizer"]) if same else None
 
 
 def choose_tokenizer(

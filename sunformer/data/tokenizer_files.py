@@ -1,0 +1,269 @@
+"""A repository's tokenizer files, rewritten to say what Transformers makes of them.
+
+Transformers' classes keep only the vocabulary of `tokenizer.json`, and build the rest from their
+settings. Here the result is written back as plain JSON in that file's version 1.0, which every
+release of `tokenizers` reads. Its 1.x writes only version 2.0, which Transformers cannot read.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from sunformer.errors import UserError
+from sunformer.files import decode_file
+from sunformer.models.hub import Repository
+
+log = logging.getLogger("sunformer")
+
+Files = dict[str, str]  # a tokenizer's files in Hugging Face's format, by name
+Json = dict[str, Any]
+
+SPEC, SETTINGS, OLD_SETTINGS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+AS_WRITTEN = "PreTrainedTokenizerFast"  # the class that takes tokenizer.json as it is
+
+_ALSO_AS_WRITTEN = ("", "PreTrainedTokenizer", "TokenizersBackend", "BloomTokenizer")
+_REFUSED = ("split_special_tokens", "sanitize_control_tokens", "fix_mistral_regex")
+_ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_FLAGS = ("single_word", "lstrip", "rstrip")
+
+
+def spec_of(model: Json, **parts: Any) -> Json:
+    """A whole tokenizer.json."""
+    others = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    return {"version": "1.0", "added_tokens": [], "model": model} | dict.fromkeys(others) | parts
+
+
+def byte_level(prefix_space: bool = False, regex: bool = True) -> Json:
+    flags = {"add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": regex}
+    return {"type": "ByteLevel"} | flags
+
+
+def added_token(token: str | Json, special: bool) -> Json:
+    given = {"content": token} if isinstance(token, str) else token
+    special = given.get("special", special)
+    fields = {"content": given["content"]} | {flag: given.get(flag, False) for flag in _FLAGS}
+    return fields | {"normalized": given.get("normalized", not special), "special": special}
+
+
+def wrapping(prefix: Sequence[str], suffix: Sequence[str], ids: dict[str, int]) -> Json:
+    """The post-processor that puts these tokens around a text."""
+
+    def around(before: Iterable[str], text: str, part: int) -> list[Json]:
+        first, last = (
+            [{"SpecialToken": {"id": x, "type_id": part}} for x in side]
+            for side in (before, suffix)
+        )
+        return [*first, {"Sequence": {"id": text, "type_id": part}}, *last]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": around(prefix, "A", 0),
+        "pair": around(prefix, "A", 0) + around((), "B", 1),
+        "special_tokens": {
+            x: {"id": x, "ids": [ids[x]], "tokens": [x]} for x in (*prefix, *suffix)
+        },
+    }
+
+
+def named_tokens(settings: Json) -> dict[str, str]:
+    """The special tokens that have a name, such as `eos_token`."""
+    extra = settings.get("extra_special_tokens")
+    named = {key: x for key, x in settings.items() if key.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
+    return {key: x for key, x in named.items() if isinstance(x, str)}
+
+
+def _bert(spec: Json, settings: Json) -> Json:
+    model = {"type": "WordPiece", "vocab": spec["model"]["vocab"], "max_input_chars_per_word": 100}
+    model |= {"unk_token": named_tokens(settings)["unk_token"], "continuing_subword_prefix": "##"}
+    return spec_of(
+        model,
+        normalizer={
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+            "strip_accents": settings.get("strip_accents"),
+            "lowercase": settings.get("do_lower_case", True),
+        },
+        pre_tokenizer={"type": "BertPreTokenizer"},
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+    )
+
+
+def _bpe(spec: Json, **options: bool) -> Json:
+    return {"type": "BPE"} | {key: spec["model"][key] for key in ("vocab", "merges")} | options
+
+
+def _gpt2(spec: Json, settings: Json) -> Json:
+    splitter = byte_level(bool(settings.get("add_prefix_space")))
+    return spec_of(_bpe(spec), pre_tokenizer=splitter, decoder=byte_level())
+
+
+def _metaspace(scheme: str, split: bool) -> Json:
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def _llama(spec: Json, settings: Json) -> Json:
+    space = settings.get("add_prefix_space") is not False
+    scheme = "never" if not space else "always" if settings.get("legacy") else "first"
+    steps: list[Json] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * space
+    return spec_of(
+        _bpe(spec, fuse_unk=True, byte_fallback=True),
+        pre_tokenizer=_metaspace(scheme, split=False),
+        decoder={"type": "Sequence", "decoders": steps},
+    )
+
+
+def _unigram(spec: Json, unknown: int) -> Json:
+    normalizer, words = spec.get("normalizer") or {}, _metaspace("always", split=True)
+    steps = normalizer.get("normalizers", [normalizer])
+    return spec_of(
+        {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown},
+        normalizer=next((x for x in steps if x.get("type") == "Precompiled"), None),
+        pre_tokenizer={"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, words]},
+        decoder=words,
+    )
+
+
+class _Class(NamedTuple):
+    model: str  # the kind that it is made for
+    build: Callable[[Json, Json], Json]
+    tokens: dict[str, str]  # its defaults, by role
+    around: tuple[tuple[str, ...], ...] = ()  # the roles before and after a text, if it decides
+
+
+_BRACKETS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_ROBERTA = _BRACKETS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
+_BERT = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_T5 = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
+_CLASSES = {
+    "BertTokenizer": _Class("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
+    "DistilBertTokenizer": _Class("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
+    "GPT2Tokenizer": _Class("byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")),
+    "RobertaTokenizer": _Class("byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",))),
+    "LlamaTokenizer": _Class("BPE", _llama, _BRACKETS),
+    "T5Tokenizer": _Class("Unigram", lambda x, _: _unigram(x, 2), _T5, ((), ("eos",))),
+    "XLMRobertaTokenizer": _Class(
+        "Unigram", lambda x, _: _unigram(x, 3), _ROBERTA, (("bos",), ("eos",))
+    ),
+}
+_BY_MODEL = {"bert": "Bert", "distilbert": "Bert", "gpt2": "GPT2", "gptj": "GPT2", "t5": "T5"}
+_BY_MODEL |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+
+
+def read_files(repository: Repository, for_model: bool) -> Files | None:
+    """None if there is no tokenizer.json or vocab.txt.
+
+    A tokenizer that goes with a model's weights must give Transformers' tokens, or is refused.
+    """
+    names = (SPEC, SETTINGS, OLD_SETTINGS, TEMPLATE)
+    files = {name: decode_file(path) for name in names if (path := repository.find(name))}
+    if SPEC in files:
+        spec = repository.read_json(SPEC)
+    elif words := repository.find("vocab.txt"):
+        lines = decode_file(words).removesuffix("\n").split("\n")
+        spec = spec_of({"type": "WordPiece", "vocab": {x.rstrip(): n for n, x in enumerate(lines)}})
+    else:
+        return None
+    settings, config = repository.read_json(SETTINGS), repository.read_json("config.json")
+    if SPEC in files and repository.is_export:  # it holds what its model was trained with
+        return files
+    if for_model and (key := next(filter(settings.get, _REFUSED), None)):
+        raise UserError(f"{repository.name}: {SETTINGS}: {key}=true is not supported")
+
+    try:
+        kind = _choose_class(spec, settings, config, repository.name, for_model)
+        kind = kind or (None if SPEC in files else _CLASSES["BertTokenizer"])
+        spec, settings = _rebuilt(repository, spec, settings, kind, config.get("vocab_size"))
+    except (KeyError, TypeError, AttributeError) as error:  # JSON of another shape
+        raise UserError(
+            f"{repository.name}: {SPEC} or its settings lack an entry or have one of the wrong "
+            f"kind ({error!r})"
+        ) from error
+    files.pop(OLD_SETTINGS, None)
+    return files | {SPEC: json.dumps(spec, ensure_ascii=False), SETTINGS: json.dumps(settings)}
+
+
+def _choose_class(
+    spec: Json, settings: Json, config: Json, name: str, for_model: bool
+) -> _Class | None:
+    """None where tokenizer.json is taken as it is."""
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    usual = _BY_MODEL.get(config.get("model_type", ""))
+    chosen = (declared or (f"{usual}Tokenizer" if usual else "")).removesuffix("Fast")
+    if chosen in _ALSO_AS_WRITTEN or spec.get("version", "1.0") != "1.0":
+        return None
+
+    model = spec["model"]  # older files leave out its type
+    own = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
+    own = "byte-level " * ("ByteLevel" in str(spec.get("pre_tokenizer"))) + model.get("type", own)
+    if chosen in _CLASSES and _CLASSES[chosen].model == own:
+        return _CLASSES[chosen]
+    if (chosen, own) == ("LlamaTokenizer", "byte-level BPE") or not for_model:
+        return None
+    if declared:
+        raise UserError(
+            f"{name}: tokenizer_class={declared!r} is not supported for a {own} vocabulary; to use "
+            f"{SPEC} as it is, set it to {AS_WRITTEN!r} in {SETTINGS}"
+        )
+    log.warning(
+        "%s names no tokenizer_class, so its %s is used as it is. Transformers would misread it "
+        "as a %s",
+        *(name, SPEC, chosen),
+    )
+    return None
+
+
+def _rebuilt(
+    repository: Repository, spec: Json, settings: Json, kind: _Class | None, rows: int | None
+) -> tuple[Json, Json]:
+    """`rows` is the number of the model's embeddings, if there is a model."""
+    defaults = {f"{role}_token": x for role, x in (kind.tokens if kind else {}).items()}
+    if (listed := settings.get("added_tokens_decoder")) is None:  # or the older files are stale
+        settings = settings | repository.read_json(OLD_SETTINGS)
+    settings = defaults | settings
+    if spec.get("version", "1.0") != "1.0":
+        return spec, settings
+    if spec.get("padding"):
+        settings.setdefault("pad_token", spec["padding"]["pad_token"])
+
+    named, extra = named_tokens(settings), settings.get("extra_special_tokens")
+    extra = (extra if isinstance(extra, list) else []) or settings.get("additional_special_tokens")
+    if not extra and kind is _CLASSES["T5Tokenizer"]:
+        extra = [f"<extra_id_{n}>" for n in range(settings.get("extra_ids", 100))]
+    keys = [key for key in dict.fromkeys([*_ROLES, *named]) if key in named]
+    special = [
+        added_token(x, True) for x in [settings.get(k, named[k]) for k in keys] + (extra or [])
+    ]
+    if listed is None:
+        marked, old = {x["content"] for x in special}, repository.read_json("added_tokens.json")
+        listed = {number: added_token(x, x in marked) for x, number in old.items()}
+        listed |= {x["id"]: x for x in spec.get("added_tokens", [])}
+
+    own = [] if kind else spec.get("added_tokens", [])
+    tokens = [added_token(x, False) for x in (*own, *(listed[n] for n in sorted(listed, key=int)))]
+    added = {x["content"]: x for x in tokens}
+    for token in special:
+        found = added.setdefault(token["content"], token)
+        found["special"] |= token["content"] in named.values()
+
+    vocab = spec["model"]["vocab"]
+    ids = dict(vocab) if isinstance(vocab, dict) else {x: n for n, (x, _) in enumerate(vocab)}
+    size = len(vocab)
+    for content in [x for x in added if x not in ids]:
+        if rows and size >= rows and content not in {x["content"] for x in tokens}:
+            del added[content]  # a class's default, say, for which the model has no embedding
+        else:
+            ids[content], size = size, size + 1
+
+    if kind:
+        spec = kind.build(spec, settings) | {"post_processor": spec.get("post_processor")}
+    if kind and kind.around:
+        prefix, suffix = ([named[f"{role}_token"] for role in side] for side in kind.around)
+        spec["post_processor"] = wrapping(prefix, suffix, ids)
+    return spec | {"added_tokens": [{"id": ids[k]} | x for k, x in added.items()]}, settings
