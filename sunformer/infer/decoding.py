@@ -7,10 +7,13 @@ cache, in which each sees only its own ancestors' slots. Nothing is copied when 
 
 from collections.abc import Collection, Iterator, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sunformer.errors import UserError
 from sunformer.infer.model import Model
+from sunformer.perf.machine import available_memory_bytes
 
 _SHORT_CHUNK, _LONG_CHUNK = 16, 128
 
@@ -25,6 +28,25 @@ def _padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndar
     tokens = np.zeros(real.shape, np.int32)
     tokens[real] = np.concatenate(rows)
     return tokens, real
+
+
+def _refuse_if_too_large(model: Model, rows: int, beams: int, slots: int) -> None:
+    """Each beam has a flag for each slot, so the memory grows with the square of the beams."""
+    a = model.architecture
+    per_slot, per_token = 3, 32  # bytes: three copies of a flag; a logit, and ranking it in float64
+    needed = rows * beams * (per_slot * slots + per_token * a.vocab_size)
+    if jax.default_backend() == "cpu":  # elsewhere the device holds these, and reports its own end
+        blocks = model.outline.blocks
+        sizes = (jnp.dtype(x.attention.core.format.compute).itemsize for x in blocks)
+        needed += 2 * rows * slots * a.kv_heads * a.head_size * sum(sizes)
+        needed += 4 * rows * beams * slots * a.heads * (a.positions == "buckets")
+    if needed > (available := available_memory_bytes()):
+        raise UserError(
+            f"decoding with beams={beams} and {slots:,} slots of cache needs about "
+            f"{needed / 2**30:,.1f} GiB, and the memory is {available / 2**30:,.1f} GiB; lower "
+            + "beams or " * (beams > 1)
+            + "max_new_tokens"
+        )
 
 
 class Decoder:
@@ -47,9 +69,11 @@ class Decoder:
             prompts, longest, chunk = [np.array([a.start_token])] * len(prompts), 1, 1
         tokens, real = _padded(prompts, width := -(-longest // chunk) * chunk)
         positions = np.maximum(real.cumsum(1, dtype=np.int32) - 1, 0)
-        self.limits = np.minimum(new_tokens, self._last_position + 1 - positions[:, -1].astype(int))
+        room = self._last_position + 1 - positions[:, -1].astype(int)
+        self.limits = np.minimum(min(new_tokens, 2**31), room)
 
         slots = bucket(width + int(self.limits.max()) * beams, 128)
+        _refuse_if_too_large(model, len(prompts), beams, slots)
         self._cache, self._slot = model.empty_cache(len(prompts), slots, *source), 0
         self._visible = np.pad(real, ((0, 0), (0, slots - width)))[:, None]
         for start in range(0, width, chunk):

@@ -1,5 +1,6 @@
 """Writes a model for other tools: as Transformers stores one, or as a `jax.export` program."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -11,11 +12,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from sunformer.infer.model import GENERATION_FILE, USAGE_FILE, USAGE_VERSION, StoredModel
+from sunformer.data.tokenizer_files import (
+    AS_WRITTEN,
+    OLD_SETTINGS,
+    SETTINGS,
+    SPEC,
+    named_tokens,
+    wrapping,
+)
+from sunformer.data.tokenizers import HubTokenizer
+from sunformer.errors import UserError
+from sunformer.infer.model import GENERATION_FILE, USAGE_VERSION, StoredModel, natural_task
 from sunformer.models.families import FAMILIES
-from sunformer.models.hub import WEIGHTS
+from sunformer.models.hub import USAGE_FILE, WEIGHTS
 from sunformer.models.hub_config import write_architecture
 from sunformer.models.hub_weights import write_weights
 from sunformer.models.transformer import Packing, outline
@@ -27,6 +39,22 @@ log = logging.getLogger("sunformer")
 
 def export(model: StoredModel, format: str, out: Path) -> list[str]:
     """Makes the folder whole or not at all, and returns the names of its files."""
+    new_parents = [folder for folder in out.absolute().parents if not folder.exists()]
+    try:
+        _write_folder(model, format, out)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot write {out}, so nothing was exported: {cause}") from None
+    finally:
+        for folder in [] if out.exists() else new_parents:
+            with contextlib.suppress(OSError):  # it was never made, or is no longer empty
+                folder.rmdir()
+    if model.usage.template != "{text}":
+        log.warning("Other tools must fill in the training's template: %r", model.usage.template)
+    return sorted(path.name for path in out.iterdir())
+
+
+def _write_folder(model: StoredModel, format: str, out: Path) -> None:
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.absolute().parent) as scratch:
         (folder := Path(scratch, "partial")).mkdir()
@@ -38,46 +66,76 @@ def export(model: StoredModel, format: str, out: Path) -> list[str]:
         for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
             path.chmod((folder / USAGE_FILE).stat().st_mode)
         folder.rename(out)
-    return sorted(path.name for path in out.iterdir())
 
 
 def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def _marks(model: StoredModel) -> dict[str, int]:
-    """Transformers needs a token to pad with, and the end of text serves."""
-    marks = model.tokenizer.marks if model.tokenizer else {}
-    return ({"pad": marks["eos"]} if "eos" in marks else {}) | marks
+def _pad_token(model: StoredModel) -> int | None:
+    """What Transformers is to pad with. Without a pad token, the end of text serves."""
+    a, tokenizer = model.architecture, model.tokenizer
+    is_causal_classifier = bool(a.labels) and a.causal
+    if a.first_position:  # RoBERTa's positions start after it
+        return a.first_position - 1
+    if is_causal_classifier and a.pad_token is not None:
+        return a.pad_token
+    if tokenizer is None:
+        return model.hub_files.get("config.json", {}).get("pad_token_id")
+    choices = [tokenizer.marks[x] for x in ("pad", "eos", "bos", "mask") if x in tokenizer.marks]
+    # Such a classifier reads the last token that is not padding, so no text may end in one.
+    taken = tokenizer.suffix[-1:] if is_causal_classifier else []
+    return next((x for x in choices if x not in taken), None)
 
 
 def _write_tokenizer(model: StoredModel, folder: Path) -> None:
+    """So that Transformers gives the tokens that were used here, and pads and cuts harmlessly."""
     if model.tokenizer is None:
         log.warning("%s has no tokenizer, so none was written", model.name)
         return
-    for name, text in (files := model.tokenizer.files()).items():
-        (folder / name).write_text(text, encoding="utf-8")
-    settings = json.loads(files.get("tokenizer_config.json", "{}"))
-    added = json.loads(files["tokenizer.json"])["added_tokens"]
-    spelling = {token["id"]: token["content"] for token in added}
-    for role, number in _marks(model).items():
-        if not settings.get(f"{role}_token") and number in spelling:
-            settings[f"{role}_token"] = spelling[number]
-    if not model.hub_files:  # or it would be taken for the family's own kind of tokenizer
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        settings["model_input_names"] = ["input_ids", "attention_mask"]
-    _write_json(folder / "tokenizer_config.json", settings)
+    a, tokenizer = model.architecture, HubTokenizer(model.tokenizer.files())
+    continues, spec = natural_task(a) == "next_token", json.loads(tokenizer.files()[SPEC])
+    spec |= {"padding": None, "truncation": None}
+    if continues and tokenizer.suffix and spec.get("version", "1.0") == "1.0":  # prompts have none
+        prefix = [tokenizer.fast.id_to_token(x) for x in tokenizer.prefix]
+        spec["post_processor"] = wrapping(prefix, [], tokenizer.fast.get_vocab())
+
+    # tokenizer.json holds every added token, and Transformers would add any other that is named.
+    settings = dict(tokenizer.settings)
+    for key in ("added_tokens_decoder", "auto_map", "split_special_tokens", "pad_token"):
+        settings.pop(key, None)
+    for key, name in named_tokens(settings).items():
+        if tokenizer.fast.token_to_id(name) is None:
+            settings.pop(key, None)
+    for role, number in (tokenizer.marks | {"pad": _pad_token(model)}).items():
+        if number in tokenizer.added:
+            settings[f"{role}_token"] = tokenizer.added[number]
+    settings |= {
+        "tokenizer_class": AS_WRITTEN,
+        "model_input_names": ["input_ids", "attention_mask"]
+        + ["token_type_ids"] * (a.token_types > 1),
+        "model_max_length": a.context if continues else model.seq_len,
+        # Only `generate` counts positions from the first token that is not padding.
+        "padding_side": "left" if continues else "right",
+        "truncation_side": "left" if continues else "right",
+    }
+    files = tokenizer.files() | {SPEC: json.dumps(spec, ensure_ascii=False)}
+    for name in files.keys() - {SETTINGS, OLD_SETTINGS}:
+        (folder / name).write_text(files[name], encoding="utf-8")
+    _write_json(folder / SETTINGS, settings)
 
 
 def _as_hub(model: StoredModel, folder: Path) -> None:
-    a, marks = model.architecture, _marks(model)
+    a, ends = model.architecture, model.stop_tokens
     config = write_architecture(a, model.hub_files.get("config.json", {}))
-    for role in ("pad", "bos", "eos"):
-        if config.get(f"{role}_token_id") is None and (role in marks or not model.hub_files):
-            config[f"{role}_token_id"] = marks.get(role)
-    _write_json(folder / "config.json", config)
-    if (generation := model.hub_files.get(GENERATION_FILE)) and not a.labels:
-        _write_json(folder / GENERATION_FILE, generation)
+    marks = {"bos_token_id": config.get("bos_token_id"), "pad_token_id": _pad_token(model)}
+    if model.tokenizer:
+        marks["bos_token_id"] = model.tokenizer.marks.get("bos")
+    marks["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
+    _write_json(folder / "config.json", config | marks)
+    if natural_task(a) in ("next_token", "seq2seq"):  # greedy, as `generate` is by default
+        start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
+        _write_json(folder / GENERATION_FILE, marks | start | {"do_sample": False})
     tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 

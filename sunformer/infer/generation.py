@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,8 +28,9 @@ class _Continuation:
     ) -> None:
         # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
         self._decode, self._tokens = tokenizer.decode, before[-8:].tolist()
-        self._skipped, self._emit = len(self._decode(self._tokens)), emit
+        self._before, self._emit = self._decode(self._tokens), emit
         self._stop_texts = [x for x in stop if isinstance(x, str)]
+        self._awaited = [*self._stop_texts, *tokenizer.rewritten]
         self._stop_tokens = {x for x in stop if not isinstance(x, str)}
         self.text, self.done, self.was_cut = "", False, False
 
@@ -37,13 +39,14 @@ class _Continuation:
             return
         stopped = token in self._stop_tokens
         self._tokens += [] if stopped else [token]
-        text = self._decode(self._tokens)[self._skipped :]
+        text = self._decode(self._tokens)
+        text = text[len(os.path.commonprefix([self._before, text])) :]  # noqa: RUF071
         if ends := [text.index(x) for x in self._stop_texts if x in text]:
             text, stopped = text[: min(ends)], True
         self.done, self.was_cut = stopped or is_last, is_last and not stopped
         if not self.done:
             text = text.rstrip("\ufffd")  # a character of which more bytes are to come
-            starts = (x[:size] for x in self._stop_texts for size in range(len(x)))
+            starts = (x[:size] for x in self._awaited for size in range(len(x)))
             text = text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
         if len(text) > len(self.text):
             self._emit(text[len(self.text) :])
@@ -61,17 +64,20 @@ def generate(
     beams: int = 1,
     stop: Sequence[str | int] = (),
     seed: int = 0,
+    first_row: int = 0,
     on_text: Callable[[int, str], Any] | None = None,
 ) -> Any:
     """The continuation of a prompt, or a list of them for a list of prompts.
 
-    A prompt ends at the model's end-of-text token, at `max_new_tokens`, or with a warning where
-    the model's context is full.
+    A prompt ends at the model's end-of-text or end-of-turn token, at `max_new_tokens`, or with a
+    warning where the model's context is full.
 
     Args:
       model: a decoder or a T5, from `sunformer.load_model`.
       prompts: each is a text, or a chat as a list of `{"role": ..., "content": ...}`.
       temperature, top_k, top_p, seed: of sampling. A temperature of 0 is greedy.
+      first_row: a prompt's draws follow from the seed and its number. These are counted from here,
+        so a long list gives the same texts when it is passed in parts.
       beams: above 1, a beam search.
       stop: more texts or token ids that end a continuation, and are left out of it.
       on_text: called with a prompt's number and each new piece of its text. A beam search knows
@@ -81,7 +87,7 @@ def generate(
         raise TypeError(f"model must come from sunformer.load_model, got {model!r:.80}")
     if model.task not in ("next_token", "seq2seq"):
         raise UserError(f"{model.stored.name} is a {model.task} model, and cannot generate text")
-    _check(max_new_tokens, temperature, top_k, top_p, beams, seed)
+    _check(max_new_tokens, temperature, top_k, top_p, beams, seed, first_row)
     single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
     encoded = [encode_prompt(model, prompt) for prompt in ([prompts] if single else prompts)]
     stop = [
@@ -107,7 +113,7 @@ def generate(
                 for count, token in enumerate(tokens, start=1):
                     text.add(token, count == limit)
         else:
-            rngs = [np.random.default_rng([seed, first + row]) for row in range(rows)]
+            rngs = [np.random.default_rng([seed, first_row + first + row]) for row in range(rows)]
             for count, tokens in enumerate(
                 sampled(decoder, rngs, temperature, top_k, top_p), start=1
             ):
@@ -123,7 +129,7 @@ def generate(
 
 
 def _check(
-    new_tokens: int, temperature: float, top_k: Any, top_p: Any, beams: int, seed: int
+    new_tokens: int, temperature: float, top_k: Any, top_p: Any, beams: int, seed: int, row: int
 ) -> None:
     faults = {
         f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
@@ -133,6 +139,7 @@ def _check(
         and not 0 < top_p <= 1,
         f"beams must be positive, got {beams}": beams < 1,
         f"seed must be 0 or more, got {seed}": seed < 0,
+        f"first_row must be 0 or more, got {row}": row < 0,
         "a beam search does not sample; leave the temperature at 0": beams > 1 and temperature,
         "top_k and top_p need a temperature above 0": (top_k or top_p) and not temperature,
     }

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from sunformer.data.chat import turn_end
 from sunformer.data.encoding import Encoder, Task
 from sunformer.data.packing import Objective
 from sunformer.data.tokenizers import Tokenizer, read_tokenizer
@@ -76,6 +77,18 @@ class StoredModel:
         tokenizer = read_tokenizer(repository)
         return cls(name, model.architecture, model.weights, tokenizer, files, Usage(**usage))
 
+    @property
+    def seq_len(self) -> int:
+        """The length to which an input is cut."""
+        return self.usage.seq_len or min(self.architecture.context or 512, 1024)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The end of a chat's turn, then every token that anything names as the end of text."""
+        own = [turn_end(self.tokenizer), self.tokenizer.marks.get("eos")] if self.tokenizer else []
+        named = [stored.get("eos_token_id") for stored in self.hub_files.values()]
+        return list(dict.fromkeys(jax.tree.leaves([own, named])))
+
     def weights(self) -> Weights:
         a, found = self.architecture, self.read(self.architecture)
         if missing := sorted(by_name(outline(a)[1]).keys() - found.keys()):
@@ -105,10 +118,7 @@ class Model:
             stored.architecture,
         )
         a = self.architecture
-        self.task, self.seq_len = (
-            natural_task(a),
-            stored.usage.seq_len or min(a.context or 512, 1024),
-        )
+        self.task, self.seq_len = natural_task(a), stored.seq_len
         self.outline, shapes = outline(a, policy, kernels)
         weights = stored.weights()
         self.params = policy.cast(map_named(lambda name, _: jnp.asarray(weights.pop(name)), shapes))
@@ -134,5 +144,4 @@ class Model:
 
     @property
     def stop_tokens(self) -> set[int]:
-        named = [stored.get("eos_token_id") for stored in self.stored.hub_files.values()]
-        return set(jax.tree.leaves([named, self.tokenizer.marks.get("eos")]))
+        return set(self.stored.stop_tokens)

@@ -69,13 +69,14 @@ def predictions(
             return tokens[-kept:]
         return tokens
 
-    kept = -(-(model.architecture.context or 0) // 2)
+    kept, done = -(-(model.architecture.context or 0) // 2), 0
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
         for group in in_groups(records, 4096 if classifies else 64):
             found: Any
             if classifies:
                 found = probabilities(model, [encoder.whole(record, notes) for record in group])
             else:
-                found = generate(model, list(map(prompt, group)), **search)
+                found = generate(model, list(map(prompt, group)), first_row=done, **search)
+            done += len(group)
             bar.update(len(group))
             yield from zip(group, found, strict=True)

@@ -61,6 +61,9 @@ class Architecture:
 
     positions: Literal["learned", "rotary", "alibi", "buckets"] = "learned"
     first_position: int = 0  # rows of the learned table that are passed over
+    # A causal classifier reads the last token that is not this one. In an encoder, it takes no
+    # position from the tokens after it, and has the row before the first position.
+    pad_token: int | None = None
     token_types: int = 0
     frequencies: tuple[float, ...] = ()  # rotary: radians per position, for each pair of features
     interleaved: bool = False  # rotary: pairs are neighbours, and not half a rotation's width apart

@@ -21,6 +21,11 @@ class Family:
     names: dict[str, str]  # by our layer, or by our parameter
     classifier: dict[str, str]  # the names of that head
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys with one supported value
+    derived: tuple[str, ...] = ()  # other keys that are honoured, and are no one field
+    inert: tuple[str, ...] = ()  # keys that cannot change a result: dropout, other heads, relics
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # keys that override others
+    # Tensors that a file may hold twice, by the name of the copy, which is the one that is used.
+    copies: dict[str, str] = dataclasses.field(default_factory=dict)
     options: tuple[str, ...] = ()  # fields of the ModelConfig that not every family has
 
 
@@ -57,6 +62,19 @@ def _usual_keys(
     }
 
 
+def _aliases(width: str, layers: str, heads: str) -> dict[str, str]:
+    return {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+_GPT_ALIASES = _aliases("n_embd", "n_layer", "n_head") | {"max_position_embeddings": "n_positions"}
+_GPT_INERT = _words(
+    "attn_pdrop embd_pdrop resid_pdrop n_ctx summary_activation summary_first_dropout "
+    "summary_last_dropout summary_proj_to_labels summary_type summary_use_proj"
+)
 _SCORE = {"head/projection": "score"}
 _NO_BIAS = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), False)
 
@@ -72,6 +90,8 @@ GPT2 = Family(
     | {"head/projection": "lm_head"},
     classifier=_SCORE,
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    inert=(*_GPT_INERT, "reorder_and_upcast_attn", "hidden_dropout"),
+    aliases=_GPT_ALIASES,
     options=("kv_heads", "bias", "post_norm"),
 )
 
@@ -98,7 +118,9 @@ LLAMA = Family(
         },
     ),
     classifier=_SCORE,
-    fixed={"rope_interleaved": False, "partial_rotary_factor": 1, "sliding_window": None},
+    fixed={"rope_interleaved": False, "partial_rotary_factor": 1},
+    derived=_words("rope_parameters rope_scaling rope_theta original_max_position_embeddings"),
+    inert=_words("attention_dropout pretraining_tp is_llama_config max_sequence_length"),
     options=("kv_heads",),
 )
 
@@ -113,6 +135,9 @@ GPTJ = Family(
     | _in_blocks("h", {"attention_norm": "ln_1", "attention/out": "attn.out_proj"})
     | _in_blocks("h", {"mlp/hidden": "mlp.fc_in", "mlp/out": "mlp.fc_out"}),
     classifier=_SCORE,
+    derived=("rotary_dim",),
+    inert=(*_GPT_INERT, "rotary", "scale_attn_weights"),
+    aliases=_GPT_ALIASES,
 )
 
 BLOOM = Family(
@@ -136,6 +161,13 @@ BLOOM = Family(
     ),
     classifier=_SCORE,
     fixed={"apply_residual_connection_post_layernorm": False},
+    derived=("pretraining_tp", "slow_but_exact"),
+    inert=_words(
+        "attention_dropout hidden_dropout attention_softmax_in_fp32 bias_dropout_fusion n_inner "
+        "masked_softmax_fusion offset_alibi seq_length skip_bias_add skip_bias_add_qkv"
+    ),
+    aliases={"n_embed": "hidden_size", "num_hidden_layers": "n_layer"}
+    | {"num_attention_heads": "n_head"},
 )
 
 _ENCODER = {"causal": False, "norm": "post", "embedding_norm": True, "final_norm": False}
@@ -174,12 +206,20 @@ BERT = Family(
     },
     classifier={"head/dense": "~pooler.dense", "head/projection": "classifier"},
     fixed={"position_embedding_type": "absolute", "is_decoder": False},
+    inert=_words(
+        "attention_probs_dropout_prob hidden_dropout_prob embedding_size directionality "
+        "pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head "
+        "pooler_type"
+    ),
+    copies={"cls.predictions.decoder.bias": "cls.predictions.bias"},
 )
 
 ROBERTA = dataclasses.replace(
     BERT,
     classes=("RobertaForMaskedLM", "RobertaForSequenceClassification", "RobertaModel"),
     prefix="roberta.",
+    keys=BERT.keys | {"vocab_size": ("vocab_size", 50265)},
+    copies={"lm_head.decoder.bias": "lm_head.bias"},
     names=BERT.names
     | {"head/dense": "lm_head.dense", "head/norm": "lm_head.layer_norm"}
     | {"head/projection": "lm_head.decoder", "head/projection/bias": "lm_head"},
@@ -208,6 +248,10 @@ DISTILBERT = Family(
     | {"head/dense": "vocab_transform", "head/norm": "vocab_layer_norm"}
     | {"head/projection": "vocab_projector"},
     classifier={"head/dense": "pre_classifier", "head/projection": "classifier"},
+    inert=_words(
+        "attention_dropout dropout qa_dropout seq_classif_dropout sinusoidal_pos_embds tie_weights_"
+    ),
+    aliases=_aliases("dim", "n_layers", "n_heads"),
 )
 
 
@@ -251,7 +295,10 @@ T5 = Family(
         "", "decoder", {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}
     ),
     classifier={},
-    fixed={"is_encoder_decoder": True},
+    fixed={"is_encoder_decoder": True, "is_causal": None},
+    derived=_words("feed_forward_proj dense_act_fn is_gated_act scale_decoder_outputs"),
+    inert=_words("dropout_rate initializer_factor is_decoder n_positions"),
+    aliases=_aliases("d_model", "num_layers", "num_heads") | {"head_dim": "d_kv"},
 )
 
 FAMILIES = {"gpt2": GPT2, "llama": LLAMA, "gptj": GPTJ, "bloom": BLOOM, "t5": T5}
@@ -286,5 +333,5 @@ def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
     if family is T5:
         fields |= {"encoder_layers": config.layers, "start_token": pad}
     if family is ROBERTA:
-        fields["first_position"] = pad + 1
+        fields |= {"first_position": pad + 1, "pad_token": pad}
     return with_usual_sizes(config.family, fields)

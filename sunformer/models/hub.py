@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,8 +15,11 @@ from safetensors import SafetensorError, safe_open
 from sunformer.errors import UserError
 from sunformer.files import decode_file
 from sunformer.models.architecture import Architecture
-from sunformer.models.hub_config import read_architecture
+from sunformer.models.families import FAMILIES
+from sunformer.models.hub_config import read_architecture, unknown_keys
 from sunformer.models.hub_weights import Weights, plain_name, read_weights, their_names
+
+log = logging.getLogger("sunformer")
 
 WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
@@ -103,6 +107,9 @@ class _Tensors(Mapping[str, np.ndarray]):
         for path in paths:
             with _opened(path) as file:
                 self._places |= {plain_name(a, name): (path, name) for name in file.offset_keys()}
+        for copy, name in FAMILIES[a.family].copies.items():
+            if copy in self._places:
+                self._places[name] = self._places.pop(copy)
 
     def __getitem__(self, name: str) -> np.ndarray:
         path, stored_name = self._places[name]
@@ -138,7 +145,15 @@ class HubModel:
             )
         with self._naming("config.json: "):
             a = read_architecture(self.config)
+        if unknown := ", ".join(unknown_keys(self.config)):
+            log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
         self._tensors = _Tensors(a, self._weight_files())
+        for name in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+            if self._differ(name, "shared.weight"):
+                raise UserError(
+                    f"{repository.name}: the weight {name} differs from shared.weight, and only "
+                    "one token embedding is supported"
+                )
         self.architecture = dataclasses.replace(a, tied=a.tied and not self._has_own_head(a))
 
     def weights(self, a: Architecture) -> Weights:
@@ -175,5 +190,8 @@ class HubModel:
         (head,), (table,) = (
             their_names(a, f"{layer}/table") for layer in ("head/projection", "token_embedding")
         )
-        both = not a.labels and head in self._tensors and table in self._tensors
-        return both and not np.array_equal(self._tensors[head], self._tensors[table])
+        return not a.labels and self._differ(head, table)
+
+    def _differ(self, *names: str) -> bool:
+        present = all(name in self._tensors for name in names)
+        return present and not np.array_equal(*(self._tensors[name] for name in names))

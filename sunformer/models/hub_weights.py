@@ -17,7 +17,7 @@ Tensors = Mapping[str, np.ndarray]
 
 # Buffers, copies of tied weights, and parts that Transformers leaves out of the same models.
 _UNUSED = re.compile(
-    r"(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq|decoder\.bias"
+    r"(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq"
     r"|coder\.embed_tokens\.weight|EncDecAttention\.relative_attention_bias\.weight)$"
     r"|^(pooler|cls|lm_head|vocab_\w+)\."
 )
@@ -105,4 +105,7 @@ def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
         x = np.zeros(shape, np.float32) if parameter not in weights else weights[parameter]
         parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
         tensors |= dict(zip(their_names(a, parameter, prefix), parts, strict=True))
+    for copy, name in FAMILIES[a.family].copies.items():
+        if name in tensors and not a.tied:  # Transformers fills in only the copies that are tied
+            tensors[copy] = tensors[name].copy()
     return tensors

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer
 
 
 def restarted(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
@@ -13,6 +13,23 @@ def restarted(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
     places = jnp.arange(segments.shape[1])[None]
     starts = segments != jnp.roll(segments, 1, axis=1)
     return places - jax.lax.cummax(jnp.where(starts, places, 0), axis=1)
+
+
+def passing_over(
+    positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
+) -> Integer[Array, "B T"]:
+    """Places in each example that do not count the skipped tokens, which get -1."""
+    before = jnp.cumsum(skipped, axis=1) - skipped
+    at_start = jax.lax.cummax(jnp.where(positions == 0, before, 0), axis=1)
+    return jnp.where(skipped, -1, positions - (before - at_start))
+
+
+def last_kept(
+    positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
+) -> Integer[Array, "B T"]:
+    """For each column, the nearest at or before it that is not skipped, or its example's first."""
+    columns = jnp.arange(skipped.shape[1])[None]
+    return jax.lax.cummax(jnp.where(skipped & (positions > 0), 0, columns), axis=1)
 
 
 def rotary_frequencies(size: int, base: float = 10_000.0) -> np.ndarray:

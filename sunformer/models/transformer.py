@@ -16,7 +16,7 @@ from sunformer.models.block import Block, Keys, Scene, fold, marked
 from sunformer.models.experts import Routing
 from sunformer.models.head import Head
 from sunformer.models.layers import Embedding, Norm, Stream, TokenEmbedding, named_layers
-from sunformer.models.positions import distance_buckets, restarted
+from sunformer.models.positions import distance_buckets, last_kept, passing_over, restarted
 from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.dropout import dropout
 from sunformer.ops.dtypes import narrow
@@ -80,7 +80,10 @@ class Stack(nnx.Module):
         in_row, context = jnp.arange(tokens.shape[1])[None], self.architecture.context
         if segments is None and context and tokens.shape[1] > context:
             raise ValueError(f"got {tokens.shape[1]} tokens, but the model's context is {context}")
-        positions = own_columns(in_row if segments is None else restarted(segments))
+        positions = in_row if segments is None else restarted(segments)
+        if (pad := self.architecture.pad_token) is not None and not self.architecture.causal:
+            positions = passing_over(positions, jnp.asarray(tokens == pad))
+        positions = own_columns(positions)
         own = {
             "positions": Positions(positions, positions),
             "segment_ids": own_columns(segments),
@@ -165,6 +168,7 @@ class Transformer(Stack):
         self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
     ) -> Float[Array, "B P V"]:
         """Logits at each position, or at `packing.places`."""
+        packing = self._before_padding(tokens, packing or Packing())
         return self.head(self._features(tokens, packing, keys, None)[0], self._table)
 
     def loss(
@@ -191,7 +195,8 @@ class Transformer(Stack):
         training: bool,
     ) -> tuple[Array, list[Routing]]:
         """This device's part of that loss, and what each layer of experts did."""
-        places, real = (packing or Packing()).places, weights > 0 if training else None
+        packing = self._before_padding(tokens, packing or Packing())
+        places, real = packing.places, weights > 0 if training else None
         x, routings = self._features(tokens, packing, keys, scales, real)
         if places is None:
             targets, weights = own_columns(targets), own_columns(weights)
@@ -253,11 +258,20 @@ class Transformer(Stack):
     def _table(self) -> Array:
         return self.token_embedding.table[...]
 
+    def _before_padding(self, tokens: Array, packing: Packing) -> Packing:
+        """Moves a causal classifier's places back from any pad tokens that end their texts."""
+        a, (segments, places, *_) = self.architecture, packing
+        if places is None or a.pad_token is None or not (a.labels and a.causal):
+            return packing
+        positions = jnp.arange(tokens.shape[1])[None] if segments is None else restarted(segments)
+        kept = last_kept(positions, jnp.asarray(tokens == a.pad_token))
+        return packing._replace(places=jnp.take_along_axis(kept, places, axis=1))
+
     def _features(
-        self, tokens: Array, packing: Any, keys: Keys, scales: Probes, real: Any = None
+        self, tokens: Array, packing: Packing, keys: Keys, scales: Probes, real: Any = None
     ) -> tuple[Array, list[Routing]]:
         """In training, `real` marks the tokens that count for experts, unless segments do."""
-        segments, places, source, source_segments = packing or Packing()
+        segments, places, source, source_segments = packing
         a, embed = self.architecture, self.token_embedding
         keys, memory, routings = keys if a.dropout else None, dict[str, Any](), list[Routing]()
 

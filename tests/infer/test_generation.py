@@ -1,16 +1,21 @@
+import collections
+import json
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import sunformer
+from sunformer.data.records import Record
 from sunformer.data.sources import DataConfig, open_source
-from sunformer.data.tokenizers import ByteTokenizer
+from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
 from sunformer.infer.decoding import Decoder, choose
 from sunformer.infer.evaluation import evaluate
 from sunformer.infer.generation import _Continuation
 from sunformer.infer.model import Model, StoredModel, Usage
+from sunformer.infer.prediction import predictions
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
@@ -82,6 +87,31 @@ def test_streaming_holds_back_half_a_character_or_a_stop(stop, want):
     for token in "éEN!ENDx".encode():
         text.add(token, False)
     assert (pieces, text.done) == (want, True)
+
+
+@pytest.mark.parametrize("prompt", ["", "你好吗", "a"])
+@pytest.mark.parametrize("count", [6, 7])
+def test_characters_spelt_as_byte_tokens_come_out_whole(prompt, count):
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    spec = {"version": "1.0", "added_tokens": [], "decoder": {"type": "ByteFallback"}}
+    spec["model"] = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+    tokenizer, pieces = HubTokenizer({"tokenizer.json": json.dumps(spec)}), []
+    text = _Continuation(tokenizer, tokenizer.encode(prompt), [], pieces.append)
+    for number, token in enumerate("世界啊".encode()[:count], start=1):
+        text.add(token, number == count)
+    assert pieces == ["世", "界", "\ufffd"][: count - 4]  # the last one was cut
+    assert text.text == "".join(pieces)
+
+
+def test_equal_prompts_are_each_sampled_on_their_own(model):
+    records, how = [Record("", "a")] * 80, {"temperature": 50, "max_new_tokens": 12}
+    texts = [x for _, x in predictions(model, records, "{text}", collections.Counter(), **how)]
+    assert len(set(texts)) == 80
+
+
+def test_a_search_that_cannot_fit_in_memory_is_refused(model):
+    with pytest.raises(UserError, match=r"beams=1000000 .* needs about [\d,.]+ GiB.* lower beams"):
+        sunformer.generate(model, "a", beams=1_000_000)
 
 
 @pytest.mark.parametrize(("window", "stride"), [(16, 16), (16, 5), (40, 39)])

@@ -78,6 +78,27 @@ def test_logits_greedy_text_and_export(name, tmp_path):
         assert sunformer.generate(model, prompt, max_new_tokens=24) == want
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "FacebookAI/roberta-base",
+        "google/flan-t5-small",
+        "dslim/bert-base-NER",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
+)
+def test_published_tokenizers(name):
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from third_party import hub_reference as theirs
+
+    ours, reference = read_tokenizer(Repository(on_the_hub(name))), theirs.tokenizer(name)
+    text = " Héllo  wörld,\n\n你好 😀   12 <mask> [MASK] </s> , it 's "
+    ids = reference(text).input_ids
+    assert [*ours.prefix, *ours.encode(text), *ours.suffix] == ids
+    assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+    assert ours.marks["eos"] == (reference.eos_token_id or reference.sep_token_id)
+
+
 def test_wikitext_has_its_published_number_of_tokens(public_data):
     text = public_data("wikitext-2-raw/test.txt").read_text(encoding="utf-8")
     tokenizer = read_tokenizer(Repository(on_the_hub("distilbert/distilgpt2")))

@@ -1,0 +1,203 @@
+"""Any key of config.json gives Transformers' logits, or is refused by name."""
+
+import functools
+import json
+from unittest import mock
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from huggingface_hub.errors import GatedRepoError
+from safetensors.numpy import load_file, save_file
+
+from sunformer.errors import UserError
+from sunformer.infer.export import export
+from sunformer.infer.model import StoredModel
+from sunformer.models import hub_config
+from sunformer.models.families import FAMILIES
+from sunformer.models.transformer import Packing, outline
+from sunformer.ops.backends import KernelConfig
+from sunformer.trees import map_named
+
+pytest.importorskip("transformers", reason="needs the extra `peers`")
+from third_party import hub_reference as theirs
+
+GPT = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "n_inner": 64}
+USUAL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+USUAL |= {"intermediate_size": 64, "max_position_embeddings": 16}
+DISTIL = {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 64, "max_position_embeddings": 16}
+T5 = {"d_model": 16, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+T5 |= {"relative_attention_num_buckets": 8, "decoder_start_token_id": 0}
+SMALL = {
+    "gpt2": ("next_token", GPT),
+    "llama": ("next_token", USUAL),
+    "gptj": ("next_token", GPT | {"rotary_dim": 4}),
+    "bloom": ("next_token", {"hidden_size": 16, "n_layer": 1, "n_head": 2, "pretraining_tp": 2}),
+    "bert": ("masked_token", USUAL),
+    "roberta": ("masked_token", USUAL),
+    "distilbert": ("masked_token", DISTIL),
+    "t5": ("seq2seq", T5),
+}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Another value for each key whose own value does not suggest one.
+OTHER = dict.fromkeys(("activation", "activation_function", "hidden_act", "dense_act_fn"), "silu")
+OTHER |= dict.fromkeys(("layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps"), 0.5)
+OTHER |= {"feed_forward_proj": "gelu", "relative_attention_max_distance": 6, "rope_theta": 3.0}
+OTHER |= {"rope_parameters": LLAMA3, "rope_scaling": {"type": "linear", "factor": 3.0}}
+OTHER |= {"id2label": {"0": "a", "1": "b"}, "label2id": {"a": 0}, "pad_token_id": 2}
+OTHER |= {"problem_type": "regression", "summary_type": "mean", "summary_activation": "tanh"}
+OTHER |= {"chunk_size_feed_forward": 1, "transformers_version": "4.0.0", "num_labels": 3}
+OTHER |= {"attn_implementation": "eager", "dtype": "float32", "torch_dtype": "float32"}
+OTHER |= {"return_dict": True, "output_attentions": False, "tokenizer_class": "BertTokenizer"}
+OTHER |= {"num_return_sequences": 1, "bad_words_ids": [[3]], "hidden_act": "relu"}
+TOKENS = np.array([[5, 1, 7, 2, 9, 3, 1, 1]])  # 1 is the pad token
+
+
+@pytest.fixture(autouse=True)
+def quietly(monkeypatch):
+    monkeypatch.setattr(theirs.transformers.logging.get_logger(), "level", 40)
+
+
+def save(folder, family, task=None, **settings):
+    marks = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "vocab_size": 12}
+    theirs.save_random(
+        folder, task or SMALL[family][0], family, **marks | SMALL[family][1] | settings
+    )
+    return json.loads((folder / "config.json").read_text())
+
+
+def write(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def change_weights(folder, change):
+    tensors = {k: x for path in folder.glob("*.safetensors") for k, x in load_file(path).items()}
+    save_file(tensors | change(tensors), folder / "model.safetensors")
+
+
+def our_logits(folder, tokens=TOKENS, **packing):
+    """Uncompiled, so that all of these models share their operations."""
+    stored = StoredModel.from_hub(str(folder))
+    a, weights, tokens = stored.architecture, stored.weights(), jax.numpy.array(tokens)
+    model, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
+    model = nnx.merge(
+        nnx.graphdef(model), map_named(lambda k, _: jax.numpy.array(weights[k]), shapes)
+    )
+    return model(tokens, None, Packing(source=tokens if a.encoder_layers else None, **packing))
+
+
+def their_logits(folder, task, tokens=TOKENS):
+    return theirs.logits(theirs.load(folder, task), tokens, tokens if task == "seq2seq" else None)
+
+
+def flipped(key, value):
+    if key in OTHER:
+        return OTHER[key]
+    if isinstance(value, bool):
+        return not value
+    return (
+        2 * value + 2 * (not value)
+        if isinstance(value, int)
+        else 0.25
+        if "drop" in key or value
+        else 1
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_key_of_transformers_is_honoured_refused_or_cannot_matter(family, tmp_path):
+    config, task, known = save(tmp_path, family), SMALL[family][0], FAMILIES[family]
+    honoured, fixed = hub_config.honoured_keys(known), hub_config.fixed_keys(known)
+    inert, defaults = hub_config.inert_keys(known), theirs.config_keys(family)
+    assert defaults.keys() <= {*honoured, *fixed, *inert}
+    for key, default in known.keys.values():
+        assert default in (None, defaults[key]) or key == "decoder_start_token_id"
+
+    for key, value in fixed.items():
+        with pytest.raises(UserError, match=f"{key}=.* is not supported"):
+            hub_config.read_architecture(config | {key: OTHER.get(key, not value)})
+
+    loaded, first = theirs.load(tmp_path, task).config, hub_config.read_architecture(config)
+    other = functools.cache(lambda key: flipped(key, getattr(loaded, key, None)))
+    want = their_logits(tmp_path, task)
+    np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
+    without_effect = {key: other(key) for key in inert}
+    for key in sorted(honoured - {"model_type", "architectures"}):
+        write(tmp_path, changed := config | {key: other(key)})
+        try:
+            if hub_config.read_architecture(changed) == first:
+                without_effect[key] = other(key)
+                continue
+            got = our_logits(tmp_path)
+        except UserError as error:  # a size then fails to fit the weights
+            assert key in str(error) or "the weight" in str(error) or "heads do not" in str(error)  # noqa: PT017
+        else:
+            np.testing.assert_allclose(got, their_logits(tmp_path, task), atol=1e-4, err_msg=key)
+    write(tmp_path, config | without_effect)
+    np.testing.assert_allclose(their_logits(tmp_path, task), want, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"rope_parameters": LLAMA3, "original_max_position_embeddings": 200}),
+        ("gpt2", {"num_attention_heads": 4}),
+        ("roberta", {}),
+        ("t5", {"dense_act_fn": "silu"}),
+    ],
+)
+def test_settings_that_override_others_and_their_export(family, changes, tmp_path):
+    write(tmp_path, save(tmp_path, family) | changes)
+    want = their_logits(tmp_path, task := SMALL[family][0])
+    np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
+    export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    np.testing.assert_array_equal(their_logits(tmp_path / "out", task), want)
+
+
+@pytest.mark.parametrize(("family", "tied"), [("bert", False), ("bert", True), ("roberta", False)])
+def test_a_decoders_own_bias(family, tied, tmp_path):
+    save(tmp_path, family, tie_word_embeddings=tied)
+    head = "cls.predictions" if family == "bert" else "lm_head"
+    change_weights(tmp_path, lambda x: {f"{head}.decoder.bias": x[f"{head}.bias"][::-1].copy()})
+    want = their_logits(tmp_path, "masked_token")
+    np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
+    export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    np.testing.assert_array_equal(their_logits(tmp_path / "out", "masked_token"), want)
+
+
+def test_a_second_token_embedding_is_refused(tmp_path):
+    save(tmp_path, "t5")
+    change_weights(tmp_path, lambda x: {"decoder.embed_tokens.weight": x["shared.weight"] + 1})
+    with pytest.raises(UserError, match=r"decoder\.embed_tokens\.weight differs"):
+        StoredModel.from_hub(str(tmp_path))
+
+
+@pytest.mark.parametrize(("family", "places"), [("gpt2", [3, 7]), ("roberta", [0, 4])])
+def test_packed_texts_with_pad_tokens_in_them_are_classified_as_alone(family, places, tmp_path):
+    save(tmp_path, family, "classification")
+    tokens, segments = np.array([[5, 1, 7, 1, 9, 1, 3, 4]]), np.repeat([[1, 2]], 4, axis=1)
+    got = our_logits(tmp_path, tokens, segments=jax.numpy.array(segments), places=np.array([places]))
+    want = their_logits(tmp_path, "classification", tokens.reshape(2, 4))
+    np.testing.assert_allclose(got[0], want, atol=1e-4)
+
+
+def test_labels_may_be_only_counted_and_unknown_keys_are_named(tmp_path, caplog):
+    config = save(tmp_path, "bert", "classification", num_labels=3)
+    del config["id2label"], config["label2id"]
+    write(tmp_path, config | {"num_labels": 3, "logit_cap": 30})
+    stored = StoredModel.from_hub(str(tmp_path))
+    want = theirs.load(tmp_path, "classification").config.id2label
+    assert dict(enumerate(stored.architecture.labels)) == want
+    assert len(stored.weights()["head/projection/table"]) == 3
+    assert "ignored: logit_cap" in caplog.text
+
+
+def test_a_gated_model_says_what_to_do(monkeypatch):
+    def refuse(*_, **__):
+        raise GatedRepoError("401 Client Error.\n\nCannot access gated repo", response=mock.Mock())
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(UserError, match=r"gated model: ask for access .* `hf auth login`"):
+        StoredModel.from_hub("someone/model")
