@@ -51,6 +51,10 @@ class Flags:
         flags.DEFINE_float(name, default, "", 0, flag_values=self.values)
         return self
 
+    def texts(self, name: str) -> Self:
+        flags.DEFINE_multi_string(name, [], "", self.values)
+        return self
+
     def switch(self, name: str) -> Self:
         flags.DEFINE_bool(name, False, "", self.values)
         return self
@@ -63,8 +67,7 @@ class Flags:
         return self.text(*_READING, "target_path").choice("format", None, get_args(FileFormat))
 
     def with_search(self, new_tokens: int) -> Self:
-        self.number("temperature", 0.0).number("top_p")
-        flags.DEFINE_multi_string("stop", [], "", self.values)
+        self.number("temperature", 0.0).number("top_p").texts("stop")
         self.integer("max_new_tokens", new_tokens).integer("top_k").integer("beams", 1)
         return self.integer("seed", 0, least=0).text("policy", default="float32")
 

@@ -33,9 +33,10 @@ class Chosen(NamedTuple):
     target: str | None
     label: str | None
     fields: dict[str, str]  # the column of each of the template's fields
+    kept: tuple[str, ...] = ()
 
     def used(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, (*self[:3], *self.fields.values()))))
+        return list(dict.fromkeys(filter(None, (*self[:3], *self.fields.values(), *self.kept))))
 
     def describe(self, columns: Sequence[str]) -> str:
         roles = zip(("text", "target", "label"), self[:3], strict=True)
@@ -52,6 +53,7 @@ class Wanted:
     named: Names  # these must exist
     preferred: Names  # these are used if they exist
     template: str = templates.TEXT
+    kept: tuple[str, ...] = ()  # these must exist, and are passed on as they are
 
     @property
     def required(self) -> list[str]:
@@ -63,15 +65,17 @@ class Wanted:
     def known(self) -> set[str]:
         """The keys by which a header is recognised."""
         usual = () if self.named[0] else itertools.chain(_USUAL, *_USUAL.values())
-        names = *self.required, *self.preferred, *_LABELS, *usual
+        names = *self.required, *self.preferred, *self.kept, *_LABELS, *usual
         return {column_key(name) for name in names if name}
 
     def like(self, first: Chosen) -> "Wanted":
         """What the other rows of a file must have."""
-        return Wanted((*first[:2], self.named[2]), (None, None, first.label), self.template)
+        named = *first[:2], self.named[2]
+        return dataclasses.replace(self, named=named, preferred=(None, None, first.label))
 
     def choose(self, columns: Sequence[str]) -> Chosen:
         named, preferred = self.named, self.preferred
+        kept = tuple(filter(None, (_find(columns, name) for name in self.kept)))
         label = _find(columns, named[2], preferred[2], *_LABELS)
         target = _find(columns, named[1], preferred[1])
         found = {
@@ -91,7 +95,7 @@ class Wanted:
         fields = {field: name for field, name in found.items() if name and name != target}
         if text is None and not fields:
             raise UserError(f"the template names no column of text; there are {_shown(columns)}")
-        return Chosen(text, None if target == label else target, label, fields)
+        return Chosen(text, None if target == label else target, label, fields, kept)
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
         others = [name for name in columns if name and name not in (label, target)]

@@ -17,7 +17,8 @@ MOST_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
 MOST_DEPTH = 64  # of JSON
 _TOP_LINES = 30  # among which a header is looked for
 
-Row = tuple[str, dict[str, Any]]  # where it is, and its cells by column
+# Where it is, its number from 1 among all of its file's rows, and its cells by column.
+Row = tuple[str, int, dict[str, Any]]
 Notes = collections.Counter[str]  # what was passed over or changed, and how often
 
 _JSON = json.JSONDecoder(object_pairs_hook=without_repeats)
@@ -58,7 +59,7 @@ def json_rows(path: Path) -> Iterator[Row]:
     name = str(path)
     if is_json_array(path):
         for number, item in enumerate(_json_array(path), start=1):
-            yield _json_row(f"{name}, item {number}", item, may_be_deep=True)
+            yield _json_row(f"{name}, item {number}", number, item, may_be_deep=True)
         return
     for number, line in enumerate(lines(path), start=1):
         if not (line := line.lstrip("\ufeff")).strip():  # joined files bring their marks along
@@ -71,7 +72,7 @@ def json_rows(path: Path) -> Iterator[Row]:
             raise UserError(f"{where}: not a whole JSON object ({cause})") from None
         except (RecursionError, ValueError) as error:
             raise _json_fault(where, error) from None
-        yield _json_row(where, row, line.count("[") + line.count("{") > MOST_DEPTH)
+        yield _json_row(where, number, row, line.count("[") + line.count("{") > MOST_DEPTH)
 
 
 def _json_array(path: Path) -> list[object]:
@@ -94,12 +95,12 @@ def _json_fault(where: str, error: Exception) -> UserError:
     )
 
 
-def _json_row(where: str, row: object, may_be_deep: bool) -> Row:
+def _json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
     if not isinstance(row, dict):
         raise UserError(f'{where}: must be a JSON object, such as {{"text": "..."}}')
     if may_be_deep and _is_too_deep(row):
         raise _json_fault(where, RecursionError())
-    return where, _flattened(row) if dict in map(type, row.values()) else row
+    return where, number, _flattened(row) if dict in map(type, row.values()) else row
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -144,7 +145,8 @@ def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
                 table = pyarrow.Table.from_batches([batch])
                 found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
                 for row in zip(*found, strict=True):
-                    yield f"{path}, row {next(numbers)}", blank | dict(zip(used, row, strict=True))
+                    number, own = next(numbers), dict(zip(used, row, strict=True))
+                    yield f"{path}, row {number}", number, blank | own
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
@@ -174,7 +176,8 @@ def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator
         dialect["quoting"] = csv.QUOTE_NONE
 
     width, may_repeat = len(header), has_header and len(header) > 1
-    for number, cells in itertools.islice(_cells(path, skipped, dialect), has_header, None):
+    below = itertools.islice(_cells(path, skipped, dialect), has_header, None)
+    for row, (number, cells) in enumerate(below, start=1):
         if not any(map(str.strip, cells)) and not (cells == [""] and width == 1):
             continue
         where = f"{name}, line {number}"
@@ -190,7 +193,7 @@ def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator
                 f"{width}; a cell with {dialect['delimiter']!r} or a line break in it needs double "
                 "quotes around it"
             )
-        yield where, dict(zip(header, cells, strict=False))
+        yield where, row, dict(zip(header, cells, strict=False))
 
 
 def _dialect(line: str, delimiter: str) -> dict[str, Any]:

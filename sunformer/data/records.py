@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,12 @@ class Record(NamedTuple):
     target: str | None = None
     label: str | None = None
     cells: dict[str, str | None] | None = None  # for the template's fields; None is the label
+    row: int = 0  # from 1 in its file, counting the rows that were passed over
+    kept: dict[str, Any] | None = None  # the cells that `read_records` was asked to keep
+
+    @property
+    def file(self) -> str:
+        return self.where.rpartition(", ")[0]
 
     def filled(self, template: str, with_label: bool = False) -> str:
         """A model that is to predict the label must not be shown it."""
@@ -38,15 +44,17 @@ class Record(NamedTuple):
         return templates.fill(template, {"text": self.text} | values)  # type: ignore[arg-type]
 
 
-def read_records(source: Source, notes: Notes) -> Iterator[Record]:
+def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iterator[Record]:
     """Plain text has a record on each line."""
     config = source.config
     named = config.text_column, config.target_column, config.label_column
     template = config.template if source.version > 1 else templates.TEXT
-    wanted = Wanted(named, source.preferred, template)
+    wanted = Wanted(named, source.preferred, template, tuple(keep))
     for number, (path, format) in enumerate(source.files.items()):
         if format == "text":
             refuse_fields(source)
+            if keep:
+                raise UserError(f"{path} is plain text, and has no column {keep[0]!r} to keep")
             targets = source.targets[number] if source.targets else None
             yield from _by_line(path, targets, source.version, notes)
             continue
@@ -73,7 +81,7 @@ def _by_row(
 ) -> Iterator[Record]:
     """A file's first row decides the columns, and every other row must have them."""
     first, choices = None, dict[tuple[str, ...], Chosen]()
-    for where, row in rows:
+    for where, number, row in rows:
         try:
             if first is None:
                 first = wanted.choose(tuple(row))
@@ -81,7 +89,7 @@ def _by_row(
             if (chosen := choices.get(columns := tuple(row))) is None:
                 chosen = _like_the_first(wanted.like(first).choose(columns), first)
                 choices = (choices if len(choices) < 64 else {}) | {columns: chosen}
-            record = _record(where, row, chosen, wanted.template)
+            record = _record(where, number, row, chosen, wanted.template)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         if record.label and version > 1 and is_missing(record.label):
@@ -106,8 +114,8 @@ def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
     return chosen
 
 
-def _record(where: str, row: dict[str, Any], chosen: Chosen, template: str) -> Record:
-    column, target, label, fields = chosen
+def _record(where: str, number: int, row: dict[str, Any], chosen: Chosen, template: str) -> Record:
+    column, target, label, fields, kept = chosen
     cells = None
     if fields:
         cells = {field: None if x == label else _text(x, row[x]) for field, x in fields.items()}
@@ -123,6 +131,8 @@ def _record(where: str, row: dict[str, Any], chosen: Chosen, template: str) -> R
         None if target is None else _target(target, row[target]),
         None if label is None else _label(row[label]),
         cells,
+        number,
+        {name: row[name] for name in kept} if kept else None,
     )
 
 
@@ -144,12 +154,14 @@ def _by_line(path: Path, targets: Path | None, version: int, notes: Notes) -> It
 
     if targets is None:
         numbered = enumerate(lines(path), start=1)
-        yield from (Record(f"{path}, line {n}", line) for n, line in numbered if line.strip())
+        yield from (
+            Record(f"{path}, line {n}", line, row=n) for n, line in numbered if line.strip()
+        )
         return
     pairs = itertools.zip_longest(lines(path), lines(targets), fillvalue="")
     for number, (text, target) in enumerate(pairs, start=1):
         if text.strip() and target.strip():
-            yield Record(f"{path}, line {number}", text, target)
+            yield Record(f"{path}, line {number}", text, target, row=number)
         elif text.strip() or target.strip():
             full, blank = (path, targets) if text.strip() else (targets, path)
             raise UserError(

@@ -1,5 +1,6 @@
 """Where a tokenizer's tokens would not spell the text: doubled marks, seams and unknown tokens."""
 
+import collections
 import functools
 import itertools
 import json
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sunformer.data.readers import Notes
+from sunformer.data.tokenizer_files import SPEC
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 
 # Two notes that are reported together, as a share.
@@ -45,7 +47,7 @@ def without_marks(tokenizer: Tokenizer, tokens: np.ndarray, *, at_end: bool = Tr
 
 @functools.lru_cache(4)
 def _unknown_token(tokenizer: HubTokenizer) -> int | None:
-    model = json.loads(tokenizer.fast.to_str())["model"]
+    model = json.loads(tokenizer.files()[SPEC])["model"]
     return tokenizer.fast.token_to_id(x) if (x := model.get("unk_token")) else model.get("unk_id")
 
 
@@ -58,8 +60,9 @@ def count_unknown(
     notes[CHARACTERS] += sum(map(len, texts))
     affected = [text for text, tokens in zip(texts, found, strict=True) if unknown in tokens]
     spelled = tokenizer.fast.id_to_token(unknown)
-    for text, encoding in zip(
-        affected, tokenizer.fast.encode_batch(affected, add_special_tokens=False), strict=True
-    ):
-        spans = (x for n, x in zip(encoding.ids, encoding.offsets, strict=True) if n == unknown)
-        notes[UNKNOWN] += sum(b - a for a, b in spans if text[a:b].strip() != spelled)
+    words = collections.Counter(" ".join(affected).replace(spelled, " ").split())
+    # tokenizers 1.x gives no offsets, so a word's loss is what its other tokens do not spell.
+    for (word, count), tokens in zip(words.items(), tokenizer.encode_all(list(words)), strict=True):
+        if missing := int((tokens == unknown).sum()):
+            rest = tokenizer.fast.decode(tokens[tokens != unknown].tolist(), False)
+            notes[UNKNOWN] += count * max(len(word) - len("".join(rest.split())), missing)

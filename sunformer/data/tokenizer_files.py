@@ -119,8 +119,16 @@ def _llama(spec: Json, settings: Json) -> Json:
     )
 
 
-def _unigram(spec: Json, unknown: int) -> Json:
-    normalizer, words = spec.get("normalizer") or {}, _metaspace("always", split=True)
+def _t5(spec: Json, _: Json) -> Json:
+    return _unigram(spec, 2, "always")
+
+
+def _xlm_roberta(spec: Json, settings: Json) -> Json:
+    return _unigram(spec, 3, "always" if settings.get("add_prefix_space", True) else "never")
+
+
+def _unigram(spec: Json, unknown: int, scheme: str) -> Json:
+    normalizer, words = spec.get("normalizer") or {}, _metaspace(scheme, split=True)
     steps = normalizer.get("normalizers", [normalizer])
     return spec_of(
         {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown},
@@ -147,10 +155,8 @@ _CLASSES = {
     "GPT2Tokenizer": _Class("byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")),
     "RobertaTokenizer": _Class("byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",))),
     "LlamaTokenizer": _Class("BPE", _llama, _BRACKETS),
-    "T5Tokenizer": _Class("Unigram", lambda x, _: _unigram(x, 2), _T5, ((), ("eos",))),
-    "XLMRobertaTokenizer": _Class(
-        "Unigram", lambda x, _: _unigram(x, 3), _ROBERTA, (("bos",), ("eos",))
-    ),
+    "T5Tokenizer": _Class("Unigram", _t5, _T5, ((), ("eos",))),
+    "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _ROBERTA, (("bos",), ("eos",))),
 }
 _BY_MODEL = {"bert": "Bert", "distilbert": "Bert", "gpt2": "GPT2", "gptj": "GPT2", "t5": "T5"}
 _BY_MODEL |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}

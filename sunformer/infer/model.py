@@ -16,12 +16,12 @@ from sunformer.errors import UserError
 from sunformer.files import take_version
 from sunformer.models.architecture import Architecture
 from sunformer.models.hub import USAGE_FILE, HubModel, Repository
-from sunformer.models.hub_weights import Weights, their_names
+from sunformer.models.hub_weights import Weights, their_names, weight_shapes
 from sunformer.models.transformer import Transformer, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.ops.dtypes import narrow
 from sunformer.precision.policy import Policy
-from sunformer.trees import by_name, map_named
+from sunformer.trees import map_named
 
 USAGE_VERSION = 1
 GENERATION_FILE = "generation_config.json"
@@ -91,7 +91,7 @@ class StoredModel:
 
     def weights(self) -> Weights:
         a, found = self.architecture, self.read(self.architecture)
-        if missing := sorted(by_name(outline(a)[1]).keys() - found.keys()):
+        if missing := sorted(weight_shapes(a).keys() - found.keys()):
             raise UserError(
                 f"{self.name}: the weight {their_names(a, missing[0])[0]} is missing, so it has no "
                 "head; fine-tune it to train one"

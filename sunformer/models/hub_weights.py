@@ -1,6 +1,7 @@
 """Between our weights and the tensors of Hugging Face's format."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 
@@ -41,7 +42,8 @@ def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     return [f"{module}.{'bias' if kind == 'bias' else 'weight'}" for module in modules.split()]
 
 
-def _shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
+@functools.lru_cache(4)
+def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in by_name(outline(a)[1]).items()}
 
 
@@ -72,7 +74,7 @@ def _is_by_head(a: Architecture, parameter: str) -> bool:
 def read_weights(a: Architecture, tensors: Tensors, stored_labels: tuple[str, ...]) -> Weights:
     """Every weight of `a` but those of a head that `tensors`, by their plain names, do not have."""
     weights, used = {}, set()
-    for parameter, shape in _shapes(a).items():
+    for parameter, shape in weight_shapes(a).items():
         names = their_names(a, parameter)
         if missing := [name for name in names if name not in tensors]:
             if parameter.startswith("head/"):
@@ -101,7 +103,7 @@ def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
     if a.family == "gpt2":  # Transformers' always has biases
         a = dataclasses.replace(a, attention_bias=True, mlp_bias=True, norm_bias=True)
     tensors: Weights = {}
-    for parameter, shape in _shapes(a).items():
+    for parameter, shape in weight_shapes(a).items():
         x = np.zeros(shape, np.float32) if parameter not in weights else weights[parameter]
         parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
         tensors |= dict(zip(their_names(a, parameter, prefix), parts, strict=True))

@@ -1,16 +1,21 @@
 """Whole jobs through the commands, on models that are trained here."""
 
 import csv
+import datetime
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import sunformer
 from sunformer.infer.evaluation import classification_scores
+from sunformer.infer.model import Usage
 from sunformer.models.transformer import Packing
 
 SMALL = [f"--config.model.{x}" for x in ("layers=1", "width=32", "heads=2", "seq_len=32")]
@@ -98,6 +103,55 @@ numpy.save("logits", program.call(weights, tokens, numpy.int32([[1, 1, 0]]), tok
     tokens = np.array([[5, 6, 7]])
     want = sunformer.load_model("run").logits(tokens, None, Packing(source=tokens[:, :2]))
     np.testing.assert_allclose(np.load("logits.npy"), want, atol=1e-4)
+
+
+@pytest.fixture
+def predict(command, tmp_path, monkeypatch):
+    """`sunformer predict` on a file, by a model that repeats each text. Returns what it writes."""
+    model = SimpleNamespace(
+        stored=SimpleNamespace(usage=Usage()), architecture=SimpleNamespace(labels=())
+    )
+    monkeypatch.setattr("sunformer.cli.shared.load_model", lambda *_, **__: model)
+    monkeypatch.setattr(
+        "sunformer.cli.predict.predictions", lambda _, rows, *__, **___: ((x, x.text) for x in rows)
+    )
+
+    def run(data, out, *flags):
+        command(
+            "predict", "--model=m", f"--data={tmp_path / data}", f"--out={tmp_path / out}", *flags
+        )
+        with (tmp_path / out).open(newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file) if out.endswith("csv") else map(json.loads, file))
+
+    return run
+
+
+def test_predictions_can_be_joined_to_their_rows(predict, tmp_path):
+    (tmp_path / "a.csv").write_text('Id,text\n007,"one\nmore"\n,\nId,text\n9,two\n')
+    assert [x["row"] for x in predict("a.csv", "out.csv")] == ["1", "4"]
+    found = predict("a.csv", "out.csv", "--keep=id", "--keep=text")
+    assert found[1] == {"row": "4", "Id": "9", "input_text": "two", "output": "two"}
+
+    (tmp_path / "a.jsonl").write_text('\n{"id": 5, "text": "three"}\n')
+    found = predict("a.*", "out.json", "--keep=id")
+    assert (found[0]["Id"], found[2]["id"]) == ("007", 5)
+    assert (found[2]["row"], found[2]["file"]) == (2, str(tmp_path / "a.jsonl"))
+    with pytest.raises(SystemExit):
+        predict("a.csv", "out.csv", "--keep=name")
+
+
+def test_a_kept_column_of_parquet_is_read(predict, tmp_path):
+    table = pyarrow.table({"day": [datetime.date(2020, 1, 2)], "text": ["one"]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    assert predict("a.parquet", "out.jsonl", "--keep=day")[0]["day"] == "2020-01-02"
+
+
+def test_no_output_is_a_formula_in_a_spreadsheet(predict, tmp_path):
+    formulas, others = ["=1+1", "@A1", "-1+A1", " +x", "\t=1"], ["-1", "a=b", "a\r=1"]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in formulas + others))
+    assert [x["output"] for x in predict("a.jsonl", "out.csv")] == [
+        f"'{x}" for x in formulas
+    ] + others
 
 
 def test_data_gives_one_hash_however_a_file_was_saved(command, tmp_path):

@@ -175,10 +175,11 @@ def test_a_second_token_embedding_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("family", "places"), [("gpt2", [3, 7]), ("roberta", [0, 4])])
-def test_packed_texts_with_pad_tokens_in_them_are_classified_as_alone(family, places, tmp_path):
+def test_packed_texts_with_pad_tokens_are_classified_as_alone(family, places, tmp_path):
     save(tmp_path, family, "classification")
     tokens, segments = np.array([[5, 1, 7, 1, 9, 1, 3, 4]]), np.repeat([[1, 2]], 4, axis=1)
-    got = our_logits(tmp_path, tokens, segments=jax.numpy.array(segments), places=np.array([places]))
+    packing = {"segments": jax.numpy.array(segments), "places": np.array([places])}
+    got = our_logits(tmp_path, tokens, **packing)
     want = their_logits(tmp_path, "classification", tokens.reshape(2, 4))
     np.testing.assert_allclose(got[0], want, atol=1e-4)
 

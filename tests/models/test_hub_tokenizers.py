@@ -1,6 +1,7 @@
 """Any key of a tokenizer's settings gives Transformers' tokens, or is refused by name."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,3 +156,11 @@ def test_a_chat_is_rendered_alike_and_scored_on_the_assistants_characters(kind, 
     ends, (tokens, scored) = np.array(want.offset_mapping)[:, 1], chat_tokens(ours, CHAT)
     turns = [(len(render(n, True)) < ends) & (ends <= len(render(n + 1, False))) for n in (1, 3)]
     assert (tokens.tolist(), scored.tolist()) == (want.input_ids, np.any(turns, 0).tolist())
+
+
+def test_a_stored_run_keeps_the_chat_tokens_that_it_was_trained_on():
+    """The file is what the release that stored version 1 made of such a tokenizer."""
+    stored = json.loads(Path(__file__).with_name("stored_tokenizer.json").read_text())
+    ours = tokenizer_from_json(stored["tokenizer"])
+    assert [x.tolist() for x in chat_tokens(ours, stored["chat"])] == stored["tokens"]
+    assert (ours.to_json(), ours.marks) == (stored["tokenizer"], stored["marks"])
