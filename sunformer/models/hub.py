@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,10 +15,13 @@ from safetensors import SafetensorError, safe_open
 from sunformer.errors import UserError
 from sunformer.files import decode_file
 from sunformer.models.architecture import Architecture
-from sunformer.models.hub_config import read_architecture
+from sunformer.models.families import FAMILIES
+from sunformer.models.hub_config import read_architecture, unknown_keys
 from sunformer.models.hub_weights import Weights, plain_name, read_weights, their_names
 
-WEIGHTS = "model.safetensors"
+log = logging.getLogger("sunformer")
+
+WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
 
 
@@ -35,6 +39,10 @@ class Repository:
         if not self._is_local:
             self._folder = self._fetch(_SMALL_FILES)
 
+    @property
+    def is_export(self) -> bool:
+        return self.find(USAGE_FILE) is not None
+
     def find(self, file: str) -> Path | None:
         if (
             not self._is_local
@@ -47,6 +55,7 @@ class Repository:
     def _fetch(self, patterns: list[str]) -> Path:
         """The folder in the hub's cache, which serves when there is no network."""
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
         from tqdm import tqdm
 
         class LateBar(tqdm):  # so that a model in the cache shows none
@@ -60,8 +69,18 @@ class Repository:
                     self.name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=LateBar
                 )
             )
+        except GatedRepoError:
+            raise UserError(
+                f"{self.name!r} is a gated model: ask for access on its page on the Hugging Face "
+                "hub, then run `hf auth login` or set HF_TOKEN"
+            ) from None
+        except RepositoryNotFoundError:
+            raise UserError(
+                f"{self.name!r} is not a folder, and the Hugging Face hub has no such model; check "
+                "the name, or if it is private, run `hf auth login` or set HF_TOKEN"
+            ) from None
         except Exception as error:  # its HTTP library's own kinds come through too
-            cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:160]
+            cause = " ".join(str(error).split()) or type(error).__name__
             raise UserError(
                 f"{self.name!r} is not a folder, and the Hugging Face hub did not give it: {cause}"
             ) from None
@@ -88,6 +107,9 @@ class _Tensors(Mapping[str, np.ndarray]):
         for path in paths:
             with _opened(path) as file:
                 self._places |= {plain_name(a, name): (path, name) for name in file.offset_keys()}
+        for copy, name in FAMILIES[a.family].copies.items():
+            if copy in self._places:
+                self._places[name] = self._places.pop(copy)
 
     def __getitem__(self, name: str) -> np.ndarray:
         path, stored_name = self._places[name]
@@ -123,7 +145,15 @@ class HubModel:
             )
         with self._naming("config.json: "):
             a = read_architecture(self.config)
+        if unknown := ", ".join(unknown_keys(self.config)):
+            log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
         self._tensors = _Tensors(a, self._weight_files())
+        for name in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+            if self._differ(name, "shared.weight"):
+                raise UserError(
+                    f"{repository.name}: the weight {name} differs from shared.weight, and only "
+                    "one token embedding is supported"
+                )
         self.architecture = dataclasses.replace(a, tied=a.tied and not self._has_own_head(a))
 
     def weights(self, a: Architecture) -> Weights:
@@ -160,5 +190,8 @@ class HubModel:
         (head,), (table,) = (
             their_names(a, f"{layer}/table") for layer in ("head/projection", "token_embedding")
         )
-        both = not a.labels and head in self._tensors and table in self._tensors
-        return both and not np.array_equal(self._tensors[head], self._tensors[table])
+        return not a.labels and self._differ(head, table)
+
+    def _differ(self, *names: str) -> bool:
+        present = all(name in self._tensors for name in names)
+        return present and not np.array_equal(*(self._tensors[name] for name in names))
