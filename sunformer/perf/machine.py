@@ -1,11 +1,14 @@
-"""Facts about the host processor."""
+"""Facts about the host's processor and memory, within the limits of a container."""
 
+import contextlib
 import functools
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 _USUAL_CACHE_BYTES = 1 << 20
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @functools.cache
@@ -25,6 +28,31 @@ def core_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def available_memory_bytes() -> int:
+    """The most that this process could hold: the host's memory, or its container's limit.
+
+    What others use at the moment is not taken off, so whatever needs more can never fit.
+    """
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _control_groups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):  # of versions 2 and 1
+            with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+                limits.append(int((group / name).read_text()))
+    return min(limits)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups and of those above them, whose limits hold too.
+
+    Some may not exist: a container can have its own group mounted as the root.
+    """
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, own = _GROUPS / (controllers and controller), Path(name.lstrip("/"))
+            yield from (root / group for group in (own, *own.parents))
 
 
 def _cpu_info() -> dict[str, str]:
