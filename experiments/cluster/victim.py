@@ -19,6 +19,7 @@ from typing import Any
 import jax
 
 from sunformer.cli.main import main
+from sunformer.data.batches import Batch, Split
 from sunformer.files import write_atomically
 from sunformer.parallel import marks
 from sunformer.parallel.marks import Phase, calling
@@ -69,18 +70,18 @@ class Victim:
 
 
 def infect(victim: Victim) -> None:
-    step_inputs, write = Trainer.step_inputs, marks._natively
+    draw, write = Trainer.batch, marks._natively
 
-    def inputs(trainer: Trainer, split: Any, step: int, stop: bool = False) -> Any:
+    def batch(trainer: Trainer, split: Split, step: int) -> Batch:
         victim.before_input(step)
-        return step_inputs(trainer, split, step, stop)
+        return draw(trainer, split, step)
 
     def mark(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
         if phase == Phase.HOP:
             return calling(victim.after_hop, write(phase, device, leaves))
         return write(phase, device, calling(functools.partial(victim.before_mark, phase), leaves))
 
-    Trainer.step_inputs, marks._natively = inputs, mark  # type: ignore[method-assign, assignment]
+    Trainer.batch, marks._natively = batch, mark  # type: ignore[method-assign, assignment]
 
 
 if __name__ == "__main__":
