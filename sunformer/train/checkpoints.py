@@ -2,6 +2,8 @@
 
 A checkpoint holds the arrays of snapshot.py and a JSON object. One process writes it, and each
 reads it alone, so Orbax is told of no other.
+
+Since version 3 the object has a CRC-32 of each array, and one of itself: Orbax checks neither.
 """
 
 import contextlib
@@ -10,7 +12,9 @@ import logging
 import math
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +23,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from sunformer.errors import UserError
+from sunformer.perf.machine import core_count
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_UNCHECKED_VERSIONS = (1, 2)
 log = logging.getLogger("sunformer")
 
 
@@ -46,16 +52,18 @@ class Checkpoints:
         self._orbax = ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
+        return _steps(self._folder)
 
     def save(self, checkpoint: Checkpoint, keep: int) -> None:
         """Starts a save. Old checkpoints go only once newer ones are whole."""
         self.finish(keep)
         for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):  # of a run that was killed
             shutil.rmtree(unfinished)
+        own = {"format_version": FORMAT_VERSION, "checksums": _checksums(checkpoint.arrays)}
+        info = checkpoint.info | own
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(checkpoint.arrays),
-            info=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **checkpoint.info}),
+            info=ocp.args.JsonSave(info | {"info_checksum": _json_checksum(info)}),
         )
         with self._reporting_failure():
             self._orbax.save(self._folder / str(checkpoint.step), args=items)
@@ -79,26 +87,28 @@ class Checkpoints:
                 f"could not save a checkpoint in {self._folder} ({cause}); earlier ones are intact"
             ) from None
 
-    def _info(self, step: int) -> dict[str, Any]:
-        return json.loads((self._folder / str(step) / "info" / "metadata").read_text())
-
     def ranked_steps(self) -> list[int]:
         """The steps with a finite validation loss, lowest first."""
         losses = {}
         for step in self.steps():
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # damaged, or none
-                if math.isfinite(loss := self._info(step)["val_loss"]):
+                if math.isfinite(loss := _info(self._folder, step)["val_loss"]):
                     losses[step] = loss
         return sorted(losses, key=losses.__getitem__)
 
     def load(self, step: int) -> Checkpoint:
-        info = self._info(step)
+        info = _info(self._folder, step)
         if (version := info.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"checkpoint format {version} in {self._folder} needs a newer sunformer"
             )
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
-        return Checkpoint(step, self._orbax.restore(self._folder / str(step), items).arrays, info)
+        arrays = self._orbax.restore(self._folder / str(step), items).arrays
+        if version not in _UNCHECKED_VERSIONS:
+            wrong = _checksums(arrays).items() ^ info["checksums"].items()
+            if wrong:
+                raise ValueError(f"{min(wrong)[0]} does not match its checksum")
+        return Checkpoint(step, arrays, info)
 
     def load_first_whole(self, steps: list[int]) -> Checkpoint | None:
         """None if there are no steps to try."""
@@ -120,6 +130,43 @@ class Checkpoints:
             if checkpoint and step > checkpoint.step:
                 (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{time.time_ns()}")
         return checkpoint
+
+
+def newest_info(workdir: Path) -> dict[str, Any] | None:
+    """Of the newest checkpoint that has it whole. This does not start JAX."""
+    for step in _steps(folder := workdir / "checkpoints")[::-1]:
+        with contextlib.suppress(OSError, ValueError):
+            return _info(folder, step)
+    return None
+
+
+def _steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def _info(folder: Path, step: int) -> dict[str, Any]:
+    """The checksum comes before the version, which may itself be what is damaged."""
+    info = dict(json.loads((folder / str(step) / "info" / "metadata").read_bytes()))
+    checksum = info.pop("info_checksum", None)
+    is_checked = checksum is not None or info.get("format_version") == FORMAT_VERSION
+    if is_checked and checksum != _json_checksum(info):
+        raise ValueError("its info does not match its checksum")
+    if "format_version" not in info:
+        raise ValueError("its info has no format_version")
+    return info
+
+
+def _json_checksum(value: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
+def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    def checksum(x: np.ndarray) -> int:
+        kind = zlib.crc32(f"{x.dtype.name}{x.shape}".encode())
+        return zlib.crc32(x.ravel().view(np.uint8).data, kind)
+
+    with ThreadPoolExecutor(core_count()) as pool:  # zlib releases the interpreter's lock
+        return dict(zip(arrays, pool.map(checksum, map(np.asarray, arrays.values())), strict=True))
 
 
 def _first_line(error: Exception) -> str:
