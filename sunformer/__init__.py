@@ -3,32 +3,13 @@
 The names in `__all__` and the command line are the public interface. Other modules may change.
 """
 
-from sunformer.infer.generation import generate
-from sunformer.loading import load_model
-from sunformer.models.attention import MultiHeadAttention
-from sunformer.ops.activation import activate
-from sunformer.ops.adamw import fused_adamw
-from sunformer.ops.attention import (
-    AttentionPlan,
-    Tiling,
-    attention,
-    attention_plan,
-    choose_tiling,
-    flax_attention,
-)
-from sunformer.ops.cross_entropy import linear_cross_entropy
-from sunformer.ops.linear import linear
-from sunformer.ops.norm import add_norm
-from sunformer.parallel.collectives import Collective, Ring
-from sunformer.parallel.optimizer import ring_adamw, ring_sharded
-from sunformer.perf.allocator import keep_freed_memory
-from sunformer.precision.calibration import calibrate
-from sunformer.precision.formats import Format
-from sunformer.precision.markers import branch, value_and_grad
-from sunformer.precision.master import master_weights, with_policy
-from sunformer.precision.policy import Policy
-from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
-from sunformer.precision.scaling import with_loss_scaling
+# ruff: noqa: F403, F405
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sunformer.api import *
 
 __all__ = [
     "AttentionPlan",
@@ -62,3 +43,14 @@ __all__ = [
     "with_loss_scaling",
     "with_policy",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """JAX takes seconds to import, and the command line has work to do before that."""
+    if name not in __all__:
+        raise AttributeError(f"module 'sunformer' has no attribute {name!r}")
+    return getattr(importlib.import_module("sunformer.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,4 +1,7 @@
-"""`sunformer COMMAND`. Progress goes to standard error, and one JSON object to standard output."""
+"""`sunformer COMMAND`. Progress goes to standard error, and one JSON object to standard output.
+
+Importing JAX takes seconds, so this module leaves it until `start` is ready for Ctrl-C.
+"""
 
 import importlib
 import logging
@@ -7,15 +10,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import NoReturn
 
 from absl import flags
 
 from sunformer.errors import LOST_CONTACT_STATUS, TRACEBACK_STATUS, USER_ERROR_STATUS, UserError
 from sunformer.files import harmless
-from sunformer.parallel.processes import process_count
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
-from sunformer.perf.caches import keep_compiled_programs
+from sunformer.perf.machine import follow_cpu_quota
 
 # Each is a module of this package with `run(arguments)`, imported only when it is called.
 COMMANDS = {
@@ -50,7 +53,10 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def set_up_process() -> None:
-    """The allocator, the compilation cache and the log, for every entry point."""
+    """The threads, the allocator, the compilation cache and the log, for every entry point."""
+    from sunformer.perf.caches import keep_compiled_programs
+
+    follow_cpu_quota()
     keep_freed_memory()
     keep_compiled_programs()
     log = logging.getLogger("sunformer")
@@ -69,8 +75,20 @@ def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
 
 def start() -> None:
     """The `sunformer` command. Call `main` to run one inside another program."""
+    usual = signal.getsignal(signal.SIGINT)
+    if usual is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _leave_unstarted)
     restart_with_huge_pages()
+    for command in COMMANDS.keys() & sys.argv[1:2]:
+        importlib.import_module(f"sunformer.cli.{command}")
+    signal.signal(signal.SIGINT, usual)
     main()
+
+
+def _leave_unstarted(number: int, frame: FrameType | None) -> NoReturn:
+    """An import can swallow a KeyboardInterrupt, or turn it into another error."""
+    os.write(2, b"sunformer: interrupted\n")
+    os._exit(128 + number)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -92,14 +110,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT, "interrupted")
     except Exception as error:
+        from sunformer.parallel.processes import is_lost_contact, process_count
+
         if process_count() == 1:
+            if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
+                cause = str(error).partition("\n")[0] or "MemoryError"
+                leave(USER_ERROR_STATUS, f"out of memory ({cause}); use a smaller model or batch")
             raise
-        if "Gloo" in str(error):  # JAX raises several kinds
+        if is_lost_contact(error):
             leave(LOST_CONTACT_STATUS, f"lost contact with another process ({error})")
         leave(TRACEBACK_STATUS, traceback.format_exc())
 
 
 def leave(status: int, message: str) -> NoReturn:
+    from sunformer.parallel.processes import process_count
+
     print(f"sunformer: {message}", file=sys.stderr, flush=True)
     if process_count() > 1:  # at a normal exit, JAX waits minutes for the other processes
         os._exit(status)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Protocol
 
 from sunformer.cluster.records import ATTEMPT, Attempt
 from sunformer.parallel.processes import LOOPBACK, Launch
+from sunformer.perf.machine import THREADS, core_count, physical_cores
 
 Process = subprocess.Popen[bytes]
 
@@ -53,18 +55,20 @@ class Local:
     @contextlib.contextmanager
     def running(self, command: Sequence[str], attempt: Attempt) -> Iterator[Job]:
         slots, port = self._slots[: self.count], _free_port()
+        coordinator = f"{self.address(slots[0])}:{port}"
+        shared = os.environ | {ATTEMPT: str(attempt.folder)}
+        if THREADS in shared:  # they draw on one quota
+            shared[THREADS] = str(max(core_count() // self._all, 1))
         with contextlib.ExitStack() as stack:
             children: list[Process] = []
             stack.callback(_kill, children)
             for rank, slot in enumerate(slots):
                 log = stack.enter_context(attempt.file(rank, "log").open("wb")) if rank else None
-                launch = Launch(
-                    rank, self.count, slot, self.address(slot), f"{self.address(slots[0])}:{port}"
-                )
+                launch = Launch(rank, self.count, slot, self.address(slot), coordinator, self._all)
                 with _on_own_cores(slot, self._all):
                     child = subprocess.Popen(
                         [*self.prefix(slot), *command],
-                        env=os.environ | launch.environment() | {ATTEMPT: str(attempt.folder)},
+                        env=shared | launch.environment(),
                         stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,
@@ -100,6 +104,7 @@ class _LocalJob:
     def interrupt(self, signal_number: int) -> None:
         for child in self._children:
             child.send_signal(signal_number)
+            child.send_signal(signal.SIGCONT)  # the others cannot save without one that is stopped
 
     def place(self, rank: int) -> str:
         return _name(self._slots[rank])
@@ -125,19 +130,26 @@ def _free_port() -> int:
 
 @contextlib.contextmanager
 def _on_own_cores(slot: int, count: int) -> Iterator[None]:
-    """A child inherits its share of the cores, and XLA sizes its thread pool by that.
-
-    If there are too few, each gets one in turn, so that they keep the same pace.
-    """
+    """A child inherits its share of the cores, and XLA sizes its thread pool by that."""
     if not hasattr(os, "sched_getaffinity"):
         yield
         return
-    cores = sorted(os.sched_getaffinity(0))
-    share = max(len(cores) // count, 1)
-    first = slot * share % len(cores)
-    even = count <= len(cores) or count % len(cores) == 0
-    os.sched_setaffinity(0, cores[first : first + share] if even else cores)
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, _share(physical_cores(allowed), slot, count))
     try:
         yield
     finally:
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(0, allowed)
+
+
+def _share(cores: list[list[int]], slot: int, count: int) -> list[int]:
+    """Whole cores, or hardware threads where there are too few.
+
+    If those are too few as well, each slot gets one in turn, so that they keep the same pace.
+    """
+    if count > len(cores):
+        cores = [[cpu] for core in cores for cpu in core]
+    if count <= len(cores) or count % len(cores) == 0:
+        size = max(len(cores) // count, 1)
+        cores = cores[slot * size % len(cores) :][:size]
+    return [cpu for core in cores for cpu in core]

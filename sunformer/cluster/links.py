@@ -15,6 +15,7 @@ from sunformer.parallel.mesh import from_host
 
 PROBE_BYTES = 1 << 20
 _REPEATS = 10
+_RETRIES = 4  # of a pair that seems slow
 _SLOW = 4  # times a usual link's time for that many bytes
 Pairs = list[tuple[int, int]]
 
@@ -46,13 +47,17 @@ class Blame:
         ]
 
 
+def _slow(links: Links) -> np.ndarray:
+    seconds, own = links.seconds(PROBE_BYTES), np.eye(len(links.delay), dtype=bool)
+    return seconds > _SLOW * np.quantile(seconds[~own], 0.5, method="lower")
+
+
 def blame(links: Links) -> Blame:
     """A slow row is a bad sender, a slow column a bad receiver, and a slow cell a bad link.
 
     Two processes have one cell to a row, so there it is always the link.
     """
-    seconds, own = links.seconds(PROBE_BYTES), np.eye(len(links.delay), dtype=bool)
-    slow = seconds > _SLOW * np.quantile(seconds[~own], 0.5, method="lower")
+    slow, own = _slow(links), np.eye(len(links.delay), dtype=bool)
     senders, receivers = ((slow | own).all(axis) & (len(own) > 2) for axis in (1, 0))
     rest = slow & ~senders[:, None] & ~receivers[None]
     return Blame(
@@ -88,13 +93,37 @@ def probe() -> Links:
 
     place = functools.partial(from_host, sharding=NamedSharding(mesh, P()))
     messages = [place(np.ones(size, np.float32)) for size in (1, PROBE_BYTES // 4)]
-    row = np.zeros((2, count), np.float32)
-    for number, pairs in enumerate(rounds):
-        which = place(np.array(number, np.int32))
-        seconds = [_best_time(functools.partial(send, which, x)) for x in messages]
-        if (receiver := dict(pairs).get(me)) is not None:
-            row[:, receiver] = seconds
-    empty, full = np.asarray(multihost_utils.process_allgather(row), float).swapaxes(0, 1)
+
+    def measure(numbers: list[int]) -> np.ndarray:
+        row = np.full((2, count), np.inf, np.float32)
+        for number in numbers:
+            which = place(np.array(number, np.int32))
+            seconds = [_best_time(functools.partial(send, which, x)) for x in messages]
+            if (receiver := dict(rounds[number]).get(me)) is not None:
+                row[:, receiver] = seconds
+        return np.asarray(multihost_utils.process_allgather(row), float).swapaxes(0, 1)
+
+    return confirmed(measure, rounds)
+
+
+def confirmed(measure: Callable[[list[int]], np.ndarray], rounds: list[Pairs]) -> Links:
+    """A busy host holds up a message now and then, but a slow link holds up every one.
+
+    So the rounds with a slow pair are timed again, and each pair keeps its best. `measure` takes
+    their numbers, and gives the seconds of an empty and a full message by sender and receiver, with
+    inf for the pairs that it leaves out.
+    """
+    best = measure(list(range(len(rounds))))
+    for _ in range(_RETRIES):
+        slow = _slow(_from_times(best))
+        if not (again := [n for n, pairs in enumerate(rounds) if any(slow[x] for x in pairs)]):
+            break
+        best = np.minimum(best, measure(again))
+    return _from_times(best)
+
+
+def _from_times(seconds: np.ndarray) -> Links:
+    empty, full = np.where(np.isfinite(seconds), seconds, 0)
     sending = np.maximum(full - empty, full / 4)  # noise can put the two times close together
     return Links(empty / 2, PROBE_BYTES / np.where(sending > 0, sending, np.inf))
 

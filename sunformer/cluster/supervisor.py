@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import logging
+import math
 import shutil
 import signal
 import sys
@@ -13,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect, was_killed
+from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect, name_ranks, was_killed
 from sunformer.cluster.launcher import Job, Launcher
 from sunformer.cluster.records import Attempt
 from sunformer.cluster.signals import STOPPING, handled_by
@@ -90,12 +91,12 @@ class Supervisor:
         watcher, passed_on = Watcher(attempt, self._launcher.count), 0
         slowdowns: dict[Any, _Slowdown] = {}
         stopping_for: _Outcome | None = None
-        next_look = 0.0
+        next_look, asked = 0.0, math.inf
         while True:
             time.sleep(_POLL_SECONDS)
             for number in self._signals[passed_on:]:
                 job.interrupt(number)
-                passed_on += 1
+                passed_on, asked = passed_on + 1, min(asked, time.monotonic())
             watcher.note_exits(statuses := job.exit_statuses())
             if set(statuses) == {0}:
                 return _Outcome(0)
@@ -106,6 +107,9 @@ class Supervisor:
             if time.monotonic() < next_look:
                 continue
             next_look, ranks = time.monotonic() + LOOK_SECONDS, watcher.look()
+            if reason := self._reason_not_to_wait(ranks, time.monotonic() - asked):
+                log.warning("sunformer: ended the job without a last checkpoint, since %s", reason)
+                return _Outcome(128 + self._signals[0])
             if _too_soon_to_tell(ranks):
                 continue
             for fault in self._detect(ranks, self._rules):
@@ -118,6 +122,23 @@ class Supervisor:
                     stopping_for = _Outcome(128 + signal.SIGTERM, fault, place)
                     self._replanned += [_ends(fault, job)] * (fault.kind == Kind.SLOW_LINK)
                     job.interrupt(signal.SIGTERM)
+
+    def _reason_not_to_wait(self, ranks: Sequence[Rank], seconds: float) -> str | None:
+        """That long after Ctrl-C. A save would wait in vain for a process that is frozen.
+
+        A file system can hold up a heartbeat during a save, or all of them at any time.
+        """
+        if (presses := self._signals.count(signal.SIGINT)) != 1:
+            return "Ctrl-C came again" if presses else None
+        running = {index: x for index, x in enumerate(ranks) if x.exit_status is None}
+        silent = [
+            index
+            for index, rank in running.items()
+            if min(rank.silent, seconds) > self._rules.stall_seconds / 2
+            and not (rank.status and rank.status.phase in ("saving", "ended"))
+        ]
+        some = 0 < len(silent) < len(running)
+        return f"there is no heartbeat from {name_ranks(silent)}" if some else None
 
     def _lost_to(
         self, fault: Fault, place: str | None, known: dict[Any, _Slowdown], attempt: Attempt

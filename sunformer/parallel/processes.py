@@ -1,8 +1,10 @@
 """Several processes as one JAX program: under `sunformer launch`, Slurm or MPI."""
 
 import functools
+import importlib.util
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,11 +14,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from sunformer.errors import UserError
 from sunformer.parallel.mesh import simulate_devices
 
 LOOPBACK = "127.0.0.1"
 _LAUNCH = "SUNFORMER_LAUNCH"
-_SCHEDULER_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")  # set by srun and mpirun
+# NCCL's ncclRemoteError and ncclSystemError. Its other errors are this process's own.
+_LOST_CONTACT = re.compile(r"Gloo|NCCL.*(remote process exited|unhandled system error)", re.DOTALL)
 
 
 class Launch(NamedTuple):
@@ -24,9 +28,10 @@ class Launch(NamedTuple):
 
     rank: int
     processes: int
-    slot: int  # which accelerator is its own
+    slot: int  # which accelerators are its own
     address: str
     coordinator: str  # an address and a port
+    slots: int  # with those that were left out
 
     def environment(self) -> dict[str, str]:
         return {_LAUNCH: json.dumps(self)}
@@ -36,23 +41,44 @@ class Launch(NamedTuple):
         return cls(*json.loads(os.environ[_LAUNCH])) if _LAUNCH in os.environ else None
 
 
+class _Scheduler(NamedTuple):
+    """The variables that it sets for each process."""
+
+    count: str
+    rank: str
+    local_rank: str  # among those on its host
+
+
+_SLURM = _Scheduler("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID")
+_OPEN_MPI = _Scheduler("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
+_MPICH = _Scheduler("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID")
+
+
+def _scheduler() -> _Scheduler | None:
+    """mpirun may start its daemons with srun, and srun may set PMI_SIZE itself."""
+    own_mpich = [_MPICH] * (_MPICH.local_rank in os.environ)
+    return next((x for x in (_OPEN_MPI, *own_mpich, _SLURM, _MPICH) if x.count in os.environ), None)
+
+
 def process_count() -> int:
     """How many processes were started together. It does not start JAX."""
     if launch := Launch.own():
         return launch.processes
-    return max(int(os.environ.get(name, 1)) for name in _SCHEDULER_COUNTS)
+    return int(os.environ[scheduler.count]) if (scheduler := _scheduler()) else 1
 
 
 def start(devices: int | None) -> None:
     """Joins the other processes, if any, with `devices` between them. Call it before JAX starts."""
-    count = process_count()
+    count, launch = process_count(), Launch.own()
     simulate_devices(devices, count)
-    if launch := Launch.own():
+    if launch:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
+    gpus = _own_gpus(-(-(devices or 1) // count))
     if count == 1:
-        if launch and launch.slot:  # the others were left out, and their accelerators with them
-            jax.config.update("jax_cuda_visible_devices", str(launch.slot))
+        for platform in ("cuda", "rocm") if gpus else ():
+            jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus or ())))
         return
+    meeting = _meeting(count)
     _keep_standard_output_for_results()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # On JAX 0.12, collectives pair up only between programs that are equal down to their source
@@ -60,17 +86,58 @@ def start(devices: int | None) -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if launch:
         _keep_gloo_on(launch.address)
-        jax.distributed.initialize(
-            launch.coordinator,
-            count,
-            launch.rank,
-            local_device_ids=launch.slot,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=launch.coordinator,
+    jax.distributed.initialize(local_device_ids=gpus, **meeting)
+    if jax.process_count() != count:
+        raise UserError(
+            f"{count} processes were started, but {jax.process_count()} joined; "
+            "is mpi4py built for another MPI than mpirun's?"
         )
-    else:
-        jax.distributed.initialize()
     from_first(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
+
+
+def _meeting(count: int) -> dict[str, Any]:
+    """The arguments with which `jax.distributed.initialize` finds the others."""
+    told = {"num_processes": count, "cluster_detection_method": "deactivate"}
+    if launch := Launch.own():
+        where = dict.fromkeys(
+            ("coordinator_address", "coordinator_bind_address"), launch.coordinator
+        )
+        return told | where | {"process_id": launch.rank}
+    scheduler = _scheduler()
+    if scheduler in (None, _SLURM) or "OMPI_MCA_orte_hnp_uri" in os.environ:  # of Open MPI 4
+        return {}
+    if scheduler and os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        return told | {"process_id": int(os.environ[scheduler.rank])}
+    if importlib.util.find_spec("mpi4py"):
+        return {"cluster_detection_method": "mpi4py"}
+    raise UserError(
+        f"this mpirun does not tell its {count} processes where to meet; install mpi4py, or set "
+        "JAX_COORDINATOR_ADDRESS=HOST:PORT for all of them, to rank 0's host and a free port"
+    )
+
+
+def _own_gpus(needed: int) -> list[int] | None:
+    """Places among the GPUs that this process can see. None leaves the choice to JAX.
+
+    JAX would take the one at the local rank, which a task that sees only its own does not have.
+    """
+    if launch := Launch.own():
+        own = range(launch.slot * needed, (launch.slot + 1) * needed)
+        return list(own) if launch.slots > 1 else None
+    scheduler, get = _scheduler(), os.environ.get
+    if not scheduler or process_count() == 1 or get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    by_type = get("SLURM_GPUS_PER_TASK", "").split(",")  # such as 2, or a100:2
+    count = max(needed, sum(int(x.rpartition(":")[2] or 0) for x in by_type))
+    first = count * int(get(scheduler.local_rank, 0))
+    visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
+    seen = len(visible.split(",")) if visible else first + count
+    return sorted({place % seen for place in range(first, first + count)})
+
+
+def is_lost_contact(error: Exception) -> bool:
+    """Whether a collective failed because another process has gone. JAX raises several kinds."""
+    return bool(_LOST_CONTACT.search(str(error)))
 
 
 def _keep_standard_output_for_results() -> None:

@@ -2,19 +2,22 @@
 
 import contextlib
 import functools
+import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _USUAL_CACHE_BYTES = 1 << 20
+THREADS = "PJRT_NPROC"  # XLA sizes its thread pools by this, and otherwise by the affinity
+_CPUS = Path("/sys/devices/system/cpu")
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @functools.cache
 def fast_memory_bytes() -> int:
     """The size of one core's second-level cache, or 1 MiB where the system does not say."""
-    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+    for cache in sorted((_CPUS / "cpu0" / "cache").glob("index*")):
         try:
             if (cache / "level").read_text().strip() == "2":
                 return int((cache / "size").read_text().strip().removesuffix("K")) * 1024
@@ -24,10 +27,35 @@ def fast_memory_bytes() -> int:
 
 
 def core_count() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The threads that this process can keep busy, by its affinity and its CPU quota."""
+    limits, asked = [_allowed_count()], os.environ.get(THREADS, "")
+    if asked.isdecimal():
+        limits.append(int(asked))
+    for group in _control_groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            with contextlib.suppress(OSError, ValueError):  # "max" is no limit, and nor is -1
+                quota, period = map(int, " ".join((group / x).read_text() for x in names).split())
+                limits.append(math.ceil(quota / period))
+    return min(limit for limit in limits if limit > 0)
+
+
+def follow_cpu_quota() -> None:
+    """Call it before JAX computes. Threads beyond a quota use it up early, and then all wait."""
+    if (count := core_count()) < _allowed_count():
+        os.environ.setdefault(THREADS, str(count))
+
+
+def _allowed_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def physical_cores(cpus: Iterable[int]) -> list[list[int]]:
+    """Groups the hardware threads that share a core."""
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(cpus):
+        siblings = _CPUS / f"cpu{cpu}" / "topology" / "thread_siblings_list"
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), []).append(cpu)
+    return list(cores.values())
 
 
 def available_memory_bytes() -> int:

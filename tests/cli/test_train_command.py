@@ -98,7 +98,8 @@ def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings(small_co
 
 def test_importing_starts_nothing_and_leaves_the_trainer_out():
     script = """
-import sys, jax, sunformer
+import sys, jax
+from sunformer import *
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
 trainer = {"orbax", "matplotlib", "tensorboardX", "ml_collections", "tqdm", "torch"}
 print(jax.device_count("cpu"), sorted(trainer & sys.modules.keys()))

@@ -1,3 +1,5 @@
+import os
+
 import psutil
 import pytest
 
@@ -31,3 +33,22 @@ def container(tmp_path, monkeypatch):
 def test_memory_is_the_least_of_the_hosts_and_its_groups(container, membership, files, wanted):
     container(membership, files)
     assert machine.available_memory_bytes() == (wanted or psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "wanted"),
+    [
+        ("0::/pod/a", {"pod/a/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64),
+        ("2:cpu,cpuacct:/a", {"cpu/cpu.cfs_quota_us": 400, "cpu/cpu.cfs_period_us": 100}, 4),
+        ("2:cpu,cpuacct:/a", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 64),
+    ],
+)
+def test_threads_follow_a_cpu_quota(container, monkeypatch, membership, files, wanted):
+    container(membership, files)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    monkeypatch.setattr(os, "environ", {})
+    assert machine.core_count() == wanted
+    machine.follow_cpu_quota()
+    assert os.environ == ({machine.THREADS: str(wanted)} if wanted < 64 else {})

@@ -1,0 +1,29 @@
+"""The names of `sunformer.__all__`, which the package imports when one is first used."""
+# ruff: noqa: F401
+
+from sunformer.infer.generation import generate
+from sunformer.loading import load_model
+from sunformer.models.attention import MultiHeadAttention
+from sunformer.ops.activation import activate
+from sunformer.ops.adamw import fused_adamw
+from sunformer.ops.attention import (
+    AttentionPlan,
+    Tiling,
+    attention,
+    attention_plan,
+    choose_tiling,
+    flax_attention,
+)
+from sunformer.ops.cross_entropy import linear_cross_entropy
+from sunformer.ops.linear import linear
+from sunformer.ops.norm import add_norm
+from sunformer.parallel.collectives import Collective, Ring
+from sunformer.parallel.optimizer import ring_adamw, ring_sharded
+from sunformer.perf.allocator import keep_freed_memory
+from sunformer.precision.calibration import calibrate
+from sunformer.precision.formats import Format
+from sunformer.precision.markers import branch, value_and_grad
+from sunformer.precision.master import master_weights, with_policy
+from sunformer.precision.policy import Policy
+from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
+from sunformer.precision.scaling import with_loss_scaling
