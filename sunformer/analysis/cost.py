@@ -6,9 +6,8 @@ import itertools
 import math
 from typing import Any
 
-import jax
-
-from sunformer.analysis.kernel_costs import Kernel, model_kernels
+from sunformer.analysis.footprint import Footprint
+from sunformer.analysis.kernel_costs import Kernel
 from sunformer.analysis.link_costs import RingCost, axis_seconds, ring_cost
 from sunformer.analysis.machines import Machine
 from sunformer.data.batches import Work
@@ -17,19 +16,13 @@ from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.sharding import Layout, fitting_sizes
 from sunformer.ops.attention import Tiling, choose_tiling
-from sunformer.ops.cross_entropy import default_chunk
 from sunformer.ops.dtypes import dtype_of
 from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
 from sunformer.parallel.mesh import MeshConfig
-from sunformer.parallel.shards import shard_shape
-from sunformer.precision.policy import layer_of
 from sunformer.train.config import Config, check_mesh_settings
 from sunformer.train.efficiency import step_flops
 from sunformer.train.step import Trainer
-from sunformer.trees import by_name
-
-_RING_STATE_BYTES = 8  # its gradient norm, and its count of skipped steps
 
 
 def _divisors(number: int) -> list[int]:
@@ -48,8 +41,7 @@ class CostModel:
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1))
         self.machine, self._trainer = machine, (trainer := Trainer(alone, mixed, architecture=a))
         self.a, self.config = trainer.architecture, trainer.config
-        state = by_name(jax.eval_shape(trainer.scaling.init, trainer.shapes)).items()
-        self._state = [(trainer.layout.owner(path), x) for path, x in state]
+        self._footprint = Footprint(trainer)
 
     def predict(self, mesh: MeshConfig) -> dict[str, Any]:
         if (mesh.data or 1) % mesh.chips:
@@ -65,7 +57,7 @@ class CostModel:
         seconds |= {"ring bandwidth": ring.transfer_seconds, "ring latency": ring.latency_seconds}
         total, memory = (
             sum(seconds.values()),
-            self._memory(layout, round(activations)),
+            self._footprint.parts(layout, round(activations)),
         )
 
         half = self._trainer.formats["blocks/0/mlp/hidden"].compute != "float32"
@@ -158,69 +150,17 @@ class CostModel:
                 seconds[cause] += time
         return seconds
 
-    def _sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
-        """Each parameter's elements on a device."""
-        shards = layout.mesh.data or 1 if sharded else 1
-        return {x: math.prod(shard_shape(layout.block_shape(x), shards)) for x in layout.shapes}
-
-    def _memory(self, layout: Layout, activations: int) -> dict[str, int]:
-        settings, a, formats = self.config.optimizer, self.a, self._trainer.formats
-        held, shards = (
-            self._sizes(layout, layout.mesh.fsdp),
-            self._sizes(layout, settings.collective != "replicated"),
-        )
-        state = (
-            x.dtype.itemsize * (x.size if name is None else shards[name]) for name, x in self._state
-        )
-        memory = {
-            "weights": sum(
-                n * dtype_of(formats[layer_of(k)].weights).itemsize for k, n in held.items()
-            ),
-            "gradients": 4 * sum(held.values()) * min(self.config.train.micro_batches, 2),
-            "optimizer_state": _RING_STATE_BYTES + sum(state),
-            "activations": activations,
-        }
-        if settings.offload:  # it comes back for the update, when the activations are gone
-            memory["optimizer_state"] = max(memory["optimizer_state"] - activations, 0)
-        if layout.mesh.fsdp:  # one block and what is outside blocks, with their gradients
-            whole = self._sizes(layout, False)
-            inside = sum(size for name, size in whole.items() if "blocks/" in name)
-            at_once = sum(whole.values()) - inside + inside // (a.layers + a.encoder_layers)
-            saved = (
-                0 if a.remat else inside * dtype_of(formats["blocks/0/mlp/hidden"].compute).itemsize
-            )
-            memory["gathered_weights"] = 8 * at_once + saved
-        return memory
-
     def _kernels(self, layout: Layout, rows: int, pieces: int) -> tuple[list[Kernel], float]:
         """A step's kernels, and the most bytes of activations that it holds."""
-        mesh, weights = layout.mesh, collections.Counter[str]()
-        for name, size in self._sizes(layout, False).items():
-            weights[layer_of(name)] += size
-        cut = ("heads", "kv_heads", "feed_forward", "vocab_size")
-        a = dataclasses.replace(self.a, **{x: -(-getattr(self.a, x) // mesh.tensor) for x in cut})
-        work, length = self._work(rows / mesh.sequence), self.config.model.seq_len
-        chunk = self.config.kernels.loss_chunk or default_chunk(self.a.vocab_size)
-        found = list(
-            model_kernels(a, self._trainer.formats, weights, work, length, self._tiling(), chunk)
-        )
-
-        inside = [kernel for layer, kernel in found if "blocks/" in layer]
-        outside = [kernel for layer, kernel in found if "blocks/" not in layer]
-        blocks, saved = a.layers + a.encoder_layers, sum(kernel.saved for kernel in inside)
-        one_block = saved / blocks  # the backward pass through a block needs as much again
-        if a.remat:  # a forward pass is a third of the work
-            inside = [kernel.times(4 / 3) for kernel in inside]
-            saved = one_block + blocks * 4 * work.tokens * a.width
-        kernels = [kernel.times(pieces) for kernel in inside + outside]
-        held = saved + one_block + sum(kernel.saved for kernel in outside)
-        return [*kernels, self._optimizer(layout, pieces)], held
+        work, length = self._work(rows / layout.mesh.sequence), self.config.model.seq_len
+        kernels, held = self._footprint.passes(layout, work, length, self._tiling())
+        return [*(x.times(pieces) for x in kernels), self._optimizer(layout, pieces)], held
 
     def _optimizer(self, layout: Layout, pieces: int) -> Kernel:
         # On a shard: the norm, then AdamW's 4 reads and 3 writes. On what the device holds: adding
         # the update, and adding up the micro-batches.
         shards, held = (
-            sum(self._sizes(layout, sharded).values())
+            sum(self._footprint.sizes(layout, sharded).values())
             for sharded in (self.config.optimizer.collective != "replicated", layout.mesh.fsdp)
         )
         passes = 8 * shards + 3 * held * (1 + (pieces if pieces > 1 else 0))

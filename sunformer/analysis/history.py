@@ -1,9 +1,7 @@
 """What happened in a workdir, over all the attempts at its run."""
 
 import collections
-import contextlib
 import dataclasses
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -18,10 +16,9 @@ from sunformer.cluster.records import (
     Step,
     attempts,
     read_events,
-    unless_damaged,
 )
 from sunformer.errors import UserError
-from sunformer.train.workdir import Record, is_run, read_metrics
+from sunformer.train.workdir import Record, is_run, read_metrics, read_summary
 
 PARTS = Step._fields[1:]
 USEFUL, REPEATED = "steps that were kept", "steps that were lost and taken again"
@@ -76,13 +73,10 @@ class History:
 def read_history(workdir: Path) -> History:
     if not (is_run(workdir) or attempts(workdir) or (workdir / "metrics.jsonl").is_file()):
         raise UserError(f"{workdir} holds no run; give the workdir of `sunformer train`")
-    summary, path = {}, workdir / "summary.json"
-    with contextlib.suppress(FileNotFoundError), unless_damaged(path):
-        summary = dict(json.loads(path.read_bytes()))
     events, newest_first = read_events(workdir), attempts(workdir)[::-1]
     return History(
         workdir,
-        summary,
+        read_summary(workdir) or {},
         read_metrics(workdir),
         events,
         next(filter(None, map(_ranks, newest_first)), None),

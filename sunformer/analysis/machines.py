@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version
 from sunformer.ops.linear import linear
 from sunformer.parallel.mesh import MeshConfig, make_mesh
-from sunformer.perf.machine import fast_memory_bytes, processor_name
+from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
 from sunformer.perf.timing import alternate
 from sunformer.train.boost import fastest_policy
 from sunformer.train.efficiency import measure_peak
@@ -133,7 +132,7 @@ def measure_host() -> Machine:
         | {"chip_link": "a copy in memory", "hop_seconds": "two threads that meet"}
         | {"overlap": "a core waits for its own loads"},
         devices_per_chip=1,
-        memory_bytes=memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        memory_bytes=memory or available_memory_bytes(),
         fast_memory_bytes=fast_memory_bytes(),
         peak_float32=measure_peak(mesh, "float32")[0],
         peak_half=measure_peak(mesh, half)[0],

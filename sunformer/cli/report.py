@@ -13,7 +13,7 @@ from sunformer.analysis.history import read_history
 from sunformer.analysis.report import page
 from sunformer.errors import UserError
 from sunformer.files import write_atomically
-from sunformer.train.workdir import to_json_text
+from sunformer.train.workdir import refuse_overwriting, to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -24,6 +24,7 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("report needs one workdir: sunformer report DIR")
     history = read_history(Path(folders[0]).expanduser())
     out = Path(name.value).expanduser() if name.value else history.workdir / "report.html"
+    refuse_overwriting(out)
     try:
         write_atomically(out, page(history))
     except OSError as error:

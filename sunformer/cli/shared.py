@@ -11,6 +11,7 @@ from sunformer.data.sources import DataConfig, FileFormat, Source, open_source
 from sunformer.errors import UserError
 from sunformer.infer.model import Model, Usage
 from sunformer.loading import load_model
+from sunformer.train.workdir import refuse_overwriting
 
 MODEL_HELP = "M is a name on the Hugging Face hub, a folder in that format, or a run's workdir.\n"
 POLICY_HELP = "  --policy=float32     a precision preset or a policy file\n"
@@ -99,4 +100,5 @@ class Flags:
             raise UserError(f"--out={path} must be a file in a folder that exists")
         if path.resolve() in map(Path.resolve, [*source.files, *source.targets]):
             raise UserError(f"--out={path} would overwrite --data; choose another file")
+        refuse_overwriting(path)
         return path

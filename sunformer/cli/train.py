@@ -15,6 +15,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from sunformer.analysis.footprint import check_fit
 from sunformer.analysis.plots import plot_run
 from sunformer.cli.config_flags import describe_config
 from sunformer.cli.train_flags import parse_training
@@ -33,7 +34,7 @@ def run(arguments: Sequence[str]) -> None:
     if not processes.is_first():
         logging.getLogger("sunformer").setLevel(logging.ERROR)
     try:
-        summary = train(config, workdir, **options)
+        summary = train(config, workdir, vet=check_fit, **options)
     except Interrupted as stop:
         resume = shlex.join(["sunformer", "train", f"--workdir={workdir}"])
         advice = f", in {workdir}" if ATTEMPT in os.environ else f"; continue with: {resume}"

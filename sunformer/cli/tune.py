@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from sunformer.analysis.footprint import check_fit
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.main import parse
 from sunformer.errors import UserError
@@ -29,6 +30,8 @@ def run(arguments: Sequence[str]) -> None:
     if config.boost == "O0":
         raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
     processes.start(config.mesh.devices)
-    tuned = tune(prepare(config).trainer())
+    trainer = (job := prepare(config)).trainer()
+    check_fit(trainer, job.dataset)
+    tuned = tune(trainer)
     if processes.is_first():
         print(to_json_text(tuned._asdict()))

@@ -14,6 +14,7 @@ from sunformer.parallel.mesh import MeshConfig
 
 # The fields of the model that a pretrained one decides.
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
+MOST_STEPS = 2**31  # the optimizer counts them in int32
 
 
 @dataclasses.dataclass
@@ -84,12 +85,13 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "positive": (
         lambda x: 0 < x < math.inf,
         "model.layers model.width model.heads model.kv_heads model.seq_len model.vocab_size "
-        "train.steps train.epochs train.batch_size train.micro_batches train.log_every "
+        "train.batch_size train.micro_batches train.log_every "
         "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
         "kernels.loss_chunk model.feed_forward model.experts model.capacity_factor "
         "mesh.tensor mesh.sequence mesh.expert",
     ),
+    "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (
         lambda x: 0 <= x < math.inf,
         "train.eval_every train.sample_tokens optimizer.warmup_steps optimizer.weight_decay "

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import logging
 import tomllib
 import typing
 from pathlib import Path
@@ -15,7 +16,8 @@ from sunformer.precision.policy import PRESETS as POLICY_PRESETS
 from sunformer.train.config import SHAPE, Config
 from sunformer.trees import by_name
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+log = logging.getLogger("sunformer")
 
 
 def flatten(nested: dict[str, Any]) -> dict[str, Any]:
@@ -51,14 +53,26 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
         if not isinstance(stored, dict) or not stored:
             raise UserError("it must hold groups of settings, such as model and train")
         config = from_json(stored)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
     policy = config.precision.policy
     if policy not in ("auto", *POLICY_PRESETS) and (beside := path.parent / policy).is_file():
         config = updated(config, {"precision.policy": str(beside)})
     if name in presets() and (overrides or {}).get("model.pretrained"):  # which has its own shape
         config = updated(config, {f"model.{x}": getattr(Config().model, x) for x in SHAPE})
-    return updated(config, overrides or {})
+    config, is_by_hand = updated(config, overrides or {}), "chosen" not in stored
+    if config.model.pretrained:
+        in_file = flatten(stored) if is_by_hand and name not in presets() else {}
+        _warn_of_shape(in_file | (overrides or {}))
+    return config
+
+
+def _warn_of_shape(given: dict[str, Any]) -> None:
+    """A default that is given looks unset later on, when values are checked against the model."""
+    fields = {f"model.{x}": getattr(Config().model, x) for x in (*SHAPE, "bias", "post_norm")}
+    unused = [f"{k}={x}" for k, x in fields.items() if x is not None and given.get(k) == x]
+    if unused:
+        log.warning("Not using %s, since model.pretrained decides the shape", ", ".join(unused))
 
 
 def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -68,7 +82,7 @@ def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, A
 
 def from_json(stored: dict[str, Any]) -> Config:
     """The settings as they were asked for: those that still have their chosen value are open."""
-    stored = dict(stored)
+    stored = {key: value for key, value in stored.items() if key != "before"}  # a run's history
     by_a_run = take_version(stored, FORMAT_VERSION) == 1 and "chosen" in stored
     if not isinstance(chosen := stored.pop("chosen", {}), dict):
         raise UserError(f"chosen must map fields to values, got {chosen!r}")

@@ -1,6 +1,7 @@
-"""Stops a run whose steps are all being skipped, and finds the layer at fault."""
+"""Stops a run that has diverged or skips all its steps, and finds the layer at fault."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 
@@ -19,7 +20,8 @@ def check_progress(
     trainer: Trainer, params: Tree, split: Split, step: int, metrics: Metrics
 ) -> None:
     skipped, forward = int(metrics["scaling"].skipped_in_a_row), not math.isfinite(metrics["loss"])
-    at_the_end = forward and step == trainer.config.train.steps and skipped >= step / 2
+    may_recover = not forward and trainer.scaling.mode != "none"  # as its scales come down
+    at_the_end = not may_recover and step == trainer.config.train.steps and skipped >= step / 2
     if skipped < MOST_SKIPPED and not at_the_end:
         return
     cause = trainer.scaling.explain(metrics["scaling"])
@@ -28,6 +30,23 @@ def check_progress(
     elif trainer.scaling.mode == "none":
         cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"
     raise UserError(f"stopped at step {step}, after {skipped} skipped steps in a row: {cause}")
+
+
+def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) -> None:
+    """At the end of a run, from the training losses of its first and last steps, if known.
+
+    A model that overfits also validates far worse than a guess, but its training loss has fallen.
+    """
+    a = trainer.architecture
+    guess = math.log(len(a.labels) or a.vocab_size)
+    first, last = losses or (math.inf, 0)
+    if math.isfinite(val_loss) and (last < first or val_loss < 2 * max(first, guess) + 1):
+        return
+    training = f"the training loss went from {first:.3g} to {last:.3g}, and " * bool(losses)
+    raise UserError(
+        f"the run diverged: {training}the validation loss is {val_loss:.3g}; "
+        "lower optimizer.learning_rate, and use a new workdir"
+    )
 
 
 def _forward_fault(trainer: Trainer, params: Tree, split: Split, step: int) -> str | None:

@@ -174,6 +174,9 @@ def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
                 f"model.seq_len={model.seq_len} is past {origin.name}'s context of {a.context}"
             )
         shape["seq_len"] = a.context
+    for field in ("seq_len", *_ROUTING):
+        if (asked := getattr(model, field)) != (own := shape.get(field, asked)):
+            log.warning("model.%s is %s, as in %s, and not %s", field, own, origin.name, asked)
     return dataclasses.replace(model, **shape)
 
 

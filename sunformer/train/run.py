@@ -6,11 +6,11 @@ With several processes, all take the same steps, and the first alone writes file
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 import shutil
 import signal
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +18,47 @@ import jax
 from tqdm import tqdm
 
 from sunformer.data.dataset import Dataset
+from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
 from sunformer.parallel.marks import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.precision.policy import PRESETS
-from sunformer.train import config_files, monitoring, reporting, snapshot, tuning
+from sunformer.train import config_files, memory, monitoring, reporting, snapshot, tuning
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
-from sunformer.train.config import Config, Options, check
+from sunformer.train.config import MOST_STEPS, Config, Options, check
+from sunformer.train.diagnosis import check_outcome
 from sunformer.train.job import Job, first_state, prepare
 from sunformer.train.loop import Loop
-from sunformer.train.saved import open_model, refuse_changes, saved_choices
+from sunformer.train.saved import open_model, refuse_changes, replaced_settings, saved_choices
 from sunformer.train.signals import Interrupted, deferred_signals
 from sunformer.train.step import Trainer
-from sunformer.train.workdir import MetricsLog, claim, is_run, write_json
+from sunformer.train.workdir import (
+    MetricsLog,
+    claim,
+    is_run,
+    read_metrics,
+    read_summary,
+    refuse_url,
+    write_json,
+)
 
 log = logging.getLogger("sunformer")
 
 
-def train(config: Config, workdir: Path, **options: Any) -> dict[str, Any] | None:
-    """Trains, or resumes what is in `workdir`. The first process returns the summary."""
+def train(
+    config: Config,
+    workdir: Path,
+    *,
+    vet: Callable[[Trainer, Dataset], None] | None = None,
+    **options: Any,
+) -> dict[str, Any] | None:
+    """Trains, or resumes what is in `workdir`. The first process returns the summary.
+
+    `vet` may refuse the run, before any weights are made.
+    """
     check(config)
+    refuse_url(workdir)
     shared = workdir / ".tokens"
     new_run = functools.partial(_Run, workdir, Options(**options), time.time())
     if not processes.is_first():
@@ -56,10 +76,15 @@ def train(config: Config, workdir: Path, **options: Any) -> dict[str, Any] | Non
         saved = None
         if existed := is_run(workdir):
             cleanup.enter_context(claim(workdir))
-            saved = Checkpoints(workdir).load_newest()
-        trainer = (job := prepare(config, saved)).trainer()
+            saved = _newest(workdir)
+        job = prepare(config, saved)
+        if job.config.train.steps >= MOST_STEPS:
+            raise UserError(f"train.epochs={config.train.epochs} is over 2**31 steps; lower it")
+        trainer = job.trainer()
+        if vet:
+            vet(trainer, job.dataset)
         if not existed:  # only now, so that what those refuse leaves no workdir behind
-            cleanup.enter_context(claim(workdir))
+            cleanup.enter_context(_new_claim(workdir))
         if saved:
             refuse_changes(saved, job.config, job.dataset.fingerprint, workdir)
             log.info("Resuming from step %d", saved.step)
@@ -69,6 +94,30 @@ def train(config: Config, workdir: Path, **options: Any) -> dict[str, Any] | Non
             described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
             processes.from_first([saved and saved.step, *described])
         return new_run(job, trainer, saved).lead()
+
+
+def _newest(workdir: Path) -> Checkpoint | None:
+    read_metrics(workdir)  # damage there is reported before anything changes
+    saved = Checkpoints(workdir).load_newest()
+    if not saved and (workdir / "summary.json").exists():
+        raise UserError(
+            f"{workdir} holds the results of a finished run, but no checkpoint to go on from; "
+            "use a new workdir"
+        )
+    return saved
+
+
+@contextlib.contextmanager
+def _new_claim(workdir: Path) -> Iterator[None]:
+    """A folder that this makes goes again, if the run is stopped with nothing to show."""
+    is_ours = not workdir.exists()
+    with claim(workdir):
+        try:
+            yield
+        except (KeyboardInterrupt, UserError):
+            if is_ours and not read_metrics(workdir) and not (workdir / "checkpoints").exists():
+                shutil.rmtree(workdir, ignore_errors=True)
+            raise
 
 
 class _Run:
@@ -92,7 +141,13 @@ class _Run:
         self.config, self.workdir, self.profile = trainer.config, workdir, options.profile
         self.checkpoints = Checkpoints(workdir)
         self.info: dict[str, Any] = {}
+        self.losses: list[float] = []  # of the run's first step and of its latest
+        self.before: list[dict[str, Any]] = []  # the settings that earlier steps had, where others
+        self.replaced: dict[str, Any] = {}
         if saved:
+            self.losses = saved.info.get("losses", [])
+            self.before = saved.info["config"].get("before", [])
+            self.replaced = replaced_settings(saved, self.config, trainer.policy)
             state = snapshot.from_arrays(trainer, saved.arrays, saved.info["scaling"])
             self.loop = Loop(trainer, job.dataset, state, saved.step)
         else:
@@ -107,15 +162,21 @@ class _Run:
     def lead(self) -> dict[str, Any]:
         """The first process's part: the steps, and the files around them."""
         loop, summary_path = self.loop, self.workdir / "summary.json"
-        self._write_settings()
         reporting.log_start(loop, self.workdir)
         first_step = loop.step
         if first_step < self.config.train.steps:
+            self._write_settings()
             summary_path.unlink(missing_ok=True)  # of a shorter run that this one extends
+        elif self.replaced:
+            log.warning(
+                "The run has finished, so the new %s had no effect; "
+                "raise its length, or use a new workdir",
+                ", ".join(self.replaced),
+            )
         with contextlib.closing(MetricsLog(self.workdir, loop.step)) as metrics_log, self.recording:
             self._train(metrics_log)
-        if summary_path.exists():
-            return json.loads(summary_path.read_text())
+        if summary := read_summary(self.workdir):
+            return summary
         reporting.write_sample(loop, self.workdir, self.checkpoints)
         summary = reporting.summary(loop, loop.step - first_step, self.val_loss, self.workdir)
         write_json(summary_path, summary)
@@ -123,6 +184,10 @@ class _Run:
 
     def _write_settings(self) -> None:
         stored = config_files.to_json(self.config, self.trainer.chosen)
+        if self.replaced:
+            self.before.append({"step": self.loop.step, "settings": self.replaced})
+        if self.before:
+            stored["before"] = self.before
         if self.config.precision.policy not in PRESETS:  # the run keeps its own copy
             stored["precision"]["policy"] = "policy.json"
             self.trainer.policy.save(self.workdir / "policy.json")
@@ -142,7 +207,7 @@ class _Run:
         loop, train, checkpoint = self.loop, self.config.train, self.config.checkpoint
         hidden = not processes.is_first()
         if loop.step < train.steps:
-            loop.compiled()  # before the bar starts its clock
+            memory.check_compiled(self.trainer, loop.compiled())  # before the bar starts its clock
             reporting.log_attention(loop)
             processes.from_first(None)  # Gloo gives up on a group's first meeting after 30 seconds
         if self.profile:
@@ -159,6 +224,7 @@ class _Run:
                 for step, metrics in loop.run_until(pause, stop=lambda: bool(signals)):
                     bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
                     bar.update()
+                    self._note_loss(step, float(metrics["loss"]))
                     self.val_loss = loop.validation_loss() if step == next_evaluation else None
                     reporting.log_skip(self.trainer, step, metrics)
                     if metrics_log and (step % train.log_every == 0 or self.val_loss is not None):
@@ -173,13 +239,20 @@ class _Run:
             raise Interrupted(signals[0] if signals else signal.SIGTERM, loop.step)
         if self.val_loss is None:
             self.val_loss = loop.validation_loss()
+        check_outcome(self.trainer, self.losses, self.val_loss)
+
+    def _note_loss(self, step: int, loss: float) -> None:
+        """A run from before checkpoints kept its first loss goes on without."""
+        if self.losses or step == 1:
+            self.losses = [self.losses[0] if self.losses else loss, loss]
 
     def _save(self) -> None:
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
         arrays = snapshot.to_arrays(self.trainer, self.loop.state)
         if processes.is_first():
-            saved = Checkpoint(self.loop.step, arrays, self.info | {"val_loss": self.val_loss})
+            info = self.info | {"val_loss": self.val_loss, "losses": self.losses}
+            saved = Checkpoint(self.loop.step, arrays, info)
             self.checkpoints.save(saved, self.config.checkpoint.keep)
 
 

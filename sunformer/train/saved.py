@@ -1,6 +1,7 @@
 """Reads a run back from its workdir, as a model or to tell whether a config may continue it."""
 
 import dataclasses
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from sunformer.infer.model import StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
 from sunformer.models.hub_weights import Weights
+from sunformer.precision.policy import Policy
 from sunformer.train.checkpoints import Checkpoint, Checkpoints
 from sunformer.train.config import Config
-from sunformer.train.config_files import from_json
+from sunformer.train.config_files import flatten, from_json, updated
 from sunformer.train.workdir import is_run
 
 log = logging.getLogger("sunformer")
@@ -31,6 +33,20 @@ def saved_choices(checkpoint: Checkpoint, config: Config) -> dict[str, Any] | No
     before = saved_config(checkpoint)
     same = (before.boost, before.kernels) == (config.boost, config.kernels)
     return checkpoint.info["config"]["chosen"] if same else None
+
+
+def replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> dict[str, Any]:
+    """The values that `saved` was trained with, where `config` has others. Both are resolved.
+
+    `refuse_changes` has seen to it that the task and the data are the same.
+    """
+    before = updated(saved_config(saved), saved.info["config"]["chosen"])
+    old, new = (flatten(dataclasses.asdict(x)) for x in (before, config))
+    same = ("task", "data.", "precision.policy")
+    replaced = {k: x for k, x in old.items() if x != new[k] and not k.startswith(same)}
+    if json.dumps(saved.info["policy"]) != json.dumps(policy.to_json()):  # under any file name
+        replaced["precision.policy"] = saved.info["policy"]
+    return replaced
 
 
 def load_best(workdir: Path) -> Checkpoint:
@@ -87,7 +103,13 @@ def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir:
         task = ["task"] * (before.task not in ("auto", config.task))
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
         changes.append(f"data set ({fields or 'the text in data.path'})")
-    if saved.step > config.train.steps:
+    if config.train.epochs is not None:  # the place in the data follows from these and the step
+        changes += [
+            f"train.{field} ({old}, now {new}, with which train.epochs would skip or repeat data)"
+            for field, (old, new) in changed("train").items()
+            if field in ("batch_size", "seed")
+        ]
+    if saved.step > config.train.steps and not changes:
         changes.append(f"train.steps (it is at step {saved.step}, now {config.train.steps})")
     if changes:
         raise UserError(

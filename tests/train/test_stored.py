@@ -1,9 +1,13 @@
 """Workdirs of earlier format versions. Their figures come from the release that wrote them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+
+from sunformer import Policy
+from sunformer.analysis.history import read_history
 
 
 def test_version_1_resumes_and_serves_as_a_model(command, tmp_path, monkeypatch):
@@ -19,3 +23,20 @@ def test_version_1_resumes_and_serves_as_a_model(command, tmp_path, monkeypatch)
 
     summary = command("train", "--workdir=version1", "--config.train.steps=24")
     assert summary["val_loss"] == pytest.approx(2.40686, abs=1e-4)  # 2.40915 before these steps
+
+
+def test_version_2_resumes_and_its_policy_and_cluster_files_are_read(command, version2):
+    report = command("report", "version2")
+    assert (report["faults"], report["goodput"] > 0) == (1, True)
+    history = read_history(version2)
+    assert [event["event"] for event in history.events] == ["fault", "restart"]
+    assert [status.step for status in history.ranks.statuses.values()] == [20, 20]
+    assert (history.plan.order, history.plan.links.bandwidth.shape) == ([0, 1], (2, 2))
+    assert Policy.load(version2 / "policy.json") == Policy(
+        "float16", {"blocks/0/mlp/out": {"compute": "float32"}}
+    )
+
+    flags = "--workdir=version2", "--config.data.path=squares.csv", "--config.train.steps=24"
+    assert command("train", *flags)["val_loss"] == pytest.approx(2.41885, abs=2e-4)  # from 2.42104
+    before = json.loads((version2 / "config.json").read_text())["before"]
+    assert before == [{"step": 20, "settings": {"train.steps": 20}}]

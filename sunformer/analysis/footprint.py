@@ -1,0 +1,99 @@
+"""Estimates the memory that a step needs, from shapes alone."""
+
+import collections
+import dataclasses
+import math
+
+import jax
+
+from sunformer.analysis.kernel_costs import Kernel, model_kernels
+from sunformer.data.batches import Work
+from sunformer.data.dataset import Dataset
+from sunformer.models.sharding import Layout
+from sunformer.ops.attention import Tiling
+from sunformer.ops.cross_entropy import default_chunk
+from sunformer.ops.dtypes import dtype_of
+from sunformer.parallel.shards import shard_shape
+from sunformer.precision.policy import layer_of
+from sunformer.train import memory
+from sunformer.train.step import Trainer
+from sunformer.trees import by_name
+
+_RING_STATE_BYTES = 8  # its gradient norm, and its count of skipped steps
+_SURE_SHARE = 0.25  # of the estimate for a step's temporaries. The compiler's figure comes later.
+
+
+def check_fit(trainer: Trainer, dataset: Dataset) -> None:
+    """Refuses a run that cannot fit even if the estimate is far too high."""
+    footprint, layout, length = Footprint(trainer), trainer.layout, trainer.length
+    share = trainer.rows_at_once / trainer.rows / layout.mesh.sequence
+    work = Work(*(share * x for x in dataset.train.work))
+    fusion = trainer.attention_plan.fusion  # tiles change the traffic, and not what is held
+    activations = footprint.passes(layout, work, length, Tiling(fusion, length, length))[1]
+    parts = footprint.parts(layout, round(activations))
+    state = parts["weights"] + parts["optimizer_state"] * (not trainer.config.optimizer.offload)
+    memory.check(trainer, state, sum(parts.values()) - state, _SURE_SHARE)
+
+
+class Footprint:
+    """A trainer's model and optimizer on any layout. Bytes are one device's."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.a, self.config, self.formats = trainer.architecture, trainer.config, trainer.formats
+        state = by_name(jax.eval_shape(trainer.scaling.init, trainer.shapes)).items()
+        self._state = [(trainer.layout.owner(path), x) for path, x in state]
+
+    def sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
+        """Each parameter's elements on a device."""
+        shards = layout.mesh.data or 1 if sharded else 1
+        return {x: math.prod(shard_shape(layout.block_shape(x), shards)) for x in layout.shapes}
+
+    def parts(self, layout: Layout, activations: int) -> dict[str, int]:
+        settings, a, formats = self.config.optimizer, self.a, self.formats
+        held, shards = (
+            self.sizes(layout, layout.mesh.fsdp),
+            self.sizes(layout, settings.collective != "replicated"),
+        )
+        state = (
+            x.dtype.itemsize * (x.size if name is None else shards[name]) for name, x in self._state
+        )
+        memory = {
+            "weights": sum(
+                n * dtype_of(formats[layer_of(k)].weights).itemsize for k, n in held.items()
+            ),
+            "gradients": 4 * sum(held.values()) * min(self.config.train.micro_batches, 2),
+            "optimizer_state": _RING_STATE_BYTES + sum(state),
+            "activations": activations,
+        }
+        if settings.offload:  # it comes back for the update, when the activations are gone
+            memory["optimizer_state"] = max(memory["optimizer_state"] - activations, 0)
+        if layout.mesh.fsdp:  # one block and what is outside blocks, with their gradients
+            whole = self.sizes(layout, False)
+            inside = sum(size for name, size in whole.items() if "blocks/" in name)
+            at_once = sum(whole.values()) - inside + inside // (a.layers + a.encoder_layers)
+            saved = (
+                0 if a.remat else inside * dtype_of(formats["blocks/0/mlp/hidden"].compute).itemsize
+            )
+            memory["gathered_weights"] = 8 * at_once + saved
+        return memory
+
+    def passes(
+        self, layout: Layout, work: Work, length: int, tiling: Tiling
+    ) -> tuple[list[Kernel], float]:
+        """The kernels of one micro-batch, and the most bytes of activations that it holds."""
+        mesh, weights = layout.mesh, collections.Counter[str]()
+        for name, size in self.sizes(layout, False).items():
+            weights[layer_of(name)] += size
+        cut = ("heads", "kv_heads", "feed_forward", "vocab_size")
+        a = dataclasses.replace(self.a, **{x: -(-getattr(self.a, x) // mesh.tensor) for x in cut})
+        chunk = self.config.kernels.loss_chunk or default_chunk(self.a.vocab_size)
+        found = list(model_kernels(a, self.formats, weights, work, length, tiling, chunk))
+
+        inside = [kernel for layer, kernel in found if "blocks/" in layer]
+        outside = [kernel for layer, kernel in found if "blocks/" not in layer]
+        blocks, saved = a.layers + a.encoder_layers, sum(kernel.saved for kernel in inside)
+        one_block = saved / blocks  # the backward pass through a block needs as much again
+        if a.remat:  # a forward pass is a third of the work
+            inside = [kernel.times(4 / 3) for kernel in inside]
+            saved = one_block + blocks * 4 * work.tokens * a.width
+        return inside + outside, saved + one_block + sum(kernel.saved for kernel in outside)
