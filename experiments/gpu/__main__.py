@@ -1,4 +1,4 @@
-"""python -m experiments.gpu [--parts=whole_rows,packed_records,gpt2,float8,int8] [--toy]"""
+"""python -m experiments.gpu [--parts=whole_rows,packed_records,gpt2,breakdown,float8,int8] [--toy]"""
 
 import functools
 import importlib
@@ -12,9 +12,9 @@ from experiments.harness import HAS_TORCH, Part, run_parts
 from sunformer.ops import cuda
 from sunformer.perf.caches import keep_compiled_programs
 
-# Each part's module. All but the last two need PyTorch.
+# Each part's module. The first three need PyTorch.
 _MODULES = {"whole_rows": "attention", "packed_records": "attention"}
-_MODULES |= dict.fromkeys(("gpt2", "float8", "int8"), "steps")
+_MODULES |= dict.fromkeys(("gpt2", "breakdown", "float8", "int8"), "steps")
 
 PARTS = flags.DEFINE_list("parts", ",".join(_MODULES), "which tables to make")
 TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to rehearse it on any device")
@@ -32,8 +32,10 @@ def main(_: list[str]) -> None:
     keep_compiled_programs()
     if not cuda.gpu() and not TOY.value:
         sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
-    if not HAS_TORCH and set(PARTS.value) - {"float8", "int8"}:
-        sys.exit("The comparison needs PyTorch; install it, or choose --parts=float8,int8.")
+    if not HAS_TORCH and set(PARTS.value) & set(list(_MODULES)[:3]):
+        sys.exit(
+            "The comparison needs PyTorch; install it, or choose --parts=breakdown,float8,int8."
+        )
     run_parts(PARTS.value, Path(OUT.value), **{x: functools.partial(_run, x) for x in _MODULES})
 
 

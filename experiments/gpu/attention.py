@@ -74,7 +74,7 @@ def _over_best(timings: dict[str, Timing], names: Any) -> str:
 
 def whole_rows(toy: bool) -> Part:
     tokens, width = (128, 128) if toy else (32_768, 2048)
-    rows, results, gpu = [], {}, cuda.gpu()
+    rows, results, gpu = list[dict[str, Any]](), {}, cuda.gpu()
     for E in (64, 128):
         flat = _inputs(tokens, width // E, E)
         for T in (64,) if toy else LENGTHS:

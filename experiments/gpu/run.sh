@@ -3,7 +3,7 @@
 # usage: experiments/gpu/run.sh PYTHON PARTS [--toy]
 set -uo pipefail
 python=$1
-parts=${2:-check,whole_rows,packed_records,gpt2,float8,int8}
+parts=${2:-check,whole_rows,packed_records,gpt2,breakdown,float8,int8}
 shift 2
 build=build/gpu
 out=results/gpu

@@ -32,7 +32,7 @@ Steps = Callable[[int], list[float]]  # takes so many, and returns their losses
 GPT2 = {"model.layers": 12, "model.width": 768, "model.heads": 12, "model.vocab_size": 50_304}
 GPT2 |= {"model.bias": True, "model.seq_len": 1024, "train.batch_size": 64}
 BILLION = {"model.layers": 24, "model.width": 2048, "model.heads": 16, "model.vocab_size": 50_304}
-BILLION |= {"model.seq_len": 1024, "train.batch_size": 24}
+BILLION |= {"model.seq_len": 1024, "train.batch_size": 16}
 _TOY = {"model.layers": 1, "model.width": 96, "model.heads": 2, "model.seq_len": 32}
 _TOY |= {"model.vocab_size": 256, "train.batch_size": 2}
 _ROUNDS = 5
@@ -55,12 +55,6 @@ def start(
 
 def take(loop: Loop, count: int) -> list[float]:
     return [float(metrics["loss"]) for _, metrics in loop.run_until(loop.step + count)]
-
-
-def where_time_goes(name: str, loop: Loop) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = profile.record(loop, Path(folder))
-    return f"## Profile: {name}\n\n```\n{profile.describe(seconds)}\n```\n"
 
 
 def _peak() -> tuple[float, str]:
@@ -94,9 +88,7 @@ def _race(contenders: dict[str, Steps], turn: int) -> dict[str, Timing]:
     return {name: Timing([x / turn for x in each.rounds]) for name, each in timings.items()}
 
 
-def _torch_steps(
-    config: Config, tokens: Windows, weights: Any, kernel: str, compiled: bool
-) -> Steps:
+def _torch_steps(config: Config, tokens: Windows, weights: Any, compiled: bool) -> Steps:
     from third_party import torch_gpt, torch_gpu
 
     model = torch_gpt.GPT(**vars(config.model)).load(weights).to(torch_gpu.DEVICE)
@@ -104,7 +96,7 @@ def _torch_steps(
     batches = (tokens.draw(config.train.seed, step) for step in itertools.count())
 
     def steps(count: int) -> list[float]:
-        with torch_gpu.using(kernel):
+        with torch_gpu.using("cuDNN" if "cuDNN" in torch_gpu.KERNELS else "FlashAttention"):
             losses = [training.start_step(*x[:2]) for x in itertools.islice(batches, count)]
         return [loss.item() for loss in losses]
 
@@ -112,26 +104,25 @@ def _torch_steps(
 
 
 def gpt2(toy: bool) -> Part:
-    """PyTorch is compiled, with fused AdamW and its fastest attention, and never waits for a loss."""
-    from third_party import torch_gpu
-
+    """PyTorch is compiled, with fused AdamW and cuDNN's attention, and waits for no loss."""
     config = config_of(GPT2, toy)
-    tokens, weights, kernel = (
-        harness.random_tokens(config),
-        harness.initial_weights(config),
-        list(torch_gpu.KERNELS)[-1],
-    )
-    loop = start(config, tokens, weights)
-    contenders = {
-        "ours": functools.partial(take, loop),
-        "PyTorch": _torch_steps(config, tokens, weights, kernel, not toy),
+    tokens, weights = harness.random_tokens(config), harness.initial_weights(config)
+    contenders: dict[str, Steps] = {
+        "ours": functools.partial(take, start(config, tokens, weights)),
+        "PyTorch": _torch_steps(config, tokens, weights, compiled=not toy),
     }
     losses = {name: steps(3) for name, steps in contenders.items()}
-    np.testing.assert_allclose(*losses.values(), rtol=0, atol=0.02)
+    np.testing.assert_allclose(losses["ours"], losses["PyTorch"], rtol=0, atol=0.02)
     timings = _race(contenders, turn=10)
     rows, about = _rows(config, timings, "PyTorch")
-    tables = [table(f"GPT-2 124M, {about}", rows), where_time_goes("GPT-2", loop)]
-    return tables, {"timings": raw(timings), "first_losses": losses}
+    return [table(f"GPT-2 124M, {about}", rows)], {"timings": raw(timings), "first_losses": losses}
+
+
+def breakdown(toy: bool) -> Part:
+    config = config_of(GPT2, toy)
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = profile.record(start(config, harness.random_tokens(config)), Path(folder))
+    return [f"## Where GPT-2's step goes\n\n```\n{profile.describe(seconds)}\n```\n"], seconds
 
 
 def _in_8_bits(name: str, policy: Policy, toy: bool) -> Part:

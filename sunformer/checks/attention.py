@@ -14,7 +14,7 @@ from sunformer.ops.attention import attention, attention_plan
 
 Case = tuple[dict[str, Any], dict[str, Any]]  # arguments of `make_inputs`, and of `attention`
 _T, _S = 200, 140  # neither is whole tiles
-SIZES = {"T": _T, "E": 64}
+SIZES: dict[str, Any] = {"T": _T, "E": 64}
 
 
 def options() -> dict[str, Case]:
@@ -75,9 +75,9 @@ def checks() -> Iterator[tuple[str, Callable[[], object]]]:
         attend = functools.partial(attention, **how)
         for name in chosen or cases:
             sizes, given = cases[name]
-            inputs = oracle.make_inputs(**SIZES | {"dtype": dtype} | sizes)
+            inputs = oracle.make_inputs(**SIZES | sizes, dtype=dtype)
             try:
-                plan = attention_plan(*inputs[:3], **how, **given)
+                plan = attention_plan(inputs[0], inputs[1], inputs[2], **how, **given)
             except UserError:  # it says that it cannot, and so "auto" never sends it such a call
                 continue
             title = f"attention on {plan.backend}, {plan.fusion}, {dtype}: {name}"

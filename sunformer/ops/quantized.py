@@ -31,7 +31,7 @@ class Quantized(NamedTuple):
 def quantize(
     x: jax.Array, format: str, axis: int, backend: Backend, gradient: bool = False
 ) -> Quantized:
-    """A matrix that is to be summed along `axis`. In float8 a gradient is e5m2, and the rest e4m3."""
+    """A matrix to be summed along `axis`. In float8 a gradient is e5m2, and the rest e4m3."""
     if format == "int8":
         return _int8(x.astype(jnp.float32) if axis else x.T.astype(jnp.float32))
     dtype = jnp.float8_e5m2 if gradient else jnp.float8_e4m3fn

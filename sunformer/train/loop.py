@@ -1,6 +1,5 @@
 """The one training loop. It yields each step's metrics, and leaves files to its caller."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -52,18 +51,18 @@ class Loop:
 
     def _batches(self, end: int) -> Iterator[Batch]:
         """For an accelerator, a thread makes and copies each while the step before it runs."""
-        draw, steps = (
-            functools.partial(self.trainer.batch, self.dataset.train),
-            range(self.step, end),
-        )
+        trainer, split, steps = self.trainer, self.dataset.train, range(self.step, end)
         if jax.default_backend() == "cpu":  # whose cores are busy with the step
-            yield from map(draw, steps)
+            yield from (trainer.batch(split, step) for step in steps)
             return
+
+        def fetch(step: int) -> Batch:
+            return trainer.on_devices(trainer.batch(split, step))
+
         with ThreadPoolExecutor(1) as pool:
-            fetch = functools.partial(pool.submit, lambda step: self.trainer.on_devices(draw(step)))
-            coming = fetch(steps.start)
+            coming = pool.submit(fetch, steps.start)
             for step in steps:
-                batch, coming = coming.result(), fetch(step + 1)
+                batch, coming = coming.result(), pool.submit(fetch, step + 1)
                 yield batch
 
     def compiled(self) -> jax.stages.Compiled:

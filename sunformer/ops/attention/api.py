@@ -51,8 +51,8 @@ def attention(
       scale: defaults to E ** -0.5.
       dropout_rate, dropout_key: drops weights, with one key or a key per example.
       fusion: "none", "coarse", "fine", or "auto" to choose by length.
-      backend: "xla", "native", "cuda", "cudnn", or "auto" for the fastest on the platform that the call is
-        compiled for. `attention_plan` tells which.
+      backend: "xla", "native", "cuda", "cudnn", or "auto" for the fastest on the platform that the
+        call is compiled for. `attention_plan` tells which.
       tiles: queries and keys in a tile, where there are tiles. Coarse fusion takes all the keys.
 
     Returns:

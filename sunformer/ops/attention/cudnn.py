@@ -7,7 +7,7 @@ packed records, so segments go that way too.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,8 +78,8 @@ def _describe(arrays: Arrays, options: Options) -> _Call:
     return _Call(run, (*qkv, added), shift[..., 0])
 
 
-def _dot_product_attention(*inputs: jax.Array, **options: object) -> jax.Array:
-    return jax.nn.dot_product_attention(*inputs, implementation="cudnn", **options)  # type: ignore[arg-type]
+def _dot_product_attention(*inputs: jax.Array, **options: Any) -> jax.Array:
+    return jax.nn.dot_product_attention(*inputs, implementation="cudnn", **options)
 
 
 def _is_lse(residual: jax.Array) -> bool:

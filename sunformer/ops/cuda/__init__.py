@@ -52,7 +52,7 @@ def gpu() -> Gpu | None:
 
 
 def compiler_options() -> dict[str, bool] | None:
-    """For `jit`. Products go to cuBLAS, or XLA would compile and time dozens of its own for each."""
+    """For `jit`. Products go to cuBLAS, or XLA would compile and time dozens for each."""
     return {"xla_gpu_enable_triton_gemm": False} if gpu() else None
 
 
