@@ -1,4 +1,4 @@
-"""python -m experiments.gpu [--parts=whole_rows,packed_records,gpt2,breakdown,float8,int8] [--toy]"""
+"""python -m experiments.gpu [--parts=whole_rows,gpt2,...] [--toy]; `make gpu` runs each in turn."""
 
 import functools
 import importlib
