@@ -25,6 +25,10 @@ def _run(name: str) -> Part:
     return getattr(importlib.import_module(f"experiments.gpu.{_MODULES[name]}"), name)(TOY.value)
 
 
+def _has_peer() -> bool:
+    return HAS_TORCH and (not cuda.gpu() or importlib.import_module("torch").cuda.is_available())
+
+
 def main(_: list[str]) -> None:
     # PyTorch shares the card, so JAX takes memory as it needs it, and may take nearly all.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -32,10 +36,8 @@ def main(_: list[str]) -> None:
     keep_compiled_programs()
     if not cuda.gpu() and not TOY.value:
         sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
-    if not HAS_TORCH and set(PARTS.value) & set(list(_MODULES)[:3]):
-        sys.exit(
-            "The comparison needs PyTorch; install it, or choose --parts=breakdown,float8,int8."
-        )
+    if set(PARTS.value) & set(list(_MODULES)[:3]) and not _has_peer():
+        sys.exit("This needs PyTorch for the same device; or use --parts=breakdown,float8,int8.")
     run_parts(PARTS.value, Path(OUT.value), **{x: functools.partial(_run, x) for x in _MODULES})
 
 

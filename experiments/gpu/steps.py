@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ Steps = Callable[[int], list[float]]  # takes so many, and returns their losses
 
 # The vocabulary is GPT-2's, padded to a multiple of 64 as PyTorch needs it to be fast.
 GPT2 = {"model.layers": 12, "model.width": 768, "model.heads": 12, "model.vocab_size": 50_304}
-GPT2 |= {"model.bias": True, "model.seq_len": 1024, "train.batch_size": 64}
+GPT2 |= {"model.bias": True, "model.seq_len": 1024, "train.batch_size": 48}
 BILLION = {"model.layers": 24, "model.width": 2048, "model.heads": 16, "model.vocab_size": 50_304}
 BILLION |= {"model.seq_len": 1024, "train.batch_size": 16}
 _TOY = {"model.layers": 1, "model.width": 96, "model.heads": 2, "model.seq_len": 32}
@@ -150,7 +151,13 @@ def _in_8_bits(name: str, policy: Policy, toy: bool) -> Part:
         raise RuntimeError(f"{skipped} steps were skipped, so their numbers were not finite")
     rows, about = _rows(config, timings, "bfloat16")
     tables = [table(f"A GPT of 1.3B, {about}", rows)]
-    return tables, {"timings": raw(timings), "first_losses": losses}
+    # If XLA missed the pattern, it would multiply in a wider format and say nothing.
+    program = loops[name].compiled().as_text() or ""
+    narrow = len(re.findall(r"(s32\[.*__cublas|__cublas\$lt\$matmul\$f8)", program))
+    tables.append(
+        f"The {name} step has {narrow} cuBLAS products in 8 bits, of {12 * config.model.layers} asked for.\n"
+    )
+    return tables, {"timings": raw(timings), "first_losses": losses, "narrow_products": narrow}
 
 
 def float8(toy: bool) -> Part:

@@ -40,6 +40,7 @@ def options() -> dict[str, Case]:
         ),
         "mask": ({}, causal | {"mask": np.arange(_T) >= np.array([3, 70]).reshape(2, 1, 1, 1)}),
         "bias": ({"S": _S}, {"bias": bias(1, 2, _T, _S)}),
+        "bias on records": ({}, {"bias": bias(1, 2, _T, _T), "segment_ids": records}),
         "bias by key": ({}, causal | {"bias": bias(2, 1, 1, _T) + np.float32(100)}),
         "softcap": ({}, causal | {"softcap": 2.0, "bias": bias(2, 2, _T, _T)}),
         "dropout": ({"K": 1}, causal | {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)}),
@@ -49,11 +50,17 @@ def options() -> dict[str, Case]:
 def _ways() -> Iterator[tuple[str, str, str, list[str] | None]]:
     """A back end, a fusion, a dtype, and the cases to run if not all."""
     few = ["causal", "dropout"]
-    if cuda.gpu():
+    if (gpu := cuda.gpu()) and gpu.has_bfloat16:
         for backend in ("cuda", "cudnn"):
             yield backend, "fine", "bfloat16", None
             yield backend, "fine", "float16", ["grouped heads", "packed records", "bias"]
         yield "xla", "auto", "float32", ["causal", "softcap"]
+        yield (
+            "xla",
+            "auto",
+            "bfloat16",
+            ["softcap", "dropout"] + ["wide heads"] * (gpu.largest_head < 256),
+        )
         return
     yield "auto", "fine", "float32", None
     yield "auto", "coarse", "float32", few

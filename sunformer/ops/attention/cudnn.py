@@ -74,6 +74,8 @@ def _describe(arrays: Arrays, options: Options) -> _Call:
     qkv = tuple(_padded(x, 1) for x in operands[:3])
     if operands.bias is None:
         return _Call(functools.partial(run, mask=added == 0), qkv, shift[..., 0])
+    # As JAX lowers a masked key, since cuDNN has not always coped with a whole tile of -inf.
+    added = jnp.maximum(added, -(2.0 ** (15 if operands.q.dtype == jnp.float16 else 41)))
     added = jnp.broadcast_to(added, (B, H, *added.shape[2:])).astype(operands.q.dtype)
     return _Call(run, (*qkv, added), shift[..., 0])
 
