@@ -154,9 +154,7 @@ def _in_8_bits(name: str, policy: Policy, toy: bool) -> Part:
     # If XLA missed the pattern, it would multiply in a wider format and say nothing.
     program = loops[name].compiled().as_text() or ""
     narrow = len(re.findall(r"(s32\[.*__cublas|__cublas\$lt\$matmul\$f8)", program))
-    tables.append(
-        f"The {name} step has {narrow} cuBLAS products in 8 bits, of {12 * config.model.layers} asked for.\n"
-    )
+    tables.append(f"cuBLAS takes {narrow} of the {12 * config.model.layers} products in {name}.\n")
     return tables, {"timings": raw(timings), "first_losses": losses, "narrow_products": narrow}
 
 
