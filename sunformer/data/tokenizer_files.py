@@ -41,7 +41,7 @@ def byte_level(prefix_space: bool = False, regex: bool = True) -> Json:
 
 
 def added_token(token: str | Json, special: bool) -> Json:
-    given = {"content": token} if isinstance(token, str) else token
+    given: Json = {"content": token} if isinstance(token, str) else token
     special = given.get("special", special)
     fields = {"content": given["content"]} | {flag: given.get(flag, False) for flag in _FLAGS}
     return fields | {"normalized": given.get("normalized", not special), "special": special}

@@ -157,7 +157,7 @@ class _Library:
 
     def __init__(self, spec: str) -> None:
         try:
-            loaded = tokenizers.Tokenizer.from_str(spec)
+            loaded: Any = tokenizers.Tokenizer.from_str(spec)
             if hasattr(loaded, "compile"):
                 loaded.truncation = loaded.padding = None
                 self.fast = loaded.compile()

@@ -63,6 +63,9 @@ class Repository:
                 options.pop("name", None)
                 super().__init__(*arguments, **options | {"delay": 2, "leave": False})
 
+            def display(self, *arguments: Any, **options: Any) -> Any:  # a new title ignores delay
+                return self.format_dict["elapsed"] > 2 and super().display(*arguments, **options)
+
         try:
             return Path(
                 snapshot_download(
@@ -192,6 +195,6 @@ class HubModel:
         )
         return not a.labels and self._differ(head, table)
 
-    def _differ(self, *names: str) -> bool:
-        present = all(name in self._tensors for name in names)
-        return present and not np.array_equal(*(self._tensors[name] for name in names))
+    def _differ(self, one: str, other: str) -> bool:
+        both = one in self._tensors and other in self._tensors
+        return both and not np.array_equal(self._tensors[one], self._tensors[other])

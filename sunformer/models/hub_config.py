@@ -36,10 +36,10 @@ _FIXED: Stored = {
     "layer_types": None,
     "num_kv_shared_layers": 0,
 }
-_DERIVED = ("model_type", "architectures", "tie_word_embeddings", "id2label", "num_labels")
-_DERIVED += ("pad_token_id", "eos_token_id", "tokenizer_class")
-_INERT = ("bos_token_id", "sep_token_id", "unk_token_id", "label2id", "use_cache")
-_INERT += ("initializer_range", "classifier_dropout", "chunk_size_feed_forward")
+_DERIVED = {"model_type", "architectures", "tie_word_embeddings", "id2label", "num_labels"}
+_DERIVED |= {"pad_token_id", "eos_token_id", "tokenizer_class"}
+_INERT = {"bos_token_id", "sep_token_id", "unk_token_id", "label2id", "use_cache"}
+_INERT |= {"initializer_range", "classifier_dropout", "chunk_size_feed_forward"}
 # These say how a model was saved or how to call it. The precision is the policy's to choose, and
 # the search `generate`'s.
 _ABOUT_CALLS = """
