@@ -28,8 +28,9 @@ def check_fit(trainer: Trainer, dataset: Dataset) -> None:
     footprint, layout, length = Footprint(trainer), trainer.layout, trainer.length
     share = trainer.rows_at_once / trainer.rows / layout.mesh.sequence
     work = Work(*(share * x for x in dataset.train.work))
-    fusion = trainer.attention_plan.fusion  # tiles change the traffic, and not what is held
-    activations = footprint.passes(layout, work, length, Tiling(fusion, length, length))[1]
+    # Tiles change the traffic, and not what is held.
+    tiling = Tiling("none" if trainer.attention_plan.fusion == "none" else "fine", length, length)
+    activations = footprint.passes(layout, work, length, tiling)[1]
     parts = footprint.parts(layout, round(activations))
     state = parts["weights"] + parts["optimizer_state"] * (not trainer.config.optimizer.offload)
     memory.check(trainer, state, sum(parts.values()) - state, _SURE_SHARE)

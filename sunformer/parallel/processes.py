@@ -44,7 +44,7 @@ class Launch(NamedTuple):
 class _Scheduler(NamedTuple):
     """The variables that it sets for each process."""
 
-    count: str
+    size: str
     rank: str
     local_rank: str  # among those on its host
 
@@ -57,14 +57,14 @@ _MPICH = _Scheduler("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID")
 def _scheduler() -> _Scheduler | None:
     """mpirun may start its daemons with srun, and srun may set PMI_SIZE itself."""
     own_mpich = [_MPICH] * (_MPICH.local_rank in os.environ)
-    return next((x for x in (_OPEN_MPI, *own_mpich, _SLURM, _MPICH) if x.count in os.environ), None)
+    return next((x for x in (_OPEN_MPI, *own_mpich, _SLURM, _MPICH) if x.size in os.environ), None)
 
 
 def process_count() -> int:
     """How many processes were started together. It does not start JAX."""
     if launch := Launch.own():
         return launch.processes
-    return int(os.environ[scheduler.count]) if (scheduler := _scheduler()) else 1
+    return int(os.environ[scheduler.size]) if (scheduler := _scheduler()) else 1
 
 
 def start(devices: int | None) -> None:

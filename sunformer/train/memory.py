@@ -1,5 +1,7 @@
 """Refuses a run that is too large for its devices, or for the host or container."""
 
+import sys
+
 import jax
 
 from sunformer.errors import UserError
@@ -25,7 +27,7 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
         state, temporaries = (processes * len(own) * x for x in (state, temporaries))
         limit, holder, remedy = host, "this machine or its container", "use a smaller model"
     else:
-        limit = (own[0].memory_stats() or {}).get("bytes_limit") or float("inf")
+        limit = (own[0].memory_stats() or {}).get("bytes_limit") or sys.maxsize
         holder = f"the part of each {own[0].device_kind} that JAX may use"
         remedy = "use a smaller model, more devices with mesh.fsdp, or optimizer.offload"
     if state + sure_share * temporaries > limit:
