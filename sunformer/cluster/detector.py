@@ -198,7 +198,11 @@ def _slow_link(table: np.ndarray, ranks: Sequence[Rank]) -> list[Fault]:
     usual, now = np.median(transfer[:known]), transfer[-WINDOW:]
     busier = np.maximum(compute[-WINDOW:] / np.median(compute[:known]), 1)  # a CPU also transfers
     whole = table[:, -WINDOW:, 1:].sum(-1).mean(0)
-    if np.sum((now > _SLOW_LINK * usual * busier) & _matters(now - usual, whole)) < _AGREEING:
+    # A host with no core to spare is late for every message, so the small sums lose even more.
+    sums = table[..., Step._fields.index("waiting")].min(0)
+    late = np.median(sums[-WINDOW:]) - np.median(sums[:known])
+    slow = (now > _SLOW_LINK * usual * busier) & (now - usual > late)
+    if np.sum(slow & _matters(now - usual, whole)) < _AGREEING:
         return []
     receiver = int(np.median(by_rank[:, -WINDOW:] - now, axis=1).argmax())
     sender = (ranks[receiver].status or Status()).upstream

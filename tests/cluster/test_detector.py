@@ -78,6 +78,12 @@ def test_a_slow_link_is_the_one_into_the_rank_that_ends_last(ring):
     assert verdicts(change(job(seconds), upstream=None)) == [(Kind.SLOW_LINK,)]
 
 
+def test_a_busy_host_that_is_late_for_every_message_has_no_slow_link():
+    seconds = times(2) / 10
+    seconds[:, -20:, 2:] += 0.04, 0.025
+    assert verdicts(job(seconds)) == []
+
+
 @given(rings)
 def test_a_death_is_told_from_the_failures_that_follow_it(ring):
     count, culprit = ring
