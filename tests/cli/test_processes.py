@@ -22,6 +22,7 @@ from sunformer.train.config_files import to_json
 from sunformer.train.run import train
 from sunformer.train.workdir import read_metrics
 
+pytestmark = pytest.mark.processes
 LAUNCH = ("launch", "--processes=2", "--")
 PATIENCE = 200  # seconds
 TURNED = """

@@ -16,6 +16,7 @@ def python(*arguments, cwd=None):
     )
 
 
+@pytest.mark.processes
 def test_training_from_another_folder_fills_the_workdir(tmp_path):
     command = ("-m", "sunformer", "train", "--workdir=run")
     flags = ("--config.train.steps", "30", "--config=tiny", "--config.model.remat")
@@ -88,6 +89,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.processes
 def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings(small_config, tmp_path):
     with claim(tmp_path / "run"):
         write_json(tmp_path / "run/config.json", to_json(small_config(precision__policy="float16")))

@@ -15,6 +15,8 @@ from sunformer.cluster.slurm import Slurm
 from sunformer.cluster.supervisor import Rules, Supervisor
 from sunformer.parallel.mesh import MeshConfig
 
+pytestmark = pytest.mark.processes
+
 HERE = Path(__file__).parent
 
 

@@ -33,6 +33,9 @@ def test_an_unknown_character_is_named():
 
 
 @pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
+@pytest.mark.skipif(
+    not hasattr(tokenizers, "BertWordPieceTokenizer"), reason="its fixture needs tokenizers 0.x"
+)
 def test_text_in_pieces_gives_the_tokens_of_the_whole(kind, text_file, monkeypatch):
     text, trained = text_file.read_text().replace("7 ", "7  \n\n é"), getattr(tokenizers, kind)()
     trained.train_from_iterator([text], 400, show_progress=False)

@@ -98,6 +98,9 @@ def test_a_completion_gains_no_space(examples, prompt, completion):
     assert tokens[: -len(scored)] == LLAMA.fast.encode(prompt).ids  # as `generate` will see it
 
 
+@pytest.mark.skipif(
+    not hasattr(tokenizers, "BertWordPieceTokenizer"), reason="its fixture needs tokenizers 0.x"
+)
 def test_a_word_that_spans_prompt_and_completion_stays_one_word(examples):
     fast = tokenizers.BertWordPieceTokenizer(
         {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "un": 3, "do": 4, "undo": 5}

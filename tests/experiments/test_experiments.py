@@ -4,8 +4,11 @@ import sys
 
 import pytest
 
+from experiments.harness import HAS_TORCH
 from sunformer.ops import native
 from sunformer.perf.timing import Timing
+
+NEEDS_TORCH = pytest.mark.skipif(not HAS_TORCH, reason="needs the extra `peers`")
 
 
 def test_speedups_are_taken_within_rounds():
@@ -20,6 +23,8 @@ def test_speedups_are_taken_within_rounds():
     [
         ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 4),
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
+        ("gpu --toy --parts=breakdown,float8,int8", 3),
+        pytest.param("gpu --toy --parts=whole_rows,packed_records,gpt2", 3, marks=NEEDS_TORCH),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),
         ("throughput --toy --rounds=1", 5),
     ],

@@ -17,6 +17,7 @@ def stamp(number):
     return number, time.time_ns()
 
 
+@pytest.mark.processes
 def test_results_are_reused_only_for_the_same_case_and_code(tmp_path, monkeypatch):
     with contextlib.closing(Lab(tmp_path, "toy")) as lab:
         (first,) = lab.sweep(stamp, [{"number": 1}], timed=True)
