@@ -10,5 +10,6 @@ T = TypeVar("T")
 
 def plain(value: T) -> T:
     """Python's own number for a scalar of NumPy's or JAX's. Anything else stays as it is."""
-    is_array = isinstance(value, np.generic | np.ndarray | jax.Array)
-    return value.item() if is_array and not np.ndim(value) else value  # type: ignore[attr-defined]
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
+        return value.item()
+    return value

@@ -13,6 +13,7 @@ import numpy as np
 from sunformer.ops.sharding import Arrays
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
+Results = dict[str, Shaped | None]
 Attribute = str | bool | np.generic | np.ndarray | None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import cuda
+from sunformer.ops import cuda, ffi
 from sunformer.ops.backends import Backend, as_rows, present
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, Kernel, sharded_like, vary_like
@@ -128,14 +128,14 @@ def _backward(norm: _Norm, saved: Any, cotangents: Any) -> Any:
 
     def on_native(a: Arrays) -> Arrays:
         operands = [a["x"], a["gain"], a["d_out"].astype(jnp.float32), a.get("d_sum")]
-        results = {"dx": a["x"], "d_affine": affine}
+        results: ffi.Results = {"dx": a["x"], "d_affine": affine}
         return with_dy(
             norm.backend.call("SunformerNormBackward", operands, results, **norm.attributes)
         )
 
     def on_cuda(a: Arrays) -> Arrays:
         operands, rows = [a.get(name) for name in ("x", "gain", "d_out", "d_sum")], len(a["x"])
-        results = {
+        results: ffi.Results = {
             "dx": a["x"],
             "d_affine": affine,
             "dy": jax.ShapeDtypeStruct(a["x"].shape, narrow_y) if narrow_y else None,

@@ -81,7 +81,7 @@ def test_translation_in_float16_on_two_devices(command, tmp_path, monkeypatch):
     settings = ["data.path=de", "data.target_path=en", "data.validation_path=de", "mesh.data=2"]
     settings += ["data.validation_target_path=en", "data.template=to English: {text}"]
     settings += ["precision.policy=float16", "train.steps=250", "train.batch_size=6"]
-    settings += ["optimizer.learning_rate=1e-2"]
+    settings += ["optimizer.learning_rate=4e-3"]  # at 1e-2, rounding decides if it leaves a plateau
     flags = (f"--config.{x}" for x in settings)
     assert (
         command("train", "--config=seq2seq", *SMALL, *flags, "--workdir=run")["loss_scale"]

@@ -38,14 +38,14 @@ def attributes(options: Options) -> dict[str, ffi.Attribute]:
     }
 
 
-def forward_results(arrays: Arrays) -> dict[str, ffi.Shaped | None]:
+def forward_results(arrays: Arrays) -> ffi.Results:
     B, T, H, _ = arrays["q"].shape
     per_row = jax.ShapeDtypeStruct((B, H, T), jnp.float32)
     return {"out": arrays["q"], "peak": per_row, "logsum": per_row}
 
 
-def backward_results(arrays: Arrays) -> dict[str, ffi.Shaped | None]:
-    return {f"d{name}": arrays[name] for name in "qkv"} | {"d_bias": arrays.get("d_bias")}
+def backward_results(arrays: Arrays) -> ffi.Results:
+    return {"dq": arrays["q"], "dk": arrays["k"], "dv": arrays["v"], "d_bias": arrays.get("d_bias")}
 
 
 def backward_arrays(
