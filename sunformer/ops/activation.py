@@ -88,7 +88,8 @@ def _either_way(arrays: Arrays, how: _How) -> Arrays:
         inputs = jax.tree.map(lambda x: x.astype(a[last].dtype), (a["x"], a.get("gate")))
         out, pull_back = jax.vjp(functools.partial(reference, how.function), *inputs)
         out, d_gate = pull_back(a["d_out"]) if "d_out" in a else (out, None)
-        return present({"out": out, "d_gate": d_gate})
+        # Without this, a sum that follows makes XLA cut the pass in two, with float32 between.
+        return jax.lax.optimization_barrier(present({"out": out, "d_gate": d_gate}))
 
     def call(handler: Callable[..., Arrays], symbol: str, a: Arrays) -> Arrays:
         return handler(

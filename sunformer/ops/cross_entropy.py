@@ -24,11 +24,8 @@ from sunformer.scalars import plain
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
 _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
 _CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
-_GPU_CHUNK_LOGITS = (
-    1 << 29
-)  # at most 2 GB. Smaller chunks leave a large GPU's products short of work
+_GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's products short of work
 _GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
-
 _HOPPER_COLUMNS = 256  # of a tile in ops/cuda/hopper_product.cuh
 
 # From a chunk's rows, with the table and the bias, to weighted `losses` and, if they are wanted,
