@@ -5,7 +5,7 @@ The names in `__all__` and the command line are the public interface. Other modu
 
 # ruff: noqa: F403, F405
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -47,9 +47,11 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """JAX takes seconds to import, and the command line has work to do before that."""
-    if name not in __all__:
-        raise AttributeError(f"module 'sunformer' has no attribute {name!r}")
-    return getattr(importlib.import_module("sunformer.api"), name)
+    if name in __all__:
+        return getattr(importlib.import_module("sunformer.api"), name)
+    if name.isidentifier() and importlib.util.find_spec(f"sunformer.{name}"):
+        return importlib.import_module(f"sunformer.{name}")
+    raise AttributeError(f"module 'sunformer' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

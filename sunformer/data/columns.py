@@ -54,6 +54,7 @@ class Wanted:
     preferred: Names  # these are used if they exist
     template: str = templates.TEXT
     kept: tuple[str, ...] = ()  # these must exist, and are passed on as they are
+    by_place: bool = True  # a number may name a column of a table with no header
 
     @property
     def required(self) -> list[str]:

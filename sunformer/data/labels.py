@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 log = logging.getLogger("sunformer")
 
 NO_LABEL = "there is no label (NaN counts as none)"
-# How pandas and spreadsheets write an absent value, and then words that may also be classes.
-_MISSING = ("nan", "<na>", "#n/a")
-_PERHAPS_MISSING = ("na", "n/a", "null", "none")
+# How pandas and spreadsheets write an absent value, and then words that may also be classes, as
+# nan is Min Nan's code.
+_MISSING = ("NaN", "<NA>", "#N/A")
+_PERHAPS_MISSING = ("nan", "na", "n/a", "null", "none")
 
 
 @functools.lru_cache(1024)
@@ -22,7 +23,7 @@ def clean_label(cell: str) -> str:
 
 
 def is_missing(label: str) -> bool:
-    return label.lower() in _MISSING
+    return label in _MISSING
 
 
 def warn_of_doubtful(labels: Iterable[str]) -> None:

@@ -2,25 +2,27 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-_OF_A_RUN = (
-    "checkpoints cluster profile events.out.tfevents.* config.json policy.json metrics*.jsonl "
-    "summary.json sample.txt loss.png scales.png report.html"
+# What a run writes once, and then what the commands on it may write again.
+RUN_FILES = (
+    *(".lock", "checkpoints", "cluster", "profile", "events.out.tfevents.*", "metrics*.jsonl"),
+    *("config.json", "policy.json", "summary.json", "sample.txt", "loss.png", "scales.png"),
 )
+_OF_A_RUN = (*RUN_FILES, "report.html")
 
 
 def own_files(paths: Iterable[Path], only_in: Path | None = None) -> list[Path]:
     """Those of runs and of exported models, or those of the run `only_in`."""
 
     @functools.cache
-    def patterns(folder: Path) -> list[str]:
+    def patterns(folder: Path) -> Sequence[str]:
         if only_in:
-            return _OF_A_RUN.split() if folder.resolve() == only_in.resolve() else []
+            return _OF_A_RUN if folder.resolve() == only_in.resolve() else []
         if (folder / "sunformer.json").is_file():
             return ["*.json", "*.safetensors", "*.jinja"]
-        return _OF_A_RUN.split() if _is_run(folder) else []
+        return _OF_A_RUN if holds_run(folder) else []
 
     def is_own(path: Path) -> bool:
         steps = (path, *path.parents[:-1])
@@ -29,7 +31,7 @@ def own_files(paths: Iterable[Path], only_in: Path | None = None) -> list[Path]:
     return list(filter(is_own, paths))
 
 
-def _is_run(folder: Path) -> bool:
+def holds_run(folder: Path) -> bool:
     """Other programs use each of these names too. A copy of a run may lack its hidden lock."""
     if (folder / ".lock").exists():
         return (folder / "config.json").exists() or (folder / "cluster").is_dir()

@@ -204,7 +204,9 @@ def _dialect(line: str, delimiter: str) -> dict[str, Any]:
 def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout | None:
     """The layout of a table that has no header. `best` is the line that is most like one."""
     asked = wanted.required or list(filter(None, wanted.preferred[:1]))
-    if not asked or not all(re.fullmatch("[0-9]{1,3}", name) for name in asked):
+    if not (asked and wanted.by_place) or not all(
+        re.fullmatch("[0-9]{1,3}", name) for name in asked
+    ):
         return None
     if _is_header(best, asked, wanted.known):
         return None
@@ -230,7 +232,8 @@ def _is_header(line: _Layout, asked: Sequence[str], known: Collection[str]) -> b
     if set(asked) <= set(keys):
         counts_up = keys in ([str(n + first) for n in range(len(keys))] for first in (0, 1))
         are_places = all(1 <= int(name) <= len(line.names) for name in asked)
-        return (counts_up and not line.skipped) or bool(words) or not are_places
+        names_all = counts_up or len(set(asked)) > 1
+        return (names_all and not line.skipped) or bool(words) or not are_places
     return len(words) > 1 or (words == keys and not line.skipped)
 
 

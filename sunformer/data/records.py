@@ -49,7 +49,7 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
     config = source.config
     named = config.text_column, config.target_column, config.label_column
     template = config.template if source.version > 1 else templates.TEXT
-    wanted = Wanted(named, source.preferred, template, tuple(keep))
+    wanted = Wanted(named, source.preferred, template, tuple(keep), by_place=source.version > 1)
     for number, (path, format) in enumerate(source.files.items()):
         if format == "text":
             refuse_fields(source)

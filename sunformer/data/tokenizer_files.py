@@ -119,6 +119,17 @@ def _llama(spec: Json, settings: Json) -> Json:
     )
 
 
+def _code_llama(spec: Json, settings: Json) -> Json:
+    stripping = _llama(spec, {})["decoder"]
+    return _llama(spec, settings | {"legacy": False}) | {"decoder": stripping}
+
+
+def _camembert(spec: Json, settings: Json) -> Json:
+    pieces, unknown = [x for x, _ in spec["model"]["vocab"]], named_tokens(settings)["unk_token"]
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    return _unigram(spec, pieces.index(unknown) if unknown in pieces else 0, scheme)
+
+
 def _t5(spec: Json, _: Json) -> Json:
     return _unigram(spec, 2, "always")
 
@@ -149,15 +160,21 @@ _BRACKETS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _ROBERTA = _BRACKETS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
 _BERT = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _T5 = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
+_INFILLING = {"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", "eot": "▁<EOT>"}
+_INFILLING |= {"fill": "<FILL_ME>"}
 _CLASSES = {
     "BertTokenizer": _Class("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
-    "DistilBertTokenizer": _Class("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
     "GPT2Tokenizer": _Class("byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")),
     "RobertaTokenizer": _Class("byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",))),
     "LlamaTokenizer": _Class("BPE", _llama, _BRACKETS),
+    "CodeLlamaTokenizer": _Class("BPE", _code_llama, _BRACKETS | _INFILLING, (("bos",), ())),
+    "CamembertTokenizer": _Class("Unigram", _camembert, _ROBERTA, (("bos",), ("eos",))),
     "T5Tokenizer": _Class("Unigram", _t5, _T5, ((), ("eos",))),
     "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _ROBERTA, (("bos",), ("eos",))),
 }
+_ALIASES = dict.fromkeys(("DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert"), "Bert")
+_ALIASES |= {"Bart": "Roberta", "Longformer": "Roberta", "CodeGen": "GPT2"}
+_CLASSES |= {f"{name}Tokenizer": _CLASSES[f"{x}Tokenizer"] for name, x in _ALIASES.items()}
 _BY_MODEL = {"bert": "Bert", "distilbert": "Bert", "gpt2": "GPT2", "gptj": "GPT2", "t5": "T5"}
 _BY_MODEL |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 

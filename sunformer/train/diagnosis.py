@@ -35,12 +35,15 @@ def check_progress(
 def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) -> None:
     """At the end of a run, from the training losses of its first and last steps, if known.
 
-    A model that overfits also validates far worse than a guess, but its training loss has fallen.
+    A model that overfits also validates far worse than a guess, but its training loss has fallen
+    or is low.
     """
     a = trainer.architecture
     guess = math.log(len(a.labels) or a.vocab_size)
     first, last = losses or (math.inf, 0)
-    if math.isfinite(val_loss) and (last < first or val_loss < 2 * max(first, guess) + 1):
+    if math.isfinite(val_loss) and (
+        last < max(first, guess / 2) or val_loss < 2 * max(first, guess) + 1
+    ):
         return
     training = f"the training loss went from {first:.3g} to {last:.3g}, and " * bool(losses)
     raise UserError(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sunformer.data.own_files import RUN_FILES, holds_run
 from sunformer.errors import UserError
 from sunformer.files import write_atomically
 from sunformer.trees import by_name
@@ -18,7 +19,6 @@ from sunformer.trees import by_name
 Record = dict[str, Any]
 _FILES = ("config.json", "metrics.jsonl", "summary.json", "policy.json", "sample.txt", "loss.png")
 _RETAKEN = "metrics.retaken.jsonl"
-_OWN = (*_FILES, _RETAKEN, "scales.png", ".lock", "checkpoints", "cluster", "events.out.tfevents.*")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger("sunformer")
 
@@ -57,8 +57,8 @@ def refuse_overwriting(path: Path) -> None:
     """For a command's output, which must not take the place of a file of any run."""
     own = path.resolve()
     for entry in (own, *own.parents) if own.exists() else ():
-        in_a_run = is_run(entry.parent) or (entry.parent / "metrics.jsonl").is_file()
-        if in_a_run and any(map(entry.match, _OWN)):
+        in_a_run = holds_run(entry.parent) or (entry.parent / "metrics.jsonl").is_file()
+        if in_a_run and any(map(entry.match, RUN_FILES)):
             raise UserError(f"{path} is part of the run in {entry.parent}; choose another file")
 
 

@@ -93,6 +93,8 @@ def test_numbers_in_a_first_row_are_data_unless_they_count_the_columns(save):
     assert [(x.text, x.label) for x in found] == [("fine", "1"), ("poor", "2")]
     found = records(save("b.csv", ",0,1\n0,fine,good\n"), text_column="0", label_column="1")
     assert [(x.text, x.label) for x in found] == [("fine", "good")]
+    found = records(save("c.csv", "id,1,2\n0,hello,bye\n"), text_column="1", target_column="2")
+    assert [(x.text, x.target) for x in found] == [("hello", "bye")]
 
 
 def test_a_model_trained_with_no_header_reads_tables_with_and_without_one(save):
@@ -192,10 +194,15 @@ def test_signs_tell_labels_apart(classifier, caplog):
     assert "look alike" not in caplog.text
 
 
-@pytest.mark.parametrize("missing", ["NaN", "nan", "#N/A"])
+@pytest.mark.parametrize("missing", ["NaN", "<NA>", "#N/A"])
 def test_nan_is_a_missing_label(classifier, missing):
     with pytest.raises(UserError, match="line 4: there is no label"):
         classifier(["good", "bad", missing])
+
+
+def test_a_word_that_may_be_a_class_is_one_with_a_warning(classifier, caplog):
+    classifier(["eng", "nan"])
+    assert "may stand for no label, and count as classes: 'nan'" in caplog.text
 
 
 def test_a_label_only_in_validation_is_named(classifier, caplog):

@@ -65,6 +65,18 @@ KINDS = {  # the model's type, the tokenizer's class, and its tokenizer.json
     "t5": ("t5", None, spec(UNIGRAM, pre_tokenizer=METASPACE)),
     "xlm-roberta": ("bert", "XLMRobertaTokenizer", spec(UNIGRAM, pre_tokenizer=METASPACE)),
 }
+BORROWED = {  # classes that checkpoints of our families name
+    "vocab.txt": "Electra MobileBert SqueezeBert ConvBert",
+    "roberta": "Bart Longformer",
+    "gpt2": "CodeGen",
+    "llama": "CodeLlama",
+    "xlm-roberta": "Camembert",
+}
+KINDS |= {
+    name: (KINDS[kind][0], f"{name}Tokenizer", KINDS[kind][2])
+    for kind, names in BORROWED.items()
+    for name in names.split()
+}
 LISTED = {"added_tokens_decoder": {"900": {"content": "<new>", "lstrip": True, "special": False}}}
 STALE = {"special_tokens_map.json": {"eos_token": "<x>", "pad_token": {"content": "<new>"}}}
 CHANGES = [  # of tokenizer_config.json, and other files

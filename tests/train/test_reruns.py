@@ -17,7 +17,7 @@ from sunformer.errors import UserError
 from sunformer.perf import machine
 from sunformer.train import diagnosis, reporting
 from sunformer.train.config_files import load_config
-from sunformer.train.workdir import MetricsLog, claim, read_metrics
+from sunformer.train.workdir import MetricsLog, claim, read_metrics, refuse_overwriting
 
 AGAIN = "train", "--workdir=version2", "--config.data.path=squares.csv"
 SMALL = "--config=tiny --config.model.layers=1 --config.model.width=8 --config.model.seq_len=8"
@@ -137,6 +137,7 @@ def test_a_short_run_that_diverges_says_so_each_time(refusal, text_file, tmp_pat
         ([0.7, 0.001], 30, False),  # overfitted
         ([0.7, 0.9], 1.1, False),  # learned nothing
         ([9, 9.5], 9.2, False),  # began far worse than a guess
+        ([1e-5, 1e-5], 3.7, False),  # was trained already, and is sure of one mistake
         ([], 30, False),
         ([0.7, 0.7], 30, True),  # in its only step
         ([0.7, float("nan")], 30, True),
@@ -184,3 +185,12 @@ def test_ctrl_c_while_jax_is_imported_gets_one_line(tmp_path):
     command = [sys.executable, "-m", "sunformer", "train"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (130, "sunformer: interrupted\n")
+
+
+def test_a_folder_named_checkpoints_does_not_make_its_parent_a_run(tmp_path):
+    (run := tmp_path / "checkpoints" / "run").mkdir(parents=True)
+    for name in (".lock", "config.json", "report.html"):
+        (run / name).touch()
+    refuse_overwriting(run / "report.html")
+    with pytest.raises(UserError, match="is part of the run"):
+        refuse_overwriting(run / "config.json")
