@@ -29,7 +29,9 @@ def test_speedups_are_taken_within_rounds():
         ("throughput --toy --rounds=1", 5),
     ],
 )
-def test_each_runs_at_toy_size(command, parts, tmp_path):
+def test_each_runs_at_toy_size(command, parts, tmp_path, is_full):
+    if command.startswith("faults") and not is_full:  # its other parts wait out real time-outs
+        command, parts = f"{command} --parts=healthy,overhead", 2
     arguments = f"-m experiments.{command}".split()
     subprocess.run([sys.executable, *arguments, f"--out={tmp_path}/toy"], check=True)
     results = json.loads((tmp_path / "toy.json").read_text())["results"]

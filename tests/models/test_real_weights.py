@@ -108,7 +108,12 @@ def test_wikitext_has_its_published_number_of_tokens(public_data):
 
 
 @pytest.mark.slow
-def test_gpt2s_perplexity_on_wikitext_is_reproduced(public_data, command):
+def test_gpt2s_perplexity_on_wikitext_is_reproduced(public_data, command, is_full, tmp_path):
+    """In short, on the first 16 windows, where Transformers' loss is 3.39565."""
     text, name = public_data("wikitext-2-raw/test.txt"), on_the_hub("openai-community/gpt2")
+    if not is_full:
+        tokenizer = read_tokenizer(Repository(name))
+        start = tokenizer.decode(tokenizer.encode(text.read_text("utf-8"))[: 16 * 1024])
+        (text := tmp_path / "start.txt").write_text(start, "utf-8")
     scores = command("eval", f"--model={name}", f"--text={text}")
-    assert scores["perplexity"] == pytest.approx(29.009, rel=1e-3)
+    assert scores["perplexity"] == pytest.approx(29.009 if is_full else np.exp(3.39565), rel=1e-3)
