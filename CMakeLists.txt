@@ -75,8 +75,8 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
   return()
 endif()
 
-# Hopper has its own products. Ampere and Ada run sm_80's code, and later cards compile its PTX.
-set(CUDA_TARGETS "arch=compute_80,code=[sm_80,compute_80];arch=compute_90a,code=sm_90a"
+# Ampere and Ada run sm_80's code, and cards after Hopper compile its PTX.
+set(CUDA_TARGETS "arch=compute_80,code=[sm_80,compute_80];arch=compute_80,code=sm_90"
     CACHE STRING "Values of nvcc's -gencode")
 list(TRANSFORM CUDA_TARGETS PREPEND -gencode=)
 file(GLOB cuda_sources sunformer/ops/cuda/*.cu)
@@ -85,5 +85,4 @@ set_target_properties(cuda_kernels PROPERTIES OUTPUT_NAME sunformer_cuda SUFFIX 
                       CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(cuda_kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
 target_compile_options(cuda_kernels PRIVATE ${CUDA_TARGETS} --threads=2 --expt-relaxed-constexpr)
-target_link_libraries(cuda_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS cuda_kernels LIBRARY DESTINATION ${source})

@@ -120,10 +120,9 @@ class MultiHeadAttention(nnx.Module):
         return self._attend(*self._project(jnp.asarray(x), scales), dropout_key, scales, options)
 
     def _project(self, x: Array, scales: Probes) -> tuple[Array, Array, Array]:
-        width = self.qkv.kernel.shape[1]  # this device's
-        keys = width * self.kv_heads // (self.heads + 2 * self.kv_heads)
-        parts = self.qkv.in_parts(x, [width - 2 * keys, width - keys], scales)
-        q, k, v = (part.reshape(*x.shape[:2], -1, self.head_size) for part in parts)
+        qkv = self.qkv(x, scales).reshape(*x.shape[:2], -1, self.head_size)
+        kv_heads = qkv.shape[2] * self.kv_heads // (self.heads + 2 * self.kv_heads)  # this device's
+        q, k, v = jnp.split(qkv, [qkv.shape[2] - 2 * kv_heads, qkv.shape[2] - kv_heads], axis=2)
         return q, k, v
 
     def _attend(

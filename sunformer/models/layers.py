@@ -4,7 +4,7 @@ Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -108,19 +108,6 @@ class Linear(Layer):
         if (bias := value_of(self.bias)) is not None and self.sums_parts and axes.size(TENSOR) > 1:
             bias = jnp.where(axes.index(TENSOR) == 0, axes.shared(bias), 0)
         return self.product(x, self.kernel[...], bias, scales)
-
-    def in_parts(self, x: Array, cuts: Sequence[int], scales: Probes) -> list[Array]:
-        """The result, split before those columns.
-
-        XLA copies the parts out of a result, and their gradients back into one. On a GPU it is
-        faster to give each part its own product, unless a gauge would then see x thrice.
-        """
-        if not cuda.gpu() or scales or any(self.format.products):
-            return jnp.split(self(x, scales), cuts, axis=-1)
-        kernels, bias = jnp.split(self.kernel[...], cuts, axis=1), value_of(self.bias)
-        biases = [None] * len(kernels) if bias is None else jnp.split(bias, cuts)
-        with jax.named_scope(self.path):
-            return [self.product(x, *part, scales) for part in zip(kernels, biases, strict=True)]
 
 
 class Embedding(Layer):

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import cuda
 from sunformer.ops.backends import Backend, as_rows, present
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, sharded_like, vary_like
@@ -50,7 +49,7 @@ def activate(
       x, gate: of one shape and dtype. SwiGLU is "silu" with a gate.
       function: "gelu" (exact), "gelu_tanh", "silu" or "relu".
       dtype: float32 inputs and their result are rounded to this, and the inputs are saved in it.
-      backend: "xla", "native", or "auto" for our own kernels on a CPU or a GPU.
+      backend: "xla", "native", or "auto" for native on a CPU.
     """
     x = floats("x", x)
     if function not in FUNCTIONS:
@@ -91,20 +90,17 @@ def _either_way(arrays: Arrays, how: _How) -> Arrays:
         # Without this, a sum that follows makes XLA cut the pass in two, with float32 between.
         return jax.lax.optimization_barrier(present({"out": out, "d_gate": d_gate}))
 
-    def call(handler: Callable[..., Arrays], symbol: str, a: Arrays) -> Arrays:
-        return handler(
-            symbol,
+    def on_native(a: Arrays) -> Arrays:
+        return how.backend.call(
+            "SunformerActivate",
             [a.get(name) for name in ("x", "gate", "d_out")],
             {"out": a[last], "d_gate": a.get("d_out") if "gate" in a else None},
-            {2: 0} if "d_out" in a and handler is not cuda.call else None,
+            {2: 0} if "d_out" in a else None,
             function=np.int64(list(FUNCTIONS).index(how.function)),
             wide=bool(a[last].dtype == jnp.float32),
         )
 
-    on_native = functools.partial(call, how.backend.call, "SunformerActivate")
-    on_cuda = functools.partial(call, cuda.call, "SunformerCudaActivate")
-    fits = arrays["x"].shape[1] % 4 == 0
-    return how.backend.run(on_xla, on_native, arrays, _AXES, on_cuda if fits else None)
+    return how.backend.run(on_xla, on_native, arrays, _AXES)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

@@ -60,7 +60,7 @@ class Backend:
     def run(
         self,
         on_xla: Kernel,
-        on_native: Kernel | None,
+        on_native: Kernel,
         arrays: Mapping[str, Any],
         axes: Axes,
         on_cuda: Kernel | None = None,

@@ -26,11 +26,8 @@ _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
 _CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
 _GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's products short of work
 _GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
-_HOPPER_COLUMNS = 256  # of a tile in ops/cuda/hopper_product.cuh
 
-# From a chunk's rows, with the table and the bias, to weighted `losses` and, if they are wanted,
-# `d_logits` in the products' dtype. If there are `factors`, each row of that lacks its own.
-Softmax = Callable[[Arrays], Arrays]
+Softmax = Callable[[jax.Array, Arrays], Arrays]
 
 
 class _Loss(NamedTuple):
@@ -127,43 +124,20 @@ def _run(x: Any, table: Any, bias: Any, targets: Any, weights: Any, loss: _Loss)
     return sharded_like(run, like=x.sum())(x, table, bias, targets, weights)
 
 
-def _logits(loss: _Loss, on_native: bool, a: Arrays) -> jax.Array:
-    return loss.multiply(on_native, "MK,NK", a["x"], a["table"], bias=a.get("bias"))["out"]
-
-
-def _softmax_on_xla(loss: _Loss, a: Arrays) -> Arrays:
-    of_logits = functools.partial(reference, targets=a["targets"], weights=a["weights"])
-    losses, pull_back = jax.vjp(of_logits, _logits(loss, False, a))
+def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
+    """Weighted `losses`, and `d_logits` in the products' dtype."""
+    losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
     return {"losses": losses, "d_logits": narrow(pull_back(jnp.ones_like(losses))[0], loss.dtype)}
 
 
-def _softmax_kernel(loss: _Loss, both: bool, on_native: bool, classes: int, a: Arrays) -> Arrays:
-    logits = _logits(loss, on_native, a)
-    operands = [logits, a["targets"], a["weights"]]
+def _softmax_kernel(
+    handler: Callable[..., Arrays], loss: _Loss, both: bool, logits: jax.Array, rows: Arrays
+) -> Arrays:
+    """The same, with `d_logits` only if `both`."""
     d_logits = jax.ShapeDtypeStruct(logits.shape, loss.dtype) if both else None
-    results = {"losses": a["weights"], "d_logits": d_logits}
-    if on_native:
-        in_place = {0: 1} if both and loss.dtype == "float32" else None
-        found = loss.multiply.backend.call("SunformerSoftmaxLoss", operands, results, in_place)
-    else:
-        found = cuda.call("SunformerCudaSoftmaxLoss", operands, results, classes=np.int64(classes))
-    return found | {"losses": _weighted(found["losses"], a["weights"])}
-
-
-def _softmax_on_hopper(classes: int, a: Arrays) -> Arrays:
-    rows, width = len(a["x"]), len(a["table"])
-    found = cuda.call(
-        "SunformerCudaProjectedLoss",
-        [a.get(name) for name in ("x", "table", "bias", "targets", "weights")],
-        {
-            "losses": a["weights"],
-            "factors": a["weights"],
-            "d_logits": jax.ShapeDtypeStruct((rows, width), jnp.bfloat16),
-            "parts": jax.ShapeDtypeStruct((rows, -(-width // _HOPPER_COLUMNS)), jnp.float32),
-        },
-        classes=np.int64(classes),
-    )
-    return found | {"losses": _weighted(found["losses"], a["weights"])}
+    operands, weights = [logits, rows["targets"], rows["weights"]], rows["weights"]
+    results = handler(operands, {"losses": weights, "d_logits": d_logits})
+    return results | {"losses": _weighted(results["losses"], weights)}
 
 
 def _over_chunks(loss: _Loss, both: bool, on_native: bool, softmax: Softmax, a: Arrays) -> Arrays:
@@ -171,19 +145,15 @@ def _over_chunks(loss: _Loss, both: bool, on_native: bool, softmax: Softmax, a: 
     multiply, table, bias = functools.partial(loss.multiply, on_native), a["table"], a.get("bias")
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
-        found = softmax(a | rows)
+        logits = multiply("MK,NK", rows["x"], table, bias=bias)["out"]
+        found = softmax(logits, rows)
         if not both:
             return {}, {"losses": found["losses"]}
-
-        def completed(x: jax.Array) -> jax.Array:
-            return x * found["factors"][:, None] if "factors" in found else x
-
-        d_logits, x = found["d_logits"], narrow(completed(rows["x"]), loss.dtype)
-        totals = {"d_table": multiply("KM,KN", d_logits, x, addend=sums.get("d_table"))["out"]}
-        if bias is not None:
-            totals["d_bias"] = sums.get("d_bias", 0) + completed(d_logits).sum(0, jnp.float32)
-        dx = completed(multiply("MK,KN", d_logits, table)["out"])
-        return totals, {"losses": found["losses"], "dx": dx}
+        d_logits = found.pop("d_logits")
+        d_table = multiply("KM,KN", d_logits, rows["x"], addend=sums.get("d_table"))["out"]
+        d_bias = None if bias is None else sums.get("d_bias", 0) + d_logits.sum(0, jnp.float32)
+        found["dx"] = multiply("MK,KN", d_logits, table)["out"]
+        return present({"d_table": d_table, "d_bias": d_bias}), found
 
     rows, count = {name: a[name] for name in ("x", "targets", "weights")}, len(a["x"])
     if count <= loss.chunk:
@@ -203,13 +173,20 @@ def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
     arrays = arrays | {name: narrow(arrays[name], loss.dtype) for name in ("x", "table")}
     over_chunks, classes = functools.partial(_over_chunks, loss, both), len(arrays["table"])
 
+    def kernel(handler: Callable[..., Arrays], symbol: str, **options: Any) -> Softmax:
+        return functools.partial(
+            _softmax_kernel, functools.partial(handler, symbol, **options), loss, both
+        )
+
     def on_xla(a: Arrays) -> Arrays:
         # Chunks are cut from each device's own rows here too, or the rows would be gathered.
         softmax = functools.partial(_softmax_on_xla, loss)
         return call_per_row(functools.partial(over_chunks, False, softmax), a, _AXES)
 
     def on_native(a: Arrays) -> Arrays:
-        return over_chunks(True, functools.partial(_softmax_kernel, loss, both, True, classes), a)
+        in_place = {0: 1} if both and loss.dtype == "float32" else None
+        softmax = kernel(loss.multiply.backend.call, "SunformerSoftmaxLoss", aliases=in_place)
+        return over_chunks(True, softmax, a)
 
     def on_cuda(a: Arrays) -> Arrays:
         def resized(arrays: Arrays, rows: int) -> Arrays:
@@ -218,14 +195,7 @@ def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
 
             return {k: resize(x) if _AXES[k][0] == "V" else x for k, x in arrays.items()}
 
-        softmax: Softmax = functools.partial(_softmax_kernel, loss, both, False, classes)
-        if (
-            (gpu := loss.multiply.backend.gpu)
-            and gpu.is_hopper
-            and loss.dtype == "bfloat16"
-            and a["x"].shape[1] % 8 == 0
-        ):
-            softmax = functools.partial(_softmax_on_hopper, classes)
+        softmax = kernel(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
         padded = resized(a, classes + -classes % _GPU_CLASSES)
         return resized(over_chunks(False, softmax, padded), classes)
 

@@ -148,7 +148,7 @@ def _forward(x: Any, _: Any, bias: Any, kernel: Any, form: _Form, multiply: Mult
         return {"y": y["out"]}
 
     def in_8_bits(name: str, format: str, axis: int) -> quantized.Quantized:
-        return quantized.quantize(wide[name], format, axis, multiply.backend)
+        return quantized.quantize(wide[name], format, axis)
 
     wide = {"x": narrow(x, form.operands), "kernel": narrow(kernel, form.operands)}
     saved: dict[str, Any] = dict(wide)
@@ -184,7 +184,7 @@ def _backward(form: _Form, multiply: Multiplier, residuals: Any, dy: jax.Array) 
         return _on_backend(multiply, function, {"dy": dy, name: narrow(saved[name], form.backward)})
 
     def in_8_bits(format: str, axis: int) -> quantized.Quantized:
-        return quantized.quantize(dy, format, axis, multiply.backend, gradient=True)
+        return quantized.quantize(dy, format, axis, gradient=True)
 
     if format := form.products.input_gradient:
         dx = quantized.multiply(in_8_bits(format, 1), saved["kernel"], form.x)

@@ -11,11 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from sunformer.ops import cuda
-from sunformer.ops.backends import Backend
 from sunformer.ops.dtypes import narrow, narrow_product
 from sunformer.ops.largest import reference as largest
-from sunformer.ops.sharding import Arrays, is_on_one_device
 
 FORMATS = ("int8", "float8")
 _EXACT_DEPTH = 1 << 17  # so many products of two int8 fit in an int32
@@ -28,28 +25,14 @@ class Quantized(NamedTuple):
     scale: jax.Array  # (rows, 1) for int8, and a scalar for float8
 
 
-def quantize(
-    x: jax.Array, format: str, axis: int, backend: Backend, gradient: bool = False
-) -> Quantized:
+def quantize(x: jax.Array, format: str, axis: int, gradient: bool = False) -> Quantized:
     """A matrix to be summed along `axis`. In float8 a gradient is e5m2, and the rest e4m3."""
+    wide = x.astype(jnp.float32) if axis else x.T.astype(jnp.float32)
     if format == "int8":
-        return _int8(x.astype(jnp.float32) if axis else x.T.astype(jnp.float32))
+        return _int8(wide)
     dtype = jnp.float8_e5m2 if gradient else jnp.float8_e4m3fn
     scale = _power_above(largest(x) / float(jnp.finfo(dtype).max))
-
-    def on_xla(a: Arrays) -> Arrays:
-        values = (a["x"].astype(jnp.float32) / a["scale"]).astype(dtype)
-        return {"straight": values, "turned": values.T}
-
-    def on_cuda(a: Arrays) -> Arrays:
-        shapes = {"straight": x.shape, "turned": x.shape[::-1]}
-        results = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
-        return cuda.call("SunformerCudaQuantize", [a["x"], a["scale"]], results)
-
-    # Both layouts come from one pass, which XLA shares between the calls for the two axes.
-    fits = x.shape[0] % 8 == x.shape[1] % 8 == 0 and is_on_one_device()
-    both = backend.run(on_xla, None, {"x": x, "scale": scale}, {}, on_cuda if fits else None)
-    return Quantized(both["straight" if axis else "turned"], scale)
+    return Quantized((wide / scale).astype(dtype), scale)
 
 
 def _int8(x: jax.Array) -> Quantized:

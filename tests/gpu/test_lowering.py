@@ -16,7 +16,7 @@ from sunformer.train.step import Trainer
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
 CUDNN = {"cudnn", "cudnn backward"}
-LAYERS = {"CudaActivate", "CudaNormForward", "CudaNormBackward", "CudaProjectedLoss"}
+LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaSoftmaxLoss"}
 
 
 def trainer_of(**changes):
@@ -76,14 +76,9 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
 
     assert not kernels("tpu")
     pretend()
-    assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward", "CudaActivate"}
+    assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward"}
     pretend(is_built=False)
     assert kernels("cuda") == {"cudnn"}
-
-
-def test_other_cards_keep_float32_logits(pretend, step, kernels_in):
-    pretend((8, 0))
-    assert kernels_in(step(trainer_of())) - OURS - LAYERS == {"CudaSoftmaxLoss"}
 
 
 def test_running_text_goes_to_cudnn(pretend, step, kernels_in):
@@ -117,10 +112,9 @@ def test_what_no_kernel_takes_is_reported_as_xla(pretend, step, kernels_in, card
     assert trainer.chosen["precision.policy"] == policy
 
 
-def test_narrow_formats_lower_to_narrow_products(pretend, step, kernels_in, tmp_path):
+def test_narrow_formats_lower_to_narrow_products(pretend, step, tmp_path):
     pretend()
     text = step(trainer_of(precision__policy="float8"))
-    assert "CudaQuantize" in kernels_in(text)
     assert all(f"x{name}>" in text for name in ("f8E4M3FN", "f8E5M2"))
     (path := tmp_path / "p.json").write_text('{"rules": {"*/mlp/out": {"input_gradient": "int8"}}}')
     text = step(trainer_of(precision__policy=str(path)))

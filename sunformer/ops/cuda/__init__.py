@@ -29,10 +29,6 @@ class Gpu:
         return self.capability >= (8, 0)
 
     @property
-    def is_hopper(self) -> bool:
-        return self.capability == (9, 0)
-
-    @property
     def has_kernels(self) -> bool:
         return self.is_built and self.has_bfloat16
 

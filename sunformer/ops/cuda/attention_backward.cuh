@@ -113,17 +113,13 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 3 : 2)
     const Shared keys = stages + 2 * stage * kBytes;
     AwaitFetches();
     Square x, d;
-    Begin(x, d);
     Compare<T, kWidth>(x, q, keys);
     Compare<T, kWidth>(d, d_out, keys + kBytes);
     fetch(next, stage ^ 1);
-    Finish(x, d);
     Differentiate(p, view, head, tile, [&](int i) { return rows[Half(i)]; }, x, d);
     Operand d_scores;
     Round<T>(d_scores, d);
-    Begin(dq, d_scores);
     Mix<T>(dq, d_scores, keys);
-    Finish(dq);
   }
   own(p.dq).Write(dq, view.own, 0, {p.scale, p.scale});
 }
@@ -170,20 +166,16 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 3 : 2)
     const Shared q = stages + 2 * stage * kBytes, d_out = q + kBytes;
     AwaitFetches();
     Square x, d;
-    Begin(x, d);
     Compare<T, kWidth>(x, k, q);
     Compare<T, kWidth>(d, v, d_out);
     if (next_head < last_head) fetch(next_head, next, stage ^ 1);
-    Finish(x, d);
     Differentiate(
         p, view, head, tile, [&](int i) { return columns[stage * kTile + Column(i)]; }, x, d);
     Operand weights, d_scores;
     Round<T>(weights, x);
     Round<T>(d_scores, d);
-    Begin(dv, dk, weights, d_scores);
     Mix<T>(dv, weights, d_out + panel * kPanelBytes);
     Mix<T>(dk, d_scores, q + panel * kPanelBytes);
-    Finish(dv, dk);
     tile = next, head = next_head;
   }
   own(p.dk).Write(dk, view.own, panel, {p.scale, p.scale});

@@ -41,10 +41,8 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 4 : 2)
     next = view.From(tile + 1);
     AwaitFetches();
     Square x;
-    Begin(x);
     Compare<T, kWidth>(x, queries, stages + 2 * stage * kBytes);
     fetch(next, stage ^ 1);
-    Finish(x);
     view.Score(x, head, tile, [](int, float) {});
 
     float shift[2] = {peak[0], peak[1]}, decay[2];
@@ -71,9 +69,7 @@ __global__ void __launch_bounds__(kTileThreads, kWidth == 64 ? 4 : 2)
 
     Operand weights;
     Round<T>(weights, x);
-    Begin(out, weights);
     Mix<T>(out, weights, stages + (2 * stage + 1) * kBytes);
-    Finish(out);
   }
 
   float factors[2];

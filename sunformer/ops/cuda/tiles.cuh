@@ -1,12 +1,11 @@
-// Tiles of 64 rows in shared memory, and their two products on the tensor cores: by `wgmma` on
-// Hopper, and by `mma` on other cards. A block is four warps.
+// Tiles of 64 rows in shared memory, and their two products on the tensor cores. A block is four
+// warps, and each has 16 of the rows.
 //
 // A tile is a panel for each 64 columns. A panel's row is eight chunks of 16 bytes, and chunk c of
-// row r is stored in place c ^ (r % 8). That is the hardware's own 128-byte swizzle, and it spreads
-// a column of chunks over all the banks.
+// row r is stored in place c ^ (r % 8). That spreads a column of chunks over all the banks.
 //
-// A 64 x 64 result is 32 floats a thread. Both instructions leave entry i at row `Row(i)` and
-// column `Column(i)`, and that is also how they take a left operand from registers. So scores go
+// A 64 x 64 result is 32 floats a thread. `mma` leaves entry i at row `Row(i)` and
+// column `Column(i)`, and that is also how it takes a left operand from registers. So scores go
 // from one product to the next without touching memory.
 #pragma once
 
@@ -108,71 +107,6 @@ struct Head {
     instruction("bf16");                   \
   }
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-
-#define SUNFORMER_16(x, i) \
-  SUNFORMER_4(x, i), SUNFORMER_4(x, i + 4), SUNFORMER_4(x, i + 8), SUNFORMER_4(x, i + 12)
-#define SUNFORMER_WGMMA(type)                                                         \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
-  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17," \
-  " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-
-// Groups of eight rows are 1,024 bytes apart, in the 128-byte swizzle.
-SUNFORMER_DEVICE std::uint64_t Describe(Shared at) {
-  return std::uint64_t{1} << 62 | std::uint64_t{64} << 32 | 64 << 16 | (at & 0x3ffff) >> 4;
-}
-
-// Keeps the compiler from moving a use of these registers past this point.
-SUNFORMER_DEVICE void Pin(Square& x) {
-  asm volatile("" : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)::"memory");
-}
-
-SUNFORMER_DEVICE void Pin(Operand& x) {
-  SUNFORMER_UNROLL
-  for (std::uint32_t& word : x) asm volatile("" : "+r"(word)::"memory");
-}
-
-SUNFORMER_DEVICE void PublishFetches() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-SUNFORMER_DEVICE void OpenProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-SUNFORMER_DEVICE void AwaitProducts() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
-// x += 16 columns of a, from column 16 k, by the same of b.
-template <class T>
-SUNFORMER_DEVICE void CompareStep(Square& x, Shared a, Shared b, int k) {
-  const int offset = k / 4 * kPanelBytes + k % 4 * 32;
-#define SUNFORMER_STEP(type)                                                \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" SUNFORMER_WGMMA( \
-                   type) "%32, %33, add, 1, 1, 0, 0;}"                      \
-               : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)                    \
-               : "l"(Describe(a) + offset / 16), "l"(Describe(b) + offset / 16), "r"(k))
-  SUNFORMER_TYPED(T, SUNFORMER_STEP)
-#undef SUNFORMER_STEP
-}
-
-// x += 16 columns of a, from column 16 k, by those rows of a panel.
-template <class T>
-SUNFORMER_DEVICE void MixStep(Square& x, const Operand& a, Shared panel, int k){
-#define SUNFORMER_STEP(type)                                                             \
-  asm volatile(SUNFORMER_WGMMA(type) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"            \
-               : SUNFORMER_16(x, 0), SUNFORMER_16(x, 16)                                 \
-               : "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]), \
-                 "l"(Describe(panel) + k * 128))
-    SUNFORMER_TYPED(T, SUNFORMER_STEP)
-#undef SUNFORMER_STEP
-}
-
-#else
-
-SUNFORMER_DEVICE void Pin(Square&) {}
-SUNFORMER_DEVICE void Pin(Operand&) {}
-SUNFORMER_DEVICE void PublishFetches() {}
-SUNFORMER_DEVICE void OpenProducts() {}
-SUNFORMER_DEVICE void AwaitProducts() {}
-
 // Four 8 x 8 matrices. Each eight lanes give the addresses of one's rows.
 #define SUNFORMER_LDMATRIX(how, x, at)                                                   \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
@@ -219,36 +153,20 @@ SUNFORMER_DEVICE void MixStep(Square& x, const Operand& a, Shared panel, int k) 
   }
 }
 
-#endif
-
 // Waits until every thread's fetches are in shared memory, and all have left the tiles before.
 SUNFORMER_DEVICE void AwaitFetches() {
   asm volatile("cp.async.wait_all;" ::: "memory");
-  PublishFetches();
   __syncthreads();
 }
 
-template <int kPanels>
-SUNFORMER_DEVICE void Pin(Square (&x)[kPanels]) {
-  SUNFORMER_UNROLL
-  for (int p = 0; p < kPanels; ++p) Pin(x[p]);
-}
-
-// Comes after the last write to the registers that the next products use, and before them.
-template <class... Registers>
-SUNFORMER_DEVICE void Begin(Registers&... registers) {
-  (Pin(registers), ...);
-  OpenProducts();
-}
-
-// Starts x = a b^T, for two tiles. `Finish` waits for it.
+// x = a b^T, for two tiles.
 template <class T, int kWidth>
 SUNFORMER_DEVICE void Compare(Square& x, Shared a, Shared b) {
   SUNFORMER_UNROLL
   for (int k = 0; k < kWidth / 16; ++k) CompareStep<T>(x, a, b, k);
 }
 
-// Starts sums += a b, for the panels of a tile from `b` on.
+// sums += a b, for the panels of a tile from `b` on.
 template <class T, int kPanels>
 SUNFORMER_DEVICE void Mix(Square (&sums)[kPanels], const Operand& a, Shared b) {
   SUNFORMER_UNROLL
@@ -256,12 +174,6 @@ SUNFORMER_DEVICE void Mix(Square (&sums)[kPanels], const Operand& a, Shared b) {
     SUNFORMER_UNROLL
     for (int p = 0; p < kPanels; ++p) MixStep<T>(sums[p], a, b + p * kPanelBytes, k);
   }
-}
-
-template <class... Results>
-SUNFORMER_DEVICE void Finish(Results&... results) {
-  AwaitProducts();
-  (Pin(results), ...);
 }
 
 }  // namespace sunformer::cuda
