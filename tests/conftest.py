@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ QUICK_TO_COMPILE = [
     *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -8,6 +8,7 @@ from experiments.harness import HAS_TORCH
 from sunformer.ops import native
 from sunformer.perf.timing import Timing
 
+SHORT = {"faults": "healthy", "throughput": "gpt2"}  # their other parts take minutes
 NEEDS_TORCH = pytest.mark.skipif(not HAS_TORCH, reason="needs the extra `peers`")
 
 
@@ -30,8 +31,8 @@ def test_speedups_are_taken_within_rounds():
     ],
 )
 def test_each_runs_at_toy_size(command, parts, tmp_path, is_full):
-    if command.startswith("faults") and not is_full:  # its other parts wait out real time-outs
-        command, parts = f"{command} --parts=healthy,overhead", 2
+    if not is_full and (short := SHORT.get(command.split()[0])):
+        command, parts = f"{command} --parts={short}", 1
     arguments = f"-m experiments.{command}".split()
     subprocess.run([sys.executable, *arguments, f"--out={tmp_path}/toy"], check=True)
     results = json.loads((tmp_path / "toy.json").read_text())["results"]
