@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jaxtyping.install_import_hook("sunformer.models", "beartype.beartype")  # enforces their shapes
+if sys.version_info < (3, 15):  # where jaxtyping's hook cannot import anything
+    jaxtyping.install_import_hook("sunformer.models", "beartype.beartype")  # enforces their shapes
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
