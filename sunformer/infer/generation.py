@@ -1,9 +1,9 @@
 """From prompts to text."""
 
 import functools
+import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +41,7 @@ class _Continuation:
         stopped = token in self._stop_tokens
         self._tokens += [] if stopped else [token]
         text = self._decode(self._tokens)
-        text = text[len(os.path.commonprefix([self._before, text])) :]  # noqa: RUF071
+        text = text[sum(itertools.takewhile(bool, map(str.__eq__, self._before, text))) :]
         if ends := [text.index(x) for x in self._stop_texts if x in text]:
             text, stopped = text[: min(ends)], True
         self.done, self.was_cut = stopped or is_last, is_last and not stopped

@@ -28,7 +28,7 @@ def test_presets_are_valid_and_survive_json(name, tmp_path):
         ("a.toml", "[model\n", "line 1"),
         ("a.json", "[1]", "groups of settings"),
         ("a.json", '{"format_version": 99}', "needs a newer sunformer"),
-        ("a.json", "[" * 100_000, "recursion"),
+        ("a.json", "[" * 100_000, "while decoding a JSON array"),
         ("a.yaml", "", ".toml or a .json"),
     ],
     ids=lambda value: value[:20],
