@@ -17,6 +17,8 @@ import numpy as np
 from absl import app, logging
 from flax import nnx
 
+from sunformer.config.fields import Config
+from sunformer.config.files import load_config
 from sunformer.data.batches import Batch, Windows
 from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import ByteTokenizer
@@ -25,12 +27,10 @@ from sunformer.models.transformer import Transformer
 from sunformer.perf.allocator import keep_freed_memory
 from sunformer.perf.machine import core_count, processor_name
 from sunformer.perf.timing import Timing
-from sunformer.train.config import Config
-from sunformer.train.config_files import load_config
-from sunformer.train.efficiency import step_flops
-from sunformer.train.loop import Loop
-from sunformer.train.step import Trainer
-from sunformer.train.workdir import write_json
+from sunformer.store.workdir import write_json
+from sunformer.training.efficiency import step_flops
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
 from sunformer.trees import by_name
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None

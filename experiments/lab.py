@@ -23,7 +23,7 @@ from sunformer.cli.main import set_up_process
 from sunformer.ops import native
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.machine import core_count
-from sunformer.train.workdir import write_json
+from sunformer.store.workdir import write_json
 
 ROOT = Path(__file__).parents[1]
 Case = dict[str, Any]

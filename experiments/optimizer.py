@@ -25,13 +25,13 @@ from experiments.harness import Part, raw, run_parts, table, timing_config
 from experiments.traffic import compiled_optimizer
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
+from sunformer.config.fields import Config
 from sunformer.parallel import processes as cluster
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import Timing, alternate
-from sunformer.train.candidates import optimizer_call
-from sunformer.train.config import Config
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
+from sunformer.tuning.candidates import optimizer_call
 
 PARTS = flags.DEFINE_list("parts", "simulated,processes,compiling", "which tables to make")
 DEVICES = flags.DEFINE_list("devices", "2,8", "counts to simulate")

@@ -12,11 +12,11 @@ from absl import app, flags
 from experiments import harness
 from experiments.harness import Part, raw, run_parts, table, timing_config
 from sunformer.cli.main import set_up_process
+from sunformer.config.files import load_config
+from sunformer.jobs.train import train
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.perf.timing import alternate
-from sunformer.train.config_files import load_config
-from sunformer.train.run import train
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
 
 PARTS = flags.DEFINE_list("parts", "cost,recipe", "which tables to make")
 POLICIES = flags.DEFINE_list("policies", "float32,bfloat16,float16", "for the whole recipe")

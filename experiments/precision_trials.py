@@ -10,10 +10,10 @@ import numpy as np
 
 from experiments.trials import Settings, each_seed, job_of
 from sunformer import Format, HeadroomRule, Policy, ScaleStatistics, ScalingRule
-from sunformer.train import snapshot
-from sunformer.train.config_files import updated
-from sunformer.train.loop import Loop
-from sunformer.train.step import Trainer
+from sunformer.config.files import updated
+from sunformer.training import snapshot
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
 
 SETTLING_STEPS = 100
 LAYER_TYPES = {

@@ -21,7 +21,7 @@ from experiments.report import claim_rows, page
 from sunformer.errors import UserError
 from sunformer.files import write_atomically
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.train.workdir import write_json
+from sunformer.store.workdir import write_json
 
 SIZE = flags.DEFINE_enum("size", "quick", ["toy", "quick", "full"], "how long to run")
 ONLY = flags.DEFINE_list("only", [], "the ablations to run; by default, all")

@@ -27,11 +27,11 @@ from experiments.harness import (
     table,
     timing_config,
 )
+from sunformer.config.fields import Config
 from sunformer.data.corpora import corpus_files
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.train import boost
-from sunformer.train.config import Config
+from sunformer.tuning import boost
 
 PARTS = flags.DEFINE_list("parts", "steps,gpt2,levels,recipe,depth", "which tables to make")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender")

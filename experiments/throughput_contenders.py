@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from experiments import harness, plain_jax
+from sunformer.config.fields import Config
 from sunformer.ops import native
 from sunformer.perf.timing import Timing, alternate
-from sunformer.train import tuning
-from sunformer.train.config import Config
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
+from sunformer.tuning import search as tuning
 
 Step = Callable[[], float]
 _steps: list[Step] = []  # in a contender's process, its step

@@ -12,8 +12,8 @@ from experiments.harness import random_tokens
 from sunformer.data.batches import Split
 from sunformer.data.cache import INDEX, Tokenized
 from sunformer.data.packing import Objective, pack
-from sunformer.train.candidates import optimizer_step
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
+from sunformer.tuning.candidates import optimizer_step
 
 _BYTES = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2, "f16": 2, "u16": 2, "pred": 1}
 _COLLECTIVE = re.compile(

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from experiments.lab import Lab
+from sunformer.config.fields import Config
+from sunformer.config.files import load_config, to_json, updated
 from sunformer.errors import UserError
-from sunformer.train.config import Config
-from sunformer.train.config_files import load_config, to_json, updated
-from sunformer.train.job import Job, first_state, prepare
-from sunformer.train.loop import Loop
-from sunformer.train.step import Trainer
+from sunformer.jobs.resolve import Job, first_state, prepare
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
 
 Settings = dict[str, Any]  # changes to the shakespeare_char preset, by dotted name
 

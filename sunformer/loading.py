@@ -15,7 +15,7 @@ def load_model(name: str | os.PathLike[str], *, policy: Policy | str = "float32"
     `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
     """
     from sunformer.infer.model import Model
-    from sunformer.train.saved import open_model
+    from sunformer.infer.saved import open_model
 
     policy = policy if isinstance(policy, Policy) else Policy.load(policy)
     return Model(open_model(os.fspath(name)), policy)

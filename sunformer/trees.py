@@ -1,26 +1,29 @@
-"""Names for the leaves of a pytree, such as `blocks/7/mlp/out/kernel`."""
+"""Types of pytrees, and names for their leaves, such as `blocks/7/mlp/out/kernel`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-Tree = Any
+# Python's types cannot describe a pytree, so these say what one holds.
+Tree: TypeAlias = Any
+Params: TypeAlias = Tree  # a model's weights, or what has their structure, such as gradients
+OptState: TypeAlias = Tree  # an optax transformation's
 
 
-def path_name(path: tuple[Any, ...]) -> str:
+def path_name(path: jax.tree_util.KeyPath) -> str:
     """Joins a key path with slashes, leaving out the `value` inside a Flax variable."""
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def by_name(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+def by_name(tree: Tree, is_leaf: Callable[[Tree], bool] | None = None) -> dict[str, Tree]:
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def map_named(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+def map_named(function: Callable[..., Tree], tree: Tree, *rest: Tree) -> Tree:
     """`jax.tree.map` whose function takes the leaf's name first."""
     return jax.tree.map_with_path(lambda path, *xs: function(path_name(path), *xs), tree, *rest)
 

@@ -114,7 +114,7 @@ def text_file(tmp_path):
 @pytest.fixture
 def small_config(text_file):
     """Makes the config of a very small run, with `group__field=value` on top."""
-    from sunformer.train.config_files import load_config
+    from sunformer.config.files import load_config
 
     def make(**changes):
         settings = {

@@ -14,10 +14,10 @@ from experiments.trials import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.analysis.machines import load_machine, measure_host
+from sunformer.config.files import load_config
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.perf.timing import alternate
-from sunformer.train.config_files import load_config
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
 
 
 def _shape(layers: int, width: int, length: int, rows: int, vocab: int) -> Settings:

@@ -13,10 +13,10 @@ from experiments.lab import Claim, Finding, Lab, within
 from experiments.precision_trials import Trial
 from experiments.trials import Settings, each_seed
 from sunformer.cli import calibrate
-from sunformer.train.config_files import load_config
-from sunformer.train.efficiency import forward_flops
-from sunformer.train.job import prepare
-from sunformer.train.loop import Loop
+from sunformer.config.files import load_config
+from sunformer.jobs.resolve import prepare
+from sunformer.training.efficiency import forward_flops
+from sunformer.training.loop import Loop
 
 _STEPS_IN_FLOAT16 = 12
 _FLAN = {

@@ -13,10 +13,10 @@ from experiments.traffic import compiled_step
 from experiments.trials import Settings, each_seed, job_of, small_run, values
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.machines import load_machine
+from sunformer.config.files import load_config
 from sunformer.perf.timing import alternate
-from sunformer.train.config_files import load_config
-from sunformer.train.loop import Loop
-from sunformer.train.step import Trainer
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
 
 _LONG: Settings = {
     "model.layers": 1,

@@ -10,8 +10,8 @@ from experiments.lab import Finding, Lab, dots, gain, speed_up, spread
 from experiments.traffic import step_memory
 from experiments.trials import Settings, each_seed, job_of, small_run, values
 from sunformer.perf.timing import alternate
-from sunformer.train.boost import fastest_policy
-from sunformer.train.loop import Loop
+from sunformer.training.loop import Loop
+from sunformer.tuning.boost import fastest_policy
 
 BASELINE = {
     "kernels.attention_fusion": "none",

@@ -19,12 +19,12 @@ from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
 from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import ByteTokenizer
+from sunformer.jobs import monitoring
 from sunformer.parallel import marks, processes
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.timing import Timing
-from sunformer.train import monitoring
-from sunformer.train.loop import Loop
-from sunformer.train.step import Trainer
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
 
 _TURN = 8  # steps: longer than a heartbeat
 

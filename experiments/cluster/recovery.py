@@ -19,8 +19,8 @@ from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import Status, attempts, read_events
 from sunformer.cluster.supervisor import Rules, Supervisor
-from sunformer.train.checkpoints import Checkpoints
-from sunformer.train.workdir import read_metrics
+from sunformer.store.checkpoints import Checkpoints
+from sunformer.store.workdir import read_metrics
 
 Blow = tuple[int, int, signal.Signals]  # a step, a rank, and what it is sent then
 _WITH_HEARTBEAT = """\

@@ -24,7 +24,7 @@ from sunformer.files import write_atomically
 from sunformer.parallel import marks
 from sunformer.parallel.marks import Phase, calling
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
 
 
 class Victim:

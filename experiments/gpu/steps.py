@@ -15,6 +15,7 @@ import numpy as np
 from experiments import harness
 from experiments.harness import Part, raw, table
 from sunformer.analysis.machines import load_machine
+from sunformer.config.fields import Config
 from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import ByteTokenizer
@@ -22,10 +23,10 @@ from sunformer.perf.timing import Timing, alternate
 from sunformer.precision.formats import PRODUCTS
 from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import own_state
-from sunformer.train import efficiency, profile
-from sunformer.train.config import Config
-from sunformer.train.loop import Loop
-from sunformer.train.step import Trainer
+from sunformer.training import efficiency
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
+from sunformer.tuning import profile
 
 Steps = Callable[[int], list[float]]  # takes so many, and returns their losses
 

@@ -10,6 +10,7 @@ from sunformer.analysis.footprint import Footprint
 from sunformer.analysis.kernel_costs import Kernel
 from sunformer.analysis.link_costs import RingCost, axis_seconds, ring_cost
 from sunformer.analysis.machines import Machine
+from sunformer.config.fields import Config, check_mesh_settings
 from sunformer.data.batches import Work
 from sunformer.data.packing import MASKED_SHARE
 from sunformer.errors import UserError
@@ -20,9 +21,8 @@ from sunformer.ops.dtypes import dtype_of
 from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
 from sunformer.parallel.mesh import MeshConfig
-from sunformer.train.config import Config, check_mesh_settings
-from sunformer.train.efficiency import step_flops
-from sunformer.train.step import Trainer
+from sunformer.training.efficiency import step_flops
+from sunformer.training.step import Trainer
 
 
 def _divisors(number: int) -> list[int]:

@@ -15,8 +15,8 @@ from sunformer.ops.cross_entropy import default_chunk
 from sunformer.ops.dtypes import dtype_of
 from sunformer.parallel.shards import shard_shape
 from sunformer.precision.policy import layer_of
-from sunformer.train import memory
-from sunformer.train.step import Trainer
+from sunformer.training import memory
+from sunformer.training.step import Trainer
 from sunformer.trees import by_name
 
 _RING_STATE_BYTES = 8  # its gradient norm, and its count of skipped steps

@@ -18,7 +18,7 @@ from sunformer.cluster.records import (
     read_events,
 )
 from sunformer.errors import UserError
-from sunformer.train.workdir import Record, is_run, read_metrics, read_summary
+from sunformer.store.workdir import Record, is_run, read_metrics, read_summary
 
 PARTS = Step._fields[1:]
 USEFUL, REPEATED = "steps that were kept", "steps that were lost and taken again"

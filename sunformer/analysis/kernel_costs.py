@@ -10,7 +10,7 @@ from sunformer.models.architecture import Architecture
 from sunformer.ops.attention import Tiling
 from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.formats import Format
-from sunformer.train.efficiency import forward_flops
+from sunformer.training.efficiency import forward_flops
 
 
 class Kernel(NamedTuple):

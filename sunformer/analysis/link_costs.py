@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from sunformer.analysis.machines import Machine
+from sunformer.config.fields import Config
 from sunformer.models.architecture import Architecture
 from sunformer.models.experts import capacity
 from sunformer.models.sharding import Layout
@@ -11,7 +12,6 @@ from sunformer.ops.dtypes import dtype_of
 from sunformer.parallel.axes import EXPERT, SEQUENCE
 from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
 from sunformer.parallel.shards import bucket_sizes, shard_shape
-from sunformer.train.config import Config
 
 
 class RingCost(NamedTuple):

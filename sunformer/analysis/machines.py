@@ -17,8 +17,8 @@ from sunformer.ops.linear import linear
 from sunformer.parallel.mesh import MeshConfig, make_mesh
 from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
 from sunformer.perf.timing import alternate
-from sunformer.train.boost import fastest_policy
-from sunformer.train.efficiency import measure_peak
+from sunformer.training.efficiency import measure_peak
+from sunformer.tuning.boost import fastest_policy
 
 FORMAT_VERSION = 1
 PRESETS = {x.stem: x for x in sorted(Path(perf.__file__).with_name("machines").glob("*.toml"))}

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sunformer.cluster.links import Links
-from sunformer.train.workdir import Record, read_metrics
+from sunformer.store.workdir import Record, read_metrics
 
 _MOST_LABELLED = 8  # ranks, in a matrix that shows its numbers
 

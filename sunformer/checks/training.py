@@ -10,18 +10,18 @@ import numpy as np
 from flax import nnx
 
 from sunformer.checks.oracle import require
+from sunformer.config.fields import Config
+from sunformer.config.files import updated
 from sunformer.data.batches import Batch
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
-from sunformer.train import snapshot
-from sunformer.train.checkpoints import Checkpoint, Checkpoints
-from sunformer.train.config import Config
-from sunformer.train.config_files import updated
-from sunformer.train.placement import State
-from sunformer.train.step import Trainer, summed_loss
+from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.training import snapshot
+from sunformer.training.placement import State
+from sunformer.training.step import Trainer, summed_loss
 from sunformer.trees import Tree, by_name, map_named
 
 _ROWS, _LENGTH, _VOCABULARY, _STEPS = 2, 80, 50, 4

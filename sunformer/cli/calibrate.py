@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from sunformer.cli.shared import DATA_HELP, MODEL_HELP, Flags
+from sunformer.jobs.calibration import calibrate_model
 from sunformer.precision.calibration import DTYPES
-from sunformer.train.calibration import calibrate_model
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
 
 
 def describe() -> str:

@@ -10,7 +10,7 @@ from absl import flags
 from ml_collections import config_dict, config_flags
 
 from sunformer.cli.main import parse
-from sunformer.train import config_files
+from sunformer.config import files as config_files
 
 _OVERRIDE = re.compile(r"--(?:no)?config\.([^=]*)")
 

@@ -20,7 +20,7 @@ from sunformer.data.records import all_text, read_records
 from sunformer.data.sources import open_source
 from sunformer.data.tokenizers import named_tokenizer
 from sunformer.errors import UserError
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
 
 log = logging.getLogger("sunformer")
 

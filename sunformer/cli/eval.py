@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from sunformer.cli.shared import DATA_HELP, MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
 from sunformer.errors import UserError
 from sunformer.infer.evaluation import evaluate
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
 
 
 def describe() -> str:

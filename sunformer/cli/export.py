@@ -10,8 +10,8 @@ from pathlib import Path
 from sunformer.cli.shared import MODEL_HELP, Flags
 from sunformer.errors import UserError
 from sunformer.infer.export import FORMATS, export
-from sunformer.train.saved import open_model
-from sunformer.train.workdir import to_json_text
+from sunformer.infer.saved import open_model
+from sunformer.store.workdir import to_json_text
 
 
 def describe() -> str:

@@ -15,13 +15,13 @@ from sunformer.analysis.cost import CostModel
 from sunformer.analysis.machines import load_machine
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.shared import Flags
+from sunformer.config.fields import check
+from sunformer.config.files import load_config, updated
 from sunformer.errors import UserError
+from sunformer.jobs.resolve import sketch_job
 from sunformer.parallel.exchange import default_bucket_bytes
 from sunformer.parallel.mesh import MeshConfig
-from sunformer.train.config import check
-from sunformer.train.config_files import load_config, updated
-from sunformer.train.job import sketch_job
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
 
 log = logging.getLogger("sunformer")
 

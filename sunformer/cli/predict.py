@@ -19,7 +19,7 @@ from sunformer.data.records import Record, read_records
 from sunformer.errors import UserError
 from sunformer.files import replacing
 from sunformer.infer.prediction import predictions
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
 
 _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")
 # What a spreadsheet would run: anything that starts like a formula, other than a plain number.

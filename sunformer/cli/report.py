@@ -13,7 +13,7 @@ from sunformer.analysis.history import read_history
 from sunformer.analysis.report import page
 from sunformer.errors import UserError
 from sunformer.files import write_atomically
-from sunformer.train.workdir import refuse_overwriting, to_json_text
+from sunformer.store.workdir import refuse_overwriting, to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.infer.model import Model, Usage
 from sunformer.loading import load_model
-from sunformer.train.workdir import refuse_overwriting
+from sunformer.store.workdir import refuse_overwriting
 
 MODEL_HELP = "M is a name on the Hugging Face hub, a folder in that format, or a run's workdir.\n"
 POLICY_HELP = "  --policy=float32     a precision preset or a policy file\n"

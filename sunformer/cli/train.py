@@ -20,10 +20,10 @@ from sunformer.analysis.plots import plot_run
 from sunformer.cli.config_flags import describe_config
 from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.records import ATTEMPT
+from sunformer.jobs.signals import Interrupted
+from sunformer.jobs.train import train
 from sunformer.parallel import processes
-from sunformer.train.run import train
-from sunformer.train.signals import Interrupted
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:

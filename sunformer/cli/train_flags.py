@@ -11,9 +11,9 @@ from absl import flags
 
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.main import parse
-from sunformer.train import config_files
-from sunformer.train.config import Config, Options, check
-from sunformer.train.workdir import is_run, refuse_url, write_json
+from sunformer.config import files as config_files
+from sunformer.config.fields import Config, Options, check
+from sunformer.store.workdir import is_run, refuse_url, write_json
 
 log = logging.getLogger("sunformer")
 
@@ -48,7 +48,7 @@ def parse_training(arguments: Sequence[str]) -> Training:
 
 
 def _restore_settings(path: Path) -> None:
-    from sunformer.train.checkpoints import newest_info  # a launcher needs Orbax for nothing else
+    from sunformer.store.checkpoints import newest_info  # a launcher needs Orbax for nothing else
 
     if info := newest_info(path.parent):
         write_json(path, info["config"])

@@ -11,13 +11,13 @@ from absl import flags
 from sunformer.analysis.footprint import check_fit
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.main import parse
+from sunformer.config import files as config_files
+from sunformer.config.fields import check
 from sunformer.errors import UserError
+from sunformer.jobs.resolve import prepare
 from sunformer.parallel import processes
-from sunformer.train import config_files
-from sunformer.train.config import check
-from sunformer.train.job import prepare
-from sunformer.train.tuning import tune
-from sunformer.train.workdir import to_json_text
+from sunformer.store.workdir import to_json_text
+from sunformer.tuning.search import tune
 
 
 def run(arguments: Sequence[str]) -> None:

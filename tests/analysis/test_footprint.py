@@ -4,8 +4,8 @@ import pytest
 
 from sunformer.analysis.footprint import check_fit
 from sunformer.errors import UserError
-from sunformer.train import memory
-from sunformer.train.job import prepare
+from sunformer.jobs.resolve import prepare
+from sunformer.training import memory
 
 
 def test_only_a_run_that_the_compiler_finds_too_large_is_refused(small_config, monkeypatch):

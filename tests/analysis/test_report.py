@@ -9,7 +9,7 @@ from sunformer.cluster.detector import Fault, Kind
 from sunformer.cluster.links import Links
 from sunformer.cluster.planning import plan
 from sunformer.cluster.records import Attempt, Status, Step
-from sunformer.train.run import train
+from sunformer.jobs.train import train
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7*7}}$\\x$"
 
@@ -76,7 +76,7 @@ def test_a_single_process(command, small_config, tmp_path):
 
 
 def test_a_run_from_before_there_were_records(command, tmp_path):
-    stored = Path(__file__).parents[1] / "train/stored/version1"
+    stored = Path(__file__).parents[1] / "training/stored/version1"
     assert command("report", stored, f"--out={tmp_path}/page.html")["goodput"] is None
     loss = json.loads((stored / "summary.json").read_text())["val_loss"]
     assert f"{loss:.4f}" in Page(tmp_path / "page.html").text

@@ -8,7 +8,7 @@ import pytest
 from sunformer.cli import main as cli
 from sunformer.ops import linear
 from sunformer.ops.attention import binding, xla
-from sunformer.train import snapshot
+from sunformer.training import snapshot
 
 
 def test_it_prints_its_counts_and_the_versions(command):

@@ -17,17 +17,17 @@ from sunformer.cluster.launcher import Local
 from sunformer.cluster.planning import Plan
 from sunformer.cluster.records import attempts, read_events
 from sunformer.cluster.supervisor import run_once
-from sunformer.train.checkpoints import Checkpoints
-from sunformer.train.config_files import to_json
-from sunformer.train.run import train
-from sunformer.train.workdir import read_metrics
+from sunformer.config.files import to_json
+from sunformer.jobs.train import train
+from sunformer.store.checkpoints import Checkpoints
+from sunformer.store.workdir import read_metrics
 
 pytestmark = pytest.mark.processes
 LAUNCH = ("launch", "--processes=2", "--")
 PATIENCE = 200  # seconds
 TURNED = """
 from sunformer.cli.main import main
-from sunformer.train import monitoring
+from sunformer.jobs import monitoring
 monitoring.planned_order = lambda *_: [1, 0]
 main()
 """

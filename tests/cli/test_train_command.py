@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from sunformer.cli import main as cli
+from sunformer.config.files import to_json
 from sunformer.ops import native
-from sunformer.train.config_files import to_json
-from sunformer.train.workdir import claim, read_metrics, write_json
+from sunformer.store.workdir import claim, read_metrics, write_json
 
 
 def python(*arguments, cwd=None):

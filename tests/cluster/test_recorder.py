@@ -9,10 +9,10 @@ from sunformer.cluster.recorder import Timeline
 from sunformer.cluster.records import Attempt, Status, Step, attempts
 from sunformer.data.batches import Windows
 from sunformer.errors import UserError
+from sunformer.jobs.train import train
 from sunformer.parallel import marks
 from sunformer.parallel.marks import Phase
-from sunformer.train.run import train
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
 
 STEP = [Phase.WAITING, Phase.COMPUTE, Phase.WAITING, Phase.TRANSFER] * 2
 STEP[-2:] = Phase.TRANSFER, Phase.DONE

@@ -7,13 +7,13 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sunformer.config.files import load_config
 from sunformer.data import cache, encoding
 from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.tokenizers import HubTokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.train.config_files import load_config
-from sunformer.train.job import prepare
+from sunformer.jobs.resolve import prepare
 
 
 @given(st.sampled_from(["byte", "char"]), st.text(min_size=1), st.booleans())

@@ -12,6 +12,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sunformer.config.files import load_config
 from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
@@ -20,9 +21,8 @@ from sunformer.data.sources import DataConfig, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.infer.evaluation import translation_scores
 from sunformer.infer.generation import encode_prompt
-from sunformer.train.checkpoints import Checkpoint, Checkpoints
-from sunformer.train.config_files import load_config
-from sunformer.train.job import prepare
+from sunformer.jobs.resolve import prepare
+from sunformer.store.checkpoints import Checkpoint, Checkpoints
 
 STORED = Path(__file__).with_name("stored")
 # As Llama's does, it marks the start of a word, and puts that mark and <s> before a text.

@@ -7,12 +7,12 @@ import pytest
 from flax import nnx
 
 from sunformer.checks.training import SETTINGS, packed_batch
+from sunformer.config.fields import Config
+from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import Packing, Transformer
-from sunformer.train.config import Config
-from sunformer.train.config_files import updated
-from sunformer.train.step import Trainer
+from sunformer.training.step import Trainer
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
 CUDNN = {"cudnn", "cudnn backward"}

@@ -10,8 +10,8 @@ import pytest
 
 import sunformer
 from sunformer import Format, Policy
+from sunformer.config.files import load_config
 from sunformer.errors import UserError
-from sunformer.train.config_files import load_config
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The typed fields of a run, and their files."""

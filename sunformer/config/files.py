@@ -1,0 +1,135 @@
+"""Configs as TOML or JSON files, and the presets that are installed with the package."""
+
+import dataclasses
+import difflib
+import json
+import logging
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, Literal
+
+import sunformer
+from sunformer.config.fields import SHAPE, Config
+from sunformer.errors import UserError
+from sunformer.files import decode_file, take_version
+from sunformer.precision.policy import PRESETS as POLICY_PRESETS
+from sunformer.scalars import plain
+from sunformer.trees import by_name
+
+FORMAT_VERSION = 3
+log = logging.getLogger("sunformer")
+
+
+def flatten(nested: dict[str, Any]) -> dict[str, Any]:
+    leaves = by_name(nested, is_leaf=lambda x: not isinstance(x, dict))
+    return {name.replace("/", "."): value for name, value in leaves.items()}
+
+
+# Each field's type by its dotted name, such as "model.width".
+FIELDS = flatten(
+    {
+        name: typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else kind
+        for name, kind in typing.get_type_hints(Config).items()
+    }
+)
+
+
+def presets() -> dict[str, Path]:
+    package = Path(sunformer.__file__).parent
+    installed = sorted((package / "configs").glob("*.toml"))
+    return {path.stem: path for path in installed or sorted(package.parent.glob("configs/*.toml"))}
+
+
+def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
+    """A preset or a file, with `overrides` by dotted name on top."""
+    path = presets().get(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"{name!r} is neither a file nor a preset ({', '.join(presets())})")
+    if path.suffix.lower() not in (".toml", ".json"):
+        raise UserError(f"{path} must be a .toml or a .json file")
+    text = decode_file(path)
+    try:
+        stored = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+        if not isinstance(stored, dict) or not stored:
+            raise UserError("it must hold groups of settings, such as model and train")
+        config = from_json(stored)
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from None
+    policy = config.precision.policy
+    if policy not in ("auto", *POLICY_PRESETS) and (beside := path.parent / policy).is_file():
+        config = updated(config, {"precision.policy": str(beside)})
+    if name in presets() and (overrides or {}).get("model.pretrained"):  # which has its own shape
+        config = updated(config, {f"model.{x}": getattr(Config().model, x) for x in SHAPE})
+    config, is_by_hand = updated(config, overrides or {}), "chosen" not in stored
+    if config.model.pretrained:
+        in_file = flatten(stored) if is_by_hand and name not in presets() else {}
+        _warn_of_shape(in_file | (overrides or {}))
+    return config
+
+
+def _warn_of_shape(given: dict[str, Any]) -> None:
+    """A default that is given looks unset later on, when values are checked against the model."""
+    fields = {f"model.{x}": getattr(Config().model, x) for x in (*SHAPE, "bias", "post_norm")}
+    unused = [f"{k}={x}" for k, x in fields.items() if x is not None and given.get(k) == x]
+    if unused:
+        log.warning("Not using %s, since model.pretrained decides the shape", ", ".join(unused))
+
+
+def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`chosen` lists the values in `config` that its boost level or tuning filled in."""
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "chosen": chosen or {}}
+
+
+def from_json(stored: dict[str, Any]) -> Config:
+    """The settings as they were asked for: those that still have their chosen value are open."""
+    stored = {key: value for key, value in stored.items() if key != "before"}  # a run's history
+    by_a_run = take_version(stored, FORMAT_VERSION) == 1 and "chosen" in stored
+    if not isinstance(chosen := stored.pop("chosen", {}), dict):
+        raise UserError(f"chosen must map fields to values, got {chosen!r}")
+    earlier = {"data.format": "text"} if by_a_run else {}  # version 1 had no other
+    values = (earlier | flatten(stored)).items()
+    return updated(Config(), {k: v for k, v in values if k not in chosen or chosen[k] != v})
+
+
+def updated(config: Config, values: dict[str, Any]) -> Config:
+    """A copy with fields set by dotted name, after checking each name and type."""
+    if "train.steps" in values:  # steps given later replace epochs given earlier
+        values = {"train.epochs": None} | values
+    for field, value in values.items():
+        check_name(field)
+        group, _, name = field.partition(".")
+        value = _typed(field, plain(value))
+        if name:
+            value = dataclasses.replace(getattr(config, group), **{name: value})
+        config = dataclasses.replace(config, **{group: value})
+    return config
+
+
+def check_name(field: str) -> None:
+    if field in FIELDS:
+        return
+    same_name = [known for known in FIELDS if known.endswith("." + field.rpartition(".")[2])]
+    close = same_name or difflib.get_close_matches(field, FIELDS, n=1)
+    hint = f"did you mean {close[0]}?" if close else "`sunformer train --help` lists the fields"
+    raise UserError(f"the config has no field {field}; {hint}")
+
+
+def plain_type(field: str) -> type:
+    """int, float, bool or str: the field's type without its choices or its None."""
+    kind = FIELDS[field]
+    return str if typing.get_origin(kind) is Literal else (*typing.get_args(kind), kind)[0]
+
+
+def _typed(field: str, value: Any) -> Any:
+    kind = FIELDS[field]
+    if typing.get_origin(kind) is Literal:
+        if value not in (choices := typing.get_args(kind)):
+            raise UserError(f"{field} must be one of {', '.join(choices)}; got {value!r}")
+        return value
+    allowed = typing.get_args(kind) or (kind,)
+    if float in allowed and type(value) is int:
+        return float(value)
+    if type(value) not in allowed:
+        raise UserError(f"{field} must be of type {allowed[0].__name__}, got {value!r}")
+    return value

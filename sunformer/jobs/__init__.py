@@ -1,0 +1,1 @@
+"""The public `train`, `evaluate`, `predict` and `export`, which put the parts together."""

@@ -1,0 +1,58 @@
+"""Calibrates a stored model on some data."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from flax import nnx
+
+from sunformer.data.batches import Batch, Split, Windows
+from sunformer.data.cache import tokenize
+from sunformer.data.packing import pack
+from sunformer.data.sources import Source
+from sunformer.errors import UserError
+from sunformer.infer.model import Model, objective_of
+from sunformer.precision.calibration import Calibration, calibrate
+from sunformer.precision.probes import Probes
+from sunformer.training.step import summed_loss
+from sunformer.trees import Tree
+
+_USUAL_LENGTH = 128  # for a model that does not say what it is trained on
+_MOST_EXAMPLES = 8  # at once
+
+
+def calibrate_model(model: Model, source: Source, dtype: str, batches: int) -> Calibration:
+    """`model` computes in float32."""
+    batch_size = model.stored.usage.batch_size
+    split, graph = (
+        _split(model, source, rows := min(batch_size, _MOST_EXAMPLES)),
+        nnx.graphdef(model.outline),
+    )
+
+    def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
+        total = summed_loss(nnx.merge(graph, params), batch, scales, training=True)
+        return total / (
+            batch.weights.sum() * batch_size / rows
+        )  # so gradients are of training's size
+
+    return calibrate(
+        loss,
+        model.params,
+        (split.draw(0, step) for step in range(batches)),
+        layers=model.outline.layer_paths,
+        branches=model.outline.branches,
+        dtype=dtype,
+    )
+
+
+def _split(model: Model, source: Source, rows: int) -> Split:
+    a, length = model.architecture, model.stored.usage.seq_len or min(model.seq_len, _USUAL_LENGTH)
+    encoder = model.encoder(source.config.template)
+    data = tokenize(source, dataclasses.replace(encoder, seq_len=length, needs_labels=False))
+    if len(data.entries):  # any labels give gradients of about the right size
+        labels = np.arange(len(data.labels)) % max(len(a.labels), 1)
+        everything = np.arange(len(data.entries))
+        return pack(objective_of(a, model.tokenizer), data, everything, labels, rows, length)
+    if len(data.tokens) < 2:
+        raise UserError(f"{source.name} has only 1 token, and a loss needs 2; use more text")
+    return Windows(data.tokens, rows, min(length, len(data.tokens) - 1))

@@ -1,1 +1,0 @@
-"""The config, the one jitted step and the one loop."""

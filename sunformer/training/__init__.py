@@ -1,0 +1,1 @@
+"""Objectives, the one jitted step and the one loop."""

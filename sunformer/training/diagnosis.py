@@ -1,0 +1,65 @@
+"""Stops a run that has diverged or skips all its steps, and finds the layer at fault."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+
+from sunformer.data.batches import Batch, Split
+from sunformer.errors import UserError
+from sunformer.parallel.marks import Phase, note
+from sunformer.precision.calibration import explain_forward_fault, measure_ranges
+from sunformer.precision.probes import Probes
+from sunformer.training.step import Metrics, Trainer, summed_loss
+from sunformer.trees import Tree
+
+MOST_SKIPPED = 25  # in a row: more than a scale needs to come down from any start
+
+
+def check_progress(
+    trainer: Trainer, params: Tree, split: Split, step: int, metrics: Metrics
+) -> None:
+    skipped, forward = int(metrics["scaling"].skipped_in_a_row), not math.isfinite(metrics["loss"])
+    may_recover = not forward and trainer.scaling.mode != "none"  # as its scales come down
+    at_the_end = not may_recover and step == trainer.config.train.steps and skipped >= step / 2
+    if skipped < MOST_SKIPPED and not at_the_end:
+        return
+    cause = trainer.scaling.explain(metrics["scaling"])
+    if forward:
+        cause = _forward_fault(trainer, params, split, step) or cause
+    elif trainer.scaling.mode == "none":
+        cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"
+    raise UserError(f"stopped at step {step}, after {skipped} skipped steps in a row: {cause}")
+
+
+def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) -> None:
+    """At the end of a run, from the training losses of its first and last steps, if known.
+
+    A model that overfits also validates far worse than a guess, but its training loss has fallen
+    or is low.
+    """
+    a = trainer.architecture
+    guess = math.log(len(a.labels) or a.vocab_size)
+    first, last = losses or (math.inf, 0)
+    if math.isfinite(val_loss) and (
+        last < max(first, guess / 2) or val_loss < 2 * max(first, guess) + 1
+    ):
+        return
+    training = f"the training loss went from {first:.3g} to {last:.3g}, and " * bool(losses)
+    raise UserError(
+        f"the run diverged: {training}the validation loss is {val_loss:.3g}; "
+        "lower optimizer.learning_rate, and use a new workdir"
+    )
+
+
+def _forward_fault(trainer: Trainer, params: Tree, split: Split, step: int) -> str | None:
+    """Runs the step's examples again, one at a time, with a gauge on every layer."""
+    note(Phase.EVALUATING)
+    seed = trainer.config.train.seed
+    batches = (split.draw(seed, step - 1, range(row, row + 1)) for row in range(split.rows))
+
+    def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
+        return summed_loss(trainer.model(params), batch, scales, training=True)
+
+    ranges = measure_ranges(loss, trainer.placement.whole_weights(params), batches, trainer.formats)
+    return explain_forward_fault(ranges, trainer.formats)

@@ -1,0 +1,55 @@
+"""Refuses a run that is too large for its devices, or for the host or container."""
+
+import sys
+
+import jax
+
+from sunformer.errors import UserError
+from sunformer.parallel.processes import Launch
+from sunformer.perf.machine import available_memory_bytes
+from sunformer.training.step import Trainer
+
+_SAVED_BYTES = 12  # a parameter, in the host's copy for a checkpoint: a weight and two moments
+_SMALLER_STEP = (
+    "lower train.batch_size or model.seq_len, raise train.micro_batches, or set model.remat"
+)
+
+
+def check(trainer: Trainer, state: float, temporaries: float, sure_share: float = 1) -> None:
+    """From one device's bytes. Only `sure_share` of the temporaries can count against a run."""
+    own, on_cpu = trainer.mesh.local_devices, jax.default_backend() == "cpu"
+    processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
+    host, copy = (
+        available_memory_bytes(),
+        _SAVED_BYTES * sum(x.size for x in jax.tree.leaves(trainer.shapes)),
+    )
+    if on_cpu:  # whose devices share the host's memory
+        state, temporaries = (processes * len(own) * x for x in (state, temporaries))
+        limit, holder, remedy = host, "this machine or its container", "use a smaller model"
+    else:
+        limit = (own[0].memory_stats() or {}).get("bytes_limit") or sys.maxsize
+        holder = f"the part of each {own[0].device_kind} that JAX may use"
+        remedy = "use a smaller model, more devices with mesh.fsdp, or optimizer.offload"
+    if state + sure_share * temporaries > limit:
+        raise UserError(
+            f"a step needs about {_size(state + temporaries)} of memory, and {holder} has "
+            f"{_size(limit)}. Weights and optimizer state take {_size(state)} of that; "
+            + (remedy if state > min(limit, temporaries) else _SMALLER_STEP)
+        )
+    if (saving := copy + state * on_cpu) > host:
+        raise UserError(
+            f"saving a checkpoint needs about {_size(saving)} of memory, and this machine or its "
+            f"container has {_size(host)}; use a smaller model"
+        )
+
+
+def check_compiled(trainer: Trainer, step: jax.stages.Compiled) -> None:
+    """By the compiler's own figures, before the first step asks for the memory."""
+    if sizes := step.memory_analysis():
+        state = 0 if trainer.config.optimizer.offload else sizes.argument_size_in_bytes
+        check(trainer, state, sizes.temp_size_in_bytes)
+
+
+def _size(count: float) -> str:
+    unit, name = next((x for x in ((1e9, "GB"), (1e6, "MB")) if count >= x[0]), (1e3, "kB"))
+    return f"{count / unit:,.1f} {name}"

@@ -1,0 +1,1 @@
+"""Boost levels, timing the candidates, and profiling."""

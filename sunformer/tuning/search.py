@@ -1,0 +1,99 @@
+"""Times the kernel choices for a config's shapes, and keeps the winners."""
+
+import dataclasses
+import logging
+from typing import Any, NamedTuple
+
+import jax
+
+from sunformer.config.fields import Config, check
+from sunformer.config.files import updated
+from sunformer.ops import native
+from sunformer.parallel import processes
+from sunformer.perf.caches import TuningEntry
+from sunformer.perf.machine import core_count
+from sunformer.perf.timing import alternate
+from sunformer.precision.policy import columns
+from sunformer.training.step import Trainer
+from sunformer.tuning import boost
+from sunformer.tuning.boost import Choices
+from sunformer.tuning.candidates import CONTESTS, Contest
+
+_ROUNDS = 5
+_CLEAR_WIN = 1.03  # anything less may be noise, and the default stays
+log = logging.getLogger("sunformer")
+
+
+class Tuned(NamedTuple):
+    choices: Choices
+    milliseconds: dict[str, dict[str, float]]  # by contest and candidate
+    cache: str
+
+
+def choose(trainer: Trainer) -> Choices:
+    """The cached winners for the open settings. O3 finds them if need be, and O0 takes none."""
+    if trainer.config.boost == "O0":
+        return {}
+    cached = processes.from_first(_entry(trainer).read(_check))
+    if cached is None and trainer.config.boost == "O3":
+        return tune(trainer).choices
+    return cached or {}
+
+
+def tune(trainer: Trainer) -> Tuned:
+    """Every process must call this. The first one's timings decide."""
+    milliseconds = {}
+    choices: Choices = {}
+    for name, contest in CONTESTS.items():
+        winner, milliseconds[name] = _hold(name, contest, trainer)
+        choices |= processes.from_first(winner)
+    entry = _entry(trainer)
+    if processes.is_first():
+        entry.write(choices)
+    return Tuned(choices, milliseconds, str(entry.path))
+
+
+def _hold(name: str, contest: Contest, default: Trainer) -> tuple[Choices, Any]:
+    candidates = {
+        ", ".join(f"{field.rpartition('.')[2]}={value}" for field, value in each.items()): each
+        for each in contest.candidates(default)
+        if all(boost.allows(default.config, field, value) for field, value in each.items())
+    }
+    if not candidates:
+        return {}, {}
+    candidates = {"default": {}} | candidates
+    calls = {
+        label: contest.prepare(default.with_choices(each)) for label, each in candidates.items()
+    }
+    # Processes must make the same calls, so with several of them a turn is exactly one.
+    turn = 0.05 if jax.process_count() == 1 else 0
+    timings = alternate(calls, _ROUNDS, turn_seconds=turn, settle_seconds=0)
+    speedups = {label: x.speedup_over(timings["default"]) for label, x in timings.items()}
+    best = max(speedups, key=speedups.__getitem__)
+    best = best if speedups[best] >= _CLEAR_WIN else "default"
+    rows = ((k, str(x), f"{speedups[k]:.2f}×", "kept" * (k == best)) for k, x in timings.items())
+    log.info("%s\n", columns([(name, "ms", "speed", ""), *rows]))
+    return candidates[best], {label: 1e3 * x.seconds for label, x in timings.items()}
+
+
+def _entry(trainer: Trainer) -> TuningEntry:
+    config = trainer.config
+    return TuningEntry(
+        {
+            "device": jax.local_devices()[0].device_kind,
+            "cores": core_count(),
+            "instruction_set": native.library() and native.instruction_set(),
+            "model": dataclasses.asdict(trainer.architecture),
+            "shape": [trainer.rows_at_once, trainer.length],
+            "mesh": [jax.process_count(), *trainer.mesh.devices.shape],
+            "policy": trainer.policy.to_json() | {"scales": {}},
+            "kernels": dataclasses.asdict(config.kernels),
+            "collective": config.optimizer.collective,
+        }
+    )
+
+
+def _check(choices: Choices) -> None:
+    if strangers := [x for x in choices if not x.startswith(("kernels.", "optimizer.bucket_"))]:
+        raise ValueError(f"{strangers[0]} is not tuned")
+    check(updated(Config(), choices))

@@ -1,0 +1,60 @@
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+from sunformer.data.batches import Windows
+from sunformer.training.optimizer import learning_rate, make_adamw
+from sunformer.training.step import Trainer
+
+TOKENS = np.random.default_rng(0).integers(256, size=500)
+WINDOWS = Windows(TOKENS, 8, 16)
+
+
+def first_gradient(trainer):
+    """Read back from Adam's first moment. Its update would hide a constant factor."""
+    batch, stop = trainer.step_inputs(WINDOWS, 0)
+    batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
+    state, metrics = trainer.step(trainer.init(), batch, stop)
+    mu = optax.tree.get(trainer.placement.whole_state(state), "mu")
+    return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
+
+
+@pytest.mark.parametrize(
+    ("pieces", "devices", "chips", "collective"),
+    [(3, 1, 1, "auto"), (1, 8, 1, "xla"), (2, 3, 1, "replicated"), (1, 12, 2, "ring")],
+)
+def test_pieces_and_devices_give_the_gradient_of_the_whole(
+    small_config, pieces, devices, chips, collective
+):
+    same = {"model__vocab_size": 256, "model__dropout": 0.1, "optimizer__max_grad_norm": 0.5}
+    mesh = {"mesh__data": devices, "mesh__chips": chips, "optimizer__collective": collective}
+    split = first_gradient(Trainer(small_config(**same, **mesh, train__micro_batches=pieces)))
+    whole = first_gradient(Trainer(small_config(**same)))
+    chex.assert_trees_all_close(split, whole, rtol=1e-4, atol=1e-8)
+    assert whole[1] > 0.5
+    assert optax.tree.norm(whole[2]) == pytest.approx(0.5 * (1 - 0.9), rel=1e-4)  # clipped
+
+
+def test_evaluation_is_the_mean_over_every_token(small_config):
+    trainer = Trainer(small_config(model__vocab_size=256, model__dropout=0.5))
+    params = jax.tree.map(lambda x: 5 * x, trainer.init().params)
+    logits = jax.jit(lambda x: trainer.model(params)(x))(TOKENS[:48].reshape(3, 16))
+    losses = -np.array(jax.nn.log_softmax(logits)).reshape(48, -1)[np.arange(40), TOKENS[1:41]]
+    assert trainer.evaluate(params, Windows(TOKENS[:41], 8, 16)) == pytest.approx(
+        losses.mean(), rel=1e-5
+    )
+
+
+def test_the_rate_warms_up_then_follows_a_cosine(small_config):
+    rate = learning_rate(small_config(train__steps=2000, optimizer__learning_rate=1e-3))
+    rates = [float(rate(step)) for step in (0, 100, 1050, 2000)]
+    assert rates == pytest.approx([1e-3 / 101, 1e-3, 5.5e-4, 1e-4], rel=1e-4)
+
+
+def test_only_matrices_decay(small_config):
+    optimizer = make_adamw(small_config(optimizer__warmup_steps=0))
+    params = {"kernel": np.ones((1, 1), np.float32), "gain": np.ones(1, np.float32)}
+    updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
+    assert (updates["kernel"].item(), updates["gain"].item()) == pytest.approx((-5e-4, 0))
