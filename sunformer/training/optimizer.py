@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
-import os
-import sys
 from typing import Any
 
 import jax
@@ -18,6 +15,7 @@ from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
 from sunformer.parallel.collectives import Collective, MarkedRing, Ring
 from sunformer.parallel.exchange import COLLECTIVES, Exchange, Presharded, make_exchange
 from sunformer.parallel.marks import mark, unmarked
+from sunformer.plugins import load_plugin
 from sunformer.trees import Tree, map_named
 
 
@@ -81,20 +79,3 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> E
         exchange, others=others, copies=layout.copies, mark=mark if timed else unmarked
     )
     return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange
-
-
-def load_plugin(field: str, reference: str, *methods: str) -> Any:
-    """The object named by `module:name`, or an instance of it if it is a class."""
-    module, _, name = reference.partition(":")
-    if not module or not name:
-        raise UserError(f"{field} must look like module:name, got {reference!r}")
-    if os.curdir not in sys.path:  # the installed command does not look there, as `python -m` does
-        sys.path.append(os.curdir)
-    try:
-        found = getattr(importlib.import_module(module), name)
-        plugin = found() if isinstance(found, type) else found
-    except (ImportError, AttributeError, TypeError) as error:
-        raise UserError(f"{field}={reference!r} cannot be loaded: {error}") from None
-    if not all(hasattr(plugin, method) for method in methods):
-        raise UserError(f"{field}={reference!r} needs the methods {' and '.join(methods)}")
-    return plugin

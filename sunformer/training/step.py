@@ -31,6 +31,7 @@ from sunformer.parallel.exchange import Presharded
 from sunformer.parallel.marks import Phase, note
 from sunformer.parallel.mesh import from_host, make_mesh, settled_mesh
 from sunformer.parallel.optimizer import through
+from sunformer.plugins import load_plugin
 from sunformer.precision.formats import SHORT_RANGE
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.master import with_policy
@@ -42,7 +43,6 @@ from sunformer.training.optimizer import (
     choose_exchange,
     collective_name,
     learning_rate,
-    load_plugin,
     make_adamw,
 )
 from sunformer.training.placement import Placement, State
