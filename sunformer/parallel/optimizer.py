@@ -19,6 +19,7 @@ from sunformer.parallel.exchange import Exchange, make_exchange
 from sunformer.parallel.marks import Phase
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
+from sunformer.precision.markers import Scales
 from sunformer.precision.master import find_states, widen
 from sunformer.precision.probes import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
@@ -41,6 +42,25 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
     _inner: optax.GradientTransformation
     _exchange: Exchange
+
+    def scales(self, state: optax.OptState) -> Scales:
+        """As of the `with_loss_scaling` inside, like `metrics` and `explain`."""
+        return self._scaling.scales(state)
+
+    def metrics(self, state: optax.OptState) -> dict[str, dict[str, jax.Array]]:
+        return self._scaling.metrics(state)
+
+    def explain(self, state: optax.OptState) -> str | None:
+        return self._scaling.explain(state)
+
+    @property
+    def _scaling(self) -> LossScaling:
+        if not isinstance(self._inner, LossScaling):
+            raise ValueError(
+                "this optimizer keeps no loss scales; build it as "
+                "ring_sharded(with_loss_scaling(...), axis_name)"
+            )
+        return self._inner
 
     def init_on(self, mesh: Mesh, params: Tree) -> RingState:
         """The state, built in place on `mesh`. It serves `pmap` too."""

@@ -209,3 +209,22 @@ def test_misuse_is_refused():
         jax.pmap(sunformer.with_loss_scaling(tx).init, "data")(jnp.ones((2, 3)))
     with pytest.raises(ValueError, match="collective must be one of ring, xla, replicated"):
         ring_adamw(1, axis_name="data", collective="tree")
+
+
+def test_loss_scaling_is_read_through_the_ring():
+    mesh, w = make_mesh(2), jnp.ones(3)
+    tx = ring_sharded(sunformer.with_loss_scaling(optax.sgd(1), "global"), "data")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"), check_vma=False)
+    def step(state, x):
+        gradient = sunformer.value_and_grad(lambda w: (w * x).sum())
+        _, grads, stats = gradient(w, tx.scales(state))
+        return tx.update(grads, state, w, stats=stats)[1]
+
+    state = tx.init_on(mesh, w)
+    assert tx.metrics(state)["scale"] == {"global": 1024}
+    assert tx.explain(step(state, jnp.array([1.0, 2.0]))) is None
+    assert "forward overflow" in tx.explain(step(state, jnp.array([1.0, jnp.inf])))
+    with pytest.raises(ValueError, match="keeps no loss scales"):
+        ring_adamw(1, axis_name="data").scales(state)
