@@ -5,7 +5,10 @@ The names in `__all__` and the command line are the public interface. Other modu
 
 # ruff: noqa: F403, F405
 
+import ast
+import functools
 import importlib.util
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ __all__ = [
     "ScaleStatistics",
     "ScalingRule",
     "Tiling",
+    "UserError",
     "activate",
     "add_norm",
     "attention",
@@ -45,10 +49,18 @@ __all__ = [
 ]
 
 
+@functools.cache
+def _modules() -> dict[str, str]:
+    """The module of each public name. Running api.py would import them all, so it is only read."""
+    statements = ast.parse(Path(__file__).with_name("api.py").read_bytes()).body
+    imports = [node for node in statements if isinstance(node, ast.ImportFrom)]
+    return {alias.name: str(node.module) for node in imports for alias in node.names}
+
+
 def __getattr__(name: str) -> object:
-    """JAX takes seconds to import, and the command line has work to do before that."""
+    """Imports a name's own module on first use, so that an op does not wait for the trainer."""
     if name in __all__:
-        return getattr(importlib.import_module("sunformer.api"), name)
+        return getattr(importlib.import_module(_modules()[name]), name)
     if name.isidentifier() and importlib.util.find_spec(f"sunformer.{name}"):
         return importlib.import_module(f"sunformer.{name}")
     raise AttributeError(f"module 'sunformer' has no attribute {name!r}")

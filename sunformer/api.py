@@ -1,8 +1,9 @@
-"""The names of `sunformer.__all__`, which the package imports when one is first used."""
+"""Where each name of `sunformer.__all__` comes from, for type checkers and for lazy imports."""
 # ruff: noqa: F401
 
+from sunformer.errors import UserError
 from sunformer.infer.generation import generate
-from sunformer.loading import load_model
+from sunformer.infer.saved import load_model
 from sunformer.models.attention import MultiHeadAttention
 from sunformer.ops.activation import activate
 from sunformer.ops.adamw import fused_adamw

@@ -11,7 +11,7 @@ from sunformer.data.sources import DataConfig, FileFormat, Source, open_source
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.infer.model import Model, Usage
-from sunformer.loading import load_model
+from sunformer.infer.saved import load_model
 from sunformer.store.workdir import refuse_overwriting
 
 MODEL_HELP = "M is a name on the Hugging Face hub, a folder in that format, or a run's workdir.\n"

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from sunformer.config.fields import Config
 from sunformer.config.files import flatten, from_json, updated
 from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.infer.model import StoredModel, Usage
+from sunformer.infer.model import Model, StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
 from sunformer.models.hub_weights import Weights
@@ -66,6 +67,15 @@ def open_model(name: str) -> StoredModel:
     if not name or not is_run(workdir := Path(name).expanduser()):
         return StoredModel.from_hub(name)
     return model_in(load_best(workdir), name)
+
+
+def load_model(name: str | os.PathLike[str], *, policy: Policy | str = "float32") -> Model:
+    """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
+
+    `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
+    """
+    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
+    return Model(open_model(os.fspath(name)), policy)
 
 
 def model_in(saved: Checkpoint, name: str) -> StoredModel:

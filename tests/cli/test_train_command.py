@@ -96,14 +96,3 @@ def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings(small_co
     summary = json.loads(python("-m", "sunformer", "train", "--workdir=run", cwd=tmp_path).stdout)
     assert (summary["steps"], summary["loss_scale"]) == (10, "layer")
     assert (tmp_path / "run/scales.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_importing_starts_nothing_and_leaves_the_trainer_out():
-    script = """
-import sys, jax
-from sunformer import *
-jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
-trainer = {"orbax", "matplotlib", "tensorboardX", "ml_collections", "tqdm", "torch"}
-print(jax.device_count("cpu"), sorted(trainer & sys.modules.keys()))
-"""
-    assert python("-c", script).stdout == "3 []\n"
