@@ -1,6 +1,7 @@
 """Measures each layer's range, to choose a policy or to find where a forward pass overflows."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import widen
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
-from sunformer.precision.probes import GLOBAL, Gauge
+from sunformer.precision.probes import GLOBAL, Gauge, call_with_probes
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
 from sunformer.trees import Tree, by_name
 
@@ -57,9 +58,9 @@ class Ranges(NamedTuple):
 def measure_ranges(
     loss_fn: Callable[..., jax.Array], params: Tree, batches: Iterable[Any], layers: Iterable[str]
 ) -> dict[str, Ranges]:
-    """Runs `loss_fn(params, batch, scales=gauges)` forward and backward, with a gauge per layer."""
+    """Runs `loss_fn(params, batch, gauges)` forward and backward, with a gauge per layer."""
     gauges, params = {layer: Gauge.blank() for layer in layers}, widen(params)
-    measure = jax.jit(jax.grad(lambda gauges, params, batch: loss_fn(params, batch, scales=gauges)))
+    measure = jax.jit(jax.grad(functools.partial(call_with_probes, loss_fn)))
     readings = [jax.device_get(measure(gauges, params, batch)) for batch in batches]
     if not readings:
         raise ValueError("batches is empty; calibration needs at least one")
@@ -150,8 +151,8 @@ def calibrate(
     """The narrowest policy that is safe for these batches, with starting scales.
 
     Args:
-      loss_fn: `loss_fn(params, batch, scales=...)`, computing in float32. Each layer hands
-        `scales[its path]` to `Format.linear` or `Format.output`.
+      loss_fn: `loss_fn(params, batch, scales)` as for `value_and_grad`, computing in float32. Each
+        layer hands `scales[its path]` to `Format.linear` or `Format.output`.
       layers: the paths of those layers.
       branches: paths that get a scale for the layers below them. Other layers share a global one.
       dtype: for the products: float16 or bfloat16, or float8_e4m3 or float8_e5m2 for gradients

@@ -25,6 +25,7 @@ from sunformer.precision.probes import (
     Gauge,
     Scale,
     Slot,
+    call_with_probes,
     count,
     flush_counts,
     range_counts,
@@ -205,7 +206,8 @@ def value_and_grad(loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Cal
 
     The function returned takes `(params, scales, *args)`, with `scales = optimizer.scales(state)`,
     and returns `(value, grads, stats)`. It calls `loss_fn(params, *args)` on a float32 view of the
-    weights, and adds the keyword `scales`, a dict by name, if the optimizer declared branches.
+    weights. If the optimizer declared branches, one more argument follows, under any name: a dict
+    of each branch's scale. A function that takes the keyword `scales` gets it there.
 
     `grads` are float32 and unscaled. `stats` is an array of counts for `optimizer.update`. Sum or
     average it over micro-batches and devices along with the gradients.
@@ -224,9 +226,10 @@ def value_and_grad(loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Cal
                 params, named = _require_use(layout, params, named)
             if layout.mode == "global":
                 params = _enter(named[GLOBAL], params)
-            value = loss_fn(
-                params, *args, **kwargs, **({"scales": named} if layout.branches else {})
-            )
+            if layout.branches:
+                value = call_with_probes(loss_fn, named, params, *args, **kwargs)
+            else:
+                value = loss_fn(params, *args, **kwargs)
             loss = (value[0] if has_aux else value).astype(jnp.float32)
             if layout.mode == "global":
                 loss = _scale_loss(loss, vary_like(named[GLOBAL].value, loss))

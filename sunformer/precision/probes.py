@@ -7,8 +7,9 @@ So every measurement is a count, and a maximum travels as a count in the bin of 
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,9 @@ import numpy as np
 
 from sunformer.ops.largest import largest
 from sunformer.ops.sharding import vary_like
+from sunformer.trees import Tree
+
+Result = TypeVar("Result")
 
 GLOBAL = "global"  # the name of the scale on the whole loss
 
@@ -143,3 +147,18 @@ def probe_for(probes: Probes, path: str) -> Probe | None:
     while path and path not in probes:
         path = path.rpartition("/")[0]
     return probes.get(path or GLOBAL)
+
+
+def call_with_probes(
+    function: Callable[..., Result], probes: Probes, /, *args: Tree, **kwargs: Tree
+) -> Result:
+    """`function(*args, probes)`, or `function(*args, scales=probes)` if it takes that keyword."""
+    signature, wrapper = (inspect.signature(function, follow_wrapped=x) for x in (True, False))
+    try:
+        signature.bind(*args, **kwargs, scales=probes)
+        by_keyword = True
+    except TypeError:  # a decorator may supply what is missing, or take the keyword itself
+        by_keyword = "scales" in {*signature.parameters, *wrapper.parameters}
+    if by_keyword:
+        return function(*args, **kwargs, scales=probes)
+    return function(*args, probes, **kwargs)
