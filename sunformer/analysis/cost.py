@@ -60,7 +60,7 @@ class CostModel:
             self._footprint.parts(layout, round(activations)),
         )
 
-        half = self._trainer.formats["blocks/0/mlp/hidden"].compute != "float32"
+        half = self._trainer.formats["blocks/0/mlp/hidden"].operand_dtype != "float32"
         peak = (machine.peak_half if half else machine.peak_float32) / machine.devices_per_chip
         unused = groups - math.ceil(train.batch_size / (rows * pieces))
         return {
@@ -130,7 +130,7 @@ class CostModel:
 
     def _planned(self, fusion: str) -> Tiling:
         length, machine = self.config.model.seq_len, self.machine
-        dtype = self._trainer.formats["blocks/0/attention/core"].compute
+        dtype = self._trainer.formats["blocks/0/attention/core"].activation_dtype
         size = dtype_of(dtype).itemsize if dtype == machine.half_format else 4
         shape = length, length, self.a.head_size
         return choose_tiling(*shape, machine.fast_memory_bytes, fusion=fusion, operand_bytes=size)

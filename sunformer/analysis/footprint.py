@@ -73,7 +73,9 @@ class Footprint:
             inside = sum(size for name, size in whole.items() if "blocks/" in name)
             at_once = sum(whole.values()) - inside + inside // (a.layers + a.encoder_layers)
             saved = (
-                0 if a.remat else inside * dtype_of(formats["blocks/0/mlp/hidden"].compute).itemsize
+                0
+                if a.remat
+                else inside * dtype_of(formats["blocks/0/mlp/hidden"].activation_dtype).itemsize
             )
             memory["gathered_weights"] = 8 * at_once + saved
         return memory

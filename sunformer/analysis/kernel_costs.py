@@ -74,7 +74,10 @@ def model_kernels(
     """By layer, for one micro-batch of full rows. `weights` counts each layer's parameters."""
     tokens, classes = work.tokens, len(a.labels) or a.vocab_size
     for layer, flops in forward_flops(a, work).items():
-        size, name = dtype_of(formats[layer].compute).itemsize, layer.rpartition("/")[2]
+        format, name = formats[layer], layer.rpartition("/")[2]
+        size = dtype_of(
+            format.activation_dtype if name == "core" else format.operand_dtype
+        ).itemsize
         if name == "core":
             causal = a.causal and layer.startswith("blocks") and "cross" not in layer
             shape = tokens / length * a.heads, length, length, a.head_size

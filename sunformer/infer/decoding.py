@@ -37,7 +37,7 @@ def _refuse_if_too_large(model: Model, rows: int, beams: int, slots: int) -> Non
     needed = rows * beams * (per_slot * slots + per_token * a.vocab_size)
     if jax.default_backend() == "cpu":  # elsewhere the device holds these, and reports its own end
         blocks = model.outline.blocks
-        sizes = (jnp.dtype(x.attention.core.format.compute).itemsize for x in blocks)
+        sizes = (jnp.dtype(x.attention.core.format.activation_dtype).itemsize for x in blocks)
         needed += 2 * rows * slots * a.kv_heads * a.head_size * sum(sizes)
         needed += 4 * rows * beams * slots * a.heads * (a.positions == "buckets")
     if needed > (available := available_memory_bytes()):

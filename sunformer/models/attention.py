@@ -61,7 +61,7 @@ class AttentionCore(Layer):
         """From heads (B, T, H, E) to (B, T, H · E). Without a key there is no dropout."""
         if options["dropout_key"] is None:
             options["dropout_rate"] = 0.0
-        operands = (narrow(x, self.format.compute) for x in (q, k, v))
+        operands = (narrow(x, self.format.activation_dtype) for x in (q, k, v))
         y = (_on_mesh if self.on_mesh else attention)(
             *operands, **(self.kernels.for_attention() | options)
         )

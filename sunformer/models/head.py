@@ -53,7 +53,7 @@ class Head(nnx.Module):
         is_cut = axes.size(TENSOR) > 1 and not self.architecture.labels
         if self._is_fused(scales) and not is_cut:
             table, options = self._table(embedding), self.projection.kernels.for_products()
-            options.update(dtype=self.projection.format.compute, chunk=chunk)
+            options.update(dtype=self.projection.format.operand_dtype, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
             return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
@@ -103,7 +103,7 @@ class Head(nnx.Module):
     def _is_fused(self, scales: Probes) -> bool:
         format = self.projection.format
         plain = self.logits.is_plain(scales) and not any(format.products)
-        return plain and format.compute == format.gradients != "float16"
+        return plain and format.operand_dtype == format.gradients != "float16"
 
     @property
     def _chunk(self) -> int:

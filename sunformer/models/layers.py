@@ -197,7 +197,7 @@ class FeedForward(nnx.Module):
 def feed_forward(
     hidden: Linear, gate: Linear | None, out: Linear, x: Array, activation: str, scales: Probes
 ) -> Array:
-    stored, backend = hidden.format.compute, hidden.kernels.backend
+    stored, backend = hidden.format.activation_dtype, hidden.kernels.backend
     scope = f"{hidden.path.removesuffix('hidden')}activation"
     x, factor = hidden(x, scales), None if gate is None else gate(x, scales)
     if gate is not None and not hidden.format == gate.format == out.format:

@@ -217,13 +217,15 @@ class Transformer(Stack):
         """For an encoder, `source` is (B, S) tokens, and `real` is false where they are padding."""
         a, blocks = self.architecture, list[Any](self.blocks)
         shape, positions = (rows, slots, a.kv_heads, a.head_size), jnp.zeros((rows, slots), int)
-        dtypes = (block.attention.core.format.compute for block in blocks)
+        dtypes = (block.attention.core.format.activation_dtype for block in blocks)
         layers = [KeyValues(jnp.zeros(shape, x), jnp.zeros(shape, x)) for x in dtypes]
         if self.encoder is None:
             return Cache(layers, positions, [], None)
 
         def remember(layer: Any) -> KeyValues:
-            return jax.tree.map(lambda x: narrow(x, layer.core.format.compute), layer.remember(y))
+            return jax.tree.map(
+                lambda x: narrow(x, layer.core.format.activation_dtype), layer.remember(y)
+            )
 
         y, _ = self.encoder.packed(
             self.token_embedding, source, real.astype(int), Scene({}, {}, {}), None, None

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import native, quantized
 from sunformer.ops.backends import Backend, as_rows, present
-from sunformer.ops.dtypes import floats, narrow, narrow_product, storage_name
+from sunformer.ops.dtypes import STORAGE, floats, narrow, narrow_product, storage_name
 from sunformer.ops.sharding import Arrays, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, product_tiles
 
+PRODUCT_FORMATS = (*STORAGE, *quantized.FORMATS)
 _AXES = {"x": "BK", "dx": "BK", "y": "BN", "dy": "BN", "kernel": "KN", "d_kernel": "KN"}
 _AXES |= {"bias": "N", "d_bias": "N"}
 
@@ -69,7 +70,7 @@ class Multiplier:
 
 
 class Products(NamedTuple):
-    """For each of a layer's products, one of `quantized.FORMATS`, or None to leave it wide."""
+    """For each of a layer's products, one of `PRODUCT_FORMATS`, or None for the default."""
 
     forward: str | None = None
     input_gradient: str | None = None
@@ -107,8 +108,9 @@ def linear(
       dtype: x and the kernel are rounded to this, and saved in it. Defaults to x's.
       out_dtype: of the result (..., N). Defaults to `dtype`.
       gradient_dtype: of the operands of the two backward products. Defaults to `dtype`.
-      products: "int8", "float8" or None, for the forward product, the input's gradient and the
-        kernel's. That product's operands are scaled and rounded to 8 bits.
+      products: a format, or None, for each of the forward product, the input's gradient and the
+        kernel's. "float32", "bfloat16" or "float16" takes the place of `dtype` and `gradient_dtype`
+        for that product. "int8" or "float8" scales its operands and rounds them again, to 8 bits.
       backend: "xla", "native", or "auto" for native on a CPU.
       tiles: the most rows and depth that the native kernel holds in cache.
     """
@@ -116,8 +118,8 @@ def linear(
     kernel = floats("kernel", kernel, ("N", x.shape[-1]) if transposed else (x.shape[-1], "N"))
     bias = None if bias is None else floats("bias", bias, (kernel.shape[0 if transposed else 1],))
     operands = storage_name("dtype", dtype or x.dtype)
-    if len(products) != 3 or not set(products) <= {None, *quantized.FORMATS}:
-        raise ValueError(f"products must be three of None, 'int8' and 'float8'; got {products!r}")
+    if len(products) != 3 or not set(products) <= {None, *PRODUCT_FORMATS}:
+        raise ValueError(f"products must be three of {(None, *PRODUCT_FORMATS)}; got {products!r}")
     form = _Form(
         operands,
         storage_name("gradient_dtype", gradient_dtype or operands),
@@ -147,26 +149,28 @@ def _forward(x: Any, _: Any, bias: Any, kernel: Any, form: _Form, multiply: Mult
         y = multiply(on_native, spec, a["x"], a["kernel"], form.y, bias=a.get("bias"))
         return {"y": y["out"]}
 
-    def in_8_bits(name: str, format: str, axis: int) -> quantized.Quantized:
-        return quantized.quantize(wide[name], format, axis)
+    def operand(name: str, format: str | None, axis: int) -> Any:
+        if format in quantized.FORMATS:
+            return quantized.quantize(rounded(name, form.operands), format, axis)
+        return rounded(name, format or form.operands)
 
-    wide = {"x": narrow(x, form.operands), "kernel": narrow(kernel, form.operands)}
-    saved: dict[str, Any] = dict(wide)
+    rounded = functools.cache(lambda name, dtype: narrow({"x": x, "kernel": kernel}[name], dtype))
     formats, inputs = form.products, int(form.transposed)  # the kernel's axis of inputs
-    if formats.forward:
-        both = in_8_bits("x", formats.forward, 1), in_8_bits("kernel", formats.forward, inputs)
-        y = quantized.multiply(*both, form.y, bias)
+    a, b = operand("x", formats.forward, 1), operand("kernel", formats.forward, inputs)
+    if formats.forward in quantized.FORMATS:
+        y = quantized.multiply(a, b, form.y, bias)
     else:
-        y = _on_backend(multiply, product, wide | {"bias": bias})["y"]
-    if formats.input_gradient:
-        saved["kernel"] = in_8_bits("kernel", formats.input_gradient, 1 - inputs)
-    if formats.weight_gradient:
-        saved["x"] = in_8_bits("x", formats.weight_gradient, 0)
+        y = _on_backend(multiply, product, {"x": a, "kernel": b, "bias": bias})["y"]
+    saved = {
+        "x": operand("x", formats.weight_gradient, 0),
+        "kernel": operand("kernel", formats.input_gradient, 1 - inputs),
+    }
     return y, (saved, None if bias is None else ())
 
 
 def _backward(form: _Form, multiply: Multiplier, residuals: Any, dy: jax.Array) -> Any:
-    saved, has_bias, dy = residuals[0], residuals[1] is not None, narrow(dy, form.backward)
+    saved, has_bias = residuals[0], residuals[1] is not None
+    dy_in = functools.cache(functools.partial(narrow, dy))
 
     def by_input(on_native: bool, a: Arrays) -> Arrays:
         spec = "MK,KN" if form.transposed else "MK,NK"
@@ -180,21 +184,22 @@ def _backward(form: _Form, multiply: Multiplier, residuals: Any, dy: jax.Array) 
             found = multiply(on_native, "KM,KN", a["x"], a["dy"], sums=has_bias)
         return present({"d_kernel": found["out"], "d_bias": found.get("sums")})
 
-    def wide(function: Callable[[bool, Arrays], Arrays], name: str) -> Arrays:
-        return _on_backend(multiply, function, {"dy": dy, name: narrow(saved[name], form.backward)})
+    def wide(function: Callable[[bool, Arrays], Arrays], name: str, dtype: str) -> Arrays:
+        operands = {"dy": dy_in(dtype), name: narrow(saved[name], dtype)}
+        return _on_backend(multiply, function, operands)
 
     def in_8_bits(format: str, axis: int) -> quantized.Quantized:
-        return quantized.quantize(dy, format, axis, gradient=True)
+        return quantized.quantize(dy_in(form.backward), format, axis, gradient=True)
 
-    if format := form.products.input_gradient:
+    if (format := form.products.input_gradient or form.backward) in quantized.FORMATS:
         dx = quantized.multiply(in_8_bits(format, 1), saved["kernel"], form.x)
     else:
-        dx = wide(by_input, "kernel")["dx"]
-    if format := form.products.weight_gradient:
+        dx = wide(by_input, "kernel", format)["dx"]
+    if (format := form.products.weight_gradient or form.backward) in quantized.FORMATS:
         both = [saved["x"], in_8_bits(format, 0)][:: -1 if form.transposed else 1]
         d_kernel = quantized.multiply(both[0], both[1], jnp.float32)
-        return dx, d_kernel, dy.sum(0, jnp.float32) if has_bias else None, None
-    found = wide(by_weights, "x")
+        return dx, d_kernel, dy_in(form.backward).sum(0, jnp.float32) if has_bias else None, None
+    found = wide(by_weights, "x", format)
     return dx, found["d_kernel"], found.get("d_bias"), None
 
 

@@ -82,9 +82,8 @@ def explain_forward_fault(
     if layer is None:
         return None
     format = formats[layer]
-    narrow = {
-        name: "float32" for name in ("compute", "weights") if getattr(format, name) == "float16"
-    }
+    forward_fields = ("compute", "weights", "forward", "activations")
+    narrow = {name: "float32" for name in forward_fields if getattr(format, name) == "float16"}
     if not narrow:
         cause = (
             "its output passes float32's range"

@@ -13,46 +13,76 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sunformer.ops import quantized
 from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
-from sunformer.ops.linear import Products, linear
+from sunformer.ops.linear import PRODUCT_FORMATS, Products, linear
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.probes import Gauge, Probe, Scale
 
 FLOAT8 = ("float8_e4m3", "float8_e5m2")
 SHORT_RANGE = ("float16", *FLOAT8)  # gradients in these need scaling
-CHOICES = {"compute": STORAGE, "weights": STORAGE, "gradients": STORAGE + FLOAT8}
 PRODUCTS = Products._fields
+CHOICES: dict[str, tuple[str | None, ...]] = {
+    "compute": STORAGE,
+    "weights": STORAGE,
+    "gradients": STORAGE + FLOAT8,
+    **dict.fromkeys(PRODUCTS, (*PRODUCT_FORMATS, None)),
+    "activations": (*STORAGE, None),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """The formats of one layer, by name."""
+    """The formats of one layer, by name.
 
-    compute: str = "float32"  # of its operands and its output
-    weights: str = "float32"  # of the working copy
-    gradients: str = "float32"  # of the gradient of its output
-    # "int8" or "float8" scales and rounds the operands of that product of a linear layer.
+    Attributes:
+      compute: the default for `activations` and the three products, and nothing else.
+      weights: of the working copy.
+      gradients: of the gradient of the layer's output.
+      forward, input_gradient, weight_gradient: of the operands of that product of a linear layer.
+        Where `gradients` does not fit in `compute`, the backward two default to float32.
+      activations: of the layer's output, and of attention's queries, keys and values.
+    """
+
+    compute: str = "float32"
+    weights: str = "float32"
+    gradients: str = "float32"
     forward: str | None = None
     input_gradient: str | None = None
     weight_gradient: str | None = None
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():
             if (value := getattr(self, field)) not in choices:
-                raise ValueError(f"{field} must be one of {', '.join(choices)}; got {value!r}")
-        for field, value in self.products._asdict().items():
-            if value not in (None, *quantized.FORMATS):
-                raise ValueError(f"{field} must be int8, float8 or null; got {value!r}")
+                names = ", ".join(name or "null" for name in choices)
+                raise ValueError(f"{field} must be one of {names}; got {value!r}")
 
     @property
     def products(self) -> Products:
+        """The formats that are set for the three products. None is the default."""
         return Products(self.forward, self.input_gradient, self.weight_gradient)
+
+    @property
+    def operand_dtype(self) -> str:
+        """What the forward product's operands are rounded to, before any scaling to 8 bits."""
+        return self.forward if self.forward in STORAGE else self.compute
+
+    @property
+    def activation_dtype(self) -> str:
+        """What the output is rounded to, and what attention and its cache hold."""
+        return self.activations or self.compute
+
+    @property
+    def scaled_dtype(self) -> str | None:
+        """The format of short range that a loss scale must keep a linear layer's gradient in."""
+        backward = (self.gradients, self.input_gradient, self.weight_gradient)
+        return next((name for name in backward if name in SHORT_RANGE), None)
 
     @property
     def is_bfloat16(self) -> bool:
         """Whether it rounds its input, its output and their gradients to bfloat16."""
-        return self.compute == self.gradients == "bfloat16"
+        used = {self.compute, self.activation_dtype, self.gradients}
+        return used | {name for name in self.products if name in STORAGE} == {"bfloat16"}
 
     def output(
         self, y: jax.Array, scale: Probe | None = None, *, source: jax.Array | None = None
@@ -63,18 +93,8 @@ class Format:
         `source` is the layer's input, which calibration measures too. The result is float32, unless
         `y` and both formats are bfloat16.
         """
-        if y.dtype == jnp.bfloat16 and self.is_bfloat16 and not isinstance(scale, Gauge):
-            return y
-        y = rounded = y if y.dtype == self._backward else y.astype(jnp.float32)
-        if (self.compute, self.gradients) != ("float32", "float32"):
-            short = self.gradients in SHORT_RANGE
-            reported = (
-                vary_like(Scale(scale.slots), y) if isinstance(scale, Scale) and short else None
-            )
-            rounded = _round_both_ways(y, reported, self, y.dtype.name)
-        if isinstance(scale, Gauge):
-            return scale.watch(y if source is None else source, rounded)
-        return rounded
+        no_products = Format(self.activation_dtype, gradients=self.gradients)
+        return no_products._round(y, scale, y if source is None else source)
 
     def linear(
         self,
@@ -86,25 +106,39 @@ class Format:
         wide_output: bool = False,
         **options: Any,
     ) -> jax.Array:
-        """`sunformer.linear` in these formats, through `output`. Logits need `wide_output`."""
-        result = dataclasses.replace(self, compute="float32") if wide_output else self
-        options |= {"out_dtype": result._backward, "gradient_dtype": self._backward}
+        """`sunformer.linear` in these formats, then as `output`. Logits need `wide_output`."""
+        result = dataclasses.replace(self, activations="float32") if wide_output else self
+        options["out_dtype"] = self._holding_gradients(result.activation_dtype)
+        options["gradient_dtype"] = self._holding_gradients(self.compute)
         y = linear(x, kernel, bias, dtype=self.compute, products=self.products, **options)
-        return result.output(y, scale, source=x)
+        return result._round(y, scale, x)
 
-    @property
-    def _backward(self) -> str:
-        """The narrowest dtype that holds both the rounded output and its rounded gradient."""
-        return self.compute if self.gradients in (self.compute, *FLOAT8) else "float32"
+    def _round(self, y: jax.Array, scale: Probe | None, source: jax.Array) -> jax.Array:
+        if y.dtype == jnp.bfloat16 and self.is_bfloat16 and not isinstance(scale, Gauge):
+            return y
+        if y.dtype != self._holding_gradients(self.activation_dtype):
+            y = y.astype(jnp.float32)
+        if isinstance(scale, Scale) and self.scaled_dtype:
+            return _round_both_ways(y, vary_like(Scale(scale.slots), y), self, y.dtype.name)
+        if {self.activation_dtype, self.gradients} != {"float32"}:
+            y = _round_both_ways(y, None, self, y.dtype.name)
+        return scale.watch(source, y) if isinstance(scale, Gauge) else y
+
+    def _holding_gradients(self, dtype: str) -> str:
+        """`dtype` if it can hold the rounded gradient too, and otherwise float32."""
+        return dtype if self.gradients in (dtype, *FLOAT8) else "float32"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _round_both_ways(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
-    return narrow(y, format.compute).astype(jnp.float32)
+    return narrow(y, format.activation_dtype).astype(jnp.float32)
 
 
-def _round_gradient(format: Format, y_dtype: str, scale: Scale | None, g: jax.Array) -> Any:
-    report = None if scale is None else scale.observe(g, dtype_of(format.gradients))
+def _round_gradient(
+    format: Format, y_dtype: str, scale: Scale | None, g: jax.Array
+) -> tuple[jax.Array, Scale | None]:
+    limited_by = format.scaled_dtype
+    report = scale.observe(g, dtype_of(limited_by)) if scale is not None and limited_by else None
     return narrow(g, format.gradients).astype(y_dtype), report
 
 

@@ -29,7 +29,6 @@ PRESETS = {
     "pure_float16": ("float16", "float16"),
     "float8": ("bfloat16", "float32"),  # with float8 operands in linear layers outside the head
 }
-_FIELDS = (*CHOICES, *PRODUCTS)
 _NOT_IN_8_BITS = re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")
 _NOT_A_PRODUCT = re.compile(
     r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
@@ -82,9 +81,9 @@ class Policy:
         if not isinstance(self.rules, Mapping) or not isinstance(self.scales, Mapping):
             raise UserError('rules and scales must each be a mapping, such as {"name": ...}')
         for pattern, formats in self.rules.items():
-            if not isinstance(formats, Mapping) or not formats or formats.keys() - set(_FIELDS):
+            if not isinstance(formats, Mapping) or not formats or formats.keys() - CHOICES.keys():
                 raise UserError(
-                    f"rule {pattern!r} must set some of {', '.join(_FIELDS)}; got {formats!r}"
+                    f"rule {pattern!r} must set some of {', '.join(CHOICES)}; got {formats!r}"
                 )
             try:
                 Format(**formats)
@@ -114,7 +113,7 @@ class Policy:
             chosen["compute"] = products if is_product(layer) else others
             if self.preset == "float8" and is_product(layer) and not _NOT_IN_8_BITS.search(layer):
                 chosen = dict.fromkeys(PRODUCTS, "float8") | chosen
-        return Format(**(dict.fromkeys(CHOICES, chosen["compute"]) | chosen))
+        return Format(**(dict.fromkeys(("weights", "gradients"), chosen["compute"]) | chosen))
 
     def resolve(self, layers: Iterable[str]) -> dict[str, Format]:
         """Each layer's formats. A pattern that matches none of them is an error."""
@@ -183,7 +182,7 @@ def describe(table: Mapping[str, Format]) -> str:
     groups: dict[str, dict[str, Format]] = {}
     for layer, format in table.items():
         groups.setdefault(re.sub(r"(?<=/)\d+(?=/)", "*", layer), {})[layer] = format
-    fields = _FIELDS if any(any(x.products) for x in table.values()) else tuple(CHOICES)
+    fields = [field for field in CHOICES if any(getattr(x, field) for x in table.values())]
     rows = [("layer", *fields)]
     for pattern, members in groups.items():
         formats = set(members.values())

@@ -15,7 +15,7 @@ from sunformer.ops.steering import Steerable, steerable
 from sunformer.precision.formats import SHORT_RANGE, Format
 from sunformer.precision.markers import Layout, Scales
 from sunformer.precision.master import find_state, find_states, widen
-from sunformer.precision.policy import Policy, rule_line
+from sunformer.precision.policy import Policy, is_product, rule_line
 from sunformer.precision.probes import (
     BINS,
     GLOBAL,
@@ -122,20 +122,24 @@ def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
     No scaling if every gradient has float32's range. A scale per branch if branches hold all the
     others, and a global scale if not, since only that protects the residual stream.
     """
-    short = [layer for layer, format in formats.items() if format.gradients in SHORT_RANGE]
-    inside = tuple(f"{name}/" for name in branches)
-    if not short:
+    if not any(format.scaled_dtype for format in formats.values()):
         return "none"
+    short = (  # a rule for products also matches norms and the like, which have none
+        layer
+        for layer, format in formats.items()
+        if (format.scaled_dtype if is_product(layer) else format.gradients) in SHORT_RANGE
+    )
+    inside = tuple(f"{name}/" for name in branches)
     return "layer" if all(f"{layer}/".startswith(inside) for layer in short) else "global"
 
 
 def _mode_for(policy: Policy, has_branches: bool) -> str:
     """What "auto" means from the policy alone, where the layers are not known."""
     plain = Policy(policy.preset)
-    named = (formats.get("gradients", formats.get("compute")) for formats in policy.rules.values())
-    if plain.format("residual").gradients in SHORT_RANGE:
+    alone = (Policy(rules={"*": formats}) for formats in policy.rules.values())
+    if plain.format("residual").scaled_dtype:
         return "global"
-    if plain.format("linear").gradients in SHORT_RANGE or set(named) & set(SHORT_RANGE):
+    if any(x.format("linear").scaled_dtype for x in (plain, *alone)):
         return "layer" if has_branches else "global"
     return "none"
 

@@ -32,7 +32,6 @@ from sunformer.parallel.marks import Phase, note
 from sunformer.parallel.mesh import from_host, make_mesh, settled_mesh
 from sunformer.parallel.optimizer import through
 from sunformer.plugins import load_plugin
-from sunformer.precision.formats import SHORT_RANGE
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.master import with_policy
 from sunformer.precision.policy import Policy
@@ -142,16 +141,14 @@ class Trainer:
         self.first_place = list(self.mesh.devices.flat).index(self.mesh.local_devices[0])
         self.graph = nnx.graphdef(model)
         self.formats, self.branches = self.policy.resolve(model.layer_paths), model.branches
-        dtype = self.formats["blocks/0/attention/core"].compute
+        dtype = self.formats["blocks/0/attention/core"].activation_dtype
         self.attention_plan = _plan_kernels(config, a, self.length, dtype)
         self.traced_plans: list[AttentionPlan] = []  # of the step's calls, once it is traced
 
         mode: str = config.precision.loss_scale
         mode = choose_mode(self.formats, self.branches) if mode == "auto" else mode
         if markers is None:
-            markers = mode == "layer" or any(
-                x.gradients in SHORT_RANGE for x in self.formats.values()
-            )
+            markers = mode == "layer" or any(x.scaled_dtype for x in self.formats.values())
         if rule is None and config.precision.rule:
             rule = load_plugin("precision.rule", config.precision.rule, "init", "update")
         self.scaling = with_loss_scaling(
