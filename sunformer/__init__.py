@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AttentionPlan",
+    "Auxiliary",
+    "Block",
     "Collective",
+    "FeedForward",
     "Format",
     "HeadroomRule",
     "MultiHeadAttention",
@@ -24,6 +27,7 @@ __all__ = [
     "Ring",
     "ScaleStatistics",
     "ScalingRule",
+    "SelfAttention",
     "Tiling",
     "UserError",
     "activate",

@@ -4,7 +4,10 @@
 from sunformer.errors import UserError
 from sunformer.infer.generation import generate
 from sunformer.infer.saved import load_model
-from sunformer.models.attention import MultiHeadAttention
+from sunformer.models.attention import MultiHeadAttention, SelfAttention
+from sunformer.models.auxiliary import Auxiliary
+from sunformer.models.block import Block
+from sunformer.models.layers import FeedForward
 from sunformer.ops.activation import activate
 from sunformer.ops.adamw import fused_adamw
 from sunformer.ops.attention import (

@@ -69,10 +69,10 @@ def routed(settings: Settings, seeds: int) -> list[dict[str, Any]]:
         if "load" not in late[0]:
             return {"loss": loop.validation_loss()}
         load, dropped = (
-            np.sum([metrics[name] for metrics in late], 0) for name in ("load", "dropped")
+            np.mean([metrics[name] for metrics in late], 0) for name in ("load", "dropped")
         )
         least = (load / load.sum(1, keepdims=True)).min()
-        return {"loss": loop.validation_loss(), "least": least, "dropped": dropped / load.sum()}
+        return {"loss": loop.validation_loss(), "least": least, "dropped": dropped}
 
     return each_seed(job := job_of(settings), job.trainer(), seeds, run)
 

@@ -82,10 +82,7 @@ def log_skip(trainer: Trainer, step: int, metrics: Metrics) -> None:
 
 def record(trainer: Trainer, step: int, metrics: Metrics, val_loss: float | None) -> Record:
     scaling = metrics["scaling"]
-    values = {name: x.item() for name, x in metrics.items() if name not in ("scaling", "load")}
-    if (load := metrics.get("load")) is not None:
-        values["dropped"] /= max(load.sum(), 1)
-        values["load"] = (load / load.sum(1, keepdims=True).clip(1)).tolist()
+    values = {name: x.tolist() for name, x in metrics.items() if name != "scaling"}
     values["skipped_steps"] = scaling.skipped_steps.item()
     if trainer.scaling.mode != "none" or trainer.scaling.layout.branches:
         for field, column in trainer.scaling.metrics(scaling).items():

@@ -195,7 +195,7 @@ def choose_tokenizer(
 def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
     a, default = origin.architecture, ModelConfig()
     shape: dict[str, Any] = {field: getattr(a, field) for field in SHAPE}
-    shape["experts"] = a.experts or None
+    shape |= {"experts": a.experts or None, "block": a.block}
     for field, own in (shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post"}).items():
         if (asked := getattr(model, field)) not in (own, getattr(default, field)):
             raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")

@@ -26,6 +26,7 @@ class ModelConfig:
     capacity_factor: float = 1.25  # an expert's places, over its even share
     balance_weight: float = 0.05
     z_weight: float = 1e-3
+    block: str | None = None  # module:name of a subclass of sunformer.Block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Architecture:
     balance_weight: float = 0.05
     z_weight: float = 1e-3
 
+    block: str | None = None  # module:name, if the block is a user's own
     dropout: float = 0.0
     remat: bool = False
 

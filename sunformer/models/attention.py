@@ -1,25 +1,28 @@
 """The attention layers, and the keys and values that they keep while decoding."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.layers import INIT_STD, Layer, Linear, named_layers, scoped
+from sunformer.models.layers import INIT_STD, Layer, Linear, named_layers, output_std, scoped
 from sunformer.models.positions import alibi, rotate
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.problem import describe
 from sunformer.ops.dtypes import narrow
+from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE, TENSOR
 from sunformer.parallel.sequence import ring_attention
 from sunformer.precision.formats import Format
 from sunformer.precision.probes import Probes
+
+Ids = Array | np.ndarray  # integers or flags, which may still be on the host
 
 
 class Positions(NamedTuple):
@@ -27,24 +30,31 @@ class Positions(NamedTuple):
     keys: Array  # (B or 1, S)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class KeyValues:
+class Mask(NamedTuple):
+    """Which keys each query sees, as the arguments of `sunformer.attention` with these names."""
+
+    segment_ids: Ids | None = None
+    kv_segment_ids: Ids | None = None
+    mask: Ids | None = None
+    bias: Array | None = None
+    q_offset: Array | None = None  # with a cache, the slot of the first new token
+
+
+class KeyValues(NamedTuple):
     """One layer's cache, each (B, S, K, E). XLA updates it in place if its caller donates it."""
 
-    k: Any
-    v: Any
+    k: Array
+    v: Array
 
-    def store(self, k: Array, v: Array, slot: Array) -> tuple[Array, Array]:
-        self.k, self.v = (
+    def updated(self, k: Array, v: Array, slot: Array) -> "KeyValues":
+        return KeyValues._make(
             jax.lax.dynamic_update_slice_in_dim(held, narrow(new, held.dtype.name), slot, axis=1)
-            for held, new in ((self.k, k), (self.v, v))
+            for held, new in zip(self, (k, v), strict=True)
         )
-        return self.k, self.v
 
 
 def _on_mesh(
-    q: Array, k: Array, v: Array, *, fusion: str, backend: str, tiles: Any, **options: Any
+    q: Array, k: Array, v: Array, *, fusion: str, backend: str, tiles: Tiles, **options: Any
 ) -> Array:
     """`attention`, for this device's heads and columns."""
     problem = describe(q, k, v, head_offset=q.shape[2] * axes.index(TENSOR), **options)
@@ -112,30 +122,34 @@ class MultiHeadAttention(nnx.Module):
             layer.format = format or Format()
 
     def __call__(
-        self, x: Any, *, dropout_key: Array | None = None, scales: Probes = None, **options: Any
+        self,
+        x: Array | np.ndarray,
+        *,
+        dropout_key: Array | None = None,
+        scales: Probes = None,
+        **options: Any,
     ) -> Array:
         """From (B, T, width) to the same. `options` are those of `sunformer.attention`."""
         if x.ndim != 3 or x.shape[-1] != self.width:
             raise ValueError(f"x must have shape (batch, length, {self.width}), got {x.shape}")
-        return self._attend(*self._project(jnp.asarray(x), scales), dropout_key, scales, options)
+        q, k, v = self.project(jnp.asarray(x), scales)
+        y = self.core(
+            q, k, v, scales, dropout_rate=self.dropout_rate, dropout_key=dropout_key, **options
+        )
+        return self.out(y, scales)
 
-    def _project(self, x: Array, scales: Probes) -> tuple[Array, Array, Array]:
+    def project(self, x: Array, scales: Probes) -> tuple[Array, Array, Array]:
+        """Queries (B, T, H, E), keys and values (B, T, K, E), before any rotation."""
         qkv = self.qkv(x, scales).reshape(*x.shape[:2], -1, self.head_size)
         kv_heads = qkv.shape[2] * self.kv_heads // (self.heads + 2 * self.kv_heads)  # this device's
         q, k, v = jnp.split(qkv, [qkv.shape[2] - 2 * kv_heads, qkv.shape[2] - kv_heads], axis=2)
         return q, k, v
 
-    def _attend(
-        self, q: Array, k: Array, v: Array, key: Array | None, scales: Probes, options: Any
-    ) -> Array:
-        y = self.core(q, k, v, scales, dropout_rate=self.dropout_rate, dropout_key=key, **options)
-        return self.out(y, scales)
-
 
 class SelfAttention(MultiHeadAttention):
-    """With an architecture's positions, and a cache that takes new keys at slot `q_offset`."""
+    """The block's attention, with the architecture's positions. Subclasses override `project`."""
 
-    def __init__(self, a: Architecture, *, out_std: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         super().__init__(
             a.width,
             a.heads,
@@ -143,7 +157,7 @@ class SelfAttention(MultiHeadAttention):
             head_size=a.head_size,
             use_bias=a.attention_bias,
             dropout_rate=a.dropout,
-            out_std=out_std,
+            out_std=output_std(a),
             rngs=rngs,
         )
         self.architecture, self.core.on_mesh, self.out.sums_parts = a, True, True
@@ -151,34 +165,34 @@ class SelfAttention(MultiHeadAttention):
     def __call__(  # type: ignore[override]
         self,
         x: Array,
-        *,
         positions: Positions,
+        mask: Mask,
         cache: KeyValues | None,
-        dropout_key: Array | None,
+        key: Array | None,
         scales: Probes,
-        **options: Any,
-    ) -> Array:
-        a, (q, k, v) = self.architecture, self._project(x, scales)
+    ) -> tuple[Array, KeyValues | None]:
+        """The output, and the cache with x's keys and values in it."""
+        a, (q, k, v) = self.architecture, self.project(x, scales)
         if a.positions == "rotary":
             q, k = (rotate(y, positions.queries, a.frequencies, a.interleaved) for y in (q, k))
         if a.positions == "alibi":
             heads = q.shape[2] * axes.index(TENSOR) + jnp.arange(q.shape[2])
-            options["bias"] = alibi(a.heads, positions.keys)[:, heads]
-        if cache is not None:
-            k, v = cache.store(k, v, options["q_offset"])
-        options |= {"causal": a.causal, "scale": None if a.scaled_scores else 1.0}
-        return self._attend(q, k, v, dropout_key, scales, options)
+            mask = mask._replace(bias=alibi(a.heads, positions.keys)[:, heads])
+        if cache is not None and mask.q_offset is not None:
+            k, v = cache = cache.updated(k, v, mask.q_offset)
+        y = self.core(q, k, v, scales, causal=a.causal, dropout_key=key, **_options(a, mask))
+        return self.out(y, scales), cache
 
 
 class CrossAttention(nnx.Module):
     """Queries from a decoder, and keys and values from an encoder's output."""
 
-    def __init__(self, a: Architecture, *, out_std: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture, inner, bias = a, a.heads * a.head_size, a.attention_bias
         self.q = Linear(a.width, inner, bias=bias, rngs=rngs)
         self.kv = Linear(a.width, 2 * a.kv_heads * a.head_size, bias=bias, rngs=rngs)
         self.core = AttentionCore()
-        self.out = Linear(inner, a.width, bias=bias, std=out_std, rngs=rngs)
+        self.out = Linear(inner, a.width, bias=bias, std=output_std(a), rngs=rngs)
         self.core.on_mesh = self.out.sums_parts = True
 
     def remember(self, memory: Array, scales: Probes = None) -> KeyValues:
@@ -186,10 +200,13 @@ class CrossAttention(nnx.Module):
         return KeyValues(*jnp.split(kv, 2, axis=2))
 
     def __call__(
-        self, x: Array, *, memory: Array | KeyValues, scales: Probes, **options: Any
+        self, x: Array, memory: Array | KeyValues, mask: Mask, key: Array | None, scales: Probes
     ) -> Array:
         a = self.architecture
-        held = memory if isinstance(memory, KeyValues) else self.remember(memory, scales)
+        k, v = memory if isinstance(memory, KeyValues) else self.remember(memory, scales)
         q = self.q(x, scales).reshape(*x.shape[:2], -1, a.head_size)
-        options |= {"dropout_rate": a.dropout, "scale": None if a.scaled_scores else 1.0}
-        return self.out(self.core(q, held.k, held.v, scales, **options), scales)
+        return self.out(self.core(q, k, v, scales, dropout_key=key, **_options(a, mask)), scales)
+
+
+def _options(a: Architecture, mask: Mask) -> dict[str, Ids | float | None]:
+    return mask._asdict() | {"dropout_rate": a.dropout, "scale": None if a.scaled_scores else 1.0}

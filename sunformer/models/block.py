@@ -1,94 +1,138 @@
 """The one block that every family is made of."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Key
 
+from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
-from sunformer.models.attention import CrossAttention, SelfAttention
-from sunformer.models.experts import Experts, Routing
-from sunformer.models.layers import INIT_STD, FeedForward, Norm, Residual, Stream, named_layers
+from sunformer.models.attention import CrossAttention, KeyValues, Mask, Positions, SelfAttention
+from sunformer.models.auxiliary import Auxiliary
+from sunformer.models.experts import Experts
+from sunformer.models.layers import FeedForward, Norm, Residual, Stream, named_layers
 from sunformer.ops.dropout import dropout
 from sunformer.parallel import axes
 from sunformer.precision.markers import branch
 from sunformer.precision.probes import Probes, Scale
 
 Keys = Key[Array, " B"] | None  # a dropout key per example, or None for evaluation
-
-# What is folded into a block's keys, for the dropout of a branch's weights and of its output.
-_SITES = {"attention": (0, 1), "mlp": (None, 2), "cross_attention": (3, 4)}
+BlockOutput = tuple[Stream, KeyValues | None, Auxiliary | None]
+Result = TypeVar("Result")
 
 
 def fold(keys: Keys, site: int) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
-def marked(function: Callable[..., Any], path: str, scales: Probes) -> Callable[..., Any]:
-    """A branch under its own loss scale, if it has one, whose layers can report to `scales`."""
+def scaled(function: Callable[..., Result], path: str, scales: Probes) -> Callable[..., Result]:
+    """`function` under the loss scale of the branch at `path`, if that has one."""
     scale = scales.get(path) if scales else None
-    scaled = branch(function, scale) if isinstance(scale, Scale) else function
-    return functools.partial(scaled, scales=scales)
+    return branch(function, scale) if isinstance(scale, Scale) else function
 
 
-class Scene(NamedTuple):
-    """What a block's tokens can see: the keyword arguments of each kind of branch."""
+class Context(NamedTuple):
+    """What a block is given beside the stream."""
 
-    attention: dict[str, Any]
-    cross_attention: dict[str, Any]
-    mlp: dict[str, Any]
-    places: Any = None  # (1, T): where this device's columns are in their rows
+    positions: Positions
+    mask: Mask
+    keys: Keys = None
+    scales: Probes = None
+    columns: Array | None = None  # (1, T): where this device's columns are in their rows
+    real: Array | None = None  # (B, T): false for padding. Only in training.
+    memory: Array | KeyValues | None = None  # an encoder's output, or its keys and values
+    memory_mask: Mask = Mask()
+    cache: KeyValues | None = None  # only in decoding
 
 
 class Block(nnx.Module):
-    """Each branch is an attribute, with a norm and a residual sum that are named after it."""
+    """Attention, attention to an encoder if there is one, and a feed-forward layer.
 
-    attention: SelfAttention
-    mlp: FeedForward
+    A subclass may put any NNX module from (B, T, D) to the same in the place of `mlp` or a norm.
+    To add a branch, it adds the name to `branches`, and calls the module through `branch`.
+    """
 
-    def __init__(self, a: Architecture, path: str, *, rngs: nnx.Rngs) -> None:
-        self.architecture, self.path = a, path
-        out_std = INIT_STD / math.sqrt(2 * a.layers)  # keeps the stream's size with depth
-        kinds: dict[str, Any] = {"attention": SelfAttention}
-        kinds |= {"cross_attention": CrossAttention} if a.encoder_layers else {}
-        kinds |= {"mlp": Experts if a.experts else FeedForward}
-        self.branches = tuple(kinds)
-        for name, kind in kinds.items():
-            shares_norm = a.norm == "parallel" and name != "attention"
-            setattr(self, f"{name}_norm", None if shares_norm else Norm(a))
-            setattr(self, name, kind(a, out_std=out_std, rngs=rngs))
-            setattr(self, f"{name}_residual", Residual())
+    path = ""
 
-    def __call__(
-        self, stream: Stream, scene: Scene, keys: Keys, scales: Probes
-    ) -> tuple[Stream, Routing | None]:
-        a, routing = self.architecture, None
-        for name in self.branches:
-            norm, compute, add = (getattr(self, name + part) for part in ("_norm", "", "_residual"))
-            if a.norm == "post":
-                x = y = stream.summed()
-            elif norm is None:
-                x = stream.summed()  # and y is still the first branch's input
-            else:
-                x, y = norm(stream, scales, self._input_dtype(scales))
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
+        self.architecture = a
+        self.attention_norm = Norm(a)
+        self.attention = SelfAttention(a, rngs=rngs)
+        self.attention_residual = Residual()
+        if a.encoder_layers:
+            self.cross_attention_norm = Norm(a)
+            self.cross_attention = CrossAttention(a, rngs=rngs)
+            self.cross_attention_residual = Residual()
+        self.mlp_norm = None if a.norm == "parallel" else Norm(a)
+        self.mlp = Experts(a, rngs=rngs) if a.experts else FeedForward(a, rngs=rngs)
+        self.mlp_residual = Residual()
+        self.branches = ("attention", *["cross_attention"] * bool(a.encoder_layers), "mlp")
 
-            inside, after = _SITES[name]
-            options = {} if inside is None else {"dropout_key": fold(keys, inside)}
-            options |= getattr(scene, name)
-            out = marked(compute, f"{self.path}/{name}", scales)(axes.shared(y), **options)
-            if isinstance(compute, Experts):
-                out, routing = out
-            stream = add(
-                x, dropout(axes.joined(out), a.dropout, fold(keys, after), scene.places), scales
+    def __call__(self, stream: Stream, context: Context) -> BlockOutput:
+        """The new stream, the cache with this call's tokens in it, and any auxiliary loss."""
+        c, auxiliary = context, None
+
+        x, y = self._read(stream, self.attention_norm, c)
+        attention = self.branch("attention", self.attention, c)
+        out, cache = attention(axes.shared(y), c.positions, c.mask, c.cache, fold(c.keys, 0))
+        stream = self._write(x, out, self.attention_residual, self.attention_norm, c, site=1)
+
+        if c.memory is not None:
+            x, y = self._read(stream, self.cross_attention_norm, c)
+            cross_attention = self.branch("cross_attention", self.cross_attention, c)
+            out = cross_attention(axes.shared(y), c.memory, c.memory_mask, fold(c.keys, 3))
+            stream = self._write(
+                x, out, self.cross_attention_residual, self.cross_attention_norm, c, site=4
             )
-            stream = Stream(norm(stream, scales)[1]) if a.norm == "post" else stream
-        return stream, routing
+
+        if self.mlp_norm is None:  # side by side with attention, on the same input
+            x = stream.summed()
+        else:
+            x, y = self._read(stream, self.mlp_norm, c)
+        if isinstance(self.mlp, Experts):
+            out, auxiliary = self.branch("mlp", self.mlp, c)(axes.shared(y), c.real)
+        else:
+            out = self.branch("mlp", self.mlp, c)(axes.shared(y))
+        return self._write(x, out, self.mlp_residual, self.mlp_norm, c, site=2), cache, auxiliary
+
+    def branch(
+        self, name: str, module: Callable[..., Result], context: Context
+    ) -> Callable[..., Result]:
+        """`module`, whose backward pass runs under the loss scale `blocks/N/name`."""
+        if name not in self.branches:
+            raise UserError(
+                f"the block has no branch {name!r}; add it to self.branches in __init__"
+            )
+        run = scaled(module, f"{self.path}/{name}", context.scales)
+        reports = isinstance(module, SelfAttention | CrossAttention | FeedForward)
+        return functools.partial(run, scales=context.scales) if reports else run
+
+    def _read(self, stream: Stream, norm: nnx.Module, c: Context) -> tuple[Array, Array]:
+        """The stream's value, and a branch's input."""
+        if self.architecture.norm == "post":
+            return (x := stream.summed()), x
+        return _normalize(norm, stream, c.scales, self._input_dtype(c.scales))
+
+    def _write(
+        self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, c: Context, site: int
+    ) -> Stream:
+        """The stream after a branch. `site` tells its dropout from the block's others."""
+        out = dropout(axes.joined(out), self.architecture.dropout, fold(c.keys, site), c.columns)
+        stream = add(x, out, c.scales)
+        if norm is not None and self.architecture.norm == "post":
+            return Stream(_normalize(norm, stream, c.scales, "float32")[1])
+        return stream
 
     def _input_dtype(self, scales: Probes) -> str:
         """Of the branches. A marker or a gauge needs float32."""
-        layers = (x for name in self.branches for _, x in named_layers(getattr(self, name)))
+        layers = (x for path, x in named_layers(self) if path.split("/")[0] in self.branches)
         return "bfloat16" if not scales and all(x.format.is_bfloat16 for x in layers) else "float32"
+
+
+def _normalize(norm: nnx.Module, stream: Stream, scales: Probes, dtype: str) -> tuple[Array, Array]:
+    if isinstance(norm, Norm):
+        return norm.of_sum(stream, scales, dtype)
+    return (x := stream.summed()), norm(x)

@@ -1,7 +1,6 @@
 """A mixture of feed-forward experts. Tokens reach them by gathers, so the cost is linear."""
 
 import math
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +8,14 @@ from flax import nnx
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.layers import FeedForward, Layer, feed_forward, normal
+from sunformer.models.auxiliary import Auxiliary
+from sunformer.models.layers import FeedForward, Layer, Linear, feed_forward, normal
 from sunformer.parallel import axes
 from sunformer.parallel.axes import EXPERT, TENSOR, TOKENS
 from sunformer.precision.formats import Format
 from sunformer.precision.probes import Probes, probe_for
 
-
-class Routing(NamedTuple):
-    """Sums over this device's real tokens."""
-
-    loss: Array  # the balance and z losses, with their weights
-    load: Array  # (experts,): the choices of each
-    dropped: Array  # choices that found their expert full
+_Layers = tuple[Linear, Linear | None, Linear]  # one expert's hidden, gate and out
 
 
 class Router(Layer):
@@ -56,12 +50,14 @@ def capacity(a: Architecture, tokens: int) -> int:
 class Experts(FeedForward):
     """Each of its layers has a leading axis of experts."""
 
-    def __init__(self, a: Architecture, *, out_std: float, rngs: nnx.Rngs) -> None:
-        super().__init__(a, out_std=out_std, rngs=rngs)
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
+        super().__init__(a, rngs=rngs)
         self.architecture, self.router_logits = a, Router(a, rngs=rngs)  # policies keep logits wide
 
-    def __call__(self, x: Array, scales: Probes = None, real: Any = None) -> Any:  # type: ignore[override]
-        """The output and its `Routing`. `real` is false for padding; without it, nothing drops."""
+    def __call__(  # type: ignore[override]
+        self, x: Array, real: Array | None = None, scales: Probes = None
+    ) -> tuple[Array, Auxiliary | None]:
+        """The output, and the router's loss. `real` is false for padding; without it, none drop."""
         a, rows = self.architecture, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         logits = self.router_logits(rows, scales)
         probabilities = jax.nn.softmax(logits)
@@ -87,9 +83,14 @@ class Experts(FeedForward):
         losses = a.balance_weight * a.experts * (probabilities * shares[None]).sum(1)
         losses += a.z_weight * jax.nn.logsumexp(logits, axis=1) ** 2
         loss = axes.joined(jnp.where(real, losses, 0).sum() / axes.size(TENSOR))
-        return y, Routing(loss, load, (rank >= limit).sum())
+        metrics = {
+            "router_loss": loss,
+            "load": load / each,
+            "dropped": (rank >= limit).sum() / each,
+        }
+        return y, Auxiliary(loss, metrics)
 
-    def _one(self, layers: Any, rows: Array, scales: Probes) -> Array:
+    def _one(self, layers: _Layers, rows: Array, scales: Probes) -> Array:
         hidden, gate, out = layers
         y = feed_forward(hidden, gate, out, rows[None], self.activation, scales)
         return y[0].astype(jnp.float32)
@@ -99,7 +100,7 @@ class Experts(FeedForward):
         if spread := axes.size(EXPERT) > 1:
             inputs = jax.lax.all_to_all(inputs, EXPERT, 0, 1, tiled=True)
         each = (self.hidden, self.gate, self.out), inputs
-        outputs = jax.lax.map(lambda own: self._one(own[0], own[1], scales), each)
+        outputs = jax.lax.map(lambda expert: self._one(expert[0], expert[1], scales), each)
         return jax.lax.all_to_all(outputs, EXPERT, 1, 0, tiled=True) if spread else outputs
 
     def _every_expert(self, rows: Array, weights: Array, scales: Probes) -> Array:
@@ -108,8 +109,8 @@ class Experts(FeedForward):
             rows = jax.lax.all_gather(rows, EXPERT, tiled=True)
             weights = jax.lax.all_to_all(weights, EXPERT, 1, 0, tiled=True)
 
-        def add(total: Array, own: Any) -> tuple[Array, None]:
-            layers, weight = own
+        def add(total: Array, expert: tuple[_Layers, Array]) -> tuple[Array, None]:
+            layers, weight = expert
             return total + jnp.where(weight > 0, weight * self._one(layers, rows, scales), 0), None
 
         each = (self.hidden, self.gate, self.out), weights.T[..., None]

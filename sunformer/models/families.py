@@ -319,7 +319,7 @@ def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
     for option in sorted(set(GPT2.options) - set(family.options)):
         if getattr(config, option):
             raise UserError(f"the {config.family} family has no option model.{option}; unset it")
-    names = "layers width heads kv_heads feed_forward vocab_size dropout remat"
+    names = "layers width heads kv_heads feed_forward vocab_size dropout remat block"
     names += " experts experts_per_token capacity_factor balance_weight z_weight"
     fields = {name: getattr(config, name) for name in names.split()}
     fields["context"] = config.seq_len if "context" in family.keys else None

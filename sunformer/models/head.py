@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.layers import Layer, Linear, Norm, Stream, normal, own_rows, value_of, zeros
+from sunformer.models.layers import Layer, Linear, Norm, normal, own_rows, value_of, zeros
 from sunformer.ops import cross_entropy
 from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.backends import as_rows
@@ -36,8 +36,10 @@ class Head(nnx.Module):
         self.norm = Norm(a) if self.activation and not a.labels else None
         self.projection, self.logits = Projection(a, rngs=rngs), Layer()
 
-    def __call__(self, x: Array, embedding: Array, scales: Probes = None) -> Array:
-        return self._project(self._transform(x, None, scales), embedding, scales)
+    def __call__(
+        self, x: Array, embedding: Array, keys: Array | None = None, scales: Probes = None
+    ) -> Array:
+        return self._project(self._transform(x, keys, scales), embedding, scales)
 
     def loss(
         self,
@@ -87,7 +89,7 @@ class Head(nnx.Module):
         if self.dense is not None and self.activation:
             x = _ACTIVATIONS[self.activation](self.dense(x, scales).astype(jnp.float32))
         if self.norm is not None:
-            x = self.norm(Stream(x), scales)[1]
+            x = self.norm(x, scales)
         if a.labels:
             return dropout(x, a.dropout, keys)
         return x * a.width**-0.5 if a.scaled_output else x

@@ -193,6 +193,7 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
     """
     family: Family = FAMILIES[a.family]
     unsayable = {
+        "block": a.block,
         "experts": a.experts,
         "post_norm": a.family == "gpt2" and a.norm == "post",
         "kv_heads": a.kv_heads != a.heads and "kv_heads" not in family.keys,

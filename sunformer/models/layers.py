@@ -4,8 +4,9 @@ Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, 
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,11 @@ from sunformer.precision.master import widen
 from sunformer.precision.probes import Gauge, Probes, probe_for
 
 INIT_STD = 0.02
+
+
+def output_std(a: Architecture) -> float:
+    """Of a branch's last weights. It keeps the stream's size with depth."""
+    return INIT_STD / math.sqrt(2 * a.layers)
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> nnx.Param:
@@ -60,11 +66,18 @@ class Layer(nnx.Module):
         return self.format == Format() and not isinstance(probe_for(scales, self.path), Gauge)
 
 
-def scoped(method: Callable[..., Any]) -> Callable[..., Any]:
+_Self = TypeVar("_Self", bound=Layer)
+_Rest = ParamSpec("_Rest")
+_Result = TypeVar("_Result")
+
+
+def scoped(
+    method: Callable[Concatenate[_Self, _Rest], _Result],
+) -> Callable[Concatenate[_Self, _Rest], _Result]:
     """Names a layer's operations by its path, in profiles."""
 
     @functools.wraps(method)
-    def in_scope(self: Layer, *args: Any, **kwargs: Any) -> Any:
+    def in_scope(self: _Self, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _Result:
         with jax.named_scope(self.path or type(self).__name__):
             return method(self, *args, **kwargs)
 
@@ -84,9 +97,7 @@ def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, La
 class Linear(Layer):
     """`stack` gives it leading axes, which must be mapped over before it is called."""
 
-    sums_parts = (
-        False  # its inputs are cut over the tensor axis, so its result is one part of a sum
-    )
+    sums_parts = False  # if its inputs are sharded over the tensor axis, it gives part of a sum
 
     def __init__(
         self,
@@ -144,6 +155,9 @@ class Stream(NamedTuple):
     def summed(self) -> Array:
         return self.x if self.pending is None else self.x + self.pending
 
+    def plus(self, y: Array) -> "Stream":
+        return Stream(self.summed(), y)
+
 
 class Residual(Layer):
     """The stream after a branch is added to it."""
@@ -165,29 +179,36 @@ class Norm(Layer):
         self.gain = nnx.Param(jnp.ones(a.width, jnp.float32))
         self.bias = zeros(a.width) if a.norm_bias else None
 
+    def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
+        return self.of_sum(Stream(x), scales)[1]
+
     @scoped
-    def __call__(
+    def of_sum(
         self, stream: Stream, scales: Probes = None, read_as: str = "float32"
     ) -> tuple[Array, Array]:
         """The stream's value, and its norm. If its readers will round that, it is done at once."""
         plain, affine = self.is_plain(scales), (self.gain[...], value_of(self.bias))
-        options: dict[str, Any] = {
-            "rms": self.rms,
-            "epsilon": self.epsilon,
-            "backend": self.kernels.backend,
-        }
-        x, y = add_norm(*stream, *affine, out_dtype=read_as if plain else "float32", **options)
+        x, y = add_norm(
+            *stream,
+            *affine,
+            rms=self.rms,
+            epsilon=self.epsilon,
+            out_dtype=read_as if plain else "float32",
+            backend=self.kernels.backend,
+        )
         return x, y if plain else self.output(y, scales, source=x)
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, a: Architecture, *, out_std: float, rngs: nnx.Rngs) -> None:
+    """The block's MLP, with the architecture's width, activation and gate."""
+
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         stack = (a.experts,) if a.experts else ()
         linear = functools.partial(Linear, bias=a.mlp_bias, stack=stack, rngs=rngs)
         self.activation = a.activation
         self.hidden = linear(a.width, a.feed_forward)
         self.gate = linear(a.width, a.feed_forward) if a.gated else None
-        self.out = linear(a.feed_forward, a.width, std=out_std)
+        self.out = linear(a.feed_forward, a.width, std=output_std(a))
         self.out.sums_parts = True
 
     def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:

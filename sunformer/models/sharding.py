@@ -37,11 +37,20 @@ class Cut(NamedTuple):
 
 
 def fitting_sizes(a: Architecture, axis: str) -> list[int]:
+    if a.block:
+        return [1]
     whole = math.gcd(a.heads, a.kv_heads, a.feed_forward) if axis == TENSOR else a.experts or 1
     return [n for n in range(1, whole + 1) if whole % n == 0]
 
 
-def check_mesh(a: Architecture, mesh: MeshConfig) -> None:
+def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
+    if a is None or a.block:  # their layers write no collectives
+        if mesh.per_replica > 1:
+            raise UserError(
+                f"a {'block' if a else 'model'} of your own needs mesh.tensor, mesh.sequence and "
+                "mesh.expert to be 1; use mesh.data"
+            )
+        return
     heads = f"{a.heads} heads, {a.kv_heads} key heads and feed-forward width of {a.feed_forward}"
     for axis, what in ((TENSOR, heads), (EXPERT, f"{a.experts or 'no'} experts")):
         if (size := getattr(mesh, axis)) not in (sizes := fitting_sizes(a, axis)):
@@ -54,16 +63,21 @@ def check_mesh(a: Architecture, mesh: MeshConfig) -> None:
 
 
 class Layout:
-    """For one model's parameters, by name, on a mesh whose sizes are known."""
+    """For one model's parameters, by name, on a mesh whose sizes are known.
 
-    def __init__(self, a: Architecture, shapes: Tree, mesh: MeshConfig) -> None:
+    A model of a user's own has no architecture, and every device has all of each parameter.
+    """
+
+    def __init__(self, a: Architecture | None, shapes: Tree, mesh: MeshConfig) -> None:
         check_mesh(a, mesh)
         self._architecture, self.mesh = a, mesh
         self.shapes = {name: x.shape for name, x in by_name(shapes).items()}
         self.cuts = {name: self._cuts(name, shape) for name, shape in self.shapes.items()}
 
     def _cuts(self, name: str, shape: Shape) -> list[Cut]:
-        a, cuts = self._architecture, []
+        if (a := self._architecture) is None:
+            return []
+        cuts = []
         for pattern, axis, dimension in RULES:
             count = getattr(self.mesh, axis)
             if count > 1 and re.search(f"{pattern}$", name) and not (a.labels and "head/" in name):

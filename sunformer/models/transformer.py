@@ -1,9 +1,8 @@
 """The one model: a stack of blocks, with an embedding, a head, and an encoder if it needs one."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Integer
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.attention import KeyValues, Positions
-from sunformer.models.block import Block, Keys, Scene, fold, marked
-from sunformer.models.experts import Routing
+from sunformer.models.attention import Ids, KeyValues, Mask, Positions
+from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
+from sunformer.models.block import Block, BlockOutput, Context, Keys, fold, scaled
 from sunformer.models.head import Head
 from sunformer.models.layers import Embedding, Norm, Stream, TokenEmbedding, named_layers
+from sunformer.models.own_block import adopt, load_block, with_probes
 from sunformer.models.positions import distance_buckets, last_kept, passing_over, restarted
 from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.dropout import dropout
@@ -25,135 +25,142 @@ from sunformer.parallel import axes
 from sunformer.parallel.sequence import own_columns, own_places
 from sunformer.precision.policy import Policy
 from sunformer.precision.probes import Probes
-from sunformer.trees import map_named
+from sunformer.trees import Params, map_named
 
 Gather = Callable[[str, Array], Array]  # from a weight's name and shard to the weight
+# `Batch.real_tokens()` of a whole step, over all its devices and micro-batches.
+RealTokens = Array | None
 
 
 class Packing(NamedTuple):
     """What goes with rows of tokens (B, T), unless each is one whole example to be predicted."""
 
-    segments: Any = None  # (B, T): an example is a run of one id
-    places: Any = None  # (B, P): the only positions that the head reads
-    source: Any = None  # (B, S): an encoder's tokens
-    source_segments: Any = None  # (B, S), with the ids of `segments`
+    segments: Ids | None = None  # (B, T): an example is a run of one id
+    places: Ids | None = None  # (B, P): the only positions that the head reads
+    source: Ids | None = None  # (B, S): an encoder's tokens
+    source_segments: Ids | None = None  # (B, S), with the ids of `segments`
 
 
 class Cache(NamedTuple):
     """What decoding keeps, for S slots. Slots are filled in order, whatever their positions."""
 
     layers: list[KeyValues]
-    positions: Any  # (B, S)
+    positions: Array  # (B, S)
     memories: list[KeyValues]  # of the encoder's output, by layer
-    memory_mask: Any  # (B, 1, 1, source tokens)
+    memory_mask: Mask
 
 
 class Stack(nnx.Module):
     """From embedded tokens to features."""
 
-    gather: Any = None
+    gather: Gather | None = None
 
-    def __init__(self, a: Architecture, prefix: str, *, rngs: nnx.Rngs) -> None:
-        def embedding(rows: int, width: int, wanted: Any) -> Embedding | None:
+    def __init__(self, a: Architecture, kind: type[Block], prefix: str, *, rngs: nnx.Rngs) -> None:
+        def embedding(rows: int, width: int, wanted: bool) -> Embedding | None:
             return Embedding(rows, width, rngs=rngs) if wanted else None
 
         self.architecture, rows = a, a.first_position + (a.context or 0)
         self.position_embedding = embedding(rows, a.width, a.positions == "learned")
-        self.type_embedding = embedding(a.token_types, a.width, a.token_types)
+        self.type_embedding = embedding(a.token_types, a.width, a.token_types > 0)
         self.distance_embedding = embedding(a.buckets, a.heads, a.positions == "buckets")
         self.embedding_norm = Norm(a) if a.embedding_norm else None
-        self.blocks = nnx.List(
-            [Block(a, f"{prefix}blocks/{number}", rngs=rngs) for number in range(a.layers)]
-        )
+        self.blocks = nnx.List([kind(a, rngs=rngs) for _ in range(a.layers)])
         self.final_norm = Norm(a) if a.final_norm else None
+        for number, block in enumerate(self.blocks):
+            block.path = f"{prefix}blocks/{number}"
+            if a.block:
+                adopt(block)
 
-    def packed(
-        self,
-        embed: Embedding,
-        tokens: Array,
-        segments: Any,
-        scene: Scene,
-        keys: Keys,
-        scales: Probes,
-    ) -> tuple[Array, list[Routing]]:
-        """This device's columns of whole examples. `scene` is completed for self-attention."""
-        in_row, context = jnp.arange(tokens.shape[1])[None], self.architecture.context
-        if segments is None and context and tokens.shape[1] > context:
-            raise ValueError(f"got {tokens.shape[1]} tokens, but the model's context is {context}")
+    def context(
+        self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Probes, real: Ids | None
+    ) -> Context:
+        """For this device's columns of whole examples. Segments override `real` in training."""
+        a, in_row = self.architecture, jnp.arange(tokens.shape[1])[None]
+        if segments is None and a.context and (length := tokens.shape[1]) > a.context:
+            raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
         positions = in_row if segments is None else restarted(segments)
-        if (pad := self.architecture.pad_token) is not None and not self.architecture.causal:
-            positions = passing_over(positions, jnp.asarray(tokens == pad))
+        if a.pad_token is not None and not a.causal:
+            positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
         positions = own_columns(positions)
-        own = {
-            "positions": Positions(positions, positions),
-            "segment_ids": own_columns(segments),
-            "cache": None,
-        }
-        own |= self._distance_bias(Positions(in_row, in_row), scales)  # so that all rows share it
-        scenes = [scene._replace(attention=own, places=own_columns(in_row))] * len(self.blocks)
-        return self._run(embed(own_columns(tokens), scales), positions, scenes, keys, scales)
+        bias = self._distance_bias(Positions(in_row, in_row), scales)  # so that all rows share it
+        mask = Mask(own_columns(segments), bias=bias)
+        real = own_columns(real if real is None or segments is None else segments > 0)
+        return Context(
+            Positions(positions, positions), mask, keys, scales, own_columns(in_row), real
+        )
 
-    def _distance_bias(self, positions: Positions, scales: Probes) -> dict[str, Any]:
-        if self.distance_embedding is None:
-            return {}
-        a, ahead = self.architecture, positions.keys[:, None, :] - positions.queries[:, :, None]
-        buckets = distance_buckets(ahead, a.causal, a.buckets, a.max_distance)
-        bias = self.distance_embedding(buckets.reshape(ahead.shape[0], -1), scales)
-        return {"bias": jnp.moveaxis(bias.reshape(*ahead.shape, -1), 3, 1)}
-
-    def _run(
-        self, x: Array, positions: Array, scenes: Sequence[Scene], keys: Keys, scales: Probes
-    ) -> tuple[Array, list[Routing]]:
-        a = self.architecture
+    def run(
+        self, x: Array, context: Context, cache: Cache | None = None
+    ) -> tuple[Array, list[KeyValues], list[Auxiliary]]:
+        """The features of embedded tokens, each block's new cache, and the auxiliary losses."""
+        a, keys, scales = self.architecture, context.keys, context.scales
         if self.position_embedding is not None:
-            x += self.position_embedding(positions + a.first_position, scales)
+            x += self.position_embedding(context.positions.queries + a.first_position, scales)
         if self.type_embedding is not None:
             x += self.type_embedding(jnp.zeros((1, 1), int), scales)
         if self.embedding_norm is not None:
-            x = self.embedding_norm(Stream(x), scales)[1]
-        stream, routings = Stream(dropout(x, a.dropout, fold(keys, 0), scenes[0].places)), []
-        for number, (block, scene) in enumerate(zip(self.blocks, scenes, strict=True), start=1):
-            remat = a.remat and scene.attention["cache"] is None
-            run = _runner(self.gather, remat, block.attention.core.kernels.backend)
-            stream, routing = run(stream, block, scene, fold(keys, number), scales)
-            routings += [routing] if routing else []
-        x = stream.summed() if self.final_norm is None else self.final_norm(stream, scales)[1]
-        return x, routings
+            x = self.embedding_norm(x, scales)
+        stream = Stream(dropout(x, a.dropout, fold(keys, 0), context.columns))
 
+        caches, auxiliaries = list[KeyValues](), list[Auxiliary]()
+        for number, block in enumerate(self.blocks):
+            context = context._replace(keys=fold(keys, number + 1))
+            if cache is not None:
+                memory = cache.memories[number] if cache.memories else None
+                context = context._replace(cache=cache.layers[number], memory=memory)
+            stream, kept, auxiliary = self._run_block(block, stream, context)
+            caches += [kept] if kept else []
+            auxiliaries += [auxiliary] if auxiliary else []
+        if self.final_norm is None:
+            return stream.summed(), caches, auxiliaries
+        return self.final_norm.of_sum(stream, scales)[1], caches, auxiliaries
 
-def _runner(gather: Gather | None, remat: bool, backend: str) -> Callable[..., Any]:
-    """What runs a block. Recomputing starts from the summed stream, to save one array."""
+    def _run_block(self, block: Block, stream: Stream, context: Context) -> BlockOutput:
+        gather, remat = self.gather, self.architecture.remat and context.cache is None
+        if not (remat or gather):
+            return with_probes(block, context.scales)(stream, context)
+        backend = Backend.named(block.attention.core.kernels.backend)
 
-    def whole(stream: Stream, block: Block, *rest: Any) -> Any:
-        return block(stream, *rest)
+        def run(x: Array, block: Block, context: Context) -> BlockOutput:
+            if gather:
+                x, block = in_step(backend, x, block)
+                block = map_named(lambda name, shard: gather(f"{block.path}/{name}", shard), block)
+            return with_probes(block, context.scales)(Stream(x), context)
 
-    if gather is None:
-        again = jax.checkpoint(whole)
-        return (lambda stream, *rest: again(Stream(stream.summed()), *rest)) if remat else whole
-    kernels = Backend.named(backend)
+        x = stream.summed()  # so that one array is saved, and not two
+        if remat:
+            return recomputed(run, "float32", backend, x, block, context)
+        return run(x, block, context)
 
-    def sharded(x: Array, block: Block, *rest: Any) -> Any:
-        x, block = in_step(kernels, x, block)
-        block = map_named(lambda name, shard: gather(f"{block.path}/{name}", shard), block)
-        return block(Stream(x), *rest)
-
-    run = functools.partial(recomputed, sharded, "float32", kernels) if remat else sharded
-    return lambda stream, *rest: run(stream.summed(), *rest)
+    def _distance_bias(self, positions: Positions, scales: Probes) -> Array | None:
+        if self.distance_embedding is None:
+            return None
+        a, ahead = self.architecture, positions.keys[:, None, :] - positions.queries[:, :, None]
+        buckets = distance_buckets(ahead, a.causal, a.buckets, a.max_distance)
+        bias = self.distance_embedding(buckets.reshape(ahead.shape[0], -1), scales)
+        return jnp.moveaxis(bias.reshape(*ahead.shape, -1), 3, 1)
 
 
 class Transformer(Stack):
+    """`block`, if given, replaces the one that `a` names, and `architecture` then names it."""
+
     def __init__(
         self,
         a: Architecture,
         policy: Policy | None = None,
         kernels: KernelConfig | None = None,
+        block: type[Block] = Block,
         *,
         rngs: nnx.Rngs,
     ) -> None:
+        if block is not Block:
+            a = dataclasses.replace(a, block=f"{block.__module__}:{block.__qualname__}")
+        elif a.block:
+            block = load_block(a.block)
         self.token_embedding = TokenEmbedding(a.vocab_size, a.width, rngs=rngs)
         encoder = dataclasses.replace(a, layers=a.encoder_layers, encoder_layers=0, causal=False)
-        self.encoder = Stack(encoder, "encoder/", rngs=rngs) if a.encoder_layers else None
-        super().__init__(a, "", rngs=rngs)
+        self.encoder = Stack(encoder, block, "encoder/", rngs=rngs) if a.encoder_layers else None
+        super().__init__(a, block, "", rngs=rngs)
         self.head = Head(a, rngs=rngs)
 
         layers = dict(named_layers(self))
@@ -168,8 +175,26 @@ class Transformer(Stack):
         self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
     ) -> Float[Array, "B P V"]:
         """Logits at each position, or at `packing.places`."""
+        return self.forward(tokens, keys, packing)[0]
+
+    def forward(
+        self,
+        tokens: Integer[Array, "B T"],
+        keys: Keys = None,
+        packing: Packing | None = None,
+        scales: Probes = None,
+        real_tokens: RealTokens = None,
+        real: Array | None = None,
+    ) -> tuple[Float[Array, "B P V"], Auxiliary]:
+        """The logits, for a loss of your own, and the layers' losses as in `losses`.
+
+        `real` is (B, T), and false for padding. Segments say that by themselves.
+        """
         packing = self._before_padding(tokens, packing or Packing())
-        return self.head(self._features(tokens, packing, keys, None)[0], self._table)
+        real = jnp.ones(tokens.shape, bool) if real is None else real
+        x, auxiliary = self._features(tokens, packing, keys, scales, real, real_tokens)
+        head, keys = scaled(self.head, "head", scales), fold(keys, len(self.blocks) + 1)
+        return head(x, self._table, keys, scales), auxiliary
 
     def loss(
         self,
@@ -181,7 +206,7 @@ class Transformer(Stack):
         scales: Probes = None,
     ) -> Float[Array, ""]:
         """Cross-entropy in float32, weighted and summed. Experts drop no token."""
-        return self.losses(tokens, targets, weights, keys, packing, scales, training=False)[0]
+        return self.losses(tokens, targets, weights, keys, packing, scales)[0]
 
     def losses(
         self,
@@ -191,47 +216,49 @@ class Transformer(Stack):
         keys: Keys,
         packing: Packing | None,
         scales: Probes,
-        *,
-        training: bool,
-    ) -> tuple[Array, list[Routing]]:
-        """This device's part of that loss, and what each layer of experts did."""
+        real_tokens: RealTokens = None,
+    ) -> tuple[Array, Auxiliary]:
+        """This device's part of that sum, and of the layers' own mean loss and metrics.
+
+        Layers give those only in training, which is when `real_tokens` is given.
+        """
         packing = self._before_padding(tokens, packing or Packing())
-        places, real = packing.places, weights > 0 if training else None
-        x, routings = self._features(tokens, packing, keys, scales, real)
-        if places is None:
+        x, auxiliary = self._features(tokens, packing, keys, scales, weights > 0, real_tokens)
+        if (places := packing.places) is None:
             targets, weights = own_columns(targets), own_columns(weights)
         else:
             weights *= own_places(places, tokens.shape[1])[1]
-        loss, keys = marked(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
+        loss, keys = scaled(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
         with jax.named_scope("head"):
-            return loss(x, self._table, targets, weights, keys), routings
+            return loss(x, self._table, targets, weights, keys, scales), auxiliary
 
-    def gathering(self, gather: Gather) -> Any:
+    def gathering(self, gather: Gather) -> "Transformer":
         """For weights that are shards. A block gathers its own when it runs, and the rest now."""
         model = map_named(lambda name, x: x if "blocks/" in name else gather(name, x), self)
         for stack in (model, *([] if self.encoder is None else [model.encoder])):
             stack.gather = gather
         return model
 
-    def empty_cache(self, rows: int, slots: int, source: Any = None, real: Any = None) -> Cache:
+    def empty_cache(
+        self, rows: int, slots: int, source: Ids | None = None, real: Ids | None = None
+    ) -> Cache:
         """For an encoder, `source` is (B, S) tokens, and `real` is false where they are padding."""
-        a, blocks = self.architecture, list[Any](self.blocks)
+        a = self.architecture
         shape, positions = (rows, slots, a.kv_heads, a.head_size), jnp.zeros((rows, slots), int)
-        dtypes = (block.attention.core.format.activation_dtype for block in blocks)
+        dtypes = (block.attention.core.format.activation_dtype for block in self.blocks)
         layers = [KeyValues(jnp.zeros(shape, x), jnp.zeros(shape, x)) for x in dtypes]
-        if self.encoder is None:
-            return Cache(layers, positions, [], None)
+        if self.encoder is None or source is None or real is None:
+            return Cache(layers, positions, [], Mask())
 
-        def remember(layer: Any) -> KeyValues:
-            return jax.tree.map(
-                lambda x: narrow(x, layer.core.format.activation_dtype), layer.remember(y)
+        context = self.encoder.context(source, real.astype(int), None, None, None)
+        y, _, _ = self.encoder.run(self.token_embedding(source), context)
+        memories = [
+            KeyValues._make(
+                narrow(x, layer.core.format.activation_dtype) for x in layer.remember(y)
             )
-
-        y, _ = self.encoder.packed(
-            self.token_embedding, source, real.astype(int), Scene({}, {}, {}), None, None
-        )
-        memories = [remember(block.cross_attention) for block in blocks]
-        return Cache(layers, positions, memories, real[:, None, None, :])
+            for layer in (block.cross_attention for block in self.blocks)
+        ]
+        return Cache(layers, positions, memories, Mask(mask=real[:, None, None, :]))
 
     def decode(
         self,
@@ -246,15 +273,12 @@ class Transformer(Stack):
         `visible` is (B, N, S), with N either 1 or T. A token sees those slots, up to its own.
         """
         held = jax.lax.dynamic_update_slice_in_dim(cache.positions, positions, slot, axis=1)
-        own = {"positions": Positions(positions, held), "mask": visible[:, None], "q_offset": slot}
-        own |= self._distance_bias(Positions(positions, held), None)
-        memories = [{"memory": x, "mask": cache.memory_mask} for x in cache.memories]
-        scenes = [
-            Scene(own | {"cache": layer}, memories[number] if memories else {}, {})
-            for number, layer in enumerate(cache.layers)
-        ]
-        x, _ = self._run(self.token_embedding(tokens), positions, scenes, None, None)
-        return self.head(x[:, -visible.shape[1] :], self._table), cache._replace(positions=held)
+        both = Positions(positions, held)
+        mask = Mask(mask=visible[:, None], bias=self._distance_bias(both, None), q_offset=slot)
+        context = Context(both, mask, memory_mask=cache.memory_mask)
+        x, layers, _ = self.run(self.token_embedding(tokens), context, cache)
+        logits = self.head(x[:, -visible.shape[1] :], self._table)
+        return logits, cache._replace(layers=layers, positions=held)
 
     @property
     def _table(self) -> Array:
@@ -270,37 +294,38 @@ class Transformer(Stack):
         return packing._replace(places=jnp.take_along_axis(kept, places, axis=1))
 
     def _features(
-        self, tokens: Array, packing: Packing, keys: Keys, scales: Probes, real: Any = None
-    ) -> tuple[Array, list[Routing]]:
-        """In training, `real` marks the tokens that count for experts, unless segments do."""
+        self,
+        tokens: Array,
+        packing: Packing,
+        keys: Keys,
+        scales: Probes,
+        real: Array | None,
+        real_tokens: RealTokens,
+    ) -> tuple[Array, Auxiliary]:
+        real, counts = (None, jnp.ones(2)) if real_tokens is None else (real, real_tokens)
         segments, places, source, source_segments = packing
-        a, embed = self.architecture, self.token_embedding
-        keys, memory, routings = keys if a.dropout else None, dict[str, Any](), list[Routing]()
-
-        def scene(segments: Any) -> Scene:
-            if not a.experts or real is None:
-                return Scene({}, memory, {})
-            return Scene(
-                {}, memory, {"real": own_columns(real if segments is None else segments > 0)}
-            )
-
+        embed, keys = self.token_embedding, keys if self.architecture.dropout else None
+        context, auxiliaries = self.context(tokens, segments, keys, scales, real), list[Auxiliary]()
         if self.encoder is not None:
-            own = source, source_segments, scene(source_segments), fold(keys, len(self.blocks) + 2)
-            y, routings = self.encoder.packed(embed, *own, scales)
-            memory = {
-                "memory": axes.shared(y),
-                "segment_ids": segments,
-                "kv_segment_ids": source_segments,
-            }
-        x, more = self.packed(embed, tokens, segments, scene(segments), keys, scales)
+            if source is None:
+                raise ValueError("a model with an encoder needs its tokens, as packing.source")
+            keys = fold(keys, len(self.blocks) + 2)
+            encoding = self.encoder.context(source, source_segments, keys, scales, real)
+            y, _, auxiliaries = self.encoder.run(embed(source, scales), encoding)
+            mask = Mask(segments, source_segments)
+            context = context._replace(memory=axes.shared(y), memory_mask=mask)
+        x, _, more = self.run(embed(own_columns(tokens), scales), context)
         if places is not None:
             x = jnp.take_along_axis(x, own_places(places, tokens.shape[1])[0][:, :, None], axis=1)
-        return x, routings + more
+        return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
 
 
 def outline(
-    a: Architecture, policy: Policy | None = None, kernels: KernelConfig | None = None
-) -> tuple[Any, Any]:
+    a: Architecture,
+    policy: Policy | None = None,
+    kernels: KernelConfig | None = None,
+    block: type[Block] = Block,
+) -> tuple[Transformer, Params]:
     """A model whose weights are only shapes, and those shapes as nested dicts."""
-    model = nnx.eval_shape(lambda: Transformer(a, policy, kernels, rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: Transformer(a, policy, kernels, block, rngs=nnx.Rngs(0)))
     return model, nnx.to_pure_dict(nnx.state(model))

@@ -55,13 +55,14 @@ def summed_loss(
     model: Transformer, batch: Batch, scales: Probes = None, *, training: bool
 ) -> jax.Array:
     """Cross-entropy in float32, summed over the batch's real tokens."""
-    return _losses(model, batch, scales, training=training)[0]
+    counts = jnp.array(batch.real_tokens()) if training else None
+    return _losses(model, batch, scales, counts)[0]
 
 
-def _losses(model: Transformer, batch: Batch, scales: Probes, *, training: bool) -> Any:
-    keys = jax.random.wrap_key_data(batch.keys) if training else None
+def _losses(model: Transformer, batch: Batch, scales: Probes, counts: jax.Array | None) -> Any:
+    keys = None if counts is None else jax.random.wrap_key_data(batch.keys)
     inputs, targets, weights = map(jnp.asarray, batch[:3])
-    return model.losses(inputs, targets, weights, keys, batch.packing, scales, training=training)
+    return model.losses(inputs, targets, weights, keys, batch.packing, scales, counts)
 
 
 def accumulate(function: Callable[[Batch], Tree], batch: Batch, pieces: int) -> Tree:
@@ -237,26 +238,16 @@ class Trainer:
     def gradients(self, state: State, batch: Batch) -> tuple[jax.Array, Tree, jax.Array, Metrics]:
         """Inside the mapped step: this device's part of the mean loss and of its gradient, the
         scales' statistics, and its part of what experts did."""
-        a, mark = self.architecture, self._exchange.mark
+        mark = self._exchange.mark
         counts = mark(Phase.WAITING, (batch.weights.sum(), jnp.array(batch.real_tokens())))
         # In one message. A device whose batch is late keeps the others waiting here.
         counts = axes.total(jnp.append(*counts), BATCH)
         counts, batch = mark(Phase.COMPUTE, (jnp.maximum(counts, 1), batch))
         count = counts[0]
-        by_layer = counts[np.repeat([1, 2], [a.encoder_layers, a.layers])]
 
         def loss(params: Tree, piece: Batch, scales: Probes = None) -> tuple[jax.Array, Any]:
-            total, routings = _losses(self._own_model(params), piece, scales, training=True)
-            if not routings:
-                return total / count, (total / count, {})
-            layers = jax.tree.map(lambda *x: jnp.stack(x), *routings)
-            router_loss = (layers.loss / by_layer).mean()
-            experts = {
-                "router_loss": router_loss,
-                "load": layers.load,
-                "dropped": layers.dropped.sum(),
-            }
-            return total / count + router_loss, (total / count, experts)
+            total, auxiliary = _losses(self._own_model(params), piece, scales, counts[1:])
+            return total / count + auxiliary.loss, (total / count, auxiliary.metrics)
 
         params, scales = self.placement.own(state.params), self.scaling.scales(state.optimizer)
         (_, (mean, experts)), grads, stats = accumulate(

@@ -81,6 +81,7 @@ def _product_candidates(trainer: Trainer) -> list[Choices]:
     backend = trainer.config.kernels.for_products()["backend"]
     if (
         trainer.architecture.experts
+        or trainer.architecture.block
         or backend == "xla"
         or jax.default_backend() != "cpu"
         or not native.library()

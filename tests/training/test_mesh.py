@@ -176,11 +176,10 @@ def test_a_mesh_that_does_not_fit_is_refused(small_config, changes, message):
 
 
 def layer(kind, **changes):
-    return kind(
-        from_scratch(ModelConfig(width=8, heads=1, vocab_size=1, bias=True, **changes)),
-        out_std=1.0,
-        rngs=nnx.Rngs(0),
-    )
+    a = from_scratch(ModelConfig(width=8, heads=1, vocab_size=1, bias=True, **changes))
+    made = kind(a, rngs=nnx.Rngs(0))
+    made.out.kernel[...] /= made.out.kernel[...].std()
+    return made
 
 
 X = np.random.default_rng(0).normal(size=(2, 12, 8)).astype("f")
@@ -204,6 +203,6 @@ def test_padding_changes_neither_routing_nor_its_losses():
         run(padded[real][None], np.ones((1, 12), bool)),
     )
     chex.assert_trees_all_close((got[real], with_padding), (want[0], alone), rtol=1e-5, atol=1e-8)
-    assert alone.dropped == np.maximum(alone.load - 5, 0).sum() > 0
+    assert alone.metrics["dropped"] == np.maximum(alone.metrics["load"] - 5 / 2, 0).sum() > 0
     # The router is nearly uniform, so the balance loss is about 1, and the z loss log(4) squared.
     assert alone.loss / 12 == pytest.approx(0.05 + 1e-3 * np.log(4) ** 2, rel=0.05)

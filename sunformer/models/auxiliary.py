@@ -1,0 +1,36 @@
+"""How a layer hands a loss of its own, and metrics, to whatever trains the model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+class Auxiliary(NamedTuple):
+    """A loss to add to the objective's, and metrics to log.
+
+    A block gives sums over the tokens in `context.real`. The model divides them by the number of
+    such tokens in the step, so its values are means once summed over devices and micro-batches.
+    """
+
+    loss: Float[Array, ""]
+    metrics: dict[str, Array]
+
+
+def per_token(layers: Sequence[Auxiliary], tokens: Array) -> list[Auxiliary]:
+    return jax.tree.map(lambda x: x / jnp.maximum(tokens, 1), list(layers))
+
+
+def over_layers(layers: Sequence[Auxiliary]) -> Auxiliary:
+    """The mean of each scalar, over the layers that give it. Other metrics get a row a layer."""
+
+    def joined(values: list[Array]) -> Array:
+        return jnp.stack(values) if jnp.ndim(values[0]) else jnp.stack(values).mean()
+
+    names = dict.fromkeys(name for layer in layers for name in layer.metrics)
+    metrics = {
+        name: joined([x.metrics[name] for x in layers if name in x.metrics]) for name in names
+    }
+    return Auxiliary(joined([x.loss for x in layers] or [jnp.zeros(())]), metrics)

@@ -1,0 +1,74 @@
+"""Gives the plain NNX modules in a user's block what our layers have: a format and a probe."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+from flax import nnx
+from jaxtyping import Array
+
+from sunformer.errors import UserError
+from sunformer.models.attention import SelfAttention
+from sunformer.models.block import Block
+from sunformer.models.layers import Layer, value_of
+from sunformer.plugins import load_plugin
+from sunformer.precision.probes import Probes, probe_for
+from sunformer.trees import path_name
+
+
+def load_block(reference: str) -> type[Block]:
+    found = load_plugin("model.block", reference)
+    if not (isinstance(found, type) and issubclass(found, Block)):
+        raise UserError(f"model.block={reference!r} must be a subclass of sunformer.Block")
+    return found
+
+
+class Adopted(Layer):
+    """Goes before a module's own class. Its callers know of no probes, so it holds its own."""
+
+    probes: Probes = None
+
+    def __call__(self, x: Array, *arguments: object, **options: object) -> Array:
+        y = super().__call__(x, *arguments, **options)
+        return Layer.output(self, y, self.probes, source=x) if isinstance(y, jax.Array) else y
+
+
+class AdoptedLinear(Adopted, nnx.Linear):
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        return self.product(x, self.kernel[...], value_of(self.bias), self.probes)
+
+
+@functools.cache
+def _adopted(kind: type) -> type:
+    return AdoptedLinear if kind is nnx.Linear else type(kind.__name__, (Adopted, kind), {})
+
+
+def _innermost(module: nnx.Module) -> Iterator[nnx.Module]:
+    children = [x for _, x in nnx.iter_children(module) if isinstance(x, nnx.Module)]
+    if not children:
+        yield module
+    for child in children:
+        yield from _innermost(child)
+
+
+def adopt(block: Block) -> None:
+    """Makes a `Layer` of each innermost module with parameters. It keeps its attributes."""
+    name = type(block).__name__
+    if not isinstance(block.attention, SelfAttention):
+        raise UserError(f"{name}.attention must be a sunformer.SelfAttention or a subclass of it")
+    for path, _ in jax.tree.leaves_with_path(nnx.state(block, nnx.Not(nnx.Param))):
+        raise UserError(f"{name} can hold no state but nnx.Param; remove {path_name(path)}")
+    for module in _innermost(block):
+        if callable(module) and not isinstance(module, Layer) and jax.tree.leaves(module):
+            module.__class__ = _adopted(type(module))
+
+
+def with_probes(block: Block, scales: Probes) -> Block:
+    """A copy whose adopted layers report to `scales`."""
+    if not (scales and block.architecture.block):
+        return block
+    block = nnx.clone(block)
+    for _, layer in nnx.iter_modules(block):
+        if isinstance(layer, Adopted) and (probe := probe_for(scales, layer.path)):
+            layer.probes = nnx.data({layer.path: probe})
+    return block

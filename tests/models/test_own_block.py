@@ -1,0 +1,136 @@
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import sunformer
+from sunformer.errors import UserError
+from sunformer.models.architecture import ModelConfig
+from sunformer.models.families import from_scratch
+from sunformer.models.hub_config import write_architecture
+from sunformer.models.sharding import Layout
+from sunformer.models.transformer import Transformer, outline
+from sunformer.parallel.mesh import MeshConfig
+from sunformer.trees import by_name
+
+A = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=11))
+TOKENS = jnp.array(np.random.default_rng(0).integers(11, size=(2, 8)))
+
+
+class NormedKeys(sunformer.SelfAttention):
+    def __init__(self, a, *, rngs):
+        super().__init__(a, rngs=rngs)
+        self.key_norm = nnx.RMSNorm(a.head_size, rngs=rngs)
+
+    def project(self, x, scales):
+        q, k, v = super().project(x, scales)
+        return q, self.key_norm(k), v
+
+
+class Changed(sunformer.Block):
+    def __init__(self, a, *, rngs):
+        super().__init__(a, rngs=rngs)
+        self.attention = NormedKeys(a, rngs=rngs)
+        self.mlp_norm = nnx.RMSNorm(a.width, rngs=rngs)
+        self.mlp = nnx.Sequential(
+            nnx.Linear(a.width, 8, rngs=rngs), nnx.relu, nnx.Linear(8, a.width, rngs=rngs)
+        )
+        self.adapter = nnx.Linear(a.width, a.width, rngs=rngs)
+        self.strength = nnx.Param(jnp.full((), 0.5))
+        self.branches += ("adapter",)
+
+    def __call__(self, stream, context):
+        stream, cache, auxiliary = super().__call__(stream, context)
+        y = self.branch("adapter", self.adapter, context)(stream.summed())
+        return stream.plus(self.strength * y), cache, auxiliary
+
+
+def build(policy="float32", block=Changed, a=A):
+    return Transformer(a, sunformer.Policy.load(policy), block=block, rngs=nnx.Rngs(0))
+
+
+def loss(model, weight, scales=None):
+    return model.loss(TOKENS, TOKENS[::-1], jnp.full(TOKENS.shape, weight), scales=scales)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_each_branch_of_a_changed_block_keeps_its_float16_gradient_by_its_scale(remat):
+    model, weight = build("float16", a=dataclasses.replace(A, remat=remat)), 2.0**-26
+    assert "blocks/0/adapter" in model.branches
+    policy = sunformer.Policy("float16", scales=dict.fromkeys(model.branches, 2.0**24))
+    scaling = sunformer.with_loss_scaling(
+        optax.identity(), "layer", branches=model.branches, policy=policy
+    )
+    scales = scaling.scales(scaling.init(model))
+    gradient = sunformer.value_and_grad(lambda model, scales: loss(model, weight, scales))
+    got = by_name(jax.jit(gradient)(model, scales)[1])
+    want = by_name(jax.jit(jax.grad(loss))(build(), weight))
+    for name in want:
+        assert np.linalg.norm(got[name] - want[name]) < 0.02 * np.linalg.norm(want[name]), name
+    unscaled = jax.jit(jax.grad(loss))(model, weight).blocks[0].adapter.kernel[...]
+    name = "blocks/0/adapter/kernel"
+    assert np.linalg.norm(unscaled - want[name]) > 0.2 * np.linalg.norm(want[name])
+
+
+def test_a_policy_names_and_rounds_plain_modules():
+    rules = {"blocks/*/mlp_norm": {"compute": "float16"}, "*/adapter": {"compute": "bfloat16"}}
+    model = Transformer(A, sunformer.Policy(rules=rules), block=Changed, rngs=nnx.Rngs(0))
+    block, x = model.blocks[0], jax.random.normal(jax.random.key(0), (1, 2, 16))
+    for layer, dtype in ((block.mlp_norm, jnp.float16), (block.adapter, jnp.bfloat16)):
+        np.testing.assert_array_equal(layer(x), layer(x).astype(dtype).astype(jnp.float32))
+    assert (block.mlp(x) != block.mlp(x).astype(jnp.float16)).any()
+
+
+def test_calibration_measures_plain_modules():
+    model = build()
+    found = sunformer.calibrate(loss, model, [1.0], layers=model.layer_paths)
+    assert all(f"blocks/0/{x}" in str(found) for x in ("mlp/layers/2", "mlp_norm", "adapter"))
+
+
+def test_a_changed_block_decodes():
+    model, positions = build(), jnp.tile(jnp.arange(8), (2, 1))
+    decode, cache = jax.jit(Transformer.decode), model.empty_cache(2, 8)
+    for slot in (0, 4):
+        part, visible = np.s_[:, slot : slot + 4], jnp.ones((2, 4, 8), bool)
+        logits, cache = decode(model, cache, TOKENS[part], positions[part], slot, visible)
+    np.testing.assert_allclose(
+        logits, jax.jit(Transformer.__call__)(model, TOKENS)[part], atol=1e-6
+    )
+
+
+def test_the_architecture_rebuilds_its_block():
+    model, shapes = outline(A, block=Changed)
+    assert model.architecture.block == f"{__name__}:Changed"
+    chex.assert_trees_all_equal_structs(outline(model.architecture)[1], shapes)
+
+
+class WithState(sunformer.Block):
+    def __init__(self, a, *, rngs):
+        super().__init__(a, rngs=rngs)
+        self.mlp_norm = nnx.BatchNorm(a.width, rngs=rngs)
+
+
+class Undeclared(sunformer.Block):
+    def __call__(self, stream, context):
+        return self.branch("extra", jnp.sin, context)(stream.summed())
+
+
+def test_what_an_own_block_or_model_cannot_do_is_refused():
+    model, shapes = outline(A, block=Changed)
+    with pytest.raises(UserError, match=r"nothing like model\.block"):
+        write_architecture(model.architecture, {})
+    for a in (None, model.architecture):
+        assert Layout(a, shapes, MeshConfig(data=2)).shapes["blocks/0/strength"] == ()
+        with pytest.raises(UserError, match=r"of your own needs mesh\.tensor"):
+            Layout(a, shapes, MeshConfig(data=1, sequence=2))
+    with pytest.raises(UserError, match=r"must be a subclass of sunformer\.Block"):
+        outline(dataclasses.replace(A, block="os:getcwd"))
+    with pytest.raises(UserError, match=r"no state but nnx\.Param; remove mlp_norm/mean"):
+        outline(A, block=WithState)
+    with pytest.raises(UserError, match="no branch 'extra'"):
+        nnx.eval_shape(lambda: build(block=Undeclared)(TOKENS))
