@@ -116,6 +116,11 @@ def harmless(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
+def valid_text(text: str) -> str:
+    """A file's name may have bytes that are no characters, and cannot be encoded or drawn."""
+    return text.encode(errors="replace").decode()
+
+
 def cache_folder() -> Path:
     """For downloads, tokens, compiled programs and tuning results. Deleting it loses only time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sunformer")

@@ -1,8 +1,6 @@
 """Runs the checks, and says what they ran on."""
 
-import importlib.metadata
 import logging
-import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
@@ -12,12 +10,11 @@ import jax
 from sunformer.checks import attention, layers, training
 from sunformer.checks.oracle import MismatchError
 from sunformer.errors import UserError
-from sunformer.ops import cuda, native
-from sunformer.perf.machine import core_count, processor_name
+from sunformer.perf.machine import core_count
+from sunformer.store.provenance import machine, versions
 
 log = logging.getLogger("sunformer")
 
-_PACKAGES = ("sunformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MOST_THREADS = 8  # nearly all the time is XLA's compiler, which holds no lock of Python's
 
 
@@ -28,16 +25,6 @@ class Report(TypedDict):
     device: str
     kernels: str
     versions: dict[str, str]
-
-
-def versions() -> dict[str, str]:
-    found = {
-        x.name.lower().replace("_", "-"): x.version for x in importlib.metadata.distributions()
-    }
-    of_gpus = sorted(name for name in found if name.startswith(("jax-cuda", "nvidia-cudnn")))
-    return {"python": platform.python_version()} | {
-        name: found.get(name, "not installed") for name in (*_PACKAGES, *of_gpus)
-    }
 
 
 def _fault(name: str, check: Callable[[], object]) -> str | None:
@@ -60,16 +47,12 @@ def run_checks(only: str = "") -> Report:
     with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
         faults = dict(zip(chosen, pool.map(_fault, chosen, chosen.values()), strict=True))
     failures = {name: fault for name, fault in faults.items() if fault}
-    if gpu := cuda.gpu():
-        kernels = "cuda" if gpu.has_kernels else "none"
-    else:
-        kernels = native.instruction_set() if native.library() else "none"
-    on_cpu = jax.default_backend() == "cpu"
+    host = machine()
     return {
         "passed": len(chosen) - len(failures),
         "failed": len(failures),
         "failures": failures,
-        "device": processor_name() if on_cpu else jax.local_devices()[0].device_kind,
-        "kernels": kernels,
+        "device": host["device"],
+        "kernels": host["kernels"],
         "versions": versions(),
     }

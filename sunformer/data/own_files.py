@@ -9,8 +9,9 @@ from pathlib import Path
 RUN_FILES = (
     *(".lock", "checkpoints", "cluster", "profile", "events.out.tfevents.*", "metrics*.jsonl"),
     *("config.json", "policy.json", "summary.json", "sample.txt", "loss.png", "scales.png"),
+    "provenance.jsonl",
 )
-_OF_A_RUN = (*RUN_FILES, "report.html")
+_OF_A_RUN = (*RUN_FILES, "report.html", "comparison.html")
 
 
 def own_files(paths: Iterable[Path], only_in: Path | None = None) -> list[Path]:

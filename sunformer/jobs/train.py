@@ -31,6 +31,7 @@ from sunformer.parallel.marks import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.precision.policy import PRESETS
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.provenance import record_start
 from sunformer.store.workdir import (
     MetricsLog,
     claim,
@@ -169,6 +170,7 @@ class _Run:
         first_step = loop.step
         if first_step < self.config.train.steps:
             self._write_settings()
+            record_start(self.workdir, first_step)
             summary_path.unlink(missing_ok=True)  # of a shorter run that this one extends
         elif self.replaced:
             log.warning(

@@ -1,6 +1,7 @@
 """A run's folder: its config, metrics, events and summary."""
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import json
@@ -11,22 +12,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sunformer.config.fields import Config
+from sunformer.config.files import flatten
 from sunformer.data.own_files import RUN_FILES, holds_run
 from sunformer.errors import UserError
-from sunformer.files import write_atomically
+from sunformer.files import valid_text, write_atomically
 from sunformer.trees import by_name
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # a JSON object, whose keys depend on the task and on the version
 _FILES = ("config.json", "metrics.jsonl", "summary.json", "policy.json", "sample.txt", "loss.png")
+_NUMBERS = ("loss", "mean_loss", "val_loss", "seconds", "learning_rate", "grad_norm")
 _RETAKEN = "metrics.retaken.jsonl"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger("sunformer")
 
 
-def to_json_text(value: Any, indent: int | None = None) -> str:
+def to_json_text(value: object, indent: int | None = None) -> str:
     """Strict JSON, in which a number that is not finite becomes null."""
 
-    def finite(x: Any) -> Any:
+    def finite(x: object) -> object:
         if isinstance(x, dict):
             return {key: finite(item) for key, item in x.items()}
         if isinstance(x, list | tuple):
@@ -36,7 +40,7 @@ def to_json_text(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomically(path, to_json_text(value, indent=2) + "\n")
 
 
@@ -84,14 +88,28 @@ def claim(workdir: Path) -> Iterator[None]:
         yield
 
 
-def read_summary(workdir: Path) -> dict[str, Any] | None:
+def read_summary(workdir: Path) -> Record | None:
     """None until the run has finished, or if the file is damaged."""
-    path = workdir / "summary.json"
+    return _read_object(workdir / "summary.json", "steps")
+
+
+def read_settings(workdir: Path) -> Record:
+    """By dotted name. A field that is newer than the run has its default."""
+    if not (stored := _read_object(workdir / "config.json", "model")):
+        return {}
+    stored = {k: x for k, x in stored.items() if k not in ("format_version", "chosen")}
+    settings = flatten(dataclasses.asdict(Config())) | flatten(stored)
+    if settings["precision.policy"] == "policy.json":  # every run's copy has this name
+        settings["precision.policy"] = _read_object(workdir / "policy.json", "format_version")
+    return settings
+
+
+def _read_object(path: Path, needed: str) -> Record | None:
     if not path.exists():
         return None
     with contextlib.suppress(ValueError):
-        if isinstance(summary := json.loads(path.read_bytes()), dict) and "steps" in summary:
-            return summary
+        if isinstance(found := json.loads(path.read_bytes()), dict) and needed in found:
+            return found
     log.warning("Leaving out %s, which is damaged", path)
     return None
 
@@ -111,8 +129,8 @@ def read_metrics(workdir: Path) -> list[Record]:
 def _record(line: bytes) -> Record | None:
     with contextlib.suppress(ValueError):
         if isinstance(record := json.loads(line), dict) and type(record.get("step")) is int:
-            losses = record.get("loss"), record.get("val_loss")
-            return record if all(isinstance(x, int | float | None) for x in losses) else None
+            numbers = map(record.get, _NUMBERS)
+            return record if all(isinstance(x, int | float | None) for x in numbers) else None
     return None
 
 
@@ -121,23 +139,33 @@ def _lines(records: list[Record]) -> str:
 
 
 class MetricsLog:
-    """Writes each record to metrics.jsonl and to TensorBoard.
+    """Writes each record to metrics.jsonl and to TensorBoard, which also gets the settings.
 
     Records after `start` move to another file first: a resumed run takes those steps again.
     """
 
     def __init__(self, workdir: Path, start: int) -> None:
         # It takes seconds if PyTorch is installed, and only a run's first process needs it.
-        from tensorboardX import SummaryWriter
+        from tensorboardX import SummaryWriter, summary
 
         self._path = workdir / "metrics.jsonl"
-        records = read_metrics(workdir)
-        if retaken := [record for record in records if record["step"] > start]:
-            log.info("The records after step %d move to %s", start, workdir / _RETAKEN)
+        records, first = read_metrics(workdir), start + 1 if start else 0
+        if retaken := [record for record in records if record["step"] >= first]:
+            log.info("The records from step %d on move to %s", first, workdir / _RETAKEN)
             with (workdir / _RETAKEN).open("a", encoding="utf-8") as file:
                 file.write(_lines(retaken))
-        write_atomically(self._path, _lines([x for x in records if x["step"] <= start]))
-        self._events = SummaryWriter(str(workdir), purge_step=start + 1)
+        write_atomically(self._path, _lines([x for x in records if x["step"] < first]))
+        self._events = SummaryWriter(str(workdir), purge_step=first)
+
+        settings = read_settings(workdir)
+        self._events.add_text("settings", f"```\n{to_json_text(settings, indent=2)}\n```", first)
+        # `add_hparams` would start a run of its own, apart from the curves. With no description of
+        # the experiment, TensorBoard makes columns of every run's settings and metrics.
+        texts = {
+            k: valid_text(str(x)) for k, x in settings.items() if not isinstance(x, int | float)
+        }
+        _, session, _ = summary.hparams(settings | texts, {})
+        self._events.file_writer.add_summary(session, first)
 
     def write(self, record: Record) -> None:
         with self._path.open("a", encoding="utf-8") as file:

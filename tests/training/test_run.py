@@ -11,6 +11,7 @@ from sunformer.infer.saved import load_best
 from sunformer.jobs.signals import Interrupted
 from sunformer.jobs.train import train
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.provenance import read_starts
 from sunformer.store.workdir import MetricsLog, claim, read_metrics
 from sunformer.training import snapshot
 from sunformer.training.step import Trainer
@@ -43,6 +44,8 @@ def test_a_resumed_run_equals_an_unbroken_one(
         *(Checkpoints(tmp_path / x).load(10).arrays for x in ("whole", "parts"))
     )
     assert train(config, tmp_path / "whole") == whole  # nothing is left to do
+    starts = [[x["step"] for x in read_starts(tmp_path / name)] for name in ("whole", "parts")]
+    assert starts == [[0], [0, 5]]
 
 
 def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
