@@ -10,8 +10,8 @@ from experiments.lab import Finding, Lab, dots, gain, speed_up, spread
 from experiments.traffic import compiled_optimizer
 from experiments.trials import Settings, each_seed, job_of, small_run, values
 from sunformer.perf.timing import alternate
-from sunformer.training.optimizer import decay_mask, learning_rate
 from sunformer.training.step import Trainer
+from sunformer.training.update_rules import decay_mask, learning_rate
 from sunformer.tuning.candidates import optimizer_call
 
 

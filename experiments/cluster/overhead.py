@@ -20,7 +20,7 @@ from sunformer.cluster.supervisor import run_once
 from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.jobs import monitoring
-from sunformer.parallel import marks, processes
+from sunformer.parallel import processes, timestamps
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.timing import Timing
 from sunformer.training.loop import Loop
@@ -61,7 +61,7 @@ def _worker(folder: Path, rounds: int) -> None:
     attempt, several = monitoring.join_attempt(folder, time.time()), jax.process_count() > 1
     loops = {"none": _loop(False), "by default": _loop(several)}
     if several:
-        with mock.patch.object(marks, "are_native", return_value=False):
+        with mock.patch.object(timestamps, "are_native", return_value=False):
             loops["by callbacks"] = _loop(True)
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for number in range(rounds):

@@ -21,8 +21,8 @@ import jax
 from sunformer.cli.main import main
 from sunformer.data.batches import Batch, Split
 from sunformer.files import write_atomically
-from sunformer.parallel import marks
-from sunformer.parallel.marks import Phase, calling
+from sunformer.parallel import timestamps
+from sunformer.parallel.timestamps import Phase, calling
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.training.step import Trainer
 
@@ -70,7 +70,7 @@ class Victim:
 
 
 def infect(victim: Victim) -> None:
-    draw, write = Trainer.batch, marks._natively
+    draw, write = Trainer.batch, timestamps._natively
 
     def batch(trainer: Trainer, split: Split, step: int) -> Batch:
         victim.before_input(step)
@@ -81,7 +81,7 @@ def infect(victim: Victim) -> None:
             return calling(victim.after_hop, write(phase, device, leaves))
         return write(phase, device, calling(functools.partial(victim.before_mark, phase), leaves))
 
-    Trainer.batch, marks._natively = batch, mark  # type: ignore[method-assign, assignment]
+    Trainer.batch, timestamps._natively = batch, mark  # type: ignore[method-assign, assignment]
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 
 from sunformer.checks.oracle import require
@@ -22,6 +23,7 @@ from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.training import snapshot
 from sunformer.training.placement import State
 from sunformer.training.step import Trainer, summed_loss
+from sunformer.training.update_rules import update_rule
 from sunformer.trees import Tree, by_name, map_named
 
 _ROWS, _LENGTH, _VOCABULARY, _STEPS = 2, 80, 50, 4
@@ -79,10 +81,8 @@ def _check_resume(trainer: Trainer, arrays: snapshot.Arrays, unbroken: list[floa
         checkpoints = Checkpoints(Path(folder))
         checkpoints.save(Checkpoint(1, arrays, {}), keep=1)
         checkpoints.finish(keep=1)
-        state = snapshot.from_arrays(
-            trainer, checkpoints.load(1).arrays, snapshot.scaling_identity(trainer)
-        )
-    for name, x in snapshot.to_arrays(trainer, state).items():
+        state = snapshot.from_arrays(trainer.placement, trainer.policy, checkpoints.load(1).arrays)
+    for name, x in snapshot.to_arrays(trainer.placement, state).items():
         require(np.array_equal(x, arrays[name]), f"{name} changed in a checkpoint")
     # On a GPU, cuDNN and XLA sum some gradients in no fixed order.
     resumed, rounding = (
@@ -94,13 +94,14 @@ def _check_resume(trainer: Trainer, arrays: snapshot.Arrays, unbroken: list[floa
 
 
 def check_steps(settings: dict[str, object], resume: bool = False) -> None:
-    trainer = Trainer(updated(Config(), SETTINGS | settings))
+    config = updated(Config(), SETTINGS | settings)
+    keep_gradient = optax.trace(decay=0)
+    trainer = Trainer(config, inner=optax.chain(keep_gradient, update_rule(config)[0]))
     state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
-    arrays, (loss, gradients) = snapshot.to_arrays(trainer, state), _reference(trainer)
+    arrays, (loss, gradients) = snapshot.to_arrays(trainer.placement, state), _reference(trainer)
 
-    # After one step, Adam's first moment is a fixed share of the gradient.
-    want, share = by_name(jax.device_get(gradients)), 1 - trainer.config.optimizer.beta1
-    errors = [np.linalg.norm(arrays[f"mu/{name}"] / share - x) for name, x in want.items()]
+    want = by_name(jax.device_get(gradients))
+    errors = [np.linalg.norm(arrays[f"optimizer/0/trace/{name}"] - x) for name, x in want.items()]
     error = np.linalg.norm(errors) / np.linalg.norm([np.linalg.norm(x) for x in want.values()])
     allowed, worst = _ERRORS[trainer.config.precision.policy], list(want)[np.argmax(errors)]
     require(abs(first - loss) <= allowed, f"the first loss is {first:.5f}, not {loss:.5f}")

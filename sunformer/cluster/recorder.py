@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 
 from sunformer.cluster.records import Attempt, Status, Step
-from sunformer.parallel import marks
-from sunformer.parallel.marks import Mark, Phase
+from sunformer.parallel import timestamps
+from sunformer.parallel.timestamps import Phase, Timestamp
 
 BEAT_SECONDS = 0.25
 log = logging.getLogger("sunformer")
@@ -42,7 +42,7 @@ class Timeline:
         self._devices: dict[int, _Device] = {}
         self._finished: list[Step] = []
 
-    def follow(self, stream: Iterable[Mark]) -> list[Step]:
+    def follow(self, stream: Iterable[Timestamp]) -> list[Step]:
         """Returns the steps that these marks complete."""
         steps = []
         for seconds, phase, device in stream:
@@ -93,14 +93,14 @@ class Timeline:
 @contextlib.contextmanager
 def recording(attempt: Attempt, start: Status, devices: int) -> Iterator[None]:
     """Writes this process's records, from `start` on. `devices` of its own send marks."""
-    with marks.listening() as take:
+    with timestamps.listening() as take:
         ended = threading.Event()
-        beats = _Heartbeat(attempt, start, Timeline(start.step, devices, marks.clock()), take)
+        beats = _Heartbeat(attempt, start, Timeline(start.step, devices, timestamps.clock()), take)
         thread = threading.Thread(target=beats.run, args=[ended], name="recorder", daemon=True)
         thread.start()
         try:
             yield
-            marks.note(Phase.ENDED)
+            timestamps.note(Phase.ENDED)
         finally:
             ended.set()
             thread.join()
@@ -112,7 +112,7 @@ class _Heartbeat:
         attempt: Attempt,
         start: Status,
         timeline: Timeline,
-        take: Callable[[], list[Mark]],
+        take: Callable[[], list[Timestamp]],
     ) -> None:
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.status = dataclasses.replace(start, host=host, pid=os.getpid())

@@ -32,7 +32,10 @@ class TrainConfig:
 
 @dataclasses.dataclass
 class OptimizerConfig:
+    name: str = "adamw"  # or lion, sgd, adafactor, muon, or your own as module:name
     learning_rate: float = 1e-3
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # after the warm-up
+    decay_fraction: float = 0.2  # of the steps, over which wsd (warm-up, stable, decay) decays
     final_fraction: float = 0.1  # of the rate, at the last step
     warmup_steps: int = 100  # at most a tenth of the run is spent on it
     beta1: float = 0.9
@@ -43,7 +46,7 @@ class OptimizerConfig:
     both_directions: bool = False  # of the ring
     bucket_bytes: int | None = None
     transport: Literal["float32", "bfloat16"] = "float32"  # of gradients between devices
-    offload: bool = False  # master weights and moments wait in the host's memory
+    offload: bool = False  # master weights and state wait in the host's memory
 
 
 @dataclasses.dataclass
@@ -103,7 +106,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "model.dropout optimizer.beta1 optimizer.beta2",
     ),
     "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
-    "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction"),
+    "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction optimizer.decay_fraction"),
     "from 0 to 2**32 - 1": (lambda x: 0 <= x < 2**32, "train.seed data.seed"),
 }
 

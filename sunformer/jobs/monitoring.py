@@ -10,7 +10,7 @@ import jax
 from sunformer.cluster import links, planning
 from sunformer.cluster.recorder import recording
 from sunformer.cluster.records import ATTEMPT, Attempt, Status
-from sunformer.parallel import marks, processes
+from sunformer.parallel import processes, timestamps
 from sunformer.parallel.axes import GROUP
 from sunformer.training.step import Trainer
 
@@ -45,9 +45,9 @@ def planned_order(trainer: Trainer, attempt: Attempt) -> list[int] | None:
 
 def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
     """By default, where there are devices to tell apart and marks cost next to nothing."""
-    if asked is None and jax.process_count() > 1 and not marks.are_native():
+    if asked is None and jax.process_count() > 1 and not timestamps.are_native():
         log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
-    return trainer.mesh.size > 1 and marks.are_native() if asked is None else asked
+    return trainer.mesh.size > 1 and timestamps.are_native() if asked is None else asked
 
 
 def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:

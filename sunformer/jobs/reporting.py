@@ -84,6 +84,9 @@ def record(trainer: Trainer, step: int, metrics: Metrics, val_loss: float | None
     scaling = metrics["scaling"]
     values = {name: x.tolist() for name, x in metrics.items() if name != "scaling"}
     values["skipped_steps"] = scaling.skipped_steps.item()
+    if schedule := trainer.optimizer.schedule:
+        taken = step - 1 - values["skipped_steps"] + bool(scaling.skipped_in_a_row)  # before this
+        values["learning_rate"] = float(schedule(taken))
     if trainer.scaling.mode != "none" or trainer.scaling.layout.branches:
         for field, column in trainer.scaling.metrics(scaling).items():
             values[field] = {name: x.item() for name, x in column.items()}

@@ -27,7 +27,7 @@ from sunformer.jobs.resolve import Job, first_state, prepare
 from sunformer.jobs.signals import Interrupted, deferred_signals
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
-from sunformer.parallel.marks import Phase, note
+from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.precision.policy import PRESETS
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
@@ -148,11 +148,17 @@ class _Run:
         self.losses: list[float] = []  # of the run's first step and of its latest
         self.before: list[dict[str, Any]] = []  # the settings that earlier steps had, where others
         self.replaced: dict[str, Any] = {}
+        self.scaling_identity = snapshot.scaling_identity(
+            trainer.scaling, trainer.policy, self.config.precision.rule
+        )
         if saved:
             self.losses = saved.info.get("losses", [])
             self.before = saved.info["config"].get("before", [])
             self.replaced = replaced_settings(saved, self.config, trainer.policy)
-            state = snapshot.from_arrays(trainer, saved.arrays, saved.info["scaling"])
+            same = saved.info["scaling"] == self.scaling_identity
+            state = snapshot.from_arrays(
+                trainer.placement, trainer.policy, saved.arrays, keep_scales=same
+            )
             self.loop = Loop(trainer, job.dataset, state, saved.step)
         else:
             self.loop = Loop(trainer, job.dataset, first_state(job, trainer))
@@ -200,7 +206,7 @@ class _Run:
         self.info = {
             "config": stored,
             "policy": self.trainer.policy.to_json(),
-            "scaling": snapshot.scaling_identity(self.trainer),
+            "scaling": self.scaling_identity,
             "tokenizer": self.loop.dataset.tokenizer.to_json(),
             "data_sha256": self.loop.dataset.fingerprint,
             "data_rules": self.loop.dataset.rules(),
@@ -255,7 +261,7 @@ class _Run:
     def _save(self) -> None:
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
-        arrays = snapshot.to_arrays(self.trainer, self.loop.state)
+        arrays = snapshot.to_arrays(self.trainer.placement, self.loop.state)
         if processes.is_first():
             info = self.info | {"val_loss": self.val_loss, "losses": self.losses}
             saved = Checkpoint(self.loop.step, arrays, info)

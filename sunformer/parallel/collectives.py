@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sunformer.parallel.marks import Phase, mark
+from sunformer.parallel.timestamps import Phase, timestamp
 
 AxisName = str | tuple[str, ...]
 
@@ -186,8 +186,8 @@ class Ring:
         return tuple(map(int, devices if order is None else order))
 
 
-class MarkedRing(Ring):
+class TimedRing(Ring):
     """The trainer's, in which each hop is progress. That tells where in a ring a hang is."""
 
     def _arrived(self, message: jax.Array) -> jax.Array:
-        return mark(Phase.HOP, message)
+        return timestamp(Phase.HOP, message)

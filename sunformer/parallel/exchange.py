@@ -10,8 +10,8 @@ import optax
 from sunformer.ops.dtypes import narrow
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
-from sunformer.parallel.marks import Marker, unmarked
 from sunformer.parallel.shards import from_rows, in_buckets, shard_shape, to_rows
+from sunformer.parallel.timestamps import Timestamper, untimed
 from sunformer.precision.master import widen
 from sunformer.trees import Tree, by_name
 
@@ -33,7 +33,7 @@ class Exchange:
     transport: str
     others: tuple[str, ...] = ()  # more mesh axes, over which parameters may be cut
     copies: Callable[[str], int] = lambda _: 1  # of a parameter along those, by its name
-    mark: Marker = unmarked
+    timestamp: Timestamper = untimed
 
     @property
     def every_axis(self) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ class Exchange:
         size = self.bucket_bytes or default_bucket_bytes()
         return size // (4 * jax.lax.axis_size(self.axis_name))
 
-    def own_shards(self, tree: Tree) -> Tree:
+    def local_shards(self, tree: Tree) -> Tree:
         if self.collective is None:
             return widen(tree)
         count, index = jax.lax.axis_size(self.axis_name), jax.lax.axis_index(self.axis_name)
@@ -97,7 +97,7 @@ class Exchange:
 class Presharded(Exchange):
     """For weights that are kept as shards, and gathered where they are used."""
 
-    def own_shards(self, tree: Tree) -> Tree:
+    def local_shards(self, tree: Tree) -> Tree:
         return widen(tree)
 
     def reduce(self, grads: Tree) -> Tree:

@@ -16,9 +16,9 @@ from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.elementwise import require_elementwise, state_shapes
 from sunformer.parallel.exchange import Exchange, make_exchange
-from sunformer.parallel.marks import Phase
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
+from sunformer.parallel.timestamps import Phase
 from sunformer.precision.markers import Scales
 from sunformer.precision.master import find_states, widen
 from sunformer.precision.probes import reports_fault
@@ -178,7 +178,7 @@ def through(
     def init(params: Tree) -> RingState:
         _require_mapped(axis_name)
         probe(widen(params), {"value": 1.0})  # the extra argument that optax's own may ask for
-        inner_state = optimizer.init(exchange.own_shards(params))
+        inner_state = optimizer.init(exchange.local_shards(params))
         return with_device_axis(RingState(inner_state, jnp.float32(0), jnp.int32(0)))
 
     def update(
@@ -191,23 +191,23 @@ def through(
         stacked = state.grad_norm.ndim > 0  # pmap takes the device axis off, and shard_map does not
         before = jax.tree.map(lambda x: x[0], state) if stacked else state
 
-        shards = exchange.mark(Phase.WAITING, exchange.reduce(grads))
+        shards = exchange.timestamp(Phase.WAITING, exchange.reduce(grads))
         # The factor is applied in the optimizer's own pass.
         factor: Any = grad_scale / jax.lax.axis_size(axis_name)
-        norm = exchange.mark(Phase.COMPUTE, exchange.norm(shards)) * factor
+        norm = exchange.timestamp(Phase.COMPUTE, exchange.norm(shards)) * factor
         skip = ~jnp.isfinite(norm)
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
             extra["stats"] = jax.lax.psum(extra["stats"], exchange.every_axis)
             skip |= reports_fault(extra["stats"])
-        weights = None if params is None else exchange.own_shards(params)
+        weights = None if params is None else exchange.local_shards(params)
         updates, inner_state = optimizer.update(
             shards, before.inner_state, weights, grad_scale=factor, skip=skip, **extra
         )
 
         after = RingState(inner_state, norm, before.skipped_steps + skip)
-        whole = exchange.gather(exchange.mark(Phase.TRANSFER, updates), grads)
+        whole = exchange.gather(exchange.timestamp(Phase.TRANSFER, updates), grads)
         return whole, with_device_axis(after) if stacked else after
 
     transformation = RingOptimizer(init, update)

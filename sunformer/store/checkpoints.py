@@ -10,6 +10,7 @@ import contextlib
 import json
 import logging
 import math
+import re
 import shutil
 import time
 import zlib
@@ -108,6 +109,8 @@ class Checkpoints:
             wrong = _checksums(arrays).items() ^ info["checksums"].items()
             if wrong:
                 raise ValueError(f"{min(wrong)[0]} does not match its checksum")
+        if version < 3:  # AdamW was the only optimizer, and its state had no prefix
+            arrays = {re.sub("^(?=mu/|nu/|count$)", "optimizer/", k): x for k, x in arrays.items()}
         return Checkpoint(step, arrays, info)
 
     def load_first_whole(self, steps: list[int]) -> Checkpoint | None:

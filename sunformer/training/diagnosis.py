@@ -7,7 +7,7 @@ import jax
 
 from sunformer.data.batches import Batch, Split
 from sunformer.errors import UserError
-from sunformer.parallel.marks import Phase, note
+from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
 from sunformer.precision.probes import Probes
 from sunformer.training.step import Metrics, Trainer, summed_loss
@@ -61,5 +61,7 @@ def _forward_fault(trainer: Trainer, params: Tree, split: Split, step: int) -> s
     def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
         return summed_loss(trainer.model(params), batch, scales, training=True)
 
-    ranges = measure_ranges(loss, trainer.placement.whole_weights(params), batches, trainer.formats)
+    ranges = measure_ranges(
+        loss, trainer.placement.unshard_weights(params), batches, trainer.formats
+    )
     return explain_forward_fault(ranges, trainer.formats)

@@ -8,7 +8,7 @@ import jax
 
 from sunformer.data.batches import Batch
 from sunformer.data.dataset import Dataset
-from sunformer.parallel.marks import Phase, note
+from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.training.diagnosis import check_progress
 from sunformer.training.step import Metrics, State, Trainer

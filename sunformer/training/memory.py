@@ -9,7 +9,6 @@ from sunformer.parallel.processes import Launch
 from sunformer.perf.machine import available_memory_bytes
 from sunformer.training.step import Trainer
 
-_SAVED_BYTES = 12  # a parameter, in the host's copy for a checkpoint: a weight and two moments
 _SMALLER_STEP = (
     "lower train.batch_size or model.seq_len, raise train.micro_batches, or set model.remat"
 )
@@ -19,10 +18,10 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
     """From one device's bytes. Only `sure_share` of the temporaries can count against a run."""
     own, on_cpu = trainer.mesh.local_devices, jax.default_backend() == "cpu"
     processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
-    host, copy = (
-        available_memory_bytes(),
-        _SAVED_BYTES * sum(x.size for x in jax.tree.leaves(trainer.shapes)),
-    )
+    scaled = jax.eval_shape(trainer.scaling.init, trainer.shapes)
+    saved = trainer.shapes, scaled.inner_state.inner_state
+    host = available_memory_bytes()
+    copy = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))  # for a checkpoint
     if on_cpu:  # whose devices share the host's memory
         state, temporaries = (processes * len(own) * x for x in (state, temporaries))
         limit, holder, remedy = host, "this machine or its container", "use a smaller model"

@@ -1,8 +1,7 @@
-"""The optimizer of a config: reduce, check for overflow, clip, AdamW, master weights, cast."""
+"""A run's optimizer: reduce, check for overflow, clip, update rule, master weights, cast."""
 
 import dataclasses
-import functools
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import optax
@@ -10,44 +9,68 @@ import optax
 from sunformer.config.fields import Config, OptimizerConfig
 from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
-from sunformer.ops.adamw import fused_adamw
 from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
-from sunformer.parallel.collectives import Collective, MarkedRing, Ring
+from sunformer.parallel.collectives import Collective, Ring, TimedRing
 from sunformer.parallel.exchange import COLLECTIVES, Exchange, Presharded, make_exchange
-from sunformer.parallel.marks import mark, unmarked
+from sunformer.parallel.optimizer import RingOptimizer, through
+from sunformer.parallel.timestamps import timestamp, untimed
 from sunformer.plugins import load_plugin
-from sunformer.trees import Tree, map_named
+from sunformer.precision.formats import Format
+from sunformer.precision.master import with_policy
+from sunformer.precision.policy import Policy
+from sunformer.precision.rules import ScalingRule
+from sunformer.precision.scaling import LossScaling, choose_mode, with_loss_scaling
+from sunformer.training.update_rules import checked, update_rule
 
 
-def learning_rate(config: Config) -> optax.Schedule:
-    peak, steps = config.optimizer.learning_rate, config.train.steps
-    warmup = min(config.optimizer.warmup_steps, steps // 10)
-    return optax.warmup_cosine_decay_schedule(
-        init_value=peak / (warmup + 1),  # so that the first step is not wasted
-        peak_value=peak,
-        warmup_steps=warmup,
-        decay_steps=steps,
-        end_value=peak * config.optimizer.final_fraction,
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    transformation: RingOptimizer  # all of it, for use inside the mapped step
+    scaling: LossScaling  # what it runs on each device's shards
+    exchange: Exchange
+    collective: str  # the name that "auto" came to
+    schedule: optax.Schedule | None  # of the steps that were not skipped; None for a user's own
+
+
+def make_optimizer(
+    config: Config,
+    layout: Layout,
+    policy: Policy,
+    formats: Mapping[str, Format],
+    branches: Sequence[str],
+    *,
+    inner: optax.GradientTransformation | None = None,
+    rule: ScalingRule | None = None,
+    markers: bool | None = None,
+    timed: bool = False,
+) -> Optimizer:
+    """For a model with these formats by layer, and these residual branches.
+
+    Args:
+      inner, rule: replace the config's update rule and its scaling rule.
+      markers: whether the model marks its branches. By default it does where there are scales to
+        apply or underflow to measure.
+      timed: whether the exchange emits timestamps.
+    """
+    settings, precision = config.optimizer, config.precision
+    inner, schedule = update_rule(config) if inner is None else (checked(inner, "optimizer"), None)
+    mode: str = precision.loss_scale
+    mode = choose_mode(formats, branches) if mode == "auto" else mode
+    if markers is None:
+        markers = mode == "layer" or any(x.scaled_dtype for x in formats.values())
+    if rule is None and precision.rule:
+        rule = load_plugin("precision.rule", precision.rule, "init", "update")
+    scaling = with_loss_scaling(
+        with_policy(inner, policy, layers=formats),
+        mode,
+        branches=branches if markers else (),
+        policy=policy,
+        rule=rule,
     )
-
-
-def decay_mask(params: Tree) -> Tree:
-    """No gains, and no biases, not even a stack of them."""
-    return map_named(lambda name, x: x.ndim >= 2 and not name.endswith("bias"), params)
-
-
-def make_adamw(config: Config) -> optax.GradientTransformation:
-    backend = config.kernels.backend
-    adamw: Any = (
-        optax.adamw if backend == "xla" else functools.partial(fused_adamw, backend=backend)
-    )
-    return adamw(
-        learning_rate(config),
-        b1=config.optimizer.beta1,
-        b2=config.optimizer.beta2,
-        weight_decay=config.optimizer.weight_decay,
-        mask=decay_mask,
-    )
+    exchange = choose_exchange(settings, layout, timed)
+    transformation = through(exchange, scaling, settings.max_grad_norm or None)
+    collective = collective_name(settings, layout.mesh.data or 1)
+    return Optimizer(transformation, scaling, exchange, collective, schedule)
 
 
 def collective_name(settings: OptimizerConfig, devices: int) -> str:
@@ -64,7 +87,7 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> E
     name = collective_name(settings, mesh.data or 1)
     collective: str | Collective = name
     if name == "ring":
-        ring = MarkedRing if timed and jax.process_count() > 1 else Ring
+        ring = TimedRing if timed and jax.process_count() > 1 else Ring
         collective = ring(both_directions=settings.both_directions)
     elif name not in COLLECTIVES:
         if ":" not in name:
@@ -76,6 +99,6 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> E
     others = tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1)
     exchange = make_exchange(DATA, collective, settings.bucket_bytes, settings.transport)
     exchange = dataclasses.replace(
-        exchange, others=others, copies=layout.copies, mark=mark if timed else unmarked
+        exchange, others=others, copies=layout.copies, timestamp=timestamp if timed else untimed
     )
     return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange

@@ -20,7 +20,8 @@ from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
 from sunformer.parallel.mesh import from_host, to_host
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.shards import from_rows, shard_shape, to_rows
-from sunformer.trees import Tree, map_named
+from sunformer.training.optimizer import Optimizer
+from sunformer.trees import Params, Tree, map_named
 
 
 class State(NamedTuple):
@@ -34,22 +35,27 @@ def _fetched(tree: Any) -> Any:
 
 
 class Placement:
-    def __init__(self, mesh: Mesh, layout: Layout, *, shards_state: bool, offload: bool) -> None:
+    """`shapes` are those of the parameters that the optimizer sees."""
+
+    def __init__(
+        self, mesh: Mesh, layout: Layout, optimizer: Optimizer, shapes: Params, *, offload: bool
+    ) -> None:
         self.mesh, self.layout, self.offload = mesh, layout, offload
-        self._data, self._shards_state = layout.mesh.data or 1, shards_state
+        self.optimizer, self.shapes = optimizer, shapes
+        self._data, self._shards_state = layout.mesh.data or 1, optimizer.collective != "replicated"
         self.shards_weights = layout.mesh.fsdp and self._data > 1
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
         self.specs = State(P(ALL) if self.stacks_weights else P(), P(ALL))  # type: ignore[arg-type]
 
     # Inside the mapped step.
 
-    def own(self, params: Tree) -> Tree:
+    def local(self, params: Tree) -> Tree:
         return jax.tree.map(lambda x: x[0], params) if self.stacks_weights else params
 
     def stacked(self, params: Tree) -> Tree:
         return jax.tree.map(lambda x: x[None], params) if self.stacks_weights else params
 
-    def cut(self, name: str, whole: jax.Array) -> jax.Array:
+    def shard(self, name: str, whole: jax.Array) -> jax.Array:
         """What this device keeps of a weight."""
         block = self.layout.block(name, whole, {axis: axes.index(axis) for axis in ALL})
         return self._shard(block, jax.lax.axis_index(DATA)) if self.shards_weights else block
@@ -79,25 +85,25 @@ class Placement:
 
         return jit(fetching, out_shardings=(self.shardings(shapes()), rest))
 
-    def place_weights(self, whole: Tree) -> Tree:
+    def shard_weights(self, whole: Tree) -> Tree:
         if self.stacks_weights:
             return map_named(functools.partial(self._spread, self.shards_weights), whole)
         return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), whole)
 
-    def place_state(self, params: Tree, inner_state: Tree) -> State:
+    def shard_state(self, params: Tree, inner_state: Tree) -> State:
         ring = RingState(inner_state, np.float32(0), np.int32(0))  # type: ignore[arg-type]
         spread = map_named(functools.partial(self._spread, self._shards_state), ring)
-        return self.settled(State(self.place_weights(params), spread))
+        return self.settled(State(self.shard_weights(params), spread))
 
     def settled(self, state: State) -> State:
         return jax.device_put(state, self.shardings(state)) if self.offload else state
 
-    def whole_weights(self, params: Tree) -> Tree:
+    def unshard_weights(self, params: Tree) -> Tree:
         if self.stacks_weights:
             return map_named(functools.partial(self._collect, self.shards_weights), params)
         return jax.tree.map(to_host, params)
 
-    def whole_state(self, state: State) -> Tree:
+    def unshard_state(self, state: State) -> Tree:
         """The inner optimizer's, as one device would have it."""
         collect = functools.partial(self._collect, self._shards_state)
         return map_named(collect, state.optimizer.inner_state)

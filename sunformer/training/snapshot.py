@@ -1,74 +1,83 @@
-"""A trainer's state as named NumPy arrays, which do not depend on the mesh or the collective.
+"""A run's state as named NumPy arrays, which do not depend on the mesh or the collective.
 
   weights/PARAMETER     float32 master weights
   working/PARAMETER     the working copy, where it is narrow
-  mu/PARAMETER, nu/PARAMETER, count      Adam's state
+  optimizer/PATH        the update rule's state, as one device would have it
   scaling/FIELD         the loss scales, their counters and their rule's state
 
 The step is the data position and the random state, since a batch depends on the seed and the step.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
-import optax
 
+from sunformer.errors import UserError
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.master import master_weights
-from sunformer.precision.scaling import own_state
-from sunformer.training.step import State, Trainer
-from sunformer.trees import Tree, by_name, map_named
+from sunformer.precision.policy import Policy
+from sunformer.precision.scaling import LossScaling, own_state
+from sunformer.training.placement import Placement, State
+from sunformer.trees import OptState, Tree, by_name, map_named
 
 Arrays = dict[str, np.ndarray]
 
 
-def scaling_identity(trainer: Trainer) -> dict[str, Any]:
+def scaling_identity(scaling: LossScaling, policy: Policy, rule: str | None) -> dict[str, object]:
     """What must be unchanged for saved scales to keep their meaning."""
-    return {
-        "mode": trainer.scaling.mode,
-        "names": trainer.scaling.layout.names(),
-        "rule": trainer.config.precision.rule,
-        "policy": trainer.policy.to_json(),
-    }
+    names = scaling.layout.names()
+    return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy.to_json()}
 
 
-def to_arrays(trainer: Trainer, state: State) -> Arrays:
+def to_arrays(placement: Placement, state: State) -> Arrays:
     """Every process must call this. The arrays are copies, since the next step reuses the state."""
-    params, whole = (
-        trainer.placement.whole_weights(state.params),
-        trainer.placement.whole_state(state),
-    )
-    adam = optax.tree.get(whole, "ScaleByAdamState")
+    params, scaled = placement.unshard_weights(state.params), placement.unshard_state(state)
     with on_host():
-        weights = master_weights(whole, params)
+        weights = master_weights(scaled, params)
     groups = {
         "weights": weights,
         "working": jax.tree.map(lambda x: None if x.dtype == np.float32 else x, params),
-        **adam._asdict(),
-        "scaling": own_state(whole),
+        "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
+        "scaling": own_state(scaled),
     }
     return {name: np.asarray(x) for name, x in by_name(groups).items()}
 
 
 def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
-    return map_named(lambda name, _: arrays[f"{prefix}/{name}"], like)
+    return map_named(lambda name, _: arrays[name], {prefix: like})[prefix]
 
 
-def from_arrays(trainer: Trainer, arrays: Arrays, identity: dict[str, Any]) -> State:
-    """The state on the trainer's mesh. Under another policy, rule or mode, scales start afresh."""
-    weights = group(arrays, "weights", trainer.shapes)
+def from_arrays(
+    placement: Placement, policy: Policy, arrays: Arrays, *, keep_scales: bool = True
+) -> State:
+    """The state on the mesh. Keep the scales only if their `scaling_identity` is unchanged."""
+    weights = group(arrays, "weights", placement.shapes)
     with on_host():
-        whole, cast = trainer.scaling.init(weights), trainer.policy.cast(weights)
-    moments = {name: group(arrays, name, weights) for name in ("mu", "nu")}
-    inner_state = optax.tree.set(whole.inner_state, count=arrays["count"], **moments)
-    if identity == scaling_identity(trainer):
-        whole = group(arrays, "scaling", own_state(whole))
-    whole = whole._replace(inner_state=inner_state, skipped_steps=arrays["scaling/skipped_steps"])
+        scaled, cast = placement.optimizer.scaling.init(weights), policy.cast(weights)
+    mastered = scaled.inner_state
+    _require_fit(arrays, mastered.inner_state)
+    mastered = mastered._replace(inner_state=group(arrays, "optimizer", mastered.inner_state))
+    if keep_scales:
+        scaled = group(arrays, "scaling", own_state(scaled))
+    scaled = scaled._replace(inner_state=mastered, skipped_steps=arrays["scaling/skipped_steps"])
 
-    def working(name: str, cast: jax.Array) -> Any:
+    def working(name: str, cast: jax.Array) -> np.ndarray | jax.Array:
         # Adding a float32 update can leave a weight near 0 a rounding away from its master's copy.
         saved = arrays.get(f"working/{name}", cast)
         return saved if saved.dtype == cast.dtype else cast
 
-    return trainer.placement.place_state(map_named(working, cast), whole)
+    return placement.shard_state(map_named(working, cast), scaled)
+
+
+def _require_fit(arrays: Arrays, state: OptState) -> None:
+    saved = {k: x.shape for k, x in arrays.items() if k.partition("/")[0] == "optimizer"}
+    wanted = {k: np.shape(x) for k, x in by_name({"optimizer": state}).items()}
+    if different := saved.items() ^ wanted.items():
+        name = min(different)[0]
+        there, here = (
+            f"has shape {x[name]}" if name in x else "is absent" for x in (saved, wanted)
+        )
+        raise UserError(
+            f"the checkpoint holds another optimizer's state: {name} {there} in it, and {here} in "
+            "this one's. Resume with the optimizer that the run began with, or start a new workdir "
+            "from its weights, with model.pretrained set to this one"
+        )

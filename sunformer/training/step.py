@@ -28,22 +28,14 @@ from sunformer.ops.backends import Backend
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, BATCH, EXPERT, SEQUENCE, TOKENS
 from sunformer.parallel.exchange import Presharded
-from sunformer.parallel.marks import Phase, note
 from sunformer.parallel.mesh import from_host, make_mesh, settled_mesh
-from sunformer.parallel.optimizer import through
-from sunformer.plugins import load_plugin
+from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.markers import value_and_grad
-from sunformer.precision.master import with_policy
 from sunformer.precision.policy import Policy
 from sunformer.precision.probes import Probes
 from sunformer.precision.rules import ScalingRule
-from sunformer.precision.scaling import choose_mode, own_state, with_loss_scaling
-from sunformer.training.optimizer import (
-    choose_exchange,
-    collective_name,
-    learning_rate,
-    make_adamw,
-)
+from sunformer.precision.scaling import own_state
+from sunformer.training.optimizer import make_optimizer
 from sunformer.training.placement import Placement, State
 from sunformer.trees import Tree, by_name, map_named
 from sunformer.tuning import boost
@@ -106,7 +98,7 @@ class Trainer:
       architecture, shape: the model, and a batch's rows and length, where the config alone does
         not say them.
       policy, rule: replace those that the config names.
-      inner: replaces AdamW, with anything element-wise that has Adam's state in its own.
+      inner: replaces the config's update rule.
       markers: whether the model marks its branches. By default it does where there are scales to
         apply or underflow to measure.
       order: of the processes on the mesh.
@@ -146,29 +138,15 @@ class Trainer:
         self.attention_plan = _plan_kernels(config, a, self.length, dtype)
         self.traced_plans: list[AttentionPlan] = []  # of the step's calls, once it is traced
 
-        mode: str = config.precision.loss_scale
-        mode = choose_mode(self.formats, self.branches) if mode == "auto" else mode
-        if markers is None:
-            markers = mode == "layer" or any(x.scaled_dtype for x in self.formats.values())
-        if rule is None and config.precision.rule:
-            rule = load_plugin("precision.rule", config.precision.rule, "init", "update")
-        self.scaling = with_loss_scaling(
-            with_policy(inner or make_adamw(config), self.policy, layers=self.formats),
-            mode,
-            branches=self.branches if markers else (),
-            policy=self.policy,
-            rule=rule,
+        del given["policy"]
+        self.optimizer = optimizer = make_optimizer(
+            config, self.layout, self.policy, self.formats, self.branches, **given, timed=timed
         )
-        self.collective = collective_name(config.optimizer, sizes.data or 1)
-        self.timed, self._exchange = timed, choose_exchange(config.optimizer, self.layout, timed)
-        self.optimizer = through(
-            self._exchange, self.scaling, config.optimizer.max_grad_norm or None
+        self.scaling, self.collective = optimizer.scaling, optimizer.collective
+        self.timed, self._exchange = timed, optimizer.exchange
+        self.placement = Placement(
+            self.mesh, self.layout, optimizer, self.shapes, offload=config.optimizer.offload
         )
-        kept = {
-            "shards_state": self.collective != "replicated",
-            "offload": config.optimizer.offload,
-        }
-        self.placement = Placement(self.mesh, self.layout, **kept)
         self._batch_loss = jax.jit(
             self.mapped(self._summed_loss, (self.placement.specs.params, P(BATCH)), P())
         )
@@ -211,7 +189,7 @@ class Trainer:
         seed = np.uint32(self.config.train.seed)
         if not given and not self.placement.stacks_weights:  # op by op, like layers compile once
             given = self._fresh(seed)
-        return self.placement.settled(self._init(seed, self.placement.place_weights(given or {})))
+        return self.placement.settled(self._init(seed, self.placement.shard_weights(given or {})))
 
     def _fresh(self, seed: Any) -> dict[str, Any]:
         return by_name(
@@ -225,11 +203,12 @@ class Trainer:
     def _init(self) -> Any:
         def init(seed: jax.Array, given: Weights) -> State:
             fresh = self._fresh(seed)
-            named = {k: self.placement.cut(k, x) for k, x in fresh.items() if k not in given}
-            named |= self.placement.own(given)
+            named = {k: self.placement.shard(k, x) for k, x in fresh.items() if k not in given}
+            named |= self.placement.local(given)
             weights = map_named(lambda name, _: named[name], self.shapes)
             return State(
-                self.placement.stacked(self.policy.cast(weights)), self.optimizer.init(weights)
+                self.placement.stacked(self.policy.cast(weights)),
+                self.optimizer.transformation.init(weights),
             )
 
         specs = self.placement.specs
@@ -238,18 +217,18 @@ class Trainer:
     def gradients(self, state: State, batch: Batch) -> tuple[jax.Array, Tree, jax.Array, Metrics]:
         """Inside the mapped step: this device's part of the mean loss and of its gradient, the
         scales' statistics, and its part of what experts did."""
-        mark = self._exchange.mark
-        counts = mark(Phase.WAITING, (batch.weights.sum(), jnp.array(batch.real_tokens())))
+        timestamp = self._exchange.timestamp
+        counts = timestamp(Phase.WAITING, (batch.weights.sum(), jnp.array(batch.real_tokens())))
         # In one message. A device whose batch is late keeps the others waiting here.
         counts = axes.total(jnp.append(*counts), BATCH)
-        counts, batch = mark(Phase.COMPUTE, (jnp.maximum(counts, 1), batch))
+        counts, batch = timestamp(Phase.COMPUTE, (jnp.maximum(counts, 1), batch))
         count = counts[0]
 
         def loss(params: Tree, piece: Batch, scales: Probes = None) -> tuple[jax.Array, Any]:
             total, auxiliary = _losses(self._own_model(params), piece, scales, counts[1:])
             return total / count + auxiliary.loss, (total / count, auxiliary.metrics)
 
-        params, scales = self.placement.own(state.params), self.scaling.scales(state.optimizer)
+        params, scales = self.placement.local(state.params), self.scaling.scales(state.optimizer)
         (_, (mean, experts)), grads, stats = accumulate(
             lambda piece: value_and_grad(loss, has_aux=True)(params, scales, piece),
             batch,
@@ -260,12 +239,12 @@ class Trainer:
     @jax.named_scope("optimizer")
     def update(self, state: State, grads: Tree, stats: jax.Array) -> State:
         """Inside the mapped step: the state after this device's part of the gradient is applied."""
-        params, whole_along = self.placement.own(state.params), self.layout.whole_along
+        params, whole_along = self.placement.local(state.params), self.layout.whole_along
         grads = map_named(
             lambda name, x: axes.total(x, whole_along(name, (EXPERT, SEQUENCE))), grads
         )
         # The gradients are parts of a sum over the data axis, and the optimizer averages.
-        updates, optimizer = self.optimizer.update(
+        updates, optimizer = self.optimizer.transformation.update(
             grads, state.optimizer, params, stats=stats, grad_scale=self.layout.mesh.data
         )
         return State(self.placement.stacked(optax.apply_updates(params, updates)), optimizer)
@@ -273,21 +252,19 @@ class Trainer:
     def _step(self, state: State, batch: Batch, stop: jax.Array) -> tuple[State, Metrics]:
         with recording(self.traced_plans):
             loss, grads, stats, experts = self.gradients(state, batch)
-        mark = self._exchange.mark
+        timestamp = self._exchange.timestamp
         # Summing the metrics first takes the wait for the slowest device out of the transfer.
-        sums, stop, grads, stats = mark(
+        sums, stop, grads, stats = timestamp(
             Phase.WAITING, ({"loss": loss} | experts, stop, grads, stats)
         )
         sums = axes.total(sums, TOKENS) | {"stop": axes.total(stop.sum(), ALL)}
-        sums, grads, stats = mark(Phase.TRANSFER, (sums, grads, stats))
+        sums, grads, stats = timestamp(Phase.TRANSFER, (sums, grads, stats))
         params, optimizer = self.update(state, grads, stats)
-        count = optax.tree.get(state.optimizer, "ScaleByAdamState").count[0]
         metrics = sums | {
             "grad_norm": optimizer.grad_norm[0],
-            "learning_rate": learning_rate(self.config)(count),
             "scaling": own_state(optimizer),
         }
-        return State(mark(Phase.DONE, params), optimizer), metrics
+        return State(timestamp(Phase.DONE, params), optimizer), metrics
 
     def step_inputs(self, split: Split, step: int, stop: bool = False) -> tuple[Batch, Any]:
         return self.batch(split, step), self.stop_flags(stop)
@@ -325,7 +302,7 @@ class Trainer:
         return batch if jax.process_count() == 1 else jax.tree.map(join, batch)
 
     def _summed_loss(self, params: Tree, batch: Batch) -> jax.Array:
-        loss = summed_loss(self._own_model(self.placement.own(params)), batch, training=False)
+        loss = summed_loss(self._own_model(self.placement.local(params)), batch, training=False)
         return jnp.stack([axes.total(loss, TOKENS), axes.total(batch.weights.sum(), BATCH)])
 
     def evaluate(self, params: Tree, split: Split) -> float:

@@ -136,7 +136,7 @@ def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
 
     def update(state: State, grads: Any) -> tuple[State, None]:
         stats = jnp.asarray(blank_stats(state.optimizer))
-        return trainer.update(state, trainer.placement.own(grads), stats), None
+        return trainer.update(state, trainer.placement.local(grads), stats), None
 
     specs = trainer.placement.specs
     step = trainer.mapped(update, (specs, specs.params), (specs, None))
@@ -144,7 +144,7 @@ def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
 
 
 def optimizer_call(trainer: Trainer) -> Call:
-    grads = trainer.placement.place_weights(
+    grads = trainer.placement.shard_weights(
         jax.tree.map(lambda x: _noise(*x.shape), trainer.shapes)
     )
     step, held = optimizer_step(trainer), [trainer.init()]

@@ -39,7 +39,9 @@ def halve_products(monkeypatch):
 def lose_the_moments(monkeypatch):
     group = snapshot.group
     monkeypatch.setattr(
-        snapshot, "group", lambda x, name, like: group(x, name.replace("nu", "mu"), like)
+        snapshot,
+        "group",
+        lambda x, name, like: like if name == "optimizer" else group(x, name, like),
     )
 
 

@@ -10,8 +10,8 @@ from sunformer.cluster.records import Attempt, Status, Step, attempts
 from sunformer.data.batches import Windows
 from sunformer.errors import UserError
 from sunformer.jobs.train import train
-from sunformer.parallel import marks
-from sunformer.parallel.marks import Phase
+from sunformer.parallel import timestamps
+from sunformer.parallel.timestamps import Phase
 from sunformer.training.step import Trainer
 
 STEP = [Phase.WAITING, Phase.COMPUTE, Phase.WAITING, Phase.TRANSFER] * 2
@@ -39,20 +39,20 @@ def test_each_device_passes_the_marks_in_order_and_no_bit_changes(
     small_config, monkeypatch, natively
 ):
     if not natively:
-        monkeypatch.setattr(marks, "are_native", lambda: False)
+        monkeypatch.setattr(timestamps, "are_native", lambda: False)
     config = small_config(mesh__data=2, optimizer__collective="ring", model__vocab_size=256)
     results = []
     tokens = Windows(np.arange(200), 8, 16)
-    with marks.listening() as take:
+    with timestamps.listening() as take:
         for timed in (False, True):
-            trainer, start = Trainer(config, timed=timed), marks.clock()
+            trainer, start = Trainer(config, timed=timed), timestamps.clock()
             results.append(
                 jax.device_get(trainer.step(trainer.init(), *trainer.step_inputs(tokens, 0)))
             )
         stream = list(take())
     for device in (0, 1):
         assert [phase for _, phase, place in stream if place == device] == STEP
-    assert all(start < seconds < marks.clock() for seconds, *_ in stream)
+    assert all(start < seconds < timestamps.clock() for seconds, *_ in stream)
     chex.assert_trees_all_equal(*results)
 
 

@@ -53,7 +53,7 @@ def first_step(config):
     }
     before = trainer.evaluate((state := trainer.init(weights)).params, job.dataset.validation)
     state, metrics = trainer.step(state, *trainer.step_inputs(job.dataset.train, 0))
-    moments = optax.tree.get(trainer.placement.whole_state(state), "mu")
+    moments = optax.tree.get(trainer.placement.unshard_state(state), "mu")
     return jax.device_get(
         (before, metrics["loss"], metrics["grad_norm"], metrics.get("load"), moments)
     )
@@ -106,11 +106,11 @@ def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
     assert train(first, tmp_path, profile=True)["skipped_steps"] == 0
     saved, record = Checkpoints(tmp_path).load(4), read_metrics(tmp_path)[-1]
     assert (np.sum(record["load"]), record["dropped"]) == pytest.approx((1, 0))
-    assert saved.arrays["mu/token_embedding/table"].shape == (257, 16)
+    assert saved.arrays["optimizer/mu/token_embedding/table"].shape == (257, 16)
     for mesh in ({}, on(data=3, sequence=2), on(expert=4, tensor=2)):
         trainer = Trainer(small_config(**same, **mesh))
-        state = snapshot.from_arrays(trainer, saved.arrays, saved.info["scaling"])
-        np.testing.assert_equal(snapshot.to_arrays(trainer, state), saved.arrays)
+        state = snapshot.from_arrays(trainer.placement, trainer.policy, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
 
 
 @SLOW
@@ -142,7 +142,7 @@ def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
         Trainer(small_config(model__vocab_size=257, **x))
         for x in ({}, on(data=3, tensor=2, fsdp=True))
     )
-    weights = (x.placement.whole_weights(x.init().params) for x in trainers)
+    weights = (x.placement.unshard_weights(x.init().params) for x in trainers)
     chex.assert_trees_all_close(*weights, rtol=1e-6)
 
 

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 from sunformer.data.batches import Windows
-from sunformer.training.optimizer import learning_rate, make_adamw
 from sunformer.training.step import Trainer
+from sunformer.training.update_rules import learning_rate, update_rule
 
 TOKENS = np.random.default_rng(0).integers(256, size=500)
 WINDOWS = Windows(TOKENS, 8, 16)
@@ -17,7 +17,7 @@ def first_gradient(trainer):
     batch, stop = trainer.step_inputs(WINDOWS, 0)
     batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
     state, metrics = trainer.step(trainer.init(), batch, stop)
-    mu = optax.tree.get(trainer.placement.whole_state(state), "mu")
+    mu = optax.tree.get(trainer.placement.unshard_state(state), "mu")
     return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
 
 
@@ -54,7 +54,7 @@ def test_the_rate_warms_up_then_follows_a_cosine(small_config):
 
 
 def test_only_matrices_decay(small_config):
-    optimizer = make_adamw(small_config(optimizer__warmup_steps=0))
+    optimizer, _ = update_rule(small_config(optimizer__warmup_steps=0))
     params = {"kernel": np.ones((1, 1), np.float32), "gain": np.ones(1, np.float32)}
     updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
     assert (updates["kernel"].item(), updates["gain"].item()) == pytest.approx((-5e-4, 0))

@@ -1,4 +1,4 @@
-// Tells a pipe when a compiled step passes a point. parallel/marks.py has the other end.
+// Tells a pipe when a compiled step passes a point. parallel/timestamps.py has the other end.
 #include <time.h>
 #include <unistd.h>
 

@@ -1,8 +1,8 @@
 """Timestamps from inside a compiled step, and from the host around it, in one stream.
 
-Without them a slow process and those that wait for it look the same. On a CPU a mark is a native
-call. Elsewhere it is a Python callback, which costs more and keeps the step out of JAX's
-compilation cache. Marks go nowhere until somebody is `listening`.
+Without them a slow process and those that wait for it look the same. On a CPU a timestamp is a
+native call. Elsewhere it is a Python callback, which costs more and keeps the step out of JAX's
+compilation cache. They go nowhere until somebody is `listening`.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from sunformer.trees import Tree
 
 
 class Phase(enum.IntEnum):
-    """What begins at a mark."""
+    """What begins at a timestamp."""
 
     # On a device, in a step.
     INPUT = 0  # idle until the host has the batch
@@ -34,7 +34,7 @@ class Phase(enum.IntEnum):
     HOP = 4  # progress round a ring, in the same phase
     DONE = 5  # the next step's input
     # On the host.
-    TRAINING = 6  # the devices' marks count
+    TRAINING = 6  # the devices' timestamps count
     STARTING = 7
     COMPILING = 8
     EVALUATING = 9
@@ -42,10 +42,10 @@ class Phase(enum.IntEnum):
     ENDED = 11
 
 
-Marker = Callable[[Phase, Tree], Tree]
-Mark = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's place in the mesh
+Timestamper = Callable[[Phase, Tree], Tree]
+Timestamp = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's place in the mesh
 _LAYOUT = struct.Struct("dii")  # as in marks_ffi.cc
-_DRAIN_SECONDS = 0.15  # Linux's pipes hold 4,096 marks
+_DRAIN_SECONDS = 0.15  # Linux's pipes hold 4,096 timestamps
 _pipe = -1
 
 
@@ -58,20 +58,20 @@ def are_native() -> bool:
 
 
 def note(phase: Phase, device: int = 0) -> None:
-    """A mark from Python."""
+    """A timestamp from Python."""
     if _pipe >= 0:
         os.write(_pipe, _LAYOUT.pack(clock(), phase, device))
 
 
-def mark(phase: Phase, tree: Tree) -> Tree:
-    """Inside the mapped step: a mark after `tree` is made, and before the result is used."""
+def timestamp(phase: Phase, tree: Tree) -> Tree:
+    """Inside the mapped step: a timestamp after `tree` is made, and before the result is used."""
     leaves, structure = jax.tree.flatten(tree)
     write = _natively if are_native() else _by_callback
     leaves = write(phase, jax.lax.axis_index(ALL), [jnp.asarray(x) for x in leaves])
     return jax.tree.unflatten(structure, leaves)
 
 
-def unmarked(_: Phase, tree: Tree) -> Tree:
+def untimed(_: Phase, tree: Tree) -> Tree:
     return tree
 
 
@@ -105,8 +105,8 @@ def calling(function: Callable[..., None], leaves: list[jax.Array], *arguments: 
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[Callable[[], list[Mark]]]:
-    """Gives a function that takes the marks so far."""
+def listening() -> Iterator[Callable[[], list[Timestamp]]]:
+    """Gives a function that takes the timestamps so far."""
     source, sink = os.pipe()
     os.set_blocking(source, False)
     held, lock, ended = bytearray(), threading.RLock(), threading.Event()
@@ -116,17 +116,17 @@ def listening() -> Iterator[Callable[[], list[Mark]]]:
             held.extend(os.read(source, _LAYOUT.size << 16))
 
     def keep_draining() -> None:
-        """A full pipe would hold up the step, and whoever takes the marks may be held up itself."""
+        """A full pipe would hold up the step, and whoever calls `take` may be held up itself."""
         while not ended.wait(_DRAIN_SECONDS):
             drain()
 
-    def take() -> list[Mark]:
+    def take() -> list[Timestamp]:
         with lock:
             drain()
             taken, held[:] = bytes(held), b""
         return list(_LAYOUT.iter_unpack(taken))
 
-    (thread := threading.Thread(target=keep_draining, name="marks", daemon=True)).start()
+    (thread := threading.Thread(target=keep_draining, name="timestamps", daemon=True)).start()
     _send_to(sink)
     try:
         yield take

@@ -1,0 +1,93 @@
+"""The update rules and the learning-rate schedules that a config can name."""
+
+import math
+import re
+
+import optax
+
+from sunformer.config.fields import Config, OptimizerConfig
+from sunformer.errors import UserError
+from sunformer.ops.adamw import fused_adamw
+from sunformer.plugins import load_plugin
+from sunformer.trees import Params, Tree, map_named
+
+_NOT_HIDDEN = re.compile(r"embed|(^|[/_])head/|bias$")
+_ADAM_RMS = 0.2  # of its usual update. Muon's is scaled to that, so that one rate serves both.
+
+
+def learning_rate(config: Config) -> optax.Schedule:
+    settings, steps = config.optimizer, config.train.steps
+    peak, warmup = settings.learning_rate, min(settings.warmup_steps, steps // 10)
+    rest, last = steps - warmup, peak * settings.final_fraction
+    decay = min(max(round(steps * settings.decay_fraction), 1), rest)
+    after = {
+        "cosine": optax.cosine_decay_schedule(peak, rest, settings.final_fraction),
+        "linear": optax.linear_schedule(peak, last, rest),
+        "constant": optax.constant_schedule(peak),
+        "wsd": optax.linear_schedule(peak, last, decay, transition_begin=rest - decay),
+    }
+    rising = optax.linear_schedule(peak / (warmup + 1), peak, warmup)  # no step is wasted at 0
+    return optax.join_schedules([rising, after[settings.schedule]], [warmup])
+
+
+def decay_mask(params: Params) -> Tree:
+    """No gains, and no biases, not even a stack of them."""
+    return map_named(lambda name, x: x.ndim >= 2 and not name.endswith("bias"), params)
+
+
+def _muon(settings: OptimizerConfig) -> optax.GradientTransformation:
+    """Muon for hidden matrices, and for each of a stack of them. Adam for the rest."""
+    matrix = optax.contrib.MuonDimensionNumbers(-2, -1)
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(
+            weight_dimension_numbers=lambda tree: map_named(lambda *_: matrix, tree)
+        ),
+        optax.stateless_with_tree_map(lambda x, _: _ADAM_RMS * math.sqrt(max(x.shape[-2:])) * x),
+    )
+
+    def label(name: str, x: Params) -> str:
+        return "muon" if x.ndim >= 2 and not _NOT_HIDDEN.search(name) else "adam"
+
+    rules = {"muon": muon, "adam": optax.scale_by_adam(settings.beta1, settings.beta2)}
+    return optax.partition(rules, lambda params: map_named(label, params))
+
+
+# Each gives a direction, to which weight decay and the rate are then applied.
+_DIRECTIONS = {
+    "lion": lambda x: optax.scale_by_lion(x.beta1, x.beta2),
+    "sgd": lambda x: optax.trace(x.beta1) if x.beta1 else optax.identity(),
+    "adafactor": lambda _: optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1)),
+    "muon": _muon,
+}
+
+
+def update_rule(config: Config) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
+    """What `optimizer.name` names, and the schedule, unless it has a rate of its own."""
+    settings, rate = config.optimizer, learning_rate(config)
+    name, decay = settings.name, settings.weight_decay
+    if name == "adamw":  # whose state is the same on every back end
+        betas, backend = (settings.beta1, settings.beta2), config.kernels.backend
+        return fused_adamw(rate, *betas, weight_decay=decay, mask=decay_mask, backend=backend), rate
+    if name in _DIRECTIONS:
+        decaying = optax.add_decayed_weights(decay, decay_mask)
+        direction = _DIRECTIONS[name](settings)
+        return optax.chain(direction, decaying, optax.scale_by_learning_rate(rate)), rate
+    if ":" not in name:
+        raise UserError(
+            f"optimizer.name must be adamw, {', '.join(_DIRECTIONS)} or module:name; got {name!r}"
+        )
+    found, what = load_plugin("optimizer.name", name), f"optimizer.name={name!r}"
+    if not callable(found):
+        return checked(found, what), None
+    try:
+        return checked(found(rate), f"the result of {what}"), rate
+    except TypeError as error:
+        raise UserError(f"{what} must take the learning rate's schedule alone: {error}") from None
+
+
+def checked(rule: optax.GradientTransformation, what: str) -> optax.GradientTransformation:
+    if not (hasattr(rule, "init") and hasattr(rule, "update")):
+        raise UserError(
+            f"{what} must be an optax transformation, such as optax.adam(1e-3); got {rule!r}"
+        )
+    return rule
