@@ -3,21 +3,19 @@
 python -m experiments.attention [--parts=lengths,options,flax,memory] [--lengths=128,2048]
 """
 
-import multiprocessing
-import statistics
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from absl import app, flags
+from matplotlib.figure import Figure
 
 import sunformer
 from experiments import attention_contenders as contenders
-from experiments.harness import Part, raw, run_parts, status_bytes, table
+from experiments.findings import Finding, Rows, raw, table
+from experiments.lab import run_parts
+from experiments.processes import workers
 from sunformer.analysis.plots import new_figure
 from sunformer.ops import native
 from sunformer.perf.allocator import keep_freed_memory
@@ -29,7 +27,7 @@ OPTION_LENGTH = flags.DEFINE_integer("option_length", 2048, "for the options and
 MEMORY_LENGTH = flags.DEFINE_integer("memory_length", 32768, "the longest for memory")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "turns per contender; at most 3 above 4,096")
 KEEP_MEMORY = flags.DEFINE_bool("keep_memory", True, "tune the allocator, for every contender")
-OUT = flags.DEFINE_string("out", "results/attention", "stem of the .md, .json and .png written")
+OUT = flags.DEFINE_string("out", "results/attention", "stem of the report's files")
 
 Timings = dict[str, Timing]
 
@@ -43,39 +41,14 @@ def ratio(timings: Timings, ours: str, other: str) -> str:
     return f"{timings[ours].speedup_over(timings[other]):.2f}×" if other in timings else "skipped"
 
 
-def in_fresh_process(function: Callable[..., Any], *args: Any, tuned: bool) -> Any:
-    """So that one measurement's heap does not crowd the next."""
-    set_up = keep_freed_memory if tuned else None
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up) as pool:
-        return pool.submit(function, *args).result()
-
-
-def check_agreement(calls: contenders.Contenders) -> None:
-    """A ratio means nothing unless both sides compute the same thing."""
-    if "PyTorch" in calls:
-        ours, theirs = calls["auto"]()[0], calls["PyTorch"]()[0].transpose(1, 2).float().numpy()
-        tolerance = 1e-4 if ours.dtype == np.float32 else 5e-2
-        np.testing.assert_allclose(np.asarray(ours, np.float32), theirs, atol=tolerance)
-
-
-def time_length(length: int, rounds: int) -> tuple[Timings, float]:
-    """The timings, and the multiply-add peak as measured in the same rounds."""
-    calls, peaks = contenders.by_length(length), []
-    if length <= 4096:
-        check_agreement(calls)
-    timings = alternate({"peak": lambda: peaks.append(native.multiply_add_peak())} | calls, rounds)
-    del timings["peak"]
-    return timings, statistics.median(peaks)
-
-
-def lengths() -> Part:
+def lengths() -> Finding:
     results, times, ratios = {}, [], []
     for length in map(int, LENGTHS.value):
         print(f"length {length}", file=sys.stderr)
         rounds = ROUNDS.value if length <= 4096 else min(ROUNDS.value, 3)
-        results[length] = timings, peak = in_fresh_process(
-            time_length, length, rounds, tuned=KEEP_MEMORY.value
-        )
+        with workers(1, keep_freed_memory if KEEP_MEMORY.value else None) as fresh:
+            timings, peak = fresh.submit(contenders.time_length, length, rounds).result()
+        results[length] = timings, peak
         rate = flops(length) / timings["auto"].seconds
         best = min(("native coarse", "native fine"), key=lambda name: timings[name].seconds)
         x = jax.ShapeDtypeStruct((1, length, contenders.HEADS, 64), np.float32)
@@ -94,18 +67,19 @@ def lengths() -> Part:
                 "XLA fine over jax.nn": ratio(timings, "XLA fine", "jax.nn"),
             }
         )
-    plot({length: timings for length, (timings, _) in results.items()})
     products = alternate(contenders.square_products(2048), ROUNDS.value)
     rates = {name: f"{2 * 2048**3 / timing.seconds / 1e9:.0f}" for name, timing in products.items()}
-    tables = [
-        table(f"Speed-ups of auto, on {native.instruction_set()}", ratios),
-        table("Milliseconds per call, float32 unless marked", times),
-        table("A float32 matrix product, GFLOP/s", [rates]),
-    ]
-    return tables, {length: raw(t) | {"peak": peak} for length, (t, peak) in results.items()}
+    parts: dict[str, Rows | Figure] = {
+        f"Speed-ups of auto, on {native.instruction_set()}": ratios,
+        "Milliseconds per call, float32 unless marked": times,
+        "GFLOP/s": plot({length: timings for length, (timings, _) in results.items()}),
+        "A float32 matrix product, GFLOP/s": [rates],
+    }
+    stored = {length: raw(t) | {"peak": peak} for length, (t, peak) in results.items()}
+    return Finding("Causal attention by length", parts=parts, results=stored)
 
 
-def plot(results: dict[int, Timings]) -> None:
+def plot(results: dict[int, Timings]) -> Figure:
     figure, (axes,) = new_figure(1)
     figure.set_figwidth(8)
     for name in dict.fromkeys(name for timings in results.values() for name in timings):
@@ -116,21 +90,22 @@ def plot(results: dict[int, Timings]) -> None:
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
     figure.savefig(Path(OUT.value).with_suffix(".png"))
+    return figure
 
 
-def options() -> Part:
+def options() -> Finding:
     length, results = OPTION_LENGTH.value, {}
     for name, (sizes, chosen) in contenders.option_cases(length).items():
         print(f"option {name}", file=sys.stderr)
         calls = contenders.by_option(length, sizes, chosen)
         if "dropout_rate" not in chosen:
-            check_agreement(calls)
+            contenders.check_agreement(calls)
         results[name] = alternate(calls, min(ROUNDS.value, 3))
     rows = [{"option": k, "speed-up": ratio(t, "auto", "PyTorch")} | t for k, t in results.items()]
-    return [table(f"Options at T={length}, ms", rows)], {k: raw(t) for k, t in results.items()}
+    return table(f"Options at T={length}, ms", rows, {k: raw(t) for k, t in results.items()})
 
 
-def flax() -> Part:
+def flax() -> Finding:
     results = {
         f"{api}, T={length}": alternate(contenders.in_flax(length, api), min(ROUNDS.value, 3))
         for api in ("NNX", "Linen")
@@ -140,34 +115,19 @@ def flax() -> Part:
         {"layer": name, "speed-up": ratio(t, "flax_attention", "default")} | t
         for name, t in results.items()
     ]
-    return [table("Inside Flax's layers, ms", rows)], {k: raw(t) for k, t in results.items()}
+    return table("Inside Flax's layers, ms", rows, {k: raw(t) for k, t in results.items()})
 
 
-def extra_bytes(length: int, backend: str) -> float:
-    """In a fresh process: how far one call raises resident memory, beyond its results.
-
-    The allocator must be untuned, or the call would reuse memory that is resident already.
-    """
-    inputs = jax.block_until_ready(contenders.make_inputs(length))
-    call = contenders.on_jax(sunformer.attention, inputs, causal=True, backend=backend)
-    assert call is not None
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status_bytes("VmHWM")
-    results = sum(x.nbytes for x in jax.tree.leaves(call()))
-    return status_bytes("VmHWM") - before - results
-
-
-def memory() -> Part:
+def memory() -> Finding:
     if sys.platform != "linux":
-        return ["Memory was skipped: it is read from Linux's /proc.\n"], None
+        return Finding("Peak memory", "It was skipped: it is read from Linux's /proc.")
     rows, longest = [], MEMORY_LENGTH.value
     for length in (longest // 4, longest):
-        sizes = {
-            name: in_fresh_process(extra_bytes, length, name, tuned=False)
-            for name in ("native", "xla")
-        }
-        rows.append({"T": length} | {name: round(size / 1e6) for name, size in sizes.items()})
-    return [table("Peak memory beyond inputs and results, MB", rows)], rows
+        rows.append(row := {"T": length})
+        for name in ("native", "xla"):
+            with workers(1, None) as fresh:
+                row[name] = round(fresh.submit(contenders.extra_bytes, length, name).result() / 1e6)
+    return table("Peak memory beyond inputs and results, MB", rows, rows)
 
 
 def main(_: list[str]) -> None:
@@ -175,7 +135,7 @@ def main(_: list[str]) -> None:
         keep_freed_memory()
     if not native.library():
         sys.exit(native.NOT_BUILT)
-    run_parts(PARTS.value, Path(OUT.value), lengths, options, flax, memory)
+    run_parts(PARTS.value, OUT.value, lengths, options, flax, memory)
 
 
 if __name__ == "__main__":

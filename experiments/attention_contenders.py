@@ -2,7 +2,9 @@
 
 import functools
 import os
+import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +13,10 @@ import numpy as np
 from flax import linen, nnx
 
 import sunformer
-from experiments.harness import HAS_TORCH
+from experiments.lab import HAS_TORCH
+from experiments.processes import status_bytes
+from sunformer.ops import native
+from sunformer.perf.timing import Timing, alternate
 
 HEADS, TOKENS = 8, 4096  # a call has this many tokens, or one sequence if that is longer
 
@@ -161,3 +166,35 @@ def square_products(size: int) -> Contenders:
 
         contenders["PyTorch"] = torch_gpt.product(size, "float32")
     return _present(contenders)
+
+
+def check_agreement(calls: Contenders) -> None:
+    """A ratio means nothing unless both sides compute the same thing."""
+    if "PyTorch" in calls:
+        ours, theirs = calls["auto"]()[0], calls["PyTorch"]()[0].transpose(1, 2).float().numpy()
+        tolerance = 1e-4 if ours.dtype == np.float32 else 5e-2
+        np.testing.assert_allclose(np.asarray(ours, np.float32), theirs, atol=tolerance)
+
+
+def time_length(length: int, rounds: int) -> tuple[dict[str, Timing], float]:
+    """The timings, and the multiply-add peak as measured in the same rounds."""
+    calls, peaks = by_length(length), []
+    if length <= 4096:
+        check_agreement(calls)
+    timings = alternate({"peak": lambda: peaks.append(native.multiply_add_peak())} | calls, rounds)
+    del timings["peak"]
+    return timings, statistics.median(peaks)
+
+
+def extra_bytes(length: int, backend: str) -> float:
+    """In a fresh process: how far one call raises resident memory, beyond its results.
+
+    The allocator must be untuned, or the call would reuse memory that is resident already.
+    """
+    inputs = jax.block_until_ready(make_inputs(length))
+    call = on_jax(sunformer.attention, inputs, causal=True, backend=backend)
+    assert call is not None
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status_bytes("VmHWM")
+    results = sum(x.nbytes for x in jax.tree.leaves(call()))
+    return status_bytes("VmHWM") - before - results

@@ -8,7 +8,6 @@ root, and is left out without it.
 
 import signal
 import sys
-from pathlib import Path
 
 from absl import app, flags
 
@@ -16,7 +15,8 @@ from experiments.cluster.detection import injected, unharmed
 from experiments.cluster.overhead import measured
 from experiments.cluster.recovery import hung, restarted
 from experiments.cluster.routes import planned
-from experiments.harness import Part, run_parts
+from experiments.findings import Finding
+from experiments.lab import run_parts
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
 
@@ -26,30 +26,30 @@ STEPS = flags.DEFINE_integer("steps", 2000, "of the healthy run", 10)
 HANGS = flags.DEFINE_integer("hangs", 2, "for each way of noticing them", 1)
 ROUNDS = flags.DEFINE_integer("rounds", 7, "turns for planning; overhead takes 20 times as many", 1)
 SEED = flags.DEFINE_integer("seed", 0, "of the ranks and steps")
-OUT = flags.DEFINE_string("out", "results/faults", "stem of the .md and .json written")
+OUT = flags.DEFINE_string("out", "results/faults", "stem of the report's files")
 
 
-def detection() -> Part:
+def detection() -> Finding:
     return injected(JOBS.value, SEED.value)
 
 
-def healthy() -> Part:
+def healthy() -> Finding:
     return unharmed(STEPS.value)
 
 
-def restarts() -> Part:
+def restarts() -> Finding:
     return restarted(SEED.value)
 
 
-def hangs() -> Part:
+def hangs() -> Finding:
     return hung(HANGS.value, SEED.value)
 
 
-def planning() -> Part:
+def planning() -> Finding:
     return planned(ROUNDS.value)
 
 
-def overhead() -> Part:
+def overhead() -> Finding:
     return measured(20 * ROUNDS.value)
 
 
@@ -58,7 +58,7 @@ def main(_: list[str]) -> None:
     if not native.library():
         raise app.UsageError(native.NOT_BUILT)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
-    run_parts(PARTS.value, Path(OUT.value), detection, healthy, restarts, hangs, planning, overhead)
+    run_parts(PARTS.value, OUT.value, detection, healthy, restarts, hangs, planning, overhead)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ import numpy as np
 from absl import app, flags
 
 import sunformer
-from experiments.harness import Part, raw, run_parts, table
+from experiments.findings import Finding, Rows, raw, table
+from experiments.lab import run_parts
 from sunformer.cli.main import set_up_process
 from sunformer.data.corpora import corpus_files
 from sunformer.data.readers import Notes
@@ -29,12 +30,12 @@ ENCODER = flags.DEFINE_string("encoder", "google-bert/bert-base-uncased", "a mod
 NEW_TOKENS = flags.DEFINE_integer("new_tokens", 64, "after each prompt")
 SENTENCES = flags.DEFINE_integer("sentences", 256, "to classify")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender")
-OUT = flags.DEFINE_string("out", "results/inference", "stem of the .md and .json written")
+OUT = flags.DEFINE_string("out", "results/inference", "stem of the report's files")
 
 PROMPT_TOKENS, BATCH = 16, 32
 
 
-def race(title: str, calls: Mapping[str, Callable[[], Any]], items: int, unit: str) -> Part:
+def race(calls: Mapping[str, Callable[[], object]], items: int, unit: str) -> tuple[Rows, object]:
     timings = alternate(calls, ROUNDS.value)
     rows = [
         {
@@ -45,10 +46,10 @@ def race(title: str, calls: Mapping[str, Callable[[], Any]], items: int, unit: s
         }
         for name, timing in timings.items()
     ]
-    return [table(title, rows)], raw(timings)
+    return rows, raw(timings)
 
 
-def decoding() -> Part:
+def decoding() -> Finding:
     name, count = DECODER.value, NEW_TOKENS.value
     ours = {x: sunformer.load_model(name, policy=x) for x in ("float32", "bfloat16")}
     theirs, tokenizer = hub_reference.load(name, "next_token"), ours["float32"].tokenizer
@@ -59,7 +60,8 @@ def decoding() -> Part:
         if len(x) > 300
     ]
 
-    tables, results = [], {}
+    results: dict[str, object] = {}
+    finding = Finding(f"{name}: {count} greedy tokens after {PROMPT_TOKENS}", results=results)
     for batch in (1, 8):
         baseline = theirs, hub_reference.tokenizer(name), prompts[:batch], count
         calls = {"Transformers": functools.partial(hub_timing.generate, *baseline)}
@@ -72,13 +74,12 @@ def decoding() -> Part:
         np.testing.assert_equal(texts["ours, float32"], texts["Transformers"])
         if min(len(tokenizer.encode(x)) for each in texts.values() for x in each) < count - 2:
             raise app.UsageError("a continuation ended early, so lower --new_tokens")
-        title = f"{name}: {count} greedy tokens after {PROMPT_TOKENS}, at batch {batch}"
-        found, results[title] = race(title, calls, batch * count, "tokens")
-        tables += found
-    return tables, results
+        title = f"At batch {batch}"
+        finding.parts[title], results[title] = race(calls, batch * count, "tokens")
+    return finding
 
 
-def sentences() -> Part:
+def sentences() -> Finding:
     lines = corpus_files("tatoeba-eng")[0].read_text(encoding="utf-8").splitlines()
     texts = np.random.default_rng(0).choice(lines, SENTENCES.value, replace=False).tolist()
     with tempfile.TemporaryDirectory() as folder:
@@ -94,13 +95,13 @@ def sentences() -> Part:
         calls[name] = functools.partial(hub_timing.classify, *theirs, texts, BATCH, sort)
     np.testing.assert_allclose(ours(), calls["Transformers, sorted by length"](), atol=1e-4)
     title = f"{ENCODER.value} on {len(texts)} Tatoeba sentences; theirs in batches of {BATCH}"
-    return race(title, calls, len(texts), "sentences")
+    return table(title, *race(calls, len(texts), "sentences"))
 
 
 def main(_: list[str]) -> None:
     restart_with_huge_pages()
     set_up_process()
-    run_parts(PARTS.value, Path(OUT.value), decoding, sentences)
+    run_parts(PARTS.value, OUT.value, decoding, sentences)
 
 
 if __name__ == "__main__":

@@ -1,98 +1,136 @@
-"""The harness of the ablations: sweeps that resume, and what an ablation hands to the report."""
+"""The harness: sweeps that resume, and running experiments into a report."""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
-import itertools
+import importlib.metadata
+import importlib.util
 import json
-import multiprocessing
+import os
+import pickle
+import platform
+import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TypeVar
 
-import numpy as np
-from matplotlib.figure import Figure
+import jax
+from absl import logging
 from tqdm import tqdm
 
-from experiments.harness import environment
-from sunformer.analysis.plots import new_figure
+from experiments.findings import Finding, dots, gain, spread, within
+from experiments.processes import pack, workers
+from experiments.report import Report, markdown
 from sunformer.cli.main import set_up_process
+from sunformer.errors import UserError
 from sunformer.ops import native
 from sunformer.parallel.mesh import simulate_devices
-from sunformer.perf.machine import core_count
-from sunformer.store.workdir import write_json
+from sunformer.perf.machine import core_count, processor_name
+from sunformer.store.workdir import Record, write_json
+
+__all__ = ["Finding", "Lab", "dots", "gain", "spread", "within"]
 
 ROOT = Path(__file__).parents[1]
-Case = dict[str, Any]
-Rows = Sequence[Mapping[str, Any]]
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+SIZES = ("toy", "quick", "full")
+Case = Mapping[str, object]  # a function's arguments
+T = TypeVar("T")
 
 
-def spread(samples: Any, spec: str = ".3f") -> str:
-    """The mean, and half the range."""
-    samples = np.array(samples, float)
-    half = f" ±{np.ptp(samples) / 2:{spec.lstrip('+')}}" if samples.size > 1 else ""
-    return f"{samples.mean():{spec}}{half}"
+class Lab:
+    """Keeps measurements and a report in `folder`. `size` is toy, quick or full."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], size: str = "quick", seeds: int | None = None
+    ) -> None:
+        if size not in SIZES:
+            raise UserError(f"size must be one of {', '.join(SIZES)}; got {size!r}")
+        if seeds is not None and seeds < 1:
+            raise UserError(f"seeds must be at least 1, got {seeds}")
+        self.folder, self.size = Path(folder).expanduser().absolute(), size
+        self.seeds, self.rounds = seeds or self.pick(1, 2, 3), self.pick(2, 3, 9)
+        self.report = Report(self.folder / "results.json", self.folder / "report")
+        self.measured: list[Record] = []  # since the last `publish`
+        self._pools: dict[tuple[int, bool], ProcessPoolExecutor] = {}
+        (self.folder / "kept").mkdir(exist_ok=True)
+
+    def __reduce__(self) -> tuple[object, ...]:  # a notebook's function may use its lab
+        return Lab, (self.folder, self.size, self.seeds)
+
+    def pick(self, toy: T, quick: T, full: T) -> T:
+        return (toy, quick, full)[SIZES.index(self.size)]
+
+    def sweep(
+        self,
+        function: Callable[..., T],
+        cases: Sequence[Case],
+        *,
+        timed: bool = False,
+        devices: int = 1,
+    ) -> list[T]:
+        """`function(**case)` for each case, in other processes. Both must be fit for JSON.
+
+        A result is kept, and serves again for the same case and code. Timed cases run one by one.
+        """
+        packed, digest = pack(function)
+        keys = (json.dumps([code_digest(), digest, devices, x]).encode() for x in cases)
+        paths = [self.folder / "kept" / f"{hashlib.sha256(x).hexdigest()[:20]}.json" for x in keys]
+        left = {path: case for path, case in zip(paths, cases, strict=True) if not _read(path)}
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(
+                self.close
+            )  # Ctrl-C breaks a pool, and a mended module needs a new one
+            pool = self._pool(devices, timed)
+            done = as_completed([pool.submit(_measure, k, packed, x) for k, x in left.items()])
+            kept = len(cases) - len(left)
+            for future in tqdm(
+                done, f"  {function.__name__}", len(cases), initial=kept, unit="case"
+            ):
+                future.result()
+            on_failure.pop_all()
+        self.measured += (found := list(map(_read, paths)))
+        return [entry["result"] for entry in found]
+
+    def _pool(self, devices: int, timed: bool) -> ProcessPoolExecutor:
+        if (devices, timed) not in self._pools:
+            count = 1 if timed else min(core_count(), 4)
+            self._pools[devices, timed] = workers(count, functools.partial(_set_up, devices))
+        return self._pools[devices, timed]
+
+    def publish(self, name: str, finding: Finding, *, thesis: bool = False) -> Path:
+        """Adds `finding` to the report, with what was swept for it. Returns the report's page."""
+        self.close()
+        if finding.results is None:
+            finding = dataclasses.replace(finding, results=self.measured)
+        about = {"size": self.size, "seeds": self.seeds, "code": code_digest()[:12]}
+        self.report.add(name, finding, about | origin(), thesis)
+        self.measured = []
+        return self.report.page
+
+    def close(self) -> None:
+        """Ends the processes, and with them the memory that they hold."""
+        while self._pools:
+            self._pools.popitem()[1].shutdown(cancel_futures=True)
 
 
-class Claim(NamedTuple):
-    text: str
-    measure: str
-    result: str
-    verdict: str  # held, tied, failed, or no result
+def _set_up(devices: int) -> None:
+    set_up_process()
+    simulate_devices(devices)
 
 
-def gain(text: str, measure: str, samples: Any, even: float, margin: float) -> Claim:
-    """A claim that samples lie above `even`. It ties if they lie on both sides, or close by."""
-    gaps = np.array(samples, float) - even
-    if np.isnan(gaps).any():
-        return Claim(text, measure, "a run stopped, or missed its target", "no result")
-    tied = abs(gaps.mean()) <= margin or gaps.min() < 0 < gaps.max()
-    verdict = "tied" if tied else "held" if gaps.mean() > 0 else "failed"
-    return Claim(text, measure, spread(samples, ".2f" if even else "+.3f"), verdict)
+def _measure(path: Path, packed: bytes, case: Case) -> None:
+    function = pickle.loads(packed)
+    write_json(path, {"function": function.__qualname__, "case": case, "result": function(**case)})
 
 
-def speed_up(text: str, measure: str, before: Any, after: Any) -> Claim:
-    """From seconds in the same rounds. Under 5% is a tie."""
-    return gain(text, measure, np.divide(before, after), 1, 0.05)
-
-
-def within(text: str, measure: str, samples: Any, limit: float) -> Claim:
-    """A claim that no sample is above `limit`."""
-    held = (np.array(samples, float) <= limit).all()
-    return Claim(
-        text, f"{measure}, at most {limit:g}", spread(samples, ".2g"), "held" if held else "failed"
-    )
-
-
-@dataclasses.dataclass
-class Finding:
-    title: str
-    text: str
-    claims: list[Claim] = dataclasses.field(default_factory=list)
-    parts: dict[str, Rows | Figure] = dataclasses.field(default_factory=dict)  # by caption
-
-    def plot(self, caption: str, columns: int = 1) -> list[Any]:
-        self.parts[caption], axes = new_figure(columns)
-        for each in axes:
-            each.grid(alpha=0.3)
-        return axes
-
-
-def dots(axes: Any, title: str, samples: Mapping[str, Any]) -> None:
-    """A row for each name, with a dot for each seed or round."""
-    for place, values in enumerate(samples.values()):
-        axes.plot(np.array(values, float), [place] * len(values), "o", color="C0", alpha=0.6)
-    axes.set(title=title, yticks=range(len(samples)), yticklabels=list(samples))
-    axes.invert_yaxis()
-    axes.locator_params("x", nbins=4)
-    axes.figure.set_figheight(max(3, 1 + 0.27 * len(samples)))
-
-
-def grid(**choices: Iterable[Any]) -> list[Case]:
-    return [dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values())]
+def _read(path: Path) -> Record:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}
 
 
 @functools.cache
@@ -101,90 +139,61 @@ def code_digest() -> str:
 
     An ablation's own module counts only for its own measurements.
     """
-    folders = (ROOT / name for name in ("sunformer", "configs", "experiments"))
     paths = sorted(
         x
-        for folder in folders
-        for x in folder.rglob("*")
-        if x.suffix in (".py", ".h", ".cc", ".toml")
+        for folder in ("sunformer", "configs", "experiments")
+        for x in (ROOT / folder).rglob("*")
+        if x.suffix in (".py", ".h", ".cc", ".toml") and x.parent.name != "ablations"
     )
-    paths = [path for path in paths if path.parent.name != "ablations"]
-    setting = f"{environment()} {native.library() and native.instruction_set()}"
+    setting = f"{origin()['machine']} {native.library() and native.instruction_set()}"
     return hashlib.sha256(b"".join(x.read_bytes() for x in paths) + setting.encode()).hexdigest()
 
 
-def _set_up(devices: int) -> None:
-    set_up_process()
-    simulate_devices(devices)
+def origin() -> dict[str, str]:
+    """The commit and the machine, with its versions."""
+    names = ("jax", "flax", "optax", *(["torch"] if HAS_TORCH else []))
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in names)
+    device = "" if jax.default_backend() == "cpu" else f"{jax.local_devices()[0].device_kind}, "
+    machine = (
+        f"{device}{processor_name()}, {core_count()} cores, Python {platform.python_version()}, "
+    )
+    commit, command = "unknown", ["git", "describe", "--always", "--dirty", "--abbrev=12"]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        commit = subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL)
+    return {"commit": commit.strip(), "machine": machine + ", ".join(versions)}
 
 
-def _measure(path: Path, function: Callable[..., Any], case: Case) -> None:
-    write_json(path, {"function": function.__qualname__, "case": case, "result": function(**case)})
+@contextlib.contextmanager
+def as_command() -> Iterator[None]:
+    """Ends with one line, and no traceback, on a user's mistake or on Ctrl-C."""
+    logging.set_verbosity(logging.WARNING)
+    try:
+        yield
+    except UserError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The report has what was finished.")
 
 
-class Lab:
-    """`size` is toy, quick or full. `measured` collects the raw results."""
-
-    def __init__(self, folder: Path, size: str, seeds: int | None = None) -> None:
-        self.folder, self.size, self.measured = folder, size, list[Any]()
-        self.seeds, self.rounds = seeds or self.pick(1, 2, 3), self.pick(2, 3, 9)
-        self._pools: dict[tuple[int, bool], ProcessPoolExecutor] = {}
-        (folder / "kept").mkdir(parents=True, exist_ok=True)
-
-    def pick(self, toy: Any, quick: Any, full: Any) -> Any:
-        return {"toy": toy, "quick": quick, "full": full}[self.size]
-
-    def sweep(
-        self,
-        function: Callable[..., Any],
-        cases: Sequence[Case],
-        *,
-        timed: bool = False,
-        devices: int = 1,
-    ) -> list[Any]:
-        """`function(**case)` for each case, in other processes. Both must be fit for JSON.
-
-        A result is kept, and serves again for the same case and code. Timed cases run one by one.
-        """
-        source = Path(sys.modules[function.__module__].__file__ or "").read_text(encoding="utf-8")
-        keys = (
-            json.dumps([code_digest(), source, function.__qualname__, devices, x]) for x in cases
-        )
-        paths = [
-            self.folder / "kept" / f"{hashlib.sha256(x.encode()).hexdigest()[:20]}.json"
-            for x in keys
-        ]
-        left = {path: case for path, case in zip(paths, cases, strict=True) if _read(path) is None}
-        bar = {
-            "desc": f"  {function.__name__}",
-            "total": len(cases),
-            "initial": len(cases) - len(left),
-        }
-        started = [
-            self._pool(devices, timed).submit(_measure, path, function, x)
-            for path, x in left.items()
-        ]
-        for future in tqdm(as_completed(started), unit="case", **bar):
-            future.result()
-        self.measured += (found := list(map(_read, paths)))
-        return [entry["result"] for entry in found]
-
-    def _pool(self, devices: int, timed: bool) -> ProcessPoolExecutor:
-        if (devices, timed) not in self._pools:
-            workers, spawn = (
-                1 if timed else min(core_count(), 4),
-                multiprocessing.get_context("spawn"),
-            )
-            self._pools[devices, timed] = ProcessPoolExecutor(workers, spawn, _set_up, (devices,))
-        return self._pools[devices, timed]
-
-    def close(self) -> None:
-        """Ends the processes, and with them the memory that they hold."""
-        while self._pools:
-            self._pools.popitem()[1].shutdown(cancel_futures=True)
+def in_turn(names: Sequence[str], known: Collection[str], flag: str) -> Iterator[str]:
+    """`names`, with progress, once all of them are found among `known`."""
+    if unknown := [x for x in names if x not in known]:
+        raise UserError(f"there is no {unknown[0]!r}; use {flag} with some of {', '.join(known)}")
+    start = time.monotonic()
+    for number, name in enumerate(names, start=1):
+        seconds = time.monotonic() - start
+        print(f"[{number}/{len(names)}] {name}, after {seconds:.0f} s", file=sys.stderr)
+        yield name
 
 
-def _read(path: Path) -> Any:
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    return None
+def run_parts(
+    names: Sequence[str], out: str, *listed: Callable[[], Finding], **named: Callable[[], Finding]
+) -> None:
+    """A benchmark's command: runs those parts, prints them, and adds them to the report `out`."""
+    parts = {part.__name__: part for part in listed} | named
+    flags = " ".join(x for x in sys.argv[1:] if not x.startswith(("--out=", "--parts=")))
+    with as_command():
+        report = Report(Path(out).with_suffix(".json"), Path(out))
+        for name in in_turn(names, parts, "--parts"):
+            section = report.add(name, parts[name](), origin() | {"flags": flags or "none"})
+            print(markdown(section), end="", flush=True)

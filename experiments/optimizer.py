@@ -20,9 +20,11 @@ import numpy as np
 from absl import app, flags
 from jax.experimental import multihost_utils
 
-from experiments import harness
-from experiments.harness import Part, raw, run_parts, table, timing_config
+from experiments import workloads
+from experiments.findings import Finding, raw, table
+from experiments.lab import HAS_TORCH, run_parts
 from experiments.traffic import compiled_optimizer
+from experiments.workloads import timing_config
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
 from sunformer.config.fields import Config
@@ -38,13 +40,13 @@ DEVICES = flags.DEFINE_list("devices", "2,8", "counts to simulate")
 PROCESSES = flags.DEFINE_integer("processes", 2, "to launch")
 MODELS = flags.DEFINE_list("models", "0.8M,14M", "by their parameters; or toy")
 ROUNDS = flags.DEFINE_integer("rounds", 7, "turns per contender")
-OUT = flags.DEFINE_string("out", "results/optimizer", "stem of the .md and .json written")
+OUT = flags.DEFINE_string("out", "results/optimizer", "stem of the report's files")
 _SHARED = flags.DEFINE_string("shared", None, "set by this script, for the processes it launches")
 
 SIZES: dict[str, dict[str, Any]] = {
     "toy": {"model.layers": 1, "model.width": 16},
     "0.8M": {},
-    "14M": harness.SIX_LAYERS,
+    "14M": workloads.SIX_LAYERS,
 }
 COLLECTIVES = ("replicated", "xla", "ring")
 
@@ -73,7 +75,7 @@ def timed(timings: dict[str, Timing], name: str, what: str) -> dict[str, Any]:
     return {f"{what} ms": timings[name], f"{what}: ring over it": f"{ratio:.2f}×"}
 
 
-def simulated() -> Part:
+def simulated() -> Finding:
     rows, results = [], {}
     for model in MODELS.value:
         for devices in map(int, DEVICES.value):
@@ -88,18 +90,20 @@ def simulated() -> Part:
                 case | {"collective": x} | timed(timings, x, "optimizer") | sizes[x] for x in each
             ]
             results[f"{model} on {devices}"] = {"seconds": raw(timings), "sizes": sizes}
-    return [table("The optimizer and its communication, in one process", rows)], results
+    return table("The optimizer and its communication, in one process", rows, results)
 
 
 def torch_training(config: Config, compiled: bool) -> tuple[Callable[[], float], int]:
     """A step on this process's rows, after one that creates the state, and that state's size."""
     from third_party import torch_gpt
 
-    model = torch_gpt.GPT(**dataclasses.asdict(config.model)).load(harness.initial_weights(config))
+    model = torch_gpt.GPT(**dataclasses.asdict(config.model)).load(
+        workloads.initial_weights(config)
+    )
     training = torch_gpt.Training(model, compiled=compiled, sharded=True)
     rows = (
         np.split(x, jax.process_count())[jax.process_index()]
-        for x in harness.first_batch(config)[:2]
+        for x in workloads.first_batch(config)[:2]
     )
     step = functools.partial(training.step, *rows)
     step()
@@ -109,10 +113,10 @@ def torch_training(config: Config, compiled: bool) -> tuple[Callable[[], float],
 def in_each_process(model: str) -> dict[str, Any]:
     each = trainers(model, jax.process_count())
     sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
-    steps = {name: harness.stepper(trainer) for name, trainer in each.items()}
+    steps = {name: workloads.stepper(trainer) for name, trainer in each.items()}
     for step in steps.values():
         step()
-    for name in ("eager", "compiled")[: harness.HAS_TORCH * (1 if model == "toy" else 2)]:
+    for name in ("eager", "compiled")[: HAS_TORCH * (1 if model == "toy" else 2)]:
         steps[f"PyTorch {name}"], state = torch_training(each["ring"].config, name == "compiled")
         sizes[f"PyTorch {name}"] = {"state MB": round(state / 1e6, 2)}
     losses = [multihost_utils.process_allgather(np.float32(x())).mean() for x in steps.values()]
@@ -133,7 +137,7 @@ def in_each_process(model: str) -> dict[str, Any]:
 
 def worker(shared: Path) -> None:
     cluster.start(None)
-    if harness.HAS_TORCH:
+    if HAS_TORCH:
         from third_party import torch_gpt
 
         torch_gpt.join(jax.process_index(), jax.process_count(), shared, core_count())
@@ -142,7 +146,7 @@ def worker(shared: Path) -> None:
         (shared / "results.json").write_text(json.dumps(results))
 
 
-def processes() -> Part:
+def processes() -> Finding:
     with tempfile.TemporaryDirectory() as shared:
         command = [
             sys.executable,
@@ -162,10 +166,10 @@ def processes() -> Part:
                 timings = {k: Timing(rounds) for k, rounds in result[what].items()}
                 row |= timed(timings, name, what) if name in timings else {}
             rows.append(row | {k: sizes[k] for k in ("state MB", "sent MB") if k in sizes})
-    return [table(f"A training step in {PROCESSES.value} processes, on Gloo", rows)], results
+    return table(f"A training step in {PROCESSES.value} processes, on Gloo", rows, results)
 
 
-def compiling() -> Part:
+def compiling() -> Finding:
     rows = []
     for layers in (1,) if MODELS.value == ["toy"] else (4, 16):
         for devices in map(int, DEVICES.value):
@@ -179,14 +183,14 @@ def compiling() -> Part:
                 trainer = Trainer(timing_config(changes))
                 inputs = (
                     trainer.init(),
-                    *trainer.step_inputs(harness.random_tokens(trainer.config), 0),
+                    *trainer.step_inputs(workloads.random_tokens(trainer.config), 0),
                 )
                 jax.clear_caches()
                 start = time.perf_counter()
                 trainer.step.lower(*inputs).compile()
                 row[name] = round(time.perf_counter() - start, 1)
             rows.append(row)
-    return [table("Seconds to trace and compile the training step", rows)], rows
+    return table("Seconds to trace and compile the training step", rows, rows)
 
 
 def main(_: list[str]) -> None:
@@ -195,7 +199,7 @@ def main(_: list[str]) -> None:
     if _SHARED.value:
         return worker(Path(_SHARED.value))
     cluster.start(max(map(int, DEVICES.value)))
-    return run_parts(PARTS.value, Path(OUT.value), simulated, processes, compiling)
+    return run_parts(PARTS.value, OUT.value, simulated, processes, compiling)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ from typing import Any
 
 from absl import app, flags
 
-from experiments import harness
-from experiments.harness import Part, raw, run_parts, table, timing_config
+from experiments import workloads
+from experiments.findings import Finding, raw, table
+from experiments.lab import run_parts
+from experiments.workloads import timing_config
 from sunformer.cli.main import set_up_process
 from sunformer.config.files import load_config
 from sunformer.jobs.train import train
@@ -20,7 +22,7 @@ from sunformer.training.step import Trainer
 
 PARTS = flags.DEFINE_list("parts", "cost,recipe", "which tables to make")
 POLICIES = flags.DEFINE_list("policies", "float32,bfloat16,float16", "for the whole recipe")
-OUT = flags.DEFINE_string("out", "results/precision", "stem of the .md and .json written")
+OUT = flags.DEFINE_string("out", "results/precision", "stem of the report's files")
 
 
 def bytes_per_example(policy: str) -> float:
@@ -29,22 +31,22 @@ def bytes_per_example(policy: str) -> float:
     def temporary(rows: int) -> int:
         changes = {"precision.policy": policy, "train.batch_size": rows, "model.layers": 12}
         trainer = Trainer(timing_config(changes))
-        inputs = trainer.step_inputs(harness.random_tokens(trainer.config), 0)
+        inputs = trainer.step_inputs(workloads.random_tokens(trainer.config), 0)
         compiled: Any = trainer.step.lower(trainer.init(), *inputs).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     return (temporary(128) - temporary(64)) / 64
 
 
-def cost() -> Part:
+def cost() -> Finding:
     rows, results = [], {}
-    for model, size in {"shakespeare_char": {}, "6 layers": harness.SIX_LAYERS}.items():
+    for model, size in {"shakespeare_char": {}, "6 layers": workloads.SIX_LAYERS}.items():
         steps = {}
         for mode in ("none", "global", "layer"):
             config = timing_config(
                 size, {"precision.policy": "float16", "precision.loss_scale": mode}
             )
-            steps[mode] = harness.stepper(Trainer(config, markers=mode != "none"))
+            steps[mode] = workloads.stepper(Trainer(config, markers=mode != "none"))
             steps[mode]()
         timings = results[model] = alternate(steps, 7)
         added = {
@@ -57,14 +59,17 @@ def cost() -> Part:
         policy: f"{size / 1e6:.2f} MB, {size / sizes['float32']:.0%}"
         for policy, size in sizes.items()
     }
-    tables = [
-        table("A float16 step, ms; none has no markers or metrics", rows),
-        table("Saved activations of one example", [shares]),
-    ]
-    return tables, {"seconds": {k: raw(x) for k, x in results.items()}, "bytes": sizes}
+    return Finding(
+        "What loss scaling costs, and what a narrow format saves",
+        parts={
+            "A float16 step, ms; none has no markers or metrics": rows,
+            "Saved activations of one example": [shares],
+        },
+        results={"seconds": {k: raw(x) for k, x in results.items()}, "bytes": sizes},
+    )
 
 
-def recipe() -> Part:
+def recipe() -> Finding:
     rows = []
     for policy in POLICIES.value:
         with tempfile.TemporaryDirectory() as workdir:
@@ -74,13 +79,13 @@ def recipe() -> Part:
             )
         fields = {name: summary[name] for name in ("loss_scale", "skipped_steps")}
         rows.append({"policy": policy, "validation loss": round(summary["val_loss"], 4)} | fields)
-    return [table("The whole shakespeare_char recipe", rows)], rows
+    return table("The whole shakespeare_char recipe", rows, rows)
 
 
 def main(_: list[str]) -> None:
     restart_with_huge_pages()
     set_up_process()
-    run_parts(PARTS.value, Path(OUT.value), cost, recipe)
+    run_parts(PARTS.value, OUT.value, cost, recipe)
 
 
 if __name__ == "__main__":

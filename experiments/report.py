@@ -1,30 +1,146 @@
-"""The findings as one HTML page that needs no other file."""
+"""A report that grows by sections. It is kept as JSON, and shown as HTML and as Markdown."""
 
-from typing import Any
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypedDict
 
-from experiments.lab import Finding
-from sunformer.analysis.page import render
+from matplotlib.figure import Figure
+
+from experiments.ablations import THESIS
+from experiments.findings import Finding, Rows
+from sunformer.analysis.page import embedded, render
+from sunformer.errors import UserError
+from sunformer.files import decode_file, take_version, write_atomically
+from sunformer.store.workdir import write_json
+
+FORMAT_VERSION = 2  # the first had no number, and no sections
+log = logging.getLogger("sunformer")
 
 _BODY = """\
-{{ table(claims) }}
-<p>Each result is a mean, and ± is half the range over seeds or rounds. A claim ties if its samples
-fall on both sides, or if it gains under 5% in time or 0.005 in loss. The thesis's abstract is all
-that is public, so these are our readings of its claims, on this machine and not on a Sunway.</p>
-<p>{% for name, value in about.items() %}{{ name }}: {{ value }}<br>{% endfor %}</p>
-{% for finding in findings %}
-<h2>{{ finding.title }}</h2><p>{{ finding.text }}</p>
-{% for caption, part in finding.parts.items() %}
-<h3>{{ caption }}</h3>
-{{ show(part, caption) }}
-{% endfor %}{% endfor %}
+{% for title, rows in claims.items() if rows %}<h2>{{ title }}</h2>{{ table(rows) }}
+{% if rows is sameas thesis %}
+<p>The thesis's abstract is all that is public, so these are our readings of its claims, on this
+machine and not on a Sunway. A claim ties if its samples fall on both sides, or if it gains under 5%
+in time or 0.005 in loss. Each result is a mean, and ± is half the range over seeds or rounds.
+Left out: {{ left_out | join(", ") or "none" }}.</p>
+{% endif %}{% endfor %}
+{% for section in sections %}
+<h2>{{ section.title }}</h2><p>{{ section.text }}</p>
+{% for caption, part in section.parts.items() %}
+{% if caption %}<h3>{{ caption }}</h3>{% endif %}
+{% if part is string %}<img alt="{{ caption }}" src="{{ part }}">
+{% else %}{{ table(part) }}{% endif %}
+{% endfor %}
+<p><small>
+{% for name, value in section.about.items() %}{{ name }}: {{ value }}<br>{% endfor %}
+</small></p>
+{% endfor %}
 """
 
 
-def claim_rows(findings: list[Finding]) -> list[dict[str, str]]:
-    columns = ("claim", "measure", "result", "verdict")
-    return [dict(zip(columns, claim, strict=True)) for x in findings for claim in x.claims]
+class Section(TypedDict):
+    title: str
+    text: str
+    thesis: bool  # whether its claims are the thesis's
+    about: dict[str, object]  # its own, since sections come from different commands
+    claims: Rows
+    parts: dict[str, Rows | str]  # tables, and pictures as data URLs
 
 
-def page(findings: list[Finding], about: dict[str, Any]) -> str:
-    values = {"findings": findings, "claims": claim_rows(findings), "about": about}
-    return render("The thesis's claims, measured", _BODY, **values)
+class Report:
+    """`results` is the JSON file. The HTML and the Markdown lie at `stem`."""
+
+    def __init__(self, results: Path, stem: Path) -> None:
+        self.results, self.page = results, stem.with_suffix(".html")
+        results.parent.mkdir(parents=True, exist_ok=True)
+        self._read()  # so that a file that cannot be added to is found before anything is measured
+
+    def add(
+        self, name: str, finding: Finding, about: Mapping[str, object], thesis: bool = False
+    ) -> Section:
+        """Takes the place of the section of that name, and keeps the others."""
+        sections, results = self._read()
+        columns = ("claim", "measure", "result", "verdict")
+        results[name], sections[name] = (
+            finding.results,
+            Section(
+                title=finding.title,
+                text=finding.text,
+                thesis=thesis,
+                about=dict(about),
+                claims=[dict(zip(columns, claim, strict=True)) for claim in finding.claims],
+                parts={caption: _as_text(part) for caption, part in finding.parts.items()},
+            ),
+        )
+        ours = [x for x in THESIS if x in sections and sections[x]["thesis"]]
+        sections = {x: sections[x] for x in (*ours, *sections)}
+        of_thesis, _ = (claims := _claims(sections)).values()
+        stored = {"claims": of_thesis, "results": results, "sections": sections}
+        write_json(self.results, {"format_version": FORMAT_VERSION, **about, **stored})
+
+        title = "The thesis's claims, measured" if len(ours) == len(sections) else "Experiments"
+        left_out = [x for x in THESIS if x not in ours]
+        values = {"claims": claims, "thesis": of_thesis, "left_out": left_out}
+        write_atomically(self.page, render(title, _BODY, sections=sections.values(), **values))
+        text = _claim_tables(sections) + "".join(map(markdown, sections.values()))
+        write_atomically(self.page.with_suffix(".md"), text)
+        return sections[name]
+
+    def claims(self) -> str:
+        """As Markdown: the thesis's, and then the others."""
+        return _claim_tables(self._read()[0])
+
+    def _read(self) -> tuple[dict[str, Section], dict[str, object]]:
+        if not self.results.exists():
+            return {}, {}
+        try:
+            stored = json.loads(decode_file(self.results))
+            if not isinstance(stored, dict) or "results" not in stored:
+                raise UserError("it is not a report")
+            take_version(stored, FORMAT_VERSION)
+        except ValueError as error:
+            raise UserError(f"{self.results}: {error}; move it, or write elsewhere") from None
+        if "sections" in stored:
+            return stored["sections"], stored["results"]
+        for path in filter(Path.exists, (self.results, self.page, self.page.with_suffix(".md"))):
+            path.replace(kept := path.with_suffix(f".old{path.suffix}"))
+            log.warning("An earlier version's report cannot be added to. It is kept as %s", kept)
+        return {}, {}
+
+
+def _as_text(part: Rows | Figure) -> Rows | str:
+    if isinstance(part, Figure):
+        return embedded(part)
+    if isinstance(part, str):
+        return [{"": part}]
+    return [{str(column): str(cell) for column, cell in row.items()} for row in part]
+
+
+def _claims(sections: Mapping[str, Section]) -> dict[str, Rows]:
+    return {
+        title: [row for x in sections.values() if x["thesis"] == thesis for row in x["claims"]]
+        for title, thesis in (("The thesis's claims", True), ("Other claims", False))
+    }
+
+
+def _claim_tables(sections: Mapping[str, Section]) -> str:
+    return "".join(f"## {k}\n\n{_table(rows)}\n" for k, rows in _claims(sections).items() if rows)
+
+
+def markdown(section: Section) -> str:
+    """Without its pictures."""
+    blocks = [f"## {section['title']}", section["text"]]
+    for caption, part in section["parts"].items():
+        if not isinstance(part, str):
+            blocks += [caption and f"### {caption}", _table(part).rstrip()]
+    blocks.append("; ".join(f"{name}: {value}" for name, value in section["about"].items()))
+    return "".join(f"{block}\n\n" for block in blocks if block)
+
+
+def _table(rows: Rows) -> str:
+    """With the union of the rows' keys as columns."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)

@@ -9,24 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 from absl import app, flags
+from matplotlib.figure import Figure
 
 from experiments import throughput_contenders as contenders
-from experiments.harness import (
-    HAS_TORCH,
-    SIX_LAYERS,
-    Part,
-    flops_of,
-    own_process,
-    raw,
-    run_parts,
-    status_bytes,
-    table,
-    timing_config,
-)
+from experiments.findings import Finding, Rows, raw, table
+from experiments.lab import HAS_TORCH, run_parts
+from experiments.processes import status_bytes, workers
+from experiments.workloads import SIX_LAYERS, flops_of, timing_config
 from sunformer.config.fields import Config
 from sunformer.data.corpora import corpus_files
 from sunformer.ops import native
@@ -36,7 +28,7 @@ from sunformer.tuning import boost
 PARTS = flags.DEFINE_list("parts", "steps,gpt2,levels,recipe,depth", "which tables to make")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender")
 TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to check that it runs")
-OUT = flags.DEFINE_string("out", "results/throughput", "stem of the .md and .json written")
+OUT = flags.DEFINE_string("out", "results/throughput", "stem of the report's files")
 
 GPT2 = {"model.layers": 12, "model.width": 768, "model.heads": 12, "model.vocab_size": 50257}
 GPT2 |= {"model.bias": True, "model.seq_len": 1024, "train.batch_size": 4}
@@ -56,11 +48,11 @@ def with_torch(config: Config, notes: list[str]) -> dict[str, contenders.Contend
     if not HAS_TORCH:
         return {}
     dtype = config.precision.policy
-    with own_process() as pool:
+    with workers() as pool:
         rate = pool.submit(contenders.torch_product_rate, dtype).result()
     if flops_of(config) / rate > _LONGEST_STEP_SECONDS:
         notes.append(
-            f"PyTorch was skipped in {dtype}: its product runs at {rate / 1e9:.1f} GFLOP/s.\n"
+            f"PyTorch was skipped in {dtype}: its product runs at {rate / 1e9:.1f} GFLOP/s."
         )
         return {}
     entries: dict[str, contenders.Contender] = {"PyTorch eager": (contenders.torch_eager, config)}
@@ -69,7 +61,9 @@ def with_torch(config: Config, notes: list[str]) -> dict[str, contenders.Contend
     return entries
 
 
-def report(title: str, config: Config, race: contenders.Race, first: str = "ours") -> str:
+def report(
+    title: str, config: Config, race: contenders.Race, first: str = "ours"
+) -> dict[str, Rows | Figure]:
     flops = flops_of(config)
     rows = [
         {
@@ -83,42 +77,45 @@ def report(title: str, config: Config, race: contenders.Race, first: str = "ours
         }
         for name, timing in race.timings.items()
     ]
-    return table(f"{title}; a peak of {race.peak_flops / 1e9:.0f} GFLOP/s", rows)
+    return {f"{title}; a peak of {race.peak_flops / 1e9:.0f} GFLOP/s": rows}
 
 
 def stored(race: contenders.Race) -> dict[str, Any]:
     return race._asdict() | {"timings": raw(race.timings)}
 
 
-def steps() -> Part:
-    tables: list[str] = []
+def steps() -> Finding:
+    notes: list[str] = []
+    tables: dict[str, Rows | Figure] = {}
     results = {}
     for dtype in ("float32", "bfloat16"):
         for length in (256, 2048):
             shape = {"model.seq_len": length, "train.batch_size": 4096 // length}
             config = sized(SIX_LAYERS, shape, {"precision.policy": dtype})
             entries = {"ours": (contenders.ours, config), "plain JAX": (contenders.plain, config)}
-            race = contenders.race(entries | with_torch(config, tables), ROUNDS.value, dtype)
-            tables.append(report(title := f"6 layers, T={length}, {dtype}", config, race))
+            race = contenders.race(entries | with_torch(config, notes), ROUNDS.value, dtype)
+            tables |= report(title := f"6 layers, T={length}, {dtype}", config, race)
             results[title] = stored(race)
-    return tables, results
+    return Finding("Training steps", " ".join(notes), parts=tables, results=results)
 
 
-def gpt2() -> Part:
+def gpt2() -> Finding:
     notes: list[str] = []
     config = sized(GPT2, {"precision.policy": "float32"})
     entries = {"ours": (contenders.ours, config)} | with_torch(config, notes)
     race = contenders.race(entries, ROUNDS.value, "float32")
-    return [*notes, report("GPT-2 124M, 4 × 1,024 tokens, float32", config, race)], stored(race)
+    tables = report("4 × 1,024 tokens, float32", config, race)
+    return Finding("GPT-2 124M", " ".join(notes), parts=tables, results=stored(race))
 
 
-def levels() -> Part:
+def levels() -> Finding:
     entries = {
         x: (contenders.ours, sized(SIX_LAYERS, {"boost": x})) for x in ("O0", "O1", "O2", "O3")
     }
     race = contenders.race(entries, 2 * ROUNDS.value, policy := boost.fastest_policy())
-    title = f"Boost levels on 6 layers, T=256. O2 is {policy} here, as is the peak"
-    return [report(title, entries["O1"][1], race, first="O1")], stored(race)
+    title = f"On 6 layers, T=256. O2 is {policy} here, as is the peak"
+    tables = report(title, entries["O1"][1], race, first="O1")
+    return Finding("Boost levels", parts=tables, results=stored(race))
 
 
 def whole_run(folder: str, *arguments: str) -> dict[str, Any]:
@@ -141,7 +138,7 @@ def whole_run(folder: str, *arguments: str) -> dict[str, Any]:
     return json.loads(output) | {"seconds": seconds, "resident_bytes": resident or [0]}
 
 
-def recipe() -> Part:
+def recipe() -> Finding:
     """From the start of the process to its exit, with nothing compiled beforehand."""
     (text,), count, runs = corpus_files("tinyshakespeare"), 10 if TOY.value else 2000, {}
     train = ("sunformer", "train", "--config=shakespeare_char", f"--config.data.path={text}")
@@ -166,10 +163,10 @@ def recipe() -> Part:
             "validation loss": f"{run['val_loss']:.3f}",
         }
         rows.append(row | {"resident MB after 1/4, 1/2 and 3/4": ", ".join(quarters)})
-    return [table("The whole shakespeare_char run", rows)], runs
+    return table("The whole shakespeare_char run", rows, runs)
 
 
-def depth() -> Part:
+def depth() -> Finding:
     rows = []
     for layers in (1,) if TOY.value else (4, 48):
         with tempfile.TemporaryDirectory() as folder:
@@ -182,14 +179,14 @@ def depth() -> Part:
         rows.append(
             {"layers": layers} | {k: round(x["compile_seconds"], 1) for k, x in runs.items()}
         )
-    return [table("Seconds to trace and compile the step", rows)], rows
+    return table("Seconds to trace and compile the step", rows, rows)
 
 
 def main(_: list[str]) -> None:
     restart_with_huge_pages()  # every contender's process inherits it
     if not native.library():
         sys.exit(native.NOT_BUILT)
-    run_parts(PARTS.value, Path(OUT.value), steps, gpt2, levels, recipe, depth)
+    run_parts(PARTS.value, OUT.value, steps, gpt2, levels, recipe, depth)
 
 
 if __name__ == "__main__":

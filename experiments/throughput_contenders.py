@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from experiments import harness, plain_jax
+from experiments import plain_jax, workloads
+from experiments.processes import status_bytes, workers
 from sunformer.config.fields import Config
 from sunformer.ops import native
 from sunformer.perf.timing import Timing, alternate
@@ -41,11 +42,11 @@ Contender = tuple[Start, Config]
 def _our_step(config: Config) -> Step:
     """Only O3 is tuned, whatever the cache holds."""
     choices = tuning.tune(Trainer(config)).choices if config.boost == "O3" else None
-    return harness.stepper(Trainer(config, choices))
+    return workloads.stepper(Trainer(config, choices))
 
 
 def _plain_step(config: Config) -> Step:
-    weights, batch = harness.initial_weights(config), harness.first_batch(config)
+    weights, batch = workloads.initial_weights(config), workloads.first_batch(config)
     return plain_jax.stepper(weights, batch, config.model, config.precision.policy)
 
 
@@ -60,23 +61,23 @@ def _step() -> float:
 
 @contextlib.contextmanager
 def _on_jax(make: Callable[[Config], Step], config: Config) -> Iterator[Worker]:
-    with harness.own_process() as pool:
+    with workers() as pool:
         yield Worker(
             pool.submit(_set_up, make, config).result(), lambda: pool.submit(_step).result()
         )
 
 
 def _write_problem(path: Path, config: Config, compiled: bool) -> None:
-    batch, model = harness.first_batch(config), dataclasses.asdict(config.model)
+    batch, model = workloads.first_batch(config), dataclasses.asdict(config.model)
     settings = json.dumps({"model": model, "dtype": config.precision.policy, "compiled": compiled})
-    arrays: dict[str, Any] = harness.initial_weights(config)
+    arrays: dict[str, Any] = workloads.initial_weights(config)
     np.savez(path, settings=settings, inputs=batch.inputs, targets=batch.targets, **arrays)
 
 
 @contextlib.contextmanager
 def _on_torch(compiled: bool, config: Config) -> Iterator[Worker]:
     with tempfile.TemporaryDirectory() as folder:
-        with harness.own_process() as pool:
+        with workers() as pool:
             pool.submit(
                 _write_problem, path := Path(folder, "problem.npz"), config, compiled
             ).result()
@@ -124,7 +125,7 @@ def race(contenders: Mapping[str, Contender], rounds: int, dtype: str) -> Race:
             worker = stack.enter_context(start(config))
             first, seconds = worker.step(), time.perf_counter() - began
             calls[name], losses = worker.step, [first, worker.step()]
-            peak = harness.status_bytes("VmHWM", worker.process)
+            peak = status_bytes("VmHWM", worker.process)
             details[name] = {"losses": losses, "first_step_seconds": seconds, "peak_bytes": peak}
             wanted, tolerance = (
                 next(iter(details.values()))["losses"],

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from experiments.harness import random_tokens
+from experiments.workloads import random_tokens
 from sunformer.data.batches import Split
 from sunformer.data.cache import INDEX, Tokenized
 from sunformer.data.packing import Objective, pack

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import sunformer
-from experiments import harness
-from experiments.lab import Finding, Lab, spread
+from experiments import workloads
+from experiments.findings import Finding, spread
+from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer, step_memory
 from experiments.trials import Settings
 from sunformer.analysis.cost import CostModel
@@ -35,8 +36,8 @@ SHAPES = {
     "large vocabulary": _shape(2, 256, 256, 4, 16384),
     "llama, with remat": _shape(3, 320, 512, 2, 2048)
     | {"model.family": "llama", "model.remat": True},
-    "6 layers": harness.SIX_LAYERS,
-    "6 layers in bfloat16": harness.SIX_LAYERS | {"precision.policy": "bfloat16"},
+    "6 layers": workloads.SIX_LAYERS,
+    "6 layers in bfloat16": workloads.SIX_LAYERS | {"precision.policy": "bfloat16"},
 }
 MESHES: dict[str, Settings] = {
     "2 chips of 6, float16": {"mesh.data": 12, "mesh.chips": 2, "precision.policy": "float16"},
@@ -51,7 +52,7 @@ PUBLISHED_SPEED_UPS = {64: (2.35, 2.44), 128: (1.51, 1.65)}
 def counted(settings: Settings) -> dict[str, list[float]]:
     """Each figure as predicted, and as the compiled program has it."""
     ring = {"optimizer.collective": "ring", "optimizer.bucket_bytes": 1 << 14}
-    config = harness.timing_config({"model.layers": 1, "model.width": 28}, ring, settings)
+    config = workloads.timing_config({"model.layers": 1, "model.width": 28}, ring, settings)
     said = CostModel(config, load_machine("sw26010pro")).predict(config.mesh)
     found = compiled_optimizer(Trainer(config))
     return {
@@ -63,7 +64,7 @@ def counted(settings: Settings) -> dict[str, list[float]]:
 
 def timed(settings: Settings, rounds: int) -> dict[str, Any]:
     """The host is measured just before the step, since its speed drifts."""
-    step = harness.stepper(trainer := Trainer(config := harness.timing_config(settings)))
+    step = workloads.stepper(trainer := Trainer(config := workloads.timing_config(settings)))
     step()
     machine = measure_host()
     seconds, said = (

@@ -9,8 +9,8 @@ import numpy as np
 
 import sunformer
 from experiments.attention_contenders import HEADS, both_ways, make_inputs, on_jax
-from experiments.harness import raw
-from experiments.lab import Finding, Lab, gain, grid, speed_up, spread, within
+from experiments.findings import Finding, gain, ratio, raw, spread, within
+from experiments.lab import Lab
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.ops.attention.tiling import working_set
 from sunformer.perf.machine import core_count
@@ -165,7 +165,7 @@ def _lengths(lab: Lab, finding: Finding) -> None:
     long, first, last = max(T for T in lengths if "none" in found[T]), lengths[0], lengths[-1]
     unfused, fused = found[long]["none"], found[long][results[long]["auto"]]
     finding.claims += [
-        speed_up(
+        ratio(
             "Fusion speeds up attention",
             f"speed over unfused, at length {long:,}",
             unfused["seconds"],
@@ -193,7 +193,8 @@ def _lengths(lab: Lab, finding: Finding) -> None:
 
 def _errors(lab: Lab, finding: Finding) -> None:
     sizes, dtypes = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 100.0], ["float32", "bfloat16", "float16"]
-    cases = grid(dtype=lab.pick(dtypes[:1], dtypes, dtypes), sizes=[sizes], seeds=[lab.seeds])
+    dtypes = dtypes[: lab.pick(1, 3, 3)]
+    cases = [{"dtype": x, "sizes": sizes, "seeds": lab.seeds} for x in dtypes]
     results = lab.sweep(errors, cases)
     all_axes = finding.plot(
         "Error against float64. It is drawn as 1 where a result is not finite", len(cases)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import optax
 
-from experiments import harness
-from experiments.lab import Finding, Lab, dots, gain, speed_up, spread
+from experiments import workloads
+from experiments.findings import Finding, dots, gain, ratio, raw, spread
+from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer
 from experiments.trials import Settings, each_seed, job_of, small_run, values
 from sunformer.perf.timing import alternate
@@ -17,8 +18,8 @@ from sunformer.tuning.candidates import optimizer_call
 
 def exchange(model: Settings, contenders: dict[str, Settings], rounds: int) -> dict[str, Any]:
     """The optimizer and its communication alone."""
-    trainers = {k: Trainer(harness.timing_config(model, x)) for k, x in contenders.items()}
-    seconds = harness.raw(alternate({k: optimizer_call(x) for k, x in trainers.items()}, rounds))
+    trainers = {k: Trainer(workloads.timing_config(model, x)) for k, x in contenders.items()}
+    seconds = raw(alternate({k: optimizer_call(x) for k, x in trainers.items()}, rounds))
     return {
         k: compiled_optimizer(x)._asdict() | {"seconds": seconds[k]} for k, x in trainers.items()
     }
@@ -107,13 +108,13 @@ def run(lab: Lab) -> Finding:
             1,
             0.05,
         ),
-        speed_up(
+        ratio(
             "The ring speeds up the update",
             "speed over replicated, on 2 devices in one process",
             plain["seconds"],
             ring["seconds"],
         ),
-        speed_up(
+        ratio(
             "Two levels beat one ring",
             "speed on 12 devices that share the cores",
             one["seconds"],

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from experiments import precision_trials
-from experiments.lab import Finding, Lab, dots, gain, spread, within
+from experiments.findings import Finding, dots, gain, spread, within
+from experiments.lab import Lab
 from experiments.precision_trials import LAYER_TYPES, RULES, SETTLING_STEPS, Trial
 from experiments.trials import Settings, small_run, values
 

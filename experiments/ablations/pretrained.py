@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from experiments.ablations import precision
-from experiments.lab import Claim, Finding, Lab, within
+from experiments.findings import Claim, Finding, within
+from experiments.lab import Lab
 from experiments.precision_trials import Trial
 from experiments.trials import Settings, each_seed
 from sunformer.cli import calibrate

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import harness
-from experiments.lab import Finding, Lab, dots, spread
+from experiments import workloads
+from experiments.findings import Finding, dots, raw, spread
+from experiments.lab import Lab
 from experiments.traffic import compiled_step
 from experiments.trials import Settings, each_seed, job_of, small_run, values
 from sunformer.analysis.cost import CostModel
@@ -49,7 +50,7 @@ def _footprint(trainer: Trainer) -> dict[str, int]:
 
 
 def footprint(settings: Settings) -> dict[str, int]:
-    return _footprint(Trainer(harness.timing_config(settings)))
+    return _footprint(Trainer(workloads.timing_config(settings)))
 
 
 def giant(settings: Settings) -> dict[str, Any]:
@@ -78,10 +79,10 @@ def routed(settings: Settings, seeds: int) -> list[dict[str, Any]]:
 
 
 def step_times(contenders: dict[str, Settings], rounds: int) -> dict[str, list[float]]:
-    steps = {name: harness.stepper(job_of(x).trainer()) for name, x in contenders.items()}
+    steps = {name: workloads.stepper(job_of(x).trainer()) for name, x in contenders.items()}
     for step in steps.values():
         step()
-    return harness.raw(alternate(steps, rounds, turn_seconds=0.5))
+    return raw(alternate(steps, rounds, turn_seconds=0.5))
 
 
 def run(lab: Lab) -> Finding:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from experiments import harness
-from experiments.lab import Finding, Lab, dots, gain, speed_up, spread
+from experiments import workloads
+from experiments.findings import Finding, dots, gain, ratio, raw, spread
+from experiments.lab import Lab
 from experiments.traffic import step_memory
 from experiments.trials import Settings, each_seed, job_of, small_run, values
 from sunformer.perf.timing import alternate
@@ -40,10 +41,10 @@ def steps_to_reach(settings: Settings, target: float, seeds: int) -> list[dict[s
 
 def race(contenders: dict[str, Settings], rounds: int) -> dict[str, Any]:
     trainers = {name: job_of(settings).trainer() for name, settings in contenders.items()}
-    steps = {name: harness.stepper(trainer) for name, trainer in trainers.items()}
+    steps = {name: workloads.stepper(trainer) for name, trainer in trainers.items()}
     for step in steps.values():
         step()
-    seconds = harness.raw(alternate(steps, rounds, turn_seconds=0.5))
+    seconds = raw(alternate(steps, rounds, turn_seconds=0.5))
     return {
         name: {"seconds": seconds[name], "memory": step_memory(x)} for name, x in trainers.items()
     }
@@ -128,7 +129,7 @@ def run(lab: Lab) -> Finding:
             )
         )
     finding.claims += [
-        speed_up(
+        ratio(
             "Together the methods train faster",
             f"speed to a validation loss of {target}",
             time["baseline"],

@@ -14,7 +14,7 @@ from typing import Any
 
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
 from experiments.cluster.networks import NO_RIGHTS, Network, network
-from experiments.harness import Part, table
+from experiments.findings import Finding, table
 from sunformer.cluster.detector import BASELINE, WINDOW, Kind
 from sunformer.cluster.launcher import Local
 from sunformer.files import write_atomically
@@ -34,7 +34,7 @@ FAULTS = {
 _MISSED_AFTER = 30  # seconds
 
 
-def injected(jobs: int, seed: int) -> Part:
+def injected(jobs: int, seed: int) -> Finding:
     """Each job has each fault once, in a random order that ends with the kill."""
     rng, trials, alarms = random.Random(seed), [], []
     with network(RANKS) as hosts:
@@ -51,10 +51,10 @@ def injected(jobs: int, seed: int) -> Part:
                         print(trials[-1], file=sys.stderr)
     rows = [_row(name, [x for x in trials if x["fault"] == name]) for name in [*passing, "SIGKILL"]]
     rows.append(_row("all", trials))
-    notes = [f"Alarms between faults: {len(alarms)}.\n"]
-    notes += [] if hosts else [f"The slow link was left out: it {NO_RIGHTS}.\n"]
+    text = f"Alarms between faults: {len(alarms)}."
+    text += "" if hosts else f" The slow link was left out: it {NO_RIGHTS}."
     results = {"trials": trials, "alarms": list(map(str, alarms))}
-    return [table(f"Faults injected into {RANKS} processes", rows), *notes], results
+    return table(f"Faults injected into {RANKS} processes", rows, results, text)
 
 
 def _trial(
@@ -113,7 +113,7 @@ def _row(name: str, trials: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def unharmed(steps: int) -> Part:
+def unharmed(steps: int) -> Finding:
     """The real command, which also compiles, evaluates and saves."""
     changes = {
         "train.steps": steps,
@@ -126,4 +126,4 @@ def unharmed(steps: int) -> Part:
     ):
         alarms = job.until(lambda: set(job.job.exit_statuses()) == {0})
         row = {"processes": RANKS, "steps": job.step, "alarms": len(alarms)}
-    return [table("A healthy run", [row])], row | {"alarms": list(map(str, alarms))}
+    return table("A healthy run", [row], row | {"alarms": list(map(str, alarms))})

@@ -14,7 +14,8 @@ from unittest import mock
 import jax
 
 from experiments.cluster.jobs import scratch
-from experiments.harness import Part, random_tokens, table, timing_config
+from experiments.findings import Finding, table
+from experiments.workloads import random_tokens, timing_config
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
 from sunformer.data.dataset import Dataset
@@ -29,7 +30,7 @@ from sunformer.training.step import Trainer
 _TURN = 8  # steps: longer than a heartbeat
 
 
-def measured(rounds: int) -> Part:
+def measured(rounds: int) -> Finding:
     rows, results = [], {}
     for count in (1, 2):
         with scratch() as folder:
@@ -45,7 +46,7 @@ def measured(rounds: int) -> Part:
             cost = "" if name == "none" else f"{middle:+.1%} ±{error:.1%}"
             row = {"processes": count, "records": name, "step ms": Timing(seconds), "cost": cost}
             rows.append(row)
-    return [table("The cost of the records, on the shakespeare_char recipe", rows)], results
+    return table("The cost of the records, on the shakespeare_char recipe", rows, results)
 
 
 def _loop(timed: bool) -> Loop:

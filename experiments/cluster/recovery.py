@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from experiments.cluster.jobs import RANKS, scratch, training
-from experiments.harness import Part, table
+from experiments.findings import Finding, table
 from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import Status, attempts, read_events
@@ -62,7 +62,7 @@ def _supervised(
     return lost
 
 
-def restarted(seed: int) -> Part:
+def restarted(seed: int) -> Finding:
     rng, steps = random.Random(seed), 100
     changes = {"train.steps": steps, "train.log_every": 1, "checkpoint.every": 20}
     a, b, rank = rng.randint(25, 40), rng.randint(55, 75), rng.randrange(RANKS)
@@ -88,14 +88,14 @@ def restarted(seed: int) -> Part:
                 "each step logged once": logged == list(range(1, steps + 1)),
             }
         rows.append(row)
-    return [table("Restarts", rows)], rows
+    return table("Restarts", rows, rows)
 
 
 def _only_exits(ranks: Sequence[Rank], limits: Limits) -> list[Fault]:
     return [fault for fault in detect(ranks, limits) if fault.kind == Kind.DEAD]
 
 
-def hung(hangs: int, seed: int) -> Part:
+def hung(hangs: int, seed: int) -> Finding:
     """The baselines restart as fast as ours, and differ only in how they learn of the hang."""
     rng, every = random.Random(seed), 50
     blows = [
@@ -125,4 +125,4 @@ def hung(hangs: int, seed: int) -> Part:
         }
         for name, seconds in lost.items()
     ]
-    return [table("Time lost to SIGSTOP, in 2 processes", rows)], lost
+    return table("Time lost to SIGSTOP, in 2 processes", rows, lost)

@@ -6,7 +6,7 @@ from typing import Any
 
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
 from experiments.cluster.networks import NO_RIGHTS, Network, network
-from experiments.harness import Part, table
+from experiments.findings import Finding, table
 from sunformer.cluster.links import blame
 from sunformer.cluster.planning import Plan
 from sunformer.perf.timing import Timing
@@ -15,11 +15,11 @@ _LINK = 0, 1
 _TURN = 10  # steps
 
 
-def planned(rounds: int) -> Part:
+def planned(rounds: int) -> Finding:
     """The limit goes on and off in each job, so its healthy steps have the same noise."""
     with network(RANKS) as hosts:
         if not hosts:
-            return [f"Planning was left out: it {NO_RIGHTS}.\n"], {"skipped": NO_RIGHTS}
+            return Finding("Planning", f"It {NO_RIGHTS}.", results={"skipped": NO_RIGHTS})
         rows, results = [], {}
         for shape, chips in (("one ring", 1), ("2 groups of 2", 2)):
             for order, probes in (("default", False), ("planned", True)):
@@ -28,7 +28,7 @@ def planned(rounds: int) -> Part:
                 row = {"mesh": shape, "order": order, "step ms": slow, "healthy ms": healthy}
                 rows.append(row | {"over healthy": f"{healthy.speedup_over(slow):.2f}×"} | about)
     title = "The link from rank {} to rank {}".format(*_LINK) + f" limited to {MEGABITS} Mbit/s"
-    return [table(title, rows)], results
+    return table(title, rows, results)
 
 
 def _job(

@@ -4,11 +4,11 @@ import functools
 import importlib
 import os
 import sys
-from pathlib import Path
 
 from absl import app, flags
 
-from experiments.harness import HAS_TORCH, Part, run_parts
+from experiments.findings import Finding
+from experiments.lab import HAS_TORCH, run_parts
 from sunformer.ops import cuda
 from sunformer.perf.caches import keep_compiled_programs
 
@@ -18,10 +18,10 @@ _MODULES |= dict.fromkeys(("gpt2", "breakdown", "float8", "int8"), "steps")
 
 PARTS = flags.DEFINE_list("parts", ",".join(_MODULES), "which tables to make")
 TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to rehearse it on any device")
-OUT = flags.DEFINE_string("out", "results/gpu/all", "stem of the .md and .json written")
+OUT = flags.DEFINE_string("out", "results/gpu/all", "stem of the report's files")
 
 
-def _run(name: str) -> Part:
+def _run(name: str) -> Finding:
     return getattr(importlib.import_module(f"experiments.gpu.{_MODULES[name]}"), name)(TOY.value)
 
 
@@ -38,7 +38,7 @@ def main(_: list[str]) -> None:
         sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
     if set(PARTS.value) & set(list(_MODULES)[:3]) and not _has_peer():
         sys.exit("This needs PyTorch for the same device; or use --parts=breakdown,float8,int8.")
-    run_parts(PARTS.value, Path(OUT.value), **{x: functools.partial(_run, x) for x in _MODULES})
+    run_parts(PARTS.value, OUT.value, **{x: functools.partial(_run, x) for x in _MODULES})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sunformer
-from experiments.harness import Part, raw, table
+from experiments.findings import Finding, raw, table
 from sunformer.ops import cuda
 from sunformer.perf.timing import Timing, alternate
 from third_party import torch_gpu
@@ -72,7 +72,7 @@ def _over_best(timings: dict[str, Timing], names: Any) -> str:
     return f"{min(timings['ours'].speedup_over(timings[name]) for name in names):.2f}×"
 
 
-def whole_rows(toy: bool) -> Part:
+def whole_rows(toy: bool) -> Finding:
     tokens, width = (128, 128) if toy else (32_768, 2048)
     rows, results, gpu = list[dict[str, Any]](), {}, cuda.gpu()
     for E in (64, 128):
@@ -90,7 +90,7 @@ def whole_rows(toy: bool) -> Part:
             row = {"E": E, "T": T} | _milliseconds(timings) | {"our TFLOP/s": f"{rate / 1e12:.0f}"}
             rows.append(row | {"over the best PyTorch": _over_best(timings, theirs)})
             results[f"E={E}, T={T}"] = raw(timings)
-    return [table(f"Causal attention on {tokens:,} tokens of width {width:,}", rows)], results
+    return table(f"Causal attention on {tokens:,} tokens of width {width:,}", rows, results)
 
 
 def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +104,7 @@ def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     return records[used > 0], places[used > 0]
 
 
-def packed_records(toy: bool) -> Part:
+def packed_records(toy: bool) -> Finding:
     """Lengths are log-normal, with a spread of 0.8. PyTorch pads on the right to the longest."""
     rows, results, gpu = [], {}, cuda.gpu()
     for count, median, length in [(6, 12, 64)] if toy else [(256, 64, 512), (64, 256, 2048)]:
@@ -131,4 +131,4 @@ def packed_records(toy: bool) -> Part:
         row |= _milliseconds(timings) | {"over the best padded": _over_best(timings, theirs)}
         rows.append(row | ({"over FlexAttention": _over_best(timings, flex)} if flex else {}))
         results[row["records"]] = raw(timings)
-    return [table("Causal attention on records, with 16 heads of 64", rows)], results
+    return table("Causal attention on records, with 16 heads of 64", rows, results)

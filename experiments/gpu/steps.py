@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import harness
-from experiments.harness import Part, raw, table
+from experiments import workloads
+from experiments.findings import Finding, raw, table
 from sunformer.analysis.machines import load_machine
 from sunformer.config.fields import Config
 from sunformer.data.batches import Windows
@@ -41,7 +41,7 @@ _ROUNDS = 5
 
 
 def config_of(shape: dict[str, Any], toy: bool) -> Config:
-    return harness.timing_config(
+    return workloads.timing_config(
         shape, _TOY if toy else {}, {"precision.policy": "bfloat16", "mesh.data": 1}
     )
 
@@ -75,7 +75,7 @@ def _rows(
             "contender": name,
             "ms": timing,
             "tokens/s": f"{tokens / timing.seconds:,.0f}",
-            "MFU": f"{harness.flops_of(config) / timing.seconds / peak:.1%}",
+            "MFU": f"{workloads.flops_of(config) / timing.seconds / peak:.1%}",
             f"speed over {base}": f"{timing.speedup_over(timings[base]):.2f}×",
         }
         for name, timing in timings.items()
@@ -105,10 +105,10 @@ def _torch_steps(config: Config, tokens: Windows, weights: Any, compiled: bool) 
     return steps
 
 
-def gpt2(toy: bool) -> Part:
+def gpt2(toy: bool) -> Finding:
     """PyTorch is compiled, with fused AdamW and cuDNN's attention, and waits for no loss."""
     config = config_of(GPT2, toy)
-    tokens, weights = harness.random_tokens(config), harness.initial_weights(config)
+    tokens, weights = workloads.random_tokens(config), workloads.initial_weights(config)
     contenders: dict[str, Steps] = {
         "ours": functools.partial(take, start(config, tokens, weights)),
         "PyTorch": _torch_steps(config, tokens, weights, compiled=not toy),
@@ -117,20 +117,21 @@ def gpt2(toy: bool) -> Part:
     np.testing.assert_allclose(losses["ours"], losses["PyTorch"], rtol=0, atol=0.02)
     timings = _race(contenders, turn=10)
     rows, about = _rows(config, timings, "PyTorch")
-    return [table(f"GPT-2 124M, {about}", rows)], {"timings": raw(timings), "first_losses": losses}
+    return table(f"GPT-2 124M, {about}", rows, {"timings": raw(timings), "first_losses": losses})
 
 
-def breakdown(toy: bool) -> Part:
+def breakdown(toy: bool) -> Finding:
     config = config_of(GPT2, toy)
     with tempfile.TemporaryDirectory() as folder:
-        seconds = profile.record(start(config, harness.random_tokens(config)), Path(folder))
-    return [f"## Where GPT-2's step goes\n\n```\n{profile.describe(seconds)}\n```\n"], seconds
+        seconds = profile.record(start(config, workloads.random_tokens(config)), Path(folder))
+    text = f"```\n{profile.describe(seconds)}\n```"
+    return Finding("Where GPT-2's step goes", text, results=seconds)
 
 
-def _in_8_bits(name: str, policy: Policy, toy: bool) -> Part:
+def _in_8_bits(name: str, policy: Policy, toy: bool) -> Finding:
     """The two take turns on one state, which has the same arrays under both policies."""
     config = config_of(BILLION, toy)
-    tokens = harness.random_tokens(config)
+    tokens = workloads.random_tokens(config)
     wide = Loop(
         trainer := Trainer(config), Dataset(ByteTokenizer(), tokens, tokens), trainer.init()
     )
@@ -151,19 +152,19 @@ def _in_8_bits(name: str, policy: Policy, toy: bool) -> Part:
     if skipped := int(own_state(shared[0].optimizer).skipped_steps):
         raise RuntimeError(f"{skipped} steps were skipped, so their numbers were not finite")
     rows, about = _rows(config, timings, "bfloat16")
-    tables = [table(f"A GPT of 1.3B, {about}", rows)]
     # If XLA missed the pattern, it would multiply in a wider format and say nothing.
     program = loops[name].compiled().as_text() or ""
     narrow = len(re.findall(r"(s32\[.*__cublas|__cublas\$lt\$matmul\$f8)", program))
-    tables.append(f"cuBLAS takes {narrow} of the {12 * config.model.layers} products in {name}.\n")
-    return tables, {"timings": raw(timings), "first_losses": losses, "narrow_products": narrow}
+    text = f"cuBLAS takes {narrow} of the {12 * config.model.layers} products in {name}."
+    results = {"timings": raw(timings), "first_losses": losses, "narrow_products": narrow}
+    return table(f"A GPT of 1.3B, {about}", rows, results, text)
 
 
-def float8(toy: bool) -> Part:
+def float8(toy: bool) -> Finding:
     return _in_8_bits("float8", Policy("float8"), toy)
 
 
-def int8(toy: bool) -> Part:
+def int8(toy: bool) -> Finding:
     layers = ("*/attention/qkv", "*/attention/out", "*/mlp/hidden", "*/mlp/out")
     rules = dict.fromkeys(layers, dict.fromkeys(PRODUCTS, "int8"))
     return _in_8_bits("int8", Policy("bfloat16", rules), toy)

@@ -43,11 +43,11 @@ _HEAD = """\
 def render(title: str, body: str, **values: Any) -> str:
     """`body` is a Jinja template, which may call `table(rows)` and `show(part, caption)`."""
     jinja = jinja2.Environment(autoescape=True, trim_blocks=True)
-    jinja.filters["embedded"], jinja.tests["figure"] = _embedded, lambda x: isinstance(x, Figure)
+    jinja.filters["embedded"], jinja.tests["figure"] = embedded, lambda x: isinstance(x, Figure)
     page = jinja.from_string(f"{_MACROS}{_HEAD}{body}</html>").render(title=title, **values)
     return page.encode(errors="replace").decode()  # a file's name need not be valid text
 
 
-def _embedded(figure: Figure) -> str:
+def embedded(figure: Figure) -> str:
     figure.savefig(image := io.BytesIO(), format="png")
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from experiments.harness import HAS_TORCH
+from experiments.lab import HAS_TORCH
 from sunformer.ops import native
 from sunformer.perf.timing import Timing
 

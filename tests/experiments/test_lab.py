@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -7,8 +8,8 @@ import time
 import pytest
 
 from experiments import lab as lab_module
-from experiments.lab import Finding, Lab, gain, within
-from experiments.report import page
+from experiments.lab import Finding, Lab, gain, run_parts, within
+from sunformer import UserError
 from tests.docs.test_examples import ROOT, example
 from tests.models.test_real_weights import on_the_hub
 
@@ -47,14 +48,88 @@ def test_a_limit_binds_from_above_and_on_every_sample():
     assert within("", "", [-0.5, 0.02], 0.01).verdict == "failed"
 
 
-def test_the_page_stands_alone_and_keeps_text_as_text():
-    finding = Finding(
-        "<b>", "", [within("<i>", "", [float("nan")], 1)], {"table": [{"<u>": "<s>"}]}
-    )
+def test_the_page_stands_alone_and_keeps_text_as_text(tmp_path):
+    claims = [within("<i>", "", [float("nan")], 1)]
+    finding = Finding("<b>", "<q>", claims, {"table": [{"<u>": "<s>"}]})
     finding.plot("a plot")
-    html = page([finding], {"commit": "<q>"})
+    html = Lab(tmp_path).publish("mine", finding).read_text(encoding="utf-8")
     assert not any(tag in html for tag in ("<b>", "<i>", "<u>", "<s>", "<q>", "://"))
     assert html.index('class="failed"') < html.index('src="data:image/png;base64,')
+
+
+def claiming(text):
+    return Finding(text, claims=[gain(f"{text} wins", "", [2])], results=text)
+
+
+def test_a_report_grows_and_lists_a_users_claims_apart(tmp_path):
+    mine = claiming("Mine")
+    mine.plot("a plot")
+    assert "thesis" not in Lab(tmp_path, "toy").publish("mine", mine).read_text(encoding="utf-8")
+    for name, text in (("cost", "Stale"), ("fusion", "Fusion"), ("cost", "Cost")):
+        page = Lab(tmp_path, "full").publish(name, claiming(text), thesis=True)
+
+    stored = json.loads((tmp_path / "results.json").read_text())
+    assert stored["results"] == {"mine": "Mine", "fusion": "Fusion", "cost": "Cost"}
+    assert [x["claim"] for x in stored["claims"]] == ["Fusion wins", "Cost wins"]
+    assert [x["about"]["size"] for x in stored["sections"].values()] == ["full", "full", "toy"]
+    html = page.read_text(encoding="utf-8")
+    assert html.index("Cost wins") < html.index("Other claims") < html.index("Mine wins")
+    assert ("Stale" in html, "data:image/png" in html) == (False, True)
+
+
+def test_parts_add_to_a_benchmarks_report(tmp_path):
+    parts = {"a": lambda: claiming("A"), "b": lambda: claiming("B")}
+    for name in parts:
+        run_parts([name], f"{tmp_path}/out", **parts)
+    assert json.loads((tmp_path / "out.json").read_text())["results"] == {"a": "A", "b": "B"}
+    assert "## A" in (tmp_path / "out.md").read_text(encoding="utf-8")
+    with pytest.raises(SystemExit, match="no 'c'; use --parts with some of a, b"):
+        run_parts(["a", "c"], f"{tmp_path}/out", **parts)
+
+
+def test_a_file_that_cannot_be_added_to_is_never_overwritten(tmp_path):
+    for text in ("{", "[]", '{"format_version": 9, "results": {}}'):
+        (tmp_path / "results.json").write_text(text)
+        with pytest.raises(UserError, match=r"results\.json: .*move it"):
+            Lab(tmp_path)
+    (tmp_path / "results.json").write_text(first_format := '{"results": {"fusion": []}}')
+    Lab(tmp_path).publish("mine", claiming("Mine"))
+    assert (tmp_path / "results.old.json").read_text() == first_format
+
+
+SCRIPT = """
+import time
+from experiments.lab import Lab
+
+print("started")
+lab, factor = Lab(folder, "toy"), 2
+
+def scaled(x):
+    return factor * x * lab.seeds
+
+def measure(x):
+    import jax
+    return scaled(x), jax.device_count(), time.time_ns()
+
+print(*lab.sweep(measure, [{"x": 5}], devices=3)[0])
+factor = 3
+print(*lab.sweep(measure, [{"x": 5}], devices=3)[0])
+"""
+
+
+@pytest.mark.processes
+def test_a_script_needs_no_main_guard_and_no_file(tmp_path):
+    pytest.importorskip("cloudpickle")
+    text = f"folder = {str(tmp_path)!r}{SCRIPT}"
+    (tmp_path / "script.py").write_text(text)
+
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+        return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+    lines = run(tmp_path / "script.py").splitlines()
+    assert [x.split()[:2] for x in lines] == [["started"], ["10", "3"], ["15", "3"]]
+    assert run("-c", f"\n\n{text}").splitlines() == lines  # the same times, so they were kept
 
 
 def reproduce(out, name, prelude=""):
@@ -86,3 +161,4 @@ def test_the_documented_ablation_runs(tmp_path):
     prelude = f"from experiments import ablations; ablations.__path__.append({str(tmp_path)!r})"
     stored = reproduce(tmp_path, "warmup", prelude)
     assert stored["results"]["warmup"][1]["result"][0]["config"]["optimizer"]["warmup_steps"] == 100
+    assert (stored["claims"], len(stored["sections"]["warmup"]["claims"])) == ([], 1)

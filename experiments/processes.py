@@ -1,0 +1,73 @@
+"""Fresh processes to measure in, whether the caller is a module, a plain script or a notebook."""
+
+import hashlib
+import io
+import math
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.context import SpawnContext, SpawnProcess
+from pathlib import Path
+
+from sunformer.perf.allocator import keep_freed_memory
+
+
+class _Process(SpawnProcess):
+    def start(self) -> None:
+        """Hides the main module, which Python would run again in the new process."""
+        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = main
+
+
+class _Context(SpawnContext):
+    Process = _Process
+
+
+def workers(
+    count: int = 1, set_up: Callable[[], object] | None = keep_freed_memory
+) -> ProcessPoolExecutor:
+    """Processes with heaps and threads of their own. They can run what they can import."""
+    return ProcessPoolExecutor(count, _Context(), set_up)
+
+
+def pack(function: Callable[..., object]) -> tuple[bytes, str]:
+    """A pickle that a worker can load, and a digest that changes when the function does.
+
+    A module's function goes by name, and the digest is of that module. One from a notebook or a
+    script goes by value, with the functions and variables that it uses there.
+    """
+    if not isinstance(function, types.FunctionType):
+        raise TypeError(f"function must be made by def or lambda, got {function!r}; wrap it in one")
+    module = sys.modules.get(function.__module__)
+    file = getattr(module, "__file__", None) if function.__module__ != "__main__" else None
+    source = function.__qualname__.encode() + (Path(file).read_bytes() if file else b"")
+    if file and getattr(module, function.__name__, None) is function:
+        return pickle.dumps(function), hashlib.sha256(source).hexdigest()
+
+    import cloudpickle
+
+    class Anywhere(cloudpickle.Pickler):
+        def persistent_id(self, x: object) -> object:
+            """Leaves out file names, which a notebook changes at each start."""
+            if isinstance(x, types.CodeType):
+                return x.co_code, x.co_consts, x.co_names, x.co_varnames
+            if isinstance(x, dict) and "__package__" in x:  # a function's module
+                return "module"
+            return None
+
+    Anywhere(value := io.BytesIO()).dump(function)
+    return cloudpickle.dumps(function), hashlib.sha256(source + value.getvalue()).hexdigest()
+
+
+def status_bytes(field: str, process: int | str = "self") -> float:
+    """VmRSS is resident memory, and VmHWM its high-water mark. NaN off Linux, or after an exit."""
+    try:
+        status = Path(f"/proc/{process}/status").read_text()
+        return 1024 * int(status.split(f"{field}:")[1].split()[0])
+    except (OSError, IndexError):
+        return math.nan

@@ -1,0 +1,63 @@
+"""Models and batches to time. They need no text."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from sunformer.config.fields import Config
+from sunformer.config.files import load_config
+from sunformer.data.batches import Batch, Windows
+from sunformer.data.dataset import Dataset
+from sunformer.data.tokenizers import ByteTokenizer
+from sunformer.models.families import from_scratch
+from sunformer.models.transformer import Transformer
+from sunformer.training.efficiency import step_flops
+from sunformer.training.loop import Loop
+from sunformer.training.step import Trainer
+from sunformer.trees import by_name
+
+# The 6-layer model of the throughput figures, at 4,096 tokens a step.
+SIX_LAYERS = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.vocab_size": 8192}
+SIX_LAYERS |= {"model.seq_len": 256, "train.batch_size": 16}
+
+
+def timing_config(*changes: dict[str, Any]) -> Config:
+    """The shakespeare_char recipe at a constant rate, with `changes`. It needs no text."""
+    settings = {"model.vocab_size": 65, "optimizer.warmup_steps": 0, "optimizer.final_fraction": 1}
+    return load_config("shakespeare_char", functools.reduce(operator.or_, changes, settings))
+
+
+def random_tokens(config: Config) -> Windows:
+    tokens = np.random.default_rng(0).integers(config.model.vocab_size or 1, size=100_000)
+    return Windows(tokens, config.train.batch_size, config.model.seq_len)
+
+
+def first_batch(config: Config) -> Batch:
+    return random_tokens(config).draw(config.train.seed, 0)
+
+
+def flops_of(config: Config) -> float:
+    return step_flops(from_scratch(config.model), random_tokens(config).work)
+
+
+def initial_weights(config: Config) -> dict[str, np.ndarray]:
+    model = Transformer(from_scratch(config.model), rngs=nnx.Rngs(config.train.seed))
+    return {name: np.array(x) for name, x in by_name(nnx.state(model)).items()}
+
+
+def stepper(trainer: Trainer) -> Callable[[], float]:
+    """A function that trains on the first batch once more, and returns the loss."""
+    tokens = random_tokens(trainer.config)
+    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
+    inputs = trainer.step_inputs(tokens, 0)
+
+    def step() -> float:
+        loop.state, metrics = jax.block_until_ready(loop.compiled()(loop.state, *inputs))
+        return float(metrics["loss"])
+
+    return step
