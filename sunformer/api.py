@@ -4,6 +4,9 @@
 from sunformer.errors import UserError
 from sunformer.infer.generation import generate
 from sunformer.infer.saved import load_model
+from sunformer.jobs.evaluate import evaluate
+from sunformer.jobs.export import export
+from sunformer.jobs.predict import predict
 from sunformer.models.attention import MultiHeadAttention, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.block import Block

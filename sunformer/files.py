@@ -11,11 +11,20 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias, TypeVar
 
 from sunformer.errors import UserError
 
+PathName: TypeAlias = str | os.PathLike[str]
+JsonObject: TypeAlias = dict[str, Any]  # whose keys, and their types, depend on what it is from
+T = TypeVar("T")
 _BLOCK = 1 << 20  # bytes or characters
+
+
+def path_text(path: PathName, argument: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{argument} must be a str or a Path, got {path!r:.80}")
+    return os.fspath(path)
 
 
 @contextlib.contextmanager
@@ -76,7 +85,7 @@ def decode_file(path: Path) -> str:
     return "".join(text_blocks(path))
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, T]]) -> dict[str, T]:
     """Refuses a repeated key, of which JSON readers would silently keep one."""
     if len(found := dict(pairs)) < len(pairs):
         ((repeated, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
@@ -84,7 +93,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def take_version(stored: dict[str, Any], newest: int) -> int:
+def take_version(stored: JsonObject, newest: int) -> int:
     """Removes and returns a file's format_version, which a file written by hand may leave out."""
     version = stored.pop("format_version", newest)
     if type(version) not in (int, float) or version < 1 or version % 1:

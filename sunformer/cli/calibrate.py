@@ -9,7 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from sunformer.cli.shared import DATA_HELP, MODEL_HELP, Flags
+from sunformer.infer.saved import load_model
 from sunformer.jobs.calibration import calibrate_model
+from sunformer.jobs.inputs import open_data, out_file
 from sunformer.precision.calibration import DTYPES
 from sunformer.store.workdir import to_json_text
 
@@ -21,8 +23,8 @@ def describe() -> str:
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model", "data", "out").with_data().integer("batches", 4)
     given = flags.choice("dtype", "float16", DTYPES).parse(arguments)
-    source = flags.source("data", model := flags.model())
-    path = flags.out_file(source)
+    source = open_data(model := load_model(given.model), given.data, flags.reading())
+    path = out_file(given.out, source)
     result = calibrate_model(model, source, given.dtype, given.batches)
     result.policy.save(path)
     print(result, file=sys.stderr)

@@ -20,6 +20,8 @@ from sunformer.data.records import all_text, read_records
 from sunformer.data.sources import open_source
 from sunformer.data.tokenizers import named_tokenizer
 from sunformer.errors import UserError
+from sunformer.infer.model import Usage
+from sunformer.jobs.inputs import data_config
 from sunformer.store.workdir import to_json_text
 
 log = logging.getLogger("sunformer")
@@ -33,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     flags = Flags().with_data().text("tokenizer", default="byte")
     if len(paths := flags.values(["sunformer", *arguments])[1:]) != 1:
         raise UserError("data needs one PATH: a file, a folder, or a glob in quotes")
-    source = open_source(flags.reading(paths[0]), "PATH")
+    source = open_source(data_config(paths[0], Usage(), **flags.reading()), "PATH")
     first = [] if source.is_plain else list(itertools.islice(read_records(source, Notes()), 3))
     for record in first:
         where, text = record.where, record.text

@@ -9,9 +9,8 @@ records with targets BLEU and chrF.
 from collections.abc import Sequence
 
 from sunformer.cli.shared import DATA_HELP, MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
-from sunformer.errors import UserError
-from sunformer.infer.evaluation import evaluate
-from sunformer.store.workdir import to_json_text
+from sunformer.jobs.evaluate import evaluate
+from sunformer.jobs.inputs import NEW_TOKENS
 
 
 def describe() -> str:
@@ -20,9 +19,4 @@ def describe() -> str:
 
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model").text("text", "data").integer("window").integer("stride")
-    given = flags.with_data().with_search(128).parse(arguments)
-    if (given.text is None) == (given.data is None):
-        raise UserError("eval needs either --text=FILE or --data=PATH")
-    model = flags.model()
-    source = flags.source("data" if given.text is None else "text", model)
-    print(to_json_text(evaluate(model, source, given.window, given.stride, **flags.search())))
+    flags.with_data().with_search(NEW_TOKENS).call(evaluate, arguments)

@@ -5,13 +5,10 @@ Writes a new folder with the model in float32 and its tokenizer: for Transformer
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from sunformer.cli.shared import MODEL_HELP, Flags
-from sunformer.errors import UserError
-from sunformer.infer.export import FORMATS, export
-from sunformer.infer.saved import open_model
-from sunformer.store.workdir import to_json_text
+from sunformer.infer.export import FORMATS
+from sunformer.jobs.export import export
 
 
 def describe() -> str:
@@ -19,9 +16,4 @@ def describe() -> str:
 
 
 def run(arguments: Sequence[str]) -> None:
-    given = Flags("model", "out").choice("format", "hf", FORMATS).parse(arguments)
-    out = Path(given.out).expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out={given.out} exists and is not an empty folder; choose a new one")
-    files = export(open_model(given.model), given.format, out)
-    print(to_json_text({"format": given.format, "out": str(out), "files": files}))
+    Flags("model", "out").choice("format", "hf", FORMATS).call(export, arguments)

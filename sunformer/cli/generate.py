@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from sunformer.cli.shared import MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
 from sunformer.files import harmless
 from sunformer.infer.generation import generate
+from sunformer.infer.saved import load_model
 
 
 def describe() -> str:
@@ -25,5 +26,5 @@ def run(arguments: Sequence[str]) -> None:
         print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
     prompt = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
-    generate(flags.model(), prompt, on_text=show, **flags.search())
+    generate(load_model(given.model, policy=given.policy), prompt, on_text=show, **flags.search())
     print()

@@ -15,7 +15,13 @@ from typing import NoReturn
 
 from absl import flags
 
-from sunformer.errors import LOST_CONTACT_STATUS, TRACEBACK_STATUS, USER_ERROR_STATUS, UserError
+from sunformer.errors import (
+    ARGUMENT_PREFIX,
+    LOST_CONTACT_STATUS,
+    TRACEBACK_STATUS,
+    USER_ERROR_STATUS,
+    UserError,
+)
 from sunformer.files import harmless
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import follow_cpu_quota
@@ -96,6 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if command in HELP_FLAGS:
         print(usage())
         return
+    outside = ARGUMENT_PREFIX.set("--")
     try:
         if command not in COMMANDS:
             raise UserError(f"there is no command {command!r}; use one of {', '.join(COMMANDS)}")
@@ -120,6 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if is_lost_contact(error):
             leave(LOST_CONTACT_STATUS, f"lost contact with another process ({error})")
         leave(TRACEBACK_STATUS, traceback.format_exc())
+    finally:
+        ARGUMENT_PREFIX.reset(outside)
 
 
 def leave(status: int, message: str) -> NoReturn:

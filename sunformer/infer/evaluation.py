@@ -4,7 +4,7 @@ import collections
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from tqdm import tqdm
@@ -17,11 +17,11 @@ from sunformer.data.packing import pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
-from sunformer.errors import UserError
+from sunformer.errors import UserError, argument
+from sunformer.files import JsonObject
 from sunformer.infer.model import Model, objective_of
-from sunformer.infer.prediction import TOKENS_AT_ONCE, predictions
+from sunformer.infer.prediction import TOKENS_AT_ONCE, Search, predictions
 
-Scores = dict[str, Any]
 _UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
@@ -30,13 +30,18 @@ def evaluate(
     source: Source,
     window: int | None = None,
     stride: int | None = None,
-    **search: Any,
-) -> Scores:
+    **search: Unpack[Search],
+) -> JsonObject:
     """`window` and `stride` are for a decoder on running text, and `search` is for `generate`."""
+    for name, size in {"window": window, "stride": stride}.items():
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise UserError(f"{name} must be a positive integer, got {size!r}")
     if model.task == "next_token" and source.is_plain:
         return _perplexity(model, source, window or model.seq_len, stride)
     if window or stride:
-        raise UserError("--window and --stride are for a decoder on plain text")
+        raise UserError(
+            f"{argument('window')} and {argument('stride')} are for a decoder on plain text"
+        )
     notes, template = Notes(), source.config.template
     if model.task == "classification":
         scores = _classification(model, source, notes)
@@ -44,10 +49,8 @@ def evaluate(
         return scores
 
     data = tokenize(source, model.encoder(template))
-    objective, everything = (
-        objective_of(model.architecture, model.tokenizer),
-        np.arange(len(data.entries)),
-    )
+    objective = objective_of(model.architecture, model.tokenizer)
+    everything = np.arange(len(data.entries))
     packed = pack(objective, data, everything, label_ids(data.labels, ()), 16, model.seq_len)
     rows = min(max(TOKENS_AT_ONCE // packed.length, 1), packed.row_count)
     scores = _mean_loss(model, packed.sweep(rows), -(-packed.row_count // rows))
@@ -59,12 +62,12 @@ def evaluate(
         pairs := list(filter(reference, read_records(source, notes)))
     ):
         return scores
-    outputs = [text.strip() for _, text in predictions(model, pairs, template, notes, **search)]
+    outputs = [str(x).strip() for _, x in predictions(model, pairs, template, notes, **search)]
     report(source, Notes({note: n for note, n in notes.items() if note.startswith("prompts")}))
     return scores | translation_scores(outputs, list(map(reference, pairs)))
 
 
-def _mean_loss(model: Model, batches: Iterable[Batch], count: int) -> Scores:
+def _mean_loss(model: Model, batches: Iterable[Batch], count: int) -> JsonObject:
     total, tokens = 0.0, 0
     for batch in tqdm(batches, "Evaluating", count, unit="batch", delay=2, leave=False):
         total += float(model.loss(*batch[:3], None, batch.packing))
@@ -74,13 +77,13 @@ def _mean_loss(model: Model, batches: Iterable[Batch], count: int) -> Scores:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": tokens}
 
 
-def _perplexity(model: Model, source: Source, window: int, stride: int | None) -> Scores:
+def _perplexity(model: Model, source: Source, window: int, stride: int | None) -> JsonObject:
     """Each window predicts its tokens that no earlier one had, except for its very first."""
     context, stride = model.architecture.context, stride or window
     if not 2 <= window <= (context or window) or stride > window:
         raise UserError(
-            f"--window={window} must be from 2 to the model's context ({context or 'any'}), and "
-            f"--stride={stride} at most the window"
+            f"{argument('window')}={window} must be from 2 to the model's context "
+            f"({context or 'any'}), and {argument('stride')}={stride} at most the window"
         )
     if len(tokens := tokenize(source, model.encoder()).tokens) < 2:
         raise UserError(f"{source.name} has only 1 token, and a loss needs 2; use more text")
@@ -99,19 +102,23 @@ def _perplexity(model: Model, source: Source, window: int, stride: int | None) -
     return scores | {"text_tokens": len(tokens), "window": window, "stride": stride}
 
 
-def _classification(model: Model, source: Source, notes: Notes) -> Scores:
+def _classification(model: Model, source: Source, notes: Notes) -> JsonObject:
     labels, records = model.architecture.labels, list(read_records(source, notes))
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
     if bare := next((record for record in records if not record.label), None):
-        raise UserError(f"{bare.where}: {NO_LABEL}; name its column with --label_column")
+        raise UserError(
+            f"{bare.where}: {NO_LABEL}; name its column with {argument('label_column')}"
+        )
     names, numbers = np.unique([record.label or "" for record in records], return_inverse=True)
     truth = label_ids(names.tolist(), labels)[numbers]
     found = np.array([x for _, x in predictions(model, records, source.config.template, notes)])
     return classification_scores(found, truth, labels)
 
 
-def classification_scores(found: np.ndarray, truth: np.ndarray, labels: Sequence[str]) -> Scores:
+def classification_scores(
+    found: np.ndarray, truth: np.ndarray, labels: Sequence[str]
+) -> JsonObject:
     """From probabilities. Macro-F1 is over the labels that are true or predicted somewhere."""
     counts = np.zeros((len(labels),) * 2, int)
     np.add.at(counts, (truth, found.argmax(1)), 1)
@@ -129,7 +136,7 @@ def classification_scores(found: np.ndarray, truth: np.ndarray, labels: Sequence
     }
 
 
-def translation_scores(outputs: list[str], references: list[str]) -> Scores:
+def translation_scores(outputs: list[str], references: list[str]) -> JsonObject:
     import sacrebleu
 
     bleu, chrf = sacrebleu.BLEU(tokenize=_bleu_tokenizer(references)), sacrebleu.CHRF()

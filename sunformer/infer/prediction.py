@@ -1,7 +1,7 @@
 """A classifier's probabilities, or a generator's text, for each record."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 from tqdm import tqdm
@@ -19,26 +19,32 @@ from sunformer.infer.model import Model, objective_of
 TOKENS_AT_ONCE = 1024
 
 
+class Search(TypedDict, total=False):
+    """The arguments of `generate` that choose its text."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    beams: int
+    seed: int
+    stop: Sequence[str | int]
+
+
 def probabilities(model: Model, examples: Sequence[np.ndarray]) -> np.ndarray:
     """(examples, labels). They are packed into rows, so no work goes into padding them."""
     index, tokens = np.zeros(len(examples), INDEX), np.concatenate(examples)
-    index["length"], index["label"] = (
-        list(map(len, examples)),
-        (numbers := np.arange(len(examples))),
-    )
+    index["length"] = list(map(len, examples))
+    index["label"] = numbers = np.arange(len(examples))
     length = bucket(int(index["length"].max()), 128)
-    data, objective = (
-        Tokenized(tokens, tokens[:0], index, []),
-        objective_of(model.architecture, model.tokenizer),
-    )
+    data = Tokenized(tokens, tokens[:0], index, [])
+    objective = objective_of(model.architecture, model.tokenizer)
     packed = pack(objective, data, numbers, numbers, 1, length, full_rows=True)
 
     found = np.zeros((len(examples), len(model.architecture.labels)))
     for batch in packed.sweep(min(max(TOKENS_AT_ONCE // length, 1), packed.row_count)):
-        logits, real = (
-            np.asarray(model.logits(batch.inputs, None, batch.packing)),
-            batch.weights > 0,
-        )
+        logits = np.asarray(model.logits(batch.inputs, None, batch.packing))
+        real = batch.weights > 0
         found[batch.targets[real]] = logits[real]  # each example's "label" is its number
     if not np.isfinite(found).all():
         raise UserError("the logits are not finite; in float16, use `sunformer calibrate`'s policy")
@@ -47,8 +53,8 @@ def probabilities(model: Model, examples: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def predictions(
-    model: Model, records: Iterable[Record], template: str, notes: Notes, **search: Any
-) -> Iterator[tuple[Record, Any]]:
+    model: Model, records: Iterable[Record], template: str, notes: Notes, **search: Unpack[Search]
+) -> Iterator[tuple[Record, np.ndarray | str]]:
     """Each record with its probabilities, or with the text that `generate(**search)` gives."""
     encoder, classifies = model.encoder(template), model.task == "classification"
 
@@ -72,7 +78,7 @@ def predictions(
     kept, done = -(-(model.architecture.context or 0) // 2), 0
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
         for group in in_groups(records, 4096 if classifies else 64):
-            found: Any
+            found: Iterable[np.ndarray | str]
             if classifies:
                 found = probabilities(model, [encoder.whole(record, notes) for record in group])
             else:

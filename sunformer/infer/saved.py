@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from sunformer.config.fields import Config
 from sunformer.config.files import flatten, from_json, updated
 from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
+from sunformer.files import PathName, path_text
 from sunformer.infer.model import Model, StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
@@ -69,13 +69,13 @@ def open_model(name: str) -> StoredModel:
     return model_in(load_best(workdir), name)
 
 
-def load_model(name: str | os.PathLike[str], *, policy: Policy | str = "float32") -> Model:
+def load_model(name: PathName, *, policy: Policy | str = "float32") -> Model:
     """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
 
     `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
     """
     policy = policy if isinstance(policy, Policy) else Policy.load(policy)
-    return Model(open_model(os.fspath(name)), policy)
+    return Model(open_model(path_text(name, "model")), policy)
 
 
 def model_in(saved: Checkpoint, name: str) -> StoredModel:

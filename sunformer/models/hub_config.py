@@ -201,7 +201,7 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
     }
     if fields := [name for name, applies in unsayable.items() if applies]:
         raise UserError(
-            f"Transformers' {a.family} has nothing like model.{fields[0]}; use --format=stablehlo"
+            f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
         )
     values: Stored = dataclasses.asdict(a) | {"context": (a.context or 0) + a.first_position}
     values["activation"] = next(k for k, x in _ACTIVATIONS.items() if x == a.activation)

@@ -111,9 +111,10 @@ def predict(command, tmp_path, monkeypatch):
     model = SimpleNamespace(
         stored=SimpleNamespace(usage=Usage()), architecture=SimpleNamespace(labels=())
     )
-    monkeypatch.setattr("sunformer.cli.shared.load_model", lambda *_, **__: model)
+    monkeypatch.setattr("sunformer.jobs.inputs.load_model", lambda *_, **__: model)
     monkeypatch.setattr(
-        "sunformer.cli.predict.predictions", lambda _, rows, *__, **___: ((x, x.text) for x in rows)
+        "sunformer.jobs.predict.predictions",
+        lambda _, rows, *__, **___: ((x, x.text) for x in rows),
     )
 
     def run(data, out, *flags):

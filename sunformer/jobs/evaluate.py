@@ -1,0 +1,38 @@
+"""`sunformer.evaluate`, which `sunformer eval` calls."""
+
+from typing import Literal, Unpack
+
+from sunformer.errors import UserError, argument
+from sunformer.files import JsonObject, PathName
+from sunformer.infer import evaluation
+from sunformer.infer.model import Model
+from sunformer.jobs.inputs import Options, loaded, open_data, split_options
+from sunformer.precision.policy import Policy
+
+
+def evaluate(
+    model: Model | PathName,
+    data: PathName | None = None,
+    *,
+    text: PathName | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    policy: Policy | str | None = None,
+    **options: Unpack[Options],
+) -> JsonObject:
+    """The metrics of the model's task on `data`, or a decoder's perplexity on `text`.
+
+    Args:
+      model: a hub name, a folder in that format, a run's workdir, or from `load_model`.
+      data, text: a file, a folder or a glob. Give one of them.
+      window, stride: running text is read in windows that start `stride` tokens apart.
+      policy: as for `load_model`, unless the model is loaded already.
+      options: the columns, `template` and `format` of the data, and `generate`'s settings.
+    """
+    reading, search = split_options(options)
+    name: Literal["data", "text"] = "data" if text is None else "text"
+    if len(paths := [path for path in (data, text) if path is not None]) != 1:
+        raise UserError(f"eval needs either {argument('text')}=FILE or {argument('data')}=PATH")
+    model = loaded(model, policy)
+    source = open_data(model, paths[0], reading, name)
+    return evaluation.evaluate(model, source, window, stride, **search)

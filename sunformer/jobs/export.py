@@ -1,0 +1,30 @@
+"""`sunformer.export`, which `sunformer export` calls."""
+
+from pathlib import Path
+
+from sunformer.errors import UserError, argument
+from sunformer.files import JsonObject, PathName, path_text
+from sunformer.infer.export import FORMATS
+from sunformer.infer.export import export as write_model
+from sunformer.infer.model import Model
+from sunformer.infer.saved import open_model
+
+
+def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> JsonObject:
+    """Writes a model in float32, with its tokenizer. Returns the `format`, `out` and `files`.
+
+    Args:
+      model: a hub name, a folder in that format, a run's workdir, or from `load_model`, in which
+        case its weights are written as they were stored, whatever its policy.
+      out: a folder that is new or empty.
+      format: "hf" for Transformers, or "stablehlo" for a `jax.export` program.
+    """
+    if format not in FORMATS:
+        raise UserError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+    folder = Path(path_text(out, "out")).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(
+            f"{argument('out')}={out} exists and is not an empty folder; choose a new one"
+        )
+    stored = model.stored if isinstance(model, Model) else open_model(path_text(model, "model"))
+    return {"format": format, "out": str(folder), "files": write_model(stored, format, folder)}

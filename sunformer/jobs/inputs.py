@@ -1,0 +1,86 @@
+"""From the arguments of a job on a stored model, to the model, its data and the file to write."""
+
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack, cast, get_args
+
+from sunformer.data.sources import DataConfig, FileFormat, Source, open_source
+from sunformer.data.templates import check_template
+from sunformer.errors import UserError, argument
+from sunformer.files import PathName, path_text
+from sunformer.infer.model import Model, Usage
+from sunformer.infer.prediction import Search
+from sunformer.infer.saved import load_model
+from sunformer.precision.policy import Policy
+from sunformer.store.workdir import refuse_overwriting
+
+NEW_TOKENS = 128
+
+
+class Reading(TypedDict, total=False):
+    """How data is read: see `DataConfig`. What is left out, or None, is as in the training."""
+
+    text_column: str | None
+    label_column: str | None
+    target_column: str | None
+    target_path: PathName | None
+    template: str | None
+    format: FileFormat | None
+
+
+class Options(Reading, Search, total=False):
+    """What `evaluate` and `predict` both take."""
+
+
+def split_options(options: Options) -> tuple[Reading, Search]:
+    if unknown := sorted(options.keys() - Options.__optional_keys__):
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; the options are {known}")
+    reading = {k: x for k, x in options.items() if k in Reading.__optional_keys__}
+    search = {k: x for k, x in options.items() if k not in reading}
+    return cast(Reading, reading), cast(Search, {"max_new_tokens": NEW_TOKENS} | search)
+
+
+def loaded(model: Model | PathName, policy: Policy | str | None) -> Model:
+    if not isinstance(model, Model):
+        return load_model(model, policy="float32" if policy is None else policy)
+    if policy is not None:
+        raise UserError(f"policy={policy!r} cannot change a loaded model; give it to load_model")
+    return model
+
+
+def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConfig:
+    template, format = reading.get("template"), reading.get("format")
+    if template is not None:
+        check_template(template, argument("template"))
+    if format not in (None, *(formats := get_args(FileFormat))):
+        raise UserError(f"format must be one of {', '.join(formats)}; got {format!r}")
+    targets = reading.get("target_path")
+    return DataConfig(
+        path,
+        format=format or ("text" if usage.format == "text" else "auto"),
+        text_column=reading.get("text_column"),
+        label_column=reading.get("label_column"),
+        target_column=reading.get("target_column"),
+        target_path=None if targets is None else path_text(targets, "target_path"),
+        template=template or usage.template,
+    )
+
+
+def open_data(
+    model: Model, path: PathName, reading: Reading, name: Literal["data", "text"] = "data"
+) -> Source:
+    """`name` is the argument that `path` came in."""
+    usage = model.stored.usage
+    source = open_source(data_config(path_text(path, name), usage, **reading), argument(name))
+    return source.preferring(usage.text_column, usage.target_column, usage.label_column)
+
+
+def out_file(out: PathName, source: Source) -> Path:
+    path = Path(path_text(out, "out")).expanduser()
+    given = f"{argument('out')}={path}"
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"{given} must be a file in a folder that exists")
+    if path.resolve() in map(Path.resolve, [*source.files, *source.targets]):
+        raise UserError(f"{given} would overwrite {argument('data')}; choose another file")
+    refuse_overwriting(path)
+    return path

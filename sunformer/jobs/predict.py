@@ -1,0 +1,103 @@
+"""`sunformer.predict`, which `sunformer predict` calls, and the files that it writes."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Unpack
+
+from sunformer.data.cache import report
+from sunformer.data.readers import Notes
+from sunformer.data.records import Record, read_records
+from sunformer.errors import UserError
+from sunformer.files import JsonObject, PathName, replacing
+from sunformer.infer.model import Model
+from sunformer.infer.prediction import predictions
+from sunformer.jobs.inputs import Options, loaded, open_data, out_file, split_options
+from sunformer.precision.policy import Policy
+
+_OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")
+# What a spreadsheet would run: anything that starts like a formula, other than a plain number.
+_FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)(\s*[-+=@＋－＝＠]|[\t\r])")
+
+
+def predict(
+    model: Model | PathName,
+    data: PathName,
+    out: PathName,
+    *,
+    keep: str | Sequence[str] = (),
+    policy: Policy | str | None = None,
+    **options: Unpack[Options],
+) -> JsonObject:
+    """Writes a label and probabilities, or an output text, for each row. Returns `rows` and `out`.
+
+    Args:
+      model: a hub name, a folder in that format, a run's workdir, or from `load_model`.
+      data: a file, a folder or a glob.
+      out: a file of JSON Lines, unless its name ends in .csv or .tsv.
+      keep: the columns of `data` to copy to each result.
+      policy: as for `load_model`, unless the model is loaded already.
+      options: the columns, `template` and `format` of the data, and `generate`'s settings.
+    """
+    reading, search = split_options(options)
+    model, notes, keep = loaded(model, policy), Notes(), [keep] if isinstance(keep, str) else keep
+    source, labels = open_data(model, data, reading), model.architecture.labels
+    path = out_file(out, source)
+    if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
+        raise UserError(f"{source.name} is empty: it has no records")
+
+    def rows() -> Iterator[JsonObject]:
+        records, template = read_records(source, Notes(), keep), source.config.template
+        for record, found in predictions(model, records, template, notes, **search):
+            row = _origin(record, with_file=len(source.files) > 1) | {"text": record.text}
+            if isinstance(found, str):
+                yield row | {"output": found}
+                continue
+            each = dict(zip(labels, found.tolist(), strict=True))
+            yield row | {"label": labels[found.argmax()], "probabilities": each}
+
+    with replacing(path) as file:
+        if delimiter := {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower()):
+            _write_table(file, rows(), delimiter)
+        else:
+            file.writelines(_as_json(row) + "\n" for row in rows())
+    report(source, notes)
+    return {"rows": count, "out": str(path)}
+
+
+def _origin(record: Record, with_file: bool) -> JsonObject:
+    """What joins a result to its input. A kept column gives way to one of ours of its name."""
+    cells: JsonObject = {"row": record.row} | ({"file": record.file} if with_file else {})
+    for name, cell in (record.kept or {}).items():
+        own = f"input_{name}" if _OWN_COLUMNS.fullmatch(name) else name
+        cells[own] = cell if cell == cell else None  # JSON has no NaN
+    return cells
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)  # Parquet has dates and decimals
+
+
+def _write_table(file: IO[str], rows: Iterator[JsonObject], delimiter: str) -> None:
+    """The input's text is left out, unless its column is kept."""
+
+    def write(cells: Iterable[object]) -> None:
+        # The writer quotes only the line breaks that are in its own line end, so that has both.
+        csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(_as_cell, cells))
+        file.write(line.getvalue().removesuffix("\r\n") + "\n")
+
+    for number, row in enumerate(rows):
+        cells = {name: x for name, x in row.items() if name not in ("text", "probabilities")}
+        cells |= {f"probability_{k}": x for k, x in row.get("probabilities", {}).items()}
+        if not number:
+            write(cells.keys())
+        write(cells.values())
+
+
+def _as_cell(value: object) -> object:
+    """An apostrophe tells a spreadsheet that a cell is text."""
+    if isinstance(value, dict | list):
+        return _as_json(value)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
