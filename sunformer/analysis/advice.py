@@ -97,7 +97,8 @@ def _training(history: History) -> Iterator[str]:
             f"{skipped} of {last['step']} steps were skipped for overflow. `sunformer calibrate` "
             "finds the layers that need a wider format."
         )
-    losses = {x["step"]: x["val_loss"] for x in history.metrics if x.get("val_loss") is not None}
+    trained = [x for x in history.metrics if x["step"]]  # step 0 has no checkpoint
+    losses = {x["step"]: x["val_loss"] for x in trained if x.get("val_loss") is not None}
     if losses and losses[max(losses)] > 1.02 * losses[best := min(losses, key=losses.__getitem__)]:
         yield (
             f"The validation loss was lowest at step {best}, and has risen since. That checkpoint "

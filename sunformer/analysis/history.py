@@ -2,9 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from sunformer.cluster.records import (
     read_events,
 )
 from sunformer.errors import UserError
-from sunformer.store.workdir import Record, is_run, read_metrics, read_summary
+from sunformer.store.provenance import Start, read_starts
+from sunformer.store.workdir import Record, is_run, read_metrics, read_settings, read_summary
 
 PARTS = Step._fields[1:]
 USEFUL, REPEATED = "steps that were kept", "steps that were lost and taken again"
@@ -47,12 +48,35 @@ class Ranks:
 @dataclasses.dataclass(frozen=True)
 class History:
     workdir: Path
-    summary: dict[str, Any]  # empty until the run has finished
+    settings: Record  # by dotted name
+    starts: list[Start]
+    summary: Record  # empty until the run has finished
     metrics: list[Record]
     events: list[Event]
     ranks: Ranks | None
     plan: Plan | None
     seconds: dict[str, float]  # of the wall clock, by what they went on
+    clock: dict[float, float]  # the seconds of training up to each logged step, if they are known
+
+    @property
+    def state(self) -> str:
+        last = self.metrics[-1] if self.metrics else {}
+        loss = self.summary.get("val_loss") or last.get("loss", 0)
+        if loss is None or not math.isfinite(loss):
+            return "diverged"
+        return "finished" if self.summary else "unfinished"
+
+    @property
+    def steps(self) -> int | None:
+        return self.summary.get("steps", self.metrics[-1]["step"] if self.metrics else None)
+
+    @property
+    def last_validation(self) -> Record:
+        return next((record for record in reversed(self.metrics) if "val_loss" in record), {})
+
+    @property
+    def training_seconds(self) -> float | None:
+        return max(self.clock.values(), default=None)
 
     @property
     def goodput(self) -> float | None:
@@ -74,15 +98,39 @@ def read_history(workdir: Path) -> History:
     if not (is_run(workdir) or attempts(workdir) or (workdir / "metrics.jsonl").is_file()):
         raise UserError(f"{workdir} holds no run; give the workdir of `sunformer train`")
     events, newest_first = read_events(workdir), attempts(workdir)[::-1]
+    settings, summary = read_settings(workdir), read_summary(workdir) or {}
+    metrics = read_metrics(workdir)
     return History(
         workdir,
-        read_summary(workdir) or {},
-        read_metrics(workdir),
+        settings,
+        read_starts(workdir),
+        summary,
+        metrics,
         events,
         next(filter(None, map(_ranks, newest_first)), None),
         next(filter(None, map(Plan.load, newest_first)), None),
         _wall_clock(newest_first, events),
+        _clock(metrics, newest_first, settings, summary),
     )
+
+
+def _clock(
+    metrics: list[Record], newest_first: list[Attempt], settings: Record, summary: Record
+) -> dict[float, float]:
+    """Earlier releases logged no seconds, but kept each step's time, or else the mean speed."""
+    logged = {x["step"]: x.get("seconds") if x["step"] else 0 for x in metrics}
+    if len(known := {step: x for step, x in logged.items() if x is not None}) == len(logged):
+        return known
+    each = {x.step: x.seconds for attempt in newest_first[::-1] for x in attempt.steps(0)[0]}
+    taken = itertools.takewhile(each.__contains__, itertools.count(1))
+    sums = list(itertools.accumulate((each[step] for step in taken), initial=0.0))
+    if reached := {step: sums[step] for step in logged if 0 < step < len(sums)}:
+        return reached
+    # A release with no tasks had only full rows.
+    if settings and "task" not in summary and (speed := summary.get("tokens_per_second")):
+        tokens = settings["train.batch_size"] * settings["model.seq_len"]
+        return {step: step * tokens / speed for step in logged}
+    return {}
 
 
 def _ranks(attempt: Attempt) -> Ranks | None:

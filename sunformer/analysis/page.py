@@ -2,12 +2,15 @@
 
 import base64
 import io
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import jinja2
 from matplotlib.figure import Figure
 
-# A part is a paragraph, a figure, or a table as a list of dicts.
+from sunformer.files import valid_text
+
+Part: TypeAlias = str | Figure | Sequence[Mapping[str, object]]  # a paragraph, a figure or a table
 _MACROS = """\
 {% macro table(rows) %}
 {% set columns = rows | map("list") | sum(start=[]) | unique(case_sensitive=True) | list %}
@@ -17,7 +20,7 @@ _MACROS = """\
 {% endfor %}</tr>{% endfor %}</table></div>
 {% endmacro %}
 {% macro show(part, caption) %}
-{% if part is figure %}<img alt="{{ caption }}" src="{{ part | embedded }}">
+{% if part is figure %}<img alt="{{ part.get_label() or caption }}" src="{{ part | embedded }}">
 {% elif part is string %}<p>{{ part }}</p>
 {% else %}{{ table(part) }}{% endif %}
 {% endmacro %}
@@ -33,19 +36,24 @@ _HEAD = """\
   h1, p, li { overflow-wrap: anywhere }
   div { overflow-x: auto } img { max-width: 100% } table { border-collapse: collapse }
   th, td { text-align: left; vertical-align: top; padding: 0.2em 0.8em; white-space: pre-line;
-           border-bottom: 1px solid #ddd }
+           border-bottom: 1px solid #ddd; max-width: 20em; overflow-wrap: break-word }
   .held { background: #d7f0d7 } .tied { background: #f5efcf } .failed { background: #f6d5d5 }
 </style>
 <h1>{{ title }}</h1>
 """
 
 
-def render(title: str, body: str, **values: Any) -> str:
+def render(title: str, body: str, **values: object) -> str:
     """`body` is a Jinja template, which may call `table(rows)` and `show(part, caption)`."""
     jinja = jinja2.Environment(autoescape=True, trim_blocks=True)
     jinja.filters["embedded"], jinja.tests["figure"] = embedded, lambda x: isinstance(x, Figure)
     page = jinja.from_string(f"{_MACROS}{_HEAD}{body}</html>").render(title=title, **values)
-    return page.encode(errors="replace").decode()  # a file's name need not be valid text
+    return valid_text(page)
+
+
+def formatted(figures: Mapping[str, tuple[object, str]]) -> dict[str, str]:
+    """A table's row, from each value and its format. What is None is left out."""
+    return {name: format(x, style) for name, (x, style) in figures.items() if x is not None}
 
 
 def embedded(figure: Figure) -> str:

@@ -1,16 +1,23 @@
 """Draws a run's metrics. Figures are made without pyplot, so no display is needed."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
 from sunformer.cluster.links import Links
 from sunformer.store.workdir import Record, read_metrics
 
+Curve = dict[float, float]  # y by x. Where y is NaN, the line has a gap.
+_COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
+_MOST_MARKED = 30  # points of a curve
+_LONGEST_LABEL = 26
+_LINEAR_RANGE = 50  # the highest value over the lowest, from which an axis is logarithmic
 _MOST_LABELLED = 8  # ranks, in a matrix that shows its numbers
 
 
@@ -27,15 +34,65 @@ def plot_run(workdir: Path) -> None:
         scales_figure(records).savefig(workdir / "scales.png")
 
 
+def series(records: list[Record], *keys: str) -> Curve:
+    """By step, the first of `keys` that each record has."""
+    found = ((x["step"], x[key]) for key in reversed(keys) for x in records if key in x)
+    finite = {step: y if y is not None and math.isfinite(y) else math.nan for step, y in found}
+    return dict(sorted(finite.items()))
+
+
+def training_loss(records: list[Record]) -> Curve:
+    return series(records, "mean_loss", "loss")
+
+
 def loss_figure(records: list[Record]) -> Figure:
-    figure, (axes,) = new_figure(1)
-    for name, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
-        known = [record for record in records if record.get(name) is not None]
-        axes.plot([r["step"] for r in known], [r[name] for r in known], style, label=label)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
-    axes.grid(alpha=0.3)
-    axes.legend()
+    curves = {"training": training_loss(records), "validation": series(records, "val_loss")}
+    figure = curves_figure(curves, "step", "loss")
+    figure.set_label("Loss")
     return figure
+
+
+def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = math.inf) -> Figure:
+    """A curve's style follows from its place, so a run looks the same in each figure.
+
+    The axis stops at `ceiling`. With more curves than colours, a label is its number alone.
+    """
+    figure, (axes,) = new_figure(1)
+    figure.set_label(f"{y} by {x}")
+    axes.set(xlabel=x, ylabel=y)
+    axes.grid(alpha=0.3)
+    is_crowded, lines, labels = len(curves) > _COLOURS, [], []
+    for place, (name, curve) in enumerate(curves.items()):
+        if count := np.isfinite(list(curve.values())).sum():
+            style = _DASHES[place // _COLOURS % len(_DASHES)] + "o" * int(count <= _MOST_MARKED)
+            lines += axes.plot(*zip(*curve.items(), strict=True), style, c=f"C{place}", ms=4)
+            labels.append(str(place + 1) if is_crowded else _drawable(name))
+    if not lines:
+        axes.text(0.5, 0.5, "none is known", ha="center", transform=axes.transAxes)
+        axes.set(xticks=[], yticks=[])
+        return figure
+
+    values = np.array([y for curve in curves.values() for y in curve.values()], float)
+    low, high = np.nanmin(values), np.nanmax(values[values <= ceiling], initial=-math.inf)
+    if low > 0 and high > _LINEAR_RANGE * low:
+        axes.set_yscale("log")
+    if (values > ceiling).any() and low < ceiling:
+        axes.set_ylim(low - 0.05 * min(abs(low), ceiling - low), ceiling)
+    if x == "step":
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    columns = 7 if is_crowded else 2
+    figure.set_figheight(3.8 + 0.2 * math.ceil(len(curves) / columns))
+    where = {"loc": "outside lower center", "ncols": columns, "fontsize": 9, "frameon": False}
+    for text in figure.legend(lines, labels, **where).get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _drawable(name: str) -> str:
+    """Short, on one line, and without the characters that the font lacks."""
+    font, half = get_font(findfont(FontProperties())), _LONGEST_LABEL // 2
+    name = name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}"
+    return "".join(x if x.isprintable() and font.get_char_index(ord(x)) else "?" for x in name)
 
 
 def scales_figure(records: list[Record]) -> Figure:
@@ -55,10 +112,10 @@ def scales_figure(records: list[Record]) -> Figure:
     figure, all_axes = new_figure(3)
     figure.set_figheight(max(4, 0.17 * len(names)))
     for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
-        limits: dict[str, Any] = {} if values.any() else {"vmin": 0, "vmax": 1}
-        figure.colorbar(
-            axes.pcolormesh(steps, range(len(names)), values, shading="nearest", **limits)
-        )
+        mesh = axes.pcolormesh(steps, range(len(names)), values, shading="nearest")
+        if not values.any():
+            mesh.set_clim(0, 1)
+        figure.colorbar(mesh)
         axes.set(title=title, xlabel="step", yticks=[])
         axes.invert_yaxis()
     all_axes[0].set_yticks(range(len(names)), names, fontsize=8, parse_math=False)

@@ -1,20 +1,22 @@
 """A run as one page: `sunformer report`."""
 
 import datetime
-from typing import Any
 
 from sunformer.analysis import plots
 from sunformer.analysis.advice import advise
 from sunformer.analysis.history import PARTS, History, Ranks
-from sunformer.analysis.page import render
+from sunformer.analysis.page import Part, formatted, render
 from sunformer.cluster.detector import name_ranks
 from sunformer.cluster.links import blame
 from sunformer.cluster.records import Event
+from sunformer.config.files import flatten
+from sunformer.store.provenance import Start
 
-Parts = list[Any]  # paragraphs, figures and tables
-_BODY = """\
+_OPENING = """\
 {{ table(headline) }}
 <h2>Advice</h2><ul>{% for line in advice %}<li>{{ line }}</li>{% endfor %}</ul>
+"""
+SECTIONS = """\
 {% for heading, parts in sections.items() %}
 <h2>{{ heading }}</h2>{% for part in parts %}{{ show(part, heading) }}{% endfor %}
 {% endfor %}
@@ -32,16 +34,17 @@ def page(history: History) -> str:
         "Memory by rank": _memory(ranks) if ranks else [_NO_RECORDS],
         "Faults": [list(map(_event, history.events)) or "The launcher has logged none."],
         "Goodput": _goodput(history) if history.seconds else [_NO_RECORDS],
+        "Starts": [_starts(history.starts)],
     }
     values = {"headline": [_headline(history)], "advice": advise(history), "sections": sections}
-    return render(f"The run in {history.workdir}", _BODY, **values)
+    return render(f"The run in {history.workdir}", _OPENING + SECTIONS, **values)
 
 
 def _headline(history: History) -> dict[str, str]:
-    summary, last = history.summary, history.metrics[-1] if history.metrics else {}
+    summary = history.summary
     figures = {
-        "state": ("finished" if summary else "unfinished", ""),
-        "steps": (summary.get("steps", last.get("step")), ","),
+        "state": (history.state, ""),
+        "steps": (history.steps, ","),
         "validation loss": (summary.get("val_loss"), ".4f"),
         "tokens a second": (summary.get("tokens_per_second"), ",.0f"),
         "MFU": (summary.get("mfu"), ".1%"),
@@ -50,16 +53,31 @@ def _headline(history: History) -> dict[str, str]:
         "goodput": (history.goodput, ".0%"),
         "faults": (len(history.faults), ""),
     }
-    return {name: format(x, style) for name, (x, style) in figures.items() if x is not None}
+    return formatted(figures)
 
 
-def _scales(history: History) -> Parts:
+def origin(start: Start) -> dict[str, str]:
+    """Its commits, versions and machine, by dotted name."""
+    return {k: str(x) for k, x in flatten(dict(start)).items() if k not in ("time", "step")}
+
+
+def _starts(starts: list[Start]) -> Part:
+    """What each start changed."""
+    rows, before = [], dict[str, str]()
+    for start in starts:
+        changes = [f"{k}: {x}" for k, x in origin(start).items() if before.get(k) != x]
+        what, before = "\n".join(changes) or "the same", origin(start)
+        rows.append({"time": start["time"], "from step": start["step"], "code and machine": what})
+    return rows or "This run has no record of its code and machine."
+
+
+def _scales(history: History) -> list[Part]:
     if history.metrics and "scale" in history.metrics[-1]:
         return [plots.scales_figure(history.metrics)]
     return ["This run does not scale its loss."]
 
 
-def _time(ranks: Ranks) -> Parts:
+def _time(ranks: Ranks) -> list[Part]:
     rows = [
         {"rank": rank, "host": status.host}
         | {f"{part} ms": f"{1e3 * x:,.1f}" for part, x in zip(PARTS, seconds, strict=True)}
@@ -78,7 +96,7 @@ def _time(ranks: Ranks) -> Parts:
     return [f"The mean step of attempt {ranks.attempt}. {communication}", figure, rows]
 
 
-def _links(history: History) -> Parts:
+def _links(history: History) -> list[Part]:
     if not (plan := history.plan):
         return ["No links were probed. That is done between processes, unless --noprobe is given."]
     order = ", ".join(map(str, plan.order))
@@ -91,7 +109,7 @@ def _links(history: History) -> Parts:
     ]
 
 
-def _memory(ranks: Ranks) -> Parts:
+def _memory(ranks: Ranks) -> list[Part]:
     rows = [
         {"rank": rank, "host": status.host, "peak host MB": f"{status.host_bytes / 1e6:,.0f}"}
         | ({"peak device MB": f"{status.device_bytes / 1e6:,.0f}"} if status.device_bytes else {})
@@ -100,7 +118,7 @@ def _memory(ranks: Ranks) -> Parts:
     return [rows]
 
 
-def _event(event: Event) -> dict[str, Any]:
+def _event(event: Event) -> dict[str, object]:
     time = datetime.datetime.fromtimestamp(event["time"], datetime.UTC)
     row = {"UTC": f"{time:%Y-%m-%d %H:%M:%S}", "attempt": event["attempt"]}
     if event["event"] != "fault":
@@ -116,7 +134,7 @@ def _event(event: Event) -> dict[str, Any]:
     }
 
 
-def _goodput(history: History) -> Parts:
+def _goodput(history: History) -> list[Part]:
     rows = [
         {"time went on": use, "seconds": f"{seconds:,.1f}", "share": f"{history.share(use):.1%}"}
         for use, seconds in history.seconds.items()

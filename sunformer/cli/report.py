@@ -1,38 +1,53 @@
-"""usage: sunformer report DIR [--out=FILE]
+"""usage: sunformer report DIR [DIR ...] [--out=FILE]
 
-Draws the run in DIR, finished or not, as one HTML page that needs no other file: loss, scales,
-time and memory by rank, links, faults, goodput and advice. FILE defaults to DIR/report.html.
+Writes one HTML page that needs no other file. For one run, finished or not: loss, scales, time and
+memory by rank, links, faults, goodput and advice. For several: the settings that differ, loss by
+step and by time, learning rate and gradient norm. FILE defaults to report.html, or for several
+runs to comparison.html, in the first DIR.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from absl import flags
-
-from sunformer.analysis.history import read_history
-from sunformer.analysis.report import page
+from sunformer.analysis import comparison, report
+from sunformer.analysis.history import History, read_history
+from sunformer.cli.shared import Flags
 from sunformer.errors import UserError
-from sunformer.files import write_atomically
+from sunformer.files import JsonObject, write_atomically
 from sunformer.store.workdir import refuse_overwriting, to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    name = flags.DEFINE_string("out", None, "the page", flag_values=values)
-    _, *folders = values(["sunformer", *arguments])
-    if len(folders) != 1:
-        raise UserError("report needs one workdir: sunformer report DIR")
-    history = read_history(Path(folders[0]).expanduser())
-    out = Path(name.value).expanduser() if name.value else history.workdir / "report.html"
-    refuse_overwriting(out)
+    given = Flags().text("out").values
+    folders = [Path(name).expanduser() for name in given(["sunformer", *arguments])[1:]]
+    runs = list(map(read_history, {folder.resolve(): folder for folder in folders}.values()))
+    if not runs:
+        raise UserError("report needs one workdir, or several to compare: sunformer report DIR...")
+    usual = runs[0].workdir / ("comparison.html" if runs[1:] else "report.html")
+    refuse_overwriting(out := Path(given.out).expanduser() if given.out else usual)
     try:
-        write_atomically(out, page(history))
+        write_atomically(out, comparison.page(runs) if runs[1:] else report.page(runs[0]))
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}; give another --out") from None
-    results = {
-        "report": str(out),
-        "goodput": history.goodput,
-        "communication_share": history.communication_share,
-        "faults": len(history.faults),
+    print(to_json_text({"report": str(out)} | (_compared(runs) if runs[1:] else _alone(runs[0]))))
+
+
+def _alone(run: History) -> JsonObject:
+    return {
+        "goodput": run.goodput,
+        "communication_share": run.communication_share,
+        "faults": len(run.faults),
     }
-    print(to_json_text(results))
+
+
+def _compared(runs: list[History]) -> JsonObject:
+    settings = list(map(comparison.settings, runs))
+    differing = comparison.differing(settings)
+    return {
+        "runs": [
+            {"workdir": str(run.workdir), "state": run.state, "steps": run.steps}
+            | {"seconds": run.training_seconds, "val_loss": run.last_validation.get("val_loss")}
+            | {"settings": {name: own[name] for name in differing if name in own}}
+            for run, own in zip(runs, settings, strict=True)
+        ]
+    }
