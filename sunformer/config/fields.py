@@ -10,6 +10,7 @@ from sunformer.data.sources import DataConfig
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.models.architecture import ModelConfig
+from sunformer.models.families import family_of
 from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.mesh import MeshConfig
 
@@ -120,6 +121,7 @@ def check(config: Config) -> None:
                 raise UserError(f"{field} must be {wanted}, got {value}")
 
     model, train = config.model, config.train
+    family_of(model)
     check_template(config.data.template, "data.template")
     if model.width % model.heads and not model.pretrained:
         raise UserError(f"model.heads={model.heads} must divide model.width={model.width}")

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from sunformer.errors import UserError
 from sunformer.files import decode_file
-from sunformer.models.hub import Repository
+from sunformer.models.families import FAMILIES
+from sunformer.models.hub.repository import Repository
 
 log = logging.getLogger("sunformer")
 
@@ -175,8 +176,8 @@ _CLASSES = {
 _ALIASES = dict.fromkeys(("DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert"), "Bert")
 _ALIASES |= {"Bart": "Roberta", "Longformer": "Roberta", "CodeGen": "GPT2"}
 _CLASSES |= {f"{name}Tokenizer": _CLASSES[f"{x}Tokenizer"] for name, x in _ALIASES.items()}
-_BY_MODEL = {"bert": "Bert", "distilbert": "Bert", "gpt2": "GPT2", "gptj": "GPT2", "t5": "T5"}
-_BY_MODEL |= {"roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+_BY_MODEL = {name: x.tokenizer for name, x in FAMILIES.items() if x.tokenizer}
+_BY_MODEL |= {"xlm-roberta": "XLMRoberta"}
 
 
 def read_files(repository: Repository, for_model: bool) -> Files | None:

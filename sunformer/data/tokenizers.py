@@ -24,7 +24,7 @@ from sunformer.data.tokenizer_files import (
     wrapping,
 )
 from sunformer.errors import UserError
-from sunformer.models.hub import Repository
+from sunformer.models.hub.repository import Repository
 
 # Of a stored hub tokenizer. In 1, a chat template saw only the four marks, and keeps doing so.
 HUB_VERSION = 2

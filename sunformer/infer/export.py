@@ -27,9 +27,9 @@ from sunformer.data.tokenizers import HubTokenizer
 from sunformer.errors import UserError
 from sunformer.infer.model import GENERATION_FILE, USAGE_VERSION, StoredModel, natural_task
 from sunformer.models.families import FAMILIES
-from sunformer.models.hub import USAGE_FILE, WEIGHTS
-from sunformer.models.hub_config import write_architecture
-from sunformer.models.hub_weights import write_weights
+from sunformer.models.hub.config import write_architecture
+from sunformer.models.hub.repository import USAGE_FILE, WEIGHTS
+from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import by_name, map_named

@@ -15,8 +15,9 @@ from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import take_version
 from sunformer.models.architecture import Architecture
-from sunformer.models.hub import USAGE_FILE, HubModel, Repository
-from sunformer.models.hub_weights import Weights, their_names, weight_shapes
+from sunformer.models.hub.model import HubModel
+from sunformer.models.hub.repository import USAGE_FILE, Repository
+from sunformer.models.hub.weights import Weights, their_names, weight_shapes
 from sunformer.models.transformer import Transformer, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.ops.dtypes import narrow

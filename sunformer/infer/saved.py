@@ -14,7 +14,7 @@ from sunformer.files import PathName, path_text
 from sunformer.infer.model import Model, StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
-from sunformer.models.hub_weights import Weights
+from sunformer.models.hub.weights import Weights
 from sunformer.precision.policy import Policy
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.store.workdir import is_run

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-FamilyName = Literal["gpt2", "llama", "gptj", "bloom", "bert", "roberta", "distilbert", "t5"]
-
 
 @dataclasses.dataclass
 class ModelConfig:
@@ -19,7 +17,7 @@ class ModelConfig:
     post_norm: bool = False  # normalise the stream after each branch, and not the branch's input
     remat: bool = False  # recompute each block in the backward pass
     feed_forward: int | None = None  # default: 4 times the width
-    family: FamilyName = "gpt2"
+    family: str = "gpt2"
     pretrained: str | None = None  # a hub name, a folder or a workdir, which decides the shape
     experts: int | None = None  # in place of each block's one feed-forward layer
     experts_per_token: int = 1
@@ -57,6 +55,7 @@ class Architecture:
     gated: bool = False
     scaled_scores: bool = True
     attention_bias: bool = True
+    attention_out_bias: bool = True  # if false, only queries, keys and values have theirs
     mlp_bias: bool = True
     norm_bias: bool = True
 

@@ -161,6 +161,8 @@ class SelfAttention(MultiHeadAttention):
             rngs=rngs,
         )
         self.architecture, self.core.on_mesh, self.out.sums_parts = a, True, True
+        if not a.attention_out_bias:
+            self.out.bias = nnx.data(None)
 
     def __call__(  # type: ignore[override]
         self,

@@ -59,7 +59,9 @@ def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
                 + ", ".join(map(str, sizes))
             )
     if mesh.sequence > 1 and a.encoder_layers:
-        raise UserError("mesh.sequence can only be 1 for a T5, whose bias is by query and key")
+        raise UserError(
+            "mesh.sequence can only be 1 with an encoder, whose bias is by query and key"
+        )
 
 
 class Layout:

@@ -18,7 +18,7 @@ from sunformer.data.batches import Batch, Split
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
-from sunformer.models.hub_weights import Weights
+from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, outline
 from sunformer.ops import cuda

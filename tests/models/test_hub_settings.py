@@ -1,5 +1,6 @@
 """Any key of config.json gives Transformers' logits, or is refused by name."""
 
+import dataclasses
 import functools
 import json
 from unittest import mock
@@ -15,8 +16,8 @@ from safetensors.numpy import load_file, save_file
 from sunformer.errors import UserError
 from sunformer.infer.export import export
 from sunformer.infer.model import StoredModel
-from sunformer.models import hub_config
-from sunformer.models.families import FAMILIES
+from sunformer.models.families import FAMILIES, llama
+from sunformer.models.hub import config as hub_config
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import map_named
@@ -154,6 +155,25 @@ def test_settings_that_override_others_and_their_export(family, changes, tmp_pat
     np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
     export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
     np.testing.assert_array_equal(their_logits(tmp_path / "out", task), want)
+
+
+def test_a_new_family_needs_only_its_description(monkeypatch, tmp_path):
+    qwen2 = dataclasses.replace(
+        llama.FAMILY,
+        traits=llama.FAMILY.traits | {"attention_bias": True, "attention_out_bias": False},
+        classes=("Qwen2ForCausalLM", "Qwen2ForSequenceClassification", "Qwen2Model"),
+        keys={field: key for field, key in llama.FAMILY.keys.items() if "bias" not in field},
+        fixed={"use_sliding_window": False},
+        inert=("attention_dropout", "layer_types", "max_window_layers", "sliding_window"),
+    )
+    monkeypatch.setitem(FAMILIES, "qwen2", qwen2)
+    theirs.save_random(
+        tmp_path, "next_token", "qwen2", **USUAL, vocab_size=12, num_key_value_heads=1
+    )
+    want = their_logits(tmp_path, "next_token")
+    np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
+    export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    np.testing.assert_array_equal(their_logits(tmp_path / "out", "next_token"), want)
 
 
 @pytest.mark.parametrize(("family", "tied"), [("bert", False), ("bert", True), ("roberta", False)])

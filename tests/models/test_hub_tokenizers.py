@@ -9,7 +9,7 @@ import pytest
 from sunformer.data.chat import chat_prompt, chat_tokens
 from sunformer.data.tokenizers import ByteTokenizer, read_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.models.hub import Repository
+from sunformer.models.hub.repository import Repository
 
 pytest.importorskip("transformers", reason="needs the extra `peers`")
 from third_party import hub_reference as theirs

@@ -12,7 +12,7 @@ import sunformer
 from sunformer.errors import UserError
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
-from sunformer.models.hub_config import write_architecture
+from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, outline
 from sunformer.parallel.mesh import MeshConfig

@@ -15,7 +15,7 @@ from sunformer.infer.decoding import Decoder, beam_search, sampled
 from sunformer.infer.export import export
 from sunformer.infer.model import StoredModel
 from sunformer.models.families import FAMILIES
-from sunformer.models.hub_weights import write_weights
+from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing
 from sunformer.trees import by_name
 

@@ -11,7 +11,7 @@ from sunformer.data.tokenizers import read_tokenizer
 from sunformer.errors import UserError
 from sunformer.infer.export import export
 from sunformer.infer.model import StoredModel
-from sunformer.models.hub import Repository
+from sunformer.models.hub.repository import Repository
 from sunformer.models.transformer import Packing
 
 pytestmark = pytest.mark.hub

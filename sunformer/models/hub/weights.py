@@ -10,17 +10,17 @@ import numpy as np
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
+from sunformer.models.families.family import BIASES
 from sunformer.models.transformer import outline
 from sunformer.trees import by_name
 
 Weights = dict[str, np.ndarray]
 Tensors = Mapping[str, np.ndarray]
 
-# Buffers, copies of tied weights, and parts that Transformers leaves out of the same models.
-_UNUSED = re.compile(
-    r"(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq"
-    r"|coder\.embed_tokens\.weight|EncDecAttention\.relative_attention_bias\.weight)$"
-    r"|^(pooler|cls|lm_head|vocab_\w+)\."
+# Buffers, and heads that Transformers leaves out of the same models.
+_UNUSED = (
+    r"(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$",
+    r"^(pooler|cls|lm_head)\.",
 )
 
 
@@ -34,11 +34,11 @@ def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     """The tensors that hold one of our parameters."""
     family, number = FAMILIES[a.family], re.search(r"(?<=/)\d+(?=/)", parameter)
     table = family.classifier if a.labels and parameter.startswith("head/") else family.names
+    table = table if a.gated else table | family.ungated
     pattern = re.sub(r"/\d+/", "/#/", parameter)
     layer, _, kind = pattern.rpartition("/")
     modules = table.get(pattern) or table[layer]
     modules = modules.replace("#", number[0] if number else "").replace("~", prefix)
-    modules = modules if a.gated else modules.replace(".wi_0", ".wi")
     return [f"{module}.{'bias' if kind == 'bias' else 'weight'}" for module in modules.split()]
 
 
@@ -48,7 +48,6 @@ def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
-    """Their kernels are (outputs, inputs), except GPT-2's."""
     x, parts = x.T if _is_transposed(a, parameter) else x, len(their_names(a, parameter))
     if _is_by_head(a, parameter):
         x = x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
@@ -63,17 +62,17 @@ def _to_ours(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.nda
 
 
 def _is_transposed(a: Architecture, parameter: str) -> bool:
-    return parameter.endswith("/kernel") and a.family != "gpt2"
+    return parameter.endswith("/kernel") and FAMILIES[a.family].transposed
 
 
 def _is_by_head(a: Architecture, parameter: str) -> bool:
-    """BLOOM keeps each head's query, key and value together."""
-    return a.family == "bloom" and "/qkv/" in parameter
+    return "/qkv/" in parameter and FAMILIES[a.family].qkv_by_head
 
 
 def read_weights(a: Architecture, tensors: Tensors, stored_labels: tuple[str, ...]) -> Weights:
     """Every weight of `a` but those of a head that `tensors`, by their plain names, do not have."""
-    weights, used = {}, set()
+    family = FAMILIES[a.family]
+    weights, used = {}, set(family.embedding_copies)
     for parameter, shape in weight_shapes(a).items():
         names = their_names(a, parameter)
         if missing := [name for name in names if name not in tensors]:
@@ -92,22 +91,24 @@ def read_weights(a: Architecture, tensors: Tensors, stored_labels: tuple[str, ..
                 )
         weights[parameter] = _to_ours(a, parameter, parts)
         used.update(names)
-    heads = tuple(f"{name.split('.')[0]}." for name in FAMILIES[a.family].classifier.values())
+    heads = tuple(f"{name.split('.')[0]}." for name in family.classifier.values())
     for name in sorted(tensors.keys() - used):
-        if not _UNUSED.search(name) and not name.startswith(heads):
+        if not re.search("|".join(_UNUSED + family.unused), name) and not name.startswith(heads):
             raise UserError(f"the weight {name} has no place in the {a.family} of config.json")
     return weights
 
 
 def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
-    if a.family == "gpt2":  # Transformers' always has biases
-        a = dataclasses.replace(a, attention_bias=True, mlp_bias=True, norm_bias=True)
+    family = FAMILIES[a.family]
+    # A bias that config.json cannot turn off is written as zeros.
+    always = {name: family.traits.get(name, True) for name in BIASES if name not in family.keys}
+    a = dataclasses.replace(a, **always)
     tensors: Weights = {}
     for parameter, shape in weight_shapes(a).items():
         x = np.zeros(shape, np.float32) if parameter not in weights else weights[parameter]
         parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
         tensors |= dict(zip(their_names(a, parameter, prefix), parts, strict=True))
-    for copy, name in FAMILIES[a.family].copies.items():
+    for copy, name in family.copies.items():
         if name in tensors and not a.tied:  # Transformers fills in only the copies that are tied
             tensors[copy] = tensors[name].copy()
     return tensors

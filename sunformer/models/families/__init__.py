@@ -1,0 +1,42 @@
+"""The model families. Each is one file, and a line in `FAMILIES`."""
+
+import dataclasses
+
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.models.families import bert, bloom, distilbert, gpt2, gptj, llama, roberta, t5
+from sunformer.models.families.family import Family
+from sunformer.models.positions import rotary_frequencies
+
+# By `model_type` in config.json.
+FAMILIES = {
+    "gpt2": gpt2.FAMILY,
+    "llama": llama.FAMILY,
+    "gptj": gptj.FAMILY,
+    "bloom": bloom.FAMILY,
+    "t5": t5.FAMILY,
+    "bert": bert.FAMILY,
+    "roberta": roberta.FAMILY,
+    "distilbert": distilbert.FAMILY,
+}
+
+
+def family_of(config: ModelConfig) -> Family:
+    if config.family not in FAMILIES:
+        raise UserError(f"model.family must be one of {', '.join(FAMILIES)}; got {config.family!r}")
+    return FAMILIES[config.family]
+
+
+def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
+    """The architecture of a config whose `vocab_size` is known. `pad` is the tokenizer's."""
+    family, given = family_of(config), dataclasses.asdict(config)
+    for option in ("bias", "kv_heads", "post_norm"):
+        if given[option] and option not in family.options:
+            raise UserError(f"the {config.family} family has no option model.{option}; unset it")
+    fields = {x.name: given[x.name] for x in dataclasses.fields(Architecture) if x.name in given}
+    fields["context"] = config.seq_len if "context" in family.keys else None
+    if family.traits.get("positions") == "rotary":
+        if (size := config.width // config.heads) % 2:
+            raise UserError(f"rotary positions need model.width / model.heads even, got {size}")
+        fields["frequencies"] = tuple(rotary_frequencies(size).tolist())
+    return Architecture(**family.completed(fields) | family.from_scratch(config, pad))

@@ -1,0 +1,115 @@
+"""What a family says of itself, and the parts that several have in common."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture, ModelConfig
+
+Value = Any  # of a setting, of whatever type JSON gave it
+Fields = dict[str, Value]  # of an Architecture
+Stored = dict[str, Value]  # a config.json
+
+# Our activation, by Transformers' name. Export uses the first name of each.
+ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "silu", "relu": "relu"}
+ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+BIASES = ("attention_bias", "mlp_bias", "norm_bias")
+NO_BIAS = dict.fromkeys(BIASES, False)
+SCORE = {"head/projection": "score"}  # a decoder's classifier
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """What sets a family apart, and what Hugging Face calls its settings and weights.
+
+    In a table of names, `#` is a block's number, and `~` starts a name inside the base model, which
+    a file may hold with or without `prefix`. Several names are joined into one of our layers.
+    """
+
+    # Settings
+    traits: Fields
+    options: tuple[str, ...] = ()  # of model.bias, model.kv_heads and model.post_norm
+    from_scratch: Callable[[ModelConfig, int], Fields] = lambda _config, _pad_token: {}
+
+    # config.json
+    classes: tuple[str, ...]  # the language model, the classifier if any, then others that load
+    tokenizer: str | None = None  # its class, where no file names one
+    keys: dict[str, tuple[str, Value]]  # by field: its key, and the default
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # keys that override others
+    fixed: Stored = dataclasses.field(default_factory=dict)  # keys with one supported value
+    inert: tuple[str, ...] = ()  # keys that cannot change a result: dropout, other heads, relics
+    derived: tuple[str, ...] = ()  # other keys, which `read` honours
+    read: Callable[[Stored, Fields], Fields] = lambda _stored, _fields: {}  # what `keys` cannot say
+    write: Callable[[Architecture, Stored], Stored] = lambda _a, stored: stored  # and back
+
+    # Weights
+    prefix: str
+    names: dict[str, str]  # by our layer, or by our parameter
+    ungated: dict[str, str] = dataclasses.field(default_factory=dict)  # names without a gate
+    classifier: dict[str, str]  # the names of that head
+    transposed: bool = True  # kernels are (outputs, inputs)
+    qkv_by_head: bool = False  # each head's query, key and value lie together
+    # Tensors that a file may hold twice, by the name of the copy, which is the one that is used.
+    copies: dict[str, str] = dataclasses.field(default_factory=dict)
+    embedding_copies: tuple[str, ...] = ()  # tensors that must equal the token embedding
+    unused: tuple[str, ...] = ()  # patterns of tensors that Transformers leaves out too
+
+    def completed(self, fields: Fields) -> Fields:
+        """`fields` over the traits. A size that is None follows from the others."""
+        width, heads = fields["width"], fields["heads"]
+        usual = {"kv_heads": heads, "head_size": width // heads, "feed_forward": 4 * width}
+        return self.traits | usual | {name: x for name, x in fields.items() if x is not None}
+
+
+def in_blocks(theirs: str, names: dict[str, str], ours: str = "blocks") -> dict[str, str]:
+    return {
+        f"{ours}/#/{layer}": " ".join(f"~{theirs}.#.{name}" for name in joined.split())
+        for layer, joined in names.items()
+    }
+
+
+def usual_keys(
+    *, context: int, width: int, layers: int, heads: int, hidden: int, vocab: int
+) -> dict[str, tuple[str, Value]]:
+    return {
+        "context": ("max_position_embeddings", context),
+        "width": ("hidden_size", width),
+        "layers": ("num_hidden_layers", layers),
+        "heads": ("num_attention_heads", heads),
+        "feed_forward": ("intermediate_size", hidden),
+        "vocab_size": ("vocab_size", vocab),
+    }
+
+
+def usual_aliases(width: str, layers: str, heads: str) -> dict[str, str]:
+    return {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+def their_activation(a: Architecture) -> str:
+    return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == a.activation)
+
+
+def without(stored: Stored, *keys: str) -> Stored:
+    return {key: value for key, value in stored.items() if key not in keys}
+
+
+def require(key: str, value: Value, supported: Iterable[Value]) -> None:
+    if value not in (supported := list(supported)):
+        choices = ", ".join(map(repr, supported))
+        raise UserError(f"{key}={value!r:.80} is not supported; the choices are {choices}")
+
+
+def checked(stored: Stored, key: str, default: Value, least: int = 1) -> Value:
+    """The key's value, if it is of the kind of `default`. A default of None stands for a size."""
+    value = default if stored.get(key) is None else stored[key]
+    kind = int if default is None else type(default)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if value is not None and (type(value) is not kind or (kind is int and value < least)):
+        raise UserError(f"{key}={value!r:.80} must be a valid {kind.__name__}")
+    return value

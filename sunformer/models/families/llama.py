@@ -1,0 +1,83 @@
+"""Llama: rotary positions, RMS norms, SwiGLU, and grouped heads."""
+
+import math
+
+import numpy as np
+
+from sunformer.models.architecture import Architecture
+from sunformer.models.families.family import (
+    NO_BIAS,
+    SCORE,
+    Family,
+    Fields,
+    Stored,
+    checked,
+    in_blocks,
+    require,
+    usual_keys,
+    without,
+    words,
+)
+from sunformer.models.positions import rotary_frequencies
+
+_FIRST_CONTEXT = "original_max_position_embeddings"
+
+
+def _frequencies(stored: Stored, head_size: int, context: int | None) -> np.ndarray:
+    given = checked(stored, "rope_scaling" if stored.get("rope_scaling") else "rope_parameters", {})
+    rope = {"rope_theta": stored.get("rope_theta")} | given
+    require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    require("rope_type", kind, ["default", "linear", "llama3"])
+    plain = rotary_frequencies(head_size, checked(rope, "rope_theta", 1e4))
+    factor = checked(rope, "factor", 1.0)
+    if kind != "llama3":
+        return plain / factor if kind == "linear" else plain
+    # Slow pairs are slowed by the factor, fast ones are left, and those between are blended.
+    low, high = checked(rope, "low_freq_factor", 1.0), checked(rope, "high_freq_factor", 4.0)
+    turns = plain * checked(rope | stored, _FIRST_CONTEXT, context) / (2 * math.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return plain * (kept + (1 - kept) / factor)
+
+
+def _read(stored: Stored, fields: Fields) -> Fields:
+    frequencies = _frequencies(stored, fields["head_size"], fields["context"])
+    return {"frequencies": tuple(frequencies.tolist())}
+
+
+def _write(a: Architecture, stored: Stored) -> Stored:
+    # Earlier releases passed over this key, and their runs keep the frequencies that they had.
+    fits = np.allclose(_frequencies(stored, a.head_size, a.context), a.frequencies, atol=0)
+    return stored if fits else without(stored, _FIRST_CONTEXT)
+
+
+FAMILY = Family(
+    traits={"positions": "rotary", "rms": True, "epsilon": 1e-6, "tied": False}
+    | {"activation": "silu", "gated": True, **NO_BIAS},
+    options=("kv_heads",),
+    classes=("LlamaForCausalLM", "LlamaForSequenceClassification", "LlamaModel"),
+    keys=usual_keys(context=2048, width=4096, layers=32, heads=32, hidden=11008, vocab=32000)
+    | {"kv_heads": ("num_key_value_heads", None), "head_size": ("head_dim", None)}
+    | {"activation": ("hidden_act", "silu"), "epsilon": ("rms_norm_eps", 1e-6)}
+    | {"attention_bias": ("attention_bias", False), "mlp_bias": ("mlp_bias", False)},
+    fixed={"rope_interleaved": False, "partial_rotary_factor": 1},
+    inert=words("attention_dropout pretraining_tp is_llama_config max_sequence_length"),
+    derived=("rope_parameters", "rope_scaling", "rope_theta", _FIRST_CONTEXT),
+    read=_read,
+    write=_write,
+    prefix="model.",
+    names={"token_embedding": "~embed_tokens", "final_norm": "~norm", "head/projection": "lm_head"}
+    | in_blocks(
+        "layers",
+        {
+            "attention_norm": "input_layernorm",
+            "attention/qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+            "attention/out": "self_attn.o_proj",
+            "mlp_norm": "post_attention_layernorm",
+            "mlp/hidden": "mlp.gate_proj",  # the one that goes through the activation
+            "mlp/gate": "mlp.up_proj",
+            "mlp/out": "mlp.down_proj",
+        },
+    ),
+    classifier=SCORE,
+)

@@ -1,0 +1,142 @@
+"""Between an Architecture and the config.json of Hugging Face's format.
+
+Each key that Transformers reads is honoured, has one supported value, or cannot change a result.
+The tables here are of the keys that all families share, and a `Family` adds its own.
+"""
+
+import dataclasses
+
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture
+from sunformer.models.families import FAMILIES
+from sunformer.models.families.family import (
+    ACTIVATIONS,
+    Family,
+    Stored,
+    checked,
+    require,
+    their_activation,
+    without,
+)
+
+_FIXED: Stored = {
+    "add_cross_attention": False,
+    "is_encoder_decoder": False,
+    "quantization_config": None,
+    "auto_map": None,  # it names code in the repository
+    "transformers_weights": None,  # it names another file of weights
+    "pruned_heads": {},
+    "problem_type": "single_label_classification",
+    "function_to_apply": "softmax",
+    "per_layer_config": {},
+    # Transformers' cache obeys these, whatever the family.
+    "sliding_window": None,
+    "attention_chunk_size": None,
+    "layer_types": None,
+    "num_kv_shared_layers": 0,
+}
+_DERIVED = {"model_type", "architectures", "tie_word_embeddings", "id2label", "num_labels"}
+_DERIVED |= {"pad_token_id", "eos_token_id", "tokenizer_class"}
+_INERT = {"bos_token_id", "sep_token_id", "unk_token_id", "label2id", "use_cache"}
+_INERT |= {"initializer_range", "classifier_dropout", "chunk_size_feed_forward"}
+# These say how a model was saved or how to call it. The precision is the policy's to choose, and
+# the search `generate`'s.
+_ABOUT_CALLS = """
+    transformers_version dtype torch_dtype attn_implementation return_dict output_attentions
+    output_hidden_states output_past gradient_checkpointing finetuning_task task_specific_params
+    transformers.js_config prefix decoder_start_token_id max_length min_length do_sample num_beams
+    early_stopping temperature top_k top_p typical_p repetition_penalty length_penalty
+    no_repeat_ngram_size bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id
+"""
+
+
+def fixed_keys(family: Family) -> Stored:
+    shared = without(_FIXED, *family.inert, *family.derived)
+    return shared | {"is_causal": family.traits.get("causal", True)} | family.fixed
+
+
+def honoured_keys(family: Family) -> set[str]:
+    return {*_DERIVED, *family.derived, *family.aliases, *(key for key, _ in family.keys.values())}
+
+
+def inert_keys(family: Family) -> set[str]:
+    return {*_INERT, *_ABOUT_CALLS.split(), *family.inert} - honoured_keys(family)
+
+
+def unknown_keys(stored: Stored) -> list[str]:
+    """Those that Transformers is not known to read. It takes any key, so they are not refused."""
+    family = FAMILIES[stored["model_type"]]
+    known = {*fixed_keys(family), *honoured_keys(family), *inert_keys(family)}
+    return [key for key, x in stored.items() if key not in known and key[:1] != "_" and x]
+
+
+def read_architecture(stored: Stored) -> Architecture:
+    """Refuses whatever it would not compute as Transformers does."""
+    require("model_type", stored.get("model_type"), FAMILIES)
+    family = FAMILIES[stored["model_type"]]
+    for each in (classes := checked(stored, "architectures", [])):
+        require("architectures", each, filter(None, family.classes))
+    for key, wanted in fixed_keys(family).items():
+        if stored.get(key) is not None:
+            require(key, stored[key], [wanted])
+
+    given, aliases = {"family": stored["model_type"]}, family.aliases.items()
+    spelling = {key: alias for alias, key in aliases if stored.get(alias) is not None}
+    for field, (key, default) in family.keys.items():
+        given[field] = checked(stored, spelling.get(key, key), default, 0 if default == 0 else 1)
+    given["tied"] = checked(stored, "tie_word_embeddings", family.traits.get("tied", True))
+    if "activation" in given:
+        require(family.keys["activation"][0], given["activation"], ACTIVATIONS)
+        given["activation"] = ACTIVATIONS[given["activation"]]
+    if family.classes[1] in classes:
+        given["labels"] = _read_labels(stored)
+        if family.traits.get("causal", True):
+            given["pad_token"] = checked(stored, "pad_token_id", None, least=-1)
+
+    fields = family.completed(given)
+    width, heads, kv_heads = fields["width"], fields["heads"], fields["kv_heads"]
+    if heads % kv_heads or (width % heads and not given.get("head_size")):
+        raise UserError(f"{heads} heads do not fit width {width} and {kv_heads} key heads")
+    return Architecture(**fields | family.read(stored, fields))
+
+
+def _read_labels(stored: Stored) -> tuple[str, ...]:
+    named = checked(stored, "id2label", {"0": "LABEL_0", "1": "LABEL_1"})
+    if (count := checked(stored, "num_labels", len(named))) != len(named):
+        if count < 2:
+            raise UserError(f"num_labels={count} is not supported; a classifier needs 2 or more")
+        return tuple(f"LABEL_{number}" for number in range(count))
+    if len(named) < 2 or set(named) != set(map(str, range(len(named)))):
+        raise UserError(f"id2label must name 2 or more classes, from 0 on; got {named!r:.80}")
+    return tuple(str(named[str(number)]) for number in range(len(named)))
+
+
+def write_architecture(a: Architecture, original: Stored) -> Stored:
+    """`original` is the config that the model came with, if any.
+
+    Its rotary settings, dropout rates and the like are kept. Its defaults for calls are not, since
+    they had no part in what the model did here.
+    """
+    family = FAMILIES[a.family]
+    unsayable = {
+        "block": a.block,
+        "experts": a.experts,
+        "post_norm": a.norm != family.traits.get("norm", "pre"),
+        "kv_heads": a.kv_heads != a.heads and "kv_heads" not in family.keys,
+        "feed_forward": a.feed_forward != 4 * a.width and "feed_forward" not in family.keys,
+    }
+    if fields := [name for name, applies in unsayable.items() if applies]:
+        raise UserError(
+            f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
+        )
+    values: Stored = dataclasses.asdict(a) | {"context": (a.context or 0) + a.first_position}
+    values["activation"] = their_activation(a)
+    kept = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}
+    stored = {key: value for key, value in original.items() if key in kept - {"label2id"}}
+    stored |= {key: values[field] for field, (key, _) in family.keys.items()}
+    stored |= {"model_type": a.family, "architectures": [family.classes[bool(a.labels)]]}
+    stored |= {"tie_word_embeddings": a.tied, "dtype": "float32"}
+    if a.labels:
+        stored["id2label"] = {str(number): label for number, label in enumerate(a.labels)}
+        stored["label2id"] = {label: number for number, label in enumerate(a.labels)}
+    return family.write(a, stored)

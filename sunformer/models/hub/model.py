@@ -1,0 +1,113 @@
+"""Reads a model's architecture and weights from a repository."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture
+from sunformer.models.families import FAMILIES
+from sunformer.models.hub.config import read_architecture, unknown_keys
+from sunformer.models.hub.repository import WEIGHTS, Repository
+from sunformer.models.hub.weights import Weights, plain_name, read_weights, their_names
+
+log = logging.getLogger("sunformer")
+
+
+class _Tensors(Mapping[str, np.ndarray]):
+    """By plain name. Each is read when it is asked for."""
+
+    def __init__(self, a: Architecture, paths: list[Path]) -> None:
+        self._places: dict[str, tuple[Path, str]] = {}
+        for path in paths:
+            with _opened(path) as file:
+                self._places |= {plain_name(a, name): (path, name) for name in file.offset_keys()}
+        for copy, name in FAMILIES[a.family].copies.items():
+            if copy in self._places:
+                self._places[name] = self._places.pop(copy)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        path, stored_name = self._places[name]
+        with _opened(path) as file:
+            return file.get_tensor(stored_name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, TypeError, AttributeError) as error:  # the last two for odd dtypes
+        raise UserError(f"{path} cannot be read as safetensors: {error}") from None
+
+
+class HubModel:
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self.config = repository, repository.read_json("config.json")
+        if not self.config:
+            raise UserError(
+                f"{repository.name} has no checkpoints and no config.json; give a run's workdir, "
+                "or a model in Hugging Face's format"
+            )
+        with self._naming("config.json: "):
+            a = read_architecture(self.config)
+        if unknown := ", ".join(unknown_keys(self.config)):
+            log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
+        self._tensors = _Tensors(a, self._weight_files())
+        (table,) = their_names(a, "token_embedding/table")
+        for name in FAMILIES[a.family].embedding_copies:
+            if self._differ(name, table):
+                raise UserError(
+                    f"{repository.name}: the weight {name} differs from {table}, and only "
+                    "one token embedding is supported"
+                )
+        # Some configs say "tied" beside a head that differs. Transformers then keeps it too.
+        has_head = not a.labels and self._differ(their_names(a, "head/projection/table")[0], table)
+        self.architecture = dataclasses.replace(a, tied=a.tied and not has_head)
+
+    def weights(self, a: Architecture) -> Weights:
+        """What there is of `a`, which may have another head than the stored one."""
+        with self._naming(""):
+            return read_weights(a, self._tensors, self.architecture.labels)
+
+    @contextlib.contextmanager
+    def _naming(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self._repository.name}: {file}{error}") from None
+
+    def _weight_files(self) -> list[Path]:
+        name, find = self._repository.name, self._repository.find
+        if single := find(WEIGHTS):
+            return [single]
+        shards = self._repository.read_json(f"{WEIGHTS}.index.json").get("weight_map")
+        if not isinstance(shards, dict):
+            raise UserError(
+                f"{name} has no {WEIGHTS} and no index of shards. Pickled weights are never "
+                "loaded, since they can run code; save the model again as safetensors"
+            )
+        paths = []
+        for shard in sorted(set(map(str, shards.values()))):
+            if Path(shard).name != shard or (path := find(shard)) is None:
+                raise UserError(f"{name} has no {shard!r} beside the index that lists it")
+            paths.append(path)
+        return paths
+
+    def _differ(self, one: str, other: str) -> bool:
+        both = one in self._tensors and other in self._tensors
+        return both and not np.array_equal(self._tensors[one], self._tensors[other])

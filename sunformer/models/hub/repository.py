@@ -1,0 +1,91 @@
+"""The files of a folder, or of a name on the Hugging Face hub. Nothing in them is ever run."""
+
+import json
+import re
+from pathlib import Path
+
+from sunformer.errors import UserError
+from sunformer.files import decode_file
+from sunformer.models.families.family import Stored
+
+WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
+_SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
+
+
+class Repository:
+    """A folder, or a name on the hub, whose weights are fetched only when they are needed."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._folder = name, Path(name).expanduser()
+        self._is_local = bool(name) and self._folder.is_dir()
+        if not self._is_local and (
+            self._folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+        ):
+            raise UserError(f"{name!r} is not a folder, nor a name on the Hugging Face hub")
+
+        if not self._is_local:
+            self._folder = self._fetch(_SMALL_FILES)
+
+    @property
+    def is_export(self) -> bool:
+        return self.find(USAGE_FILE) is not None
+
+    def find(self, file: str) -> Path | None:
+        if (
+            not self._is_local
+            and file.endswith(".safetensors")
+            and not (self._folder / file).exists()
+        ):
+            self._folder = self._fetch([file])
+        return path if (path := self._folder / file).is_file() else None
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        """The folder in the hub's cache, which serves when there is no network."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+        from tqdm import tqdm
+
+        class LateBar(tqdm):  # so that a model in the cache shows none
+            def __init__(self, *arguments: object, **options: object) -> None:
+                options.pop("name", None)
+                super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+
+            def display(
+                self, *arguments: object, **options: object
+            ) -> object:  # a new title ignores delay
+                return self.format_dict["elapsed"] > 2 and super().display(*arguments, **options)
+
+        try:
+            return Path(
+                snapshot_download(
+                    self.name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=LateBar
+                )
+            )
+        except GatedRepoError:
+            raise UserError(
+                f"{self.name!r} is a gated model: ask for access on its page on the Hugging Face "
+                "hub, then run `hf auth login` or set HF_TOKEN"
+            ) from None
+        except RepositoryNotFoundError:
+            raise UserError(
+                f"{self.name!r} is not a folder, and the Hugging Face hub has no such model; check "
+                "the name, or if it is private, run `hf auth login` or set HF_TOKEN"
+            ) from None
+        except Exception as error:  # its HTTP library's own kinds come through too
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise UserError(
+                f"{self.name!r} is not a folder, and the Hugging Face hub did not give it: {cause}"
+            ) from None
+
+    def read_json(self, file: str) -> Stored:
+        """Empty if there is no such file."""
+        if (path := self.find(file)) is None:
+            return {}
+        text = decode_file(path)
+        try:
+            stored = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(stored, dict):
+            raise UserError(f"{path} must hold a JSON object")
+        return stored
