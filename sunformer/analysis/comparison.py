@@ -132,7 +132,8 @@ def _caveats(run: History) -> list[str]:
 
 
 def _highest_start(*curves: plots.Curve) -> float:
-    return max(abs(next(filter(math.isfinite, x.values()), 0)) for x in curves) or math.inf
+    starts = (next((y for y in curve.values() if math.isfinite(y)), 0.0) for curve in curves)
+    return max(abs(start) for start in starts) or math.inf
 
 
 def _by_time(curve: plots.Curve, clock: Mapping[float, float]) -> plots.Curve:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import itertools
 import math
-from typing import Any
 
 from sunformer.analysis.footprint import Footprint
 from sunformer.analysis.kernel_costs import Kernel
@@ -14,6 +13,7 @@ from sunformer.config.fields import Config, check_mesh_settings
 from sunformer.data.batches import Work
 from sunformer.data.packing import MASKED_SHARE
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 from sunformer.models.architecture import Architecture
 from sunformer.models.sharding import Layout, fitting_sizes
 from sunformer.ops.attention import Tiling, choose_tiling
@@ -43,7 +43,7 @@ class CostModel:
         self.a, self.config = trainer.architecture, trainer.config
         self._footprint = Footprint(trainer)
 
-    def predict(self, mesh: MeshConfig) -> dict[str, Any]:
+    def predict(self, mesh: MeshConfig) -> JsonObject:
         if (mesh.data or 1) % mesh.chips:
             raise UserError(f"mesh.chips={mesh.chips} must divide mesh.data={mesh.data}")
         check_mesh_settings(self.config, mesh)
@@ -110,7 +110,7 @@ class CostModel:
                 found[mesh] = max(said["memory_bytes"], budget), said["step_seconds"]
         return min(found, key=found.__getitem__)
 
-    def best_tiles(self) -> dict[str, Any]:
+    def best_tiles(self) -> dict[str, object]:
         """As config fields."""
         names = ("kernels.attention_fusion", "kernels.query_tile", "kernels.key_tile")
         return dict(zip(names, self._planned("auto"), strict=True))

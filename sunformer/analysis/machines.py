@@ -5,14 +5,13 @@ import math
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sunformer import perf
 from sunformer.errors import UserError
-from sunformer.files import decode_file, take_version
+from sunformer.files import JsonObject, decode_file, take_version
 from sunformer.ops.linear import linear
 from sunformer.parallel.mesh import MeshConfig, make_mesh
 from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
@@ -63,7 +62,7 @@ def load_machine(name: str) -> Machine:
         raise UserError(f"{path}: {error}") from None
 
 
-def _from_toml(stored: dict[str, Any]) -> Machine:
+def _from_toml(stored: JsonObject) -> Machine:
     take_version(stored, FORMAT_VERSION)
     figures, sources = (
         x if isinstance(x := stored.get(k), dict) else {} for k in ("figures", "sources")
@@ -95,7 +94,7 @@ def measure_host() -> Machine:
     on_cpu = jax.default_backend() == "cpu"
     size, floats, links = (1024, 1 << 25, 100) if on_cpu else (8192, 1 << 28, 100)
 
-    def timed(function: Callable[..., Any], x: jax.Array) -> Callable[[], Any]:
+    def timed(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> Callable[[], None]:
         """It works in place, as a step does."""
         run = jax.jit(
             jax.shard_map(

@@ -82,8 +82,8 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     columns = 7 if is_crowded else 2
     figure.set_figheight(3.8 + 0.2 * math.ceil(len(curves) / columns))
-    where = {"loc": "outside lower center", "ncols": columns, "fontsize": 9, "frameon": False}
-    for text in figure.legend(lines, labels, **where).get_texts():
+    legend = figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
+    for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
 

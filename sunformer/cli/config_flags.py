@@ -4,18 +4,18 @@ import dataclasses
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from absl import flags
 from ml_collections import config_dict, config_flags
 
 from sunformer.cli.main import parse
 from sunformer.config import files as config_files
+from sunformer.files import JsonObject
 
 _OVERRIDE = re.compile(r"--(?:no)?config\.([^=]*)")
 
 
-def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def split_overrides(arguments: Sequence[str]) -> tuple[JsonObject, list[str]]:
     """The values of those flags by dotted name, and the other arguments."""
     ours: list[str] = []
     rest: list[str] = []
@@ -23,7 +23,7 @@ def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
         is_value = _OVERRIDE.fullmatch(previous) and not argument.startswith("--")
         (ours if is_value or _OVERRIDE.match(argument) else rest).append(argument)
     fields = [match[1] for match in map(_OVERRIDE.match, ours) if match]
-    blank: dict[str, Any] = {}
+    blank: JsonObject = {}
     for field in fields:
         config_files.check_name(field)
         group, _, name = field.rpartition(".")

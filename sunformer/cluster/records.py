@@ -16,14 +16,14 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from sunformer.errors import UserError
-from sunformer.files import harmless, take_version, write_atomically
+from sunformer.files import JsonObject, harmless, take_version, write_atomically
 
 FORMAT_VERSION = 1
 ATTEMPT = "SUNFORMER_ATTEMPT"  # the attempt's folder, from the launcher
-Event = dict[str, Any]
+Event = JsonObject
 T = TypeVar("T")
 
 
@@ -113,7 +113,7 @@ class Attempt:
     def add_steps(self, rank: int, steps: list[Step]) -> None:
         _append(self.file(rank, "jsonl"), [step._asdict() for step in steps])
 
-    def log_event(self, event: str, **fields: Any) -> None:
+    def log_event(self, event: str, **fields: object) -> None:
         entry = {"time": time.time(), "attempt": self.number, "event": event, **fields}
         _append(self.folder.parent / "events.jsonl", [{"format_version": FORMAT_VERSION} | entry])
 
@@ -127,15 +127,15 @@ def read_events(workdir: Path) -> list[Event]:
     return _whole_lines(workdir / "cluster" / "events.jsonl", 0, _without_version)[0]
 
 
-def write_versioned(path: Path, fields: dict[str, Any]) -> None:
+def write_versioned(path: Path, fields: JsonObject) -> None:
     write_atomically(path, json.dumps({"format_version": FORMAT_VERSION} | fields) + "\n")
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path) -> JsonObject:
     return _without_version(json.loads(path.read_bytes()))
 
 
-def _without_version(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_version(fields: JsonObject) -> JsonObject:
     take_version(fields, FORMAT_VERSION)
     return fields
 
@@ -156,13 +156,13 @@ def _warn_once(path: Path) -> None:
     logging.getLogger("sunformer").warning("Leaving out what is damaged in %s", harmless(str(path)))
 
 
-def _append(path: Path, entries: list[dict[str, Any]]) -> None:
+def _append(path: Path, entries: list[JsonObject]) -> None:
     """The file is closed each time, which is when NFS lets other hosts see the lines."""
     with path.open("a", encoding="utf-8") as file:
         file.write("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
-def _whole_lines(path: Path, offset: int, read: Callable[[Any], T]) -> tuple[list[T], int]:
+def _whole_lines(path: Path, offset: int, read: Callable[[JsonObject], T]) -> tuple[list[T], int]:
     """A last line without its end is still being written, or was cut short by a kill."""
     try:
         with path.open("rb") as file:

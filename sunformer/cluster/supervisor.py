@@ -10,9 +10,9 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect, name_ranks, was_killed
 from sunformer.cluster.launcher import Job, Launcher
@@ -89,7 +89,7 @@ class Supervisor:
 
     def _watch(self, job: Job, attempt: Attempt) -> _Outcome:
         watcher, passed_on = Watcher(attempt, self._launcher.count), 0
-        slowdowns: dict[Any, _Slowdown] = {}
+        slowdowns: dict[Hashable, _Slowdown] = {}
         stopping_for: _Outcome | None = None
         next_look, asked = 0.0, math.inf
         while True:
@@ -141,7 +141,7 @@ class Supervisor:
         return f"there is no heartbeat from {name_ranks(silent)}" if some else None
 
     def _lost_to(
-        self, fault: Fault, place: str | None, known: dict[Any, _Slowdown], attempt: Attempt
+        self, fault: Fault, place: str | None, known: dict[Hashable, _Slowdown], attempt: Attempt
     ) -> float:
         """Seconds, since this spell of it began. Each spell is reported once."""
         key, now = (fault.kind, fault.ranks, fault.link), time.monotonic()

@@ -122,7 +122,9 @@ class Windows:
     def describe(self) -> str:
         return f"{len(self.tokens):,} tokens; a step takes {self.rows} windows of {self.length}"
 
-    def at(self, starts: np.ndarray, keys: Any = None, share: range | None = None) -> Batch:
+    def at(
+        self, starts: np.ndarray, keys: np.ndarray | None = None, share: range | None = None
+    ) -> Batch:
         """Places past the end of the text weigh 0."""
         tokens, keys = self.tokens, np.zeros((1, 2), np.uint32) if keys is None else keys
         rows = np.arange(len(starts)) if share is None else np.array(share)

@@ -16,9 +16,11 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
+from tqdm import tqdm
 
 from sunformer.data.encoding import Encoder, Keyed, in_groups, stream_tokens
 from sunformer.data.readers import Notes
@@ -28,6 +30,7 @@ from sunformer.data.spelling import CHARACTERS, UNKNOWN
 from sunformer.errors import UserError
 from sunformer.files import cache_folder
 
+T = TypeVar("T")
 log = logging.getLogger("sunformer")
 
 _VERSION = 3  # of these files, and of how they are made
@@ -45,7 +48,7 @@ class Tokenized(NamedTuple):
     documents: int = 0
     folder: Path = Path()
 
-    def feed(self, digest: Any, *parts: str) -> None:
+    def feed(self, digest: "hashlib._Hash", *parts: str) -> None:
         """Hashes files by reading them, since mapped pages would stay in memory."""
         for part in parts:
             with (self.folder / part).open("rb") as file:
@@ -117,7 +120,7 @@ def _root() -> Path:
     return Path(folder)
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
@@ -129,7 +132,7 @@ def _content_hash(path: Path) -> str:
 def _load(folder: Path, encoder: Encoder) -> tuple[Tokenized, Notes] | None:
     """None if the entry is missing or not whole."""
 
-    def mapped(name: str, dtype: Any) -> np.ndarray:
+    def mapped(name: str, dtype: DTypeLike) -> np.ndarray:
         if (size := (folder / name).stat().st_size) != about["bytes"][name]:
             raise ValueError(name)
         return np.asarray(np.memmap(folder / name, dtype, "r")) if size else np.zeros(0, dtype)
@@ -156,9 +159,7 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
         }
         bar = stack.enter_context(_progress_bar(source))
 
-        def counted(
-            items: Iterable[Any], size: Callable[[Any], int], at_once: int
-        ) -> Iterator[Any]:
+        def counted(items: Iterable[T], size: Callable[[T], int], at_once: int) -> Iterator[T]:
             nonlocal documents
             for group in in_groups(items, at_once):
                 documents += len(group)
@@ -183,10 +184,8 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     (folder / "about").write_text(json.dumps(about))
 
 
-def _progress_bar(source: Source) -> Any:
+def _progress_bar(source: Source) -> tqdm:
     """It counts characters of text, so the size of the files is only roughly its end."""
-    from tqdm import tqdm  # so that importing the library does not
-
     paths = [*source.files, *source.targets]
     packed = any(path.suffix.lower() in (".gz", ".parquet") for path in paths)
     total = None if packed else sum(path.stat().st_size for path in paths)

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import time
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -75,7 +76,7 @@ def _to_json(
 
 
 @functools.lru_cache(4)
-def _template(tokenizer: Tokenizer) -> tuple[jinja2.Template, dict[str, Any]]:
+def _template(tokenizer: Tokenizer) -> tuple[jinja2.Template, Mapping[str, object]]:
     stored = (
         tokenizer.settings.get("chat_template") if isinstance(tokenizer, HubTokenizer) else None
     )

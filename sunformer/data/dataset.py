@@ -6,7 +6,6 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from sunformer.data.packing import Objective, Packed, pack
 from sunformer.data.sources import DATA_VERSION, Source
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 
 log = logging.getLogger("sunformer")
 
@@ -38,7 +38,7 @@ class Dataset:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        about: dict[str, Any] = {"tokenizer": self.tokenizer.to_json()}
+        about: JsonObject = {"tokenizer": self.tokenizer.to_json()}
         for name in _SPLITS:
             split, about[name] = getattr(self, name), {}
             for field in dataclasses.fields(split):

@@ -98,7 +98,7 @@ class Packed(Objective):
     def _batch(self, chosen: list[int], keys: np.ndarray, share: range | None) -> Batch:
         share = share or range(len(chosen))
 
-        def blank(size: int | None, dtype: Any = np.int32) -> Any:
+        def blank(size: int | None, dtype: type = np.int32) -> Any:
             return np.zeros((len(share), size), dtype) if size else None
 
         predicted, sizes = (

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 from sunformer.data.columns import Wanted, column_key
 from sunformer.errors import UserError
@@ -17,8 +17,9 @@ MOST_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
 MOST_DEPTH = 64  # of JSON
 _TOP_LINES = 30  # among which a header is looked for
 
+Cells = dict[str, object]
 # Where it is, its number from 1 among all of its file's rows, and its cells by column.
-Row = tuple[str, int, dict[str, Any]]
+Row = tuple[str, int, Cells]
 Notes = collections.Counter[str]  # what was passed over or changed, and how often
 
 _JSON = json.JSONDecoder(object_pairs_hook=without_repeats)
@@ -103,8 +104,8 @@ def _json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
     return where, number, _flattened(row) if dict in map(type, row.values()) else row
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
+def _is_too_deep(value: Cells) -> bool:
+    level: list[Cells | list[object]] = [value]
     for _ in range(MOST_DEPTH):
         if not level:
             break
@@ -113,7 +114,7 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+def _flattened(row: Cells) -> Cells:
     """The fields of an object in a cell are columns too, such as `translation.de`."""
     nested = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
@@ -151,10 +152,16 @@ def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
+class _Dialect(TypedDict, total=False):
+    delimiter: str
+    skipinitialspace: bool
+    quoting: Literal[3]  # csv.QUOTE_NONE
+
+
 class _Layout(NamedTuple):
     skipped: int  # lines above the header, or above the first row if there is none
     names: list[str]
-    dialect: dict[str, Any]
+    dialect: _Dialect
     has_header: bool = True
 
 
@@ -196,7 +203,7 @@ def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator
         yield where, row, dict(zip(header, cells, strict=False))
 
 
-def _dialect(line: str, delimiter: str) -> dict[str, Any]:
+def _dialect(line: str, delimiter: str) -> _Dialect:
     spaced = delimiter != "\t" and 0 < line.count(f"{delimiter} ") == line.count(delimiter)
     return {"delimiter": delimiter, "skipinitialspace": spaced}
 
@@ -257,7 +264,7 @@ def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | No
     return best
 
 
-def _cells(path: Path, skipped: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
+def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     """Each row with the number of its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     rest = (line + "\n" for line in itertools.islice(lines(path), skipped, None))

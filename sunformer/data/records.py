@@ -13,8 +13,9 @@ from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.readers import Notes
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 
-Messages = list[dict[str, Any]]
+Messages = list[JsonObject]
 
 _NOT_TEXT = (dict, list, bytes)
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -27,7 +28,7 @@ class Record(NamedTuple):
     label: str | None = None
     cells: dict[str, str | None] | None = None  # for the template's fields; None is the label
     row: int = 0  # from 1 in its file, counting the rows that were passed over
-    kept: dict[str, Any] | None = None  # the cells that `read_records` was asked to keep
+    kept: readers.Cells | None = None  # the cells that `read_records` was asked to keep
 
     @property
     def file(self) -> str:
@@ -114,7 +115,7 @@ def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
     return chosen
 
 
-def _record(where: str, number: int, row: dict[str, Any], chosen: Chosen, template: str) -> Record:
+def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, template: str) -> Record:
     column, target, label, fields, kept = chosen
     cells = None
     if fields:
@@ -170,7 +171,7 @@ def _by_line(path: Path, targets: Path | None, version: int, notes: Notes) -> It
             )
 
 
-def _text(column: str, cell: Any) -> str:
+def _text(column: str, cell: object) -> str:
     if isinstance(cell, _NOT_TEXT):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
     text = "" if cell is None or cell != cell else str(cell)  # NaN is how pandas writes nothing
@@ -181,14 +182,14 @@ def _text(column: str, cell: Any) -> str:
     return text
 
 
-def _target(column: str, cell: Any) -> str:
+def _target(column: str, cell: object) -> str:
     """After a chat, it may be written as the assistant's message."""
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
         cell = cell[0].get("content") if cell[0].get("role") == "assistant" else cell
     return _text(column, cell)
 
 
-def _label(cell: Any) -> str:
+def _label(cell: object) -> str:
     """An empty one is an error only where it is needed."""
     if isinstance(cell, float):
         cell = int(cell) if cell.is_integer() else cell
@@ -197,7 +198,7 @@ def _label(cell: Any) -> str:
     return clean_label(_text("label", cell))
 
 
-def _is_chat(column: str, cell: Any) -> bool:
+def _is_chat(column: str, cell: object) -> bool:
     return isinstance(cell, list) or column_key(column) == "messages"
 
 

@@ -8,17 +8,16 @@ release of `tokenizers` reads. Its 1.x writes only version 2.0, which Transforme
 import json
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sunformer.errors import UserError
-from sunformer.files import decode_file
+from sunformer.files import JsonObject, decode_file
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.repository import Repository
 
 log = logging.getLogger("sunformer")
 
 Files = dict[str, str]  # a tokenizer's files in Hugging Face's format, by name
-Json = dict[str, Any]
 
 SPEC, SETTINGS, OLD_SETTINGS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
@@ -30,28 +29,28 @@ _ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", 
 _FLAGS = ("single_word", "lstrip", "rstrip")
 
 
-def spec_of(model: Json, **parts: Any) -> Json:
+def spec_of(model: JsonObject, **parts: object) -> JsonObject:
     """A whole tokenizer.json."""
     others = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
     return {"version": "1.0", "added_tokens": [], "model": model} | dict.fromkeys(others) | parts
 
 
-def byte_level(prefix_space: bool = False, regex: bool = True) -> Json:
+def byte_level(prefix_space: bool = False, regex: bool = True) -> JsonObject:
     flags = {"add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": regex}
     return {"type": "ByteLevel"} | flags
 
 
-def added_token(token: str | Json, special: bool) -> Json:
-    given: Json = {"content": token} if isinstance(token, str) else token
+def added_token(token: str | JsonObject, special: bool) -> JsonObject:
+    given: JsonObject = {"content": token} if isinstance(token, str) else token
     special = given.get("special", special)
     fields = {"content": given["content"]} | {flag: given.get(flag, False) for flag in _FLAGS}
     return fields | {"normalized": given.get("normalized", not special), "special": special}
 
 
-def wrapping(prefix: Sequence[str], suffix: Sequence[str], ids: dict[str, int]) -> Json:
+def wrapping(prefix: Sequence[str], suffix: Sequence[str], ids: dict[str, int]) -> JsonObject:
     """The post-processor that puts these tokens around a text."""
 
-    def around(before: Iterable[str], text: str, part: int) -> list[Json]:
+    def around(before: Iterable[str], text: str, part: int) -> list[JsonObject]:
         first, last = (
             [{"SpecialToken": {"id": x, "type_id": part}} for x in side]
             for side in (before, suffix)
@@ -68,7 +67,7 @@ def wrapping(prefix: Sequence[str], suffix: Sequence[str], ids: dict[str, int]) 
     }
 
 
-def named_tokens(settings: Json) -> dict[str, str]:
+def named_tokens(settings: JsonObject) -> dict[str, str]:
     """The special tokens that have a name, such as `eos_token`."""
     extra = settings.get("extra_special_tokens")
     named = {key: x for key, x in settings.items() if key.endswith("_token")}
@@ -77,7 +76,7 @@ def named_tokens(settings: Json) -> dict[str, str]:
     return {key: x for key, x in named.items() if isinstance(x, str)}
 
 
-def _bert(spec: Json, settings: Json) -> Json:
+def _bert(spec: JsonObject, settings: JsonObject) -> JsonObject:
     model = {"type": "WordPiece", "vocab": spec["model"]["vocab"], "max_input_chars_per_word": 100}
     model |= {"unk_token": named_tokens(settings)["unk_token"], "continuing_subword_prefix": "##"}
     return spec_of(
@@ -94,23 +93,23 @@ def _bert(spec: Json, settings: Json) -> Json:
     )
 
 
-def _bpe(spec: Json, **options: bool) -> Json:
+def _bpe(spec: JsonObject, **options: bool) -> JsonObject:
     return {"type": "BPE"} | {key: spec["model"][key] for key in ("vocab", "merges")} | options
 
 
-def _gpt2(spec: Json, settings: Json) -> Json:
+def _gpt2(spec: JsonObject, settings: JsonObject) -> JsonObject:
     splitter = byte_level(bool(settings.get("add_prefix_space")))
     return spec_of(_bpe(spec), pre_tokenizer=splitter, decoder=byte_level())
 
 
-def _metaspace(scheme: str, split: bool) -> Json:
+def _metaspace(scheme: str, split: bool) -> JsonObject:
     return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
 
 
-def _llama(spec: Json, settings: Json) -> Json:
+def _llama(spec: JsonObject, settings: JsonObject) -> JsonObject:
     space = settings.get("add_prefix_space") is not False
     scheme = "never" if not space else "always" if settings.get("legacy") else "first"
-    steps: list[Json] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    steps: list[JsonObject] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
     steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
     steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * space
     return spec_of(
@@ -120,26 +119,26 @@ def _llama(spec: Json, settings: Json) -> Json:
     )
 
 
-def _code_llama(spec: Json, settings: Json) -> Json:
+def _code_llama(spec: JsonObject, settings: JsonObject) -> JsonObject:
     stripping = _llama(spec, {})["decoder"]
     return _llama(spec, settings | {"legacy": False}) | {"decoder": stripping}
 
 
-def _camembert(spec: Json, settings: Json) -> Json:
+def _camembert(spec: JsonObject, settings: JsonObject) -> JsonObject:
     pieces, unknown = [x for x, _ in spec["model"]["vocab"]], named_tokens(settings)["unk_token"]
     scheme = "always" if settings.get("add_prefix_space", True) else "never"
     return _unigram(spec, pieces.index(unknown) if unknown in pieces else 0, scheme)
 
 
-def _t5(spec: Json, _: Json) -> Json:
+def _t5(spec: JsonObject, _: JsonObject) -> JsonObject:
     return _unigram(spec, 2, "always")
 
 
-def _xlm_roberta(spec: Json, settings: Json) -> Json:
+def _xlm_roberta(spec: JsonObject, settings: JsonObject) -> JsonObject:
     return _unigram(spec, 3, "always" if settings.get("add_prefix_space", True) else "never")
 
 
-def _unigram(spec: Json, unknown: int, scheme: str) -> Json:
+def _unigram(spec: JsonObject, unknown: int, scheme: str) -> JsonObject:
     normalizer, words = spec.get("normalizer") or {}, _metaspace(scheme, split=True)
     steps = normalizer.get("normalizers", [normalizer])
     return spec_of(
@@ -152,7 +151,7 @@ def _unigram(spec: Json, unknown: int, scheme: str) -> Json:
 
 class _Class(NamedTuple):
     model: str  # the kind that it is made for
-    build: Callable[[Json, Json], Json]
+    build: Callable[[JsonObject, JsonObject], JsonObject]
     tokens: dict[str, str]  # its defaults, by role
     around: tuple[tuple[str, ...], ...] = ()  # the roles before and after a text, if it decides
 
@@ -214,7 +213,7 @@ def read_files(repository: Repository, for_model: bool) -> Files | None:
 
 
 def _choose_class(
-    spec: Json, settings: Json, config: Json, name: str, for_model: bool
+    spec: JsonObject, settings: JsonObject, config: JsonObject, name: str, for_model: bool
 ) -> _Class | None:
     """None where tokenizer.json is taken as it is."""
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
@@ -244,8 +243,12 @@ def _choose_class(
 
 
 def _rebuilt(
-    repository: Repository, spec: Json, settings: Json, kind: _Class | None, rows: int | None
-) -> tuple[Json, Json]:
+    repository: Repository,
+    spec: JsonObject,
+    settings: JsonObject,
+    kind: _Class | None,
+    rows: int | None,
+) -> tuple[JsonObject, JsonObject]:
     """`rows` is the number of the model's embeddings, if there is a model."""
     defaults = {f"{role}_token": x for role, x in (kind.tokens if kind else {}).items()}
     if (listed := settings.get("added_tokens_decoder")) is None:  # or the older files are stale

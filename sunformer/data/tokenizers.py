@@ -15,7 +15,6 @@ from sunformer.data.tokenizer_files import (
     SETTINGS,
     SPEC,
     Files,
-    Json,
     added_token,
     byte_level,
     named_tokens,
@@ -24,6 +23,7 @@ from sunformer.data.tokenizer_files import (
     wrapping,
 )
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 from sunformer.models.hub.repository import Repository
 
 # Of a stored hub tokenizer. In 1, a chat template saw only the four marks, and keeps doing so.
@@ -63,7 +63,7 @@ class Tokenizer(abc.ABC):
         """Leaves out special tokens."""
 
     @abc.abstractmethod
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> JsonObject: ...
 
     @abc.abstractmethod
     def files(self) -> Files: ...
@@ -82,10 +82,12 @@ class _Own(Tokenizer):
         self.marks = {role: count + n for n, role in enumerate(_OWN_MARKS)} if marked else {}
         self.prefix, self.suffix = [self.marks["bos"]] if marked else [], []
 
-    def _stored(self, **fields: Any) -> dict[str, Any]:
+    def _stored(self, **fields: object) -> JsonObject:
         return fields | ({"marked": True} if self.marks else {})
 
-    def _files(self, units: Iterable[str], splitter: Json | None, joiner: Json) -> Files:
+    def _files(
+        self, units: Iterable[str], splitter: JsonObject | None, joiner: JsonObject
+    ) -> Files:
         model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
         ids = {_OWN_MARKS[role]: number for role, number in self.marks.items()}
         spec = spec_of(
@@ -112,7 +114,7 @@ class ByteTokenizer(_Own):
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(int(x) for x in tokens if x < 256).decode(errors="replace")
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return self._stored(kind="byte")
 
     def files(self) -> Files:
@@ -141,7 +143,7 @@ class CharTokenizer(_Own):
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(self.alphabet[token] for token in tokens if token < self._count)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         return self._stored(kind="char", alphabet=self.alphabet)
 
     def files(self) -> Files:
@@ -252,7 +254,7 @@ class HubTokenizer(Tokenizer):
             )
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         version = {"version": self.version} if self.version > 1 else {}
         return {"kind": "hub", "files": self._stored} | version
 
@@ -289,7 +291,7 @@ def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
         ) from None
 
 
-def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
+def tokenizer_from_json(stored: JsonObject) -> Tokenizer:
     if stored["kind"] == "hub":
         if (version := stored.get("version", 1)) > HUB_VERSION:
             raise UserError(f"the stored tokenizer's version {version} needs a newer sunformer")

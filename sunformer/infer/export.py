@@ -7,7 +7,6 @@ import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +67,7 @@ def _write_folder(model: StoredModel, format: str, out: Path) -> None:
         folder.rename(out)
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
@@ -146,7 +145,12 @@ def _as_stablehlo(model: StoredModel, folder: Path) -> None:
     module, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
     graph = nnx.graphdef(module)
 
-    def logits(weights: Any, tokens: jax.Array, mask: jax.Array, target: Any = None) -> jax.Array:
+    def logits(
+        weights: dict[str, jax.Array],
+        tokens: jax.Array,
+        mask: jax.Array,
+        target: jax.Array | None = None,
+    ) -> jax.Array:
         run = nnx.merge(graph, map_named(lambda name, _: weights[name], shapes))
         if target is not None:
             return run(target, None, Packing(jnp.ones_like(target), None, tokens, mask))

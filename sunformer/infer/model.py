@@ -13,7 +13,7 @@ from sunformer.data.encoding import Encoder, Task
 from sunformer.data.packing import Objective
 from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
-from sunformer.files import take_version
+from sunformer.files import JsonObject, take_version
 from sunformer.models.architecture import Architecture
 from sunformer.models.hub.model import HubModel
 from sunformer.models.hub.repository import USAGE_FILE, Repository
@@ -60,7 +60,7 @@ class StoredModel:
     architecture: Architecture
     read: Callable[[Architecture], Weights]  # what it has of the weights of a variant of itself
     tokenizer: Tokenizer | None
-    hub_files: dict[str, Any]  # the config.json and generation settings that it first came with
+    hub_files: JsonObject  # the config.json and generation settings that it first came with
     usage: Usage
 
     @classmethod

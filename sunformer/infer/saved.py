@@ -4,13 +4,12 @@ import dataclasses
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from sunformer.config.fields import Config
 from sunformer.config.files import flatten, from_json, updated
 from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.files import PathName, path_text
+from sunformer.files import JsonObject, PathName, path_text
 from sunformer.infer.model import Model, StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
@@ -29,14 +28,14 @@ def saved_config(checkpoint: Checkpoint) -> Config:
     return from_json(checkpoint.info["config"])
 
 
-def saved_choices(checkpoint: Checkpoint, config: Config) -> dict[str, Any] | None:
+def saved_choices(checkpoint: Checkpoint, config: Config) -> JsonObject | None:
     """What the run's level and tuning chose, unless `config` asks for something else."""
     before = saved_config(checkpoint)
     same = (before.boost, before.kernels) == (config.boost, config.kernels)
     return checkpoint.info["config"]["chosen"] if same else None
 
 
-def replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> dict[str, Any]:
+def replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> JsonObject:
     """The values that `saved` was trained with, where `config` has others. Both are resolved.
 
     `refuse_changes` has seen to it that the task and the data are the same.
@@ -100,7 +99,7 @@ def model_in(saved: Checkpoint, name: str) -> StoredModel:
 def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
     before = saved_config(saved)
 
-    def changed(name: str) -> dict[str, tuple[Any, Any]]:
+    def changed(name: str) -> dict[str, tuple[object, object]]:
         old, new = vars(getattr(before, name)), vars(getattr(config, name))
         return {field: (old[field], new[field]) for field in new if old[field] != new[field]}
 

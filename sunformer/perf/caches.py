@@ -6,13 +6,12 @@ import importlib.metadata
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from sunformer.files import cache_folder, write_atomically
+from sunformer.files import JsonObject, cache_folder, write_atomically
 from sunformer.perf.machine import processor_features, processor_name
 
 FORMAT_VERSION = 1
@@ -20,7 +19,7 @@ _MOST_COMPILED_BYTES = 1 << 30
 log = logging.getLogger("sunformer")
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -53,12 +52,12 @@ def _prune(folder: Path) -> None:
 class TuningEntry:
     """The winners for one problem, on this processor and these versions, in a file of their own."""
 
-    def __init__(self, problem: dict[str, Any]) -> None:
+    def __init__(self, problem: Mapping[str, object]) -> None:
         versions = {name: importlib.metadata.version(name) for name in ("sunformer", "jaxlib")}
         self.key = {"processor": processor_name(), "versions": versions, **problem}
         self.path: Path = cache_folder() / "tuning" / f"{_digest(self.key)}.json"
 
-    def read(self, check: Callable[[dict[str, Any]], None]) -> dict[str, Any] | None:
+    def read(self, check: Callable[[JsonObject], None]) -> JsonObject | None:
         """None if there is no entry, or if it is damaged. `check` raises ValueError if so."""
         try:
             stored = json.loads(self.path.read_bytes())
@@ -74,7 +73,7 @@ class TuningEntry:
             return None
         return stored["choices"]
 
-    def write(self, choices: dict[str, Any]) -> None:
+    def write(self, choices: Mapping[str, object]) -> None:
         stored = {"format_version": FORMAT_VERSION, "key": self.key, "choices": choices}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,6 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Timing:
 
 
 def alternate(
-    contenders: Mapping[str, Callable[[], Any]],
+    contenders: Mapping[str, Callable[[], object]],
     rounds: int,
     *,
     turn_seconds: float = 0.2,

@@ -10,16 +10,15 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from sunformer.config.fields import Config
 from sunformer.config.files import flatten
 from sunformer.data.own_files import RUN_FILES, holds_run
 from sunformer.errors import UserError
-from sunformer.files import valid_text, write_atomically
+from sunformer.files import JsonObject, valid_text, write_atomically
 from sunformer.trees import by_name
 
-Record = dict[str, Any]  # a JSON object, whose keys depend on the task and on the version
+Record = JsonObject
 _FILES = ("config.json", "metrics.jsonl", "summary.json", "policy.json", "sample.txt", "loss.png")
 _NUMBERS = ("loss", "mean_loss", "val_loss", "seconds", "learning_rate", "grad_norm")
 _RETAKEN = "metrics.retaken.jsonl"
