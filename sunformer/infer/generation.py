@@ -18,6 +18,7 @@ from sunformer.infer.model import Model
 
 log = logging.getLogger("sunformer")
 
+Prompt = str | list[dict[str, str]] | np.ndarray  # a text, a chat, or tokens
 _ROWS = 16  # decoded at once, over all beams
 
 
@@ -25,7 +26,11 @@ class _Continuation:
     """One prompt's new text. It passes on only what no later token can change."""
 
     def __init__(
-        self, tokenizer: Tokenizer, before: np.ndarray, stop: list[Any], emit: Callable[[str], Any]
+        self,
+        tokenizer: Tokenizer,
+        before: np.ndarray,
+        stop: Sequence[str | int],
+        emit: Callable[[str], object],
     ) -> None:
         # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
         self._decode, self._tokens = tokenizer.decode, before[-8:].tolist()
@@ -66,7 +71,7 @@ def generate(
     stop: Sequence[str | int] = (),
     seed: int = 0,
     first_row: int = 0,
-    on_text: Callable[[int, str], Any] | None = None,
+    on_text: Callable[[int, str], object] | None = None,
 ) -> Any:
     """The continuation of a prompt, or a list of them for a list of prompts.
 
@@ -99,10 +104,12 @@ def generate(
     texts: list[_Continuation] = []
     rows = max(min(len(encoded), _ROWS, 2 * _ROWS // beams), 1)
     for first in range(0, len(encoded), rows):
-        own = range(first, min(first + rows, len(encoded)))
-        filler = [encoded[first]] * (rows - len(own))  # so that the last batch has the same shape
-        decoder = Decoder(model, encoded[first : own.stop] + filler, max_new_tokens, beams)
-        for number in own:
+        numbers = range(first, min(first + rows, len(encoded)))
+        filler = [encoded[first]] * (
+            rows - len(numbers)
+        )  # so that the last batch has the same shape
+        decoder = Decoder(model, encoded[first : numbers.stop] + filler, max_new_tokens, beams)
+        for number in numbers:
             before = encoded[number][: 0 if model.task == "seq2seq" else None]
             emit = functools.partial(on_text or (lambda *_: None), number)
             texts.append(_Continuation(model.tokenizer, before, stop, emit))
@@ -130,7 +137,13 @@ def generate(
 
 
 def _check(
-    new_tokens: int, temperature: float, top_k: Any, top_p: Any, beams: int, seed: int, row: int
+    new_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+    beams: int,
+    seed: int,
+    row: int,
 ) -> None:
     faults = {
         f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
@@ -148,7 +161,7 @@ def _check(
         raise UserError(fault)
 
 
-def encode_prompt(model: Model, prompt: Any) -> np.ndarray:
+def encode_prompt(model: Model, prompt: Prompt) -> np.ndarray:
     tokenizer = model.tokenizer
     if not isinstance(prompt, str):
         return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt)

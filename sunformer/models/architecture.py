@@ -89,5 +89,4 @@ class Architecture:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
-        fields: dict[str, Any] = {k: tuple(x) if type(x) is list else x for k, x in stored.items()}
-        return cls(**fields)
+        return cls(**stored | {k: tuple(x) for k, x in stored.items() if type(x) is list})

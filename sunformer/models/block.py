@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Key
+from jaxtyping import Array, Float, Key
 
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
@@ -20,6 +20,7 @@ from sunformer.precision.markers import branch
 from sunformer.precision.probes import Probes, Scale
 
 Keys = Key[Array, " B"] | None  # a dropout key per example, or None for evaluation
+Features = Float[Array, "B T D"]
 BlockOutput = tuple[Stream, KeyValues | None, Auxiliary | None]
 Result = TypeVar("Result")
 
@@ -52,7 +53,8 @@ class Block(nnx.Module):
     """Attention, attention to an encoder if there is one, and a feed-forward layer.
 
     A subclass may put any NNX module from (B, T, D) to the same in the place of `mlp` or a norm.
-    To add a branch, it adds the name to `branches`, and calls the module through `branch`.
+    It may rewrite `__call__` from `attend` and `feed_forward`. To add a branch, it adds the name to
+    `branches`, and calls the module through `branch`.
     """
 
     path = ""
@@ -73,30 +75,40 @@ class Block(nnx.Module):
 
     def __call__(self, stream: Stream, context: Context) -> BlockOutput:
         """The new stream, the cache with this call's tokens in it, and any auxiliary loss."""
-        c, auxiliary = context, None
+        x, y = self._read(stream, self.attention_norm, context)
+        out, cache = self.attend(y, context)
+        stream = self._write(x, out, self.attention_residual, self.attention_norm, context)
 
-        x, y = self._read(stream, self.attention_norm, c)
-        attention = self.branch("attention", self.attention, c)
-        out, cache = attention(axes.shared(y), c.positions, c.mask, c.cache, fold(c.keys, 0))
-        stream = self._write(x, out, self.attention_residual, self.attention_norm, c, site=1)
-
-        if c.memory is not None:
-            x, y = self._read(stream, self.cross_attention_norm, c)
-            cross_attention = self.branch("cross_attention", self.cross_attention, c)
-            out = cross_attention(axes.shared(y), c.memory, c.memory_mask, fold(c.keys, 3))
+        if context.memory is not None:
+            x, y = self._read(stream, self.cross_attention_norm, context)
+            out = self.attend_to_encoder(y, context)
             stream = self._write(
-                x, out, self.cross_attention_residual, self.cross_attention_norm, c, site=4
+                x, out, self.cross_attention_residual, self.cross_attention_norm, context
             )
 
         if self.mlp_norm is None:  # side by side with attention, on the same input
             x = stream.summed()
         else:
-            x, y = self._read(stream, self.mlp_norm, c)
-        if isinstance(self.mlp, Experts):
-            out, auxiliary = self.branch("mlp", self.mlp, c)(axes.shared(y), c.real)
-        else:
-            out = self.branch("mlp", self.mlp, c)(axes.shared(y))
-        return self._write(x, out, self.mlp_residual, self.mlp_norm, c, site=2), cache, auxiliary
+            x, y = self._read(stream, self.mlp_norm, context)
+        out, auxiliary = self.feed_forward(y, context)
+        return self._write(x, out, self.mlp_residual, self.mlp_norm, context), cache, auxiliary
+
+    def attend(self, x: Features, context: Context) -> tuple[Features, KeyValues | None]:
+        """The attention branch, and the cache with x's keys and values in it."""
+        attention, key = self.branch("attention", self.attention, context), fold(context.keys, 0)
+        out, cache = attention(axes.shared(x), context.positions, context.mask, context.cache, key)
+        return self._dropout(out, context, site=1), cache
+
+    def attend_to_encoder(self, x: Features, context: Context) -> Features:
+        attention = self.branch("cross_attention", self.cross_attention, context)
+        out = attention(axes.shared(x), context.memory, context.memory_mask, fold(context.keys, 3))
+        return self._dropout(out, context, site=4)
+
+    def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
+        """The `mlp` branch, and its own loss if it has one."""
+        mlp, x = self.branch("mlp", self.mlp, context), axes.shared(x)
+        out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, Experts) else (mlp(x), None)
+        return self._dropout(out, context, site=2), auxiliary
 
     def branch(
         self, name: str, module: Callable[..., Result], context: Context
@@ -116,11 +128,14 @@ class Block(nnx.Module):
             return (x := stream.summed()), x
         return _normalize(norm, stream, c.scales, self._input_dtype(c.scales))
 
+    def _dropout(self, out: Array, c: Context, site: int) -> Array:
+        """Of a branch's output, summed over the tensor axis. Each site draws other bits."""
+        return dropout(axes.joined(out), self.architecture.dropout, fold(c.keys, site), c.columns)
+
     def _write(
-        self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, c: Context, site: int
+        self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, c: Context
     ) -> Stream:
-        """The stream after a branch. `site` tells its dropout from the block's others."""
-        out = dropout(axes.joined(out), self.architecture.dropout, fold(c.keys, site), c.columns)
+        """The stream after a branch."""
         stream = add(x, out, c.scales)
         if norm is not None and self.architecture.norm == "post":
             return Stream(_normalize(norm, stream, c.scales, "float32")[1])

@@ -13,7 +13,7 @@ from sunformer.models.layers import FeedForward, Layer, Linear, feed_forward, no
 from sunformer.parallel import axes
 from sunformer.parallel.axes import EXPERT, TENSOR, TOKENS
 from sunformer.precision.formats import Format
-from sunformer.precision.probes import Probes, probe_for
+from sunformer.precision.probes import Probes
 
 _Layers = tuple[Linear, Linear | None, Linear]  # one expert's hidden, gate and out
 
@@ -27,7 +27,7 @@ class Router(Layer):
     def __call__(self, x: Array, scales: Probes) -> Array:
         kernel = axes.shared(self.kernel[...].astype(jnp.float32))
         logits = jnp.dot(x, kernel, precision="highest")
-        return Format().output(logits, probe_for(scales, self.path), source=x)
+        return Format().output(logits, self.probe(scales), source=x)
 
 
 @jax.custom_vjp

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.layers import Layer, Linear, Norm, normal, own_rows, value_of, zeros
+from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
 from sunformer.ops import cross_entropy
 from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.backends import as_rows
@@ -52,8 +52,8 @@ class Head(nnx.Module):
     ) -> Array:
         """The weighted sum of cross-entropy. Only one chunk's logits exist at a time."""
         x, chunk = self._transform(x, keys, scales), self._chunk
-        is_cut = axes.size(TENSOR) > 1 and not self.architecture.labels
-        if self._is_fused(scales) and not is_cut:
+        is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
+        if self._is_fused(scales) and not is_sharded:
             table, options = self._table(embedding), self.projection.kernels.for_products()
             options.update(dtype=self.projection.format.operand_dtype, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
@@ -62,22 +62,22 @@ class Head(nnx.Module):
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
             logits = self._project(rows[0], embedding, scales)
-            return (self._cut_losses if is_cut else cross_entropy.reference)(
+            return (self._sharded_losses if is_sharded else cross_entropy.reference)(
                 logits, *rows[1:]
             ).sum()
 
-        rows = as_rows(axes.shared(x) if is_cut else x), targets.ravel(), weights.ravel()
+        rows = as_rows(axes.shared(x) if is_sharded else x), targets.ravel(), weights.ravel()
         if targets.size <= chunk:
             return of_chunk(rows)
         return jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, chunk)).sum()
 
-    def _cut_losses(self, logits: Array, targets: Array, weights: Array) -> Array:
+    def _sharded_losses(self, logits: Array, targets: Array, weights: Array) -> Array:
         """From this device's part of the vocabulary."""
         tokens = logits.shape[1] * axes.index(TENSOR) + jnp.arange(logits.shape[1])
         logits = jnp.where(tokens[None] < self.architecture.vocab_size, logits, -jnp.inf)
         peak = jax.lax.pmax(jax.lax.stop_gradient(logits).max(1, keepdims=True), TENSOR)
-        own, is_here = own_rows(targets, logits.shape[1])
-        chosen = jnp.where(is_here, jnp.take_along_axis(logits - peak, own[:, None], 1)[:, 0], 0)
+        local, is_here = local_rows(targets, logits.shape[1])
+        chosen = jnp.where(is_here, jnp.take_along_axis(logits - peak, local[:, None], 1)[:, 0], 0)
         total, chosen = axes.joined(jnp.stack([jnp.exp(logits - peak).sum(1), chosen]))
         return (jnp.log(total) - chosen) * weights
 

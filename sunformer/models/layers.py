@@ -23,7 +23,7 @@ from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
 from sunformer.precision.formats import Format
 from sunformer.precision.master import widen
-from sunformer.precision.probes import Gauge, Probes, probe_for
+from sunformer.precision.probes import Gauge, Probes, Scale, probe_for
 
 INIT_STD = 0.02
 
@@ -51,19 +51,23 @@ class Layer(nnx.Module):
     path = ""
     format = Format()
     kernels = KernelConfig()
+    probes: Probes = None  # for callers that pass no `scales`: the code of a user's block
+
+    def probe(self, scales: Probes) -> Scale | Gauge | None:
+        return probe_for(scales or self.probes, self.path)
 
     def output(self, y: Array, scales: Probes, source: Array | None = None) -> Array:
-        return self.format.output(y, probe_for(scales, self.path), source=source)
+        return self.format.output(y, self.probe(scales), source=source)
 
     def product(
         self, x: Array, kernel: Array, bias: Array | None, scales: Probes, **form: bool
     ) -> Array:
-        probe, options = probe_for(scales, self.path), self.kernels.for_products()
+        probe, options = self.probe(scales), self.kernels.for_products()
         return self.format.linear(x, kernel, bias, probe, **form, **options)
 
     def is_plain(self, scales: Probes) -> bool:
         """Whether `output` would do nothing, so that a fused op may pass it by."""
-        return self.format == Format() and not isinstance(probe_for(scales, self.path), Gauge)
+        return self.format == Format() and not isinstance(self.probe(scales), Gauge)
 
 
 _Self = TypeVar("_Self", bound=Layer)
@@ -131,19 +135,19 @@ class Embedding(Layer):
 
 
 class TokenEmbedding(Embedding):
-    """Its rows may be cut over the tensor axis."""
+    """Its rows may be sharded over the tensor axis."""
 
     def __call__(self, ids: Integer[Array, "B T"], scales: Probes = None) -> Float[Array, "B T D"]:
         if axes.size(TENSOR) == 1:
             return super().__call__(ids, scales)
-        own, is_here = own_rows(ids, len(self.table[...]))
-        return axes.joined(jnp.where(is_here[..., None], super().__call__(own, scales), 0))
+        local, is_here = local_rows(ids, len(self.table[...]))
+        return axes.joined(jnp.where(is_here[..., None], super().__call__(local, scales), 0))
 
 
-def own_rows(ids: Array, rows: int) -> tuple[Array, Array]:
+def local_rows(ids: Array, rows: int) -> tuple[Array, Array]:
     """For a table with so many rows on each device: where each id is here, and whether it is."""
-    own = ids - rows * axes.index(TENSOR)
-    return own.clip(0, rows - 1), (own >= 0) & (own < rows)
+    local = ids - rows * axes.index(TENSOR)
+    return local.clip(0, rows - 1), (local >= 0) & (local < rows)
 
 
 class Stream(NamedTuple):

@@ -1,6 +1,7 @@
 """Gives the plain NNX modules in a user's block what our layers have: a format and a probe."""
 
 import functools
+import sys
 from collections.abc import Iterator
 
 import jax
@@ -10,13 +11,19 @@ from jaxtyping import Array
 from sunformer.errors import UserError
 from sunformer.models.attention import SelfAttention
 from sunformer.models.block import Block
-from sunformer.models.layers import Layer, value_of
+from sunformer.models.layers import Layer, named_layers, value_of
 from sunformer.plugins import load_plugin
 from sunformer.precision.probes import Probes, probe_for
 from sunformer.trees import path_name
 
 
 def load_block(reference: str) -> type[Block]:
+    module, _, name = reference.partition(":")
+    if "." in name or (module == "__main__" and not hasattr(sys.modules[module], name)):
+        raise UserError(
+            f"model.block={reference!r} cannot be imported here; define the class at the top level "
+            "of a module, or of the script that loads the model"
+        )
     found = load_plugin("model.block", reference)
     if not (isinstance(found, type) and issubclass(found, Block)):
         raise UserError(f"model.block={reference!r} must be a subclass of sunformer.Block")
@@ -24,18 +31,16 @@ def load_block(reference: str) -> type[Block]:
 
 
 class Adopted(Layer):
-    """Goes before a module's own class. Its callers know of no probes, so it holds its own."""
-
-    probes: Probes = None
+    """Goes before a module's own class. It rounds the result to the layer's format."""
 
     def __call__(self, x: Array, *arguments: object, **options: object) -> Array:
         y = super().__call__(x, *arguments, **options)
-        return Layer.output(self, y, self.probes, source=x) if isinstance(y, jax.Array) else y
+        return Layer.output(self, y, None, source=x) if isinstance(y, jax.Array) else y
 
 
 class AdoptedLinear(Adopted, nnx.Linear):
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        return self.product(x, self.kernel[...], value_of(self.bias), self.probes)
+        return self.product(x, self.kernel[...], value_of(self.bias), None)
 
 
 @functools.cache
@@ -64,11 +69,11 @@ def adopt(block: Block) -> None:
 
 
 def with_probes(block: Block, scales: Probes) -> Block:
-    """A copy whose adopted layers report to `scales`."""
+    """A copy whose layers report to `scales`, however a user's block calls them."""
     if not (scales and block.architecture.block):
         return block
     block = nnx.clone(block)
-    for _, layer in nnx.iter_modules(block):
-        if isinstance(layer, Adopted) and (probe := probe_for(scales, layer.path)):
+    for _, layer in named_layers(block):
+        if probe := probe_for(scales, layer.path):
             layer.probes = nnx.data({layer.path: probe})
     return block

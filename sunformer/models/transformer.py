@@ -14,7 +14,7 @@ from sunformer.models.attention import Ids, KeyValues, Mask, Positions
 from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
 from sunformer.models.block import Block, BlockOutput, Context, Keys, fold, scaled
 from sunformer.models.head import Head
-from sunformer.models.layers import Embedding, Norm, Stream, TokenEmbedding, named_layers
+from sunformer.models.layers import Embedding, Norm, Residual, Stream, TokenEmbedding, named_layers
 from sunformer.models.own_block import adopt, load_block, with_probes
 from sunformer.models.positions import distance_buckets, last_kept, passing_over, restarted
 from sunformer.ops.backends import Backend, KernelConfig
@@ -164,6 +164,8 @@ class Transformer(Stack):
         self.head = Head(a, rngs=rngs)
 
         layers = dict(named_layers(self))
+        if block.__call__ is not Block.__call__:  # it may do its own sums, so no policy names ours
+            layers = {path: x for path, x in layers.items() if not isinstance(x, Residual)}
         for path, format in (policy or Policy()).resolve(layers).items():
             layers[path].path, layers[path].format = path, format
             layers[path].kernels = kernels or KernelConfig()

@@ -45,9 +45,14 @@ class Changed(sunformer.Block):
         self.branches += ("adapter",)
 
     def __call__(self, stream, context):
-        stream, cache, auxiliary = super().__call__(stream, context)
-        y = self.branch("adapter", self.adapter, context)(stream.summed())
-        return stream.plus(self.strength * y), cache, auxiliary
+        x = stream.summed()
+        y, cache = self.attend(self.attention_norm(x), context)
+        y += self.feed_forward(self.mlp_norm(x), context)[0]
+        y += self.strength * self.branch("adapter", self.adapter, context)(x + y)
+        if context.real is None:
+            return stream.plus(y), cache, None
+        tokens = context.real.sum()
+        return stream.plus(y), cache, sunformer.Auxiliary(self.strength * tokens, {"one": tokens})
 
 
 def build(policy="float32", block=Changed, a=A):
@@ -103,6 +108,16 @@ def test_a_changed_block_decodes():
     )
 
 
+def test_a_blocks_own_loss_is_a_mean_over_the_real_tokens_of_the_step():
+    def auxiliary(model):
+        weights = (jnp.arange(8)[None] < 3) * jnp.ones((2, 1))
+        return model.losses(TOKENS, TOKENS, weights, None, None, None, jnp.array([0, 24]))[1]
+
+    model = build(a=dataclasses.replace(A, layers=2, remat=True))
+    grads, metrics = jax.jit(jax.grad(auxiliary, has_aux=True))(model)
+    assert (metrics["one"], grads.blocks[1].strength[...]) == (6 / 24, 6 / 24 / 2)
+
+
 def test_the_architecture_rebuilds_its_block():
     model, shapes = outline(A, block=Changed)
     assert model.architecture.block == f"{__name__}:Changed"
@@ -130,6 +145,8 @@ def test_what_an_own_block_or_model_cannot_do_is_refused():
             Layout(a, shapes, MeshConfig(data=1, sequence=2))
     with pytest.raises(UserError, match=r"must be a subclass of sunformer\.Block"):
         outline(dataclasses.replace(A, block="os:getcwd"))
+    with pytest.raises(UserError, match="define the class at the top level"):
+        outline(dataclasses.replace(A, block="__main__:Elsewhere"))
     with pytest.raises(UserError, match=r"no state but nnx\.Param; remove mlp_norm/mean"):
         outline(A, block=WithState)
     with pytest.raises(UserError, match="no branch 'extra'"):

@@ -1,7 +1,6 @@
 """Between our weights and the tensors of Hugging Face's format."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Mapping
 
@@ -42,7 +41,6 @@ def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     return [f"{module}.{'bias' if kind == 'bias' else 'weight'}" for module in modules.split()]
 
 
-@functools.lru_cache(4)
 def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in by_name(outline(a)[1]).items()}
 
