@@ -60,7 +60,7 @@ class CostModel:
             self._footprint.parts(layout, round(activations)),
         )
 
-        half = self._trainer.formats["blocks/0/mlp/hidden"].operand_dtype != "float32"
+        half = self._trainer.formats["blocks/0/attention/qkv"].operand_dtype != "float32"
         peak = (machine.peak_half if half else machine.peak_float32) / machine.devices_per_chip
         unused = groups - math.ceil(train.batch_size / (rows * pieces))
         return {

@@ -14,6 +14,7 @@ from sunformer.ops.attention import Tiling
 from sunformer.ops.cross_entropy import default_chunk
 from sunformer.ops.dtypes import dtype_of
 from sunformer.parallel.shards import shard_shape
+from sunformer.precision.formats import Format
 from sunformer.precision.policy import layer_of
 from sunformer.training import memory
 from sunformer.training.step import Trainer
@@ -40,7 +41,9 @@ class Footprint:
     """A trainer's model and optimizer on any layout. Bytes are one device's."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.a, self.config, self.formats = trainer.architecture, trainer.config, trainer.formats
+        self.a, self.config = trainer.architecture, trainer.config
+        # A user's block may lack our layers, or have weights outside any. It is costed as ours.
+        self.formats = collections.defaultdict(Format, trainer.formats)
         state = by_name(jax.eval_shape(trainer.scaling.init, trainer.shapes)).items()
         self._state = [(trainer.layout.owner(path), x) for path, x in state]
 

@@ -132,7 +132,7 @@ def summary(loop: Loop, steps_taken: int, val_loss: float | None, workdir: Path)
     a, work = trainer.architecture, loop.dataset.train.work
     speed = steps_taken / loop.step_seconds if steps_taken else math.nan
     peak, peak_method = efficiency.measure_peak(
-        trainer.mesh, trainer.formats["blocks/0/mlp/hidden"].operand_dtype
+        trainer.mesh, trainer.formats["blocks/0/attention/qkv"].operand_dtype
     )
     local = jax.tree.map(lambda x: x.addressable_data(0), loop.state.optimizer)
     return {

@@ -89,4 +89,5 @@ class Architecture:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
-        return cls(**stored | {k: tuple(x) for k, x in stored.items() if type(x) is list})
+        fields: dict[str, Any] = {k: tuple(x) if type(x) is list else x for k, x in stored.items()}
+        return cls(**fields)

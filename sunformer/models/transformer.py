@@ -78,7 +78,7 @@ class Stack(nnx.Module):
         a, in_row = self.architecture, jnp.arange(tokens.shape[1])[None]
         if segments is None and a.context and (length := tokens.shape[1]) > a.context:
             raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
-        positions = in_row if segments is None else restarted(segments)
+        positions = in_row if segments is None else restarted(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
         positions = own_columns(positions)
@@ -229,7 +229,7 @@ class Transformer(Stack):
         if (places := packing.places) is None:
             targets, weights = own_columns(targets), own_columns(weights)
         else:
-            weights *= own_places(places, tokens.shape[1])[1]
+            weights *= own_places(jnp.asarray(places), tokens.shape[1])[1]
         loss, keys = scaled(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
         with jax.named_scope("head"):
             return loss(x, self._table, targets, weights, keys, scales), auxiliary
@@ -253,7 +253,7 @@ class Transformer(Stack):
             return Cache(layers, positions, [], Mask())
 
         context = self.encoder.context(source, real.astype(int), None, None, None)
-        y, _, _ = self.encoder.run(self.token_embedding(source), context)
+        y, _, _ = self.encoder.run(self.token_embedding(jnp.asarray(source)), context)
         memories = [
             KeyValues._make(
                 narrow(x, layer.core.format.activation_dtype) for x in layer.remember(y)
@@ -291,7 +291,11 @@ class Transformer(Stack):
         a, (segments, places, *_) = self.architecture, packing
         if places is None or a.pad_token is None or not (a.labels and a.causal):
             return packing
-        positions = jnp.arange(tokens.shape[1])[None] if segments is None else restarted(segments)
+        positions = (
+            jnp.arange(tokens.shape[1])[None]
+            if segments is None
+            else restarted(jnp.asarray(segments))
+        )
         kept = last_kept(positions, jnp.asarray(tokens == a.pad_token))
         return packing._replace(places=jnp.take_along_axis(kept, places, axis=1))
 
@@ -313,12 +317,14 @@ class Transformer(Stack):
                 raise ValueError("a model with an encoder needs its tokens, as packing.source")
             keys = fold(keys, len(self.blocks) + 2)
             encoding = self.encoder.context(source, source_segments, keys, scales, real)
-            y, _, auxiliaries = self.encoder.run(embed(source, scales), encoding)
+            y, _, auxiliaries = self.encoder.run(embed(jnp.asarray(source), scales), encoding)
             mask = Mask(segments, source_segments)
             context = context._replace(memory=axes.shared(y), memory_mask=mask)
         x, _, more = self.run(embed(own_columns(tokens), scales), context)
         if places is not None:
-            x = jnp.take_along_axis(x, own_places(places, tokens.shape[1])[0][:, :, None], axis=1)
+            x = jnp.take_along_axis(
+                x, own_places(jnp.asarray(places), tokens.shape[1])[0][:, :, None], axis=1
+            )
         return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
 
 

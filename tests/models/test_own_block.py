@@ -16,6 +16,7 @@ from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, outline
 from sunformer.parallel.mesh import MeshConfig
+from sunformer.store.workdir import read_metrics
 from sunformer.trees import by_name
 
 A = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=11))
@@ -122,6 +123,16 @@ def test_the_architecture_rebuilds_its_block():
     model, shapes = outline(A, block=Changed)
     assert model.architecture.block == f"{__name__}:Changed"
     chex.assert_trees_all_equal_structs(outline(model.architecture)[1], shapes)
+
+
+def test_the_commands_train_plan_and_load_a_named_block(command, text_file, tmp_path):
+    settings = {"model.block": f"{__name__}:Changed", "model.layers": 1, "train.steps": 2}
+    settings |= {"data.path": text_file, "data.validation_fraction": 0.02, "train.sample_tokens": 0}
+    flags = ["--config=tiny", *(f"--config.{name}={x}" for name, x in settings.items())]
+    assert command("train", *flags, f"--workdir={tmp_path / 'run'}")["steps"] == 2
+    assert read_metrics(tmp_path / "run")[-1]["one"] == pytest.approx(1)
+    assert command("plan", *flags, "--machine=h100")["step_seconds"] > 0
+    assert isinstance(sunformer.load_model(tmp_path / "run").outline.blocks[0], Changed)
 
 
 class WithState(sunformer.Block):
