@@ -58,9 +58,8 @@ class Footprint:
             self.sizes(layout, layout.mesh.fsdp),
             self.sizes(layout, settings.collective != "replicated"),
         )
-        state = (
-            x.dtype.itemsize * (x.size if name is None else shards[name]) for name, x in self._state
-        )
+        share = {name: size / math.prod(layout.shapes[name]) for name, size in shards.items()}
+        state = (round(x.dtype.itemsize * x.size * share.get(name, 1)) for name, x in self._state)
         memory = {
             "weights": sum(
                 n * dtype_of(formats[layer_of(k)].weights).itemsize for k, n in held.items()

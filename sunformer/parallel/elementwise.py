@@ -1,76 +1,96 @@
-"""Finds out whether an optimizer can run on shards, by tracing it. Nothing is computed.
+"""Finds out whether an optimizer can run on slices, by tracing it. Nothing is computed.
 
-Each parameter is given a size that nothing else has, so that size marks whatever derives from it.
+Each parameter is given a size that nothing else has, so that size tags whatever derives from it.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.extend import core
 
-from sunformer.trees import Tree
+from sunformer.precision.scaling import blank_stats
+from sunformer.trees import OptState, Params, by_name
 
-_MARK = 1_000_003
+_TAG = 1_000_003
 # These keep an array's size, and still mix its elements or depend on where each lies.
 _POSITIONAL = ("cum", "sort", "rev", "dot_general", "fft", "gather", "scatter", "iota", "random")
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(
-        "the inner optimizer must be element-wise, since each device has only a shard, but "
-        f"{reason}. To clip by the global norm, use max_grad_norm"
-    )
-
-
-def _marked(params: Tree) -> Tree:
+def _tagged(params: Params) -> Params:
     leaves, structure = jax.tree.flatten(params)
-    shapes = ((1,) * (x.ndim - 1) + (_MARK + i,) if x.ndim else () for i, x in enumerate(leaves))
+    shapes = ((1,) * (x.ndim - 1) + (_TAG + i,) if x.ndim else () for i, x in enumerate(leaves))
     return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
 
 
-def state_shapes(inner: optax.GradientTransformation, params: Tree) -> list[tuple[int, ...] | None]:
-    """For each leaf of the state: its parameter's shape, or None if every device has all of it."""
-    wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float32), params)
-    real, marked = (jax.eval_shape(inner.init, tree) for tree in (wide, _marked(params)))
-    owners = {
-        mark.shape: x.shape
-        for mark, x in zip(*map(jax.tree.leaves, (_marked(params), wide)), strict=True)
-        if x.ndim
+def state_owners(inner: optax.GradientTransformation, params: Params) -> dict[str, str]:
+    """By path in an element-wise optimizer's state, the parameter whose shape a leaf has."""
+    names = {x.shape: name for name, x in by_name(_tagged(params)).items() if x.ndim}
+    state = by_name(jax.eval_shape(inner.init, _tagged(params)))
+    return {path: names[x.shape] for path, x in state.items() if x.shape in names}
+
+
+def trial_update(
+    inner: optax.GradientTransformationExtraArgs, state: OptState, params: Params
+) -> tuple[Params, OptState]:
+    """With the extra arguments that loss scaling or optax's own transformations may ask for."""
+    stats = blank_stats(state)
+    scaling = {} if stats is None else {"stats": stats, "skip": jnp.array(False)}
+    return inner.update(params, state, params, value=1.0, **scaling)
+
+
+def is_elementwise(inner: optax.GradientTransformationExtraArgs, params: Params) -> bool:
+    """Whether each element's update depends on that element alone, and not on its tensor's shape.
+
+    `params` are float32.
+    """
+    trace = jax.make_jaxpr(lambda x: trial_update(inner, inner.init(x), x), return_shape=True)
+    real, real_results = trace(params)
+    try:
+        tagged, tagged_results = trace(_tagged(params))
+    except (TypeError, ValueError):  # it needs the real shapes
+        return False
+    shapes = {
+        tag.shape: x.shape
+        for tag, x in zip(jax.tree.leaves(_tagged(params)), jax.tree.leaves(params), strict=True)
     }
-    shapes = [x.shape for x in jax.tree.leaves(marked)]
-    if [owners.get(shape, shape) for shape in shapes] != [x.shape for x in jax.tree.leaves(real)]:
-        _refuse("its state does not have one entry for each element of a parameter")
-    return [owners.get(shape) for shape in shapes]
+    return (
+        [shapes.get(x.shape, x.shape) for x in jax.tree.leaves(tagged_results)]
+        == [x.shape for x in jax.tree.leaves(real_results)]
+        and not _mixes_elements(tagged.jaxpr)
+        and _constants(tagged) == _constants(real)
+    )
 
 
-def require_elementwise(
-    inner: optax.GradientTransformationExtraArgs, params: Tree, extra: dict[str, Any]
-) -> None:
-    """Raises unless each element's update depends on that element alone."""
-    state_shapes(inner, params)
-    trace = jax.make_jaxpr(lambda x: inner.update(x, inner.init(x), x, **extra))
-    for name in _mixing_operations(trace(_marked(params))):
-        _refuse(f"it applies {name} across a parameter")
-
-
-def _mixing_operations(jaxpr: Any) -> Iterator[str]:
-    finite = set()  # asking whether all is finite is allowed: the answer is made global
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
+        yield equation
+        for nested in core.jaxprs_in_params(equation.params):
+            yield from _equations(nested)
+
+
+def _constants(traced: core.ClosedJaxpr) -> list[bytes]:
+    """A rate that is scaled by a tensor's width shows here."""
+    operands = (x for equation in _equations(traced.jaxpr) for x in equation.invars)
+    return [np.asarray(x.val).tobytes() for x in operands if isinstance(x, core.Literal)]
+
+
+def _mixes_elements(jaxpr: core.Jaxpr) -> bool:
+    finite = set()  # asking whether all is finite is allowed: the answer is made global
+    for equation in _equations(jaxpr):
         name = equation.primitive.name
-        values = jax.tree.leaves(list(equation.params.values()))
-        if nested := [value for value in values if hasattr(value, "eqns")]:
-            for inner in nested:
-                yield from _mixing_operations(inner)
+        if list(core.jaxprs_in_params(equation.params)):
             continue
         if name == "is_finite":
             finite.add(id(equation.outvars[0]))
         read, written = (
-            {size for v in variables if (size := math.prod(getattr(v.aval, "shape", ()))) >= _MARK}
+            {size for v in variables if (size := math.prod(getattr(v.aval, "shape", ()))) >= _TAG}
             for variables in (equation.invars, equation.outvars)
         )
         resizes = read and read != written and id(equation.invars[0]) not in finite
         if resizes or (written and name.startswith(_POSITIONAL)):
-            yield name
+            return True
+    return False

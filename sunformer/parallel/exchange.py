@@ -1,4 +1,4 @@
-"""Moves trees between their whole form and one device's shards."""
+"""Moves trees between their unsharded form and one device's shards."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import optax
 from sunformer.ops.dtypes import narrow
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
-from sunformer.parallel.shards import from_rows, in_buckets, shard_shape, to_rows
+from sunformer.parallel.shards import from_rows, in_buckets, shard_of, shard_shape, to_rows
 from sunformer.parallel.timestamps import Timestamper, untimed
 from sunformer.precision.master import widen
 from sunformer.trees import Tree, by_name
@@ -33,6 +33,7 @@ class Exchange:
     transport: str
     others: tuple[str, ...] = ()  # more mesh axes, over which parameters may be cut
     copies: Callable[[str], int] = lambda _: 1  # of a parameter along those, by its name
+    splits_weights: bool = False  # they come in parts, so the optimizer must be element-wise
     timestamp: Timestamper = untimed
 
     @property
@@ -47,12 +48,7 @@ class Exchange:
         if self.collective is None:
             return widen(tree)
         count, index = jax.lax.axis_size(self.axis_name), jax.lax.axis_index(self.axis_name)
-
-        def shard(x: jax.Array) -> jax.Array:
-            row = jax.lax.dynamic_index_in_dim(to_rows(x, count), index)
-            return row.reshape(shard_shape(x.shape, count))
-
-        return jax.tree.map(shard, widen(tree))
+        return jax.tree.map(lambda x: shard_of(x, index, count), widen(tree))
 
     def reduce(self, grads: Tree) -> Tree:
         """This device's shards of the summed gradient, in float32."""
@@ -109,9 +105,9 @@ class Presharded(Exchange):
     def gathered(self, shard: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """A weight in float32. The backward pass reduce-scatters its gradient."""
         like = jax.ShapeDtypeStruct(shape, jnp.float32)
-        whole = jax.custom_vjp(lambda x: Exchange.gather(self, x, like))
-        whole.defvjp(lambda x: (whole(x), None), lambda _, g: (Exchange.reduce(self, g),))
-        return whole(widen(shard))
+        gather = jax.custom_vjp(lambda x: Exchange.gather(self, x, like))
+        gather.defvjp(lambda x: (gather(x), None), lambda _, g: (Exchange.reduce(self, g),))
+        return gather(widen(shard))
 
 
 def make_exchange(

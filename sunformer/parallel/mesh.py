@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from sunformer.errors import UserError
 from sunformer.parallel.axes import ALL
+from sunformer.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,20 +69,42 @@ def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     return Mesh(np.array(devices).reshape(sizes), ALL)
 
 
-def on_host() -> contextlib.AbstractContextManager[Any]:
-    """For JAX's work on whole arrays, which an accelerator may have no room for."""
+def on_host() -> contextlib.AbstractContextManager[object]:
+    """For JAX's work on unsharded arrays, which an accelerator may have no room for."""
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave out the CPU
         return jax.default_device(jax.local_devices(backend="cpu")[0])
     return contextlib.nullcontext()
 
 
-def to_host(x: Any) -> np.ndarray:
-    """A copy of the whole array. If it is split over processes, all of them must call this."""
+def is_key(x: Tree) -> bool:
+    """Whether this is an array of random keys, which NumPy cannot hold."""
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def to_host(x: Tree) -> Tree:
+    """A NumPy copy of all of an array. If it is split over processes, all must call this."""
+    if is_key(x):
+        return jax.random.wrap_key_data(
+            to_host(jax.random.key_data(x)), impl=jax.random.key_impl(x)
+        )
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         x = multihost_utils.process_allgather(x, tiled=True)
     return np.array(x)
 
 
 def from_host(x: np.ndarray, sharding: NamedSharding) -> jax.Array:
-    """Each process places its own part of an array that all of them have."""
+    """Each process puts its own part of an array that all of them have on its devices."""
     return jax.make_array_from_callback(x.shape, sharding, lambda index: np.array(x[index]))
+
+
+def stack_on(sharding: NamedSharding, trees: Sequence[Tree]) -> Tree:
+    """From a tree for each device, a tree whose leaves have a leading device axis."""
+
+    def stack(*leaves: Tree) -> jax.Array:
+        if is_key(leaves[0]):
+            data = stack(*map(jax.random.key_data, leaves))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaves[0]))
+        shape = len(leaves), *np.shape(leaves[0])
+        return jax.make_array_from_callback(shape, sharding, lambda at: np.array(leaves[at[0]]))
+
+    return jax.tree.map(stack, *trees)

@@ -1,6 +1,8 @@
 """The ring parallel optimizer: reduce-scatter, an update of each device's shard, and all-gather."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,24 +16,28 @@ from sunformer.ops.sharding import vary_like
 from sunformer.ops.steering import steerable
 from sunformer.parallel import collectives
 from sunformer.parallel.collectives import AxisName, Collective
-from sunformer.parallel.elementwise import require_elementwise, state_shapes
 from sunformer.parallel.exchange import Exchange, make_exchange
-from sunformer.parallel.mesh import from_host, to_host
-from sunformer.parallel.shards import from_rows, shard_shape, to_rows
+from sunformer.parallel.mesh import stack_on, to_host
+from sunformer.parallel.shards import Shape
+from sunformer.parallel.strategies import Strategy, choose_strategy
 from sunformer.parallel.timestamps import Phase
 from sunformer.precision.markers import Scales
 from sunformer.precision.master import find_states, widen
 from sunformer.precision.probes import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
-from sunformer.trees import Tree
+from sunformer.trees import OptState, Params, Tree, by_name
 
 
 class RingState(NamedTuple):
     """Every leaf has a leading device axis."""
 
-    inner_state: optax.OptState
+    inner_state: OptState
     grad_norm: jax.Array  # of the last step's mean gradient, before clipping
     skipped_steps: jax.Array  # for a gradient that was not finite
+
+    @classmethod
+    def fresh(cls, inner_state: OptState) -> "RingState":
+        return cls(inner_state, *(np.zeros((), x) for x in (np.float32, np.int32)))  # type: ignore[arg-type]
 
 
 class RingOptimizer(optax.GradientTransformationExtraArgs):
@@ -42,15 +48,16 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
     _inner: optax.GradientTransformation
     _exchange: Exchange
+    strategy: Callable[[Params, int], Strategy]  # for those parameters, on so many devices
 
-    def scales(self, state: optax.OptState) -> Scales:
+    def scales(self, state: OptState) -> Scales:
         """As of the `with_loss_scaling` inside, like `metrics` and `explain`."""
         return self._scaling.scales(state)
 
-    def metrics(self, state: optax.OptState) -> dict[str, dict[str, jax.Array]]:
+    def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
         return self._scaling.metrics(state)
 
-    def explain(self, state: optax.OptState) -> str | None:
+    def explain(self, state: OptState) -> str | None:
         return self._scaling.explain(state)
 
     @property
@@ -62,38 +69,31 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
             )
         return self._inner
 
-    def init_on(self, mesh: Mesh, params: Tree) -> RingState:
+    def init_on(self, mesh: Mesh, params: Params) -> RingState:
         """The state, built in place on `mesh`. It serves `pmap` too."""
-        specs: dict[str, Any] = {"in_specs": P(), "out_specs": P(self._exchange.axis_name)}
-        return jax.jit(jax.shard_map(self.init, mesh=mesh, check_vma=False, **specs))(params)
+        split = P(self._exchange.axis_name)
+        init = jax.shard_map(self.init, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
+        return jax.jit(init)(params)
 
-    def unshard_state(self, state: RingState, params: Tree) -> optax.OptState:
+    def unshard_state(self, state: RingState, params: Params) -> OptState:
         """The inner optimizer's state as one device would have it, in NumPy and unpadded."""
-        whole = jax.eval_shape(lambda x: self._inner.init(widen(x)), params)
-        leaves = (
-            from_rows(to_host(x), like.shape)  # where devices have all of it, takes the first
-            for x, like in zip(*map(jax.tree.leaves, (state.inner_state, whole)), strict=True)
+        count, axes = state.grad_norm.size, state.grad_norm.ndim  # a pair of axes may be apart
+        stacked = jax.tree.map(
+            lambda x: to_host(x).reshape(count, *x.shape[axes:]), state.inner_state
         )
-        return jax.tree.unflatten(jax.tree.structure(whole), leaves)
+        return self.strategy(params, count).state.unshard(stacked)
 
-    def shard_state(self, mesh: Mesh, state: optax.OptState, params: Tree) -> RingState:
+    def shard_state(self, mesh: Mesh, state: OptState, params: Params) -> RingState:
         """The reverse of `unshard_state`, for a mesh of any size."""
+        wanted = by_name(jax.eval_shape(lambda x: self._inner.init(widen(x)), params))
+        for (path, like), x in zip(wanted.items(), jax.tree.leaves(state), strict=True):
+            if np.shape(x) != like.shape:
+                raise ValueError(f"the state has shape {np.shape(x)} at {path}, not {like.shape}")
         axis_name = self._exchange.axis_name
         count = math.prod(mesh.shape[axis] for axis in collectives.axes_of(axis_name))
-
-        def spread(x: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
-            if shape is not None and np.shape(x) != shape:
-                raise ValueError(f"the state has shape {np.shape(x)} for a parameter of {shape}")
-            if shape is None or self._exchange.collective is None:
-                rows = np.broadcast_to(x, (count, *np.shape(x)))
-            else:
-                rows = to_rows(np.asarray(x), count).reshape(count, *shard_shape(shape, count))
-            return from_host(rows, NamedSharding(mesh, P(axis_name)))
-
-        leaves, structure = jax.tree.flatten(state)
-        shapes = state_shapes(self._inner, params)
-        inner_state = jax.tree.unflatten(structure, map(spread, leaves, shapes))
-        return RingState(inner_state, spread(np.float32(0)), spread(np.int32(0)))
+        partition, state = self.strategy(params, count).state, jax.tree.map(to_host, state)
+        shards = [RingState.fresh(partition.shard(state, device)) for device in range(count)]
+        return stack_on(NamedSharding(mesh, P(axis_name)), shards)
 
 
 def _require_mapped(axis_name: AxisName) -> None:
@@ -106,7 +106,7 @@ def _require_mapped(axis_name: AxisName) -> None:
         ) from None
 
 
-def _require_local(grads: Tree, axis_name: AxisName) -> None:
+def _require_local(grads: Params, axis_name: AxisName) -> None:
     axes = set(collectives.axes_of(axis_name))
     varying = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(grads))
     if collectives.checks_variance(axis_name) and not all(axes <= each for each in varying):
@@ -126,14 +126,15 @@ def ring_sharded(
     bucket_bytes: int | None = None,
     transport: str = "float32",
 ) -> RingOptimizer:
-    """Runs `inner` on 1/N of each parameter on each of N devices, inside `shard_map` or `pmap`.
+    """Runs `inner` on 1/N of the parameters on each of N devices, inside `shard_map` or `pmap`.
 
     `update(local_grads, state, params)` averages the gradients over the axis, and returns whole
     float32 updates. If a gradient is not finite on any device, all skip the step.
 
     Args:
-      inner: an element-wise optimizer. It sees float32 shards with their parameters' paths and
-        ranks. `with_loss_scaling` and `with_policy` go inside, and `stats` is summed for them.
+      inner: if it is element-wise, it sees float32 slices with their parameters' paths and ranks.
+        If not, as with Muon, each device gets whole tensors, and it must not combine different
+        ones. `with_loss_scaling` and `with_policy` go inside, and `stats` is summed for them.
       axis_name: a mapped axis, or a pair, outer first, for a ring at each of two levels.
       max_grad_norm: clips the mean gradient by its global norm.
       collective: "ring", "xla", "replicated" (no sharding), a `Ring`, or your own `Collective`.
@@ -155,35 +156,43 @@ def through(
     """`ring_sharded`, for any exchange."""
     axis_name, optimizer = exchange.axis_name, steerable(inner)
 
-    def probe(params: Tree, extra: dict[str, Any]) -> None:
-        state = jax.eval_shape(lambda x: optimizer.init(widen(x)), params)
+    @functools.cache
+    def plan(structure: jax.tree_util.PyTreeDef, shapes: tuple[Shape, ...], count: int) -> Strategy:
+        params = structure.unflatten(jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes)
+        state = jax.eval_shape(optimizer.init, params)
         if max_grad_norm is not None and find_states(state, optax.MultiStepsState):
             raise ValueError(
                 "max_grad_norm would clip each micro-batch before optax.MultiSteps added them up; "
                 "sum their gradients yourself, and call update once"
             )
-        stats = blank_stats(state)
-        if stats is not None and not isinstance(inner, LossScaling):
+        if blank_stats(state) is not None and not isinstance(inner, LossScaling):
             raise ValueError(
                 "devices must skip together: put with_loss_scaling directly inside ring_sharded, "
                 "and other transformations inside that"
             )
-        scaling = {} if stats is None else {"stats": stats, "skip": jnp.array(False)}
-        require_elementwise(optimizer, params, extra | scaling)
+        return choose_strategy(optimizer, exchange, params, count)
+
+    def strategy(params: Params, count: int) -> Strategy:
+        leaves, structure = jax.tree.flatten(params)
+        return plan(structure, tuple(map(np.shape, leaves)), count)
 
     def with_device_axis(state: RingState) -> RingState:
         stacked = jax.tree.map(lambda x: jnp.asarray(x)[None], state)
         return vary_like(stacked, jax.lax.axis_index(axis_name))
 
-    def init(params: Tree) -> RingState:
+    def init(params: Params) -> RingState:
         _require_mapped(axis_name)
-        probe(widen(params), {"value": 1.0})  # the extra argument that optax's own may ask for
-        inner_state = optimizer.init(exchange.local_shards(params))
-        return with_device_axis(RingState(inner_state, jnp.float32(0), jnp.int32(0)))
+        inner_state = strategy(params, jax.lax.axis_size(axis_name)).init(params)
+        return with_device_axis(RingState.fresh(inner_state))
 
     def update(
-        grads: Tree, state: RingState, params: Tree = None, *, grad_scale: float = 1, **extra: Any
-    ) -> tuple[Tree, RingState]:
+        grads: Params,
+        state: RingState,
+        params: Params = None,
+        *,
+        grad_scale: float = 1,
+        **extra: Tree,
+    ) -> tuple[Params, RingState]:
         _require_mapped(axis_name)
         _require_local(grads, axis_name)
         if state.grad_norm.size != 1:
@@ -191,27 +200,28 @@ def through(
         stacked = state.grad_norm.ndim > 0  # pmap takes the device axis off, and shard_map does not
         before = jax.tree.map(lambda x: x[0], state) if stacked else state
 
-        shards = exchange.timestamp(Phase.WAITING, exchange.reduce(grads))
+        sharded = strategy(grads, count := jax.lax.axis_size(axis_name))
+        shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
         # The factor is applied in the optimizer's own pass.
-        factor: Any = grad_scale / jax.lax.axis_size(axis_name)
-        norm = exchange.timestamp(Phase.COMPUTE, exchange.norm(shards)) * factor
+        factor: float | jax.Array = grad_scale / count
+        norm = exchange.timestamp(Phase.COMPUTE, sharded.exchange.norm(shards)) * factor
         skip = ~jnp.isfinite(norm)
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
             extra["stats"] = jax.lax.psum(extra["stats"], exchange.every_axis)
             skip |= reports_fault(extra["stats"])
-        weights = None if params is None else exchange.local_shards(params)
-        updates, inner_state = optimizer.update(
-            shards, before.inner_state, weights, grad_scale=factor, skip=skip, **extra
+        updates, inner_state = sharded.update(
+            shards, before.inner_state, params, grad_scale=factor, skip=skip, **extra
         )
 
         after = RingState(inner_state, norm, before.skipped_steps + skip)
-        whole = exchange.gather(exchange.timestamp(Phase.TRANSFER, updates), grads)
-        return whole, with_device_axis(after) if stacked else after
+        updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
+        return updates, with_device_axis(after) if stacked else after
 
     transformation = RingOptimizer(init, update)
     transformation._inner, transformation._exchange = optimizer, exchange
+    transformation.strategy = strategy
     return transformation
 
 

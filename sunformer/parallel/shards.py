@@ -6,20 +6,21 @@ axes of size 1 that keep the leaf's rank. A scalar cannot be cut, so every devic
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Shape = tuple[int, ...]
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 def shard_shape(shape: Shape, count: int) -> Shape:
     return (*[1] * (len(shape) - 1), -(-math.prod(shape) // count)) if shape else ()
 
 
-def to_rows(x: Any, count: int) -> Any:
+def to_rows(x: Array, count: int) -> Array:
     """(count, C), in NumPy or in JAX as `x` is."""
     xp = jnp if isinstance(x, jax.Array) else np
     if not x.ndim:
@@ -28,7 +29,11 @@ def to_rows(x: Any, count: int) -> Any:
     return flat.reshape(count, flat.size // count)
 
 
-def from_rows(rows: Any, shape: Shape) -> Any:
+def shard_of(x: Array, device: int | jax.Array, count: int) -> Array:
+    return to_rows(x, count)[device].reshape(shard_shape(x.shape, count))
+
+
+def from_rows(rows: Array, shape: Shape) -> Array:
     return rows.ravel()[: math.prod(shape)].reshape(shape)
 
 

@@ -98,7 +98,12 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> E
         collective = load_plugin("optimizer.collective", name, "reduce_scatter", "all_gather")
     others = tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1)
     exchange = make_exchange(DATA, collective, settings.bucket_bytes, settings.transport)
+    fully_sharded = mesh.fsdp and mesh.data != 1
     exchange = dataclasses.replace(
-        exchange, others=others, copies=layout.copies, timestamp=timestamp if timed else untimed
+        exchange,
+        others=others,
+        copies=layout.copies,
+        splits_weights=fully_sharded or any(layout.cuts.values()),
+        timestamp=timestamp if timed else untimed,
     )
-    return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange
+    return Presharded(**vars(exchange)) if fully_sharded else exchange

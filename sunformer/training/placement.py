@@ -1,27 +1,34 @@
-"""Where a trainer's state lies on its mesh, and how whole arrays get there and back.
+"""Where a run's state lies on its mesh, and how unsharded arrays get there and back.
 
 The optimizer's state has a leading axis with an entry for each device. So have the weights, unless
-every device has all of them. An entry is that device's block, or a shard of it on the data axis.
+every device has all of them. The layout cuts a tree into blocks over the expert and tensor axes,
+and a partition divides each block over the data axis.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
 from sunformer.ops import cuda
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
-from sunformer.parallel.mesh import from_host, to_host
+from sunformer.parallel.elementwise import is_elementwise, state_owners
+from sunformer.parallel.mesh import from_host, stack_on, to_host
 from sunformer.parallel.optimizer import RingState
-from sunformer.parallel.shards import from_rows, shard_shape, to_rows
+from sunformer.parallel.partitions import Partition, Slices
+from sunformer.parallel.shards import shard_of
+from sunformer.precision.master import widen
 from sunformer.training.optimizer import Optimizer
-from sunformer.trees import Params, Tree, map_named
+from sunformer.trees import OptState, Params, Tree, by_name, map_named
+
+Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
 
 
 class State(NamedTuple):
@@ -29,7 +36,7 @@ class State(NamedTuple):
     optimizer: RingState
 
 
-def _fetched(tree: Any) -> Any:
+def _fetched(tree: Tree) -> Tree:
     """From the host's memory. Outside `jit`, JAX 0.12 cannot do this on a CPU."""
     return jax.device_put(tree, jax.memory.Space.Device)
 
@@ -42,31 +49,46 @@ class Placement:
     ) -> None:
         self.mesh, self.layout, self.offload = mesh, layout, offload
         self.optimizer, self.shapes = optimizer, shapes
-        self._data, self._shards_state = layout.mesh.data or 1, optimizer.collective != "replicated"
+        self._data = layout.mesh.data or 1
         self.shards_weights = layout.mesh.fsdp and self._data > 1
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
         self.specs = State(P(ALL) if self.stacks_weights else P(), P(ALL))  # type: ignore[arg-type]
 
+        blocks = map_named(lambda k, _: jax.ShapeDtypeStruct(layout.block_shape(k), "f"), shapes)
+        self._owners: Owners = {}
+        if optimizer.exchange.splits_weights:
+            widened = jax.eval_shape(widen, shapes)
+            if not is_elementwise(optimizer.scaling, widened):
+                raise UserError(
+                    "the optimizer is not element-wise, so it needs whole tensors, which "
+                    "mesh.tensor, mesh.expert and mesh.fsdp split; use mesh.data and "
+                    "mesh.sequence alone, or an optimizer such as adamw, lion or sgd"
+                )
+            self._owners = state_owners(optimizer.scaling, shapes)
+        self._strategy = optimizer.transformation.strategy(blocks, self._data)
+
     # Inside the mapped step.
 
-    def local(self, params: Tree) -> Tree:
+    def local(self, params: Params) -> Params:
         return jax.tree.map(lambda x: x[0], params) if self.stacks_weights else params
 
-    def stacked(self, params: Tree) -> Tree:
+    def stacked(self, params: Params) -> Params:
         return jax.tree.map(lambda x: x[None], params) if self.stacks_weights else params
 
-    def shard(self, name: str, whole: jax.Array) -> jax.Array:
+    def shard(self, name: str, unsharded: jax.Array) -> jax.Array:
         """What this device keeps of a weight."""
-        block = self.layout.block(name, whole, {axis: axes.index(axis) for axis in ALL})
-        return self._shard(block, jax.lax.axis_index(DATA)) if self.shards_weights else block
+        block = self.layout.block(name, unsharded, {axis: axes.index(axis) for axis in ALL})
+        return (
+            shard_of(block, jax.lax.axis_index(DATA), self._data) if self.shards_weights else block
+        )
 
     # Outside it. What reads from the mesh must be called by every process.
 
     def shardings(self, state: State) -> State:
         """With offload, the optimizer's arrays for each weight are in the host's memory."""
 
-        def of_state(path: str, _: Any) -> NamedSharding:
-            away = self.offload and self.layout.owner(path)
+        def of_state(path: str, _: Tree) -> NamedSharding:
+            away = self.offload and (self.layout.owner(path) or "/vectors/" in path)
             return NamedSharding(self.mesh, P(ALL), memory_kind="pinned_host" if away else None)
 
         weights = NamedSharding(self.mesh, self.specs.params)
@@ -74,69 +96,76 @@ class Placement:
             jax.tree.map(lambda _: weights, state.params), map_named(of_state, state.optimizer)
         )
 
-    def jit(self, step: Callable[..., Any], shapes: Callable[[], State], rest: Any) -> Any:
+    def jit(
+        self, step: Callable[..., Tree], shapes: Callable[[], State], rest: Tree
+    ) -> jax.stages.Wrapped:
         """`step` takes a state first, and gives one and a result with the sharding `rest`."""
         jit = functools.partial(jax.jit, donate_argnums=0, compiler_options=cuda.compiler_options())
         if not self.offload:
             return jit(step)
 
-        def fetching(state: State, *arguments: Any) -> Any:
+        def fetching(state: State, *arguments: Tree) -> Tree:
             return step(_fetched(state), *arguments)
 
         return jit(fetching, out_shardings=(self.shardings(shapes()), rest))
 
-    def shard_weights(self, whole: Tree) -> Tree:
+    def shard_weights(self, params: Params) -> Params:
         if self.stacks_weights:
-            return map_named(functools.partial(self._spread, self.shards_weights), whole)
-        return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), whole)
+            return self._stack(self._shards(params, *self._division(params)))
+        return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), params)
 
-    def shard_state(self, params: Tree, inner_state: Tree) -> State:
-        ring = RingState(inner_state, np.float32(0), np.int32(0))  # type: ignore[arg-type]
-        spread = map_named(functools.partial(self._spread, self._shards_state), ring)
-        return self.settled(State(self.shard_weights(params), spread))
+    def shard_state(self, params: Params, inner_state: OptState) -> State:
+        shards = self._shards(inner_state, self._owners, self._strategy.state)
+        ring = self._stack([RingState.fresh(x) for x in shards])
+        return self.settled(State(self.shard_weights(params), ring))
 
     def settled(self, state: State) -> State:
         return jax.device_put(state, self.shardings(state)) if self.offload else state
 
-    def unshard_weights(self, params: Tree) -> Tree:
+    def unshard_weights(self, params: Params) -> Params:
         if self.stacks_weights:
-            return map_named(functools.partial(self._collect, self.shards_weights), params)
+            return self._unshard(params, *self._division(params))
         return jax.tree.map(to_host, params)
 
-    def unshard_state(self, state: State) -> Tree:
+    def unshard_state(self, state: State) -> OptState:
         """The inner optimizer's, as one device would have it."""
-        collect = functools.partial(self._collect, self._shards_state)
-        return map_named(collect, state.optimizer.inner_state)
+        return self._unshard(state.optimizer.inner_state, self._owners, self._strategy.state)
 
-    def _shard(self, block: Any, place: Any) -> Any:
-        return to_rows(block, self._data)[place].reshape(shard_shape(block.shape, self._data))
+    def _division(self, params: Params) -> tuple[Owners, Partition]:
+        names = by_name(params)
+        sliced = {name: self.layout.block_shape(name) for name in names if self.shards_weights}
+        return {name: name for name in names}, Slices(sliced, self._data)
 
-    def _spread(self, sharded: bool, path: str, whole: Any) -> jax.Array:
-        """Each process makes only its own devices' entries."""
-        name, whole, sizes = self.layout.owner(path), np.asarray(whole), self.mesh.devices.shape
-        shape = self.layout.block_shape(name) if name else whole.shape
-        shape = shard_shape(shape, self._data) if name and sharded else shape
+    def _stack(self, shards: list[Tree]) -> Tree:
+        return stack_on(NamedSharding(self.mesh, P(ALL)), shards)
 
-        def entry(index: Any) -> np.ndarray:
-            device = index[0].start or 0
-            places = dict(zip(ALL, np.unravel_index(device, sizes), strict=True))
-            x = self.layout.block(name, whole, places) if name else whole
-            x = self._shard(x, device // self.layout.mesh.per_replica) if name and sharded else x
-            return np.array(x)[None]
+    def _shards(self, tree: Tree, owners: Owners, partition: Partition) -> list[Tree]:
+        """Each device's part, on the host."""
+        tree = jax.tree.map(lambda x: x if isinstance(x, np.ndarray) else to_host(x), tree)
 
-        sharding = NamedSharding(self.mesh, P(ALL))
-        return jax.make_array_from_callback((self.mesh.size, *shape), sharding, entry)
+        @functools.cache
+        def blocks(expert: int, tensor: int) -> Tree:
+            block = functools.partial(self.layout.block, places={EXPERT: expert, TENSOR: tensor})
+            return map_named(lambda k, x: block(owners[k], x) if k in owners else x, tree)
 
-    def _collect(self, sharded: bool, path: str, stacked: jax.Array) -> np.ndarray:
-        if self.offload and not stacked.is_fully_addressable:  # processes exchange through devices
-            stacked = jax.jit(_fetched, out_shardings=NamedSharding(self.mesh, P(ALL)))(stacked)
-        entries, name = to_host(stacked), self.layout.owner(path)
-        if name is None:
-            return entries[0]
-        entries = entries.reshape(self._data, *self.mesh.devices.shape[2:], -1)
-        shape = self.layout.block_shape(name)
-        blocks = {
-            (e, t): from_rows(entries[: None if sharded else 1, e, 0, t], shape)
-            for e, t in np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR])
-        }
-        return self.layout.whole(name, blocks)
+        devices = np.ndindex(self._data, *self.mesh.devices.shape[2:])
+        return [
+            partition.shard(blocks(expert, tensor), data) for data, expert, _, tensor in devices
+        ]
+
+    def _unshard(self, stacked: Tree, owners: Owners, partition: Partition) -> Tree:
+        def fetch(x: jax.Array) -> Tree:
+            if self.offload and not x.is_fully_addressable:  # processes exchange through devices
+                x = jax.jit(_fetched, out_shardings=NamedSharding(self.mesh, P(ALL)))(x)
+            return to_host(x).reshape(self._data, *self.mesh.devices.shape[2:], *x.shape[1:])
+
+        def blocks(expert: int, tensor: int) -> Tree:
+            return partition.unshard(jax.tree.map(lambda x: x[:, expert, 0, tensor], entries))
+
+        def join(path: str, *parts: np.ndarray) -> np.ndarray:
+            by_index = dict(zip(indices, parts, strict=True))
+            return self.layout.whole(owners[path], by_index) if path in owners else parts[0]
+
+        entries = jax.tree.map(fetch, stacked)
+        indices = list(np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR]))
+        return map_named(join, *(blocks(*index) for index in indices))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.parallel.mesh import on_host
+from sunformer.parallel.mesh import is_key, on_host
 from sunformer.precision.master import master_weights
 from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import LossScaling, own_state
@@ -39,11 +39,22 @@ def to_arrays(placement: Placement, state: State) -> Arrays:
         "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
         "scaling": own_state(scaled),
     }
-    return {name: np.asarray(x) for name, x in by_name(groups).items()}
+    return _as_arrays(groups)
+
+
+def _as_arrays(tree: Tree) -> Arrays:
+    """Random keys as their bits, and no empty array, which Orbax refuses."""
+    leaves = {k: jax.random.key_data(x) if is_key(x) else x for k, x in by_name(tree).items()}
+    return {name: np.asarray(x) for name, x in leaves.items() if np.size(x)}
 
 
 def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
-    return map_named(lambda name, _: arrays[name], {prefix: like})[prefix]
+    def read(name: str, x: Tree) -> Tree:
+        if is_key(x):
+            return jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(x))
+        return arrays[name] if np.size(x) else x
+
+    return map_named(read, {prefix: like})[prefix]
 
 
 def from_arrays(
@@ -70,7 +81,7 @@ def from_arrays(
 
 def _require_fit(arrays: Arrays, state: OptState) -> None:
     saved = {k: x.shape for k, x in arrays.items() if k.partition("/")[0] == "optimizer"}
-    wanted = {k: np.shape(x) for k, x in by_name({"optimizer": state}).items()}
+    wanted = {k: x.shape for k, x in _as_arrays({"optimizer": state}).items()}
     if different := saved.items() ^ wanted.items():
         name = min(different)[0]
         there, here = (

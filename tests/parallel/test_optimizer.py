@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 import sunformer
 from experiments.traffic import result_bytes
 from sunformer import ring_adamw, ring_sharded
+from sunformer.ops.adamw import fused_adamw
+from sunformer.parallel.mesh import is_key
 
 SHAPES = {"kernel": (3, 5), "bias": (5,), "scalar": (), "one": (1,), "cube": (2, 7, 11)}
 ADAMW = {"weight_decay": 0.5, "mask": lambda tree: jax.tree.map(lambda x: x.ndim >= 2, tree)}
@@ -168,22 +170,78 @@ def test_the_compiled_program_meets_the_bounds(shape, transport, bytes_each):
 
 def init(inner):
     tx = ring_sharded(inner, "data")
-    return jax.eval_shape(functools.partial(tx.init_on, make_mesh(2)), {"w": jnp.ones((200, 200))})
+    return jax.eval_shape(
+        functools.partial(tx.init_on, make_mesh(2)), {"w": jnp.ones((200, 200)), "b": jnp.ones(1)}
+    )
+
+
+def by_width():
+    return optax.stateless_with_tree_map(lambda x, _: -x / max(x.shape, default=1))
+
+
+MUON = optax.contrib.muon(RATE)
+FACTORED = optax.adafactor(RATE, min_dim_size_to_factor=2, momentum=0.9, dtype_momentum="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("inner", "shape", "mapper", "collective"),
+    [
+        (MUON, (1,), under_shard_map, "ring"),
+        (MUON, (2,), under_shard_map, "replicated"),
+        (MUON, (3,), under_pmap, "ring"),
+        (MUON, (2,), functools.partial(under_shard_map, check_vma=True), "xla"),
+        (FACTORED, (2,), under_shard_map, "ring"),
+        (optax.lamb(RATE), (2, 3), under_shard_map, "ring"),  # more devices than tensors
+        (optax.noisy_sgd(0.1, key=0), (2,), under_shard_map, "xla"),
+        (by_width(), (2,), under_shard_map, "xla"),
+    ],
+)
+def test_whole_tensors_match_one_device(inner, shape, mapper, collective):
+    mesh, params = make_mesh(*shape), random_tree()
+    grads = random_tree(mesh.size, 4, seed=1)
+    tx = ring_sharded(inner, mesh.axis_names, max_grad_norm=4.0, collective=collective)
+    got, state = mapper(tx, mesh, params, grads)
+    unsharded = tx.unshard_state(state, params)
+    plain = optax.chain(optax.clip_by_global_norm(4.0), inner)
+    want, (_, want_state) = on_one_device(plain, params, grads)
+    assert_close(as_numbers((got, unsharded)), as_numbers((want, want_state)))
+    again = tx.shard_state(mesh, unsharded, params).inner_state
+    chex.assert_trees_all_equal(as_numbers(again), as_numbers(state.inner_state))
+
+
+def as_numbers(tree):
+    return jax.tree.map(
+        lambda x: np.asarray(jax.random.key_data(x) if is_key(x) else x, float), tree
+    )
+
+
+def test_each_device_keeps_and_updates_only_its_own_tensors():
+    params = {
+        name: jnp.ones((8, 8 * width)) for name, width in zip("abcd", (1, 2, 3, 4), strict=True)
+    }
+
+    def program(collective):
+        tx, mesh = ring_sharded(MUON, "data", collective=collective), make_mesh(2)
+        state = jax.eval_shape(functools.partial(tx.init_on, mesh), params)
+        specs = {"in_specs": (P(), P("data"), P()), "out_specs": (P(), P("data"))}
+        update = jax.jit(jax.shard_map(tx.update, mesh=mesh, check_vma=False, **specs))
+        products = update.lower(params, state, params).as_text().count("dot_general")
+        return optax.tree.size(state) / 2, products
+
+    (size, products), (full_size, all_products) = program("ring"), program("replicated")
+    assert full_size - size == optax.tree.size(params) / 2
+    assert products == all_products > 0  # in the two branches together
 
 
 @pytest.mark.parametrize(
     "inner",
     [
         optax.chain(optax.clip_by_global_norm(1e9), optax.adam(1)),
-        optax.MultiSteps(optax.lamb(1), 100).gradient_transformation(),
-        optax.adafactor(1, multiply_by_parameter_scale=False, clipping_threshold=None),
-        optax.noisy_sgd(1, key=0),
-        optax.novograd(1),
-        optax.centralize(),
+        optax.apply_if_finite(optax.lamb(1), 3),
     ],
 )
-def test_an_optimizer_that_mixes_elements_is_refused(inner):
-    with pytest.raises(ValueError, match="must be element-wise"):
+def test_an_optimizer_that_combines_tensors_is_refused(inner):
+    with pytest.raises(ValueError, match=r"combines different tensors \(b and w\)"):
         init(inner)
 
 
@@ -191,10 +249,11 @@ def test_an_optimizer_that_mixes_elements_is_refused(inner):
     "inner",
     [
         optax.lion(1),
+        sunformer.with_loss_scaling(sunformer.with_policy(fused_adamw(RATE), "float16")),
         optax.chain(optax.clip(1), optax.rmsprop(1), optax.contrib.reduce_on_plateau()),
         optax.apply_if_finite(optax.inject_hyperparams(optax.adamw)(1.0), 3),
         optax.MultiSteps(optax.adam(1), 4).gradient_transformation(),
-        optax.multi_transform({"x": optax.adam(1), "y": optax.set_to_zero()}, {"w": "x"}),
+        optax.multi_transform({"x": optax.adam(1), "y": optax.set_to_zero()}, {"w": "x", "b": "y"}),
     ],
 )
 def test_element_wise_optimizers_are_sharded(inner):

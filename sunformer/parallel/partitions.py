@@ -1,0 +1,101 @@
+"""Two ways to divide a tree among devices: a slice of each leaf, or whole leaves.
+
+Both work in NumPy or in JAX, as the leaves are. `shard` gives one device's part, and `unshard`
+takes all of them, stacked along a leading axis.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sunformer.parallel.shards import Shape, from_rows, shard_of
+from sunformer.trees import Tree, map_named
+
+
+@dataclasses.dataclass(frozen=True)
+class Slices:
+    shapes: Mapping[str, Shape]  # by path; every device has all of any other leaf
+    count: int
+
+    def shard(self, tree: Tree, device: int) -> Tree:
+        return map_named(
+            lambda k, x: shard_of(x, device, self.count) if k in self.shapes else x, tree
+        )
+
+    def unshard(self, stacked: Tree) -> Tree:
+        shapes = self.shapes
+        return map_named(lambda k, x: from_rows(x, shapes[k]) if k in shapes else x[0], stacked)
+
+
+class InVectors(NamedTuple):
+    """Stands where a leaf was."""
+
+
+class Packed(NamedTuple):
+    shared: Tree  # the leaves that every device has
+    vectors: dict[str, jax.Array]  # this device's other leaves, joined by dtype
+
+
+def balance(sizes: Sequence[int], count: int) -> list[int]:
+    """A device for each size. Largest first, each goes to the device that has least."""
+    loads, devices = [0] * count, [0] * len(sizes)
+    for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        devices[i] = loads.index(min(loads))
+        loads[devices[i]] += sizes[i]
+    return devices
+
+
+class Packing:
+    """Whole leaves in vectors, which are padded to the longest so that one program serves all.
+
+    `devices` says which has each leaf of `like`. None is all of them.
+    """
+
+    def __init__(self, like: Tree, devices: Sequence[int | None], count: int) -> None:
+        self._leaves, self._structure = jax.tree.flatten(like)
+        self._devices, self.count = devices, count
+        self._contents: dict[str, list[list[int]]] = {}  # leaves' indices, by dtype and device
+        for i, (x, device) in enumerate(zip(self._leaves, devices, strict=True)):
+            if device is not None:
+                self._contents.setdefault(x.dtype.name, [[] for _ in range(count)])[device].append(
+                    i
+                )
+
+    def shard(self, tree: Tree, device: int) -> Packed:
+        leaves, vectors = self._structure.flatten_up_to(tree), {}
+        xp = jnp if any(isinstance(x, jax.core.Tracer) for x in leaves) else np
+        for dtype, contents in self._contents.items():
+            sizes = [sum(self._leaves[i].size for i in each) for each in contents]
+            parts = [xp.asarray(leaves[i], dtype).ravel() for i in contents[device]]
+            vectors[dtype] = xp.concatenate([*parts, xp.zeros(max(sizes) - sizes[device], dtype)])
+        shared = (
+            x if at is None else InVectors() for x, at in zip(leaves, self._devices, strict=True)
+        )
+        return Packed(jax.tree.unflatten(self._structure, shared), vectors)
+
+    def unpack(self, packed: Packed, device: int, others: Tree) -> Tree:
+        """`others`, with the leaves that are in that device's part taken from there."""
+        shared, rest = map(self._structure.flatten_up_to, (packed.shared, others))
+        leaves = [
+            x if at is None else y for x, y, at in zip(shared, rest, self._devices, strict=True)
+        ]
+        for dtype, vector in packed.vectors.items():
+            start = 0
+            for i in self._contents[dtype][device]:
+                like = self._leaves[i]
+                leaves[i] = vector[start : start + like.size].reshape(like.shape)
+                start += like.size
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def unshard(self, stacked: Packed) -> Tree:
+        tree = stacked.shared
+        for device in range(self.count):
+            tree = self.unpack(jax.tree.map(lambda x, at=device: x[at], stacked), device, tree)
+        return tree
+
+
+Partition = Slices | Packing

@@ -1,0 +1,120 @@
+"""How devices share an optimizer's work: by slices if it is element-wise, and else by tensors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sunformer.ops.sharding import vary_like
+from sunformer.parallel.dependence import state_sources
+from sunformer.parallel.elementwise import is_elementwise, state_owners
+from sunformer.parallel.exchange import Exchange
+from sunformer.parallel.partitions import InVectors, Packed, Packing, Slices, balance
+from sunformer.precision.master import widen
+from sunformer.trees import OptState, Params, Tree, by_name
+
+Inner = optax.GradientTransformationExtraArgs
+
+
+@dataclasses.dataclass(frozen=True)
+class BySlices:
+    """Each device has a slice of every parameter, or without a collective, all of it."""
+
+    inner: Inner
+    exchange: Exchange
+    shapes: Params
+    count: int
+
+    @functools.cached_property
+    def state(self) -> Slices:
+        owners = state_owners(self.inner, self.shapes) if self.exchange.collective else {}
+        params = by_name(self.shapes)
+        return Slices({path: params[name].shape for path, name in owners.items()}, self.count)
+
+    def init(self, params: Params) -> OptState:
+        return self.inner.init(self.exchange.local_shards(params))
+
+    def reduce(self, grads: Params) -> Tree:
+        return self.exchange.reduce(grads)
+
+    def update(
+        self, shards: Tree, state: OptState, params: Params, **extra: Tree
+    ) -> tuple[Tree, OptState]:
+        weights = None if params is None else self.exchange.local_shards(params)
+        return self.inner.update(shards, state, weights, **extra)
+
+    def gather(self, shards: Tree) -> Params:
+        return self.exchange.gather(shards, self.shapes)
+
+
+class ByTensors:
+    """Each device has some of the parameters whole, and takes its own branch of a `lax.switch`.
+
+    A branch calls the optimizer on the full tree, so paths, masks and shapes are as on one device,
+    and keeps only its own results. The compiler removes the work on the rest.
+    """
+
+    def __init__(self, inner: Inner, exchange: Exchange, shapes: Params, count: int) -> None:
+        self.inner, self.exchange = inner, exchange
+        self._like = shapes, jax.eval_shape(inner.init, shapes)
+        devices = balance([x.size for x in jax.tree.leaves(shapes)], count)
+        sources = state_sources(inner, shapes)
+        self._weights = Packing(shapes, devices, count)
+        self.state = Packing(
+            self._like[1], [x if x is None else devices[x] for x in sources], count
+        )
+        self._name = next(iter(by_name(shapes)))  # for the message: all have as many copies as this
+
+    def init(self, params: Params) -> Packed:
+        return self._on_each(functools.partial(self.state.shard, self.inner.init(widen(params))))
+
+    def reduce(self, grads: Params) -> Tree:
+        rows = [self._row(grads, device) for device in range(self.state.count)]
+        return self.exchange.reduce({self._name: jnp.stack(rows)})
+
+    def update(
+        self, shards: Tree, state: Packed, params: Params, **extra: Tree
+    ) -> tuple[Tree, Packed]:
+        update = jax.jit(functools.partial(self.inner.update, **extra))  # so it is traced once
+        no_grads, no_state, weights = self._varying((*optax.tree.zeros_like(self._like), params))
+
+        def on_device(device: int) -> tuple[Tree, Packed]:
+            grads = self._weights.unpack(self._packed(shards[self._name][0]), device, no_grads)
+            before = self.state.unpack(state, device, no_state)
+            updates, after = update(grads, before, widen(weights))
+            return {self._name: self._row(updates, device)[None]}, self.state.shard(after, device)
+
+        return self._on_each(on_device)
+
+    def gather(self, shards: Tree) -> Params:
+        shape = self.state.count, shards[self._name].size
+        like = {self._name: jax.ShapeDtypeStruct(shape, jnp.float32)}
+        return self._weights.unshard(self._packed(self.exchange.gather(shards, like)[self._name]))
+
+    def _row(self, tree: Params, device: int) -> jax.Array:
+        return self._weights.shard(tree, device).vectors["float32"]
+
+    def _packed(self, rows: jax.Array) -> Packed:
+        return Packed(jax.tree.map(lambda _: InVectors(), self._like[0]), {"float32": rows})
+
+    def _varying(self, tree: Tree) -> Tree:
+        return vary_like(tree, jax.lax.axis_index(self.exchange.axis_name))
+
+    def _on_each(self, function: Callable[[int], Tree]) -> Tree:
+        branches = [lambda n=n: self._varying(function(n)) for n in range(self.state.count)]
+        return jax.lax.switch(jax.lax.axis_index(self.exchange.axis_name), branches)
+
+
+Strategy = BySlices | ByTensors
+
+
+def choose_strategy(inner: Inner, exchange: Exchange, shapes: Params, count: int) -> Strategy:
+    """For float32 parameters of these shapes, on `count` devices."""
+    if exchange.collective is None or exchange.splits_weights or is_elementwise(inner, shapes):
+        return BySlices(inner, exchange, shapes, count)
+    if count == 1:
+        return BySlices(inner, dataclasses.replace(exchange, collective=None), shapes, count)
+    return ByTensors(inner, exchange, shapes, count)
