@@ -205,8 +205,8 @@ def test_whole_tensors_match_one_device(inner, shape, mapper, collective):
     plain = optax.chain(optax.clip_by_global_norm(4.0), inner)
     want, (_, want_state) = on_one_device(plain, params, grads)
     assert_close(as_numbers((got, unsharded)), as_numbers((want, want_state)))
-    again = tx.shard_state(mesh, unsharded, params).inner_state
-    chex.assert_trees_all_equal(as_numbers(again), as_numbers(state.inner_state))
+    again = tx.shard_state(mesh, unsharded, params).inner_state, state.inner_state
+    chex.assert_trees_all_equal(*jax.tree.map(np.ravel, as_numbers(again)))
 
 
 def as_numbers(tree):
@@ -225,12 +225,12 @@ def test_each_device_keeps_and_updates_only_its_own_tensors():
         state = jax.eval_shape(functools.partial(tx.init_on, mesh), params)
         specs = {"in_specs": (P(), P("data"), P()), "out_specs": (P(), P("data"))}
         update = jax.jit(jax.shard_map(tx.update, mesh=mesh, check_vma=False, **specs))
-        products = update.lower(params, state, params).as_text().count("dot_general")
-        return optax.tree.size(state) / 2, products
+        loops = update.lower(params, state, params).as_text().count("stablehlo.while")
+        return sum(x.size for x in jax.tree.leaves(state)) / 2, loops
 
-    (size, products), (full_size, all_products) = program("ring"), program("replicated")
+    (size, loops), (full_size, all_loops) = program("xla"), program("replicated")
     assert full_size - size == optax.tree.size(params) / 2
-    assert products == all_products > 0  # in the two branches together
+    assert loops == all_loops == len(params)  # of Newton-Schulz, in the two branches together
 
 
 @pytest.mark.parametrize(

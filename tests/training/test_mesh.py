@@ -44,8 +44,13 @@ def on(**sizes):
     return {f"mesh__{axis}": size for axis, size in sizes.items()}
 
 
+RATE = 1024.0  # so that rounding the weights loses little of the gradient
+SGD = {"optimizer__name": "sgd", "optimizer__learning_rate": RATE, "optimizer__warmup_steps": 0}
+SGD |= {"optimizer__weight_decay": 0.0, "optimizer__max_grad_norm": 0.0}
+
+
 def first_step(config):
-    """The loss, the validation loss before it, and the clipped gradient from Adam's moment."""
+    """Its metrics, and the gradient by name, from how far plain SGD moved the weights."""
     trainer = (job := prepare(config)).trainer()
     rng = np.random.default_rng(0)
     weights = {
@@ -53,10 +58,18 @@ def first_step(config):
     }
     before = trainer.evaluate((state := trainer.init(weights)).params, job.dataset.validation)
     state, metrics = trainer.step(state, *trainer.step_inputs(job.dataset.train, 0))
-    moments = optax.tree.get(trainer.placement.unshard_state(state), "mu")
-    return jax.device_get(
-        (before, metrics["loss"], metrics["grad_norm"], metrics.get("load"), moments)
-    )
+    arrays = snapshot.to_arrays(trainer.placement, state)
+    gradient = {name: (x - arrays[f"weights/{name}"]) / RATE for name, x in weights.items()}
+    momentum = {name: arrays[f"optimizer/0/trace/{name}"] for name in weights}
+    assert_same_gradient(momentum, gradient)
+    np.testing.assert_allclose(metrics["grad_norm"], optax.tree.norm(gradient), rtol=1e-4)
+    return jax.device_get((before, metrics["loss"], metrics.get("load"))), gradient
+
+
+def assert_same_gradient(got, want):
+    """Each parameter's by its own size, so that a factor on a small one shows too."""
+    for name, x in want.items():
+        np.testing.assert_allclose(got[name], x, 0, 1e-4 * abs(x).max() + 1e-9, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -91,10 +104,10 @@ def test_loss_and_gradient_match_one_device(small_config, tmp_path, model, mesh)
         (tmp_path / "rows.jsonl").write_text("".join(rows))
         same["data__path"] = str(tmp_path / "rows.jsonl")
     if model not in _alone:
-        _alone[model] = first_step(small_config(**same))
-    chex.assert_trees_all_close(
-        first_step(small_config(**same, **mesh)), _alone[model], rtol=2e-4, atol=2e-7
-    )
+        _alone[model] = first_step(small_config(**same, **SGD))
+    metrics, gradient = first_step(small_config(**same, **SGD, **mesh))
+    chex.assert_trees_all_close(metrics, _alone[model][0], rtol=1e-5)
+    assert_same_gradient(gradient, _alone[model][1])
 
 
 def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
