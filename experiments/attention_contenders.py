@@ -15,12 +15,16 @@ from flax import linen, nnx
 import sunformer
 from experiments.lab import HAS_TORCH
 from experiments.processes import status_bytes
+from experiments.traffic import temporary_bytes
 from sunformer.ops import native
 from sunformer.perf.timing import Timing, alternate
+from sunformer.trees import Params, Tree
 
 HEADS, TOKENS = 8, 4096  # a call has this many tokens, or one sequence if that is longer
 
-Contenders = dict[str, Callable[[], Any]]
+Call = Callable[[], Tree]  # returns once its results are ready
+Contenders = dict[str, Call]
+Options = dict[str, Any]  # keyword arguments
 
 
 def make_inputs(
@@ -32,9 +36,11 @@ def make_inputs(
     return [jnp.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
 
 
-def option_cases(length: int) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+def option_cases(length: int) -> dict[str, tuple[Options, Options]]:
     """By name: arguments for `make_inputs`, and options on top of causality."""
     rng, batch, at = np.random.default_rng(0), max(1, TOKENS // length), np.arange(length)
+    mask = jnp.asarray((rng.random((length, length)) < 0.9) | (at == 0))
+    bias = jnp.asarray(rng.standard_normal((1, HEADS, length, length), np.float32))
     return {
         "none": ({}, {}),
         "head size 128": ({"head_size": 128}, {}),
@@ -46,39 +52,32 @@ def option_cases(length: int) -> dict[str, tuple[dict[str, Any], dict[str, Any]]
         "window of 1/8": ({}, {"window": length // 8}),
         "8 segments": ({}, {"segment_ids": jnp.tile(at * 8 // length, (batch, 1))}),
         "padding mask, 1/4 hidden": ({}, {"mask": jnp.asarray(at < length * 3 // 4)}),
-        "random mask": (
-            {},
-            {"mask": jnp.asarray((rng.random((length, length)) < 0.9) | (at == 0))},
-        ),
-        "bias (1, H, T, S), with its gradient": (
-            {},
-            {"bias": jnp.asarray(rng.standard_normal((1, HEADS, length, length), np.float32))},
-        ),
+        "random mask": ({}, {"mask": mask}),
+        "bias (1, H, T, S), with its gradient": ({}, {"bias": bias}),
         "softcap": ({}, {"softcap": 30.0}),
         "dropout": ({}, {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}),
     }
 
 
-def _compiled(function: Callable[..., Any], *args: Any) -> Callable[[], Any] | None:
+def _compiled(function: Callable[..., Tree], *args: Tree) -> Call | None:
     """`function` compiled for `args`, or None if it might not fit in memory.
 
     XLA's figure leaves out its libraries' scratch space, and the heap fragments, hence the factor.
     """
     compiled = jax.jit(function).lower(*args).compile()
-    needed = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-    if 3 * needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if 3 * temporary_bytes(compiled) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         return None
     return lambda: jax.block_until_ready(compiled(*args))
 
 
 def both_ways(
-    attend: Callable[..., jax.Array], inputs: list[jax.Array], **options: Any
-) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    attend: Callable[..., jax.Array], inputs: list[jax.Array], **options: object
+) -> tuple[Callable[..., Tree], tuple[Tree, ...]]:
     """A program for both passes, and its arguments. Array options are among them."""
     arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array)}
     bias = {"bias": arrays.pop("bias")} if "bias" in arrays else {}
 
-    def program(qkv: Any, bias: Any, d_out: jax.Array, arrays: Any) -> Any:
+    def program(qkv: list[jax.Array], bias: Options, d_out: jax.Array, arrays: Options) -> Tree:
         out, pull_back = jax.vjp(
             lambda qkv, bias: attend(*qkv, **(options | arrays | bias)), qkv, bias
         )
@@ -87,12 +86,14 @@ def both_ways(
     return program, (inputs[:3], bias, inputs[3], arrays)
 
 
-def on_jax(attend: Callable[..., jax.Array], inputs: list[jax.Array], **options: Any) -> Any:
+def on_jax(
+    attend: Callable[..., jax.Array], inputs: list[jax.Array], **options: object
+) -> Call | None:
     program, arguments = both_ways(attend, inputs, **options)
     return _compiled(program, *arguments)
 
 
-def on_torch(inputs: list[jax.Array], **options: Any) -> Callable[[], Any] | None:
+def on_torch(inputs: list[jax.Array], **options: Any) -> Call | None:
     """None if PyTorch is not installed, or lacks an option."""
     if not HAS_TORCH or options.keys() & {"softcap", "q_offset"}:
         return None
@@ -101,14 +102,14 @@ def on_torch(inputs: list[jax.Array], **options: Any) -> Callable[[], Any] | Non
     return torch_attention.prepare(*inputs, **options)
 
 
-def _present(contenders: dict[str, Callable[[], Any] | None]) -> Contenders:
+def present(contenders: dict[str, Call | None]) -> Contenders:
     return {name: call for name, call in contenders.items() if call is not None}
 
 
 def by_length(length: int) -> Contenders:
     wide, narrow = make_inputs(length), make_inputs(length, "bfloat16")
     ours = functools.partial(on_jax, sunformer.attention, causal=True)
-    return _present(
+    return present(
         {
             "native coarse": ours(wide, backend="native", fusion="coarse"),
             "auto": ours(wide),
@@ -124,21 +125,17 @@ def by_length(length: int) -> Contenders:
     )
 
 
-def by_option(length: int, sizes: dict[str, Any], options: dict[str, Any]) -> Contenders:
+def by_option(length: int, sizes: Options, options: Options) -> Contenders:
     inputs, options = make_inputs(length, **sizes), {"causal": True} | options
-    return _present(
-        {
-            "auto": on_jax(sunformer.attention, inputs, **options),
-            "PyTorch": on_torch(inputs, **options),
-        }
-    )
+    ours, theirs = on_jax(sunformer.attention, inputs, **options), on_torch(inputs, **options)
+    return present({"auto": ours, "PyTorch": theirs})
 
 
 def in_flax(length: int, api: str) -> Contenders:
     """A causal attention layer of Flax's, projections included, with and without our function."""
     x = make_inputs(length)[0].reshape(-1, length, HEADS * 64)
 
-    def layer(**hook: Any) -> Callable[[], Any] | None:
+    def layer(**hook: Any) -> Call | None:
         if api == "NNX":
             module = nnx.MultiHeadAttention(
                 HEADS, x.shape[-1], decode=False, rngs=nnx.Rngs(0), **hook
@@ -146,13 +143,13 @@ def in_flax(length: int, api: str) -> Contenders:
             return _compiled(jax.grad(lambda m, x: m(x, is_causal=True).var(), (0, 1)), module, x)
         attention = linen.MultiHeadDotProductAttention(HEADS, **hook)
 
-        def loss(params: Any, x: jax.Array) -> jax.Array:
-            y: Any = attention.apply(params, x, mask=linen.make_causal_mask(x[..., 0]))
-            return y.var()
+        def loss(params: Params, x: jax.Array) -> jax.Array:
+            mask = linen.make_causal_mask(x[..., 0])
+            return jnp.asarray(attention.apply(params, x, mask=mask)).var()
 
         return _compiled(jax.grad(loss, (0, 1)), attention.init(jax.random.key(0), x[:1, :1]), x)
 
-    return _present(
+    return present(
         {"flax_attention": layer(attention_fn=sunformer.flax_attention), "default": layer()}
     )
 
@@ -165,7 +162,7 @@ def square_products(size: int) -> Contenders:
         from third_party import torch_gpt
 
         contenders["PyTorch"] = torch_gpt.product(size, "float32")
-    return _present(contenders)
+    return present(contenders)
 
 
 def check_agreement(calls: Contenders) -> None:

@@ -15,7 +15,6 @@ from experiments.cluster.detection import injected, unharmed
 from experiments.cluster.overhead import measured
 from experiments.cluster.recovery import hung, restarted
 from experiments.cluster.routes import planned
-from experiments.findings import Finding
 from experiments.lab import run_parts
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
@@ -29,36 +28,21 @@ SEED = flags.DEFINE_integer("seed", 0, "of the ranks and steps")
 OUT = flags.DEFINE_string("out", "results/faults", "stem of the report's files")
 
 
-def detection() -> Finding:
-    return injected(JOBS.value, SEED.value)
-
-
-def healthy() -> Finding:
-    return unharmed(STEPS.value)
-
-
-def restarts() -> Finding:
-    return restarted(SEED.value)
-
-
-def hangs() -> Finding:
-    return hung(HANGS.value, SEED.value)
-
-
-def planning() -> Finding:
-    return planned(ROUNDS.value)
-
-
-def overhead() -> Finding:
-    return measured(20 * ROUNDS.value)
-
-
 def main(_: list[str]) -> None:
     restart_with_huge_pages()  # as `sunformer launch` does, for its processes to inherit
     if not native.library():
         raise app.UsageError(native.NOT_BUILT)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
-    run_parts(PARTS.value, OUT.value, detection, healthy, restarts, hangs, planning, overhead)
+    run_parts(
+        PARTS.value,
+        OUT.value,
+        detection=lambda: injected(JOBS.value, SEED.value),
+        healthy=lambda: unharmed(STEPS.value),
+        restarts=lambda: restarted(SEED.value),
+        hangs=lambda: hung(HANGS.value, SEED.value),
+        planning=lambda: planned(ROUNDS.value),
+        overhead=lambda: measured(20 * ROUNDS.value),
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import functools
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from absl import app, flags
@@ -22,6 +21,7 @@ from sunformer.data.records import Record
 from sunformer.infer.prediction import predictions
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.perf.timing import alternate
+from sunformer.trees import Tree
 from third_party import hub_reference, hub_timing
 
 PARTS = flags.DEFINE_list("parts", "decoding,sentences", "which tables to make")
@@ -87,10 +87,10 @@ def sentences() -> Finding:
         model = sunformer.load_model(folder)
         theirs = hub_reference.load(folder, "classification"), hub_reference.tokenizer(folder)
 
-    def ours() -> list[Any]:
+    def ours() -> Tree:
         return [x for _, x in predictions(model, [Record("", x) for x in texts], "{text}", Notes())]
 
-    calls: dict[str, Callable[[], Any]] = {"ours": ours}
+    calls = {"ours": ours}
     for name, sort in (("Transformers", False), ("Transformers, sorted by length", True)):
         calls[name] = functools.partial(hub_timing.classify, *theirs, texts, BATCH, sort)
     np.testing.assert_allclose(ours(), calls["Transformers, sorted by length"](), atol=1e-4)

@@ -4,13 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import json
 import os
 import pickle
-import platform
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,7 +15,6 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import TypeVar
 
-import jax
 from absl import logging
 from tqdm import tqdm
 
@@ -27,9 +23,9 @@ from experiments.processes import pack, workers
 from experiments.report import Report, markdown
 from sunformer.cli.main import set_up_process
 from sunformer.errors import UserError
-from sunformer.ops import native
 from sunformer.parallel.mesh import simulate_devices
-from sunformer.perf.machine import core_count, processor_name
+from sunformer.perf.machine import core_count
+from sunformer.store.provenance import machine, provenance, versions
 from sunformer.store.workdir import Record, write_json
 
 __all__ = ["Finding", "Lab", "dots", "gain", "spread", "within"]
@@ -80,10 +76,9 @@ class Lab:
         keys = (json.dumps([code_digest(), digest, devices, x]).encode() for x in cases)
         paths = [self.folder / "kept" / f"{hashlib.sha256(x).hexdigest()[:20]}.json" for x in keys]
         left = {path: case for path, case in zip(paths, cases, strict=True) if not _read(path)}
+        # Ctrl-C breaks a pool, and a module that was mended after an error needs a new one.
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(
-                self.close
-            )  # Ctrl-C breaks a pool, and a mended module needs a new one
+            on_failure.callback(self.close)
             pool = self._pool(devices, timed)
             done = as_completed([pool.submit(_measure, k, packed, x) for k, x in left.items()])
             kept = len(cases) - len(left)
@@ -145,22 +140,16 @@ def code_digest() -> str:
         for x in (ROOT / folder).rglob("*")
         if x.suffix in (".py", ".h", ".cc", ".toml") and x.parent.name != "ablations"
     )
-    setting = f"{origin()['machine']} {native.library() and native.instruction_set()}"
+    setting = origin()["machine"]
     return hashlib.sha256(b"".join(x.read_bytes() for x in paths) + setting.encode()).hexdigest()
 
 
 def origin() -> dict[str, str]:
     """The commit and the machine, with its versions."""
-    names = ("jax", "flax", "optax", *(["torch"] if HAS_TORCH else []))
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in names)
-    device = "" if jax.default_backend() == "cpu" else f"{jax.local_devices()[0].device_kind}, "
-    machine = (
-        f"{device}{processor_name()}, {core_count()} cores, Python {platform.python_version()}, "
-    )
-    commit, command = "unknown", ["git", "describe", "--always", "--dirty", "--abbrev=12"]
-    with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        commit = subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL)
-    return {"commit": commit.strip(), "machine": machine + ", ".join(versions)}
+    found = {**machine(), **versions(*["torch"] * HAS_TORCH)}
+    ours = provenance()["commits"].get("sunformer")
+    commit = ours["commit"][:12] + "-dirty" * ours["dirty"] if ours else "unknown"
+    return {"commit": commit, "machine": ", ".join(f"{k} {x}" for k, x in found.items())}
 
 
 @contextlib.contextmanager

@@ -11,9 +11,8 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,10 +20,10 @@ from absl import app, flags
 from jax.experimental import multihost_utils
 
 from experiments import workloads
-from experiments.findings import Finding, raw, table
+from experiments.findings import Finding, Row, raw, table
 from experiments.lab import HAS_TORCH, run_parts
 from experiments.traffic import compiled_optimizer
-from experiments.workloads import timing_config
+from experiments.workloads import Settings, timing_config
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
 from sunformer.config.fields import Config
@@ -32,6 +31,7 @@ from sunformer.parallel import processes as cluster
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import Timing, alternate
+from sunformer.store.workdir import Record
 from sunformer.training.step import Trainer
 from sunformer.tuning.candidates import optimizer_call
 
@@ -43,7 +43,7 @@ ROUNDS = flags.DEFINE_integer("rounds", 7, "turns per contender")
 OUT = flags.DEFINE_string("out", "results/optimizer", "stem of the report's files")
 _SHARED = flags.DEFINE_string("shared", None, "set by this script, for the processes it launches")
 
-SIZES: dict[str, dict[str, Any]] = {
+SIZES: dict[str, Settings] = {
     "toy": {"model.layers": 1, "model.width": 16},
     "0.8M": {},
     "14M": workloads.SIX_LAYERS,
@@ -70,7 +70,7 @@ def compiled_sizes(trainer: Trainer) -> dict[str, float]:
     }
 
 
-def timed(timings: dict[str, Timing], name: str, what: str) -> dict[str, Any]:
+def timed(timings: dict[str, Timing], name: str, what: str) -> Row:
     ratio = timings["ring"].speedup_over(timings[name])
     return {f"{what} ms": timings[name], f"{what}: ring over it": f"{ratio:.2f}×"}
 
@@ -81,10 +81,8 @@ def simulated() -> Finding:
         for devices in map(int, DEVICES.value):
             each = trainers(model, devices)
             timings = alternate({k: optimizer_call(x) for k, x in each.items()}, ROUNDS.value)
-            case = {
-                "model": model,
-                "devices": f"{devices}{' (sharing cores)' * (devices > core_count())}",
-            }
+            sharing = " (sharing cores)" * (devices > core_count())
+            case = {"model": model, "devices": f"{devices}{sharing}"}
             sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
             rows += [
                 case | {"collective": x} | timed(timings, x, "optimizer") | sizes[x] for x in each
@@ -110,7 +108,7 @@ def torch_training(config: Config, compiled: bool) -> tuple[Callable[[], float],
     return step, training.state_bytes()
 
 
-def in_each_process(model: str) -> dict[str, Any]:
+def in_each_process(model: str) -> Record:
     each = trainers(model, jax.process_count())
     sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
     steps = {name: workloads.stepper(trainer) for name, trainer in each.items()}
@@ -123,7 +121,7 @@ def in_each_process(model: str) -> dict[str, Any]:
     np.testing.assert_allclose(losses, losses[0], rtol=0, atol=1e-3)
 
     # Processes must make the same calls, so a turn is a fixed number of them.
-    def timings(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, list[float]]:
+    def timings(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
         turns = {k: lambda call=call: [call() for _ in range(repeats)] for k, call in calls.items()}
         rounds = raw(alternate(turns, ROUNDS.value, turn_seconds=0))  # type: ignore[arg-type]
         return {name: [x / repeats for x in seconds] for name, seconds in rounds.items()}
@@ -148,13 +146,7 @@ def worker(shared: Path) -> None:
 
 def processes() -> Finding:
     with tempfile.TemporaryDirectory() as shared:
-        command = [
-            sys.executable,
-            "-m",
-            "experiments.optimizer",
-            *sys.argv[1:],
-            f"--shared={shared}",
-        ]
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--shared={shared}"]
         if status := run_once(Local(PROCESSES.value), command):
             sys.exit(status)
         results = json.loads(Path(shared, "results.json").read_text())

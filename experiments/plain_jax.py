@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import optax
 
 from sunformer.data.batches import Batch
 from sunformer.models.architecture import ModelConfig
+from sunformer.trees import OptState, Params
 
 
 def loss(weights: dict[str, jax.Array], batch: Batch, model: ModelConfig, dtype: str) -> jax.Array:
@@ -35,13 +35,15 @@ def loss(weights: dict[str, jax.Array], batch: Batch, model: ModelConfig, dtype:
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
 
 
-def stepper(weights: Any, batch: Batch, model: ModelConfig, dtype: str) -> Callable[[], float]:
+def stepper(weights: Params, batch: Batch, model: ModelConfig, dtype: str) -> Callable[[], float]:
     matrices = {name: x.ndim == 2 for name, x in weights.items()}
     adamw = optax.adamw(1e-3, b2=0.99, weight_decay=0.1, mask=matrices)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def update(weights: Any, state: Any, batch: Batch) -> Any:
+    def update(
+        weights: Params, state: OptState, batch: Batch
+    ) -> tuple[Params, OptState, jax.Array]:
         value, grads = jax.value_and_grad(loss)(weights, batch, model, dtype)
         updates, state = optimizer.update(grads, state, weights)
         return optax.apply_updates(weights, updates), state, value

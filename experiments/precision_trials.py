@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from experiments.trials import Settings, each_seed, job_of
+from experiments.trials import Runs, each_seed, job_of
+from experiments.workloads import Settings, Weights
 from sunformer import Format, HeadroomRule, Policy, ScaleStatistics, ScalingRule
 from sunformer.config.files import updated
+from sunformer.precision.probes import Probe
+from sunformer.store.workdir import Record
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
 from sunformer.training.step import Trainer
@@ -33,7 +36,9 @@ class Backoff:
     def init(self, log2_scales: jax.Array) -> jax.Array:
         return jnp.zeros_like(log2_scales)
 
-    def update(self, log2_scales: jax.Array, statistics: ScaleStatistics, state: Any) -> Any:
+    def update(
+        self, log2_scales: jax.Array, statistics: ScaleStatistics, state: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         clean_steps = jnp.where(statistics.overflowed, 0, state + 1)
         grow = clean_steps == 20
         return log2_scales - statistics.overflowed + grow, jnp.where(grow, 0, clean_steps)
@@ -52,7 +57,9 @@ class OtherUnits(Format):
 
     factor: float = 1
 
-    def output(self, y: jax.Array, scale: Any = None, *, source: Any = None) -> jax.Array:
+    def output(
+        self, y: jax.Array, scale: Probe | None = None, *, source: jax.Array | None = None
+    ) -> jax.Array:
         return super().output(y * self.factor, scale, source=source) / self.factor
 
 
@@ -80,14 +87,14 @@ class Trial(NamedTuple):
         return (Uneven if self.model == "constructed" else Policy)("float32", rules)
 
 
-def run(trial: Trial, settings: Settings, seeds: int) -> list[dict[str, Any]]:
+def run(trial: Trial, settings: Settings, seeds: int) -> Runs:
     exact = (job := job_of(settings)).trainer()
     job = job._replace(config=updated(job.config, {"precision.loss_scale": trial.scaling}))
     trainer = job.trainer(policy=trial.make_policy(), rule=RULES[trial.rule])
     return each_seed(job, trainer, seeds, lambda loop: _train(loop, exact))
 
 
-def _train(loop: Loop, exact: Trainer) -> dict[str, Any]:
+def _train(loop: Loop, exact: Trainer) -> Record:
     history = [x["scaling"] for _, x in loop.run_until(loop.trainer.config.train.steps)]
     late = [bool(x.skipped_in_a_row) for x in history[SETTLING_STEPS:]]
     flushed = np.mean([x.flushed for x in history[len(history) // 2 :]], axis=0)
@@ -118,7 +125,7 @@ def _gradient_error(loop: Loop, exact: Trainer) -> dict[str, float]:
 
 
 def _gradient(
-    trainer: Trainer, arrays: Any, keep_scales: bool, inputs: Any
+    trainer: Trainer, arrays: Weights, keep_scales: bool, inputs: Any
 ) -> dict[str, np.ndarray]:
     """Read from Adam's first moment after one step from 0, which needs no second program."""
     state = snapshot.from_arrays(trainer.placement, trainer.policy, arrays, keep_scales=keep_scales)

@@ -142,5 +142,5 @@ def markdown(section: Section) -> str:
 def _table(rows: Rows) -> str:
     """With the union of the rows' keys as columns."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)
+    cells = [columns, ["---"] * len(columns), *([str(x.get(c, "")) for c in columns] for x in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
 
 from absl import app, flags
 from matplotlib.figure import Figure
@@ -18,11 +17,12 @@ from experiments import throughput_contenders as contenders
 from experiments.findings import Finding, Rows, raw, table
 from experiments.lab import HAS_TORCH, run_parts
 from experiments.processes import status_bytes, workers
-from experiments.workloads import SIX_LAYERS, flops_of, timing_config
+from experiments.workloads import SIX_LAYERS, Settings, flops_of, timing_config
 from sunformer.config.fields import Config
 from sunformer.data.corpora import corpus_files
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.store.workdir import Record
 from sunformer.tuning import boost
 
 PARTS = flags.DEFINE_list("parts", "steps,gpt2,levels,recipe,depth", "which tables to make")
@@ -36,7 +36,7 @@ _TOY = {"model.layers": 1, "model.width": 24, "model.seq_len": 32, "model.vocab_
 _LONGEST_STEP_SECONDS = 120
 
 
-def sized(*changes: dict[str, Any]) -> Config:
+def sized(*changes: Settings) -> Config:
     return timing_config(*changes, _TOY if TOY.value else {})
 
 
@@ -80,7 +80,7 @@ def report(
     return {f"{title}; a peak of {race.peak_flops / 1e9:.0f} GFLOP/s": rows}
 
 
-def stored(race: contenders.Race) -> dict[str, Any]:
+def stored(race: contenders.Race) -> Record:
     return race._asdict() | {"timings": raw(race.timings)}
 
 
@@ -118,7 +118,7 @@ def levels() -> Finding:
     return Finding("Boost levels", parts=tables, results=stored(race))
 
 
-def whole_run(folder: str, *arguments: str) -> dict[str, Any]:
+def whole_run(folder: str, *arguments: str) -> Record:
     """Runs Python with `folder` as its cache. Returns its summary, its time and its memory."""
     start, resident = time.perf_counter(), []
     with subprocess.Popen(
@@ -141,16 +141,12 @@ def whole_run(folder: str, *arguments: str) -> dict[str, Any]:
 def recipe() -> Finding:
     """From the start of the process to its exit, with nothing compiled beforehand."""
     (text,), count, runs = corpus_files("tinyshakespeare"), 10 if TOY.value else 2000, {}
-    train = ("sunformer", "train", "--config=shakespeare_char", f"--config.data.path={text}")
+    train = ["sunformer", "train", "--config=shakespeare_char", f"--config.data.path={text}"]
+    train.append(f"--config.train.steps={count}")
     mixed = ["O2"] if boost.fastest_policy() != "float32" else []  # or else O2 is O1
     for name in ("O1", *(["PyTorch"] if HAS_TORCH else []), "O0", *mixed):
         with tempfile.TemporaryDirectory() as folder:
-            ours = (
-                *train,
-                f"--config.boost={name}",
-                f"--config.train.steps={count}",
-                f"--workdir={folder}/run",
-            )
+            ours = (*train, f"--config.boost={name}", f"--workdir={folder}/run")
             theirs = ("third_party.torch_worker", "recipe", str(text), str(count))
             runs[name] = whole_run(folder, *(theirs if name == "PyTorch" else ours))
     rows = []

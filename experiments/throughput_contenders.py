@@ -20,6 +20,7 @@ from experiments.processes import status_bytes, workers
 from sunformer.config.fields import Config
 from sunformer.ops import native
 from sunformer.perf.timing import Timing, alternate
+from sunformer.store.workdir import Record
 from sunformer.training.step import Trainer
 from sunformer.tuning import search as tuning
 
@@ -30,9 +31,7 @@ _steps: list[Step] = []  # in a contender's process, its step
 class Worker(NamedTuple):
     process: int
     step: Step  # returns the loss
-    tune_allocator: Callable[[], Any] | None = (
-        None  # if it starts on the one that needs least memory
-    )
+    tune_allocator: Callable[[], object] | None = None  # if it starts on the leanest one
 
 
 Start = Callable[[Config], contextlib.AbstractContextManager[Worker]]
@@ -108,7 +107,7 @@ def torch_product_rate(dtype: str) -> float:
 class Race(NamedTuple):
     timings: dict[str, Timing]
     peak_flops: float  # of the multiply-add loop, in the same rounds
-    details: dict[str, dict[str, Any]]  # losses, first_step_seconds and peak_bytes, by contender
+    details: dict[str, Record]  # losses, first_step_seconds and peak_bytes, by contender
 
 
 def race(contenders: Mapping[str, Contender], rounds: int, dtype: str) -> Race:
@@ -117,8 +116,8 @@ def race(contenders: Mapping[str, Contender], rounds: int, dtype: str) -> Race:
     The second loss depends on the optimizer. Peak memory is read after it.
     """
     with contextlib.ExitStack() as stack:
-        calls: dict[str, Callable[[], Any]] = {}
-        details: dict[str, dict[str, Any]] = {}
+        calls: dict[str, Callable[[], object]] = {}
+        details: dict[str, Record] = {}
         for name, (start, config) in contenders.items():
             print(f"starting {name}", file=sys.stderr)
             began = time.perf_counter()
@@ -127,10 +126,8 @@ def race(contenders: Mapping[str, Contender], rounds: int, dtype: str) -> Race:
             calls[name], losses = worker.step, [first, worker.step()]
             peak = status_bytes("VmHWM", worker.process)
             details[name] = {"losses": losses, "first_step_seconds": seconds, "peak_bytes": peak}
-            wanted, tolerance = (
-                next(iter(details.values()))["losses"],
-                1e-3 if dtype == "float32" else 2e-2,
-            )
+            wanted = next(iter(details.values()))["losses"]
+            tolerance = 1e-3 if dtype == "float32" else 2e-2
             np.testing.assert_allclose(losses, wanted, rtol=0, atol=tolerance, err_msg=name)
             if worker.tune_allocator:
                 worker.tune_allocator()

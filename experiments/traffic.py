@@ -46,6 +46,10 @@ def _tally(hlo: str) -> tuple[collections.Counter[str], collections.Counter[str]
     return totals, calls
 
 
+def temporary_bytes(compiled: jax.stages.Compiled) -> int:
+    return getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+
+
 def sent_bytes(hlo: str, devices: int) -> float:
     """Exact for collective-permute. XLA's own collectives are counted as if they ran on a ring."""
     share = (devices - 1) / devices

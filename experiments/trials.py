@@ -1,17 +1,18 @@
 """Short training runs on the library's own loop, one for each seed, on one compiled step."""
 
 from collections.abc import Callable
-from typing import Any
 
 from experiments.lab import Lab
+from experiments.workloads import Settings
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config, to_json, updated
 from sunformer.errors import UserError
 from sunformer.jobs.resolve import Job, first_state, prepare
+from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 from sunformer.training.step import Trainer
 
-Settings = dict[str, Any]  # changes to the shakespeare_char preset, by dotted name
+Runs = list[Record]  # one for each seed
 
 
 def small_run(lab: Lab) -> Settings:
@@ -31,15 +32,15 @@ def job_of(settings: Settings) -> Job:
     return prepare(config_of(settings))
 
 
-def final_loss(loop: Loop) -> dict[str, Any]:
+def final_loss(loop: Loop) -> Record:
     for _ in loop.run_until(loop.trainer.config.train.steps):
         pass
     return {"loss": loop.validation_loss()}
 
 
 def each_seed(
-    job: Job, trainer: Trainer, seeds: int, run: Callable[[Loop], dict[str, Any]] = final_loss
-) -> list[dict[str, Any]]:
+    job: Job, trainer: Trainer, seeds: int, run: Callable[[Loop], Record] = final_loss
+) -> Runs:
     """`run`'s results, each with its seed and config. A run that overflows has `stopped`."""
     results = []
     for seed in range(seeds):
@@ -52,10 +53,10 @@ def each_seed(
     return results
 
 
-def train(settings: Settings, seeds: int) -> list[dict[str, Any]]:
+def train(settings: Settings, seeds: int) -> Runs:
     return each_seed(job := job_of(settings), job.trainer(), seeds)
 
 
-def values(runs: list[dict[str, Any]], measure: str = "loss") -> list[float]:
+def values(runs: Runs, measure: str = "loss") -> list[float]:
     """NaN for a run that stopped."""
     return [float("nan") if run.get(measure) is None else run[measure] for run in runs]

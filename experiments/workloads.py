@@ -21,12 +21,15 @@ from sunformer.training.loop import Loop
 from sunformer.training.step import Trainer
 from sunformer.trees import by_name
 
+Settings = dict[str, Any]  # changes to a preset, by dotted name
+Weights = dict[str, np.ndarray]  # by path
+
 # The 6-layer model of the throughput figures, at 4,096 tokens a step.
 SIX_LAYERS = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.vocab_size": 8192}
 SIX_LAYERS |= {"model.seq_len": 256, "train.batch_size": 16}
 
 
-def timing_config(*changes: dict[str, Any]) -> Config:
+def timing_config(*changes: Settings) -> Config:
     """The shakespeare_char recipe at a constant rate, with `changes`. It needs no text."""
     settings = {"model.vocab_size": 65, "optimizer.warmup_steps": 0, "optimizer.final_fraction": 1}
     return load_config("shakespeare_char", functools.reduce(operator.or_, changes, settings))
@@ -45,7 +48,7 @@ def flops_of(config: Config) -> float:
     return step_flops(from_scratch(config.model), random_tokens(config).work)
 
 
-def initial_weights(config: Config) -> dict[str, np.ndarray]:
+def initial_weights(config: Config) -> Weights:
     model = Transformer(from_scratch(config.model), rngs=nnx.Rngs(config.train.seed))
     return {name: np.array(x) for name, x in by_name(nnx.state(model)).items()}
 

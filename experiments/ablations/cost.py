@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,22 +10,21 @@ from experiments import workloads
 from experiments.findings import Finding, spread
 from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer, step_memory
-from experiments.trials import Settings
+from experiments.workloads import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.analysis.machines import load_machine, measure_host
 from sunformer.config.files import load_config
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.perf.timing import alternate
+from sunformer.store.workdir import Record
 from sunformer.training.step import Trainer
 
 
 def _shape(layers: int, width: int, length: int, rows: int, vocab: int) -> Settings:
     sizes = {"layers": layers, "width": width, "heads": max(width // 64, 1), "seq_len": length}
-    return {f"model.{k}": x for k, x in sizes.items()} | {
-        "model.vocab_size": vocab,
-        "train.batch_size": rows,
-    }
+    sizes["vocab_size"] = vocab
+    return {f"model.{k}": x for k, x in sizes.items()} | {"train.batch_size": rows}
 
 
 SHAPES = {
@@ -62,15 +60,13 @@ def counted(settings: Settings) -> dict[str, list[float]]:
     }
 
 
-def timed(settings: Settings, rounds: int) -> dict[str, Any]:
+def timed(settings: Settings, rounds: int) -> Record:
     """The host is measured just before the step, since its speed drifts."""
     step = workloads.stepper(trainer := Trainer(config := workloads.timing_config(settings)))
     step()
     machine = measure_host()
-    seconds, said = (
-        alternate({"": step}, rounds, turn_seconds=0.5)[""].rounds,
-        CostModel(config, machine).predict(MeshConfig(1)),
-    )
+    seconds = alternate({"": step}, rounds, turn_seconds=0.5)[""].rounds
+    said = CostModel(config, machine).predict(MeshConfig(1))
     return {
         "seconds": seconds,
         "memory": step_memory(trainer),
@@ -86,10 +82,10 @@ def run(lab: Lab) -> Finding:
         "memory and one chain of tiny products. All that is said of the Sunway is a prediction.",
     )
     meshes = list(MESHES)[: lab.pick(1, None, None)]
-    results = lab.sweep(counted, [{"settings": MESHES[x]} for x in meshes], devices=12)
+    counts = lab.sweep(counted, [{"settings": MESHES[x]} for x in meshes], devices=12)
     finding.parts["Against the compiled program"] = [
         {"mesh": mesh, "figure": name, "predicted": f"{x:,}", "compiled": f"{y:,}", "equal": x == y}
-        for mesh, found in zip(meshes, results, strict=True)
+        for mesh, found in zip(meshes, counts, strict=True)
         for name, (x, y) in found.items()
     ]
 
@@ -141,10 +137,8 @@ def _against_swattention(finding: Finding) -> None:
 
 
 def _scaling(lab: Lab, finding: Finding) -> None:
-    machine, config = (
-        load_machine("sw26010pro"),
-        load_config("gpt_1b", lab.pick({"model.layers": 1}, {}, {})),
-    )
+    machine = load_machine("sw26010pro")
+    config = load_config("gpt_1b", lab.pick({"model.layers": 1}, {}, {}))
     model, groups, T = CostModel(config, machine), machine.devices_per_chip, config.model.seq_len
     chips = [1, 4, 16, 64, 256, 1024, 4096, 16384, 100_000]
     meshes = [MeshConfig(n * groups, n) for n in chips]

@@ -1,26 +1,28 @@
 """Attention without fusion, and with each grain of it."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import sunformer
-from experiments.attention_contenders import HEADS, both_ways, make_inputs, on_jax
+from experiments.attention_contenders import HEADS, both_ways, make_inputs, on_jax, present
 from experiments.findings import Finding, gain, ratio, raw, spread, within
 from experiments.lab import Lab
+from experiments.traffic import temporary_bytes
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.ops.attention.tiling import working_set
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import alternate
+from sunformer.store.workdir import Record
 
 FUSIONS = ("none", "coarse", "fine")
 
 
-def by_length(length: int, fusions: list[str], rounds: int) -> dict[str, Any]:
-    inputs, calls, found = make_inputs(length), {}, {}
+def by_length(length: int, fusions: list[str], rounds: int) -> Record:
+    inputs, calls, found = make_inputs(length), {}, Record()
     for fusion in fusions:
         program, arguments = both_ways(sunformer.attention, inputs, causal=True, fusion=fusion)
         if (call := on_jax(sunformer.attention, inputs, causal=True, fusion=fusion)) is None:
@@ -28,17 +30,10 @@ def by_length(length: int, fusions: list[str], rounds: int) -> dict[str, Any]:
         plan = sunformer.attention_plan(*inputs[:3], causal=True, fusion=fusion)
         tiles = plan.query_tile or length, plan.key_tile or length
         shape = len(inputs[0]) * HEADS, length, length, 64
-        compiled: Any = jax.jit(program).lower(*arguments).compile()
-        scratch = core_count() * working_set(*tiles, 64) * (plan.backend == "native")
-        found[fusion], calls[fusion] = (
-            {
-                "memory": compiled.memory_analysis().temp_size_in_bytes + scratch,
-                "moved": attention_kernel(
-                    *shape, sunformer.Tiling._make((fusion, *tiles)), 4, True, False
-                ).traffic,
-            },
-            call,
-        )
+        memory = temporary_bytes(jax.jit(program).lower(*arguments).compile())
+        memory += core_count() * working_set(*tiles, 64) * (plan.backend == "native")
+        kernel = attention_kernel(*shape, sunformer.Tiling._make((fusion, *tiles)), 4, True, False)
+        found[fusion], calls[fusion] = {"memory": memory, "moved": kernel.traffic}, call
         call()
     for fusion, seconds in raw(alternate(calls, rounds)).items():
         found[fusion]["seconds"] = seconds
@@ -49,11 +44,13 @@ def by_tiles(length: int, sizes: list[int], rounds: int) -> dict[str, list[float
     fine = functools.partial(
         on_jax, sunformer.attention, make_inputs(length), causal=True, fusion="fine"
     )
-    calls: Any = {f"{q} × {k}": fine(tiles=(q, k)) for q in sizes for k in sizes}
-    return raw(alternate({"auto": fine()} | calls, rounds))
+    calls = {f"{q} × {k}": fine(tiles=(q, k)) for q in sizes for k in sizes}
+    return raw(alternate(present({"auto": fine()} | calls), rounds))
 
 
-def _plain(q: Any, k: Any, v: Any, scale: float, stabilised: bool = True) -> jax.Array:
+def _plain(
+    q: jax.Array, k: jax.Array, v: jax.Array, scale: float, stabilised: bool = True
+) -> jax.Array:
     scores = jnp.where(
         np.tri(q.shape[1], dtype=bool), jnp.einsum("BTHE,BSHE->BHTS", q, k) * scale, -np.inf
     )
@@ -64,7 +61,7 @@ def _plain(q: Any, k: Any, v: Any, scale: float, stabilised: bool = True) -> jax
 def errors(dtype: str, sizes: list[float], seeds: int) -> dict[str, list[list[float]]]:
     """By contender, size of score and seed: the worst relative error in output or gradients."""
 
-    def results(attend: Any, inputs: Any) -> Any:
+    def results(attend: Callable[..., jax.Array], inputs: jax.Array) -> tuple[jax.Array, ...]:
         out, pull_back = jax.vjp(attend, *inputs[:3])
         return out, *pull_back(inputs[3])
 
@@ -74,10 +71,8 @@ def errors(dtype: str, sizes: list[float], seeds: int) -> dict[str, list[list[fl
         for x in FUSIONS
     }
     attends["no stabilising step"] = functools.partial(plain, stabilised=False)
-    run, found = (
-        jax.jit(results, static_argnums=0),
-        {name: np.zeros((len(sizes), seeds)) for name in attends},
-    )
+    run = jax.jit(results, static_argnums=0)
+    found = {name: np.zeros((len(sizes), seeds)) for name in attends}
     for at, seed in np.ndindex(len(sizes), seeds):
         drawn = np.random.default_rng(seed).normal(size=(4, 1, 256, 2, 64))
         drawn[0] *= sizes[at]
@@ -99,14 +94,8 @@ def run(lab: Lab) -> Finding:
         "Bytes moved are counted by the cost model from the tiles that ran, and not measured.",
     )
     _lengths(lab, finding)
-    length, sizes = lab.pick(
-        (
-            128,
-            [64],
-        ),
-        (2048, [64, 256, 1024]),
-        (4096, [64, 128, 256, 512, 1024]),
-    )
+    length = lab.pick(128, 2048, 4096)
+    sizes = lab.pick([64], [64, 256, 1024], [64, 128, 256, 512, 1024])
     (tiles,) = lab.sweep(
         by_tiles, [{"length": length, "sizes": sizes, "rounds": lab.rounds}], timed=True
     )
@@ -175,19 +164,13 @@ def _lengths(lab: Lab, finding: Finding) -> None:
             "Fusion cuts main-memory traffic",
             "unfused bytes over fused there, as counted",
             unfused["moved"] / fused["moved"],
-            1,
-            0.05,
         ),
         gain(
             "Coarse fusion suits short sequences",
             f"speed over fine, at {first:,}",
             1 / ratios[first],
-            1,
-            0.05,
         ),
-        gain(
-            "Fine fusion suits long ones", f"speed over coarse, at {last:,}", ratios[last], 1, 0.05
-        ),
+        gain("Fine fusion suits long ones", f"speed over coarse, at {last:,}", ratios[last]),
     ]
 
 

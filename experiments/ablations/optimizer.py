@@ -1,22 +1,22 @@
 """Sharding, the ring's shape, bucket sizes and the kind of weight decay."""
 
-from typing import Any
-
 import numpy as np
 import optax
 
 from experiments import workloads
-from experiments.findings import Finding, dots, gain, ratio, raw, spread
+from experiments.findings import Finding, dots, gain, loss_saved, ratio, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer
-from experiments.trials import Settings, each_seed, job_of, small_run, values
+from experiments.trials import Runs, each_seed, job_of, small_run, values
+from experiments.workloads import Settings
 from sunformer.perf.timing import alternate
+from sunformer.store.workdir import Record
 from sunformer.training.step import Trainer
 from sunformer.training.update_rules import decay_mask, learning_rate
 from sunformer.tuning.candidates import optimizer_call
 
 
-def exchange(model: Settings, contenders: dict[str, Settings], rounds: int) -> dict[str, Any]:
+def exchange(model: Settings, contenders: dict[str, Settings], rounds: int) -> Record:
     """The optimizer and its communication alone."""
     trainers = {k: Trainer(workloads.timing_config(model, x)) for k, x in contenders.items()}
     seconds = raw(alternate({k: optimizer_call(x) for k, x in trainers.items()}, rounds))
@@ -25,7 +25,7 @@ def exchange(model: Settings, contenders: dict[str, Settings], rounds: int) -> d
     }
 
 
-def decayed(settings: Settings, kind: str, rate: float, seeds: int) -> list[dict[str, Any]]:
+def decayed(settings: Settings, kind: str, rate: float, seeds: int) -> Runs:
     job, inner = job_of(settings | {"optimizer.weight_decay": rate}), None
     if kind == "L2":  # the penalty joins the gradient, and Adam then rescales it
         betas = job.config.optimizer.beta1, job.config.optimizer.beta2
@@ -38,14 +38,11 @@ def decayed(settings: Settings, kind: str, rate: float, seeds: int) -> list[dict
 
 def _compare(
     lab: Lab, finding: Finding, caption: str, devices: int, contenders: dict[str, Settings]
-) -> Any:
+) -> Record:
     layers, width = lab.pick((1, 16), (2, 256), (6, 384))
-    model = {"model.layers": layers, "model.width": width, "mesh.data": devices}
-    case = {
-        "model": model | {"optimizer.collective": "ring"},
-        "contenders": contenders,
-        "rounds": lab.rounds,
-    }
+    model: Settings = {"model.layers": layers, "model.width": width, "mesh.data": devices}
+    model |= {"optimizer.collective": "ring"}
+    case = {"model": model, "contenders": contenders, "rounds": lab.rounds}
     (found,) = lab.sweep(exchange, [case], timed=True, devices=devices)
     finding.parts[caption] = [
         {"contender": name, "ms": spread(np.multiply(x["seconds"], 1e3), ".1f")}
@@ -63,22 +60,13 @@ def run(lab: Lab) -> Finding:
         "share a core show correctness and memory, and no speed-up. Bytes and hops are one "
         "device's, read from the compiled program.",
     )
-    names = ("replicated", "xla", "ring")
-    found = _compare(
-        lab,
-        finding,
-        "Replicated against sharded, on 2 devices",
-        2,
-        {x: {"optimizer.collective": x} for x in names},
-    )
+    contenders: dict[str, Settings] = {
+        x: {"optimizer.collective": x} for x in ("replicated", "xla", "ring")
+    }
+    found = _compare(lab, finding, "Replicated against sharded, on 2 devices", 2, contenders)
     sizes = lab.pick([12], [15, 20, 24], [12, 15, 17, 20, 22, 24])
-    _compare(
-        lab,
-        finding,
-        "Bucket size, on 2 devices",
-        2,
-        {f"{2**n >> 10:,} KB": {"optimizer.bucket_bytes": 2**n} for n in sizes},
-    )
+    contenders = {f"{2**n >> 10:,} KB": {"optimizer.bucket_bytes": 2**n} for n in sizes}
+    _compare(lab, finding, "Bucket size, on 2 devices", 2, contenders)
     shapes = {"one ring of 12": {}, "2 chips of 6": {"mesh.chips": 2}}
     one, two = _compare(
         lab, finding, "One ring against two levels, on 12 devices", 12, shapes
@@ -105,8 +93,6 @@ def run(lab: Lab) -> Finding:
             "The parallel optimizer saves memory",
             "replicated state over the ring's, on 2 devices",
             plain["state_bytes"] / ring["state_bytes"],
-            1,
-            0.05,
         ),
         ratio(
             "The ring speeds up the update",
@@ -120,19 +106,7 @@ def run(lab: Lab) -> Finding:
             one["seconds"],
             two["seconds"],
         ),
-        gain(
-            text,
-            "loss saved over the better L2 rate",
-            np.subtract(best_l2, losses["decoupled 0.1"]),
-            0,
-            0.005,
-        ),
-        gain(
-            text,
-            "loss saved over no decay",
-            np.subtract(losses["none"], losses["decoupled 0.1"]),
-            0,
-            0.005,
-        ),
+        loss_saved(text, "loss saved over the better L2 rate", best_l2, losses["decoupled 0.1"]),
+        loss_saved(text, "loss saved over no decay", losses["none"], losses["decoupled 0.1"]),
     ]
     return finding

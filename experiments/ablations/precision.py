@@ -1,16 +1,15 @@
 """Policies by loss scaling, one narrow layer type at a time, and where the scalings part."""
 
-from typing import Any
-
 import numpy as np
 
 from experiments import precision_trials
-from experiments.findings import Finding, dots, gain, spread, within
+from experiments.findings import Finding, dots, loss_saved, spread, within
 from experiments.lab import Lab
 from experiments.precision_trials import LAYER_TYPES, RULES, SETTLING_STEPS, Trial
-from experiments.trials import Settings, small_run, values
+from experiments.trials import Runs, small_run, values
+from experiments.workloads import Settings
 
-Results = dict[Trial, list[dict[str, Any]]]
+Results = dict[Trial, Runs]
 SCALINGS = ("none", "global", "layer")
 _MODELS: dict[str, Settings] = {
     "ordinary": {},
@@ -36,16 +35,10 @@ def publish(finding: Finding, caption: str, results: Results) -> None:
         trial: " ".join(x for x in trial if x not in ("default", "ordinary")) for trial in results
     }
     losses, errors = finding.plot(caption, 2)
-    dots(
-        losses,
-        "validation loss over float32's",
-        {names[x]: over_float32(results, x) for x in results},
-    )
-    dots(
-        errors,
-        "gradient error in the worst weight",
-        {names[x]: values(runs, "worst_error") for x, runs in results.items()},
-    )
+    gaps = {names[x]: over_float32(results, x) for x in results}
+    dots(losses, "validation loss over float32's", gaps)
+    worst = {names[x]: values(runs, "worst_error") for x, runs in results.items()}
+    dots(errors, "gradient error in the worst weight", worst)
     losses.set_xscale("symlog", linthresh=0.01)
     errors.set_xscale("symlog", linthresh=1e-4)
     for axes in (losses, errors):
@@ -67,11 +60,9 @@ def publish(finding: Finding, caption: str, results: Results) -> None:
 
 def against_global(finding: Finding, results: Results, model: str, where: str) -> None:
     one, each = (values(results[Trial(model, "float8_e4m3", x)]) for x in SCALINGS[1:])
-    measure, text = (
-        f"loss saved, with e4m3 gradients, {where}",
-        "A scale per layer beats one global scale",
-    )
-    finding.claims.append(gain(text, measure, np.subtract(one, each), 0, 0.005))
+    text = "A scale per layer beats one global scale"
+    measure = f"loss saved, with e4m3 gradients, {where}"
+    finding.claims.append(loss_saved(text, measure, one, each))
 
 
 def run(lab: Lab) -> Finding:
@@ -113,12 +104,11 @@ def run(lab: Lab) -> Finding:
         within(
             "A format per layer keeps the accuracy", "float16's loss over float32's", gaps, 0.01
         ),
-        gain(
+        loss_saved(
             "Loss scaling rescues narrow gradients",
             "loss saved, with e4m3 gradients",
-            np.subtract(unscaled, scaled),
-            0,
-            0.005,
+            unscaled,
+            scaled,
         ),
     ]
     against_global(finding, cross, "ordinary", "on an ordinary model")

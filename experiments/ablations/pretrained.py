@@ -4,18 +4,19 @@ import contextlib
 import io
 import json
 import tempfile
-from typing import Any
 
 import numpy as np
 
 from experiments.ablations import precision
-from experiments.findings import Claim, Finding, within
+from experiments.findings import Claim, Finding, Row, within
 from experiments.lab import Lab
 from experiments.precision_trials import Trial
-from experiments.trials import Settings, each_seed
+from experiments.trials import Runs, each_seed
+from experiments.workloads import Settings
 from sunformer.cli import calibrate
 from sunformer.config.files import load_config
 from sunformer.jobs.resolve import prepare
+from sunformer.store.workdir import Record
 from sunformer.training.efficiency import forward_flops
 from sunformer.training.loop import Loop
 
@@ -36,10 +37,10 @@ _GPT2 = {
     "train.batch_size": 2,
     "optimizer.learning_rate": 1e-4,
 }
-_TOY = {"data.validation_fraction": 3e-4, "train.batch_size": 1, "train.steps": 2}
+_TOY: Settings = {"data.validation_fraction": 3e-4, "train.batch_size": 1, "train.steps": 2}
 
 
-def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> list[dict[str, Any]]:
+def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> Runs:
     if policy == "calibrated":
         return _calibrated(settings, seeds)
     changes = {"precision.policy": policy, "precision.loss_scale": scaling}
@@ -51,7 +52,7 @@ def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> list
     narrow = {k: x for k, x in flops.items() if formats[k].operand_dtype == "float16"}
     share = sum(x * (3 if formats[k].gradients == "float16" else 1) for k, x in narrow.items())
 
-    def run(loop: Loop) -> dict[str, Any]:
+    def run(loop: Loop) -> Record:
         before = None if overflows else loop.validation_loss()
         end = min(_STEPS_IN_FLOAT16, steps - 1) if overflows else steps  # before the run gives up
         history = [metrics for _, metrics in loop.run_until(end)]
@@ -68,7 +69,7 @@ def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> list
     return each_seed(job, trainer, seeds, run)
 
 
-def _calibrated(settings: Settings, seeds: int) -> list[dict[str, Any]]:
+def _calibrated(settings: Settings, seeds: int) -> Runs:
     with tempfile.TemporaryDirectory() as folder:
         model, policy = settings["model.pretrained"], f"{folder}/policy.json"
         with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -86,7 +87,7 @@ def run(lab: Lab) -> Finding:
     _flan(lab, finding)
     trials = [Trial("gpt2", "float8_e4m3", x) for x in precision.SCALINGS[lab.size == "toy" :]]
     results = precision.measure(
-        lab, trials, {"gpt2": _GPT2 | lab.pick(_TOY, *[{"train.steps": 20}] * 2)}
+        lab, trials, {"gpt2": _GPT2 | (_TOY if lab.size == "toy" else {"train.steps": 20})}
     )
     precision.publish(finding, "GPT-2 with e4m3 gradients", results)
     precision.against_global(finding, results, "gpt2", "on GPT-2")
@@ -94,7 +95,7 @@ def run(lab: Lab) -> Finding:
 
 
 def _flan(lab: Lab, finding: Finding) -> None:
-    settings = _FLAN | lab.pick(_TOY, *[{"train.steps": 60}] * 2)
+    settings = _FLAN | (_TOY if lab.size == "toy" else {"train.steps": 60})
     kinds = [("calibrated", "auto"), ("float32", "none")]
     kinds += [("float16", scaling) for scaling in precision.SCALINGS[lab.pick(2, 0, 0) :]]
     cases = [
@@ -108,7 +109,7 @@ def _flan(lab: Lab, finding: Finding) -> None:
     axes.set(xlabel="step", ylabel="loss")
     axes.legend()
 
-    def row(run: dict[str, Any]) -> dict[str, Any]:
+    def row(run: Record) -> Row:
         found = {"seed": run["seed"], "FLOPs in float16": f"{run['float16_share']:.1%}"}
         found |= {
             "steps skipped": f"{run['skipped']} of {len(run['losses'])}",

@@ -2,7 +2,6 @@
 
 import collections
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,13 +10,16 @@ from experiments import workloads
 from experiments.findings import Finding, dots, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import compiled_step
-from experiments.trials import Settings, each_seed, job_of, small_run, values
+from experiments.trials import Runs, each_seed, job_of, small_run, values
+from experiments.workloads import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.machines import load_machine
 from sunformer.config.files import load_config
 from sunformer.perf.timing import alternate
+from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 from sunformer.training.step import Trainer
+from sunformer.trees import Tree
 
 _LONG: Settings = {
     "model.layers": 1,
@@ -28,7 +30,7 @@ _LONG: Settings = {
 _LONG |= {"model.family": "llama", "model.vocab_size": 256, "kernels.loss_chunk": 256}
 
 
-def _bytes_by_kind(shapes: Any, shardings: Any) -> collections.Counter[str]:
+def _bytes_by_kind(shapes: Tree, shardings: Tree) -> collections.Counter[str]:
     found = collections.Counter[str]()
     for x, where in zip(jax.tree.leaves(shapes), jax.tree.leaves(shardings), strict=True):
         found[where.memory_kind] += x.dtype.itemsize * math.prod(where.shard_shape(x.shape))
@@ -53,7 +55,7 @@ def footprint(settings: Settings) -> dict[str, int]:
     return _footprint(Trainer(workloads.timing_config(settings)))
 
 
-def giant(settings: Settings) -> dict[str, Any]:
+def giant(settings: Settings) -> Record:
     config = load_config("encoder_200b", settings | {"precision.policy": "bfloat16"})
     trainer = Trainer(config)
     return _footprint(trainer) | {
@@ -63,8 +65,8 @@ def giant(settings: Settings) -> dict[str, Any]:
     }
 
 
-def routed(settings: Settings, seeds: int) -> list[dict[str, Any]]:
-    def run(loop: Loop) -> dict[str, Any]:
+def routed(settings: Settings, seeds: int) -> Runs:
+    def run(loop: Loop) -> Record:
         steps = loop.trainer.config.train.steps
         late = [metrics for step, metrics in loop.run_until(steps) if step > 0.8 * steps]
         if "load" not in late[0]:

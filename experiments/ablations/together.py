@@ -1,7 +1,6 @@
 """The baseline, each method alone, each left out, and all three."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
@@ -9,8 +8,10 @@ from experiments import workloads
 from experiments.findings import Finding, dots, gain, ratio, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import step_memory
-from experiments.trials import Settings, each_seed, job_of, small_run, values
+from experiments.trials import Runs, each_seed, job_of, small_run, values
+from experiments.workloads import Settings
 from sunformer.perf.timing import alternate
+from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 from sunformer.tuning.boost import fastest_policy
 
@@ -29,8 +30,8 @@ METHODS: dict[str, Settings] = {
 _EVALUATE_EVERY = 5
 
 
-def steps_to_reach(settings: Settings, target: float, seeds: int) -> list[dict[str, Any]]:
-    def run(loop: Loop) -> dict[str, Any]:
+def steps_to_reach(settings: Settings, target: float, seeds: int) -> Runs:
+    def run(loop: Loop) -> Record:
         last = loop.trainer.config.train.steps
         while (loss := loop.validation_loss()) > target and loop.step < last:
             list(loop.run_until(min(loop.step + _EVALUATE_EVERY, last)))
@@ -39,7 +40,7 @@ def steps_to_reach(settings: Settings, target: float, seeds: int) -> list[dict[s
     return each_seed(job := job_of(settings), job.trainer(), seeds, run)
 
 
-def race(contenders: dict[str, Settings], rounds: int) -> dict[str, Any]:
+def race(contenders: dict[str, Settings], rounds: int) -> Record:
     trainers = {name: job_of(settings).trainer() for name, settings in contenders.items()}
     steps = {name: workloads.stepper(trainer) for name, trainer in trainers.items()}
     for step in steps.values():
@@ -61,11 +62,8 @@ def run(lab: Lab) -> Finding:
     length, rows, steps, target = lab.pick(
         (32, 2, 10, 4.6), (256, 4, 100, 2.8), (512, 8, 600, 2.45)
     )
-    shared = (
-        small_run(lab)
-        | BASELINE
-        | {"model.seq_len": length, "train.batch_size": rows, "train.steps": steps}
-    )
+    shared = small_run(lab) | BASELINE
+    shared |= {"model.seq_len": length, "train.batch_size": rows, "train.steps": steps}
     shared |= lab.pick(
         {"optimizer.learning_rate": 0.03},
         {"data.validation_fraction": 0.004},
@@ -77,13 +75,8 @@ def run(lab: Lab) -> Finding:
         for methods in itertools.combinations(METHODS, count)
     }
     cases = [{"settings": x, "target": target, "seeds": lab.seeds} for x in contenders.values()]
-    needed = dict(
-        zip(
-            contenders,
-            (values(x, "steps") for x in lab.sweep(steps_to_reach, cases, devices=2)),
-            strict=True,
-        )
-    )
+    found = zip(contenders, lab.sweep(steps_to_reach, cases, devices=2), strict=True)
+    needed = {name: values(runs, "steps") for name, runs in found}
     (timed,) = lab.sweep(
         race, [{"contenders": contenders, "rounds": lab.rounds}], timed=True, devices=2
     )
@@ -119,15 +112,9 @@ def run(lab: Lab) -> Finding:
 
     speed, memory, time = panels.values()
     if "precision alone" in contenders:
-        finding.claims.append(
-            gain(
-                "Mixed precision speeds up training",
-                f"tokens/s over the baseline's, in {_HALF}",
-                speed["precision alone"] / speed["baseline"],
-                1,
-                0.05,
-            )
-        )
+        measure = f"tokens/s over the baseline's, in {_HALF}"
+        ratios = speed["precision alone"] / speed["baseline"]
+        finding.claims.append(gain("Mixed precision speeds up training", measure, ratios))
     finding.claims += [
         ratio(
             "Together the methods train faster",
@@ -139,8 +126,6 @@ def run(lab: Lab) -> Finding:
             "Together they need less memory",
             "the baseline's over theirs",
             np.divide(memory["baseline"], memory["all three"]),
-            1,
-            0.05,
         ),
     ]
     return finding

@@ -10,14 +10,14 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
 from experiments.cluster.networks import NO_RIGHTS, Network, network
-from experiments.findings import Finding, table
+from experiments.findings import Finding, Row, table
 from sunformer.cluster.detector import BASELINE, WINDOW, Kind
 from sunformer.cluster.launcher import Local
 from sunformer.files import write_atomically
+from sunformer.store.workdir import Record
 
 # The right kinds for each fault. Nobody knows where a signal from outside finds the process.
 FAULTS = {
@@ -59,7 +59,7 @@ def injected(jobs: int, seed: int) -> Finding:
 
 def _trial(
     job: Watched, name: str, rng: random.Random, folder: Path, hosts: Network | None
-) -> dict[str, Any]:
+) -> Record:
     rank = rng.randrange(RANKS)
     culprit = (rank, (rank + 1) % RANKS) if name == "slow link" else (rank,)
     time.sleep(rng.random() * max(job.step_seconds(1)))
@@ -104,7 +104,7 @@ def _injecting(
         yield
 
 
-def _row(name: str, trials: list[dict[str, Any]]) -> dict[str, Any]:
+def _row(name: str, trials: list[Record]) -> Row:
     return {
         "fault": name,
         "right kind and culprit": f"{sum(x['right'] for x in trials)} of {len(trials)}",

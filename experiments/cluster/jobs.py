@@ -5,8 +5,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from experiments.workloads import Settings
 from sunformer.cli.launch import PROGRAM
 from sunformer.cluster.detector import Fault, Rank, detect
 from sunformer.cluster.launcher import Job, Launcher
@@ -16,7 +16,7 @@ from sunformer.cluster.watcher import Watcher
 
 RANKS = 4
 MEGABITS = 100  # of a slow link
-SETTINGS: dict[str, Any] = {  # 0.4M parameters
+SETTINGS: Settings = {  # 0.4M parameters
     "model.width": 128,
     "model.heads": 4,
     "model.seq_len": 64,
@@ -30,9 +30,7 @@ SETTINGS: dict[str, Any] = {  # 0.4M parameters
 _LONGEST_WAIT = 900
 
 
-def training(
-    workdir: Path, *changes: dict[str, Any], program: Sequence[str] = PROGRAM
-) -> list[str]:
+def training(workdir: Path, *changes: Settings, program: Sequence[str] = PROGRAM) -> list[str]:
     settings = SETTINGS | {name: x for each in changes for name, x in each.items()}
     flags = (f"--config.{name}={x}" for name, x in settings.items())
     return [*program, "train", "--config=tiny", f"--workdir={workdir}", *flags]
@@ -59,9 +57,9 @@ class Watched:
     def pid(self, rank: int) -> int:
         return self.attempt.statuses()[rank].pid
 
-    def until(self, condition: Callable[[], Any]) -> list[Fault]:
+    def until(self, condition: Callable[[], object]) -> list[Fault]:
         """Returns the faults that were seen meanwhile, the first of each kind and culprit."""
-        seen: dict[Any, Fault] = {}
+        seen: dict[object, Fault] = {}
         deadline = time.monotonic() + _LONGEST_WAIT
         while not condition():
             if (seen and any(self.job.exit_statuses())) or time.monotonic() > deadline:

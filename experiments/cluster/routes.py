@@ -2,11 +2,10 @@
 
 import contextlib
 import statistics
-from typing import Any
 
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
 from experiments.cluster.networks import NO_RIGHTS, Network, network
-from experiments.findings import Finding, table
+from experiments.findings import Finding, Row, table
 from sunformer.cluster.links import blame
 from sunformer.cluster.planning import Plan
 from sunformer.perf.timing import Timing
@@ -31,9 +30,7 @@ def planned(rounds: int) -> Finding:
     return table(title, rows, results)
 
 
-def _job(
-    hosts: Network, chips: int, probes: bool, rounds: int
-) -> tuple[Timing, Timing, dict[str, Any]]:
+def _job(hosts: Network, chips: int, probes: bool, rounds: int) -> tuple[Timing, Timing, Row]:
     slow, healthy = Timing([]), Timing([])
     with scratch() as workdir, contextlib.ExitStack() as stack:
         command = [*training(workdir, {"mesh.chips": chips}), f"--probe={probes}"]

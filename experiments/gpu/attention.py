@@ -2,21 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import sunformer
-from experiments.findings import Finding, raw, table
+from experiments.attention_contenders import Call, Contenders, both_ways
+from experiments.findings import Finding, Row, raw, table
 from sunformer.ops import cuda
 from sunformer.perf.timing import Timing, alternate
+from sunformer.trees import Tree
 from third_party import torch_gpu
 
 LENGTHS = (512, 1024, 2048, 4096, 8192, 16_384)
 _QUEUED = 20  # calls between two waits, so that the host's share is hidden as it is in training
 _ROUNDS = 5
+Index = tuple[np.ndarray, ...]
 
 
 def _inputs(*shape: int) -> list[np.ndarray]:
@@ -24,34 +26,22 @@ def _inputs(*shape: int) -> list[np.ndarray]:
     return list(np.array(jax.random.normal(jax.random.key(0), (4, *shape), jnp.bfloat16)))
 
 
-def _ours(
-    inputs: list[np.ndarray], backend: str, segments: np.ndarray | None = None
-) -> Callable[[], Any]:
-    @jax.jit
-    def both_ways(qkv: list[jax.Array], d_out: jax.Array, segments: jax.Array | None) -> Any:
-        attend = functools.partial(
-            sunformer.attention, causal=True, segment_ids=segments, backend=backend
-        )
-        out, pull_back = jax.vjp(attend, *qkv)
-        return out, *pull_back(d_out)
-
-    return functools.partial(both_ways, *jax.device_put((inputs[:3], inputs[3], segments)))
+def _ours(inputs: list[np.ndarray], backend: str, segments: np.ndarray | None = None) -> Call:
+    options = {"causal": True, "segment_ids": jax.device_put(segments), "backend": backend}
+    program, arguments = both_ways(sunformer.attention, jax.device_put(inputs), **options)
+    return functools.partial(jax.jit(program), *arguments)
 
 
-def _require_same(ours: Any, theirs: Any, own: Any = ..., their_own: Any = ...) -> None:
-    """The output and dk, at those places of each."""
+def _require_same(ours: Tree, theirs: Tree, at: Index = (), their_at: Index = ()) -> None:
+    """The output and dk, at those indices of each."""
     for number in (0, 2):
-        a, b = (
-            np.asarray(ours[number])[own].astype(np.float32),
-            torch_gpu.to_numpy(theirs[number])[their_own],
-        )
+        a = np.asarray(jax.tree.leaves(ours)[number])[at].astype(np.float32)
+        b = torch_gpu.to_numpy(theirs[number])[their_at]
         np.testing.assert_array_less(np.linalg.norm(a - b), 0.02 * np.linalg.norm(b))
 
 
-def _race(
-    ours: dict[str, Callable[[], Any]], theirs: dict[str, Callable[[], Any]]
-) -> dict[str, Timing]:
-    def queued(call: Callable[[], Any], wait: Callable[[Any], Any]) -> None:
+def _race(ours: Contenders, theirs: Contenders) -> dict[str, Timing]:
+    def queued(call: Call, wait: Callable[[Tree], object]) -> None:
         for _ in range(_QUEUED):
             last = call()
         wait(last)
@@ -68,13 +58,13 @@ def _milliseconds(timings: dict[str, Timing]) -> dict[str, str]:
     return {f"{name}, ms": f"{x.seconds * 1e3:.3f}" for name, x in timings.items()}
 
 
-def _over_best(timings: dict[str, Timing], names: Any) -> str:
+def _over_best(timings: dict[str, Timing], names: Contenders) -> str:
     return f"{min(timings['ours'].speedup_over(timings[name]) for name in names):.2f}×"
 
 
 def whole_rows(toy: bool) -> Finding:
     tokens, width = (128, 128) if toy else (32_768, 2048)
-    rows, results, gpu = list[dict[str, Any]](), {}, cuda.gpu()
+    rows, results, gpu = list[Row](), {}, cuda.gpu()
     for E in (64, 128):
         flat = _inputs(tokens, width // E, E)
         for T in (64,) if toy else LENGTHS:

@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from experiments import workloads
-from experiments.findings import Finding, raw, table
+from experiments.findings import Finding, Rows, raw, table
+from experiments.workloads import Settings, Weights
 from sunformer.analysis.machines import load_machine
 from sunformer.config.fields import Config
 from sunformer.data.batches import Windows
@@ -40,14 +40,14 @@ _TOY |= {"model.vocab_size": 256, "train.batch_size": 2}
 _ROUNDS = 5
 
 
-def config_of(shape: dict[str, Any], toy: bool) -> Config:
+def config_of(shape: Settings, toy: bool) -> Config:
     return workloads.timing_config(
         shape, _TOY if toy else {}, {"precision.policy": "bfloat16", "mesh.data": 1}
     )
 
 
 def start(
-    config: Config, tokens: Windows, weights: Any = None, policy: Policy | None = None
+    config: Config, tokens: Windows, weights: Weights | None = None, policy: Policy | None = None
 ) -> Loop:
     trainer = Trainer(config, policy=policy)
     loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init(weights))
@@ -66,9 +66,7 @@ def _peak() -> tuple[float, str]:
     return efficiency.local_peak("bfloat16")
 
 
-def _rows(
-    config: Config, timings: dict[str, Timing], base: str
-) -> tuple[list[dict[str, Any]], str]:
+def _rows(config: Config, timings: dict[str, Timing], base: str) -> tuple[Rows, str]:
     (peak, method), tokens = _peak(), config.train.batch_size * config.model.seq_len
     rows = [
         {
@@ -90,7 +88,7 @@ def _race(contenders: dict[str, Steps], turn: int) -> dict[str, Timing]:
     return {name: Timing([x / turn for x in each.rounds]) for name, each in timings.items()}
 
 
-def _torch_steps(config: Config, tokens: Windows, weights: Any, compiled: bool) -> Steps:
+def _torch_steps(config: Config, tokens: Windows, weights: Weights, compiled: bool) -> Steps:
     from third_party import torch_gpt, torch_gpu
 
     model = torch_gpt.GPT(**vars(config.model)).load(weights).to(torch_gpu.DEVICE)

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sunformer.errors import UserError
 from sunformer.ops.dtypes import dtype_of
@@ -17,7 +18,7 @@ from sunformer.precision.master import widen
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
 from sunformer.precision.probes import GLOBAL, Gauge, call_with_probes
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
-from sunformer.trees import Tree, by_name
+from sunformer.trees import Params, Tree, by_name
 
 DTYPES = ("float16", "bfloat16", *FLOAT8)
 _MARGIN = 2  # doublings of room for values larger than those of a few batches
@@ -28,7 +29,7 @@ class Histogram(NamedTuple):
     counts: np.ndarray  # by float32's exponent field
 
     @classmethod
-    def of(cls, arrays: Iterable[Any]) -> "Histogram":
+    def of(cls, arrays: Iterable[ArrayLike]) -> "Histogram":
         fields = [np.asarray(x, np.float32).view(np.int32).ravel() >> 23 & 0xFF for x in arrays]
         return cls(sum((np.bincount(x, minlength=256) for x in fields), np.zeros(256)))
 
@@ -56,7 +57,10 @@ class Ranges(NamedTuple):
 
 
 def measure_ranges(
-    loss_fn: Callable[..., jax.Array], params: Tree, batches: Iterable[Any], layers: Iterable[str]
+    loss_fn: Callable[..., jax.Array],
+    params: Params,
+    batches: Iterable[Tree],
+    layers: Iterable[str],
 ) -> dict[str, Ranges]:
     """Runs `loss_fn(params, batch, gauges)` forward and backward, with a gauge per layer."""
     gauges, params = {layer: Gauge.blank() for layer in layers}, widen(params)
@@ -67,7 +71,7 @@ def measure_ranges(
     named = by_name(params)
 
     def ranges(layer: str) -> Ranges:
-        counts: Any = np.sum([reading[layer].counts for reading in readings], 0, np.float64)
+        counts = np.array([reading[layer].counts for reading in readings], np.float64).sum(0)
         weights = Histogram.of(x for name, x in named.items() if layer_of(name) == layer)
         return Ranges._make([*map(Histogram, counts), weights])
 
@@ -140,8 +144,8 @@ def _log2_scale(ranges: Iterable[Ranges], dtype: str) -> float:
 
 def calibrate(
     loss_fn: Callable[..., jax.Array],
-    params: Tree,
-    batches: Iterable[Any],
+    params: Params,
+    batches: Iterable[Tree],
     *,
     layers: Iterable[str],
     branches: Iterable[str] = (),

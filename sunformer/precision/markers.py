@@ -7,7 +7,7 @@ a branch at its output, and unscaled as it leaves for the branch's inputs and pa
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +30,14 @@ from sunformer.precision.probes import (
     flush_counts,
     range_counts,
 )
-from sunformer.trees import Tree
+from sunformer.trees import Params, Tree
 
 # A marker cannot see the formats inside its branch, so it measures headroom against this one.
 _ASSUMED = jnp.float16
+_Args = ParamSpec("_Args")
+_Saved = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]  # for the backward pass
+_Results = tuple[Tree, Params, jax.Array]  # the value, the gradients and the statistics
+_Marked = tuple[Params, dict[str, Scale]]
 
 
 @jax.custom_vjp
@@ -41,14 +45,13 @@ def _scale_gradient(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -
     return output.astype(jnp.float32)
 
 
-def _scale_forward(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -> tuple[Any, Any]:
-    wide = output.astype(jnp.float32)
-    at_fault = inputs_finite & ~jnp.isfinite(largest(output))
-    return wide, (scale.value, scale.marks, at_fault, jnp.zeros(0, output.dtype))
+def _scale_forward(scale: Scale, output: jax.Array, finite: jax.Array) -> tuple[jax.Array, _Saved]:
+    at_fault, like = finite & ~jnp.isfinite(largest(output)), jnp.zeros(0, output.dtype)
+    return output.astype(jnp.float32), (scale.value, scale.marks, at_fault, like)
 
 
-def _scale_backward(residuals: Any, g: jax.Array) -> tuple[Any, ...]:
-    value, marks, at_fault, like = residuals
+def _scale_backward(saved: _Saved, g: jax.Array) -> tuple[Scale, jax.Array, None]:
+    value, marks, at_fault, like = saved
     peak, scaled = largest(g), g * value
     counts = range_counts(peak * value, _ASSUMED, MARKER_BINS).at[Slot.OVERFLOW].set(0)
     counts += count(Slot.INHERITED, ~jnp.isfinite(peak)) + count(Slot.FORWARD, at_fault)
@@ -79,11 +82,11 @@ _unscale_gradients.defvjp(
 )
 
 
-def _is_probe(x: Any) -> bool:
+def _is_probe(x: object) -> bool:
     return isinstance(x, Scale | Gauge)
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
@@ -95,7 +98,7 @@ def _enter(scale: Scale, tree: Tree) -> Tree:
     return jax.tree.unflatten(structure, [next(marked) if _is_float(x) else x for x in leaves])
 
 
-def _call_entered(function: Any, scale: Scale, args: Any, kwargs: Any) -> Any:
+def _call_entered(function: Callable[..., Tree], scale: Scale, args: Tree, kwargs: Tree) -> Tree:
     """Calls `function` with the marker on everything that it could be differentiated by."""
     if isinstance(function, nnx.Module):
         graph, params, *rest = nnx.split(function, nnx.Param, ...)
@@ -105,20 +108,18 @@ def _call_entered(function: Any, scale: Scale, args: Any, kwargs: Any) -> Any:
     if isinstance(function, linen.Module):
         args, kwargs = _enter(scale, (args, kwargs))
         enter = functools.partial(_enter, scale)
-        return linen.map_variables(lambda module: module(*args, **kwargs), "params", enter)(
-            function
-        )
+        call = linen.map_variables(lambda module: module(*args, **kwargs), "params", enter)
+        return call(function)
 
     converted, used = jax.closure_convert(lambda: function(*args, **kwargs))
-    probes = jax.tree.leaves(
-        [x for x in jax.tree.leaves((scale, args, kwargs), _is_probe) if _is_probe(x)]
-    )
+    given = jax.tree.leaves((scale, args, kwargs), _is_probe)
+    probes = jax.tree.leaves([x for x in given if _is_probe(x)])
     inputs = [None if any(x is probe for probe in probes) else x for x in used]
     marked = _enter(scale, inputs)
     return converted(*(x if new is None else new for x, new in zip(used, marked, strict=True)))
 
 
-def branch(function: Callable[..., Any], scale: Scale | None) -> Callable[..., Any]:
+def branch(function: Callable[_Args, Tree], scale: Scale | None) -> Callable[_Args, Tree]:
     """`function`, with its backward pass multiplied by `scale`: `x + branch(mlp, scale)(x)`.
 
     Gradients of its arguments and parameters come out unscaled, and results come out as float32.
@@ -136,16 +137,15 @@ def branch(function: Callable[..., Any], scale: Scale | None) -> Callable[..., A
     if scale.slots.ndim != 1:
         raise ValueError(f"got a stack of {len(scale.slots)} scales; index it, or scan over it")
 
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: _Args.args, **kwargs: _Args.kwargs) -> Tree:
         first = (x for x in jax.tree.leaves(args[:1], _is_probe) if _is_float(x))
         finite = jnp.isfinite(largest(*first))
 
-        def leave(y: Any) -> Any:
-            return (
-                _scale_gradient(*vary_like((scale, y, finite), (y, finite))) if _is_float(y) else y
-            )
+        def leave(y: jax.Array) -> jax.Array:
+            return _scale_gradient(*vary_like((scale, y, finite), (y, finite)))
 
-        return jax.tree.map(leave, _call_entered(function, scale, args, kwargs))
+        results = _call_entered(function, scale, args, kwargs)
+        return jax.tree.map(lambda y: leave(y) if _is_float(y) else y, results)
 
     return marked
 
@@ -180,11 +180,11 @@ class Scales:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _require_use(layout: Layout, params: Tree, scales: dict[str, Scale]) -> tuple[Any, Any]:
+def _require_use(layout: Layout, params: Params, scales: dict[str, Scale]) -> _Marked:
     return params, scales
 
 
-def _check_use(layout: Layout, _: None, cotangents: Any) -> Any:
+def _check_use(layout: Layout, _: None, cotangents: _Marked) -> _Marked:
     unused = [n for n, _ in layout.branches if isinstance(cotangents[1][n].marks, SymbolicZero)]
     if unused:
         raise ValueError(
@@ -201,7 +201,9 @@ _require_use.defvjp(
 )
 
 
-def value_and_grad(loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    loss_fn: Callable[..., Tree], *, has_aux: bool = False
+) -> Callable[..., _Results]:
     """Like `jax.value_and_grad`, for `with_loss_scaling`.
 
     The function returned takes `(params, scales, *args)`, with `scales = optimizer.scales(state)`,
@@ -213,14 +215,14 @@ def value_and_grad(loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Cal
     average it over micro-batches and devices along with the gradients.
     """
 
-    def run(params: Tree, scales: Scales, *args: Any, **kwargs: Any) -> tuple[Any, Tree, jax.Array]:
+    def run(params: Params, scales: Scales, *args: Tree, **kwargs: Tree) -> _Results:
         if not isinstance(scales, Scales):
             raise TypeError(
                 f"the second argument must be optimizer.scales(state), got {type(scales)}"
             )
         layout = scales.layout
 
-        def marked(params: Tree, slots: jax.Array) -> tuple[jax.Array, Any]:
+        def marked(params: Params, slots: jax.Array) -> tuple[jax.Array, Tree]:
             named = {name: Scale(slots[row], slots[row, 0]) for name, row in layout.rows()}
             if layout.mode == "layer":
                 params, named = _require_use(layout, params, named)

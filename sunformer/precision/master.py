@@ -1,39 +1,36 @@
 """A policy as an optax transformation: float32 master weights behind a narrow working copy."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sunformer.ops.steering import Steerable, steerable
-from sunformer.precision.policy import Policy, layer_of, layers_of
-from sunformer.trees import Tree, map_named
+from sunformer.precision.policy import Policy, is_floating, layer_of, layers_of
+from sunformer.trees import Params, Tree, map_named
+
+_State = TypeVar("_State")
 
 
 class PolicyState(NamedTuple):
-    master: Tree  # None where the working copy is float32, and so its own master
+    master: Params  # None where the working copy is float32, and so its own master
     inner_state: optax.OptState
 
 
 def widen(tree: Tree) -> Tree:
     """A float32 view of the floating-point leaves."""
-
-    def wide(x: Any) -> Any:
-        floating = jnp.issubdtype(jnp.result_type(x), jnp.floating)
-        return jnp.asarray(x, jnp.float32) if floating else x
-
-    return jax.tree.map(wide, tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_floating(x) else x, tree)
 
 
-def master_weights(state: optax.OptState, params: Tree) -> Tree:
+def master_weights(state: optax.OptState, params: Params) -> Params:
     """The float32 weights behind `params`, from an unsharded state that has `with_policy`'s."""
 
-    def is_absent(master: Any) -> bool:
+    def is_absent(master: object) -> bool:
         return master is None or isinstance(master, optax.MaskedNode)
 
-    def choose(master: Any, x: Any) -> Any:
+    def choose(master: jax.Array, x: jax.Array) -> jax.Array:
         if is_absent(master):
             return x
         if jnp.shape(master) != jnp.shape(x):
@@ -43,16 +40,15 @@ def master_weights(state: optax.OptState, params: Tree) -> Tree:
             )
         return master
 
-    return widen(
-        jax.tree.map(choose, find_state(state, PolicyState).master, params, is_leaf=is_absent)
-    )
+    masters = find_state(state, PolicyState).master
+    return widen(jax.tree.map(choose, masters, params, is_leaf=is_absent))
 
 
-def find_states(state: optax.OptState, kind: Any) -> list[Any]:
+def find_states(state: optax.OptState, kind: type[_State]) -> list[_State]:
     return [x for x in jax.tree.leaves(state, lambda x: isinstance(x, kind)) if isinstance(x, kind)]
 
 
-def find_state(state: optax.OptState, kind: Any) -> Any:
+def find_state(state: optax.OptState, kind: type[_State]) -> _State:
     found = find_states(state, kind)
     if len(found) != 1:
         raise ValueError(
@@ -77,20 +73,20 @@ def with_policy(
     rules = policy if isinstance(policy, Policy) else Policy.load(policy)
     optimizer, extra_layers = steerable(inner), list(layers)
 
-    def where_narrow(weights: Tree) -> Tree:
+    def where_narrow(weights: Params) -> Params:
         def keep(name: str, x: jax.Array) -> jax.Array | None:
             return None if rules.format(layer_of(name)).weights == "float32" else x
 
         return map_named(keep, weights)
 
-    def init(params: Tree) -> PolicyState:
+    def init(params: Params) -> PolicyState:
         rules.resolve([*layers_of(params), *extra_layers])
         wide = widen(params)
         return PolicyState(jax.tree.map(jnp.copy, where_narrow(wide)), optimizer.init(wide))
 
     def update(
-        grads: Tree, state: PolicyState, params: Tree = None, **extra: Any
-    ) -> tuple[Tree, PolicyState]:
+        grads: Params, state: PolicyState, params: Params = None, **extra: Tree
+    ) -> tuple[Params, PolicyState]:
         if params is None:
             raise ValueError("with_policy needs the weights: call update(grads, state, params)")
         before = master_weights(state, params)

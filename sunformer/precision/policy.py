@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from sunformer.errors import UserError
@@ -17,7 +18,7 @@ from sunformer.files import decode_file, take_version, without_repeats, write_at
 from sunformer.ops.dtypes import narrow
 from sunformer.precision.formats import CHOICES, PRODUCTS, Format
 from sunformer.scalars import plain
-from sunformer.trees import Tree, by_name, map_named
+from sunformer.trees import Params, by_name, map_named
 
 FORMAT_VERSION = 1
 
@@ -40,13 +41,17 @@ def is_product(layer: str) -> bool:
     return not _NOT_A_PRODUCT.search(layer.rpartition("/")[2])
 
 
+def is_floating(x: jax.Array) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
+
+
 def layer_of(parameter: str) -> str:
     """A parameter's path without its own name, and without Linen's `params` collection."""
     parameter = parameter.removeprefix("params/")
     return parameter.rpartition("/")[0] or parameter
 
 
-def layers_of(params: Tree) -> list[str]:
+def layers_of(params: Params) -> list[str]:
     return list(dict.fromkeys(map(layer_of, by_name(params))))
 
 
@@ -126,16 +131,15 @@ class Policy:
                 )
         return table
 
-    def cast(self, params: Tree) -> Tree:
+    def cast(self, params: Params) -> Params:
         """The working copy of `params`: each floating-point leaf in its layer's weight format."""
 
-        def cast(name: str, x: Any) -> Any:
-            floating = jnp.issubdtype(jnp.result_type(x), jnp.floating)
-            return narrow(x, self.format(layer_of(name)).weights) if floating else x
+        def cast(name: str, x: jax.Array) -> jax.Array:
+            return narrow(x, self.format(layer_of(name)).weights) if is_floating(x) else x
 
         return map_named(cast, params)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "format_version": FORMAT_VERSION,
             "preset": self.preset,
@@ -146,7 +150,7 @@ class Policy:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON with a rule on each line, for editing by hand."""
 
-        def text(value: Any) -> str:
+        def text(value: object) -> str:
             if not isinstance(value, dict) or not value:
                 return json.dumps(value)
             lines = (f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())

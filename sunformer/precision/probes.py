@@ -9,11 +9,12 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops.largest import largest
 from sunformer.ops.sharding import vary_like
@@ -42,7 +43,7 @@ SLOTS = MARKER_BINS + BINS
 _SAMPLE = 4096  # entries of a gradient in which flushing is counted
 
 
-def count(slot: Slot, amount: Any) -> jax.Array:
+def count(slot: Slot, amount: ArrayLike) -> jax.Array:
     return jnp.where(jnp.arange(SLOTS) == slot, jnp.asarray(amount, jnp.float32), 0)
 
 
@@ -57,7 +58,7 @@ def _exponent(x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def range_counts(peak: jax.Array, dtype: Any, first_bin: int = LAYER_BINS) -> jax.Array:
+def range_counts(peak: jax.Array, dtype: DTypeLike, first_bin: int = LAYER_BINS) -> jax.Array:
     """Counts how many doublings `peak` has left in `dtype`, and an overflow if it has none."""
     limit = float(jnp.finfo(dtype).max)
     headroom = jnp.clip(_exponent(limit / peak) - 127 - LEAST_HEADROOM, 0, BINS - 1)
@@ -66,14 +67,12 @@ def range_counts(peak: jax.Array, dtype: Any, first_bin: int = LAYER_BINS) -> ja
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def flush_counts(gradient: jax.Array, dtype: Any) -> jax.Array:
+def flush_counts(gradient: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Counts the entries that `dtype` rounds to 0, among evenly spaced rows."""
     rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim else 1)
     sample = jnp.abs(rows[:: gradient.size // _SAMPLE | 1])  # an odd stride visits all positions
-    lost = sample <= float(jnp.finfo(dtype).smallest_subnormal) / 2
-    return count(Slot.SAMPLED, (sample > 0).sum()) + count(
-        Slot.FLUSHED, (lost & (sample > 0)).sum()
-    )
+    lost = (sample > 0) & (sample <= float(jnp.finfo(dtype).smallest_subnormal) / 2)
+    return count(Slot.SAMPLED, (sample > 0).sum()) + count(Slot.FLUSHED, lost.sum())
 
 
 @jax.tree_util.register_dataclass
@@ -88,14 +87,14 @@ class Scale:
     def value(self) -> jax.Array:
         return self.slots[..., 0]
 
-    def __getitem__(self, index: Any) -> "Scale":
+    def __getitem__(self, index: ArrayLike | slice) -> "Scale":
         if self.slots.ndim == 1:
             raise IndexError("this is a single scale; declare the branch with a count to index it")
         if isinstance(index, int | np.integer) and not -len(self.slots) <= index < len(self.slots):
             raise IndexError(f"there are {len(self.slots)} scales, and no scale {index}")
         return jax.tree.map(lambda x: x[index], self)
 
-    def observe(self, gradient: jax.Array, dtype: Any) -> "Scale":
+    def observe(self, gradient: jax.Array, dtype: DTypeLike) -> "Scale":
         """The cotangent that reports a float32 gradient about to be rounded to `dtype`."""
         return Scale(range_counts(largest(gradient), dtype) + flush_counts(gradient, dtype))
 

@@ -1,10 +1,12 @@
 """Scaling rules: how scales move from step to step."""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+
+from sunformer.trees import OptState
 
 
 class ScaleStatistics(NamedTuple):
@@ -21,11 +23,11 @@ class ScalingRule(Protocol):
     On a skipped step, only the results for scales that overflowed are used.
     """
 
-    def init(self, log2_scales: jax.Array) -> Any: ...
+    def init(self, log2_scales: jax.Array) -> OptState: ...
 
     def update(
-        self, log2_scales: jax.Array, statistics: ScaleStatistics, state: Any
-    ) -> tuple[jax.Array, Any]: ...
+        self, log2_scales: jax.Array, statistics: ScaleStatistics, state: OptState
+    ) -> tuple[jax.Array, OptState]: ...
 
 
 class HeadroomState(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from sunformer.precision.probes import (
     reports_fault,
 )
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
-from sunformer.trees import Tree
+from sunformer.trees import OptState, Params, Tree
 
 MODES = ("auto", "none", "global", "layer")
 LOG2_FLOOR, LOG2_START, LOG2_CEILING = -16, 10, 32
@@ -36,9 +36,9 @@ LOG2_FLOOR, LOG2_START, LOG2_CEILING = -16, 10, 32
 class LossScaleState(NamedTuple):
     """Arrays with an entry per scale hold the global one first, and then the branches."""
 
-    inner_state: optax.OptState
+    inner_state: OptState
     log2_scales: jax.Array
-    rule_state: Any
+    rule_state: OptState
     overflows: jax.Array  # per scale, so far
     flushed: jax.Array  # per scale, in the last step
     overflowed: jax.Array  # per scale: in the last step's backward pass
@@ -56,7 +56,7 @@ class LossScaling(Steerable):
     def mode(self) -> str:
         return self.layout.mode
 
-    def scales(self, state: optax.OptState) -> Scales:
+    def scales(self, state: OptState) -> Scales:
         """The second argument of `sunformer.value_and_grad`'s function."""
         if any(find_states(x, LossScaleState) for x in find_states(state, optax.MultiStepsState)):
             raise ValueError(
@@ -66,13 +66,13 @@ class LossScaling(Steerable):
         values = _applied(own_state(state).log2_scales)
         return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
 
-    def metrics(self, state: optax.OptState) -> dict[str, dict[str, Any]]:
+    def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
         """`scale`, `overflows` so far, and the last step's `flushed` share, each by branch."""
         own = own_state(state)
         columns = {"scale": _in_effect(own), "overflows": own.overflows, "flushed": own.flushed}
         return {k: dict(zip(self.layout.names(), x, strict=True)) for k, x in columns.items()}
 
-    def explain(self, state: optax.OptState) -> str | None:
+    def explain(self, state: OptState) -> str | None:
         """Why the last step was skipped, or None. It reads the state, so call it outside `jit`."""
         own, names = own_state(state), np.array(self.layout.names())
         forward, backward = np.asarray(own.forward_fault), np.asarray(own.overflowed)
@@ -81,9 +81,7 @@ class LossScaling(Steerable):
         if forward[1:].any():
             name = str(names[1:][forward[1:]][0])
             advice = "which no loss scale can cure; compute it in a wider format"
-            if name in dict(
-                self.layout.branches
-            ):  # the layers of a stack have no paths of their own
+            if name in dict(self.layout.branches):  # a stack's layers have no paths of their own
                 advice += f", as with the policy rule {rule_line(name, compute='float32')}"
             return f"forward overflow in {name}, {advice}"
         if forward[0]:
@@ -93,13 +91,13 @@ class LossScaling(Steerable):
         return "backward overflow" + (" outside the marked branches" if len(names) > 1 else "")
 
 
-def own_state(state: optax.OptState) -> LossScaleState:
+def own_state(state: OptState) -> LossScaleState:
     """Without the inner optimizer's state, and without any device axes, along which it is equal."""
     own = find_state(state, LossScaleState)._replace(inner_state=None)
     return jax.tree.map(lambda x: x[(0,) * own.skipped_steps.ndim], own)
 
 
-def blank_stats(state: optax.OptState) -> np.ndarray | None:
+def blank_stats(state: OptState) -> np.ndarray | None:
     """Statistics that count nothing, or None if `state` has no loss scaling in it."""
     found = find_states(state, LossScaleState)
     return np.zeros((found[0].overflows.shape[-1], SLOTS), np.float32) if found else None
@@ -210,7 +208,7 @@ def with_loss_scaling(
     if layout.mode == "layer" and (unknown := sorted(starts.keys() - set(names))):
         raise UserError(f"the policy has a scale for {unknown[0]!r}; the branches are {names[1:]}")
 
-    def init(params: Tree) -> LossScaleState:
+    def init(params: Params) -> LossScaleState:
         log2 = np.zeros(len(names), np.float32)
         log2[dynamic] = [math.log2(starts.get(name, 2**LOG2_START)) for name in names[dynamic]]
         log2_scales = jnp.clip(log2, LOG2_FLOOR, LOG2_CEILING)
@@ -230,7 +228,7 @@ def with_loss_scaling(
 
     def move_scales(
         state: LossScaleState, measured: ScaleStatistics, clean: jax.Array
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, OptState]:
         if layout.mode == "none":
             return state.log2_scales, ()
         before = state.log2_scales[dynamic]
@@ -241,20 +239,19 @@ def with_loss_scaling(
             return jnp.where(moves if jnp.shape(new) == moves.shape else moves.any(), new, old)
 
         after = keep(jnp.clip(after, LOG2_FLOOR, LOG2_CEILING), before)
-        return state.log2_scales.at[dynamic].set(after), jax.tree.map(
-            keep, rule_state, state.rule_state
-        )
+        rule_state = jax.tree.map(keep, rule_state, state.rule_state)
+        return state.log2_scales.at[dynamic].set(after), rule_state
 
     def update(
-        grads: Tree,
+        grads: Params,
         state: LossScaleState,
-        params: Tree = None,
+        params: Params = None,
         *,
-        stats: Any = None,
+        stats: jax.Array | None = None,
         skip: jax.Array | None = None,  # from a caller that has checked the whole gradient
-        **extra: Any,
-    ) -> tuple[Tree, LossScaleState]:
-        if jnp.shape(0 if stats is None else stats) != (len(names), SLOTS):
+        **extra: Tree,
+    ) -> tuple[Params, LossScaleState]:
+        if stats is None or jnp.shape(stats) != (len(names), SLOTS):
             raise ValueError(
                 "with_loss_scaling needs the third result of sunformer.value_and_grad, summed over "
                 "any micro-batches: call update(grads, state, params, stats=stats)"
