@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AttentionPlan",
     "Auxiliary",
+    "Backend",
     "Block",
     "Collective",
     "FeedForward",
@@ -36,6 +37,7 @@ __all__ = [
     "attention_plan",
     "branch",
     "calibrate",
+    "check",
     "choose_tiling",
     "evaluate",
     "export",

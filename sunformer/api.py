@@ -1,6 +1,7 @@
 """Where each name of `sunformer.__all__` comes from, for type checkers and for lazy imports."""
 # ruff: noqa: F401
 
+from sunformer.checks.runner import check
 from sunformer.errors import UserError
 from sunformer.infer.generation import generate
 from sunformer.infer.saved import load_model
@@ -22,6 +23,7 @@ from sunformer.ops.attention import (
     flax_attention,
 )
 from sunformer.ops.cross_entropy import linear_cross_entropy
+from sunformer.ops.dispatch import Backend
 from sunformer.ops.linear import linear
 from sunformer.ops.norm import add_norm
 from sunformer.parallel.collectives import Collective, Ring

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from sunformer.checks import oracle
-from sunformer.errors import UserError
 from sunformer.ops import cuda
 from sunformer.ops.attention import attention, attention_plan
+from sunformer.ops.dispatch import Backend, RefusedError
 
-Case = tuple[dict[str, Any], dict[str, Any]]  # arguments of `make_inputs`, and of `attention`
+Keywords = dict[str, Any]
+Case = tuple[Keywords, Keywords]  # arguments of `make_inputs`, and of `attention`
 _T, _S = 200, 140  # neither is whole tiles
-SIZES: dict[str, Any] = {"T": _T, "E": 64}
+SIZES: Keywords = {"T": _T, "E": 64}
 
 
 def options() -> dict[str, Case]:
@@ -28,6 +29,7 @@ def options() -> dict[str, Case]:
         "plain": ({"S": _S}, {}),
         "causal": ({}, causal),
         "grouped heads": ({"H": 4, "K": 2, "E": 128}, causal | {"scale": 0.05}),
+        "few queries": ({"T": 5, "S": _S, "H": 4, "K": 2}, causal),
         "wide heads": ({"E": 256}, causal),
         "one token": ({"T": 1, "E": 24}, causal),
         "causal window": ({}, causal | {"window": 70}),
@@ -47,9 +49,15 @@ def options() -> dict[str, Case]:
     }
 
 
-def _ways() -> Iterator[tuple[str, str, str, list[str] | None]]:
+def _ways(named: str) -> Iterator[tuple[str, str, str, list[str] | None]]:
     """A back end, a fusion, a dtype, and the cases to run if not all."""
     few = ["causal", "dropout"]
+    if named != "auto":
+        if "attention" in Backend.named(named).ops:
+            yield named, "auto", "float32", None
+            yield named, "auto", "bfloat16", None
+            yield named, "auto", "float16", few
+        return
     if (gpu := cuda.gpu()) and gpu.has_bfloat16:
         for backend in ("cuda", "cudnn"):
             yield backend, "fine", "bfloat16", None
@@ -69,25 +77,27 @@ def _ways() -> Iterator[tuple[str, str, str, list[str] | None]]:
     yield "xla", "fine", "float32", ["packed records", "softcap"]
 
 
-def _mapped(attend: Callable[..., jax.Array], *qkv: jax.Array, **options: Any) -> jax.Array:
+def _mapped(attend: Callable[..., jax.Array], *qkv: jax.Array, **options: object) -> jax.Array:
     """Each example alone, with the keys mapped along another axis than the queries."""
     q, k, v = (x[:, None] for x in qkv)
     return jax.vmap(functools.partial(attend, **options), (0, 1, 0))(q, k.swapaxes(0, 1), v)[:, 0]
 
 
-def checks() -> Iterator[tuple[str, Callable[[], object]]]:
+def checks(named: str = "auto") -> Iterator[tuple[str, oracle.Check]]:
     cases = options()
-    for backend, fusion, dtype, chosen in _ways():
-        how: dict[str, Any] = {"backend": backend, "fusion": fusion}
+    for backend, fusion, dtype, chosen in _ways(named):
+        how: Keywords = {"backend": backend, "fusion": fusion}
         attend = functools.partial(attention, **how)
         for name in chosen or cases:
             sizes, given = cases[name]
             inputs = oracle.make_inputs(**SIZES | sizes, dtype=dtype)
-            try:
-                plan = attention_plan(inputs[0], inputs[1], inputs[2], **how, **given)
-            except UserError:  # it says that it cannot, and so "auto" never sends it such a call
-                continue
-            title = f"attention on {plan.backend}, {plan.fusion}, {dtype}: {name}"
+            title = f"attention, {dtype}: {name}"
+            if named == "auto":
+                try:
+                    plan = attention_plan(inputs[0], inputs[1], inputs[2], **how, **given)
+                except RefusedError:  # "auto" never sends it such a call
+                    continue
+                title = f"attention on {plan.backend}, {plan.fusion}, {dtype}: {name}"
             yield title, functools.partial(oracle.check, attend, *inputs, **given)
             if name == "causal" and not chosen:
                 mapped = functools.partial(_mapped, attend)

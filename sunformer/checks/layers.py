@@ -1,7 +1,6 @@
 """The ops around attention, forward and backward, against NumPy's float64."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sunformer.checks.oracle import assert_close, require
+from sunformer.checks.oracle import Check, assert_close, require
 from sunformer.ops import cuda
 from sunformer.ops.activation import activate
 from sunformer.ops.adamw import fused_adamw
 from sunformer.ops.cross_entropy import linear_cross_entropy
+from sunformer.ops.dispatch import Backend
+from sunformer.ops.dtypes import STORAGE
 from sunformer.ops.linear import linear
 from sunformer.ops.norm import add_norm
 
@@ -35,37 +36,43 @@ def _random(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _both_ways(
-    function: Callable[..., object], inputs: dict[str, np.ndarray], cotangents: list[np.ndarray]
+    function: Callable[..., object], inputs: list[np.ndarray | None], cotangents: list[np.ndarray]
 ) -> list[np.ndarray]:
-    """The results, and then the gradients of the float32 inputs."""
+    """The results, and then the gradients of the float32 inputs that are not None."""
 
     @functools.partial(jax.jit, compiler_options=cuda.compiler_options())
     def run(inputs: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
         results, pull_back = jax.vjp(lambda *x: jax.tree.leaves(function(*x)), *inputs)
-        return [
-            *results,
-            *pull_back([g.astype(y.dtype) for g, y in zip(cotangents, results, strict=True)]),
-        ]
+        typed = [g.astype(y.dtype) for g, y in zip(cotangents, results, strict=True)]
+        return jax.tree.leaves((results, pull_back(typed)))
 
-    arrays = jax.tree.map(np.float32, (list(inputs.values()), cotangents))
+    arrays = jax.tree.map(np.float32, (inputs, cotangents))
     return [np.asarray(x, float) for x in run(*arrays)]
 
 
-def _compare(got: list[np.ndarray], dtype: str, **want: np.ndarray) -> None:
-    assert_close(dict(zip(want, got, strict=True)), want, dtype)
+def _compare(got: list[np.ndarray], dtype: str, **want: np.ndarray | None) -> None:
+    wanted = {name: x for name, x in want.items() if x is not None}
+    assert_close(dict(zip(wanted, got, strict=True)), wanted, dtype)
 
 
-def check_linear(dtype: str, format: str | None = None, transposed: bool = False) -> None:
+# A `bare` case leaves out what is optional, so that a back end without it is checked too.
+
+
+def check_linear(
+    backend: str,
+    dtype: str,
+    format: str | None = None,
+    transposed: bool = False,
+    bare: bool = False,
+) -> None:
     x, kernel, bias, dy = _random(dtype, (272, 144), (144, 80), (80,), (272, 80))
     stored = np.transpose if transposed else np.asarray
-    layer = functools.partial(linear, dtype=dtype, transposed=transposed, products=(format,) * 3)
-    got = _both_ways(layer, {"x": x, "kernel": stored(kernel), "bias": bias}, [dy])
-    want = {
-        "y": x @ kernel + bias,
-        "dx": dy @ kernel.T,
-        "d_kernel": stored(x.T @ dy),
-        "d_bias": dy.sum(0),
-    }
+    layer = functools.partial(
+        linear, dtype=dtype, transposed=transposed, products=(format,) * 3, backend=backend
+    )
+    got = _both_ways(layer, [x, stored(kernel), None if bare else bias], [dy])
+    want = {"y": x @ kernel + bias * (not bare), "dx": dy @ kernel.T, "d_kernel": stored(x.T @ dy)}
+    want |= {} if bare else {"d_bias": dy.sum(0)}
     if format is None:
         return _compare(got, dtype, **want)
     for found, (name, wanted) in zip(got, want.items(), strict=True):
@@ -74,52 +81,61 @@ def check_linear(dtype: str, format: str | None = None, transposed: bool = False
     return None
 
 
-def check_norm(dtype: str, rms: bool, rows: int, width: int) -> None:
+def check_norm(
+    backend: str, dtype: str, rms: bool, rows: int, width: int, bare: bool = False
+) -> None:
     x, y, d_sum, d_out, gain, bias = _random(dtype, *[(rows, width)] * 4, (width,), (width,))
 
     def layer(x: jax.Array, y: jax.Array, *affine: jax.Array) -> object:
-        return add_norm(x, y.astype(dtype), *affine, rms=rms, out_dtype=dtype)
+        narrow = None if bare else y.astype(dtype)
+        return add_norm(x, narrow, *affine, rms=rms, out_dtype=dtype, backend=backend)
 
-    got = _both_ways(layer, {"x": x + 1, "y": y, "gain": gain, "bias": bias}, [d_sum, d_out])
-    mean, total, h = functools.partial(np.mean, axis=1, keepdims=True), x + 1 + y, d_out * gain
+    total, h = x + 1 + y, d_out * gain
+    inputs = [total, None, gain, None] if bare else [x + 1, y, gain, bias]
+    got = _both_ways(layer, inputs, [d_sum, d_out])
+    mean = functools.partial(np.mean, axis=1, keepdims=True)
     centred = total if rms else total - mean(total)
     z = centred / (spread := np.sqrt(mean(centred**2) + 1e-5))
     dx = (h - (0 if rms else mean(h)) - z * mean(h * z)) / spread + d_sum
-    sums = {"d_gain": (d_out * z).sum(0), "d_bias": d_out.sum(0)}
-    _compare(got, dtype, sum=total, out=z * gain + bias, dx=dx, dy=dx, **sums)
+    dy, d_bias, out = (None, None, z * gain) if bare else (dx, d_out.sum(0), z * gain + bias)
+    _compare(got, dtype, sum=total, out=out, dx=dx, dy=dy, d_gain=(d_out * z).sum(0), d_bias=d_bias)
 
 
-def check_activation(dtype: str, name: str) -> None:
+def check_activation(backend: str, dtype: str, name: str, bare: bool = False) -> None:
     (x, gate, d_out), function = _random(dtype, *[(67, 68)] * 3), _ACTIVATIONS[name]
-    got = _both_ways(
-        lambda x, gate: activate(x, name, gate=gate, dtype=dtype), {"x": x, "gate": gate}, [d_out]
-    )
+    layer = functools.partial(activate, function=name, dtype=dtype, backend=backend)
+    got = _both_ways(lambda x, gate: layer(x, gate=gate), [x, None if bare else gate], [d_out])
     slope = (function(x + 1e-7) - function(x - 1e-7)) / 2e-7
-    _compare(
-        got, dtype, out=function(x) * gate, dx=d_out * gate * slope, d_gate=d_out * function(x)
-    )
+    factor, d_gate = (1, None) if bare else (gate, d_out * function(x))
+    _compare(got, dtype, out=function(x) * factor, dx=d_out * factor * slope, d_gate=d_gate)
 
 
-def check_cross_entropy(dtype: str, classes: int, width: int, spread: float = 1) -> None:
+def check_cross_entropy(
+    backend: str, dtype: str, classes: int, width: int, spread: float = 1, bare: bool = False
+) -> None:
     x, table, bias = _random(dtype, (600, width), (classes, width), (classes,))
     x *= spread / 2 ** round(math.log2(width) / 2)
     targets, weights = np.arange(600) * 1009 % classes, np.arange(600) % 3 / 2
+    chunk = None if bare else 400
 
     def loss(x: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
-        return linear_cross_entropy(x, table, targets, weights, bias=bias, dtype=dtype, chunk=400)
+        return linear_cross_entropy(
+            x, table, targets, weights, bias=bias, dtype=dtype, chunk=chunk, backend=backend
+        )
 
-    value, *got = _both_ways(loss, {"x": x, "table": table, "bias": bias}, [np.ones(())])
-    logits, chosen = x @ table.T + bias, targets[:, None] == np.arange(classes)
+    value, *got = _both_ways(loss, [x, table, None if bare else bias], [np.ones(())])
+    logits, chosen = x @ table.T + bias * (not bare), targets[:, None] == np.arange(classes)
     logits -= logits.max(1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(1, keepdims=True))
     _compare([value], "float32", loss=-(weights * logits[chosen]).sum())
     d_logits = weights[:, None] * (np.exp(logits) - chosen)
-    _compare(got, dtype, dx=d_logits @ table, d_table=d_logits.T @ x, d_bias=d_logits.sum(0))
+    d_bias = None if bare else d_logits.sum(0)
+    _compare(got, dtype, dx=d_logits @ table, d_table=d_logits.T @ x, d_bias=d_bias)
 
 
-def check_adamw() -> None:
+def check_adamw(backend: str) -> None:
     weights, *gradients = _random("float32", *[(37, 19)] * 3)
-    optimizer, got = fused_adamw(0.1, weight_decay=0.5), jnp.float32(weights)
+    optimizer, got = fused_adamw(0.1, weight_decay=0.5, backend=backend), jnp.float32(weights)
     state, update, mu, nu = optimizer.init(got), jax.jit(optimizer.update), 0 * weights, 0 * weights
     for count, gradient in enumerate(gradients, start=1):
         updates, state = update(np.float32(gradient), state, got)
@@ -130,21 +146,38 @@ def check_adamw() -> None:
     _compare([np.asarray(got)], "float32", weights=weights)
 
 
-def checks() -> Iterator[tuple[str, Callable[[], object]]]:
-    bind = functools.partial
-    for dtype in ("float32", "bfloat16", "float16"):
-        yield f"linear, {dtype}", bind(check_linear, dtype)
-        yield f"layer norm, {dtype}", bind(check_norm, dtype, False, 3000, 136)
-    yield "linear, transposed", bind(check_linear, "bfloat16", transposed=True)
-    for format in _ERRORS_IN_8_BITS:
-        yield f"linear, {format}", bind(check_linear, "bfloat16", format)
-        yield f"linear, {format}, transposed", bind(check_linear, "float32", format, True)
-    yield "RMS norm", bind(check_norm, "bfloat16", True, 9, 8192)
-    yield "layer norm of an odd width", bind(check_norm, "float32", False, 9, 37)
-    for name, dtype in itertools.product(_ACTIVATIONS, ("float32", "bfloat16")):
-        yield f"{name}, {dtype}", bind(check_activation, dtype, name)
-    yield "cross-entropy, float32", bind(check_cross_entropy, "float32", 3, 16)
-    yield "cross-entropy, bfloat16", bind(check_cross_entropy, "bfloat16", 30_011, 328)
-    yield "cross-entropy of an odd width", bind(check_cross_entropy, "bfloat16", 30_011, 20)
-    yield "cross-entropy of huge logits", bind(check_cross_entropy, "bfloat16", 301, 16, spread=64)
-    yield "AdamW", check_adamw
+def checks(backend: str = "auto") -> Iterator[tuple[str, Check]]:
+    def has(op: str) -> bool:
+        return backend == "auto" or op in Backend.named(backend).ops
+
+    def bind(check: Callable[..., None], *arguments: object, **options: object) -> Check:
+        return functools.partial(check, backend, *arguments, **options)
+
+    if has("linear"):
+        for dtype in STORAGE:
+            yield f"linear, {dtype}", bind(check_linear, dtype)
+        yield "linear, transposed", bind(check_linear, "bfloat16", transposed=True)
+        yield "linear, transposed, no bias", bind(check_linear, "float32", None, True, bare=True)
+        yield "linear, no bias", bind(check_linear, "float32", bare=True)
+        for format in _ERRORS_IN_8_BITS:
+            yield f"linear, {format}", bind(check_linear, "bfloat16", format)
+            yield f"linear, {format}, transposed", bind(check_linear, "float32", format, True)
+    if has("add_norm"):
+        for dtype in STORAGE:
+            yield f"layer norm, {dtype}", bind(check_norm, dtype, False, 3000, 136)
+        yield "RMS norm", bind(check_norm, "bfloat16", True, 9, 8192)
+        yield "RMS norm with no sum", bind(check_norm, "float32", True, 9, 36, bare=True)
+        yield "layer norm of an odd width", bind(check_norm, "float32", False, 9, 37)
+    for name in _ACTIVATIONS if has("activate") else ():
+        yield f"{name}, float32", bind(check_activation, "float32", name)
+        yield f"{name}, bfloat16", bind(check_activation, "bfloat16", name)
+        yield f"{name}, no gate", bind(check_activation, "float32", name, bare=True)
+    if has("linear_cross_entropy"):
+        loss = functools.partial(bind, check_cross_entropy)
+        yield "cross-entropy, float32", loss("float32", 3, 16)
+        yield "cross-entropy, no bias or chunks", loss("float32", 301, 16, bare=True)
+        yield "cross-entropy, bfloat16", loss("bfloat16", 30_011, 328)
+        yield "cross-entropy of an odd width", loss("bfloat16", 30_011, 20)
+        yield "cross-entropy of huge logits", loss("bfloat16", 301, 16, spread=64)
+    if has("adamw"):
+        yield "AdamW", bind(check_adamw)

@@ -10,8 +10,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sunformer.ops import cuda
+from sunformer.trees import Tree
 
 Results = dict[str, np.ndarray]
+Check = Callable[[], object]  # raises if something is wrong
 
 
 def make_inputs(
@@ -127,7 +129,9 @@ def require(condition: object, fault: str) -> None:
         raise MismatchError(fault)
 
 
-def assert_close(got: Mapping[str, Any], want: Results, dtype: DTypeLike = "float32") -> None:
+def assert_close(
+    got: Mapping[str, np.ndarray | jax.Array], want: Results, dtype: DTypeLike = "float32"
+) -> None:
     """Each array of `got` is within a few roundings of `want`, relative to its largest entry."""
     roundings = 100 if jnp.dtype(dtype) == jnp.float32 else 2  # float32 also does the summing
     for name, value in got.items():
@@ -142,13 +146,13 @@ def computed(
     attend: Callable[..., jax.Array],
     *inputs: np.ndarray,
     bias: np.ndarray | None = None,
-    **options: Any,
+    **options: object,
 ) -> Results:
     """The output and the gradients of `attend`, named as in `expected`."""
     arrays = {name: x for name, x in options.items() if hasattr(x, "shape")}
 
     @functools.partial(jax.jit, compiler_options=cuda.compiler_options())
-    def run(qkv: Any, d_out: jax.Array, bias: Any, arrays: Any) -> tuple[jax.Array, ...]:
+    def run(qkv: Tree, d_out: jax.Array, bias: Tree, arrays: Tree) -> tuple[jax.Array, ...]:
         out, pull_back = jax.vjp(
             lambda *x: attend(*x[:3], bias=x[3], **(options | arrays)), *qkv, bias
         )

@@ -1,15 +1,15 @@
 """Runs the checks, and says what they ran on."""
 
 import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
 
 import jax
 
 from sunformer.checks import attention, layers, training
-from sunformer.checks.oracle import MismatchError
+from sunformer.checks.oracle import Check, MismatchError
 from sunformer.errors import UserError
+from sunformer.ops.dispatch import AUTO, Backend, RefusedError
 from sunformer.perf.machine import core_count
 from sunformer.store.provenance import machine, versions
 
@@ -22,15 +22,19 @@ class Report(TypedDict):
     passed: int
     failed: int
     failures: dict[str, str]  # what was wrong, by the check's name
+    refused: dict[str, str]  # why a named back end does not take a case
     device: str
     kernels: str
     versions: dict[str, str]
 
 
-def _fault(name: str, check: Callable[[], object]) -> str | None:
+def _fault(name: str, check: Check) -> str | RefusedError | None:
     try:
         with jax.default_matmul_precision("highest"):
             check()
+    except RefusedError as refusal:
+        log.info("refused %s: %s", name, refusal.reason)
+        return refusal
     except Exception as error:  # whatever one check raises, the others still tell something
         kind = "" if isinstance(error, MismatchError) else f"{type(error).__name__}: "
         log.error("FAILED %s: %s%s", name, kind, error)
@@ -39,19 +43,36 @@ def _fault(name: str, check: Callable[[], object]) -> str | None:
     return None
 
 
-def run_checks(only: str = "") -> Report:
-    """Those with `only` in their names."""
-    every = [check for group in (layers, attention, training) for check in group.checks()]
-    if not (chosen := {name: check for name, check in every if only in name}):
-        raise UserError(f"no check has {only!r} in its name; try attention, linear or steps")
+def check(backend: str = "auto", *, only: str = "") -> Report:
+    """Runs the ops against float64 references on this machine's device, forward and backward.
+
+    Args:
+      backend: a name or `module:name`, to check the ops that it has. "auto" checks what this
+        machine would run, and then training steps too.
+      only: runs the checks with this in their names.
+    """
+    named = Backend.named(backend)
+    if reason := named.unavailable() or named.misplaced():
+        raise UserError(f"backend={backend!r} cannot run here: {reason}")
+    if named is not AUTO and not named.ops:
+        raise UserError(f"backend={backend!r} has no op to check; give it one with `register`")
+    every = dict([*layers.checks(backend), *attention.checks(backend)])
+    every |= training.checks() if named is AUTO else {}
+    if not (chosen := {name: check for name, check in every.items() if only in name}):
+        raise UserError(f"no check has {only!r} in its name; one is named {next(iter(every))!r}")
     with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
         faults = dict(zip(chosen, pool.map(_fault, chosen, chosen.values()), strict=True))
-    failures = {name: fault for name, fault in faults.items() if fault}
+    failures = {name: x for name, x in faults.items() if isinstance(x, str)}
+    refused = {name: x.reason for name, x in faults.items() if isinstance(x, RefusedError)}
+    if len(refused) == len(chosen):
+        name, reason = next(iter(refused.items()))
+        raise UserError(f"backend={backend!r} refuses every case, such as {name!r}: {reason}")
     host = machine()
     return {
-        "passed": len(chosen) - len(failures),
+        "passed": len(chosen) - len(failures) - len(refused),
         "failed": len(failures),
         "failures": failures,
+        "refused": refused,
         "device": host["device"],
         "kernels": host["kernels"],
         "versions": versions(),

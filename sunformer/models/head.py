@@ -9,8 +9,8 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
 from sunformer.ops import cross_entropy
 from sunformer.ops.activation import FUNCTIONS
-from sunformer.ops.backends import as_rows
 from sunformer.ops.dropout import dropout
+from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
 from sunformer.precision.probes import Probes
@@ -54,7 +54,8 @@ class Head(nnx.Module):
         x, chunk = self._transform(x, keys, scales), self._chunk
         is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
         if self._is_fused(scales) and not is_sharded:
-            table, options = self._table(embedding), self.projection.kernels.for_products()
+            table = self._table(embedding)
+            options = self.projection.kernels.for_products("linear_cross_entropy")
             options.update(dtype=self.projection.format.operand_dtype, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
             return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)

@@ -198,7 +198,7 @@ class Norm(Layer):
             rms=self.rms,
             epsilon=self.epsilon,
             out_dtype=read_as if plain else "float32",
-            backend=self.kernels.backend,
+            backend=self.kernels.backend_of("add_norm"),
         )
         return x, y if plain else self.output(y, scales, source=x)
 
@@ -222,7 +222,7 @@ class FeedForward(nnx.Module):
 def feed_forward(
     hidden: Linear, gate: Linear | None, out: Linear, x: Array, activation: str, scales: Probes
 ) -> Array:
-    stored, backend = hidden.format.activation_dtype, hidden.kernels.backend
+    stored, backend = hidden.format.activation_dtype, hidden.kernels.backend_of("activate")
     scope = f"{hidden.path.removesuffix('hidden')}activation"
     x, factor = hidden(x, scales), None if gate is None else gate(x, scales)
     if gate is not None and not hidden.format == gate.format == out.format:

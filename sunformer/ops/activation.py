@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops.backends import Backend, as_rows, present
+from sunformer.ops import native
+from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import floats, narrow, storage_name
-from sunformer.ops.sharding import Arrays, sharded_like, vary_like
+from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -32,7 +33,7 @@ _AXES = dict.fromkeys(("x", "gate", "d_out", "out", "d_gate"), "BF")
 class _How(NamedTuple):
     function: str
     stored: str
-    backend: Backend
+    choice: Choice
 
 
 def activate(
@@ -49,7 +50,7 @@ def activate(
       x, gate: of one shape and dtype. SwiGLU is "silu" with a gate.
       function: "gelu" (exact), "gelu_tanh", "silu" or "relu".
       dtype: float32 inputs and their result are rounded to this, and the inputs are saved in it.
-      backend: "xla", "native", or "auto" for native on a CPU.
+      backend: "xla", "native", your own, or "auto" for native on a CPU.
     """
     x = floats("x", x)
     if function not in FUNCTIONS:
@@ -60,7 +61,9 @@ def activate(
     stored = storage_name("dtype", dtype or x.dtype)
     if x.dtype not in (jnp.float32, stored):
         raise TypeError(f"x must be float32 to be stored as {stored}, got {x.dtype}")
-    return _run(x, gate, _How(function, stored, Backend.named(backend)))
+    if run := delegate("activate", backend):
+        return run(x, x, function, gate=gate, dtype=default_if(x.dtype == stored, stored))
+    return _run(x, gate, _How(function, stored, choose("activate", backend)))
 
 
 def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
@@ -69,38 +72,46 @@ def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _run(x: jax.Array, gate: Any, how: _How) -> jax.Array:
-    def run(x: jax.Array, gate: Any) -> jax.Array:
+def _run(x: jax.Array, gate: jax.Array | None, how: _How) -> jax.Array:
+    def run(x: jax.Array, gate: jax.Array | None) -> jax.Array:
         arrays = present({"x": as_rows(x), "gate": as_rows(gate)})
         return _activate(vary_like(arrays, arrays), how).reshape(x.shape)
 
     return sharded_like(run, x)(x, gate)
 
 
+# Each kernel serves both passes. `out` is the result, or with `d_out` the gradient of x.
+
+
+def _on_xla(a: Arrays, function: str) -> Arrays:
+    if "d_out" in a:  # or XLA shares the forward pass's terms, and saves those in float32
+        a = jax.lax.optimization_barrier(a)
+    dtype = a.get("d_out", a["x"]).dtype
+    inputs = jax.tree.map(lambda x: x.astype(dtype), (a["x"], a.get("gate")))
+    out, pull_back = jax.vjp(functools.partial(reference, function), *inputs)
+    out, d_gate = pull_back(a["d_out"]) if "d_out" in a else (out, None)
+    # Without this, a sum that follows makes XLA cut the pass in two, with float32 between.
+    return jax.lax.optimization_barrier(present({"out": out, "d_gate": d_gate}))
+
+
+def _on_native(a: Arrays, function: str) -> Arrays:
+    like = a.get("d_out", a["x"])
+    return native.call(
+        "SunformerActivate",
+        [a.get(name) for name in ("x", "gate", "d_out")],
+        {"out": like, "d_gate": a.get("d_out") if "gate" in a else None},
+        {2: 0} if "d_out" in a else None,
+        function=np.int64(list(FUNCTIONS).index(function)),
+        wide=bool(like.dtype == jnp.float32),
+    )
+
+
+XLA.register("activate", Kernels(_on_xla))
+NATIVE.register("activate", Kernels(_on_native))
+
+
 def _either_way(arrays: Arrays, how: _How) -> Arrays:
-    """`out` is the result, or with `d_out` the gradient of x."""
-    last = "d_out" if "d_out" in arrays else "x"  # which has the results' dtype
-
-    def on_xla(a: Arrays) -> Arrays:
-        if "d_out" in a:  # or XLA shares the forward pass's terms, and saves those in float32
-            a = jax.lax.optimization_barrier(a)
-        inputs = jax.tree.map(lambda x: x.astype(a[last].dtype), (a["x"], a.get("gate")))
-        out, pull_back = jax.vjp(functools.partial(reference, how.function), *inputs)
-        out, d_gate = pull_back(a["d_out"]) if "d_out" in a else (out, None)
-        # Without this, a sum that follows makes XLA cut the pass in two, with float32 between.
-        return jax.lax.optimization_barrier(present({"out": out, "d_gate": d_gate}))
-
-    def on_native(a: Arrays) -> Arrays:
-        return how.backend.call(
-            "SunformerActivate",
-            [a.get(name) for name in ("x", "gate", "d_out")],
-            {"out": a[last], "d_gate": a.get("d_out") if "gate" in a else None},
-            {2: 0} if "d_out" in a else None,
-            function=np.int64(list(FUNCTIONS).index(how.function)),
-            wide=bool(a[last].dtype == jnp.float32),
-        )
-
-    return how.backend.run(on_xla, on_native, arrays, _AXES)
+    return how.choice.run_per_row(lambda x, a: x.forward(a, how.function), arrays, _AXES)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -113,7 +124,7 @@ def _forward(arrays: Arrays, how: _How) -> tuple[jax.Array, Arrays]:
     return _either_way(saved, how)["out"].astype(arrays["x"].dtype), saved
 
 
-def _backward(how: _How, saved: Arrays, d_out: jax.Array) -> Any:
+def _backward(how: _How, saved: Arrays, d_out: jax.Array) -> tuple[Arrays]:
     gradients = _either_way(saved | {"d_out": d_out}, how)
     return (present({"x": gradients["out"], "gate": gradients.get("d_gate")}),)
 

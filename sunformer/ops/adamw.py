@@ -1,19 +1,42 @@
 """AdamW for many leaves at a time in one kernel."""
 
-from typing import Any
+import functools
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sunformer.ops.backends import Backend
+from sunformer.ops import native
+from sunformer.ops.dispatch import (
+    NATIVE,
+    XLA,
+    Backend,
+    Delegate,
+    Function,
+    Kernels,
+    choose,
+    delegate,
+)
 from sunformer.ops.sharding import is_on_one_device, vary_like
 from sunformer.ops.steering import Steerable, steerable
 from sunformer.trees import Tree
 
 # XLA's fusion pass is slow on a call that overwrites thousands of arrays.
 _LEAVES_PER_CALL = 32
+State: TypeAlias = optax.ScaleByAdamState
+
+
+class _Step(NamedTuple):
+    learning_rate: jax.Array | float
+    b1: float
+    b2: float
+    eps: float
+    weight_decay: jax.Array | float
+    decays: Tree  # whether each leaf does
+    grad_scale: jax.Array | float
+    skip: jax.Array | bool
 
 
 def fused_adamw(
@@ -23,7 +46,7 @@ def fused_adamw(
     eps: float = 1e-8,
     *,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: Tree = None,
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.adamw` in one pass, with float32 moments and updates. Its state is Adam's alone.
@@ -32,54 +55,32 @@ def fused_adamw(
     skips. The native kernel needs one device's arrays, so with several devices "auto" uses it only
     inside `shard_map` or `pmap`.
     """
-    Backend.named(backend)  # a bad name fails here, and not at the first step
+    Backend.named(backend, "adamw")  # a bad name fails here, and not at the first step
     adam = optax.scale_by_adam(b1, b2, eps)
 
     def update(
         grads: Tree,
-        state: optax.ScaleByAdamState,
+        state: State,
         params: Tree = None,
         *,
         grad_scale: jax.Array | None = None,
         skip: jax.Array | None = None,
-        **_: Any,
-    ) -> tuple[Tree, optax.ScaleByAdamState]:
+        **_: object,
+    ) -> tuple[Tree, State]:
         if params is None:
             raise ValueError("fused_adamw needs the weights: call update(grads, state, params)")
         rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
         jax.tree.map(_require_alike, grads, state.mu, params)
         chosen = True if mask is None else mask(params) if callable(mask) else mask
         decays = jax.tree.broadcast(chosen, params)
-        steering = {"grad_scale": 1.0 if grad_scale is None else grad_scale}
-        steering["skip"] = False if skip is None else skip
-
-        def reference(grads: Tree, state: Any, params: Tree) -> Any:
-            steps, state = adam.update(grads, state)
-            return jax.tree.map(
-                lambda step, x, decayed: -rate * (step + decay * x if decayed else step),
-                *(steps, params, decays),
-            ), state
-
-        def on_xla(*arrays: Any) -> Any:
-            plain = optax.GradientTransformation(adam.init, reference)  # type: ignore[arg-type]
-            return steerable(plain).update(*arrays, **steering)
-
-        def on_native(grads: Tree, state: Any, params: Tree) -> Any:
-            count = optax.safe_increment(state.count)
-            corrections = 1 / (1 - b1**count), 1 / (1 - b2**count)
-            scalars = b1, b2, 1 - b1, 1 - b2, eps, decay, rate, *corrections
-            settings = jnp.array([*scalars, *steering.values()], jnp.float32)
-            steps, mu, nu = _call(kernels, settings, decays, grads, state.mu, state.nu, params)
-            count = jnp.where(steering["skip"], state.count, count)
-            return steps, optax.ScaleByAdamState(count, mu, nu)
-
+        steering = 1.0 if grad_scale is None else grad_scale, False if skip is None else skip
+        step = _Step(rate, b1, b2, eps, decay, decays, *steering)
         arrays = optax.tree.cast(grads, jnp.float32), state, optax.tree.cast(params, jnp.float32)
-        kernels = Backend.named(backend)
-        if kernels.isa is None or not (kernels.cpu_only or is_on_one_device()):
-            return on_xla(*arrays)
-        default = None if kernels.cpu_only else on_xla
-        arrays = vary_like(arrays, arrays)
-        return jax.lax.platform_dependent(*arrays, cpu=on_native, default=default)
+        if run := delegate("adamw", backend):
+            return _steered(functools.partial(_leaf_by_leaf, run), step, *arrays)
+        choice = choose("adamw", backend, among=[NATIVE] * is_on_one_device())
+        arrays = vary_like(arrays, arrays) if NATIVE in choice.backends else arrays
+        return choice.run(lambda kernels, *x: kernels.forward(step, *x), *arrays)
 
     return Steerable(lambda params: adam.init(optax.tree.cast(params, jnp.float32)), update)
 
@@ -92,7 +93,44 @@ def _require_alike(gradient: jax.Array, moment: jax.Array, weight: jax.Array) ->
         )
 
 
-def _call(backend: Backend, settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
+def _steered(update: Function, step: _Step, *arrays: Tree) -> tuple[Tree, optax.OptState]:
+    plain = optax.GradientTransformation(optax.init_empty_state, functools.partial(update, step))
+    return steerable(plain).update(*arrays, grad_scale=step.grad_scale, skip=step.skip)
+
+
+def _reference(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tree, optax.OptState]:
+    def of_leaf(move: jax.Array, weight: jax.Array, decays: bool) -> jax.Array:
+        return -step.learning_rate * (move + step.weight_decay * weight if decays else move)
+
+    moves, new = optax.scale_by_adam(step.b1, step.b2, step.eps).update(grads, state)
+    return jax.tree.map(of_leaf, moves, params, step.decays), new
+
+
+def _leaf_by_leaf(
+    run: Delegate, step: _Step, grads: Tree, state: State, params: Tree
+) -> tuple[Tree, State]:
+    def of_leaf(decays: bool, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        settings = {"learning_rate": step.learning_rate, "b1": step.b1, "b2": step.b2}
+        settings |= {"eps": step.eps, "weight_decay": step.weight_decay if decays else 0.0}
+        return run(arrays[:3], *arrays, count, **settings)
+
+    count = optax.safe_increment(state.count)
+    found = jax.tree.map(of_leaf, step.decays, grads, state.mu, state.nu, params)
+    updates, mu, nu = jax.tree.transpose(jax.tree.structure(params), None, found)
+    return updates, State(count, mu, nu)
+
+
+def _on_native(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
+    rate, b1, b2, eps, decay, decays, *steering = step
+    count = optax.safe_increment(state.count)
+    corrections = 1 / (1 - b1**count), 1 / (1 - b2**count)
+    scalars = b1, b2, 1 - b1, 1 - b2, eps, decay, rate, *corrections, *steering
+    settings = jnp.array(scalars, jnp.float32)
+    updates, mu, nu = _call(settings, decays, grads, state.mu, state.nu, params)
+    return updates, State(jnp.where(step.skip, state.count, count), mu, nu)
+
+
+def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
     """From gradients, moments and weights, to updates and moments in the first three's places."""
     # XLA copies an array that is reshaped and then overwritten. Inside `shard_map` the moments have
     # usually just lost a device axis, so it is put back, and the two reshapes cancel.
@@ -103,7 +141,7 @@ def _call(backend: Backend, settings: jax.Array, decays: Tree, *trees: Tree) -> 
     for start in range(0, len(columns[0]), _LEAVES_PER_CALL):
         decayed, grads, mu, nu, weights = (x[start : start + _LEAVES_PER_CALL] for x in columns)
         written = [*grads, *mu, *nu]
-        results = backend.call(
+        results = native.call(
             "SunformerAdamW",
             [settings, *written, *weights],
             {str(i): x for i, x in enumerate(written)},
@@ -114,3 +152,7 @@ def _call(backend: Backend, settings: jax.Array, decays: Tree, *trees: Tree) -> 
         for leaves in found:
             leaves.extend(next(flat).reshape(x.shape) for x in grads)
     return [jax.tree.unflatten(jax.tree.structure(trees[0]), leaves) for leaves in found]
+
+
+XLA.register("adamw", Kernels(functools.partial(_steered, _reference)))
+NATIVE.register("adamw", Kernels(_on_native))

@@ -1,98 +1,52 @@
-"""How the ops that work row by row choose between their own kernels and XLA."""
+"""The settings that name a back end for each of a model's ops."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import jax
-
 from sunformer.errors import UserError
-from sunformer.ops import cuda, ffi, native
-from sunformer.ops.sharding import Arrays, Axes, Kernel, call_per_row, rows_of
 
-BACKENDS = ("auto", "xla", "native")
+# Each of these registers our back ends for its op.
+from sunformer.ops import activation, adamw, attention, cross_entropy, linear, norm  # noqa: F401
+from sunformer.ops.dispatch import AUTO, OPS, Backend
+
+# Each field's ops. The first field that names a back end with the op decides.
+_FIELDS = {
+    "attention_backend": ("attention",),
+    "product_backend": ("linear", "linear_cross_entropy"),
+    "backend": OPS,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelConfig:
     """How a model's ops run. Every choice gives the same result to rounding."""
 
-    backend: Literal["auto", "xla", "native"] = "auto"  # of every op not named below
-    attention_backend: Literal["auto", "xla", "native", "cuda", "cudnn"] = "auto"
+    backend: str = "auto"  # or xla, native, your own or module:name; for each op that it has
+    attention_backend: str = "auto"  # the same, or cuda or cudnn
     attention_fusion: Literal["auto", "none", "coarse", "fine"] = "auto"
     query_tile: int | None = None
     key_tile: int | None = None
-    product_backend: Literal["auto", "xla", "native"] = "auto"
+    product_backend: str = "auto"  # of linear layers and the loss
     product_rows: int | None = None
     product_depth: int | None = None
     loss_chunk: int | None = None  # tokens whose logits exist at once
 
+    def backend_of(self, op: str) -> str:
+        names = (getattr(self, field) for field, ops in _FIELDS.items() if op in ops)
+        return next((name for name in names if op in Backend.named(name).ops), "auto")
+
     def for_attention(self) -> dict[str, Any]:
-        backend = self.backend if self.attention_backend == "auto" else self.attention_backend
-        tiles = self.query_tile, self.key_tile
+        backend, tiles = self.backend_of("attention"), (self.query_tile, self.key_tile)
         return {"backend": backend, "fusion": self.attention_fusion, "tiles": tiles}
 
-    def for_products(self) -> dict[str, Any]:
-        backend = self.backend if self.product_backend == "auto" else self.product_backend
-        return {"backend": backend, "tiles": (self.product_rows, self.product_depth)}
+    def for_products(self, op: str = "linear") -> dict[str, Any]:
+        return {"backend": self.backend_of(op), "tiles": (self.product_rows, self.product_depth)}
 
-
-@dataclasses.dataclass(frozen=True)
-class Backend:
-    isa: str | None  # of the native kernels; None for XLA on a CPU
-    cpu_only: bool = False
-    gpu: cuda.Gpu | None = None  # if there is one that our kernels run on
-
-    @classmethod
-    def named(cls, name: str) -> "Backend":
-        if name not in BACKENDS:
-            raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
-        if name == "xla":
-            return cls(None)
-        if name == "native":
-            if not native.library():
-                raise UserError(f"backend='native' cannot run: {native.NOT_BUILT}. Use 'auto'.")
-            return cls(native.instruction_set(), cpu_only=True)
-        isa, gpu = native.instruction_set() if native.available() else None, cuda.gpu()
-        return cls(isa, gpu=gpu if gpu and gpu.has_kernels else None)
-
-    def run(
-        self,
-        on_xla: Kernel,
-        on_native: Kernel,
-        arrays: Mapping[str, Any],
-        axes: Axes,
-        on_cuda: Kernel | None = None,
-    ) -> Arrays:
-        """The platform decides when the call is lowered. Arrays that are None are left out."""
-        given = present(arrays)
-        kernels = present({"cpu": self.isa and on_native, "cuda": on_cuda if self.gpu else None})
-        if not kernels or not given[rows_of(given, axes)].size:
-            return on_xla(given)
-        return jax.lax.platform_dependent(
-            given,
-            default=None if self.cpu_only else on_xla,
-            **{k: functools.partial(call_per_row, x, axes=axes) for k, x in kernels.items()},
-        )
-
-    def call(
-        self,
-        symbol: str,
-        operands: Sequence[jax.Array | None],
-        results: Mapping[str, ffi.Shaped | None],
-        aliases: dict[int, int] | None = None,
-        **attributes: ffi.Attribute,
-    ) -> Arrays:
-        """`ffi.call`, for a handler of native/layers_ffi.cc."""
-        return ffi.call(
-            native.target(symbol), operands, results, aliases, isa=self.isa, **attributes
-        )
-
-
-def present(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in arrays.items() if x is not None}
-
-
-def as_rows(x: Any) -> Any:
-    return None if x is None else x.reshape(-1, x.shape[-1])
+    def check(self) -> None:
+        """Refuses a back end that would run nothing, or cannot run on this machine."""
+        for field, ops in _FIELDS.items():
+            if (backend := Backend.named(name := getattr(self, field))) is AUTO:
+                continue
+            idle = backend.ops.keys().isdisjoint(ops) and f"it has no {' or '.join(ops)}"
+            if reason := idle or backend.unavailable() or backend.misplaced():
+                raise UserError(f"kernels.{field}={name!r} cannot run: {reason}. Use 'auto'.")

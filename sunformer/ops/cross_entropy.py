@@ -6,20 +6,29 @@ The forward pass computes them then, and nothing is recomputed.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import cuda
-from sunformer.ops.backends import as_rows, present
+from sunformer.ops import cuda, native
+from sunformer.ops.dispatch import CUDA, NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import floats, narrow, storage_name
-from sunformer.ops.linear import Multiplier
-from sunformer.ops.sharding import Arrays, call_per_row, sharded_like, vary_like
-from sunformer.ops.tiles import Tiles
+from sunformer.ops.linear import Multiply, multiply_on_native, multiply_on_xla
+from sunformer.ops.sharding import (
+    Arrays,
+    Given,
+    as_rows,
+    call_per_row,
+    present,
+    sharded_like,
+    vary_like,
+)
+from sunformer.ops.tiles import Tiles, given_tiles, product_tiles
 from sunformer.scalars import plain
+from sunformer.trees import Tree
 
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
 _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
@@ -33,7 +42,8 @@ Softmax = Callable[[jax.Array, Arrays], Arrays]
 class _Loss(NamedTuple):
     dtype: str
     chunk: int
-    multiply: Multiplier
+    choice: Choice
+    tiles: tuple[int, int]
 
 
 def default_chunk(vocab_size: int) -> int:
@@ -42,7 +52,7 @@ def default_chunk(vocab_size: int) -> int:
     return max(_CHUNK_LOGITS // vocab_size, _LEAST_CHUNK)
 
 
-def in_chunks(rows: Any, most: int) -> Any:
+def in_chunks(rows: Tree, most: int) -> Tree:
     """Each array as (chunks, at most `most`, ...), padded with zeros."""
     total = len(jax.tree.leaves(rows)[0])
     count = -(-total // most)
@@ -76,7 +86,7 @@ def linear_cross_entropy(
       dtype: of the products' operands: float32 or bfloat16. Defaults to bfloat16 if x is. Logits
         are float32. float16 is refused, since its gradients would be rounded before any loss scale.
       chunk: the most tokens whose logits exist at once.
-      backend, tiles: as for `linear`.
+      backend, tiles: as for `linear`. There is also "cuda", which "auto" takes on a GPU.
     """
     x = floats("x", x)
     table = floats("table", table, ("V", x.shape[-1]))
@@ -95,8 +105,19 @@ def linear_cross_entropy(
         raise TypeError("dtype must be float32 or bfloat16: float16 gradients need a loss scale")
     if (chunk := plain(chunk)) is not None and (type(chunk) is not int or chunk < 1):
         raise ValueError(f"chunk must be a positive integer or None, got {chunk!r}")
-    loss = _Loss(name, chunk or default_chunk(len(table)), Multiplier.choose(backend, tiles, name))
-    return _run(x, table, bias, targets, weights, loss) if x.size else jnp.float32(0)
+    chunk = chunk or default_chunk(len(table))
+    if run := delegate("linear_cross_entropy", backend):
+        options = {
+            "bias": bias,
+            "dtype": default_if(x.dtype == table.dtype == name, name),
+            "chunk": default_if(chunk == default_chunk(len(table)) or chunk >= targets.size, chunk),
+            "tiles": given_tiles(tiles),
+        }
+        weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
+        return run(jax.ShapeDtypeStruct((), jnp.float32), x, table, targets, weights, **options)
+    choice = choose("linear_cross_entropy", backend)
+    loss = _Loss(name, chunk, choice, product_tiles(tiles, native.is_paired(choice.isa, name)))
+    return _run(x, table, bias, targets, weights, loss=loss) if x.size else jnp.float32(0)
 
 
 def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
@@ -111,9 +132,15 @@ def _weighted(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(weights != 0, losses, 0) * weights
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _run(x: Any, table: Any, bias: Any, targets: Any, weights: Any, loss: _Loss) -> jax.Array:
-    def run(x: Any, table: Any, bias: Any, targets: Any, weights: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="loss")
+def _run(x: jax.Array, *others: jax.Array | None, loss: _Loss) -> jax.Array:
+    def run(
+        x: jax.Array,
+        table: jax.Array,
+        bias: jax.Array | None,
+        targets: jax.Array,
+        weights: jax.Array,
+    ) -> jax.Array:
         arrays = present(
             {"x": as_rows(x), "table": table, "bias": bias, "weights": weights.ravel()}
         )
@@ -121,7 +148,7 @@ def _run(x: Any, table: Any, bias: Any, targets: Any, weights: Any, loss: _Loss)
         arrays["targets"] = targets.ravel().astype(jnp.int32)
         return _summed(vary_like(arrays, arrays), loss)
 
-    return sharded_like(run, like=x.sum())(x, table, bias, targets, weights)
+    return sharded_like(run, like=x.sum())(x, *others)
 
 
 def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
@@ -140,9 +167,9 @@ def _softmax_kernel(
     return results | {"losses": _weighted(results["losses"], weights)}
 
 
-def _over_chunks(loss: _Loss, both: bool, on_native: bool, softmax: Softmax, a: Arrays) -> Arrays:
+def _over_chunks(loss: _Loss, both: bool, product: Multiply, softmax: Softmax, a: Arrays) -> Arrays:
     """`losses`, and if `both`, the gradients of their sum."""
-    multiply, table, bias = functools.partial(loss.multiply, on_native), a["table"], a.get("bias")
+    multiply, table, bias = functools.partial(product, loss.tiles), a["table"], a.get("bias")
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
         logits = multiply("MK,NK", rows["x"], table, bias=bias)["out"]
@@ -169,37 +196,42 @@ def _over_chunks(loss: _Loss, both: bool, on_native: bool, softmax: Softmax, a: 
     return sums | {name: x.reshape(-1, *x.shape[2:])[:count] for name, x in by_row.items()}
 
 
+def _on_xla(a: Arrays, loss: _Loss, both: bool) -> Arrays:
+    # Chunks are cut from each device's own rows here too, or the rows would be gathered.
+    softmax = functools.partial(_softmax_on_xla, loss)
+    kernel = functools.partial(_over_chunks, loss, both, multiply_on_xla, softmax)
+    return call_per_row(kernel, a, _AXES)
+
+
+def _on_native(a: Arrays, loss: _Loss, both: bool) -> Arrays:
+    in_place = {0: 1} if both and loss.dtype == "float32" else None
+    handler = functools.partial(native.call, "SunformerSoftmaxLoss", aliases=in_place)
+    softmax = functools.partial(_softmax_kernel, handler, loss, both)
+    return _over_chunks(loss, both, multiply_on_native, softmax, a)
+
+
+def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
+    def resized(arrays: Arrays, rows: int) -> Arrays:
+        def resize(x: jax.Array) -> jax.Array:
+            return jnp.pad(x[:rows], [(0, max(rows - len(x), 0)), *[(0, 0)] * (x.ndim - 1)])
+
+        return {k: resize(x) if _AXES[k][0] == "V" else x for k, x in arrays.items()}
+
+    classes = len(a["table"])
+    handler = functools.partial(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
+    softmax = functools.partial(_softmax_kernel, handler, loss, both)
+    padded = resized(a, classes + -classes % _GPU_CLASSES)
+    return resized(_over_chunks(loss, both, multiply_on_xla, softmax, padded), classes)
+
+
+XLA.register("linear_cross_entropy", Kernels(_on_xla))
+NATIVE.register("linear_cross_entropy", Kernels(_on_native))
+CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
+
+
 def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
     arrays = arrays | {name: narrow(arrays[name], loss.dtype) for name in ("x", "table")}
-    over_chunks, classes = functools.partial(_over_chunks, loss, both), len(arrays["table"])
-
-    def kernel(handler: Callable[..., Arrays], symbol: str, **options: Any) -> Softmax:
-        return functools.partial(
-            _softmax_kernel, functools.partial(handler, symbol, **options), loss, both
-        )
-
-    def on_xla(a: Arrays) -> Arrays:
-        # Chunks are cut from each device's own rows here too, or the rows would be gathered.
-        softmax = functools.partial(_softmax_on_xla, loss)
-        return call_per_row(functools.partial(over_chunks, False, softmax), a, _AXES)
-
-    def on_native(a: Arrays) -> Arrays:
-        in_place = {0: 1} if both and loss.dtype == "float32" else None
-        softmax = kernel(loss.multiply.backend.call, "SunformerSoftmaxLoss", aliases=in_place)
-        return over_chunks(True, softmax, a)
-
-    def on_cuda(a: Arrays) -> Arrays:
-        def resized(arrays: Arrays, rows: int) -> Arrays:
-            def resize(x: jax.Array) -> jax.Array:
-                return jnp.pad(x[:rows], [(0, max(rows - len(x), 0)), *[(0, 0)] * (x.ndim - 1)])
-
-            return {k: resize(x) if _AXES[k][0] == "V" else x for k, x in arrays.items()}
-
-        softmax = kernel(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
-        padded = resized(a, classes + -classes % _GPU_CLASSES)
-        return resized(over_chunks(False, softmax, padded), classes)
-
-    return loss.multiply.backend.run(on_xla, on_native, arrays, _AXES, on_cuda)
+    return loss.choice.run_per_row(lambda kernels, a: kernels.forward(a, loss, both), arrays, _AXES)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -213,7 +245,7 @@ def _forward(arrays: Arrays, loss: _Loss) -> tuple[jax.Array, Arrays]:
     return found["losses"].sum(), present(gradients)
 
 
-def _backward(_: _Loss, gradients: Arrays, g: jax.Array) -> Any:
+def _backward(_: _Loss, gradients: Arrays, g: jax.Array) -> tuple[Given]:
     return ({name: x * g for name, x in gradients.items()} | {"targets": None, "weights": None},)
 
 

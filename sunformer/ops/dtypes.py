@@ -1,21 +1,20 @@
 """Rounding that really happens, and the check of an op's floating-point arguments."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 STORAGE = ("float32", "bfloat16", "float16")
 
 
-def dtype_of(name: str) -> Any:
+def dtype_of(name: str) -> jnp.dtype:
     """e4m3 is the variant that hardware has, which reaches 448 and has no infinity."""
     return jnp.dtype(jnp.float8_e4m3fn if name == "float8_e4m3" else name)
 
 
-def narrow(x: Any, name: str) -> jax.Array:
+def narrow(x: ArrayLike, name: str) -> jax.Array:
     """`x.astype(name)`, in a form whose rounding the compiler cannot skip."""
     x = jnp.asarray(x)
     if x.dtype == dtype_of(name) or name == "float32":
@@ -48,13 +47,13 @@ def narrow_product(
     return jax.lax.platform_dependent(a, b, cuda=in_one, default=then_round)
 
 
-def storage_name(argument: str, dtype: Any) -> str:
+def storage_name(argument: str, dtype: DTypeLike) -> str:
     if (name := jnp.dtype(dtype).name) not in STORAGE:
         raise TypeError(f"{argument} must be float32, bfloat16 or float16, got {name}")
     return name
 
 
-def floats(argument: str, x: Any, shape: tuple[int | str, ...] | None = None) -> jax.Array:
+def floats(argument: str, x: ArrayLike, shape: tuple[int | str, ...] | None = None) -> jax.Array:
     """`x` as an array that an op can take. A letter in `shape` stands for any size but 0."""
     x = jnp.asarray(x)
     storage_name(argument, x.dtype)

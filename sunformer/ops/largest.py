@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from sunformer.ops import native
-from sunformer.ops.backends import Backend, as_rows
+from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
 from sunformer.ops.dtypes import STORAGE
-from sunformer.ops.sharding import is_on_one_device, vary_like
+from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
 
 
 def largest(*arrays: jax.Array) -> jax.Array:
     """In float32, or NaN if there is one. It has no gradient."""
     given = [x if x.dtype.name in STORAGE else x.astype(jnp.float32) for x in arrays if x.size]
     given = jax.lax.stop_gradient(given)
-    if not (given and native.library() and is_on_one_device()):
+    if not (given and is_on_one_device()):
         return reference(*given)
-    return _on_platform(Backend.named("auto"), *given)
+    return _run(choose("largest", "auto"), *given)
 
 
 def reference(*arrays: jax.Array) -> jax.Array:
@@ -28,12 +28,17 @@ def reference(*arrays: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(peak, jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _on_platform(backend: Backend, *arrays: jax.Array) -> jax.Array:
-    def on_native(*arrays: jax.Array) -> jax.Array:
-        # Shaped as the other kernels take them, so that XLA makes no second copy.
-        rows = [as_rows(jnp.atleast_1d(x)) for x in arrays]
-        results = {"peak": jax.ShapeDtypeStruct((), jnp.float32)}
-        return vary_like(backend.call("SunformerLargest", rows, results)["peak"], arrays)
+def _on_native(*arrays: jax.Array) -> jax.Array:
+    # Shaped as the other kernels take them, so that XLA makes no second copy.
+    rows = [as_rows(jnp.atleast_1d(x)) for x in arrays]
+    results = {"peak": jax.ShapeDtypeStruct((), jnp.float32)}
+    return vary_like(native.call("SunformerLargest", rows, results)["peak"], arrays)
 
-    return jax.lax.platform_dependent(*vary_like(arrays, arrays), cpu=on_native, default=reference)
+
+XLA.register("largest", Kernels(reference))
+NATIVE.register("largest", Kernels(_on_native))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(choice: Choice, *arrays: jax.Array) -> jax.Array:
+    return choice.run(lambda kernels, *x: kernels.forward(*x), *vary_like(arrays, arrays))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,18 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import cuda, ffi
-from sunformer.ops.backends import Backend, as_rows, present
+from sunformer.ops import cuda, ffi, native
+from sunformer.ops.dispatch import CUDA, NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import floats, narrow, storage_name
-from sunformer.ops.sharding import Arrays, Kernel, sharded_like, vary_like
+from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
+from sunformer.trees import Tree
 
 _AXES = dict.fromkeys(("x", "y", "sum", "out", "d_out", "d_sum", "dx", "dy"), "BD")
 _AXES |= {"gain": "D", "bias": "D", "d_affine": "2D"}
 _MOST_CUDA_WIDTH = 8192  # a block holds a row in its registers
 _MOST_CUDA_BLOCKS = 2048  # of the backward pass, each with its own sums
+
+Pair = tuple[jax.Array, jax.Array]
 
 
 class _Norm(NamedTuple):
@@ -27,18 +30,15 @@ class _Norm(NamedTuple):
     y_dtype: str | None
     out_dtype: str
     has_bias: bool
-    backend: Backend
+    choice: Choice
 
     @property
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, ffi.Attribute]:
         return {"centred": not self.rms, "epsilon": np.float32(self.epsilon)}
 
-    def run(
-        self, on_xla: Kernel, on_native: Kernel, on_cuda: Kernel, arrays: dict[str, Any]
-    ) -> Arrays:
-        width = len(arrays["gain"])
-        fits = width % 4 == 0 and width <= _MOST_CUDA_WIDTH
-        return self.backend.run(on_xla, on_native, arrays, _AXES, on_cuda if fits else None)
+    @property
+    def narrow_y(self) -> str | None:
+        return None if self.y_dtype == "float32" else self.y_dtype
 
 
 def add_norm(
@@ -59,7 +59,7 @@ def add_norm(
       gain, bias: (D,).
       rms: divides by the root mean square, and leaves the mean in.
       out_dtype: the norm is rounded to this. The sum is float32.
-      backend: "xla", "native", or "auto" for our own kernels on a CPU or a GPU.
+      backend: "xla", "native", "cuda", your own, or "auto" for our own kernels on a CPU or a GPU.
     """
     x = floats("x", x)
     y = None if y is None else floats("y", y, x.shape)
@@ -69,8 +69,16 @@ def add_norm(
         raise ValueError(f"epsilon must not be negative, got {epsilon}")
     y_dtype = None if y is None else y.dtype.name
     rounded = storage_name("out_dtype", out_dtype)
-    norm = _Norm(rms, float(epsilon), y_dtype, rounded, bias is not None, Backend.named(backend))
-    return _run(x, y, gain, bias, norm)
+    if run := delegate("add_norm", backend):
+        like = tuple(jax.ShapeDtypeStruct(x.shape, dtype) for dtype in ("float32", rounded))
+        options = {
+            "epsilon": default_if(epsilon == 1e-5, epsilon),
+            "out_dtype": default_if(rounded == "float32", rounded),
+        }
+        return run(like, x, y, gain, bias, rms=bool(rms), **options)
+    choice = choose("add_norm", backend, len(gain))
+    norm = _Norm(rms, float(epsilon), y_dtype, rounded, bias is not None, choice)
+    return _run(x, y, (gain, bias), norm)
 
 
 def reference(x: jax.Array, gain: jax.Array, rms: bool, epsilon: float) -> jax.Array:
@@ -78,80 +86,107 @@ def reference(x: jax.Array, gain: jax.Array, rms: bool, epsilon: float) -> jax.A
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * gain[None]
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _run(x: jax.Array, y: Any, gain: Any, bias: Any, norm: _Norm) -> Any:
-    def run(x: jax.Array, y: Any, *weights: Any) -> Any:
-        rows, *wide = jax.tree.map(lambda a: a.astype(jnp.float32), (as_rows(x), *weights))
+@functools.partial(jax.jit, static_argnums=3)
+def _run(x: jax.Array, y: jax.Array | None, affine: Tree, norm: _Norm) -> Pair:
+    def run(x: jax.Array, y: jax.Array | None, affine: Tree) -> tuple[jax.Array, ...]:
+        rows, *wide = jax.tree.map(lambda a: a.astype(jnp.float32), (as_rows(x), *affine))
         arrays = rows, as_rows(y), *wide
         return tuple(z.reshape(x.shape) for z in _add_norm(*vary_like(arrays, arrays), norm))
 
-    return sharded_like(run, x)(x, y, gain, bias)
+    return sharded_like(run, x)(x, y, affine)
 
 
-def _compute(x: Any, y: Any, gain: Any, bias: Any, norm: _Norm) -> tuple[jax.Array, jax.Array]:
-    def on_xla(a: Arrays) -> Arrays:
-        total = a["x"] + a["y"] if "y" in a else None
-        out = reference(a["x"] if total is None else total, a["gain"], norm.rms, norm.epsilon)
-        out = narrow(out + a["bias"][None] if "bias" in a else out, norm.out_dtype)
-        return present({"out": out, "sum": total})
+def _xla_forward(a: Arrays, norm: _Norm) -> Arrays:
+    total = a["x"] + a["y"] if "y" in a else None
+    out = reference(a["x"] if total is None else total, a["gain"], norm.rms, norm.epsilon)
+    out = narrow(out + a["bias"][None] if "bias" in a else out, norm.out_dtype)
+    return present({"out": out, "sum": total})
 
-    def call(handler: Callable[..., Arrays], symbol: str, a: Arrays, dtype: str) -> Arrays:
-        operands = [a.get(name) for name in ("x", "gain", "bias", "y")]
-        out = jax.ShapeDtypeStruct(a["x"].shape, dtype)
-        results = {"out": out, "sum": a["x"] if "y" in a else None}
-        found = handler(symbol, operands, results, **norm.attributes)
-        return found | {"out": narrow(found["out"], norm.out_dtype)}
 
-    on_native = functools.partial(call, norm.backend.call, "SunformerNormForward", dtype="float32")
-    on_cuda = functools.partial(call, cuda.call, "SunformerCudaNormForward", dtype=norm.out_dtype)
-    results = norm.run(on_xla, on_native, on_cuda, {"x": x, "y": y, "gain": gain, "bias": bias})
+def _kernel_forward(
+    call: Callable[..., Arrays], symbol: str, dtype: str, a: Arrays, norm: _Norm
+) -> Arrays:
+    operands = [a.get(name) for name in ("x", "gain", "bias", "y")]
+    out = jax.ShapeDtypeStruct(a["x"].shape, dtype)
+    results = {"out": out, "sum": a["x"] if "y" in a else None}
+    found = call(symbol, operands, results, **norm.attributes)
+    return found | {"out": narrow(found["out"], norm.out_dtype)}
+
+
+def _native_forward(a: Arrays, norm: _Norm) -> Arrays:
+    return _kernel_forward(native.call, "SunformerNormForward", "float32", a, norm)
+
+
+def _cuda_forward(a: Arrays, norm: _Norm) -> Arrays:
+    return _kernel_forward(cuda.call, "SunformerCudaNormForward", norm.out_dtype, a, norm)
+
+
+def _with_dy(found: Arrays, norm: _Norm) -> Arrays:
+    return found | ({"dy": narrow(found["dx"], norm.narrow_y)} if norm.narrow_y else {})
+
+
+def _affine(a: Arrays) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((2, len(a["gain"])), jnp.float32)
+
+
+def _xla_backward(a: Arrays, norm: _Norm) -> Arrays:
+    normalize = functools.partial(reference, rms=norm.rms, epsilon=norm.epsilon)
+    d_out = a["d_out"].astype(jnp.float32)
+    dx, d_gain = jax.vjp(normalize, a["x"], a["gain"])[1](d_out)
+    found = {"dx": dx + a.get("d_sum", 0), "d_affine": jnp.stack([d_gain, d_out.sum(0)])}
+    return _with_dy(found, norm)
+
+
+def _native_backward(a: Arrays, norm: _Norm) -> Arrays:
+    operands = [a["x"], a["gain"], a["d_out"].astype(jnp.float32), a.get("d_sum")]
+    results: ffi.Results = {"dx": a["x"], "d_affine": _affine(a)}
+    found = native.call("SunformerNormBackward", operands, results, None, **norm.attributes)
+    return _with_dy(found, norm)
+
+
+def _cuda_backward(a: Arrays, norm: _Norm) -> Arrays:
+    operands, rows = [a.get(name) for name in ("x", "gain", "d_out", "d_sum")], len(a["x"])
+    results: ffi.Results = {
+        "dx": a["x"],
+        "d_affine": _affine(a),
+        "dy": jax.ShapeDtypeStruct(a["x"].shape, norm.narrow_y) if norm.narrow_y else None,
+        "parts": jax.ShapeDtypeStruct((min(rows, _MOST_CUDA_BLOCKS), _affine(a).size), jnp.float32),
+    }
+    found = cuda.call("SunformerCudaNormBackward", operands, results, None, **norm.attributes)
+    del found["parts"]
+    return found
+
+
+def _cuda_refusal(width: int) -> str | None:
+    fits = width % 4 == 0 and width <= _MOST_CUDA_WIDTH
+    return None if fits else f"its width is a multiple of 4 up to {_MOST_CUDA_WIDTH}, not {width}"
+
+
+XLA.register("add_norm", Kernels(_xla_forward, _xla_backward))
+NATIVE.register("add_norm", Kernels(_native_forward, _native_backward))
+CUDA.register("add_norm", Kernels(_cuda_forward, _cuda_backward), refusal=_cuda_refusal)
+
+
+def _compute(
+    x: jax.Array, y: jax.Array | None, gain: jax.Array, bias: jax.Array | None, norm: _Norm
+) -> Pair:
+    arrays = {"x": x, "y": y, "gain": gain, "bias": bias}
+    results = norm.choice.run_per_row(lambda kernels, a: kernels.forward(a, norm), arrays, _AXES)
     return results.get("sum", x), results["out"]
 
 
-def _forward(*arguments: Any) -> Any:
+def _forward(*arguments: Tree) -> tuple[Pair, Pair]:
     x, y, gain, bias = custom_vjp_primal_tree_values(arguments[:4])
     total, out = _compute(x, y, gain, bias, arguments[4])
     return (total, out), (total, gain)
 
 
-def _backward(norm: _Norm, saved: Any, cotangents: Any) -> Any:
-    def with_dy(found: Arrays) -> Arrays:
-        return found | ({"dy": narrow(found["dx"], narrow_y)} if narrow_y else {})
-
-    def on_xla(a: Arrays) -> Arrays:
-        normalize = functools.partial(reference, rms=norm.rms, epsilon=norm.epsilon)
-        d_out = a["d_out"].astype(jnp.float32)
-        dx, d_gain = jax.vjp(normalize, a["x"], a["gain"])[1](d_out)
-        return with_dy(
-            {"dx": dx + a.get("d_sum", 0), "d_affine": jnp.stack([d_gain, d_out.sum(0)])}
-        )
-
-    def on_native(a: Arrays) -> Arrays:
-        operands = [a["x"], a["gain"], a["d_out"].astype(jnp.float32), a.get("d_sum")]
-        results: ffi.Results = {"dx": a["x"], "d_affine": affine}
-        return with_dy(
-            norm.backend.call("SunformerNormBackward", operands, results, **norm.attributes)
-        )
-
-    def on_cuda(a: Arrays) -> Arrays:
-        operands, rows = [a.get(name) for name in ("x", "gain", "d_out", "d_sum")], len(a["x"])
-        results: ffi.Results = {
-            "dx": a["x"],
-            "d_affine": affine,
-            "dy": jax.ShapeDtypeStruct(a["x"].shape, narrow_y) if narrow_y else None,
-            "parts": jax.ShapeDtypeStruct((min(rows, _MOST_CUDA_BLOCKS), affine.size), jnp.float32),
-        }
-        found = cuda.call("SunformerCudaNormBackward", operands, results, **norm.attributes)
-        del found["parts"]
-        return found
-
+def _backward(norm: _Norm, saved: Pair, cotangents: Tree) -> tuple[jax.Array | None, ...]:
     total, gain = saved
-    affine = jax.ShapeDtypeStruct((2, len(gain)), jnp.float32)
-    narrow_y = None if norm.y_dtype == "float32" else norm.y_dtype
     d_sum, d_out = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_out = jnp.zeros_like(total) if d_out is None else d_out
     arrays = {"x": total, "gain": gain, "d_out": d_out, "d_sum": d_sum}
-    results = norm.run(on_xla, on_native, on_cuda, arrays)
+    results = norm.choice.run_per_row(lambda kernels, a: kernels.backward(a, norm), arrays, _AXES)
     dx, (d_gain, d_bias) = results["dx"], results["d_affine"]
     dy = None if norm.y_dtype is None else results.get("dy", dx)
     return dx, dy, d_gain, d_bias if norm.has_bias else None

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from sunformer.ops.backends import Backend, as_rows
-from sunformer.ops.sharding import is_on_one_device, vary_like
+from sunformer.ops import native
+from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, choose
+from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -50,13 +51,13 @@ in_step.defvjp(lambda *arguments: (in_step(*arguments), None), _step_back)
 
 def _after(x: jax.Array, earlier: jax.Array, backend: Backend) -> jax.Array:
     """x, in its own place, as a value that the compiler cannot have before `earlier`."""
+    choice = choose("after", "auto" if backend is not XLA and is_on_one_device() else "xla")
+    return choice.run(lambda kernels, *both: kernels.forward(*both), x, earlier)
 
-    def on_xla(*both: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier(both)[0]
 
-    def on_native(*both: jax.Array) -> jax.Array:
-        return vary_like(backend.call("SunformerPass", [*both], {"x": both[0]}, {0: 0})["x"], both)
+def _on_native(*both: jax.Array) -> jax.Array:
+    return vary_like(native.call("SunformerPass", [*both], {"x": both[0]}, {0: 0})["x"], both)
 
-    if backend.isa is None or not is_on_one_device():
-        return on_xla(x, earlier)
-    return jax.lax.platform_dependent(x, earlier, cpu=on_native, default=on_xla)
+
+XLA.register("after", Kernels(lambda *both: jax.lax.optimization_barrier(both)[0]))
+NATIVE.register("after", Kernels(_on_native))

@@ -1,8 +1,8 @@
 """Makes kernels that treat examples independently behave under `vmap`, `jit` and `shard_map`."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,27 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from sunformer.trees import Tree
+
 Arrays = dict[str, jax.Array]
+Given = Mapping[str, jax.Array | None]
 Kernel = Callable[[Arrays], Arrays]
 
 # A letter for each axis of each array, by name. "B" is the batch and "H" the heads. A final "*"
 # says that the array may have size 1 on either.
 Axes = dict[str, str]
+Rows = TypeVar("Rows", jax.Array, jax.Array | None)
 
 
-def vary_like(tree: Any, like: Any) -> Any:
+def present(arrays: Given) -> Arrays:
+    return {name: x for name, x in arrays.items() if x is not None}
+
+
+def as_rows(x: Rows) -> Rows:
+    return x if x is None else x.reshape(-1, x.shape[-1])
+
+
+def vary_like(tree: Tree, like: Tree) -> Tree:
     """Inside `shard_map`, marks each leaf as varying over every mesh axis that `like` varies over.
 
     The transpose of this marking is the `psum` that a replicated input's gradient needs.
@@ -42,14 +54,14 @@ def is_on_one_device() -> bool:
     return jax.device_count() == 1 or bool(mesh.manual_axes and mesh.are_all_axes_manual)
 
 
-def sharded_like(function: Callable[..., Any], like: jax.Array) -> Callable[..., Any]:
+def sharded_like(function: Callable[..., Tree], like: jax.Array) -> Callable[..., Tree]:
     """On a mesh with explicit axes, leaves `function`'s inside to the compiler's partitioner."""
     sharding = jax.typeof(like).sharding
     if not sharding.mesh.explicit_axes:
         return function
 
     @jax.jit
-    def automatic(*args: Any) -> Any:
+    def automatic(*args: Tree) -> Tree:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             axes = sharding.mesh.explicit_axes
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*args)
@@ -70,7 +82,7 @@ def call_per_example(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> A
         return _partitioned(kernel, arrays, axes, lead)
 
     @call.def_vmap
-    def widen_batch(size: int, in_mapped: list[dict[str, bool]], arrays: Arrays) -> tuple[Any, Any]:
+    def widen_batch(size: int, in_mapped: list[dict[str, bool]], arrays: Arrays) -> Tree:
         (mapped,) = in_mapped
         batch = arrays[lead].shape[mapped[lead]]
         one = {name: x[0] if mapped[name] else x for name, x in arrays.items()}
@@ -120,8 +132,8 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
         broadcast = "*" in axes[name]
         return [a if a in "BH" and not (broadcast and n < full[a]) else None for a, n in pairs]
 
-    def partition(mesh: Mesh, operands: Any, _: Any) -> tuple[Any, ...]:
-        spec = operands[0][lead].sharding.spec
+    def partition(mesh: Mesh, operands: tuple[Arrays], _: Arrays) -> tuple[object, ...]:
+        spec = cast(NamedSharding, operands[0][lead].sharding).spec
         over = dict(zip(axes[lead], (*spec, *[None] * len(full)), strict=False))
         for name in shapes:  # grouped heads may be too few to split
             for letter, size in zip(split_axes(name), shapes[name], strict=True):
@@ -146,7 +158,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
             ({n: sharding(n) for n in arrays},),
         )
 
-    def factors(names: Any, side: str) -> Any:
+    def factors(names: Iterable[str], side: str) -> Tree:
         """Shardy's view: a factor per axis, shared between arrays where they split alike."""
         return tuple(
             tuple(

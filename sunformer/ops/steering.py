@@ -1,7 +1,5 @@
 """Optimizers that clip and skip in their own pass over memory, and an adapter for all others."""
 
-from typing import Any
-
 import jax
 import optax
 
@@ -28,7 +26,7 @@ def steerable(inner: optax.GradientTransformation) -> Steerable:
         *,
         grad_scale: jax.Array | None = None,
         skip: jax.Array | None = None,
-        **extra: Any,
+        **extra: Tree,
     ) -> tuple[Tree, optax.OptState]:
         grads = grads if grad_scale is None else optax.tree.scale(grad_scale, grads)
         taken = optimizer.update(grads, state, params, **extra)

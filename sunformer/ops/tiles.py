@@ -20,6 +20,11 @@ def with_defaults(tiles: Tiles | None, defaults: tuple[int, int]) -> tuple[int, 
     return tiles[0] or defaults[0], tiles[1] or defaults[1]
 
 
+def given_tiles(tiles: Tiles | None) -> Tiles | None:
+    """Checked, and None unless a size is given."""
+    return tiles if any(with_defaults(tiles, (0, 0))) else None
+
+
 def product_tiles(tiles: Tiles | None, paired: bool) -> tuple[int, int]:
     """Rows and depth. By default the slice of the left operand fills half of fast memory."""
     rows = min(fast_memory_bytes() // (2 * 4 * _DEPTH_WORDS), _MOST_ROWS)

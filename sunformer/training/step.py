@@ -21,10 +21,8 @@ from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, outline
-from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.ops.attention.plan import recording
-from sunformer.ops.backends import Backend
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, BATCH, EXPERT, SEQUENCE, TOKENS
 from sunformer.parallel.exchange import Presharded
@@ -77,14 +75,10 @@ def _plan_kernels(config: Config, a: Architecture, length: int, dtype: str) -> A
         jax.ShapeDtypeStruct((1, length, heads, a.head_size), dtype)
         for heads in (a.heads, a.kv_heads)
     )
+    config.kernels.check()
     options = config.kernels.for_attention()
     options.update(causal=a.causal, dropout_rate=a.dropout, dropout_key=np.zeros(2, np.uint32))
     try:
-        for name in (config.kernels.backend, config.kernels.product_backend):
-            if Backend.named(name).cpu_only and (cuda.gpu() or jax.default_backend() != "cpu"):
-                raise ValueError(
-                    "the native kernels run only on a CPU; use auto, or JAX_PLATFORMS=cpu"
-                )
         return attention_plan(q, k, k, **options)
     except ValueError as error:
         raise UserError(f"kernels: {error}") from None

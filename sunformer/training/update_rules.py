@@ -66,7 +66,7 @@ def update_rule(config: Config) -> tuple[optax.GradientTransformation, optax.Sch
     settings, rate = config.optimizer, learning_rate(config)
     name, decay = settings.name, settings.weight_decay
     if name == "adamw":  # whose state is the same on every back end
-        betas, backend = (settings.beta1, settings.beta2), config.kernels.backend
+        betas, backend = (settings.beta1, settings.beta2), config.kernels.backend_of("adamw")
         return fused_adamw(rate, *betas, weight_decay=decay, mask=decay_mask, backend=backend), rate
     if name in _DIRECTIONS:
         decaying = optax.add_decayed_weights(decay, decay_mask)

@@ -33,7 +33,7 @@ def level_choices(config: Config) -> Choices:
         wide = config.boost == "O1" and not ((gpu := cuda.gpu()) and gpu.has_bfloat16)
         return {"precision.policy": "float32" if wide else fastest_policy()}
     asked = config.kernels.for_attention()
-    fused = asked["backend"] in ("native", "cuda", "cudnn") or any(asked["tiles"])
+    fused = asked["backend"] not in ("auto", "xla") or any(asked["tiles"])
     return {
         "precision.policy": "float32",
         "optimizer.collective": "replicated",

@@ -52,7 +52,7 @@ def _both_ways(trainer: Trainer, part: Callable[[Transformer, Any], Any], *width
 
 def _attention_candidates(trainer: Trainer) -> list[Choices]:
     plan, length = trainer.attention_plan, trainer.length
-    if plan.backend in ("cuda", "cudnn"):
+    if plan.backend not in ("xla", "native"):
         return []
     unfused = plan.backend == "xla" and length <= 1024 and trainer.config.mesh.sequence == 1
     fusions = ["coarse", *["none"] * unfused]

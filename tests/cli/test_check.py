@@ -1,13 +1,14 @@
 """`sunformer check` passes on what is right, and names what is broken."""
 
+import functools
 import json
 
 import jax
 import pytest
 
 from sunformer.cli import main as cli
-from sunformer.ops import linear
-from sunformer.ops.attention import binding, xla
+from sunformer.ops.attention import api
+from sunformer.ops.dispatch import NATIVE, XLA, Kernels
 from sunformer.training import snapshot
 
 
@@ -18,22 +19,17 @@ def test_it_prints_its_counts_and_the_versions(command):
 
 
 def lose_the_window(monkeypatch):
-    attributes, forward = binding.attributes, xla.forward
-    monkeypatch.setattr(
-        binding, "attributes", lambda x: attributes(x) | {"behind": attributes(x)["ahead"]}
-    )
-    monkeypatch.setattr(
-        xla, "forward", lambda a, *rest, **k: forward(a._replace(v=-a.v), *rest, **k)
-    )
+    describe = api.describe
+    monkeypatch.setattr(api, "describe", lambda *qkv, window=None, **k: describe(*qkv, **k))
 
 
 def halve_products(monkeypatch):
-    multiply = linear.Multiplier.__call__
+    def halved(multiply, tiles, spec, a, *rest, **options):
+        return multiply(tiles, spec, a / 2 if spec == "KM,KN" else a, *rest, **options)
 
-    def halved(self, on_native, spec, a, *rest, **options):
-        return multiply(self, on_native, spec, a / 2 if spec == "KM,KN" else a, *rest, **options)
-
-    monkeypatch.setattr(linear.Multiplier, "__call__", halved)
+    for backend in (XLA, NATIVE):
+        multiply = functools.partial(halved, backend.kernels("linear").forward)
+        monkeypatch.setitem(backend.ops, "linear", Kernels(multiply))
 
 
 def lose_the_moments(monkeypatch):

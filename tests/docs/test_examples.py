@@ -47,6 +47,10 @@ def test_attention_and_the_other_ops():
     assert run("docs/speed.md", "The fused ops")["grads"]["kernel"].any()
 
 
+def test_a_back_end_of_ones_own():
+    np.testing.assert_allclose(run("docs/backends.md", "Your own")["y"], 0.731059, rtol=1e-5)
+
+
 def test_a_policy_file(tmp_path):
     (tmp_path / "p.json").write_text(example("docs/precision.md", "Policies", "json"))
     policy = sunformer.Policy.load(tmp_path / "p.json")

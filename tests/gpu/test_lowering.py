@@ -132,7 +132,7 @@ def test_tf32_can_be_turned_off(pretend, step, tf32):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kernels__backend": "native"}, "run only on a CPU"),
+        ({"kernels__backend": "native"}, "'native' cannot run: it runs on cpu"),
         ({"kernels__attention_backend": "native"}, "it runs on cpu, and JAX is running on cuda"),
         ({"kernels__attention_backend": "cudnn", "model__dropout": 0.1}, "dropout bits differ"),
     ],

@@ -2,8 +2,7 @@
 
 from sunformer.ops.attention.api import attention, attention_plan
 from sunformer.ops.attention.flax_hook import flax_attention
-from sunformer.ops.attention.plan import AttentionPlan
-from sunformer.ops.attention.tiling import Tiling, choose_tiling
+from sunformer.ops.attention.tiling import AttentionPlan, Tiling, choose_tiling
 
 __all__ = [
     "AttentionPlan",

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sunformer.ops.attention import fused, reference
-from sunformer.ops.attention.plan import AttentionPlan, on_default_device, plan_by_platform
-from sunformer.ops.attention.problem import Operands, Options, describe
+from sunformer.ops.attention.plan import check_fusion, plan_by_platform, record, recording
+from sunformer.ops.attention.problem import UNLIMITED, Operands, Options, describe
+from sunformer.ops.attention.scores import Span, dropout_factors
+from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.dispatch import default_if, delegate
 from sunformer.ops.sharding import sharded_like
-from sunformer.ops.tiles import Tiles
+from sunformer.ops.tiles import Tiles, given_tiles
 
 
 def attention(
@@ -51,8 +54,8 @@ def attention(
       scale: defaults to E ** -0.5.
       dropout_rate, dropout_key: drops weights, with one key or a key per example.
       fusion: "none", "coarse", "fine", or "auto" to choose by length.
-      backend: "xla", "native", "cuda", "cudnn", or "auto" for the fastest on the platform that the
-        call is compiled for. `attention_plan` tells which.
+      backend: "xla", "native", "cuda", "cudnn", your own, or "auto" for the fastest on the
+        platform that the call is compiled for. `attention_plan` tells which.
       tiles: queries and keys in a tile, where there are tiles. Coarse fusion takes all the keys.
 
     Returns:
@@ -81,10 +84,42 @@ def attend(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
 ) -> jax.Array:
     """Runs a described call."""
-    plans = plan_by_platform(operands, options, fusion, backend, tiles)
-    if 0 in operands.q.shape or 0 in operands.k.shape:
-        return jnp.zeros_like(operands.q)
-    return _run(operands, options, tuple(plans.items()))
+    is_empty = 0 in operands.q.shape or 0 in operands.k.shape
+    if run := delegate("attention", backend):
+        check_fusion(fusion)
+        record({"default": AttentionPlan(run.backend.name, "none" if fusion == "auto" else fusion)})
+        how = {"fusion": default_if(fusion == "auto", fusion), "tiles": given_tiles(tiles)}
+        if not is_empty:
+            return run(operands.q, *operands[:3], **_keywords(operands, options), **how)
+    else:
+        plans = plan_by_platform(operands, options, fusion, backend, tiles)
+        if not is_empty:
+            return _run(operands, options, tuple(plans.items()))
+    return jnp.zeros_like(operands.q)
+
+
+def _keywords(operands: Operands, options: Options) -> dict[str, object]:
+    """A described call's options as `attention` names them, for a plain function."""
+    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
+
+    def dropout(weights: jax.Array) -> jax.Array:
+        factors = dropout_factors(operands, options, Span(0, T), Span(0, S))
+        return (weights * factors).astype(weights.dtype)
+
+    offsets, segments = operands.offsets, (operands.q_segments, operands.k_segments)
+    return {
+        "causal": options.ahead < options.behind,
+        "q_offset": default_if(options.default_offsets, offsets[:, 0] - offsets[:, 1]),
+        "window": None if options.behind == UNLIMITED else options.behind + 1,
+        "segment_ids": segments[0],
+        "kv_segment_ids": default_if(segments[1] is segments[0], segments[1]),
+        "mask": operands.mask,
+        "bias": operands.bias,
+        "softcap": options.softcap,
+        "scale": default_if(options.scale == E**-0.5, options.scale),
+        "dropout": None if operands.seeds is None else dropout,
+        "precision": options.precision,
+    }
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -98,9 +133,9 @@ def _run(operands: Operands, options: Options, plans: fused.Plans) -> jax.Array:
 
 
 def attention_plan(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike | jax.ShapeDtypeStruct,
+    k: ArrayLike | jax.ShapeDtypeStruct,
+    v: ArrayLike | jax.ShapeDtypeStruct,
     *,
     fusion: str = "auto",
     backend: str = "auto",
@@ -111,10 +146,13 @@ def attention_plan(
 
     q, k and v may be `jax.ShapeDtypeStruct`s.
     """
-    plans: dict[str, AttentionPlan] = {}
+    plans: list[AttentionPlan] = []
 
     def trace(*qkv: jax.Array) -> None:
-        plans.update(plan_by_platform(*describe(*qkv, **options), fusion, backend, tiles))
+        operands, described = describe(*qkv, **options)
+        plan = attend if delegate("attention", backend) else plan_by_platform
+        plan(operands, described, fusion, backend, tiles)
 
-    jax.eval_shape(trace, q, k, v)
-    return on_default_device(plans)
+    with recording(plans):
+        jax.eval_shape(trace, q, k, v)
+    return plans[0]

@@ -1,15 +1,12 @@
 """How an attention call is laid out for a kernel that treats each example and head alone."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sunformer.ops import dropout, ffi
 from sunformer.ops.attention.problem import Operands, Options, Softmax
-from sunformer.ops.backends import present
-from sunformer.ops.sharding import Arrays, call_per_example
+from sunformer.ops.sharding import Arrays, Given, Kernel, call_per_example, present
 
 _AXES = {
     **dict.fromkeys(("q", "out", "d_out", "dq"), "BTHE"),
@@ -23,7 +20,7 @@ FORWARD_OPERANDS = Operands._fields
 BACKWARD_OPERANDS = (*Operands._fields, *Softmax._fields, "d_out", "d_lse", "d_bias")
 
 
-def per_example(kernel: Callable[[Arrays], Arrays], arrays: dict[str, jax.Array | None]) -> Arrays:
+def per_example(kernel: Kernel, arrays: Given) -> Arrays:
     return call_per_example(kernel, present(arrays), _AXES, lead="q")
 
 
@@ -54,7 +51,7 @@ def backward_arrays(
     d_out: jax.Array,
     d_lse: jax.Array | None,
     wants_bias: bool,
-) -> dict[str, jax.Array | None]:
+) -> Given:
     """With zeros for the bias's gradient to be added to, if it is wanted."""
     arrays = operands._asdict() | saved._asdict() | {"d_out": d_out, "d_lse": d_lse}
     if wants_bias and operands.bias is not None:

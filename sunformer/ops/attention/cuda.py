@@ -6,9 +6,24 @@ import jax.numpy as jnp
 from sunformer.ops import cuda
 from sunformer.ops.attention import binding
 from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.dispatch import CUDA, Kernels
 from sunformer.ops.sharding import Arrays
 
 TILE = 64  # of queries and of keys, as in ops/cuda/tiles.cuh
+_PLAN = AttentionPlan("cuda", "fine", TILE, TILE)
+
+
+def refusal(operands: Operands, _: Options, fusion: str) -> str | None:
+    """These hold for cuDNN too."""
+    E = operands.q.shape[3]
+    if fusion not in ("auto", "fine"):
+        return f"its fusion is fine, not {fusion!r}"
+    if operands.q.dtype == jnp.float32:
+        return "it takes only bfloat16 and float16"
+    if (gpu := cuda.gpu()) and gpu.largest_head < E:
+        return f"its head size is at most {gpu.largest_head} on this GPU"
+    return f"its head size is a multiple of 8, not {E}" if E % 8 else None
 
 
 def _bounds(segments: jax.Array | None) -> jax.Array | None:
@@ -28,7 +43,7 @@ def _inputs(arrays: Arrays, names: tuple[str, ...]) -> list[jax.Array | None]:
     return [*bounds, *map(arrays.get, names)]
 
 
-def forward(operands: Operands, options: Options) -> Softmax:
+def forward(operands: Operands, options: Options, _: AttentionPlan) -> Softmax:
     def kernel(arrays: Arrays) -> Arrays:
         return cuda.call(
             "SunformerCudaAttentionForward",
@@ -47,6 +62,7 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array | None,
     options: Options,
+    _: AttentionPlan,
     wants_bias: bool,
 ) -> Gradients:
     def kernel(arrays: Arrays) -> Arrays:
@@ -64,3 +80,6 @@ def backward(
 
     arrays = binding.backward_arrays(operands, saved, d_out, d_lse, wants_bias)
     return Gradients(**binding.per_example(kernel, arrays))
+
+
+CUDA.register("attention", Kernels(forward, backward, lambda *_: _PLAN), refusal=refusal)

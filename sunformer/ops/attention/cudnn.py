@@ -14,13 +14,28 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from sunformer.ops.attention import binding
+from sunformer.ops.attention import binding, cuda
 from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
 from sunformer.ops.attention.scores import Span, scores
+from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.dispatch import CUDNN, Kernels
 from sunformer.ops.sharding import Arrays, Kernel
 
 _UNIT = 8  # beside such an array, cuDNN needs even lengths, and is faster with multiples of this
 _NEVER = 1e30  # a log-sum-exp under which every weight is 0
+_PLAN = AttentionPlan("cudnn", "fine")
+
+
+def _refusal(operands: Operands, options: Options, fusion: str) -> str | None:
+    E = operands.q.shape[3]
+    reasons = {
+        "it has no softcap": options.softcap is not None,
+        "its dropout bits differ from ours": operands.seeds is not None,
+        "its scale is positive": options.scale <= 0,
+        f"its head size is at most 128, or 256, and not {E}": E > 128 and E != 256,
+    }
+    own = next((reason for reason, applies in reasons.items() if applies), None)
+    return cuda.refusal(operands, options, fusion) or own
 
 
 def is_direct(operands: Operands, options: Options) -> bool:
@@ -89,7 +104,7 @@ def _is_lse(residual: jax.Array) -> bool:
     return residual.dtype == jnp.float32 and residual.ndim == 3
 
 
-def forward(operands: Operands, options: Options) -> Softmax:
+def forward(operands: Operands, options: Options, _: AttentionPlan) -> Softmax:
     def kernel(arrays: Arrays) -> Arrays:
         call, T = _describe(arrays, options), arrays["q"].shape[1]
         out, pull_back = jax.vjp(call.run, *call.inputs)
@@ -110,6 +125,7 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array | None,
     options: Options,
+    _: AttentionPlan,
     wants_bias: bool,
 ) -> Gradients:
     """`saved` may be of more keys than these, as on the sequence axis."""
@@ -142,6 +158,9 @@ def backward(
 
     arrays = binding.backward_arrays(operands, saved, d_out, None, wants_bias)
     return Gradients(**binding.per_example(_only_on_cuda(kernel), arrays))
+
+
+CUDNN.register("attention", Kernels(forward, backward, lambda *_: _PLAN), refusal=_refusal)
 
 
 def _only_on_cuda(kernel: Kernel) -> Kernel:

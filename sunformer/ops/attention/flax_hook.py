@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.problem import describe
@@ -22,14 +22,14 @@ def flax_attention(
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
-    module: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: object = None,
     *,
     is_causal: bool = False,
     force_fp32_for_softmax: bool = False,
-    qk_attn_weights_einsum: Any = None,
-    attn_weights_value_einsum: Any = None,
+    qk_attn_weights_einsum: object = None,
+    attn_weights_value_einsum: object = None,
     causal: bool = False,
     window: int | None = None,
     softcap: float | None = None,

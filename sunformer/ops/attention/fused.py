@@ -6,18 +6,16 @@ over shards of the keys can be merged.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from sunformer.ops.attention import cuda, cudnn, native, xla
-from sunformer.ops.attention.plan import AttentionPlan
-from sunformer.ops.attention.problem import Operands, Options, Softmax
-from sunformer.ops.attention.tiling import Tiling
+from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.dispatch import Backend, Kernels, on_platform
 from sunformer.ops.sharding import vary_like
+from sunformer.trees import Tree
 
 Plans = tuple[tuple[str, AttentionPlan], ...]  # by platform
 
@@ -27,40 +25,31 @@ def attend(operands: Operands, options: Options, plans: Plans) -> tuple[jax.Arra
     return _attend(vary_like(operands, operands), options, plans)
 
 
-def _on_platform(plans: Plans, run: Callable[..., Any], *arrays: Any) -> Any:
-    """Calls `run(back end, its extra arguments, ...)` with the plan chosen at lowering."""
-
-    def branch(plan: AttentionPlan, *arrays: Any) -> Any:
-        if plan.backend in ("cuda", "cudnn"):
-            return run(cuda if plan.backend == "cuda" else cudnn, {}, *arrays)
-        tiling = Tiling._make((plan.fusion, plan.query_tile, plan.key_tile))
-        if plan.backend == "native":
-            return run(native, {"tiling": tiling, "isa": plan.instruction_set}, *arrays)
-        return run(xla, {"tiling": tiling}, *arrays)
-
-    branches = {platform: functools.partial(branch, plan) for platform, plan in plans}
-    return jax.lax.platform_dependent(*arrays, **branches)
+def _kernels(plan: AttentionPlan) -> Kernels:
+    return Backend.named(plan.backend).kernels("attention")
 
 
 # Jitted so that like layers share one trace.
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
-    def run(backend: Any, extras: dict[str, Any], operands: Operands) -> Softmax:
-        return backend.forward(operands, options, **extras)
+    def run(plan: AttentionPlan, operands: Operands) -> Softmax:
+        return _kernels(plan).forward(operands, options, plan)
 
-    return _on_platform(plans, run, operands)
+    return on_platform(run, dict(plans), operands)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def backward(arrays: tuple[Any, ...], options: Options, plans: Plans, wants_bias: bool) -> Any:
-    def run(backend: Any, extras: dict[str, Any], *arrays: Any) -> Any:
-        gradients = backend.backward(*arrays, options, wants_bias=wants_bias, **extras)
+def backward(arrays: Tree, options: Options, plans: Plans, wants_bias: bool) -> Gradients:
+    """`arrays` are the operands, their `Softmax`, and the cotangents of the two results."""
+
+    def run(plan: AttentionPlan, *arrays: Tree) -> Gradients:
+        gradients = _kernels(plan).backward(*arrays, options, plan, wants_bias)
         if not wants_bias:
             return gradients
         shared = [axis for axis, size in enumerate(arrays[0].bias.shape) if size == 1]
         return gradients._replace(d_bias=gradients.d_bias.sum(shared, keepdims=True))
 
-    return _on_platform(plans, run, *arrays)
+    return on_platform(run, dict(plans), *arrays)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -69,7 +58,7 @@ def _attend(operands: Operands, options: Options, plans: Plans) -> tuple[jax.Arr
     return out, peak + logsum
 
 
-def _attend_forward(primals: Any, options: Options, plans: Plans) -> tuple[Any, Any]:
+def _attend_forward(primals: Tree, options: Options, plans: Plans) -> tuple[Tree, Tree]:
     operands = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     saved = forward(operands, options, plans)
     # Residuals hold no static values, so the structure says whether the bias needs a gradient.
@@ -77,7 +66,7 @@ def _attend_forward(primals: Any, options: Options, plans: Plans) -> tuple[Any, 
     return (saved.out, saved.peak + saved.logsum), (operands, saved, wants_bias)
 
 
-def _attend_backward(options: Options, plans: Plans, residuals: Any, cotangents: Any) -> Any:
+def _attend_backward(options: Options, plans: Plans, residuals: Tree, cotangents: Tree) -> Tree:
     operands, saved, wants_bias = residuals
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_out = jnp.zeros_like(saved.out) if d_out is None else d_out

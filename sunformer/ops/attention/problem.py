@@ -6,11 +6,12 @@ Shapes: B batch, T queries, S keys, H query heads, K key heads, E head size.
 import dataclasses
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sunformer.ops import dropout
 
@@ -42,7 +43,7 @@ class Options:
     softcap: float | None
     dropout_rate: float
     default_offsets: bool  # the last query lines up with the last key
-    precision: Any = None  # of XLA's products; the native ones are always at the highest
+    precision: jax.lax.PrecisionLike = None  # of XLA's products; the native ones are the highest
     forward_only: bool = False  # no backward pass will need these very scores again
 
 
@@ -66,23 +67,23 @@ class Gradients(NamedTuple):
 
 
 def describe(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
     causal: bool = False,
-    q_offset: Any = None,
+    q_offset: ArrayLike | None = None,
     window: int | None = None,
-    segment_ids: Any = None,
-    kv_segment_ids: Any = None,
-    mask: Any = None,
-    bias: Any = None,
+    segment_ids: ArrayLike | None = None,
+    kv_segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     softcap: float | None = None,
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     dropout_rate: float = 0.0,
-    dropout_key: Any = None,
-    k_offset: Any = 0,
-    head_offset: Any = 0,
+    dropout_key: jax.Array | None = None,
+    k_offset: ArrayLike = 0,
+    head_offset: int | jax.Array = 0,
 ) -> tuple[Operands, Options]:
     """Checks the arguments of `attention`.
 
@@ -126,9 +127,9 @@ def describe(
     return operands, options
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: ArrayLike) -> float:
     try:
-        number = float(value)
+        number = float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be a Python number, got {value!r}") from None
     if not math.isfinite(number):
@@ -136,7 +137,9 @@ def _number(name: str, value: Any) -> float:
     return number
 
 
-def _checked_qkv(q: Any, k: Any, v: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _checked_qkv(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     q, k, v = map(jnp.asarray, (q, k, v))
     got = f"got q {q.shape}, k {k.shape}, v {v.shape}"
     if not q.ndim == k.ndim == v.ndim == 4:
@@ -155,9 +158,8 @@ def _checked_qkv(q: Any, k: Any, v: Any) -> tuple[jax.Array, jax.Array, jax.Arra
     return q, k, v
 
 
-def _integers(name: str, x: Any) -> jax.Array:
-    wide = isinstance(x, np.ndarray) and x.dtype.itemsize == 8 and x.dtype.kind in "iu"
-    if wide and (x != x.astype(np.int32)).any():
+def _integers(name: str, x: ArrayLike) -> jax.Array:
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and (x != x.astype(np.int32)).any():
         raise ValueError(f"{name} must fit in int32, got values {x.min()} to {x.max()}")
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -165,7 +167,7 @@ def _integers(name: str, x: Any) -> jax.Array:
     return x.astype(jnp.int32)
 
 
-def _offset(name: str, offset: Any, batch: int) -> jax.Array:
+def _offset(name: str, offset: ArrayLike, batch: int) -> jax.Array:
     offset = _integers(name, offset)
     if offset.shape not in ((), (1,), (batch,)):
         raise ValueError(f"{name} must be a scalar or have shape ({batch},), got {offset.shape}")
@@ -173,7 +175,7 @@ def _offset(name: str, offset: Any, batch: int) -> jax.Array:
 
 
 def _checked_segments(
-    of_queries: Any, of_keys: Any, B: int, T: int, S: int
+    of_queries: ArrayLike | None, of_keys: ArrayLike | None, B: int, T: int, S: int
 ) -> tuple[jax.Array | None, jax.Array | None]:
     if of_queries is None:
         if of_keys is not None:
@@ -182,7 +184,7 @@ def _checked_segments(
     if of_keys is None and S != T:
         raise ValueError(f"kv_segment_ids is required, since there are {T} queries and {S} keys")
 
-    def checked(name: str, ids: Any, length: int) -> jax.Array:
+    def checked(name: str, ids: ArrayLike, length: int) -> jax.Array:
         ids = _integers(name, ids)
         if ids.shape != (B, length):
             raise ValueError(f"{name} must have shape {(B, length)}, got {ids.shape}")
@@ -199,7 +201,7 @@ def _four_axes(name: str, x: jax.Array, full: tuple[int, ...]) -> jax.Array:
     return x.reshape(shape)
 
 
-def _checked_mask(mask: Any, full: tuple[int, ...]) -> jax.Array | None:
+def _checked_mask(mask: ArrayLike | None, full: tuple[int, ...]) -> jax.Array | None:
     if mask is None:
         return None
     mask = jnp.asarray(mask)
@@ -211,7 +213,7 @@ def _checked_mask(mask: Any, full: tuple[int, ...]) -> jax.Array | None:
     return _four_axes("mask", mask, full)
 
 
-def _checked_bias(bias: Any, full: tuple[int, ...]) -> jax.Array | None:
+def _checked_bias(bias: ArrayLike | None, full: tuple[int, ...]) -> jax.Array | None:
     if bias is None:
         return None
     bias = jnp.asarray(bias)
@@ -220,7 +222,7 @@ def _checked_bias(bias: Any, full: tuple[int, ...]) -> jax.Array | None:
     return _four_axes("bias", bias, full).astype(jnp.float32)
 
 
-def _seeds(rate: float, key: Any, batch: int, heads: jax.Array) -> jax.Array | None:
+def _seeds(rate: float, key: jax.Array | None, batch: int, heads: jax.Array) -> jax.Array | None:
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
     if rate == 0:

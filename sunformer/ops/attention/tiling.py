@@ -1,6 +1,9 @@
 """Chooses the fusion and the tile sizes from the lengths and the size of fast memory."""
 
+import dataclasses
 from typing import Literal, NamedTuple
+
+from sunformer.ops.tiles import Tiles, with_defaults
 
 Fusion = Literal["none", "coarse", "fine"]
 
@@ -12,6 +15,27 @@ class Tiling(NamedTuple):
     fusion: Fusion
     query_tile: int
     key_tile: int  # under coarse fusion, all the keys
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionPlan:
+    """How a call runs. Tiles are None where there are none, or where the back end chooses them."""
+
+    backend: str
+    fusion: str
+    query_tile: int | None = None
+    key_tile: int | None = None
+    instruction_set: str | None = None  # of the native back end
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling._make((self.fusion, self.query_tile, self.key_tile))
+
+
+def with_tiles(tiling: Tiling, tiles: Tiles | None) -> Tiling:
+    """With the sizes that a caller gave."""
+    queries, keys = with_defaults(tiles, tiling[1:])
+    return Tiling(tiling.fusion, queries, tiling.key_tile if tiling.fusion == "coarse" else keys)
 
 
 def working_set(query_tile: int, key_tile: int, head_size: int, operand_bytes: int = 4) -> int:

@@ -6,21 +6,29 @@ time. Coarse fusion visits them once, as one span, which makes the online softma
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
 from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, reach, scores
-from sunformer.ops.attention.tiling import Tiling
+from sunformer.ops.attention.tiling import AttentionPlan, Tiling, choose_tiling, with_tiles
+from sunformer.ops.dispatch import XLA, Kernels
 from sunformer.ops.sharding import vary_like
+from sunformer.ops.tiles import Tiles
+from sunformer.trees import Tree
 
 Carry = TypeVar("Carry")
+Padded = TypeVar("Padded", jax.Array, jax.Array | None)
 
 # Shapes are static, so coarse fusion compiles this many widths of span and takes the narrowest
 # that covers the visible keys.
 _COARSE_WIDTHS = 4
+# XLA holds a tile's scores whole, for every head at once, and pays for each trip round a loop. Its
+# best tiles therefore do not follow a core's cache. These sizes give 512 x 512 at head size 64.
+_FAST_MEMORY = 1 << 20
+_COARSE_QUERIES = 256
 
 
 class _Tiled:
@@ -48,10 +56,10 @@ class _Tiled:
             k_segments=self.pad_keys(operands.k_segments, 1),
         )
 
-    def pad_queries(self, x: Any, axis: int, value: float = 0) -> Any:
+    def pad_queries(self, x: Padded, axis: int, value: float = 0) -> Padded:
         return _pad(x, axis, self.T, self.rows * self.row_tiles, value)
 
-    def pad_keys(self, x: Any, axis: int) -> Any:
+    def pad_keys(self, x: Padded, axis: int) -> Padded:
         return _pad(x, axis, self.S, self.columns * self.column_tiles, 0)
 
     def product(self, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -71,7 +79,9 @@ class _Tiled:
         """(B, H, t, n) by (B, K, n, p), giving (B, H, t, p)."""
         return self.product(self.by_key_head(left), right).reshape(*left.shape[:3], -1)
 
-    def scores(self, q: jax.Array, rows: Span, columns: Span) -> tuple[jax.Array, Any, Any]:
+    def scores(
+        self, q: jax.Array, rows: Span, columns: Span
+    ) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
         """A tile's scores, softcap slopes and dropout factors."""
         products = self.per_query(q, columns.of(self.operands.k, 2).mT)
         where = (self.operands, self.options, rows, columns)
@@ -96,7 +106,7 @@ class _Tiled:
         narrowest = sum(end - first > width for width in widths[:-1])
         return jax.lax.switch(narrowest, [functools.partial(visit_once, w) for w in widths], carry)
 
-    def _visible_keys(self, rows: Span) -> tuple[Any, Any]:
+    def _visible_keys(self, rows: Span) -> tuple[jax.Array | int, jax.Array | int]:
         least, most = reach(self.operands, self.options)
         first = 0 if least is None else jnp.clip(rows.start + least.min(), 0, self.S)
         end = self.S if most is None else jnp.clip(rows.start + rows.size + most.max(), 0, self.S)
@@ -111,8 +121,8 @@ class _Tiled:
         return sorted(widths | {min(self.S, self.rows + span)})
 
     def scan_rows(
-        self, step: Callable[[Carry, Span], tuple[Carry, Any]], carry: Carry
-    ) -> tuple[Carry, Any]:
+        self, step: Callable[[Carry, Span], tuple[Carry, Tree]], carry: Carry
+    ) -> tuple[Carry, Tree]:
         """Scans over tiles of queries, and joins their (B, H, rows, n) results along the rows."""
         starts = jnp.arange(self.row_tiles, dtype=jnp.int32) * self.rows
         carry, stacked = jax.lax.scan(
@@ -134,7 +144,7 @@ def _even_tiles(length: int, limit: int) -> tuple[int, int]:
     return (length if count == 1 else -(-length // (8 * count)) * 8), count
 
 
-def _pad(x: jax.Array | None, axis: int, size: int, padded: int, value: float) -> jax.Array | None:
+def _pad(x: Padded, axis: int, size: int, padded: int, value: float) -> Padded:
     if x is None or x.shape[axis] != size or size == padded:
         return x
     widths = [(0, padded - size if a == axis else 0) for a in range(x.ndim)]
@@ -151,8 +161,18 @@ def _add_at(total: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Ar
     return jax.lax.dynamic_update_slice(total, updated, starts)
 
 
-def forward(operands: Operands, options: Options, tiling: Tiling) -> Softmax:
-    tiled = _Tiled(operands, options, tiling)
+def plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
+    if fusion == "none":
+        return AttentionPlan("xla", "none")
+    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
+    tiling = choose_tiling(T, S, E, _FAST_MEMORY, fusion=fusion)
+    rows = _COARSE_QUERIES if tiling.fusion == "coarse" else tiling.key_tile
+    tiling = tiling._replace(query_tile=min(rows, tiling.query_tile))
+    return AttentionPlan("xla", *with_tiles(tiling, tiles))
+
+
+def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softmax:
+    tiled = _Tiled(operands, options, plan.tiling)
     B, _, H, E = operands.q.shape
 
     def row_tile(_: None, rows: Span) -> tuple[None, tuple[jax.Array, ...]]:
@@ -168,7 +188,7 @@ def forward(operands: Operands, options: Options, tiling: Tiling) -> Softmax:
             return out, peak, total * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((B, H, rows.size, 1), jnp.float32)
-        start: Any = (jnp.zeros((B, H, rows.size, E), jnp.float32), zeros - jnp.inf, zeros)
+        start: Tree = (jnp.zeros((B, H, rows.size, E), jnp.float32), zeros - jnp.inf, zeros)
         out, peak, total = tiled.visit_keys(rows, visit, start)
         total = jnp.where(total == 0, 1, total)
         return None, ((out / total).astype(operands.q.dtype), peak, jnp.log(total))
@@ -183,10 +203,10 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array | None,
     options: Options,
-    tiling: Tiling,
+    plan: AttentionPlan,
     wants_bias: bool,
 ) -> Gradients:
-    tiled = _Tiled(operands, options, tiling)
+    tiled = _Tiled(operands, options, plan.tiling)
     q, k, v, bias = tiled.operands[:4]
     # The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out · out.
     mean = (d_out.astype(jnp.float32) * saved.out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
@@ -198,12 +218,12 @@ def backward(
         tiled.pad_queries(mean[..., None], 2),
     )
 
-    def row_tile(sums: Any, rows: Span) -> tuple[Any, jax.Array]:
+    def row_tile(sums: Tree, rows: Span) -> tuple[Tree, jax.Array]:
         q_tile, d_out, peak, logsum, mean = (rows.of(x, 2) for x in (q, *per_row))
         # dk and dv are summed as (B, K, E, S), so that these are transposed and not the scores.
         q_across, d_out_across = tiled.by_key_head(q_tile).mT, tiled.by_key_head(d_out).mT
 
-        def visit(columns: Span, carry: Any) -> Any:
+        def visit(columns: Span, carry: Tree) -> Tree:
             dq, (dk, dv, d_bias) = carry
             x, slope, kept = tiled.scores(q_tile, rows, columns)
             weights = exp_below(x, peak) * jnp.exp(-logsum)
@@ -235,3 +255,6 @@ def backward(
         )
     )
     return Gradients(dq, dk, dv, None if d_bias is None else d_bias[:, :, : tiled.T, : tiled.S])
+
+
+XLA.register("attention", Kernels(forward, backward, plan))

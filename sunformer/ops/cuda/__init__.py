@@ -47,6 +47,17 @@ def gpu() -> Gpu | None:
     return Gpu((major, minor), _library() is not None)
 
 
+def unsuitable() -> str | None:
+    """Why neither our kernels nor cuDNN's attention can run here."""
+    if (card := gpu()) is None:
+        return f"it needs an NVIDIA GPU, and JAX is running on {jax.default_backend()}"
+    return None if card.has_bfloat16 else "it needs an Ampere GPU or a newer one"
+
+
+def unavailable() -> str | None:
+    return None if (card := gpu()) and card.has_kernels else unsuitable() or NOT_BUILT
+
+
 def compiler_options() -> dict[str, bool] | None:
     """For `jit`. Products go to cuBLAS, or XLA would compile and time dozens for each."""
     return {"xla_gpu_enable_triton_gemm": False} if gpu() else None

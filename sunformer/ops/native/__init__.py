@@ -5,12 +5,14 @@ import functools
 import logging
 import os
 import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
 from sunformer.errors import UserError
 from sunformer.ops import ffi
+from sunformer.ops.sharding import Arrays
 from sunformer.perf.machine import core_count
 
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "baseline")  # best first
@@ -26,11 +28,14 @@ def library() -> ctypes.CDLL | None:
     return ffi.load("libsunformer_kernels.so")
 
 
-def available() -> bool:
-    """Whether "auto" can use the kernels. If it would have and cannot, the log says so once."""
+def unavailable() -> str | None:
+    return None if library() else NOT_BUILT
+
+
+def report_if_missing() -> None:
+    """If "auto" would have used the kernels and cannot, the log says so once."""
     if not library() and jax.default_backend() == "cpu":
         _report_fallback()
-    return bool(library())
 
 
 @functools.cache
@@ -49,6 +54,17 @@ def target(symbol: str) -> str:
     """Registers one of the library's handlers with XLA and returns its name for `ffi_call`."""
     ffi.register(_required_library(), symbol, "cpu")
     return symbol
+
+
+def call(
+    symbol: str,
+    operands: Sequence[jax.Array | None],
+    results: Mapping[str, ffi.Shaped | None],
+    aliases: dict[int, int] | None = None,
+    **attributes: ffi.Attribute,
+) -> Arrays:
+    """`ffi.call`, for a handler in this folder that takes an instruction set."""
+    return ffi.call(target(symbol), operands, results, aliases, isa=instruction_set(), **attributes)
 
 
 def supported_instruction_sets() -> list[str]:

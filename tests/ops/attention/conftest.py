@@ -4,7 +4,8 @@ import pytest
 
 import sunformer
 from sunformer.ops import native
-from sunformer.ops.attention import plan
+from sunformer.ops.attention import native as on_native
+from sunformer.ops.attention import xla
 
 FUSED = ["xla-coarse", "xla-fine", "native-coarse", "native-fine"]
 FORCED = [
@@ -15,9 +16,9 @@ FORCED = [
 @pytest.fixture
 def small_tiles(monkeypatch):
     """At a head size of 16, tiles of 64 keys, and a switch from coarse to fine above them."""
-    monkeypatch.setattr(plan, "fast_memory_bytes", lambda: 80_000)
-    monkeypatch.setattr(plan, "_XLA_FAST_MEMORY", 80_000)
-    monkeypatch.setattr(plan, "_XLA_COARSE_QUERIES", 32)
+    monkeypatch.setattr(on_native, "fast_memory_bytes", lambda: 80_000)
+    monkeypatch.setattr(xla, "_FAST_MEMORY", 80_000)
+    monkeypatch.setattr(xla, "_COARSE_QUERIES", 32)
 
 
 @pytest.fixture

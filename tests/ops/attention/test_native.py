@@ -9,9 +9,12 @@ from sunformer.checks.oracle import assert_close, computed, expected, make_input
 from sunformer.ops import native
 from sunformer.ops.attention import native as binding
 from sunformer.ops.attention.problem import describe
-from sunformer.ops.attention.tiling import Tiling
 
 needs_kernels = pytest.mark.skipif(not native.library(), reason=native.NOT_BUILT)
+
+
+def tiles(queries, keys):
+    return sunformer.AttentionPlan("native", "fine", queries, keys, native.instruction_set())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -27,13 +30,11 @@ def test_every_run_gives_the_same_bits(bind, dtype, sizes):
 @needs_kernels
 def test_the_tiles_that_threads_share_out_change_no_bit():
     *qkv, d_out = make_inputs(B=8, T=300, H=4)
-    problem, isa = describe(*qkv, causal=True), native.instruction_set()
-    saved, other = (binding.forward(*problem, Tiling("fine", n, 128), isa) for n in (16, 256))
+    problem = describe(*qkv, causal=True)
+    saved, other = (binding.forward(*problem, tiles(n, 128)) for n in (16, 256))
     np.testing.assert_array_equal(saved.out, other.out)
     few, many = (
-        binding.backward(
-            problem[0], saved, d_out, None, problem[1], Tiling("fine", 16, n), False, isa
-        )
+        binding.backward(problem[0], saved, d_out, None, problem[1], tiles(16, n), False)
         for n in (64, 320)
     )
     np.testing.assert_array_equal(few[:3], many[:3])
@@ -61,7 +62,7 @@ def test_the_handler_checks_its_buffers():
     operands, options = describe(*make_inputs()[:3])
     wrong = operands._replace(v=operands.v[:, :5])
     with pytest.raises(Exception, match="sunformer kernel: v has the wrong shape"):
-        binding.forward(wrong, options, Tiling("fine", 16, 64), "baseline").out.block_until_ready()
+        binding.forward(wrong, options, tiles(16, 64)).out.block_until_ready()
 
 
 @needs_kernels

@@ -1,0 +1,239 @@
+"""The one dispatcher. A back end registers, for an op, what it refuses and how it runs."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.errors import UserError
+from sunformer.ops import cuda, native
+from sunformer.ops.sharding import Arrays, Axes, Given, call_per_row, present, rows_of
+from sunformer.plugins import load_plugin
+from sunformer.trees import Tree
+
+OPS = ("attention", "linear", "activate", "add_norm", "linear_cross_entropy", "adamw")
+_OURS = ("auto", "xla", "native", "cuda", "cudnn")
+_BACKENDS: dict[str, "Backend"] = {}
+
+Function = Callable[..., Tree]
+Refusal = Callable[..., str | None]
+
+
+class RefusedError(UserError):
+    """A named back end cannot run a call."""
+
+    def __init__(self, backend: str, op: str, reason: str) -> None:
+        super().__init__(f"backend={backend!r} cannot run this {op}: {reason}. Use 'auto'.")
+        self.reason = reason
+
+
+def _absent(*_: object) -> NoReturn:
+    raise TypeError("this op's kernels have only a forward function")
+
+
+class Kernels(NamedTuple):
+    """Passes written by hand. The op calls them in its own terms, inside its `custom_vjp`."""
+
+    forward: Function
+    backward: Function = _absent
+    plan: Function = _absent
+
+
+class Backend:
+    """A way to run some of the ops, which `backend=name` chooses. It replaces one of that name.
+
+    Args:
+      platform: the only one that it runs on: "cpu", "cuda", "rocm" or "tpu".
+      unavailable: gives the reason, if this machine or this installation cannot run it.
+    """
+
+    def __init__(
+        self, name: str, *, platform: str | None = None, unavailable: Refusal | None = None
+    ) -> None:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UserError(f"a back end's name must be one word, such as 'mine'; got {name!r}")
+        if name in _OURS and name in _BACKENDS:
+            raise UserError(f"{name!r} is the name of one of sunformer's back ends; take another")
+        if platform not in (platforms := (None, "cpu", "cuda", "rocm", "tpu")):
+            raise UserError(f"platform must be one of {platforms}, got {platform!r}")
+        self.name, self.platform, self._unavailable = name, platform, unavailable
+        self.ops: dict[str, Function | Kernels] = {}
+        self._refusals: dict[str, Refusal | None] = {}
+        _BACKENDS[name] = self
+
+    def register(self, op: str, run: Function | Kernels, *, refusal: Refusal | None = None) -> None:
+        """`run` is a JAX function with the op's positional arguments, and JAX differentiates it.
+
+        It is passed each option that it names. A call that sets any other is refused. `refusal`
+        takes the same arguments, and gives a further reason to refuse, or None.
+        """
+        if not isinstance(run, Kernels):
+            if op not in OPS:
+                raise UserError(f"op must be one of {', '.join(OPS)}; got {op!r}")
+            if not callable(run):
+                raise UserError(f"{self.name}'s {op} must be a function, got {run!r}")
+        self.ops[op], self._refusals[op] = run, refusal
+
+    @staticmethod
+    def named(name: str, op: str | None = None) -> "Backend":
+        """From a name or `module:name`. With `op`, it must have that."""
+        if isinstance(name, str) and ":" in name:
+            if not isinstance(found := load_plugin("backend", name), Backend):
+                raise UserError(f"backend={name!r} must be a sunformer.Backend, got {found!r}")
+        else:
+            found = _BACKENDS.get(name)
+        known = [x for x in _BACKENDS.values() if x is AUTO or op is None or op in x.ops]
+        if found is None or (op and found is not AUTO and op not in found.ops):
+            names, use = ", ".join(x.name for x in known), f" for {op}" if op else ""
+            raise UserError(f"backend must be one of {names} or module:name{use}; got {name!r}")
+        return found
+
+    @property
+    def cpu_only(self) -> bool:
+        return self.platform == "cpu"
+
+    def unavailable(self) -> str | None:
+        return self._unavailable() if self._unavailable else None
+
+    def misplaced(self) -> str | None:
+        """The reason, if JAX's default device is not of its platform."""
+        if self.platform in (None, platform := default_platform()):
+            return None
+        return f"it runs on {self.platform}, and JAX is running on {platform}"
+
+    def refusal(self, op: str, /, *arguments: object, **options: object) -> str | None:
+        own = self._refusals[op]
+        return (own(*arguments, **options) if own else None) or self.unavailable()
+
+    def kernels(self, op: str) -> Kernels:
+        if not isinstance(run := self.ops[op], Kernels):
+            reason = "a plain function has no log-sum-exp to give, which mesh.sequence needs"
+            raise RefusedError(self.name, op, reason)
+        return run
+
+
+AUTO = Backend("auto")
+XLA = Backend("xla")
+NATIVE = Backend("native", platform="cpu", unavailable=native.unavailable)
+CUDA = Backend("cuda", platform="cuda", unavailable=cuda.unavailable)
+CUDNN = Backend("cudnn", platform="cuda", unavailable=cuda.unsuitable)
+
+
+def default_platform() -> str:
+    if cuda.gpu():
+        return "cuda"
+    return "rocm" if jax.default_backend() == "gpu" else jax.default_backend()
+
+
+def on_platform(call: Function, choices: Mapping[str, object], *arrays: Tree) -> Tree:
+    """`call(choice, *arrays)`, for the platform that it is lowered for, or else for "default"."""
+    branches = {platform: functools.partial(call, x) for platform, x in choices.items()}
+    return jax.lax.platform_dependent(*arrays, **branches)
+
+
+class Choice(NamedTuple):
+    """The back ends of one call, at most one for each platform. It can be a static argument."""
+
+    op: str
+    backends: tuple[Backend, ...]
+    isa: str | None = None  # of the native kernels, so that another is traced anew
+
+    @property
+    def kernels(self) -> dict[str, Kernels]:
+        return {x.platform or "default": x.kernels(self.op) for x in self.backends}
+
+    def run(self, call: Function, *arrays: Tree) -> Tree:
+        """`call(kernels, *arrays)`, with the kernels chosen at lowering."""
+        if self.backends == (XLA,):
+            return call(XLA.kernels(self.op), *arrays)
+        return on_platform(call, self.kernels, *arrays)
+
+    def run_per_row(self, call: Function, arrays: Given, axes: Axes) -> Arrays:
+        """The same, for kernels that XLA cannot map or split. Arrays that are None are left out."""
+
+        def mapped(kernels: Kernels, arrays: Arrays) -> Arrays:
+            kernel = functools.partial(call, kernels)
+            return kernel(arrays) if kernels is xla else call_per_row(kernel, arrays, axes)
+
+        given, xla = present(arrays), XLA.kernels(self.op)
+        return self.run(mapped, given) if given[rows_of(given, axes)].size else call(xla, given)
+
+
+def choose(
+    op: str, name: str, *problem: object, among: Sequence[Backend] = (NATIVE, CUDA)
+) -> Choice:
+    """A named back end, or its refusal. "auto" is the first of `among` that accepts `problem` on
+    each platform, and XLA on the rest."""
+    if (named := Backend.named(name, op)) is AUTO:
+        native.report_if_missing()
+        first: dict[str | None, Backend] = {}
+        for x in among:
+            if op in x.ops and not x.refusal(op, *problem):
+                first.setdefault(x.platform, x)
+        backends = (*first.values(), XLA)
+    else:
+        named.kernels(op)  # a plain function is refused before its `refusal` is asked
+        if reason := named.refusal(op, *problem):
+            raise RefusedError(name, op, reason)
+        backends = (named,)
+    return Choice(op, backends, native.instruction_set() if NATIVE in backends else None)
+
+
+class _Default(NamedTuple):
+    value: object
+
+
+def default_if(condition: object, value: object) -> object:
+    """Marks an option that a plain function need not take. None and False need no mark."""
+    return _Default(value) if condition else value
+
+
+class Delegate(NamedTuple):
+    """A back end's plain function, which takes the whole op."""
+
+    op: str
+    backend: Backend
+    function: Function
+
+    def __call__(self, like: Tree, *arguments: object, **options: object) -> Tree:
+        """The result must have the shapes and dtypes of `like`."""
+
+        def types(tree: Tree) -> Tree:
+            return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", tree)
+
+        result = self.function(*arguments, **self._accepted(arguments, options))
+        if (got := types(result)) != types(like):
+            raise UserError(f"{self.backend.name}'s {self.op} must return {types(like)}, got {got}")
+        return result
+
+    def _accepted(
+        self, arguments: tuple[object, ...], options: dict[str, object]
+    ) -> dict[str, object]:
+        # A function's **kwargs would swallow what it does not know, so only names count.
+        named = {
+            x.name
+            for at, x in enumerate(inspect.signature(self.function).parameters.values())
+            if x.kind == x.KEYWORD_ONLY
+            or (x.kind == x.POSITIONAL_OR_KEYWORD and at >= len(arguments))
+        }
+        passed, missing = {}, []
+        for name, x in options.items():
+            if name in named:
+                passed[name] = x.value if isinstance(x, _Default) else x
+            elif not (x is None or x is False or isinstance(x, _Default)):
+                missing.append(name)
+        lacks = f"its function has no parameter for {', '.join(missing)}" if missing else None
+        backend = self.backend
+        if reason := lacks or backend.misplaced() or backend.refusal(self.op, *arguments, **passed):
+            raise RefusedError(self.backend.name, self.op, reason)
+        return passed
+
+
+def delegate(op: str, name: str) -> Delegate | None:
+    """None where the op runs kernels, which `choose` then finds."""
+    backend = Backend.named(name, op)
+    run = backend.ops.get(op)
+    return None if run is None or isinstance(run, Kernels) else Delegate(op, backend, run)
