@@ -1,12 +1,12 @@
 """The mesh's named axes, and the two operations from which layers build tensor parallelism.
 
-Outside a `shard_map` every axis has size 1, so the same layers also run whole.
+Outside a `shard_map` every axis has size 1, so the same layers also run unsharded.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from sunformer.trees import Tree
 
 CHIP, GROUP, EXPERT, SEQUENCE, TENSOR = "chip", "group", "expert", "sequence", "tensor"
 DATA = (CHIP, GROUP)  # the optimizer's ring: chips, and the core groups in each
@@ -20,11 +20,11 @@ def size(axis: str) -> int:
     return mesh.shape[axis] if axis in mesh.manual_axes else 1
 
 
-def index(axis: str) -> Any:
+def index(axis: str) -> jax.Array | int:
     return jax.lax.axis_index(axis) if size(axis) > 1 else 0
 
 
-def total(x: Any, axes: tuple[str, ...]) -> Any:
+def total(x: Tree, axes: tuple[str, ...]) -> Tree:
     """`psum`, for values that need no gradient."""
     wide = tuple(axis for axis in axes if size(axis) > 1)
     return jax.lax.psum(x, wide) if wide else x

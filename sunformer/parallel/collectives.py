@@ -86,8 +86,8 @@ class _Direction:
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
         """The device whose messages take `hops` hops to get here."""
-        place = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
-        return jnp.asarray(self.order)[(place - hops) % len(self.order)]
+        position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
+        return jnp.asarray(self.order)[(position - hops) % len(self.order)]
 
 
 def _row(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -128,24 +128,24 @@ class Ring:
         if isinstance(axis_name, tuple | list):
             return all_gather(self, x, axis_name)
         if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
-            is_own = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
+            is_local = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
             other = _Direction(axis_name, order, self._arrived).send(x)
-            return jnp.where(is_own, x[None], other[None])
+            return jnp.where(is_local, x[None], other[None])
 
         def hop(way: _Direction, _: jax.Array, rows: jax.Array, n: jax.Array) -> jax.Array:
             arrived = way.send(_row(rows, way.behind(n - 1)))
             return jax.lax.dynamic_update_index_in_dim(rows, arrived, way.behind(n), 0)
 
         return self._go_round(
-            x, axis_name, lambda way, own: jax.lax.broadcast(own, [len(way.order)]), hop
+            x, axis_name, lambda way, row: jax.lax.broadcast(row, [len(way.order)]), hop
         )
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """The sum over the devices of an array of any shape."""
         size = jax.lax.axis_size(axis_name)
         rows = jnp.pad(x.ravel(), (0, -x.size % size)).reshape(size, -1)
-        whole = self.all_gather(self.reduce_scatter(rows, axis_name), axis_name)
-        return whole.ravel()[: x.size].reshape(x.shape)
+        total = self.all_gather(self.reduce_scatter(rows, axis_name), axis_name)
+        return total.ravel()[: x.size].reshape(x.shape)
 
     def _go_round(
         self,

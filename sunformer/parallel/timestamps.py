@@ -11,8 +11,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,7 @@ class Phase(enum.IntEnum):
 
 
 Timestamper = Callable[[Phase, Tree], Tree]
-Timestamp = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's place in the mesh
+Timestamp = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's index in the mesh
 _LAYOUT = struct.Struct("dii")  # as in marks_ffi.cc
 _DRAIN_SECONDS = 0.15  # Linux's pipes hold 4,096 timestamps
 _pipe = -1
@@ -67,15 +66,15 @@ def timestamp(phase: Phase, tree: Tree) -> Tree:
     """Inside the mapped step: a timestamp after `tree` is made, and before the result is used."""
     leaves, structure = jax.tree.flatten(tree)
     write = _natively if are_native() else _by_callback
-    leaves = write(phase, jax.lax.axis_index(ALL), [jnp.asarray(x) for x in leaves])
-    return jax.tree.unflatten(structure, leaves)
+    stamped = write(phase, jax.lax.axis_index(ALL), [jnp.asarray(x) for x in leaves])
+    return jax.tree.unflatten(structure, stamped)
 
 
 def untimed(_: Phase, tree: Tree) -> Tree:
     return tree
 
 
-def _natively(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
+def _natively(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Sequence[jax.Array]:
     return jax.ffi.ffi_call(
         native.target("SunformerMark"),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves],
@@ -83,13 +82,15 @@ def _natively(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
     )(device, *leaves, phase=np.int32(phase))
 
 
-def _by_callback(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
+def _by_callback(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Sequence[jax.Array]:
     if phase == Phase.HOP:  # there are too many
         return leaves
-    return calling(lambda place: note(phase, int(place)), leaves, device)
+    return calling(lambda index: note(phase, int(index)), leaves, device)
 
 
-def calling(function: Callable[..., None], leaves: list[jax.Array], *arguments: Any) -> Any:
+def calling(
+    function: Callable[..., None], leaves: list[jax.Array], *arguments: jax.Array
+) -> list[jax.Array]:
     """`leaves`, with a call on the host after they are made and before they are used.
 
     One element of each goes to the host, and all of them depend on its answer.

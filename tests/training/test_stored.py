@@ -8,6 +8,13 @@ import pytest
 
 from sunformer import Policy
 from sunformer.analysis.history import read_history
+from sunformer.store.workdir import read_metrics
+
+FOUR_MORE_STEPS = "--config.train.steps=24", "--config.train.log_every=1"
+
+
+def last_losses(workdir):
+    return [record["loss"] for record in read_metrics(workdir)[-4:]]
 
 
 def test_version_1_resumes_and_serves_as_a_model(command, tmp_path, monkeypatch):
@@ -21,7 +28,10 @@ def test_version_1_resumes_and_serves_as_a_model(command, tmp_path, monkeypatch)
 
     assert command("eval", flags[0], "--text=squares.csv")["text_tokens"] == 1244  # still as text
 
-    summary = command("train", "--workdir=version1", "--config.train.steps=24")
+    summary = command("train", "--workdir=version1", *FOUR_MORE_STEPS)
+    assert last_losses(Path("version1")) == pytest.approx(
+        [2.454311, 2.426668, 2.439803, 2.439831], abs=2e-5
+    )
     assert summary["val_loss"] == pytest.approx(2.40686, abs=1e-4)  # 2.40915 before these steps
 
 
@@ -36,7 +46,10 @@ def test_version_2_resumes_and_its_policy_and_cluster_files_are_read(command, ve
         "float16", {"blocks/0/mlp/out": {"compute": "float32"}}
     )
 
-    flags = "--workdir=version2", "--config.data.path=squares.csv", "--config.train.steps=24"
+    flags = "--workdir=version2", "--config.data.path=squares.csv", *FOUR_MORE_STEPS
     assert command("train", *flags)["val_loss"] == pytest.approx(2.41885, abs=2e-4)  # from 2.42104
+    assert last_losses(version2) == pytest.approx(
+        [2.458409, 2.433427, 2.442696, 2.455286], abs=2e-4
+    )
     before = json.loads((version2 / "config.json").read_text())["before"]
-    assert before == [{"step": 20, "settings": {"train.steps": 20}}]
+    assert before == [{"step": 20, "settings": {"train.steps": 20, "train.log_every": 10}}]
