@@ -22,7 +22,7 @@ from sunformer.ops.dropout import dropout
 from sunformer.ops.dtypes import narrow
 from sunformer.ops.recompute import in_step, recomputed
 from sunformer.parallel import axes
-from sunformer.parallel.sequence import own_columns, own_places
+from sunformer.parallel.sequence import local_columns, local_places
 from sunformer.precision.policy import Policy
 from sunformer.precision.probes import Probes
 from sunformer.trees import Params, map_named
@@ -81,12 +81,12 @@ class Stack(nnx.Module):
         positions = in_row if segments is None else restarted(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
-        positions = own_columns(positions)
+        positions = local_columns(positions)
         bias = self._distance_bias(Positions(in_row, in_row), scales)  # so that all rows share it
-        mask = Mask(own_columns(segments), bias=bias)
-        real = own_columns(real if real is None or segments is None else segments > 0)
+        mask = Mask(local_columns(segments), bias=bias)
+        real = local_columns(real if real is None or segments is None else segments > 0)
         return Context(
-            Positions(positions, positions), mask, keys, scales, own_columns(in_row), real
+            Positions(positions, positions), mask, keys, scales, local_columns(in_row), real
         )
 
     def run(
@@ -227,9 +227,9 @@ class Transformer(Stack):
         packing = self._before_padding(tokens, packing or Packing())
         x, auxiliary = self._features(tokens, packing, keys, scales, weights > 0, real_tokens)
         if (places := packing.places) is None:
-            targets, weights = own_columns(targets), own_columns(weights)
+            targets, weights = local_columns(targets), local_columns(weights)
         else:
-            weights *= own_places(jnp.asarray(places), tokens.shape[1])[1]
+            weights *= local_places(jnp.asarray(places), tokens.shape[1])[1]
         loss, keys = scaled(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
         with jax.named_scope("head"):
             return loss(x, self._table, targets, weights, keys, scales), auxiliary
@@ -320,10 +320,10 @@ class Transformer(Stack):
             y, _, auxiliaries = self.encoder.run(embed(jnp.asarray(source), scales), encoding)
             mask = Mask(segments, source_segments)
             context = context._replace(memory=axes.shared(y), memory_mask=mask)
-        x, _, more = self.run(embed(own_columns(tokens), scales), context)
+        x, _, more = self.run(embed(local_columns(tokens), scales), context)
         if places is not None:
             x = jnp.take_along_axis(
-                x, own_places(jnp.asarray(places), tokens.shape[1])[0][:, :, None], axis=1
+                x, local_places(jnp.asarray(places), tokens.shape[1])[0][:, :, None], axis=1
             )
         return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
 

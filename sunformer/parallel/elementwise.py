@@ -42,15 +42,17 @@ def trial_update(
     return inner.update(params, state, params, value=1.0, **scaling)
 
 
-def is_elementwise(inner: optax.GradientTransformationExtraArgs, params: Params) -> bool:
-    """Whether each element's update depends on that element alone, and not on its tensor's shape.
+def is_elementwise(
+    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
+) -> bool:
+    """Whether each element's update depends on it alone, and is the same at the slices' shapes.
 
-    `params` are float32.
+    Both trees are float32.
     """
     trace = jax.make_jaxpr(lambda x: trial_update(inner, inner.init(x), x), return_shape=True)
     real, real_results = trace(params)
     try:
-        tagged, tagged_results = trace(_tagged(params))
+        (tagged, tagged_results), (sliced, _) = trace(_tagged(params)), trace(slices)
     except (TypeError, ValueError):  # it needs the real shapes
         return False
     shapes = {
@@ -61,7 +63,7 @@ def is_elementwise(inner: optax.GradientTransformationExtraArgs, params: Params)
         [shapes.get(x.shape, x.shape) for x in jax.tree.leaves(tagged_results)]
         == [x.shape for x in jax.tree.leaves(real_results)]
         and not _mixes_elements(tagged.jaxpr)
-        and _constants(tagged) == _constants(real)
+        and _constants(sliced) == _constants(real)
     )
 
 
@@ -73,7 +75,7 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 
 def _constants(traced: core.ClosedJaxpr) -> list[bytes]:
-    """A rate that is scaled by a tensor's width shows here."""
+    """A rate or a mask that depends on a tensor's shape shows here."""
     operands = (x for equation in _equations(traced.jaxpr) for x in equation.invars)
     return [np.asarray(x.val).tobytes() for x in operands if isinstance(x, core.Literal)]
 

@@ -33,7 +33,7 @@ class Exchange:
     transport: str
     others: tuple[str, ...] = ()  # more mesh axes, over which parameters may be cut
     copies: Callable[[str], int] = lambda _: 1  # of a parameter along those, by its name
-    splits_weights: bool = False  # they come in parts, so the optimizer must be element-wise
+    elementwise: bool = False  # the optimizer is known to be so, and needs no probe
     timestamp: Timestamper = untimed
 
     @property

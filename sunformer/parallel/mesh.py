@@ -104,7 +104,11 @@ def stack_on(sharding: NamedSharding, trees: Sequence[Tree]) -> Tree:
         if is_key(leaves[0]):
             data = stack(*map(jax.random.key_data, leaves))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaves[0]))
+
+        def entries(index: Tree) -> np.ndarray:
+            return np.array(leaves[index[0]])
+
         shape = len(leaves), *np.shape(leaves[0])
-        return jax.make_array_from_callback(shape, sharding, lambda at: np.array(leaves[at[0]]))
+        return jax.make_array_from_callback(shape, sharding, entries)
 
     return jax.tree.map(stack, *trees)

@@ -56,7 +56,8 @@ class Packing:
     """
 
     def __init__(self, like: Tree, devices: Sequence[int | None], count: int) -> None:
-        self._leaves, self._structure = jax.tree.flatten(like)
+        self._leaves, structure = jax.tree.flatten(like)
+        self._structure: Tree = structure  # a PyTreeDef, which has no usable stub
         self._devices, self.count = devices, count
         self._contents: dict[str, list[list[int]]] = {}  # leaves' indices, by dtype and device
         for i, (x, device) in enumerate(zip(self._leaves, devices, strict=True)):

@@ -7,7 +7,6 @@ memory falls as 1/N.
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +17,25 @@ from sunformer.ops.attention.problem import Operands, Options, Softmax
 from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE
+from sunformer.trees import Tree
+
+Hops = jax.Array | int
+Keys = tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]  # k, v, segments and bias
+Residuals = tuple[Operands, Softmax]
 
 
 def _chunk_size(length: int) -> int:
     return -(-length // (2 * axes.size(SEQUENCE)))
 
 
-def _chunks(hops: Any = 0) -> jax.Array:
+def _chunks(hops: Hops = 0) -> jax.Array:
     """The two chunks of the device that is `hops` behind this one."""
     count = axes.size(SEQUENCE)
     device = (axes.index(SEQUENCE) - hops) % count
     return jnp.stack([device, 2 * count - 1 - device])
 
 
-def own_columns(x: Any) -> Any:
+def local_columns(x: Tree) -> Tree:
     """This device's part of rows (B, T), which are first padded with zeros to whole chunks."""
     if x is None or axes.size(SEQUENCE) == 1:
         return x
@@ -40,7 +44,7 @@ def own_columns(x: Any) -> Any:
     return jnp.take(x, columns, axis=1, mode="fill", fill_value=0)
 
 
-def own_places(places: jax.Array, length: int) -> tuple[jax.Array, Any]:
+def local_places(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array | bool]:
     """For places in whole rows: where each is among this device's columns, and whether it is."""
     if axes.size(SEQUENCE) == 1:
         return places, True
@@ -51,7 +55,7 @@ def own_places(places: jax.Array, length: int) -> tuple[jax.Array, Any]:
 def ring_attention(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None
 ) -> jax.Array:
-    """Self-attention over the whole rows, from `own_columns` of them. A bias must be by key."""
+    """Self-attention over the whole rows, from `local_columns` of them. A bias must be by key."""
     options = dataclasses.replace(options, default_offsets=False)
     if operands.bias is not None:
         operands = operands._replace(
@@ -65,7 +69,7 @@ def ring_attention(
 # Each hop is one call of the fused kernel on 4B examples: both query chunks by both key chunks.
 
 
-def _spread(x: Any, of_keys: bool, axis: int = 1) -> Any:
+def _spread(x: Tree, of_keys: bool, axis: int = 1) -> Tree:
     if x is None:
         return None
     halves = jnp.split(x, 2, axis)
@@ -78,11 +82,11 @@ def _collected(x: jax.Array, of_keys: bool) -> jax.Array:
     return jnp.concatenate(list(halves), axis=1)
 
 
-def _keys_of(operands: Operands) -> tuple[Any, ...]:
+def _keys_of(operands: Operands) -> Keys:
     return operands.k, operands.v, operands.k_segments, operands.bias
 
 
-def _pairs(operands: Operands, keys: tuple[Any, ...], hops: Any) -> Operands:
+def _pairs(operands: Operands, keys: Keys, hops: Hops) -> Operands:
     (rows, length, *_), (k, v, segments, bias) = operands.q.shape, keys
     starts = jnp.stack([_chunks().repeat(2), jnp.tile(_chunks(hops), 2)], axis=1) * (length // 2)
     return Operands(
@@ -98,7 +102,7 @@ def _pairs(operands: Operands, keys: tuple[Any, ...], hops: Any) -> Operands:
     )
 
 
-def _passed_on(tree: Any) -> Any:
+def _passed_on(tree: Tree) -> Tree:
     count = axes.size(SEQUENCE)
     return jax.lax.ppermute(tree, SEQUENCE, [(n, (n + 1) % count) for n in range(count)])
 
@@ -112,14 +116,16 @@ def _merged(a: Softmax, b: Softmax) -> Softmax:
     return Softmax(first * a.out + second * b.out, peak, jnp.log(total))
 
 
-def _forward(operands: Operands, options: Options, plans: fused.Plans) -> tuple[jax.Array, Any]:
+def _forward(
+    operands: Operands, options: Options, plans: fused.Plans
+) -> tuple[jax.Array, Residuals]:
     def for_key_chunk(found: Softmax, number: int) -> Softmax:
         def joined(x: jax.Array, axis: int) -> jax.Array:
             return jnp.concatenate(list(x.reshape(2, 2, -1, *x.shape[1:])[:, number]), axis)
 
         return Softmax(*map(joined, found, (1, 2, 2)))
 
-    def hop(hops: jax.Array, carry: Any) -> Any:
+    def hop(hops: jax.Array, carry: tuple[Softmax, Keys]) -> tuple[Softmax, Keys]:
         so_far, keys = carry
         found = fused.forward(_pairs(operands, keys, hops), options, plans)
         return _merged(
@@ -132,17 +138,19 @@ def _forward(operands: Operands, options: Options, plans: fused.Plans) -> tuple[
         jnp.full((B, H, T), -jnp.inf, jnp.float32),
         jnp.zeros((B, H, T)),
     )
-    whole, _ = jax.lax.fori_loop(0, axes.size(SEQUENCE), hop, (nothing, _keys_of(operands)))
-    whole = whole._replace(out=whole.out.astype(operands.q.dtype))
-    return whole.out, (operands, whole)
+    result, _ = jax.lax.fori_loop(0, axes.size(SEQUENCE), hop, (nothing, _keys_of(operands)))
+    result = result._replace(out=result.out.astype(operands.q.dtype))
+    return result.out, (operands, result)
 
 
-def _backward(options: Options, plans: fused.Plans, residuals: Any, d_out: jax.Array) -> Any:
+def _backward(
+    options: Options, plans: fused.Plans, residuals: Residuals, d_out: jax.Array
+) -> tuple[Operands]:
     """Given the whole row's log-sum-exp, each pair's gradient stands alone."""
-    operands, whole = residuals
-    saved = Softmax(*(_spread(x, False, axis) for x, axis in zip(whole, (1, 2, 2), strict=True)))
+    operands, result = residuals
+    saved = Softmax(*(_spread(x, False, axis) for x, axis in zip(result, (1, 2, 2), strict=True)))
 
-    def hop(hops: jax.Array, carry: Any) -> Any:
+    def hop(hops: jax.Array, carry: Tree) -> Tree:
         dq, (keys, dk, dv) = carry
         arrays = _pairs(operands, keys, hops), saved, _spread(d_out, False), None
         found = fused.backward(arrays, options, plans, False)

@@ -12,12 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sunformer.trees import Params
+
 Shape = tuple[int, ...]
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 def shard_shape(shape: Shape, count: int) -> Shape:
     return (*[1] * (len(shape) - 1), -(-math.prod(shape) // count)) if shape else ()
+
+
+def shard_shapes(params: Params, count: int) -> Params:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shard_shape(x.shape, count), "f"), params)
 
 
 def to_rows(x: Array, count: int) -> Array:

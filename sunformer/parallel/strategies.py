@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from sunformer.parallel.dependence import state_sources
 from sunformer.parallel.elementwise import is_elementwise, state_owners
 from sunformer.parallel.exchange import Exchange
 from sunformer.parallel.partitions import InVectors, Packed, Packing, Slices, balance
+from sunformer.parallel.shards import shard_shapes
 from sunformer.precision.master import widen
 from sunformer.trees import OptState, Params, Tree, by_name
 
-Inner = optax.GradientTransformationExtraArgs
+Inner: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +115,8 @@ Strategy = BySlices | ByTensors
 
 def choose_strategy(inner: Inner, exchange: Exchange, shapes: Params, count: int) -> Strategy:
     """For float32 parameters of these shapes, on `count` devices."""
-    if exchange.collective is None or exchange.splits_weights or is_elementwise(inner, shapes):
+    slices = shard_shapes(shapes, count)
+    if exchange.collective is None or exchange.elementwise or is_elementwise(inner, shapes, slices):
         return BySlices(inner, exchange, shapes, count)
     if count == 1:
         return BySlices(inner, dataclasses.replace(exchange, collective=None), shapes, count)

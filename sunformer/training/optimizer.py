@@ -20,7 +20,7 @@ from sunformer.precision.master import with_policy
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScalingRule
 from sunformer.precision.scaling import LossScaling, choose_mode, with_loss_scaling
-from sunformer.training.update_rules import checked, update_rule
+from sunformer.training.update_rules import ELEMENTWISE, checked, update_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Optimizer:
     exchange: Exchange
     collective: str  # the name that "auto" came to
     schedule: optax.Schedule | None  # of the steps that were not skipped; None for a user's own
+    elementwise: bool  # whether that is known without a probe
 
 
 def make_optimizer(
@@ -53,6 +54,7 @@ def make_optimizer(
       timed: whether the exchange emits timestamps.
     """
     settings, precision = config.optimizer, config.precision
+    known = inner is None and settings.name in ELEMENTWISE
     inner, schedule = update_rule(config) if inner is None else (checked(inner, "optimizer"), None)
     mode: str = precision.loss_scale
     mode = choose_mode(formats, branches) if mode == "auto" else mode
@@ -67,10 +69,16 @@ def make_optimizer(
         policy=policy,
         rule=rule,
     )
+    # With split weights, Placement refuses any rule that is not element-wise.
     exchange = choose_exchange(settings, layout, timed)
+    exchange = dataclasses.replace(exchange, elementwise=known or splits_weights(layout))
     transformation = through(exchange, scaling, settings.max_grad_norm or None)
     collective = collective_name(settings, layout.mesh.data or 1)
-    return Optimizer(transformation, scaling, exchange, collective, schedule)
+    return Optimizer(transformation, scaling, exchange, collective, schedule, known)
+
+
+def splits_weights(layout: Layout) -> bool:
+    return (layout.mesh.fsdp and layout.mesh.data != 1) or any(layout.cuts.values())
 
 
 def collective_name(settings: OptimizerConfig, devices: int) -> str:
@@ -98,12 +106,7 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> E
         collective = load_plugin("optimizer.collective", name, "reduce_scatter", "all_gather")
     others = tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1)
     exchange = make_exchange(DATA, collective, settings.bucket_bytes, settings.transport)
-    fully_sharded = mesh.fsdp and mesh.data != 1
     exchange = dataclasses.replace(
-        exchange,
-        others=others,
-        copies=layout.copies,
-        splits_weights=fully_sharded or any(layout.cuts.values()),
-        timestamp=timestamp if timed else untimed,
+        exchange, others=others, copies=layout.copies, timestamp=timestamp if timed else untimed
     )
-    return Presharded(**vars(exchange)) if fully_sharded else exchange
+    return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange

@@ -23,9 +23,9 @@ from sunformer.parallel.elementwise import is_elementwise, state_owners
 from sunformer.parallel.mesh import from_host, stack_on, to_host
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.partitions import Partition, Slices
-from sunformer.parallel.shards import shard_of
+from sunformer.parallel.shards import shard_of, shard_shapes
 from sunformer.precision.master import widen
-from sunformer.training.optimizer import Optimizer
+from sunformer.training.optimizer import Optimizer, splits_weights
 from sunformer.trees import OptState, Params, Tree, by_name, map_named
 
 Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
@@ -56,9 +56,9 @@ class Placement:
 
         blocks = map_named(lambda k, _: jax.ShapeDtypeStruct(layout.block_shape(k), "f"), shapes)
         self._owners: Owners = {}
-        if optimizer.exchange.splits_weights:
-            widened = jax.eval_shape(widen, shapes)
-            if not is_elementwise(optimizer.scaling, widened):
+        if splits_weights(layout):
+            widened, slices = jax.eval_shape(widen, shapes), shard_shapes(blocks, self._data)
+            if not (optimizer.elementwise or is_elementwise(optimizer.scaling, widened, slices)):
                 raise UserError(
                     "the optimizer is not element-wise, so it needs whole tensors, which "
                     "mesh.tensor, mesh.expert and mesh.fsdp split; use mesh.data and "

@@ -9,6 +9,7 @@ The step is the data position and the random state, since a batch depends on the
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sunformer.errors import UserError
@@ -51,7 +52,7 @@ def _as_arrays(tree: Tree) -> Arrays:
 def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
     def read(name: str, x: Tree) -> Tree:
         if is_key(x):
-            return jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(x))
+            return jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=jax.random.key_impl(x))
         return arrays[name] if np.size(x) else x
 
     return map_named(read, {prefix: like})[prefix]

@@ -11,6 +11,7 @@ from sunformer.ops.adamw import fused_adamw
 from sunformer.plugins import load_plugin
 from sunformer.trees import Params, Tree, map_named
 
+ELEMENTWISE = ("adamw", "lion", "sgd")
 _NOT_HIDDEN = re.compile(r"embed|(^|[/_])head/|bias$")
 _ADAM_RMS = 0.2  # of its usual update. Muon's is scaled to that, so that one rate serves both.
 

@@ -179,6 +179,10 @@ def by_width():
     return optax.stateless_with_tree_map(lambda x, _: -x / max(x.shape, default=1))
 
 
+def is_large(params):
+    return jax.tree.map(lambda x: x.size > 100, params)  # of the cube, but of no slice of it
+
+
 MUON = optax.contrib.muon(RATE)
 FACTORED = optax.adafactor(RATE, min_dim_size_to_factor=2, momentum=0.9, dtype_momentum="bfloat16")
 
@@ -193,6 +197,7 @@ FACTORED = optax.adafactor(RATE, min_dim_size_to_factor=2, momentum=0.9, dtype_m
         (FACTORED, (2,), under_shard_map, "ring"),
         (optax.lamb(RATE), (2, 3), under_shard_map, "ring"),  # more devices than tensors
         (optax.noisy_sgd(0.1, key=0), (2,), under_shard_map, "xla"),
+        (optax.adamw(RATE, weight_decay=0.5, mask=is_large), (2,), under_shard_map, "xla"),
         (by_width(), (2,), under_shard_map, "xla"),
     ],
 )

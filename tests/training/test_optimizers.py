@@ -100,6 +100,7 @@ def test_split_weights_need_an_element_wise_optimizer(small_config, tmp_path, me
         pytest.param("adafactor", {"mesh__data": 3, "mesh__sequence": 2}, marks=SLOW),
         pytest.param("muon", RING | {"optimizer__offload": True}, marks=SLOW),
         pytest.param("lion", {"mesh__data": 2, "mesh__tensor": 2, "mesh__fsdp": True}, marks=SLOW),
+        pytest.param("optax:adam", {"mesh__data": 2, "mesh__tensor": 2}, marks=SLOW),
         pytest.param(f"{__name__}:NOISY", RING, marks=SLOW),
     ],
 )
