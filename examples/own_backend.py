@@ -27,7 +27,7 @@ if __name__ == "__main__":
     out = sunformer.attention(q, q, q, causal=True, backend="plain")
     assert jnp.allclose(out, sunformer.attention(q, q, q, causal=True), atol=1e-2)
 
-    report = sunformer.check("plain", only="float32")  # values and gradients, against float64
+    report = sunformer.check("plain", only="float32: causal")  # with gradients, against float64
     assert report["passed"], report["refused"]
     assert not report["failed"], report["failures"]
-    print(report["passed"], "passed; refused:", *report["refused"].items(), sep="\n")
+    print(report["passed"], "passed; refused:", report["refused"])

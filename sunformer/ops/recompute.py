@@ -1,29 +1,28 @@
 """Recomputation and ordering, in forms that JAX 0.10 does not optimise away on a CPU."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from sunformer.ops import native
-from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, choose
+from sunformer.ops.dispatch import NATIVE, XLA, Backend, Function, Kernels, choose
 from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
+from sunformer.trees import Tree
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def recomputed(
-    function: Callable[..., Any], stored: str, backend: Backend, x: jax.Array, *rest: Any
-) -> Any:
+    function: Function, stored: str, backend: Backend, x: jax.Array, *rest: Tree
+) -> Tree:
     """`function(x, *rest)`, which saves only its arguments. `stored` must hold x exactly."""
     return function(x, *rest)
 
 
-def _forward(function: Any, stored: str, _: Backend, x: jax.Array, *rest: Any) -> Any:
+def _forward(function: Function, stored: str, _: Backend, x: jax.Array, *rest: Tree) -> Tree:
     return function(x, *rest), (x.astype(stored), x[:0], rest)
 
 
-def _backward(function: Any, _: str, backend: Backend, saved: Any, g: Any) -> Any:
+def _backward(function: Function, _: str, backend: Backend, saved: Tree, g: Tree) -> Tree:
     x, like, rest = saved
     x = _after(as_rows(x), as_rows(jax.tree.leaves(g)[0]), backend).reshape(x.shape)
     return jax.vjp(function, x.astype(like.dtype), *rest)[1](g)
@@ -33,7 +32,7 @@ recomputed.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def in_step(backend: Backend, x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
+def in_step(backend: Backend, x: jax.Array, weights: Tree) -> tuple[jax.Array, Tree]:
     """Its arguments. Work on `weights` waits for x, and x's gradient waits for theirs.
 
     Without this, the compiler may gather every block's weights first, or reduce them all last.
@@ -41,7 +40,7 @@ def in_step(backend: Backend, x: jax.Array, weights: Any) -> tuple[jax.Array, An
     return x, jax.tree.map(lambda weight: _after(weight, x, backend), weights)
 
 
-def _step_back(backend: Backend, _: None, g: Any) -> tuple[jax.Array, Any]:
+def _step_back(backend: Backend, _: None, g: Tree) -> tuple[jax.Array, Tree]:
     waiting = functools.partial(_after, backend=backend)
     return functools.reduce(waiting, jax.tree.leaves(g[1]), g[0]), g[1]
 

@@ -151,7 +151,7 @@ def stand_in(pretend, monkeypatch):
         return run(q, k, v, bias)
 
     monkeypatch.setattr(cudnn, "_dot_product_attention", attend)
-    monkeypatch.setattr(cudnn, "_only_on_cuda", lambda kernel: kernel)
+    monkeypatch.setattr(cudnn._ON_CUDA, "bind", cudnn._ON_CUDA.impl)
     return (("cpu", sunformer.AttentionPlan("cudnn", "fine")),)
 
 

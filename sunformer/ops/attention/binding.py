@@ -1,12 +1,16 @@
 """How an attention call is laid out for a kernel that treats each example and head alone."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sunformer.ops import dropout, ffi
-from sunformer.ops.attention.problem import Operands, Options, Softmax
-from sunformer.ops.sharding import Arrays, Given, Kernel, call_per_example, present
+from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.dispatch import Function, Kernels
+from sunformer.ops.sharding import Arrays, Given, call_per_example, present
 
 _AXES = {
     **dict.fromkeys(("q", "out", "d_out", "dq"), "BTHE"),
@@ -19,9 +23,7 @@ _AXES = {
 FORWARD_OPERANDS = Operands._fields
 BACKWARD_OPERANDS = (*Operands._fields, *Softmax._fields, "d_out", "d_lse", "d_bias")
 
-
-def per_example(kernel: Kernel, arrays: Given) -> Arrays:
-    return call_per_example(kernel, present(arrays), _AXES, lead="q")
+Pass = Callable[[Arrays, Options, AttentionPlan], Arrays]
 
 
 def attributes(options: Options) -> dict[str, ffi.Attribute]:
@@ -45,19 +47,26 @@ def backward_results(arrays: Arrays) -> ffi.Results:
     return {"dq": arrays["q"], "dk": arrays["k"], "dv": arrays["v"], "d_bias": arrays.get("d_bias")}
 
 
-def backward_arrays(
-    operands: Operands,
-    saved: Softmax,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
-    wants_bias: bool,
-) -> Given:
-    """With zeros for the bias's gradient to be added to, if it is wanted."""
-    arrays = operands._asdict() | saved._asdict() | {"d_out": d_out, "d_lse": d_lse}
-    if wants_bias and operands.bias is not None:
-        (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
-        b, h, t, _ = operands.bias.shape
-        # The CPU's tasks take turns on a shared gradient by groups of queries. A bias that is the
-        # same for all queries leaves no turns to take, so each head gets a row of its own.
-        arrays["d_bias"] = jnp.zeros((b, h, T, S) if t == T else (B, H, 1, S), jnp.float32)
-    return arrays
+def per_example(forward: Pass, backward: Pass, plan: Function) -> Kernels:
+    """The backward pass gets zeros as `d_bias`, to add to, if that gradient is wanted."""
+
+    def call(kernel: Pass, arrays: Given, options: Options, plan: AttentionPlan) -> Arrays:
+        return call_per_example(lambda a: kernel(a, options, plan), present(arrays), _AXES, "q")
+
+    def run_forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softmax:
+        return Softmax(**call(forward, operands._asdict(), options, plan))
+
+    def run_backward(
+        given: Backward, options: Options, plan: AttentionPlan, wants_bias: bool
+    ) -> Gradients:
+        operands, saved, d_out, d_lse = given
+        arrays = operands._asdict() | saved._asdict() | {"d_out": d_out, "d_lse": d_lse}
+        if wants_bias and operands.bias is not None:
+            (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
+            b, h, t, _ = operands.bias.shape
+            # The CPU's tasks take turns on a shared gradient by groups of queries. A bias that is
+            # the same for all queries leaves no turns to take, so each head gets a row of its own.
+            arrays["d_bias"] = jnp.zeros((b, h, T, S) if t == T else (B, H, 1, S), jnp.float32)
+        return Gradients(**call(backward, arrays, options, plan))
+
+    return Kernels(run_forward, run_backward, plan)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from sunformer.ops import cuda
 from sunformer.ops.attention import binding
-from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.problem import Operands, Options
 from sunformer.ops.attention.tiling import AttentionPlan
-from sunformer.ops.dispatch import CUDA, Kernels
+from sunformer.ops.dispatch import CUDA
 from sunformer.ops.sharding import Arrays
 
 TILE = 64  # of queries and of keys, as in ops/cuda/tiles.cuh
@@ -43,43 +43,25 @@ def _inputs(arrays: Arrays, names: tuple[str, ...]) -> list[jax.Array | None]:
     return [*bounds, *map(arrays.get, names)]
 
 
-def forward(operands: Operands, options: Options, _: AttentionPlan) -> Softmax:
-    def kernel(arrays: Arrays) -> Arrays:
-        return cuda.call(
-            "SunformerCudaAttentionForward",
-            _inputs(arrays, binding.FORWARD_OPERANDS),
-            binding.forward_results(arrays),
-            None,
-            **binding.attributes(options),
-        )
-
-    return Softmax(**binding.per_example(kernel, operands._asdict()))
+def _forward(arrays: Arrays, options: Options, _: AttentionPlan) -> Arrays:
+    inputs, results = _inputs(arrays, binding.FORWARD_OPERANDS), binding.forward_results(arrays)
+    attributes = binding.attributes(options)
+    return cuda.call("SunformerCudaAttentionForward", inputs, results, None, **attributes)
 
 
-def backward(
-    operands: Operands,
-    saved: Softmax,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
-    options: Options,
-    _: AttentionPlan,
-    wants_bias: bool,
-) -> Gradients:
-    def kernel(arrays: Arrays) -> Arrays:
-        inputs = _inputs(arrays, binding.BACKWARD_OPERANDS)
-        scratch = jax.ShapeDtypeStruct((*arrays["peak"].shape, 4), jnp.float32)
-        results = cuda.call(
-            "SunformerCudaAttentionBackward",
-            inputs,
-            binding.backward_results(arrays) | {"queries": scratch},
-            {len(inputs) - 1: 3},
-            **binding.attributes(options),
-        )
-        del results["queries"]
-        return results
-
-    arrays = binding.backward_arrays(operands, saved, d_out, d_lse, wants_bias)
-    return Gradients(**binding.per_example(kernel, arrays))
+def _backward(arrays: Arrays, options: Options, _: AttentionPlan) -> Arrays:
+    inputs = _inputs(arrays, binding.BACKWARD_OPERANDS)
+    scratch = jax.ShapeDtypeStruct((*arrays["peak"].shape, 4), jnp.float32)
+    results = cuda.call(
+        "SunformerCudaAttentionBackward",
+        inputs,
+        binding.backward_results(arrays) | {"queries": scratch},
+        {len(inputs) - 1: 3},
+        **binding.attributes(options),
+    )
+    del results["queries"]
+    return results
 
 
-CUDA.register("attention", Kernels(forward, backward, lambda *_: _PLAN), refusal=refusal)
+_KERNELS = binding.per_example(_forward, _backward, lambda *_: _PLAN)
+CUDA.register("attention", _KERNELS, refusal=refusal)

@@ -15,11 +15,11 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from sunformer.ops.attention import binding, cuda
-from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.problem import UNLIMITED, Operands, Options
 from sunformer.ops.attention.scores import Span, scores
 from sunformer.ops.attention.tiling import AttentionPlan
-from sunformer.ops.dispatch import CUDNN, Kernels
-from sunformer.ops.sharding import Arrays, Kernel
+from sunformer.ops.dispatch import CUDNN
+from sunformer.ops.sharding import Arrays
 
 _UNIT = 8  # beside such an array, cuDNN needs even lengths, and is faster with multiples of this
 _NEVER = 1e30  # a log-sum-exp under which every weight is 0
@@ -63,6 +63,7 @@ class _Call(NamedTuple):
     run: Callable[..., jax.Array]
     inputs: tuple[jax.Array, ...]  # q, k, v, and a bias if there is one
     shift: jax.Array  # broadcasts to (B, H, T); -inf for a row that sees nothing
+    is_direct: bool = False
 
 
 def _padded(x: jax.Array, *axes: int, value: float = 0) -> jax.Array:
@@ -77,7 +78,7 @@ def _describe(arrays: Arrays, options: Options) -> _Call:
     if is_direct(operands, options):
         window = (options.behind, 0) if options.behind < S else None
         run = functools.partial(run, is_causal=options.ahead == 0, local_window_size=window)
-        return _Call(run, operands[:3], jnp.zeros((1, 1, 1), jnp.float32))
+        return _Call(run, operands[:3], jnp.zeros((1, 1, 1), jnp.float32), is_direct=True)
 
     added, _ = scores(
         jnp.zeros((B, 1, T, S), jnp.float32), operands, options, Span(0, T), Span(0, S)
@@ -104,70 +105,49 @@ def _is_lse(residual: jax.Array) -> bool:
     return residual.dtype == jnp.float32 and residual.ndim == 3
 
 
-def forward(operands: Operands, options: Options, _: AttentionPlan) -> Softmax:
-    def kernel(arrays: Arrays) -> Arrays:
-        call, T = _describe(arrays, options), arrays["q"].shape[1]
-        out, pull_back = jax.vjp(call.run, *call.inputs)
-        (lse,) = filter(_is_lse, jax.tree.leaves(pull_back))
-        if is_direct(operands, options):
-            return {"out": out, "peak": lse, "logsum": jnp.zeros_like(lse)}
-        peak = jnp.broadcast_to(call.shift, lse.shape)[:, :, :T]
-        blind = peak == -jnp.inf
-        out = jnp.where(blind.swapaxes(1, 2)[..., None], 0, out[:, :T])
-        return {"out": out, "peak": peak, "logsum": jnp.where(blind, 0, lse[:, :, :T])}
-
-    return Softmax(**binding.per_example(_only_on_cuda(kernel), operands._asdict()))
+def _forward(arrays: Arrays, options: Options) -> Arrays:
+    call, T = _describe(arrays, options), arrays["q"].shape[1]
+    out, pull_back = jax.vjp(call.run, *call.inputs)
+    (lse,) = filter(_is_lse, jax.tree.leaves(pull_back))
+    if call.is_direct:
+        return {"out": out, "peak": lse, "logsum": jnp.zeros_like(lse)}
+    peak = jnp.broadcast_to(call.shift, lse.shape)[:, :, :T]
+    blind = peak == -jnp.inf
+    out = jnp.where(blind.swapaxes(1, 2)[..., None], 0, out[:, :T])
+    return {"out": out, "peak": peak, "logsum": jnp.where(blind, 0, lse[:, :, :T])}
 
 
-def backward(
-    operands: Operands,
-    saved: Softmax,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
-    options: Options,
-    _: AttentionPlan,
-    wants_bias: bool,
-) -> Gradients:
-    """`saved` may be of more keys than these, as on the sequence axis."""
-    if d_lse is not None:
+def _backward(arrays: Arrays, options: Options) -> Arrays:
+    """The saved softmax may be of more keys than these, as on the sequence axis."""
+    if "d_lse" in arrays:
         raise NotImplementedError("cuDNN takes no cotangent for the log-sum-exp")
-
-    def kernel(arrays: Arrays) -> Arrays:
-        call, T, S = _describe(arrays, options), arrays["q"].shape[1], arrays["k"].shape[1]
-        out, d_out, peak, logsum = (arrays[x] for x in ("out", "d_out", "peak", "logsum"))
-        if not is_direct(operands, options):
-            out, d_out, peak, logsum = (
-                *(_padded(x, 1) for x in (out, d_out)),
-                *(_padded(x, 2) for x in (peak, logsum)),
-            )
-        lse = jnp.where(
-            call.shift == -jnp.inf, _NEVER, (peak - call.shift + logsum).clip(max=_NEVER)
+    call, T, S = _describe(arrays, options), arrays["q"].shape[1], arrays["k"].shape[1]
+    out, d_out, peak, logsum = (arrays[x] for x in ("out", "d_out", "peak", "logsum"))
+    if not call.is_direct:
+        out, d_out, peak, logsum = (
+            *(_padded(x, 1) for x in (out, d_out)),
+            *(_padded(x, 2) for x in (peak, logsum)),
         )
-        # The forward pass is traced only for its pullback, and is dropped once that holds ours.
-        unused, pull_back = jax.vjp(call.run, *call.inputs)
-        residuals, structure = jax.tree.flatten(pull_back)
-        (of_out,) = (at for at, x in enumerate(residuals) if x is unused)
-        (of_lse,) = (at for at, x in enumerate(residuals) if _is_lse(x))
-        residuals[of_out], residuals[of_lse] = out, lse
-        dq, dk, dv, *d_bias = jax.tree.unflatten(structure, residuals)(d_out)
-        results = {"dq": dq[:, :T], "dk": dk[:, :S], "dv": dv[:, :S]}
-        if "d_bias" in arrays:
-            shared = [axis for axis, size in enumerate(arrays["d_bias"].shape) if size == 1]
-            results["d_bias"] = d_bias[0][:, :, :T, :S].sum(shared, jnp.float32, keepdims=True)
-        return results
-
-    arrays = binding.backward_arrays(operands, saved, d_out, None, wants_bias)
-    return Gradients(**binding.per_example(_only_on_cuda(kernel), arrays))
+    lse = jnp.where(call.shift == -jnp.inf, _NEVER, (peak - call.shift + logsum).clip(max=_NEVER))
+    # The forward pass is traced only for its pullback, and is dropped once that holds ours.
+    unused, pull_back = jax.vjp(call.run, *call.inputs)
+    residuals, structure = jax.tree.flatten(pull_back)
+    (of_out,) = (at for at, x in enumerate(residuals) if x is unused)
+    (of_lse,) = (at for at, x in enumerate(residuals) if _is_lse(x))
+    residuals[of_out], residuals[of_lse] = out, lse
+    dq, dk, dv, *d_bias = jax.tree.unflatten(structure, residuals)(d_out)
+    results = {"dq": dq[:, :T], "dk": dk[:, :S], "dv": dv[:, :S]}
+    if "d_bias" in arrays:
+        shared = [axis for axis, size in enumerate(arrays["d_bias"].shape) if size == 1]
+        results["d_bias"] = d_bias[0][:, :, :T, :S].sum(shared, jnp.float32, keepdims=True)
+    return results
 
 
-CUDNN.register("attention", Kernels(forward, backward, lambda *_: _PLAN), refusal=_refusal)
-
-
-def _only_on_cuda(kernel: Kernel) -> Kernel:
+def _only_on_cuda(kernel: Callable[[Arrays, Options], Arrays]) -> binding.Pass:
     """An export lowers each branch for all its platforms, and cuDNN has a rule for one alone."""
 
-    def call(arrays: Arrays) -> Arrays:
-        program, shapes = jax.make_jaxpr(kernel, return_shape=True)(arrays)
+    def call(arrays: Arrays, options: Options, _: AttentionPlan) -> Arrays:
+        program, shapes = jax.make_jaxpr(lambda a: kernel(a, options), return_shape=True)(arrays)
         results = _ON_CUDA.bind(*jax.tree.leaves(arrays), program=program)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -184,3 +164,6 @@ _ON_CUDA.def_impl(lambda *arrays, program: jaxpr_as_fun(program)(*arrays))
 _ON_CUDA.def_abstract_eval(lambda *_, program: program.out_avals)
 mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_ON_CUDA.impl), platform="cuda")
 mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_never_run))
+
+_KERNELS = binding.per_example(_only_on_cuda(_forward), _only_on_cuda(_backward), lambda *_: _PLAN)
+CUDNN.register("attention", _KERNELS, refusal=_refusal)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
 from sunformer.ops.attention.tiling import AttentionPlan
 from sunformer.ops.dispatch import Backend, Kernels, on_platform
 from sunformer.ops.sharding import vary_like
@@ -39,17 +39,15 @@ def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def backward(arrays: Tree, options: Options, plans: Plans, wants_bias: bool) -> Gradients:
-    """`arrays` are the operands, their `Softmax`, and the cotangents of the two results."""
-
-    def run(plan: AttentionPlan, *arrays: Tree) -> Gradients:
-        gradients = _kernels(plan).backward(*arrays, options, plan, wants_bias)
-        if not wants_bias:
+def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool) -> Gradients:
+    def run(plan: AttentionPlan, arrays: Backward) -> Gradients:
+        gradients = _kernels(plan).backward(arrays, options, plan, wants_bias)
+        if not wants_bias or (bias := arrays[0].bias) is None:
             return gradients
-        shared = [axis for axis, size in enumerate(arrays[0].bias.shape) if size == 1]
+        shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
         return gradients._replace(d_bias=gradients.d_bias.sum(shared, keepdims=True))
 
-    return on_platform(run, dict(plans), *arrays)
+    return on_platform(run, dict(plans), arrays)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

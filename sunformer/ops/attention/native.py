@@ -1,13 +1,12 @@
 """Both fusions as C++ kernels for the CPU: the binding of ops/native/attention_ffi.cc."""
 
-import jax
 import numpy as np
 
 from sunformer.ops import ffi, native
 from sunformer.ops.attention import binding
-from sunformer.ops.attention.problem import Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.problem import Operands, Options
 from sunformer.ops.attention.tiling import AttentionPlan, choose_tiling, with_tiles
-from sunformer.ops.dispatch import NATIVE, Kernels
+from sunformer.ops.dispatch import NATIVE
 from sunformer.ops.sharding import Arrays
 from sunformer.ops.tiles import Tiles
 from sunformer.perf.machine import fast_memory_bytes
@@ -17,7 +16,7 @@ def _refusal(_: Operands, __: Options, fusion: str) -> str | None:
     return "its kernels are fused, and fusion='none' runs on XLA" if fusion == "none" else None
 
 
-def plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
+def _plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
     (_, T, _, E), S, isa = operands.q.shape, operands.k.shape[1], native.instruction_set()
     size = 2 if native.is_paired(isa, operands.q.dtype.name) else 4
     tiling = choose_tiling(T, S, E, fast_memory_bytes(), fusion=fusion, operand_bytes=size)
@@ -33,40 +32,16 @@ def _attributes(options: Options, plan: AttentionPlan) -> dict[str, ffi.Attribut
     }
 
 
-def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softmax:
-    def kernel(arrays: Arrays) -> Arrays:
-        return ffi.call(
-            native.target("SunformerAttentionForward"),
-            [arrays.get(name) for name in binding.FORWARD_OPERANDS],
-            binding.forward_results(arrays),
-            None,
-            **_attributes(options, plan),
-        )
-
-    return Softmax(**binding.per_example(kernel, operands._asdict()))
+def _forward(arrays: Arrays, options: Options, plan: AttentionPlan) -> Arrays:
+    inputs = [arrays.get(name) for name in binding.FORWARD_OPERANDS]
+    target, results = native.target("SunformerAttentionForward"), binding.forward_results(arrays)
+    return ffi.call(target, inputs, results, None, **_attributes(options, plan))
 
 
-def backward(
-    operands: Operands,
-    saved: Softmax,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
-    options: Options,
-    plan: AttentionPlan,
-    wants_bias: bool,
-) -> Gradients:
-    def kernel(arrays: Arrays) -> Arrays:
-        inputs = [arrays.get(name) for name in binding.BACKWARD_OPERANDS]
-        return ffi.call(
-            native.target("SunformerAttentionBackward"),
-            inputs,
-            binding.backward_results(arrays),
-            {len(inputs) - 1: 3},
-            **_attributes(options, plan),
-        )
-
-    arrays = binding.backward_arrays(operands, saved, d_out, d_lse, wants_bias)
-    return Gradients(**binding.per_example(kernel, arrays))
+def _backward(arrays: Arrays, options: Options, plan: AttentionPlan) -> Arrays:
+    inputs = [arrays.get(name) for name in binding.BACKWARD_OPERANDS]
+    target, results = native.target("SunformerAttentionBackward"), binding.backward_results(arrays)
+    return ffi.call(target, inputs, results, {len(inputs) - 1: 3}, **_attributes(options, plan))
 
 
-NATIVE.register("attention", Kernels(forward, backward, plan), refusal=_refusal)
+NATIVE.register("attention", binding.per_example(_forward, _backward, _plan), refusal=_refusal)

@@ -59,6 +59,10 @@ class Softmax(NamedTuple):
     logsum: jax.Array  # float32 (B, H, T): log of the sum of exp(score - peak)
 
 
+# What a backward pass reads. The last two are the cotangents of the output and the log-sum-exp.
+Backward = tuple[Operands, Softmax, jax.Array, jax.Array | None]
+
+
 class Gradients(NamedTuple):
     dq: jax.Array
     dk: jax.Array

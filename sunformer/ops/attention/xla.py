@@ -11,7 +11,14 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from sunformer.ops.attention.problem import UNLIMITED, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.problem import (
+    UNLIMITED,
+    Backward,
+    Gradients,
+    Operands,
+    Options,
+    Softmax,
+)
 from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, reach, scores
 from sunformer.ops.attention.tiling import AttentionPlan, Tiling, choose_tiling, with_tiles
 from sunformer.ops.dispatch import XLA, Kernels
@@ -197,15 +204,8 @@ def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softma
     return Softmax(out.swapaxes(1, 2), peak[..., 0], logsum[..., 0])
 
 
-def backward(
-    operands: Operands,
-    saved: Softmax,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
-    options: Options,
-    plan: AttentionPlan,
-    wants_bias: bool,
-) -> Gradients:
+def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias: bool) -> Gradients:
+    operands, saved, d_out, d_lse = given
     tiled = _Tiled(operands, options, plan.tiling)
     q, k, v, bias = tiled.operands[:4]
     # The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out · out.

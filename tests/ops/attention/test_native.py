@@ -7,9 +7,10 @@ import pytest
 import sunformer
 from sunformer.checks.oracle import assert_close, computed, expected, make_inputs
 from sunformer.ops import native
-from sunformer.ops.attention import native as binding
 from sunformer.ops.attention.problem import describe
+from sunformer.ops.dispatch import NATIVE
 
+KERNELS = NATIVE.kernels("attention")
 needs_kernels = pytest.mark.skipif(not native.library(), reason=native.NOT_BUILT)
 
 
@@ -31,10 +32,10 @@ def test_every_run_gives_the_same_bits(bind, dtype, sizes):
 def test_the_tiles_that_threads_share_out_change_no_bit():
     *qkv, d_out = make_inputs(B=8, T=300, H=4)
     problem = describe(*qkv, causal=True)
-    saved, other = (binding.forward(*problem, tiles(n, 128)) for n in (16, 256))
+    saved, other = (KERNELS.forward(*problem, tiles(n, 128)) for n in (16, 256))
     np.testing.assert_array_equal(saved.out, other.out)
     few, many = (
-        binding.backward(problem[0], saved, d_out, None, problem[1], tiles(16, n), False)
+        KERNELS.backward((problem[0], saved, d_out, None), problem[1], tiles(16, n), False)
         for n in (64, 320)
     )
     np.testing.assert_array_equal(few[:3], many[:3])
@@ -62,7 +63,7 @@ def test_the_handler_checks_its_buffers():
     operands, options = describe(*make_inputs()[:3])
     wrong = operands._replace(v=operands.v[:, :5])
     with pytest.raises(Exception, match="sunformer kernel: v has the wrong shape"):
-        binding.forward(wrong, options, tiles(16, 64)).out.block_until_ready()
+        KERNELS.forward(wrong, options, tiles(16, 64)).out.block_until_ready()
 
 
 @needs_kernels
