@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+import jax
+
 from sunformer.ops.attention import cuda, cudnn, native, xla  # noqa: F401  (each registers itself)
 from sunformer.ops.attention.problem import Operands, Options
 from sunformer.ops.attention.tiling import AttentionPlan
@@ -50,15 +52,22 @@ def check_fusion(fusion: str) -> None:
         raise ValueError(f"fusion must be one of {FUSIONS}, got {fusion!r}")
 
 
+def _on_gpu(operands: Operands, options: Options) -> list[Backend]:
+    """The fastest first. Both need to know their sizes, which an exported program may not."""
+    if any(map(jax.export.is_symbolic_dim, (*operands.q.shape, *operands.k.shape))):
+        return []
+    if cudnn.written_out(operands, options) > _MOST_WRITTEN_OUT:
+        return [CUDA]
+    return [CUDNN, CUDA] if cudnn.is_direct(operands, options) else [CUDA, CUDNN]
+
+
 def plan_by_platform(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
 ) -> Plans:
     """A named back end that cannot run raises."""
     check_fusion(fusion)
-    on_gpu = [CUDNN, CUDA] if cudnn.is_direct(operands, options) else [CUDA, CUDNN]
-    if cudnn.written_out(operands, options) > _MOST_WRITTEN_OUT:
-        on_gpu.remove(CUDNN)
-    choice = choose("attention", backend, operands, options, fusion, among=[NATIVE, *on_gpu])
+    among = [NATIVE, *_on_gpu(operands, options)] if backend == "auto" else []
+    choice = choose("attention", backend, operands, options, fusion, among=among)
     plans = {platform: x.plan(operands, fusion, tiles) for platform, x in choice.kernels.items()}
     record(plans)
     return plans
