@@ -32,7 +32,7 @@ from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import Timing, alternate
 from sunformer.store.workdir import Record
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup, make_setup
 from sunformer.tuning.candidates import optimizer_call
 
 PARTS = flags.DEFINE_list("parts", "simulated,processes,compiling", "which tables to make")
@@ -51,17 +51,17 @@ SIZES: dict[str, Settings] = {
 COLLECTIVES = ("replicated", "xla", "ring")
 
 
-def trainers(model: str, devices: int) -> dict[str, Trainer]:
+def setups(model: str, devices: int) -> dict[str, Setup]:
     mesh = {"mesh.data": devices}
     return {
-        x: Trainer(timing_config(SIZES[model], mesh, {"optimizer.collective": x}))
+        x: make_setup(timing_config(SIZES[model], mesh, {"optimizer.collective": x}))
         for x in COLLECTIVES
     }
 
 
-def compiled_sizes(trainer: Trainer) -> dict[str, float]:
+def compiled_sizes(setup: Setup) -> dict[str, float]:
     """One device's optimizer state and traffic, as the compiled program has them."""
-    (weights, held, sent, *_), count = compiled_optimizer(trainer), trainer.mesh.size
+    (weights, held, sent, *_), count = compiled_optimizer(setup), setup.placement.mesh.size
     return {
         "state MB": round(held / 1e6, 2),
         "over 1/N": round(held / (2 * weights / count), 4),
@@ -79,11 +79,11 @@ def simulated() -> Finding:
     rows, results = [], {}
     for model in MODELS.value:
         for devices in map(int, DEVICES.value):
-            each = trainers(model, devices)
+            each = setups(model, devices)
             timings = alternate({k: optimizer_call(x) for k, x in each.items()}, ROUNDS.value)
             sharing = " (sharing cores)" * (devices > core_count())
             case = {"model": model, "devices": f"{devices}{sharing}"}
-            sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
+            sizes = {name: compiled_sizes(setup) for name, setup in each.items()}
             rows += [
                 case | {"collective": x} | timed(timings, x, "optimizer") | sizes[x] for x in each
             ]
@@ -109,9 +109,9 @@ def torch_training(config: Config, compiled: bool) -> tuple[Callable[[], float],
 
 
 def in_each_process(model: str) -> Record:
-    each = trainers(model, jax.process_count())
-    sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
-    steps = {name: workloads.stepper(trainer) for name, trainer in each.items()}
+    each = setups(model, jax.process_count())
+    sizes = {name: compiled_sizes(setup) for name, setup in each.items()}
+    steps = {name: workloads.stepper(setup) for name, setup in each.items()}
     for step in steps.values():
         step()
     for name in ("eager", "compiled")[: HAS_TORCH * (1 if model == "toy" else 2)]:
@@ -172,14 +172,14 @@ def compiling() -> Finding:
                     "mesh.data": devices,
                     "optimizer.collective": name,
                 }
-                trainer = Trainer(timing_config(changes))
+                setup = make_setup(timing_config(changes))
                 inputs = (
-                    trainer.init(),
-                    *trainer.step_inputs(workloads.random_tokens(trainer.config), 0),
+                    setup.init(),
+                    *setup.inputs(workloads.random_tokens(setup.config), 0),
                 )
                 jax.clear_caches()
                 start = time.perf_counter()
-                trainer.step.lower(*inputs).compile()
+                setup.step.lower(*inputs).compile()
                 row[name] = round(time.perf_counter() - start, 1)
             rows.append(row)
     return table("Seconds to trace and compile the training step", rows, rows)

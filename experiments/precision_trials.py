@@ -16,7 +16,8 @@ from sunformer.precision.probes import Probe
 from sunformer.store.workdir import Record
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
-from sunformer.training.step import Trainer
+from sunformer.training.parts import Parts
+from sunformer.training.setup import Setup
 
 SETTLING_STEPS = 100
 LAYER_TYPES = {
@@ -88,18 +89,20 @@ class Trial(NamedTuple):
 
 
 def run(trial: Trial, settings: Settings, seeds: int) -> Runs:
-    exact = (job := job_of(settings)).trainer()
-    job = job._replace(config=updated(job.config, {"precision.loss_scale": trial.scaling}))
-    trainer = job.trainer(policy=trial.make_policy(), rule=RULES[trial.rule])
-    return each_seed(job, trainer, seeds, lambda loop: _train(loop, exact))
+    exact = (job := job_of(settings)).setup()
+    config = updated(job.config, {"precision.loss_scale": trial.scaling})
+    job = job._replace(
+        config=config, parts=Parts(policy=trial.make_policy(), rule=RULES[trial.rule])
+    )
+    return each_seed(job, job.setup(), seeds, lambda loop: _train(loop, exact))
 
 
-def _train(loop: Loop, exact: Trainer) -> Record:
-    history = [x["scaling"] for _, x in loop.run_until(loop.trainer.config.train.steps)]
+def _train(loop: Loop, exact: Setup) -> Record:
+    history = [x["scaling"] for _, x in loop.run_until(loop.setup.config.train.steps)]
     late = [bool(x.skipped_in_a_row) for x in history[SETTLING_STEPS:]]
     flushed = np.mean([x.flushed for x in history[len(history) // 2 :]], axis=0)
     return {
-        "loss": loop.validation_loss(),
+        "loss": loop.validate()["loss"],
         "skipped": int(history[-1].skipped_steps),
         "late_skips": sum(late) / max(len(late), 1),
         "flushed": float(flushed.max()),
@@ -108,13 +111,13 @@ def _train(loop: Loop, exact: Trainer) -> Record:
     }
 
 
-def _gradient_error(loop: Loop, exact: Trainer) -> dict[str, float]:
+def _gradient_error(loop: Loop, exact: Setup) -> dict[str, float]:
     """Relative to float32's at the same master weights: over all weights, and in the worst one."""
-    arrays = snapshot.to_arrays(loop.trainer.placement, loop.state)
+    arrays = snapshot.to_arrays(loop.setup.placement, loop.state)
     arrays |= {name: 0 * x for name, x in arrays.items() if name.startswith("optimizer/mu/")}
     for step in range(loop.step, loop.step + 20):  # until a batch that is not skipped
-        inputs = loop.trainer.step_inputs(loop.dataset.train, step)
-        got, want = (_gradient(x, arrays, x is loop.trainer, inputs) for x in (loop.trainer, exact))
+        inputs = loop.setup.inputs(loop.dataset.train, step)
+        got, want = (_gradient(x, arrays, x is loop.setup, inputs) for x in (loop.setup, exact))
         if got:
             errors, sizes = np.array(
                 [[np.sum((got[k] - x) ** 2), np.sum(x**2)] for k, x in want.items()]
@@ -125,14 +128,16 @@ def _gradient_error(loop: Loop, exact: Trainer) -> dict[str, float]:
 
 
 def _gradient(
-    trainer: Trainer, arrays: Weights, keep_scales: bool, inputs: Any
+    setup: Setup, arrays: Weights, keep_scales: bool, inputs: Any
 ) -> dict[str, np.ndarray]:
     """Read from Adam's first moment after one step from 0, which needs no second program."""
-    state = snapshot.from_arrays(trainer.placement, trainer.policy, arrays, keep_scales=keep_scales)
-    state, metrics = trainer.step(state, *inputs)
+    state = snapshot.from_arrays(
+        setup.placement, setup.network.policy, arrays, keep_scales=keep_scales
+    )
+    state, metrics = setup.step(state, *inputs)
     if metrics["scaling"].skipped_in_a_row:
         return {}
-    settings = trainer.config.optimizer
+    settings = setup.config.optimizer
     factor = max(float(metrics["grad_norm"]) / settings.max_grad_norm, 1) / (1 - settings.beta1)
-    moments = snapshot.to_arrays(trainer.placement, state).items()
+    moments = snapshot.to_arrays(setup.placement, state).items()
     return {name: np.float64(factor) * x for name, x in moments if name.startswith("optimizer/mu/")}

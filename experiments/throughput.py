@@ -18,12 +18,12 @@ from experiments.findings import Finding, Rows, raw, table
 from experiments.lab import HAS_TORCH, run_parts
 from experiments.processes import status_bytes, workers
 from experiments.workloads import SIX_LAYERS, Settings, flops_of, timing_config
+from sunformer.config import boost
 from sunformer.config.fields import Config
 from sunformer.data.corpora import corpus_files
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.store.workdir import Record
-from sunformer.tuning import boost
 
 PARTS = flags.DEFINE_list("parts", "steps,gpt2,levels,recipe,depth", "which tables to make")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender")

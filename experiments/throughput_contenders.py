@@ -21,7 +21,7 @@ from sunformer.config.fields import Config
 from sunformer.ops import native
 from sunformer.perf.timing import Timing, alternate
 from sunformer.store.workdir import Record
-from sunformer.training.step import Trainer
+from sunformer.training.setup import make_setup
 from sunformer.tuning import search as tuning
 
 Step = Callable[[], float]
@@ -40,8 +40,8 @@ Contender = tuple[Start, Config]
 
 def _our_step(config: Config) -> Step:
     """Only O3 is tuned, whatever the cache holds."""
-    choices = tuning.tune(Trainer(config)).choices if config.boost == "O3" else None
-    return workloads.stepper(Trainer(config, choices))
+    choices = tuning.tune(make_setup(config)).choices if config.boost == "O3" else None
+    return workloads.stepper(make_setup(config, choices))
 
 
 def _plain_step(config: Config) -> Step:

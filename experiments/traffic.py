@@ -11,8 +11,8 @@ import numpy as np
 from experiments.workloads import random_tokens
 from sunformer.data.batches import Split
 from sunformer.data.cache import INDEX, Tokenized
-from sunformer.data.packing import Objective, pack
-from sunformer.training.step import Trainer
+from sunformer.data.packing import Framing, pack
+from sunformer.training.setup import Setup
 from sunformer.tuning.candidates import optimizer_step
 
 _BYTES = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2, "f16": 2, "u16": 2, "pred": 1}
@@ -67,45 +67,52 @@ class OptimizerSizes(NamedTuple):
     hops: int
 
 
-def compiled_optimizer(trainer: Trainer) -> OptimizerSizes:
-    compiled: Any = optimizer_step(trainer).lower(trainer.state_shapes(), trainer.shapes).compile()
+def compiled_optimizer(setup: Setup) -> OptimizerSizes:
+    compiled: Any = (
+        optimizer_step(setup).lower(setup.state_shapes(), setup.network.shapes).compile()
+    )
     leaves = map(
         jax.tree.leaves, (compiled.out_info[0].optimizer, compiled.output_shardings[0].optimizer)
     )
     state = sum(
         x.dtype.itemsize * math.prod(y.shard_shape(x.shape)) for x, y in zip(*leaves, strict=True)
     )
-    weights, hlo = sum(4 * x.size for x in jax.tree.leaves(trainer.shapes)), compiled.as_text()
+    weights, hlo = (
+        sum(4 * x.size for x in jax.tree.leaves(setup.network.shapes)),
+        compiled.as_text(),
+    )
     ring_bytes, hops = (counts["collective-permute"] for counts in _tally(hlo))
-    return OptimizerSizes(weights, state, sent_bytes(hlo, trainer.mesh.size), ring_bytes, hops)
+    return OptimizerSizes(
+        weights, state, sent_bytes(hlo, setup.placement.mesh.size), ring_bytes, hops
+    )
 
 
-def compiled_step(trainer: Trainer) -> Any:
+def compiled_step(setup: Setup) -> Any:
     """From shapes alone: no weight is made."""
-    shapes = trainer.state_shapes()
+    shapes = setup.state_shapes()
     state = jax.tree.map(
         lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
         shapes,
-        trainer.placement.shardings(shapes),
+        setup.placement.shardings(shapes),
     )
-    return trainer.step.lower(state, *trainer.step_inputs(_rows_like(trainer), 0)).compile()
+    return setup.step.lower(state, *setup.inputs(_rows_like(setup), 0)).compile()
 
 
-def _rows_like(trainer: Trainer) -> Split:
+def _rows_like(setup: Setup) -> Split:
     """An encoder's rows are of full length too, with the usual share masked."""
-    windows, length = random_tokens(trainer.config), trainer.length
-    if trainer.architecture.causal:
+    windows, length = random_tokens(setup.config), setup.feed.length
+    if setup.network.transformer.causal:
         return windows
-    entries = np.zeros(trainer.rows, INDEX)
-    entries["length"], tokens = length, np.resize(windows.tokens, trainer.rows * length)
-    data, objective = (
+    entries = np.zeros(setup.feed.rows, INDEX)
+    entries["length"], tokens = length, np.resize(windows.tokens, setup.feed.rows * length)
+    data, framing = (
         Tokenized(tokens, tokens >= 0, entries, []),
-        Objective("masked_token", False, vocab_size=1),
+        Framing("masked_token", False, vocab_size=1),
     )
-    return pack(objective, data, np.arange(trainer.rows), np.zeros(1), trainer.rows, length)
+    return pack(framing, data, np.arange(setup.feed.rows), np.zeros(1), setup.feed.rows, length)
 
 
-def step_memory(trainer: Trainer) -> int:
+def step_memory(setup: Setup) -> int:
     """One device's state, batch and temporaries."""
-    sizes = compiled_step(trainer).memory_analysis()
+    sizes = compiled_step(setup).memory_analysis()
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from experiments.lab import Lab
 from experiments.workloads import Settings
 from sunformer.config.fields import Config
-from sunformer.config.files import load_config, to_json, updated
+from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
-from sunformer.jobs.resolve import Job, first_state, prepare
+from sunformer.jobs.prepare import Job, first_state, prepare
 from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup
 
 Runs = list[Record]  # one for each seed
 
@@ -33,28 +33,28 @@ def job_of(settings: Settings) -> Job:
 
 
 def final_loss(loop: Loop) -> Record:
-    for _ in loop.run_until(loop.trainer.config.train.steps):
+    for _ in loop.run_until(loop.setup.config.train.steps):
         pass
-    return {"loss": loop.validation_loss()}
+    return {"loss": loop.validate()["loss"]}
 
 
 def each_seed(
-    job: Job, trainer: Trainer, seeds: int, run: Callable[[Loop], Record] = final_loss
+    job: Job, setup: Setup, seeds: int, run: Callable[[Loop], Record] = final_loss
 ) -> Runs:
     """`run`'s results, each with its seed and config. A run that overflows has `stopped`."""
     results = []
     for seed in range(seeds):
-        trainer.config = updated(trainer.config, {"train.seed": seed})  # not in the compiled step
+        setup = setup.with_seed(seed)
         try:
-            found = run(Loop(trainer, job.dataset, first_state(job, trainer)))
+            found = run(Loop(setup, job.dataset, first_state(job, setup)))
         except UserError as error:
             found = {"stopped": str(error)}
-        results.append(found | {"seed": seed, "config": to_json(trainer.config)})
+        results.append(found | {"seed": seed, "config": to_json(setup.config)})
     return results
 
 
 def train(settings: Settings, seeds: int) -> Runs:
-    return each_seed(job := job_of(settings), job.trainer(), seeds)
+    return each_seed(job := job_of(settings), job.setup(), seeds)
 
 
 def values(runs: Runs, measure: str = "loss") -> list[float]:

@@ -18,7 +18,7 @@ from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
 from sunformer.training.efficiency import step_flops
 from sunformer.training.loop import Loop
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup
 from sunformer.trees import by_name
 
 Settings = dict[str, Any]  # changes to a preset, by dotted name
@@ -53,11 +53,11 @@ def initial_weights(config: Config) -> Weights:
     return {name: np.array(x) for name, x in by_name(nnx.state(model)).items()}
 
 
-def stepper(trainer: Trainer) -> Callable[[], float]:
+def stepper(setup: Setup) -> Callable[[], float]:
     """A function that trains on the first batch once more, and returns the loss."""
-    tokens = random_tokens(trainer.config)
-    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
-    inputs = trainer.step_inputs(tokens, 0)
+    tokens = random_tokens(setup.config)
+    loop = Loop(setup, Dataset(ByteTokenizer(), tokens, tokens), setup.init())
+    inputs = setup.inputs(tokens, 0)
 
     def step() -> float:
         loop.state, metrics = jax.block_until_ready(loop.compiled()(loop.state, *inputs))

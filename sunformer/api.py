@@ -2,12 +2,14 @@
 # ruff: noqa: F401
 
 from sunformer.checks.runner import check
+from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.infer.generation import generate
-from sunformer.infer.saved import load_model
+from sunformer.infer.saved import load_model, load_weights
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict
+from sunformer.jobs.train import train
 from sunformer.models.attention import MultiHeadAttention, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.block import Block
@@ -36,3 +38,4 @@ from sunformer.precision.master import master_weights, with_policy
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
 from sunformer.precision.scaling import with_loss_scaling
+from sunformer.training.objectives import Loss, LossContext

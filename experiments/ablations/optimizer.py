@@ -11,18 +11,17 @@ from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
 from sunformer.perf.timing import alternate
 from sunformer.store.workdir import Record
-from sunformer.training.step import Trainer
+from sunformer.training.parts import Parts
+from sunformer.training.setup import make_setup
 from sunformer.training.update_rules import decay_mask, learning_rate
 from sunformer.tuning.candidates import optimizer_call
 
 
 def exchange(model: Settings, contenders: dict[str, Settings], rounds: int) -> Record:
     """The optimizer and its communication alone."""
-    trainers = {k: Trainer(workloads.timing_config(model, x)) for k, x in contenders.items()}
-    seconds = raw(alternate({k: optimizer_call(x) for k, x in trainers.items()}, rounds))
-    return {
-        k: compiled_optimizer(x)._asdict() | {"seconds": seconds[k]} for k, x in trainers.items()
-    }
+    setups = {k: make_setup(workloads.timing_config(model, x)) for k, x in contenders.items()}
+    seconds = raw(alternate({k: optimizer_call(x) for k, x in setups.items()}, rounds))
+    return {k: compiled_optimizer(x)._asdict() | {"seconds": seconds[k]} for k, x in setups.items()}
 
 
 def decayed(settings: Settings, kind: str, rate: float, seeds: int) -> Runs:
@@ -33,7 +32,7 @@ def decayed(settings: Settings, kind: str, rate: float, seeds: int) -> Runs:
             optax.add_decayed_weights(rate, decay_mask),
             optax.adam(learning_rate(job.config), *betas),
         )
-    return each_seed(job, job.trainer(inner=inner), seeds)
+    return each_seed(job, job._replace(parts=Parts(optimizer=inner)).setup(), seeds)
 
 
 def _compare(

@@ -18,7 +18,7 @@ from sunformer.config.files import load_config
 from sunformer.perf.timing import alternate
 from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup, make_setup
 from sunformer.trees import Tree
 
 _LONG: Settings = {
@@ -37,9 +37,9 @@ def _bytes_by_kind(shapes: Tree, shardings: Tree) -> collections.Counter[str]:
     return found
 
 
-def _footprint(trainer: Trainer) -> dict[str, int]:
+def _footprint(setup: Setup) -> dict[str, int]:
     """One device's bytes, in the compiled step."""
-    compiled = compiled_step(trainer)
+    compiled = compiled_step(setup)
     pairs = zip(compiled.out_info[0], compiled.output_shardings[0], strict=True)
     weights, state = (_bytes_by_kind(*pair) for pair in pairs)
     temporaries = compiled.memory_analysis().temp_size_in_bytes
@@ -52,14 +52,14 @@ def _footprint(trainer: Trainer) -> dict[str, int]:
 
 
 def footprint(settings: Settings) -> dict[str, int]:
-    return _footprint(Trainer(workloads.timing_config(settings)))
+    return _footprint(make_setup(workloads.timing_config(settings)))
 
 
 def giant(settings: Settings) -> Record:
     config = load_config("encoder_200b", settings | {"precision.policy": "bfloat16"})
-    trainer = Trainer(config)
-    return _footprint(trainer) | {
-        "parameters": sum(x.size for x in jax.tree.leaves(trainer.shapes)),
+    setup = make_setup(config)
+    return _footprint(setup) | {
+        "parameters": sum(x.size for x in jax.tree.leaves(setup.network.shapes)),
         "live_bytes": sum(x.nbytes for x in jax.live_arrays()),
         "predicted": CostModel(config, load_machine("tpuv4")).predict(config.mesh)["memory"],
     }
@@ -67,21 +67,21 @@ def giant(settings: Settings) -> Record:
 
 def routed(settings: Settings, seeds: int) -> Runs:
     def run(loop: Loop) -> Record:
-        steps = loop.trainer.config.train.steps
+        steps = loop.setup.config.train.steps
         late = [metrics for step, metrics in loop.run_until(steps) if step > 0.8 * steps]
         if "load" not in late[0]:
-            return {"loss": loop.validation_loss()}
+            return {"loss": loop.validate()["loss"]}
         load, dropped = (
             np.mean([metrics[name] for metrics in late], 0) for name in ("load", "dropped")
         )
         least = (load / load.sum(1, keepdims=True)).min()
-        return {"loss": loop.validation_loss(), "least": least, "dropped": dropped}
+        return {"loss": loop.validate()["loss"], "least": least, "dropped": dropped}
 
-    return each_seed(job := job_of(settings), job.trainer(), seeds, run)
+    return each_seed(job := job_of(settings), job.setup(), seeds, run)
 
 
 def step_times(contenders: dict[str, Settings], rounds: int) -> dict[str, list[float]]:
-    steps = {name: workloads.stepper(job_of(x).trainer()) for name, x in contenders.items()}
+    steps = {name: workloads.stepper(job_of(x).setup()) for name, x in contenders.items()}
     for step in steps.values():
         step()
     return raw(alternate(steps, rounds, turn_seconds=0.5))

@@ -10,10 +10,10 @@ from experiments.lab import Lab
 from experiments.traffic import step_memory
 from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
+from sunformer.config.boost import fastest_policy
 from sunformer.perf.timing import alternate
 from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
-from sunformer.tuning.boost import fastest_policy
 
 BASELINE = {
     "kernels.attention_fusion": "none",
@@ -32,22 +32,22 @@ _EVALUATE_EVERY = 5
 
 def steps_to_reach(settings: Settings, target: float, seeds: int) -> Runs:
     def run(loop: Loop) -> Record:
-        last = loop.trainer.config.train.steps
-        while (loss := loop.validation_loss()) > target and loop.step < last:
+        last = loop.setup.config.train.steps
+        while (loss := loop.validate()["loss"]) > target and loop.step < last:
             list(loop.run_until(min(loop.step + _EVALUATE_EVERY, last)))
         return {"steps": loop.step if loss <= target else None, "loss": loss}
 
-    return each_seed(job := job_of(settings), job.trainer(), seeds, run)
+    return each_seed(job := job_of(settings), job.setup(), seeds, run)
 
 
 def race(contenders: dict[str, Settings], rounds: int) -> Record:
-    trainers = {name: job_of(settings).trainer() for name, settings in contenders.items()}
-    steps = {name: workloads.stepper(trainer) for name, trainer in trainers.items()}
+    setups = {name: job_of(settings).setup() for name, settings in contenders.items()}
+    steps = {name: workloads.stepper(setup) for name, setup in setups.items()}
     for step in steps.values():
         step()
     seconds = raw(alternate(steps, rounds, turn_seconds=0.5))
     return {
-        name: {"seconds": seconds[name], "memory": step_memory(x)} for name, x in trainers.items()
+        name: {"seconds": seconds[name], "memory": step_memory(x)} for name, x in setups.items()
     }
 
 

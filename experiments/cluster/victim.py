@@ -19,12 +19,12 @@ from typing import Any
 import jax
 
 from sunformer.cli.main import main
-from sunformer.data.batches import Batch, Split
+from sunformer.data.batches import AnyBatch, Split
 from sunformer.files import write_atomically
 from sunformer.parallel import timestamps
 from sunformer.parallel.timestamps import Phase, calling
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.training.step import Trainer
+from sunformer.training.feed import Feed
 
 
 class Victim:
@@ -70,18 +70,18 @@ class Victim:
 
 
 def infect(victim: Victim) -> None:
-    draw, write = Trainer.batch, timestamps._natively
+    draw, write = Feed.batch, timestamps._natively
 
-    def batch(trainer: Trainer, split: Split, step: int) -> Batch:
+    def batch(feed: Feed, split: Split, seed: int, step: int) -> AnyBatch:
         victim.before_input(step)
-        return draw(trainer, split, step)
+        return draw(feed, split, seed, step)
 
     def mark(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Any:
         if phase == Phase.HOP:
-            return calling(victim.after_hop, write(phase, device, leaves))
+            return calling(victim.after_hop, list(write(phase, device, leaves)))
         return write(phase, device, calling(functools.partial(victim.before_mark, phase), leaves))
 
-    Trainer.batch, timestamps._natively = batch, mark  # type: ignore[method-assign, assignment]
+    Feed.batch, timestamps._natively = batch, mark  # type: ignore[method-assign, assignment]
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import own_state
 from sunformer.training import efficiency
 from sunformer.training.loop import Loop
-from sunformer.training.step import Trainer
+from sunformer.training.parts import Parts
+from sunformer.training.setup import make_setup
 from sunformer.tuning import profile
 
 Steps = Callable[[int], list[float]]  # takes so many, and returns their losses
@@ -49,8 +50,8 @@ def config_of(shape: Settings, toy: bool) -> Config:
 def start(
     config: Config, tokens: Windows, weights: Weights | None = None, policy: Policy | None = None
 ) -> Loop:
-    trainer = Trainer(config, policy=policy)
-    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init(weights))
+    setup = make_setup(config, parts=Parts(policy=policy))
+    loop = Loop(setup, Dataset(ByteTokenizer(), tokens, tokens), setup.init(weights))
     loop.compiled()
     return loop
 
@@ -93,11 +94,13 @@ def _torch_steps(config: Config, tokens: Windows, weights: Weights, compiled: bo
 
     model = torch_gpt.GPT(**vars(config.model)).load(weights).to(torch_gpu.DEVICE)
     training = torch_gpt.Training(model, "bfloat16", compiled=compiled)
-    batches = (tokens.draw(config.train.seed, step) for step in itertools.count())
+    batches = (
+        map(np.asarray, tokens.draw(config.train.seed, step)[:2]) for step in itertools.count()
+    )
 
     def steps(count: int) -> list[float]:
         with torch_gpu.using("cuDNN" if "cuDNN" in torch_gpu.KERNELS else "FlashAttention"):
-            losses = [training.start_step(*x[:2]) for x in itertools.islice(batches, count)]
+            losses = [training.start_step(*x) for x in itertools.islice(batches, count)]
         return [loss.item() for loss in losses]
 
     return steps
@@ -130,10 +133,11 @@ def _in_8_bits(name: str, policy: Policy, toy: bool) -> Finding:
     """The two take turns on one state, which has the same arrays under both policies."""
     config = config_of(BILLION, toy)
     tokens = workloads.random_tokens(config)
-    wide = Loop(
-        trainer := Trainer(config), Dataset(ByteTokenizer(), tokens, tokens), trainer.init()
-    )
-    loops = {"bfloat16": wide, name: Loop(Trainer(config, policy=policy), wide.dataset, wide.state)}
+    wide = Loop(setup := make_setup(config), Dataset(ByteTokenizer(), tokens, tokens), setup.init())
+    loops = {
+        "bfloat16": wide,
+        name: Loop(make_setup(config, parts=Parts(policy=policy)), wide.dataset, wide.state),
+    }
     with ThreadPoolExecutor() as pool:
         list(pool.map(Loop.compiled, loops.values()))
     shared = [wide.state]

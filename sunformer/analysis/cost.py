@@ -22,7 +22,7 @@ from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.training.efficiency import step_flops
-from sunformer.training.step import Trainer
+from sunformer.training.setup import make_setup
 
 
 def _divisors(number: int) -> list[int]:
@@ -39,9 +39,9 @@ class CostModel:
     def __init__(self, config: Config, machine: Machine, a: Architecture | None = None) -> None:
         mixed = {"precision.policy": machine.half_format} if config.boost in ("O2", "O3") else {}
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1))
-        self.machine, self._trainer = machine, (trainer := Trainer(alone, mixed, architecture=a))
-        self.a, self.config = trainer.architecture, trainer.config
-        self._footprint = Footprint(trainer)
+        self.machine, self._setup = machine, (setup := make_setup(alone, mixed, architecture=a))
+        self.a, self.config = setup.network.transformer, setup.config
+        self._footprint = Footprint(setup)
 
     def predict(self, mesh: MeshConfig) -> JsonObject:
         if (mesh.data or 1) % mesh.chips:
@@ -60,7 +60,7 @@ class CostModel:
             self._footprint.parts(layout, round(activations)),
         )
 
-        half = self._trainer.formats["blocks/0/attention/qkv"].operand_dtype != "float32"
+        half = self._setup.network.formats["blocks/0/attention/qkv"].operand_dtype != "float32"
         peak = (machine.peak_half if half else machine.peak_float32) / machine.devices_per_chip
         unused = groups - math.ceil(train.batch_size / (rows * pieces))
         return {
@@ -116,7 +116,7 @@ class CostModel:
         return dict(zip(names, self._planned("auto"), strict=True))
 
     def _layout(self, mesh: MeshConfig) -> Layout:
-        return Layout(self.a, self._trainer.shapes, mesh)
+        return Layout(self.a, self._setup.network.shapes, mesh)
 
     def _tiling(self) -> Tiling:
         kernels, length = self.config.kernels, self.config.model.seq_len
@@ -130,7 +130,7 @@ class CostModel:
 
     def _planned(self, fusion: str) -> Tiling:
         length, machine = self.config.model.seq_len, self.machine
-        dtype = self._trainer.formats["blocks/0/attention/core"].activation_dtype
+        dtype = self._setup.network.formats["blocks/0/attention/core"].activation_dtype
         size = dtype_of(dtype).itemsize if dtype == machine.half_format else 4
         shape = length, length, self.a.head_size
         return choose_tiling(*shape, machine.fast_memory_bytes, fusion=fusion, operand_bytes=size)

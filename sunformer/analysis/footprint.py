@@ -17,35 +17,39 @@ from sunformer.parallel.shards import shard_shape
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import layer_of
 from sunformer.training import memory
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup
 from sunformer.trees import by_name
 
 _RING_STATE_BYTES = 8  # its gradient norm, and its count of skipped steps
 _SURE_SHARE = 0.25  # of the estimate for a step's temporaries. The compiler's figure comes later.
 
 
-def check_fit(trainer: Trainer, dataset: Dataset) -> None:
+def check_fit(setup: Setup, dataset: Dataset) -> None:
     """Refuses a run that cannot fit even if the estimate is far too high."""
-    footprint, layout, length = Footprint(trainer), trainer.layout, trainer.length
-    share = trainer.rows_at_once / trainer.rows / layout.mesh.sequence
+    if setup.parts.model is not None or setup.parts.data is not None:
+        return  # only the compiler knows, later on
+    footprint, layout, length = Footprint(setup), setup.placement.layout, setup.feed.length
+    share = setup.feed.rows_at_once / setup.feed.rows / layout.mesh.sequence
     work = Work(*(share * x for x in dataset.train.work))
     # Tiles change the traffic, and not what is held.
-    tiling = Tiling("none" if trainer.attention_plan.fusion == "none" else "fine", length, length)
+    tiling = Tiling("none" if setup.attention_plan.fusion == "none" else "fine", length, length)
     activations = footprint.passes(layout, work, length, tiling)[1]
     parts = footprint.parts(layout, round(activations))
-    state = parts["weights"] + parts["optimizer_state"] * (not trainer.config.optimizer.offload)
-    memory.check(trainer, state, sum(parts.values()) - state, _SURE_SHARE)
+    state = parts["weights"] + parts["optimizer_state"] * (not setup.config.optimizer.offload)
+    memory.check(setup, state, sum(parts.values()) - state, _SURE_SHARE)
 
 
 class Footprint:
-    """A trainer's model and optimizer on any layout. Bytes are one device's."""
+    """A run's model and optimizer on any layout. Bytes are one device's."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.a, self.config = trainer.architecture, trainer.config
+    def __init__(self, setup: Setup) -> None:
+        self.a, self.config = setup.network.transformer, setup.config
         # A user's block may lack our layers, or have weights outside any. It is costed as ours.
-        self.formats = collections.defaultdict(Format, trainer.formats)
-        state = by_name(jax.eval_shape(trainer.scaling.init, trainer.shapes)).items()
-        self._state = [(trainer.layout.owner(path), x) for path, x in state]
+        self.formats = collections.defaultdict(Format, setup.network.formats)
+        state = by_name(
+            jax.eval_shape(setup.optimizer.scaling.init, setup.placement.shapes)
+        ).items()
+        self._state = [(setup.placement.layout.owner(path), x) for path, x in state]
 
     def sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
         """Each parameter's elements on a device."""
@@ -59,7 +63,9 @@ class Footprint:
             self.sizes(layout, settings.collective != "replicated"),
         )
         share = {name: size / math.prod(layout.shapes[name]) for name, size in shards.items()}
-        state = (round(x.dtype.itemsize * x.size * share.get(name, 1)) for name, x in self._state)
+        state = (
+            round(x.dtype.itemsize * x.size * share.get(name or "", 1)) for name, x in self._state
+        )
         memory = {
             "weights": sum(
                 n * dtype_of(formats[layer_of(k)].weights).itemsize for k, n in held.items()

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from sunformer import perf
+from sunformer.config.boost import fastest_policy
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, decode_file, take_version
 from sunformer.ops.linear import linear
@@ -17,7 +18,6 @@ from sunformer.parallel.mesh import MeshConfig, make_mesh
 from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
 from sunformer.perf.timing import alternate
 from sunformer.training.efficiency import measure_peak
-from sunformer.tuning.boost import fastest_policy
 
 FORMAT_VERSION = 1
 PRESETS = {x.stem: x for x in sorted(Path(perf.__file__).with_name("machines").glob("*.toml"))}

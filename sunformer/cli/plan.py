@@ -18,7 +18,7 @@ from sunformer.cli.shared import Flags
 from sunformer.config.fields import check
 from sunformer.config.files import load_config, updated
 from sunformer.errors import UserError
-from sunformer.jobs.resolve import sketch_job
+from sunformer.jobs.prepare import sketch_job
 from sunformer.parallel.exchange import default_bucket_bytes
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.store.workdir import to_json_text
@@ -38,6 +38,8 @@ def run(arguments: Sequence[str]) -> None:
     check(config := load_config(given.config, overrides))
     if (given.chips or 0) > 10**7:
         raise UserError(f"--chips={given.chips} must be at most 10,000,000")
+    if config.model.module:
+        raise UserError("plan knows the cost of sunformer's models only; leave model.module unset")
     config, architecture = sketch_job(config)
     machine, mesh = load_machine(given.machine), config.mesh
     if given.machine == "host":  # whose devices are simulated, and share it

@@ -13,10 +13,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from sunformer.analysis.footprint import check_fit
-from sunformer.analysis.plots import plot_run
 from sunformer.cli.config_flags import describe_config
 from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.records import ATTEMPT
@@ -29,20 +26,17 @@ from sunformer.store.workdir import to_json_text
 def run(arguments: Sequence[str]) -> None:
     config, workdir, is_named, options = parse_training(arguments)
     processes.start(config.mesh.devices)
-    if not is_named:
-        workdir = Path(processes.from_first(str(workdir)))
     if not processes.is_first():
         logging.getLogger("sunformer").setLevel(logging.ERROR)
     try:
-        summary = train(config, workdir, vet=check_fit, **options)
+        summary = train(config, workdir if is_named else None, **options._asdict())
     except Interrupted as stop:
-        resume = shlex.join(["sunformer", "train", f"--workdir={workdir}"])
-        advice = f", in {workdir}" if ATTEMPT in os.environ else f"; continue with: {resume}"
+        resume = shlex.join(["sunformer", "train", f"--workdir={stop.workdir}"])
+        advice = f", in {stop.workdir}" if ATTEMPT in os.environ else f"; continue with: {resume}"
         if processes.is_first():
             print(f"sunformer: {stop}{advice}", file=sys.stderr)
         sys.exit(128 + stop.signal_number)
     if summary:
-        plot_run(workdir)
         print(to_json_text(summary))
 
 

@@ -14,9 +14,10 @@ from sunformer.cli.main import parse
 from sunformer.config import files as config_files
 from sunformer.config.fields import check
 from sunformer.errors import UserError
-from sunformer.jobs.resolve import prepare
+from sunformer.jobs.prepare import prepare
 from sunformer.parallel import processes
 from sunformer.store.workdir import to_json_text
+from sunformer.training.parts import Parts, gather
 from sunformer.tuning.search import tune
 
 
@@ -30,8 +31,9 @@ def run(arguments: Sequence[str]) -> None:
     if config.boost == "O0":
         raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
     processes.start(config.mesh.devices)
-    trainer = (job := prepare(config)).trainer()
-    check_fit(trainer, job.dataset)
-    tuned = tune(trainer)
+    config, parts = gather(config, Parts())
+    setup = (job := prepare(config, parts=parts)).setup()
+    check_fit(setup, job.dataset)
+    tuned = tune(setup)
     if processes.is_first():
         print(to_json_text(tuned._asdict()))

@@ -17,6 +17,7 @@ from sunformer.parallel.mesh import MeshConfig
 # The fields of the model that a pretrained one decides.
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
 MOST_STEPS = 2**31  # the optimizer counts them in int32
+FROM_PYTHON = "(given in Python)"  # in a field whose part was an argument of `sunformer.train`
 
 
 @dataclasses.dataclass
@@ -29,6 +30,8 @@ class TrainConfig:
     log_every: int = 10
     eval_every: int = 500  # 0: only at the end
     sample_tokens: int = 200
+    objective: str | None = None  # your own, as module:name
+    trainable: str | None = None  # patterns with commas between, or module:name; default: all
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ import numpy as np
 
 from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import Tokenized
-from sunformer.data.packing import Objective, Packed, pack
+from sunformer.data.packing import Framing, Packed, pack
 from sunformer.data.sources import DATA_VERSION, Source
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
@@ -94,7 +94,7 @@ def packed_dataset(
     source: Source,
     tokenizer: Tokenizer,
     parts: Sequence[Tokenized],
-    objective: Objective,
+    framing: Framing,
     labels: Sequence[str],
     batch_size: int,
     seq_len: int,
@@ -113,7 +113,7 @@ def packed_dataset(
             )
     train, validation = (
         pack(
-            objective,
+            framing,
             part,
             rng.permutation(own),
             label_ids(part.labels, labels),
@@ -122,7 +122,7 @@ def packed_dataset(
         )
         for part, own in zip((parts[0], parts[-1]), members, strict=True)
     )
-    digest = hashlib.sha256(repr((objective.task, labels, config.seed, len(members[0]))).encode())
+    digest = hashlib.sha256(repr((framing.task, labels, config.seed, len(members[0]))).encode())
     for part in parts:
         part.feed(digest, "tokens", "scored", "index")
     return Dataset(tokenizer, train, validation, digest.hexdigest(), source.version)

@@ -23,7 +23,9 @@ _UNIT = 8  # a row's length is a multiple of this, if the longest that is allowe
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class Framing:
+    """How a task turns examples into inputs and targets."""
+
     task: Task
     causal: bool = True
     start_token: int = 0  # for seq2seq
@@ -32,7 +34,7 @@ class Objective:
 
 
 @dataclasses.dataclass(frozen=True)
-class Packed(Objective):
+class Packed(Framing):
     _: dataclasses.KW_ONLY
     tokens: np.ndarray
     scored: np.ndarray
@@ -156,7 +158,7 @@ class Packed(Objective):
 
 
 def pack(
-    objective: Objective,
+    framing: Framing,
     data: Tokenized,
     members: np.ndarray,
     labels: np.ndarray,
@@ -171,7 +173,7 @@ def pack(
     rows are only as long as that and the longest example need, so that few examples fill them.
     """
     whole, source_lengths = (data.entries[name][members] for name in ("length", "source_length"))
-    sizes = whole - source_lengths - (objective.task == "next_token"), source_lengths
+    sizes = whole - source_lengths - (framing.task == "next_token"), source_lengths
     rows = max(min(int(batch_size * x.mean() / x.max()) for x in sizes if x.any()), 1)
     needed = (max(x.max(), min(batch_size, len(x)) * x.mean() / rows) for x in sizes)
     limits = [min(seq_len, _UNIT * math.ceil(x / _UNIT)) for x in needed]
@@ -182,7 +184,7 @@ def pack(
     order, bounds = np.argsort(homes, kind="stable"), np.append(0, np.cumsum(np.bincount(homes)))
     members, count = members[order], len(bounds) - 1
     return Packed(
-        **vars(objective),
+        **vars(framing),
         tokens=data.tokens,
         scored=data.scored,
         starts=np.cumsum(data.entries["length"], dtype=np.int64)[members] - whole[order],

@@ -39,6 +39,8 @@ class DataConfig:
     template: str = "{text}"  # what is made of each record: {text}, or any {column}
     completion_only: bool = True  # no loss on a prompt, or on a chat's other turns
     seed: int = 0  # of the split and the packing
+    arrays: str | None = None  # module:name of arrays of your own, in place of `path`
+    validation_arrays: str | None = None
 
 
 # Of the way from files to batches. A run keeps the version that it started with.

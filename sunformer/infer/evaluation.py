@@ -19,7 +19,7 @@ from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject
-from sunformer.infer.model import Model, objective_of
+from sunformer.infer.model import Model, framing_of
 from sunformer.infer.prediction import TOKENS_AT_ONCE, Search, predictions
 
 _UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
@@ -49,9 +49,9 @@ def evaluate(
         return scores
 
     data = tokenize(source, model.encoder(template))
-    objective = objective_of(model.architecture, model.tokenizer)
+    framing = framing_of(model.architecture, model.tokenizer)
     everything = np.arange(len(data.entries))
-    packed = pack(objective, data, everything, label_ids(data.labels, ()), 16, model.seq_len)
+    packed = pack(framing, data, everything, label_ids(data.labels, ()), 16, model.seq_len)
     rows = min(max(TOKENS_AT_ONCE // packed.length, 1), packed.row_count)
     scores = _mean_loss(model, packed.sweep(rows), -(-packed.row_count // rows))
 

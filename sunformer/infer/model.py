@@ -10,7 +10,7 @@ from flax import nnx
 
 from sunformer.data.chat import turn_end
 from sunformer.data.encoding import Encoder, Task
-from sunformer.data.packing import Objective
+from sunformer.data.packing import Framing
 from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
@@ -48,10 +48,10 @@ def natural_task(a: Architecture) -> Task:
     return "next_token" if a.causal else "masked_token"
 
 
-def objective_of(a: Architecture, tokenizer: Tokenizer) -> Objective:
+def framing_of(a: Architecture, tokenizer: Tokenizer) -> Framing:
     task = natural_task(a)
     mask = tokenizer.mark("mask") if task == "masked_token" else 0
-    return Objective(task, a.causal, a.start_token, mask, tokenizer.size)
+    return Framing(task, a.causal, a.start_token, mask, tokenizer.size)
 
 
 @dataclasses.dataclass(frozen=True)

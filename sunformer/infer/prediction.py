@@ -14,7 +14,7 @@ from sunformer.data.records import Record
 from sunformer.errors import UserError
 from sunformer.infer.decoding import bucket
 from sunformer.infer.generation import encode_prompt, generate
-from sunformer.infer.model import Model, objective_of
+from sunformer.infer.model import Model, framing_of
 
 TOKENS_AT_ONCE = 1024
 
@@ -38,8 +38,8 @@ def probabilities(model: Model, examples: Sequence[np.ndarray]) -> np.ndarray:
     index["label"] = numbers = np.arange(len(examples))
     length = bucket(int(index["length"].max()), 128)
     data = Tokenized(tokens, tokens[:0], index, [])
-    objective = objective_of(model.architecture, model.tokenizer)
-    packed = pack(objective, data, numbers, numbers, 1, length, full_rows=True)
+    framing = framing_of(model.architecture, model.tokenizer)
+    packed = pack(framing, data, numbers, numbers, 1, length, full_rows=True)
 
     found = np.zeros((len(examples), len(model.architecture.labels)))
     for batch in packed.sweep(min(max(TOKENS_AT_ONCE // length, 1), packed.row_count)):

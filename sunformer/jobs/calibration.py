@@ -11,10 +11,10 @@ from sunformer.data.cache import tokenize
 from sunformer.data.packing import pack
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
-from sunformer.infer.model import Model, objective_of
+from sunformer.infer.model import Model, framing_of
 from sunformer.precision.calibration import Calibration, calibrate
 from sunformer.precision.probes import Probes
-from sunformer.training.step import summed_loss
+from sunformer.training.objectives import summed_loss
 from sunformer.trees import Tree
 
 _USUAL_LENGTH = 128  # for a model that does not say what it is trained on
@@ -30,7 +30,7 @@ def calibrate_model(model: Model, source: Source, dtype: str, batches: int) -> C
     )
 
     def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
-        total = summed_loss(nnx.merge(graph, params), batch, scales, training=True)
+        total = summed_loss(nnx.merge(graph, params), batch, scales)
         return total / (
             batch.weights.sum() * batch_size / rows
         )  # so gradients are of training's size
@@ -52,7 +52,7 @@ def _split(model: Model, source: Source, rows: int) -> Split:
     if len(data.entries):  # any labels give gradients of about the right size
         labels = np.arange(len(data.labels)) % max(len(a.labels), 1)
         everything = np.arange(len(data.entries))
-        return pack(objective_of(a, model.tokenizer), data, everything, labels, rows, length)
+        return pack(framing_of(a, model.tokenizer), data, everything, labels, rows, length)
     if len(data.tokens) < 2:
         raise UserError(f"{source.name} has only 1 token, and a loss needs 2; use more text")
     return Windows(data.tokens, rows, min(length, len(data.tokens) - 1))

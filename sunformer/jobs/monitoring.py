@@ -1,4 +1,4 @@
-"""Joins a trainer to the cluster's probe and records."""
+"""Joins a run to the cluster's probe and records."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from sunformer.cluster.recorder import recording
 from sunformer.cluster.records import ATTEMPT, Attempt, Status
 from sunformer.parallel import processes, timestamps
 from sunformer.parallel.axes import GROUP
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup
 
 _MOST_BLAMED = 5
 log = logging.getLogger("sunformer")
@@ -26,15 +26,17 @@ def join_attempt(workdir: Path, started: float) -> Attempt:
     return Attempt(workdir / "cluster" / processes.from_first(own))
 
 
-def planned_order(trainer: Trainer, attempt: Attempt) -> list[int] | None:
+def planned_order(setup: Setup, attempt: Attempt) -> list[int] | None:
     """Probes the links, and orders the processes to avoid slow ones. All must call this."""
     if jax.process_count() == 1:
         return None
     measured = links.probe()
     if not processes.is_first():
         return processes.from_first(None)
-    size = sum(4 * x.size for x in jax.tree.leaves(trainer.shapes))
-    plan = planning.plan(measured, trainer.mesh.devices.shape, size, one_way=_one_way(trainer))
+    size = sum(4 * x.size for x in jax.tree.leaves(setup.network.shapes))
+    plan = planning.plan(
+        measured, setup.placement.mesh.devices.shape, size, one_way=_one_way(setup)
+    )
     plan.save(attempt)
     for sentence in links.blame(measured).sentences()[:_MOST_BLAMED]:
         log.warning("%s", sentence)
@@ -43,20 +45,20 @@ def planned_order(trainer: Trainer, attempt: Attempt) -> list[int] | None:
     return processes.from_first(plan.order)
 
 
-def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
+def wants_timestamps(setup: Setup, asked: bool | None) -> bool:
     """By default, where there are devices to tell apart and marks cost next to nothing."""
     if asked is None and jax.process_count() > 1 and not timestamps.are_native():
         log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
-    return trainer.mesh.size > 1 and timestamps.are_native() if asked is None else asked
+    return setup.placement.mesh.size > 1 and timestamps.are_native() if asked is None else asked
 
 
-def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:
-    mesh, upstream = trainer.mesh, None
-    if _one_way(trainer) and mesh.shape[GROUP] == mesh.size:
-        upstream = mesh.devices.flat[trainer.first_place - 1].process_index
-    start = Status(step=step, upstream=upstream, timed=trainer.timed)
-    return recording(attempt, start, len(mesh.local_devices) if trainer.timed else 1)
+def records(setup: Setup, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:
+    mesh, upstream = setup.placement.mesh, None
+    if _one_way(setup) and mesh.shape[GROUP] == mesh.size:
+        upstream = mesh.devices.flat[setup.feed.first_device - 1].process_index
+    start = Status(step=step, upstream=upstream, timed=setup.timestamps)
+    return recording(attempt, start, len(mesh.local_devices) if setup.timestamps else 1)
 
 
-def _one_way(trainer: Trainer) -> bool:
-    return trainer.collective == "ring" and not trainer.config.optimizer.both_directions
+def _one_way(setup: Setup) -> bool:
+    return setup.optimizer.collective == "ring" and not setup.config.optimizer.both_directions

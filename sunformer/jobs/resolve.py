@@ -1,246 +1,129 @@
-"""From a config to what a run needs: its task, its architecture, its data and its first weights."""
+"""Makes every automatic choice of a run, once: its task and shape, boost, tuning and the mesh.
 
+With several processes, the first reads the data and the workdir, and tells the others.
+"""
+
+import contextlib
 import dataclasses
 import logging
-import math
-import re
+import shutil
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
+import jax
 
-from sunformer.config.fields import SHAPE, Config
-from sunformer.config.files import updated
-from sunformer.data import corpora
-from sunformer.data.cache import Tokenized, tokenize
-from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
-from sunformer.data.encoding import Encoder, Task
-from sunformer.data.labels import shown, warn_of_doubtful
-from sunformer.data.readers import Notes
-from sunformer.data.records import all_text, read_records, refuse_fields
-from sunformer.data.sources import DATA_VERSION, Rules, Source, open_source, open_validation
-from sunformer.data.tokenizers import Tokenizer, named_tokenizer, tokenizer_from_json
+from sunformer.analysis.footprint import check_fit
+from sunformer.cluster.records import Attempt
+from sunformer.config import files as config_files
+from sunformer.config.fields import Config, Options
+from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
-from sunformer.infer.model import StoredModel, natural_task, objective_of
-from sunformer.infer.saved import model_in, open_model, saved_config
-from sunformer.models.architecture import Architecture, ModelConfig
-from sunformer.models.families import from_scratch
-from sunformer.store.checkpoints import Checkpoint
-from sunformer.training.step import State, Trainer
-from sunformer.trees import by_name
+from sunformer.infer.saved import open_model
+from sunformer.jobs import monitoring, resuming
+from sunformer.jobs.prepare import Job, first_state, prepare
+from sunformer.models.architecture import Architecture
+from sunformer.parallel import processes
+from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.workdir import claim, is_run, read_metrics
+from sunformer.training.loop import Loop
+from sunformer.training.parts import Parts
+from sunformer.training.setup import Setup
+from sunformer.tuning import search
 
 log = logging.getLogger("sunformer")
 
-# The fields that stay the user's with a pretrained model. The routing's default to that model's.
-_ROUTING = ("experts_per_token", "capacity_factor", "balance_weight", "z_weight")
-_FREE = ("dropout", "remat", *_ROUTING)
-_MOST_OWN_TOKENS = 1024  # a larger vocabulary is not one of bytes or characters
+
+class Run(NamedTuple):
+    loop: Loop  # at the step to go on from
+    workdir: Path
+    attempt: Attempt
+    history: resuming.History
 
 
-class Job(NamedTuple):
-    config: Config  # resolved: nothing in it depends on the data or on the working folder
-    architecture: Architecture
-    dataset: Dataset
-    origin: StoredModel | None = None
-
-    def trainer(self, **options: Any) -> Trainer:
-        shape = self.dataset.train.rows, self.dataset.train.length
-        return Trainer(self.config, architecture=self.architecture, shape=shape, **options)
+@contextlib.contextmanager
+def resolve(config: Config, parts: Parts, workdir: Path, options: Options) -> Iterator[Run]:
+    """The run that `workdir` holds, or a new one. The workdir is locked meanwhile."""
+    with contextlib.ExitStack() as held:
+        # In a function of its own, so that the weights that it read are freed.
+        yield _resolve(config, parts, workdir, options, held)
 
 
-def prepare(config: Config, saved: Checkpoint | None = None, workdir: Path | None = None) -> Job:
-    """A run that resumes from `saved` needs nothing more of its pretrained model."""
-    if saved and config.data.format == "auto" and saved_config(saved).data.format == "text":
-        config = updated(config, {"data.format": "text"})
-    rules, in_epochs = _data_rules(config, saved, workdir)
-    opened = open_source(config.data, rules=rules), open_validation(config.data, rules)
-    sources = list(filter(None, opened))
-    origin = None
-    if (name := config.model.pretrained) is not None:
-        origin = model_in(saved, name) if saved else open_model(name)
-    model = _with_shape_of(origin, config.model) if origin else config.model
-    sketch = (
-        origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
-    )
-    task = choose_task(config.task, sketch, sources[0])
-    is_stream = task == "next_token" and sources[0].is_plain
-    if task == "next_token" and sources[-1].is_plain != is_stream:
-        raise UserError("data.path and data.validation_path must both be plain text, or both not")
-    if is_stream:
-        refuse_fields(sources[0])
-
-    tokenizer = _stored_tokenizer(config, saved) or choose_tokenizer(
-        config.data.tokenizer, origin, sources, is_stream
-    )
-    if (model.vocab_size or tokenizer.size) < tokenizer.size:
-        raise UserError(
-            f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}; "
-            + ("use the model's own tokenizer" if origin else "raise it")
-        )
-    model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
-    a = sketch if origin else from_scratch(model, tokenizer.marks.get("pad", 0))
-    encoder = Encoder(
-        task,
-        tokenizer,
-        model.seq_len,
-        config.data.template,
-        config.data.completion_only,
-        version=rules.version,
-    )
-    parts = [tokenize(source, encoder) for source in sources]
-    labels = _labels(parts, a.labels) if task == "classification" else ()
-    a = dataclasses.replace(a, labels=labels, **{x: getattr(model, x) for x in _FREE})
-
-    sizes = config.train.batch_size, model.seq_len
-    if is_stream:
-        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, in_epochs)
+def _resolve(
+    config: Config, parts: Parts, workdir: Path, options: Options, held: contextlib.ExitStack
+) -> Run:
+    started = time.time()
+    if processes.is_first():
+        job, saved, setup = _open(config, parts, workdir, held)
+        _share(job, saved, workdir, held)
     else:
-        objective = objective_of(a, tokenizer)
-        dataset = packed_dataset(sources[0], tokenizer, parts, objective, labels, *sizes)
-    train = config.train
-    if train.epochs is not None:
-        train = dataclasses.replace(
-            train, steps=math.ceil(train.epochs * dataset.train.steps_per_epoch)
-        )
-    config = dataclasses.replace(config, task=task, model=model, train=train)
-    return Job(_with_absolute_paths(config), a, dataset, origin)
+        job, saved = _receive(config, parts, workdir)
+        setup = job.setup(resuming.choices(saved, job.config))
+
+    attempt = monitoring.join_attempt(workdir, started)
+    order = monitoring.planned_order(setup, attempt) if options.probe else None
+    timestamps = monitoring.wants_timestamps(setup, options.timestamps)
+    kept = resuming.choices(saved, job.config)
+    tuned = search.choose(setup) if kept is None else {}
+    if tuned or order or timestamps:
+        setup = job.setup(kept or tuned, order=order, timestamps=timestamps)
+
+    state = resuming.restore(setup, saved) if saved else first_state(job, setup)
+    loop = Loop(setup, job.dataset, state, saved.step if saved else 0)
+    return Run(loop, workdir, attempt, resuming.History.of(job, setup, saved))
 
 
-def _data_rules(
-    config: Config, saved: Checkpoint | None, workdir: Path | None
-) -> tuple[Rules, bool]:
-    """How the data is read, and whether running text is taken in epochs: as the run began."""
-    if saved is None:
-        return Rules(), config.train.epochs is not None
-    stored = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
-    if stored["version"] > DATA_VERSION:
-        raise UserError(f"the run's data version {stored['version']} needs a newer sunformer")
-    return Rules(stored["version"], workdir), stored["in_epochs"]
+def _open(
+    config: Config, parts: Parts, workdir: Path, held: contextlib.ExitStack
+) -> tuple[Job, Checkpoint | None, Setup]:
+    """All that can be refused is refused here, before any weights are made."""
+    saved = None
+    if existed := is_run(workdir):
+        held.enter_context(claim(workdir))
+        saved = resuming.newest(workdir)
+    job = prepare(config, saved, workdir, parts)
+    if saved:
+        resuming.refuse_changes(saved, job.config, job.dataset.fingerprint, workdir)
+    setup = job.setup(resuming.choices(saved, job.config))
+    check_fit(setup, job.dataset)
+    if not existed:  # only now, so that a mistake leaves no workdir behind
+        held.enter_context(_new_claim(workdir))
+    if saved:
+        log.info("Resuming from step %d", saved.step)
+    return job, saved, setup
 
 
-def sketch_job(config: Config) -> tuple[Config, Architecture]:
-    """The model alone, without a classifier's head. Only an alphabet needs the data."""
-    model = config.model
-    if model.pretrained:
-        origin = open_model(model.pretrained)
-        model = _with_shape_of(origin, model)
-        a = dataclasses.replace(origin.architecture, **{x: getattr(model, x) for x in _FREE})
-        return dataclasses.replace(config, model=model), a
-    if model.vocab_size is None:
-        sources = [open_source(config.data)] if config.data.tokenizer == "char" else []
-        is_stream = (
-            natural_task(from_scratch(dataclasses.replace(model, vocab_size=1))) == "next_token"
-        )
-        is_stream &= all(source.is_plain for source in sources)
-        tokenizer = choose_tokenizer(config.data.tokenizer, None, sources, is_stream)
-        model = dataclasses.replace(model, vocab_size=tokenizer.size)
-    return dataclasses.replace(config, model=model), from_scratch(model)
+@contextlib.contextmanager
+def _new_claim(workdir: Path) -> Iterator[None]:
+    """A folder that this makes goes again, if the run is stopped with nothing to show."""
+    is_ours = not workdir.exists()
+    with claim(workdir):
+        try:
+            yield
+        except (KeyboardInterrupt, UserError):
+            if is_ours and not read_metrics(workdir) and not (workdir / "checkpoints").exists():
+                shutil.rmtree(workdir, ignore_errors=True)
+            raise
 
 
-def first_state(job: Job, trainer: Trainer) -> State:
-    if job.origin is None:
-        return trainer.init()
-    weights = job.origin.read(job.architecture)
-    if fresh := [name for name in by_name(trainer.shapes) if name not in weights]:
-        log.info(
-            "The head starts fresh, since %s has none for this task: %s",
-            job.origin.name,
-            ", ".join(fresh),
-        )
-    return trainer.init(weights)
+def _share(job: Job, saved: Checkpoint | None, workdir: Path, held: contextlib.ExitStack) -> None:
+    held.callback(shutil.rmtree, workdir / ".tokens", ignore_errors=True)  # a killed attempt's too
+    if jax.process_count() > 1:
+        if job.parts.data is None:
+            job.dataset.save(workdir / ".tokens")
+        described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
+        processes.from_first([saved and saved.step, *described])
 
 
-def choose_task(asked: Any, a: Architecture, source: Source) -> Task:
-    """A label makes a classifier of an encoder. A decoder becomes one if that column is named."""
-    own = natural_task(dataclasses.replace(a, labels=()))
-    if asked == "auto":
-        first = None if source.is_plain else next(read_records(source, Notes()), None)
-        labelled = first is not None and first.label is not None and own != "seq2seq"
-        if labelled and (source.config.label_column or a.labels or not a.causal):
-            return "classification"
-        if labelled:
-            log.warning("The labels are not used; to classify, set data.label_column")
-        return own
-    possible = [own] if own == "seq2seq" else [own, "classification"]
-    if asked not in possible:
-        raise UserError(
-            f"the {a.family} family cannot do task={asked}, only {' or '.join(possible)}; "
-            "change the task, model.family or model.pretrained"
-        )
-    return asked
-
-
-def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
-    """A run keeps its tokens, even if a hub tokenizer's files are read differently today."""
-    if not saved or saved.info["tokenizer"]["kind"] != "hub":
-        return None
-    same = _with_absolute_paths(config).data.tokenizer == saved_config(saved).data.tokenizer
-    return tokenizer_from_json(saved.info["tokenizer"]) if same else None
-
-
-def choose_tokenizer(
-    name: str, origin: StoredModel | None, sources: list[Source], is_stream: bool
-) -> Tokenizer:
-    if origin and name in ("byte", "char"):
-        if origin.tokenizer:
-            return origin.tokenizer
-        if origin.architecture.vocab_size > _MOST_OWN_TOKENS:
-            raise UserError(
-                f"{origin.name} has no tokenizer.json; set data.tokenizer to one that has"
-            )
-        log.warning("%s has no tokenizer.json, so the tokenizer is %s", origin.name, name)
-    return named_tokenizer(name, all_text(sources, is_stream), marked=not is_stream)
-
-
-def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
-    a, default = origin.architecture, ModelConfig()
-    shape: dict[str, Any] = {field: getattr(a, field) for field in SHAPE}
-    shape |= {"experts": a.experts or None, "block": a.block}
-    for field, own in (shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post"}).items():
-        if (asked := getattr(model, field)) not in (own, getattr(default, field)):
-            raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")
-    shape |= {x: getattr(a, x) for x in _ROUTING if getattr(model, x) == getattr(default, x)}
-    if model.seq_len > (a.context or model.seq_len):
-        if model.seq_len != default.seq_len:
-            raise UserError(
-                f"model.seq_len={model.seq_len} is past {origin.name}'s context of {a.context}"
-            )
-        shape["seq_len"] = a.context
-    for field in ("seq_len", *_ROUTING):
-        if (asked := getattr(model, field)) != (own := shape.get(field, asked)):
-            log.warning("model.%s is %s, as in %s, and not %s", field, own, origin.name, asked)
-    return dataclasses.replace(model, **shape)
-
-
-def _labels(parts: list[Tokenized], known: tuple[str, ...]) -> tuple[str, ...]:
-    """A classifier keeps its own labels, and so its head, if they cover the data's."""
-    found = {label for part in parts for label in part.labels}
-    if found <= set(known):
-        return known
-    if len(found) < 2:
-        raise UserError(f"every record has the label {found.pop()!r}, and a classifier needs two")
-    warn_of_doubtful(found)
-    if unseen := sorted(found.difference(parts[0].labels)):
-        log.warning(
-            "These labels are only in data.validation_path, so they cannot be learned: %s",
-            shown(unseen),
-        )
-    counts = np.bincount(parts[0].entries["label"])
-    if rare := [label for label, count in zip(parts[0].labels, counts, strict=True) if count == 1]:
-        log.warning("%d labels have only one record each, such as %r", len(rare), rare[0])
-    numbers = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in found)
-    return tuple(sorted(sorted(found), key=int if numbers else str))  # type: ignore[arg-type]
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    data, changes = vars(config.data), {}
-    for field in ("path", "validation_path", "target_path", "validation_target_path"):
-        if data[field] and not data[field].startswith(corpora.PREFIX):
-            changes[f"data.{field}"] = data[field]
-    for field, name in (
-        ("data.tokenizer", data["tokenizer"]),
-        ("model.pretrained", config.model.pretrained),
-    ):
-        if name not in (None, "byte", "char") and Path(name).expanduser().is_dir():
-            changes[field] = name
-    return updated(config, {k: str(Path(x).expanduser().absolute()) for k, x in changes.items()})
+def _receive(asked: Config, parts: Parts, workdir: Path) -> tuple[Job, Checkpoint | None]:
+    step, settings, architecture = processes.from_first(None)
+    config, saved = (
+        config_files.from_json(settings),
+        Checkpoints(workdir).load(step) if step else None,
+    )
+    if parts.data is not None:  # which each process has by itself
+        return prepare(asked, saved, workdir, parts), saved
+    origin = None if saved or not config.model.pretrained else open_model(config.model.pretrained)
+    a, dataset = Architecture.from_json(architecture), Dataset.mapped(workdir / ".tokens")
+    return Job(config, a, dataset, origin, parts), saved

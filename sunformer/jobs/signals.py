@@ -4,16 +4,17 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 from sunformer.cluster.signals import handled_by
 
 
-class Interrupted(Exception):
+class Interrupted(KeyboardInterrupt):
     """A signal ended the run, after a checkpoint was saved."""
 
-    def __init__(self, signal_number: int, step: int) -> None:
+    def __init__(self, signal_number: int, step: int, workdir: Path) -> None:
         super().__init__(f"stopped and saved at step {step}")
-        self.signal_number = signal_number
+        self.signal_number, self.workdir = signal_number, workdir
 
 
 @contextlib.contextmanager

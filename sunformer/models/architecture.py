@@ -25,6 +25,7 @@ class ModelConfig:
     balance_weight: float = 0.05
     z_weight: float = 1e-3
     block: str | None = None  # module:name of a subclass of sunformer.Block
+    module: str | None = None  # module:name of an NNX model of your own, in place of all this
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""Gives the plain NNX modules in a user's block what our layers have: a format and a probe."""
+"""Gives the plain modules in a user's block or model what our layers have: a format and a probe."""
 
 import functools
 import sys
 from collections.abc import Iterator
+from typing import cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
@@ -12,7 +14,10 @@ from sunformer.errors import UserError
 from sunformer.models.attention import SelfAttention
 from sunformer.models.block import Block
 from sunformer.models.layers import Layer, named_layers, value_of
+from sunformer.ops.backends import KernelConfig
 from sunformer.plugins import load_plugin
+from sunformer.precision.formats import Format
+from sunformer.precision.policy import Policy, layers_of
 from sunformer.precision.probes import Probes, probe_for
 from sunformer.trees import path_name
 
@@ -43,9 +48,16 @@ class AdoptedLinear(Adopted, nnx.Linear):
         return self.product(x, self.kernel[...], value_of(self.bias), None)
 
 
+class WideningLinear(AdoptedLinear):
+    """For a user's model, whose code between layers expects no narrower type than it gave."""
+
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        return super().__call__(x).astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 @functools.cache
-def _adopted(kind: type) -> type:
-    return AdoptedLinear if kind is nnx.Linear else type(kind.__name__, (Adopted, kind), {})
+def _adopted(kind: type, linear: type = AdoptedLinear) -> type:
+    return linear if kind is nnx.Linear else type(kind.__name__, (Adopted, kind), {})
 
 
 def _innermost(module: nnx.Module) -> Iterator[nnx.Module]:
@@ -66,6 +78,23 @@ def adopt(block: Block) -> None:
     for module in _innermost(block):
         if callable(module) and not isinstance(module, Layer) and jax.tree.leaves(module):
             module.__class__ = _adopted(type(module))
+
+
+def with_formats(
+    model: nnx.Module, policy: Policy, kernels: KernelConfig
+) -> tuple[nnx.Module, dict[str, Format]]:
+    """A copy whose innermost modules compute as the policy says, and each layer's formats."""
+    model = nnx.clone(model)
+    formats = policy.resolve(layers_of(nnx.state(model, nnx.Param)))
+    innermost = set(map(id, _innermost(model)))
+    for keys, module in nnx.iter_modules(model):
+        format = formats.get(path := "/".join(map(str, keys)), Format())
+        if format != Format() and callable(module) and id(module) in innermost:
+            if not isinstance(module, Layer):
+                module.__class__ = _adopted(type(module), WideningLinear)
+            layer = cast(Layer, module)
+            layer.path, layer.format, layer.kernels = path, format, kernels
+    return model, formats
 
 
 def with_probes(block: Block, scales: Probes) -> Block:

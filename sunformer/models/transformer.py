@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jaxtyping import Array, Float, Integer
 
@@ -226,13 +227,19 @@ class Transformer(Stack):
         """
         packing = self._before_padding(tokens, packing or Packing())
         x, auxiliary = self._features(tokens, packing, keys, scales, weights > 0, real_tokens)
-        if (places := packing.places) is None:
-            targets, weights = local_columns(targets), local_columns(weights)
-        else:
-            weights *= local_places(jnp.asarray(places), tokens.shape[1])[1]
+        targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
         loss, keys = scaled(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
         with jax.named_scope("head"):
             return loss(x, self._table, targets, weights, keys, scales), auxiliary
+
+    def classified(
+        self, tokens: Array, targets: Array, weights: Array, packing: Packing
+    ) -> tuple[Array, Array]:
+        """This device's part of the summed loss, and of the number of right answers."""
+        logits, packing = self(tokens, None, packing), self._before_padding(tokens, packing)
+        targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype("f"), targets)
+        return (losses * weights).sum(), ((logits.argmax(-1) == targets) * weights).sum()
 
     def gathering(self, gather: Gather) -> "Transformer":
         """For weights that are shards. A block gathers its own when it runs, and the rest now."""
@@ -326,6 +333,15 @@ class Transformer(Stack):
                 x, local_places(jnp.asarray(places), tokens.shape[1])[0][:, :, None], axis=1
             )
         return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
+
+
+def _local_targets(
+    targets: Array, weights: Array, packing: Packing, length: int
+) -> tuple[Array, Array]:
+    """Those that this device of the sequence axis predicts."""
+    if packing.places is None:
+        return local_columns(targets), local_columns(weights)
+    return targets, weights * local_places(jnp.asarray(packing.places), length)[1]
 
 
 def outline(

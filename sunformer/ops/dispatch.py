@@ -91,10 +91,6 @@ class Backend:
             raise UserError(f"backend must be one of {names} or module:name{use}; got {name!r}")
         return found
 
-    @property
-    def cpu_only(self) -> bool:
-        return self.platform == "cpu"
-
     def unavailable(self) -> str | None:
         return self._unavailable() if self._unavailable else None
 

@@ -36,10 +36,11 @@ class MeshConfig:
 
 
 def simulate_devices(count: int | None, processes: int = 1) -> None:
-    """Splits the CPU into devices, unless JAX has started. Other platforms are not affected."""
-    if count is not None and count > processes:
+    """Splits the CPU into enough devices, unless JAX has started. It affects no other platform."""
+    each = -(-(count or 1) // processes)
+    if each > max(jax.config.values["jax_num_cpu_devices"], 1):
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", -(-count // processes))
+            jax.config.update("jax_num_cpu_devices", each)
 
 
 def settled_mesh(config: MeshConfig) -> MeshConfig:
@@ -60,9 +61,10 @@ def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     if (config.data or 1) % config.chips:
         raise UserError(f"mesh.chips={config.chips} must divide mesh.data={config.data}")
     if count > jax.device_count():
+        setting = f"JAX_NUM_CPU_DEVICES={count}" if platform == "cpu" else "JAX_PLATFORMS=cpu"
         raise UserError(
-            f"{asked} is more than JAX's {jax.device_count()} {platform} devices; lower it"
-            + ("" if platform == "cpu" else ", or simulate them with JAX_PLATFORMS=cpu")
+            f"{asked} is more than JAX's {jax.device_count()} {platform} devices; lower it, or "
+            f"simulate them with {setting} in the environment before JAX starts"
         )
     devices = [jax.local_devices(rank)[: count // processes] for rank in order or range(processes)]
     sizes = config.chips, -1, config.expert, config.sequence, config.tensor

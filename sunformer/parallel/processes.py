@@ -69,6 +69,8 @@ def process_count() -> int:
 
 def start(devices: int | None) -> None:
     """Joins the other processes, if any, with `devices` between them. Call it before JAX starts."""
+    if jax.distributed.is_initialized():
+        return
     count, launch = process_count(), Launch.own()
     simulate_devices(devices, count)
     if launch:

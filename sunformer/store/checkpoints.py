@@ -109,7 +109,7 @@ class Checkpoints:
             wrong = _checksums(arrays).items() ^ info["checksums"].items()
             if wrong:
                 raise ValueError(f"{min(wrong)[0]} does not match its checksum")
-        if version < 3:  # AdamW was the only optimizer, and its state had no prefix
+        if version in (1, 2):  # AdamW was the only optimizer, and its state had no prefix
             arrays = {re.sub("^(?=mu/|nu/|count$)", "optimizer/", k): x for k, x in arrays.items()}
         return Checkpoint(step, arrays, info)
 

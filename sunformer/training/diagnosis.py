@@ -10,36 +10,36 @@ from sunformer.errors import UserError
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
 from sunformer.precision.probes import Probes
-from sunformer.training.step import Metrics, Trainer, summed_loss
+from sunformer.training.objectives import Metrics, summed_loss
+from sunformer.training.placement import State
+from sunformer.training.setup import Setup
 from sunformer.trees import Tree
 
 MOST_SKIPPED = 25  # in a row: more than a scale needs to come down from any start
 
 
-def check_progress(
-    trainer: Trainer, params: Tree, split: Split, step: int, metrics: Metrics
-) -> None:
+def check_progress(setup: Setup, state: State, split: Split, step: int, metrics: Metrics) -> None:
     skipped, forward = int(metrics["scaling"].skipped_in_a_row), not math.isfinite(metrics["loss"])
-    may_recover = not forward and trainer.scaling.mode != "none"  # as its scales come down
-    at_the_end = not may_recover and step == trainer.config.train.steps and skipped >= step / 2
+    may_recover = not forward and setup.optimizer.scaling.mode != "none"  # as its scales come down
+    at_the_end = not may_recover and step == setup.config.train.steps and skipped >= step / 2
     if skipped < MOST_SKIPPED and not at_the_end:
         return
-    cause = trainer.scaling.explain(metrics["scaling"])
-    if forward:
-        cause = _forward_fault(trainer, params, split, step) or cause
-    elif trainer.scaling.mode == "none":
+    cause = setup.optimizer.scaling.explain(metrics["scaling"])
+    if forward and setup.parts.are_ours:
+        cause = _forward_fault(setup, state, split, step) or cause
+    elif not forward and setup.optimizer.scaling.mode == "none":
         cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"
     raise UserError(f"stopped at step {step}, after {skipped} skipped steps in a row: {cause}")
 
 
-def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) -> None:
+def check_outcome(setup: Setup, losses: Sequence[float], val_loss: float) -> None:
     """At the end of a run, from the training losses of its first and last steps, if known.
 
     A model that overfits also validates far worse than a guess, but its training loss has fallen
     or is low.
     """
-    a = trainer.architecture
-    guess = math.log(len(a.labels) or a.vocab_size)
+    a = setup.network.architecture  # a loss of a user's own has no level that is surely too high
+    guess = math.log(len(a.labels) or a.vocab_size) if a and setup.parts.are_ours else math.inf
     first, last = losses or (math.inf, 0)
     if math.isfinite(val_loss) and (
         last < max(first, guess / 2) or val_loss < 2 * max(first, guess) + 1
@@ -52,16 +52,16 @@ def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) ->
     )
 
 
-def _forward_fault(trainer: Trainer, params: Tree, split: Split, step: int) -> str | None:
+def _forward_fault(setup: Setup, state: State, split: Split, step: int) -> str | None:
     """Runs the step's examples again, one at a time, with a gauge on every layer."""
     note(Phase.EVALUATING)
-    seed = trainer.config.train.seed
+    seed = setup.config.train.seed
     batches = (split.draw(seed, step - 1, range(row, row + 1)) for row in range(split.rows))
 
-    def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
-        return summed_loss(trainer.model(params), batch, scales, training=True)
+    params, frozen = map(setup.placement.unshard_weights, (state.params, state.frozen))
 
-    ranges = measure_ranges(
-        loss, trainer.placement.unshard_weights(params), batches, trainer.formats
-    )
-    return explain_forward_fault(ranges, trainer.formats)
+    def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
+        return summed_loss(setup.network.model(params, frozen), batch, scales)
+
+    ranges = measure_ranges(loss, params, batches, setup.network.formats)
+    return explain_forward_fault(ranges, setup.network.formats)

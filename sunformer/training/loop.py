@@ -1,63 +1,84 @@
-"""The one training loop. It yields each step's metrics, and leaves files to its caller."""
+"""The one training loop. It takes steps, and leaves all else to hooks."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from sunformer.data.batches import Batch
+from sunformer.data.batches import AnyBatch
 from sunformer.data.dataset import Dataset
+from sunformer.ops.attention.plan import AttentionPlan, recording
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.training.diagnosis import check_progress
-from sunformer.training.step import Metrics, State, Trainer
+from sunformer.training.objectives import Metrics
+from sunformer.training.placement import State
+from sunformer.training.setup import Setup
+
+# Called with each step's number and metrics. It may add metrics for the hooks after it.
+Hook = Callable[[int, Metrics], None]
 
 
 class Loop:
     """Advances `state` from `step`, and keeps compile time apart from the time of steps."""
 
-    def __init__(self, trainer: Trainer, dataset: Dataset, state: State, step: int = 0) -> None:
-        self.trainer, self.dataset = trainer, dataset
+    def __init__(self, setup: Setup, dataset: Dataset, state: State, step: int = 0) -> None:
+        self.setup, self.dataset, self.seed = setup, dataset, setup.config.train.seed
         self.state, self.step = state, step
         self.compile_seconds = self.step_seconds = 0.0
         self.stopped = False
+        self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
         self._compiled: jax.stages.Compiled | None = None
+
+    def run(
+        self, hooks: Sequence[Hook], pauses: Sequence[int] = (), stop: Callable[[], bool] = bool
+    ) -> None:
+        """Takes the remaining steps, and calls the hooks in order after each.
+
+        A hook may use `state` only if its step is `self.step`. That is so at the last step, at a
+        stop, and at each multiple of a number in `pauses`.
+        """
+        last = self.setup.config.train.steps
+        while self.step < last and not self.stopped:
+            pause = min([last, *((self.step // every + 1) * every for every in pauses if every)])
+            for step, metrics in self.run_until(pause, stop):
+                for hook in hooks:
+                    hook(step, metrics)
 
     def run_until(self, end: int, stop: Callable[[], bool] = bool) -> Iterator[tuple[int, Metrics]]:
         """Takes steps up to `end`, or until `stop()`, and yields each one's number and metrics.
 
         Metrics are read a step late: the device never waits for the host, and at most two steps
-        are in flight. `state` matches the last step yielded only when the iterator is exhausted.
-        A wish to stop travels through a step, so that every process stops at the same one.
+        are in flight. A wish to stop travels through a step, so that every process stops at the
+        same one.
         """
-        compiled = self.compiled()
-        start, pending, batches = time.perf_counter(), None, self._batches(end)
+        compiled, pending, batches = self.compiled(), None, self._batches(end)
+        origin = time.perf_counter() - self.step_seconds
         note(Phase.TRAINING)
         while self.step < end and not self.stopped:
             self._note(Phase.INPUT)
-            inputs = next(batches), self.trainer.stop_flags(stop())
+            inputs = next(batches), self.setup.feed.stop_flags(stop())
             self._note(Phase.COMPUTE)
             self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
             if pending:
-                yield self._read(*pending)
+                yield self._read(*pending, origin)
             pending = self.step, metrics
         self._note(Phase.COMPUTE)
         jax.block_until_ready(self.state)
-        self.step_seconds += time.perf_counter() - start
         if pending:
-            yield self._read(*pending)
+            yield self._read(*pending, origin)
 
-    def _batches(self, end: int) -> Iterator[Batch]:
+    def _batches(self, end: int) -> Iterator[AnyBatch]:
         """For an accelerator, a thread makes and copies each while the step before it runs."""
-        trainer, split, steps = self.trainer, self.dataset.train, range(self.step, end)
+        feed, split, steps = self.setup.feed, self.dataset.train, range(self.step, end)
         if jax.default_backend() == "cpu":  # whose cores are busy with the step
-            yield from (trainer.batch(split, step) for step in steps)
+            yield from (feed.batch(split, self.seed, step) for step in steps)
             return
 
-        def fetch(step: int) -> Batch:
-            return trainer.on_devices(trainer.batch(split, step))
+        def fetch(step: int) -> AnyBatch:
+            return feed.on_devices(feed.batch(split, self.seed, step))
 
         with ThreadPoolExecutor(1) as pool:
             coming = pool.submit(fetch, steps.start)
@@ -69,23 +90,25 @@ class Loop:
         if self._compiled is None:
             note(Phase.COMPILING)
             start = time.perf_counter()
-            inputs = self.trainer.step_inputs(self.dataset.train, self.step)
-            self._compiled = self.trainer.step.lower(self.state, *inputs).compile()
+            inputs = self.setup.inputs(self.dataset.train, self.step)
+            with recording(self.attention_plans):
+                self._compiled = self.setup.step.lower(self.state, *inputs).compile()
             self.compile_seconds = time.perf_counter() - start
             release_freed_memory()
         return self._compiled
 
-    def _read(self, step: int, metrics: Metrics) -> tuple[int, Metrics]:
+    def _read(self, step: int, metrics: Metrics, origin: float) -> tuple[int, Metrics]:
         metrics = jax.device_get(metrics)
         self._note(Phase.DONE)
+        self.step_seconds = time.perf_counter() - origin
         self.stopped |= bool(metrics.pop("stop"))
-        check_progress(self.trainer, self.state.params, self.dataset.train, step, metrics)
+        check_progress(self.setup, self.state, self.dataset.train, step, metrics)
         return step, metrics
 
     def _note(self, phase: Phase) -> None:
         """A step with no timestamps of its own is timed from the host."""
-        if not self.trainer.timed:
+        if not self.setup.timestamps:
             note(phase)
 
-    def validation_loss(self) -> float:
-        return self.trainer.evaluate(self.state.params, self.dataset.validation)
+    def validate(self) -> dict[str, float]:
+        return self.setup.evaluate(self.state, self.dataset.validation)

@@ -7,19 +7,19 @@ import jax
 from sunformer.errors import UserError
 from sunformer.parallel.processes import Launch
 from sunformer.perf.machine import available_memory_bytes
-from sunformer.training.step import Trainer
+from sunformer.training.setup import Setup
 
 _SMALLER_STEP = (
     "lower train.batch_size or model.seq_len, raise train.micro_batches, or set model.remat"
 )
 
 
-def check(trainer: Trainer, state: float, temporaries: float, sure_share: float = 1) -> None:
+def check(setup: Setup, state: float, temporaries: float, sure_share: float = 1) -> None:
     """From one device's bytes. Only `sure_share` of the temporaries can count against a run."""
-    own, on_cpu = trainer.mesh.local_devices, jax.default_backend() == "cpu"
+    own, on_cpu = setup.placement.mesh.local_devices, jax.default_backend() == "cpu"
     processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
-    scaled = jax.eval_shape(trainer.scaling.init, trainer.shapes)
-    saved = trainer.shapes, scaled.inner_state.inner_state
+    scaled = jax.eval_shape(setup.optimizer.scaling.init, setup.placement.shapes)
+    saved = setup.network.shapes, scaled.inner_state.inner_state
     host = available_memory_bytes()
     copy = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))  # for a checkpoint
     if on_cpu:  # whose devices share the host's memory
@@ -42,11 +42,11 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
         )
 
 
-def check_compiled(trainer: Trainer, step: jax.stages.Compiled) -> None:
+def check_compiled(setup: Setup, step: jax.stages.Compiled) -> None:
     """By the compiler's own figures, before the first step asks for the memory."""
     if sizes := step.memory_analysis():
-        state = 0 if trainer.config.optimizer.offload else sizes.argument_size_in_bytes
-        check(trainer, state, sizes.temp_size_in_bytes)
+        state = 0 if setup.config.optimizer.offload else sizes.argument_size_in_bytes
+        check(setup, state, sizes.temp_size_in_bytes)
 
 
 def _size(count: float) -> str:

@@ -34,6 +34,7 @@ Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut lik
 class State(NamedTuple):
     params: Tree  # the working copy
     optimizer: RingState
+    frozen: Tree  # the weights that are not trained, in float32
 
 
 def _fetched(tree: Tree) -> Tree:
@@ -42,17 +43,24 @@ def _fetched(tree: Tree) -> Tree:
 
 
 class Placement:
-    """`shapes` are those of the parameters that the optimizer sees."""
+    """`shapes` are those of the parameters that the optimizer sees, and `frozen` of the rest."""
 
     def __init__(
-        self, mesh: Mesh, layout: Layout, optimizer: Optimizer, shapes: Params, *, offload: bool
+        self,
+        mesh: Mesh,
+        layout: Layout,
+        optimizer: Optimizer,
+        shapes: Params,
+        frozen: Params,
+        offload: bool,
     ) -> None:
         self.mesh, self.layout, self.offload = mesh, layout, offload
-        self.optimizer, self.shapes = optimizer, shapes
+        self.optimizer, self.shapes, self.frozen = optimizer, shapes, frozen
         self._data = layout.mesh.data or 1
         self.shards_weights = layout.mesh.fsdp and self._data > 1
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
-        self.specs = State(P(ALL) if self.stacks_weights else P(), P(ALL))  # type: ignore[arg-type]
+        weights = P(ALL) if self.stacks_weights else P()
+        self.specs = State(weights, P(ALL), weights)  # type: ignore[arg-type]
 
         blocks = map_named(lambda k, _: jax.ShapeDtypeStruct(layout.block_shape(k), "f"), shapes)
         self._owners: Owners = {}
@@ -92,9 +100,8 @@ class Placement:
             return NamedSharding(self.mesh, P(ALL), memory_kind="pinned_host" if away else None)
 
         weights = NamedSharding(self.mesh, self.specs.params)
-        return State(
-            jax.tree.map(lambda _: weights, state.params), map_named(of_state, state.optimizer)
-        )
+        params, frozen = jax.tree.map(lambda _: weights, (state.params, state.frozen))
+        return State(params, map_named(of_state, state.optimizer), frozen)
 
     def jit(
         self, step: Callable[..., Tree], shapes: Callable[[], State], rest: Tree
@@ -114,10 +121,10 @@ class Placement:
             return self._stack(self._shards(params, *self._division(params)))
         return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), params)
 
-    def shard_state(self, params: Params, inner_state: OptState) -> State:
+    def shard_state(self, params: Params, inner_state: OptState, frozen: Params) -> State:
         shards = self._shards(inner_state, self._owners, self._strategy.state)
         ring = self._stack([RingState.fresh(x) for x in shards])
-        return self.settled(State(self.shard_weights(params), ring))
+        return self.settled(State(self.shard_weights(params), ring, self.shard_weights(frozen)))
 
     def settled(self, state: State) -> State:
         return jax.device_put(state, self.shardings(state)) if self.offload else state

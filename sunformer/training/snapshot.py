@@ -1,6 +1,6 @@
 """A run's state as named NumPy arrays, which do not depend on the mesh or the collective.
 
-  weights/PARAMETER     float32 master weights
+  weights/PARAMETER     float32 master weights, and the frozen ones
   working/PARAMETER     the working copy, where it is narrow
   optimizer/PATH        the update rule's state, as one device would have it
   scaling/FIELD         the loss scales, their counters and their rule's state
@@ -8,25 +8,22 @@
 The step is the data position and the random state, since a batch depends on the seed and the step.
 """
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sunformer.errors import UserError
 from sunformer.parallel.mesh import is_key, on_host
+from sunformer.parallel.shards import Shape
 from sunformer.precision.master import master_weights
 from sunformer.precision.policy import Policy
-from sunformer.precision.scaling import LossScaling, own_state
+from sunformer.precision.scaling import own_state
 from sunformer.training.placement import Placement, State
 from sunformer.trees import OptState, Tree, by_name, map_named
 
 Arrays = dict[str, np.ndarray]
-
-
-def scaling_identity(scaling: LossScaling, policy: Policy, rule: str | None) -> dict[str, object]:
-    """What must be unchanged for saved scales to keep their meaning."""
-    names = scaling.layout.names()
-    return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy.to_json()}
 
 
 def to_arrays(placement: Placement, state: State) -> Arrays:
@@ -40,7 +37,12 @@ def to_arrays(placement: Placement, state: State) -> Arrays:
         "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
         "scaling": own_state(scaled),
     }
-    return _as_arrays(groups)
+    return _as_arrays(groups) | _as_arrays({"weights": placement.unshard_weights(state.frozen)})
+
+
+def weights_in(arrays: Arrays) -> Arrays:
+    """By parameter."""
+    return {k.removeprefix("weights/"): x for k, x in arrays.items() if k.startswith("weights/")}
 
 
 def _as_arrays(tree: Tree) -> Arrays:
@@ -61,8 +63,9 @@ def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
 def from_arrays(
     placement: Placement, policy: Policy, arrays: Arrays, *, keep_scales: bool = True
 ) -> State:
-    """The state on the mesh. Keep the scales only if their `scaling_identity` is unchanged."""
-    weights = group(arrays, "weights", placement.shapes)
+    """The state on the mesh. Keep the scales only if they still mean the same."""
+    require_weights(weights_in(arrays), placement.layout.shapes)
+    weights, frozen = (group(arrays, "weights", x) for x in (placement.shapes, placement.frozen))
     with on_host():
         scaled, cast = placement.optimizer.scaling.init(weights), policy.cast(weights)
     mastered = scaled.inner_state
@@ -77,19 +80,29 @@ def from_arrays(
         saved = arrays.get(f"working/{name}", cast)
         return saved if saved.dtype == cast.dtype else cast
 
-    return placement.shard_state(map_named(working, cast), scaled)
+    return placement.shard_state(map_named(working, cast), scaled, frozen)
+
+
+def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:
+    if difference := _difference(weights, {k: x for k, x in shapes.items() if all(x)}):
+        raise UserError(f"the checkpoint holds another model's weights: {difference}")
 
 
 def _require_fit(arrays: Arrays, state: OptState) -> None:
-    saved = {k: x.shape for k, x in arrays.items() if k.partition("/")[0] == "optimizer"}
+    saved = {k: x for k, x in arrays.items() if k.partition("/")[0] == "optimizer"}
     wanted = {k: x.shape for k, x in _as_arrays({"optimizer": state}).items()}
-    if different := saved.items() ^ wanted.items():
-        name = min(different)[0]
-        there, here = (
-            f"has shape {x[name]}" if name in x else "is absent" for x in (saved, wanted)
-        )
+    if difference := _difference(saved, wanted):
         raise UserError(
-            f"the checkpoint holds another optimizer's state: {name} {there} in it, and {here} in "
-            "this one's. Resume with the optimizer that the run began with, or start a new workdir "
-            "from its weights, with model.pretrained set to this one"
+            f"the checkpoint holds another optimizer's state: {difference}. Resume with the "
+            "optimizer that the run began with, or start a new workdir from its weights, with "
+            "model.pretrained set to this one"
         )
+
+
+def _difference(saved: Arrays, wanted: Mapping[str, Shape]) -> str | None:
+    found = {name: x.shape for name, x in saved.items()}
+    if not (different := found.items() ^ wanted.items()):
+        return None
+    name = min(different)[0]
+    there, here = (f"has shape {x[name]}" if name in x else "is absent" for x in (found, wanted))
+    return f"{name} {there} in it, and {here} in this one's"

@@ -18,14 +18,12 @@ Span = tuple[float, float, str]  # start and end in nanoseconds, and a name
 
 def record(loop: Loop, folder: Path) -> dict[str, float]:
     """Traces steps on a copy of the state. Returns seconds per step, by scope, largest first."""
-    state = jax.device_put(
-        loop.state, loop.trainer.placement.shardings(loop.state), may_alias=False
-    )
-    inputs = loop.trainer.step_inputs(loop.dataset.train, loop.step)
+    state = jax.device_put(loop.state, loop.setup.placement.shardings(loop.state), may_alias=False)
+    inputs = loop.setup.inputs(loop.dataset.train, loop.step)
     compiled = loop.compiled()
     if cuda.gpu():  # inside a CUDA graph, a kernel's event does not say what it is for
-        plain = {"xla_gpu_enable_command_buffer": ""}
-        compiled = loop.trainer.step.lower(state, *inputs).compile(plain)
+        plain: dict[str, str | bool] = {"xla_gpu_enable_command_buffer": ""}
+        compiled = loop.setup.step.lower(state, *inputs).compile(plain)
     state, _ = jax.block_until_ready(compiled(state, *inputs))
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
@@ -34,7 +32,7 @@ def record(loop: Loop, folder: Path) -> dict[str, float]:
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
                 state, _ = jax.block_until_ready(compiled(state, *inputs))
 
-    scopes = _scopes(compiled.as_text() or "", loop.trainer.formats)
+    scopes = _scopes(compiled.as_text() or "", loop.setup.network.formats)
     trace = jax.profiler.ProfileData.from_file(str(max(folder.rglob("*.xplane.pb"))))
     shares = _share_time(_spans(trace, scopes))
     return {name: nanoseconds / 1e9 / _STEPS for name, nanoseconds in shares.most_common()}

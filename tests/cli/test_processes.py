@@ -21,6 +21,7 @@ from sunformer.config.files import to_json
 from sunformer.jobs.train import train
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
+from tests.training.test_run import without_times
 
 pytestmark = pytest.mark.processes
 LAUNCH = ("launch", "--processes=2", "--")
@@ -103,7 +104,7 @@ def test_processes_stop_together_resume_and_end_with_their_launcher(start, small
     (saved,) = Checkpoints(workdir).steps()
 
     launcher = start(config, *LAUNCH)
-    wait_until(lambda: len(read_metrics(workdir)) > saved, launcher)
+    wait_until(lambda: len(read_metrics(workdir)) > saved + 1, launcher)
     children = psutil.Process(launcher.pid).children()
     launcher.kill()
     assert f"Resuming from step {saved}" in launcher.communicate(timeout=PATIENCE)[1]
@@ -127,7 +128,7 @@ def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_p
 
     flags = (f"--config={tmp_path}/settings.json", f"--workdir={tmp_path}/unbroken")
     assert run_once(Local(2), [sys.executable, "-c", TURNED, "train", *flags]) == 0
-    assert read_metrics(workdir) == read_metrics(tmp_path / "unbroken")
+    assert without_times(workdir) == without_times(tmp_path / "unbroken")
     got, want = (Checkpoints(tmp_path / name).load(280).arrays for name in ("run", "unbroken"))
     np.testing.assert_equal(got, want)
 
@@ -153,7 +154,7 @@ def test_a_kill_while_saving_loses_nothing_whole(start, small_config, tmp_path, 
         train(config, workdir)
     assert f"Resuming from step {whole}" in caplog.text
     train(config, tmp_path / "unbroken")
-    assert read_metrics(workdir) == read_metrics(tmp_path / "unbroken")
+    assert without_times(workdir) == without_times(tmp_path / "unbroken")
     assert all(path.name.isdigit() for path in (workdir / "checkpoints").iterdir())
 
 

@@ -12,7 +12,7 @@ from sunformer.errors import UserError
 from sunformer.jobs.train import train
 from sunformer.parallel import timestamps
 from sunformer.parallel.timestamps import Phase
-from sunformer.training.step import Trainer
+from sunformer.training.setup import make_setup
 
 STEP = [Phase.WAITING, Phase.COMPUTE, Phase.WAITING, Phase.TRANSFER] * 2
 STEP[-2:] = Phase.TRANSFER, Phase.DONE
@@ -45,10 +45,8 @@ def test_each_device_passes_the_marks_in_order_and_no_bit_changes(
     tokens = Windows(np.arange(200), 8, 16)
     with timestamps.listening() as take:
         for timed in (False, True):
-            trainer, start = Trainer(config, timed=timed), timestamps.clock()
-            results.append(
-                jax.device_get(trainer.step(trainer.init(), *trainer.step_inputs(tokens, 0)))
-            )
+            setup, start = make_setup(config, timestamps=timed), timestamps.clock()
+            results.append(jax.device_get(setup.step(setup.init(), *setup.inputs(tokens, 0))))
         stream = list(take())
     for device in (0, 1):
         assert [phase for _, phase, place in stream if place == device] == STEP

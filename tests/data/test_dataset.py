@@ -13,7 +13,7 @@ from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.tokenizers import HubTokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.jobs.resolve import prepare
+from sunformer.jobs.prepare import prepare
 
 
 @given(st.sampled_from(["byte", "char"]), st.text(min_size=1), st.booleans())

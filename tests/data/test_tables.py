@@ -11,7 +11,7 @@ from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
 from sunformer.data.sources import DataConfig, open_source
 from sunformer.errors import UserError
-from sunformer.jobs.resolve import prepare
+from sunformer.jobs.prepare import prepare
 
 ROWS = [("fine, really", "good"), ("text", "bad"), ("2", "good")]
 

@@ -21,7 +21,7 @@ from sunformer.data.sources import DataConfig, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.infer.evaluation import translation_scores
 from sunformer.infer.generation import encode_prompt
-from sunformer.jobs.resolve import prepare
+from sunformer.jobs.prepare import prepare
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
 
 STORED = Path(__file__).with_name("stored")

@@ -51,6 +51,13 @@ def test_a_back_end_of_ones_own():
     np.testing.assert_allclose(run("docs/backends.md", "Your own")["y"], 0.731059, rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_training_from_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert list(run("docs/python.md", "Training from Python")["losses"]) == [0, 10, 20, 30]
+    assert 0 < run("docs/python.md", "An objective")["summary"]["val_z"] < 40
+
+
 def test_a_policy_file(tmp_path):
     (tmp_path / "p.json").write_text(example("docs/precision.md", "Policies", "json"))
     policy = sunformer.Policy.load(tmp_path / "p.json")
@@ -67,7 +74,7 @@ def test_a_rule_and_a_collective_named_in_a_config(small_config, tmp_path, monke
     own = {"precision__rule": "backoff:Backoff", "optimizer__collective": "direct:Direct"}
     summary = train(small_config(**own, precision__policy="float16", mesh__data=2), tmp_path / "a")
     scales = [record["scale"]["blocks/0/mlp"] for record in read_metrics(tmp_path / "a")]
-    np.testing.assert_array_equal(np.log2(scales), [10] * 3 + [11] * 4 + [12] * 3)
+    np.testing.assert_array_equal(np.log2(scales), [10] * 4 + [11] * 4 + [12] * 3)
     plain = train(small_config(), tmp_path / "b")
     assert summary["val_loss"] == pytest.approx(plain["val_loss"], abs=1e-3)
     assert json.loads((tmp_path / "a/summary.json").read_text())["collective"] == "direct:Direct"

@@ -2,42 +2,44 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from sunformer import attention
 from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import Packing, Transformer
-from sunformer.training.step import Trainer
+from sunformer.ops.attention.plan import recording
+from sunformer.training.setup import make_setup
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
 CUDNN = {"cudnn", "cudnn backward"}
 LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaSoftmaxLoss"}
 
 
-def trainer_of(**changes):
-    return Trainer(
+def setup_of(**changes):
+    return make_setup(
         updated(Config(), SETTINGS | {k.replace("__", "."): x for k, x in changes.items()})
     )
 
 
 @pytest.fixture
 def step(lower):
-    def step(trainer, packed=True, platform="cuda"):
-        batch = packed_batch(trainer)
+    def step(setup, packed=True, platform="cuda"):
+        batch = packed_batch(setup)
         batch = batch if packed else batch._replace(packing=Packing())
-        inputs = trainer.state_shapes(), batch, trainer.stop_flags(False)
-        return lower(trainer.step, *inputs, platform=platform)
+        inputs = setup.state_shapes(), batch, setup.feed.stop_flags(False)
+        with recording(plans := []):
+            text = lower(setup.step, *inputs, platform=platform)
+        step.reported = {plan.backend for plan in plans}
+        return text
 
     return step
-
-
-def reported(trainer):
-    return {plan.backend for plan in trainer.traced_plans}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -46,33 +48,33 @@ def test_each_familys_step_on_packed_records_is_fused(
     pretend, step, kernels_in, family, is_built, kernels
 ):
     pretend(is_built=is_built)
-    text = step(trainer := trainer_of(model__family=family))
+    text = step(setup := setup_of(model__family=family))
     assert kernels_in(text) == kernels
-    assert reported(trainer) == {"cuda" if is_built else "cudnn"}
-    assert trainer.chosen["precision.policy"] == "bfloat16"
+    assert step.reported == {"cuda" if is_built else "cudnn"}
+    assert setup.chosen["precision.policy"] == "bfloat16"
     # The host would have to read a loop's bound, or run a callback.
     assert not re.search("stablehlo.while|callback|outfeed", text)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_step_lowers_for_a_tpu(step, kernels_in, family):
-    text = step(trainer_of(model__family=family, precision__policy="bfloat16"), platform="tpu")
+    text = step(setup_of(model__family=family, precision__policy="bfloat16"), platform="tpu")
     assert not kernels_in(text)
     assert "stablehlo.while" in text  # XLA's tiles
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gptj", "bloom", "t5"])
 def test_decoding_is_fused(pretend, lower, kernels_in, family):
-    trainer = trainer_of(model__family=family, precision__policy="bfloat16")
+    setup = setup_of(model__family=family, precision__policy="bfloat16")
     tokens, source = jnp.zeros((2, 1), int), jnp.ones((2, 9), int)
 
     def kernels(platform):
         def decode(params):
-            model = nnx.merge(trainer.graph, params)
+            model = nnx.merge(setup.network.graph, params)
             cache = Transformer.empty_cache(model, 2, 32, source, source > 0)
             return model.decode(cache, tokens, tokens, jnp.int32(5), jnp.ones((2, 1, 32), bool))
 
-        return kernels_in(lower(decode, trainer.shapes, platform=platform))
+        return kernels_in(lower(decode, setup.network.shapes, platform=platform))
 
     assert not kernels("tpu")
     pretend()
@@ -83,17 +85,17 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
 
 def test_running_text_goes_to_cudnn(pretend, step, kernels_in):
     pretend()
-    trainer = trainer_of(model__family="llama", model__kv_heads=1)
-    assert kernels_in(step(trainer, packed=False)) == CUDNN | LAYERS
-    assert reported(trainer) == {"cudnn"}
+    setup = setup_of(model__family="llama", model__kv_heads=1)
+    assert kernels_in(step(setup, packed=False)) == CUDNN | LAYERS
+    assert step.reported == {"cudnn"}
 
 
 @pytest.mark.parametrize(("is_built", "kernels"), [(True, OURS | LAYERS), (False, CUDNN)])
 def test_the_sequence_axis_is_fused(pretend, step, kernels_in, is_built, kernels):
     pretend(is_built=is_built)
-    trainer = trainer_of(mesh__sequence=2)
-    assert kernels_in(step(trainer, packed=False)) == kernels
-    assert reported(trainer) == {"cuda" if is_built else "cudnn"}
+    setup = setup_of(mesh__sequence=2)
+    assert kernels_in(step(setup, packed=False)) == kernels
+    assert step.reported == {"cuda" if is_built else "cudnn"}
 
 
 @pytest.mark.parametrize(
@@ -106,25 +108,25 @@ def test_the_sequence_axis_is_fused(pretend, step, kernels_in, is_built, kernels
 )
 def test_what_no_kernel_takes_is_reported_as_xla(pretend, step, kernels_in, card, changes, policy):
     pretend(*card)
-    trainer = trainer_of(**changes)
-    assert not kernels_in(step(trainer, packed=False))
-    assert reported(trainer) == {"xla"}
-    assert trainer.chosen["precision.policy"] == policy
+    setup = setup_of(**changes)
+    assert not kernels_in(step(setup, packed=False))
+    assert step.reported == {"xla"}
+    assert setup.chosen["precision.policy"] == policy
 
 
 def test_narrow_formats_lower_to_narrow_products(pretend, step, tmp_path):
     pretend()
-    text = step(trainer_of(precision__policy="float8"))
+    text = step(setup_of(precision__policy="float8"))
     assert all(f"x{name}>" in text for name in ("f8E4M3FN", "f8E5M2"))
     (path := tmp_path / "p.json").write_text('{"rules": {"*/mlp/out": {"input_gradient": "int8"}}}')
-    text = step(trainer_of(precision__policy=str(path)))
+    text = step(setup_of(precision__policy=str(path)))
     assert len(re.findall(r"dot_general.*xi8>, tensor<\w+xi8>\) -> tensor<\w+xi32>", text)) == 1
 
 
 @pytest.mark.parametrize("tf32", [True, False])
 def test_tf32_can_be_turned_off(pretend, step, tf32):
     pretend()
-    text = step(trainer_of(precision__policy="float32", precision__tf32=tf32))
+    text = step(setup_of(precision__policy="float32", precision__tf32=tf32))
     products = re.findall("stablehlo.dot_general.*", text)
     assert {"HIGHEST" in product for product in products} == {not tf32}
 
@@ -140,5 +142,14 @@ def test_tf32_can_be_turned_off(pretend, step, tf32):
 def test_a_back_end_that_cannot_run_is_refused_in_one_line(pretend, changes, message):
     pretend()
     with pytest.raises(UserError, match=message) as refusal:
-        trainer_of(**changes)
+        setup_of(**changes)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_unfused_attention_exports_for_any_lengths(pretend, backend):
+    pretend()
+    B, T, S = jax.export.symbolic_shape("B, T, S")
+    q, k = (jax.ShapeDtypeStruct((B, n, 2, 64), "bfloat16") for n in (T, S))
+    program = jax.jit(lambda q, k: attention(q, k, k, causal=True, fusion="none", backend=backend))
+    assert jax.export.export(program, platforms=["cuda"])(q, k).out_avals[0].shape == q.shape

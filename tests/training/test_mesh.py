@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import sunformer
 from experiments.traffic import compiled_step
 from sunformer.errors import UserError
-from sunformer.jobs.resolve import prepare
+from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.experts import Experts
@@ -22,7 +22,7 @@ from sunformer.models.layers import FeedForward
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
 from sunformer.training import snapshot
-from sunformer.training.step import Trainer
+from sunformer.training.setup import make_setup
 from sunformer.trees import by_name
 
 EXPERTS = {"model__experts": 4, "model__experts_per_token": 2, "model__capacity_factor": 4.0}
@@ -51,14 +51,14 @@ SGD |= {"optimizer__weight_decay": 0.0, "optimizer__max_grad_norm": 0.0}
 
 def first_step(config):
     """Its metrics, and the gradient by name, from how far plain SGD moved the weights."""
-    trainer = (job := prepare(config)).trainer()
+    setup = (job := prepare(config)).setup()
     rng = np.random.default_rng(0)
     weights = {
-        k: 0.3 * rng.standard_normal(x.shape, "f") for k, x in by_name(trainer.shapes).items()
+        k: 0.3 * rng.standard_normal(x.shape, "f") for k, x in by_name(setup.network.shapes).items()
     }
-    before = trainer.evaluate((state := trainer.init(weights)).params, job.dataset.validation)
-    state, metrics = trainer.step(state, *trainer.step_inputs(job.dataset.train, 0))
-    arrays = snapshot.to_arrays(trainer.placement, state)
+    before = setup.evaluate(state := setup.init(weights), job.dataset.validation)
+    state, metrics = setup.step(state, *setup.inputs(job.dataset.train, 0))
+    arrays = snapshot.to_arrays(setup.placement, state)
     gradient = {name: (x - arrays[f"weights/{name}"]) / RATE for name, x in weights.items()}
     momentum = {name: arrays[f"optimizer/0/trace/{name}"] for name in weights}
     assert_same_gradient(momentum, gradient)
@@ -121,9 +121,9 @@ def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
     assert (np.sum(record["load"]), record["dropped"]) == pytest.approx((1, 0))
     assert saved.arrays["optimizer/mu/token_embedding/table"].shape == (257, 16)
     for mesh in ({}, on(data=3, sequence=2), on(expert=4, tensor=2)):
-        trainer = Trainer(small_config(**same, **mesh))
-        state = snapshot.from_arrays(trainer.placement, trainer.policy, saved.arrays)
-        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
+        setup = make_setup(small_config(**same, **mesh))
+        state = snapshot.from_arrays(setup.placement, setup.network.policy, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(setup.placement, state), saved.arrays)
 
 
 @SLOW
@@ -151,11 +151,11 @@ def test_evaluation_gives_what_training_would_without_drops():
 
 
 def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
-    trainers = (
-        Trainer(small_config(model__vocab_size=257, **x))
+    setups = (
+        make_setup(small_config(model__vocab_size=257, **x))
         for x in ({}, on(data=3, tensor=2, fsdp=True))
     )
-    weights = (x.placement.unshard_weights(x.init().params) for x in trainers)
+    weights = (x.placement.unshard_weights(x.init().params) for x in setups)
     chex.assert_trees_all_close(*weights, rtol=1e-6)
 
 
@@ -163,10 +163,10 @@ def test_offload_leaves_only_the_working_copy_on_the_device(small_config):
     config = small_config(
         model__vocab_size=16, model__width=64, precision__policy="bfloat16", optimizer__offload=True
     )
-    trainer = Trainer(config)
+    setup = make_setup(config)
     sizes = {}
     for x, where in zip(
-        *map(jax.tree.leaves, (trainer.state_shapes(), compiled_step(trainer).output_shardings[0])),
+        *map(jax.tree.leaves, (setup.state_shapes(), compiled_step(setup).output_shardings[0])),
         strict=True,
     ):
         sizes[where.memory_kind] = sizes.get(where.memory_kind, 0) + x.size * x.dtype.itemsize
@@ -185,7 +185,7 @@ def test_offload_leaves_only_the_working_copy_on_the_device(small_config):
 )
 def test_a_mesh_that_does_not_fit_is_refused(small_config, changes, message):
     with pytest.raises(UserError, match=message):
-        Trainer(small_config(model__vocab_size=256, **changes))
+        make_setup(small_config(model__vocab_size=256, **changes))
 
 
 def layer(kind, **changes):

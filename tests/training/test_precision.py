@@ -1,10 +1,8 @@
 import json
 
 import chex
-import jax
 import optax
 import pytest
-from jax.sharding import PartitionSpec as P
 
 from sunformer import Policy
 from sunformer.cli import calibrate
@@ -12,14 +10,13 @@ from sunformer.errors import UserError
 from sunformer.jobs.train import train
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
-from sunformer.training.step import Trainer
-from tests.training.test_step import WINDOWS
+from sunformer.training.setup import make_setup
+from tests.training.test_step import loss_and_gradients
 
 
 def gradient(small_config, **changes):
-    trainer = Trainer(small_config(model__vocab_size=256, model__bias=True, **changes))
-    function = jax.jit(trainer.mapped(trainer.gradients, P(), P()))
-    return function(trainer.init(), trainer.step_inputs(WINDOWS, 0)[0])[1]
+    setup = make_setup(small_config(model__vocab_size=256, model__bias=True, **changes))
+    return loss_and_gradients(setup)[1]
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -40,9 +37,8 @@ def test_narrow_gradients_are_off_by_rounding(small_config, policy, epsilon):
     ("policy", "mode"), [("bfloat16", "none"), ("float16", "layer"), ("pure_float16", "global")]
 )
 def test_auto_picks_what_the_policy_needs(small_config, policy, mode):
-    assert (
-        Trainer(small_config(model__vocab_size=256, precision__policy=policy)).scaling.mode == mode
-    )
+    setup = make_setup(small_config(model__vocab_size=256, precision__policy=policy))
+    assert setup.optimizer.scaling.mode == mode
 
 
 def test_a_forward_overflow_is_named_and_calibration_cures_it(

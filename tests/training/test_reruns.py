@@ -9,7 +9,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import types
 
 import pytest
 
@@ -19,6 +18,7 @@ from sunformer.jobs import reporting
 from sunformer.perf import machine
 from sunformer.store.workdir import MetricsLog, claim, read_metrics, refuse_overwriting
 from sunformer.training import diagnosis
+from sunformer.training.setup import make_setup
 
 AGAIN = "train", "--workdir=version2", "--config.data.path=squares.csv"
 SMALL = "--config=tiny --config.model.layers=1 --config.model.width=8 --config.model.seq_len=8"
@@ -145,10 +145,10 @@ def test_a_short_run_that_diverges_says_so_each_time(refusal, text_file, tmp_pat
         ([0.7, 0.1], float("nan"), True),
     ],
 )
-def test_divergence_is_told_from_poor_training(losses, val_loss, diverged):
-    trainer = types.SimpleNamespace(architecture=types.SimpleNamespace(labels=("a", "b")))
+def test_divergence_is_told_from_poor_training(small_config, losses, val_loss, diverged):
+    setup = make_setup(small_config(model__vocab_size=2))
     with pytest.raises(UserError, match="diverged") if diverged else contextlib.nullcontext():
-        diagnosis.check_outcome(trainer, losses, val_loss)
+        diagnosis.check_outcome(setup, losses, val_loss)
 
 
 def test_a_shape_beside_a_pretrained_model_is_named_even_if_it_is_the_default(tmp_path, caplog):
@@ -171,7 +171,7 @@ def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, caplo
 
 def test_ctrl_c_before_the_first_step_leaves_no_workdir(command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "sunformer.jobs.train.first_state", lambda *_: signal.raise_signal(signal.SIGINT)
+        "sunformer.jobs.resolve.first_state", lambda *_: signal.raise_signal(signal.SIGINT)
     )
     with pytest.raises(SystemExit, match="130"):
         command(

@@ -14,7 +14,11 @@ from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.store.provenance import read_starts
 from sunformer.store.workdir import MetricsLog, claim, read_metrics
 from sunformer.training import snapshot
-from sunformer.training.step import Trainer
+from sunformer.training.setup import make_setup
+
+
+def without_times(workdir):
+    return [{k: x for k, x in each.items() if k != "seconds"} for each in read_metrics(workdir)]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
         with pytest.raises(Interrupted, match="step 5"):
             train(config, tmp_path / "parts")
     assert train(config, tmp_path / "parts")["val_loss"] == whole["val_loss"]
-    assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
+    assert without_times(tmp_path / "parts") == without_times(tmp_path / "whole")
     np.testing.assert_equal(
         *(Checkpoints(tmp_path / x).load(10).arrays for x in ("whole", "parts"))
     )
@@ -57,9 +61,9 @@ def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
     saved = Checkpoints(tmp_path / "run").load(10)
     assert saved.arrays["optimizer/mu/blocks/0/mlp/out/kernel"].shape == (64, 16)
     for devices, collective in ((1, "auto"), (3, "xla"), (8, "ring")):
-        trainer = Trainer(config(devices, collective))
-        state = snapshot.from_arrays(trainer.placement, trainer.policy, saved.arrays)
-        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
+        setup = make_setup(config(devices, collective))
+        state = snapshot.from_arrays(setup.placement, setup.network.policy, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(setup.placement, state), saved.arrays)
     master = state.optimizer.inner_state.inner_state.master["blocks"][0]["mlp"]["out"]["kernel"]
     assert master.addressable_data(0).size == 64 * 16 / 8
     assert train(config(3, "replicated", train__steps=12), tmp_path / "run")["steps"] == 12
@@ -73,7 +77,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(small_config, tmp_path, ca
     assert load_best(workdir).step == 5
     assert train(config, workdir)["val_loss"] == first["val_loss"]
     assert "Checkpoint 10 is damaged" in caplog.text
-    assert [record["step"] for record in read_metrics(workdir)] == list(range(1, 11))
+    assert [record["step"] for record in read_metrics(workdir)] == list(range(11))
     assert len(list(workdir.glob("checkpoints/10.damaged-*"))) == 1
 
 

@@ -5,19 +5,33 @@ import optax
 import pytest
 
 from sunformer.data.batches import Windows
-from sunformer.training.step import Trainer
+from sunformer.training.setup import make_setup
+from sunformer.training.step import make_step
 from sunformer.training.update_rules import learning_rate, update_rule
 
 TOKENS = np.random.default_rng(0).integers(256, size=500)
 WINDOWS = Windows(TOKENS, 8, 16)
 
 
-def first_gradient(trainer):
+def loss_and_gradients(setup):
+    """Of the first batch, on one device, as the step hands them to the optimizer."""
+
+    def without_update(stages):
+        return stages._replace(update=lambda _, metrics, grads, stats: (grads, metrics))
+
+    step = make_step(setup.network, setup.objective, setup.placement, wrap=without_update)
+    grads, metrics = jax.jit(setup.mapped(step, jax.P(), jax.P()))(
+        setup.init(), *setup.inputs(WINDOWS, 0)
+    )
+    return metrics["loss"], grads
+
+
+def first_gradient(setup):
     """Read back from Adam's first moment. Its update would hide a constant factor."""
-    batch, stop = trainer.step_inputs(WINDOWS, 0)
+    batch, stop = setup.inputs(WINDOWS, 0)
     batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
-    state, metrics = trainer.step(trainer.init(), batch, stop)
-    mu = optax.tree.get(trainer.placement.unshard_state(state), "mu")
+    state, metrics = setup.step(setup.init(), batch, stop)
+    mu = optax.tree.get(setup.placement.unshard_state(state), "mu")
     return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
 
 
@@ -30,21 +44,21 @@ def test_pieces_and_devices_give_the_gradient_of_the_whole(
 ):
     same = {"model__vocab_size": 256, "model__dropout": 0.1, "optimizer__max_grad_norm": 0.5}
     mesh = {"mesh__data": devices, "mesh__chips": chips, "optimizer__collective": collective}
-    split = first_gradient(Trainer(small_config(**same, **mesh, train__micro_batches=pieces)))
-    whole = first_gradient(Trainer(small_config(**same)))
+    split = first_gradient(make_setup(small_config(**same, **mesh, train__micro_batches=pieces)))
+    whole = first_gradient(make_setup(small_config(**same)))
     chex.assert_trees_all_close(split, whole, rtol=1e-4, atol=1e-8)
     assert whole[1] > 0.5
     assert optax.tree.norm(whole[2]) == pytest.approx(0.5 * (1 - 0.9), rel=1e-4)  # clipped
 
 
 def test_evaluation_is_the_mean_over_every_token(small_config):
-    trainer = Trainer(small_config(model__vocab_size=256, model__dropout=0.5))
-    params = jax.tree.map(lambda x: 5 * x, trainer.init().params)
-    logits = jax.jit(lambda x: trainer.model(params)(x))(TOKENS[:48].reshape(3, 16))
+    setup = make_setup(small_config(model__vocab_size=256, model__dropout=0.5))
+    state = setup.init()
+    params = jax.tree.map(lambda x: 5 * x, state.params)
+    logits = jax.jit(lambda x: setup.network.model(params)(x))(TOKENS[:48].reshape(3, 16))
     losses = -np.array(jax.nn.log_softmax(logits)).reshape(48, -1)[np.arange(40), TOKENS[1:41]]
-    assert trainer.evaluate(params, Windows(TOKENS[:41], 8, 16)) == pytest.approx(
-        losses.mean(), rel=1e-5
-    )
+    scores = setup.evaluate(state._replace(params=params), Windows(TOKENS[:41], 8, 16))
+    assert scores == pytest.approx({"loss": losses.mean()}, rel=1e-5)
 
 
 def test_the_rate_warms_up_then_follows_a_cosine(small_config):

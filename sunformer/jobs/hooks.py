@@ -1,0 +1,105 @@
+"""What a run does beside its steps: show progress, validate, log and save."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from sunformer.jobs.resuming import History
+from sunformer.parallel import processes
+from sunformer.parallel.mesh import on_host
+from sunformer.parallel.timestamps import Phase, note
+from sunformer.perf.allocator import release_freed_memory
+from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.workdir import Record
+from sunformer.training import snapshot
+from sunformer.training.loop import Hook, Loop
+from sunformer.training.objectives import Metrics
+from sunformer.training.setup import Setup
+
+Logger = Callable[[int, Record], object]  # is given each logged step and its record
+_SKIPS_LOGGED = 5
+log = logging.getLogger("sunformer")
+
+
+def progress(setup: Setup, bar: tqdm) -> Hook:
+    def show(step: int, metrics: Metrics) -> None:
+        bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+        bar.update()
+        scaling = metrics["scaling"]
+        if scaling.skipped_in_a_row == 1 and scaling.skipped_steps <= _SKIPS_LOGGED:
+            log.info("Skipped step %d: %s", step, setup.optimizer.scaling.explain(scaling))
+
+    return show
+
+
+def validate(loop: Loop) -> dict[str, float]:
+    scores, setup = loop.validate(), loop.setup
+    if not setup.parts.objective and setup.config.task != "classification":
+        with np.errstate(over="ignore"):
+            scores["perplexity"] = float(np.exp(scores["loss"]))
+    return {f"val_{name}": x for name, x in scores.items()}
+
+
+def validation(loop: Loop, history: History) -> Hook:
+    """It leaves its results in `history`, for the hooks after it."""
+    train = loop.setup.config.train
+
+    def run(step: int, _: Metrics) -> None:
+        is_due = step == train.steps or (train.eval_every and step % train.eval_every == 0)
+        history.validation = validate(loop) if is_due else {}
+
+    return run
+
+
+def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
+    """Step 0 is the model before any update: its validation, and what the first step measured."""
+    setup, seconds_before = loop.setup, history.seconds
+    at_the_start = validate(loop) if not loop.step and setup.config.train.eval_every else {}
+
+    def write(step: int, record: Record) -> None:
+        for logger in loggers:
+            logger(step, {"step": step} | record)
+
+    def run(step: int, metrics: Metrics) -> None:
+        history.add(step, float(metrics["loss"]), seconds_before + loop.step_seconds)
+        if step == 1 and at_the_start:
+            start = {"mean_loss": history.mean_loss, "seconds": 0.0, "skipped_steps": 0}
+            write(0, _record(setup, step, metrics) | start | at_the_start)
+        if step % setup.config.train.log_every == 0 or history.validation:
+            totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
+            history.interval = (0.0, 0)
+            write(step, _record(setup, step, metrics) | totals | history.validation)
+
+    return run
+
+
+def _record(setup: Setup, step: int, metrics: Metrics) -> Record:
+    state, optimizer = metrics["scaling"], setup.optimizer
+    record = {name: x.tolist() for name, x in metrics.items() if name != "scaling"}
+    record["skipped_steps"] = state.skipped_steps.item()
+    with on_host():  # an accelerator would first finish the step that it is busy with
+        if optimizer.schedule:
+            taken = step - 1 - record["skipped_steps"] + bool(state.skipped_in_a_row)  # before this
+            record["learning_rate"] = float(optimizer.schedule(taken))
+        if optimizer.scaling.mode != "none" or optimizer.scaling.layout.branches:
+            for field, column in optimizer.scaling.metrics(state).items():
+                record[field] = {name: x.item() for name, x in column.items()}
+    return record
+
+
+def saving(loop: Loop, history: History, checkpoints: Checkpoints) -> Hook:
+    """At each pause of the loop."""
+
+    def save(step: int, _: Metrics) -> None:
+        if step < loop.step:
+            return
+        note(Phase.SAVING)
+        release_freed_memory()  # of the last save and evaluation, so that use does not creep up
+        arrays = snapshot.to_arrays(loop.setup.placement, loop.state)
+        if processes.is_first():
+            saved = Checkpoint(step, arrays, history.info())
+            checkpoints.save(saved, loop.setup.config.checkpoint.keep)
+
+    return save

@@ -1,0 +1,309 @@
+"""From a config to what a run needs: its task, its architecture, its data and its first weights."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sunformer.config.boost import Choices
+from sunformer.config.fields import MOST_STEPS, SHAPE, Config
+from sunformer.config.files import updated
+from sunformer.data import corpora
+from sunformer.data.arrays import Columns, array_dataset
+from sunformer.data.batches import Windows
+from sunformer.data.cache import Tokenized, tokenize
+from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
+from sunformer.data.encoding import Encoder, Task
+from sunformer.data.labels import shown, warn_of_doubtful
+from sunformer.data.readers import Notes
+from sunformer.data.records import all_text, read_records, refuse_fields
+from sunformer.data.sources import DATA_VERSION, Rules, Source, open_source, open_validation
+from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
+from sunformer.errors import UserError
+from sunformer.infer.model import StoredModel, framing_of, natural_task
+from sunformer.infer.saved import model_in, open_model, saved_config
+from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.models.families import from_scratch
+from sunformer.store.checkpoints import Checkpoint
+from sunformer.training.parts import Parts
+from sunformer.training.placement import State
+from sunformer.training.setup import Setup, make_setup
+from sunformer.trees import by_name
+
+log = logging.getLogger("sunformer")
+
+# The fields that stay the user's with a pretrained model. The routing's default to that model's.
+_ROUTING = ("experts_per_token", "capacity_factor", "balance_weight", "z_weight")
+_FREE = ("dropout", "remat", *_ROUTING)
+_MOST_OWN_TOKENS = 1024  # a larger vocabulary is not one of bytes or characters
+
+
+class Job(NamedTuple):
+    config: Config  # resolved: nothing in it depends on the data or on the working folder
+    architecture: Architecture
+    dataset: Dataset
+    origin: StoredModel | None = None
+    parts: Parts = Parts()
+
+    def setup(
+        self,
+        choices: Choices | None = None,
+        order: Sequence[int] | None = None,
+        timestamps: bool = False,
+    ) -> Setup:
+        split = self.dataset.train
+        setup = make_setup(
+            self.config,
+            choices,
+            self.parts,
+            architecture=self.architecture,
+            shape=(split.rows, split.length),
+            order=order,
+            timestamps=timestamps,
+        )
+        pieces = setup.feed.groups * setup.feed.micro_batches
+        if self.parts.data is not None and split.rows % pieces:  # it cannot be told of padding
+            raise UserError(
+                f"with data of your own, train.batch_size={split.rows} must be a multiple of "
+                f"{pieces}: mesh.data times train.micro_batches"
+            )
+        return setup
+
+
+def prepare(
+    config: Config,
+    saved: Checkpoint | None = None,
+    workdir: Path | None = None,
+    parts: Parts | None = None,
+) -> Job:
+    """A run that resumes from `saved` needs nothing more of its pretrained model."""
+    parts = parts or Parts()
+    if parts.data is None:
+        job = _from_files(config, saved, workdir)
+    else:
+        job = _from_arrays(config, saved, parts.data, parts.validation_data)
+    if (
+        parts.model is not None
+        and not parts.objective
+        and not isinstance(job.dataset.train, Windows)
+    ):
+        raise UserError("without an objective, a model of your own learns from plain text only")
+    train = job.config.train
+    if train.epochs is not None:
+        steps = math.ceil(train.epochs * job.dataset.train.steps_per_epoch)
+        if steps >= MOST_STEPS:
+            raise UserError(f"train.epochs={train.epochs} is over 2**31 steps; lower it")
+        train = dataclasses.replace(train, steps=steps)
+    config = _with_absolute_paths(dataclasses.replace(job.config, train=train))
+    return job._replace(config=config, parts=parts)
+
+
+def _origin(config: Config, saved: Checkpoint | None) -> StoredModel | None:
+    if (name := config.model.pretrained) is None:
+        return None
+    return model_in(saved, name) if saved else open_model(name)
+
+
+def _from_arrays(
+    config: Config, saved: Checkpoint | None, data: Columns, validation_data: Columns | None
+) -> Job:
+    origin = _origin(config, saved)
+    config, a = sketch_job(config, origin)
+    tokenizer = (origin and origin.tokenizer) or ByteTokenizer()
+    sizes = config.train.batch_size, config.model.seq_len
+    dataset = array_dataset(data, validation_data, config.data, tokenizer, *sizes)
+    return Job(config, a, dataset, origin)
+
+
+def _from_files(config: Config, saved: Checkpoint | None, workdir: Path | None) -> Job:
+    if saved and config.data.format == "auto" and saved_config(saved).data.format == "text":
+        config = updated(config, {"data.format": "text"})
+    rules, in_epochs = _data_rules(config, saved, workdir)
+    opened = open_source(config.data, rules=rules), open_validation(config.data, rules)
+    sources = list(filter(None, opened))
+    origin = _origin(config, saved)
+    model = _with_shape_of(origin, config.model) if origin else config.model
+    sketch = (
+        origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
+    )
+    task = choose_task(config.task, sketch, sources[0])
+    is_stream = task == "next_token" and sources[0].is_plain
+    if task == "next_token" and sources[-1].is_plain != is_stream:
+        raise UserError("data.path and data.validation_path must both be plain text, or both not")
+    if is_stream:
+        refuse_fields(sources[0])
+
+    tokenizer = _stored_tokenizer(config, saved) or choose_tokenizer(
+        config.data.tokenizer, origin, sources, is_stream
+    )
+    if (model.vocab_size or tokenizer.size) < tokenizer.size:
+        raise UserError(
+            f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}; "
+            + ("use the model's own tokenizer" if origin else "raise it")
+        )
+    model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
+    a = sketch if origin else from_scratch(model, tokenizer.marks.get("pad", 0))
+    encoder = Encoder(
+        task,
+        tokenizer,
+        model.seq_len,
+        config.data.template,
+        config.data.completion_only,
+        version=rules.version,
+    )
+    parts = [tokenize(source, encoder) for source in sources]
+    labels = _labels(parts, a.labels) if task == "classification" else ()
+    a = dataclasses.replace(a, labels=labels, **{x: getattr(model, x) for x in _FREE})
+
+    sizes = config.train.batch_size, model.seq_len
+    if is_stream:
+        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, in_epochs)
+    else:
+        framing = framing_of(a, tokenizer)
+        dataset = packed_dataset(sources[0], tokenizer, parts, framing, labels, *sizes)
+    return Job(dataclasses.replace(config, task=task, model=model), a, dataset, origin)
+
+
+def _data_rules(
+    config: Config, saved: Checkpoint | None, workdir: Path | None
+) -> tuple[Rules, bool]:
+    """How the data is read, and whether running text is taken in epochs: as the run began."""
+    if saved is None:
+        return Rules(), config.train.epochs is not None
+    stored = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
+    if stored["version"] > DATA_VERSION:
+        raise UserError(f"the run's data version {stored['version']} needs a newer sunformer")
+    return Rules(stored["version"], workdir), stored["in_epochs"]
+
+
+def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Config, Architecture]:
+    """The model alone, without a classifier's head. Only an alphabet needs the data."""
+    model = config.model
+    if model.pretrained:
+        origin = origin or open_model(model.pretrained)
+        model = _with_shape_of(origin, model)
+        a = dataclasses.replace(origin.architecture, **{x: getattr(model, x) for x in _FREE})
+        return dataclasses.replace(config, model=model), a
+    if model.vocab_size is None:
+        sources = [open_source(config.data)] if config.data.tokenizer == "char" else []
+        is_stream = (
+            natural_task(from_scratch(dataclasses.replace(model, vocab_size=1))) == "next_token"
+        )
+        is_stream &= all(source.is_plain for source in sources)
+        tokenizer = choose_tokenizer(config.data.tokenizer, None, sources, is_stream)
+        model = dataclasses.replace(model, vocab_size=tokenizer.size)
+    return dataclasses.replace(config, model=model), from_scratch(model)
+
+
+def first_state(job: Job, setup: Setup) -> State:
+    if job.origin is None:
+        return setup.init()
+    weights = job.origin.read(job.architecture)
+    if fresh := [name for name in by_name(setup.network.shapes) if name not in weights]:
+        log.info(
+            "The head starts fresh, since %s has none for this task: %s",
+            job.origin.name,
+            ", ".join(fresh),
+        )
+    return setup.init(weights)
+
+
+def choose_task(asked: Task | Literal["auto"], a: Architecture, source: Source) -> Task:
+    """A label makes a classifier of an encoder. A decoder becomes one if that column is named."""
+    own = natural_task(dataclasses.replace(a, labels=()))
+    if asked == "auto":
+        first = None if source.is_plain else next(read_records(source, Notes()), None)
+        labelled = first is not None and first.label is not None and own != "seq2seq"
+        if labelled and (source.config.label_column or a.labels or not a.causal):
+            return "classification"
+        if labelled:
+            log.warning("The labels are not used; to classify, set data.label_column")
+        return own
+    possible = [own] if own == "seq2seq" else [own, "classification"]
+    if asked not in possible:
+        raise UserError(
+            f"the {a.family} family cannot do task={asked}, only {' or '.join(possible)}; "
+            "change the task, model.family or model.pretrained"
+        )
+    return asked
+
+
+def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
+    """A run keeps its tokens, even if a hub tokenizer's files are read differently today."""
+    if not saved or saved.info["tokenizer"]["kind"] != "hub":
+        return None
+    same = _with_absolute_paths(config).data.tokenizer == saved_config(saved).data.tokenizer
+    return tokenizer_from_json(saved.info["tokenizer"]) if same else None
+
+
+def choose_tokenizer(
+    name: str, origin: StoredModel | None, sources: list[Source], is_stream: bool
+) -> Tokenizer:
+    if origin and name in ("byte", "char"):
+        if origin.tokenizer:
+            return origin.tokenizer
+        if origin.architecture.vocab_size > _MOST_OWN_TOKENS:
+            raise UserError(
+                f"{origin.name} has no tokenizer.json; set data.tokenizer to one that has"
+            )
+        log.warning("%s has no tokenizer.json, so the tokenizer is %s", origin.name, name)
+    return named_tokenizer(name, all_text(sources, is_stream), marked=not is_stream)
+
+
+def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
+    a, default = origin.architecture, ModelConfig()
+    shape = {field: getattr(a, field) for field in SHAPE}
+    shape |= {"experts": a.experts or None, "block": a.block}
+    for field, own in (shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post"}).items():
+        if (asked := getattr(model, field)) not in (own, getattr(default, field)):
+            raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")
+    shape |= {x: getattr(a, x) for x in _ROUTING if getattr(model, x) == getattr(default, x)}
+    if model.seq_len > (a.context or model.seq_len):
+        if model.seq_len != default.seq_len:
+            raise UserError(
+                f"model.seq_len={model.seq_len} is past {origin.name}'s context of {a.context}"
+            )
+        shape["seq_len"] = a.context
+    for field in ("seq_len", *_ROUTING):
+        if (asked := getattr(model, field)) != (own := shape.get(field, asked)):
+            log.warning("model.%s is %s, as in %s, and not %s", field, own, origin.name, asked)
+    return dataclasses.replace(model, **shape)
+
+
+def _labels(parts: list[Tokenized], known: tuple[str, ...]) -> tuple[str, ...]:
+    """A classifier keeps its own labels, and so its head, if they cover the data's."""
+    found = {label for part in parts for label in part.labels}
+    if found <= set(known):
+        return known
+    if len(found) < 2:
+        raise UserError(f"every record has the label {found.pop()!r}, and a classifier needs two")
+    warn_of_doubtful(found)
+    if unseen := sorted(found.difference(parts[0].labels)):
+        log.warning(
+            "These labels are only in data.validation_path, so they cannot be learned: %s",
+            shown(unseen),
+        )
+    counts = np.bincount(parts[0].entries["label"])
+    if rare := [label for label, count in zip(parts[0].labels, counts, strict=True) if count == 1]:
+        log.warning("%d labels have only one record each, such as %r", len(rare), rare[0])
+    numbers = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in found)
+    return tuple(sorted(sorted(found), key=int if numbers else str))  # type: ignore[arg-type]
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    data, changes = vars(config.data), {}
+    for field in ("path", "validation_path", "target_path", "validation_target_path"):
+        if data[field] and not data[field].startswith(corpora.PREFIX):
+            changes[f"data.{field}"] = data[field]
+    for field, name in (
+        ("data.tokenizer", data["tokenizer"]),
+        ("model.pretrained", config.model.pretrained),
+    ):
+        if name not in (None, "byte", "char") and Path(name).expanduser().is_dir():
+            changes[field] = name
+    return updated(config, {k: str(Path(x).expanduser().absolute()) for k, x in changes.items()})

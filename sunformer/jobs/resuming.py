@@ -1,0 +1,163 @@
+"""Goes on from a checkpoint: what may change, the state, and what the run remembers."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+
+from sunformer.config.boost import Choices
+from sunformer.config.fields import Config
+from sunformer.config.files import flatten, to_json, updated
+from sunformer.errors import UserError
+from sunformer.files import JsonObject
+from sunformer.infer.saved import saved_config
+from sunformer.jobs.prepare import Job
+from sunformer.precision.policy import PRESETS, Policy
+from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.workdir import read_metrics, write_json
+from sunformer.training import snapshot
+from sunformer.training.placement import State
+from sunformer.training.setup import Setup
+
+# The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
+_FREE_MODEL_FIELDS = ("remat",)
+
+
+def newest(workdir: Path) -> Checkpoint | None:
+    read_metrics(workdir)  # damage there is reported before anything changes
+    saved = Checkpoints(workdir).load_newest()
+    if not saved and (workdir / "summary.json").exists():
+        raise UserError(
+            f"{workdir} holds the results of a finished run, but no checkpoint to go on from; "
+            "use a new workdir"
+        )
+    return saved
+
+
+def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
+    """What the run's level and tuning chose, unless `config` asks for something else."""
+    if saved is None:
+        return None
+    before = saved_config(saved)
+    same = (before.boost, before.kernels) == (config.boost, config.kernels)
+    return saved.info["config"]["chosen"] if same else None
+
+
+def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
+    before = saved_config(saved)
+
+    def changed(name: str) -> dict[str, tuple[object, object]]:
+        old, new = vars(getattr(before, name)), vars(getattr(config, name))
+        return {field: (old[field], new[field]) for field in new if old[field] != new[field]}
+
+    changes = [
+        f"model.{field} ({old}, now {new})"
+        for field, (old, new) in changed("model").items()
+        if field not in _FREE_MODEL_FIELDS
+    ]
+    changes += [
+        f"train.{field} ({old}, now {new})"
+        for field, (old, new) in changed("train").items()
+        if field in ("objective", "trainable")
+    ]
+    if saved.info["data_sha256"] != data_sha256:
+        task = ["task"] * (before.task not in ("auto", config.task))
+        fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
+        contents = "the arrays' contents" if config.data.arrays else "the text in data.path"
+        changes.append(f"data set ({fields or contents})")
+    if config.train.epochs is not None:  # the place in the data follows from these and the step
+        changes += [
+            f"train.{field} ({old}, now {new}, with which train.epochs would skip or repeat data)"
+            for field, (old, new) in changed("train").items()
+            if field in ("batch_size", "seed")
+        ]
+    if saved.step > config.train.steps and not changes:
+        changes.append(f"train.steps (it is at step {saved.step}, now {config.train.steps})")
+    if changes:
+        raise UserError(
+            f"{workdir} holds a run with a different {'; '.join(changes)}. "
+            "Undo the change, or use a new workdir"
+        )
+
+
+def restore(setup: Setup, saved: Checkpoint) -> State:
+    same = saved.info["scaling"] == _scaling_identity(setup)
+    return snapshot.from_arrays(
+        setup.placement, setup.network.policy, saved.arrays, keep_scales=same
+    )
+
+
+def _scaling_identity(setup: Setup) -> JsonObject:
+    """What must be unchanged for saved scales to keep their meaning."""
+    scaling, policy = setup.optimizer.scaling, setup.network.policy.to_json()
+    names, rule = scaling.layout.names(), setup.config.precision.rule
+    return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy}
+
+
+@dataclasses.dataclass
+class History:
+    """All that a checkpoint holds besides its arrays."""
+
+    about: JsonObject  # the settings, the model and the data
+    replaced: JsonObject  # the settings that the steps so far had, where this attempt has others
+    losses: list[float]  # of the run's first step and of its latest
+    seconds: float  # that its steps took; NaN if it began before checkpoints held that
+    interval: tuple[float, int]  # the sum and the number of losses since the last record
+    validation: dict[str, float]  # at the latest step, if there was one
+
+    @classmethod
+    def of(cls, job: Job, setup: Setup, saved: Checkpoint | None) -> "History":
+        policy, info = setup.network.policy, saved.info if saved else {}
+        settings = to_json(setup.config, setup.chosen)
+        replaced = _replaced_settings(saved, setup.config, policy) if saved else {}
+        before = info.get("config", {}).get("before", [])
+        if saved and replaced:
+            before = [*before, {"step": saved.step, "settings": replaced}]
+        if setup.config.precision.policy not in PRESETS:  # the run keeps its own copy
+            settings["precision"]["policy"] = "policy.json"
+        about = {
+            "config": settings | ({"before": before} if before else {}),
+            "policy": policy.to_json(),
+            "scaling": _scaling_identity(setup),
+            "tokenizer": job.dataset.tokenizer.to_json(),
+            "data_sha256": job.dataset.fingerprint,
+            "data_rules": job.dataset.rules(),
+            "architecture": dataclasses.asdict(job.architecture),
+            "hub_files": job.origin.hub_files if job.origin else {},
+        }
+        val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
+        seconds = info.get("seconds", math.nan) if saved else 0.0
+        interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
+        return cls(about, replaced, info.get("losses", []), seconds, interval, validation)
+
+    @property
+    def mean_loss(self) -> float:
+        return self.interval[0] / self.interval[1]
+
+    def add(self, step: int, loss: float, seconds: float) -> None:
+        if self.losses or step == 1:  # a run from before checkpoints kept the first goes without
+            self.losses = [self.losses[0] if self.losses else loss, loss]
+        self.seconds, self.interval = seconds, (self.interval[0] + loss, self.interval[1] + 1)
+
+    def write_settings(self, workdir: Path, policy: Policy) -> None:
+        if self.about["config"]["precision"]["policy"] == "policy.json":
+            policy.save(workdir / "policy.json")
+        write_json(workdir / "config.json", self.about["config"])
+
+    def info(self) -> JsonObject:
+        kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
+        return self.about | kept | {"val_loss": self.validation.get("val_loss")}
+
+
+def _replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> JsonObject:
+    """The values that `saved` was trained with, where `config` has others. Both are resolved.
+
+    `refuse_changes` has seen to it that the task and the data are the same.
+    """
+    before = updated(saved_config(saved), saved.info["config"]["chosen"])
+    old, new = (flatten(dataclasses.asdict(x)) for x in (before, config))
+    same = ("task", "data.", "precision.policy")
+    replaced = {k: x for k, x in old.items() if x != new[k] and not k.startswith(same)}
+    if json.dumps(saved.info["policy"]) != json.dumps(policy.to_json()):  # under any file name
+        replaced["precision.policy"] = saved.info["policy"]
+    return replaced

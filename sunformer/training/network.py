@@ -1,0 +1,145 @@
+"""A model apart from its weights, ours or a user's, and which of those weights are trained."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import numpy as np
+from flax import nnx, traverse_util
+
+from sunformer.data.batches import AnyBatch, row_keys
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture
+from sunformer.models.block import Block
+from sunformer.models.own_block import with_formats
+from sunformer.models.transformer import Transformer, outline
+from sunformer.ops.backends import KernelConfig
+from sunformer.parallel.exchange import Presharded
+from sunformer.precision.formats import Format
+from sunformer.precision.master import widen
+from sunformer.precision.policy import Policy
+from sunformer.training.placement import Placement
+from sunformer.trees import Params, Tree, by_name, map_named
+
+Seed = jax.Array | np.uint32
+Trainable = Callable[[str], bool] | str | Sequence[str]  # of a parameter's path, or its patterns
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    graph: nnx.GraphDef[nnx.Module]
+    shapes: Params  # of every parameter, as nested dicts
+    fresh: Callable[[Seed], dict[str, jax.Array]]  # from a seed to weights by name
+    policy: Policy
+    formats: Mapping[str, Format]  # by layer
+    branches: Sequence[str]
+    architecture: Architecture | None = None  # None for a user's model
+    constants: Tree = None  # a user's model's other variables
+    frozen: frozenset[str] = frozenset()
+
+    @property
+    def size(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self.shapes))
+
+    @property
+    def transformer(self) -> Architecture:
+        """For what only our models can do, such as tuning and the cost model."""
+        if self.architecture is None:
+            raise UserError("this needs one of sunformer's models; leave model.module unset")
+        return self.architecture
+
+    def split(self, weights: Params) -> tuple[Params, Params]:
+        """Those that are trained, and those that are frozen."""
+        parts: tuple[Params, Params] = {}, {}
+        for path, x in traverse_util.flatten_dict(weights).items():
+            parts["/".join(map(str, path)) in self.frozen][path] = x
+        return traverse_util.unflatten_dict(parts[0]), traverse_util.unflatten_dict(parts[1])
+
+    def training(self, trainable: Trainable | None) -> "Network":
+        """With every other parameter frozen."""
+        if trainable is None:
+            return self
+        names = list(by_name(self.shapes))
+        if callable(trainable):
+            chosen = set(filter(trainable, names))
+        else:
+            patterns = trainable.split(",") if isinstance(trainable, str) else trainable
+            chosen = {name for pattern in patterns for name in _matching(names, pattern.strip())}
+        if not chosen:
+            raise UserError(f"no parameter is trainable; they have names such as {names[0]!r}")
+        return dataclasses.replace(self, frozen=frozenset(names) - chosen)
+
+    def model(self, params: Params, frozen: Params = None) -> Tree:
+        return nnx.merge(self.graph, params, frozen or {}, self.constants or {})
+
+    def on_device(
+        self, placement: Placement, params: Params, frozen: Params, batch: AnyBatch | None = None
+    ) -> nnx.Module:
+        """Inside the mapped step, from what this device keeps. Only training gives a batch."""
+        exchange, frozen = placement.optimizer.exchange, placement.local(frozen)
+
+        def gather(name: str, shard: jax.Array) -> jax.Array:
+            if not isinstance(exchange, Presharded):
+                return shard
+            return exchange.gathered(shard, placement.layout.block_shape(name))
+
+        if self.architecture:
+            model = self.model(params, frozen)
+            return model.gathering(gather) if placement.shards_weights else model
+        model = self.model(widen(map_named(gather, params)), map_named(gather, frozen))
+        if batch is None:
+            model.eval()
+        else:
+            model.train()
+            _reseed(model, row_keys(batch)[0])
+        return model
+
+
+def _matching(names: list[str], pattern: str) -> list[str]:
+    found = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")
+    if not found:
+        raise UserError(
+            f"the trainable pattern {pattern!r} matches no parameter; they have names such as "
+            + ", ".join(names[:: -(-len(names) // 4)])
+        )
+    return found
+
+
+def _reseed(model: nnx.Module, key: jax.Array) -> None:
+    """A step keeps no change to a model's random streams, so each step gives them new keys."""
+    keys = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey)]
+    for number, variable in enumerate(keys):
+        variable[...] = jax.random.split(jax.random.fold_in(key, number), variable.shape)
+
+
+def transformer_network(
+    a: Architecture, policy: Policy, kernels: KernelConfig, block: type[Block] = Block
+) -> Network:
+    def fresh(seed: Seed) -> dict[str, jax.Array]:
+        return by_name(nnx.state(Transformer(a, block=block, rngs=nnx.Rngs(jax.random.key(seed)))))
+
+    model, shapes = outline(a, policy, kernels, block)
+    formats = policy.resolve(model.layer_paths)
+    return Network(
+        nnx.graphdef(model), shapes, fresh, policy, formats, model.branches, model.architecture
+    )
+
+
+def module_network(module: nnx.Module, policy: Policy, kernels: KernelConfig) -> Network:
+    """It starts from the module's own weights. `module.branches` may name marked branches."""
+    if running := list(by_name(nnx.state(module, nnx.BatchStat))):
+        raise UserError(
+            f"the model has running statistics ({running[0]}), which a step does not update; "
+            "use a LayerNorm, an RMSNorm or a GroupNorm"
+        )
+    module, formats = with_formats(module, policy, kernels)
+    graph, params, rest = nnx.graphdef(module), *nnx.state(module, nnx.Param, ...)
+    weights = widen(nnx.to_pure_dict(params))
+    if not jax.tree.leaves(weights):
+        raise UserError(f"the model, a {type(module).__name__}, has no nnx.Param to train")
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype), weights)
+    branches, constants = tuple(getattr(module, "branches", ())), nnx.to_pure_dict(rest)
+    return Network(
+        graph, shapes, lambda _: by_name(weights), policy, formats, branches, None, constants
+    )

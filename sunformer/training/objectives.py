@@ -1,0 +1,158 @@
+"""Objectives: from a model and a batch to a summed loss, its weight and its metrics."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.typing import ArrayLike
+
+from sunformer.data.batches import AnyBatch, Batch, Examples, row_keys
+from sunformer.errors import UserError
+from sunformer.models.transformer import Transformer
+from sunformer.precision.probes import Probe, Probes
+from sunformer.trees import Tree
+
+Metrics = dict[str, Tree]
+# What a step's record has besides the objective's metrics.
+_TAKEN = (
+    *("loss", "mean_loss", "step", "stop", "seconds", "grad_norm", "learning_rate"),
+    *("skipped_steps", "scaling", "scale", "overflows", "flushed"),
+)
+
+
+class Loss(NamedTuple):
+    """What an objective returns. Training minimises `total / weight` over the global batch.
+
+    Attributes:
+      total: a scalar, summed over the examples or tokens that the objective was given.
+      weight: how many those are.
+      metrics: more sums, which are divided by the same weight and logged.
+    """
+
+    total: ArrayLike
+    weight: ArrayLike
+    metrics: Mapping[str, ArrayLike] = {}
+
+
+class LossContext(NamedTuple):
+    """An objective's third argument.
+
+    Attributes:
+      keys: (B,) random keys, one for each row. They depend on the seed and the step alone.
+      scales: each marked branch's loss scale, if there are any. Read it with `get`.
+    """
+
+    training: bool
+    keys: jax.Array
+    scales: Mapping[str, Probe]
+
+
+LossFunction = Callable[[nnx.Module, Tree, LossContext], Loss]
+
+
+class Objective(Protocol):
+    """What the step asks of a task. Each method sees one device's rows."""
+
+    def count(self, model: Tree, batch: Tree) -> jax.Array:
+        """A vector of what the sums are over, with the loss's weight first."""
+
+    def __call__(
+        self, model: Tree, batch: Tree, counts: jax.Array, scales: Probes
+    ) -> tuple[jax.Array, Metrics]:
+        """These rows' share of what is minimised, and of each mean. `counts` are the step's."""
+
+    def score(self, model: Tree, batch: Tree) -> tuple[Metrics, jax.Array]:
+        """For validation: sums, with the loss's among them, and their weight."""
+
+
+class CrossEntropy:
+    """Of our models, for every task: a batch says what is predicted, and where."""
+
+    def count(self, model: Transformer, batch: Batch) -> jax.Array:
+        return jnp.array([batch.weights.sum(), *batch.real_tokens()])
+
+    def __call__(
+        self, model: Transformer, batch: Batch, counts: jax.Array, scales: Probes
+    ) -> tuple[jax.Array, Metrics]:
+        keys = row_keys(batch)
+        total, auxiliary = model.losses(*_arrays(batch), keys, batch.packing, scales, counts[1:])
+        mean = total / counts[0]
+        return mean + auxiliary.loss, {"loss": mean} | auxiliary.metrics
+
+    def score(self, model: Transformer, batch: Batch) -> tuple[Metrics, jax.Array]:
+        if model.architecture.labels:
+            loss, correct = model.classified(*_arrays(batch), batch.packing)
+            return {"loss": loss, "accuracy": correct}, batch.weights.sum()
+        return {"loss": model.loss(*_arrays(batch), None, batch.packing)}, batch.weights.sum()
+
+
+def _arrays(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return jnp.asarray(batch.inputs), jnp.asarray(batch.targets), jnp.asarray(batch.weights)
+
+
+def summed_loss(model: Transformer, batch: Batch, scales: Probes = None) -> jax.Array:
+    """The cross-entropy of a whole batch as training computes it, in float32."""
+    keys, counts = row_keys(batch), jnp.array(batch.real_tokens())
+    return model.losses(*_arrays(batch), keys, batch.packing, scales, counts)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class FromFunction:
+    """A user's objective."""
+
+    function: LossFunction
+
+    def count(self, model: nnx.Module, batch: AnyBatch) -> jax.Array:
+        # The compiler drops all that the weight does not need, which is usually the whole model.
+        return self._sums(model, batch, None, training=True)[1][None]
+
+    def __call__(
+        self, model: nnx.Module, batch: AnyBatch, counts: jax.Array, scales: Probes
+    ) -> tuple[jax.Array, Metrics]:
+        sums, _ = self._sums(model, batch, scales, training=True)
+        means = {name: x / counts[0] for name, x in sums.items()}
+        return means["loss"], means
+
+    def score(self, model: nnx.Module, batch: AnyBatch) -> tuple[Metrics, jax.Array]:
+        repeats = batch.repeats[0] if isinstance(batch, Examples) else 1
+        return jax.tree.map(lambda x: x / repeats, self._sums(model, batch, None, training=False))
+
+    def _sums(
+        self, model: nnx.Module, batch: AnyBatch, scales: Probes, *, training: bool
+    ) -> tuple[Metrics, jax.Array]:
+        context = LossContext(training, row_keys(batch), scales or {})
+        loss = self.function(model, batch.arrays if isinstance(batch, Examples) else batch, context)
+        if not isinstance(loss, Loss):
+            raise UserError(
+                "the objective must return sunformer.Loss(total, weight), with a sum and the "
+                f"number of its terms; got {type(loss).__name__}"
+            )
+        if taken := [name for name in loss.metrics if name in _TAKEN or name.startswith("val_")]:
+            raise UserError(f"the log has its own {taken[0]!r}; rename the objective's metric")
+        parts = {"total": loss.total, "weight": loss.weight}, loss.metrics
+        for name, x in (*parts[0].items(), *parts[1].items()):
+            if jnp.ndim(x):
+                raise UserError(f"the objective's {name} has shape {jnp.shape(x)}; sum it")
+        wide, metrics = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), parts)
+        return {"loss": wide["total"], **metrics}, wide["weight"]
+
+
+def next_token(vocab_size: int) -> LossFunction:
+    """For a user's model that takes tokens (B, T) and gives logits (B, T, V)."""
+
+    def objective(model: Tree, batch: Batch, _: LossContext) -> Loss:
+        logits, shape = model(batch.inputs), batch.inputs.shape
+        if jnp.shape(logits)[:-1] != shape or logits.shape[-1] < vocab_size:
+            raise UserError(
+                f"from tokens {shape}, the model gave {jnp.shape(logits)} and not logits "
+                f"{(*shape, vocab_size)}; change it, or give an objective"
+            )
+        wide = logits.astype(jnp.float32)
+        losses = optax.softmax_cross_entropy_with_integer_labels(wide, batch.targets)
+        return Loss((losses * batch.weights).sum(), batch.weights.sum())
+
+    return objective

@@ -1,0 +1,106 @@
+"""The parts of a run that a user can replace, from Python or by `module:name` in a config."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+
+import optax
+from flax import nnx
+
+from sunformer.config.fields import FROM_PYTHON, Config
+from sunformer.config.files import updated
+from sunformer.data.arrays import Columns
+from sunformer.errors import UserError
+from sunformer.models.block import Block
+from sunformer.plugins import load_plugin
+from sunformer.precision.policy import Policy
+from sunformer.precision.rules import ScalingRule
+from sunformer.training.network import Trainable
+from sunformer.training.objectives import LossFunction
+
+# The config field that stands for each argument of `sunformer.train`.
+FIELDS = {
+    "model": "model.module",
+    "data": "data.arrays",
+    "validation_data": "data.validation_arrays",
+    "objective": "train.objective",
+    "trainable": "train.trainable",
+    "optimizer": "optimizer.name",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """None leaves a part to the config."""
+
+    model: nnx.Module | Callable[..., nnx.Module] | None = None
+    block: type[Block] | None = None
+    data: Columns | None = None
+    validation_data: Columns | None = None
+    objective: LossFunction | None = None
+    trainable: Trainable | None = None
+    optimizer: optax.GradientTransformation | None = None
+    # For experiments on the precision.
+    policy: Policy | None = None
+    rule: ScalingRule | None = None
+    markers: bool | None = None
+
+    @property
+    def are_ours(self) -> bool:
+        """Whether the model, the data and the loss are ones whose cost and meaning we know."""
+        return self.model is None and self.data is None and self.objective is None
+
+
+def gather(config: Config, given: Parts) -> tuple[Config, Parts]:
+    """The config with a note of each given part, and the parts with those that it names."""
+    if not (given.trainable is None or callable(given.trainable)):
+        patterns = [given.trainable] if isinstance(given.trainable, str) else given.trainable
+        config = updated(config, {"train.trainable": ",".join(patterns)})
+        given = dataclasses.replace(given, trainable=None)
+    if (block := given.block) is not None:
+        if not (isinstance(block, type) and issubclass(block, Block)):
+            raise UserError(f"block must be a subclass of sunformer.Block, got {block!r}")
+        config = updated(config, {"model.block": f"{block.__module__}:{block.__qualname__}"})
+
+    parts = dict(vars(given))
+    for name, field in FIELDS.items():
+        reference = operator.attrgetter(field)(config)
+        if parts[name] is not None:
+            config = updated(config, {field: FROM_PYTHON})
+        elif reference == FROM_PYTHON:
+            raise UserError(
+                f"this run's {name} was given in Python; pass it to sunformer.train again, "
+                f"or set {field}"
+            )
+        elif name == "trainable" and ":" not in (reference or ""):
+            parts[name] = reference
+        elif name != "optimizer" and reference is not None:  # which has names of its own too
+            parts[name] = load_plugin(field, reference)
+
+    if callable(parts["model"]) and not isinstance(parts["model"], nnx.Module):
+        parts["model"] = parts["model"](rngs=nnx.Rngs(config.train.seed))
+    parts |= {x: parts[x]() for x in ("data", "validation_data") if callable(parts[x])}
+    _refuse_conflicts(config, found := Parts(**parts))
+    return config, found
+
+
+def _refuse_conflicts(config: Config, parts: Parts) -> None:
+    if not isinstance(parts.model, nnx.Module | None):
+        raise UserError(
+            "the model must be an NNX module, or make one when it is called with `rngs=`; "
+            f"got {type(parts.model).__name__}"
+        )
+    if parts.model is not None and (config.model.pretrained or config.model.block):
+        raise UserError("a model of your own goes with neither model.pretrained nor a block")
+    if parts.data is None and parts.validation_data is not None:
+        raise UserError("validation_data goes with data; for files, set data.validation_path")
+    if parts.objective is None:
+        if parts.data is not None:
+            raise UserError("data of your own needs an objective, which says what to learn from it")
+    elif not callable(parts.objective):
+        raise UserError(f"the objective must be a function, got {type(parts.objective).__name__}")
+    elif config.mesh.per_replica > 1 or config.model.experts:
+        raise UserError(
+            "an objective of your own goes with mesh.data, but not with the other mesh axes or "
+            "with model.experts"
+        )

@@ -1,0 +1,222 @@
+"""Puts a run's model, objective, optimizer and mesh together, and compiles its functions."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
+
+from sunformer.config import boost
+from sunformer.config.fields import Config, check_mesh_settings
+from sunformer.config.files import from_json, to_json, updated
+from sunformer.data.batches import AnyBatch, Split
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture
+from sunformer.models.block import Block
+from sunformer.models.families import from_scratch
+from sunformer.models.hub.weights import Weights
+from sunformer.models.sharding import Layout
+from sunformer.ops.attention import AttentionPlan, attention_plan
+from sunformer.parallel import axes
+from sunformer.parallel.axes import ALL, BATCH, TOKENS
+from sunformer.parallel.mesh import make_mesh, settled_mesh
+from sunformer.parallel.timestamps import Phase, note
+from sunformer.precision.policy import Policy
+from sunformer.training.feed import Feed
+from sunformer.training.network import Network, module_network, transformer_network
+from sunformer.training.objectives import CrossEntropy, FromFunction, Objective, next_token
+from sunformer.training.optimizer import Optimizer, make_optimizer
+from sunformer.training.parts import Parts
+from sunformer.training.placement import Placement, State
+from sunformer.training.step import make_step
+from sunformer.training.timestamps import with_timestamps
+from sunformer.trees import Params, Tree, map_named
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All that a step depends on. It holds no weights, and nothing in it is still open."""
+
+    config: Config
+    chosen: boost.Choices  # the values in `config` that the boost level or tuning filled in
+    parts: Parts
+    network: Network
+    objective: Objective
+    placement: Placement
+    feed: Feed
+    timestamps: bool
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.placement.optimizer
+
+    @functools.cached_property
+    def step(self) -> jax.stages.Wrapped:
+        """From a state, which it uses up, and `inputs`, to the next state and its metrics."""
+        placement, specs = self.placement, self.placement.specs
+        wrap = with_timestamps if self.timestamps else lambda stages: stages
+        step = make_step(self.network, self.objective, placement, self.feed.micro_batches, wrap)
+        step = self.mapped(step, (specs, P(BATCH), P(ALL)), (specs, P()))
+        return placement.jit(step, self.state_shapes, NamedSharding(placement.mesh, P()))
+
+    def with_choices(self, choices: boost.Choices) -> "Setup":
+        """With other values for the settings that the config left open."""
+        asked = from_json(to_json(self.config, self.chosen))
+        a, shape = self.network.architecture, (self.feed.rows, self.feed.length)
+        return make_setup(asked, choices, self.parts, architecture=a, shape=shape)
+
+    def with_seed(self, seed: int) -> "Setup":
+        """It shares this one's compiled functions, since the seed is in none of them."""
+        other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
+        vars(other).update(step=self.step, _init=self._init, _score=self._score)
+        return other
+
+    @functools.cached_property
+    def attention_plan(self) -> AttentionPlan:
+        return _plan_attention(self.config, self.network, self.feed.length)
+
+    def inputs(self, split: Split, step: int) -> tuple[AnyBatch, np.ndarray | jax.Array]:
+        return self.feed.batch(split, self.config.train.seed, step), self.feed.stop_flags()
+
+    def mapped(
+        self, function: Callable[..., Tree], inputs: Tree, outputs: Tree
+    ) -> Callable[..., Tree]:
+        """Manual over every mesh axis, even on one device."""
+        if not self.config.precision.tf32:
+            function = jax.default_matmul_precision("highest")(function)
+        return jax.shard_map(
+            function, mesh=self.placement.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+
+    def init(self, given: Mapping[str, ArrayLike] | None = None) -> State:
+        """Weights that are not given start fresh. Each device makes or gets only its own part."""
+        placement, seed = self.placement, np.uint32(self.config.train.seed)
+        if not given and not (placement.stacks_weights and self.network.architecture):
+            given = self.network.fresh(seed)  # op by op, so that like layers compile once
+        return placement.settled(self._init(seed, placement.shard_weights(given or {})))
+
+    def state_shapes(self) -> State:
+        return jax.eval_shape(self._init, np.uint32(0), {})
+
+    @functools.cached_property
+    def _init(self) -> jax.stages.Wrapped:
+        network, placement = self.network, self.placement
+
+        def init(seed: jax.Array, given: Weights) -> State:
+            fresh = network.fresh(seed)
+            named = {k: placement.shard(k, x) for k, x in fresh.items() if k not in given}
+            named |= placement.local(given)
+            weights, frozen = network.split(map_named(lambda name, _: named[name], network.shapes))
+            optimizer = self.optimizer.transformation.init(weights)
+            working = network.policy.cast(weights)
+            return State(placement.stacked(working), optimizer, placement.stacked(frozen))
+
+        return jax.jit(self.mapped(init, (P(), placement.specs.params), placement.specs))
+
+    def evaluate(self, state: State, split: Split) -> dict[str, float]:
+        """The objective's means over all of a split, with `loss` among them."""
+        scores = []
+        for batch in self.feed.sweep(split):
+            note(Phase.EVALUATING)
+            scores.append(jax.device_get(self._score(state.params, state.frozen, batch)))
+        sums, weight = jax.tree.map(lambda *x: np.sum(x, dtype=float), *scores)
+        return {name: float(x / weight) if weight else np.nan for name, x in sums.items()}
+
+    @functools.cached_property
+    def _score(self) -> jax.stages.Wrapped:
+        placement, weights = self.placement, self.placement.specs.params
+
+        def score(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
+            model = self.network.on_device(placement, placement.local(params), frozen)
+            sums, weight = self.objective.score(model, batch)
+            return axes.total(sums, TOKENS), axes.total(weight, BATCH)
+
+        return jax.jit(self.mapped(score, (weights, weights, P(BATCH)), P()))
+
+
+def make_setup(
+    config: Config,
+    choices: boost.Choices | None = None,
+    parts: Parts | None = None,
+    *,
+    architecture: Architecture | None = None,
+    shape: tuple[int, int] | None = None,
+    order: Sequence[int] | None = None,
+    timestamps: bool = False,
+) -> Setup:
+    """Refuses what cannot run, and compiles nothing yet.
+
+    Args:
+      choices: values for the settings that are left open. By default, those of the boost level.
+      architecture, shape: the model, and a batch's rows and length, where the config alone does
+        not say them.
+      order: of the processes on the mesh.
+    """
+    config, chosen = boost.settle(config, choices)
+    parts, sizes = parts or Parts(), settled_mesh(config.mesh)
+    check_mesh_settings(config, sizes)
+    config.kernels.check()
+    rows, length = shape or (config.train.batch_size, config.model.seq_len)
+
+    policy = parts.policy or Policy.load(config.precision.policy)
+    if isinstance(parts.model, nnx.Module):
+        network = module_network(parts.model, policy, config.kernels)
+    else:
+        a = architecture or from_scratch(config.model)
+        network = transformer_network(a, policy, config.kernels, parts.block or Block)
+        _plan_attention(config, network, length)
+    network = network.training(parts.trainable)
+
+    objective: Objective = CrossEntropy()
+    if parts.objective or not network.architecture:
+        objective = FromFunction(parts.objective or next_token(config.model.vocab_size or 1))
+
+    layout, mesh = Layout(network.architecture, network.shapes, sizes), make_mesh(sizes, order)
+    optimizer = make_optimizer(
+        config,
+        layout,
+        policy,
+        network.formats,
+        _marked_branches(config, parts, network),
+        inner=parts.optimizer,
+        rule=parts.rule,
+        markers=parts.markers,
+        timed=timestamps,
+    )
+    trained, frozen = network.split(network.shapes)
+    placement = Placement(mesh, layout, optimizer, trained, frozen, config.optimizer.offload)
+    feed = Feed(mesh, rows, length, config.train.micro_batches)
+    return Setup(config, chosen, parts, network, objective, placement, feed, timestamps)
+
+
+def _marked_branches(config: Config, parts: Parts, network: Network) -> Sequence[str]:
+    """Those that will be handed their scales. For our model, a user's objective has to say so."""
+    by_layer = config.precision.loss_scale == "layer"
+    if network.architecture:
+        return network.branches if by_layer or not parts.objective else ()
+    if by_layer and not (parts.objective and network.branches):
+        raise UserError(
+            "precision.loss_scale=layer needs a model that names its `branches`, and an objective "
+            "that hands it context.scales; or use global"
+        )
+    return network.branches if parts.objective else ()
+
+
+def _plan_attention(config: Config, network: Network, length: int) -> AttentionPlan:
+    """How attention over whole rows will run. Refuses a named back end that cannot."""
+    a, dtype = network.transformer, network.formats["blocks/0/attention/core"].activation_dtype
+    q, k = (
+        jax.ShapeDtypeStruct((1, length, heads, a.head_size), dtype)
+        for heads in (a.heads, a.kv_heads)
+    )
+    options = config.kernels.for_attention()
+    options.update(causal=a.causal, dropout_rate=a.dropout, dropout_key=np.zeros(2, np.uint32))
+    try:
+        return attention_plan(q, k, k, **options)
+    except ValueError as error:
+        raise UserError(f"kernels: {error}") from None

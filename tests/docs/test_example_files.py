@@ -1,0 +1,32 @@
+"""The scripts in examples/, each of which asserts its own result."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sunformer
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+each_example = pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+
+
+@each_example
+def test_it_is_short_and_uses_only_public_names(path):
+    text = path.read_text(encoding="utf-8")
+    nodes = list(ast.walk(ast.parse(text)))
+    attributes = (x for x in nodes if isinstance(x, ast.Attribute))
+    used = {x.attr for x in attributes if ast.unparse(x.value) == "sunformer"}
+    assert len(text.splitlines()) < 40
+    assert set() < used <= set(sunformer.__all__)
+    assert "from sunformer" not in text
+    assert any(isinstance(x, ast.Assert) for x in nodes)
+
+
+@pytest.mark.processes
+@each_example
+def test_it_runs(path, tmp_path):
+    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,227 @@
+"""`sunformer.train` with a user's optimizer, model, data, objective, filter and hooks."""
+
+import signal
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import sunformer
+from sunformer import Loss, UserError, train
+from sunformer.store.checkpoints import Checkpoints
+from sunformer.store.workdir import read_metrics
+from sunformer.trees import by_name
+from tests.training.test_run import without_times
+
+SLOW = pytest.mark.slow
+RING = {"mesh__data": 2, "optimizer__collective": "ring"}
+X = np.random.default_rng(0).standard_normal((8, 3), "f")
+DATA = {"x": X, "y": X @ np.float32([[1], [-2], [3]]), "weight": np.arange(8, dtype="f")}
+
+
+class Mlp(nnx.Module):
+    def __init__(self, rngs, dropout=0.0):
+        self.hidden, self.out = nnx.Linear(3, 5, rngs=rngs), nnx.Linear(5, 1, rngs=rngs)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+
+    def __call__(self, x):
+        return self.out(self.dropout(jnp.tanh(self.hidden(x))))
+
+
+def squares(model, batch, context=None):
+    error, weight = (model(batch["x"]) - batch["y"])[:, 0], batch["weight"]
+    return Loss((weight * error**2).sum(), weight.sum(), {"error": (weight * abs(error)).sum()})
+
+
+def cross_entropy(model, batch, context):
+    keys = context.keys if context.training else None
+    logits, _ = model.forward(batch.inputs, keys, batch.packing, context.scales)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+    return Loss((losses * batch.weights).sum(), batch.weights.sum())
+
+
+def own(**changes):
+    return {"model": Mlp(nnx.Rngs(0)), "data": DATA, "objective": squares} | changes
+
+
+def arrays_of(workdir, step=10):
+    return Checkpoints(workdir).load(step).arrays
+
+
+def interrupt(step, _):
+    if step == 3:
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_rmsprop_in_float16_on_a_ring_resumes_to_the_same_bits(small_config, tmp_path):
+    config = small_config(**RING, precision__policy="float16", train__log_every=3)
+    whole, broken, optimizer = tmp_path / "whole", tmp_path / "broken", optax.rmsprop(3e-3)
+    summary = train(config, whole, optimizer=optimizer)
+    assert (summary["devices"], summary["collective"], summary["loss_scale"]) == (
+        2,
+        "ring",
+        "layer",
+    )
+
+    with pytest.raises(KeyboardInterrupt, match=r"saved at step [3-9]"):
+        train(config, broken, optimizer=optimizer, hooks=[interrupt])
+    with pytest.raises(UserError, match="optimizer was given in Python"):
+        train(None, broken)
+    assert train(None, broken, optimizer=optimizer)["val_loss"] == summary["val_loss"]
+    chex.assert_trees_all_equal(arrays_of(broken), arrays_of(whole))
+    assert without_times(broken) == without_times(whole)
+
+
+def test_hooks_get_each_record_with_its_intervals_mean(small_config, tmp_path):
+    train(small_config(), tmp_path / "every")
+    each, seen = [x["loss"] for x in read_metrics(tmp_path / "every")[1:]], {}
+    train(small_config(train__log_every=4), tmp_path / "some", hooks=[seen.__setitem__])
+    assert list(seen) == [0, 4, 8, 10]
+    assert list(seen.values()) == read_metrics(tmp_path / "some")
+    means = each[0], np.mean(each[:4]), np.mean(each[4:8]), np.mean(each[8:])
+    assert [x["mean_loss"] for x in seen.values()] == pytest.approx(means)
+    assert seen[0]["val_loss"] == pytest.approx(np.log(256), abs=0.05)
+    assert 0 == seen[0]["seconds"] < seen[4]["seconds"] < seen[10]["seconds"]
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        {},
+        RING | {"train__micro_batches": 2},
+        pytest.param({"mesh__data": 4, "mesh__fsdp": True}, marks=SLOW),
+    ],
+)
+def test_ones_own_model_data_and_loss_equal_a_plain_loop(small_config, tmp_path, mesh):
+    def means(params, data):
+        loss = squares(nnx.merge(graph, params, rest), data)
+        return loss.total / loss.weight, loss.metrics["error"] / loss.weight
+
+    graph, params, rest = nnx.split(Mlp(nnx.Rngs(0)), nnx.Param, ...)
+    for _ in range(10):  # a batch is all the data
+        grads, _ = jax.grad(means, has_aux=True)(params, DATA)
+        params = optax.tree.add_scale(params, -0.02, grads)
+
+    held_out = {name: x[1:] for name, x in DATA.items()}  # 7 rows, which no mesh divides
+    parts = own(optimizer=optax.sgd(0.02), validation_data=held_out)
+    summary = train(small_config(**mesh, optimizer__max_grad_norm=0.0), tmp_path / "run", **parts)
+    loaded = Mlp(nnx.Rngs(1))
+    sunformer.load_weights(loaded, tmp_path / "run")
+    for model in (parts["model"], loaded):
+        chex.assert_trees_all_close(nnx.state(model, nnx.Param), params, rtol=1e-4, atol=1e-6)
+    found = summary["val_loss"], summary["val_error"]
+    np.testing.assert_allclose(found, means(params, held_out), rtol=1e-4)
+
+
+def test_a_config_names_the_parts_and_the_command_resumes_and_reports(command, tmp_path):
+    names = {"model.module": "Mlp", "data.arrays": "DATA", "train.objective": "squares"}
+    flags = [f"--config.{field}={__name__}:{name}" for field, name in names.items()]
+    flags += ["--config=tiny", "--config.data.validation_fraction=0.5"]
+    first = command("train", *flags, f"--workdir={tmp_path}/run", "--config.train.steps=2")
+    later = command("train", f"--workdir={tmp_path}/run", "--config.train.steps=60")
+    assert later["val_loss"] < first["val_loss"]
+    assert command("report", tmp_path / "run")["report"].endswith("report.html")
+    with pytest.raises(UserError, match="load_weights"):
+        sunformer.load_model(tmp_path / "run")
+
+
+def test_dropout_is_new_at_each_step_and_off_in_validation(small_config, tmp_path):
+    model = Mlp(nnx.Rngs(0), dropout=0.5)
+    alike = {name: np.repeat(x[1:2], 8, axis=0) for name, x in DATA.items()}
+    parts = own(model=model, data=alike, optimizer=optax.sgd(0.0))
+    summary = train(small_config(), tmp_path / "run", **parts)
+    assert len({x["loss"] for x in read_metrics(tmp_path / "run")}) == 10
+    plain = squares(Mlp(nnx.Rngs(0)), alike)
+    assert summary["val_loss"] == pytest.approx(float(plain.total / plain.weight))
+
+
+def test_ones_own_model_gets_the_policy_and_a_scale_for_each_branch(small_config, tmp_path):
+    def marked(model, batch, context):
+        hidden, out = (
+            sunformer.branch(getattr(model, x), context.scales.get(x)) for x in model.branches
+        )
+        return squares(lambda x: out(jnp.tanh(hidden(x))), batch)
+
+    train(small_config(), tmp_path / "wide", **own())
+    parts = own(objective=marked)
+    parts["model"].branches = ("hidden", "out")
+    summary = train(small_config(precision__policy="float16"), tmp_path / "narrow", **parts)
+    wide, narrow = (read_metrics(tmp_path / x) for x in ("wide", "narrow"))
+    assert summary["loss_scale"] == "layer"
+    assert narrow[-1]["scale"]["out"] > 1
+    assert 0 < abs(narrow[0]["loss"] / wide[0]["loss"] - 1) < 3e-3
+    assert narrow[-1]["grad_norm"] == pytest.approx(wide[-1]["grad_norm"], rel=0.1)
+
+
+@pytest.mark.parametrize("policy", ["float32", pytest.param("float16", marks=SLOW)])
+def test_cross_entropy_as_an_objective_equals_ours(small_config, tmp_path, policy):
+    config = small_config(precision__policy=policy, model__dropout=0.1)
+    train(config, tmp_path / "ours")
+    train(config, tmp_path / "own", objective=cross_entropy)
+    for name in ("loss", "grad_norm"):
+        got, want = ([x[name] for x in read_metrics(tmp_path / run)] for run in ("own", "ours"))
+        assert got == pytest.approx(want, rel=1e-4 if policy == "float32" else 5e-3)
+
+
+def test_a_language_model_needs_no_objective(small_config, tmp_path):
+    config = small_config(optimizer__learning_rate=0.3)
+    summary = train(config, tmp_path / "run", model=nnx.Embed(256, 256, rngs=nnx.Rngs(0)))
+    assert summary["val_loss"] < 4
+    assert summary["val_perplexity"] == pytest.approx(np.exp(summary["val_loss"]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        RING | {"precision__policy": "bfloat16"},
+        pytest.param({"mesh__data": 2, "mesh__tensor": 2, "mesh__fsdp": True}, marks=SLOW),
+    ],
+)
+def test_frozen_parameters_keep_their_bits_and_have_no_state(small_config, tmp_path, settings):
+    train(small_config(train__steps=1), tmp_path / "base")
+    config = small_config(**settings, model__pretrained=str(tmp_path / "base"))
+    train(config, tmp_path / "run", trainable=["blocks/*/mlp"], overrides={"train.steps": 4})
+    train(None, tmp_path / "run", overrides={"train.steps": 10})
+    before, after = arrays_of(tmp_path / "base", 1), arrays_of(tmp_path / "run")
+    changed = {k for k, x in before.items() if k.startswith("weights/") and (x != after[k]).any()}
+    moments = {k.replace("optimizer/mu", "weights") for k in after if k.startswith("optimizer/mu/")}
+    assert changed == moments == {f"weights/blocks/0/mlp/{x}/kernel" for x in ("hidden", "out")}
+    with pytest.raises(UserError, match=r"different train\.trainable"):
+        train(None, tmp_path / "run", trainable="blocks")
+
+
+def test_a_function_chooses_what_is_trained(small_config, tmp_path):
+    parts = own(trainable=lambda path: path.endswith("bias"))
+    before = by_name(nnx.to_pure_dict(nnx.state(parts["model"], nnx.Param)))
+    train(small_config(), tmp_path / "run", **parts)
+    after = by_name(nnx.to_pure_dict(nnx.state(parts["model"], nnx.Param)))
+    assert [k for k, x in before.items() if (x != after[k]).any()] == ["hidden/bias", "out/bias"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"objective": None}, "needs an objective"),
+        ({"objective": lambda *_: 1.0}, r"must return sunformer\.Loss"),
+        ({"objective": lambda m, b, _: Loss(m(b["x"]), 8)}, r"total has shape \(8, 1\); sum it"),
+        ({"objective": lambda *_: Loss(1.0, 8, {"step": 1})}, "rename the objective's metric"),
+        ({"data": [X]}, "must be a dict of arrays"),
+        ({"data": DATA | {"y": X[1:]}}, "a row for every example"),
+        ({"data": {"x": ["a", "b"]}}, "and not numbers"),
+        ({"validation_data": {"x": X}}, "an example of data is"),
+        ({"model": "gpt2"}, "must be an NNX module"),
+        ({"model": lambda rngs: nnx.BatchNorm(3, rngs=rngs)}, "running statistics"),
+        ({"trainable": "hiden"}, "'hiden' matches no parameter"),
+        ({"hooks": print}, "hooks must be a list"),
+        ({"overrides": {"mesh.data": 3}}, "must be a multiple of 3"),
+        ({"overrides": {"mesh.tensor": 2}}, "not with the other mesh axes"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_workdir(small_config, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        train(small_config(), tmp_path / "run", **own(**changes))
+    assert not (tmp_path / "run").exists()
