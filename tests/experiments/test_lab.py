@@ -162,3 +162,13 @@ def test_the_documented_ablation_runs(tmp_path):
     stored = reproduce(tmp_path, "warmup", prelude)
     assert stored["results"]["warmup"][1]["result"][0]["config"]["optimizer"]["warmup_steps"] == 100
     assert (stored["claims"], len(stored["sections"]["warmup"]["claims"])) == ([], 1)
+
+
+@pytest.mark.slow
+def test_the_documented_notebook_runs(tmp_path):
+    pytest.importorskip("cloudpickle")
+    code = example("docs/experiments.md", "From a notebook or a script").replace("quick", "toy")
+    code = code.replace('"results/rates"', repr(str(tmp_path)))
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+    slow, fast = json.loads((tmp_path / "results.json").read_text())["results"]["rates"]
+    assert fast["result"] < slow["result"]
