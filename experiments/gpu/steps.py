@@ -22,7 +22,7 @@ from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.perf.timing import Timing, alternate
 from sunformer.precision.formats import PRODUCTS
 from sunformer.precision.policy import Policy
-from sunformer.precision.scaling import own_state
+from sunformer.precision.scaling import scaling_state
 from sunformer.training import efficiency
 from sunformer.training.loop import Loop
 from sunformer.training.parts import Parts
@@ -151,7 +151,7 @@ def _in_8_bits(name: str, policy: Policy, toy: bool) -> Finding:
     contenders: dict[str, Steps] = {k: functools.partial(steps, x) for k, x in loops.items()}
     losses = {k: x(2) for k, x in contenders.items()}
     timings = _race(contenders, turn=3)
-    if skipped := int(own_state(shared[0].optimizer).skipped_steps):
+    if skipped := int(scaling_state(shared[0].optimizer).skipped_steps):
         raise RuntimeError(f"{skipped} steps were skipped, so their numbers were not finite")
     rows, about = _rows(config, timings, "bfloat16")
     # If XLA missed the pattern, it would multiply in a wider format and say nothing.

@@ -10,8 +10,13 @@ from sunformer.analysis.history import History
 from sunformer.analysis.page import Part, formatted, render
 from sunformer.analysis.report import SECTIONS, origin
 from sunformer.files import JsonObject
+from sunformer.training.parts import is_from_python
 
 _OF_ANY_MODEL = ("model.module", "model.seq_len")  # the other fields are for our own
+_OF_OUR_RULES = (
+    *("learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction"),
+    *("beta1", "beta2", "weight_decay"),
+)
 # An axis stops at this many times the highest first value, or a diverged run flattens the rest.
 _LOSS_CEILING, _NORM_CEILING = 1.25, 100
 
@@ -59,9 +64,11 @@ def short_names(workdirs: Sequence[Path]) -> list[str]:
 
 def settings(run: History) -> JsonObject:
     """Those that had a meaning in the run."""
-    if not run.settings.get("model.module"):
-        return run.settings
-    unused = {name for name in run.settings if name.startswith("model.")}.difference(_OF_ANY_MODEL)
+    unused = set[str]()
+    if run.settings.get("model.module"):
+        unused |= {name for name in run.settings if name.startswith("model.")} - {*_OF_ANY_MODEL}
+    if is_from_python(run.settings.get("optimizer.name")):
+        unused |= {f"optimizer.{name}" for name in _OF_OUR_RULES}
     return {name: x for name, x in run.settings.items() if name not in unused}
 
 

@@ -73,7 +73,7 @@ def axis_seconds(
         return count * (size - 1) * each
 
     def summing_gradients(axis: str, stride: int) -> float:
-        whole = (name for name in layout.shapes if layout.whole_along(name, (axis,)))
+        whole = (name for name in layout.shapes if layout.replicated_along(name, (axis,)))
         floats = sum(math.prod(layout.block_shape(name)) for name in whole)
         return exchanges(2, floats / (mesh.data or 1) ** mesh.fsdp, stride, getattr(mesh, axis))
 

@@ -17,7 +17,7 @@ from sunformer.parallel.mesh import MeshConfig
 # The fields of the model that a pretrained one decides.
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
 MOST_STEPS = 2**31  # the optimizer counts them in int32
-FROM_PYTHON = "(given in Python)"  # in a field whose part was an argument of `sunformer.train`
+FROM_PYTHON = "from Python: "  # begins a field whose part was an argument of `sunformer.train`
 
 
 @dataclasses.dataclass

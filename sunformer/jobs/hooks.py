@@ -53,6 +53,21 @@ def validation(loop: Loop, history: History) -> Hook:
     return run
 
 
+def deferring(logger: Logger, errors: list[Exception]) -> Logger:
+    """Puts off what it raises, so that the run can stop and save first."""
+    own: list[Exception] = []
+
+    def call(step: int, record: Record) -> None:
+        try:
+            if not own:
+                logger(step, record)
+        except Exception as error:
+            own.append(error)
+            errors.append(error)
+
+    return call
+
+
 def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
     """Step 0 is the model before any update: its validation, and what the first step measured."""
     setup, seconds_before = loop.setup, history.seconds

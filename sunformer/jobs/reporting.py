@@ -14,7 +14,7 @@ from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import Policy, describe
-from sunformer.precision.scaling import own_state
+from sunformer.precision.scaling import scaling_state
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.training import efficiency
 from sunformer.training.loop import Loop
@@ -136,7 +136,7 @@ def summary(
         "task": _task(setup),
         "steps": loop.step,
         **validation,
-        "skipped_steps": int(own_state(local).skipped_steps),
+        "skipped_steps": int(scaling_state(local).skipped_steps),
         "parameters": setup.network.size,
         "compile_seconds": loop.compile_seconds,
         **_efficiency(loop, steps_taken / loop.step_seconds if steps_taken else math.nan),

@@ -91,6 +91,7 @@ def _open(
         held.enter_context(_new_claim(workdir))
     if saved:
         log.info("Resuming from step %d", saved.step)
+        resuming.warn_of_unseen_changes(saved, job.config, workdir)
     return job, saved, setup
 
 

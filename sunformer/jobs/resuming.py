@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -16,11 +17,13 @@ from sunformer.precision.policy import PRESETS, Policy
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.store.workdir import read_metrics, write_json
 from sunformer.training import snapshot
+from sunformer.training.parts import FIELDS, is_from_python
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
 
 # The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
 _FREE_MODEL_FIELDS = ("remat",)
+log = logging.getLogger("sunformer")
 
 
 def newest(workdir: Path) -> Checkpoint | None:
@@ -48,7 +51,9 @@ def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir:
 
     def changed(name: str) -> dict[str, tuple[object, object]]:
         old, new = vars(getattr(before, name)), vars(getattr(config, name))
-        return {field: (old[field], new[field]) for field in new if old[field] != new[field]}
+        pairs = {field: (old[field], new[field]) for field in new if old[field] != new[field]}
+        # The same part may have another label, once it is renamed or moved into the config.
+        return {k: x for k, x in pairs.items() if not (all(x) and any(map(is_from_python, x)))}
 
     changes = [
         f"model.{field} ({old}, now {new})"
@@ -77,6 +82,22 @@ def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir:
         raise UserError(
             f"{workdir} holds a run with a different {'; '.join(changes)}. "
             "Undo the change, or use a new workdir"
+        )
+
+
+def warn_of_unseen_changes(saved: Checkpoint, config: Config, workdir: Path) -> None:
+    settings = flatten(dataclasses.asdict(config))
+    given = [
+        k for k, field in FIELDS.items() if is_from_python(settings[field]) and "data" not in k
+    ]
+    if given:
+        log.warning(
+            "%s holds a run that %s. If you have changed its %s, use a new workdir",
+            workdir,
+            "has finished"
+            if saved.step == config.train.steps
+            else f"goes on from step {saved.step}",
+            " or ".join(given),
         )
 
 

@@ -20,7 +20,7 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
 from sunformer.infer.saved import fill
 from sunformer.jobs import monitoring, reporting
-from sunformer.jobs.hooks import Logger, progress, records, saving, validate, validation
+from sunformer.jobs.hooks import Logger, deferring, progress, records, saving, validate, validation
 from sunformer.jobs.resolve import Run, resolve
 from sunformer.jobs.signals import Interrupted, deferred_signals
 from sunformer.models.block import Block
@@ -67,7 +67,7 @@ def train(
       block: a subclass of `sunformer.Block`, for the config's model.
       data, validation_data: arrays by name, each with a row for every example.
       objective: `objective(model, batch, context)` gives a `sunformer.Loss`.
-      trainable: glob patterns over parameters' paths, or a function of a path. The rest is frozen.
+      trainable: glob patterns over parameters' paths, a function of a path, or an NNX filter.
       profile, probe, timestamps: the command's flags.
     """
     if callable(hooks) or not all(map(callable, hooks := list(hooks))):
@@ -123,7 +123,8 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
             processes.from_first(None)  # Gloo gives up on a group's first meeting after 30 seconds
         if profile:
             reporting.write_profile(loop, workdir)
-        logging_hook, checkpoints = records(loop, history, loggers), Checkpoints(workdir)
+        errors, checkpoints = list[Exception](), Checkpoints(workdir)
+        logging_hook = records(loop, history, [deferring(x, errors) for x in loggers])
         gc.collect()  # or what tracing left behind stalls an early step, and spoils the times
 
         bar = tqdm(
@@ -137,11 +138,17 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
         hooks = progress(setup, stack.enter_context(bar)), validation(loop, history), logging_hook
         pauses = config.train.eval_every, config.checkpoint.every
         try:
-            loop.run((*hooks, saving(loop, history, checkpoints)), pauses, lambda: bool(signals))
+            loop.run(
+                (*hooks, saving(loop, history, checkpoints)),
+                pauses,
+                lambda: bool(signals or errors),
+            )
         finally:
             if is_first:
                 checkpoints.finish(config.checkpoint.keep)
         processes.from_first(None)  # nobody leaves before the last save is whole
+        if errors:
+            raise errors[0]
         if loop.step < config.train.steps:
             raise Interrupted(signals[0] if signals else signal.SIGTERM, loop.step, workdir)
         history.validation = history.validation or validate(loop)

@@ -56,8 +56,14 @@ class WideningLinear(AdoptedLinear):
 
 
 @functools.cache
-def _adopted(kind: type, linear: type = AdoptedLinear) -> type:
+def _adopted(kind: type, linear: type) -> type:
     return linear if kind is nnx.Linear else type(kind.__name__, (Adopted, kind), {})
+
+
+def _make_layer(module: nnx.Module, linear: type = AdoptedLinear) -> None:
+    if taken := sorted(vars(module).keys() & {"path", "format", "kernels", "probe", "probes"}):
+        raise UserError(f"rename {type(module).__name__}.{taken[0]}: the precision needs that name")
+    module.__class__ = _adopted(type(module), linear)
 
 
 def _innermost(module: nnx.Module) -> Iterator[nnx.Module]:
@@ -77,7 +83,7 @@ def adopt(block: Block) -> None:
         raise UserError(f"{name} can hold no state but nnx.Param; remove {path_name(path)}")
     for module in _innermost(block):
         if callable(module) and not isinstance(module, Layer) and jax.tree.leaves(module):
-            module.__class__ = _adopted(type(module))
+            _make_layer(module)
 
 
 def with_formats(
@@ -91,7 +97,7 @@ def with_formats(
         format = formats.get(path := "/".join(map(str, keys)), Format())
         if format != Format() and callable(module) and id(module) in innermost:
             if not isinstance(module, Layer):
-                module.__class__ = _adopted(type(module), WideningLinear)
+                _make_layer(module, WideningLinear)
             layer = cast(Layer, module)
             layer.path, layer.format, layer.kernels = path, format, kernels
     return model, formats

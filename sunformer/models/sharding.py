@@ -101,14 +101,14 @@ class Layout:
         sizes = {cut.dimension: cut.indices.shape[1] for cut in self.cuts[name]}
         return tuple(sizes.get(n, size) for n, size in enumerate(self.shapes[name]))
 
-    def whole_along(self, name: str, axes: tuple[str, ...]) -> tuple[str, ...]:
+    def replicated_along(self, name: str, axes: tuple[str, ...]) -> tuple[str, ...]:
         """Those of the axes that have several devices, each with the same block."""
         cut = {cut.axis for cut in self.cuts[name]}
         return tuple(axis for axis in axes if axis not in cut and getattr(self.mesh, axis) > 1)
 
     def copies(self, name: str) -> int:
         """Of a block, among the devices of one place on the data axis."""
-        whole = self.whole_along(name, (EXPERT, SEQUENCE, TENSOR))
+        whole = self.replicated_along(name, (EXPERT, SEQUENCE, TENSOR))
         return math.prod(getattr(self.mesh, axis) for axis in whole)
 
     def block(self, name: str, whole: Any, places: Mapping[str, Any]) -> Any:
@@ -123,7 +123,7 @@ class Layout:
                 np.moveaxis(whole, dimension, 0)[own >= size] = 0
         return whole
 
-    def whole(self, name: str, blocks: Mapping[tuple[int, int], np.ndarray]) -> np.ndarray:
+    def unsharded(self, name: str, blocks: Mapping[tuple[int, int], np.ndarray]) -> np.ndarray:
         """From the blocks by their places on the expert and the tensor axis."""
         if not (cuts := self.cuts[name]):
             return blocks[0, 0]

@@ -186,16 +186,16 @@ class Transformer(Stack):
         keys: Keys = None,
         packing: Packing | None = None,
         scales: Probes = None,
-        real_tokens: RealTokens = None,
         real: Array | None = None,
     ) -> tuple[Float[Array, "B P V"], Auxiliary]:
-        """The logits, for a loss of your own, and the layers' losses as in `losses`.
+        """For a loss of your own: the logits, and the layers' losses summed over the real tokens.
 
-        `real` is (B, T), and false for padding. Segments say that by themselves.
+        Layers give those only with `real`, which is (B, T) and false for padding. Segments
+        override its values.
         """
         packing = self._before_padding(tokens, packing or Packing())
-        real = jnp.ones(tokens.shape, bool) if real is None else real
-        x, auxiliary = self._features(tokens, packing, keys, scales, real, real_tokens)
+        divisors = None if real is None else jnp.ones(2)
+        x, auxiliary = self._features(tokens, packing, keys, scales, real, divisors)
         head, keys = scaled(self.head, "head", scales), fold(keys, len(self.blocks) + 1)
         return head(x, self._table, keys, scales), auxiliary
 

@@ -12,6 +12,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from sunformer.errors import UserError
 from sunformer.ops.sharding import vary_like
 from sunformer.ops.steering import steerable
 from sunformer.parallel import collectives
@@ -161,9 +162,9 @@ def through(
         params = structure.unflatten(jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes)
         state = jax.eval_shape(optimizer.init, params)
         if max_grad_norm is not None and find_states(state, optax.MultiStepsState):
-            raise ValueError(
+            raise UserError(
                 "max_grad_norm would clip each micro-batch before optax.MultiSteps added them up; "
-                "sum their gradients yourself, and call update once"
+                "turn it off, or sum their gradients before update, as train.micro_batches does"
             )
         if blank_stats(state) is not None and not isinstance(inner, LossScaling):
             raise ValueError(

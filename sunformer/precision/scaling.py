@@ -63,18 +63,18 @@ class LossScaling(Steerable):
                 "optax.MultiSteps would drop the statistics of all but the last micro-batch: put "
                 "it inside with_loss_scaling, or sum grads and stats yourself and call update once"
             )
-        values = _applied(own_state(state).log2_scales)
+        values = _applied(scaling_state(state).log2_scales)
         return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
 
     def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
         """`scale`, `overflows` so far, and the last step's `flushed` share, each by branch."""
-        own = own_state(state)
+        own = scaling_state(state)
         columns = {"scale": _in_effect(own), "overflows": own.overflows, "flushed": own.flushed}
         return {k: dict(zip(self.layout.names(), x, strict=True)) for k, x in columns.items()}
 
     def explain(self, state: OptState) -> str | None:
         """Why the last step was skipped, or None. It reads the state, so call it outside `jit`."""
-        own, names = own_state(state), np.array(self.layout.names())
+        own, names = scaling_state(state), np.array(self.layout.names())
         forward, backward = np.asarray(own.forward_fault), np.asarray(own.overflowed)
         if not own.skipped_in_a_row:
             return None
@@ -91,7 +91,7 @@ class LossScaling(Steerable):
         return "backward overflow" + (" outside the marked branches" if len(names) > 1 else "")
 
 
-def own_state(state: OptState) -> LossScaleState:
+def scaling_state(state: OptState) -> LossScaleState:
     """Without the inner optimizer's state, and without any device axes, along which it is equal."""
     own = find_state(state, LossScaleState)._replace(inner_state=None)
     return jax.tree.map(lambda x: x[(0,) * own.skipped_steps.ndim], own)

@@ -16,8 +16,7 @@ from sunformer.training.objectives import Metrics
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
 
-# Called with each step's number and metrics. It may add metrics for the hooks after it.
-Hook = Callable[[int, Metrics], None]
+Hook = Callable[[int, Metrics], None]  # is given each step's number and metrics
 
 
 class Loop:

@@ -23,7 +23,8 @@ from sunformer.training.placement import Placement
 from sunformer.trees import Params, Tree, by_name, map_named
 
 Seed = jax.Array | np.uint32
-Trainable = Callable[[str], bool] | str | Sequence[str]  # of a parameter's path, or its patterns
+# Patterns over a parameter's path, a function of that, or an NNX filter.
+Trainable = str | Sequence[str] | Callable[..., object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,10 @@ class Network:
         if trainable is None:
             return self
         names = list(by_name(self.shapes))
-        if callable(trainable):
+        if isinstance(trainable, type) or type(trainable).__module__.startswith("flax."):
+            model = self.model(self.shapes)
+            chosen = set(by_name(nnx.to_pure_dict(nnx.state(model, nnx.All(nnx.Param, trainable)))))
+        elif callable(trainable):
             chosen = set(filter(trainable, names))
         else:
             patterns = trainable.split(",") if isinstance(trainable, str) else trainable

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -14,9 +15,10 @@ from sunformer.data.batches import AnyBatch, Batch, Examples, row_keys
 from sunformer.errors import UserError
 from sunformer.models.transformer import Transformer
 from sunformer.precision.probes import Probe, Probes
-from sunformer.trees import Tree
+from sunformer.trees import Tree, by_name
 
 Metrics = dict[str, Tree]
+_CONSTANT = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.Intermediate))
 # What a step's record has besides the objective's metrics.
 _TAKEN = (
     *("loss", "mean_loss", "step", "stop", "seconds", "grad_norm", "learning_rate"),
@@ -91,6 +93,7 @@ class CrossEntropy:
 
 
 def _arrays(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
+    chex.assert_equal_shape([batch.targets, batch.weights])
     return jnp.asarray(batch.inputs), jnp.asarray(batch.targets), jnp.asarray(batch.weights)
 
 
@@ -125,7 +128,13 @@ class FromFunction:
         self, model: nnx.Module, batch: AnyBatch, scales: Probes, *, training: bool
     ) -> tuple[Metrics, jax.Array]:
         context = LossContext(training, row_keys(batch), scales or {})
+        before = by_name(nnx.state(model, _CONSTANT))
         loss = self.function(model, batch.arrays if isinstance(batch, Examples) else batch, context)
+        after = by_name(nnx.state(model, _CONSTANT))
+        if changed := [name for name, x in before.items() if after.get(name) is not x]:
+            raise UserError(
+                f"the model changes {changed[0]} as it runs, but a step keeps only its parameters"
+            )
         if not isinstance(loss, Loss):
             raise UserError(
                 "the objective must return sunformer.Loss(total, weight), with a sum and the "
@@ -135,6 +144,8 @@ class FromFunction:
             raise UserError(f"the log has its own {taken[0]!r}; rename the objective's metric")
         parts = {"total": loss.total, "weight": loss.weight}, loss.metrics
         for name, x in (*parts[0].items(), *parts[1].items()):
+            if not (hasattr(x, "dtype") or isinstance(x, int | float)):
+                raise UserError(f"the objective's {name} is a {type(x).__name__}, and not a number")
             if jnp.ndim(x):
                 raise UserError(f"the objective's {name} has shape {jnp.shape(x)}; sum it")
         wide, metrics = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), parts)

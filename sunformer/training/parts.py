@@ -15,6 +15,7 @@ from sunformer.models.block import Block
 from sunformer.plugins import load_plugin
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScalingRule
+from sunformer.training.labels import label
 from sunformer.training.network import Trainable
 from sunformer.training.objectives import LossFunction
 
@@ -51,10 +52,16 @@ class Parts:
         return self.model is None and self.data is None and self.objective is None
 
 
+def is_from_python(setting: object) -> bool:
+    return isinstance(setting, str) and setting.startswith(FROM_PYTHON)
+
+
 def gather(config: Config, given: Parts) -> tuple[Config, Parts]:
     """The config with a note of each given part, and the parts with those that it names."""
     if not (given.trainable is None or callable(given.trainable)):
         patterns = [given.trainable] if isinstance(given.trainable, str) else given.trainable
+        if not all(isinstance(x, str) for x in patterns):
+            raise UserError("a trainable list holds patterns; join NNX filters with nnx.Any")
         config = updated(config, {"train.trainable": ",".join(patterns)})
         given = dataclasses.replace(given, trainable=None)
     if (block := given.block) is not None:
@@ -66,8 +73,8 @@ def gather(config: Config, given: Parts) -> tuple[Config, Parts]:
     for name, field in FIELDS.items():
         reference = operator.attrgetter(field)(config)
         if parts[name] is not None:
-            config = updated(config, {field: FROM_PYTHON})
-        elif reference == FROM_PYTHON:
+            config = updated(config, {field: FROM_PYTHON + label(parts[name])})
+        elif is_from_python(reference):
             raise UserError(
                 f"this run's {name} was given in Python; pass it to sunformer.train again, "
                 f"or set {field}"

@@ -171,7 +171,7 @@ class Placement:
 
         def join(path: str, *parts: np.ndarray) -> np.ndarray:
             by_index = dict(zip(indices, parts, strict=True))
-            return self.layout.whole(owners[path], by_index) if path in owners else parts[0]
+            return self.layout.unsharded(owners[path], by_index) if path in owners else parts[0]
 
         entries = jax.tree.map(fetch, stacked)
         indices = list(np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR]))

@@ -19,7 +19,7 @@ from sunformer.parallel.mesh import is_key, on_host
 from sunformer.parallel.shards import Shape
 from sunformer.precision.master import master_weights
 from sunformer.precision.policy import Policy
-from sunformer.precision.scaling import own_state
+from sunformer.precision.scaling import scaling_state
 from sunformer.training.placement import Placement, State
 from sunformer.trees import OptState, Tree, by_name, map_named
 
@@ -35,7 +35,7 @@ def to_arrays(placement: Placement, state: State) -> Arrays:
         "weights": weights,
         "working": jax.tree.map(lambda x: None if x.dtype == np.float32 else x, params),
         "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
-        "scaling": own_state(scaled),
+        "scaling": scaling_state(scaled),
     }
     return _as_arrays(groups) | _as_arrays({"weights": placement.unshard_weights(state.frozen)})
 
@@ -72,7 +72,7 @@ def from_arrays(
     _require_fit(arrays, mastered.inner_state)
     mastered = mastered._replace(inner_state=group(arrays, "optimizer", mastered.inner_state))
     if keep_scales:
-        scaled = group(arrays, "scaling", own_state(scaled))
+        scaled = group(arrays, "scaling", scaling_state(scaled))
     scaled = scaled._replace(inner_state=mastered, skipped_steps=arrays["scaling/skipped_steps"])
 
     def working(name: str, cast: jax.Array) -> np.ndarray | jax.Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,7 +13,7 @@ from sunformer.parallel import axes
 from sunformer.parallel.axes import BATCH, EXPERT, SEQUENCE, TENSOR, TOKENS
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.probes import Probes
-from sunformer.precision.scaling import own_state
+from sunformer.precision.scaling import scaling_state
 from sunformer.training.network import Network
 from sunformer.training.objectives import Metrics, Objective
 from sunformer.training.placement import Placement, State
@@ -59,7 +60,7 @@ def make_step(
     def update(state: State, metrics: Metrics, grads: Params, stats: jax.Array) -> Tree:
         state = apply_gradients(placement, state, grads, stats)
         ring = state.optimizer
-        return state, metrics | {"grad_norm": ring.grad_norm[0], "scaling": own_state(ring)}
+        return state, metrics | {"grad_norm": ring.grad_norm[0], "scaling": scaling_state(ring)}
 
     stages = wrap(Stages(weigh, gradients, update))
 
@@ -76,7 +77,10 @@ def make_step(
 def apply_gradients(placement: Placement, state: State, grads: Params, stats: jax.Array) -> State:
     """`grads` are this device's part of a sum over all the devices."""
     params, layout = placement.local(state.params), placement.layout
-    grads = map_named(lambda k, x: axes.total(x, layout.whole_along(k, (EXPERT, SEQUENCE))), grads)
+    chex.assert_trees_all_equal_shapes(grads, params)  # or an update would broadcast
+    grads = map_named(
+        lambda k, x: axes.total(x, layout.replicated_along(k, (EXPERT, SEQUENCE))), grads
+    )
     updates, optimizer = placement.optimizer.transformation.update(
         grads,
         state.optimizer,
@@ -91,6 +95,7 @@ def accumulate(function: Callable[[AnyBatch], Tree], batch: AnyBatch, pieces: in
     """The sum of `function` over equal pieces of the batch, one at a time."""
     if pieces == 1:
         return function(batch)
+    chex.assert_is_divisible(len(batch.keys), pieces)
     split = jax.tree.map(lambda x: x.reshape(pieces, -1, *x.shape[1:]), batch)
     shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], split))
     total, _ = jax.lax.scan(

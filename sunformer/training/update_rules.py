@@ -5,7 +5,7 @@ import re
 
 import optax
 
-from sunformer.config.fields import Config, OptimizerConfig
+from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.ops.adamw import fused_adamw
 from sunformer.plugins import load_plugin
@@ -36,9 +36,10 @@ def decay_mask(params: Params) -> Tree:
     return map_named(lambda name, x: x.ndim >= 2 and not name.endswith("bias"), params)
 
 
-def _muon(settings: OptimizerConfig) -> optax.GradientTransformation:
-    """Muon for hidden matrices, and for each of a stack of them. Adam for the rest."""
-    matrix = optax.contrib.MuonDimensionNumbers(-2, -1)
+def _muon(config: Config) -> optax.GradientTransformation:
+    """Muon for hidden matrices, and for each of the experts' stack of them. Adam for the rest."""
+    settings, matrix = config.optimizer, optax.contrib.MuonDimensionNumbers(-2, -1)
+    ranks = (2, 3) if config.model.experts else (2,)  # elsewhere, three axes are not a stack
     muon = optax.chain(
         optax.contrib.scale_by_muon(
             weight_dimension_numbers=lambda tree: map_named(lambda *_: matrix, tree)
@@ -47,7 +48,7 @@ def _muon(settings: OptimizerConfig) -> optax.GradientTransformation:
     )
 
     def label(name: str, x: Params) -> str:
-        return "muon" if x.ndim >= 2 and not _NOT_HIDDEN.search(name) else "adam"
+        return "muon" if x.ndim in ranks and not _NOT_HIDDEN.search(name) else "adam"
 
     rules = {"muon": muon, "adam": optax.scale_by_adam(settings.beta1, settings.beta2)}
     return optax.partition(rules, lambda params: map_named(label, params))
@@ -55,8 +56,8 @@ def _muon(settings: OptimizerConfig) -> optax.GradientTransformation:
 
 # Each gives a direction, to which weight decay and the rate are then applied.
 _DIRECTIONS = {
-    "lion": lambda x: optax.scale_by_lion(x.beta1, x.beta2),
-    "sgd": lambda x: optax.trace(x.beta1) if x.beta1 else optax.identity(),
+    "lion": lambda x: optax.scale_by_lion(x.optimizer.beta1, x.optimizer.beta2),
+    "sgd": lambda x: optax.trace(x.optimizer.beta1) if x.optimizer.beta1 else optax.identity(),
     "adafactor": lambda _: optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1)),
     "muon": _muon,
 }
@@ -71,7 +72,7 @@ def update_rule(config: Config) -> tuple[optax.GradientTransformation, optax.Sch
         return fused_adamw(rate, *betas, weight_decay=decay, mask=decay_mask, backend=backend), rate
     if name in _DIRECTIONS:
         decaying = optax.add_decayed_weights(decay, decay_mask)
-        direction = _DIRECTIONS[name](settings)
+        direction = _DIRECTIONS[name](config)
         return optax.chain(direction, decaying, optax.scale_by_learning_rate(rate)), rate
     if ":" not in name:
         raise UserError(

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.jobs.train import train
 from sunformer.store.checkpoints import Checkpoints
@@ -59,7 +60,9 @@ def test_muon_leaves_embeddings_and_the_head_to_adam(small_config):
     grads = {name: rng.standard_normal(shape, "f") for name, shape in shapes.items()}
     same = {"optimizer__learning_rate": 1.0, "optimizer__warmup_steps": 0}
     config = small_config(**same, optimizer__name="muon", optimizer__weight_decay=0.0)
-    updates = first_updates(config, grads)
+    stack = first_updates(config, grads)[name := "blocks/1/mlp/hidden/kernel"]
+    np.testing.assert_allclose(stack, -np.sign(grads[name]), rtol=1e-4)  # as Flax's (D, H, E)
+    updates = first_updates(updated(config, {"model.experts": 3}), grads)
     for name in others:
         np.testing.assert_allclose(updates[name], -np.sign(grads[name]), rtol=1e-4)
     for name in hidden:  # five Newton-Schulz steps leave singular values from 0.68 to 1.2

@@ -39,9 +39,27 @@ def squares(model, batch, context=None):
 
 def cross_entropy(model, batch, context):
     keys = context.keys if context.training else None
-    logits, _ = model.forward(batch.inputs, keys, batch.packing, context.scales)
+    real = batch.weights > 0 if context.training else None
+    logits, auxiliary = model.forward(batch.inputs, keys, batch.packing, context.scales, real)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
-    return Loss((losses * batch.weights).sum(), batch.weights.sum())
+    total = (losses * batch.weights).sum()
+    return Loss(total + auxiliary.loss, batch.weights.sum(), {"plain": total})
+
+
+class Penalised(sunformer.Block):
+    def feed_forward(self, x, context):
+        out, _ = super().feed_forward(x, context)
+        penalty = None if context.real is None else (abs(out).sum(-1) * context.real).sum()
+        return out, None if penalty is None else sunformer.Auxiliary(penalty, {})
+
+
+class Counting(nnx.Module):
+    def __init__(self, rngs):
+        self.kernels, self.calls = nnx.Param(jnp.ones((3, 1))), nnx.Variable(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return x @ self.kernels[...]
 
 
 def own(**changes):
@@ -117,6 +135,28 @@ def test_ones_own_model_data_and_loss_equal_a_plain_loop(small_config, tmp_path,
     np.testing.assert_allclose(found, means(params, held_out), rtol=1e-4)
 
 
+def test_a_hook_that_raises_stops_the_run_and_loses_nothing(small_config, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(small_config(), tmp_path / "run", **own(hooks=[lambda step, _: 1 / (step - 2)]))
+    assert Checkpoints(tmp_path / "run").load_newest().step == 5
+    assert [x["step"] for x in read_metrics(tmp_path / "run")] == list(range(6))
+
+
+def test_parts_from_python_are_told_apart_and_a_rerun_warns(
+    command, small_config, tmp_path, caplog
+):
+    for name, rate in (("a", 0.01), ("b", 0.02)):
+        train(small_config(), tmp_path / name, **own(optimizer=optax.sgd(rate)))
+    assert "new workdir" not in caplog.text
+    runs = command("report", tmp_path / "a", tmp_path / "b")["runs"]
+    assert [list(run["settings"]) for run in runs] == [["optimizer.name"]] * 2
+    assert "step_size=-0.02" in runs[1]["settings"]["optimizer.name"]
+
+    renamed = own(optimizer=optax.sgd(0.01), objective=lambda *x: squares(*x))
+    train(small_config(), tmp_path / "a", **renamed)
+    assert "has finished. If you have changed its model or objective or optimizer" in caplog.text
+
+
 def test_a_config_names_the_parts_and_the_command_resumes_and_reports(command, tmp_path):
     names = {"model.module": "Mlp", "data.arrays": "DATA", "train.objective": "squares"}
     flags = [f"--config.{field}={__name__}:{name}" for field, name in names.items()]
@@ -159,11 +199,14 @@ def test_ones_own_model_gets_the_policy_and_a_scale_for_each_branch(small_config
 
 @pytest.mark.parametrize("policy", ["float32", pytest.param("float16", marks=SLOW)])
 def test_cross_entropy_as_an_objective_equals_ours(small_config, tmp_path, policy):
-    config = small_config(precision__policy=policy, model__dropout=0.1)
-    train(config, tmp_path / "ours")
-    train(config, tmp_path / "own", objective=cross_entropy)
-    for name in ("loss", "grad_norm"):
-        got, want = ([x[name] for x in read_metrics(tmp_path / run)] for run in ("own", "ours"))
+    config = small_config(
+        precision__policy=policy, precision__loss_scale="layer", model__dropout=0.1
+    )
+    train(config, tmp_path / "ours", block=Penalised)
+    train(config, tmp_path / "own", block=Penalised, objective=cross_entropy)
+    for names in (("plain", "loss"), ("grad_norm", "grad_norm")):
+        runs = zip(names, ("own", "ours"), strict=True)
+        got, want = ([x[name] for x in read_metrics(tmp_path / run)] for name, run in runs)
         assert got == pytest.approx(want, rel=1e-4 if policy == "float32" else 5e-3)
 
 
@@ -194,8 +237,13 @@ def test_frozen_parameters_keep_their_bits_and_have_no_state(small_config, tmp_p
         train(None, tmp_path / "run", trainable="blocks")
 
 
-def test_a_function_chooses_what_is_trained(small_config, tmp_path):
-    parts = own(trainable=lambda path: path.endswith("bias"))
+@pytest.mark.parametrize(
+    "trainable", [lambda path: path.endswith("bias"), nnx.PathContains("bias"), nnx.LoRAParam]
+)
+def test_a_function_or_a_filter_chooses_what_is_trained(small_config, tmp_path, trainable):
+    parts = own(trainable=trainable)
+    for layer in (parts["model"].hidden, parts["model"].out):
+        layer.bias = nnx.LoRAParam(layer.bias[...])
     before = by_name(nnx.to_pure_dict(nnx.state(parts["model"], nnx.Param)))
     train(small_config(), tmp_path / "run", **parts)
     after = by_name(nnx.to_pure_dict(nnx.state(parts["model"], nnx.Param)))
@@ -209,6 +257,20 @@ def test_a_function_chooses_what_is_trained(small_config, tmp_path):
         ({"objective": lambda *_: 1.0}, r"must return sunformer\.Loss"),
         ({"objective": lambda m, b, _: Loss(m(b["x"]), 8)}, r"total has shape \(8, 1\); sum it"),
         ({"objective": lambda *_: Loss(1.0, 8, {"step": 1})}, "rename the objective's metric"),
+        ({"objective": lambda *_: Loss(1.0, 8, {"a": {"b": 1}})}, "a is a dict, and not a number"),
+        ({"model": Counting}, "changes calls as it runs"),
+        (
+            {
+                "model": lambda rngs: nnx.Sequential(Counting(rngs)),
+                "overrides": {"precision.policy": "bfloat16"},
+            },
+            r"Counting\.kernels",
+        ),
+        (
+            {"optimizer": optax.MultiSteps(optax.sgd(1), 2).gradient_transformation()},
+            "micro_batches",
+        ),
+        ({"trainable": [nnx.Param]}, "join NNX filters"),
         ({"data": [X]}, "must be a dict of arrays"),
         ({"data": DATA | {"y": X[1:]}}, "a row for every example"),
         ({"data": {"x": ["a", "b"]}}, "and not numbers"),
