@@ -74,7 +74,7 @@ def ratio(text: str, measure: str, before: ArrayLike, after: ArrayLike) -> Claim
 
 def loss_saved(text: str, measure: str, before: ArrayLike, after: ArrayLike) -> Claim:
     """A claim that the loss is lower after, seed by seed. Under 0.005 is a tie."""
-    return loss_saved(text, measure, before, after)
+    return gain(text, measure, np.subtract(before, after), 0, 0.005)
 
 
 def within(text: str, measure: str, samples: ArrayLike, limit: float) -> Claim:

@@ -9,6 +9,7 @@ import hypothesis
 import jax
 import jaxtyping
 import pytest
+import tqdm
 
 # Compiling is most of the suite's time, and its programs are too small to repay fast machine code.
 # XLA's own rewrites stay on. `sunformer check`, which CI runs from a wheel, is compiled in full.
@@ -25,6 +26,7 @@ jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 if sys.version_info < (3, 15):  # where jaxtyping's hook cannot import anything
     jaxtyping.install_import_hook("sunformer.models", "beartype.beartype")  # enforces their shapes
+tqdm.tqdm.monitor_interval = 0  # its thread races with the closing of bars
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -41,10 +41,10 @@ def _footprint(setup: Setup) -> dict[str, int]:
     """One device's bytes, in the compiled step."""
     compiled = compiled_step(setup)
     pairs = zip(compiled.out_info[0], compiled.output_shardings[0], strict=True)
-    weights, state = (_bytes_by_kind(*pair) for pair in pairs)
+    trained, state, frozen = (_bytes_by_kind(*pair) for pair in pairs)
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     return {
-        "weights": weights.total(),
+        "weights": trained.total() + frozen.total(),
         "state": state.total(),
         "on_host": state["pinned_host"],
         "temporaries": temporaries,
@@ -74,8 +74,8 @@ def routed(settings: Settings, seeds: int) -> Runs:
         load, dropped = (
             np.mean([metrics[name] for metrics in late], 0) for name in ("load", "dropped")
         )
-        least = (load / load.sum(1, keepdims=True)).min()
-        return {"loss": loop.validate()["loss"], "least": least, "dropped": dropped}
+        least = float((load / load.sum(1, keepdims=True)).min())
+        return {"loss": loop.validate()["loss"], "least": least, "dropped": float(dropped)}
 
     return each_seed(job := job_of(settings), job.setup(), seeds, run)
 

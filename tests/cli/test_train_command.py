@@ -29,8 +29,8 @@ def test_training_from_another_folder_fills_the_workdir(tmp_path):
     assert "mlp/hidden" in (workdir / "profile/process0/breakdown.txt").read_text()
 
     records = read_metrics(workdir)
-    assert [record["step"] for record in records] == [10, 20, 30]
-    assert records[-1]["loss"] < records[0]["loss"]
+    assert [record["step"] for record in records] == [0, 10, 20, 30]
+    assert records[-1]["loss"] < records[1]["loss"]
     assert (workdir / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert len((workdir / "sample.txt").read_text(encoding="utf-8")) == 16 + 40
     assert any(path.stat().st_size > 100 for path in workdir.glob("events.out.tfevents.*"))

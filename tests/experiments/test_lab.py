@@ -8,6 +8,7 @@ import time
 import pytest
 
 from experiments import lab as lab_module
+from experiments.findings import loss_saved
 from experiments.lab import Finding, Lab, gain, run_parts, within
 from sunformer import UserError
 from tests.docs.test_examples import ROOT, example
@@ -41,6 +42,11 @@ def test_results_are_reused_only_for_the_same_case_and_code(tmp_path, monkeypatc
 )
 def test_verdicts(samples, verdict):
     assert gain("", "", samples, 1, 0.05).verdict == verdict
+
+
+def test_a_lower_loss_is_a_gain_past_the_margin():
+    verdicts = [loss_saved("", "", [2, 3], [2 + x, 3 + x]).verdict for x in (-0.01, -0.004, 0.01)]
+    assert verdicts == ["held", "tied", "failed"]
 
 
 def test_a_limit_binds_from_above_and_on_every_sample():
