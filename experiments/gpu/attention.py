@@ -72,7 +72,7 @@ def whole_rows(toy: bool) -> Finding:
             ours = {"ours": _ours(inputs, "auto")}
             ours |= {"our CUDA kernel": _ours(inputs, "cuda")} if gpu and gpu.has_kernels else {}
             theirs = {f"PyTorch {x}": torch_gpu.causal(x, inputs) for x in torch_gpu.KERNELS}
-            if not rows:
+            if toy or T in (LENGTHS[0], LENGTHS[-1]):
                 for call in ours.values():
                     _require_same(call(), theirs["PyTorch FlashAttention"]())
             timings = _race(ours, theirs)

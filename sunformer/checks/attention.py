@@ -62,13 +62,9 @@ def _ways(named: str) -> Iterator[tuple[str, str, str, list[str] | None]]:
         for backend in ("cuda", "cudnn"):
             yield backend, "fine", "bfloat16", None
             yield backend, "fine", "float16", ["grouped heads", "packed records", "bias"]
-        yield "xla", "auto", "float32", ["causal", "softcap"]
-        yield (
-            "xla",
-            "auto",
-            "bfloat16",
-            ["softcap", "dropout"] + ["wide heads"] * (gpu.largest_head < 256),
-        )
+        yield "xla", "fine", "float32", None
+        yield "xla", "coarse", "float32", few
+        yield "xla", "fine", "bfloat16", ["softcap", "dropout", "wide heads"]
         return
     yield "auto", "fine", "float32", None
     yield "auto", "coarse", "float32", few

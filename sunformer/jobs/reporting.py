@@ -67,8 +67,8 @@ def _plans(loop: Loop) -> list[AttentionPlan]:
 def log_attention(loop: Loop) -> None:
     for plan in _plans(loop):
         log.info("Attention: %s", ", ".join(f"{k}={x}" for k, x in vars(plan).items() if x))
-        if (gpu := cuda.gpu()) and plan.backend != "cudnn" and not gpu.is_built:
-            log.warning("%s", cuda.NOT_BUILT)
+    if (gpu := cuda.gpu()) and gpu.has_bfloat16 and not gpu.is_built:
+        log.warning("%s", cuda.NOT_BUILT)
 
 
 def write_profile(loop: Loop, workdir: Path) -> None:

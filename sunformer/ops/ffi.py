@@ -19,15 +19,14 @@ Attribute = str | bool | np.generic | np.ndarray | None
 
 def load(name: str) -> ctypes.CDLL | None:
     """The library with that file name, or None if it was not built."""
-    if chosen := os.environ.get("SUNFORMER_KERNELS"):  # the CPU's; the GPU's may lie beside it
-        if name == "libsunformer_kernels.so":
-            return ctypes.CDLL(chosen)
-        places = [Path(chosen).with_name(name)]
-    else:
-        # A checkout holds no build output: its kernels are with the installed distribution.
-        installed = importlib.metadata.distributions(name="sunformer")
-        places = [Path(__file__).with_name("native") / name]
-        places += [Path(str(x.locate_file(f"sunformer/ops/native/{name}"))) for x in installed]
+    chosen = os.environ.get("SUNFORMER_KERNELS")  # the CPU's; the GPU's may lie beside it
+    if chosen and name == "libsunformer_kernels.so":
+        return ctypes.CDLL(chosen)
+    places = [Path(chosen).with_name(name)] if chosen else []
+    places += [Path(__file__).with_name("native") / name]
+    # A checkout holds no build output: its kernels are with the installed distribution.
+    installed = importlib.metadata.distributions(name="sunformer")
+    places += [Path(str(x.locate_file(f"sunformer/ops/native/{name}"))) for x in installed]
     return next((ctypes.CDLL(str(path)) for path in places if path.exists()), None)
 
 

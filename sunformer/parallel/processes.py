@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import logging
 import os
 import re
 import signal
@@ -134,6 +135,13 @@ def _own_gpus(needed: int) -> list[int] | None:
     first = count * int(get(scheduler.local_rank, 0))
     visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
     seen = len(visible.split(",")) if visible else first + count
+    if count < seen < first + count:  # which is right only if each group of tasks has its own
+        logging.getLogger("sunformer").warning(
+            "This task sees %d GPUs, too few for the tasks before it on its host, and may share "
+            "one with them; bind %d to each, as with srun --gpus-per-task",
+            seen,
+            count,
+        )
     return sorted({place % seen for place in range(first, first + count)})
 
 

@@ -75,8 +75,14 @@ def test_what_jax_detects_is_left_to_it(started, variables):
         ({"JAX_LOCAL_DEVICE_IDS": "7"}, None, None),
     ],
 )
-def test_a_slurm_task_takes_its_own_gpus(started, variables, devices, wanted):
+def test_a_slurm_task_takes_its_own_gpus(started, variables, devices, wanted, caplog):
     assert started(SLURM | variables, devices)["local_device_ids"] == wanted
+    assert "may share" not in caplog.text
+
+
+def test_a_task_that_may_share_a_gpu_says_so(started, caplog):
+    started(SLURM | {"CUDA_VISIBLE_DEVICES": "0,1,2", "SLURM_GPUS_PER_TASK": 2})
+    assert "sees 3 GPUs" in caplog.text
 
 
 def test_a_slot_takes_its_own_gpus_even_when_it_is_the_last(started):

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 from sunformer import attention
+from sunformer.checks import attention as attention_checks
 from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
@@ -81,6 +82,18 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
     assert kernels("cuda") == {"CudaAttentionForward", "CudaNormForward"}
     pretend(is_built=False)
     assert kernels("cuda") == {"cudnn"}
+
+
+@pytest.mark.parametrize("card", [((9, 0), True), ((8, 0), False)])
+def test_the_check_tries_each_option_wherever_a_run_may_send_it(pretend, card):
+    pretend(*card)
+    titles = dict(attention_checks.checks())
+    kernel = "cuda" if card[1] else "cudnn"
+    assert f"attention on {kernel}, fine, bfloat16: packed records" in titles
+    assert "attention on xla, fine, bfloat16: dropout" in titles
+    assert "attention on xla, coarse, float32: causal" in titles
+    for option in attention_checks.options():
+        assert f"attention on xla, fine, float32: {option}" in titles
 
 
 def test_running_text_goes_to_cudnn(pretend, step, kernels_in):

@@ -5,6 +5,8 @@ import optax
 import pytest
 
 from sunformer.data.batches import Windows
+from sunformer.jobs.prepare import prepare
+from sunformer.training.loop import Loop
 from sunformer.training.setup import make_setup
 from sunformer.training.step import make_step
 from sunformer.training.update_rules import learning_rate, update_rule
@@ -72,3 +74,12 @@ def test_only_matrices_decay(small_config):
     params = {"kernel": np.ones((1, 1), np.float32), "gain": np.ones(1, np.float32)}
     updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
     assert (updates["kernel"].item(), updates["gain"].item()) == pytest.approx((-5e-4, 0))
+
+
+def test_batches_fetched_ahead_for_an_accelerator_are_the_same(small_config, monkeypatch):
+    setup = (job := prepare(small_config(mesh__data=2))).setup()
+    plain, ahead = (Loop(setup, job.dataset, setup.init()) for _ in range(2))
+    want = [metrics["loss"] for _, metrics in plain.run_until(5)]
+    ahead.compiled()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert [metrics["loss"] for end in (2, 5) for _, metrics in ahead.run_until(end)] == want
