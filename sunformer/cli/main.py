@@ -69,7 +69,8 @@ def set_up_process() -> None:
     log.handlers = [logging.StreamHandler(sys.stderr)]
     log.setLevel(logging.INFO)
     log.propagate = False
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the errors that it raises
+    for name in ("absl", "asyncio"):  # Orbax and its other writes log the error that it raises
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
 
 
