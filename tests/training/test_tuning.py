@@ -46,6 +46,7 @@ def test_winners_are_cached_used_and_kept_by_the_run(small_config, tmp_path, mon
 
     monkeypatch.setattr(tuning, "alternate", last_wins)
     monkeypatch.setattr(tuning, "CONTESTS", {"loss": tuning.CONTESTS["loss"]})
+    monkeypatch.setattr(boost, "fastest_policy", lambda: "float32")  # O1's, on every processor
     same, workdir = {"train__batch_size": 16, "model__vocab_size": 256}, tmp_path / "run"
     assert tuning.choose(make_setup(small_config(**same))) == {}
     chosen = train(small_config(boost="O3", **same), workdir)["chosen"]
@@ -53,6 +54,7 @@ def test_winners_are_cached_used_and_kept_by_the_run(small_config, tmp_path, mon
     assert tuning.choose(make_setup(small_config(**same))) == {"kernels.loss_chunk": 128}
     assert tuning.choose(make_setup(small_config(boost="O0", **same))) == {}
     assert tuning.choose(make_setup(small_config(model__width=32, **same))) == {}
+    assert tuning.choose(make_setup(small_config(precision__policy="bfloat16", **same))) == {}
     assert json.loads((workdir / "config.json").read_text())["kernels"]["loss_chunk"] == 128
     assert load_config(str(workdir / "config.json")).kernels.loss_chunk is None
 
