@@ -14,7 +14,17 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import cuda, native
-from sunformer.ops.dispatch import CUDA, NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
+from sunformer.ops.dispatch import (
+    CUDA,
+    NATIVE,
+    XLA,
+    Choice,
+    Kernels,
+    choose,
+    default_if,
+    delegate,
+    for_dtypes,
+)
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.linear import Multiply, multiply_on_native, multiply_on_xla
 from sunformer.ops.sharding import (
@@ -86,7 +96,7 @@ def linear_cross_entropy(
       dtype: of the products' operands: float32 or bfloat16. Defaults to bfloat16 if x is. Logits
         are float32. float16 is refused, since its gradients would be rounded before any loss scale.
       chunk: the most tokens whose logits exist at once.
-      backend, tiles: as for `linear`. There is also "cuda", which "auto" takes on a GPU.
+      backend, tiles: as for `linear`. There is also "cuda", which "auto" takes for bfloat16.
     """
     x = floats("x", x)
     table = floats("table", table, ("V", x.shape[-1]))
@@ -115,7 +125,7 @@ def linear_cross_entropy(
         }
         weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
         return run(jax.ShapeDtypeStruct((), jnp.float32), x, table, targets, weights, **options)
-    choice = choose("linear_cross_entropy", backend)
+    choice = choose("linear_cross_entropy", backend, among=for_dtypes(name))
     loss = _Loss(name, chunk, choice, product_tiles(tiles, native.is_paired(choice.isa, name)))
     return _run(x, table, bias, targets, weights, loss=loss) if x.size else jnp.float32(0)
 

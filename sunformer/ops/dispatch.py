@@ -158,9 +158,12 @@ class Choice(NamedTuple):
         return self.run(mapped, given) if given[rows_of(given, axes)].size else call(xla, given)
 
 
-def choose(
-    op: str, name: str, *problem: object, among: Sequence[Backend] = (NATIVE, CUDA)
-) -> Choice:
+def for_dtypes(*dtypes: str | None) -> list[Backend]:
+    """What "auto" tries for a layer's op. Its CUDA kernels have run on a GPU only in bfloat16."""
+    return [NATIVE, CUDA] if set(dtypes) - {None, "float32"} == {"bfloat16"} else [NATIVE]
+
+
+def choose(op: str, name: str, *problem: object, among: Sequence[Backend] = (NATIVE,)) -> Choice:
     """A named back end, or its refusal. "auto" is the first of `among` that accepts `problem` on
     each platform, and XLA on the rest."""
     if (named := Backend.named(name, op)) is AUTO:

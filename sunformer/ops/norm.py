@@ -11,7 +11,17 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import cuda, ffi, native
-from sunformer.ops.dispatch import CUDA, NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
+from sunformer.ops.dispatch import (
+    CUDA,
+    NATIVE,
+    XLA,
+    Choice,
+    Kernels,
+    choose,
+    default_if,
+    delegate,
+    for_dtypes,
+)
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
 from sunformer.trees import Tree
@@ -59,7 +69,8 @@ def add_norm(
       gain, bias: (D,).
       rms: divides by the root mean square, and leaves the mean in.
       out_dtype: the norm is rounded to this. The sum is float32.
-      backend: "xla", "native", "cuda", your own, or "auto" for our own kernels on a CPU or a GPU.
+      backend: "xla", "native", "cuda", your own, or "auto" for our own kernels on a CPU, and
+        on a GPU in bfloat16.
     """
     x = floats("x", x)
     y = None if y is None else floats("y", y, x.shape)
@@ -76,7 +87,7 @@ def add_norm(
             "out_dtype": default_if(rounded == "float32", rounded),
         }
         return run(like, x, y, gain, bias, rms=bool(rms), **options)
-    choice = choose("add_norm", backend, len(gain))
+    choice = choose("add_norm", backend, len(gain), among=for_dtypes(y_dtype, rounded))
     norm = _Norm(rms, float(epsilon), y_dtype, rounded, bias is not None, choice)
     return _run(x, y, (gain, bias), norm)
 

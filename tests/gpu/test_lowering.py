@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from sunformer import attention
+from sunformer import add_norm, attention, linear_cross_entropy
 from sunformer.checks import attention as attention_checks
 from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
@@ -94,6 +94,18 @@ def test_the_check_tries_each_option_wherever_a_run_may_send_it(pretend, card):
     assert "attention on xla, coarse, float32: causal" in titles
     for option in attention_checks.options():
         assert f"attention on xla, fine, float32: {option}" in titles
+
+
+@pytest.mark.parametrize("backend", ["auto", "cuda"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_auto_takes_the_layer_kernels_only_in_bfloat16(pretend, lower, kernels_in, backend, dtype):
+    def loss(x, table):
+        _, y = add_norm(x, x, table[0], out_dtype=dtype, backend=backend)
+        return linear_cross_entropy(y, table, jnp.zeros(4, int), backend=backend)
+
+    pretend()
+    text = lower(jax.grad(loss), jnp.ones((4, 8), dtype), jnp.ones((5, 8)))
+    assert kernels_in(text) == (LAYERS if backend == "cuda" or dtype == "bfloat16" else set())
 
 
 def test_running_text_goes_to_cudnn(pretend, step, kernels_in):
