@@ -3,14 +3,11 @@
 import dataclasses
 import functools
 import json
-from unittest import mock
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from huggingface_hub.errors import GatedRepoError
 from safetensors.numpy import load_file, save_file
 
 from sunformer.errors import UserError
@@ -213,12 +210,3 @@ def test_labels_may_be_only_counted_and_unknown_keys_are_named(tmp_path, caplog)
     assert dict(enumerate(stored.architecture.labels)) == want
     assert len(stored.weights()["head/projection/table"]) == 3
     assert "ignored: logit_cap" in caplog.text
-
-
-def test_a_gated_model_says_what_to_do(monkeypatch):
-    def refuse(*_, **__):
-        raise GatedRepoError("401 Client Error.\n\nCannot access gated repo", response=mock.Mock())
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(UserError, match=r"gated model: ask for access .* `hf auth login`"):
-        StoredModel.from_hub("someone/model")

@@ -36,11 +36,25 @@ class Repository:
             and file.endswith(".safetensors")
             and not (self._folder / file).exists()
         ):
-            self._folder = self._fetch([file])
+            self._folder = self._fetch([file], commit=self._folder.name)
         return path if (path := self._folder / file).is_file() else None
 
-    def _fetch(self, patterns: list[str]) -> Path:
-        """The folder in the hub's cache, which serves when there is no network."""
+    def _commit_of_config(self) -> str | None:
+        """None if there is no config.json, as with a tokenizer that is published alone."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, "config.json")).parent.name
+        except EntryNotFoundError:
+            return None
+
+    def _fetch(self, patterns: list[str], commit: str | None = None) -> Path:
+        """A commit's folder in the hub's cache, which serves when there is no network.
+
+        All files come from the commit that gave config.json: the branch may move meanwhile, and
+        a mirror may name a commit for it that it does not hold.
+        """
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
         from tqdm import tqdm
@@ -58,7 +72,11 @@ class Repository:
         try:
             return Path(
                 snapshot_download(
-                    self.name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=LateBar
+                    self.name,
+                    revision=commit or self._commit_of_config(),
+                    allow_patterns=patterns,
+                    ignore_patterns="*/*",
+                    tqdm_class=LateBar,
                 )
             )
         except GatedRepoError:

@@ -1,0 +1,59 @@
+from unittest import mock
+
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+
+from sunformer.errors import UserError
+from sunformer.models.hub.repository import WEIGHTS, Repository
+
+
+class Hub:
+    """One repository, each of whose files holds the name of its commit."""
+
+    def __init__(self, cache):
+        self.cache, self.main, self.files = cache, "first", ["config.json", "vocab.txt", WEIGHTS]
+
+    def hf_hub_download(self, name, file):
+        if file not in self.files:
+            raise RemoteEntryNotFoundError("404", response=mock.Mock())
+        return self.snapshot_download(name, allow_patterns=[file]) / file
+
+    def snapshot_download(self, name, *, allow_patterns, revision=None, **_):
+        folder = self.cache / (revision or self.main)
+        folder.mkdir(exist_ok=True)
+        for path in (folder / file for file in self.files):
+            if any(map(path.match, allow_patterns)):
+                path.write_text(folder.name)
+        return folder
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    hub = Hub(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    return hub
+
+
+def test_all_files_come_from_one_commit_when_the_branch_moves(hub):
+    repository = Repository("someone/model")
+    hub.main = "second"
+    assert {repository.find(file).read_text() for file in reversed(hub.files)} == {"first"}
+    assert Repository("someone/model").find(WEIGHTS).read_text() == "second"
+
+
+def test_a_tokenizer_may_be_published_alone(hub):
+    hub.files = ["vocab.txt"]
+    repository = Repository("someone/tokenizer")
+    assert repository.find("vocab.txt").read_text() == "first"
+    assert repository.read_json("config.json") == {}
+
+
+def test_a_gated_model_says_what_to_do(monkeypatch):
+    def refuse(*_, **__):
+        raise GatedRepoError("401 Client Error.\n\nCannot access gated repo", response=mock.Mock())
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(UserError, match=r"gated model: ask for access .* `hf auth login`"):
+        Repository("someone/model")
