@@ -74,6 +74,7 @@ def test_from_a_csv_to_an_exported_classifier(command, text_file, tmp_path, capl
     )
 
 
+@pytest.mark.slow
 def test_translation_in_float16_on_two_devices(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "de").write_text("eins\nzwei\ndrei\n" * 4)

@@ -110,6 +110,7 @@ def test_loss_and_gradient_match_one_device(small_config, tmp_path, model, mesh)
     assert_same_gradient(gradient, _alone[model][1])
 
 
+@pytest.mark.slow
 def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
     same = EXPERTS | {"precision__policy": "float16", "model__vocab_size": 257, "train__steps": 4}
     same |= {"train__micro_batches": 2}

@@ -107,6 +107,7 @@ def test_split_weights_need_an_element_wise_optimizer(small_config, tmp_path, me
         pytest.param(f"{__name__}:NOISY", RING, marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_a_run_on_a_mesh_equals_one_device_and_resumes_there(small_config, tmp_path, name, mesh):
     same = {"optimizer__name": name, "optimizer__schedule": "constant", "checkpoint__every": 2}
     same |= {"optimizer__warmup_steps": 0}

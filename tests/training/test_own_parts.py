@@ -75,6 +75,7 @@ def interrupt(step, _):
         signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_rmsprop_in_float16_on_a_ring_resumes_to_the_same_bits(small_config, tmp_path):
     config = small_config(**RING, precision__policy="float16", train__log_every=3)
     whole, broken, optimizer = tmp_path / "whole", tmp_path / "broken", optax.rmsprop(3e-3)

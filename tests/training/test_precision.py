@@ -41,6 +41,7 @@ def test_auto_picks_what_the_policy_needs(small_config, policy, mode):
     assert setup.optimizer.scaling.mode == mode
 
 
+@pytest.mark.slow
 def test_a_forward_overflow_is_named_and_calibration_cures_it(
     small_config, text_file, tmp_path, capsys
 ):

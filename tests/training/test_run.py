@@ -52,6 +52,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
     assert starts == [[0], [0, 5]]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
     def config(devices, collective, **changes):
         same = {"train__batch_size": 24, "precision__policy": "float16", "model__vocab_size": 256}
