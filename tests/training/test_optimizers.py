@@ -13,7 +13,6 @@ from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
 from sunformer.training.update_rules import learning_rate, update_rule
 
-SLOW = pytest.mark.slow
 NOISY = optax.chain(optax.add_noise(1e-6, 0.5, key=0), optax.sgd(0.1))  # its state has a key
 RING = {"mesh__data": 2, "optimizer__collective": "ring"}
 
@@ -100,11 +99,11 @@ def test_split_weights_need_an_element_wise_optimizer(small_config, tmp_path, me
     ("name", "mesh"),
     [
         ("muon", RING),
-        pytest.param("adafactor", {"mesh__data": 3, "mesh__sequence": 2}, marks=SLOW),
-        pytest.param("muon", RING | {"optimizer__offload": True}, marks=SLOW),
-        pytest.param("lion", {"mesh__data": 2, "mesh__tensor": 2, "mesh__fsdp": True}, marks=SLOW),
-        pytest.param("optax:adam", {"mesh__data": 2, "mesh__tensor": 2}, marks=SLOW),
-        pytest.param(f"{__name__}:NOISY", RING, marks=SLOW),
+        ("adafactor", {"mesh__data": 3, "mesh__sequence": 2}),
+        ("muon", RING | {"optimizer__offload": True}),
+        ("lion", {"mesh__data": 2, "mesh__tensor": 2, "mesh__fsdp": True}),
+        ("optax:adam", {"mesh__data": 2, "mesh__tensor": 2}),
+        (f"{__name__}:NOISY", RING),
     ],
 )
 @pytest.mark.slow
