@@ -133,7 +133,7 @@ def race(contenders: Mapping[str, Contender], rounds: int, dtype: str) -> Race:
                 worker.tune_allocator()
 
         peaks: list[float] = []
-        calls["peak"] = lambda: peaks.append(native.multiply_add_peak(bfloat16=dtype == "bfloat16"))
+        calls["peak"] = lambda: peaks.append(native.multiply_add_peak(dtype))
         timings = alternate(calls, rounds)
         del timings["peak"]
     return Race(timings, float(np.median(peaks)), details)

@@ -10,7 +10,7 @@ from sunformer.files import JsonObject, harmless, write_atomically
 from sunformer.infer.generation import free_run
 from sunformer.infer.model import Model
 from sunformer.infer.saved import model_in
-from sunformer.ops import cuda
+from sunformer.ops import cuda, int8
 from sunformer.ops.attention import AttentionPlan
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import Policy, describe
@@ -114,10 +114,8 @@ def _efficiency(loop: Loop, speed: float) -> JsonObject:
     found: JsonObject = {"tokens_per_second": speed * (work.tokens + work.source_tokens)}
     if not setup.parts.are_ours or setup.network.frozen:
         return found | dict.fromkeys(("mfu", "hfu", "peak_flops", "peak_method"))
-    a, dtype = (
-        setup.network.transformer,
-        setup.network.formats["blocks/0/attention/qkv"].operand_dtype,
-    )
+    a, format = setup.network.transformer, setup.network.formats["blocks/0/attention/qkv"]
+    dtype = "int8" if format.forward in int8.FORMATS else format.operand_dtype
     peak, peak_method = efficiency.measure_peak(setup.placement.mesh, dtype)
     return found | {
         "mfu": speed * efficiency.step_flops(a, work) / peak,

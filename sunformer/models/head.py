@@ -56,7 +56,8 @@ class Head(nnx.Module):
         if self._is_fused(scales) and not is_sharded:
             table = self._table(embedding)
             options = self.projection.kernels.for_products("linear_cross_entropy")
-            options.update(dtype=self.projection.format.operand_dtype, chunk=chunk)
+            format = self.projection.format
+            options.update(dtype=format.compute, products=format.products, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
             return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
@@ -105,8 +106,8 @@ class Head(nnx.Module):
 
     def _is_fused(self, scales: Probes) -> bool:
         format = self.projection.format
-        plain = self.logits.is_plain(scales) and not any(format.products)
-        return plain and format.operand_dtype == format.gradients != "float16"
+        known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}
+        return known and self.logits.is_plain(scales) and format.compute == format.gradients
 
     @property
     def _chunk(self) -> int:

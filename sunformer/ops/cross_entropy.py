@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import cuda, native
+from sunformer.ops import cuda, int8, native, product
 from sunformer.ops.dispatch import (
     CUDA,
     NATIVE,
@@ -26,7 +26,7 @@ from sunformer.ops.dispatch import (
     for_dtypes,
 )
 from sunformer.ops.dtypes import floats, narrow, storage_name
-from sunformer.ops.linear import Multiply, multiply_on_native, multiply_on_xla
+from sunformer.ops.product import Multiplier, Products
 from sunformer.ops.sharding import (
     Arrays,
     Given,
@@ -36,7 +36,7 @@ from sunformer.ops.sharding import (
     sharded_like,
     vary_like,
 )
-from sunformer.ops.tiles import Tiles, given_tiles, product_tiles
+from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.scalars import plain
 from sunformer.trees import Tree
 
@@ -46,14 +46,21 @@ _CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's
 _GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's products short of work
 _GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
 
+FORMATS = ("float32", "bfloat16", *int8.FORMATS)
+
 Softmax = Callable[[jax.Array, Arrays], Arrays]
 
 
 class _Loss(NamedTuple):
     dtype: str
+    formats: tuple[str, ...]  # of the three products
     chunk: int
     choice: Choice
-    tiles: tuple[int, int]
+    tiles: Tiles | None
+
+    def read_as(self, *products: int) -> str:
+        """The dtype of an operand that these products share."""
+        return "float32" if "float32" in (self.formats[n] for n in products) else self.dtype
 
 
 def default_chunk(vocab_size: int) -> int:
@@ -83,6 +90,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    products: tuple[str | None, str | None, str | None] = (None, None, None),
     chunk: int | None = None,
     backend: str = "auto",
     tiles: Tiles | None = None,
@@ -95,6 +103,7 @@ def linear_cross_entropy(
       weights: (...), and 1 by default. They are constants, with no gradient.
       dtype: of the products' operands: float32 or bfloat16. Defaults to bfloat16 if x is. Logits
         are float32. float16 is refused, since its gradients would be rounded before any loss scale.
+      products: as for `linear`, but neither float16 nor float8.
       chunk: the most tokens whose logits exist at once.
       backend, tiles: as for `linear`. There is also "cuda", which "auto" takes for bfloat16.
     """
@@ -113,6 +122,7 @@ def linear_cross_entropy(
     name = storage_name("dtype", dtype or ("bfloat16" if x.dtype == jnp.bfloat16 else "float32"))
     if name == "float16":
         raise TypeError("dtype must be float32 or bfloat16: float16 gradients need a loss scale")
+    formats = tuple(format or name for format in Products.among(FORMATS, products))
     if (chunk := plain(chunk)) is not None and (type(chunk) is not int or chunk < 1):
         raise ValueError(f"chunk must be a positive integer or None, got {chunk!r}")
     chunk = chunk or default_chunk(len(table))
@@ -120,13 +130,14 @@ def linear_cross_entropy(
         options = {
             "bias": bias,
             "dtype": default_if(x.dtype == table.dtype == name, name),
+            "products": default_if({*formats} == {name}, products),
             "chunk": default_if(chunk == default_chunk(len(table)) or chunk >= targets.size, chunk),
             "tiles": given_tiles(tiles),
         }
         weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
         return run(jax.ShapeDtypeStruct((), jnp.float32), x, table, targets, weights, **options)
     choice = choose("linear_cross_entropy", backend, among=for_dtypes(name))
-    loss = _Loss(name, chunk, choice, product_tiles(tiles, native.is_paired(choice.isa, name)))
+    loss = _Loss(name, formats, chunk, choice, given_tiles(tiles))
     return _run(x, table, bias, targets, weights, loss=loss) if x.size else jnp.float32(0)
 
 
@@ -164,32 +175,35 @@ def _run(x: jax.Array, *others: jax.Array | None, loss: _Loss) -> jax.Array:
 def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
     """Weighted `losses`, and `d_logits` in the products' dtype."""
     losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
-    return {"losses": losses, "d_logits": narrow(pull_back(jnp.ones_like(losses))[0], loss.dtype)}
+    (d_logits,) = pull_back(jnp.ones_like(losses))
+    return {"losses": losses, "d_logits": narrow(d_logits, loss.read_as(1, 2))}
 
 
 def _softmax_kernel(
     handler: Callable[..., Arrays], loss: _Loss, both: bool, logits: jax.Array, rows: Arrays
 ) -> Arrays:
     """The same, with `d_logits` only if `both`."""
-    d_logits = jax.ShapeDtypeStruct(logits.shape, loss.dtype) if both else None
+    d_logits = jax.ShapeDtypeStruct(logits.shape, loss.read_as(1, 2)) if both else None
     operands, weights = [logits, rows["targets"], rows["weights"]], rows["weights"]
     results = handler(operands, {"losses": weights, "d_logits": d_logits})
     return results | {"losses": _weighted(results["losses"], weights)}
 
 
-def _over_chunks(loss: _Loss, both: bool, product: Multiply, softmax: Softmax, a: Arrays) -> Arrays:
+def _over_chunks(loss: _Loss, both: bool, multiplier: Multiplier, softmax: Softmax, a: Arrays) -> Arrays:
     """`losses`, and if `both`, the gradients of their sum."""
-    multiply, table, bias = functools.partial(product, loss.tiles), a["table"], a.get("bias")
+    by, table, bias = functools.partial(multiplier, loss.tiles), a["table"], a.get("bias")
+    forward, of_input, of_table = loss.formats
+    to_logits, to_dx = by("MK,NK", table, forward), by("MK,KN", table, of_input)
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
-        logits = multiply("MK,NK", rows["x"], table, bias=bias)["out"]
+        logits = to_logits(rows["x"], bias=bias)[0]
         found = softmax(logits, rows)
         if not both:
             return {}, {"losses": found["losses"]}
         d_logits = found.pop("d_logits")
-        d_table = multiply("KM,KN", d_logits, rows["x"], addend=sums.get("d_table"))["out"]
+        d_table, _ = by("KM,KN", rows["x"], of_table)(d_logits, addend=sums.get("d_table"))
         d_bias = None if bias is None else sums.get("d_bias", 0) + d_logits.sum(0, jnp.float32)
-        found["dx"] = multiply("MK,KN", d_logits, table)["out"]
+        found["dx"] = to_dx(d_logits)[0]
         return present({"d_table": d_table, "d_bias": d_bias}), found
 
     rows, count = {name: a[name] for name in ("x", "targets", "weights")}, len(a["x"])
@@ -209,15 +223,15 @@ def _over_chunks(loss: _Loss, both: bool, product: Multiply, softmax: Softmax, a
 def _on_xla(a: Arrays, loss: _Loss, both: bool) -> Arrays:
     # Chunks are cut from each device's own rows here too, or the rows would be gathered.
     softmax = functools.partial(_softmax_on_xla, loss)
-    kernel = functools.partial(_over_chunks, loss, both, multiply_on_xla, softmax)
+    kernel = functools.partial(_over_chunks, loss, both, product.on_xla, softmax)
     return call_per_row(kernel, a, _AXES)
 
 
 def _on_native(a: Arrays, loss: _Loss, both: bool) -> Arrays:
-    in_place = {0: 1} if both and loss.dtype == "float32" else None
+    in_place = {0: 1} if both and loss.read_as(1, 2) == "float32" else None
     handler = functools.partial(native.call, "SunformerSoftmaxLoss", aliases=in_place)
     softmax = functools.partial(_softmax_kernel, handler, loss, both)
-    return _over_chunks(loss, both, multiply_on_native, softmax, a)
+    return _over_chunks(loss, both, product.on_native, softmax, a)
 
 
 def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
@@ -231,7 +245,7 @@ def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
     handler = functools.partial(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
     softmax = functools.partial(_softmax_kernel, handler, loss, both)
     padded = resized(a, classes + -classes % _GPU_CLASSES)
-    return resized(_over_chunks(loss, both, multiply_on_xla, softmax, padded), classes)
+    return resized(_over_chunks(loss, both, product.on_xla, softmax, padded), classes)
 
 
 XLA.register("linear_cross_entropy", Kernels(_on_xla))
@@ -240,7 +254,9 @@ CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
 
 
 def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
-    arrays = arrays | {name: narrow(arrays[name], loss.dtype) for name in ("x", "table")}
+    arrays = arrays | {"x": narrow(arrays["x"], loss.read_as(0, 2))}
+    if loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
+        arrays["table"] = narrow(arrays["table"], "bfloat16")
     return loss.choice.run_per_row(lambda kernels, a: kernels.forward(a, loss, both), arrays, _AXES)
 
 

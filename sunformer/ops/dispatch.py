@@ -147,12 +147,13 @@ class Choice(NamedTuple):
             return call(XLA.kernels(self.op), *arrays)
         return on_platform(call, self.kernels, *arrays)
 
-    def run_per_row(self, call: Function, arrays: Given, axes: Axes) -> Arrays:
+    def run_per_row(self, call: Function, arrays: Given, axes: Axes, on_xla_too: bool = False) -> Arrays:
         """The same, for kernels that XLA cannot map or split. Arrays that are None are left out."""
 
         def mapped(kernels: Kernels, arrays: Arrays) -> Arrays:
             kernel = functools.partial(call, kernels)
-            return kernel(arrays) if kernels is xla else call_per_row(kernel, arrays, axes)
+            splits_itself = kernels is xla and not on_xla_too
+            return kernel(arrays) if splits_itself else call_per_row(kernel, arrays, axes)
 
         given, xla = present(arrays), XLA.kernels(self.op)
         return self.run(mapped, given) if given[rows_of(given, axes)].size else call(xla, given)

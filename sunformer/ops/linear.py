@@ -6,80 +6,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import native, quantized
+from sunformer.ops import float8, int8, product
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
-from sunformer.ops.dtypes import STORAGE, floats, narrow, narrow_product, storage_name
+from sunformer.ops.dtypes import STORAGE, floats, narrow, storage_name
+from sunformer.ops.product import Multiplier, Products
 from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like, vary_like
-from sunformer.ops.tiles import Tiles, given_tiles, product_tiles
+from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
 
-PRODUCT_FORMATS = (*STORAGE, *quantized.FORMATS)
+PRODUCT_FORMATS = (*product.FORMATS, "float8")
 _AXES = {"x": "BK", "dx": "BK", "y": "BN", "dy": "BN", "kernel": "KN", "d_kernel": "KN"}
 _AXES |= {"bias": "N", "d_bias": "N"}
 
-Multiply = Callable[..., Arrays]  # one of the next two, with its tiles bound
-
-
-def multiply_on_xla(
-    _: tuple[int, int],
-    spec: str,
-    a: jax.Array,
-    b: jax.Array,
-    dtype: DTypeLike = jnp.float32,
-    *,
-    bias: jax.Array | None = None,
-    addend: jax.Array | None = None,
-    sums: bool = False,
-) -> Arrays:
-    """`out = einsum(spec + "->MN", a, b) + bias + addend`, and `sums`, of b's K axis."""
-    added = bias if addend is None else addend if bias is None else addend + bias[None]
-    out = narrow_product(spec, a, b, dtype, added)
-    total = b.sum(spec.split(",")[1].index("K"), jnp.float32) if sums else None
-    return present({"out": out, "sums": total})
-
-
-def multiply_on_native(
-    tiles: tuple[int, int],
-    spec: str,
-    a: jax.Array,
-    b: jax.Array,
-    dtype: DTypeLike = jnp.float32,
-    *,
-    bias: jax.Array | None = None,
-    addend: jax.Array | None = None,
-    sums: bool = False,
-) -> Arrays:
-    left, right = spec.split(",")
-    M, N = a.shape[left.index("M")], b.shape[right.index("N")]
-    results = {
-        "out": jax.ShapeDtypeStruct((M, N), dtype),
-        "sums": jax.ShapeDtypeStruct((N,), jnp.float32) if sums else None,
-    }
-    return native.call(
-        "SunformerMultiply",
-        [a, b, bias, addend],
-        results,
-        None if addend is None else {3: 0},
-        a_transposed=left == "KM",
-        b_transposed=right == "NK",
-        rows=np.int64(tiles[0]),
-        depth=np.int64(tiles[1]),
-    )
-
-
-XLA.register("linear", Kernels(multiply_on_xla))
-NATIVE.register("linear", Kernels(multiply_on_native))
-
-
-class Products(NamedTuple):
-    """For each of a layer's products, one of `PRODUCT_FORMATS`, or None for the default."""
-
-    forward: str | None = None
-    input_gradient: str | None = None
-    weight_gradient: str | None = None
+XLA.register("linear", Kernels(product.on_xla))
+NATIVE.register("linear", Kernels(product.on_native))
 
 
 class _Form(NamedTuple):
@@ -90,13 +32,15 @@ class _Form(NamedTuple):
     transposed: bool
     products: Products
     choice: Choice
-    tiles: tuple[int, int]
+    tiles: Tiles | None
 
-    def run(self, product: Callable[[Multiply, Arrays], Arrays], arrays: Given) -> Arrays:
+    def run(
+        self, function: Callable[[Multiplier, Arrays], Arrays], arrays: Given, by_shard: bool = False
+    ) -> Arrays:
         def call(kernels: Kernels, a: Arrays) -> Arrays:
-            return product(functools.partial(kernels.forward, self.tiles), a)
+            return function(functools.partial(kernels.forward, self.tiles), a)
 
-        return self.choice.run_per_row(call, arrays, _AXES)
+        return self.choice.run_per_row(call, arrays, _AXES, by_shard)
 
 
 def linear(
@@ -123,7 +67,8 @@ def linear(
       gradient_dtype: of the operands of the two backward products. Defaults to `dtype`.
       products: a format, or None, for each of the forward product, the input's gradient and the
         kernel's. "float32", "bfloat16" or "float16" takes the place of `dtype` and `gradient_dtype`
-        for that product. "int8" or "float8" scales its operands and rounds them again, to 8 bits.
+        for that product. "int8", "int8_hadamard" or "float8" scales its operands and rounds them
+        again, to 8 bits. The first two read the kernel as it is given.
       backend: "xla", "native", your own, or "auto" for native on a CPU.
       tiles: the most rows and depth that the native kernel holds in cache.
     """
@@ -131,8 +76,7 @@ def linear(
     kernel = floats("kernel", kernel, ("N", x.shape[-1]) if transposed else (x.shape[-1], "N"))
     bias = None if bias is None else floats("bias", bias, (kernel.shape[0 if transposed else 1],))
     operands = storage_name("dtype", dtype or x.dtype)
-    if len(products) != 3 or not set(products) <= {None, *PRODUCT_FORMATS}:
-        raise ValueError(f"products must be three of {(None, *PRODUCT_FORMATS)}; got {products!r}")
+    formats = Products.among(PRODUCT_FORMATS, products)
     backward = storage_name("gradient_dtype", gradient_dtype or operands)
     y = storage_name("out_dtype", out_dtype or operands)
     if run := delegate("linear", backend):
@@ -146,8 +90,7 @@ def linear(
             "tiles": given_tiles(tiles),
         }
         return run(like, x, kernel, bias, **options)
-    choice = choose("linear", backend)
-    how = Products(*products), choice, product_tiles(tiles, native.is_paired(choice.isa, operands))
+    how = formats, choose("linear", backend), given_tiles(tiles)
     return _run(x, kernel, bias, _Form(operands, backward, x.dtype.name, y, bool(transposed), *how))
 
 
@@ -166,23 +109,24 @@ def _run(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, form: _Form) -
 def _forward(
     x: jax.Array, _: jax.Array, bias: jax.Array | None, kernel: jax.Array, form: _Form
 ) -> tuple[jax.Array, Tree]:
-    def product(multiply: Multiply, a: Arrays) -> Arrays:
-        spec = "MK,NK" if form.transposed else "MK,KN"
-        y = multiply(spec, a["x"], a["kernel"], form.y, bias=a.get("bias"))
-        return {"y": y["out"]}
+    def forward(by: Multiplier, a: Arrays) -> Arrays:
+        times = by("MK,NK" if form.transposed else "MK,KN", a["kernel"], format)
+        return {"y": times(a["x"], form.y, bias=a.get("bias"))[0]}
 
     def operand(name: str, format: str | None, axis: int) -> Tree:
-        if format in quantized.FORMATS:
-            return quantized.quantize(rounded(name, form.operands), format, axis)
+        if format == "float8":
+            return float8.quantize(rounded(name, form.operands), axis)
+        if format in int8.FORMATS:  # the product quantizes as it packs
+            return kernel if name == "kernel" else rounded(name, form.operands)
         return rounded(name, format or form.operands)
 
     rounded = functools.cache(lambda name, dtype: narrow({"x": x, "kernel": kernel}[name], dtype))
     formats, inputs = form.products, int(form.transposed)  # the kernel's axis of inputs
     a, b = operand("x", formats.forward, 1), operand("kernel", formats.forward, inputs)
-    if formats.forward in quantized.FORMATS:
-        y = quantized.multiply(a, b, form.y, bias)
+    if (format := formats.forward or form.operands) == "float8":
+        y = float8.multiply(a, b, form.y, bias)
     else:
-        y = form.run(product, {"x": a, "kernel": b, "bias": bias})["y"]
+        y = form.run(forward, {"x": a, "kernel": b, "bias": bias})["y"]
     saved = {
         "x": operand("x", formats.weight_gradient, 0),
         "kernel": operand("kernel", formats.input_gradient, 1 - inputs),
@@ -192,35 +136,37 @@ def _forward(
 
 def _backward(form: _Form, residuals: Tree, dy: jax.Array) -> tuple[jax.Array | None, ...]:
     saved, has_bias = residuals[0], residuals[1] is not None
-    dy_in = functools.cache(functools.partial(narrow, dy))
+    rounded = functools.cache(functools.partial(narrow, dy))
+    of_input, of_weights = (format or form.backward for format in form.products[1:])
 
-    def by_input(multiply: Multiply, a: Arrays) -> Arrays:
-        spec = "MK,KN" if form.transposed else "MK,NK"
-        return {"dx": multiply(spec, a["dy"], a["kernel"], form.x)["out"]}
+    def dy_for(format: str) -> jax.Array:
+        return rounded(format if format in STORAGE else form.backward)
 
-    def by_weights(multiply: Multiply, a: Arrays) -> Arrays:
+    def by_input(by: Multiplier, a: Arrays) -> Arrays:
+        times = by("MK,KN" if form.transposed else "MK,NK", a["kernel"], of_input)
+        return {"dx": times(a["dy"], form.x)[0]}
+
+    def by_weights(by: Multiplier, a: Arrays) -> Arrays:
         if form.transposed:
-            found = multiply("KM,KN", a["dy"], a["x"])
-            found |= {"sums": a["dy"].sum(0, jnp.float32)} if has_bias else {}
+            d_kernel, _ = by("KM,KN", a["x"], of_weights)(a["dy"])
+            d_bias = a["dy"].sum(0, jnp.float32) if has_bias else None
         else:
-            found = multiply("KM,KN", a["x"], a["dy"], sums=has_bias)
-        return present({"d_kernel": found["out"], "d_bias": found.get("sums")})
+            d_kernel, d_bias = by("KM,KN", a["dy"], of_weights, sums=has_bias)(a["x"])
+        return present({"d_kernel": d_kernel, "d_bias": d_bias})
 
-    def wide(function: Callable[[Multiply, Arrays], Arrays], name: str, dtype: str) -> Arrays:
-        return form.run(function, {"dy": dy_in(dtype), name: narrow(saved[name], dtype)})
-
-    def in_8_bits(format: str, axis: int) -> quantized.Quantized:
-        return quantized.quantize(dy_in(form.backward), format, axis, gradient=True)
-
-    if (format := form.products.input_gradient or form.backward) in quantized.FORMATS:
-        dx = quantized.multiply(in_8_bits(format, 1), saved["kernel"], form.x)
+    if of_input == "float8":
+        dy_8 = float8.quantize(dy_for(of_input), 1, gradient=True)
+        dx = float8.multiply(dy_8, saved["kernel"], form.x)
     else:
-        dx = wide(by_input, "kernel", format)["dx"]
-    if (format := form.products.weight_gradient or form.backward) in quantized.FORMATS:
-        both = [saved["x"], in_8_bits(format, 0)][:: -1 if form.transposed else 1]
-        d_kernel = quantized.multiply(both[0], both[1], jnp.float32)
-        return dx, d_kernel, dy_in(form.backward).sum(0, jnp.float32) if has_bias else None, None
-    found = wide(by_weights, "x", format)
+        dx = form.run(by_input, {"dy": dy_for(of_input), "kernel": saved["kernel"]})["dx"]
+    if of_weights == "float8":
+        dy_8 = float8.quantize(dy_for(of_weights), 0, gradient=True)
+        both = [saved["x"], dy_8][:: -1 if form.transposed else 1]
+        d_kernel = float8.multiply(both[0], both[1], jnp.float32)
+        return dx, d_kernel, dy_for(of_weights).sum(0, jnp.float32) if has_bias else None, None
+    # int8's blocks are cut from each device's own rows, or the rows would be gathered.
+    by_shard = of_weights in int8.FORMATS
+    found = form.run(by_weights, {"dy": dy_for(of_weights), "x": saved["x"]}, by_shard)
     return dx, found["d_kernel"], found.get("d_bias"), None
 
 

@@ -114,26 +114,19 @@ def _xla_forward(a: Arrays, norm: _Norm) -> Arrays:
     return present({"out": out, "sum": total})
 
 
-def _kernel_forward(
-    call: Callable[..., Arrays], symbol: str, dtype: str, a: Arrays, norm: _Norm
-) -> Arrays:
+def _kernel_forward(call: Callable[..., Arrays], symbol: str, a: Arrays, norm: _Norm) -> Arrays:
     operands = [a.get(name) for name in ("x", "gain", "bias", "y")]
-    out = jax.ShapeDtypeStruct(a["x"].shape, dtype)
+    out = jax.ShapeDtypeStruct(a["x"].shape, norm.out_dtype)
     results = {"out": out, "sum": a["x"] if "y" in a else None}
-    found = call(symbol, operands, results, **norm.attributes)
-    return found | {"out": narrow(found["out"], norm.out_dtype)}
+    return call(symbol, operands, results, **norm.attributes)
 
 
 def _native_forward(a: Arrays, norm: _Norm) -> Arrays:
-    return _kernel_forward(native.call, "SunformerNormForward", "float32", a, norm)
+    return _kernel_forward(native.call, "SunformerNormForward", a, norm)
 
 
 def _cuda_forward(a: Arrays, norm: _Norm) -> Arrays:
-    return _kernel_forward(cuda.call, "SunformerCudaNormForward", norm.out_dtype, a, norm)
-
-
-def _with_dy(found: Arrays, norm: _Norm) -> Arrays:
-    return found | ({"dy": narrow(found["dx"], norm.narrow_y)} if norm.narrow_y else {})
+    return _kernel_forward(cuda.call, "SunformerCudaNormForward", a, norm)
 
 
 def _affine(a: Arrays) -> jax.ShapeDtypeStruct:
@@ -145,25 +138,26 @@ def _xla_backward(a: Arrays, norm: _Norm) -> Arrays:
     d_out = a["d_out"].astype(jnp.float32)
     dx, d_gain = jax.vjp(normalize, a["x"], a["gain"])[1](d_out)
     found = {"dx": dx + a.get("d_sum", 0), "d_affine": jnp.stack([d_gain, d_out.sum(0)])}
-    return _with_dy(found, norm)
+    return found | ({"dy": narrow(found["dx"], norm.narrow_y)} if norm.narrow_y else {})
+
+
+def _kernel_backward(
+    call: Callable[..., Arrays], symbol: str, a: Arrays, norm: _Norm, **scratch: ffi.Shaped
+) -> Arrays:
+    operands = [a.get(name) for name in ("x", "gain", "d_out", "d_sum")]
+    dy = jax.ShapeDtypeStruct(a["x"].shape, norm.narrow_y) if norm.narrow_y else None
+    results = {"dx": a["x"], "d_affine": _affine(a), "dy": dy, **scratch}
+    return call(symbol, operands, results, **norm.attributes)
 
 
 def _native_backward(a: Arrays, norm: _Norm) -> Arrays:
-    operands = [a["x"], a["gain"], a["d_out"].astype(jnp.float32), a.get("d_sum")]
-    results: ffi.Results = {"dx": a["x"], "d_affine": _affine(a)}
-    found = native.call("SunformerNormBackward", operands, results, None, **norm.attributes)
-    return _with_dy(found, norm)
+    return _kernel_backward(native.call, "SunformerNormBackward", a, norm)
 
 
 def _cuda_backward(a: Arrays, norm: _Norm) -> Arrays:
-    operands, rows = [a.get(name) for name in ("x", "gain", "d_out", "d_sum")], len(a["x"])
-    results: ffi.Results = {
-        "dx": a["x"],
-        "d_affine": _affine(a),
-        "dy": jax.ShapeDtypeStruct(a["x"].shape, norm.narrow_y) if norm.narrow_y else None,
-        "parts": jax.ShapeDtypeStruct((min(rows, _MOST_CUDA_BLOCKS), _affine(a).size), jnp.float32),
-    }
-    found = cuda.call("SunformerCudaNormBackward", operands, results, None, **norm.attributes)
+    blocks = min(len(a["x"]), _MOST_CUDA_BLOCKS)
+    parts = jax.ShapeDtypeStruct((blocks, _affine(a).size), jnp.float32)
+    found = _kernel_backward(cuda.call, "SunformerCudaNormBackward", a, norm, parts=parts)
     del found["parts"]
     return found
 

@@ -22,10 +22,17 @@ def with_defaults(tiles: Tiles | None, defaults: tuple[int, int]) -> tuple[int, 
 
 def given_tiles(tiles: Tiles | None) -> Tiles | None:
     """Checked, and None unless a size is given."""
-    return tiles if any(with_defaults(tiles, (0, 0))) else None
+    sizes = with_defaults(tiles, (0, 0))
+    return (sizes[0] or None, sizes[1] or None) if any(sizes) else None
 
 
 def product_tiles(tiles: Tiles | None, paired: bool) -> tuple[int, int]:
     """Rows and depth. By default the slice of the left operand fills half of fast memory."""
     rows = min(fast_memory_bytes() // (2 * 4 * _DEPTH_WORDS), _MOST_ROWS)
     return with_defaults(tiles, (rows, _DEPTH_WORDS * (2 if paired else 1)))
+
+
+def int8_tiles(tiles: Tiles | None) -> tuple[int, int]:
+    """Rows, and the bytes of that slice."""
+    rows, depth = with_defaults(tiles, (_MOST_ROWS, 0))
+    return rows, rows * depth or fast_memory_bytes() // 2

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
-from sunformer.ops.linear import PRODUCT_FORMATS, Products, linear
+from sunformer.ops.linear import PRODUCT_FORMATS, linear
+from sunformer.ops.product import Products
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.probes import Gauge, Probe, Scale
 

@@ -29,8 +29,13 @@ PRESETS = {
     "float16": ("float16", "float32"),
     "pure_float16": ("float16", "float16"),
     "float8": ("bfloat16", "float32"),  # with float8 operands in linear layers outside the head
+    "int8": ("bfloat16", "float32"),  # with int8 operands in linear layers, from float32 weights
 }
-_NOT_IN_8_BITS = re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")
+# What a preset in 8 bits adds to a product's formats, and the layers that it leaves alone.
+_IN_8_BITS = {
+    "float8": (dict.fromkeys(PRODUCTS, "float8"), re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")),
+    "int8": (dict.fromkeys(PRODUCTS, "int8") | {"weights": "float32"}, re.compile(r"(^|/)core$")),
+}
 _NOT_A_PRODUCT = re.compile(
     r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
 )
@@ -69,7 +74,7 @@ class Policy:
     """A preset, with rules on top of it.
 
     Attributes:
-      preset: "float32", "bfloat16", "float16", "pure_float16" or "float8".
+      preset: "float32", "bfloat16", "float16", "pure_float16", "float8" or "int8".
       rules: from a glob pattern to any of `Format`'s fields. A pattern covers the layers that it
         matches and those below them, and later rules win. Formats that no rule sets follow the
         compute format.
@@ -116,8 +121,9 @@ class Policy:
                 chosen |= formats
         if "compute" not in chosen:
             chosen["compute"] = products if is_product(layer) else others
-            if self.preset == "float8" and is_product(layer) and not _NOT_IN_8_BITS.search(layer):
-                chosen = dict.fromkeys(PRODUCTS, "float8") | chosen
+            if self.preset in _IN_8_BITS and is_product(layer):
+                added, spared = _IN_8_BITS[self.preset]
+                chosen = chosen if spared.search(layer) else added | chosen
         return Format(**(dict.fromkeys(("weights", "gradients"), chosen["compute"]) | chosen))
 
     def resolve(self, layers: Iterable[str]) -> dict[str, Format]:

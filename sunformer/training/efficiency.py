@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from sunformer.data.batches import Work
 from sunformer.models.architecture import Architecture
-from sunformer.ops import native
+from sunformer.ops import int8, native
 
 
 class Recomputed(NamedTuple):
@@ -68,10 +68,12 @@ def measure_peak(mesh: Mesh, dtype: str) -> tuple[float, str]:
 
 
 def local_peak(dtype: str) -> tuple[float, str]:
+    in_int8 = dtype in int8.FORMATS
     if jax.default_backend() == "cpu" and native.library():
-        paired = native.is_paired(native.instruction_set(), dtype)
-        method = f"{dtype if paired else 'float32'} multiply-add loop on {native.instruction_set()}"
-        return native.multiply_add_peak(bfloat16=paired), method
+        isa = native.instruction_set()
+        used = "int8" if in_int8 else dtype if native.is_paired(isa, dtype) else "float32"
+        return native.multiply_add_peak(used), f"{used} multiply-add loop on {isa}"
+    dtype = "bfloat16" if in_int8 else dtype
     size = 1024 if jax.default_backend() == "cpu" else 8192
     # Random values, since a GPU multiplies constant ones faster than any real ones.
     x, seconds = jax.random.normal(jax.random.key(0), (size, size), dtype), []

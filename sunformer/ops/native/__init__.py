@@ -15,7 +15,11 @@ from sunformer.ops import ffi
 from sunformer.ops.sharding import Arrays
 from sunformer.perf.machine import core_count
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "baseline")  # best first
+# Best first.
+INSTRUCTION_SETS = (
+    *("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2"),
+    *("arm_dot", "baseline"),
+)
 NOT_BUILT = (
     "sunformer was installed without its native kernels; "
     "reinstall it with a C++20 compiler (GCC or Clang) to get them"
@@ -87,18 +91,19 @@ def instruction_set() -> str:
 
 def is_paired(isa: str | None, dtype: str) -> bool:
     """Whether that instruction set multiplies the dtype two at a time, without widening it."""
-    return (isa, dtype) == ("avx512_bf16", "bfloat16")
+    return dtype == "bfloat16" and isa in ("amx", "avx512_bf16")
 
 
-def multiply_add_peak(*, bfloat16: bool = False, repeats: int = 5) -> float:
-    """FLOP/s of a register-only multiply-add loop on all cores: the best of a few 20 ms runs."""
+def multiply_add_peak(format: str = "float32", repeats: int = 5) -> float:
+    """Operations a second of a register-only loop on all cores: the best of a few 20 ms runs."""
     loop = _required_library().SunformerMultiplyAdd
-    loop.argtypes = [ctypes.c_char_p, ctypes.c_bool, ctypes.c_int64]
+    loop.argtypes = [ctypes.c_char_p, ctypes.c_int, ctypes.c_int64]
     loop.restype = ctypes.c_double
     isa, cores, rates = instruction_set().encode(), core_count(), []
+    bits = 8 if format.startswith("int8") else 16 if format == "bfloat16" else 32
     with ThreadPoolExecutor(cores) as pool:
         for _ in range(repeats):
             start = time.perf_counter()
-            flops = sum(pool.map(lambda _: loop(isa, bfloat16, 4_000_000), range(cores)))
+            flops = sum(pool.map(lambda _: loop(isa, bits, 4_000_000), range(cores)))
             rates.append(flops / (time.perf_counter() - start))
     return max(rates)

@@ -50,6 +50,12 @@ class Buffers {
     return all_[next_];
   }
 
+  // The next buffer's dtype, which must be one of the kernels', and is put in `dtype` as such.
+  ffi::DataType PeekFloat(const char* name, DType& dtype) const {
+    dtype = FloatType(name, Peek(name).element_type());
+    return Peek(name).element_type();
+  }
+
   Index Dimension(const char* name, std::size_t axis) const {
     Require(axis < Peek(name).dimensions().size(), name, "has too few axes");
     return Peek(name).dimensions()[axis];

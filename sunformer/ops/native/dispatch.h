@@ -7,7 +7,14 @@
 
 namespace sunformer {
 
-// The kernels of that name, or null if this build or this processor lacks them.
-const Kernels* FindKernels(std::string_view isa);
+struct InstructionSet {
+  std::string_view name;
+  const Kernels& floats;  // those of a smaller set, if this one adds only integer instructions
+  const Int8Kernels& int8;
+  bool (*is_supported)();
+};
+
+// The one of that name, or null if this build or this processor lacks it.
+const InstructionSet* FindInstructionSet(std::string_view name);
 
 }  // namespace sunformer

@@ -7,10 +7,14 @@
 
 namespace sunformer {
 
+inline const InstructionSet& InstructionSetFor(const ffi::Dictionary& attributes) {
+  const InstructionSet* found = FindInstructionSet(Attribute<std::string_view>(attributes, "isa"));
+  Require(found, "isa", "is not supported by this processor");
+  return *found;
+}
+
 inline const Kernels& KernelsFor(const ffi::Dictionary& attributes) {
-  const Kernels* kernels = FindKernels(Attribute<std::string_view>(attributes, "isa"));
-  Require(kernels, "isa", "is not supported by this processor");
-  return *kernels;
+  return InstructionSetFor(attributes).floats;
 }
 
 template <auto kRun>

@@ -19,6 +19,7 @@ Pass Describe(const Attention& a) {
   const Task measured(a, 0, sizes);
   return {Task::Tasks(a), sizes.used(),
           [](const Attention& a, Index task, bool more, float* scratch) {
+            [[maybe_unused]] const TileUnit unit;
             Arena arena(scratch);
             Task(a, task, arena).Run(more);
           }};
@@ -42,6 +43,7 @@ Index LinearScratch(const Linear& p) {
 }
 
 void RunLinear(const Linear& p, Index row, Index column, float* scratch) {
+  [[maybe_unused]] const TileUnit unit;
   Arena arena(scratch);
   WithLinearTask(p, arena, [&](auto&& task) { task.Run(row, column); });
 }

@@ -1,6 +1,6 @@
 // What the kernels compute on, as plain pointers and sizes. Nothing here knows about XLA.
 //
-// kernels.cc is compiled once per instruction set. It must not instantiate functions of the
+// kernels.cc and int8_kernels.cc are compiled once per instruction set. They must not instantiate functions of the
 // standard library: the linker keeps one copy of each, and that might be the AVX-512 one.
 #pragma once
 
@@ -77,8 +77,32 @@ struct Linear {
   const float *bias, *addend;       // (N) and (M, N), or null; addend may be out itself
   void* out;
   float* b_sums;  // (N), or null: b summed over K, which is a bias's gradient
+
+  // In int8 alone. There b is an Int8Pack's words, and depth_tile a multiple of kInt8Block.
+  const float* b_scales;
+  bool rotated;
 };
-inline constexpr Index kLinearRows = 6, kThinRows = 16;
+inline constexpr Index kLinearRows = 32, kThinRows = 16;
+
+// So many values along the summed axis share an int8 scale, and so many are rotated together.
+inline constexpr Index kInt8Block = 1024, kRotation = 64;
+
+// A's rows or B's columns, before they are quantized.
+struct Int8Operand {
+  DType dtype;
+  const void* data;
+  Index lines, depth;
+  bool down;     // stored as (depth, lines)
+  bool rotated;  // by a Hadamard matrix, before rounding
+};
+
+// B, quantized and laid out for one instruction set. Lines are padded to a multiple of kPanel.
+struct Int8Pack {
+  Int8Operand b;
+  std::int32_t* words;  // lines x depth / 4, with depth padded to a multiple of kRotation
+  float* scales;        // (blocks, lines)
+  float* sums;          // as `b_sums` above
+};
 
 // sum = x + y, and out = standardised(sum) * gain + bias, on rows of `width`.
 struct Norm {
@@ -88,11 +112,15 @@ struct Norm {
   DType y_dtype;
   const float *x, *gain, *bias;  // bias may be null
   const void* y;                 // may be null, and then sum is not written
-  float *sum, *out;
+  float* sum;
+  DType out_dtype;  // of out, and of d_out
+  void* out;
 
   // The backward pass, in which x is the sum.
-  const float *d_out, *d_sum;  // d_sum may be null
+  const void* d_out;
+  const float* d_sum;  // may be null
   float* dx;
+  void* dy;  // dx again, rounded to y's dtype; may be null
 };
 
 enum class Function { kGelu, kGeluTanh, kSilu, kRelu };
@@ -144,6 +172,14 @@ struct Kernels {
   std::int32_t (*largest_bits)(DType, const void* array, Index first, Index end);
   // Runs multiply-adds on registers alone and returns how many FLOPs that was.
   double (*multiply_add)(DType, Index iterations);
+};
+
+struct Int8Kernels {
+  Index (*pack_scratch)(const Int8Pack&);
+  void (*pack)(const Int8Pack&, Index first, Index end, float* scratch);  // `first` starts a panel
+  Index (*linear_scratch)(const Linear&);
+  void (*linear)(const Linear&, Index row, Index column, float* scratch);
+  double (*multiply_add)(Index iterations);
 };
 
 // Gives up the core for a moment.

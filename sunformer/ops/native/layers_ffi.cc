@@ -1,34 +1,12 @@
-// XLA FFI handlers for the layers around attention. They check every buffer, and cut the work into
+// XLA FFI handlers for the layers that have no product. They check every buffer, and cut the work into
 // tasks in a way that changes no bit of the results.
 #include <functional>
 #include <mutex>
-#include <tuple>
 
 #include "handler.h"
 
 namespace sunformer {
 namespace {
-
-constexpr Index kTaskElements = 1 << 14;  // worth waking a thread for
-constexpr Index kTaskMultiplyAdds = 1 << 21;
-constexpr Index kMostColumns = 2048;  // bounds a product's scratch memory
-constexpr Index kThinSums = 6144;     // a thin task's results stay in the first-level cache
-
-// The size, in whole units, of the fewest equal pieces that are each about `most` or less.
-Index EvenPiece(Index length, Index most, Index unit) {
-  return CeilDiv(CeilDiv(length, CeilDiv(length, most)), unit) * unit;
-}
-
-// Calls run(first, end, scratch) on ranges of `piece`.
-template <class Run>
-ffi::Future RunRanges(ffi::ThreadPool& pool, Index size, Index piece, Index scratch_floats,
-                      Run run) {
-  const Index tasks = CeilDiv(size, piece);
-  return RunTasks(pool, tasks, CeilDiv(tasks, 8 * Threads(pool)), scratch_floats,
-                  [=](Index task, bool, float* scratch) {
-                    run(task * piece, std::min((task + 1) * piece, size), scratch);
-                  });
-}
 
 // Calls run(array, first, end) on ranges of arrays of these sizes, laid end to end.
 template <class Run>
@@ -42,57 +20,6 @@ ffi::Future RunArrays(ffi::ThreadPool& pool, const std::vector<Index>& sizes, Ru
       run(i, std::max(first, starts[i]) - starts[i], std::min(end, starts[i + 1]) - starts[i]);
     }
   });
-}
-
-// Narrow tiles pack A more often, so columns are cut only until the threads have equal shares.
-void ChooseTiles(Linear& p, Index most_rows, Index most_depth, Index threads) {
-  Require(most_rows > 0 && most_depth > 0, "rows and depth", "must be positive");
-  p.thin = p.M <= kThinRows && !p.a_transposed && !p.b_sums;
-  if (p.thin) {
-    const Index shares = std::clamp<Index>(p.N * p.K / (4 * kTaskElements), 1, threads);
-    const Index across = CeilDiv(CeilDiv(p.N, kThinSums / p.M), shares) * shares;
-    p.row_tile = p.M;
-    p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
-    return;
-  }
-  p.depth_tile = EvenPiece(p.K, most_depth, kPanel);
-  threads = std::clamp<Index>(p.M * p.N / CeilDiv(kTaskMultiplyAdds, p.K), 1, threads);
-  Index down = CeilDiv(p.M, most_rows), across = CeilDiv(p.N, kMostColumns);
-  while (down * across < 8 * threads && down * across % threads) {
-    ++(p.M / down > p.N / across ? down : across);
-  }
-  p.row_tile = EvenPiece(p.M, CeilDiv(p.M, down), kLinearRows);
-  p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
-}
-
-ffi::Future Multiply(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
-  const Kernels& kernels = KernelsFor(attributes);
-  const ffi::DataType dtype = buffers.Peek("a").element_type();
-  Linear p = {};
-  p.dtype = FloatType("a", dtype);
-  p.a_transposed = Attribute<bool>(attributes, "a_transposed");
-  p.b_transposed = Attribute<bool>(attributes, "b_transposed");
-  std::tie(p.M, p.K) = Shape(buffers, "a");
-  p.a = buffers.Take("a", dtype, {p.M, p.K});
-  if (p.a_transposed) std::swap(p.M, p.K);
-  const auto [height, width] = Shape(buffers, "b");
-  p.N = p.b_transposed ? height : width;
-  Require((p.b_transposed ? width : height) == p.K, "b", "must have a's depth");
-  p.b = buffers.Take("b", dtype, {height, width});
-  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.N});
-  p.addend = buffers.TakeOptional<float>("addend", ffi::F32, {p.M, p.N});
-  const ffi::DataType out_dtype = buffers.Peek("out").element_type();
-  p.out_dtype = FloatType("out", out_dtype);
-  p.out = buffers.Take("out", out_dtype, {p.M, p.N});
-  p.b_sums = buffers.TakeOptional<float>("b_sums", ffi::F32, {p.N});
-
-  ChooseTiles(p, Attribute<Index>(attributes, "rows"), Attribute<Index>(attributes, "depth"),
-              Threads(pool));
-  const Index down = CeilDiv(p.M, p.row_tile), across = CeilDiv(p.N, p.column_tile);
-  return RunTasks(pool, down * across, 1, kernels.linear_scratch(p),
-                  [=, run = kernels.linear](Index task, bool, float* scratch) {
-                    run(p, task % down * p.row_tile, task / down * p.column_tile, scratch);
-                  });
 }
 
 // Takes x and the gain, with which both passes start, and returns the number of rows.
@@ -111,10 +38,8 @@ ffi::Future NormForward(ffi::ThreadPool& pool, Buffers& buffers,
   Norm p = {};
   const Index rows = StartNorm(p, buffers, attributes);
   p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.width});
-  const ffi::DataType y_dtype = buffers.Peek("y").element_type();
-  p.y_dtype = FloatType("y", y_dtype);
-  p.y = buffers.TakeOptional("y", y_dtype, {rows, p.width});
-  p.out = buffers.Take<float>("out", ffi::F32, {rows, p.width});
+  p.y = buffers.TakeOptional("y", buffers.PeekFloat("y", p.y_dtype), {rows, p.width});
+  p.out = buffers.Take("out", buffers.PeekFloat("out", p.out_dtype), {rows, p.width});
   p.sum = buffers.TakeOptional<float>("sum", ffi::F32, {rows, p.width});
   Require(!p.y == !p.sum, "y and sum", "come together");
   return RunRanges(pool, rows, CeilDiv(kTaskElements, p.width), 0,
@@ -127,10 +52,11 @@ ffi::Future NormBackward(ffi::ThreadPool& pool, Buffers& buffers,
                          const ffi::Dictionary& attributes) {
   Norm p = {};
   const Index rows = StartNorm(p, buffers, attributes);
-  p.d_out = buffers.Take<float>("d_out", ffi::F32, {rows, p.width});
+  p.d_out = buffers.Take("d_out", buffers.PeekFloat("d_out", p.out_dtype), {rows, p.width});
   p.d_sum = buffers.TakeOptional<float>("d_sum", ffi::F32, {rows, p.width});
   p.dx = buffers.Take<float>("dx", ffi::F32, {rows, p.width});
   float* totals = buffers.Take<float>("d_affine", ffi::F32, {2, p.width});
+  p.dy = buffers.TakeOptional("dy", buffers.PeekFloat("dy", p.y_dtype), {rows, p.width});
 
   // Each range has its own sums, and whichever ends last adds them all up in order.
   const Index piece = std::max(CeilDiv(kTaskElements, p.width), CeilDiv(rows, 64));
@@ -169,8 +95,7 @@ ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
   p.targets = buffers.Take<std::int32_t>("targets", ffi::S32, {rows});
   p.weights = buffers.Take<float>("weights", ffi::F32, {rows});
   p.losses = buffers.Take<float>("losses", ffi::F32, {rows});
-  const ffi::DataType dtype = buffers.Peek("d_logits").element_type();
-  p.dtype = FloatType("d_logits", dtype);
+  const ffi::DataType dtype = buffers.PeekFloat("d_logits", p.dtype);
   p.d_logits = buffers.TakeOptional("d_logits", dtype, {rows, classes});
   return RunRanges(pool, rows, CeilDiv(kTaskElements, classes), classes,
                    [p, run = KernelsFor(attributes).cross_entropy](
@@ -241,7 +166,6 @@ ffi::Future PassOn(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
 }  // namespace
 }  // namespace sunformer
 
-SUNFORMER_HANDLER(SunformerMultiply, Multiply);
 SUNFORMER_HANDLER(SunformerNormForward, NormForward);
 SUNFORMER_HANDLER(SunformerNormBackward, NormBackward);
 SUNFORMER_HANDLER(SunformerActivate, Activate);

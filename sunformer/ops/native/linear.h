@@ -16,14 +16,15 @@ class LinearTask {
   LinearTask(const Linear& p, Arena& arena)
       : p_(p),
         a_stride_(p.depth_tile / kPerWord + 16),  // an odd number of cache lines
-        panel_floats_(p.depth_tile < p.K ? p.row_tile * kPanel : 0),
-        a_(arena.Take(RoundUp(p.row_tile, kLanes) * a_stride_)),
+        height_(RoundUp(p.row_tile, kRows)),
+        panel_floats_(p.depth_tile < p.K ? height_ * kPanel : 0),
+        a_(arena.Take(RoundUp(height_, kLanes) * a_stride_)),
         b_(arena.Take(p.depth_tile / kPerWord * kPanel)),
-        c_(arena.Take(p.row_tile * (panel_floats_ ? p.column_tile : kPanel))) {}
+        c_(arena.Take(height_ * (panel_floats_ ? p.column_tile : kPanel))) {}
 
   void Run(Index row, Index first_column) {
     const Index end_column = Min(first_column + p_.column_tile, p_.N);
-    const Index rows = RoundUp(Min(p_.row_tile, p_.M - row), kBlockRows);
+    const Index rows = RoundUp(Min(p_.row_tile, p_.M - row), kRows);
     for (Index k = 0; k < p_.K; k += p_.depth_tile) {
       const Index words = CeilDiv(Min(p_.depth_tile, p_.K - k), kPerWord);
       const bool last = k + p_.depth_tile >= p_.K;
@@ -55,8 +56,9 @@ class LinearTask {
  private:
   using F = Format<T>;
   using Source = Rows<const T>;
-  static constexpr Index kPerWord = F::kPerWord, kRibbon = kBlockVectors * kLanes;
-  static_assert(kBlockRows == kLinearRows && kPanel % kRibbon == 0);
+  static constexpr Index kPerWord = F::kPerWord, kRows = kOnTiles<F> ? kSquare : kBlockRows;
+  static constexpr Index kRibbon = kOnTiles<F> ? kSquare : kBlockVectors * kLanes;
+  static_assert(kPanel % kRibbon == 0);
 
   // A rectangle of a row-major matrix, cut short at its edges.
   template <class Element, class Void>
@@ -157,14 +159,20 @@ class LinearTask {
   template <bool kAdd>
   __attribute__((noinline)) void MultiplyPanel(Index rows, Index columns, Index words, float* c,
                                                Index lines) {
-    const Index each = CeilDiv(lines, rows / kBlockRows * CeilDiv(columns, kRibbon));
+    const Index each = CeilDiv(lines, rows / kRows * CeilDiv(columns, kRibbon));
     for (Index column = 0; column < columns; column += kRibbon) {
       const float* b = b_ + column * RoundUp(words, kLanes);
       const Product ribbon = {rows,    kRibbon,           words,  a_, a_stride_, 1, b,
                               kRibbon, c + column * rows, kRibbon};
-      for (Index row = 0; row < rows; row += kBlockRows) {
-        next_.Fetch(each);
-        MultiplyBlock<F, kAdd, kBlockRows, kBlockVectors>(ribbon, row, 0, 1, nothing_);
+      for (Index row = 0; row < rows; row += kRows) {
+        if constexpr (kOnTiles<F>) {
+          MultiplySquare<2, kAdd>(a_ + row * a_stride_, a_stride_, b, words,
+                                  ribbon.c + row * kRibbon,
+                                  [&, few = CeilDiv(each * kTileSide, words)] { next_.Fetch(few); });
+        } else {
+          next_.Fetch(each);
+          MultiplyBlock<F, kAdd, kRows, kBlockVectors>(ribbon, row, 0, 1, nothing_);
+        }
       }
     }
   }
@@ -184,7 +192,7 @@ class LinearTask {
   }
 
   const Linear& p_;
-  const Index a_stride_, panel_floats_;
+  const Index a_stride_, height_, panel_floats_;
   float *const a_, *const b_, *const c_;
   Lookahead next_, nothing_;
 };

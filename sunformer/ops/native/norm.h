@@ -27,7 +27,9 @@ inline Moments Measure(const Norm& p, const float* x) {
   return {mean, 1 / __builtin_sqrtf(Sum(squares) / p.width + p.epsilon)};
 }
 
-inline void Normalize(const Norm& p, Index first, Index end) {
+template <class Out>
+void NormalizeAs(const Norm p, Index first, Index end) {
+  Out* const out = static_cast<Out*>(p.out);
   for (Index row = first * p.width; row < end * p.width; row += p.width) {
     const float* x = p.x + row;
     if (p.y) {
@@ -42,16 +44,18 @@ inline void Normalize(const Norm& p, Index first, Index end) {
     const Moments moments = Measure(p, x);
     EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
       const Vec bias = p.bias ? Load(p.bias + at, n) : Vec{};
-      Store(p.out + row + at, Fma(moments.Standardize(x + at, n), Load(p.gain + at, n), bias), n);
+      Store(out + row + at, Fma(moments.Standardize(x + at, n), Load(p.gain + at, n), bias), n);
     });
   }
 }
 
 // With z standardised and h = d_out * gain: dx = (h - mean(h) - z mean(h z)) / spread + d_sum.
-inline void NormalizeBackward(const Norm& p, Index first, Index end, float* sums) {
+template <class Out>
+void NormalizeBackwardAs(const Norm p, Index first, Index end, float* sums) {
   float *d_gain = sums, *d_bias = sums + p.width;
   for (Index row = first * p.width; row < end * p.width; row += p.width) {
-    const float *x = p.x + row, *d_out = p.d_out + row;
+    const float* x = p.x + row;
+    const Out* d_out = static_cast<const Out*>(p.d_out) + row;
     const Moments moments = Measure(p, x);
     Vec total = {}, aligned = {};
     EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
@@ -68,7 +72,21 @@ inline void NormalizeBackward(const Norm& p, Index first, Index end, float* sums
       const Vec dx = (h - mean - moments.Standardize(x + at, n) * slope) * moments.inverse_spread;
       Store(p.dx + row + at, p.d_sum ? dx + Load(p.d_sum + row + at, n) : dx, n);
     });
+    if (!p.dy) continue;
+    WithType(p.y_dtype, [&]<class T>(T) {
+      EachVector(row, row + p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
+        Store(static_cast<T*>(p.dy) + at, Load(p.dx + at, n), n);
+      });
+    });
   }
+}
+
+inline void Normalize(const Norm& p, Index first, Index end) {
+  WithType(p.out_dtype, [&]<class Out>(Out) { NormalizeAs<Out>(p, first, end); });
+}
+
+inline void NormalizeBackward(const Norm& p, Index first, Index end, float* sums) {
+  WithType(p.out_dtype, [&]<class Out>(Out) { NormalizeBackwardAs<Out>(p, first, end, sums); });
 }
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -5,6 +5,7 @@
 // multiplies it by a vector of words of B, and adds to float32 accumulators.
 #pragma once
 
+#include "amx.h"
 #include "lookahead.h"
 
 namespace sunformer::SUNFORMER_ISA {
@@ -148,21 +149,84 @@ __attribute__((noinline)) void MultiplyColumns(const Product& p, Index column, f
   }
 }
 
-// C = factor * A B
+// Whether the matrix unit multiplies that format.
 template <class F>
+inline constexpr bool kOnTiles = kHasTiles && F::kPerWord == 2;
+
+// A strip of C, up to four tiles at a time. A tile's operand has to be 16 whole rows in memory, so
+// a transposed A and the end of the depth go through a copy.
+template <class F, bool kAdd, int kTiles = 4>
+__attribute__((noinline)) void MultiplyStrip(const Product& p, Index column, float factor,
+                                             Lookahead& lookahead) {
+  const auto each_tile = [](auto function) SUNFORMER_LAMBDA {
+    [&]<int... I>(std::integer_sequence<int, I...>) SUNFORMER_LAMBDA {
+      (function(Tile<I>{}, std::integral_constant<int, 6 + I % 2>{}, I * kTileSide), ...);
+    }(std::make_integer_sequence<int, kTiles>{});
+  };
+  Vec left[kLanes], right[kLanes][kTiles];
+  for (; column + kTiles * kTileSide <= p.columns; column += kTiles * kTileSide) {
+    float* const c = p.c + column;
+    each_tile([&](auto tile, auto, Index at)
+                  SUNFORMER_LAMBDA { kAdd ? tile.Load(c + at, p.c_row) : tile.Zero(); });
+    for (Index w = 0; w < p.depth; w += kTileSide) {
+      const Index words = Min(p.depth - w, kTileSide);
+      const float *a = p.a + w * p.a_depth, *b = p.b + w * p.b_depth + column;
+      Index a_row = p.a_row, b_depth = p.b_depth;
+      if (p.a_depth != 1) {
+        SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) {
+          left[i] = i < words ? Load(a + i * p.a_depth) : Vec{};
+        }
+        Transpose(left);
+      } else if (words < kTileSide) {
+        for (int i = 0; i < kLanes; ++i) left[i] = Load(a + i * a_row, words);
+      }
+      if (p.a_depth != 1 || words < kTileSide) a = reinterpret_cast<float*>(left), a_row = kLanes;
+      if (words < kTileSide) {
+        for (int i = 0; i < kLanes; ++i) {
+          for (int v = 0; v < kTiles; ++v) {
+            right[i][v] = i < words ? Load(b + i * b_depth + v * kLanes) : Vec{};
+          }
+        }
+        b = reinterpret_cast<float*>(right), b_depth = kTiles * kLanes;
+      }
+      Tile<4>::Load(a, a_row);
+      each_tile([&](auto tile, auto free, Index at) SUNFORMER_LAMBDA {
+        Tile<free>::Load(b + at, b_depth);
+        tile.template MultiplyAdd<F::kPerWord, 4, free>();
+      });
+      lookahead.Fetch(8);
+    }
+    each_tile([&](auto tile, auto, Index at) SUNFORMER_LAMBDA { tile.Store(c + at, p.c_row); });
+    for (float* row = c; factor != 1 && row < c + kTileSide * p.c_row; row += p.c_row) {
+      each_tile([&](auto, auto, Index at)
+                    SUNFORMER_LAMBDA { Store(row + at, Load(row + at) * factor); });
+    }
+  }
+  if constexpr (kTiles > 1) {
+    if (column < p.columns) MultiplyStrip<F, kAdd, kTiles - 1>(p, column, factor, lookahead);
+  }
+}
+
+// C = factor * A B. In this and the next, C has kStrip rows.
+template <class F, bool kAdd = false>
 void Multiply(const Product& p, float factor, Lookahead& lookahead) {
-  MultiplyColumns<F, false>(p, 0, factor, lookahead);
+  if constexpr (kOnTiles<F>) {
+    MultiplyStrip<F, kAdd>(p, 0, factor, lookahead);
+  } else {
+    MultiplyColumns<F, kAdd>(p, 0, factor, lookahead);
+  }
 }
 
 // C += A B
 template <class F>
 void Accumulate(const Product& p, Lookahead& lookahead) {
-  MultiplyColumns<F, true>(p, 0, 1, lookahead);
+  Multiply<F, true>(p, 1, lookahead);
 }
 
 // The ceiling for the product: the same block of multiply-adds, with no loads.
 template <class F>
 double MultiplyAddLoop(Index iterations) {
+  if constexpr (kHasTiles && F::kPerWord > 1) return TileLoop<F::kPerWord>(iterations);
   constexpr int kSums = kBlockRows * kBlockVectors;
   volatile float opaque = 0x1p-20f;  // keeps the compiler from folding or merging the chains
   const Vec factor = Splat(opaque);

@@ -95,23 +95,42 @@ SUNFORMER_INLINE Bits Iota(std::index_sequence<I...>) {
 }
 SUNFORMER_INLINE Bits LaneIndex() { return Iota(EachLane{}); }
 
-// Interleaves the lower (kHalf = 0) or the upper halves of a and b.
-template <int kHalf, std::size_t... I>
-SUNFORMER_INLINE Vec Zip(Vec a, Vec b, std::index_sequence<I...>) {
+// Lane i of the result is lane From(i) of a and b laid end to end.
+template <std::size_t (*From)(std::size_t), std::size_t... I>
+SUNFORMER_INLINE Vec Shuffle(Vec a, Vec b, std::index_sequence<I...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + I / 2 + I % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, From(I)...);
 #else
-  return __builtin_shuffle(a, b, Bits{(kHalf * kLanes / 2 + I / 2 + I % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Bits{std::integral_constant<std::uint32_t, From(I)>()...});
 #endif
 }
 
-// Each round of zips rotates the bits of (row, lane) by one, so log2(kLanes) rounds swap the two.
+// Within each four lanes, interleaves the lower or the upper halves of a and b.
+template <int kHalf>
+constexpr std::size_t Zipped(std::size_t i) {
+  return i / 4 * 4 + 2 * kHalf + i % 4 / 2 + i % 2 * kLanes;
+}
+
+// Takes the even or the odd fours of a, and then of b.
+template <int kOdd>
+constexpr std::size_t Unzipped(std::size_t i) {
+  return i / 4 * 8 + 4 * kOdd + i % 4;
+}
+
+// Transposes each square of 4 x 4, and then the squares. Every shuffle is one instruction.
 SUNFORMER_INLINE void Transpose(Vec (&rows)[kLanes]) {
   SUNFORMER_UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Vec next[kLanes];
     SUNFORMER_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = Zip<0>(rows[i], rows[i + kLanes / 2], EachLane{});
-      next[2 * i + 1] = Zip<1>(rows[i], rows[i + kLanes / 2], EachLane{});
+      if (round < 4) {
+        const int from = i / 2 * 4 + i % 2;
+        next[2 * i] = Shuffle<Zipped<0>>(rows[from], rows[from + 2], EachLane{});
+        next[2 * i + 1] = Shuffle<Zipped<1>>(rows[from], rows[from + 2], EachLane{});
+      } else if constexpr (kLanes > 4) {
+        const int from = i / 4 * 8 + i % 4;
+        next[i] = Shuffle<Unzipped<0>>(rows[from], rows[from + 4], EachLane{});
+        next[i + kLanes / 2] = Shuffle<Unzipped<1>>(rows[from], rows[from + 4], EachLane{});
+      }
     }
     SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
@@ -159,8 +178,15 @@ SUNFORMER_INLINE auto WithType(DType dtype, Function function) {
 
 // Loads widen to float32. Stores round to nearest even, and keep infinities and NaNs.
 
+// GCC would convert each half apart.
 SUNFORMER_INLINE Bits Read16(const void* from) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(Read<__m128i>(from)));
+#else
   return __builtin_convertvector(Read<Bits16>(from), Bits);
+#endif
 }
 SUNFORMER_INLINE void Write16(void* to, Bits x) {
   Write<std::uint16_t>(to, __builtin_convertvector(x, Bits16));
@@ -171,8 +197,12 @@ SUNFORMER_INLINE void Store(float* to, Vec x) { Write<float>(to, x); }
 
 SUNFORMER_INLINE Vec Load(const BFloat16* from) { return Vec(Read16(from) << 16); }
 SUNFORMER_INLINE void Store(BFloat16* to, Vec x) {
+#if defined(__AVX512BF16__)
+  Write<std::uint16_t>(to, _mm512_cvtneps_pbh(x));
+#else
   const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
   Write16(to, x == x ? rounded : Bits{} + 0x7fc0);
+#endif
 }
 
 SUNFORMER_INLINE Vec Load(const Float16* from) {

@@ -8,12 +8,11 @@
 #include <string>
 #include <utility>
 
-#include "kernels.h"
-#include "xla/ffi/api/ffi.h"
+#include "buffers.h"
 
 namespace sunformer {
 
-namespace ffi = xla::ffi;
+inline constexpr Index kTaskElements = 1 << 14;  // worth waking a thread for
 
 // Uninitialised floats on a cache line's boundary. Null when memory has run out.
 using Floats = std::unique_ptr<float, decltype(&std::free)>;
@@ -71,6 +70,17 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scra
   for (Index worker = 1; worker < workers; ++worker) pool.Schedule([=] { work(worker); });
   work(0);
   return future;
+}
+
+// Calls run(first, end, scratch) on ranges of `piece`.
+template <class Run>
+ffi::Future RunRanges(ffi::ThreadPool& pool, Index size, Index piece, Index scratch_floats,
+                      Run run) {
+  const Index tasks = CeilDiv(size, piece);
+  return RunTasks(pool, tasks, CeilDiv(tasks, 8 * Threads(pool)), scratch_floats,
+                  [=](Index task, bool, float* scratch) {
+                    run(task * piece, std::min((task + 1) * piece, size), scratch);
+                  });
 }
 
 }  // namespace sunformer

@@ -1,0 +1,46 @@
+"""Products of float8 operands.
+
+An operand has one scale, a power of two, since that is what a GPU's own product takes. It comes
+from the data at every call. An infinity or a NaN makes it NaN, and so shows in the result.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from sunformer.ops.dtypes import narrow_product
+from sunformer.ops.largest import reference as largest
+
+
+class Quantized(NamedTuple):
+    """`values * scale`, with the summed axis last."""
+
+    values: jax.Array
+    scale: jax.Array
+
+
+def quantize(x: jax.Array, axis: int, gradient: bool = False) -> Quantized:
+    """A matrix to be summed along `axis`. A gradient is e5m2, and the rest e4m3."""
+    wide = x.astype(jnp.float32) if axis else x.T.astype(jnp.float32)
+    dtype = jnp.float8_e5m2 if gradient else jnp.float8_e4m3fn
+    scale = _power_above(largest(x) / float(jnp.finfo(dtype).max))
+    return Quantized((wide / scale).astype(dtype), scale)
+
+
+def _power_above(x: jax.Array) -> jax.Array:
+    """Of two. It is at least 2 ** -100, so that a scaled float8 is a normal bfloat16."""
+    bits = jax.lax.bitcast_convert_type(jnp.maximum(x, 2.0**-100), jnp.int32)
+    power = jax.lax.bitcast_convert_type((bits + 0x7FFFFF) & 0x7F800000, jnp.float32)
+    return jnp.where(jnp.isfinite(x), power, jnp.nan)
+
+
+def multiply(
+    a: Quantized, b: Quantized, dtype: DTypeLike, bias: jax.Array | None = None
+) -> jax.Array:
+    """(M, K) by (N, K), giving (M, N) in `dtype`."""
+    # XLA turns this very pattern into one float8 product. The scaled values are exact.
+    wide = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
+    left, right = (x.values.astype(wide) * x.scale.astype(wide) for x in (a, b))
+    return narrow_product("MK,NK", left, right, dtype, bias)

@@ -1,0 +1,104 @@
+// Intel's matrix unit: 8 tiles of 16 rows of 16 words. One instruction multiplies two tiles of
+// words, in the layouts that the vector product uses, and adds to a third.
+//
+// These are written as assembly because GCC's intrinsics do not say that they touch memory.
+#pragma once
+
+#include "simd.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+#if defined(__AMX_INT8__)
+inline constexpr bool kHasTiles = true;
+
+// A task holds one while it runs. Other libraries on the same thread shape the tiles their way.
+struct TileUnit {
+  TileUnit() {
+    alignas(64) static constexpr struct {
+      std::uint8_t palette[16] = {1};
+      std::uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+      std::uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+    } kShapes;
+    asm volatile("ldtilecfg %0" ::"m"(kShapes));
+  }
+  ~TileUnit() { asm volatile("tilerelease"); }
+};
+#else
+inline constexpr bool kHasTiles = false;
+struct TileUnit {};
+#endif
+
+// Strides count words.
+template <int kTile>
+struct Tile {
+  static SUNFORMER_INLINE void Zero() { asm volatile("tilezero %%tmm%c0" ::"i"(kTile)); }
+  static SUNFORMER_INLINE void Load(const void* from, Index stride) {
+    asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
+  }
+  // For what is read once, so that it does not push the other operand out of the first-level cache.
+  static SUNFORMER_INLINE void Stream(const void* from, Index stride) {
+    asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
+  }
+  static SUNFORMER_INLINE void Store(void* to, Index stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(kTile) : "memory");
+  }
+  // A word is two bfloat16 numbers and the sums are float32, or it is four int8 and they are int32.
+  template <Index kPerWord, int kLeft, int kRight>
+  static SUNFORMER_INLINE void MultiplyAdd() {
+    if constexpr (kPerWord == 2) {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kTile), "i"(kLeft), "i"(kRight));
+    } else {
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kTile), "i"(kLeft), "i"(kRight));
+    }
+  }
+};
+
+inline constexpr Index kTileSide = 16, kSquare = 2 * kTileSide;
+
+// Calls function(tile, its row, its column) for the four tiles that hold a square of sums.
+template <class Function>
+SUNFORMER_INLINE void EachQuarter(Function function) {
+  function(Tile<0>{}, 0, 0), function(Tile<1>{}, 0, kTileSide);
+  function(Tile<2>{}, kTileSide, 0), function(Tile<3>{}, kTileSide, kTileSide);
+}
+
+// A square of C, from rows of A and a ribbon of B that is as wide. Both are padded with zeros to 16 words.
+// Each tile that is loaded serves two products. `meanwhile` runs on the vector units at each step.
+template <Index kPerWord, bool kAdd, class Word, class Meanwhile>
+SUNFORMER_INLINE void MultiplySquare(const Word* a, Index a_row, const Word* b, Index words, Word* c,
+                                     Meanwhile meanwhile) {
+  EachQuarter([&](auto tile, Index row, Index column) SUNFORMER_LAMBDA {
+    kAdd ? tile.Load(c + row * kSquare + column, kSquare) : tile.Zero();
+  });
+  for (Index w = 0; w < words; w += kTileSide, b += kTileSide * kSquare) {
+    Tile<4>::Stream(a + w, a_row), Tile<6>::Load(b, kSquare);
+    Tile<0>::MultiplyAdd<kPerWord, 4, 6>();
+    Tile<7>::Load(b + kTileSide, kSquare);
+    Tile<1>::MultiplyAdd<kPerWord, 4, 7>();
+    Tile<5>::Stream(a + kTileSide * a_row + w, a_row);
+    Tile<2>::MultiplyAdd<kPerWord, 5, 6>();
+    Tile<3>::MultiplyAdd<kPerWord, 5, 7>();
+    meanwhile();
+  }
+  EachQuarter([&](auto tile, Index row, Index column)
+                  SUNFORMER_LAMBDA { tile.Store(c + row * kSquare + column, kSquare); });
+}
+
+// The ceiling for products on tiles. Their speed depends on the power that they draw, and so the
+// operands are not zeros.
+template <Index kPerWord>
+double TileLoop(Index iterations) {
+  [[maybe_unused]] const TileUnit unit;
+  std::uint32_t noise[kTileSide * kTileSide];
+  for (std::uint32_t i = 0; i < kTileSide * kTileSide; ++i) {
+    noise[i] = (i * 0x9e3779b9u & 0x80ff80ff) | 0x3f003f00;
+  }
+  Tile<4>::Load(noise, kTileSide), Tile<5>::Load(noise, kTileSide);
+  for (Index n = 0; n < iterations / 4; ++n) {
+    EachQuarter([](auto tile, Index, Index)
+                    SUNFORMER_LAMBDA { tile.template MultiplyAdd<kPerWord, 4, 5>(); });
+  }
+  return 2.0 * (iterations / 4 * 4) * kTileSide * kTileSide * kTileSide * kPerWord;
+}
+
+}  // namespace sunformer::SUNFORMER_ISA

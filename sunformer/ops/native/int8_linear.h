@@ -1,0 +1,252 @@
+// A product in int8, in two passes.
+//
+// The first quantizes all of B into ribbons, each one block of sums wide and as deep as B. In the
+// second a task owns a tile of the result. It quantizes its rows of A as it packs them, so they go
+// from memory to the second-level cache once and no further. A block of a ribbon then stays in the
+// first-level cache while A passes over it. Each block of sums is exact in int32. It is scaled, and
+// added to the blocks before it or written out with the bias, while the next is being summed.
+#pragma once
+
+#include "quantize.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+inline constexpr Index kQuadRows = kHasTiles ? kSquare : kBlockRows;
+inline constexpr Index kQuadRibbon = kHasTiles ? kSquare : kBlockVectors * kLanes;
+inline constexpr Index kBlockWords = kInt8Block / 4;
+
+// Where the words of a column start, from step `k` on.
+template <class Word>
+SUNFORMER_INLINE Word* InRibbon(Word* words, Index depth, Index column, Index k) {
+  const Index across = column % kQuadRibbon;
+  return words + (column - across) * (RoundUp(depth, kRotation) / 4) + k / 4 * kQuadRibbon + across;
+}
+
+// The panel of B's columns from `first` on.
+inline void PackPanel(const Int8Pack& p, Index first, Quantizer& quantizer) {
+  const Index padded = RoundUp(p.b.lines, kPanel), end = Min(first + kPanel, p.b.lines);
+  for (Index k = 0; k < p.b.depth; k += kInt8Block) {
+    quantizer.Run(first, end, first + kPanel, k, [&](const Quantized& q) {
+      std::int32_t* to = InRibbon(p.words, p.b.depth, q.line, k);
+      for (Index w = 0; w < q.count; ++w, to += kQuadRibbon) {
+        Write<std::int32_t>(to, Read<Bits>(q.words + w) ^ (kOffsetsB ? 0x80808080 : 0));
+      }
+      Store(p.scales + k / kInt8Block * padded + q.line, q.scales);
+      if (!p.sums) return;
+      float* sums = p.sums + q.line;
+      Store(sums, k ? q.sums + Load(sums, end - q.line) : q.sums, end - q.line);
+    });
+  }
+}
+
+class Int8Task {
+ public:
+  Int8Task(const Linear& p, Arena& arena)
+      : p_(p),
+        quantizer_({p.dtype, p.a, p.M, p.K, p.a_transposed, p.rotated}, arena),
+        height_(RoundUp(RoundUp(p.row_tile, kQuadRows), kLanes)),
+        a_stride_(Min(RoundUp(p.K, kRotation), kInt8Block) / 4 | 16),  // an odd number of lines
+        lines_(CeilDiv(p.depth_tile, kInt8Block) * height_),
+        a_(arena.Take<std::int32_t>(lines_ * a_stride_)),
+        scales_(arena.Take(lines_)),
+        offsets_(arena.Take<std::int32_t>(lines_)),
+        excess_(arena.Take<std::int32_t>(kPairsSaturate ? lines_ * a_stride_ : 0)),
+        excess_counts_(arena.Take<std::int32_t>(lines_)),
+        c_(arena.Take(height_ * (p.depth_tile < p.K ? p.column_tile : kQuadRibbon))) {}
+
+  void Run(Index top, Index left) {
+    [[maybe_unused]] const TileUnit unit;
+    top_ = top, rows_ = Min(p_.row_tile, p_.M - top);
+    const Index right = Min(left + p_.column_tile, p_.N);
+    for (Index slice = 0; slice < p_.K; slice += p_.depth_tile) {
+      const Index end = Min(slice + p_.depth_tile, p_.K);
+      const auto line_of = [&](Index k) { return (k - slice) / kInt8Block * height_; };
+      for (Index k = slice; k < end; k += kInt8Block) PackA(k, line_of(k));
+      for (Index column = left; column < right; column += kQuadRibbon) {
+        float* c = c_ + (p_.depth_tile < p_.K ? (column - left) * height_ : 0);
+        for (Index k = slice; k < end; k += kInt8Block) {
+          if (k + kInt8Block < end) {
+            AnnounceB(column, k + kInt8Block);
+          } else if (column + kQuadRibbon < right) {
+            AnnounceB(column + kQuadRibbon, slice);
+          }
+          const Ribbon ribbon = {line_of(k), column, k, c};
+          if (k + kInt8Block < p_.K) {
+            MultiplyRibbon<float, false>(ribbon);
+          } else {
+            WithType(p_.out_dtype, [&]<class Out>(Out) { MultiplyRibbon<Out, true>(ribbon); });
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kQuadRibbon / kLanes;
+  static constexpr std::int32_t kExcessBytes = 0xff00ff00;  // the lowest says which word it is from
+  static_assert(kBlockWords <= 256 && kPanel % kQuadRibbon == 0);
+
+  struct Ribbon {
+    Index line;  // of A's first row, for this block
+    Index column, k;
+    float* c;  // the scaled sums of the blocks before
+  };
+
+  Index Words(Index k) const { return RoundUp(Min(kInt8Block, p_.K - k), kRotation) / 4; }
+  const std::int32_t* WordsOfB(Index column, Index k) const {
+    return InRibbon(static_cast<const std::int32_t*>(p_.b), p_.K, column, k);
+  }
+  void AnnounceB(Index column, Index k) {
+    coming_ = reinterpret_cast<const char*>(WordsOfB(column, k));
+    coming_end_ = coming_ + Words(k) * kQuadRibbon * 4;
+  }
+
+  void PackA(Index k, Index first_line) {
+    const Index padded = top_ + RoundUp(rows_, kQuadRows);
+    quantizer_.Run(top_, top_ + rows_, padded, k, [&](const Quantized& q) {
+      const Index line = first_line + q.line - top_, stride = a_stride_;
+      Store(scales_ + line, p_.rotated ? q.scales * (1.0f / kRotation) : q.scales);
+      Write<std::int32_t>(offsets_ + line, q.totals * 128);
+      if (kPairsSaturate) SplitExcess(q, line);
+      for (Index w = 0; w < q.count; w += kLanes) {
+        Vec square[kLanes];
+        SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Read<Vec>(q.words + w + i);
+        Transpose(square);
+        std::int32_t* to = a_ + line * stride + w;
+        SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i, to = Opaque(to + stride)) {
+          Write<std::int32_t>(to, square[i]);
+        }
+      }
+    });
+  }
+
+  // Moves what could saturate from the words to a list for each line.
+  void SplitExcess(const Quantized& q, Index line) {
+    std::uint32_t found[kBlockWords], count = 0;  // a word's place, and above it its lanes
+    for (std::uint32_t w = 0; w < q.count; ++w) {
+      const std::uint32_t lanes = NonzeroLanes(Excess(Read<Ints>(q.words + w)));
+      found[count] = lanes << 8 | w;
+      count += lanes != 0;
+    }
+    Write<std::int32_t>(excess_counts_ + line, Ints{});
+    for (std::uint32_t i = 0; i < count; ++i) {
+      const std::uint32_t w = found[i] & 0xff;
+      const Ints word = Read<Ints>(q.words + w), excess = Excess(word);
+      Write<float>(q.words + w, word ^ excess);
+      for (std::uint32_t lanes = found[i] >> 8; lanes; lanes &= lanes - 1) {
+        const Index lane = __builtin_ctz(lanes), at = line + lane;
+        excess_[at * a_stride_ + excess_counts_[at]++] = excess[lane] | w;
+      }
+    }
+  }
+
+  // One block of the ribbon, against all of the task's rows.
+  template <class Out, bool kLast>
+  __attribute__((noinline)) void MultiplyRibbon(const Ribbon ribbon) {
+    const Index words = Words(ribbon.k), N = p_.N, rows = rows_, a_stride = a_stride_;
+    const Index columns = N - ribbon.column, corner = top_ * N + ribbon.column;
+    const std::int32_t *a = a_ + ribbon.line * a_stride, *b = WordsOfB(ribbon.column, ribbon.k);
+    const float* a_scales = scales_ + ribbon.line;
+    const float* addend = kLast && p_.addend ? p_.addend + corner : nullptr;
+    Out* const out = static_cast<Out*>(p_.out) + corner;
+
+    Vec b_scales[kVectors], bias[kVectors];
+    SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Index at = ribbon.column + v * kLanes;
+      b_scales[v] = Load(p_.b_scales + ribbon.k / kInt8Block * RoundUp(N, kPanel) + at);
+      bias[v] = p_.bias && !ribbon.k ? Load(p_.bias + at, N - at) : Vec{};
+    }
+
+    // The next ribbon, and the next lines of the result, are fetched a few with each row.
+    const char *coming = coming_, *const coming_end = coming_end_;
+    const Index lines_each = CeilDiv(coming_end - coming, 64 * rows);
+    alignas(64) std::int32_t sums[kQuadRows * kQuadRibbon];
+    const auto finish = [&]<bool kWhole>(Index row, Index end) SUNFORMER_LAMBDA {
+      for (const std::int32_t* from = sums + row % kQuadRows * kQuadRibbon; row < end; ++row) {
+        for (Index n = lines_each; n; --n, coming += 64) __builtin_prefetch(coming, 0, 2);
+        Ints exact[kVectors];
+        SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v, from += kLanes) {
+          exact[v] = Read<Ints>(from);
+        }
+        if (kOffsetsB) Correct(exact, ribbon.line + row, b);
+        SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Index at = row * N + v * kLanes, count = kWhole ? kLanes : columns - v * kLanes;
+          float* c = ribbon.c + row * kQuadRibbon + v * kLanes;
+          const Vec scaled = __builtin_convertvector(exact[v], Vec) * a_scales[row];
+          const Vec sum = Fma(scaled, b_scales[v], ribbon.k ? Load(c) : bias[v]);
+          if (!kLast) {
+            Store(c, sum);
+            continue;
+          }
+          if (v * kLanes * sizeof(Out) % 64 == 0) __builtin_prefetch(out + at + kQuadRibbon, 0, 2);
+          Store(out + at, addend ? sum + Load(addend + at, count) : sum, count);
+        }
+      }
+    };
+    Index done = 0;
+    const auto finish_to = [&](Index end) SUNFORMER_LAMBDA {
+      columns >= kQuadRibbon ? finish.template operator()<true>(done, end)
+                             : finish.template operator()<false>(done, end);
+      done = end;
+    };
+
+    const Index rows_each = CeilDiv(kQuadRows * kTileSide, words);
+    for (Index row = 0; row < rows; row += kQuadRows, a += kQuadRows * a_stride) {
+      if constexpr (kHasTiles) {
+        MultiplySquare<4, false>(a, a_stride, b, words, sums,
+                                 [&]() SUNFORMER_LAMBDA { finish_to(Min(done + rows_each, row)); });
+      } else {
+        SumBlock(a, a_stride, b, words, sums);
+        finish_to(Min(row + kQuadRows, rows));
+      }
+    }
+    if (kHasTiles) finish_to(rows);
+    coming_ = coming_end;
+  }
+
+  static __attribute__((noinline)) void SumBlock(const std::int32_t* a, Index a_stride,
+                                                 const std::int32_t* b, Index words,
+                                                 std::int32_t* to) {
+    Ints sums[kBlockRows][kVectors] = {};
+    _Pragma("GCC unroll 2") for (Index w = 0; w < words; ++w, b += kQuadRibbon) {
+      Ints right[kVectors];
+      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = Read<Ints>(b + v * kLanes);
+      SUNFORMER_UNROLL for (int r = 0; r < kBlockRows; ++r) {
+        const Ints left = Ints{} + a[r * a_stride + w];
+        SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = MultiplyAddQuads(left, right[v], sums[r][v]);
+        }
+      }
+    }
+    SUNFORMER_UNROLL for (int r = 0; r < kBlockRows; ++r) {
+      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v, to += kLanes) {
+        Write<std::int32_t>(to, sums[r][v]);
+      }
+    }
+  }
+
+  // Takes off what B's offset added, and adds what was split from A.
+  SUNFORMER_INLINE void Correct(Ints (&sums)[kVectors], Index line, const std::int32_t* b) const {
+    SUNFORMER_UNROLL for (Ints& sum : sums) sum -= offsets_[line];
+    for (Index i = 0; kPairsSaturate && i < excess_counts_[line]; ++i) {
+      const std::int32_t entry = excess_[line * a_stride_ + i];
+      const std::int32_t* right = b + (entry & 0xff) * kQuadRibbon;
+      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[v] = MultiplyAddQuads(Ints{} + (entry & kExcessBytes), Read<Ints>(right + v * kLanes),
+                                   sums[v]);
+      }
+    }
+  }
+
+  const Linear& p_;
+  Quantizer quantizer_;
+  const Index height_, a_stride_, lines_;  // A's slice has `height_` lines for each block
+  std::int32_t* const a_;
+  float* const scales_;
+  std::int32_t *const offsets_, *const excess_, *const excess_counts_;
+  float* const c_;
+  Index top_ = 0, rows_ = 0;
+  const char *coming_ = nullptr, *coming_end_ = nullptr;
+};
+
+}  // namespace sunformer::SUNFORMER_ISA

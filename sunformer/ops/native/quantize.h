@@ -1,0 +1,178 @@
+// Rounds an operand of a product to int8, bit for bit as ops/quantized.py does.
+//
+// A line is a row of A or a column of B. Each lane of a vector follows one line down a block of the
+// summed axis, however the operand is stored. So the rotation, the peak and the scale never cross
+// lanes, and four vectors in a row make one vector of words.
+#pragma once
+
+#include "pack.h"
+#include "quads.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+// One block of kLanes lines.
+struct Quantized {
+  Index line;   // the first
+  Ints* words;  // a word has four neighbours along the summed axis, the first in its lowest byte
+  Index count;  // of words; a multiple of 16, and padded with zeros
+  Vec scales;   // NaN for a line that is not finite
+  Vec sums;     // of the values as they were given
+  Ints totals;  // of the integers
+};
+
+class Quantizer {
+ public:
+  Quantizer(const Int8Operand& x, Arena& arena)
+      : x_(x), values_(arena.Take<Vec>(kMostVectors * kPlane)) {}
+
+  // Calls use(quantized) for the lines from `first` to `end`, in the block that starts at `k`.
+  // Lines past `end`, up to `padded`, are zeros.
+  template <class Use>
+  void Run(Index first, Index end, Index padded, Index k, Use use) {
+    const Index depth = Min(kInt8Block, x_.depth - k), width = x_.down ? kPanel : kLanes;
+    for (Index line = first; line < padded; line += width) {
+      const Index lines = Clamp(end - line, 0, width);
+      const Index vectors = CeilDiv(Min(padded - line, width), kLanes);
+      for (Index v = 0; v < vectors; ++v) peaks_[v] = Ints{}, sums_[v] = Vec{};
+      WithType(x_.dtype, [&]<class T>(T) {
+        const T* data = static_cast<const T*>(x_.data);
+        x_.down ? ReadDown<T>({data + k * x_.lines + line, depth, lines, x_.lines}, vectors)
+                : ReadAlong<T>({data + line * x_.depth + k, lines, depth, x_.depth});
+      });
+      for (Index v = 0; v < vectors; ++v) use(Round(line + v * kLanes, v, depth));
+    }
+  }
+
+ private:
+  static constexpr Index kMostVectors = kPanel / kLanes;
+  static constexpr Index kPlane = kInt8Block + 17;  // so that planes start in different cache sets
+  static constexpr Index kRowsAhead = 24;
+
+  template <class T>
+  static SUNFORMER_INLINE void Fetch(const T* from, Index elements) {
+    SUNFORMER_UNROLL for (Index at = 0; at < elements; at += 64 / sizeof(T)) {
+      __builtin_prefetch(from + at, 0, 2);
+    }
+  }
+
+  // Each row of the source is one step along the summed axis.
+  template <class T>
+  __attribute__((noinline)) void ReadDown(Rows<const T> from, Index vectors) {
+    for (Index k = 0; k < from.count; k += kRotation) {
+      Vec* to = values_ + k;
+      if (from.size == kPanel && k + kRotation <= from.count) {
+        for (Index i = 0; i < kRotation; ++i) {
+          Fetch(from[k + i + kRowsAhead], kPanel);
+          SUNFORMER_UNROLL for (Index v = 0; v < kMostVectors; ++v) {
+            to[v * kPlane + i] = Load(from[k + i] + v * kLanes);
+          }
+        }
+      } else {
+        for (Index i = 0; i < kRotation; ++i) {
+          const Index size = k + i < from.count ? from.size : 0;
+          for (Index v = 0; v < vectors; ++v) {
+            to[v * kPlane + i] = Load(from[k + i] + v * kLanes, size - v * kLanes);
+          }
+        }
+      }
+      for (Index v = 0; v < vectors; ++v) Measure(to + v * kPlane, v);
+    }
+  }
+
+  // Each row of the source is a line.
+  template <class T>
+  __attribute__((noinline)) void ReadAlong(Rows<const T> from) {
+    for (Index k = 0; k < from.size; k += kRotation) {
+      const bool whole = from.count == kLanes && k + kRotation <= from.size;
+      for (Index at = k; at < k + kRotation; at += kLanes) {
+        Vec square[kLanes];
+        if (whole) {
+          const T* row = from[0] + at;
+          SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i, row = Opaque(row + from.stride)) {
+            __builtin_prefetch(row + kLanes * from.stride, 0, 2);
+            square[i] = Load(row);
+          }
+        } else {
+          for (int i = 0; i < kLanes; ++i) {
+            values_[at + i] = Load(from[i] + at, i < from.count ? from.size - at : 0);
+          }
+          SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = values_[at + i];
+        }
+        Transpose(square);
+        SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) values_[at + i] = square[i];
+      }
+      Measure(values_ + k, 0);
+    }
+  }
+
+  // Three of a Hadamard transform's six rounds, in registers.
+  static SUNFORMER_INLINE void Butterflies(Vec (&x)[8]) {
+    SUNFORMER_UNROLL for (int gap = 1; gap < 8; gap *= 2) {
+      SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) {
+        if (i & gap) continue;
+        const Vec sum = x[i] + x[i + gap];
+        x[i + gap] = x[i] - x[i + gap];
+        x[i] = sum;
+      }
+    }
+  }
+
+  // Takes kRotation steps that have just been read: rotates them, and adds to the peak and the sum.
+  // Peaks are compared as integers, which ranks a NaN above everything.
+  SUNFORMER_INLINE void Measure(Vec* values, Index v) {
+    static_assert(kRotation == 8 * 8);
+    Vec x[8], sum = {};
+    Ints peak = peaks_[v];
+    const auto raise = [&]() SUNFORMER_LAMBDA {
+      SUNFORMER_UNROLL for (const Vec each : x) {
+        const Ints size = Ints(each) & 0x7fffffff;
+        peak = size > peak ? size : peak;
+      }
+    };
+    for (Vec* eight = values; eight < values + kRotation; eight += 8) {
+      SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) x[i] = eight[i];
+      if (x_.rotated) {
+        Butterflies(x);
+        SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) eight[i] = x[i];
+      } else {
+        raise();
+        Butterflies(x);  // of which only the sum is used
+      }
+      sum += x[0];
+    }
+    for (Vec* spread = values; x_.rotated && spread < values + 8; ++spread) {
+      SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) x[i] = spread[8 * i];
+      Butterflies(x);
+      raise();
+      SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) spread[8 * i] = x[i];
+    }
+    peaks_[v] = peak, sums_[v] += sum;
+  }
+
+  __attribute__((noinline)) Quantized Round(Index line, Index v, Index depth) {
+    constexpr std::int32_t kLeast = (127 - 110) << 23, kMost = 0x7f7f0000;
+    const Ints finite = peaks_[v] <= kMost, peak = peaks_[v] > kLeast ? peaks_[v] : kLeast;
+    const Vec top = Vec(((finite ? peak : kMost) + 0xffff) & ~0xffff);
+    const Vec factor = Vec((Ints(127.0f / top) + 0x800) & ~0xfff);
+
+    const Vec* values = values_ + v * kPlane;
+    Ints* words = reinterpret_cast<Ints*>(values_ + v * kPlane);
+    const Index count = RoundUp(depth, kRotation) / 4;
+    Ints totals = {};
+    for (Index w = 0; w < count; ++w, values += 4) {
+      Ints q[4];
+      SUNFORMER_UNROLL for (int i = 0; i < 4; ++i) q[i] = Nearest(values[i] * factor);
+      const Ints word = ToBytes(q);
+      if (kOffsetsB) totals = AddBytes(totals, word);
+      Write<float>(words + w, word);
+    }
+    return {line, words, count, finite ? 1.0f / factor : Splat(__builtin_nanf("")), sums_[v], totals};
+  }
+
+  const Int8Operand x_;
+  Vec* const values_;  // a plane of kInt8Block steps for each vector of lines
+  Ints peaks_[kMostVectors];
+  Vec sums_[kMostVectors];
+};
+
+}  // namespace sunformer::SUNFORMER_ISA
