@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+import os
 import pickle
 import sys
 import types
@@ -12,6 +13,22 @@ from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 
 from sunformer.perf.allocator import keep_freed_memory
+
+# For an instruction set of ours, its name in oneDNN, MKL, ATen and XLA.
+HELD_TO = {
+    "avx2": ("AVX2", "AVX2", "avx2", "AVX2"),
+    "avx2_vnni": ("AVX2_VNNI", "AVX2_E1", "avx2", "AVX2"),
+    "avx512": ("AVX512_CORE", "AVX512", "avx512", "AVX512"),
+    "avx512_vnni": ("AVX512_CORE_VNNI", "AVX512_E1", "avx512", "AVX512_VNNI"),
+}
+
+
+def hold_to(isa: str) -> None:
+    """Keeps our kernels, XLA and PyTorch to an instruction set, in the processes started later."""
+    *names, xla = HELD_TO[isa]
+    variables = "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY"
+    os.environ.update(zip(variables, names, strict=True), SUNFORMER_ISA=isa)
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa={xla}"
 
 
 class _Process(SpawnProcess):

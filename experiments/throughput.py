@@ -1,6 +1,6 @@
 """Times whole training steps and runs, beside plain JAX and PyTorch.
 
-python -m experiments.throughput [--parts=steps,gpt2,levels,recipe,depth]
+python -m experiments.throughput [--parts=linear,steps,gpt2,levels,recipe,depth] [--isa=avx2]
 """
 
 import json
@@ -13,27 +13,29 @@ import time
 from absl import app, flags
 from matplotlib.figure import Figure
 
+from experiments import linear_layer
 from experiments import throughput_contenders as contenders
-from experiments.findings import Finding, Rows, raw, table
-from experiments.lab import HAS_TORCH, run_parts
-from experiments.processes import status_bytes, workers
+from experiments.findings import Finding, Row, Rows, raw, spread, table
+from experiments.lab import run_parts
+from experiments.processes import HELD_TO, hold_to, status_bytes
 from experiments.workloads import SIX_LAYERS, Settings, flops_of, timing_config
-from sunformer.config import boost
 from sunformer.config.fields import Config
 from sunformer.data.corpora import corpus_files
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.store.workdir import Record
 
-PARTS = flags.DEFINE_list("parts", "steps,gpt2,levels,recipe,depth", "which tables to make")
+PARTS = flags.DEFINE_list("parts", "linear,steps,gpt2,levels,recipe,depth", "which tables to make")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender")
+ISA = flags.DEFINE_enum("isa", None, list(HELD_TO), "holds every contender to this instruction set")
+PLAIN = flags.DEFINE_bool("plain", True, "races plain JAX too")
+SEEDS = flags.DEFINE_integer("seeds", 3, "of the recipe, in int8 and in float32")
 TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to check that it runs")
 OUT = flags.DEFINE_string("out", "results/throughput", "stem of the report's files")
 
 GPT2 = {"model.layers": 12, "model.width": 768, "model.heads": 12, "model.vocab_size": 50257}
 GPT2 |= {"model.bias": True, "model.seq_len": 1024, "train.batch_size": 4}
 _TOY = {"model.layers": 1, "model.width": 24, "model.seq_len": 32, "model.vocab_size": 99}
-_LONGEST_STEP_SECONDS = 120
 
 
 def sized(*changes: Settings) -> Config:
@@ -44,78 +46,74 @@ def tokens(config: Config) -> int:
     return config.train.batch_size * config.model.seq_len
 
 
-def with_torch(config: Config, notes: list[str]) -> dict[str, contenders.Contender]:
-    if not HAS_TORCH:
-        return {}
-    dtype = config.precision.policy
-    with workers() as pool:
-        rate = pool.submit(contenders.torch_product_rate, dtype).result()
-    if flops_of(config) / rate > _LONGEST_STEP_SECONDS:
-        notes.append(
-            f"PyTorch was skipped in {dtype}: its product runs at {rate / 1e9:.1f} GFLOP/s."
-        )
-        return {}
-    entries: dict[str, contenders.Contender] = {"PyTorch eager": (contenders.torch_eager, config)}
-    if not TOY.value:
-        entries["PyTorch compiled"] = contenders.torch_compiled, config
-    return entries
+def our_policies() -> list[str]:
+    paired = native.is_paired(native.instruction_set(), "bfloat16")
+    return ["float32", *["bfloat16"] * paired, "int8"]
 
 
-def report(
-    title: str, config: Config, race: contenders.Race, first: str = "ours"
-) -> dict[str, Rows | Figure]:
-    flops = flops_of(config)
-    rows = [
-        {
-            "contender": name,
-            "ms": timing,
-            "tokens/s": f"{tokens(config) / timing.seconds:,.0f}",
-            f"{first} over it": f"{race.timings[first].speedup_over(timing):.2f}×",
-            "MFU": f"{flops / timing.seconds / race.peak_flops:.0%}",
-            "peak MB": f"{race.details[name]['peak_bytes'] / 1e6:,.0f}",
-            "first step, s": f"{race.details[name]['first_step_seconds']:.0f}",
-        }
-        for name, timing in race.timings.items()
-    ]
-    return {f"{title}; a peak of {race.peak_flops / 1e9:.0f} GFLOP/s": rows}
+def report(title: str, config: Config, race: contenders.Race, *compared: str) -> dict[str, Rows]:
+    def row(name: str, details: Record) -> Row:
+        found: Row = {"contender": name}
+        if timing := race.timings.get(name):
+            found |= {"ms": timing, "tokens/s": f"{tokens(config) / timing.seconds:,.0f}"}
+            for ours in compared:
+                found[f"{ours} over it"] = f"{race.timings[ours].speedup_over(timing):.2f}×"
+            found["of the peak"] = f"{flops_of(config) / timing.seconds / race.peak_flops:.0%}"
+        else:
+            found["ms"] = "lost a heat, {1:,.0f} to {0:,.0f}".format(
+                *sorted(1e3 * x for x in details["heat"].values())
+            )
+        found["peak MB"] = f"{details['peak_bytes'] / 1e6:,.0f}"
+        return found | {"first step, s": f"{details['first_step_seconds']:.0f}"}
+
+    peak = f"{native.instruction_set()}, with a float32 peak of {race.peak_flops / 1e9:.0f} GFLOP/s"
+    return {f"{title}; on {peak}": [row(name, x) for name, x in race.details.items()]}
 
 
 def stored(race: contenders.Race) -> Record:
     return race._asdict() | {"timings": raw(race.timings)}
 
 
-def steps() -> Finding:
-    notes: list[str] = []
+def against_torch(title: str, configs: dict[str, Config], *, large: bool = False) -> Finding:
     tables: dict[str, Rows | Figure] = {}
     results = {}
-    for dtype in ("float32", "bfloat16"):
-        for length in (256, 2048):
-            shape = {"model.seq_len": length, "train.batch_size": 4096 // length}
-            config = sized(SIX_LAYERS, shape, {"precision.policy": dtype})
-            entries = {"ours": (contenders.ours, config), "plain JAX": (contenders.plain, config)}
-            race = contenders.race(entries | with_torch(config, notes), ROUNDS.value, dtype)
-            tables |= report(title := f"6 layers, T={length}, {dtype}", config, race)
-            results[title] = stored(race)
-    return Finding("Training steps", " ".join(notes), parts=tables, results=results)
+    for name, config in configs.items():
+        entries = {
+            policy: (contenders.ours, contenders.in_policy(config, policy))
+            for policy in our_policies()
+        }
+        if PLAIN.value and not large:
+            entries["plain JAX, float32"] = contenders.plain, entries["float32"][1]
+        entries |= contenders.torch_entries(config, compiled=not TOY.value)
+        race = contenders.race(entries, ROUNDS.value, heats=large)
+        tables |= report(name, config, race, *our_policies())
+        results[name] = stored(race)
+    return Finding(title, contenders.torch_dtypes()[1], parts=tables, results=results)
+
+
+def linear() -> Finding:
+    return linear_layer.compare(3 * ROUNDS.value, TOY.value)
+
+
+def steps() -> Finding:
+    configs = {
+        f"6 layers, T={T}": sized(SIX_LAYERS, {"model.seq_len": T, "train.batch_size": 4096 // T})
+        for T in (256, 2048)
+    }
+    return against_torch("Training steps", configs)
 
 
 def gpt2() -> Finding:
-    notes: list[str] = []
-    config = sized(GPT2, {"precision.policy": "float32"})
-    entries = {"ours": (contenders.ours, config)} | with_torch(config, notes)
-    race = contenders.race(entries, ROUNDS.value, "float32")
-    tables = report("4 × 1,024 tokens, float32", config, race)
-    return Finding("GPT-2 124M", " ".join(notes), parts=tables, results=stored(race))
+    return against_torch("GPT-2 124M", {"4 × 1,024 tokens": sized(GPT2)}, large=True)
 
 
 def levels() -> Finding:
     entries = {
         x: (contenders.ours, sized(SIX_LAYERS, {"boost": x})) for x in ("O0", "O1", "O2", "O3")
     }
-    race = contenders.race(entries, 2 * ROUNDS.value, policy := boost.fastest_policy())
-    title = f"On 6 layers, T=256. O2 is {policy} here, as is the peak"
-    tables = report(title, entries["O1"][1], race, first="O1")
-    return Finding("Boost levels", parts=tables, results=stored(race))
+    race = contenders.race(entries, 2 * ROUNDS.value)
+    tables = report("6 layers, T=256", entries["O1"][1], race, "O1")
+    return Finding("Boost levels", parts=dict(tables), results=stored(race))
 
 
 def whole_run(folder: str, *arguments: str) -> Record:
@@ -123,7 +121,7 @@ def whole_run(folder: str, *arguments: str) -> Record:
     start, resident = time.perf_counter(), []
     with subprocess.Popen(
         [sys.executable, "-m", *arguments],
-        env=os.environ | {"XDG_CACHE_HOME": folder},
+        env=os.environ | {"XDG_CACHE_HOME": folder, "TORCHINDUCTOR_CACHE_DIR": folder},
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     ) as process:
@@ -139,27 +137,42 @@ def whole_run(folder: str, *arguments: str) -> Record:
 
 
 def recipe() -> Finding:
-    """From the start of the process to its exit, with nothing compiled beforehand."""
-    (text,), count, runs = corpus_files("tinyshakespeare"), 10 if TOY.value else 2000, {}
+    """From the start of the process to its exit, with nothing compiled beforehand.
+
+    Each seed runs in int8 and in float32, and PyTorch's ways take turns between the seeds.
+    """
+    (text,), count = corpus_files("tinyshakespeare"), 10 if TOY.value else 2000
     train = ["sunformer", "train", "--config=shakespeare_char", f"--config.data.path={text}"]
     train.append(f"--config.train.steps={count}")
-    mixed = ["O2"] if boost.fastest_policy() != "float32" else []  # or else O2 is O1
-    for name in ("O1", *(["PyTorch"] if HAS_TORCH else []), "O0", *mixed):
-        with tempfile.TemporaryDirectory() as folder:
-            ours = (*train, f"--config.boost={name}", f"--workdir={folder}/run")
-            theirs = ("third_party.torch_worker", "recipe", str(text), str(count))
-            runs[name] = whole_run(folder, *(theirs if name == "PyTorch" else ours))
-    rows = []
-    for name, run in runs.items():
-        resident = run["resident_bytes"]
-        quarters = (f"{resident[len(resident) * i // 4] / 1e6:.0f}" for i in (1, 2, 3))
-        row = {
-            "run": name,
-            "seconds": f"{run['seconds']:.0f}",
-            "validation loss": f"{run['val_loss']:.3f}",
+    floats = [x for x in contenders.torch_dtypes()[0] if x != "int8"]
+    theirs = [(dtype, mode) for mode in ("eager", "compiled")[: 2 - TOY.value] for dtype in floats]
+    runs: dict[str, list[Record]] = {}
+    for seed in range(SEEDS.value):
+        commands = {
+            x: [*train, f"--config.precision.policy={x}", f"--config.train.seed={seed}"]
+            for x in ("int8", "float32")
         }
-        rows.append(row | {"resident MB after 1/4, 1/2 and 3/4": ", ".join(quarters)})
-    return table("The whole shakespeare_char run", rows, runs)
+        for dtype, mode in theirs[seed :: SEEDS.value]:
+            worker = ["third_party.torch_worker", "recipe", str(text), str(count)]
+            commands[f"PyTorch {mode}, {dtype}"] = [*worker, dtype, mode]
+        for name, command in commands.items():
+            print(f"seed {seed}: {name}", file=sys.stderr)
+            with tempfile.TemporaryDirectory() as folder:
+                where = [] if "PyTorch" in name else [f"--workdir={folder}/run"]
+                runs.setdefault(name, []).append(whole_run(folder, *command, *where))
+
+    def row(name: str, each: list[Record]) -> Row:
+        resident = each[0]["resident_bytes"]
+        quarters = (f"{resident[len(resident) * i // 4] / 1e6:.0f}" for i in (1, 2, 3))
+        return {
+            "run": name,
+            "seconds": spread([x["seconds"] for x in each], ".0f"),
+            "validation loss": spread([x["val_loss"] for x in each], ".4f"),
+            "resident MB after 1/4, 1/2 and 3/4": ", ".join(quarters),
+        }
+
+    title = f"The whole shakespeare_char run, on {native.instruction_set()}"
+    return table(title, [row(*x) for x in runs.items()], runs)
 
 
 def depth() -> Finding:
@@ -182,7 +195,9 @@ def main(_: list[str]) -> None:
     restart_with_huge_pages()  # every contender's process inherits it
     if not native.library():
         sys.exit(native.NOT_BUILT)
-    run_parts(PARTS.value, OUT.value, steps, gpt2, levels, recipe, depth)
+    if ISA.value:
+        hold_to(ISA.value)
+    run_parts(PARTS.value, OUT.value, linear, steps, gpt2, levels, recipe, depth)
 
 
 if __name__ == "__main__":

@@ -11,28 +11,30 @@ struct Step {
 
 SUNFORMER_INLINE Vec Abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
+template <class Out>
 SUNFORMER_INLINE Step Sigmoid(Vec x) {
-  const Vec decay = Exp2(Abs(x) * -kLog2E), upper = 1.0f / (1.0f + decay);
+  const Vec decay = Exp2<Out>(Abs(x) * -kLog2E), upper = Reciprocal<Out>(1.0f + decay);
   return {x < 0.0f ? decay * upper : upper, decay * upper * upper};
 }
 
 // The normal distribution, by formula 26.2.17 of Abramowitz and Stegun, to within 1e-7.
+template <class Out>
 SUNFORMER_INLINE Step Normal(Vec x) {
-  const Vec density = Exp2(x * x * (-0.5f * kLog2E)) * 0.398942280f;
-  const Vec t = 1.0f / (1.0f + 0.2316419f * Abs(x));
+  const Vec density = Exp2<Out>(x * x * (-0.5f * kLog2E)) * 0.398942280f;
+  const Vec t = Reciprocal<Out>(1.0f + 0.2316419f * Abs(x));
   const Vec series =
       Polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
   const Vec tail = density * t * series;
   return {x < 0.0f ? tail : 1.0f - tail, density};
 }
 
-template <Function kFunction>
+template <Function kFunction, class Out>
 SUNFORMER_INLINE Step StepOf(Vec x) {
-  if (kFunction == Function::kGelu) return Normal(x);
-  if (kFunction == Function::kSilu) return Sigmoid(x);
+  if (kFunction == Function::kGelu) return Normal<Out>(x);
+  if (kFunction == Function::kSilu) return Sigmoid<Out>(x);
   if (kFunction == Function::kRelu) return {x > 0.0f ? Splat(1) : Vec{}, Vec{}};
   constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // tanh u = 2 σ(2u) - 1
-  const Step step = Sigmoid(x * (kLinear + kCubic * x * x));
+  const Step step = Sigmoid<Out>(x * (kLinear + kCubic * x * x));
   return {step.height, step.slope * (kLinear + 3 * kCubic * x * x)};
 }
 
@@ -44,7 +46,7 @@ void ActivateAs(const Activation& p, Index first, Index end) {
   EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
     const Vec given = Load(xs + at, n), times = gate ? Load(gate + at, n) : Splat(1);
     const Vec x = kFunction == Function::kRelu ? Larger(Vec{}, given) : given;  // -inf gives 0
-    const Step step = StepOf<kFunction>(x);
+    const Step step = StepOf<kFunction, Out>(x);
     if (!d_out) return Store(out + at, x * step.height * times, n);
     const Vec g = Load(d_out + at, n);
     Store(out + at, Fma(x, step.slope, step.height) * times * g, n);

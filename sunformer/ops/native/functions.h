@@ -42,6 +42,16 @@ SUNFORMER_INLINE Vec Exp2(Vec x) {
 #endif
 }
 
+// 1 / x for x >= 1. Dividing takes longer than all the rest of an activation, so a result
+// that is about to be rounded to T = BFloat16 takes the processor's estimate, good to 6e-5.
+template <class T>
+SUNFORMER_INLINE Vec Reciprocal(Vec x) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, BFloat16>) return _mm512_maskz_rcp14_ps(0xffff, x);
+#endif
+  return 1.0f / x;
+}
+
 SUNFORMER_INLINE Vec Tanh(Vec x) {
   const Bits sign = Bits(x) & 0x80000000;
   const Vec size = Vec(Bits(x) ^ sign);

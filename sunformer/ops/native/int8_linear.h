@@ -208,7 +208,7 @@ class Int8Task {
                                                  const std::int32_t* b, Index words,
                                                  std::int32_t* to) {
     Ints sums[kBlockRows][kVectors] = {};
-    _Pragma("GCC unroll 2") for (Index w = 0; w < words; ++w, b += kQuadRibbon) {
+    _Pragma("GCC unroll 4") for (Index w = 0; w < words; ++w, b += kQuadRibbon) {
       Ints right[kVectors];
       SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = Read<Ints>(b + v * kLanes);
       SUNFORMER_UNROLL for (int r = 0; r < kBlockRows; ++r) {

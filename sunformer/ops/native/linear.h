@@ -20,7 +20,7 @@ class LinearTask {
         panel_floats_(p.depth_tile < p.K ? height_ * kPanel : 0),
         a_(arena.Take(RoundUp(height_, kLanes) * a_stride_)),
         b_(arena.Take(p.depth_tile / kPerWord * kPanel)),
-        c_(arena.Take(height_ * (panel_floats_ ? p.column_tile : kPanel))) {}
+        c_(arena.Take(panel_floats_ ? height_ * p.column_tile : kRows * kRibbon)) {}
 
   void Run(Index row, Index first_column) {
     const Index end_column = Min(first_column + p_.column_tile, p_.N);
@@ -35,20 +35,17 @@ class LinearTask {
         PackB(PanelOfB(column, k), columns, words);
         if (p_.b_sums && row == 0) SumB(column, columns, words, k > 0);
 
-        Index lines = 0;
         if (column + kPanel < end_column) {
-          lines += Announce(PanelOfB(column + kPanel, k));
+          next_.Announce(PanelOfB(column + kPanel, k));
         } else if (!last) {
-          lines += Announce(PanelOfB(first_column, k + p_.depth_tile));
-          lines += Announce(SliceOfA(row, k + p_.depth_tile));
+          next_.Announce(PanelOfB(first_column, k + p_.depth_tile));
         }
+        if (!last) next_.Announce(ShareOf(SliceOfA(row, k + p_.depth_tile), column, end_column));
         WithType(p_.out_dtype, [&]<class Out>(Out) {
-          const Rows<Out> out = Part<Out>(p_.out, p_.M, p_.N, row, p_.row_tile, column, kPanel);
-          if (last) lines += Announce(out);
-          k ? MultiplyPanel<true>(rows, columns, words, c, lines)
-            : MultiplyPanel<false>(rows, columns, words, c, lines);
-          if (last) Finish(c, rows, out, row, column);
+          if (last) next_.Announce(Part<Out>(p_.out, p_.M, p_.N, row, p_.row_tile, column, kPanel));
         });
+        const Panel panel = {row, column, rows, columns, words, c, last};
+        k ? MultiplyPanel<true>(panel) : MultiplyPanel<false>(panel);
       }
     }
   }
@@ -76,10 +73,12 @@ class LinearTask {
                            : Part<const T>(p_.b, p_.K, p_.N, k, p_.depth_tile, column, kPanel);
   }
 
-  template <class Element>
-  Index Announce(Rows<Element> rows) {
-    next_.Announce(rows);
-    return rows.count * CeilDiv(rows.size * sizeof(Element), 64);
+  // The last few panels of a slice each fetch a part of the next slice of A.
+  static Source ShareOf(Source from, Index column, Index end_column) {
+    constexpr Index kParts = 4;
+    const Index part = (end_column - 1 - column) / kPanel, each = CeilDiv(from.count, kParts);
+    const Index count = part < kParts ? Min(each, from.count - part * each) : 0;
+    return {count > 0 ? from[part * each] : from.data, count, from.size, from.stride};
   }
 
   // A vector from a source seen as a matrix of words. The depth runs along its rows, or down them.
@@ -154,47 +153,57 @@ class LinearTask {
     }
   }
 
-  // The `lines` that were announced are fetched a few before each block, so that none is waited
-  // for.
+  struct Panel {
+    Index top, left, rows, columns, words;
+    float* c;
+    bool last;  // of the slices
+  };
+
   template <bool kAdd>
-  __attribute__((noinline)) void MultiplyPanel(Index rows, Index columns, Index words, float* c,
-                                               Index lines) {
-    const Index each = CeilDiv(lines, rows / kRows * CeilDiv(columns, kRibbon));
-    for (Index column = 0; column < columns; column += kRibbon) {
+  __attribute__((noinline)) void MultiplyPanel(const Panel panel) {
+    const Index words = panel.words;
+    for (Index column = 0; column < panel.columns; column += kRibbon) {
       const float* b = b_ + column * RoundUp(words, kLanes);
-      const Product ribbon = {rows,    kRibbon,           words,  a_, a_stride_, 1, b,
-                              kRibbon, c + column * rows, kRibbon};
-      for (Index row = 0; row < rows; row += kRows) {
+      for (Index row = 0; row < panel.rows; row += kRows) {
+        const float* a = a_ + row * a_stride_;
+        float* c = panel_floats_ ? panel.c + column * panel.rows + row * kRibbon : c_;
         if constexpr (kOnTiles<F>) {
-          MultiplySquare<2, kAdd>(a_ + row * a_stride_, a_stride_, b, words,
-                                  ribbon.c + row * kRibbon,
-                                  [&, few = CeilDiv(each * kTileSide, words)] { next_.Fetch(few); });
+          MultiplySquare<2, kAdd>(a, a_stride_, b, words, c, [&] { next_.Fetch(8); });
         } else {
-          next_.Fetch(each);
-          MultiplyBlock<F, kAdd, kRows, kBlockVectors>(ribbon, row, 0, 1, nothing_);
+          const Product block = {kRows, kRibbon, words, a, a_stride_, 1, b, kRibbon, c, kRibbon};
+          MultiplyBlock<F, kAdd, kRows, kBlockVectors, 1>(block, 0, 0, 1, next_);
         }
+        if (!panel.last) continue;
+        const Index rows = Min(kRows, Min(p_.row_tile, p_.M - panel.top) - row);
+        WithType(p_.out_dtype, [&]<class Out>(Out) {
+          Finish<Out>(c, panel.top + row, rows, panel.left + column);
+        });
       }
     }
   }
 
   template <class Out>
-  void Finish(const float* c, Index height, Rows<Out> out, Index top, Index left) const {
-    const float* bias = p_.bias ? p_.bias + left : nullptr;
-    for (Index row = 0; row < out.count; ++row) {
-      const float* addend = p_.addend ? p_.addend + (top + row) * p_.N + left : nullptr;
-      EachVector(0, out.size, [&](Index at, Index count) SUNFORMER_LAMBDA {
-        Vec sum = Load(c + InRibbons(height, row, at));
-        if (bias) sum += Load(bias + at, count);
-        if (addend) sum += Load(addend + at, count);
-        Store(out[row] + at, sum, count);
-      });
-    }
+  SUNFORMER_INLINE void Finish(const float* c, Index top, Index rows, Index left) const {
+    const Index N = p_.N;
+    const float *bias = p_.bias, *addend = p_.addend;
+    Out* const out = static_cast<Out*>(p_.out);
+    const auto write = [&](Index columns) SUNFORMER_LAMBDA {
+      for (Index at = top * N + left; at < (top + rows) * N; at += N, c += kRibbon) {
+        SUNFORMER_UNROLL for (Index v = 0; v < kRibbon; v += kLanes) {
+          Vec sum = Load(c + v);
+          if (bias) sum += Load(bias + left + v, columns - v);
+          if (addend) sum += Load(addend + at + v, columns - v);
+          Store(out + at + v, sum, columns - v);
+        }
+      }
+    };
+    left + kRibbon <= N ? write(kRibbon) : write(N - left);
   }
 
   const Linear& p_;
   const Index a_stride_, height_, panel_floats_;
   float *const a_, *const b_, *const c_;
-  Lookahead next_, nothing_;
+  Lookahead next_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

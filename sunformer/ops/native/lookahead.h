@@ -2,7 +2,7 @@
 //
 // One head's rows lie a page or so apart, which the hardware's prefetcher does not follow, and at
 // short lengths waiting for them would take as long as the arithmetic. So a task announces rows,
-// and every step of the product requests one cache line of them.
+// and the product requests their cache lines between its steps.
 #pragma once
 
 #include "simd.h"
@@ -43,13 +43,14 @@ class Lookahead {
   template <class T>
   void Announce(Rows<T> rows) {
     constexpr Index kBytes = sizeof(T);
+    if (rows.count <= 0) return;
     top_ = (top_ + 1) % kDepth;
     stack_[top_] = {reinterpret_cast<const char*>(rows.data), 0, rows.size * kBytes,
-                    rows.stride * kBytes, Max(rows.count, 0)};
+                    rows.stride * kBytes, rows.count};
   }
 
   SUNFORMER_INLINE Cursor& Next() {
-    if (stack_[top_].rows == 0) top_ = (top_ + kDepth - 1) % kDepth;
+    if (stack_[top_].rows <= 0) top_ = (top_ + kDepth - 1) % kDepth;
     return stack_[top_];
   }
 
@@ -57,8 +58,8 @@ class Lookahead {
     while (lines > 0) {
       Cursor& saved = Next();
       Cursor cursor = saved;
-      if (!cursor.rows) return;
-      for (; lines && cursor.rows; --lines) cursor.Step();
+      if (cursor.rows <= 0) return;
+      for (; lines && cursor.rows > 0; --lines) cursor.Step();
       saved = cursor;
     }
   }

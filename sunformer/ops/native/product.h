@@ -11,6 +11,7 @@
 namespace sunformer::SUNFORMER_ISA {
 
 struct Singles {
+  using Words = Vec;
   static constexpr Index kPerWord = 1;
 
   static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) { return Fma(a, b, sum); }
@@ -32,6 +33,7 @@ struct FormatOf {
 
 #if defined(__AVX512BF16__)
 struct Pairs {
+  using Words = Vec;
   static constexpr Index kPerWord = 2;
 
   static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) {
@@ -85,7 +87,8 @@ SUNFORMER_INLINE T* Opaque(T* pointer) {
 }
 
 // Every element is summed in order of depth whatever the block's shape, so tiling changes no bit.
-template <class F, bool kAdd, int kRows, int kVectors>
+// Each four steps request `kLines` of the lines that were announced: a burst of them would stall.
+template <class F, bool kAdd, int kRows, int kVectors, int kLines = 4>
 SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, float factor,
                                     Lookahead& lookahead) {
   const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, c_row = p.c_row;
@@ -100,25 +103,30 @@ SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, f
       sums[r][v] = kAdd ? Load(from + v * kLanes) : Vec{};
     }
   }
-  const auto step = [&]() SUNFORMER_LAMBDA {
-    Vec right[kVectors];
-    SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes);
-    SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec left = SplatWord(a + r * a_row);
-      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = F::MultiplyAdd(left, right[v], sums[r][v]);
+  const auto steps = [&]<int kCount>() SUNFORMER_LAMBDA {
+    SUNFORMER_UNROLL for (int i = 0; i < kCount; ++i, a += a_depth, b += b_depth) {
+      Vec right[kVectors];
+      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes);
+      SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec left = SplatWord(a + r * a_row);
+        SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = F::MultiplyAdd(left, right[v], sums[r][v]);
+        }
       }
+      asm volatile("" : "+r"(a), "+r"(b));  // or GCC would load for all four at once, and spill
     }
-    a += a_depth;
-    b += b_depth;
   };
-  Index steps = p.depth;
-  if (Lookahead::Cursor& saved = lookahead.Next(); saved.rows) {
+  Index left = p.depth;
+  if (Lookahead::Cursor& saved = lookahead.Next(); saved.rows > 0) {
     Lookahead::Cursor cursor = saved;
-    for (; steps && cursor.rows; --steps) cursor.Step(), step();
+    for (; left >= 4 && cursor.rows > 0; left -= 4) {
+      SUNFORMER_UNROLL for (int i = 0; i < kLines; ++i) cursor.Step();
+      steps.template operator()<4>();
+    }
     saved = cursor;
   }
-  for (; steps; --steps) step();
+  for (; left >= 4; left -= 4) steps.template operator()<4>();
+  for (; left; --left) steps.template operator()<1>();
   SUNFORMER_UNROLL for (int r = 0; r < kRows; ++r, c = Opaque(c + c_row)) {
     SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
       Store(c + v * kLanes, kAdd ? sums[r][v] : sums[r][v] * factor);
@@ -229,9 +237,10 @@ double MultiplyAddLoop(Index iterations) {
   if constexpr (kHasTiles && F::kPerWord > 1) return TileLoop<F::kPerWord>(iterations);
   constexpr int kSums = kBlockRows * kBlockVectors;
   volatile float opaque = 0x1p-20f;  // keeps the compiler from folding or merging the chains
-  const Vec factor = Splat(opaque);
-  Vec sums[kSums];
-  SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Splat(opaque);
+  using Words = typename F::Words;
+  const Words factor = Words(Splat(opaque));
+  Words sums[kSums];
+  SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Words(Splat(opaque));
   for (Index n = 0; n < iterations; ++n) {
     SUNFORMER_UNROLL for (int i = 0; i < kSums; ++i) sums[i] =
         F::MultiplyAdd(factor, factor, sums[i]);

@@ -106,10 +106,11 @@ SUNFORMER_INLINE std::uint32_t NonzeroLanes(Ints x) {
 }
 
 struct Quads {
+  using Words = Ints;
   static constexpr Index kPerWord = 4;
 
-  static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) {
-    return Vec(MultiplyAddQuads(Ints(a), Ints(b), Ints(sum)));
+  static SUNFORMER_INLINE Ints MultiplyAdd(Ints a, Ints b, Ints sum) {
+    return MultiplyAddQuads(a, b, sum);
   }
 };
 

@@ -188,8 +188,13 @@ SUNFORMER_INLINE Bits Read16(const void* from) {
   return __builtin_convertvector(Read<Bits16>(from), Bits);
 #endif
 }
-SUNFORMER_INLINE void Write16(void* to, Bits x) {
+SUNFORMER_INLINE void Write16(void* to, Bits x) {  // each lane is below 2^16
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i low = _mm256_castsi256_si128(__m256i(x));
+  Write<std::uint16_t>(to, _mm_packus_epi32(low, _mm256_extracti128_si256(__m256i(x), 1)));
+#else
   Write<std::uint16_t>(to, __builtin_convertvector(x, Bits16));
+#endif
 }
 
 SUNFORMER_INLINE Vec Load(const float* from) { return Read<Vec>(from); }
