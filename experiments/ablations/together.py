@@ -10,7 +10,6 @@ from experiments.lab import Lab
 from experiments.traffic import step_memory
 from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
-from sunformer.config.boost import fastest_policy
 from sunformer.perf.timing import alternate
 from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
@@ -21,10 +20,9 @@ BASELINE = {
     "optimizer.collective": "replicated",
     "mesh.data": 2,
 }
-_HALF = "bfloat16" if fastest_policy() == "bfloat16" else "float16"
 METHODS: dict[str, Settings] = {
     "fusion": {"kernels.attention_fusion": "auto"},
-    "precision": {"precision.policy": _HALF},
+    "precision": {"precision.policy": "int8"},
     "ring": {"optimizer.collective": "ring"},
 }
 _EVALUATE_EVERY = 5

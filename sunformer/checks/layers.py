@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda x: np.maximum(x, 0),
 }
 # Relative to the result's norm: about 1.5 times what rounding normal values to 8 bits gives.
-_ERRORS_IN_8_BITS = {"int8": 0.015, "float8": 0.09}
+_ERRORS_IN_8_BITS = {"int8": 0.015, "int8_hadamard": 0.015, "float8": 0.09}
 
 
 def _random(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:

@@ -1,8 +1,12 @@
 """usage: sunformer calibrate --model=M --data=PATH --out=FILE [--dtype=float16] [--batches=4]
 
-Runs a few batches in float32, and writes the narrowest safe policy with its starting scales. Plain
-text serves for any model. --dtype is float16, bfloat16, float8_e4m3 or float8_e5m2. Train on the
+Runs a few batches in float32, and writes a policy. Plain text serves for any model. Train on the
 result with --config.precision.policy=FILE.
+
+  --dtype=float16      or bfloat16, float8_e4m3 or float8_e5m2: the narrowest safe policy, with
+                       its starting scales
+  --dtype=int8         the fastest policy on this machine that keeps within the budget
+  --budget=0.03        the relative error that each product may have in int8
 """
 
 import sys
@@ -21,11 +25,11 @@ def describe() -> str:
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Flags("model", "data", "out").with_data().integer("batches", 4)
+    flags = Flags("model", "data", "out").with_data().integer("batches", 4).number("budget")
     given = flags.choice("dtype", "float16", DTYPES).parse(arguments)
     source = open_data(model := load_model(given.model), given.data, flags.reading())
     path = out_file(given.out, source)
-    result = calibrate_model(model, source, given.dtype, given.batches)
+    result = calibrate_model(model, source, given.dtype, given.batches, given.budget)
     result.policy.save(path)
     print(result, file=sys.stderr)
     answer = {"policy": str(path), "promoted": list(result.promoted), "reasons": result.promoted}

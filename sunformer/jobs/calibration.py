@@ -21,7 +21,9 @@ _USUAL_LENGTH = 128  # for a model that does not say what it is trained on
 _MOST_EXAMPLES = 8  # at once
 
 
-def calibrate_model(model: Model, source: Source, dtype: str, batches: int) -> Calibration:
+def calibrate_model(
+    model: Model, source: Source, dtype: str, batches: int, budget: float | None = None
+) -> Calibration:
     """`model` computes in float32."""
     batch_size = model.stored.usage.batch_size
     split, graph = (
@@ -42,6 +44,7 @@ def calibrate_model(model: Model, source: Source, dtype: str, batches: int) -> C
         layers=model.outline.layer_paths,
         branches=model.outline.branches,
         dtype=dtype,
+        budget=budget,
     )
 
 

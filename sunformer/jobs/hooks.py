@@ -14,6 +14,7 @@ from sunformer.perf.allocator import release_freed_memory
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.store.workdir import Record
 from sunformer.training import snapshot
+from sunformer.training.drift import Drift
 from sunformer.training.loop import Hook, Loop
 from sunformer.training.objectives import Metrics
 from sunformer.training.setup import Setup
@@ -70,8 +71,16 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
 
 def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
     """Step 0 is the model before any update: its validation, and what the first step measured."""
-    setup, seconds_before = loop.setup, history.seconds
-    at_the_start = validate(loop) if not loop.step and setup.config.train.eval_every else {}
+    setup, seconds_before, drift = loop.setup, history.seconds, Drift(loop.setup, history.int8_error)
+
+    def with_drift(validation: dict[str, float]) -> Record:
+        if not (validation and (errors := drift.measure(loop.state, loop.dataset.train, loop.step))):
+            return validation
+        history.int8_error = drift.first
+        return validation | {"int8_error": errors}
+
+    is_fresh = not loop.step and setup.config.train.eval_every
+    at_the_start = with_drift(validate(loop)) if is_fresh else {}
 
     def write(step: int, record: Record) -> None:
         for logger in loggers:
@@ -85,7 +94,7 @@ def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
         if step % setup.config.train.log_every == 0 or history.validation:
             totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
             history.interval = (0.0, 0)
-            write(step, _record(setup, step, metrics) | totals | history.validation)
+            write(step, _record(setup, step, metrics) | totals | with_drift(history.validation))
 
     return run
 

@@ -57,17 +57,17 @@ def _resolve(
     if processes.is_first():
         job, saved, setup = _open(config, parts, workdir, held)
         _share(job, saved, workdir, held)
+        processes.from_first(setup.chosen)  # some were timed, and all processes need the same
     else:
         job, saved = _receive(config, parts, workdir)
-        setup = job.setup(resuming.choices(saved, job.config))
+        setup = job.setup(processes.from_first(None))
 
     attempt = monitoring.join_attempt(workdir, started)
     order = monitoring.planned_order(setup, attempt) if options.probe else None
     timestamps = monitoring.wants_timestamps(setup, options.timestamps)
-    kept = resuming.choices(saved, job.config)
-    tuned = search.choose(setup) if kept is None else {}
+    tuned = search.choose(setup) if resuming.choices(saved, job.config) is None else {}
     if tuned or order or timestamps:
-        setup = job.setup(kept or tuned, order=order, timestamps=timestamps)
+        setup = job.setup(setup.chosen | tuned, order=order, timestamps=timestamps)
 
     state = resuming.restore(setup, saved) if saved else first_state(job, setup)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)

@@ -125,6 +125,7 @@ class History:
     seconds: float  # that its steps took; NaN if it began before checkpoints held that
     interval: tuple[float, int]  # the sum and the number of losses since the last record
     validation: dict[str, float]  # at the latest step, if there was one
+    int8_error: dict[str, float]  # by layer, when it was first measured
 
     @classmethod
     def of(cls, job: Job, setup: Setup, saved: Checkpoint | None) -> "History":
@@ -149,7 +150,8 @@ class History:
         val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
-        return cls(about, replaced, info.get("losses", []), seconds, interval, validation)
+        losses, int8_error = info.get("losses", []), info.get("int8_error", {})
+        return cls(about, replaced, losses, seconds, interval, validation, int8_error)
 
     @property
     def mean_loss(self) -> float:
@@ -167,6 +169,7 @@ class History:
 
     def info(self) -> JsonObject:
         kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
+        kept |= {"int8_error": self.int8_error} if self.int8_error else {}
         return self.about | kept | {"val_loss": self.validation.get("val_loss")}
 
 

@@ -13,14 +13,16 @@ from jax.typing import ArrayLike
 
 from sunformer.errors import UserError
 from sunformer.ops.dtypes import dtype_of
+from sunformer.precision.budget import BUDGET, fastest_within, measure_errors
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import widen
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
 from sunformer.precision.probes import GLOBAL, Gauge, call_with_probes
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
+from sunformer.scalars import plain
 from sunformer.trees import Params, Tree, by_name
 
-DTYPES = ("float16", "bfloat16", *FLOAT8)
+DTYPES = ("float16", "bfloat16", *FLOAT8, "int8")
 _MARGIN = 2  # doublings of room for values larger than those of a few batches
 _MOST_LOST = 1e-3  # of a tensor's sum of squares, to values below a format's normal range
 
@@ -103,20 +105,24 @@ def explain_forward_fault(
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """The result of `calibrate`. `str` gives a table of ranges and reasons."""
+    """The result of `calibrate`. `str` gives a table of what was measured."""
 
     policy: Policy
     promoted: dict[str, str]  # layers that need a wider format than was asked for, and why
-    _ranges: dict[str, Ranges] = dataclasses.field(repr=False)
+    _report: str = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
-        rows: list[tuple[str, ...]] = [("layer", *Ranges._fields, "compute", "gradients", "reason")]
-        for layer, ranges in self._ranges.items():
-            format = self.policy.format(layer)
-            tops = (f"< 2^{x.top:.0f}" if x.top > -math.inf else "-" for x in ranges)
-            reason = self.promoted.get(layer, "" if is_product(layer) else "wide by its type")
-            rows.append((layer, *tops, format.compute, format.gradients, reason))
-        return columns(rows)
+        return self._report
+
+
+def _by_range(policy: Policy, promoted: dict[str, str], ranges: dict[str, Ranges]) -> Calibration:
+    rows: list[tuple[str, ...]] = [("layer", *Ranges._fields, "compute", "gradients", "reason")]
+    for layer, histograms in ranges.items():
+        format = policy.format(layer)
+        tops = (f"< 2^{x.top:.0f}" if x.top > -math.inf else "-" for x in histograms)
+        reason = promoted.get(layer, "" if is_product(layer) else "wide by its type")
+        rows.append((layer, *tops, format.compute, format.gradients, reason))
+    return Calibration(policy, promoted, columns(rows))
 
 
 def _limits(name: str) -> tuple[int, int]:
@@ -150,19 +156,29 @@ def calibrate(
     layers: Iterable[str],
     branches: Iterable[str] = (),
     dtype: str = "float16",
+    budget: float | None = None,
 ) -> Calibration:
     """The narrowest policy that is safe for these batches, with starting scales.
+
+    For int8 it is the fastest on this machine that keeps each product's error within the budget.
 
     Args:
       loss_fn: `loss_fn(params, batch, scales)` as for `value_and_grad`, computing in float32. Each
         layer hands `scales[its path]` to `Format.linear` or `Format.output`.
       layers: the paths of those layers.
       branches: paths that get a scale for the layers below them. Other layers share a global one.
-      dtype: for the products: float16 or bfloat16, or float8_e4m3 or float8_e5m2 for gradients
-        beside float16 operands.
+      dtype: for the products: float16, bfloat16 or int8, or float8_e4m3 or float8_e5m2 for
+        gradients beside float16 operands.
+      budget: for int8, the relative error that a product may have. The default is 0.03.
     """
     if dtype not in DTYPES:
         raise UserError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
+    if dtype == "int8":
+        if not 0 < (budget := BUDGET if budget is None else plain(budget)) < 1:
+            raise UserError(f"budget must be above 0 and below 1, such as {BUDGET}; got {budget}")
+        return Calibration(*fastest_within(measure_errors(loss_fn, params, batches, layers), budget))
+    if budget is not None:
+        raise UserError(f"a budget is for dtype=int8, and {dtype} goes by range; leave it out")
     preset, branches = "float16" if dtype in FLOAT8 else dtype, list(branches)
     ranges = measure_ranges(loss_fn, params, batches, layers)
     if unseen := [layer for layer, r in ranges.items() if not r.output.counts.any()]:
@@ -176,7 +192,7 @@ def calibrate(
         if objection := _forward_objection(ranges[layer], preset):
             rules[layer], promoted[layer] = {"compute": "float32"}, objection
     if dtype == "bfloat16":
-        return Calibration(Policy(preset, rules), promoted, ranges)
+        return _by_range(Policy(preset, rules), promoted, ranges)
 
     narrow = {k: r for k, r in ranges.items() if is_product(k) and k not in promoted}
     owners = {k: next((b for b in branches if f"{k}/".startswith(f"{b}/")), GLOBAL) for k in narrow}
@@ -195,4 +211,4 @@ def calibrate(
         elif dtype in FLOAT8:
             rules[layer] = {"gradients": dtype}
     scales = {name: 2.0**power for name, power in log2_scales.items()}
-    return Calibration(Policy(preset, rules, scales), promoted, ranges)
+    return _by_range(Policy(preset, rules, scales), promoted, ranges)

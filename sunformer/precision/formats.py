@@ -17,6 +17,7 @@ from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
 from sunformer.ops.linear import PRODUCT_FORMATS, linear
 from sunformer.ops.product import Products
 from sunformer.ops.sharding import vary_like
+from sunformer.precision.meters import Meter
 from sunformer.precision.probes import Gauge, Probe, Scale
 
 FLOAT8 = ("float8_e4m3", "float8_e5m2")
@@ -112,6 +113,8 @@ class Format:
         options["out_dtype"] = self._holding_gradients(result.activation_dtype)
         options["gradient_dtype"] = self._holding_gradients(self.compute)
         y = linear(x, kernel, bias, dtype=self.compute, products=self.products, **options)
+        if isinstance(scale, Meter):
+            y = scale.watch_products(x, kernel, y, options.get("transposed", False), wide_output)
         return result._round(y, scale, x)
 
     def _round(self, y: jax.Array, scale: Probe | None, source: jax.Array) -> jax.Array:

@@ -68,7 +68,7 @@ class Setup:
         """With other values for the settings that the config left open."""
         asked = from_json(to_json(self.config, self.chosen))
         a, shape = self.network.architecture, (self.feed.rows, self.feed.length)
-        return make_setup(asked, choices, self.parts, architecture=a, shape=shape)
+        return make_setup(asked, self.chosen | choices, self.parts, architecture=a, shape=shape)
 
     def with_seed(self, seed: int) -> "Setup":
         """It shares this one's compiled functions, since the seed is in none of them."""

@@ -11,6 +11,8 @@ from sunformer.ops.sharding import Arrays
 from sunformer.ops.tiles import Tiles
 from sunformer.perf.machine import fast_memory_bytes
 
+_MOST_BYTES = 1 << 20  # larger tiles save nothing, and two threads may share a core's cache
+
 
 def _refusal(_: Operands, __: Options, fusion: str) -> str | None:
     return "its kernels are fused, and fusion='none' runs on XLA" if fusion == "none" else None
@@ -19,7 +21,7 @@ def _refusal(_: Operands, __: Options, fusion: str) -> str | None:
 def _plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
     (_, T, _, E), S, isa = operands.q.shape, operands.k.shape[1], native.instruction_set()
     size = 2 if native.is_paired(isa, operands.q.dtype.name) else 4
-    tiling = choose_tiling(T, S, E, fast_memory_bytes(), fusion=fusion, operand_bytes=size)
+    tiling = choose_tiling(T, S, E, min(fast_memory_bytes(), _MOST_BYTES), fusion=fusion, operand_bytes=size)
     return AttentionPlan("native", *with_tiles(tiling, tiles), isa)
 
 

@@ -1,0 +1,1 @@
+"""What int8 buys and what it costs: `python -m experiments.int8`."""

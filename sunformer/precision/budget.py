@@ -1,0 +1,73 @@
+"""Calibration for int8: each product takes the fastest format whose error is within a budget."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import optax
+
+from sunformer.errors import UserError
+from sunformer.ops import int8
+from sunformer.precision import timing
+from sunformer.precision.formats import PRODUCTS
+from sunformer.precision.master import widen
+from sunformer.precision.meters import Meter, Reading, readings
+from sunformer.precision.policy import Policy, columns, is_product
+from sunformer.precision.probes import call_with_probes
+from sunformer.trees import Params, Tree
+
+BUDGET = 0.03
+_FORMATS = (*int8.FORMATS, "bfloat16", "float32")
+_AS_FAST = 1.1  # times this close are noise, and then the smaller error decides
+
+
+class Outcome(NamedTuple):
+    policy: Policy
+    promoted: dict[str, str]
+    report: str
+
+
+def measure_errors(
+    loss_fn: Callable[..., jax.Array],
+    params: Params,
+    batches: Iterable[Tree],
+    layers: Iterable[str],
+) -> dict[str, Reading]:
+    """Runs `loss_fn(params, batch, meters)` forward and backward, with a meter on each product."""
+    meters = {layer: Meter.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)}
+    measure = jax.jit(jax.grad(functools.partial(call_with_probes, loss_fn)))
+    if not (each := [measure(meters, widen(params), batch) for batch in batches]):
+        raise ValueError("batches is empty; calibration needs at least one")
+    if not (found := readings(functools.reduce(optax.tree.add, each))):
+        raise ValueError("the model passed no scales[path] to Format.linear")
+    return found
+
+
+def fastest_within(found: Mapping[str, Reading], budget: float) -> Outcome:
+    seconds = functools.cache(lambda shape, product: timing.seconds(shape, _FORMATS, product))
+    rules: dict[str, dict[str, str]] = {}
+    reasons: dict[str, list[str]] = {}
+    rows, totals = [("layer", "product", *_FORMATS, "chosen")], dict.fromkeys(_FORMATS, 0.0)
+    chosen_total = 0.0
+    for layer, (shape, by_product) in found.items():
+        for number, product in enumerate(PRODUCTS):
+            errors, times = by_product[product] | {"float32": 0.0}, seconds(shape, number)
+            if not all(map(math.isfinite, errors.values())):
+                raise UserError(f"the model is not finite even in float32: see {layer}")
+            allowed = [x for x in _FORMATS if errors[x] <= budget]
+            limit = _AS_FAST * min(times[x] for x in allowed)
+            best = min((x for x in allowed if times[x] <= limit), key=errors.__getitem__)
+            if best != "int8":
+                rules.setdefault(layer, {})[product] = best
+            if (least := min(errors[x] for x in int8.FORMATS)) > budget:
+                reasons.setdefault(layer, []).append(f"{product} is off by {least:.1%}")
+            cells = (f"{errors[x]:.2%}, {1e3 * times[x]:.1f} ms" for x in _FORMATS)
+            rows.append((layer, product, *cells, best))
+            totals = {x: total + times[x] for x, total in totals.items()}
+            chosen_total += times[best]
+    rows.append(("all", "", *(f"{1e3 * x:.0f} ms" for x in (*totals.values(), chosen_total))))
+    why = f"in int8, where the budget is {budget:.1%}"
+    promoted = {layer: f"{' and '.join(each)} {why}" for layer, each in reasons.items()}
+    return Outcome(Policy("int8", rules), promoted, columns(rows))

@@ -1,0 +1,91 @@
+"""Watches the error of a run's int8 products, and names a layer whose error is high or grows."""
+
+import logging
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+from sunformer.data.batches import AnyBatch, Split
+from sunformer.models.layers import named_layers
+from sunformer.ops import int8
+from sunformer.parallel import axes
+from sunformer.parallel.axes import ALL, BATCH
+from sunformer.precision.budget import BUDGET
+from sunformer.precision.meters import Meter, readings
+from sunformer.training.placement import State
+from sunformer.training.setup import Setup
+from sunformer.trees import Params
+
+Errors = dict[str, float]  # by layer: the largest among its int8 products
+TOO_HIGH, GROWTH = 0.1, 2
+_MOST_NAMED = 3
+log = logging.getLogger("sunformer")
+
+
+class Drift:
+    """Every process must call `measure`. It costs less than a step, once it is compiled."""
+
+    def __init__(self, setup: Setup, first: Errors) -> None:
+        """`first` is the run's first measurement, if an earlier attempt made it."""
+        self._setup, self._named, self.first = setup, set[str](), first
+        self._meters = {
+            layer: Meter.of(*((x,) if x in int8.FORMATS else ("float32",) for x in format.products))
+            for layer, format in setup.network.formats.items()
+            if set(format.products) & set(int8.FORMATS)
+        }
+        weights = setup.placement.specs.params
+        self._run = jax.jit(setup.mapped(self._on_device, (weights, weights, P(BATCH)), P()))
+
+    def measure(self, state: State, split: Split, step: int) -> Errors:
+        """On the batch of that step. Nothing, for a run without int8."""
+        if not self._meters:
+            return {}
+        batch, _ = self._setup.inputs(split, step)
+        found = readings(self._run(state.params, state.frozen, batch))
+        errors = {
+            layer: max(error for each in reading.errors.values() for error in each.values())
+            for layer, reading in found.items()
+        }
+        errors = {layer: x for layer, x in errors.items() if math.isfinite(x)}  # skips are logged
+        self.first = errors | self.first
+        self._warn(errors, step)
+        return errors
+
+    def _on_device(self, params: Params, frozen: Params, batch: AnyBatch) -> dict[str, Meter]:
+        setup = self._setup
+        rows = min(setup.feed.rows_at_once, -(-int8.BLOCK // setup.feed.length))
+        batch = jax.tree.map(lambda x: x[:rows], batch)
+
+        def loss(meters: dict[str, Meter]) -> jax.Array:
+            local = setup.placement.local(params)
+            model = setup.network.on_device(setup.placement, local, frozen, batch)
+            counts = jnp.maximum(setup.objective.count(model, batch), 1)
+            if setup.network.architecture:
+                return setup.objective(model, batch, counts, meters)[0]
+            for _, layer in named_layers(model):  # a user's model passes nothing on
+                layer.probes = nnx.data(meters)
+            return setup.objective(model, batch, counts, None)[0]
+
+        return axes.total(jax.grad(loss)(self._meters), ALL)
+
+    def _warn(self, errors: Errors, step: int) -> None:
+        def has_drifted(layer: str) -> bool:
+            return errors[layer] > min(TOO_HIGH, max(BUDGET, GROWTH * self.first[layer]))
+
+        new = sorted(set(filter(has_drifted, errors)) - self._named, key=lambda x: -errors[x])
+        self._named.update(new)
+        if not new:
+            return
+        named = [
+            f"{errors[x]:.1%} in {x}" + f" (from {self.first[x]:.1%})" * (errors[x] != self.first[x])
+            for x in new[:_MOST_NAMED]
+        ]
+        more = f", and high in {len(new) - _MOST_NAMED} more" * (len(new) > _MOST_NAMED)
+        log.warning(
+            "At step %d int8's error is %s%s. `sunformer calibrate --dtype=int8` finds a policy "
+            "that bounds it, and a run can resume with that",
+            *(step, ", ".join(named), more),
+        )
