@@ -120,7 +120,10 @@ def torch_dtypes() -> tuple[list[str], str]:
         rates = pool.submit(_torch_product_rates).result()
     fast = [x for x, rate in rates.items() if rate > _SLOWEST_WORTH_RACING * rates["float32"]]
     listed = ", ".join(f"{rate / 1e9:.0f} in {x}" for x, rate in rates.items())
-    return fast, f"PyTorch's product, in GOP/s: {listed}. Far slower dtypes than float32 are left out."
+    return (
+        fast,
+        f"PyTorch's product, in GOP/s: {listed}. Far slower dtypes than float32 are left out.",
+    )
 
 
 def in_policy(config: Config, policy: str) -> Config:

@@ -82,8 +82,7 @@ def run(lab: Lab) -> Finding:
     finding = Finding(
         "All together",
         f"A small GPT at length {length} on 2 devices, with the other fused ops on throughout. The "
-        "precision method is bfloat16 where the device multiplies that faster, and otherwise "
-        f"float16 with a scale per branch: here {_HALF}. "
+        "precision method is the preset `int8`. "
         f"Time to a validation loss of {target} is the steps that it took, checked every "
         f"{_EVALUATE_EVERY}, times a step's time. Memory is one device's, in the compiled step.",
     )
@@ -110,7 +109,7 @@ def run(lab: Lab) -> Finding:
 
     speed, memory, time = panels.values()
     if "precision alone" in contenders:
-        measure = f"tokens/s over the baseline's, in {_HALF}"
+        measure = "tokens/s over the baseline's, in int8"
         ratios = speed["precision alone"] / speed["baseline"]
         finding.claims.append(gain("Mixed precision speeds up training", measure, ratios))
     finding.claims += [

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.linalg
@@ -89,8 +88,8 @@ def _gradients(name: str, length: int, roundings: list[Rounding]) -> list[float]
     return errors
 
 
-def compare(models: dict[str, str], length: int) -> Finding:
-    errors = {k: _gradients(x, length, list(ROUNDINGS.values())) for k, x in models.items()}
+def compare(models: list[str], length: int) -> Finding:
+    errors = {x: _gradients(x, length, list(ROUNDINGS.values())) for x in models}
     rows = [
         {"rounding": name} | {model: f"{x[row]:.1%}" for model, x in errors.items()}
         for row, name in enumerate(ROUNDINGS)

@@ -71,10 +71,16 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
 
 def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
     """Step 0 is the model before any update: its validation, and what the first step measured."""
-    setup, seconds_before, drift = loop.setup, history.seconds, Drift(loop.setup, history.int8_error)
+    setup, seconds_before, drift = (
+        loop.setup,
+        history.seconds,
+        Drift(loop.setup, history.int8_error),
+    )
 
     def with_drift(validation: dict[str, float]) -> Record:
-        if not (validation and (errors := drift.measure(loop.state, loop.dataset.train, loop.step))):
+        if not (
+            validation and (errors := drift.measure(loop.state, loop.dataset.train, loop.step))
+        ):
             return validation
         history.int8_error = drift.first
         return validation | {"int8_error": errors}

@@ -189,7 +189,9 @@ def _softmax_kernel(
     return results | {"losses": _weighted(results["losses"], weights)}
 
 
-def _over_chunks(loss: _Loss, both: bool, multiplier: Multiplier, softmax: Softmax, a: Arrays) -> Arrays:
+def _over_chunks(
+    loss: _Loss, both: bool, multiplier: Multiplier, softmax: Softmax, a: Arrays
+) -> Arrays:
     """`losses`, and if `both`, the gradients of their sum."""
     by, table, bias = functools.partial(multiplier, loss.tiles), a["table"], a.get("bias")
     forward, of_input, of_table = loss.formats

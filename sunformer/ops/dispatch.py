@@ -147,7 +147,9 @@ class Choice(NamedTuple):
             return call(XLA.kernels(self.op), *arrays)
         return on_platform(call, self.kernels, *arrays)
 
-    def run_per_row(self, call: Function, arrays: Given, axes: Axes, on_xla_too: bool = False) -> Arrays:
+    def run_per_row(
+        self, call: Function, arrays: Given, axes: Axes, on_xla_too: bool = False
+    ) -> Arrays:
         """The same, for kernels that XLA cannot map or split. Arrays that are None are left out."""
 
         def mapped(kernels: Kernels, arrays: Arrays) -> Arrays:

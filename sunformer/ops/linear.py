@@ -35,7 +35,10 @@ class _Form(NamedTuple):
     tiles: Tiles | None
 
     def run(
-        self, function: Callable[[Multiplier, Arrays], Arrays], arrays: Given, by_shard: bool = False
+        self,
+        function: Callable[[Multiplier, Arrays], Arrays],
+        arrays: Given,
+        by_shard: bool = False,
     ) -> Arrays:
         def call(kernels: Kernels, a: Arrays) -> Arrays:
             return function(functools.partial(kernels.forward, self.tiles), a)

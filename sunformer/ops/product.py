@@ -71,7 +71,9 @@ def on_xla(_: Tiles | None, spec: str, b: jax.Array, format: str, sums: bool = F
     return times
 
 
-def on_native(tiles: Tiles | None, spec: str, b: jax.Array, format: str, sums: bool = False) -> Times:
+def on_native(
+    tiles: Tiles | None, spec: str, b: jax.Array, format: str, sums: bool = False
+) -> Times:
     left, right = spec.split(",")
     N, K = (b.shape[right.index(axis)] for axis in "NK")
     totals = {"sums": jax.ShapeDtypeStruct((N,), jnp.float32) if sums else None}

@@ -176,7 +176,9 @@ def calibrate(
     if dtype == "int8":
         if not 0 < (budget := BUDGET if budget is None else plain(budget)) < 1:
             raise UserError(f"budget must be above 0 and below 1, such as {BUDGET}; got {budget}")
-        return Calibration(*fastest_within(measure_errors(loss_fn, params, batches, layers), budget))
+        return Calibration(
+            *fastest_within(measure_errors(loss_fn, params, batches, layers), budget)
+        )
     if budget is not None:
         raise UserError(f"a budget is for dtype=int8, and {dtype} goes by range; leave it out")
     preset, branches = "float16" if dtype in FLOAT8 else dtype, list(branches)

@@ -80,7 +80,8 @@ class Drift:
         if not new:
             return
         named = [
-            f"{errors[x]:.1%} in {x}" + f" (from {self.first[x]:.1%})" * (errors[x] != self.first[x])
+            f"{errors[x]:.1%} in {x}"
+            + f" (from {self.first[x]:.1%})" * (errors[x] != self.first[x])
             for x in new[:_MOST_NAMED]
         ]
         more = f", and high in {len(new) - _MOST_NAMED} more" * (len(new) > _MOST_NAMED)

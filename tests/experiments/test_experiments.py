@@ -8,7 +8,11 @@ from experiments.lab import HAS_TORCH
 from sunformer.ops import native
 from sunformer.perf.timing import Timing
 
-SHORT = {"faults": "healthy", "throughput": "gpt2"}  # their other parts take minutes
+SHORT = {
+    "faults": "healthy",
+    "int8": "rounding",
+    "throughput": "gpt2",
+}  # their other parts take minutes
 NEEDS_TORCH = pytest.mark.skipif(not HAS_TORCH, reason="needs the extra `peers`")
 
 
@@ -26,8 +30,11 @@ def test_speedups_are_taken_within_rounds():
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
         ("gpu --toy --parts=breakdown,float8,int8", 3),
         pytest.param("gpu --toy --parts=whole_rows,packed_records,gpt2", 3, marks=NEEDS_TORCH),
+        pytest.param(
+            "int8 --models=distilbert/distilgpt2 --steps=2 --length=16", 2, marks=pytest.mark.hub
+        ),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),
-        ("throughput --toy --rounds=1", 5),
+        ("throughput --toy --rounds=1 --seeds=1", 6),
     ],
 )
 def test_each_runs_at_toy_size(command, parts, tmp_path, is_full):

@@ -35,3 +35,22 @@ def test_a_block_agrees_with_xla(dtype, error):
 
     for got, want in zip(run("native"), run("xla"), strict=True):
         np.testing.assert_allclose(got, want, atol=error * abs(want).max())
+
+
+@pytest.mark.skipif(not native.library(), reason=native.NOT_BUILT)
+@pytest.mark.parametrize("isa", sorted({*native.supported_instruction_sets()[:1], "baseline"}))
+def test_int8_gives_xlas_integers(isa, monkeypatch):
+    monkeypatch.setenv("SUNFORMER_ISA", isa)
+    rng = np.random.default_rng(0)
+    x, kernel, dy = (rng.standard_normal(n, "f") for n in [(21, 1100), (1100, 38), (21, 38)])
+
+    def run(backend):
+        products = "int8_hadamard", "int8", "int8"
+        layer = functools.partial(sunformer.linear, products=products, backend=backend)
+        y, pull_back = jax.vjp(layer, x, kernel)
+        return y, *pull_back(dy)
+
+    for got, want in zip(
+        *(jax.jit(run, static_argnums=0)(x) for x in ("native", "xla")), strict=True
+    ):
+        np.testing.assert_allclose(got, want, rtol=0, atol=2e-6 * abs(np.array(want)).max())

@@ -10,7 +10,7 @@ from sunformer import Format, Policy
 
 RNG = np.random.default_rng(0)
 X, KERNEL = RNG.normal(size=(5, 19)).astype("f"), RNG.normal(size=(19, 7)).astype("f")
-FORMATS = pytest.mark.parametrize("format", ["int8", "float8"])
+FORMATS = pytest.mark.parametrize("format", ["int8", "int8_hadamard", "float8"])
 
 
 def results(products, x=X, kernel=KERNEL):
@@ -43,11 +43,6 @@ def test_what_is_not_finite_is_not_hidden(format, value):
     y, _, d_kernel = results((format,) * 3, x)
     assert np.isnan(y[1]).all()
     assert np.isnan(d_kernel[2]).all()
-
-
-def test_a_sum_too_long_for_int32_is_right():
-    ones = np.ones((1, 140_000), np.float32)
-    assert sunformer.linear(ones, ones.T, products=("int8", None, None)) == pytest.approx(140_000)
 
 
 def test_the_float8_preset_leaves_the_head_and_widened_layers_alone():

@@ -8,6 +8,7 @@ import pytest
 
 import sunformer
 from sunformer import Format, Policy
+from sunformer.ops import int8
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
 from sunformer.precision.scaling import choose_mode
 
@@ -20,8 +21,10 @@ BACKENDS = ["xla", "auto"]  # the second is native wherever that is built
 def rounded(x, *formats):
     for format in formats:
         if format == "int8":  # by rows
-            step = abs(x).max(1, keepdims=True) / 127
-            x = np.round(x / step) * step
+            integers, step = map(np.array, int8.quantize(x))
+            np.testing.assert_allclose(step, abs(x).max(1, keepdims=True) / 127, rtol=2**-7)
+            np.testing.assert_allclose(integers, x / step, rtol=0, atol=0.5001)
+            x = integers * step
         else:
             x = x.astype(jnp.dtype(format)).astype(np.float32)
     return x

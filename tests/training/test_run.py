@@ -23,7 +23,11 @@ def without_times(workdir):
 
 @pytest.mark.parametrize(
     ("policy", "devices", "number"),
-    [("bfloat16", 1, signal.SIGINT), ("float16", 3, signal.SIGTERM)],
+    [
+        ("bfloat16", 1, signal.SIGINT),
+        ("float16", 3, signal.SIGTERM),
+        pytest.param("int8", 2, signal.SIGTERM, marks=pytest.mark.slow),
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(
     small_config, tmp_path, monkeypatch, policy, devices, number

@@ -21,7 +21,9 @@ def _refusal(_: Operands, __: Options, fusion: str) -> str | None:
 def _plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
     (_, T, _, E), S, isa = operands.q.shape, operands.k.shape[1], native.instruction_set()
     size = 2 if native.is_paired(isa, operands.q.dtype.name) else 4
-    tiling = choose_tiling(T, S, E, min(fast_memory_bytes(), _MOST_BYTES), fusion=fusion, operand_bytes=size)
+    tiling = choose_tiling(
+        T, S, E, min(fast_memory_bytes(), _MOST_BYTES), fusion=fusion, operand_bytes=size
+    )
     return AttentionPlan("native", *with_tiles(tiling, tiles), isa)
 
 

@@ -62,11 +62,12 @@ SUNFORMER_INLINE void EachQuarter(Function function) {
   function(Tile<2>{}, kTileSide, 0), function(Tile<3>{}, kTileSide, kTileSide);
 }
 
-// A square of C, from rows of A and a ribbon of B that is as wide. Both are padded with zeros to 16 words.
-// Each tile that is loaded serves two products. `meanwhile` runs on the vector units at each step.
+// A square of C, from rows of A and a ribbon of B that is as wide. Both are padded with zeros to 16
+// words. Each tile that is loaded serves two products. `meanwhile` runs on the vector units at each
+// step.
 template <Index kPerWord, bool kAdd, class Word, class Meanwhile>
-SUNFORMER_INLINE void MultiplySquare(const Word* a, Index a_row, const Word* b, Index words, Word* c,
-                                     Meanwhile meanwhile) {
+SUNFORMER_INLINE void MultiplySquare(const Word* a, Index a_row, const Word* b, Index words,
+                                     Word* c, Meanwhile meanwhile) {
   EachQuarter([&](auto tile, Index row, Index column) SUNFORMER_LAMBDA {
     kAdd ? tile.Load(c + row * kSquare + column, kSquare) : tile.Zero();
   });

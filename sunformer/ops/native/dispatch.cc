@@ -39,7 +39,8 @@ bool HasAvx512() {
 bool HasVnni() { return HasAvx512() && __builtin_cpu_supports("avx512vnni"); }
 bool HasBFloat16() { return HasVnni() && __builtin_cpu_supports("avx512bf16"); }
 
-// Clang's builtin does not know the next two. `cpuid` is slow in a virtual machine, so it runs once.
+// Clang's builtin does not know the next two. `cpuid` is slow in a virtual machine, so it runs
+// once.
 struct Features {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   explicit Features(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }

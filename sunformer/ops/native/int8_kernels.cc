@@ -29,6 +29,7 @@ void RunLinear(const Linear& p, Index row, Index column, float* scratch) {
 
 }  // namespace
 
-extern const Int8Kernels kInt8Kernels = {PackScratch, Pack, LinearScratch, RunLinear, MultiplyAddLoop<Quads>};
+extern const Int8Kernels kInt8Kernels = {PackScratch, Pack, LinearScratch, RunLinear,
+                                         MultiplyAddLoop<Quads>};
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -1,7 +1,8 @@
 // What the kernels compute on, as plain pointers and sizes. Nothing here knows about XLA.
 //
-// kernels.cc and int8_kernels.cc are compiled once per instruction set. They must not instantiate functions of the
-// standard library: the linker keeps one copy of each, and that might be the AVX-512 one.
+// kernels.cc and int8_kernels.cc are compiled once per instruction set. They must not instantiate
+// functions of the standard library: the linker keeps one copy of each, and that might be the
+// AVX-512 one.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// XLA FFI handlers for the layers that have no product. They check every buffer, and cut the work into
-// tasks in a way that changes no bit of the results.
+// XLA FFI handlers for the layers that have no product. They check every buffer, and cut the work
+// into tasks in a way that changes no bit of the results.
 #include <functional>
 #include <mutex>
 

@@ -98,9 +98,12 @@ ffi::Future PackInt8(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   const ffi::DataType dtype = buffers.Peek("b").element_type();
   const bool down = !Attribute<bool>(attributes, "b_transposed");
   Int8Pack p = {};
-  p.b = {FloatType("b", dtype), buffers.Take("b", dtype, {height, width}),
-         down ? width : height, down ? height : width,
-         down,                  Attribute<bool>(attributes, "rotated")};
+  p.b = {FloatType("b", dtype),
+         buffers.Take("b", dtype, {height, width}),
+         down ? width : height,
+         down ? height : width,
+         down,
+         Attribute<bool>(attributes, "rotated")};
   std::tie(p.words, p.scales) = TakePacked(buffers, p.b.lines, p.b.depth);
   p.sums = buffers.TakeOptional<float>("sums", ffi::F32, {p.b.lines});
 

@@ -24,7 +24,8 @@ inline constexpr bool kPairsSaturate = false;
 
 using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
-// Adds the four products of each word. As assembly, since GCC copies or spills the intrinsics' sums.
+// Adds the four products of each word. As assembly, since GCC copies or spills the intrinsics'
+// sums.
 SUNFORMER_INLINE Ints MultiplyAddQuads(Ints a, Ints b, Ints sum) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));

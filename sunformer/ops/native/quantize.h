@@ -1,4 +1,4 @@
-// Rounds an operand of a product to int8, bit for bit as ops/quantized.py does.
+// Rounds an operand of a product to int8, bit for bit as ops/int8.py does.
 //
 // A line is a row of A or a column of B. Each lane of a vector follows one line down a block of the
 // summed axis, however the operand is stored. So the rotation, the peak and the scale never cross
@@ -166,7 +166,8 @@ class Quantizer {
       if (kOffsetsB) totals = AddBytes(totals, word);
       Write<float>(words + w, word);
     }
-    return {line, words, count, finite ? 1.0f / factor : Splat(__builtin_nanf("")), sums_[v], totals};
+    return {line,     words, count, finite ? 1.0f / factor : Splat(__builtin_nanf("")),
+            sums_[v], totals};
   }
 
   const Int8Operand x_;

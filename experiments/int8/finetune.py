@@ -1,0 +1,88 @@
+"""The second method's ablation: fine-tuning in float32, all in int8, and by a calibrated policy."""
+
+import collections
+import tempfile
+import time
+
+import jax
+
+import sunformer
+from experiments.findings import Finding, Row, within
+from experiments.processes import workers
+from sunformer.config.files import load_config
+from sunformer.jobs.calibration import calibrate_model
+from sunformer.jobs.inputs import open_data
+from sunformer.jobs.prepare import first_state, prepare
+from sunformer.ops import native
+from sunformer.perf.timing import Timing
+from sunformer.store.workdir import Record
+from sunformer.training.loop import Loop
+
+DATA, ROWS, MOST_LOSS_ADDED = "corpus:wikitext2-valid", 4, 0.01
+
+
+def _calibrated(name: str) -> sunformer.Policy:
+    """As `sunformer calibrate --dtype=int8` finds it."""
+    model = sunformer.load_model(name)
+    return calibrate_model(model, open_data(model, DATA, {}), "int8", batches=4).policy
+
+
+def _loop(name: str, policy: str, length: int, steps: int) -> Loop:
+    settings = {"model.pretrained": name, "model.seq_len": length, "precision.policy": policy}
+    settings |= {"data.path": DATA, "data.validation_fraction": length / 8000}
+    settings |= {"train.steps": steps, "train.batch_size": ROWS, "optimizer.learning_rate": 1e-4}
+    setup = (job := prepare(load_config("finetune", settings))).setup()
+    return Loop(setup, job.dataset, first_state(job, setup))
+
+
+def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> dict[str, Record]:
+    """The runs see the same batches, and take their steps in turns."""
+    with tempfile.TemporaryDirectory() as folder:
+        calibrated.save(path := f"{folder}/policy.json")
+        policies = {"float32": "float32", "all int8": "int8", "calibrated": path}
+        loops = {k: _loop(name, x, length, steps) for k, x in policies.items()}
+    seconds = collections.defaultdict[str, list[float]](list)
+    before = {kind: loop.validate()["loss"] for kind, loop in loops.items()}
+    for step in range(1, steps + 1):
+        for kind, loop in loops.items():
+            start = time.perf_counter()
+            jax.block_until_ready((list(loop.run_until(step)), loop.state))
+            seconds[kind].append(time.perf_counter() - start)
+
+    def record(kind: str, loop: Loop) -> Record:
+        formats = loop.setup.network.formats.values()
+        counts = collections.Counter(x for format in formats for x in format.products if x)
+        losses = {"before": before[kind], "loss": loop.validate()["loss"]}
+        return losses | {"seconds": seconds[kind][1:], "products": dict(counts)}  # 0 compiles
+
+    return {kind: record(kind, loop) for kind, loop in loops.items()}
+
+
+def compare(models: list[str], length: int, steps: int) -> Finding:
+    finding = Finding(
+        f"Fine-tuning in int8, on {native.instruction_set()}",
+        f"{steps} steps of {ROWS} × {length} tokens of WikiText-2. Each run is validated in its "
+        "own formats.",
+        results=(results := {}),
+    )
+    for name in models:
+        with workers() as pool:
+            calibrated = pool.submit(_calibrated, name).result()
+        with workers() as pool:
+            results[name] = runs = pool.submit(_race, name, calibrated, length, steps).result()
+        finding.parts[name] = [{"policy": k} | _row(x, runs["float32"]) for k, x in runs.items()]
+        gap = abs(runs["calibrated"]["loss"] - runs["float32"]["loss"])
+        claim = f"Calibrated int8 tracks float32 on {name}"
+        finding.claims.append(within(claim, "gap in validation loss", [gap], MOST_LOSS_ADDED))
+    return finding
+
+
+def _row(run: Record, exact: Record) -> Row:
+    timing = Timing(run["seconds"])
+    return {
+        "products": ", ".join(f"{count} {format}" for format, count in run["products"].items()),
+        "validation loss": f"{run['before']:.4f} to {run['loss']:.4f}",
+        "over float32's": f"{run['loss'] - exact['loss']:+.4f}",
+        "ms": timing,
+        "speed": f"{timing.speedup_over(Timing(exact['seconds'])):.2f}×",
+    }

@@ -1,0 +1,100 @@
+"""Whole steps and runs in int8."""
+
+import json
+
+import optax
+import pytest
+
+import sunformer
+from sunformer import Policy
+from sunformer.config import boost
+from sunformer.jobs.prepare import prepare
+from sunformer.jobs.train import train
+from sunformer.precision import timing
+from sunformer.store.checkpoints import Checkpoints
+from sunformer.store.workdir import read_metrics
+from sunformer.training.drift import Drift
+from sunformer.trees import by_name
+from tests.training.test_mesh import EXPERTS, SGD, SLOW, first_step, on
+
+INT8 = {"precision__policy": "int8"}
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh"),
+    [
+        ({"model__remat": True, "model__bias": True}, on(data=2, tensor=2, sequence=2)),
+        pytest.param({}, on(data=4, fsdp=True) | {"optimizer__collective": "ring"}, marks=SLOW),
+        pytest.param(EXPERTS | {"model__experts_per_token": 4}, on(expert=2), marks=SLOW),
+        pytest.param({"model__family": "t5"}, on(tensor=2), marks=SLOW),
+    ],
+    ids=["axes", "ring", "experts", "t5"],
+)
+def test_on_any_mesh_the_gradient_is_off_by_rounding(small_config, model, mesh):
+    same = SGD | model | {"data__validation_fraction": 0.01}
+    (_, want_loss, _), want = first_step(small_config(**same))
+    (_, loss, _), got = first_step(config := small_config(**same, **mesh, **INT8))
+    assert loss == pytest.approx(want_loss, abs=0.01)
+    assert 0.008 < optax.tree.norm(optax.tree.sub(got, want)) / optax.tree.norm(want) < 0.06
+
+    setup = (job := prepare(config)).setup()
+    errors = Drift(setup, {}).measure(setup.init(), job.dataset.train, 0)
+    assert errors.keys() == {k for k, x in setup.network.formats.items() if x.forward} - {
+        k for k in setup.network.formats if f"{k}/kernel" not in by_name(setup.network.shapes)
+    } | {"head/projection"}
+    assert all(0.002 < x < 0.03 for x in errors.values())
+
+
+def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
+    small_config, command, text_file, tmp_path, caplog, monkeypatch
+):
+    workdir, policy, layer = tmp_path / "run", tmp_path / "policy.json", "blocks/0/mlp/hidden"
+    train(small_config(train__steps=2, **INT8), workdir)
+    assert "int8's error" not in caplog.text
+    assert max(read_metrics(workdir)[0]["int8_error"].values()) < 0.02
+
+    saved = (checkpoints := Checkpoints(workdir)).load(2)
+    saved.arrays["weights/blocks/0/mlp_norm/gain"][3] *= 3e3
+    saved.arrays[f"weights/{layer}/kernel"][3] = 0
+    checkpoints.save(saved._replace(step=3, info=saved.info | {"val_loss": 0.0}), keep=1)
+    checkpoints.finish(keep=1)
+    still = {"optimizer__learning_rate": 1e-9}
+    train(small_config(train__steps=4, **INT8, **still), workdir)
+    assert f"% in {layer} (from 0." in caplog.text
+
+    monkeypatch.setattr(timing, "seconds", lambda _, names, __: {x: names.index(x) for x in names})
+    flags = f"--model={workdir}", f"--data={text_file}", f"--out={policy}", "--batches=1"
+    assert command("calibrate", *flags, "--dtype=int8")["promoted"] == [layer]
+    assert Policy.load(policy).format(layer).forward == "bfloat16"
+    train(small_config(train__steps=5, precision__policy=str(policy), **still), workdir)
+    assert read_metrics(workdir)[-1]["int8_error"][layer] < 0.03
+
+
+@SLOW
+def test_a_model_trained_in_int8_generates_and_exports(small_config, command, tmp_path):
+    summary = train(small_config(**INT8), run := tmp_path / "run")
+    assert json.loads((run / "policy.json").read_text())["preset"] == "int8"
+    assert summary["loss_scale"] == "none"
+    assert sunformer.load_model(run, policy="int8").generate("1 times", max_new_tokens=3)
+    assert command("export", f"--model={run}", "--format=hf", f"--out={tmp_path}/out")
+
+
+@pytest.mark.parametrize(
+    ("changes", "times", "policy"),
+    [
+        ({"boost": "O2"}, (4, 2, 1), "bfloat16"),
+        ({"boost": "O2"}, (4, 3.9, 1), "float32"),
+        ({"boost": "O3"}, (4, 2, 1), "int8"),
+        ({"boost": "O3"}, (4, 2, 1.9), "bfloat16"),
+        ({"boost": "O3", "model__pretrained": "any"}, (4, 2, 1), "bfloat16"),
+        ({"boost": "O1"}, (4, 2, 1), "float32"),
+    ],
+)
+def test_a_level_takes_the_format_that_is_timed_fastest(
+    small_config, monkeypatch, tmp_path, changes, times, policy
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(timing, "seconds", lambda _, names: dict(zip(names, times, strict=False)))
+    assert boost.settle(small_config(**changes))[1]["precision.policy"] == policy
+    monkeypatch.delattr(timing, "seconds")  # the second time, it is in the cache
+    assert boost.settle(small_config(**changes))[1]["precision.policy"] == policy
