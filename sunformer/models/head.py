@@ -3,16 +3,18 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.lax import stop_gradient
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
 from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
-from sunformer.ops import cross_entropy
+from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.dropout import dropout
 from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
+from sunformer.precision.meters import Meter
 from sunformer.precision.probes import Probes
 
 _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
@@ -64,6 +66,9 @@ class Head(nnx.Module):
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
             logits = self._project(rows[0], embedding, scales)
+            if self._spares_targets(scales):
+                own = rows[1] - logits.shape[1] * axes.index(TENSOR) if is_sharded else rows[1]
+                logits = self._with_direct_targets(logits, rows[0], embedding, own)
             return (self._sharded_losses if is_sharded else cross_entropy.reference)(
                 logits, *rows[1:]
             ).sum()
@@ -73,11 +78,25 @@ class Head(nnx.Module):
             return of_chunk(rows)
         return jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, chunk)).sum()
 
+    def _spares_targets(self, scales: Probes) -> bool:
+        is_metered = isinstance(self.projection.probe(scales), Meter)
+        return is_metered or any(x in int8.FORMATS for x in self.projection.format.products[1:])
+
+    def _with_direct_targets(
+        self, logits: Array, x: Array, embedding: Array, targets: Array
+    ) -> Array:
+        """The same logits. The targets' gradient passes the product by, as in the fused loss."""
+        near, bias = targets.clip(0, logits.shape[1] - 1), value_of(self.projection.bias)
+        direct = (x.astype(jnp.float32) * self._table(embedding)[near]).sum(1)
+        direct = direct if bias is None else direct + bias[near]
+        rerouted = stop_gradient(logits) + (direct - stop_gradient(direct))[:, None]
+        return jnp.where(targets[:, None] == jnp.arange(logits.shape[1])[None], rerouted, logits)
+
     def _sharded_losses(self, logits: Array, targets: Array, weights: Array) -> Array:
         """From this device's part of the vocabulary."""
         tokens = logits.shape[1] * axes.index(TENSOR) + jnp.arange(logits.shape[1])
         logits = jnp.where(tokens[None] < self.architecture.vocab_size, logits, -jnp.inf)
-        peak = jax.lax.pmax(jax.lax.stop_gradient(logits).max(1, keepdims=True), TENSOR)
+        peak = jax.lax.pmax(stop_gradient(logits).max(1, keepdims=True), TENSOR)
         local, is_here = local_rows(targets, logits.shape[1])
         chosen = jnp.where(is_here, jnp.take_along_axis(logits - peak, local[:, None], 1)[:, 0], 0)
         total, chosen = axes.joined(jnp.stack([jnp.exp(logits - peak).sum(1), chosen]))
@@ -107,7 +126,9 @@ class Head(nnx.Module):
     def _is_fused(self, scales: Probes) -> bool:
         format = self.projection.format
         known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}
-        return known and self.logits.is_plain(scales) and format.compute == format.gradients
+        is_watched = isinstance(self.projection.probe(scales), Meter)
+        is_plain = self.logits.is_plain(scales) and not is_watched
+        return known and is_plain and format.compute == format.gradients
 
     @property
     def _chunk(self) -> int:

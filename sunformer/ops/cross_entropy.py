@@ -2,6 +2,10 @@
 
 The result is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are.
 The forward pass computes them then, and nothing is recomputed.
+
+The gradient of a row of logits is one large entry, at the target, and many small ones that together
+weigh as much. int8 would round those to 0. So its products get the small ones alone, and the
+target's share is added in float32.
 """
 
 import functools
@@ -61,6 +65,10 @@ class _Loss(NamedTuple):
     def read_as(self, *products: int) -> str:
         """The dtype of an operand that these products share."""
         return "float32" if "float32" in (self.formats[n] for n in products) else self.dtype
+
+    @property
+    def spares_targets(self) -> bool:
+        return any(format in int8.FORMATS for format in self.formats[1:])
 
 
 def default_chunk(vocab_size: int) -> int:
@@ -176,7 +184,25 @@ def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
     """Weighted `losses`, and `d_logits` in the products' dtype."""
     losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
     (d_logits,) = pull_back(jnp.ones_like(losses))
-    return {"losses": losses, "d_logits": narrow(d_logits, loss.read_as(1, 2))}
+    found = {"losses": losses, "d_logits": narrow(d_logits, loss.read_as(1, 2))}
+    return _without_targets(found, rows) if loss.spares_targets else found
+
+
+def _without_targets(found: Arrays, rows: Arrays) -> Arrays:
+    is_target = rows["targets"][:, None] == jnp.arange(found["d_logits"].shape[1])[None]
+    return found | {"d_logits": jnp.where(is_target, 0, found["d_logits"])}
+
+
+def _with_targets(found: Arrays, a: Arrays) -> Arrays:
+    """Adds their share to the gradients."""
+    targets, weights = a["targets"].clip(0, len(a["table"]) - 1), a["weights"]
+    entries = weights * jnp.expm1(-found["losses"] / jnp.where(weights != 0, weights, 1))
+    added = {
+        "dx": found["dx"] + entries[:, None] * a["table"][targets],
+        "d_table": found["d_table"].at[targets].add(entries[:, None] * a["x"]),
+        "d_bias": found["d_bias"].at[targets].add(entries) if "bias" in a else None,
+    }
+    return found | present(added)
 
 
 def _softmax_kernel(
@@ -211,15 +237,13 @@ def _over_chunks(
     rows, count = {name: a[name] for name in ("x", "targets", "weights")}, len(a["x"])
     if count <= loss.chunk:
         sums, by_row = one_chunk({}, rows)
-        return sums | by_row
-    like = present({"d_table": table, "d_bias": bias}) if both else {}
-    zeros = {name: jnp.zeros_like(x, jnp.float32) for name, x in like.items()}
-
-    def step(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
-        return vary_like(one_chunk(sums, rows), rows)
-
-    sums, by_row = jax.lax.scan(step, zeros, in_chunks(rows, loss.chunk))
-    return sums | {name: x.reshape(-1, *x.shape[2:])[:count] for name, x in by_row.items()}
+    else:
+        like = present({"d_table": table, "d_bias": bias}) if both else {}
+        zeros = {name: jnp.zeros_like(x, jnp.float32) for name, x in like.items()}
+        chunks = in_chunks(rows, loss.chunk)
+        sums, by_row = jax.lax.scan(lambda s, x: vary_like(one_chunk(s, x), x), zeros, chunks)
+        by_row = {name: x.reshape(-1, *x.shape[2:])[:count] for name, x in by_row.items()}
+    return _with_targets(sums | by_row, a) if both and loss.spares_targets else sums | by_row
 
 
 def _on_xla(a: Arrays, loss: _Loss, both: bool) -> Arrays:
@@ -231,7 +255,9 @@ def _on_xla(a: Arrays, loss: _Loss, both: bool) -> Arrays:
 
 def _on_native(a: Arrays, loss: _Loss, both: bool) -> Arrays:
     in_place = {0: 1} if both and loss.read_as(1, 2) == "float32" else None
-    handler = functools.partial(native.call, "SunformerSoftmaxLoss", aliases=in_place)
+    handler = functools.partial(
+        native.call, "SunformerSoftmaxLoss", aliases=in_place, without_target=loss.spares_targets
+    )
     softmax = functools.partial(_softmax_kernel, handler, loss, both)
     return _over_chunks(loss, both, product.on_native, softmax, a)
 
@@ -245,7 +271,11 @@ def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
 
     classes = len(a["table"])
     handler = functools.partial(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
-    softmax = functools.partial(_softmax_kernel, handler, loss, both)
+
+    def softmax(logits: jax.Array, rows: Arrays) -> Arrays:
+        found = _softmax_kernel(handler, loss, both, logits, rows)
+        return _without_targets(found, rows) if both and loss.spares_targets else found
+
     padded = resized(a, classes + -classes % _GPU_CLASSES)
     return resized(_over_chunks(loss, both, product.on_xla, softmax, padded), classes)
 

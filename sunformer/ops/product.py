@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sunformer.ops import int8, native
+from sunformer.ops import ffi, int8, native
 from sunformer.ops.dtypes import STORAGE, narrow, narrow_product
 from sunformer.ops.tiles import Tiles, int8_tiles, product_tiles
 
@@ -77,6 +77,7 @@ def on_native(
     left, right = spec.split(",")
     N, K = (b.shape[right.index(axis)] for axis in "NK")
     totals = {"sums": jax.ShapeDtypeStruct((N,), jnp.float32) if sums else None}
+    how: dict[str, ffi.Attribute]
     if format in int8.FORMATS:
         rotated, lines = int8.is_rotated(format), N + -N % 64
         layout = {  # of the instruction set, so it never leaves this function

@@ -49,8 +49,8 @@ def fastest_within(found: Mapping[str, Reading], budget: float) -> Outcome:
     seconds = functools.cache(lambda shape, product: timing.seconds(shape, _FORMATS, product))
     rules: dict[str, dict[str, str]] = {}
     reasons: dict[str, list[str]] = {}
-    rows, totals = [("layer", "product", *_FORMATS, "chosen")], dict.fromkeys(_FORMATS, 0.0)
-    chosen_total = 0.0
+    rows: list[tuple[str, ...]] = [("layer", "product", *_FORMATS, "chosen")]
+    totals, chosen_total = dict.fromkeys(_FORMATS, 0.0), 0.0
     for layer, (shape, by_product) in found.items():
         for number, product in enumerate(PRODUCTS):
             errors, times = by_product[product] | {"float32": 0.0}, seconds(shape, number)

@@ -115,7 +115,7 @@ def _measure(
         _errors(rows, kernel, formats[1], not transposed),
         _errors(left.T, right, formats[2], False),
     ]
-    sizes = jnp.array([1, *Shape(*x.shape, rows.shape[1], transposed)], jnp.float32)
+    sizes = jnp.array([1, *x.shape, rows.shape[1], transposed], jnp.float32)
     return Meter(jnp.stack(counts), vary_like(sizes, dy), formats), None, None, dy
 
 

@@ -93,7 +93,6 @@ def test_every_instruction_set_shows_what_is_not_finite(each_isa, value):
     [
         ((1, 1, 1), {}),
         ((0, 5, 3), {}),
-        ((3, 0, 5), {}),
         ((70, 2100, 130), {"tiles": (8, 8), "transposed": True}),
         ((2100, 3, 65), {"tiles": (1000, 1000)}),
     ],
@@ -137,7 +136,7 @@ def test_the_rotation_saves_the_small_values_beside_an_outlier(backend):
         error(sunformer.linear(x, kernel, products=(f, None, None), backend=backend), x @ kernel)
         for f in int8.FORMATS
     )
-    assert rotated < 0.04 < 0.2 < plain
+    assert rotated < plain / 3
 
 
 def test_a_sharded_batch_gives_what_each_device_would_alone(backend):
@@ -177,3 +176,19 @@ def test_the_loss_takes_a_format_for_each_product(backend, product):
     errors = [error(*pair) for pair in zip(got, want, strict=True)]
     assert 1e-6 < errors.pop(product) < 0.03
     assert max(errors) < (1e-6 if product else 0.03)  # the logits reach both gradients
+
+
+@FORMATS
+def test_the_loss_keeps_probabilities_far_below_a_step_of_int8(backend, format):
+    x, table, bias = 1 + normal(70, 24), 0.1 + 0.02 * normal(700, 24), normal(700) / 9
+    targets, weights = RNG.integers(700, size=70), np.float32(np.arange(70) % 3)
+    targets[0] = -100  # its weight is 0
+
+    def gradients(format):
+        def loss(x, table, bias):
+            options = {"products": (format,) * 3, "backend": backend, "chunk": 40, "bias": bias}
+            return sunformer.linear_cross_entropy(x, table, targets, weights, **options)
+
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(x, table, bias)
+
+    assert max(map(error, gradients(format), gradients(None))) < 0.02

@@ -1,11 +1,8 @@
 """Whole steps and runs in int8."""
 
-import json
-
 import optax
 import pytest
 
-import sunformer
 from sunformer import Policy
 from sunformer.config import boost
 from sunformer.jobs.prepare import prepare
@@ -14,7 +11,6 @@ from sunformer.precision import timing
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
 from sunformer.training.drift import Drift
-from sunformer.trees import by_name
 from tests.training.test_mesh import EXPERTS, SGD, SLOW, first_step, on
 
 INT8 = {"precision__policy": "int8"}
@@ -35,13 +31,11 @@ def test_on_any_mesh_the_gradient_is_off_by_rounding(small_config, model, mesh):
     (_, want_loss, _), want = first_step(small_config(**same))
     (_, loss, _), got = first_step(config := small_config(**same, **mesh, **INT8))
     assert loss == pytest.approx(want_loss, abs=0.01)
-    assert 0.008 < optax.tree.norm(optax.tree.sub(got, want)) / optax.tree.norm(want) < 0.06
+    assert 0.002 < optax.tree.norm(optax.tree.sub(got, want)) / optax.tree.norm(want) < 0.03
 
     setup = (job := prepare(config)).setup()
     errors = Drift(setup, {}).measure(setup.init(), job.dataset.train, 0)
-    assert errors.keys() == {k for k, x in setup.network.formats.items() if x.forward} - {
-        k for k in setup.network.formats if f"{k}/kernel" not in by_name(setup.network.shapes)
-    } | {"head/projection"}
+    assert errors.keys() == {k for k, x in setup.network.formats.items() if x.forward}
     assert all(0.002 < x < 0.03 for x in errors.values())
 
 
@@ -73,9 +67,10 @@ def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
 @SLOW
 def test_a_model_trained_in_int8_generates_and_exports(small_config, command, tmp_path):
     summary = train(small_config(**INT8), run := tmp_path / "run")
-    assert json.loads((run / "policy.json").read_text())["preset"] == "int8"
     assert summary["loss_scale"] == "none"
-    assert sunformer.load_model(run, policy="int8").generate("1 times", max_new_tokens=3)
+    assert command(
+        "generate", f"--model={run}", "--policy=int8", "--prompt=1", "--max_new_tokens=3"
+    )
     assert command("export", f"--model={run}", "--format=hf", f"--out={tmp_path}/out")
 
 

@@ -26,7 +26,7 @@ inline void SoftmaxLoss(const CrossEntropy& p, Index first, Index end, float* po
     const float total = Sum(totals);
     p.losses[row] = known ? __builtin_logf(total) - (logits[target] - peak) : __builtin_nanf("");
     if (!p.d_logits) continue;
-    if (known) powers[target] -= total;
+    if (known) powers[target] = p.without_target ? 0 : powers[target] - total;
     WithType(p.dtype, [&]<class T>(T) {
       T* to = static_cast<T*>(p.d_logits) + row * p.classes;
       const float factor = weight / total;

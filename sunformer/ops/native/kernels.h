@@ -142,7 +142,8 @@ struct CrossEntropy {
   const std::int32_t* targets;
   float* losses;
   DType dtype;
-  void* d_logits;  // may be null, or logits itself
+  void* d_logits;       // may be null, or logits itself
+  bool without_target;  // d_logits is 0 at the target
 };
 
 // The settings of one step, in the order that ops/adamw.py gives them.

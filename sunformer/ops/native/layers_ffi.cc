@@ -91,6 +91,7 @@ ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
   const auto [rows, classes] = Shape(buffers, "logits");
   CrossEntropy p = {};
   p.classes = classes;
+  p.without_target = Attribute<bool>(attributes, "without_target");
   p.logits = buffers.Take<float>("logits", ffi::F32, {rows, classes});
   p.targets = buffers.Take<std::int32_t>("targets", ffi::S32, {rows});
   p.weights = buffers.Take<float>("weights", ffi::F32, {rows});
