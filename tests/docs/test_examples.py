@@ -34,6 +34,12 @@ def test_a_linen_model_with_scan_and_remat():
     assert min(scales[f"mlp/{n}"] for n in range(4)) > 2**10 > scales["global"] == 1
 
 
+def test_int8_in_ones_own_model():
+    names = run("docs/int8.md", "In your own model")
+    np.testing.assert_allclose(names["y"], names["x"] @ names["params"]["mlp"]["kernel"], atol=1)
+    assert "weight_gradient" in str(names["found"])
+
+
 def test_a_train_state_loop():
     names = run("docs/optimizer.md", "In your own loop")
     assert names["loss"] < 0.05
