@@ -1,5 +1,7 @@
 """From a model's last features to logits over tokens or labels, and to their loss."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -10,12 +12,14 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
 from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
+from sunformer.ops.dispatch import delegate
 from sunformer.ops.dropout import dropout
 from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
+from sunformer.precision.formats import PRODUCTS, Format
 from sunformer.precision.meters import Meter
-from sunformer.precision.probes import Probes
+from sunformer.precision.probes import Probe, Probes
 
 _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
 
@@ -41,7 +45,12 @@ class Head(nnx.Module):
     def __call__(
         self, x: Array, embedding: Array, keys: Array | None = None, scales: Probes = None
     ) -> Array:
-        return self._project(self._transform(x, keys, scales), embedding, scales)
+        """The logits. Their gradient may be any loss's, so it is kept out of int8."""
+        format, probe = self.projection.format, self.projection.probe(scales)
+        wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
+        probe = probe.forward_only() if isinstance(probe, Meter) else probe
+        x, format = self._transform(x, keys, scales), dataclasses.replace(format, **wider)
+        return self.logits.output(self._project(x, embedding, format, probe), scales)
 
     def loss(
         self,
@@ -65,7 +74,8 @@ class Head(nnx.Module):
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
-            logits = self._project(rows[0], embedding, scales)
+            how = self.projection.format, self.projection.probe(scales)
+            logits = self.logits.output(self._project(rows[0], embedding, *how), scales)
             if self._spares_targets(scales):
                 own = rows[1] - logits.shape[1] * axes.index(TENSOR) if is_sharded else rows[1]
                 logits = self._with_direct_targets(logits, rows[0], embedding, own)
@@ -118,13 +128,16 @@ class Head(nnx.Module):
     def _table(self, embedding: Array) -> Array:
         return embedding if self.projection.table is None else self.projection.table[...]
 
-    def _project(self, x: Array, embedding: Array, scales: Probes) -> Array:
+    def _project(self, x: Array, embedding: Array, format: Format, probe: Probe | None) -> Array:
         weights = self._table(embedding), value_of(self.projection.bias)
-        y = self.projection.product(x, *weights, scales, transposed=True, wide_output=True)
-        return self.logits.output(y, scales)
+        options = self.projection.kernels.for_products()
+        return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
 
     def _is_fused(self, scales: Probes) -> bool:
         format = self.projection.format
+        backend = self.projection.kernels.backend_of("linear_cross_entropy")
+        if any(format.products) and delegate("linear_cross_entropy", backend):
+            return False  # a user's function need not take `products`
         known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}
         is_watched = isinstance(self.projection.probe(scales), Meter)
         is_plain = self.logits.is_plain(scales) and not is_watched

@@ -57,7 +57,7 @@ def multiply(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
         (a, a_scale), (b, b_scale) = (quantize(rotate(x) if rotated else x) for x in wide)
         exact = jnp.einsum("MK,NK->MN", a, b, preferred_element_type=jnp.int32)
         a_scale = a_scale / ROTATION if rotated else a_scale
-        return total + exact.astype(jnp.float32) * a_scale * b_scale.T, None
+        return total + exact.astype(jnp.float32) * (a_scale * b_scale.T), None
 
     rotated, whole = is_rotated(format), max(a.shape[1] - 1, 0) // BLOCK
     total = vary_like(jnp.zeros((len(a), len(b)), jnp.float32), (a, b))

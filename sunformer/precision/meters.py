@@ -35,7 +35,8 @@ class Meter(Gauge):
     """Its cotangent has the errors that some formats would leave. It changes no result.
 
     An error is the root mean square, over rows, of a row's relative error. So every token counts
-    alike, and one with huge activations hides nothing.
+    alike, and one with huge activations hides nothing. A short row can be near 0 by chance, so a
+    row counts as at least half as large as the median one.
     """
 
     # `counts` is (3 products, 1 + formats): the rows that were not 0, and each format's sum.
@@ -47,6 +48,10 @@ class Meter(Gauge):
         """With equally many formats for each of the three products."""
         counts = jnp.zeros((len(formats), 1 + len(formats[0])), jnp.float32)
         return cls(counts, jnp.zeros(1 + len(Shape._fields), jnp.float32), formats)
+
+    def forward_only(self) -> "Meter":
+        exact = ("float32",) * len(self.formats[0])
+        return dataclasses.replace(self, formats=(self.formats[0], exact, exact))
 
     def watch(self, source: jax.Array, output: jax.Array) -> jax.Array:
         return output
@@ -81,15 +86,18 @@ def _errors(
     def product(format: str) -> jax.Array:
         return linear(sample, b, transposed=transposed, products=(format, None, None))
 
-    def squares(rows: jax.Array) -> jax.Array:
-        rows = rows / jnp.maximum(abs(exact).max(1, keepdims=True), 1e-30)  # or they may underflow
-        return jnp.square(rows - rows.mean(1, keepdims=True) if centred else rows).sum(1)
+    def sizes(rows: jax.Array) -> jax.Array:
+        rows = rows - rows.mean(1, keepdims=True) if centred else rows
+        peaks = jnp.maximum(abs(rows).max(1), 1e-30)  # or squares may leave float32's range
+        return peaks * jnp.linalg.norm(rows / peaks[:, None], axis=1)
 
     sample = _sample(a).astype(jnp.float32)
     with jax.default_matmul_precision("highest"):
-        signal = squares(exact := product("float32"))
-        noises = [squares(product(format) - exact) for format in formats]
-    return jnp.stack([jnp.where(signal != 0, x / signal, 0).sum() for x in (signal, *noises)])
+        signal = sizes(exact := product("float32"))
+        noises = [sizes(product(format) - exact) for format in formats]
+    counted = signal != 0
+    signal = jnp.maximum(signal, jnp.nanmedian(jnp.where(counted, signal, jnp.nan)) / 2)
+    return jnp.stack([jnp.where(counted, (x / signal) ** 2, 0).sum() for x in (signal, *noises)])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

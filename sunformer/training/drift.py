@@ -26,7 +26,7 @@ log = logging.getLogger("sunformer")
 
 
 class Drift:
-    """Every process must call `measure`. It costs less than a step, once it is compiled."""
+    """Every process must call `measure`. It costs about a step on a few rows, once compiled."""
 
     def __init__(self, setup: Setup, first: Errors) -> None:
         """`first` is the run's first measurement, if an earlier attempt made it."""
@@ -63,9 +63,7 @@ class Drift:
             local = setup.placement.local(params)
             model = setup.network.on_device(setup.placement, local, frozen, batch)
             counts = jnp.maximum(setup.objective.count(model, batch), 1)
-            if setup.network.architecture:
-                return setup.objective(model, batch, counts, meters)[0]
-            for _, layer in named_layers(model):  # a user's model passes nothing on
+            for _, layer in named_layers(model):  # a user's model or loss may pass nothing on
                 layer.probes = nnx.data(meters)
             return setup.objective(model, batch, counts, None)[0]
 
@@ -86,7 +84,7 @@ class Drift:
         ]
         more = f", and high in {len(new) - _MOST_NAMED} more" * (len(new) > _MOST_NAMED)
         log.warning(
-            "At step %d int8's error is %s%s. `sunformer calibrate --dtype=int8` finds a policy "
+            "At step %d int8's error is %s%s. Calibrating with dtype=int8 finds a policy "
             "that bounds it, and a run can resume with that",
             *(step, ", ".join(named), more),
         )

@@ -14,7 +14,7 @@ from sunformer.training import snapshot
 
 def test_it_prints_its_counts_and_the_versions(command):
     report = command("check", "--only=linear, int8")
-    assert (report["passed"], report["failed"], report["failures"]) == (2, 0, {})
+    assert (report["passed"], report["failed"], report["failures"]) == (4, 0, {})
     assert report["versions"]["jax"] == jax.__version__
 
 

@@ -121,12 +121,12 @@ def test_a_sum_too_long_for_int32_is_right(backend, format):
 
 
 def test_a_huge_outlier_touches_only_its_own_row(backend):
-    x, kernel = normal(6, 128), normal(128, 40)
+    x, kernel = normal(6, 128), normal(128, 40) / 100
     clean = sunformer.linear(x, kernel, products=("int8", None, None), backend=backend)
-    x[2, 5] = 1e30
+    x[2, 5] = 1e38
     y = sunformer.linear(x, kernel, products=("int8", None, None), backend=backend)
     np.testing.assert_array_equal(np.delete(y, 2, 0), np.delete(clean, 2, 0))
-    assert error(y[2] / 1e30, kernel[5]) < 0.01
+    assert error(np.float64(y[2]) / 1e38, kernel[5]) < 0.01
 
 
 def test_the_rotation_saves_the_small_values_beside_an_outlier(backend):

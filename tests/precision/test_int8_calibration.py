@@ -51,8 +51,17 @@ def test_a_meter_reads_the_error_that_a_format_leaves():
     for product, (a, b) in (operands | {"weight_gradient": (x.T[::5], DY)}).items():
         for format, got in found["outlier"].errors[product].items():
             gaps = Format(forward=format).linear(a, b) - a @ b
-            want = np.sqrt(np.mean((gaps**2).sum(1) / ((a @ b) ** 2).sum(1)))
+            sizes = np.linalg.norm(a @ b, axis=1)
+            want = np.sqrt(np.mean((gaps**2).sum(1) / np.maximum(sizes, np.median(sizes) / 2) ** 2))
             assert got == pytest.approx(want, rel=1e-3)
+
+
+def test_a_layer_with_one_output_raises_no_false_alarm():
+    def loss(kernel, x, scales):
+        return (Format().linear(x, kernel, scale=scales["score"]) * DY[:, :1]).sum()
+
+    found = measure_errors(loss, PARAMS["even"]["kernel"][:, :1], [BATCH["even"]], ["score"])
+    assert max(each["int8"] for each in found["score"].errors.values()) < 0.02
 
 
 def test_each_product_gets_the_fastest_format_within_the_budget(calibrated):

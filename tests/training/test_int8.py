@@ -1,8 +1,12 @@
 """Whole steps and runs in int8."""
 
+import math
+
+import jax
 import optax
 import pytest
 
+import sunformer
 from sunformer import Policy
 from sunformer.config import boost
 from sunformer.jobs.prepare import prepare
@@ -11,7 +15,9 @@ from sunformer.precision import timing
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
 from sunformer.training.drift import Drift
+from sunformer.training.setup import make_setup
 from tests.training.test_mesh import EXPERTS, SGD, SLOW, first_step, on
+from tests.training.test_step import loss_and_gradients
 
 INT8 = {"precision__policy": "int8"}
 
@@ -93,3 +99,41 @@ def test_a_level_takes_the_format_that_is_timed_fastest(
     assert boost.settle(small_config(**changes))[1]["precision.policy"] == policy
     monkeypatch.delattr(timing, "seconds")  # the second time, it is in the cache
     assert boost.settle(small_config(**changes))[1]["precision.policy"] == policy
+
+
+def test_logits_for_any_objective_keep_their_gradient_out_of_int8(small_config):
+    def gradient(**changes):
+        setup = (job := prepare(small_config(**changes))).setup()
+        weights, batch = setup.init().params, job.dataset.train.draw(0, 0)
+        weights["token_embedding"]["table"] += 0.1  # which cancels only if nothing is lost
+
+        def loss(weights):
+            logits = setup.network.model(weights)(jax.numpy.asarray(batch.inputs))
+            return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
+
+        return jax.jit(jax.grad(loss))(weights)["final_norm"]["gain"]
+
+    got, want = gradient(**INT8), gradient()
+    assert optax.tree.norm(got - want) < 0.05 * optax.tree.norm(want)
+
+
+@SLOW
+def test_an_objective_that_passes_no_scales_is_watched_too(small_config, tmp_path):
+    def objective(model, batch, context):
+        losses = optax.softmax_cross_entropy_with_integer_labels(model(batch.inputs), batch.targets)
+        return sunformer.Loss((losses * batch.weights).sum(), batch.weights.sum())
+
+    config = small_config(train__steps=1, model__remat=True, **INT8)
+    sunformer.train(config, tmp_path / "run", objective=objective)
+    errors = read_metrics(tmp_path / "run")[0]["int8_error"]
+    assert len(errors) == 5
+    assert all(0.002 < x < 0.03 for x in errors.values())
+
+
+def test_a_loss_kernel_of_ones_own_need_not_take_products(small_config):
+    def loss(x, table, targets, weights, bias, dtype, chunk, tiles):
+        pytest.fail("it cannot give a product its format")
+
+    sunformer.Backend("no_products").register("linear_cross_entropy", loss)
+    setup = make_setup(small_config(model__vocab_size=256, kernels__backend="no_products", **INT8))
+    assert loss_and_gradients(setup)[0] == pytest.approx(math.log(256), abs=0.1)

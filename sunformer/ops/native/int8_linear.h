@@ -172,8 +172,8 @@ class Int8Task {
         SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
           const Index at = row * N + v * kLanes, count = kWhole ? kLanes : columns - v * kLanes;
           float* c = ribbon.c + row * kQuadRibbon + v * kLanes;
-          const Vec scaled = __builtin_convertvector(exact[v], Vec) * a_scales[row];
-          const Vec sum = Fma(scaled, b_scales[v], ribbon.k ? Load(c) : bias[v]);
+          const Vec scale = b_scales[v] * a_scales[row], before = ribbon.k ? Load(c) : bias[v];
+          const Vec sum = Fma(__builtin_convertvector(exact[v], Vec), scale, before);
           if (!kLast) {
             Store(c, sum);
             continue;
