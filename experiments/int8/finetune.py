@@ -42,7 +42,7 @@ def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> d
         policies = {"float32": "float32", "all int8": "int8", "calibrated": path}
         loops = {k: _loop(name, x, length, steps) for k, x in policies.items()}
     seconds = collections.defaultdict[str, list[float]](list)
-    before = {kind: loop.validate()["loss"] for kind, loop in loops.items()}
+    before = (exact := loops["float32"]).validate()["loss"]
     for step in range(1, steps + 1):
         for kind, loop in loops.items():
             start = time.perf_counter()
@@ -52,7 +52,11 @@ def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> d
     def record(kind: str, loop: Loop) -> Record:
         formats = loop.setup.network.formats.values()
         counts = collections.Counter(x for format in formats for x in format.products if x)
-        losses = {"before": before[kind], "loss": loop.validate()["loss"]}
+        losses = {"before": before, "loss": loop.validate()["loss"]}
+        losses["widened"] = losses["loss"]
+        if loop is not exact:
+            weights = exact.state._replace(params=loop.state.params)
+            losses["widened"] = exact.setup.evaluate(weights, loop.dataset.validation)["loss"]
         return losses | {"seconds": seconds[kind][1:], "products": dict(counts)}  # 0 compiles
 
     return {kind: record(kind, loop) for kind, loop in loops.items()}
@@ -62,7 +66,7 @@ def compare(models: list[str], length: int, steps: int) -> Finding:
     finding = Finding(
         f"Fine-tuning in int8, on {native.instruction_set()}",
         f"{steps} steps of {ROWS} × {length} tokens of WikiText-2. Each run is validated in its "
-        "own formats.",
+        "own formats, and its final weights in float32 too.",
         results=(results := {}),
     )
     for name in models:
@@ -83,6 +87,7 @@ def _row(run: Record, exact: Record) -> Row:
         "products": ", ".join(f"{count} {format}" for format, count in run["products"].items()),
         "validation loss": f"{run['before']:.4f} to {run['loss']:.4f}",
         "over float32's": f"{run['loss'] - exact['loss']:+.4f}",
+        "the same, in float32": f"{run['widened'] - exact['loss']:+.4f}",
         "ms": timing,
         "speed": f"{timing.speedup_over(Timing(exact['seconds'])):.2f}×",
     }

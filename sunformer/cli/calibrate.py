@@ -6,7 +6,7 @@ result with --config.precision.policy=FILE.
   --dtype=float16      or bfloat16, float8_e4m3 or float8_e5m2: the narrowest safe policy, with
                        its starting scales
   --dtype=int8         the fastest policy on this machine that keeps within the budget
-  --budget=0.03        the relative error that each product may have in int8
+  --budget=0.02        the relative error that each product may have in int8
 """
 
 import sys

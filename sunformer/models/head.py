@@ -50,7 +50,7 @@ class Head(nnx.Module):
         wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
         probe = probe.forward_only() if isinstance(probe, Meter) else probe
         x, format = self._transform(x, keys, scales), dataclasses.replace(format, **wider)
-        return self.logits.output(self._project(x, embedding, format, probe), scales)
+        return self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
 
     def loss(
         self,
@@ -64,21 +64,25 @@ class Head(nnx.Module):
         """The weighted sum of cross-entropy. Only one chunk's logits exist at a time."""
         x, chunk = self._transform(x, keys, scales), self._chunk
         is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
+        table = self._table(embedding)
         if self._is_fused(scales) and not is_sharded:
-            table = self._table(embedding)
             options = self.projection.kernels.for_products("linear_cross_entropy")
             format = self.projection.format
             options.update(dtype=format.compute, products=format.products, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
             return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
+        if spares_targets := self._spares_targets(scales):
+            centre = cross_entropy.centre(table)
+            table -= axes.total(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
+
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
             how = self.projection.format, self.projection.probe(scales)
-            logits = self.logits.output(self._project(rows[0], embedding, *how), scales)
-            if self._spares_targets(scales):
+            logits = self.logits.output(self._project(rows[0], table, *how), scales)
+            if spares_targets:
                 own = rows[1] - logits.shape[1] * axes.index(TENSOR) if is_sharded else rows[1]
-                logits = self._with_direct_targets(logits, rows[0], embedding, own)
+                logits = self._with_direct_targets(logits, rows[0], table, own)
             return (self._sharded_losses if is_sharded else cross_entropy.reference)(
                 logits, *rows[1:]
             ).sum()
@@ -92,12 +96,10 @@ class Head(nnx.Module):
         is_metered = isinstance(self.projection.probe(scales), Meter)
         return is_metered or any(x in int8.FORMATS for x in self.projection.format.products[1:])
 
-    def _with_direct_targets(
-        self, logits: Array, x: Array, embedding: Array, targets: Array
-    ) -> Array:
+    def _with_direct_targets(self, logits: Array, x: Array, table: Array, targets: Array) -> Array:
         """The same logits. The targets' gradient passes the product by, as in the fused loss."""
         near, bias = targets.clip(0, logits.shape[1] - 1), value_of(self.projection.bias)
-        direct = (x.astype(jnp.float32) * self._table(embedding)[near]).sum(1)
+        direct = (x.astype(jnp.float32) * table[near]).sum(1)
         direct = direct if bias is None else direct + bias[near]
         rerouted = stop_gradient(logits) + (direct - stop_gradient(direct))[:, None]
         return jnp.where(targets[:, None] == jnp.arange(logits.shape[1])[None], rerouted, logits)
@@ -128,8 +130,8 @@ class Head(nnx.Module):
     def _table(self, embedding: Array) -> Array:
         return embedding if self.projection.table is None else self.projection.table[...]
 
-    def _project(self, x: Array, embedding: Array, format: Format, probe: Probe | None) -> Array:
-        weights = self._table(embedding), value_of(self.projection.bias)
+    def _project(self, x: Array, table: Array, format: Format, probe: Probe | None) -> Array:
+        weights = table, value_of(self.projection.bias)
         options = self.projection.kernels.for_products()
         return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
 

@@ -5,7 +5,8 @@ The forward pass computes them then, and nothing is recomputed.
 
 The gradient of a row of logits is one large entry, at the target, and many small ones that together
 weigh as much. int8 would round those to 0. So its products get the small ones alone, and the
-target's share is added in float32.
+target's share is added in float32. Some still round to 0, and that would push every token's features
+along the table's mean row, so the table is centred.
 """
 
 import functools
@@ -49,6 +50,7 @@ _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
 _CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
 _GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's products short of work
 _GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
+_SAMPLED_ROWS = 4096
 
 FORMATS = ("float32", "bfloat16", *int8.FORMATS)
 
@@ -155,6 +157,12 @@ def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.
         logits, targets[:, None], 1, mode="fill", wrap_negative_indices=False
     )
     return _weighted(jax.nn.logsumexp(logits, 1) - chosen[:, 0], weights)
+
+
+def centre(table: jax.Array) -> jax.Array:
+    """The mean of a sample of rows, (1, D). Taking any row off all leaves a softmax as it is."""
+    sample = jax.lax.stop_gradient(table[:: len(table) // _SAMPLED_ROWS + 1])
+    return sample.mean(0, jnp.float32, keepdims=True)
 
 
 def _weighted(losses: jax.Array, weights: jax.Array) -> jax.Array:
@@ -287,7 +295,9 @@ CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
 
 def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
     arrays = arrays | {"x": narrow(arrays["x"], loss.read_as(0, 2))}
-    if loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
+    if loss.spares_targets:
+        arrays["table"] = narrow(arrays["table"] - centre(arrays["table"]), loss.read_as(0, 1))
+    elif loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
         arrays["table"] = narrow(arrays["table"], "bfloat16")
     return loss.choice.run_per_row(lambda kernels, a: kernels.forward(a, loss, both), arrays, _AXES)
 

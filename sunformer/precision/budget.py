@@ -18,7 +18,7 @@ from sunformer.precision.policy import Policy, columns, is_product
 from sunformer.precision.probes import call_with_probes
 from sunformer.trees import Params, Tree
 
-BUDGET = 0.03
+BUDGET = 0.02
 _FORMATS = (*int8.FORMATS, "bfloat16", "float32")
 _AS_FAST = 1.1  # times this close are noise, and then the smaller error decides
 

@@ -169,7 +169,7 @@ def calibrate(
       branches: paths that get a scale for the layers below them. Other layers share a global one.
       dtype: for the products: float16, bfloat16 or int8, or float8_e4m3 or float8_e5m2 for
         gradients beside float16 operands.
-      budget: for int8, the relative error that a product may have. The default is 0.03.
+      budget: for int8, the relative error that a product may have. The default is 0.02.
     """
     if dtype not in DTYPES:
         raise UserError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")

@@ -13,14 +13,13 @@ from sunformer.models.layers import named_layers
 from sunformer.ops import int8
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, BATCH
-from sunformer.precision.budget import BUDGET
 from sunformer.precision.meters import Meter, readings
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
 from sunformer.trees import Params
 
 Errors = dict[str, float]  # by layer: the largest among its int8 products
-TOO_HIGH, GROWTH = 0.1, 2
+HARMLESS, TOO_HIGH, GROWTH = 0.03, 0.1, 2
 _MOST_NAMED = 3
 log = logging.getLogger("sunformer")
 
@@ -71,7 +70,7 @@ class Drift:
 
     def _warn(self, errors: Errors, step: int) -> None:
         def has_drifted(layer: str) -> bool:
-            return errors[layer] > min(TOO_HIGH, max(BUDGET, GROWTH * self.first[layer]))
+            return errors[layer] > min(TOO_HIGH, max(HARMLESS, GROWTH * self.first[layer]))
 
         new = sorted(set(filter(has_drifted, errors)) - self._named, key=lambda x: -errors[x])
         self._named.update(new)

@@ -192,3 +192,13 @@ def test_the_loss_keeps_probabilities_far_below_a_step_of_int8(backend, format):
         return jax.jit(jax.grad(loss, (0, 1, 2)))(x, table, bias)
 
     assert max(map(error, gradients(format), gradients(None))) < 0.02
+
+
+def test_what_the_tables_rows_share_does_not_reach_the_features(backend):
+    x, table, targets = 4 * normal(60, 24), 5 + 0.2 * normal(3000, 24), np.arange(60)
+
+    def gradient(format):
+        options = {"products": (format,) * 3, "backend": backend}
+        return jax.grad(sunformer.linear_cross_entropy)(x, table, targets, **options)
+
+    assert error(gradient("int8"), gradient(None)) < 0.05

@@ -65,7 +65,7 @@ def test_a_layer_with_one_output_raises_no_false_alarm():
 
 
 def test_each_product_gets_the_fastest_format_within_the_budget(calibrated):
-    result = calibrated()
+    result = calibrated(budget=0.03)
     assert forward_formats(result) == ["int8", "int8_hadamard", "bfloat16"]
     assert result.policy.format("huge").weight_gradient == "int8"  # its rows are the inputs
     assert list(result.promoted) == ["huge"]

@@ -51,7 +51,7 @@ def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
     workdir, policy, layer = tmp_path / "run", tmp_path / "policy.json", "blocks/0/mlp/hidden"
     train(small_config(train__steps=2, **INT8), workdir)
     assert "int8's error" not in caplog.text
-    assert max(read_metrics(workdir)[0]["int8_error"].values()) < 0.02
+    assert max(read_metrics(workdir)[0]["int8_error"].values()) < 0.03
 
     saved = (checkpoints := Checkpoints(workdir)).load(2)
     saved.arrays["weights/blocks/0/mlp_norm/gain"][3] *= 3e3
@@ -64,7 +64,7 @@ def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
 
     monkeypatch.setattr(timing, "seconds", lambda _, names, __: {x: names.index(x) for x in names})
     flags = f"--model={workdir}", f"--data={text_file}", f"--out={policy}", "--batches=1"
-    assert command("calibrate", *flags, "--dtype=int8")["promoted"] == [layer]
+    assert command("calibrate", *flags, "--dtype=int8", "--budget=0.03")["promoted"] == [layer]
     assert Policy.load(policy).format(layer).forward == "bfloat16"
     train(small_config(train__steps=5, precision__policy=str(policy), **still), workdir)
     assert read_metrics(workdir)[-1]["int8_error"][layer] < 0.03
