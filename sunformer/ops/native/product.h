@@ -14,7 +14,16 @@ struct Singles {
   using Words = Vec;
   static constexpr Index kPerWord = 1;
 
-  static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) { return Fma(a, b, sum); }
+  // With 16 registers it is assembly: GCC moves the intrinsic's sums between the unrolled steps
+  // and spills some, which costs a third of the speed.
+  static SUNFORMER_INLINE Vec MultiplyAdd(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return Fma(a, b, sum);
+#endif
+  }
 
   // A vector of words from the `count` elements at `from`.
   template <class T>
