@@ -65,7 +65,8 @@ def _steps(ranks: Ranks) -> Iterator[str]:
     if (share := ranks.share("waiting", "transfer")) > 2 * _NOTABLE:
         yield (
             f"Communication takes {share:.0%} of a step. A larger train.batch_size or fewer "
-            "devices would lower that, and optimizer.transport=bfloat16 sends fewer bytes. "
+            "devices would lower that, and int8 as optimizer.transport and weight_transport "
+            "sends a quarter of the bytes. "
             "Devices that share a core also wait for each other."
         )
 

@@ -7,7 +7,7 @@ import math
 
 from sunformer.analysis.footprint import Footprint
 from sunformer.analysis.kernel_costs import Kernel
-from sunformer.analysis.link_costs import RingCost, axis_seconds, ring_cost
+from sunformer.analysis.link_costs import RingCost, axis_seconds, exposed_share, ring_cost
 from sunformer.analysis.machines import Machine
 from sunformer.config.fields import Config, check_mesh_settings
 from sunformer.data.batches import Work
@@ -51,10 +51,12 @@ class CostModel:
         groups, pieces = (mesh.data or 1) * mesh.expert, train.micro_batches
         rows = math.ceil(train.batch_size / (groups * pieces))
         kernels, activations = self._kernels(layout, rows, pieces)
-        ring = ring_cost(self.config, layout, machine, mesh.chips)
+        ring = self.ring(mesh)
         tokens = math.ceil(rows * self.config.model.seq_len / mesh.sequence)
         seconds = self._seconds(kernels) | axis_seconds(self.a, layout, machine, tokens, pieces)
-        seconds |= {"ring bandwidth": ring.transfer_seconds, "ring latency": ring.latency_seconds}
+        share = exposed_share(ring, sum(seconds.values())) if self.config.optimizer.overlap else 1
+        seconds["ring bandwidth"] = share * ring.transfer_seconds
+        seconds["ring latency"] = share * ring.latency_seconds
         total, memory = (
             sum(seconds.values()),
             self._footprint.parts(layout, round(activations)),
@@ -87,7 +89,8 @@ class CostModel:
     def ring(self, mesh: MeshConfig, *, best: bool = False) -> RingCost:
         """For `mesh.chips`, or for the best value of that, one ring included."""
         layout, choices = self._layout(mesh), _divisors(mesh.data or 1) if best else [mesh.chips]
-        costs = (ring_cost(self.config, layout, self.machine, outer) for outer in choices)
+        policy = self._setup.network.policy
+        costs = (ring_cost(self.config, policy, layout, self.machine, outer) for outer in choices)
         return min(costs, key=lambda cost: cost.seconds)
 
     def best_mesh(self, devices: int, budget: float) -> MeshConfig:

@@ -108,7 +108,7 @@ def read_history(workdir: Path) -> History:
         metrics,
         events,
         next(filter(None, map(_ranks, newest_first)), None),
-        next(filter(None, map(Plan.load, newest_first)), None),
+        next(filter(None, (Plan.load(x.links) for x in newest_first)), None),
         _wall_clock(newest_first, events),
         _clock(metrics, newest_first, settings, summary),
     )

@@ -8,10 +8,12 @@ from sunformer.config.fields import Config
 from sunformer.models.architecture import Architecture
 from sunformer.models.experts import capacity
 from sunformer.models.sharding import Layout
-from sunformer.ops.dtypes import dtype_of
+from sunformer.ops import wire
 from sunformer.parallel.axes import EXPERT, SEQUENCE
+from sunformer.parallel.buckets import plan_buckets
 from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
-from sunformer.parallel.shards import bucket_sizes, shard_shape
+from sunformer.precision.policy import Policy
+from sunformer.training.optimizer import transports
 
 
 class RingCost(NamedTuple):
@@ -37,27 +39,41 @@ def bandwidth(machine: Machine, stride: int, size: int) -> float:
     return min(between, machine.chip_link) if stride < per_chip else between
 
 
-def ring_cost(config: Config, layout: Layout, machine: Machine, outer: int) -> RingCost:
-    """Reduce-scatters of gradients, and all-gathers of float32 updates or weights.
-
-    Buckets go one after another, and nothing is hidden behind the backward pass.
-    """
+def ring_cost(
+    config: Config, policy: Policy, layout: Layout, machine: Machine, outer: int
+) -> RingCost:
+    """Reduce-scatters of gradients, and all-gathers of updates or weights, one after another."""
     settings, devices = config.optimizer, layout.mesh.data or 1
-    widths = [math.prod(shard_shape(layout.block_shape(name), devices)) for name in layout.shapes]
-    most = (settings.bucket_bytes or NETWORK_BUCKET_BYTES) // (4 * devices)
-    buckets, scatters, gathers = len(bucket_sizes(widths, most)), 1, 1
+    shapes = {name: layout.block_shape(name) for name in layout.shapes}
+    most, scatters, gathers = settings.bucket_bytes or NETWORK_BUCKET_BYTES, 1, 1
     if layout.mesh.fsdp:  # each weight goes alone, whenever it is used
-        buckets, scatters = len(widths), config.train.micro_batches
+        most, scatters = 0, config.train.micro_batches
         gathers = scatters * (1 + config.model.remat)
-    shard = sum(widths) * (scatters * dtype_of(settings.transport).itemsize + gathers * 4)
+    formats = transports(settings, policy, layout).values()
+    ways = zip(formats, (scatters, gathers), strict=True)
+    buckets = [x for format, n in ways for x in n * plan_buckets(shapes, format, devices, most)]
+    shard = sum(wire.message_bytes(sum(x.spans), x.format) for x in buckets)
 
     levels, sent, transfer, inside = (outer, devices // outer), 0, 0.0, 1
     for size in reversed(levels):  # the inner ring carries the shards of all the outer ones
         own = (size - 1) * shard * devices // (inside * size)
         transfer += own / bandwidth(machine, inside * layout.mesh.per_replica, size)
         sent, inside = sent + own, inside * size
-    hops = (scatters + gathers) * buckets * sum(size - 1 for size in levels)
+    hops = len(buckets) * sum(size - 1 for size in levels)
     return RingCost(levels, sent, hops, transfer, hops * machine.hop_seconds)
+
+
+def exposed_share(ring: RingCost, busy_seconds: float) -> float:
+    """Of the ring's time, what overlap cannot hide.
+
+    Half goes beside the forward pass, which is a third of the compute, and half beside the rest.
+    Each is a pipeline: the longer side's time, and one bucket's share of the shorter's.
+    """
+    if not ring.seconds:
+        return 0
+    half, buckets = ring.seconds / 2, ring.hops / 2 / sum(x - 1 for x in ring.levels)
+    passes = busy_seconds / 3, 2 * busy_seconds / 3
+    return sum(max(half - x, 0) + min(half, x) / buckets for x in passes) / ring.seconds
 
 
 def axis_seconds(

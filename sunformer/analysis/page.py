@@ -37,7 +37,8 @@ _HEAD = """\
   div { overflow-x: auto } img { max-width: 100% } table { border-collapse: collapse }
   th, td { text-align: left; vertical-align: top; padding: 0.2em 0.8em; white-space: pre-line;
            border-bottom: 1px solid #ddd; max-width: 20em; overflow-wrap: break-word }
-  .held { background: #d7f0d7 } .tied { background: #f5efcf } .failed { background: #f6d5d5 }
+  .held { background: #d7f0d7 } .tied, .unclear { background: #f5efcf }
+  .failed { background: #f6d5d5 }
 </style>
 <h1>{{ title }}</h1>
 """

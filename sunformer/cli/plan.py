@@ -19,7 +19,7 @@ from sunformer.config.fields import check
 from sunformer.config.files import load_config, updated
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import sketch_job
-from sunformer.parallel.exchange import default_bucket_bytes
+from sunformer.parallel.exchange import COLLECTIVES, default_bucket_bytes
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.store.workdir import to_json_text
 
@@ -45,7 +45,8 @@ def run(arguments: Sequence[str]) -> None:
     if given.machine == "host":  # whose devices are simulated, and share it
         machine = dataclasses.replace(machine, devices_per_chip=mesh.devices)
         if (given.chips or 1) == 1 and not config.optimizer.bucket_bytes:
-            config = updated(config, {"optimizer.bucket_bytes": default_bucket_bytes()})
+            size = default_bucket_bytes(COLLECTIVES.get(config.optimizer.collective))
+            config = updated(config, {"optimizer.bucket_bytes": size})
     if given.chips or not mesh.data:
         mesh = _on_chips(mesh, given.chips, machine.devices_per_chip, overrides.get("mesh.chips"))
     model, devices = CostModel(config, machine, architecture), mesh.devices

@@ -1,11 +1,12 @@
 """usage: sunformer train [--config=FILE_OR_PRESET] [--config.GROUP.FIELD=VALUE] [--workdir=DIR]
-                       [--profile] [--noprobe] [--[no]timestamps]
+                       [--profile] [--noprobe] [--order=RANK,RANK,...] [--[no]timestamps]
 
 Trains a model, or resumes the run in DIR. Without --config, a resumed run keeps its own settings.
 A new one starts from the preset `default`, or from `finetune` if model.pretrained is set.
 DIR defaults to a new folder under runs/. --profile records a trace of a few steps in DIR/profile.
-With several processes, --noprobe keeps them in order without measuring their links. Timestamps
-in the step tell a slow process from the rest, and are on by default with the native CPU kernels.
+With several processes, --noprobe keeps them in order without measuring their links, and --order
+gives their places on the mesh. Timestamps in the step tell a slow process from the rest, and are on
+by default with the native CPU kernels.
 """
 
 import logging

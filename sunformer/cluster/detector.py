@@ -191,10 +191,11 @@ def _slow_link(table: np.ndarray, ranks: Sequence[Rank]) -> list[Fault]:
     """A slow link holds up every rank's transfers, and its receiver's for longest."""
     if (known := min(table.shape[1] - WINDOW, BASELINE)) < WINDOW // 2:
         return []
-    by_rank = table[..., Step._fields.index("transfer")]
+    by_rank, own = (table[..., Step._fields.index(x)] for x in ("transfer", "compute"))
+    if (ranks[0].status or Status()).overlapped:  # then it holds the wait for the slowest rank too
+        by_rank = np.maximum(by_rank - (own.max(0) - own), 0)
     # Not the longest, so that one rank that is slow to post its messages is not taken for a link.
-    transfer = np.median(by_rank, axis=0)
-    compute = table[..., Step._fields.index("compute")].max(0)
+    transfer, compute = np.median(by_rank, axis=0), own.max(0)
     usual, now = np.median(transfer[:known]), transfer[-WINDOW:]
     busier = np.maximum(compute[-WINDOW:] / np.median(compute[:known]), 1)  # a CPU also transfers
     whole = table[:, -WINDOW:, 1:].sum(-1).mean(0)

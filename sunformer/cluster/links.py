@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -31,6 +31,11 @@ class Links:
         """To send `size` bytes in all. A process sends to itself for nothing."""
         own = np.eye(len(self.delay), dtype=bool)
         return np.where(own, 0, messages * self.delay + size / np.where(own, 1, self.bandwidth))
+
+    def among(self, hosts: Sequence[int]) -> "Links":
+        """Those of processes on these hosts. Two on one host have the best link that there is."""
+        cells, same = np.ix_(hosts, hosts), np.equal.outer(hosts, hosts)
+        return Links(self.delay[cells], np.where(same, self.bandwidth.max(), self.bandwidth[cells]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +70,21 @@ def blame(links: Links) -> Blame:
         np.flatnonzero(receivers).tolist(),
         [(a, b) for a, b in np.argwhere(rest).tolist()],
     )
+
+
+def groups(links: Links) -> list[list[int]]:
+    """Ranks whose links to each other are all far faster than any to the rest, as on one host.
+
+    All are one group, unless every rank is in such a group and most have company.
+    """
+    seconds = links.seconds(PROBE_BYTES)
+    seconds, everyone = np.maximum(seconds, seconds.T), [list(range(len(seconds)))]
+    if len(times := np.sort(seconds[np.triu_indices(len(seconds), 1)])) < 2:
+        return everyone
+    gaps = times[1:] / times[:-1]
+    found = sorted({tuple(np.flatnonzero(x).tolist()) for x in seconds <= times[gaps.argmax()]})
+    is_partition = sum(map(len, found)) == len(seconds) >= 2 * len(found)
+    return list(map(list, found)) if is_partition and gaps.max() > _SLOW else everyone
 
 
 def pairings(count: int) -> list[Pairs]:

@@ -55,6 +55,7 @@ class Status:
     idle: float = 0  # seconds since its last mark
     upstream: int | None = None  # the rank that sends to it, if the exchange is one plain ring
     timed: bool = True  # otherwise its steps' compute has their waiting and transfer in it
+    overlapped: bool = False  # its transfer is only what the backward pass did not hide
     paused: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds outside steps
     host_bytes: int = 0  # peak memory
     device_bytes: int = 0  # 0 on a CPU
@@ -82,6 +83,10 @@ class Attempt:
     @property
     def number(self) -> int:
         return int(self.folder.name)
+
+    @property
+    def links(self) -> Path:
+        return self.folder / "links.json"
 
     def started(self) -> float | None:
         with contextlib.suppress(OSError, ValueError):

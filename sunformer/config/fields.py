@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from sunformer.data.sources import DataConfig
@@ -18,6 +18,8 @@ from sunformer.parallel.mesh import MeshConfig
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
 MOST_STEPS = 2**31  # the optimizer counts them in int32
 FROM_PYTHON = "from Python: "  # begins a field whose part was an argument of `sunformer.train`
+# "auto" is float32, unless the links are slow and the boost level is O2 or O3.
+Transport = Literal["auto", "float32", "bfloat16", "int8"]
 
 
 @dataclasses.dataclass
@@ -49,7 +51,9 @@ class OptimizerConfig:
     collective: str = "auto"  # or ring, xla, replicated, or your own as module:name
     both_directions: bool = False  # of the ring
     bucket_bytes: int | None = None
-    transport: Literal["float32", "bfloat16"] = "float32"  # of gradients between devices
+    transport: Transport = "auto"  # of gradients between devices
+    weight_transport: Transport = "auto"  # of the updates on their way back
+    overlap: bool | None = None  # sends while it computes; by default, where the links are slow
     offload: bool = False  # master weights and state wait in the host's memory
 
 
@@ -87,6 +91,7 @@ class Options(NamedTuple):
     profile: bool = False
     probe: bool = True
     timestamps: bool | None = None  # by default, where they are native
+    order: Sequence[int] | None = None  # of the ranks on the mesh, in place of the planned one
 
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -153,3 +158,16 @@ def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
         )
     if mesh.fsdp and mesh.data != 1 and config.optimizer.collective == "replicated":
         raise UserError("mesh.fsdp needs a sharded optimizer; set optimizer.collective=ring or xla")
+    if config.optimizer.overlap and (reason := overlap_refusal(config, mesh)):
+        raise UserError(f"optimizer.overlap cannot go with {reason}; leave one of them unset")
+
+
+def overlap_refusal(config: Config, mesh: MeshConfig) -> str | None:
+    """The setting that rules out sending while computing."""
+    settings = {
+        "mesh.tensor, mesh.sequence or mesh.expert": mesh.per_replica > 1,
+        "mesh.fsdp": mesh.fsdp,
+        "optimizer.offload": config.optimizer.offload,
+        "optimizer.collective=replicated": config.optimizer.collective == "replicated",
+    }
+    return next((name for name, is_set in settings.items() if is_set), None)

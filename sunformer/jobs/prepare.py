@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -29,6 +28,7 @@ from sunformer.infer.model import StoredModel, framing_of, natural_task
 from sunformer.infer.saved import model_in, open_model, saved_config
 from sunformer.models.architecture import Architecture, ModelConfig
 from sunformer.models.families import from_scratch
+from sunformer.parallel.route import Route
 from sunformer.store.checkpoints import Checkpoint
 from sunformer.training.parts import Parts
 from sunformer.training.placement import State
@@ -53,7 +53,7 @@ class Job(NamedTuple):
     def setup(
         self,
         choices: Choices | None = None,
-        order: Sequence[int] | None = None,
+        route: Route | None = None,
         timestamps: bool = False,
     ) -> Setup:
         split = self.dataset.train
@@ -63,7 +63,7 @@ class Job(NamedTuple):
             self.parts,
             architecture=self.architecture,
             shape=(split.rows, split.length),
-            order=order,
+            route=route,
             timestamps=timestamps,
         )
         pieces = setup.feed.groups * setup.feed.micro_batches

@@ -47,7 +47,7 @@ def log_start(loop: Loop, workdir: Path) -> None:
         " x ".join(f"{size} {axis}" for axis, size in mesh.shape.items() if size > 1) or 1,
         jax.default_backend(),
         jax.process_count(),
-        setup.optimizer.collective,
+        setup.optimizer.collective + ", beside the compute" * setup.optimizer.exchange.overlaps,
     )
     chosen = ", ".join(f"{field}={value}" for field, value in setup.chosen.items())
     log.info("Boost %s chose %s", setup.config.boost, chosen or "nothing")

@@ -21,7 +21,7 @@ from sunformer.config.fields import Config, Options
 from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
 from sunformer.infer.saved import open_model
-from sunformer.jobs import monitoring, resuming
+from sunformer.jobs import monitoring, resuming, routing
 from sunformer.jobs.prepare import Job, first_state, prepare
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
@@ -54,6 +54,7 @@ def _resolve(
     config: Config, parts: Parts, workdir: Path, options: Options, held: contextlib.ExitStack
 ) -> Run:
     started = time.time()
+    routing.check_order(options.order)
     if processes.is_first():
         job, saved, setup = _open(config, parts, workdir, held)
         _share(job, saved, workdir, held)
@@ -63,11 +64,12 @@ def _resolve(
         setup = job.setup(processes.from_first(None))
 
     attempt = monitoring.join_attempt(workdir, started)
-    order = monitoring.planned_order(setup, attempt) if options.probe else None
+    route, narrower = routing.choose(setup, attempt, options)
     timestamps = monitoring.wants_timestamps(setup, options.timestamps)
-    tuned = search.choose(setup) if resuming.choices(saved, job.config) is None else {}
-    if tuned or order or timestamps:
-        setup = job.setup(setup.chosen | tuned, order=order, timestamps=timestamps)
+    is_open = resuming.choices(saved, job.config) is None
+    chosen = search.choose(setup) | narrower if is_open else {}
+    if chosen or route or timestamps:
+        setup = job.setup(setup.chosen | chosen, route, timestamps)
 
     state = resuming.restore(setup, saved) if saved else first_state(job, setup)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)

@@ -43,7 +43,15 @@ def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
         return None
     before = saved_config(saved)
     same = (before.boost, before.kernels) == (config.boost, config.kernels)
-    return saved.info["config"]["chosen"] if same else None
+    if not same:
+        return None
+    chosen = saved.info["config"]["chosen"]
+    if (before.optimizer.collective, before.mesh.fsdp) == (
+        config.optimizer.collective,
+        config.mesh.fsdp,
+    ):
+        return chosen
+    return {k: x for k, x in chosen.items() if not k.endswith("transport")}  # they suited the ring
 
 
 def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
@@ -182,6 +190,9 @@ def _replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> Jso
     old, new = (flatten(dataclasses.asdict(x)) for x in (before, config))
     same = ("task", "data.", "precision.policy")
     replaced = {k: x for k, x in old.items() if x != new[k] and not k.startswith(same)}
+    for name in [k for k in replaced if k.endswith("transport")]:
+        if {old[name], new[name]} == {"auto", "float32"}:
+            del replaced[name]
     if json.dumps(saved.info["policy"]) != json.dumps(policy.to_json()):  # under any file name
         replaced["precision.policy"] = saved.info["policy"]
     return replaced

@@ -54,6 +54,7 @@ def train(
     profile: bool = False,
     probe: bool = True,
     timestamps: bool | None = None,
+    order: Sequence[int] | None = None,
 ) -> JsonObject | None:
     """Trains, or resumes the run in `workdir`. The first process returns the summary.
 
@@ -68,7 +69,7 @@ def train(
       data, validation_data: arrays by name, each with a row for every example.
       objective: `objective(model, batch, context)` gives a `sunformer.Loss`.
       trainable: glob patterns over parameters' paths, a function of a path, or an NNX filter.
-      profile, probe, timestamps: the command's flags.
+      profile, probe, timestamps, order: the command's flags.
     """
     if callable(hooks) or not all(map(callable, hooks := list(hooks))):
         raise UserError("hooks must be a list of functions, each of a step and its metrics")
@@ -78,8 +79,9 @@ def train(
     if not workdir:
         folder = workdir_for(processes.from_first(str(folder)))
     given = Parts(model, block, data, validation_data, objective, trainable, optimizer)
+    options = Options(profile, probe, timestamps, order)
 
-    with resolve(*gather(config, given), folder, Options(profile, probe, timestamps)) as run:
+    with resolve(*gather(config, given), folder, options) as run:
         if processes.is_first():
             _lead(run, hooks, profile)
         else:

@@ -49,7 +49,8 @@ class Head(nnx.Module):
         format, probe = self.projection.format, self.projection.probe(scales)
         wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
         probe = probe.forward_only() if isinstance(probe, Meter) else probe
-        x, format = self._transform(x, keys, scales), dataclasses.replace(format, **wider)
+        x = self._transform(x, keys, scales)
+        format = dataclasses.replace(format, **wider)  # type: ignore[arg-type]
         return self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
 
     def loss(

@@ -5,8 +5,8 @@ The forward pass computes them then, and nothing is recomputed.
 
 The gradient of a row of logits is one large entry, at the target, and many small ones that together
 weigh as much. int8 would round those to 0. So its products get the small ones alone, and the
-target's share is added in float32. Some still round to 0, and that would push every token's features
-along the table's mean row, so the table is centred.
+target's share is added in float32. Some still round to 0, and that would push every token's
+features along the table's mean row, so the table is centred.
 """
 
 import functools

@@ -4,6 +4,7 @@ Over N devices, device i owns row i of an (N, C) array. Over a pair of axes, out
 are numbered as `P(pair)` numbers them.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
@@ -12,9 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sunformer.errors import UserError
+from sunformer.ops import wire
+from sunformer.ops.dtypes import narrow
+from sunformer.parallel.lane import is_aside, keep
 from sunformer.parallel.timestamps import Phase, timestamp
+from sunformer.trees import Tree
 
 AxisName = str | tuple[str, ...]
+INT8_NEEDS = "gradients can travel in int8 only with the collective 'ring' or 'xla'"
 
 
 @runtime_checkable
@@ -38,7 +45,7 @@ def reduce_scatter(collective: Collective, x: jax.Array, axis_name: AxisName) ->
         size, width = jax.lax.axis_size(axis), x.shape[1]
         if size > 1:
             rows = x.reshape(-1, size, width).swapaxes(0, 1).reshape(size, -1)
-            x = collective.reduce_scatter(rows, axis).reshape(-1, width)
+            x = keep(collective.reduce_scatter(keep(rows), axis)).reshape(-1, width)
     return x[0]
 
 
@@ -46,7 +53,7 @@ def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax
     width, x = len(x), x[None]
     for axis in axes_of(axis_name):
         if (size := jax.lax.axis_size(axis)) > 1 or checks_variance(axis):
-            rows = collective.all_gather(x.ravel(), axis)
+            rows = keep(collective.all_gather(keep(x.ravel()), axis))
             x = rows.reshape(size, -1, width).swapaxes(0, 1).reshape(-1, width)
     return x
 
@@ -56,11 +63,17 @@ def checks_variance(axis_name: AxisName) -> bool:
     return bool(jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying)
 
 
+@dataclasses.dataclass(frozen=True)
 class Xla:
-    """The compiler's own collectives."""
+    """The compiler's own collectives. Narrow rows go straight to their owner, which sums them."""
+
+    transport: str = "float32"
 
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
-        return jax.lax.psum_scatter(x, axis_name)
+        if self.transport == "float32":
+            return jax.lax.psum_scatter(x, axis_name)
+        rows = jax.lax.all_to_all(keep(wire.encode(x, self.transport)), axis_name, 0, 0)
+        return keep(wire.decode(keep(rows), self.transport, x.shape[1])).sum(0)
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
         to = "invarying" if checks_variance(axis_name) else "varying"
@@ -77,17 +90,15 @@ class _Direction:
 
     def send(self, x: jax.Array) -> jax.Array:
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
-        if x.dtype.itemsize != 2:
-            return self.arrived(jax.lax.ppermute(x, self.axis_name, pairs))
-        bits = jax.lax.bitcast_convert_type(x, jnp.uint16)  # or XLA's CPU widens it to send it
-        return jax.lax.bitcast_convert_type(
-            self.arrived(jax.lax.ppermute(bits, self.axis_name, pairs)), x.dtype
-        )
+        # XLA's CPU would widen a 16-bit float to send it.
+        sent = jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
+        arrived = keep(self.arrived(jax.lax.ppermute(keep(sent), self.axis_name, pairs)))
+        return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
         """The device whose messages take `hops` hops to get here."""
         position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
-        return jnp.asarray(self.order)[(position - hops) % len(self.order)]
+        return keep(jnp.asarray(self.order)[(position - hops) % len(self.order)])
 
 
 def _row(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -103,10 +114,12 @@ class Ring:
     Attributes:
       order: the devices' indices in the order that messages pass, or such a list by axis name.
       both_directions: sends half of each message each way round.
+      transport: "bfloat16" or "int8" rounds a partial sum to send it. Sums are then float32.
     """
 
     order: Sequence[int] | Mapping[str, Sequence[int]] | None = None
     both_directions: bool = False
+    transport: str = "float32"
 
     def reduce_scatter(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """From (N, C) to (C,): this device's row, summed over the devices."""
@@ -114,12 +127,16 @@ class Ring:
             raise ValueError(f"x must be a matrix with a row for each device, got {x.shape}")
         if isinstance(axis_name, tuple | list):
             return reduce_scatter(self, x, axis_name)
-        return self._go_round(
-            x,
-            axis_name,
-            start=lambda way, rows: _row(rows, way.behind(1)),
-            hop=lambda way, rows, total, n: way.send(total) + _row(rows, way.behind(n + 1)),
-        )
+
+        def hop(way: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array) -> jax.Array:
+            own = _row(rows, way.behind(n + 1))
+            if self.transport == "int8":  # whose kernels read both from memory
+                keep((own, total))
+            arrived = way.send(wire.encode(total, self.transport))
+            return wire.decode(arrived, self.transport, len(own), own)
+
+        totals = self._go_round(x, axis_name, lambda way, rows: _row(rows, way.behind(1)), hop)
+        return jnp.concatenate(totals)
 
     def all_gather(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """From (C,) to (N, C): every device's row."""
@@ -132,13 +149,14 @@ class Ring:
             other = _Direction(axis_name, order, self._arrived).send(x)
             return jnp.where(is_local, x[None], other[None])
 
-        def hop(way: _Direction, _: jax.Array, rows: jax.Array, n: jax.Array) -> jax.Array:
-            arrived = way.send(_row(rows, way.behind(n - 1)))
-            return jax.lax.dynamic_update_index_in_dim(rows, arrived, way.behind(n), 0)
+        def start(_: _Direction, row: jax.Array) -> Tree:
+            return jax.lax.broadcast(row, [len(order)]), row
 
-        return self._go_round(
-            x, axis_name, lambda way, row: jax.lax.broadcast(row, [len(way.order)]), hop
-        )
+        def hop(way: _Direction, _: jax.Array, held: Tree, n: jax.Array) -> Tree:
+            arrived = way.send(held[1])
+            return jax.lax.dynamic_update_index_in_dim(held[0], arrived, way.behind(n), 0), arrived
+
+        return jnp.concatenate([rows for rows, _ in self._go_round(x, axis_name, start, hop)], 1)
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """The sum over the devices of an array of any shape."""
@@ -148,24 +166,24 @@ class Ring:
         return total.ravel()[: x.size].reshape(x.shape)
 
     def _go_round(
-        self,
-        x: jax.Array,
-        axis_name: str,
-        start: Callable[..., jax.Array],
-        hop: Callable[..., jax.Array],
-    ) -> jax.Array:
+        self, x: jax.Array, axis_name: str, start: Callable[..., Tree], hop: Callable[..., Tree]
+    ) -> list[Tree]:
         """Splits `x`'s columns between the directions, and takes every hop in each."""
-        order = self._order(axis_name)
-        orders = [order, order[::-1]] if self.both_directions and x.shape[-1] > 1 else [order]
-        ways = [_Direction(axis_name, each, self._arrived) for each in orders]
-        lanes = list(zip(ways, jnp.array_split(x, len(ways), axis=-1), strict=True))
-        results = jax.lax.fori_loop(
-            1,
-            len(order),
-            lambda n, held: [hop(*lane, y, n) for lane, y in zip(lanes, held, strict=True)],
-            [start(*lane) for lane in lanes],
-        )
-        return jnp.concatenate(results, axis=-1)
+        order, granule = self._order(axis_name), wire.granule(self.transport)
+        half = -(-x.shape[-1] // (2 * granule)) * granule
+        parts = jnp.split(x, [half], -1) if self.both_directions and half < x.shape[-1] else [x]
+        ways = [_Direction(axis_name, each, self._arrived) for each in (order, order[::-1])]
+        halves = list(zip(ways, parts, strict=False))
+
+        def hops(n: jax.Array | int, held: list[Tree]) -> list[Tree]:
+            return [hop(*each, y, n) for each, y in zip(halves, held, strict=True)]
+
+        held = [start(*each) for each in halves]
+        if not is_aside():
+            return jax.lax.fori_loop(1, len(order), hops, held)
+        for n in range(1, len(order)):
+            held = hops(n, held)
+        return held
 
     def _arrived(self, message: jax.Array) -> jax.Array:
         return message
@@ -191,3 +209,29 @@ class TimedRing(Ring):
 
     def _arrived(self, message: jax.Array) -> jax.Array:
         return timestamp(Phase.HOP, message)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Narrowed:
+    """A user's collective, which does its own sums in the format that it is given."""
+
+    collective: Collective
+
+    def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
+        return self.collective.reduce_scatter(narrow(x, "bfloat16"), axis_name).astype(x.dtype)
+
+    def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
+        return self.collective.all_gather(x, axis_name)
+
+
+def sending(collective: Collective, format: str) -> Collective:
+    """The same, with its partial sums travelling in one of `wire.FORMATS`."""
+    if format == "float32":
+        return collective
+    if isinstance(collective, Ring | Xla):
+        collective = copy.copy(collective)  # a subclass may have a constructor of its own
+        object.__setattr__(collective, "transport", format)
+        return collective
+    if format == "int8":
+        raise UserError(INT8_NEEDS)
+    return _Narrowed(collective)

@@ -1,28 +1,35 @@
 """Moves trees between their unsharded form and one device's shards."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from sunformer.errors import UserError
+from sunformer.ops import wire
 from sunformer.ops.dtypes import narrow
-from sunformer.parallel import collectives
+from sunformer.parallel import collectives, lane
+from sunformer.parallel.buckets import Bucket, Transport, format_of, plan_buckets
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
-from sunformer.parallel.shards import from_rows, in_buckets, shard_of, shard_shape, to_rows
-from sunformer.parallel.timestamps import Timestamper, untimed
+from sunformer.parallel.shards import from_rows, shard_of, shard_shape, to_rows
+from sunformer.parallel.timestamps import Phase, Timestamper, untimed
 from sunformer.precision.master import widen
-from sunformer.trees import Tree, by_name
+from sunformer.trees import Tree, by_name, map_named
 
 COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
 NETWORK_BUCKET_BYTES = 4 << 20
 
 
-def default_bucket_bytes() -> int:
-    """Joining gradients costs a copy, which is worth little where a message is only another one."""
+def default_bucket_bytes(collective: Collective | None) -> int:
+    """Joining gradients costs a copy, which is worth little where a message is only another one.
+
+    A ring's buckets are few even there, since each is a loop to compile.
+    """
     in_memory = jax.default_backend() == "cpu" and jax.process_count() == 1
-    return 128 << 10 if in_memory else NETWORK_BUCKET_BYTES
+    return 128 << 10 if in_memory and not isinstance(collective, Ring) else NETWORK_BUCKET_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,19 +37,38 @@ class Exchange:
     axis_name: AxisName
     collective: Collective | None  # None: each device keeps everything
     bucket_bytes: int | None
-    transport: str
+    transport: Transport  # of gradients
+    weight_transport: Transport = "float32"  # of updates
     others: tuple[str, ...] = ()  # more mesh axes, over which parameters may be cut
     copies: Callable[[str], int] = lambda _: 1  # of a parameter along those, by its name
     elementwise: bool = False  # the optimizer is known to be so, and needs no probe
     timestamp: Timestamper = untimed
+    turn: Callable[[str], int] = lambda _: 0  # orders parameters as the forward pass uses them
+    overlaps: bool = False  # the step sends while it computes
 
     @property
     def every_axis(self) -> tuple[str, ...]:
         return (*collectives.axes_of(self.axis_name), *self.others)
 
-    def _bucket_columns(self) -> int:
-        size = self.bucket_bytes or default_bucket_bytes()
-        return size // (4 * jax.lax.axis_size(self.axis_name))
+    def buckets(self, like: Tree, transport: Transport) -> list[Bucket]:
+        """No bucket depends on another, so a scheduler may start each once its parts exist."""
+        shapes = {name: x.shape for name, x in by_name(like).items()}
+        shapes = {name: shapes[name] for name in sorted(shapes, key=self.turn)}
+        count = jax.lax.axis_size(self.axis_name)
+        size = self.bucket_bytes or default_bucket_bytes(self.collective)
+        return plan_buckets(shapes, transport if count > 1 else "float32", count, size)
+
+    def in_one_format(self, like: Tree) -> "Exchange":
+        """For parameters that travel as one array: in the widest format that a matrix has."""
+
+        def widest(transport: Transport) -> str:
+            found = (
+                format_of(transport, k, x.shape) for k, x in by_name(like).items() if x.ndim > 1
+            )
+            return min(found, key=wire.FORMATS.index, default="float32")
+
+        transports = {x: widest(getattr(self, x)) for x in ("transport", "weight_transport")}
+        return dataclasses.replace(self, **transports)  # type: ignore[arg-type]
 
     def local_shards(self, tree: Tree) -> Tree:
         if self.collective is None:
@@ -52,21 +78,27 @@ class Exchange:
 
     def reduce(self, grads: Tree) -> Tree:
         """This device's shards of the summed gradient, in float32."""
-        leaves, structure = jax.tree.flatten(grads)
-        count, collective = jax.lax.axis_size(self.axis_name), self.collective
-        sent = [narrow(x, self.transport) for x in leaves]
-        if collective is None:
-            sums = jax.lax.psum(sent, self.axis_name)
-        else:
-            rows = in_buckets(
-                lambda bucket: collectives.reduce_scatter(collective, bucket, self.axis_name),
-                [to_rows(x, count) for x in sent],
-                self._bucket_columns(),
+        if (collective := self.collective) is None:
+            return widen(jax.lax.psum(map_named(self._for_psum, grads), self.axis_name))
+        count = jax.lax.axis_size(self.axis_name)
+        rows = {name: to_rows(x, count) for name, x in by_name(widen(grads)).items()}
+        buckets, sums = self.buckets(grads, self.transport)[::-1], []
+        for bucket in buckets:
+            joined, sender = bucket.join(rows), collectives.sending(collective, bucket.format)
+            if self.overlaps and bucket is buckets[-1]:  # with which the backward pass ends
+                joined = self.timestamp(Phase.TRANSFER, joined)
+            scatter = functools.partial(
+                collectives.reduce_scatter, sender, axis_name=self.axis_name
             )
-            sums = [
-                row.reshape(shard_shape(x.shape, count)) for row, x in zip(rows, sent, strict=True)
-            ]
-        return jax.tree.unflatten(structure, widen(sums))
+            sums.append(lane.aside(scatter, joined))
+        parts = map(Bucket.split, buckets, lane.rejoin(sums))
+        shards = {name: x for each in parts for name, x in each.items()}
+        return map_named(lambda k, x: shards[k].reshape(shard_shape(x.shape, count)), grads)
+
+    def _for_psum(self, name: str, gradient: jax.Array) -> jax.Array:
+        if (format := format_of(self.transport, name, gradient.shape)) == "int8":
+            raise UserError(collectives.INT8_NEEDS)
+        return narrow(gradient, format)
 
     def norm(self, shards: Tree) -> jax.Array:
         if self.collective is None and not self.others:
@@ -79,15 +111,20 @@ class Exchange:
         return jnp.sqrt(jax.lax.psum(sum(squares), self.every_axis))
 
     def gather(self, shards: Tree, like: Tree) -> Tree:
+        """Every device, its owner too, gets a shard as it was rounded for the way."""
         if (collective := self.collective) is None:
             return shards
-        leaves, structure = jax.tree.flatten(like)
-        rows = in_buckets(
-            lambda bucket: collectives.all_gather(collective, bucket, self.axis_name),
-            [x.ravel() for x in jax.tree.leaves(shards)],
-            self._bucket_columns(),
-        )
-        return jax.tree.unflatten(structure, map(from_rows, rows, (x.shape for x in leaves)))
+
+        def exchange(format: str, joined: jax.Array) -> jax.Array:
+            rows = collectives.all_gather(collective, wire.encode(joined, format), self.axis_name)
+            return wire.decode(lane.keep(rows), format, len(joined))
+
+        flat = {name: x.ravel() for name, x in by_name(shards).items()}
+        rows: dict[str, jax.Array] = {}
+        for bucket in self.buckets(like, self.weight_transport):
+            gathered = lane.aside(functools.partial(exchange, bucket.format), bucket.join(flat))
+            rows |= bucket.split(gathered)
+        return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
 
 
 class Presharded(Exchange):
@@ -102,16 +139,20 @@ class Presharded(Exchange):
     def gather(self, shards: Tree, like: Tree) -> Tree:
         return shards
 
-    def gathered(self, shard: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def gathered(self, name: str, shard: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """A weight in float32. The backward pass reduce-scatters its gradient."""
-        like = jax.ShapeDtypeStruct(shape, jnp.float32)
+        like = {name: jax.ShapeDtypeStruct(shape, jnp.float32)}
         gather = jax.custom_vjp(lambda x: Exchange.gather(self, x, like))
         gather.defvjp(lambda x: (gather(x), None), lambda _, g: (Exchange.reduce(self, g),))
-        return gather(widen(shard))
+        return gather({name: widen(shard)})[name]
 
 
 def make_exchange(
-    axis_name: AxisName, collective: str | Collective, bucket_bytes: int | None, transport: str
+    axis_name: AxisName,
+    collective: str | Collective,
+    bucket_bytes: int | None,
+    transport: Transport,
+    weight_transport: Transport = "float32",
 ) -> Exchange:
     named = isinstance(collective, str)
     if collective not in COLLECTIVES if named else not isinstance(collective, Collective):
@@ -119,13 +160,15 @@ def make_exchange(
             f"collective must be one of {', '.join(COLLECTIVES)}, or have the methods "
             f"reduce_scatter and all_gather; got {collective!r}"
         )
-    if transport not in ("float32", "bfloat16"):
-        raise ValueError(
-            f"transport must be 'float32' or 'bfloat16', got {transport!r}; unscaled gradients "
-            "need float32's range"
-        )
+    for name, format in (("transport", transport), ("weight_transport", weight_transport)):
+        if not (callable(format) or format in wire.FORMATS):
+            raise ValueError(
+                f"{name} must be 'float32', 'bfloat16' or 'int8', got {format!r}; unscaled values "
+                "need float32's range"
+            )
     if bucket_bytes is not None and bucket_bytes < 1:
         raise ValueError(f"bucket_bytes must be positive, got {bucket_bytes}")
     chosen = COLLECTIVES[collective] if isinstance(collective, str) else collective
     axes = collectives.axes_of(axis_name)
-    return Exchange(axes if len(axes) > 1 else axes[0], chosen, bucket_bytes, transport)
+    axis_name = axes if len(axes) > 1 else axes[0]
+    return Exchange(axis_name, chosen, bucket_bytes, transport, weight_transport)

@@ -15,7 +15,8 @@ from jax.sharding import PartitionSpec as P
 from sunformer.errors import UserError
 from sunformer.ops.sharding import vary_like
 from sunformer.ops.steering import steerable
-from sunformer.parallel import collectives
+from sunformer.parallel import collectives, lane
+from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.exchange import Exchange, make_exchange
 from sunformer.parallel.mesh import stack_on, to_host
@@ -23,7 +24,7 @@ from sunformer.parallel.shards import Shape
 from sunformer.parallel.strategies import Strategy, choose_strategy
 from sunformer.parallel.timestamps import Phase
 from sunformer.precision.markers import Scales
-from sunformer.precision.master import find_states, widen
+from sunformer.precision.master import PolicyState, find_states, widen, with_policy
 from sunformer.precision.probes import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
 from sunformer.trees import OptState, Params, Tree, by_name
@@ -118,6 +119,16 @@ def _require_local(grads: Params, axis_name: AxisName) -> None:
         )
 
 
+def _require_masters(exchange: Exchange, params: Params, state: OptState) -> None:
+    masters = {name for x in find_states(state, PolicyState) for name in by_name(x.master)}
+    for name, x in by_name(params).items():
+        if format_of(exchange.weight_transport, name, x.shape) != "float32" and name not in masters:
+            raise ValueError(
+                f"weight_transport rounds the update of {name}, which has no master weight; "
+                "wrap the optimizer in with_policy(optimizer, policy, keep_masters=True)"
+            )
+
+
 def ring_sharded(
     inner: optax.GradientTransformation,
     axis_name: AxisName,
@@ -125,7 +136,8 @@ def ring_sharded(
     max_grad_norm: float | None = None,
     collective: str | Collective = "ring",
     bucket_bytes: int | None = None,
-    transport: str = "float32",
+    transport: Transport = "float32",
+    weight_transport: Transport = "float32",
 ) -> RingOptimizer:
     """Runs `inner` on 1/N of the parameters on each of N devices, inside `shard_map` or `pmap`.
 
@@ -141,14 +153,15 @@ def ring_sharded(
       collective: "ring", "xla", "replicated" (no sharding), a `Ring`, or your own `Collective`.
       bucket_bytes: small gradients are joined into messages of up to this size, in float32. The
         default is 4 MB, or 128 KB between one process's CPU devices.
-      transport: "bfloat16" halves the gradients' bytes. Each hop then rounds the sum, for an error
-        of at most N / 256 times the sum of the devices' magnitudes.
+      transport: of the gradients: "float32", "bfloat16", "int8", or a function from a parameter's
+        path to one of those. Sums are float32, and each hop rounds the sum that it sends.
+      weight_transport: the same, for the updates. A narrow one needs master weights to correct its
+        error from: put `with_policy(..., keep_masters=True)` inside.
     """
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be positive or None, got {max_grad_norm}")
-    return through(
-        make_exchange(axis_name, collective, bucket_bytes, transport), inner, max_grad_norm
-    )
+    exchange = make_exchange(axis_name, collective, bucket_bytes, transport, weight_transport)
+    return through(exchange, inner, max_grad_norm)
 
 
 def through(
@@ -171,6 +184,7 @@ def through(
                 "devices must skip together: put with_loss_scaling directly inside ring_sharded, "
                 "and other transformations inside that"
             )
+        _require_masters(exchange, params, state)
         return choose_strategy(optimizer, exchange, params, count)
 
     def strategy(params: Params, count: int) -> Strategy:
@@ -210,14 +224,17 @@ def through(
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
-            extra["stats"] = jax.lax.psum(extra["stats"], exchange.every_axis)
+            extra["stats"] = lane.aside(
+                lambda x: jax.lax.psum(x, exchange.every_axis), extra["stats"]
+            )
             skip |= reports_fault(extra["stats"])
         updates, inner_state = sharded.update(
             shards, before.inner_state, params, grad_scale=factor, skip=skip, **extra
         )
 
         after = RingState(inner_state, norm, before.skipped_steps + skip)
-        updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
+        if not exchange.overlaps:  # or the next step gathers them
+            updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
         return updates, with_device_axis(after) if stacked else after
 
     transformation = RingOptimizer(init, update)
@@ -233,15 +250,23 @@ def ring_adamw(
     max_grad_norm: float | None = None,
     collective: str | Collective = "ring",
     bucket_bytes: int | None = None,
-    transport: str = "float32",
+    transport: Transport = "float32",
+    weight_transport: Transport = "float32",
     **kwargs: Any,
 ) -> RingOptimizer:
-    """`ring_sharded(optax.adamw(learning_rate, *args, **kwargs), axis_name, ...)`."""
+    """`ring_sharded(optax.adamw(learning_rate, *args, **kwargs), axis_name, ...)`.
+
+    With a narrow `weight_transport` it keeps master weights too.
+    """
+    inner = optax.adamw(learning_rate, *args, **kwargs)
     return ring_sharded(
-        optax.adamw(learning_rate, *args, **kwargs),
+        inner
+        if weight_transport == "float32"
+        else with_policy(inner, "float32", keep_masters=True),
         axis_name,
         max_grad_norm=max_grad_norm,
         collective=collective,
         bucket_bytes=bucket_bytes,
         transport=transport,
+        weight_transport=weight_transport,
     )

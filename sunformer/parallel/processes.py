@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sunformer.errors import UserError
+from sunformer.parallel.lane import start_with_spare_thread
 from sunformer.parallel.mesh import simulate_devices
 
 LOOPBACK = "127.0.0.1"
@@ -90,6 +91,7 @@ def start(devices: int | None) -> None:
     if launch:
         _keep_gloo_on(launch.address)
     jax.distributed.initialize(local_device_ids=gpus, **meeting)
+    start_with_spare_thread()
     if jax.process_count() != count:
         raise UserError(
             f"{count} processes were started, but {jax.process_count()} joined; "

@@ -36,6 +36,11 @@ class BySlices:
         params = by_name(self.shapes)
         return Slices({path: params[name].shape for path, name in owners.items()}, self.count)
 
+    @property
+    def shards(self) -> Tree:
+        """The shapes of what `update` gives, and `gather` takes."""
+        return shard_shapes(self.shapes, self.count)
+
     def init(self, params: Params) -> OptState:
         return self.inner.init(self.exchange.local_shards(params))
 
@@ -60,7 +65,7 @@ class ByTensors:
     """
 
     def __init__(self, inner: Inner, exchange: Exchange, shapes: Params, count: int) -> None:
-        self.inner, self.exchange = inner, exchange
+        self.inner, self.exchange = inner, exchange.in_one_format(shapes)
         self._like = shapes, jax.eval_shape(inner.init, shapes)
         devices = balance([x.size for x in jax.tree.leaves(shapes)], count)
         sources = state_sources(inner, shapes)
@@ -69,6 +74,10 @@ class ByTensors:
             self._like[1], [x if x is None else devices[x] for x in sources], count
         )
         self._name = next(iter(by_name(shapes)))  # for the message: all have as many copies as this
+
+    @property
+    def shards(self) -> Tree:
+        return jax.eval_shape(lambda x: {self._name: self._row(x, 0)[None]}, self._like[0])
 
     def init(self, params: Params) -> Packed:
         return self._on_each(functools.partial(self.state.shard, self.inner.init(widen(params))))

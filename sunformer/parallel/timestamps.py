@@ -53,7 +53,7 @@ def clock() -> float:
 
 
 def are_native() -> bool:
-    return jax.default_backend() == "cpu" and bool(native.library())
+    return native.is_in_use()
 
 
 def note(phase: Phase, device: int = 0) -> None:

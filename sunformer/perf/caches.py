@@ -6,13 +6,16 @@ import importlib.metadata
 import json
 import logging
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
+from jax.experimental import serialize_executable
+from jax.stages import Compiled
 
-from sunformer.files import JsonObject, cache_folder, write_atomically
-from sunformer.perf.machine import processor_features, processor_name
+from sunformer.files import JsonObject, cache_folder, replacing, write_atomically
+from sunformer.perf.machine import core_count, processor_features, processor_name
 
 FORMAT_VERSION = 1
 _MOST_COMPILED_BYTES = 1 << 30
@@ -47,6 +50,29 @@ def _prune(folder: Path) -> None:
             total += entries[path].st_size
             if total > _MOST_COMPILED_BYTES or not entries[path].st_size:
                 path.unlink()
+
+
+def compile_for_this_rank(lowered: jax.stages.Lowered, devices: list[jax.Device]) -> Compiled:
+    """JAX caches only the first process's programs, and on a CPU the others cannot use those."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_on = folder and jax.config.values["jax_enable_compilation_cache"] and Path(folder).is_dir()
+    if not (is_on and jax.process_index() and jax.default_backend() == "cpu"):
+        return lowered.compile()
+    if "python_cpu_callback" in (program := lowered.as_text()):  # which holds an address
+        return lowered.compile()
+    places = [jax.process_index(), jax.process_count(), [x.id for x in devices]]
+    machine = [processor_name(), processor_features(), core_count(), os.environ.get("XLA_FLAGS")]
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
+    path = Path(folder, f"rank-{_digest([program, places, machine, versions])}")
+    with contextlib.suppress(OSError, zlib.error):  # absent, or damaged
+        stored, trees = zlib.decompress(path.read_bytes()), (lowered.in_tree, lowered.out_tree)
+        return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=devices)
+    compiled = lowered.compile()
+    with contextlib.suppress(OSError, NotImplementedError):
+        stored = zlib.compress(serialize_executable.serialize(compiled)[0], 1)
+        with replacing(path, binary=True) as file:
+            file.write(stored)
+    return compiled
 
 
 class TuningEntry:

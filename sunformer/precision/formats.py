@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sunformer.ops import wire
 from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
 from sunformer.ops.linear import PRODUCT_FORMATS, linear
 from sunformer.ops.product import Products
@@ -29,6 +30,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "gradients": STORAGE + FLOAT8,
     **dict.fromkeys(PRODUCTS, (*PRODUCT_FORMATS, None)),
     "activations": (*STORAGE, None),
+    **dict.fromkeys(("transport", "weight_transport"), (*wire.FORMATS, None)),
 }
 
 
@@ -43,6 +45,8 @@ class Format:
       forward, input_gradient, weight_gradient: of the operands of that product of a linear layer.
         Where `gradients` does not fit in `compute`, the backward two default to float32.
       activations: of the layer's output, and of attention's queries, keys and values.
+      transport, weight_transport: of its gradients and its updates between devices. By default,
+        the optimizer's.
     """
 
     compute: str = "float32"
@@ -52,6 +56,8 @@ class Format:
     input_gradient: str | None = None
     weight_gradient: str | None = None
     activations: str | None = None
+    transport: str | None = None
+    weight_transport: str | None = None
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():

@@ -58,7 +58,11 @@ def find_state(state: optax.OptState, kind: type[_State]) -> _State:
 
 
 def with_policy(
-    inner: optax.GradientTransformation, policy: Policy | str, *, layers: Iterable[str] = ()
+    inner: optax.GradientTransformation,
+    policy: Policy | str,
+    *,
+    layers: Iterable[str] = (),
+    keep_masters: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on float32 master weights, and keeps `params` equal to their rounded copy.
 
@@ -69,13 +73,15 @@ def with_policy(
         transformation that changes the update, or the masters and the weights drift apart.
       policy: a `Policy`, a preset's name or a file.
       layers: paths of layers with no parameters, which patterns may name too.
+      keep_masters: keeps them for float32 weights too. An update is then always the way from the
+        working copy to its master, so it makes up for any error in applying the last one.
     """
     rules = policy if isinstance(policy, Policy) else Policy.load(policy)
     optimizer, extra_layers = steerable(inner), list(layers)
 
     def where_narrow(weights: Params) -> Params:
         def keep(name: str, x: jax.Array) -> jax.Array | None:
-            return None if rules.format(layer_of(name)).weights == "float32" else x
+            return x if keep_masters or rules.format(layer_of(name)).weights != "float32" else None
 
         return map_named(keep, weights)
 

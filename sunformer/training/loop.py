@@ -11,6 +11,7 @@ from sunformer.data.dataset import Dataset
 from sunformer.ops.attention.plan import AttentionPlan, recording
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
+from sunformer.perf.caches import compile_for_this_rank
 from sunformer.training.diagnosis import check_progress
 from sunformer.training.objectives import Metrics
 from sunformer.training.placement import State
@@ -65,7 +66,7 @@ class Loop:
                 yield self._read(*pending, origin)
             pending = self.step, metrics
         self._note(Phase.COMPUTE)
-        jax.block_until_ready(self.state)
+        self.state = jax.block_until_ready(self.setup.caught_up(self.state))
         if pending:
             yield self._read(*pending, origin)
 
@@ -91,7 +92,9 @@ class Loop:
             start = time.perf_counter()
             inputs = self.setup.inputs(self.dataset.train, self.step)
             with recording(self.attention_plans):
-                self._compiled = self.setup.step.lower(self.state, *inputs).compile()
+                lowered = self.setup.step.lower(self.state, *inputs)
+            devices = list(self.setup.placement.mesh.devices.flat)
+            self._compiled = compile_for_this_rank(lowered, devices)
             self.compile_seconds = time.perf_counter() - start
             release_freed_memory()
         return self._compiled

@@ -86,7 +86,7 @@ class Network:
         def gather(name: str, shard: jax.Array) -> jax.Array:
             if not isinstance(exchange, Presharded):
                 return shard
-            return exchange.gathered(shard, placement.layout.block_shape(name))
+            return exchange.gathered(name, shard, placement.layout.block_shape(name))
 
         if self.architecture:
             model = self.model(params, frozen)

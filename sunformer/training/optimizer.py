@@ -1,23 +1,26 @@
 """A run's optimizer: reduce, check for overflow, clip, update rule, master weights, cast."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
 import optax
 
-from sunformer.config.fields import Config, OptimizerConfig
+from sunformer.config.fields import Config, OptimizerConfig, overlap_refusal
 from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
 from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
+from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import Collective, Ring, TimedRing
 from sunformer.parallel.exchange import COLLECTIVES, Exchange, Presharded, make_exchange
 from sunformer.parallel.optimizer import RingOptimizer, through
+from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import timestamp, untimed
 from sunformer.plugins import load_plugin
 from sunformer.precision.formats import Format
 from sunformer.precision.master import with_policy
-from sunformer.precision.policy import Policy
+from sunformer.precision.policy import Policy, layer_of
 from sunformer.precision.rules import ScalingRule
 from sunformer.precision.scaling import LossScaling, choose_mode, with_loss_scaling
 from sunformer.training.update_rules import ELEMENTWISE, checked, update_rule
@@ -31,6 +34,7 @@ class Optimizer:
     collective: str  # the name that "auto" came to
     schedule: optax.Schedule | None  # of the steps that were not skipped; None for a user's own
     elementwise: bool  # whether that is known without a probe
+    keeps_masters: bool  # of float32 weights too, since their updates travel narrow
 
 
 def make_optimizer(
@@ -44,6 +48,7 @@ def make_optimizer(
     rule: ScalingRule | None = None,
     markers: bool | None = None,
     timed: bool = False,
+    route: Route | None = None,
 ) -> Optimizer:
     """For a model with these formats by layer, and these residual branches.
 
@@ -62,19 +67,24 @@ def make_optimizer(
         markers = mode == "layer" or any(x.scaled_dtype for x in formats.values())
     if rule is None and precision.rule:
         rule = load_plugin("precision.rule", precision.rule, "init", "update")
+    exchange = dataclasses.replace(
+        choose_exchange(config, layout, route or Route(), timed),
+        **transports(settings, policy, layout),  # type: ignore[arg-type]
+        turn=functools.partial(_turn, {layer: n for n, layer in enumerate(formats)}),
+        # With split weights, Placement refuses any rule that is not element-wise.
+        elementwise=known or splits_weights(layout),
+    )
+    masters = _rounds_updates(exchange, layout)
     scaling = with_loss_scaling(
-        with_policy(inner, policy, layers=formats),
+        with_policy(inner, policy, layers=formats, keep_masters=masters),
         mode,
         branches=branches if markers else (),
         policy=policy,
         rule=rule,
     )
-    # With split weights, Placement refuses any rule that is not element-wise.
-    exchange = choose_exchange(settings, layout, timed)
-    exchange = dataclasses.replace(exchange, elementwise=known or splits_weights(layout))
     transformation = through(exchange, scaling, settings.max_grad_norm or None)
     collective = collective_name(settings, layout.mesh.data or 1)
-    return Optimizer(transformation, scaling, exchange, collective, schedule, known)
+    return Optimizer(transformation, scaling, exchange, collective, schedule, known, masters)
 
 
 def splits_weights(layout: Layout) -> bool:
@@ -90,12 +100,39 @@ def collective_name(settings: OptimizerConfig, devices: int) -> str:
     return "ring" if jax.default_backend() == "cpu" and jax.process_count() > 1 else "xla"
 
 
-def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> Exchange:
-    mesh = layout.mesh
+def transports(settings: OptimizerConfig, policy: Policy, layout: Layout) -> dict[str, Transport]:
+    """Of gradients and of updates, by parameter: its layer's in the policy, or the config's."""
+
+    def format(field: str, name: str) -> str:
+        asked = getattr(policy.format(layer_of(name)), field) or getattr(settings, field)
+        return "float32" if asked == "auto" or layout.mesh.data == 1 else asked
+
+    return {x: functools.partial(format, x) for x in ("transport", "weight_transport")}
+
+
+def _turn(layers: Mapping[str, int], name: str) -> int:
+    return layers.get(layer_of(name), len(layers))
+
+
+def _rounds_updates(exchange: Exchange, layout: Layout) -> bool:
+    formats = {format_of(exchange.weight_transport, *x) for x in layout.shapes.items()}
+    rounds = bool(formats - {"float32"})
+    if rounds and (layout.mesh.fsdp or exchange.collective is None):
+        raise UserError(
+            "weight_transport narrows the updates that devices gather, and with mesh.fsdp or "
+            "optimizer.collective=replicated they gather none; leave it unset"
+        )
+    return rounds
+
+
+def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -> Exchange:
+    settings, mesh = config.optimizer, layout.mesh
     name = collective_name(settings, mesh.data or 1)
+    wanted = route.overlap if settings.overlap is None else settings.overlap
+    overlaps = wanted and mesh.data != 1 and not overlap_refusal(config, mesh)
     collective: str | Collective = name
-    if name == "ring":
-        ring = TimedRing if timed and jax.process_count() > 1 else Ring
+    if name == "ring":  # beside the compute, its hops would not be passed in one order
+        ring = TimedRing if timed and jax.process_count() > 1 and not overlaps else Ring
         collective = ring(both_directions=settings.both_directions)
     elif name not in COLLECTIVES:
         if ":" not in name:
@@ -104,9 +141,11 @@ def choose_exchange(settings: OptimizerConfig, layout: Layout, timed: bool) -> E
                 f"got {name!r}"
             )
         collective = load_plugin("optimizer.collective", name, "reduce_scatter", "all_gather")
-    others = tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1)
-    exchange = make_exchange(DATA, collective, settings.bucket_bytes, settings.transport)
     exchange = dataclasses.replace(
-        exchange, others=others, copies=layout.copies, timestamp=timestamp if timed else untimed
+        make_exchange(DATA, collective, settings.bucket_bytes or route.bucket_bytes, "float32"),
+        others=tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1),
+        copies=layout.copies,
+        timestamp=timestamp if timed else untimed,
+        overlaps=overlaps,
     )
     return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange

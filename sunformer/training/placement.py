@@ -35,6 +35,9 @@ class State(NamedTuple):
     params: Tree  # the working copy
     optimizer: RingState
     frozen: Tree  # the weights that are not trained, in float32
+    pending: Tree = (
+        None  # where steps overlap: each device's shards of an update that `params` lack
+    )
 
 
 def _fetched(tree: Tree) -> Tree:
@@ -60,7 +63,7 @@ class Placement:
         self.shards_weights = layout.mesh.fsdp and self._data > 1
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
         weights = P(ALL) if self.stacks_weights else P()
-        self.specs = State(weights, P(ALL), weights)  # type: ignore[arg-type]
+        self.specs = State(weights, P(ALL), weights, P(ALL))  # type: ignore[arg-type]
 
         blocks = map_named(lambda k, _: jax.ShapeDtypeStruct(layout.block_shape(k), "f"), shapes)
         self._owners: Owners = {}
@@ -73,7 +76,12 @@ class Placement:
                     "mesh.sequence alone, or an optimizer such as adamw, lion or sgd"
                 )
             self._owners = state_owners(optimizer.scaling, shapes)
-        self._strategy = optimizer.transformation.strategy(blocks, self._data)
+        self.strategy = optimizer.transformation.strategy(blocks, self._data)
+
+    def nothing_pending(self) -> Tree:
+        """One device's."""
+        shapes = self.strategy.shards if self.optimizer.exchange.overlaps else None
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
     # Inside the mapped step.
 
@@ -101,7 +109,11 @@ class Placement:
 
         weights = NamedSharding(self.mesh, self.specs.params)
         params, frozen = jax.tree.map(lambda _: weights, (state.params, state.frozen))
-        return State(params, map_named(of_state, state.optimizer), frozen)
+        optimizer, pending = (
+            map_named(of_state, state.optimizer),
+            map_named(of_state, state.pending),
+        )
+        return State(params, optimizer, frozen, pending)
 
     def jit(
         self, step: Callable[..., Tree], shapes: Callable[[], State], rest: Tree
@@ -122,9 +134,11 @@ class Placement:
         return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), params)
 
     def shard_state(self, params: Params, inner_state: OptState, frozen: Params) -> State:
-        shards = self._shards(inner_state, self._owners, self._strategy.state)
+        shards = self._shards(inner_state, self._owners, self.strategy.state)
         ring = self._stack([RingState.fresh(x) for x in shards])
-        return self.settled(State(self.shard_weights(params), ring, self.shard_weights(frozen)))
+        weights, frozen = self.shard_weights(params), self.shard_weights(frozen)
+        pending = self._stack([self.nothing_pending()] * self.mesh.size)
+        return self.settled(State(weights, ring, frozen, pending))
 
     def settled(self, state: State) -> State:
         return jax.device_put(state, self.shardings(state)) if self.offload else state
@@ -136,7 +150,7 @@ class Placement:
 
     def unshard_state(self, state: State) -> OptState:
         """The inner optimizer's, as one device would have it."""
-        return self._unshard(state.optimizer.inner_state, self._owners, self._strategy.state)
+        return self._unshard(state.optimizer.inner_state, self._owners, self.strategy.state)
 
     def _division(self, params: Params) -> tuple[Owners, Partition]:
         names = by_name(params)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
@@ -25,12 +26,14 @@ from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, BATCH, TOKENS
 from sunformer.parallel.mesh import make_mesh, settled_mesh
+from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.policy import Policy
 from sunformer.training.feed import Feed
 from sunformer.training.network import Network, module_network, transformer_network
 from sunformer.training.objectives import CrossEntropy, FromFunction, Objective, next_token
 from sunformer.training.optimizer import Optimizer, make_optimizer
+from sunformer.training.overlap import catch_up, overlapped
 from sunformer.training.parts import Parts
 from sunformer.training.placement import Placement, State
 from sunformer.training.step import make_step
@@ -59,10 +62,22 @@ class Setup:
     def step(self) -> jax.stages.Wrapped:
         """From a state, which it uses up, and `inputs`, to the next state and its metrics."""
         placement, specs = self.placement, self.placement.specs
-        wrap = with_timestamps if self.timestamps else lambda stages: stages
-        step = make_step(self.network, self.objective, placement, self.feed.micro_batches, wrap)
+        parts = self.network, self.objective, placement, self.feed.micro_batches
+        if self.optimizer.exchange.overlaps:
+            step = overlapped(make_step(*parts), placement)
+        else:
+            step = make_step(*parts, with_timestamps) if self.timestamps else make_step(*parts)
         step = self.mapped(step, (specs, P(BATCH), P(ALL)), (specs, P()))
         return placement.jit(step, self.state_shapes, NamedSharding(placement.mesh, P()))
+
+    def caught_up(self, state: State) -> State:
+        """With the last step's update in its weights. Every process must call this."""
+        return state if state.pending is None else self._catch_up(state)
+
+    @functools.cached_property
+    def _catch_up(self) -> jax.stages.Wrapped:
+        specs, function = self.placement.specs, functools.partial(catch_up, self.placement)
+        return jax.jit(self.mapped(function, (specs,), specs), donate_argnums=0)
 
     def with_choices(self, choices: boost.Choices) -> "Setup":
         """With other values for the settings that the config left open."""
@@ -73,7 +88,7 @@ class Setup:
     def with_seed(self, seed: int) -> "Setup":
         """It shares this one's compiled functions, since the seed is in none of them."""
         other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
-        vars(other).update(step=self.step, _init=self._init, _score=self._score)
+        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "_catch_up")})
         return other
 
     @functools.cached_property
@@ -114,7 +129,8 @@ class Setup:
             weights, frozen = network.split(map_named(lambda name, _: named[name], network.shapes))
             optimizer = self.optimizer.transformation.init(weights)
             working = network.policy.cast(weights)
-            return State(placement.stacked(working), optimizer, placement.stacked(frozen))
+            pending = jax.tree.map(lambda x: jnp.zeros((1, *x.shape)), placement.nothing_pending())
+            return State(placement.stacked(working), optimizer, placement.stacked(frozen), pending)
 
         return jax.jit(self.mapped(init, (P(), placement.specs.params), placement.specs))
 
@@ -146,7 +162,7 @@ def make_setup(
     *,
     architecture: Architecture | None = None,
     shape: tuple[int, int] | None = None,
-    order: Sequence[int] | None = None,
+    route: Route | None = None,
     timestamps: bool = False,
 ) -> Setup:
     """Refuses what cannot run, and compiles nothing yet.
@@ -155,10 +171,13 @@ def make_setup(
       choices: values for the settings that are left open. By default, those of the boost level.
       architecture, shape: the model, and a batch's rows and length, where the config alone does
         not say them.
-      order: of the processes on the mesh.
+      route: what was chosen from the links.
     """
     config, chosen = boost.settle(config, choices)
-    parts, sizes = parts or Parts(), settled_mesh(config.mesh)
+    parts, route = parts or Parts(), route or Route()
+    sizes = dataclasses.replace(
+        settled_mesh(config.mesh), chips=max(config.mesh.chips, route.chips)
+    )
     check_mesh_settings(config, sizes)
     config.kernels.check()
     rows, length = shape or (config.train.batch_size, config.model.seq_len)
@@ -176,7 +195,10 @@ def make_setup(
     if parts.objective or not network.architecture:
         objective = FromFunction(parts.objective or next_token(config.model.vocab_size or 1))
 
-    layout, mesh = Layout(network.architecture, network.shapes, sizes), make_mesh(sizes, order)
+    layout, mesh = (
+        Layout(network.architecture, network.shapes, sizes),
+        make_mesh(sizes, route.order),
+    )
     optimizer = make_optimizer(
         config,
         layout,
@@ -187,6 +209,7 @@ def make_setup(
         rule=parts.rule,
         markers=parts.markers,
         timed=timestamps,
+        route=route,
     )
     trained, frozen = network.split(network.shapes)
     placement = Placement(mesh, layout, optimizer, trained, frozen, config.optimizer.offload)

@@ -1,7 +1,7 @@
 """A run's state as named NumPy arrays, which do not depend on the mesh or the collective.
 
   weights/PARAMETER     float32 master weights, and the frozen ones
-  working/PARAMETER     the working copy, where it is narrow
+  working/PARAMETER     the working copy, where it is narrow or its updates travel narrow
   optimizer/PATH        the update rule's state, as one device would have it
   scaling/FIELD         the loss scales, their counters and their rule's state
 
@@ -33,11 +33,15 @@ def to_arrays(placement: Placement, state: State) -> Arrays:
         weights = master_weights(scaled, params)
     groups = {
         "weights": weights,
-        "working": jax.tree.map(lambda x: None if x.dtype == np.float32 else x, params),
+        "working": jax.tree.map(lambda x: x if _has_master(placement, x) else None, params),
         "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
         "scaling": scaling_state(scaled),
     }
     return _as_arrays(groups) | _as_arrays({"weights": placement.unshard_weights(state.frozen)})
+
+
+def _has_master(placement: Placement, working: np.ndarray | jax.Array) -> bool:
+    return working.dtype != np.float32 or placement.optimizer.keeps_masters
 
 
 def weights_in(arrays: Arrays) -> Arrays:
@@ -78,7 +82,7 @@ def from_arrays(
     def working(name: str, cast: jax.Array) -> np.ndarray | jax.Array:
         # Adding a float32 update can leave a weight near 0 a rounding away from its master's copy.
         saved = arrays.get(f"working/{name}", cast)
-        return saved if saved.dtype == cast.dtype else cast
+        return saved if saved.dtype == cast.dtype and _has_master(placement, cast) else cast
 
     return placement.shard_state(map_named(working, cast), scaled, frozen)
 

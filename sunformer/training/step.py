@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from sunformer.data.batches import AnyBatch
-from sunformer.parallel import axes
+from sunformer.parallel import axes, lane
 from sunformer.parallel.axes import BATCH, EXPERT, SEQUENCE, TENSOR, TOKENS
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.probes import Probes
@@ -65,12 +65,16 @@ def make_step(
     stages = wrap(Stages(weigh, gradients, update))
 
     def step(state: State, batch: AnyBatch, stop: jax.Array) -> tuple[State, Metrics]:
-        totals = axes.total(jnp.append(stages.weigh(state, batch), stop), BATCH)  # in one message
+        totals = _total(jnp.append(stages.weigh(state, batch), stop), BATCH)  # in one message
         metrics, grads, stats = stages.gradients(state, batch, totals[:-1])
-        state, metrics = stages.update(state, axes.total(metrics, TOKENS), grads, stats)
+        state, metrics = stages.update(state, _total(metrics, TOKENS), grads, stats)
         return state, metrics | {"stop": axes.total(totals[-1], (SEQUENCE, TENSOR))}
 
     return step
+
+
+def _total(tree: Tree, over: tuple[str, ...]) -> Tree:
+    return lane.aside(lambda x: axes.total(x, over), tree)
 
 
 @jax.named_scope("optimizer")
@@ -88,6 +92,10 @@ def apply_gradients(placement: Placement, state: State, grads: Params, stats: ja
         stats=stats,
         grad_scale=layout.mesh.data,  # since it averages over the data axis
     )
+    if state.pending is not None:
+        return State(
+            state.params, optimizer, state.frozen, jax.tree.map(lambda x: x[None], updates)
+        )
     return State(placement.stacked(optax.apply_updates(params, updates)), optimizer, state.frozen)
 
 

@@ -12,6 +12,7 @@ from sunformer.models.transformer import Transformer
 from sunformer.ops import native
 from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
+from sunformer.training.overlap import catch_up
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
 from sunformer.training.step import apply_gradients
@@ -139,7 +140,8 @@ def optimizer_step(setup: Setup) -> jax.stages.Wrapped:
 
     def update(state: State, grads: Tree) -> tuple[State, None]:
         stats = jnp.asarray(blank_stats(state.optimizer))
-        return apply_gradients(setup.placement, state, setup.placement.local(grads), stats), None
+        state = apply_gradients(setup.placement, state, setup.placement.local(grads), stats)
+        return catch_up(setup.placement, state), None
 
     specs = setup.placement.specs
     step = setup.mapped(update, (specs, specs.params), (specs, None))

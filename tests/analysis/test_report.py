@@ -55,7 +55,7 @@ def test_a_run_with_faults_and_hostile_names(command, tmp_path):
     first.log_event("left out", place=HOSTILE, faults=2, time=50)
     second = attempt_with(workdir, 1000, 1050, range(11, 41))
     bandwidth = np.array([[0, 1e6, 1e9], [1e9, 0, 1e9], [1e9, 1e9, 0]])
-    plan(Links(np.zeros((3, 3)), bandwidth), (1, 3), 1e6, one_way=True).save(second)
+    plan(Links(np.zeros((3, 3)), bandwidth), (1, 3), 1e6, one_way=True).save(second.links)
 
     results = command("report", workdir)
     assert results["goodput"] == 0.4

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -26,12 +28,6 @@ from tests.training.test_run import without_times
 pytestmark = pytest.mark.processes
 LAUNCH = ("launch", "--processes=2", "--")
 PATIENCE = 200  # seconds
-TURNED = """
-from sunformer.cli.main import main
-from sunformer.jobs import monitoring
-monitoring.planned_order = lambda *_: [1, 0]
-main()
-"""
 
 
 @pytest.fixture
@@ -73,9 +69,12 @@ CUT = {
     "optimizer__offload": True,
     "train__sample_tokens": 3,
 }
+OVERLAP = {"optimizer__overlap": True, "optimizer__bucket_bytes": 4000, "train__eval_every": 7}
 
 
-@pytest.mark.parametrize("mesh", [{}, pytest.param(CUT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "mesh", [{}, *(pytest.param(x, marks=pytest.mark.slow) for x in (CUT, OVERLAP))]
+)
 def test_two_processes_match_one_device(start, small_config, tmp_path, mesh):
     config = small_config(
         **(same := {"train__steps": 20, "model__dropout": 0.1, "train__batch_size": 7})
@@ -124,10 +123,13 @@ def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_p
     assert not is_alive(frozen)
     faults = [x for x in read_events(workdir) if x["event"] == "fault" and not x["slowdown"]]
     assert [(x["kind"][:4], x["ranks"]) for x in faults] == [("hang", [1])]
-    assert Plan.load(attempts(workdir)[1]).links.bandwidth[1, 0] > 1e6
+    assert Plan.load(attempts(workdir)[1].links).links.bandwidth[1, 0] > 1e6
+    assert list(Path(os.environ["XDG_CACHE_HOME"]).rglob("rank-*"))  # which the restart loaded
 
     flags = (f"--config={tmp_path}/settings.json", f"--workdir={tmp_path}/unbroken")
-    assert run_once(Local(2), [sys.executable, "-c", TURNED, "train", *flags]) == 0
+    assert (
+        run_once(Local(2), [sys.executable, "-m", "sunformer", "train", "--order=1,0", *flags]) == 0
+    )
     assert without_times(workdir) == without_times(tmp_path / "unbroken")
     got, want = (Checkpoints(tmp_path / name).load(280).arrays for name in ("run", "unbroken"))
     np.testing.assert_equal(got, want)

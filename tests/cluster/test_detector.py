@@ -78,6 +78,13 @@ def test_a_slow_link_is_the_one_into_the_rank_that_ends_last(ring):
     assert verdicts(change(job(seconds), upstream=None)) == [(Kind.SLOW_LINK,)]
 
 
+def test_where_steps_overlap_the_wait_for_a_slow_rank_is_no_slow_link():
+    seconds = times(4)
+    seconds[2, -12:, 1] += 0.2
+    seconds[[0, 1, 3], -12:, 3] += 0.2
+    assert verdicts(change(job(seconds), overlapped=True)) == [(Kind.SLOW_COMPUTE, 2)]
+
+
 def test_a_busy_host_that_is_late_for_every_message_has_no_slow_link():
     seconds = times(2) / 10
     seconds[:, -20:, 2:] += 0.04, 0.025

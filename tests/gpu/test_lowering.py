@@ -64,6 +64,32 @@ def test_each_familys_step_lowers_for_a_tpu(step, kernels_in, family):
     assert "stablehlo.while" in text  # XLA's tiles
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap):
+    """Each bucket's collective waits for no other's, and the first for only part of the pass."""
+    changes = {"mesh__data": 2, "optimizer__collective": "xla", "optimizer__bucket_bytes": 1}
+    setup = setup_of(**changes, optimizer__overlap=overlap, kernels__backend="xla")
+    inputs = setup.state_shapes(), packed_batch(setup), setup.feed.stop_flags(False)
+    lowered = setup.step.trace(*inputs).lower(lowering_platforms=("cuda",))
+    earlier, scatters = {}, []
+    for function in lowered.compiler_ir().body:
+        for operation in operations_in(function):
+            before = {operation}.union(*(earlier.get(x.owner, ()) for x in operation.operands))
+            earlier[operation] = before
+            scatters += [before] * (operation.name == "stablehlo.reduce_scatter")
+    assert len(scatters) == len(jax.tree.leaves(setup.network.shapes))
+    assert {sum(x.name == "stablehlo.reduce_scatter" for x in each) for each in scatters} == {1}
+    assert len(scatters[0]) < 0.7 * max(map(len, scatters))
+
+
+def operations_in(operation):
+    for region in operation.regions:
+        for block in region:
+            for inner in block:
+                yield from operations_in(inner)
+                yield inner.operation
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gptj", "bloom", "t5"])
 def test_decoding_is_fused(pretend, lower, kernels_in, family):
     setup = setup_of(model__family=family, precision__policy="bfloat16")

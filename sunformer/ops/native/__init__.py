@@ -36,6 +36,11 @@ def unavailable() -> str | None:
     return None if library() else NOT_BUILT
 
 
+def is_in_use() -> bool:
+    """Whether they are built, and JAX computes on the CPU."""
+    return jax.default_backend() == "cpu" and bool(library())
+
+
 def report_if_missing() -> None:
     """If "auto" would have used the kernels and cannot, the log says so once."""
     if not library() and jax.default_backend() == "cpu":

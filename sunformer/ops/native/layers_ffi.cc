@@ -158,10 +158,7 @@ ffi::Future PassOn(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
   const void* x = buffers.TakeAny("x").untyped_data();
   buffers.TakeAny("earlier");
   Require(buffers.TakeAny("result").untyped_data() == x, "x", "must be aliased");
-  ffi::Promise promise;
-  ffi::Future future(promise);
-  promise.SetAvailable();
-  return future;
+  return Finished();
 }
 
 }  // namespace

@@ -22,6 +22,13 @@ inline Floats Allocate(Index count) {
   return {static_cast<float*>(std::aligned_alloc(64, bytes)), &std::free};
 }
 
+inline ffi::Future Finished() {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  promise.SetAvailable();
+  return future;
+}
+
 inline ffi::Future Fail(ffi::Error error) {
   ffi::Promise promise;
   ffi::Future future(promise);
@@ -35,7 +42,11 @@ inline ffi::Future OutOfMemory(Index floats) {
                                                        " bytes of scratch memory"});
 }
 
-inline Index Threads(const ffi::ThreadPool& pool) { return std::max<Index>(pool.num_threads(), 1); }
+inline std::atomic<Index> spare_threads = 0;  // of the pool, which are there for collectives
+
+inline Index Threads(const ffi::ThreadPool& pool) {
+  return std::max<Index>(pool.num_threads() - spare_threads, 1);
+}
 
 // Calls run(task, more, scratch) for every task. Threads claim `batch` tasks at a time, in order,
 // and `more` says that the next task is in the same batch.

@@ -1,0 +1,55 @@
+"""Chooses a route from the measured links: the ring's levels, its buckets, and overlap."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sunformer.cluster.links import Links, groups
+from sunformer.cluster.planning import Plan, plan
+from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
+from sunformer.parallel.route import Route
+
+_WORTH_TWO_LEVELS = 1.1  # times as fast as one ring
+_WORTH_HIDING = 0.1  # of the compute
+_FEWEST_BUCKETS, _LEAST_BUCKET_BYTES = 4, 1 << 20  # that make a pipeline
+_MOST_BUCKETS = 32  # each is compiled
+_DELAY_SHARE = 0.05  # of a message's time
+
+
+class Load(NamedTuple):
+    """One process's, in a step."""
+
+    size: int  # bytes of gradients, in float32
+    compute_seconds: float
+
+
+def best_plan(
+    links: Links, shape: Sequence[int], load: Load, *, one_way: bool, may_group: bool
+) -> tuple[Plan, int]:
+    """The plan, and the groups of its mesh: those of `shape`, unless the links suggest others."""
+    flat = plan(links, shape, load.size, one_way=one_way)
+    sizes = {len(x) for x in groups(links)}
+    if may_group and len(sizes) == 1 and (count := len(groups(links))) > 1:
+        grouped = plan(links, (count, shape[1] // count, *shape[2:]), load.size, one_way=one_way)
+        if flat.seconds > _WORTH_TWO_LEVELS * grouped.seconds:
+            return grouped, count
+    return flat, shape[0]
+
+
+def route_for(planned: Plan, chips: int, load: Load) -> Route:
+    count, delay = len(planned.order), float(planned.links.delay.max())
+    # What a bucket's hops cost beside its bytes. The plan counts them once.
+    waiting = 2 * (count - 1) * delay
+    sending = max(planned.seconds - waiting, waiting)
+    if (
+        sending < _WORTH_HIDING * load.compute_seconds
+        or load.size < _FEWEST_BUCKETS * _LEAST_BUCKET_BYTES
+    ):
+        largest = load.size * waiting / (_DELAY_SHARE * sending)
+        return Route(planned.order, chips, max(math.ceil(largest), NETWORK_BUCKET_BYTES))
+    # Each bucket waits for its hops, and one bucket's share of the shorter work stays in the open.
+    best = math.sqrt(min(sending, load.compute_seconds) / max(waiting, 1e-6))
+    buckets = min(max(best, _FEWEST_BUCKETS), _MOST_BUCKETS)
+    size = max(load.size / buckets, _LEAST_BUCKET_BYTES)
+    # A power of 2, so that the probe's noise seldom changes the program, which is cached.
+    return Route(planned.order, chips, 2 ** round(math.log2(size)), overlap=True)

@@ -1,0 +1,85 @@
+"""Measures a run's links as it starts, and chooses how its exchange uses them."""
+
+import logging
+from collections.abc import Sequence
+
+import jax
+
+from sunformer.cluster import links
+from sunformer.cluster.records import Attempt
+from sunformer.cluster.routing import Load, best_plan, route_for
+from sunformer.config.boost import Choices, allows
+from sunformer.config.fields import Options
+from sunformer.errors import UserError
+from sunformer.ops import native
+from sunformer.parallel import processes
+from sunformer.parallel.route import Route
+from sunformer.training.setup import Setup
+
+_MOST_BLAMED = 5
+_USUAL_SHARE_OF_PEAK = 0.6
+_WORTH_NARROWING = 0.5  # of the compute. Overlap hides about that much
+_TRANSPORTS = ("optimizer.transport", "optimizer.weight_transport")
+log = logging.getLogger("sunformer")
+
+
+def check_order(order: Sequence[int] | None) -> None:
+    if order is not None and sorted(order) != list(range(count := jax.process_count())):
+        raise UserError(f"order must have each rank from 0 to {count - 1} once, got {list(order)}")
+
+
+def choose(setup: Setup, attempt: Attempt, options: Options) -> tuple[Route | None, Choices]:
+    """The route, and the narrower transports that the boost level allows. All must call this."""
+    route, narrower = None, {}
+    if options.probe and jax.process_count() > 1:
+        measured = links.probe()
+        found = _from_links(setup, attempt, measured, options) if processes.is_first() else None
+        fields, narrower = processes.from_first(found)
+        route = Route(*fields)
+    if options.order is not None:
+        route = (route or Route())._replace(order=list(options.order))
+    return route, narrower
+
+
+def is_one_way(setup: Setup) -> bool:
+    return setup.optimizer.collective == "ring" and not setup.config.optimizer.both_directions
+
+
+def _from_links(
+    setup: Setup, attempt: Attempt, measured: links.Links, options: Options
+) -> tuple[Route, Choices]:
+    config, mesh, load = setup.config, setup.placement.layout.mesh, _load(setup)
+    # An accelerator's library has routes of its own, and the other axes leave no room for ours.
+    is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
+    is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
+    shape, one_way = setup.placement.mesh.devices.shape, is_one_way(setup)
+    plan, chips = best_plan(measured, shape, load, one_way=one_way, may_group=is_ours and is_open)
+    plan.save(attempt.links)
+    for sentence in links.blame(measured).sentences()[:_MOST_BLAMED]:
+        log.warning("%s", sentence)
+    if plan.order != sorted(plan.order) and options.order is None:
+        log.info("Ranks take their places in the order %s, which avoids slow links", plan.order)
+    if not is_ours:
+        return Route(plan.order), {}
+    is_slow = plan.seconds > _WORTH_NARROWING * load.compute_seconds
+    route = route_for(plan, chips, load)
+    return route, _narrower(setup) if is_slow and route.overlap else {}
+
+
+def _load(setup: Setup) -> Load:
+    """A weight takes about 6 operations for each token."""
+    weights = sum(x.size for x in jax.tree.leaves(setup.placement.shapes))
+    flops = 6 * weights * setup.feed.rows * setup.feed.length / jax.process_count()
+    seconds = flops / native.multiply_add_peak() if native.is_in_use() else 0
+    return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)
+
+
+def _narrower(setup: Setup) -> Choices:
+    config = setup.config
+    is_open = all(allows(config, x) for x in _TRANSPORTS) and setup.optimizer.collective == "ring"
+    if config.boost not in ("O2", "O3") or not is_open:
+        return {}
+    from_scratch = not (config.model.pretrained or config.model.module)
+    return dict.fromkeys(
+        _TRANSPORTS, "int8" if config.boost == "O3" and from_scratch else "bfloat16"
+    )

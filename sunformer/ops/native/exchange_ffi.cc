@@ -1,0 +1,89 @@
+// XLA FFI handlers for what passes between devices: int8 messages, and a lane beside the compute.
+// ops/wire.py and parallel/lane.py have the other ends.
+#include <bit>
+#include <chrono>
+#include <functional>
+#include <thread>
+
+#include "handler.h"
+
+namespace sunformer {
+namespace {
+
+// A message is a run of these. One thread keeps up with a network, so none of this is dispatched.
+struct Block {
+  static constexpr Index kValues = 128;
+  std::int8_t values[kValues];
+  std::uint8_t scale[2];  // a bfloat16, low byte first
+};
+
+void Encode(const float* __restrict values, Block& __restrict block) {
+  std::int32_t peak = 0;  // as integers, NaNs sort above infinity
+  for (Index i = 0; i < Block::kValues; ++i) {
+    peak = std::max(peak, std::bit_cast<std::int32_t>(values[i]) & 0x7fffffff);
+  }
+  if (peak >= 0x7f800000) {
+    block = {{}, {0xc0, 0x7f}};
+    return;
+  }
+  const float least = std::max(std::bit_cast<float>(peak) * (1.0f / 127), 0x1p-126f);
+  const std::uint32_t scale = (std::bit_cast<std::uint32_t>(least) + 0xffff) >> 16;
+  const float inverse = 1 / std::bit_cast<float>(scale << 16);
+  for (Index i = 0; i < Block::kValues; ++i) {  // the last bit of 1.5 * 2^23 is 1
+    block.values[i] = std::bit_cast<std::int32_t>(values[i] * inverse + 0x1.8p23f);
+  }
+  block.scale[0] = scale, block.scale[1] = scale >> 8;
+}
+
+void Decode(const Block& __restrict block, const float* addend, float* __restrict values) {
+  const float scale = std::bit_cast<float>(block.scale[0] << 16 | block.scale[1] << 24);
+  for (Index i = 0; i < Block::kValues; ++i) values[i] = block.values[i] * scale;
+  if (addend) std::transform(values, values + Block::kValues, addend, values, std::plus());
+}
+
+ffi::Future EncodeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
+  const Index blocks = Shape(buffers, "values").first;
+  const auto* values = buffers.Take<float>("values", ffi::F32, {blocks, Block::kValues});
+  auto* message = buffers.Take<Block>("message", ffi::U8, {blocks, sizeof(Block)});
+  for (Index i = 0; i < blocks; ++i) Encode(values + i * Block::kValues, message[i]);
+  return Finished();
+}
+
+ffi::Future DecodeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
+  const Index blocks = Shape(buffers, "message").first;
+  const auto* message = buffers.Take<Block>("message", ffi::U8, {blocks, sizeof(Block)});
+  const auto* addend = buffers.TakeOptional<float>("addend", ffi::F32, {blocks, Block::kValues});
+  auto* values = buffers.Take<float>("values", ffi::F32, {blocks, Block::kValues});
+  for (Index i = 0, at = 0; i < blocks; ++i, at += Block::kValues) {
+    Decode(message[i], addend ? addend + at : nullptr, values + at);
+  }
+  return Finished();
+}
+
+// Its results are its first operands, in place. XLA runs what follows a call on the thread that
+// finishes it, and the pause lets the caller leave first: XLA would otherwise go on there.
+ffi::Future Fork(ffi::ThreadPool& pool, Buffers&, const ffi::Dictionary&) {
+  const auto promise = std::make_shared<ffi::Promise>();
+  ffi::Future future(*promise);
+  pool.Schedule([promise] {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    promise->SetAvailable();
+  });
+  return future;
+}
+
+// The same results, on this thread.
+ffi::Future Join(ffi::ThreadPool&, Buffers&, const ffi::Dictionary&) { return Finished(); }
+
+}  // namespace
+}  // namespace sunformer
+
+// Called through ctypes.
+extern "C" __attribute__((visibility("default"))) void SunformerSpareThreads(int count) {
+  sunformer::spare_threads = count;
+}
+
+SUNFORMER_HANDLER(SunformerEncode, EncodeBlocks);
+SUNFORMER_HANDLER(SunformerDecode, DecodeBlocks);
+SUNFORMER_HANDLER(SunformerFork, Fork);
+SUNFORMER_HANDLER(SunformerJoin, Join);

@@ -1,0 +1,98 @@
+"""The formats in which float32 values travel between devices.
+
+In int8, each `BLOCK` values are followed by their scale: the least bfloat16 that brings the largest
+to 127 or less. A block with a value that is not finite arrives as NaNs.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops import native
+from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
+from sunformer.ops.dtypes import narrow
+from sunformer.ops.sharding import vary_like
+
+FORMATS = ("float32", "bfloat16", "int8")  # widest first
+BLOCK = 128
+_BLOCK_BYTES = BLOCK + 2
+_bits = jax.lax.bitcast_convert_type
+
+
+def granule(format: str) -> int:
+    """How many values are coded together."""
+    return BLOCK if format == "int8" else 1
+
+
+def message_bytes(count: int, format: str) -> int:
+    if format == "int8":
+        return -(-count // BLOCK) * _BLOCK_BYTES
+    return count * jnp.dtype(format).itemsize
+
+
+def encode(values: jax.Array, format: str) -> jax.Array:
+    """(..., C) to a message for each row. XLA's CPU widens a bfloat16, so that goes as bits."""
+    if format != "int8":
+        return values if format == "float32" else _bits(narrow(values, format), jnp.uint16)
+    blocks = _run(choose("encode", "auto"), _in_blocks(values))
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+def decode(
+    message: jax.Array, format: str, width: int, addend: jax.Array | None = None
+) -> jax.Array:
+    """The `width` values in each row, with `addend` added in float32."""
+    if format != "int8":
+        values = message if format == "float32" else _bits(message, format).astype(jnp.float32)
+        return values if addend is None else values + addend
+    others = None if addend is None else _in_blocks(addend)
+    blocks = _run(choose("decode", "auto"), message.reshape(-1, _BLOCK_BYTES), others)
+    return blocks.reshape(*message.shape[:-1], -1)[..., :width]
+
+
+def padded(values: jax.Array, multiple: int) -> jax.Array:
+    """With zeros at the end of each row."""
+    extra = -values.shape[-1] % multiple
+    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, extra)]) if extra else values
+
+
+def _in_blocks(values: jax.Array) -> jax.Array:
+    return padded(values.astype(jnp.float32), BLOCK).reshape(-1, BLOCK)
+
+
+def encode_reference(blocks: jax.Array) -> jax.Array:
+    peak = (_bits(blocks, jnp.int32) & 0x7FFFFFFF).max(1, keepdims=True)
+    finite = peak < 0x7F800000
+    least = jnp.maximum(_bits(peak, jnp.float32) * (1 / 127), 2.0**-126)
+    scale = jnp.where(finite, (_bits(least, jnp.int32) + 0xFFFF) >> 16, 0x7FC0)
+    integers = jnp.where(finite, jnp.round(blocks * (1 / _bits(scale << 16, jnp.float32))), 0)
+    parts = integers.astype(jnp.int32), scale, scale >> 8
+    return jnp.concatenate([(x & 0xFF).astype(jnp.uint8) for x in parts], axis=1)
+
+
+def decode_reference(message: jax.Array, addend: jax.Array | None) -> jax.Array:
+    low, high = (message[:, at, None].astype(jnp.uint32) for at in (BLOCK, BLOCK + 1))
+    scale = _bits(low << 16 | high << 24, jnp.float32)
+    values = _bits(message[:, :BLOCK], jnp.int8).astype(jnp.float32) * scale
+    return values if addend is None else values + addend
+
+
+def _natively(symbol: str, width: int, dtype: str, *operands: jax.Array) -> jax.Array:
+    result = jax.ShapeDtypeStruct((len(operands[0]), width), dtype)
+    return vary_like(native.call(symbol, operands, {"": result})[""], operands)
+
+
+XLA.register("encode", Kernels(encode_reference))
+XLA.register("decode", Kernels(decode_reference))
+NATIVE.register(
+    "encode", Kernels(functools.partial(_natively, "SunformerEncode", _BLOCK_BYTES, "uint8"))
+)
+NATIVE.register(
+    "decode", Kernels(functools.partial(_natively, "SunformerDecode", BLOCK, "float32"))
+)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(choice: Choice, *arrays: jax.Array) -> jax.Array:
+    return choice.run(lambda kernels, *x: kernels.forward(*x), *vary_like(arrays, arrays))

@@ -1,0 +1,55 @@
+"""Which parameters travel together, in what format, and in what order."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sunformer.ops import wire
+from sunformer.parallel.shards import Shape, shard_shape
+
+Transport = str | Callable[[str], str]  # one of `wire.FORMATS`, or that by a parameter's path
+
+
+class Bucket(NamedTuple):
+    """Some parameters' shards side by side. Each starts a block, so neighbours change no bit."""
+
+    format: str
+    widths: dict[str, int]  # of a shard, by its parameter's path
+
+    @property
+    def spans(self) -> list[int]:
+        return [x + -x % wire.granule(self.format) for x in self.widths.values()]
+
+    def join(self, parts: Mapping[str, jax.Array]) -> jax.Array:
+        granule = wire.granule(self.format)
+        return jnp.concatenate([wire.padded(parts[x], granule) for x in self.widths], axis=-1)
+
+    def split(self, joined: jax.Array) -> dict[str, jax.Array]:
+        parts = zip(self.widths.items(), jax.lax.split(joined, self.spans, -1), strict=True)
+        return {name: x[..., :width] for (name, width), x in parts}
+
+
+def format_of(transport: Transport, name: str, shape: Shape) -> str:
+    """Gains and biases are too few to be worth int8."""
+    format = transport if isinstance(transport, str) else transport(name)
+    if format not in wire.FORMATS:
+        raise ValueError(f"a transport must be one of {', '.join(wire.FORMATS)}; got {format!r}")
+    return "float32" if format == "int8" and len(shape) < 2 else format
+
+
+def plan_buckets(
+    shapes: Mapping[str, Shape], transport: Transport, count: int, most_bytes: int
+) -> list[Bucket]:
+    """For `count` devices. Neighbours of one format are joined up to `most_bytes` in float32."""
+    buckets, filling, room = list[Bucket](), dict[str, Bucket](), dict[str, int]()
+    for name, shape in shapes.items():
+        format, width = format_of(transport, name, shape), math.prod(shard_shape(shape, count))
+        if width > room.get(format, -1):
+            filling[format], room[format] = Bucket(format, {}), most_bytes // (4 * count)
+            buckets.append(filling[format])
+        filling[format].widths[name] = width
+        room[format] -= width
+    return buckets

@@ -1,0 +1,41 @@
+"""A step that sends while it computes.
+
+Gradients leave in buckets as the backward pass makes them. The update stays in the state as each
+device's shards, and the next step gathers it bucket by bucket, just ahead of its forward pass.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sunformer.data.batches import AnyBatch
+from sunformer.parallel import axes, lane
+from sunformer.parallel.timestamps import Phase
+from sunformer.training.objectives import Metrics
+from sunformer.training.placement import Placement, State
+from sunformer.training.step import Step
+
+
+def overlapped(step: Step, placement: Placement) -> Step:
+    timestamp = placement.optimizer.exchange.timestamp
+
+    def run(state: State, batch: AnyBatch, stop: jax.Array) -> tuple[State, Metrics]:
+        # The devices meet first, so that the wait for a late one is not taken for compute.
+        met = axes.total(timestamp(Phase.WAITING, jnp.zeros(())), axes.BATCH)
+        pending, _ = timestamp(Phase.COMPUTE, (state.pending, met))
+        with lane.opened():
+            state, metrics = step(catch_up(placement, state._replace(pending=pending)), batch, stop)
+        return state._replace(pending=timestamp(Phase.DONE, state.pending)), metrics
+
+    return run
+
+
+@jax.named_scope("optimizer")
+def catch_up(placement: Placement, state: State) -> State:
+    """Inside the mapped step: with the pending update applied, and zeros in its place."""
+    if state.pending is None:
+        return state
+    shards = jax.tree.map(lambda x: x[0], state.pending)
+    updates = placement.strategy.gather(shards)
+    params = optax.apply_updates(state.params, updates)
+    return state._replace(params=params, pending=optax.tree.zeros_like(state.pending))

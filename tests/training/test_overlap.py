@@ -1,0 +1,69 @@
+"""Steps that send while they compute, and runs whose messages are narrow."""
+
+import json
+
+import numpy as np
+import pytest
+
+from experiments.traffic import compiled_optimizer
+from sunformer.errors import UserError
+from sunformer.jobs.prepare import prepare
+from sunformer.training import snapshot
+from sunformer.training.loop import Loop
+from sunformer.training.setup import make_setup
+
+RING = {"mesh__data": 3, "optimizer__collective": "ring", "optimizer__bucket_bytes": 8000}
+INT8 = {"optimizer__transport": "int8", "optimizer__weight_transport": "int8"}
+
+
+def arrays_after(config, *ends):
+    """The run is stored and restored at each of them."""
+    setup = (job := prepare(config)).setup()
+    loop = Loop(setup, job.dataset, setup.init())
+    for end in ends:
+        list(loop.run_until(end))
+        arrays = snapshot.to_arrays(setup.placement, loop.state)
+        loop.state = snapshot.from_arrays(setup.placement, setup.network.policy, arrays)
+    return arrays
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        INT8,
+        pytest.param(
+            {"precision__policy": "float16", "train__micro_batches": 2}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {"optimizer__name": "muon", "optimizer__collective": "xla"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_overlap_and_a_resume_change_no_bit(small_config, changes):
+    in_turn = arrays_after(small_config(**RING | changes), 4)
+    np.testing.assert_equal(
+        arrays_after(small_config(**RING | changes, optimizer__overlap=True), 2, 4), in_turn
+    )
+
+
+def test_a_policy_gives_a_layer_its_own_transport(small_config, tmp_path):
+    def sent(**changes):
+        config = small_config(**RING, model__width=128, model__vocab_size=1536, **changes)
+        return compiled_optimizer(make_setup(config)).ring_bytes
+
+    rules = {"format_version": 1, "rules": {"token_embedding": {"transport": "bfloat16"}}}
+    (path := tmp_path / "policy.json").write_text(json.dumps(rules))
+    assert sent() - sent(precision__policy=str(path)) == 2 * 1536 * 128 * 2 / 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optimizer__overlap": True, "mesh__fsdp": True}, "overlap cannot go with mesh.fsdp"),
+        ({"optimizer__overlap": True, "mesh__tensor": 2}, "overlap cannot go with mesh.tensor"),
+        (INT8 | {"mesh__fsdp": True}, "they gather none"),
+    ],
+)
+def test_what_cannot_go_together_is_refused(small_config, changes, message):
+    with pytest.raises(UserError, match=message):
+        make_setup(small_config(**RING | changes, model__vocab_size=256))
