@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
+from scipy import stats
 
 from sunformer.analysis.plots import new_figure
 from sunformer.perf.timing import Timing
 
 Row = dict[str, object]  # by column; a cell is shown by `str`
 Rows = Sequence[Mapping[str, object]]
-Verdict = Literal["held", "tied", "failed", "no result"]
+Verdict = Literal["held", "tied", "unclear", "failed", "no result"]
 
 
 class Claim(NamedTuple):
@@ -58,29 +59,25 @@ def spread(samples: ArrayLike, spec: str = ".3f") -> str:
 def gain(
     text: str, measure: str, samples: ArrayLike, even: float = 1, margin: float = 0.05
 ) -> Claim:
-    """A claim that samples lie above `even`. It ties if they lie on both sides, or close by."""
-    gaps = np.array(samples, float) - even
+    """A claim that samples lie above `even`, by a two-sided t-test at 5%. One sample is exact.
+
+    It ties if their mean is within `margin`. Past that, it is unclear if the test cannot tell.
+    """
+    gaps = np.array(samples, float).ravel() - even
     if np.isnan(gaps).any():
         return Claim(text, measure, "a run stopped, or missed its target", "no result")
-    tied = abs(gaps.mean()) <= margin or gaps.min() < 0 < gaps.max()
-    verdict: Verdict = "tied" if tied else "held" if gaps.mean() > 0 else "failed"
+    verdict: Verdict = "held" if gaps.mean() > 0 else "failed"
+    if abs(gaps.mean()) <= margin:
+        verdict = "tied"
+    elif np.ptp(gaps) and stats.ttest_1samp(gaps, 0).pvalue > 0.05:
+        verdict = "unclear"
     return Claim(text, measure, spread(samples, ".2f" if even else "+.3f"), verdict)
 
 
-def ratio(text: str, measure: str, before: ArrayLike, after: ArrayLike) -> Claim:
-    """A claim that bytes, or seconds in the same rounds, are fewer after. Under 5% is a tie."""
-    return gain(text, measure, np.divide(before, after))
-
-
-def loss_saved(text: str, measure: str, before: ArrayLike, after: ArrayLike) -> Claim:
-    """A claim that the loss is lower after, seed by seed. Under 0.005 is a tie."""
-    return gain(text, measure, np.subtract(before, after), 0, 0.005)
-
-
 def within(text: str, measure: str, samples: ArrayLike, limit: float) -> Claim:
-    """A claim that no sample is above `limit`."""
-    verdict: Verdict = "held" if (np.array(samples, float) <= limit).all() else "failed"
-    return Claim(text, f"{measure}, at most {limit:g}", spread(samples, ".2g"), verdict)
+    """A claim that no sample is further from 0 than `limit`, on either side."""
+    verdict: Verdict = "held" if (abs(np.array(samples, float)) <= limit).all() else "failed"
+    return Claim(text, f"{measure}, within {limit:g}", spread(samples, ".2g"), verdict)
 
 
 def dots(axes: Axes, title: str, samples: Mapping[str, ArrayLike]) -> None:

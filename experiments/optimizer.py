@@ -5,8 +5,6 @@ python -m experiments.optimizer [--parts=simulated,processes,compiling]
 Devices that share a core show correctness and memory, and no speed-up.
 """
 
-import dataclasses
-import functools
 import json
 import sys
 import tempfile
@@ -22,11 +20,11 @@ from jax.experimental import multihost_utils
 from experiments import workloads
 from experiments.findings import Finding, Row, raw, table
 from experiments.lab import HAS_TORCH, run_parts
+from experiments.network.contenders import torch_step
 from experiments.traffic import compiled_optimizer
 from experiments.workloads import Settings, timing_config
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
-from sunformer.config.fields import Config
 from sunformer.parallel import processes as cluster
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
@@ -91,23 +89,6 @@ def simulated() -> Finding:
     return table("The optimizer and its communication, in one process", rows, results)
 
 
-def torch_training(config: Config, compiled: bool) -> tuple[Callable[[], float], int]:
-    """A step on this process's rows, after one that creates the state, and that state's size."""
-    from third_party import torch_gpt
-
-    model = torch_gpt.GPT(**dataclasses.asdict(config.model)).load(
-        workloads.initial_weights(config)
-    )
-    training = torch_gpt.Training(model, compiled=compiled, sharded=True)
-    rows = (
-        np.split(x, jax.process_count())[jax.process_index()]
-        for x in workloads.first_batch(config)[:2]
-    )
-    step = functools.partial(training.step, *rows)
-    step()
-    return step, training.state_bytes()
-
-
 def in_each_process(model: str) -> Record:
     each = setups(model, jax.process_count())
     sizes = {name: compiled_sizes(setup) for name, setup in each.items()}
@@ -115,7 +96,9 @@ def in_each_process(model: str) -> Record:
     for step in steps.values():
         step()
     for name in ("eager", "compiled")[: HAS_TORCH * (1 if model == "toy" else 2)]:
-        steps[f"PyTorch {name}"], state = torch_training(each["ring"].config, name == "compiled")
+        steps[f"PyTorch {name}"], state = torch_step(
+            each["ring"].config, "ZeRO", name == "compiled"
+        )
         sizes[f"PyTorch {name}"] = {"state MB": round(state / 1e6, 2)}
     losses = [multihost_utils.process_allgather(np.float32(x())).mean() for x in steps.values()]
     np.testing.assert_allclose(losses, losses[0], rtol=0, atol=1e-3)

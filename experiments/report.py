@@ -22,8 +22,9 @@ _BODY = """\
 {% for title, rows in claims.items() if rows %}<h2>{{ title }}</h2>{{ table(rows) }}
 {% if rows is sameas thesis %}
 <p>The thesis's abstract is all that is public, so these are our readings of its claims, on this
-machine and not on a Sunway. A claim ties if its samples fall on both sides, or if it gains under 5%
-in time or 0.005 in loss. Each result is a mean, and ± is half the range over seeds or rounds.
+machine and not on a Sunway. A claim ties if it gains or loses under 5% in time or 0.005 in loss.
+Past that, it is unclear if a two-sided t-test cannot tell it from chance. Each result is a mean,
+and ± is half the range over seeds or rounds.
 Left out: {{ left_out | join(", ") or "none" }}.</p>
 {% endif %}{% endfor %}
 {% for section in sections %}
@@ -90,7 +91,10 @@ class Report:
 
     def claims(self) -> str:
         """As Markdown: the thesis's, and then the others."""
-        return _claim_tables(self._read()[0])
+        return _claim_tables(self.sections())
+
+    def sections(self) -> dict[str, Section]:
+        return self._read()[0]
 
     def _read(self) -> tuple[dict[str, Section], dict[str, object]]:
         if not self.results.exists():
@@ -126,7 +130,9 @@ def _claims(sections: Mapping[str, Section]) -> dict[str, Rows]:
 
 
 def _claim_tables(sections: Mapping[str, Section]) -> str:
-    return "".join(f"## {k}\n\n{_table(rows)}\n" for k, rows in _claims(sections).items() if rows)
+    return "".join(
+        f"## {k}\n\n{markdown_table(rows)}\n" for k, rows in _claims(sections).items() if rows
+    )
 
 
 def markdown(section: Section) -> str:
@@ -134,12 +140,12 @@ def markdown(section: Section) -> str:
     blocks = [f"## {section['title']}", section["text"]]
     for caption, part in section["parts"].items():
         if not isinstance(part, str):
-            blocks += [caption and f"### {caption}", _table(part).rstrip()]
+            blocks += [caption and f"### {caption}", markdown_table(part).rstrip()]
     blocks.append("; ".join(f"{name}: {value}" for name, value in section["about"].items()))
     return "".join(f"{block}\n\n" for block in blocks if block)
 
 
-def _table(rows: Rows) -> str:
+def markdown_table(rows: Rows) -> str:
     """With the union of the rows' keys as columns."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = [columns, ["---"] * len(columns), *([str(x.get(c, "")) for c in columns] for x in rows)]

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from experiments.findings import raw
 from experiments.lab import Lab
-from experiments.workloads import Settings
+from experiments.workloads import Settings, stepper
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import Job, first_state, prepare
+from sunformer.perf.timing import alternate
 from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 from sunformer.training.setup import Setup
@@ -55,6 +57,13 @@ def each_seed(
 
 def train(settings: Settings, seeds: int) -> Runs:
     return each_seed(job := job_of(settings), job.setup(), seeds)
+
+
+def step_times(contenders: dict[str, Settings], rounds: int) -> dict[str, list[float]]:
+    steps = {name: stepper(job_of(x).setup()) for name, x in contenders.items()}
+    for step in steps.values():
+        step()
+    return raw(alternate(steps, rounds, turn_seconds=0.5))
 
 
 def values(runs: Runs, measure: str = "loss") -> list[float]:

@@ -13,7 +13,7 @@ from experiments.traffic import compiled_optimizer, step_memory
 from experiments.workloads import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
-from sunformer.analysis.machines import load_machine, measure_host
+from sunformer.analysis.machines import Machine, load_machine, measure_host
 from sunformer.config.files import load_config
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.perf.timing import alternate
@@ -40,10 +40,10 @@ SHAPES = {
 MESHES: dict[str, Settings] = {
     "2 chips of 6, float16": {"mesh.data": 12, "mesh.chips": 2, "precision.policy": "float16"},
     "a ring of 5": {"mesh.data": 5},
-    "a ring of 8, bfloat16 transport": {"mesh.data": 8, "optimizer.transport": "bfloat16"},
+    "a ring of 8, narrow both ways": {"mesh.data": 8, "optimizer.transport": "bfloat16"}
+    | {"optimizer.weight_transport": "int8"},
 }
 # Wu et al., "SWattention", 2024: float32, forward and backward, at lengths from 1,024 to 8,192.
-PUBLISHED_TILES = {"forward": (32, 128), "backward": (16, 64)}  # at head size 128
 PUBLISHED_SPEED_UPS = {64: (2.35, 2.44), 128: (1.51, 1.65)}
 
 
@@ -109,30 +109,49 @@ def run(lab: Lab) -> Finding:
     return finding
 
 
-def _against_swattention(finding: Finding) -> None:
-    machine = load_machine("sw26010pro")
-    _, *ours = sunformer.choose_tiling(4096, 4096, 128, machine.fast_memory_bytes)
-    finding.parts["Our planner's tiles against SWattention's, at head size 128"] = [
-        {"pass": name, "ours": "{} × {}".format(*ours), "published": "{} × {}".format(*theirs)}
-        | {"error": " and ".join(f"{x / y - 1:+.0%}" for x, y in zip(ours, theirs, strict=True))}
-        for name, theirs in PUBLISHED_TILES.items()
-    ]
+def swattention_tiles(E: int, memory: float) -> dict[str, tuple[int, int]]:
+    """By its published rule: the most keys, and then queries, that leave over 8 KB spare."""
+    floats = {
+        "forward": lambda r, c: 2 * r * E + 3 * c * E + r * c,
+        "backward": lambda r, c: 4 * (r + c) * E + 3 * r * c + c * max(r, E),
+    }
+    pairs = [(2**r, 2**c) for c in range(9, 3, -1) for r in range(9, 3, -1)]
+    return {k: next(x for x in pairs if 4 * need(*x) < memory - 8192) for k, need in floats.items()}
 
-    def speed_up(T: int, E: int) -> float:
-        tilings = (
-            sunformer.Tiling("none", T, T),
-            sunformer.choose_tiling(T, T, E, machine.fast_memory_bytes),
-        )
+
+def _against_swattention(finding: Finding) -> None:
+    sunway = load_machine("sw26010pro")
+
+    def ours(T: int, E: int) -> sunformer.Tiling:
+        return sunformer.choose_tiling(T, T, E, sunway.fast_memory_bytes)
+
+    def theirs(_: int, E: int) -> sunformer.Tiling:
+        """The forward pass owns tiles of queries, and the backward pass tiles of keys."""
+        tiles = swattention_tiles(E, sunway.fast_memory_bytes)
+        return sunformer.Tiling("fine", tiles["forward"][0], tiles["backward"][1])
+
+    def speed_up(T: int, E: int, tiling: sunformer.Tiling, machine: Machine) -> float:
+        tilings = sunformer.Tiling("none", T, T), tiling
         kernels = (attention_kernel(64, T, T, E, x, 4, causal=False, dropout=True) for x in tilings)
         unfused, fused = (sum(kernel.seconds(machine).values()) for kernel in kernels)
         return unfused / fused
 
-    rows = []
+    cases = {
+        "our planner's tiles": (ours, sunway),
+        "its tiles": (theirs, sunway),
+        "its tiles, and no DMA beside the arithmetic": (
+            theirs,
+            dataclasses.replace(sunway, overlap=0),
+        ),
+    }
+    rows = [{"with": "published"}] + [{"with": name} for name in cases]
     for E, published in PUBLISHED_SPEED_UPS.items():
-        said = [speed_up(T, E) for T in (1024, 2048, 4096, 8192)]
-        row = {"head size": E, "predicted": f"{min(said):.2f} to {max(said):.2f}"}
-        row |= {"published": "{} to {}".format(*published)}
-        rows.append(row | {"error": f"{np.mean(said) / np.mean(published) - 1:+.0%}"})
+        rows[0][f"head size {E}"] = "{} to {}".format(*published)
+        for row, (tiling, machine) in zip(rows[1:], cases.values(), strict=True):
+            said = np.mean(
+                [speed_up(T, E, tiling(T, E), machine) for T in (1024, 2048, 4096, 8192)]
+            )
+            row[f"head size {E}"] = f"{said:.2f} ({said / np.mean(published) - 1:+.0%})"
     finding.parts["Predicted speed-up of fused attention against SWattention's"] = rows
 
 

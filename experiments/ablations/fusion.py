@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import sunformer
+from experiments import claims
 from experiments.attention_contenders import HEADS, both_ways, make_inputs, on_jax, present
-from experiments.findings import Finding, gain, ratio, raw, spread, within
+from experiments.findings import Finding, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import temporary_bytes
 from sunformer.analysis.kernel_costs import attention_kernel
@@ -154,23 +155,10 @@ def _lengths(lab: Lab, finding: Finding) -> None:
     long, first, last = max(T for T in lengths if "none" in found[T]), lengths[0], lengths[-1]
     unfused, fused = found[long]["none"], found[long][results[long]["auto"]]
     finding.claims += [
-        ratio(
-            "Fusion speeds up attention",
-            f"speed over unfused, at length {long:,}",
-            unfused["seconds"],
-            fused["seconds"],
-        ),
-        gain(
-            "Fusion cuts main-memory traffic",
-            "unfused bytes over fused there, as counted",
-            unfused["moved"] / fused["moved"],
-        ),
-        gain(
-            "Coarse fusion suits short sequences",
-            f"speed over fine, at {first:,}",
-            1 / ratios[first],
-        ),
-        gain("Fine fusion suits long ones", f"speed over coarse, at {last:,}", ratios[last]),
+        claims.FUSION_SPEED.judge(np.divide(unfused["seconds"], fused["seconds"]), length=long),
+        claims.FUSION_TRAFFIC.judge(unfused["moved"] / fused["moved"]),
+        claims.COARSE.judge(1 / ratios[first], length=first),
+        claims.FINE.judge(ratios[last], length=last),
     ]
 
 
@@ -190,12 +178,4 @@ def _errors(lab: Lab, finding: Finding) -> None:
         )
     all_axes[0].legend()
     fused = np.maximum(results[0]["coarse"], results[0]["fine"])
-    finding.claims += [
-        within(
-            "Fused attention equals the standard method",
-            "float32's error against float64",
-            fused[0],
-            1e-5,
-        ),
-        within("It is stable", "the same with scores 100 times as large", fused[-1], 1e-3),
-    ]
+    finding.claims += [claims.EXACT.judge(fused[0]), claims.STABLE.judge(fused[-1])]

@@ -3,8 +3,8 @@
 import numpy as np
 import optax
 
-from experiments import workloads
-from experiments.findings import Finding, dots, gain, loss_saved, ratio, raw, spread
+from experiments import claims, workloads
+from experiments.findings import Finding, dots, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer
 from experiments.trials import Runs, each_seed, job_of, small_run, values
@@ -67,9 +67,7 @@ def run(lab: Lab) -> Finding:
     contenders = {f"{2**n >> 10:,} KB": {"optimizer.bucket_bytes": 2**n} for n in sizes}
     _compare(lab, finding, "Bucket size, on 2 devices", 2, contenders)
     shapes = {"one ring of 12": {}, "2 chips of 6": {"mesh.chips": 2}}
-    one, two = _compare(
-        lab, finding, "One ring against two levels, on 12 devices", 12, shapes
-    ).values()
+    _compare(lab, finding, "One ring against two levels, on 12 devices", 12, shapes)
 
     kinds = [("none", 0.0), ("decoupled", 0.1), ("L2", 1e-4), ("L2", 0.1)][: lab.pick(3, 4, 4)]
     cases = [
@@ -86,26 +84,10 @@ def run(lab: Lab) -> Finding:
         (x for name, x in losses.items() if name.startswith("L2")),
         key=lambda x: np.nan_to_num(sum(x), nan=np.inf),
     )
-    plain, ring, text = found["replicated"], found["ring"], "Decoupled weight decay trains better"
+    ours = losses["decoupled 0.1"]
     finding.claims += [
-        gain(
-            "The parallel optimizer saves memory",
-            "replicated state over the ring's, on 2 devices",
-            plain["state_bytes"] / ring["state_bytes"],
-        ),
-        ratio(
-            "The ring speeds up the update",
-            "speed over replicated, on 2 devices in one process",
-            plain["seconds"],
-            ring["seconds"],
-        ),
-        ratio(
-            "Two levels beat one ring",
-            "speed on 12 devices that share the cores",
-            one["seconds"],
-            two["seconds"],
-        ),
-        loss_saved(text, "loss saved over the better L2 rate", best_l2, losses["decoupled 0.1"]),
-        loss_saved(text, "loss saved over no decay", losses["none"], losses["decoupled 0.1"]),
+        claims.STATE.judge(found["replicated"]["state_bytes"] / found["ring"]["state_bytes"]),
+        claims.DECAY.judge(np.subtract(best_l2, ours), other="the better L2 rate"),
+        claims.DECAY.judge(np.subtract(losses["none"], ours), other="no decay"),
     ]
     return finding

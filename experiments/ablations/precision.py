@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from experiments import precision_trials
-from experiments.findings import Finding, dots, loss_saved, spread, within
+from experiments import claims, precision_trials
+from experiments.findings import Finding, dots, spread
 from experiments.lab import Lab
 from experiments.precision_trials import LAYER_TYPES, RULES, SETTLING_STEPS, Trial
-from experiments.trials import Runs, small_run, values
-from experiments.workloads import Settings
+from experiments.trials import Runs, small_run, step_times, values
+from experiments.workloads import SIX_LAYERS, Settings
 
 Results = dict[Trial, Runs]
 SCALINGS = ("none", "global", "layer")
@@ -60,9 +60,7 @@ def publish(finding: Finding, caption: str, results: Results) -> None:
 
 def against_global(finding: Finding, results: Results, model: str, where: str) -> None:
     one, each = (values(results[Trial(model, "float8_e4m3", x)]) for x in SCALINGS[1:])
-    text = "A scale per layer beats one global scale"
-    measure = f"loss saved, with e4m3 gradients, {where}"
-    finding.claims.append(loss_saved(text, measure, one, each))
+    finding.claims.append(claims.PER_LAYER.judge(np.subtract(one, each), where=where))
 
 
 def run(lab: Lab) -> Finding:
@@ -101,17 +99,22 @@ def run(lab: Lab) -> Finding:
         values(cross[Trial("ordinary", "float8_e4m3", x)]) for x in ("none", "layer")
     )
     finding.claims += [
-        within(
-            "A format per layer keeps the accuracy", "float16's loss over float32's", gaps, 0.01
-        ),
-        loss_saved(
-            "Loss scaling rescues narrow gradients",
-            "loss saved, with e4m3 gradients",
-            unscaled,
-            scaled,
-        ),
+        claims.ACCURACY.judge(gaps),
+        claims.SCALING.judge(np.subtract(unscaled, scaled)),
     ]
     against_global(finding, cross, "ordinary", "on an ordinary model")
     if "constructed" in models:
         against_global(finding, search, "constructed", "on a model constructed to be uneven")
+    _speed(lab, finding)
     return finding
+
+
+def _speed(lab: Lab, finding: Finding) -> None:
+    """On a model whose step is mostly products, in the narrow format that a CPU is fast in."""
+    model = small_run(lab) | lab.pick({}, SIX_LAYERS | {"model.layers": 2}, SIX_LAYERS)
+    contenders = {x: model | {"precision.policy": x} for x in ("float32", "int8")}
+    (seconds,) = lab.sweep(
+        step_times, [{"contenders": contenders, "rounds": lab.rounds}], timed=True
+    )
+    speeds = np.divide(seconds["float32"], seconds["int8"])
+    finding.claims.append(claims.NARROW_SPEED.judge(speeds, width=model["model.width"]))

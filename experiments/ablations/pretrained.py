@@ -7,8 +7,9 @@ import tempfile
 
 import numpy as np
 
+from experiments import claims
 from experiments.ablations import precision
-from experiments.findings import Claim, Finding, Row, within
+from experiments.findings import Finding, Row
 from experiments.lab import Lab
 from experiments.precision_trials import Trial
 from experiments.trials import Runs, each_seed
@@ -129,17 +130,9 @@ def _flan(lab: Lab, finding: Finding) -> None:
     promoted = calibrated[0]["promoted"].items()
     finding.parts["What calibration promoted"] = [{"layer": k, "reason": x} for k, x in promoted]
 
-    before, after = (
-        sum(x["skipped"] for x in runs) / sum(len(x["losses"]) for x in runs)
-        for runs in ([run for runs in plain for run in runs], calibrated)
-    )
-    gaps = [abs(a["loss"] / b["loss"] - 1) for a, b in zip(calibrated, exact, strict=True)]
-    finding.claims += [
-        Claim(
-            "A format per layer cures what no scale can",
-            "Flan-T5's steps skipped: all in float16, then calibrated",
-            f"{before:.0%}, then {after:.0%}",
-            "held" if after < before else "tied" if after == before else "failed",
-        ),
-        within("That policy tracks float32", "relative gap in validation loss", gaps, 0.02),
-    ]
+    def skipped(runs: Runs) -> list[float]:
+        return [x["skipped"] / len(x["losses"]) for x in runs]
+
+    cured = np.min(list(map(skipped, plain)), axis=0) - skipped(calibrated)
+    gaps = [a["loss"] / b["loss"] - 1 for a, b in zip(calibrated, exact, strict=True)]
+    finding.claims += [claims.CURE.judge(cured), claims.TRACKING.judge(gaps)]

@@ -7,15 +7,14 @@ import jax
 import numpy as np
 
 from experiments import workloads
-from experiments.findings import Finding, dots, raw, spread
+from experiments.findings import Finding, dots, spread
 from experiments.lab import Lab
 from experiments.traffic import compiled_step
-from experiments.trials import Runs, each_seed, job_of, small_run, values
+from experiments.trials import Runs, each_seed, job_of, small_run, step_times, values
 from experiments.workloads import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.machines import load_machine
 from sunformer.config.files import load_config
-from sunformer.perf.timing import alternate
 from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 from sunformer.training.setup import Setup, make_setup
@@ -78,13 +77,6 @@ def routed(settings: Settings, seeds: int) -> Runs:
         return {"loss": loop.validate()["loss"], "least": least, "dropped": float(dropped)}
 
     return each_seed(job := job_of(settings), job.setup(), seeds, run)
-
-
-def step_times(contenders: dict[str, Settings], rounds: int) -> dict[str, list[float]]:
-    steps = {name: workloads.stepper(job_of(x).setup()) for name, x in contenders.items()}
-    for step in steps.values():
-        step()
-    return raw(alternate(steps, rounds, turn_seconds=0.5))
 
 
 def run(lab: Lab) -> Finding:

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from experiments import workloads
-from experiments.findings import Finding, dots, gain, ratio, raw, spread
+from experiments import claims, workloads
+from experiments.findings import Finding, dots, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import step_memory
 from experiments.trials import Runs, each_seed, job_of, small_run, values
@@ -56,6 +56,11 @@ def _name(methods: tuple[str, ...]) -> str:
     ]
 
 
+def _times(steps: list[float], seconds: list[float]) -> np.ndarray:
+    """Each seed gets rounds of its own, so that the samples are independent."""
+    return np.multiply(steps, [np.mean(seconds[n :: len(steps)]) for n in range(len(steps))])
+
+
 def run(lab: Lab) -> Finding:
     length, rows, steps, target = lab.pick(
         (32, 2, 10, 4.6), (256, 4, 100, 2.8), (512, 8, 600, 2.45)
@@ -65,7 +70,7 @@ def run(lab: Lab) -> Finding:
     shared |= lab.pick(
         {"optimizer.learning_rate": 0.03},
         {"data.validation_fraction": 0.004},
-        {"optimizer.learning_rate": 3e-3},
+        {"data.validation_fraction": 0.004, "optimizer.learning_rate": 3e-3},
     )
     contenders = {
         _name(methods): shared | {k: x for method in methods for k, x in METHODS[method].items()}
@@ -75,9 +80,8 @@ def run(lab: Lab) -> Finding:
     cases = [{"settings": x, "target": target, "seeds": lab.seeds} for x in contenders.values()]
     found = zip(contenders, lab.sweep(steps_to_reach, cases, devices=2), strict=True)
     needed = {name: values(runs, "steps") for name, runs in found}
-    (timed,) = lab.sweep(
-        race, [{"contenders": contenders, "rounds": lab.rounds}], timed=True, devices=2
-    )
+    case = {"contenders": contenders, "rounds": max(lab.rounds, lab.seeds)}
+    (timed,) = lab.sweep(race, [case], timed=True, devices=2)
 
     finding = Finding(
         "All together",
@@ -90,7 +94,7 @@ def run(lab: Lab) -> Finding:
         "tokens/s": {k: np.divide(rows * length, x["seconds"]) for k, x in timed.items()},
         "memory, MB": {k: [x["memory"] / 1e6] for k, x in timed.items()},
         f"seconds to a loss of {target}": {
-            k: np.outer(needed[k], x["seconds"]).ravel() for k, x in timed.items()
+            k: _times(needed[k], x["seconds"]) for k, x in timed.items()
         },
     }
     for axes, (title, samples) in zip(
@@ -107,22 +111,9 @@ def run(lab: Lab) -> Finding:
         for name in contenders
     ]
 
-    speed, memory, time = panels.values()
-    if "precision alone" in contenders:
-        measure = "tokens/s over the baseline's, in int8"
-        ratios = speed["precision alone"] / speed["baseline"]
-        finding.claims.append(gain("Mixed precision speeds up training", measure, ratios))
+    _, memory, time = panels.values()
     finding.claims += [
-        ratio(
-            "Together the methods train faster",
-            f"speed to a validation loss of {target}",
-            time["baseline"],
-            time["all three"],
-        ),
-        gain(
-            "Together they need less memory",
-            "the baseline's over theirs",
-            np.divide(memory["baseline"], memory["all three"]),
-        ),
+        claims.TIME_TO_LOSS.judge(np.divide(time["baseline"], time["all three"]), target=target),
+        claims.MEMORY.judge(np.divide(memory["baseline"], memory["all three"])),
     ]
     return finding

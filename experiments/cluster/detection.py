@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
-from experiments.cluster.networks import NO_RIGHTS, Network, network
+from experiments.cluster.networks import NO_RIGHTS, Network, built
 from experiments.findings import Finding, Row, table
 from sunformer.cluster.detector import BASELINE, WINDOW, Kind
 from sunformer.cluster.launcher import Local
@@ -37,7 +37,7 @@ _MISSED_AFTER = 30  # seconds
 def injected(jobs: int, seed: int) -> Finding:
     """Each job has each fault once, in a random order that ends with the kill."""
     rng, trials, alarms = random.Random(seed), [], []
-    with network(RANKS) as hosts:
+    with built(Network(RANKS)) as hosts:
         passing = [x for x in FAULTS if x != "SIGKILL" and (hosts or x != "slow link")]
         for _ in range(jobs):
             with scratch() as folder:

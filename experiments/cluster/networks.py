@@ -1,65 +1,141 @@
-"""Several hosts on one machine: a network namespace for each, and a wire between every two."""
+"""Several hosts on one machine: a network namespace for each, joined by wires or by switches."""
 
 import contextlib
+import functools
 import itertools
 import os
-import shutil
 import subprocess
 from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 from sunformer.cluster.launcher import Local
 
 NO_RIGHTS = "needs ip, tc and the right to make network namespaces"
+INTERFACE = "eth0"  # a switched host's
 
 
-class Network(Local):
+class Hosts(Local):
     """Launches each slot in its own namespace. None of them has a route to anything else."""
+
+    def __init__(self, count: int, owner: int | None = None) -> None:
+        super().__init__(count)
+        self.owner = owner or os.getpid()  # the process that made the namespaces
 
     def address(self, slot: int) -> str:
         return f"10.0.0.{slot + 1}"
 
     def prefix(self, slot: int) -> list[str]:
-        return ["ip", "netns", "exec", _name(slot)]
+        return ["ip", "netns", "exec", self.name(slot)]
+
+    def name(self, place: int | str) -> str:
+        return f"sunformer-{self.owner}-{place}"
+
+    def _add(self, place: int | str, stack: contextlib.ExitStack) -> None:
+        _run(f"ip netns add {self.name(place)}")
+        stack.callback(_run, f"ip netns delete {self.name(place)}")
+        self._ip(place, "link set lo up")
+
+    def _ip(self, place: int | str, command: str) -> None:
+        _run(f"ip -n {self.name(place)} {command}")
+
+    def _shape(self, place: int | str, device: str, megabits: float, delay_ms: float = 0) -> None:
+        """What leaves by that device. A rate of 0 takes the limits off."""
+        qdisc = f"tc -n {self.name(place)} qdisc"
+        _run(f"{qdisc} replace dev {device} root pfifo")
+        if not megabits:
+            return _run(f"{qdisc} del dev {device} root")
+        burst = max(70, round(megabits / 8))  # kB: a millisecond's worth, or one large segment
+        limit = f"tbf rate {megabits}mbit burst {burst}k limit 8m"
+        _run(f"{qdisc} replace dev {device} root handle 1: {limit}")
+        if delay_ms:
+            _run(f"{qdisc} add dev {device} parent 1:1 netem delay {delay_ms}ms limit 10000")
+        return None
+
+
+class Network(Hosts):
+    """With a wire between every two."""
 
     @contextlib.contextmanager
     def limited(self, sender: int, receiver: int, megabits: float) -> Iterator[None]:
         """Limits one direction of one link."""
-        wire = f"dev to{receiver} root"
-        _run(f"tc -n {_name(sender)} qdisc add {wire} tbf rate {megabits}mbit burst 70k limit 8m")
+        self._shape(sender, f"to{receiver}", megabits)
         try:
             yield
         finally:
-            _run(f"tc -n {_name(sender)} qdisc del {wire}")
+            self._shape(sender, f"to{receiver}", 0)
+
+    def build(self, stack: contextlib.ExitStack) -> None:
+        for slot in range(self.count):
+            self._add(slot, stack)
+            self._ip(slot, f"address add {self.address(slot)}/32 dev lo")
+        for a, b in itertools.combinations(range(self.count), 2):
+            self._ip(a, f"link add name to{b} type veth peer name to{a} netns {self.name(b)}")
+        for a, b in itertools.permutations(range(self.count), 2):
+            self._ip(a, f"link set to{b} up")
+            self._ip(a, f"route add {self.address(b)} dev to{b} src {self.address(a)}")
+        with self.limited(0, 1, 1):  # the kernel may lack this discipline
+            pass
+
+
+class Limits(NamedTuple):
+    """Of each direction. 0 is no limit."""
+
+    megabits: float = 0  # of what a host sends
+    delay_ms: float = 0
+    uplink: float = 0  # megabits between the switches
+
+
+class Switched(Hosts):
+    """The first half of the hosts on one switch, the rest on another, and an uplink between."""
+
+    def limit(self, limits: Limits) -> None:
+        for slot in range(self.count):
+            self._shape(slot, INTERFACE, limits.megabits, limits.delay_ms)
+        for side in range(2):
+            self._shape("switches", f"up{side}", limits.uplink)
+
+    def can_delay(self) -> bool:
+        """Some kernels have no netem."""
+        try:
+            self.limit(Limits(1000, 1))
+        except subprocess.CalledProcessError:
+            return False
+        finally:
+            self.limit(Limits())
+        return True
+
+    def build(self, stack: contextlib.ExitStack) -> None:
+        self._add("switches", stack)
+        switches = functools.partial(self._ip, "switches")
+        switches("link add name up0 type veth peer name up1")
+        for side in range(2):
+            switches(f"link add name switch{side} up type bridge")
+            switches(f"link set up{side} master switch{side} up")
+        for slot in range(self.count):
+            self._add(slot, stack)
+            switches(
+                f"link add name to{slot} type veth peer name {INTERFACE} netns {self.name(slot)}"
+            )
+            switches(f"link set to{slot} master switch{2 * slot // self.count} up")
+            self._ip(slot, f"address add {self.address(slot)}/24 dev {INTERFACE}")
+            self._ip(slot, f"link set {INTERFACE} up")
+        self.limit(Limits(1000))  # the kernel may lack this discipline
+        self.limit(Limits())
+
+
+_Kind = TypeVar("_Kind", Network, Switched)
 
 
 @contextlib.contextmanager
-def network(count: int) -> Iterator[Network | None]:
+def built(hosts: _Kind) -> Iterator[_Kind | None]:
     """None without the rights. The namespaces are removed afterwards, and their wires with them."""
     with contextlib.ExitStack() as stack:
-        yield _build(count, stack) if shutil.which("ip") and shutil.which("tc") else None
-
-
-def _build(count: int, stack: contextlib.ExitStack) -> Network | None:
-    hosts = Network(count)
-    try:
-        for slot in range(count):
-            _run(f"ip netns add {_name(slot)}")
-            stack.callback(_run, f"ip netns delete {_name(slot)}")
-            _run(f"ip -n {_name(slot)} link set lo up")
-            _run(f"ip -n {_name(slot)} address add {hosts.address(slot)}/32 dev lo")
-        for a, b in itertools.combinations(range(count), 2):
-            _run(f"ip -n {_name(a)} link add name to{b} type veth peer name to{a} netns {_name(b)}")
-        for a, b in itertools.permutations(range(count), 2):
-            _run(f"ip -n {_name(a)} link set to{b} up")
-            _run(f"ip -n {_name(a)} route add {hosts.address(b)} dev to{b} src {hosts.address(a)}")
-        with hosts.limited(0, 1, 1):  # the kernel may lack this discipline
-            return hosts
-    except subprocess.CalledProcessError:
-        return None
-
-
-def _name(slot: int) -> str:
-    return f"sunformer-{os.getpid()}-{slot}"
+        try:
+            hosts.build(stack)
+        except (subprocess.CalledProcessError, FileNotFoundError):
+            yield None
+        else:
+            yield hosts
 
 
 def _run(command: str) -> None:

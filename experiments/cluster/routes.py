@@ -4,7 +4,7 @@ import contextlib
 import statistics
 
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
-from experiments.cluster.networks import NO_RIGHTS, Network, network
+from experiments.cluster.networks import NO_RIGHTS, Network, built
 from experiments.findings import Finding, Row, table
 from sunformer.cluster.links import blame
 from sunformer.cluster.planning import Plan
@@ -16,7 +16,7 @@ _TURN = 10  # steps
 
 def planned(rounds: int) -> Finding:
     """The limit goes on and off in each job, so its healthy steps have the same noise."""
-    with network(RANKS) as hosts:
+    with built(Network(RANKS)) as hosts:
         if not hosts:
             return Finding("Planning", f"It {NO_RIGHTS}.", results={"skipped": NO_RIGHTS})
         rows, results = [], {}
@@ -41,7 +41,7 @@ def _job(hosts: Network, chips: int, probes: bool, rounds: int) -> tuple[Timing,
             healthy.rounds.append(_turn(job))
             with hosts.limited(*_LINK, MEGABITS):
                 slow.rounds.append(_turn(job))
-        if not (plan := Plan.load(job.attempt)):
+        if not (plan := Plan.load(job.attempt.links)):
             return slow, healthy, {}
     about = {
         "ranks": plan.order,

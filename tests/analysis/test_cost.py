@@ -48,6 +48,20 @@ def test_two_levels_send_the_same_in_fewer_hops_and_win_at_scale():
     assert cost_model.ring(MeshConfig(6144), best=True).seconds < two.seconds < one.seconds
 
 
+def test_swattentions_rule_gives_its_published_tiles():
+    assert cost.swattention_tiles(128, 256 << 10) == {"forward": (32, 128), "backward": (16, 64)}
+
+
+def test_overlap_hides_the_ring_only_as_far_as_there_is_compute():
+    def ring_seconds(link, overlap):
+        machine = dataclasses.replace(SUNWAY, chip_link=link, hop_seconds=0)
+        found = model(machine, optimizer__overlap=overlap).predict(MeshConfig(2))
+        return found["seconds"]["ring bandwidth"]
+
+    assert ring_seconds(1e11, True) < 0.1 * ring_seconds(1e11, False)
+    assert ring_seconds(1e3, True) == pytest.approx(ring_seconds(1e3, False), rel=0.01)
+
+
 def test_the_suggested_mesh_fits_the_budget(command):
     flags = "--config=gpt_1b", "--machine=h100", "--chips=16", "--config.train.batch_size=128"
     flags += "--config.model.layers=6", "--config.model.remat"

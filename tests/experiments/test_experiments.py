@@ -11,6 +11,7 @@ from sunformer.perf.timing import Timing
 SHORT = {
     "faults": "healthy",
     "int8": "rounding",
+    "network": "rates",
     "throughput": "gpt2",
 }  # their other parts take minutes
 NEEDS_TORCH = pytest.mark.skipif(not HAS_TORCH, reason="needs the extra `peers`")
@@ -33,6 +34,7 @@ def test_speedups_are_taken_within_rounds():
         pytest.param(
             "int8 --models=distilbert/distilgpt2 --steps=2 --length=16", 2, marks=pytest.mark.hub
         ),
+        ("network --toy --ranks=2 --rates=1000 --rounds=1", 4),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),
         ("throughput --toy --rounds=1 --seeds=1", 6),
     ],

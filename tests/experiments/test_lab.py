@@ -7,8 +7,8 @@ import time
 
 import pytest
 
+from experiments import claims, publish
 from experiments import lab as lab_module
-from experiments.findings import loss_saved
 from experiments.lab import Finding, Lab, gain, run_parts, within
 from sunformer import UserError
 from tests.docs.test_examples import ROOT, example
@@ -33,10 +33,12 @@ def test_results_are_reused_only_for_the_same_case_and_code(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("samples", "verdict"),
     [
-        ([1.2, 1.3], "held"),
-        ([0.9, 1.6], "tied"),
+        ([1.2, 1.25, 1.3], "held"),
+        ([1.2], "held"),
+        ([1.1, 1.2, 1.6], "unclear"),
+        ([0.4, 0.8, 0.9], "unclear"),
         ([1.01, 1.03], "tied"),
-        ([0.7, 0.8], "failed"),
+        ([0.7, 0.75, 0.8], "failed"),
         ([2, float("nan")], "no result"),
     ],
 )
@@ -45,18 +47,19 @@ def test_verdicts(samples, verdict):
 
 
 def test_a_lower_loss_is_a_gain_past_the_margin():
-    verdicts = [loss_saved("", "", [2, 3], [2 + x, 3 + x]).verdict for x in (-0.01, -0.004, 0.01)]
+    verdicts = [claims.SCALING.judge([x, x]).verdict for x in (0.01, 0.004, -0.01)]
     assert verdicts == ["held", "tied", "failed"]
 
 
-def test_a_limit_binds_from_above_and_on_every_sample():
-    assert within("", "", [-0.5, 0.01], 0.01).verdict == "held"
-    assert within("", "", [-0.5, 0.02], 0.01).verdict == "failed"
+def test_a_limit_binds_on_both_sides_and_on_every_sample():
+    cases = [-0.01, 0.01], [0, 0.02], [-0.02, 0]
+    assert [within("", "", x, 0.01).verdict for x in cases] == ["held", "failed", "failed"]
 
 
 def test_the_page_stands_alone_and_keeps_text_as_text(tmp_path):
-    claims = [within("<i>", "", [float("nan")], 1)]
-    finding = Finding("<b>", "<q>", claims, {"table": [{"<u>": "<s>"}]})
+    finding = Finding(
+        "<b>", "<q>", [within("<i>", "", [float("nan")], 1)], {"table": [{"<u>": "<s>"}]}
+    )
     finding.plot("a plot")
     html = Lab(tmp_path).publish("mine", finding).read_text(encoding="utf-8")
     assert not any(tag in html for tag in ("<b>", "<i>", "<u>", "<s>", "<q>", "://"))
@@ -101,6 +104,32 @@ def test_a_file_that_cannot_be_added_to_is_never_overwritten(tmp_path):
     (tmp_path / "results.json").write_text(first_format := '{"results": {"fusion": []}}')
     Lab(tmp_path).publish("mine", claiming("Mine"))
     assert (tmp_path / "results.old.json").read_text() == first_format
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda x: x.name)
+def test_the_docs_show_the_stored_results(page):
+    text = page.read_text(encoding="utf-8")
+    assert publish.filled(text, publish.stored_sections()) == text
+
+
+def test_only_the_full_form_is_published(tmp_path):
+    finding = claiming("Fusion")
+    finding.parts["Times"] = [{"ms": 3}]
+    finding.plot("a plot")
+    Lab(tmp_path / "reproduce", "quick").publish("fusion", finding, thesis=True)
+    with pytest.raises(UserError, match="fusion is not from the full form"):
+        publish.store(tmp_path / "reproduce/results.json", tmp_path)
+    Lab(tmp_path / "reproduce", "full").publish("fusion", finding, thesis=True)
+    publish.store(tmp_path / "reproduce/results.json", tmp_path)
+
+    def block(name):
+        page = f"<!-- results: {name} -->\nstale\n<!-- end -->\n"
+        return publish.filled(page, publish.stored_sections(tmp_path)).splitlines()[1:-1]
+
+    assert block("verdicts")[2:] == ["| Fusion wins |  | 2.00 | held |"]
+    assert block("reproduce.fusion: Times") == ["| ms |", "| --- |", "| 3 |"]
+    with pytest.raises(UserError, match="Speeds, which is not stored"):
+        block("reproduce.fusion: Speeds")
 
 
 SCRIPT = """

@@ -1,0 +1,1 @@
+"""Training between real processes, on links that are limited in rate and delay."""
