@@ -15,7 +15,7 @@ from sunformer.data.packing import Framing, pack
 from sunformer.training.setup import Setup
 from sunformer.tuning.candidates import optimizer_step
 
-_BYTES = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2, "f16": 2, "u16": 2, "pred": 1}
+_BYTES = {"u8": 1, "f32": 4, "s32": 4, "u32": 4, "bf16": 2, "f16": 2, "u16": 2, "pred": 1}
 _COLLECTIVE = re.compile(
     r"= (.*?) (collective-permute|all-reduce|reduce-scatter|all-gather|all-to-all)(?:-done)?\("
 )

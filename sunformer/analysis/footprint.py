@@ -17,6 +17,7 @@ from sunformer.parallel.shards import shard_shape
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import layer_of
 from sunformer.training import memory
+from sunformer.training.optimizer import rounds_updates, transports
 from sunformer.training.setup import Setup
 from sunformer.trees import by_name
 
@@ -44,6 +45,7 @@ class Footprint:
 
     def __init__(self, setup: Setup) -> None:
         self.a, self.config = setup.network.transformer, setup.config
+        self._policy, self._has_masters = setup.network.policy, setup.optimizer.keeps_masters
         # A user's block may lack our layers, or have weights outside any. It is costed as ours.
         self.formats = collections.defaultdict(Format, setup.network.formats)
         state = by_name(
@@ -74,6 +76,10 @@ class Footprint:
             "optimizer_state": _RING_STATE_BYTES + sum(state),
             "activations": activations,
         }
+        updates = transports(settings, self._policy, layout)["weight_transport"]
+        if rounds_updates(updates, layout) and not self._has_masters:  # as one device has none
+            wide = (n for k, n in shards.items() if formats[layer_of(k)].weights == "float32")
+            memory["optimizer_state"] += 4 * sum(wide)
         if settings.offload:  # it comes back for the update, when the activations are gone
             memory["optimizer_state"] = max(memory["optimizer_state"] - activations, 0)
         if layout.mesh.fsdp:  # one block and what is outside blocks, with their gradients

@@ -74,7 +74,7 @@ def make_optimizer(
         # With split weights, Placement refuses any rule that is not element-wise.
         elementwise=known or splits_weights(layout),
     )
-    masters = _rounds_updates(exchange, layout)
+    masters = _keeps_masters(exchange, layout)
     scaling = with_loss_scaling(
         with_policy(inner, policy, layers=formats, keep_masters=masters),
         mode,
@@ -114,9 +114,12 @@ def _turn(layers: Mapping[str, int], name: str) -> int:
     return layers.get(layer_of(name), len(layers))
 
 
-def _rounds_updates(exchange: Exchange, layout: Layout) -> bool:
-    formats = {format_of(exchange.weight_transport, *x) for x in layout.shapes.items()}
-    rounds = bool(formats - {"float32"})
+def rounds_updates(weight_transport: Transport, layout: Layout) -> bool:
+    return any(format_of(weight_transport, *x) != "float32" for x in layout.shapes.items())
+
+
+def _keeps_masters(exchange: Exchange, layout: Layout) -> bool:
+    rounds = rounds_updates(exchange.weight_transport, layout)
     if rounds and (layout.mesh.fsdp or exchange.collective is None):
         raise UserError(
             "weight_transport narrows the updates that devices gather, and with mesh.fsdp or "

@@ -15,6 +15,7 @@ from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import Packing, Transformer
+from sunformer.ops import native
 from sunformer.ops.attention.plan import recording
 from sunformer.training.setup import make_setup
 
@@ -65,8 +66,9 @@ def test_each_familys_step_lowers_for_a_tpu(step, kernels_in, family):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap):
+def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap, monkeypatch):
     """Each bucket's collective waits for no other's, and the first for only part of the pass."""
+    monkeypatch.setattr(native, "is_in_use", lambda: False)
     changes = {"mesh__data": 2, "optimizer__collective": "xla", "optimizer__bucket_bytes": 1}
     setup = setup_of(**changes, optimizer__overlap=overlap, kernels__backend="xla")
     inputs = setup.state_shapes(), packed_batch(setup), setup.feed.stop_flags(False)
@@ -79,7 +81,8 @@ def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap)
             scatters += [before] * (operation.name == "stablehlo.reduce_scatter")
     assert len(scatters) == len(jax.tree.leaves(setup.network.shapes))
     assert {sum(x.name == "stablehlo.reduce_scatter" for x in each) for each in scatters} == {1}
-    assert len(scatters[0]) < 0.7 * max(map(len, scatters))
+    calls = [sum(x.name == "func.call" for x in each) for each in scatters]  # of our ops
+    assert min(calls) < 0.7 * max(calls)
 
 
 def operations_in(operation):
