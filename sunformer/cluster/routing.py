@@ -13,6 +13,7 @@ _WORTH_TWO_LEVELS = 1.1  # times as fast as one ring
 _WORTH_HIDING = 0.1  # of the compute
 _FEWEST_BUCKETS, _LEAST_BUCKET_BYTES = 4, 1 << 20  # that make a pipeline
 _MOST_BUCKETS = 32  # each is compiled
+_FAST = 6e8  # bytes a second
 _DELAY_SHARE = 0.05  # of a message's time
 
 
@@ -38,6 +39,7 @@ def best_plan(
 
 def route_for(planned: Plan, chips: int, load: Load) -> Route:
     count, delay = len(planned.order), float(planned.links.delay.max())
+    fast = bool(planned.links.seconds(_FAST, 0).max() < 1)
     # What a bucket's hops cost beside its bytes. The plan counts them once.
     waiting = 2 * (count - 1) * delay
     sending = max(planned.seconds - waiting, waiting)
@@ -46,10 +48,10 @@ def route_for(planned: Plan, chips: int, load: Load) -> Route:
         or load.size < _FEWEST_BUCKETS * _LEAST_BUCKET_BYTES
     ):
         largest = load.size * waiting / (_DELAY_SHARE * sending)
-        return Route(planned.order, chips, max(math.ceil(largest), NETWORK_BUCKET_BYTES))
+        return Route(planned.order, chips, max(math.ceil(largest), NETWORK_BUCKET_BYTES), fast=fast)
     # Each bucket waits for its hops, and one bucket's share of the shorter work stays in the open.
     best = math.sqrt(min(sending, load.compute_seconds) / max(waiting, 1e-6))
     buckets = min(max(best, _FEWEST_BUCKETS), _MOST_BUCKETS)
     size = max(load.size / buckets, _LEAST_BUCKET_BYTES)
     # A power of 2, so that the probe's noise seldom changes the program, which is cached.
-    return Route(planned.order, chips, 2 ** round(math.log2(size)), overlap=True)
+    return Route(planned.order, chips, 2 ** round(math.log2(size)), overlap=True, fast=fast)

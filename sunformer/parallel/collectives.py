@@ -87,13 +87,24 @@ class _Direction:
     axis_name: str
     order: tuple[int, ...]
     arrived: Callable[[jax.Array], jax.Array]
+    duplex: bool
 
     def send(self, x: jax.Array) -> jax.Array:
+        if self.duplex and len(self.order) == 2:
+            return self._swap(x)
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
         # XLA's CPU would widen a 16-bit float to send it.
         sent = jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
         arrived = keep(self.arrived(jax.lax.ppermute(keep(sent), self.axis_name, pairs)))
         return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
+
+    def _swap(self, x: jax.Array) -> jax.Array:
+        """As a sum of bits with zeros. Gloo's permute asks for the other's message only behind its
+        own, on the same connection, so the two would take turns on the link."""
+        bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+        is_other = jnp.arange(2)[:, None] != jax.lax.axis_index(self.axis_name)
+        total = keep(jax.lax.psum_scatter(keep(jnp.where(is_other, bits[None], 0)), self.axis_name))
+        return jax.lax.bitcast_convert_type(keep(self.arrived(total)), x.dtype)
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
         """The device whose messages take `hops` hops to get here."""
@@ -115,11 +126,13 @@ class Ring:
       order: the devices' indices in the order that messages pass, or such a list by axis name.
       both_directions: sends half of each message each way round.
       transport: "bfloat16" or "int8" rounds a partial sum to send it. Sums are then float32.
+      duplex: lets a ring of two CPU processes send both ways at once. It costs two more copies.
     """
 
     order: Sequence[int] | Mapping[str, Sequence[int]] | None = None
     both_directions: bool = False
     transport: str = "float32"
+    duplex: bool = False
 
     def reduce_scatter(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """From (N, C) to (C,): this device's row, summed over the devices."""
@@ -127,6 +140,8 @@ class Ring:
             raise ValueError(f"x must be a matrix with a row for each device, got {x.shape}")
         if isinstance(axis_name, tuple | list):
             return reduce_scatter(self, x, axis_name)
+        if self.duplex and len(self._order(axis_name)) == 2 and self.transport == "float32":
+            return self._arrived(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
 
         def hop(way: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array) -> jax.Array:
             own = _row(rows, way.behind(n + 1))
@@ -146,7 +161,7 @@ class Ring:
             return all_gather(self, x, axis_name)
         if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
             is_local = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
-            other = _Direction(axis_name, order, self._arrived).send(x)
+            other = _Direction(axis_name, order, self._arrived, self.duplex).send(x)
             return jnp.where(is_local, x[None], other[None])
 
         def start(_: _Direction, row: jax.Array) -> Tree:
@@ -172,7 +187,9 @@ class Ring:
         order, granule = self._order(axis_name), wire.granule(self.transport)
         half = -(-x.shape[-1] // (2 * granule)) * granule
         parts = jnp.split(x, [half], -1) if self.both_directions and half < x.shape[-1] else [x]
-        ways = [_Direction(axis_name, each, self._arrived) for each in (order, order[::-1])]
+        ways = [
+            _Direction(axis_name, each, self._arrived, self.duplex) for each in (order, order[::-1])
+        ]
         halves = list(zip(ways, parts, strict=False))
 
         def hops(n: jax.Array | int, held: list[Tree]) -> list[Tree]:

@@ -123,7 +123,7 @@ class Exchange:
         rows: dict[str, jax.Array] = {}
         for bucket in self.buckets(like, self.weight_transport):
             gathered = lane.aside(functools.partial(exchange, bucket.format), bucket.join(flat))
-            rows |= bucket.split(gathered)
+            rows |= bucket.split(lane.hand_back(gathered))
         return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
 
 

@@ -63,6 +63,12 @@ def aside(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
     return result
 
 
+def hand_back(x: jax.Array) -> jax.Array:
+    """A result of `aside`, for compute that would otherwise run on the lane's thread and hold up
+    its next function."""
+    return x * _in_place("SunformerFork", jnp.ones((), x.dtype), [x]) if _LANE.get() else x
+
+
 def is_aside() -> bool:
     return bool((lane := _LANE.get()) and lane.tracing)
 

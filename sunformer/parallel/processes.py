@@ -18,6 +18,7 @@ from jax.experimental import multihost_utils
 from sunformer.errors import UserError
 from sunformer.parallel.lane import start_with_spare_thread
 from sunformer.parallel.mesh import simulate_devices
+from sunformer.perf.allocator import keep_larger_blocks
 
 LOOPBACK = "127.0.0.1"
 _LAUNCH = "SUNFORMER_LAUNCH"
@@ -92,6 +93,7 @@ def start(devices: int | None) -> None:
         _keep_gloo_on(launch.address)
     jax.distributed.initialize(local_device_ids=gpus, **meeting)
     start_with_spare_thread()
+    keep_larger_blocks()
     if jax.process_count() != count:
         raise UserError(
             f"{count} processes were started, but {jax.process_count()} joined; "

@@ -11,3 +11,4 @@ class Route(NamedTuple):
     chips: int = 1  # groups, in a ring of two levels
     bucket_bytes: int | None = None
     overlap: bool = False  # sends while it computes
+    fast: bool = False  # a link takes less time than two more copies of its messages would

@@ -15,6 +15,7 @@ from pathlib import Path
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
 _LARGEST_KEPT = 64 << 20
 _TUNABLES, _HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb"
+_is_set_up = False
 
 
 def keep_freed_memory() -> bool:
@@ -22,7 +23,8 @@ def keep_freed_memory() -> bool:
 
     Memory use is lowest if the process started with GLIBC_TUNABLES=glibc.malloc.hugetlb=1.
     """
-    if not _glibc_version():
+    global _is_set_up
+    if not (_is_set_up := bool(_glibc_version())):
         return False
     mallopt, mode = ctypes.CDLL(None).mallopt, _huge_page_mode()
     asked = f"{_HUGE_PAGES}=1" in os.environ.get(_TUNABLES, "")
@@ -31,6 +33,13 @@ def keep_freed_memory() -> bool:
         mallopt(_M_MMAP_MAX, 0)
     # One arena, because the other threads' arenas cannot hold large blocks.
     return bool(mallopt(_M_TRIM_THRESHOLD, -1) and mallopt(_M_ARENA_MAX, 1))
+
+
+def keep_larger_blocks() -> None:
+    """After `keep_freed_memory`, for processes that exchange gradients. Their messages are among
+    the step's temporaries, and fresh pages for those would take a tenth of a short step."""
+    if _is_set_up:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 * _LARGEST_KEPT)
 
 
 def release_freed_memory() -> None:

@@ -136,7 +136,9 @@ def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -
     collective: str | Collective = name
     if name == "ring":  # beside the compute, its hops would not be passed in one order
         ring = TimedRing if timed and jax.process_count() > 1 and not overlaps else Ring
-        collective = ring(both_directions=settings.both_directions)
+        on_gloo = jax.default_backend() == "cpu" and jax.process_count() > 1
+        duplex = on_gloo and not route.fast
+        collective = ring(both_directions=settings.both_directions, duplex=duplex)
     elif name not in COLLECTIVES:
         if ":" not in name:
             raise UserError(

@@ -21,12 +21,17 @@ def mapped(function, *shape):
     )
 
 
-@pytest.mark.parametrize("both_directions", [False, True])
+@pytest.mark.parametrize(
+    ("both_directions", "duplex"), [(False, False), (True, False), (True, True)]
+)
 @pytest.mark.parametrize("shape", [(1,), (2,), (5,), (8,), (2, 6), (3, 2)])
-def test_any_ring_gives_the_sums(shape, both_directions):
+def test_any_ring_gives_the_sums(shape, both_directions, duplex):
     rng, count = np.random.default_rng(0), np.prod(shape)
     order = dict(zip(("inner", "outer"), map(rng.permutation, shape[::-1]), strict=False))
-    ring, x = Ring(order, both_directions), np.float32(rng.integers(100, size=(count, count, 7)))
+    ring, x = (
+        Ring(order, both_directions, duplex=duplex),
+        np.float32(rng.integers(100, size=(count, count, 7))),
+    )
 
     def all_three(x, axis):
         return (
