@@ -1,4 +1,4 @@
-"""Writes the verdicts and tables in the README and the docs, from the results in docs/results.
+"""Writes the verdicts and tables in the README and the docs, from the results in docs/measured.
 
 python -m experiments.publish [results/reproduce/results.json results/network.json ...]
 
@@ -21,7 +21,7 @@ from sunformer.files import take_version, write_atomically
 from sunformer.store.workdir import write_json
 
 FORMAT_VERSION = 1
-STORED = ROOT / "docs/results"
+STORED = ROOT / "docs/measured"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _FEWEST_SEEDS = 3
 _BLOCK = re.compile(r"^(<!-- results: ([\w.]+)(?:: (.*?))? -->\n).*?^(?=<!-- end -->)", re.M | re.S)
