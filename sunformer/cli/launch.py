@@ -57,12 +57,20 @@ def run(arguments: Sequence[str]) -> None:
 
     def command_for(count: int) -> list[str] | None:
         changes = mesh_flags(training.config.mesh, values.processes, count)
-        return None if changes is None else [*command, *changes]
+        order = order_flags(training.options.order, values.processes, count)
+        return None if changes is None else [*command, *changes, *order]
 
     rules = Rules(
         **{field.name: getattr(values, field.name) for field in dataclasses.fields(Rules)}
     )
     sys.exit(Supervisor(launcher, command_for, training.workdir, rules).run())
+
+
+def order_flags(order: Sequence[int] | None, before: int, count: int) -> list[str]:
+    """Ranks are numbered afresh when some are left out, so the order loses its highest."""
+    if order is None or count == before:
+        return []
+    return ["--order=" + ",".join(str(rank) for rank in order if rank < count)]
 
 
 def mesh_flags(mesh: MeshConfig, before: int, count: int) -> list[str] | None:

@@ -47,11 +47,15 @@ def route_for(planned: Plan, chips: int, load: Load) -> Route:
         sending < _WORTH_HIDING * load.compute_seconds
         or load.size < _FEWEST_BUCKETS * _LEAST_BUCKET_BYTES
     ):
-        largest = load.size * waiting / (_DELAY_SHARE * sending)
-        return Route(planned.order, chips, max(math.ceil(largest), NETWORK_BUCKET_BYTES), fast=fast)
+        least = max(load.size * waiting / (_DELAY_SHARE * sending), NETWORK_BUCKET_BYTES)
+        return Route(planned.order, chips, _power_of_2(least), fast=fast)
     # Each bucket waits for its hops, and one bucket's share of the shorter work stays in the open.
     best = math.sqrt(min(sending, load.compute_seconds) / max(waiting, 1e-6))
     buckets = min(max(best, _FEWEST_BUCKETS), _MOST_BUCKETS)
     size = max(load.size / buckets, _LEAST_BUCKET_BYTES)
-    # A power of 2, so that the probe's noise seldom changes the program, which is cached.
-    return Route(planned.order, chips, 2 ** round(math.log2(size)), overlap=True, fast=fast)
+    return Route(planned.order, chips, _power_of_2(size), overlap=True, fast=fast)
+
+
+def _power_of_2(size: float) -> int:
+    """So that the probe's noise seldom changes the program, which is cached."""
+    return 2 ** round(math.log2(size))

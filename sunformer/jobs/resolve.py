@@ -64,12 +64,14 @@ def _resolve(
         setup = job.setup(processes.from_first(None))
 
     attempt = monitoring.join_attempt(workdir, started)
-    route, narrower = routing.choose(setup, attempt, options)
+    route, narrower = routing.choose(setup, attempt, options, resuming.chips(saved, setup))
     timestamps = monitoring.wants_timestamps(setup, options.timestamps)
     is_open = resuming.choices(saved, job.config) is None
-    chosen = search.choose(setup) | narrower if is_open else {}
-    if chosen or route or timestamps:
-        setup = job.setup(setup.chosen | chosen, route, timestamps)
+    chosen = setup.chosen | (search.choose(setup) | narrower if is_open else {})
+    if route and route.overlap and route.bucket_bytes:  # it was tuned without overlap
+        chosen.pop("optimizer.bucket_bytes", None)
+    if chosen != setup.chosen or route or timestamps:
+        setup = job.setup(chosen, route, timestamps)
 
     state = resuming.restore(setup, saved) if saved else first_state(job, setup)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)

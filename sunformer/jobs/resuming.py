@@ -46,12 +46,17 @@ def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
     if not same:
         return None
     chosen = saved.info["config"]["chosen"]
-    if (before.optimizer.collective, before.mesh.fsdp) == (
-        config.optimizer.collective,
-        config.mesh.fsdp,
-    ):
+    if config.optimizer.collective in ("auto", "ring", "xla") and not config.mesh.fsdp:
         return chosen
-    return {k: x for k, x in chosen.items() if not k.endswith("transport")}  # they suited the ring
+    return {k: x for k, x in chosen.items() if not k.endswith("transport")}  # it cannot carry them
+
+
+def chips(saved: Checkpoint | None, setup: Setup) -> int | None:
+    """The groups that the run's links gave its ring. Others would sum in another order."""
+    if saved is None or setup.config.optimizer.collective != "auto":
+        return None
+    devices, groups = saved.info.get("groups", (setup.placement.layout.mesh.data, 1))
+    return groups if devices == setup.placement.layout.mesh.data else None
 
 
 def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
@@ -145,7 +150,7 @@ class History:
             before = [*before, {"step": saved.step, "settings": replaced}]
         if setup.config.precision.policy not in PRESETS:  # the run keeps its own copy
             settings["precision"]["policy"] = "policy.json"
-        about = {
+        about: JsonObject = {
             "config": settings | ({"before": before} if before else {}),
             "policy": policy.to_json(),
             "scaling": _scaling_identity(setup),
@@ -155,6 +160,8 @@ class History:
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},
         }
+        if (mesh := setup.placement.layout.mesh).chips != setup.config.mesh.chips:
+            about["groups"] = mesh.data, mesh.chips
         val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)

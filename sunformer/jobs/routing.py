@@ -1,5 +1,6 @@
 """Measures a run's links as it starts, and chooses how its exchange uses them."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 
@@ -28,12 +29,18 @@ def check_order(order: Sequence[int] | None) -> None:
         raise UserError(f"order must have each rank from 0 to {count - 1} once, got {list(order)}")
 
 
-def choose(setup: Setup, attempt: Attempt, options: Options) -> tuple[Route | None, Choices]:
-    """The route, and the narrower transports that the boost level allows. All must call this."""
-    route, narrower = None, {}
+def choose(
+    setup: Setup, attempt: Attempt, options: Options, chips: int | None = None
+) -> tuple[Route | None, Choices]:
+    """The route, and the narrower transports that the boost level allows. All must call this.
+
+    `chips` is the count of groups that a resumed run had.
+    """
+    route, narrower = Route(chips=chips) if chips and chips > 1 else None, Choices()
     if options.probe and jax.process_count() > 1:
-        measured = links.probe()
-        found = _from_links(setup, attempt, measured, options) if processes.is_first() else None
+        measured, found = links.probe(), None
+        if processes.is_first():
+            found = _from_links(setup, attempt, measured, options, chips)
         fields, narrower = processes.from_first(found)
         route = Route(*fields)
     if options.order is not None:
@@ -46,30 +53,38 @@ def is_one_way(setup: Setup) -> bool:
 
 
 def _from_links(
-    setup: Setup, attempt: Attempt, measured: links.Links, options: Options
+    setup: Setup, attempt: Attempt, measured: links.Links, options: Options, kept: int | None
 ) -> tuple[Route, Choices]:
     config, mesh, load = setup.config, setup.placement.layout.mesh, _load(setup)
     # An accelerator's library has routes of its own, and the other axes leave no room for ours.
     is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
     is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
     shape, one_way = setup.placement.mesh.devices.shape, is_one_way(setup)
+    if kept and mesh.chips == 1:
+        shape, is_open = (kept, shape[1] // kept, *shape[2:]), False
     plan, chips = best_plan(measured, shape, load, one_way=one_way, may_group=is_ours and is_open)
+    if options.order is not None:
+        plan = dataclasses.replace(plan, order=list(options.order))
     plan.save(attempt.links)
     for sentence in links.blame(measured).sentences()[:_MOST_BLAMED]:
         log.warning("%s", sentence)
     if plan.order != sorted(plan.order) and options.order is None:
         log.info("Ranks take their places in the order %s, which avoids slow links", plan.order)
     if not is_ours:
-        return Route(plan.order), {}
+        return Route(plan.order, chips), {}
     is_slow = plan.seconds > _WORTH_NARROWING * load.compute_seconds
     route = route_for(plan, chips, load)
+    if config.optimizer.both_directions:  # which way a value goes would depend on the probe's noise
+        route = route._replace(bucket_bytes=None)
     return route, _narrower(setup) if is_slow and route.overlap else {}
 
 
 def _load(setup: Setup) -> Load:
-    """A weight takes about 6 operations for each token."""
-    weights = sum(x.size for x in jax.tree.leaves(setup.placement.shapes))
-    flops = 6 * weights * setup.feed.rows * setup.feed.length / jax.process_count()
+    """For each token a weight takes about 2 operations, and 4 more if it is trained."""
+    every, weights = (
+        sum(x.size for x in jax.tree.leaves(y.shapes)) for y in (setup.network, setup.placement)
+    )
+    flops = (2 * every + 4 * weights) * setup.feed.rows * setup.feed.length / jax.process_count()
     seconds = flops / native.multiply_add_peak() if native.is_in_use() else 0
     return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)
 

@@ -196,7 +196,7 @@ class Ring:
             return [hop(*each, y, n) for each, y in zip(halves, held, strict=True)]
 
         held = [start(*each) for each in halves]
-        if not is_aside():
+        if not is_aside():  # where a loop's arrays could not be kept
             return jax.lax.fori_loop(1, len(order), hops, held)
         for n in range(1, len(order)):
             held = hops(n, held)

@@ -96,9 +96,11 @@ class Exchange:
         return map_named(lambda k, x: shards[k].reshape(shard_shape(x.shape, count)), grads)
 
     def _for_psum(self, name: str, gradient: jax.Array) -> jax.Array:
-        if (format := format_of(self.transport, name, gradient.shape)) == "int8":
+        if (format := format_of(self.transport, name, gradient.shape)) != "int8":
+            return narrow(gradient, format)
+        if jax.lax.axis_size(self.axis_name) > 1:
             raise UserError(collectives.INT8_NEEDS)
-        return narrow(gradient, format)
+        return gradient
 
     def norm(self, shards: Tree) -> jax.Array:
         if self.collective is None and not self.others:

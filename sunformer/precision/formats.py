@@ -56,8 +56,9 @@ class Format:
     input_gradient: str | None = None
     weight_gradient: str | None = None
     activations: str | None = None
-    transport: str | None = None
-    weight_transport: str | None = None
+    # Formats that compute alike are equal.
+    transport: str | None = dataclasses.field(default=None, compare=False)
+    weight_transport: str | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():

@@ -30,6 +30,7 @@ class Loop:
         self.stopped = False
         self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
         self._compiled: jax.stages.Compiled | None = None
+        self._catch_up: Callable[[State], State] = lambda state: state
 
     def run(
         self, hooks: Sequence[Hook], pauses: Sequence[int] = (), stop: Callable[[], bool] = bool
@@ -66,7 +67,7 @@ class Loop:
                 yield self._read(*pending, origin)
             pending = self.step, metrics
         self._note(Phase.COMPUTE)
-        self.state = jax.block_until_ready(self.setup.caught_up(self.state))
+        self.state = jax.block_until_ready(self._catch_up(self.state))
         if pending:
             yield self._read(*pending, origin)
 
@@ -95,6 +96,9 @@ class Loop:
                 lowered = self.setup.step.lower(self.state, *inputs)
             devices = list(self.setup.placement.mesh.devices.flat)
             self._compiled = compile_for_this_rank(lowered, devices)
+            if self.state.pending is not None:  # now, since a pause later would look like a hang
+                lowered = self.setup.catch_up.lower(self.state)
+                self._catch_up = compile_for_this_rank(lowered, devices)
             self.compile_seconds = time.perf_counter() - start
             release_freed_memory()
         return self._compiled

@@ -70,12 +70,9 @@ class Setup:
         step = self.mapped(step, (specs, P(BATCH), P(ALL)), (specs, P()))
         return placement.jit(step, self.state_shapes, NamedSharding(placement.mesh, P()))
 
-    def caught_up(self, state: State) -> State:
-        """With the last step's update in its weights. Every process must call this."""
-        return state if state.pending is None else self._catch_up(state)
-
     @functools.cached_property
-    def _catch_up(self) -> jax.stages.Wrapped:
+    def catch_up(self) -> jax.stages.Wrapped:
+        """Puts a state's pending update into its weights. Every process must call it."""
         specs, function = self.placement.specs, functools.partial(catch_up, self.placement)
         return jax.jit(self.mapped(function, (specs,), specs), donate_argnums=0)
 
@@ -88,7 +85,7 @@ class Setup:
     def with_seed(self, seed: int) -> "Setup":
         """It shares this one's compiled functions, since the seed is in none of them."""
         other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
-        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "_catch_up")})
+        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "catch_up")})
         return other
 
     @functools.cached_property

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sunformer.cli.launch import mesh_flags
+from sunformer.cli.launch import mesh_flags, order_flags
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import attempts, read_events
 from sunformer.cluster.slurm import Slurm
@@ -130,3 +130,7 @@ def test_what_srun_refuses_is_not_retried(supervise, monkeypatch):
 )
 def test_the_mesh_shrinks_with_the_processes(mesh, count, wanted):
     assert mesh_flags(MeshConfig(**mesh), 4, count) == wanted
+
+
+def test_a_given_order_shrinks_too():
+    assert [order_flags([1, 2, 0], 3, count) for count in (3, 2)] == [[], ["--order=1,0"]]

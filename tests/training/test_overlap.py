@@ -2,12 +2,18 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 from experiments.traffic import compiled_optimizer
+from sunformer import Format
 from sunformer.errors import UserError
+from sunformer.jobs import routing
 from sunformer.jobs.prepare import prepare
+from sunformer.jobs.train import train
+from sunformer.parallel.route import Route
+from sunformer.store.checkpoints import Checkpoints
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
 from sunformer.training.setup import make_setup
@@ -46,6 +52,27 @@ def test_overlap_and_a_resume_change_no_bit(small_config, changes):
     )
 
 
+def test_a_pause_compiles_nothing(small_config, caplog):
+    setup = (job := prepare(small_config(**RING, optimizer__overlap=True))).setup()
+    (loop := Loop(setup, job.dataset, setup.init())).compiled()
+    with jax.log_compiles():
+        list(loop.run_until(1))
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_the_levels_of_its_ring(small_config, tmp_path, monkeypatch):
+    def groups(**changes):
+        train(config := small_config(**changes), tmp_path / "run")
+        return Checkpoints(tmp_path / "run").load(config.train.steps).info.get("groups")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(routing, "choose", lambda *_: (Route(chips=2), {}))
+        assert groups(mesh__data=4, train__steps=1) == [4, 2]
+    assert groups(mesh__data=4, train__steps=2) == [4, 2]
+    assert groups(mesh__data=3, train__steps=3) is None
+
+
 def test_a_policy_gives_a_layer_its_own_transport(small_config, tmp_path):
     def sent(**changes):
         config = small_config(**RING, model__width=128, model__vocab_size=1536, **changes)
@@ -54,6 +81,7 @@ def test_a_policy_gives_a_layer_its_own_transport(small_config, tmp_path):
     rules = {"format_version": 1, "rules": {"token_embedding": {"transport": "bfloat16"}}}
     (path := tmp_path / "policy.json").write_text(json.dumps(rules))
     assert sent() - sent(precision__policy=str(path)) == 2 * 1536 * 128 * 2 / 3
+    assert Format(transport="int8") == Format()  # so its layer keeps float32's fusions
 
 
 @pytest.mark.parametrize(
