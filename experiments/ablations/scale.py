@@ -40,7 +40,7 @@ def _footprint(setup: Setup) -> dict[str, int]:
     """One device's bytes, in the compiled step."""
     compiled = compiled_step(setup)
     pairs = zip(compiled.out_info[0], compiled.output_shardings[0], strict=True)
-    trained, state, frozen = (_bytes_by_kind(*pair) for pair in pairs)
+    trained, state, frozen, _ = (_bytes_by_kind(*pair) for pair in pairs)
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     return {
         "weights": trained.total() + frozen.total(),
