@@ -95,12 +95,20 @@ class Experts(FeedForward):
         y = feed_forward(hidden, gate, out, rows[None], self.activation, scales)
         return y[0].astype(jnp.float32)
 
+    def _stacked(self, scales: Probes) -> tuple[_Layers, Probes]:
+        """The layers, and apart from them their probes, which have no axis of experts."""
+        layers = nnx.clone((self.hidden, self.gate, self.out))
+        held = {k: x for layer in layers if layer for k, x in (layer.probes or {}).items()}
+        for layer in filter(None, layers):
+            layer.probes = nnx.data(None)
+        return layers, scales or held or None
+
     def _each_on_its_own(self, inputs: Array, scales: Probes) -> Array:
         """(experts, places, D) to the same, through the devices that hold those experts."""
         if spread := axes.size(EXPERT) > 1:
             inputs = jax.lax.all_to_all(inputs, EXPERT, 0, 1, tiled=True)
-        each = (self.hidden, self.gate, self.out), inputs
-        outputs = jax.lax.map(lambda expert: self._one(expert[0], expert[1], scales), each)
+        layers, scales = self._stacked(scales)
+        outputs = jax.lax.map(lambda x: self._one(x[0], x[1], scales), (layers, inputs))
         return jax.lax.all_to_all(outputs, EXPERT, 1, 0, tiled=True) if spread else outputs
 
     def _every_expert(self, rows: Array, weights: Array, scales: Probes) -> Array:
@@ -109,10 +117,12 @@ class Experts(FeedForward):
             rows = jax.lax.all_gather(rows, EXPERT, tiled=True)
             weights = jax.lax.all_to_all(weights, EXPERT, 1, 0, tiled=True)
 
+        layers, scales = self._stacked(scales)
+
         def add(total: Array, expert: tuple[_Layers, Array]) -> tuple[Array, None]:
             layers, weight = expert
             return total + jnp.where(weight > 0, weight * self._one(layers, rows, scales), 0), None
 
-        each = (self.hidden, self.gate, self.out), weights.T[..., None]
+        each = layers, weights.T[..., None]
         total, _ = jax.lax.scan(add, jnp.zeros_like(rows), each)
         return jax.lax.psum_scatter(total, EXPERT, tiled=True) if spread else total

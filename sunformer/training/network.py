@@ -84,8 +84,8 @@ class Network:
         exchange, frozen = placement.optimizer.exchange, placement.local(frozen)
 
         def gather(name: str, shard: jax.Array) -> jax.Array:
-            if not isinstance(exchange, Presharded):
-                return shard
+            if not isinstance(exchange, Presharded) or name not in placement.layout.shapes:
+                return shard  # a layer may hold probes too
             return exchange.gathered(name, shard, placement.layout.block_shape(name))
 
         if self.architecture:
