@@ -63,6 +63,17 @@ class OtherUnits(Format):
     ) -> jax.Array:
         return super().output(y * self.factor, scale, source=source) / self.factor
 
+    def linear(
+        self,
+        x: jax.Array,
+        kernel: jax.Array,
+        bias: jax.Array | None = None,
+        scale: Probe | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        bias = None if bias is None else bias * self.factor
+        return super().linear(x * self.factor, kernel, bias, scale, **options) / self.factor
+
 
 class Uneven(Policy):
     """Constructed: each block's gradients are 2^4 smaller than the last's. The function is not."""

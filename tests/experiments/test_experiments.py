@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from experiments.lab import HAS_TORCH
+from experiments.precision_trials import OtherUnits
 from sunformer.ops import native
 from sunformer.perf.timing import Timing
 
@@ -19,6 +22,14 @@ NEEDS_TORCH = pytest.mark.skipif(not HAS_TORCH, reason="needs the extra `peers`"
 
 def test_speedups_are_taken_within_rounds():
     assert Timing([1, 10, 2]).speedup_over(Timing([3, 30, 1])) == 3
+
+
+@pytest.mark.parametrize(("factor", "gradient"), [(4, 1), (2**12, 0)])
+def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(factor, gradient):
+    format, x = OtherUnits(gradients="float8_e4m3", factor=factor), jnp.full((1, 1), 3.0)
+    for layer in (format.output, lambda x: format.linear(x, jnp.ones((1, 1)))):
+        y, pull_back = jax.vjp(layer, x)
+        assert (y, *pull_back(jnp.ones_like(y))) == (3, gradient)
 
 
 @pytest.mark.slow
