@@ -29,8 +29,8 @@ def best_plan(
 ) -> tuple[Plan, int]:
     """The plan, and the groups of its mesh: those of `shape`, unless the links suggest others."""
     flat = plan(links, shape, load.size, one_way=one_way)
-    sizes = {len(x) for x in groups(links)}
-    if may_group and len(sizes) == 1 and (count := len(groups(links))) > 1:
+    sizes = [len(x) for x in groups(links)]
+    if may_group and len(set(sizes)) == 1 and (count := len(sizes)) > 1:
         grouped = plan(links, (count, shape[1] // count, *shape[2:]), load.size, one_way=one_way)
         if flat.seconds > _WORTH_TWO_LEVELS * grouped.seconds:
             return grouped, count

@@ -97,7 +97,11 @@ def collective_name(settings: OptimizerConfig, devices: int) -> str:
         return settings.collective
     if devices == 1:
         return "replicated"
-    return "ring" if jax.default_backend() == "cpu" and jax.process_count() > 1 else "xla"
+    return "ring" if _is_on_gloo() else "xla"
+
+
+def _is_on_gloo() -> bool:
+    return jax.default_backend() == "cpu" and jax.process_count() > 1
 
 
 def transports(settings: OptimizerConfig, policy: Policy, layout: Layout) -> dict[str, Transport]:
@@ -136,8 +140,7 @@ def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -
     collective: str | Collective = name
     if name == "ring":  # beside the compute, its hops would not be passed in one order
         ring = TimedRing if timed and jax.process_count() > 1 and not overlaps else Ring
-        on_gloo = jax.default_backend() == "cpu" and jax.process_count() > 1
-        duplex = on_gloo and not route.fast
+        duplex = _is_on_gloo() and not route.fast
         collective = ring(both_directions=settings.both_directions, duplex=duplex)
     elif name not in COLLECTIVES:
         if ":" not in name:
