@@ -35,7 +35,8 @@ SETTINGS = {
     **{"optimizer.warmup_steps": 0, "optimizer.max_grad_norm": 0, "precision.tf32": False},
 }
 # Of the whole gradient, relative to its norm.
-_ERRORS = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.01, "pure_float16": 0.01, "float8": 0.2}
+ERRORS = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.01, "pure_float16": 0.01}
+ERRORS |= {"float8": 0.2, "int8": 0.05}
 
 
 def packed_batch(setup: Setup) -> Batch:
@@ -112,7 +113,7 @@ def check_steps(settings: dict[str, object], resume: bool = False) -> None:
     want = by_name(jax.device_get(gradients))
     errors = [np.linalg.norm(arrays[f"optimizer/0/trace/{name}"] - x) for name, x in want.items()]
     error = np.linalg.norm(errors) / np.linalg.norm([np.linalg.norm(x) for x in want.values()])
-    allowed, worst = _ERRORS[setup.config.precision.policy], list(want)[np.argmax(errors)]
+    allowed, worst = ERRORS[setup.config.precision.policy], list(want)[np.argmax(errors)]
     require(abs(first - loss) <= allowed, f"the first loss is {first:.5f}, not {loss:.5f}")
     require(error <= allowed, f"the gradient is off by {error:.2%}, most of all in {worst}")
 

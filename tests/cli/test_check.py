@@ -6,9 +6,11 @@ import json
 import jax
 import pytest
 
+from sunformer.checks import training
 from sunformer.cli import main as cli
 from sunformer.ops.attention import api
 from sunformer.ops.dispatch import NATIVE, XLA, Kernels
+from sunformer.precision.policy import PRESETS
 from sunformer.training import snapshot
 
 
@@ -16,6 +18,10 @@ def test_it_prints_its_counts_and_the_versions(command):
     report = command("check", "--only=linear, int8")
     assert (report["passed"], report["failed"], report["failures"]) == (4, 0, {})
     assert report["versions"]["jax"] == jax.__version__
+
+
+def test_every_preset_has_a_tolerance():
+    assert training.ERRORS.keys() == PRESETS.keys()
 
 
 def lose_the_window(monkeypatch):
