@@ -22,6 +22,7 @@ _AXES = {
 # In the order of ops/native/attention_call.h.
 FORWARD_OPERANDS = Operands._fields
 BACKWARD_OPERANDS = (*Operands._fields, *Softmax._fields, "d_out", "d_lse", "d_bias")
+_PANEL = 64  # as in ops/native/kernels.h
 
 Pass = Callable[[Arrays, Options, AttentionPlan], Arrays]
 
@@ -66,7 +67,10 @@ def per_example(forward: Pass, backward: Pass, plan: Function) -> Kernels:
             b, h, t, _ = operands.bias.shape
             # The CPU's tasks take turns on a shared gradient by groups of queries. A bias that is
             # the same for all queries leaves no turns to take, so each head gets a row of its own.
-            arrays["d_bias"] = jnp.zeros((b, h, T, S) if t == T else (B, H, 1, S), jnp.float32)
+            shape = (b, h, T, S) if t == T else (B, H, 1, S)
+            if options.diagonal is not None:  # and so does each tile of keys, in whole panels
+                shape = B, H, -(-S // (-(-plan.tiling.key_tile // _PANEL) * _PANEL)), T + S - 1
+            arrays["d_bias"] = jnp.zeros(shape, jnp.float32)
         return Gradients(**call(backward, arrays, options, plan))
 
     return Kernels(run_forward, run_backward, plan)

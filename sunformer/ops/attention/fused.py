@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.scores import along_diagonals, written_out
 from sunformer.ops.attention.tiling import AttentionPlan
-from sunformer.ops.dispatch import Backend, Kernels, on_platform
+from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, on_platform
 from sunformer.ops.sharding import vary_like
 from sunformer.trees import Tree
 
@@ -29,11 +30,18 @@ def _kernels(plan: AttentionPlan) -> Kernels:
     return Backend.named(plan.backend).kernels("attention")
 
 
+def _readable(
+    plan: AttentionPlan, operands: Operands, options: Options
+) -> tuple[Operands, Options]:
+    reads_distances = plan.backend in (XLA.name, NATIVE.name)
+    return (operands, options) if reads_distances else written_out(operands, options)
+
+
 # Jitted so that like layers share one trace.
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
     def run(plan: AttentionPlan, operands: Operands) -> Softmax:
-        return _kernels(plan).forward(operands, options, plan)
+        return _kernels(plan).forward(*_readable(plan, operands, options), plan)
 
     return on_platform(run, dict(plans), operands)
 
@@ -41,9 +49,12 @@ def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool) -> Gradients:
     def run(plan: AttentionPlan, arrays: Backward) -> Gradients:
-        gradients = _kernels(plan).backward(arrays, options, plan, wants_bias)
+        operands, own = _readable(plan, arrays[0], options)
+        gradients = _kernels(plan).backward((operands, *arrays[1:]), own, plan, wants_bias)
         if not wants_bias or (bias := arrays[0].bias) is None:
             return gradients
+        if own != options:
+            gradients = gradients._replace(d_bias=along_diagonals(gradients.d_bias))
         shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
         return gradients._replace(d_bias=gradients.d_bias.sum(shared, keepdims=True))
 

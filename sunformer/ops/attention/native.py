@@ -29,6 +29,7 @@ def _plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan
 
 def _attributes(options: Options, plan: AttentionPlan) -> dict[str, ffi.Attribute]:
     return binding.attributes(options) | {
+        "by_distance": options.diagonal is not None,
         "isa": plan.instruction_set,
         "forward_only": options.forward_only,
         "query_tile": np.int64(plan.tiling.query_tile),

@@ -19,13 +19,19 @@ DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 UNLIMITED = 2**40  # further than any two int32 positions are apart
 
 
+class ByDistance(NamedTuple):
+    """A bias that depends only on how far a key is ahead of its query, and so is linear in size."""
+
+    bias: jax.Array  # (B or 1, H or 1, T + S - 1): for query i and key j, entry j - i + T - 1
+
+
 class Operands(NamedTuple):
     """The arrays of a call. A mask or a bias has four axes, each of full size or of size 1."""
 
     q: jax.Array  # (B, T, H, E)
     k: jax.Array  # (B, S, K, E)
     v: jax.Array  # (B, S, K, E)
-    bias: jax.Array | None  # float32
+    bias: jax.Array | None  # float32; by distance, its last two axes are (1, T + S - 1)
     offsets: jax.Array  # int32 (B, 2): global positions of the first query and the first key
     q_segments: jax.Array | None  # int32 (B, T)
     k_segments: jax.Array | None  # int32 (B, S)
@@ -45,6 +51,7 @@ class Options:
     default_offsets: bool  # the last query lines up with the last key
     precision: jax.lax.PrecisionLike = None  # of XLA's products; the native ones are the highest
     forward_only: bool = False  # no backward pass will need these very scores again
+    diagonal: int | None = None  # if the bias is by distance, its entry for query i and key i
 
 
 class Softmax(NamedTuple):
@@ -81,7 +88,7 @@ def describe(
     segment_ids: ArrayLike | None = None,
     kv_segment_ids: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    bias: ArrayLike | ByDistance | None = None,
     softcap: float | None = None,
     scale: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -110,6 +117,7 @@ def describe(
         softcap=None if softcap is None else _number("softcap", softcap),
         dropout_rate=_number("dropout_rate", dropout_rate),
         default_offsets=q_offset is None and isinstance(k_offset, int) and k_offset == 0,
+        diagonal=T - 1 if isinstance(bias, ByDistance) else None,
     )
     if options.softcap is not None and options.softcap <= 0:
         raise ValueError(f"softcap must be positive or None, got {softcap}")
@@ -217,9 +225,11 @@ def _checked_mask(mask: ArrayLike | None, full: tuple[int, ...]) -> jax.Array | 
     return _four_axes("mask", mask, full)
 
 
-def _checked_bias(bias: ArrayLike | None, full: tuple[int, ...]) -> jax.Array | None:
+def _checked_bias(bias: ArrayLike | ByDistance | None, full: tuple[int, ...]) -> jax.Array | None:
     if bias is None:
         return None
+    if isinstance(bias, ByDistance):
+        return _checked_bias(bias.bias[:, :, None], (*full[:2], 1, sum(full[2:]) - 1))
     bias = jnp.asarray(bias)
     if not jnp.issubdtype(bias.dtype, jnp.floating):
         raise TypeError(f"bias must be floating-point, got {bias.dtype}; pass booleans as mask")

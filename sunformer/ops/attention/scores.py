@@ -3,6 +3,7 @@
 The standard method takes the whole rectangle, and the XLA back end one tile at a time.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from sunformer.ops import dropout
 from sunformer.ops.attention.problem import Operands, Options
+from sunformer.ops.sharding import vary_like
 
 _INT32 = np.iinfo(np.int32)
 _FAR = 2**30  # more than any length, and a length can be added to it
@@ -67,6 +69,38 @@ def _conditions(operands: Operands, options: Options, rows: Span, columns: Span)
     return conditions
 
 
+def distances(diagonal: int, rows: Span, columns: Span) -> Span:
+    """The part of a bias by distance that a rectangle reads."""
+    first = diagonal + columns.start - rows.start - (rows.size - 1)
+    return Span(first, rows.size + columns.size - 1)
+
+
+def diagonals(bias: jax.Array, rows: int) -> jax.Array:
+    """From (b, h, 1, t + s - 1) to (b, h, t, s), with each entry along one diagonal."""
+    outer, length = bias.shape[:2], bias.shape[3]
+    if jax.export.is_symbolic_dim(length):
+        return bias[:, :, 0, jnp.arange(rows - 1, length)[None] - jnp.arange(rows)[:, None]]
+    # Rows that are read one short slip by a place each. A gather's gradient would be a scatter.
+    longer = jnp.broadcast_to(jnp.pad(bias, [(0, 0)] * 3 + [(0, 1)]), (*outer, rows, length + 1))
+    slipped = longer.reshape(*outer, -1)[..., : rows * length].reshape(*outer, rows, length)
+    return slipped[..., rows - 1 :]
+
+
+def along_diagonals(tile: jax.Array) -> jax.Array:
+    """The transpose of `diagonals`: from (b, h, t, s) to each diagonal's sum."""
+    *outer, rows, columns = tile.shape
+    like = jnp.zeros((*outer, 1, rows + columns - 1))
+    return jax.vjp(lambda x: diagonals(x, rows), vary_like(like, tile))[1](tile)[0]
+
+
+def written_out(operands: Operands, options: Options) -> tuple[Operands, Options]:
+    """With a bias by query and key, for a back end that reads none by distance."""
+    if operands.bias is None or options.diagonal is None:
+        return operands, options
+    bias = diagonals(operands.bias, operands.q.shape[1])
+    return operands._replace(bias=bias), dataclasses.replace(options, diagonal=None)
+
+
 def scores(
     products: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
 ) -> tuple[jax.Array, jax.Array | float]:
@@ -79,7 +113,9 @@ def scores(
     if options.softcap is not None:
         squashed = jnp.tanh(x / options.softcap)
         x, slope = squashed * options.softcap, 1 - squashed**2
-    if operands.bias is not None:
+    if operands.bias is not None and options.diagonal is not None:
+        x += diagonals(distances(options.diagonal, rows, columns).of(operands.bias, 3), rows.size)
+    elif operands.bias is not None:
         x += rows.of(columns.of(operands.bias, 3), 2)
     if conditions := _conditions(operands, options, rows, columns):
         x = jnp.where(functools.reduce(jnp.logical_and, conditions), x, -jnp.inf)

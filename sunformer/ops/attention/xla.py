@@ -4,6 +4,7 @@ Each tile of queries visits the keys that its positions allow. Fine fusion visit
 time. Coarse fusion visits them once, as one span, which makes the online softmax a plain one.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TypeVar
@@ -19,7 +20,15 @@ from sunformer.ops.attention.problem import (
     Options,
     Softmax,
 )
-from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, reach, scores
+from sunformer.ops.attention.scores import (
+    Span,
+    along_diagonals,
+    distances,
+    dropout_factors,
+    exp_below,
+    reach,
+    scores,
+)
 from sunformer.ops.attention.tiling import AttentionPlan, Tiling, choose_tiling, with_tiles
 from sunformer.ops.dispatch import XLA, Kernels
 from sunformer.ops.sharding import vary_like
@@ -53,11 +62,18 @@ class _Tiled:
         if self.columns * self.column_tiles > self.S:
             real_keys = jnp.ones((1, 1, 1, self.S), bool)
             mask = real_keys if mask is None else mask & real_keys
+        bias = operands.bias
+        if bias is not None and options.diagonal is not None:
+            more = self.rows * self.row_tiles - self.T, self.columns * self.column_tiles - self.S
+            bias = jnp.pad(bias, [(0, 0)] * 3 + [more])
+            self.options = dataclasses.replace(options, diagonal=options.diagonal + more[0])
+        else:
+            bias = self.pad_queries(self.pad_keys(bias, 3), 2)
         self.operands = operands._replace(
             q=self.pad_queries(operands.q.swapaxes(1, 2).astype(self.dtype), 2),
             k=self.pad_keys(operands.k.swapaxes(1, 2).astype(self.dtype), 2),
             v=self.pad_keys(operands.v.swapaxes(1, 2).astype(self.dtype), 2),
-            bias=self.pad_queries(self.pad_keys(operands.bias, 3), 2),
+            bias=bias,
             mask=self.pad_queries(self.pad_keys(mask, 3), 2),
             q_segments=self.pad_queries(operands.q_segments, 1),
             k_segments=self.pad_keys(operands.k_segments, 1),
@@ -68,6 +84,18 @@ class _Tiled:
 
     def pad_keys(self, x: Padded, axis: int) -> Padded:
         return _pad(x, axis, self.S, self.columns * self.column_tiles, 0)
+
+    def add_to_bias(
+        self, total: jax.Array, tile: jax.Array, rows: Span, columns: Span
+    ) -> jax.Array:
+        if (diagonal := self.options.diagonal) is None:
+            return _add_at(total, tile, {2: rows, 3: columns})
+        return _add_at(total, along_diagonals(tile), {3: distances(diagonal, rows, columns)})
+
+    def unpadded_bias(self, bias: jax.Array) -> jax.Array:
+        if (diagonal := self.options.diagonal) is None:
+            return bias[:, :, : self.T, : self.S]
+        return bias[..., diagonal + 1 - self.T : diagonal + self.S]
 
     def product(self, left: jax.Array, right: jax.Array) -> jax.Array:
         """(B, K, m, n) by (B, K, n, p). Only this layout takes XLA's fast path on a CPU."""
@@ -230,7 +258,7 @@ def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias:
             d_weights = tiled.per_query(d_out, columns.of(v, 2).mT) * kept
             d_scores = weights * (d_weights - mean)
             if d_bias is not None:
-                d_bias = _add_at(d_bias, d_scores, {2: rows, 3: columns})
+                d_bias = tiled.add_to_bias(d_bias, d_scores, rows, columns)
             d_scores *= slope
             dq += tiled.per_query(d_scores, columns.of(k, 2))
             dk = _add_at(dk, tiled.product(q_across, tiled.by_key_head(d_scores)), {3: columns})
@@ -254,7 +282,7 @@ def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias:
             dv.mT[:, :, : tiled.S],
         )
     )
-    return Gradients(dq, dk, dv, None if d_bias is None else d_bias[:, :, : tiled.T, : tiled.S])
+    return Gradients(dq, dk, dv, None if d_bias is None else tiled.unpadded_bias(d_bias))
 
 
 XLA.register("attention", Kernels(forward, backward, plan))

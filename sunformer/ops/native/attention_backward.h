@@ -16,14 +16,15 @@ inline constexpr Index kGroup = kPanel;  // queries streamed at once
 // The keys that a backward task owns.
 struct KeyTile {
   const Attention& a;
-  const Index task, example, key_head, key, first_head, end_head;
+  const Index task, example, key_head, tile, key, first_head, end_head;
 
   KeyTile(const Attention& a, Index task)
       : a(a),
         task(task),
         example(task / a.K % a.B),
         key_head(task % a.K),
-        key(task / (a.B * a.K) * a.key_tile),
+        tile(task / (a.B * a.K)),
+        key(tile * a.key_tile),
         first_head(key_head * (a.H / a.K)),
         end_head(first_head + a.H / a.K) {}
 
@@ -288,7 +289,7 @@ class Backward {
 
   SUNFORMER_INLINE void AddToBias(const Scorer& scorer, Index query, Index key, Vec x) const {
     if (query >= a_.T || key >= a_.S) return;
-    float* to = scorer.At(a_.d_bias, query, key);
+    float* to = scorer.At(a_.d_bias, query, key) + own_.tile * a_.d_bias_tile;
     Store(to, Load(to, a_.S - key) + x, a_.S - key);
   }
 

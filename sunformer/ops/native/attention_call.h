@@ -20,13 +20,24 @@ Broadcast<T> TakeBroadcast(Buffers& buffers, const char* name, ffi::DataType dty
   return {data, strides[0], strides[1], strides[2], strides[3]};
 }
 
+// (B or 1, H or 1, rows, T + S - 1), from the first key of the last query to the last of the first.
+template <class T>
+Broadcast<T> TakeByDistance(Buffers& buffers, const char* name, Index rows, const Attention& a) {
+  if (buffers.SkipAbsent(name)) return {};
+  const Index examples = buffers.Dimension(name, 0) == 1 ? 1 : a.B, length = a.T + a.S - 1;
+  const Index heads = buffers.Dimension(name, 1) == 1 ? 1 : a.H, head = rows * length;
+  T* data = buffers.Take<T>(name, ffi::F32, {examples, heads, rows, length});
+  return {data + a.T - 1, examples == 1 ? 0 : heads * head, heads == 1 ? 0 : head, -1, 1};
+}
+
 // What both passes start with: the inputs, the options, and then the forward pass's results.
 struct AttentionCall {
   Attention a = {};
   ffi::DataType dtype;
+  bool by_distance;
 
-  AttentionCall(Buffers& buffers, const ffi::Dictionary& attributes)
-      : dtype(buffers.Peek("q").element_type()) {
+  AttentionCall(Buffers& buffers, const ffi::Dictionary& attributes, bool by_distance = false)
+      : dtype(buffers.Peek("q").element_type()), by_distance(by_distance) {
     TakeInputs(buffers);
     ReadAttributes(attributes);
     a.out = TakeLikeQ(buffers, "out");
@@ -38,15 +49,20 @@ struct AttentionCall {
   void TakeGradients(Buffers& buffers) {
     a.d_out = TakeLikeQ(buffers, "d_out");
     a.d_lse = buffers.TakeOptional<float>("d_lse", ffi::F32, {a.B, a.H, a.T});
-    const auto zeros = TakeBroadcast<float>(buffers, "zeros", ffi::F32, a);
+    const auto zeros = TakeBiasGradient(buffers, "zeros");
     a.dq = TakeLikeQ(buffers, "dq");
     a.dk = TakeLikeK(buffers, "dk");
     a.dv = TakeLikeK(buffers, "dv");
-    a.d_bias = TakeBroadcast<float>(buffers, "d_bias", ffi::F32, a);
+    a.d_bias = TakeBiasGradient(buffers, "d_bias");
+    a.d_bias_tile = by_distance ? a.T + a.S - 1 : 0;
     Require(zeros.data == a.d_bias.data, "d_bias", "must alias its zeros");
   }
 
  private:
+  Broadcast<float> TakeBiasGradient(Buffers& buffers, const char* name) const {
+    return by_distance ? TakeByDistance<float>(buffers, name, CeilDiv(a.S, a.key_tile), a)
+                       : TakeBroadcast<float>(buffers, name, ffi::F32, a);
+  }
   void* TakeLikeQ(Buffers& buffers, const char* name) const {
     return buffers.Take(name, dtype, {a.B, a.T, a.H, a.E});
   }
@@ -64,7 +80,8 @@ struct AttentionCall {
     Require(a.H % a.K == 0, "k's heads", "must divide q's");
     a.k = TakeLikeK(buffers, "k");
     a.v = TakeLikeK(buffers, "v");
-    a.bias = TakeBroadcast<const float>(buffers, "bias", ffi::F32, a);
+    a.bias = by_distance ? TakeByDistance<const float>(buffers, "bias", 1, a)
+                         : TakeBroadcast<const float>(buffers, "bias", ffi::F32, a);
     a.offsets = buffers.Take<std::int32_t>("offsets", ffi::S32, {a.B, 2});
     a.q_segments = buffers.TakeOptional<std::int32_t>("q_segments", ffi::S32, {a.B, a.T});
     a.k_segments = buffers.TakeOptional<std::int32_t>("k_segments", ffi::S32, {a.B, a.S});

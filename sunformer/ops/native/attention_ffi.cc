@@ -16,7 +16,8 @@ struct Call : AttentionCall {
   const Kernels* kernels;
 
   Call(Buffers& buffers, const ffi::Dictionary& attributes)
-      : AttentionCall(buffers, attributes), kernels(&KernelsFor(attributes)) {
+      : AttentionCall(buffers, attributes, Attribute<bool>(attributes, "by_distance")),
+        kernels(&KernelsFor(attributes)) {
     a.query_tile = Tile(Attribute<Index>(attributes, "query_tile"), a.T, kStrip);
     a.key_tile = Tile(Attribute<Index>(attributes, "key_tile"), a.S, kPanel);
   }
@@ -50,11 +51,13 @@ ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   call.TakeGradients(buffers);
   if (const auto& d = a.d_bias; d.data) {
     const bool own_row = (d.example || a.B == 1) && (d.head || a.H == 1);
-    Require((d.key || a.S == 1) && (d.query || a.T == 1 || own_row), "d_bias",
+    const bool by_query = !call.by_distance && (d.query || a.T == 1);
+    Require((d.key || a.S == 1) && (by_query || own_row), "d_bias",
             "is broadcast along axes that tasks cannot share");
   }
 
-  a.key_tile = Share(a.key_tile, a.S, kPanel, a.B * a.K, Threads(pool));
+  if (!(call.by_distance && a.d_bias.data))
+    a.key_tile = Share(a.key_tile, a.S, kPanel, a.B * a.K, Threads(pool));
   const bool widen = a.dtype != DType::kFloat32 && a.key_tile < a.S;
   const Index partial_floats = widen ? a.B * a.T * a.H * a.E : 0;
   const Index shared_floats = partial_floats + a.B * a.H * a.T;

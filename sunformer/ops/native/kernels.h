@@ -18,7 +18,8 @@ inline constexpr Index kPanel = 64;
 
 enum class DType { kFloat32, kBFloat16, kFloat16 };
 
-// An array indexed by (example, head, query, key). A stride of 0 broadcasts that axis.
+// An array indexed by (example, head, query, key). A stride of 0 broadcasts that axis. A bias by
+// distance has a stride of -1 for queries, so each query reads the same row one place earlier.
 template <class T>
 struct Broadcast {
   T* data;  // null when the option is absent
@@ -52,6 +53,7 @@ struct Attention {
   const float* d_lse;  // (B, H, T), or null for zeros
   void *dq, *dk, *dv;
   Broadcast<float> d_bias;  // added to; never broadcast over keys
+  Index d_bias_tile;        // by distance, tiles of keys overlap, so each has a row, this far apart
   float* dq_partial;        // (B, T, H, E): carries dq from one key tile to the next
   float* means;             // (B, H, T): carries each row's d_out . out along with it
   Index* progress;          // a counter per task, starting at 0

@@ -13,7 +13,7 @@ import sunformer
 from sunformer.checks.oracle import assert_close, check, computed, expected, make_inputs
 from sunformer.ops.attention import fused, reference
 from sunformer.ops.attention.plan import plan_by_platform
-from sunformer.ops.attention.problem import describe
+from sunformer.ops.attention.problem import ByDistance, describe
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
@@ -243,3 +243,23 @@ def test_shards_of_keys_and_heads_merge_through_the_log_sum_exp(attend):
 def test_empty_inputs(attend, sizes):
     q, k, v, _ = make_inputs(**sizes)
     np.testing.assert_array_equal(attend(q, k, v, causal=True), np.zeros_like(q), strict=True)
+
+
+@pytest.mark.parametrize(("T", "S", "causal"), [(150, 150, True), (70, 131, False), (1, 5, False)])
+def test_a_bias_by_distance_equals_the_same_one_written_out(attend, T, S, causal):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((2, n, h, 16), "f") for n, h in ((T, 4), (S, 2), (S, 2)))
+    bias, entries = (
+        rng.standard_normal((1, 4, T + S - 1), "f"),
+        T - 1 - np.subtract(*np.ogrid[:T, :S]),
+    )
+
+    def gradients(make, **how):
+        def loss(q, k, bias):
+            return (attend(q, k, v, bias=make(bias), causal=causal, **how) ** 2).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(q, k, bias)
+
+    want = gradients(lambda x: x[:, :, entries], backend="xla", fusion="none")
+    for got, x in zip(*map(jax.tree.leaves, (gradients(ByDistance), want)), strict=True):
+        np.testing.assert_allclose(got, x, atol=1e-5 * abs(x).max())
