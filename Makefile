@@ -54,5 +54,5 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) |
 	touch $@ $(VENV)/installed
 
 $(VENV)/installed-peers: $(VENV)/installed-dev
-	$(PIP) torch torchao transformers
+	$(PIP) peft seqeval torch torchao transformers
 	touch $@

@@ -109,7 +109,7 @@ def _rows_like(setup: Setup) -> Split:
         Tokenized(tokens, tokens >= 0, entries, []),
         Framing("masked_token", False, vocab_size=1),
     )
-    return pack(framing, data, np.arange(setup.feed.rows), np.zeros(1), setup.feed.rows, length)
+    return pack(framing, data, np.arange(setup.feed.rows), None, setup.feed.rows, length)
 
 
 def step_memory(setup: Setup) -> int:

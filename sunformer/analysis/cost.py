@@ -142,7 +142,7 @@ class CostModel:
         """Every row is one example of full length, as is an encoder's."""
         a, T = self.a, self.config.model.seq_len
         pairs = rows * T * ((T + 1) / 2 if a.causal else T)
-        predictions = rows * (1 if a.labels else T if a.causal else MASKED_SHARE * T)
+        predictions = rows * (1 if a.pools else T if a.causal or a.labels else MASKED_SHARE * T)
         source = (rows * T, rows * T * T, rows * T * T) if a.encoder_layers else ()
         return Work(rows * T, pairs, predictions, *source)
 

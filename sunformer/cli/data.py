@@ -1,30 +1,38 @@
-"""usage: sunformer data PATH [--tokenizer=byte]
+"""usage: sunformer data PATH [--tokenizer=byte] [--task=TASK]
 
-Shows the first records that are read from PATH, and gives the number of documents and of tokens,
-and the sha256 of the token stream. The tokenizer is byte, char, a hub name or a folder.
+Shows the first records that are read from PATH, and the first as a model sees it, with ⟦ ⟧ around
+the tokens that carry the loss. It gives the number of documents and of tokens, and the sha256 of
+the token stream. The tokenizer is byte, char, a hub name or a folder. The task follows from the
+columns, unless it is named as for `train`.
 """
 
 import hashlib
 import itertools
+import json
 import logging
 from collections.abc import Sequence
-
-import numpy as np
+from typing import get_args
 
 from sunformer.cli.shared import DATA_HELP, Flags
-from sunformer.data.cache import tokenize
+from sunformer.data.cache import Tokenized, tokenize
 from sunformer.data.encoding import Encoder
 from sunformer.data.labels import warn_of_doubtful
 from sunformer.data.readers import Notes
-from sunformer.data.records import all_text, read_records
+from sunformer.data.records import Record, all_text, read_records
 from sunformer.data.sources import open_source
-from sunformer.data.tokenizers import named_tokenizer
+from sunformer.data.targets import ONE_OUTPUT
+from sunformer.data.tokenizers import Tokenizer, named_tokenizer
 from sunformer.errors import UserError
+from sunformer.files import harmless
 from sunformer.infer.model import Usage
 from sunformer.jobs.inputs import data_config
+from sunformer.jobs.tasks import class_counts, label_task
+from sunformer.models.architecture import LabelTask, Task
 from sunformer.store.workdir import to_json_text
 
 log = logging.getLogger("sunformer")
+
+_MOST_SHOWN = 1024  # tokens
 
 
 def describe() -> str:
@@ -32,7 +40,9 @@ def describe() -> str:
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Flags().with_data().text("tokenizer", default="byte")
+    flags = (
+        Flags().with_data().text("tokenizer", default="byte").choice("task", None, get_args(Task))
+    )
     if len(paths := flags.values(["sunformer", *arguments])[1:]) != 1:
         raise UserError("data needs one PATH: a file, a folder, or a glob in quotes")
     source = open_source(data_config(paths[0], Usage(), **flags.reading()), "PATH")
@@ -40,22 +50,42 @@ def run(arguments: Sequence[str]) -> None:
     for record in first:
         where, text = record.where, record.text
         text = record.filled(source.config.template) if isinstance(text, str) else text
-        shown = zip(("text", "target", "label"), (text, record.target, record.label), strict=True)
+        cells = text, record.pair, record.target, record.labels or record.label
+        shown = zip(("text", "pair", "target", "label"), cells, strict=True)
         log.info("%s: %s", where, ", ".join(f"{k}={x!r:.200}" for k, x in shown if x is not None))
     if source.is_plain:
         log.info("Plain text: %r", next(source.text())[:200])
 
-    texts, labelled = (
-        all_text([source], source.is_plain),
-        bool(first) and first[0].label is not None,
-    )
-    tokenizer = named_tokenizer(flags.values.tokenizer, texts, marked=not source.is_plain)
-    task = "classification" if labelled and not first[0].target else "next_token"
-    data = tokenize(source, Encoder(task, tokenizer, 2**31, source.config.template))  # type: ignore[arg-type]
+    texts, task = all_text([source], source.is_plain), flags.values.task or _task(first)
+    is_stream = source.is_plain and task == "next_token"
+    tokenizer = named_tokenizer(flags.values.tokenizer, texts, marked=not is_stream)
+    data = tokenize(source, Encoder(task, tokenizer, 2**31, source.config.template))
+    if len(data.entries):
+        log.info("As a model sees it:\n%s", harmless(_first_example(data, task, tokenizer)))
     data.feed(digest := hashlib.sha256(), "tokens")
     found = {"documents": data.documents, "tokens": len(data.tokens), "sha256": digest.hexdigest()}
-    if task == "classification":
-        counts = np.bincount(data.entries["label"]).tolist()
-        warn_of_doubtful(data.labels)
-        found["labels"] = dict(sorted(zip(data.labels, counts, strict=True)))
+    if task in get_args(LabelTask) and task not in ONE_OUTPUT:
+        warn_of_doubtful(counts := class_counts(task, data))
+        found["labels"] = dict(sorted(counts.items()))
     print(to_json_text(found))
+
+
+def _task(first: list[Record]) -> Task:
+    is_labelled = first and first[0].label is not None and not first[0].target
+    return label_task(first[0]) if is_labelled else "next_token"
+
+
+def _first_example(data: Tokenized, task: Task, tokenizer: Tokenizer) -> str:
+    size, label = min(data.entries[0]["length"], _MOST_SHOWN), data.labels[data.entries[0]["label"]]
+    tokens, scored = data.tokens[:size].tolist(), data.scored[:size].copy()
+    if task in get_args(LabelTask) and task != "token_classification":
+        return f"{tokenizer.spelled(tokens)} ⟦{label}⟧"
+    scored[0] &= task != "next_token"  # nothing comes before it to predict it
+    tags = iter(json.loads(label) if label else ())
+    edges = [n for n in range(size) if not n or scored[n] != scored[n - 1] or (label and scored[n])]
+    whole, text, done = tokenizer.spelled(tokens), "", 0
+    for start, end in itertools.pairwise([*edges, size]):
+        stop = max(len(tokenizer.spelled(tokens[:end])), done) if end < size else len(whole)
+        piece, done = whole[done:stop], stop
+        text += f"⟦{piece}{'|' * bool(label)}{next(tags, '')}⟧" if scored[start] else piece
+    return text + " ..." * int(size < data.entries[0]["length"])

@@ -2,8 +2,8 @@
        sunformer eval --model=M --data=PATH
 
 --text gives a decoder's loss and perplexity, in windows that start --stride tokens apart. --data
-gives the metrics of the model's task: for a classifier accuracy, macro-F1 and confusions, and for
-records with targets BLEU and chrF.
+gives the metrics of the model's task: accuracy, F1, correlations or entity F1 for a head with
+labels, and BLEU and chrF for records with targets.
 """
 
 from collections.abc import Sequence

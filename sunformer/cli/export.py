@@ -1,7 +1,8 @@
-"""usage: sunformer export --model=M --format=hf|stablehlo --out=DIR
+"""usage: sunformer export --model=M --format=hf|peft|stablehlo --out=DIR
 
 Writes a new folder with the model in float32 and its tokenizer: for Transformers, or as a
-`jax.export` program that runs without sunformer.
+`jax.export` program that runs without sunformer. Both merge any adapters into the weights, and peft
+writes those alone.
 """
 
 from collections.abc import Sequence

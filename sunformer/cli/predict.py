@@ -1,8 +1,8 @@
 """usage: sunformer predict --model=M --data=PATH --out=FILE [--keep=COLUMN ...]
 
-Writes a label and its probabilities, or an output text, for each row and in their order. FILE is
-JSON Lines, unless it ends in .csv or .tsv. Each has the number of its row in PATH, and the columns
-named by --keep.
+Writes labels and probabilities, a score, entities or an output text, for each row and in their
+order. FILE is JSON Lines, unless it ends in .csv or .tsv. Each has the number of its row in PATH,
+and the columns named by --keep.
 """
 
 from collections.abc import Sequence

@@ -14,11 +14,11 @@ from sunformer.store.workdir import to_json_text
 MODEL_HELP = "M is a name on the Hugging Face hub, a folder in that format, or a run's workdir.\n"
 POLICY_HELP = "  --policy=float32     a precision preset or a policy file\n"
 DATA_HELP = """\
-  --text_column=NAME, --label_column=NAME, --target_column=NAME
+  --text_column=NAME, --pair_column=NAME, --label_column=NAME, --target_column=NAME
                        in a table with no header, NAME is a number from 1
   --target_path=PATH   the targets of PATH, line by line
   --template='{text}'  what is made of each record; it may name any {column}
-  --format=auto        or text, jsonl, json, csv, tsv or parquet
+  --format=auto        or text, jsonl, json, csv, tsv, parquet or conll
 """
 SEARCH_HELP = """\
   --max_new_tokens=N, --temperature=0 (greedy), --top_k=K, --top_p=P, --seed=0, --beams=1
@@ -60,7 +60,8 @@ class Flags:
         return self
 
     def with_data(self) -> Self:
-        self.text("text_column", "label_column", "target_column", "template", "target_path")
+        self.text(*(f"{x}_column" for x in ("text", "pair", "label", "target")))
+        self.text("template", "target_path")
         return self.choice("format", None, get_args(FileFormat))
 
     def with_search(self, new_tokens: int) -> Self:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from sunformer.data.sources import DataConfig
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError
-from sunformer.models.architecture import ModelConfig
+from sunformer.models.architecture import ModelConfig, Task
 from sunformer.models.families import family_of
 from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.mesh import MeshConfig
@@ -34,6 +34,10 @@ class TrainConfig:
     sample_tokens: int = 200
     objective: str | None = None  # your own, as module:name
     trainable: str | None = None  # patterns with commas between, or module:name; default: all
+    frozen: str | None = None  # patterns with commas between, of what is not trained
+    class_weights: str | None = None  # balanced, or LABEL=WEIGHT with commas between
+    best_metric: str = "loss"  # of validation, which chooses the best checkpoint
+    patience: int | None = None  # stops after so many evaluations without a better one
 
 
 @dataclasses.dataclass
@@ -63,6 +67,7 @@ class PrecisionConfig:
     loss_scale: Literal["auto", "none", "global", "layer"] = "auto"
     rule: str | None = None  # your own scaling rule, as module:name
     tf32: bool = True  # an accelerator may round the operands of float32 products
+    frozen: Literal["float32", "bfloat16", "int8"] = "float32"  # how frozen weights are held
 
 
 @dataclasses.dataclass
@@ -82,7 +87,7 @@ class Config:
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
-    task: Literal["auto", "next_token", "masked_token", "classification", "seq2seq"] = "auto"
+    task: Literal["auto", Task] = "auto"
 
 
 class Options(NamedTuple):
@@ -102,7 +107,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
         "kernels.loss_chunk model.feed_forward model.experts model.capacity_factor "
-        "mesh.tensor mesh.sequence mesh.expert",
+        "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience",
     ),
     "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (
@@ -112,7 +117,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "at least 0 and below 1": (
         lambda x: 0 <= x < 1,
-        "model.dropout optimizer.beta1 optimizer.beta2",
+        "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2",
     ),
     "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
     "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction optimizer.decay_fraction"),
@@ -142,6 +147,11 @@ def check(config: Config) -> None:
             f"model.experts_per_token={model.experts_per_token} must be "
             f"{' or '.join(map(str, allowed))}, with model.experts={model.experts}"
         )
+    if not model.pretrained and (model.lora_rank or config.precision.frozen != "float32"):
+        field = "model.lora_rank" if model.lora_rank else "precision.frozen"
+        raise UserError(f"{field} is for fine-tuning; set model.pretrained too")
+    if train.patience and not train.eval_every:
+        raise UserError("train.patience counts evaluations; set train.eval_every above 0")
     if train.micro_batches > train.batch_size:
         raise UserError(
             f"train.micro_batches={train.micro_batches} must be at most "
@@ -158,6 +168,8 @@ def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
         )
     if mesh.fsdp and mesh.data != 1 and config.optimizer.collective == "replicated":
         raise UserError("mesh.fsdp needs a sharded optimizer; set optimizer.collective=ring or xla")
+    if config.precision.frozen == "int8" and (mesh.per_replica > 1 or mesh.fsdp):
+        raise UserError("precision.frozen=int8 goes with mesh.data alone; use bfloat16")
     if config.optimizer.overlap and (reason := overlap_refusal(config, mesh)):
         raise UserError(f"optimizer.overlap cannot go with {reason}; leave one of them unset")
 

@@ -17,7 +17,7 @@ from sunformer.precision.policy import PRESETS as POLICY_PRESETS
 from sunformer.scalars import plain
 from sunformer.trees import by_name
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 log = logging.getLogger("sunformer")
 
 

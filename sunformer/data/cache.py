@@ -1,7 +1,7 @@
 """Tokenizes a source once, into files that are then mapped. It is done again if the source changes.
 
 tokens    every token, in the tokenizer's dtype
-scored    for records, a byte for each token: whether a loss may be taken on it
+scored    for records, a byte for each token: as `Example.scored`
 index     for records, an entry of INDEX for each example
 about     JSON: the labels, the number of documents, and notes on what was passed over or cut
 """
@@ -59,7 +59,7 @@ def tokenize(source: Source, encoder: Encoder) -> Tokenized:
     """Plain text is one stream if the task is next_token. All else is examples."""
     paths = [*source.files, *source.targets]
     columns = [getattr(source.config, f"{x}_column") for x in ("text", "target", "label")]
-    columns += source.preferred
+    columns += [*source.preferred, source.config.pair_column]
     options = [
         getattr(encoder, x.name) for x in dataclasses.fields(encoder) if x.name != "tokenizer"
     ]

@@ -4,42 +4,85 @@ import functools
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jinja2
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sunformer.data.records import Messages
+from sunformer.data.messages import Messages
 from sunformer.data.tokenizer_files import TEMPLATE, named_tokens
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
+
+Tools = list[JsonObject] | None  # the functions that a chat may call
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Messages) -> np.ndarray:
+def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> np.ndarray:
     """Up to where the assistant's next turn starts."""
-    return tokenizer.encode(_render(tokenizer, messages, prompt=True))
+    _require_tool_support(tokenizer, messages, tools)
+    return tokenizer.encode(_render(tokenizer, messages, True, tools))
 
 
-def chat_tokens(tokenizer: Tokenizer, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
-    """The whole chat, and which of its tokens are the assistant's."""
-    text = _render(tokenizer, messages, prompt=False)
+def chat_tokens(
+    tokenizer: Tokenizer, messages: Messages, tools: Tools = None, *, last_only: bool = False
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The whole chat, and which of its tokens are the assistant's.
+
+    Some templates rewrite a turn once later ones follow, as Qwen3's drops its thinking. Each such
+    turn is then given again, in a chat that ends with it.
+    """
+    _require_tool_support(tokenizer, messages, tools)
+    turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    chats = {_render(tokenizer, messages, False, tools): list[tuple[str, str]]()}
     assert isinstance(tokenizer, HubTokenizer)
-    tokens = tokenizer.encode(text)
-    spoken = np.zeros(len(tokens), bool)
-    for turn, message in enumerate(messages):
-        if message["role"] == "assistant":
-            before = _render(tokenizer, messages[:turn], prompt=True) if turn else ""
-            after = _render(tokenizer, messages[: turn + 1], prompt=False)
-            if not (text.startswith(before) and text.startswith(after)):
-                raise UserError(
-                    "the chat template rewrites earlier turns, so the assistant's cannot be found; "
-                    "give prompts and completions instead"
-                )
-            first, end = (tokenizer.count_within(tokens, start) for start in (before, after))
-            spoken[first:end] = True
-    return tokens, spoken
+    for turn in reversed(turns[-1:] if last_only else turns):
+        before = _render(tokenizer, messages[:turn], True, tools) if turn else ""
+        if not (after := _render(tokenizer, messages[: turn + 1], False, tools)).startswith(before):
+            raise UserError(
+                "the chat template's prompt is not how it starts the assistant's turn, so that "
+                "cannot be found; give prompts and completions instead"
+            )
+        within = next((text for text in chats if text.startswith(after)), after)
+        chats.setdefault(within, []).append((before, after))
+
+    found = []
+    for text, spans in chats.items():
+        spoken = np.zeros(len(tokens := tokenizer.encode(text)), bool)
+        for span in spans:
+            spoken[slice(*(tokenizer.count_within(tokens, start) for start in span))] = True
+        found.append((tokens, spoken))
+    return found
+
+
+def _require_tool_support(tokenizer: Tokenizer, messages: Messages, tools: Tools) -> None:
+    """A template that knows nothing of tools leaves them out in silence."""
+    calling = [n for n, message in enumerate(messages) if message.get("tool_calls")]
+    results = [n for n, message in enumerate(messages) if message["role"] == "tool"]
+    if not (tools or calling or results):
+        return
+
+    def changed(numbers: list[int], change: Callable[[JsonObject], JsonObject]) -> Messages:
+        return [x | change(x) if n in numbers else x for n, x in enumerate(messages)]
+
+    def renamed(message: JsonObject) -> JsonObject:
+        calls = message["tool_calls"]
+        return {"tool_calls": [x | {"function": x["function"] | {"name": "?"}} for x in calls]}
+
+    others = {
+        "tool calls": calling and (changed(calling, renamed), tools),
+        "tool results": results and (changed(results, lambda x: {"content": f"?{x}"}), tools),
+        "tools": tools and (messages, None),
+    }
+    text = _render(tokenizer, messages, False, tools)
+    for what, other in others.items():
+        if other and _render(tokenizer, other[0], False, other[1]) == text:
+            raise UserError(
+                f"the chat has {what}, which the chat template leaves out; use a model or a "
+                "tokenizer whose template has them"
+            )
 
 
 @functools.lru_cache(4)
@@ -56,8 +99,9 @@ def turn_end(tokenizer: Tokenizer) -> int | None:
     return next((x for x in after if tokenizer.added.get(x, "").strip()), None)
 
 
-def _render(tokenizer: Tokenizer, messages: Messages, prompt: bool) -> str:
-    template, variables = _template(tokenizer)
+def _render(tokenizer: Tokenizer, messages: Messages, prompt: bool, tools: Tools = None) -> str:
+    template, variables = _template(tokenizer, bool(tools))
+    variables = variables | ({"tools": tools} if tools else {})
     try:
         return template.render(messages=messages, add_generation_prompt=prompt, **variables)
     except (jinja2.TemplateError, TypeError, OverflowError) as error:
@@ -76,14 +120,14 @@ def _to_json(
 
 
 @functools.lru_cache(4)
-def _template(tokenizer: Tokenizer) -> tuple[jinja2.Template, Mapping[str, object]]:
+def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, JsonObject]:
     stored = (
         tokenizer.settings.get("chat_template") if isinstance(tokenizer, HubTokenizer) else None
     )
     if isinstance(stored, list):
         stored = {x["name"]: x["template"] for x in stored}
     if isinstance(stored, dict):
-        stored = stored.get("default")
+        stored = (with_tools and stored.get("tool_use")) or stored.get("default")
     if not (source := tokenizer.files().get(TEMPLATE, stored)):
         raise UserError("the tokenizer has no chat template; name a chat model's as the tokenizer")
     assert isinstance(tokenizer, HubTokenizer)

@@ -21,6 +21,7 @@ _USUAL = {
 }
 _TARGETS = (*_USUAL["prompt"], "target")
 _LABELS = ("label", "labels")
+_WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels")  # found only together
 
 
 @functools.lru_cache(1024)
@@ -34,12 +35,15 @@ class Chosen(NamedTuple):
     label: str | None
     fields: dict[str, str]  # the column of each of the template's fields
     kept: tuple[str, ...] = ()
+    pair: str | None = None
+    tools: str | None = None  # that a chat may call
 
     def used(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, (*self[:3], *self.fields.values(), *self.kept))))
+        others = *self.fields.values(), *self.kept, self.pair, self.tools
+        return list(dict.fromkeys(filter(None, (*self[:3], *others))))
 
     def describe(self, columns: Sequence[str]) -> str:
-        roles = zip(("text", "target", "label"), self[:3], strict=True)
+        roles = zip(("text", "target", "label", "pair"), (*self[:3], self.pair), strict=True)
         used = [f"{name!r} in the template" for name in self.fields.values()]
         used += [f"{name!r} as the {role}" for role, name in roles if name]
         unused = ", ".join(repr(name) for name in columns[:12] if name and name not in self.used())
@@ -55,12 +59,16 @@ class Wanted:
     template: str = templates.TEXT
     kept: tuple[str, ...] = ()  # these must exist, and are passed on as they are
     by_place: bool = True  # a number may name a column of a table with no header
+    pair: str | None = None  # it must exist
 
     @property
     def required(self) -> list[str]:
         """Beside {text}, a word in braces may be just that."""
         fields = [] if templates.TEXT in self.template else templates.fields(self.template)
-        return [*filter(None, self.named), *filter(templates.looks_like_a_name, fields)]
+        return [
+            *filter(None, (*self.named, self.pair)),
+            *filter(templates.looks_like_a_name, fields),
+        ]
 
     @property
     def known(self) -> set[str]:
@@ -68,6 +76,11 @@ class Wanted:
         usual = () if self.named[0] else itertools.chain(_USUAL, *_USUAL.values())
         names = *self.required, *self.preferred, *self.kept, *_LABELS, *usual
         return {column_key(name) for name in names if name}
+
+    def label_among(self, columns: Sequence[str]) -> str | None:
+        tags = _TAGS if _find(columns, None, *_WORDS) and not _find(columns, None, *_USUAL) else ()
+        names = [self.named[2]] if self.named[2] else [self.preferred[2], *_LABELS, *tags]
+        return _find(columns, None, *names)
 
     def like(self, first: Chosen) -> "Wanted":
         """What the other rows of a file must have."""
@@ -77,14 +90,15 @@ class Wanted:
     def choose(self, columns: Sequence[str]) -> Chosen:
         named, preferred = self.named, self.preferred
         kept = tuple(filter(None, (_find(columns, name) for name in self.kept)))
-        label = _find(columns, named[2], preferred[2], *_LABELS)
+        label = self.label_among(columns) or _find(columns, named[2])
+        pair, tools = _find(columns, self.pair), "tools" if "tools" in columns else None
         target = _find(columns, named[1], preferred[1])
         found = {
             field: _find(columns, field if field in self.required else None, field)
             for field in templates.fields(self.template)
         }
         if templates.TEXT in self.template:
-            text = self._text(columns, label, target)
+            text = self._text(columns, label, target or pair)
             targets = _USUAL.get(column_key(text), ())
         else:
             text, targets = None, _TARGETS
@@ -96,7 +110,9 @@ class Wanted:
         fields = {field: name for field, name in found.items() if name and name != target}
         if text is None and not fields:
             raise UserError(f"the template names no column of text; there are {_shown(columns)}")
-        return Chosen(text, None if target == label else target, label, fields, kept)
+        if pair and pair == text:
+            raise UserError(f"{pair!r} is the text and its pair; set text_column to another column")
+        return Chosen(text, None if target == label else target, label, fields, kept, pair, tools)
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
         others = [name for name in columns if name and name not in (label, target)]
@@ -105,6 +121,8 @@ class Wanted:
             return text
         if len(others) == 1 and (label or target):
             return others[0]
+        if (not label or column_key(label) in _TAGS) and (words := _find(columns, None, *_WORDS)):
+            return words
         raise UserError(
             f"no column is known to hold the text; set text_column to one of {_shown(columns)}, or "
             "to a number from 1 if there is no header, or set the format to text"

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +12,10 @@ from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import Tokenized
 from sunformer.data.packing import Framing, Packed, pack
 from sunformer.data.sources import DATA_VERSION, Source
+from sunformer.data.targets import class_weights, targets_of
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-
-log = logging.getLogger("sunformer")
 
 MAX_HELD_OUT = 1 << 20  # tokens; keeps evaluation short on a large corpus
 _SPLITS = ("train", "validation")
@@ -98,6 +96,7 @@ def packed_dataset(
     labels: Sequence[str],
     batch_size: int,
     seq_len: int,
+    weighting: str | None = None,
 ) -> Dataset:
     """Of records. `parts` has the source's examples, and then any that are for validation."""
     config, rng = source.config, np.random.default_rng(source.config.seed)
@@ -111,38 +110,18 @@ def packed_dataset(
                 f"{source.name} has too few different records to hold some out; add more, or set "
                 "data.validation_path"
             )
+    targets = [targets_of(framing.task, x.labels, labels) if labels else None for x in parts]
     train, validation = (
-        pack(
-            framing,
-            part,
-            rng.permutation(own),
-            label_ids(part.labels, labels),
-            batch_size,
-            seq_len,
-        )
-        for part, own in zip((parts[0], parts[-1]), members, strict=True)
+        pack(framing, parts[n], rng.permutation(members[n]), targets[n], batch_size, seq_len)
+        for n in (0, -1)
     )
+    if weighting:
+        weights = class_weights(weighting, framing.task, labels, train.labels)
+        train = dataclasses.replace(train, class_weights=weights)
     digest = hashlib.sha256(repr((framing.task, labels, config.seed, len(members[0]))).encode())
     for part in parts:
         part.feed(digest, "tokens", "scored", "index")
     return Dataset(tokenizer, train, validation, digest.hexdigest(), source.version)
-
-
-def label_ids(found: Sequence[str], labels: Sequence[str]) -> np.ndarray:
-    """The class of each label that was found. A class's number serves for its name."""
-    if not labels:
-        return np.zeros(len(found), int)
-    by_name, by_number = (
-        {str(x): n for n, x in enumerate(names)} for names in (labels, range(len(labels)))
-    )
-    known = by_number if set(found).isdisjoint(labels) else by_name
-    if strangers := [label for label in found if label not in known]:
-        raise UserError(
-            f"the label {strangers[0]!r} is not one of the model's: {', '.join(labels)}"
-        )
-    if known is by_number:
-        log.warning("The labels are taken for the numbers of %s, from 0", ", ".join(labels))
-    return np.array([known[label] for label in found])
 
 
 def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

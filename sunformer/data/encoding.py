@@ -3,23 +3,26 @@
 import dataclasses
 import functools
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 import numpy as np
 
 from sunformer.data.chat import chat_tokens
-from sunformer.data.labels import NO_LABEL
+from sunformer.data.pairs import paired
 from sunformer.data.readers import Notes
-from sunformer.data.records import Messages, Record
+from sunformer.data.records import Record
 from sunformer.data.sources import DATA_VERSION
 from sunformer.data.spelling import continued, count_unknown, without_marks
+from sunformer.data.targets import label_of, tags_of
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
+from sunformer.data.words import words_of
 from sunformer.errors import UserError
+from sunformer.models.architecture import LabelTask, Task
 
-Task = Literal["next_token", "masked_token", "classification", "seq2seq"]
 Item = TypeVar("Item")
 
 _PIECE, _CONTEXT = 1 << 15, 16  # characters
@@ -78,9 +81,9 @@ def _pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 class Example(NamedTuple):
     tokens: np.ndarray
-    scored: np.ndarray  # the tokens that a loss may be taken on
+    scored: np.ndarray  # the tokens that a loss may be taken on; of a pair, those of type 0
     source_length: int = 0  # so many of the tokens are an encoder's
-    label: str = ""
+    label: str = ""  # a list of them is in JSON
 
 
 Keyed = tuple[Example, int, int]  # with hashes of its text and target, which link duplicates
@@ -102,7 +105,7 @@ class Encoder:
 
     def examples(self, records: Iterable[Record], notes: Notes) -> Iterator[Keyed]:
         """An over-long record is split where each part can stand alone, and cut otherwise."""
-        make = getattr(self, f"_{self.task}")
+        make = getattr(self, "_labelled" if self._pools else f"_{self.task}")
         for group in in_groups(self._with_text(records, notes), 256):
             for record, (text, target) in zip(group, self._encoded(group, notes), strict=True):
                 try:
@@ -115,20 +118,64 @@ class Encoder:
                 for example in found:
                     yield example, text_key, _key(record.target) if record.target else text_key
 
-    def whole(self, record: Record, notes: Notes) -> np.ndarray:
-        """A record's text as the input of a classifier or an encoder."""
-        if not isinstance(record.text, str):
-            raise UserError(f"{record.where}: a chat needs a decoder, and this model takes text")
-        ((text, _),) = self._encoded([record._replace(target=None)], notes)
-        tokens = self._wrapped(text, notes)
-        return tokens if len(tokens) else self._joined([self.tokenizer.marks.get("bos", 0)])
+    def whole(self, record: Record, notes: Notes) -> Example:
+        """A record's text and its pair, as the input of a head with labels or of an encoder."""
+        self.refuse_other_inputs(record)
+        ((text, pair),) = self._encoded([record._replace(target=None)], notes)
+        example = self._input(record, text, pair, notes)
+        start = self._joined([self.tokenizer.marks.get("bos", 0)])
+        return example if len(example.tokens) else Example(start, _all_true(1))
+
+    def by_word(self, record: Record, notes: Notes) -> list[tuple[Example, list[int]]]:
+        """A record in parts that fit, each with the numbers of its words.
+
+        A word's first token is scored. One that the tokenizer drops whole is in no part.
+        """
+        self.refuse_other_inputs(record)
+        pieces = words_of(record).with_spaces()
+        words = [x[: self._room] for x in self.tokenizer.encode_all(pieces)]
+        count_unknown(self.tokenizer, pieces, words, notes)
+        parts, room = list[list[int]](), 0
+        for number, word in enumerate(words):
+            if not len(word):
+                notes["words have no tokens, and so no label"] += 1
+                continue
+            if len(word) > room:
+                parts, room = [*parts, []], self._room
+            parts[-1].append(number)
+            room -= len(word)
+        if parts[1:]:
+            notes[f"records were split into parts of {self.seq_len} tokens"] += 1
+
+        def example(numbers: list[int]) -> Example:
+            own = self._marks[0], *(words[n] for n in numbers), self._marks[1]
+            firsts = np.cumsum(list(map(len, own[:-2])))
+            return Example(tokens := self._joined(*own), np.isin(np.arange(len(tokens)), firsts))
+
+        return [(example(numbers), numbers) for numbers in parts]
+
+    @property
+    def _pools(self) -> bool:
+        return self.task in get_args(LabelTask) and self.task != "token_classification"
+
+    def refuse_other_inputs(self, record: Record) -> None:
+        fault = None
+        if isinstance(record.text, list) and self.task != "next_token":
+            fault = "a chat needs a decoder, and is for the task next_token alone"
+        elif record.pair is not None and not self._pools:
+            fault = f"the task {self.task} takes no pair_column; join the texts by a template"
+        elif record.words is not None and self.task not in get_args(LabelTask):
+            fault = "a list of words needs a task with labels, and a chat a role for each message"
+        elif self.task == "token_classification" and self.template != "{text}":
+            fault = "the task token_classification takes no template"
+        if fault:
+            raise UserError(f"{record.where}: {fault}")
 
     def _with_text(self, records: Iterable[Record], notes: Notes) -> Iterator[Record]:
         for record in records:
-            if isinstance(record.text, list) and self.task != "next_token":
-                raise UserError(f"{record.where}: a chat is for the task next_token alone")
+            self.refuse_other_inputs(record)
             target = record.target
-            if target is not None and self.task in ("classification", "masked_token"):
+            if target is not None and self.task not in ("next_token", "seq2seq"):
                 record, target = record._replace(target=None), None
             if target is None and self.task == "seq2seq" and self.version > 1:
                 target = record.label  # which stands in for it
@@ -138,13 +185,17 @@ class Encoder:
                 notes["records with an empty text or target were passed over"] += 1
 
     def _encoded(self, group: list[Record], notes: Notes) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The tokens of each text and of its target, with no special ones around them."""
+        """The tokens of each text and of its target or pair, with no special ones around them."""
+        if self.task == "token_classification":  # which goes word by word
+            return [self._marks] * len(group)
         tokenizer, is_decoder = self.tokenizer, self.task == "next_token"
         with_label = self.task in ("next_token", "masked_token")
         texts = [
             x.filled(self.template, with_label) if isinstance(x.text, str) else "" for x in group
         ]
-        targets = [x.target if x.target and isinstance(x.text, str) else "" for x in group]
+        targets = [
+            x.target if x.target and isinstance(x.text, str) else x.pair or "" for x in group
+        ]
         alone = tokenizer.encode_all(texts)
         count_unknown(tokenizer, texts, alone, notes)
         rest = [self._marks[0][:0]] * len(group)
@@ -192,13 +243,16 @@ class Encoder:
         self, record: Record, text: np.ndarray, target: np.ndarray, notes: Notes
     ) -> Iterator[Example]:
         if isinstance(record.text, list):
-            tokens, answer = self._chat(record.text, record.target)
-        else:
-            end = [self.tokenizer.marks["eos"]] if "eos" in self.tokenizer.marks else []
-            end = [] if self._has_its_end(target if len(target) else text) else end
-            tokens = self._joined(self._marks[0], text, target, end)
-            prompt = len(self.tokenizer.prefix) + len(text) if len(target) else 0
-            answer = np.arange(len(tokens)) >= prompt
+            for tokens, answer in self._chat(record):
+                yield from self._fitted(tokens, answer, notes)
+            return
+        end = [self.tokenizer.marks["eos"]] if "eos" in self.tokenizer.marks else []
+        end = [] if self._has_its_end(target if len(target) else text) else end
+        tokens = self._joined(self._marks[0], text, target, end)
+        prompt = len(self.tokenizer.prefix) + len(text) if len(target) else 0
+        yield from self._fitted(tokens, np.arange(len(tokens)) >= prompt, notes)
+
+    def _fitted(self, tokens: np.ndarray, answer: np.ndarray, notes: Notes) -> Iterator[Example]:
         scored = answer if self.completion_only else np.ones(len(tokens), bool)
         if len(tokens) > self.seq_len + 1:
             if self.version > 1 and not answer.all():
@@ -207,14 +261,12 @@ class Encoder:
             notes[f"records were split into parts of {self.seq_len} tokens"] += 1
         yield from self._parts(tokens, scored)
 
-    def _chat(self, messages: Messages, completion: str | None) -> tuple[np.ndarray, np.ndarray]:
-        if completion is None or self.version == 1:
-            return chat_tokens(self.tokenizer, messages)
-        turn = {"role": "assistant", "content": completion}
-        tokens, spoken = chat_tokens(self.tokenizer, [*messages, turn])
-        for start, stop in _runs(spoken)[:-1]:  # the assistant's earlier turns are of the prompt
-            spoken[start:stop] = False
-        return tokens, spoken
+    def _chat(self, record: Record) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With a completion, the assistant's earlier turns are of the prompt."""
+        assert isinstance(record.text, list)
+        completed = record.target is not None and self.version > 1
+        messages = record.text + [{"role": "assistant", "content": record.target}] * completed
+        return chat_tokens(self.tokenizer, messages, record.tools, last_only=completed)
 
     def _parts(self, tokens: np.ndarray, scored: np.ndarray) -> Iterator[Example]:
         for start in range(0, len(tokens) - 1, self.seq_len):
@@ -261,13 +313,27 @@ class Encoder:
             places = np.arange(len(tokens := self._wrapped(part, notes)))
             yield Example(tokens, (first <= places) & (places < first + len(part)))
 
-    def _classification(
-        self, record: Record, text: np.ndarray, _: np.ndarray, notes: Notes
+    def _input(self, record: Record, text: np.ndarray, pair: np.ndarray, notes: Notes) -> Example:
+        if record.pair is None:
+            return Example(tokens := self._wrapped(text, notes), _all_true(len(tokens)))
+        tokens, of_first_type, was_cut = paired(self.tokenizer, text, pair, self.seq_len)
+        if was_cut:
+            notes[f"pairs were cut to {self.seq_len} tokens"] += 1
+        return Example(tokens, of_first_type)
+
+    def _labelled(
+        self, record: Record, text: np.ndarray, pair: np.ndarray, notes: Notes
     ) -> Iterator[Example]:
-        if self.needs_labels and not record.label:
-            raise UserError(f"{NO_LABEL}; each record needs one, in the label_column")
-        if len(tokens := self._wrapped(text, notes)):
-            yield Example(tokens, _all_true(len(tokens)), 0, record.label or "")
+        label = label_of(record, self.task) if self.needs_labels else record.label or ""
+        if len((example := self._input(record, text, pair, notes)).tokens):
+            yield example._replace(label=label)
+
+    def _token_classification(
+        self, record: Record, _: np.ndarray, __: np.ndarray, notes: Notes
+    ) -> Iterator[Example]:
+        tags = tags_of(record) if self.needs_labels else None
+        for example, words in self.by_word(record, notes):
+            yield example._replace(label=json.dumps([tags[n] for n in words]) if tags else "")
 
     def _seq2seq(
         self, record: Record, text: np.ndarray, target: np.ndarray, notes: Notes

@@ -1,11 +1,15 @@
 """A classifier's labels: how a cell is read as one, and which of them look like mistakes."""
 
+import ast
 import collections
+import contextlib
 import functools
 import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+
+from sunformer.errors import UserError
 
 log = logging.getLogger("sunformer")
 
@@ -14,12 +18,35 @@ NO_LABEL = "there is no label (NaN counts as none)"
 # nan is Min Nan's code.
 _MISSING = ("NaN", "<NA>", "#N/A")
 _PERHAPS_MISSING = ("nan", "na", "n/a", "null", "none")
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.]+"""
+_LARGEST = 1e15  # its square fits float32
 
 
 @functools.lru_cache(1024)
 def clean_label(cell: str) -> str:
     """1, 1.0 and " 1" are one label."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", cell.strip())
+
+
+def listed(cell: str, between: str) -> tuple[str, ...]:
+    """A table's cell as a list: as JSON or Python writes one, or with that pattern between."""
+    if (cell := cell.strip()).startswith("[") and cell.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            # NumPy writes no commas, and Python would then join the strings.
+            spelled = re.sub(rf"({_ITEM})(\s+(?=[^\s,\]]))?", _with_comma, cell)
+            return tuple(map(str, ast.literal_eval(spelled)))
+    return tuple(filter(None, re.split(between, cell)))
+
+
+def _with_comma(item: re.Match[str]) -> str:
+    return item[1] + "," * bool(item[2])
+
+
+def number_of(label: str) -> float:
+    with contextlib.suppress(ValueError):
+        if abs(number := float(label)) < _LARGEST:
+            return number
+    raise UserError(f"the label {label!r:.40} must be a number such as 2.5, below {_LARGEST:g}")
 
 
 def is_missing(label: str) -> bool:

@@ -14,7 +14,9 @@ import numpy as np
 
 from sunformer.data.batches import Batch, Work, epoch_order
 from sunformer.data.cache import Tokenized
-from sunformer.data.encoding import Task
+from sunformer.data.targets import Targets, in_order
+from sunformer.models.architecture import Task
+from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.models.transformer import Packing
 
 MASKED_SHARE = 0.15
@@ -31,6 +33,8 @@ class Framing:
     start_token: int = 0  # for seq2seq
     mask_token: int = 0  # these two for masked_token
     vocab_size: int = 0
+    outputs: int = 0  # of a head with labels
+    has_types: bool = False  # whether the model tells the texts of a pair apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +42,24 @@ class Packed(Framing):
     _: dataclasses.KW_ONLY
     tokens: np.ndarray
     scored: np.ndarray
-    # These four have an entry for each example, in the order of the rows.
+    # These have an entry for each example, in the order of the rows.
     starts: np.ndarray
     lengths: np.ndarray  # in the model's own row
     source_lengths: np.ndarray
-    labels: np.ndarray
+    members: np.ndarray  # its number in the data
+    text_keys: np.ndarray  # equal for equal first texts
+    label_bounds: np.ndarray  # example n has the labels from label_bounds[n] up to the next
+    labels: np.ndarray  # for each place that a head with labels reads
     bounds: np.ndarray  # row r has the examples from bounds[r] up to bounds[r + 1]
     rows: int  # in a training batch
     length: int
     source_length: int
+    class_weights: np.ndarray | None = None
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The example of each label, by its place in the rows' order."""
+        return np.repeat(np.arange(len(self.members)), np.diff(self.label_bounds))
 
     @property
     def row_count(self) -> int:
@@ -61,7 +74,8 @@ class Packed(Framing):
         T, S = (
             x[: self.bounds[:10_000][-1]].astype(float) for x in (self.lengths, self.source_lengths)
         )
-        predictions = {"classification": T**0, "masked_token": MASKED_SHARE * T}.get(self.task, T)
+        predictions = MASKED_SHARE * T if self.task == "masked_token" else T
+        predictions = np.diff(self.label_bounds[: len(T) + 1]) if self.outputs else predictions
         pairs = T * (T + 1) / 2 if self.causal else T * T
         per_batch = self.rows / (len(self.bounds[:10_000]) - 1)
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
@@ -93,24 +107,22 @@ class Packed(Framing):
     @functools.cached_property
     def _places(self) -> int | None:
         """The most positions in a row that the head reads, unless it reads all."""
-        if self.task == "classification":
-            return _UNIT * math.ceil(np.diff(self.bounds).max() / _UNIT)
+        if self.outputs:
+            return _UNIT * math.ceil(np.diff(self.label_bounds[self.bounds]).max() / _UNIT)
         return math.ceil(MASKED_SHARE * self.length) if self.task == "masked_token" else None
 
     def _batch(self, chosen: list[int], keys: np.ndarray, share: range | None) -> Batch:
         share = share or range(len(chosen))
 
-        def blank(size: int | None, dtype: type = np.int32) -> Any:
-            return np.zeros((len(share), size), dtype) if size else None
+        def blank(*shape: int | None, dtype: type = np.int32) -> Any:
+            return np.zeros((len(share), *filter(None, shape)), dtype) if all(shape) else None
 
-        predicted, sizes = (
-            self._places or self.length,
-            (self.length, self._places, *[self.source_length] * 2),
-        )
+        predicted = self._places or self.length, *self.labels.shape[1:]
+        sizes = self.length, self._places, *[self.source_length] * 2, self.length * self.has_types
         batch = Batch(
             blank(self.length),
-            blank(predicted),
-            blank(predicted, np.float32),
+            blank(*predicted, dtype=np.float32 if predicted[1:] else np.int32),
+            blank(*predicted, dtype=np.float32),
             keys[np.array(share) % len(keys)],
             Packing(*map(blank, sizes)),
         )
@@ -121,8 +133,9 @@ class Packed(Framing):
     def _fill(self, batch: Batch, at: int, members: range) -> None:
         """Writes one row. Its examples have segment ids from 1 on, and padding has 0."""
         inputs, targets, weights, key = (x[at] for x in batch[:4])
-        segments, places, source, source_segments = jax.tree.map(lambda x: x[at], batch.packing)
-        maskable, own, encoded = np.zeros(self.length, bool), slice(0, 0), slice(0, 0)
+        packing = jax.tree.map(lambda x: x[at], batch.packing)
+        segments, places, source, source_segments, types = packing
+        marked, own, encoded = np.zeros(self.length, bool), slice(0, 0), slice(0, 0)
         for number, member in enumerate(members):
             T, S = int(self.lengths[member]), int(self.source_lengths[member])
             whole = slice(
@@ -141,14 +154,17 @@ class Packed(Framing):
                 source[encoded], source_segments[encoded] = tokens[:S], number + 1
                 inputs[own] = self.start_token, *tokens[S:-1]
                 targets[own], weights[own] = tokens[S:], 1
-            elif self.task == "classification":  # by the token that sees all the others
-                inputs[own], places[number] = tokens, own.stop - 1 if self.causal else own.start
-                targets[number], weights[number] = self.labels[member], 1
             else:
-                inputs[own], maskable[own] = tokens, scored
+                inputs[own], marked[own] = tokens, scored
+        if self.has_types:
+            types[:] = (segments > 0) & ~marked
+        if self.outputs:
+            labels = self.labels[slice(*self.label_bounds[[members.start, members.stop]])]
+            places[: len(labels)] = self._read_places(members, marked)
+            targets[: len(labels)], weights[: len(labels)] = labels, self._weights(labels)
         if self.task == "masked_token":
-            rng, count = np.random.default_rng(key), max(round(MASKED_SHARE * maskable.sum()), 1)
-            hidden = rng.choice(np.flatnonzero(maskable), count, replace=False)
+            rng, count = np.random.default_rng(key), max(round(MASKED_SHARE * marked.sum()), 1)
+            hidden = rng.choice(np.flatnonzero(marked), count, replace=False)
             places[:count], targets[:count], weights[:count] = hidden, inputs[hidden], 1
             # BERT's recipe: 8 in 10 are masked, 1 becomes a random token, and 1 stays.
             fate, others = rng.random(count), rng.integers(self.vocab_size, size=count)
@@ -156,21 +172,34 @@ class Packed(Framing):
                 [fate < 0.8, fate < 0.9], [self.mask_token, others], inputs[hidden]
             )
 
+    def _read_places(self, members: range, marked: np.ndarray) -> np.ndarray:
+        """Each word's first token, or else the one of each example that sees all its others."""
+        if self.task == "token_classification":
+            return np.flatnonzero(marked)
+        ends = np.cumsum(lengths := self.lengths[members.start : members.stop])
+        return ends - 1 if self.causal else ends - lengths
+
+    def _weights(self, labels: np.ndarray) -> np.ndarray | int:
+        if (by_class := self.class_weights) is None:
+            return 1
+        return by_class[labels] if labels.ndim == 1 else 1 + labels * (by_class - 1)
+
 
 def pack(
     framing: Framing,
     data: Tokenized,
     members: np.ndarray,
-    labels: np.ndarray,
+    labels: Targets | None,
     batch_size: int,
     seq_len: int,
     *,
     full_rows: bool = False,
 ) -> Packed:
-    """Packs those examples of `data`, in that order. `labels` translates those of its index.
+    """Packs those examples of `data`, in that order.
 
-    A batch gets the rows that hold `batch_size` examples on average. Unless they are to be full,
-    rows are only as long as that and the longest example need, so that few examples fill them.
+    `labels` translates those of its index, and without them every target is 0. A batch gets the
+    rows that hold `batch_size` examples on average. Unless they are to be full, rows are only as
+    long as that and the longest example need, so that few examples fill them.
     """
     whole, source_lengths = (data.entries[name][members] for name in ("length", "source_length"))
     sizes = whole - source_lengths - (framing.task == "next_token"), source_lengths
@@ -183,14 +212,22 @@ def pack(
     homes = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
     order, bounds = np.argsort(homes, kind="stable"), np.append(0, np.cumsum(np.bincount(homes)))
     members, count = members[order], len(bounds) - 1
+    offsets = np.cumsum(data.entries["length"], dtype=np.int64) - data.entries["length"]
+    counts = np.full(len(members), int(framing.outputs > 0))
+    if framing.task == "token_classification":
+        counts = np.add.reduceat(data.scored, offsets, dtype=np.int64)[members]
+    blank = np.zeros((counts.sum(), *[framing.outputs] * (framing.task in OF_EACH_OUTPUT)), int)
     return Packed(
-        **vars(framing),
+        **vars(dataclasses.replace(framing, has_types=framing.has_types and not data.scored.all())),
         tokens=data.tokens,
         scored=data.scored,
-        starts=np.cumsum(data.entries["length"], dtype=np.int64)[members] - whole[order],
+        starts=offsets[members],
         lengths=sizes[0][order],
         source_lengths=source_lengths[order],
-        labels=labels.astype(np.int32)[data.entries["label"][members]],
+        members=members,
+        text_keys=data.entries["text_key"][members],
+        label_bounds=np.append(0, np.cumsum(counts)),
+        labels=blank if labels is None else in_order(labels, data.entries["label"][members]),
         bounds=bounds,
         rows=min(max(round(batch_size * count / len(members)), 1), count),
         length=limits[0],

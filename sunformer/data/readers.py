@@ -1,4 +1,4 @@
-"""The rows of JSON, JSON Lines, CSV, TSV and Parquet files, one at a time."""
+"""The rows of JSON, JSON Lines, CSV, TSV, Parquet and CoNLL files, one at a time."""
 
 import collections
 import csv
@@ -118,6 +118,28 @@ def _flattened(row: Cells) -> Cells:
     """The fields of an object in a cell are columns too, such as `translation.de`."""
     nested = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
+
+
+def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
+    """Each sentence's first column as `tokens` and its last as `tags`, or any by number."""
+    numbers, width = itertools.count(1), 0
+    numbered = ((n, line.strip(" \t\ufeff")) for n, line in enumerate(lines(path), start=1))
+    kept = (x for x in numbered if not re.match(r"-DOCSTART-|# \S+ = ", x[1]))
+    for is_sentence, run in itertools.groupby(kept, lambda x: bool(x[1])):
+        if not is_sentence:
+            continue
+        table = {n: re.split(r" *\t[ \t]*" if "\t" in line else " +", line) for n, line in run}
+        for number, cells in table.items():
+            if len(cells) != (width := width or len(cells)):
+                raise UserError(
+                    f"{path}, line {number}: {len(cells)} columns, where the first word has "
+                    f"{width}; each line needs a word and its tags, with blank lines between "
+                    "sentences"
+                )
+        columns = list(map(list, zip(*table.values(), strict=True)))
+        row: Cells = {"tokens": columns[0]} | ({"tags": columns[-1]} if width > 1 else {})
+        row |= {str(n): x for n, x in enumerate(columns, start=1) if str(n) in wanted.known}
+        yield f"{path}, line {min(table)}", next(numbers), row
 
 
 def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:

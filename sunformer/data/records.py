@@ -1,23 +1,22 @@
-"""A source as records: a text or a chat, perhaps with a target or a label."""
+"""A source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sunformer.data import readers, templates
 from sunformer.data.columns import Chosen, Wanted, column_key
 from sunformer.data.labels import clean_label, is_missing
+from sunformer.data.messages import Messages, read_messages, read_tools
 from sunformer.data.readers import Notes
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
-Messages = list[JsonObject]
-
 _NOT_TEXT = (dict, list, bytes)
+_SEARCHED_ROWS = 256  # for one that has a label
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -29,6 +28,10 @@ class Record(NamedTuple):
     cells: dict[str, str | None] | None = None  # for the template's fields; None is the label
     row: int = 0  # from 1 in its file, counting the rows that were passed over
     kept: readers.Cells | None = None  # the cells that `read_records` was asked to keep
+    pair: str | None = None
+    labels: tuple[str, ...] | None = None  # if the label's cell is a list. `label` is then empty.
+    words: tuple[str, ...] | None = None  # if the text's cell is a list. `text` has them joined.
+    tools: list[JsonObject] | None = None
 
     @property
     def file(self) -> str:
@@ -50,12 +53,16 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
     config = source.config
     named = config.text_column, config.target_column, config.label_column
     template = config.template if source.version > 1 else templates.TEXT
-    wanted = Wanted(named, source.preferred, template, tuple(keep), by_place=source.version > 1)
+    wanted = Wanted(
+        named, source.preferred, template, tuple(keep), source.version > 1, config.pair_column
+    )
     for number, (path, format) in enumerate(source.files.items()):
         if format == "text":
             refuse_fields(source)
             if keep:
                 raise UserError(f"{path} is plain text, and has no column {keep[0]!r} to keep")
+            if config.pair_column:
+                raise UserError(f"{path} is plain text, and has no column {config.pair_column!r}")
             targets = source.targets[number] if source.targets else None
             yield from _by_line(path, targets, source.version, notes)
             continue
@@ -63,8 +70,10 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
             rows = readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
         elif format == "parquet":
             rows = readers.parquet_rows(path, wanted)
+        elif format == "conll":
+            rows = readers.conll_rows(path, wanted)
         else:
-            rows = readers.json_rows(path)
+            rows = _with_empty_lists(readers.json_rows(path), wanted, notes)
         yield from _by_row(rows, wanted, source.version, notes)
 
 
@@ -75,6 +84,23 @@ def refuse_fields(source: Source) -> None:
             f"{source.name} is plain text, and has no columns for the template {template!r}; give "
             f"a table, or a template with {templates.TEXT} in it"
         )
+
+
+def _with_empty_lists(
+    rows: Iterator[readers.Row], wanted: Wanted, notes: Notes
+) -> Iterator[readers.Row]:
+    """In JSON, a list of labels that would be empty is often left out."""
+    top, column = list[readers.Row](), None
+    for where, number, row in itertools.islice(rows, _SEARCHED_ROWS):
+        top.append((where, number, row))
+        if column := wanted.label_among(tuple(row)):
+            column = column if isinstance(row[column], list) else None
+            break
+    for where, number, row in itertools.chain(top, rows):
+        if column and row.get(column) is None:
+            notes[f"records have no {column!r}, which counts as an empty list"] += 1
+            row[column] = []
+        yield where, number, row
 
 
 def _by_row(
@@ -90,6 +116,7 @@ def _by_row(
             if (chosen := choices.get(columns := tuple(row))) is None:
                 chosen = _like_the_first(wanted.like(first).choose(columns), first)
                 choices = (choices if len(choices) < 64 else {}) | {columns: chosen}
+            chosen = chosen if version > 2 else chosen._replace(tools=None)
             record = _record(where, number, row, chosen, wanted.template)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
@@ -116,14 +143,16 @@ def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
 
 
 def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, template: str) -> Record:
-    column, target, label, fields, kept = chosen
-    cells = None
+    column, target, label, fields, kept, pair, tools = chosen
+    cells = words = None
     if fields:
         cells = {field: None if x == label else _text(x, row[x]) for field, x in fields.items()}
     if column is None:
         values = {field: cell for field, cell in (cells or {}).items() if cell is not None}
         is_blank = values and not any(map(str.strip, values.values()))
         text: str | Messages = "" if is_blank else templates.fill(template, values)
+    elif isinstance(cell := row[column], list) and cell and all(isinstance(x, str) for x in cell):
+        text = " ".join(words := tuple(_text(column, word) for word in cell))
     else:
         text = _chat(row[column]) if _is_chat(column, row[column]) else _text(column, row[column])
     return Record(
@@ -134,6 +163,10 @@ def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, templat
         cells,
         number,
         {name: row[name] for name in kept} if kept else None,
+        None if pair is None else _text(pair, row[pair]),
+        tuple(map(_label, listed)) if label and isinstance(listed := row[label], list) else None,
+        words,
+        read_tools(row[tools]) if tools and isinstance(text, list) else None,
     )
 
 
@@ -145,7 +178,7 @@ def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
             continue
         yield source.config.template.replace(templates.TEXT, "")
         for record in read_records(source, Notes()):
-            yield f"{record.text}{record.target or ''}{record.label or ''}"
+            yield f"{record.text}{record.target or ''}{record.label or ''}{record.pair or ''}"
             yield from filter(None, (record.cells or {}).values())
 
 
@@ -202,11 +235,5 @@ def _is_chat(column: str, cell: object) -> bool:
     return isinstance(cell, list) or column_key(column) == "messages"
 
 
-def _chat(cell: Any) -> Messages:
-    try:
-        messages = json.loads(cell) if isinstance(cell, str) else cell
-        if all(isinstance(x["role"], str) and isinstance(x["content"], str) for x in messages):
-            return [x | {"content": _text("content", x["content"])} for x in messages]
-    except (json.JSONDecodeError, RecursionError, TypeError, KeyError):
-        pass
-    raise UserError('a chat must be a list of {"role": "...", "content": "..."}')
+def _chat(cell: object) -> Messages:
+    return [x | {"content": _text("content", x["content"])} for x in read_messages(cell)]

@@ -19,9 +19,10 @@ from sunformer.files import is_binary, text_blocks
 
 log = logging.getLogger("sunformer")
 
-FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
+FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll"]
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
+_CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 
 
 @dataclasses.dataclass
@@ -41,12 +42,14 @@ class DataConfig:
     seed: int = 0  # of the split and the packing
     arrays: str | None = None  # module:name of arrays of your own, in place of `path`
     validation_arrays: str | None = None
+    pair_column: str | None = None  # a second text, which a head with labels reads with the first
 
 
 # Of the way from files to batches. A run keeps the version that it started with.
 # 2: a stray CR ends no line, a JSON array is a table, a template names columns, NaN is no label,
 #    a completion joins its prompt, no special token is doubled, and an epoch has each token once.
-DATA_VERSION = 2
+# 3: CoNLL is known by its suffix, and a chat's column `tools` goes to the template.
+DATA_VERSION = 3
 
 
 class Rules(NamedTuple):
@@ -86,6 +89,7 @@ def open_source(config: DataConfig, field: str = "data.path", rules: Rules | Non
     name, paths = f"{field}={config.path!r}", _find(config.path, field, rules)
     source = functools.partial(Source, config, name, version=rules.version)
     columns = config.text_column or config.label_column or config.target_column
+    columns = columns or config.pair_column
     if "{text}" not in config.template and "\\n" in config.template:
         log.warning("The template has a backslash and an n; in a shell, $'\\n' is a line break")
     files = {path: _format(path, config.format, rules.version) for path in paths}
@@ -104,7 +108,7 @@ def open_source(config: DataConfig, field: str = "data.path", rules: Rules | Non
     if columns:
         raise UserError(
             f"{name} is plain text by its suffix, and has no column {columns!r}; if it is a table, "
-            "set the format to csv, tsv, jsonl or parquet"
+            "set the format to csv, tsv, jsonl, parquet or conll"
         )
     if Path(config.path).expanduser().is_dir() or len(paths) > 1:
         binary = list(filter(is_binary, paths))
@@ -159,6 +163,8 @@ def _kept(pipe: Path) -> Path:
 
 def _format(path: Path, chosen: str, version: int) -> str:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if chosen == "auto" and version > 2 and suffix in _CONLL_SUFFIXES:
+        return "conll"
     if chosen != "auto" or suffix != ".json":
         return _SUFFIXES.get(suffix, "text") if chosen == "auto" else chosen
     first_line = next(text_blocks(path), "").strip().partition("\n")[0].rstrip()

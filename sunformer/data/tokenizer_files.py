@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, decode_file
-from sunformer.models.families import FAMILIES
+from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.hub.repository import Repository
 
 log = logging.getLogger("sunformer")
@@ -27,6 +27,10 @@ _ALSO_AS_WRITTEN = ("", "PreTrainedTokenizer", "TokenizersBackend", "BloomTokeni
 _REFUSED = ("split_special_tokens", "sanitize_control_tokens", "fix_mistral_regex")
 _ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip")
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def spec_of(model: JsonObject, **parts: object) -> JsonObject:
@@ -47,8 +51,14 @@ def added_token(token: str | JsonObject, special: bool) -> JsonObject:
     return fields | {"normalized": given.get("normalized", not special), "special": special}
 
 
-def wrapping(prefix: Sequence[str], suffix: Sequence[str], ids: dict[str, int]) -> JsonObject:
-    """The post-processor that puts these tokens around a text."""
+def wrapping(
+    prefix: Sequence[str],
+    suffix: Sequence[str],
+    ids: dict[str, int],
+    between: Sequence[str] = (),
+    second_type: int = 1,
+) -> JsonObject:
+    """The post-processor that puts these tokens around a text, and `between` the two of a pair."""
 
     def around(before: Iterable[str], text: str, part: int) -> list[JsonObject]:
         first, last = (
@@ -60,9 +70,9 @@ def wrapping(prefix: Sequence[str], suffix: Sequence[str], ids: dict[str, int]) 
     return {
         "type": "TemplateProcessing",
         "single": around(prefix, "A", 0),
-        "pair": around(prefix, "A", 0) + around((), "B", 1),
+        "pair": around(prefix, "A", 0) + around(between, "B", second_type),
         "special_tokens": {
-            x: {"id": x, "ids": [ids[x]], "tokens": [x]} for x in (*prefix, *suffix)
+            x: {"id": x, "ids": [ids[x]], "tokens": [x]} for x in (*prefix, *suffix, *between)
         },
     }
 
@@ -100,6 +110,25 @@ def _bpe(spec: JsonObject, **options: bool) -> JsonObject:
 def _gpt2(spec: JsonObject, settings: JsonObject) -> JsonObject:
     splitter = byte_level(bool(settings.get("add_prefix_space")))
     return spec_of(_bpe(spec), pre_tokenizer=splitter, decoder=byte_level())
+
+
+def _qwen2(spec: JsonObject, settings: JsonObject) -> JsonObject:
+    words = {"type": "Split", "pattern": {"Regex": _QWEN2_WORDS}}
+    steps = [words | {"behavior": "Isolated", "invert": False}]
+    steps += [byte_level(bool(settings.get("add_prefix_space")), regex=False)]
+    splitter = {"type": "Sequence", "pretokenizers": steps}
+    return spec_of(
+        _bpe(spec), normalizer={"type": "NFC"}, pre_tokenizer=splitter, decoder=byte_level()
+    )
+
+
+def _gemma(spec: JsonObject, settings: JsonObject) -> JsonObject:
+    model = _bpe(spec, fuse_unk=True, byte_fallback=True)
+    return spec_of(
+        model | {"unk_token": named_tokens(settings)["unk_token"]},
+        normalizer={"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        decoder=_llama(spec, {"add_prefix_space": False})["decoder"],
+    )
 
 
 def _metaspace(scheme: str, split: bool) -> JsonObject:
@@ -154,28 +183,34 @@ class _Class(NamedTuple):
     build: Callable[[JsonObject, JsonObject], JsonObject]
     tokens: dict[str, str]  # its defaults, by role
     around: tuple[tuple[str, ...], ...] = ()  # the roles before and after a text, if it decides
+    doubles: bool = False  # the token between the texts of a pair, which then have one type
 
 
 _BRACKETS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _ROBERTA = _BRACKETS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
 _BERT = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _T5 = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
+_QWEN2 = dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>")
+_GEMMA = {role: f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
 _INFILLING = {"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", "eot": "▁<EOT>"}
 _INFILLING |= {"fill": "<FILL_ME>"}
 _CLASSES = {
     "BertTokenizer": _Class("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
     "GPT2Tokenizer": _Class("byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")),
-    "RobertaTokenizer": _Class("byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",))),
+    "RobertaTokenizer": _Class("byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",)), True),
+    "Qwen2Tokenizer": _Class("byte-level BPE", _qwen2, _QWEN2),
+    "GemmaTokenizer": _Class("BPE", _gemma, _GEMMA),
     "LlamaTokenizer": _Class("BPE", _llama, _BRACKETS),
     "CodeLlamaTokenizer": _Class("BPE", _code_llama, _BRACKETS | _INFILLING, (("bos",), ())),
-    "CamembertTokenizer": _Class("Unigram", _camembert, _ROBERTA, (("bos",), ("eos",))),
+    "CamembertTokenizer": _Class("Unigram", _camembert, _ROBERTA, (("bos",), ("eos",)), True),
     "T5Tokenizer": _Class("Unigram", _t5, _T5, ((), ("eos",))),
-    "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _ROBERTA, (("bos",), ("eos",))),
+    "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _ROBERTA, (("bos",), ("eos",)), True),
 }
 _ALIASES = dict.fromkeys(("DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert"), "Bert")
 _ALIASES |= {"Bart": "Roberta", "Longformer": "Roberta", "CodeGen": "GPT2"}
 _CLASSES |= {f"{name}Tokenizer": _CLASSES[f"{x}Tokenizer"] for name, x in _ALIASES.items()}
-_BY_MODEL = {name: x.tokenizer for name, x in FAMILIES.items() if x.tokenizer}
+_BY_MODEL = {kind: FAMILIES[name].tokenizer for kind, name in MODEL_TYPES.items()}
+_INSISTING = {kind for kind, name in MODEL_TYPES.items() if FAMILIES[name].insists}
 _BY_MODEL |= {"xlm-roberta": "XLMRoberta"}
 
 
@@ -217,6 +252,7 @@ def _choose_class(
 ) -> _Class | None:
     """None where tokenizer.json is taken as it is."""
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    declared = None if config.get("model_type") in _INSISTING else declared
     usual = _BY_MODEL.get(config.get("model_type", ""))
     chosen = (declared or (f"{usual}Tokenizer" if usual else "")).removesuffix("Fast")
     if chosen in _ALSO_AS_WRITTEN or spec.get("version", "1.0") != "1.0":
@@ -292,5 +328,7 @@ def _rebuilt(
         spec = kind.build(spec, settings) | {"post_processor": spec.get("post_processor")}
     if kind and kind.around:
         prefix, suffix = ([named[f"{role}_token"] for role in side] for side in kind.around)
-        spec["post_processor"] = wrapping(prefix, suffix, ids)
+        spec["post_processor"] = wrapping(
+            prefix, suffix, ids, suffix * kind.doubles, int(not kind.doubles)
+        )
     return spec | {"added_tokens": [{"id": ids[k]} | x for k, x in added.items()]}, settings

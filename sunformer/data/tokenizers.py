@@ -62,6 +62,15 @@ class Tokenizer(abc.ABC):
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out special tokens."""
 
+    def spelled(self, tokens: Sequence[int]) -> str:
+        """With the special tokens, for showing."""
+        names = {number: _OWN_MARKS[role] for role, number in self.marks.items()}
+        runs = itertools.groupby(tokens, names.__contains__)
+        return "".join(
+            "".join(map(names.__getitem__, run)) if special else self.decode(list(run))
+            for special, run in runs
+        )
+
     @abc.abstractmethod
     def to_json(self) -> JsonObject: ...
 
@@ -95,7 +104,7 @@ class _Own(Tokenizer):
             pre_tokenizer=splitter,
             decoder=joiner,
             added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
-            post_processor=wrapping(["<s>"], [], ids) if self.marks else None,
+            post_processor=wrapping(["<s>"], [], ids, ["</s>"]) if self.marks else None,
         )
         settings = {f"{role}_token": _OWN_MARKS[role] for role in self.marks}
         settings["tokenizer_class"] = AS_WRITTEN
@@ -225,6 +234,9 @@ class HubTokenizer(Tokenizer):
         for loose in self.rewritten:
             text = text.replace(loose, loose.strip())
         return text
+
+    def spelled(self, tokens: Sequence[int]) -> str:
+        return self.fast.decode([int(token) for token in tokens], skip_special_tokens=False)
 
     def _whole_characters(self, tokens: list[int]) -> list[int]:
         """The library loses a whole run of byte tokens if one character in it is cut or invalid."""

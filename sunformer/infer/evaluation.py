@@ -1,6 +1,7 @@
 """Perplexity on running text, and each task's own metrics on records."""
 
 import collections
+import json
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -11,16 +12,17 @@ from tqdm import tqdm
 
 from sunformer.data.batches import Batch, Windows
 from sunformer.data.cache import report, tokenize
-from sunformer.data.dataset import label_ids
-from sunformer.data.labels import NO_LABEL
 from sunformer.data.packing import pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
+from sunformer.data.targets import are_shares, in_order, label_of, tags_of, targets_of
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject
 from sunformer.infer.model import Model, framing_of
 from sunformer.infer.prediction import TOKENS_AT_ONCE, Search, predictions
+from sunformer.models.architecture import Task
+from sunformer.training.metrics import label_scores
 
 _UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
@@ -43,15 +45,15 @@ def evaluate(
             f"{argument('window')} and {argument('stride')} are for a decoder on plain text"
         )
     notes, template = Notes(), source.config.template
-    if model.task == "classification":
-        scores = _classification(model, source, notes)
+    if model.architecture.labels:
+        scores = _with_labels(model, source, notes)
         report(source, notes)
         return scores
 
     data = tokenize(source, model.encoder(template))
     framing = framing_of(model.architecture, model.tokenizer)
     everything = np.arange(len(data.entries))
-    packed = pack(framing, data, everything, label_ids(data.labels, ()), 16, model.seq_len)
+    packed = pack(framing, data, everything, None, 16, model.seq_len)
     rows = min(max(TOKENS_AT_ONCE // packed.length, 1), packed.row_count)
     scores = _mean_loss(model, packed.sweep(rows), -(-packed.row_count // rows))
 
@@ -102,33 +104,40 @@ def _perplexity(model: Model, source: Source, window: int, stride: int | None) -
     return scores | {"text_tokens": len(tokens), "window": window, "stride": stride}
 
 
-def _classification(model: Model, source: Source, notes: Notes) -> JsonObject:
-    labels, records = model.architecture.labels, list(read_records(source, notes))
+def _with_labels(model: Model, source: Source, notes: Notes) -> JsonObject:
+    task, labels, records = model.task, model.architecture.labels, list(read_records(source, notes))
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
-    if bare := next((record for record in records if not record.label), None):
-        raise UserError(
-            f"{bare.where}: {NO_LABEL}; name its column with {argument('label_column')}"
-        )
-    names, numbers = np.unique([record.label or "" for record in records], return_inverse=True)
-    truth = label_ids(names.tolist(), labels)[numbers]
-    found = np.array([x for _, x in predictions(model, records, source.config.template, notes)])
-    return classification_scores(found, truth, labels)
+    names, numbers = np.unique([_label(record, task) for record in records], return_inverse=True)
+    targets = targets_of(task, names.tolist(), labels)
+    each = [np.asarray(x) for _, x in predictions(model, records, source.config.template, notes)]
+    logits, groups = np.concatenate(each), np.repeat(np.arange(len(each)), list(map(len, each)))
+    truth = in_order(targets, numbers)
+    if task == "ranking":
+        groups = np.unique([str(record.text) for record in records], return_inverse=True)[1]
+        task = "ranking" if are_shares(truth) else "regression"  # its config.json cannot tell
+
+    if not (read := ~np.isnan(logits[:, 0])).any():
+        raise UserError(f"{source.name} has no word that the tokenizer keeps")
+    scores = {"examples": len(records)} | label_scores(
+        task, logits[read], truth[read], labels, groups[read]
+    )
+    return scores | (confusions(logits, truth, labels) if task == "classification" else {})
 
 
-def classification_scores(
-    found: np.ndarray, truth: np.ndarray, labels: Sequence[str]
-) -> JsonObject:
-    """From probabilities. Macro-F1 is over the labels that are true or predicted somewhere."""
+def _label(record: Record, task: Task) -> str:
+    try:
+        by_word = task == "token_classification"
+        return json.dumps(tags_of(record)) if by_word else label_of(record, task)
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
+
+
+def confusions(logits: np.ndarray, truth: np.ndarray, labels: Sequence[str]) -> JsonObject:
     counts = np.zeros((len(labels),) * 2, int)
-    np.add.at(counts, (truth, found.argmax(1)), 1)
-    either = counts.sum(0) + counts.sum(1)
+    np.add.at(counts, (truth, logits.argmax(1)), 1)
     return {
-        "examples": len(truth),
-        "accuracy": float(counts.trace() / len(truth)),
-        "macro_f1": float((2 * counts.diagonal()[either > 0] / either[either > 0]).mean()),
         "majority_baseline": float(counts.sum(1).max() / len(truth)),
-        "loss": float(-np.log(found[np.arange(len(truth)), truth].clip(1e-300)).mean()),
         "confusions": {  # by the true label, and then the predicted one
             label: dict(zip(labels, row.tolist(), strict=True))
             for label, row in zip(labels, counts, strict=True)

@@ -1,4 +1,4 @@
-"""Writes a model for other tools: as Transformers stores one, or as a `jax.export` program."""
+"""Writes a model for other tools: for Transformers, for PEFT, or as a `jax.export` program."""
 
 import contextlib
 import dataclasses
@@ -24,13 +24,16 @@ from sunformer.data.tokenizer_files import (
 )
 from sunformer.data.tokenizers import HubTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.model import GENERATION_FILE, USAGE_VERSION, StoredModel, natural_task
+from sunformer.infer.model import GENERATION_FILE, USAGE_VERSION, StoredModel
+from sunformer.models.adapters import without_adapters
 from sunformer.models.families import FAMILIES
+from sunformer.models.hub.adapter import write_adapter
 from sunformer.models.hub.config import write_architecture
-from sunformer.models.hub.repository import USAGE_FILE, WEIGHTS
+from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, WEIGHTS
 from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
+from sunformer.store.workdir import is_run
 from sunformer.trees import by_name, map_named
 
 log = logging.getLogger("sunformer")
@@ -57,11 +60,11 @@ def _write_folder(model: StoredModel, format: str, out: Path) -> None:
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.absolute().parent) as scratch:
         (folder := Path(scratch, "partial")).mkdir()
-        FORMATS[format](model, folder)
+        FORMATS[format](model if format == "peft" else model.merged(), folder)
         _write_tokenizer(model, folder)
-        _write_json(
-            folder / USAGE_FILE, {"format_version": USAGE_VERSION} | dataclasses.asdict(model.usage)
-        )
+        usage, a = dataclasses.asdict(model.usage), model.architecture
+        usage |= {"task": a.task, "labels": a.labels} if format == "peft" and a.labels else {}
+        _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
         for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
             path.chmod((folder / USAGE_FILE).stat().st_mode)
         folder.rename(out)
@@ -74,7 +77,7 @@ def _write_json(path: Path, value: object) -> None:
 def _pad_token(model: StoredModel) -> int | None:
     """What Transformers is to pad with. Without a pad token, the end of text serves."""
     a, tokenizer = model.architecture, model.tokenizer
-    is_causal_classifier = bool(a.labels) and a.causal
+    is_causal_classifier = a.pools and a.causal
     if a.first_position:  # RoBERTa's positions start after it
         return a.first_position - 1
     if is_causal_classifier and a.pad_token is not None:
@@ -93,7 +96,7 @@ def _write_tokenizer(model: StoredModel, folder: Path) -> None:
         log.warning("%s has no tokenizer, so none was written", model.name)
         return
     a, tokenizer = model.architecture, HubTokenizer(model.tokenizer.files())
-    continues, spec = natural_task(a) == "next_token", json.loads(tokenizer.files()[SPEC])
+    continues, spec = a.task == "next_token", json.loads(tokenizer.files()[SPEC])
     spec |= {"padding": None, "truncation": None}
     if continues and tokenizer.suffix and spec.get("version", "1.0") == "1.0":  # prompts have none
         prefix = [tokenizer.fast.id_to_token(x) for x in tokenizer.prefix]
@@ -132,15 +135,33 @@ def _as_hub(model: StoredModel, folder: Path) -> None:
         marks["bos_token_id"] = model.tokenizer.marks.get("bos")
     marks["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
     _write_json(folder / "config.json", config | marks)
-    if natural_task(a) in ("next_token", "seq2seq"):  # greedy, as `generate` is by default
+    if a.task in ("next_token", "seq2seq"):  # greedy, as `generate` is by default
         start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
         _write_json(folder / GENERATION_FILE, marks | start | {"do_sample": False})
-    tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
+    family = FAMILIES[a.family]
+    if family.insists and family.tokenizer and not model.hub_files:
+        log.warning("Load its tokenizer by %s: AutoTokenizer would rebuild it", AS_WRITTEN)
+    tensors = write_weights(a, model.weights(), family.prefix)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
 
+def _as_adapter(model: StoredModel, folder: Path) -> None:
+    a = model.architecture
+    if not model.base:
+        raise UserError(f"{model.name} has no adapters, which model.lora_rank trains; use hf")
+    if is_run(Path(model.base)):
+        raise UserError(
+            f"PEFT cannot load the base model, which is the run {model.base}; use hf, or train "
+            "the adapters on an export of that run"
+        )
+    base = StoredModel.from_hub(model.base).merged().read(without_adapters(a))
+    config, tensors = write_adapter(a, model.weights(), base, model.base)
+    _write_json(folder / ADAPTER_CONFIG, config)
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
 def _as_stablehlo(model: StoredModel, folder: Path) -> None:
-    """`call(weights, tokens, mask[, target])` gives logits, for any batch size and length."""
+    """`call(weights, tokens, mask[, target or types])` gives logits, for any batch and length."""
     a = model.architecture
     module, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
     graph = nnx.graphdef(module)
@@ -149,21 +170,23 @@ def _as_stablehlo(model: StoredModel, folder: Path) -> None:
         weights: dict[str, jax.Array],
         tokens: jax.Array,
         mask: jax.Array,
-        target: jax.Array | None = None,
+        third: jax.Array | None = None,
     ) -> jax.Array:
         run = nnx.merge(graph, map_named(lambda name, _: weights[name], shapes))
-        if target is not None:
-            return run(target, None, Packing(jnp.ones_like(target), None, tokens, mask))
-        if not a.labels:
+        if third is not None and a.encoder_layers:
+            return run(third, None, Packing(jnp.ones_like(third), None, tokens, mask))
+        if not a.pools:
             return run(tokens, None, Packing(mask))
         place = (mask.cumsum(1) if a.causal else mask).argmax(1)
-        return run(tokens, None, Packing(mask, place[:, None]))[:, 0]
+        return run(tokens, None, Packing(mask, place[:, None], types=third))[:, 0]
 
     limit = [f"length <= {a.context}"] if a.context else []
     B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)
-    inputs = [jax.ShapeDtypeStruct((B, size), jnp.int32) for size in (T, T, U)]
+    has_types = model.usage.pair_column and a.token_types > 1
+    sizes = (T, T, U) if a.encoder_layers else (T, T, T) if has_types else (T, T)
+    inputs = [jax.ShapeDtypeStruct((B, size), jnp.int32) for size in sizes]
     exporter = jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "tpu"))
-    program = exporter(by_name(shapes), *inputs[: 3 if a.encoder_layers else 2])
+    program = exporter(by_name(shapes), *inputs)
     (folder / "model.jaxexport").write_bytes(program.serialize())
     save_file(model.weights(), folder / "weights.safetensors")
     if a.labels:
@@ -172,5 +195,6 @@ def _as_stablehlo(model: StoredModel, folder: Path) -> None:
 
 FORMATS: dict[str, Callable[[StoredModel, Path], None]] = {
     "hf": _as_hub,
+    "peft": _as_adapter,
     "stablehlo": _as_stablehlo,
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sunformer.data.chat import chat_prompt
+from sunformer.data.chat import Tools, chat_prompt
 from sunformer.data.spelling import without_marks
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
@@ -161,10 +161,10 @@ def _check(
         raise UserError(fault)
 
 
-def encode_prompt(model: Model, prompt: Prompt) -> np.ndarray:
+def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarray:
     tokenizer = model.tokenizer
     if not isinstance(prompt, str):
-        return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt)
+        return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt, tools)
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("the prompt is not valid Unicode; pass it as UTF-8")
     suffix = tokenizer.suffix if model.task == "seq2seq" else []

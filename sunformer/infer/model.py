@@ -2,21 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from sunformer.data.chat import turn_end
-from sunformer.data.encoding import Encoder, Task
+from sunformer.data.encoding import Encoder
 from sunformer.data.packing import Framing
 from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
-from sunformer.models.architecture import Architecture
+from sunformer.models.adapters import ADAPTER_FIELDS, merged, without_adapters
+from sunformer.models.architecture import Architecture, LabelTask
+from sunformer.models.hub.adapter import Head, HubAdapter, read_settings
 from sunformer.models.hub.model import HubModel
-from sunformer.models.hub.repository import USAGE_FILE, Repository
+from sunformer.models.hub.repository import ADAPTER_CONFIG, USAGE_FILE, Repository
 from sunformer.models.hub.weights import Weights, their_names, weight_shapes
 from sunformer.models.transformer import Transformer, outline
 from sunformer.ops.backends import KernelConfig
@@ -24,7 +26,7 @@ from sunformer.ops.dtypes import narrow
 from sunformer.precision.policy import Policy
 from sunformer.trees import map_named
 
-USAGE_VERSION = 1
+USAGE_VERSION = 2  # 2 added pair_column, and an adapter's task and labels
 GENERATION_FILE = "generation_config.json"
 
 
@@ -40,18 +42,33 @@ class Usage:
     target_column: str | None = None
     completion_only: bool = True
     format: str = "auto"
-
-
-def natural_task(a: Architecture) -> Task:
-    if a.labels or a.encoder_layers:
-        return "classification" if a.labels else "seq2seq"
-    return "next_token" if a.causal else "masked_token"
+    pair_column: str | None = None
 
 
 def framing_of(a: Architecture, tokenizer: Tokenizer) -> Framing:
-    task = natural_task(a)
-    mask = tokenizer.mark("mask") if task == "masked_token" else 0
-    return Framing(task, a.causal, a.start_token, mask, tokenizer.size)
+    mask = tokenizer.mark("mask") if a.task == "masked_token" else 0
+    has_types = a.pools and a.token_types > 1
+    return Framing(a.task, a.causal, a.start_token, mask, tokenizer.size, len(a.labels), has_types)
+
+
+def _read_usage(repository: Repository) -> tuple[Usage, Head | None]:
+    stored = repository.read_json(USAGE_FILE)
+    take_version(stored, USAGE_VERSION)
+    task, labels = stored.pop("task", None), stored.pop("labels", None)
+    kinds = {field.name: field.type for field in dataclasses.fields(Usage)}
+    odd = [k for k, x in stored.items() if not isinstance(x, kinds.get(k, ()))]  # type: ignore[arg-type]
+    odd += ["task"] * (task not in (None, *get_args(LabelTask)))
+    odd += ["labels"] * bool(task and not (isinstance(labels, list) and labels))
+    if odd:
+        raise UserError(f"{repository.name}: {USAGE_FILE} has an unknown or invalid {odd[0]!r}")
+    return Usage(**stored), task and (task, tuple(map(str, labels)))
+
+
+def _base_of(adapter: str, name: str) -> Repository:
+    try:
+        return Repository(name)
+    except UserError as error:
+        raise UserError(f"the base model in {adapter}'s {ADAPTER_CONFIG}: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,21 +79,32 @@ class StoredModel:
     tokenizer: Tokenizer | None
     hub_files: JsonObject  # the config.json and generation settings that it first came with
     usage: Usage
+    base: str | None = None  # of a model with adapters: the one that they were trained on
 
     @classmethod
     def from_hub(cls, name: str) -> "StoredModel":
-        repository = Repository(name)
-        model, usage = HubModel(repository), repository.read_json(USAGE_FILE)
-        take_version(usage, USAGE_VERSION)
-        kinds = {field.name: field.type for field in dataclasses.fields(Usage)}
-        if odd := [k for k, x in usage.items() if not isinstance(x, kinds.get(k, ()))]:  # type: ignore[arg-type]
-            raise UserError(f"{name}: {USAGE_FILE} has an unknown or invalid {odd[0]!r}")
-        files = {
-            "config.json": model.config,
-            GENERATION_FILE: repository.read_json(GENERATION_FILE),
-        }
-        tokenizer = read_tokenizer(repository)
-        return cls(name, model.architecture, model.weights, tokenizer, files, Usage(**usage))
+        """A model, or an adapter on the base model that it names."""
+        own = whole = Repository(name)
+        (usage, head), settings = _read_usage(own), own.find(ADAPTER_CONFIG) and read_settings(own)
+        if settings and not own.find("config.json"):
+            whole = _base_of(name, settings["base_model_name_or_path"])
+        base = HubModel(whole)
+        model = HubAdapter(own, settings, base, head) if settings else base
+        files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
+        tokenizer = read_tokenizer(own) or (read_tokenizer(whole) if whole is not own else None)
+        under = whole.name if settings else None
+        return cls(name, model.architecture, model.weights, tokenizer, files, usage, under)
+
+    def merged(self) -> "StoredModel":
+        """With any adapters added into their layers' weights."""
+        if not (a := self.architecture).adapted:
+            return self
+
+        def read(variant: Architecture) -> Weights:
+            kept = {x: getattr(a, x) for x in ADAPTER_FIELDS}
+            return merged(a, self.read(dataclasses.replace(variant, **kept)))
+
+        return dataclasses.replace(self, architecture=without_adapters(a), read=read, base=None)
 
     @property
     def seq_len(self) -> int:
@@ -113,15 +141,11 @@ class Model:
                 f"{stored.name} has {stored.tokenizer.size} tokens in its tokenizer, and "
                 f"embeddings for only {stored.architecture.vocab_size}"
             )
-        self.stored, self.tokenizer, self.architecture = (
-            stored,
-            stored.tokenizer,
-            stored.architecture,
-        )
-        a = self.architecture
-        self.task, self.seq_len = natural_task(a), stored.seq_len
+        self.stored, self.tokenizer, plain = stored, stored.tokenizer, stored.merged()
+        self.architecture = a = plain.architecture
+        self.task, self.seq_len = a.task, stored.seq_len
         self.outline, shapes = outline(a, policy, kernels)
-        weights = stored.weights()
+        weights = plain.weights()
         self.params = policy.cast(map_named(lambda name, _: jnp.asarray(weights.pop(name)), shapes))
         if a.tied and not a.labels:  # or each call would round the whole table again
             embedding = self.params["token_embedding"]

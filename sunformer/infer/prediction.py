@@ -1,4 +1,4 @@
-"""A classifier's probabilities, or a generator's text, for each record."""
+"""A head's logits, or a generator's text, for each record."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypedDict, Unpack
@@ -6,15 +6,17 @@ from typing import TypedDict, Unpack
 import numpy as np
 from tqdm import tqdm
 
-from sunformer.data.cache import INDEX, Tokenized
-from sunformer.data.encoding import in_groups
+from sunformer.data.cache import Tokenized, index_of
+from sunformer.data.encoding import Encoder, Example, in_groups
 from sunformer.data.packing import pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
+from sunformer.data.words import words_of
 from sunformer.errors import UserError
 from sunformer.infer.decoding import bucket
 from sunformer.infer.generation import encode_prompt, generate
 from sunformer.infer.model import Model, framing_of
+from sunformer.training.objectives import is_read
 
 TOKENS_AT_ONCE = 1024
 
@@ -31,43 +33,58 @@ class Search(TypedDict, total=False):
     stop: Sequence[str | int]
 
 
-def probabilities(model: Model, examples: Sequence[np.ndarray]) -> np.ndarray:
-    """(examples, labels). They are packed into rows, so no work goes into padding them."""
-    index, tokens = np.zeros(len(examples), INDEX), np.concatenate(examples)
-    index["length"] = list(map(len, examples))
-    index["label"] = numbers = np.arange(len(examples))
-    length = bucket(int(index["length"].max()), 128)
-    data = Tokenized(tokens, tokens[:0], index, [])
-    framing = framing_of(model.architecture, model.tokenizer)
-    packed = pack(framing, data, numbers, numbers, 1, length, full_rows=True)
+def logits_of(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
+    """(places, labels) for each. They are packed into rows, so no work goes into padding them."""
+    if not examples:
+        return []
+    index = index_of([(example, 0, 0) for example in examples], {})
+    tokens, scored = (np.concatenate([x[n] for x in examples]) for n in range(2))
+    length, numbers = bucket(int(index["length"].max()), 128), np.arange(len(examples))
+    data, framing = (
+        Tokenized(tokens, scored, index, []),
+        framing_of(model.architecture, model.tokenizer),
+    )
+    packed = pack(framing, data, numbers, None, 1, length, full_rows=True)
 
-    found = np.zeros((len(examples), len(model.architecture.labels)))
-    for batch in packed.sweep(min(max(TOKENS_AT_ONCE // length, 1), packed.row_count)):
-        logits = np.asarray(model.logits(batch.inputs, None, batch.packing))
-        real = batch.weights > 0
-        found[batch.targets[real]] = logits[real]  # each example's "label" is its number
-    if not np.isfinite(found).all():
+    batches = packed.sweep(min(max(TOKENS_AT_ONCE // length, 1), packed.row_count))
+    found = [np.asarray(model.logits(x.inputs, None, x.packing))[is_read(x)] for x in batches]
+    if not np.isfinite(logits := np.concatenate(found, dtype=float)).all():
         raise UserError("the logits are not finite; in float16, use `sunformer calibrate`'s policy")
-    found = np.exp(found - found.max(1, keepdims=True))
-    return found / found.sum(1, keepdims=True)
+    each = np.split(logits, packed.label_bounds[1:-1])
+    return [each[place] for place in np.argsort(packed.members)]
+
+
+def _by_word(
+    model: Model, encoder: Encoder, records: list[Record], notes: Notes
+) -> list[np.ndarray]:
+    """(words, labels) for each record, with NaN for a word that has no token."""
+    parts = [encoder.by_word(record, notes) for record in records]
+    logits = iter(logits_of(model, [example for own in parts for example, _ in own]))
+    shapes = ((len(words_of(record).spans), len(model.architecture.labels)) for record in records)
+    found = [np.full(shape, np.nan) for shape in shapes]
+    for own, rows in zip(parts, found, strict=True):
+        for _, words in own:
+            rows[words] = next(logits)
+    return found
 
 
 def predictions(
     model: Model, records: Iterable[Record], template: str, notes: Notes, **search: Unpack[Search]
 ) -> Iterator[tuple[Record, np.ndarray | str]]:
-    """Each record with its probabilities, or with the text that `generate(**search)` gives."""
-    encoder, classifies = model.encoder(template), model.task == "classification"
+    """Each record with its logits (places, labels), or with the text of `generate(**search)`."""
+    encoder, classifies = model.encoder(template), bool(model.architecture.labels)
 
     def prompt(record: Record) -> np.ndarray:
         if model.task == "seq2seq":
-            return encoder.whole(record, notes)
+            return encoder.whole(record, notes).tokens
+        encoder.refuse_other_inputs(record)
         text = record.text
         if isinstance(text, str):
             text = record.filled(template, with_label=True)
         elif text and text[-1]["role"] == "assistant":
             text = text[:-1]
         try:
-            tokens = encode_prompt(model, text)
+            tokens = encode_prompt(model, text, record.tools)
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
         if (context := model.architecture.context) and len(tokens) > context:
@@ -79,8 +96,10 @@ def predictions(
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
         for group in in_groups(records, 4096 if classifies else 64):
             found: Iterable[np.ndarray | str]
-            if classifies:
-                found = probabilities(model, [encoder.whole(record, notes) for record in group])
+            if model.task == "token_classification":
+                found = _by_word(model, encoder, group, notes)
+            elif classifies:
+                found = logits_of(model, [encoder.whole(record, notes) for record in group])
             else:
                 found = generate(model, list(map(prompt, group)), first_row=done, **search)
             done += len(group)

@@ -13,12 +13,13 @@ from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import PathName, path_text
 from sunformer.infer.model import Model, StoredModel, Usage
+from sunformer.models.adapters import without_adapters
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
-from sunformer.models.hub.weights import Weights
+from sunformer.models.hub.weights import Weights, has_same_outputs
 from sunformer.precision.policy import Policy
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
-from sunformer.store.workdir import is_run
+from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
+from sunformer.store.workdir import is_run, read_settings
 from sunformer.training import snapshot
 from sunformer.trees import by_name, map_named
 
@@ -38,7 +39,29 @@ def load_best(workdir: Path) -> Checkpoint:
         raise UserError(f"{workdir} has no checkpoints; give the workdir of `sunformer train`")
     which = "best" if saved.step in ranked else "newest"
     log.info("Using the %s checkpoint of %s, step %d", which, workdir, saved.step)
-    return saved
+    return with_base(saved, read_settings(workdir).get("model.pretrained"))
+
+
+def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
+    """With the frozen weights that it left to its base model, which is now at `name`."""
+    if not (wanted := saved.info.get("base")):
+        return saved
+    name = name or str(saved_config(saved).model.pretrained)
+    remedy = "set model.pretrained, or that entry of the run's config.json, to the original"
+    try:
+        origin, a = open_model(name), Architecture.from_json(saved.info["architecture"])
+        found = origin.read(a if origin.architecture.adapted else without_adapters(a))
+    except UserError as error:
+        raise UserError(f"the run needs its base model, and {error}; {remedy}") from None
+    found = {key: x for key, x in found.items() if key in wanted}
+    if changed := wanted.items() - checksums(found).items():
+        raise UserError(
+            f"the base model {name} has changed since the run began: {min(changed)[0]} differs; "
+            + remedy
+        )
+    config = saved.info["config"] | {"model": saved.info["config"]["model"] | {"pretrained": name}}
+    arrays = saved.arrays | {f"weights/{key}": x for key, x in found.items()}
+    return Checkpoint(saved.step, arrays, saved.info | {"config": config})
 
 
 def open_model(name: str) -> StoredModel:
@@ -82,10 +105,11 @@ def model_in(saved: Checkpoint, name: str) -> StoredModel:
     weights = snapshot.weights_in(saved.arrays)
 
     def read(variant: Architecture) -> Weights:
-        same_head = variant.labels == a.labels
+        same_head = has_same_outputs(variant, a)
         return {k: x for k, x in weights.items() if same_head or not k.startswith("head/")}
 
     settings = vars(config.data) | vars(config.model) | vars(config.train)
     usage = Usage(**{field.name: settings[field.name] for field in dataclasses.fields(Usage)})
     tokenizer = tokenizer_from_json(info["tokenizer"])
-    return StoredModel(name, a, read, tokenizer, info.get("hub_files", {}), usage)
+    base = info.get("adapted_model", config.model.pretrained) if a.adapted else None
+    return StoredModel(name, a, read, tokenizer, info.get("hub_files", {}), usage, base)

@@ -53,7 +53,8 @@ def _split(model: Model, source: Source, rows: int) -> Split:
     encoder = model.encoder(source.config.template)
     data = tokenize(source, dataclasses.replace(encoder, seq_len=length, needs_labels=False))
     if len(data.entries):  # any labels give gradients of about the right size
-        labels = np.arange(len(data.labels)) % max(len(a.labels), 1)
+        classes = np.arange(len(data.labels)) % max(len(a.labels), 1)
+        labels = classes if a.task == "classification" else None
         everything = np.arange(len(data.entries))
         return pack(framing_of(a, model.tokenizer), data, everything, labels, rows, length)
     if len(data.tokens) < 2:

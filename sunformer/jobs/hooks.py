@@ -6,17 +6,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tqdm import tqdm
 
+from sunformer.data.batches import Split
+from sunformer.data.packing import Packed
 from sunformer.jobs.resuming import History
 from sunformer.parallel import processes
 from sunformer.parallel.mesh import on_host
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.ranking import require_metric
 from sunformer.store.workdir import Record
 from sunformer.training import snapshot
 from sunformer.training.drift import Drift
 from sunformer.training.loop import Hook, Loop
-from sunformer.training.objectives import Metrics
+from sunformer.training.objectives import Labels, Metrics
 from sunformer.training.setup import Setup
 
 Logger = Callable[[int, Record], object]  # is given each logged step and its record
@@ -35,21 +38,46 @@ def progress(setup: Setup, bar: tqdm) -> Hook:
     return show
 
 
-def validate(loop: Loop) -> dict[str, float]:
+def validate(loop: Loop) -> Record:
     scores, setup = loop.validate(), loop.setup
-    if not setup.parts.objective and setup.config.task != "classification":
+    if _has_perplexity(setup):
         with np.errstate(over="ignore"):
             scores["perplexity"] = float(np.exp(scores["loss"]))
+    if setup.parts.objective:  # whose metrics only a call can tell
+        require_metric(scores, setup.config.train.best_metric)
     return {f"val_{name}": x for name, x in scores.items()}
 
 
+def _has_perplexity(setup: Setup) -> bool:
+    return not setup.parts.objective and not isinstance(setup.objective, Labels)
+
+
+def check_best_metric(setup: Setup, split: Split) -> None:
+    """Before any step. Logits of 0 give every metric that others would."""
+    if (metric := setup.config.train.best_metric) == "loss":
+        return
+    if _has_perplexity(setup):
+        require_metric({"loss": 0, "perplexity": 0}, metric)
+    elif isinstance(setup.objective, Labels) and isinstance(split, Packed):
+        blank = np.zeros((len(split.labels), split.outputs)), slice(None)
+        require_metric(setup.objective.summary([blank], split), metric)
+
+
 def validation(loop: Loop, history: History) -> Hook:
-    """It leaves its results in `history`, for the hooks after it."""
+    """It leaves its results in `history`, for the hooks after it, and may end the run."""
     train = loop.setup.config.train
 
     def run(step: int, _: Metrics) -> None:
         is_due = step == train.steps or (train.eval_every and step % train.eval_every == 0)
         history.validation = validate(loop) if is_due else {}
+        if not is_due:
+            return
+        history.compare(step, train.best_metric)
+        if train.patience and processes.from_first(history.is_out_of_patience(train)):
+            log.info(
+                "Stopping: %d evaluations gave no better %s", train.patience, train.best_metric
+            )
+            loop.last = step
 
     return run
 
@@ -77,7 +105,7 @@ def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
         Drift(loop.setup, history.int8_error),
     )
 
-    def with_drift(validation: dict[str, float]) -> Record:
+    def with_drift(validation: Record) -> Record:
         if not (
             validation and (errors := drift.measure(loop.state, loop.dataset.train, loop.step))
         ):
@@ -127,7 +155,8 @@ def saving(loop: Loop, history: History, checkpoints: Checkpoints) -> Hook:
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
-        arrays = snapshot.to_arrays(loop.setup.placement, loop.state)
+        own = loop.setup.network.frozen.difference(history.about.get("base", ()))
+        arrays = snapshot.to_arrays(loop.setup.placement, loop.state, with_frozen=own)
         if processes.is_first():
             saved = Checkpoint(step, arrays, history.info())
             checkpoints.save(saved, loop.setup.config.checkpoint.keep)

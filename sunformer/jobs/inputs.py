@@ -20,6 +20,7 @@ class Reading(TypedDict, total=False):
     """How data is read: see `DataConfig`. What is left out, or None, is as in the training."""
 
     text_column: str | None
+    pair_column: str | None
     label_column: str | None
     target_column: str | None
     target_path: PathName | None
@@ -63,6 +64,7 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
         target_column=reading.get("target_column"),
         target_path=None if targets is None else path_text(targets, "target_path"),
         template=template or usage.template,
+        pair_column=reading.get("pair_column") or usage.pair_column,
     )
 
 

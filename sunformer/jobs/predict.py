@@ -12,6 +12,7 @@ from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName, replacing
+from sunformer.infer.answers import answer
 from sunformer.infer.model import Model
 from sunformer.infer.prediction import predictions
 from sunformer.jobs.inputs import Options, loaded, open_data, out_file, split_options
@@ -31,7 +32,7 @@ def predict(
     policy: Policy | str | None = None,
     **options: Unpack[Options],
 ) -> JsonObject:
-    """Writes a label and probabilities, or an output text, for each row. Returns `rows` and `out`.
+    """Writes labels, a score or an output text for each row. Returns `rows` and `out`.
 
     Args:
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`.
@@ -43,23 +44,22 @@ def predict(
     """
     reading, search = split_options(options)
     model, notes, keep = loaded(model, policy), Notes(), [keep] if isinstance(keep, str) else keep
-    source, labels = open_data(model, data, reading), model.architecture.labels
+    source, a = open_data(model, data, reading), model.architecture
     path = out_file(out, source)
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
     if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
         raise UserError(f"{source.name} is empty: it has no records")
 
     def rows() -> Iterator[JsonObject]:
         records, template = read_records(source, Notes(), keep), source.config.template
         for record, found in predictions(model, records, template, notes, **search):
-            row = _origin(record, with_file=len(source.files) > 1) | {"text": record.text}
-            if isinstance(found, str):
-                yield row | {"output": found}
-                continue
-            each = dict(zip(labels, found.tolist(), strict=True))
-            yield row | {"label": labels[found.argmax()], "probabilities": each}
+            own = {"output": found} if isinstance(found, str) else answer(a, record, found)
+            texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
+            texts = {} if delimiter else texts  # a table has them only if their columns are kept
+            yield _origin(record, texts | own, with_file=len(source.files) > 1) | texts | own
 
     with replacing(path) as file:
-        if delimiter := {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower()):
+        if delimiter:
             _write_table(file, rows(), delimiter)
         else:
             file.writelines(_as_json(row) + "\n" for row in rows())
@@ -67,11 +67,11 @@ def predict(
     return {"rows": count, "out": str(path)}
 
 
-def _origin(record: Record, with_file: bool) -> JsonObject:
+def _origin(record: Record, result: JsonObject, with_file: bool) -> JsonObject:
     """What joins a result to its input. A kept column gives way to one of ours of its name."""
     cells: JsonObject = {"row": record.row} | ({"file": record.file} if with_file else {})
     for name, cell in (record.kept or {}).items():
-        own = f"input_{name}" if _OWN_COLUMNS.fullmatch(name) else name
+        own = f"input_{name}" if name in result or _OWN_COLUMNS.fullmatch(name) else name
         cells[own] = cell if cell == cell else None  # JSON has no NaN
     return cells
 
@@ -81,15 +81,13 @@ def _as_json(value: object) -> str:
 
 
 def _write_table(file: IO[str], rows: Iterator[JsonObject], delimiter: str) -> None:
-    """The input's text is left out, unless its column is kept."""
-
     def write(cells: Iterable[object]) -> None:
         # The writer quotes only the line breaks that are in its own line end, so that has both.
         csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(_as_cell, cells))
         file.write(line.getvalue().removesuffix("\r\n") + "\n")
 
     for number, row in enumerate(rows):
-        cells = {name: x for name, x in row.items() if name not in ("text", "probabilities")}
+        cells = {name: x for name, x in row.items() if name != "probabilities"}
         cells |= {f"probability_{k}": x for k, x in row.get("probabilities", {}).items()}
         if not number:
             write(cells.keys())

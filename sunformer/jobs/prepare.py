@@ -3,11 +3,8 @@
 import dataclasses
 import logging
 import math
-import re
 from pathlib import Path
-from typing import Literal, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from sunformer.config.boost import Choices
 from sunformer.config.fields import MOST_STEPS, SHAPE, Config
@@ -15,19 +12,21 @@ from sunformer.config.files import updated
 from sunformer.data import corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
-from sunformer.data.cache import Tokenized, tokenize
+from sunformer.data.cache import tokenize
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
-from sunformer.data.encoding import Encoder, Task
-from sunformer.data.labels import shown, warn_of_doubtful
-from sunformer.data.readers import Notes
-from sunformer.data.records import all_text, read_records, refuse_fields
+from sunformer.data.encoding import Encoder
+from sunformer.data.records import all_text, refuse_fields
 from sunformer.data.sources import DATA_VERSION, Rules, Source, open_source, open_validation
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.infer.model import StoredModel, framing_of, natural_task
+from sunformer.infer.model import StoredModel, framing_of
 from sunformer.infer.saved import model_in, open_model, saved_config
+from sunformer.jobs.adapting import with_adapters
+from sunformer.jobs.tasks import choose_task, with_head
+from sunformer.models.adapters import NAMES, without_adapters
 from sunformer.models.architecture import Architecture, ModelConfig
 from sunformer.models.families import from_scratch
+from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
 from sunformer.store.checkpoints import Checkpoint
 from sunformer.training.parts import Parts
@@ -148,6 +147,7 @@ def _from_files(config: Config, saved: Checkpoint | None, workdir: Path | None) 
         )
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.marks.get("pad", 0))
+    a = with_adapters(a, model)  # before the tokens, which may take long
     encoder = Encoder(
         task,
         tokenizer,
@@ -157,15 +157,18 @@ def _from_files(config: Config, saved: Checkpoint | None, workdir: Path | None) 
         version=rules.version,
     )
     parts = [tokenize(source, encoder) for source in sources]
-    labels = _labels(parts, a.labels) if task == "classification" else ()
-    a = dataclasses.replace(a, labels=labels, **{x: getattr(model, x) for x in _FREE})
+    a = with_head(dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE}), task, parts)
+    if not a.head_activation:  # an adapter may have been on the dense layer of another head
+        a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
+    if config.train.class_weights and (task == "regression" or not a.labels):
+        raise UserError(f"train.class_weights needs classes, and the task {task} has none")
 
     sizes = config.train.batch_size, model.seq_len
     if is_stream:
         dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, in_epochs)
     else:
-        framing = framing_of(a, tokenizer)
-        dataset = packed_dataset(sources[0], tokenizer, parts, framing, labels, *sizes)
+        how = framing_of(a, tokenizer), a.labels, *sizes, config.train.class_weights
+        dataset = packed_dataset(sources[0], tokenizer, parts, *how)
     return Job(dataclasses.replace(config, task=task, model=model), a, dataset, origin)
 
 
@@ -188,49 +191,34 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
         origin = origin or open_model(model.pretrained)
         model = _with_shape_of(origin, model)
         a = dataclasses.replace(origin.architecture, **{x: getattr(model, x) for x in _FREE})
-        return dataclasses.replace(config, model=model), a
+        return dataclasses.replace(config, model=model), with_adapters(a, model)
     if model.vocab_size is None:
         sources = [open_source(config.data)] if config.data.tokenizer == "char" else []
-        is_stream = (
-            natural_task(from_scratch(dataclasses.replace(model, vocab_size=1))) == "next_token"
-        )
+        is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).task == "next_token"
         is_stream &= all(source.is_plain for source in sources)
         tokenizer = choose_tokenizer(config.data.tokenizer, None, sources, is_stream)
         model = dataclasses.replace(model, vocab_size=tokenizer.size)
     return dataclasses.replace(config, model=model), from_scratch(model)
 
 
-def first_state(job: Job, setup: Setup) -> State:
+def first_weights(job: Job, setup: Setup) -> Weights:
+    """What the pretrained model has of them."""
     if job.origin is None:
-        return setup.init()
-    weights = job.origin.read(job.architecture)
-    if fresh := [name for name in by_name(setup.network.shapes) if name not in weights]:
+        return {}
+    a = job.architecture
+    weights = job.origin.read(a if job.origin.architecture.adapted else without_adapters(a))
+    fresh = [name for name in by_name(setup.network.shapes) if name not in weights]
+    if fresh := [name for name in fresh if not name.endswith(NAMES)]:
         log.info(
             "The head starts fresh, since %s has none for this task: %s",
             job.origin.name,
             ", ".join(fresh),
         )
-    return setup.init(weights)
+    return weights
 
 
-def choose_task(asked: Task | Literal["auto"], a: Architecture, source: Source) -> Task:
-    """A label makes a classifier of an encoder. A decoder becomes one if that column is named."""
-    own = natural_task(dataclasses.replace(a, labels=()))
-    if asked == "auto":
-        first = None if source.is_plain else next(read_records(source, Notes()), None)
-        labelled = first is not None and first.label is not None and own != "seq2seq"
-        if labelled and (source.config.label_column or a.labels or not a.causal):
-            return "classification"
-        if labelled:
-            log.warning("The labels are not used; to classify, set data.label_column")
-        return own
-    possible = [own] if own == "seq2seq" else [own, "classification"]
-    if asked not in possible:
-        raise UserError(
-            f"the {a.family} family cannot do task={asked}, only {' or '.join(possible)}; "
-            "change the task, model.family or model.pretrained"
-        )
-    return asked
+def first_state(job: Job, setup: Setup) -> State:
+    return setup.init(first_weights(job, setup), use_up=True)
 
 
 def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
@@ -273,26 +261,6 @@ def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
         if (asked := getattr(model, field)) != (own := shape.get(field, asked)):
             log.warning("model.%s is %s, as in %s, and not %s", field, own, origin.name, asked)
     return dataclasses.replace(model, **shape)
-
-
-def _labels(parts: list[Tokenized], known: tuple[str, ...]) -> tuple[str, ...]:
-    """A classifier keeps its own labels, and so its head, if they cover the data's."""
-    found = {label for part in parts for label in part.labels}
-    if found <= set(known):
-        return known
-    if len(found) < 2:
-        raise UserError(f"every record has the label {found.pop()!r}, and a classifier needs two")
-    warn_of_doubtful(found)
-    if unseen := sorted(found.difference(parts[0].labels)):
-        log.warning(
-            "These labels are only in data.validation_path, so they cannot be learned: %s",
-            shown(unseen),
-        )
-    counts = np.bincount(parts[0].entries["label"])
-    if rare := [label for label, count in zip(parts[0].labels, counts, strict=True) if count == 1]:
-        log.warning("%d labels have only one record each, such as %r", len(rare), rare[0])
-    numbers = all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in found)
-    return tuple(sorted(sorted(found), key=int if numbers else str))  # type: ignore[arg-type]
 
 
 def _with_absolute_paths(config: Config) -> Config:

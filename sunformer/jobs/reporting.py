@@ -9,7 +9,8 @@ import jax
 from sunformer.files import JsonObject, harmless, write_atomically
 from sunformer.infer.generation import free_run
 from sunformer.infer.model import Model
-from sunformer.infer.saved import model_in
+from sunformer.infer.saved import model_in, with_base
+from sunformer.jobs.resuming import History
 from sunformer.ops import cuda, int8
 from sunformer.ops.attention import AttentionPlan
 from sunformer.precision.formats import Format
@@ -40,7 +41,7 @@ def log_start(loop: Loop, workdir: Path) -> None:
         trained = sum(x.size for x in jax.tree.leaves(setup.placement.shapes))
         log.info("Of those, %s are not frozen", f"{trained:,}")
     log.info("Data: %s", loop.dataset.train.describe())
-    if a and a.labels:
+    if a and a.labels[1:]:
         log.info("Labels: %s", harmless(", ".join(a.labels)))
     log.info(
         "Devices: %s, on %s; processes: %d; collective: %s",
@@ -88,7 +89,7 @@ def write_sample(loop: Loop, workdir: Path) -> None:
         log.info("No sample is drawn, since the model may not fit on one device")
         return
     saved = Checkpoints(workdir).load(loop.step)  # this process may lack some weights
-    stored = model_in(saved, str(workdir))
+    stored = model_in(with_base(saved, config.model.pretrained), str(workdir))
     prompt = loop.dataset.validation.opening(_PROMPT_TOKENS)
     how = config.train.sample_tokens, config.train.seed, _SAMPLE_TEMPERATURE
     text = tokenizer.decode(
@@ -125,15 +126,14 @@ def _efficiency(loop: Loop, speed: float) -> JsonObject:
     }
 
 
-def summary(
-    loop: Loop, steps_taken: int, validation: dict[str, float], workdir: Path
-) -> JsonObject:
-    setup, config = loop.setup, loop.setup.config
+def summary(loop: Loop, steps_taken: int, history: History, workdir: Path) -> JsonObject:
+    setup, config, best = loop.setup, loop.setup.config, history.best
     local = jax.tree.map(lambda x: x.addressable_data(0), loop.state.optimizer)
     return {
         "task": _task(setup),
         "steps": loop.step,
-        **validation,
+        **{name: x for name, x in history.validation.items() if not isinstance(x, dict)},
+        "best": best and {"step": best.step, config.train.best_metric: best.value},
         "skipped_steps": int(scaling_state(local).skipped_steps),
         "parameters": setup.network.size,
         "compile_seconds": loop.compile_seconds,

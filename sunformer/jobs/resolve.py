@@ -20,12 +20,13 @@ from sunformer.config import files as config_files
 from sunformer.config.fields import Config, Options
 from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
-from sunformer.infer.saved import open_model
+from sunformer.infer.saved import open_model, with_base
 from sunformer.jobs import monitoring, resuming, routing
-from sunformer.jobs.prepare import Job, first_state, prepare
+from sunformer.jobs.hooks import check_best_metric
+from sunformer.jobs.prepare import Job, first_weights, prepare
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
 from sunformer.store.workdir import claim, is_run, read_metrics
 from sunformer.training.loop import Loop
 from sunformer.training.parts import Parts
@@ -73,9 +74,14 @@ def _resolve(
     if chosen != setup.chosen or route or timestamps:
         setup = job.setup(chosen, route, timestamps)
 
-    state = resuming.restore(setup, saved) if saved else first_state(job, setup)
+    weights = {} if saved else first_weights(job, setup)
+    base = checksums({name: x for name, x in weights.items() if name in setup.network.frozen})
+    state = resuming.restore(setup, saved) if saved else setup.init(weights, use_up=True)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)
-    return Run(loop, workdir, attempt, resuming.History.of(job, setup, saved))
+    history = resuming.History.of(job, setup, saved, base)
+    if history.is_out_of_patience(setup.config.train):
+        loop.last = loop.step
+    return Run(loop, workdir, attempt, history)
 
 
 def _open(
@@ -89,7 +95,9 @@ def _open(
     job = prepare(config, saved, workdir, parts)
     if saved:
         resuming.refuse_changes(saved, job.config, job.dataset.fingerprint, workdir)
+        saved = with_base(saved, job.config.model.pretrained)
     setup = job.setup(resuming.choices(saved, job.config))
+    check_best_metric(setup, job.dataset.validation)
     check_fit(setup, job.dataset)
     if not existed:  # only now, so that a mistake leaves no workdir behind
         held.enter_context(_new_claim(workdir))
@@ -123,10 +131,8 @@ def _share(job: Job, saved: Checkpoint | None, workdir: Path, held: contextlib.E
 
 def _receive(asked: Config, parts: Parts, workdir: Path) -> tuple[Job, Checkpoint | None]:
     step, settings, architecture = processes.from_first(None)
-    config, saved = (
-        config_files.from_json(settings),
-        Checkpoints(workdir).load(step) if step else None,
-    )
+    config = config_files.from_json(settings)
+    saved = with_base(Checkpoints(workdir).load(step), config.model.pretrained) if step else None
     if parts.data is not None:  # which each process has by itself
         return prepare(asked, saved, workdir, parts), saved
     origin = None if saved or not config.model.pretrained else open_model(config.model.pretrained)

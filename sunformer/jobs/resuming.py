@@ -5,9 +5,10 @@ import json
 import logging
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from sunformer.config.boost import Choices
-from sunformer.config.fields import Config
+from sunformer.config.fields import Config, TrainConfig
 from sunformer.config.files import flatten, to_json, updated
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
@@ -15,6 +16,7 @@ from sunformer.infer.saved import saved_config
 from sunformer.jobs.prepare import Job
 from sunformer.precision.policy import PRESETS, Policy
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.store.ranking import cost_of, value_of
 from sunformer.store.workdir import read_metrics, write_json
 from sunformer.training import snapshot
 from sunformer.training.parts import FIELDS, is_from_python
@@ -60,7 +62,8 @@ def chips(saved: Checkpoint | None, setup: Setup) -> int | None:
 
 
 def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
-    before = saved_config(saved)
+    # A base model may move, since its checksums tell whether it is the same.
+    before, has_base = saved_config(saved), "base" in saved.info
 
     def changed(name: str) -> dict[str, tuple[object, object]]:
         old, new = vars(getattr(before, name)), vars(getattr(config, name))
@@ -71,12 +74,12 @@ def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir:
     changes = [
         f"model.{field} ({old}, now {new})"
         for field, (old, new) in changed("model").items()
-        if field not in _FREE_MODEL_FIELDS
+        if field not in _FREE_MODEL_FIELDS and not (field == "pretrained" and new and has_base)
     ]
     changes += [
         f"train.{field} ({old}, now {new})"
         for field, (old, new) in changed("train").items()
-        if field in ("objective", "trainable")
+        if field in ("objective", "trainable", "frozen")
     ]
     if saved.info["data_sha256"] != data_sha256:
         task = ["task"] * (before.task not in ("auto", config.task))
@@ -116,8 +119,9 @@ def warn_of_unseen_changes(saved: Checkpoint, config: Config, workdir: Path) -> 
 
 def restore(setup: Setup, saved: Checkpoint) -> State:
     same = saved.info["scaling"] == _scaling_identity(setup)
+    network = setup.network
     return snapshot.from_arrays(
-        setup.placement, setup.network.policy, saved.arrays, keep_scales=same
+        setup.placement, network.policy, saved.arrays, keep_scales=same, held=network.held
     )
 
 
@@ -126,6 +130,13 @@ def _scaling_identity(setup: Setup) -> JsonObject:
     scaling, policy = setup.optimizer.scaling, setup.network.policy.to_json()
     names, rule = scaling.layout.names(), setup.config.precision.rule
     return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy}
+
+
+class Best(NamedTuple):
+    step: int
+    cost: float  # lower is better
+    value: float
+    worse_since: int  # evaluations
 
 
 @dataclasses.dataclass
@@ -137,11 +148,15 @@ class History:
     losses: list[float]  # of the run's first step and of its latest
     seconds: float  # that its steps took; NaN if it began before checkpoints held that
     interval: tuple[float, int]  # the sum and the number of losses since the last record
-    validation: dict[str, float]  # at the latest step, if there was one
+    validation: JsonObject  # at the latest step, if there was one
     int8_error: dict[str, float]  # by layer, when it was first measured
+    best: Best | None  # of the validations after step 0
 
     @classmethod
-    def of(cls, job: Job, setup: Setup, saved: Checkpoint | None) -> "History":
+    def of(
+        cls, job: Job, setup: Setup, saved: Checkpoint | None, base: dict[str, int]
+    ) -> "History":
+        """`base` has the checksums of the frozen weights that a new run took from its model."""
         policy, info = setup.network.policy, saved.info if saved else {}
         settings = to_json(setup.config, setup.chosen)
         replaced = _replaced_settings(saved, setup.config, policy) if saved else {}
@@ -159,14 +174,32 @@ class History:
             "data_rules": job.dataset.rules(),
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},
+            "best_metric": (metric := setup.config.train.best_metric),
         }
+        if base := info.get("base", base):
+            about["base"] = base
+        if under := info.get("adapted_model") if saved else job.origin and job.origin.base:
+            about["adapted_model"] = under  # since model.pretrained is itself an adapter
         if (mesh := setup.placement.layout.mesh).chips != setup.config.mesh.chips:
             about["groups"] = mesh.data, mesh.chips
         val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         losses, int8_error = info.get("losses", []), info.get("int8_error", {})
-        return cls(about, replaced, losses, seconds, interval, validation, int8_error)
+        best = Best(*info["best"]) if info.get("best") and info["best_metric"] == metric else None
+        return cls(about, replaced, losses, seconds, interval, validation, int8_error, best)
+
+    def compare(self, step: int, metric: str) -> None:
+        """Notes whether the latest validation is the best so far."""
+        if math.isfinite(cost := cost_of(self.validation, metric)) and (
+            not self.best or cost < self.best.cost
+        ):
+            self.best = Best(step, cost, value_of(self.validation, metric), 0)
+        elif self.best:
+            self.best = self.best._replace(worse_since=self.best.worse_since + 1)
+
+    def is_out_of_patience(self, train: TrainConfig) -> bool:
+        return bool(self.best and train.patience and self.best.worse_since >= train.patience)
 
     @property
     def mean_loss(self) -> float:
@@ -183,7 +216,9 @@ class History:
         write_json(workdir / "config.json", self.about["config"])
 
     def info(self) -> JsonObject:
-        kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
+        kept = {
+            x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation", "best")
+        }
         kept |= {"int8_error": self.int8_error} if self.int8_error else {}
         return self.about | kept | {"val_loss": self.validation.get("val_loss")}
 

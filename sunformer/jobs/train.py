@@ -95,7 +95,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
     """The first process's part: the steps, and the files around them."""
     loop, workdir, _, history = run
     reporting.log_start(loop, workdir)
-    if (first_step := loop.step) < loop.setup.config.train.steps:
+    if (first_step := loop.step) < loop.last:
         history.write_settings(workdir, loop.setup.network.policy)
         record_start(workdir, first_step)
         (workdir / "summary.json").unlink(missing_ok=True)  # of a shorter run that this extends
@@ -109,7 +109,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
         _run(run, [lambda _, record: metrics_log.write(record), *hooks], profile)
     if not read_summary(workdir):
         reporting.write_sample(loop, workdir)
-        summary = reporting.summary(loop, loop.step - first_step, history.validation, workdir)
+        summary = reporting.summary(loop, loop.step - first_step, history, workdir)
         write_json(workdir / "summary.json", summary)
     plot_run(workdir)
 
@@ -119,7 +119,7 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
     loop, workdir, attempt, history = run
     setup, config, is_first = loop.setup, loop.setup.config, processes.is_first()
     with monitoring.records(setup, attempt, loop.step), contextlib.ExitStack() as stack:
-        if loop.step < config.train.steps:
+        if loop.step < loop.last:
             memory.check_compiled(setup, loop.compiled())
             reporting.log_attention(loop)
             processes.from_first(None)  # Gloo gives up on a group's first meeting after 30 seconds
@@ -151,7 +151,7 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
         processes.from_first(None)  # nobody leaves before the last save is whole
         if errors:
             raise errors[0]
-        if loop.step < config.train.steps:
+        if loop.step < loop.last:
             raise Interrupted(signals[0] if signals else signal.SIGTERM, loop.step, workdir)
         history.validation = history.validation or validate(loop)
         check_outcome(setup, history.losses, history.validation["val_loss"])

@@ -3,6 +3,12 @@
 import dataclasses
 from typing import Any, Literal
 
+# What a head with labels is for. Regression and ranking have one output.
+LabelTask = Literal[
+    "classification", "multi_label", "regression", "ranking", "token_classification"
+]
+Task = Literal["next_token", "masked_token", "seq2seq", LabelTask]
+
 
 @dataclasses.dataclass
 class ModelConfig:
@@ -24,6 +30,10 @@ class ModelConfig:
     capacity_factor: float = 1.25  # an expert's places, over its even share
     balance_weight: float = 0.05
     z_weight: float = 1e-3
+    lora_rank: int | None = None  # trains adapters of this rank, and freezes the rest
+    lora_alpha: float | None = None  # an adapter is scaled by this over the rank; default: the rank
+    lora_dropout: float = 0.0  # of an adapter's input
+    lora_targets: str | None = None  # patterns with commas between; default: every block's products
     block: str | None = None  # module:name of a subclass of sunformer.Block
     module: str | None = None  # module:name of an NNX model of your own, in place of all this
 
@@ -55,6 +65,11 @@ class Architecture:
     activation: str = "gelu"
     gated: bool = False
     scaled_scores: bool = True
+    score_width: int | None = None  # they are scaled by this ** -0.5; by default, the head size
+    head_norm: bool = False  # of each head's query and key
+    branch_norm: bool = False  # of each branch's output, as well as its input
+    gain_offset: bool = False  # a norm multiplies by 1 + its gain
+    scaled_embedding: bool = False  # by width ** 0.5
     attention_bias: bool = True
     attention_out_bias: bool = True  # if false, only queries, keys and values have theirs
     mlp_bias: bool = True
@@ -70,12 +85,16 @@ class Architecture:
     interleaved: bool = False  # rotary: pairs are neighbours, and not half a rotation's width apart
     buckets: int = 32
     max_distance: int = 128
+    window: int | None = None  # a query sees keys less than this far away
+    full_layers: tuple[int, ...] = ()  # those that have no window
+    window_frequencies: tuple[float, ...] = ()  # of the others, if they differ
 
     tied: bool = True  # logits come from the token embedding
     scaled_output: bool = False  # by width ** -0.5, before the logits
     head_bias: bool = False
     transform: str | None = None  # the activation of a dense layer and norm before the logits
-    labels: tuple[str, ...] = ()  # if there are any, the head is a classifier
+    labels: tuple[str, ...] = ()  # if there are any, the head has an output for each
+    label_task: LabelTask = "classification"
     pooler: Literal["tanh", "relu"] | None = None  # of a dense layer before the classifier
 
     experts: int = 0
@@ -84,9 +103,41 @@ class Architecture:
     balance_weight: float = 0.05
     z_weight: float = 1e-3
 
+    adapted: tuple[str, ...] = ()  # the products that have a low-rank adapter: see adapters.py
+    adapter_rank: int = 0
+    adapter_alpha: float = 0.0
+    adapter_dropout: float = 0.0
+
     block: str | None = None  # module:name, if the block is a user's own
     dropout: float = 0.0
     remat: bool = False
+
+    @property
+    def task(self) -> Task:
+        if self.labels or self.encoder_layers:
+            return self.label_task if self.labels else "seq2seq"
+        return "next_token" if self.causal else "masked_token"
+
+    @property
+    def pools(self) -> bool:
+        """Whether the head reads one token for a whole text."""
+        return bool(self.labels) and self.label_task != "token_classification"
+
+    @property
+    def head_activation(self) -> str | None:
+        """Of the head's dense layer, if it has one."""
+        return self.pooler if self.pools else None if self.labels else self.transform
+
+    @property
+    def ends_at_places(self) -> bool:
+        """Whether the last block's MLP may pass over the tokens that the head does not read."""
+        return not (self.experts or self.block)  # a router's loss is over all of them
+
+    def of_layer(self, number: int) -> "Architecture":
+        """With that block's own window and frequencies."""
+        if number in self.full_layers:
+            return dataclasses.replace(self, window=None)
+        return dataclasses.replace(self, frequencies=self.window_frequencies or self.frequencies)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":

@@ -9,11 +9,19 @@ from flax import nnx
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.layers import INIT_STD, Layer, Linear, named_layers, output_std, scoped
+from sunformer.models.layers import (
+    INIT_STD,
+    HeadNorm,
+    Layer,
+    Linear,
+    named_layers,
+    output_std,
+    scoped,
+)
 from sunformer.models.positions import alibi, rotate
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
-from sunformer.ops.attention.problem import describe
+from sunformer.ops.attention.problem import ByDistance, describe
 from sunformer.ops.dtypes import narrow
 from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
@@ -36,7 +44,7 @@ class Mask(NamedTuple):
     segment_ids: Ids | None = None
     kv_segment_ids: Ids | None = None
     mask: Ids | None = None
-    bias: Array | None = None
+    bias: Array | ByDistance | None = None
     q_offset: Array | None = None  # with a cache, the slot of the first new token
 
 
@@ -163,6 +171,8 @@ class SelfAttention(MultiHeadAttention):
         self.architecture, self.core.on_mesh, self.out.sums_parts = a, True, True
         if not a.attention_out_bias:
             self.out.bias = nnx.data(None)
+        if a.head_norm:
+            self.query_norm, self.key_norm = HeadNorm(a), HeadNorm(a)
 
     def __call__(  # type: ignore[override]
         self,
@@ -175,14 +185,22 @@ class SelfAttention(MultiHeadAttention):
     ) -> tuple[Array, KeyValues | None]:
         """The output, and the cache with x's keys and values in it."""
         a, (q, k, v) = self.architecture, self.project(x, scales)
+        if a.head_norm:
+            q, k = self.query_norm(q, scales), self.key_norm(k, scales)
         if a.positions == "rotary":
             q, k = (rotate(y, positions.queries, a.frequencies, a.interleaved) for y in (q, k))
         if a.positions == "alibi":
             heads = q.shape[2] * axes.index(TENSOR) + jnp.arange(q.shape[2])
             mask = mask._replace(bias=alibi(a.heads, positions.keys)[:, heads])
+        window = a.window
         if cache is not None and mask.q_offset is not None:
             k, v = cache = cache.updated(k, v, mask.q_offset)
-        y = self.core(q, k, v, scales, causal=a.causal, dropout_key=key, **_options(a, mask))
+            if window and mask.mask is not None:
+                # Beams take the slots in turn, so a slot does not tell its distance.
+                near = positions.queries[:, None, :, None] - positions.keys[:, None, None] < window
+                mask, window = mask._replace(mask=mask.mask & near), None
+        options = _options(a, mask) | {"causal": a.causal, "window": window}
+        y = self.core(q, k, v, scales, dropout_key=key, **options)
         return self.out(y, scales), cache
 
 
@@ -210,5 +228,6 @@ class CrossAttention(nnx.Module):
         return self.out(self.core(q, k, v, scales, dropout_key=key, **_options(a, mask)), scales)
 
 
-def _options(a: Architecture, mask: Mask) -> dict[str, Ids | float | None]:
-    return mask._asdict() | {"dropout_rate": a.dropout, "scale": None if a.scaled_scores else 1.0}
+def _options(a: Architecture, mask: Mask) -> dict[str, object]:
+    scale = (a.score_width or a.head_size) ** -0.5 if a.scaled_scores else 1.0
+    return mask._asdict() | {"dropout_rate": a.dropout, "scale": scale}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Key
 
@@ -29,6 +30,10 @@ def fold(keys: Keys, site: int) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
+def at_places(x: Features, places: Array) -> Float[Array, "B P D"]:
+    return jnp.take_along_axis(x, places[:, :, None], axis=1)
+
+
 def scaled(function: Callable[..., Result], path: str, scales: Probes) -> Callable[..., Result]:
     """`function` under the loss scale of the branch at `path`, if that has one."""
     scale = scales.get(path) if scales else None
@@ -47,6 +52,7 @@ class Context(NamedTuple):
     memory: Array | KeyValues | None = None  # an encoder's output, or its keys and values
     memory_mask: Mask = Mask()
     cache: KeyValues | None = None  # only in decoding
+    places: Array | None = None  # (B, P): the only columns that are read after this block
 
 
 class Block(nnx.Module):
@@ -63,6 +69,7 @@ class Block(nnx.Module):
         self.architecture = a
         self.attention_norm = Norm(a)
         self.attention = SelfAttention(a, rngs=rngs)
+        self.attention_out_norm = Norm(a) if a.branch_norm else None
         self.attention_residual = Residual()
         if a.encoder_layers:
             self.cross_attention_norm = Norm(a)
@@ -70,6 +77,7 @@ class Block(nnx.Module):
             self.cross_attention_residual = Residual()
         self.mlp_norm = None if a.norm == "parallel" else Norm(a)
         self.mlp = Experts(a, rngs=rngs) if a.experts else FeedForward(a, rngs=rngs)
+        self.mlp_out_norm = Norm(a) if a.branch_norm else None
         self.mlp_residual = Residual()
         self.branches = ("attention", *["cross_attention"] * bool(a.encoder_layers), "mlp")
 
@@ -86,6 +94,10 @@ class Block(nnx.Module):
                 x, out, self.cross_attention_residual, self.cross_attention_norm, context
             )
 
+        if (places := context.places) is not None:  # the rest treats each column by itself
+            stream, y = jax.tree.map(lambda z: at_places(z, places), (stream, y))
+            context = context._replace(columns=places)
+
         if self.mlp_norm is None:  # side by side with attention, on the same input
             x = stream.summed()
         else:
@@ -97,18 +109,18 @@ class Block(nnx.Module):
         """The attention branch, and the cache with x's keys and values in it."""
         attention, key = self.branch("attention", self.attention, context), fold(context.keys, 0)
         out, cache = attention(axes.shared(x), context.positions, context.mask, context.cache, key)
-        return self._dropout(out, context, site=1), cache
+        return self._finish(out, self.attention_out_norm, context, site=1), cache
 
     def attend_to_encoder(self, x: Features, context: Context) -> Features:
         attention = self.branch("cross_attention", self.cross_attention, context)
         out = attention(axes.shared(x), context.memory, context.memory_mask, fold(context.keys, 3))
-        return self._dropout(out, context, site=4)
+        return self._finish(out, None, context, site=4)
 
     def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
         """The `mlp` branch, and its own loss if it has one."""
         mlp, x = self.branch("mlp", self.mlp, context), axes.shared(x)
         out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, Experts) else (mlp(x), None)
-        return self._dropout(out, context, site=2), auxiliary
+        return self._finish(out, self.mlp_out_norm, context, site=2), auxiliary
 
     def branch(
         self, name: str, module: Callable[..., Result], context: Context
@@ -128,9 +140,10 @@ class Block(nnx.Module):
             return (x := stream.summed()), x
         return _normalize(norm, stream, c.scales, self._input_dtype(c.scales))
 
-    def _dropout(self, out: Array, c: Context, site: int) -> Array:
-        """Of a branch's output, summed over the tensor axis. Each site draws other bits."""
-        return dropout(axes.joined(out), self.architecture.dropout, fold(c.keys, site), c.columns)
+    def _finish(self, out: Array, norm: Norm | None, c: Context, site: int) -> Array:
+        """A branch's output, summed over the tensor axis. Each site draws other dropout bits."""
+        out = axes.joined(out) if norm is None else norm(axes.joined(out), c.scales)
+        return dropout(out, self.architecture.dropout, fold(c.keys, site), c.columns)
 
     def _write(
         self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, c: Context

@@ -1,14 +1,16 @@
 """From a model's last features to logits over tokens or labels, and to their loss."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from sunformer.models.architecture import Architecture
+from sunformer.models.architecture import Architecture, Task
 from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
 from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
@@ -22,6 +24,12 @@ from sunformer.precision.meters import Meter
 from sunformer.precision.probes import Probe, Probes
 
 _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
+# The tasks that have a target for each output, and their loss. The others' is cross-entropy.
+OF_EACH_OUTPUT: dict[Task, Callable[[Array, Array], Array]] = {
+    "multi_label": optax.sigmoid_binary_cross_entropy,
+    "ranking": optax.sigmoid_binary_cross_entropy,
+    "regression": optax.squared_error,
+}
 
 
 class Projection(Layer):
@@ -30,14 +38,15 @@ class Projection(Layer):
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         rows = len(a.labels) or a.vocab_size
         self.table = normal(rngs, (rows, a.width)) if a.labels or not a.tied else None
-        self.bias = zeros(rows) if (not a.causal if a.labels else a.head_bias) else None
+        has_bias = not (a.causal and a.pools) if a.labels else a.head_bias
+        self.bias = zeros(rows) if has_bias else None
 
 
 class Head(nnx.Module):
     """Its methods take features (B, T, D), and the token embedding's table."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
-        self.architecture, self.activation = a, a.pooler if a.labels else a.transform
+        self.architecture, self.activation = a, a.head_activation
         self.dense = Linear(a.width, a.width, bias=True, rngs=rngs) if self.activation else None
         self.norm = Norm(a) if self.activation and not a.labels else None
         self.projection, self.logits = Projection(a, rngs=rngs), Layer()
@@ -62,7 +71,10 @@ class Head(nnx.Module):
         keys: Array | None = None,
         scales: Probes = None,
     ) -> Array:
-        """The weighted sum of cross-entropy. Only one chunk's logits exist at a time."""
+        """The weighted sum of the task's loss. Only one chunk's logits exist at a time."""
+        if each := OF_EACH_OUTPUT.get(self.architecture.task):
+            logits = self(x, embedding, keys, scales).astype(jnp.float32)
+            return (each(logits, targets) * weights).sum()
         x, chunk = self._transform(x, keys, scales), self._chunk
         is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
         table = self._table(embedding)
@@ -129,7 +141,8 @@ class Head(nnx.Module):
         return x * a.width**-0.5 if a.scaled_output else x
 
     def _table(self, embedding: Array) -> Array:
-        return embedding if self.projection.table is None else self.projection.table[...]
+        table = embedding if self.projection.table is None else self.projection.table[...]
+        return stop_gradient(table) if "table" in self.projection.frozen else table
 
     def _project(self, x: Array, table: Array, format: Format, probe: Probe | None) -> Array:
         weights = table, value_of(self.projection.bias)

@@ -3,6 +3,7 @@
 Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, V vocabulary.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -14,16 +15,18 @@ from flax import nnx
 from jaxtyping import Array, Float, Integer
 
 from sunformer.models.architecture import Architecture
-from sunformer.ops import cuda
+from sunformer.ops import cuda, int8
 from sunformer.ops.activation import activate
 from sunformer.ops.backends import Backend, KernelConfig
+from sunformer.ops.dispatch import Function
+from sunformer.ops.held import Held, Int8Blocks, with_widened
 from sunformer.ops.norm import add_norm
 from sunformer.ops.recompute import recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
 from sunformer.precision.formats import Format
 from sunformer.precision.master import widen
-from sunformer.precision.probes import Gauge, Probes, Scale, probe_for
+from sunformer.precision.probes import Gauge, Probe, Probes, Scale, probe_for
 
 INIT_STD = 0.02
 
@@ -52,6 +55,7 @@ class Layer(nnx.Module):
     format = Format()
     kernels = KernelConfig()
     probes: Probes = None  # for callers that pass no `scales`: the code of a user's block
+    frozen: tuple[str, ...] = ()  # its parameters that take no gradient, even under a loss scale
 
     def probe(self, scales: Probes) -> Scale | Gauge | None:
         return probe_for(scales or self.probes, self.path)
@@ -120,9 +124,33 @@ class Linear(Layer):
     def __call__(
         self, x: Float[Array, "B T inputs"], scales: Probes = None
     ) -> Float[Array, "B T outputs"]:
+        return self._affine(x, scales)
+
+    def _affine(self, x: Array, scales: Probes) -> Array:
         if (bias := value_of(self.bias)) is not None and self.sums_parts and axes.size(TENSOR) > 1:
             bias = jnp.where(axes.index(TENSOR) == 0, axes.shared(bias), 0)
-        return self.product(x, self.kernel[...], bias, scales)
+        if "kernel" not in self.frozen:
+            return self.product(x, self.kernel[...], bias, scales)
+
+        constants = jax.lax.stop_gradient((self.kernel.get_value(), bias))
+        y = self._frozen_product(x, *constants, self.probe(scales))
+        if bias is None or "bias" in self.frozen:
+            return y
+        # The product sums a bias's gradient as it forms the kernel's, so this one goes around it.
+        return y + (bias - jax.lax.stop_gradient(bias)).astype(y.dtype)[None, None]
+
+    def _frozen_product(
+        self, x: Array, kernel: Held, bias: Array | None, probe: Probe | None
+    ) -> Array:
+        format, options = self.format, self.kernels.for_products()
+        product: Function = functools.partial(format.linear, **options)
+        reads = {x or format.compute for x in format.products[:2]} - {*int8.FORMATS}
+        dtype = "bfloat16" if reads <= {"bfloat16"} else "float32"
+        if not isinstance(kernel, Int8Blocks) and kernel.dtype in ("float32", dtype):
+            return product(x, kernel, bias, probe)
+        return with_widened(
+            product, dtype, Backend.named(self.kernels.backend), x, kernel, bias, probe
+        )
 
 
 class Embedding(Layer):
@@ -179,8 +207,8 @@ class Norm(Layer):
     """A layer norm, or an RMS norm."""
 
     def __init__(self, a: Architecture) -> None:
-        self.rms, self.epsilon = a.rms, a.epsilon
-        self.gain = nnx.Param(jnp.ones(a.width, jnp.float32))
+        self.rms, self.epsilon, self.offset = a.rms, a.epsilon, a.gain_offset
+        self.gain = nnx.Param(jnp.full(a.width, 1 - a.gain_offset, jnp.float32))
         self.bias = zeros(a.width) if a.norm_bias else None
 
     def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
@@ -191,7 +219,7 @@ class Norm(Layer):
         self, stream: Stream, scales: Probes = None, read_as: str = "float32"
     ) -> tuple[Array, Array]:
         """The stream's value, and its norm. If its readers will round that, it is done at once."""
-        plain, affine = self.is_plain(scales), (self.gain[...], value_of(self.bias))
+        plain, affine = self.is_plain(scales), (self._gain(), value_of(self.bias))
         x, y = add_norm(
             *stream,
             *affine,
@@ -201,6 +229,22 @@ class Norm(Layer):
             backend=self.kernels.backend_of("add_norm"),
         )
         return x, y if plain else self.output(y, scales, source=x)
+
+    def _gain(self) -> Array:
+        return 1 + widen(self.gain[...]) if self.offset else self.gain[...]
+
+
+class HeadNorm(Norm):
+    """Of each head by itself. The heads may be sharded over the tensor axis."""
+
+    def __init__(self, a: Architecture) -> None:
+        super().__init__(dataclasses.replace(a, width=a.head_size, norm_bias=False))
+
+    def __call__(self, x: Float[Array, "B T H E"], scales: Probes = None) -> Array:
+        return super().__call__(x.reshape(len(x), -1, x.shape[-1]), scales).reshape(x.shape)
+
+    def _gain(self) -> Array:
+        return axes.shared(super()._gain())
 
 
 class FeedForward(nnx.Module):

@@ -37,7 +37,7 @@ class Cut(NamedTuple):
 
 
 def fitting_sizes(a: Architecture, axis: str) -> list[int]:
-    if a.block:
+    if a.block or (a.adapted and axis == TENSOR):
         return [1]
     whole = math.gcd(a.heads, a.kv_heads, a.feed_forward) if axis == TENSOR else a.experts or 1
     return [n for n in range(1, whole + 1) if whole % n == 0]
@@ -51,6 +51,8 @@ def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
                 "mesh.expert to be 1; use mesh.data"
             )
         return
+    if a.adapted and mesh.tensor > 1:
+        raise UserError("model.lora_rank needs mesh.tensor=1; split the weights with mesh.fsdp")
     heads = f"{a.heads} heads, {a.kv_heads} key heads and feed-forward width of {a.feed_forward}"
     for axis, what in ((TENSOR, heads), (EXPERT, f"{a.experts or 'no'} experts")):
         if (size := getattr(mesh, axis)) not in (sizes := fitting_sizes(a, axis)):

@@ -6,23 +6,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float, Integer, Shaped
 
+from sunformer.models.adapters import adapt, with_keys
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import Ids, KeyValues, Mask, Positions
 from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
-from sunformer.models.block import Block, BlockOutput, Context, Keys, fold, scaled
+from sunformer.models.block import Block, BlockOutput, Context, Keys, at_places, fold, scaled
 from sunformer.models.head import Head
 from sunformer.models.layers import Embedding, Norm, Residual, Stream, TokenEmbedding, named_layers
 from sunformer.models.own_block import adopt, load_block, with_probes
 from sunformer.models.positions import distance_buckets, last_kept, passing_over, restarted
+from sunformer.ops.attention.problem import ByDistance
 from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.dropout import dropout
 from sunformer.ops.dtypes import narrow
 from sunformer.ops.recompute import in_step, recomputed
 from sunformer.parallel import axes
+from sunformer.parallel.axes import SEQUENCE
 from sunformer.parallel.sequence import local_columns, local_places
 from sunformer.precision.policy import Policy
 from sunformer.precision.probes import Probes
@@ -40,6 +42,7 @@ class Packing(NamedTuple):
     places: Ids | None = None  # (B, P): the only positions that the head reads
     source: Ids | None = None  # (B, S): an encoder's tokens
     source_segments: Ids | None = None  # (B, S), with the ids of `segments`
+    types: Ids | None = None  # (B, T): 1 in the second text of a pair
 
 
 class Cache(NamedTuple):
@@ -65,7 +68,7 @@ class Stack(nnx.Module):
         self.type_embedding = embedding(a.token_types, a.width, a.token_types > 0)
         self.distance_embedding = embedding(a.buckets, a.heads, a.positions == "buckets")
         self.embedding_norm = Norm(a) if a.embedding_norm else None
-        self.blocks = nnx.List([kind(a, rngs=rngs) for _ in range(a.layers)])
+        self.blocks = nnx.List([kind(a.of_layer(n), rngs=rngs) for n in range(a.layers)])
         self.final_norm = Norm(a) if a.final_norm else None
         for number, block in enumerate(self.blocks):
             block.path = f"{prefix}blocks/{number}"
@@ -83,32 +86,40 @@ class Stack(nnx.Module):
         if a.pad_token is not None and not a.causal:
             positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
         positions = local_columns(positions)
-        bias = self._distance_bias(Positions(in_row, in_row), scales)  # so that all rows share it
-        mask = Mask(local_columns(segments), bias=bias)
+        # Within an example, columns are as far apart as positions, so all rows share one bias.
+        ahead = jnp.arange(1 - tokens.shape[1], tokens.shape[1])[None, None]
+        bias = self._distance_bias(ahead, scales)
+        mask = Mask(
+            local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
+        )
         real = local_columns(real if real is None or segments is None else segments > 0)
         return Context(
             Positions(positions, positions), mask, keys, scales, local_columns(in_row), real
         )
 
     def run(
-        self, x: Array, context: Context, cache: Cache | None = None
+        self, x: Array, context: Context, cache: Cache | None = None, types: Ids | None = None
     ) -> tuple[Array, list[KeyValues], list[Auxiliary]]:
         """The features of embedded tokens, each block's new cache, and the auxiliary losses."""
         a, keys, scales = self.architecture, context.keys, context.scales
+        if a.scaled_embedding:
+            x *= a.width**0.5
         if self.position_embedding is not None:
             x += self.position_embedding(context.positions.queries + a.first_position, scales)
         if self.type_embedding is not None:
-            x += self.type_embedding(jnp.zeros((1, 1), int), scales)
+            x += self.type_embedding(jnp.asarray([[0]] if types is None else types), scales)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x, scales)
         stream = Stream(dropout(x, a.dropout, fold(keys, 0), context.columns))
 
         caches, auxiliaries = list[KeyValues](), list[Auxiliary]()
-        for number, block in enumerate(self.blocks):
-            context = context._replace(keys=fold(keys, number + 1))
+        places = context.places
+        for number, block in enumerate(self.blocks, start=1):
+            last = places if number == len(self.blocks) else None
+            context = context._replace(keys=fold(keys, number), places=last)
             if cache is not None:
-                memory = cache.memories[number] if cache.memories else None
-                context = context._replace(cache=cache.layers[number], memory=memory)
+                memory = cache.memories[number - 1] if cache.memories else None
+                context = context._replace(cache=cache.layers[number - 1], memory=memory)
             stream, kept, auxiliary = self._run_block(block, stream, context)
             caches += [kept] if kept else []
             auxiliaries += [auxiliary] if auxiliary else []
@@ -119,27 +130,32 @@ class Stack(nnx.Module):
     def _run_block(self, block: Block, stream: Stream, context: Context) -> BlockOutput:
         gather, remat = self.gather, self.architecture.remat and context.cache is None
         if not (remat or gather):
-            return with_probes(block, context.scales)(stream, context)
+            return _call(block, stream, context)
         backend = Backend.named(block.attention.core.kernels.backend)
 
         def run(x: Array, block: Block, context: Context) -> BlockOutput:
             if gather:
                 x, block = in_step(backend, x, block)
                 block = map_named(lambda name, shard: gather(f"{block.path}/{name}", shard), block)
-            return with_probes(block, context.scales)(Stream(x), context)
+            return _call(block, Stream(x), context)
 
         x = stream.summed()  # so that one array is saved, and not two
         if remat:
             return recomputed(run, "float32", backend, x, block, context)
         return run(x, block, context)
 
-    def _distance_bias(self, positions: Positions, scales: Probes) -> Array | None:
+    def _distance_bias(self, ahead: Array, scales: Probes) -> Array | None:
+        """(B, H, T, S), from how far each key is ahead of each query."""
         if self.distance_embedding is None:
             return None
-        a, ahead = self.architecture, positions.keys[:, None, :] - positions.queries[:, :, None]
+        a = self.architecture
         buckets = distance_buckets(ahead, a.causal, a.buckets, a.max_distance)
         bias = self.distance_embedding(buckets.reshape(ahead.shape[0], -1), scales)
         return jnp.moveaxis(bias.reshape(*ahead.shape, -1), 3, 1)
+
+
+def _call(block: Block, stream: Stream, context: Context) -> BlockOutput:
+    return with_keys(with_probes(block, context.scales), context)(stream, context)
 
 
 class Transformer(Stack):
@@ -163,6 +179,7 @@ class Transformer(Stack):
         self.encoder = Stack(encoder, block, "encoder/", rngs=rngs) if a.encoder_layers else None
         super().__init__(a, block, "", rngs=rngs)
         self.head = Head(a, rngs=rngs)
+        adapt(self, a, rngs)
 
         layers = dict(named_layers(self))
         if block.__call__ is not Block.__call__:  # it may do its own sums, so no policy names ours
@@ -202,13 +219,13 @@ class Transformer(Stack):
     def loss(
         self,
         tokens: Integer[Array, "B T"],
-        targets: Integer[Array, "B P"],
-        weights: Float[Array, "B P"],
+        targets: Shaped[Array, "B P *outputs"],
+        weights: Float[Array, "B P *outputs"],
         keys: Keys = None,
         packing: Packing | None = None,
         scales: Probes = None,
     ) -> Float[Array, ""]:
-        """Cross-entropy in float32, weighted and summed. Experts drop no token."""
+        """The task's loss in float32, weighted and summed. Experts drop no token."""
         return self.losses(tokens, targets, weights, keys, packing, scales)[0]
 
     def losses(
@@ -232,14 +249,11 @@ class Transformer(Stack):
         with jax.named_scope("head"):
             return loss(x, self._table, targets, weights, keys, scales), auxiliary
 
-    def classified(
-        self, tokens: Array, targets: Array, weights: Array, packing: Packing
-    ) -> tuple[Array, Array]:
-        """This device's part of the summed loss, and of the number of right answers."""
-        logits, packing = self(tokens, None, packing), self._before_padding(tokens, packing)
-        targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype("f"), targets)
-        return (losses * weights).sum(), ((logits.argmax(-1) == targets) * weights).sum()
+    def local_logits(self, tokens: Array, packing: Packing) -> Array:
+        """At each of the places, or 0 where another device of the sequence axis has it."""
+        places = jnp.asarray(self._before_padding(tokens, packing).places)
+        is_here = local_places(places, tokens.shape[1])[1]
+        return jnp.where(is_here[..., None], self(tokens, None, packing).astype(jnp.float32), 0)
 
     def gathering(self, gather: Gather) -> "Transformer":
         """For weights that are shards. A block gathers its own when it runs, and the rest now."""
@@ -283,7 +297,8 @@ class Transformer(Stack):
         """
         held = jax.lax.dynamic_update_slice_in_dim(cache.positions, positions, slot, axis=1)
         both = Positions(positions, held)
-        mask = Mask(mask=visible[:, None], bias=self._distance_bias(both, None), q_offset=slot)
+        bias = self._distance_bias(held[:, None, :] - positions[:, :, None], None)
+        mask = Mask(mask=visible[:, None], bias=bias, q_offset=slot)
         context = Context(both, mask, memory_mask=cache.memory_mask)
         x, layers, _ = self.run(self.token_embedding(tokens), context, cache)
         logits = self.head(x[:, -visible.shape[1] :], self._table)
@@ -296,7 +311,7 @@ class Transformer(Stack):
     def _before_padding(self, tokens: Array, packing: Packing) -> Packing:
         """Moves a causal classifier's places back from any pad tokens that end their texts."""
         a, (segments, places, *_) = self.architecture, packing
-        if places is None or a.pad_token is None or not (a.labels and a.causal):
+        if places is None or a.pad_token is None or not (a.pools and a.causal):
             return packing
         positions = (
             jnp.arange(tokens.shape[1])[None]
@@ -316,8 +331,8 @@ class Transformer(Stack):
         real_tokens: RealTokens,
     ) -> tuple[Array, Auxiliary]:
         real, counts = (None, jnp.ones(2)) if real_tokens is None else (real, real_tokens)
-        segments, places, source, source_segments = packing
-        embed, keys = self.token_embedding, keys if self.architecture.dropout else None
+        a, (segments, places, source, source_segments, types) = self.architecture, packing
+        embed, keys = self.token_embedding, keys if a.dropout or a.adapter_dropout else None
         context, auxiliaries = self.context(tokens, segments, keys, scales, real), list[Auxiliary]()
         if self.encoder is not None:
             if source is None:
@@ -327,11 +342,14 @@ class Transformer(Stack):
             y, _, auxiliaries = self.encoder.run(embed(jnp.asarray(source), scales), encoding)
             mask = Mask(segments, source_segments)
             context = context._replace(memory=axes.shared(y), memory_mask=mask)
-        x, _, more = self.run(embed(local_columns(tokens), scales), context)
         if places is not None:
-            x = jnp.take_along_axis(
-                x, local_places(jnp.asarray(places), tokens.shape[1])[0][:, :, None], axis=1
-            )
+            places = local_places(jnp.asarray(places), tokens.shape[1])[0]
+        if a.ends_at_places and axes.size(SEQUENCE) == 1:
+            context, places = context._replace(places=places), None
+        x, _, more = self.run(
+            embed(local_columns(tokens), scales), context, types=local_columns(types)
+        )
+        x = x if places is None else at_places(x, places)
         return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
 
 
@@ -341,7 +359,8 @@ def _local_targets(
     """Those that this device of the sequence axis predicts."""
     if packing.places is None:
         return local_columns(targets), local_columns(weights)
-    return targets, weights * local_places(jnp.asarray(packing.places), length)[1]
+    is_here = local_places(jnp.asarray(packing.places), length)[1]
+    return targets, weights * (is_here if weights.ndim == 2 else is_here[..., None])
 
 
 def outline(

@@ -24,7 +24,7 @@ def _forward(function: Function, stored: str, _: Backend, x: jax.Array, *rest: T
 
 def _backward(function: Function, _: str, backend: Backend, saved: Tree, g: Tree) -> Tree:
     x, like, rest = saved
-    x = _after(as_rows(x), as_rows(jax.tree.leaves(g)[0]), backend).reshape(x.shape)
+    x = after(as_rows(x), as_rows(jax.tree.leaves(g)[0]), backend).reshape(x.shape)
     return jax.vjp(function, x.astype(like.dtype), *rest)[1](g)
 
 
@@ -37,18 +37,18 @@ def in_step(backend: Backend, x: jax.Array, weights: Tree) -> tuple[jax.Array, T
 
     Without this, the compiler may gather every block's weights first, or reduce them all last.
     """
-    return x, jax.tree.map(lambda weight: _after(weight, x, backend), weights)
+    return x, jax.tree.map(lambda weight: after(weight, x, backend), weights)
 
 
 def _step_back(backend: Backend, _: None, g: Tree) -> tuple[jax.Array, Tree]:
-    waiting = functools.partial(_after, backend=backend)
+    waiting = functools.partial(after, backend=backend)
     return functools.reduce(waiting, jax.tree.leaves(g[1]), g[0]), g[1]
 
 
 in_step.defvjp(lambda *arguments: (in_step(*arguments), None), _step_back)
 
 
-def _after(x: jax.Array, earlier: jax.Array, backend: Backend) -> jax.Array:
+def after(x: jax.Array, earlier: jax.Array, backend: Backend) -> jax.Array:
     """x, in its own place, as a value that the compiler cannot have before `earlier`."""
     choice = choose("after", "auto" if backend is not XLA and is_on_one_device() else "xla")
     return choice.run(lambda kernels, *both: kernels.forward(*both), x, earlier)

@@ -44,10 +44,10 @@ def local_columns(x: Tree) -> Tree:
     return jnp.take(x, columns, axis=1, mode="fill", fill_value=0)
 
 
-def local_places(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array | bool]:
+def local_places(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """For places in whole rows: where each is among this device's columns, and whether it is."""
     if axes.size(SEQUENCE) == 1:
-        return places, True
+        return places, jnp.ones(places.shape, bool)
     (chunk, inside), (first, second) = jnp.divmod(places, _chunk_size(length)), _chunks()
     return inside + _chunk_size(length) * (chunk == second), (chunk == first) | (chunk == second)
 

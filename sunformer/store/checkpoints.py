@@ -4,6 +4,7 @@ A checkpoint holds the arrays of snapshot.py and a JSON object. One process writ
 reads it alone, so Orbax is told of no other.
 
 Since version 3 the object has a CRC-32 of each array, and one of itself: Orbax checks neither.
+Since version 4 it may have `base`: the CRC-32 of each frozen weight that is left to the base model.
 """
 
 import contextlib
@@ -25,8 +26,9 @@ import orbax.checkpoint as ocp
 
 from sunformer.errors import UserError
 from sunformer.perf.machine import core_count
+from sunformer.store.ranking import cost_of
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _UNCHECKED_VERSIONS = (1, 2)
 log = logging.getLogger("sunformer")
 
@@ -60,7 +62,7 @@ class Checkpoints:
         self.finish(keep)
         for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):  # of a run that was killed
             shutil.rmtree(unfinished)
-        own = {"format_version": FORMAT_VERSION, "checksums": _checksums(checkpoint.arrays)}
+        own = {"format_version": FORMAT_VERSION, "checksums": checksums(checkpoint.arrays)}
         info = checkpoint.info | own
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(checkpoint.arrays),
@@ -89,13 +91,16 @@ class Checkpoints:
             ) from None
 
     def ranked_steps(self) -> list[int]:
-        """The steps with a finite validation loss, lowest first."""
-        losses = {}
-        for step in self.steps():
+        """The steps with a finite validation metric, best first. The newest names the metric."""
+        costs, metric = {}, None
+        for step in reversed(self.steps()):
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # damaged, or none
-                if math.isfinite(loss := _info(self._folder, step)["val_loss"]):
-                    losses[step] = loss
-        return sorted(losses, key=losses.__getitem__)
+                info = _info(self._folder, step)
+                metric = metric or info.get("best_metric", "loss")
+                validation = info.get("validation") or {"val_loss": info["val_loss"]}
+                if math.isfinite(cost := cost_of(validation, metric)):
+                    costs[step] = cost
+        return sorted(costs, key=lambda step: (costs[step], step))
 
     def load(self, step: int) -> Checkpoint:
         info = _info(self._folder, step)
@@ -106,7 +111,7 @@ class Checkpoints:
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
         arrays = self._orbax.restore(self._folder / str(step), items).arrays
         if version not in _UNCHECKED_VERSIONS:
-            wrong = _checksums(arrays).items() ^ info["checksums"].items()
+            wrong = checksums(arrays).items() ^ info["checksums"].items()
             if wrong:
                 raise ValueError(f"{min(wrong)[0]} does not match its checksum")
         if version in (1, 2):  # AdamW was the only optimizer, and its state had no prefix
@@ -151,7 +156,7 @@ def _info(folder: Path, step: int) -> dict[str, Any]:
     """The checksum comes before the version, which may itself be what is damaged."""
     info = dict(json.loads((folder / str(step) / "info" / "metadata").read_bytes()))
     checksum = info.pop("info_checksum", None)
-    is_checked = checksum is not None or info.get("format_version") == FORMAT_VERSION
+    is_checked = checksum is not None or info.get("format_version") in (3, FORMAT_VERSION)
     if is_checked and checksum != _json_checksum(info):
         raise ValueError("its info does not match its checksum")
     if "format_version" not in info:
@@ -163,7 +168,7 @@ def _json_checksum(value: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(value).encode())
 
 
-def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+def checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
     def checksum(x: np.ndarray) -> int:
         kind = zlib.crc32(f"{x.dtype.name}{x.shape}".encode())
         return zlib.crc32(x.ravel().view(np.uint8).data, kind)

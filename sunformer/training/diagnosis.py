@@ -7,6 +7,7 @@ import jax
 
 from sunformer.data.batches import Batch, Split
 from sunformer.errors import UserError
+from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
 from sunformer.precision.probes import Probes
@@ -39,7 +40,9 @@ def check_outcome(setup: Setup, losses: Sequence[float], val_loss: float) -> Non
     or is low.
     """
     a = setup.network.architecture  # a loss of a user's own has no level that is surely too high
-    guess = math.log(len(a.labels) or a.vocab_size) if a and setup.parts.are_ours else math.inf
+    guess = math.inf
+    if a and setup.parts.are_ours and a.task != "regression":  # nor has that of a regression
+        guess = math.log(2 if a.task in OF_EACH_OUTPUT else len(a.labels) or a.vocab_size)
     first, last = losses or (math.inf, 0)
     if math.isfinite(val_loss) and (
         last < max(first, guess / 2) or val_loss < 2 * max(first, guess) + 1

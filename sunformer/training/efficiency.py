@@ -42,7 +42,10 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
             block["cross_attention/kv"] = work.source_tokens * a.width * 2 * key_width
             block["cross_attention/core"] = 2 * work.cross_pairs * inner
         flops |= {f"{stack}/{n}/{k}": 2 * x for n in range(layers) for k, x in block.items()}
-    if a.pooler if a.labels else a.transform:
+    if a.ends_at_places:
+        last = [name for name in flops if name.startswith(f"blocks/{a.layers - 1}/mlp/")]
+        flops |= {name: flops[name] * work.predictions / work.tokens for name in last}
+    if a.head_activation:
         flops["head/dense"] = 2 * work.predictions * a.width**2
     return flops | {
         "head/projection": 2 * work.predictions * a.width * (len(a.labels) or a.vocab_size)

@@ -27,6 +27,7 @@ class Loop:
         self.setup, self.dataset, self.seed = setup, dataset, setup.config.train.seed
         self.state, self.step = state, step
         self.compile_seconds = self.step_seconds = 0.0
+        self.last = setup.config.train.steps  # a hook may bring it forward, at a pause
         self.stopped = False
         self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
         self._compiled: jax.stages.Compiled | None = None
@@ -40,9 +41,8 @@ class Loop:
         A hook may use `state` only if its step is `self.step`. That is so at the last step, at a
         stop, and at each multiple of a number in `pauses`.
         """
-        last = self.setup.config.train.steps
-        while self.step < last and not self.stopped:
-            pause = min([last, *((self.step // every + 1) * every for every in pauses if every)])
+        while self.step < self.last and not self.stopped:
+            pause = min([self.last, *((self.step // each + 1) * each for each in pauses if each)])
             for step, metrics in self.run_until(pause, stop):
                 for hook in hooks:
                     hook(step, metrics)
@@ -116,5 +116,5 @@ class Loop:
         if not self.setup.timestamps:
             note(phase)
 
-    def validate(self) -> dict[str, float]:
+    def validate(self) -> Metrics:
         return self.setup.evaluate(self.state, self.dataset.validation)

@@ -5,16 +5,20 @@ import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 
 from sunformer.data.batches import AnyBatch, row_keys
 from sunformer.errors import UserError
+from sunformer.models.adapters import NAMES
 from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
+from sunformer.models.layers import named_layers
 from sunformer.models.own_block import with_formats
 from sunformer.models.transformer import Transformer, outline
 from sunformer.ops.backends import KernelConfig
+from sunformer.ops.held import Held, in_int8
 from sunformer.parallel.exchange import Presharded
 from sunformer.precision.formats import Format
 from sunformer.precision.master import widen
@@ -22,6 +26,7 @@ from sunformer.precision.policy import Policy
 from sunformer.training.placement import Placement
 from sunformer.trees import Params, Tree, by_name, map_named
 
+_LARGE = ("/kernel", "token_embedding/table", "projection/table")
 Seed = jax.Array | np.uint32
 # Patterns over a parameter's path, a function of that, or an NNX filter.
 Trainable = str | Sequence[str] | Callable[..., object]
@@ -38,6 +43,7 @@ class Network:
     architecture: Architecture | None = None  # None for a user's model
     constants: Tree = None  # a user's model's other variables
     frozen: frozenset[str] = frozenset()
+    frozen_dtype: str = "float32"
 
     @property
     def size(self) -> int:
@@ -57,22 +63,50 @@ class Network:
             parts["/".join(map(str, path)) in self.frozen][path] = x
         return traverse_util.unflatten_dict(parts[0]), traverse_util.unflatten_dict(parts[1])
 
-    def training(self, trainable: Trainable | None) -> "Network":
-        """With every other parameter frozen."""
-        if trainable is None:
-            return self
-        names = list(by_name(self.shapes))
-        if isinstance(trainable, type) or type(trainable).__module__.startswith("flax."):
-            model = self.model(self.shapes)
-            chosen = set(by_name(nnx.to_pure_dict(nnx.state(model, nnx.All(nnx.Param, trainable)))))
-        elif callable(trainable):
-            chosen = set(filter(trainable, names))
-        else:
-            patterns = trainable.split(",") if isinstance(trainable, str) else trainable
-            chosen = {name for pattern in patterns for name in _matching(names, pattern.strip())}
+    def training(
+        self, trainable: Trainable | None, frozen: str | None = None, dtype: str = "float32"
+    ) -> "Network":
+        """With every other parameter frozen, and those that the patterns in `frozen` match.
+
+        Adapters train beside `trainable`, and so does the head that they feed if it has labels.
+        """
+        names, a = list(by_name(self.shapes)), self.architecture
+        chosen = set(names) if trainable is None else self._selected(trainable, names)
+        if a and a.adapted:
+            own = {x for x in names if x.endswith(NAMES) or (a.labels and x.startswith("head/"))}
+            chosen = own if trainable is None else own | chosen
+        chosen -= _matching(names, frozen, "train.frozen") if frozen else set()
         if not chosen:
             raise UserError(f"no parameter is trainable; they have names such as {names[0]!r}")
-        return dataclasses.replace(self, frozen=frozenset(names) - chosen)
+        if chosen == set(names):
+            return self
+        network = dataclasses.replace(self, frozen=frozenset(names) - chosen, frozen_dtype=dtype)
+        return network._with_frozen_layers() if a else network
+
+    def _selected(self, trainable: Trainable, names: list[str]) -> set[str]:
+        if isinstance(trainable, type) or type(trainable).__module__.startswith("flax."):
+            model = self.model(self.shapes)
+            return set(by_name(nnx.to_pure_dict(nnx.state(model, nnx.All(nnx.Param, trainable)))))
+        if callable(trainable):
+            return set(filter(trainable, names))
+        return _matching(names, trainable, "trainable")
+
+    def _with_frozen_layers(self) -> "Network":
+        model = self.model(self.shapes)
+        for path, layer in named_layers(model):
+            layer.frozen = tuple(x for x in vars(layer) if f"{path}/{x}" in self.frozen)
+        if model.head.projection.table is None and "token_embedding/table" in self.frozen:
+            model.head.projection.frozen += ("table",)
+        return dataclasses.replace(self, graph=nnx.graphdef(model))
+
+    def held(self, name: str, weight: Tree) -> Held:
+        """As a run keeps it. int8 is for the blocks' kernels, and the embeddings take bfloat16."""
+        is_large = name.endswith(_LARGE) and np.ndim(weight) == 2
+        if name not in self.frozen or self.frozen_dtype == "float32" or not is_large:
+            return weight
+        if self.frozen_dtype == "int8" and "blocks/" in name:
+            return in_int8(weight)
+        return weight.astype(jnp.bfloat16)
 
     def model(self, params: Params, frozen: Params = None) -> Tree:
         return nnx.merge(self.graph, params, frozen or {}, self.constants or {})
@@ -100,14 +134,16 @@ class Network:
         return model
 
 
-def _matching(names: list[str], pattern: str) -> list[str]:
-    found = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")
-    if not found:
-        raise UserError(
-            f"the trainable pattern {pattern!r} matches no parameter; they have names such as "
-            + ", ".join(names[:: -(-len(names) // 4)])
-        )
-    return found
+def _matching(names: list[str], patterns: str | Sequence[str], setting: str) -> set[str]:
+    chosen = set[str]()
+    for pattern in map(str.strip, patterns.split(",") if isinstance(patterns, str) else patterns):
+        if not (found := fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")):
+            raise UserError(
+                f"the {setting} pattern {pattern!r} matches no parameter; they have names such as "
+                + ", ".join(names[:: -(-len(names) // 4)])
+            )
+        chosen.update(found)
+    return chosen
 
 
 def _reseed(model: nnx.Module, key: jax.Array) -> None:

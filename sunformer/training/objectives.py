@@ -7,14 +7,19 @@ from typing import NamedTuple, Protocol
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from sunformer.data.batches import AnyBatch, Batch, Examples, row_keys
+from sunformer.data.batches import AnyBatch, Batch, Examples, Rows, Split, row_keys
+from sunformer.data.packing import Packed
 from sunformer.errors import UserError
 from sunformer.models.transformer import Transformer
+from sunformer.parallel import axes
+from sunformer.parallel.axes import BATCH, SEQUENCE, TOKENS
 from sunformer.precision.probes import Probe, Probes
+from sunformer.training.metrics import label_scores
 from sunformer.trees import Tree, by_name
 
 Metrics = dict[str, Tree]
@@ -67,12 +72,24 @@ class Objective(Protocol):
     ) -> tuple[jax.Array, Metrics]:
         """These rows' share of what is minimised, and of each mean. `counts` are the step's."""
 
-    def score(self, model: Tree, batch: Tree) -> tuple[Metrics, jax.Array]:
-        """For validation: sums, with the loss's among them, and their weight."""
+    def score(self, model: Tree, batch: Tree) -> Tree:
+        """For validation: what it needs of the whole batch, alike on every device."""
+
+    def summary(self, scores: list[Tree], split: Split) -> Metrics:
+        """From the scores of a sweep, on the host: the metrics, with `loss` among them."""
 
 
-class CrossEntropy:
-    """Of our models, for every task: a batch says what is predicted, and where."""
+def _totals(sums: Metrics, weight: jax.Array) -> Tree:
+    return axes.total(sums, TOKENS), axes.total(weight, BATCH)
+
+
+def _means(totals: list[Tree]) -> Metrics:
+    sums, weight = jax.tree.map(lambda *x: np.sum(x, dtype=float), *totals)
+    return {name: float(x / weight) if weight else np.nan for name, x in sums.items()}
+
+
+class Tokens:
+    """Of our models that predict tokens. A batch says which, and where."""
 
     def count(self, model: Transformer, batch: Batch) -> jax.Array:
         return jnp.array([batch.weights.sum(), *batch.real_tokens()])
@@ -85,11 +102,34 @@ class CrossEntropy:
         mean = total / counts[0]
         return mean + auxiliary.loss, {"loss": mean} | auxiliary.metrics
 
-    def score(self, model: Transformer, batch: Batch) -> tuple[Metrics, jax.Array]:
-        if model.architecture.labels:
-            loss, correct = model.classified(*_arrays(batch), batch.packing)
-            return {"loss": loss, "accuracy": correct}, batch.weights.sum()
-        return {"loss": model.loss(*_arrays(batch), None, batch.packing)}, batch.weights.sum()
+    def score(self, model: Transformer, batch: Batch) -> Tree:
+        loss = model.loss(*_arrays(batch), None, batch.packing)
+        return _totals({"loss": loss}, jnp.sum(batch.weights))
+
+    def summary(self, scores: list[Tree], split: Split) -> Metrics:
+        return _means(scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels(Tokens):
+    """Of our models with labels. Their metrics are no sums, so validation keeps every logit."""
+
+    labels: tuple[str, ...]
+
+    def score(self, model: Transformer, batch: Batch) -> Tree:
+        logits = axes.total(model.local_logits(_arrays(batch)[0], batch.packing), (SEQUENCE,))
+        return jax.lax.all_gather((logits, is_read(batch)), BATCH, tiled=True)
+
+    def summary(self, scores: list[Tree], split: Split) -> Metrics:
+        assert isinstance(split, Packed)
+        logits = np.concatenate([found[real] for found, real in scores])
+        groups = split.text_keys if split.task == "ranking" else split.owners
+        return label_scores(split.task, logits, split.labels, self.labels, groups)
+
+
+def is_read(batch: Batch) -> Rows:
+    """(B, P): which of a batch's places are no padding."""
+    return (batch.weights if batch.weights.ndim == 2 else batch.weights[..., 0]) > 0
 
 
 def _arrays(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -98,7 +138,7 @@ def _arrays(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def summed_loss(model: Transformer, batch: Batch, scales: Probes = None) -> jax.Array:
-    """The cross-entropy of a whole batch as training computes it, in float32."""
+    """The loss of a whole batch as training computes it, in float32."""
     keys, counts = row_keys(batch), jnp.array(batch.real_tokens())
     return model.losses(*_arrays(batch), keys, batch.packing, scales, counts)[0]
 
@@ -120,9 +160,13 @@ class FromFunction:
         means = {name: x / counts[0] for name, x in sums.items()}
         return means["loss"], means
 
-    def score(self, model: nnx.Module, batch: AnyBatch) -> tuple[Metrics, jax.Array]:
+    def score(self, model: nnx.Module, batch: AnyBatch) -> Tree:
         repeats = batch.repeats[0] if isinstance(batch, Examples) else 1
-        return jax.tree.map(lambda x: x / repeats, self._sums(model, batch, None, training=False))
+        sums = self._sums(model, batch, None, training=False)
+        return _totals(*jax.tree.map(lambda x: x / repeats, sums))
+
+    def summary(self, scores: list[Tree], split: Split) -> Metrics:
+        return _means(scores)
 
     def _sums(
         self, model: nnx.Module, batch: AnyBatch, scales: Probes, *, training: bool

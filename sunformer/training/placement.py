@@ -34,7 +34,7 @@ Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut lik
 class State(NamedTuple):
     params: Tree  # the working copy
     optimizer: RingState
-    frozen: Tree  # the weights that are not trained, in float32
+    frozen: Tree  # the weights that are not trained, as `Network.held` gives them
     pending: Tree = (
         None  # where steps overlap: each device's shards of an update that `params` lack
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.typing import ArrayLike
 
 from sunformer.config import boost
 from sunformer.config.fields import Config, check_mesh_settings
@@ -23,15 +22,21 @@ from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
 from sunformer.ops.attention import AttentionPlan, attention_plan
-from sunformer.parallel import axes
-from sunformer.parallel.axes import ALL, BATCH, TOKENS
+from sunformer.parallel.axes import ALL, BATCH
 from sunformer.parallel.mesh import make_mesh, settled_mesh
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.policy import Policy
 from sunformer.training.feed import Feed
 from sunformer.training.network import Network, module_network, transformer_network
-from sunformer.training.objectives import CrossEntropy, FromFunction, Objective, next_token
+from sunformer.training.objectives import (
+    FromFunction,
+    Labels,
+    Metrics,
+    Objective,
+    Tokens,
+    next_token,
+)
 from sunformer.training.optimizer import Optimizer, make_optimizer
 from sunformer.training.overlap import catch_up, overlapped
 from sunformer.training.parts import Parts
@@ -105,12 +110,18 @@ class Setup:
             function, mesh=self.placement.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
-    def init(self, given: Mapping[str, ArrayLike] | None = None) -> State:
-        """Weights that are not given start fresh. Each device makes or gets only its own part."""
+    def init(self, given: dict[str, Tree] | None = None, *, use_up: bool = False) -> State:
+        """Weights that are not given start fresh. Each device makes or gets only its own part.
+
+        `use_up` empties `given` as it goes, so that the weights are never in memory twice.
+        """
         placement, seed = self.placement, np.uint32(self.config.train.seed)
         if not given and not (placement.stacks_weights and self.network.architecture):
             given = self.network.fresh(seed)  # op by op, so that like layers compile once
-        return placement.settled(self._init(seed, placement.shard_weights(given or {})))
+        placed, left = Weights(), (given or {}) if use_up else dict(given or {})
+        for name in list(left):
+            placed |= placement.shard_weights({name: self.network.held(name, left.pop(name))})
+        return placement.settled(self._init(seed, placed))
 
     def state_shapes(self) -> State:
         return jax.eval_shape(self._init, np.uint32(0), {})
@@ -121,7 +132,8 @@ class Setup:
 
         def init(seed: jax.Array, given: Weights) -> State:
             fresh = network.fresh(seed)
-            named = {k: placement.shard(k, x) for k, x in fresh.items() if k not in given}
+            missing = {k: x for k, x in fresh.items() if k not in given}
+            named = {k: network.held(k, placement.shard(k, x)) for k, x in missing.items()}
             named |= placement.local(given)
             weights, frozen = network.split(map_named(lambda name, _: named[name], network.shapes))
             optimizer = self.optimizer.transformation.init(weights)
@@ -129,16 +141,17 @@ class Setup:
             pending = jax.tree.map(lambda x: jnp.zeros((1, *x.shape)), placement.nothing_pending())
             return State(placement.stacked(working), optimizer, placement.stacked(frozen), pending)
 
-        return jax.jit(self.mapped(init, (P(), placement.specs.params), placement.specs))
+        return jax.jit(
+            self.mapped(init, (P(), placement.specs.params), placement.specs), donate_argnums=1
+        )
 
-    def evaluate(self, state: State, split: Split) -> dict[str, float]:
-        """The objective's means over all of a split, with `loss` among them."""
+    def evaluate(self, state: State, split: Split) -> Metrics:
+        """The objective's metrics over all of a split, with `loss` among them."""
         scores = []
         for batch in self.feed.sweep(split):
             note(Phase.EVALUATING)
             scores.append(jax.device_get(self._score(state.params, state.frozen, batch)))
-        sums, weight = jax.tree.map(lambda *x: np.sum(x, dtype=float), *scores)
-        return {name: float(x / weight) if weight else np.nan for name, x in sums.items()}
+        return self.objective.summary(scores, split)
 
     @functools.cached_property
     def _score(self) -> jax.stages.Wrapped:
@@ -146,8 +159,7 @@ class Setup:
 
         def score(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
             model = self.network.on_device(placement, placement.local(params), frozen)
-            sums, weight = self.objective.score(model, batch)
-            return axes.total(sums, TOKENS), axes.total(weight, BATCH)
+            return self.objective.score(model, batch)
 
         return jax.jit(self.mapped(score, (weights, weights, P(BATCH)), P()))
 
@@ -186,9 +198,10 @@ def make_setup(
         a = architecture or from_scratch(config.model)
         network = transformer_network(a, policy, config.kernels, parts.block or Block)
         _plan_attention(config, network, length)
-    network = network.training(parts.trainable)
+    network = network.training(parts.trainable, config.train.frozen, config.precision.frozen)
 
-    objective: Objective = CrossEntropy()
+    labels = network.architecture.labels if network.architecture else ()
+    objective: Objective = Labels(labels) if labels else Tokens()
     if parts.objective or not network.architecture:
         objective = FromFunction(parts.objective or next_token(config.model.vocab_size or 1))
 

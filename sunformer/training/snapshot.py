@@ -1,6 +1,6 @@
 """A run's state as named NumPy arrays, which do not depend on the mesh or the collective.
 
-  weights/PARAMETER     float32 master weights, and the frozen ones
+  weights/PARAMETER     float32 master weights, and frozen ones that no base model holds
   working/PARAMETER     the working copy, where it is narrow or its updates travel narrow
   optimizer/PATH        the update rule's state, as one device would have it
   scaling/FIELD         the loss scales, their counters and their rule's state
@@ -8,13 +8,14 @@
 The step is the data position and the random state, since a batch depends on the seed and the step.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sunformer.errors import UserError
+from sunformer.ops.held import Held, Int8Blocks, widened
 from sunformer.parallel.mesh import is_key, on_host
 from sunformer.parallel.shards import Shape
 from sunformer.precision.master import master_weights
@@ -26,8 +27,13 @@ from sunformer.trees import OptState, Tree, by_name, map_named
 Arrays = dict[str, np.ndarray]
 
 
-def to_arrays(placement: Placement, state: State) -> Arrays:
-    """Every process must call this. The arrays are copies, since the next step reuses the state."""
+def to_arrays(
+    placement: Placement, state: State, *, with_frozen: Collection[str] | None = None
+) -> Arrays:
+    """Every process must call this. The arrays are copies, since the next step reuses the state.
+
+    `with_frozen` names the frozen weights to include, which are all by default.
+    """
     params, scaled = placement.unshard_weights(state.params), placement.unshard_state(state)
     with on_host():
         weights = master_weights(scaled, params)
@@ -37,7 +43,11 @@ def to_arrays(placement: Placement, state: State) -> Arrays:
         "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
         "scaling": scaling_state(scaled),
     }
-    return _as_arrays(groups) | _as_arrays({"weights": placement.unshard_weights(state.frozen)})
+    frozen = by_name(state.frozen, is_leaf=lambda x: isinstance(x, Int8Blocks))
+    kept = {k: x for k, x in frozen.items() if with_frozen is None or k in with_frozen}
+    with on_host():
+        wide = {k: widened(x) for k, x in placement.unshard_weights(kept).items()}
+    return _as_arrays(groups) | _as_arrays({"weights": wide})
 
 
 def _has_master(placement: Placement, working: np.ndarray | jax.Array) -> bool:
@@ -65,7 +75,12 @@ def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
 
 
 def from_arrays(
-    placement: Placement, policy: Policy, arrays: Arrays, *, keep_scales: bool = True
+    placement: Placement,
+    policy: Policy,
+    arrays: Arrays,
+    *,
+    keep_scales: bool = True,
+    held: Callable[[str, Tree], Held] = lambda _, x: x,
 ) -> State:
     """The state on the mesh. Keep the scales only if they still mean the same."""
     require_weights(weights_in(arrays), placement.layout.shapes)
@@ -84,7 +99,7 @@ def from_arrays(
         saved = arrays.get(f"working/{name}", cast)
         return saved if saved.dtype == cast.dtype and _has_master(placement, cast) else cast
 
-    return placement.shard_state(map_named(working, cast), scaled, frozen)
+    return placement.shard_state(map_named(working, cast), scaled, map_named(held, frozen))
 
 
 def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:

@@ -14,7 +14,6 @@ import pytest
 from pyarrow import parquet
 
 import sunformer
-from sunformer.infer.evaluation import classification_scores
 from sunformer.infer.model import Usage
 from sunformer.models.transformer import Packing
 
@@ -164,10 +163,3 @@ def test_data_gives_one_hash_however_a_file_was_saved(command, tmp_path):
     first, second = (command("data", tmp_path / name) for name in ("a.csv", "b.csv"))
     assert first == second
     assert (first["documents"], first["tokens"], first["labels"]) == (3, 10, {"x": 2, "y": 1})
-
-
-def test_classification_scores():
-    scores = classification_scores(np.eye(4)[[0, 0, 1, 2]], np.array([0, 1, 1, 1]), "abcd")
-    assert (scores["accuracy"], scores["majority_baseline"]) == (0.5, 0.75)
-    assert scores["macro_f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
-    assert scores["confusions"]["b"] == {"a": 1, "b": 1, "c": 1, "d": 0}

@@ -1,6 +1,5 @@
 """Any key of config.json gives Transformers' logits, or is refused by name."""
 
-import dataclasses
 import functools
 import json
 
@@ -12,9 +11,11 @@ from safetensors.numpy import load_file, save_file
 
 from sunformer.errors import UserError
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel
-from sunformer.models.families import FAMILIES, llama
+from sunformer.infer.model import StoredModel, Usage
+from sunformer.models.architecture import ModelConfig
+from sunformer.models.families import FAMILIES, MODEL_TYPES, from_scratch
 from sunformer.models.hub import config as hub_config
+from sunformer.models.hub.weights import weight_shapes
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import map_named
@@ -28,9 +29,15 @@ USUAL |= {"intermediate_size": 64, "max_position_embeddings": 16}
 DISTIL = {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 64, "max_position_embeddings": 16}
 T5 = {"d_model": 16, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 2}
 T5 |= {"relative_attention_num_buckets": 8, "decoder_start_token_id": 0}
+GROUPED = USUAL | {"num_key_value_heads": 1}
+WINDOW = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0}
 SMALL = {
     "gpt2": ("next_token", GPT),
     "llama": ("next_token", USUAL),
+    "mistral": ("next_token", GROUPED | {"sliding_window": 2}),
+    "qwen2": ("next_token", GROUPED | WINDOW),
+    "qwen3": ("next_token", GROUPED | WINDOW | {"head_dim": 8}),
+    "gemma3_text": ("next_token", GROUPED | {"head_dim": 8, "sliding_window": 2}),
     "gptj": ("next_token", GPT | {"rotary_dim": 4}),
     "bloom": ("next_token", {"hidden_size": 16, "n_layer": 1, "n_head": 2, "pretraining_tp": 2}),
     "bert": ("masked_token", USUAL),
@@ -50,6 +57,10 @@ OTHER |= {"chunk_size_feed_forward": 1, "transformers_version": "4.0.0", "num_la
 OTHER |= {"attn_implementation": "eager", "dtype": "float32", "torch_dtype": "float32"}
 OTHER |= {"return_dict": True, "output_attentions": False, "tokenizer_class": "BertTokenizer"}
 OTHER |= {"num_return_sequences": 1, "bad_words_ids": [[3]], "hidden_act": "relu"}
+OTHER |= {"layer_types": ["full_attention"], "hidden_activation": "relu"}
+OTHER |= {"rope_local_base_freq": 3.0, "cache_implementation": "static"}
+# Gemma 3's source has its model for pictures too, which reads these of another config.
+OF_PICTURES = {"vision_config", "text_config", "mm_tokens_per_image", "image_token_id"}
 TOKENS = np.array([[5, 1, 7, 2, 9, 3, 1, 1]])  # 1 is the pad token
 
 
@@ -78,7 +89,11 @@ def change_weights(folder, change):
 def our_logits(folder, tokens=TOKENS, **packing):
     """Uncompiled, so that all of these models share their operations."""
     stored = StoredModel.from_hub(str(folder))
-    a, weights, tokens = stored.architecture, stored.weights(), jax.numpy.array(tokens)
+    return logits_of(stored.architecture, stored.weights(), tokens, **packing)
+
+
+def logits_of(a, weights, tokens, **packing):
+    tokens = jax.numpy.array(tokens)
     model, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
     model = nnx.merge(
         nnx.graphdef(model), map_named(lambda k, _: jax.numpy.array(weights[k]), shapes)
@@ -104,12 +119,12 @@ def flipped(key, value):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MODEL_TYPES)
 def test_every_key_of_transformers_is_honoured_refused_or_cannot_matter(family, tmp_path):
-    config, task, known = save(tmp_path, family), SMALL[family][0], FAMILIES[family]
+    config, task, known = save(tmp_path, family), SMALL[family][0], FAMILIES[MODEL_TYPES[family]]
     honoured, fixed = hub_config.honoured_keys(known), hub_config.fixed_keys(known)
     inert, defaults = hub_config.inert_keys(known), theirs.config_keys(family)
-    assert defaults.keys() <= {*honoured, *fixed, *inert}
+    assert defaults.keys() - OF_PICTURES <= {*honoured, *fixed, *inert}
     for key, default in known.keys.values():
         assert default in (None, defaults[key]) or key == "decoder_start_token_id"
 
@@ -154,23 +169,14 @@ def test_settings_that_override_others_and_their_export(family, changes, tmp_pat
     np.testing.assert_array_equal(their_logits(tmp_path / "out", task), want)
 
 
-def test_a_new_family_needs_only_its_description(monkeypatch, tmp_path):
-    qwen2 = dataclasses.replace(
-        llama.FAMILY,
-        traits=llama.FAMILY.traits | {"attention_bias": True, "attention_out_bias": False},
-        classes=("Qwen2ForCausalLM", "Qwen2ForSequenceClassification", "Qwen2Model"),
-        keys={field: key for field, key in llama.FAMILY.keys.items() if "bias" not in field},
-        fixed={"use_sliding_window": False},
-        inert=("attention_dropout", "layer_types", "max_window_layers", "sliding_window"),
-    )
-    monkeypatch.setitem(FAMILIES, "qwen2", qwen2)
-    theirs.save_random(
-        tmp_path, "next_token", "qwen2", **USUAL, vocab_size=12, num_key_value_heads=1
-    )
-    want = their_logits(tmp_path, "next_token")
-    np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
-    export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
-    np.testing.assert_array_equal(their_logits(tmp_path / "out", "next_token"), want)
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "gemma3"])
+def test_a_family_that_was_trained_from_scratch_is_exported(family, tmp_path):
+    a = from_scratch(ModelConfig(2, 16, 2, 1, 16, 12, family=family))
+    rng = np.random.default_rng(0)
+    weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
+    export(StoredModel("", a, lambda _: dict(weights), None, {}, Usage()), "hf", tmp_path / "out")
+    want = their_logits(tmp_path / "out", "next_token")
+    np.testing.assert_allclose(logits_of(a, weights, TOKENS), want, atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "tied"), [("bert", False), ("bert", True), ("roberta", False)])

@@ -1,5 +1,6 @@
 """Any key of a tokenizer's settings gives Transformers' tokens, or is refused by name."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from sunformer.data.chat import chat_prompt, chat_tokens
+from sunformer.data.pairs import paired
 from sunformer.data.tokenizers import ByteTokenizer, read_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.models.hub.repository import Repository
@@ -61,6 +63,10 @@ KINDS = {  # the model's type, the tokenizer's class, and its tokenizer.json
     "llama": ("llama", "LlamaTokenizer", spec(LLAMA, pre_tokenizer=METASPACE)),
     "llama 3": ("llama", "LlamaTokenizer", BYTE_BPE),
     "no class": ("llama", None, spec(LLAMA, pre_tokenizer=METASPACE)),
+    "mistral": ("mistral", "LlamaTokenizer", spec(LLAMA, pre_tokenizer=METASPACE)),
+    "qwen2": ("qwen2", "LlamaTokenizer", BYTE_BPE),
+    "qwen3": ("qwen3", None, BYTE_BPE),
+    "gemma": ("gemma3_text", None, spec(LLAMA)),
     "bloom": ("bloom", "BloomTokenizerFast", BYTE_BPE),
     "t5": ("t5", None, spec(UNIGRAM, pre_tokenizer=METASPACE)),
     "xlm-roberta": ("bert", "XLMRobertaTokenizer", spec(UNIGRAM, pre_tokenizer=METASPACE)),
@@ -125,6 +131,18 @@ def test_tokens_text_and_marks(kind, tmp_path):
             assert getattr(reference, f"{role}_token_id") in (None, ours.marks.get(role)), change
 
 
+@pytest.mark.parametrize("kind", ["vocab.txt", "roberta", "xlm-roberta", "gpt2", "llama"])
+def test_pairs_are_laid_out_and_cut_alike(kind, tmp_path):
+    ours, reference = read(save(tmp_path, kind, {})), theirs.tokenizer(tmp_path)
+    for first, second, length in itertools.product((1, 3, 9), (1, 3, 9), (8, 9, 30)):
+        texts = " ".join("a" * first), " ".join("a" * (second - 1) + "b")
+        want = reference(*texts, truncation=True, max_length=length, return_token_type_ids=True)
+        tokens, is_first, _ = paired(ours, *map(ours.encode, texts), length)
+        assert tokens.tolist() == want.input_ids
+        if kind == "vocab.txt":  # the others' models take no types
+            assert (~is_first).tolist() == want.token_type_ids
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -165,7 +183,7 @@ def test_a_chat_is_rendered_alike_and_scored_on_the_assistants_characters(kind, 
 
     assert chat_prompt(ours, CHAT[:1]).tolist() == reference(render(1, True)).input_ids
     want = reference(render(4, False), return_offsets_mapping=True)
-    ends, (tokens, scored) = np.array(want.offset_mapping)[:, 1], chat_tokens(ours, CHAT)
+    ends, ((tokens, scored),) = np.array(want.offset_mapping)[:, 1], chat_tokens(ours, CHAT)
     turns = [(len(render(n, True)) < ends) & (ends <= len(render(n + 1, False))) for n in (1, 3)]
     assert (tokens.tolist(), scored.tolist()) == (want.input_ids, np.any(turns, 0).tolist())
 
@@ -174,5 +192,5 @@ def test_a_stored_run_keeps_the_chat_tokens_that_it_was_trained_on():
     """The file is what the release that stored version 1 made of such a tokenizer."""
     stored = json.loads(Path(__file__).with_name("stored_tokenizer.json").read_text())
     ours = tokenizer_from_json(stored["tokenizer"])
-    assert [x.tolist() for x in chat_tokens(ours, stored["chat"])] == stored["tokens"]
+    assert [x.tolist() for x in chat_tokens(ours, stored["chat"])[0]] == stored["tokens"]
     assert (ours.to_json(), ours.marks) == (stored["tokenizer"], stored["marks"])

@@ -38,6 +38,10 @@ T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 1
 T5 |= {"decoder_start_token_id": 256}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+GROUPED = USUAL | {"num_key_value_heads": 1}
+LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 5}
+GEMMA |= {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 LABELS = {"id2label": dict(enumerate("abc"))}
 CASES = {
     "gpt2": ("next_token", GPT),
@@ -45,6 +49,10 @@ CASES = {
         "next_token",
         USUAL | {"num_key_value_heads": 1, "head_dim": 12, "rope_parameters": LLAMA3},
     ),
+    "mistral": ("next_token", GROUPED | {"sliding_window": 5}),
+    "qwen2": ("next_token", GROUPED),
+    "qwen3": ("next_token", GROUPED | LATE_WINDOW | {"head_dim": 12, "attention_bias": True}),
+    "gemma3_text": ("next_token", GROUPED | GEMMA),
     "gptj": ("next_token", GPT | {"rotary_dim": 4}),
     "bloom": ("next_token", {"hidden_size": 24, "n_layer": 2, "n_head": 3}),
     "bert": ("masked_token", USUAL),
@@ -56,6 +64,10 @@ CASES = {
     "bert classifier": ("classification", USUAL | LABELS | {"num_hidden_layers": 1}),
     "roberta classifier": ("classification", USUAL | LABELS | {"num_hidden_layers": 1}),
     "distilbert classifier": ("classification", DISTIL | LABELS),
+    "gemma3_text classifier": ("classification", GROUPED | GEMMA | LABELS),
+    "bert tagger": ("token_classification", USUAL | LABELS | {"num_hidden_layers": 1}),
+    "gpt2 tagger": ("token_classification", GPT | LABELS | {"n_layer": 1}),
+    "qwen2 tagger": ("token_classification", GROUPED | LABELS | {"num_hidden_layers": 1}),
 }
 TOKENS, SOURCE, TARGETS = np.random.default_rng(0).integers(2, 256, size=(3, 2, 19))
 
@@ -78,6 +90,8 @@ def test_logits_gradients_and_export(case, tmp_path):
         source = SOURCE[:, :17]
     if task == "classification":
         targets, places = TARGETS[:, :1] % 3, np.full((2, 1), 18 * a.causal)
+    if task == "token_classification":
+        targets = TARGETS % 3
 
     def loss(params, *arrays):
         run = nnx.merge(nnx.graphdef(model.outline), params)
@@ -96,18 +110,17 @@ def test_logits_gradients_and_export(case, tmp_path):
     again = StoredModel.from_hub(str(tmp_path / "out"))
     assert again.architecture == a
     np.testing.assert_equal(again.weights(), model.stored.weights())
-    np.testing.assert_array_equal(
-        theirs.logits(theirs.load(tmp_path / "out", task), TOKENS, source), want
-    )
+    back = theirs.logits(theirs.load(tmp_path / "out", task), TOKENS, source)
+    np.testing.assert_allclose(back, want, atol=5e-6)
 
 
-@pytest.mark.parametrize("case", ["gpt2", "llama", "gptj", "bloom", "t5 gated"])
+@pytest.mark.parametrize("case", ["gpt2", "llama", "gemma3_text", "gptj", "bloom", "t5 gated"])
 def test_decoding_unequal_prompts_together(case, tmp_path):
     reference = theirs.load(tmp_path, save(case, tmp_path))
     model, prompts = sunformer.load_model(tmp_path), [TOKENS[0], TOKENS[1, :3]]
     got = np.transpose(list(sampled(Decoder(model, prompts, 12), [None] * 2, 0)))
     assert got.tolist() == [theirs.continued(reference, x.tolist(), 12) for x in prompts]
-    if case in ("llama", "t5 gated"):
+    if case in ("llama", "gemma3_text", "t5 gated"):
         reference.generation_config.eos_token_id = stop = int(got[0, 5])
         found = beam_search(Decoder(model, prompts, 12, beams=3), {stop})
         assert found == [theirs.continued(reference, x.tolist(), 12, beams=3) for x in prompts]

@@ -1,5 +1,6 @@
 """Published checkpoints. Without the hub these are skipped, unless SUNFORMER_NEEDS_HUB is set."""
 
+import json
 import os
 
 import numpy as np
@@ -117,3 +118,41 @@ def test_gpt2s_perplexity_on_wikitext_is_reproduced(public_data, command, is_ful
         (text := tmp_path / "start.txt").write_text(start, "utf-8")
     scores = command("eval", f"--model={name}", f"--text={text}")
     assert scores["perplexity"] == pytest.approx(29.009 if is_full else np.exp(3.39565), rel=1e-3)
+
+
+def predicted(name, rows, folder, **options):
+    (path := folder / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
+    sunformer.predict(on_the_hub(name), path, out := folder / "out.jsonl", **options)
+    return list(map(json.loads, out.read_text(encoding="utf-8").splitlines()))
+
+
+def test_a_cross_encoder_gives_the_same_scores(tmp_path):
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from third_party import hub_reference as theirs
+
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    passages = ["Berlin has 3.5 million people.", "Paris is in France.", "A long street. " * 200]
+    found = predicted(
+        name, [{"q": query, "p": x} for x in passages], tmp_path, text_column="q", pair_column="p"
+    )
+    pairs = [{"text": query, "text_pair": x} for x in passages]
+    pipeline = theirs.pipeline("text-classification", name)
+    want = [x["score"] for x in pipeline(pairs, function_to_apply="none", truncation=True)]
+    np.testing.assert_allclose([x["score"] for x in found], want, atol=1e-4)
+
+
+def test_a_tagger_finds_the_same_entities(public_data, tmp_path):
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from third_party import hub_reference as theirs
+
+    name, path = "dslim/bert-base-NER", public_data("wikitext-2-raw/valid.txt")
+    texts = [x[:300] for x in path.read_text(encoding="utf-8").splitlines() if len(x) > 300][::90]
+    texts += ["Wolfgang Müller-Lüdenscheidt (U.S. envoy) paid €5 in São Paulo's 東京 bar."]
+    found = predicted(name, [{"text": x} for x in texts], tmp_path)
+    wanted = theirs.pipeline("token-classification", name)(texts, aggregation_strategy="first")
+    assert sum(map(len, wanted)) > 30
+    for ours, want in zip(found, wanted, strict=True):
+        spans = [(x["entity_group"], x["start"], x["end"]) for x in want]
+        assert [(x["label"], x["start"], x["end"]) for x in ours["entities"]] == spans
+        got = [x["probability"] for x in ours["entities"]]
+        np.testing.assert_allclose(got, [x["score"] for x in want], atol=1e-4)

@@ -34,6 +34,8 @@ MODELS = {
     "gptj": {"model__family": "gptj", "train__micro_batches": 2},
     "bert": {"model__family": "bert"},
     "classifier": {"model__family": "distilbert", "data__label_column": "label"},
+    "gemma3": {"model__family": "gemma3", "model__kv_heads": 2},
+    "several": {"model__family": "bert", "data__label_column": "several", "data__pair_column": "b"},
     "t5": {"model__family": "t5"},
 }
 SLOW = pytest.mark.slow
@@ -89,6 +91,8 @@ def assert_same_gradient(got, want):
         ),
         pytest.param("bert", on(data=2, tensor=2, sequence=2), marks=SLOW),
         pytest.param("classifier", on(tensor=2, sequence=3), marks=SLOW),
+        pytest.param("several", on(data=2, sequence=2), marks=SLOW),
+        pytest.param("gemma3", on(tensor=2, sequence=2), marks=SLOW),
         pytest.param("t5", on(data=2, tensor=4, fsdp=True), marks=SLOW),
     ],
     ids=lambda x: (
@@ -99,8 +103,11 @@ def test_loss_and_gradient_match_one_device(small_config, tmp_path, model, mesh)
     same = {"model__heads": 4, "model__dropout": 0.1, "data__validation_fraction": 0.01} | MODELS[
         model
     ]
-    if model == "classifier":
-        rows = (json.dumps({"text": str(n**3), "label": n % 3}) + "\n" for n in range(99))
+    if model in ("classifier", "several"):
+        rows = (
+            {"text": str(n**3), "b": "x", "label": n % 3, "several": [n % 3, 5]} for n in range(99)
+        )
+        rows = (json.dumps(row) + "\n" for row in rows)
         (tmp_path / "rows.jsonl").write_text("".join(rows))
         same["data__path"] = str(tmp_path / "rows.jsonl")
     if model not in _alone:

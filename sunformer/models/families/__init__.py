@@ -4,14 +4,30 @@ import dataclasses
 
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, ModelConfig
-from sunformer.models.families import bert, bloom, distilbert, gpt2, gptj, llama, roberta, t5
+from sunformer.models.families import (
+    bert,
+    bloom,
+    distilbert,
+    gemma3,
+    gpt2,
+    gptj,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    roberta,
+    t5,
+)
 from sunformer.models.families.family import Family
 from sunformer.models.positions import rotary_frequencies
 
-# By `model_type` in config.json.
 FAMILIES = {
     "gpt2": gpt2.FAMILY,
     "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "gemma3": gemma3.FAMILY,
     "gptj": gptj.FAMILY,
     "bloom": bloom.FAMILY,
     "t5": t5.FAMILY,
@@ -19,6 +35,8 @@ FAMILIES = {
     "roberta": roberta.FAMILY,
     "distilbert": distilbert.FAMILY,
 }
+# Each family's name, by `model_type` in config.json.
+MODEL_TYPES = {x.model_type or name: name for name, x in FAMILIES.items()}
 
 
 def family_of(config: ModelConfig) -> Family:

@@ -14,6 +14,7 @@ EMBEDDINGS = {
 FAMILY = Family(
     traits=ENCODER | {"token_types": 2, "pooler": "tanh"},
     classes=("BertForMaskedLM", "BertForSequenceClassification", "BertModel", "BertForPreTraining"),
+    tagger=("BertForTokenClassification", "classifier"),
     tokenizer="Bert",
     keys=usual_keys(context=512, width=768, layers=12, heads=12, hidden=3072, vocab=30522)
     | {"activation": ("hidden_act", "gelu"), "epsilon": ("layer_norm_eps", 1e-12)}

@@ -22,6 +22,7 @@ def _read(stored: Stored, _: Fields) -> Fields:
 FAMILY = Family(
     traits={"positions": "alibi", "embedding_norm": True, "activation": "gelu_tanh"},
     classes=("BloomForCausalLM", "BloomForSequenceClassification", "BloomModel"),
+    tagger=("BloomForTokenClassification", "classifier"),
     keys={"width": ("hidden_size", 64), "layers": ("n_layer", 2), "heads": ("n_head", 8)}
     | {"vocab_size": ("vocab_size", 250880), "epsilon": ("layer_norm_epsilon", 1e-5)},
     aliases={"n_embed": "hidden_size", "num_hidden_layers": "n_layer"}

@@ -6,6 +6,7 @@ from sunformer.models.families.family import Family, in_blocks, usual_aliases, w
 FAMILY = Family(
     traits=bert.ENCODER | {"pooler": "relu"},
     classes=("DistilBertForMaskedLM", "DistilBertForSequenceClassification", "DistilBertModel"),
+    tagger=("DistilBertForTokenClassification", "classifier"),
     tokenizer="Bert",
     keys={"width": ("dim", 768), "layers": ("n_layers", 6), "heads": ("n_heads", 12)}
     | {"feed_forward": ("hidden_dim", 3072), "activation": ("activation", "gelu")}

@@ -33,8 +33,11 @@ class Family:
     from_scratch: Callable[[ModelConfig, int], Fields] = lambda _config, _pad_token: {}
 
     # config.json
+    model_type: str | None = None  # if it is not the family's name
     classes: tuple[str, ...]  # the language model, the classifier if any, then others that load
+    tagger: tuple[str, str] | None = None  # the class that labels each token, and its head's name
     tokenizer: str | None = None  # its class, where no file names one
+    insists: bool = False  # on that class, whatever the files name; None is tokenizer.json itself
     keys: dict[str, tuple[str, Value]]  # by field: its key, and the default
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # keys that override others
     fixed: Stored = dataclasses.field(default_factory=dict)  # keys with one supported value
@@ -113,3 +116,14 @@ def checked(stored: Stored, key: str, default: Value, least: int = 1) -> Value:
     if value is not None and (type(value) is not kind or (kind is int and value < least)):
         raise UserError(f"{key}={value!r:.80} must be a valid {kind.__name__}")
     return value
+
+
+def full_layers(stored: Stored, count: int, is_full: Callable[[int], bool]) -> tuple[int, ...]:
+    """The layers with no window: by `layer_types`, or without that by their number."""
+    kinds = "sliding_attention", "full_attention"
+    listed = checked(stored, "layer_types", [kinds[is_full(number)] for number in range(count)])
+    if len(listed) != count:
+        raise UserError(f"layer_types has {len(listed)} entries, and num_hidden_layers is {count}")
+    for kind in listed:
+        require("layer_types", kind, kinds)
+    return tuple(number for number, kind in enumerate(listed) if kind == kinds[1])

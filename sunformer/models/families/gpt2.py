@@ -42,6 +42,7 @@ FAMILY = Family(
     options=("kv_heads", "bias", "post_norm"),
     from_scratch=_from_scratch,
     classes=("GPT2LMHeadModel", "GPT2ForSequenceClassification", "GPT2Model"),
+    tagger=("GPT2ForTokenClassification", "classifier"),
     tokenizer="GPT2",
     keys=keys(context=1024, width=768, layers=12, heads=12, vocab=50257),
     aliases=usual_aliases("n_embd", "n_layer", "n_head")

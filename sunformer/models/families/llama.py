@@ -26,6 +26,12 @@ _FIRST_CONTEXT = "original_max_position_embeddings"
 def _frequencies(stored: Stored, head_size: int, context: int | None) -> np.ndarray:
     given = checked(stored, "rope_scaling" if stored.get("rope_scaling") else "rope_parameters", {})
     rope = {"rope_theta": stored.get("rope_theta")} | given
+    first = checked(rope | stored, _FIRST_CONTEXT, context)
+    return rope_frequencies(rope | {_FIRST_CONTEXT: first}, head_size, context)
+
+
+def rope_frequencies(rope: Stored, head_size: int, context: int | None) -> np.ndarray:
+    """From one set of `rope_parameters`."""
     require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
     kind = rope.get("rope_type", rope.get("type", "default"))
     require("rope_type", kind, ["default", "linear", "llama3"])
@@ -35,7 +41,7 @@ def _frequencies(stored: Stored, head_size: int, context: int | None) -> np.ndar
         return plain / factor if kind == "linear" else plain
     # Slow pairs are slowed by the factor, fast ones are left, and those between are blended.
     low, high = checked(rope, "low_freq_factor", 1.0), checked(rope, "high_freq_factor", 4.0)
-    turns = plain * checked(rope | stored, _FIRST_CONTEXT, context) / (2 * math.pi)
+    turns = plain * checked(rope, _FIRST_CONTEXT, context) / (2 * math.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return plain * (kept + (1 - kept) / factor)
 
@@ -56,6 +62,7 @@ FAMILY = Family(
     | {"activation": "silu", "gated": True, **NO_BIAS},
     options=("kv_heads",),
     classes=("LlamaForCausalLM", "LlamaForSequenceClassification", "LlamaModel"),
+    tagger=("LlamaForTokenClassification", "score"),
     keys=usual_keys(context=2048, width=4096, layers=32, heads=32, hidden=11008, vocab=32000)
     | {"kv_heads": ("num_key_value_heads", None), "head_size": ("head_dim", None)}
     | {"activation": ("hidden_act", "silu"), "epsilon": ("rms_norm_eps", 1e-6)}

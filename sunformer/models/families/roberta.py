@@ -19,6 +19,7 @@ FAMILY = dataclasses.replace(
     bert.FAMILY,
     from_scratch=lambda _, pad: _after(pad),
     classes=("RobertaForMaskedLM", "RobertaForSequenceClassification", "RobertaModel"),
+    tagger=("RobertaForTokenClassification", "classifier"),
     tokenizer="Roberta",
     keys=bert.FAMILY.keys | {"vocab_size": ("vocab_size", 50265)},
     read=_read,

@@ -7,11 +7,12 @@ The tables here are of the keys that all families share, and a `Family` adds its
 import dataclasses
 
 from sunformer.errors import UserError
-from sunformer.models.architecture import Architecture
-from sunformer.models.families import FAMILIES
+from sunformer.models.architecture import Architecture, LabelTask
+from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.families.family import (
     ACTIVATIONS,
     Family,
+    Fields,
     Stored,
     checked,
     require,
@@ -26,8 +27,7 @@ _FIXED: Stored = {
     "auto_map": None,  # it names code in the repository
     "transformers_weights": None,  # it names another file of weights
     "pruned_heads": {},
-    "problem_type": "single_label_classification",
-    "function_to_apply": "softmax",
+    "token_classification_bias": True,
     "per_layer_config": {},
     # Transformers' cache obeys these, whatever the family.
     "sliding_window": None,
@@ -36,7 +36,14 @@ _FIXED: Stored = {
     "num_kv_shared_layers": 0,
 }
 _DERIVED = {"model_type", "architectures", "tie_word_embeddings", "id2label", "num_labels"}
-_DERIVED |= {"pad_token_id", "eos_token_id", "tokenizer_class"}
+_DERIVED |= {"pad_token_id", "eos_token_id", "tokenizer_class", "problem_type", "function_to_apply"}
+# For each task of a head that reads whole texts: its problem_type, and its function_to_apply.
+_PROBLEMS: dict[LabelTask, tuple[str | None, str]] = {
+    "classification": ("single_label_classification", "softmax"),
+    "multi_label": ("multi_label_classification", "sigmoid"),
+    "regression": ("regression", "none"),
+    "ranking": (None, "sigmoid"),
+}
 _INERT = {"bos_token_id", "sep_token_id", "unk_token_id", "label2id", "use_cache"}
 _INERT |= {"initializer_range", "classifier_dropout", "chunk_size_feed_forward"}
 # These say how a model was saved or how to call it. The precision is the policy's to choose, and
@@ -44,6 +51,7 @@ _INERT |= {"initializer_range", "classifier_dropout", "chunk_size_feed_forward"}
 _ABOUT_CALLS = """
     transformers_version dtype torch_dtype attn_implementation return_dict output_attentions
     output_hidden_states output_past gradient_checkpointing finetuning_task task_specific_params
+    sbert_ce_default_activation_function sentence_transformers
     transformers.js_config prefix decoder_start_token_id max_length min_length do_sample num_beams
     early_stopping temperature top_k top_p typical_p repetition_penalty length_penalty
     no_repeat_ngram_size bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id
@@ -51,7 +59,7 @@ _ABOUT_CALLS = """
 
 
 def fixed_keys(family: Family) -> Stored:
-    shared = without(_FIXED, *family.inert, *family.derived)
+    shared = without(_FIXED, *family.inert, *honoured_keys(family))
     return shared | {"is_causal": family.traits.get("causal", True)} | family.fixed
 
 
@@ -65,22 +73,23 @@ def inert_keys(family: Family) -> set[str]:
 
 def unknown_keys(stored: Stored) -> list[str]:
     """Those that Transformers is not known to read. It takes any key, so they are not refused."""
-    family = FAMILIES[stored["model_type"]]
+    family = FAMILIES[MODEL_TYPES[stored["model_type"]]]
     known = {*fixed_keys(family), *honoured_keys(family), *inert_keys(family)}
     return [key for key, x in stored.items() if key not in known and key[:1] != "_" and x]
 
 
 def read_architecture(stored: Stored) -> Architecture:
     """Refuses whatever it would not compute as Transformers does."""
-    require("model_type", stored.get("model_type"), FAMILIES)
-    family = FAMILIES[stored["model_type"]]
+    require("model_type", stored.get("model_type"), MODEL_TYPES)
+    family = FAMILIES[name := MODEL_TYPES[stored["model_type"]]]
+    tagger = family.tagger and family.tagger[0]
     for each in (classes := checked(stored, "architectures", [])):
-        require("architectures", each, filter(None, family.classes))
+        require("architectures", each, filter(None, (*family.classes, tagger)))
     for key, wanted in fixed_keys(family).items():
         if stored.get(key) is not None:
             require(key, stored[key], [wanted])
 
-    given, aliases = {"family": stored["model_type"]}, family.aliases.items()
+    given, aliases = Fields(family=name), family.aliases.items()
     spelling = {key: alias for alias, key in aliases if stored.get(alias) is not None}
     for field, (key, default) in family.keys.items():
         given[field] = checked(stored, spelling.get(key, key), default, 0 if default == 0 else 1)
@@ -88,8 +97,11 @@ def read_architecture(stored: Stored) -> Architecture:
     if "activation" in given:
         require(family.keys["activation"][0], given["activation"], ACTIVATIONS)
         given["activation"] = ACTIVATIONS[given["activation"]]
-    if family.classes[1] in classes:
-        given["labels"] = _read_labels(stored)
+    if tagger in classes:
+        given |= {"labels": _read_labels(stored), "label_task": "token_classification"}
+    elif family.classes[1] in classes:
+        given["labels"] = labels = _read_labels(stored)
+        given["label_task"] = _read_task(stored, len(labels))
         if family.traits.get("causal", True):
             given["pad_token"] = checked(stored, "pad_token_id", None, least=-1)
 
@@ -103,12 +115,22 @@ def read_architecture(stored: Stored) -> Architecture:
 def _read_labels(stored: Stored) -> tuple[str, ...]:
     named = checked(stored, "id2label", {"0": "LABEL_0", "1": "LABEL_1"})
     if (count := checked(stored, "num_labels", len(named))) != len(named):
-        if count < 2:
-            raise UserError(f"num_labels={count} is not supported; a classifier needs 2 or more")
         return tuple(f"LABEL_{number}" for number in range(count))
-    if len(named) < 2 or set(named) != set(map(str, range(len(named)))):
-        raise UserError(f"id2label must name 2 or more classes, from 0 on; got {named!r:.80}")
+    if not named or set(named) != set(map(str, range(len(named)))):
+        raise UserError(f"id2label must name the classes, from 0 on; got {named!r:.80}")
     return tuple(str(named[str(number)]) for number in range(len(named)))
+
+
+def _read_task(stored: Stored, outputs: int) -> LabelTask:
+    tasks: list[LabelTask] = ["classification", "multi_label"]
+    tasks = tasks if outputs > 1 else ["ranking", "regression", "multi_label"]
+    by_problem = {None: tasks[0]} | {_PROBLEMS[task][0]: task for task in tasks}
+    if outputs == 1:  # a softmax over one output says nothing, and is never applied
+        by_problem[_PROBLEMS["classification"][0]] = tasks[0]
+    require("problem_type", stored.get("problem_type"), by_problem)
+    task = by_problem[stored.get("problem_type")]
+    require("function_to_apply", stored.get("function_to_apply"), [None, _PROBLEMS[task][1]])
+    return task
 
 
 def write_architecture(a: Architecture, original: Stored) -> Stored:
@@ -125,6 +147,8 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
         "kv_heads": a.kv_heads != a.heads and "kv_heads" not in family.keys,
         "feed_forward": a.feed_forward != 4 * a.width and "feed_forward" not in family.keys,
     }
+    if a.task == "token_classification" and not family.tagger:
+        raise UserError(f"Transformers' {a.family} cannot label tokens; export it as stablehlo")
     if fields := [name for name, applies in unsayable.items() if applies]:
         raise UserError(
             f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
@@ -134,7 +158,12 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
     kept = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}
     stored = {key: value for key, value in original.items() if key in kept - {"label2id"}}
     stored |= {key: values[field] for field, (key, _) in family.keys.items()}
-    stored |= {"model_type": a.family, "architectures": [family.classes[bool(a.labels)]]}
+    kind = family.classes[bool(a.labels)]
+    if a.task == "token_classification" and family.tagger:
+        kind = family.tagger[0]
+    elif a.labels:
+        stored["problem_type"] = _PROBLEMS[a.label_task][0]
+    stored |= {"model_type": family.model_type or a.family, "architectures": [kind]}
     stored |= {"tie_word_embeddings": a.tied, "dtype": "float32"}
     if a.labels:
         stored["id2label"] = {str(number): label for number, label in enumerate(a.labels)}

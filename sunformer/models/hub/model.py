@@ -19,14 +19,15 @@ from sunformer.models.hub.weights import Weights, plain_name, read_weights, thei
 log = logging.getLogger("sunformer")
 
 
-class _Tensors(Mapping[str, np.ndarray]):
+class TensorFiles(Mapping[str, np.ndarray]):
     """By plain name. Each is read when it is asked for."""
 
-    def __init__(self, a: Architecture, paths: list[Path]) -> None:
+    def __init__(self, a: Architecture, paths: list[Path], prefix: str = "") -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         for path in paths:
             with _opened(path) as file:
-                self._places |= {plain_name(a, name): (path, name) for name in file.offset_keys()}
+                for name in file.offset_keys():
+                    self._places[plain_name(a, name.removeprefix(prefix))] = path, name
         for copy, name in FAMILIES[a.family].copies.items():
             if copy in self._places:
                 self._places[name] = self._places.pop(copy)
@@ -67,7 +68,7 @@ class HubModel:
             a = read_architecture(self.config)
         if unknown := ", ".join(unknown_keys(self.config)):
             log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
-        self._tensors = _Tensors(a, self._weight_files())
+        self.tensors = TensorFiles(a, self._weight_files())
         (table,) = their_names(a, "token_embedding/table")
         for name in FAMILIES[a.family].embedding_copies:
             if self._differ(name, table):
@@ -82,7 +83,7 @@ class HubModel:
     def weights(self, a: Architecture) -> Weights:
         """What there is of `a`, which may have another head than the stored one."""
         with self._naming(""):
-            return read_weights(a, self._tensors, self.architecture.labels)
+            return read_weights(a, self.tensors, self.architecture)
 
     @contextlib.contextmanager
     def _naming(self, file: str) -> Iterator[None]:
@@ -109,5 +110,5 @@ class HubModel:
         return paths
 
     def _differ(self, one: str, other: str) -> bool:
-        both = one in self._tensors and other in self._tensors
-        return both and not np.array_equal(self._tensors[one], self._tensors[other])
+        both = one in self.tensors and other in self.tensors
+        return both and not np.array_equal(self.tensors[one], self.tensors[other])

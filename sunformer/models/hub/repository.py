@@ -9,6 +9,7 @@ from sunformer.files import decode_file
 from sunformer.models.families.family import Stored
 
 WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
 
 

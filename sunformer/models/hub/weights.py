@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sunformer.errors import UserError
+from sunformer.models.adapters import without_adapters
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import BIASES
@@ -32,7 +33,7 @@ def plain_name(a: Architecture, name: str) -> str:
 def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     """The tensors that hold one of our parameters."""
     family, number = FAMILIES[a.family], re.search(r"(?<=/)\d+(?=/)", parameter)
-    table = family.classifier if a.labels and parameter.startswith("head/") else family.names
+    table = _head_names(a) if a.labels and parameter.startswith("head/") else family.names
     table = table if a.gated else table | family.ungated
     pattern = re.sub(r"/\d+/", "/#/", parameter)
     layer, _, kind = pattern.rpartition("/")
@@ -41,18 +42,36 @@ def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     return [f"{module}.{'bias' if kind == 'bias' else 'weight'}" for module in modules.split()]
 
 
+def _head_names(a: Architecture) -> dict[str, str]:
+    family = FAMILIES[a.family]
+    if a.task == "token_classification":
+        return {"head/projection": family.tagger[1] if family.tagger else "classifier"}
+    return family.classifier
+
+
+def has_same_outputs(one: Architecture, other: Architecture) -> bool:
+    """Whether one head's last layer can serve as the other's."""
+    return (one.labels, one.pools) == (other.labels, other.pools)
+
+
 def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in by_name(outline(a)[1]).items()}
 
 
 def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
     x, parts = x.T if _is_transposed(a, parameter) else x, len(their_names(a, parameter))
-    if _is_by_head(a, parameter):
-        x = x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
+    x = in_their_order(a, parameter, x)
     return np.split(x, [len(x) - n * a.kv_heads * a.head_size for n in range(parts - 1, 0, -1)])
 
 
-def _to_ours(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
+def in_their_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
+    """`x` has a row for each output of the layer at that path."""
+    if not _is_by_head(a, path):
+        return x
+    return x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
+
+
+def to_ours(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
     x = np.concatenate(parts, dtype=np.float32)
     if _is_by_head(a, parameter):
         x = x.reshape(a.heads, 3, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
@@ -64,20 +83,24 @@ def _is_transposed(a: Architecture, parameter: str) -> bool:
 
 
 def _is_by_head(a: Architecture, parameter: str) -> bool:
-    return "/qkv/" in parameter and FAMILIES[a.family].qkv_by_head
+    return "/qkv" in parameter and FAMILIES[a.family].qkv_by_head
 
 
-def read_weights(a: Architecture, tensors: Tensors, stored_labels: tuple[str, ...]) -> Weights:
+def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Weights:
     """Every weight of `a` but those of a head that `tensors`, by their plain names, do not have."""
     family = FAMILIES[a.family]
     weights, used = {}, set(family.embedding_copies)
-    for parameter, shape in weight_shapes(a).items():
+    for parameter, shape in weight_shapes(without_adapters(a)).items():
         names = their_names(a, parameter)
         if missing := [name for name in names if name not in tensors]:
             if parameter.startswith("head/"):
                 continue
             raise UserError(f"the weight {missing[0]} is missing, and {a.family} needs it")
-        if parameter.startswith("head/projection/") and a.labels not in ((), stored_labels):
+        if (
+            parameter.startswith("head/projection/")
+            and a.labels
+            and not has_same_outputs(a, stored)
+        ):
             continue
         parts = [tensors[name] for name in names]
         blanks = _to_theirs(a, parameter, np.empty(shape, bool))
@@ -87,9 +110,10 @@ def read_weights(a: Architecture, tensors: Tensors, stored_labels: tuple[str, ..
                     f"the weight {name} is {part.dtype} {part.shape}, and config.json needs "
                     f"floats of shape {blank.shape}"
                 )
-        weights[parameter] = _to_ours(a, parameter, parts)
+        weights[parameter] = to_ours(a, parameter, parts)
         used.update(names)
-    heads = tuple(f"{name.split('.')[0]}." for name in family.classifier.values())
+    others = *family.classifier.values(), *_head_names(stored).values()
+    heads = tuple(f"{name.split('.')[0]}." for name in others)
     for name in sorted(tensors.keys() - used):
         if not re.search("|".join(_UNUSED + family.unused), name) and not name.startswith(heads):
             raise UserError(f"the weight {name} has no place in the {a.family} of config.json")

@@ -1,0 +1,1 @@
+"""Fine-tuning beside Transformers and PEFT."""

@@ -1,0 +1,39 @@
+"""python -m experiments.finetuning [--parts=classifier,adapters,tasks] [--data=FOLDER]"""
+
+import os
+from pathlib import Path
+
+from absl import app, flags
+
+from experiments.findings import Finding
+from experiments.finetuning import races, tasks
+from experiments.lab import run_parts
+from sunformer.perf.allocator import restart_with_huge_pages
+
+PARTS = flags.DEFINE_list("parts", "classifier,adapters,tasks", "which tables to make")
+DATA = flags.DEFINE_string("data", os.environ.get("SUNFORMER_DATA", "."), "see docs/finetuning.md")
+ROUNDS = flags.DEFINE_integer("rounds", 3, "of the classifier's race", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 20, "of the adapters' race", lower_bound=2)
+SEEDS = flags.DEFINE_integer("seeds", 3, "of each task", lower_bound=1)
+LAYERS = flags.DEFINE_integer("layers", 2, "of MiniLM's 6, for the tasks", 1, 6)
+OUT = flags.DEFINE_string("out", "results/finetuning", "stem of the report's files")
+
+
+def main(_: list[str]) -> None:
+    restart_with_huge_pages()
+    data = Path(DATA.value).expanduser().absolute()
+
+    def classifier() -> Finding:
+        return races.classifier(data, ROUNDS.value)
+
+    def adapters() -> Finding:
+        return races.adapters(STEPS.value)
+
+    def each_task() -> Finding:
+        return tasks.compare(data, Path(OUT.value).with_suffix(".runs"), SEEDS.value, LAYERS.value)
+
+    run_parts(PARTS.value, OUT.value, classifier, adapters, tasks=each_task)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,130 @@
+"""Speed and memory of fine-tuning. Each contender has a process of its own, and they take turns."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+import sunformer
+from experiments.findings import Finding, Row, spread, table
+from experiments.finetuning import contender, jobs, tasks
+from experiments.finetuning.contender import Contender
+from experiments.processes import workers
+from experiments.workloads import Settings
+from sunformer.config.files import load_config
+from sunformer.jobs.calibration import calibrate_model
+from sunformer.jobs.inputs import open_data
+from sunformer.jobs.prepare import first_state, prepare
+from sunformer.ops import native
+from sunformer.training.loop import Loop
+
+DISTILBERT, SMOL = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M"
+BATCH, RANK, RATE = 16, 8, 1e-3
+Maker = Callable[[], Contender]
+
+
+def _ours(settings: Settings, steps: int, validates: bool) -> Contender:
+    setup = (job := prepare(load_config("finetune", settings))).setup()
+    loop = Loop(setup, job.dataset, first_state(job, setup))
+
+    def turn() -> float:
+        list(loop.run_until(loop.step + steps))
+        return steps * job.dataset.train.work.tokens
+
+    return Contender(turn, (lambda: loop.validate()["loss"]) if validates else None)
+
+
+def _calibrate(model: str, data: str, out: str) -> None:
+    """As `sunformer calibrate --dtype=int8` does."""
+    loaded = sunformer.load_model(model)
+    calibrate_model(loaded, open_data(loaded, data, {}), "int8", batches=4).policy.save(out)
+
+
+def _begin(settings: Settings, workdir: str) -> None:
+    short = {"train.steps": 20, "train.eval_every": 0, "data.validation_path": None}
+    sunformer.train(
+        "finetune", workdir, overrides=settings | short | {"data.validation_fraction": 0.002}
+    )
+
+
+def _race(title: str, text: str, peer: Maker, ours: Mapping[str, Maker], rounds: int) -> Finding:
+    """The peer runs with malloc as it comes and as we tune it, and its better figure counts.
+
+    The first round compiles, and is left out.
+    """
+    makers = {"theirs": peer, "theirs, malloc tuned": peer, **ours}
+    with contextlib.ExitStack() as stack:
+        pools = [
+            stack.enter_context(workers() if n else workers(1, None)) for n in range(len(makers))
+        ]
+        for pool, make in zip(pools, makers.values(), strict=True):
+            pool.submit(contender.start, make).result()
+        turns = [
+            [pool.submit(contender.turn).result() for pool in pools] for _ in range(rounds + 1)
+        ]
+        ends = [pool.submit(contender.finish).result() for pool in pools]
+    rates = np.transpose(turns[1:])
+    fastest, least = max(rates[:2], key=np.median), min(end["peak"] for end in ends[:2])
+
+    def row(name: str, own: np.ndarray, end: dict[str, float]) -> Row:
+        speed = {"tokens/s": spread(own, ",.0f"), "speed": f"{np.median(own / fastest):.2f}×"}
+        memory = {"peak, GB": f"{end['peak'] / 1e9:.2f}", "memory": f"{end['peak'] / least:.2f}×"}
+        loss = {"validation loss": f"{end['loss']:.4f}"} if "loss" in end else {}
+        return {"contender": name, **speed, **memory, **loss}
+
+    each = list(zip(makers, rates, ends, strict=True))
+    results = {name: end | {"tokens_per_second": own.tolist()} for name, own, end in each}
+    return table(f"{title}, on {native.instruction_set()}", [row(*x) for x in each], results, text)
+
+
+def classifier(data: Path, rounds: int, steps: int = 8) -> Finding:
+    from experiments.finetuning import peers
+
+    job = jobs.banking(data)
+    settings = tasks.settings_of(job, DISTILBERT) | {"train.batch_size": BATCH}
+    (examples, _), classes = tasks.their_examples(job, DISTILBERT)
+    peer = functools.partial(peers.classifier, DISTILBERT, examples, len(classes), BATCH, steps)
+    with tempfile.TemporaryDirectory() as folder:
+        with workers() as pool:  # calibration needs a head, and so a short run first
+            pool.submit(_begin, settings, run := f"{folder}/run").result()
+            pool.submit(
+                _calibrate, run, str(job.files[0]), policy := f"{folder}/int8.json"
+            ).result()
+        kinds = {"float32": {}, "calibrated int8": {"precision.policy": policy}}
+        ours = {k: functools.partial(_ours, settings | x, steps, False) for k, x in kinds.items()}
+        text = (
+            f"Banking77 in batches of {BATCH}, in turns of {steps} steps. Padding is not counted."
+        )
+        return _race("DistilBERT beside Transformers", text, peer, ours, rounds)
+
+
+def adapters(steps: int, rounds: int = 4) -> Finding:
+    from experiments.finetuning import peers
+
+    each, corpus = max(steps // (rounds + 1), 1), "corpus:wikitext2-valid"
+    settings: Settings = {"model.pretrained": SMOL, "model.lora_rank": RANK, "model.seq_len": 128}
+    settings |= {"data.path": corpus, "data.validation_fraction": 0.015, "train.batch_size": 4}
+    settings |= {"train.steps": (steps := each * (rounds + 1)), "optimizer.schedule": "linear"}
+    settings |= {"optimizer.learning_rate": RATE}
+    dataset = prepare(load_config("finetune", settings)).dataset
+    train = [dataset.train.draw(0, step)[:3] for step in range(steps)]
+    test = [batch[:3] for batch in dataset.validation.sweep(4)]
+    peer = functools.partial(peers.adapters, SMOL, RANK, RATE, train, test, each)  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory() as folder:
+        with workers() as pool:
+            pool.submit(_calibrate, SMOL, corpus, policy := f"{folder}/int8.json").result()
+        kinds = {
+            "float32": {},
+            "float32, frozen in int8": {"precision.frozen": "int8"},
+            "calibrated int8, frozen in bfloat16": {
+                "precision.policy": policy,
+                "precision.frozen": "bfloat16",
+            },
+        }
+        ours = {k: functools.partial(_ours, settings | x, each, True) for k, x in kinds.items()}
+        text = f"Rank {RANK} on every block's products. {steps} steps of 4 × 128 tokens of "
+        text += "WikiText-2, the same for all."
+        return _race("LoRA on SmolLM2-135M beside PEFT", text, peer, ours, rounds)

@@ -1,0 +1,138 @@
+"""From records' labels to what a head is to give, for each task with labels.
+
+A record's label is kept as one string, and a list of labels as JSON.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from sunformer.data.labels import NO_LABEL, clean_label, listed, number_of, shown
+from sunformer.data.records import Record
+from sunformer.data.words import words_of
+from sunformer.errors import UserError, argument
+from sunformer.models.architecture import Task
+
+log = logging.getLogger("sunformer")
+
+ONE_OUTPUT: tuple[Task, ...] = ("regression", "ranking")
+# For each label: a class, a float for each output, or a class for each word.
+Targets = np.ndarray | list[np.ndarray]
+
+
+def label_of(record: Record, task: Task) -> str:
+    """For a task with one label, or one set of them, for a whole text."""
+    if task == "multi_label" and record.label is not None:
+        return json.dumps(_listed(record, "[,;|]"))
+    if record.labels is not None:
+        raise UserError(f"the label is a list, and the task {task} takes one; try multi_label")
+    if not record.label:
+        raise UserError(f"{NO_LABEL}; each record needs one, in the {argument('label_column')}")
+    if task in ONE_OUTPUT:
+        number_of(record.label)
+    return record.label
+
+
+def tags_of(record: Record) -> tuple[str, ...]:
+    if record.label is None:
+        raise UserError(f"{NO_LABEL}; each word needs one, in the {argument('label_column')}")
+    tags, words = _listed(record, r"\s+"), len(words_of(record).spans)
+    if len(tags) != words:
+        raise UserError(f"there are {words} words and {len(tags)} labels; each word needs one")
+    return tags
+
+
+def _listed(record: Record, between: str) -> tuple[str, ...]:
+    labels = record.labels or tuple(map(clean_label, listed(record.label or "", between)))
+    if not all(labels):
+        raise UserError(f"the list of labels has an entry that is no label: {shown(labels)}")
+    return labels
+
+
+def classes_in(task: Task, found: Sequence[str]) -> list[list[str]]:
+    """The classes that each label names. Lists of 0s and 1s name theirs by place, from 0."""
+    if task == "classification":
+        return [[label] for label in found]
+    lists = [json.loads(label) for label in found]
+    if (width := flag_count(task, found)) is None:
+        return lists
+    if odd := next((x for x in lists if x and len(x) != width), None):
+        raise UserError(
+            f"most lists of labels have {width} flags, but one has {len(odd)}: {shown(odd)}"
+        )
+    return [[str(place) for place, flag in enumerate(x) if flag == "1"] for x in lists]
+
+
+def flag_count(task: Task, found: Sequence[str]) -> int | None:
+    """The usual length, if the lists hold only 0 and 1, and so many of them that they are flags."""
+    lists = [json.loads(label) for label in found] if task == "multi_label" else []
+    if not {x for each in lists for x in each} <= {"0", "1"}:
+        return None
+    are_flags = any(len(set(x)) < len(x) for x in lists)
+    return int(np.bincount([len(x) for x in lists if x]).argmax()) if are_flags else None
+
+
+def targets_of(task: Task, found: Sequence[str], labels: Sequence[str]) -> Targets:
+    if task in ONE_OUTPUT:
+        return np.array([[number_of(label)] for label in found], np.float32)
+    lists = classes_in(task, found)
+    if (width := flag_count(task, found)) not in (None, len(labels)):
+        raise UserError(
+            f"the lists of labels have {width} flags, and the model {len(labels)} labels"
+        )
+    names = list(dict.fromkeys(name for each in lists for name in each))
+    ids = dict(zip(names, _class_ids(names, labels), strict=True))
+    classes = [np.array([ids[name] for name in each], np.int32) for each in lists]
+    if task == "multi_label":
+        return np.array([np.isin(np.arange(len(labels)), each) for each in classes])
+    return np.concatenate(classes) if task == "classification" else classes
+
+
+def in_order(targets: Targets, numbers: np.ndarray) -> np.ndarray:
+    """Those of the labels with these numbers, one after the other."""
+    if isinstance(targets, list):
+        return np.concatenate([targets[number] for number in numbers])
+    return targets[numbers]
+
+
+def are_shares(targets: np.ndarray) -> bool:
+    return bool(((targets >= 0) & (targets <= 1)).all())
+
+
+def _class_ids(found: Sequence[str], labels: Sequence[str]) -> list[int]:
+    """A class's number serves for its name."""
+    by_name, by_number = (
+        {str(x): n for n, x in enumerate(names)} for names in (labels, range(len(labels)))
+    )
+    known = by_number if found and set(found).isdisjoint(labels) else by_name
+    if strangers := [label for label in found if label not in known]:
+        raise UserError(
+            f"the label {strangers[0]!r} is not one of the model's: {', '.join(labels)}"
+        )
+    if known is by_number:
+        log.warning("The labels are taken for the numbers of %s, from 0", ", ".join(labels))
+    return [known[label] for label in found]
+
+
+def class_weights(setting: str, task: Task, labels: Sequence[str], truth: np.ndarray) -> np.ndarray:
+    """For each class. With several labels or a ranking, that is the weight of its positives."""
+    if setting == "balanced" and truth.ndim == 1:
+        counts = np.bincount(truth, minlength=len(labels))
+        return len(truth) / (np.count_nonzero(counts) * np.maximum(counts, 1))
+    if setting == "balanced":
+        positives = truth.sum(0, float)
+        return np.maximum(len(truth) - positives, 1) / np.maximum(positives, 1)
+
+    weights, places = np.ones(len(labels)), {"1": 0} if task == "ranking" else {}
+    places = places or {label: number for number, label in enumerate(labels)}
+    for entry in setting.split(","):
+        label, _, weight = map(str.strip, entry.rpartition("="))
+        if label not in places or not weight.replace(".", "", 1).isdecimal() or not float(weight):
+            raise UserError(
+                f"train.class_weights must be balanced, or LABEL=WEIGHT with commas between and "
+                f"weights above 0; got {entry!r}, and the labels are {shown(list(places))}"
+            )
+        weights[places[label]] = float(weight)
+    return weights

@@ -1,0 +1,70 @@
+"""The words that take a label each, and the entities that their labels spell."""
+
+import itertools
+import re
+import string
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sunformer.data.labels import listed
+from sunformer.data.records import Record
+
+_TAG = re.compile(r"([BIESLU])(?:-(.+))?")
+
+
+class Words(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]
+
+    def each(self) -> list[str]:
+        return [self.text[start:end] for start, end in self.spans]
+
+    def with_spaces(self) -> list[str]:
+        """Each with the space before it, which a byte-level tokenizer makes a part of the word."""
+        ends = [0, *(end for _, end in self.spans)]
+        return [self.text[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def words_of(record: Record) -> Words:
+    """As they are listed. A text with labels is split at spaces, and one without as BERT does."""
+    text = str(record.text)
+    if (words := record.words) is None and (record.label or record.labels):
+        words = listed(text, r"\s+")
+    if words is None:
+        return Words(text, list(_spans(text)))
+    starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+    return Words(" ".join(words), [(n, n + len(x)) for n, x in zip(starts, words, strict=False)])
+
+
+def _spans(text: str) -> Iterator[tuple[int, int]]:
+    def kind(place: int) -> int | str:
+        letter = text[place]
+        is_sign = letter in string.punctuation or unicodedata.category(letter)[0] == "P"
+        stands_alone = is_sign or unicodedata.name(letter, "").startswith("CJK")
+        return "space" if letter.isspace() else place if stands_alone else "word"
+
+    for own, run in itertools.groupby(range(len(text)), kind):
+        if own != "space":
+            places = list(run)
+            yield places[0], places[-1] + 1
+
+
+def are_entity_tags(labels: Sequence[str]) -> bool:
+    return "O" in labels and all(x == "O" or _TAG.fullmatch(x) for x in labels)
+
+
+def entities(tags: Sequence[str | None]) -> list[tuple[str, int, int]]:
+    """Each one's kind, first word and end, as conlleval finds them. None is passed over."""
+    found, is_open = list[tuple[str, int, int]](), False
+    for number, tag in enumerate(tags):
+        if tag is None:
+            continue
+        if not (match := _TAG.fullmatch(tag)):
+            is_open = False
+            continue
+        place, kind = match[1], match[2] or "entity"
+        goes_on = is_open and place in "IEL" and found[-1][0] == kind
+        found.append((kind, found.pop()[1] if goes_on else number, number + 1))
+        is_open = place in "BI"
+    return found

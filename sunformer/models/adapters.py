@@ -1,0 +1,117 @@
+"""Low-rank adapters (LoRA): `y = x W + alpha / rank * dropout(x) A B`, with W frozen.
+
+An adapter's target is a linear layer's path. Where one layer here joins several of Transformers',
+each part is a target of its own, as it is for PEFT: `blocks/0/attention/v` is a part of `.../qkv`.
+A layer keeps its adapters side by side, so that they share two products:
+
+  lora_a   (inputs, targets * rank)
+  lora_b   (rank, the targets' outputs)
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from sunformer.models.architecture import Architecture
+from sunformer.models.block import Block, Context, fold
+from sunformer.models.layers import Linear, named_layers, scoped, zeros
+from sunformer.ops.dropout import dropout
+from sunformer.ops.linear import linear
+from sunformer.precision.probes import Probes
+
+NAMES = ("lora_a", "lora_b")
+ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
+_FIRST_SITE = 16  # of dropout, past the block's own
+
+
+def parts(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
+    """The targets that a layer's parts would be, each with its columns."""
+    parent, _, name = layer.rpartition("/")
+    if name not in ("qkv", "kv"):
+        return {}
+    edges = [0, *(outputs - n * a.kv_heads * a.head_size for n in reversed(range(len(name))))]
+    spans = itertools.starmap(range, itertools.pairwise(edges))
+    return {f"{parent}/{letter}": span for letter, span in zip(name, spans, strict=True)}
+
+
+def targets_in(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
+    """Those that have an adapter."""
+    possible = {layer: range(outputs)} | parts(a, layer, outputs)
+    return {target: span for target, span in possible.items() if target in a.adapted}
+
+
+class Adapted(Linear):
+    keys: Array | None = None  # these two are for dropout, and are as in a block's context
+    columns: Array | None = None
+
+    def __init__(self, layer: Linear, spans: list[range], a: Architecture, rngs: nnx.Rngs) -> None:
+        self.kernel, self.bias, self.sums_parts = layer.kernel, layer.bias, layer.sums_parts
+        (inputs, self.outputs), rank = layer.kernel.shape, a.adapter_rank
+        self.spans, self.factor, self.rate = tuple(spans), a.adapter_alpha / rank, a.adapter_dropout
+        uniform = jax.random.uniform(rngs.params(), (inputs, len(spans) * rank), minval=-1)
+        self.lora_a = nnx.Param(uniform * inputs**-0.5)  # as PEFT starts
+        self.lora_b = zeros(rank, sum(map(len, spans)))
+
+    @scoped
+    def __call__(
+        self, x: Float[Array, "B T inputs"], scales: Probes = None
+    ) -> Float[Array, "B T outputs"]:
+        y, options = self._affine(x, scales), self.kernels.for_products()
+        # Its products are too thin for 8 bits to pay, and float16 would need the loss scale.
+        options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
+        low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)
+        spread = self.factor * _spread(self.lora_b[...].astype("f"), self.spans, self.outputs)
+        return y + linear(low, spread, out_dtype=y.dtype, **options)
+
+
+def _spread(b: Array | np.ndarray, spans: tuple[range, ...], outputs: int) -> Array | np.ndarray:
+    """(targets * rank, outputs): each target's rows of B are zero outside its own columns."""
+    xp = np if isinstance(b, np.ndarray) else jnp
+    pieces = zip(
+        xp.split(b, np.cumsum([len(x) for x in spans[:-1]], dtype=int), 1), spans, strict=True
+    )
+    return xp.concatenate([xp.pad(x, ((0, 0), (s.start, outputs - s.stop))) for x, s in pieces])
+
+
+def adapt(model: nnx.Module, a: Architecture, rngs: nnx.Rngs) -> None:
+    """Gives an adapter to each of the architecture's targets."""
+    for keys, module in list(nnx.iter_modules(model)) if a.adapted else ():
+        for name, layer in list(vars(module).items()):
+            path = "/".join(map(str, (*keys, name)))
+            if isinstance(layer, Linear) and (own := targets_in(a, path, layer.kernel.shape[-1])):
+                setattr(module, name, Adapted(layer, list(own.values()), a, rngs))
+
+
+def with_keys(block: Block, context: Context) -> Block:
+    """A copy whose adapters each have their own dropout keys."""
+    if context.keys is None or not block.architecture.adapter_dropout:
+        return block
+    block = nnx.clone(block)
+    for site, (_, layer) in enumerate(named_layers(block), _FIRST_SITE):
+        if isinstance(layer, Adapted):
+            layer.keys, layer.columns = (
+                nnx.data(fold(context.keys, site)),
+                nnx.data(context.columns),
+            )
+    return block
+
+
+def without_adapters(a: Architecture) -> Architecture:
+    return dataclasses.replace(a, **{x: getattr(Architecture, x) for x in ADAPTER_FIELDS})
+
+
+def merged(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The weights of `without_adapters(a)` that compute the same."""
+    found = {name: x for name, x in weights.items() if not name.endswith(NAMES)}
+    for layer in (name.rpartition("/")[0] for name in weights if name.endswith(NAMES[0])):
+        kernel, (low, high) = found[f"{layer}/kernel"], (weights[f"{layer}/{x}"] for x in NAMES)
+        spans = tuple(targets_in(a, layer, outputs := kernel.shape[1]).values())
+        change = low @ np.asarray(_spread(high, spans, outputs))
+        found[f"{layer}/kernel"] = kernel + np.float32(a.adapter_alpha / a.adapter_rank) * change
+    return found

@@ -1,0 +1,76 @@
+"""Gemma 3, for text: norms on both sides of each branch, and a window in most layers."""
+
+import dataclasses
+
+from sunformer.models.architecture import Architecture
+from sunformer.models.families import llama, qwen3
+from sunformer.models.families.family import (
+    Fields,
+    Stored,
+    checked,
+    full_layers,
+    in_blocks,
+    usual_keys,
+    without,
+    words,
+)
+
+
+def _read(stored: Stored, fields: Fields) -> Fields:
+    def frequencies(kind: str, key: str, base: float, scaling: Stored) -> tuple[float, ...]:
+        own = checked(checked(stored, "rope_parameters", {}), kind, {"rope_type": "default"})
+        rope = {"rope_theta": checked(stored, key, base)} | own | scaling
+        return tuple(llama.rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
+
+    every, scaling = (
+        checked(stored, "sliding_window_pattern", 6),
+        checked(stored, "rope_scaling", {}),
+    )
+    return {
+        "full_layers": full_layers(stored, fields["layers"], lambda n: (n + 1) % every == 0),
+        "frequencies": frequencies("full_attention", "rope_theta", 1e6, scaling),
+        "window_frequencies": frequencies("sliding_attention", "rope_local_base_freq", 1e4, {}),
+    }
+
+
+def _write(a: Architecture, stored: Stored) -> Stored:
+    if a.window:
+        return stored
+    # It was trained from scratch here, with no window and Llama's frequencies.
+    plain = {"layer_types": ["full_attention"] * a.layers, "rope_theta": 1e4}
+    return without(stored, "sliding_window") | plain | {"query_pre_attn_scalar": a.head_size}
+
+
+FAMILY = dataclasses.replace(
+    llama.FAMILY,
+    traits=llama.FAMILY.traits
+    | dict.fromkeys(words("head_norm branch_norm gain_offset scaled_embedding tied"), True)
+    | {"activation": "gelu_tanh"},
+    model_type="gemma3_text",
+    classes=("Gemma3ForCausalLM", "Gemma3TextForSequenceClassification", "Gemma3TextModel"),
+    tagger=None,
+    tokenizer="Gemma",
+    keys=qwen3.FAMILY.keys
+    | usual_keys(context=131072, width=2304, layers=26, heads=8, hidden=9216, vocab=262208)
+    | {"kv_heads": ("num_key_value_heads", 4), "head_size": ("head_dim", 256)}
+    | {"activation": ("hidden_activation", "gelu_pytorch_tanh"), "window": ("sliding_window", 4096)}
+    | {"score_width": ("query_pre_attn_scalar", 256)},
+    fixed=dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping"))
+    | {"use_bidirectional_attention": False, "partial_rotary_factor": 1},
+    inert=("attention_dropout", "cache_implementation"),
+    derived=words(
+        "rope_parameters rope_scaling rope_theta rope_local_base_freq layer_types "
+        "sliding_window_pattern"
+    ),
+    read=_read,
+    write=_write,
+    names=qwen3.FAMILY.names
+    | in_blocks(
+        "layers",
+        {
+            "attention_out_norm": "post_attention_layernorm",
+            "mlp_norm": "pre_feedforward_layernorm",
+            "mlp_out_norm": "post_feedforward_layernorm",
+        },
+    ),
+)

@@ -1,0 +1,44 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and perhaps late windows."""
+
+import dataclasses
+
+from sunformer.errors import UserError
+from sunformer.models.families import llama
+from sunformer.models.families.family import (
+    Fields,
+    Stored,
+    checked,
+    full_layers,
+    usual_keys,
+    without,
+    words,
+)
+
+
+def _read(stored: Stored, fields: Fields) -> Fields:
+    found, window = llama.FAMILY.read(stored, fields), None
+    if checked(stored, "use_sliding_window", False):
+        window = checked({"sliding_window": 4096} | stored, "sliding_window", None)
+    first = checked(stored, "max_window_layers", 28, least=0) if window else fields["layers"]
+    full = full_layers(stored, fields["layers"], lambda number: number < first)
+    if len(full) == fields["layers"]:
+        return found
+    if not window:
+        raise UserError("layer_types has 'sliding_attention', which needs use_sliding_window")
+    return found | {"window": window, "full_layers": full}
+
+
+FAMILY = dataclasses.replace(
+    llama.FAMILY,
+    traits=llama.FAMILY.traits | {"attention_bias": True, "attention_out_bias": False},
+    classes=("Qwen2ForCausalLM", "Qwen2ForSequenceClassification", "Qwen2Model"),
+    tagger=("Qwen2ForTokenClassification", "score"),
+    tokenizer="Qwen2",
+    insists=True,
+    keys=without(llama.FAMILY.keys, "attention_bias", "mlp_bias")
+    | usual_keys(context=32768, width=4096, layers=32, heads=32, hidden=22016, vocab=151936),
+    inert=("attention_dropout", "use_mrope"),
+    derived=llama.FAMILY.derived
+    + words("use_sliding_window sliding_window max_window_layers layer_types"),
+    read=_read,
+)

@@ -1,0 +1,32 @@
+"""Which of two validations is the better, by the metric that `train.best_metric` names."""
+
+import math
+
+from sunformer.errors import UserError
+from sunformer.files import JsonObject
+from sunformer.trees import by_name
+
+_ERRORS = ("loss", "perplexity", "rmse", "mae")  # for all others, higher is better
+
+
+def _name(metric: str) -> str:
+    return metric.removeprefix("-").removeprefix("val_")
+
+
+def value_of(validation: JsonObject, metric: str) -> float:
+    """NaN if there is none, as for a class that was neither true nor predicted."""
+    return by_name(validation).get(f"val_{_name(metric)}", math.nan)
+
+
+def cost_of(validation: JsonObject, metric: str) -> float:
+    """Lower is better. A leading minus says that this is so of the metric itself."""
+    is_error = metric.startswith("-") or _name(metric) in _ERRORS
+    return value_of(validation, metric) * (1 if is_error else -1)
+
+
+def require_metric(scores: JsonObject, metric: str) -> None:
+    names = list(map(_name, by_name(scores)))
+    if _name(metric) not in names:
+        nested = [name for name in names if "/" in name]
+        choices = ", ".join([name for name in names if name not in nested] + nested[:1])
+        raise UserError(f"train.best_metric={metric!r} is not a metric of this run: {choices}")
