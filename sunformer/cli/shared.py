@@ -11,7 +11,9 @@ from sunformer.infer.prediction import Search
 from sunformer.jobs.inputs import Reading
 from sunformer.store.workdir import to_json_text
 
-MODEL_HELP = "M is a name on the Hugging Face hub, a folder in that format, or a run's workdir.\n"
+MODEL_HELP = (
+    "M is a name on the Hugging Face hub, a folder in that format, an adapter or a run's workdir.\n"
+)
 POLICY_HELP = "  --policy=float32     a precision preset or a policy file\n"
 DATA_HELP = """\
   --text_column=NAME, --pair_column=NAME, --label_column=NAME, --target_column=NAME

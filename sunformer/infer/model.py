@@ -95,6 +95,10 @@ class StoredModel:
         under = whole.name if settings else None
         return cls(name, model.architecture, model.weights, tokenizer, files, usage, under)
 
+    def read_for(self, a: Architecture) -> Weights:
+        """What it has of the weights of a run that starts from it, and may add adapters."""
+        return self.read(a if self.architecture.adapted else without_adapters(a))
+
     def merged(self) -> "StoredModel":
         """With any adapters added into their layers' weights."""
         if not (a := self.architecture).adapted:

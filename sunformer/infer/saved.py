@@ -13,7 +13,6 @@ from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import PathName, path_text
 from sunformer.infer.model import Model, StoredModel, Usage
-from sunformer.models.adapters import without_adapters
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights, has_same_outputs
@@ -49,8 +48,7 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
     name = name or str(saved_config(saved).model.pretrained)
     remedy = "set model.pretrained, or that entry of the run's config.json, to the original"
     try:
-        origin, a = open_model(name), Architecture.from_json(saved.info["architecture"])
-        found = origin.read(a if origin.architecture.adapted else without_adapters(a))
+        found = open_model(name).read_for(Architecture.from_json(saved.info["architecture"]))
     except UserError as error:
         raise UserError(f"the run needs its base model, and {error}; {remedy}") from None
     found = {key: x for key, x in found.items() if key in wanted}

@@ -23,7 +23,7 @@ from sunformer.infer.model import StoredModel, framing_of
 from sunformer.infer.saved import model_in, open_model, saved_config
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.tasks import choose_task, with_head
-from sunformer.models.adapters import NAMES, without_adapters
+from sunformer.models.adapters import NAMES, started
 from sunformer.models.architecture import Architecture, ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights
@@ -205,8 +205,7 @@ def first_weights(job: Job, setup: Setup) -> Weights:
     """What the pretrained model has of them."""
     if job.origin is None:
         return {}
-    a = job.architecture
-    weights = job.origin.read(a if job.origin.architecture.adapted else without_adapters(a))
+    weights = job.origin.read_for(job.architecture)
     fresh = [name for name in by_name(setup.network.shapes) if name not in weights]
     if fresh := [name for name in fresh if not name.endswith(NAMES)]:
         log.info(
@@ -217,8 +216,12 @@ def first_weights(job: Job, setup: Setup) -> Weights:
     return weights
 
 
-def first_state(job: Job, setup: Setup) -> State:
-    return setup.init(first_weights(job, setup), use_up=True)
+def first_state(job: Job, setup: Setup, weights: Weights | None = None) -> State:
+    """It uses up `weights`, which are `first_weights` if the caller has read them already."""
+    weights = first_weights(job, setup) if weights is None else weights
+    fresh = started(setup.network.shapes, setup.config.train.seed) if job.origin else {}
+    weights |= {name: x for name, x in fresh.items() if name not in weights}
+    return setup.init(weights, use_up=True)
 
 
 def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:

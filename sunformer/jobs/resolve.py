@@ -23,7 +23,7 @@ from sunformer.errors import UserError
 from sunformer.infer.saved import open_model, with_base
 from sunformer.jobs import monitoring, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
-from sunformer.jobs.prepare import Job, first_weights, prepare
+from sunformer.jobs.prepare import Job, first_state, first_weights, prepare
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
 from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
@@ -76,7 +76,7 @@ def _resolve(
 
     weights = {} if saved else first_weights(job, setup)
     base = checksums({name: x for name, x in weights.items() if name in setup.network.frozen})
-    state = resuming.restore(setup, saved) if saved else setup.init(weights, use_up=True)
+    state = resuming.restore(setup, saved) if saved else first_state(job, setup, weights)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)
     history = resuming.History.of(job, setup, saved, base)
     if history.is_out_of_patience(setup.config.train):

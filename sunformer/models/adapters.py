@@ -12,7 +12,6 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -24,6 +23,7 @@ from sunformer.models.layers import Linear, named_layers, scoped, zeros
 from sunformer.ops.dropout import dropout
 from sunformer.ops.linear import linear
 from sunformer.precision.probes import Probes
+from sunformer.trees import Params, by_name
 
 NAMES = ("lora_a", "lora_b")
 ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
@@ -50,12 +50,11 @@ class Adapted(Linear):
     keys: Array | None = None  # these two are for dropout, and are as in a block's context
     columns: Array | None = None
 
-    def __init__(self, layer: Linear, spans: list[range], a: Architecture, rngs: nnx.Rngs) -> None:
+    def __init__(self, layer: Linear, spans: list[range], a: Architecture) -> None:
         self.kernel, self.bias, self.sums_parts = layer.kernel, layer.bias, layer.sums_parts
         (inputs, self.outputs), rank = layer.kernel.shape, a.adapter_rank
         self.spans, self.factor, self.rate = tuple(spans), a.adapter_alpha / rank, a.adapter_dropout
-        uniform = jax.random.uniform(rngs.params(), (inputs, len(spans) * rank), minval=-1)
-        self.lora_a = nnx.Param(uniform * inputs**-0.5)  # as PEFT starts
+        self.lora_a = zeros(inputs, len(spans) * rank)  # until `started` gives it values
         self.lora_b = zeros(rank, sum(map(len, spans)))
 
     @scoped
@@ -79,13 +78,23 @@ def _spread(b: Array | np.ndarray, spans: tuple[range, ...], outputs: int) -> Ar
     return xp.concatenate([xp.pad(x, ((0, 0), (s.start, outputs - s.stop))) for x, s in pieces])
 
 
-def adapt(model: nnx.Module, a: Architecture, rngs: nnx.Rngs) -> None:
+def adapt(model: nnx.Module, a: Architecture) -> None:
     """Gives an adapter to each of the architecture's targets."""
     for keys, module in list(nnx.iter_modules(model)) if a.adapted else ():
         for name, layer in list(vars(module).items()):
             path = "/".join(map(str, (*keys, name)))
             if isinstance(layer, Linear) and (own := targets_in(a, path, layer.kernel.shape[-1])):
-                setattr(module, name, Adapted(layer, list(own.values()), a, rngs))
+                setattr(module, name, Adapted(layer, list(own.values()), a))
+
+
+def started(shapes: Params, seed: int) -> dict[str, np.ndarray]:
+    """Each A, as PEFT starts it. NumPy draws them, since compiling hundreds of draws is slow."""
+    rng, own = np.random.default_rng(seed), by_name(shapes).items()
+    return {
+        name: rng.uniform(-1, 1, x.shape).astype(np.float32) / np.float32(x.shape[0] ** 0.5)
+        for name, x in own
+        if name.endswith(NAMES[0])
+    }
 
 
 def with_keys(block: Block, context: Context) -> Block:

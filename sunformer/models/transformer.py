@@ -179,7 +179,7 @@ class Transformer(Stack):
         self.encoder = Stack(encoder, block, "encoder/", rngs=rngs) if a.encoder_layers else None
         super().__init__(a, block, "", rngs=rngs)
         self.head = Head(a, rngs=rngs)
-        adapt(self, a, rngs)
+        adapt(self, a)
 
         layers = dict(named_layers(self))
         if block.__call__ is not Block.__call__:  # it may do its own sums, so no policy names ours

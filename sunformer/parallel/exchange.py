@@ -78,9 +78,12 @@ class Exchange:
 
     def reduce(self, grads: Tree) -> Tree:
         """This device's shards of the summed gradient, in float32."""
-        if (collective := self.collective) is None:
-            return widen(jax.lax.psum(map_named(self._for_psum, grads), self.axis_name))
         count = jax.lax.axis_size(self.axis_name)
+        if (collective := self.collective) is None:
+            grads = map_named(self._for_psum, grads)
+            # XLA copies every gradient for a sum over one device, which only the types may need.
+            is_needed = count > 1 or collectives.checks_variance(self.axis_name)
+            return widen(jax.lax.psum(grads, self.axis_name) if is_needed else grads)
         rows = {name: to_rows(x, count) for name, x in by_name(widen(grads)).items()}
         buckets, sums = self.buckets(grads, self.transport)[::-1], []
         for bucket in buckets:

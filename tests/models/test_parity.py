@@ -110,8 +110,9 @@ def test_logits_gradients_and_export(case, tmp_path):
     again = StoredModel.from_hub(str(tmp_path / "out"))
     assert again.architecture == a
     np.testing.assert_equal(again.weights(), model.stored.weights())
-    back = theirs.logits(theirs.load(tmp_path / "out", task), TOKENS, source)
-    np.testing.assert_allclose(back, want, atol=5e-6)
+    np.testing.assert_array_equal(
+        theirs.logits(theirs.load(tmp_path / "out", task), TOKENS, source), want
+    )
 
 
 @pytest.mark.parametrize("case", ["gpt2", "llama", "gemma3_text", "gptj", "bloom", "t5 gated"])

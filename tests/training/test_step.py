@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 
+from experiments.traffic import compiled_step
 from sunformer.data.batches import Windows
 from sunformer.jobs.prepare import prepare
 from sunformer.training.loop import Loop
@@ -83,3 +84,7 @@ def test_batches_fetched_ahead_for_an_accelerator_are_the_same(small_config, mon
     ahead.compiled()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert [metrics["loss"] for end in (2, 5) for _, metrics in ahead.run_until(end)] == want
+
+
+def test_one_device_does_not_copy_its_gradients_to_sum_them(small_config):
+    assert "all-reduce" not in compiled_step(prepare(small_config()).setup()).as_text()

@@ -53,3 +53,22 @@ def test_version_2_resumes_and_its_policy_and_cluster_files_are_read(command, ve
     )
     before = json.loads((version2 / "config.json").read_text())["before"]
     assert before == [{"step": 20, "settings": {"train.steps": 20, "train.log_every": 10}}]
+
+
+def test_version_3_keeps_its_frozen_weights_and_an_export_of_version_1_loads(
+    command, tmp_path, monkeypatch
+):
+    shutil.copytree(Path(__file__).with_name("stored"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    assert command("eval", "--model=export1", "--text=squares.csv")["loss"] == pytest.approx(
+        2.423405
+    )
+    shutil.rmtree("export1")  # on which the run was fine-tuned
+    assert command("eval", "--model=version3", "--text=squares.csv")["loss"] == pytest.approx(
+        2.422918
+    )
+
+    command("train", "--workdir=version3", "--config.data.path=squares.csv", *FOUR_MORE_STEPS)
+    want = [2.416235, 2.454647, 2.450269, 2.447427]
+    assert last_losses(Path("version3")) == pytest.approx(want, abs=2e-5)
+    assert command("eval", "--model=version3", "--text=squares.csv")["loss"] < 2.43

@@ -34,6 +34,8 @@ def _read(stored: Stored, fields: Fields) -> Fields:
 
 
 def _write(a: Architecture, stored: Stored) -> Stored:
+    if a.activation == "gelu_tanh":  # other tools know it by this name alone
+        stored = stored | {"hidden_activation": "gelu_pytorch_tanh"}
     if a.window:
         return stored
     # It was trained from scratch here, with no window and Llama's frequencies.
