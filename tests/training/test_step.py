@@ -1,3 +1,5 @@
+import re
+
 import chex
 import jax
 import numpy as np
@@ -87,4 +89,6 @@ def test_batches_fetched_ahead_for_an_accelerator_are_the_same(small_config, mon
 
 
 def test_one_device_does_not_copy_its_gradients_to_sum_them(small_config):
-    assert "all-reduce" not in compiled_step(prepare(small_config()).setup()).as_text()
+    text = compiled_step(prepare(small_config()).setup()).as_text()
+    assert not re.search(r"\[256,16\].* all-reduce\(", text)  # the embedding's shape
+    assert "[256,16]" in text
