@@ -51,6 +51,15 @@ class Footprint:
         state = by_name(
             jax.eval_shape(setup.optimizer.scaling.init, setup.placement.shapes)
         ).items()
+        network = setup.network
+        held = jax.eval_shape(
+            lambda x: {k: network.held(k, x[k]) for k in network.frozen}, by_name(network.shapes)
+        )
+        self._frozen_bytes = {  # of an element
+            name: sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
+            / max(math.prod(setup.placement.layout.shapes[name]), 1)
+            for name, x in held.items()
+        }
         self._state = [(setup.placement.layout.owner(path), x) for path, x in state]
 
     def sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
@@ -68,11 +77,13 @@ class Footprint:
         state = (
             round(x.dtype.itemsize * x.size * share.get(name or "", 1)) for name, x in self._state
         )
+        each = {
+            k: dtype_of(formats[layer_of(k)].weights).itemsize for k in held
+        } | self._frozen_bytes
+        trained = sum(n for name, n in held.items() if name not in self._frozen_bytes)
         memory = {
-            "weights": sum(
-                n * dtype_of(formats[layer_of(k)].weights).itemsize for k, n in held.items()
-            ),
-            "gradients": 4 * sum(held.values()) * min(self.config.train.micro_batches, 2),
+            "weights": round(sum(n * each[name] for name, n in held.items())),
+            "gradients": 4 * trained * min(self.config.train.micro_batches, 2),
             "optimizer_state": _RING_STATE_BYTES + sum(state),
             "activations": activations,
         }

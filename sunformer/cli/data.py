@@ -13,9 +13,11 @@ import logging
 from collections.abc import Sequence
 from typing import get_args
 
+import numpy as np
+
 from sunformer.cli.shared import DATA_HELP, Flags
 from sunformer.data.cache import Tokenized, tokenize
-from sunformer.data.encoding import Encoder
+from sunformer.data.encoding import Encoder, runs
 from sunformer.data.labels import warn_of_doubtful
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, all_text, read_records
@@ -76,16 +78,27 @@ def _task(first: list[Record]) -> Task:
 
 
 def _first_example(data: Tokenized, task: Task, tokenizer: Tokenizer) -> str:
-    size, label = min(data.entries[0]["length"], _MOST_SHOWN), data.labels[data.entries[0]["label"]]
-    tokens, scored = data.tokens[:size].tolist(), data.scored[:size].copy()
-    if task in get_args(LabelTask) and task != "token_classification":
-        return f"{tokenizer.spelled(tokens)} ⟦{label}⟧"
-    scored[0] &= task != "next_token"  # nothing comes before it to predict it
-    tags = iter(json.loads(label) if label else ())
-    edges = [n for n in range(size) if not n or scored[n] != scored[n - 1] or (label and scored[n])]
-    whole, text, done = tokenizer.spelled(tokens), "", 0
-    for start, end in itertools.pairwise([*edges, size]):
-        stop = max(len(tokenizer.spelled(tokens[:end])), done) if end < size else len(whole)
-        piece, done = whole[done:stop], stop
-        text += f"⟦{piece}{'|' * bool(label)}{next(tags, '')}⟧" if scored[start] else piece
-    return text + " ..." * int(size < data.entries[0]["length"])
+    length, label = data.entries[0]["length"], data.labels[data.entries[0]["label"]]
+    size = min(length, _MOST_SHOWN)
+    tokens, scored, rest = (
+        data.tokens[:size].tolist(),
+        data.scored[:size],
+        " ..." * int(size < length),
+    )
+    if task == "token_classification":
+        tags = zip(np.flatnonzero(scored).tolist(), json.loads(label), strict=False)
+        return _marked(tokenizer, tokens, [(n, n + 1, f"|{tag}") for n, tag in tags]) + rest
+    if task in get_args(LabelTask):
+        return f"{tokenizer.spelled(tokens)}{rest} ⟦{label}⟧"
+    first = int(task == "next_token")  # nothing comes before that token, to predict it
+    spans = [(start + first, end + first, "") for start, end in runs(scored[first:])]
+    return _marked(tokenizer, tokens, spans) + rest
+
+
+def _marked(tokenizer: Tokenizer, tokens: list[int], spans: list[tuple[int, int, str]]) -> str:
+    """Each span is of tokens, and has a remark. Tokens spell otherwise when they are cut apart."""
+    text = tokenizer.spelled(tokens)
+    for first, last, remark in reversed(spans):
+        start, end = (len(tokenizer.spelled(tokens[:count])) for count in (first, last))
+        text = f"{text[:start]}⟦{text[start:end]}{remark}⟧{text[end:]}"
+    return text

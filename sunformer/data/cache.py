@@ -22,11 +22,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 from tqdm import tqdm
 
-from sunformer.data.encoding import Encoder, Keyed, in_groups, stream_tokens
+from sunformer.data.encoding import Encoder, Keyed
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
 from sunformer.data.sources import Source
 from sunformer.data.spelling import CHARACTERS, UNKNOWN
+from sunformer.data.streams import in_groups, stream_tokens
 from sunformer.errors import UserError
 from sunformer.files import cache_folder
 

@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import time
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jinja2
@@ -22,7 +21,6 @@ Tools = list[JsonObject] | None  # the functions that a chat may call
 
 def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> np.ndarray:
     """Up to where the assistant's next turn starts."""
-    _require_tool_support(tokenizer, messages, tools)
     return tokenizer.encode(_render(tokenizer, messages, True, tools))
 
 
@@ -34,7 +32,6 @@ def chat_tokens(
     Some templates rewrite a turn once later ones follow, as Qwen3's drops its thinking. Each such
     turn is then given again, in a chat that ends with it.
     """
-    _require_tool_support(tokenizer, messages, tools)
     turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     chats = {_render(tokenizer, messages, False, tools): list[tuple[str, str]]()}
     assert isinstance(tokenizer, HubTokenizer)
@@ -57,28 +54,23 @@ def chat_tokens(
     return found
 
 
-def _require_tool_support(tokenizer: Tokenizer, messages: Messages, tools: Tools) -> None:
-    """A template that knows nothing of tools leaves them out in silence."""
-    calling = [n for n, message in enumerate(messages) if message.get("tool_calls")]
-    results = [n for n, message in enumerate(messages) if message["role"] == "tool"]
-    if not (tools or calling or results):
-        return
+def require_tool_support(tokenizer: Tokenizer, messages: Messages, tools: Tools) -> None:
+    """A template that knows nothing of tools gives the same text when they are changed."""
 
-    def changed(numbers: list[int], change: Callable[[JsonObject], JsonObject]) -> Messages:
-        return [x | change(x) if n in numbers else x for n, x in enumerate(messages)]
+    def with_other_calls(message: JsonObject) -> JsonObject:
+        calls = [x | {"function": x["function"] | {"name": "?"}} for x in message["tool_calls"]]
+        return message | {"tool_calls": calls}
 
-    def renamed(message: JsonObject) -> JsonObject:
-        calls = message["tool_calls"]
-        return {"tool_calls": [x | {"function": x["function"] | {"name": "?"}} for x in calls]}
-
-    others = {
-        "tool calls": calling and (changed(calling, renamed), tools),
-        "tool results": results and (changed(results, lambda x: {"content": f"?{x}"}), tools),
-        "tools": tools and (messages, None),
-    }
-    text = _render(tokenizer, messages, False, tools)
-    for what, other in others.items():
-        if other and _render(tokenizer, other[0], False, other[1]) == text:
+    other_calls = [with_other_calls(x) if "tool_calls" in x else x for x in messages]
+    other_results = [x | {"content": f"?{x}"} if x["role"] == "tool" else x for x in messages]
+    for what, chat, offered in (
+        ("tool calls", other_calls, tools),
+        ("tool results", other_results, tools),
+        ("tools", messages, None),
+    ):
+        if (chat, offered) == (messages, tools):
+            continue
+        if _render(tokenizer, chat, False, offered) == _render(tokenizer, messages, False, tools):
             raise UserError(
                 f"the chat has {what}, which the chat template leaves out; use a model or a "
                 "tokenizer whose template has them"

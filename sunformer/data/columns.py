@@ -112,7 +112,9 @@ class Wanted:
             raise UserError(f"the template names no column of text; there are {_shown(columns)}")
         if pair and pair == text:
             raise UserError(f"{pair!r} is the text and its pair; set text_column to another column")
-        return Chosen(text, None if target == label else target, label, fields, kept, pair, tools)
+        return Chosen(
+            text, None if target in (label, pair) else target, label, fields, kept, pair, tools
+        )
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
         others = [name for name in columns if name and name not in (label, target)]
@@ -127,6 +129,12 @@ class Wanted:
             f"no column is known to hold the text; set text_column to one of {_shown(columns)}, or "
             "to a number from 1 if there is no header, or set the format to text"
         )
+
+
+def tagged_words(columns: Sequence[str]) -> tuple[str | None, str | None]:
+    """The columns that are named as a list of words is, and as its labels are."""
+    words, tags = ([x for x in columns if column_key(x) in names] for names in (_WORDS, _TAGS))
+    return next(iter(words), None), next(iter(tags), None)
 
 
 def _find(columns: Sequence[str], name: str | None, *usual: str | None) -> str | None:

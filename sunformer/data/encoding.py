@@ -1,87 +1,33 @@
-"""From running text to a stream of tokens, and from records to the examples of a task."""
+"""From records to the examples of a task."""
 
 import dataclasses
 import functools
-import itertools
 import json
-import re
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from sunformer.data.chat import chat_tokens
+from sunformer.data.chat import chat_tokens, require_tool_support
 from sunformer.data.pairs import paired
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.sources import DATA_VERSION
 from sunformer.data.spelling import continued, count_unknown, without_marks
+from sunformer.data.streams import in_groups
 from sunformer.data.targets import label_of, tags_of
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.data.words import words_of
 from sunformer.errors import UserError
 from sunformer.models.architecture import LabelTask, Task
 
-Item = TypeVar("Item")
-
-_PIECE, _CONTEXT = 1 << 15, 16  # characters
-# Where a tokenizer starts a new word, best first: before a lone space, then at the start of a line.
-_SEAMS = (re.compile(r"(?<=\S) (?=\w)"), re.compile(r"(?<=\S\n)\w"))
-
-
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, size)), [])
-
-
-def stream_tokens(
-    blocks: Iterable[str],
-    tokenizer: Tokenizer,
-    notes: Notes | None = None,
-    version: int = DATA_VERSION,
-) -> Iterator[np.ndarray]:
-    """The tokens that the whole text would give, a part at a time."""
-    yield np.array(tokenizer.prefix, tokenizer.dtype)
-    parts = _bare_stream(blocks, tokenizer, Notes() if notes is None else notes)
-    for first in itertools.islice(parts, 1):
-        yield without_marks(tokenizer, first, at_end=False) if version > 1 else first
-    yield from parts
-
-
-def _bare_stream(blocks: Iterable[str], tokenizer: Tokenizer, notes: Notes) -> Iterator[np.ndarray]:
-    if not isinstance(tokenizer, HubTokenizer):
-        yield from map(tokenizer.encode, blocks)
-        return
-    # A piece follows a little of the last one, so that it is not taken for the start of a text.
-    before = ""
-    for pieces in in_groups(_pieces(blocks), 16):
-        *contexts, before = [before, *(piece[-_CONTEXT:] for piece in pieces)]
-        joined = tokenizer.encode_all([a + b for a, b in zip(contexts, pieces, strict=True)])
-        count_unknown(tokenizer, pieces, joined, notes)
-        for context, tokens, piece in zip(
-            tokenizer.encode_all(contexts), joined, pieces, strict=True
-        ):
-            clean = np.array_equal(tokens[: len(context)], context)
-            yield tokens[len(context) :] if clean else tokenizer.encode(piece)
-
-
-def _pieces(blocks: Iterable[str]) -> Iterator[str]:
-    rest = ""
-    for block in blocks:
-        text, start = rest + block, 0
-        while len(text) - start > 3 * _PIECE:
-            seams = (seam.search(text, start + _PIECE, start + 3 * _PIECE) for seam in _SEAMS)
-            end = next((found.start() for found in seams if found), start + 3 * _PIECE)
-            yield text[start:end]
-            start = end
-        rest = text[start:]
-    yield rest
-
 
 class Example(NamedTuple):
     tokens: np.ndarray
-    scored: np.ndarray  # the tokens that a loss may be taken on; of a pair, those of type 0
+    # The tokens that a loss may be taken on. Where a whole text has the label there are none to
+    # choose, and it marks the first text of a pair.
+    scored: np.ndarray
     source_length: int = 0  # so many of the tokens are an encoder's
     label: str = ""  # a list of them is in JSON
 
@@ -179,7 +125,8 @@ class Encoder:
                 record, target = record._replace(target=None), None
             if target is None and self.task == "seq2seq" and self.version > 1:
                 target = record.label  # which stands in for it
-            if str(record.text or "").strip() and (target is None or target.strip()):
+            others = (x.strip() for x in (target, record.pair) if x is not None)
+            if str(record.text or "").strip() and all(others):
                 yield record
             else:
                 notes["records with an empty text or target were passed over"] += 1
@@ -266,6 +213,8 @@ class Encoder:
         assert isinstance(record.text, list)
         completed = record.target is not None and self.version > 1
         messages = record.text + [{"role": "assistant", "content": record.target}] * completed
+        if self.version > 2:
+            require_tool_support(self.tokenizer, messages, record.tools)
         return chat_tokens(self.tokenizer, messages, record.tools, last_only=completed)
 
     def _parts(self, tokens: np.ndarray, scored: np.ndarray) -> Iterator[Example]:
@@ -278,16 +227,16 @@ class Encoder:
         self, tokens: np.ndarray, answer: np.ndarray, scored: np.ndarray, notes: Notes
     ) -> Iterator[Example]:
         """An over-long record, in parts that keep each answer with the end of what came before."""
-        size, prefix, runs = self.seq_len + 1, self._marks[0], _runs(answer)
+        size, prefix, answers = self.seq_len + 1, self._marks[0], runs(answer)
         prefix = prefix if np.array_equal(tokens[: len(prefix)], prefix) else prefix[:0]
         done, was_cut, parts = 1, False, list[Example]()  # tokens up to `done` have their part
-        for first, last in runs:
+        for first, last in answers:
             if last <= done:
                 continue
             # A long answer leaves its prompt half of a part, and goes on in the next ones.
             room = size - (last - first)
             start = max(first - (room if room >= size / 4 else size // 2), 0)
-            stop = max([last, *(end for _, end in runs if end <= start + size)])
+            stop = max([last, *(end for _, end in answers if end <= start + size)])
             own, weights = tokens[start:stop].copy(), scored[start:stop].copy()
             lead = len(prefix) if start and first - start > len(prefix) else 0
             own[:lead], was_cut = prefix[:lead], was_cut or start > 0
@@ -356,6 +305,6 @@ def _all_true(size: int) -> np.ndarray:
     return np.frombuffer(b"\1" * size, bool)  # read-only, so examples can share it
 
 
-def _runs(flags: np.ndarray) -> list[list[int]]:
+def runs(flags: np.ndarray) -> list[list[int]]:
     """The start and the end of each stretch of True."""
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()

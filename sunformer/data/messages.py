@@ -9,12 +9,14 @@ from sunformer.files import JsonObject
 Messages = list[JsonObject]
 
 
-def read_messages(cell: object) -> Messages:
+def read_messages(cell: object, *, as_written: bool = False) -> Messages:
     """Each has a `role` and a text as its `content`, which is empty if it only calls tools."""
     messages = _parsed(cell)
     if not _are_objects(messages) or not all(isinstance(x.get("role"), str) for x in messages):
         raise UserError('a chat must be a list of {"role": "...", "content": "..."}')
-    return list(map(_message, messages))
+    return [
+        x if as_written and isinstance(x.get("content"), str) else _message(x) for x in messages
+    ]
 
 
 def read_tools(cell: object) -> list[JsonObject] | None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 
-from sunformer.data.columns import Wanted, column_key
+from sunformer.data.columns import Wanted, column_key, tagged_words
 from sunformer.errors import UserError
 from sunformer.files import decode_file, text_blocks, without_repeats
 
@@ -128,7 +128,10 @@ def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
     for is_sentence, run in itertools.groupby(kept, lambda x: bool(x[1])):
         if not is_sentence:
             continue
-        table = {n: re.split(r" *\t[ \t]*" if "\t" in line else " +", line) for n, line in run}
+        own = dict(run)
+        if any("\t" in line for line in own.values()):  # among those, a comment is told by its form
+            own = dict(itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), own.items()))
+        table = {n: re.split(r" *\t[ \t]*" if "\t" in x else " +", x) for n, x in own.items()}
         for number, cells in table.items():
             if len(cells) != (width := width or len(cells)):
                 raise UserError(
@@ -142,7 +145,14 @@ def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
         yield f"{path}, line {min(table)}", next(numbers), row
 
 
-def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
+def _without_nulls(cell: object) -> object:
+    """Parquet gives an object every field that any row has, such as another call's arguments."""
+    if isinstance(cell, dict):
+        return {key: _without_nulls(x) for key, x in cell.items() if x is not None}
+    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell
+
+
+def parquet_rows(path: Path, wanted: Wanted, *, with_nulls: bool = False) -> Iterator[Row]:
     """Only the columns that are used are read. The others hold None."""
     try:
         import pyarrow
@@ -161,14 +171,18 @@ def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
             schema, numbers = file.schema_arrow, itertools.count(1)
             blank = dict.fromkeys([*schema.empty_table().flatten().column_names, *schema.names])
             try:
-                used = wanted.choose(list(blank)).used()
+                chosen = wanted.choose(list(blank))
             except UserError as error:
                 raise UserError(f"{path}: {error}") from None
+            words = [x for x in tagged_words(list(blank))[:1] if x and chosen.label]
+            used = list(dict.fromkeys([*chosen.used(), *words]))
+            nested = [] if with_nulls else list(filter(None, (chosen.text, chosen.tools)))
             for batch in file.iter_batches(1024, columns=used):
                 table = pyarrow.Table.from_batches([batch])
                 found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
                 for row in zip(*found, strict=True):
                     number, own = next(numbers), dict(zip(used, row, strict=True))
+                    own |= {name: _without_nulls(own[name]) for name in nested}
                     yield f"{path}, row {number}", number, blank | own
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sunformer.data import readers, templates
-from sunformer.data.columns import Chosen, Wanted, column_key
+from sunformer.data.columns import Chosen, Wanted, column_key, tagged_words
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
 from sunformer.data.readers import Notes
@@ -69,7 +69,7 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
         if format in ("csv", "tsv"):
             rows = readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
         elif format == "parquet":
-            rows = readers.parquet_rows(path, wanted)
+            rows = readers.parquet_rows(path, wanted, with_nulls=source.version < 3)
         elif format == "conll":
             rows = readers.conll_rows(path, wanted)
         else:
@@ -111,13 +111,11 @@ def _by_row(
     for where, number, row in rows:
         try:
             if first is None:
-                first = wanted.choose(tuple(row))
-                remarks = [first.describe(tuple(row)), *_unfilled(wanted.template, first)]
+                first, remarks = _first_choice(wanted, row)
             if (chosen := choices.get(columns := tuple(row))) is None:
                 chosen = _like_the_first(wanted.like(first).choose(columns), first)
                 choices = (choices if len(choices) < 64 else {}) | {columns: chosen}
-            chosen = chosen if version > 2 else chosen._replace(tools=None)
-            record = _record(where, number, row, chosen, wanted.template)
+            record = _record(where, number, row, chosen, wanted.template, version)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         if record.label and version > 1 and is_missing(record.label):
@@ -126,6 +124,19 @@ def _by_row(
         for remark in remarks:
             notes[remark] += 1
         yield record
+
+
+def _first_choice(wanted: Wanted, row: readers.Cells) -> tuple[Chosen, list[str]]:
+    """The columns, and what the log says of them. A label for each word goes with the words."""
+    chosen, (words, tags) = wanted.choose(tuple(row)), tagged_words(tuple(row))
+    if words and chosen.label and not wanted.named[0]:
+        own, labels = row[words], row[chosen.label]
+        if isinstance(own, list) and isinstance(labels, list) and len(own) == len(labels):
+            chosen = chosen._replace(text=words)
+    remarks = [chosen.describe(tuple(row)), *_unfilled(wanted.template, chosen)]
+    if words and tags and not chosen.label:
+        remarks.append(f"records have {tags!r} too; to learn them, make that the label_column")
+    return chosen, remarks
 
 
 def _unfilled(template: str, chosen: Chosen) -> Iterator[str]:
@@ -142,19 +153,23 @@ def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
     return chosen
 
 
-def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, template: str) -> Record:
+def _record(
+    where: str, number: int, row: readers.Cells, chosen: Chosen, template: str, version: int
+) -> Record:
     column, target, label, fields, kept, pair, tools = chosen
-    cells = words = None
+    cells = words = labels = None
+    if label and isinstance(listed := row[label], list):
+        labels = tuple(map(_label, listed))
     if fields:
         cells = {field: None if x == label else _text(x, row[x]) for field, x in fields.items()}
     if column is None:
         values = {field: cell for field, cell in (cells or {}).items() if cell is not None}
         is_blank = values and not any(map(str.strip, values.values()))
         text: str | Messages = "" if is_blank else templates.fill(template, values)
-    elif isinstance(cell := row[column], list) and cell and all(isinstance(x, str) for x in cell):
+    elif isinstance(cell := row[column], list) and _are_words(cell, labels):
         text = " ".join(words := tuple(_text(column, word) for word in cell))
     else:
-        text = _chat(row[column]) if _is_chat(column, row[column]) else _text(column, row[column])
+        text = _chat(cell, version) if _is_chat(column, cell) else _text(column, cell)
     return Record(
         where,
         text,
@@ -164,9 +179,9 @@ def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, templat
         number,
         {name: row[name] for name in kept} if kept else None,
         None if pair is None else _text(pair, row[pair]),
-        tuple(map(_label, listed)) if label and isinstance(listed := row[label], list) else None,
+        labels,
         words,
-        read_tools(row[tools]) if tools and isinstance(text, list) else None,
+        read_tools(row[tools]) if tools and isinstance(text, list) and version > 2 else None,
     )
 
 
@@ -235,5 +250,10 @@ def _is_chat(column: str, cell: object) -> bool:
     return isinstance(cell, list) or column_key(column) == "messages"
 
 
-def _chat(cell: object) -> Messages:
-    return [x | {"content": _text("content", x["content"])} for x in read_messages(cell)]
+def _are_words(cell: list[object], labels: tuple[str, ...] | None) -> bool:
+    return all(isinstance(x, str) for x in cell) and (bool(cell) or labels is not None)
+
+
+def _chat(cell: object, version: int) -> Messages:
+    messages = read_messages(cell, as_written=version < 3)
+    return [x | {"content": _text("content", x["content"])} for x in messages]

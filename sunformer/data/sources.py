@@ -48,7 +48,7 @@ class DataConfig:
 # Of the way from files to batches. A run keeps the version that it started with.
 # 2: a stray CR ends no line, a JSON array is a table, a template names columns, NaN is no label,
 #    a completion joins its prompt, no special token is doubled, and an epoch has each token once.
-# 3: CoNLL is known by its suffix, and a chat's column `tools` goes to the template.
+# 3: CoNLL is known by its suffix, and a chat's tools and calls go to the template, or are refused.
 DATA_VERSION = 3
 
 

@@ -18,6 +18,7 @@ from sunformer.models.architecture import Task
 log = logging.getLogger("sunformer")
 
 ONE_OUTPUT: tuple[Task, ...] = ("regression", "ranking")
+_FLAGS = {"0": False, "1": True, "False": False, "True": True}
 # For each label: a class, a float for each output, or a class for each word.
 Targets = np.ndarray | list[np.ndarray]
 
@@ -62,16 +63,17 @@ def classes_in(task: Task, found: Sequence[str]) -> list[list[str]]:
         raise UserError(
             f"most lists of labels have {width} flags, but one has {len(odd)}: {shown(odd)}"
         )
-    return [[str(place) for place, flag in enumerate(x) if flag == "1"] for x in lists]
+    return [[str(place) for place, flag in enumerate(x) if _FLAGS[flag]] for x in lists]
 
 
 def flag_count(task: Task, found: Sequence[str]) -> int | None:
-    """The usual length, if the lists hold only 0 and 1, and so many of them that they are flags."""
+    """The usual length, if the lists are flags. Those of the classes 0 and 1 could be shorter."""
     lists = [json.loads(label) for label in found] if task == "multi_label" else []
-    if not {x for each in lists for x in each} <= {"0", "1"}:
+    lengths = [len(x) for x in lists if x]
+    if not (lengths and {x for each in lists for x in each} <= _FLAGS.keys()):
         return None
-    are_flags = any(len(set(x)) < len(x) for x in lists)
-    return int(np.bincount([len(x) for x in lists if x]).argmax()) if are_flags else None
+    are_flags = min(lengths) > 1 or any(len(set(x)) < len(x) for x in lists)
+    return int(np.bincount(lengths).argmax()) if are_flags else None
 
 
 def targets_of(task: Task, found: Sequence[str], labels: Sequence[str]) -> Targets:
@@ -125,8 +127,8 @@ def class_weights(setting: str, task: Task, labels: Sequence[str], truth: np.nda
         positives = truth.sum(0, float)
         return np.maximum(len(truth) - positives, 1) / np.maximum(positives, 1)
 
-    weights, places = np.ones(len(labels)), {"1": 0} if task == "ranking" else {}
-    places = places or {label: number for number, label in enumerate(labels)}
+    names = ["1"] if task == "ranking" else labels  # whose one output is for relevant texts
+    weights, places = np.ones(len(names)), {label: number for number, label in enumerate(names)}
     for entry in setting.split(","):
         label, _, weight = map(str.strip, entry.rpartition("="))
         if label not in places or not weight.replace(".", "", 1).isdecimal() or not float(weight):

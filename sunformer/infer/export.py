@@ -182,7 +182,7 @@ def _as_stablehlo(model: StoredModel, folder: Path) -> None:
 
     limit = [f"length <= {a.context}"] if a.context else []
     B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)
-    has_types = model.usage.pair_column and a.token_types > 1
+    has_types = (model.usage.pair_column or a.task == "ranking") and a.token_types > 1
     sizes = (T, T, U) if a.encoder_layers else (T, T, T) if has_types else (T, T)
     inputs = [jax.ShapeDtypeStruct((B, size), jnp.int32) for size in sizes]
     exporter = jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "tpu"))

@@ -7,10 +7,11 @@ import numpy as np
 from tqdm import tqdm
 
 from sunformer.data.cache import Tokenized, index_of
-from sunformer.data.encoding import Encoder, Example, in_groups
+from sunformer.data.encoding import Encoder, Example
 from sunformer.data.packing import pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
+from sunformer.data.streams import in_groups
 from sunformer.data.words import words_of
 from sunformer.errors import UserError
 from sunformer.infer.decoding import bucket

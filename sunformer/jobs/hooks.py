@@ -72,7 +72,7 @@ def validation(loop: Loop, history: History) -> Hook:
         history.validation = validate(loop) if is_due else {}
         if not is_due:
             return
-        history.compare(step, train.best_metric)
+        history.compare(step, history.validation, train.best_metric)
         if train.patience and processes.from_first(history.is_out_of_patience(train)):
             log.info(
                 "Stopping: %d evaluations gave no better %s", train.patience, train.best_metric

@@ -75,11 +75,19 @@ def _resolve(
         setup = job.setup(chosen, route, timestamps)
 
     weights = {} if saved else first_weights(job, setup)
-    base = checksums({name: x for name, x in weights.items() if name in setup.network.frozen})
+    # A run's best checkpoint changes as it goes on, so what came from one is kept.
+    from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
+    left_there = frozenset() if from_a_run else setup.network.frozen
+    base = checksums({name: x for name, x in weights.items() if name in left_there})
     state = resuming.restore(setup, saved) if saved else first_state(job, setup, weights)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)
     history = resuming.History.of(job, setup, saved, base)
-    if history.is_out_of_patience(setup.config.train):
+    for record in read_metrics(workdir):
+        if "val_loss" in record and 0 < record["step"] <= loop.step:
+            history.compare(record["step"], record, setup.config.train.best_metric)
+    if setup.config.train.patience and processes.from_first(
+        history.is_out_of_patience(setup.config.train)
+    ):
         loop.last = loop.step
     return Run(loop, workdir, attempt, history)
 

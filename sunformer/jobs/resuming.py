@@ -150,7 +150,7 @@ class History:
     interval: tuple[float, int]  # the sum and the number of losses since the last record
     validation: JsonObject  # at the latest step, if there was one
     int8_error: dict[str, float]  # by layer, when it was first measured
-    best: Best | None  # of the validations after step 0
+    best: Best | None = None  # of the validations after step 0, which the metrics' log has
 
     @classmethod
     def of(
@@ -174,7 +174,7 @@ class History:
             "data_rules": job.dataset.rules(),
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},
-            "best_metric": (metric := setup.config.train.best_metric),
+            "best_metric": setup.config.train.best_metric,
         }
         if base := info.get("base", base):
             about["base"] = base
@@ -186,15 +186,13 @@ class History:
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         losses, int8_error = info.get("losses", []), info.get("int8_error", {})
-        best = Best(*info["best"]) if info.get("best") and info["best_metric"] == metric else None
-        return cls(about, replaced, losses, seconds, interval, validation, int8_error, best)
+        return cls(about, replaced, losses, seconds, interval, validation, int8_error)
 
-    def compare(self, step: int, metric: str) -> None:
-        """Notes whether the latest validation is the best so far."""
-        if math.isfinite(cost := cost_of(self.validation, metric)) and (
-            not self.best or cost < self.best.cost
-        ):
-            self.best = Best(step, cost, value_of(self.validation, metric), 0)
+    def compare(self, step: int, validation: JsonObject, metric: str) -> None:
+        """Notes whether a validation is the best so far."""
+        cost = cost_of(validation, metric)
+        if math.isfinite(cost) and (not self.best or cost < self.best.cost):
+            self.best = Best(step, cost, value_of(validation, metric), 0)
         elif self.best:
             self.best = self.best._replace(worse_since=self.best.worse_since + 1)
 
@@ -216,9 +214,7 @@ class History:
         write_json(workdir / "config.json", self.about["config"])
 
     def info(self) -> JsonObject:
-        kept = {
-            x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation", "best")
-        }
+        kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
         kept |= {"int8_error": self.int8_error} if self.int8_error else {}
         return self.about | kept | {"val_loss": self.validation.get("val_loss")}
 

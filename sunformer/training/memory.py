@@ -19,7 +19,9 @@ def check(setup: Setup, state: float, temporaries: float, sure_share: float = 1)
     own, on_cpu = setup.placement.mesh.local_devices, jax.default_backend() == "cpu"
     processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
     scaled = jax.eval_shape(setup.optimizer.scaling.init, setup.placement.shapes)
-    saved = setup.network.shapes, scaled.inner_state.inner_state
+    # Frozen weights mostly stay with the pretrained model.
+    weights = setup.placement.shapes if setup.config.model.pretrained else setup.network.shapes
+    saved = weights, scaled.inner_state.inner_state
     host = available_memory_bytes()
     copy = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))  # for a checkpoint
     if on_cpu:  # whose devices share the host's memory

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sunformer.config.files import load_config
-from sunformer.data import cache, encoding
+from sunformer.data import cache, streams
 from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.tokenizers import HubTokenizer, named_tokenizer, tokenizer_from_json
@@ -40,8 +40,8 @@ def test_text_in_pieces_gives_the_tokens_of_the_whole(kind, text_file, monkeypat
     text, trained = text_file.read_text().replace("7 ", "7  \n\n é"), getattr(tokenizers, kind)()
     trained.train_from_iterator([text], 400, show_progress=False)
     tokenizer = HubTokenizer({"tokenizer.json": trained.to_str()})
-    monkeypatch.setattr(encoding, "_PIECE", 23)
-    parts = list(encoding.stream_tokens([text[:999], text[999:]], tokenizer))
+    monkeypatch.setattr(streams, "_PIECE", 23)
+    parts = list(streams.stream_tokens([text[:999], text[999:]], tokenizer))
     assert len(parts) > 100
     assert np.concatenate(parts).tolist() == trained.encode(text).ids
 

@@ -32,7 +32,7 @@ def records(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.conll", "EU\tB-ORG\n#\tO\nx y\tO\n\t\nHi\tO\n"),
+        ("a.conll", "#a comment\nEU\tB-ORG\n#\tO\nx y\tO\n\t\nHi\tO\n"),
         ("a.conll", "\ufeff# sent_id = 1\r\nEU\tB-ORG \r\n#\tO\t\r\nx y\tO\r\n\r\n\r\nHi\tO"),
         ("a.iob", "-DOCSTART- -X- O\n\nEU NNP B-ORG\n# # O\nx y\tNN\tO\n\nHi  UH O\n\n"),
         (
@@ -43,6 +43,13 @@ def records(tmp_path):
 )
 def test_words_and_their_tags(records, name, content):
     assert [(x.words, tags_of(x)) for x in records(name, content)] == SENTENCES
+
+
+def test_tags_go_with_the_words_and_not_with_a_text_beside_them(records):
+    rows = [{"text": "a b!", "tokens": ["a", "b"], "ner_tags": [0, 1]}]
+    content = json.dumps([*rows, {"text": "", "tokens": [], "ner_tags": []}])
+    found = records("a.json", content, label_column="ner_tags")
+    assert [(x.words, x.labels) for x in found] == [(("a", "b"), ("0", "1")), ((), ())]
 
 
 def test_conll_columns_by_number_and_a_line_that_lacks_one(records):
@@ -75,6 +82,8 @@ def test_lists_of_flags_and_of_numbers():
         return targets_of("multi_label", [json.dumps(list(x)) for x in lists], "012").tolist()
 
     assert targets("101", "000") == targets("20", "") == [[True, False, True], [False] * 3]
+    two = [json.dumps(x) for x in (["0", "1"], ["True", "False"])]
+    assert targets_of("multi_label", two, "ab").tolist() == [[False, True], [True, False]]
     with pytest.raises(UserError, match="have 3 flags, but one has 2: '0', '1'"):
         targets("101", "000", "01")
 

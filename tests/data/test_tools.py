@@ -2,12 +2,14 @@
 
 import json
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import DataConfig, Rules, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
 
@@ -71,6 +73,23 @@ def test_calls_carry_the_loss_and_results_do_not(seen, call, result):
 def test_nothing_is_dropped_in_silence(seen, template, call, message):
     with pytest.raises(UserError, match=message):
         seen(template, messages=chat(call), tools=[{"name": "add"}])
+
+
+def test_a_run_of_data_version_2_keeps_its_tokens(tmp_path):
+    said = {"role": "assistant", "content": "a", "tool_calls": [FUNCTION]}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": [said], "tools": [FUNCTION]}))
+    (record,) = read_records(open_source(DataConfig(str(path)), rules=Rules(2)), Notes())
+    assert (record.text, record.tools) == ([said], None)
+    tokenizer = HubTokenizer(ByteTokenizer(True).files() | {"chat_template.jinja": PLAIN})
+    assert list(Encoder("next_token", tokenizer, 99, version=2).examples([record], Notes()))
+
+
+def test_a_call_from_parquet_has_only_its_own_arguments(tmp_path):
+    arguments = [{"a": 1}, {"b": 2}]
+    calls = [{"role": "assistant", "tool_calls": [FUNCTION | {"arguments": x}]} for x in arguments]
+    parquet.write_table(pyarrow.table({"messages": [[x] for x in calls]}), tmp_path / "a.parquet")
+    records = read_records(open_source(DataConfig(str(tmp_path / "a.parquet"))), Notes())
+    assert [x.text[0]["tool_calls"][0]["function"]["arguments"] for x in records] == arguments
 
 
 def test_a_turn_that_the_template_rewrites_is_learned_as_it_is_generated(seen):

@@ -33,7 +33,8 @@ CASES = {  # the base model's task and settings, and the adapter's
     "bloom": ("next_token", USUAL, "next_token", {}),
     "t5": ("seq2seq", T5, "seq2seq", {"target_modules": ["k", "v", "wo"]}),
     "distilbert": ("masked_token", DISTIL, "classification", {"target_modules": ["k_lin"]}),
-    "bert": ("masked_token", WIDE, "token_classification", {}),
+    "roberta": ("masked_token", WIDE, "token_classification", {}),
+    "bert": ("classification", WIDE, "classification", {"target_modules": ["query", "dense"]}),
 }
 TOKENS = np.random.default_rng(0).integers(2, 20, size=(2, 7))
 

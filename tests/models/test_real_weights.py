@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sunformer
-from sunformer.data.encoding import stream_tokens
+from sunformer.data.streams import stream_tokens
 from sunformer.data.tokenizers import read_tokenizer
 from sunformer.errors import UserError
 from sunformer.infer.export import export

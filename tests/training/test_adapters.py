@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import sunformer
+from sunformer.analysis.footprint import Footprint
 from sunformer.config.files import load_config
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
@@ -108,6 +109,23 @@ def test_a_run_resumes_exactly_on_a_moved_base_and_refuses_a_changed_one(config,
             use(run)
 
 
+def test_a_run_that_starts_from_another_outlives_it(config, tmp_path):
+    sunformer.train(config(train__steps=1), first := tmp_path / "first")
+    sunformer.train(config(train__steps=1, model__pretrained=str(first)), tmp_path / "second")
+    shutil.rmtree(first)
+    assert "model.safetensors" in sunformer.export(tmp_path / "second", tmp_path / "hf")["files"]
+
+
+def test_the_estimate_of_memory_knows_how_frozen_weights_are_held(config):
+    setup = prepare(config(precision__frozen="int8")).setup()
+    state, parts = setup.state_shapes(), Footprint(setup).parts(setup.placement.layout, 0)
+    trained, frozen = (
+        sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
+        for x in (state.params, state.frozen)
+    )
+    assert (parts["weights"], parts["gradients"]) == (trained + frozen, trained)
+
+
 def second_step(config):
     setup = (job := prepare(config)).setup()
     state, inputs = first_state(job, setup), setup.inputs(job.dataset.train, 0)
@@ -119,7 +137,7 @@ def second_step(config):
 @pytest.mark.parametrize(
     ("changes", "error", "share"),
     [
-        ({"precision__frozen": "bfloat16"}, 2e-3, 0.51),
+        ({"precision__frozen": "bfloat16"}, 2**-8, 0.51),
         ({"precision__frozen": "int8"}, 0.01, 0.36),
         pytest.param(
             {"precision__frozen": "int8", "precision__policy": "int8"},

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.models.adapters import NAMES, parts, without_adapters
+from sunformer.models.adapters import NAMES, merged, parts, without_adapters
 from sunformer.models.architecture import Architecture, LabelTask, Task
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import Stored, checked, require
@@ -71,7 +71,8 @@ def chosen_targets(a: Architecture, patterns: str | None) -> tuple[str, ...]:
     """A pattern may match any run of words in our path, or the end of Transformers' name."""
     if a.experts or a.block:
         raise UserError("model.lora_rank goes with neither experts nor a block of your own")
-    possible, chosen = possible_targets(a), set[str]()
+    possible = {k: x for k, x in possible_targets(a).items() if not k.startswith("head/")}
+    chosen = set[str]()
 
     def matches(pattern: str, target: str) -> bool:
         layer, module, *_ = possible[target]
@@ -100,7 +101,9 @@ def _by_layer(a: Architecture) -> dict[str, list[Target]]:
 def write_adapter(
     a: Architecture, weights: Weights, base: Weights, base_name: str
 ) -> tuple[Stored, Weights]:
-    """The config and the tensors. A module that differs from the base's is saved whole."""
+    """The config and the tensors. A head, and any module unlike the base's, is saved whole."""
+    weights = weights | merged(a, {k: x for k, x in weights.items() if k.startswith("head/")})
+    a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
     family, tensors, modules = FAMILIES[a.family], Weights(), []
     for layer, targets in _by_layer(a).items():
         low, high = (weights[f"{layer}/{name}"].T for name in NAMES)

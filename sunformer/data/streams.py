@@ -1,0 +1,68 @@
+"""From running text to a stream of tokens, a piece at a time."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from sunformer.data.readers import Notes
+from sunformer.data.sources import DATA_VERSION
+from sunformer.data.spelling import count_unknown, without_marks
+from sunformer.data.tokenizers import HubTokenizer, Tokenizer
+
+Item = TypeVar("Item")
+
+_PIECE, _CONTEXT = 1 << 15, 16  # characters
+# Where a tokenizer starts a new word, best first: before a lone space, then at the start of a line.
+_SEAMS = (re.compile(r"(?<=\S) (?=\w)"), re.compile(r"(?<=\S\n)\w"))
+
+
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, size)), [])
+
+
+def stream_tokens(
+    blocks: Iterable[str],
+    tokenizer: Tokenizer,
+    notes: Notes | None = None,
+    version: int = DATA_VERSION,
+) -> Iterator[np.ndarray]:
+    """The tokens that the whole text would give, a part at a time."""
+    yield np.array(tokenizer.prefix, tokenizer.dtype)
+    parts = _bare_stream(blocks, tokenizer, Notes() if notes is None else notes)
+    for first in itertools.islice(parts, 1):
+        yield without_marks(tokenizer, first, at_end=False) if version > 1 else first
+    yield from parts
+
+
+def _bare_stream(blocks: Iterable[str], tokenizer: Tokenizer, notes: Notes) -> Iterator[np.ndarray]:
+    if not isinstance(tokenizer, HubTokenizer):
+        yield from map(tokenizer.encode, blocks)
+        return
+    # A piece follows a little of the last one, so that it is not taken for the start of a text.
+    before = ""
+    for pieces in in_groups(_pieces(blocks), 16):
+        *contexts, before = [before, *(piece[-_CONTEXT:] for piece in pieces)]
+        joined = tokenizer.encode_all([a + b for a, b in zip(contexts, pieces, strict=True)])
+        count_unknown(tokenizer, pieces, joined, notes)
+        for context, tokens, piece in zip(
+            tokenizer.encode_all(contexts), joined, pieces, strict=True
+        ):
+            clean = np.array_equal(tokens[: len(context)], context)
+            yield tokens[len(context) :] if clean else tokenizer.encode(piece)
+
+
+def _pieces(blocks: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for block in blocks:
+        text, start = rest + block, 0
+        while len(text) - start > 3 * _PIECE:
+            seams = (seam.search(text, start + _PIECE, start + 3 * _PIECE) for seam in _SEAMS)
+            end = next((found.start() for found in seams if found), start + 3 * _PIECE)
+            yield text[start:end]
+            start = end
+        rest = text[start:]
+    yield rest
