@@ -63,7 +63,7 @@ def _times(steps: list[float], seconds: list[float]) -> np.ndarray:
 
 def run(lab: Lab) -> Finding:
     length, rows, steps, target = lab.pick(
-        (32, 2, 10, 4.6), (256, 4, 100, 2.8), (512, 8, 600, 2.45)
+        (32, 2, 10, 4.6), (256, 4, 100, 2.8), (512, 8, 1500, 2.45)
     )
     shared = small_run(lab) | BASELINE
     shared |= {"model.seq_len": length, "train.batch_size": rows, "train.steps": steps}
@@ -77,9 +77,11 @@ def run(lab: Lab) -> Finding:
         for count in lab.pick((0, 3), range(4), range(4))
         for methods in itertools.combinations(METHODS, count)
     }
-    cases = [{"settings": x, "target": target, "seeds": lab.seeds} for x in contenders.values()]
-    found = zip(contenders, lab.sweep(steps_to_reach, cases, devices=2), strict=True)
-    needed = {name: values(runs, "steps") for name, runs in found}
+    # Fusion and the ring change a loss only by rounding, so the steps are counted for each policy.
+    fastest = {x["precision.policy"]: x | METHODS["fusion"] for x in contenders.values()}
+    cases = [{"settings": x, "target": target, "seeds": lab.seeds} for x in fastest.values()]
+    runs = dict(zip(fastest, lab.sweep(steps_to_reach, cases, devices=2), strict=True))
+    needed = {name: values(runs[x["precision.policy"]], "steps") for name, x in contenders.items()}
     case = {"contenders": contenders, "rounds": max(lab.rounds, lab.seeds)}
     (timed,) = lab.sweep(race, [case], timed=True, devices=2)
 
@@ -88,7 +90,8 @@ def run(lab: Lab) -> Finding:
         f"A small GPT at length {length} on 2 devices, with the other fused ops on throughout. The "
         "precision method is the preset `int8`. "
         f"Time to a validation loss of {target} is the steps that it took, checked every "
-        f"{_EVALUATE_EVERY}, times a step's time. Memory is one device's, in the compiled step.",
+        f"{_EVALUATE_EVERY}, times a step's time. The steps are counted once for each precision, "
+        f"on a schedule of {steps:,}. Memory is one device's, in the compiled step.",
     )
     panels = {
         "tokens/s": {k: np.divide(rows * length, x["seconds"]) for k, x in timed.items()},
