@@ -199,3 +199,18 @@ def test_processes_find_each_other_by_slurms_variables(small_config, tmp_path):
     command = [*alone, "sh", "-c", script, sys.executable]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert json.loads(done.stdout or "{}").get("processes") == 2, done.stderr
+
+
+def test_two_processes_score_labels_and_stop_early_as_one_does(small_config, start, tmp_path):
+    rows = ({"tokens": list(str(n**3)), "tags": list(str(n**3))} for n in range(60))
+    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
+    settings = {"model__family": "bert", "data__path": str(path), "data__validation_fraction": 0.3}
+    settings |= {"train__eval_every": 2, "train__patience": 1, "train__best_metric": "-loss"}
+    settings |= {"optimizer__learning_rate": 0.3, "train__steps": 40}
+    alone = train(small_config(**settings), tmp_path / "alone")
+    process = start(small_config(**settings), *LAUNCH)
+    out, err = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 0, err
+    assert json.loads(out)["steps"] == alone["steps"] < 40
+    first, want = (read_metrics(tmp_path / name)[0] for name in ("run", "alone"))
+    assert first["val_by_class"] == want["val_by_class"]
