@@ -21,6 +21,8 @@ class Job(NamedTuple):
     read: Callable[[Path], Examples]
     epochs: int
     columns: Settings
+    batch: int = 32
+    rate: float = 1e-3
 
     def examples(self, part: int) -> Examples:
         pattern = self.files[part]
@@ -82,13 +84,13 @@ def each_task(data: Path, scratch: Path) -> dict[str, Job]:
     folds = data / "nlupp-banking/fold1?.json", data / "nlupp-banking/fold[0-4].json"
     wnut = data / "wnut17/wnut17train.conll", data / "wnut17/emerging.dev.conll"
     second: Settings = {"data.pair_column": "second"}
+    intents: Settings = {"data.label_column": "intents"}
     pairs, shares = (_constructed(scratch, x) for x in ("classification", "regression"))
     return {
         "Banking77": banking(data),
-        "NLU++": Job(
-            "multi_label", "micro_f1", folds, _intents, 12, {"data.label_column": "intents"}
-        ),
         "WNUT 17": Job("token_classification", "entity_f1", wnut, _sentences, 2, {}),
         "Tatoeba, constructed pairs": Job("classification", "matthews", pairs, _pairs, 1, second),
         "Tatoeba, constructed scores": Job("regression", "pearson", shares, _pairs, 1, second),
+        # With the others' batch and rate, and half the epochs, it learns only that labels are rare.
+        "NLU++": Job("multi_label", "micro_f1", folds, _intents, 24, intents, 16, 5e-4),
     }

@@ -19,7 +19,7 @@ from sunformer.config.files import load_config
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.training.loop import Loop
 
-MODEL, BATCH, RATE, LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 32, 1e-3, 128
+MODEL, LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 128
 
 
 def settings_of(job: Job, model: str) -> Settings:
@@ -31,8 +31,8 @@ def settings_of(job: Job, model: str) -> Settings:
 def _ours(job: Job, model: str, seeds: int) -> list[float]:
     recipe = {
         "train.epochs": job.epochs,
-        "train.batch_size": BATCH,
-        "optimizer.learning_rate": RATE,
+        "train.batch_size": job.batch,
+        "optimizer.learning_rate": job.rate,
     }
     prepared = prepare(load_config("finetune", settings_of(job, model) | recipe))
     setup, found = prepared.setup(), []
@@ -65,15 +65,16 @@ def their_examples(job: Job, model: str) -> tuple[list[list[dict[str, object]]],
 def _theirs(job: Job, model: str, seeds: int) -> list[float]:
     from third_party import hub_training as theirs
 
+    theirs.torch.set_num_threads(1)  # jobs run side by side, and its idle threads would spin
     (train, test), classes = their_examples(job, model)
-    steps, found = math.ceil(job.epochs * len(train) / BATCH), []
+    steps, found = math.ceil(job.epochs * len(train) / job.batch), []
     by_word = job.task == "token_classification"
     for seed in range(seeds):
         network = theirs.with_head(model, job.task, len(classes), seed)
-        trainer = theirs.Trainer(network, theirs.Recipe(steps, RATE))
-        for examples in itertools.islice(theirs.epochs(train, BATCH, seed), steps):
+        trainer = theirs.Trainer(network, theirs.Recipe(steps, job.rate))
+        for examples in itertools.islice(theirs.epochs(train, job.batch, seed), steps):
             trainer.step(theirs.padded(examples, by_word))
-        batches = [theirs.padded(x, by_word) for x in theirs.by_length(test, BATCH)]
+        batches = [theirs.padded(x, by_word) for x in theirs.by_length(test, job.batch)]
         logits = [row for x in batches for row in trainer.outputs(x).logits.numpy()]
         truth = [row for x in batches for row in x["labels"].numpy()]
         found.append(_score(job.metric, logits, truth, np.array(classes)))
@@ -118,10 +119,9 @@ def compare(data: Path, scratch: Path, seeds: int, layers: int) -> Finding:
         job, gap = each[name], np.mean(ours) - np.mean(theirs)
         is_even = abs(gap) <= max(np.ptp(ours), np.ptp(theirs))
         verdict = "on a par" if is_even else "better" if gap > 0 else "worse"
-        about = {"data": name, "task": job.task, "epochs": job.epochs, "metric": job.metric}
+        about = {"data": name, "task": job.task, "metric": job.metric}
+        about["epochs, batch, rate"] = f"{job.epochs}, {job.batch}, {job.rate:g}"
         return about | {sides[0]: spread(ours), sides[1]: spread(theirs), "verdict": verdict}
 
-    text = (
-        f"MiniLM's first {layers} layers, in batches of {BATCH} at a rate of {RATE}; {seeds} seeds."
-    )
+    text = f"MiniLM's first {layers} layers, with {seeds} seeds."
     return table("The tasks", [row(k, *x.values()) for k, x in results.items()], results, text)
