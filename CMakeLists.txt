@@ -32,9 +32,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>")
 
 set(source sunformer/ops/native)
-add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/exchange_ffi.cc
-            ${source}/layers_ffi.cc ${source}/linear_ffi.cc ${source}/marks_ffi.cc
-            ${source}/dispatch.cc)
+add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/decoding_ffi.cc
+            ${source}/exchange_ffi.cc ${source}/layers_ffi.cc ${source}/linear_ffi.cc
+            ${source}/marks_ffi.cc ${source}/dispatch.cc)
 set_target_properties(kernels PROPERTIES OUTPUT_NAME sunformer_kernels SUFFIX .so)
 set_source_files_properties(${source}/exchange_ffi.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE}")

@@ -5,7 +5,8 @@ from sunformer.checks.runner import check
 from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.infer.generation import generate
-from sunformer.infer.saved import load_model, load_weights
+from sunformer.infer.loading import load_model
+from sunformer.infer.saved import load_weights
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict

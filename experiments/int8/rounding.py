@@ -12,8 +12,8 @@ import sunformer
 from experiments.findings import Finding, table
 from sunformer.data.batches import Windows
 from sunformer.data.corpora import corpus_files
+from sunformer.infer.loading import open_model
 from sunformer.infer.model import Model
-from sunformer.infer.saved import open_model
 from sunformer.ops.backends import KernelConfig
 from sunformer.training.objectives import summed_loss
 from sunformer.trees import Params

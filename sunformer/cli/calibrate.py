@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from sunformer.cli.shared import DATA_HELP, MODEL_HELP, Flags
-from sunformer.infer.saved import load_model
+from sunformer.infer.loading import load_model
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data, out_file
 from sunformer.precision.calibration import DTYPES

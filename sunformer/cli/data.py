@@ -26,7 +26,7 @@ from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.tokenizers import Tokenizer, named_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import harmless
-from sunformer.infer.model import Usage
+from sunformer.infer.stored import Usage
 from sunformer.jobs.inputs import data_config
 from sunformer.jobs.tasks import class_counts, label_task
 from sunformer.models.architecture import LabelTask, Task

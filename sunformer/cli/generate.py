@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from sunformer.cli.shared import MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
 from sunformer.files import harmless
 from sunformer.infer.generation import generate
-from sunformer.infer.saved import load_model
+from sunformer.infer.loading import load_model
 
 
 def describe() -> str:

@@ -15,7 +15,8 @@ import numpy as np
 from sunformer.data.batches import Batch, Work, epoch_order
 from sunformer.data.cache import Tokenized
 from sunformer.data.targets import Targets, in_order
-from sunformer.models.architecture import Task
+from sunformer.data.tokenizers import Tokenizer
+from sunformer.models.architecture import Architecture, Task
 from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.models.transformer import Packing
 
@@ -248,3 +249,9 @@ def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: in
             open_rows = [*open_rows[1 - _OPEN_ROWS :], row]
         row[:3], homes[example] = (row[0] - T, row[1] - S, row[2] - 1), row[3]
     return homes
+
+
+def framing_of(a: Architecture, tokenizer: Tokenizer) -> Framing:
+    mask = tokenizer.mark("mask") if a.task == "masked_token" else 0
+    has_types = a.pools and a.token_types > 1
+    return Framing(a.task, a.causal, a.start_token, mask, tokenizer.size, len(a.labels), has_types)

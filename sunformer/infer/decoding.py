@@ -1,11 +1,9 @@
-"""Decodes a batch of prompts from a cache, by sampling or by beam search.
+"""The host's side of decoding: which slots of the cache each row has, and what is in them.
 
-Prompts are padded on the left and read in chunks of a fixed size, and the cache has one of a few
-sizes, so that other lengths need no other program. The beams of a prompt share one row of the
-cache, in which each sees only its own ancestors' slots. Nothing is copied when they change places.
+Sizes come from a few buckets, so that other lengths need no other program.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +11,13 @@ import numpy as np
 
 from sunformer.errors import UserError
 from sunformer.infer.model import Model
+from sunformer.infer.turns import Turn
+from sunformer.ops.paged import View
 from sunformer.perf.machine import available_memory_bytes
 
-_SHORT_CHUNK, _LONG_CHUNK = 16, 128
+NOT_FINITE = "the logits are not finite; in float16, use `sunformer calibrate`'s policy"
+_SHORT_CHUNK, _LONG_CHUNK, _LEAST_SOURCE = 16, 128, 64
+Stretch = tuple[int, int, np.ndarray]  # a row, a position, and the tokens from there on
 
 
 def bucket(size: int, least: int) -> int:
@@ -23,23 +25,34 @@ def bucket(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length()) if size <= 512 else -(-size // 512) * 512
 
 
-def _padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
-    real = np.arange(width)[::-1] < np.array([[len(row)] for row in rows])
-    tokens = np.zeros(real.shape, np.int32)
-    tokens[real] = np.concatenate(rows)
-    return tokens, real
-
-
-def _refuse_if_too_large(model: Model, rows: int, beams: int, slots: int) -> None:
-    """Each beam has a flag for each slot, so the memory grows with the square of the beams."""
+def opening(model: Model, prompt: np.ndarray) -> np.ndarray:
+    """What the decoder starts from."""
     a = model.architecture
-    per_slot, per_token = 3, 32  # bytes: three copies of a flag; a logit, and ranking it in float64
-    needed = rows * beams * (per_slot * slots + per_token * a.vocab_size)
-    if jax.default_backend() == "cpu":  # elsewhere the device holds these, and reports its own end
-        blocks = model.outline.blocks
-        sizes = (jnp.dtype(x.attention.core.format.activation_dtype).itemsize for x in blocks)
-        needed += 2 * rows * slots * a.kv_heads * a.head_size * sum(sizes)
-        needed += 4 * rows * beams * slots * a.heads * (a.positions == "buckets")
+    return np.array([a.start_token]) if a.encoder_layers else prompt
+
+
+def limit_of(model: Model, prompt: np.ndarray, new_tokens: int) -> int:
+    """How many of those the context has room for."""
+    context = model.architecture.context or 2**31 - 1
+    if len(prompt) > context:
+        raise UserError(
+            f"the prompt has {len(prompt)} tokens, and the model's context is {context}"
+        )
+    return min(new_tokens, context + 1 - len(opening(model, prompt)))
+
+
+def cache_bytes(model: Model, slots: int) -> int:
+    a = model.architecture
+    cores = (model.policy.format(f"blocks/{n}/attention/core") for n in range(a.layers))
+    sizes = (jnp.dtype(x.cache_dtype).itemsize * a.head_size + 4 * bool(x.stored) for x in cores)
+    return 2 * slots * a.kv_heads * sum(sizes)
+
+
+def _refuse_if_too_large(model: Model, rows: int, beams: int, width: int, slots: int) -> None:
+    per_slot, per_token = 12, 32  # bytes: three copies of the table; a logit, ranked in float64
+    needed = rows * (per_slot * width + per_token * model.architecture.vocab_size)
+    if jax.default_backend() == "cpu":  # elsewhere the device holds it, and reports its own end
+        needed += cache_bytes(model, slots)
     if needed > (available := available_memory_bytes()):
         raise UserError(
             f"decoding with beams={beams} and {slots:,} slots of cache needs about "
@@ -50,120 +63,128 @@ def _refuse_if_too_large(model: Model, rows: int, beams: int, slots: int) -> Non
 
 
 class Decoder:
-    """`logits` is (B, beams, V), of each beam's next token. A row may take `limits` of them."""
+    """A cache for `rows` of these prompts at once, each with `beams` rows of its own.
 
-    logits: np.ndarray
+    A row's last token is not yet in the cache: each step feeds it, and chooses the next.
+    """
 
     def __init__(
-        self, model: Model, prompts: Sequence[np.ndarray], new_tokens: int, beams: int = 1
+        self,
+        model: Model,
+        prompts: Sequence[np.ndarray],
+        new_tokens: int,
+        rows: int,
+        beams: int = 1,
     ) -> None:
-        a, longest, source = model.architecture, max(map(len, prompts)), ()
-        self._model, self._last_position = model, (a.context or 2**31) - 1
-        if longest - 1 > self._last_position:
-            raise UserError(
-                f"the prompt has {longest} tokens, and the model's context is {a.context}"
-            )
-        chunk = _SHORT_CHUNK if longest <= _LONG_CHUNK // 2 else _LONG_CHUNK
-        if a.encoder_layers:
-            source = _padded(prompts, bucket(longest, 32))  # type: ignore[assignment]
-            prompts, longest, chunk = [np.array([a.start_token])] * len(prompts), 1, 1
-        tokens, real = _padded(prompts, width := -(-longest // chunk) * chunk)
-        positions = np.maximum(real.cumsum(1, dtype=np.int32) - 1, 0)
-        room = self._last_position + 1 - positions[:, -1].astype(int)
-        self.limits = np.minimum(min(new_tokens, 2**31), room)
+        sizes = [(len(opening(model, x)) - 1, limit_of(model, x, new_tokens)) for x in prompts]
+        self.model, self._beams, self.width = model, beams, bucket(max(map(sum, sizes)), 128)
+        self.slots = rows * bucket(max(read + beams * limit for read, limit in sizes), 128)
+        _refuse_if_too_large(model, rows := rows * beams, beams, self.width, self.slots)
+        self._table = np.zeros((rows, self.width), np.int32)
+        self._reserved = np.zeros(rows, int)  # columns of the table
+        self.tokens: list[list[int]] = [[] for _ in range(rows)]
 
-        slots = bucket(width + int(self.limits.max()) * beams, 128)
-        _refuse_if_too_large(model, len(prompts), beams, slots)
-        self._cache, self._slot = model.empty_cache(len(prompts), slots, *source), 0
-        self._visible = np.pad(real, ((0, 0), (0, slots - width)))[:, None]
-        for start in range(0, width, chunk):
-            self._feed(tokens[:, start : start + chunk], positions[:, start : start + chunk])
-        self.logits, self._visible = (x.repeat(beams, 1) for x in (self.logits, self._visible))
-        self._positions = positions[:, -1:].repeat(beams, 1)
+        longest = max(map(len, prompts)) if model.architecture.encoder_layers else 0
+        width = longest and bucket(longest, _LEAST_SOURCE)
+        self._source_table = np.zeros((rows, width), np.int32)
+        self._source_ends = np.zeros(rows, np.int32)
+        self.pools, self._memories = model.empty(self.slots, rows // beams * width)
 
-    def advance(self, tokens: np.ndarray, parents: np.ndarray) -> None:
-        """Each beam becomes its parent with one more token. Both are (B, beams)."""
-        rows, beams = np.indices(tokens.shape)
-        self._visible = self._visible[rows, parents]
-        self._visible[rows, beams, self._slot + beams] = True
-        self._positions = np.minimum(self._positions + 1, self._last_position)  # of rows that ended
-        self._feed(tokens.astype(np.int32), self._positions)
+    def start(self, prompts: Mapping[int, np.ndarray], new_tokens: int) -> None:
+        """Gives those rows new prompts. What any row has in the cache already is not read again."""
+        stretches = [self._seat(row, prompt, new_tokens) for row, prompt in prompts.items()]
+        tokens, rows, ends = _in_a_row(stretches)
+        while len(tokens):
+            size = _LONG_CHUNK if len(tokens) > _LONG_CHUNK * 3 // 4 else _SHORT_CHUNK
+            part, *view = (_padded(x[:size], size) for x in (tokens, rows, ends))
+            self.pools = self.model.read(self.pools, part, View(self._table.copy(), *view))
+            tokens, rows, ends = tokens[size:], rows[size:], ends[size:]
+        if self._memories:
+            self._encode(prompts)
 
-    def _feed(self, tokens: np.ndarray, positions: np.ndarray) -> None:
-        slot, model = np.int32(self._slot), self._model
-        logits, self._cache = model.decode(self._cache, tokens, positions, slot, self._visible)
-        self.logits = np.asarray(logits)[:, :, : model.tokenizer.size]
-        self._slot += tokens.shape[1]
-        if not np.isfinite(self.logits.max()):
-            raise UserError(
-                "the logits are not finite; in float16, use `sunformer calibrate`'s policy"
-            )
+    def _seat(self, row: int, prompt: np.ndarray, new_tokens: int) -> Stretch:
+        tokens = opening(self.model, prompt)
+        common = [_in_common(tokens[:-1], held[:-1]) for held in self.tokens]
+        shared, end = max(common), len(tokens) - 1 + limit_of(self.model, prompt, new_tokens)
+        self._table[row, :shared] = self._table[common.index(shared), :shared]
+        self._reserved[row] = shared
+        is_free = np.ones(self.slots, bool)
+        is_free[self._table[np.arange(self.width)[None] < self._reserved[:, None]]] = False
+        self._table[row, shared:end] = np.flatnonzero(is_free)[: end - shared]
+        self._reserved[row], self.tokens[row] = end, tokens.tolist()
+        return row, shared, tokens[shared:-1]
+
+    def _encode(self, sources: Mapping[int, np.ndarray]) -> None:
+        beams, width = self._beams, self._source_table.shape[1]
+        for row, source in sources.items():
+            self._source_table[row] = row // beams * width + np.arange(width)
+            self._source_ends[row] = len(source)
+        for group in _packed([(k, 0, x) for k, x in sources.items() if k % beams == 0], width):
+            tokens, *view = (_padded(x, width) for x in _in_a_row(group))
+            seen = View(self._source_table.copy(), *view)
+            self._memories = self.model.remember(self._memories, tokens, seen)
+
+    def _views(self) -> tuple[View, View | None]:
+        rows = np.arange(len(self.tokens), dtype=np.int32)
+        own = View(self._table, rows, np.array([len(x) for x in self.tokens], np.int32))
+        return own, View(self._source_table, rows, self._source_ends) if self._memories else None
+
+    def last_tokens(self) -> np.ndarray:
+        return np.array([x[-1] if x else 0 for x in self.tokens], np.int32)
+
+    def sample(self, turn: Turn) -> list[list[int]]:
+        """Each row's new tokens."""
+        arguments = self._memories, turn, *self._views(), self.model.tokenizer.size
+        found, self.pools = self.model.sample(self.pools, *arguments)
+        chosen, counts = map(np.asarray, found)
+        new = [own[:count] for own, count in zip(chosen.T.tolist(), counts, strict=True)]
+        if any(-1 in own for own in new):
+            raise UserError(NOT_FINITE)
+        for tokens, own in zip(self.tokens, new, strict=True):
+            tokens += own
+        return new
+
+    def logits(self, live: np.ndarray) -> np.ndarray:
+        """(rows, V), of each row's next token. Only rows that are `live` are fed."""
+        own, source = self._views()
+        arguments = self.last_tokens(), own._replace(ends=own.ends * live), source
+        logits, self.pools = self.model.step(self.pools, self._memories, *arguments)
+        logits = np.asarray(logits)[:, : self.model.tokenizer.size]
+        if not np.isfinite(logits.max()):
+            raise UserError(NOT_FINITE)
+        return logits
+
+    def extend(self, tokens: Sequence[int], parents: Sequence[int]) -> None:
+        """After `logits`, each row becomes its parent with one more token."""
+        ends = np.array([[len(self.tokens[parent])] for parent in parents])
+        is_inherited = np.arange(self.width)[None] < ends
+        self._table = np.where(is_inherited, self._table[list(parents)], self._table)
+        self.tokens = [[*self.tokens[x], token] for x, token in zip(parents, tokens, strict=True)]
 
 
-def choose(
-    logits: np.ndarray,
-    rng: np.random.Generator,
-    temperature: float,
-    top_k: int | None = None,
-    top_p: float | None = None,
-) -> int:
-    """One token. Top-p keeps the fewest that reach it, among those that top-k has kept."""
-    if not temperature:
-        return int(logits.argmax())
-    likely = (
-        np.argsort(-logits, kind="stable")[:top_k] if top_k or top_p else np.arange(len(logits))
-    )
-    sums = np.exp((logits[likely].astype(float) - logits.max()) / temperature).cumsum()
-    kept = sums[sums.searchsorted((top_p or 1) * sums[-1])]
-    return int(likely[sums.searchsorted(rng.random() * kept, "right")])
+def _in_common(one: np.ndarray, other: list[int]) -> int:
+    size = min(len(one), len(other))
+    return int(np.append(one[:size] != other[:size], True).argmax())
 
 
-def sampled(
-    decoder: Decoder, rngs: Sequence[np.random.Generator], *how: float | None
-) -> Iterator[list[int]]:
-    """Each row's next token, until every row is at its limit. `how` goes to `choose`."""
-    for left in reversed(range(decoder.limits.max())):
-        rows = zip(decoder.logits[:, 0], rngs, strict=True)
-        yield (tokens := [choose(logits, rng, *how) for logits, rng in rows])  # type: ignore[arg-type]
-        if left:
-            decoder.advance(np.array(tokens)[:, None], np.zeros((len(tokens), 1), int))
+def _in_a_row(stretches: Sequence[Stretch]) -> list[np.ndarray]:
+    """Their tokens, and the rows and ends of a `View`."""
+    parts = [(x, np.full(len(x), row), at + 1 + np.arange(len(x))) for row, at, x in stretches]
+    return [np.concatenate(each).astype(np.int32) for each in zip(*parts, strict=True)]
 
 
-def beam_search(decoder: Decoder, stop_tokens: Collection[int]) -> list[list[int]]:
-    """For each row, the finished sequence with the highest mean log-probability per token."""
-    rows, beams, vocab_size = decoder.logits.shape
-    scores = np.where(np.arange(beams) == 0, 0.0, -np.inf)[None].repeat(rows, 0)
-    sequences: list[list[list[int]]] = [[[]] * beams for _ in range(rows)]
-    finished: list[list[tuple[float, list[int]]]] = [[] for _ in range(rows)]
-    searching, length = set(range(rows)), 0
-    while searching:
-        length += 1
-        tokens, parents = np.zeros((2, rows, beams), int)
-        for row in sorted(searching):
-            logits = decoder.logits[row] - decoder.logits[row].max(1, keepdims=True)
-            shifts = scores[row] - np.log(np.exp(logits).sum(1))
-            totals = (logits + shifts[:, None]).ravel()
-            wanted = min((len(stop_tokens) + 1) * beams, len(totals))  # enough that go on
-            best = np.argpartition(-totals, wanted - 1)[:wanted]
+def _padded(x: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(x, (0, size - len(x)))
 
-            going_on = []
-            for rank, choice in enumerate(best[np.argsort(-totals[best])].tolist()):
-                parent, token = divmod(choice, vocab_size)
-                if token not in stop_tokens and length < decoder.limits[row]:
-                    going_on.append((totals[choice], parent, token))
-                elif rank < beams:
-                    finished[row].append(
-                        (totals[choice] / length, [*sequences[row][parent], token])
-                    )
-            finished[row] = sorted(finished[row], reverse=True)[:beams]
-            worst = finished[row][-1][0] if len(finished[row]) == beams else -np.inf
-            if not going_on or going_on[0][0] / length <= worst:
-                searching.remove(row)
-                continue
-            going_on += [(-np.inf, 0, 0)] * beams
-            scores[row], parents[row], tokens[row] = zip(*going_on[:beams], strict=True)
-            pairs = zip(parents[row], tokens[row].tolist(), strict=True)
-            sequences[row] = [[*sequences[row][parent], token] for parent, token in pairs]
-        if searching:
-            decoder.advance(tokens, parents)
-    return [each[0][1] for each in finished]
+
+def _packed(stretches: Sequence[Stretch], width: int) -> Iterator[list[Stretch]]:
+    """In groups of at most `width` tokens, longest first."""
+    left = sorted(stretches, key=lambda x: -len(x[2]))
+    while left:
+        group, later, room = [], [], width
+        for stretch in left:
+            fits = len(stretch[2]) <= room
+            (group if fits else later).append(stretch)
+            room -= fits * len(stretch[2])
+        yield group
+        left = later

@@ -12,14 +12,14 @@ from tqdm import tqdm
 
 from sunformer.data.batches import Batch, Windows
 from sunformer.data.cache import report, tokenize
-from sunformer.data.packing import pack
+from sunformer.data.packing import framing_of, pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
 from sunformer.data.targets import are_shares, in_order, label_of, tags_of, targets_of
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject
-from sunformer.infer.model import Model, framing_of
+from sunformer.infer.model import Model
 from sunformer.infer.prediction import TOKENS_AT_ONCE, Search, predictions
 from sunformer.models.architecture import Task
 from sunformer.training.metrics import label_scores

@@ -24,8 +24,8 @@ from sunformer.data.tokenizer_files import (
 )
 from sunformer.data.tokenizers import HubTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.model import GENERATION_FILE, USAGE_VERSION, StoredModel
-from sunformer.models.adapters import without_adapters
+from sunformer.infer.stored import GENERATION_FILE, USAGE_VERSION, StoredModel
+from sunformer.models.architecture import without_adapters
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.adapter import write_adapter
 from sunformer.models.hub.config import write_architecture

@@ -11,52 +11,17 @@ import numpy as np
 
 from sunformer.data.chat import Tools, chat_prompt
 from sunformer.data.spelling import without_marks
-from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
-from sunformer.infer.decoding import Decoder, beam_search, sampled
+from sunformer.infer.beams import beam_search
+from sunformer.infer.continuation import Continuation
+from sunformer.infer.decoding import Decoder
 from sunformer.infer.model import Model
+from sunformer.infer.scheduling import Request, Sampling, sampled
 
 log = logging.getLogger("sunformer")
 
 Prompt = str | list[dict[str, str]] | np.ndarray  # a text, a chat, or tokens
 _ROWS = 16  # decoded at once, over all beams
-
-
-class _Continuation:
-    """One prompt's new text. It passes on only what no later token can change."""
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        before: np.ndarray,
-        stop: Sequence[str | int],
-        emit: Callable[[str], object],
-    ) -> None:
-        # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
-        self._decode, self._tokens = tokenizer.decode, before[-8:].tolist()
-        self._before, self._emit = self._decode(self._tokens), emit
-        self._stop_texts = [x for x in stop if isinstance(x, str)]
-        self._awaited = [*self._stop_texts, *tokenizer.rewritten]
-        self._stop_tokens = {x for x in stop if not isinstance(x, str)}
-        self.text, self.done, self.was_cut = "", False, False
-
-    def add(self, token: int, is_last: bool) -> None:
-        if self.done:
-            return
-        stopped = token in self._stop_tokens
-        self._tokens += [] if stopped else [token]
-        text = self._decode(self._tokens)
-        text = text[sum(itertools.takewhile(bool, map(str.__eq__, self._before, text))) :]
-        if ends := [text.index(x) for x in self._stop_texts if x in text]:
-            text, stopped = text[: min(ends)], True
-        self.done, self.was_cut = stopped or is_last, is_last and not stopped
-        if not self.done:
-            text = text.rstrip("\ufffd")  # a character of which more bytes are to come
-            starts = (x[:size] for x in self._awaited for size in range(len(x)))
-            text = text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
-        if len(text) > len(self.text):
-            self._emit(text[len(self.text) :])
-            self.text = text
 
 
 def generate(
@@ -89,62 +54,55 @@ def generate(
       on_text: called with a prompt's number and each new piece of its text. A beam search knows
         its text only at the end.
     """
+    how = Sampling(temperature, top_k, top_p)
+    check(model, max_new_tokens, how, beams, seed, first_row)
+    single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
+    encoded = [encode_prompt(model, prompt) for prompt in ([prompts] if single else prompts)]
+    texts = [
+        Continuation(model, prompt, max_new_tokens, stop, on_text and functools.partial(on_text, n))
+        for n, prompt in enumerate(encoded)
+    ]
+    rows = max(min(len(encoded), _ROWS, 2 * _ROWS // beams), 1)
+    if beams > 1:
+        for first in range(0, len(encoded), rows):
+            part, stops = encoded[first : first + rows], texts[0].stop_tokens
+            found = beam_search(model, part, max_new_tokens, beams, stops, rows)
+            for text, tokens in zip(texts[first:], found, strict=False):
+                text.add(tokens)
+    elif encoded:
+        rngs = (np.random.default_rng([seed, first_row + n]) for n in itertools.count())
+        decoder = Decoder(model, encoded, max_new_tokens, rows)
+        write(decoder, list(map(Request, encoded, rngs)), texts, max_new_tokens, how)
+    warn_if_cut(model, texts)
+    return texts[0].text if single else [text.text for text in texts]
+
+
+def write(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    texts: Sequence[Continuation],
+    new_tokens: int,
+    how: Sampling,
+) -> None:
+    """Fills each text. They have the same stops."""
+    stops, steps = texts[0].stop_tokens, texts[0].tokens_at_once
+    for number, tokens in sampled(decoder, requests, new_tokens, how, stops, steps):
+        texts[number].add(tokens)
+        if texts[number].done:
+            requests[number].left = 0
+
+
+def warn_if_cut(model: Model, texts: Sequence[Continuation]) -> None:
+    if any(text.filled_the_context for text in texts):
+        log.warning("Stopped early: the model's context of %d is full", model.architecture.context)
+
+
+def check(model: Model, new_tokens: int, how: Sampling, beams: int, seed: int, row: int) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must come from sunformer.load_model, got {model!r:.80}")
     if model.task not in ("next_token", "seq2seq"):
         raise UserError(f"{model.stored.name} is a {model.task} model, and cannot generate text")
-    _check(max_new_tokens, temperature, top_k, top_p, beams, seed, first_row)
-    single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
-    encoded = [encode_prompt(model, prompt) for prompt in ([prompts] if single else prompts)]
-    stop = [
-        *filter(lambda x: x != "", [stop] if isinstance(stop, str) else stop),
-        *model.stop_tokens,
-    ]
-
-    texts: list[_Continuation] = []
-    rows = max(min(len(encoded), _ROWS, 2 * _ROWS // beams), 1)
-    for first in range(0, len(encoded), rows):
-        numbers = range(first, min(first + rows, len(encoded)))
-        filler = [encoded[first]] * (
-            rows - len(numbers)
-        )  # so that the last batch has the same shape
-        decoder = Decoder(model, encoded[first : numbers.stop] + filler, max_new_tokens, beams)
-        for number in numbers:
-            before = encoded[number][: 0 if model.task == "seq2seq" else None]
-            emit = functools.partial(on_text or (lambda *_: None), number)
-            texts.append(_Continuation(model.tokenizer, before, stop, emit))
-
-        batch = list(zip(texts[first:], decoder.limits, strict=False))
-        if beams > 1:
-            found = beam_search(decoder, {x for x in stop if not isinstance(x, str)})
-            for (text, limit), tokens in zip(batch, found, strict=False):
-                for count, token in enumerate(tokens, start=1):
-                    text.add(token, count == limit)
-        else:
-            rngs = [np.random.default_rng([seed, first_row + first + row]) for row in range(rows)]
-            for count, tokens in enumerate(
-                sampled(decoder, rngs, temperature, top_k, top_p), start=1
-            ):
-                for (text, limit), token in zip(batch, tokens, strict=False):
-                    text.add(token, count == limit)
-                if all(text.done for text, _ in batch):
-                    break
-        if any(text.was_cut and limit < max_new_tokens for text, limit in batch):
-            log.warning(
-                "Stopped early: the model's context of %d is full", model.architecture.context
-            )
-    return texts[0].text if single else [text.text for text in texts]
-
-
-def _check(
-    new_tokens: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-    beams: int,
-    seed: int,
-    row: int,
-) -> None:
+    temperature, top_k, top_p = how
     faults = {
         f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
         f"temperature must be 0 or more, got {temperature}": not 0 <= temperature < math.inf,
@@ -181,6 +139,9 @@ def free_run(
     """`count` sampled tokens. Whenever the window is full, it goes on from the later half."""
     tokens, rng, kept = list(prompt), np.random.default_rng(seed), -(-model.seq_len // 2)
     while (left := len(prompt) + count - len(tokens)) > 0:
-        decoder = Decoder(model, [np.array(tokens[-kept:])], min(left, kept))
-        tokens += [token for (token,) in sampled(decoder, [rng], temperature)]
+        request, new = Request(np.array(tokens[-kept:]), rng), min(left, kept)
+        decoder = Decoder(model, [request.prompt], new, rows=1)
+        tokens += [
+            x for _, own in sampled(decoder, [request], new, Sampling(temperature)) for x in own
+        ]
     return tokens[len(prompt) :]

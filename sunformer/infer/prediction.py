@@ -8,15 +8,15 @@ from tqdm import tqdm
 
 from sunformer.data.cache import Tokenized, index_of
 from sunformer.data.encoding import Encoder, Example
-from sunformer.data.packing import pack
+from sunformer.data.packing import framing_of, pack
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.streams import in_groups
 from sunformer.data.words import words_of
 from sunformer.errors import UserError
-from sunformer.infer.decoding import bucket
+from sunformer.infer.decoding import NOT_FINITE, bucket
 from sunformer.infer.generation import encode_prompt, generate
-from sunformer.infer.model import Model, framing_of
+from sunformer.infer.model import Model
 from sunformer.training.objectives import is_read
 
 TOKENS_AT_ONCE = 1024
@@ -50,7 +50,7 @@ def logits_of(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
     batches = packed.sweep(min(max(TOKENS_AT_ONCE // length, 1), packed.row_count))
     found = [np.asarray(model.logits(x.inputs, None, x.packing))[is_read(x)] for x in batches]
     if not np.isfinite(logits := np.concatenate(found, dtype=float)).all():
-        raise UserError("the logits are not finite; in float16, use `sunformer calibrate`'s policy")
+        raise UserError(NOT_FINITE)
     each = np.split(logits, packed.label_bounds[1:-1])
     return [each[place] for place in np.argsort(packed.members)]
 

@@ -12,13 +12,13 @@ from sunformer.config.files import from_json
 from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import PathName, path_text
-from sunformer.infer.model import Model, StoredModel, Usage
+from sunformer.infer.loading import open_model
+from sunformer.infer.stored import StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights, has_same_outputs
-from sunformer.precision.policy import Policy
 from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
-from sunformer.store.workdir import is_run, read_settings
+from sunformer.store.workdir import read_settings
 from sunformer.training import snapshot
 from sunformer.trees import by_name, map_named
 
@@ -60,22 +60,6 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
     config = saved.info["config"] | {"model": saved.info["config"]["model"] | {"pretrained": name}}
     arrays = saved.arrays | {f"weights/{key}": x for key, x in found.items()}
     return Checkpoint(saved.step, arrays, saved.info | {"config": config})
-
-
-def open_model(name: str) -> StoredModel:
-    """A run's workdir, a folder in Hugging Face's format, or a name on its hub."""
-    if not name or not is_run(workdir := Path(name).expanduser()):
-        return StoredModel.from_hub(name)
-    return model_in(load_best(workdir), name)
-
-
-def load_model(name: PathName, *, policy: Policy | str = "float32") -> Model:
-    """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
-
-    `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
-    """
-    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
-    return Model(open_model(path_text(name, "model")), policy)
 
 
 def load_weights(model: nnx.Module, workdir: PathName) -> None:

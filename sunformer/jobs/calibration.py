@@ -8,10 +8,10 @@ from flax import nnx
 
 from sunformer.data.batches import Batch, Split, Windows
 from sunformer.data.cache import tokenize
-from sunformer.data.packing import pack
+from sunformer.data.packing import framing_of, pack
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
-from sunformer.infer.model import Model, framing_of
+from sunformer.infer.model import Model
 from sunformer.precision.calibration import Calibration, calibrate
 from sunformer.precision.probes import Probes
 from sunformer.training.objectives import summed_loss

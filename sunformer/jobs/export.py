@@ -6,8 +6,8 @@ from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName, path_text
 from sunformer.infer.export import FORMATS
 from sunformer.infer.export import export as write_model
+from sunformer.infer.loading import open_model
 from sunformer.infer.model import Model
-from sunformer.infer.saved import open_model
 
 
 def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> JsonObject:

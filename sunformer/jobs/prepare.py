@@ -15,12 +15,14 @@ from sunformer.data.batches import Windows
 from sunformer.data.cache import tokenize
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder
+from sunformer.data.packing import framing_of
 from sunformer.data.records import all_text, refuse_fields
 from sunformer.data.sources import DATA_VERSION, Rules, Source, open_source, open_validation
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.infer.model import StoredModel, framing_of
-from sunformer.infer.saved import model_in, open_model, saved_config
+from sunformer.infer.loading import open_model
+from sunformer.infer.saved import model_in, saved_config
+from sunformer.infer.stored import StoredModel
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.tasks import choose_task, with_head
 from sunformer.models.adapters import NAMES, started

@@ -20,7 +20,8 @@ from sunformer.config import files as config_files
 from sunformer.config.fields import Config, Options
 from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
-from sunformer.infer.saved import open_model, with_base
+from sunformer.infer.loading import open_model
+from sunformer.infer.saved import with_base
 from sunformer.jobs import monitoring, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
 from sunformer.jobs.prepare import Job, first_state, first_weights, prepare

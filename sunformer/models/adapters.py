@@ -8,7 +8,6 @@ A layer keeps its adapters side by side, so that they share two products:
   lora_b   (rank, the targets' outputs)
 """
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
 
@@ -26,7 +25,6 @@ from sunformer.precision.probes import Probes
 from sunformer.trees import Params, by_name
 
 NAMES = ("lora_a", "lora_b")
-ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 _FIRST_SITE = 16  # of dropout, past the block's own
 
 
@@ -109,10 +107,6 @@ def with_keys(block: Block, context: Context) -> Block:
                 nnx.data(context.columns),
             )
     return block
-
-
-def without_adapters(a: Architecture) -> Architecture:
-    return dataclasses.replace(a, **{x: getattr(Architecture, x) for x in ADAPTER_FIELDS})
 
 
 def merged(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ LabelTask = Literal[
     "classification", "multi_label", "regression", "ranking", "token_classification"
 ]
 Task = Literal["next_token", "masked_token", "seq2seq", LabelTask]
+ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 
 
 @dataclasses.dataclass
@@ -143,3 +144,7 @@ class Architecture:
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
         fields: dict[str, Any] = {k: tuple(x) if type(x) is list else x for k, x in stored.items()}
         return cls(**fields)
+
+
+def without_adapters(a: Architecture) -> Architecture:
+    return dataclasses.replace(a, **{x: getattr(Architecture, x) for x in ADAPTER_FIELDS})

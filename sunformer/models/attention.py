@@ -1,8 +1,7 @@
-"""The attention layers, and the keys and values that they keep while decoding."""
+"""The attention layers."""
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -19,10 +18,12 @@ from sunformer.models.layers import (
     scoped,
 )
 from sunformer.models.positions import alibi, rotate
+from sunformer.ops import paged
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.problem import ByDistance, describe
 from sunformer.ops.dtypes import narrow
+from sunformer.ops.paged import Pool, View
 from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE, TENSOR
@@ -35,7 +36,7 @@ Ids = Array | np.ndarray  # integers or flags, which may still be on the host
 
 class Positions(NamedTuple):
     queries: Array  # (B or 1, T)
-    keys: Array  # (B or 1, S)
+    keys: Array  # (B or 1, S); with a cache, how far ahead of its query each key is
 
 
 class Mask(NamedTuple):
@@ -45,20 +46,7 @@ class Mask(NamedTuple):
     kv_segment_ids: Ids | None = None
     mask: Ids | None = None
     bias: Array | ByDistance | None = None
-    q_offset: Array | None = None  # with a cache, the slot of the first new token
-
-
-class KeyValues(NamedTuple):
-    """One layer's cache, each (B, S, K, E). XLA updates it in place if its caller donates it."""
-
-    k: Array
-    v: Array
-
-    def updated(self, k: Array, v: Array, slot: Array) -> "KeyValues":
-        return KeyValues._make(
-            jax.lax.dynamic_update_slice_in_dim(held, narrow(new, held.dtype.name), slot, axis=1)
-            for held, new in zip(self, (k, v), strict=True)
-        )
+    view: View | None = None  # with a cache, in place of the first three
 
 
 def _on_mesh(
@@ -85,6 +73,19 @@ class AttentionCore(Layer):
         )
         source = None if scales is None else jnp.concatenate([x.ravel() for x in (q, k, v)])
         return self.output(y, scales, source=source).reshape(*y.shape[:2], -1)
+
+    def store(self, pool: Pool, k: Array, v: Array, view: View) -> Pool:
+        return paged.store(pool, k[0], v[0], view, self.kernels)
+
+    @scoped
+    def from_cache(
+        self, q: Array, pool: Pool, mask: Mask, scale: float, window: int | None = None
+    ) -> Array:
+        assert mask.view is not None
+        assert not isinstance(mask.bias, ByDistance)
+        bias = None if mask.bias is None else mask.bias[0, :, 0]
+        y = paged.attend(q[0], pool, mask.view, self.kernels, scale=scale, window=window, bias=bias)
+        return self.output(y, None).reshape(*q.shape[:2], -1)
 
 
 class MultiHeadAttention(nnx.Module):
@@ -179,10 +180,10 @@ class SelfAttention(MultiHeadAttention):
         x: Array,
         positions: Positions,
         mask: Mask,
-        cache: KeyValues | None,
+        cache: Pool | None,
         key: Array | None,
         scales: Probes,
-    ) -> tuple[Array, KeyValues | None]:
+    ) -> tuple[Array, Pool | None]:
         """The output, and the cache with x's keys and values in it."""
         a, (q, k, v) = self.architecture, self.project(x, scales)
         if a.head_norm:
@@ -192,15 +193,12 @@ class SelfAttention(MultiHeadAttention):
         if a.positions == "alibi":
             heads = q.shape[2] * axes.index(TENSOR) + jnp.arange(q.shape[2])
             mask = mask._replace(bias=alibi(a.heads, positions.keys)[:, heads])
-        window = a.window
-        if cache is not None and mask.q_offset is not None:
-            k, v = cache = cache.updated(k, v, mask.q_offset)
-            if window and mask.mask is not None:
-                # Beams take the slots in turn, so a slot does not tell its distance.
-                near = positions.queries[:, None, :, None] - positions.keys[:, None, None] < window
-                mask, window = mask._replace(mask=mask.mask & near), None
-        options = _options(a, mask) | {"causal": a.causal, "window": window}
-        y = self.core(q, k, v, scales, dropout_key=key, **options)
+        if cache is not None and mask.view is not None:
+            cache = self.core.store(cache, k, v, mask.view)
+            y = self.core.from_cache(q, cache, mask, _scale(a), a.window)
+        else:
+            options = _options(a, mask) | {"causal": a.causal, "window": a.window}
+            y = self.core(q, k, v, scales, dropout_key=key, **options)
         return self.out(y, scales), cache
 
 
@@ -215,19 +213,26 @@ class CrossAttention(nnx.Module):
         self.out = Linear(inner, a.width, bias=bias, std=output_std(a), rngs=rngs)
         self.core.on_mesh = self.out.sums_parts = True
 
-    def remember(self, memory: Array, scales: Probes = None) -> KeyValues:
+    def remember(self, memory: Array, scales: Probes = None) -> list[Array]:
+        """Keys and values."""
         kv = self.kv(memory, scales).reshape(*memory.shape[:2], -1, self.architecture.head_size)
-        return KeyValues(*jnp.split(kv, 2, axis=2))
+        return jnp.split(kv, 2, axis=2)
 
     def __call__(
-        self, x: Array, memory: Array | KeyValues, mask: Mask, key: Array | None, scales: Probes
+        self, x: Array, memory: Array | Pool, mask: Mask, key: Array | None, scales: Probes
     ) -> Array:
         a = self.architecture
-        k, v = memory if isinstance(memory, KeyValues) else self.remember(memory, scales)
         q = self.q(x, scales).reshape(*x.shape[:2], -1, a.head_size)
+        if isinstance(memory, Pool):
+            return self.out(self.core.from_cache(q, memory, mask, _scale(a)), scales)
+        k, v = self.remember(memory, scales)
         return self.out(self.core(q, k, v, scales, dropout_key=key, **_options(a, mask)), scales)
 
 
+def _scale(a: Architecture) -> float:
+    return (a.score_width or a.head_size) ** -0.5 if a.scaled_scores else 1.0
+
+
 def _options(a: Architecture, mask: Mask) -> dict[str, object]:
-    scale = (a.score_width or a.head_size) ** -0.5 if a.scaled_scores else 1.0
-    return mask._asdict() | {"dropout_rate": a.dropout, "scale": scale}
+    seen = {name: x for name, x in mask._asdict().items() if name != "view"}
+    return seen | {"dropout_rate": a.dropout, "scale": _scale(a)}

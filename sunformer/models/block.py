@@ -11,18 +11,19 @@ from jaxtyping import Array, Float, Key
 
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
-from sunformer.models.attention import CrossAttention, KeyValues, Mask, Positions, SelfAttention
+from sunformer.models.attention import CrossAttention, Mask, Positions, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.experts import Experts
 from sunformer.models.layers import FeedForward, Norm, Residual, Stream, named_layers
 from sunformer.ops.dropout import dropout
+from sunformer.ops.paged import Pool
 from sunformer.parallel import axes
 from sunformer.precision.markers import branch
 from sunformer.precision.probes import Probes, Scale
 
 Keys = Key[Array, " B"] | None  # a dropout key per example, or None for evaluation
 Features = Float[Array, "B T D"]
-BlockOutput = tuple[Stream, KeyValues | None, Auxiliary | None]
+BlockOutput = tuple[Stream, Pool | None, Auxiliary | None]
 Result = TypeVar("Result")
 
 
@@ -49,9 +50,9 @@ class Context(NamedTuple):
     scales: Probes = None
     columns: Array | None = None  # (1, T): where this device's columns are in their rows
     real: Array | None = None  # (B, T): false for padding. Only in training.
-    memory: Array | KeyValues | None = None  # an encoder's output, or its keys and values
+    memory: Array | Pool | None = None  # an encoder's output, or its keys and values
     memory_mask: Mask = Mask()
-    cache: KeyValues | None = None  # only in decoding
+    cache: Pool | None = None  # only in decoding
     places: Array | None = None  # (B, P): the only columns that are read after this block
 
 
@@ -105,7 +106,7 @@ class Block(nnx.Module):
         out, auxiliary = self.feed_forward(y, context)
         return self._write(x, out, self.mlp_residual, self.mlp_norm, context), cache, auxiliary
 
-    def attend(self, x: Features, context: Context) -> tuple[Features, KeyValues | None]:
+    def attend(self, x: Features, context: Context) -> tuple[Features, Pool | None]:
         """The attention branch, and the cache with x's keys and values in it."""
         attention, key = self.branch("attention", self.attention, context), fold(context.keys, 0)
         out, cache = attention(axes.shared(x), context.positions, context.mask, context.cache, key)

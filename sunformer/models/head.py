@@ -16,6 +16,7 @@ from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.dispatch import delegate
 from sunformer.ops.dropout import dropout
+from sunformer.ops.quantized import Quantized, Weight
 from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
@@ -52,7 +53,7 @@ class Head(nnx.Module):
         self.projection, self.logits = Projection(a, rngs=rngs), Layer()
 
     def __call__(
-        self, x: Array, embedding: Array, keys: Array | None = None, scales: Probes = None
+        self, x: Array, embedding: Weight, keys: Array | None = None, scales: Probes = None
     ) -> Array:
         """The logits. Their gradient may be any loss's, so it is kept out of int8."""
         format, probe = self.projection.format, self.projection.probe(scales)
@@ -65,7 +66,7 @@ class Head(nnx.Module):
     def loss(
         self,
         x: Array,
-        embedding: Array,
+        embedding: Weight,
         targets: Array,
         weights: Array,
         keys: Array | None = None,
@@ -78,14 +79,14 @@ class Head(nnx.Module):
         x, chunk = self._transform(x, keys, scales), self._chunk
         is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
         table = self._table(embedding)
-        if self._is_fused(scales) and not is_sharded:
+        if self._is_fused(scales) and not is_sharded and not isinstance(table, Quantized):
             options = self.projection.kernels.for_products("linear_cross_entropy")
             format = self.projection.format
             options.update(dtype=format.compute, products=format.products, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
             return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
-        if spares_targets := self._spares_targets(scales):
+        if not isinstance(table, Quantized) and self._spares_targets(scales):
             centre = cross_entropy.centre(table)
             table -= axes.total(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
 
@@ -93,7 +94,7 @@ class Head(nnx.Module):
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
             how = self.projection.format, self.projection.probe(scales)
             logits = self.logits.output(self._project(rows[0], table, *how), scales)
-            if spares_targets:
+            if not isinstance(table, Quantized) and self._spares_targets(scales):
                 own = rows[1] - logits.shape[1] * axes.index(TENSOR) if is_sharded else rows[1]
                 logits = self._with_direct_targets(logits, rows[0], table, own)
             return (self._sharded_losses if is_sharded else cross_entropy.reference)(
@@ -140,11 +141,11 @@ class Head(nnx.Module):
             return dropout(x, a.dropout, keys)
         return x * a.width**-0.5 if a.scaled_output else x
 
-    def _table(self, embedding: Array) -> Array:
-        table = embedding if self.projection.table is None else self.projection.table[...]
+    def _table(self, embedding: Weight) -> Weight:
+        table = embedding if self.projection.table is None else self.projection.table.get_value()
         return stop_gradient(table) if "table" in self.projection.frozen else table
 
-    def _project(self, x: Array, table: Array, format: Format, probe: Probe | None) -> Array:
+    def _project(self, x: Array, table: Weight, format: Format, probe: Probe | None) -> Array:
         weights = table, value_of(self.projection.bias)
         options = self.projection.kernels.for_products()
         return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)

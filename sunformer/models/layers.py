@@ -21,6 +21,7 @@ from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.dispatch import Function
 from sunformer.ops.held import Held, Int8Blocks, with_widened
 from sunformer.ops.norm import add_norm
+from sunformer.ops.quantized import Quantized, Weight, look_up
 from sunformer.ops.recompute import recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
@@ -64,7 +65,7 @@ class Layer(nnx.Module):
         return self.format.output(y, self.probe(scales), source=source)
 
     def product(
-        self, x: Array, kernel: Array, bias: Array | None, scales: Probes, **form: bool
+        self, x: Array, kernel: Weight, bias: Array | None, scales: Probes, **form: bool
     ) -> Array:
         probe, options = self.probe(scales), self.kernels.for_products()
         return self.format.linear(x, kernel, bias, probe, **form, **options)
@@ -130,7 +131,7 @@ class Linear(Layer):
         if (bias := value_of(self.bias)) is not None and self.sums_parts and axes.size(TENSOR) > 1:
             bias = jnp.where(axes.index(TENSOR) == 0, axes.shared(bias), 0)
         if "kernel" not in self.frozen:
-            return self.product(x, self.kernel[...], bias, scales)
+            return self.product(x, self.kernel.get_value(), bias, scales)
 
         constants = jax.lax.stop_gradient((self.kernel.get_value(), bias))
         y = self._frozen_product(x, *constants, self.probe(scales))
@@ -159,7 +160,9 @@ class Embedding(Layer):
 
     @scoped
     def __call__(self, ids: Integer[Array, "B T"], scales: Probes = None) -> Float[Array, "B T D"]:
-        return self.output(self.table[...][ids], scales, source=ids)
+        table: Weight = self.table.get_value()
+        rows = look_up(table, ids) if isinstance(table, Quantized) else table[ids]
+        return self.output(rows, scales, source=ids)
 
 
 class TokenEmbedding(Embedding):

@@ -1,7 +1,7 @@
 """The one model: a stack of blocks, with an embedding, a head, and an encoder if it needs one."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Integer, Shaped
 
 from sunformer.models.adapters import adapt, with_keys
 from sunformer.models.architecture import Architecture
-from sunformer.models.attention import Ids, KeyValues, Mask, Positions
+from sunformer.models.attention import Ids, Mask, Positions
 from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
 from sunformer.models.block import Block, BlockOutput, Context, Keys, at_places, fold, scaled
 from sunformer.models.head import Head
@@ -21,7 +21,8 @@ from sunformer.models.positions import distance_buckets, last_kept, passing_over
 from sunformer.ops.attention.problem import ByDistance
 from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.dropout import dropout
-from sunformer.ops.dtypes import narrow
+from sunformer.ops.paged import Pool
+from sunformer.ops.quantized import Weight
 from sunformer.ops.recompute import in_step, recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE
@@ -43,15 +44,6 @@ class Packing(NamedTuple):
     source: Ids | None = None  # (B, S): an encoder's tokens
     source_segments: Ids | None = None  # (B, S), with the ids of `segments`
     types: Ids | None = None  # (B, T): 1 in the second text of a pair
-
-
-class Cache(NamedTuple):
-    """What decoding keeps, for S slots. Slots are filled in order, whatever their positions."""
-
-    layers: list[KeyValues]
-    positions: Array  # (B, S)
-    memories: list[KeyValues]  # of the encoder's output, by layer
-    memory_mask: Mask
 
 
 class Stack(nnx.Module):
@@ -88,7 +80,7 @@ class Stack(nnx.Module):
         positions = local_columns(positions)
         # Within an example, columns are as far apart as positions, so all rows share one bias.
         ahead = jnp.arange(1 - tokens.shape[1], tokens.shape[1])[None, None]
-        bias = self._distance_bias(ahead, scales)
+        bias = self.distance_bias(ahead, scales)
         mask = Mask(
             local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
         )
@@ -98,8 +90,13 @@ class Stack(nnx.Module):
         )
 
     def run(
-        self, x: Array, context: Context, cache: Cache | None = None, types: Ids | None = None
-    ) -> tuple[Array, list[KeyValues], list[Auxiliary]]:
+        self,
+        x: Array,
+        context: Context,
+        pools: Sequence[Pool] = (),
+        memories: Sequence[Pool] = (),
+        types: Ids | None = None,
+    ) -> tuple[Array, list[Pool], list[Auxiliary]]:
         """The features of embedded tokens, each block's new cache, and the auxiliary losses."""
         a, keys, scales = self.architecture, context.keys, context.scales
         if a.scaled_embedding:
@@ -112,14 +109,14 @@ class Stack(nnx.Module):
             x = self.embedding_norm(x, scales)
         stream = Stream(dropout(x, a.dropout, fold(keys, 0), context.columns))
 
-        caches, auxiliaries = list[KeyValues](), list[Auxiliary]()
+        caches, auxiliaries = list[Pool](), list[Auxiliary]()
         places = context.places
         for number, block in enumerate(self.blocks, start=1):
             last = places if number == len(self.blocks) else None
             context = context._replace(keys=fold(keys, number), places=last)
-            if cache is not None:
-                memory = cache.memories[number - 1] if cache.memories else None
-                context = context._replace(cache=cache.layers[number - 1], memory=memory)
+            if pools:
+                memory = memories[number - 1] if memories else None
+                context = context._replace(cache=pools[number - 1], memory=memory)
             stream, kept, auxiliary = self._run_block(block, stream, context)
             caches += [kept] if kept else []
             auxiliaries += [auxiliary] if auxiliary else []
@@ -144,7 +141,7 @@ class Stack(nnx.Module):
             return recomputed(run, "float32", backend, x, block, context)
         return run(x, block, context)
 
-    def _distance_bias(self, ahead: Array, scales: Probes) -> Array | None:
+    def distance_bias(self, ahead: Array, scales: Probes) -> Array | None:
         """(B, H, T, S), from how far each key is ahead of each query."""
         if self.distance_embedding is None:
             return None
@@ -214,7 +211,7 @@ class Transformer(Stack):
         divisors = None if real is None else jnp.ones(2)
         x, auxiliary = self._features(tokens, packing, keys, scales, real, divisors)
         head, keys = scaled(self.head, "head", scales), fold(keys, len(self.blocks) + 1)
-        return head(x, self._table, keys, scales), auxiliary
+        return head(x, self.table, keys, scales), auxiliary
 
     def loss(
         self,
@@ -247,7 +244,7 @@ class Transformer(Stack):
         targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
         loss, keys = scaled(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
         with jax.named_scope("head"):
-            return loss(x, self._table, targets, weights, keys, scales), auxiliary
+            return loss(x, self.table, targets, weights, keys, scales), auxiliary
 
     def local_logits(self, tokens: Array, packing: Packing) -> Array:
         """At each of the places, or 0 where another device of the sequence axis has it."""
@@ -262,51 +259,9 @@ class Transformer(Stack):
             stack.gather = gather
         return model
 
-    def empty_cache(
-        self, rows: int, slots: int, source: Ids | None = None, real: Ids | None = None
-    ) -> Cache:
-        """For an encoder, `source` is (B, S) tokens, and `real` is false where they are padding."""
-        a = self.architecture
-        shape, positions = (rows, slots, a.kv_heads, a.head_size), jnp.zeros((rows, slots), int)
-        dtypes = (block.attention.core.format.activation_dtype for block in self.blocks)
-        layers = [KeyValues(jnp.zeros(shape, x), jnp.zeros(shape, x)) for x in dtypes]
-        if self.encoder is None or source is None or real is None:
-            return Cache(layers, positions, [], Mask())
-
-        context = self.encoder.context(source, real.astype(int), None, None, None)
-        y, _, _ = self.encoder.run(self.token_embedding(jnp.asarray(source)), context)
-        memories = [
-            KeyValues._make(
-                narrow(x, layer.core.format.activation_dtype) for x in layer.remember(y)
-            )
-            for layer in (block.cross_attention for block in self.blocks)
-        ]
-        return Cache(layers, positions, memories, Mask(mask=real[:, None, None, :]))
-
-    def decode(
-        self,
-        cache: Cache,
-        tokens: Integer[Array, "B T"],
-        positions: Integer[Array, "B T"],
-        slot: Integer[Array, ""],
-        visible: Array,
-    ) -> tuple[Float[Array, "B N V"], Cache]:
-        """Puts tokens in the slots from `slot` on, and returns the logits after the last N.
-
-        `visible` is (B, N, S), with N either 1 or T. A token sees those slots, up to its own.
-        """
-        held = jax.lax.dynamic_update_slice_in_dim(cache.positions, positions, slot, axis=1)
-        both = Positions(positions, held)
-        bias = self._distance_bias(held[:, None, :] - positions[:, :, None], None)
-        mask = Mask(mask=visible[:, None], bias=bias, q_offset=slot)
-        context = Context(both, mask, memory_mask=cache.memory_mask)
-        x, layers, _ = self.run(self.token_embedding(tokens), context, cache)
-        logits = self.head(x[:, -visible.shape[1] :], self._table)
-        return logits, cache._replace(layers=layers, positions=held)
-
     @property
-    def _table(self) -> Array:
-        return self.token_embedding.table[...]
+    def table(self) -> Weight:
+        return self.token_embedding.table.get_value()
 
     def _before_padding(self, tokens: Array, packing: Packing) -> Packing:
         """Moves a causal classifier's places back from any pad tokens that end their texts."""

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from sunformer.ops import ffi, int8, native
 from sunformer.ops.dtypes import STORAGE, narrow, narrow_product
+from sunformer.ops.sharding import Arrays
 from sunformer.ops.tiles import Tiles, int8_tiles, product_tiles
 
 FORMATS = (*STORAGE, *int8.FORMATS)
@@ -71,23 +72,29 @@ def on_xla(_: Tiles | None, spec: str, b: jax.Array, format: str, sums: bool = F
     return times
 
 
+def pack_int8(b: jax.Array, axes: str, *, rotated: bool, sums: bool = False) -> Arrays:
+    """The `words` and `scales` of "KN" or "NK", laid out for this instruction set."""
+    N, K = (b.shape[axes.index(axis)] for axis in "NK")
+    lines = N + -N % 64
+    results = {
+        "words": jax.ShapeDtypeStruct((lines, (K + -K % int8.ROTATION) // 4), jnp.int32),
+        "scales": jax.ShapeDtypeStruct((-(-K // int8.BLOCK), lines), jnp.float32),
+        "sums": jax.ShapeDtypeStruct((N,), jnp.float32) if sums else None,
+    }
+    how = {"b_transposed": axes == "NK", "rotated": rotated}
+    return native.call("SunformerPackInt8", [b], results, None, **how)
+
+
 def on_native(
     tiles: Tiles | None, spec: str, b: jax.Array, format: str, sums: bool = False
 ) -> Times:
     left, right = spec.split(",")
-    N, K = (b.shape[right.index(axis)] for axis in "NK")
+    N = b.shape[right.index("N")]
     totals = {"sums": jax.ShapeDtypeStruct((N,), jnp.float32) if sums else None}
     how: dict[str, ffi.Attribute]
     if format in int8.FORMATS:
-        rotated, lines = int8.is_rotated(format), N + -N % 64
-        layout = {  # of the instruction set, so it never leaves this function
-            "words": jax.ShapeDtypeStruct((lines, (K + -K % int8.ROTATION) // 4), jnp.int32),
-            "scales": jax.ShapeDtypeStruct((-(-K // int8.BLOCK), lines), jnp.float32),
-        }
-        packed = native.call(
-            "SunformerPackInt8", [b], layout | totals, b_transposed=right == "NK", rotated=rotated
-        )
-        symbol, operands, totals = "SunformerMultiplyInt8", [packed[k] for k in layout], {}
+        packed = pack_int8(b, right, rotated=(rotated := int8.is_rotated(format)), sums=sums)
+        symbol, operands, totals = "SunformerMultiplyInt8", [packed["words"], packed["scales"]], {}
         rows, most_bytes = map(np.int64, int8_tiles(tiles))
         how = {"rows": rows, "bytes": most_bytes, "columns": np.int64(N), "rotated": rotated}
     else:

@@ -1,6 +1,7 @@
 """What is kept between runs on one kind of processor: compiled programs, and tuning results."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -22,33 +23,47 @@ _MOST_COMPILED_BYTES = 1 << 30
 log = logging.getLogger("sunformer")
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def code_version() -> str:
+    """It changes with any of the package's source, so a checkout's edits count too."""
+    package = Path(__file__).parents[1]
+    sources = sorted(x for x in package.rglob("*") if x.suffix in (".py", ".h", ".cc"))
+    return digest([zlib.crc32(path.read_bytes()) for path in sources])
+
+
+def compiled_folder() -> Path | None:
+    """None if it cannot be written. Machines with one home folder must not share machine code."""
+    return _made(cache_folder() / "compiled" / digest([processor_name(), processor_features()]))
+
+
+@functools.cache
+def _made(folder: Path) -> Path | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    prune(folder, _MOST_COMPILED_BYTES)  # JAX's own limit fails for good after a broken write
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has given it a folder already."""
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    # Machines that share a home folder must not share machine code.
-    folder = cache_folder() / "compiled" / _digest([processor_name(), processor_features()])
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return
-    if os.access(folder, os.W_OK):
-        _prune(folder)
+    if not jax.config.values["jax_compilation_cache_dir"] and (folder := compiled_folder()):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def _prune(folder: Path) -> None:
-    """Removes the oldest programs. JAX's own limit fails for good once a write is interrupted."""
+def prune(folder: Path, most_bytes: int) -> None:
+    """Removes the oldest files, and any that are empty."""
     with contextlib.suppress(OSError):  # another run may be pruning too
         total, entries = 0, {path: path.stat() for path in folder.iterdir()}
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
             total += entries[path].st_size
-            if total > _MOST_COMPILED_BYTES or not entries[path].st_size:
+            if total > most_bytes or not entries[path].st_size:
                 path.unlink()
 
 
@@ -63,7 +78,7 @@ def compile_for_this_rank(lowered: jax.stages.Lowered, devices: list[jax.Device]
     places = [jax.process_index(), jax.process_count(), [x.id for x in devices]]
     machine = [processor_name(), processor_features(), core_count(), os.environ.get("XLA_FLAGS")]
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
-    path = Path(folder, f"rank-{_digest([program, places, machine, versions])}")
+    path = Path(folder, f"rank-{digest([program, places, machine, versions])}")
     with contextlib.suppress(OSError, zlib.error):  # absent, or damaged
         stored, trees = zlib.decompress(path.read_bytes()), (lowered.in_tree, lowered.out_tree)
         return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=devices)
@@ -81,7 +96,7 @@ class TuningEntry:
     def __init__(self, problem: Mapping[str, object]) -> None:
         versions = {name: importlib.metadata.version(name) for name in ("sunformer", "jaxlib")}
         self.key = {"processor": processor_name(), "versions": versions, **problem}
-        self.path: Path = cache_folder() / "tuning" / f"{_digest(self.key)}.json"
+        self.path: Path = cache_folder() / "tuning" / f"{digest(self.key)}.json"
 
     def read(self, check: Callable[[JsonObject], None]) -> JsonObject | None:
         """None if there is no entry, or if it is damaged. `check` raises ValueError if so."""

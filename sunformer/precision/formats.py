@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sunformer.ops import wire
+from sunformer.ops import quantized, wire
 from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
 from sunformer.ops.linear import PRODUCT_FORMATS, linear
 from sunformer.ops.product import Products
@@ -31,6 +31,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(PRODUCTS, (*PRODUCT_FORMATS, None)),
     "activations": (*STORAGE, None),
     **dict.fromkeys(("transport", "weight_transport"), (*wire.FORMATS, None)),
+    "stored": (*quantized.FORMATS, None),
 }
 
 
@@ -47,6 +48,8 @@ class Format:
       activations: of the layer's output, and of attention's queries, keys and values.
       transport, weight_transport: of its gradients and its updates between devices. By default,
         the optimizer's.
+      stored: "int8" or "int4", of its weights in a model that is loaded to run. For attention's
+        core, either makes its cache int8. Training takes no notice.
     """
 
     compute: str = "float32"
@@ -59,6 +62,7 @@ class Format:
     # Formats that compute alike are equal.
     transport: str | None = dataclasses.field(default=None, compare=False)
     weight_transport: str | None = dataclasses.field(default=None, compare=False)
+    stored: str | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():
@@ -78,8 +82,13 @@ class Format:
 
     @property
     def activation_dtype(self) -> str:
-        """What the output is rounded to, and what attention and its cache hold."""
+        """What the output is rounded to, and what attention's operands are."""
         return self.activations or self.compute
+
+    @property
+    def cache_dtype(self) -> str:
+        """Of the keys and values that attention keeps in decoding."""
+        return "int8" if self.stored else self.activation_dtype
 
     @property
     def scaled_dtype(self) -> str | None:
@@ -108,7 +117,7 @@ class Format:
     def linear(
         self,
         x: jax.Array,
-        kernel: jax.Array,
+        kernel: quantized.Weight,
         bias: jax.Array | None = None,
         scale: Probe | None = None,
         *,
@@ -116,6 +125,8 @@ class Format:
         **options: Any,
     ) -> jax.Array:
         """`sunformer.linear` in these formats, then as `output`. Logits need `wide_output`."""
+        if isinstance(kernel, quantized.Quantized):
+            return quantized.multiply(x, kernel, bias, options.get("backend", "auto"))
         result = dataclasses.replace(self, activations="float32") if wide_output else self
         options["out_dtype"] = self._holding_gradients(result.activation_dtype)
         options["gradient_dtype"] = self._holding_gradients(self.compute)

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, without_repeats, write_atomically
-from sunformer.ops.dtypes import narrow
+from sunformer.ops import int8
+from sunformer.ops.dtypes import STORAGE, narrow
 from sunformer.precision.formats import CHOICES, PRODUCTS, Format
 from sunformer.scalars import plain
 from sunformer.trees import Params, by_name, map_named
@@ -36,6 +37,7 @@ _IN_8_BITS = {
     "float8": (dict.fromkeys(PRODUCTS, "float8"), re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")),
     "int8": (dict.fromkeys(PRODUCTS, "int8") | {"weights": "float32"}, re.compile(r"(^|/)core$")),
 }
+_TABLE_OR_CACHE = re.compile(r"(^|/)(token_embedding|core)$")
 _NOT_A_PRODUCT = re.compile(
     r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
 )
@@ -115,16 +117,17 @@ class Policy:
     def format(self, layer: str) -> Format:
         """The formats of the layer at a path such as `blocks/7/mlp/out`."""
         products, others = PRESETS[self.preset]
-        chosen: dict[str, Any] = {}
-        for pattern, formats in self.rules.items():
-            if _matches(pattern, layer):
-                chosen |= formats
+        chosen = self._set_by_rules(layer)
         if "compute" not in chosen:
             chosen["compute"] = products if is_product(layer) else others
             if self.preset in _IN_8_BITS and is_product(layer):
                 added, spared = _IN_8_BITS[self.preset]
                 chosen = chosen if spared.search(layer) else added | chosen
         return Format(**(dict.fromkeys(("weights", "gradients"), chosen["compute"]) | chosen))
+
+    def _set_by_rules(self, layer: str) -> dict[str, Any]:
+        matching = (x for pattern, x in self.rules.items() if _matches(pattern, layer))
+        return {field: name for formats in matching for field, name in formats.items()}
 
     def resolve(self, layers: Iterable[str]) -> dict[str, Format]:
         """Each layer's formats. A pattern that matches none of them is an error."""
@@ -185,6 +188,29 @@ class Policy:
             return cls(**stored)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}: {error}") from None
+
+
+class RunningPolicy(Policy):
+    """What a policy means for a model that is loaded to run, and takes no more steps.
+
+    Weights that would be rounded to int8 at every call are stored so. The int8 preset stores the
+    token embedding and attention's cache too. Its bfloat16 only saved what the backward pass reads,
+    so between products all is float32.
+    """
+
+    @classmethod
+    def of(cls, policy: Policy) -> "RunningPolicy":
+        return cls(policy.preset, policy.rules)
+
+    def format(self, layer: str) -> Format:
+        trained, chosen = super().format(layer), self._set_by_rules(layer)
+        is_named = chosen.keys() & {"compute", "forward", "activations"}
+        holds = self.preset == "int8" and not is_named and _TABLE_OR_CACHE.search(layer)
+        if trained.stored or holds or trained.forward in int8.FORMATS:
+            return Format(stored=trained.stored or "int8")
+        if trained.forward in STORAGE and "weights" not in chosen:
+            return dataclasses.replace(trained, weights=trained.forward)
+        return trained
 
 
 def describe(table: Mapping[str, Format]) -> str:

@@ -14,7 +14,7 @@ import pytest
 from pyarrow import parquet
 
 import sunformer
-from sunformer.infer.model import Usage
+from sunformer.infer.stored import Usage
 from sunformer.models.transformer import Packing
 
 SMALL = [f"--config.model.{x}" for x in ("layers=1", "width=32", "heads=2", "seq_len=32")]

@@ -9,7 +9,7 @@ import pytest
 
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel, Usage
+from sunformer.infer.stored import StoredModel, Usage
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes

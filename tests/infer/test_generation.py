@@ -14,8 +14,9 @@ from sunformer.errors import UserError
 from sunformer.infer.decoding import Decoder, choose
 from sunformer.infer.evaluation import evaluate
 from sunformer.infer.generation import _Continuation
-from sunformer.infer.model import Model, StoredModel, Usage
+from sunformer.infer.model import Model
 from sunformer.infer.prediction import predictions
+from sunformer.infer.stored import StoredModel, Usage
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer

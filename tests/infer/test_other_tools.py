@@ -10,7 +10,7 @@ import sunformer
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel
+from sunformer.infer.stored import StoredModel
 
 pytest.importorskip("transformers", reason="needs the extra `peers`")
 from third_party import hub_reference as theirs

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from sunformer.errors import UserError
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel, Usage
+from sunformer.infer.stored import StoredModel, Usage
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, MODEL_TYPES, from_scratch
 from sunformer.models.hub import config as hub_config

@@ -13,7 +13,7 @@ from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.infer.decoding import Decoder, beam_search, sampled
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel
+from sunformer.infer.stored import StoredModel
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing

@@ -9,7 +9,7 @@ from flax import nnx
 
 import sunformer
 from sunformer.errors import UserError
-from sunformer.infer.model import StoredModel
+from sunformer.infer.stored import StoredModel
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import by_name, map_named

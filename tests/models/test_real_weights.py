@@ -11,7 +11,7 @@ from sunformer.data.streams import stream_tokens
 from sunformer.data.tokenizers import read_tokenizer
 from sunformer.errors import UserError
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel
+from sunformer.infer.stored import StoredModel
 from sunformer.models.hub.repository import Repository
 from sunformer.models.transformer import Packing
 

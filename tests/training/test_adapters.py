@@ -15,7 +15,7 @@ from sunformer.config.files import load_config
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.infer.export import export
-from sunformer.infer.model import StoredModel, Usage
+from sunformer.infer.stored import StoredModel, Usage
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.models.adapters import NAMES, merged, parts, without_adapters
-from sunformer.models.architecture import Architecture, LabelTask, Task
+from sunformer.models.adapters import NAMES, merged, parts
+from sunformer.models.architecture import Architecture, LabelTask, Task, without_adapters
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import Stored, checked, require
 from sunformer.models.hub.model import HubModel, TensorFiles

@@ -68,7 +68,8 @@ class HubModel:
             a = read_architecture(self.config)
         if unknown := ", ".join(unknown_keys(self.config)):
             log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
-        self.tensors = TensorFiles(a, self._weight_files())
+        self.files = self._weight_files()
+        self.tensors = TensorFiles(a, self.files)
         (table,) = their_names(a, "token_embedding/table")
         for name in FAMILIES[a.family].embedding_copies:
             if self._differ(name, table):

@@ -1,16 +1,30 @@
 """The files of a folder, or of a name on the Hugging Face hub. Nothing in them is ever run."""
 
+import contextlib
+import hashlib
 import json
 import re
 from pathlib import Path
 
 from sunformer.errors import UserError
-from sunformer.files import decode_file
+from sunformer.files import cache_folder, decode_file, write_atomically
 from sunformer.models.families.family import Stored
 
 WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
+
+
+def _note_of(folder: Path) -> Path:
+    return cache_folder() / "fetched" / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+
+
+def _noted(folder: Path) -> Path:
+    names = (path.name for pattern in _SMALL_FILES for path in folder.glob(pattern))
+    with contextlib.suppress(OSError):  # then the hub is asked again next time
+        _note_of(folder).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_note_of(folder), "\n".join(names))
+    return folder
 
 
 class Repository:
@@ -25,7 +39,7 @@ class Repository:
             raise UserError(f"{name!r} is not a folder, nor a name on the Hugging Face hub")
 
         if not self._is_local:
-            self._folder = self._fetch(_SMALL_FILES)
+            self._folder = self._already_here() or _noted(self._fetch(_SMALL_FILES))
 
     @property
     def is_export(self) -> bool:
@@ -35,10 +49,21 @@ class Repository:
         if (
             not self._is_local
             and file.endswith(".safetensors")
-            and not (self._folder / file).exists()
+            and not any((self._folder / x).exists() for x in (file, f"{file}.index.json"))
         ):
             self._folder = self._fetch([file], commit=self._folder.name)
         return path if (path := self._folder / file).is_file() else None
+
+    def _already_here(self) -> Path | None:
+        """The hub's cache, if it has all that was once fetched. Other tools may fetch less."""
+        from huggingface_hub import try_to_load_from_cache
+
+        for file in ("config.json", ADAPTER_CONFIG, "tokenizer.json"):
+            if isinstance(found := try_to_load_from_cache(self.name, file), str):
+                with contextlib.suppress(OSError):
+                    names = _note_of(folder := Path(found).parent).read_text().splitlines()
+                    return folder if all((folder / x).exists() for x in names) else None
+        return None
 
     def _commit_of_config(self) -> str | None:
         """None if there is no config.json, as with a tokenizer that is published alone."""

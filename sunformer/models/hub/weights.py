@@ -7,11 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.models.adapters import without_adapters
-from sunformer.models.architecture import Architecture
+from sunformer.models.architecture import Architecture, without_adapters
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import BIASES
-from sunformer.models.transformer import outline
 from sunformer.trees import by_name
 
 Weights = dict[str, np.ndarray]
@@ -55,6 +53,8 @@ def has_same_outputs(one: Architecture, other: Architecture) -> bool:
 
 
 def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
+    from sunformer.models.transformer import outline  # with Flax, which a warm start does without
+
     return {name: x.shape for name, x in by_name(outline(a)[1]).items()}
 
 

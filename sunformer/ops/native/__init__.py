@@ -24,6 +24,7 @@ NOT_BUILT = (
     "sunformer was installed without its native kernels; "
     "reinstall it with a C++20 compiler (GCC or Clang) to get them"
 )
+registered: set[str] = set()  # a compiled program that is loaded needs its handlers again
 
 
 @functools.cache
@@ -62,6 +63,7 @@ def _required_library() -> ctypes.CDLL:
 def target(symbol: str) -> str:
     """Registers one of the library's handlers with XLA and returns its name for `ffi_call`."""
     ffi.register(_required_library(), symbol, "cpu")
+    registered.add(symbol)
     return symbol
 
 
@@ -92,6 +94,12 @@ def instruction_set() -> str:
     if chosen not in supported:
         raise UserError(f"SUNFORMER_ISA is {chosen!r}, but this processor has only {supported}")
     return chosen
+
+
+def ribbon() -> tuple[int, bool]:
+    """How many columns of an int8 operand lie together, and whether they have 128 added."""
+    signed = _required_library().SunformerRibbon(instruction_set().encode())
+    return abs(signed), signed < 0
 
 
 def is_paired(isa: str | None, dtype: str) -> bool:

@@ -107,6 +107,12 @@ extern "C" double SunformerMultiplyAdd(const char* isa, int bits, Index iteratio
   if (bits == 8) return found->int8.multiply_add(iterations);
   return found->floats.multiply_add(bits == 16 ? DType::kBFloat16 : DType::kFloat32, iterations);
 }
+
+// Negative if the ribbons' bytes have 128 added.
+extern "C" int SunformerRibbon(const char* isa) {
+  const InstructionSet* found = FindInstructionSet(isa);
+  return found ? found->int8.ribbon * (found->int8.offset ? -1 : 1) : 0;
+}
 #pragma GCC visibility pop
 
 }  // namespace sunformer

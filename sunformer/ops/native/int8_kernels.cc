@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with SUNFORMER_ISA naming its namespace.
 #include "int8_linear.h"
+#include "int8_thin.h"
 
 namespace sunformer::SUNFORMER_ISA {
 namespace {
@@ -27,9 +28,26 @@ void RunLinear(const Linear& p, Index row, Index column, float* scratch) {
   Int8Task(p, arena).Run(row, column);
 }
 
+Index ThinScratch(const Linear& p) {
+  Arena sizes(nullptr);
+  Int8Thin(p, sizes);
+  return sizes.used();
+}
+
+void ThinRows(const Linear& p, float* scratch) {
+  Arena arena(scratch);
+  Int8Thin(p, arena).QuantizeRows();
+}
+
+void ThinRibbon(const Linear& p, Index column, float* scratch) {
+  Arena arena(scratch);
+  Int8Thin(p, arena).Multiply(column);
+}
+
 }  // namespace
 
-extern const Int8Kernels kInt8Kernels = {PackScratch, Pack, LinearScratch, RunLinear,
-                                         MultiplyAddLoop<Quads>};
+extern const Int8Kernels kInt8Kernels = {
+    PackScratch, Pack,      LinearScratch, RunLinear, MultiplyAddLoop<Quads>,
+    kQuadRibbon, kOffsetsB, ThinScratch,   ThinRows,  ThinRibbon};
 
 }  // namespace sunformer::SUNFORMER_ISA

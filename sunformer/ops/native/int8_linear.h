@@ -8,26 +8,18 @@
 #pragma once
 
 #include "quantize.h"
+#include "ribbons.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
 inline constexpr Index kQuadRows = kHasTiles ? kSquare : kBlockRows;
-inline constexpr Index kQuadRibbon = kHasTiles ? kSquare : kBlockVectors * kLanes;
-inline constexpr Index kBlockWords = kInt8Block / 4;
-
-// Where the words of a column start, from step `k` on.
-template <class Word>
-SUNFORMER_INLINE Word* InRibbon(Word* words, Index depth, Index column, Index k) {
-  const Index across = column % kQuadRibbon;
-  return words + (column - across) * (RoundUp(depth, kRotation) / 4) + k / 4 * kQuadRibbon + across;
-}
 
 // The panel of B's columns from `first` on.
 inline void PackPanel(const Int8Pack& p, Index first, Quantizer& quantizer) {
   const Index padded = RoundUp(p.b.lines, kPanel), end = Min(first + kPanel, p.b.lines);
   for (Index k = 0; k < p.b.depth; k += kInt8Block) {
     quantizer.Run(first, end, first + kPanel, k, [&](const Quantized& q) {
-      std::int32_t* to = InRibbon(p.words, p.b.depth, q.line, k);
+      std::int32_t* to = p.words + InRibbon(p.b.depth, q.line, k);
       for (Index w = 0; w < q.count; ++w, to += kQuadRibbon) {
         Write<std::int32_t>(to, Read<Bits>(q.words + w) ^ (kOffsetsB ? 0x80808080 : 0));
       }
@@ -52,7 +44,8 @@ class Int8Task {
         offsets_(arena.Take<std::int32_t>(lines_)),
         excess_(arena.Take<std::int32_t>(kPairsSaturate ? lines_ * a_stride_ : 0)),
         excess_counts_(arena.Take<std::int32_t>(lines_)),
-        c_(arena.Take(height_ * (p.depth_tile < p.K ? p.column_tile : kQuadRibbon))) {}
+        c_(arena.Take(height_ * (p.depth_tile < p.K ? p.column_tile : kQuadRibbon))),
+        unpacked_(arena.Take<std::int32_t>(p.steps ? kBlockWords * kQuadRibbon : 0)) {}
 
   void Run(Index top, Index left) {
     [[maybe_unused]] const TileUnit unit;
@@ -82,9 +75,7 @@ class Int8Task {
   }
 
  private:
-  static constexpr int kVectors = kQuadRibbon / kLanes;
-  static constexpr std::int32_t kExcessBytes = 0xff00ff00;  // the lowest says which word it is from
-  static_assert(kBlockWords <= 256 && kPanel % kQuadRibbon == 0);
+  static constexpr int kVectors = kRibbonVectors;
 
   struct Ribbon {
     Index line;  // of A's first row, for this block
@@ -92,13 +83,21 @@ class Int8Task {
     float* c;  // the scaled sums of the blocks before
   };
 
-  Index Words(Index k) const { return RoundUp(Min(kInt8Block, p_.K - k), kRotation) / 4; }
+  Index Words(Index k) const { return WordsInBlock(p_.K, k); }
   const std::int32_t* WordsOfB(Index column, Index k) const {
-    return InRibbon(static_cast<const std::int32_t*>(p_.b), p_.K, column, k);
+    if (!p_.steps) return RibbonOfB<false>(p_, column, k).words;
+    const RibbonOfB<true> b(p_, column, k);
+    for (Index w = 0, end = Words(k); w < end; ++w) {
+      SUNFORMER_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Write<std::int32_t>(unpacked_ + w * kQuadRibbon + v * kLanes, b.At(w, v));
+      }
+    }
+    return unpacked_;
   }
   void AnnounceB(Index column, Index k) {
-    coming_ = reinterpret_cast<const char*>(WordsOfB(column, k));
-    coming_end_ = coming_ + Words(k) * kQuadRibbon * 4;
+    const Index halved = p_.steps != nullptr;
+    coming_ = static_cast<const char*>(p_.b) + (InRibbon(p_.K, column, k) * 4 >> halved);
+    coming_end_ = coming_ + (Words(k) * kQuadRibbon * 4 >> halved);
   }
 
   void PackA(Index k, Index first_line) {
@@ -245,6 +244,7 @@ class Int8Task {
   float* const scales_;
   std::int32_t *const offsets_, *const excess_, *const excess_counts_;
   float* const c_;
+  std::int32_t* const unpacked_;
   Index top_ = 0, rows_ = 0;
   const char *coming_ = nullptr, *coming_end_ = nullptr;
 };

@@ -3,6 +3,7 @@
 #include "adamw.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
+#include "attention_paged.h"
 #include "attention_single.h"
 #include "cross_entropy.h"
 #include "largest.h"
@@ -58,6 +59,7 @@ double MultiplyAdd(DType dtype, Index iterations) {
 extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, ForDType<SingleQuery>,
                                  LinearScratch,     RunLinear,          Normalize,
                                  NormalizeBackward, Activate,           SoftmaxLoss,
-                                 AdamStep,          LargestBits,        MultiplyAdd};
+                                 AdamStep,          LargestBits,        Best,
+                                 MultiplyAdd,       kPagedKernels};
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -84,6 +84,7 @@ struct Linear {
   // In int8 alone. There b is an Int8Pack's words, and depth_tile a multiple of kInt8Block.
   const float* b_scales;
   bool rotated;
+  const std::uint8_t* steps;  // null, unless b has 4 bits to a value: see `RibbonOfB`
 };
 inline constexpr Index kLinearRows = 32, kThinRows = 16;
 
@@ -106,6 +107,28 @@ struct Int8Pack {
   float* scales;        // (blocks, lines)
   float* sums;          // as `b_sums` above
 };
+
+// A layer's keys and values, each (K, slots, E). In int8 each has a scale, and keys are rotated if
+// E is a multiple of kRotation.
+struct Pool {
+  Index K, slots, E;
+  DType dtype;  // unless there are scales
+  void *k, *v;
+  float* scales;  // (2, K, slots), or null
+};
+
+// T queries against a pool. Query t sees the first ends[t] slots in row rows[t] of the table.
+struct Paged {
+  Pool pool;
+  Index T, H, S;
+  const float* q;                           // (T, H, E)
+  const std::int32_t *table, *rows, *ends;  // (rows, S), (T), (T)
+  const float* bias;                        // (H, S), or null; the last is for the last key seen
+  Index window;                             // only so many of the last are seen
+  float scale;
+  float* out;  // (T, H, E)
+};
+inline constexpr Index kLongestRun = 128;
 
 // sum = x + y, and out = standardised(sum) * gain + bias, on rows of `width`.
 struct Norm {
@@ -160,6 +183,16 @@ struct AdamLeaf {
   bool decays;
 };
 
+struct PagedKernels {
+  // Puts one token's keys and values, each (K, E), in a slot.
+  void (*store)(const Pool&, const float* k, const float* v, Index slot, float* scratch);
+  Index (*scratch)(const Paged&, bool runs);
+  // One query, in all the heads that share a key head.
+  void (*single)(const Paged&, Index query, Index key_head, float* scratch);
+  // Up to kLongestRun queries in one head, each of which sees one slot more than the last.
+  void (*run)(const Paged&, Index query, Index count, Index head, float* scratch);
+};
+
 // Those that take `first` and `end` work on that range of rows or elements.
 struct Kernels {
   Pass (*forward)(const Attention&);
@@ -174,8 +207,11 @@ struct Kernels {
   void (*cross_entropy)(const CrossEntropy&, Index first, Index end, float* scratch);
   void (*adamw)(const AdamW&, const AdamLeaf&, Index first, Index end);
   std::int32_t (*largest_bits)(DType, const void* array, Index first, Index end);
+  // The place of the first highest, or -1 if that is not finite or there is a NaN.
+  std::int32_t (*best)(const float* logits, Index size);
   // Runs multiply-adds on registers alone and returns how many FLOPs that was.
   double (*multiply_add)(DType, Index iterations);
+  PagedKernels paged;
 };
 
 struct Int8Kernels {
@@ -184,6 +220,12 @@ struct Int8Kernels {
   Index (*linear_scratch)(const Linear&);
   void (*linear)(const Linear&, Index row, Index column, float* scratch);
   double (*multiply_add)(Index iterations);
+  Index ribbon;  // columns of B that lie together
+  bool offset;   // whether they have 128 added
+  // For few rows: a thread quantizes them into its scratch, and then multiplies by any ribbons.
+  Index (*thin_scratch)(const Linear&);
+  void (*thin_rows)(const Linear&, float* scratch);
+  void (*thin_ribbon)(const Linear&, Index column, float* scratch);
 };
 
 // Gives up the core for a moment.

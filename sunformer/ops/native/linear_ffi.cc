@@ -81,8 +81,15 @@ ffi::Future Multiply(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   const Index most_rows = Size(attributes, "rows");
   p.depth_tile = EvenPiece(p.K, Size(attributes, "depth"), kPanel);
   p.thin = p.M <= kThinRows && !p.a_transposed && !p.b_sums;
-  p.thin ? ChooseThinTiles(p, Threads(pool)) : ChooseTiles(p, most_rows, 1, Threads(pool));
-  return RunTiles(pool, KernelsFor(attributes), p);
+  const Kernels& kernels = KernelsFor(attributes);
+  if (!p.thin) {
+    ChooseTiles(p, most_rows, 1, Threads(pool));
+    return RunTiles(pool, kernels, p);
+  }
+  ChooseThinTiles(p, Threads(pool));
+  return RunBriefly(
+      pool, Threads(pool), CeilDiv(p.N, p.column_tile), kernels.linear_scratch(p), [](float*) {},
+      [&](Index task, float* scratch) { kernels.linear(p, 0, task * p.column_tile, scratch); });
 }
 
 // The words and the scales of an Int8Pack with so many lines and so deep.
@@ -115,6 +122,14 @@ ffi::Future PackInt8(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
                    });
 }
 
+// A's slice takes at most `bytes`. It is deep before it is tall, so that few sums have to wait.
+void ChooseInt8Tiles(Linear& p, const ffi::Dictionary& attributes, Index threads) {
+  const Index bytes = Size(attributes, "bytes"), most_rows = Size(attributes, "rows");
+  p.depth_tile = EvenPiece(p.K, std::max(2 * bytes / most_rows, kInt8Block), kInt8Block);
+  const Index rows = std::clamp<Index>(bytes / std::min(p.depth_tile, p.K), 1, most_rows);
+  ChooseTiles(p, rows, 0.2, threads);
+}
+
 ffi::Future MultiplyInt8(ffi::ThreadPool& pool, Buffers& buffers,
                          const ffi::Dictionary& attributes) {
   Linear p = TakeA(buffers, attributes);
@@ -122,13 +137,37 @@ ffi::Future MultiplyInt8(ffi::ThreadPool& pool, Buffers& buffers,
   p.rotated = Attribute<bool>(attributes, "rotated");
   std::tie(p.b, p.b_scales) = TakePacked(buffers, p.N, p.K);
   TakeResult(p, buffers);
-
-  // A's slice takes at most `bytes`. It is deep before it is tall, so that few sums have to wait.
-  const Index bytes = Size(attributes, "bytes"), most_rows = Size(attributes, "rows");
-  p.depth_tile = EvenPiece(p.K, std::max(2 * bytes / most_rows, kInt8Block), kInt8Block);
-  const Index rows = std::clamp<Index>(bytes / std::min(p.depth_tile, p.K), 1, most_rows);
-  ChooseTiles(p, rows, 0.2, Threads(pool));
+  ChooseInt8Tiles(p, attributes, Threads(pool));
   return RunTiles(pool, InstructionSetFor(attributes).int8, p);
+}
+
+// B is a `Quantized` of ops/quantized.py.
+ffi::Future MultiplyStored(ffi::ThreadPool& pool, Buffers& buffers,
+                           const ffi::Dictionary& attributes) {
+  const Int8Kernels& kernels = InstructionSetFor(attributes).int8;
+  Linear p = {};
+  std::tie(p.M, p.K) = Shape(buffers, "a");
+  p.a = buffers.Take("a", buffers.PeekFloat("a", p.dtype), {p.M, p.K});
+  p.N = Size(attributes, "columns"), p.rotated = true;
+
+  const Index lines = CeilDiv(p.N, kPanel) * kPanel, turns = CeilDiv(p.K, kRotation);
+  const Index width = kernels.ribbon, ribbons = lines / width;
+  p.steps = buffers.TakeOptional<std::uint8_t>("steps", ffi::U8, {ribbons, turns, width});
+  p.b = buffers.Take("values", kernels.offset || p.steps ? ffi::U8 : ffi::S8,
+                     {ribbons, turns * kRotation / (p.steps ? 8 : 4), width, 4});
+  p.b_scales = buffers.Take<float>("scales", ffi::F32, {CeilDiv(p.K, kInt8Block), lines});
+  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.N});
+  p.out = buffers.Take("out", ffi::F32, {p.M, p.N});
+
+  if (p.M > kThinRows) {
+    ChooseInt8Tiles(p, attributes, Threads(pool));
+    Crew::Wake(pool, Threads(pool));
+    return RunTiles(pool, kernels, p);
+  }
+  return RunBriefly(
+      pool, p.N * p.K / (2 * kTaskElements), CeilDiv(p.N, width), kernels.thin_scratch(p),
+      [&](float* scratch) { kernels.thin_rows(p, scratch); },
+      [&](Index task, float* scratch) { kernels.thin_ribbon(p, task * width, scratch); });
 }
 
 }  // namespace
@@ -137,3 +176,4 @@ ffi::Future MultiplyInt8(ffi::ThreadPool& pool, Buffers& buffers,
 SUNFORMER_HANDLER(SunformerMultiply, Multiply);
 SUNFORMER_HANDLER(SunformerPackInt8, PackInt8);
 SUNFORMER_HANDLER(SunformerMultiplyInt8, MultiplyInt8);
+SUNFORMER_HANDLER(SunformerMultiplyStored, MultiplyStored);

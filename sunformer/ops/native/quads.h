@@ -86,6 +86,8 @@ SUNFORMER_INLINE Ints ToBytes(const Ints (&q)[4]) {
 #endif
 }
 
+inline constexpr std::int32_t kExcessBytes = 0xff00ff00;
+
 // The second byte of each pair that could saturate, and zeros elsewhere. A word without these is
 // safe, and so are they alone. On normal values about one word in 40 has any.
 SUNFORMER_INLINE Ints Excess(Ints word) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "pack.h"
-#include "quads.h"
+#include "rows.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -150,24 +150,19 @@ class Quantizer {
   }
 
   __attribute__((noinline)) Quantized Round(Index line, Index v, Index depth) {
-    constexpr std::int32_t kLeast = (127 - 110) << 23, kMost = 0x7f7f0000;
-    const Ints finite = peaks_[v] <= kMost, peak = peaks_[v] > kLeast ? peaks_[v] : kLeast;
-    const Vec top = Vec(((finite ? peak : kMost) + 0xffff) & ~0xffff);
-    const Vec factor = Vec((Ints(127.0f / top) + 0x800) & ~0xfff);
-
+    const Scaling scaling(peaks_[v]);
     const Vec* values = values_ + v * kPlane;
     Ints* words = reinterpret_cast<Ints*>(values_ + v * kPlane);
     const Index count = RoundUp(depth, kRotation) / 4;
     Ints totals = {};
     for (Index w = 0; w < count; ++w, values += 4) {
       Ints q[4];
-      SUNFORMER_UNROLL for (int i = 0; i < 4; ++i) q[i] = Nearest(values[i] * factor);
+      SUNFORMER_UNROLL for (int i = 0; i < 4; ++i) q[i] = Nearest(values[i] * scaling.factor);
       const Ints word = ToBytes(q);
       if (kOffsetsB) totals = AddBytes(totals, word);
       Write<float>(words + w, word);
     }
-    return {line,     words, count, finite ? 1.0f / factor : Splat(__builtin_nanf("")),
-            sums_[v], totals};
+    return {line, words, count, scaling.scale, sums_[v], totals};
   }
 
   const Int8Operand x_;

@@ -34,6 +34,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bits16 = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 struct BFloat16 {
   std::uint16_t bits;
@@ -242,6 +243,29 @@ SUNFORMER_INLINE void Store(Float16* to, Vec x) {
   const Bits special = x == x ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
   Write16(to, (Vec(size) < 0x1p16f ? finite : special) | (Bits(x) >> 16 & 0x8000));
 #endif
+}
+
+template <class Byte>
+SUNFORMER_INLINE Ints LoadBytes(const Byte* from) {
+  constexpr bool kSigned = Byte(-1) < 0;
+#if defined(__AVX512F__)
+  const __m128i x = Read<__m128i>(from);
+  return Ints(kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, x)
+                      : _mm512_maskz_cvtepu8_epi32(0xffff, x));
+#elif defined(__AVX2__)
+  const __m128i x = _mm_cvtsi64_si128(Read<long long>(from));
+  return Ints(kSigned ? _mm256_cvtepi8_epi32(x) : _mm256_cvtepu8_epi32(x));
+#else
+  const Ints x = __builtin_convertvector(Read<Bytes>(from), Ints);
+  return kSigned ? x : x & 0xff;
+#endif
+}
+SUNFORMER_INLINE Vec Load(const std::int8_t* from) {
+  return __builtin_convertvector(LoadBytes(from), Vec);
+}
+SUNFORMER_INLINE void StoreBytes(std::int8_t* to, Ints x, Index count) {
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+  std::memcpy(to, &bytes, count);
 }
 
 // The same for the end of a row, where only `count` elements exist. Missing ones read as zero.

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "buffers.h"
+#include "crew.h"
 
 namespace sunformer {
 
@@ -52,7 +53,8 @@ inline Index Threads(const ffi::ThreadPool& pool) {
 // and `more` says that the next task is in the same batch.
 //
 // The calling thread works too, and the future counts tasks and not workers. So the call finishes
-// even if every thread of the pool is blocked in a collective.
+// even if every thread of the pool is blocked in a collective. While the crew is awake for the
+// short jobs of decoding, it does the longer ones between them too.
 template <class Run>
 ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scratch_floats,
                      Run run) {
@@ -78,9 +80,38 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scra
     }
     if (finished) job->remaining.CountDown(finished);
   };
+  if (Crew::IsAwake()) {
+    Crew::Run(pool, workers, work);
+    return future;
+  }
   for (Index worker = 1; worker < workers; ++worker) pool.Schedule([=] { work(worker); });
   work(0);
   return future;
+}
+
+// For jobs of microseconds, on the crew. Calls start(scratch) once on each thread, and then
+// run(task, scratch). A thread takes its own stretch of the tasks in order, so that what it reads
+// is one stream, and then helps the others.
+template <class Start, class Run>
+ffi::Future RunBriefly(ffi::ThreadPool& pool, Index workers, Index tasks, Index scratch_floats,
+                       Start start, Run run) {
+  struct alignas(64) Stretch {
+    std::atomic<Index> taken = 0;
+  };
+  workers = std::clamp<Index>(workers, 1, std::min(Threads(pool), std::max<Index>(tasks, 1)));
+  const Floats scratch = Allocate(workers * scratch_floats);
+  if (!scratch) return OutOfMemory(workers * scratch_floats);
+  std::vector<Stretch> stretches(workers);
+  Crew::Run(pool, workers, [&](Index worker) {
+    float* const own = scratch.get() + worker * scratch_floats;
+    start(own);
+    for (Index turn = worker; turn < worker + workers; ++turn) {
+      const Index of = turn % workers, first = CeilDiv(of * tasks, workers);
+      const Index end = CeilDiv((of + 1) * tasks, workers);
+      for (Index task; (task = first + stretches[of].taken++) < end;) run(task, own);
+    }
+  });
+  return Finished();
 }
 
 // Calls run(first, end, scratch) on ranges of `piece`.

@@ -1,0 +1,27 @@
+"""From a model's name to the model. Only a run's workdir needs the trainer's modules."""
+
+from pathlib import Path
+
+from sunformer.files import PathName, path_text
+from sunformer.infer.model import Model
+from sunformer.infer.stored import StoredModel
+from sunformer.precision.policy import Policy
+from sunformer.store.workdir import is_run
+
+
+def open_model(name: str) -> StoredModel:
+    """A run's workdir, a folder in Hugging Face's format, or a name on its hub."""
+    if not name or not is_run(workdir := Path(name).expanduser()):
+        return StoredModel.from_hub(name)
+    from sunformer.infer.saved import load_best, model_in
+
+    return model_in(load_best(workdir), name)
+
+
+def load_model(name: PathName, *, policy: Policy | str = "float32") -> Model:
+    """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
+
+    `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
+    """
+    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
+    return Model(open_model(path_text(name, "model")), policy)

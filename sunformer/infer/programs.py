@@ -1,0 +1,76 @@
+"""What a loaded model compiles. Each takes the model first. A warm start imports none of this."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from sunformer.infer.turns import STEPS_AT_ONCE, Turn
+from sunformer.models import cached
+from sunformer.models.cached import Sight, Tokens
+from sunformer.models.transformer import Transformer
+from sunformer.ops import sampling
+from sunformer.ops.paged import Pool, View
+
+logits, loss, remember = Transformer.__call__, Transformer.loss, cached.remember
+
+
+def empty(model: Transformer, slots: int, source_slots: int) -> tuple[list[Pool], list[Pool]]:
+    memories = cached.empty_pools(model, source_slots, True) if source_slots else []
+    return cached.empty_pools(model, slots), memories
+
+
+def read(model: Transformer, pools: list[Pool], tokens: Tokens, view: View) -> list[Pool]:
+    """The compiler drops what only the logits need."""
+    return cached.decode(model, pools, [], tokens, Sight(view))[1]
+
+
+def step(
+    model: Transformer,
+    pools: list[Pool],
+    memories: list[Pool],
+    tokens: Tokens,
+    own: View,
+    source: View | None,
+) -> tuple[Array, list[Pool]]:
+    return cached.decode(model, pools, memories, tokens, Sight(own, source))
+
+
+class _Progress(NamedTuple):
+    count: Array
+    tokens: Array  # (rows,): those to feed next
+    left: Array
+    chosen: Array  # (STEPS_AT_ONCE, rows)
+    pools: list[Pool]
+
+
+def sample(
+    model: Transformer,
+    pools: list[Pool],
+    memories: list[Pool],
+    turn: Turn,
+    own: View,
+    source: View | None,
+    size: int,
+) -> tuple[tuple[Array, Array], list[Pool]]:
+    """The tokens (STEPS_AT_ONCE, rows), and how many of them each row took."""
+    backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"
+
+    def goes_on(now: _Progress) -> Array:
+        return (now.count < turn.steps) & ((now.left > 0).sum() > turn.fewest_rows)
+
+    def advance(state: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
+        now, taken = state
+        live = now.left > 0
+        view = own._replace(ends=jnp.where(live, own.ends + taken, 0))
+        logits, pools = step(model, now.pools, memories, now.tokens, view, source)
+        tokens = sampling.choose(logits, turn.draws[now.count], turn.settings, size, backend)
+        left = jnp.where(live & (tokens >= 0) & ~turn.is_stop[tokens], now.left - 1, 0)
+        chosen = now.chosen.at[now.count].set(tokens)
+        return _Progress(now.count + 1, tokens.clip(0), left, chosen, pools), taken + live
+
+    blank = jnp.zeros((STEPS_AT_ONCE, len(turn.tokens)), jnp.int32)
+    start = _Progress(jnp.int32(0), turn.tokens, turn.left, blank, pools), blank[0]
+    end, taken = jax.lax.while_loop(lambda state: goes_on(state[0]), advance, start)
+    return (end.chosen, taken), end.pools

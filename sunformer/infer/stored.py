@@ -1,0 +1,126 @@
+"""A model as a workdir or Hugging Face's format stores it. Weights are read on demand."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+import jax
+
+from sunformer.data.chat import turn_end
+from sunformer.data.tokenizers import Tokenizer, read_tokenizer
+from sunformer.errors import UserError
+from sunformer.files import JsonObject, take_version
+from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, LabelTask, without_adapters
+from sunformer.models.hub.model import HubModel
+from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
+from sunformer.models.hub.weights import Weights, their_names, weight_shapes
+
+USAGE_VERSION = 2  # 2 added pair_column, and an adapter's task and labels
+GENERATION_FILE = "generation_config.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """How a model's training read its data, which is the default for reading more."""
+
+    seq_len: int | None = None
+    batch_size: int = 8
+    template: str = "{text}"
+    text_column: str | None = None
+    label_column: str | None = None
+    target_column: str | None = None
+    completion_only: bool = True
+    format: str = "auto"
+    pair_column: str | None = None
+
+
+def _read_usage(repository: Repository) -> tuple[Usage, tuple[LabelTask, tuple[str, ...]] | None]:
+    stored = repository.read_json(USAGE_FILE)
+    take_version(stored, USAGE_VERSION)
+    task, labels = stored.pop("task", None), stored.pop("labels", None)
+    kinds = {field.name: field.type for field in dataclasses.fields(Usage)}
+    odd = [k for k, x in stored.items() if not isinstance(x, kinds.get(k, ()))]  # type: ignore[arg-type]
+    odd += ["task"] * (task not in (None, *get_args(LabelTask)))
+    odd += ["labels"] * bool(task and not (isinstance(labels, list) and labels))
+    if odd:
+        raise UserError(f"{repository.name}: {USAGE_FILE} has an unknown or invalid {odd[0]!r}")
+    return Usage(**stored), task and (task, tuple(map(str, labels)))
+
+
+def _base_of(adapter: str, name: str) -> Repository:
+    try:
+        return Repository(name)
+    except UserError as error:
+        raise UserError(f"the base model in {adapter}'s {ADAPTER_CONFIG}: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    name: str
+    architecture: Architecture
+    read: Callable[[Architecture], Weights]  # what it has of the weights of a variant of itself
+    tokenizer: Tokenizer | None
+    hub_files: JsonObject  # the config.json and generation settings that it first came with
+    usage: Usage
+    base: str | None = None  # of a model with adapters: the one that they were trained on
+    files: tuple[Path, ...] = ()  # that decide its weights, unless it is a run
+
+    @classmethod
+    def from_hub(cls, name: str) -> "StoredModel":
+        """A model, or an adapter on the base model that it names."""
+        own = whole = Repository(name)
+        usage, head = _read_usage(own)
+        if adapter := own.find(ADAPTER_CONFIG):
+            from sunformer.models.hub.adapter import HubAdapter, read_settings
+
+            settings = read_settings(own)
+            if not own.find("config.json"):
+                whole = _base_of(name, settings["base_model_name_or_path"])
+        base = HubModel(whole)
+        model = HubAdapter(own, settings, base, head) if adapter else base
+        hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
+        tokenizer = read_tokenizer(own) or (read_tokenizer(whole) if whole is not own else None)
+        files = (*base.files, *filter(None, [adapter, adapter and own.find(ADAPTER_WEIGHTS)]))
+        under = whole.name if adapter else None
+        return cls(
+            name, model.architecture, model.weights, tokenizer, hub_files, usage, under, files
+        )
+
+    def read_for(self, a: Architecture) -> Weights:
+        """What it has of the weights of a run that starts from it, and may add adapters."""
+        return self.read(a if self.architecture.adapted else without_adapters(a))
+
+    def merged(self) -> "StoredModel":
+        """With any adapters added into their layers' weights."""
+        if not (a := self.architecture).adapted:
+            return self
+
+        def read(variant: Architecture) -> Weights:
+            from sunformer.models.adapters import merged
+
+            kept = {x: getattr(a, x) for x in ADAPTER_FIELDS}
+            return merged(a, self.read(dataclasses.replace(variant, **kept)))
+
+        return dataclasses.replace(self, architecture=without_adapters(a), read=read, base=None)
+
+    @property
+    def seq_len(self) -> int:
+        """The length to which an input is cut."""
+        return self.usage.seq_len or min(self.architecture.context or 512, 1024)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The end of a chat's turn, then every token that anything names as the end of text."""
+        own = [turn_end(self.tokenizer), self.tokenizer.marks.get("eos")] if self.tokenizer else []
+        named = [stored.get("eos_token_id") for stored in self.hub_files.values()]
+        return list(dict.fromkeys(jax.tree.leaves([own, named])))
+
+    def weights(self) -> Weights:
+        a, found = self.architecture, self.read(self.architecture)
+        if missing := sorted(weight_shapes(a).keys() - found.keys()):
+            raise UserError(
+                f"{self.name}: the weight {their_names(a, missing[0])[0]} is missing, so it has no "
+                "head; fine-tune it to train one"
+            )
+        return found

@@ -1,0 +1,85 @@
+// Threads of XLA's pool that stay awake between short jobs.
+//
+// A product in decoding takes tens of microseconds, and so does waking a thread. So a thread that
+// has helped with a job spins for a moment, in case another follows. A job never waits for a helper
+// that has not come.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "buffers.h"
+
+namespace sunformer {
+
+class Crew {
+ public:
+  static bool IsAwake() { return awake_.load(std::memory_order_relaxed); }
+
+  // Makes it up to so many threads, counting the caller.
+  static void Wake(ffi::ThreadPool& pool, Index workers) {
+    for (Index awake = awake_; awake + 1 < workers;) {
+      if (awake_.compare_exchange_weak(awake, awake + 1)) pool.Schedule([] { Help(); }), ++awake;
+    }
+  }
+
+  // Calls work(0), and work(worker) on each helper that comes before that returns. Then it waits
+  // for those. If the crew has another caller's job, this one works alone.
+  template <class Work>
+  static void Run(ffi::ThreadPool& pool, Index workers, const Work& work) {
+    Job job = {&work, [](const void* w, Index n) { (*static_cast<const Work*>(w))(n); }, workers};
+    if (workers < 2 || taken_.test_and_set()) return work(0);
+    job_ = &job;
+    ++posted_;
+    Wake(pool, workers);
+    work(0);
+    job_ = nullptr;
+    for (Index spins = 0; inside_;) Pause(++spins);
+    taken_.clear();
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kPatience{300};
+
+  struct Job {
+    const void* work;
+    void (*call)(const void* work, Index worker);
+    Index workers;
+    std::atomic<Index> joined = 1;
+  };
+
+  static void Help() {
+    for (Index seen = -1; WaitForNews(seen);) {
+      seen = posted_;
+      ++inside_;
+      if (Job* job = job_) {
+        if (const Index worker = job->joined++; worker < job->workers) job->call(job->work, worker);
+      }
+      --inside_;
+    }
+    --awake_;
+  }
+
+  static bool WaitForNews(Index seen) {
+    const auto end = std::chrono::steady_clock::now() + kPatience;
+    for (Index spins = 1; posted_ == seen; Pause(spins++)) {
+      if (spins % 64 == 0 && std::chrono::steady_clock::now() > end) return false;
+    }
+    return true;
+  }
+
+  // Now and then it yields, in case the thread that it waits for needs this core.
+  static void Pause(Index spins) {
+    if (spins % 256 == 0) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+
+  static inline std::atomic<Job*> job_;
+  static inline std::atomic<Index> posted_, inside_, awake_;
+  static inline std::atomic_flag taken_;
+};
+
+}  // namespace sunformer

@@ -1,0 +1,175 @@
+// XLA FFI handlers for decoding: the cache of keys and values, and the choice of a token.
+#include <cmath>
+#include <numeric>
+
+#include "handler.h"
+
+namespace sunformer {
+namespace {
+
+constexpr Index kShortestRun = 8;
+
+Pool TakePool(Buffers& buffers) {
+  Pool p = {};
+  p.K = buffers.Dimension("k", 0), p.slots = buffers.Dimension("k", 1);
+  p.E = buffers.Dimension("k", 2);
+  Require(buffers.Peek("k").element_count(), "k", "must not be empty");
+  const bool is_scaled = buffers.Peek("k").element_type() == ffi::S8;
+  const ffi::DataType dtype = is_scaled ? ffi::S8 : buffers.PeekFloat("k", p.dtype);
+  p.k = buffers.Take("k", dtype, {p.K, p.slots, p.E});
+  p.v = buffers.Take("v", dtype, {p.K, p.slots, p.E});
+  p.scales = buffers.TakeOptional<float>("scales", ffi::F32, {2, p.K, p.slots});
+  Require(is_scaled == !!p.scales, "scales", "come with int8");
+  return p;
+}
+
+// A token whose slot is past the end is left out.
+ffi::Future Store(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const Pool p = TakePool(buffers);
+  const Index T = buffers.Dimension("slots", 0);
+  const auto* slots = buffers.Take<std::uint32_t>("slots", ffi::S32, {T});
+  const float* k = buffers.Take<float>("new k", ffi::F32, {T, p.K, p.E});
+  const float* v = buffers.Take<float>("new v", ffi::F32, {T, p.K, p.E});
+  const Pool result = TakePool(buffers);
+  Require(result.k == p.k && result.v == p.v && result.scales == p.scales, "results", "must alias");
+  const Index size = p.K * p.E;
+  return RunRanges(pool, T, CeilDiv(kTaskElements, size), p.E,
+                   [=, run = KernelsFor(attributes).paged.store](Index t, Index end, float* row) {
+                     for (; t < end; ++t) {
+                       if (slots[t] < p.slots) run(p, k + t * size, v + t * size, slots[t], row);
+                     }
+                   });
+}
+
+struct Piece {
+  Index query, count, head;  // of keys for a single query, and of queries for a run
+};
+
+std::vector<Piece> Pieces(const Paged& p) {
+  std::vector<Piece> pieces;
+  for (Index t = 0, count; t < p.T; t += count) {
+    const auto follows = [&](Index u) {
+      return p.rows[u] == p.rows[t] && p.ends[u] - p.ends[t] == u - t;
+    };
+    for (count = 1; count < std::min(kLongestRun, p.T - t) && follows(t + count);) ++count;
+    if (count < kShortestRun || !p.ends[t]) count = 1;
+    for (Index head = 0; head < (count > 1 ? p.H : p.pool.K); ++head) {
+      pieces.push_back({t, count, head});
+    }
+  }
+  return pieces;
+}
+
+ffi::Future Attend(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  Paged p = {};
+  p.pool = TakePool(buffers);
+  p.T = buffers.Dimension("q", 0), p.H = buffers.Dimension("q", 1);
+  Require(p.T && p.H && p.H % p.pool.K == 0, "q", "must have a multiple of k's heads");
+  p.q = buffers.Take<float>("q", ffi::F32, {p.T, p.H, p.pool.E});
+  const auto [rows, S] = Shape(buffers, "table");
+  p.S = S;
+  p.table = buffers.Take<std::int32_t>("table", ffi::S32, {rows, S});
+  p.rows = buffers.Take<std::int32_t>("rows", ffi::S32, {p.T});
+  p.ends = buffers.Take<std::int32_t>("ends", ffi::S32, {p.T});
+  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.H, S});
+  p.out = buffers.Take<float>("out", ffi::F32, {p.T, p.H, p.pool.E});
+  p.window = Attribute<Index>(attributes, "window"),
+  p.scale = Attribute<float>(attributes, "scale");
+  Require(0 < p.window && p.window <= S, "window", "must be from 1 to the table's width");
+  Index seen = 0;
+  for (Index t = 0; t < p.T; seen += std::min<Index>(p.ends[t++], p.window)) {
+    Require(0 <= p.rows[t] && p.rows[t] < rows, "rows", "must be in the table");
+    Require(0 <= p.ends[t] && p.ends[t] <= S, "ends", "must be in the table");
+  }
+
+  const std::vector<Piece> pieces = Pieces(p);
+  const bool has_runs = std::ranges::any_of(pieces, [](Piece x) { return x.count > 1; });
+  const PagedKernels& kernels = KernelsFor(attributes).paged;
+  return RunBriefly(
+      pool, seen * p.H * p.pool.E / (kTaskElements / 2), pieces.size(),
+      kernels.scratch(p, has_runs), [](float*) {},
+      [&](Index task, float* scratch) {
+        const auto [query, count, head] = pieces[task];
+        count > 1 ? kernels.run(p, query, count, head, scratch)
+                  : kernels.single(p, query, head, scratch);
+      });
+}
+
+// Tokens from the likeliest down. Only as many as are asked for are ever sorted.
+class Ranking {
+ public:
+  Ranking(const float* logits, Index size) : logits_(logits), order_(size) {
+    std::iota(order_.begin(), order_.end(), 0);
+  }
+
+  std::int32_t operator[](Index rank) {
+    if (rank == sorted_) {
+      const auto precedes = [&](int a, int b) {
+        return logits_[a] > logits_[b] || (logits_[a] == logits_[b] && a < b);
+      };
+      sorted_ = std::min<Index>(8 * rank + 64, order_.size());
+      std::partial_sort(order_.begin() + rank, order_.begin() + sorted_, order_.end(), precedes);
+    }
+    return order_[rank];
+  }
+
+ private:
+  const float* logits_;
+  std::vector<std::int32_t> order_;
+  Index sorted_ = 0;
+};
+
+// As ops/sampling.py has it.
+struct Sampler {
+  float temperature, top_k, top_p;
+
+  std::int32_t Choose(const float* logits, Index size, float peak, float draw) const {
+    const auto weight = [&](Index token) { return std::exp((logits[token] - peak) / temperature); };
+    // The rank at which the sum of the weights first passes `mass`, and that sum.
+    const auto walk = [&](auto&& tokens, Index end, double mass) {
+      double sum = 0;
+      Index rank = 0, last = 0;
+      for (; rank < end && sum <= mass; ++rank) {
+        if (const float w = weight(tokens(rank)); w > 0) sum += w, last = rank;
+      }
+      return std::pair(last, sum);
+    };
+    const auto in_order = [](Index token) { return token; };
+    if (!top_k && !top_p)
+      return walk(in_order, size, draw * walk(in_order, size, INFINITY).second).first;
+
+    Ranking ranking(logits, size);
+    const auto ranked = [&](Index rank) { return ranking[rank]; };
+    const Index end = top_k && top_k < size ? Index(top_k) : size;
+    double kept =
+        (end < size ? walk(ranked, end, INFINITY) : walk(in_order, size, INFINITY)).second;
+    if (top_p) kept = walk(ranked, end, std::nextafter(top_p * kept, 0.0)).second;
+    return ranking[walk(ranked, end, draw * kept).first];
+  }
+};
+
+ffi::Future Choose(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const auto [rows, width] = Shape(buffers, "logits");
+  const Index size = Attribute<Index>(attributes, "size");
+  Require(0 < size && size <= width, "size", "must be from 1 to the logits' width");
+  const float* logits = buffers.Take<float>("logits", ffi::F32, {rows, width});
+  const float* draws = buffers.Take<float>("draws", ffi::F32, {rows});
+  const float* how = buffers.Take<float>("settings", ffi::F32, {3});
+  auto* tokens = buffers.Take<std::int32_t>("tokens", ffi::S32, {rows});
+  const Sampler sampler = {how[0], how[1], how[2]};
+  return RunBriefly(
+      pool, rows * size / kTaskElements, rows, 0, [](float*) {},
+      [&, size, width = width, best = KernelsFor(attributes).best](Index row, float*) {
+        const float* own = logits + row * width;
+        tokens[row] = best(own, size);
+        if (tokens[row] < 0 || !sampler.temperature) return;
+        tokens[row] = sampler.Choose(own, size, own[tokens[row]], draws[row]);
+      });
+}
+
+}  // namespace
+}  // namespace sunformer
+
+SUNFORMER_HANDLER(SunformerStore, Store);
+SUNFORMER_HANDLER(SunformerAttendPaged, Attend);
+SUNFORMER_HANDLER(SunformerChoose, Choose);

@@ -1,0 +1,73 @@
+// Rounds one row to int8, with its values along the lanes. The integers are those of quantize.h.
+#pragma once
+
+#include "quads.h"
+
+namespace sunformer::SUNFORMER_ISA {
+
+// From the bits of the largest size, as ops/int8.py has it.
+struct Scaling {
+  Vec factor, scale;  // the scale is NaN if the peak is not finite
+
+  explicit SUNFORMER_INLINE Scaling(Ints peak) {
+    constexpr std::int32_t kLeast = (127 - 110) << 23, kMost = 0x7f7f0000;
+    const Ints finite = peak <= kMost, raised = peak > kLeast ? peak : kLeast;
+    const Vec top = Vec(((finite ? raised : kMost) + 0xffff) & ~0xffff);
+    factor = Vec((Ints(127.0f / top) + 0x800) & ~0xfff);
+    scale = finite ? 1.0f / factor : Splat(__builtin_nanf(""));
+  }
+};
+
+template <std::size_t kGap>
+constexpr std::size_t Partner(std::size_t i) {
+  return i ^ kGap;
+}
+
+// Calls combine(x, x with lanes `gap` apart exchanged, gap) for each gap, from 1 up.
+template <std::size_t kGap = 1, class Combine>
+SUNFORMER_INLINE Vec AcrossLanes(Vec x, Combine combine) {
+  if constexpr (kGap < kLanes) {
+    return AcrossLanes<2 * kGap>(combine(x, Shuffle<Partner<kGap>>(x, x, EachLane{}), kGap),
+                                 combine);
+  }
+  return x;
+}
+
+// Each kRotation values times a Hadamard matrix, in place.
+inline void Rotate(float* row, Index size) {
+  constexpr int kVectors = kRotation / kLanes;
+  for (float* const end = row + size; row < end; row += kRotation) {
+    Vec x[kVectors];
+    SUNFORMER_UNROLL for (int i = 0; i < kVectors; ++i) {
+      x[i] = AcrossLanes(Load(row + i * kLanes), [](Vec own, Vec other, unsigned gap) {
+        return Fma(own, (LaneIndex() & gap) != 0 ? Splat(-1) : Splat(1), other);
+      });
+    }
+    SUNFORMER_UNROLL for (int gap = 1; gap < kVectors; gap *= 2) {
+      SUNFORMER_UNROLL for (int i = 0; i < kVectors; ++i) {
+        if (i & gap) continue;
+        const Vec sum = x[i] + x[i + gap];
+        x[i + gap] = x[i] - x[i + gap];
+        x[i] = sum;
+      }
+    }
+    SUNFORMER_UNROLL for (int i = 0; i < kVectors; ++i) Store(row + i * kLanes, x[i]);
+  }
+}
+
+// Returns the scale.
+inline float RoundRow(const float* row, Index size, std::int8_t* to) {
+  const auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints peak = {};
+  EachVector(0, size, [&](Index at, Index count) SUNFORMER_LAMBDA {
+    peak = higher(peak, Ints(Load(row + at, count)) & 0x7fffffff);
+  });
+  const Scaling scaling(Ints(AcrossLanes(
+      Vec(peak), [&](Vec a, Vec b, unsigned) { return Vec(higher(Ints(a), Ints(b))); })));
+  EachVector(0, size, [&](Index at, Index count) SUNFORMER_LAMBDA {
+    StoreBytes(to + at, Nearest(Load(row + at, count) * scaling.factor), count);
+  });
+  return scaling.scale[0];
+}
+
+}  // namespace sunformer::SUNFORMER_ISA

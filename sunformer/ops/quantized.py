@@ -1,0 +1,161 @@
+"""Weights that are stored in 8 or 4 bits, as the int8 product reads them. They are never widened.
+
+A matrix has a row for each output. Rows are rotated and rounded as "int8_hadamard" does in
+training, so a product gives that format's integers on every back end. In 4 bits, each of those
+integers is rounded again, to -8...7 times a step that `int8.ROTATION` of them share.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Integer
+
+from sunformer.ops import int8, native, product
+from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
+from sunformer.ops.sharding import as_rows
+from sunformer.ops.tiles import int8_tiles
+
+FORMATS = ("int8", "int4")
+_PANEL, _MOST_STEP = 64, 16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """Rows lie side by side in ribbons, whose width suits the kernels: see ops/native/ribbons.h."""
+
+    values: Array  # (ribbons, inputs / 4, width, 4); uint8 has 128 added, or else holds two values
+    scales: Array  # (blocks of inputs, rows)
+    steps: Array | None  # uint8 (ribbons, inputs / ROTATION, width), in 4 bits
+    mean: Array | None  # (inputs,): these two if the rows were `(row - mean) * balance`
+    balance: Array | None
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+
+Weight = Array | Quantized
+
+
+def layout() -> tuple[int, bool]:
+    """The width of a ribbon in this process, and whether 128 is added."""
+    return native.ribbon() if native.is_in_use() else (1, False)
+
+
+def quantize(matrix: np.ndarray, format: str, balance: np.ndarray | None = None) -> Quantized:
+    """With `balance`, which is about the size of each input, a product is right only up to a
+    number for each row of its input. That suits logits, and keeps large inputs from drowning them.
+    """
+    mean = None if balance is None else matrix.mean(0)
+    rows = jnp.asarray(matrix if balance is None else (matrix - mean) * balance)
+    values, scales = (_pack_natively if native.is_in_use() else _pack)(rows)
+    extra = (None if x is None else jnp.asarray(x) for x in (mean, balance))
+    w = Quantized(values, scales, None, *extra, rows.shape)  # type: ignore[arg-type, call-arg]
+    return in_4_bits(w) if format == "int4" else w
+
+
+def _pack_natively(rows: Array) -> tuple[Array, Array]:
+    packed, (width, is_offset) = product.pack_int8(rows, "NK", rotated=True), layout()
+    values = np.asarray(packed["words"]).view(np.uint8 if is_offset else np.int8)
+    return jnp.asarray(values.reshape(len(values) // width, -1, width, 4)), packed["scales"]
+
+
+@jax.jit
+def _pack(rows: Array) -> tuple[Array, Array]:
+    rows = int8.rotate(jnp.pad(rows, [(0, -len(rows) % _PANEL), (0, 0)]))
+    values, scales = zip(*map(int8.quantize, _blocks(rows)), strict=True)
+    return jnp.concatenate(values, 1).reshape(len(rows), -1, 1, 4), jnp.concatenate(scales, 1).T
+
+
+def _blocks(x: Array) -> list[Array]:
+    return jnp.split(x, [*range(int8.BLOCK, x.shape[-1], int8.BLOCK)], -1)
+
+
+@jax.jit
+def in_4_bits(w: Quantized) -> Quantized:
+    """Each group takes the step that leaves the least squared error."""
+    ribbons, _, width, _ = w.values.shape
+    groups = _signed(w.values).astype(jnp.float32).reshape(ribbons, -1, 8, 2, width, 4)
+
+    def codes(step: Array) -> Array:
+        return jnp.round(groups / step).clip(-8, 7)
+
+    errors = jax.lax.map(
+        lambda step: jnp.square(codes(step) * step - groups).sum((2, 3, 5)),
+        jnp.arange(1.0, _MOST_STEP + 1, dtype=jnp.float32),
+    )
+    steps = errors.argmin(0).astype(jnp.uint8) + 1
+    low, high = jnp.unstack((codes(steps[:, :, None, None, :, None]) + 8).astype(jnp.uint8), axis=3)
+    values = (low | high << 4).reshape(ribbons, -1, width, 4)
+    return dataclasses.replace(w, values=values, steps=steps)
+
+
+@jax.jit
+def in_8_bits(w: Quantized) -> Quantized:
+    """The same numbers as a matrix in 4 bits, held as those in 8 are."""
+    assert w.steps is not None
+    values = _unpacked(w.values.swapaxes(1, 2), w.steps.swapaxes(1, 2)).swapaxes(1, 2)
+    values = values.astype(jnp.uint8) ^ 128 if layout()[1] else values
+    return dataclasses.replace(w, values=values, steps=None)
+
+
+def _signed(values: Array) -> Array:
+    return values if values.dtype == jnp.int8 else (values ^ 128).astype(jnp.int8)
+
+
+def _unpacked(values: Array, steps: Array | None) -> Array:
+    """int8 (..., inputs / 4, 4), from some rows' words and steps."""
+    if steps is None:
+        return _signed(values)
+    codes = jnp.stack([values & 15, values >> 4], -2).astype(jnp.int8) - 8
+    stepped = codes.reshape(*steps.shape, -1) * steps.astype(jnp.int8)[..., None]
+    return stepped.reshape(*steps.shape[:-1], -1, 4)
+
+
+def look_up(w: Quantized, ids: Integer[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
+    """Those rows, in float32."""
+    ribbon, lane = jnp.divmod(flat := jnp.ravel(ids), w.values.shape[2])
+    steps = None if w.steps is None else w.steps[ribbon, :, lane]
+    integers = _unpacked(w.values[ribbon, :, lane], steps).reshape(len(flat), -1)
+    scaled = [x * w.scales[n, flat][:, None] for n, x in enumerate(_blocks(integers))]
+    rows = int8.rotate(jnp.concatenate(scaled, 1))[:, : w.shape[1]] / int8.ROTATION
+    if w.balance is not None and w.mean is not None:
+        rows = rows / w.balance[None] + w.mean[None]
+    return rows.reshape(*jnp.shape(ids), -1)
+
+
+def multiply(x: Array, w: Quantized, bias: Array | None, backend: str = "auto") -> Array:
+    """`x @ w.T + bias` in float32. It has no gradient."""
+    return _multiply(x, w, bias, choose("stored_product", backend))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _multiply(x: Array, w: Quantized, bias: Array | None, choice: Choice) -> Array:
+    rows = as_rows(x) if w.balance is None else as_rows(x) / w.balance[None]
+    y = choice.run(lambda kernels, *arrays: kernels.forward(*arrays), rows, w, bias)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _on_xla(x: Array, w: Quantized, bias: Array | None) -> Array:
+    steps = None if w.steps is None else w.steps.swapaxes(1, 2)
+    integers = _unpacked(w.values.swapaxes(1, 2), steps).reshape(w.scales.shape[1], -1)
+    total = jnp.zeros((1, w.shape[0]), jnp.float32) if bias is None else bias[None]
+    rotated = int8.rotate(x.astype(jnp.float32))
+    for block, b, b_scale in zip(_blocks(rotated), _blocks(integers), w.scales, strict=True):
+        a, a_scale = int8.quantize(block)
+        exact = jnp.einsum("MK,NK->MN", a, b, preferred_element_type=jnp.int32)
+        total += (exact * (a_scale / int8.ROTATION * b_scale[None]))[:, : w.shape[0]]
+    return total
+
+
+def _on_native(x: Array, w: Quantized, bias: Array | None) -> Array:
+    out = {"out": jax.ShapeDtypeStruct((len(x), w.shape[0]), jnp.float32)}
+    rows, most_bytes = map(np.int64, int8_tiles(None))
+    how = {"rows": rows, "bytes": most_bytes, "columns": np.int64(w.shape[0])}
+    operands = x, w.steps, w.values, w.scales, bias
+    return native.call("SunformerMultiplyStored", operands, out, None, **how)["out"]
+
+
+XLA.register("stored_product", Kernels(_on_xla))
+NATIVE.register("stored_product", Kernels(_on_native))

@@ -1,0 +1,63 @@
+"""Chooses each row's next token, on the device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sunformer.ops import dispatch, native
+from sunformer.ops.dispatch import NATIVE, XLA, Kernels
+
+
+def settings(temperature: float, top_k: int | None, top_p: float | None) -> np.ndarray:
+    """As an array, so that others need no other program. 0 turns each off."""
+    given = np.array([temperature, min(top_k or 0, 2**24), top_p or 0], float)
+    limits = np.finfo(np.float32)
+    return np.where(given > 0, given.clip(limits.tiny, limits.max), 0).astype(np.float32)
+
+
+def choose(
+    logits: Float[Array, "rows V"],
+    draws: Float[Array, " rows"],
+    how: Float[Array, "3"],
+    size: int,
+    backend: str = "auto",
+) -> Int[Array, " rows"]:
+    """One of the first `size` tokens, or -1 where their logits are not finite.
+
+    A temperature of 0 is greedy. Top-p keeps the fewest that reach it, among those that top-k has
+    kept. A draw from [0, 1) is a place in the running sum of their weights: from the likeliest
+    down, or in the tokens' own order if all are kept.
+    """
+    choice = dispatch.choose("sample", backend)
+    return choice.run(lambda kernels, *xs: kernels.forward(*xs, size), logits, draws, how)
+
+
+def _on_xla(logits: Array, draws: Array, how: Array, size: int) -> Array:
+    logits, (temperature, top_k, top_p) = logits[:, :size], how
+    peak, ranks = logits.max(1, keepdims=True), jnp.arange(size, dtype=jnp.int32)[None]
+
+    def draw(order: Array) -> Array:
+        weights = jnp.exp((jnp.take_along_axis(logits, order, 1) - peak) / temperature)
+        sums = jnp.where((top_k == 0) | (ranks < top_k), weights, 0).cumsum(1)
+        enough = jnp.where(top_p > 0, top_p, 1) * sums[:, -1:]
+        kept = jnp.where(sums >= enough, sums, jnp.inf).min(1, keepdims=True)
+        rank = ((sums > draws[:, None] * kept) | (sums >= kept)).argmax(1, keepdims=True)
+        return jnp.take_along_axis(order, rank, 1)[:, 0]
+
+    ways = (
+        lambda: logits.argmax(1).astype(jnp.int32),
+        lambda: draw(jnp.broadcast_to(ranks, logits.shape)),
+        lambda: draw(jnp.argsort(-logits, 1).astype(jnp.int32)),
+    )
+    tokens = jax.lax.switch((temperature > 0) * (1 + (top_k + top_p > 0)), ways)
+    return jnp.where(jnp.isfinite(peak[:, 0]) & ~jnp.isnan(logits).any(1), tokens, -1)
+
+
+def _on_native(logits: Array, draws: Array, how: Array, size: int) -> Array:
+    out = {"tokens": jax.ShapeDtypeStruct(draws.shape, jnp.int32)}
+    return native.call("SunformerChoose", [logits, draws, how], out, size=np.int64(size))["tokens"]
+
+
+XLA.register("sample", Kernels(_on_xla))
+NATIVE.register("sample", Kernels(_on_native))

@@ -1,0 +1,65 @@
+"""Compiled programs that a later process loads whole. JAX's own cache would have it trace them."""
+
+import contextlib
+import os
+import pickle
+import zlib
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+import jax
+import jaxlib.version
+from jax.experimental import serialize_executable
+from jax.stages import Compiled, Wrapped
+
+from sunformer.files import replacing
+from sunformer.ops import native
+from sunformer.perf.caches import code_version, compiled_folder, digest
+from sunformer.perf.machine import core_count
+from sunformer.trees import Tree
+
+_SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations"
+
+
+class KeptProgram:
+    """`make()` gives a jitted function of some weights and other arguments.
+
+    `key` must decide all that it computes, and the weights' shapes. Without one, nothing is kept.
+    Arguments that are Python integers must be static.
+    """
+
+    def __init__(self, make: Callable[[], Wrapped], weights: Tree, key: object | None) -> None:
+        self._make, self._weights, self._key = make, weights, key
+        self._loaded: dict[Hashable, Compiled] = {}
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        leaves, tree = jax.tree.flatten(arguments)
+        form = tree, tuple(x if type(x) is int else (x.shape, x.dtype) for x in leaves)
+        if form not in self._loaded:
+            self._loaded[form] = self._load(str(form), arguments)
+        return self._loaded[form](self._weights, *(x for x in arguments if type(x) is not int))
+
+    def _load(self, form: str, arguments: tuple[Tree, ...]) -> Compiled:
+        path, devices = self._path(form), jax.local_devices()[:1]
+        if path:
+            with contextlib.suppress(OSError, zlib.error):  # absent, or damaged
+                handlers, *stored = pickle.loads(zlib.decompress(path.read_bytes()))
+                for symbol in handlers:
+                    native.target(symbol)
+                return serialize_executable.deserialize_and_load(*stored, execution_devices=devices)
+        compiled = self._make().lower(self._weights, *arguments).compile()
+        if path:
+            with contextlib.suppress(OSError, NotImplementedError):
+                stored = [native.registered, *serialize_executable.serialize(compiled)]
+                with replacing(path, binary=True) as file:
+                    file.write(zlib.compress(pickle.dumps(stored), 1))
+        return compiled
+
+    def _path(self, form: str) -> Path | None:
+        is_on = self._key is not None and jax.config.values["jax_enable_compilation_cache"]
+        if not (is_on and jax.default_backend() == "cpu" and (folder := compiled_folder())):
+            return None
+        versions = code_version(), jax.__version__, jaxlib.version.__version__
+        kernels = native.library() and native.instruction_set(), core_count()
+        settings = [jax.config.values[name] for name in _SETTINGS], os.environ.get("XLA_FLAGS")
+        return folder / f"program-{digest([self._key, form, versions, kernels, settings])}"
