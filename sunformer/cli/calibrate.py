@@ -6,13 +6,18 @@ result with --config.precision.policy=FILE.
   --dtype=float16      or bfloat16, float8_e4m3 or float8_e5m2: the narrowest safe policy, with
                        its starting scales
   --dtype=int8         the fastest policy on this machine that keeps within the budget
-  --budget=0.02        the relative error that each product may have in int8
+  --dtype=int4         for running a model: as many of its weights in 4 bits as the budget allows
+  --budget=0.02        the relative error that each product may have in int8, or the loss that
+                       4 bits may add to int8's
+
+<model>
+<data>
 """
 
 import sys
 from collections.abc import Sequence
 
-from sunformer.cli.shared import DATA_HELP, MODEL_HELP, Flags
+from sunformer.cli.shared import Flags
 from sunformer.infer.loading import load_model
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data, out_file
@@ -20,14 +25,11 @@ from sunformer.precision.calibration import DTYPES
 from sunformer.store.workdir import to_json_text
 
 
-def describe() -> str:
-    return f"{__doc__}\n{MODEL_HELP}{DATA_HELP}"
-
-
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model", "data", "out").with_data().integer("batches", 4).number("budget")
-    given = flags.choice("dtype", "float16", DTYPES).parse(arguments)
-    source = open_data(model := load_model(given.model), given.data, flags.reading())
+    given = flags.choice("dtype", "float16", [*DTYPES, "int4"]).parse(arguments)
+    model = load_model(given.model, policy="int8" if given.dtype == "int4" else "float32")
+    source = open_data(model, given.data, flags.reading())
     path = out_file(given.out, source)
     result = calibrate_model(model, source, given.dtype, given.batches, given.budget)
     result.policy.save(path)

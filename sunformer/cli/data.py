@@ -4,6 +4,8 @@ Shows the first records that are read from PATH, and the first as a model sees i
 the tokens that carry the loss. It gives the number of documents and of tokens, and the sha256 of
 the token stream. The tokenizer is byte, char, a hub name or a folder. The task follows from the
 columns, unless it is named as for `train`.
+
+<data>
 """
 
 import hashlib
@@ -15,7 +17,7 @@ from typing import get_args
 
 import numpy as np
 
-from sunformer.cli.shared import DATA_HELP, Flags
+from sunformer.cli.shared import Flags
 from sunformer.data.cache import Tokenized, tokenize
 from sunformer.data.encoding import Encoder, runs
 from sunformer.data.labels import warn_of_doubtful
@@ -35,10 +37,6 @@ from sunformer.store.workdir import to_json_text
 log = logging.getLogger("sunformer")
 
 _MOST_SHOWN = 1024  # tokens
-
-
-def describe() -> str:
-    return f"{__doc__}\n{DATA_HELP}"
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -4,17 +4,18 @@
 --text gives a decoder's loss and perplexity, in windows that start --stride tokens apart. --data
 gives the metrics of the model's task: accuracy, F1, correlations or entity F1 for a head with
 labels, and BLEU and chrF for records with targets.
+
+<model>
+<policy>
+<data>
+<search>
 """
 
 from collections.abc import Sequence
 
-from sunformer.cli.shared import DATA_HELP, MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
+from sunformer.cli.shared import Flags
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.inputs import NEW_TOKENS
-
-
-def describe() -> str:
-    return f"{__doc__}\n{MODEL_HELP}{POLICY_HELP}{DATA_HELP}{SEARCH_HELP}"
 
 
 def run(arguments: Sequence[str]) -> None:

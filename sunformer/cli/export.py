@@ -1,19 +1,17 @@
-"""usage: sunformer export --model=M --format=hf|peft|stablehlo --out=DIR
+"""usage: sunformer export --model=M --format=hf|peft|gguf|stablehlo --out=DIR
 
-Writes a new folder with the model in float32 and its tokenizer: for Transformers, or as a
-`jax.export` program that runs without sunformer. Both merge any adapters into the weights, and peft
-writes those alone.
+Writes a new folder with the model in float32 and its tokenizer: for Transformers, as one GGUF file
+for llama.cpp, or as a `jax.export` program that runs without sunformer. These merge any adapters
+into the weights, and peft writes those alone.
+
+<model>
 """
 
 from collections.abc import Sequence
 
-from sunformer.cli.shared import MODEL_HELP, Flags
+from sunformer.cli.shared import Flags
 from sunformer.infer.export import FORMATS
 from sunformer.jobs.export import export
-
-
-def describe() -> str:
-    return f"{__doc__}\n{MODEL_HELP}"
 
 
 def run(arguments: Sequence[str]) -> None:

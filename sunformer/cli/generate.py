@@ -1,30 +1,54 @@
 """usage: sunformer generate --model=M --prompt=TEXT [--chat] [--max_new_tokens=64]
+       sunformer generate --model=M --chat [--max_new_tokens=512]
 
 Prints the continuation alone, as it comes. With --chat, the prompt is a user's turn in the
-tokenizer's chat template.
+tokenizer's chat template. With no prompt, each line that you type is one, until Ctrl-D.
+
+<model>
+<policy>
+<search>
 """
 
 import sys
 from collections.abc import Sequence
 
-from sunformer.cli.shared import MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
+from sunformer.cli.shared import Flags
+from sunformer.errors import UserError
 from sunformer.files import harmless
+from sunformer.infer.chatting import Chat
 from sunformer.infer.generation import generate
 from sunformer.infer.loading import load_model
 
-
-def describe() -> str:
-    return f"{__doc__}\n{MODEL_HELP}{POLICY_HELP}{SEARCH_HELP}"
+_REPLY_TOKENS = 512
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Flags("model", "prompt").switch("chat").with_search(64)
+    flags = Flags("model").text("prompt").switch("chat").with_search(64)
     given = flags.parse(arguments)
-
-    def show(_: int, text: str) -> None:
-        text, encoding = harmless(text) if sys.stdout.isatty() else text, sys.stdout.encoding
-        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
-
+    if given.prompt is None and not given.chat:
+        raise UserError("give a --prompt, or --chat alone to type the turns of a chat")
+    model = load_model(given.model, policy=given.policy)
+    if given.prompt is None:
+        given.set_default("max_new_tokens", _REPLY_TOKENS)
+        return _converse(Chat(model, **flags.search()))
     prompt = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
-    generate(load_model(given.model, policy=given.policy), prompt, on_text=show, **flags.search())
-    print()
+    generate(model, prompt, on_text=lambda _, text: _show(text), **flags.search())
+    return print()
+
+
+def _show(text: str) -> None:
+    text, encoding = harmless(text) if sys.stdout.isatty() else text, sys.stdout.encoding
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _converse(chat: Chat) -> None:
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        if said := line.decode(sys.stdin.encoding, "surrogateescape").lstrip("\ufeff").strip():
+            try:
+                chat.reply(said, _show)
+            except UserError as error:
+                print(f"sunformer: {harmless(str(error))}", file=sys.stderr)
+            print(flush=True)

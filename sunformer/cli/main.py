@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from absl import flags
 
+from sunformer.cli.help import help_of
 from sunformer.errors import (
     ARGUMENT_PREFIX,
     LOST_CONTACT_STATUS,
@@ -31,8 +32,8 @@ COMMANDS = {
     "train": "train a model, or resume the run in --workdir",
     "eval": "measure perplexity, or a task's own metrics",
     "predict": "write a label or an output text for each row",
-    "generate": "continue a prompt",
-    "export": "write a model for Transformers, or as StableHLO",
+    "generate": "continue a prompt, or chat",
+    "export": "write a model for Transformers, PEFT or llama.cpp, or as StableHLO",
     "data": "show what is read from a path",
     "plan": "predict a step's time and memory on a machine",
     "launch": "run several processes, and restart them after a fault",
@@ -86,9 +87,9 @@ def start() -> None:
     usual = signal.getsignal(signal.SIGINT)
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave_unstarted)
-    restart_with_huge_pages()
-    for command in COMMANDS.keys() & sys.argv[1:2]:
-        importlib.import_module(f"sunformer.cli.{command}")
+    if COMMANDS.keys() & sys.argv[1:2] and HELP_FLAGS.isdisjoint(sys.argv):
+        restart_with_huge_pages()
+        importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
     signal.signal(signal.SIGINT, usual)
     main()
 
@@ -108,12 +109,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if command not in COMMANDS:
             raise UserError(f"there is no command {command!r}; use one of {', '.join(COMMANDS)}")
-        set_up_process()
-        module = importlib.import_module(f"sunformer.cli.{command}")
         if HELP_FLAGS.intersection(arguments):
-            print(module.describe() if hasattr(module, "describe") else module.__doc__)
+            print(help_of(command))
         else:
-            module.run(arguments)
+            set_up_process()
+            importlib.import_module(f"sunformer.cli.{command}").run(arguments)
     except (UserError, flags.Error, OSError) as error:
         leave(USER_ERROR_STATUS, harmless(str(error)))
     except KeyboardInterrupt:

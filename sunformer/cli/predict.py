@@ -3,17 +3,18 @@
 Writes labels and probabilities, a score, entities or an output text, for each row and in their
 order. FILE is JSON Lines, unless it ends in .csv or .tsv. Each has the number of its row in PATH,
 and the columns named by --keep.
+
+<model>
+<policy>
+<data>
+<search>
 """
 
 from collections.abc import Sequence
 
-from sunformer.cli.shared import DATA_HELP, MODEL_HELP, POLICY_HELP, SEARCH_HELP, Flags
+from sunformer.cli.shared import Flags
 from sunformer.jobs.inputs import NEW_TOKENS
 from sunformer.jobs.predict import predict
-
-
-def describe() -> str:
-    return f"{__doc__}\n{MODEL_HELP}{POLICY_HELP}{DATA_HELP}{SEARCH_HELP}"
 
 
 def run(arguments: Sequence[str]) -> None:

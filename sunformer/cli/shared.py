@@ -7,25 +7,9 @@ from absl import flags
 
 from sunformer.cli.main import parse
 from sunformer.data.sources import FileFormat
-from sunformer.infer.prediction import Search
+from sunformer.infer.generation import Search
 from sunformer.jobs.inputs import Reading
 from sunformer.store.workdir import to_json_text
-
-MODEL_HELP = (
-    "M is a name on the Hugging Face hub, a folder in that format, an adapter or a run's workdir.\n"
-)
-POLICY_HELP = "  --policy=float32     a precision preset or a policy file\n"
-DATA_HELP = """\
-  --text_column=NAME, --pair_column=NAME, --label_column=NAME, --target_column=NAME
-                       in a table with no header, NAME is a number from 1
-  --target_path=PATH   the targets of PATH, line by line
-  --template='{text}'  what is made of each record; it may name any {column}
-  --format=auto        or text, jsonl, json, csv, tsv, parquet or conll
-"""
-SEARCH_HELP = """\
-  --max_new_tokens=N, --temperature=0 (greedy), --top_k=K, --top_p=P, --seed=0, --beams=1
-  --stop=TEXT          ends a continuation; it may be given several times
-"""
 
 
 class Flags:

@@ -7,6 +7,8 @@ DIR defaults to a new folder under runs/. --profile records a trace of a few ste
 With several processes, --noprobe keeps them in order without measuring their links, and --order
 gives their places on the mesh. Timestamps in the step tell a slow process from the rest, and are on
 by default with the native CPU kernels.
+
+<config>
 """
 
 import logging
@@ -15,7 +17,6 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from sunformer.cli.config_flags import describe_config
 from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.records import ATTEMPT
 from sunformer.jobs.signals import Interrupted
@@ -39,7 +40,3 @@ def run(arguments: Sequence[str]) -> None:
         sys.exit(128 + stop.signal_number)
     if summary:
         print(to_json_text(summary))
-
-
-def describe() -> str:
-    return f"{__doc__}\n{describe_config()}"

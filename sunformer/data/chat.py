@@ -111,8 +111,7 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
 
 
-@functools.lru_cache(4)
-def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, JsonObject]:
+def template_of(tokenizer: Tokenizer, with_tools: bool = False) -> str | None:
     stored = (
         tokenizer.settings.get("chat_template") if isinstance(tokenizer, HubTokenizer) else None
     )
@@ -120,7 +119,12 @@ def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, 
         stored = {x["name"]: x["template"] for x in stored}
     if isinstance(stored, dict):
         stored = (with_tools and stored.get("tool_use")) or stored.get("default")
-    if not (source := tokenizer.files().get(TEMPLATE, stored)):
+    return tokenizer.files().get(TEMPLATE, stored)
+
+
+@functools.lru_cache(4)
+def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, JsonObject]:
+    if not (source := template_of(tokenizer, with_tools)):
         raise UserError("the tokenizer has no chat template; name a chat model's as the tokenizer")
     assert isinstance(tokenizer, HubTokenizer)
 

@@ -19,8 +19,9 @@ from sunformer.data.sources import Source
 from sunformer.data.targets import are_shares, in_order, label_of, tags_of, targets_of
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject
+from sunformer.infer.generation import Search
 from sunformer.infer.model import Model
-from sunformer.infer.prediction import TOKENS_AT_ONCE, Search, predictions
+from sunformer.infer.prediction import TOKENS_AT_ONCE, predictions
 from sunformer.models.architecture import Task
 from sunformer.training.metrics import label_scores
 

@@ -1,4 +1,4 @@
-"""Writes a model for other tools: for Transformers, for PEFT, or as a `jax.export` program."""
+"""Writes a model for other tools: Transformers, PEFT, llama.cpp, or as a `jax.export` program."""
 
 import contextlib
 import dataclasses
@@ -24,6 +24,7 @@ from sunformer.data.tokenizer_files import (
 )
 from sunformer.data.tokenizers import HubTokenizer
 from sunformer.errors import UserError
+from sunformer.infer.gguf_model import write_gguf
 from sunformer.infer.stored import GENERATION_FILE, USAGE_VERSION, StoredModel
 from sunformer.models.architecture import without_adapters
 from sunformer.models.families import FAMILIES
@@ -61,13 +62,18 @@ def _write_folder(model: StoredModel, format: str, out: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=out.absolute().parent) as scratch:
         (folder := Path(scratch, "partial")).mkdir()
         FORMATS[format](model if format == "peft" else model.merged(), folder)
-        _write_tokenizer(model, folder)
-        usage, a = dataclasses.asdict(model.usage), model.architecture
-        usage |= {"task": a.task, "labels": a.labels} if format == "peft" and a.labels else {}
-        _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
-        for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
-            path.chmod((folder / USAGE_FILE).stat().st_mode)
+        if format != "gguf":  # whose one file holds everything
+            _write_the_rest(model, format, folder)
         folder.rename(out)
+
+
+def _write_the_rest(model: StoredModel, format: str, folder: Path) -> None:
+    _write_tokenizer(model, folder)
+    usage, a = dataclasses.asdict(model.usage), model.architecture
+    usage |= {"task": a.task, "labels": a.labels} if format == "peft" and a.labels else {}
+    _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
+    for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
+        path.chmod((folder / USAGE_FILE).stat().st_mode)
 
 
 def _write_json(path: Path, value: object) -> None:
@@ -196,5 +202,6 @@ def _as_stablehlo(model: StoredModel, folder: Path) -> None:
 FORMATS: dict[str, Callable[[StoredModel, Path], None]] = {
     "hf": _as_hub,
     "peft": _as_adapter,
+    "gguf": lambda model, folder: write_gguf(model, folder / "model.gguf"),
     "stablehlo": _as_stablehlo,
 }

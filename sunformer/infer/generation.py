@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -22,6 +22,18 @@ log = logging.getLogger("sunformer")
 
 Prompt = str | list[dict[str, str]] | np.ndarray  # a text, a chat, or tokens
 _ROWS = 16  # decoded at once, over all beams
+
+
+class Search(TypedDict, total=False):
+    """The arguments of `generate` that choose its text."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    beams: int
+    seed: int
+    stop: Sequence[str | int]
 
 
 def generate(

@@ -1,7 +1,7 @@
 """A head's logits, or a generator's text, for each record."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import numpy as np
 from tqdm import tqdm
@@ -15,23 +15,11 @@ from sunformer.data.streams import in_groups
 from sunformer.data.words import words_of
 from sunformer.errors import UserError
 from sunformer.infer.decoding import NOT_FINITE, bucket
-from sunformer.infer.generation import encode_prompt, generate
+from sunformer.infer.generation import Search, encode_prompt, generate
 from sunformer.infer.model import Model
 from sunformer.training.objectives import is_read
 
 TOKENS_AT_ONCE = 1024
-
-
-class Search(TypedDict, total=False):
-    """The arguments of `generate` that choose its text."""
-
-    max_new_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float | None
-    beams: int
-    seed: int
-    stop: Sequence[str | int]
 
 
 def logits_of(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:

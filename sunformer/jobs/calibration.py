@@ -12,6 +12,7 @@ from sunformer.data.packing import framing_of, pack
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.infer.model import Model
+from sunformer.infer.narrowing import narrowest_within
 from sunformer.precision.calibration import Calibration, calibrate
 from sunformer.precision.probes import Probes
 from sunformer.training.objectives import summed_loss
@@ -24,12 +25,13 @@ _MOST_EXAMPLES = 8  # at once
 def calibrate_model(
     model: Model, source: Source, dtype: str, batches: int, budget: float | None = None
 ) -> Calibration:
-    """`model` computes in float32."""
+    """`model` computes in float32, or for "int4" in int8."""
+    if dtype == "int4":  # it runs them once for each layer, and keeps their logits
+        split = _split(model, source, _MOST_EXAMPLES if model.architecture.labels else 2)
+        return narrowest_within(model, [split.draw(0, step) for step in range(batches)], budget)
     batch_size = model.stored.usage.batch_size
-    split, graph = (
-        _split(model, source, rows := min(batch_size, _MOST_EXAMPLES)),
-        nnx.graphdef(model.outline),
-    )
+    rows, graph = min(batch_size, _MOST_EXAMPLES), nnx.graphdef(model.outline)
+    split = _split(model, source, rows)
 
     def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
         total = summed_loss(nnx.merge(graph, params), batch, scales)

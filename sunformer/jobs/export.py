@@ -17,8 +17,8 @@ def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> Jso
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`, in which
         case its weights are written as they were stored, whatever its policy.
       out: a folder that is new or empty.
-      format: "hf" for Transformers, "stablehlo" for a `jax.export` program, or "peft" for
-        adapters alone, which the other two merge into the weights.
+      format: "hf" for Transformers, "gguf" for llama.cpp, "stablehlo" for a `jax.export` program,
+        or "peft" for adapters alone, which the others merge into the weights.
     """
     if format not in FORMATS:
         raise UserError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")

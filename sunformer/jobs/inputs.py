@@ -7,9 +7,9 @@ from sunformer.data.sources import DataConfig, FileFormat, Source, open_source
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
+from sunformer.infer.generation import Search
 from sunformer.infer.loading import load_model
 from sunformer.infer.model import Model
-from sunformer.infer.prediction import Search
 from sunformer.infer.stored import Usage
 from sunformer.precision.policy import Policy
 from sunformer.store.workdir import refuse_overwriting

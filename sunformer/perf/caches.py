@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import json
 import logging
@@ -16,23 +15,12 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
 from sunformer.files import JsonObject, cache_folder, replacing, write_atomically
+from sunformer.perf.keys import digest
 from sunformer.perf.machine import core_count, processor_features, processor_name
 
 FORMAT_VERSION = 1
 _MOST_COMPILED_BYTES = 1 << 30
 log = logging.getLogger("sunformer")
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-@functools.cache
-def code_version() -> str:
-    """It changes with any of the package's source, so a checkout's edits count too."""
-    package = Path(__file__).parents[1]
-    sources = sorted(x for x in package.rglob("*") if x.suffix in (".py", ".h", ".cc"))
-    return digest([zlib.crc32(path.read_bytes()) for path in sources])
 
 
 def compiled_folder() -> Path | None:

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sunformer.files import cache_folder, replacing
-from sunformer.perf.caches import code_version, digest, prune
+from sunformer.perf.caches import prune
+from sunformer.perf.keys import code_version, digest
 
 Arrays = dict[str, np.ndarray]
 MOST_BYTES, _ALIGNMENT = 8 << 30, 64

@@ -14,7 +14,8 @@ from jax.stages import Compiled, Wrapped
 
 from sunformer.files import replacing
 from sunformer.ops import native
-from sunformer.perf.caches import code_version, compiled_folder, digest
+from sunformer.perf.caches import compiled_folder
+from sunformer.perf.keys import code_version, digest
 from sunformer.perf.machine import core_count
 from sunformer.trees import Tree
 

@@ -47,4 +47,5 @@ FAMILY = Family(
     },
     classifier={"head/dense": "~pooler.dense", "head/projection": "classifier"},
     copies={"cls.predictions.decoder.bias": "cls.predictions.bias"},
+    gguf="bert",
 )

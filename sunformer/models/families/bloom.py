@@ -51,4 +51,5 @@ FAMILY = Family(
     ),
     classifier=SCORE,
     qkv_by_head=True,
+    gguf="bloom",
 )

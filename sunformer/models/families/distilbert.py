@@ -33,4 +33,5 @@ FAMILY = Family(
     | {"head/projection": "vocab_projector"},
     classifier={"head/dense": "pre_classifier", "head/projection": "classifier"},
     unused=(r"^vocab_\w+\.",),
+    gguf="bert",
 )

@@ -57,6 +57,7 @@ class Family:
     copies: dict[str, str] = dataclasses.field(default_factory=dict)
     embedding_copies: tuple[str, ...] = ()  # tensors that must equal the token embedding
     unused: tuple[str, ...] = ()  # patterns of tensors that Transformers leaves out too
+    gguf: str | None = None  # llama.cpp's architecture, if it has one
 
     def completed(self, fields: Fields) -> Fields:
         """`fields` over the traits. A size that is None follows from the others."""

@@ -75,4 +75,5 @@ FAMILY = dataclasses.replace(
             "mlp_out_norm": "post_feedforward_layernorm",
         },
     ),
+    gguf="gemma3",
 )

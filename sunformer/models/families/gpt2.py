@@ -57,4 +57,5 @@ FAMILY = Family(
     | {"head/projection": "lm_head"},
     classifier=SCORE,
     transposed=False,
+    gguf="gpt2",
 )

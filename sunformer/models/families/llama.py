@@ -87,4 +87,5 @@ FAMILY = Family(
         },
     ),
     classifier=SCORE,
+    gguf="llama",
 )

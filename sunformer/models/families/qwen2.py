@@ -41,4 +41,5 @@ FAMILY = dataclasses.replace(
     derived=llama.FAMILY.derived
     + words("use_sliding_window sliding_window max_window_layers layer_types"),
     read=_read,
+    gguf="qwen2",
 )

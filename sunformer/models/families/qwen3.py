@@ -16,4 +16,5 @@ FAMILY = dataclasses.replace(
     names=llama.FAMILY.names
     | in_blocks("layers", {"attention/query_norm": "self_attn.q_norm"})
     | in_blocks("layers", {"attention/key_norm": "self_attn.k_norm"}),
+    gguf="qwen3",
 )

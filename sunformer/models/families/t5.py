@@ -95,4 +95,5 @@ FAMILY = Family(
     classifier={},
     embedding_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
     unused=(r"EncDecAttention\.relative_attention_bias\.weight$",),
+    gguf="t5",
 )

@@ -59,8 +59,12 @@ def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
-    x, parts = x.T if _is_transposed(a, parameter) else x, len(their_names(a, parameter))
-    x = in_their_order(a, parameter, x)
+    x = in_their_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
+    return split_rows(a, x, len(their_names(a, parameter)))
+
+
+def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Into any queries', and the keys' and values'."""
     return np.split(x, [len(x) - n * a.kv_heads * a.head_size for n in range(parts - 1, 0, -1)])
 
 
@@ -120,14 +124,17 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
     return weights
 
 
-def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
+def with_fixed_biases(a: Architecture, weights: Weights) -> Weights:
+    """With zeros for the biases that the family's config.json cannot turn off."""
     family = FAMILIES[a.family]
-    # A bias that config.json cannot turn off is written as zeros.
     always = {name: family.traits.get(name, True) for name in BIASES if name not in family.keys}
-    a = dataclasses.replace(a, **always)
-    tensors: Weights = {}
-    for parameter, shape in weight_shapes(a).items():
-        x = np.zeros(shape, np.float32) if parameter not in weights else weights[parameter]
+    shapes = weight_shapes(dataclasses.replace(a, **always))
+    return {k: weights[k] if k in weights else np.zeros(x, np.float32) for k, x in shapes.items()}
+
+
+def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
+    family, tensors = FAMILIES[a.family], Weights()
+    for parameter, x in with_fixed_biases(a, weights).items():
         parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
         tensors |= dict(zip(their_names(a, parameter, prefix), parts, strict=True))
     for copy, name in family.copies.items():

@@ -1,0 +1,19 @@
+"""What the entries of a cache are named by."""
+
+import functools
+import hashlib
+import json
+import zlib
+from pathlib import Path
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def code_version() -> str:
+    """It changes with any of the package's source, so a checkout's edits count too."""
+    package = Path(__file__).parents[1]
+    sources = sorted(x for x in package.rglob("*") if x.suffix in (".py", ".h", ".cc", ".toml"))
+    return digest([zlib.crc32(path.read_bytes()) for path in sources])
