@@ -18,7 +18,7 @@ def beam_search(
 ) -> list[list[int]]:
     """For each of up to `rows` prompts, the sequence with the highest mean log-probability."""
     decoder, vocab_size = Decoder(model, prompts, new_tokens, rows, beams), model.tokenizer.size
-    decoder.start(dict(enumerate(x for x in prompts for _ in range(beams))), new_tokens)
+    decoder.start({n * beams: prompt for n, prompt in enumerate(prompts)}, new_tokens)
     limits = [limit_of(model, prompt, new_tokens) for prompt in prompts]
     scores = np.where(np.arange(beams) == 0, 0.0, -np.inf)[None].repeat(rows, 0)
     sequences: list[list[list[int]]] = [[[]] * beams for _ in range(rows)]

@@ -91,7 +91,8 @@ class Decoder:
         self.pools, self._memories = model.empty(self.slots, rows // beams * width)
 
     def start(self, prompts: Mapping[int, np.ndarray], new_tokens: int) -> None:
-        """Gives those rows new prompts. What any row has in the cache already is not read again."""
+        """Gives those rows, and the beams after each, new prompts. What any row has in the cache
+        already is not read again."""
         stretches = [self._seat(row, prompt, new_tokens) for row, prompt in prompts.items()]
         tokens, rows, ends = _in_a_row(stretches)
         while len(tokens):
@@ -103,23 +104,26 @@ class Decoder:
             self._encode(prompts)
 
     def _seat(self, row: int, prompt: np.ndarray, new_tokens: int) -> Stretch:
-        tokens = opening(self.model, prompt)
+        tokens, own = opening(self.model, prompt), slice(row, row + self._beams)
+        read, limit = len(tokens) - 1, limit_of(self.model, prompt, new_tokens)
         common = [_in_common(tokens[:-1], held[:-1]) for held in self.tokens]
-        shared, end = max(common), len(tokens) - 1 + limit_of(self.model, prompt, new_tokens)
-        self._table[row, :shared] = self._table[common.index(shared), :shared]
-        self._reserved[row] = shared
+        self._reserved[own] = shared = max(common)
+        self._table[own, :shared] = self._table[common.index(shared), :shared]
         is_free = np.ones(self.slots, bool)
         is_free[self._table[np.arange(self.width)[None] < self._reserved[:, None]]] = False
-        self._table[row, shared:end] = np.flatnonzero(is_free)[: end - shared]
-        self._reserved[row], self.tokens[row] = end, tokens.tolist()
+        for_prompt, rest = np.split(np.flatnonzero(is_free), [read - shared])
+        self._table[own, shared:read] = for_prompt
+        self._table[own, read : read + limit] = rest[: self._beams * limit].reshape(-1, limit)
+        self._reserved[own] = read + limit
+        self.tokens[own] = [tokens.tolist() for _ in range(self._beams)]
         return row, shared, tokens[shared:-1]
 
     def _encode(self, sources: Mapping[int, np.ndarray]) -> None:
         beams, width = self._beams, self._source_table.shape[1]
         for row, source in sources.items():
-            self._source_table[row] = row // beams * width + np.arange(width)
-            self._source_ends[row] = len(source)
-        for group in _packed([(k, 0, x) for k, x in sources.items() if k % beams == 0], width):
+            self._source_table[row : row + beams] = row // beams * width + np.arange(width)
+            self._source_ends[row : row + beams] = len(source)
+        for group in _packed([(row, 0, x) for row, x in sources.items()], width):
             tokens, *view = (_padded(x, width) for x in _in_a_row(group))
             seen = View(self._source_table.copy(), *view)
             self._memories = self.model.remember(self._memories, tokens, seen)

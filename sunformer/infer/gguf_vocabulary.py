@@ -1,4 +1,4 @@
-"""A tokenizer.json as one of llama.cpp's four tokenizers, which are fixed code with few settings."""
+"""A tokenizer.json as one of llama.cpp's four tokenizers, which are code with few settings."""
 
 import base64
 import json

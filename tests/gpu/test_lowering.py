@@ -13,10 +13,12 @@ from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.errors import UserError
+from sunformer.infer import programs
 from sunformer.models.families import FAMILIES
-from sunformer.models.transformer import Packing, Transformer
+from sunformer.models.transformer import Packing
 from sunformer.ops import native
 from sunformer.ops.attention.plan import recording
+from sunformer.ops.paged import View
 from sunformer.training.setup import make_setup
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
@@ -96,13 +98,14 @@ def operations_in(operation):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gptj", "bloom", "t5"])
 def test_decoding_is_fused(pretend, lower, kernels_in, family):
     setup = setup_of(model__family=family, precision__policy="bfloat16")
-    tokens, source = jnp.zeros((2, 1), int), jnp.ones((2, 9), int)
+    tokens = jnp.arange(2)
+    view = View(jnp.arange(64).reshape(2, 32), tokens, tokens + 5)
 
     def kernels(platform):
         def decode(params):
             model = nnx.merge(setup.network.graph, params)
-            cache = Transformer.empty_cache(model, 2, 32, source, source > 0)
-            return model.decode(cache, tokens, tokens, jnp.int32(5), jnp.ones((2, 1, 32), bool))
+            pools = programs.empty(model, 64, 64 * (family == "t5"))
+            return programs.step(model, *pools, tokens, view, view)
 
         return kernels_in(lower(decode, setup.network.shapes, platform=platform))
 

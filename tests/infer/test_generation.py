@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import json
 
 import jax
@@ -11,9 +12,10 @@ from sunformer.data.records import Record
 from sunformer.data.sources import DataConfig, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.decoding import Decoder, choose
+from sunformer.infer.chatting import Chat
+from sunformer.infer.continuation import Continuation
+from sunformer.infer.decoding import Decoder
 from sunformer.infer.evaluation import evaluate
-from sunformer.infer.generation import _Continuation
 from sunformer.infer.model import Model
 from sunformer.infer.prediction import predictions
 from sunformer.infer.stored import StoredModel, Usage
@@ -31,14 +33,75 @@ def model():
     return Model(stored, sunformer.Policy())
 
 
+def with_tokenizer(model, tokenizer):
+    return Model(dataclasses.replace(model.stored, tokenizer=tokenizer), sunformer.Policy())
+
+
+@pytest.fixture
+def tokens_read(monkeypatch):
+    """How many tokens of prompts each call of that program was given."""
+    counts, start = [], Decoder._seat
+
+    def counting(self, *arguments):
+        counts.append(len((stretch := start(self, *arguments))[2]))
+        return stretch
+
+    monkeypatch.setattr(Decoder, "_seat", counting)
+    return counts
+
+
 def test_decoding_in_chunks_equals_one_full_pass_and_reuses_the_cache(model):
-    tokens = np.arange(30)[None]
-    want, decoder = np.asarray(model.logits(tokens)), Decoder(model, [tokens[0, :20]], 10)
-    place = decoder._cache.layers[0].k.unsafe_buffer_pointer()
+    tokens = np.arange(30)
+    want, decoder = np.asarray(model.logits(tokens[None]))[0], Decoder(model, [tokens[:20]], 10, 1)
+    place = decoder.pools[0].k.unsafe_buffer_pointer()
+    decoder.start({0: tokens[:20]}, 10)
     for at in range(20, 30):
-        np.testing.assert_allclose(decoder.logits[:, 0], want[:, at - 1], atol=1e-4)
-        decoder.advance(tokens[:, at : at + 1], np.zeros((1, 1), int))
-    assert decoder._cache.layers[0].k.unsafe_buffer_pointer() == place
+        np.testing.assert_allclose(decoder.logits(np.ones(1, bool))[0], want[at - 1], atol=1e-4)
+        decoder.extend([at], [0])
+    assert decoder.pools[0].k.unsafe_buffer_pointer() == place
+
+
+def test_rows_pass_to_later_prompts_and_a_shared_start_is_read_once(model, tokens_read):
+    prompts = [f"The same start {n * n}" for n in range(40)]
+    how = {"max_new_tokens": 20, "temperature": 9, "stop": range(0, 256, 9)}
+    texts = sunformer.generate(model, prompts, **how)
+    assert (tokens_read[0], max(tokens_read[1:])) == (15, 2)
+    assert len(set(map(len, texts))) > 8
+    assert texts == [
+        sunformer.generate(model, x, first_row=n, **how) for n, x in enumerate(prompts)
+    ]
+
+
+def test_the_device_decodes_without_the_host_unless_text_is_streamed(model, monkeypatch):
+    calls, sample = [], model.sample
+    monkeypatch.setattr(model, "sample", lambda *xs: calls.append(1) or sample(*xs))
+    text = sunformer.generate(model, "a", max_new_tokens=30)
+    assert len(calls) == 1
+    assert sunformer.generate(model, "a", max_new_tokens=30, on_text=lambda *_: None) == text
+    assert len(calls) == 31
+
+
+def test_a_chat_keeps_its_cache_and_forgets_when_the_context_is_full(model, tokens_read, caplog):
+    template = "{% for x in messages %}{{ x.role[0] }}{{ x.content }}|{% endfor %}a"
+    spec = json.loads((files := ByteTokenizer().files())["tokenizer.json"])
+    spec["model"]["vocab"] = {k: x for k, x in spec["model"]["vocab"].items() if x < 128}
+    files |= {"tokenizer.json": json.dumps(spec), "chat_template.jinja": template}
+    model, messages = with_tokenizer(model, HubTokenizer(files)), []
+    how = {"max_new_tokens": 4, "temperature": 0, "top_k": None, "top_p": None, "seed": 0}
+    chat = Chat(model, beams=1, stop=[], **how)
+    for said, read in [("one", 5), ("two", 7), ("six", 7)]:
+        chat.reply(said, (pieces := []).append)
+        assert tokens_read[-1] == read
+        messages.append({"role": "user", "content": said})
+        assert "".join(pieces) == sunformer.generate(model, messages, **how)
+        messages.append({"role": "assistant", "content": "".join(pieces)})
+    with pytest.raises(UserError, match="the model's context is 40"):
+        chat.reply("x" * 40, print)
+    assert "forgotten" not in caplog.text
+    chat.reply("ten", (pieces := []).append)
+    later = [*messages[4:], {"role": "user", "content": "ten"}]
+    assert "".join(pieces) == sunformer.generate(model, later, **how)
+    assert "oldest turns are forgotten" in caplog.text
 
 
 def test_a_batch_equals_its_prompts_alone_and_new_lengths_compile_nothing(model):
@@ -66,40 +129,24 @@ def test_sampling_follows_its_seed(model):
     assert a == b != c
 
 
-@pytest.mark.parametrize(
-    ("how", "weights"),
-    [
-        ((1,), [1, 4, 2, 3]),
-        ((0.5,), [1, 16, 4, 9]),
-        ((1, 3), [0, 4, 2, 3]),
-        ((1, None, 0.5), [0, 4, 0, 3]),
-    ],
-)
-def test_tokens_are_drawn_as_often_as_they_should_be(how, weights):
-    rng, logits = np.random.default_rng(0), np.log([1.0, 4, 2, 3])
-    counts = np.bincount([choose(logits, rng, *how) for _ in range(4000)], minlength=4)
-    np.testing.assert_allclose(counts, 4000 * np.divide(weights, sum(weights)), rtol=0.2)
-
-
 @pytest.mark.parametrize(("stop", "want"), [("END", ["é", "EN!"]), (ord("!"), ["é", "E", "N"])])
-def test_streaming_holds_back_half_a_character_or_a_stop(stop, want):
+def test_streaming_holds_back_half_a_character_or_a_stop(model, stop, want):
     pieces = []
-    text = _Continuation(ByteTokenizer(), np.array([97]), [stop], pieces.append)
-    for token in "éEN!ENDx".encode():
-        text.add(token, False)
+    text = Continuation(model, np.array([97]), 30, [stop], pieces.append)
+    text.add("éEN!ENDx".encode())
     assert (pieces, text.done) == (want, True)
 
 
 @pytest.mark.parametrize("prompt", ["", "你好吗", "a"])
 @pytest.mark.parametrize("count", [6, 7])
-def test_characters_spelt_as_byte_tokens_come_out_whole(prompt, count):
+def test_characters_spelt_as_byte_tokens_come_out_whole(model, prompt, count):
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
     spec = {"version": "1.0", "added_tokens": [], "decoder": {"type": "ByteFallback"}}
     spec["model"] = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
     tokenizer, pieces = HubTokenizer({"tokenizer.json": json.dumps(spec)}), []
-    text = _Continuation(tokenizer, tokenizer.encode(prompt), [], pieces.append)
-    for number, token in enumerate("世界啊".encode()[:count], start=1):
-        text.add(token, number == count)
+    model = with_tokenizer(model, tokenizer)
+    text = Continuation(model, tokenizer.encode(prompt), count, [], pieces.append)
+    text.add("世界啊".encode())
     assert pieces == ["世", "界", "\ufffd"][: count - 4]  # the last one was cut
     assert text.text == "".join(pieces)
 
@@ -111,8 +158,8 @@ def test_equal_prompts_are_each_sampled_on_their_own(model):
 
 
 def test_a_search_that_cannot_fit_in_memory_is_refused(model):
-    with pytest.raises(UserError, match=r"beams=1000000 .* needs about [\d,.]+ GiB.* lower beams"):
-        sunformer.generate(model, "a", beams=1_000_000)
+    with pytest.raises(UserError, match=r"beams=1000000000 .* needs about [\d,.]+ GiB.* lower beams"):
+        sunformer.generate(model, "a", beams=10**9)
 
 
 @pytest.mark.parametrize(("window", "stride"), [(16, 16), (16, 5), (40, 39)])

@@ -10,11 +10,13 @@ from flax import nnx
 
 import sunformer
 from sunformer.errors import UserError
+from sunformer.models import cached
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, outline
+from sunformer.ops.paged import View
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.store.workdir import read_metrics
 from sunformer.trees import by_name
@@ -99,14 +101,13 @@ def test_calibration_measures_plain_modules():
 
 
 def test_a_changed_block_decodes():
-    model, positions = build(), jnp.tile(jnp.arange(8), (2, 1))
-    decode, cache = jax.jit(Transformer.decode), model.empty_cache(2, 8)
-    for slot in (0, 4):
-        part, visible = np.s_[:, slot : slot + 4], jnp.ones((2, 4, 8), bool)
-        logits, cache = decode(model, cache, TOKENS[part], positions[part], slot, visible)
-    np.testing.assert_allclose(
-        logits, jax.jit(Transformer.__call__)(model, TOKENS)[part], atol=1e-6
-    )
+    model, table = build(), jnp.arange(8)[None]
+    decode, pools = jax.jit(cached.decode), cached.empty_pools(model, 8)
+    for part in jnp.arange(8).reshape(2, 4):
+        sight = cached.Sight(View(table, 0 * part, part + 1))
+        logits, pools = decode(model, pools, [], jnp.asarray(TOKENS)[0, part], sight)
+    want = jax.jit(Transformer.__call__)(model, TOKENS)[0, 4:]
+    np.testing.assert_allclose(logits, want, atol=1e-6)
 
 
 def test_a_blocks_own_loss_is_a_mean_over_the_real_tokens_of_the_step():

@@ -9,76 +9,19 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import sunformer
-from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.decoding import Decoder, beam_search, sampled
+from sunformer.infer.beams import beam_search
+from sunformer.infer.decoding import Decoder
 from sunformer.infer.export import export
+from sunformer.infer.scheduling import Request, Sampling, sampled
 from sunformer.infer.stored import StoredModel
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing
 from sunformer.trees import by_name
+from tests.models.random_models import CASES, save, theirs
 
-pytest.importorskip("transformers", reason="needs the extra `peers`")
-from third_party import hub_reference as theirs
-
-GPT = {"n_embd": 24, "n_layer": 2, "n_head": 3, "n_positions": 48}
-USUAL = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
-USUAL |= {"intermediate_size": 40, "max_position_embeddings": 48}
-DISTIL = {"dim": 24, "n_layers": 1, "n_heads": 3, "hidden_dim": 40, "max_position_embeddings": 48}
-T5 = {
-    "d_model": 24,
-    "d_kv": 4,
-    "d_ff": 40,
-    "num_layers": 2,
-    "num_decoder_layers": 1,
-    "num_heads": 3,
-}
-T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
-T5 |= {"decoder_start_token_id": 256}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 1.0}
-LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-GROUPED = USUAL | {"num_key_value_heads": 1}
-LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 5}
-GEMMA |= {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-LABELS = {"id2label": dict(enumerate("abc"))}
-CASES = {
-    "gpt2": ("next_token", GPT),
-    "llama": (
-        "next_token",
-        USUAL | {"num_key_value_heads": 1, "head_dim": 12, "rope_parameters": LLAMA3},
-    ),
-    "mistral": ("next_token", GROUPED | {"sliding_window": 5}),
-    "qwen2": ("next_token", GROUPED),
-    "qwen3": ("next_token", GROUPED | LATE_WINDOW | {"head_dim": 12, "attention_bias": True}),
-    "gemma3_text": ("next_token", GROUPED | GEMMA),
-    "gptj": ("next_token", GPT | {"rotary_dim": 4}),
-    "bloom": ("next_token", {"hidden_size": 24, "n_layer": 2, "n_head": 3}),
-    "bert": ("masked_token", USUAL),
-    "roberta": ("masked_token", USUAL),
-    "distilbert": ("masked_token", DISTIL),
-    "t5": ("seq2seq", T5),
-    "t5 gated": ("seq2seq", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
-    "gpt2 classifier": ("classification", GPT | LABELS | {"n_layer": 1}),
-    "bert classifier": ("classification", USUAL | LABELS | {"num_hidden_layers": 1}),
-    "roberta classifier": ("classification", USUAL | LABELS | {"num_hidden_layers": 1}),
-    "distilbert classifier": ("classification", DISTIL | LABELS),
-    "gemma3_text classifier": ("classification", GROUPED | GEMMA | LABELS),
-    "bert tagger": ("token_classification", USUAL | LABELS | {"num_hidden_layers": 1}),
-    "gpt2 tagger": ("token_classification", GPT | LABELS | {"n_layer": 1}),
-    "qwen2 tagger": ("token_classification", GROUPED | LABELS | {"num_hidden_layers": 1}),
-}
 TOKENS, SOURCE, TARGETS = np.random.default_rng(0).integers(2, 256, size=(3, 2, 19))
-
-
-def save(case, folder):
-    task, settings = CASES[case]
-    marks = {"pad_token_id": 1, "bos_token_id": 257, "eos_token_id": 258, "vocab_size": 260}
-    theirs.save_random(folder, task, case.split()[0], **marks, **settings)
-    for name, text in ByteTokenizer(marked=True).files().items():
-        (folder / name).write_text(text, encoding="utf-8")
-    return task
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -119,12 +62,32 @@ def test_logits_gradients_and_export(case, tmp_path):
 def test_decoding_unequal_prompts_together(case, tmp_path):
     reference = theirs.load(tmp_path, save(case, tmp_path))
     model, prompts = sunformer.load_model(tmp_path), [TOKENS[0], TOKENS[1, :3]]
-    got = np.transpose(list(sampled(Decoder(model, prompts, 12), [None] * 2, 0)))
-    assert got.tolist() == [theirs.continued(reference, x.tolist(), 12) for x in prompts]
+    requests = [Request(x, np.random.default_rng(0)) for x in prompts]
+    got = [x for _, x in sampled(Decoder(model, prompts, 12, 2), requests, 12, Sampling())]
+    assert got == [theirs.continued(reference, x.tolist(), 12) for x in prompts]
     if case in ("llama", "gemma3_text", "t5 gated"):
-        reference.generation_config.eos_token_id = stop = int(got[0, 5])
-        found = beam_search(Decoder(model, prompts, 12, beams=3), {stop})
+        reference.generation_config.eos_token_id = stop = got[0][5]
+        found = beam_search(model, prompts, 12, 3, {stop}, rows=2)
         assert found == [theirs.continued(reference, x.tolist(), 12, beams=3) for x in prompts]
+
+
+@pytest.mark.parametrize("case", [x for x in CASES if "tagger" not in x and x != "t5"])
+def test_int8_stays_close_and_decodes_as_it_reads(case, tmp_path):
+    task = save(case, tmp_path)
+    exact, model = (sunformer.load_model(tmp_path, policy=x) for x in ("float32", "int8"))
+    floats = [k for k, x in model.weights.items() if isinstance(x, jax.Array) and x.ndim > 1]
+    assert not [x for x in floats if "kernel" in x or "token_embedding" in x]
+    tokens, packing = TOKENS[:1], Packing()
+    if task == "seq2seq":
+        tokens, packing = np.array([[256]]), Packing(source=TOKENS[:1])
+    want, got = (np.asarray(x.logits(tokens, None, packing))[0] for x in (exact, model))
+    if task != "classification":  # each row has a constant of its own
+        want, got = (x - x.mean(1, keepdims=True) for x in (want, got))
+    assert 0 < np.linalg.norm(got - want) < 0.08 * np.linalg.norm(want)
+    if task in ("next_token", "seq2seq"):
+        (decoder := Decoder(model, [TOKENS[0]], 1, 1)).start({0: TOKENS[0]}, 1)
+        last = decoder.logits(np.ones(1, bool))[0]
+        assert np.linalg.norm(last - last.mean() - want[-1]) < 0.08 * np.linalg.norm(want[-1])
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,16 @@ def test_all_files_come_from_one_commit_when_the_branch_moves(hub):
     assert Repository("someone/model").find(WEIGHTS).read_text() == "second"
 
 
+def test_a_model_that_is_here_needs_no_call(hub, monkeypatch):
+    folder = Repository("someone/model").find(WEIGHTS).parent
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, x: str(folder / x))
+    hub.main = "second"  # which any call would fetch
+    assert Repository("someone/model").find(WEIGHTS).read_text() == "first"
+    assert not (hub.cache / "second").exists()
+    (folder / "vocab.txt").unlink()
+    assert Repository("someone/model").find("vocab.txt").read_text() == "second"
+
+
 def test_a_tokenizer_may_be_published_alone(hub):
     hub.files = ["vocab.txt"]
     repository = Repository("someone/tokenizer")

@@ -105,3 +105,18 @@ def test_the_preset_keeps_float32_weights_and_attention_in_bfloat16():
         assert policy.format(layer) == Format("bfloat16", "float32", "bfloat16", *["int8"] * 3)
     assert policy.format("blocks/0/attention/core") == Format(*["bfloat16"] * 3)
     assert policy.format("blocks/1/mlp/out") == policy.format("blocks/0/mlp_norm") == Format()
+
+
+def test_four_bits_go_as_far_as_the_budget(command, small_config, text_file, tmp_path):
+    sunformer.train(small_config(train__steps=150, model__width=64), run := tmp_path / "run")
+
+    def calibrated(budget):
+        flags = f"--model={run}", f"--data={text_file}", f"--out={tmp_path}/{budget}.json"
+        policy = command("calibrate", *flags, "--dtype=int4", f"--budget={budget}")["policy"]
+        model = sunformer.load_model(run, policy=policy)
+        narrow = sum(getattr(x, "steps", None) is not None for x in model.weights.values())
+        return narrow, sunformer.evaluate(model, text=text_file)["loss"]
+
+    (none, base), (some, near), (every, _) = map(calibrated, [1e-9, 3e-4, 9])
+    assert none == 0 < some < every == 5
+    assert near == pytest.approx(base, abs=0.003)
