@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from experiments.finetuning.contender import Contender
+from experiments.contender import Contender
 from third_party import hub_training as theirs
 
 Arrays = Sequence[np.ndarray]  # a batch's inputs, targets and weights

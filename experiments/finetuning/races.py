@@ -1,17 +1,16 @@
 """Speed and memory of fine-tuning. Each contender has a process of its own, and they take turns."""
 
-import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 import sunformer
+from experiments.contender import Contender, Maker, Outcome, in_turns
 from experiments.findings import Finding, Row, spread, table
-from experiments.finetuning import contender, jobs, tasks
-from experiments.finetuning.contender import Contender
+from experiments.finetuning import jobs, tasks
 from experiments.processes import workers
 from experiments.workloads import Settings
 from sunformer.config.files import load_config
@@ -23,7 +22,6 @@ from sunformer.training.loop import Loop
 
 DISTILBERT, SMOL = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M"
 BATCH, RANK, RATE = 16, 8, 1e-3
-Maker = Callable[[], Contender]
 
 
 def _ours(settings: Settings, steps: int, validates: bool) -> Contender:
@@ -51,33 +49,20 @@ def _begin(settings: Settings, workdir: str) -> None:
 
 
 def _race(title: str, text: str, peer: Maker, ours: Mapping[str, Maker], rounds: int) -> Finding:
-    """The peer runs with malloc as it comes and as we tune it, and its better figure counts.
+    """The peer runs with malloc as it comes and as we tune it, and its better figure counts."""
+    found = in_turns({"theirs": peer, "theirs, malloc tuned": peer, **ours}, rounds, ["theirs"])
+    theirs = list(found.values())[:2]
+    fastest, least = max((x.rates for x in theirs), key=np.median), min(x.peak for x in theirs)
 
-    The first round compiles, and is left out.
-    """
-    makers = {"theirs": peer, "theirs, malloc tuned": peer, **ours}
-    with contextlib.ExitStack() as stack:
-        pools = [
-            stack.enter_context(workers() if n else workers(1, None)) for n in range(len(makers))
-        ]
-        for pool, make in zip(pools, makers.values(), strict=True):
-            pool.submit(contender.start, make).result()
-        turns = [
-            [pool.submit(contender.turn).result() for pool in pools] for _ in range(rounds + 1)
-        ]
-        ends = [pool.submit(contender.finish).result() for pool in pools]
-    rates = np.transpose(turns[1:])
-    fastest, least = max(rates[:2], key=np.median), min(end["peak"] for end in ends[:2])
-
-    def row(name: str, own: np.ndarray, end: dict[str, float]) -> Row:
-        speed = {"tokens/s": spread(own, ",.0f"), "speed": f"{np.median(own / fastest):.2f}×"}
-        memory = {"peak, GB": f"{end['peak'] / 1e9:.2f}", "memory": f"{end['peak'] / least:.2f}×"}
-        loss = {"validation loss": f"{end['loss']:.4f}"} if "loss" in end else {}
+    def row(name: str, own: Outcome) -> Row:
+        ratio = np.median(np.divide(own.rates, fastest))
+        speed = {"tokens/s": spread(own.rates, ",.0f"), "speed": f"{ratio:.2f}×"}
+        memory = {"peak, GB": f"{own.peak / 1e9:.2f}", "memory": f"{own.peak / least:.2f}×"}
+        loss = {} if own.loss is None else {"validation loss": f"{own.loss:.4f}"}
         return {"contender": name, **speed, **memory, **loss}
 
-    each = list(zip(makers, rates, ends, strict=True))
-    results = {name: end | {"tokens_per_second": own.tolist()} for name, own, end in each}
-    return table(f"{title}, on {native.instruction_set()}", [row(*x) for x in each], results, text)
+    rows, results = [row(*x) for x in found.items()], {k: x._asdict() for k, x in found.items()}
+    return table(f"{title}, on {native.instruction_set()}", rows, results, text)
 
 
 def classifier(data: Path, rounds: int, steps: int = 8) -> Finding:

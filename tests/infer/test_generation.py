@@ -158,7 +158,9 @@ def test_equal_prompts_are_each_sampled_on_their_own(model):
 
 
 def test_a_search_that_cannot_fit_in_memory_is_refused(model):
-    with pytest.raises(UserError, match=r"beams=1000000000 .* needs about [\d,.]+ GiB.* lower beams"):
+    with pytest.raises(
+        UserError, match=r"beams=1000000000 .* needs about [\d,.]+ GiB.* lower beams"
+    ):
         sunformer.generate(model, "a", beams=10**9)
 
 

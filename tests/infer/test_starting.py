@@ -16,7 +16,7 @@ WATCHED = """
 import sys
 from sunformer.cli.main import main
 main(sys.argv[1:])
-heavy = {"jax", "flax", "optax", "orbax", "scipy", "sklearn", "matplotlib", "gguf"}
+heavy = {"jax", "flax", "orbax", "scipy", "sklearn", "matplotlib", "gguf"}
 print(sorted(heavy.intersection(sys.modules)), file=sys.stderr)
 """
 

@@ -1,0 +1,1 @@
+"""Running a trained model, beside CTranslate2, llama.cpp and ONNX Runtime."""

@@ -1,0 +1,95 @@
+"""Each engine's copy of a model, and the settings that it is tried with."""
+
+import dataclasses
+import functools
+import importlib.util
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import sunformer
+from experiments.contender import Maker, of_call
+from experiments.processes import workers
+from third_party import engines
+
+log = logging.getLogger("sunformer")
+
+Makers = dict[str, Maker]  # by "engine: settings"
+_LIBRARIES = {"oneDNN": False, "MKL": True}
+_SHARES = (1, 32), (1, 128), (engines.CORES, 32)  # batches at once, and texts in each
+
+
+@dataclasses.dataclass(frozen=True)
+class Peers:
+    """An engine that is not installed is left out, with a warning."""
+
+    folder: Path
+    llama_cpp: dict[str, Path]  # the bin folder of each build, by its label
+
+    def decoding(self, name: str, prompts: np.ndarray, count: int) -> Makers:
+        found = {
+            f"CTranslate2: {label}": _maker(engines.ctranslate2_decoding, *how, prompts, count)
+            for label, how in self._ctranslate2(name).items()
+        }
+        if _has("onnxruntime"):
+            path = self._kept(name, "onnx", functools.partial(engines.convert_for_onnx, "decoder"))
+            found["ONNX Runtime"] = _maker(engines.onnx_decoding, path, prompts, count)
+        for label, tools in self.llama_cpp.items():
+            path = self._kept(name, "gguf", functools.partial(_in_q8_0, tools))
+            call = functools.partial(engines.llama_cpp_decoding, tools, path, prompts, count)
+            found[f"llama.cpp, {label}"] = functools.partial(of_call, call, times_itself=True)
+        if not self.llama_cpp:
+            log.warning("llama.cpp is not on the PATH, so it is left out")
+        return found
+
+    def sentences(self, name: str, spec: str, texts: list[str]) -> Makers:
+        found = self._in_batches(engines.ctranslate2_sentences, name, spec, texts)
+        for batch in (8, 32) * _has("onnxruntime"):
+            path = self._kept(name, "onnx", functools.partial(engines.convert_for_onnx, "encoder"))
+            found[f"ONNX Runtime: {batch}"] = _maker(
+                engines.onnx_sentences, path, spec, texts, batch
+            )
+        return found
+
+    def translation(self, name: str, spec: str, texts: list[str], count: int) -> Makers:
+        return self._in_batches(engines.ctranslate2_translation, name, spec, texts, count)
+
+    def _in_batches(self, load: Callable[..., engines.Run], name: str, *work: object) -> Makers:
+        return {
+            f"CTranslate2: {label}, {streams} × {size}": _maker(load, *how, *work, streams, size)
+            for label, how in self._ctranslate2(name).items()
+            for streams, size in _SHARES
+        }
+
+    def _ctranslate2(self, name: str) -> dict[str, tuple[Path, bool]]:
+        if not _has("ctranslate2"):
+            return {}
+        path = self._kept(name, "ct2", engines.convert_for_ctranslate2)
+        return {library: (path, uses_mkl) for library, uses_mkl in _LIBRARIES.items()}
+
+    def _kept(self, name: str, kind: str, convert: Callable[[str, Path], None]) -> Path:
+        if not (path := self.folder / f"{name.replace('/', '--')}.{kind}").exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch, workers() as pool:
+                pool.submit(convert, name, made := Path(scratch, path.name)).result()
+                made.rename(path)
+        return path
+
+
+@functools.cache
+def _has(package: str) -> bool:
+    if not (found := importlib.util.find_spec(package)):
+        log.warning("%s is not installed, so it is left out; see the extra `engines`", package)
+    return bool(found)
+
+
+def _maker(load: Callable[..., engines.Run], *arguments: object) -> Maker:
+    return functools.partial(of_call, functools.partial(load, *arguments))
+
+
+def _in_q8_0(tools: Path, name: str, out: Path) -> None:
+    sunformer.export(name, folder := out.with_name("float32"), format="gguf")
+    engines.quantize_for_llama_cpp(tools, folder / "model.gguf", out)
