@@ -18,7 +18,6 @@ from third_party import engines
 log = logging.getLogger("sunformer")
 
 Makers = dict[str, Maker]  # by "engine: settings"
-_LIBRARIES = {"oneDNN": False, "MKL": True}
 _SHARES = (1, 32), (1, 128), (engines.CORES, 32)  # batches at once, and texts in each
 
 
@@ -30,10 +29,10 @@ class Peers:
     llama_cpp: dict[str, Path]  # the bin folder of each build, by its label
 
     def decoding(self, name: str, prompts: np.ndarray, count: int) -> Makers:
-        found = {
-            f"CTranslate2: {label}": _maker(engines.ctranslate2_decoding, *how, prompts, count)
-            for label, how in self._ctranslate2(name).items()
-        }
+        found = Makers()
+        if _has("ctranslate2"):
+            path = self._kept(name, "ct2", engines.convert_for_ctranslate2)
+            found["CTranslate2"] = _maker(engines.ctranslate2_decoding, path, prompts, count)
         if _has("onnxruntime"):
             path = self._kept(name, "onnx", functools.partial(engines.convert_for_onnx, "decoder"))
             found["ONNX Runtime"] = _maker(engines.onnx_decoding, path, prompts, count)
@@ -58,17 +57,12 @@ class Peers:
         return self._in_batches(engines.ctranslate2_translation, name, spec, texts, count)
 
     def _in_batches(self, load: Callable[..., engines.Run], name: str, *work: object) -> Makers:
-        return {
-            f"CTranslate2: {label}, {streams} × {size}": _maker(load, *how, *work, streams, size)
-            for label, how in self._ctranslate2(name).items()
-            for streams, size in _SHARES
-        }
-
-    def _ctranslate2(self, name: str) -> dict[str, tuple[Path, bool]]:
         if not _has("ctranslate2"):
             return {}
         path = self._kept(name, "ct2", engines.convert_for_ctranslate2)
-        return {library: (path, uses_mkl) for library, uses_mkl in _LIBRARIES.items()}
+        return {
+            f"CTranslate2: {n} × {size}": _maker(load, path, *work, n, size) for n, size in _SHARES
+        }
 
     def _kept(self, name: str, kind: str, convert: Callable[[str, Path], None]) -> Path:
         if not (path := self.folder / f"{name.replace('/', '--')}.{kind}").exists():
