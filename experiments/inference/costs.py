@@ -1,5 +1,6 @@
 """What int8 and 4 bits cost in loss, and what a start costs in time and memory."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -41,10 +42,15 @@ def loss(names: Sequence[str], size: int | None) -> Finding:
     return table("The loss on WikiText-2's test text", rows, rows)
 
 
+def _as_installed() -> dict[str, str]:
+    """An installed package has its bytecode, so a checkout may write its own."""
+    return {name: x for name, x in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
 def _watched(*command: str) -> tuple[float, float]:
     """Seconds to its first output, and its peak memory in MB."""
     began, peaks = time.perf_counter(), []
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=_as_installed()) as process:
         assert process.stdout is not None
         process.stdout.read(1)
         seconds = time.perf_counter() - began

@@ -87,9 +87,9 @@ class Packed(Framing):
         rng = np.random.default_rng([seed, step])
         return self._batch(chosen, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
 
-    def sweep(self, rows: int, share: range | None = None) -> Iterator[Batch]:
-        for first in range(0, self.row_count, rows):
-            chosen = list(range(first, min(first + rows, self.row_count)))
+    def sweep(self, rows: int, share: range | None = None, first: int = 0) -> Iterator[Batch]:
+        for start in range(first, self.row_count, rows):
+            chosen = list(range(start, min(start + rows, self.row_count)))
             keys = np.array([[0, row] for row in chosen], np.uint32)  # so masks are always the same
             yield self._batch(chosen, keys, share or range(rows))
 

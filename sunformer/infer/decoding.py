@@ -16,7 +16,7 @@ from sunformer.ops.paged import View
 from sunformer.perf.machine import available_memory_bytes
 
 NOT_FINITE = "the logits are not finite; in float16, use `sunformer calibrate`'s policy"
-_SHORT_CHUNK, _LONG_CHUNK, _LEAST_SOURCE = 16, 128, 64
+_SHORT_CHUNK, _LONG_CHUNK, _SOURCE_UNIT = 16, 128, 32
 Stretch = tuple[int, int, np.ndarray]  # a row, a position, and the tokens from there on
 
 
@@ -85,7 +85,7 @@ class Decoder:
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
 
         longest = max(map(len, prompts)) if model.architecture.encoder_layers else 0
-        width = longest and bucket(longest, _LEAST_SOURCE)
+        width = longest and bucket(longest, _LONG_CHUNK)
         self._source_table = np.zeros((rows, width), np.int32)
         self._source_ends = np.zeros(rows, np.int32)
         self.pools, self._memories = model.empty(self.slots, rows // beams * width)
@@ -124,34 +124,35 @@ class Decoder:
             self._source_table[row : row + beams] = row // beams * width + np.arange(width)
             self._source_ends[row : row + beams] = len(source)
         for group in _packed([(row, 0, x) for row, x in sources.items()], width):
-            tokens, *view = (_padded(x, width) for x in _in_a_row(group))
+            size = sum(len(x) for *_, x in group)
+            size = bucket(size, 0) if size > _LONG_CHUNK else size + -size % _SOURCE_UNIT
+            tokens, *view = (_padded(x, size) for x in _in_a_row(group))
             seen = View(self._source_table.copy(), *view)
             self._memories = self.model.remember(self._memories, tokens, seen)
 
-    def _views(self) -> tuple[View, View | None]:
-        rows = np.arange(len(self.tokens), dtype=np.int32)
-        own = View(self._table, rows, np.array([len(x) for x in self.tokens], np.int32))
-        return own, View(self._source_table, rows, self._source_ends) if self._memories else None
+    def _fed(self, rows: Sequence[int]) -> tuple[np.ndarray, View, View | None]:
+        """Those rows' last tokens, and what they see of themselves and of their sources."""
+        held, at = [self.tokens[row] for row in rows], np.array(rows, np.int32)
+        own = View(self._table, at, np.array(list(map(len, held)), np.int32))
+        source = View(self._source_table, at, self._source_ends[at]) if self._memories else None
+        return np.array([x[-1] if x else 0 for x in held], np.int32), own, source
 
-    def last_tokens(self) -> np.ndarray:
-        return np.array([x[-1] if x else 0 for x in self.tokens], np.int32)
-
-    def sample(self, turn: Turn) -> list[list[int]]:
-        """Each row's new tokens."""
-        arguments = self._memories, turn, *self._views(), self.model.tokenizer.size
+    def sample(self, rows: Sequence[int], turn: Turn) -> list[list[int]]:
+        """The new tokens of each of those rows."""
+        arguments = self._memories, turn, *self._fed(rows), self.model.tokenizer.size
         found, self.pools = self.model.sample(self.pools, *arguments)
         chosen, counts = map(np.asarray, found)
         new = [own[:count] for own, count in zip(chosen.T.tolist(), counts, strict=True)]
         if any(-1 in own for own in new):
             raise UserError(NOT_FINITE)
-        for tokens, own in zip(self.tokens, new, strict=True):
-            tokens += own
+        for row, own in zip(rows, new, strict=True):
+            self.tokens[row] += own
         return new
 
     def logits(self, live: np.ndarray) -> np.ndarray:
         """(rows, V), of each row's next token. Only rows that are `live` are fed."""
-        own, source = self._views()
-        arguments = self.last_tokens(), own._replace(ends=own.ends * live), source
+        tokens, own, source = self._fed(range(len(live)))
+        arguments = tokens, own._replace(ends=own.ends * live), source
         logits, self.pools = self.model.step(self.pools, self._memories, *arguments)
         logits = np.asarray(logits)[:, : self.model.tokenizer.size]
         if not np.isfinite(logits.max()):

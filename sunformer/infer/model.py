@@ -3,14 +3,12 @@
 import functools
 from typing import TYPE_CHECKING
 
-import jax
-from jax.stages import Wrapped
-
 from sunformer.data.encoding import Encoder
 from sunformer.errors import UserError
 from sunformer.infer.stored import StoredModel
 from sunformer.infer.weights import Held, held_weights
 from sunformer.ops.backends import KernelConfig
+from sunformer.ops.dispatch import Function
 from sunformer.perf.programs import KeptProgram
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Params, Tree, map_named
@@ -38,12 +36,10 @@ class Model:
         self.weights = held_weights(plain, self.policy, lambda: self.outline)
 
         # Each runs the function of its name in programs.py.
-        self.logits, self.loss = self._program("logits"), self._program("loss")
-        self.empty = self._program("empty", static=(1, 2))
-        self.read = self._program("read", donated=(1,))
-        self.remember = self._program("remember", donated=(1,))
-        self.step = self._program("step", donated=(1,))
-        self.sample = self._program("sample", static=(6,), donated=(1,))
+        self.logits, self.loss, self.empty = map(self._program, ("logits", "loss", "empty"))
+        self.read, self.remember, self.step, self.sample = (
+            self._program(x, updates_pools=True) for x in ("read", "remember", "step", "sample")
+        )
 
     @functools.cached_property
     def _outlined(self) -> tuple["Transformer", Params]:
@@ -68,21 +64,19 @@ class Model:
 
         return nnx.merge(nnx.graphdef(self.outline), self._nested(weights))
 
-    def _program(
-        self, name: str, static: tuple[int, ...] = (), donated: tuple[int, ...] = ()
-    ) -> KeptProgram:
-        def make() -> Wrapped:
+    def _program(self, name: str, updates_pools: bool = False) -> KeptProgram:
+        def make() -> Function:
             from sunformer.infer import programs
 
             def run(weights: Held, *rest: Tree) -> Tree:
                 return getattr(programs, name)(self.with_weights(weights), *rest)
 
             _ = self.outline  # made outside the trace
-            return jax.jit(run, static_argnums=static, donate_argnums=donated)
+            return run
 
         is_ours = not self.architecture.block and self._kernels in (None, KernelConfig())
         key = [name, repr(self.architecture), self.policy.to_json()] if is_ours else None
-        return KeptProgram(make, self.weights, key)
+        return KeptProgram(make, self.weights, key, updates_pools)
 
     def encoder(self, template: str = "{text}") -> Encoder:
         completion_only = self.stored.usage.completion_only

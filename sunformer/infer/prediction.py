@@ -1,6 +1,7 @@
 """A head's logits, or a generator's text, for each record."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Unpack
 
 import numpy as np
@@ -35,7 +36,9 @@ def logits_of(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
     )
     packed = pack(framing, data, numbers, None, 1, length, full_rows=True)
 
-    batches = packed.sweep(min(max(TOKENS_AT_ONCE // length, 1), packed.row_count))
+    rows = max(TOKENS_AT_ONCE // length, 1)  # those that are left over go one by one
+    whole = packed.row_count // rows
+    batches = chain(islice(packed.sweep(rows), whole), packed.sweep(1, first=whole * rows))
     found = [np.asarray(model.logits(x.inputs, None, x.packing))[is_read(x)] for x in batches]
     if not np.isfinite(logits := np.concatenate(found, dtype=float)).all():
         raise UserError(NOT_FINITE)
@@ -83,7 +86,7 @@ def predictions(
 
     kept, done = -(-(model.architecture.context or 0) // 2), 0
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
-        for group in in_groups(records, 4096 if classifies else 64):
+        for group in in_groups(records, 4096 if classifies else 256):
             found: Iterable[np.ndarray | str]
             if model.task == "token_classification":
                 found = _by_word(model, encoder, group, notes)

@@ -50,6 +50,7 @@ def sample(
     pools: list[Pool],
     memories: list[Pool],
     turn: Turn,
+    last: Tokens,
     own: View,
     source: View | None,
     size: int,
@@ -70,7 +71,7 @@ def sample(
         chosen = now.chosen.at[now.count].set(tokens)
         return _Progress(now.count + 1, tokens.clip(0), left, chosen, pools), taken + live
 
-    blank = jnp.zeros((STEPS_AT_ONCE, len(turn.tokens)), jnp.int32)
-    start = _Progress(jnp.int32(0), turn.tokens, turn.left, blank, pools), blank[0]
+    blank = jnp.zeros((STEPS_AT_ONCE, len(last)), jnp.int32)
+    start = _Progress(jnp.int32(0), last, turn.left, blank, pools), blank[0]
     end, taken = jax.lax.while_loop(lambda state: goes_on(state[0]), advance, start)
     return (end.chosen, taken), end.pools

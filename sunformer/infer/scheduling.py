@@ -10,6 +10,8 @@ from sunformer.infer.decoding import Decoder, limit_of
 from sunformer.infer.turns import STEPS_AT_ONCE, Turn
 from sunformer.ops import sampling
 
+_FEW_ROWS = 4  # the last ones go on in a smaller program
+
 
 class Sampling(NamedTuple):
     temperature: float = 0.0
@@ -36,7 +38,10 @@ def sampled(
     """A request's number and its next tokens, at most `steps` at a time. A stop token ends it."""
     rows, model = len(decoder.tokens), decoder.model
     is_stop = np.isin(np.arange(model.tokenizer.size), list(stop_tokens))
-    waiting, seated = collections.deque(range(len(requests))), dict[int, int]()
+    order = list(range(len(requests)))
+    if model.task == "seq2seq":  # long sources have long outputs, which should not be the last
+        order.sort(key=lambda number: -len(requests[number].prompt))
+    waiting, seated = collections.deque(order), dict[int, int]()
     while waiting or seated:
         free = [row for row in range(rows) if row not in seated][: len(waiting)]
         if arrivals := {row: waiting.popleft() for row in free}:
@@ -46,16 +51,17 @@ def sampled(
             request.draws = request.rng.random(request.left)
         seated |= arrivals
 
-        left, draws = np.zeros(rows, np.int32), np.zeros((STEPS_AT_ONCE, rows), np.float32)
-        for row, number in seated.items():
-            left[row], own = requests[number].left, requests[number].draws[:STEPS_AT_ONCE]
-            draws[: len(own), row] = own
+        size = _FEW_ROWS if len(seated) <= _FEW_ROWS <= rows // 2 else rows
+        left, draws = np.zeros(size, np.int32), np.zeros((STEPS_AT_ONCE, size), np.float32)
+        for place, number in enumerate(seated.values()):
+            left[place], own = requests[number].left, requests[number].draws[:STEPS_AT_ONCE]
+            draws[: len(own), place] = own
         # Prompts are read faster together, so the device goes on until a quarter of the rows wait.
-        ends = np.int32([steps, rows - -(-rows // 4) if waiting else 0])
-        turn = Turn(decoder.last_tokens(), left, draws, sampling.settings(*how), is_stop, *ends)
-        new = decoder.sample(turn)
-        for row, number in list(seated.items()):
-            request, tokens = requests[number], new[row]
+        fewest = rows * 3 // 4 if waiting else _FEW_ROWS * (size >= 2 * _FEW_ROWS)
+        turn = Turn(left, draws, sampling.settings(*how), is_stop, *np.int32([steps, fewest]))
+        new = decoder.sample([*seated, *[0] * (size - len(seated))], turn)
+        for (row, number), tokens in zip(list(seated.items()), new, strict=False):
+            request = requests[number]
             request.left = 0 if is_stop[tokens[-1]] else request.left - len(tokens)
             request.draws = request.draws[len(tokens) :]
             yield number, tokens

@@ -10,7 +10,6 @@ Numbers = np.ndarray | jax.Array
 
 
 class Turn(NamedTuple):
-    tokens: Numbers  # (rows,): the last of each, which is not yet in the cache
     left: Numbers  # (rows,): how many more each may take
     draws: Numbers  # (STEPS_AT_ONCE, rows)
     settings: Numbers  # of ops/sampling.py

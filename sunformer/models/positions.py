@@ -46,7 +46,8 @@ def rotate(
     """Turns each pair of the first features by its own angle, in float32."""
     pairs, x = len(frequencies), x.astype(jnp.float32)
     angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # Otherwise XLA computes these again for each head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
     turned, rest = jnp.split(x, [2 * pairs], axis=-1)
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, axis=-1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)

@@ -83,23 +83,9 @@ def attend(
     bias: Float[Array, "H S"] | None = None,
 ) -> Float[Array, "T H E"]:
     """In float32. `window` and `bias` count back from the last slot that a token sees."""
-    width = view.table.shape[1]
-    how = scale, min(window or width, width), kernels
-    return _attend(
-        q.astype(jnp.float32), pool, view, bias, how, _choice("paged_attention", kernels)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _attend(
-    q: Array,
-    pool: Pool,
-    view: View,
-    bias: Array | None,
-    how: tuple[float, int, KernelConfig],
-    choice: Choice,
-) -> Array:
-    return choice.run(lambda kernels, *xs: kernels.forward(*xs, *how), q, pool, view, bias)
+    width, choice = view.table.shape[1], _choice("paged_attention", kernels)
+    how, q = (scale, min(window or width, width), kernels), q.astype(jnp.float32)
+    return choice.run(lambda own, *arrays: own.forward(*arrays, *how), q, pool, view, bias)
 
 
 def _rotated(x: Array) -> Array:

@@ -1,19 +1,22 @@
 """Compiled programs that a later process loads whole. JAX's own cache would have it trace them."""
 
 import contextlib
+import math
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 import jax
 import jaxlib.version
 from jax.experimental import serialize_executable
-from jax.stages import Compiled, Wrapped
+from jax.stages import Compiled, Lowered
 
 from sunformer.files import replacing
 from sunformer.ops import native
+from sunformer.ops.dispatch import Function
+from sunformer.perf.allocator import release_freed_memory
 from sunformer.perf.caches import compiled_folder
 from sunformer.perf.keys import code_version, digest
 from sunformer.perf.machine import core_count
@@ -22,15 +25,29 @@ from sunformer.trees import Tree
 _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations"
 
 
+@contextlib.contextmanager
+def _outside_jaxs_cache() -> Iterator[None]:
+    """A program that came from there would lose its machine code when it was stored again."""
+    usual = jax.config.values[setting := "jax_persistent_cache_min_compile_time_secs"]
+    jax.config.update(setting, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, usual)
+
+
 class KeptProgram:
-    """`make()` gives a jitted function of some weights and other arguments.
+    """`make()` gives a function of some weights and other arguments.
 
     `key` must decide all that it computes, and the weights' shapes. Without one, nothing is kept.
-    Arguments that are Python integers must be static.
+    Arguments that are Python integers are static.
     """
 
-    def __init__(self, make: Callable[[], Wrapped], weights: Tree, key: object | None) -> None:
-        self._make, self._weights, self._key = make, weights, key
+    def __init__(
+        self, make: Callable[[], Function], weights: Tree, key: object | None, donates: bool
+    ) -> None:
+        """If it `donates`, the first argument's memory is used for the results."""
+        self._make, self._weights, self._key, self._donates = make, weights, key, donates
         self._loaded: dict[Hashable, Compiled] = {}
 
     def __call__(self, *arguments: Tree) -> Tree:
@@ -38,6 +55,7 @@ class KeptProgram:
         form = tree, tuple(x if type(x) is int else (x.shape, x.dtype) for x in leaves)
         if form not in self._loaded:
             self._loaded[form] = self._load(str(form), arguments)
+            release_freed_memory()
         return self._loaded[form](self._weights, *(x for x in arguments if type(x) is not int))
 
     def _load(self, form: str, arguments: tuple[Tree, ...]) -> Compiled:
@@ -48,13 +66,23 @@ class KeptProgram:
                 for symbol in handlers:
                     native.target(symbol)
                 return serialize_executable.deserialize_and_load(*stored, execution_devices=devices)
-        compiled = self._make().lower(self._weights, *arguments).compile()
-        if path:
-            with contextlib.suppress(OSError, NotImplementedError):
-                stored = [native.registered, *serialize_executable.serialize(compiled)]
-                with replacing(path, binary=True) as file:
-                    file.write(zlib.compress(pickle.dumps(stored), 1))
+        if not path:
+            return self._lowered(arguments, "run").compile()
+        with _outside_jaxs_cache():
+            compiled = self._lowered(arguments, "kept").compile()
+        with contextlib.suppress(OSError, NotImplementedError):
+            stored = [native.registered, *serialize_executable.serialize(compiled)]
+            with replacing(path, binary=True) as file:
+                file.write(zlib.compress(pickle.dumps(stored), 1))
         return compiled
+
+    def _lowered(self, arguments: tuple[Tree, ...], name: str) -> Lowered:
+        """The name is part of its key in JAX's cache."""
+        function = self._make()
+        function.__name__ = name
+        static = [n for n, x in enumerate(arguments, start=1) if type(x) is int]
+        jitted = jax.jit(function, static_argnums=static, donate_argnums=[1] * self._donates)
+        return jitted.lower(self._weights, *arguments)
 
     def _path(self, form: str) -> Path | None:
         is_on = self._key is not None and jax.config.values["jax_enable_compilation_cache"]

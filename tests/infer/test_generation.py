@@ -152,9 +152,9 @@ def test_characters_spelt_as_byte_tokens_come_out_whole(model, prompt, count):
 
 
 def test_equal_prompts_are_each_sampled_on_their_own(model):
-    records, how = [Record("", "a")] * 80, {"temperature": 50, "max_new_tokens": 12}
+    records, how = [Record("", "a")] * 300, {"temperature": 50, "max_new_tokens": 12}
     texts = [x for _, x in predictions(model, records, "{text}", collections.Counter(), **how)]
-    assert len(set(texts)) == 80
+    assert len(set(texts)) == 300
 
 
 def test_a_search_that_cannot_fit_in_memory_is_refused(model):

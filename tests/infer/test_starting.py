@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ import sunformer
 from sunformer.cli.main import COMMANDS
 from sunformer.infer.stored import StoredModel
 from sunformer.perf import mapped
+from sunformer.perf.programs import KeptProgram
 
 WATCHED = """
 import sys
@@ -65,6 +67,18 @@ def test_weights_are_read_once_until_their_file_changes(folder, monkeypatch):
     sunformer.load_model(folder, policy="int8")
     sunformer.load_model(folder)
     assert len(reads) == 3
+
+
+def test_a_program_that_is_kept_twice_still_runs(request):
+    usual = jax.config.values[setting := "jax_persistent_cache_min_compile_time_secs"]
+    request.addfinalizer(lambda: jax.config.update(setting, usual))
+    jax.config.update(setting, 0)
+    for key in (None, "one", "another", "another"):
+        jax.clear_caches()
+        program = KeptProgram(
+            lambda: lambda w, x: jax.numpy.tanh(w * x) / 3, np.ones(9), key, False
+        )
+        np.testing.assert_allclose(program(np.ones(9)), np.tanh(1) / 3, rtol=1e-6)
 
 
 def test_a_damaged_or_full_cache_costs_only_time(tmp_path, monkeypatch):
