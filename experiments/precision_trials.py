@@ -66,7 +66,7 @@ class OtherUnits(Format):
     def linear(
         self,
         x: jax.Array,
-        kernel: jax.Array,
+        kernel: Weight,
         bias: jax.Array | None = None,
         scale: Probe | None = None,
         **options: Any,

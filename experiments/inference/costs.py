@@ -1,5 +1,6 @@
 """What int8 and 4 bits cost in loss, and what a start costs in time and memory."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -68,7 +69,7 @@ def starting(names: Sequence[str], rounds: int) -> Finding:
 
     def row(name: str, seconds: np.ndarray, *memory: str) -> Row:
         columns = "peak, MB", "less JAX's", "weights and cache", "ratio"
-        cells = dict.fromkeys(columns, "") | dict(zip(columns, memory, strict=False))
+        cells: Row = dict(itertools.zip_longest(columns, memory, fillvalue=""))
         return {"command": f"`{name}`", "first output, s": spread(seconds, ".2f")} | cells
 
     seconds, floor = measure(sys.executable, "-uc", "import jax; print()")

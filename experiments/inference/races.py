@@ -95,23 +95,16 @@ def decoding(names: Sequence[str], peers: Peers, count: int, rounds: int) -> Fin
     for name in names:
         model, columns = sunformer.load_model(name, policy="int8"), {}
         passages = model.tokenizer.encode(text)[: 8 * _LONG].reshape(8, -1).astype(int)
-        cases = {f"batch {n}": (passages[:n, :_SHORT], count, 1) for n in (1, 8)}
-        for case, (*work, scale) in (
-            cases | {f"prompt of {_LONG}": (passages[:1], 1, _LONG)}
-        ).items():
-            rates = _race(
-                peers.decoding(name, *work), functools.partial(_decoding, name, *work), rounds
-            )
-            columns[case] = {contender: scale * x for contender, x in rates.items()}
-        shares = {
-            case: f"{np.median(columns[case][OURS]) / len(x) * weight_bytes(model) / most:.0%}"
-            for case, (x, *_) in cases.items()
-        }
-        share = dict.fromkeys(columns, "") | shares
-        finding.parts[name] = [
-            *_rows(columns),
-            {"contender": f"int8's share of {most / 1e9:.1f} GB/s"} | share,
-        ]
+        shares: Row = {"contender": f"int8's share of {most / 1e9:.1f} GB/s"}
+        for batch, length, new in (1, _SHORT, count), (8, _SHORT, count), (1, _LONG, 1):
+            prompts, is_long = passages[:batch, :length], length == _LONG
+            ours = functools.partial(_decoding, name, prompts, new)
+            rates = _race(peers.decoding(name, prompts, new), ours, rounds)
+            case = f"prompt of {length}" if is_long else f"batch {batch}"
+            columns[case] = {k: x * (length if is_long else 1) for k, x in rates.items()}
+            share = np.median(rates[OURS]) / batch * weight_bytes(model) / most
+            shares[case] = "" if is_long else f"{share:.0%}"
+        finding.parts[name] = [*_rows(columns), shares]
         results[name] = _raw(columns)
     return finding
 

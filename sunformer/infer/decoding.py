@@ -98,7 +98,7 @@ class Decoder:
         while len(tokens):
             size = _LONG_CHUNK if len(tokens) > _LONG_CHUNK * 3 // 4 else _SHORT_CHUNK
             part, *view = (_padded(x[:size], size) for x in (tokens, rows, ends))
-            self.pools = self.model.read(self.pools, part, View(self._table.copy(), *view))
+            self.pools = self.model.read(self.pools, part, View.of(self._table, *view))
             tokens, rows, ends = tokens[size:], rows[size:], ends[size:]
         if self._memories:
             self._encode(prompts)
@@ -127,14 +127,14 @@ class Decoder:
             size = sum(len(x) for *_, x in group)
             size = bucket(size, 0) if size > _LONG_CHUNK else size + -size % _SOURCE_UNIT
             tokens, *view = (_padded(x, size) for x in _in_a_row(group))
-            seen = View(self._source_table.copy(), *view)
+            seen = View.of(self._source_table, *view)
             self._memories = self.model.remember(self._memories, tokens, seen)
 
     def _fed(self, rows: Sequence[int]) -> tuple[np.ndarray, View, View | None]:
         """Those rows' last tokens, and what they see of themselves and of their sources."""
         held, at = [self.tokens[row] for row in rows], np.array(rows, np.int32)
-        own = View(self._table, at, np.array(list(map(len, held)), np.int32))
-        source = View(self._source_table, at, self._source_ends[at]) if self._memories else None
+        own = View.of(self._table, at, np.array(list(map(len, held)), np.int32))
+        source = View.of(self._source_table, at, self._source_ends[at]) if self._memories else None
         return np.array([x[-1] if x else 0 for x in held], np.int32), own, source
 
     def sample(self, rows: Sequence[int], turn: Turn) -> list[list[int]]:
@@ -186,7 +186,7 @@ def _packed(stretches: Sequence[Stretch], width: int) -> Iterator[list[Stretch]]
     """In groups of at most `width` tokens, longest first."""
     left = sorted(stretches, key=lambda x: -len(x[2]))
     while left:
-        group, later, room = [], [], width
+        group, later, room = list[Stretch](), list[Stretch](), width
         for stretch in left:
             fits = len(stretch[2]) <= room
             (group if fits else later).append(stretch)

@@ -100,7 +100,7 @@ def _add_rotation(writer: gguf.GGUFWriter, a: Architecture, kind: str) -> None:
         return float(f"{(frequencies[0] / frequencies[1]) ** len(frequencies):.4g}")
 
     base, factor = base_of(a.frequencies), 1 / a.frequencies[0]
-    factors = rotary_frequencies(a.head_size, base) / np.float32(a.frequencies)
+    factors = rotary_frequencies(a.head_size, base) / np.array(a.frequencies, np.float32)
     writer.add_rope_dimension_count(a.head_size)
     writer.add_rope_freq_base(base)
     if a.window_frequencies:

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gguf import GGUFWriter, TokenType
 
@@ -57,7 +57,7 @@ def add_vocabulary(
     writer.add_add_bos_token(bool(prefix))
     writer.add_add_eos_token(bool(suffix))
     ends = [*suffix, *ends]
-    marks = {
+    marks: dict[Callable[[int], None], Sequence[int | None]] = {
         writer.add_bos_token_id: [*prefix, tokenizer.marks.get("bos"), *ends],
         writer.add_eos_token_id: ends,
         writer.add_eot_token_id: ends[1 + len(suffix) :],

@@ -35,7 +35,7 @@ def narrowest_within(model: Model, batches: Sequence[Batch], budget: float | Non
 
     @jax.jit
     def predict(weights: Held, batch: Batch) -> Array:
-        logits = model.with_weights(weights)(batch.inputs, None, batch.packing)
+        logits = model.with_weights(weights)(jnp.asarray(batch.inputs), None, batch.packing)
         return logits if model.task in OF_EACH_OUTPUT else jax.nn.log_softmax(logits)
 
     @jax.jit

@@ -38,7 +38,7 @@ def step(
 
 
 class _Progress(NamedTuple):
-    count: Array
+    steps: Array
     tokens: Array  # (rows,): those to feed next
     left: Array
     chosen: Array  # (STEPS_AT_ONCE, rows)
@@ -58,20 +58,22 @@ def sample(
     """The tokens (STEPS_AT_ONCE, rows), and how many of them each row took."""
     backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"
 
+    draws, settings, left = map(jnp.asarray, (turn.draws, turn.settings, turn.left))
+
     def goes_on(now: _Progress) -> Array:
-        return (now.count < turn.steps) & ((now.left > 0).sum() > turn.fewest_rows)
+        return (now.steps < turn.steps) & ((now.left > 0).sum() > turn.fewest_rows)
 
     def advance(state: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
         now, taken = state
         live = now.left > 0
         view = own._replace(ends=jnp.where(live, own.ends + taken, 0))
         logits, pools = step(model, now.pools, memories, now.tokens, view, source)
-        tokens = sampling.choose(logits, turn.draws[now.count], turn.settings, size, backend)
+        tokens = sampling.choose(logits, draws[now.steps], settings, size, backend)
         left = jnp.where(live & (tokens >= 0) & ~turn.is_stop[tokens], now.left - 1, 0)
-        chosen = now.chosen.at[now.count].set(tokens)
-        return _Progress(now.count + 1, tokens.clip(0), left, chosen, pools), taken + live
+        chosen = now.chosen.at[now.steps].set(tokens)
+        return _Progress(now.steps + 1, tokens.clip(0), left, chosen, pools), taken + live
 
     blank = jnp.zeros((STEPS_AT_ONCE, len(last)), jnp.int32)
-    start = _Progress(jnp.int32(0), last, turn.left, blank, pools), blank[0]
+    start = _Progress(jnp.int32(0), last, left, blank, pools), blank[0]
     end, taken = jax.lax.while_loop(lambda state: goes_on(state[0]), advance, start)
     return (end.chosen, taken), end.pools

@@ -58,7 +58,9 @@ def sampled(
             draws[: len(own), place] = own
         # Prompts are read faster together, so the device goes on until a quarter of the rows wait.
         fewest = rows * 3 // 4 if waiting else _FEW_ROWS * (size >= 2 * _FEW_ROWS)
-        turn = Turn(left, draws, sampling.settings(*how), is_stop, *np.int32([steps, fewest]))
+        turn = Turn(
+            left, draws, sampling.settings(*how), is_stop, *np.array([steps, fewest], np.int32)
+        )
         new = decoder.sample([*seated, *[0] * (size - len(seated))], turn)
         for (row, number), tokens in zip(list(seated.items()), new, strict=False):
             request = requests[number]

@@ -75,7 +75,7 @@ def _head_input_sizes(a: Architecture, weights: dict[str, np.ndarray]) -> np.nda
 
 
 def _flattened(held: Held) -> mapped.Arrays:
-    arrays = {}
+    arrays: mapped.Arrays = {}
     for name, w in held.items():
         parts = vars(w) if isinstance(w, Quantized) else {"": w}
         arrays |= {f"{name}:{part}": np.asarray(x) for part, x in parts.items() if x is not None}

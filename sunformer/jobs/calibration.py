@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from sunformer.data.batches import Batch, Split, Windows
+from sunformer.data.batches import Batch, Windows
 from sunformer.data.cache import tokenize
-from sunformer.data.packing import framing_of, pack
+from sunformer.data.packing import Packed, framing_of, pack
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.infer.model import Model
@@ -50,7 +50,7 @@ def calibrate_model(
     )
 
 
-def _split(model: Model, source: Source, rows: int) -> Split:
+def _split(model: Model, source: Source, rows: int) -> Packed | Windows:
     a, length = model.architecture, model.stored.usage.seq_len or min(model.seq_len, _USUAL_LENGTH)
     encoder = model.encoder(source.config.template)
     data = tokenize(source, dataclasses.replace(encoder, seq_len=length, needs_labels=False))

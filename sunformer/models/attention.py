@@ -213,10 +213,11 @@ class CrossAttention(nnx.Module):
         self.out = Linear(inner, a.width, bias=bias, std=output_std(a), rngs=rngs)
         self.core.on_mesh = self.out.sums_parts = True
 
-    def remember(self, memory: Array, scales: Probes = None) -> list[Array]:
+    def remember(self, memory: Array, scales: Probes = None) -> tuple[Array, Array]:
         """Keys and values."""
         kv = self.kv(memory, scales).reshape(*memory.shape[:2], -1, self.architecture.head_size)
-        return jnp.split(kv, 2, axis=2)
+        k, v = jnp.split(kv, 2, axis=2)
+        return k, v
 
     def __call__(
         self, x: Array, memory: Array | Pool, mask: Mask, key: Array | None, scales: Probes

@@ -44,6 +44,11 @@ class View(NamedTuple):
     rows: Array  # (T,), as is ends
     ends: Array
 
+    @classmethod
+    def of(cls, *arrays: np.ndarray) -> "View":
+        """From copies, since the host changes its own while the device may still be reading."""
+        return cls._make(np.array(x, np.int32) for x in arrays)
+
     def last_slots(self, pool: Pool) -> Array:
         """Or one past the pool, for padding."""
         return jnp.where(self.ends > 0, self.table[self.rows, self.ends - 1], pool.k.shape[1])
@@ -143,8 +148,8 @@ def _store_natively(pool: Pool, slots: Array, k: Array, v: Array) -> Pool:
 def _attend_natively(
     q: Array, pool: Pool, view: View, bias: Array | None, scale: float, window: int, _: KernelConfig
 ) -> Array:
-    how = {"scale": np.float32(scale), "window": np.int64(window)}
-    return native.call("SunformerAttendPaged", [*pool, q, *view, bias], {"y": q}, None, **how)["y"]
+    operands, how = [*pool, q, *view, bias], (np.float32(scale), np.int64(window))
+    return native.call("SunformerAttendPaged", operands, {"y": q}, scale=how[0], window=how[1])["y"]
 
 
 XLA.register("paged_store", Kernels(_store_on_xla))
