@@ -12,6 +12,7 @@ from experiments.trials import Runs, each_seed, job_of
 from experiments.workloads import Settings, Weights
 from sunformer import Format, HeadroomRule, Policy, ScaleStatistics, ScalingRule
 from sunformer.config.files import updated
+from sunformer.ops.quantized import Weight
 from sunformer.precision.probes import Probe
 from sunformer.store.workdir import Record
 from sunformer.training import snapshot

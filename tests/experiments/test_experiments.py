@@ -13,6 +13,7 @@ from sunformer.perf.timing import Timing
 
 SHORT = {
     "faults": "healthy",
+    "inference": "sentences",
     "int8": "rounding",
     "network": "rates",
     "throughput": "gpt2",
@@ -44,6 +45,12 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         pytest.param("gpu --toy --parts=whole_rows,packed_records,gpt2", 3, marks=NEEDS_TORCH),
         pytest.param(
             "int8 --models=distilbert/distilgpt2 --steps=2 --length=16", 2, marks=pytest.mark.hub
+        ),
+        pytest.param(
+            "inference --decoder=distilbert/distilgpt2 --llama_cpp= --new_tokens=2 --sentences=4 "
+            "--text_bytes=999 --rounds=1",
+            5,
+            marks=pytest.mark.hub,
         ),
         ("network --toy --ranks=2 --rates=1000 --rounds=1", 4),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),

@@ -56,7 +56,8 @@ def test_each_family_continues_alike(case, changes, tmp_path):
     assert sunformer.export(model, out := tmp_path / "out", format="gguf")["files"] == [
         "model.gguf"
     ]
-    assert their_tokens(out, text) == (prompt := encode_prompt(model, text)).tolist()
+    prompt = encode_prompt(model, text)
+    assert their_tokens(out, text) == prompt.tolist()
     request, decoder = Request(prompt, np.random.default_rng(0)), Decoder(model, [prompt], 20, 1)
     ((_, tokens),) = sampled(decoder, [request], 20, Sampling(), model.stop_tokens)
     assert len(want := bytes(x for x in tokens if x < 256)) > 5
@@ -67,7 +68,7 @@ def test_pieces_with_bytes_to_fall_back_on_are_merged_alike(tmp_path):
     own = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>"))
     own.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], vocab_size=70)
-    own.train_from_iterator("they will say that the cost in cafes is 12 a day".split(), trainer)
+    own.train_from_iterator(TEXT[:35].split() * 2 + ["they", "say"], trainer)
     spec = json.loads(own.to_str())
     vocab = spec["model"]["vocab"]
     vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
