@@ -13,6 +13,7 @@ from sunformer.infer.gguf_vocabulary import add_vocabulary
 from sunformer.infer.stored import StoredModel
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
+from sunformer.models.families.family import Gguf
 from sunformer.models.hub.config import write_architecture
 from sunformer.models.hub.weights import Weights, split_rows, their_names, with_fixed_biases
 from sunformer.models.positions import rotary_frequencies
@@ -21,16 +22,15 @@ log = logging.getLogger("sunformer")
 
 _ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 _USUAL_CONTEXT = 2048  # for a model that has no limit
-_FULL_EVERY = 6  # layers, in Gemma 3
 
 
 def write_gguf(model: StoredModel, path: Path) -> None:
     a, kind = model.architecture, _kind_of(model.architecture)
     if model.tokenizer is None:
         raise UserError(f"{model.name} has no tokenizer.json, which a GGUF file needs")
-    writer, tokenizer = gguf.GGUFWriter(path, kind), HubTokenizer(model.tokenizer.files())
+    writer, tokenizer = gguf.GGUFWriter(path, kind.name), HubTokenizer(model.tokenizer.files())
     add_vocabulary(writer, tokenizer, a.vocab_size, model.stop_tokens, a.task != "next_token")
-    _add_sizes(writer, a)
+    _add_sizes(writer, a, kind)
     if a.positions == "rotary":
         _add_rotation(writer, a, kind)
     if not a.causal:
@@ -50,29 +50,26 @@ def write_gguf(model: StoredModel, path: Path) -> None:
         writer.close()
 
 
-def _kind_of(a: Architecture) -> str:
-    """llama.cpp's name for it. Each of its architectures has one activation, and few settings."""
+def _kind_of(a: Architecture) -> Gguf:
     if not (kind := FAMILIES[a.family].gguf):
         raise UserError(f"llama.cpp does not run {a.family}; export it as hf")
     write_architecture(a, {})  # refuses what is not of the family
-    gelus = {"gelu", "gelu_tanh"}
-    fixed = {"silu"} if kind in ("llama", "qwen2", "qwen3") else gelus
-    fixed = {"relu"} if kind == "t5" and not a.gated else fixed
-    full = range(_FULL_EVERY - 1, a.layers, _FULL_EVERY)
+    fixed = (not a.gated and kind.ungated_activations) or kind.activations
+    full = tuple(range(every - 1, a.layers, every)) if (every := kind.full_every) else None
     lacks = {
         f"head for {a.task}": a.labels and not (a.pools and a.pooler == "tanh"),
         f"activation {a.activation}": a.activation not in fixed,
-        "such order of windows": kind == "gemma3" and a.window and a.full_layers != tuple(full),
-        "bias in attention": kind in ("qwen3", "gemma3") and a.attention_bias,
+        "such order of windows": a.window and full not in (None, a.full_layers),
+        "bias in attention": a.attention_bias and not kind.attention_bias,
     }
     if what := next((name for name, applies in lacks.items() if applies), None):
         raise UserError(f"llama.cpp's {a.family} has no {what}; export it as hf")
     return kind
 
 
-def _add_sizes(writer: gguf.GGUFWriter, a: Architecture) -> None:
+def _add_sizes(writer: gguf.GGUFWriter, a: Architecture, kind: Gguf) -> None:
     context = a.context or _USUAL_CONTEXT
-    if a.window and a.family == "gemma3":
+    if a.window and kind.full_every:
         writer.add_sliding_window(a.window)
     elif a.window and a.window < context:
         log.warning("llama.cpp has no window here, so the context is cut to %d", a.window)
@@ -93,7 +90,7 @@ def _add_sizes(writer: gguf.GGUFWriter, a: Architecture) -> None:
         writer.add_decoder_start_token_id(a.start_token)
 
 
-def _add_rotation(writer: gguf.GGUFWriter, a: Architecture, kind: str) -> None:
+def _add_rotation(writer: gguf.GGUFWriter, a: Architecture, kind: Gguf) -> None:
     """As a base and one factor where the frequencies allow, and else as a factor for each."""
 
     def base_of(frequencies: tuple[float, ...]) -> float:
@@ -106,7 +103,7 @@ def _add_rotation(writer: gguf.GGUFWriter, a: Architecture, kind: str) -> None:
     if a.window_frequencies:
         writer.add_rope_freq_base_swa(base_of(a.window_frequencies))
     if not np.allclose(factors, factor, rtol=1e-4):
-        if kind != "llama":
+        if not kind.interleaved:
             raise UserError(f"llama.cpp's {a.family} has no such rope_scaling; export it as hf")
         writer.add_tensor("rope_freqs.weight", factors)
     elif factor != 1:
@@ -114,9 +111,9 @@ def _add_rotation(writer: gguf.GGUFWriter, a: Architecture, kind: str) -> None:
         writer.add_rope_scaling_factor(factor)
 
 
-def _tensors(a: Architecture, weights: Weights, kind: str) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(a: Architecture, weights: Weights, kind: Gguf) -> Iterator[tuple[str, np.ndarray]]:
     """Each has a row for each output."""
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], max(a.layers, a.encoder_layers))
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[kind.name], max(a.layers, a.encoder_layers))
     for parameter, x in with_fixed_biases(a, weights).items():
         if a.task == "masked_token" and parameter.startswith("head/"):
             continue
@@ -130,7 +127,7 @@ def _tensors(a: Architecture, weights: Weights, kind: str) -> Iterator[tuple[str
         pairs = zip(prefixed, their_names(a, parameter), strict=True)
         parts = split_rows(a, rows, len(prefixed))
         for number, (spellings, own) in enumerate(zip(pairs, parts, strict=True)):
-            if kind == "llama" and layer.endswith("qkv") and number < 2:  # it turns neighbours
+            if kind.interleaved and layer.endswith("qkv") and number < 2:
                 halves = own.reshape(-1, 2, a.head_size // 2, *own.shape[1:])
                 own = halves.swapaxes(1, 2).reshape(own.shape)
             found = (names.get_name(name.removesuffix(ending)) for name in spellings)

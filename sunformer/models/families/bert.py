@@ -1,6 +1,6 @@
 """BERT: bidirectional, with a norm after each branch and an embedding of token types."""
 
-from sunformer.models.families.family import Family, in_blocks, usual_keys, words
+from sunformer.models.families.family import Family, Gguf, in_blocks, usual_keys, words
 
 ENCODER = {"causal": False, "norm": "post", "embedding_norm": True, "final_norm": False}
 ENCODER |= {"epsilon": 1e-12, "head_bias": True, "transform": "gelu"}
@@ -47,5 +47,5 @@ FAMILY = Family(
     },
     classifier={"head/dense": "~pooler.dense", "head/projection": "classifier"},
     copies={"cls.predictions.decoder.bias": "cls.predictions.bias"},
-    gguf="bert",
+    gguf=Gguf("bert"),
 )

@@ -4,6 +4,7 @@ from sunformer.models.families.family import (
     SCORE,
     Family,
     Fields,
+    Gguf,
     Stored,
     checked,
     in_blocks,
@@ -51,5 +52,5 @@ FAMILY = Family(
     ),
     classifier=SCORE,
     qkv_by_head=True,
-    gguf="bloom",
+    gguf=Gguf("bloom"),
 )

@@ -1,7 +1,7 @@
 """DistilBERT: BERT without token types, under other names."""
 
 from sunformer.models.families import bert
-from sunformer.models.families.family import Family, in_blocks, usual_aliases, words
+from sunformer.models.families.family import Family, Gguf, in_blocks, usual_aliases, words
 
 FAMILY = Family(
     traits=bert.ENCODER | {"pooler": "relu"},
@@ -33,5 +33,5 @@ FAMILY = Family(
     | {"head/projection": "vocab_projector"},
     classifier={"head/dense": "pre_classifier", "head/projection": "classifier"},
     unused=(r"^vocab_\w+\.",),
-    gguf="bert",
+    gguf=Gguf("bert"),
 )

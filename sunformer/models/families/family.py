@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, ModelConfig
@@ -17,6 +17,17 @@ ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swi
 BIASES = ("attention_bias", "mlp_bias", "norm_bias")
 NO_BIAS = dict.fromkeys(BIASES, False)
 SCORE = {"head/projection": "score"}  # a decoder's classifier
+
+
+class Gguf(NamedTuple):
+    """An architecture of llama.cpp, which is code with few settings."""
+
+    name: str
+    activations: tuple[str, ...] = ("gelu", "gelu_tanh")
+    ungated_activations: tuple[str, ...] | None = None  # if they differ
+    attention_bias: bool = True  # whether it may have one
+    interleaved: bool = False  # its rotation turns neighbours, and takes a factor for each pair
+    full_every: int | None = None  # if it has a window, one in so many layers has none
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +68,7 @@ class Family:
     copies: dict[str, str] = dataclasses.field(default_factory=dict)
     embedding_copies: tuple[str, ...] = ()  # tensors that must equal the token embedding
     unused: tuple[str, ...] = ()  # patterns of tensors that Transformers leaves out too
-    gguf: str | None = None  # llama.cpp's architecture, if it has one
+    gguf: Gguf | None = None
 
     def completed(self, fields: Fields) -> Fields:
         """`fields` over the traits. A size that is None follows from the others."""

@@ -6,6 +6,7 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.families import llama, qwen3
 from sunformer.models.families.family import (
     Fields,
+    Gguf,
     Stored,
     checked,
     full_layers,
@@ -75,5 +76,5 @@ FAMILY = dataclasses.replace(
             "mlp_out_norm": "post_feedforward_layernorm",
         },
     ),
-    gguf="gemma3",
+    gguf=Gguf("gemma3", attention_bias=False, full_every=6),
 )

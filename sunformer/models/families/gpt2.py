@@ -6,6 +6,7 @@ from sunformer.models.families.family import (
     SCORE,
     Family,
     Fields,
+    Gguf,
     Value,
     in_blocks,
     usual_aliases,
@@ -57,5 +58,5 @@ FAMILY = Family(
     | {"head/projection": "lm_head"},
     classifier=SCORE,
     transposed=False,
-    gguf="gpt2",
+    gguf=Gguf("gpt2"),
 )

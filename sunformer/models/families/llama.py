@@ -10,6 +10,7 @@ from sunformer.models.families.family import (
     SCORE,
     Family,
     Fields,
+    Gguf,
     Stored,
     checked,
     in_blocks,
@@ -87,5 +88,5 @@ FAMILY = Family(
         },
     ),
     classifier=SCORE,
-    gguf="llama",
+    gguf=Gguf("llama", ("silu",), interleaved=True),
 )

@@ -6,6 +6,7 @@ from sunformer.errors import UserError
 from sunformer.models.families import llama
 from sunformer.models.families.family import (
     Fields,
+    Gguf,
     Stored,
     checked,
     full_layers,
@@ -41,5 +42,5 @@ FAMILY = dataclasses.replace(
     derived=llama.FAMILY.derived
     + words("use_sliding_window sliding_window max_window_layers layer_types"),
     read=_read,
-    gguf="qwen2",
+    gguf=Gguf("qwen2", ("silu",)),
 )

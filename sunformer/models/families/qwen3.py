@@ -3,7 +3,7 @@
 import dataclasses
 
 from sunformer.models.families import llama, qwen2
-from sunformer.models.families.family import in_blocks
+from sunformer.models.families.family import Gguf, in_blocks
 
 FAMILY = dataclasses.replace(
     qwen2.FAMILY,
@@ -16,5 +16,5 @@ FAMILY = dataclasses.replace(
     names=llama.FAMILY.names
     | in_blocks("layers", {"attention/query_norm": "self_attn.q_norm"})
     | in_blocks("layers", {"attention/key_norm": "self_attn.k_norm"}),
-    gguf="qwen3",
+    gguf=Gguf("qwen3", ("silu",), attention_bias=False),
 )

@@ -6,6 +6,7 @@ from sunformer.models.families.family import (
     NO_BIAS,
     Family,
     Fields,
+    Gguf,
     Stored,
     checked,
     in_blocks,
@@ -95,5 +96,5 @@ FAMILY = Family(
     classifier={},
     embedding_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
     unused=(r"EncDecAttention\.relative_attention_bias\.weight$",),
-    gguf="t5",
+    gguf=Gguf("t5", ungated_activations=("relu",)),
 )
