@@ -22,6 +22,7 @@ Stretch = tuple[int, int, np.ndarray]  # a row, a position, and the tokens from 
 
 def bucket(size: int, least: int) -> int:
     """The next power of two, or past 512 the next multiple of that."""
+    size = int(size)
     return max(least, 1 << (size - 1).bit_length()) if size <= 512 else -(-size // 512) * 512
 
 
@@ -78,7 +79,7 @@ class Decoder:
     ) -> None:
         sizes = [(len(opening(model, x)) - 1, limit_of(model, x, new_tokens)) for x in prompts]
         self.model, self._beams, self.width = model, beams, bucket(max(map(sum, sizes)), 128)
-        self.slots = rows * bucket(max(read + beams * limit for read, limit in sizes), 128)
+        self.slots = int(rows) * bucket(max(read + beams * limit for read, limit in sizes), 128)
         _refuse_if_too_large(model, rows := rows * beams, beams, self.width, self.slots)
         self._table = np.zeros((rows, self.width), np.int32)
         self._reserved = np.zeros(rows, int)  # columns of the table
@@ -88,7 +89,7 @@ class Decoder:
         width = longest and bucket(longest, _LONG_CHUNK)
         self._source_table = np.zeros((rows, width), np.int32)
         self._source_ends = np.zeros(rows, np.int32)
-        self.pools, self._memories = model.empty(self.slots, rows // beams * width)
+        self.pools, self._memories = model.empty(self.slots, int(rows // beams) * width)
 
     def start(self, prompts: Mapping[int, np.ndarray], new_tokens: int) -> None:
         """Gives those rows, and the beams after each, new prompts. What any row has in the cache

@@ -60,7 +60,7 @@ def generate(
       prompts: each is a text, or a chat as a list of `{"role": ..., "content": ...}`.
       temperature, top_k, top_p, seed: of sampling. A temperature of 0 is greedy.
       first_row: a prompt's draws follow from the seed and its number. These are counted from here,
-        so a long list gives the same texts when it is passed in parts.
+        so a long list gives the same texts when it is passed in parts, but for rounding.
       beams: above 1, a beam search.
       stop: more texts or token ids that end a continuation, and are left out of it.
       on_text: called with a prompt's number and each new piece of its text. A beam search knows

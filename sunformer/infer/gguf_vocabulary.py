@@ -25,11 +25,16 @@ _SPLITTERS = {
     (_BY_CASE + r"\p{N}" + _REST.replace(r"\n]*", r"\n/]*", 1),): "tekken",
     (r" ?[^(\s|[.,!?…。，、।۔،])]+",): "bloom",
 }
+_NO_TEXT = "ÿ"  # the byte 0xFF, which UTF-8 never has. Without an end of text, it takes token 11
 _NO_MERGE = "∅ ∅"  # it needs one, and no byte is spelt like this
 
 
 def add_vocabulary(
-    writer: GGUFWriter, tokenizer: HubTokenizer, size: int, ends: Sequence[int], has_suffix: bool
+    writer: GGUFWriter,
+    tokenizer: HubTokenizer,
+    size: int,
+    ends: Sequence[int | None],
+    has_suffix: bool,
 ) -> None:
     """With `size` tokens. `ends` stop a continuation, and a prompt has no suffix."""
     spec = json.loads(tokenizer.files()[SPEC])
@@ -56,7 +61,7 @@ def add_vocabulary(
         raise _unknown("puts several tokens at one end of a text")
     writer.add_add_bos_token(bool(prefix))
     writer.add_add_eos_token(bool(suffix))
-    ends = [*suffix, *ends]
+    ends = [*suffix, *ends] or _found(tokenizer, _NO_TEXT)
     marks: dict[Callable[[int], None], Sequence[int | None]] = {
         writer.add_bos_token_id: [*prefix, tokenizer.marks.get("bos"), *ends],
         writer.add_eos_token_id: ends,

@@ -122,6 +122,12 @@ def test_the_context_is_never_passed(model, caplog):
         sunformer.generate(model, "x" * 41)
 
 
+def test_numpy_integers_serve(model):
+    for how in ({"max_new_tokens": 3}, {"max_new_tokens": 3, "beams": 2}):
+        texts = sunformer.generate(model, "a", **{k: np.int64(x) for k, x in how.items()})
+        assert texts == sunformer.generate(model, "a", **how)
+
+
 def test_sampling_follows_its_seed(model):
     a, b, c = (
         sunformer.generate(model, "a", temperature=5, seed=x, max_new_tokens=30) for x in (1, 1, 2)

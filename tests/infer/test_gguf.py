@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -62,6 +63,16 @@ def test_each_family_continues_alike(case, changes, tmp_path):
     ((_, tokens),) = sampled(decoder, [request], 20, Sampling(), model.stop_tokens)
     assert len(want := bytes(x for x in tokens if x < 256)) > 5
     assert continued(out, text, 20).startswith(want)
+
+
+def test_a_run_on_bytes_ends_at_no_byte_of_a_text(small_config, tmp_path):
+    sunformer.train(small_config(train__steps=60), tmp_path / "run")
+    sunformer.export(tmp_path / "run", out := tmp_path / "out", format="gguf")
+    assert (
+        gguf.GGUFReader(out / "model.gguf").fields["tokenizer.ggml.eos_token_id"].contents() == 255
+    )
+    want = sunformer.generate(sunformer.load_model(tmp_path / "run"), "7 tim", max_new_tokens=9)
+    assert continued(out, "7 tim", 9).decode().startswith(want)
 
 
 def test_pieces_with_bytes_to_fall_back_on_are_merged_alike(tmp_path):
