@@ -86,11 +86,13 @@ def each_task(data: Path, scratch: Path) -> dict[str, Job]:
     second: Settings = {"data.pair_column": "second"}
     intents: Settings = {"data.label_column": "intents"}
     pairs, shares = (_constructed(scratch, x) for x in ("classification", "regression"))
+    slower = _pairs, 2, second, 32, 2e-4
     return {
         "Banking77": banking(data),
         "WNUT 17": Job("token_classification", "entity_f1", wnut, _sentences, 2, {}),
-        "Tatoeba, constructed pairs": Job("classification", "matthews", pairs, _pairs, 1, second),
-        "Tatoeba, constructed scores": Job("regression", "pearson", shares, _pairs, 1, second),
+        # With the others' rate and one epoch, most seeds of both sides stay at chance.
+        "Tatoeba, constructed pairs": Job("classification", "matthews", pairs, *slower),
+        "Tatoeba, constructed scores": Job("regression", "pearson", shares, *slower),
         # With the others' batch and rate, and half the epochs, it learns only that labels are rare.
         "NLU++": Job("multi_label", "micro_f1", folds, _intents, 24, intents, 16, 5e-4),
     }
