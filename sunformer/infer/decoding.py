@@ -16,7 +16,8 @@ from sunformer.ops.paged import View
 from sunformer.perf.machine import available_memory_bytes
 
 NOT_FINITE = "the logits are not finite; in float16, use `sunformer calibrate`'s policy"
-_SHORT_CHUNK, _LONG_CHUNK, _SOURCE_UNIT = 16, 128, 32
+_CHUNKS = 16, 128, 512  # of prompts' tokens
+_SHORT_SOURCE, _SOURCE_UNIT = 128, 32
 Stretch = tuple[int, int, np.ndarray]  # a row, a position, and the tokens from there on
 
 
@@ -86,7 +87,7 @@ class Decoder:
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
 
         longest = max(map(len, prompts)) if model.architecture.encoder_layers else 0
-        width = longest and bucket(longest, _LONG_CHUNK)
+        width = longest and bucket(longest, _SHORT_SOURCE)
         self._source_table = np.zeros((rows, width), np.int32)
         self._source_ends = np.zeros(rows, np.int32)
         self.pools, self._memories = model.empty(self.slots, int(rows // beams) * width)
@@ -97,7 +98,7 @@ class Decoder:
         stretches = [self._seat(row, prompt, new_tokens) for row, prompt in prompts.items()]
         tokens, rows, ends = _in_a_row(stretches)
         while len(tokens):
-            size = _LONG_CHUNK if len(tokens) > _LONG_CHUNK * 3 // 4 else _SHORT_CHUNK
+            size = max((x for x in _CHUNKS if len(tokens) > x * 3 // 4), default=_CHUNKS[0])
             part, *view = (_padded(x[:size], size) for x in (tokens, rows, ends))
             self.pools = self.model.read(self.pools, part, View.of(self._table, *view))
             tokens, rows, ends = tokens[size:], rows[size:], ends[size:]
@@ -126,7 +127,7 @@ class Decoder:
             self._source_ends[row : row + beams] = len(source)
         for group in _packed([(row, 0, x) for row, x in sources.items()], width):
             size = sum(len(x) for *_, x in group)
-            size = bucket(size, 0) if size > _LONG_CHUNK else size + -size % _SOURCE_UNIT
+            size = bucket(size, 0) if size > _SHORT_SOURCE else size + -size % _SOURCE_UNIT
             tokens, *view = (_padded(x, size) for x in _in_a_row(group))
             seen = View.of(self._source_table, *view)
             self._memories = self.model.remember(self._memories, tokens, seen)
