@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import native
+from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
@@ -75,7 +76,7 @@ def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
 def _run(x: jax.Array, gate: jax.Array | None, how: _How) -> jax.Array:
     def run(x: jax.Array, gate: jax.Array | None) -> jax.Array:
         arrays = present({"x": as_rows(x), "gate": as_rows(gate)})
-        return _activate(vary_like(arrays, arrays), how).reshape(x.shape)
+        return _activate(how, vary_like(arrays, arrays)).reshape(x.shape)
 
     return sharded_like(run, x)(x, gate)
 
@@ -114,19 +115,14 @@ def _either_way(arrays: Arrays, how: _How) -> Arrays:
     return how.choice.run_per_row(lambda x, a: x.forward(a, how.function), arrays, _AXES)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _activate(arrays: Arrays, how: _How) -> jax.Array:
-    return _forward(arrays, how)[0]
-
-
-def _forward(arrays: Arrays, how: _How) -> tuple[jax.Array, Arrays]:
+def _forward(how: _How, arrays: Arrays) -> tuple[jax.Array, Arrays]:
     saved = {name: narrow(x, how.stored) for name, x in arrays.items()}
     return _either_way(saved, how)["out"].astype(arrays["x"].dtype), saved
 
 
-def _backward(how: _How, saved: Arrays, d_out: jax.Array) -> tuple[Arrays]:
+def _backward(how: _How, saved: Arrays, d_out: jax.Array, _: object) -> tuple[Arrays]:
     gradients = _either_way(saved | {"d_out": d_out}, how)
     return (present({"x": gradients["out"], "gate": gradients.get("d_gate")}),)
 
 
-_activate.defvjp(_forward, _backward)
+_activate = differentiable(lambda *arguments: _forward(*arguments)[0], _forward, _backward)

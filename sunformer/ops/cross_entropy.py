@@ -19,6 +19,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import cuda, int8, native, product
+from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import (
     CUDA,
     NATIVE,
@@ -183,7 +184,7 @@ def _run(x: jax.Array, *others: jax.Array | None, loss: _Loss) -> jax.Array:
         )
         arrays = {name: a.astype(jnp.float32) for name, a in arrays.items()}
         arrays["targets"] = targets.ravel().astype(jnp.int32)
-        return _summed(vary_like(arrays, arrays), loss)
+        return _summed(loss, vary_like(arrays, arrays))
 
     return sharded_like(run, like=x.sum())(x, *others)
 
@@ -299,22 +300,28 @@ def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
         arrays["table"] = narrow(arrays["table"] - centre(arrays["table"]), loss.read_as(0, 1))
     elif loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
         arrays["table"] = narrow(arrays["table"], "bfloat16")
-    return loss.choice.run_per_row(lambda kernels, a: kernels.forward(a, loss, both), arrays, _AXES)
+    plain = loss._replace(dtype="float32", formats=("float32",) * 3)
+    softmax = functools.partial(_softmax_on_xla, plain)
+    return loss.choice.run_per_row(
+        lambda kernels, a: kernels.forward(a, loss, both),
+        arrays | {"weights": jax.lax.stop_gradient(arrays["weights"])},
+        _AXES,
+        reference=functools.partial(_over_chunks, plain, both, product.on_xla, softmax),
+    )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _summed(arrays: Arrays, loss: _Loss) -> jax.Array:
+def _alone(loss: _Loss, arrays: Arrays) -> jax.Array:
     return _compute(arrays, loss, both=False)["losses"].sum()
 
 
-def _forward(arrays: Arrays, loss: _Loss) -> tuple[jax.Array, Arrays]:
+def _forward(loss: _Loss, arrays: Arrays) -> tuple[jax.Array, Arrays]:
     found = _compute(arrays, loss, both=True)
     gradients = {"x": found["dx"], "table": found["d_table"], "bias": found.get("d_bias")}
     return found["losses"].sum(), present(gradients)
 
 
-def _backward(_: _Loss, gradients: Arrays, g: jax.Array) -> tuple[Given]:
+def _backward(_loss: _Loss, gradients: Arrays, g: jax.Array, _: object) -> tuple[Given]:
     return ({name: x * g for name, x in gradients.items()} | {"targets": None, "weights": None},)
 
 
-_summed.defvjp(_forward, _backward)
+_summed = differentiable(_alone, _forward, _backward)

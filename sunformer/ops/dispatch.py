@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from sunformer.errors import UserError
-from sunformer.ops import cuda, native
+from sunformer.ops import cuda, derivatives, native
 from sunformer.ops.sharding import Arrays, Axes, Given, call_per_row, present, rows_of
 from sunformer.plugins import load_plugin
 from sunformer.trees import Tree
@@ -35,7 +35,7 @@ def _absent(*_: object) -> NoReturn:
 
 
 class Kernels(NamedTuple):
-    """Passes written by hand. The op calls them in its own terms, inside its `custom_vjp`."""
+    """Passes written by hand. The op calls them in its own terms, in its two passes."""
 
     forward: Function
     backward: Function = _absent
@@ -148,9 +148,17 @@ class Choice(NamedTuple):
         return on_platform(call, self.kernels, *arrays)
 
     def run_per_row(
-        self, call: Function, arrays: Given, axes: Axes, on_xla_too: bool = False
+        self,
+        call: Function,
+        arrays: Given,
+        axes: Axes,
+        on_xla_too: bool = False,
+        reference: Function | None = None,
     ) -> Arrays:
-        """The same, for kernels that XLA cannot map or split. Arrays that are None are left out."""
+        """The same, for kernels that XLA cannot map or split. Arrays that are None are left out.
+
+        Its derivatives are those of `reference(arrays)`, or else of the XLA kernels.
+        """
 
         def mapped(kernels: Kernels, arrays: Arrays) -> Arrays:
             kernel = functools.partial(call, kernels)
@@ -158,7 +166,10 @@ class Choice(NamedTuple):
             return kernel(arrays) if splits_itself else call_per_row(kernel, arrays, axes)
 
         given, xla = present(arrays), XLA.kernels(self.op)
-        return self.run(mapped, given) if given[rows_of(given, axes)].size else call(xla, given)
+        if not given[rows_of(given, axes)].size:
+            return call(xla, given)
+        reference = reference or functools.partial(call, xla)
+        return derivatives.like(reference, functools.partial(self.run, mapped), given)
 
 
 def for_dtypes(*dtypes: str | None) -> list[Backend]:

@@ -4,12 +4,13 @@ An operand has one scale, a power of two, since that is what a GPU's own product
 from the data at every call. An infinity or a NaN makes it NaN, and so shows in the result.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from sunformer.ops.derivatives import like
 from sunformer.ops.dtypes import narrow_product
 from sunformer.ops.largest import reference as largest
 
@@ -42,5 +43,14 @@ def multiply(
     """(M, K) by (N, K), giving (M, N) in `dtype`."""
     # XLA turns this very pattern into one float8 product. The scaled values are exact.
     wide = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
-    left, right = (x.values.astype(wide) * x.scale.astype(wide) for x in (a, b))
-    return narrow_product("MK,NK", left, right, dtype, bias)
+
+    def product(a: Quantized, b: Quantized, bias: jax.Array | None) -> jax.Array:
+        left, right = (x.values.astype(wide) * x.scale.astype(wide) for x in (a, b))
+        return narrow_product("MK,NK", left, right, dtype, bias)
+
+    return like(_refuse, product, a, b, bias)
+
+
+def _refuse(*_: object) -> NoReturn:
+    """A tangent would be rounded to float8 at its primal's scale."""
+    raise NotImplementedError("a product in float8 has only a first derivative, in reverse mode")

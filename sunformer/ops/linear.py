@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import float8, int8, product
+from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import STORAGE, floats, narrow, storage_name
-from sunformer.ops.product import Multiplier, Products
+from sunformer.ops.product import Multiplier, Products, Times
 from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
@@ -43,7 +44,11 @@ class _Form(NamedTuple):
         def call(kernels: Kernels, a: Arrays) -> Arrays:
             return function(functools.partial(kernels.forward, self.tiles), a)
 
-        return self.choice.run_per_row(call, arrays, _AXES, by_shard)
+        def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> Times:
+            return product.on_xla(None, spec, b, "float32", sums)
+
+        reference = functools.partial(function, unrounded)
+        return self.choice.run_per_row(call, arrays, _AXES, by_shard, reference)
 
 
 def linear(
@@ -102,15 +107,15 @@ def _run(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, form: _Form) -
     def run(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
         # The float32 view takes the gradient, and the product reads the kernel as it is stored.
         wide = jax.tree.map(lambda w: w.astype(jnp.float32), (kernel, bias))
-        arrays = as_rows(x), *wide, jax.lax.stop_gradient(kernel)
-        y = _linear(*vary_like(arrays, arrays), form)
+        arrays = as_rows(x), *wide, kernel
+        y = _linear(form, *vary_like(arrays, arrays))
         return y.reshape(*x.shape[:-1], y.shape[1])
 
     return sharded_like(run, x)(x, kernel, bias)
 
 
 def _forward(
-    x: jax.Array, _: jax.Array, bias: jax.Array | None, kernel: jax.Array, form: _Form
+    form: _Form, x: jax.Array, _: jax.Array, bias: jax.Array | None, kernel: jax.Array
 ) -> tuple[jax.Array, Tree]:
     def forward(by: Multiplier, a: Arrays) -> Arrays:
         times = by("MK,NK" if form.transposed else "MK,KN", a["kernel"], format)
@@ -137,7 +142,9 @@ def _forward(
     return y, (saved, None if bias is None else ())
 
 
-def _backward(form: _Form, residuals: Tree, dy: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(
+    form: _Form, residuals: Tree, dy: jax.Array, _: object
+) -> tuple[jax.Array | None, ...]:
     saved, has_bias = residuals[0], residuals[1] is not None
     rounded = functools.cache(functools.partial(narrow, dy))
     of_input, of_weights = (format or form.backward for format in form.products[1:])
@@ -173,5 +180,4 @@ def _backward(form: _Form, residuals: Tree, dy: jax.Array) -> tuple[jax.Array | 
     return dx, found["d_kernel"], found.get("d_bias"), None
 
 
-_linear = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(4,))
-_linear.defvjp(_forward, _backward)
+_linear = differentiable(lambda *arguments: _forward(*arguments)[0], _forward, _backward)

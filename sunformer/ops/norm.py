@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import cuda, ffi, native
+from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import (
     CUDA,
     NATIVE,
@@ -102,7 +102,7 @@ def _run(x: jax.Array, y: jax.Array | None, affine: Tree, norm: _Norm) -> Pair:
     def run(x: jax.Array, y: jax.Array | None, affine: Tree) -> tuple[jax.Array, ...]:
         rows, *wide = jax.tree.map(lambda a: a.astype(jnp.float32), (as_rows(x), *affine))
         arrays = rows, as_rows(y), *wide
-        return tuple(z.reshape(x.shape) for z in _add_norm(*vary_like(arrays, arrays), norm))
+        return tuple(z.reshape(x.shape) for z in _add_norm(norm, *vary_like(arrays, arrays)))
 
     return sharded_like(run, x)(x, y, affine)
 
@@ -173,22 +173,20 @@ CUDA.register("add_norm", Kernels(_cuda_forward, _cuda_backward), refusal=_cuda_
 
 
 def _compute(
-    x: jax.Array, y: jax.Array | None, gain: jax.Array, bias: jax.Array | None, norm: _Norm
+    norm: _Norm, x: jax.Array, y: jax.Array | None, gain: jax.Array, bias: jax.Array | None
 ) -> Pair:
     arrays = {"x": x, "y": y, "gain": gain, "bias": bias}
     results = norm.choice.run_per_row(lambda kernels, a: kernels.forward(a, norm), arrays, _AXES)
     return results.get("sum", x), results["out"]
 
 
-def _forward(*arguments: Tree) -> tuple[Pair, Pair]:
-    x, y, gain, bias = custom_vjp_primal_tree_values(arguments[:4])
-    total, out = _compute(x, y, gain, bias, arguments[4])
-    return (total, out), (total, gain)
+def _forward(norm: _Norm, *arrays: Tree) -> tuple[Pair, Pair]:
+    total, out = _compute(norm, *arrays)
+    return (total, out), (total, arrays[2])
 
 
-def _backward(norm: _Norm, saved: Pair, cotangents: Tree) -> tuple[jax.Array | None, ...]:
-    total, gain = saved
-    d_sum, d_out = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+def _backward(norm: _Norm, saved: Pair, g: Tree, _: object) -> tuple[jax.Array | None, ...]:
+    (total, gain), (d_sum, d_out) = saved, g
     d_out = jnp.zeros_like(total) if d_out is None else d_out
     arrays = {"x": total, "gain": gain, "d_out": d_out, "d_sum": d_sum}
     results = norm.choice.run_per_row(lambda kernels, a: kernels.backward(a, norm), arrays, _AXES)
@@ -197,5 +195,4 @@ def _backward(norm: _Norm, saved: Pair, cotangents: Tree) -> tuple[jax.Array | N
     return dx, dy, d_gain, d_bias if norm.has_bias else None
 
 
-_add_norm = jax.custom_vjp(_compute, nondiff_argnums=(4,))
-_add_norm.defvjp(_forward, _backward, symbolic_zeros=True)
+_add_norm = differentiable(_compute, _forward, _backward)

@@ -3,32 +3,37 @@
 import functools
 
 import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import zero_from_primal
 
 from sunformer.ops import native
+from sunformer.ops.derivatives import differentiable, like
 from sunformer.ops.dispatch import NATIVE, XLA, Backend, Function, Kernels, choose
 from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
 from sunformer.trees import Tree
 
+_How = tuple[Function, str, Backend]
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+
 def recomputed(
     function: Function, stored: str, backend: Backend, x: jax.Array, *rest: Tree
 ) -> Tree:
     """`function(x, *rest)`, which saves only its arguments. `stored` must hold x exactly."""
-    return function(x, *rest)
+    return _recomputed((function, stored, backend), x, *rest)
 
 
-def _forward(function: Function, stored: str, _: Backend, x: jax.Array, *rest: Tree) -> Tree:
-    return function(x, *rest), (x.astype(stored), x[:0], rest)
+def _forward(how: _How, x: jax.Array, *rest: Tree) -> Tree:
+    return how[0](x, *rest), (x.astype(how[1]), x[:0], rest)
 
 
-def _backward(function: Function, _: str, backend: Backend, saved: Tree, g: Tree) -> Tree:
-    x, like, rest = saved
-    x = after(as_rows(x), as_rows(jax.tree.leaves(g)[0]), backend).reshape(x.shape)
-    return jax.vjp(function, x.astype(like.dtype), *rest)[1](g)
+def _backward(how: _How, saved: Tree, g: Tree, _: object) -> Tree:
+    (function, _, backend), (x, empty, rest) = how, saved
+    x = after(as_rows(x), as_rows(jnp.atleast_1d(jax.tree.leaves(g)[0])), backend).reshape(x.shape)
+    out, pull_back = jax.vjp(function, x.astype(empty.dtype), *rest)
+    return pull_back(jax.tree.map(lambda y, g: zero_from_primal(y) if g is None else g, out, g))
 
 
-recomputed.defvjp(_forward, _backward)
+_recomputed = differentiable(lambda how, *xs: how[0](*xs), _forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -51,7 +56,8 @@ in_step.defvjp(lambda *arguments: (in_step(*arguments), None), _step_back)
 def after(x: jax.Array, earlier: jax.Array, backend: Backend) -> jax.Array:
     """x, in its own place, as a value that the compiler cannot have before `earlier`."""
     choice = choose("after", "auto" if backend is not XLA and is_on_one_device() else "xla")
-    return choice.run(lambda kernels, *both: kernels.forward(*both), x, earlier)
+    run = functools.partial(choice.run, lambda kernels, *both: kernels.forward(*both))
+    return like(lambda x, _: x, run, x, earlier)
 
 
 def _on_native(*both: jax.Array) -> jax.Array:

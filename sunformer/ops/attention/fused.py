@@ -9,21 +9,24 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
+from sunformer.ops.attention import reference
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
 from sunformer.ops.attention.scores import along_diagonals, written_out
 from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.derivatives import differentiable, like
 from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, on_platform
 from sunformer.ops.sharding import vary_like
 from sunformer.trees import Tree
 
 Plans = tuple[tuple[str, AttentionPlan], ...]  # by platform
+_How = tuple[Options, Plans]
+_Results = tuple[jax.Array, jax.Array]
 
 
 def attend(operands: Operands, options: Options, plans: Plans) -> tuple[jax.Array, jax.Array]:
     """The output (B, T, H, E) and the float32 log-sum-exp (B, H, T)."""
-    return _attend(vary_like(operands, operands), options, plans)
+    return _attend((options, plans), vary_like(operands, operands))
 
 
 def _kernels(plan: AttentionPlan) -> Kernels:
@@ -61,26 +64,32 @@ def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool)
     return on_platform(run, dict(plans), arrays)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _attend(operands: Operands, options: Options, plans: Plans) -> tuple[jax.Array, jax.Array]:
-    out, peak, logsum = forward(operands, dataclasses.replace(options, forward_only=True), plans)
+def _alone(how: _How, operands: Operands) -> _Results:
+    out, peak, logsum = forward(operands, dataclasses.replace(how[0], forward_only=True), how[1])
     return out, peak + logsum
 
 
-def _attend_forward(primals: Tree, options: Options, plans: Plans) -> tuple[Tree, Tree]:
-    operands = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    saved = forward(operands, options, plans)
-    # Residuals hold no static values, so the structure says whether the bias needs a gradient.
-    wants_bias = () if primals.bias is not None and primals.bias.perturbed else None
-    return (saved.out, saved.peak + saved.logsum), (operands, saved, wants_bias)
+def _attend_forward(how: _How, operands: Operands) -> tuple[_Results, tuple[Operands, Softmax]]:
+    def unfused(operands: Operands) -> Softmax:
+        out, lse = reference.attend(operands, how[0])
+        return Softmax(out, jnp.zeros_like(lse), lse)
+
+    saved = like(unfused, lambda x: forward(x, *how), operands)
+    return (saved.out, saved.peak + saved.logsum), (operands, saved)
 
 
-def _attend_backward(options: Options, plans: Plans, residuals: Tree, cotangents: Tree) -> Tree:
-    operands, saved, wants_bias = residuals
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+def _attend_backward(how: _How, residuals: Tree, g: Tree, wanted: Tree) -> tuple[Operands]:
+    (operands, saved), (d_out, d_lse), wants_bias = residuals, g, bool(wanted[0].bias)
     d_out = jnp.zeros_like(saved.out) if d_out is None else d_out
-    gradients = backward((operands, saved, d_out, d_lse), options, plans, wants_bias is not None)
+
+    def unfused(arrays: Backward) -> Gradients:
+        (_, lse), pull_back = jax.vjp(lambda x: reference.attend(x, how[0]), arrays[0])
+        (found,) = pull_back((arrays[2], jnp.zeros_like(lse) if d_lse is None else arrays[3]))
+        return Gradients(*found[:3], found.bias if wants_bias else None)
+
+    arrays = operands, saved, d_out, d_lse
+    gradients = like(unfused, lambda x: backward(x, *how, wants_bias), arrays)
     return (Operands(*gradients, *[None] * 5),)
 
 
-_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+_attend = differentiable(_alone, _attend_forward, _attend_backward)

@@ -1,0 +1,132 @@
+"""Derivatives of any order, forward and reverse, for ops whose first gradient is a kernel.
+
+`jax.custom_vjp` has no forward mode. Here an op's tangent is a linear primitive, whose transpose is
+the op's own backward pass: `jax.grad` runs that alone. Anything more differentiates the two passes,
+and there each kernel takes the derivatives of a reference in plain JAX.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from sunformer.ops.sharding import vary_like
+from sunformer.trees import Tree
+
+Function = Callable[..., Tree]
+Leaves = Sequence[jax.Array]
+
+
+def like(reference: Function, kernel: Function, *arguments: Tree) -> Tree:
+    """`kernel(*arguments)`, with the derivatives of `reference`."""
+
+    def rule(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        out, found = run(*primals), jax.jvp(reference, primals, tangents)[1]
+        return out, jax.tree.map(lambda x, t: vary_like(t.astype(x.dtype), x), out, found)
+
+    run = jax.custom_jvp(lambda *xs: kernel(*xs))
+    run.defjvp(rule)
+    return run(*arguments)
+
+
+def differentiable(compute: Function, forward: Function, backward: Function) -> Function:
+    """An op of `(how, *arguments)`, where `how` is static.
+
+    Args:
+      compute: the op, where no derivative is asked for.
+      forward: takes the same, and gives the result and what to save.
+      backward: takes `how`, what was saved, the result's cotangent and a flag for each argument's
+        leaf that says if it is wanted. It gives the arguments' cotangents. None is zero, both ways.
+    """
+
+    def rule(how: object, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        out, saved = forward(how, *primals)
+        (results, out_tree), (held, saved_tree) = map(jax.tree.flatten, (out, saved))
+        moved, in_tree = jax.tree.flatten(tangents)
+        wanted = [not isinstance(x, SymbolicZero) for x in moved]
+        are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
+
+        def pull_back(held: Leaves, cotangents: Leaves) -> Leaves:
+            g = out_tree.unflatten(_among(cotangents, are_floats, itertools.repeat(None)))
+            flags = in_tree.unflatten(wanted)
+            found = backward(how, saved_tree.unflatten(held), g, flags)
+            each = jax.tree.broadcast(found, flags, is_leaf=lambda x: x is None)
+            return list(itertools.compress(in_tree.flatten_up_to(each), wanted))
+
+        types = [jax.typeof(x).to_tangent_aval() for x in itertools.compress(results, are_floats)]
+        inputs = *held, *itertools.compress(moved, wanted)
+        found = _tangent.bind(*inputs, linear=_Linear(pull_back, len(held), tuple(types)))
+        zeros = (zero_from_primal(x, symbolic_zeros=True) for x in results)
+        return out, out_tree.unflatten(_among(found, are_floats, zeros))
+
+    op = jax.custom_jvp(compute, nondiff_argnums=(0,))
+    op.defjvp(rule, symbolic_zeros=True)
+    return op
+
+
+def _among(some: Leaves, flags: Sequence[bool], others: Tree) -> list[Tree]:
+    """`some` where the flags are true, and elsewhere what `others` has in that place."""
+    own = iter(some)
+    return [next(own) if flag else other for flag, other in zip(flags, others, strict=False)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linear:
+    """A map that is given by its transpose. Its operands are what was saved, and then tangents."""
+
+    pull_back: Callable[[Leaves, Leaves], Leaves]
+    held: int
+    types: tuple[jax.core.ShapedArray, ...]  # of its results
+
+    def zeros(self) -> list[jax.Array]:
+        return [ad.instantiate_zeros(ad.Zero(x)) for x in self.types]
+
+    def __call__(self, *operands: jax.Array) -> Leaves:
+        pull_back = functools.partial(self.pull_back, operands[: self.held])
+        found, push_forward = jax.vjp(pull_back, self.zeros())
+        pairs = zip(found, operands[self.held :], strict=True)
+        return push_forward([None if x is None else t for x, t in pairs])[0]
+
+
+def _transpose(cotangents: Tree, *operands: jax.Array, linear: _Linear) -> list[Tree]:
+    given = [None if isinstance(x, ad.Zero) else x for x in cotangents]
+    if all(x is None for x in given):
+        return [None] * len(operands)
+    found = linear.pull_back(operands[: linear.held], given)  # type: ignore[arg-type]
+    pairs = zip(found, operands[linear.held :], strict=True)
+    return [None] * linear.held + [x if ad.is_undefined_primal(t) else None for x, t in pairs]
+
+
+def _jvp(primals: Leaves, tangents: Tree, linear: _Linear) -> Tree:
+    return jax.jvp(linear, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _batched(operands: Leaves, axes: Sequence[int | None], linear: _Linear) -> Tree:
+    """It stays one primitive, so that its transpose is still the op's backward pass."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    held = linear.held
+    in_front = jax.vmap(lambda *xs: xs, tuple(axes[held:]), axis_size=size)(*operands[held:])
+    pull_back = jax.vmap(lambda xs, g: linear.pull_back(xs, g), (tuple(axes[:held]), 0))
+    types = tuple(map(jax.typeof, jax.vmap(linear.zeros, axis_size=size)()))
+    found = _tangent.bind(*operands[:held], *in_front, linear=_Linear(pull_back, held, types))
+    return found, [0] * len(found)
+
+
+def _evaluate(*operands: jax.Array, linear: _Linear) -> Leaves:
+    return linear(*operands)
+
+
+_tangent = Primitive("tangent")
+_tangent.multiple_results = True
+_tangent.def_impl(_evaluate)
+_tangent.def_abstract_eval(lambda *_, linear: linear.types)
+mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate))
+ad.primitive_transposes[_tangent] = _transpose
+ad.primitive_jvps[_tangent] = _jvp
+batching.primitive_batchers[_tangent] = _batched
