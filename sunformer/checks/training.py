@@ -40,7 +40,7 @@ ERRORS |= {"float8": 0.2, "int8": 0.05}
 
 
 def packed_batch(setup: Setup) -> Batch:
-    """Three records a row, and then padding."""
+    """Three records a row, and then padding. A model of pictures has patches for its tokens."""
     rng, shape = np.random.default_rng(0), (setup.feed.rows, setup.feed.length)
     inputs, targets = rng.integers(
         setup.network.transformer.vocab_size, size=(2, *shape), dtype=np.int32
@@ -48,9 +48,12 @@ def packed_batch(setup: Setup) -> Batch:
     segments = (np.sort(rng.integers(1, 5, shape)) % 4).astype(np.int32)
     source = (targets, segments) if setup.network.transformer.encoder_layers else ()
     keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
-    return Batch(
-        inputs, targets, (segments > 0).astype("f"), keys, Packing(segments, None, *source)
-    )
+    packing, a = Packing(segments, None, *source), setup.network.transformer
+    if a.patch_size:
+        packing = packing._replace(
+            patches=rng.standard_normal((*shape, a.channels * a.patch_size**2), "f")
+        )
+    return Batch(inputs, targets, (segments > 0).astype("f"), keys, packing)
 
 
 def _weights(setup: Setup) -> Tree:

@@ -107,7 +107,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
         "kernels.loss_chunk model.feed_forward model.experts model.capacity_factor "
-        "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience",
+        "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
+        "model.image_size model.patch_size model.channels",
     ),
     "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from jax.typing import ArrayLike
 
-from sunformer.data.batches import Examples, Work, epoch_order
+from sunformer.data.batches import Examples, Work, in_turn
 from sunformer.data.dataset import Dataset
 from sunformer.data.sources import DataConfig
 from sunformer.data.tokenizers import Tokenizer
@@ -36,11 +36,9 @@ class Arrays:
         return Work(math.nan, math.nan, math.nan)  # only the objective knows what a token is
 
     def draw(self, seed: int, step: int, share: range | None = None) -> Examples:
-        count = len(self.members)
-        epochs, places = np.divmod(step * self.rows + np.arange(self.rows), count)
-        chosen = [epoch_order(seed, int(x), count)[places[epochs == x]] for x in np.unique(epochs)]
+        chosen = in_turn(seed, step, self.rows, len(self.members))
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
-        return self._at(np.concatenate(chosen), keys, 1, share)
+        return self._at(chosen, keys, 1, share)
 
     def sweep(self, rows: int, share: range | None = None) -> Iterator[Examples]:
         """An objective knows of no padding, so the last examples fill their batches by repeats."""

@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     def real_tokens(self) -> tuple[Rows | int, Rows]:
         """How many are not padding: in an encoder's rows, and in the model's own."""
         own, source = self.packing.segments, self.packing.source_segments
+        if self.packing.patches is not None and own is None:
+            return 0, (self.weights > 0).sum() * self.inputs.shape[1]
         return 0 if source is None else (source > 0).sum(), (
             (self.weights if own is None else own) > 0
         ).sum()
@@ -92,6 +94,13 @@ def stream_work(rows: int, length: int) -> Work:
 @functools.lru_cache(2)
 def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch, 0]).permutation(count)
+
+
+def in_turn(seed: int, step: int, rows: int, count: int) -> np.ndarray:
+    """A step's examples, where each epoch has a new order and runs on into the next."""
+    epochs, places = np.divmod(step * rows + np.arange(rows), count)
+    each = (epoch_order(seed, int(x), count)[places[epochs == x]] for x in np.unique(epochs))
+    return np.concatenate(list(each))
 
 
 @dataclasses.dataclass(frozen=True)

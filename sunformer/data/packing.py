@@ -135,7 +135,7 @@ class Packed(Framing):
         """Writes one row. Its examples have segment ids from 1 on, and padding has 0."""
         inputs, targets, weights, key = (x[at] for x in batch[:4])
         packing = jax.tree.map(lambda x: x[at], batch.packing)
-        segments, places, source, source_segments, types = packing
+        segments, places, source, source_segments, types, _ = packing
         marked, own, encoded = np.zeros(self.length, bool), slice(0, 0), slice(0, 0)
         for number, member in enumerate(members):
             T, S = int(self.lengths[member]), int(self.source_lengths[member])

@@ -1,6 +1,7 @@
 """A source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from sunformer.data.columns import Chosen, Wanted, column_key, tagged_words
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
 from sunformer.data.readers import Notes
-from sunformer.data.sources import Source
+from sunformer.data.sources import PICTURE, Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
@@ -50,6 +51,9 @@ class Record(NamedTuple):
 
 def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iterator[Record]:
     """Plain text has a record on each line."""
+    if PICTURE in source.files.values():
+        yield from _of_pictures(source, keep)
+        return
     config = source.config
     named = config.text_column, config.target_column, config.label_column
     template = config.template if source.version > 1 else templates.TEXT
@@ -75,6 +79,19 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
         else:
             rows = _with_empty_lists(readers.json_rows(path), wanted, notes)
         yield from _by_row(rows, wanted, source.version, notes)
+
+
+def _of_pictures(source: Source, keep: Sequence[str]) -> Iterator[Record]:
+    """The text is a picture's path, and the label its first folder below the source's own."""
+    config = source.config
+    if column := next(filter(None, [*keep, config.text_column, config.label_column]), None):
+        raise UserError(f"{source.name} has pictures, and so no column {column!r}")
+    top = Path(config.path).expanduser()
+    top = top if top.is_dir() else Path(os.path.commonpath([x.parent for x in source.files]))
+    for row, path in enumerate(source.files, start=1):
+        folders = path.relative_to(top).parts[:-1]
+        label = clean_label(folders[0]) if folders else None
+        yield Record(str(path), str(path), label=label, row=row)
 
 
 def refuse_fields(source: Source) -> None:

@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import glob
 import logging
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,8 @@ log = logging.getLogger("sunformer")
 FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll"]
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
+PICTURE = "picture"  # the format of a file that is one record
+_PICTURE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 
 
@@ -119,13 +122,28 @@ def open_source(config: DataConfig, field: str = "data.path", rules: Rules | Non
     return source(dict.fromkeys(paths, "text"), [])
 
 
-def open_validation(config: DataConfig, rules: Rules | None = None) -> Source | None:
+def open_pictures(
+    config: DataConfig, field: str = "data.path", rules: Rules | None = None
+) -> Source:
+    """The pictures that `config.path` names, or else its tables of their paths."""
+    name, paths = f"{field}={config.path!r}", _find(config.path, field, rules or Rules())
+    if found := [x for x in paths if re.fullmatch(_PICTURE_SUFFIXES, x.suffix.lower())]:
+        _report("Left out %d files that are not pictures: %s", sorted(set(paths) - set(found)))
+        return Source(config, name, dict.fromkeys(found, PICTURE), [])
+    if {_format(path, config.format, DATA_VERSION) for path in paths} <= {"text"}:
+        raise UserError(f"{name} has no pictures, and is no table of their paths")
+    return open_source(config, field, rules).preferring("path", None, None)
+
+
+def open_validation(
+    config: DataConfig, rules: Rules | None = None, opener: Callable[..., Source] = open_source
+) -> Source | None:
     if config.validation_path is None:
         return None
     if (config.target_path is None) != (config.validation_target_path is None):
         raise UserError("data.target_path and data.validation_target_path must be set together")
     paths = {"path": config.validation_path, "target_path": config.validation_target_path}
-    return open_source(dataclasses.replace(config, **paths), "data.validation_path", rules)  # type: ignore[arg-type]
+    return opener(dataclasses.replace(config, **paths), "data.validation_path", rules)  # type: ignore[arg-type]
 
 
 def _find(path: str, field: str, rules: Rules) -> list[Path]:

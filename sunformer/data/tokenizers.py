@@ -308,6 +308,14 @@ def tokenizer_from_json(stored: JsonObject) -> Tokenizer:
         if (version := stored.get("version", 1)) > HUB_VERSION:
             raise UserError(f"the stored tokenizer's version {version} needs a newer sunformer")
         return HubTokenizer(stored["files"], version)
+    if stored["kind"] == "pictures":
+        from sunformer.data.preprocessors import VERSION, Preprocessor  # a subclass of ours
+
+        if stored["version"] > VERSION:
+            raise UserError(
+                f"the preprocessor's version {stored['version']} needs a newer sunformer"
+            )
+        return Preprocessor(stored["settings"], *stored["sizes"])
     marked = stored.get("marked", False)
     if stored["kind"] == "byte":
         return ByteTokenizer(marked)

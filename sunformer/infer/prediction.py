@@ -10,6 +10,8 @@ from tqdm import tqdm
 from sunformer.data.cache import Tokenized, index_of
 from sunformer.data.encoding import Encoder, Example
 from sunformer.data.packing import framing_of, pack
+from sunformer.data.pictures import batch_of, read_picture
+from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.streams import in_groups
@@ -60,6 +62,20 @@ def _by_word(
     return found
 
 
+def _of_pictures(model: Model, records: list[Record]) -> list[np.ndarray]:
+    """Those that are left over from whole batches go one by one."""
+    assert isinstance(model.tokenizer, Preprocessor)
+    rows, found = max(TOKENS_AT_ONCE // (model.architecture.context or 1), 1), list[np.ndarray]()
+    whole = len(records) // rows * rows
+    for group in chain(in_groups(records[:whole], rows), in_groups(records[whole:], 1)):
+        pixels = np.stack([read_picture(model.tokenizer, record) for record in group])
+        tokens, packing = batch_of(model.tokenizer, pixels)
+        found += list(np.asarray(model.logits(tokens, None, packing), float))
+    if not np.isfinite(found).all():
+        raise UserError(NOT_FINITE)
+    return found
+
+
 def predictions(
     model: Model, records: Iterable[Record], template: str, notes: Notes, **search: Unpack[Search]
 ) -> Iterator[tuple[Record, np.ndarray | str]]:
@@ -88,7 +104,9 @@ def predictions(
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
         for group in in_groups(records, 4096 if classifies else 256):
             found: Iterable[np.ndarray | str]
-            if model.task == "token_classification":
+            if model.architecture.patch_size:
+                found = _of_pictures(model, group)
+            elif model.task == "token_classification":
                 found = _by_word(model, encoder, group, notes)
             elif classifies:
                 found = logits_of(model, [encoder.whole(record, notes) for record in group])

@@ -8,6 +8,7 @@ from typing import get_args
 import jax
 
 from sunformer.data.chat import turn_end
+from sunformer.data.preprocessors import SETTINGS, Preprocessor
 from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
@@ -80,7 +81,11 @@ class StoredModel:
         base = HubModel(whole)
         model = HubAdapter(own, settings, base, head) if adapter else base
         hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
-        tokenizer = read_tokenizer(own) or (read_tokenizer(whole) if whole is not own else None)
+        tokenizer: Tokenizer | None
+        if model.architecture.patch_size:
+            tokenizer = Preprocessor.of(model.architecture, own if own.find(SETTINGS) else whole)
+        else:
+            tokenizer = read_tokenizer(own) or (read_tokenizer(whole) if whole is not own else None)
         files = (*base.files, *filter(None, [adapter, adapter and own.find(ADAPTER_WEIGHTS)]))
         under = whole.name if adapter else None
         return cls(

@@ -9,6 +9,8 @@ from flax import nnx
 from sunformer.data.batches import Batch, Windows
 from sunformer.data.cache import tokenize
 from sunformer.data.packing import Packed, framing_of, pack
+from sunformer.data.pictures import Pictures, decode
+from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.infer.model import Model
@@ -50,7 +52,11 @@ def calibrate_model(
     )
 
 
-def _split(model: Model, source: Source, rows: int) -> Packed | Windows:
+def _split(model: Model, source: Source, rows: int) -> Packed | Pictures | Windows:
+    if isinstance(model.tokenizer, Preprocessor):
+        everything = np.arange(len(pixels := decode(source, model.tokenizer, False).pixels))
+        classes = everything % len(model.architecture.labels)
+        return Pictures(model.tokenizer, pixels, everything, classes, rows)
     a, length = model.architecture, model.stored.usage.seq_len or min(model.seq_len, _USUAL_LENGTH)
     encoder = model.encoder(source.config.template)
     data = tokenize(source, dataclasses.replace(encoder, seq_len=length, needs_labels=False))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
-from sunformer.data.sources import DataConfig, FileFormat, Source, open_source
+from sunformer.data.sources import DataConfig, FileFormat, Source, open_pictures, open_source
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
@@ -73,9 +73,13 @@ def open_data(
     model: Model, path: PathName, reading: Reading, name: Literal["data", "text"] = "data"
 ) -> Source:
     """`name` is the argument that `path` came in."""
-    usage = model.stored.usage
-    source = open_source(data_config(path_text(path, name), usage, **reading), argument(name))
-    return source.preferring(usage.text_column, usage.target_column, usage.label_column)
+    a, usage = model.architecture, model.stored.usage
+    if a.patch_size and not a.labels:
+        raise UserError(f"{model.stored.name} has no head; fine-tune it to train one")
+    config = data_config(path_text(path, name), usage, **reading)
+    source = (open_pictures if a.patch_size else open_source)(config, argument(name))
+    text = usage.text_column or source.preferred[0]
+    return source.preferring(text, usage.target_column, usage.label_column)
 
 
 def out_file(out: PathName, source: Source) -> Path:

@@ -10,6 +10,7 @@ from typing import IO, Unpack
 from sunformer.data.cache import report
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
+from sunformer.data.sources import PICTURE
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName, replacing
 from sunformer.infer.answers import answer
@@ -50,13 +51,16 @@ def predict(
     if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
         raise UserError(f"{source.name} is empty: it has no records")
 
+    with_file = len(source.files) > 1 and PICTURE not in source.files.values()
+
     def rows() -> Iterator[JsonObject]:
         records, template = read_records(source, Notes(), keep), source.config.template
         for record, found in predictions(model, records, template, notes, **search):
             own = {"output": found} if isinstance(found, str) else answer(a, record, found)
             texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
             texts = {} if delimiter else texts  # a table has them only if their columns are kept
-            yield _origin(record, texts | own, with_file=len(source.files) > 1) | texts | own
+            texts = {"path": record.text} if a.patch_size else texts
+            yield _origin(record, texts | own, with_file) | texts | own
 
     with replacing(path) as file:
         if delimiter:

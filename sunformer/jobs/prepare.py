@@ -16,8 +16,17 @@ from sunformer.data.cache import tokenize
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder
 from sunformer.data.packing import framing_of
+from sunformer.data.pictures import decode, picture_dataset
+from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.records import all_text, refuse_fields
-from sunformer.data.sources import DATA_VERSION, Rules, Source, open_source, open_validation
+from sunformer.data.sources import (
+    DATA_VERSION,
+    Rules,
+    Source,
+    open_pictures,
+    open_source,
+    open_validation,
+)
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.infer.loading import open_model
@@ -27,7 +36,7 @@ from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.tasks import choose_task, with_head
 from sunformer.models.adapters import NAMES, started
 from sunformer.models.architecture import Architecture, ModelConfig
-from sunformer.models.families import from_scratch
+from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
 from sunformer.store.checkpoints import Checkpoint
@@ -84,10 +93,13 @@ def prepare(
 ) -> Job:
     """A run that resumes from `saved` needs nothing more of its pretrained model."""
     parts = parts or Parts()
-    if parts.data is None:
-        job = _from_files(config, saved, workdir)
+    origin = _origin(config, saved)
+    if parts.data is not None:
+        job = _from_arrays(config, origin, parts.data, parts.validation_data)
+    elif origin.architecture.patch_size if origin else family_of(config.model).reads_pictures:
+        job = _from_pictures(config, origin)
     else:
-        job = _from_arrays(config, saved, parts.data, parts.validation_data)
+        job = _from_files(config, origin, saved, workdir)
     if (
         parts.model is not None
         and not parts.objective
@@ -111,9 +123,8 @@ def _origin(config: Config, saved: Checkpoint | None) -> StoredModel | None:
 
 
 def _from_arrays(
-    config: Config, saved: Checkpoint | None, data: Columns, validation_data: Columns | None
+    config: Config, origin: StoredModel | None, data: Columns, validation_data: Columns | None
 ) -> Job:
-    origin = _origin(config, saved)
     config, a = sketch_job(config, origin)
     tokenizer = (origin and origin.tokenizer) or ByteTokenizer()
     sizes = config.train.batch_size, config.model.seq_len
@@ -121,13 +132,28 @@ def _from_arrays(
     return Job(config, a, dataset, origin)
 
 
-def _from_files(config: Config, saved: Checkpoint | None, workdir: Path | None) -> Job:
+def _from_pictures(config: Config, origin: StoredModel | None) -> Job:
+    if config.task not in ("auto", "classification"):
+        raise UserError(f"a model of pictures cannot do task={config.task}, only classification")
+    config, a = sketch_job(dataclasses.replace(config, task="classification"), origin)
+    own = origin and origin.tokenizer
+    preprocessor = own if isinstance(own, Preprocessor) else Preprocessor.of(a)
+    opened = open_pictures(config.data), open_validation(config.data, None, open_pictures)
+    parts = [decode(source, preprocessor) for source in filter(None, opened)]
+    a, train = with_head(a, "classification", parts), config.train
+    how = a.labels, train.batch_size, train.class_weights
+    dataset = picture_dataset(opened[0], preprocessor, parts, *how)
+    return Job(config, a, dataset, origin)
+
+
+def _from_files(
+    config: Config, origin: StoredModel | None, saved: Checkpoint | None, workdir: Path | None
+) -> Job:
     if saved and config.data.format == "auto" and saved_config(saved).data.format == "text":
         config = updated(config, {"data.format": "text"})
     rules, in_epochs = _data_rules(config, saved, workdir)
     opened = open_source(config.data, rules=rules), open_validation(config.data, rules)
     sources = list(filter(None, opened))
-    origin = _origin(config, saved)
     model = _with_shape_of(origin, config.model) if origin else config.model
     sketch = (
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
@@ -194,6 +220,9 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
         model = _with_shape_of(origin, model)
         a = dataclasses.replace(origin.architecture, **{x: getattr(model, x) for x in _FREE})
         return dataclasses.replace(config, model=model), with_adapters(a, model)
+    if family_of(model).reads_pictures:
+        model = dataclasses.replace(model, vocab_size=1)  # the class token
+        model = dataclasses.replace(model, seq_len=from_scratch(model).context or 0)
     if model.vocab_size is None:
         sources = [open_source(config.data)] if config.data.tokenizer == "char" else []
         is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).task == "next_token"
@@ -251,11 +280,14 @@ def choose_tokenizer(
 def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
     a, default = origin.architecture, ModelConfig()
     shape = {field: getattr(a, field) for field in SHAPE}
-    shape |= {"experts": a.experts or None, "block": a.block}
+    shape |= {x: getattr(a, x) or None for x in ("experts", "image_size", "patch_size", "channels")}
+    shape |= {"block": a.block}
     for field, own in (shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post"}).items():
         if (asked := getattr(model, field)) not in (own, getattr(default, field)):
             raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")
     shape |= {x: getattr(a, x) for x in _ROUTING if getattr(model, x) == getattr(default, x)}
+    if a.patch_size:
+        model = dataclasses.replace(model, seq_len=a.context or 0)
     if model.seq_len > (a.context or model.seq_len):
         if model.seq_len != default.seq_len:
             raise UserError(

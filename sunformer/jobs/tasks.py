@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import logging
 import re
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import numpy as np
 
 from sunformer.data.cache import Tokenized
 from sunformer.data.labels import shown, warn_of_doubtful
+from sunformer.data.pictures import Decoded
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
@@ -19,6 +21,7 @@ from sunformer.models.architecture import Architecture, LabelTask, Task
 
 log = logging.getLogger("sunformer")
 
+Labelled = Tokenized | Decoded
 _LABEL_TASKS: tuple[LabelTask, ...] = get_args(LabelTask)
 
 
@@ -56,7 +59,7 @@ def _head_task(first: Record, a: Architecture) -> LabelTask:
     return a.label_task if fits and first.labels is None else label_task(first)
 
 
-def with_head(a: Architecture, task: Task, parts: list[Tokenized]) -> Architecture:
+def with_head(a: Architecture, task: Task, parts: Sequence[Labelled]) -> Architecture:
     """A head keeps its own labels, and so its weights, if they cover the data's."""
     if task not in _LABEL_TASKS:
         return dataclasses.replace(a, labels=(), label_task=Architecture.label_task)
@@ -70,7 +73,7 @@ def with_head(a: Architecture, task: Task, parts: list[Tokenized]) -> Architectu
     return dataclasses.replace(a, labels=labels, label_task=task)  # type: ignore[arg-type]
 
 
-def _classes(task: Task, parts: list[Tokenized], known: tuple[str, ...]) -> tuple[str, ...]:
+def _classes(task: Task, parts: Sequence[Labelled], known: tuple[str, ...]) -> tuple[str, ...]:
     if width := flag_count(task, parts[0].labels):
         return known if len(known) == width else tuple(map(str, range(width)))
     counts, *others = (class_counts(task, part) for part in parts)
@@ -95,7 +98,7 @@ def _classes(task: Task, parts: list[Tokenized], known: tuple[str, ...]) -> tupl
     return tuple(sorted(found))
 
 
-def class_counts(task: Task, part: Tokenized) -> collections.Counter[str]:
+def class_counts(task: Task, part: Labelled) -> collections.Counter[str]:
     """How many examples have each class."""
     counts, uses = collections.Counter[str](), np.bincount(part.entries["label"]).tolist()
     for classes, count in zip(classes_in(task, part.labels), uses, strict=True):

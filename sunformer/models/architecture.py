@@ -37,6 +37,9 @@ class ModelConfig:
     lora_targets: str | None = None  # patterns with commas between; default: every block's products
     block: str | None = None  # module:name of a subclass of sunformer.Block
     module: str | None = None  # module:name of an NNX model of your own, in place of all this
+    image_size: int | None = None  # the side of a picture in pixels; default: 224
+    patch_size: int | None = None  # default: 16
+    channels: int | None = None  # 1 for grey; default: 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +92,11 @@ class Architecture:
     window: int | None = None  # a query sees keys less than this far away
     full_layers: tuple[int, ...] = ()  # those that have no window
     window_frequencies: tuple[float, ...] = ()  # of the others, if they differ
+
+    # In a model of pictures, the class token is followed by square patches, row by row.
+    image_size: int = 0
+    patch_size: int = 0
+    channels: int = 0
 
     tied: bool = True  # logits come from the token embedding
     scaled_output: bool = False  # by width ** -0.5, before the logits

@@ -15,7 +15,15 @@ from sunformer.models.attention import Ids, Mask, Positions
 from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
 from sunformer.models.block import Block, BlockOutput, Context, Keys, at_places, fold, scaled
 from sunformer.models.head import Head
-from sunformer.models.layers import Embedding, Norm, Residual, Stream, TokenEmbedding, named_layers
+from sunformer.models.layers import (
+    Embedding,
+    Linear,
+    Norm,
+    Residual,
+    Stream,
+    TokenEmbedding,
+    named_layers,
+)
 from sunformer.models.own_block import adopt, load_block, with_probes
 from sunformer.models.positions import distance_buckets, last_kept, passing_over, restarted
 from sunformer.ops.attention.problem import ByDistance
@@ -44,6 +52,8 @@ class Packing(NamedTuple):
     source: Ids | None = None  # (B, S): an encoder's tokens
     source_segments: Ids | None = None  # (B, S), with the ids of `segments`
     types: Ids | None = None  # (B, T): 1 in the second text of a pair
+    # (B, T, pixels): of pictures, after the class token's place. On a mesh, this device's columns.
+    patches: Ids | None = None
 
 
 class Stack(nnx.Module):
@@ -74,17 +84,19 @@ class Stack(nnx.Module):
         a, in_row = self.architecture, jnp.arange(tokens.shape[1])[None]
         if segments is None and a.context and (length := tokens.shape[1]) > a.context:
             raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
+        real = local_columns(real if real is None or segments is None else segments > 0)
         positions = in_row if segments is None else restarted(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
         positions = local_columns(positions)
+        if segments is None and not a.causal and axes.size(SEQUENCE) > 1:
+            segments = jnp.ones_like(tokens)  # or the padding to whole chunks would be seen
         # Within an example, columns are as far apart as positions, so all rows share one bias.
         ahead = jnp.arange(1 - tokens.shape[1], tokens.shape[1])[None, None]
         bias = self.distance_bias(ahead, scales)
         mask = Mask(
             local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
         )
-        real = local_columns(real if real is None or segments is None else segments > 0)
         return Context(
             Positions(positions, positions), mask, keys, scales, local_columns(in_row), real
         )
@@ -172,6 +184,8 @@ class Transformer(Stack):
         elif a.block:
             block = load_block(a.block)
         self.token_embedding = TokenEmbedding(a.vocab_size, a.width, rngs=rngs)
+        pixels = a.channels * a.patch_size**2
+        self.patch_embedding = Linear(pixels, a.width, bias=True, rngs=rngs) if pixels else None
         encoder = dataclasses.replace(a, layers=a.encoder_layers, encoder_layers=0, causal=False)
         self.encoder = Stack(encoder, block, "encoder/", rngs=rngs) if a.encoder_layers else None
         super().__init__(a, block, "", rngs=rngs)
@@ -285,8 +299,10 @@ class Transformer(Stack):
         real: Array | None,
         real_tokens: RealTokens,
     ) -> tuple[Array, Auxiliary]:
+        if self.patch_embedding is not None and real is not None:  # a picture is all real or not
+            real = jnp.broadcast_to(real.any(1, keepdims=True), tokens.shape)
         real, counts = (None, jnp.ones(2)) if real_tokens is None else (real, real_tokens)
-        a, (segments, places, source, source_segments, types) = self.architecture, packing
+        a, (segments, places, source, source_segments, types, patches) = self.architecture, packing
         embed, keys = self.token_embedding, keys if a.dropout or a.adapter_dropout else None
         context, auxiliaries = self.context(tokens, segments, keys, scales, real), list[Auxiliary]()
         if self.encoder is not None:
@@ -301,9 +317,13 @@ class Transformer(Stack):
             places = local_places(jnp.asarray(places), tokens.shape[1])[0]
         if a.ends_at_places and axes.size(SEQUENCE) == 1:
             context, places = context._replace(places=places), None
-        x, _, more = self.run(
-            embed(local_columns(tokens), scales), context, types=local_columns(types)
-        )
+        x = embed(local_columns(tokens), scales)
+        if self.patch_embedding is not None:
+            if patches is None:
+                raise ValueError("a model of pictures needs them, as packing.patches")
+            embedded = self.patch_embedding(jnp.asarray(patches), scales)
+            x = jnp.where(jnp.asarray(context.columns)[..., None] == 0, x, embedded)
+        x, _, more = self.run(x, context, types=local_columns(types))
         x = x if places is None else at_places(x, places)
         return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
 

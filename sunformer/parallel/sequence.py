@@ -10,6 +10,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sunformer.ops.attention import fused
 from sunformer.ops.attention.plan import plan_by_platform
@@ -42,6 +43,13 @@ def local_columns(x: Tree) -> Tree:
     size = _chunk_size(x.shape[1])
     columns = (size * _chunks()[:, None] + jnp.arange(size)[None]).ravel()
     return jnp.take(x, columns, axis=1, mode="fill", fill_value=0)
+
+
+def by_device(x: np.ndarray, count: int) -> np.ndarray:
+    """On the host: the `local_columns` of each of so many devices, side by side."""
+    padding = [(0, 0), (0, -x.shape[1] % (2 * count)), *[(0, 0)] * (x.ndim - 2)]
+    chunks = np.split(np.pad(x, padding), 2 * count, axis=1)
+    return np.concatenate([chunks[n] for device in range(count) for n in (device, ~device)], 1)
 
 
 def local_places(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:

@@ -12,7 +12,7 @@ from sunformer.data.batches import AnyBatch, Split
 from sunformer.models.layers import named_layers
 from sunformer.ops import int8
 from sunformer.parallel import axes
-from sunformer.parallel.axes import ALL, BATCH
+from sunformer.parallel.axes import ALL
 from sunformer.precision.meters import Meter, readings
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
@@ -36,7 +36,9 @@ class Drift:
             if set(format.products) & set(int8.FORMATS)
         }
         weights = setup.placement.specs.params
-        self._run = jax.jit(setup.mapped(self._on_device, (weights, weights, P(BATCH)), P()))
+        self._run = jax.jit(
+            setup.mapped(self._on_device, (weights, weights, setup.feed.specs), P())
+        )
 
     def measure(self, state: State, split: Split, step: int) -> Errors:
         """On the batch of that step. Nothing, for a run without int8."""

@@ -45,6 +45,8 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
     if a.ends_at_places:
         last = [name for name in flops if name.startswith(f"blocks/{a.layers - 1}/mlp/")]
         flops |= {name: flops[name] * work.predictions / work.tokens for name in last}
+    if a.patch_size:
+        flops["patch_embedding"] = 2 * work.tokens * a.width * a.channels * a.patch_size**2
     if a.head_activation:
         flops["head/dense"] = 2 * work.predictions * a.width**2
     return flops | {

@@ -1,17 +1,22 @@
 """Divides a batch's rows among the processes and devices of a mesh."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from sunformer.data.batches import AnyBatch, Split
-from sunformer.parallel.axes import ALL, BATCH
+from sunformer.data.batches import AnyBatch, Batch, Split
+from sunformer.models.transformer import Packing
+from sunformer.parallel.axes import ALL, BATCH, SEQUENCE
 from sunformer.parallel.mesh import from_host
+from sunformer.parallel.sequence import by_device
+from sunformer.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Feed:
     rows: int
     length: int
     micro_batches: int
+    has_pictures: bool = False
 
     @property
     def groups(self) -> int:
@@ -32,6 +38,16 @@ class Feed:
     def rows_at_once(self) -> int:
         """In one micro-batch on one device."""
         return -(-self.rows // (self.groups * self.micro_batches))
+
+    @property
+    def specs(self) -> Tree:
+        """Of a batch. Pictures may be large, so each device gets only its own patches."""
+        if not self.has_pictures or self.mesh.shape[SEQUENCE] == 1:
+            return P(BATCH)
+        rows: Tree = P(BATCH)
+        return Batch(
+            rows, rows, rows, rows, Packing(places=rows, patches=cast(Tree, P(BATCH, SEQUENCE)))
+        )
 
     @property
     def first_device(self) -> int:
@@ -55,7 +71,9 @@ class Feed:
 
     def on_devices(self, batch: AnyBatch) -> AnyBatch:
         """Starts to copy a batch there."""
-        return jax.device_put(batch, NamedSharding(self.mesh, P(BATCH)))
+        return jax.device_put(
+            batch, jax.tree.map(functools.partial(NamedSharding, self.mesh), self.specs)
+        )
 
     def _share(self, rows: int, pieces: int = 1) -> tuple[range, int]:
         """This process's rows of a batch that is padded to equal pieces, and the number of all."""
@@ -65,12 +83,18 @@ class Feed:
         return range(first * each, (last + 1) * each), each * self.groups
 
     def _joined(self, batch: AnyBatch, share: range, rows: int) -> AnyBatch:
-        def join(x: np.ndarray) -> jax.Array:
+        def join(spec: P, x: np.ndarray) -> jax.Array:
             def part(index: tuple[slice, ...] | None) -> np.ndarray:
-                start, stop, _ = (index or [slice(None)])[0].indices(rows)
-                return x[start - share.start : stop - share.start]
+                own, *rest = index or [slice(None)]
+                start, stop, _ = own.indices(rows)
+                return x[start - share.start : stop - share.start, *rest]
 
-            sharding = NamedSharding(self.mesh, P(BATCH))
+            sharding = NamedSharding(self.mesh, spec)
             return jax.make_array_from_callback((rows, *x.shape[1:]), sharding, part)
 
-        return batch if jax.process_count() == 1 else jax.tree.map(join, batch)
+        if isinstance(self.specs, Batch) and isinstance(batch, Batch):
+            patches = by_device(np.asarray(batch.packing.patches), self.mesh.shape[SEQUENCE])
+            batch = batch._replace(packing=batch.packing._replace(patches=patches))
+        elif jax.process_count() == 1:
+            return batch
+        return jax.tree.map(join, jax.tree.broadcast(self.specs, batch), batch)

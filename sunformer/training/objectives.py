@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from sunformer.data.batches import AnyBatch, Batch, Examples, Rows, Split, row_keys
 from sunformer.data.packing import Packed
+from sunformer.data.pictures import Pictures
 from sunformer.errors import UserError
 from sunformer.models.transformer import Transformer
 from sunformer.parallel import axes
@@ -56,6 +57,10 @@ class LossContext(NamedTuple):
     training: bool
     keys: jax.Array
     scales: Mapping[str, Probe]
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Every device's rows of x, in the batch's order. Gradients go back to their own."""
+        return jax.lax.all_gather(x, BATCH, tiled=True)
 
 
 LossFunction = Callable[[nnx.Module, Tree, LossContext], Loss]
@@ -121,8 +126,11 @@ class Labels(Tokens):
         return jax.lax.all_gather((logits, is_read(batch)), BATCH, tiled=True)
 
     def summary(self, scores: list[Tree], split: Split) -> Metrics:
-        assert isinstance(split, Packed)
         logits = np.concatenate([found[real] for found, real in scores])
+        if isinstance(split, Pictures):
+            each = np.arange(len(logits))
+            return label_scores("classification", logits, split.labels, self.labels, each)
+        assert isinstance(split, Packed)
         groups = split.text_keys if split.task == "ranking" else split.owners
         return label_scores(split.task, logits, split.labels, self.labels, groups)
 

@@ -22,7 +22,7 @@ from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
 from sunformer.ops.attention import AttentionPlan, attention_plan
-from sunformer.parallel.axes import ALL, BATCH
+from sunformer.parallel.axes import ALL
 from sunformer.parallel.mesh import make_mesh, settled_mesh
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
@@ -72,7 +72,7 @@ class Setup:
             step = overlapped(make_step(*parts), placement)
         else:
             step = make_step(*parts, with_timestamps) if self.timestamps else make_step(*parts)
-        step = self.mapped(step, (specs, P(BATCH), P(ALL)), (specs, P()))
+        step = self.mapped(step, (specs, self.feed.specs, P(ALL)), (specs, P()))
         return placement.jit(step, self.state_shapes, NamedSharding(placement.mesh, P()))
 
     @functools.cached_property
@@ -161,7 +161,7 @@ class Setup:
             model = self.network.on_device(placement, placement.local(params), frozen)
             return self.objective.score(model, batch)
 
-        return jax.jit(self.mapped(score, (weights, weights, P(BATCH)), P()))
+        return jax.jit(self.mapped(score, (weights, weights, self.feed.specs), P()))
 
 
 def make_setup(
@@ -223,7 +223,8 @@ def make_setup(
     )
     trained, frozen = network.split(network.shapes)
     placement = Placement(mesh, layout, optimizer, trained, frozen, config.optimizer.offload)
-    feed = Feed(mesh, rows, length, config.train.micro_batches)
+    has_pictures = bool(network.architecture and network.architecture.patch_size)
+    feed = Feed(mesh, rows, length, config.train.micro_batches, has_pictures)
     return Setup(config, chosen, parts, network, objective, placement, feed, timestamps)
 
 

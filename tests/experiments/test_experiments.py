@@ -39,6 +39,7 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
 @pytest.mark.parametrize(
     ("command", "parts"),
     [
+        pytest.param("applications --toy --parts=surrogate,force_field", 2, marks=NEEDS_TORCH),
         ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 4),
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
         ("gpu --toy --parts=breakdown,float8,int8", 3),
@@ -54,6 +55,7 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         ),
         ("network --toy --ranks=2 --rates=1000 --rounds=1", 4),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),
+        ("pictures --parts=large --side=96", 1),
         ("throughput --toy --rounds=1 --seeds=1", 6),
     ],
 )

@@ -100,7 +100,7 @@ def test_dropout_needs_keys_and_follows_the_example():
     np.testing.assert_allclose(forward(model, TOKENS[1:], keys[1:]), dropped[1:], atol=1e-6)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"distilbert"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"distilbert", "vit"}))
 def test_packed_examples_equal_the_same_ones_alone(family):
     model = jax.tree.map(
         lambda x: 8 * x if x.ndim > 1 else x, build(family=family, bias=False, layers=1)

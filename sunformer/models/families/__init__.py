@@ -17,6 +17,7 @@ from sunformer.models.families import (
     qwen3,
     roberta,
     t5,
+    vit,
 )
 from sunformer.models.families.family import Family
 from sunformer.models.positions import rotary_frequencies
@@ -34,6 +35,7 @@ FAMILIES = {
     "bert": bert.FAMILY,
     "roberta": roberta.FAMILY,
     "distilbert": distilbert.FAMILY,
+    "vit": vit.FAMILY,
 }
 # Each family's name, by `model_type` in config.json.
 MODEL_TYPES = {x.model_type or name: name for name, x in FAMILIES.items()}
@@ -48,7 +50,7 @@ def family_of(config: ModelConfig) -> Family:
 def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
     """The architecture of a config whose `vocab_size` is known. `pad` is the tokenizer's."""
     family, given = family_of(config), dataclasses.asdict(config)
-    for option in ("bias", "kv_heads", "post_norm"):
+    for option in ("bias", "kv_heads", "post_norm", "image_size", "patch_size", "channels"):
         if given[option] and option not in family.options:
             raise UserError(f"the {config.family} family has no option model.{option}; unset it")
     fields = {x.name: given[x.name] for x in dataclasses.fields(Architecture) if x.name in given}

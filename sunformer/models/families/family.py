@@ -36,11 +36,12 @@ class Family:
 
     In a table of names, `#` is a block's number, and `~` starts a name inside the base model, which
     a file may hold with or without `prefix`. Several names are joined into one of our layers.
+    One that ends in `!` is of a tensor, and not of the module that has it.
     """
 
     # Settings
     traits: Fields
-    options: tuple[str, ...] = ()  # of model.bias, model.kv_heads and model.post_norm
+    options: tuple[str, ...] = ()  # of the config's fields that only some families have
     from_scratch: Callable[[ModelConfig, int], Fields] = lambda _config, _pad_token: {}
 
     # config.json
@@ -62,6 +63,7 @@ class Family:
     names: dict[str, str]  # by our layer, or by our parameter
     ungated: dict[str, str] = dataclasses.field(default_factory=dict)  # names without a gate
     classifier: dict[str, str]  # the names of that head
+    shapes: Callable[[Architecture], dict[str, tuple[int, ...]]] = lambda _: {}  # if not matrices
     transposed: bool = True  # kernels are (outputs, inputs)
     qkv_by_head: bool = False  # each head's query, key and value lie together
     # Tensors that a file may hold twice, by the name of the copy, which is the one that is used.
@@ -69,6 +71,10 @@ class Family:
     embedding_copies: tuple[str, ...] = ()  # tensors that must equal the token embedding
     unused: tuple[str, ...] = ()  # patterns of tensors that Transformers leaves out too
     gguf: Gguf | None = None
+
+    @property
+    def reads_pictures(self) -> bool:
+        return "patch_size" in self.keys
 
     def completed(self, fields: Fields) -> Fields:
         """`fields` over the traits. A size that is None follows from the others."""

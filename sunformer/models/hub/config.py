@@ -4,6 +4,7 @@ Each key that Transformers reads is honoured, has one supported value, or cannot
 The tables here are of the keys that all families share, and a `Family` adds its own.
 """
 
+import collections
 import dataclasses
 
 from sunformer.errors import UserError
@@ -118,7 +119,9 @@ def _read_labels(stored: Stored) -> tuple[str, ...]:
         return tuple(f"LABEL_{number}" for number in range(count))
     if not named or set(named) != set(map(str, range(len(named)))):
         raise UserError(f"id2label must name the classes, from 0 on; got {named!r:.80}")
-    return tuple(str(named[str(number)]) for number in range(len(named)))
+    names = [str(named[str(number)]) for number in range(len(named))]
+    uses = collections.Counter(names)  # ImageNet has a bird and a machine that are both "crane"
+    return tuple(x if uses[x] == 1 else f"{x} ({number})" for number, x in enumerate(names))
 
 
 def _read_task(stored: Stored, outputs: int) -> LabelTask:

@@ -37,7 +37,8 @@ def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     layer, _, kind = pattern.rpartition("/")
     modules = table.get(pattern) or table[layer]
     modules = modules.replace("#", number[0] if number else "").replace("~", prefix)
-    return [f"{module}.{'bias' if kind == 'bias' else 'weight'}" for module in modules.split()]
+    ending = ".bias" if kind == "bias" else ".weight"
+    return [x[:-1] if x.endswith("!") else x + ending for x in modules.split()]
 
 
 def _head_names(a: Architecture) -> dict[str, str]:
@@ -60,6 +61,7 @@ def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
 
 def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
     x = in_their_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
+    x = x.reshape(FAMILIES[a.family].shapes(a).get(parameter, x.shape))
     return split_rows(a, x, len(their_names(a, parameter)))
 
 
@@ -77,6 +79,8 @@ def in_their_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
 
 def to_ours(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
     x = np.concatenate(parts, dtype=np.float32)
+    if parameter in FAMILIES[a.family].shapes(a):
+        x = x.reshape((a.width, -1) if _is_transposed(a, parameter) else (-1, a.width))
     if _is_by_head(a, parameter):
         x = x.reshape(a.heads, 3, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
     return np.ascontiguousarray(x.T) if _is_transposed(a, parameter) else x

@@ -1,0 +1,1 @@
+"""The vision transformer: Fashion-MNIST beside PyTorch, and a picture on several devices."""

@@ -1,0 +1,77 @@
+"""The preset `pictures` on Fashion-MNIST, from folders of PNG files as a user would have them."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import sunformer
+from experiments.contender import Contender, in_turns, of_call
+from experiments.findings import Finding, spread, table
+from sunformer.config.files import load_config
+from sunformer.jobs.prepare import first_state, prepare
+from sunformer.models.families import from_scratch
+from sunformer.models.hub.config import write_architecture
+from sunformer.ops import native
+from sunformer.training.loop import Loop
+from third_party import hub_pictures
+from third_party.fashion_mnist import CLASSES, read
+
+_STEPS = 20  # in a turn
+
+
+def as_folders(data: Path, work: Path) -> Path:
+    if not (folder := work / "pictures").exists():
+        work.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=work) as scratch:
+            for part in ("train", "t10k"):
+                for number, (pixels, label) in enumerate(zip(*read(data, part), strict=True)):
+                    path = Path(scratch, "all", part, CLASSES[label], f"{number}.png")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    Image.fromarray(pixels).save(path)
+            Path(scratch, "all").rename(folder)
+    return folder
+
+
+def accuracy(folder: Path, workdir: Path, epochs: float | None) -> Finding:
+    """The checkpoint is chosen on held-out training pictures, and only then sees the test set."""
+    settings: dict[str, object] = {
+        "data.path": str(folder / "train"),
+        "train.best_metric": "accuracy",
+    }
+    settings |= {"data.validation_fraction": 0.03} | ({"train.epochs": epochs} if epochs else {})
+    summary = sunformer.train("pictures", workdir, overrides=settings)
+    scores = {
+        x: sunformer.evaluate(workdir, folder / "t10k", policy=x) for x in ("float32", "int8")
+    }
+    rows = [{"evaluated in": k, "test accuracy": f"{x['accuracy']:.2%}"} for k, x in scores.items()]
+    return table("A small ViT on Fashion-MNIST", rows, {"summary": summary} | scores)
+
+
+def _ours(path: Path) -> Contender:
+    setup = (job := prepare(load_config("pictures", {"data.path": str(path)}))).setup()
+    loop = Loop(setup, job.dataset, first_state(job, setup))
+    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * setup.feed.rows)
+
+
+def speed(folder: Path, rounds: int) -> Finding:
+    config = load_config("pictures", {"model.vocab_size": 1})
+    stored = write_architecture(from_scratch(config.model), {})
+    peer = functools.partial(
+        hub_pictures.training, stored, len(CLASSES), config.train.batch_size, _STEPS
+    )
+    makers = {
+        name: functools.partial(of_call, functools.partial(peer, compiled))
+        for name, compiled in {"PyTorch": False, "PyTorch, compiled": True}.items()
+    }
+    found = in_turns(makers | {"ours": functools.partial(_ours, folder / "t10k")}, rounds)
+    rates = {name: np.array(x.rates) for name, x in found.items()}
+    best = max((rates[name] for name in makers), key=np.median)
+    rows = [
+        {"contender": k, "pictures/s": spread(x, ",.0f"), "speed": f"{np.median(x / best):.2f}×"}
+        for k, x in rates.items()
+    ]
+    title = f"Training that model in float32, on {native.instruction_set()}"
+    return table(title, rows, {name: x.rates for name, x in found.items()})

@@ -1,0 +1,139 @@
+"""From a picture's file to a model's patches, as its preprocessor_config.json says."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from sunformer.data.tokenizer_files import Files
+from sunformer.data.tokenizers import Tokenizer
+from sunformer.errors import UserError
+from sunformer.files import JsonObject
+from sunformer.models.architecture import Architecture
+from sunformer.models.families.family import checked, require
+from sunformer.models.hub.repository import Repository
+
+SETTINGS = "preprocessor_config.json"
+MOST_PIXELS = 1 << 27
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # none of them starts a program
+VERSION = 1
+
+
+class Preprocessor(Tokenizer):
+    """What a model of pictures has for a tokenizer. Its one token is the class token."""
+
+    def __init__(self, settings: JsonObject, side: int, patch: int, channels: int) -> None:
+        self.size, self.marks, self.prefix, self.suffix = 1, {}, [], []
+        self.side, self.patch, self.channels, self._settings = side, patch, channels, settings
+        self._resizes = checked(settings, "do_resize", True)
+        self._crops = checked(settings, "do_center_crop", False)
+        self._size = self._sides("size")
+        require("resample", settings.get("resample", 2), map(int, Image.Resampling))
+        last = self._sides("crop_size") if self._crops else self._size
+        if (self._crops or self._resizes) and last != (side, side):
+            raise UserError(f"its pictures are not of the model's size, {side} × {side}")
+
+        rescales, normalizes = (checked(settings, x, True) for x in ("do_rescale", "do_normalize"))
+        factor = checked(settings, "rescale_factor", 1 / 255) if rescales else 1
+        mean, std = map(self._by_channel, ("image_mean", "image_std")) if normalizes else (0, 1)
+        if not np.all(std):
+            raise UserError("image_std must not be 0")
+        self._factor, self._shift = (np.asarray(x / std, np.float32) for x in (factor, -mean))
+
+    @classmethod
+    def of(cls, a: Architecture, repository: Repository | None = None) -> "Preprocessor":
+        """Without settings, a picture is squeezed to the model's size, and goes from -1 to 1."""
+        settings = repository.read_json(SETTINGS) if repository else {}
+        try:
+            return cls(settings, a.image_size, a.patch_size, a.channels)
+        except UserError as error:
+            raise UserError(f"{repository and repository.name}: {SETTINGS}: {error}") from None
+
+    def _sides(self, key: str) -> tuple[int, ...]:
+        """The width and the height, or the shorter side alone."""
+        size = self._settings.get(key) or self.side
+        size = size if isinstance(size, dict) else {"height": size, "width": size}
+        named = sorted((name for name, x in size.items() if x is not None), reverse=True)
+        require(key, named, [["width", "height"], ["shortest_edge"]])
+        return tuple(checked(size, name, 1) for name in named)
+
+    def _by_channel(self, key: str) -> np.ndarray:
+        values = given if isinstance(given := self._settings.get(key, 0.5), list) else [given]
+        require(f"the length of {key}", len(values), {1, self.channels})
+        numbers = [checked({key: x}, key, 0.5) for x in values]
+        return np.resize(numbers, self.channels).repeat(self.patch**2)
+
+    def read(self, path: str) -> np.ndarray:
+        """uint8 (patches, channels · patch · patch), by rows of patches."""
+        image, side, patch = (
+            _upright(path, "RGB" if self.channels == 3 else "L"),
+            self.side,
+            self.patch,
+        )
+        if self._resizes:
+            size = self._size
+            if len(size) == 1:
+                size = tuple(int(size[0] * x / min(image.size)) for x in image.size)
+            if size[0] * size[1] > MOST_PIXELS:
+                raise UserError(f"{path} is too long and thin: {image.width} × {image.height}")
+            image = image.resize((size[0], size[1]), self._settings.get("resample", 2))
+        if self._crops:
+            left, top = ((x - side) // 2 for x in image.size)
+            image = image.crop((left, top, left + side, top + side))
+        if image.size != (side, side):
+            raise UserError(f"{path} is not {side} × {side}, and {SETTINGS} resizes nothing")
+        grid = np.asarray(image).reshape(side // patch, patch, side // patch, patch, self.channels)
+        return grid.transpose(0, 2, 4, 1, 3).reshape((side // patch) ** 2, -1)
+
+    def normalized(self, pictures: np.ndarray) -> np.ndarray:
+        """Several that were read, in float32, after a blank place for the class token."""
+        count, patches, size = pictures.shape
+        out = np.zeros((count, patches + 1, size), np.float32)
+        np.multiply(pictures, self._factor, out[:, 1:])
+        out[:, 1:] += self._shift
+        return out
+
+    def encode(self, text: str) -> NoReturn:
+        raise UserError("this model reads pictures, and no text")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return ""
+
+    def to_json(self) -> JsonObject:
+        sizes = [self.side, self.patch, self.channels]
+        return {"kind": "pictures", "version": VERSION, "settings": self._settings, "sizes": sizes}
+
+    def files(self) -> Files:
+        usual = {
+            "size": self.side,
+            **dict.fromkeys(("image_mean", "image_std"), [0.5] * self.channels),
+        }
+        usual |= {"image_processor_type": "ViTImageProcessor"} if not self._settings else {}
+        return {SETTINGS: json.dumps(usual | self._settings, indent=2)}
+
+
+def _upright(path: str, mode: str) -> Image.Image:
+    """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
+    too_large = UserError(f"{path} has more than {MOST_PIXELS:,} pixels; make it smaller")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
+            if file.width * file.height > MOST_PIXELS:
+                raise too_large
+            image = ImageOps.exif_transpose(file)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UserError:
+        raise
+    except (OSError, SyntaxError, ValueError) as error:  # all that Pillow says of a bad file
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"{path} cannot be read as a picture: {cause}") from None
+    if image.mode == "F":
+        raise UserError(f"{path} holds floats, whose range is unknown; save it in 8 or 16 bits")
+    if image.mode.startswith("I"):  # grey in 16 bits, which `convert` would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)

@@ -1,0 +1,166 @@
+import json
+
+import numpy as np
+import optax
+import pytest
+from PIL import Image
+
+import sunformer
+from sunformer.config.files import load_config
+from sunformer.data import preprocessors
+from sunformer.data.preprocessors import Preprocessor
+from sunformer.jobs.prepare import first_state, prepare
+from sunformer.training import snapshot
+from sunformer.training.parts import Parts
+
+SMALL = {"model.image_size": 8, "model.patch_size": 4, "model.channels": 3, "model.layers": 1}
+SMALL |= {"model.width": 16, "model.heads": 2, "train.batch_size": 6, "train.epochs": 15}
+GREYS = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+    for channel, name in enumerate(["red", "green", "blue, dark"]):
+        (folder / name).mkdir()
+        for number in range(9):
+            pixels = rng.integers(100, size=(9 + number, 20, 3)) + 150 * (np.arange(3) == channel)
+            Image.fromarray(np.uint8(pixels)).save(folder / name / f"{number}.PNG")
+    (folder / "red" / "Thumbs.db").write_bytes(b"\0")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(folder, tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    sunformer.train("pictures", run, overrides=SMALL | {"data.path": str(folder)})
+    return run
+
+
+def predicted(model, data, out, **options):
+    sunformer.predict(model, data, out, **options)
+    return [json.loads(line) for line in out.read_text().splitlines()]
+
+
+def test_a_folder_and_a_table_of_its_paths_give_the_same(folder, run, tmp_path):
+    rows = predicted(run, folder, tmp_path / "a.jsonl")
+    assert [x["path"] for x in rows] == sorted(map(str, folder.rglob("*.PNG")))
+    assert all(f"/{x['label']}/" in x["path"] for x in rows)
+    (tmp_path / "all").symlink_to(folder)
+    lines = [f'{n},"all/{x["label"]}/{x["path"][-5:]}","{x["label"]}"' for n, x in enumerate(rows)]
+    (table := tmp_path / "a.csv").write_text("\r\n".join(["\ufeffid,Path,label", *lines]))
+    scores = sunformer.evaluate(run, folder)
+    assert (scores["accuracy"], scores["examples"]) == (1, 27)
+    assert sunformer.evaluate(run, table) == scores
+    assert sunformer.evaluate(run, table, policy="int8")["accuracy"] == 1
+    assert predicted(run, table, tmp_path / "b.jsonl", keep="id")[3]["id"] == "3"
+
+
+def test_an_export_is_fine_tuned_resumed_and_calibrated(folder, run, tmp_path, command):
+    sunformer.export(run, base := tmp_path / "base")
+    assert sunformer.evaluate(base, folder) == sunformer.evaluate(run, folder)
+    settings = {"model.pretrained": str(base), "data.path": str(folder), "model.lora_rank": 2}
+    for steps in (2, 4):
+        summary = sunformer.train(
+            "finetune", tmp_path / "more", overrides=settings | {"train.steps": steps}
+        )
+    assert summary["val_accuracy"] == 1
+    flags = f"--model={run}", f"--data={folder}", f"--out={tmp_path}/p.json", "--dtype=int4"
+    assert sunformer.Policy.load(command("calibrate", *flags)["policy"]).rules
+
+
+def test_transformers_reads_an_export(folder, run, tmp_path):
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from third_party import hub_pictures
+
+    sunformer.export(run, tmp_path / "out")
+    rows = predicted(run, folder, tmp_path / "a.jsonl")
+    want = hub_pictures.probabilities(tmp_path / "out", [x["path"] for x in rows])
+    np.testing.assert_allclose([list(x["probabilities"].values()) for x in rows], want, atol=1e-5)
+
+
+@pytest.mark.hub
+def test_a_real_model_gives_transformers_probabilities(tmp_path):
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from sklearn.datasets import load_sample_images
+
+    from third_party import hub_pictures
+
+    name, paths = "google/vit-base-patch16-224", sorted(load_sample_images().filenames)
+    (table := tmp_path / "a.csv").write_text("\n".join(["path", *paths]))
+    model = sunformer.load_model(name)
+    rows, want = (
+        predicted(model, table, tmp_path / "a.jsonl"),
+        hub_pictures.probabilities(name, paths),
+    )
+    np.testing.assert_allclose([list(x["probabilities"].values()) for x in rows], want, atol=1e-4)
+
+
+def test_a_picture_is_split_over_the_sequence_axis(folder):
+    def step(**mesh):
+        settings = SMALL | {"data.path": str(folder), "model.patch_size": 2, "model.layers": 2}
+        config = load_config("pictures", settings | {f"mesh.{k}": x for k, x in mesh.items()})
+        setup = (job := prepare(config, parts=Parts(optimizer=optax.trace(0)))).setup()
+        batch, stop = setup.inputs(job.dataset.train, 0)
+        state = first_state(job, setup)
+        loss = setup.evaluate(state, job.dataset.validation)["loss"]
+        return batch, loss, snapshot.to_arrays(setup.placement, setup.step(state, batch, stop)[0])
+
+    (_, loss, want), (batch, split_loss, got) = step(data=1), step(data=1, sequence=4, tensor=2)
+    assert {x.data.shape for x in batch.packing.patches.addressable_shards} == {(6, 6, 12)}
+    assert split_loss == pytest.approx(loss, rel=1e-5)
+    for name in (name for name in want if "/trace/" in name):
+        np.testing.assert_allclose(got[name], want[name], atol=1e-5, err_msg=name)
+
+
+def turned():
+    (image := Image.fromarray(np.rot90(GREYS))).getexif()[0x0112] = 6
+    return image, {"exif": image.getexif()}
+
+
+@pytest.mark.parametrize(
+    ("make", "suffix"),
+    [
+        (lambda: (Image.fromarray(GREYS), {}), "png"),
+        (lambda: (Image.fromarray(GREYS).convert("P"), {}), "gif"),
+        (lambda: (Image.fromarray(GREYS).convert("CMYK"), {}), "tiff"),
+        (lambda: (Image.fromarray(GREYS.astype(np.uint16) * 257), {}), "png"),
+        (lambda: (Image.fromarray(np.dstack([0 * GREYS, 255 - GREYS])), {}), "png"),
+        (turned, "png"),
+    ],
+)
+def test_every_kind_of_file_gives_what_a_viewer_shows(make, suffix, tmp_path):
+    image, options = make()
+    image.save(path := tmp_path / f"a.{suffix}", **options)
+    np.testing.assert_array_equal(
+        Preprocessor({}, 8, 8, 3).read(str(path)).reshape(3, 8, 8), [GREYS] * 3
+    )
+
+
+def test_the_shorter_side_is_scaled_and_the_middle_cut_out(tmp_path):
+    Image.fromarray(np.pad(GREYS, [(0, 0), (5, 5)]).repeat(2, 0).repeat(2, 1)).save(
+        tmp_path / "a.png"
+    )
+    settings = {"size": {"shortest_edge": 8}, "do_center_crop": True, "crop_size": 8, "resample": 0}
+    preprocessor = Preprocessor(settings | {"image_mean": [0.25], "image_std": 2}, 8, 8, 1)
+    got = preprocessor.normalized(preprocessor.read(str(tmp_path / "a.png"))[None])
+    np.testing.assert_allclose(got[0, 1], (GREYS.ravel() / 255 - 0.25) / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [0, 30, 70])
+def test_a_damaged_picture_is_named(folder, run, tmp_path, size):
+    (tmp_path / "cut.png").write_bytes((folder / "red/0.PNG").read_bytes()[:size])
+    with pytest.raises(sunformer.UserError, match=r"cut\.png cannot be read as a picture"):
+        sunformer.predict(run, tmp_path, tmp_path / "out.csv")
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_other_mistakes_are_named(folder, run, tmp_path, text_file, monkeypatch):
+    for data, message in [(folder / "red", r"0\.PNG has no label"), (text_file, "has no pictures")]:
+        with pytest.raises(sunformer.UserError, match=message):
+            sunformer.train("pictures", tmp_path / "a", overrides={"data.path": str(data)})
+    with pytest.raises(sunformer.UserError, match="cannot generate text"):
+        sunformer.generate(sunformer.load_model(run), "a")
+    monkeypatch.setattr(preprocessors, "MOST_PIXELS", 200)
+    with pytest.raises(sunformer.UserError, match=r"2\.PNG has more than 200 pixels"):
+        sunformer.evaluate(run, folder)
