@@ -4,7 +4,7 @@ The model sees only kinds and distances, so turning the cluster or reordering it
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -59,9 +59,7 @@ class Learnt(Calculator):
         super().__init__()
         self._run = jax.jit(functools.partial(with_forces, model))
 
-    def calculate(
-        self, atoms: Atoms, properties: Sequence[str] = (), system_changes: Sequence[str] = ()
-    ) -> None:
+    def calculate(self, atoms: Atoms, *_: object) -> None:  # type: ignore[override]
         super().calculate(atoms)
         energies, forces = self._run(atoms.numbers[None], atoms.positions[None])
         self.results = {"energy": np.asarray(energies).item(), "forces": np.array(forces, float)[0]}
@@ -102,7 +100,9 @@ def run(workdir: Path, share: float) -> Finding:
     rng, model = np.random.default_rng(0), Energy(nnx.Rngs(0))
     data, unseen = (trajectories(count, max(round(100 * share), 2), rng) for count in (20, 3))
     fit(model, objective, data, workdir, steps=4000 * share, batch=16)
-    forces = nnx.jit(with_forces)(model, unseen["numbers"], unseen["positions"])[1]
+    forces = nnx.jit(with_forces)(
+        model, *(jnp.asarray(unseen[x]) for x in ("numbers", "positions"))
+    )[1]
     error = np.sqrt(np.square(forces - unseen["forces"]).mean()) / unseen["forces"].std()
 
     (thermostat := heated(atoms := cluster(Learnt(model), rng), KELVIN, rng)).run(

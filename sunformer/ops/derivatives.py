@@ -47,8 +47,9 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
 
     def rule(how: object, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         out, saved = forward(how, *primals)
-        (results, out_tree), (held, saved_tree) = map(jax.tree.flatten, (out, saved))
-        moved, in_tree = jax.tree.flatten(tangents)
+        results, held, moved = map(jax.tree.leaves, (out, saved, tangents))
+        trees: Tree = map(jax.tree.structure, (out, saved, tangents))
+        out_tree, saved_tree, in_tree = trees
         wanted = [not isinstance(x, SymbolicZero) for x in moved]
         are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
 

@@ -62,10 +62,12 @@ class KeptProgram:
         path, devices = self._path(form), jax.local_devices()[:1]
         if path:
             with contextlib.suppress(OSError, zlib.error):  # absent, or damaged
-                handlers, *stored = pickle.loads(zlib.decompress(path.read_bytes()))
+                handlers, code, inputs, outputs = pickle.loads(zlib.decompress(path.read_bytes()))
                 for symbol in handlers:
                     native.target(symbol)
-                return serialize_executable.deserialize_and_load(*stored, execution_devices=devices)
+                return serialize_executable.deserialize_and_load(
+                    code, inputs, outputs, execution_devices=devices
+                )
         if not path:
             return self._lowered(arguments, "run").compile()
         with _outside_jaxs_cache():

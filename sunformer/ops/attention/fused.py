@@ -85,7 +85,7 @@ def _attend_backward(how: _How, residuals: Tree, g: Tree, wanted: Tree) -> tuple
     def unfused(arrays: Backward) -> Gradients:
         (_, lse), pull_back = jax.vjp(lambda x: reference.attend(x, how[0]), arrays[0])
         (found,) = pull_back((arrays[2], jnp.zeros_like(lse) if d_lse is None else arrays[3]))
-        return Gradients(*found[:3], found.bias if wants_bias else None)
+        return Gradients(found.q, found.k, found.v, found.bias if wants_bias else None)
 
     arrays = operands, saved, d_out, d_lse
     gradients = like(unfused, lambda x: backward(x, *how, wants_bias), arrays)
