@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from sunformer.ops.sharding import vary_like
 from sunformer.trees import Tree
@@ -120,7 +120,10 @@ def _batched(operands: Leaves, axes: Sequence[int | None], linear: _Linear) -> T
 
 
 def _evaluate(*operands: jax.Array, linear: _Linear) -> Leaves:
-    return linear(*operands)
+    """Without the kernels' own pass at zero, which nothing reads."""
+    traced = jax.make_jaxpr(linear)(*operands)
+    live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(linear.types), instantiate=True)
+    return jax.core.eval_jaxpr(live, traced.consts, *operands)
 
 
 _tangent = Primitive("tangent")

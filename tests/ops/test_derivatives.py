@@ -106,8 +106,6 @@ def test_a_whole_model_has_a_hessian():
     def loss(scale):
         return jax.tree.map(lambda x: scale * x, model).loss(tokens, tokens + 1, jnp.ones((1, 8)))
 
-    slope = jax.jit(jax.grad(loss))
-    assert jax.jit(jax.jacfwd(loss))(3.0) == pytest.approx(slope(3.0), rel=1e-4)
-    assert jax.jit(jax.hessian(loss))(3.0) == pytest.approx(
-        (slope(3.01) - slope(2.99)) / 0.02, rel=1e-2
-    )
+    low, slope, high = np.array(list(map(jax.jit(jax.grad(loss)), (2.99, 3.0, 3.01))))
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(loss))(3.0), slope, rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(jax.hessian(loss))(3.0), (high - low) / 0.02, rtol=1e-2)
