@@ -100,7 +100,7 @@ def run(workdir: Path, share: float) -> Finding:
     rng, model = np.random.default_rng(0), Energy(nnx.Rngs(0))
     data, unseen = (trajectories(count, max(round(100 * share), 2), rng) for count in (20, 3))
     fit(model, objective, data, workdir, steps=4000 * share, batch=16)
-    forces = nnx.jit(with_forces)(
+    forces = jax.jit(with_forces)(
         model, *(jnp.asarray(unseen[x]) for x in ("numbers", "positions"))
     )[1]
     error = np.sqrt(np.square(forces - unseen["forces"]).mean()) / unseen["forces"].std()

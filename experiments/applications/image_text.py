@@ -70,9 +70,9 @@ def run(workdir: Path, share: float, folder: Path) -> Finding:
     labelled = {"pictures": pictures, "labels": labels.astype(np.int32)}
     fit(classifier, classifying, labelled, workdir / "classifier", **how)
 
-    seen, said = nnx.jit(Towers.__call__)(towers, *map(jnp.asarray, (unseen, captions(UNSEEN))))
+    seen, said = jax.jit(Towers.__call__)(towers, *map(jnp.asarray, (unseen, captions(UNSEEN))))
     nearest = np.argsort(-np.asarray(scores := said @ seen.T))[:, :100]
-    logits = nnx.jit(Encoder.__call__)(classifier, patches(jnp.asarray(unseen)))
+    logits = jax.jit(Encoder.__call__)(classifier, patches(jnp.asarray(unseen)))
     shares = {
         "zero-shot accuracy": scores.argmax(0) == truth,
         "the classifier's": logits.argmax(1) == truth,

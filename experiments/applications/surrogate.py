@@ -37,7 +37,7 @@ def solve(shares: np.ndarray) -> tuple[np.ndarray, float]:
     return np.concatenate(found, dtype=np.float32), time.perf_counter() - began
 
 
-@nnx.jit
+@jax.jit
 def spectra(model: Encoder, shares: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(model(shares[..., None] * jnp.eye(len(INDICES))[None]))
 
@@ -47,7 +47,7 @@ def objective(model: Encoder, batch: Batch, _: sunformer.LossContext) -> sunform
     return sunformer.Loss(errors.sum(), len(errors))
 
 
-@nnx.jit
+@jax.jit
 def design(model: Encoder, wanted: jax.Array, starts: jax.Array) -> jax.Array:
     """The stack whose spectrum is nearest, by descent from each start."""
 

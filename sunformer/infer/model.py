@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from sunformer.data.encoding import Encoder
 from sunformer.errors import UserError
+from sunformer.infer.kept import KeptProgram
 from sunformer.infer.stored import StoredModel
 from sunformer.infer.weights import Held, held_weights
 from sunformer.ops.backends import KernelConfig
 from sunformer.ops.dispatch import Function
-from sunformer.perf.programs import KeptProgram
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Params, Tree, map_named
 

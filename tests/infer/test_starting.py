@@ -10,9 +10,9 @@ import pytest
 
 import sunformer
 from sunformer.cli.main import COMMANDS
+from sunformer.infer.kept import KeptProgram
 from sunformer.infer.stored import StoredModel
 from sunformer.perf import mapped
-from sunformer.perf.programs import KeptProgram
 
 WATCHED = """
 import sys

@@ -24,7 +24,7 @@ def test_presets_are_valid_and_survive_json(name, tmp_path):
         ("a.toml", "steps = 2", "did you mean train.steps?"),
         ("a.toml", "[model]\nlayers = 2.5", "model.layers must be of type int, got 2.5"),
         ("a.toml", "[model]\nlayers = true", "must be of type int, got True"),
-        ("a.toml", "[data]\nformat = 'xls'", "tsv, parquet; got 'xls'"),
+        ("a.toml", "[data]\nformat = 'xls'", "tsv, parquet, conll; got 'xls'"),
         ("a.toml", "[model\n", "line 1"),
         ("a.json", "[1]", "groups of settings"),
         ("a.json", '{"format_version": 99}', "needs a newer sunformer"),

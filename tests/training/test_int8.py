@@ -56,7 +56,9 @@ def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
     saved = (checkpoints := Checkpoints(workdir)).load(2)
     saved.arrays["weights/blocks/0/mlp_norm/gain"][3] *= 3e3
     saved.arrays[f"weights/{layer}/kernel"][3] = 0
-    checkpoints.save(saved._replace(step=3, info=saved.info | {"val_loss": 0.0}), keep=1)
+    checkpoints.save(
+        saved._replace(step=3, info=saved.info | {"validation": {"val_loss": 0.0}}), keep=1
+    )
     checkpoints.finish(keep=1)
     still = {"optimizer__learning_rate": 1e-9}
     train(small_config(train__steps=4, **INT8, **still), workdir)
