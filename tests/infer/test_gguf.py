@@ -19,12 +19,16 @@ TEXT = "It's 2026:  naïve \"cafés\" cost $1,234.50\n\n\tin 東京 🙂, they'l
 IN_FLOAT32 = "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
 
 
-def llama(tool, folder, *flags):
+def llama(tool, folder, *flags, ending=b"\n"):
+    """On a busy machine it may exit before its log's thread has printed all, and is run again."""
     if not (program := shutil.which(f"llama-{tool}")):
         pytest.skip("needs llama.cpp on the PATH, beside the extra `peers`")
     command = [program, "--model", folder / "model.gguf", *map(str, flags)]
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=200)
-    assert not done.returncode, done.stderr.decode(errors="replace")[-2000:]
+    for _ in range(30):
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=200)
+        assert not done.returncode, done.stderr.decode(errors="replace")[-2000:]
+        if done.stdout.endswith(ending):
+            break
     return done.stdout
 
 
@@ -34,7 +38,8 @@ def their_tokens(folder, text):
 
 def continued(folder, prompt, count):
     how = "--temp", 0, "-no-cnv", "--no-display-prompt", "--threads", 1, "--ctx-size", 256
-    return llama("completion", folder, "--prompt", prompt, "--predict", count, *how, *IN_FLOAT32)
+    flags = "--prompt", prompt, "--predict", count, *how, *IN_FLOAT32
+    return llama("completion", folder, *flags, ending=b"\n\n")
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,11 @@ def test_one_column_to_keep_needs_no_list(model):
         ("evaluate", {"data": "prompts.csv", "policy": "float16"}, "give it to load_model"),
         ("predict", {"data": "prompts.csv", "out": "prompts.csv"}, "^out=.* overwrite data;"),
         ("export", {"out": "."}, "^out=. exists"),
-        ("export", {"out": "new", "format": "onnx"}, "one of hf, stablehlo; got 'onnx'"),
+        (
+            "export",
+            {"out": "new", "format": "onnx"},
+            "one of hf, peft, gguf, stablehlo; got 'onnx'",
+        ),
     ],
 )
 def test_an_error_names_the_argument(model, job, arguments, message):

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import llama, qwen3
 from sunformer.models.families.family import (
@@ -23,6 +24,10 @@ def _read(stored: Stored, fields: Fields) -> Fields:
         rope = {"rope_theta": checked(stored, key, base)} | own | scaling
         return tuple(llama.rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
 
+    if (given := checked(stored, "rope_parameters", {})) and not any(
+        "attention" in x for x in given
+    ):
+        raise UserError("rope_parameters must be given for full_attention and sliding_attention")
     every, scaling = (
         checked(stored, "sliding_window_pattern", 6),
         checked(stored, "rope_scaling", {}),
