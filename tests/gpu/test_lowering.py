@@ -53,6 +53,8 @@ def test_each_familys_step_on_packed_records_is_fused(
 ):
     pretend(is_built=is_built)
     text = step(setup := setup_of(model__family=family))
+    if setup.network.transformer.branch_norm:  # then every norm is all float32, and left to XLA
+        kernels = kernels - {"CudaNormForward", "CudaNormBackward"}
     assert kernels_in(text) == kernels
     assert step.reported == {"cuda" if is_built else "cudnn"}
     assert setup.chosen["precision.policy"] == "bfloat16"
