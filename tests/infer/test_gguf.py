@@ -108,7 +108,8 @@ def test_a_real_model_has_the_same_tokens_and_continuation(name, tmp_path, text_
         )
     model, prompt = sunformer.load_model(name), "Translate to German: the river is wide, and"
     sunformer.export(model, out := tmp_path / "out", format="gguf")
-    assert their_tokens(out, TEXT) == encode_prompt(model, TEXT).tolist()
+    suffix = model.tokenizer.suffix * (model.task == "seq2seq")  # which that tool leaves out
+    assert their_tokens(out, TEXT) + suffix == encode_prompt(model, TEXT).tolist()
     want = sunformer.generate(model, prompt, max_new_tokens=24).strip()
     assert continued(out, prompt, 24).decode().strip().removesuffix(" [end of text]") == want
 
@@ -120,7 +121,8 @@ def test_a_reranker_has_the_same_tokens_and_score(tmp_path):
     tokens = [*model.tokenizer.prefix, *model.tokenizer.encode(TEXT), *model.tokenizer.suffix]
     assert their_tokens(out, TEXT) == tokens
     how = "--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<>"
-    ((score,),) = json.loads(llama("embedding", out, "--prompt", TEXT, *how, *IN_FLOAT32))
+    how += "--cls-separator", "<>"
+    ((score, *_),) = json.loads(llama("embedding", out, "--prompt", TEXT, *how, *IN_FLOAT32))
     assert score == pytest.approx(float(model.logits(np.array([tokens]))[0, 0, 0]), abs=0.02)
 
 
