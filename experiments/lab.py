@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -181,6 +182,7 @@ def run_parts(
     """A benchmark's command: runs those parts, prints them, and adds them to the report `out`."""
     parts = {part.__name__: part for part in listed} | named
     flags = " ".join(x for x in sys.argv[1:] if not x.startswith(("--out=", "--parts=")))
+    flags = re.sub(r"(?<==)/[^\s,]*", "FOLDER", flags)  # reports are published
     with as_command():
         report = Report(Path(out).with_suffix(".json"), Path(out))
         for name in in_turn(names, parts, "--parts"):
