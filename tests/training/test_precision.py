@@ -51,7 +51,9 @@ def test_a_forward_overflow_is_named_and_calibration_cures_it(
     saved = checkpoints.load(2)
     saved.arrays["weights/blocks/0/mlp/hidden/kernel"] *= 1e3
     saved.arrays["weights/blocks/0/mlp/out/kernel"] *= 1e5
-    checkpoints.save(saved._replace(step=3, info=saved.info | {"val_loss": 0.0}), keep=1)
+    checkpoints.save(
+        saved._replace(step=3, info=saved.info | {"validation": {"val_loss": 0.0}}), keep=1
+    )
     checkpoints.finish(keep=1)
 
     with pytest.raises(UserError, match=r'in blocks/0/mlp/out: .*"blocks/0/mlp/out": \{"compute"'):
