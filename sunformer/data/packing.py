@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sunformer.data.batches import Batch, Work, epoch_order
+from sunformer.data.batches import Batch, Work, in_turn
 from sunformer.data.cache import Tokenized
 from sunformer.data.targets import Targets, in_order
 from sunformer.data.tokenizers import Tokenizer
@@ -82,8 +82,7 @@ class Packed(Framing):
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
 
     def draw(self, seed: int, step: int, share: range | None = None) -> Batch:
-        turns = (divmod(step * self.rows + n, self.row_count) for n in range(self.rows))
-        chosen = [epoch_order(seed, epoch, self.row_count)[place] for epoch, place in turns]
+        chosen = in_turn(seed, step, self.rows, self.row_count).tolist()
         rng = np.random.default_rng([seed, step])
         return self._batch(chosen, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
 

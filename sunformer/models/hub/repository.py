@@ -1,7 +1,6 @@
 """The files of a folder, or of a name on the Hugging Face hub. Nothing in them is ever run."""
 
 import contextlib
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from sunformer.errors import UserError
 from sunformer.files import cache_folder, decode_file, write_atomically
 from sunformer.models.families.family import Stored
+from sunformer.perf.keys import digest
 
 WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -16,7 +16,7 @@ _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
 
 
 def _note_of(folder: Path) -> Path:
-    return cache_folder() / "fetched" / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+    return cache_folder() / "fetched" / digest(str(folder))
 
 
 def _noted(folder: Path) -> Path:
