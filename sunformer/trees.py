@@ -10,6 +10,7 @@ import jax.numpy as jnp
 Tree: TypeAlias = Any
 Params: TypeAlias = Tree  # a model's weights, or what has their structure, such as gradients
 OptState: TypeAlias = Tree  # an optax transformation's
+Function: TypeAlias = Callable[..., Tree]
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:

@@ -9,9 +9,8 @@ from sunformer.infer.kept import KeptProgram
 from sunformer.infer.stored import StoredModel
 from sunformer.infer.weights import Held, held_weights
 from sunformer.ops.backends import KernelConfig
-from sunformer.ops.dispatch import Function
 from sunformer.precision.policy import Policy, RunningPolicy
-from sunformer.trees import Params, Tree, map_named
+from sunformer.trees import Function, Params, Tree, map_named
 
 if TYPE_CHECKING:
     from sunformer.models.transformer import Transformer

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import native
-from sunformer.ops.derivatives import differentiable
+from sunformer.ops.derivatives import barrier, differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import floats, narrow, storage_name
 from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
@@ -86,13 +86,13 @@ def _run(x: jax.Array, gate: jax.Array | None, how: _How) -> jax.Array:
 
 def _on_xla(a: Arrays, function: str) -> Arrays:
     if "d_out" in a:  # or XLA shares the forward pass's terms, and saves those in float32
-        a = jax.lax.optimization_barrier(a)
+        a = barrier(a)
     dtype = a.get("d_out", a["x"]).dtype
     inputs = jax.tree.map(lambda x: x.astype(dtype), (a["x"], a.get("gate")))
     out, pull_back = jax.vjp(functools.partial(reference, function), *inputs)
     out, d_gate = pull_back(a["d_out"]) if "d_out" in a else (out, None)
     # Without this, a sum that follows makes XLA cut the pass in two, with float32 between.
-    return jax.lax.optimization_barrier(present({"out": out, "d_gate": d_gate}))
+    return barrier(present({"out": out, "d_gate": d_gate}))
 
 
 def _on_native(a: Arrays, function: str) -> Arrays:

@@ -14,14 +14,13 @@ from sunformer.ops.dispatch import (
     XLA,
     Backend,
     Delegate,
-    Function,
     Kernels,
     choose,
     delegate,
 )
 from sunformer.ops.sharding import is_on_one_device, vary_like
 from sunformer.ops.steering import Steerable, steerable
-from sunformer.trees import Tree
+from sunformer.trees import Function, Tree
 
 # XLA's fusion pass is slow on a call that overwrites thousands of arrays.
 _LEAVES_PER_CALL = 32

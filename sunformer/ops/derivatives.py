@@ -17,9 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from sunformer.ops.sharding import vary_like
-from sunformer.trees import Tree
+from sunformer.trees import Function, Tree
 
-Function = Callable[..., Tree]
 Leaves = Sequence[jax.Array]
 
 
@@ -33,6 +32,11 @@ def like(reference: Function, kernel: Function, *arguments: Tree) -> Tree:
     run = jax.custom_jvp(lambda *xs: kernel(*xs))
     run.defjvp(rule)
     return run(*arguments)
+
+
+def barrier(tree: Tree) -> Tree:
+    """`optimization_barrier`, which JAX 0.12 cannot transpose if a leaf's tangent is zero."""
+    return like(lambda x: x, jax.lax.optimization_barrier, tree)
 
 
 def differentiable(compute: Function, forward: Function, backward: Function) -> Function:

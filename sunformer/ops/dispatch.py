@@ -12,13 +12,12 @@ from sunformer.errors import UserError
 from sunformer.ops import cuda, derivatives, native
 from sunformer.ops.sharding import Arrays, Axes, Given, call_per_row, present, rows_of
 from sunformer.plugins import load_plugin
-from sunformer.trees import Tree
+from sunformer.trees import Function, Tree
 
 OPS = ("attention", "linear", "activate", "add_norm", "linear_cross_entropy", "adamw")
 _OURS = ("auto", "xla", "native", "cuda", "cudnn")
 _BACKENDS: dict[str, "Backend"] = {}
 
-Function = Callable[..., Tree]
 Refusal = Callable[..., str | None]
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sunformer.ops.dispatch import Backend, Function
+from sunformer.ops.dispatch import Backend
 from sunformer.ops.recompute import after
 from sunformer.ops.sharding import as_rows
-from sunformer.trees import Tree
+from sunformer.trees import Function, Tree
 
 _BLOCK = 64  # inputs that share a scale, which adds a sixteenth to their bytes
 

@@ -8,9 +8,9 @@ from jax.custom_derivatives import zero_from_primal
 
 from sunformer.ops import native
 from sunformer.ops.derivatives import differentiable, like
-from sunformer.ops.dispatch import NATIVE, XLA, Backend, Function, Kernels, choose
+from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, choose
 from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
-from sunformer.trees import Tree
+from sunformer.trees import Function, Tree
 
 _How = tuple[Function, str, Backend]
 

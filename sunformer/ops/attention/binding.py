@@ -9,8 +9,9 @@ import numpy as np
 from sunformer.ops import dropout, ffi
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
 from sunformer.ops.attention.tiling import AttentionPlan
-from sunformer.ops.dispatch import Function, Kernels
+from sunformer.ops.dispatch import Kernels
 from sunformer.ops.sharding import Arrays, Given, call_per_example, present
+from sunformer.trees import Function
 
 _AXES = {
     **dict.fromkeys(("q", "out", "d_out", "dq"), "BTHE"),
