@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import pickle
-import zlib
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
@@ -13,14 +12,12 @@ import jaxlib.version
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
-from sunformer.files import replacing
 from sunformer.ops import native
-from sunformer.ops.dispatch import Function
 from sunformer.perf.allocator import release_freed_memory
-from sunformer.perf.caches import compiled_folder
+from sunformer.perf.caches import compiled_folder, kept
 from sunformer.perf.keys import code_version, digest
 from sunformer.perf.machine import core_count
-from sunformer.trees import Tree
+from sunformer.trees import Function, Tree
 
 _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations"
 
@@ -34,6 +31,20 @@ def _outside_jaxs_cache() -> Iterator[None]:
         yield
     finally:
         jax.config.update(setting, usual)
+
+
+def _dump(compiled: Compiled) -> bytes:
+    return pickle.dumps([native.registered, *serialize_executable.serialize(compiled)])
+
+
+def _load(stored: bytes) -> Compiled:
+    handlers, code, inputs, outputs = pickle.loads(stored)
+    for symbol in handlers:
+        native.target(symbol)
+    devices = jax.local_devices()[:1]
+    return serialize_executable.deserialize_and_load(
+        code, inputs, outputs, execution_devices=devices
+    )
 
 
 class KeptProgram:
@@ -54,29 +65,18 @@ class KeptProgram:
         leaves, tree = jax.tree.flatten(arguments)
         form = tree, tuple(x if type(x) is int else (x.shape, x.dtype) for x in leaves)
         if form not in self._loaded:
-            self._loaded[form] = self._load(str(form), arguments)
+            self._loaded[form] = self._program(str(form), arguments)
             release_freed_memory()
         return self._loaded[form](self._weights, *(x for x in arguments if type(x) is not int))
 
-    def _load(self, form: str, arguments: tuple[Tree, ...]) -> Compiled:
-        path, devices = self._path(form), jax.local_devices()[:1]
-        if path:
-            with contextlib.suppress(OSError, zlib.error):  # absent, or damaged
-                handlers, code, inputs, outputs = pickle.loads(zlib.decompress(path.read_bytes()))
-                for symbol in handlers:
-                    native.target(symbol)
-                return serialize_executable.deserialize_and_load(
-                    code, inputs, outputs, execution_devices=devices
-                )
-        if not path:
-            return self._lowered(arguments, "run").compile()
-        with _outside_jaxs_cache():
-            compiled = self._lowered(arguments, "kept").compile()
-        with contextlib.suppress(OSError, NotImplementedError):
-            stored = [native.registered, *serialize_executable.serialize(compiled)]
-            with replacing(path, binary=True) as file:
-                file.write(zlib.compress(pickle.dumps(stored), 1))
-        return compiled
+    def _program(self, form: str, arguments: tuple[Tree, ...]) -> Compiled:
+        def compile_to_keep() -> Compiled:
+            with _outside_jaxs_cache():
+                return self._lowered(arguments, "kept").compile()
+
+        if path := self._path(form):
+            return kept(path, compile_to_keep, _dump, _load)
+        return self._lowered(arguments, "run").compile()
 
     def _lowered(self, arguments: tuple[Tree, ...], name: str) -> Lowered:
         """The name is part of its key in JAX's cache."""

@@ -67,12 +67,29 @@ def compile_for_this_rank(lowered: jax.stages.Lowered, devices: list[jax.Device]
     machine = [processor_name(), processor_features(), core_count(), os.environ.get("XLA_FLAGS")]
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
     path = Path(folder, f"rank-{digest([program, places, machine, versions])}")
-    with contextlib.suppress(OSError, zlib.error):  # absent, or damaged
-        stored, trees = zlib.decompress(path.read_bytes()), (lowered.in_tree, lowered.out_tree)
-        return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=devices)
-    compiled = lowered.compile()
+    trees = lowered.in_tree, lowered.out_tree
+    return kept(
+        path,
+        lowered.compile,
+        dump=lambda compiled: serialize_executable.serialize(compiled)[0],
+        load=lambda x: serialize_executable.deserialize_and_load(
+            x, *trees, execution_devices=devices
+        ),
+    )
+
+
+def kept(
+    path: Path,
+    make: Callable[[], Compiled],
+    dump: Callable[[Compiled], bytes],
+    load: Callable[[bytes], Compiled],
+) -> Compiled:
+    """The program at `path`. If that is absent or damaged, a new one, which is stored there."""
+    with contextlib.suppress(OSError, zlib.error):
+        return load(zlib.decompress(path.read_bytes()))
+    compiled = make()
     with contextlib.suppress(OSError, NotImplementedError):
-        stored = zlib.compress(serialize_executable.serialize(compiled)[0], 1)
+        stored = zlib.compress(dump(compiled), 1)
         with replacing(path, binary=True) as file:
             file.write(stored)
     return compiled
