@@ -20,6 +20,9 @@ from sunformer.trees import Tree
 PRODUCT_FORMATS = (*product.FORMATS, "float8")
 _AXES = {"x": "BK", "dx": "BK", "y": "BN", "dy": "BN", "kernel": "KN", "d_kernel": "KN"}
 _AXES |= {"bias": "N", "d_bias": "N"}
+# Groups are counted over all the rows, so the compiler must not split those.
+_GROUPED_AXES = {name: x.replace("B", "M") if "B" in x else f"G{x}" for name, x in _AXES.items()}
+_GROUPED_AXES |= {"groups": "G"}
 
 XLA.register("linear", Kernels(product.on_xla))
 NATIVE.register("linear", Kernels(product.on_native))
@@ -42,13 +45,17 @@ class _Form(NamedTuple):
         by_shard: bool = False,
     ) -> Arrays:
         def call(kernels: Kernels, a: Arrays) -> Arrays:
-            return function(functools.partial(kernels.forward, self.tiles), a)
+            by = functools.partial(kernels.forward, self.tiles, groups=a.get("groups"))
+            return function(by, a)
 
-        def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> Times:
-            return product.on_xla(None, spec, b, "float32", sums)
+        def reference(a: Arrays) -> Arrays:
+            def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> Times:
+                return product.on_xla(None, spec, b, "float32", sums, a.get("groups"))
 
-        reference = functools.partial(function, unrounded)
-        return self.choice.run_per_row(call, arrays, _AXES, by_shard, reference)
+            return function(unrounded, a)
+
+        axes = _AXES if arrays["groups"] is None else _GROUPED_AXES
+        return self.choice.run_per_row(call, arrays, axes, by_shard, reference)
 
 
 def linear(
@@ -57,6 +64,7 @@ def linear(
     bias: ArrayLike | None = None,
     *,
     transposed: bool = False,
+    groups: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
     gradient_dtype: DTypeLike | None = None,
@@ -70,6 +78,8 @@ def linear(
       x: (..., K), in float32, bfloat16 or float16.
       kernel, bias: (K, N) and (N,), in any of those.
       transposed: the kernel is stored as (N, K), as an embedding is. It is not copied.
+      groups: (G,) integers that count consecutive rows of x, and may be traced. Each group has
+        its own weights, in a kernel (G, K, N) and a bias (G, N). Rows after the last give 0.
       dtype: x and the kernel are rounded to this, and saved in it. Defaults to x's.
       out_dtype: of the result (..., N). Defaults to `dtype`.
       gradient_dtype: of the operands of the two backward products. Defaults to `dtype`.
@@ -81,16 +91,20 @@ def linear(
       tiles: the most rows and depth that the native kernel holds in cache.
     """
     x = floats("x", x)
-    kernel = floats("kernel", kernel, ("N", x.shape[-1]) if transposed else (x.shape[-1], "N"))
-    bias = None if bias is None else floats("bias", bias, (kernel.shape[0 if transposed else 1],))
-    operands = storage_name("dtype", dtype or x.dtype)
     formats = Products.among(PRODUCT_FORMATS, products)
+    groups = None if groups is None else _counts(groups, transposed, formats)
+    stack, K = () if groups is None else groups.shape, x.shape[-1]
+    kernel = floats("kernel", kernel, ("N", K) if transposed else (*stack, K, "N"))
+    N = kernel.shape[0 if transposed else -1]
+    bias = None if bias is None else floats("bias", bias, (*stack, N))
+    operands = storage_name("dtype", dtype or x.dtype)
     backward = storage_name("gradient_dtype", gradient_dtype or operands)
     y = storage_name("out_dtype", out_dtype or operands)
     if run := delegate("linear", backend):
-        like = jax.ShapeDtypeStruct((*x.shape[:-1], kernel.shape[0 if transposed else 1]), y)
+        like = jax.ShapeDtypeStruct((*x.shape[:-1], N), y)
         options = {
             "transposed": bool(transposed),
+            "groups": groups,
             "dtype": default_if(x.dtype == kernel.dtype == operands, operands),
             "out_dtype": default_if(y == operands, y),
             "gradient_dtype": default_if(backward == operands, backward),
@@ -99,23 +113,40 @@ def linear(
         }
         return run(like, x, kernel, bias, **options)
     how = formats, choose("linear", backend), given_tiles(tiles)
-    return _run(x, kernel, bias, _Form(operands, backward, x.dtype.name, y, bool(transposed), *how))
+    form = _Form(operands, backward, x.dtype.name, y, bool(transposed), *how)
+    return _run(x, kernel, bias, groups, form)
 
 
-@functools.partial(jax.jit, static_argnums=3)  # so that like layers share one trace
-def _run(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, form: _Form) -> jax.Array:
-    def run(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _counts(groups: ArrayLike, transposed: bool, formats: Products) -> jax.Array:
+    groups = jnp.asarray(groups)
+    if groups.ndim != 1 or not groups.size or not jnp.issubdtype(groups.dtype, jnp.integer):
+        raise ValueError(f"groups must be integers of shape (G,), got {jax.typeof(groups)}")
+    if transposed or "float8" in formats:
+        raise ValueError("groups goes with neither transposed nor a product in float8")
+    return groups.astype(jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=4)  # so that like layers share one trace
+def _run(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, groups: jax.Array | None, form: _Form
+) -> jax.Array:
+    def run(x: jax.Array, kernel: jax.Array, bias: Tree, groups: Tree) -> jax.Array:
         # The float32 view takes the gradient, and the product reads the kernel as it is stored.
         wide = jax.tree.map(lambda w: w.astype(jnp.float32), (kernel, bias))
-        arrays = as_rows(x), *wide, kernel
+        arrays = as_rows(x), *wide, kernel, groups
         y = _linear(form, *vary_like(arrays, arrays))
         return y.reshape(*x.shape[:-1], y.shape[1])
 
-    return sharded_like(run, x)(x, kernel, bias)
+    return sharded_like(run, x)(x, kernel, bias, groups)
 
 
 def _forward(
-    form: _Form, x: jax.Array, _: jax.Array, bias: jax.Array | None, kernel: jax.Array
+    form: _Form,
+    x: jax.Array,
+    _: jax.Array,
+    bias: jax.Array | None,
+    kernel: jax.Array,
+    groups: jax.Array | None,
 ) -> tuple[jax.Array, Tree]:
     def forward(by: Multiplier, a: Arrays) -> Arrays:
         times = by("MK,NK" if form.transposed else "MK,KN", a["kernel"], format)
@@ -134,10 +165,11 @@ def _forward(
     if (format := formats.forward or form.operands) == "float8":
         y = float8.multiply(a, b, form.y, bias)
     else:
-        y = form.run(forward, {"x": a, "kernel": b, "bias": bias})["y"]
+        y = form.run(forward, {"x": a, "kernel": b, "bias": bias, "groups": groups})["y"]
     saved = {
         "x": operand("x", formats.weight_gradient, 0),
         "kernel": operand("kernel", formats.input_gradient, 1 - inputs),
+        "groups": groups,
     }
     return y, (saved, None if bias is None else ())
 
@@ -146,6 +178,7 @@ def _backward(
     form: _Form, residuals: Tree, dy: jax.Array, _: object
 ) -> tuple[jax.Array | None, ...]:
     saved, has_bias = residuals[0], residuals[1] is not None
+    groups = {"groups": saved["groups"]}
     rounded = functools.cache(functools.partial(narrow, dy))
     of_input, of_weights = (format or form.backward for format in form.products[1:])
 
@@ -168,16 +201,17 @@ def _backward(
         dy_8 = float8.quantize(dy_for(of_input), 1, gradient=True)
         dx = float8.multiply(dy_8, saved["kernel"], form.x)
     else:
-        dx = form.run(by_input, {"dy": dy_for(of_input), "kernel": saved["kernel"]})["dx"]
+        dx = form.run(by_input, {"dy": dy_for(of_input), "kernel": saved["kernel"]} | groups)["dx"]
     if of_weights == "float8":
         dy_8 = float8.quantize(dy_for(of_weights), 0, gradient=True)
         both = [saved["x"], dy_8][:: -1 if form.transposed else 1]
         d_kernel = float8.multiply(both[0], both[1], jnp.float32)
-        return dx, d_kernel, dy_for(of_weights).sum(0, jnp.float32) if has_bias else None, None
+        d_bias = dy_for(of_weights).sum(0, jnp.float32) if has_bias else None
+        return dx, d_kernel, d_bias, None, None
     # int8's blocks are cut from each device's own rows, or the rows would be gathered.
     by_shard = of_weights in int8.FORMATS
-    found = form.run(by_weights, {"dy": dy_for(of_weights), "x": saved["x"]}, by_shard)
-    return dx, found["d_kernel"], found.get("d_bias"), None
+    found = form.run(by_weights, {"dy": dy_for(of_weights), "x": saved["x"]} | groups, by_shard)
+    return dx, found["d_kernel"], found.get("d_bias"), None, None
 
 
 _linear = differentiable(lambda *arguments: _forward(*arguments)[0], _forward, _backward)

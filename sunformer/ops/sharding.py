@@ -106,7 +106,7 @@ def call_per_example(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> A
 
 def rows_of(arrays: Arrays, axes: Axes) -> str:
     """The name of an array whose first axis is the rows."""
-    return "x" if "x" in arrays else next(name for name in arrays if axes[name][0] == "B")
+    return "x" if "x" in arrays else next(name for name in arrays if axes[name][0] in "BM")
 
 
 def call_per_row(kernel: Kernel, arrays: Arrays, axes: Axes) -> Arrays:

@@ -14,4 +14,5 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
   ASAN_OPTIONS=detect_leaks=0 SUNFORMER_KERNELS="$PWD/$build/libsunformer_kernels.so" \
   "$python" -m pytest --quiet --capture=sys --numprocesses=2 -m "not slow" -k "native and not xla" \
   tests/ops/attention/test_values.py tests/ops/attention/test_native.py \
-  tests/ops/test_layers.py tests/ops/test_int8.py tests/ops/test_adamw.py tests/ops/test_wire.py
+  tests/ops/test_layers.py tests/ops/test_int8.py tests/ops/test_adamw.py tests/ops/test_wire.py \
+  tests/ops/test_groups.py tests/ops/test_decoding.py

@@ -1,7 +1,9 @@
 // XLA FFI handlers for matrix products. They check every buffer, and cut the work into tasks in a
 // way that changes no bit of the results.
+#include <array>
 #include <tuple>
 
+#include "groups.h"
 #include "handler.h"
 
 namespace sunformer {
@@ -52,93 +54,139 @@ Linear TakeA(Buffers& buffers, const ffi::Dictionary& attributes) {
   return p;
 }
 
-void TakeResult(Linear& p, Buffers& buffers) {
-  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.N});
+void TakeResult(Linear& p, Buffers& buffers, const Groups& groups) {
+  const Index height = p.a_transposed ? groups.count() * p.M : p.M;
+  p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {groups.count() * p.N});
   p.addend = buffers.TakeOptional<float>("addend", ffi::F32, {p.M, p.N});
-  p.out = buffers.Take("out", buffers.PeekFloat("out", p.out_dtype), {p.M, p.N});
+  Require(!(groups && p.addend), "addend", "does not go with groups");
+  p.out = buffers.Take("out", buffers.PeekFloat("out", p.out_dtype), {height, p.N});
 }
 
-template <class Table>
-ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, const Linear& p) {
-  const Index down = CeilDiv(p.M, p.row_tile), across = CeilDiv(p.N, p.column_tile);
-  return RunTasks(pool, down * across, 1, kernels.linear_scratch(p),
-                  [=, run = kernels.linear](Index task, bool, float* scratch) {
-                    run(p, task % down * p.row_tile, task / down * p.column_tile, scratch);
+// Calls cut(part, threads) to choose each part's tiles. Parts differ in size, so where there are
+// several, they are cut until each thread has a few.
+template <class Table, class Cut>
+ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, std::vector<Linear> parts,
+                     Cut cut) {
+  Index work = 0, scratch = 0;
+  for (const Linear& p : parts) work += p.M * p.K;
+  const Index shares = Threads(pool) * (parts.size() > 1 ? 4 : 1);
+  std::vector<std::array<Index, 3>> tasks;
+  for (Linear& p : parts) {
+    cut(p, CeilDiv(shares * p.M * p.K, work));
+    scratch = std::max(scratch, kernels.linear_scratch(p));
+    for (Index column = 0; column < p.N; column += p.column_tile) {
+      for (Index row = 0; row < p.M; row += p.row_tile) {
+        tasks.push_back({&p - parts.data(), row, column});
+      }
+    }
+  }
+  const Index count = tasks.size();
+  return RunTasks(pool, count, 1, scratch,
+                  [parts = std::move(parts), tasks = std::move(tasks), run = kernels.linear](
+                      Index task, bool, float* scratch) {
+                    const auto [part, row, column] = tasks[task];
+                    run(parts[part], row, column, scratch);
                   });
 }
 
+// One group's B, if each has its own.
+std::pair<Index, Index> ShapeOfB(const Buffers& buffers, Index stacked) {
+  const auto [height, width] = Shape(buffers, "b");
+  Require(height % stacked == 0, "b", "must have a part for each group");
+  return {height / stacked, width};
+}
+
 ffi::Future Multiply(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const Groups groups(buffers);
   const ffi::DataType dtype = buffers.Peek("a").element_type();
   Linear p = TakeA(buffers, attributes);
   p.b_transposed = Attribute<bool>(attributes, "b_transposed");
-  const auto [height, width] = Shape(buffers, "b");
+  Require(!(groups && p.a_transposed && p.b_transposed), "b", "must have the groups' rows");
+  const Index stacked = p.a_transposed ? 1 : groups.count();
+  const auto [height, width] = ShapeOfB(buffers, stacked);
   p.N = p.b_transposed ? height : width;
   Require((p.b_transposed ? width : height) == p.K, "b", "must have a's depth");
-  p.b = buffers.Take("b", dtype, {height, width});
-  TakeResult(p, buffers);
-  p.b_sums = buffers.TakeOptional<float>("b_sums", ffi::F32, {p.N});
+  p.b = buffers.Take("b", dtype, {stacked * height, width});
+  TakeResult(p, buffers, groups);
+  p.b_sums = buffers.TakeOptional<float>("b_sums", ffi::F32, {groups.count() * p.N});
 
-  const Index most_rows = Size(attributes, "rows");
-  p.depth_tile = EvenPiece(p.K, Size(attributes, "depth"), kPanel);
-  p.thin = p.M <= kThinRows && !p.a_transposed && !p.b_sums;
+  const Index most_rows = Size(attributes, "rows"), most_depth = Size(attributes, "depth");
+  const auto is_thin = [](const Linear& p) {
+    return p.M <= kThinRows && !p.a_transposed && !p.b_sums;
+  };
+  const auto cut = [&](Linear& p, Index threads) {
+    p.depth_tile = EvenPiece(p.K, most_depth, kPanel);
+    (p.thin = is_thin(p)) ? ChooseThinTiles(p, threads) : ChooseTiles(p, most_rows, 1, threads);
+  };
   const Kernels& kernels = KernelsFor(attributes);
-  if (!p.thin) {
-    ChooseTiles(p, most_rows, 1, Threads(pool));
-    return RunTiles(pool, kernels, p);
-  }
-  ChooseThinTiles(p, Threads(pool));
+  if (groups || !is_thin(p)) return RunTiles(pool, kernels, Split(p, groups), cut);
+  cut(p, Threads(pool));
   return RunBriefly(
       pool, Threads(pool), CeilDiv(p.N, p.column_tile), kernels.linear_scratch(p), [](float*) {},
       [&](Index task, float* scratch) { kernels.linear(p, 0, task * p.column_tile, scratch); });
 }
 
-// The words and the scales of an Int8Pack with so many lines and so deep.
-std::pair<std::int32_t*, float*> TakePacked(Buffers& buffers, Index lines, Index depth) {
+// The words and the scales of an Int8Pack for each group, with so many lines and so deep in all.
+std::pair<std::int32_t*, float*> TakePacked(Buffers& buffers, Index groups, Index lines,
+                                            Index depth) {
   const Index padded = CeilDiv(lines, kPanel) * kPanel;
-  const Index words = CeilDiv(depth, kRotation) * kRotation / 4;
+  const Index words = PackedRoom(groups, depth, kRotation) * kRotation / 4;
   return {buffers.Take<std::int32_t>("words", ffi::S32, {padded, words}),
-          buffers.Take<float>("scales", ffi::F32, {CeilDiv(depth, kInt8Block), padded})};
+          buffers.Take<float>("scales", ffi::F32, {PackedRoom(groups, depth, kInt8Block), padded})};
 }
 
 ffi::Future PackInt8(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
-  const auto [height, width] = Shape(buffers, "b");
+  const Groups groups(buffers);
+  const bool is_stacked = Attribute<bool>(attributes, "stacked");
+  const Index stacked = is_stacked ? groups.count() : 1;
+  const auto [height, width] = ShapeOfB(buffers, stacked);
   const ffi::DataType dtype = buffers.Peek("b").element_type();
   const bool down = !Attribute<bool>(attributes, "b_transposed");
+  Require(!groups || is_stacked || down, "b", "must have the groups' rows");
   Int8Pack p = {};
   p.b = {FloatType("b", dtype),
-         buffers.Take("b", dtype, {height, width}),
+         buffers.Take("b", dtype, {stacked * height, width}),
          down ? width : height,
          down ? height : width,
          down,
          Attribute<bool>(attributes, "rotated")};
-  std::tie(p.words, p.scales) = TakePacked(buffers, p.b.lines, p.b.depth);
-  p.sums = buffers.TakeOptional<float>("sums", ffi::F32, {p.b.lines});
+  std::tie(p.words, p.scales) = TakePacked(buffers, groups.count(), p.b.lines, stacked * p.b.depth);
+  p.sums = buffers.TakeOptional<float>("sums", ffi::F32, {groups.count() * p.b.lines});
 
   const Int8Kernels& kernels = InstructionSetFor(attributes).int8;
+  const std::vector<Int8Pack> parts = Split(p, groups, is_stacked);
   const Index piece = CeilDiv(4 * kTaskElements, kPanel * p.b.depth) * kPanel;
-  return RunRanges(pool, p.b.lines, piece, kernels.pack_scratch(p),
-                   [p, run = kernels.pack](Index first, Index end, float* scratch) {
-                     run(p, first, end, scratch);
+  const Index padded = CeilDiv(p.b.lines, piece) * piece;  // so that no range is in two parts
+  return RunRanges(pool, parts.size() * padded, piece, kernels.pack_scratch(p),
+                   [=, run = kernels.pack](Index first, Index end, float* scratch) {
+                     const Index start = first / padded * padded;
+                     run(parts[first / padded], first - start, std::min(end - start, p.b.lines),
+                         scratch);
                    });
 }
 
 // A's slice takes at most `bytes`. It is deep before it is tall, so that few sums have to wait.
-void ChooseInt8Tiles(Linear& p, const ffi::Dictionary& attributes, Index threads) {
+ffi::Future RunInt8Tiles(ffi::ThreadPool& pool, const ffi::Dictionary& attributes,
+                         std::vector<Linear> parts) {
   const Index bytes = Size(attributes, "bytes"), most_rows = Size(attributes, "rows");
-  p.depth_tile = EvenPiece(p.K, std::max(2 * bytes / most_rows, kInt8Block), kInt8Block);
-  const Index rows = std::clamp<Index>(bytes / std::min(p.depth_tile, p.K), 1, most_rows);
-  ChooseTiles(p, rows, 0.2, threads);
+  const auto cut = [&](Linear& p, Index threads) {
+    p.depth_tile = EvenPiece(p.K, std::max(2 * bytes / most_rows, kInt8Block), kInt8Block);
+    const Index rows = std::clamp<Index>(bytes / std::min(p.depth_tile, p.K), 1, most_rows);
+    ChooseTiles(p, rows, 0.2, threads);
+  };
+  return RunTiles(pool, InstructionSetFor(attributes).int8, std::move(parts), cut);
 }
 
 ffi::Future MultiplyInt8(ffi::ThreadPool& pool, Buffers& buffers,
                          const ffi::Dictionary& attributes) {
+  const Groups groups(buffers);
   Linear p = TakeA(buffers, attributes);
   p.N = Size(attributes, "columns");
   p.rotated = Attribute<bool>(attributes, "rotated");
-  std::tie(p.b, p.b_scales) = TakePacked(buffers, p.N, p.K);
-  TakeResult(p, buffers);
-  ChooseInt8Tiles(p, attributes, Threads(pool));
-  return RunTiles(pool, InstructionSetFor(attributes).int8, p);
+  const Index depth = p.a_transposed ? p.K : groups.count() * p.K;
+  std::tie(p.b, p.b_scales) = TakePacked(buffers, groups.count(), p.N, depth);
+  TakeResult(p, buffers, groups);
+  return RunInt8Tiles(pool, attributes, Split(p, groups));
 }
 
 // B is a `Quantized` of ops/quantized.py.
@@ -160,9 +208,8 @@ ffi::Future MultiplyStored(ffi::ThreadPool& pool, Buffers& buffers,
   p.out = buffers.Take("out", ffi::F32, {p.M, p.N});
 
   if (p.M > kThinRows) {
-    ChooseInt8Tiles(p, attributes, Threads(pool));
     Crew::Wake(pool, Threads(pool));
-    return RunTiles(pool, kernels, p);
+    return RunInt8Tiles(pool, attributes, {p});
   }
   return RunBriefly(
       pool, p.N * p.K / (2 * kTaskElements), CeilDiv(p.N, width), kernels.thin_scratch(p),

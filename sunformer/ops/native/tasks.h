@@ -64,6 +64,7 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scra
     ffi::CountDownPromise remaining;
     std::atomic<Index> next = 0;
   };
+  if (!tasks) return Finished();
   const Index workers = std::min(Threads(pool), tasks);
   Floats scratch = Allocate(workers * scratch_floats);
   if (!scratch) return OutOfMemory(workers * scratch_floats);
