@@ -97,7 +97,8 @@ class Block(nnx.Module):
 
         if (places := context.places) is not None:  # the rest treats each column by itself
             stream, y = jax.tree.map(lambda z: at_places(z, places), (stream, y))
-            context = context._replace(columns=places)
+            columns = places if context.columns is None else context.columns[0, places]
+            context = context._replace(columns=columns)
 
         if self.mlp_norm is None:  # side by side with attention, on the same input
             x = stream.summed()

@@ -315,7 +315,7 @@ class Transformer(Stack):
             context = context._replace(memory=axes.shared(y), memory_mask=mask)
         if places is not None:
             places = local_places(jnp.asarray(places), tokens.shape[1])[0]
-        if a.ends_at_places and axes.size(SEQUENCE) == 1:
+        if a.ends_at_places:
             context, places = context._replace(places=places), None
         x = embed(local_columns(tokens), scales)
         if self.patch_embedding is not None:

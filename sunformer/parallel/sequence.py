@@ -7,6 +7,7 @@ memory falls as 1/N.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -65,48 +66,51 @@ def ring_attention(
 ) -> jax.Array:
     """Self-attention over the whole rows, from `local_columns` of them. A bias must be by key."""
     options = dataclasses.replace(options, default_offsets=False)
-    if operands.bias is not None:
-        operands = operands._replace(
-            bias=jnp.broadcast_to(operands.bias, (len(operands.q), *operands.bias.shape[1:]))
-        )
-    pairs = jax.eval_shape(lambda x: _pairs(x, _keys_of(x), 0), operands)
-    plans = plan_by_platform(pairs, options, fusion, backend, tiles).items()
+    pair = jax.eval_shape(lambda x: _pair(x, _keys_of(x), 0, 0, 0), operands)
+    plans = plan_by_platform(pair, options, fusion, backend, tiles).items()
     return _attend(operands, options, tuple(plans))
 
 
-# Each hop is one call of the fused kernel on 4B examples: both query chunks by both key chunks.
+# Each hop takes both query chunks by both key chunks, in turn. One call for all four pairs would
+# need every array twice, and the compiler keeps such copies from one pass to the other.
+_SOFTMAX_AXES = 1, 2, 2  # where each of its arrays has the queries
 
 
-def _spread(x: Tree, of_keys: bool, axis: int = 1) -> Tree:
+def _half(x: Tree, number: Hops, axis: int = 1) -> Tree:
     if x is None:
         return None
-    halves = jnp.split(x, 2, axis)
-    return jnp.concatenate([halves[n % 2 if of_keys else n // 2] for n in range(4)])
+    size = x.shape[axis] // 2
+    return jax.lax.dynamic_slice_in_dim(x, number * size, size, axis)
 
 
-def _collected(x: jax.Array, of_keys: bool) -> jax.Array:
-    """The transpose of `_spread`, in float32."""
-    halves = x.reshape(2, 2, -1, *x.shape[1:]).sum(0 if of_keys else 1, jnp.float32)
-    return jnp.concatenate(list(halves), axis=1)
+def _with_half(x: jax.Array, half: jax.Array, number: Hops, axis: int = 1) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(x, half, number * half.shape[axis], axis)
+
+
+def _softmax_half(whole: Softmax, number: Hops) -> Softmax:
+    return Softmax(*(_half(x, number, axis) for x, axis in zip(whole, _SOFTMAX_AXES, strict=True)))
+
+
+def _for_each_pair(function: Callable[[Hops, Hops, Tree], Tree], carry: Tree) -> Tree:
+    return jax.lax.fori_loop(0, 4, lambda n, carry: function(n // 2, n % 2, carry), carry)
 
 
 def _keys_of(operands: Operands) -> Keys:
     return operands.k, operands.v, operands.k_segments, operands.bias
 
 
-def _pairs(operands: Operands, keys: Keys, hops: Hops) -> Operands:
+def _pair(operands: Operands, keys: Keys, hops: Hops, query: Hops, key: Hops) -> Operands:
     (rows, length, *_), (k, v, segments, bias) = operands.q.shape, keys
-    starts = jnp.stack([_chunks().repeat(2), jnp.tile(_chunks(hops), 2)], axis=1) * (length // 2)
-    return Operands(
-        q=_spread(operands.q, False),
-        k=_spread(k, True),
-        v=_spread(v, True),
-        bias=_spread(bias, True, axis=3),
-        offsets=starts.repeat(rows, axis=0),
-        q_segments=_spread(operands.q_segments, False),
-        k_segments=_spread(segments, True),
+    starts = jnp.stack([_chunks()[query], _chunks(hops)[key]]) * (length // 2)
+    return operands._replace(
+        q=_half(operands.q, query),
+        k=_half(k, key),
+        v=_half(v, key),
+        bias=_half(bias, key, axis=3),
+        offsets=jnp.broadcast_to(starts, (rows, 2)),
+        q_segments=_half(operands.q_segments, query),
+        k_segments=_half(segments, key),
         mask=None,
-        seeds=None if operands.seeds is None else jnp.tile(operands.seeds, (4, 1)),
     )
 
 
@@ -127,18 +131,13 @@ def _merged(a: Softmax, b: Softmax) -> Softmax:
 def _forward(
     operands: Operands, options: Options, plans: fused.Plans
 ) -> tuple[jax.Array, Residuals]:
-    def for_key_chunk(found: Softmax, number: int) -> Softmax:
-        def joined(x: jax.Array, axis: int) -> jax.Array:
-            return jnp.concatenate(list(x.reshape(2, 2, -1, *x.shape[1:])[:, number]), axis)
-
-        return Softmax(*map(joined, found, (1, 2, 2)))
-
     def hop(hops: jax.Array, carry: tuple[Softmax, Keys]) -> tuple[Softmax, Keys]:
-        so_far, keys = carry
-        found = fused.forward(_pairs(operands, keys, hops), options, plans)
-        return _merged(
-            _merged(so_far, for_key_chunk(found, 0)), for_key_chunk(found, 1)
-        ), _passed_on(keys)
+        def add(query: Hops, key: Hops, so_far: Softmax) -> Softmax:
+            found = fused.forward(_pair(operands, carry[1], hops, query, key), options, plans)
+            halves = _merged(_softmax_half(so_far, query), found)
+            return Softmax(*map(_with_half, so_far, halves, [query] * 3, _SOFTMAX_AXES))
+
+        return _for_each_pair(add, carry[0]), _passed_on(carry[1])
 
     B, T, H, _ = operands.q.shape
     nothing = Softmax(
@@ -156,16 +155,21 @@ def _backward(
 ) -> tuple[Operands]:
     """Given the whole row's log-sum-exp, each pair's gradient stands alone."""
     operands, result = residuals
-    saved = Softmax(*(_spread(x, False, axis) for x, axis in zip(result, (1, 2, 2), strict=True)))
 
     def hop(hops: jax.Array, carry: Tree) -> Tree:
         dq, (keys, dk, dv) = carry
-        arrays = _pairs(operands, keys, hops), saved, _spread(d_out, False), None
-        found = fused.backward(arrays, options, plans, False)
-        onward = keys, dk + _collected(found.dk, True), dv + _collected(found.dv, True)
-        return dq + _collected(found.dq, False), _passed_on(onward)  # and home after the last hop
 
-    dq, dk, dv = (jnp.zeros(x.shape) for x in operands[:3])
+        def add(query: Hops, key: Hops, sums: Tree) -> Tree:
+            pair, saved = _pair(operands, keys, hops, query, key), _softmax_half(result, query)
+            found = fused.backward((pair, saved, _half(d_out, query), None), options, plans, False)
+            each = zip(sums, found, (query, key, key), strict=False)
+            return tuple(_with_half(x, _half(x, number) + new, number) for x, new, number in each)
+
+        dq, dk, dv = _for_each_pair(add, (dq, dk, dv))
+        return dq, _passed_on((keys, dk, dv))  # and home after the last hop
+
+    # Plain zeros would be made at the start of the step, for every layer at once.
+    dq, dk, dv = (jnp.zeros(x.shape) * d_out[0, 0, 0, 0] for x in operands[:3])
     dq, (_, dk, dv) = jax.lax.fori_loop(
         0, axes.size(SEQUENCE), hop, (dq, (_keys_of(operands), dk, dv))
     )
