@@ -95,7 +95,6 @@ def model_kernels(
             yield layer, Kernel("element-wise work", 0, 8 * logits, chunks)
         else:
             # Each of the three products passes once over its two operands and its result.
-            flops *= a.capacity_factor if a.experts and "/mlp/" in layer else 1  # empty places
             other = flops / (2 * tokens * a.width)
             traffic = 3 * (tokens * (a.width + other) + weights[layer]) * size
             saved = tokens * size * (a.width if name in ("qkv", "q", "hidden", "dense") else 0)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from sunformer.analysis.machines import Machine
 from sunformer.config.fields import Config
 from sunformer.models.architecture import Architecture
-from sunformer.models.experts import capacity
 from sunformer.models.sharding import Layout
 from sunformer.ops import wire
 from sunformer.parallel.axes import EXPERT, SEQUENCE
@@ -95,7 +94,7 @@ def axis_seconds(
 
     branches = 2 * blocks + (a.layers * pieces if a.encoder_layers else 0)
     keys = 2 * tokens * a.kv_heads * a.head_size / mesh.tensor * mesh.sequence
-    routed = capacity(a, tokens) * a.experts * a.width if a.experts else 0
+    routed = tokens * a.width * mesh.expert if a.experts else 0
     expert_stride = mesh.tensor * mesh.sequence
     return {
         "tensor axis": exchanges(2 * (forward + 1) * branches, tokens * a.width, 1, mesh.tensor),

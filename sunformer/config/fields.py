@@ -107,6 +107,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
         "kernels.loss_chunk model.feed_forward model.experts model.capacity_factor "
+        "model.gate_scale "
         "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
         "model.image_size model.patch_size model.channels",
     ),

@@ -96,10 +96,13 @@ def prepare(
     origin = _origin(config, saved)
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
-    elif origin.architecture.patch_size if origin else family_of(config.model).reads_pictures:
+    elif (origin.architecture if origin else family_of(config.model)).reads_pictures:
         job = _from_pictures(config, origin)
     else:
         job = _from_files(config, origin, saved, workdir)
+    if saved and job.architecture.experts:  # before version 4, the default was another
+        scale = Architecture.from_json(saved.info["architecture"]).gate_scale
+        job = job._replace(architecture=dataclasses.replace(job.architecture, gate_scale=scale))
     if (
         parts.model is not None
         and not parts.objective
@@ -281,12 +284,12 @@ def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
     a, default = origin.architecture, ModelConfig()
     shape = {field: getattr(a, field) for field in SHAPE}
     shape |= {x: getattr(a, x) or None for x in ("experts", "image_size", "patch_size", "channels")}
-    shape |= {"block": a.block}
+    shape |= {"block": a.block, "gate_scale": a.gate_scale if a.experts else None}
     for field, own in (shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post"}).items():
         if (asked := getattr(model, field)) not in (own, getattr(default, field)):
             raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")
     shape |= {x: getattr(a, x) for x in _ROUTING if getattr(model, x) == getattr(default, x)}
-    if a.patch_size:
+    if a.reads_pictures:
         model = dataclasses.replace(model, seq_len=a.context or 0)
     if model.seq_len > (a.context or model.seq_len):
         if model.seq_len != default.seq_len:

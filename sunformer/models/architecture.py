@@ -28,7 +28,9 @@ class ModelConfig:
     pretrained: str | None = None  # a hub name, a folder or a workdir, which decides the shape
     experts: int | None = None  # in place of each block's one feed-forward layer
     experts_per_token: int = 1
-    capacity_factor: float = 1.25  # an expert's places, over its even share
+    # Times a chosen expert's probability is its weight. Default: experts / experts_per_token
+    gate_scale: float | None = None
+    capacity_factor: float = 1.25  # has no effect, since no token is dropped
     balance_weight: float = 0.05
     z_weight: float = 1e-3
     lora_rank: int | None = None  # trains adapters of this rank, and freezes the rest
@@ -108,6 +110,7 @@ class Architecture:
 
     experts: int = 0
     experts_per_token: int = 1
+    gate_scale: float = 1.0
     capacity_factor: float = 1.25
     balance_weight: float = 0.05
     z_weight: float = 1e-3
@@ -126,6 +129,10 @@ class Architecture:
         if self.labels or self.encoder_layers:
             return self.label_task if self.labels else "seq2seq"
         return "next_token" if self.causal else "masked_token"
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self.patch_size > 0
 
     @property
     def pools(self) -> bool:

@@ -1,21 +1,23 @@
-"""A mixture of feed-forward experts. Tokens reach them by gathers, so the cost is linear."""
-
-import math
+"""A mixture of feed-forward experts. Tokens are sorted by expert, and none is dropped."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Integer
 
 from sunformer.models.architecture import Architecture
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.layers import FeedForward, Layer, Linear, feed_forward, normal
+from sunformer.ops.derivatives import differentiable
+from sunformer.ops.dispatch import delegate
+from sunformer.ops.groups import Tiling, take_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import EXPERT, TENSOR, TOKENS
 from sunformer.precision.formats import Format
+from sunformer.precision.meters import Meter
 from sunformer.precision.probes import Probes
 
-_Layers = tuple[Linear, Linear | None, Linear]  # one expert's hidden, gate and out
+_Layers = tuple[Linear, Linear | None, Linear]  # hidden, gate and out
 
 
 class Router(Layer):
@@ -30,21 +32,12 @@ class Router(Layer):
         return Format().output(logits, self.probe(scales), source=x)
 
 
-@jax.custom_vjp
-def _moved(rows: Array, sources: Array, destinations: Array) -> Array:
-    """`rows[sources]`, or 0 past the end. No row goes twice, so the gradient is a gather too."""
-    return jnp.take(rows, sources, axis=0, mode="fill", fill_value=0)
-
-
-_moved.defvjp(
-    lambda rows, *ways: (_moved(rows, *ways), ways),
-    lambda ways, g: (_moved(g, *ways[::-1]), None, None),
+# rows[order], for a permutation and its inverse. The gradient is a gather too, and not a scatter.
+_permuted = differentiable(
+    lambda _, rows, order, inverse: take_rows(rows, order),
+    lambda _, rows, order, inverse: (take_rows(rows, order), inverse),
+    lambda _, inverse, g, wanted: (take_rows(g, inverse), None, None),
 )
-
-
-def capacity(a: Architecture, tokens: int) -> int:
-    """The places that an expert has for one device's micro-batch."""
-    return min(math.ceil(a.capacity_factor * a.experts_per_token * tokens / a.experts), tokens)
 
 
 class Experts(FeedForward):
@@ -55,74 +48,79 @@ class Experts(FeedForward):
         self.architecture, self.router_logits = a, Router(a, rngs=rngs)  # policies keep logits wide
 
     def __call__(  # type: ignore[override]
-        self, x: Array, real: Array | None = None, scales: Probes = None
-    ) -> tuple[Array, Auxiliary | None]:
-        """The output, and the router's loss. `real` is false for padding; without it, none drop."""
+        self, x: Float[Array, "B T D"], real: Array | None = None, scales: Probes = None
+    ) -> tuple[Float[Array, "B T D"], Auxiliary | None]:
+        """The output, and with `real` the router's loss. That is false for padding."""
         a, rows = self.architecture, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         logits = self.router_logits(rows, scales)
-        probabilities = jax.nn.softmax(logits)
-        gates, choices = jax.lax.top_k(probabilities, a.experts_per_token)
+        gates, choices = jax.lax.top_k(jax.nn.softmax(logits), a.experts_per_token)
+        gates *= a.gate_scale
         if real is None:
-            weights = (jax.nn.one_hot(choices, a.experts) * gates[..., None]).sum(1)
-            return self._every_expert(rows, weights, scales).reshape(x.shape), None
+            return self._mix(rows, gates, choices, scales).reshape(x.shape), None
+        choices = jnp.where(real.reshape(-1, 1), choices, a.experts)
+        y = self._mix(rows, gates, choices, scales)
+        return y.reshape(x.shape), self._balance(logits, choices, real.ravel())
 
-        real, each, places = real.ravel(), a.experts_per_token, capacity(a, len(rows))
-        gates, choices = gates.T.ravel(), choices.T.ravel()  # first choices come first
-        wants = jax.nn.one_hot(choices, a.experts, dtype=int) * jnp.tile(real, each)[:, None]
-        rank, load = (wants.cumsum(0) * wants).sum(1) - 1, wants.sum(0)
-        earned = jnp.ceil(a.capacity_factor * load.sum() / a.experts)  # padding buys no places
-        limit, nowhere = jnp.minimum(earned, places), a.experts * places
-        slots = jnp.where((rank >= 0) & (rank < limit), choices * places + rank, nowhere)
-        holders = jnp.full(nowhere, len(slots)).at[slots].set(jnp.arange(len(slots)), mode="drop")
+    def _mix(
+        self,
+        rows: Float[Array, "rows D"],
+        gates: Float[Array, "rows k"],
+        choices: Integer[Array, "rows k"],
+        scales: Probes,
+    ) -> Float[Array, "rows D"]:
+        """Each row's sum over its choices. A device of the expert axis does all rows' own part."""
+        if (devices := axes.size(EXPERT)) > 1:
+            rows, gates, choices = jax.lax.all_gather((rows, gates, choices), EXPERT, tiled=True)
+        here, each = self.architecture.experts // devices, choices.shape[1]
+        own = choices.ravel() - here * axes.index(EXPERT)
+        order = jnp.argsort(jnp.where(own < 0, here, own))  # so that the others' rows come last
+        inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.shape[0]))
 
-        inputs = _moved(jnp.tile(rows, (each, 1)), holders, slots).reshape(a.experts, places, -1)
-        outputs = _moved(self._each_on_its_own(inputs, scales).reshape(nowhere, -1), slots, holders)
-        y = (outputs * gates[:, None]).reshape(each, *x.shape).sum(0)
+        inputs = _permuted(None, jnp.repeat(rows, each, axis=0), order, inverse)
+        outputs = _permuted(None, self._run(inputs, _counts(own, here), scales), inverse, order)
+        y = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
+        return jax.lax.psum_scatter(y, EXPERT, tiled=True) if devices > 1 else y
 
+    def _run(self, rows: Array, groups: Array, scales: Probes) -> Array:
+        """For rows that are sorted by expert, with so many for each."""
+
+        def through(layers: _Layers, rows: Array) -> Array:
+            return feed_forward(*layers, rows[None], self.activation, scales)[0].astype(jnp.float32)
+
+        layers = nnx.clone((self.hidden, self.gate, self.out))
+        present = list(filter(None, layers))
+        # Probes have no axis of experts, so they go beside the layers.
+        scales = scales or {k: x for layer in present for k, x in (layer.probes or {}).items()}
+        grouped = all(_takes_groups(layer, scales) for layer in present)
+        for layer in present:
+            layer.probes, layer.groups = nnx.data(None), nnx.data(groups if grouped else None)
+        if grouped:
+            return through(layers, rows)
+        tiling = Tiling.of(groups, rows.shape[0])
+        tiles = tiling.for_each_tile(layers), tiling.cut(rows)
+        return tiling.join(jax.lax.map(lambda x: through(*x), tiles))
+
+    def _balance(self, logits: Array, choices: Array, real: Bool[Array, " rows"]) -> Auxiliary:
+        a, load = self.architecture, _counts(choices.ravel(), self.architecture.experts)
         shares = axes.total(load, TOKENS) / jnp.maximum(axes.total(load.sum(), TOKENS), 1)
-        losses = a.balance_weight * a.experts * (probabilities * shares[None]).sum(1)
+        losses = a.balance_weight * a.experts * (jax.nn.softmax(logits) * shares[None]).sum(1)
         losses += a.z_weight * jax.nn.logsumexp(logits, axis=1) ** 2
         loss = axes.joined(jnp.where(real, losses, 0).sum() / axes.size(TENSOR))
-        metrics = {
-            "router_loss": loss,
-            "load": load / each,
-            "dropped": (rank >= limit).sum() / each,
-        }
-        return y, Auxiliary(loss, metrics)
+        # Scripts that read metrics.jsonl may look for `dropped`.
+        metrics = {"router_loss": loss, "load": load / a.experts_per_token, "dropped": 0 * loss}
+        return Auxiliary(loss, metrics)
 
-    def _one(self, layers: _Layers, rows: Array, scales: Probes) -> Array:
-        hidden, gate, out = layers
-        y = feed_forward(hidden, gate, out, rows[None], self.activation, scales)
-        return y[0].astype(jnp.float32)
 
-    def _stacked(self, scales: Probes) -> tuple[_Layers, Probes]:
-        """The layers, and apart from them their probes, which have no axis of experts."""
-        layers = nnx.clone((self.hidden, self.gate, self.out))
-        held = {k: x for layer in layers if layer for k, x in (layer.probes or {}).items()}
-        for layer in filter(None, layers):
-            layer.probes = nnx.data(None)
-        return layers, scales or held or None
+def _counts(choices: Array, experts: int) -> Array:
+    return (choices[None] == jnp.arange(experts)[:, None]).sum(1)
 
-    def _each_on_its_own(self, inputs: Array, scales: Probes) -> Array:
-        """(experts, places, D) to the same, through the devices that hold those experts."""
-        if spread := axes.size(EXPERT) > 1:
-            inputs = jax.lax.all_to_all(inputs, EXPERT, 0, 1, tiled=True)
-        layers, scales = self._stacked(scales)
-        outputs = jax.lax.map(lambda x: self._one(x[0], x[1], scales), (layers, inputs))
-        return jax.lax.all_to_all(outputs, EXPERT, 1, 0, tiled=True) if spread else outputs
 
-    def _every_expert(self, rows: Array, weights: Array, scales: Probes) -> Array:
-        """Each takes all the rows in turn, so a row's result depends on no other's choice."""
-        if spread := axes.size(EXPERT) > 1:
-            rows = jax.lax.all_gather(rows, EXPERT, tiled=True)
-            weights = jax.lax.all_to_all(weights, EXPERT, 1, 0, tiled=True)
-
-        layers, scales = self._stacked(scales)
-
-        def add(total: Array, expert: tuple[_Layers, Array]) -> tuple[Array, None]:
-            layers, weight = expert
-            return total + jnp.where(weight > 0, weight * self._one(layers, rows, scales), 0), None
-
-        each = layers, weights.T[..., None]
-        total, _ = jax.lax.scan(add, jnp.zeros_like(rows), each)
-        return jax.lax.psum_scatter(total, EXPERT, tiled=True) if spread else total
+def _takes_groups(layer: Linear, scales: Probes) -> bool:
+    """Calibration, frozen weights, float8 and a user's back end need one expert at a time."""
+    backend = layer.kernels.for_products().get("backend", "auto")
+    return not (
+        isinstance(layer.probe(scales), Meter)
+        or layer.frozen
+        or "float8" in layer.format.products
+        or delegate("linear", backend)
+    )

@@ -18,7 +18,6 @@ from sunformer.models.architecture import Architecture
 from sunformer.ops import cuda, int8
 from sunformer.ops.activation import activate
 from sunformer.ops.backends import Backend, KernelConfig
-from sunformer.ops.dispatch import Function
 from sunformer.ops.held import Held, Int8Blocks, with_widened
 from sunformer.ops.norm import add_norm
 from sunformer.ops.quantized import Quantized, Weight, look_up
@@ -28,6 +27,7 @@ from sunformer.parallel.axes import TENSOR
 from sunformer.precision.formats import Format
 from sunformer.precision.master import widen
 from sunformer.precision.probes import Gauge, Probe, Probes, Scale, probe_for
+from sunformer.trees import Function, Tree
 
 INIT_STD = 0.02
 
@@ -65,7 +65,7 @@ class Layer(nnx.Module):
         return self.format.output(y, self.probe(scales), source=source)
 
     def product(
-        self, x: Array, kernel: Weight, bias: Array | None, scales: Probes, **form: bool
+        self, x: Array, kernel: Weight, bias: Array | None, scales: Probes, **form: Tree
     ) -> Array:
         probe, options = self.probe(scales), self.kernels.for_products()
         return self.format.linear(x, kernel, bias, probe, **form, **options)
@@ -104,8 +104,9 @@ def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, La
 
 
 class Linear(Layer):
-    """`stack` gives it leading axes, which must be mapped over before it is called."""
+    """`stack` gives it a leading axis. To call it then, map over that or set `groups`."""
 
+    groups: Array | None = None  # the number of consecutive rows for each of the stack
     sums_parts = False  # if its inputs are sharded over the tensor axis, it gives part of a sum
 
     def __init__(
@@ -131,7 +132,7 @@ class Linear(Layer):
         if (bias := value_of(self.bias)) is not None and self.sums_parts and axes.size(TENSOR) > 1:
             bias = jnp.where(axes.index(TENSOR) == 0, axes.shared(bias), 0)
         if "kernel" not in self.frozen:
-            return self.product(x, self.kernel.get_value(), bias, scales)
+            return self.product(x, self.kernel.get_value(), bias, scales, groups=self.groups)
 
         constants = jax.lax.stop_gradient((self.kernel.get_value(), bias))
         y = self._frozen_product(x, *constants, self.probe(scales))

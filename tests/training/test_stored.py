@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sunformer import Policy
+from sunformer import Policy, load_model
 from sunformer.analysis.history import read_history
 from sunformer.store.workdir import read_metrics
 
@@ -72,3 +72,14 @@ def test_version_3_keeps_its_frozen_weights_and_an_export_of_version_1_loads(
     want = [2.416235, 2.454647, 2.450269, 2.447427]
     assert last_losses(Path("version3")) == pytest.approx(want, abs=2e-5)
     assert command("eval", "--model=version3", "--text=squares.csv")["loss"] < 2.43
+
+
+def test_experts_of_version_2_keep_their_gates_and_their_offloaded_state(
+    command, tmp_path, monkeypatch
+):
+    shutil.copytree(Path(__file__).with_name("stored"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    command("train", "--workdir=experts2", "--config.data.path=squares.csv", *FOUR_MORE_STEPS)
+    want = [2.463276, 2.399561, 2.420885, 2.448414]
+    assert last_losses(Path("experts2")) == pytest.approx(want, abs=2e-5)
+    assert load_model("experts2").architecture.gate_scale == 1

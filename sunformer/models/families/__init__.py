@@ -55,6 +55,8 @@ def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
             raise UserError(f"the {config.family} family has no option model.{option}; unset it")
     fields = {x.name: given[x.name] for x in dataclasses.fields(Architecture) if x.name in given}
     fields["context"] = config.seq_len if "context" in family.keys else None
+    # While the router is even, a token's weights then add up to 1, as in a dense layer.
+    fields["gate_scale"] = config.gate_scale or (config.experts or 1) / config.experts_per_token
     if family.traits.get("positions") == "rotary":
         if (size := config.width // config.heads) % 2:
             raise UserError(f"rotary positions need model.width / model.heads even, got {size}")

@@ -53,7 +53,7 @@ FAMILY = Family(
     keys=without(_KEYS, "context", "vocab_size")
     | {name: bert.FAMILY.keys[name] for name in ("activation", "epsilon")}
     | {"image_size": ("image_size", 224), "patch_size": ("patch_size", 16)}
-    | {"channels": ("num_channels", 3)},
+    | {"channels": ("num_channels", 3), "head_size": ("head_dim", None)},
     fixed={"qkv_bias": True},
     inert=words(
         "attention_probs_dropout_prob hidden_dropout_prob encoder_stride pooler_act "
