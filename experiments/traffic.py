@@ -116,3 +116,21 @@ def step_memory(setup: Setup) -> int:
     """One device's state, batch and temporaries."""
     sizes = compiled_step(setup).memory_analysis()
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+
+
+class DeviceBytes(NamedTuple):
+    """The most in any program of a step. What it takes from the host counts as the device's."""
+
+    weights_and_state: int
+    peak: int  # with gradients, activations and all else
+
+
+def device_bytes(setup: Setup) -> DeviceBytes:
+    first, *later = jax.tree.leaves(compiled_step(setup))
+    pending = jax.tree.leaves(first.out_info[0].pending) if later else []
+    gradients = sum(x.size * x.dtype.itemsize for x in pending) // setup.placement.mesh.size
+    sizes = [x.memory_analysis() for x in (first, *later)]
+    held = [x.argument_size_in_bytes for x in sizes]  # after the first, with the gradients
+    grown = [x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in sizes]
+    peak = max(map(sum, zip(held, grown, strict=True)))
+    return DeviceBytes(max([held[0], *(x - gradients for x in held[1:])]), peak)

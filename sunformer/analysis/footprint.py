@@ -36,7 +36,7 @@ def check_fit(setup: Setup, dataset: Dataset) -> None:
     tiling = Tiling("none" if setup.attention_plan.fusion == "none" else "fine", length, length)
     activations = footprint.passes(layout, work, length, tiling)[1]
     parts = footprint.parts(layout, round(activations))
-    state = parts["weights"] + parts["optimizer_state"] * (not setup.config.optimizer.offload)
+    state = parts["weights"] + parts["optimizer_state"]
     memory.check(setup, state, sum(parts.values()) - state, _SURE_SHARE)
 
 
@@ -46,6 +46,7 @@ class Footprint:
     def __init__(self, setup: Setup) -> None:
         self.a, self.config = setup.network.transformer, setup.config
         self._policy, self._has_masters = setup.network.policy, setup.optimizer.keeps_masters
+        self._offload = setup.placement.offload
         # A user's block may lack our layers, or have weights outside any. It is costed as ours.
         self.formats = collections.defaultdict(Format, setup.network.formats)
         state = by_name(
@@ -91,8 +92,9 @@ class Footprint:
         if rounds_updates(updates, layout) and not self._has_masters:  # as one device has none
             wide = (n for k, n in shards.items() if formats[layer_of(k)].weights == "float32")
             memory["optimizer_state"] += 4 * sum(wide)
-        if settings.offload:  # it comes back for the update, when the activations are gone
-            memory["optimizer_state"] = max(memory["optimizer_state"] - activations, 0)
+        if self._offload:  # a piece comes for its update, when the activations are gone
+            piece = memory["optimizer_state"] // self._offload.count
+            memory["optimizer_state"] = max(piece - activations, 0)
         if layout.mesh.fsdp:  # one block and what is outside blocks, with their gradients
             whole = self.sizes(layout, False)
             inside = sum(size for name, size in whole.items() if "blocks/" in name)

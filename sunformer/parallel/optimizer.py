@@ -51,6 +51,9 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
     _inner: optax.GradientTransformation
     _exchange: Exchange
     strategy: Callable[[Params, int], Strategy]  # for those parameters, on so many devices
+    # The first part of `update`: this device's shards of the summed gradient, the norm of the mean,
+    # and the inner optimizer's extra arguments.
+    reduce: Callable[..., tuple[Tree, jax.Array, dict[str, Tree]]]
 
     def scales(self, state: OptState) -> Scales:
         """As of the `with_loss_scaling` inside, like `metrics` and `explain`."""
@@ -200,6 +203,24 @@ def through(
         inner_state = strategy(params, jax.lax.axis_size(axis_name)).init(params)
         return with_device_axis(RingState.fresh(inner_state))
 
+    def reduce(
+        grads: Params, grad_scale: float, **extra: Tree
+    ) -> tuple[Tree, jax.Array, dict[str, Tree]]:
+        sharded = strategy(grads, count := jax.lax.axis_size(axis_name))
+        shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
+        # The factor is applied in the optimizer's own pass.
+        factor: float | jax.Array = grad_scale / count
+        norm = exchange.timestamp(Phase.COMPUTE, sharded.exchange.norm(shards)) * factor
+        skip = ~jnp.isfinite(norm)
+        if max_grad_norm is not None:
+            factor *= jnp.minimum(max_grad_norm / norm, 1)
+        if extra.get("stats") is not None:
+            extra["stats"] = lane.aside(
+                lambda x: jax.lax.psum(x, exchange.every_axis), extra["stats"]
+            )
+            skip |= reports_fault(extra["stats"])
+        return shards, norm, dict(grad_scale=factor, skip=skip, **extra)
+
     def update(
         grads: Params,
         state: RingState,
@@ -215,31 +236,18 @@ def through(
         stacked = state.grad_norm.ndim > 0  # pmap takes the device axis off, and shard_map does not
         before = jax.tree.map(lambda x: x[0], state) if stacked else state
 
-        sharded = strategy(grads, count := jax.lax.axis_size(axis_name))
-        shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
-        # The factor is applied in the optimizer's own pass.
-        factor: float | jax.Array = grad_scale / count
-        norm = exchange.timestamp(Phase.COMPUTE, sharded.exchange.norm(shards)) * factor
-        skip = ~jnp.isfinite(norm)
-        if max_grad_norm is not None:
-            factor *= jnp.minimum(max_grad_norm / norm, 1)
-        if extra.get("stats") is not None:
-            extra["stats"] = lane.aside(
-                lambda x: jax.lax.psum(x, exchange.every_axis), extra["stats"]
-            )
-            skip |= reports_fault(extra["stats"])
-        updates, inner_state = sharded.update(
-            shards, before.inner_state, params, grad_scale=factor, skip=skip, **extra
-        )
+        sharded = strategy(grads, jax.lax.axis_size(axis_name))
+        shards, norm, steering = reduce(grads, grad_scale, **extra)
+        updates, inner_state = sharded.update(shards, before.inner_state, params, **steering)
 
-        after = RingState(inner_state, norm, before.skipped_steps + skip)
+        after = RingState(inner_state, norm, before.skipped_steps + steering["skip"])
         if not exchange.overlaps:  # or the next step gathers them
             updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
         return updates, with_device_axis(after) if stacked else after
 
     transformation = RingOptimizer(init, update)
     transformation._inner, transformation._exchange = optimizer, exchange
-    transformation.strategy = strategy
+    transformation.strategy, transformation.reduce = strategy, reduce
     return transformation
 
 

@@ -66,6 +66,10 @@ class Packing:
                     i
                 )
 
+    @property
+    def dtypes(self) -> list[str]:
+        return list(self._contents)
+
     def shard(self, tree: Tree, device: int) -> Packed:
         leaves, vectors = self._structure.flatten_up_to(tree), {}
         xp = jnp if any(isinstance(x, jax.core.Tracer) for x in leaves) else np

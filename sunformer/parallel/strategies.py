@@ -39,7 +39,7 @@ class BySlices:
     @property
     def shards(self) -> Tree:
         """The shapes of what `update` gives, and `gather` takes."""
-        return shard_shapes(self.shapes, self.count)
+        return shard_shapes(self.shapes, self.count) if self.exchange.collective else self.shapes
 
     def init(self, params: Params) -> OptState:
         return self.inner.init(self.exchange.local_shards(params))

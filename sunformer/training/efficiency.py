@@ -45,7 +45,7 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
     if a.ends_at_places:
         last = [name for name in flops if name.startswith(f"blocks/{a.layers - 1}/mlp/")]
         flops |= {name: flops[name] * work.predictions / work.tokens for name in last}
-    if a.patch_size:
+    if a.reads_pictures:
         flops["patch_embedding"] = 2 * work.tokens * a.width * a.channels * a.patch_size**2
     if a.head_activation:
         flops["head/dense"] = 2 * work.predictions * a.width**2

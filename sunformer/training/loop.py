@@ -16,6 +16,7 @@ from sunformer.training.diagnosis import check_progress
 from sunformer.training.objectives import Metrics
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
+from sunformer.trees import Tree
 
 Hook = Callable[[int, Metrics], None]  # is given each step's number and metrics
 
@@ -30,7 +31,7 @@ class Loop:
         self.last = setup.config.train.steps  # a hook may bring it forward, at a pause
         self.stopped = False
         self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
-        self._compiled: jax.stages.Compiled | None = None
+        self._compiled: Tree = None
         self._catch_up: Callable[[State], State] = lambda state: state
 
     def run(
@@ -87,7 +88,8 @@ class Loop:
                 batch, coming = coming.result(), pool.submit(fetch, step + 1)
                 yield batch
 
-    def compiled(self) -> jax.stages.Compiled:
+    def compiled(self) -> Tree:
+        """`Setup.step`, with each of its programs compiled."""
         if self._compiled is None:
             note(Phase.COMPILING)
             start = time.perf_counter()
@@ -95,7 +97,7 @@ class Loop:
             with recording(self.attention_plans):
                 lowered = self.setup.step.lower(self.state, *inputs)
             devices = list(self.setup.placement.mesh.devices.flat)
-            self._compiled = compile_for_this_rank(lowered, devices)
+            self._compiled = jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)
             if self.state.pending is not None:  # now, since a pause later would look like a hang
                 lowered = self.setup.catch_up.lower(self.state)
                 self._catch_up = compile_for_this_rank(lowered, devices)

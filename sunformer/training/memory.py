@@ -8,6 +8,7 @@ from sunformer.errors import UserError
 from sunformer.parallel.processes import Launch
 from sunformer.perf.machine import available_memory_bytes
 from sunformer.training.setup import Setup
+from sunformer.trees import Tree
 
 _SMALLER_STEP = (
     "lower train.batch_size or model.seq_len, raise train.micro_batches, or set model.remat"
@@ -44,11 +45,12 @@ def check(setup: Setup, state: float, temporaries: float, sure_share: float = 1)
         )
 
 
-def check_compiled(setup: Setup, step: jax.stages.Compiled) -> None:
+def check_compiled(setup: Setup, step: Tree) -> None:
     """By the compiler's own figures, before the first step asks for the memory."""
-    if sizes := step.memory_analysis():
-        state = 0 if setup.config.optimizer.offload else sizes.argument_size_in_bytes
-        check(setup, state, sizes.temp_size_in_bytes)
+    for program in jax.tree.leaves(step):
+        if sizes := program.memory_analysis():
+            grown = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+            check(setup, sizes.argument_size_in_bytes, sizes.temp_size_in_bytes + grown)
 
 
 def _size(count: float) -> str:

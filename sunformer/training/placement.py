@@ -6,7 +6,7 @@ and a partition divides each block over the data axis.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -16,14 +16,15 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
-from sunformer.ops import cuda
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
 from sunformer.parallel.elementwise import is_elementwise, state_owners
 from sunformer.parallel.mesh import from_host, stack_on, to_host
+from sunformer.parallel.offload import PIECES, Offload, Piece, fetched, together
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.partitions import Partition, Slices
 from sunformer.parallel.shards import shard_of, shard_shapes
+from sunformer.parallel.strategies import ByTensors
 from sunformer.precision.master import widen
 from sunformer.training.optimizer import Optimizer, splits_weights
 from sunformer.trees import OptState, Params, Tree, by_name, map_named
@@ -35,14 +36,9 @@ class State(NamedTuple):
     params: Tree  # the working copy
     optimizer: RingState
     frozen: Tree  # the weights that are not trained, as `Network.held` gives them
-    pending: Tree = (
-        None  # where steps overlap: each device's shards of an update that `params` lack
-    )
-
-
-def _fetched(tree: Tree) -> Tree:
-    """From the host's memory. Outside `jit`, JAX 0.12 cannot do this on a CPU."""
-    return jax.device_put(tree, jax.memory.Space.Device)
+    # Where steps overlap: each device's shards of an update that `params` lack.
+    pending: Tree = None
+    on_host: tuple[Piece, ...] = ()  # with offload: the large arrays that `optimizer` lacks
 
 
 class Placement:
@@ -57,19 +53,18 @@ class Placement:
         frozen: Params,
         offload: bool,
     ) -> None:
-        self.mesh, self.layout, self.offload = mesh, layout, offload
+        self.mesh, self.layout = mesh, layout
         self.optimizer, self.shapes, self.frozen = optimizer, shapes, frozen
         self._data = layout.mesh.data or 1
         self.shards_weights = layout.mesh.fsdp and self._data > 1
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
         weights = P(ALL) if self.stacks_weights else P()
-        self.specs = State(weights, P(ALL), weights, P(ALL))  # type: ignore[arg-type]
+        self.specs = State(weights, P(ALL), weights, P(ALL), P(ALL))  # type: ignore[arg-type]
 
         blocks = map_named(lambda k, _: jax.ShapeDtypeStruct(layout.block_shape(k), "f"), shapes)
         self._owners: Owners = {}
         if splits_weights(layout):
-            widened, slices = jax.eval_shape(widen, shapes), shard_shapes(blocks, self._data)
-            if not (optimizer.elementwise or is_elementwise(optimizer.scaling, widened, slices)):
+            if not self._is_elementwise(shard_shapes(blocks, self._data)):
                 raise UserError(
                     "the optimizer is not element-wise, so it needs whole tensors, which "
                     "mesh.tensor, mesh.expert and mesh.fsdp split; use mesh.data and "
@@ -77,6 +72,21 @@ class Placement:
                 )
             self._owners = state_owners(optimizer.scaling, shapes)
         self.strategy = optimizer.transformation.strategy(blocks, self._data)
+        self.offload = self._plan_offload(blocks) if offload else None
+
+    def _is_elementwise(self, slices: Params) -> bool:
+        widened = jax.eval_shape(widen, self.shapes)
+        return self.optimizer.elementwise or is_elementwise(self.optimizer.scaling, widened, slices)
+
+    def _plan_offload(self, blocks: Params) -> Offload:
+        scaling, strategy = self.optimizer.scaling, self.strategy
+        if isinstance(strategy, ByTensors):
+            return Offload([f"vectors/{dtype}" for dtype in strategy.state.dtypes], {})
+        if not self._is_elementwise(shard_shapes(strategy.shards, PIECES)):
+            state = by_name(jax.eval_shape(scaling.init, strategy.shards))
+            return Offload([path for path in state if self.layout.owner(path)], {})
+        owners, shards = state_owners(scaling, blocks), by_name(strategy.shards)
+        return Offload(owners, {path: shards[name].shape for path, name in owners.items()})
 
     def nothing_pending(self) -> Tree:
         """One device's."""
@@ -101,32 +111,13 @@ class Placement:
     # Outside it. What reads from the mesh must be called by every process.
 
     def shardings(self, state: State) -> State:
-        """With offload, the optimizer's arrays for each weight are in the host's memory."""
+        weights, each = (NamedSharding(self.mesh, x) for x in (self.specs.params, P(ALL)))
+        places = weights, each, weights, each, self.in_host_memory if self.offload else each
+        return State(*map(jax.tree.broadcast, places, state))
 
-        def of_state(path: str, _: Tree) -> NamedSharding:
-            away = self.offload and (self.layout.owner(path) or "/vectors/" in path)
-            return NamedSharding(self.mesh, P(ALL), memory_kind="pinned_host" if away else None)
-
-        weights = NamedSharding(self.mesh, self.specs.params)
-        params, frozen = jax.tree.map(lambda _: weights, (state.params, state.frozen))
-        optimizer, pending = (
-            map_named(of_state, state.optimizer),
-            map_named(of_state, state.pending),
-        )
-        return State(params, optimizer, frozen, pending)
-
-    def jit(
-        self, step: Callable[..., Tree], shapes: Callable[[], State], rest: Tree
-    ) -> jax.stages.Wrapped:
-        """`step` takes a state first, and gives one and a result with the sharding `rest`."""
-        jit = functools.partial(jax.jit, donate_argnums=0, compiler_options=cuda.compiler_options())
-        if not self.offload:
-            return jit(step)
-
-        def fetching(state: State, *arguments: Tree) -> Tree:
-            return step(_fetched(state), *arguments)
-
-        return jit(fetching, out_shardings=(self.shardings(shapes()), rest))
+    @property
+    def in_host_memory(self) -> NamedSharding:
+        return NamedSharding(self.mesh, P(ALL), memory_kind="pinned_host")
 
     def shard_weights(self, params: Params) -> Params:
         if self.stacks_weights:
@@ -135,13 +126,14 @@ class Placement:
 
     def shard_state(self, params: Params, inner_state: OptState, frozen: Params) -> State:
         shards = self._shards(inner_state, self._owners, self.strategy.state)
+        pieces: tuple[Piece, ...] = ()
+        if self.offload:
+            cut = [self.offload.cut(x) for x in shards]
+            shards, pieces = [x[0] for x in cut], stack_on(self.in_host_memory, [x[1] for x in cut])
         ring = self._stack([RingState.fresh(x) for x in shards])
         weights, frozen = self.shard_weights(params), self.shard_weights(frozen)
         pending = self._stack([self.nothing_pending()] * self.mesh.size)
-        return self.settled(State(weights, ring, frozen, pending))
-
-    def settled(self, state: State) -> State:
-        return jax.device_put(state, self.shardings(state)) if self.offload else state
+        return State(weights, ring, frozen, pending, pieces)
 
     def unshard_weights(self, params: Params) -> Params:
         if self.stacks_weights:
@@ -150,7 +142,16 @@ class Placement:
 
     def unshard_state(self, state: State) -> OptState:
         """The inner optimizer's, as one device would have it."""
-        return self._unshard(state.optimizer.inner_state, self._owners, self.strategy.state)
+        inner_state = state.optimizer.inner_state
+        if self.offload:
+            pieces = jax.tree.map(self._read_from_host, state.on_host)
+            inner_state = together(inner_state, self.offload.joined(pieces))
+        return self._unshard(inner_state, self._owners, self.strategy.state)
+
+    def _read_from_host(self, x: jax.Array) -> np.ndarray:
+        if not x.is_fully_addressable:  # processes exchange through devices
+            x = jax.jit(fetched, out_shardings=NamedSharding(self.mesh, P(ALL)))(x)
+        return to_host(x)
 
     def _division(self, params: Params) -> tuple[Owners, Partition]:
         names = by_name(params)
@@ -176,8 +177,6 @@ class Placement:
 
     def _unshard(self, stacked: Tree, owners: Owners, partition: Partition) -> Tree:
         def fetch(x: jax.Array) -> Tree:
-            if self.offload and not x.is_fully_addressable:  # processes exchange through devices
-                x = jax.jit(_fetched, out_shardings=NamedSharding(self.mesh, P(ALL)))(x)
             return to_host(x).reshape(self._data, *self.mesh.devices.shape[2:], *x.shape[1:])
 
         def blocks(expert: int, tensor: int) -> Tree:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.config import boost
@@ -21,9 +20,10 @@ from sunformer.models.block import Block
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
+from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.parallel.axes import ALL
-from sunformer.parallel.mesh import make_mesh, settled_mesh
+from sunformer.parallel.mesh import make_mesh, on_host, settled_mesh
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.policy import Policy
@@ -41,9 +41,10 @@ from sunformer.training.optimizer import Optimizer, make_optimizer
 from sunformer.training.overlap import catch_up, overlapped
 from sunformer.training.parts import Parts
 from sunformer.training.placement import Placement, State
-from sunformer.training.step import make_step
+from sunformer.training.step import Stages, make_step
+from sunformer.training.streaming import streamed, until_reduced
 from sunformer.training.timestamps import with_timestamps
-from sunformer.trees import Params, Tree, map_named
+from sunformer.trees import Function, Params, Tree, by_name, map_named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,16 +65,22 @@ class Setup:
         return self.placement.optimizer
 
     @functools.cached_property
-    def step(self) -> jax.stages.Wrapped:
-        """From a state, which it uses up, and `inputs`, to the next state and its metrics."""
-        placement, specs = self.placement, self.placement.specs
-        parts = self.network, self.objective, placement, self.feed.micro_batches
-        if self.optimizer.exchange.overlaps:
-            step = overlapped(make_step(*parts), placement)
-        else:
-            step = make_step(*parts, with_timestamps) if self.timestamps else make_step(*parts)
-        step = self.mapped(step, (specs, self.feed.specs, P(ALL)), (specs, P()))
-        return placement.jit(step, self.state_shapes, NamedSharding(placement.mesh, P()))
+    def step(self) -> Tree:
+        """From a state, which it uses up, and `inputs`, to the next state and its metrics.
+
+        It is a jitted function or, with offload, `Streamed`, which is a tuple of them.
+        """
+        placement, specs, offload = self.placement, self.placement.specs, self.placement.offload
+        overlaps = self.optimizer.exchange.overlaps
+
+        def wrap(stages: Stages) -> Stages:
+            stages = with_timestamps(stages) if self.timestamps and not overlaps else stages
+            return until_reduced(placement, offload, stages) if offload else stages
+
+        step = make_step(self.network, self.objective, placement, self.feed.micro_batches, wrap)
+        step = overlapped(step, placement) if overlaps else step
+        jitted = jit_step(self.mapped(step, (specs, self.feed.specs, P(ALL)), (specs, P())))
+        return streamed(jitted, placement, offload, self.mapped) if offload else jitted
 
     @functools.cached_property
     def catch_up(self) -> jax.stages.Wrapped:
@@ -116,12 +123,24 @@ class Setup:
         `use_up` empties `given` as it goes, so that the weights are never in memory twice.
         """
         placement, seed = self.placement, np.uint32(self.config.train.seed)
+        if placement.offload:
+            return self._init_on_host(seed, given or {}, use_up)
         if not given and not (placement.stacks_weights and self.network.architecture):
             given = self.network.fresh(seed)  # op by op, so that like layers compile once
         placed, left = Weights(), (given or {}) if use_up else dict(given or {})
         for name in list(left):
             placed |= placement.shard_weights({name: self.network.held(name, left.pop(name))})
-        return placement.settled(self._init(seed, placed))
+        return self._init(seed, placed)
+
+    def _init_on_host(self, seed: np.uint32, given: dict[str, Tree], use_up: bool) -> State:
+        """So that the optimizer's state is never whole on a device."""
+        network, take = self.network, given.pop if use_up else given.get
+        with on_host():
+            fresh = network.fresh(seed) if by_name(network.shapes).keys() - given.keys() else {}
+            held = map_named(lambda k, _: network.held(k, take(k, fresh.get(k))), network.shapes)
+            weights, frozen = network.split(held)
+            working, state = network.policy.cast(weights), self.optimizer.scaling.init(weights)
+        return self.placement.shard_state(working, state, frozen)
 
     def state_shapes(self) -> State:
         return jax.eval_shape(self._init, np.uint32(0), {})
@@ -139,7 +158,11 @@ class Setup:
             optimizer = self.optimizer.transformation.init(weights)
             working = network.policy.cast(weights)
             pending = jax.tree.map(lambda x: jnp.zeros((1, *x.shape)), placement.nothing_pending())
-            return State(placement.stacked(working), optimizer, placement.stacked(frozen), pending)
+            state = State(placement.stacked(working), optimizer, placement.stacked(frozen), pending)
+            if not placement.offload:
+                return state
+            small, pieces = placement.offload.cut(optimizer.inner_state)
+            return state._replace(optimizer=optimizer._replace(inner_state=small), on_host=pieces)
 
         return jax.jit(
             self.mapped(init, (P(), placement.specs.params), placement.specs), donate_argnums=1
@@ -162,6 +185,11 @@ class Setup:
             return self.objective.score(model, batch)
 
         return jax.jit(self.mapped(score, (weights, weights, self.feed.specs), P()))
+
+
+def jit_step(step: Function) -> jax.stages.Wrapped:
+    """`step` takes a state first, and uses it up."""
+    return jax.jit(step, donate_argnums=0, compiler_options=cuda.compiler_options())
 
 
 def make_setup(
@@ -223,7 +251,7 @@ def make_setup(
     )
     trained, frozen = network.split(network.shapes)
     placement = Placement(mesh, layout, optimizer, trained, frozen, config.optimizer.offload)
-    has_pictures = bool(network.architecture and network.architecture.patch_size)
+    has_pictures = bool(network.architecture and network.architecture.reads_pictures)
     feed = Feed(mesh, rows, length, config.train.micro_batches, has_pictures)
     return Setup(config, chosen, parts, network, objective, placement, feed, timestamps)
 

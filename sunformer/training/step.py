@@ -11,6 +11,7 @@ import optax
 from sunformer.data.batches import AnyBatch
 from sunformer.parallel import axes, lane
 from sunformer.parallel.axes import BATCH, EXPERT, SEQUENCE, TENSOR, TOKENS
+from sunformer.parallel.optimizer import RingState
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.probes import Probes
 from sunformer.precision.scaling import scaling_state
@@ -59,8 +60,7 @@ def make_step(
 
     def update(state: State, metrics: Metrics, grads: Params, stats: jax.Array) -> Tree:
         state = apply_gradients(placement, state, grads, stats)
-        ring = state.optimizer
-        return state, metrics | {"grad_norm": ring.grad_norm[0], "scaling": scaling_state(ring)}
+        return state, metrics | optimizer_metrics(state.optimizer)
 
     stages = wrap(Stages(weigh, gradients, update))
 
@@ -77,16 +77,23 @@ def _total(tree: Tree, over: tuple[str, ...]) -> Tree:
     return lane.aside(lambda x: axes.total(x, over), tree)
 
 
+def optimizer_metrics(ring: RingState) -> Metrics:
+    return {"grad_norm": ring.grad_norm[0], "scaling": scaling_state(ring)}
+
+
+def summed_over_copies(placement: Placement, grads: Params) -> Params:
+    """Over the expert and sequence axes, where a weight is not cut along them."""
+    along = placement.layout.replicated_along
+    return map_named(lambda name, x: axes.total(x, along(name, (EXPERT, SEQUENCE))), grads)
+
+
 @jax.named_scope("optimizer")
 def apply_gradients(placement: Placement, state: State, grads: Params, stats: jax.Array) -> State:
     """`grads` are this device's part of a sum over all the devices."""
     params, layout = placement.local(state.params), placement.layout
     chex.assert_trees_all_equal_shapes(grads, params)  # or an update would broadcast
-    grads = map_named(
-        lambda k, x: axes.total(x, layout.replicated_along(k, (EXPERT, SEQUENCE))), grads
-    )
     updates, optimizer = placement.optimizer.transformation.update(
-        grads,
+        summed_over_copies(placement, grads),
         state.optimizer,
         params,
         stats=stats,

@@ -14,7 +14,7 @@ from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
 from sunformer.training.overlap import catch_up
 from sunformer.training.placement import State
-from sunformer.training.setup import Setup
+from sunformer.training.setup import Setup, jit_step
 from sunformer.training.step import apply_gradients
 from sunformer.trees import Tree
 
@@ -130,7 +130,7 @@ def _loss(setup: Setup) -> Call:
 
 
 def _bucket_candidates(setup: Setup) -> list[Choices]:
-    if setup.optimizer.collective == "replicated":
+    if setup.optimizer.collective == "replicated" or setup.placement.offload:
         return []
     return [{"optimizer.bucket_bytes": size} for size in (1 << 15, 1 << 19, 1 << 21, 1 << 24)]
 
@@ -145,7 +145,7 @@ def optimizer_step(setup: Setup) -> jax.stages.Wrapped:
 
     specs = setup.placement.specs
     step = setup.mapped(update, (specs, specs.params), (specs, None))
-    return setup.placement.jit(step, setup.state_shapes, None)
+    return jit_step(step)
 
 
 def optimizer_call(setup: Setup) -> Call:

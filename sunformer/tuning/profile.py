@@ -14,6 +14,7 @@ from sunformer.training.loop import Loop
 
 _STEPS = 3
 Span = tuple[float, float, str]  # start and end in nanoseconds, and a name
+Instruction = tuple[str, str]  # its program, and its name there
 
 
 def record(loop: Loop, folder: Path) -> dict[str, float]:
@@ -32,7 +33,8 @@ def record(loop: Loop, folder: Path) -> dict[str, float]:
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
                 state, _ = jax.block_until_ready(compiled(state, *inputs))
 
-    scopes = _scopes(compiled.as_text() or "", loop.setup.network.formats)
+    programs = [x.as_text() or "" for x in jax.tree.leaves(compiled)]
+    scopes = {k: x for hlo in programs for k, x in _scopes(hlo, loop.setup.network.formats).items()}
     trace = jax.profiler.ProfileData.from_file(str(max(folder.rglob("*.xplane.pb"))))
     shares = _share_time(_spans(trace, scopes))
     return {name: nanoseconds / 1e9 / _STEPS for name, nanoseconds in shares.most_common()}
@@ -44,27 +46,26 @@ def describe(seconds: dict[str, float]) -> str:
     return columns([("scope", "ms per step", "share"), *rows])
 
 
-def _scopes(hlo: str, layers: Iterable[str]) -> dict[str, str]:
+def _scopes(hlo: str, layers: Iterable[str]) -> dict[Instruction, str]:
     """Each instruction's scope, with the blocks taken together. Loops only hold other ones."""
     names = {re.sub(r"^(encoder/)?blocks/\d+/", "", layer) for layer in layers}
     names |= {"mlp/activation", "head", "optimizer"}
     known = re.compile(rf"\b({'|'.join(map(re.escape, sorted(names, reverse=True)))})\b")
-    scopes = {}
+    scopes, module = {}, hlo.removeprefix("HloModule ").partition(",")[0]
     for name, rest in re.findall(r"^\s+(?:ROOT )?%(\S+) = (.*)$", hlo, re.M):
         if not re.search(r" (while|call|conditional)\(", rest):
             source = re.search(r'op_name="([^"]*)"', rest)
             found = source and known.search(source[1])
-            scopes[name] = found[1] if found else "other"
+            scopes[module, name] = found[1] if found else "other"
     return scopes
 
 
-def _spans(trace: jax.profiler.ProfileData, scopes: dict[str, str]) -> list[Span]:
-    """On a GPU an event is named by its kernel, and only the device's own streams count."""
+def _spans(trace: jax.profiler.ProfileData, scopes: dict[Instruction, str]) -> list[Span]:
+    """On a GPU only the device's own streams count."""
     lines = [line for plane in trace.planes for line in plane.lines]
-    if streams := [line for line in lines if line.name.startswith("Stream")]:
-        named = ((x, dict(x.stats).get("hlo_op")) for line in streams for x in line.events)
-    else:
-        named = ((x, x.name) for line in lines for x in line.events)
+    streams = [line for line in lines if line.name.startswith("Stream")]
+    events = ((x, dict(x.stats)) for line in streams or lines for x in line.events)
+    named = ((x, (stats.get("hlo_module"), stats.get("hlo_op"))) for x, stats in events)
     return [(x.start_ns, x.end_ns, scopes[name]) for x, name in named if name in scopes]
 
 

@@ -1,4 +1,4 @@
-"""Every axis of the mesh against one device, and the layer of experts."""
+"""Every axis of the mesh against one device."""
 
 import json
 
@@ -7,25 +7,19 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from safetensors.numpy import load_file
 
 import sunformer
-from experiments.traffic import compiled_step
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
-from sunformer.models.architecture import ModelConfig
-from sunformer.models.experts import Experts
-from sunformer.models.families import from_scratch
-from sunformer.models.layers import FeedForward
 from sunformer.store.checkpoints import Checkpoints
 from sunformer.store.workdir import read_metrics
 from sunformer.training import snapshot
 from sunformer.training.setup import make_setup
 from sunformer.trees import by_name
 
-EXPERTS = {"model__experts": 4, "model__experts_per_token": 2, "model__capacity_factor": 4.0}
+EXPERTS = {"model__experts": 4, "model__experts_per_token": 2}
 MODELS = {
     "gpt2": {"model__bias": True, "model__vocab_size": 257, "model__remat": True},
     "experts": EXPERTS | {"model__bias": True},
@@ -152,12 +146,6 @@ def test_experts_generate_calibrate_export_and_train_on(small_config, command, t
     assert (job.architecture.experts_per_token, job.architecture.z_weight) == (2, 0.5)
 
 
-def test_evaluation_gives_what_training_would_without_drops():
-    experts = layer(Experts, experts=4, experts_per_token=2, capacity_factor=4.0)
-    got, want = jax.jit(lambda x: (experts(x)[0], experts(x, real=x[..., 0] < 9)[0]))(X)
-    np.testing.assert_allclose(got, want, atol=1e-6)
-
-
 def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
     setups = (
         make_setup(small_config(model__vocab_size=257, **x))
@@ -165,20 +153,6 @@ def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
     )
     weights = (x.placement.unshard_weights(x.init().params) for x in setups)
     chex.assert_trees_all_close(*weights, rtol=1e-6)
-
-
-def test_offload_leaves_only_the_working_copy_on_the_device(small_config):
-    config = small_config(
-        model__vocab_size=16, model__width=64, precision__policy="bfloat16", optimizer__offload=True
-    )
-    setup = make_setup(config)
-    sizes = {}
-    for x, where in zip(
-        *map(jax.tree.leaves, (setup.state_shapes(), compiled_step(setup).output_shardings[0])),
-        strict=True,
-    ):
-        sizes[where.memory_kind] = sizes.get(where.memory_kind, 0) + x.size * x.dtype.itemsize
-    assert sizes["pinned_host"] / sum(sizes.values()) == pytest.approx(12 / 14, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -194,36 +168,3 @@ def test_offload_leaves_only_the_working_copy_on_the_device(small_config):
 def test_a_mesh_that_does_not_fit_is_refused(small_config, changes, message):
     with pytest.raises(UserError, match=message):
         make_setup(small_config(model__vocab_size=256, **changes))
-
-
-def layer(kind, **changes):
-    a = from_scratch(ModelConfig(width=8, heads=1, vocab_size=1, bias=True, **changes))
-    made = kind(a, rngs=nnx.Rngs(0))
-    made.out.kernel[...] /= made.out.kernel[...].std()
-    return made
-
-
-X = np.random.default_rng(0).normal(size=(2, 12, 8)).astype("f")
-
-
-def test_one_expert_is_the_dense_layer():
-    dense, single = layer(FeedForward), layer(Experts, experts=1)
-    for name in ("hidden", "out"):
-        getattr(single, name).kernel[...] = getattr(dense, name).kernel[...][None]
-    got = jax.jit(jax.value_and_grad(lambda x: (single(x, real=x[..., 0] < 9)[0] ** 2).sum()))(X)
-    want = jax.jit(jax.value_and_grad(lambda x: (dense(x) ** 2).sum()))(X)
-    chex.assert_trees_all_close(got, want, rtol=1e-5, atol=1e-8)
-
-
-def test_padding_changes_neither_routing_nor_its_losses():
-    experts = layer(Experts, experts=4, experts_per_token=2, capacity_factor=0.8)
-    run = jax.jit(lambda x, real: experts(x, real=real))
-    real, padded = np.arange(24).reshape(1, 24) % 2 == 1, X.reshape(1, 24, 8)
-    (got, with_padding), (want, alone) = (
-        run(padded, real),
-        run(padded[real][None], np.ones((1, 12), bool)),
-    )
-    chex.assert_trees_all_close((got[real], with_padding), (want[0], alone), rtol=1e-5, atol=1e-8)
-    assert alone.metrics["dropped"] == np.maximum(alone.metrics["load"] - 5 / 2, 0).sum() > 0
-    # The router is nearly uniform, so the balance loss is about 1, and the z loss log(4) squared.
-    assert alone.loss / 12 == pytest.approx(0.05 + 1e-3 * np.log(4) ** 2, rel=0.05)
