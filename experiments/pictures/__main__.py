@@ -25,7 +25,7 @@ def main(_: list[str]) -> None:
     data, work = Path(DATA.value).expanduser(), Path(OUT.value).with_suffix(".runs")
 
     def accuracy() -> Finding:
-        return fashion.accuracy(fashion.as_folders(data, work), work / "run", EPOCHS.value)
+        return fashion.accuracy(fashion.as_folders(data, work), work, EPOCHS.value)
 
     def speed() -> Finding:
         return fashion.speed(fashion.as_folders(data, work), ROUNDS.value)

@@ -20,6 +20,7 @@ from third_party import hub_pictures
 from third_party.fashion_mnist import CLASSES, read
 
 _STEPS = 20  # in a turn
+_POLICIES = ("float32", "int8")
 
 
 def as_folders(data: Path, work: Path) -> Path:
@@ -42,16 +43,20 @@ def accuracy(folder: Path, workdir: Path, epochs: float | None) -> Finding:
         "train.best_metric": "accuracy",
     }
     settings |= {"data.validation_fraction": 0.03} | ({"train.epochs": epochs} if epochs else {})
-    summary = sunformer.train("pictures", workdir, overrides=settings)
-    scores = {
-        x: sunformer.evaluate(workdir, folder / "t10k", policy=x) for x in ("float32", "int8")
-    }
-    rows = [{"evaluated in": k, "test accuracy": f"{x['accuracy']:.2%}"} for k, x in scores.items()]
-    return table("A small ViT on Fashion-MNIST", rows, {"summary": summary} | scores)
+
+    def score(policy: str) -> float:
+        overrides = settings | {"precision.policy": policy}
+        sunformer.train("pictures", workdir / policy, overrides=overrides)
+        return sunformer.evaluate(workdir / policy, folder / "t10k")["accuracy"]
+
+    scores = {policy: score(policy) for policy in _POLICIES}
+    rows = [{"trained in": k, "test accuracy": f"{x:.2%}"} for k, x in scores.items()]
+    return table("A small ViT on Fashion-MNIST", rows, scores)
 
 
-def _ours(path: Path) -> Contender:
-    setup = (job := prepare(load_config("pictures", {"data.path": str(path)}))).setup()
+def _ours(path: Path, policy: str) -> Contender:
+    config = load_config("pictures", {"data.path": str(path), "precision.policy": policy})
+    setup = (job := prepare(config)).setup()
     loop = Loop(setup, job.dataset, first_state(job, setup))
     return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * setup.feed.rows)
 
@@ -63,15 +68,19 @@ def speed(folder: Path, rounds: int) -> Finding:
         hub_pictures.training, stored, len(CLASSES), config.train.batch_size, _STEPS
     )
     makers = {
-        name: functools.partial(of_call, functools.partial(peer, compiled))
-        for name, compiled in {"PyTorch": False, "PyTorch, compiled": True}.items()
+        f"PyTorch, {dtype}{', compiled' * compiled}": functools.partial(
+            of_call, functools.partial(peer, compiled, dtype == "bfloat16")
+        )
+        for dtype in ("float32", "bfloat16")
+        for compiled in (False, True)
     }
-    found = in_turns(makers | {"ours": functools.partial(_ours, folder / "t10k")}, rounds)
+    ours = {f"ours, {x}": functools.partial(_ours, folder / "t10k", x) for x in _POLICIES}
+    found = in_turns(makers | ours, rounds)
     rates = {name: np.array(x.rates) for name, x in found.items()}
     best = max((rates[name] for name in makers), key=np.median)
     rows = [
         {"contender": k, "pictures/s": spread(x, ",.0f"), "speed": f"{np.median(x / best):.2f}×"}
         for k, x in rates.items()
     ]
-    title = f"Training that model in float32, on {native.instruction_set()}"
+    title = f"Training that model, on {native.instruction_set()}"
     return table(title, rows, {name: x.rates for name, x in found.items()})

@@ -49,7 +49,7 @@ def packed_batch(setup: Setup) -> Batch:
     source = (targets, segments) if setup.network.transformer.encoder_layers else ()
     keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
     packing, a = Packing(segments, None, *source), setup.network.transformer
-    if a.patch_size:
+    if a.reads_pictures:
         packing = packing._replace(
             patches=rng.standard_normal((*shape, a.channels * a.patch_size**2), "f")
         )

@@ -101,7 +101,7 @@ def _write_tokenizer(model: StoredModel, folder: Path) -> None:
     if model.tokenizer is None:
         log.warning("%s has no tokenizer, so none was written", model.name)
         return
-    if model.architecture.patch_size:
+    if model.architecture.reads_pictures:
         for name, text in model.tokenizer.files().items():
             (folder / name).write_text(text, encoding="utf-8")
         return
@@ -172,7 +172,7 @@ def _as_adapter(model: StoredModel, folder: Path) -> None:
 
 def _as_stablehlo(model: StoredModel, folder: Path) -> None:
     """`call(weights, tokens, mask[, target or types])` gives logits, for any batch and length."""
-    if (a := model.architecture).patch_size:
+    if (a := model.architecture).reads_pictures:
         raise UserError("a model of pictures has no export as stablehlo; use hf")
     module, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
     graph = nnx.graphdef(module)

@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from sunformer.data.cache import Tokenized, index_of
@@ -25,6 +26,18 @@ from sunformer.training.objectives import is_read
 TOKENS_AT_ONCE = 1024
 
 
+def _whole_batches(count: int, length: int) -> tuple[int, int]:
+    """A batch's rows, and how many of all the rows fill batches. The rest go one by one."""
+    rows = max(TOKENS_AT_ONCE // length, 1)
+    return rows, count // rows * rows
+
+
+def _joined(logits: Iterable[ArrayLike]) -> np.ndarray:
+    if not np.isfinite(joined := np.concatenate(list(logits), dtype=float)).all():
+        raise UserError(NOT_FINITE)
+    return joined
+
+
 def logits_of(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
     """(places, labels) for each. They are packed into rows, so no work goes into padding them."""
     if not examples:
@@ -38,12 +51,11 @@ def logits_of(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
     )
     packed = pack(framing, data, numbers, None, 1, length, full_rows=True)
 
-    rows = max(TOKENS_AT_ONCE // length, 1)  # those that are left over go one by one
-    whole = packed.row_count // rows
-    batches = chain(islice(packed.sweep(rows), whole), packed.sweep(1, first=whole * rows))
-    found = [np.asarray(model.logits(x.inputs, None, x.packing))[is_read(x)] for x in batches]
-    if not np.isfinite(logits := np.concatenate(found, dtype=float)).all():
-        raise UserError(NOT_FINITE)
+    rows, whole = _whole_batches(packed.row_count, length)
+    batches = chain(islice(packed.sweep(rows), whole // rows), packed.sweep(1, first=whole))
+    logits = _joined(
+        np.asarray(model.logits(x.inputs, None, x.packing))[is_read(x)] for x in batches
+    )
     each = np.split(logits, packed.label_bounds[1:-1])
     return [each[place] for place in np.argsort(packed.members)]
 
@@ -62,18 +74,15 @@ def _by_word(
     return found
 
 
-def _of_pictures(model: Model, records: list[Record]) -> list[np.ndarray]:
-    """Those that are left over from whole batches go one by one."""
-    assert isinstance(model.tokenizer, Preprocessor)
-    rows, found = max(TOKENS_AT_ONCE // (model.architecture.context or 1), 1), list[np.ndarray]()
-    whole = len(records) // rows * rows
-    for group in chain(in_groups(records[:whole], rows), in_groups(records[whole:], 1)):
-        pixels = np.stack([read_picture(model.tokenizer, record) for record in group])
-        tokens, packing = batch_of(model.tokenizer, pixels)
-        found += list(np.asarray(model.logits(tokens, None, packing), float))
-    if not np.isfinite(found).all():
-        raise UserError(NOT_FINITE)
-    return found
+def _of_pictures(model: Model, preprocessor: Preprocessor, records: list[Record]) -> np.ndarray:
+    def logits(group: list[Record]) -> ArrayLike:
+        pixels = np.stack([read_picture(preprocessor, record) for record in group])
+        tokens, packing = batch_of(preprocessor, pixels)
+        return model.logits(tokens, None, packing)
+
+    rows, whole = _whole_batches(len(records), model.architecture.context or 1)
+    groups = chain(in_groups(records[:whole], rows), in_groups(records[whole:], 1))
+    return _joined(map(logits, groups))
 
 
 def predictions(
@@ -104,8 +113,8 @@ def predictions(
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
         for group in in_groups(records, 4096 if classifies else 256):
             found: Iterable[np.ndarray | str]
-            if model.architecture.patch_size:
-                found = _of_pictures(model, group)
+            if isinstance(model.tokenizer, Preprocessor):
+                found = _of_pictures(model, model.tokenizer, group)
             elif model.task == "token_classification":
                 found = _by_word(model, encoder, group, notes)
             elif classifies:

@@ -82,7 +82,7 @@ class StoredModel:
         model = HubAdapter(own, settings, base, head) if adapter else base
         hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
         tokenizer: Tokenizer | None
-        if model.architecture.patch_size:
+        if model.architecture.reads_pictures:
             tokenizer = Preprocessor.of(model.architecture, own if own.find(SETTINGS) else whole)
         else:
             tokenizer = read_tokenizer(own) or (read_tokenizer(whole) if whole is not own else None)

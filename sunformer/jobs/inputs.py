@@ -74,10 +74,10 @@ def open_data(
 ) -> Source:
     """`name` is the argument that `path` came in."""
     a, usage = model.architecture, model.stored.usage
-    if a.patch_size and not a.labels:
+    if a.reads_pictures and not a.labels:
         raise UserError(f"{model.stored.name} has no head; fine-tune it to train one")
     config = data_config(path_text(path, name), usage, **reading)
-    source = (open_pictures if a.patch_size else open_source)(config, argument(name))
+    source = (open_pictures if a.reads_pictures else open_source)(config, argument(name))
     text = usage.text_column or source.preferred[0]
     return source.preferring(text, usage.target_column, usage.label_column)
 

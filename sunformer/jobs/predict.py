@@ -59,7 +59,7 @@ def predict(
             own = {"output": found} if isinstance(found, str) else answer(a, record, found)
             texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
             texts = {} if delimiter else texts  # a table has them only if their columns are kept
-            texts = {"path": record.text} if a.patch_size else texts
+            texts = {"path": record.text} if a.reads_pictures else texts
             yield _origin(record, texts | own, with_file) | texts | own
 
     with replacing(path) as file:

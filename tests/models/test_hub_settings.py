@@ -44,6 +44,7 @@ SMALL = {
     "roberta": ("masked_token", USUAL),
     "distilbert": ("masked_token", DISTIL),
     "t5": ("seq2seq", T5),
+    "vit": ("pictures", USUAL | {"image_size": 4, "patch_size": 2}),
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # Another value for each key whose own value does not suggest one.
@@ -58,10 +59,12 @@ OTHER |= {"attn_implementation": "eager", "dtype": "float32", "torch_dtype": "fl
 OTHER |= {"return_dict": True, "output_attentions": False, "tokenizer_class": "BertTokenizer"}
 OTHER |= {"num_return_sequences": 1, "bad_words_ids": [[3]], "hidden_act": "relu"}
 OTHER |= {"layer_types": ["full_attention"], "hidden_activation": "relu"}
-OTHER |= {"rope_local_base_freq": 3.0, "cache_implementation": "static"}
+OTHER |= {"rope_local_base_freq": 3.0, "cache_implementation": "static", "num_channels": 1}
+OTHER |= {"pooler_act": "relu"}
 # Gemma 3's source has its model for pictures too, which reads these of another config.
 OF_PICTURES = {"vision_config", "text_config", "mm_tokens_per_image", "image_token_id"}
 TOKENS = np.array([[5, 1, 7, 2, 9, 3, 1, 1]])  # 1 is the pad token
+PICTURE = np.random.default_rng(0).standard_normal((1, 3, 4, 4), "f")
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +92,10 @@ def change_weights(folder, change):
 def our_logits(folder, tokens=TOKENS, **packing):
     """Uncompiled, so that all of these models share their operations."""
     stored = StoredModel.from_hub(str(folder))
+    if stored.architecture.reads_pictures:
+        patches = PICTURE.reshape(3, 2, 2, 2, 2).transpose(1, 3, 0, 2, 4).reshape(1, 4, -1)
+        tokens, patches = np.zeros((1, 5), int), np.pad(patches, [(0, 0), (1, 0), (0, 0)])
+        packing = {"places": tokens[:, :1], "patches": patches}
     return logits_of(stored.architecture, stored.weights(), tokens, **packing)
 
 
@@ -102,6 +109,7 @@ def logits_of(a, weights, tokens, **packing):
 
 
 def their_logits(folder, task, tokens=TOKENS):
+    tokens = PICTURE if task == "pictures" else tokens
     return theirs.logits(theirs.load(folder, task), tokens, tokens if task == "seq2seq" else None)
 
 
@@ -119,7 +127,7 @@ def flipped(key, value):
     )
 
 
-@pytest.mark.parametrize("family", [x for x in MODEL_TYPES if x != "vit"])
+@pytest.mark.parametrize("family", MODEL_TYPES)
 def test_every_key_of_transformers_is_honoured_refused_or_cannot_matter(family, tmp_path):
     config, task, known = save(tmp_path, family), SMALL[family][0], FAMILIES[MODEL_TYPES[family]]
     honoured, fixed = hub_config.honoured_keys(known), hub_config.fixed_keys(known)
