@@ -94,6 +94,8 @@ def prepare(
     """A run that resumes from `saved` needs nothing more of its pretrained model."""
     parts = parts or Parts()
     origin = _origin(config, saved)
+    if config.model.capacity_factor != ModelConfig.capacity_factor:
+        log.warning("model.capacity_factor has no effect, since experts drop no token")
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_pictures:
@@ -284,8 +286,9 @@ def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
     a, default = origin.architecture, ModelConfig()
     shape = {field: getattr(a, field) for field in SHAPE}
     shape |= {x: getattr(a, x) or None for x in ("experts", "image_size", "patch_size", "channels")}
-    shape |= {"block": a.block, "gate_scale": a.gate_scale if a.experts else None}
-    for field, own in (shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post"}).items():
+    shape |= {"block": a.block}
+    others = {"bias": a.mlp_bias, "post_norm": a.norm == "post", "gate_scale": a.gate_scale}
+    for field, own in (shape | others).items():
         if (asked := getattr(model, field)) not in (own, getattr(default, field)):
             raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")
     shape |= {x: getattr(a, x) for x in _ROUTING if getattr(model, x) == getattr(default, x)}

@@ -236,7 +236,7 @@ class Transformer(Stack):
         packing: Packing | None = None,
         scales: Probes = None,
     ) -> Float[Array, ""]:
-        """The task's loss in float32, weighted and summed. Experts drop no token."""
+        """The task's loss in float32, weighted and summed."""
         return self.losses(tokens, targets, weights, keys, packing, scales)[0]
 
     def losses(

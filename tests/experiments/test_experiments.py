@@ -54,6 +54,7 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
             marks=pytest.mark.hub,
         ),
         ("network --toy --ranks=2 --rates=1000 --rounds=1", 4),
+        ("offload --toy --parts=memory", 1),
         ("optimizer --models=toy --devices=2 --rounds=1", 3),
         ("pictures --parts=large --side=96", 1),
         ("throughput --toy --rounds=1 --seeds=1", 6),
