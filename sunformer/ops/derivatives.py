@@ -20,18 +20,22 @@ from sunformer.ops.sharding import vary_like
 from sunformer.trees import Function, Tree
 
 Leaves = Sequence[jax.Array]
+Axes = Sequence[int | None]
 
 
 def like(reference: Function, kernel: Function, *arguments: Tree) -> Tree:
-    """`kernel(*arguments)`, with the derivatives of `reference`."""
+    """`kernel(*arguments)`, with the derivatives of `reference`.
 
-    def rule(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-        out, found = run(*primals), jax.jvp(reference, primals, tangents)[1]
-        return out, jax.tree.map(lambda x, t: vary_like(t.astype(x.dtype), x), out, found)
+    It is no `jax.custom_jvp`, since JAX 0.10 drops those from a loop that it has differentiated.
+    """
+    out = kernel(*jax.lax.stop_gradient(arguments))
+    (results, out_tree), (given, in_tree) = map(jax.tree.flatten, (out, arguments))
 
-    run = jax.custom_jvp(lambda *xs: kernel(*xs))
-    run.defjvp(rule)
-    return run(*arguments)
+    def flat(*xs: jax.Array) -> Leaves:
+        return jax.tree.leaves(reference(*jax.tree.unflatten(in_tree, xs)))
+
+    marked = _like.bind(*results, *given, reference=flat, count=len(results))
+    return jax.tree.unflatten(out_tree, marked)
 
 
 def barrier(tree: Tree) -> Tree:
@@ -112,11 +116,18 @@ def _jvp(primals: Leaves, tangents: Tree, linear: _Linear) -> Tree:
     return jax.jvp(linear, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _batched(operands: Leaves, axes: Sequence[int | None], linear: _Linear) -> Tree:
+def _batch_size(operands: Leaves, axes: Axes) -> int:
+    return next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+
+
+def _in_front(operands: Leaves, axes: Axes, size: int) -> Leaves:
+    return jax.vmap(lambda *xs: xs, tuple(axes), axis_size=size)(*operands)
+
+
+def _batched(operands: Leaves, axes: Axes, linear: _Linear) -> Tree:
     """It stays one primitive, so that its transpose is still the op's backward pass."""
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    held = linear.held
-    in_front = jax.vmap(lambda *xs: xs, tuple(axes[held:]), axis_size=size)(*operands[held:])
+    size, held = _batch_size(operands, axes), linear.held
+    in_front = _in_front(operands[held:], axes[held:], size)
     pull_back = jax.vmap(lambda xs, g: linear.pull_back(xs, g), (tuple(axes[:held]), 0))
     types = tuple(map(jax.typeof, jax.vmap(linear.zeros, axis_size=size)()))
     found = _tangent.bind(*operands[:held], *in_front, linear=_Linear(pull_back, held, types))
@@ -138,3 +149,31 @@ mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate))
 ad.primitive_transposes[_tangent] = _transpose
 ad.primitive_jvps[_tangent] = _jvp
 batching.primitive_batchers[_tangent] = _batched
+
+
+def _like_jvp(primals: Leaves, tangents: Tree, reference: Function, count: int) -> Tree:
+    results = _like.bind(*primals, reference=reference, count=count)
+    moved = tuple(map(ad.instantiate_zeros, tangents[count:]))
+    found = jax.jvp(reference, tuple(primals[count:]), moved)[1]
+    return results, [vary_like(t.astype(x.dtype), x) for x, t in zip(results, found, strict=True)]
+
+
+def _like_batched(operands: Leaves, axes: Axes, reference: Function, count: int) -> Tree:
+    size = _batch_size(operands, axes)
+    results = _in_front(operands[:count], axes[:count], size)
+    mapped = jax.vmap(reference, tuple(axes[count:]), axis_size=size)
+    return _like.bind(*results, *operands[count:], reference=mapped, count=count), [0] * count
+
+
+def _first(*operands: Tree, reference: Function, count: int) -> list[Tree]:
+    return list(operands[:count])
+
+
+# Takes a kernel's results and then its arguments, and gives the results as they are.
+_like = Primitive("like")
+_like.multiple_results = True
+_like.def_impl(_first)
+_like.def_abstract_eval(_first)
+mlir.register_lowering(_like, lambda _, *xs, **how: _first(*xs, **how), cacheable=False)
+ad.primitive_jvps[_like] = _like_jvp
+batching.primitive_batchers[_like] = _like_batched

@@ -85,6 +85,30 @@ def test_each_kind_of_derivative(op, backend):
         np.testing.assert_allclose(x, y, atol=2e-4 * abs(y).max())
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_second_derivatives_through_a_loop(op, backend):
+    """One call is differentiated twice, and the other only by the outer derivative."""
+    ours, plain, shapes = OPS[op]
+
+    def second(function, point, way):
+        def scaled(scale, xs):
+            return jax.tree.leaves(function(scale * xs[0], *xs[1:]))[-1]
+
+        def total(scale, xs):
+            def step(carry, fixed):
+                return jnp.sin(scaled(carry, xs) + scaled(fixed, xs)).mean(), None
+
+            return jax.lax.scan(step, scale, jnp.array([0.5, 1.5]))[0]
+
+        return jax.jvp(functools.partial(jax.grad(total), 1.0), (point,), (way,))[1]
+
+    got, want = (
+        jax.jit(functools.partial(second, x))(random(shapes, 0), random(shapes, 1))
+        for x in (functools.partial(ours, backend=backend), plain)
+    )
+    np.testing.assert_allclose(got, want, rtol=2e-3)
+
+
 @pytest.mark.parametrize("format", ["bfloat16", "int8"])
 def test_rounding_is_not_differentiated(format, backend):
     _, plain, shapes = OPS["linear"]

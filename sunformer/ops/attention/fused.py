@@ -65,8 +65,12 @@ def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool)
 
 
 def _alone(how: _How, operands: Operands) -> _Results:
-    out, peak, logsum = forward(operands, dataclasses.replace(how[0], forward_only=True), how[1])
-    return out, peak + logsum
+    def fused(operands: Operands) -> _Results:
+        options = dataclasses.replace(how[0], forward_only=True)
+        out, peak, logsum = forward(operands, options, how[1])
+        return out, peak + logsum
+
+    return like(lambda x: reference.attend(x, how[0]), fused, operands)
 
 
 def _attend_forward(how: _How, operands: Operands) -> tuple[_Results, tuple[Operands, Softmax]]:
