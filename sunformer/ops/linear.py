@@ -1,11 +1,13 @@
 """A linear layer: three matrix products that sum in float32, with the bias in the same passes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import float8, int8, product
@@ -80,6 +82,7 @@ def linear(
       transposed: the kernel is stored as (N, K), as an embedding is. It is not copied.
       groups: (G,) integers that count consecutive rows of x, and may be traced. Each group has
         its own weights, in a kernel (G, K, N) and a bias (G, N). Rows after the last give 0.
+        Traced sizes that are negative, or count too many rows, are refused only by "native".
       dtype: x and the kernel are rounded to this, and saved in it. Defaults to x's.
       out_dtype: of the result (..., N). Defaults to `dtype`.
       gradient_dtype: of the operands of the two backward products. Defaults to `dtype`.
@@ -92,7 +95,7 @@ def linear(
     """
     x = floats("x", x)
     formats = Products.among(PRODUCT_FORMATS, products)
-    groups = None if groups is None else _counts(groups, transposed, formats)
+    groups = None if groups is None else _counts(groups, x, transposed, formats)
     stack, K = () if groups is None else groups.shape, x.shape[-1]
     kernel = floats("kernel", kernel, ("N", K) if transposed else (*stack, K, "N"))
     N = kernel.shape[0 if transposed else -1]
@@ -100,6 +103,8 @@ def linear(
     operands = storage_name("dtype", dtype or x.dtype)
     backward = storage_name("gradient_dtype", gradient_dtype or operands)
     y = storage_name("out_dtype", out_dtype or operands)
+    if groups is not None and 0 in x.shape[:-1]:
+        return jnp.zeros((*x.shape[:-1], N), y)
     if run := delegate("linear", backend):
         like = jax.ShapeDtypeStruct((*x.shape[:-1], N), y)
         options = {
@@ -117,13 +122,17 @@ def linear(
     return _run(x, kernel, bias, groups, form)
 
 
-def _counts(groups: ArrayLike, transposed: bool, formats: Products) -> jax.Array:
-    groups = jnp.asarray(groups)
-    if groups.ndim != 1 or not groups.size or not jnp.issubdtype(groups.dtype, jnp.integer):
-        raise ValueError(f"groups must be integers of shape (G,), got {jax.typeof(groups)}")
+def _counts(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Products) -> jax.Array:
+    is_traced = any(isinstance(size, jax.core.Tracer) for size in jax.tree.leaves(groups))
+    sizes = jnp.asarray(groups) if is_traced else np.asarray(groups)
+    if sizes.ndim != 1 or not sizes.size or not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise ValueError(f"groups must be integers of shape (G,), got {sizes.dtype}{sizes.shape}")
+    rows = math.prod(x.shape[:-1])
+    if not is_traced and (sizes.min() < 0 or sum(sizes.tolist()) > rows):
+        raise ValueError(f"groups must be counts of the rows, of which x has {rows}")
     if transposed or "float8" in formats:
         raise ValueError("groups goes with neither transposed nor a product in float8")
-    return groups.astype(jnp.int32)
+    return jnp.asarray(sizes, jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=4)  # so that like layers share one trace

@@ -71,6 +71,7 @@ def test_rows_that_are_sharded_are_still_counted_together(backend):
         ({"groups": [1.0, 1.0]}, "groups must be integers"),
         ({"groups": [1, 1, 0]}, r"kernel must have shape \(3, 72, N\)"),
         ({"groups": [1, 1], "transposed": True}, "neither transposed"),
+        *[({"groups": x}, "counts of the rows") for x in ([2, 1], [-1, 2], [2**32, 1])],
     ],
 )
 def test_bad_groups_are_refused(how, message):
@@ -81,5 +82,10 @@ def test_bad_groups_are_refused(how, message):
 @pytest.mark.parametrize("sizes", [(2, 1), (-1, 2)])
 @pytest.mark.parametrize("backend", ["native"], indirect=True)
 def test_the_kernel_reads_no_row_that_is_not_there(sizes, backend):
+    traced = jax.jit(functools.partial(linear, backend=backend))
     with pytest.raises(jax.errors.JaxRuntimeError, match="counts of the rows"):
-        linear(*arguments(2, 2)[:3], groups=sizes, backend=backend).block_until_ready()
+        traced(*arguments(2, 2)[:3], groups=sizes).block_until_ready()
+
+
+def test_no_rows(backend):
+    assert linear(*arguments(0, 2)[:3], groups=[0, 0], backend=backend).shape[0] == 0
