@@ -118,6 +118,9 @@ class Footprint:
         a = dataclasses.replace(self.a, **{x: -(-getattr(self.a, x) // mesh.tensor) for x in cut})
         chunk = self.config.kernels.loss_chunk or default_chunk(self.a.vocab_size)
         found = list(model_kernels(a, self.formats, weights, work, length, tiling, chunk))
+        for number, (layer, kernel) in enumerate(found):
+            if "/mlp/" in layer:  # has room for the tokens of every device on the expert axis
+                found[number] = layer, kernel._replace(saved=kernel.saved * mesh.expert)
 
         inside = [kernel for layer, kernel in found if "blocks/" in layer]
         outside = [kernel for layer, kernel in found if "blocks/" not in layer]

@@ -23,6 +23,16 @@ def test_only_a_run_that_the_compiler_finds_too_large_is_refused(small_config, m
         memory.check_compiled(setup, compiled)
 
 
+def test_the_expert_axis_counts_every_devices_tokens(small_config, monkeypatch):
+    config = small_config(model__experts=4, mesh__data=1, mesh__expert=4, train__batch_size=256)
+    setup, temporaries = (job := prepare(config)).setup(), []
+    monkeypatch.setattr(memory, "check", lambda _, __, size, *___: temporaries.append(size))
+    check_fit(setup, job.dataset)
+    inputs = setup.inputs(job.dataset.train, 0)
+    memory.check_compiled(setup, setup.step.lower(setup.state_shapes(), *inputs).compile())
+    assert temporaries[0] == pytest.approx(temporaries[1], rel=0.3)
+
+
 def test_on_an_accelerator_the_step_must_fit_there_and_a_checkpoint_on_the_host(
     small_config, monkeypatch
 ):
