@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gzip
 import io
 import itertools
@@ -105,10 +106,11 @@ def take_version(stored: JsonObject, newest: int) -> int:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, binary: bool = False) -> Iterator[IO]:
-    """A file that takes the place of `path` once it is whole."""
+    """A file that takes the place of `path` once it is whole. Text may hold any file's name."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    as_text = functools.partial(partial.open, "w", encoding="utf-8", errors="backslashreplace")
     try:
-        with partial.open("wb") if binary else partial.open("w", encoding="utf-8") as file:
+        with partial.open("wb") if binary else as_text() as file:
             yield file
         partial.replace(path)
     finally:

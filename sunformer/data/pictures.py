@@ -27,8 +27,10 @@ def read_picture(preprocessor: Preprocessor, record: Record) -> np.ndarray:
     """A path in a table starts from that table's folder."""
     if record.where == record.text:  # it is no row
         return preprocessor.read(str(record.text))
+    if not (path := str(record.text).strip()):
+        raise UserError(f"{record.where}: the path is blank")
     try:
-        return preprocessor.read(str(Path(record.file).parent / str(record.text).strip()))
+        return preprocessor.read(str(Path(record.file).parent / path))
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from None
 

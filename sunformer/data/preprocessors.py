@@ -1,6 +1,7 @@
 """From a picture's file to a model's patches, as its preprocessor_config.json says."""
 
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -21,11 +22,22 @@ MOST_PIXELS = 1 << 27
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # none of them starts a program
 VERSION = 1
 
+# What each of Transformers' classes does unless it is told otherwise, where it differs from ViT's.
+_DEFAULTS: dict[str, JsonObject] = {
+    "ViT": {},
+    "DeiT": {"resample": 3, "size": 256, "do_center_crop": True, "crop_size": 224},
+}
+_CLASS_KEYS = "image_processor_type", "feature_extractor_type"
+_KNOWN_KEYS = {*_CLASS_KEYS, "processor_class", "do_convert_rgb", "data_format", "resample"}
+_KNOWN_KEYS |= {"do_resize", "size", "default_to_square", "do_center_crop", "crop_size"}
+_KNOWN_KEYS |= {"do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"}
+
 
 class Preprocessor(Tokenizer):
     """What a model of pictures has for a tokenizer. Its one token is the class token."""
 
     def __init__(self, settings: JsonObject, side: int, patch: int, channels: int) -> None:
+        settings = _with_defaults(settings)
         self.size, self.marks, self.prefix, self.suffix = 1, {}, [], []
         self.side, self.patch, self.channels, self._settings = side, patch, channels, settings
         self._resizes = checked(settings, "do_resize", True)
@@ -55,7 +67,9 @@ class Preprocessor(Tokenizer):
     def _sides(self, key: str) -> tuple[int, ...]:
         """The width and the height, or the shorter side alone."""
         size = self._settings.get(key) or self.side
-        size = size if isinstance(size, dict) else {"height": size, "width": size}
+        if not isinstance(size, dict):
+            is_square = key != "size" or checked(self._settings, "default_to_square", True)
+            size = dict.fromkeys(("height", "width") if is_square else ("shortest_edge",), size)
         named = sorted((name for name, x in size.items() if x is not None), reverse=True)
         require(key, named, [["width", "height"], ["shortest_edge"]])
         return tuple(checked(size, name, 1) for name in named)
@@ -68,11 +82,8 @@ class Preprocessor(Tokenizer):
 
     def read(self, path: str) -> np.ndarray:
         """uint8 (patches, channels · patch · patch), by rows of patches."""
-        image, side, patch = (
-            _upright(path, "RGB" if self.channels == 3 else "L"),
-            self.side,
-            self.patch,
-        )
+        side, patch = self.side, self.patch
+        image = _upright(path, "RGB" if self.channels == 3 else "L")
         if self._resizes:
             size = self._size
             if len(size) == 1:
@@ -115,6 +126,16 @@ class Preprocessor(Tokenizer):
         return {SETTINGS: json.dumps(usual | self._settings, indent=2)}
 
 
+def _with_defaults(settings: JsonObject) -> JsonObject:
+    given = {key: x for key, x in settings.items() if x is not None and not key.startswith("_")}
+    name = str(next(filter(None, map(given.get, _CLASS_KEYS)), "ViT"))
+    family = re.sub("ImageProcessor.*|FeatureExtractor", "", name)
+    require("the image processor", family, _DEFAULTS)
+    if unknown := sorted(key for key in given.keys() - _KNOWN_KEYS if given[key] is not False):
+        raise UserError(f"{unknown[0]} is not supported")
+    return _DEFAULTS[family] | given
+
+
 def _upright(path: str, mode: str) -> Image.Image:
     """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
     too_large = UserError(f"{path} has more than {MOST_PIXELS:,} pixels; make it smaller")
@@ -122,18 +143,26 @@ def _upright(path: str, mode: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise too_large
+            file.getexif()
+            file.info.pop("exif", None)  # or it is written again, which fails on a damaged tag
             image = ImageOps.exif_transpose(file)
     except Image.DecompressionBombError:
         raise too_large from None
     except UserError:
         raise
-    except (OSError, SyntaxError, ValueError) as error:  # all that Pillow says of a bad file
+    except Image.UnidentifiedImageError:
+        kinds = ", ".join(FORMATS)
+        raise UserError(f"{path} cannot be read as a picture: it is none of {kinds}") from None
+    except (OSError, SyntaxError, ValueError) as error:  # what Pillow says of a bad file
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read as a picture: {cause}") from None
-    if image.mode == "F":
-        raise UserError(f"{path} holds floats, whose range is unknown; save it in 8 or 16 bits")
+    if image.mode == "F" or (image.mode, file.format) == ("I", "TIFF"):
+        raise UserError(f"{path} holds numbers of unknown range; save it in 8 or 16 unsigned bits")
     if image.mode.startswith("I"):  # grey in 16 bits, which `convert` would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        is_clear = (grey := np.asarray(image)) == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(is_clear, 255, grey >> 8).astype(np.uint8))
+    if image.mode == "LAB":  # which converts to nothing else
+        image = image.convert("RGB")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)

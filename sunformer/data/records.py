@@ -1,5 +1,6 @@
 """A source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
+import collections
 import itertools
 import os
 import re
@@ -17,6 +18,10 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
 _NOT_TEXT = (dict, list, bytes)
+_LIKE_SPLITS = (
+    "pictures count as labelled by their first folder, though the folders inside those repeat. If "
+    "the first are splits, give one of them as the path, and another as data.validation_path"
+)
 _SEARCHED_ROWS = 256  # for one that has a label
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -52,7 +57,7 @@ class Record(NamedTuple):
 def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iterator[Record]:
     """Plain text has a record on each line."""
     if PICTURE in source.files.values():
-        yield from _of_pictures(source, keep)
+        yield from _of_pictures(source, notes, keep)
         return
     config = source.config
     named = config.text_column, config.target_column, config.label_column
@@ -81,15 +86,18 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
         yield from _by_row(rows, wanted, source.version, notes)
 
 
-def _of_pictures(source: Source, keep: Sequence[str]) -> Iterator[Record]:
+def _of_pictures(source: Source, notes: Notes, keep: Sequence[str]) -> Iterator[Record]:
     """The text is a picture's path, and the label its first folder below the source's own."""
     config = source.config
     if column := next(filter(None, [*keep, config.text_column, config.label_column]), None):
         raise UserError(f"{source.name} has pictures, and so no column {column!r}")
     top = Path(config.path).expanduser()
     top = top if top.is_dir() else Path(os.path.commonpath([x.parent for x in source.files]))
-    for row, path in enumerate(source.files, start=1):
-        folders = path.relative_to(top).parts[:-1]
+    each = [path.relative_to(top).parts[:-1] for path in source.files]
+    second = collections.Counter(pair[1] for pair in {x[:2] for x in each if len(x) > 1})
+    if sum(count > 1 for count in second.values()) > 1:
+        notes[_LIKE_SPLITS] += len(each)
+    for row, (path, folders) in enumerate(zip(source.files, each, strict=True), start=1):
         label = clean_label(folders[0]) if folders else None
         yield Record(str(path), str(path), label=label, row=row)
 

@@ -126,9 +126,13 @@ def open_pictures(
     config: DataConfig, field: str = "data.path", rules: Rules | None = None
 ) -> Source:
     """The pictures that `config.path` names, or else its tables of their paths."""
-    name, paths = f"{field}={config.path!r}", _find(config.path, field, rules or Rules())
+    name = f"{field}={config.path!r}"
+    paths = _find(config.path, field, rules or Rules(), follows_links=True)
     if found := [x for x in paths if re.fullmatch(_PICTURE_SUFFIXES, x.suffix.lower())]:
-        _report("Left out %d files that are not pictures: %s", sorted(set(paths) - set(found)))
+        others = sorted(set(paths) - set(found))
+        tables = [x for x in others if x.suffix.lower() in _SUFFIXES]
+        _report("Left out %d files that are not pictures: %s", others)
+        _report("To take the labels from one of the %d tables, give it as the path: %s", tables)
         return Source(config, name, dict.fromkeys(found, PICTURE), [])
     if {_format(path, config.format, DATA_VERSION) for path in paths} <= {"text"}:
         raise UserError(f"{name} has no pictures, and is no table of their paths")
@@ -146,21 +150,28 @@ def open_validation(
     return opener(dataclasses.replace(config, **paths), "data.validation_path", rules)  # type: ignore[arg-type]
 
 
-def _find(path: str, field: str, rules: Rules) -> list[Path]:
+def _find(path: str, field: str, rules: Rules, follows_links: bool = False) -> list[Path]:
     """In order of name. A folder's hidden files are passed over, and so are our own."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
     place = Path(path).expanduser()
     if path and place.is_dir():
-        below = (x for x in place.rglob("*") if not x.is_dir())
-        shown = (x for x in below if not any(n[0] == "." for n in x.relative_to(place).parts))
-        return _without_own(list(shown), rules)
+        return _without_own(_below(place, follows_links), rules)
     if path and place.exists():
         return [place if place.is_file() else _kept(place)]
     matches = map(Path, glob.iglob(str(place), recursive=True))  # noqa: PTH207, as it is absolute
     if found := list(filter(Path.is_file, matches)):
         return _without_own(found, rules)
     raise UserError(f"{field}={path!r} does not exist; give a file, a folder or a glob")
+
+
+def _below(folder: Path, follows_links: bool) -> list[Path]:
+    """At most the links that are right in `folder` are followed, so there is no cycle."""
+    followed = {x for x in folder.iterdir() if follows_links and x.is_symlink() and x.is_dir()}
+    found = (x for top in (folder, *followed) for x in top.rglob("*") if x not in followed)
+    shown = [x for x in found if not any(n[0] == "." for n in x.relative_to(folder).parts)]
+    _report("Left out %d links to folders: %s", [x for x in shown if x.is_symlink() and x.is_dir()])
+    return [x for x in shown if not x.is_dir()]
 
 
 def _without_own(paths: list[Path], rules: Rules) -> list[Path]:

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 
 import numpy as np
 import optax
@@ -16,6 +18,7 @@ from sunformer.training.parts import Parts
 SMALL = {"model.image_size": 8, "model.patch_size": 4, "model.channels": 3, "model.layers": 1}
 SMALL |= {"model.width": 16, "model.heads": 2, "train.batch_size": 6, "train.epochs": 15}
 GREYS = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
+GREYS[0, 0] = 255
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +116,12 @@ def test_a_picture_is_split_over_the_sequence_axis(folder):
         np.testing.assert_allclose(got[name], want[name], atol=1e-5, err_msg=name)
 
 
+def with_a_clear_grey():
+    wide = np.where(GREYS == 255, 7, GREYS.astype(np.uint16) * 257)
+    assert (wide == 7).any()
+    return Image.fromarray(wide), {"transparency": 7}
+
+
 def turned():
     (image := Image.fromarray(np.rot90(GREYS))).getexif()[0x0112] = 6
     return image, {"exif": image.getexif()}
@@ -126,7 +135,10 @@ def turned():
         (lambda: (Image.fromarray(GREYS).convert("CMYK"), {}), "tiff"),
         (lambda: (Image.fromarray(GREYS.astype(np.uint16) * 257), {}), "png"),
         (lambda: (Image.fromarray(np.dstack([0 * GREYS, 255 - GREYS])), {}), "png"),
+        (lambda: (Image.fromarray(GREYS.astype(np.uint16) * 257), {}), "pgm"),
+        (with_a_clear_grey, "png"),
         (turned, "png"),
+        (turned, "tiff"),
     ],
 )
 def test_every_kind_of_file_gives_what_a_viewer_shows(make, suffix, tmp_path):
@@ -145,6 +157,66 @@ def test_the_shorter_side_is_scaled_and_the_middle_cut_out(tmp_path):
     preprocessor = Preprocessor(settings | {"image_mean": [0.25], "image_std": 2}, 8, 8, 1)
     got = preprocessor.normalized(preprocessor.read(str(tmp_path / "a.png"))[None])
     np.testing.assert_allclose(got[0, 1], (GREYS.ravel() / 255 - 0.25) / 2, atol=1e-6)
+
+
+def test_tiffs_of_other_numbers(tmp_path):
+    read, path = Preprocessor({}, 8, 8, 1).read, str(tmp_path / "a.tif")
+    Image.fromarray(GREYS).convert("RGB").convert("LAB").save(path)
+    np.testing.assert_allclose(read(path).astype(int).reshape(8, 8), GREYS, atol=2)
+    for dtype in (np.int32, np.float32):
+        Image.fromarray(GREYS.astype(dtype)).save(path)
+        with pytest.raises(sunformer.UserError, match=r"a\.tif holds numbers of unknown range"):
+            read(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ViT", {"size": 8, "image_std": [0.2, 0.3, 0.4]}),
+        ("ViT", {"size": 11, "default_to_square": False, "do_center_crop": True, "crop_size": 8}),
+        ("DeiT", {"crop_size": 8}),
+    ],
+)
+def test_pixels_are_those_of_transformers(kind, settings, tmp_path):
+    transformers = pytest.importorskip("transformers", reason="needs the extra `peers`")
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 61, 3), dtype="u1"))
+    image.save(path := str(tmp_path / "a.png"))
+    theirs = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
+    for stored in (
+        settings | {"feature_extractor_type": f"{kind}FeatureExtractor"},
+        theirs.to_dict(),
+    ):
+        ours = Preprocessor(json.loads(json.dumps(stored)), 8, 8, 3)
+        got = ours.normalized(ours.read(path)[None])[0, 1]
+        np.testing.assert_allclose(got, np.ravel(theirs(image)["pixel_values"]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [({"image_processor_type": "CLIPImageProcessor"}, "CLIP"), ({"crop_pct": 0.9}, "crop_pct")],
+)
+def test_other_preparations_are_refused(settings, named):
+    with pytest.raises(sunformer.UserError, match=f"{named}.* is not supported"):
+        Preprocessor(settings, 8, 8, 3)
+
+
+def test_classes_may_be_links_and_names_any_bytes(folder, run, tmp_path, caplog):
+    (data := tmp_path / "data").mkdir()
+    for each in folder.iterdir():
+        (data / each.name).symlink_to(each)
+    (data / "labels.csv").write_text("path,label")
+    assert sunformer.evaluate(run, data) == sunformer.evaluate(run, folder)
+    assert "one of the 1 tables, give it as the path" in caplog.text
+    shutil.copy(folder / "red/0.PNG", odd := tmp_path / os.fsdecode(b"caf\xe9.png"))
+    assert predicted(run, odd, tmp_path / "a.jsonl")[0]["path"] == str(odd)
+
+
+def test_splits_that_would_pass_for_classes_are_named(folder, tmp_path, caplog):
+    for split in ("train", "test"):
+        shutil.copytree(folder, tmp_path / split)
+    for data, warns in [(tmp_path / "train", False), (tmp_path, True)]:
+        prepare(load_config("pictures", SMALL | {"data.path": str(data)}))
+        assert ("If the first are splits" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("size", [0, 30, 70])
