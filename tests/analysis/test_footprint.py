@@ -15,6 +15,7 @@ def test_only_a_run_that_the_compiler_finds_too_large_is_refused(small_config, m
     compiled = setup.step.lower(setup.state_shapes(), *inputs).compile()
     sizes = compiled.memory_analysis()
     limit = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+    limit += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: limit)
     check_fit(setup, job.dataset)
     memory.check_compiled(setup, compiled)

@@ -109,7 +109,8 @@ numpy.save("logits", program.call(weights, tokens, numpy.int32([[1, 1, 0]]), tok
 def predict(command, tmp_path, monkeypatch):
     """`sunformer predict` on a file, by a model that repeats each text. Returns what it writes."""
     model = SimpleNamespace(
-        stored=SimpleNamespace(usage=Usage()), architecture=SimpleNamespace(labels=(), patch_size=0)
+        stored=SimpleNamespace(usage=Usage()),
+        architecture=SimpleNamespace(labels=(), reads_pictures=False),
     )
     monkeypatch.setattr("sunformer.jobs.inputs.load_model", lambda *_, **__: model)
     monkeypatch.setattr(
