@@ -1,6 +1,7 @@
 """Compiled programs that a later process loads whole. JAX's own cache would have it trace them."""
 
 import contextlib
+import copyreg
 import math
 import os
 import pickle
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 from jax.stages import Compiled, Lowered
 
 from sunformer.ops import native
@@ -20,6 +22,10 @@ from sunformer.perf.machine import core_count
 from sunformer.trees import Function, Tree
 
 _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations"
+
+# JAX 0.12 has this object in each array's type, and compares it by identity. With a copy of it, the
+# results of a loaded program would be of no other array's type.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -91,3 +92,17 @@ def test_a_damaged_or_full_cache_costs_only_time(tmp_path, monkeypatch):
     for key in range(5):
         np.testing.assert_equal(mapped.kept([], key, lambda: arrays), arrays)
     assert len(list(tmp_path.glob("*/weights/*"))) == 2
+
+
+def test_a_loaded_programs_results_are_of_the_usual_type():
+    traces, x = [], jnp.ones((2, 3))
+
+    def make():
+        traces.append(1)
+        return lambda weights, x: weights + x
+
+    for _ in ("compiled", "loaded"):
+        found = KeptProgram(make, x, __name__, donates=False)(x)
+        assert jax.typeof(found) == jax.typeof(x)
+        assert (found == 2).all()
+    assert len(traces) == 1
