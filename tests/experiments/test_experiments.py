@@ -12,6 +12,7 @@ from sunformer.ops import native
 from sunformer.perf.timing import Timing
 
 SHORT = {
+    "attention": "lengths",
     "faults": "healthy",
     "inference": "sentences",
     "int8": "rounding",

@@ -185,7 +185,9 @@ def test_each_ablation_runs_at_toy_size(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_the_ablation_on_real_checkpoints_runs_at_toy_size(public_data, tmp_path):
+def test_the_ablation_on_real_checkpoints_runs_at_toy_size(public_data, tmp_path, is_full):
+    if not is_full:
+        pytest.skip("takes minutes; needs FULL=1")
     on_the_hub("google/flan-t5-small"), public_data("wikitext-2-raw/valid.txt")
     assert len(reproduce(tmp_path, "pretrained")["claims"]) == 3
 

@@ -5,7 +5,8 @@ set -euo pipefail
 python=$1
 build=build/asan
 
-cmake -S . -B $build -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address" \
+# With -O1, the unrolled kernels take ten times as long to compile.
+cmake -S . -B $build -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=address" \
   -DXLA_INCLUDE="$("$python" -c 'import jax; print(jax.ffi.include_dir())')" >/dev/null
 cmake --build $build --parallel 2
 
