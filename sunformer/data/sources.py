@@ -170,8 +170,9 @@ def _below(folder: Path, follows_links: bool) -> list[Path]:
     followed = {x for x in folder.iterdir() if follows_links and x.is_symlink() and x.is_dir()}
     found = (x for top in (folder, *followed) for x in top.rglob("*") if x not in followed)
     shown = [x for x in found if not any(n[0] == "." for n in x.relative_to(folder).parts)]
-    _report("Left out %d links to folders: %s", [x for x in shown if x.is_symlink() and x.is_dir()])
-    return [x for x in shown if not x.is_dir()]
+    folders = set(filter(Path.is_dir, shown))
+    _report("Left out %d links to folders: %s", sorted(filter(Path.is_symlink, folders)))
+    return [x for x in shown if x not in folders]
 
 
 def _without_own(paths: list[Path], rules: Rules) -> list[Path]:
