@@ -31,3 +31,13 @@ def map_named(function: Callable[..., Tree], tree: Tree, *rest: Tree) -> Tree:
 
 def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def stack_of_one(tree: Tree) -> Tree:
+    """With a leading axis of size 1, as a device's part of a stack has inside `shard_map`."""
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
+
+
+def unstacked(tree: Tree) -> Tree:
+    """The reverse of `stack_of_one`."""
+    return jax.tree.map(lambda x: x[0], tree)

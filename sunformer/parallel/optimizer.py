@@ -27,7 +27,7 @@ from sunformer.precision.markers import Scales
 from sunformer.precision.master import PolicyState, find_states, widen, with_policy
 from sunformer.precision.probes import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
-from sunformer.trees import OptState, Params, Tree, by_name
+from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unstacked
 
 
 class RingState(NamedTuple):
@@ -195,8 +195,7 @@ def through(
         return plan(structure, tuple(map(np.shape, leaves)), count)
 
     def with_device_axis(state: RingState) -> RingState:
-        stacked = jax.tree.map(lambda x: jnp.asarray(x)[None], state)
-        return vary_like(stacked, jax.lax.axis_index(axis_name))
+        return vary_like(stack_of_one(state), jax.lax.axis_index(axis_name))
 
     def init(params: Params) -> RingState:
         _require_mapped(axis_name)
@@ -234,7 +233,7 @@ def through(
         if state.grad_norm.size != 1:
             raise ValueError(f"got every device's state; map it with the spec P({axis_name!r})")
         stacked = state.grad_norm.ndim > 0  # pmap takes the device axis off, and shard_map does not
-        before = jax.tree.map(lambda x: x[0], state) if stacked else state
+        before = unstacked(state) if stacked else state
 
         sharded = strategy(grads, jax.lax.axis_size(axis_name))
         shards, norm, steering = reduce(grads, grad_scale, **extra)

@@ -14,6 +14,7 @@ from sunformer.parallel.timestamps import Phase
 from sunformer.training.objectives import Metrics
 from sunformer.training.placement import Placement, State
 from sunformer.training.step import Step
+from sunformer.trees import unstacked
 
 
 def overlapped(step: Step, placement: Placement) -> Step:
@@ -35,7 +36,7 @@ def catch_up(placement: Placement, state: State) -> State:
     """Inside the mapped step: with the pending update applied, and zeros in its place."""
     if state.pending is None:
         return state
-    shards = jax.tree.map(lambda x: x[0], state.pending)
+    shards = unstacked(state.pending)
     updates = placement.strategy.gather(shards)
     params = optax.apply_updates(state.params, updates)
     return state._replace(params=params, pending=optax.tree.zeros_like(state.pending))

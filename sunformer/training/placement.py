@@ -27,7 +27,7 @@ from sunformer.parallel.shards import shard_of, shard_shapes
 from sunformer.parallel.strategies import ByTensors
 from sunformer.precision.master import widen
 from sunformer.training.optimizer import Optimizer, splits_weights
-from sunformer.trees import OptState, Params, Tree, by_name, map_named
+from sunformer.trees import OptState, Params, Tree, by_name, map_named, stack_of_one, unstacked
 
 Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
 
@@ -96,10 +96,10 @@ class Placement:
     # Inside the mapped step.
 
     def local(self, params: Params) -> Params:
-        return jax.tree.map(lambda x: x[0], params) if self.stacks_weights else params
+        return unstacked(params) if self.stacks_weights else params
 
     def stacked(self, params: Params) -> Params:
-        return jax.tree.map(lambda x: x[None], params) if self.stacks_weights else params
+        return stack_of_one(params) if self.stacks_weights else params
 
     def shard(self, name: str, unsharded: jax.Array) -> jax.Array:
         """What this device keeps of a weight."""

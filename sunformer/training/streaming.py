@@ -8,7 +8,6 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import NamedSharding
@@ -22,7 +21,7 @@ from sunformer.parallel.timestamps import Phase
 from sunformer.training.objectives import Metrics
 from sunformer.training.placement import Placement, State
 from sunformer.training.step import Stages, optimizer_metrics, summed_over_copies
-from sunformer.trees import Function, Params, Tree
+from sunformer.trees import Function, Params, Tree, stack_of_one, unstacked
 
 
 class Pending(NamedTuple):
@@ -60,14 +59,6 @@ class Streamed(NamedTuple):
         return Streamed(*(x.compile(*options) for x in self))
 
 
-def _local(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: x[0], tree)
-
-
-def _stacked(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
-
-
 def until_reduced(placement: Placement, offload: Offload, stages: Stages) -> Stages:
     """The stages of the first program."""
 
@@ -80,7 +71,9 @@ def until_reduced(placement: Placement, offload: Offload, stages: Stages) -> Sta
         ring = state.optimizer
         ring = RingState(ring.inner_state, norm[None], ring.skipped_steps + steering["skip"])
         rows = jax.tree.map(lambda x: to_rows(x, offload.count), shards)
-        return state._replace(optimizer=ring, pending=_stacked(Pending(rows, steering))), metrics
+        return state._replace(
+            optimizer=ring, pending=stack_of_one(Pending(rows, steering))
+        ), metrics
 
     return stages._replace(update=update)
 
@@ -89,8 +82,8 @@ def until_reduced(placement: Placement, offload: Offload, stages: Stages) -> Sta
 def _update(
     placement: Placement, offload: Offload, state: State, piece: Piece, number: jax.Array
 ) -> tuple[State, Piece, RingState]:
-    strategy, (rows, steering) = placement.strategy, _local(state.pending)
-    before = together(*_local((state.optimizer.inner_state, piece)))
+    strategy, (rows, steering) = placement.strategy, unstacked(state.pending)
+    before = together(*unstacked((state.optimizer.inner_state, piece)))
     params, count = placement.local(state.params), offload.count
 
     def gradient(rows: jax.Array, like: Tree) -> jax.Array:
@@ -107,7 +100,7 @@ def _update(
     rows = jax.tree.map(
         lambda x, new: x.at[0, number].set(new.ravel()), state.pending.rows, updates
     )
-    small, piece = _stacked(offload.apart(after))
+    small, piece = stack_of_one(offload.apart(after))
     state = state._replace(pending=state.pending._replace(rows=rows))
     return state, piece, state.optimizer._replace(inner_state=small)
 
