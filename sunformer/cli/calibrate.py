@@ -20,7 +20,8 @@ from collections.abc import Sequence
 from sunformer.cli.shared import Flags
 from sunformer.infer.loading import load_model
 from sunformer.jobs.calibration import calibrate_model
-from sunformer.jobs.inputs import open_data, out_file
+from sunformer.jobs.inputs import open_data
+from sunformer.jobs.outputs import out_file
 from sunformer.precision.calibration import DTYPES
 from sunformer.store.workdir import to_json_text
 

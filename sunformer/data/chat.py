@@ -136,9 +136,6 @@ def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, 
     # Transformers' own tag marks the assistant's turns, which are found here without it.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
     variables = named_tokens(tokenizer.settings) | {"tools": None, "documents": None}
-    if tokenizer.version == 1:
-        marks = tokenizer.marks.items()
-        variables = {f"{role}_token": tokenizer.fast.id_to_token(x) for role, x in marks}
     try:
         return sandbox.from_string(source), variables
     except jinja2.TemplateError as error:

@@ -1,17 +1,14 @@
 """Writes a model for other tools: Transformers, PEFT, llama.cpp, or as a `jax.export` program."""
 
-import contextlib
 import dataclasses
 import json
 import logging
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from sunformer.data.tokenizer_files import (
@@ -40,31 +37,13 @@ from sunformer.trees import by_name, map_named
 log = logging.getLogger("sunformer")
 
 
-def export(model: StoredModel, format: str, out: Path) -> list[str]:
-    """Makes the folder whole or not at all, and returns the names of its files."""
-    new_parents = [folder for folder in out.absolute().parents if not folder.exists()]
-    try:
-        _write_folder(model, format, out)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot write {out}, so nothing was exported: {cause}") from None
-    finally:
-        for folder in [] if out.exists() else new_parents:
-            with contextlib.suppress(OSError):  # it was never made, or is no longer empty
-                folder.rmdir()
+def write_files(model: StoredModel, format: str, folder: Path) -> None:
+    """Writes the files of that format into an empty folder."""
+    FORMATS[format](model if format == "peft" else model.merged(), folder)
+    if format != "gguf":  # whose one file holds everything
+        _write_the_rest(model, format, folder)
     if model.usage.template != "{text}":
         log.warning("Other tools must fill in the training's template: %r", model.usage.template)
-    return sorted(path.name for path in out.iterdir())
-
-
-def _write_folder(model: StoredModel, format: str, out: Path) -> None:
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out.absolute().parent) as scratch:
-        (folder := Path(scratch, "partial")).mkdir()
-        FORMATS[format](model if format == "peft" else model.merged(), folder)
-        if format != "gguf":  # whose one file holds everything
-            _write_the_rest(model, format, folder)
-        folder.rename(out)
 
 
 def _write_the_rest(model: StoredModel, format: str, folder: Path) -> None:

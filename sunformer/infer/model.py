@@ -31,7 +31,8 @@ class Model:
             )
         self.stored, self.tokenizer, plain = stored, stored.tokenizer, stored.merged()
         self.architecture, self.task = plain.architecture, plain.architecture.task
-        self.seq_len, self.policy, self._kernels = stored.seq_len, RunningPolicy.of(policy), kernels
+        self.seq_len, self.policy = stored.seq_len, RunningPolicy.of(policy)
+        self._kernels = kernels or stored.kernels
         self.weights = held_weights(plain, self.policy, lambda: self.outline)
 
         # Each runs the function of its name in programs.py.

@@ -16,6 +16,7 @@ from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, LabelTas
 from sunformer.models.hub.model import HubModel
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
 from sunformer.models.hub.weights import Weights, their_names, weight_shapes
+from sunformer.ops.backends import KernelConfig
 
 USAGE_VERSION = 2  # 2 added pair_column, and an adapter's task and labels
 GENERATION_FILE = "generation_config.json"
@@ -66,11 +67,13 @@ class StoredModel:
     usage: Usage
     base: str | None = None  # of a model with adapters: the one that they were trained on
     files: tuple[Path, ...] = ()  # that decide its weights, unless it is a run
+    revision: str | None = None  # the hub's commit, if it came by a name there
+    kernels: KernelConfig | None = None  # a run's back ends, if they are the user's
 
     @classmethod
-    def from_hub(cls, name: str) -> "StoredModel":
+    def from_hub(cls, name: str, revision: str | None = None) -> "StoredModel":
         """A model, or an adapter on the base model that it names."""
-        own = whole = Repository(name)
+        own = whole = Repository(name, revision)
         usage, head = _read_usage(own)
         if adapter := own.find(ADAPTER_CONFIG):
             from sunformer.models.hub.adapter import HubAdapter, read_settings
@@ -89,7 +92,15 @@ class StoredModel:
         files = (*base.files, *filter(None, [adapter, adapter and own.find(ADAPTER_WEIGHTS)]))
         under = whole.name if adapter else None
         return cls(
-            name, model.architecture, model.weights, tokenizer, hub_files, usage, under, files
+            name,
+            model.architecture,
+            model.weights,
+            tokenizer,
+            hub_files,
+            usage,
+            under,
+            files,
+            own.revision,
         )
 
     def read_for(self, a: Architecture) -> Weights:

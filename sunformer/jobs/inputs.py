@@ -1,6 +1,5 @@
-"""From the arguments of a job on a stored model, to the model, its data and the file to write."""
+"""From the arguments of a job on a stored model, to the model and its data."""
 
-from pathlib import Path
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
 from sunformer.data.sources import DataConfig, FileFormat, Source, open_pictures, open_source
@@ -12,7 +11,6 @@ from sunformer.infer.loading import load_model
 from sunformer.infer.model import Model
 from sunformer.infer.stored import Usage
 from sunformer.precision.policy import Policy
-from sunformer.store.workdir import refuse_overwriting
 
 NEW_TOKENS = 128
 
@@ -80,14 +78,3 @@ def open_data(
     source = (open_pictures if a.reads_pictures else open_source)(config, argument(name))
     text = usage.text_column or source.preferred[0]
     return source.preferring(text, usage.target_column, usage.label_column)
-
-
-def out_file(out: PathName, source: Source) -> Path:
-    path = Path(path_text(out, "out")).expanduser()
-    given = f"{argument('out')}={path}"
-    if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"{given} must be a file in a folder that exists")
-    if path.resolve() in map(Path.resolve, [*source.files, *source.targets]):
-        raise UserError(f"{given} would overwrite {argument('data')}; choose another file")
-    refuse_overwriting(path)
-    return path

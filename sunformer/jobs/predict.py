@@ -16,7 +16,8 @@ from sunformer.files import JsonObject, PathName, replacing
 from sunformer.infer.answers import answer
 from sunformer.infer.model import Model
 from sunformer.infer.prediction import predictions
-from sunformer.jobs.inputs import Options, loaded, open_data, out_file, split_options
+from sunformer.jobs.inputs import Options, loaded, open_data, split_options
+from sunformer.jobs.outputs import out_file
 from sunformer.precision.policy import Policy
 
 _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")

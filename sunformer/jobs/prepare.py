@@ -48,7 +48,7 @@ from sunformer.trees import by_name
 log = logging.getLogger("sunformer")
 
 # The fields that stay the user's with a pretrained model. The routing's default to that model's.
-_ROUTING = ("experts_per_token", "capacity_factor", "balance_weight", "z_weight")
+_ROUTING = ("experts_per_token", "balance_weight", "z_weight")
 _FREE = ("dropout", "remat", *_ROUTING)
 _MOST_OWN_TOKENS = 1024  # a larger vocabulary is not one of bytes or characters
 
@@ -59,6 +59,7 @@ class Job(NamedTuple):
     dataset: Dataset
     origin: StoredModel | None = None
     parts: Parts = Parts()
+    rereads_data: bool = False  # a resumed run's files give other examples than they first did
 
     def setup(
         self,
@@ -94,8 +95,6 @@ def prepare(
     """A run that resumes from `saved` needs nothing more of its pretrained model."""
     parts = parts or Parts()
     origin = _origin(config, saved)
-    if config.model.capacity_factor != ModelConfig.capacity_factor:
-        log.warning("model.capacity_factor has no effect, since experts drop no token")
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_pictures:

@@ -103,7 +103,7 @@ def _open(
         saved = resuming.newest(workdir)
     job = prepare(config, saved, workdir, parts)
     if saved:
-        resuming.refuse_changes(saved, job.config, job.dataset.fingerprint, workdir)
+        resuming.refuse_changes(saved, job, workdir)
         saved = with_base(saved, job.config.model.pretrained)
     setup = job.setup(resuming.choices(saved, job.config))
     check_best_metric(setup, job.dataset.validation)

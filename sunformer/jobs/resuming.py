@@ -61,7 +61,8 @@ def chips(saved: Checkpoint | None, setup: Setup) -> int | None:
     return groups if devices == setup.placement.layout.mesh.data else None
 
 
-def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir: Path) -> None:
+def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
+    config = job.config
     # A base model may move, since its checksums tell whether it is the same.
     before, has_base = saved_config(saved), "base" in saved.info
 
@@ -81,7 +82,7 @@ def refuse_changes(saved: Checkpoint, config: Config, data_sha256: str, workdir:
         for field, (old, new) in changed("train").items()
         if field in ("objective", "trainable", "frozen")
     ]
-    if saved.info["data_sha256"] != data_sha256:
+    if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
         task = ["task"] * (before.task not in ("auto", config.task))
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
         contents = "the arrays' contents" if config.data.arrays else "the text in data.path"

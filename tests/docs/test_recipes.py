@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
-from sunformer.infer.export import export
 from sunformer.infer.stored import StoredModel, Usage
+from sunformer.jobs.export import write_folder
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
@@ -31,7 +31,7 @@ def save_small(name):
     rng = np.random.default_rng(0)
     weights = {k: rng.normal("gain" in k, 0.02, x).astype("f") for k, x in weight_shapes(a).items()}
     tokenizer = HubTokenizer(ByteTokenizer(True).files() | {"chat_template.jinja": TEMPLATE})
-    export(StoredModel(name, a, lambda _: weights, tokenizer, {}, Usage()), "hf", Path(name))
+    write_folder(StoredModel(name, a, lambda _: weights, tokenizer, {}, Usage()), "hf", Path(name))
 
 
 def test_every_script_on_the_page_is_a_recipe():

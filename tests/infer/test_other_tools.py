@@ -9,8 +9,8 @@ import pytest
 import sunformer
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.export import export
 from sunformer.infer.stored import StoredModel
+from sunformer.jobs.export import write_folder
 
 pytest.importorskip("transformers", reason="needs the extra `peers`")
 from third_party import hub_reference as theirs
@@ -41,7 +41,7 @@ def test_a_generator_gives_the_same_text_and_knows_where_a_turn_ends(tmp_path):
         generation_config=sampling,
         config={"prefix": "Once"},
     )
-    export(stored, "hf", tmp_path / "out")
+    write_folder(stored, "hf", tmp_path / "out")
     model, pipeline = (
         sunformer.load_model(tmp_path),
         theirs.pipeline("text-generation", tmp_path / "out"),
@@ -61,7 +61,7 @@ def test_a_generator_gives_the_same_text_and_knows_where_a_turn_ends(tmp_path):
     ("settings", "config"), [({"padding_side": "left"}, {}), ({}, {"pad_token_id": 258})]
 )
 def test_a_classifier_gives_the_same_labels_in_a_padded_batch(settings, config, tmp_path):
-    export(save(tmp_path, "classification", settings, config=config), "hf", tmp_path / "out")
+    write_folder(save(tmp_path, "classification", settings, config=config), "hf", tmp_path / "out")
     pipeline = theirs.pipeline("text-classification", tmp_path / "out")
     reference, tokenizer = theirs.load(tmp_path, "classification"), ByteTokenizer(marked=True)
     for text, found in zip(TEXTS, pipeline(TEXTS, batch_size=3), strict=True):
@@ -83,7 +83,7 @@ def test_a_full_disk_is_one_line_and_leaves_nothing(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # less than the weights
     try:
         with pytest.raises(UserError, match=r"nothing was exported: .*too large"):
-            export(stored, "hf", tmp_path / "new" / "out")
+            write_folder(stored, "hf", tmp_path / "new" / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

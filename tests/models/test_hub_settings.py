@@ -10,8 +10,8 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 from sunformer.errors import UserError
-from sunformer.infer.export import export
 from sunformer.infer.stored import StoredModel, Usage
+from sunformer.jobs.export import write_folder
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, MODEL_TYPES, from_scratch
 from sunformer.models.hub import config as hub_config
@@ -173,7 +173,7 @@ def test_settings_that_override_others_and_their_export(family, changes, tmp_pat
     write(tmp_path, save(tmp_path, family) | changes)
     want = their_logits(tmp_path, task := SMALL[family][0])
     np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
-    export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    write_folder(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
     np.testing.assert_array_equal(their_logits(tmp_path / "out", task), want)
 
 
@@ -182,7 +182,9 @@ def test_a_family_that_was_trained_from_scratch_is_exported(family, tmp_path):
     a = from_scratch(ModelConfig(2, 16, 2, 1, 16, 12, family=family))
     rng = np.random.default_rng(0)
     weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
-    export(StoredModel("", a, lambda _: dict(weights), None, {}, Usage()), "hf", tmp_path / "out")
+    write_folder(
+        StoredModel("", a, lambda _: dict(weights), None, {}, Usage()), "hf", tmp_path / "out"
+    )
     want = their_logits(tmp_path / "out", "next_token")
     np.testing.assert_allclose(logits_of(a, weights, TOKENS), want, atol=1e-4)
 
@@ -194,7 +196,7 @@ def test_a_decoders_own_bias(family, tied, tmp_path):
     change_weights(tmp_path, lambda x: {f"{head}.decoder.bias": x[f"{head}.bias"][::-1].copy()})
     want = their_logits(tmp_path, "masked_token")
     np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
-    export(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    write_folder(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
     np.testing.assert_array_equal(their_logits(tmp_path / "out", "masked_token"), want)
 
 

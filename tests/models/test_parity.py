@@ -12,9 +12,9 @@ import sunformer
 from sunformer.errors import UserError
 from sunformer.infer.beams import beam_search
 from sunformer.infer.decoding import Decoder
-from sunformer.infer.export import export
 from sunformer.infer.scheduling import Request, Sampling, sampled
 from sunformer.infer.stored import StoredModel
+from sunformer.jobs.export import write_folder
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing
@@ -49,7 +49,7 @@ def test_logits_gradients_and_export(case, tmp_path):
     for name, x in got.items():
         np.testing.assert_allclose(x, wanted[name], atol=2e-5 + 1e-4 * abs(x).max(), err_msg=name)
 
-    export(model.stored, "hf", tmp_path / "out")
+    write_folder(model.stored, "hf", tmp_path / "out")
     again = StoredModel.from_hub(str(tmp_path / "out"))
     assert again.architecture == a
     np.testing.assert_equal(again.weights(), model.stored.weights())

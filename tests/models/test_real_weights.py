@@ -10,8 +10,8 @@ import sunformer
 from sunformer.data.streams import stream_tokens
 from sunformer.data.tokenizers import read_tokenizer
 from sunformer.errors import UserError
-from sunformer.infer.export import export
 from sunformer.infer.stored import StoredModel
+from sunformer.jobs.export import write_folder
 from sunformer.models.hub.repository import Repository
 from sunformer.models.transformer import Packing
 
@@ -44,7 +44,7 @@ def test_logits_greedy_text_and_export(name, tmp_path):
     from third_party import hub_reference as theirs
 
     model = sunformer.load_model(on_the_hub(name))
-    export(model.stored, "hf", tmp_path / "out")
+    write_folder(model.stored, "hf", tmp_path / "out")
     np.testing.assert_equal(
         StoredModel.from_hub(str(tmp_path / "out")).weights(), model.stored.weights()
     )

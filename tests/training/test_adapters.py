@@ -14,8 +14,8 @@ from sunformer.analysis.footprint import Footprint
 from sunformer.config.files import load_config
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.export import export
 from sunformer.infer.stored import StoredModel, Usage
+from sunformer.jobs.export import write_folder
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
@@ -34,7 +34,7 @@ def config(text_file, tmp_path):
         np.random.default_rng(0),
     )
     weights = {k: rng.normal(len(x) == 1, 0.1, x).astype("f") for k, x in weight_shapes(a).items()}
-    export(
+    write_folder(
         StoredModel("", a, lambda _: weights, ByteTokenizer(), {}, Usage()), "hf", tmp_path / "base"
     )
 

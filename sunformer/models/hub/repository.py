@@ -30,7 +30,7 @@ def _noted(folder: Path) -> Path:
 class Repository:
     """A folder, or a name on the hub, whose weights are fetched only when they are needed."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._folder = name, Path(name).expanduser()
         self._is_local = bool(name) and self._folder.is_dir()
         if not self._is_local and (
@@ -39,7 +39,13 @@ class Repository:
             raise UserError(f"{name!r} is not a folder, nor a name on the Hugging Face hub")
 
         if not self._is_local:
-            self._folder = self._already_here() or _noted(self._fetch(_SMALL_FILES))
+            cached = None if revision else self._already_here()
+            self._folder = cached or _noted(self._fetch(_SMALL_FILES, revision))
+
+    @property
+    def revision(self) -> str | None:
+        """The hub's commit that the files are from. A folder has none."""
+        return None if self._is_local else self._folder.name
 
     @property
     def is_export(self) -> bool:
