@@ -1,5 +1,6 @@
 """Reads users' text files however they were saved, and writes ours whole or not at all."""
 
+import atexit
 import collections
 import contextlib
 import functools
@@ -7,8 +8,11 @@ import gzip
 import io
 import itertools
 import json
+import logging
 import os
 import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -105,20 +109,29 @@ def take_version(stored: JsonObject, newest: int) -> int:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, binary: bool = False) -> Iterator[IO]:
-    """A file that takes the place of `path` once it is whole. Text may hold any file's name."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    as_text = functools.partial(partial.open, "w", encoding="utf-8", errors="backslashreplace")
+def replacing(path: Path, *, binary: bool = False, private: bool = False) -> Iterator[IO]:
+    """Opens a file that takes the place of `path` once it is whole.
+
+    It gets the permissions of the file that it replaces, or 0600 if it is `private`. Text may hold
+    any file's name.
+    """
+    # Not named by the pid, which processes in different containers share.
+    partial = path.with_name(f".{path.name[:40]}.{os.urandom(8).hex()}.partial")
+    opener = functools.partial(os.open, mode=0o600 if private else 0o666)
+    text = {} if binary else {"encoding": "utf-8", "errors": "backslashreplace"}
     try:
-        with partial.open("wb") if binary else as_text() as file:
+        with open(partial, "xb" if binary else "x", opener=opener, **text) as file:  # type: ignore[call-overload]
+            if not private:
+                with contextlib.suppress(OSError):  # nothing is replaced, or there are no modes
+                    partial.chmod(path.stat().st_mode & 0o777)
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as file:
+def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
+    with replacing(path, private=private) as file:
         file.write(text)
 
 
@@ -132,6 +145,58 @@ def valid_text(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def cache_folder() -> Path:
-    """For downloads, tokens, compiled programs and tuning results. Deleting it loses only time."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sunformer")
+def cache_folder(*names: str) -> Path:
+    """Returns the folder for downloads, tokens, programs and weights, or `names` inside it.
+
+    Only this user can open it: it is made with mode 0700, and a wider one is narrowed. If that
+    cannot be done, as in another user's folder, a temporary one stands in. A read-only cache is
+    returned as it is, even if it does not exist, so callers must expect writing to fail. Deleting
+    it loses only time.
+    """
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sunformer")
+    with contextlib.suppress(OSError):
+        root.parent.mkdir(0o700, parents=True, exist_ok=True)
+    if not _make_private(root):
+        root = _stand_in(root)
+    folder = root
+    for name in names:
+        folder /= name
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o700)
+    return folder
+
+
+def others_can_write(status: os.stat_result) -> bool:
+    """Whether anyone but this user and root can change the file or folder."""
+    return status.st_uid not in (os.geteuid(), 0) or bool(status.st_mode & 0o022)
+
+
+def _make_private(folder: Path) -> bool:
+    """Returns whether nobody else can change what is in the folder, or read what is put there."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700)
+    try:
+        status = folder.stat()
+    except OSError:
+        return True
+    is_mine = status.st_uid == os.geteuid()
+    if is_mine and status.st_mode & 0o077 and folder.is_dir():
+        with contextlib.suppress(OSError):
+            folder.chmod(status.st_mode & 0o700)
+            status = folder.stat()
+    if is_mine and not status.st_mode & 0o077:
+        return True
+    is_writable = folder.is_dir() and os.access(folder, os.W_OK)
+    return not is_writable and not others_can_write(status)
+
+
+@functools.cache
+def _stand_in(folder: Path) -> Path:
+    logging.getLogger("sunformer").warning(
+        "Nothing is cached between runs, since %s cannot be closed to other users; set "
+        "XDG_CACHE_HOME to a folder of your own",
+        folder,
+    )
+    temporary = tempfile.mkdtemp(prefix="sunformer-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return Path(temporary)
