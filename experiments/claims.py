@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 from experiments.findings import Claim, gain, within
 
 _RATIO = functools.partial(gain, even=1, margin=0.05)
+_COUNTED_RATIO = functools.partial(_RATIO, exact=True)
 _LOSS_SAVED = functools.partial(gain, even=0, margin=0.005)
 
 
-def _limit(size: float) -> Callable[[str, str, ArrayLike], Claim]:
-    return functools.partial(within, limit=size)
+def _limit(size: float, exact: bool = False) -> Callable[[str, str, ArrayLike], Claim]:
+    return functools.partial(within, limit=size, exact=exact)
 
 
 class Stated(NamedTuple):
@@ -33,14 +34,16 @@ FUSION_SPEED = Stated(
     "Fusion speeds up attention", "speed over unfused, at length {length:,}", _RATIO
 )
 FUSION_TRAFFIC = Stated(
-    "Fusion cuts main-memory traffic", "unfused bytes over fused there, as counted", _RATIO
+    "Fusion cuts main-memory traffic", "unfused bytes over fused there, as counted", _COUNTED_RATIO
 )
 COARSE = Stated("Coarse fusion suits short sequences", "speed over fine, at {length:,}", _RATIO)
 FINE = Stated("Fine fusion suits long ones", "speed over coarse, at {length:,}", _RATIO)
 EXACT = Stated(
-    "Fused attention equals the standard method", "float32's error against float64", _limit(1e-5)
+    "Fused attention equals the standard method",
+    "float32's error against float64",
+    _limit(1e-5, exact=True),
 )
-STABLE = Stated("It is stable", "the same with scores 100 times as large", _limit(1e-3))
+STABLE = Stated("It is stable", "the same with scores 100 times as large", _limit(1e-3, exact=True))
 
 ACCURACY = Stated(
     "A format per layer keeps the accuracy", "float16's loss over float32's", _limit(0.01)
@@ -64,7 +67,9 @@ CURE = Stated(
 TRACKING = Stated("That policy tracks float32", "relative gap in validation loss", _limit(0.02))
 
 STATE = Stated(
-    "The parallel optimizer saves memory", "replicated state over the ring's, on 2 devices", _RATIO
+    "The parallel optimizer saves memory",
+    "replicated state over the ring's, on 2 devices",
+    _COUNTED_RATIO,
 )
 DECAY = Stated("Decoupled weight decay trains better", "loss saved over {other}", _LOSS_SAVED)
 # The thesis's ring joins separate memories, and its links between chips are the slower ones.
@@ -81,4 +86,4 @@ TWO_LEVELS = Stated(
 TIME_TO_LOSS = Stated(
     "Together the methods train faster", "speed to a validation loss of {target}", _RATIO
 )
-MEMORY = Stated("Together they need less memory", "the baseline's over theirs", _RATIO)
+MEMORY = Stated("Together they need less memory", "the baseline's over theirs", _COUNTED_RATIO)

@@ -15,7 +15,7 @@ from sunformer.perf.timing import Timing
 
 Row = dict[str, object]  # by column; a cell is shown by `str`
 Rows = Sequence[Mapping[str, object]]
-Verdict = Literal["held", "tied", "unclear", "failed", "no result"]
+Verdict = Literal["held", "tied", "unclear", "failed", "untested", "no result"]
 
 
 class Claim(NamedTuple):
@@ -57,26 +57,45 @@ def spread(samples: ArrayLike, spec: str = ".3f") -> str:
 
 
 def gain(
-    text: str, measure: str, samples: ArrayLike, even: float = 1, margin: float = 0.05
+    text: str,
+    measure: str,
+    samples: ArrayLike,
+    even: float = 1,
+    margin: float = 0.05,
+    *,
+    exact: bool = False,
 ) -> Claim:
-    """A claim that samples lie above `even`, by a two-sided t-test at 5%. One sample is exact.
+    """Judges a claim that samples lie above `even`, by a two-sided t-test at 5%.
 
     It ties if their mean is within `margin`. Past that, it is unclear if the test cannot tell.
+    One sample allows no test, unless it is `exact`: a count, which no seed or timing changes.
     """
     gaps = np.array(samples, float).ravel() - even
     if np.isnan(gaps).any():
         return Claim(text, measure, "a run stopped, or missed its target", "no result")
     verdict: Verdict = "held" if gaps.mean() > 0 else "failed"
-    if abs(gaps.mean()) <= margin:
+    if gaps.size < 2 and not exact:
+        verdict = "untested"
+    elif abs(gaps.mean()) <= margin:
         verdict = "tied"
     elif np.ptp(gaps) and stats.ttest_1samp(gaps, 0).pvalue > 0.05:
         verdict = "unclear"
     return Claim(text, measure, spread(samples, ".2f" if even else "+.3f"), verdict)
 
 
-def within(text: str, measure: str, samples: ArrayLike, limit: float) -> Claim:
-    """A claim that no sample is further from 0 than `limit`, on either side."""
-    verdict: Verdict = "held" if (abs(np.array(samples, float)) <= limit).all() else "failed"
+def within(
+    text: str, measure: str, samples: ArrayLike, limit: float, *, exact: bool = False
+) -> Claim:
+    """Judges a claim that no sample is further from 0 than `limit`, on either side.
+
+    One sample can refute it, but shows that it holds only if it is `exact`.
+    """
+    sizes = abs(np.array(samples, float))
+    verdict: Verdict = "held"
+    if not (sizes <= limit).all():
+        verdict = "failed"
+    elif sizes.size < 2 and not exact:
+        verdict = "untested"
     return Claim(text, f"{measure}, within {limit:g}", spread(samples, ".2g"), verdict)
 
 

@@ -19,7 +19,7 @@ from typing import TypeVar
 from absl import logging
 from tqdm import tqdm
 
-from experiments.findings import Finding, dots, gain, spread, within
+from experiments.findings import Finding
 from experiments.processes import pack, workers
 from experiments.report import Report, markdown
 from sunformer.cli.main import set_up_process
@@ -28,8 +28,6 @@ from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.machine import core_count
 from sunformer.store.provenance import machine, provenance, versions
 from sunformer.store.workdir import Record, write_json
-
-__all__ = ["Finding", "Lab", "dots", "gain", "spread", "within"]
 
 ROOT = Path(__file__).parents[1]
 HAS_TORCH = importlib.util.find_spec("torch") is not None

@@ -23,8 +23,8 @@ _BODY = """\
 {% if rows is sameas thesis %}
 <p>The thesis's abstract is all that is public, so these are our readings of its claims, on this
 machine and not on a Sunway. A claim ties if it gains or loses under 5% in time or 0.005 in loss.
-Past that, it is unclear if a two-sided t-test cannot tell it from chance. Each result is a mean,
-and ± is half the range over seeds or rounds.
+Past that, it is unclear if a two-sided t-test cannot tell it from chance, and with one seed it is
+untested. Each result is a mean, and ± is half the range over seeds or rounds.
 Left out: {{ left_out | join(", ") or "none" }}.</p>
 {% endif %}{% endfor %}
 {% for section in sections %}

@@ -118,7 +118,12 @@ def compare(data: Path, scratch: Path, seeds: int, layers: int) -> Finding:
     def row(name: str, ours: list[float], theirs: list[float]) -> dict[str, object]:
         job, gap = each[name], np.mean(ours) - np.mean(theirs)
         is_even = abs(gap) <= max(np.ptp(ours), np.ptp(theirs))
-        verdict = "on a par" if is_even else "better" if gap > 0 else "worse"
+        if len(ours) < 2:  # no range to compare the gap with
+            verdict = "untested"
+        elif is_even:
+            verdict = "on a par"
+        else:
+            verdict = "better" if gap > 0 else "worse"
         about = {"data": name, "task": job.task, "metric": job.metric}
         about["epochs, batch, rate"] = f"{job.epochs}, {job.batch}, {job.rate:g}"
         return about | {sides[0]: spread(ours), sides[1]: spread(theirs), "verdict": verdict}

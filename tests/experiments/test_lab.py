@@ -9,7 +9,8 @@ import pytest
 
 from experiments import claims, publish
 from experiments import lab as lab_module
-from experiments.lab import Finding, Lab, gain, run_parts, within
+from experiments.findings import Finding, gain, within
+from experiments.lab import Lab, run_parts
 from sunformer import UserError
 from tests.docs.test_examples import ROOT, example
 from tests.models.test_real_weights import on_the_hub
@@ -34,7 +35,9 @@ def test_results_are_reused_only_for_the_same_case_and_code(tmp_path, monkeypatc
     ("samples", "verdict"),
     [
         ([1.2, 1.25, 1.3], "held"),
-        ([1.2], "held"),
+        ([1.2], "untested"),
+        ([0.7], "untested"),
+        ([1.01], "untested"),
         ([1.1, 1.2, 1.6], "unclear"),
         ([0.4, 0.8, 0.9], "unclear"),
         ([1.01, 1.03], "tied"),
@@ -44,6 +47,15 @@ def test_results_are_reused_only_for_the_same_case_and_code(tmp_path, monkeypatc
 )
 def test_verdicts(samples, verdict):
     assert gain("", "", samples, 1, 0.05).verdict == verdict
+
+
+def test_one_seed_gives_no_verdict_but_a_count_does():
+    assert claims.DECAY.judge([0.02], other="none").verdict == "untested"
+    assert claims.DECAY.judge([0.02, 0.001], other="none").verdict == "unclear"
+    assert claims.ACCURACY.judge([0.001]).verdict == "untested"
+    assert claims.ACCURACY.judge([0.1]).verdict == "failed"  # whatever more seeds would give
+    assert claims.STATE.judge(2.0).verdict == "held"
+    assert claims.EXACT.judge(1e-7).verdict == "held"
 
 
 def test_a_lower_loss_is_a_gain_past_the_margin():
@@ -197,7 +209,7 @@ def test_the_documented_ablation_runs(tmp_path):
     (tmp_path / "warmup.py").write_text(example("docs/experiments.md", "Adding an ablation"))
     prelude = f"from experiments import ablations; ablations.__path__.append({str(tmp_path)!r})"
     stored = reproduce(tmp_path, "warmup", prelude)
-    assert stored["results"]["warmup"][1]["result"][0]["config"]["optimizer"]["warmup_steps"] == 100
+    assert stored["results"]["warmup"][0]["result"][0]["config"]["optimizer"]["warmup_steps"] == 0
     assert (stored["claims"], len(stored["sections"]["warmup"]["claims"])) == ([], 1)
 
 
