@@ -42,7 +42,11 @@ def accuracy(folder: Path, workdir: Path, epochs: float | None) -> Finding:
         "data.path": str(folder / "train"),
         "train.best_metric": "accuracy",
     }
-    settings |= {"data.validation_fraction": 0.03} | ({"train.epochs": epochs} if epochs else {})
+    settings["data.validation_fraction"] = 0.03
+    if epochs:
+        settings["train.epochs"] = epochs
+    else:
+        settings["optimizer.warmup_steps"] = 400
 
     def score(policy: str) -> float:
         overrides = settings | {"precision.policy": policy}

@@ -9,14 +9,11 @@ from sunformer.analysis import plots
 from sunformer.analysis.history import History
 from sunformer.analysis.page import Part, formatted, render
 from sunformer.analysis.report import SECTIONS, origin
+from sunformer.config.fields import RULE_FIELDS, SCHEDULE_FIELDS
 from sunformer.files import JsonObject
 from sunformer.training.parts import is_from_python
 
 _OF_ANY_MODEL = ("model.module", "model.seq_len")  # the other fields are for our own
-_OF_OUR_RULES = (
-    *("learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction"),
-    *("beta1", "beta2", "weight_decay"),
-)
 # An axis stops at this many times the highest first value, or a diverged run flattens the rest.
 _LOSS_CEILING, _NORM_CEILING = 1.25, 100
 
@@ -68,7 +65,7 @@ def settings(run: History) -> JsonObject:
     if run.settings.get("model.module"):
         unused |= {name for name in run.settings if name.startswith("model.")} - {*_OF_ANY_MODEL}
     if is_from_python(run.settings.get("optimizer.name")):
-        unused |= {f"optimizer.{name}" for name in _OF_OUR_RULES}
+        unused |= {f"optimizer.{name}" for name in (*RULE_FIELDS, *SCHEDULE_FIELDS)}
     return {name: x for name, x in run.settings.items() if name not in unused}
 
 

@@ -10,6 +10,7 @@ from ml_collections import config_dict, config_flags
 
 from sunformer.cli.main import parse
 from sunformer.config import files as config_files
+from sunformer.config.fields import refuse_two_lengths
 from sunformer.files import JsonObject
 
 _OVERRIDE = re.compile(r"--(?:no)?config\.([^=]*)")
@@ -37,7 +38,9 @@ def split_overrides(arguments: Sequence[str]) -> tuple[JsonObject, list[str]]:
         "config", config_dict.ConfigDict(blank), flag_values=values, sys_argv=["sunformer", *ours]
     )
     parse(values, ours)
-    return {field: operator.attrgetter(field)(holder.value) for field in fields}, rest
+    overrides = {field: operator.attrgetter(field)(holder.value) for field in fields}
+    refuse_two_lengths(overrides)
+    return overrides, rest
 
 
 def describe_config() -> str:

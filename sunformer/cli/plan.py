@@ -48,7 +48,13 @@ def run(arguments: Sequence[str]) -> None:
             size = default_bucket_bytes(COLLECTIVES.get(config.optimizer.collective))
             config = updated(config, {"optimizer.bucket_bytes": size})
     if given.chips or not mesh.data:
-        mesh = _on_chips(mesh, given.chips, machine.devices_per_chip, overrides.get("mesh.chips"))
+        outer = mesh.chips if "mesh.chips" in config.given else None
+        mesh = _on_chips(mesh, given.chips, machine.devices_per_chip, outer)
+    if "mesh.data" in config.given and config.mesh.data not in (None, mesh.data):
+        raise UserError(
+            f"mesh.data={config.mesh.data}, but --chips={given.chips} makes it {mesh.data}; "
+            "leave one of them unset"
+        )
     model, devices = CostModel(config, machine, architecture), mesh.devices
     found = model.predict(mesh)
     log.info(

@@ -1,11 +1,12 @@
 """Boost levels: values for the settings that a config leaves open."""
 
+import dataclasses
 import operator
 from typing import Any
 
 import jax
 
-from sunformer.config.fields import Config
+from sunformer.config.fields import Config, refuse_ignored, warmup_steps
 from sunformer.config.files import updated
 from sunformer.ops import cuda, native
 from sunformer.perf.caches import TuningEntry
@@ -75,9 +76,13 @@ def level_choices(config: Config) -> Choices:
 
 
 def settle(config: Config, choices: Choices | None = None) -> tuple[Config, Choices]:
-    """`config` with its open settings taken from `choices` and its level, and the values taken."""
+    """Fills the open settings from `choices` and the boost level. Also returns the values taken."""
+    refuse_ignored(config)  # again, since it now names the parts that were given in Python
     offered = level_choices(config) | (choices or {})
+    # Never an earlier attempt's choice: like the rest of the schedule, it follows the run's length.
+    offered["optimizer.warmup_steps"] = warmup_steps(config)
     if allows(config, "precision.policy") and "precision.policy" not in offered:
         offered = {"precision.policy": _policy(config)} | offered
     taken = {field: value for field, value in offered.items() if allows(config, field)}
-    return updated(config, taken), taken
+    settled = dataclasses.replace(updated(config, taken), given=config.given)
+    return settled, taken

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from sunformer.data.sources import DataConfig
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.models.architecture import ModelConfig, Task
-from sunformer.models.families import family_of
+from sunformer.models.families import family_of, from_scratch
 from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.mesh import MeshConfig
 
@@ -18,6 +18,10 @@ from sunformer.parallel.mesh import MeshConfig
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
 MOST_STEPS = 2**31  # the optimizer counts them in int32
 FROM_PYTHON = "from Python: "  # begins a field whose part was an argument of `sunformer.train`
+# The optimizer's fields that only our own update rules read, and those of the schedule.
+RULE_FIELDS = ("beta1", "beta2", "weight_decay")
+SCHEDULE_FIELDS = ("learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction")
+_UNUSED_BETAS = {"sgd": ("beta2",), "adafactor": ("beta1", "beta2")}
 # "auto" is float32, unless the links are slow and the boost level is O2 or O3.
 Transport = Literal["auto", "float32", "bfloat16", "int8"]
 
@@ -47,7 +51,7 @@ class OptimizerConfig:
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # after the warm-up
     decay_fraction: float = 0.2  # of the steps, over which wsd (warm-up, stable, decay) decays
     final_fraction: float = 0.1  # of the rate, at the last step
-    warmup_steps: int = 100  # at most a tenth of the run is spent on it
+    warmup_steps: int | None = None  # default: a tenth of the run, and at most 100
     beta1: float = 0.9
     beta2: float = 0.99
     weight_decay: float = 0.1
@@ -88,6 +92,12 @@ class Config:
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     task: Literal["auto", Task] = "auto"
+    # The dotted names that the user set, as against a default, a preset or a stored run. It is no
+    # setting, so as an InitVar it is neither compared nor stored. `dataclasses.replace` keeps it.
+    given: dataclasses.InitVar[frozenset[str]] = frozenset()
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        self.given: frozenset[str] = given
 
 
 class Options(NamedTuple):
@@ -106,8 +116,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "train.batch_size train.micro_batches train.log_every "
         "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
-        "kernels.loss_chunk model.feed_forward model.experts model.capacity_factor "
-        "model.gate_scale "
+        "kernels.loss_chunk model.feed_forward model.experts model.gate_scale "
         "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
         "model.image_size model.patch_size model.channels",
     ),
@@ -128,7 +137,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 
 
 def check(config: Config) -> None:
-    """Refuses values that no run could use."""
+    """Refuses values that no run could use, and given ones that this run would ignore."""
     for wanted, (holds, fields) in _RANGES.items():
         for field in fields.split():
             value = operator.attrgetter(field)(config)
@@ -154,11 +163,81 @@ def check(config: Config) -> None:
         raise UserError(f"{field} is for fine-tuning; set model.pretrained too")
     if train.patience and not train.eval_every:
         raise UserError("train.patience counts evaluations; set train.eval_every above 0")
+    if train.epochs is None:  # otherwise the steps are known only with the data
+        warmup_steps(config)
     if train.micro_batches > train.batch_size:
         raise UserError(
             f"train.micro_batches={train.micro_batches} must be at most "
             f"train.batch_size={train.batch_size}"
         )
+    refuse_ignored(config)
+    if not model.pretrained and not model.module:
+        _refuse_what_the_family_decides(config)
+
+
+def refuse_two_lengths(values: Mapping[str, object]) -> None:
+    """Refuses one file or command line that gives both the steps and the epochs."""
+    if values.get("train.steps") is not None and values.get("train.epochs") is not None:
+        raise UserError("train.steps and train.epochs each decide the run's length; set only one")
+
+
+def refuse_ignored(config: Config) -> None:
+    """Refuses a given value that another setting leaves without effect."""
+    defaults = Config()
+    for field, cause in _ignored_fields(config):
+        get = operator.attrgetter(field)
+        if field in config.given and get(config) != get(defaults):
+            raise UserError(f"{field}={get(config)} has no effect {cause}; leave it unset")
+
+
+def _ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
+    """Yields each field that this run does not read, with the cause."""
+    optimizer = config.optimizer
+    if optimizer.name.startswith(FROM_PYTHON):
+        for name in (*RULE_FIELDS, *SCHEDULE_FIELDS):
+            yield f"optimizer.{name}", "on an optimizer that is given in Python"
+    unused = RULE_FIELDS if ":" in optimizer.name else _UNUSED_BETAS.get(optimizer.name, ())
+    for name in unused:
+        yield f"optimizer.{name}", f"with optimizer.name={optimizer.name}"
+    if optimizer.schedule != "wsd":
+        yield "optimizer.decay_fraction", "without optimizer.schedule=wsd"
+    if optimizer.schedule == "constant":
+        yield "optimizer.final_fraction", "with optimizer.schedule=constant"
+    if optimizer.collective not in ("auto", "ring"):
+        yield "optimizer.both_directions", f"with optimizer.collective={optimizer.collective}"
+    if config.precision.loss_scale == "none":
+        yield "precision.rule", "with precision.loss_scale=none"
+    if not config.model.experts and not config.model.pretrained:
+        for name in ("gate_scale", "balance_weight", "z_weight"):
+            yield f"model.{name}", "without model.experts"
+
+
+def _refuse_what_the_family_decides(config: Config) -> None:
+    """Refuses a given value that a new model of the family would not have."""
+    a = from_scratch(dataclasses.replace(config.model, vocab_size=1))
+    decided: dict[str, object] = {"bias": a.mlp_bias, "post_norm": a.norm == "post"}
+    if family_of(config.model).reads_pictures:
+        decided |= {"seq_len": a.context, "vocab_size": a.vocab_size}
+    for name, value in decided.items():
+        asked = getattr(config.model, name)
+        if f"model.{name}" in config.given and asked not in (None, value):
+            raise UserError(
+                f"model.{name}={asked}, but this {a.family} has {value}; leave it unset"
+            )
+
+
+def warmup_steps(config: Config) -> int:
+    """Returns the warm-up's length: the one that is set, or a tenth of the run up to 100 steps."""
+    asked = config.optimizer.warmup_steps
+    steps = config.train.steps
+    if asked is None:
+        return min(steps // 10, 100)
+    if asked >= steps:
+        raise UserError(
+            f"optimizer.warmup_steps={asked} must be below the run's {steps} steps; "
+            "lower it, or leave it unset for a tenth of the run"
+        )
+    return asked
 
 
 def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:

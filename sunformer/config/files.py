@@ -3,22 +3,19 @@
 import dataclasses
 import difflib
 import json
-import logging
 import tomllib
 import typing
 from pathlib import Path
 from typing import Any, Literal
 
 import sunformer
-from sunformer.config.fields import SHAPE, Config
+from sunformer.config.fields import SHAPE, Config, refuse_two_lengths
+from sunformer.config.migrations import FORMAT_VERSION, migrate_config
 from sunformer.errors import UserError
-from sunformer.files import decode_file, take_version
+from sunformer.files import decode_file
 from sunformer.precision.policy import PRESETS as POLICY_PRESETS
 from sunformer.scalars import plain
 from sunformer.trees import by_name
-
-FORMAT_VERSION = 4
-log = logging.getLogger("sunformer")
 
 
 def flatten(nested: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +28,7 @@ FIELDS = flatten(
     {
         name: typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else kind
         for name, kind in typing.get_type_hints(Config).items()
+        if name != "given"
     }
 )
 
@@ -54,46 +52,50 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
         if not isinstance(stored, dict) or not stored:
             raise UserError("it must hold groups of settings, such as model and train")
         config = from_json(stored)
+        if name not in presets() and "chosen" not in stored:  # the user wrote it, and not a run
+            written = flatten(stored)
+            refuse_two_lengths(written)
+            config = dataclasses.replace(config, given=frozenset(written.keys() & FIELDS))
     except (ValueError, OverflowError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from None
     policy = config.precision.policy
     if policy not in ("auto", *POLICY_PRESETS) and (beside := path.parent / policy).is_file():
         config = updated(config, {"precision.policy": str(beside)})
     if name in presets() and (overrides or {}).get("model.pretrained"):  # which has its own shape
-        config = updated(config, {f"model.{x}": getattr(Config().model, x) for x in SHAPE})
-    config, is_by_hand = updated(config, overrides or {}), "chosen" not in stored
-    if config.model.pretrained:
-        in_file = flatten(stored) if is_by_hand and name not in presets() else {}
-        _warn_of_shape(in_file | (overrides or {}))
-    return config
-
-
-def _warn_of_shape(given: dict[str, Any]) -> None:
-    """A default that is given looks unset later on, when values are checked against the model."""
-    fields = {f"model.{x}": getattr(Config().model, x) for x in (*SHAPE, "bias", "post_norm")}
-    unused = [f"{k}={x}" for k, x in fields.items() if x is not None and given.get(k) == x]
-    if unused:
-        log.warning("Not using %s, since model.pretrained decides the shape", ", ".join(unused))
+        shape = {field: getattr(Config().model, field) for field in SHAPE}
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, **shape))
+    return updated(config, overrides or {})
 
 
 def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`chosen` lists the values in `config` that its boost level or tuning filled in."""
+    """Returns config.json's contents. `chosen` has the values that the run filled in itself."""
     return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "chosen": chosen or {}}
 
 
 def from_json(stored: dict[str, Any]) -> Config:
-    """The settings as they were asked for: those that still have their chosen value are open."""
-    stored = {key: value for key, value in stored.items() if key != "before"}  # a run's history
-    by_a_run = take_version(stored, FORMAT_VERSION) == 1 and "chosen" in stored
-    if not isinstance(chosen := stored.pop("chosen", {}), dict):
+    """Reads a config of any version. A setting that still has its chosen value is open again."""
+    stored = migrate_config(stored)
+    chosen = stored.get("chosen", {})
+    if not isinstance(chosen, dict):
         raise UserError(f"chosen must map fields to values, got {chosen!r}")
-    earlier = {"data.format": "text"} if by_a_run else {}  # version 1 had no other
-    values = (earlier | flatten(stored)).items()
-    return updated(Config(), {k: v for k, v in values if k not in chosen or chosen[k] != v})
+    groups = {k: x for k, x in stored.items() if k not in ("format_version", "chosen", "before")}
+    asked = {k: x for k, x in flatten(groups).items() if k not in chosen or chosen[k] != x}
+    return dataclasses.replace(updated(Config(), asked), given=frozenset())
+
+
+def stored_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns what a run's config.json of any version says, by dotted name, with its `before`.
+
+    A field that is newer than the run has its default.
+    """
+    stored = migrate_config(stored)
+    groups = {k: x for k, x in stored.items() if k not in ("format_version", "chosen")}
+    return flatten(dataclasses.asdict(Config())) | flatten(groups)
 
 
 def updated(config: Config, values: dict[str, Any]) -> Config:
-    """A copy with fields set by dotted name, after checking each name and type."""
+    """Returns a copy with fields set by dotted name. They are checked, and count as given."""
+    config = dataclasses.replace(config, given=config.given.union(values))
     if "train.steps" in values:  # steps given later replace epochs given earlier
         values = {"train.epochs": None} | values
     for field, value in values.items():

@@ -30,7 +30,6 @@ class ModelConfig:
     experts_per_token: int = 1
     # Times a chosen expert's probability is its weight. Default: experts / experts_per_token
     gate_scale: float | None = None
-    capacity_factor: float = 1.25  # has no effect, since no token is dropped
     balance_weight: float = 0.05
     z_weight: float = 1e-3
     lora_rank: int | None = None  # trains adapters of this rank, and freezes the rest
@@ -111,7 +110,6 @@ class Architecture:
     experts: int = 0
     experts_per_token: int = 1
     gate_scale: float = 1.0
-    capacity_factor: float = 1.25
     balance_weight: float = 0.05
     z_weight: float = 1e-3
 

@@ -106,8 +106,7 @@ class Experts(FeedForward):
         losses = a.balance_weight * a.experts * (jax.nn.softmax(logits) * shares[None]).sum(1)
         losses += a.z_weight * jax.nn.logsumexp(logits, axis=1) ** 2
         loss = axes.joined(jnp.where(real, losses, 0).sum() / axes.size(TENSOR))
-        # Scripts that read metrics.jsonl may look for `dropped`.
-        metrics = {"router_loss": loss, "load": load / a.experts_per_token, "dropped": 0 * loss}
+        metrics = {"router_loss": loss, "load": load / a.experts_per_token}
         return Auxiliary(loss, metrics)
 
 

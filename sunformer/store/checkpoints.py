@@ -5,6 +5,7 @@ reads it alone, so Orbax is told of no other.
 
 Since version 3 the object has a CRC-32 of each array, and one of itself: Orbax checks neither.
 Since version 4 it may have `base`: the CRC-32 of each frozen weight that is left to the base model.
+Version 5 changed the config and the architecture in it: see config/migrations.py.
 """
 
 import contextlib
@@ -24,12 +25,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from sunformer.config.migrations import FORMAT_VERSION, migrate_architecture, migrate_config
 from sunformer.errors import UserError
 from sunformer.perf.machine import core_count
 from sunformer.store.ranking import cost_of
 
-FORMAT_VERSION = 4
-_UNCHECKED_VERSIONS = (1, 2)
+_CHECKED_VERSIONS = range(3, FORMAT_VERSION + 1)
 log = logging.getLogger("sunformer")
 
 
@@ -103,6 +104,7 @@ class Checkpoints:
         return sorted(costs, key=lambda step: (costs[step], step))
 
     def load(self, step: int) -> Checkpoint:
+        """Reads and verifies a checkpoint of any version, and returns it in today's format."""
         info = _info(self._folder, step)
         if (version := info.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise UserError(
@@ -110,12 +112,16 @@ class Checkpoints:
             )
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
         arrays = self._orbax.restore(self._folder / str(step), items).arrays
-        if version not in _UNCHECKED_VERSIONS:
+        if version in _CHECKED_VERSIONS:
             wrong = checksums(arrays).items() ^ info["checksums"].items()
             if wrong:
                 raise ValueError(f"{min(wrong)[0]} does not match its checksum")
         if version in (1, 2):  # AdamW was the only optimizer, and its state had no prefix
             arrays = {re.sub("^(?=mu/|nu/|count$)", "optimizer/", k): x for k, x in arrays.items()}
+        if "config" in info:
+            info["config"] = migrate_config(info["config"])
+        if "architecture" in info:
+            info["architecture"] = migrate_architecture(info["architecture"])
         return Checkpoint(step, arrays, info)
 
     def load_first_whole(self, steps: list[int]) -> Checkpoint | None:
@@ -141,7 +147,7 @@ class Checkpoints:
 
 
 def newest_info(workdir: Path) -> dict[str, Any] | None:
-    """Of the newest checkpoint that has it whole. This does not start JAX."""
+    """Returns the newest whole info as it was stored, unmigrated. This does not start JAX."""
     for step in _steps(folder := workdir / "checkpoints")[::-1]:
         with contextlib.suppress(OSError, ValueError):
             return _info(folder, step)
@@ -156,7 +162,7 @@ def _info(folder: Path, step: int) -> dict[str, Any]:
     """The checksum comes before the version, which may itself be what is damaged."""
     info = dict(json.loads((folder / str(step) / "info" / "metadata").read_bytes()))
     checksum = info.pop("info_checksum", None)
-    is_checked = checksum is not None or info.get("format_version") in (3, FORMAT_VERSION)
+    is_checked = checksum is not None or info.get("format_version") in _CHECKED_VERSIONS
     if is_checked and checksum != _json_checksum(info):
         raise ValueError("its info does not match its checksum")
     if "format_version" not in info:

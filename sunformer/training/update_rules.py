@@ -5,7 +5,7 @@ import re
 
 import optax
 
-from sunformer.config.fields import Config
+from sunformer.config.fields import Config, warmup_steps
 from sunformer.errors import UserError
 from sunformer.ops.adamw import fused_adamw
 from sunformer.plugins import load_plugin
@@ -17,10 +17,14 @@ _ADAM_RMS = 0.2  # of its usual update. Muon's is scaled to that, so that one ra
 
 
 def learning_rate(config: Config) -> optax.Schedule:
-    settings, steps = config.optimizer, config.train.steps
-    peak, warmup = settings.learning_rate, min(settings.warmup_steps, steps // 10)
-    rest, last = steps - warmup, peak * settings.final_fraction
-    decay = min(max(round(steps * settings.decay_fraction), 1), rest)
+    """Returns the schedule: a linear warm-up, then what `optimizer.schedule` names."""
+    settings = config.optimizer
+    steps = config.train.steps
+    warmup = warmup_steps(config)
+    rest = steps - warmup
+    peak = settings.learning_rate
+    last = peak * settings.final_fraction
+    decay = _decay_steps(config, rest)
     after = {
         "cosine": optax.cosine_decay_schedule(peak, rest, settings.final_fraction),
         "linear": optax.linear_schedule(peak, last, rest),
@@ -29,6 +33,19 @@ def learning_rate(config: Config) -> optax.Schedule:
     }
     rising = optax.linear_schedule(peak / (warmup + 1), peak, warmup)  # no step is wasted at 0
     return optax.join_schedules([rising, after[settings.schedule]], [warmup])
+
+
+def _decay_steps(config: Config, after_warmup: int) -> int:
+    """Returns the length of the decay that ends the wsd schedule."""
+    fraction = config.optimizer.decay_fraction
+    steps = max(round(config.train.steps * fraction), 1)
+    # A fraction of 1 asks for no stable phase.
+    if steps > after_warmup and fraction < 1 and "optimizer.decay_fraction" in config.given:
+        raise UserError(
+            f"optimizer.decay_fraction={fraction} is {steps} steps, and the warm-up leaves "
+            f"{after_warmup}; lower it, or optimizer.warmup_steps"
+        )
+    return min(steps, after_warmup)
 
 
 def decay_mask(params: Params) -> Tree:

@@ -120,7 +120,8 @@ def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
     )
     assert train(first, tmp_path, profile=True)["skipped_steps"] == 0
     saved, record = Checkpoints(tmp_path).load(4), read_metrics(tmp_path)[-1]
-    assert (np.sum(record["load"]), record["dropped"]) == pytest.approx((1, 0))
+    assert np.sum(record["load"]) == pytest.approx(1)
+    assert "dropped" not in record
     assert saved.arrays["optimizer/mu/token_embedding/table"].shape == (257, 16)
     for mesh in ({}, on(data=3, sequence=2), on(expert=4, tensor=2)):
         setup = make_setup(small_config(**same, **mesh))
