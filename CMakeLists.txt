@@ -1,5 +1,5 @@
-# Builds the CPU kernels, and the CUDA ones where there is a GPU and nvcc. Without a C++20 compiler
-# it builds nothing, and sunformer runs on XLA.
+# Builds the CPU kernels, and the CUDA ones where there is a GPU and nvcc. Under pip, kernels that
+# the compiler cannot build are left out, and sunformer runs on XLA.
 cmake_minimum_required(VERSION 3.18)
 project(sunformer LANGUAGES NONE)
 
@@ -32,7 +32,26 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>")
 
 set(source sunformer/ops/native)
-add_library(kernels MODULE ${source}/attention_ffi.cc ${source}/decoding_ffi.cc
+
+# No probe foresees all that a compiler, its library or its assembler may lack. So under pip, a
+# library is built by the install step, which can go on without it. Plain CMake stops at an error.
+if(SKBUILD)
+  set(deferred EXCLUDE_FROM_ALL)
+endif()
+function(install_if_it_builds target)
+  install(CODE "
+    execute_process(
+      COMMAND \"${CMAKE_COMMAND}\" --build \"${CMAKE_BINARY_DIR}\" --target ${target}
+              --config \"$<CONFIG>\"
+      RESULT_VARIABLE failed)
+    if(failed)
+      message(WARNING \"The compiler cannot build the ${target}: installing without them.\")
+      file(REMOVE \"$<TARGET_FILE:${target}>\")  # of an earlier build
+    endif()")
+  install(PROGRAMS $<TARGET_FILE:${target}> DESTINATION ${source} OPTIONAL)
+endfunction()
+
+add_library(kernels MODULE ${deferred} ${source}/attention_ffi.cc ${source}/decoding_ffi.cc
             ${source}/exchange_ffi.cc ${source}/layers_ffi.cc ${source}/linear_ffi.cc
             ${source}/marks_ffi.cc ${source}/dispatch.cc)
 set_target_properties(kernels PROPERTIES OUTPUT_NAME sunformer_kernels SUFFIX .so)
@@ -42,7 +61,7 @@ target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
 # A copy of these files for each instruction set. dispatch.cc chooses among them at run time.
 function(add_isa name files)
   list(TRANSFORM files PREPEND ${source}/)
-  add_library(${name} OBJECT ${files})
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${files})
   target_compile_definitions(${name} PRIVATE SUNFORMER_ISA=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_compile_definitions(kernels PRIVATE SUNFORMER_HAS_${name})
@@ -70,12 +89,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64 AND CMAKE_SYSTEM_NAME STREQUAL Li
   add_isa(arm_dot int8_kernels.cc -march=armv8.2-a+dotprod)
 endif()
 
-install(TARGETS kernels LIBRARY DESTINATION ${source})
+install_if_it_builds(kernels)
 
 # SUNFORMER_CUDA=1 in the environment builds the CUDA kernels with no GPU in sight, and 0 never does.
 find_program(nvidia_smi nvidia-smi)
 if(DEFINED ENV{SUNFORMER_CUDA})
   set(wants_cuda $ENV{SUNFORMER_CUDA})
+  unset(deferred)  # they were asked for, so an error stops the install
 elseif(nvidia_smi)
   check_language(CUDA)
   set(wants_cuda ${CMAKE_CUDA_COMPILER})
@@ -95,9 +115,9 @@ set(CUDA_TARGETS "arch=compute_80,code=[sm_80,compute_80];arch=compute_80,code=s
     CACHE STRING "Values of nvcc's -gencode")
 list(TRANSFORM CUDA_TARGETS PREPEND -gencode=)
 file(GLOB cuda_sources sunformer/ops/cuda/*.cu)
-add_library(cuda_kernels MODULE ${cuda_sources})
+add_library(cuda_kernels MODULE ${deferred} ${cuda_sources})
 set_target_properties(cuda_kernels PROPERTIES OUTPUT_NAME sunformer_cuda SUFFIX .so
                       CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(cuda_kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
 target_compile_options(cuda_kernels PRIVATE ${CUDA_TARGETS} --threads=2 --expt-relaxed-constexpr)
-install(TARGETS cuda_kernels LIBRARY DESTINATION ${source})
+install_if_it_builds(cuda_kernels)

@@ -22,7 +22,7 @@ INSTRUCTION_SETS = (
 )
 NOT_BUILT = (
     "sunformer was installed without its native kernels; "
-    "reinstall it with a C++20 compiler (GCC or Clang) to get them"
+    "reinstall it with a C++20 compiler (GCC 10 or newer, or Clang) to get them"
 )
 registered: set[str] = set()  # a compiled program that is loaded needs its handlers again
 

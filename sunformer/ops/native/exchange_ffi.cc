@@ -1,7 +1,7 @@
 // XLA FFI handlers for what passes between devices: int8 messages, and a lane beside the compute.
 // ops/wire.py and parallel/lane.py have the other ends.
-#include <bit>
 #include <chrono>
+#include <cstring>
 #include <functional>
 #include <thread>
 
@@ -9,6 +9,15 @@
 
 namespace sunformer {
 namespace {
+
+// std::bit_cast, which GCC 10 lacks.
+template <class To, class From>
+To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 // A message is a run of these. One thread keeps up with a network, so none of this is dispatched.
 struct Block {
@@ -20,23 +29,23 @@ struct Block {
 void Encode(const float* __restrict values, Block& __restrict block) {
   std::int32_t peak = 0;  // as integers, NaNs sort above infinity
   for (Index i = 0; i < Block::kValues; ++i) {
-    peak = std::max(peak, std::bit_cast<std::int32_t>(values[i]) & 0x7fffffff);
+    peak = std::max(peak, BitCast<std::int32_t>(values[i]) & 0x7fffffff);
   }
   if (peak >= 0x7f800000) {
     block = {{}, {0xc0, 0x7f}};
     return;
   }
-  const float least = std::max(std::bit_cast<float>(peak) * (1.0f / 127), 0x1p-126f);
-  const std::uint32_t scale = (std::bit_cast<std::uint32_t>(least) + 0xffff) >> 16;
-  const float inverse = 1 / std::bit_cast<float>(scale << 16);
+  const float least = std::max(BitCast<float>(peak) * (1.0f / 127), 0x1p-126f);
+  const std::uint32_t scale = (BitCast<std::uint32_t>(least) + 0xffff) >> 16;
+  const float inverse = 1 / BitCast<float>(scale << 16);
   for (Index i = 0; i < Block::kValues; ++i) {  // the last bit of 1.5 * 2^23 is 1
-    block.values[i] = std::bit_cast<std::int32_t>(values[i] * inverse + 0x1.8p23f);
+    block.values[i] = BitCast<std::int32_t>(values[i] * inverse + 0x1.8p23f);
   }
   block.scale[0] = scale, block.scale[1] = scale >> 8;
 }
 
 void Decode(const Block& __restrict block, const float* addend, float* __restrict values) {
-  const float scale = std::bit_cast<float>(block.scale[0] << 16 | block.scale[1] << 24);
+  const float scale = BitCast<float>(block.scale[0] << 16 | block.scale[1] << 24);
   for (Index i = 0; i < Block::kValues; ++i) values[i] = block.values[i] * scale;
   if (addend) std::transform(values, values + Block::kValues, addend, values, std::plus());
 }
