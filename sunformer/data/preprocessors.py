@@ -2,12 +2,13 @@
 
 import json
 import re
+import struct
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from sunformer.data.tokenizer_files import Files
 from sunformer.data.tokenizers import Tokenizer
@@ -21,6 +22,17 @@ SETTINGS = "preprocessor_config.json"
 MOST_PIXELS = 1 << 27
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # none of them starts a program
 VERSION = 1
+
+_BAND_PIXELS = 1 << 20
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # What each of Transformers' classes does unless it is told otherwise, where it differs from ViT's.
 _DEFAULTS: dict[str, JsonObject] = {
@@ -137,15 +149,25 @@ def _with_defaults(settings: JsonObject) -> JsonObject:
 
 
 def _upright(path: str, mode: str) -> Image.Image:
-    """As a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
+    """Reads a picture as a viewer shows it: turned as its EXIF says, and on white."""
+    with warnings.catch_warnings(action="ignore"):
+        image, turn = _decoded(path)
+    if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+        raise UserError(f"{path} holds numbers of unknown range; save it in 8 or 16 unsigned bits")
+    if image.mode != mode or image.has_transparency_data:
+        image = _converted(image, mode)
+    return image if turn is None else image.transpose(turn)
+
+
+def _decoded(path: str) -> tuple[Image.Image, Image.Transpose | None]:
+    """Returns a file's pixels, and the turn that sets them upright."""
     too_large = UserError(f"{path} has more than {MOST_PIXELS:,} pixels; make it smaller")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
+        with Image.open(path, formats=FORMATS) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise too_large
-            file.getexif()
-            file.info.pop("exif", None)  # or it is written again, which fails on a damaged tag
-            image = ImageOps.exif_transpose(file)
+            file.load()
+            return file, _turn_of(file)
     except Image.DecompressionBombError:
         raise too_large from None
     except UserError:
@@ -156,13 +178,34 @@ def _upright(path: str, mode: str) -> Image.Image:
     except (OSError, SyntaxError, ValueError) as error:  # what Pillow says of a bad file
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read as a picture: {cause}") from None
-    if image.mode == "F" or (image.mode, file.format) == ("I", "TIFF"):
-        raise UserError(f"{path} holds numbers of unknown range; save it in 8 or 16 unsigned bits")
+
+
+def _turn_of(file: Image.Image) -> Image.Transpose | None:
+    """Reads the EXIF orientation. Like a viewer, it passes over a block that is damaged."""
+    try:
+        return _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+    except (OSError, SyntaxError, TypeError, ValueError, struct.error):
+        return None
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    """Converts a band of rows at a time, since each step would copy the whole picture."""
+    out = Image.new(mode, image.size)
+    rows = max(_BAND_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        out.paste(_on_white(band).convert(mode), (0, top))
+    return out
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Returns an opaque picture in 8 bits, which converts to RGB and to grey."""
     if image.mode.startswith("I"):  # grey in 16 bits, which `convert` would clip
-        is_clear = (grey := np.asarray(image)) == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(is_clear, 255, grey >> 8).astype(np.uint8))
+        grey = np.asarray(image)
+        is_clear = grey == image.info.get("transparency", -1)
+        return Image.fromarray(np.where(is_clear, 255, grey >> 8).astype(np.uint8))
     if image.mode == "LAB":  # which converts to nothing else
-        image = image.convert("RGB")
+        return image.convert("RGB")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
