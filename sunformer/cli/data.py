@@ -1,13 +1,15 @@
-"""usage: sunformer data PATH [--tokenizer=byte] [--task=TASK]
+"""usage: sunformer data PATH [--tokenizer=byte] [--task=TASK] [--exact_labels]
 
 Shows the first records that are read from PATH, and the first as a model sees it, with ⟦ ⟧ around
 the tokens that carry the loss. It gives the number of documents and of tokens, and the sha256 of
-the token stream. The tokenizer is byte, char, a hub name or a folder. The task follows from the
-columns, unless it is named as for `train`.
+the token stream, or the number of pictures. The tokenizer is byte, char, a hub name or a folder.
+The task follows from the columns, unless it is named as for `train`.
 
 <data>
 """
 
+import collections
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -20,17 +22,19 @@ import numpy as np
 from sunformer.cli.shared import Flags
 from sunformer.data.cache import Tokenized, tokenize
 from sunformer.data.encoding import Encoder, runs
-from sunformer.data.labels import warn_of_doubtful
 from sunformer.data.readers import Notes
-from sunformer.data.records import Record, all_text, read_records
-from sunformer.data.sources import open_source
+from sunformer.data.records import all_text, read_records
+from sunformer.data.sources import DataConfig, Source, has_pictures, open_pictures, open_source
+from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.tokenizers import Tokenizer, named_tokenizer
+from sunformer.data.unread import survey
 from sunformer.errors import UserError
-from sunformer.files import harmless
+from sunformer.files import JsonObject, harmless
 from sunformer.infer.stored import Usage
+from sunformer.jobs.heads import class_counts, merged_classes
 from sunformer.jobs.inputs import data_config
-from sunformer.jobs.tasks import class_counts, label_task
+from sunformer.jobs.tasks import found_label_column, task_for
 from sunformer.models.architecture import LabelTask, Task
 from sunformer.store.workdir import to_json_text
 
@@ -42,10 +46,29 @@ _MOST_SHOWN = 1024  # tokens
 def run(arguments: Sequence[str]) -> None:
     flags = (
         Flags().with_data().text("tokenizer", default="byte").choice("task", None, get_args(Task))
-    )
+    ).switch("exact_labels")
     if len(paths := flags.values(["sunformer", *arguments])[1:]) != 1:
         raise UserError("data needs one PATH: a file, a folder, or a glob in quotes")
-    source = open_source(data_config(paths[0], Usage(), **flags.reading()), "PATH")
+    config = data_config(paths[0], Usage(), **flags.reading())
+    config.exact_labels = flags.values.exact_labels
+    if has_pictures(config, "PATH"):
+        found = _of_pictures(config)
+    else:
+        found = _of_texts(config, flags.values.task, flags.values.tokenizer)
+    print(to_json_text(found))
+
+
+def _of_pictures(config: DataConfig) -> JsonObject:
+    source, *_ = open_splits(config, open_pictures, "PATH")
+    require_class_folders(source)
+    counts = collections.Counter(x.label for x in read_records(source, Notes()) if x.label)
+    return {"pictures": len(source.files), "labels": _classes("classification", counts, config)}
+
+
+def _of_texts(config: DataConfig, asked: Task | None, tokenizer_name: str) -> JsonObject:
+    source, *_ = open_splits(config, open_source, "PATH")
+    task, source = task_for(asked or "auto", _own_task(asked, source), None, source)
+    source = dataclasses.replace(source, names_classes=task not in ONE_OUTPUT)
     first = [] if source.is_plain else list(itertools.islice(read_records(source, Notes()), 3))
     for record in first:
         where, text = record.where, record.text
@@ -56,23 +79,38 @@ def run(arguments: Sequence[str]) -> None:
     if source.is_plain:
         log.info("Plain text: %r", next(source.text())[:200])
 
-    texts, task = all_text([source], source.is_plain), flags.values.task or _task(first)
+    texts = all_text([source], source.is_plain)
     is_stream = source.is_plain and task == "next_token"
-    tokenizer = named_tokenizer(flags.values.tokenizer, texts, marked=not is_stream)
+    tokenizer = named_tokenizer(tokenizer_name, texts, marked=not is_stream)
     data = tokenize(source, Encoder(task, tokenizer, 2**31, source.config.template))
     if len(data.entries):
         log.info("As a model sees it:\n%s", harmless(_first_example(data, task, tokenizer)))
     data.feed(digest := hashlib.sha256(), "tokens")
-    found = {"documents": data.documents, "tokens": len(data.tokens), "sha256": digest.hexdigest()}
+    found: JsonObject = {
+        "documents": data.documents,
+        "tokens": len(data.tokens),
+        "sha256": digest.hexdigest(),
+    }
     if task in get_args(LabelTask) and task not in ONE_OUTPUT:
-        warn_of_doubtful(counts := class_counts(task, data))
-        found["labels"] = dict(sorted(counts.items()))
-    print(to_json_text(found))
+        found["labels"] = _classes(task, class_counts(task, data), config)
+    return found
 
 
-def _task(first: list[Record]) -> Task:
-    is_labelled = first and first[0].label is not None and not first[0].target
-    return label_task(first[0]) if is_labelled else "next_token"
+def _own_task(asked: Task | None, source: Source) -> Task:
+    """With no model named, data with labels is read as for an encoder, and all else a decoder."""
+    if asked and asked not in get_args(LabelTask):
+        return asked
+    columns = survey(source)
+    if not columns or columns.chosen.target or columns.has_chats:
+        return "next_token"
+    is_labelled = columns.chosen.label or found_label_column(source, columns)
+    return "masked_token" if is_labelled else "next_token"
+
+
+def _classes(task: Task, counts: collections.Counter[str], config: DataConfig) -> dict[str, int]:
+    if not config.exact_labels:
+        counts = merged_classes(task, counts, "--exact_labels")
+    return dict(sorted(counts.items()))
 
 
 def _first_example(data: Tokenized, task: Task, tokenizer: Tokenizer) -> str:

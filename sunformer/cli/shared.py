@@ -47,7 +47,7 @@ class Flags:
 
     def with_data(self) -> Self:
         self.text(*(f"{x}_column" for x in ("text", "pair", "label", "target")))
-        self.text("template", "target_path")
+        self.text("template", "target_path", "ignore_columns", "label_names")
         return self.choice("format", None, get_args(FileFormat))
 
     def with_search(self, new_tokens: int) -> Self:

@@ -114,12 +114,30 @@ class Windows:
     rows: int
     length: int
     in_epochs: bool = False
+    spans: np.ndarray | None = None  # (N, 2): the starts and ends of the only parts that count
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each span starts in `tokens`, and where the spans start once they are joined."""
+        spans = np.array([[0, len(self.tokens)]]) if self.spans is None else self.spans
+        return spans[:, 0], np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))
+
+    @property
+    def size(self) -> int:
+        """The number of tokens."""
+        return int(self._bounds[1][-1])
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The tokens at those positions of the joined spans."""
+        starts, joined_starts = self._bounds
+        span = np.searchsorted(joined_starts, positions, side="right") - 1
+        return self.tokens[starts[span] + positions - joined_starts[span]]
 
     @property
     def steps_per_epoch(self) -> float:
         if self.in_epochs:
-            return math.ceil((len(self.tokens) - 1) / (self.rows * self.length))
-        return len(self.tokens) / (self.rows * self.length)
+            return math.ceil((self.size - 1) / (self.rows * self.length))
+        return self.size / (self.rows * self.length)
 
     @property
     def work(self) -> Work:
@@ -130,33 +148,33 @@ class Windows:
         if self.in_epochs:
             starts = self._starts_in_epoch(seed, step)
         else:
-            starts = rng.integers(len(self.tokens) - self.length, size=self.rows)
+            starts = rng.integers(self.size - self.length, size=self.rows)
         return self.at(starts, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
 
     def _starts_in_epoch(self, seed: int, step: int) -> np.ndarray:
         """An epoch's windows are dealt out to its steps, so that none is left with just a few."""
-        steps, count = int(self.steps_per_epoch), math.ceil((len(self.tokens) - 1) / self.length)
+        steps, count = int(self.steps_per_epoch), math.ceil((self.size - 1) / self.length)
         own = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
-        return np.pad(own, (0, self.rows - len(own)), constant_values=len(self.tokens))
+        return np.pad(own, (0, self.rows - len(own)), constant_values=self.size)
 
     def sweep(self, rows: int, share: range | None = None) -> Iterator[Batch]:
-        for first in range(0, len(self.tokens) - 1, rows * self.length):
+        for first in range(0, self.size - 1, rows * self.length):
             yield self.at(first + self.length * np.arange(rows), None, share)
 
     def opening(self, count: int) -> list[int]:
-        return self.tokens[:count].tolist()
+        return self.take(np.arange(min(count, self.size))).tolist()
 
     def describe(self) -> str:
-        return f"{len(self.tokens):,} tokens; a step takes {self.rows} windows of {self.length}"
+        return f"{self.size:,} tokens; a step takes {self.rows} windows of {self.length}"
 
     def at(
         self, starts: np.ndarray, keys: np.ndarray | None = None, share: range | None = None
     ) -> Batch:
         """Places past the end of the text weigh 0."""
-        tokens, keys = self.tokens, np.zeros((1, 2), np.uint32) if keys is None else keys
+        keys = np.zeros((1, 2), np.uint32) if keys is None else keys
         rows = np.arange(len(starts)) if share is None else np.array(share)
-        starts = np.append(starts, len(tokens))[np.minimum(rows, len(starts))]
+        starts = np.append(starts, self.size)[np.minimum(rows, len(starts))]
         places = starts[:, None] + np.arange(self.length + 1)
-        windows = tokens[np.minimum(places, len(tokens) - 1)].astype(np.int32)
-        weights = (places[:, 1:] < len(tokens)).astype(np.float32)
+        windows = self.take(np.minimum(places, self.size - 1)).astype(np.int32)
+        weights = (places[:, 1:] < self.size).astype(np.float32)
         return Batch(windows[:, :-1], windows[:, 1:], weights, keys[rows % len(keys)])

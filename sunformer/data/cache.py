@@ -3,10 +3,10 @@
 tokens    every token, in the tokenizer's dtype
 scored    for records, a byte for each token: as `Example.scored`
 index     for records, an entry of INDEX for each example
-about     JSON: the labels, the number of documents, and notes on what was passed over or cut
+about     JSON: the labels, the number of documents, where each file of a stream ends,
+          and notes on what was passed over or cut
 """
 
-import atexit
 import contextlib
 import dataclasses
 import hashlib
@@ -14,7 +14,8 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -25,17 +26,23 @@ from tqdm import tqdm
 from sunformer.data.encoding import Encoder, Keyed
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
+from sunformer.data.scratch import temporary_folder
 from sunformer.data.sources import Source
 from sunformer.data.spelling import CHARACTERS, UNKNOWN
-from sunformer.data.streams import in_groups, stream_tokens
+from sunformer.data.streams import continued_tokens, in_groups, stream_tokens
 from sunformer.errors import UserError
 from sunformer.files import cache_folder
 
 T = TypeVar("T")
 log = logging.getLogger("sunformer")
 
-_VERSION = 3  # of these files, and of how they are made
+MOST_BYTES = 8 << 30  # past which the least recently used entries go
+_IN_USE_SECONDS = 600  # an entry that was opened so lately may still be needed
+_VERSION = 4  # of these files, and of how they are made
 _MANY_UNKNOWN = 0.005  # of the characters
+_READING = [f"{x}_column" for x in ("text", "target", "label", "pair")]
+_READING += ["template", "ignore_columns", "label_names"]
+_ENCODING = {field.name for field in dataclasses.fields(Encoder)} - {"tokenizer"}
 INDEX = np.dtype(
     [(x, "<u4") for x in ("length", "source_length", "label", "text_key", "target_key")]
 )
@@ -48,6 +55,7 @@ class Tokenized(NamedTuple):
     labels: list[str]  # in the order that they came, which the index refers to
     documents: int = 0
     folder: Path = Path()
+    file_ends: Sequence[int] = ()  # of running text, in tokens
 
     def feed(self, digest: "hashlib._Hash", *parts: str) -> None:
         """Hashes files by reading them, since mapped pages would stay in memory."""
@@ -59,25 +67,18 @@ class Tokenized(NamedTuple):
 def tokenize(source: Source, encoder: Encoder) -> Tokenized:
     """Plain text is one stream if the task is next_token. All else is examples."""
     paths = [*source.files, *source.targets]
-    columns = [getattr(source.config, f"{x}_column") for x in ("text", "target", "label")]
-    columns += [*source.preferred, source.config.pair_column]
-    options = [
-        getattr(encoder, x.name) for x in dataclasses.fields(encoder) if x.name != "tokenizer"
-    ]
-    settings = source.version, _is_stream(source, encoder) or options
+    reading = [getattr(source.config, name) for name in _READING]
+    options = {name: x for name, x in vars(encoder).items() if name in _ENCODING}
+    settings = _is_stream(source, encoder) or [reading, options, source.preferred]
     places = [str(path.absolute()) for path in paths], list(source.files.values())
-    entry = _root() / _digest([places, columns, settings, encoder.tokenizer.to_json()])
-    folder = entry / _digest([_VERSION, *map(_content_hash, paths)])
-    if (found := _load(folder, encoder)) is None:
-        for stale in entry.glob("[!.]*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        entry.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=entry) as scratch:
-            (partial := Path(scratch, "partial")).mkdir()
-            _write(partial, source, encoder)
-            with contextlib.suppress(OSError):  # another run was quicker
-                partial.rename(folder)
-        found = _load(folder, encoder)
+    entry = Path(
+        _digest([places, settings, source.names_classes, encoder.tokenizer.to_json()]),
+        _digest([_VERSION, *map(_content_hash, paths)]),
+    )
+    try:
+        found = _load_or_make(cache_folder() / "tokens", entry, source, encoder)
+    except OSError:  # a full or read-only cache costs only time
+        found = _load_or_make(temporary_folder(), entry, source, encoder)
     if found is None or not len(found[0].tokens):
         raise UserError(f"{source.name} is empty: it has no record with text in it")
     report(source, found[1])
@@ -112,13 +113,39 @@ def _is_stream(source: Source, encoder: Encoder) -> bool:
     return source.is_plain and encoder.task == "next_token"
 
 
-def _root() -> Path:
-    with contextlib.suppress(OSError):
-        (root := cache_folder() / "tokens").mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
-        return root
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
-    return Path(folder)
+def _load_or_make(
+    root: Path, entry: Path, source: Source, encoder: Encoder
+) -> tuple[Tokenized, Notes] | None:
+    folder = root / entry
+    if found := _load(folder, encoder):
+        with contextlib.suppress(OSError):
+            folder.parent.touch()
+        return found
+    for stale in folder.parent.glob("[!.]*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        partial = Path(scratch, "partial")
+        partial.mkdir()
+        _write(partial, source, encoder)
+        with contextlib.suppress(OSError):  # another run was quicker
+            partial.rename(folder)
+    _evict(root)
+    return _load(folder, encoder)
+
+
+def _evict(root: Path) -> None:
+    """Removes the least recently used entries, until the rest fit in `MOST_BYTES`."""
+    with contextlib.suppress(OSError):  # another run may be evicting too
+        entries = []
+        for entry in root.iterdir():
+            files = [path.stat() for path in (entry, *entry.rglob("*"))]
+            entries.append((max(x.st_mtime for x in files), sum(x.st_size for x in files), entry))
+        total = 0
+        for used, size, entry in sorted(entries, reverse=True):
+            total += size
+            if total > MOST_BYTES and time.time() - used > _IN_USE_SECONDS:
+                shutil.rmtree(entry)
 
 
 def _digest(value: object) -> str:
@@ -145,15 +172,15 @@ def _load(folder: Path, encoder: Encoder) -> tuple[Tokenized, Notes] | None:
             mapped("scored", bool),
             mapped("index", INDEX),
         )
-        return Tokenized(*arrays, about["labels"], about["documents"], folder), Notes(
-            about["notes"]
-        )
+        data = Tokenized(*arrays, about["labels"], about["documents"], folder, about["file_ends"])
+        return data, Notes(about["notes"])
     except (OSError, ValueError, KeyError):
         return None
 
 
 def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     notes, labels, documents = Notes(), dict[str, int](), 0
+    file_ends: list[int] = []
     with contextlib.ExitStack() as stack:
         files = {
             x: stack.enter_context((folder / x).open("wb")) for x in ("tokens", "scored", "index")
@@ -168,9 +195,16 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
                 yield from group
 
         if _is_stream(source, encoder):
-            blocks = counted(source.text(), len, 1)
-            for tokens in stream_tokens(blocks, encoder.tokenizer, notes, source.version):
-                files["tokens"].write(tokens.astype(encoder.tokenizer.dtype, copy=False).data)
+            tokenizer = encoder.tokenizer
+            for text in source.texts():
+                blocks = counted(text, len, 1)
+                if file_ends:
+                    parts = continued_tokens(blocks, tokenizer, notes, before="\n")
+                else:
+                    parts = stream_tokens(blocks, tokenizer, notes)
+                for tokens in parts:
+                    files["tokens"].write(tokens.astype(tokenizer.dtype, copy=False).data)
+                file_ends.append(files["tokens"].tell() // tokenizer.dtype.itemsize)
             documents = len(source.files)
         else:
             records = counted(
@@ -182,7 +216,7 @@ def _write(folder: Path, source: Source, encoder: Encoder) -> None:
                 files["index"].write(index_of(group, labels).tobytes())
         sizes = {name: file.tell() for name, file in files.items()}
     about = {"labels": list(labels), "documents": documents, "notes": notes, "bytes": sizes}
-    (folder / "about").write_text(json.dumps(about))
+    (folder / "about").write_text(json.dumps(about | {"file_ends": file_ends}))
 
 
 def _progress_bar(source: Source) -> tqdm:

@@ -1,16 +1,16 @@
 """Chats as tokens, through the tokenizer's own template, which runs in Jinja's sandbox."""
 
+import datetime
 import functools
 import json
 import re
-import time
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sunformer.data.messages import Messages
+from sunformer.data.messages import Messages, carries_loss
 from sunformer.data.tokenizer_files import TEMPLATE, named_tokens
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
@@ -24,33 +24,55 @@ def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -
     return tokenizer.encode(_render(tokenizer, messages, True, tools))
 
 
+class ChatTokens(NamedTuple):
+    tokens: np.ndarray
+    is_answer: np.ndarray  # the assistant's tokens that carry the loss
+    is_muted: np.ndarray  # those of its turns that have a weight of 0
+
+
 def chat_tokens(
-    tokenizer: Tokenizer, messages: Messages, tools: Tools = None, *, last_only: bool = False
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The whole chat, and which of its tokens are the assistant's.
+    tokenizer: Tokenizer,
+    messages: Messages,
+    tools: Tools = None,
+    date: str | None = None,
+    *,
+    last_only: bool = False,
+) -> list[ChatTokens]:
+    """Tokenizes a whole chat, and marks the assistant's turns. The template's today is `date`.
 
     Some templates rewrite a turn once later ones follow, as Qwen3's drops its thinking. Each such
     turn is then given again, in a chat that ends with it.
     """
     turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-    chats = {_render(tokenizer, messages, False, tools): list[tuple[str, str]]()}
+    render = functools.partial(_render, tokenizer, tools=tools, date=date)
+    # For each text, the turns in it: what comes before one, that with the turn, and if it counts.
+    chats: dict[str, list[tuple[str, str, bool]]] = {render(messages, False): []}
     assert isinstance(tokenizer, HubTokenizer)
     for turn in reversed(turns[-1:] if last_only else turns):
-        before = _render(tokenizer, messages[:turn], True, tools) if turn else ""
-        if not (after := _render(tokenizer, messages[: turn + 1], False, tools)).startswith(before):
+        before = render(messages[:turn], True) if turn else ""
+        after = render(messages[: turn + 1], False)
+        if not after.startswith(before):
             raise UserError(
                 "the chat template's prompt is not how it starts the assistant's turn, so that "
                 "cannot be found; give prompts and completions instead"
             )
-        within = next((text for text in chats if text.startswith(after)), after)
-        chats.setdefault(within, []).append((before, after))
+        if carries_loss(messages[turn]) and not any(text.startswith(after) for text in chats):
+            chats[after] = []
+        holders = [text for text in chats if text.startswith(after)]
+        if carries_loss(messages[turn]):
+            chats[holders[0]].append((before, after, True))
+        else:
+            for text in holders:
+                chats[text].append((before, after, False))
 
     found = []
     for text, spans in chats.items():
-        spoken = np.zeros(len(tokens := tokenizer.encode(text)), bool)
-        for span in spans:
-            spoken[slice(*(tokenizer.count_within(tokens, start) for start in span))] = True
-        found.append((tokens, spoken))
+        tokens = tokenizer.encode(text)
+        is_answer, is_muted = np.zeros((2, len(tokens)), bool)
+        for before, after, counts in spans:
+            span = slice(*(tokenizer.count_within(tokens, x) for x in (before, after)))
+            (is_answer if counts else is_muted)[span] = True
+        found.append(ChatTokens(tokens, is_answer, is_muted))
     return found
 
 
@@ -91,9 +113,21 @@ def turn_end(tokenizer: Tokenizer) -> int | None:
     return next((x for x in after if tokenizer.added.get(x, "").strip()), None)
 
 
-def _render(tokenizer: Tokenizer, messages: Messages, prompt: bool, tools: Tools = None) -> str:
+def prints_date(tokenizer: Tokenizer) -> bool:
+    """Whether its chats depend on the day on which they are rendered."""
+    return any("strftime_now" in (template_of(tokenizer, x) or "") for x in (False, True))
+
+
+def _render(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    prompt: bool,
+    tools: Tools = None,
+    date: str | None = None,
+) -> str:
     template, variables = _template(tokenizer, bool(tools))
-    variables = variables | ({"tools": tools} if tools else {})
+    now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
+    variables = variables | {"tools": tools or None, "strftime_now": now.strftime}
     try:
         return template.render(messages=messages, add_generation_prompt=prompt, **variables)
     except (jinja2.TemplateError, TypeError, OverflowError) as error:
@@ -132,10 +166,10 @@ def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, 
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+    sandbox.globals["raise_exception"] = _refuse
     # Transformers' own tag marks the assistant's turns, which are found here without it.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
-    variables = named_tokens(tokenizer.settings) | {"tools": None, "documents": None}
+    variables = named_tokens(tokenizer.settings) | {"documents": None}
     try:
         return sandbox.from_string(source), variables
     except jinja2.TemplateError as error:

@@ -15,11 +15,14 @@ Names = tuple[str | None, ...]  # of the columns with the text, the target and t
 _USUAL = {
     "text": ("target",),
     "messages": (),
+    "conversations": (),
+    "conversation": (),
     "prompt": ("completion", "response", "output"),
     "source": ("target",),
     "sentence": (),
 }
 _TARGETS = (*_USUAL["prompt"], "target")
+CHATS = ("messages", "conversations")  # these hold chats, even as strings of JSON
 _LABELS = ("label", "labels")
 _WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels")  # found only together
 
@@ -37,9 +40,10 @@ class Chosen(NamedTuple):
     kept: tuple[str, ...] = ()
     pair: str | None = None
     tools: str | None = None  # that a chat may call
+    system: str | None = None  # a chat's first message
 
     def used(self) -> list[str]:
-        others = *self.fields.values(), *self.kept, self.pair, self.tools
+        others = *self.fields.values(), *self.kept, self.pair, self.tools, self.system
         return list(dict.fromkeys(filter(None, (*self[:3], *others))))
 
     def describe(self, columns: Sequence[str]) -> str:
@@ -58,8 +62,12 @@ class Wanted:
     preferred: Names  # these are used if they exist
     template: str = templates.TEXT
     kept: tuple[str, ...] = ()  # these must exist, and are passed on as they are
-    by_place: bool = True  # a number may name a column of a table with no header
     pair: str | None = None  # it must exist
+    ignored: tuple[str, ...] = ()  # keys of columns that are not taken for their usual names
+
+    def ignores(self, column: str) -> bool:
+        """Whether it is to be ignored, by its own name or by that of the object that it is in."""
+        return any(column_key(x) in self.ignored for x in (column, column.partition(".")[0]))
 
     @property
     def required(self) -> list[str]:
@@ -90,8 +98,9 @@ class Wanted:
     def choose(self, columns: Sequence[str]) -> Chosen:
         named, preferred = self.named, self.preferred
         kept = tuple(filter(None, (_find(columns, name) for name in self.kept)))
+        columns = [name for name in columns if not self.ignores(name)]
         label = self.label_among(columns) or _find(columns, named[2])
-        pair, tools = _find(columns, self.pair), "tools" if "tools" in columns else None
+        pair = _find(columns, self.pair)
         target = _find(columns, named[1], preferred[1])
         found = {
             field: _find(columns, field if field in self.required else None, field)
@@ -112,9 +121,10 @@ class Wanted:
             raise UserError(f"the template names no column of text; there are {_shown(columns)}")
         if pair and pair == text:
             raise UserError(f"{pair!r} is the text and its pair; set text_column to another column")
-        return Chosen(
-            text, None if target in (label, pair) else target, label, fields, kept, pair, tools
-        )
+        if target in (label, pair):
+            target = None
+        tools, system = (_find(columns, None, name) for name in ("tools", "system"))
+        return Chosen(text, target, label, fields, kept, pair, tools, system)
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
         others = [name for name in columns if name and name not in (label, target)]

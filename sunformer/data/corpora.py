@@ -4,14 +4,14 @@ import hashlib
 import logging
 import os
 import sysconfig
-import tempfile
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
+from sunformer.data.scratch import temporary_folder
 from sunformer.errors import UserError
-from sunformer.files import cache_folder
+from sunformer.files import cache_folder, replacing
 
 PREFIX = "corpus:"
 log = logging.getLogger("sunformer")
@@ -90,10 +90,13 @@ def _fetch(download: Download) -> Path:
             "folder and set SUNFORMER_DATA to that folder, or set data.path"
         ) from None
     _check(content, download, f"the download from {download.url}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-        partial.write(content)
-    Path(partial.name).replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, binary=True) as file:
+            file.write(content)
+    except OSError:  # a full or read-only cache costs only time
+        path = temporary_folder() / path.name
+        path.write_bytes(content)
     return path
 
 

@@ -11,12 +11,14 @@ import numpy as np
 from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import Tokenized
 from sunformer.data.packing import Framing, Packed, pack
-from sunformer.data.sources import DATA_VERSION, Source
+from sunformer.data.sources import Source
 from sunformer.data.targets import class_weights, targets_of
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
+# Of the way from files to batches. A checkpoint has it, to tell a correction from other data.
+DATA_VERSION = 4
 MAX_HELD_OUT = 1 << 20  # tokens; keeps evaluation short on a large corpus
 _SPLITS = ("train", "validation")
 
@@ -27,12 +29,12 @@ class Dataset:
     train: Split
     validation: Split
     fingerprint: str = ""  # by which a resumed run knows its data
-    version: int = DATA_VERSION
+    date: str | None = None  # what its chat template took for today, if that prints the date
 
-    def rules(self) -> dict[str, int]:
+    def rules(self) -> JsonObject:
         """For a checkpoint, so that a resumed run keeps its tokens and their order."""
         in_epochs = isinstance(self.train, Windows) and self.train.in_epochs
-        return {"version": self.version, "in_epochs": in_epochs}
+        return {"version": DATA_VERSION, "in_epochs": in_epochs, "date": self.date}
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -69,23 +71,42 @@ def stream_dataset(
 ) -> Dataset:
     """Of running text. `parts` has the source's tokens, and then any that are for validation."""
     if len(parts) == 2:
-        train, validation = (part.tokens for part in parts)
+        train = Windows(parts[0].tokens, rows, seq_len, in_epochs)
+        validation = parts[1].tokens
     else:
-        tokens = parts[0].tokens
-        held_out = len(tokens) - int(len(tokens) * (1 - source.config.validation_fraction))
-        train, validation = np.split(tokens, [-min(max(held_out, 2), MAX_HELD_OUT)])
-    if len(train) <= seq_len:
+        tokens, ends = parts[0].tokens, np.array(parts[0].file_ends)
+        cuts = ends - _held_out_counts(ends, source.config.validation_fraction, seq_len)
+        spans = np.stack([np.append(0, ends[:-1]), cuts], axis=1)
+        train = Windows(tokens[: cuts[-1]], rows, seq_len, in_epochs, spans)
+        validation = np.concatenate([tokens[a:b] for a, b in zip(cuts, ends, strict=True)])
+    if train.size <= seq_len:
         raise UserError(
-            f"{source.name} is too short: it leaves {len(train)} tokens to train on, "
+            f"{source.name} is too short: it leaves {train.size} tokens to train on, "
             f"and one window needs {seq_len + 1}; use more text or a lower model.seq_len"
         )
     if len(validation) < 2:
         raise UserError("data.validation_path has only 1 token, and a loss needs 2; use more text")
-    digest = hashlib.sha256(repr((tokenizer.to_json(), len(train))).encode())
+    digest = hashlib.sha256(repr((tokenizer.to_json(), train.size)).encode())
     for part in parts:
         part.feed(digest, "tokens")
-    splits = Windows(train, rows, seq_len, in_epochs), Windows(validation, rows, seq_len)
-    return Dataset(tokenizer, *splits, digest.hexdigest(), source.version)
+    if train.spans is not None and len(train.spans) > 1:
+        digest.update(train.spans.astype("<i8").tobytes())
+    return Dataset(tokenizer, train, Windows(validation, rows, seq_len), digest.hexdigest())
+
+
+def _held_out_counts(file_ends: np.ndarray, fraction: float, seq_len: int) -> np.ndarray:
+    """How many of each file's last tokens validate, in proportion to its size.
+
+    A share that would not fill a window is put off to the files after it.
+    """
+    total = int(file_ends[-1])
+    held_out = min(max(total - int(total * (1 - fraction)), 2), MAX_HELD_OUT)
+    counts, taken, start = [], 0, 0
+    for end in file_ends.tolist():
+        owed = held_out * end // total - taken
+        counts.append(min(owed, end - start) if owed > seq_len or end == total else 0)
+        taken, start = taken + counts[-1], end
+    return np.array(counts)
 
 
 def packed_dataset(
@@ -121,7 +142,7 @@ def packed_dataset(
     digest = hashlib.sha256(repr((framing.task, labels, config.seed, len(members[0]))).encode())
     for part in parts:
         part.feed(digest, "tokens", "scored", "index")
-    return Dataset(tokenizer, train, validation, digest.hexdigest(), source.version)
+    return Dataset(tokenizer, train, validation, digest.hexdigest())
 
 
 def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

@@ -9,11 +9,10 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from sunformer.data.chat import chat_tokens, require_tool_support
-from sunformer.data.pairs import paired
+from sunformer.data.chat import ChatTokens, chat_tokens, require_tool_support
+from sunformer.data.pairs import paired, truncated
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
-from sunformer.data.sources import DATA_VERSION
 from sunformer.data.spelling import continued, count_unknown, without_marks
 from sunformer.data.streams import in_groups
 from sunformer.data.targets import label_of, tags_of
@@ -47,7 +46,7 @@ class Encoder:
     template: str = "{text}"
     completion_only: bool = True
     needs_labels: bool = True
-    version: int = DATA_VERSION
+    date: str | None = None  # what a chat template takes for today, as 2030-12-31
 
     def examples(self, records: Iterable[Record], notes: Notes) -> Iterator[Keyed]:
         """An over-long record is split where each part can stand alone, and cut otherwise."""
@@ -123,7 +122,7 @@ class Encoder:
             target = record.target
             if target is not None and self.task not in ("next_token", "seq2seq"):
                 record, target = record._replace(target=None), None
-            if target is None and self.task == "seq2seq" and self.version > 1:
+            if target is None and self.task == "seq2seq":
                 target = record.label  # which stands in for it
             others = (x.strip() for x in (target, record.pair) if x is not None)
             if str(record.text or "").strip() and all(others):
@@ -151,7 +150,7 @@ class Encoder:
             count_unknown(tokenizer, targets, rest, notes)
         pairs = list(zip(alone, rest, strict=True))
         # Our own tokenizers go by the character, and no text can spell their special tokens.
-        if self.version == 1 or not isinstance(tokenizer, HubTokenizer):
+        if not isinstance(tokenizer, HubTokenizer):
             return pairs
         if is_decoder:
             joined = tokenizer.encode_all(
@@ -181,41 +180,48 @@ class Encoder:
     def _wrapped(self, tokens: np.ndarray, notes: Notes) -> np.ndarray:
         if len(tokens) > self._room:
             notes[f"texts were cut to {self.seq_len} tokens"] += 1
-        return self._joined(self._marks[0], tokens[: self._room], self._marks[1])
+        return self._joined(
+            self._marks[0], truncated(self.tokenizer, tokens, self._room), self._marks[1]
+        )
 
     def _has_its_end(self, tokens: np.ndarray) -> bool:
-        return self.version > 1 and tokens[-1:].tolist() == [self.tokenizer.marks.get("eos")]
+        return tokens[-1:].tolist() == [self.tokenizer.marks.get("eos")]
 
     def _next_token(
         self, record: Record, text: np.ndarray, target: np.ndarray, notes: Notes
     ) -> Iterator[Example]:
         if isinstance(record.text, list):
-            for tokens, answer in self._chat(record):
-                yield from self._fitted(tokens, answer, notes)
+            for chat in self._chat(record):
+                scored = chat.is_answer if self.completion_only else ~chat.is_muted
+                yield from self._fitted(chat.tokens, chat.is_answer, scored, notes)
             return
         end = [self.tokenizer.marks["eos"]] if "eos" in self.tokenizer.marks else []
         end = [] if self._has_its_end(target if len(target) else text) else end
         tokens = self._joined(self._marks[0], text, target, end)
         prompt = len(self.tokenizer.prefix) + len(text) if len(target) else 0
-        yield from self._fitted(tokens, np.arange(len(tokens)) >= prompt, notes)
+        answer = np.arange(len(tokens)) >= prompt
+        scored = answer if self.completion_only else _all_true(len(tokens))
+        yield from self._fitted(tokens, answer, scored, notes)
 
-    def _fitted(self, tokens: np.ndarray, answer: np.ndarray, notes: Notes) -> Iterator[Example]:
-        scored = answer if self.completion_only else np.ones(len(tokens), bool)
+    def _fitted(
+        self, tokens: np.ndarray, answer: np.ndarray, scored: np.ndarray, notes: Notes
+    ) -> Iterator[Example]:
         if len(tokens) > self.seq_len + 1:
-            if self.version > 1 and not answer.all():
+            if not answer.all():
                 yield from self._with_prompts(tokens, answer, scored, notes)
                 return
             notes[f"records were split into parts of {self.seq_len} tokens"] += 1
         yield from self._parts(tokens, scored)
 
-    def _chat(self, record: Record) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _chat(self, record: Record) -> list[ChatTokens]:
         """With a completion, the assistant's earlier turns are of the prompt."""
         assert isinstance(record.text, list)
-        completed = record.target is not None and self.version > 1
-        messages = record.text + [{"role": "assistant", "content": record.target}] * completed
-        if self.version > 2:
-            require_tool_support(self.tokenizer, messages, record.tools)
-        return chat_tokens(self.tokenizer, messages, record.tools, last_only=completed)
+        messages = record.text
+        if record.target is not None:
+            messages = [*messages, {"role": "assistant", "content": record.target}]
+        require_tool_support(self.tokenizer, messages, record.tools)
+        last_only = record.target is not None
+        return chat_tokens(self.tokenizer, messages, record.tools, self.date, last_only=last_only)
 
     def _parts(self, tokens: np.ndarray, scored: np.ndarray) -> Iterator[Example]:
         for start in range(0, len(tokens) - 1, self.seq_len):
@@ -295,7 +301,7 @@ class Encoder:
         if len(target) >= self.seq_len:
             notes[f"targets were cut to {self.seq_len} tokens"] += 1
         source, end = self._wrapped(text, notes), [self.tokenizer.mark("eos")]
-        tokens = self._joined(source, target[: self.seq_len - 1], end)
+        tokens = self._joined(source, truncated(self.tokenizer, target, self.seq_len - 1), end)
         if len(source):
             yield Example(tokens, np.arange(len(tokens)) >= len(source), len(source))
 

@@ -1,23 +1,20 @@
-"""A classifier's labels: how a cell is read as one, and which of them look like mistakes."""
+"""A classifier's labels: how a cell is read as one, and which spellings are one class."""
 
 import ast
 import collections
 import contextlib
 import functools
-import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from sunformer.errors import UserError
-
-log = logging.getLogger("sunformer")
 
 NO_LABEL = "there is no label (NaN counts as none)"
 # How pandas and spreadsheets write an absent value, and then words that may also be classes, as
 # nan is Min Nan's code.
 _MISSING = ("NaN", "<NA>", "#N/A")
-_PERHAPS_MISSING = ("nan", "na", "n/a", "null", "none")
+_PERHAPS_MISSING = ("nan", "na", "n/a", "null", "none", "#na", "n.a", "unlabeled", "unlabelled")
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.]+"""
 _LARGEST = 1e15  # its square fits float32
 
@@ -53,17 +50,23 @@ def is_missing(label: str) -> bool:
     return label in _MISSING
 
 
-def warn_of_doubtful(labels: Iterable[str]) -> None:
-    alike = collections.defaultdict(list)
-    for label in sorted(labels):
-        alike[_plain(label)].append(label)
-    if groups := [group for group in alike.values() if len(group) > 1]:
-        log.warning(
-            "These labels look alike, and count as different ones: %s",
-            "; ".join(map(shown, groups[:10])) + "; ..." * (len(groups) > 10),
-        )
-    if empty := [label for word in _PERHAPS_MISSING for label in alike.get(word, ())]:
-        log.warning("These labels may stand for no label, and count as classes: %s", shown(empty))
+def spellings(counts: Mapping[str, int]) -> list[list[str]]:
+    """Groups the labels that differ only in case, form or punctuation, the commonest first."""
+    groups = collections.defaultdict[str, list[str]](list)
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        groups[label_key(label)].append(label)
+    return list(groups.values())
+
+
+def perhaps_missing(labels: Collection[str]) -> list[str]:
+    """Those of a classifier's labels that usually stand for no label."""
+    marks = [label for label in labels if label_key(label) in _PERHAPS_MISSING]
+    signs = [label for label in labels if not any(map(str.isalnum, label))]
+    if signs in (["?"], ["-"], ["--"], ["—"], ["."]):  # one alone, beside words or numbers
+        marks += signs
+    if len(labels) > 3 and set(labels) == {str(n - 1) for n in range(len(labels))}:
+        marks.append("-1")  # as `datasets` writes it, beside classes from 0
+    return sorted(marks)
 
 
 def shown(labels: Sequence[str]) -> str:
@@ -72,8 +75,8 @@ def shown(labels: Sequence[str]) -> str:
     return ", ".join(quoted) + ", ..." * (len(labels) > 10)
 
 
-def _plain(label: str) -> str:
-    """Signs stay, since -1 is not 1, nor C++ C."""
+def label_key(label: str) -> str:
+    """What all spellings of a label have in common. Signs stay, since -1 is not 1, nor C++ C."""
     folded = unicodedata.normalize("NFKC", label).casefold()
     visible = "".join(x for x in folded if unicodedata.category(x) != "Cf")
     bare = visible.strip(" \"'“”‘’").rstrip(" .,;:!。、")

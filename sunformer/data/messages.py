@@ -1,6 +1,7 @@
 """A chat's messages and tools, from the ways that they are saved to the one that templates take."""
 
 import json
+import re
 from typing import TypeGuard
 
 from sunformer.errors import UserError
@@ -8,15 +9,27 @@ from sunformer.files import JsonObject
 
 Messages = list[JsonObject]
 
+_NOT_A_CHAT = (
+    'a chat must be a list of {"role": ..., "content": ...}, or of {"from": ..., "value": ...}'
+)
+_KEYS = {"from": "role", "value": "content"}  # ShareGPT's
+_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
+_LOSS_FLAGS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two, and SWIFT's
+_ABOUT_THE_LOSS = re.compile("weight|loss|mask|train|learn")
 
-def read_messages(cell: object, *, as_written: bool = False) -> Messages:
-    """Each has a `role` and a text as its `content`, which is empty if it only calls tools."""
+
+def read_messages(cell: object) -> Messages:
+    """Reads a chat. Each message gets a `role`, and a text as its `content`."""
     messages = _parsed(cell)
-    if not _are_objects(messages) or not all(isinstance(x.get("role"), str) for x in messages):
-        raise UserError('a chat must be a list of {"role": "...", "content": "..."}')
-    return [
-        x if as_written and isinstance(x.get("content"), str) else _message(x) for x in messages
-    ]
+    if not _are_objects(messages):
+        raise UserError(_NOT_A_CHAT)
+    return list(map(_message, messages))
+
+
+def carries_loss(message: JsonObject) -> bool:
+    """Whether an assistant's turn is learned, which a weight of 0 forbids."""
+    return all(message.get(flag, 1) for flag in _LOSS_FLAGS)
 
 
 def read_tools(cell: object) -> list[JsonObject] | None:
@@ -28,7 +41,19 @@ def read_tools(cell: object) -> list[JsonObject] | None:
 
 def _message(given: JsonObject) -> JsonObject:
     # A table gives every message every field, and fills in null.
-    message = {key: x for key, x in given.items() if x is not None}
+    message = {key.strip().lower(): x for key, x in given.items() if x is not None}
+    if "role" not in message:
+        message = {_KEYS.get(key, key): x for key, x in message.items()}
+    if not isinstance(message.get("role"), str):
+        raise UserError(_NOT_A_CHAT)
+    _check_loss_flags(message)
+    role = message["role"].strip().lower()
+    if role == "function_call":  # ShareGPT's turn that holds only a call
+        role, message["function_call"] = "assistant", _parsed(message.pop("content", None))
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = call if isinstance(call, list) else [call]
+    message["role"] = _ROLES.get(role, role)
+
     content, calls = message.get("content"), _parsed(message.pop("tool_calls", []))
     if not _are_objects(calls):
         raise UserError(
@@ -41,8 +66,17 @@ def _message(given: JsonObject) -> JsonObject:
     if message["role"] == "tool" and content is not None and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False)
     if not isinstance(content, str):
-        raise UserError('a chat must be a list of {"role": "...", "content": "..."}')
+        raise UserError(_NOT_A_CHAT)
     return message | {"content": content}
+
+
+def _check_loss_flags(message: JsonObject) -> None:
+    for key in filter(_ABOUT_THE_LOSS.search, message):
+        if key not in _LOSS_FLAGS or message[key] not in (0, 1):
+            raise UserError(
+                f"a message has {key!r}: {message[key]!r:.40}, and only a whole turn can be kept "
+                'out of the loss; give it "weight": 0 or 1'
+            )
 
 
 def _call(call: JsonObject) -> JsonObject:

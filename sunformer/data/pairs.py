@@ -1,4 +1,4 @@
-"""Two texts as one input, laid out and cut as their tokenizer would."""
+"""Truncates a text, and lays out two as one input, as their tokenizer would."""
 
 import functools
 import json
@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from sunformer.data.tokenizer_files import SPEC
-from sunformer.data.tokenizers import Tokenizer
+from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
@@ -36,12 +36,23 @@ def _piece(template: JsonObject, entry: JsonObject) -> Piece:
     return content, own["type_id"]
 
 
+def truncates_left(tokenizer: Tokenizer) -> bool:
+    """Whether a text that is too long loses its start, by Transformers' `truncation_side`."""
+    settings = tokenizer.settings if isinstance(tokenizer, HubTokenizer) else {}
+    return settings.get("truncation_side") == "left"
+
+
+def truncated(tokenizer: Tokenizer, tokens: np.ndarray, length: int) -> np.ndarray:
+    """Cuts tokens to at most `length`, on the tokenizer's side."""
+    return tokens[max(len(tokens) - length, 0) :] if truncates_left(tokenizer) else tokens[:length]
+
+
 def paired(
     tokenizer: Tokenizer, first: np.ndarray, second: np.ndarray, length: int
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """The tokens, which of them have the first type, and whether any were cut to fit `length`.
 
-    The longer text loses its end first, as by `truncation="longest_first"`.
+    The longer text is cut first, as by `truncation="longest_first"`.
     """
     layout = _layout(tokenizer)
     room = length - sum(len(x) for x, _ in layout if isinstance(x, list))
@@ -49,8 +60,8 @@ def paired(
         raise UserError(f"a length of {length} leaves no room for two texts; raise model.seq_len")
     texts = {"A": first, "B": second}
     shorter, longer = sorted(texts, key=lambda name: len(texts[name]))
-    texts[shorter] = texts[shorter][: room // 2]
-    texts[longer] = texts[longer][: room - len(texts[shorter])]
+    texts[shorter] = truncated(tokenizer, texts[shorter], room // 2)
+    texts[longer] = truncated(tokenizer, texts[longer], room - len(texts[shorter]))
     pieces = [texts[x] if isinstance(x, str) else x for x, _ in layout]
     tokens = np.concatenate(pieces, dtype=tokenizer.dtype, casting="unsafe")
     types = np.repeat([kind for _, kind in layout], list(map(len, pieces)))

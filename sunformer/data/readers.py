@@ -1,4 +1,4 @@
-"""The rows of JSON, JSON Lines, CSV, TSV, Parquet and CoNLL files, one at a time."""
+"""The rows of JSON, JSON Lines, CSV and TSV files, one at a time."""
 
 import collections
 import csv
@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 
-from sunformer.data.columns import Wanted, column_key, tagged_words
+from sunformer.data.columns import Wanted, column_key
 from sunformer.errors import UserError
-from sunformer.files import decode_file, text_blocks, without_repeats
+from sunformer.files import text_blocks, without_repeats
 
 MOST_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
 MOST_DEPTH = 64  # of JSON
@@ -22,6 +22,7 @@ Cells = dict[str, object]
 Row = tuple[str, int, Cells]
 Notes = collections.Counter[str]  # what was passed over or changed, and how often
 
+_NOT_SPACE = re.compile(r"\S")
 _JSON = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
@@ -76,17 +77,47 @@ def json_rows(path: Path) -> Iterator[Row]:
         yield _json_row(where, number, row, line.count("[") + line.count("{") > MOST_DEPTH)
 
 
-def _json_array(path: Path) -> list[object]:
-    text = decode_file(path)
-    try:
-        return _JSON.decode(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}: not one whole JSON array ({error.msg} at column "
-            f"{error.colno})"
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise _json_fault(str(path), error) from None
+def _json_array(path: Path) -> Iterator[object]:
+    """Yields the items of one array, holding little more than an item at a time."""
+    blocks = text_blocks(path)
+    text = next(blocks)
+    at = text.index("[") + 1
+    lines_before = 0  # those of the text that has been dropped
+    while True:
+        try:
+            item, end = _JSON.raw_decode(text, _after_spaces(text, at))
+            end = _after_spaces(text, end)
+            if text[end : end + 1] not in (",", "]"):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except json.JSONDecodeError as error:
+            # The item may only be cut short by the end of a block.
+            is_too_long = len(text) - at > MOST_CHARACTERS
+            more = None if is_too_long else next(blocks, None)
+            if more is None:
+                limit = (
+                    f", or an item of over {MOST_CHARACTERS:,} characters" if is_too_long else ""
+                )
+                raise UserError(
+                    f"{path}, line {lines_before + error.lineno}: not one whole JSON array "
+                    f"({error.msg}){limit}"
+                ) from None
+            lines_before += text.count("\n", 0, at)
+            text, at = text[at:] + more, 0
+            continue
+        except (RecursionError, ValueError) as error:
+            raise _json_fault(str(path), error) from None
+        yield item
+        at = end + 1
+        if text[end] == "]":
+            break
+    if any(rest.strip() for rest in itertools.chain([text[at:]], blocks)):
+        line = lines_before + text.count("\n", 0, at) + 1
+        raise UserError(f"{path}, line {line}: not one whole JSON array (more follows its end)")
+
+
+def _after_spaces(text: str, at: int) -> int:
+    found = _NOT_SPACE.search(text, at)
+    return found.start() if found else len(text)
 
 
 def _json_fault(where: str, error: Exception) -> UserError:
@@ -118,74 +149,6 @@ def _flattened(row: Cells) -> Cells:
     """The fields of an object in a cell are columns too, such as `translation.de`."""
     nested = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
-
-
-def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
-    """Each sentence's first column as `tokens` and its last as `tags`, or any by number."""
-    numbers, width = itertools.count(1), 0
-    numbered = ((n, line.strip(" \t\ufeff")) for n, line in enumerate(lines(path), start=1))
-    kept = (x for x in numbered if not re.match(r"-DOCSTART-|# \S+ = ", x[1]))
-    for is_sentence, run in itertools.groupby(kept, lambda x: bool(x[1])):
-        if not is_sentence:
-            continue
-        own = dict(run)
-        if any("\t" in line for line in own.values()):  # among those, a comment is told by its form
-            own = dict(itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), own.items()))
-        table = {n: re.split(r" *\t[ \t]*" if "\t" in x else " +", x) for n, x in own.items()}
-        for number, cells in table.items():
-            if len(cells) != (width := width or len(cells)):
-                raise UserError(
-                    f"{path}, line {number}: {len(cells)} columns, where the first word has "
-                    f"{width}; each line needs a word and its tags, with blank lines between "
-                    "sentences"
-                )
-        columns = list(map(list, zip(*table.values(), strict=True)))
-        row: Cells = {"tokens": columns[0]} | ({"tags": columns[-1]} if width > 1 else {})
-        row |= {str(n): x for n, x in enumerate(columns, start=1) if str(n) in wanted.known}
-        yield f"{path}, line {min(table)}", next(numbers), row
-
-
-def _without_nulls(cell: object) -> object:
-    """Parquet gives an object every field that any row has, such as another call's arguments."""
-    if isinstance(cell, dict):
-        return {key: _without_nulls(x) for key, x in cell.items() if x is not None}
-    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell
-
-
-def parquet_rows(path: Path, wanted: Wanted, *, with_nulls: bool = False) -> Iterator[Row]:
-    """Only the columns that are used are read. The others hold None."""
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise UserError(f"{path} needs pyarrow: pip install 'sunformer[parquet]'") from None
-
-    def cells(column: pyarrow.ChunkedArray) -> list[object]:
-        try:
-            return column.to_pylist()
-        except (ValueError, OverflowError):  # such as a time that is finer than Python's
-            return column.cast(pyarrow.string()).to_pylist()
-
-    try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            schema, numbers = file.schema_arrow, itertools.count(1)
-            blank = dict.fromkeys([*schema.empty_table().flatten().column_names, *schema.names])
-            try:
-                chosen = wanted.choose(list(blank))
-            except UserError as error:
-                raise UserError(f"{path}: {error}") from None
-            words = [x for x in tagged_words(list(blank))[:1] if x and chosen.label]
-            used = list(dict.fromkeys([*chosen.used(), *words]))
-            nested = [] if with_nulls else list(filter(None, (chosen.text, chosen.tools)))
-            for batch in file.iter_batches(1024, columns=used):
-                table = pyarrow.Table.from_batches([batch])
-                found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
-                for row in zip(*found, strict=True):
-                    number, own = next(numbers), dict(zip(used, row, strict=True))
-                    own |= {name: _without_nulls(own[name]) for name in nested}
-                    yield f"{path}, row {number}", number, blank | own
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
 class _Dialect(TypedDict, total=False):
@@ -247,9 +210,7 @@ def _dialect(line: str, delimiter: str) -> _Dialect:
 def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout | None:
     """The layout of a table that has no header. `best` is the line that is most like one."""
     asked = wanted.required or list(filter(None, wanted.preferred[:1]))
-    if not (asked and wanted.by_place) or not all(
-        re.fullmatch("[0-9]{1,3}", name) for name in asked
-    ):
+    if not asked or not all(re.fullmatch("[0-9]{1,3}", name) for name in asked):
         return None
     if _is_header(best, asked, wanted.known):
         return None

@@ -1,28 +1,25 @@
 """A source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
-import collections
 import itertools
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sunformer.data import readers, templates
-from sunformer.data.columns import Chosen, Wanted, column_key, tagged_words
+from sunformer.data.columns import CHATS, Chosen, Wanted, column_key, tagged_words
+from sunformer.data.conll import conll_rows
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
+from sunformer.data.parquet import parquet_rows
 from sunformer.data.readers import Notes
 from sunformer.data.sources import PICTURE, Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
 _NOT_TEXT = (dict, list, bytes)
-_LIKE_SPLITS = (
-    "pictures count as labelled by their first folder, though the folders inside those repeat. If "
-    "the first are splits, give one of them as the path, and another as data.validation_path"
-)
 _SEARCHED_ROWS = 256  # for one that has a label
+_MOST_KEYS = 1024  # whose spellings are remembered
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -55,51 +52,71 @@ class Record(NamedTuple):
 
 
 def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iterator[Record]:
-    """Plain text has a record on each line."""
+    """Yields the records of each file in turn. Plain text has one on each line."""
     if PICTURE in source.files.values():
-        yield from _of_pictures(source, notes, keep)
+        yield from _of_pictures(source, keep)
         return
-    config = source.config
-    named = config.text_column, config.target_column, config.label_column
-    template = config.template if source.version > 1 else templates.TEXT
-    wanted = Wanted(
-        named, source.preferred, template, tuple(keep), source.version > 1, config.pair_column
-    )
+    config, wanted = source.config, wanted_columns(source, keep)
+    names = [name.strip() for name in config.label_names.split(",")] if config.label_names else []
     for number, (path, format) in enumerate(source.files.items()):
         if format == "text":
             refuse_fields(source)
             if keep:
                 raise UserError(f"{path} is plain text, and has no column {keep[0]!r} to keep")
-            if config.pair_column:
-                raise UserError(f"{path} is plain text, and has no column {config.pair_column!r}")
-            targets = source.targets[number] if source.targets else None
-            yield from _by_line(path, targets, source.version, notes)
+            yield from _by_line(path, source.targets[number] if source.targets else None, notes)
             continue
-        if format in ("csv", "tsv"):
-            rows = readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
-        elif format == "parquet":
-            rows = readers.parquet_rows(path, wanted, with_nulls=source.version < 3)
-        elif format == "conll":
-            rows = readers.conll_rows(path, wanted)
-        else:
-            rows = _with_empty_lists(readers.json_rows(path), wanted, notes)
-        yield from _by_row(rows, wanted, source.version, notes)
+        for record in _by_row(read_rows(source, path, wanted, notes), wanted, notes):
+            yield _with_names(record, names, source) if names else record
 
 
-def _of_pictures(source: Source, notes: Notes, keep: Sequence[str]) -> Iterator[Record]:
+def wanted_columns(source: Source, keep: Sequence[str] = ()) -> Wanted:
+    config = source.config
+    named = config.text_column, config.target_column, config.label_column
+    ignored = tuple(filter(None, map(column_key, (config.ignore_columns or "").split(","))))
+    return Wanted(
+        named, source.preferred, config.template, tuple(keep), config.pair_column, ignored
+    )
+
+
+def read_rows(source: Source, path: Path, wanted: Wanted, notes: Notes) -> Iterator[readers.Row]:
+    """Yields the rows of one of a source's tables."""
+    format = source.files[path]
+    if format in ("csv", "tsv"):
+        return readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
+    if format == "parquet":
+        names_classes = source.names_classes and not source.config.label_names
+        return parquet_rows(path, wanted, names_classes=names_classes)
+    if format == "conll":
+        return conll_rows(path, wanted)
+    return _with_empty_lists(_with_one_spelling(readers.json_rows(path)), wanted, notes)
+
+
+def _of_pictures(source: Source, keep: Sequence[str]) -> Iterator[Record]:
     """The text is a picture's path, and the label its first folder below the source's own."""
     config = source.config
     if column := next(filter(None, [*keep, config.text_column, config.label_column]), None):
         raise UserError(f"{source.name} has pictures, and so no column {column!r}")
-    top = Path(config.path).expanduser()
-    top = top if top.is_dir() else Path(os.path.commonpath([x.parent for x in source.files]))
-    each = [path.relative_to(top).parts[:-1] for path in source.files]
-    second = collections.Counter(pair[1] for pair in {x[:2] for x in each if len(x) > 1})
-    if sum(count > 1 for count in second.values()) > 1:
-        notes[_LIKE_SPLITS] += len(each)
-    for row, (path, folders) in enumerate(zip(source.files, each, strict=True), start=1):
+    for row, (path, folders) in enumerate(source.folders().items(), start=1):
         label = clean_label(folders[0]) if folders else None
         yield Record(str(path), str(path), label=label, row=row)
+
+
+def _with_names(record: Record, names: Sequence[str], source: Source) -> Record:
+    """Replaces the numbers of classes, from 0, with their names."""
+
+    def named(label: str) -> str:
+        if label.isdecimal() and int(label) < len(names):
+            return names[int(label)]
+        if label and label not in names:
+            raise UserError(
+                f"{record.where}: the label {label!r:.40} is neither one of the {len(names)} "
+                f"{source.setting('label_names')} nor the number of one, from 0"
+            )
+        return label
+
+    if record.labels is not None:
+        return record._replace(labels=tuple(map(named, record.labels)))
+    return record._replace(label=record.label and named(record.label))
 
 
 def refuse_fields(source: Source) -> None:
@@ -109,6 +126,17 @@ def refuse_fields(source: Source) -> None:
             f"{source.name} is plain text, and has no columns for the template {template!r}; give "
             f"a table, or a template with {templates.TEXT} in it"
         )
+
+
+def _with_one_spelling(rows: Iterator[readers.Row]) -> Iterator[readers.Row]:
+    """Spells each key as it first came, since records may differ in its case or spaces."""
+    spellings: dict[str, str] = {}
+    for where, number, row in rows:
+        if len(spellings) < _MOST_KEYS:
+            for key in row:
+                spellings.setdefault(column_key(key), key)
+        respelled = {spellings.get(column_key(key), key): cell for key, cell in row.items()}
+        yield where, number, respelled if len(respelled) == len(row) else row
 
 
 def _with_empty_lists(
@@ -128,22 +156,21 @@ def _with_empty_lists(
         yield where, number, row
 
 
-def _by_row(
-    rows: Iterator[readers.Row], wanted: Wanted, version: int, notes: Notes
-) -> Iterator[Record]:
+def _by_row(rows: Iterator[readers.Row], wanted: Wanted, notes: Notes) -> Iterator[Record]:
     """A file's first row decides the columns, and every other row must have them."""
     first, choices = None, dict[tuple[str, ...], Chosen]()
     for where, number, row in rows:
         try:
             if first is None:
-                first, remarks = _first_choice(wanted, row)
+                first = first_choice(wanted, row)
+                remarks = [first.describe(tuple(row)), *_unfilled(wanted.template, first)]
             if (chosen := choices.get(columns := tuple(row))) is None:
                 chosen = _like_the_first(wanted.like(first).choose(columns), first)
                 choices = (choices if len(choices) < 64 else {}) | {columns: chosen}
-            record = _record(where, number, row, chosen, wanted.template, version)
+            record = _record(where, number, row, chosen, wanted.template)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        if record.label and version > 1 and is_missing(record.label):
+        if record.label and is_missing(record.label):
             notes[f"records have the label {record.label!r}, which stands for none"] += 1
             record = record._replace(label="")
         for remark in remarks:
@@ -151,17 +178,14 @@ def _by_row(
         yield record
 
 
-def _first_choice(wanted: Wanted, row: readers.Cells) -> tuple[Chosen, list[str]]:
-    """The columns, and what the log says of them. A label for each word goes with the words."""
-    chosen, (words, tags) = wanted.choose(tuple(row)), tagged_words(tuple(row))
+def first_choice(wanted: Wanted, row: readers.Cells) -> Chosen:
+    """Chooses the columns by a file's first row. A label for each word goes with the words."""
+    chosen, (words, _) = wanted.choose(tuple(row)), tagged_words(tuple(row))
     if words and chosen.label and not wanted.named[0]:
         own, labels = row[words], row[chosen.label]
         if isinstance(own, list) and isinstance(labels, list) and len(own) == len(labels):
-            chosen = chosen._replace(text=words)
-    remarks = [chosen.describe(tuple(row)), *_unfilled(wanted.template, chosen)]
-    if words and tags and not chosen.label:
-        remarks.append(f"records have {tags!r} too; to learn them, make that the label_column")
-    return chosen, remarks
+            return chosen._replace(text=words)
+    return chosen
 
 
 def _unfilled(template: str, chosen: Chosen) -> Iterator[str]:
@@ -178,10 +202,8 @@ def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
     return chosen
 
 
-def _record(
-    where: str, number: int, row: readers.Cells, chosen: Chosen, template: str, version: int
-) -> Record:
-    column, target, label, fields, kept, pair, tools = chosen
+def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, template: str) -> Record:
+    column, target, label, fields, kept, pair, tools, system = chosen
     cells = words = labels = None
     if label and isinstance(listed := row[label], list):
         labels = tuple(map(_label, listed))
@@ -193,8 +215,10 @@ def _record(
         text: str | Messages = "" if is_blank else templates.fill(template, values)
     elif isinstance(cell := row[column], list) and _are_words(cell, labels):
         text = " ".join(words := tuple(_text(column, word) for word in cell))
+    elif is_chat(column, cell):
+        text = _chat(cell, _text(system, row[system]) if system else "")
     else:
-        text = _chat(cell, version) if _is_chat(column, cell) else _text(column, cell)
+        text = _text(column, cell)
     return Record(
         where,
         text,
@@ -206,7 +230,7 @@ def _record(
         None if pair is None else _text(pair, row[pair]),
         labels,
         words,
-        read_tools(row[tools]) if tools and isinstance(text, list) and version > 2 else None,
+        read_tools(row[tools]) if tools and isinstance(text, list) else None,
     )
 
 
@@ -222,9 +246,9 @@ def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
             yield from filter(None, (record.cells or {}).values())
 
 
-def _by_line(path: Path, targets: Path | None, version: int, notes: Notes) -> Iterator[Record]:
+def _by_line(path: Path, targets: Path | None, notes: Notes) -> Iterator[Record]:
     def lines(file: Path) -> Iterator[str]:
-        return readers.counted_lines(file, notes) if version > 1 else readers.lines(file)
+        return readers.counted_lines(file, notes)
 
     if targets is None:
         numbered = enumerate(lines(path), start=1)
@@ -271,14 +295,18 @@ def _label(cell: object) -> str:
     return clean_label(_text("label", cell))
 
 
-def _is_chat(column: str, cell: object) -> bool:
-    return isinstance(cell, list) or column_key(column) == "messages"
+def is_chat(column: str, cell: object) -> bool:
+    if isinstance(cell, list):
+        return not cell or not all(isinstance(x, str) for x in cell)
+    return column_key(column) in CHATS
 
 
 def _are_words(cell: list[object], labels: tuple[str, ...] | None) -> bool:
     return all(isinstance(x, str) for x in cell) and (bool(cell) or labels is not None)
 
 
-def _chat(cell: object, version: int) -> Messages:
-    messages = read_messages(cell, as_written=version < 3)
+def _chat(cell: object, system: str) -> Messages:
+    messages = read_messages(cell)
+    if system.strip() and not any(x["role"] == "system" for x in messages):
+        messages = [{"role": "system", "content": system}, *messages]
     return [x | {"content": _text("content", x["content"])} for x in messages]

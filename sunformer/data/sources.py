@@ -1,21 +1,21 @@
 """Which files a path names, and in what format."""
 
-import atexit
 import dataclasses
 import functools
 import glob
 import logging
+import os
 import re
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from sunformer.data import corpora
 from sunformer.data.own_files import own_files
 from sunformer.data.readers import is_json_array
-from sunformer.errors import UserError
+from sunformer.data.scratch import temporary_folder
+from sunformer.errors import UserError, argument
 from sunformer.files import is_binary, text_blocks
 
 log = logging.getLogger("sunformer")
@@ -25,7 +25,8 @@ _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"
 _SUFFIXES |= {".parquet": "parquet"}
 PICTURE = "picture"  # the format of a file that is one record
 _PICTURE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
-_CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
+_ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
+_CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 
 @dataclasses.dataclass
@@ -46,28 +47,29 @@ class DataConfig:
     arrays: str | None = None  # module:name of arrays of your own, in place of `path`
     validation_arrays: str | None = None
     pair_column: str | None = None  # a second text, which a head with labels reads with the first
-
-
-# Of the way from files to batches. A run keeps the version that it started with.
-# 2: a stray CR ends no line, a JSON array is a table, a template names columns, NaN is no label,
-#    a completion joins its prompt, no special token is doubled, and an epoch has each token once.
-# 3: CoNLL is known by its suffix, and a chat's tools and calls go to the template, or are refused.
-DATA_VERSION = 3
-
-
-class Rules(NamedTuple):
-    version: int = DATA_VERSION
-    workdir: Path | None = None  # version 1 read the files of every other run as data
+    ignore_columns: str | None = None  # with commas between: those that are not the target
+    label_names: str | None = None  # with commas between: what the labels 0, 1, ... stand for
+    exact_labels: bool = False  # each spelling is a class, and so is N/A
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     config: DataConfig
-    name: str  # for errors, such as "data.path='a.txt'"
+    field: str  # the setting or flag that the path came from
     files: dict[Path, str]  # each with its format
     targets: list[Path]  # one for each file, or none
     preferred: tuple[str | None, ...] = (None,) * 3  # text, target and label columns, if they exist
-    version: int = DATA_VERSION
+    names_classes: bool = True  # whether a file's own names replace the numbers of its classes
+    left_out: tuple[Path, ...] = ()  # tables that lie among pictures
+
+    @property
+    def name(self) -> str:
+        """For errors, such as "data.path='a.txt'"."""
+        return f"{self.field}={self.config.path!r}"
+
+    def setting(self, name: str) -> str:
+        """For errors: a field of `DataConfig`, as this source's user would set it."""
+        return _setting(self.field, name)
 
     def preferring(self, *columns: str | None) -> "Source":
         return dataclasses.replace(self, preferred=columns)
@@ -77,40 +79,75 @@ class Source:
         """Whether it is running text, with no columns and no targets."""
         return not self.targets and set(self.files.values()) == {"text"}
 
+    @property
+    def top(self) -> Path:
+        """The folder that was named, or else the deepest that holds every file."""
+        named = Path(self.config.path).expanduser()
+        if named.is_dir():
+            return named
+        return Path(os.path.commonpath([path.parent for path in self.files]))
+
+    def folders(self) -> dict[Path, tuple[str, ...]]:
+        """Each file's folders below the top one."""
+        top = self.top
+        return {path: path.relative_to(top).parts[:-1] for path in self.files}
+
+    def texts(self) -> Iterator[Iterator[str]]:
+        """Each file of a plain source in blocks. All but the last are made to end their line."""
+        *others, last = self.files
+        for path in others:
+            yield _with_line_end(text_blocks(path))
+        yield text_blocks(last)
+
     def text(self) -> Iterator[str]:
-        """All of a plain source, in blocks. Each file starts a new line."""
-        last = "\n"
-        for path in self.files:
-            for number, block in enumerate(text_blocks(path)):
-                yield block if number or last == "\n" else "\n" + block
-                last = block[-1]
+        """All of a plain source, in blocks."""
+        for blocks in self.texts():
+            yield from blocks
 
 
-def open_source(config: DataConfig, field: str = "data.path", rules: Rules | None = None) -> Source:
-    """What `config.path` names. `field` is the setting or flag that it came from."""
-    rules = rules or Rules()
-    name, paths = f"{field}={config.path!r}", _find(config.path, field, rules)
-    source = functools.partial(Source, config, name, version=rules.version)
-    columns = config.text_column or config.label_column or config.target_column
-    columns = columns or config.pair_column
+def _with_line_end(blocks: Iterator[str]) -> Iterator[str]:
+    block = "\n"
+    for block in blocks:
+        yield block
+    if not block.endswith("\n"):
+        yield "\n"
+
+
+def _setting(field: str, name: str) -> str:
+    return f"data.{name}" if field.startswith("data.") else argument(name)
+
+
+def open_source(config: DataConfig, field: str = "data.path") -> Source:
+    """Finds the files that `config.path` names. `field` is the setting that it came from."""
+    name, paths = f"{field}={config.path!r}", _find(config.path, field)
+    source = functools.partial(Source, config, field)
+    column = config.text_column or config.label_column or config.target_column
+    column = column or config.pair_column
     if "{text}" not in config.template and "\\n" in config.template:
         log.warning("The template has a backslash and an n; in a shell, $'\\n' is a line break")
-    files = {path: _format(path, config.format, rules.version) for path in paths}
-    tables = {path: format for path, format in files.items() if format != "text"}
     if config.target_path is not None:
-        targets = _find(config.target_path, field.replace("path", "target_path"), rules)
+        if column:
+            raise UserError(f"{name} is matched line by line, and has no column {column!r}")
+        targets = _find(config.target_path, field.replace("path", "target_path"))
         if len(targets) != len(paths):
             raise UserError(f"{name} names {len(paths)} files, and their targets {len(targets)}")
         return source(dict.fromkeys(paths, "text"), targets)
 
+    files = {path: _format(path, config.format) for path in paths}
+    tables = {path: format for path, format in files.items() if format != "text"}
     others = [path for path in files if path not in tables]
-    if tables and (columns or all(x.name.lower().startswith(("readme", "licen")) for x in others)):
+    if tables:
+        texts = [x for x in others if not (_ABOUT_THE_DATA.match(x.name) or is_binary(x))]
+        if texts and not column:
+            raise UserError(
+                f"{name} has both tables, such as {min(tables)}, and text, such as {texts[0]}; "
+                f"name one kind with a glob, or set {_setting(field, 'format')}=text"
+            )
         _report("Left out %d files that are not tables: %s", others)
         return source(tables, [])
-    _report("Reading %d tables as text, like the files beside them: %s", list(tables))
-    if columns:
+    if column:
         raise UserError(
-            f"{name} is plain text by its suffix, and has no column {columns!r}; if it is a table, "
+            f"{name} is plain text by its suffix, and has no column {column!r}; if it is a table, "
             "set the format to csv, tsv, jsonl, parquet or conll"
         )
     if Path(config.path).expanduser().is_dir() or len(paths) > 1:
@@ -119,49 +156,53 @@ def open_source(config: DataConfig, field: str = "data.path", rules: Rules | Non
         paths = sorted(set(paths) - set(binary))
     if not any(any(text_blocks(path)) for path in paths):
         raise UserError(f"{name} is empty; give a file or a folder with text in it")
+    if config.format == "auto" and all(_suffix(path) == ".json" for path in paths):
+        raise UserError(
+            f"{paths[0]} is neither an array of objects nor an object on each line; save it as one "
+            f"of those, or set {_setting(field, 'format')}=text"
+        )
     return source(dict.fromkeys(paths, "text"), [])
 
 
-def open_pictures(
-    config: DataConfig, field: str = "data.path", rules: Rules | None = None
-) -> Source:
-    """The pictures that `config.path` names, or else its tables of their paths."""
-    name = f"{field}={config.path!r}"
-    paths = _find(config.path, field, rules or Rules(), follows_links=True)
-    if found := [x for x in paths if re.fullmatch(_PICTURE_SUFFIXES, x.suffix.lower())]:
+def has_pictures(config: DataConfig, field: str = "data.path") -> bool:
+    """Whether most of the files that `config.path` names are pictures."""
+    paths = _find(config.path, field, follows_links=True)
+    return sum(map(_is_picture, paths)) > len(paths) / 2
+
+
+def open_pictures(config: DataConfig, field: str = "data.path") -> Source:
+    """Finds the pictures that `config.path` names, or else its tables of their paths."""
+    default = DataConfig()
+    for name in ("template", "pair_column", "target_column", "target_path"):
+        if getattr(config, name) != getattr(default, name):
+            raise UserError(f"{_setting(field, name)} is for text, and this model reads pictures")
+    paths = _find(config.path, field, follows_links=True)
+    if found := list(filter(_is_picture, paths)):
         others = sorted(set(paths) - set(found))
-        tables = [x for x in others if x.suffix.lower() in _SUFFIXES]
         _report("Left out %d files that are not pictures: %s", others)
-        _report("To take the labels from one of the %d tables, give it as the path: %s", tables)
-        return Source(config, name, dict.fromkeys(found, PICTURE), [])
-    if {_format(path, config.format, DATA_VERSION) for path in paths} <= {"text"}:
-        raise UserError(f"{name} has no pictures, and is no table of their paths")
-    return open_source(config, field, rules).preferring("path", None, None)
+        tables = tuple(x for x in others if _suffix(x) in (*_SUFFIXES, ".json"))
+        return Source(config, field, dict.fromkeys(found, PICTURE), [], left_out=tables)
+    if {_format(path, config.format) for path in paths} <= {"text"}:
+        raise UserError(f"{field}={config.path!r} has no pictures, and is no table of their paths")
+    return open_source(config, field).preferring("path", None, None)
 
 
-def open_validation(
-    config: DataConfig, rules: Rules | None = None, opener: Callable[..., Source] = open_source
-) -> Source | None:
-    if config.validation_path is None:
-        return None
-    if (config.target_path is None) != (config.validation_target_path is None):
-        raise UserError("data.target_path and data.validation_target_path must be set together")
-    paths = {"path": config.validation_path, "target_path": config.validation_target_path}
-    return opener(dataclasses.replace(config, **paths), "data.validation_path", rules)  # type: ignore[arg-type]
+def _is_picture(path: Path) -> bool:
+    return bool(re.fullmatch(_PICTURE_SUFFIXES, path.suffix.lower()))
 
 
-def _find(path: str, field: str, rules: Rules, follows_links: bool = False) -> list[Path]:
+def _find(path: str, field: str, follows_links: bool = False) -> list[Path]:
     """In order of name. A folder's hidden files are passed over, and so are our own."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
     place = Path(path).expanduser()
     if path and place.is_dir():
-        return _without_own(_below(place, follows_links), rules)
+        return _without_own(_below(place, follows_links))
     if path and place.exists():
         return [place if place.is_file() else _kept(place)]
     matches = map(Path, glob.iglob(str(place), recursive=True))  # noqa: PTH207, as it is absolute
     if found := list(filter(Path.is_file, matches)):
-        return _without_own(found, rules)
+        return _without_own(found)
     raise UserError(f"{field}={path!r} does not exist; give a file, a folder or a glob")
 
 
@@ -175,8 +216,8 @@ def _below(folder: Path, follows_links: bool) -> list[Path]:
     return [x for x in shown if x not in folders]
 
 
-def _without_own(paths: list[Path], rules: Rules) -> list[Path]:
-    own = sorted(own_files(paths, rules.workdir if rules.version == 1 else None))
+def _without_own(paths: list[Path]) -> list[Path]:
+    own = sorted(own_files(paths))
     _report("Left out %d files that sunformer wrote: %s", own)
     return sorted(set(paths).difference(own))
 
@@ -184,29 +225,28 @@ def _without_own(paths: list[Path], rules: Rules) -> list[Path]:
 @functools.cache
 def _kept(pipe: Path) -> Path:
     """A copy of what can be read only once."""
-    copy = Path(folder := tempfile.mkdtemp(), pipe.name)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    copy = temporary_folder() / pipe.name
     with pipe.open("rb") as reader, copy.open("wb") as writer:
         shutil.copyfileobj(reader, writer)
     return copy
 
 
-def _format(path: Path, chosen: str, version: int) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if chosen == "auto" and version > 2 and suffix in _CONLL_SUFFIXES:
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _format(path: Path, chosen: str) -> str:
+    suffix = _suffix(path)
+    if chosen != "auto":
+        return chosen
+    if suffix in _CONLL_SUFFIXES:
         return "conll"
-    if chosen != "auto" or suffix != ".json":
-        return _SUFFIXES.get(suffix, "text") if chosen == "auto" else chosen
+    if suffix != ".json":
+        return _SUFFIXES.get(suffix, "text")
     first_line = next(text_blocks(path), "").strip().partition("\n")[0].rstrip()
     if first_line.startswith("{") and first_line.endswith("}"):
         return "jsonl"
-    if version > 1 and is_json_array(path):
-        return "json"
-    log.warning(
-        "%s is neither an array of objects nor an object on each line, so it is read as plain text",
-        path,
-    )
-    return "text"
+    return "json" if is_json_array(path) else "text"
 
 
 def _report(message: str, paths: list[Path]) -> None:

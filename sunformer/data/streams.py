@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 
 from sunformer.data.readers import Notes
-from sunformer.data.sources import DATA_VERSION
 from sunformer.data.spelling import count_unknown, without_marks
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 
@@ -25,25 +24,24 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def stream_tokens(
-    blocks: Iterable[str],
-    tokenizer: Tokenizer,
-    notes: Notes | None = None,
-    version: int = DATA_VERSION,
+    blocks: Iterable[str], tokenizer: Tokenizer, notes: Notes
 ) -> Iterator[np.ndarray]:
-    """The tokens that the whole text would give, a part at a time."""
+    """Yields the tokens that a whole text would give, a part at a time."""
     yield np.array(tokenizer.prefix, tokenizer.dtype)
-    parts = _bare_stream(blocks, tokenizer, Notes() if notes is None else notes)
+    parts = continued_tokens(blocks, tokenizer, notes, before="")
     for first in itertools.islice(parts, 1):
-        yield without_marks(tokenizer, first, at_end=False) if version > 1 else first
+        yield without_marks(tokenizer, first, at_end=False)
     yield from parts
 
 
-def _bare_stream(blocks: Iterable[str], tokenizer: Tokenizer, notes: Notes) -> Iterator[np.ndarray]:
+def continued_tokens(
+    blocks: Iterable[str], tokenizer: Tokenizer, notes: Notes, before: str
+) -> Iterator[np.ndarray]:
+    """Yields the tokens of a text that follows `before`, with no special tokens around them."""
     if not isinstance(tokenizer, HubTokenizer):
         yield from map(tokenizer.encode, blocks)
         return
     # A piece follows a little of the last one, so that it is not taken for the start of a text.
-    before = ""
     for pieces in in_groups(_pieces(blocks), 16):
         *contexts, before = [before, *(piece[-_CONTEXT:] for piece in pieces)]
         joined = tokenizer.encode_all([a + b for a, b in zip(contexts, pieces, strict=True)])

@@ -4,18 +4,16 @@ A record's label is kept as one string, and a list of labels as JSON.
 """
 
 import json
-import logging
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from sunformer.data.labels import NO_LABEL, clean_label, listed, number_of, shown
+from sunformer.data.labels import NO_LABEL, clean_label, label_key, listed, number_of, shown
 from sunformer.data.records import Record
 from sunformer.data.words import words_of
 from sunformer.errors import UserError, argument
 from sunformer.models.architecture import Task
-
-log = logging.getLogger("sunformer")
 
 ONE_OUTPUT: tuple[Task, ...] = ("regression", "ranking")
 _FLAGS = {"0": False, "1": True, "False": False, "True": True}
@@ -85,7 +83,8 @@ def targets_of(task: Task, found: Sequence[str], labels: Sequence[str]) -> Targe
             f"the lists of labels have {width} flags, and the model {len(labels)} labels"
         )
     names = list(dict.fromkeys(name for each in lists for name in each))
-    ids = dict(zip(names, _class_ids(names, labels), strict=True))
+    numbers = list(map(int, names)) if width else _class_ids(names, labels)
+    ids = dict(zip(names, numbers, strict=True))
     classes = [np.array([ids[name] for name in each], np.int32) for each in lists]
     if task == "multi_label":
         return np.array([np.isin(np.arange(len(labels)), each) for each in classes])
@@ -103,19 +102,34 @@ def are_shares(targets: np.ndarray) -> bool:
     return bool(((targets >= 0) & (targets <= 1)).all())
 
 
+def are_numbered(labels: Sequence[str]) -> bool:
+    """Whether a model's classes have no names but their numbers."""
+    return bool(labels) and all(re.fullmatch(r"(LABEL_)?\d+", label) for label in labels)
+
+
+def class_of(label: str, labels: Sequence[str]) -> int | None:
+    """The number of the class that a label spells, exactly or else in just one other way."""
+    if label in labels:
+        return labels.index(label)
+    keys = label_key(label), label_key(f"LABEL_{label}")
+    alike = [number for number, name in enumerate(labels) if label_key(name) in keys]
+    return alike[0] if len(alike) == 1 else None
+
+
 def _class_ids(found: Sequence[str], labels: Sequence[str]) -> list[int]:
-    """A class's number serves for its name."""
-    by_name, by_number = (
-        {str(x): n for n, x in enumerate(names)} for names in (labels, range(len(labels)))
-    )
-    known = by_number if found and set(found).isdisjoint(labels) else by_name
-    if strangers := [label for label in found if label not in known]:
-        raise UserError(
-            f"the label {strangers[0]!r} is not one of the model's: {', '.join(labels)}"
-        )
-    if known is by_number:
-        log.warning("The labels are taken for the numbers of %s, from 0", ", ".join(labels))
-    return [known[label] for label in found]
+    exact = {label: number for number, label in enumerate(labels)}
+    ids = []
+    for label in found:
+        number = exact[label] if label in exact else class_of(label, labels)
+        if number is None and all(map(str.isdecimal, found)):
+            raise UserError(
+                f"the labels are numbers, and the model's are names; give the names in the order "
+                f"of the numbers, such as {argument('label_names')}={','.join(labels)!r}"
+            )
+        if number is None:
+            raise UserError(f"the label {label!r} is not one of the model's: {', '.join(labels)}")
+        ids.append(number)
+    return ids
 
 
 def class_weights(setting: str, task: Task, labels: Sequence[str], truth: np.ndarray) -> np.ndarray:

@@ -2,11 +2,13 @@
 
 from typing import Literal, Unpack
 
+from sunformer.data.splits import refuse_splits, require_class_folders
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName
 from sunformer.infer import evaluation
 from sunformer.infer.model import Model
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
+from sunformer.jobs.tasks import choose_task
 from sunformer.precision.policy import Policy
 
 
@@ -35,4 +37,9 @@ def evaluate(
         raise UserError(f"eval needs either {argument('text')}=FILE or {argument('data')}=PATH")
     model = loaded(model, policy)
     source = open_data(model, paths[0], reading, name)
+    refuse_splits(source)
+    if model.architecture.reads_pictures:
+        require_class_folders(source)
+    else:
+        _, source = choose_task(model.task, model.architecture, source)
     return evaluation.evaluate(model, source, window, stride, **search)

@@ -1,8 +1,10 @@
 """From the arguments of a job on a stored model, to the model and its data."""
 
+import dataclasses
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
 from sunformer.data.sources import DataConfig, FileFormat, Source, open_pictures, open_source
+from sunformer.data.targets import ONE_OUTPUT, are_numbered
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
@@ -23,6 +25,8 @@ class Reading(TypedDict, total=False):
     label_column: str | None
     target_column: str | None
     target_path: PathName | None
+    ignore_columns: str | None
+    label_names: str | None
     template: str | None
     format: FileFormat | None
 
@@ -64,6 +68,8 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
         target_path=None if targets is None else path_text(targets, "target_path"),
         template=template or usage.template,
         pair_column=reading.get("pair_column") or usage.pair_column,
+        ignore_columns=reading.get("ignore_columns"),
+        label_names=reading.get("label_names"),
     )
 
 
@@ -77,4 +83,6 @@ def open_data(
     config = data_config(path_text(path, name), usage, **reading)
     source = (open_pictures if a.reads_pictures else open_source)(config, argument(name))
     text = usage.text_column or source.preferred[0]
-    return source.preferring(text, usage.target_column, usage.label_column)
+    source = source.preferring(text, usage.target_column, usage.label_column)
+    names_classes = a.task not in ONE_OUTPUT and not are_numbered(a.labels)
+    return dataclasses.replace(source, names_classes=names_classes)

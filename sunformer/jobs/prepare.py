@@ -1,10 +1,11 @@
 """From a config to what a run needs: its task, its architecture, its data and its first weights."""
 
 import dataclasses
+import datetime
 import logging
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from sunformer.config.boost import Choices
 from sunformer.config.fields import MOST_STEPS, SHAPE, Config
@@ -13,29 +14,27 @@ from sunformer.data import corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
 from sunformer.data.cache import tokenize
+from sunformer.data.chat import prints_date
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder
 from sunformer.data.packing import framing_of
 from sunformer.data.pictures import decode, picture_dataset
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.records import all_text, refuse_fields
-from sunformer.data.sources import (
-    DATA_VERSION,
-    Rules,
-    Source,
-    open_pictures,
-    open_source,
-    open_validation,
-)
+from sunformer.data.sources import Source, open_pictures, open_source
+from sunformer.data.splits import open_splits, require_class_folders
+from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.infer.loading import open_model
 from sunformer.infer.saved import model_in, saved_config
 from sunformer.infer.stored import StoredModel
+from sunformer.jobs import rereading
 from sunformer.jobs.adapting import with_adapters
-from sunformer.jobs.tasks import choose_task, with_head
+from sunformer.jobs.heads import with_head
+from sunformer.jobs.tasks import choose_task
 from sunformer.models.adapters import NAMES, started
-from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.models.architecture import Architecture, ModelConfig, Task
 from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
@@ -98,9 +97,9 @@ def prepare(
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_pictures:
-        job = _from_pictures(config, origin)
+        job = _from_pictures(config, origin, saved)
     else:
-        job = _from_files(config, origin, saved, workdir)
+        job = _from_files(config, origin, saved)
     if saved and job.architecture.experts:  # before version 4, the default was another
         scale = Architecture.from_json(saved.info["architecture"]).gate_scale
         job = job._replace(architecture=dataclasses.replace(job.architecture, gate_scale=scale))
@@ -136,33 +135,31 @@ def _from_arrays(
     return Job(config, a, dataset, origin)
 
 
-def _from_pictures(config: Config, origin: StoredModel | None) -> Job:
+def _from_pictures(config: Config, origin: StoredModel | None, saved: Checkpoint | None) -> Job:
     if config.task not in ("auto", "classification"):
         raise UserError(f"a model of pictures cannot do task={config.task}, only classification")
     config, a = sketch_job(dataclasses.replace(config, task="classification"), origin)
     own = origin and origin.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else Preprocessor.of(a)
-    opened = open_pictures(config.data), open_validation(config.data, None, open_pictures)
-    parts = [decode(source, preprocessor) for source in filter(None, opened)]
-    a, train = with_head(a, "classification", parts), config.train
-    how = a.labels, train.batch_size, train.class_weights
-    dataset = picture_dataset(opened[0], preprocessor, parts, *how)
-    return Job(config, a, dataset, origin)
+    sources = open_splits(config.data, open_pictures)
+    for source in [] if saved else sources:
+        require_class_folders(source)
+    parts = [decode(source, preprocessor) for source in sources]
+    a = with_head(
+        rereading.with_saved_head(a, saved), "classification", parts, config.data.exact_labels
+    )
+    how = a.labels, config.train.batch_size, config.train.class_weights
+    job = Job(config, a, picture_dataset(sources[0], preprocessor, parts, *how), origin)
+    return job._replace(rereads_data=rereading.is_corrected(saved, config, a, job.dataset, sources))
 
 
-def _from_files(
-    config: Config, origin: StoredModel | None, saved: Checkpoint | None, workdir: Path | None
-) -> Job:
-    if saved and config.data.format == "auto" and saved_config(saved).data.format == "text":
-        config = updated(config, {"data.format": "text"})
-    rules, in_epochs = _data_rules(config, saved, workdir)
-    opened = open_source(config.data, rules=rules), open_validation(config.data, rules)
-    sources = list(filter(None, opened))
+def _from_files(config: Config, origin: StoredModel | None, saved: Checkpoint | None) -> Job:
     model = _with_shape_of(origin, config.model) if origin else config.model
     sketch = (
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
     )
-    task = choose_task(config.task, sketch, sources[0])
+    config, sources = _task_and_sources(config, sketch, saved)
+    task = cast(Task, config.task)
     is_stream = task == "next_token" and sources[0].is_plain
     if task == "next_token" and sources[-1].is_plain != is_stream:
         raise UserError("data.path and data.validation_path must both be plain text, or both not")
@@ -180,16 +177,17 @@ def _from_files(
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.marks.get("pad", 0))
     a = with_adapters(a, model)  # before the tokens, which may take long
+    rules = rereading.rules_of(saved, config)
+    date = None
+    if prints_date(tokenizer):
+        date = rules.get("date") or datetime.date.today().isoformat()
+    data = config.data
     encoder = Encoder(
-        task,
-        tokenizer,
-        model.seq_len,
-        config.data.template,
-        config.data.completion_only,
-        version=rules.version,
+        task, tokenizer, model.seq_len, data.template, data.completion_only, date=date
     )
     parts = [tokenize(source, encoder) for source in sources]
-    a = with_head(dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE}), task, parts)
+    a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
+    a = with_head(rereading.with_saved_head(a, saved), task, parts, data.exact_labels)
     if not a.head_activation:  # an adapter may have been on the dense layer of another head
         a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
     if config.train.class_weights and (task == "regression" or not a.labels):
@@ -197,23 +195,37 @@ def _from_files(
 
     sizes = config.train.batch_size, model.seq_len
     if is_stream:
-        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, in_epochs)
+        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, rules["in_epochs"])
     else:
         how = framing_of(a, tokenizer), a.labels, *sizes, config.train.class_weights
         dataset = packed_dataset(sources[0], tokenizer, parts, *how)
-    return Job(dataclasses.replace(config, task=task, model=model), a, dataset, origin)
+    dataset = dataclasses.replace(dataset, date=date)
+    job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
+    return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
 
 
-def _data_rules(
-    config: Config, saved: Checkpoint | None, workdir: Path | None
-) -> tuple[Rules, bool]:
-    """How the data is read, and whether running text is taken in epochs: as the run began."""
-    if saved is None:
-        return Rules(), config.train.epochs is not None
-    stored = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
-    if stored["version"] > DATA_VERSION:
-        raise UserError(f"the run's data version {stored['version']} needs a newer sunformer")
-    return Rules(stored["version"], workdir), stored["in_epochs"]
+def _task_and_sources(
+    config: Config, sketch: Architecture, saved: Checkpoint | None
+) -> tuple[Config, list[Source]]:
+    """Opens the training and any validation data. The config gains its task and its labels."""
+    if saved:
+        config = rereading.as_it_began(config, saved)
+    sources = open_splits(config.data, open_source)
+    task, label_column = config.task, config.data.label_column
+    if not saved or task != saved_config(saved).task or task == "auto":
+        task, first = choose_task(task, sketch, sources[0])
+        label_column = first.config.label_column
+    config = updated(config, {"task": task, "data.label_column": label_column})
+
+    names_classes = task not in ONE_OUTPUT and not rereading.has_numbered_classes(saved)
+    return config, [
+        dataclasses.replace(
+            source,
+            config=dataclasses.replace(source.config, label_column=label_column),
+            names_classes=names_classes,
+        )
+        for source in sources
+    ]
 
 
 def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Config, Architecture]:
@@ -228,7 +240,7 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
         model = dataclasses.replace(model, vocab_size=1)  # the class token
         model = dataclasses.replace(model, seq_len=from_scratch(model).context or 0)
     if model.vocab_size is None:
-        sources = [open_source(config.data)] if config.data.tokenizer == "char" else []
+        sources = open_splits(config.data, open_source) if config.data.tokenizer == "char" else []
         is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).task == "next_token"
         is_stream &= all(source.is_plain for source in sources)
         tokenizer = choose_tokenizer(config.data.tokenizer, None, sources, is_stream)

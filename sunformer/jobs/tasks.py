@@ -1,106 +1,244 @@
-"""A run's task, and the head that it needs, from the model and the data."""
+"""Chooses the task from the model and the data, and refuses data that could mean another one."""
 
 import collections
 import dataclasses
+import itertools
 import logging
 import re
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal, NoReturn, get_args
 
-import numpy as np
-
-from sunformer.data.cache import Tokenized
-from sunformer.data.labels import shown, warn_of_doubtful
-from sunformer.data.pictures import Decoded
+from sunformer.data.labels import listed, shown
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
-from sunformer.data.targets import ONE_OUTPUT, are_shares, classes_in, flag_count, targets_of
-from sunformer.errors import UserError
+from sunformer.data.targets import ONE_OUTPUT
+from sunformer.data.unread import (
+    Columns,
+    describes_a_document,
+    possible_targets,
+    refuse_tables_as_text,
+    refuse_unread,
+    survey,
+)
+from sunformer.errors import UserError, argument
 from sunformer.models.architecture import Architecture, LabelTask, Task
 
 log = logging.getLogger("sunformer")
 
-Labelled = Tokenized | Decoded
-_LABEL_TASKS: tuple[LabelTask, ...] = get_args(LabelTask)
+LABEL_TASKS: tuple[LabelTask, ...] = get_args(LabelTask)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WRITTEN_AMOUNT = re.compile(r"[-+]?[$€£¥]?\s?\d[\d.,\s']*[$€£¥%]?")  # as in a spreadsheet
+_SEPARATORS = r"\s*[,;|]\s*"
+_FEW_CLASSES = 10
+_SAMPLED_RECORDS = 100_000
+_LONGEST_LABEL = 100  # characters
 
 
-def choose_task(asked: Task | Literal["auto"], a: Architecture, source: Source) -> Task:
-    """Labels give an encoder a head for them. A decoder gets one if their column is named."""
+def choose_task(
+    asked: Task | Literal["auto"], a: Architecture, source: Source
+) -> tuple[Task, Source]:
+    """Returns the task, and the source with its column of labels named if that had to be found."""
     own = dataclasses.replace(a, labels=()).task
-    if asked == "auto":
-        first = None if source.is_plain else next(read_records(source, Notes()), None)
-        if first is None or first.label is None or own == "seq2seq":
-            return own
-        if source.config.label_column or a.labels or not a.causal or first.words:
-            return _head_task(first, a)
-        log.warning("The labels are not used; to classify, set data.label_column")
-        return own
-    possible: list[Task] = [own] if own == "seq2seq" else [own, *_LABEL_TASKS]
-    if asked not in possible:
+    possible: list[Task] = [own] if own == "seq2seq" else [own, *LABEL_TASKS]
+    if asked not in ("auto", *possible):
         raise UserError(
             f"the {a.family} family cannot do task={asked}, only {' or '.join(possible)}; "
             "change the task, model.family or model.pretrained"
         )
-    return asked
+    return task_for(asked, own, a.label_task if a.labels else None, source)
 
 
-def label_task(first: Record) -> LabelTask:
-    """What a record's labels are for, by their form alone."""
-    if first.labels is None:
-        return "classification"
-    return "multi_label" if first.words is None else "token_classification"
+def task_for(
+    asked: Task | Literal["auto"], own: Task, head: LabelTask | None, source: Source
+) -> tuple[Task, Source]:
+    """As `choose_task`, for a model whose family's task is `own`, and whose head is for `head`."""
+    columns = survey(source)
+    if columns is None:
+        task = own if asked == "auto" else asked
+        _check_plain_text(source, task, is_asked=asked != "auto")
+        return task, source
 
-
-def _head_task(first: Record, a: Architecture) -> LabelTask:
-    """The model's own, if it can read such a label."""
-    is_number = re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", first.label or "")
-    fits = a.task == "multi_label" or (a.task in ONE_OUTPUT and is_number)
-    return a.label_task if fits and first.labels is None else label_task(first)
-
-
-def with_head(a: Architecture, task: Task, parts: Sequence[Labelled]) -> Architecture:
-    """A head keeps its own labels, and so its weights, if they cover the data's."""
-    if task not in _LABEL_TASKS:
-        return dataclasses.replace(a, labels=(), label_task=Architecture.label_task)
-    known = a.labels if a.pools == (task != "token_classification") else ()
-    if task == "ranking" and not all(are_shares(targets_of(task, x.labels, ())) for x in parts):  # type: ignore[arg-type]
-        raise UserError("the labels of a ranking are from 0 to 1; for others, set task=regression")
-    if task in ONE_OUTPUT:
-        labels: tuple[str, ...] = known if len(known) == 1 else ("score",)
+    if asked in LABEL_TASKS or (asked == "auto" and _is_labelled(source, columns, own, head)):
+        source = _with_label_column(source, columns, own if asked == "auto" else None)
+        task = _task_of_labels(source, head) if asked == "auto" else asked
+        columns = survey(source) or columns
     else:
-        labels = _classes(task, parts, known if known[1:] or a.task == task else ())
-    return dataclasses.replace(a, labels=labels, label_task=task)  # type: ignore[arg-type]
+        task = own
+        _refuse_unread_target(source, columns, task, is_asked=asked != "auto")
+    reads_label = task in LABEL_TASKS or (task == "seq2seq" and not columns.chosen.target)
+    refuse_unread(source, columns, reads_label=reads_label)
+    return task, source
 
 
-def _classes(task: Task, parts: Sequence[Labelled], known: tuple[str, ...]) -> tuple[str, ...]:
-    if width := flag_count(task, parts[0].labels):
-        return known if len(known) == width else tuple(map(str, range(width)))
-    counts, *others = (class_counts(task, part) for part in parts)
-    if not (found := set(counts).union(*others)):
-        raise UserError("every record's list of labels is empty")
-    if found <= set(known):
-        return known
-    if len(found) < 2 and task != "multi_label":
-        raise UserError(f"every record has the label {found.pop()!r}, and a classifier needs two")
-    warn_of_doubtful(found)
-    if unseen := sorted(found.difference(counts)):
-        log.warning(
-            "These labels are only in data.validation_path, so they cannot be learned: %s",
-            shown(unseen),
+def found_label_column(source: Source, columns: Columns) -> str | None:
+    """The only column that could be the target, if it holds numbers or values that repeat."""
+    candidates = [columns.chosen.target] if columns.chosen.target else possible_targets(columns)
+    if len(candidates) != 1 or describes_a_document(candidates[0]) or columns.has_chats:
+        return None
+    records = _sample(_labelled_by(source, candidates[0]))
+    labels = {record.label for record in records if record.label}
+    if not labels:
+        return candidates[0] if any(record.labels for record in records) else None
+    repeat = len(labels) <= max(len(records) / 2, min(len(records) - 1, _FEW_CLASSES))
+    are_short = max(map(len, labels)) <= _LONGEST_LABEL
+    are_numbers = all(map(_NUMBER.fullmatch, labels)) and not all(map(str.isdecimal, labels))
+    return candidates[0] if (repeat and are_short) or are_numbers else None
+
+
+def _is_labelled(source: Source, columns: Columns, own: Task, head: LabelTask | None) -> bool:
+    """An encoder learns any target as a label. A decoder does if it is told to, or has a head."""
+    chosen = columns.chosen
+    if own == "seq2seq":
+        return False
+    if source.config.label_column or columns.has_words:
+        return True
+    if own == "masked_token":
+        return bool(chosen.label or chosen.target or possible_targets(columns))
+    has_answers = chosen.target or columns.has_chats
+    return bool(head and (chosen.label or (possible_targets(columns) and not has_answers)))
+
+
+def _with_label_column(source: Source, columns: Columns, otherwise: Task | None) -> Source:
+    """`otherwise` is the task that the user may have meant, with no labels."""
+    candidates = [columns.chosen.target] if columns.chosen.target else possible_targets(columns)
+    if columns.chosen.label or not candidates:  # without one, the first record is refused
+        return source
+    if source.config.target_column:
+        raise UserError(
+            f"this model has no decoder for {source.setting('target_column')}; if the column holds "
+            f"labels, make it the {source.setting('label_column')}"
         )
-    if rare := [label for label, count in counts.items() if count == 1]:
-        log.warning("%d labels have only one record each, such as %r", len(rare), rare[0])
-    if all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in found):
-        return tuple(sorted(sorted(found), key=int))
-    if all(re.fullmatch(r"-?[0-9]*\.?[0-9]+", label) for label in found):
-        log.warning("The labels are taken for classes; to predict a number, set task=regression")
-    return tuple(sorted(found))
+    if column := found_label_column(source, columns):
+        log.info("Taking %r for the labels, since no other column could be", column)
+        return _labelled_by(source, column)
+    settings = source.setting("label_column")
+    if otherwise:
+        settings += f", or {_task_setting(source)}={otherwise} to learn from the text alone"
+    raise _undecided(source, candidates, settings)
 
 
-def class_counts(task: Task, part: Labelled) -> collections.Counter[str]:
-    """How many examples have each class."""
-    counts, uses = collections.Counter[str](), np.bincount(part.entries["label"]).tolist()
-    for classes, count in zip(classes_in(task, part.labels), uses, strict=True):
-        counts.update(dict.fromkeys(classes, count))
-    return counts
+def _labelled_by(source: Source, column: str) -> Source:
+    config = dataclasses.replace(source.config, label_column=column)
+    return dataclasses.replace(source, config=config)
+
+
+def _undecided(source: Source, candidates: Sequence[str], settings: str) -> UserError:
+    return UserError(
+        f"{source.name} has {shown(candidates)} beside its text, which could be what to predict; "
+        f"set {settings}"
+    )
+
+
+def _refuse_unread_target(source: Source, columns: Columns, task: Task, is_asked: bool) -> None:
+    """For a task without labels. One that was asked for by name may take a text alone."""
+    chosen, config = columns.chosen, source.config
+    label = None if chosen.label in chosen.fields.values() else chosen.label
+    if config.label_column and label and (task != "seq2seq" or chosen.target):
+        raise UserError(
+            f"the task {task} would not use {source.setting('label_column')}={label!r}; leave that "
+            f"unset, or make it the {source.setting('target_column')}"
+        )
+    if config.target_column and task == "masked_token":
+        raise UserError(f"the task {task} has no use for {source.setting('target_column')}")
+    if task == "masked_token" or chosen.target or columns.has_chats:
+        return
+    if task == "seq2seq":
+        if not label and (candidates := possible_targets(columns)):
+            ignore = source.setting("ignore_columns")
+            raise _undecided(source, candidates, f"{source.setting('target_column')}, or {ignore}")
+        return
+    candidates = [*filter(None, [label]), *possible_targets(columns, for_language_model=True)]
+    is_prompt = (chosen.text or "").strip().lower() == "prompt" and not config.text_column
+    if candidates and (is_prompt or not is_asked):
+        alone = source.setting("ignore_columns") if is_prompt else f"{_task_setting(source)}={task}"
+        raise _undecided(
+            source,
+            candidates,
+            f"{source.setting('target_column')} to generate it, {source.setting('label_column')} "
+            f"to classify, or {alone} to learn the text alone",
+        )
+
+
+def _check_plain_text(source: Source, task: Task, is_asked: bool) -> None:
+    refuse_tables_as_text(source)
+    if source.targets and task not in ("next_token", "seq2seq"):
+        raise UserError(
+            f"the task {task} has no use for {source.setting('target_path')}; save the texts and "
+            "their labels as one table, or choose a model that generates"
+        )
+    folders = sorted({folders[0] for folders in source.folders().values() if folders})
+    if task == "masked_token" and not is_asked and len(folders) > 1:
+        raise UserError(
+            f"the folders of {source.name}, {shown(folders)}, could be classes; give a table with "
+            f"text and label, or set {_task_setting(source)}={task} to learn from the text alone"
+        )
+
+
+def _task_setting(source: Source) -> str:
+    return "task" if source.field.startswith("data.") else argument("task")
+
+
+def _sample(source: Source) -> list[Record]:
+    return list(itertools.islice(read_records(source, Notes()), _SAMPLED_RECORDS))
+
+
+def _task_of_labels(source: Source, head: LabelTask | None) -> LabelTask:
+    """What the labels are for, by their form. A model's own head decides where that leaves two."""
+    records = _sample(source)
+    if any(record.words is not None and record.labels is not None for record in records):
+        return "token_classification"
+    if any(record.labels is not None for record in records) or head == "multi_label":
+        return "multi_label"
+    labels = {record.label for record in records if record.label}
+    if _are_tags(records):
+        return "token_classification"
+    are_bracketed = all(label.startswith("[") and label.endswith("]") for label in labels)
+    if are_bracketed and any(len(listed(label, _SEPARATORS)) > 1 for label in labels):
+        return "multi_label"
+
+    numbers = {label for label in labels if _NUMBER.fullmatch(label)}
+    if len(numbers) > len(labels) / 2:
+        if head in ONE_OUTPUT:
+            return head
+        if not all(float(label).is_integer() for label in numbers):
+            return "regression"
+        if not _are_class_numbers([float(x) for x in numbers], len(records)):
+            _refuse_labels(source, numbers, "amounts", "regression")
+    elif sum(bool(_WRITTEN_AMOUNT.fullmatch(label)) for label in labels) > len(labels) / 2:
+        _refuse_labels(source, labels - numbers, "amounts, if written as 1234.5", "regression")
+    if joined := _joined_labels(labels):
+        _refuse_labels(source, joined, "several labels each", "multi_label")
+    return "classification"
+
+
+def _are_tags(records: Sequence[Record]) -> bool:
+    """Whether each label's cell has a tag for every word of its text."""
+    sizes = set()
+    for record in records:
+        words, tags = (listed(str(x or ""), r"\s+") for x in (record.text, record.label))
+        if len(words) != len(tags):
+            return False
+        sizes.add(len(words))
+    return len(sizes) > 1
+
+
+def _are_class_numbers(numbers: Sequence[float], records: int) -> bool:
+    """Classes are counted from about 0 with few gaps, or else are few and repeat."""
+    count_up = min(numbers) >= -2 and max(numbers) < 2 * len(numbers) + _FEW_CLASSES
+    return count_up or len(numbers) <= min(_FEW_CLASSES, records / 2)
+
+
+def _joined_labels(labels: set[str]) -> set[str]:
+    """Those such as `a,b`, whose every part is in another label too."""
+    parts = {label: set(re.split(_SEPARATORS, label)) for label in labels}
+    uses = collections.Counter(part for own in parts.values() for part in own)
+    return {x for x, own in parts.items() if len(own) > 1 and all(uses[part] > 1 for part in own)}
+
+
+def _refuse_labels(source: Source, labels: set[str], meaning: str, other: Task) -> NoReturn:
+    task = _task_setting(source)
+    raise UserError(
+        f"in {source.name}, labels such as {shown(sorted(labels)[:3])} could be classes or "
+        f"{meaning}; set {task}=classification or {task}={other}"
+    )

@@ -1,3 +1,4 @@
+import errno
 import json
 
 import jax
@@ -11,6 +12,7 @@ from sunformer.config.files import load_config
 from sunformer.data import cache, streams
 from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset, hold_out
+from sunformer.data.readers import Notes
 from sunformer.data.tokenizers import HubTokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
@@ -41,7 +43,7 @@ def test_text_in_pieces_gives_the_tokens_of_the_whole(kind, text_file, monkeypat
     trained.train_from_iterator([text], 400, show_progress=False)
     tokenizer = HubTokenizer({"tokenizer.json": trained.to_str()})
     monkeypatch.setattr(streams, "_PIECE", 23)
-    parts = list(streams.stream_tokens([text[:999], text[999:]], tokenizer))
+    parts = list(streams.stream_tokens([text[:999], text[999:]], tokenizer, Notes()))
     assert len(parts) > 100
     assert np.concatenate(parts).tolist() == trained.encode(text).ids
 
@@ -89,6 +91,45 @@ def test_the_cache_is_used_until_the_source_changes(small_config, text_file, mon
         assert prepare(small_config()).dataset.fingerprint == first.fingerprint
     text_file.write_text(text_file.read_text().upper())
     assert bytes(prepare(small_config()).dataset.train.tokens[:7]) == b"0 TIMES"
+
+
+def test_each_corpus_of_a_folder_has_its_share_of_validation(small_config, tmp_path):
+    (folder := tmp_path / "corpora").mkdir()
+    (folder / "a.txt").write_text("a" * 2850 + "b" * 149 + "\n")
+    (folder / "b.txt").write_text("c" * 950 + "d" * 50)
+    data = prepare(small_config(data__path=str(folder))).dataset
+    data.save(tmp_path / "saved")
+    for dataset in (data, Dataset.mapped(tmp_path / "saved")):
+        train, validation = (
+            bytes(np.concatenate([x.targets[x.weights == 1] for x in split.sweep(4)]).tolist())
+            for split in (dataset.train, dataset.validation)
+        )
+        assert train == b"a" * 2849 + b"c" * 950
+        assert validation == b"b" * 148 + b"\n" + b"d" * 50
+
+
+def test_the_cache_of_tokens_is_bounded(small_config, text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "MOST_BYTES", 60_000, raising=False)
+    monkeypatch.setattr(cache, "_IN_USE_SECONDS", -1, raising=False)
+    for number in range(8):
+        (path := tmp_path / f"{number}.txt").write_text(text_file.read_text() * 2)
+        prepare(small_config(data__path=str(path)))
+    sizes = [x.stat().st_size for x in (tmp_path / "cache").rglob("tokens") if x.is_file()]
+    assert 0 < sum(sizes) < 60_000
+
+
+def test_a_full_cache_costs_only_time(small_config, tmp_path, monkeypatch):
+    want, write = prepare(small_config()).dataset.fingerprint, cache._write
+
+    def write_until_full(folder, *rest):
+        if folder.is_relative_to(tmp_path / "cache"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(folder, *rest)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_write", write_until_full)
+    assert prepare(small_config()).dataset.fingerprint == want
 
 
 @pytest.fixture

@@ -52,6 +52,17 @@ def test_tags_go_with_the_words_and_not_with_a_text_beside_them(records):
     assert [(x.words, x.labels) for x in found] == [(("a", "b"), ("0", "1")), ((), ())]
 
 
+def test_numbered_conll_as_universal_ner_writes_it(records):
+    content = "# newdoc id = a\n# sent_id = 1\n1\tEU\tB-ORG\t-\tann\n2-3\tdu\tO\t-\t-\n"
+    content += "2\t#\tO\t-\t-\n3\tx y\tO\t-\t-\n\n# text = Hi\n1\tHi\tO\t-\tbob\n"
+    assert [(x.words, tags_of(x)) for x in records("a.iob2", content)] == SENTENCES
+
+
+def test_a_key_may_differ_in_case_between_records(records):
+    rows = [{"text": "a", "labels": ["x"]}, {"Text": "b", "Labels ": ["y"]}]
+    assert [x.labels for x in records("a.json", json.dumps(rows))] == [("x",), ("y",)]
+
+
 def test_conll_columns_by_number_and_a_line_that_lacks_one(records):
     (found,) = records("a.txt", "1 EU NNP B\n", format="conll", text_column="2", label_column="3")
     assert (found.words, found.labels) == (("EU",), ("NNP",))

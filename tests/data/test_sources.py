@@ -83,7 +83,7 @@ def test_a_wrong_download_is_refused_and_not_kept(origin, tmp_path):
     origin.write_bytes(b"not to be")
     with pytest.raises(UserError, match="wrong sha256"):
         read_text("corpus:mock", "data.path")
-    assert not (tmp_path / "cache").exists()
+    assert not list(tmp_path.glob("cache/**/*.txt"))
 
 
 def test_with_no_network_the_data_folder_serves(origin, tmp_path):

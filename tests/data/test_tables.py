@@ -1,12 +1,16 @@
 """Tables and line-aligned files, as `sunformer data` reports them."""
 
+import gzip
 import hashlib
 import json
+import tracemalloc
 
+import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
 
+from sunformer import files
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
 from sunformer.data.sources import DataConfig, open_source
@@ -71,6 +75,27 @@ def test_json_may_be_one_array(save, name, indent):
 def test_faults_in_an_array_are_placed(save, content, message):
     with pytest.raises(UserError, match=message):
         records(save("a.json", content))
+
+
+def test_an_array_is_read_an_item_at_a_time(save, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK", 37)
+    texts = [f'{n} ] }} , "' * (n % 9) for n in range(200)]
+    content = json.dumps([{"text": x} for x in texts], indent=1)
+    assert [x.text for x in records(save("a.json", content))] == texts
+    with pytest.raises(UserError, match=r"line 602: .*more follows its end"):
+        records(save("b.json", content + "[]"))
+
+
+def test_an_array_with_an_endless_item_is_refused_in_little_memory(tmp_path):
+    with gzip.open(path := tmp_path / "a.json.gz", "wt", compresslevel=1) as file:
+        file.writelines(['[{"text": "', *["a" * 2**20] * 160])
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="not one whole JSON array"):
+            records(path)
+        assert tracemalloc.get_traced_memory()[1] < 80 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -162,36 +187,50 @@ def test_a_templates_columns_add_to_the_alphabet(small_config, save):
 
 @pytest.fixture
 def classifier(small_config, save):
-    def make(labels, held_out=None):
+    def make(labels, held_out=None, **changes):
         def table(name, labels):
             return save(name, "text,label\n" + "".join(f"t{n},{x}\n" for n, x in enumerate(labels)))
 
         paths = {"data__path": table("a.csv", 2 * labels)}
         paths |= {"data__validation_path": table("b.csv", held_out)} if held_out else {}
-        return prepare(small_config(model__family="bert", **paths))
+        return prepare(small_config(model__family="bert", **paths, **changes))
 
     return make
 
 
 @pytest.mark.parametrize(
-    ("labels", "named"),
+    "spellings",
+    [["Good", "good", "good."], ["café", "cafe\u0301"], ["ok", "ｏｋ"], ["not spam", "not_spam"]],
+)
+def test_spellings_of_a_label_are_one_class(classifier, spellings):
+    job = classifier([spellings[0], *spellings, "bad"], [spellings[-1], "bad"])
+    labels = job.architecture.labels
+    assert sorted(labels) == sorted([spellings[0], "bad"])
+    assert np.sum(job.dataset.train.labels == labels.index("bad")) == 2
+    assert sorted(job.dataset.validation.labels) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
     [
-        (["Good", "good", "good."], "'Good', 'good', 'good.'"),
-        (["café", "cafe\u0301"], r"'cafe\u0301', 'café'"),
-        (["ok", "ｏｋ"], "'ok', 'ｏｋ'"),
-        (["not spam", "not_spam"], "'not spam', 'not_spam'"),
-        (["N/A"], "'N/A'"),
+        (["good", "bad", "N/A"], "2 records have the label 'N/A'"),
+        (["eng", "nan"], "the label 'nan'"),
+        (["good", "bad", "?"], r"the label '\?'"),
+        (["0", "1", "2", "-1"], "the label '-1'"),
+        (["a", "A", "b"], "'A', 'a' may be one class or several"),
     ],
 )
-def test_doubtful_labels_are_named(classifier, caplog, labels, named):
-    classifier([*labels, "bad"])
-    assert named in caplog.text
-    assert "'bad'" not in caplog.text
+def test_a_doubtful_label_is_a_class_only_if_the_user_says_so(classifier, labels, message):
+    with pytest.raises(UserError, match=f"{message}.*data.exact_labels"):
+        classifier(labels)
+    assert sorted(classifier(labels, data__exact_labels=True).architecture.labels) == sorted(labels)
 
 
-def test_signs_tell_labels_apart(classifier, caplog):
-    classifier(["1", "-1", "C", "C++", "C#", "A+", "A-", "1.5", "15", "?", "!"])
-    assert "look alike" not in caplog.text
+@pytest.mark.parametrize(
+    "labels", [["1", "-1", "C", "C++", "A+", "A-", "?", "!"], ["-1", "0", "1"]]
+)
+def test_signs_tell_labels_apart(classifier, labels):
+    assert sorted(classifier(labels).architecture.labels) == sorted(labels)
 
 
 @pytest.mark.parametrize("missing", ["NaN", "<NA>", "#N/A"])
@@ -200,11 +239,6 @@ def test_nan_is_a_missing_label(classifier, missing):
         classifier(["good", "bad", missing])
 
 
-def test_a_word_that_may_be_a_class_is_one_with_a_warning(classifier, caplog):
-    classifier(["eng", "nan"])
-    assert "may stand for no label, and count as classes: 'nan'" in caplog.text
-
-
 def test_a_label_only_in_validation_is_named(classifier, caplog):
     classifier(["good", "bad"], ["good", "odd"])
-    assert "only in data.validation_path, so they cannot be learned: 'odd'" in caplog.text
+    assert "only in the validation data, so they cannot be learned: 'odd'" in caplog.text

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,13 +13,14 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sunformer.config.files import load_config
+from sunformer.config.files import load_config, to_json
 from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.sources import DataConfig, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
+from sunformer.errors import UserError
 from sunformer.infer.evaluation import translation_scores
 from sunformer.infer.generation import encode_prompt
 from sunformer.jobs.prepare import prepare
@@ -135,6 +137,58 @@ def test_unknown_characters_are_reported_as_a_share(command, tmp_path, caplog, n
     assert "30.0% of the characters became the tokenizer's unknown token" in run("abc 世界中 de")
 
 
+def test_a_tokenizer_may_truncate_on_the_left(examples, tmp_path):
+    files = ByteTokenizer(True).files()
+    settings = json.loads(files["tokenizer_config.json"]) | {"truncation_side": "left"}
+    tokenizer = HubTokenizer(files | {"tokenizer_config.json": json.dumps(settings)})
+    ((tokens, _),) = examples({"text": "abcdefgh", "label": 1}, tokenizer, 4, "classification")
+    assert tokenizer.spelled(tokens) == "<s>fgh"
+    pair = Encoder("classification", tokenizer, 7).whole(Record("", "abcdef", pair="xy"), Notes())
+    assert tokenizer.spelled(pair.tokens) == "<s>def</s>xy"
+
+
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"loss": False}]
+)
+@pytest.mark.parametrize(("completion_only", "want"), [(True, "2;"), (False, "[u]q;[a][u]r;[a]2;")])
+def test_a_turn_of_weight_0_carries_no_loss(examples, flag, completion_only, want):
+    messages = chat("q", "1", "r", "2")
+    messages[1] |= flag
+    messages[3] |= {"weight": 1}
+    (found,) = examples({"messages": messages}, CHAT, completion_only=completion_only)
+    assert list(map(CHAT.decode, found)) == ["[u]q;[a]1;[u]r;[a]2;", want]
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0.5}, {"masked": True}, {"train_detail": [1]}])
+def test_other_ways_to_weigh_a_turn_are_refused(examples, flag):
+    with pytest.raises(UserError, match=f"line 1: a message has '{next(iter(flag))}'"):
+        examples({"messages": [*chat("q"), chat("", "a")[1] | flag]}, CHAT)
+
+
+def test_sharegpt_chats_are_read(examples):
+    turns = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
+    (found,) = examples({"id": "x", "system": "be", "conversations": turns}, CHAT)
+    assert list(map(CHAT.decode, found)) == ["[s]be;[u]q;[a]a;", "a;"]
+
+
+def test_a_chat_keeps_the_date_on_which_its_run_began(small_config, tmp_path, monkeypatch):
+    (folder := tmp_path / "tokenizer").mkdir()
+    template = "{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE
+    for name, text in (CHAT.files() | {"chat_template.jinja": template}).items():
+        (folder / name).write_text(text, encoding="utf-8")
+    rows = (json.dumps({"messages": chat("q", str(n))}) + "\n" for n in range(9))
+    (path := tmp_path / "a.jsonl").write_text("".join(rows))
+    config = small_config(data__path=str(path), data__tokenizer=str(folder), model__seq_len=40)
+    first = prepare(config).dataset
+    assert CHAT.decode(first.train.opening(11)) == time.strftime("%d %b %Y")
+
+    rules = json.loads(json.dumps(first.rules())) | {"date": "2020-02-29"}
+    info = {"config": to_json(config), "data_rules": rules, "data_sha256": ""}
+    later = prepare(config, Checkpoint(1, {}, info | {"tokenizer": first.tokenizer.to_json()}))
+    assert CHAT.decode(later.dataset.train.opening(11)) == "29 Feb 2020"
+    assert later.dataset.rules() == rules
+
+
 def epoch(job, number=0):
     steps = job.config.train.steps
     batches = [job.dataset.train.draw(0, number * steps + step) for step in range(steps)]
@@ -155,6 +209,7 @@ def test_an_epoch_predicts_every_token_once(small_config, tmp_path, count, rows)
 def test_a_run_of_epochs_keeps_its_order_when_it_is_extended_by_steps(small_config):
     job = prepare(small_config(train__epochs=1))
     stored = {"config": {}, "data_rules": json.loads(json.dumps(job.dataset.rules()))}
+    stored["data_sha256"] = job.dataset.fingerprint
     stored["tokenizer"] = job.dataset.tokenizer.to_json()
     longer = prepare(small_config(train__steps=job.config.train.steps), Checkpoint(1, {}, stored))
     np.testing.assert_array_equal(epoch(longer), epoch(job))
@@ -168,11 +223,23 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("stored")
-def test_a_stored_run_keeps_its_tokens():
-    saved, config = Checkpoints(Path("pairs")).load_newest(), load_config("pairs/config.json")
-    data = prepare(config, saved).dataset
-    assert data.fingerprint == saved.info["data_sha256"] != prepare(config).dataset.fingerprint
-    assert data.train.draw(0, 9).targets[0].tolist() == [43, 0, 13, 8, 0, 3, 37, 39, 2, 37, 2, 2]
+def test_a_run_whose_data_was_misread_resumes_on_the_corrected_data_and_says_so_once(
+    command, caplog
+):
+    before = Checkpoints(Path("pairs")).load_newest()
+    for steps, notices in ((10, 1), (12, 0)):
+        caplog.clear()
+        assert (
+            command("train", "--workdir=pairs", f"--config.train.steps={steps}")["steps"] == steps
+        )
+        assert caplog.text.count("goes on with the corrected data") == notices
+    corrected = prepare(load_config("pairs/config.json")).dataset.fingerprint
+    after = Checkpoints(Path("pairs")).load_newest()
+    assert after.info["data_sha256"] == corrected != before.info["data_sha256"]
+
+    Path("sums.jsonl").write_text(Path("sums.jsonl").read_text().replace("1", "2"))
+    with pytest.raises(SystemExit):
+        command("train", "--workdir=pairs", "--config.train.steps=14")
 
 
 @pytest.mark.usefixtures("stored")

@@ -9,7 +9,7 @@ from pyarrow import parquet
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
-from sunformer.data.sources import DataConfig, Rules, open_source
+from sunformer.data.sources import DataConfig, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
 
@@ -73,15 +73,6 @@ def test_calls_carry_the_loss_and_results_do_not(seen, call, result):
 def test_nothing_is_dropped_in_silence(seen, template, call, message):
     with pytest.raises(UserError, match=message):
         seen(template, messages=chat(call), tools=[{"name": "add"}])
-
-
-def test_a_run_of_data_version_2_keeps_its_tokens(tmp_path):
-    said = {"role": "assistant", "content": "a", "tool_calls": [FUNCTION]}
-    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": [said], "tools": [FUNCTION]}))
-    (record,) = read_records(open_source(DataConfig(str(path)), rules=Rules(2)), Notes())
-    assert (record.text, record.tools) == ([said], None)
-    tokenizer = HubTokenizer(ByteTokenizer(True).files() | {"chat_template.jinja": PLAIN})
-    assert list(Encoder("next_token", tokenizer, 99, version=2).examples([record], Notes()))
 
 
 def test_a_call_from_parquet_has_only_its_own_arguments(tmp_path):

@@ -200,23 +200,40 @@ def test_other_preparations_are_refused(settings, named):
         Preprocessor(settings, 8, 8, 3)
 
 
-def test_classes_may_be_links_and_names_any_bytes(folder, run, tmp_path, caplog):
+def test_classes_may_be_links_and_names_any_bytes(folder, run, tmp_path):
     (data := tmp_path / "data").mkdir()
     for each in folder.iterdir():
         (data / each.name).symlink_to(each)
     (data / "labels.csv").write_text("path,label")
     assert sunformer.evaluate(run, data) == sunformer.evaluate(run, folder)
-    assert "one of the 1 tables, give it as the path" in caplog.text
+    (data / "labels.csv").write_text("path,label\nred/0.PNG,green")
+    with pytest.raises(sunformer.UserError, match=r"labels\.csv names these pictures"):
+        sunformer.evaluate(run, data)
     shutil.copy(folder / "red/0.PNG", odd := tmp_path / os.fsdecode(b"caf\xe9.png"))
     assert predicted(run, odd, tmp_path / "a.jsonl")[0]["path"] == str(odd)
 
 
-def test_splits_that_would_pass_for_classes_are_named(folder, tmp_path, caplog):
-    for split in ("train", "test"):
-        shutil.copytree(folder, tmp_path / split)
-    for data, warns in [(tmp_path / "train", False), (tmp_path, True)]:
-        prepare(load_config("pictures", SMALL | {"data.path": str(data)}))
-        assert ("If the first are splits" in caplog.text) == warns
+@pytest.mark.parametrize(("other", "sizes"), [("val", (27, 9)), ("test", (25, 2))])
+def test_folders_of_splits_are_no_classes(folder, run, tmp_path, command, other, sizes):
+    shutil.copytree(folder, tmp_path / "train")
+    shutil.copytree(folder / "red", tmp_path / ("val/red" if other == "val" else "test"))
+    job = prepare(load_config("pictures", SMALL | {"data.path": str(tmp_path)}))
+    assert job.architecture.labels == ("blue, dark", "green", "red")
+    assert (len(job.dataset.train.members), len(job.dataset.validation.members)) == sizes
+    counts = dict.fromkeys(job.architecture.labels, 9)
+    assert command("data", tmp_path) == {"pictures": 27, "labels": counts}
+    with pytest.raises(sunformer.UserError, match="holds the splits"):
+        sunformer.evaluate(run, tmp_path)
+
+
+def test_a_class_may_be_named_train_and_two_levels_of_folders_are_refused(folder, tmp_path):
+    for old, new in (("red", "train"), ("green", "test"), ("red", "car")):
+        shutil.copytree(folder / old, tmp_path / "a" / new)
+    job = prepare(load_config("pictures", SMALL | {"data.path": str(tmp_path / "a")}))
+    assert job.architecture.labels == ("car", "test", "train")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(sunformer.UserError, match="either level could be the classes"):
+        prepare(load_config("pictures", SMALL | {"data.path": str(tmp_path)}))
 
 
 @pytest.mark.parametrize("size", [0, 30, 70])

@@ -1,0 +1,88 @@
+"""The sentences of a CoNLL file as rows, with its columns of words and of tags found."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sunformer.data.columns import Wanted
+from sunformer.data.readers import Cells, Row, lines
+from sunformer.errors import UserError
+
+ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_SAMPLED_SENTENCES = 1000
+_NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's numbers for a span of words, or an empty node
+
+Sentence = dict[int, list[str]]  # each word's cells, by the number of its line
+
+
+def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
+    """Yields each sentence's `tokens` and `tags`, and any other column by its number from 1.
+
+    If several columns could be the tags there is no `tags`, and the row has each of them.
+    """
+    sample = list(itertools.islice(_sentences(path), _SAMPLED_SENTENCES))
+    if not sample:
+        return
+    is_numbered = _is_numbered(sample)
+    word_place = 1 if is_numbered else 0
+    tag_places = _tag_places(sample, word_place)
+    for number, sentence in enumerate(_sentences(path), start=1):
+        words = _words(sentence) if is_numbered else list(sentence.values())
+        columns = list(map(list, zip(*words, strict=True)))
+        row: Cells = {"tokens": columns[word_place]}
+        if len(tag_places) == 1:
+            row["tags"] = columns[tag_places[0]]
+        for place, column in enumerate(columns):
+            if str(place + 1) in wanted.known or (place in tag_places and "tags" not in row):
+                row[str(place + 1)] = column
+        yield f"{path}, line {min(sentence)}", number, row
+
+
+def _sentences(path: Path) -> Iterator[Sentence]:
+    width = 0
+    numbered = ((n, line.strip(" \t\ufeff")) for n, line in enumerate(lines(path), start=1))
+    kept = (x for x in numbered if not re.match(r"-DOCSTART-|# \S+( id)? = ", x[1]))
+    for is_sentence, run in itertools.groupby(kept, lambda x: bool(x[1])):
+        if not is_sentence:
+            continue
+        own = dict(run)
+        if any("\t" in line for line in own.values()):  # among those, a comment is told by its form
+            own = dict(itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), own.items()))
+        sentence = {n: re.split(r" *\t[ \t]*" if "\t" in x else " +", x) for n, x in own.items()}
+        for number, cells in sentence.items():
+            width = width or len(cells)
+            if len(cells) != width:
+                raise UserError(
+                    f"{path}, line {number}: {len(cells)} columns, where the first word has "
+                    f"{width}; each line needs a word and its tags, with blank lines between "
+                    "sentences"
+                )
+        yield sentence
+
+
+def _words(sentence: Sentence) -> list[list[str]]:
+    """The lines of a numbered sentence that are words."""
+    return [cells for cells in sentence.values() if not _NOT_A_WORD.fullmatch(cells[0])]
+
+
+def _is_numbered(sample: Sequence[Sentence]) -> bool:
+    """Whether the first column counts each sentence's words, from 0 or 1."""
+    for sentence in sample:
+        words = _words(sentence)
+        counts = ([str(first + n) for n in range(len(words))] for first in (0, 1))
+        if not words or len(words[0]) < 2 or [cells[0] for cells in words] not in counts:
+            return False
+    # Sentences of one word each may just be numbers with their tags.
+    return any(len(x) > 1 or len(_words(x)[0]) > 2 for x in sample)
+
+
+def _tag_places(sample: Sequence[Sentence], word_place: int) -> list[int]:
+    """The columns, from 0, that could hold the tags."""
+    lines = [cells for x in sample for cells in (_words(x) if word_place else x.values())]
+    values = {n: {cells[n] for cells in lines} for n in range(word_place + 1, len(lines[0]))}
+    filled = [n for n, x in values.items() if not x <= {"-", "_"}]
+    entities = [n for n in filled if all(map(ENTITY_TAG.fullmatch, values[n]))]
+    if word_place:  # the layouts with numbers have no usual place
+        return entities or filled
+    return (entities or filled)[-1:]  # as in the shared tasks of 2000 to 2003

@@ -1,0 +1,76 @@
+"""The rows of a Parquet file, with the names of classes that `datasets` keeps in its schema."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from sunformer.data.columns import Wanted, tagged_words
+from sunformer.data.readers import Row
+from sunformer.errors import UserError
+
+
+def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> Iterator[Row]:
+    """Yields the rows. Only the columns that are used are read, and the others hold None."""
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise UserError(f"{path} needs pyarrow: pip install 'sunformer[parquet]'") from None
+
+    def cells(column: pyarrow.ChunkedArray) -> list[object]:
+        try:
+            return column.to_pylist()
+        except (ValueError, OverflowError):  # such as a time that is finer than Python's
+            return column.cast(pyarrow.string()).to_pylist()
+
+    try:
+        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            schema, numbers = file.schema_arrow, itertools.count(1)
+            blank = dict.fromkeys([*schema.empty_table().flatten().column_names, *schema.names])
+            try:
+                chosen = wanted.choose(list(blank))
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from None
+            words = [x for x in tagged_words(list(blank))[:1] if x and chosen.label]
+            used = list(dict.fromkeys([*chosen.used(), *words]))
+            nested = list(filter(None, (chosen.text, chosen.tools)))
+            label = chosen.label or ""
+            classes = _class_names(schema.metadata or {}, label) if names_classes else None
+            for batch in file.iter_batches(1024, columns=used):
+                table = pyarrow.Table.from_batches([batch])
+                found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
+                for row in zip(*found, strict=True):
+                    number, own = next(numbers), dict(zip(used, row, strict=True))
+                    own |= {name: _without_nulls(own[name]) for name in nested}
+                    if classes:
+                        own[label] = _named(own[label], classes)
+                    yield f"{path}, row {number}", number, blank | own
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
+
+
+def _without_nulls(cell: object) -> object:
+    """Parquet gives an object every field that any row has, such as another call's arguments."""
+    if isinstance(cell, dict):
+        return {key: _without_nulls(x) for key, x in cell.items() if x is not None}
+    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell
+
+
+def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | None:
+    """The names of a column that is a `ClassLabel`, or a list of them."""
+    try:
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return list(map(str, feature["names"]))
+    except (LookupError, ValueError, TypeError, AttributeError):  # it has none
+        return None
+
+
+def _named(cell: object, classes: Sequence[str]) -> object:
+    """A class's name for its number. -1 is how `datasets` writes that there is none."""
+    if isinstance(cell, list):
+        return [_named(x, classes) for x in cell]
+    if not isinstance(cell, int):
+        return cell
+    return classes[cell] if 0 <= cell < len(classes) else None

@@ -1,0 +1,145 @@
+"""Finds a run's training and validation files, where folders or files are named for their split."""
+
+import collections
+import dataclasses
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from sunformer.data.corpora import PREFIX
+from sunformer.data.sources import PICTURE, DataConfig, Source
+from sunformer.errors import UserError
+from sunformer.files import text_blocks
+
+log = logging.getLogger("sunformer")
+
+_SPLITS = dict.fromkeys(("train", "training"), "train")
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "testa"), "validation")
+_SPLITS |= dict.fromkeys(("test", "testing", "testb"), "test")
+
+Opener = Callable[[DataConfig, str], Source]
+
+
+def open_splits(config: DataConfig, opener: Opener, field: str = "data.path") -> list[Source]:
+    """Opens the training data, and then the validation data if there is any of its own.
+
+    No file that is named for validation or for testing is ever trained on beside `train`.
+    """
+    whole, given = opener(config, field), _given_validation(config, opener)
+    if given and given.files.keys() != whole.files.keys():
+        held_out = {path.resolve() for path in given.files}
+        whole = _with_files(whole, [x for x in whole.files if x.resolve() not in held_out])
+    splits = split_files(whole)
+    if not splits:
+        return [whole, given] if given else [whole]
+    if "train" not in splits:
+        raise UserError(
+            f"{whole.name} has files for {' and '.join(splits)}, and none for training; give the "
+            f"one to train on as {field}"
+        )
+    train = _split_source(whole, splits.pop("train"))
+    if not given and "validation" in splits:
+        given = _split_source(whole, splits.pop("validation"))
+        log.info("Validating on %s", _shown(list(given.files)))
+    for paths in splits.values():
+        log.info("Not training on %s", _shown(paths))
+    return [train, given] if given else [train]
+
+
+def refuse_splits(source: Source) -> None:
+    """For metrics, which over several splits at once would mean nothing."""
+    if splits := split_files(source):
+        example = _shown(splits.get("test") or splits["validation"])
+        raise UserError(
+            f"{source.name} holds the splits {' and '.join(splits)}; give one, such as {example}"
+        )
+
+
+def split_files(source: Source) -> dict[str, list[Path]]:
+    """The files of each split, if the source has more than one split."""
+    if source.config.path.startswith(PREFIX):
+        return {}
+    is_pictures = PICTURE in source.files.values()
+    found = collections.defaultdict[str | None, list[Path]](list)
+    for path, folders in source.folders().items():
+        names = folders[:1] if is_pictures else (*folders, path.name)
+        found[next(filter(None, map(_split_of, names)), None)].append(path)
+    others = [x for x in found.pop(None, []) if not x.name.lower().startswith(("readme", "licen"))]
+    # Among other texts or classes, train.py and test.py, or trains and cars, are just names.
+    has_classes = is_pictures and any(x.parent.parent != source.top for x in found.get("train", []))
+    if len(found) < 2 or (others and (source.is_plain or (is_pictures and not has_classes))):
+        return {}
+    if others:
+        raise UserError(
+            f"{source.name} has files that are named for their split, and {others[0]}, which is "
+            f"not; name the files of one split in {source.field}"
+        )
+    return {split: paths for split, paths in found.items() if split}
+
+
+def require_class_folders(source: Source) -> None:
+    """Refuses pictures whose first folders may not be their classes."""
+    if PICTURE not in source.files.values():
+        return
+    inner = collections.Counter(x for _, x in {x[:2] for x in source.folders().values() if x[1:]})
+    repeated = sorted(name for name, count in inner.items() if count > 1)
+    if len(repeated) > 1:
+        raise UserError(
+            f"in {source.name}, the folders {repeated[0]!r} and {repeated[1]!r} repeat inside "
+            f"others, so either level could be the classes; set {source.field} to the folder right "
+            "above the classes, or to a table with the columns path and label"
+        )
+    for table in source.left_out:
+        start = "" if table.suffix == ".parquet" else next(text_blocks(table), "")
+        names = set(re.findall(r"[^\s,;\"'/\\]+", start))
+        if any(x.name in names or x.stem in names for x in source.files):
+            raise UserError(
+                f"{table} names these pictures, and may hold their labels; set {source.field} to "
+                "it, or to a glob of the pictures alone if their folders are the classes"
+            )
+
+
+def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
+    if config.validation_path is None:
+        if config.validation_target_path is not None:
+            raise UserError("data.validation_target_path needs data.validation_path")
+        return None
+    if (config.target_path is None) != (config.validation_target_path is None):
+        raise UserError("data.target_path and data.validation_target_path must be set together")
+    own = dataclasses.replace(
+        config, path=config.validation_path, target_path=config.validation_target_path
+    )
+    source = opener(own, "data.validation_path")
+    if own.path != config.path:
+        refuse_splits(source)
+    return source
+
+
+def _split_of(name: str) -> str | None:
+    """The split that a word of the name stands for, if just one does."""
+    splits = {_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _with_files(source: Source, paths: list[Path]) -> Source:
+    if not paths:
+        raise UserError(f"every file of {source.name} is in data.validation_path too")
+    targets = dict(zip(source.files, source.targets, strict=False))
+    files = {path: source.files[path] for path in paths}
+    return dataclasses.replace(source, files=files, targets=[targets[x] for x in paths if targets])
+
+
+def _split_source(whole: Source, paths: list[Path]) -> Source:
+    """Pictures take their classes from the folders inside their split's."""
+    source = _with_files(whole, paths)
+    if PICTURE not in source.files.values():
+        return source
+    tops = sorted({whole.top / path.relative_to(whole.top).parts[0] for path in paths})
+    if len(tops) > 1:
+        raise UserError(f"both {tops[0]} and {tops[1]} are one split; give one as {whole.field}")
+    return dataclasses.replace(source, config=dataclasses.replace(source.config, path=str(tops[0])))
+
+
+def _shown(paths: list[Path]) -> str:
+    return str(paths[0]) + (f" and {len(paths) - 1} more files" if len(paths) > 1 else "")

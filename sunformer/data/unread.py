@@ -1,0 +1,185 @@
+"""The columns that a task would not read, and which of them it may not pass over."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from sunformer.data.columns import Chosen, column_key
+from sunformer.data.conll import ENTITY_TAG
+from sunformer.data.readers import Cells, Notes, lines
+from sunformer.data.records import first_choice, is_chat, read_rows, wanted_columns
+from sunformer.data.sources import Source
+from sunformer.errors import UserError
+
+_SAMPLED_FILES, _SAMPLED_ROWS, _SAMPLED_LINES = 16, 10_000, 64
+
+
+class _Names:
+    """Column names by a pattern over their words, so `PhraseId` and `phrase id` are `phrase_id`."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = re.compile(pattern, re.VERBOSE)
+
+    def __contains__(self, column: str) -> bool:
+        spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", column)
+        return bool(self._pattern.fullmatch("_".join(re.findall(r"[^\W_]+", spaced.lower()))))
+
+
+# Never a target: a table's unnamed index, identifiers, addresses and times.
+_BOOKKEEPING = _Names(r"""
+    | unnamed.* | index(_level_\d)? | row(_number)? | meta(data)?(_.*)?
+    | (?!(label|class|category|intent|topic|tag|target)_)(.*_)?(id|idx|uid|uuid|guid)
+    | (.*_)?(url|uri|link|hash) | path | file(_?(name|path))?
+    | date(_?time)? | time(_?stamp)? | (created|updated)(_at)?
+""")
+# These describe a corpus's documents. A language model passes them over, and a classifier asks.
+_PROVENANCE = _Names(r"""
+    source | title | author | lang(uage)?(_score)? | domain | dump | licen[cs]e | year | length
+    | (num|n)_(tokens|words|chars) | (token|word)_count
+""")
+# These bear on the loss, whatever the target is.
+_WEIGHTS = _Names("((sample|loss|example|instance)_)?weights? | (loss|label|completion)_mask")
+_SPLITS = _Names("split | set | partition | is_(train|test|val|valid|validation)")
+_PREFERENCES = _Names("(.*_)?(chosen|rejected)(_.*)?")
+_MORE_INPUT = _Names("""
+    system(_prompt)? | instruction | context | input | history | hypothesis
+    | (text|sentence)_?(pair|2|b)
+""")
+
+
+class Columns(NamedTuple):
+    chosen: Chosen
+    has_chats: bool
+    has_words: bool  # whether a text is a list of them
+    unread: list[str]  # without those that are bookkeeping, always empty, or to be ignored
+
+
+def survey(source: Source) -> Columns | None:
+    """Finds the columns of a source's first rows. None if it has no table with a row."""
+    cells: Cells = {}  # the first of each column that is not empty
+    wanted, first_place = wanted_columns(source), None
+    for path in _sampled_tables(source):
+        rows = itertools.islice(read_rows(source, path, wanted, Notes()), _SAMPLED_ROWS)
+        for where, _, row in rows:
+            first_place = first_place or where
+            cells |= {name: x for name, x in row.items() if _is_empty(cells.get(name))}
+            if source.files[path] == "parquet":  # whose unused cells were not read
+                cells |= {name: "?" for name, x in cells.items() if x is None}
+                break
+    if first_place is None:
+        return None
+    try:
+        chosen = first_choice(wanted, cells)
+    except UserError as error:
+        raise UserError(f"{first_place}: {error}") from None
+    text = cells.get(chosen.text or "")
+    has_chats = is_chat(chosen.text or "", text)
+    has_words = isinstance(text, list) and not has_chats
+    if not has_chats:
+        chosen = chosen._replace(tools=None, system=None)
+
+    unused = [name for name in cells if name not in chosen.used() and not wanted.ignores(name)]
+    unread = [
+        name
+        for name in unused
+        if not (_is_empty(cells[name]) or name in _BOOKKEEPING or "*" in wanted.ignored)
+        and not any(other.startswith(f"{name}.") for other in cells)  # its fields stand for it
+    ]
+    return Columns(chosen, has_chats, has_words, unread)
+
+
+def possible_targets(columns: Columns, *, for_language_model: bool = False) -> list[str]:
+    """The unread columns that could be what the model is to predict."""
+    harmless = [_WEIGHTS, _SPLITS, _MORE_INPUT, _PREFERENCES]
+    if for_language_model:
+        harmless.append(_PROVENANCE)
+    return [name for name in columns.unread if not any(name in x for x in harmless)]
+
+
+def describes_a_document(column: str) -> bool:
+    """Whether it has a name such as `source`, which may be a label but seldom is."""
+    return column in _PROVENANCE
+
+
+def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> None:
+    """Refuses an unread column that would change what carries the loss, or what the model sees."""
+    chosen, config = columns.chosen, source.config
+
+    def refuse(column: str, cause: str, remedy: str) -> None:
+        raise UserError(
+            f"{source.name} has a column {column!r}, {cause}; {remedy}, or set "
+            f"{source.setting('ignore_columns')}={column!r} to go without it"
+        )
+
+    for name in columns.unread:
+        if name in _PREFERENCES and not config.target_column:
+            remedy = f"set {source.setting('target_column')} to learn the chosen answers"
+            refuse(name, "and no task learns from preferences", remedy)
+        if name in _MORE_INPUT and not config.text_column and chosen.text:
+            remedy = f"name it in {source.setting('template')} or {source.setting('pair_column')}"
+            refuse(name, "which the model would not see", remedy)
+        if name in _WEIGHTS and _varies(source, name):
+            refuse(name, "and records have no weights here", "leave out the records of weight 0")
+        if name in _SPLITS and _varies(source, name):
+            refuse(name, "whose splits would be mixed", "save each split as a file of its own")
+
+    label, has_answers = chosen.label, chosen.target or columns.has_chats
+    is_unread = not reads_label and label not in chosen.fields.values()
+    if label and is_unread and has_answers and _varies(source, label):
+        refuse(label, "which may say that an answer is bad", "keep only the good answers")
+
+
+def refuse_tables_as_text(source: Source) -> None:
+    """Refuses plain text whose files all look like tables under another suffix."""
+    if source.config.format != "auto" or source.targets:
+        return
+    formats = {_likely_format(path) for path in itertools.islice(source.files, _SAMPLED_FILES)}
+    if len(formats) == 1 and (likely := formats.pop()):
+        raise UserError(
+            f"{source.name} is plain text by its suffix, but looks like a table; set "
+            f"{source.setting('format')} to {likely}, or to text"
+        )
+
+
+def _likely_format(path: Path) -> str | None:
+    try:
+        top = [x.strip() for x in itertools.islice(lines(path), _SAMPLED_LINES) if x.strip()]
+    except UserError:  # running text may have lines of any length
+        return None
+    if len(top) < 4:
+        return None
+    if all(line.startswith("{") and line.endswith("}") for line in top):
+        return "jsonl"
+    if all(len(x.split()) > 1 and ENTITY_TAG.fullmatch(x.split()[-1]) for x in top):
+        return "conll"
+    tab_counts = {line.count("\t") for line in top}
+    if len(tab_counts) == 1 and tab_counts != {0}:
+        return "tsv"
+    header = [column_key(name.strip('"')) for name in re.split("[,;|]", top[0])]
+    return "csv" if len(header) > 1 and {"text", "label", "prompt"} & set(header) else None
+
+
+def _sampled_tables(source: Source) -> list[Path]:
+    tables = [path for path, format in source.files.items() if format not in ("text", "picture")]
+    return tables[:: max(len(tables) // _SAMPLED_FILES, 1)]
+
+
+def _is_empty(cell: object) -> bool:
+    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
+
+
+def _varies(source: Source, column: str) -> bool:
+    """Whether a column has two values anywhere in the source."""
+    values = _cells(source, column)
+    first = next(values, None)
+    return any(x != first for x in values)
+
+
+def _cells(source: Source, column: str) -> Iterator[object]:
+    for path, format in source.files.items():
+        wanted = wanted_columns(source, [column] if format == "parquet" else [])
+        for _, _, row in read_rows(source, path, wanted, Notes()):
+            if not _is_empty(row.get(column)):
+                yield row[column]

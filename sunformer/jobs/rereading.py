@@ -1,0 +1,123 @@
+"""How a resumed run reads its data: as it began, but for what later releases have corrected."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from sunformer.config.fields import Config
+from sunformer.config.files import updated
+from sunformer.data.dataset import DATA_VERSION, Dataset
+from sunformer.data.pairs import truncates_left
+from sunformer.data.readers import Notes
+from sunformer.data.records import read_records
+from sunformer.data.sources import Source
+from sunformer.data.targets import are_numbered
+from sunformer.errors import UserError
+from sunformer.files import JsonObject
+from sunformer.infer.saved import saved_config
+from sunformer.models.architecture import Architecture
+from sunformer.store.checkpoints import Checkpoint
+
+log = logging.getLogger("sunformer")
+
+_HEAD_FIELDS = ("labels", "label_task")
+_EXAMPLE_FIELDS = (
+    *("text_column", "pair_column", "label_column", "target_column", "template"),
+    *("completion_only", "validation_fraction", "seed"),
+)
+
+
+def rules_of(saved: Checkpoint | None, config: Config) -> JsonObject:
+    """What `Dataset.rules` gave when the run began, or what a new run starts with."""
+    if saved is None:
+        return {"version": DATA_VERSION, "in_epochs": config.train.epochs is not None}
+    rules = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
+    if rules["version"] > DATA_VERSION:
+        raise UserError(f"the run's data version {rules['version']} needs a newer sunformer")
+    return rules
+
+
+def as_it_began(config: Config, saved: Checkpoint) -> Config:
+    """Fills in the task, the labels and the format that the run found, where they are left open."""
+    before, found = saved_config(saved), {}
+    if config.task == "auto":
+        found["task"] = before.task
+    if config.data.label_column is None and before.data.label_column:
+        found["data.label_column"] = before.data.label_column
+    if config.data.format == "auto" and before.data.format == "text":
+        found["data.format"] = "text"
+    return updated(config, found)
+
+
+def _saved_head(saved: Checkpoint | None) -> JsonObject:
+    stored = saved.info.get("architecture") if saved else None
+    if not stored:
+        return {}
+    return {name: getattr(Architecture.from_json(stored), name) for name in _HEAD_FIELDS}
+
+
+def with_saved_head(a: Architecture, saved: Checkpoint | None) -> Architecture:
+    """Gives a model the classes that its run has been learning."""
+    return dataclasses.replace(a, **_saved_head(saved))
+
+
+def has_numbered_classes(saved: Checkpoint | None) -> bool:
+    return are_numbered(_saved_head(saved).get("labels", ()))
+
+
+def is_corrected(
+    saved: Checkpoint | None,
+    config: Config,
+    a: Architecture,
+    dataset: Dataset,
+    sources: Sequence[Source],
+) -> bool:
+    """Whether the run's own files give other examples now, since an earlier release misread them.
+
+    The log then says so. The next checkpoint has the corrected data's fingerprint.
+    """
+    if saved is None or saved.info["data_sha256"] == dataset.fingerprint:
+        return False
+    version, before = rules_of(saved, config)["version"], saved_config(saved)
+    is_same_data = (
+        before.task in ("auto", config.task)
+        and _file_names(before) == _file_names(config)
+        and all(getattr(before.data, x) == getattr(config.data, x) for x in _EXAMPLE_FIELDS)
+    )
+    if not (is_same_data and _may_have_been_misread(version, dataset, sources)):
+        return False
+    if _saved_head(saved).get("labels", ()) != a.labels:
+        raise UserError(
+            f"the run learned other classes than {sources[0].name} has, since an earlier release "
+            "misread it or since it has changed; train again in a new workdir"
+        )
+    if saved.step < config.train.steps or config.train.epochs:
+        log.warning(
+            "This release reads %s more correctly than the one that began the run, and goes on "
+            "with the corrected data. Validation may not be comparable across this step",
+            sources[0].name,
+        )
+    return True
+
+
+def _file_names(config: Config) -> list[str]:
+    """They stay the same when the data is moved."""
+    data = config.data
+    return [Path(x or "").name for x in (data.path, data.validation_path, data.target_path)]
+
+
+def _may_have_been_misread(version: int, dataset: Dataset, sources: Sequence[Source]) -> bool:
+    """False where that version's reading is still right, so that only the files can differ."""
+    if version != 3:
+        return version < 3
+    for source in sources:
+        formats = set(source.files.values())
+        is_folder = Path(source.config.path).expanduser().is_dir()
+        if formats & {"conll", "parquet"} or is_folder or len(source.files) > 1:
+            return True
+        if not source.is_plain:
+            first = next(read_records(source, Notes()))
+            if isinstance(first.text, list) or first.labels is not None:
+                return True
+    return truncates_left(dataset.tokenizer)

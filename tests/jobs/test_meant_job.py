@@ -1,0 +1,242 @@
+"""Data gives the job that was meant, or a refusal that names the setting which decides."""
+
+import json
+
+import numpy as np
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+import sunformer
+from sunformer.errors import UserError
+from sunformer.jobs.prepare import prepare
+
+MOODS = ["sad", "happy"]
+
+
+def rows(**columns):
+    """Each column is a function of the row's number."""
+    return [{name: make(n) for name, make in columns.items()} for n in range(40)]
+
+
+def text(n):
+    return f"text {n}"
+
+
+def mood(n):
+    return MOODS[n % 2]
+
+
+def save(path, table):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in table))
+    return str(path)
+
+
+@pytest.fixture
+def job(small_config, tmp_path):
+    def make(family, table, **changes):
+        path = table if isinstance(table, str) else save(tmp_path / "rows.jsonl", table)
+        return prepare(small_config(model__family=family, data__path=path, **changes))
+
+    return make
+
+
+def test_banking77_gives_a_classifier(job, public_data):
+    found = job("bert", str(public_data("banking77/train.csv")))
+    assert (found.config.task, found.config.data.label_column) == ("classification", "category")
+    assert len(found.architecture.labels) == 77
+    whole = job("bert", str(public_data("banking77")))  # with test.csv beside it
+    assert whole.dataset.fingerprint == found.dataset.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("table", "task"),
+    [
+        (rows(text=text, category=lambda n: MOODS[n > 30]), "classification"),
+        (rows(PhraseId=int, text=text, url=text, mood=mood), "classification"),
+        (rows(text=text, keyword=text, target=lambda n: n % 2), "classification"),
+        (rows(text=text, intents=lambda n: MOODS[: n % 3]), "multi_label"),
+        (rows(text=text, label=lambda n: str(MOODS[: n % 3])), "multi_label"),
+        (rows(text=text, label=lambda n: ["5.0", "1.6", "3.25"][n % 3]), "regression"),
+        (rows(text=text, score=lambda n: n / 7), "regression"),
+        (rows(text=text, label=lambda n: n % 5 + 1), "classification"),
+        (rows(id=int, text=text, note=lambda _: None), "masked_token"),
+        (
+            rows(text=lambda n: text(n) + " a" * (n % 2), label=lambda n: "O B-x" + " O" * (n % 2)),
+            "token_classification",
+        ),
+    ],
+)
+def test_an_encoder_learns_the_only_column_that_could_be_its_target(job, table, task):
+    assert job("bert", table).config.task == task
+
+
+PREFERENCES = rows(prompt=text, chosen=lambda _: "yes", rejected=lambda _: "no")
+ANSWERS = {"prompt": text, "completion": mood}
+
+
+@pytest.mark.parametrize(
+    ("family", "table", "message", "remedy"),
+    [
+        (
+            "bert",
+            rows(text=text, a=mood, b=mood),
+            "'a', 'b'.*label_column",
+            {"data__label_column": "b"},
+        ),
+        ("bert", rows(text=text, title=text), "task=masked_token", {"task": "masked_token"}),
+        (
+            "bert",
+            rows(text=text, label=lambda n: 1000 * n + 7),
+            "task=regression",
+            {"task": "regression"},
+        ),
+        ("bert", rows(text=text, label=lambda n: f"{n},5"), "1234.5", {"task": "classification"}),
+        (
+            "bert",
+            rows(text=text, label=lambda n: ["a", "b", "a,b"][n % 3]),
+            "multi_label",
+            {"task": "multi_label"},
+        ),
+        (
+            "bert",
+            rows(text=text, text_pair=text, label=mood),
+            "pair_column",
+            {"data__pair_column": "text_pair"},
+        ),
+        (
+            "bert",
+            rows(text=text, label=mood, split=lambda n: n > 30),
+            "'split'",
+            {"data__ignore_columns": "split"},
+        ),
+        (
+            "gpt2",
+            rows(text=text, label=mood),
+            "label_column.*task=next_token",
+            {"task": "next_token"},
+        ),
+        (
+            "gpt2",
+            rows(prompt=text, answer=mood),
+            "target_column",
+            {"data__target_column": "answer"},
+        ),
+        ("gpt2", PREFERENCES, "'chosen'.*target_column", {"data__target_column": "chosen"}),
+        (
+            "gpt2",
+            rows(**ANSWERS, label=lambda n: n > 9),
+            "answer is bad",
+            {"data__ignore_columns": "label"},
+        ),
+        (
+            "gpt2",
+            rows(**ANSWERS, weight=lambda n: int(n < 39)),
+            "'weight'",
+            {"data__ignore_columns": "*"},
+        ),
+        ("t5", rows(text=text, summary=text), "target_column", {"data__target_column": "summary"}),
+    ],
+)
+def test_data_that_could_mean_two_jobs_needs_a_setting(job, family, table, message, remedy):
+    with pytest.raises(UserError, match=message) as refusal:
+        job(family, table)
+    assert "\n" not in str(refusal.value)
+    job(family, table, **remedy)
+
+
+@pytest.mark.parametrize(
+    ("family", "table", "changes", "message"),
+    [
+        ("gpt2", PREFERENCES, {"task": "next_token"}, "preferences"),
+        (
+            "gpt2",
+            rows(text=text, y=mood),
+            {"task": "next_token", "data__label_column": "y"},
+            "not use",
+        ),
+        ("bert", rows(text=text, y=text), {"data__target_column": "y"}, "no decoder"),
+        ("bert", [{"text": "a"}, *rows(text=text, label=mood)], {}, "line 1: there is no label"),
+    ],
+)
+def test_a_target_is_never_dropped(job, family, table, changes, message):
+    with pytest.raises(UserError, match=message):
+        job(family, table, **changes)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        rows(id=int, url=text, title=text, text=text, meta=lambda n: {"set": mood(n)}),
+        rows(**ANSWERS, category=mood, split=lambda _: "train", weight=lambda _: 1.0),
+    ],
+)
+def test_a_decoder_passes_over_what_describes_its_documents(job, table):
+    assert job("gpt2", table).config.task == "next_token"
+
+
+@pytest.mark.parametrize(
+    ("files", "family", "message"),
+    [
+        ({"a.txt": "fine\tgood\n" * 9}, "bert", "looks like a table; set data.format to tsv"),
+        ({"train.txt": "EU B-ORG\nsays O\n\n" * 9}, "bert", "data.format to conll"),
+        ({"a.txt": '{"text": "a"}\n' * 9}, "gpt2", "data.format to jsonl"),
+        ({"a.json": '{\n"data": [{"text": "a"}]}'}, "gpt2", "neither an array.*data.format=text"),
+        ({"a.csv": "text\na\n", "b.txt": "b"}, "gpt2", "both tables.*data.format=text"),
+        ({"pos/a.txt": "a", "neg/a.txt": "b"}, "bert", "'neg', 'pos', could be classes"),
+        ({"valid.txt": "a", "test.txt": "b"}, "gpt2", "none for training"),
+    ],
+)
+def test_files_that_may_not_be_running_text_are_refused(job, tmp_path, files, family, message):
+    for name, content in files.items():
+        (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content)
+    with pytest.raises(UserError, match=message):
+        job(family, str(tmp_path / "data"))
+
+
+@pytest.mark.parametrize("name", ["{}.jsonl", "{}/part-0.jsonl", "data-{}-0001.jsonl"])
+def test_files_of_splits_keep_their_roles(job, tmp_path, name):
+    table = rows(text=text, label=mood)
+    for split, count in {"train": 30, "dev": 6, "test": 40}.items():
+        save(tmp_path / "data" / name.format(split), table[:count])
+    data = job("bert", str(tmp_path / "data")).dataset
+    assert (len(data.train.members), len(data.validation.members)) == (30, 6)
+
+
+def test_a_validation_file_inside_the_training_folder_is_not_trained_on(job, tmp_path):
+    save(tmp_path / "data/a.jsonl", rows(text=text, label=mood))
+    held_out = save(tmp_path / "data/b.jsonl", rows(text=text, label=mood)[:4])
+    data = job("bert", str(tmp_path / "data"), data__validation_path=held_out).dataset
+    assert (len(data.train.members), len(data.validation.members)) == (40, 4)
+
+
+def test_numbered_classes_get_the_files_own_names_or_the_users(small_config, tmp_path):
+    tags = ["O", "B-x"]  # and the model has them in the other order
+    numbered = rows(tokens=lambda n: ["a", "b"][n % 2 :], ner_tags=lambda n: [0, 1][n % 2 :])
+    feature = {"feature": {"names": tags, "_type": "ClassLabel"}, "_type": "Sequence"}
+    about = {"huggingface": json.dumps({"info": {"features": {"ner_tags": feature}}})}
+    table = pyarrow.Table.from_pylist(numbered).replace_schema_metadata(about)
+    parquet.write_table(table, path := tmp_path / "a.parquet")
+    learning = {"train__steps": 30, "optimizer__learning_rate": 0.01, "model__family": "bert"}
+    files = {"data__path": str(path), "data__validation_path": str(path)}
+    sunformer.train(small_config(**files, **learning), tmp_path / "run")
+
+    model = sunformer.load_model(tmp_path / "run")
+    assert model.architecture.labels == ("B-x", "O")
+    assert sunformer.evaluate(model, path)["entity_f1"] == 1
+    bare = save(tmp_path / "a.jsonl", numbered)
+    with pytest.raises(UserError, match=r"the labels are numbers.*label_names"):
+        sunformer.evaluate(model, bare)
+    assert sunformer.evaluate(model, bare, label_names="O,B-x")["entity_f1"] == 1
+
+
+def test_a_decoder_is_not_evaluated_on_labels(small_config, tmp_path):
+    path = save(tmp_path / "a.jsonl", rows(text=text, mood=mood))
+    sunformer.train(
+        small_config(data__path=path, task="next_token", train__steps=1), tmp_path / "run"
+    )
+    with pytest.raises(UserError, match="would not use label_column='mood'"):
+        sunformer.evaluate(tmp_path / "run", path, label_column="mood")
+    assert np.isfinite(sunformer.evaluate(tmp_path / "run", path)["loss"])
