@@ -186,10 +186,10 @@ def _sample(source: Source) -> list[Record]:
 def _task_of_labels(source: Source, head: LabelTask | None) -> LabelTask:
     """What the labels are for, by their form. A model's own head decides where that leaves two."""
     records = _sample(source)
-    if any(record.words is not None and record.labels is not None for record in records):
-        return "token_classification"
-    if any(record.labels is not None for record in records) or head == "multi_label":
-        return "multi_label"
+    if records and records[0].labels is not None:
+        return "multi_label" if records[0].words is None else "token_classification"
+    if head == "multi_label":
+        return head
     labels = {record.label for record in records if record.label}
     if _are_tags(records):
         return "token_classification"
