@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
+from sunformer.cleanup import cleaning_up
 from sunformer.errors import UserError
 
 PathName: TypeAlias = str | os.PathLike[str]
@@ -119,15 +120,13 @@ def replacing(path: Path, *, binary: bool = False, private: bool = False) -> Ite
     partial = path.with_name(f".{path.name[:40]}.{os.urandom(8).hex()}.partial")
     opener = functools.partial(os.open, mode=0o600 if private else 0o666)
     text = {} if binary else {"encoding": "utf-8", "errors": "backslashreplace"}
-    try:
+    with cleaning_up(lambda: partial.unlink(missing_ok=True)):
         with open(partial, "xb" if binary else "x", opener=opener, **text) as file:  # type: ignore[call-overload]
             if not private:
                 with contextlib.suppress(OSError):  # nothing is replaced, or there are no modes
                     partial.chmod(path.stat().st_mode & 0o777)
             yield file
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, text: str, *, private: bool = False) -> None:

@@ -15,15 +15,16 @@ result with --config.precision.policy=FILE.
 """
 
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from sunformer.cli.shared import Flags
 from sunformer.infer.loading import load_model
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data
-from sunformer.jobs.outputs import out_file
+from sunformer.jobs.outputs import inputs_of, out_file, print_summary, writing
 from sunformer.precision.calibration import DTYPES
-from sunformer.store.workdir import to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -31,9 +32,13 @@ def run(arguments: Sequence[str]) -> None:
     given = flags.choice("dtype", "float16", [*DTYPES, "int4"]).parse(arguments)
     model = load_model(given.model, policy="int8" if given.dtype == "int4" else "float32")
     source = open_data(model, given.data, flags.reading())
-    path = out_file(given.out, source)
+    path = out_file(given.out, inputs_of(model.stored, source))
     result = calibrate_model(model, source, given.dtype, given.batches, given.budget)
-    result.policy.save(path)
+    with tempfile.TemporaryDirectory() as scratch:  # `save` replaces what it is given
+        result.policy.save(Path(scratch, "policy"))
+        text = Path(scratch, "policy").read_text(encoding="utf-8")
+    with writing(path) as file:
+        file.write(text)
     print(result, file=sys.stderr)
     answer = {"policy": str(path), "promoted": list(result.promoted), "reasons": result.promoted}
-    print(to_json_text(answer))
+    print_summary(answer, path)

@@ -1,8 +1,8 @@
 """usage: sunformer export --model=M --format=hf|peft|gguf|stablehlo --out=DIR
 
-Writes a new folder with the model in float32 and its tokenizer: for Transformers, as one GGUF file
-for llama.cpp, or as a `jax.export` program that runs without sunformer. These merge any adapters
-into the weights, and peft writes those alone.
+Fills a new or empty folder with the model in float32 and its tokenizer: for Transformers, as one
+GGUF file for llama.cpp, or as a `jax.export` program that runs without sunformer. These merge any
+adapters into the weights, and peft writes those alone.
 
 <model>
 """

@@ -14,9 +14,11 @@ from collections.abc import Sequence
 
 from sunformer.cli.shared import Flags
 from sunformer.jobs.inputs import NEW_TOKENS
+from sunformer.jobs.outputs import print_summary
 from sunformer.jobs.predict import predict
 
 
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model", "data", "out").with_data().with_search(NEW_TOKENS).texts("keep")
-    flags.call(predict, arguments)
+    given = flags.parse(arguments)
+    print_summary(predict(**given.flag_values_dict()), given.out)

@@ -13,8 +13,8 @@ from sunformer.analysis import comparison, report
 from sunformer.analysis.history import History, read_history
 from sunformer.cli.shared import Flags
 from sunformer.errors import UserError
-from sunformer.files import JsonObject, write_atomically
-from sunformer.store.workdir import refuse_overwriting, to_json_text
+from sunformer.files import JsonObject
+from sunformer.jobs.outputs import out_file, print_summary, writing
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -24,12 +24,14 @@ def run(arguments: Sequence[str]) -> None:
     if not runs:
         raise UserError("report needs one workdir, or several to compare: sunformer report DIR...")
     usual = runs[0].workdir / ("comparison.html" if runs[1:] else "report.html")
-    refuse_overwriting(out := Path(given.out).expanduser() if given.out else usual)
+    out = out_file(given.out or usual, {})  # which refuses the files of any run
+    page = comparison.page(runs) if runs[1:] else report.page(runs[0])
     try:
-        write_atomically(out, comparison.page(runs) if runs[1:] else report.page(runs[0]))
+        with writing(out) as file:
+            file.write(page)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}; give another --out") from None
-    print(to_json_text({"report": str(out)} | (_compared(runs) if runs[1:] else _alone(runs[0]))))
+    print_summary({"report": str(out)} | (_compared(runs) if runs[1:] else _alone(runs[0])), out)
 
 
 def _alone(run: History) -> JsonObject:

@@ -1,17 +1,21 @@
 """`sunformer.export`, which `sunformer export` calls."""
 
 import contextlib
-import tempfile
+import os
+import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from sunformer.cleanup import cleaning_up
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName, path_text
 from sunformer.infer.export import FORMATS, write_files
 from sunformer.infer.loading import open_model
 from sunformer.infer.model import Model
 from sunformer.infer.stored import StoredModel
+from sunformer.models.hub.repository import ADAPTER_CONFIG
+from sunformer.perf.machine import follow_cpu_quota
 
 
 def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> JsonObject:
@@ -27,29 +31,56 @@ def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> Jso
     if format not in FORMATS:
         raise UserError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
     folder = Path(path_text(out, "out")).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or _entries(folder)):
+        found = f", as it holds {_entries(folder)[0]}" if folder.is_dir() else ""
         raise UserError(
-            f"{argument('out')}={out} exists and is not an empty folder; choose a new one"
+            f"{argument('out')}={out} exists and is not an empty folder{found}; choose a new one"
         )
+    follow_cpu_quota()
     stored = model.stored if isinstance(model, Model) else open_model(path_text(model, "model"))
     return {"format": format, "out": str(folder), "files": write_folder(stored, format, folder)}
 
 
+def _entries(folder: Path) -> list[str]:
+    """Lists a folder's names, without the one that a new ext4 volume starts with."""
+    return sorted(path.name for path in folder.iterdir() if path.name != "lost+found")
+
+
 def write_folder(model: StoredModel, format: str, out: Path) -> list[str]:
-    """Makes the folder whole or not at all, and returns the names of its files."""
+    """Writes all of the files or none, and returns their names.
+
+    A folder that exists is filled and not replaced: it may be a mount point or a working directory.
+    """
     out = out.absolute()
+    is_new = not out.exists()
+    scratch = (out.parent if is_new else out) / f".export.{os.urandom(8).hex()}.partial"
     new_parents = [folder for folder in out.parents if not folder.exists()]
+    moved: list[Path] = []
+
+    def clean() -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for path in moved:
+            path.unlink(missing_ok=True)
+        for folder in new_parents:
+            with contextlib.suppress(OSError):  # it was never made, or is no longer empty
+                folder.rmdir()
+
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-            (folder := Path(scratch, "partial")).mkdir()
-            write_files(model, format, folder)
-            folder.rename(out)
+        with cleaning_up(clean):
+            scratch.mkdir(parents=True)
+            write_files(model, format, scratch)
+            names = _entries(scratch)
+            if is_new:
+                scratch.rename(out)
+            elif _entries(out) != [scratch.name]:
+                raise OSError("something else has written to it meanwhile")
+            else:
+                # The config goes last, since it is what makes a folder a model.
+                for name in sorted(names, key=lambda name: name in ("config.json", ADAPTER_CONFIG)):
+                    moved.append(out / name)
+                    (scratch / name).rename(out / name)
+                moved.clear()
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot write {out}, so nothing was exported: {cause}") from None
-    finally:
-        for folder in [] if out.exists() else new_parents:
-            with contextlib.suppress(OSError):  # it was never made, or is no longer empty
-                folder.rmdir()
-    return sorted(path.name for path in out.iterdir())
+    return names

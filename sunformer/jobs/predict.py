@@ -12,12 +12,12 @@ from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import PICTURE
 from sunformer.errors import UserError
-from sunformer.files import JsonObject, PathName, replacing
+from sunformer.files import JsonObject, PathName
 from sunformer.infer.answers import answer
 from sunformer.infer.model import Model
 from sunformer.infer.prediction import predictions
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
-from sunformer.jobs.outputs import out_file
+from sunformer.jobs.outputs import inputs_of, out_file, writing
 from sunformer.precision.policy import Policy
 
 _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")
@@ -39,7 +39,8 @@ def predict(
     Args:
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`.
       data: a file, a folder or a glob.
-      out: a file of JSON Lines, unless its name ends in .csv or .tsv.
+      out: a file of JSON Lines, unless its name ends in .csv or .tsv. A link, a pipe or
+        /dev/stdout is written through.
       keep: the columns of `data` to copy to each result.
       policy: as for `load_model`, unless the model is loaded already.
       options: the columns, `template` and `format` of the data, and `generate`'s settings.
@@ -47,7 +48,7 @@ def predict(
     reading, search = split_options(options)
     model, notes, keep = loaded(model, policy), Notes(), [keep] if isinstance(keep, str) else keep
     source, a = open_data(model, data, reading), model.architecture
-    path = out_file(out, source)
+    path = out_file(out, inputs_of(model.stored, source, policy))
     delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
     if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
         raise UserError(f"{source.name} is empty: it has no records")
@@ -63,7 +64,7 @@ def predict(
             texts = {"path": record.text} if a.reads_pictures else texts
             yield _origin(record, texts | own, with_file) | texts | own
 
-    with replacing(path) as file:
+    with writing(path) as file:
         if delimiter:
             _write_table(file, rows(), delimiter)
         else:

@@ -14,7 +14,9 @@ import pytest
 from pyarrow import parquet
 
 import sunformer
-from sunformer.infer.stored import Usage
+from sunformer.infer.stored import StoredModel, Usage
+from sunformer.models.architecture import ModelConfig
+from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Packing
 
 SMALL = [f"--config.model.{x}" for x in ("layers=1", "width=32", "heads=2", "seq_len=32")]
@@ -108,10 +110,8 @@ numpy.save("logits", program.call(weights, tokens, numpy.int32([[1, 1, 0]]), tok
 @pytest.fixture
 def predict(command, tmp_path, monkeypatch):
     """`sunformer predict` on a file, by a model that repeats each text. Returns what it writes."""
-    model = SimpleNamespace(
-        stored=SimpleNamespace(usage=Usage()),
-        architecture=SimpleNamespace(labels=(), reads_pictures=False),
-    )
+    a = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=256))
+    model = SimpleNamespace(stored=StoredModel("m", a, dict, None, {}, Usage()), architecture=a)
     monkeypatch.setattr("sunformer.jobs.inputs.load_model", lambda *_, **__: model)
     monkeypatch.setattr(
         "sunformer.jobs.predict.predictions",
