@@ -37,13 +37,12 @@ def help_of(command: str) -> str:
 
 def _config_fields() -> str:
     """They are defined all over the package, so their list is kept in the cache."""
-    path = cache_folder() / "help" / code_version()
+    path = cache_folder("help") / code_version()
     with contextlib.suppress(OSError):
         return path.read_text(encoding="utf-8")
     from sunformer.cli.config_flags import describe_config
 
     text = describe_config()
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text)
+        write_atomically(path, text, private=True)
     return text

@@ -2,10 +2,10 @@
 
 import contextlib
 import copyreg
-import math
 import os
 import pickle
-from collections.abc import Callable, Hashable, Iterator
+import threading
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import jax
@@ -26,17 +26,6 @@ _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_
 # JAX 0.12 has this object in each array's type, and compares it by identity. With a copy of it, the
 # results of a loaded program would be of no other array's type.
 copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
-
-
-@contextlib.contextmanager
-def _outside_jaxs_cache() -> Iterator[None]:
-    """A program that came from there would lose its machine code when it was stored again."""
-    usual = jax.config.values[setting := "jax_persistent_cache_min_compile_time_secs"]
-    jax.config.update(setting, math.inf)
-    try:
-        yield
-    finally:
-        jax.config.update(setting, usual)
 
 
 def _dump(compiled: Compiled) -> bytes:
@@ -66,23 +55,35 @@ class KeptProgram:
         """If it `donates`, the first argument's memory is used for the results."""
         self._make, self._weights, self._key, self._donates = make, weights, key, donates
         self._loaded: dict[Hashable, Compiled] = {}
+        self._lock = threading.Lock()
 
     def __call__(self, *arguments: Tree) -> Tree:
         leaves, tree = jax.tree.flatten(arguments)
         form = tree, tuple(x if type(x) is int else (x.shape, x.dtype) for x in leaves)
-        if form not in self._loaded:
-            self._loaded[form] = self._program(str(form), arguments)
-            release_freed_memory()
+        with self._lock:
+            if form not in self._loaded:
+                self._loaded[form] = self._program(str(form), arguments)
+                release_freed_memory()
         return self._loaded[form](self._weights, *(x for x in arguments if type(x) is not int))
 
     def _program(self, form: str, arguments: tuple[Tree, ...]) -> Compiled:
-        def compile_to_keep() -> Compiled:
-            with _outside_jaxs_cache():
-                return self._lowered(arguments, "kept").compile()
-
         if path := self._path(form):
-            return kept(path, compile_to_keep, _dump, _load)
+            return kept(path, lambda: self._compile_afresh(arguments), _dump, _load)
         return self._lowered(arguments, "run").compile()
+
+    def _compile_afresh(self, arguments: tuple[Tree, ...]) -> Compiled:
+        """Compiles under a name that JAX's cache has never seen, and removes its copy from there.
+
+        A program from that cache would lose its machine code when it was stored again. Turning the
+        cache off would do so for every thread.
+        """
+        name = f"kept_{os.urandom(8).hex()}"
+        compiled = self._lowered(arguments, name).compile()
+        if folder := jax.config.values["jax_compilation_cache_dir"]:
+            with contextlib.suppress(OSError):
+                for path in Path(folder).glob(f"jit_{name}-*"):
+                    path.unlink()
+        return compiled
 
     def _lowered(self, arguments: tuple[Tree, ...], name: str) -> Lowered:
         """The name is part of its key in JAX's cache."""

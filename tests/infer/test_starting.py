@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +81,7 @@ def test_a_program_that_is_kept_twice_still_runs(request):
             lambda: lambda w, x: jax.numpy.tanh(w * x) / 3, np.ones(9), key, False
         )
         np.testing.assert_allclose(program(np.ones(9)), np.tanh(1) / 3, rtol=1e-6)
+    assert not list(Path(jax.config.values["jax_compilation_cache_dir"]).glob("jit_kept*"))
 
 
 def test_a_damaged_or_full_cache_costs_only_time(tmp_path, monkeypatch):
