@@ -6,6 +6,7 @@ tokenizer's chat template. With no prompt, each line that you type is one, until
 
 <model>
 <policy>
+  --template=TEXT      what is made of the prompt. The default is the training's; '{text}' is none
 <search>
 """
 
@@ -13,6 +14,7 @@ import sys
 from collections.abc import Sequence
 
 from sunformer.cli.shared import Flags
+from sunformer.data.templates import TEXT
 from sunformer.errors import UserError
 from sunformer.files import harmless
 from sunformer.infer.chatting import Chat
@@ -23,16 +25,24 @@ _REPLY_TOKENS = 512
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = Flags("model").text("prompt").switch("chat").with_search(64)
+    flags = Flags("model").text("prompt", "template").switch("chat").with_search(64)
     given = flags.parse(arguments)
     if given.prompt is None and not given.chat:
         raise UserError("give a --prompt, or --chat alone to type the turns of a chat")
+    if given.chat and given.template not in (None, TEXT):
+        raise UserError("--chat uses the tokenizer's chat template alone; drop --template")
     model = load_model(given.model, policy=given.policy)
     if given.prompt is None:
         given.set_default("max_new_tokens", _REPLY_TOKENS)
         return _converse(Chat(model, **flags.search()))
     prompt = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
-    generate(model, prompt, on_text=lambda _, text: _show(text), **flags.search())
+    generate(
+        model,
+        prompt,
+        template=given.template,
+        on_text=lambda _, text: _show(text),
+        **flags.search(),
+    )
     return print()
 
 

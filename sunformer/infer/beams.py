@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from sunformer.infer.decoding import Decoder, limit_of
+from sunformer.infer.decoding import limit_of
 from sunformer.infer.model import Model
+from sunformer.infer.uncached import make_decoder
 
 
 def beam_search(
@@ -17,7 +18,8 @@ def beam_search(
     rows: int,
 ) -> list[list[int]]:
     """For each of up to `rows` prompts, the sequence with the highest mean log-probability."""
-    decoder, vocab_size = Decoder(model, prompts, new_tokens, rows, beams), model.tokenizer.size
+    decoder = make_decoder(model, prompts, new_tokens, rows, beams)
+    vocab_size = model.tokenizer.size
     decoder.start({n * beams: prompt for n, prompt in enumerate(prompts)}, new_tokens)
     limits = [limit_of(model, prompt, new_tokens) for prompt in prompts]
     scores = np.where(np.arange(beams) == 0, 0.0, -np.inf)[None].repeat(rows, 0)

@@ -9,10 +9,11 @@ import numpy as np
 from sunformer.data.chat import chat_prompt
 from sunformer.errors import UserError, argument
 from sunformer.infer.continuation import Continuation
-from sunformer.infer.decoding import Decoder, limit_of
+from sunformer.infer.decoding import limit_of
 from sunformer.infer.generation import Search, check, warn_if_cut, write
 from sunformer.infer.model import Model
 from sunformer.infer.scheduling import Request, Sampling
+from sunformer.infer.uncached import AnyDecoder, make_decoder
 
 log = logging.getLogger("sunformer")
 
@@ -28,7 +29,7 @@ class Chat:
         check(model, self._new_tokens, self._how, 1, search["seed"], 0)
         chat_prompt(model.tokenizer, [{"role": "user", "content": "Hello"}])  # needs a template
         self._rng, self._messages = np.random.default_rng(search["seed"]), list[dict[str, str]]()
-        self._decoder: Decoder | None = None
+        self._decoder: AnyDecoder | None = None
 
     def reply(self, said: str, emit: Callable[[str], object]) -> None:
         """A turn that is refused leaves the chat as it was."""
@@ -39,7 +40,7 @@ class Chat:
         needed = len(prompt) + limit_of(model, prompt, new_tokens)
         if self._decoder is None or needed - 1 > self._decoder.width or model.task == "seq2seq":
             slots = max(_LEAST_SLOTS, 1 << needed.bit_length())
-            self._decoder = Decoder(model, [prompt], slots - len(prompt), rows=1)
+            self._decoder = make_decoder(model, [prompt], slots - len(prompt), rows=1)
         text = Continuation(model, prompt, new_tokens, self._stop, emit)
         write(self._decoder, [Request(prompt, self._rng)], [text], new_tokens, self._how)
         warn_if_cut(model, [text])

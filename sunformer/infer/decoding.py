@@ -1,4 +1,4 @@
-"""The host's side of decoding: which slots of the cache each row has, and what is in them.
+"""The host's side of decoding: which slots of the KV cache each row has, and what is in them.
 
 Sizes come from a few buckets, so that other lengths need no other program.
 """
@@ -50,7 +50,7 @@ def cache_bytes(model: Model, slots: int) -> int:
     return 2 * slots * a.kv_heads * sum(sizes)
 
 
-def _refuse_if_too_large(model: Model, rows: int, beams: int, width: int, slots: int) -> None:
+def refuse_if_too_large(model: Model, rows: int, beams: int, width: int, slots: int) -> None:
     per_slot, per_token = 12, 32  # bytes: three copies of the table; a logit, ranked in float64
     needed = rows * (per_slot * width + per_token * model.architecture.vocab_size)
     if jax.default_backend() == "cpu":  # elsewhere the device holds it, and reports its own end
@@ -81,7 +81,7 @@ class Decoder:
         sizes = [(len(opening(model, x)) - 1, limit_of(model, x, new_tokens)) for x in prompts]
         self.model, self._beams, self.width = model, beams, bucket(max(map(sum, sizes)), 128)
         self.slots = int(rows) * bucket(max(read + beams * limit for read, limit in sizes), 128)
-        _refuse_if_too_large(model, rows := rows * beams, beams, self.width, self.slots)
+        refuse_if_too_large(model, rows := rows * beams, beams, self.width, self.slots)
         self._table = np.zeros((rows, self.width), np.int32)
         self._reserved = np.zeros(rows, int)  # columns of the table
         self.tokens: list[list[int]] = [[] for _ in range(rows)]

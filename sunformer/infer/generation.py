@@ -9,14 +9,16 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from sunformer.data import templates
 from sunformer.data.chat import Tools, chat_prompt
 from sunformer.data.spelling import without_marks
-from sunformer.errors import UserError
+from sunformer.errors import UserError, argument
 from sunformer.infer.beams import beam_search
 from sunformer.infer.continuation import Continuation
-from sunformer.infer.decoding import Decoder
+from sunformer.infer.decoding import bucket
 from sunformer.infer.model import Model
 from sunformer.infer.scheduling import Request, Sampling, sampled
+from sunformer.infer.uncached import AnyDecoder, make_decoder
 
 log = logging.getLogger("sunformer")
 
@@ -40,6 +42,7 @@ def generate(
     model: Model,
     prompts: Any,
     *,
+    template: str | None = None,
     max_new_tokens: int = 64,
     temperature: float = 0.0,
     top_k: int | None = None,
@@ -58,6 +61,8 @@ def generate(
     Args:
       model: a decoder or a T5, from `sunformer.load_model`.
       prompts: each is a text, or a chat as a list of `{"role": ..., "content": ...}`.
+      template: each text is put into it. The default is the training's, and "{text}" is none. A
+        chat goes through the tokenizer's chat template alone, as in training.
       temperature, top_k, top_p, seed: of sampling. A temperature of 0 is greedy.
       first_row: a prompt's draws follow from the seed and its number. These are counted from here,
         so a long list gives the same texts when it is passed in parts, but for rounding.
@@ -69,12 +74,14 @@ def generate(
     how = Sampling(temperature, top_k, top_p)
     check(model, max_new_tokens, how, beams, seed, first_row)
     single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
-    encoded = [encode_prompt(model, prompt) for prompt in ([prompts] if single else prompts)]
+    prompts = [prompts] if single else prompts
+    encoded = [encode_prompt(model, with_template(model, x, template)) for x in prompts]
     texts = [
         Continuation(model, prompt, max_new_tokens, stop, on_text and functools.partial(on_text, n))
         for n, prompt in enumerate(encoded)
     ]
-    rows = max(min(len(encoded), _ROWS, 2 * _ROWS // beams), 1)
+    # A power of two, so that a few programs serve any number of prompts.
+    rows = max(min(bucket(len(encoded), 1), _ROWS, 2 * _ROWS // beams), 1)
     if beams > 1:
         for first in range(0, len(encoded), rows):
             part, stops = encoded[first : first + rows], texts[0].stop_tokens
@@ -83,14 +90,14 @@ def generate(
                 text.add(tokens)
     elif encoded:
         rngs = (np.random.default_rng([seed, first_row + n]) for n in itertools.count())
-        decoder = Decoder(model, encoded, max_new_tokens, rows)
+        decoder = make_decoder(model, encoded, max_new_tokens, rows)
         write(decoder, list(map(Request, encoded, rngs)), texts, max_new_tokens, how)
     warn_if_cut(model, texts)
     return texts[0].text if single else [text.text for text in texts]
 
 
 def write(
-    decoder: Decoder,
+    decoder: AnyDecoder,
     requests: Sequence[Request],
     texts: Sequence[Continuation],
     new_tokens: int,
@@ -131,6 +138,30 @@ def check(model: Model, new_tokens: int, how: Sampling, beams: int, seed: int, r
         raise UserError(fault)
 
 
+def with_template(model: Model, prompt: Prompt, template: str | None) -> Prompt:
+    """Puts a text into `template`, or into the training's. Chats and tokens stay as they are."""
+    usage = model.stored.usage
+    if template is not None:
+        templates.check_template(template, argument("template"))
+    if not isinstance(prompt, str):
+        if template not in (None, templates.TEXT):
+            raise UserError(f"{argument('template')} is for texts, and not for a chat or tokens")
+        return prompt
+    template = template or usage.template
+    fields = templates.fields(template)
+    columns = [name for name in fields if templates.looks_like_a_name(name)]
+    if templates.TEXT in template:
+        columns = ["text", *(name for name in columns if name != usage.text_column)]
+    columns = columns or fields  # a column may have any name
+    if len(columns) != 1:
+        raise UserError(
+            f"the template {template!r} reads the columns {', '.join(columns)}, and a prompt is "
+            f"one text; use predict, or fill it in yourself and pass {argument('template')}="
+            f"'{templates.TEXT}'"
+        )
+    return templates.fill(template, dict.fromkeys([*columns, usage.text_column or "text"], prompt))
+
+
 def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarray:
     tokenizer = model.tokenizer
     if not isinstance(prompt, str):
@@ -152,7 +183,7 @@ def free_run(
     tokens, rng, kept = list(prompt), np.random.default_rng(seed), -(-model.seq_len // 2)
     while (left := len(prompt) + count - len(tokens)) > 0:
         request, new = Request(np.array(tokens[-kept:]), rng), min(left, kept)
-        decoder = Decoder(model, [request.prompt], new, rows=1)
+        decoder = make_decoder(model, [request.prompt], new, rows=1)
         tokens += [
             x for _, own in sampled(decoder, [request], new, Sampling(temperature)) for x in own
         ]

@@ -9,6 +9,8 @@ from sunformer.infer.kept import KeptProgram
 from sunformer.infer.stored import StoredModel
 from sunformer.infer.weights import Held, held_weights
 from sunformer.ops.backends import KernelConfig
+from sunformer.ops.dispatch import AUTO, CUDA, CUDNN, NATIVE, XLA, Backend
+from sunformer.perf.machine import follow_cpu_quota
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Function, Params, Tree, map_named
 
@@ -22,6 +24,7 @@ class Model:
     def __init__(
         self, stored: StoredModel, policy: Policy, kernels: KernelConfig | None = None
     ) -> None:
+        follow_cpu_quota()
         if stored.tokenizer is None:
             raise UserError(f"{stored.name} has no tokenizer.json, which text needs")
         if stored.tokenizer.size > stored.architecture.vocab_size:
@@ -37,6 +40,8 @@ class Model:
 
         # Each runs the function of its name in programs.py.
         self.logits, self.loss, self.empty = map(self._program, ("logits", "loss", "empty"))
+        self.logits_at = self._program("logits_at")
+        self.choose = self._program("choose")
         self.read, self.remember, self.step, self.sample = (
             self._program(x, updates_pools=True) for x in ("read", "remember", "step", "sample")
         )
@@ -50,6 +55,20 @@ class Model:
     @property
     def outline(self) -> "Transformer":
         return self._outlined[0]
+
+    @property
+    def supports_kv_cache(self) -> bool:
+        """Whether decoding from a KV cache is known to equal a full forward pass.
+
+        A user's attention back end would see slots of the cache in place of positions. A user's
+        block must say so in its own class, since a subclass may undo what its parent promised.
+        """
+        attention = Backend.named((self._kernels or KernelConfig()).backend_of("attention"))
+        if attention not in (AUTO, XLA, NATIVE, CUDA, CUDNN):
+            return False
+        if not self.architecture.block:
+            return True
+        return bool(vars(type(self.outline.blocks[0])).get("supports_kv_cache"))
 
     @property
     def params(self) -> Params:

@@ -9,11 +9,29 @@ from jaxtyping import Array
 from sunformer.infer.turns import STEPS_AT_ONCE, Turn
 from sunformer.models import cached
 from sunformer.models.cached import Sight, Tokens
-from sunformer.models.transformer import Transformer
+from sunformer.models.transformer import Packing, Transformer
 from sunformer.ops import sampling
 from sunformer.ops.paged import Pool, View
 
 logits, loss, remember = Transformer.__call__, Transformer.loss, cached.remember
+
+
+def logits_at(
+    model: Transformer,
+    tokens: Array,
+    place: Array,
+    source: Array | None,
+    source_segments: Array | None,
+) -> Array:
+    """Returns the logits (B, V) after one `place` (B, 1) of each row, by a full forward pass."""
+    segments = None if source is None else jnp.ones_like(tokens)
+    return model(tokens, None, Packing(segments, place, source, source_segments))[:, 0]
+
+
+def choose(model: Transformer, logits: Array, draws: Array, settings: Array, size: int) -> Array:
+    """Samples a token for each row of logits."""
+    backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"
+    return sampling.choose(logits, draws, settings, size, backend)
 
 
 def empty(model: Transformer, slots: int, source_slots: int) -> tuple[list[Pool], list[Pool]]:
@@ -56,8 +74,6 @@ def sample(
     size: int,
 ) -> tuple[tuple[Array, Array], list[Pool]]:
     """The tokens (STEPS_AT_ONCE, rows), and how many of them each row took."""
-    backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"
-
     draws, settings, left = map(jnp.asarray, (turn.draws, turn.settings, turn.left))
 
     def goes_on(now: _Progress) -> Array:
@@ -68,7 +84,7 @@ def sample(
         live = now.left > 0
         view = own._replace(ends=jnp.where(live, own.ends + taken, 0))
         logits, pools = step(model, now.pools, memories, now.tokens, view, source)
-        tokens = sampling.choose(logits, draws[now.steps], settings, size, backend)
+        tokens = choose(model, logits, draws[now.steps], settings, size)
         left = jnp.where(live & (tokens >= 0) & ~turn.is_stop[tokens], now.left - 1, 0)
         chosen = now.chosen.at[now.steps].set(tokens)
         return _Progress(now.steps + 1, tokens.clip(0), left, chosen, pools), taken + live

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunformer.infer.decoding import Decoder, limit_of
+from sunformer.infer.decoding import limit_of
 from sunformer.infer.turns import STEPS_AT_ONCE, Turn
+from sunformer.infer.uncached import AnyDecoder
 from sunformer.ops import sampling
 
 _FEW_ROWS = 4  # the last ones go on in a smaller program
@@ -28,7 +29,7 @@ class Request:
 
 
 def sampled(
-    decoder: Decoder,
+    decoder: AnyDecoder,
     requests: Sequence[Request],
     new_tokens: int,
     how: Sampling,

@@ -62,9 +62,13 @@ class Block(nnx.Module):
     A subclass may put any NNX module from (B, T, D) to the same in the place of `mlp` or a norm.
     It may rewrite `__call__` from `attend` and `feed_forward`. To add a branch, it adds the name to
     `branches`, and calls the module through `branch`.
+
+    Generation runs a subclass on the whole sequence for each token. One that mixes positions only
+    through the unchanged `attend` may set `supports_kv_cache = True` in its own body, to go faster.
     """
 
     path = ""
+    supports_kv_cache = True
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture = a

@@ -19,6 +19,7 @@ from sunformer.errors import UserError
 from sunformer.parallel.lane import start_with_spare_thread
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.allocator import keep_larger_blocks
+from sunformer.perf.machine import follow_cpu_quota
 
 LOOPBACK = "127.0.0.1"
 _LAUNCH = "SUNFORMER_LAUNCH"
@@ -72,6 +73,7 @@ def process_count() -> int:
 
 def start(devices: int | None) -> None:
     """Joins the other processes, if any, with `devices` between them. Call it before JAX starts."""
+    follow_cpu_quota()
     if jax.distributed.is_initialized():
         return
     count, launch = process_count(), Launch.own()

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -111,6 +112,54 @@ def test_a_batch_equals_its_prompts_alone_and_new_lengths_compile_nothing(model)
     assert generate(["a", "longer one"]) == [generate("a"), generate("longer one")]
     with jax.no_tracing():
         generate(["two", "x" * 33])
+
+
+def test_one_program_serves_8_prompts_or_7_or_5(model):
+    prompts = list("abcdefgh")
+    texts = sunformer.generate(model, prompts, max_new_tokens=6)
+    with jax.no_tracing():
+        for count in (7, 5):
+            assert sunformer.generate(model, prompts[:count], max_new_tokens=6) == texts[:count]
+
+
+def test_two_threads_generate_at_once_and_change_no_setting(model, monkeypatch, tmp_path):
+    prompts = ["a", "longer one"] * 4
+    want = [sunformer.generate(model, x, max_new_tokens=20) for x in prompts]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that they compile
+    monkeypatch.setattr(jax.config, "update", lambda *setting: pytest.fail(f"set {setting}"))
+    fresh = with_tokenizer(model, model.tokenizer)
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda x: sunformer.generate(fresh, x, max_new_tokens=20), prompts)
+        assert list(found) == want
+
+
+def trained_with(model, template):
+    usage = Usage(template=template, text_column="body")
+    return Model(dataclasses.replace(model.stored, usage=usage), sunformer.Policy())
+
+
+@pytest.mark.parametrize("field", ["{text}", "{body}", "{question}", "{price ($)}"])
+def test_the_trainings_template_is_applied_unless_another_is_given(model, tokens_read, field):
+    trained = trained_with(model, f"Q: {field} A:")
+    found = sunformer.generate(trained, "{x}", max_new_tokens=4)
+    assert found == sunformer.generate(model, "Q: {x} A:", max_new_tokens=4)
+    sunformer.generate(trained, "{x}", template="{text}", max_new_tokens=4)
+    sunformer.generate(trained, "{x}", template="{text}!", max_new_tokens=4)
+    assert tokens_read == [8, 8, 2, 3]
+
+
+def test_predict_applies_the_template_once(model, tokens_read):
+    trained = trained_with(model, template := "Q: {text} A:")
+    found = predictions(trained, [Record("", "x")], template, collections.Counter())
+    assert [text for _, text in found] == [sunformer.generate(trained, "x")]
+    assert tokens_read == [6, 6]
+
+
+def test_a_template_that_a_prompt_cannot_fill_is_refused(model):
+    with pytest.raises(UserError, match=r"columns text, title, .* pass template='\{text\}'"):
+        sunformer.generate(trained_with(model, "{title}: {text}"), "x")
+    with pytest.raises(UserError, match="template is for texts, and not for a chat"):
+        sunformer.generate(model, [{"role": "user", "content": "x"}], template="Q: {text}")
 
 
 def test_the_context_is_never_passed(model, caplog):

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import sunformer
+from sunformer.infer import generation
 
 ROOT = Path(__file__).parents[2]
 RUN = ROOT / "tests/training/stored/version2"
@@ -43,6 +44,19 @@ def test_the_example_in_the_docs_returns_what_the_commands_print(command):
 
     assert command("export", flags[0], "--out=again")["files"] == names["files"]
     np.testing.assert_equal(*(load_file(f"{x}/model.safetensors") for x in ("exported", "again")))
+
+
+def test_the_generate_command_applies_an_exports_template(command, monkeypatch):
+    sunformer.export(RUN, "model")
+    usage = Path("model/sunformer.json")
+    usage.write_text(json.dumps(json.loads(usage.read_text()) | {"template": "{text},"}))
+    prompts = []
+    encode = generation.encode_prompt
+    monkeypatch.setattr(generation, "encode_prompt", lambda m, x: prompts.append(x) or encode(m, x))
+    flags = "generate", "--model=model", "--max_new_tokens=1", "--prompt=3"
+    command(*flags)
+    command(*flags, "--template={text}")
+    assert prompts == ["3,", "3"]
 
 
 def test_one_column_to_keep_needs_no_list(model):

@@ -1,8 +1,12 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+import sunformer
 from sunformer.perf import machine
 
 
@@ -52,3 +56,42 @@ def test_threads_follow_a_cpu_quota(container, monkeypatch, membership, files, w
     assert machine.core_count() == wanted
     machine.follow_cpu_quota()
     assert os.environ == ({machine.THREADS: str(wanted)} if wanted < 64 else {})
+
+
+UNDER_A_QUOTA = """
+import os, sys
+import jax, sunformer
+from sunformer.perf import machine
+
+def set_threads(name, count):
+    jax.config.update("jax_num_cpu_devices", devices)  # which fails once JAX has started
+    print(name, count)
+    raise SystemExit
+
+os.sched_getaffinity = lambda _: set(range(64))
+machine._MEMBERSHIP, machine._GROUPS = machine.Path("membership"), machine.Path()
+sunformer.train, sunformer.load_model, sunformer.evaluate, sunformer.predict, sunformer.export
+assert machine.THREADS not in os.environ
+os.environ.setdefault = lambda *x: set_threads(*x) if x[0] == machine.THREADS else None
+for devices, call in enumerate(sys.argv[1:], start=1):
+    try:
+        eval("sunformer." + call)
+    except SystemExit:
+        pass
+"""
+
+
+def test_python_follows_a_cpu_quota_before_jax_starts(container, tmp_path):
+    container("0::/", {"cpu.max": "300000 100000"})
+    run = Path(__file__).parents[1] / "training/stored/version2"
+    model = sunformer.export(run, tmp_path / "model")["out"]
+    calls = [
+        "train('tiny', 'run')",
+        f"load_model({model!r})",
+        f"evaluate({model!r}, 'data')",
+        f"predict({model!r}, 'data', 'out')",
+        f"export({str(run)!r}, 'out')",
+    ]
+    command = [sys.executable, "-c", UNDER_A_QUOTA, *calls]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == [f"{machine.THREADS} 3"] * len(calls)
