@@ -2,7 +2,7 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from sunformer.errors import UserError
 from sunformer.models.hub.repository import WEIGHTS, Repository
@@ -13,6 +13,16 @@ class Hub:
 
     def __init__(self, cache):
         self.cache, self.main, self.files = cache, "first", ["config.json", "vocab.txt", WEIGHTS]
+        self.is_online = True
+
+    def list_repo_files(self, name, *, revision):
+        if not self.is_online:
+            raise ConnectionError("no network")
+        return self.files
+
+    def try_to_load_from_cache(self, name, file, revision=None):
+        path = self.cache / (revision or "first") / file
+        return str(path) if path.exists() else None
 
     def hf_hub_download(self, name, file):
         if file not in self.files:
@@ -23,7 +33,7 @@ class Hub:
         folder = self.cache / (revision or self.main)
         folder.mkdir(exist_ok=True)
         for path in (folder / file for file in self.files):
-            if any(map(path.match, allow_patterns)):
+            if self.is_online and any(map(path.match, allow_patterns)):
                 path.write_text(folder.name)
         return folder
 
@@ -33,6 +43,7 @@ def hub(monkeypatch, tmp_path):
     hub = Hub(tmp_path)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
     return hub
 
 
@@ -45,12 +56,37 @@ def test_all_files_come_from_one_commit_when_the_branch_moves(hub):
 
 def test_a_model_that_is_here_needs_no_call(hub, monkeypatch):
     folder = Repository("someone/model").find(WEIGHTS).parent
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, x: str(folder / x))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", hub.try_to_load_from_cache)
     hub.main = "second"  # which any call would fetch
     assert Repository("someone/model").find(WEIGHTS).read_text() == "first"
     assert not (hub.cache / "second").exists()
     (folder / "vocab.txt").unlink()
     assert Repository("someone/model").find("vocab.txt").read_text() == "second"
+
+
+def test_a_part_that_was_opened_offline_is_completed_online(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", hub.try_to_load_from_cache)
+    hub.files.append("chat_template.jinja")
+    hub.hf_hub_download("someone/model", "config.json")
+    hub.is_online = False
+    assert Repository("someone/model").find("chat_template.jinja") is None
+    hub.is_online = True
+    assert Repository("someone/model").find("chat_template.jinja")
+
+
+def test_a_mistyped_workdir_is_not_blamed_on_the_hub(monkeypatch, tmp_path):
+    def refuse(*_, **__):
+        raise RepositoryNotFoundError("401 Client Error", response=mock.Mock())
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/mine").mkdir(parents=True)
+    for name in ("runs/mnie", str(tmp_path / "runs/mnie")):
+        with pytest.raises(
+            UserError, match=r"not a folder \(did you mean \S*runs/mine\?\)"
+        ) as found:
+            Repository(name)
+        assert "HF_TOKEN" not in str(found.value)
 
 
 def test_a_tokenizer_may_be_published_alone(hub):

@@ -1,7 +1,10 @@
 """The files of a folder, or of a name on the Hugging Face hub. Nothing in them is ever run."""
 
 import contextlib
+import difflib
+import fnmatch
 import json
+import logging
 import re
 from pathlib import Path
 
@@ -13,18 +16,25 @@ from sunformer.perf.keys import digest
 WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "vocab.txt", "chat_template.jinja"]
+# Without these a model still loads, but with other special tokens or no chat template.
+_OPTIONAL_FILES = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+log = logging.getLogger("sunformer")
 
 
-def _note_of(folder: Path) -> Path:
-    return cache_folder() / "fetched" / digest(str(folder))
+def _listing_of(folder: Path) -> Path:
+    """Where the names of a commit's small files are kept, once the hub itself has given them."""
+    return cache_folder("listed") / digest(str(folder))
 
 
-def _noted(folder: Path) -> Path:
-    names = (path.name for pattern in _SMALL_FILES for path in folder.glob(pattern))
-    with contextlib.suppress(OSError):  # then the hub is asked again next time
-        _note_of(folder).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_note_of(folder), "\n".join(names))
-    return folder
+def _no_folder(name: str) -> str:
+    """Says that a folder is missing, and which of its neighbours may have been meant."""
+    path = Path(name).expanduser()
+    neighbours = []
+    with contextlib.suppress(OSError):
+        neighbours = [x.name for x in path.parent.iterdir() if x.is_dir()]
+    close = difflib.get_close_matches(path.name, neighbours, n=1)
+    hint = f" (did you mean {Path(name).with_name(close[0])}?)" if close else ""
+    return f"{name!r} is not a folder{hint}"
 
 
 class Repository:
@@ -36,11 +46,10 @@ class Repository:
         if not self._is_local and (
             self._folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
         ):
-            raise UserError(f"{name!r} is not a folder, nor a name on the Hugging Face hub")
+            raise UserError(f"{_no_folder(name)}, nor a name on the Hugging Face hub")
 
         if not self._is_local:
-            cached = None if revision else self._already_here()
-            self._folder = cached or _noted(self._fetch(_SMALL_FILES, revision))
+            self._folder = self._already_here(revision) or self._fetch_small_files(revision)
 
     @property
     def revision(self) -> str | None:
@@ -60,16 +69,50 @@ class Repository:
             self._folder = self._fetch([file], commit=self._folder.name)
         return path if (path := self._folder / file).is_file() else None
 
-    def _already_here(self) -> Path | None:
-        """The hub's cache, if it has all that was once fetched. Other tools may fetch less."""
+    def _already_here(self, revision: str | None) -> Path | None:
+        """The folder in the hub's cache, if it has all the small files that the hub listed."""
         from huggingface_hub import try_to_load_from_cache
 
         for file in ("config.json", ADAPTER_CONFIG, "tokenizer.json"):
-            if isinstance(found := try_to_load_from_cache(self.name, file), str):
+            found = try_to_load_from_cache(self.name, file, revision=revision)
+            if isinstance(found, str):
+                folder = Path(found).parent
                 with contextlib.suppress(OSError):
-                    names = _note_of(folder := Path(found).parent).read_text().splitlines()
+                    names = _listing_of(folder).read_text().splitlines()
                     return folder if all((folder / x).exists() for x in names) else None
         return None
+
+    def _fetch_small_files(self, revision: str | None) -> Path:
+        """Fetches all but the weights. Only the hub's own listing shows that they are complete.
+
+        With no network, `snapshot_download` may give whatever part of them the cache has.
+        """
+        from huggingface_hub import list_repo_files, try_to_load_from_cache
+
+        folder = self._fetch(_SMALL_FILES, revision)
+        try:
+            listed = list_repo_files(self.name, revision=folder.name)
+        except Exception:  # its HTTP library's own kinds come through too
+            unknown = [
+                file
+                for file in _OPTIONAL_FILES
+                if try_to_load_from_cache(self.name, file, revision=folder.name) is None
+            ]
+            if unknown:
+                log.warning(
+                    "The hub cannot be reached to ask if %s has %s; using what is in its cache",
+                    *(self.name, " or ".join(unknown)),
+                )
+            return folder
+
+        on_top = [file for file in listed if "/" not in file]
+        names = [file for pattern in _SMALL_FILES for file in fnmatch.filter(on_top, pattern)]
+        missing = [file for file in names if not (folder / file).exists()]
+        if missing:
+            raise UserError(f"the Hugging Face hub did not give {self.name}'s {missing[0]}; retry")
+        with contextlib.suppress(OSError):  # then the hub is asked again next time
+            write_atomically(_listing_of(folder), "\n".join(names))
+        return folder
 
     def _commit_of_config(self) -> str | None:
         """None if there is no config.json, as with a tokenizer that is published alone."""
@@ -88,7 +131,7 @@ class Repository:
         a mirror may name a commit for it that it does not hold.
         """
         from huggingface_hub import snapshot_download
-        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+        from huggingface_hub.errors import GatedRepoError
         from tqdm import tqdm
 
         class LateBar(tqdm):  # so that a model in the cache shows none
@@ -116,16 +159,25 @@ class Repository:
                 f"{self.name!r} is a gated model: ask for access on its page on the Hugging Face "
                 "hub, then run `hf auth login` or set HF_TOKEN"
             ) from None
-        except RepositoryNotFoundError:
-            raise UserError(
-                f"{self.name!r} is not a folder, and the Hugging Face hub has no such model; check "
-                "the name, or if it is private, run `hf auth login` or set HF_TOKEN"
-            ) from None
         except Exception as error:  # its HTTP library's own kinds come through too
-            cause = " ".join(str(error).split()) or type(error).__name__
-            raise UserError(
-                f"{self.name!r} is not a folder, and the Hugging Face hub did not give it: {cause}"
-            ) from None
+            raise self._not_given(error, commit) from None
+
+    def _not_given(self, error: Exception, commit: str | None) -> UserError:
+        from huggingface_hub.errors import RepositoryNotFoundError
+
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if commit:
+            return UserError(f"the Hugging Face hub did not give {self.name} at {commit}: {cause}")
+        if "/" in self.name and Path(self.name).parent.is_dir():  # as with runs/mnie
+            return UserError(f"{_no_folder(self.name)}, and the hub gave no model of that name")
+        if isinstance(error, RepositoryNotFoundError):
+            return UserError(
+                f"{_no_folder(self.name)}, and the Hugging Face hub has no such model; check "
+                "the name, or if it is private, run `hf auth login` or set HF_TOKEN"
+            )
+        return UserError(
+            f"{_no_folder(self.name)}, and the Hugging Face hub did not give it: {cause}"
+        )
 
     def read_json(self, file: str) -> Stored:
         """Empty if there is no such file."""
