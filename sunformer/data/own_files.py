@@ -9,18 +9,16 @@ from pathlib import Path
 RUN_FILES = (
     *(".lock", "checkpoints", "cluster", "profile", "events.out.tfevents.*", "metrics*.jsonl"),
     *("config.json", "policy.json", "summary.json", "sample.txt", "loss.png", "scales.png"),
-    "provenance.jsonl",
+    *("provenance.jsonl", ".lock.*"),
 )
 _OF_A_RUN = (*RUN_FILES, "report.html", "comparison.html")
 
 
-def own_files(paths: Iterable[Path], only_in: Path | None = None) -> list[Path]:
-    """Those of runs and of exported models, or those of the run `only_in`."""
+def own_files(paths: Iterable[Path]) -> list[Path]:
+    """Picks out the files of runs and of exported models."""
 
     @functools.cache
     def patterns(folder: Path) -> Sequence[str]:
-        if only_in:
-            return _OF_A_RUN if folder.resolve() == only_in.resolve() else []
         if (folder / "sunformer.json").is_file():
             return ["*.json", "*.safetensors", "*.jinja"]
         return _OF_A_RUN if holds_run(folder) else []

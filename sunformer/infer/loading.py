@@ -9,10 +9,14 @@ from sunformer.precision.policy import Policy
 from sunformer.store.workdir import is_run
 
 
-def open_model(name: str) -> StoredModel:
-    """A run's workdir, a folder in Hugging Face's format, or a name on its hub."""
-    if not name or not is_run(workdir := Path(name).expanduser()):
-        return StoredModel.from_hub(name)
+def open_model(name: str, revision: str | None = None) -> StoredModel:
+    """Opens a run's workdir, a folder in Hugging Face's format, or a name on its hub.
+
+    `revision` is a commit on the hub, and means nothing for a folder.
+    """
+    workdir = Path(name).expanduser()
+    if not name or not is_run(workdir):
+        return StoredModel.from_hub(name, revision)
     from sunformer.infer.saved import load_best, model_in
 
     return model_in(load_best(workdir), name)

@@ -1,5 +1,6 @@
 """Reads a run back from its workdir, as a model or as weights."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -11,12 +12,15 @@ from sunformer.config.fields import Config
 from sunformer.config.files import from_json
 from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.files import PathName, path_text
+from sunformer.files import JsonObject, PathName, path_text
 from sunformer.infer.loading import open_model
 from sunformer.infer.stored import StoredModel, Usage
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
+from sunformer.models.hub.config import read_architecture
 from sunformer.models.hub.weights import Weights, has_same_outputs
+from sunformer.ops.backends import KernelConfig
+from sunformer.plugins import require_trust
 from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
 from sunformer.store.workdir import read_settings
 from sunformer.training import snapshot
@@ -42,24 +46,57 @@ def load_best(workdir: Path) -> Checkpoint:
 
 
 def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
-    """With the frozen weights that it left to its base model, which is now at `name`."""
-    if not (wanted := saved.info.get("base")):
+    """Adds the frozen weights that a checkpoint left to its base model, which is now at `name`."""
+    wanted = saved.info.get("base")
+    if not wanted:
         return saved
     name = name or str(saved_config(saved).model.pretrained)
     remedy = "set model.pretrained, or that entry of the run's config.json, to the original"
     try:
-        found = open_model(name).read_for(Architecture.from_json(saved.info["architecture"]))
+        base = _open_base(name, saved.info.get("base_revision"))
+        difference = _config_difference(saved.info["hub_files"], base.hub_files)
+        a = Architecture.from_json(saved.info["architecture"])
+        found = {} if difference else base.read_for(a)
     except UserError as error:
         raise UserError(f"the run needs its base model, and {error}; {remedy}") from None
     found = {key: x for key, x in found.items() if key in wanted}
-    if changed := wanted.items() - checksums(found).items():
+    changed = wanted.items() - checksums(found).items()
+    if difference or changed:
         raise UserError(
-            f"the base model {name} has changed since the run began: {min(changed)[0]} differs; "
-            + remedy
+            f"the base model {name} has changed since the run began: "
+            f"{difference or min(changed)[0]} differs; {remedy}"
         )
-    config = saved.info["config"] | {"model": saved.info["config"]["model"] | {"pretrained": name}}
+
+    settings = saved.info["config"]
+    info = saved.info | {"config": settings | {"model": settings["model"] | {"pretrained": name}}}
+    if base.base:  # it is itself an adapter, whose own base may have moved too
+        info["adapted_model"] = base.base
     arrays = saved.arrays | {f"weights/{key}": x for key, x in found.items()}
-    return Checkpoint(saved.step, arrays, saved.info | {"config": config})
+    return Checkpoint(saved.step, arrays, info)
+
+
+def _open_base(name: str, revision: str | None) -> StoredModel:
+    """Opens it at the run's revision, or else at the newest, which may have the same weights."""
+    if revision:
+        with contextlib.suppress(UserError):  # a history may be squashed, or a name be a mirror's
+            return open_model(name, revision)
+    return open_model(name)
+
+
+def _config_difference(before: JsonObject, now: JsonObject) -> str | None:
+    """Names a key of config.json, if the two sets of hub files describe different models."""
+    old = before.get("config.json")
+    new = now.get("config.json")
+    if not (old and new) or old == new:
+        return None
+    a = read_architecture(old)
+    if read_architecture(new) == a:
+        return None
+    for key in sorted(old.keys() & new.keys()):
+        with contextlib.suppress(UserError):  # some keys can change only together
+            if read_architecture(old | {key: new[key]}) != a:
+                return f"{key} in its config.json"
+    return "its config.json"
 
 
 def load_weights(model: nnx.Module, workdir: PathName) -> None:
@@ -74,6 +111,7 @@ def fill(model: nnx.Module, arrays: snapshot.Arrays) -> None:
 
 
 def model_in(saved: Checkpoint, name: str) -> StoredModel:
+    """The model in a checkpoint of the workdir `name`, with its own block and back ends."""
     config, info = saved_config(saved), saved.info
     if config.model.module:
         raise UserError(
@@ -84,6 +122,9 @@ def model_in(saved: Checkpoint, name: str) -> StoredModel:
         a = Architecture.from_json(info["architecture"])
     else:  # version 1 had only GPTs, which their config describes
         a = from_scratch(config.model)
+    kernels = config.kernels.of_the_user()
+    named = {f"kernels.{field}": x for field, x in vars(kernels or KernelConfig()).items()}
+    require_trust(named | {"model.block": a.block}, Path(name).expanduser())
     weights = snapshot.weights_in(saved.arrays)
 
     def read(variant: Architecture) -> Weights:
@@ -94,4 +135,5 @@ def model_in(saved: Checkpoint, name: str) -> StoredModel:
     usage = Usage(**{field.name: settings[field.name] for field in dataclasses.fields(Usage)})
     tokenizer = tokenizer_from_json(info["tokenizer"])
     base = info.get("adapted_model", config.model.pretrained) if a.adapted else None
-    return StoredModel(name, a, read, tokenizer, info.get("hub_files", {}), usage, base)
+    hub_files = info.get("hub_files", {})
+    return StoredModel(name, a, read, tokenizer, hub_files, usage, base, kernels=kernels)

@@ -147,17 +147,20 @@ def _record(setup: Setup, step: int, metrics: Metrics) -> Record:
     return record
 
 
-def saving(loop: Loop, history: History, checkpoints: Checkpoints) -> Hook:
-    """At each pause of the loop."""
+def saving(
+    loop: Loop, history: History, checkpoints: Checkpoints, originals: snapshot.Arrays
+) -> Hook:
+    """Saves at each pause of the loop, with the `originals` of frozen weights that were rounded."""
 
     def save(step: int, _: Metrics) -> None:
         if step < loop.step:
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
-        own = loop.setup.network.frozen.difference(history.about.get("base", ()))
+        own = loop.setup.network.frozen.difference(history.about.get("base", ()), originals)
         arrays = snapshot.to_arrays(loop.setup.placement, loop.state, with_frozen=own)
         if processes.is_first():
+            arrays |= {f"weights/{name}": x for name, x in originals.items()}
             saved = Checkpoint(step, arrays, history.info())
             checkpoints.save(saved, loop.setup.config.checkpoint.keep)
 

@@ -7,28 +7,35 @@ import contextlib
 import dataclasses
 import logging
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
+from sunformer import plugins
 from sunformer.analysis.footprint import check_fit
 from sunformer.cluster.records import Attempt
 from sunformer.config import files as config_files
 from sunformer.config.fields import Config, Options
 from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 from sunformer.infer.loading import open_model
-from sunformer.infer.saved import with_base
-from sunformer.jobs import monitoring, resuming, routing
+from sunformer.infer.saved import saved_config, with_base
+from sunformer.jobs import edits, monitoring, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
 from sunformer.jobs.prepare import Job, first_state, first_weights, prepare
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
 from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
-from sunformer.store.workdir import claim, is_run, read_metrics
+from sunformer.store.settings import settings_of
+from sunformer.store.workdir import claim, has_begun, is_run, read_metrics, refuse_others_files
+from sunformer.training import snapshot
+from sunformer.training.fingerprint import fingerprint
 from sunformer.training.loop import Loop
 from sunformer.training.parts import Parts
 from sunformer.training.setup import Setup
@@ -42,6 +49,13 @@ class Run(NamedTuple):
     workdir: Path
     attempt: Attempt
     history: resuming.History
+    # The frozen weights that checkpoints store and the state holds narrow, as they were given.
+    originals: snapshot.Arrays
+
+
+class _Traces(NamedTuple):
+    fingerprint: JsonObject
+    unjudged: list[str]  # the parts of which it cannot tell whether they were edited
 
 
 @contextlib.contextmanager
@@ -58,11 +72,13 @@ def _resolve(
     started = time.time()
     routing.check_order(options.order)
     if processes.is_first():
-        job, saved, setup = _open(config, parts, workdir, held)
+        job, saved, setup, traces = _open(config, parts, workdir, held)
         _share(job, saved, workdir, held)
+        processes.from_first(traces)
         processes.from_first(setup.chosen)  # some were timed, and all processes need the same
     else:
         job, saved = _receive(config, parts, workdir)
+        traces = _Traces(*processes.from_first(None))
         setup = job.setup(processes.from_first(None))
 
     attempt = monitoring.join_attempt(workdir, started)
@@ -80,9 +96,14 @@ def _resolve(
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
     left_there = frozenset() if from_a_run else setup.network.frozen
     base = checksums({name: x for name, x in weights.items() if name in left_there})
+    if saved:
+        given = snapshot.weights_in(saved.arrays)
+        originals = _originals(setup, given, saved.info.get("base", {}), workdir)
+    else:
+        originals = _originals(setup, weights, base, workdir)
     state = resuming.restore(setup, saved) if saved else first_state(job, setup, weights)
     loop = Loop(setup, job.dataset, state, saved.step if saved else 0)
-    history = resuming.History.of(job, setup, saved, base)
+    history = resuming.History.of(job, setup, saved, base, traces.fingerprint)
     for record in read_metrics(workdir):
         if "val_loss" in record and 0 < record["step"] <= loop.step:
             history.compare(record["step"], record, setup.config.train.best_metric)
@@ -90,30 +111,88 @@ def _resolve(
         history.is_out_of_patience(setup.config.train)
     ):
         loop.last = loop.step
-    return Run(loop, workdir, attempt, history)
+    if saved and traces.unjudged:
+        same_data = not processes.from_first(job.rereads_data)
+        edits.refuse_visible_edits(
+            saved, traces.unjudged, loop, history.replaced if same_data else None, workdir
+        )
+    if loop.step == loop.last:
+        resuming.refuse_new_settings(history.replaced, setup.config, workdir)
+    plugins.remember(settings_of(job.config), workdir)
+    return Run(loop, workdir, attempt, history, originals)
+
+
+def _originals(
+    setup: Setup, weights: snapshot.Arrays, base: dict[str, int], workdir: Path
+) -> snapshot.Arrays:
+    """Copies the weights that the run will round, and that no `base` has, into a nameless file.
+
+    They are mapped from there, since in memory they would undo what `precision.frozen` saves.
+    """
+    names = [k for k, x in weights.items() if setup.network.rounds(k, x) and k not in base]
+    if not names or not processes.is_first():  # the others write no checkpoint
+        return dict.fromkeys(names, np.empty(0))
+    with tempfile.TemporaryFile(dir=workdir) as file:
+        offsets = {}
+        try:
+            for name in names:
+                offsets[name] = file.tell()
+                file.write(np.ascontiguousarray(weights[name], np.float32).data)
+            file.flush()
+        except OSError as error:
+            raise UserError(f"cannot write in {workdir}: {error.strerror}") from None
+        whole = np.asarray(np.memmap(file, np.uint8, "r"))
+    return {k: np.ndarray(weights[k].shape, np.float32, whole, offsets[k]) for k in names}
 
 
 def _open(
     config: Config, parts: Parts, workdir: Path, held: contextlib.ExitStack
-) -> tuple[Job, Checkpoint | None, Setup]:
+) -> tuple[Job, Checkpoint | None, Setup, _Traces]:
     """All that can be refused is refused here, before any weights are made."""
+    refuse_others_files(workdir)
     saved = None
-    if existed := is_run(workdir):
+    existed = is_run(workdir)
+    if existed:
         held.enter_context(claim(workdir))
         saved = resuming.newest(workdir)
-    job = prepare(config, saved, workdir, parts)
+    if saved:
+        _require_trust(saved, config, workdir)
+    job = _with_backends_of_origin(prepare(config, saved, workdir, parts))
     if saved:
         resuming.refuse_changes(saved, job, workdir)
         saved = with_base(saved, job.config.model.pretrained)
     setup = job.setup(resuming.choices(saved, job.config))
     check_best_metric(setup, job.dataset.validation)
     check_fit(setup, job.dataset)
+    now = fingerprint(setup, job.dataset.train, saved.info.get("fingerprint") if saved else None)
+    unjudged = edits.refuse_edits(saved, now, setup, workdir) if saved else []
     if not existed:  # only now, so that a mistake leaves no workdir behind
         held.enter_context(_new_claim(workdir))
     if saved:
         log.info("Resuming from step %d", saved.step)
-        resuming.warn_of_unseen_changes(saved, job.config, workdir)
-    return job, saved, setup
+    return job, saved, setup, _Traces(now, unjudged)
+
+
+def _require_trust(saved: Checkpoint, config: Config, workdir: Path) -> None:
+    """Covers what a resumed run takes from its checkpoint, whatever `config` says."""
+    taken = [saved.info["config"]["chosen"]]
+    if config.model.pretrained:  # whose model is then the one in the checkpoint
+        taken.append({"model.block": saved.info["architecture"].get("block")})
+        taken.append(config_files.flatten({"kernels": vars(saved_config(saved).kernels)}))
+    for settings in taken:
+        plugins.require_trust(settings, workdir)
+        plugins.allow(settings)
+
+
+def _with_backends_of_origin(job: Job) -> Job:
+    """Gives the fields that are open the back ends that the pretrained run had of the user's."""
+    if job.origin is None or job.origin.kernels is None:
+        return job
+    asked = vars(job.config.kernels)
+    inherited = {
+        f"kernels.{k}": x for k, x in vars(job.origin.kernels).items() if asked[k] == "auto"
+    }
+    return job._replace(config=config_files.updated(job.config, inherited))
 
 
 @contextlib.contextmanager
@@ -121,6 +200,11 @@ def _new_claim(workdir: Path) -> Iterator[None]:
     """A folder that this makes goes again, if the run is stopped with nothing to show."""
     is_ours = not workdir.exists()
     with claim(workdir):
+        if has_begun(workdir):
+            raise UserError(
+                f"another run began in {workdir} while this one read its data; choose another "
+                "workdir, or repeat the command to resume that run"
+            )
         try:
             yield
         except (KeyboardInterrupt, UserError):
@@ -135,15 +219,19 @@ def _share(job: Job, saved: Checkpoint | None, workdir: Path, held: contextlib.E
         if job.parts.data is None:
             job.dataset.save(workdir / ".tokens")
         described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
-        processes.from_first([saved and saved.step, *described])
+        revision = job.origin and job.origin.revision
+        processes.from_first([saved and saved.step, revision, *described])
 
 
 def _receive(asked: Config, parts: Parts, workdir: Path) -> tuple[Job, Checkpoint | None]:
-    step, settings, architecture = processes.from_first(None)
+    step, revision, settings, architecture = processes.from_first(None)
     config = config_files.from_json(settings)
     saved = with_base(Checkpoints(workdir).load(step), config.model.pretrained) if step else None
+    plugins.allow(settings_of(config))  # the first process has checked them
     if parts.data is not None:  # which each process has by itself
-        return prepare(asked, saved, workdir, parts), saved
-    origin = None if saved or not config.model.pretrained else open_model(config.model.pretrained)
+        return _with_backends_of_origin(prepare(asked, saved, workdir, parts)), saved
+    origin = None
+    if config.model.pretrained and not saved:
+        origin = open_model(config.model.pretrained, revision)
     a, dataset = Architecture.from_json(architecture), Dataset.mapped(workdir / ".tokens")
     return Job(config, a, dataset, origin, parts), saved

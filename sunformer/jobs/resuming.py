@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from sunformer.config.boost import Choices
 from sunformer.config.fields import Config, TrainConfig
 from sunformer.config.files import flatten, to_json, updated
+from sunformer.config.migrations import migrate_config
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.infer.saved import saved_config
@@ -17,15 +17,22 @@ from sunformer.jobs.prepare import Job
 from sunformer.precision.policy import PRESETS, Policy
 from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.store.ranking import cost_of, value_of
-from sunformer.store.workdir import read_metrics, write_json
+from sunformer.store.workdir import read_metrics, read_settings, write_json
 from sunformer.training import snapshot
-from sunformer.training.parts import FIELDS, is_from_python
+from sunformer.training.parts import is_from_python
 from sunformer.training.placement import State
 from sunformer.training.setup import Setup
 
 # The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
 _FREE_MODEL_FIELDS = ("remat",)
-log = logging.getLogger("sunformer")
+# The settings that leave a run's weights and validations as they are, to rounding. What `boost`
+# chooses is compared by itself, and a user's back end by its fingerprint.
+_SAME_RESULT = (
+    *("boost", "mesh.", "kernels.", "checkpoint.", "model.remat", "model.pretrained"),
+    *("train.micro_batches", "train.log_every", "train.sample_tokens"),
+    *("optimizer.collective", "optimizer.both_directions", "optimizer.bucket_bytes"),
+    *("optimizer.overlap", "optimizer.offload"),
+)
 
 
 def newest(workdir: Path) -> Checkpoint | None:
@@ -102,19 +109,18 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
         )
 
 
-def warn_of_unseen_changes(saved: Checkpoint, config: Config, workdir: Path) -> None:
-    settings = flatten(dataclasses.asdict(config))
-    given = [
-        k for k, field in FIELDS.items() if is_from_python(settings[field]) and "data" not in k
+def refuse_new_settings(replaced: JsonObject, config: Config, workdir: Path) -> None:
+    """For a finished run, whose result must not pass for that of other settings."""
+    now = flatten(dataclasses.asdict(config))
+    changes = [
+        field if isinstance(old, dict) else f"{field} ({old}, now {now[field]})"
+        for field, old in replaced.items()
+        if not field.startswith(_SAME_RESULT)
     ]
-    if given:
-        log.warning(
-            "%s holds a run that %s. If you have changed its %s, use a new workdir",
-            workdir,
-            "has finished"
-            if saved.step == config.train.steps
-            else f"goes on from step {saved.step}",
-            " or ".join(given),
+    if changes:
+        raise UserError(
+            f"{workdir} holds a finished run with a different {'; '.join(changes)}. "
+            "Use a new workdir, or raise its length (and any patience) to go on with these"
         )
 
 
@@ -155,13 +161,18 @@ class History:
 
     @classmethod
     def of(
-        cls, job: Job, setup: Setup, saved: Checkpoint | None, base: dict[str, int]
+        cls,
+        job: Job,
+        setup: Setup,
+        saved: Checkpoint | None,
+        base: dict[str, int],
+        fingerprint: JsonObject,
     ) -> "History":
         """`base` has the checksums of the frozen weights that a new run took from its model."""
         policy, info = setup.network.policy, saved.info if saved else {}
         settings = to_json(setup.config, setup.chosen)
         replaced = _replaced_settings(saved, setup.config, policy) if saved else {}
-        before = info.get("config", {}).get("before", [])
+        before = migrate_config(info["config"]).get("before", []) if saved else []
         if saved and replaced:
             before = [*before, {"step": saved.step, "settings": replaced}]
         if setup.config.precision.policy not in PRESETS:  # the run keeps its own copy
@@ -176,9 +187,12 @@ class History:
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},
             "best_metric": setup.config.train.best_metric,
+            "fingerprint": fingerprint,
         }
         if base := info.get("base", base):
             about["base"] = base
+            revision = info.get("base_revision") if saved else job.origin and job.origin.revision
+            about["base_revision"] = revision
         if under := info.get("adapted_model") if saved else job.origin and job.origin.base:
             about["adapted_model"] = under  # since model.pretrained is itself an adapter
         if (mesh := setup.placement.layout.mesh).chips != setup.config.mesh.chips:
@@ -214,6 +228,16 @@ class History:
             policy.save(workdir / "policy.json")
         write_json(workdir / "config.json", self.about["config"])
 
+    def write_place_of_base(self, workdir: Path) -> None:
+        """Updates model.pretrained in a finished run's config.json, which otherwise stays."""
+        path = workdir / "config.json"
+        name = self.about["config"]["model"]["pretrained"]
+        if "base" not in self.about or read_settings(workdir).get("model.pretrained", name) == name:
+            return
+        stored = json.loads(path.read_bytes())
+        stored["model"]["pretrained"] = name
+        write_json(path, stored)
+
     def info(self) -> JsonObject:
         kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
         kept |= {"int8_error": self.int8_error} if self.int8_error else {}
@@ -225,12 +249,16 @@ def _replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> Jso
 
     `refuse_changes` has seen to it that the task and the data are the same.
     """
-    before = updated(saved_config(saved), saved.info["config"]["chosen"])
+    before = updated(saved_config(saved), migrate_config(saved.info["config"])["chosen"])
     old, new = (flatten(dataclasses.asdict(x)) for x in (before, config))
     same = ("task", "data.", "precision.policy")
     replaced = {k: x for k, x in old.items() if x != new[k] and not k.startswith(same)}
-    for name in [k for k in replaced if k.endswith("transport")]:
-        if {old[name], new[name]} == {"auto", "float32"}:
+    for name in list(replaced):
+        is_default = name.endswith("transport") and {old[name], new[name]} == {"auto", "float32"}
+        values = str(old[name]), str(new[name])
+        # Both stand for a part of the user's, which its fingerprint judges.
+        is_label = any(map(is_from_python, values)) and all(":" in x for x in values)
+        if is_default or is_label:
             del replaced[name]
     if json.dumps(saved.info["policy"]) != json.dumps(policy.to_json()):  # under any file name
         replaced["precision.policy"] = saved.info["policy"]

@@ -93,18 +93,20 @@ def train(
 
 def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
     """The first process's part: the steps, and the files around them."""
-    loop, workdir, _, history = run
+    loop, workdir, _, history, _ = run
     reporting.log_start(loop, workdir)
     if (first_step := loop.step) < loop.last:
         history.write_settings(workdir, loop.setup.network.policy)
         record_start(workdir, first_step)
         (workdir / "summary.json").unlink(missing_ok=True)  # of a shorter run that this extends
-    elif history.replaced:
-        log.warning(
-            "The run has finished, so the new %s had no effect; "
-            "raise its length, or use a new workdir",
-            ", ".join(history.replaced),
-        )
+    else:
+        history.write_place_of_base(workdir)
+        if history.replaced:  # none that changes the result, or `resolve` would have refused
+            log.warning(
+                "The run has finished, so it is not repeated with the new %s; to compare speeds, "
+                "use a new workdir",
+                ", ".join(history.replaced),
+            )
     with contextlib.closing(MetricsLog(workdir, first_step)) as metrics_log:
         _run(run, [lambda _, record: metrics_log.write(record), *hooks], profile)
     if not read_summary(workdir):
@@ -116,7 +118,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
 
 def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
     """Every process's part."""
-    loop, workdir, attempt, history = run
+    loop, workdir, attempt, history, originals = run
     setup, config, is_first = loop.setup, loop.setup.config, processes.is_first()
     with monitoring.records(setup, attempt, loop.step), contextlib.ExitStack() as stack:
         if loop.step < loop.last:
@@ -141,7 +143,7 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
         pauses = config.train.eval_every, config.checkpoint.every
         try:
             loop.run(
-                (*hooks, saving(loop, history, checkpoints)),
+                (*hooks, saving(loop, history, checkpoints, originals)),
                 pauses,
                 lambda: bool(signals or errors),
             )

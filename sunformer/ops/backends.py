@@ -7,7 +7,7 @@ from sunformer.errors import UserError
 
 # Each of these registers our back ends for its op.
 from sunformer.ops import activation, adamw, attention, cross_entropy, linear, norm  # noqa: F401
-from sunformer.ops.dispatch import AUTO, OPS, Backend
+from sunformer.ops.dispatch import AUTO, OPS, OURS, Backend
 
 # Each field's ops. The first field that names a back end with the op decides.
 _FIELDS = {
@@ -19,7 +19,7 @@ _FIELDS = {
 
 @dataclasses.dataclass(frozen=True)
 class KernelConfig:
-    """How a model's ops run. Every choice gives the same result to rounding."""
+    """How a model's ops run. Every choice among ours gives the same result to rounding."""
 
     backend: str = "auto"  # or xla, native, your own or module:name; for each op that it has
     attention_backend: str = "auto"  # the same, or cuda or cudnn
@@ -34,6 +34,14 @@ class KernelConfig:
     def backend_of(self, op: str) -> str:
         names = (getattr(self, field) for field, ops in _FIELDS.items() if op in ops)
         return next((name for name in names if op in Backend.named(name).ops), "auto")
+
+    def of_the_user(self) -> "KernelConfig | None":
+        """Keeps only the back ends that are not ours, and so part of the model, if any."""
+        names = {field: getattr(self, field) for field in _FIELDS}
+        own = {field: name for field, name in names.items() if name not in OURS}
+        if "backend" in own:  # it must not get the ops that another field kept from it
+            own = {field: "xla" for field, name in names.items() if name != "auto"} | own
+        return KernelConfig(**own) if own else None
 
     def for_attention(self) -> dict[str, Any]:
         backend, tiles = self.backend_of("attention"), (self.query_tile, self.key_tile)

@@ -15,7 +15,7 @@ from sunformer.plugins import load_plugin
 from sunformer.trees import Function, Tree
 
 OPS = ("attention", "linear", "activate", "add_norm", "linear_cross_entropy", "adamw")
-_OURS = ("auto", "xla", "native", "cuda", "cudnn")
+OURS = ("auto", "xla", "native", "cuda", "cudnn")
 _BACKENDS: dict[str, "Backend"] = {}
 
 Refusal = Callable[..., str | None]
@@ -54,7 +54,7 @@ class Backend:
     ) -> None:
         if not (isinstance(name, str) and name.isidentifier()):
             raise UserError(f"a back end's name must be one word, such as 'mine'; got {name!r}")
-        if name in _OURS and name in _BACKENDS:
+        if name in OURS and name in _BACKENDS:
             raise UserError(f"{name!r} is the name of one of sunformer's back ends; take another")
         if platform not in (platforms := (None, "cpu", "cuda", "rocm", "tpu")):
             raise UserError(f"platform must be one of {platforms}, got {platform!r}")
@@ -87,7 +87,10 @@ class Backend:
         known = [x for x in _BACKENDS.values() if x is AUTO or op is None or op in x.ops]
         if found is None or (op and found is not AUTO and op not in found.ops):
             names, use = ", ".join(x.name for x in known), f" for {op}" if op else ""
-            raise UserError(f"backend must be one of {names} or module:name{use}; got {name!r}")
+            hint = "" if found else ". One of your own must be made or imported first"
+            raise UserError(
+                f"backend must be one of {names} or module:name{use}; got {name!r}{hint}"
+            )
         return found
 
     def unavailable(self) -> str | None:

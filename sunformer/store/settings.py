@@ -1,13 +1,15 @@
 """Which config a run starts from: the one that is named, the workdir's own, or a preset."""
 
+import dataclasses
 import logging
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from sunformer import plugins
 from sunformer.config.fields import Config, check
-from sunformer.config.files import load_config, updated
+from sunformer.config.files import flatten, load_config, updated
 from sunformer.files import PathName, path_text
 from sunformer.store.workdir import is_run, refuse_url, write_json
 
@@ -25,19 +27,29 @@ def workdir_for(name: PathName | None) -> Path:
 def config_for(
     named: Config | PathName | None, workdir: Path, overrides: Mapping[str, object] | None
 ) -> Config:
-    changes, stored = dict(overrides or {}), workdir / "config.json"
-    if not stored.exists() and (workdir / "checkpoints").is_dir():
+    """The config with its overrides. The workdir's own may name only modules that are trusted."""
+    changes = dict(overrides or {})
+    stored = workdir / "config.json"
+    if not stored.exists() and is_run(workdir):
         _restore(stored)
+    plugins.allow(changes)
     if isinstance(named, Config):
         config = updated(named, changes)
     elif named:
         config = load_config(path_text(named, "config"), changes)
     elif stored.is_file() and is_run(workdir):
         config = load_config(str(stored), changes)
+        plugins.require_trust(settings_of(config), workdir)
     else:
         config = load_config("finetune" if changes.get("model.pretrained") else "default", changes)
     check(config)
+    plugins.allow(settings_of(config))
     return config
+
+
+def settings_of(config: Config) -> dict[str, object]:
+    """Every field's value, by dotted name."""
+    return flatten(dataclasses.asdict(config))
 
 
 def _restore(path: Path) -> None:

@@ -1,9 +1,6 @@
 """A run's folder: its config, metrics, events and summary."""
 
 import contextlib
-import dataclasses
-import errno
-import fcntl
 import json
 import logging
 import math
@@ -11,18 +8,19 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sunformer.config.fields import Config
-from sunformer.config.files import flatten
+from sunformer.config.files import stored_settings
 from sunformer.data.own_files import RUN_FILES, holds_run
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, valid_text, write_atomically
+from sunformer.store.locks import locked
 from sunformer.trees import by_name
 
 Record = JsonObject
-_FILES = ("config.json", "metrics.jsonl", "summary.json", "policy.json", "sample.txt", "loss.png")
+# What a run would replace or delete. A launcher makes cluster/ before the run begins.
+_FILES = [name for name in RUN_FILES if name not in (".lock", "cluster") and "*" not in name]
+_FILES += ["metrics.jsonl"]
 _NUMBERS = ("loss", "mean_loss", "val_loss", "seconds", "learning_rate", "grad_norm")
 _RETAKEN = "metrics.retaken.jsonl"
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 log = logging.getLogger("sunformer")
 
 
@@ -44,7 +42,21 @@ def write_json(path: Path, value: object) -> None:
 
 
 def is_run(workdir: Path) -> bool:
-    return (workdir / ".lock").exists() or (workdir / "checkpoints").is_dir()
+    """Whether sunformer trained there. Other programs write config.json and checkpoints/ too."""
+    try:
+        stored = json.loads((workdir / "config.json").read_bytes())
+    except (OSError, ValueError, RecursionError):  # it is missing or damaged
+        has_checkpoint = any(workdir.glob("checkpoints/[0-9]*/info/metadata"))
+        return has_checkpoint or (workdir / ".lock").exists()
+    is_ours = isinstance(stored, dict) and {"format_version", "model"} <= stored.keys()
+    return is_ours and any(
+        (workdir / x).exists() for x in (".lock", "checkpoints", "metrics.jsonl")
+    )
+
+
+def has_begun(workdir: Path) -> bool:
+    """Whether a run has written its settings there."""
+    return (workdir / "config.json").exists()
 
 
 def refuse_url(workdir: Path) -> None:
@@ -65,25 +77,21 @@ def refuse_overwriting(path: Path) -> None:
             raise UserError(f"{path} is part of the run in {entry.parent}; choose another file")
 
 
+def refuse_others_files(workdir: Path) -> None:
+    """Refuses a folder that is not a run, if a run would replace or delete something in it."""
+    if is_run(workdir):
+        return
+    for name in _FILES:
+        path = workdir / name
+        if path.is_file() or any(path.glob("*")):
+            raise UserError(f"{workdir} is not a run, and has its own {name}; use a new folder")
+
+
 @contextlib.contextmanager
 def claim(workdir: Path) -> Iterator[None]:
-    """Creates the folder, and holds it against other runs. The lock ends with the process."""
-    if (taken := [x for x in _FILES if (workdir / x).exists()]) and not is_run(workdir):
-        raise UserError(f"{workdir} is not a run, and has its own {taken[0]}; use a new folder")
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        lock = (workdir / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"cannot use {workdir} as the workdir: {error.strerror}") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another run is using {workdir}; choose another workdir") from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            log.warning("The file system of %s has no locks; start no second run there", workdir)
+    """Creates the folder, and holds it against other runs."""
+    refuse_others_files(workdir)
+    with locked(workdir):
         yield
 
 
@@ -94,10 +102,10 @@ def read_summary(workdir: Path) -> Record | None:
 
 def read_settings(workdir: Path) -> Record:
     """By dotted name. A field that is newer than the run has its default."""
-    if not (stored := _read_object(workdir / "config.json", "model")):
+    stored = _read_object(workdir / "config.json", "model")
+    if not stored:
         return {}
-    stored = {k: x for k, x in stored.items() if k not in ("format_version", "chosen")}
-    settings = flatten(dataclasses.asdict(Config())) | flatten(stored)
+    settings = stored_settings(stored)
     if settings["precision.policy"] == "policy.json":  # every run's copy has this name
         settings["precision.policy"] = _read_object(workdir / "policy.json", "format_version")
     return settings

@@ -99,10 +99,14 @@ class Network:
             model.head.projection.frozen += ("table",)
         return dataclasses.replace(self, graph=nnx.graphdef(model))
 
+    def rounds(self, name: str, weight: Tree) -> bool:
+        """Whether the run holds this weight narrow, with no float32 master."""
+        is_large = name.endswith(_LARGE) and np.ndim(weight) == 2
+        return name in self.frozen and self.frozen_dtype != "float32" and is_large
+
     def held(self, name: str, weight: Tree) -> Held:
         """As a run keeps it. int8 is for the blocks' kernels, and the embeddings take bfloat16."""
-        is_large = name.endswith(_LARGE) and np.ndim(weight) == 2
-        if name not in self.frozen or self.frozen_dtype == "float32" or not is_large:
+        if not self.rounds(name, weight):
             return weight
         if self.frozen_dtype == "int8" and "blocks/" in name:
             return in_int8(weight)
@@ -126,12 +130,17 @@ class Network:
             model = self.model(params, frozen)
             return model.gathering(gather) if placement.shards_weights else model
         model = self.model(widen(map_named(gather, params)), map_named(gather, frozen))
-        if batch is None:
-            model.eval()
-        else:
-            model.train()
-            _reseed(model, row_keys(batch)[0])
+        set_mode(model, batch)
         return model
+
+
+def set_mode(model: nnx.Module, batch: AnyBatch | None) -> None:
+    """Puts a user's model in training mode with the batch's keys, or without one in evaluation."""
+    if batch is None:
+        model.eval()
+    else:
+        model.train()
+        _reseed(model, row_keys(batch)[0])
 
 
 def _matching(names: list[str], patterns: str | Sequence[str], setting: str) -> set[str]:
@@ -150,7 +159,7 @@ def _reseed(model: nnx.Module, key: jax.Array) -> None:
     """A step keeps no change to a model's random streams, so each step gives them new keys."""
     keys = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey)]
     for number, variable in enumerate(keys):
-        variable[...] = jax.random.split(jax.random.fold_in(key, number), variable.shape)
+        variable.set_value(jax.random.split(jax.random.fold_in(key, number), variable.shape))
 
 
 def transformer_network(

@@ -14,10 +14,13 @@ import pytest
 
 import sunformer
 from sunformer.checks.oracle import check, make_inputs
+from sunformer.infer.loading import open_model
+from sunformer.infer.own_backends import require_standard_ops
 from sunformer.ops import dispatch
 from sunformer.ops.attention.plan import plan_by_platform
 from sunformer.ops.attention.problem import describe
 from sunformer.ops.backends import KernelConfig
+from sunformer.store.workdir import read_metrics
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_backend.py"
 Q, X = np.ones((2, 4, 2, 8), np.float32), np.ones((3, 3), np.float32)
@@ -279,3 +282,26 @@ def test_a_run_on_own_back_ends_has_the_same_losses(module, mine, command, text_
     assert traced == set(PLAIN)
     assert own["attention_backend"] == "plain"
     assert own["val_loss"] == pytest.approx(ours["val_loss"], rel=1e-5)
+
+
+def test_a_runs_model_keeps_its_back_end(mine, small_config, text_file, tmp_path):
+    mine.register("activate", lambda x, function: 8 * jnp.abs(x))
+    data = {"data__validation_path": str(text_file), "train__steps": 2}
+    run = tmp_path / "run"
+    val_loss = sunformer.train(small_config(kernels__backend="mine", **data), run)["val_loss"]
+    loss = sunformer.evaluate(run, text=text_file, window=16, stride=15)["loss"]
+    assert loss == pytest.approx(val_loss, abs=2e-3)
+
+    sunformer.train(small_config(model__pretrained=str(run), **data), tmp_path / "next")
+    assert read_metrics(tmp_path / "next")[0]["val_loss"] == pytest.approx(val_loss, abs=1e-5)
+    with pytest.raises(sunformer.UserError, match="back end computed something else"):
+        sunformer.train(small_config(**data | {"train__steps": 3}), run)
+    with pytest.raises(
+        sunformer.UserError, match=r"kernels\.backend=mine, which changes its logits"
+    ):
+        require_standard_ops(open_model(str(run)))
+    mine.register("activate", activate)
+    require_standard_ops(open_model(str(run)))
+    del dispatch._BACKENDS["mine"]
+    with pytest.raises(sunformer.UserError, match="must be made or imported first"):
+        sunformer.evaluate(run, text=text_file)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -107,6 +108,59 @@ def test_a_run_resumes_exactly_on_a_moved_base_and_refuses_a_changed_one(config,
             UserError, match=r"base model .* has changed .* final_norm/gain differs"
         ):
             use(run)
+
+
+def test_a_finished_run_follows_its_base_and_notices_its_config(config, tmp_path):
+    run = tmp_path / "run"
+    summary = sunformer.train(config(train__steps=1), run)
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    assert sunformer.train(None, run, overrides={"model.pretrained": str(moved)}) == summary
+    assert sunformer.load_model(run).stored.base == str(moved)
+
+    stored = json.loads((moved / "config.json").read_text())
+    (moved / "config.json").write_text(json.dumps(stored | {"transformers_version": "9"}))
+    sunformer.load_model(run)
+    (moved / "config.json").write_text(json.dumps(stored | {"rms_norm_eps": 0.1}))
+    for use in (sunformer.load_model, lambda run: sunformer.train(None, run)):
+        with pytest.raises(UserError, match=r"has changed .* rms_norm_eps in its config\.json"):
+            use(run)
+
+
+def test_a_run_fetches_the_revision_that_it_began_with(config, tmp_path, monkeypatch):
+    first = shutil.copytree(tmp_path / "base", tmp_path / "first")
+    second = shutil.copytree(first, tmp_path / "second")
+    tensors = load_file(first / "model.safetensors")
+    save_file({k: x + 1 for k, x in tensors.items()}, second / "model.safetensors")
+    branch = {"main": first}
+    hub = {
+        "hf_hub_download": lambda _, file: branch["main"] / file,
+        "snapshot_download": lambda _, revision, **__: tmp_path / revision,
+        "list_repo_files": lambda *_, **__: ["config.json"],
+    }
+    for name, function in hub.items():
+        monkeypatch.setattr(huggingface_hub, name, function)
+
+    run = tmp_path / "run"
+    sunformer.train(config(train__steps=1, model__pretrained="someone/model"), run)
+    before = sunformer.load_model(run).stored.weights()
+    branch["main"] = second
+    np.testing.assert_equal(sunformer.load_model(run).stored.weights(), before)
+
+
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_adapters_on_a_run_keep_its_weights_unrounded(config, tmp_path, dtype):
+    base = tmp_path / "pretrained"
+    sunformer.train(config(train__steps=1, model__lora_rank=None), base)
+    settings = config(model__pretrained=str(base), precision__frozen=dtype, checkpoint__every=3)
+    run = tmp_path / "run"
+    sunformer.train(settings, run)
+    unbroken = stored_weights(run)[1]
+    shutil.rmtree(run / "checkpoints/6")
+    sunformer.train(settings, run)
+    np.testing.assert_equal(stored_weights(run)[1], unbroken)
+    exported = sunformer.load_model(run).stored.weights()
+    for name, x in sunformer.load_model(base).stored.weights().items():
+        np.testing.assert_array_equal(exported[name], x)
 
 
 def test_a_run_that_starts_from_another_outlives_it(config, tmp_path):

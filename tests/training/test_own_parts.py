@@ -143,19 +143,12 @@ def test_a_hook_that_raises_stops_the_run_and_loses_nothing(small_config, tmp_pa
     assert [x["step"] for x in read_metrics(tmp_path / "run")] == list(range(6))
 
 
-def test_parts_from_python_are_told_apart_and_a_rerun_warns(
-    command, small_config, tmp_path, caplog
-):
+def test_parts_from_python_are_told_apart_in_a_report(command, small_config, tmp_path):
     for name, rate in (("a", 0.01), ("b", 0.02)):
         train(small_config(), tmp_path / name, **own(optimizer=optax.sgd(rate)))
-    assert "new workdir" not in caplog.text
     runs = command("report", tmp_path / "a", tmp_path / "b")["runs"]
     assert [list(run["settings"]) for run in runs] == [["optimizer.name"]] * 2
     assert "step_size=-0.02" in runs[1]["settings"]["optimizer.name"]
-
-    renamed = own(optimizer=optax.sgd(0.01), objective=lambda *x: squares(*x))
-    train(small_config(), tmp_path / "a", **renamed)
-    assert "has finished. If you have changed its model or objective or optimizer" in caplog.text
 
 
 def test_a_config_names_the_parts_and_the_command_resumes_and_reports(command, tmp_path):

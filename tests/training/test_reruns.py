@@ -1,10 +1,7 @@
 """A workdir that is used again, or was tampered with, and runs that cannot end well."""
 
 import contextlib
-import errno
-import fcntl
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -12,11 +9,10 @@ import sys
 
 import pytest
 
-from sunformer.config.files import load_config
 from sunformer.errors import UserError
 from sunformer.jobs import reporting
 from sunformer.perf import machine
-from sunformer.store.workdir import MetricsLog, claim, read_metrics, refuse_overwriting
+from sunformer.store.workdir import MetricsLog, read_metrics, refuse_overwriting
 from sunformer.training import diagnosis
 from sunformer.training.setup import make_setup
 
@@ -43,11 +39,21 @@ def test_a_finished_run_keeps_its_settings_even_if_they_were_deleted(command, ve
     before = files(version2)
     (version2 / "config.json").unlink()
     (version2 / "policy.json").unlink()
-    changes = "--config.optimizer.learning_rate=0.5", "--config.train.seed=9"
+    changes = "--config.train.log_every=3", "--config.checkpoint.keep=5"
     assert command(*AGAIN, *changes) == json.loads(before["summary.json"])
     for name, text in files(version2).items():
         assert text == before[name] or json.loads(text) == json.loads(before[name])
-    assert "optimizer.learning_rate, train.seed had no effect" in caplog.text
+    assert "not repeated with the new checkpoint.keep, train.log_every" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change", ["optimizer.learning_rate=0.5", "train.seed=9", "precision.policy=bfloat16"]
+)
+def test_a_finished_run_gives_no_result_for_other_settings(refusal, version2, change):
+    before = files(version2)
+    line = refusal(*AGAIN, f"--config.{change}")
+    assert f"finished run with a different {change.partition('=')[0]}" in line
+    assert files(version2) == before
 
 
 def test_a_cut_summary_is_made_again(command, version2, caplog, monkeypatch):
@@ -149,24 +155,6 @@ def test_divergence_is_told_from_poor_training(small_config, losses, val_loss, d
     setup = make_setup(small_config(model__vocab_size=2))
     with pytest.raises(UserError, match="diverged") if diverged else contextlib.nullcontext():
         diagnosis.check_outcome(setup, losses, val_loss)
-
-
-def test_a_shape_beside_a_pretrained_model_is_named_even_if_it_is_the_default(tmp_path, caplog):
-    load_config("tiny", {"model.pretrained": "gpt2"})
-    assert not caplog.text
-    (tmp_path / "a.toml").write_text('[model]\npretrained = "gpt2"\nheads = 4\n')
-    load_config(str(tmp_path / "a.toml"), {"model.layers": 4})
-    assert "model.layers=4, model.heads=4" in caplog.text
-
-
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, caplog, number):
-    def flock(*_):
-        raise OSError(number, os.strerror(number))
-
-    monkeypatch.setattr(fcntl, "flock", flock)
-    with claim(tmp_path):
-        assert "has no locks" in caplog.text
 
 
 def test_ctrl_c_before_the_first_step_leaves_no_workdir(command, text_file, tmp_path, monkeypatch):

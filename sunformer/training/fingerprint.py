@@ -1,0 +1,179 @@
+"""Fingerprints what a run's own parts compute, so that an edit is noticed when the run resumes.
+
+Each part is traced apart from the step, and always on the shapes and in the formats of the run's
+first attempt. So the mesh, the batch size, the precision and the length may change.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from sunformer.config.fields import Config, OptimizerConfig
+from sunformer.data.batches import AnyBatch, Split
+from sunformer.files import JsonObject
+from sunformer.models.block import Block
+from sunformer.ops import native
+from sunformer.ops.backends import KernelConfig
+from sunformer.parallel.axes import ALL, GROUP
+from sunformer.perf.keys import code_version, digest
+from sunformer.perf.machine import processor_name
+from sunformer.plugins import load_plugin
+from sunformer.precision.policy import Policy
+from sunformer.precision.rules import ScaleStatistics
+from sunformer.training.jaxpr_digest import jaxpr_digest
+from sunformer.training.network import Network, module_network, set_mode, transformer_network
+from sunformer.training.setup import Setup
+from sunformer.training.update_rules import update_rule
+from sunformer.trees import Params, Tree, by_name, map_named
+
+Axes = Mapping[str, int]
+
+
+def fingerprint(setup: Setup, split: Split, earlier: JsonObject | None) -> JsonObject:
+    """Returns the `digests` of the user's parts by config group, and how they were `traced`.
+
+    `earlier` is the fingerprint in the run's checkpoint. Where two differ in `software`, their
+    digests may differ for that reason alone.
+    """
+    config = setup.config
+    traced = earlier["traced"] if earlier else _how_to_trace(setup, split)
+    axes = dict.fromkeys(ALL, 1) | {GROUP: traced["devices"]}
+    digests = {}
+    if callable(setup.parts.trainable):
+        digests["trainable"] = digest(sorted(setup.network.frozen))
+    if parts_of_the_loss(setup):
+        network = _network(setup, Policy(traced["preset"], traced["rules"]))
+        digests["loss"] = _of_loss(setup, network, _batch(split, traced["shapes"]), axes)
+    optimizer = _own_optimizer(setup)
+    if optimizer:
+        digests["optimizer"] = _of_optimizer(optimizer, setup.placement.shapes, axes)
+    if config.precision.rule:
+        digests[config.precision.rule] = _of_rule(config.precision.rule)
+    if ":" in config.optimizer.collective:
+        digests[config.optimizer.collective] = _of_collective(config.optimizer.collective)
+    return {"digests": digests, "traced": traced, "software": _software() if digests else None}
+
+
+def parts_of_the_loss(setup: Setup) -> list[str]:
+    """Names those parts of the user's that the loss and its gradient pass through."""
+    a = setup.network.architecture
+    given = {
+        "model": a is None,
+        "block": a is not None and a.block,
+        "objective": setup.parts.objective,
+        "back end": setup.config.kernels.of_the_user(),
+    }
+    return [name for name, is_given in given.items() if is_given]
+
+
+def _software() -> str:
+    """What else decides a trace. A user's own call of our ops may choose by the processor."""
+    versions = [x.__version__ for x in (jax, flax, optax, np)]
+    isa = native.instruction_set() if native.library() else None
+    hardware = [jax.local_devices()[0].device_kind, processor_name(), isa]
+    return digest([*versions, code_version(), *hardware])
+
+
+def _how_to_trace(setup: Setup, split: Split) -> JsonObject:
+    """One device's micro-batch, since an objective or a back end may refuse any other."""
+    rows = setup.feed.rows_at_once
+    example = by_name(split.draw(0, 0, range(1)))
+    policy = setup.network.policy.to_json()
+    return {
+        "shapes": {name: [rows, *x.shape[1:]] for name, x in example.items()},
+        "devices": setup.feed.groups,
+        "preset": policy["preset"],
+        "rules": policy["rules"],
+    }
+
+
+def _batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
+    def abstract(name: str, x: np.ndarray) -> jax.ShapeDtypeStruct:
+        rows = next(iter(shapes.values()))[0]
+        shape = shapes.get(name, (rows, *x.shape[1:]))
+        return jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(x.dtype))
+
+    return map_named(abstract, split.draw(0, 0, range(1)))
+
+
+def _network(setup: Setup, policy: Policy) -> Network:
+    """The run's model on XLA and the user's back ends, without the settings for speed."""
+    parts = setup.parts
+    kernels = setup.config.kernels.of_the_user() or KernelConfig()
+    if kernels.backend == "auto":
+        kernels = dataclasses.replace(kernels, backend="xla")
+    if isinstance(parts.model, nnx.Module):
+        network = module_network(parts.model, policy, kernels)
+    else:
+        a = dataclasses.replace(setup.network.transformer, remat=False)
+        network = transformer_network(a, policy, kernels, parts.block or Block)
+    return network.training(parts.trainable, setup.config.train.frozen)
+
+
+def _of_loss(setup: Setup, network: Network, batch: AnyBatch, axes: Axes) -> str:
+    def model_of(params: Params, frozen: Params, batch: AnyBatch, training: bool) -> nnx.Module:
+        model = network.model(params, frozen)
+        if network.architecture is None:
+            for _, x in nnx.iter_graph(model):
+                if isinstance(x, nnx.RngCount):  # which moves whenever the user calls the model
+                    x.set_value(jnp.zeros(x.shape, x.dtype))
+            set_mode(model, batch if training else None)
+        return model
+
+    def loss(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
+        model = model_of(params, frozen, batch, True)
+        return setup.objective(model, batch, setup.objective.count(model, batch), None)
+
+    def train_and_validate(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
+        step = jax.value_and_grad(loss, has_aux=True, allow_int=True)(params, frozen, batch)
+        return step, setup.objective.score(model_of(params, frozen, batch, False), batch)
+
+    return jaxpr_digest(train_and_validate, *network.split(network.shapes), batch, axes=axes)
+
+
+def _own_optimizer(setup: Setup) -> optax.GradientTransformation | None:
+    """With the default schedule, if it takes one, since a resumed run may change its own."""
+    if setup.parts.optimizer is not None:
+        return setup.parts.optimizer
+    name = setup.config.optimizer.name
+    kernels = setup.config.kernels.of_the_user()
+    on_own_backend = name == "adamw" and kernels and kernels.backend_of("adamw") != "auto"
+    if ":" not in name and not on_own_backend:
+        return None
+    plain = Config(optimizer=OptimizerConfig(name), kernels=kernels or KernelConfig())
+    return update_rule(plain)[0]
+
+
+def _of_optimizer(optimizer: optax.GradientTransformation, shapes: Params, axes: Axes) -> str:
+    def start_and_update(grads: Params, state: Tree, params: Params) -> Tree:
+        return optimizer.init(params), optimizer.update(grads, state, params)
+
+    state = jax.eval_shape(optimizer.init, shapes)
+    return jaxpr_digest(start_and_update, shapes, state, shapes, axes=axes)
+
+
+def _of_rule(reference: str) -> str:
+    rule = load_plugin("precision.rule", reference, "init", "update")
+
+    def start_and_update(scales: jax.Array, statistics: ScaleStatistics, state: Tree) -> Tree:
+        return rule.init(scales), rule.update(scales, statistics, state)
+
+    scales = jax.ShapeDtypeStruct((2,), jnp.float32)
+    statistics = ScaleStatistics(jnp.zeros(2, bool), jnp.zeros(2), jnp.zeros(2))
+    state = jax.eval_shape(rule.init, scales)
+    return jaxpr_digest(start_and_update, scales, statistics, state, axes={})
+
+
+def _of_collective(reference: str) -> str:
+    collective = load_plugin("optimizer.collective", reference, "reduce_scatter", "all_gather")
+
+    def all_reduce(x: jax.Array) -> jax.Array:
+        return collective.all_gather(collective.reduce_scatter(x, GROUP), GROUP)
+
+    return jaxpr_digest(all_reduce, jax.ShapeDtypeStruct((2, 1024), jnp.float32), axes={GROUP: 2})
