@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, decode_file
 from sunformer.models.families import FAMILIES, MODEL_TYPES
+from sunformer.models.families.family import without
 from sunformer.models.hub.repository import Repository
 
 log = logging.getLogger("sunformer")
@@ -214,10 +215,11 @@ _INSISTING = {kind for kind, name in MODEL_TYPES.items() if FAMILIES[name].insis
 _BY_MODEL |= {"xlm-roberta": "XLMRoberta"}
 
 
-def read_files(repository: Repository, for_model: bool) -> Files | None:
+def read_files(repository: Repository, for_model: bool, rows: int | None = None) -> Files | None:
     """None if there is no tokenizer.json or vocab.txt.
 
     A tokenizer that goes with a model's weights must give Transformers' tokens, or is refused.
+    `rows` is the size of that model's embedding.
     """
     names = (SPEC, SETTINGS, OLD_SETTINGS, TEMPLATE)
     files = {name: decode_file(path) for name in names if (path := repository.find(name))}
@@ -237,7 +239,11 @@ def read_files(repository: Repository, for_model: bool) -> Files | None:
     try:
         kind = _choose_class(spec, settings, config, repository.name, for_model)
         kind = kind or (None if SPEC in files else _CLASSES["BertTokenizer"])
-        spec, settings = _rebuilt(repository, spec, settings, kind, config.get("vocab_size"))
+        spec, settings = _rebuilt(
+            repository, spec, settings, kind, rows or config.get("vocab_size")
+        )
+        if rows:
+            spec, settings = _within_embedding(spec, settings, rows, files.get(TEMPLATE, ""))
     except (KeyError, TypeError, AttributeError) as error:  # JSON of another shape
         raise UserError(
             f"{repository.name}: {SPEC} or its settings lack an entry or have one of the wrong "
@@ -245,6 +251,55 @@ def read_files(repository: Repository, for_model: bool) -> Files | None:
         ) from error
     files.pop(OLD_SETTINGS, None)
     return files | {SPEC: json.dumps(spec, ensure_ascii=False), SETTINGS: json.dumps(settings)}
+
+
+def _within_embedding(
+    spec: JsonObject, settings: JsonObject, rows: int, template: str
+) -> tuple[JsonObject, JsonObject]:
+    """Removes the special tokens that have no row in the embedding, such as Gemma 3's for images.
+
+    A text that spells one is then split like any other. Nothing is removed if one of them is
+    needed to frame a text or a chat: that tokenizer is not this model's, and is refused later.
+    """
+    beyond = [token for token in spec.get("added_tokens", []) if token["id"] >= rows]
+    if not beyond or not all(token["special"] for token in beyond):
+        return spec, settings
+    gone = [token["content"] for token in beyond]
+    named = named_tokens(settings)
+    framing = [named.get(key) for key in _ROLES if key != "pad_token"]
+    framing += [spec.get("post_processor"), template, settings.get("chat_template")]
+    if any(content in json.dumps(framing, ensure_ascii=False) for content in gone):
+        return spec, settings
+
+    def without_gone(value: object) -> object:
+        if isinstance(value, list):
+            return [x for x in value if not is_gone(x)]
+        if isinstance(value, dict):
+            return {key: without_gone(x) for key, x in value.items() if not is_gone(x)}
+        return value
+
+    def is_gone(token: object) -> bool:
+        return (token.get("content") if isinstance(token, dict) else token) in gone
+
+    # Transformers would add any token that the settings still named.
+    settings = {key: without_gone(x) for key, x in settings.items() if not is_gone(x)}
+    return spec | {"added_tokens": without_gone(spec["added_tokens"])}, settings
+
+
+def survives_rebuilding(files: Files, class_name: str) -> bool:
+    """Whether that class of Transformers, which keeps only the vocabulary, splits texts alike."""
+    spec = json.loads(files[SPEC])
+    if spec.get("version", "1.0") != "1.0":  # no class rebuilds it
+        return True
+    if "merges" not in spec["model"] or spec["model"].get("ignore_merges"):
+        return False
+    rebuilt = _CLASSES[f"{class_name}Tokenizer"].build(spec, json.loads(files.get(SETTINGS, "{}")))
+
+    def steps(stage: JsonObject | None) -> list[JsonObject]:
+        stage = stage or {}
+        return [without(x, "trim_offsets") for x in stage.get("pretokenizers", [stage])]
+
+    return all(steps(spec.get(x)) == steps(rebuilt[x]) for x in ("normalizer", "pre_tokenizer"))
 
 
 def _choose_class(
@@ -294,6 +349,8 @@ def _rebuilt(
         return spec, settings
     if spec.get("padding"):
         settings.setdefault("pad_token", spec["padding"]["pad_token"])
+    if spec.get("truncation"):
+        settings.setdefault("truncation_side", spec["truncation"].get("direction", "Right").lower())
 
     named, extra = named_tokens(settings), settings.get("extra_special_tokens")
     extra = (extra if isinstance(extra, list) else []) or settings.get("additional_special_tokens")

@@ -272,9 +272,14 @@ class HubTokenizer(Tokenizer):
         return self._stored
 
 
-def read_tokenizer(repository: Repository, for_model: bool = True) -> HubTokenizer | None:
-    """None if the repository has none that can be read without running its code."""
-    if (files := read_files(repository, for_model)) is None:
+def read_tokenizer(
+    repository: Repository, for_model: bool = True, rows: int | None = None
+) -> HubTokenizer | None:
+    """Reads a repository's tokenizer. None if it has none that needs no code of its own.
+
+    `rows` is the size of the embedding that it must fit.
+    """
+    if (files := read_files(repository, for_model, rows)) is None:
         return None
     try:
         return HubTokenizer(files)

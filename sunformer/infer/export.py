@@ -17,17 +17,25 @@ from sunformer.data.tokenizer_files import (
     SETTINGS,
     SPEC,
     named_tokens,
+    survives_rebuilding,
     wrapping,
 )
 from sunformer.data.tokenizers import HubTokenizer
 from sunformer.errors import UserError
 from sunformer.infer.gguf_model import write_gguf
 from sunformer.infer.stored import GENERATION_FILE, USAGE_VERSION, StoredModel
-from sunformer.models.architecture import without_adapters
+from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
-from sunformer.models.hub.adapter import write_adapter
-from sunformer.models.hub.config import write_architecture
-from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, WEIGHTS
+from sunformer.models.hub.adapter_export import write_adapter
+from sunformer.models.hub.config import class_name, read_architecture, write_architecture
+from sunformer.models.hub.model import HubModel
+from sunformer.models.hub.repository import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    USAGE_FILE,
+    WEIGHTS,
+    Repository,
+)
 from sunformer.models.hub.weights import write_weights
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
@@ -108,7 +116,7 @@ def _write_tokenizer(model: StoredModel, folder: Path) -> None:
         "model_max_length": a.context if continues else model.seq_len,
         # Only `generate` counts positions from the first token that is not padding.
         "padding_side": "left" if continues else "right",
-        "truncation_side": "left" if continues else "right",
+        "truncation_side": "left" if continues else settings.get("truncation_side", "right"),
     }
     files = tokenizer.files() | {SPEC: json.dumps(spec, ensure_ascii=False)}
     for name in files.keys() - {SETTINGS, OLD_SETTINGS}:
@@ -116,8 +124,25 @@ def _write_tokenizer(model: StoredModel, folder: Path) -> None:
     _write_json(folder / SETTINGS, settings)
 
 
+def _keeping_its_tokens(model: StoredModel) -> Architecture:
+    """Returns the architecture, in another family if AutoTokenizer would change its tokens."""
+    a = model.architecture
+    family = FAMILIES[a.family]
+    if not (family.insists and family.tokenizer and model.tokenizer):
+        return a
+    if survives_rebuilding(model.tokenizer.files(), family.tokenizer):
+        return a
+    cause = f"Transformers gives every {a.family} a {family.tokenizer}Tokenizer, with other tokens"
+    equivalent = family.equivalent(a)
+    if equivalent is None:
+        raise UserError(f"{cause} than this model's data.tokenizer; export it as stablehlo")
+    log.info("%s, so this one is written as the equal %s", cause, equivalent.family)
+    return equivalent
+
+
 def _as_hub(model: StoredModel, folder: Path) -> None:
-    a, ends = model.architecture, model.stop_tokens
+    a = _keeping_its_tokens(model)
+    ends = model.stop_tokens
     config = write_architecture(a, model.hub_files.get("config.json", {}))
     marks = {"bos_token_id": config.get("bos_token_id"), "pad_token_id": _pad_token(model)}
     if model.tokenizer:
@@ -127,10 +152,7 @@ def _as_hub(model: StoredModel, folder: Path) -> None:
     if a.task in ("next_token", "seq2seq"):  # greedy, as `generate` is by default
         start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
         _write_json(folder / GENERATION_FILE, marks | start | {"do_sample": False})
-    family = FAMILIES[a.family]
-    if family.insists and family.tokenizer and not model.hub_files:
-        log.warning("Load its tokenizer by %s: AutoTokenizer would rebuild it", AS_WRITTEN)
-    tensors = write_weights(a, model.weights(), family.prefix)
+    tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
 
@@ -143,8 +165,16 @@ def _as_adapter(model: StoredModel, folder: Path) -> None:
             f"PEFT cannot load the base model, which is the run {model.base}; use hf, or train "
             "the adapters on an export of that run"
         )
-    base = StoredModel.from_hub(model.base).merged().read(without_adapters(a))
-    config, tensors = write_adapter(a, model.weights(), base, model.base)
+    class_name(a)  # refuses a head that Transformers lacks
+    base = HubModel(Repository(model.base, model.base_revision))
+    first_config = model.hub_files.get("config.json", base.config)
+    if read_architecture(first_config) != read_architecture(base.config):
+        raise UserError(
+            f"the config.json of the base model {model.base} has changed, so PEFT would compute "
+            "another model; restore it, or use the format hf"
+        )
+    config, tensors = write_adapter(a, model.weights(), base)
+    config["revision"] = model.base_revision
     _write_json(folder / ADAPTER_CONFIG, config)
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 

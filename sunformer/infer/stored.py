@@ -13,7 +13,7 @@ from sunformer.data.tokenizers import Tokenizer, read_tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
 from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, LabelTask, without_adapters
-from sunformer.models.hub.model import HubModel
+from sunformer.models.hub.model import HubModel, has_weights
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
 from sunformer.models.hub.weights import Weights, their_names, weight_shapes
 from sunformer.ops.backends import KernelConfig
@@ -50,11 +50,20 @@ def _read_usage(repository: Repository) -> tuple[Usage, tuple[LabelTask, tuple[s
     return Usage(**stored), task and (task, tuple(map(str, labels)))
 
 
-def _base_of(adapter: str, name: str) -> Repository:
+def _base_of(adapter: Repository, settings: JsonObject) -> Repository:
+    """Opens the model that an adapter names, unless it lies in a whole model's local folder."""
+    is_local = adapter.revision is None
+    if is_local and adapter.find("config.json") and has_weights(adapter):  # as in Transformers
+        return adapter
     try:
-        return Repository(name)
+        return Repository(settings["base_model_name_or_path"], _pinned_revision(settings))
     except UserError as error:
-        raise UserError(f"the base model in {adapter}'s {ADAPTER_CONFIG}: {error}") from None
+        raise UserError(f"the base model in {adapter.name}'s {ADAPTER_CONFIG}: {error}") from None
+
+
+def _pinned_revision(settings: JsonObject) -> str | None:
+    revision = settings.get("revision")
+    return None if revision == "main" else revision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +78,7 @@ class StoredModel:
     files: tuple[Path, ...] = ()  # that decide its weights, unless it is a run
     revision: str | None = None  # the hub's commit, if it came by a name there
     kernels: KernelConfig | None = None  # a run's back ends, if they are the user's
+    base_revision: str | None = None  # of `base` on the hub, if the adapter names one
 
     @classmethod
     def from_hub(cls, name: str, revision: str | None = None) -> "StoredModel":
@@ -79,8 +89,7 @@ class StoredModel:
             from sunformer.models.hub.adapter import HubAdapter, read_settings
 
             settings = read_settings(own)
-            if not own.find("config.json"):
-                whole = _base_of(name, settings["base_model_name_or_path"])
+            whole = _base_of(own, settings)
         base = HubModel(whole)
         model = HubAdapter(own, settings, base, head) if adapter else base
         hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
@@ -88,7 +97,10 @@ class StoredModel:
         if model.architecture.reads_pictures:
             tokenizer = Preprocessor.of(model.architecture, own if own.find(SETTINGS) else whole)
         else:
-            tokenizer = read_tokenizer(own) or (read_tokenizer(whole) if whole is not own else None)
+            rows = model.architecture.vocab_size
+            tokenizer = read_tokenizer(own, rows=rows)
+            if tokenizer is None and whole is not own:
+                tokenizer = read_tokenizer(whole, rows=rows)
         files = (*base.files, *filter(None, [adapter, adapter and own.find(ADAPTER_WEIGHTS)]))
         under = whole.name if adapter else None
         return cls(
@@ -101,6 +113,7 @@ class StoredModel:
             under,
             files,
             own.revision,
+            base_revision=_pinned_revision(settings) if adapter else None,
         )
 
     def read_for(self, a: Architecture) -> Weights:

@@ -4,7 +4,7 @@ import dataclasses
 
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, ModelConfig
-from sunformer.models.hub.adapter import chosen_targets
+from sunformer.models.hub.targets import chosen_targets
 
 
 def with_adapters(a: Architecture, model: ModelConfig) -> Architecture:

@@ -1,16 +1,22 @@
 """An exported folder behaves in Transformers' pipelines as the model does here."""
 
+import dataclasses
 import json
 import resource
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import sunformer
-from sunformer.data.tokenizers import ByteTokenizer
+from sunformer.data.tokenizers import ByteTokenizer, CharTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.stored import StoredModel
+from sunformer.infer.stored import StoredModel, Usage
 from sunformer.jobs.export import write_folder
+from sunformer.models.architecture import ModelConfig
+from sunformer.models.families import from_scratch
+from sunformer.models.hub.weights import weight_shapes
 
 pytest.importorskip("transformers", reason="needs the extra `peers`")
 from third_party import hub_reference as theirs
@@ -87,3 +93,60 @@ def test_a_full_disk_is_one_line_and_leaves_nothing(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("change", ["rewritten", "removed"])
+def test_a_loaded_model_whose_folder_has_changed_is_refused(change, tmp_path):
+    save(tmp_path / "model", "next_token", {})
+    model = sunformer.load_model(tmp_path / "model")
+    for path in (tmp_path / "model").glob("*.safetensors"):
+        save_file({name: x + 1 for name, x in load_file(path).items()}, path)
+    if change == "removed":
+        shutil.rmtree(tmp_path / "model")
+    with pytest.raises(UserError, match="was changed or removed after the model was opened"):
+        sunformer.export(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+CUTS_LEFT = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+
+
+@pytest.mark.parametrize(
+    ("settings", "spec"), [({"truncation_side": "left"}, {}), ({}, {"truncation": CUTS_LEFT})]
+)
+def test_a_classifier_keeps_the_side_on_which_its_tokenizer_cuts(settings, spec, tmp_path):
+    stored = save(tmp_path, "classification", settings, tokenizer=spec)
+    assert theirs.tokenizer(tmp_path).truncation_side == "left"
+    assert stored.tokenizer.settings["truncation_side"] == "left"
+    write_folder(stored, "hf", tmp_path / "out")
+    assert theirs.tokenizer(tmp_path / "out").truncation_side == "left"
+
+
+def test_a_qwen2_keeps_a_tokenizer_that_is_not_its_familys(tmp_path):
+    tokenizer = CharTokenizer(" abé")
+    a = from_scratch(ModelConfig(1, 16, 2, 1, 16, tokenizer.size, family="qwen2"))
+    rng = np.random.default_rng(0)
+    weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
+    stored = StoredModel("run", a, lambda _: dict(weights), tokenizer, {}, Usage())
+    write_folder(stored, "hf", tmp_path / "out")
+    tokens = tokenizer.encode("a bé a")
+    assert theirs.tokenizer(tmp_path / "out")("a bé a").input_ids == tokens.tolist()
+
+    write_folder(dataclasses.replace(stored, tokenizer=None), "hf", tmp_path / "qwen2")
+    got, want = (theirs.load(tmp_path / x, "next_token") for x in ("out", "qwen2"))
+    assert want.config.model_type == "qwen2"
+    np.testing.assert_allclose(*(theirs.logits(x, tokens[None]) for x in (got, want)), atol=1e-6)
+
+    windowed = dataclasses.replace(stored, architecture=dataclasses.replace(a, window=2))
+    with pytest.raises(UserError, match="gives every qwen2 a Qwen2Tokenizer"):
+        write_folder(windowed, "hf", tmp_path / "windowed")
+
+
+def test_a_qwen2_with_its_familys_tokenizer_stays_one(tmp_path):
+    settings = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
+    settings |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 264}
+    theirs.save_random(tmp_path, "next_token", "qwen2", **settings)
+    for name, text in ByteTokenizer(marked=True).files().items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    sunformer.export(tmp_path, tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "qwen2"

@@ -50,6 +50,8 @@ class Family:
     tagger: tuple[str, str] | None = None  # the class that labels each token, and its head's name
     tokenizer: str | None = None  # its class, where no file names one
     insists: bool = False  # on that class, whatever the files name; None is tokenizer.json itself
+    # The same model in a family that takes any tokenizer, if this one insists and there is one.
+    equivalent: Callable[[Architecture], Architecture | None] = lambda _: None
     keys: dict[str, tuple[str, Value]]  # by field: its key, and the default
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # keys that override others
     fixed: Stored = dataclasses.field(default_factory=dict)  # keys with one supported value
@@ -63,6 +65,8 @@ class Family:
     names: dict[str, str]  # by our layer, or by our parameter
     ungated: dict[str, str] = dataclasses.field(default_factory=dict)  # names without a gate
     classifier: dict[str, str]  # the names of that head
+    # Parts of names that Transformers replaces, in this order, as it loads. PEFT uses the new ones.
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)
     shapes: Callable[[Architecture], dict[str, tuple[int, ...]]] = lambda _: {}  # if not matrices
     transposed: bool = True  # kernels are (outputs, inputs)
     qkv_by_head: bool = False  # each head's query, key and value lie together

@@ -3,6 +3,7 @@
 import dataclasses
 
 from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture
 from sunformer.models.families import llama
 from sunformer.models.families.family import (
     Fields,
@@ -29,6 +30,13 @@ def _read(stored: Stored, fields: Fields) -> Fields:
     return found | {"window": window, "full_layers": full}
 
 
+def _as_llama(a: Architecture) -> Architecture | None:
+    """Llama has no window, and a bias on attention's output too, which is then zero."""
+    if a.window:
+        return None
+    return dataclasses.replace(a, family="llama", attention_out_bias=True)
+
+
 FAMILY = dataclasses.replace(
     llama.FAMILY,
     traits=llama.FAMILY.traits | {"attention_bias": True, "attention_out_bias": False},
@@ -36,6 +44,7 @@ FAMILY = dataclasses.replace(
     tagger=("Qwen2ForTokenClassification", "score"),
     tokenizer="Qwen2",
     insists=True,
+    equivalent=_as_llama,
     keys=without(llama.FAMILY.keys, "attention_bias", "mlp_bias")
     | usual_keys(context=32768, width=4096, layers=32, heads=32, hidden=22016, vocab=151936),
     inert=("attention_dropout", "use_mrope"),

@@ -79,6 +79,15 @@ FAMILY = Family(
             "mlp/out": "output.dense",
         },
     ),
+    renamed={
+        "encoder.layer.": "layers.",
+        "attention.attention.query": "attention.q_proj",
+        "attention.attention.key": "attention.k_proj",
+        "attention.attention.value": "attention.v_proj",
+        "attention.output.dense": "attention.o_proj",
+        "intermediate.dense": "mlp.fc1",
+        "output.dense": "mlp.fc2",
+    },
     shapes=_shapes,
     classifier={"head/projection": "classifier"},
 )

@@ -1,39 +1,36 @@
-"""Between our adapters and PEFT's format, and from a user's patterns to adapters' targets."""
+"""Reads a LoRA adapter in PEFT's format, on its base model."""
 
 import collections
 import dataclasses
-import fnmatch
-import re
-from typing import NamedTuple
 
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.models.adapters import NAMES, merged, parts
-from sunformer.models.architecture import Architecture, LabelTask, Task, without_adapters
+from sunformer.models.architecture import Architecture, LabelTask, Task
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import Stored, checked, require
+from sunformer.models.hub.config import class_name, read_labels, read_task
 from sunformer.models.hub.model import HubModel, TensorFiles
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository
+from sunformer.models.hub.targets import Target, factor_shapes, possible_targets, targets_by_layer
 from sunformer.models.hub.weights import (
+    EMBEDDING,
+    HEAD_TABLE,
     Tensors,
     Weights,
-    in_their_order,
     plain_name,
     read_weights,
     their_names,
     to_ours,
-    weight_shapes,
-    write_weights,
 )
 
 Head = tuple[LabelTask, tuple[str, ...]]  # a task and its labels, which PEFT does not store
 
-_PREFIX = "base_model.model."
-_TASK_TYPES: dict[Task, str | None] = {
+PREFIX = "base_model.model."
+TASK_TYPES: dict[Task, str] = {
     "next_token": "CAUSAL_LM",
     "seq2seq": "SEQ_2_SEQ_LM",
-    "masked_token": None,
+    "classification": "SEQ_CLS",
     "token_classification": "TOKEN_CLS",
 }
 # The other ways to start an adapter change the base model's weights too.
@@ -43,102 +40,8 @@ _KNOWN = """
     peft_type task_type r lora_alpha lora_dropout use_rslora init_lora_weights bias
     base_model_name_or_path target_modules exclude_modules modules_to_save layers_to_transform
     layers_pattern fan_in_fan_out inference_mode peft_version auto_mapping revision megatron_core
-    qalora_group_size eva_config runtime_config
+    qalora_group_size eva_config runtime_config ensure_weight_tying
 """
-
-
-class Target(NamedTuple):
-    layer: str
-    module: str  # Transformers' name, with the base model's prefix
-    inputs: int
-    outputs: int
-
-
-def possible_targets(a: Architecture) -> dict[str, Target]:
-    """One for each of Transformers' linear modules, but for the logits'."""
-    found, prefix = {}, FAMILIES[a.family].prefix
-    for name, shape in weight_shapes(without_adapters(a)).items():
-        layer, _, kind = name.rpartition("/")
-        if kind == "kernel":
-            modules = [x.removesuffix(".weight") for x in their_names(a, name, prefix)]
-            spans = parts(a, layer, shape[1]) if modules[1:] else {layer: range(shape[1])}
-            for (target, span), module in zip(spans.items(), modules, strict=True):
-                found[target] = Target(layer, module, shape[0], len(span))
-    return found
-
-
-def chosen_targets(a: Architecture, patterns: str | None) -> tuple[str, ...]:
-    """A pattern may match any run of words in our path, or the end of Transformers' name."""
-    if a.experts or a.block:
-        raise UserError("model.lora_rank goes with neither experts nor a block of your own")
-    possible = {k: x for k, x in possible_targets(a).items() if not k.startswith("head/")}
-    chosen = set[str]()
-
-    def matches(pattern: str, target: str) -> bool:
-        layer, module, *_ = possible[target]
-        ours = (fnmatch.fnmatchcase(f"/{x}/", f"*/{pattern}/*") for x in (target, layer))
-        return any(ours) or fnmatch.fnmatchcase(f".{module}", f"*.{pattern}")
-
-    for pattern in map(str.strip, ("blocks" if patterns is None else patterns).split(",")):
-        if not (found := [target for target in possible if matches(pattern, target)]):
-            shown = dict.fromkeys(re.sub(r"/\d+/", "/*/", target) for target in possible)
-            raise UserError(
-                f"model.lora_targets: {pattern!r} matches no layer; they are {', '.join(shown)}"
-            )
-        chosen.update(found)
-    return tuple(target for target in possible if target in chosen)
-
-
-def _by_layer(a: Architecture) -> dict[str, list[Target]]:
-    """The targets that have an adapter, in the order of their columns."""
-    found = collections.defaultdict(list)
-    for name, target in possible_targets(a).items():
-        if name in a.adapted:
-            found[target.layer].append(target)
-    return found
-
-
-def write_adapter(
-    a: Architecture, weights: Weights, base: Weights, base_name: str
-) -> tuple[Stored, Weights]:
-    """The config and the tensors. A head, and any module unlike the base's, is saved whole."""
-    weights = weights | merged(a, {k: x for k, x in weights.items() if k.startswith("head/")})
-    a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
-    family, tensors, modules = FAMILIES[a.family], Weights(), []
-    for layer, targets in _by_layer(a).items():
-        low, high = (weights[f"{layer}/{name}"].T for name in NAMES)
-        highs = np.split(high, np.cumsum([target.outputs for target in targets[:-1]], dtype=int))
-        for target, *pair in zip(targets, np.split(low, len(targets)), highs, strict=True):
-            pair[1] = in_their_order(a, layer, pair[1])
-            tensors |= {
-                f"{target.module}.lora_{x}.weight": y for x, y in zip("AB", pair, strict=True)
-            }
-            modules.append(target.module)
-
-    plain = without_adapters(a)
-    changed = [k for k in weight_shapes(plain) if not np.array_equal(weights[k], base.get(k, ()))]
-    changed += [k for k in weights if a.labels and k.startswith("head/") and not k.endswith(NAMES)]
-    saved = {x.rpartition(".")[0] for k in changed for x in their_names(a, k, family.prefix)}
-    clashes = sorted(saved.intersection(modules))
-    clashes += [k for k in changed if k == "token_embedding/table" and a.tied and not a.labels]
-    if clashes:
-        raise UserError(f"PEFT cannot hold the trained {clashes[0]}; export it with the format hf")
-    whole = write_weights(plain, weights, family.prefix) if saved else {}
-    tensors |= {name: x for name, x in whole.items() if name.rpartition(".")[0] in saved}
-
-    config = {
-        "peft_type": "LORA",
-        "task_type": _TASK_TYPES.get(a.task, "SEQ_CLS"),
-        "base_model_name_or_path": base_name,
-        "r": a.adapter_rank,
-        "lora_alpha": a.adapter_alpha,
-        "lora_dropout": a.adapter_dropout,
-        "target_modules": modules,
-        "modules_to_save": sorted(saved) or None,
-        "fan_in_fan_out": not family.transposed,
-        "inference_mode": True,
-    }
-    return config, {_PREFIX + name: np.ascontiguousarray(x) for name, x in tensors.items()}
 
 
 def read_settings(repository: Repository) -> Stored:
@@ -148,7 +51,9 @@ def read_settings(repository: Repository) -> Stored:
         require("peft_type", stored.get("peft_type"), ["LORA"])
         require("init_lora_weights", stored.get("init_lora_weights"), _STARTS)
         require("bias", stored.get("bias", "none"), ["none"])
-        require("revision", stored.get("revision"), [None, "main"])
+        checked(stored, "revision", "")
+        checked(stored, "modules_to_save", [])
+        checked(stored, "auto_mapping", {})
         for key in stored.keys() - _KNOWN.split():
             require(key, stored[key] or None, [None])
         if not checked(stored, "base_model_name_or_path", ""):
@@ -176,19 +81,25 @@ class HubAdapter:
                 f"{repository.name} has no {ADAPTER_WEIGHTS}. Pickled weights are never loaded, "
                 "since they can run code; save the adapter again as safetensors"
             )
-        a, self._name = base.architecture, repository.name
-        own = TensorFiles(a, [path], _PREFIX)
+        self._name = repository.name
+        a = base.architecture
+        own = TensorFiles(a, [path], PREFIX)
         self._low_rank = {name: own[name] for name in own if ".lora_" in name}
-        whole = {k.replace(".base_layer.", "."): own[k] for k in own if k not in self._low_rank}
+        copies, replacements = _whole_tensors(a, own, settings)
+        whole = replacements | copies
+        try:
+            if head:
+                a = dataclasses.replace(a, label_task=head[0], labels=head[1])
+            else:
+                a = _with_head(a, whole, settings, repository.read_json("config.json"))
+            if not a.reads_pictures:
+                a, tables = _with_tables(a, copies, replacements, base.tensors, settings)
+                whole |= tables
+        except UserError as error:
+            raise UserError(f"{self._name}: {error}") from None
         self._tensors = collections.ChainMap(whole, base.tensors)  # type: ignore[arg-type]
-        if head:
-            a = dataclasses.replace(a, label_task=head[0], labels=head[1])
-        elif settings.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
-            a = _with_head_in(whole, a, settings["task_type"] == "TOKEN_CLS")
         if a.pools and a.causal:
             a = dataclasses.replace(a, pad_token=base.config.get("pad_token_id"))
-        elif not a.labels and a.tied and "lm_head.weight" in whole:
-            a = dataclasses.replace(a, tied=False)
 
         modules = {name.partition(".lora_")[0] for name in self._low_rank}
         known = {plain_name(a, x.module): target for target, x in possible_targets(a).items()}
@@ -206,7 +117,7 @@ class HubAdapter:
         """What there is of `a`, which may have another head."""
         try:
             found = read_weights(a, self._tensors, self.architecture)
-            for layer, targets in _by_layer(a).items():
+            for layer, targets in targets_by_layer(a).items():
                 lows, highs = ([self._factor(a, x, side) for x in targets] for side in "AB")
                 found[f"{layer}/lora_a"] = np.concatenate(lows, dtype=np.float32).T
                 found[f"{layer}/lora_b"] = to_ours(a, f"{layer}/lora_b", highs).T
@@ -215,20 +126,131 @@ class HubAdapter:
         return found
 
     def _factor(self, a: Architecture, target: Target, side: str) -> np.ndarray:
+        """Returns A (rank, inputs) or B (outputs, rank)."""
         name = f"{plain_name(a, target.module)}.lora_{side}.weight"
-        shape = (a.adapter_rank, target.inputs) if side == "A" else (target.outputs, a.adapter_rank)
+        shape = factor_shapes(a, target)["AB".index(side)]
         if np.shape(self._low_rank.get(name, ())) != shape:
             raise UserError(f"r and the base model need a weight {name} of shape {shape}")
-        return self._low_rank[name]
+        return self._low_rank[name].reshape(shape[0], -1)
 
 
-def _with_head_in(tensors: Tensors, a: Architecture, by_token: bool) -> Architecture:
-    """The base model's labels serve if there are as many."""
-    task: LabelTask = "token_classification" if by_token else "classification"
-    headed = dataclasses.replace(a, labels=("",), label_task=task)
-    if (table := tensors.get(their_names(headed, "head/projection/table")[0])) is None:
-        return a
-    if (len(a.labels), a.pools) == (len(table), headed.pools):
-        return a
-    labels = tuple(f"LABEL_{number}" for number in range(len(table)))
-    return dataclasses.replace(a, labels=labels, label_task=task if labels[1:] else "ranking")
+def _whole_tensors(a: Architecture, own: Tensors, settings: Stored) -> tuple[Weights, Weights]:
+    """Splits the tensors that are not low-rank by where PEFT loads them.
+
+    The first go into copies of the `modules_to_save`, which share no weight with another module.
+    The second replace the base model's own weights, and so reach every module that is tied to one.
+    """
+    prefix = FAMILIES[a.family].prefix
+    copied = [f".{plain_name(a, str(x))}." for x in settings.get("modules_to_save") or []]
+    copies = Weights()
+    replacements = Weights()
+    for stored in own:
+        if ".lora_" in stored or ".modules_to_save." in stored:  # the second repeats a copy's
+            continue
+        name = stored.replace(".base_layer.", ".").replace(".original_module.", ".")
+        if ".original_module." not in stored and any(x in f".{prefix}{name}" for x in copied):
+            copies[name] = own[stored]
+        else:
+            replacements[name] = own[stored]
+    return copies, replacements
+
+
+def _with_tables(
+    a: Architecture, copies: Weights, replacements: Weights, base: Tensors, settings: Stored
+) -> tuple[Architecture, Weights]:
+    """Finds the token embedding and the tied head's table that the adapted model uses.
+
+    Returns them by name, and the architecture with their size, untied if they differ.
+    """
+    (embedding_name,) = their_names(a, EMBEDDING)
+    (head_name,) = their_names(a, HEAD_TABLE)
+    readers = FAMILIES[a.family].embedding_copies or (embedding_name,)
+    tied_names = [embedding_name, *readers]
+    has_tied_head = a.tied and not a.labels
+    if has_tied_head:
+        tied_names.append(head_name)
+    if not any(name in copies or name in replacements for name in tied_names):
+        return a, {}
+
+    replaced = [replacements[name] for name in tied_names if name in replacements]
+    if not replaced and embedding_name not in base:
+        raise UserError(f"the base model's weight {embedding_name} is missing")
+    shared = replaced[-1] if replaced else base[embedding_name]
+    embedding = copies.get(readers[0], shared)
+    for name in readers[1:]:
+        if not np.array_equal(copies.get(name, shared), embedding):
+            raise UserError(
+                f"modules_to_save has made {name} differ from {readers[0]}, and only one token "
+                "embedding is supported"
+            )
+    a = dataclasses.replace(a, vocab_size=len(embedding))
+    if not has_tied_head:
+        return a, {embedding_name: embedding}
+
+    head = embedding if _ties_copies(settings) else copies.get(head_name, shared)
+    a = dataclasses.replace(a, tied=np.array_equal(head, embedding))
+    return a, {embedding_name: embedding, head_name: head}
+
+
+def _ties_copies(settings: Stored) -> bool:
+    """Whether PEFT ties the head to its copy of the embedding. It knows the two by these names."""
+    names = {str(x).rpartition(".")[2] for x in settings.get("modules_to_save") or []}
+    return bool(settings.get("ensure_weight_tying") and names & {"embed_tokens", "lm_head"})
+
+
+def _with_head(a: Architecture, whole: Tensors, settings: Stored, config: Stored) -> Architecture:
+    """Gives the base model's architecture the head that the adapter was trained with.
+
+    `config` is the config.json beside the adapter, if any. Its labels serve if there are as many
+    as the head has outputs, or else the base model's.
+    """
+    classes = [(settings.get("auto_mapping") or {}).get("base_model_class")]
+    classes += checked(config, "architectures", [])
+    headed = _saved_head(a, whole, settings.get("task_type"), classes)
+    if headed is None:
+        bare = dataclasses.replace(a, labels=(), label_task=Architecture.label_task)
+        is_named = class_name(bare) == classes[0]
+        has_task = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+        return bare if (is_named or has_task) and not a.reads_pictures else a
+
+    outputs = len(whole[their_names(headed, HEAD_TABLE)[0]])
+    if not config.get("id2label") or len(read_labels(config)) != outputs:
+        if len(a.labels) == outputs and a.pools == headed.pools:
+            return a
+        config = {"num_labels": outputs}
+    task = read_task(config, outputs) if headed.pools else headed.label_task
+    return dataclasses.replace(a, labels=read_labels(config), label_task=task)
+
+
+def _saved_head(
+    a: Architecture, whole: Tensors, task_type: str | None, classes: list[str | None]
+) -> Architecture | None:
+    """Returns `a` with the kind of classifier that `whole` holds, or None if it holds none."""
+    family = FAMILIES[a.family]
+    if not family.classifier:
+        return None
+    pooled = dataclasses.replace(a, labels=("",), label_task="classification")
+    tagger = dataclasses.replace(pooled, label_task="token_classification")
+    kinds = [pooled, tagger] if family.tagger else [pooled]
+    found = [x for x in kinds if their_names(x, HEAD_TABLE)[0] in whole]
+    if len(found) < 2:
+        return found[0] if found else None
+
+    # The last layer has one name in both heads.
+    for kind in found:
+        if task_type == TASK_TYPES[kind.task]:
+            return kind
+    for name in classes:
+        for kind in found:
+            if name == class_name(kind):
+                return kind
+    if a.causal:  # only its tagger has a bias
+        return tagger if their_names(tagger, "head/projection/bias")[0] in whole else pooled
+    if their_names(pooled, "head/dense/kernel")[0] in whole:
+        return pooled
+    if a.labels:
+        return pooled if a.pools else tagger
+    raise UserError(
+        f"its classifier could label whole texts or each token; set task_type in {ADAPTER_CONFIG} "
+        "to 'SEQ_CLS' or 'TOKEN_CLS'"
+    )

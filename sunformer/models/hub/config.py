@@ -99,10 +99,10 @@ def read_architecture(stored: Stored) -> Architecture:
         require(family.keys["activation"][0], given["activation"], ACTIVATIONS)
         given["activation"] = ACTIVATIONS[given["activation"]]
     if tagger in classes:
-        given |= {"labels": _read_labels(stored), "label_task": "token_classification"}
+        given |= {"labels": read_labels(stored), "label_task": "token_classification"}
     elif family.classes[1] in classes:
-        given["labels"] = labels = _read_labels(stored)
-        given["label_task"] = _read_task(stored, len(labels))
+        given["labels"] = labels = read_labels(stored)
+        given["label_task"] = read_task(stored, len(labels))
         if family.traits.get("causal", True):
             given["pad_token"] = checked(stored, "pad_token_id", None, least=-1)
 
@@ -113,7 +113,7 @@ def read_architecture(stored: Stored) -> Architecture:
     return Architecture(**fields | family.read(stored, fields))
 
 
-def _read_labels(stored: Stored) -> tuple[str, ...]:
+def read_labels(stored: Stored) -> tuple[str, ...]:
     named = checked(stored, "id2label", {"0": "LABEL_0", "1": "LABEL_1"})
     if (count := checked(stored, "num_labels", len(named))) != len(named):
         return tuple(f"LABEL_{number}" for number in range(count))
@@ -124,7 +124,7 @@ def _read_labels(stored: Stored) -> tuple[str, ...]:
     return tuple(x if uses[x] == 1 else f"{x} ({number})" for number, x in enumerate(names))
 
 
-def _read_task(stored: Stored, outputs: int) -> LabelTask:
+def read_task(stored: Stored, outputs: int) -> LabelTask:
     tasks: list[LabelTask] = ["classification", "multi_label"]
     tasks = tasks if outputs > 1 else ["ranking", "regression", "multi_label"]
     by_problem = {None: tasks[0]} | {_PROBLEMS[task][0]: task for task in tasks}
@@ -134,6 +134,16 @@ def _read_task(stored: Stored, outputs: int) -> LabelTask:
     task = by_problem[stored.get("problem_type")]
     require("function_to_apply", stored.get("function_to_apply"), [None, _PROBLEMS[task][1]])
     return task
+
+
+def class_name(a: Architecture) -> str:
+    """Returns the name of Transformers' class for this family with this head."""
+    family = FAMILIES[a.family]
+    if a.task != "token_classification":
+        return family.classes[bool(a.labels)]
+    if not family.tagger:
+        raise UserError(f"Transformers' {a.family} cannot label tokens; export it as stablehlo")
+    return family.tagger[0]
 
 
 def write_architecture(a: Architecture, original: Stored) -> Stored:
@@ -150,8 +160,7 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
         "kv_heads": a.kv_heads != a.heads and "kv_heads" not in family.keys,
         "feed_forward": a.feed_forward != 4 * a.width and "feed_forward" not in family.keys,
     }
-    if a.task == "token_classification" and not family.tagger:
-        raise UserError(f"Transformers' {a.family} cannot label tokens; export it as stablehlo")
+    kind = class_name(a)
     if fields := [name for name, applies in unsayable.items() if applies]:
         raise UserError(
             f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
@@ -161,10 +170,7 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
     kept = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}
     stored = {key: value for key, value in original.items() if key in kept - {"label2id"}}
     stored |= {key: values[field] for field, (key, _) in family.keys.items()}
-    kind = family.classes[bool(a.labels)]
-    if a.task == "token_classification" and family.tagger:
-        kind = family.tagger[0]
-    elif a.labels:
+    if a.pools:
         stored["problem_type"] = _PROBLEMS[a.label_task][0]
     stored |= {"model_type": family.model_type or a.family, "architectures": [kind]}
     stored |= {"tie_word_embeddings": a.tied, "dtype": "float32"}

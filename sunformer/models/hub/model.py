@@ -20,12 +20,13 @@ log = logging.getLogger("sunformer")
 
 
 class TensorFiles(Mapping[str, np.ndarray]):
-    """By plain name. Each is read when it is asked for."""
+    """Tensors by plain name. Each is read when it is asked for, unless its file has changed."""
 
     def __init__(self, a: Architecture, paths: list[Path], prefix: str = "") -> None:
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in paths:
-            with _opened(path) as file:
+        self._versions = {path.absolute(): _version(path) for path in paths}
+        for path in self._versions:
+            with self._opened(path) as file:
                 for name in file.offset_keys():
                     self._places[plain_name(a, name.removeprefix(prefix))] = path, name
         for copy, name in FAMILIES[a.family].copies.items():
@@ -34,7 +35,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         path, stored_name = self._places[name]
-        with _opened(path) as file:
+        with self._opened(path) as file:
             return file.get_tensor(stored_name)
 
     def __contains__(self, name: object) -> bool:
@@ -46,19 +47,43 @@ class TensorFiles(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._places)
 
+    @contextlib.contextmanager
+    def _opened(self, path: Path) -> Iterator[safe_open]:
+        self.require_unchanged()
+        try:
+            with safe_open(path, "numpy") as file:
+                yield file
+        except (SafetensorError, TypeError, AttributeError) as error:  # the last two: odd dtypes
+            raise UserError(f"{path} cannot be read as safetensors: {error}") from None
+        self.require_unchanged()
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[safe_open]:
+    def require_unchanged(self) -> None:
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise UserError(
+                    f"{path} was changed or removed after the model was opened, so its weights "
+                    "cannot be read again; load the model again"
+                )
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    """Returns what any write to a file, or its replacement, changes. None if it is gone."""
     try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except (SafetensorError, TypeError, AttributeError) as error:  # the last two for odd dtypes
-        raise UserError(f"{path} cannot be read as safetensors: {error}") from None
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def has_weights(repository: Repository) -> bool:
+    return any(repository.find(name) for name in (WEIGHTS, f"{WEIGHTS}.index.json"))
 
 
 class HubModel:
     def __init__(self, repository: Repository) -> None:
-        self._repository, self.config = repository, repository.read_json("config.json")
+        self.name = repository.name
+        self._repository = repository
+        self.config = repository.read_json("config.json")
         if not self.config:
             raise UserError(
                 f"{repository.name} has no checkpoints and no config.json; give a run's workdir, "
@@ -83,6 +108,7 @@ class HubModel:
 
     def weights(self, a: Architecture) -> Weights:
         """What there is of `a`, which may have another head than the stored one."""
+        self.tensors.require_unchanged()
         with self._naming(""):
             return read_weights(a, self.tensors, self.architecture)
 

@@ -15,6 +15,9 @@ from sunformer.trees import by_name
 Weights = dict[str, np.ndarray]
 Tensors = Mapping[str, np.ndarray]
 
+EMBEDDING = "token_embedding/table"
+HEAD_TABLE = "head/projection/table"
+
 # Buffers, and heads that Transformers leaves out of the same models.
 _UNUSED = (
     r"(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$",
@@ -23,9 +26,19 @@ _UNUSED = (
 
 
 def plain_name(a: Architecture, name: str) -> str:
-    """A tensor's name without the base model's prefix, and as it is spelt today."""
-    name = name.removeprefix(FAMILIES[a.family].prefix)
+    """A tensor's name without the base model's prefix, and as the family's table spells it."""
+    family = FAMILIES[a.family]
+    name = name.removeprefix(family.prefix)
+    for stored, runtime in family.renamed.items():
+        name = name.replace(runtime, stored)
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def runtime_name(a: Architecture, name: str) -> str:
+    """The name that a stored tensor or module has once Transformers has loaded it."""
+    for stored, runtime in FAMILIES[a.family].renamed.items():
+        name = name.replace(stored, runtime)
+    return name
 
 
 def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
