@@ -40,7 +40,7 @@ class UncachedDecoder:
     def sample(self, rows: Sequence[int], turn: Turn) -> list[list[int]]:
         """Returns the next token of each of those rows that has any left, as a list."""
         new: list[list[int]] = [[] for _ in rows]
-        for place in np.flatnonzero(turn.left):
+        for place in np.flatnonzero(turn.left).tolist():
             logits = self._next_logits(rows[place])
             draw = turn.draws[0, place : place + 1]
             chosen = self.model.choose(logits[None], draw, turn.settings, len(logits))
@@ -51,7 +51,7 @@ class UncachedDecoder:
     def logits(self, live: np.ndarray) -> np.ndarray:
         """Returns (rows, V), of each row's next token. Only rows that are `live` are computed."""
         logits = np.zeros((len(live), self.model.tokenizer.size), np.float32)
-        for row in np.flatnonzero(live):
+        for row in np.flatnonzero(live).tolist():
             logits[row] = self._next_logits(row)
         return logits
 

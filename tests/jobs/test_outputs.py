@@ -106,11 +106,11 @@ KILLED = """
 import signal, sys
 from sunformer.jobs import export, predict
 
-def write_half(model, format, folder):
+def write_half(model, folder):
     (folder / "half").touch()
     signal.raise_signal(signal.SIGTERM)
 
-export.write_files = write_half
+export.FORMATS["hf"] = write_half
 predict.predictions = lambda *_, **search: signal.raise_signal(signal.SIGTERM)
 eval(sys.argv[1])
 """
