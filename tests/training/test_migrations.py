@@ -66,3 +66,11 @@ def test_a_stored_file_and_its_checkpoint_migrate_alike_and_once(name):
     info = Checkpoints(STORED / name).load(20).info
     assert info["config"] == migrated
     assert "capacity_factor" not in json.dumps(info["config"] | info.get("architecture", {}))
+
+
+def test_a_comparison_shows_the_warmups_that_ran(command, tmp_path):
+    runs = STORED / "038d10d/plain", STORED / "version2"  # which stored 60 and 100, and ran 2
+    compared = command("report", *runs, STORED / "experts2", f"--out={tmp_path}/page.html")
+    differing = compared["runs"][0]["settings"]
+    assert "model.experts" in differing
+    assert not differing.keys() & {WARMUP, "model.capacity_factor"}
