@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sunformer.data.sources import DataConfig
 from sunformer.data.templates import check_template
@@ -94,10 +94,13 @@ class Config:
     task: Literal["auto", Task] = "auto"
     # The dotted names that the user set, as against a default, a preset or a stored run. It is no
     # setting, so as an InitVar it is neither compared nor stored. `dataclasses.replace` keeps it.
-    given: dataclasses.InitVar[frozenset[str]] = frozenset()
+    if TYPE_CHECKING:  # mypy lets no InitVar be an attribute
+        given: frozenset[str] = frozenset()
+    else:
+        given: dataclasses.InitVar[frozenset[str]] = frozenset()
 
-    def __post_init__(self, given: frozenset[str]) -> None:
-        self.given: frozenset[str] = given
+        def __post_init__(self, given: frozenset[str]) -> None:
+            self.given = given
 
 
 class Options(NamedTuple):
