@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sunformer.data import templates
+from sunformer.data.column_names import IDENTIFIERS
 from sunformer.errors import UserError
 
 Names = tuple[str | None, ...]  # of the columns with the text, the target and the label
@@ -127,7 +128,9 @@ class Wanted:
         return Chosen(text, target, label, fields, kept, pair, tools, system)
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
-        others = [name for name in columns if name and name not in (label, target)]
+        others = [
+            name for name in columns if name not in (label, target) and name not in IDENTIFIERS
+        ]
         usual = (x for x in _USUAL if x != "source" or target or _find(columns, None, "target"))
         if text := _find(columns, self.named[0], self.preferred[0], *usual):
             return text

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from sunformer.data import column_names as names
 from sunformer.data.columns import Chosen, column_key
 from sunformer.data.conll import ENTITY_TAG
 from sunformer.data.readers import Cells, Notes, lines
@@ -14,39 +15,6 @@ from sunformer.data.sources import Source
 from sunformer.errors import UserError
 
 _SAMPLED_FILES, _SAMPLED_ROWS, _SAMPLED_LINES = 16, 10_000, 64
-
-
-class _Names:
-    """Column names by a pattern over their words, so `PhraseId` and `phrase id` are `phrase_id`."""
-
-    def __init__(self, pattern: str) -> None:
-        self._pattern = re.compile(pattern, re.VERBOSE)
-
-    def __contains__(self, column: str) -> bool:
-        spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", column)
-        return bool(self._pattern.fullmatch("_".join(re.findall(r"[^\W_]+", spaced.lower()))))
-
-
-# Never a target: a table's unnamed index, identifiers, addresses and times.
-_BOOKKEEPING = _Names(r"""
-    | unnamed.* | index(_level_\d)? | row(_number)? | meta(data)?(_.*)?
-    | (?!(label|class|category|intent|topic|tag|target)_)(.*_)?(id|idx|uid|uuid|guid)
-    | (.*_)?(url|uri|link|hash) | path | file(_?(name|path))?
-    | date(_?time)? | time(_?stamp)? | (created|updated)(_at)?
-""")
-# These describe a corpus's documents. A language model passes them over, and a classifier asks.
-_PROVENANCE = _Names(r"""
-    source | title | author | lang(uage)?(_score)? | domain | dump | licen[cs]e | year | length
-    | (num|n)_(tokens|words|chars) | (token|word)_count
-""")
-# These bear on the loss, whatever the target is.
-_WEIGHTS = _Names("((sample|loss|example|instance)_)?weights? | (loss|label|completion)_mask")
-_SPLITS = _Names("split | set | partition | is_(train|test|val|valid|validation)")
-_PREFERENCES = _Names("(.*_)?(chosen|rejected)(_.*)?")
-_MORE_INPUT = _Names("""
-    system(_prompt)? | instruction | context | input | history | hypothesis
-    | (text|sentence)_?(pair|2|b)
-""")
 
 
 class Columns(NamedTuple):
@@ -84,7 +52,8 @@ def survey(source: Source) -> Columns | None:
     unread = [
         name
         for name in unused
-        if not (_is_empty(cells[name]) or name in _BOOKKEEPING or "*" in wanted.ignored)
+        if not (_is_empty(cells[name]) or "*" in wanted.ignored)
+        and not (name in names.IDENTIFIERS or name in names.BOOKKEEPING)
         and not any(other.startswith(f"{name}.") for other in cells)  # its fields stand for it
     ]
     return Columns(chosen, has_chats, has_words, unread)
@@ -92,15 +61,10 @@ def survey(source: Source) -> Columns | None:
 
 def possible_targets(columns: Columns, *, for_language_model: bool = False) -> list[str]:
     """The unread columns that could be what the model is to predict."""
-    harmless = [_WEIGHTS, _SPLITS, _MORE_INPUT, _PREFERENCES]
+    harmless = [names.WEIGHTS, names.SPLITS, names.MORE_INPUT, names.PREFERENCES]
     if for_language_model:
-        harmless.append(_PROVENANCE)
+        harmless.append(names.PROVENANCE)
     return [name for name in columns.unread if not any(name in x for x in harmless)]
-
-
-def describes_a_document(column: str) -> bool:
-    """Whether it has a name such as `source`, which may be a label but seldom is."""
-    return column in _PROVENANCE
 
 
 def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> None:
@@ -114,15 +78,15 @@ def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> Non
         )
 
     for name in columns.unread:
-        if name in _PREFERENCES and not config.target_column:
+        if name in names.PREFERENCES and not config.target_column:
             remedy = f"set {source.setting('target_column')} to learn the chosen answers"
             refuse(name, "and no task learns from preferences", remedy)
-        if name in _MORE_INPUT and not config.text_column and chosen.text:
+        if name in names.MORE_INPUT and not config.text_column and chosen.text:
             remedy = f"name it in {source.setting('template')} or {source.setting('pair_column')}"
             refuse(name, "which the model would not see", remedy)
-        if name in _WEIGHTS and _varies(source, name):
+        if name in names.WEIGHTS and _varies(source, name):
             refuse(name, "and records have no weights here", "leave out the records of weight 0")
-        if name in _SPLITS and _varies(source, name):
+        if name in names.SPLITS and _varies(source, name):
             refuse(name, "whose splits would be mixed", "save each split as a file of its own")
 
     label, has_answers = chosen.label, chosen.target or columns.has_chats

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NoReturn, get_args
 
+from sunformer.data import column_names
 from sunformer.data.labels import listed, shown
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
@@ -15,7 +16,6 @@ from sunformer.data.sources import Source
 from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.unread import (
     Columns,
-    describes_a_document,
     possible_targets,
     refuse_tables_as_text,
     refuse_unread,
@@ -72,9 +72,10 @@ def task_for(
 
 
 def found_label_column(source: Source, columns: Columns) -> str | None:
-    """The only column that could be the target, if it holds numbers or values that repeat."""
+    """Finds the one column that is likely the labels: it holds fractions or values that repeat."""
     candidates = [columns.chosen.target] if columns.chosen.target else possible_targets(columns)
-    if len(candidates) != 1 or describes_a_document(candidates[0]) or columns.has_chats:
+    candidates = [name for name in candidates if name in column_names.LABELS] or candidates
+    if len(candidates) != 1 or candidates[0] in column_names.PROVENANCE or columns.has_chats:
         return None
     records = _sample(_labelled_by(source, candidates[0]))
     labels = {record.label for record in records if record.label}
@@ -110,7 +111,7 @@ def _with_label_column(source: Source, columns: Columns, otherwise: Task | None)
             f"labels, make it the {source.setting('label_column')}"
         )
     if column := found_label_column(source, columns):
-        log.info("Taking %r for the labels, since no other column could be", column)
+        log.info("Taking the column %r for the labels", column)
         return _labelled_by(source, column)
     settings = source.setting("label_column")
     if otherwise:

@@ -56,6 +56,7 @@ def test_banking77_gives_a_classifier(job, public_data):
         (rows(text=text, category=lambda n: MOODS[n > 30]), "classification"),
         (rows(PhraseId=int, text=text, url=text, mood=mood), "classification"),
         (rows(text=text, keyword=text, target=lambda n: n % 2), "classification"),
+        (rows(text=text, notes=text, category=mood), "classification"),
         (rows(text=text, intents=lambda n: MOODS[: n % 3]), "multi_label"),
         (rows(text=text, label=lambda n: str(MOODS[: n % 3])), "multi_label"),
         (rows(text=text, label=lambda n: ["5.0", "1.6", "3.25"][n % 3]), "regression"),
@@ -157,6 +158,7 @@ def test_data_that_could_mean_two_jobs_needs_a_setting(job, family, table, messa
             "not use",
         ),
         ("bert", rows(text=text, y=text), {"data__target_column": "y"}, "no decoder"),
+        ("bert", rows(id=int, label=mood), {}, "no column is known to hold the text"),
         ("bert", [{"text": "a"}, *rows(text=text, label=mood)], {}, "line 1: there is no label"),
     ],
 )

@@ -1,0 +1,43 @@
+"""What a column usually holds, by its name."""
+
+import re
+
+
+class Names:
+    """Column names by a pattern over their words, so `PhraseId` and `phrase id` are `phrase_id`."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = re.compile(pattern, re.VERBOSE)
+
+    def __contains__(self, column: str) -> bool:
+        spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", column)
+        return bool(self._pattern.fullmatch("_".join(re.findall(r"[^\W_]+", spaced.lower()))))
+
+
+# Neither a text nor a target: a table's unnamed index, and identifiers.
+IDENTIFIERS = Names(r"""
+    | unnamed.* | index(_level_\d)? | row(_number)?
+    | (?!(label|class|category|intent|topic|tag|target)_)(.*_)?(id|idx|uid|uuid|guid)
+""")
+# Never a target: metadata, addresses and times.
+BOOKKEEPING = Names(r"""
+    meta(data)?(_.*)? | (.*_)?(url|uri|link|hash) | path | file(_?(name|path))?
+    | date(_?time)? | time(_?stamp)? | (created|updated)(_at)?
+""")
+# These describe a corpus's documents. A language model passes them over, and a classifier asks.
+PROVENANCE = Names(r"""
+    source | title | author | lang(uage)?(_score)? | domain | dump | licen[cs]e | year | length
+    | (num|n)_(tokens|words|chars) | (token|word)_count
+""")
+# One of these is the labels, unless there is a second.
+LABELS = Names("""
+    categor(y|ies) | class(es)? | intents? | topics? | sentiment | emotion | rating | score | stars
+""")
+# These bear on the loss, whatever the target is.
+WEIGHTS = Names("((sample|loss|example|instance)_)?weights? | (loss|label|completion)_mask")
+SPLITS = Names("split | set | partition | is_(train|test|val|valid|validation)")
+PREFERENCES = Names("(.*_)?(chosen|rejected)(_.*)?")
+MORE_INPUT = Names("""
+    system(_prompt)? | instruction | context | input | history | hypothesis
+    | (text|sentence)_?(pair|2|b)
+""")
