@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from sunformer.jobs.export import write_folder
 from sunformer.models.adapters import NAMES
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, MODEL_TYPES
+from sunformer.models.hub.repository import Repository
 from sunformer.models.hub.weights import weight_shapes
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
@@ -319,3 +321,13 @@ def test_a_tagger_that_transformers_lacks_is_refused(tmp_path):
     stored = trained(save_base(tmp_path, "gptj"), "token_classification")
     with pytest.raises(UserError, match="gptj cannot label tokens"):
         write_folder(stored, "peft", tmp_path / "out")
+
+
+def test_the_base_is_opened_at_the_adapters_revision_which_an_export_keeps(tmp_path, monkeypatch):
+    adapter = save_adapter(tmp_path, "llama")
+    edit(adapter / "adapter_config.json", revision="v2")
+    opened = mock.Mock(wraps=Repository)
+    monkeypatch.setattr("sunformer.infer.stored.Repository", opened)
+    write_folder(StoredModel.from_hub(str(adapter)), "peft", tmp_path / "out")
+    opened.assert_called_with(str(tmp_path / "base"), "v2")
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["revision"] == "v2"
