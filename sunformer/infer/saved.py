@@ -69,8 +69,10 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
 
     settings = saved.info["config"]
     info = saved.info | {"config": settings | {"model": settings["model"] | {"pretrained": name}}}
+    info["base_revision"] = base.revision
     if base.base:  # it is itself an adapter, whose own base may have moved too
         info["adapted_model"] = base.base
+        info["adapted_revision"] = base.base_revision
     arrays = saved.arrays | {f"weights/{key}": x for key, x in found.items()}
     return Checkpoint(saved.step, arrays, info)
 
@@ -135,5 +137,7 @@ def model_in(saved: Checkpoint, name: str) -> StoredModel:
     usage = Usage(**{field.name: settings[field.name] for field in dataclasses.fields(Usage)})
     tokenizer = tokenizer_from_json(info["tokenizer"])
     base = info.get("adapted_model", config.model.pretrained) if a.adapted else None
+    revision = info.get("adapted_revision" if "adapted_model" in info else "base_revision")
     hub_files = info.get("hub_files", {})
-    return StoredModel(name, a, read, tokenizer, hub_files, usage, base, kernels=kernels)
+    stored = StoredModel(name, a, read, tokenizer, hub_files, usage, base, kernels=kernels)
+    return dataclasses.replace(stored, base_revision=revision if base else None)

@@ -145,6 +145,8 @@ def test_a_run_fetches_the_revision_that_it_began_with(config, tmp_path, monkeyp
     before = sunformer.load_model(run).stored.weights()
     branch["main"] = second
     np.testing.assert_equal(sunformer.load_model(run).stored.weights(), before)
+    sunformer.export(run, tmp_path / "peft", format="peft")
+    assert json.loads((tmp_path / "peft/adapter_config.json").read_text())["revision"] == "first"
 
 
 @pytest.mark.parametrize("dtype", ["int8", pytest.param("bfloat16", marks=pytest.mark.slow)])
