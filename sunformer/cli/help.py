@@ -18,6 +18,8 @@ M is a name on the Hugging Face hub, a folder in that format, an adapter or a ru
   --text_column=NAME, --pair_column=NAME, --label_column=NAME, --target_column=NAME
                        in a table with no header, NAME is a number from 1
   --target_path=PATH   the targets of PATH, line by line
+  --ignore_columns=A,B columns to go without, where they could be the target
+  --label_names=A,B    what the labels 0, 1, ... stand for
   --template='{text}'  what is made of each record; it may name any {column}
   --format=auto        or text, jsonl, json, csv, tsv, parquet or conll""",
     "search": """\

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from safetensors.numpy import save_file
 
@@ -36,7 +37,7 @@ from sunformer.models.hub.repository import (
     WEIGHTS,
     Repository,
 )
-from sunformer.models.hub.weights import write_weights
+from sunformer.models.hub.weights import Weights, write_weights
 from sunformer.models.transformer import Packing, outline
 from sunformer.ops.backends import KernelConfig
 from sunformer.store.workdir import is_run
@@ -47,11 +48,36 @@ log = logging.getLogger("sunformer")
 
 def write_files(model: StoredModel, format: str, folder: Path) -> None:
     """Writes the files of that format into an empty folder."""
+    if format != "stablehlo":  # whose program scales the scores itself
+        model = _with_plain_scores(model)
     FORMATS[format](model if format == "peft" else model.merged(), folder)
     if format != "gguf":  # whose one file holds everything
         _write_the_rest(model, format, folder)
     if model.usage.template != "{text}":
         log.warning("Other tools must fill in the training's template: %r", model.usage.template)
+
+
+def _with_plain_scores(model: StoredModel) -> StoredModel:
+    """Folds a regression's mean and deviation into its head, which then gives the user's units."""
+    a = model.architecture
+    scale = {"score_mean": a.score_mean, "score_std": a.score_std}
+    if (a.score_mean, a.score_std) == (0, 1):
+        return model
+    if a.causal and a.score_mean:
+        raise UserError(
+            f"other tools' {a.family} has no bias in its head, which scores around "
+            f"{a.score_mean:.4g} need; export it as stablehlo"
+        )
+
+    def read(variant: Architecture) -> Weights:
+        weights = dict(model.read(dataclasses.replace(variant, **scale)))  # type: ignore[arg-type]
+        for name, shift in (("head/projection/table", 0), ("head/projection/bias", a.score_mean)):
+            if name in weights:
+                weights[name] = weights[name] * np.float32(a.score_std) + np.float32(shift)
+        return weights
+
+    plain = dataclasses.replace(a, score_mean=0.0, score_std=1.0)
+    return dataclasses.replace(model, architecture=plain, read=read)
 
 
 def _write_the_rest(model: StoredModel, format: str, folder: Path) -> None:

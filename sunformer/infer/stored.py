@@ -18,7 +18,8 @@ from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USA
 from sunformer.models.hub.weights import Weights, their_names, weight_shapes
 from sunformer.ops.backends import KernelConfig
 
-USAGE_VERSION = 2  # 2 added pair_column, and an adapter's task and labels
+# 2 added pair_column, and an adapter's task and labels; 3 ignore_columns and label_names.
+USAGE_VERSION = 3
 GENERATION_FILE = "generation_config.json"
 
 
@@ -35,6 +36,8 @@ class Usage:
     completion_only: bool = True
     format: str = "auto"
     pair_column: str | None = None
+    ignore_columns: str | None = None
+    label_names: str | None = None
 
 
 def _read_usage(repository: Repository) -> tuple[Usage, tuple[LabelTask, tuple[str, ...]] | None]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import math
 import re
 from collections.abc import Sequence
 from typing import get_args
@@ -10,7 +11,7 @@ from typing import get_args
 import numpy as np
 
 from sunformer.data.cache import Tokenized
-from sunformer.data.labels import label_key, perhaps_missing, shown, spellings
+from sunformer.data.labels import label_key, number_of, perhaps_missing, shown, spellings
 from sunformer.data.pictures import Decoded
 from sunformer.data.targets import (
     ONE_OUTPUT,
@@ -26,6 +27,7 @@ from sunformer.models.architecture import Architecture, LabelTask, Task
 log = logging.getLogger("sunformer")
 
 Labelled = Tokenized | Decoded
+_SAME_SCALE = 10  # a ratio that fine-tuning a head can still make up for
 _SHORT = 2  # characters. In labels so short, such as letters or chords, case may be the meaning
 
 
@@ -33,6 +35,8 @@ def with_head(
     a: Architecture, task: Task, parts: Sequence[Labelled], exact_labels: bool
 ) -> Architecture:
     """Gives a model the head for this data. It keeps its own, if that covers the data's labels."""
+    if task != "regression":
+        a = dataclasses.replace(a, score_mean=0.0, score_std=1.0)
     if task not in get_args(LabelTask):
         return dataclasses.replace(a, labels=(), label_task=Architecture.label_task)
     known = a.labels if a.pools == (task != "token_classification") else ()
@@ -44,6 +48,26 @@ def with_head(
         known = known if known[1:] or a.task == task else ()
         labels = _classes(task, parts, known, exact_labels)
     return dataclasses.replace(a, labels=labels, label_task=task)  # type: ignore[arg-type]
+
+
+def with_score_scale(
+    a: Architecture, pretrained: Architecture | None, train: Tokenized
+) -> Architecture:
+    """Scales a new run's regression head to its targets, unless a pretrained one has about that.
+
+    Other tools' decoders have no bias in their head. So a decoder's targets are centred only if
+    they could not be learned otherwise.
+    """
+    targets = np.array([number_of(label) for label in train.labels])[train.entries["label"]]
+    mean = float(targets.mean())
+    std = float(targets.std()) or abs(mean) or 1.0
+    if pretrained and pretrained.pools and pretrained.labels == a.labels:
+        is_near = abs(mean - a.score_mean) <= _SAME_SCALE * a.score_std
+        if is_near and 1 / _SAME_SCALE <= std / a.score_std <= _SAME_SCALE:
+            return a
+    if a.causal and abs(mean) <= _SAME_SCALE * std:
+        return dataclasses.replace(a, score_mean=0.0, score_std=math.hypot(mean, std))
+    return dataclasses.replace(a, score_mean=mean, score_std=std)
 
 
 def _classes(

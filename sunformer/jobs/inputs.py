@@ -68,8 +68,8 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
         target_path=None if targets is None else path_text(targets, "target_path"),
         template=template or usage.template,
         pair_column=reading.get("pair_column") or usage.pair_column,
-        ignore_columns=reading.get("ignore_columns"),
-        label_names=reading.get("label_names"),
+        ignore_columns=reading.get("ignore_columns") or usage.ignore_columns,
+        label_names=reading.get("label_names") or usage.label_names,
     )
 
 

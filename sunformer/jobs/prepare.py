@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from sunformer.config.boost import Choices
-from sunformer.config.fields import MOST_STEPS, SHAPE, Config
+from sunformer.config.fields import MOST_STEPS, Config
 from sunformer.config.files import updated
+from sunformer.config.pretrained import ROUTING, with_pretrained_shape
 from sunformer.data import corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
@@ -31,10 +32,10 @@ from sunformer.infer.saved import model_in, saved_config
 from sunformer.infer.stored import StoredModel
 from sunformer.jobs import rereading
 from sunformer.jobs.adapting import with_adapters
-from sunformer.jobs.heads import with_head
+from sunformer.jobs.heads import with_head, with_score_scale
 from sunformer.jobs.tasks import choose_task
 from sunformer.models.adapters import NAMES, started
-from sunformer.models.architecture import Architecture, ModelConfig, Task
+from sunformer.models.architecture import Architecture, Task
 from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
@@ -47,8 +48,7 @@ from sunformer.trees import by_name
 log = logging.getLogger("sunformer")
 
 # The fields that stay the user's with a pretrained model. The routing's default to that model's.
-_ROUTING = ("experts_per_token", "balance_weight", "z_weight")
-_FREE = ("dropout", "remat", *_ROUTING)
+_FREE = ("dropout", "remat", *ROUTING)
 _MOST_OWN_TOKENS = 1024  # a larger vocabulary is not one of bytes or characters
 
 
@@ -154,7 +154,9 @@ def _from_pictures(config: Config, origin: StoredModel | None, saved: Checkpoint
 
 
 def _from_files(config: Config, origin: StoredModel | None, saved: Checkpoint | None) -> Job:
-    model = _with_shape_of(origin, config.model) if origin else config.model
+    model = (
+        with_pretrained_shape(config, origin.architecture, origin.name) if origin else config.model
+    )
     sketch = (
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
     )
@@ -167,7 +169,7 @@ def _from_files(config: Config, origin: StoredModel | None, saved: Checkpoint | 
         refuse_fields(sources[0])
 
     tokenizer = _stored_tokenizer(config, saved) or choose_tokenizer(
-        config.data.tokenizer, origin, sources, is_stream
+        config, origin, sources, is_stream
     )
     if (model.vocab_size or tokenizer.size) < tokenizer.size:
         raise UserError(
@@ -188,6 +190,8 @@ def _from_files(config: Config, origin: StoredModel | None, saved: Checkpoint | 
     parts = [tokenize(source, encoder) for source in sources]
     a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
     a = with_head(rereading.with_saved_head(a, saved), task, parts, data.exact_labels)
+    if task == "regression" and not saved:
+        a = with_score_scale(a, origin.architecture if origin else None, parts[0])
     if not a.head_activation:  # an adapter may have been on the dense layer of another head
         a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
     if config.train.class_weights and (task == "regression" or not a.labels):
@@ -233,7 +237,7 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
     model = config.model
     if model.pretrained:
         origin = origin or open_model(model.pretrained)
-        model = _with_shape_of(origin, model)
+        model = with_pretrained_shape(config, origin.architecture, origin.name)
         a = dataclasses.replace(origin.architecture, **{x: getattr(model, x) for x in _FREE})
         return dataclasses.replace(config, model=model), with_adapters(a, model)
     if family_of(model).reads_pictures:
@@ -243,7 +247,7 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
         sources = open_splits(config.data, open_source) if config.data.tokenizer == "char" else []
         is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).task == "next_token"
         is_stream &= all(source.is_plain for source in sources)
-        tokenizer = choose_tokenizer(config.data.tokenizer, None, sources, is_stream)
+        tokenizer = choose_tokenizer(config, None, sources, is_stream)
         model = dataclasses.replace(model, vocab_size=tokenizer.size)
     return dataclasses.replace(config, model=model), from_scratch(model)
 
@@ -280,41 +284,21 @@ def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | N
 
 
 def choose_tokenizer(
-    name: str, origin: StoredModel | None, sources: list[Source], is_stream: bool
+    config: Config, origin: StoredModel | None, sources: list[Source], is_stream: bool
 ) -> Tokenizer:
+    """Returns the tokenizer that the config names, or else a pretrained model's own."""
+    name, is_given = config.data.tokenizer, "data.tokenizer" in config.given
     if origin and name in ("byte", "char"):
+        if origin.tokenizer and is_given and origin.tokenizer.to_json()["kind"] != name:
+            raise UserError(f"data.tokenizer={name}, but {origin.name} has its own; leave it unset")
         if origin.tokenizer:
             return origin.tokenizer
-        if origin.architecture.vocab_size > _MOST_OWN_TOKENS:
+        if origin.architecture.vocab_size > _MOST_OWN_TOKENS or not is_given:
             raise UserError(
-                f"{origin.name} has no tokenizer.json; set data.tokenizer to one that has"
+                f"{origin.name} has no tokenizer.json; set data.tokenizer to the one that it was "
+                "trained with"
             )
-        log.warning("%s has no tokenizer.json, so the tokenizer is %s", origin.name, name)
     return named_tokenizer(name, all_text(sources, is_stream), marked=not is_stream)
-
-
-def _with_shape_of(origin: StoredModel, model: ModelConfig) -> ModelConfig:
-    a, default = origin.architecture, ModelConfig()
-    shape = {field: getattr(a, field) for field in SHAPE}
-    shape |= {x: getattr(a, x) or None for x in ("experts", "image_size", "patch_size", "channels")}
-    shape |= {"block": a.block}
-    others = {"bias": a.mlp_bias, "post_norm": a.norm == "post", "gate_scale": a.gate_scale}
-    for field, own in (shape | others).items():
-        if (asked := getattr(model, field)) not in (own, getattr(default, field)):
-            raise UserError(f"model.{field}={asked}, but {origin.name} has {own}; leave it unset")
-    shape |= {x: getattr(a, x) for x in _ROUTING if getattr(model, x) == getattr(default, x)}
-    if a.reads_pictures:
-        model = dataclasses.replace(model, seq_len=a.context or 0)
-    if model.seq_len > (a.context or model.seq_len):
-        if model.seq_len != default.seq_len:
-            raise UserError(
-                f"model.seq_len={model.seq_len} is past {origin.name}'s context of {a.context}"
-            )
-        shape["seq_len"] = a.context
-    for field in ("seq_len", *_ROUTING):
-        if (asked := getattr(model, field)) != (own := shape.get(field, asked)):
-            log.warning("model.%s is %s, as in %s, and not %s", field, own, origin.name, asked)
-    return dataclasses.replace(model, **shape)
 
 
 def _with_absolute_paths(config: Config) -> Config:

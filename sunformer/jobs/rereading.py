@@ -21,7 +21,7 @@ from sunformer.store.checkpoints import Checkpoint
 
 log = logging.getLogger("sunformer")
 
-_HEAD_FIELDS = ("labels", "label_task")
+_HEAD_FIELDS = ("labels", "label_task", "score_mean", "score_std")
 _EXAMPLE_FIELDS = (
     *("text_column", "pair_column", "label_column", "target_column", "template"),
     *("completion_only", "validation_fraction", "seed"),
@@ -40,7 +40,8 @@ def rules_of(saved: Checkpoint | None, config: Config) -> JsonObject:
 
 def as_it_began(config: Config, saved: Checkpoint) -> Config:
     """Fills in the task, the labels and the format that the run found, where they are left open."""
-    before, found = saved_config(saved), {}
+    before = saved_config(saved)
+    found: JsonObject = {}
     if config.task == "auto":
         found["task"] = before.task
     if config.data.label_column is None and before.data.label_column:
@@ -58,7 +59,7 @@ def _saved_head(saved: Checkpoint | None) -> JsonObject:
 
 
 def with_saved_head(a: Architecture, saved: Checkpoint | None) -> Architecture:
-    """Gives a model the classes that its run has been learning."""
+    """Gives a model the head that its run has been learning."""
     return dataclasses.replace(a, **_saved_head(saved))
 
 

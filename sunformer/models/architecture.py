@@ -105,6 +105,9 @@ class Architecture:
     transform: str | None = None  # the activation of a dense layer and norm before the logits
     labels: tuple[str, ...] = ()  # if there are any, the head has an output for each
     label_task: LabelTask = "classification"
+    # A regression's score is score_mean + score_std * output, so its weights suit any units.
+    score_mean: float = 0.0
+    score_std: float = 1.0
     pooler: Literal["tanh", "relu"] | None = None  # of a dense layer before the classifier
 
     experts: int = 0

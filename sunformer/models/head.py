@@ -61,7 +61,11 @@ class Head(nnx.Module):
         probe = probe.forward_only() if isinstance(probe, Meter) else probe
         x = self._transform(x, keys, scales)
         format = dataclasses.replace(format, **wider)  # type: ignore[arg-type]
-        return self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
+        logits = self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
+        a = self.architecture
+        if a.task == "regression":
+            return a.score_mean + a.score_std * logits.astype(jnp.float32)
+        return logits
 
     def loss(
         self,

@@ -105,7 +105,7 @@ class Tokens:
         keys = row_keys(batch)
         total, auxiliary = model.losses(*_arrays(batch), keys, batch.packing, scales, counts[1:])
         mean = total / counts[0]
-        return mean + auxiliary.loss, {"loss": mean} | auxiliary.metrics
+        return _unit_free(model, mean) + auxiliary.loss, {"loss": mean} | auxiliary.metrics
 
     def score(self, model: Transformer, batch: Batch) -> Tree:
         loss = model.loss(*_arrays(batch), None, batch.packing)
@@ -148,7 +148,13 @@ def _arrays(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
 def summed_loss(model: Transformer, batch: Batch, scales: Probes = None) -> jax.Array:
     """The loss of a whole batch as training computes it, in float32."""
     keys, counts = row_keys(batch), jnp.array(batch.real_tokens())
-    return model.losses(*_arrays(batch), keys, batch.packing, scales, counts)[0]
+    total, _ = model.losses(*_arrays(batch), keys, batch.packing, scales, counts)
+    return _unit_free(model, total)
+
+
+def _unit_free(model: Transformer, loss: jax.Array) -> jax.Array:
+    """Divides a squared error by the targets' variance, so gradients are alike in any units."""
+    return loss / model.architecture.score_std**2
 
 
 @dataclasses.dataclass(frozen=True)

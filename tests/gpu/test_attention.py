@@ -51,6 +51,13 @@ def test_auto_picks_what_runs(pretend, options, built, not_built):
         assert sunformer.attention_plan(Q, K, V, **options).backend == backend
 
 
+def test_auto_gives_cudnn_no_mask_in_float16_where_a_key_could_show_through(pretend):
+    pretend(is_built=False)
+    x = jax.ShapeDtypeStruct((1, 16, 1, 64), jnp.float16)
+    assert sunformer.attention_plan(x, x, x, window=4).backend == "xla"
+    assert sunformer.attention_plan(x, x, x, causal=True).backend == "cudnn"
+
+
 def test_auto_writes_out_no_huge_mask(pretend):
     pretend(is_built=False)
     x = jax.ShapeDtypeStruct((1, 1 << 16, 1, 64), jnp.bfloat16)

@@ -24,7 +24,7 @@ TASKS = {
     ),
     "multi_label": (lambda x: {"text": "".join(x), "labels": sorted({*x})}, {}, "micro_f1"),
     "regression": (
-        lambda x: {"text": "".join(x), "label": len(x) / 2},
+        lambda x: {"text": "".join(x), "label": x.count("a") / 2},
         {"task": "regression"},
         "pearson",
     ),
@@ -97,6 +97,23 @@ def test_class_weights_weigh_training_and_not_validation(task, setting, want, co
     real = batch.weights > 0
     assert dict(zip(batch.targets[real], batch.weights[real], strict=True)) == pytest.approx(want)
     assert {*next(data.validation.sweep(4)).weights.flat} == {0, 1}
+
+
+@pytest.mark.parametrize(("family", "offset"), [("bert", 5e6), ("gpt2", 0)])
+def test_regression_is_as_good_in_any_units(config, tmp_path, family, offset):
+    def run(name, scale, offset):
+        rows = [{"text": "".join(x), "label": offset + scale * x.count("a")} for x in WORDS]
+        settings = config("regression", rows, model__family=family, **LEARNING)
+        return sunformer.train(settings, tmp_path / name)["val_rmse"]
+
+    ordinary, prices = run("ordinary", 0.5, 0), run("prices", 2.0**16, offset)
+    assert prices / 2**17 == pytest.approx(ordinary, abs=0.01)
+    assert ordinary < np.std([0.5 * x.count("a") for x in WORDS]) / 2
+
+    sunformer.export(tmp_path / "prices", tmp_path / "hf")
+    assert "score_" not in (tmp_path / "hf/config.json").read_text()
+    scores = sunformer.evaluate(tmp_path / "hf", tmp_path / "rows.jsonl")
+    assert scores["rmse"] == pytest.approx(prices, rel=0.01)
 
 
 def test_a_metric_chooses_the_best_checkpoint_and_ends_the_run(config, tmp_path):

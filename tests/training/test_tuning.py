@@ -35,7 +35,7 @@ def test_an_explicit_setting_overrides_the_level(small_config, monkeypatch):
     monkeypatch.setattr(boost, "fastest_policy", lambda *_, **__: "bfloat16")
     assert boost.settle(small_config(boost="O2"))[0].precision.policy == "bfloat16"
     config, chosen = boost.settle(small_config(boost="O2", precision__policy="float32"))
-    assert (config.precision.policy, chosen) == ("float32", {})
+    assert (config.precision.policy, chosen) == ("float32", {"optimizer.warmup_steps": 1})
     config, _ = boost.settle(small_config(boost="O0", optimizer__collective="ring"))
     assert (config.optimizer.collective, config.kernels.attention_fusion) == ("ring", "none")
 

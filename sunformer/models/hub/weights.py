@@ -63,7 +63,8 @@ def _head_names(a: Architecture) -> dict[str, str]:
 
 def has_same_outputs(one: Architecture, other: Architecture) -> bool:
     """Whether one head's last layer can serve as the other's."""
-    return (one.labels, one.pools) == (other.labels, other.pools)
+    fields = "labels", "pools", "score_mean", "score_std"
+    return all(getattr(one, field) == getattr(other, field) for field in fields)
 
 
 def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:

@@ -58,7 +58,11 @@ def _on_gpu(operands: Operands, options: Options) -> list[Backend]:
         return []
     if cudnn.written_out(operands, options) > _MOST_WRITTEN_OUT:
         return [CUDA]
-    return [CUDNN, CUDA] if cudnn.is_direct(operands, options) else [CUDA, CUDNN]
+    if cudnn.is_direct(operands, options):
+        return [CUDNN, CUDA]
+    if operands.q.dtype == "float16":  # cuDNN lowers a masked score by only 2**15 there
+        return [CUDA]
+    return [CUDA, CUDNN]
 
 
 def plan_by_platform(
