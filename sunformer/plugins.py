@@ -126,5 +126,5 @@ def _is_imported_by_user(field: str, module: str) -> bool:
     if file is None:  # a notebook's __main__, or built in
         return package not in sys.stdlib_module_names
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    folders = [Path(x).resolve() for x in (*installed, Path(__file__).parent)]
+    folders = [Path(x).resolve() for x in installed] + [Path(__file__).resolve().parent]
     return not any(Path(file).resolve().is_relative_to(folder) for folder in folders)

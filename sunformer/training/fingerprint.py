@@ -55,8 +55,9 @@ def fingerprint(setup: Setup, split: Split, earlier: JsonObject | None) -> JsonO
         digests["optimizer"] = _of_optimizer(optimizer, setup.placement.shapes, axes)
     if config.precision.rule:
         digests[config.precision.rule] = _of_rule(config.precision.rule)
-    if ":" in config.optimizer.collective:
-        digests[config.optimizer.collective] = _of_collective(config.optimizer.collective)
+    collective = config.optimizer.collective
+    if ":" in collective and traced["ring"] > 1:
+        digests[collective] = _of_collective(collective, traced["ring"])
     return {"digests": digests, "traced": traced, "software": _software() if digests else None}
 
 
@@ -88,6 +89,7 @@ def _how_to_trace(setup: Setup, split: Split) -> JsonObject:
     return {
         "shapes": {name: [rows, *x.shape[1:]] for name, x in example.items()},
         "devices": setup.feed.groups,
+        "ring": setup.placement.mesh.shape[GROUP],
         "preset": policy["preset"],
         "rules": policy["rules"],
     }
@@ -170,10 +172,11 @@ def _of_rule(reference: str) -> str:
     return jaxpr_digest(start_and_update, scales, statistics, state, axes={})
 
 
-def _of_collective(reference: str) -> str:
+def _of_collective(reference: str, devices: int) -> str:
     collective = load_plugin("optimizer.collective", reference, "reduce_scatter", "all_gather")
 
     def all_reduce(x: jax.Array) -> jax.Array:
         return collective.all_gather(collective.reduce_scatter(x, GROUP), GROUP)
 
-    return jaxpr_digest(all_reduce, jax.ShapeDtypeStruct((2, 1024), jnp.float32), axes={GROUP: 2})
+    rows = jax.ShapeDtypeStruct((devices, 1024), jnp.float32)
+    return jaxpr_digest(all_reduce, rows, axes={GROUP: devices})

@@ -7,6 +7,7 @@ prints and `jax.jit` do not count.
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -43,7 +44,7 @@ def _outputs(program: ClosedJaxpr | Jaxpr, inputs: Sequence[str], effects: list[
 
     def read(atom: Tree) -> str:
         if isinstance(atom, Literal):
-            return _of_array(np.asarray(atom.val, atom.aval.dtype))
+            return _of_array(np.asarray(atom.val, cast(jax.core.ShapedArray, atom.aval).dtype))
         return known[atom]
 
     for equation in jaxpr.eqns:

@@ -172,13 +172,14 @@ def with_own_attention(model, batch, context):
     return Loss(sunformer.attention(q, q, q, causal=True).sum(), batch.weights.sum())
 
 
-def digests(text_file):
+def digests(text_file, devices=1):
     from sunformer.jobs.prepare import prepare
     from sunformer.training.fingerprint import fingerprint
     from sunformer.training.parts import Parts, gather
 
     settings = {"data.path": str(text_file), "model.layers": 1, "model.dropout": 0.1}
     settings |= {"precision.rule": f"{__name__}:Rule", "optimizer.collective": f"{__name__}:Direct"}
+    settings |= {"mesh.data": devices}
     own = Parts(block=Scaled, objective=with_own_attention, optimizer=optax.adamw(0.1))
     config, own = gather(load_config("tiny", settings), own)
     job = prepare(config, parts=own)
@@ -186,10 +187,10 @@ def digests(text_file):
 
 
 def test_a_rule_and_a_collective_have_their_own_digests(text_file, monkeypatch):
-    before = digests(text_file)
+    before = digests(text_file, 2)
     monkeypatch.setattr(Rule, "step", 2)
     monkeypatch.setattr(Direct, "dtype", "bfloat16")
-    same = [old == new for old, new in zip(before, digests(text_file), strict=True)]
+    same = [old == new for old, new in zip(before, digests(text_file, 2), strict=True)]
     assert same == [True, True, False, False]
 
 
