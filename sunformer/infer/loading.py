@@ -5,6 +5,7 @@ from pathlib import Path
 from sunformer.files import PathName, path_text
 from sunformer.infer.model import Model
 from sunformer.infer.stored import StoredModel
+from sunformer.perf.machine import follow_cpu_quota
 from sunformer.precision.policy import Policy
 from sunformer.store.workdir import is_run
 
@@ -14,6 +15,7 @@ def open_model(name: str, revision: str | None = None) -> StoredModel:
 
     `revision` is a commit on the hub, and means nothing for a folder.
     """
+    follow_cpu_quota()  # reading a checkpoint starts JAX
     workdir = Path(name).expanduser()
     if not name or not is_run(workdir):
         return StoredModel.from_hub(name, revision)

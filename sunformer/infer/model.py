@@ -10,7 +10,6 @@ from sunformer.infer.stored import StoredModel
 from sunformer.infer.weights import Held, held_weights
 from sunformer.ops.backends import KernelConfig
 from sunformer.ops.dispatch import AUTO, CUDA, CUDNN, NATIVE, XLA, Backend
-from sunformer.perf.machine import follow_cpu_quota
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Function, Params, Tree, map_named
 
@@ -24,7 +23,6 @@ class Model:
     def __init__(
         self, stored: StoredModel, policy: Policy, kernels: KernelConfig | None = None
     ) -> None:
-        follow_cpu_quota()
         if stored.tokenizer is None:
             raise UserError(f"{stored.name} has no tokenizer.json, which text needs")
         if stored.tokenizer.size > stored.architecture.vocab_size:

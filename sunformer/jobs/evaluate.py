@@ -9,9 +9,11 @@ from sunformer.infer import evaluation
 from sunformer.infer.model import Model
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.jobs.tasks import choose_task
+from sunformer.logs import log_shown
 from sunformer.precision.policy import Policy
 
 
+@log_shown()
 def evaluate(
     model: Model | PathName,
     data: PathName | None = None,

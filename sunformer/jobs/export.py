@@ -13,11 +13,13 @@ from sunformer.files import JsonObject, PathName, path_text
 from sunformer.infer.export import FORMATS, write_files
 from sunformer.infer.loading import open_model
 from sunformer.infer.model import Model
+from sunformer.infer.own_backends import require_standard_ops
 from sunformer.infer.stored import StoredModel
+from sunformer.logs import log_shown
 from sunformer.models.hub.repository import ADAPTER_CONFIG
-from sunformer.perf.machine import follow_cpu_quota
 
 
+@log_shown()
 def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> JsonObject:
     """Writes a model in float32, with its tokenizer. Returns the `format`, `out` and `files`.
 
@@ -36,8 +38,8 @@ def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> Jso
         raise UserError(
             f"{argument('out')}={out} exists and is not an empty folder{found}; choose a new one"
         )
-    follow_cpu_quota()
     stored = model.stored if isinstance(model, Model) else open_model(path_text(model, "model"))
+    require_standard_ops(stored)
     return {"format": format, "out": str(folder), "files": write_folder(stored, format, folder)}
 
 

@@ -18,6 +18,7 @@ from sunformer.infer.model import Model
 from sunformer.infer.prediction import predictions
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.jobs.outputs import inputs_of, out_file, writing
+from sunformer.logs import log_shown
 from sunformer.precision.policy import Policy
 
 _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")
@@ -25,6 +26,7 @@ _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability
 _FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)(\s*[-+=@＋－＝＠]|[\t\r])")
 
 
+@log_shown()
 def predict(
     model: Model | PathName,
     data: PathName,

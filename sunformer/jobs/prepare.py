@@ -88,7 +88,6 @@ class Job(NamedTuple):
 def prepare(
     config: Config,
     saved: Checkpoint | None = None,
-    workdir: Path | None = None,
     parts: Parts | None = None,
 ) -> Job:
     """A run that resumes from `saved` needs nothing more of its pretrained model."""

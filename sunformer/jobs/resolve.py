@@ -157,7 +157,7 @@ def _open(
         saved = resuming.newest(workdir)
     if saved:
         _require_trust(saved, config, workdir)
-    job = _with_backends_of_origin(prepare(config, saved, workdir, parts))
+    job = _with_backends_of_origin(prepare(config, saved, parts))
     if saved:
         resuming.refuse_changes(saved, job, workdir)
         saved = with_base(saved, job.config.model.pretrained)
@@ -229,7 +229,7 @@ def _receive(asked: Config, parts: Parts, workdir: Path) -> tuple[Job, Checkpoin
     saved = with_base(Checkpoints(workdir).load(step), config.model.pretrained) if step else None
     plugins.allow(settings_of(config))  # the first process has checked them
     if parts.data is not None:  # which each process has by itself
-        return _with_backends_of_origin(prepare(asked, saved, workdir, parts)), saved
+        return _with_backends_of_origin(prepare(asked, saved, parts)), saved
     origin = None
     if config.model.pretrained and not saved:
         origin = open_model(config.model.pretrained, revision)

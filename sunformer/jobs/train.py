@@ -23,6 +23,7 @@ from sunformer.jobs import monitoring, reporting
 from sunformer.jobs.hooks import Logger, deferring, progress, records, saving, validate, validation
 from sunformer.jobs.resolve import Run, resolve
 from sunformer.jobs.signals import Interrupted, deferred_signals
+from sunformer.logs import log_shown
 from sunformer.models.block import Block
 from sunformer.parallel import processes
 from sunformer.store.checkpoints import Checkpoints
@@ -81,7 +82,8 @@ def train(
     given = Parts(model, block, data, validation_data, objective, trainable, optimizer)
     options = Options(profile, probe, timestamps, order)
 
-    with resolve(*gather(config, given), folder, options) as run:
+    shown = log_shown() if processes.is_first() else contextlib.nullcontext()
+    with shown, resolve(*gather(config, given), folder, options) as run:
         if processes.is_first():
             _lead(run, hooks, profile)
         else:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sunformer import plugins
-from sunformer.config.fields import Config, check
+from sunformer.config.fields import Config, check, refuse_two_lengths
 from sunformer.config.files import flatten, load_config, updated
 from sunformer.files import PathName, path_text
 from sunformer.store.workdir import is_run, refuse_url, write_json
@@ -33,6 +33,7 @@ def config_for(
     if not stored.exists() and is_run(workdir):
         _restore(stored)
     plugins.allow(changes)
+    refuse_two_lengths(changes)
     if isinstance(named, Config):
         config = updated(named, changes)
     elif named:

@@ -1,6 +1,7 @@
 """Data gives the job that was meant, or a refusal that names the setting which decides."""
 
 import json
+import logging
 
 import numpy as np
 import pyarrow
@@ -242,3 +243,14 @@ def test_a_decoder_is_not_evaluated_on_labels(small_config, tmp_path):
     with pytest.raises(UserError, match="would not use label_column='mood'"):
         sunformer.evaluate(tmp_path / "run", path, label_column="mood")
     assert np.isfinite(sunformer.evaluate(tmp_path / "run", path)["loss"])
+
+
+def test_train_tells_from_python_what_the_command_does(small_config, tmp_path, capsys, monkeypatch):
+    log = logging.getLogger("sunformer")
+    monkeypatch.setattr(log, "propagate", False)  # so it has no handlers, as in a new program
+    path = save(tmp_path / "a.jsonl", rows(id=int, text=text, label=mood))
+    sunformer.train(small_config(model__family="bert", data__path=path), tmp_path / "run")
+    told = capsys.readouterr().err
+    assert "'text' as the text, 'label' as the label, and without 'id'" in told
+    assert "parameters for classification" in told
+    assert (log.level, log.handlers) == (logging.NOTSET, [])

@@ -6,7 +6,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-import sunformer
 from sunformer.perf import machine
 
 
@@ -83,14 +82,13 @@ for devices, call in enumerate(sys.argv[1:], start=1):
 
 def test_python_follows_a_cpu_quota_before_jax_starts(container, tmp_path):
     container("0::/", {"cpu.max": "300000 100000"})
-    run = Path(__file__).parents[1] / "training/stored/version2"
-    model = sunformer.export(run, tmp_path / "model")["out"]
+    model = str(Path(__file__).parents[1] / "training/stored/version2")
     calls = [
         "train('tiny', 'run')",
         f"load_model({model!r})",
         f"evaluate({model!r}, 'data')",
         f"predict({model!r}, 'data', 'out')",
-        f"export({str(run)!r}, 'out')",
+        f"export({model!r}, 'out')",
     ]
     command = [sys.executable, "-c", UNDER_A_QUOTA, *calls]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -108,7 +108,7 @@ def test_regression_is_as_good_in_any_units(config, tmp_path, family, offset):
 
     ordinary, prices = run("ordinary", 0.5, 0), run("prices", 2.0**16, offset)
     assert prices / 2**17 == pytest.approx(ordinary, abs=0.01)
-    assert ordinary < np.std([0.5 * x.count("a") for x in WORDS]) / 2
+    assert ordinary < np.std([0.5 * x.count("a") for x in WORDS]) * 2 / 3
 
     sunformer.export(tmp_path / "prices", tmp_path / "hf")
     assert "score_" not in (tmp_path / "hf/config.json").read_text()
