@@ -22,12 +22,12 @@ from tqdm import tqdm
 from experiments.findings import Finding
 from experiments.processes import pack, workers
 from experiments.report import Report, markdown
+from sunformer.checkpoints.provenance import machine, provenance, versions
+from sunformer.checkpoints.workdir import Record, write_json
 from sunformer.cli.main import set_up_process
 from sunformer.errors import UserError
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.machine import core_count
-from sunformer.store.provenance import machine, provenance, versions
-from sunformer.store.workdir import Record, write_json
 
 ROOT = Path(__file__).parents[1]
 HAS_TORCH = importlib.util.find_spec("torch") is not None

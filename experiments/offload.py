@@ -9,7 +9,7 @@ from experiments.traffic import device_bytes
 from experiments.workloads import SIX_LAYERS, Settings, stepper, timing_config
 from sunformer.cli.main import set_up_process
 from sunformer.perf.timing import alternate
-from sunformer.training.setup import Setup, make_setup
+from sunformer.training.trainer import Trainer, make_trainer
 
 PARTS = flags.DEFINE_list("parts", "memory,steps", "which tables to make")
 TOY = flags.DEFINE_bool("toy", False, "a tiny model")
@@ -20,10 +20,10 @@ _GPT2 |= {"model.vocab_size": 50257, "model.seq_len": 256}
 _POLICIES, _STEPS = ("float32", "bfloat16"), 10
 
 
-def _without_and_with(model: Settings, policy: str) -> list[Setup]:
+def _without_and_with(model: Settings, policy: str) -> list[Trainer]:
     settings = {"model.layers": 1, "model.width": 16} if TOY.value else model
     settings = settings | {"train.batch_size": 1, "precision.policy": policy}
-    return [make_setup(timing_config(settings, {"optimizer.offload": x})) for x in (False, True)]
+    return [make_trainer(timing_config(settings, {"optimizer.offload": x})) for x in (False, True)]
 
 
 def memory() -> Finding:

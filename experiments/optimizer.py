@@ -23,14 +23,14 @@ from experiments.lab import HAS_TORCH, run_parts
 from experiments.network.contenders import torch_step
 from experiments.traffic import compiled_optimizer
 from experiments.workloads import Settings, timing_config
+from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.supervisor import run_once
 from sunformer.parallel import processes as cluster
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import Timing, alternate
-from sunformer.store.workdir import Record
-from sunformer.training.setup import Setup, make_setup
+from sunformer.training.trainer import Trainer, make_trainer
 from sunformer.tuning.candidates import optimizer_call
 
 PARTS = flags.DEFINE_list("parts", "simulated,processes,compiling", "which tables to make")
@@ -49,17 +49,17 @@ SIZES: dict[str, Settings] = {
 COLLECTIVES = ("replicated", "xla", "ring")
 
 
-def setups(model: str, devices: int) -> dict[str, Setup]:
+def setups(model: str, devices: int) -> dict[str, Trainer]:
     mesh = {"mesh.data": devices}
     return {
-        x: make_setup(timing_config(SIZES[model], mesh, {"optimizer.collective": x}))
+        x: make_trainer(timing_config(SIZES[model], mesh, {"optimizer.collective": x}))
         for x in COLLECTIVES
     }
 
 
-def compiled_sizes(setup: Setup) -> dict[str, float]:
+def compiled_sizes(trainer: Trainer) -> dict[str, float]:
     """One device's optimizer state and traffic, as the compiled program has them."""
-    (weights, held, sent, *_), count = compiled_optimizer(setup), setup.placement.mesh.size
+    (weights, held, sent, *_), count = compiled_optimizer(trainer), trainer.placement.mesh.size
     return {
         "state MB": round(held / 1e6, 2),
         "over 1/N": round(held / (2 * weights / count), 4),
@@ -81,7 +81,7 @@ def simulated() -> Finding:
             timings = alternate({k: optimizer_call(x) for k, x in each.items()}, ROUNDS.value)
             sharing = " (sharing cores)" * (devices > core_count())
             case = {"model": model, "devices": f"{devices}{sharing}"}
-            sizes = {name: compiled_sizes(setup) for name, setup in each.items()}
+            sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
             rows += [
                 case | {"collective": x} | timed(timings, x, "optimizer") | sizes[x] for x in each
             ]
@@ -91,8 +91,8 @@ def simulated() -> Finding:
 
 def in_each_process(model: str) -> Record:
     each = setups(model, jax.process_count())
-    sizes = {name: compiled_sizes(setup) for name, setup in each.items()}
-    steps = {name: workloads.stepper(setup) for name, setup in each.items()}
+    sizes = {name: compiled_sizes(trainer) for name, trainer in each.items()}
+    steps = {name: workloads.stepper(trainer) for name, trainer in each.items()}
     for step in steps.values():
         step()
     for name in ("eager", "compiled")[: HAS_TORCH * (1 if model == "toy" else 2)]:
@@ -123,7 +123,7 @@ def worker(shared: Path) -> None:
 
         torch_gpt.join(jax.process_index(), jax.process_count(), shared, core_count())
     results = {model: in_each_process(model) for model in MODELS.value}
-    if cluster.is_first():
+    if cluster.is_rank_zero():
         (shared / "results.json").write_text(json.dumps(results))
 
 
@@ -155,14 +155,14 @@ def compiling() -> Finding:
                     "mesh.data": devices,
                     "optimizer.collective": name,
                 }
-                setup = make_setup(timing_config(changes))
+                trainer = make_trainer(timing_config(changes))
                 inputs = (
-                    setup.init(),
-                    *setup.inputs(workloads.random_tokens(setup.config), 0),
+                    trainer.init(),
+                    *trainer.inputs(workloads.random_tokens(trainer.config), 0),
                 )
                 jax.clear_caches()
                 start = time.perf_counter()
-                setup.step.lower(*inputs).compile()
+                trainer.step.lower(*inputs).compile()
                 row[name] = round(time.perf_counter() - start, 1)
             rows.append(row)
     return table("Seconds to trace and compile the training step", rows, rows)

@@ -18,8 +18,8 @@ from sunformer.config.files import load_config
 from sunformer.jobs.train import train
 from sunformer.perf.allocator import restart_with_huge_pages
 from sunformer.perf.timing import alternate
-from sunformer.training.parts import Parts
-from sunformer.training.setup import make_setup
+from sunformer.training.parts import CustomParts
+from sunformer.training.trainer import make_trainer
 
 PARTS = flags.DEFINE_list("parts", "cost,recipe", "which tables to make")
 POLICIES = flags.DEFINE_list("policies", "float32,bfloat16,float16", "for the whole recipe")
@@ -31,9 +31,9 @@ def bytes_per_example(policy: str) -> float:
 
     def temporary(rows: int) -> int:
         changes = {"precision.policy": policy, "train.batch_size": rows, "model.layers": 12}
-        setup = make_setup(timing_config(changes))
-        inputs = setup.inputs(workloads.random_tokens(setup.config), 0)
-        compiled: Any = setup.step.lower(setup.init(), *inputs).compile()
+        trainer = make_trainer(timing_config(changes))
+        inputs = trainer.inputs(workloads.random_tokens(trainer.config), 0)
+        compiled: Any = trainer.step.lower(trainer.init(), *inputs).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     return (temporary(128) - temporary(64)) / 64
@@ -47,7 +47,9 @@ def cost() -> Finding:
             config = timing_config(
                 size, {"precision.policy": "float16", "precision.loss_scale": mode}
             )
-            steps[mode] = workloads.stepper(make_setup(config, parts=Parts(markers=mode != "none")))
+            steps[mode] = workloads.stepper(
+                make_trainer(config, parts=CustomParts(markers=mode != "none"))
+            )
             steps[mode]()
         timings = results[model] = alternate(steps, 7)
         added = {

@@ -11,14 +11,14 @@ import numpy as np
 from experiments.trials import Runs, each_seed, job_of
 from experiments.workloads import Settings, Weights
 from sunformer import Format, HeadroomRule, Policy, ScaleStatistics, ScalingRule
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.files import updated
 from sunformer.ops.quantized import Weight
-from sunformer.precision.probes import Probe
-from sunformer.store.workdir import Record
+from sunformer.precision.observers import Observer
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
-from sunformer.training.parts import Parts
-from sunformer.training.setup import Setup
+from sunformer.training.parts import CustomParts
+from sunformer.training.trainer import Trainer
 
 SETTLING_STEPS = 100
 LAYER_TYPES = {
@@ -60,7 +60,7 @@ class OtherUnits(Format):
     factor: float = 1
 
     def output(
-        self, y: jax.Array, scale: Probe | None = None, *, source: jax.Array | None = None
+        self, y: jax.Array, scale: Observer | None = None, *, source: jax.Array | None = None
     ) -> jax.Array:
         return super().output(y * self.factor, scale, source=source) / self.factor
 
@@ -69,7 +69,7 @@ class OtherUnits(Format):
         x: jax.Array,
         kernel: Weight,
         bias: jax.Array | None = None,
-        scale: Probe | None = None,
+        scale: Observer | None = None,
         **options: Any,
     ) -> jax.Array:
         bias = None if bias is None else bias * self.factor
@@ -101,16 +101,16 @@ class Trial(NamedTuple):
 
 
 def run(trial: Trial, settings: Settings, seeds: int) -> Runs:
-    exact = (job := job_of(settings)).setup()
+    exact = (job := job_of(settings)).trainer()
     config = updated(job.config, {"precision.loss_scale": trial.scaling})
     job = job._replace(
-        config=config, parts=Parts(policy=trial.make_policy(), rule=RULES[trial.rule])
+        config=config, parts=CustomParts(policy=trial.make_policy(), rule=RULES[trial.rule])
     )
-    return each_seed(job, job.setup(), seeds, lambda loop: _train(loop, exact))
+    return each_seed(job, job.trainer(), seeds, lambda loop: _train(loop, exact))
 
 
-def _train(loop: Loop, exact: Setup) -> Record:
-    history = [x["scaling"] for _, x in loop.run_until(loop.setup.config.train.steps)]
+def _train(loop: Loop, exact: Trainer) -> Record:
+    history = [x["scaling"] for _, x in loop.run_until(loop.trainer.config.train.steps)]
     late = [bool(x.skipped_in_a_row) for x in history[SETTLING_STEPS:]]
     flushed = np.mean([x.flushed for x in history[len(history) // 2 :]], axis=0)
     return {
@@ -123,13 +123,13 @@ def _train(loop: Loop, exact: Setup) -> Record:
     }
 
 
-def _gradient_error(loop: Loop, exact: Setup) -> dict[str, float]:
+def _gradient_error(loop: Loop, exact: Trainer) -> dict[str, float]:
     """Relative to float32's at the same master weights: over all weights, and in the worst one."""
-    arrays = snapshot.to_arrays(loop.setup.placement, loop.state)
+    arrays = snapshot.to_arrays(loop.trainer.placement, loop.state)
     arrays |= {name: 0 * x for name, x in arrays.items() if name.startswith("optimizer/mu/")}
     for step in range(loop.step, loop.step + 20):  # until a batch that is not skipped
-        inputs = loop.setup.inputs(loop.dataset.train, step)
-        got, want = (_gradient(x, arrays, x is loop.setup, inputs) for x in (loop.setup, exact))
+        inputs = loop.trainer.inputs(loop.dataset.train, step)
+        got, want = (_gradient(x, arrays, x is loop.trainer, inputs) for x in (loop.trainer, exact))
         if got:
             errors, sizes = np.array(
                 [[np.sum((got[k] - x) ** 2), np.sum(x**2)] for k, x in want.items()]
@@ -140,16 +140,16 @@ def _gradient_error(loop: Loop, exact: Setup) -> dict[str, float]:
 
 
 def _gradient(
-    setup: Setup, arrays: Weights, keep_scales: bool, inputs: Any
+    trainer: Trainer, arrays: Weights, keep_scales: bool, inputs: Any
 ) -> dict[str, np.ndarray]:
     """Read from Adam's first moment after one step from 0, which needs no second program."""
     state = snapshot.from_arrays(
-        setup.placement, setup.network.policy, arrays, keep_scales=keep_scales
+        trainer.placement, trainer.network.policy, arrays, keep_scales=keep_scales
     )
-    state, metrics = setup.step(state, *inputs)
+    state, metrics = trainer.step(state, *inputs)
     if metrics["scaling"].skipped_in_a_row:
         return {}
-    settings = setup.config.optimizer
+    settings = trainer.config.optimizer
     factor = max(float(metrics["grad_norm"]) / settings.max_grad_norm, 1) / (1 - settings.beta1)
-    moments = snapshot.to_arrays(setup.placement, state).items()
+    moments = snapshot.to_arrays(trainer.placement, state).items()
     return {name: np.float64(factor) * x for name, x in moments if name.startswith("optimizer/mu/")}

@@ -16,9 +16,9 @@ from pathlib import Path
 from experiments.ablations import THESIS
 from experiments.lab import ROOT, as_command
 from experiments.report import Report, Section, markdown_table
+from sunformer.checkpoints.workdir import write_json
 from sunformer.errors import UserError
 from sunformer.files import take_version, write_atomically
-from sunformer.store.workdir import write_json
 
 FORMAT_VERSION = 1
 STORED = ROOT / "docs/measured"

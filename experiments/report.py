@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from experiments.ablations import THESIS
 from experiments.findings import Finding, Rows
 from sunformer.analysis.page import embedded, render
+from sunformer.checkpoints.workdir import write_json
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, write_atomically
-from sunformer.store.workdir import write_json
 
 FORMAT_VERSION = 2  # the first had no number, and no sections
 log = logging.getLogger("sunformer")

@@ -19,11 +19,11 @@ from experiments.findings import Finding, Row, Rows, raw, spread, table
 from experiments.lab import run_parts
 from experiments.processes import HELD_TO, hold_to, status_bytes
 from experiments.workloads import SIX_LAYERS, Settings, flops_of, timing_config
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
 from sunformer.data.corpora import corpus_files
 from sunformer.ops import native
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.store.workdir import Record
 
 PARTS = flags.DEFINE_list("parts", "linear,steps,gpt2,levels,recipe,depth", "which tables to make")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender")

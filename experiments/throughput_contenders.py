@@ -19,12 +19,12 @@ import numpy as np
 from experiments import plain_jax, workloads
 from experiments.lab import HAS_TORCH
 from experiments.processes import status_bytes, workers
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.ops import native
 from sunformer.perf.timing import Timing, alternate
-from sunformer.store.workdir import Record
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 from sunformer.tuning import search as tuning
 
 Step = Callable[[], float]
@@ -44,8 +44,8 @@ Contender = tuple[Start, Config]
 
 def _our_step(config: Config) -> Step:
     """Only O3 is tuned, whatever the cache holds."""
-    choices = tuning.tune(make_setup(config)).choices if config.boost == "O3" else None
-    return workloads.stepper(make_setup(config, choices))
+    choices = tuning.tune(make_trainer(config)).choices if config.boost == "O3" else None
+    return workloads.stepper(make_trainer(config, choices))
 
 
 def _plain_step(config: Config) -> Step:

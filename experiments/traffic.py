@@ -12,7 +12,7 @@ from experiments.workloads import random_tokens
 from sunformer.data.batches import Split
 from sunformer.data.cache import INDEX, Tokenized
 from sunformer.data.packing import Framing, pack
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 from sunformer.tuning.candidates import optimizer_step
 
 _BYTES = {"u8": 1, "f32": 4, "s32": 4, "u32": 4, "bf16": 2, "f16": 2, "u16": 2, "pred": 1}
@@ -67,9 +67,9 @@ class OptimizerSizes(NamedTuple):
     hops: int
 
 
-def compiled_optimizer(setup: Setup) -> OptimizerSizes:
+def compiled_optimizer(trainer: Trainer) -> OptimizerSizes:
     compiled: Any = (
-        optimizer_step(setup).lower(setup.state_shapes(), setup.network.shapes).compile()
+        optimizer_step(trainer).lower(trainer.state_shapes(), trainer.network.shapes).compile()
     )
     leaves = map(
         jax.tree.leaves, (compiled.out_info[0].optimizer, compiled.output_shardings[0].optimizer)
@@ -78,43 +78,43 @@ def compiled_optimizer(setup: Setup) -> OptimizerSizes:
         x.dtype.itemsize * math.prod(y.shard_shape(x.shape)) for x, y in zip(*leaves, strict=True)
     )
     weights, hlo = (
-        sum(4 * x.size for x in jax.tree.leaves(setup.network.shapes)),
+        sum(4 * x.size for x in jax.tree.leaves(trainer.network.shapes)),
         compiled.as_text(),
     )
     ring_bytes, hops = (counts["collective-permute"] for counts in _tally(hlo))
     return OptimizerSizes(
-        weights, state, sent_bytes(hlo, setup.placement.mesh.size), ring_bytes, hops
+        weights, state, sent_bytes(hlo, trainer.placement.mesh.size), ring_bytes, hops
     )
 
 
-def compiled_step(setup: Setup) -> Any:
+def compiled_step(trainer: Trainer) -> Any:
     """From shapes alone: no weight is made."""
-    shapes = setup.state_shapes()
+    shapes = trainer.state_shapes()
     state = jax.tree.map(
         lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
         shapes,
-        setup.placement.shardings(shapes),
+        trainer.placement.shardings(shapes),
     )
-    return setup.step.lower(state, *setup.inputs(_rows_like(setup), 0)).compile()
+    return trainer.step.lower(state, *trainer.inputs(_rows_like(trainer), 0)).compile()
 
 
-def _rows_like(setup: Setup) -> Split:
+def _rows_like(trainer: Trainer) -> Split:
     """An encoder's rows are of full length too, with the usual share masked."""
-    windows, length = random_tokens(setup.config), setup.feed.length
-    if setup.network.transformer.causal:
+    windows, length = random_tokens(trainer.config), trainer.feed.length
+    if trainer.network.transformer.causal:
         return windows
-    entries = np.zeros(setup.feed.rows, INDEX)
-    entries["length"], tokens = length, np.resize(windows.tokens, setup.feed.rows * length)
+    entries = np.zeros(trainer.feed.rows, INDEX)
+    entries["length"], tokens = length, np.resize(windows.tokens, trainer.feed.rows * length)
     data, framing = (
         Tokenized(tokens, tokens >= 0, entries, []),
         Framing("masked_token", False, vocab_size=1),
     )
-    return pack(framing, data, np.arange(setup.feed.rows), None, setup.feed.rows, length)
+    return pack(framing, data, np.arange(trainer.feed.rows), None, trainer.feed.rows, length)
 
 
-def step_memory(setup: Setup) -> int:
+def step_memory(trainer: Trainer) -> int:
     """One device's state, batch and temporaries."""
-    sizes = compiled_step(setup).memory_analysis()
+    sizes = compiled_step(trainer).memory_analysis()
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
 
@@ -125,10 +125,10 @@ class DeviceBytes(NamedTuple):
     peak: int  # with gradients, activations and all else
 
 
-def device_bytes(setup: Setup) -> DeviceBytes:
-    first, *later = jax.tree.leaves(compiled_step(setup))
+def device_bytes(trainer: Trainer) -> DeviceBytes:
+    first, *later = jax.tree.leaves(compiled_step(trainer))
     pending = jax.tree.leaves(first.out_info[0].pending) if later else []
-    gradients = sum(x.size * x.dtype.itemsize for x in pending) // setup.placement.mesh.size
+    gradients = sum(x.size * x.dtype.itemsize for x in pending) // trainer.placement.mesh.size
     sizes = [x.memory_analysis() for x in (first, *later)]
     held = [x.argument_size_in_bytes for x in sizes]  # after the first, with the gradients
     grown = [x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in sizes]

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from experiments.findings import raw
 from experiments.lab import Lab
 from experiments.workloads import Settings, stepper
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import Job, first_state, prepare
 from sunformer.perf.timing import alternate
-from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 
 Runs = list[Record]  # one for each seed
 
@@ -35,32 +35,32 @@ def job_of(settings: Settings) -> Job:
 
 
 def final_loss(loop: Loop) -> Record:
-    for _ in loop.run_until(loop.setup.config.train.steps):
+    for _ in loop.run_until(loop.trainer.config.train.steps):
         pass
     return {"loss": loop.validate()["loss"]}
 
 
 def each_seed(
-    job: Job, setup: Setup, seeds: int, run: Callable[[Loop], Record] = final_loss
+    job: Job, trainer: Trainer, seeds: int, run: Callable[[Loop], Record] = final_loss
 ) -> Runs:
     """`run`'s results, each with its seed and config. A run that overflows has `stopped`."""
     results = []
     for seed in range(seeds):
-        setup = setup.with_seed(seed)
+        trainer = trainer.with_seed(seed)
         try:
-            found = run(Loop(setup, job.dataset, first_state(job, setup)))
+            found = run(Loop(trainer, job.dataset, first_state(job, trainer)))
         except UserError as error:
             found = {"stopped": str(error)}
-        results.append(found | {"seed": seed, "config": to_json(setup.config)})
+        results.append(found | {"seed": seed, "config": to_json(trainer.config)})
     return results
 
 
 def train(settings: Settings, seeds: int) -> Runs:
-    return each_seed(job := job_of(settings), job.setup(), seeds)
+    return each_seed(job := job_of(settings), job.trainer(), seeds)
 
 
 def step_times(contenders: dict[str, Settings], rounds: int) -> dict[str, list[float]]:
-    steps = {name: stepper(job_of(x).setup()) for name, x in contenders.items()}
+    steps = {name: stepper(job_of(x).trainer()) for name, x in contenders.items()}
     for step in steps.values():
         step()
     return raw(alternate(steps, rounds, turn_seconds=0.5))

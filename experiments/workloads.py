@@ -18,7 +18,7 @@ from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
 from sunformer.training.efficiency import step_flops
 from sunformer.training.loop import Loop
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 from sunformer.trees import by_name
 
 Settings = dict[str, Any]  # changes to a preset, by dotted name
@@ -41,7 +41,7 @@ def random_tokens(config: Config) -> Windows:
 
 
 def first_batch(config: Config) -> Batch:
-    return random_tokens(config).draw(config.train.seed, 0)
+    return random_tokens(config).get_batch(config.train.seed, 0)
 
 
 def flops_of(config: Config) -> float:
@@ -53,11 +53,11 @@ def initial_weights(config: Config) -> Weights:
     return {name: np.array(x) for name, x in by_name(nnx.state(model)).items()}
 
 
-def stepper(setup: Setup) -> Callable[[], float]:
+def stepper(trainer: Trainer) -> Callable[[], float]:
     """A function that trains on the first batch once more, and returns the loss."""
-    tokens = random_tokens(setup.config)
-    loop = Loop(setup, Dataset(ByteTokenizer(), tokens, tokens), setup.init())
-    inputs = setup.inputs(tokens, 0)
+    tokens = random_tokens(trainer.config)
+    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
+    inputs = trainer.inputs(tokens, 0)
 
     def step() -> float:
         loop.state, metrics = jax.block_until_ready(loop.compiled()(loop.state, *inputs))

@@ -63,7 +63,7 @@ def _without_excuse(report):
 
 def pytest_configure(config):
     """One temporary cache for all the processes, which saves compiling a program twice."""
-    from sunformer.perf.caches import keep_compiled_programs
+    from sunformer.perf.caches import enable_compilation_cache
 
     if not hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory()
@@ -71,7 +71,7 @@ def pytest_configure(config):
         usual = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         os.environ.setdefault("HF_HOME", str(Path(usual, "huggingface")))  # downloads stay there
         os.environ["XDG_CACHE_HOME"] = cache.name
-    keep_compiled_programs()
+    enable_compilation_cache()
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.7)
 
 

@@ -14,11 +14,11 @@ from experiments.workloads import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.analysis.machines import Machine, load_machine, measure_host
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.files import load_config
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.perf.timing import alternate
-from sunformer.store.workdir import Record
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 
 def _shape(layers: int, width: int, length: int, rows: int, vocab: int) -> Settings:
@@ -52,7 +52,7 @@ def counted(settings: Settings) -> dict[str, list[float]]:
     ring = {"optimizer.collective": "ring", "optimizer.bucket_bytes": 1 << 14}
     config = workloads.timing_config({"model.layers": 1, "model.width": 28}, ring, settings)
     said = CostModel(config, load_machine("sw26010pro")).predict(config.mesh)
-    found = compiled_optimizer(make_setup(config))
+    found = compiled_optimizer(make_trainer(config))
     return {
         "ring bytes": [said["ring"]["sent_bytes"], found.ring_bytes],
         "hops": [said["ring"]["hops"], found.hops],
@@ -62,14 +62,14 @@ def counted(settings: Settings) -> dict[str, list[float]]:
 
 def timed(settings: Settings, rounds: int) -> Record:
     """The host is measured just before the step, since its speed drifts."""
-    step = workloads.stepper(setup := make_setup(config := workloads.timing_config(settings)))
+    step = workloads.stepper(trainer := make_trainer(config := workloads.timing_config(settings)))
     step()
     machine = measure_host()
     seconds = alternate({"": step}, rounds, turn_seconds=0.5)[""].rounds
     said = CostModel(config, machine).predict(MeshConfig(1))
     return {
         "seconds": seconds,
-        "memory": step_memory(setup),
+        "memory": step_memory(trainer),
         "predicted": said,
         "machine": dataclasses.asdict(machine),
     }

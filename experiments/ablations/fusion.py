@@ -14,10 +14,10 @@ from experiments.findings import Finding, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import temporary_bytes
 from sunformer.analysis.kernel_costs import attention_kernel
+from sunformer.checkpoints.workdir import Record
 from sunformer.ops.attention.tiling import working_set
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import alternate
-from sunformer.store.workdir import Record
 
 FUSIONS = ("none", "coarse", "fine")
 

@@ -9,17 +9,17 @@ from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer
 from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
+from sunformer.checkpoints.workdir import Record
 from sunformer.perf.timing import alternate
-from sunformer.store.workdir import Record
-from sunformer.training.parts import Parts
-from sunformer.training.setup import make_setup
+from sunformer.training.parts import CustomParts
+from sunformer.training.trainer import make_trainer
 from sunformer.training.update_rules import decay_mask, learning_rate
 from sunformer.tuning.candidates import optimizer_call
 
 
 def exchange(model: Settings, contenders: dict[str, Settings], rounds: int) -> Record:
     """The optimizer and its communication alone."""
-    setups = {k: make_setup(workloads.timing_config(model, x)) for k, x in contenders.items()}
+    setups = {k: make_trainer(workloads.timing_config(model, x)) for k, x in contenders.items()}
     seconds = raw(alternate({k: optimizer_call(x) for k, x in setups.items()}, rounds))
     return {k: compiled_optimizer(x)._asdict() | {"seconds": seconds[k]} for k, x in setups.items()}
 
@@ -32,7 +32,7 @@ def decayed(settings: Settings, kind: str, rate: float, seeds: int) -> Runs:
             optax.add_decayed_weights(rate, decay_mask),
             optax.adam(learning_rate(job.config), *betas),
         )
-    return each_seed(job, job._replace(parts=Parts(optimizer=inner)).setup(), seeds)
+    return each_seed(job, job._replace(parts=CustomParts(optimizer=inner)).trainer(), seeds)
 
 
 def _compare(

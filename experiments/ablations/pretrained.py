@@ -14,10 +14,10 @@ from experiments.lab import Lab
 from experiments.precision_trials import Trial
 from experiments.trials import Runs, each_seed
 from experiments.workloads import Settings
+from sunformer.checkpoints.workdir import Record
 from sunformer.cli import calibrate
 from sunformer.config.files import load_config
 from sunformer.jobs.prepare import prepare
-from sunformer.store.workdir import Record
 from sunformer.training.efficiency import forward_flops
 from sunformer.training.loop import Loop
 
@@ -46,10 +46,13 @@ def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> Runs
         return _calibrated(settings, seeds)
     changes = {"precision.policy": policy, "precision.loss_scale": scaling}
     job = prepare(load_config("finetune", settings | changes))
-    setup, steps, overflows = job.setup(), job.config.train.steps, policy == "float16"
+    trainer, steps, overflows = job.trainer(), job.config.train.steps, policy == "float16"
 
     # A layer's two backward products are float16 only if its gradient is too.
-    flops, formats = forward_flops(job.architecture, job.dataset.train.work), setup.network.formats
+    flops, formats = (
+        forward_flops(job.architecture, job.dataset.train.work),
+        trainer.network.formats,
+    )
     narrow = {k: x for k, x in flops.items() if formats[k].operand_dtype == "float16"}
     share = sum(x * (3 if formats[k].gradients == "float16" else 1) for k, x in narrow.items())
 
@@ -57,7 +60,7 @@ def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> Runs
         before = None if overflows else loop.validate()["loss"]
         end = min(_STEPS_IN_FLOAT16, steps - 1) if overflows else steps  # before the run gives up
         history = [metrics for _, metrics in loop.run_until(end)]
-        causes = filter(None, (setup.optimizer.scaling.explain(x["scaling"]) for x in history))
+        causes = filter(None, (trainer.optimizer.scaling.explain(x["scaling"]) for x in history))
         return {
             "losses": np.nan_to_num([x["loss"] for x in history], nan=-1, posinf=-1).tolist(),
             "skipped": int(history[-1]["scaling"].skipped_steps),
@@ -67,7 +70,7 @@ def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> Runs
             "loss": None if overflows else loop.validate()["loss"],
         }
 
-    return each_seed(job, setup, seeds, run)
+    return each_seed(job, trainer, seeds, run)
 
 
 def _calibrated(settings: Settings, seeds: int) -> Runs:

@@ -8,7 +8,7 @@ from experiments.network import races
 from experiments.network.contenders import OURS, model
 from experiments.network.worker import Race
 from experiments.workloads import Settings
-from sunformer.store.workdir import Record
+from sunformer.checkpoints.workdir import Record
 
 _HOSTS = 4
 _EVEN, _UPLINK = Limits(1000), Limits(uplink=250)

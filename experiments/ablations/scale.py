@@ -11,9 +11,9 @@ from experiments.traffic import compiled_step
 from experiments.workloads import Settings
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.machines import load_machine
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.files import load_config
-from sunformer.store.workdir import Record
-from sunformer.training.setup import Setup, make_setup
+from sunformer.training.trainer import Trainer, make_trainer
 from sunformer.trees import Tree
 
 _LONG: Settings = {
@@ -30,23 +30,23 @@ def _bytes(shapes: Tree, shardings: Tree) -> int:
     return sum(x.dtype.itemsize * math.prod(where.shard_shape(x.shape)) for x, where in pairs)
 
 
-def _footprint(setup: Setup) -> dict[str, int]:
+def _footprint(trainer: Trainer) -> dict[str, int]:
     """One device's bytes, in the compiled step."""
-    compiled = compiled_step(setup)
+    compiled = compiled_step(trainer)
     trained, state, frozen, *_ = map(_bytes, compiled.out_info[0], compiled.output_shardings[0])
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     return {"weights": trained + frozen, "state": state, "temporaries": temporaries}
 
 
 def footprint(settings: Settings) -> dict[str, int]:
-    return _footprint(make_setup(workloads.timing_config(settings)))
+    return _footprint(make_trainer(workloads.timing_config(settings)))
 
 
 def giant(settings: Settings) -> Record:
     config = load_config("encoder_200b", settings | {"precision.policy": "bfloat16"})
-    setup = make_setup(config)
-    return _footprint(setup) | {
-        "parameters": sum(x.size for x in jax.tree.leaves(setup.network.shapes)),
+    trainer = make_trainer(config)
+    return _footprint(trainer) | {
+        "parameters": sum(x.size for x in jax.tree.leaves(trainer.network.shapes)),
         "live_bytes": sum(x.nbytes for x in jax.live_arrays()),
         "predicted": CostModel(config, load_machine("tpuv4")).predict(config.mesh)["memory"],
     }

@@ -10,8 +10,8 @@ from experiments.lab import Lab
 from experiments.traffic import step_memory
 from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
+from sunformer.checkpoints.workdir import Record
 from sunformer.perf.timing import alternate
-from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 
 BASELINE = {
@@ -30,17 +30,17 @@ _EVALUATE_EVERY = 5
 
 def steps_to_reach(settings: Settings, target: float, seeds: int) -> Runs:
     def run(loop: Loop) -> Record:
-        last = loop.setup.config.train.steps
+        last = loop.trainer.config.train.steps
         while (loss := loop.validate()["loss"]) > target and loop.step < last:
             list(loop.run_until(min(loop.step + _EVALUATE_EVERY, last)))
         return {"steps": loop.step if loss <= target else None, "loss": loss}
 
-    return each_seed(job := job_of(settings), job.setup(), seeds, run)
+    return each_seed(job := job_of(settings), job.trainer(), seeds, run)
 
 
 def race(contenders: dict[str, Settings], rounds: int) -> Record:
-    setups = {name: job_of(settings).setup() for name, settings in contenders.items()}
-    steps = {name: workloads.stepper(setup) for name, setup in setups.items()}
+    setups = {name: job_of(settings).trainer() for name, settings in contenders.items()}
+    steps = {name: workloads.stepper(trainer) for name, trainer in setups.items()}
     for step in steps.values():
         step()
     seconds = raw(alternate(steps, rounds, turn_seconds=0.5))

@@ -14,10 +14,10 @@ from pathlib import Path
 from experiments.cluster.jobs import MEGABITS, RANKS, Watched, scratch, training, watched
 from experiments.cluster.networks import NO_RIGHTS, Network, built
 from experiments.findings import Finding, Row, table
+from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.detector import BASELINE, WINDOW, Kind
 from sunformer.cluster.launcher import Local
 from sunformer.files import write_atomically
-from sunformer.store.workdir import Record
 
 # The right kinds for each fault. Nobody knows where a signal from outside finds the process.
 FAULTS = {

@@ -25,7 +25,7 @@ from sunformer.parallel import processes, timestamps
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.timing import Timing
 from sunformer.training.loop import Loop
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 _TURN = 8  # steps: longer than a heartbeat
 
@@ -50,9 +50,9 @@ def measured(rounds: int) -> Finding:
 
 
 def _loop(timed: bool) -> Loop:
-    setup = make_setup(timing_config(), timestamps=timed)
-    tokens = random_tokens(setup.config)
-    loop = Loop(setup, Dataset(ByteTokenizer(), tokens, tokens), setup.init())
+    trainer = make_trainer(timing_config(), timestamps=timed)
+    tokens = random_tokens(trainer.config)
+    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
     loop.compiled()
     return loop
 
@@ -67,13 +67,13 @@ def _worker(folder: Path, rounds: int) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in loops}
     for number in range(rounds):
         for name, loop in list(loops.items())[:: 1 if number % 2 else -1]:
-            records = monitoring.records(loop.setup, attempt, loop.step)
+            records = monitoring.records(loop.trainer, attempt, loop.step)
             with contextlib.nullcontext() if name == "none" else records:
-                processes.from_first(None)
+                processes.broadcast(None)
                 before = loop.step_seconds
                 list(loop.run_until(loop.step + _TURN))
                 seconds[name].append((loop.step_seconds - before) / _TURN)
-    if processes.is_first():
+    if processes.is_rank_zero():
         (folder / "results.json").write_text(json.dumps(seconds))
 
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from experiments.cluster.jobs import RANKS, scratch, training
 from experiments.findings import Finding, table
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.cluster.detector import Fault, Kind, Limits, Rank, detect
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import Status, attempts, read_events
 from sunformer.cluster.supervisor import Rules, Supervisor
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
 
 Blow = tuple[int, int, signal.Signals]  # a step, a rank, and what it is sent then
 _WITH_HEARTBEAT = """\

@@ -24,7 +24,7 @@ from sunformer.files import write_atomically
 from sunformer.parallel import timestamps
 from sunformer.parallel.timestamps import Phase, calling
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.training.feed import Feed
+from sunformer.training.loader import BatchLoader
 
 
 class Victim:
@@ -70,9 +70,9 @@ class Victim:
 
 
 def infect(victim: Victim) -> None:
-    draw, write = Feed.batch, timestamps._natively
+    draw, write = BatchLoader.batch, timestamps._natively
 
-    def batch(feed: Feed, split: Split, seed: int, step: int) -> AnyBatch:
+    def batch(feed: BatchLoader, split: Split, seed: int, step: int) -> AnyBatch:
         victim.before_input(step)
         return draw(feed, split, seed, step)
 
@@ -81,7 +81,7 @@ def infect(victim: Victim) -> None:
             return calling(victim.after_hop, list(write(phase, device, leaves)))
         return write(phase, device, calling(functools.partial(victim.before_mark, phase), leaves))
 
-    Feed.batch, timestamps._natively = batch, mark  # type: ignore[method-assign, assignment]
+    BatchLoader.batch, timestamps._natively = batch, mark  # type: ignore[method-assign, assignment]
 
 
 if __name__ == "__main__":

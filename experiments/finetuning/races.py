@@ -25,8 +25,8 @@ BATCH, RANK, RATE = 16, 8, 1e-3
 
 
 def _ours(settings: Settings, steps: int, validates: bool) -> Contender:
-    setup = (job := prepare(load_config("finetune", settings))).setup()
-    loop = Loop(setup, job.dataset, first_state(job, setup))
+    trainer = (job := prepare(load_config("finetune", settings))).trainer()
+    loop = Loop(trainer, job.dataset, first_state(job, trainer))
 
     def turn() -> float:
         list(loop.run_until(loop.step + steps))
@@ -95,8 +95,8 @@ def adapters(steps: int, rounds: int = 4) -> Finding:
     settings |= {"train.steps": (steps := each * (rounds + 1)), "optimizer.schedule": "linear"}
     settings |= {"optimizer.learning_rate": RATE}
     dataset = prepare(load_config("finetune", settings)).dataset
-    train = [dataset.train.draw(0, step)[:3] for step in range(steps)]
-    test = [batch[:3] for batch in dataset.validation.sweep(4)]
+    train = [dataset.train.get_batch(0, step)[:3] for step in range(steps)]
+    test = [batch[:3] for batch in dataset.validation.eval_batches(4)]
     peer = functools.partial(peers.adapters, SMOL, RANK, RATE, train, test, each)  # type: ignore[arg-type]
     with tempfile.TemporaryDirectory() as folder:
         with workers() as pool:

@@ -35,8 +35,8 @@ def _ours(job: Job, model: str, seeds: int) -> list[float]:
         "optimizer.learning_rate": job.rate,
     }
     prepared = prepare(load_config("finetune", settings_of(job, model) | recipe))
-    setup, found = prepared.setup(), []
-    for own in map(setup.with_seed, range(seeds)):
+    trainer, found = prepared.trainer(), []
+    for own in map(trainer.with_seed, range(seeds)):
         loop = Loop(own, prepared.dataset, first_state(prepared, own))
         loop.run(())
         found.append(loop.validate()[job.metric])

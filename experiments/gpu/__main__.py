@@ -10,7 +10,7 @@ from absl import app, flags
 from experiments.findings import Finding
 from experiments.lab import HAS_TORCH, run_parts
 from sunformer.ops import cuda
-from sunformer.perf.caches import keep_compiled_programs
+from sunformer.perf.caches import enable_compilation_cache
 
 # Each part's module. The first three need PyTorch.
 _MODULES = {"whole_rows": "attention", "packed_records": "attention"}
@@ -33,7 +33,7 @@ def main(_: list[str]) -> None:
     # PyTorch shares the card, so JAX takes memory as it needs it, and may take nearly all.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
-    keep_compiled_programs()
+    enable_compilation_cache()
     if not cuda.gpu() and not TOY.value:
         sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
     if set(PARTS.value) & set(list(_MODULES)[:3]) and not _has_peer():

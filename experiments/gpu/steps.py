@@ -25,8 +25,8 @@ from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import scaling_state
 from sunformer.training import efficiency
 from sunformer.training.loop import Loop
-from sunformer.training.parts import Parts
-from sunformer.training.setup import make_setup
+from sunformer.training.parts import CustomParts
+from sunformer.training.trainer import make_trainer
 from sunformer.tuning import profile
 
 Steps = Callable[[int], list[float]]  # takes so many, and returns their losses
@@ -50,8 +50,8 @@ def config_of(shape: Settings, toy: bool) -> Config:
 def start(
     config: Config, tokens: Windows, weights: Weights | None = None, policy: Policy | None = None
 ) -> Loop:
-    setup = make_setup(config, parts=Parts(policy=policy))
-    loop = Loop(setup, Dataset(ByteTokenizer(), tokens, tokens), setup.init(weights))
+    trainer = make_trainer(config, parts=CustomParts(policy=policy))
+    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init(weights))
     loop.compiled()
     return loop
 
@@ -95,7 +95,7 @@ def _torch_steps(config: Config, tokens: Windows, weights: Weights, compiled: bo
     model = torch_gpt.GPT(**vars(config.model)).load(weights).to(torch_gpu.DEVICE)
     training = torch_gpt.Training(model, "bfloat16", compiled=compiled)
     batches = (
-        map(np.asarray, tokens.draw(config.train.seed, step)[:2]) for step in itertools.count()
+        map(np.asarray, tokens.get_batch(config.train.seed, step)[:2]) for step in itertools.count()
     )
 
     def steps(count: int) -> list[float]:
@@ -133,10 +133,14 @@ def _in_8_bits(name: str, policy: Policy, toy: bool) -> Finding:
     """The two take turns on one state, which has the same arrays under both policies."""
     config = config_of(BILLION, toy)
     tokens = workloads.random_tokens(config)
-    wide = Loop(setup := make_setup(config), Dataset(ByteTokenizer(), tokens, tokens), setup.init())
+    wide = Loop(
+        trainer := make_trainer(config), Dataset(ByteTokenizer(), tokens, tokens), trainer.init()
+    )
     loops = {
         "bfloat16": wide,
-        name: Loop(make_setup(config, parts=Parts(policy=policy)), wide.dataset, wide.state),
+        name: Loop(
+            make_trainer(config, parts=CustomParts(policy=policy)), wide.dataset, wide.state
+        ),
     }
     with ThreadPoolExecutor() as pool:
         list(pool.map(Loop.compiled, loops.values()))

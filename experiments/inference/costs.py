@@ -16,7 +16,7 @@ from experiments.findings import Finding, Row, spread, table
 from experiments.inference.races import weight_bytes
 from experiments.processes import status_bytes
 from sunformer.data.corpora import corpus_files
-from sunformer.infer.decoding import cache_bytes
+from sunformer.inference.decoding import cache_bytes
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data
 

@@ -16,10 +16,10 @@ from sunformer.data.corpora import corpus_files
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.tokenizer_files import SPEC
-from sunformer.infer.decoding import Decoder
-from sunformer.infer.model import Model
-from sunformer.infer.prediction import predictions
-from sunformer.infer.scheduling import Request, Sampling, sampled
+from sunformer.inference.decoding import KVCacheDecoder
+from sunformer.inference.model import Model
+from sunformer.inference.prediction import predictions
+from sunformer.inference.scheduler import Request, Sampling, sampled
 from sunformer.ops import native
 from sunformer.perf.machine import core_count
 
@@ -33,7 +33,7 @@ def _decoding(name: str, prompts: np.ndarray, count: int, policy: str) -> Conten
     model, rng = sunformer.load_model(name, policy=policy), np.random.default_rng(0)
 
     def turn() -> float:
-        decoder = Decoder(model, list(prompts), count, len(prompts))
+        decoder = KVCacheDecoder(model, list(prompts), count, len(prompts))
         found = sampled(decoder, [Request(x, rng) for x in prompts], count, Sampling())
         return sum(len(tokens) for _, tokens in found)
 

@@ -9,13 +9,13 @@ import jax
 import sunformer
 from experiments.findings import Finding, Row, within
 from experiments.processes import workers
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.files import load_config
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.ops import native
 from sunformer.perf.timing import Timing
-from sunformer.store.workdir import Record
 from sunformer.training.loop import Loop
 
 DATA, ROWS, MOST_LOSS_ADDED = "corpus:wikitext2-valid", 4, 0.01
@@ -31,8 +31,8 @@ def _loop(name: str, policy: str, length: int, steps: int) -> Loop:
     settings = {"model.pretrained": name, "model.seq_len": length, "precision.policy": policy}
     settings |= {"data.path": DATA, "data.validation_fraction": length / 8000}
     settings |= {"train.steps": steps, "train.batch_size": ROWS, "optimizer.learning_rate": 1e-4}
-    setup = (job := prepare(load_config("finetune", settings))).setup()
-    return Loop(setup, job.dataset, first_state(job, setup))
+    trainer = (job := prepare(load_config("finetune", settings))).trainer()
+    return Loop(trainer, job.dataset, first_state(job, trainer))
 
 
 def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> dict[str, Record]:
@@ -50,13 +50,13 @@ def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> d
             seconds[kind].append(time.perf_counter() - start)
 
     def record(kind: str, loop: Loop) -> Record:
-        formats = loop.setup.network.formats.values()
+        formats = loop.trainer.network.formats.values()
         counts = collections.Counter(x for format in formats for x in format.products if x)
         losses = {"before": before, "loss": loop.validate()["loss"]}
         losses["widened"] = losses["loss"]
         if loop is not exact:
             weights = exact.state._replace(params=loop.state.params)
-            losses["widened"] = exact.setup.evaluate(weights, loop.dataset.validation)["loss"]
+            losses["widened"] = exact.trainer.evaluate(weights, loop.dataset.validation)["loss"]
         return losses | {"seconds": seconds[kind][1:], "products": dict(counts)}  # 0 compiles
 
     return {kind: record(kind, loop) for kind, loop in loops.items()}

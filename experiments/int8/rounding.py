@@ -10,10 +10,10 @@ from flax import nnx
 
 import sunformer
 from experiments.findings import Finding, table
+from sunformer.checkpoints.opening import open_model
 from sunformer.data.batches import Windows
 from sunformer.data.corpora import corpus_files
-from sunformer.infer.loading import open_model
-from sunformer.infer.model import Model
+from sunformer.inference.model import Model
 from sunformer.ops.backends import KernelConfig
 from sunformer.training.objectives import summed_loss
 from sunformer.trees import Params
@@ -74,7 +74,7 @@ def _gradients(name: str, length: int, roundings: list[Rounding]) -> list[float]
     sunformer.Backend("simulated").register("linear", linear)
     model = Model(open_model(name), sunformer.Policy(), KernelConfig(product_backend="simulated"))
     text = corpus_files("wikitext2-valid")[0].read_text("utf-8")[:20_000]
-    batch = Windows(np.asarray(model.tokenizer.encode(text)), 2, length).draw(0, 0)
+    batch = Windows(np.asarray(model.tokenizer.encode(text)), 2, length).get_batch(0, 0)
 
     @jax.jit
     @jax.grad

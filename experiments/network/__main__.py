@@ -22,7 +22,7 @@ from experiments.workloads import Settings, timing_config
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.timing import Timing, alternate
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 PARTS = flags.DEFINE_list("parts", "rates,jobs,in_memory,loss", "which tables to make")
 RANKS = flags.DEFINE_list("ranks", "2,4", "counts of processes")
@@ -87,7 +87,7 @@ def jobs() -> Finding:
 def in_memory() -> Finding:
     settings = _model(2) | {"mesh.data": 2}
     steps = {
-        name: workloads.stepper(make_setup(timing_config(settings, OURS[name])))
+        name: workloads.stepper(make_trainer(timing_config(settings, OURS[name])))
         for name in ("auto", "replicated", "xla", "ring")
     }
     for step in steps.values():

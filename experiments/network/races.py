@@ -15,11 +15,11 @@ from experiments.workloads import Settings, timing_config
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.link_costs import exposed_share
 from sunformer.analysis.machines import load_machine
+from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.supervisor import run_once
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.parallel.route import Route
 from sunformer.perf.timing import Timing
-from sunformer.store.workdir import Record
 
 Results = dict[Limits, Record]  # and then by contender
 

@@ -6,8 +6,8 @@ import statistics
 
 from experiments.cluster.jobs import Watched, scratch, training, watched
 from experiments.cluster.networks import Network
+from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.planning import Plan, plan_together
-from sunformer.store.workdir import Record
 
 HOSTS = 3
 MEGABITS = 50  # of each wire

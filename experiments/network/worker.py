@@ -17,6 +17,7 @@ from experiments import workloads
 from experiments.cluster.networks import INTERFACE, Limits, Switched
 from experiments.network.contenders import OURS, Step, torch_step
 from experiments.workloads import Settings, timing_config
+from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.records import Attempt
 from sunformer.config.fields import Options
 from sunformer.jobs import routing
@@ -24,8 +25,7 @@ from sunformer.parallel import processes
 from sunformer.parallel.route import Route
 from sunformer.perf.allocator import keep_freed_memory
 from sunformer.perf.machine import core_count
-from sunformer.store.workdir import Record
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 _STEPS_A_TURN = 2
 
@@ -58,10 +58,10 @@ class Runners:
     def step(self, name: str) -> tuple[Step, Route | None]:
         config, route = timing_config(self.race.settings, OURS.get(name, {})), None
         if name.startswith("auto"):
-            route = routing.choose(make_setup(config), self.attempt, Options())[0]
+            route = routing.choose(make_trainer(config), self.attempt, Options())[0]
         if (key := f"{name} {route}") not in self.steps:
             if name in OURS:
-                (step := workloads.stepper(make_setup(config, route=route, timestamps=True)))()
+                (step := workloads.stepper(make_trainer(config, route=route, timestamps=True)))()
             else:
                 step = torch_step(config, name, self.race.compiled)[0]
             self._check(name, _gathered(step()).mean())
@@ -102,12 +102,12 @@ def main(folder: Path) -> None:
         torch_gpt.join(jax.process_index(), count, folder, core_count(), INTERFACE)
     runners, results = Runners(race, folder), []
     for limits in race.limits:
-        if processes.is_first():
+        if processes.is_rank_zero():
             print(f"{count} ranks: {Limits(*limits)}", file=sys.stderr)
             Switched(count, race.owner).limit(Limits(*limits))
         _gathered(0)
         results.append(timed(runners))
-    if processes.is_first():
+    if processes.is_rank_zero():
         (folder / "results.json").write_text(json.dumps(results))
 
 

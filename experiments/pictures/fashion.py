@@ -60,9 +60,9 @@ def accuracy(folder: Path, workdir: Path, epochs: float | None) -> Finding:
 
 def _ours(path: Path, policy: str) -> Contender:
     config = load_config("pictures", {"data.path": str(path), "precision.policy": policy})
-    setup = (job := prepare(config)).setup()
-    loop = Loop(setup, job.dataset, first_state(job, setup))
-    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * setup.feed.rows)
+    trainer = (job := prepare(config)).trainer()
+    loop = Loop(trainer, job.dataset, first_state(job, trainer))
+    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * trainer.feed.rows)
 
 
 def speed(folder: Path, rounds: int) -> Finding:

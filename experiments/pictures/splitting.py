@@ -12,7 +12,7 @@ from experiments.findings import Finding, table
 from sunformer.config.files import load_config
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.training import snapshot
-from sunformer.training.parts import Parts
+from sunformer.training.parts import CustomParts
 
 PATCH, DEVICES = 32, 4
 
@@ -22,12 +22,14 @@ def _step(folder: str, side: int, devices: int) -> tuple[np.ndarray, int, int]:
     settings = {"data.path": folder, "train.batch_size": 1, "model.layers": 2, "model.heads": 1}
     settings |= {"model.image_size": side, "model.patch_size": PATCH, "model.channels": 3}
     settings |= {"mesh.data": 1, "mesh.sequence": devices, "optimizer.max_grad_norm": 0}
-    job = prepare(load_config("pictures", settings), parts=Parts(optimizer=optax.trace(decay=0)))
-    state, inputs = first_state(job, setup := job.setup()), setup.inputs(job.dataset.train, 0)
-    step = setup.step.lower(state, *inputs).compile()
-    arrays = snapshot.to_arrays(setup.placement, step(state, *inputs)[0])
+    job = prepare(
+        load_config("pictures", settings), parts=CustomParts(optimizer=optax.trace(decay=0))
+    )
+    state, inputs = first_state(job, trainer := job.trainer()), trainer.inputs(job.dataset.train, 0)
+    step = trainer.step.lower(state, *inputs).compile()
+    arrays = snapshot.to_arrays(trainer.placement, step(state, *inputs)[0])
     gradient = np.concatenate([x.ravel() for k, x in sorted(arrays.items()) if "/trace/" in k])
-    patches = setup.feed.on_devices(inputs[0]).packing.patches  # type: ignore[union-attr]
+    patches = trainer.feed.on_devices(inputs[0]).packing.patches  # type: ignore[union-attr]
     held = max(x.data.nbytes for x in patches.addressable_shards)  # type: ignore[union-attr]
     return gradient, held, step.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
 

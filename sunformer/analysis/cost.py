@@ -22,7 +22,7 @@ from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
 from sunformer.parallel.mesh import MeshConfig
 from sunformer.training.efficiency import step_flops
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 
 def _divisors(number: int) -> list[int]:
@@ -39,9 +39,9 @@ class CostModel:
     def __init__(self, config: Config, machine: Machine, a: Architecture | None = None) -> None:
         mixed = {"precision.policy": machine.half_format} if config.boost in ("O2", "O3") else {}
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1))
-        self.machine, self._setup = machine, (setup := make_setup(alone, mixed, architecture=a))
-        self.a, self.config = setup.network.transformer, setup.config
-        self._footprint = Footprint(setup)
+        self.machine, self._setup = machine, (trainer := make_trainer(alone, mixed, architecture=a))
+        self.a, self.config = trainer.network.transformer, trainer.config
+        self._footprint = Footprint(trainer)
 
     def predict(self, mesh: MeshConfig) -> JsonObject:
         if (mesh.data or 1) % mesh.chips:

@@ -18,50 +18,50 @@ from sunformer.precision.formats import Format
 from sunformer.precision.policy import layer_of
 from sunformer.training import memory
 from sunformer.training.optimizer import rounds_updates, transports
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 from sunformer.trees import by_name
 
 _RING_STATE_BYTES = 8  # its gradient norm, and its count of skipped steps
 _SURE_SHARE = 0.25  # of the estimate for a step's temporaries. The compiler's figure comes later.
 
 
-def check_fit(setup: Setup, dataset: Dataset) -> None:
+def check_fit(trainer: Trainer, dataset: Dataset) -> None:
     """Refuses a run that cannot fit even if the estimate is far too high."""
-    if setup.parts.model is not None or setup.parts.data is not None:
+    if trainer.parts.model is not None or trainer.parts.data is not None:
         return  # only the compiler knows, later on
-    footprint, layout, length = Footprint(setup), setup.placement.layout, setup.feed.length
-    share = setup.feed.rows_at_once / setup.feed.rows / layout.mesh.sequence
+    footprint, layout, length = Footprint(trainer), trainer.placement.layout, trainer.feed.length
+    share = trainer.feed.rows_at_once / trainer.feed.rows / layout.mesh.sequence
     work = Work(*(share * x for x in dataset.train.work))
     # Tiles change the traffic, and not what is held.
-    tiling = Tiling("none" if setup.attention_plan.fusion == "none" else "fine", length, length)
+    tiling = Tiling("none" if trainer.attention_plan.fusion == "none" else "fine", length, length)
     activations = footprint.passes(layout, work, length, tiling)[1]
     parts = footprint.parts(layout, round(activations))
     state = parts["weights"] + parts["optimizer_state"]
-    memory.check(setup, state, sum(parts.values()) - state, _SURE_SHARE)
+    memory.check(trainer, state, sum(parts.values()) - state, _SURE_SHARE)
 
 
 class Footprint:
     """A run's model and optimizer on any layout. Bytes are one device's."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.a, self.config = setup.network.transformer, setup.config
-        self._policy, self._has_masters = setup.network.policy, setup.optimizer.keeps_masters
-        self._offload = setup.placement.offload
+    def __init__(self, trainer: Trainer) -> None:
+        self.a, self.config = trainer.network.transformer, trainer.config
+        self._policy, self._has_masters = trainer.network.policy, trainer.optimizer.keeps_masters
+        self._offload = trainer.placement.offload
         # A user's block may lack our layers, or have weights outside any. It is costed as ours.
-        self.formats = collections.defaultdict(Format, setup.network.formats)
+        self.formats = collections.defaultdict(Format, trainer.network.formats)
         state = by_name(
-            jax.eval_shape(setup.optimizer.scaling.init, setup.placement.shapes)
+            jax.eval_shape(trainer.optimizer.scaling.init, trainer.placement.shapes)
         ).items()
-        network = setup.network
+        network = trainer.network
         held = jax.eval_shape(
             lambda x: {k: network.held(k, x[k]) for k in network.frozen}, by_name(network.shapes)
         )
         self._frozen_bytes = {  # of an element
             name: sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
-            / max(math.prod(setup.placement.layout.shapes[name]), 1)
+            / max(math.prod(trainer.placement.layout.shapes[name]), 1)
             for name, x in held.items()
         }
-        self._state = [(setup.placement.layout.owner(path), x) for path, x in state]
+        self._state = [(trainer.placement.layout.owner(path), x) for path, x in state]
 
     def sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
         """Each parameter's elements on a device."""

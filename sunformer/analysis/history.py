@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from sunformer.checkpoints.provenance import Start, read_starts
+from sunformer.checkpoints.workdir import Record, is_run, read_metrics, read_settings, read_summary
 from sunformer.cluster.planning import Plan
 from sunformer.cluster.records import (
     Attempt,
@@ -18,8 +20,6 @@ from sunformer.cluster.records import (
     read_events,
 )
 from sunformer.errors import UserError
-from sunformer.store.provenance import Start, read_starts
-from sunformer.store.workdir import Record, is_run, read_metrics, read_settings, read_summary
 
 PARTS = Step._fields[1:]
 USEFUL, REPEATED = "steps that were kept", "steps that were lost and taken again"

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
+from sunformer.checkpoints.workdir import Record, read_metrics
 from sunformer.cluster.links import Links
-from sunformer.store.workdir import Record, read_metrics
 
 Curve = dict[float, float]  # y by x. Where y is NaN, the line has a gap.
 _COLOURS, _DASHES = 10, ("-", "--", ":", "-.")

@@ -6,11 +6,11 @@ from sunformer.analysis import plots
 from sunformer.analysis.advice import advise
 from sunformer.analysis.history import PARTS, History, Ranks
 from sunformer.analysis.page import Part, formatted, render
+from sunformer.checkpoints.provenance import Start
 from sunformer.cluster.detector import name_ranks
 from sunformer.cluster.links import blame
 from sunformer.cluster.records import Event
 from sunformer.config.files import flatten
-from sunformer.store.provenance import Start
 
 _OPENING = """\
 {{ table(headline) }}

@@ -6,12 +6,12 @@ from typing import TypedDict
 
 import jax
 
+from sunformer.checkpoints.provenance import machine, versions
 from sunformer.checks import attention, layers, training
 from sunformer.checks.oracle import Check, MismatchError
 from sunformer.errors import UserError
 from sunformer.ops.dispatch import AUTO, Backend, RefusedError
 from sunformer.perf.machine import core_count
-from sunformer.store.provenance import machine, versions
 
 log = logging.getLogger("sunformer")
 

@@ -10,21 +10,21 @@ import numpy as np
 import optax
 from flax import nnx
 
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checks.oracle import require
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.data.batches import Batch
 from sunformer.models.families import FAMILIES
-from sunformer.models.transformer import Packing, outline
+from sunformer.models.transformer import Packing, abstract_model
 from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
 from sunformer.training import snapshot
 from sunformer.training.objectives import summed_loss
-from sunformer.training.parts import Parts
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup, make_setup
+from sunformer.training.parts import CustomParts
+from sunformer.training.state import TrainState
+from sunformer.training.trainer import Trainer, make_trainer
 from sunformer.training.update_rules import update_rule
 from sunformer.trees import Tree, by_name, map_named
 
@@ -39,65 +39,65 @@ ERRORS = {"float32": 1e-4, "bfloat16": 0.03, "float16": 0.01, "pure_float16": 0.
 ERRORS |= {"float8": 0.2, "int8": 0.05}
 
 
-def packed_batch(setup: Setup) -> Batch:
+def packed_batch(trainer: Trainer) -> Batch:
     """Three records a row, and then padding. A model of pictures has patches for its tokens."""
-    rng, shape = np.random.default_rng(0), (setup.feed.rows, setup.feed.length)
+    rng, shape = np.random.default_rng(0), (trainer.feed.rows, trainer.feed.length)
     inputs, targets = rng.integers(
-        setup.network.transformer.vocab_size, size=(2, *shape), dtype=np.int32
+        trainer.network.transformer.vocab_size, size=(2, *shape), dtype=np.int32
     )
     segments = (np.sort(rng.integers(1, 5, shape)) % 4).astype(np.int32)
-    source = (targets, segments) if setup.network.transformer.encoder_layers else ()
+    source = (targets, segments) if trainer.network.transformer.encoder_layers else ()
     keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
-    packing, a = Packing(segments, None, *source), setup.network.transformer
-    if a.reads_pictures:
+    packing, a = Packing(segments, None, *source), trainer.network.transformer
+    if a.reads_images:
         packing = packing._replace(
             patches=rng.standard_normal((*shape, a.channels * a.patch_size**2), "f")
         )
     return Batch(inputs, targets, (segments > 0).astype("f"), keys, packing)
 
 
-def _weights(setup: Setup) -> Tree:
+def _weights(trainer: Trainer) -> Tree:
     """Large enough that attention is far from even."""
     rng = np.random.default_rng(0)
     return map_named(
         lambda name, x: np.float32(rng.normal(name.endswith("gain"), 0.1, x.shape)),
-        setup.network.shapes,
+        trainer.network.shapes,
     )
 
 
-def _reference(setup: Setup) -> tuple[jax.Array, Tree]:
+def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
     """The first loss and gradient, by the standard method in float32 on the CPU."""
-    kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(setup)
-    graph = nnx.graphdef(outline(setup.network.transformer, kernels=kernels)[0])
+    kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(trainer)
+    graph = nnx.graphdef(abstract_model(trainer.network.transformer, kernels=kernels)[0])
 
     def loss(weights: Tree, batch: Batch) -> jax.Array:
         return summed_loss(nnx.merge(graph, weights), batch) / batch.weights.sum()
 
     with on_host():
-        return jax.jit(jax.value_and_grad(loss))(_weights(setup), batch)
+        return jax.jit(jax.value_and_grad(loss))(_weights(trainer), batch)
 
 
-def _take(setup: Setup, state: State, steps: int) -> tuple[State, list[float]]:
-    inputs, losses = (packed_batch(setup), setup.feed.stop_flags(False)), []
+def _take(trainer: Trainer, state: TrainState, steps: int) -> tuple[TrainState, list[float]]:
+    inputs, losses = (packed_batch(trainer), trainer.feed.stop_flags(False)), []
     for _ in range(steps):
-        state, metrics = setup.step(state, *inputs)
+        state, metrics = trainer.step(state, *inputs)
         losses.append(float(metrics["loss"]))
     return state, losses
 
 
-def _check_resume(setup: Setup, arrays: snapshot.Arrays, unbroken: list[float]) -> None:
+def _check_resume(trainer: Trainer, arrays: snapshot.Arrays, unbroken: list[float]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder))
         checkpoints.save(Checkpoint(1, arrays, {}), keep=1)
         checkpoints.finish(keep=1)
         state = snapshot.from_arrays(
-            setup.placement, setup.network.policy, checkpoints.load(1).arrays
+            trainer.placement, trainer.network.policy, checkpoints.load(1).arrays
         )
-    for name, x in snapshot.to_arrays(setup.placement, state).items():
+    for name, x in snapshot.to_arrays(trainer.placement, state).items():
         require(np.array_equal(x, arrays[name]), f"{name} changed in a checkpoint")
     # On a GPU, cuDNN and XLA sum some gradients in no fixed order.
     resumed, rounding = (
-        _take(setup, state, len(unbroken))[1],
+        _take(trainer, state, len(unbroken))[1],
         1e-3 * (jax.default_backend() != "cpu"),
     )
     same = np.allclose(resumed, unbroken, rtol=rounding, atol=0)
@@ -107,29 +107,29 @@ def _check_resume(setup: Setup, arrays: snapshot.Arrays, unbroken: list[float]) 
 def check_steps(settings: dict[str, object], resume: bool = False) -> None:
     config = updated(Config(), SETTINGS | settings)
     keep_gradient = optax.trace(decay=0)
-    setup = make_setup(
-        config, parts=Parts(optimizer=optax.chain(keep_gradient, update_rule(config)[0]))
+    trainer = make_trainer(
+        config, parts=CustomParts(optimizer=optax.chain(keep_gradient, update_rule(config)[0]))
     )
-    state, (first,) = _take(setup, setup.init(by_name(_weights(setup))), 1)
-    arrays, (loss, gradients) = snapshot.to_arrays(setup.placement, state), _reference(setup)
+    state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
+    arrays, (loss, gradients) = snapshot.to_arrays(trainer.placement, state), _reference(trainer)
 
     want = by_name(jax.device_get(gradients))
     errors = [np.linalg.norm(arrays[f"optimizer/0/trace/{name}"] - x) for name, x in want.items()]
     error = np.linalg.norm(errors) / np.linalg.norm([np.linalg.norm(x) for x in want.values()])
-    allowed, worst = ERRORS[setup.config.precision.policy], list(want)[np.argmax(errors)]
+    allowed, worst = ERRORS[trainer.config.precision.policy], list(want)[np.argmax(errors)]
     require(abs(first - loss) <= allowed, f"the first loss is {first:.5f}, not {loss:.5f}")
     require(error <= allowed, f"the gradient is off by {error:.2%}, most of all in {worst}")
 
-    later = _take(setup, state, _STEPS - 1)[1]
+    later = _take(trainer, state, _STEPS - 1)[1]
     require(later[-1] < first, f"the loss went from {first:.4f} to {later[-1]:.4f}")
     if resume:
-        _check_resume(setup, arrays, later)
+        _check_resume(trainer, arrays, later)
 
 
 def checks() -> Iterator[tuple[str, Callable[[], object]]]:
     for family in FAMILIES:
         yield f"steps of {family}", functools.partial(check_steps, {"model.family": family})
-    usual = make_setup(updated(Config(), SETTINGS)).config.precision.policy
+    usual = make_trainer(updated(Config(), SETTINGS)).config.precision.policy
     for policy in PRESETS:
         if policy != usual:
             yield f"steps in {policy}", functools.partial(check_steps, {"precision.policy": policy})

@@ -19,24 +19,24 @@ from typing import get_args
 
 import numpy as np
 
+from sunformer.checkpoints.model_source import Usage
+from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.shared import Flags
 from sunformer.data.cache import Tokenized, tokenize
 from sunformer.data.encoding import Encoder, runs
 from sunformer.data.readers import Notes
 from sunformer.data.records import all_text, read_records
-from sunformer.data.sources import DataConfig, Source, has_pictures, open_pictures, open_source
+from sunformer.data.sources import DataConfig, Source, has_images, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.tokenizers import Tokenizer, named_tokenizer
 from sunformer.data.unread import survey
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, harmless
-from sunformer.infer.stored import Usage
 from sunformer.jobs.heads import class_counts, merged_classes
 from sunformer.jobs.inputs import data_config
 from sunformer.jobs.tasks import found_label_column, task_for
 from sunformer.models.architecture import LabelTask, Task
-from sunformer.store.workdir import to_json_text
 
 log = logging.getLogger("sunformer")
 
@@ -51,7 +51,7 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("data needs one PATH: a file, a folder, or a glob in quotes")
     config = data_config(paths[0], Usage(), **flags.reading())
     config.exact_labels = flags.values.exact_labels
-    if has_pictures(config, "PATH"):
+    if has_images(config, "PATH"):
         found = _of_pictures(config)
     else:
         found = _of_texts(config, flags.values.task, flags.values.tokenizer)
@@ -59,7 +59,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _of_pictures(config: DataConfig) -> JsonObject:
-    source, *_ = open_splits(config, open_pictures, "PATH")
+    source, *_ = open_splits(config, open_images, "PATH")
     require_class_folders(source)
     counts = collections.Counter(x.label for x in read_records(source, Notes()) if x.label)
     return {"pictures": len(source.files), "labels": _classes("classification", counts, config)}

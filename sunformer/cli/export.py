@@ -10,7 +10,7 @@ adapters into the weights, and peft writes those alone.
 from collections.abc import Sequence
 
 from sunformer.cli.shared import Flags
-from sunformer.infer.export import FORMATS
+from sunformer.exporting.formats import FORMATS
 from sunformer.jobs.export import export
 
 

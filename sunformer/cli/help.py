@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from sunformer.files import cache_folder, write_atomically
-from sunformer.perf.keys import code_version
+from sunformer.perf.cache_keys import code_version
 
 # What a line such as <model> stands for.
 _SHARED = {

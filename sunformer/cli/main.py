@@ -62,11 +62,11 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 def set_up_process() -> None:
     """The threads, the allocator, the compilation cache and the log, for every entry point."""
-    from sunformer.perf.caches import keep_compiled_programs
+    from sunformer.perf.caches import enable_compilation_cache
 
     follow_cpu_quota()
     keep_freed_memory()
-    keep_compiled_programs()
+    enable_compilation_cache()
     log = logging.getLogger("sunformer")
     log.handlers = [logging.StreamHandler(sys.stderr)]
     log.setLevel(logging.INFO)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.machines import load_machine
+from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.shared import Flags
 from sunformer.config.fields import check
@@ -21,7 +22,6 @@ from sunformer.errors import UserError
 from sunformer.jobs.prepare import sketch_job
 from sunformer.parallel.exchange import COLLECTIVES, default_bucket_bytes
 from sunformer.parallel.mesh import MeshConfig
-from sunformer.store.workdir import to_json_text
 
 log = logging.getLogger("sunformer")
 

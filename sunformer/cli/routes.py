@@ -10,10 +10,10 @@ from pathlib import Path
 
 from absl import flags
 
+from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.train_flags import whole_numbers
 from sunformer.cluster.planning import Plan, plan_together
 from sunformer.errors import UserError
-from sunformer.store.workdir import to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:

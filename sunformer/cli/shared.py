@@ -5,11 +5,11 @@ from typing import Self, cast, get_args
 
 from absl import flags
 
+from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.main import parse
 from sunformer.data.sources import FileFormat
-from sunformer.infer.generation import Search
+from sunformer.inference.generation import Search
 from sunformer.jobs.inputs import Reading
-from sunformer.store.workdir import to_json_text
 
 
 class Flags:

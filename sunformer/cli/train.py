@@ -17,25 +17,25 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.records import ATTEMPT
 from sunformer.jobs.signals import Interrupted
 from sunformer.jobs.train import train
 from sunformer.parallel import processes
-from sunformer.store.workdir import to_json_text
 
 
 def run(arguments: Sequence[str]) -> None:
     config, workdir, is_named, options = parse_training(arguments)
     processes.start(config.mesh.devices)
-    if not processes.is_first():
+    if not processes.is_rank_zero():
         logging.getLogger("sunformer").setLevel(logging.ERROR)
     try:
         summary = train(config, workdir if is_named else None, **options._asdict())
     except Interrupted as stop:
         resume = shlex.join(["sunformer", "train", f"--workdir={stop.workdir}"])
         advice = f", in {stop.workdir}" if ATTEMPT in os.environ else f"; continue with: {resume}"
-        if processes.is_first():
+        if processes.is_rank_zero():
             print(f"sunformer: {stop}{advice}", file=sys.stderr)
         sys.exit(128 + stop.signal_number)
     if summary:

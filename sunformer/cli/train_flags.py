@@ -11,7 +11,7 @@ from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.main import parse
 from sunformer.config.fields import Config, Options
 from sunformer.errors import UserError
-from sunformer.store.settings import config_for, workdir_for
+from sunformer.jobs.settings import config_for, workdir_for
 
 
 class Training(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from sunformer.analysis.footprint import check_fit
+from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.main import parse
 from sunformer.config import files as config_files
@@ -16,8 +17,7 @@ from sunformer.config.fields import check
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
 from sunformer.parallel import processes
-from sunformer.store.workdir import to_json_text
-from sunformer.training.parts import Parts, gather
+from sunformer.training.parts import CustomParts, gather
 from sunformer.tuning.search import tune
 
 
@@ -31,9 +31,9 @@ def run(arguments: Sequence[str]) -> None:
     if config.boost == "O0":
         raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
     processes.start(config.mesh.devices)
-    config, parts = gather(config, Parts())
-    setup = (job := prepare(config, parts=parts)).setup()
-    check_fit(setup, job.dataset)
-    tuned = tune(setup)
-    if processes.is_first():
+    config, parts = gather(config, CustomParts())
+    trainer = (job := prepare(config, parts=parts)).trainer()
+    check_fit(trainer, job.dataset)
+    tuned = tune(trainer)
+    if processes.is_rank_zero():
         print(to_json_text(tuned._asdict()))

@@ -219,7 +219,7 @@ def _refuse_what_the_family_decides(config: Config) -> None:
     """Refuses a given value that a new model of the family would not have."""
     a = from_scratch(dataclasses.replace(config.model, vocab_size=1))
     decided: dict[str, object] = {"bias": a.mlp_bias, "post_norm": a.norm == "post"}
-    if family_of(config.model).reads_pictures:
+    if family_of(config.model).reads_images:
         decided |= {"seq_len": a.context, "vocab_size": a.vocab_size}
     for name, value in decided.items():
         asked = getattr(config.model, name)

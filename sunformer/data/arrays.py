@@ -35,12 +35,12 @@ class Arrays:
     def work(self) -> Work:
         return Work(math.nan, math.nan, math.nan)  # only the objective knows what a token is
 
-    def draw(self, seed: int, step: int, share: range | None = None) -> Examples:
+    def get_batch(self, seed: int, step: int, share: range | None = None) -> Examples:
         chosen = in_turn(seed, step, self.rows, len(self.members))
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
         return self._at(chosen, keys, 1, share)
 
-    def sweep(self, rows: int, share: range | None = None) -> Iterator[Examples]:
+    def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Examples]:
         """An objective knows of no padding, so the last examples fill their batches by repeats."""
         start, rng = 0, np.random.default_rng(0)
         while left := len(self.members) - start:

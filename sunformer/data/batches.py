@@ -75,10 +75,10 @@ class Split(Protocol):
     @property
     def work(self) -> Work: ...
 
-    def draw(self, seed: int, step: int, share: range | None = None) -> AnyBatch:
+    def get_batch(self, seed: int, step: int, share: range | None = None) -> AnyBatch:
         """A step's batch. It depends on the seed and step alone, so a run resumes exactly."""
 
-    def sweep(self, rows: int, share: range | None = None) -> Iterator[AnyBatch]:
+    def eval_batches(self, rows: int, share: range | None = None) -> Iterator[AnyBatch]:
         """Batches of one shape that hold everything once."""
 
     def opening(self, count: int) -> list[int]:
@@ -143,7 +143,7 @@ class Windows:
     def work(self) -> Work:
         return stream_work(self.rows, self.length)
 
-    def draw(self, seed: int, step: int, share: range | None = None) -> Batch:
+    def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
         rng = np.random.default_rng([seed, step])
         if self.in_epochs:
             starts = self._starts_in_epoch(seed, step)
@@ -157,7 +157,7 @@ class Windows:
         own = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
         return np.pad(own, (0, self.rows - len(own)), constant_values=self.size)
 
-    def sweep(self, rows: int, share: range | None = None) -> Iterator[Batch]:
+    def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         for first in range(0, self.size - 1, rows * self.length):
             yield self.at(first + self.length * np.arange(rows), None, share)
 

@@ -13,7 +13,7 @@ from sunformer.data.chat import ChatTokens, chat_tokens, require_tool_support
 from sunformer.data.pairs import paired, truncated
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
-from sunformer.data.spelling import continued, count_unknown, without_marks
+from sunformer.data.spelling import continued, count_unknown, without_special_tokens
 from sunformer.data.streams import in_groups
 from sunformer.data.targets import label_of, tags_of
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
@@ -68,7 +68,7 @@ class Encoder:
         self.refuse_other_inputs(record)
         ((text, pair),) = self._encoded([record._replace(target=None)], notes)
         example = self._input(record, text, pair, notes)
-        start = self._joined([self.tokenizer.marks.get("bos", 0)])
+        start = self._joined([self.tokenizer.special_ids.get("bos", 0)])
         return example if len(example.tokens) else Example(start, _all_true(1))
 
     def by_word(self, record: Record, notes: Notes) -> list[tuple[Example, list[int]]]:
@@ -160,7 +160,7 @@ class Encoder:
                 continued(tokenizer, target, prompt, both) if target else (prompt, both)
                 for target, prompt, both in zip(targets, alone, joined, strict=True)
             ]
-        return [(without_marks(tokenizer, a, at_end=not is_decoder), b) for a, b in pairs]
+        return [(without_special_tokens(tokenizer, a, at_end=not is_decoder), b) for a, b in pairs]
 
     @functools.cached_property
     def _marks(self) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +185,7 @@ class Encoder:
         )
 
     def _has_its_end(self, tokens: np.ndarray) -> bool:
-        return tokens[-1:].tolist() == [self.tokenizer.marks.get("eos")]
+        return tokens[-1:].tolist() == [self.tokenizer.special_ids.get("eos")]
 
     def _next_token(
         self, record: Record, text: np.ndarray, target: np.ndarray, notes: Notes
@@ -195,7 +195,7 @@ class Encoder:
                 scored = chat.is_answer if self.completion_only else ~chat.is_muted
                 yield from self._fitted(chat.tokens, chat.is_answer, scored, notes)
             return
-        end = [self.tokenizer.marks["eos"]] if "eos" in self.tokenizer.marks else []
+        end = [self.tokenizer.special_ids["eos"]] if "eos" in self.tokenizer.special_ids else []
         end = [] if self._has_its_end(target if len(target) else text) else end
         tokens = self._joined(self._marks[0], text, target, end)
         prompt = len(self.tokenizer.prefix) + len(text) if len(target) else 0

@@ -81,12 +81,14 @@ class Packed(Framing):
         per_batch = self.rows / (len(self.bounds[:10_000]) - 1)
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
 
-    def draw(self, seed: int, step: int, share: range | None = None) -> Batch:
+    def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
         chosen = in_turn(seed, step, self.rows, self.row_count).tolist()
         rng = np.random.default_rng([seed, step])
         return self._batch(chosen, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
 
-    def sweep(self, rows: int, share: range | None = None, first: int = 0) -> Iterator[Batch]:
+    def eval_batches(
+        self, rows: int, share: range | None = None, first: int = 0
+    ) -> Iterator[Batch]:
         for start in range(first, self.row_count, rows):
             chosen = list(range(start, min(start + rows, self.row_count)))
             keys = np.array([[0, row] for row in chosen], np.uint32)  # so masks are always the same

@@ -50,7 +50,7 @@ class Preprocessor(Tokenizer):
 
     def __init__(self, settings: JsonObject, side: int, patch: int, channels: int) -> None:
         settings = _with_defaults(settings)
-        self.size, self.marks, self.prefix, self.suffix = 1, {}, [], []
+        self.size, self.special_ids, self.prefix, self.suffix = 1, {}, [], []
         self.side, self.patch, self.channels, self._settings = side, patch, channels, settings
         self._resizes = checked(settings, "do_resize", True)
         self._crops = checked(settings, "do_center_crop", False)

@@ -13,7 +13,7 @@ from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
 from sunformer.data.parquet import parquet_rows
 from sunformer.data.readers import Notes
-from sunformer.data.sources import PICTURE, Source
+from sunformer.data.sources import IMAGE, Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
@@ -53,7 +53,7 @@ class Record(NamedTuple):
 
 def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iterator[Record]:
     """Yields the records of each file in turn. Plain text has one on each line."""
-    if PICTURE in source.files.values():
+    if IMAGE in source.files.values():
         yield from _of_pictures(source, keep)
         return
     config, wanted = source.config, wanted_columns(source, keep)

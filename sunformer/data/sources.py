@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 from sunformer.data import corpora
-from sunformer.data.own_files import own_files
 from sunformer.data.readers import is_json_array
+from sunformer.data.run_files import run_files
 from sunformer.data.scratch import temporary_folder
 from sunformer.errors import UserError, argument
 from sunformer.files import is_binary, text_blocks
@@ -23,7 +23,7 @@ log = logging.getLogger("sunformer")
 FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll"]
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
-PICTURE = "picture"  # the format of a file that is one record
+IMAGE = "picture"  # the format of a file that is one record
 _PICTURE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
@@ -164,13 +164,13 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
     return source(dict.fromkeys(paths, "text"), [])
 
 
-def has_pictures(config: DataConfig, field: str = "data.path") -> bool:
+def has_images(config: DataConfig, field: str = "data.path") -> bool:
     """Whether most of the files that `config.path` names are pictures."""
     paths = _find(config.path, field, follows_links=True)
     return sum(map(_is_picture, paths)) > len(paths) / 2
 
 
-def open_pictures(config: DataConfig, field: str = "data.path") -> Source:
+def open_images(config: DataConfig, field: str = "data.path") -> Source:
     """Finds the pictures that `config.path` names, or else its tables of their paths."""
     default = DataConfig()
     for name in ("template", "pair_column", "target_column", "target_path"):
@@ -181,7 +181,7 @@ def open_pictures(config: DataConfig, field: str = "data.path") -> Source:
         others = sorted(set(paths) - set(found))
         _report("Left out %d files that are not pictures: %s", others)
         tables = tuple(x for x in others if _suffix(x) in (*_SUFFIXES, ".json"))
-        return Source(config, field, dict.fromkeys(found, PICTURE), [], left_out=tables)
+        return Source(config, field, dict.fromkeys(found, IMAGE), [], left_out=tables)
     if {_format(path, config.format) for path in paths} <= {"text"}:
         raise UserError(f"{field}={config.path!r} has no pictures, and is no table of their paths")
     return open_source(config, field).preferring("path", None, None)
@@ -217,7 +217,7 @@ def _below(folder: Path, follows_links: bool) -> list[Path]:
 
 
 def _without_own(paths: list[Path]) -> list[Path]:
-    own = sorted(own_files(paths))
+    own = sorted(run_files(paths))
     _report("Left out %d files that sunformer wrote: %s", own)
     return sorted(set(paths).difference(own))
 

@@ -35,7 +35,9 @@ def continued(
     return joined[:shared], joined[shared:]
 
 
-def without_marks(tokenizer: Tokenizer, tokens: np.ndarray, *, at_end: bool = True) -> np.ndarray:
+def without_special_tokens(
+    tokenizer: Tokenizer, tokens: np.ndarray, *, at_end: bool = True
+) -> np.ndarray:
     """A text's tokens, less the tokenizer's prefix and suffix if the text spelled them itself."""
     prefix, suffix = tokenizer.prefix, tokenizer.suffix
     if prefix and tokens[: len(prefix)].tolist() == prefix:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sunformer.data.corpora import PREFIX
-from sunformer.data.sources import PICTURE, DataConfig, Source
+from sunformer.data.sources import IMAGE, DataConfig, Source
 from sunformer.errors import UserError
 from sunformer.files import text_blocks
 
@@ -60,7 +60,7 @@ def split_files(source: Source) -> dict[str, list[Path]]:
     """The files of each split, if the source has more than one split."""
     if source.config.path.startswith(PREFIX):
         return {}
-    is_pictures = PICTURE in source.files.values()
+    is_pictures = IMAGE in source.files.values()
     found = collections.defaultdict[str | None, list[Path]](list)
     for path, folders in source.folders().items():
         names = folders[:1] if is_pictures else (*folders, path.name)
@@ -80,7 +80,7 @@ def split_files(source: Source) -> dict[str, list[Path]]:
 
 def require_class_folders(source: Source) -> None:
     """Refuses pictures whose first folders may not be their classes."""
-    if PICTURE not in source.files.values():
+    if IMAGE not in source.files.values():
         return
     inner = collections.Counter(x for _, x in {x[:2] for x in source.folders().values() if x[1:]})
     repeated = sorted(name for name, count in inner.items() if count > 1)
@@ -133,7 +133,7 @@ def _with_files(source: Source, paths: list[Path]) -> Source:
 def _split_source(whole: Source, paths: list[Path]) -> Source:
     """Pictures take their classes from the folders inside their split's."""
     source = _with_files(whole, paths)
-    if PICTURE not in source.files.values():
+    if IMAGE not in source.files.values():
         return source
     tops = sorted({whole.top / path.relative_to(whole.top).parts[0] for path in paths})
     if len(tops) > 1:

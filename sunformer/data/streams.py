@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from sunformer.data.readers import Notes
-from sunformer.data.spelling import count_unknown, without_marks
+from sunformer.data.spelling import count_unknown, without_special_tokens
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 
 Item = TypeVar("Item")
@@ -30,7 +30,7 @@ def stream_tokens(
     yield np.array(tokenizer.prefix, tokenizer.dtype)
     parts = continued_tokens(blocks, tokenizer, notes, before="")
     for first in itertools.islice(parts, 1):
-        yield without_marks(tokenizer, first, at_end=False)
+        yield without_special_tokens(tokenizer, first, at_end=False)
     yield from parts
 
 

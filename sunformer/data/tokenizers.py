@@ -41,7 +41,7 @@ _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 class Tokenizer(abc.ABC):
     size: int
-    marks: dict[str, int]  # the ids of any of pad, bos, eos and mask
+    special_ids: dict[str, int]  # the ids of any of pad, bos, eos and mask
     prefix: list[int]  # these two go around a whole example
     suffix: list[int]
     rewritten: tuple[str, ...] = ()  # texts that `decode` changes once they are complete
@@ -63,7 +63,7 @@ class Tokenizer(abc.ABC):
 
     def spelled(self, tokens: Sequence[int]) -> str:
         """With the special tokens, for showing."""
-        names = {number: _OWN_MARKS[role] for role, number in self.marks.items()}
+        names = {number: _OWN_MARKS[role] for role, number in self.special_ids.items()}
         runs = itertools.groupby(tokens, names.__contains__)
         return "".join(
             "".join(map(names.__getitem__, run)) if special else self.decode(list(run))
@@ -77,9 +77,9 @@ class Tokenizer(abc.ABC):
     def files(self) -> Files: ...
 
     def mark(self, role: str) -> int:
-        if role not in self.marks:
+        if role not in self.special_ids:
             raise UserError(f"this task needs the tokenizer's {role} token, and it has none")
-        return self.marks[role]
+        return self.special_ids[role]
 
 
 class _Own(Tokenizer):
@@ -87,25 +87,25 @@ class _Own(Tokenizer):
 
     def __init__(self, count: int, marked: bool) -> None:
         self._count, self.size = count, count + marked * len(_OWN_MARKS)
-        self.marks = {role: count + n for n, role in enumerate(_OWN_MARKS)} if marked else {}
-        self.prefix, self.suffix = [self.marks["bos"]] if marked else [], []
+        self.special_ids = {role: count + n for n, role in enumerate(_OWN_MARKS)} if marked else {}
+        self.prefix, self.suffix = [self.special_ids["bos"]] if marked else [], []
 
     def _stored(self, **fields: object) -> JsonObject:
-        return fields | ({"marked": True} if self.marks else {})
+        return fields | ({"marked": True} if self.special_ids else {})
 
     def _files(
         self, units: Iterable[str], splitter: JsonObject | None, joiner: JsonObject
     ) -> Files:
         model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
-        ids = {_OWN_MARKS[role]: number for role, number in self.marks.items()}
+        ids = {_OWN_MARKS[role]: number for role, number in self.special_ids.items()}
         spec = spec_of(
             model,
             pre_tokenizer=splitter,
             decoder=joiner,
             added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
-            post_processor=wrapping(["<s>"], [], ids, ["</s>"]) if self.marks else None,
+            post_processor=wrapping(["<s>"], [], ids, ["</s>"]) if self.special_ids else None,
         )
-        settings = {f"{role}_token": _OWN_MARKS[role] for role in self.marks}
+        settings = {f"{role}_token": _OWN_MARKS[role] for role in self.special_ids}
         settings["tokenizer_class"] = AS_WRITTEN
         return {SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)}
 
@@ -204,12 +204,12 @@ class HubTokenizer(Tokenizer):
         own, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
         start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(own)] == own)
         self.prefix, self.suffix = wrapped[:start], wrapped[start + len(own) :]
-        self.marks, named = {}, named_tokens(self.settings)
+        self.special_ids, named = {}, named_tokens(self.settings)
         for role, usual in _USUAL_MARKS.items():
             name = named.get(f"{role}_token")
             ids = map(self.fast.token_to_id, [name] if name else usual)
             if (found := next((x for x in ids if x is not None), None)) is not None:
-                self.marks[role] = found
+                self.special_ids[role] = found
 
         self._byte_tokens = [self.fast.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
         self._bytes = {token: byte for byte, token in enumerate(self._byte_tokens)}

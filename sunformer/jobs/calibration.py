@@ -8,15 +8,15 @@ from flax import nnx
 
 from sunformer.data.batches import Batch, Windows
 from sunformer.data.cache import tokenize
+from sunformer.data.images import ImageSplit, decode
 from sunformer.data.packing import Packed, framing_of, pack
-from sunformer.data.pictures import Pictures, decode
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
-from sunformer.infer.model import Model
-from sunformer.infer.narrowing import narrowest_within
+from sunformer.inference.int4_calibration import calibrate_int4
+from sunformer.inference.model import Model
 from sunformer.precision.calibration import Calibration, calibrate
-from sunformer.precision.probes import Probes
+from sunformer.precision.observers import Observers
 from sunformer.training.objectives import summed_loss
 from sunformer.trees import Tree
 
@@ -30,12 +30,12 @@ def calibrate_model(
     """`model` computes in float32, or for "int4" in int8."""
     if dtype == "int4":  # it runs them once for each layer, and keeps their logits
         split = _split(model, source, _MOST_EXAMPLES if model.architecture.labels else 2)
-        return narrowest_within(model, [split.draw(0, step) for step in range(batches)], budget)
+        return calibrate_int4(model, [split.get_batch(0, step) for step in range(batches)], budget)
     batch_size = model.stored.usage.batch_size
     rows, graph = min(batch_size, _MOST_EXAMPLES), nnx.graphdef(model.outline)
     split = _split(model, source, rows)
 
-    def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
+    def loss(params: Tree, batch: Batch, scales: Observers) -> jax.Array:
         total = summed_loss(nnx.merge(graph, params), batch, scales)
         return total / (
             batch.weights.sum() * batch_size / rows
@@ -44,7 +44,7 @@ def calibrate_model(
     return calibrate(
         loss,
         model.params,
-        (split.draw(0, step) for step in range(batches)),
+        (split.get_batch(0, step) for step in range(batches)),
         layers=model.outline.layer_paths,
         branches=model.outline.branches,
         dtype=dtype,
@@ -52,11 +52,11 @@ def calibrate_model(
     )
 
 
-def _split(model: Model, source: Source, rows: int) -> Packed | Pictures | Windows:
+def _split(model: Model, source: Source, rows: int) -> Packed | ImageSplit | Windows:
     if isinstance(model.tokenizer, Preprocessor):
         everything = np.arange(len(pixels := decode(source, model.tokenizer, False).pixels))
         classes = everything % len(model.architecture.labels)
-        return Pictures(model.tokenizer, pixels, everything, classes, rows)
+        return ImageSplit(model.tokenizer, pixels, everything, classes, rows)
     a, length = model.architecture, model.stored.usage.seq_len or min(model.seq_len, _USUAL_LENGTH)
     encoder = model.encoder(source.config.template)
     data = tokenize(source, dataclasses.replace(encoder, seq_len=length, needs_labels=False))

@@ -6,22 +6,22 @@ import math
 import re
 from pathlib import Path
 
+from sunformer.checkpoints.manager import Checkpoint
+from sunformer.checkpoints.restoring import saved_config
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.infer.saved import saved_config
-from sunformer.store.checkpoints import Checkpoint
-from sunformer.store.settings import settings_of
+from sunformer.jobs.settings import settings_of
 from sunformer.training.fingerprint import parts_of_the_loss
 from sunformer.training.loop import Loop
 from sunformer.training.parts import FIELDS, is_from_python
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 
 # With another value of these, a validation loss may differ by more than rounding.
 _BEAR_ON_VALIDATION = ("precision.", "mesh.", "train.batch_size", "train.micro_batches")
 log = logging.getLogger("sunformer")
 
 
-def refuse_edits(saved: Checkpoint, now: JsonObject, setup: Setup, workdir: Path) -> list[str]:
+def refuse_edits(saved: Checkpoint, now: JsonObject, trainer: Trainer, workdir: Path) -> list[str]:
     """Compares the checkpoint's fingerprint with `now`, and returns the parts that it cannot judge.
 
     Those are all of them in a run that has none, and those whose trace an upgrade may have changed.
@@ -39,7 +39,7 @@ def refuse_edits(saved: Checkpoint, now: JsonObject, setup: Setup, workdir: Path
     else:
         edited = [part for part in different if part == "trainable"] + replaced
     if edited:
-        raise _edited(_named(edited[0], setup), workdir)
+        raise _edited(_named(edited[0], trainer), workdir)
     return different
 
 
@@ -52,9 +52,9 @@ def refuse_visible_edits(
     `replaced` bear on that. Those are None if the data reads differently than it did. Every
     process must call this.
     """
-    setup = loop.setup
+    trainer = loop.trainer
     old = settings_of(saved_config(saved))
-    new = settings_of(setup.config)
+    new = settings_of(trainer.config)
     for part, field in FIELDS.items():
         was = _numbers(old[field])
         if any(was.get(name, values) != values for name, values in _numbers(new[field]).items()):
@@ -65,13 +65,13 @@ def refuse_visible_edits(
         field.startswith(_BEAR_ON_VALIDATION) for field in replaced
     )
     if "loss" in parts and val_loss is not None and math.isfinite(val_loss) and is_comparable:
-        tolerance = 1e-3 if setup.config.precision.policy == "float32" else 2e-2
+        tolerance = 1e-3 if trainer.config.precision.policy == "float32" else 2e-2
         if not math.isclose(loop.validate()["loss"], val_loss, rel_tol=tolerance, abs_tol=1e-5):
-            raise _edited(_named("loss", setup), workdir)
+            raise _edited(_named("loss", trainer), workdir)
     log.warning(
         "The run began on other versions of sunformer or JAX, or another processor, so a small "
         "edit of its %s would go unnoticed",
-        " or ".join(_named(part, setup) for part in parts),
+        " or ".join(_named(part, trainer) for part in parts),
     )
 
 
@@ -84,10 +84,10 @@ def _numbers(label: object) -> dict[str, list[str]]:
     return found
 
 
-def _named(part: str, setup: Setup) -> str:
+def _named(part: str, trainer: Trainer) -> str:
     if part != "loss":
         return part
-    return " or ".join(parts_of_the_loss(setup)) or "back end"
+    return " or ".join(parts_of_the_loss(trainer)) or "back end"
 
 
 def _edited(part: str, workdir: Path) -> UserError:

@@ -5,8 +5,8 @@ from typing import Literal, Unpack
 from sunformer.data.splits import refuse_splits, require_class_folders
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName
-from sunformer.infer import evaluation
-from sunformer.infer.model import Model
+from sunformer.inference import evaluation
+from sunformer.inference.model import Model
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.jobs.tasks import choose_task
 from sunformer.logs import log_shown
@@ -40,7 +40,7 @@ def evaluate(
     model = loaded(model, policy)
     source = open_data(model, paths[0], reading, name)
     refuse_splits(source)
-    if model.architecture.reads_pictures:
+    if model.architecture.reads_images:
         require_class_folders(source)
     else:
         _, source = choose_task(model.task, model.architecture, source)

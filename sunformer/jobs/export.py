@@ -7,14 +7,14 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.opening import open_model
 from sunformer.cleanup import cleaning_up
 from sunformer.errors import UserError, argument
+from sunformer.exporting.custom_backends import require_standard_ops
+from sunformer.exporting.formats import FORMATS, write_files
 from sunformer.files import JsonObject, PathName, path_text
-from sunformer.infer.export import FORMATS, write_files
-from sunformer.infer.loading import open_model
-from sunformer.infer.model import Model
-from sunformer.infer.own_backends import require_standard_ops
-from sunformer.infer.stored import StoredModel
+from sunformer.inference.model import Model
 from sunformer.logs import log_shown
 from sunformer.models.hub.repository import ADAPTER_CONFIG
 
@@ -48,7 +48,7 @@ def _entries(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if path.name != "lost+found")
 
 
-def write_folder(model: StoredModel, format: str, out: Path) -> list[str]:
+def write_folder(model: ModelSource, format: str, out: Path) -> list[str]:
     """Writes all of the files or none, and returns their names.
 
     A folder that exists is filled and not replaced: it may be a mount point or a working directory.

@@ -11,8 +11,8 @@ from typing import get_args
 import numpy as np
 
 from sunformer.data.cache import Tokenized
+from sunformer.data.images import Decoded
 from sunformer.data.labels import label_key, number_of, perhaps_missing, shown, spellings
-from sunformer.data.pictures import Decoded
 from sunformer.data.targets import (
     ONE_OUTPUT,
     are_shares,

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tqdm import tqdm
 
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
+from sunformer.checkpoints.ranking import require_metric
+from sunformer.checkpoints.workdir import Record
 from sunformer.data.batches import Split
 from sunformer.data.packing import Packed
 from sunformer.jobs.resuming import History
@@ -13,59 +16,56 @@ from sunformer.parallel import processes
 from sunformer.parallel.mesh import on_host
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
-from sunformer.store.ranking import require_metric
-from sunformer.store.workdir import Record
 from sunformer.training import snapshot
 from sunformer.training.drift import Drift
 from sunformer.training.loop import Hook, Loop
 from sunformer.training.objectives import Labels, Metrics
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 
 Logger = Callable[[int, Record], object]  # is given each logged step and its record
 _SKIPS_LOGGED = 5
 log = logging.getLogger("sunformer")
 
 
-def progress(setup: Setup, bar: tqdm) -> Hook:
+def progress(trainer: Trainer, bar: tqdm) -> Hook:
     def show(step: int, metrics: Metrics) -> None:
         bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
         bar.update()
         scaling = metrics["scaling"]
         if scaling.skipped_in_a_row == 1 and scaling.skipped_steps <= _SKIPS_LOGGED:
-            log.info("Skipped step %d: %s", step, setup.optimizer.scaling.explain(scaling))
+            log.info("Skipped step %d: %s", step, trainer.optimizer.scaling.explain(scaling))
 
     return show
 
 
 def validate(loop: Loop) -> Record:
-    scores, setup = loop.validate(), loop.setup
-    if _has_perplexity(setup):
+    scores, trainer = loop.validate(), loop.trainer
+    if _has_perplexity(trainer):
         with np.errstate(over="ignore"):
             scores["perplexity"] = float(np.exp(scores["loss"]))
-    if setup.parts.objective:  # whose metrics only a call can tell
-        require_metric(scores, setup.config.train.best_metric)
+    if trainer.parts.objective:  # whose metrics only a call can tell
+        require_metric(scores, trainer.config.train.best_metric)
     return {f"val_{name}": x for name, x in scores.items()}
 
 
-def _has_perplexity(setup: Setup) -> bool:
-    return not setup.parts.objective and not isinstance(setup.objective, Labels)
+def _has_perplexity(trainer: Trainer) -> bool:
+    return not trainer.parts.objective and not isinstance(trainer.objective, Labels)
 
 
-def check_best_metric(setup: Setup, split: Split) -> None:
+def check_best_metric(trainer: Trainer, split: Split) -> None:
     """Before any step. Logits of 0 give every metric that others would."""
-    if (metric := setup.config.train.best_metric) == "loss":
+    if (metric := trainer.config.train.best_metric) == "loss":
         return
-    if _has_perplexity(setup):
+    if _has_perplexity(trainer):
         require_metric({"loss": 0, "perplexity": 0}, metric)
-    elif isinstance(setup.objective, Labels) and isinstance(split, Packed):
+    elif isinstance(trainer.objective, Labels) and isinstance(split, Packed):
         blank = np.zeros((len(split.labels), split.outputs)), slice(None)
-        require_metric(setup.objective.summary([blank], split), metric)
+        require_metric(trainer.objective.summary([blank], split), metric)
 
 
 def validation(loop: Loop, history: History) -> Hook:
     """It leaves its results in `history`, for the hooks after it, and may end the run."""
-    train = loop.setup.config.train
+    train = loop.trainer.config.train
 
     def run(step: int, _: Metrics) -> None:
         is_due = step == train.steps or (train.eval_every and step % train.eval_every == 0)
@@ -73,7 +73,7 @@ def validation(loop: Loop, history: History) -> Hook:
         if not is_due:
             return
         history.compare(step, history.validation, train.best_metric)
-        if train.patience and processes.from_first(history.is_out_of_patience(train)):
+        if train.patience and processes.broadcast(history.is_out_of_patience(train)):
             log.info(
                 "Stopping: %d evaluations gave no better %s", train.patience, train.best_metric
             )
@@ -99,10 +99,10 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
 
 def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
     """Step 0 is the model before any update: its validation, and what the first step measured."""
-    setup, seconds_before, drift = (
-        loop.setup,
+    trainer, seconds_before, drift = (
+        loop.trainer,
         history.seconds,
-        Drift(loop.setup, history.int8_error),
+        Drift(loop.trainer, history.int8_error),
     )
 
     def with_drift(validation: Record) -> Record:
@@ -113,7 +113,7 @@ def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
         history.int8_error = drift.first
         return validation | {"int8_error": errors}
 
-    is_fresh = not loop.step and setup.config.train.eval_every
+    is_fresh = not loop.step and trainer.config.train.eval_every
     at_the_start = with_drift(validate(loop)) if is_fresh else {}
 
     def write(step: int, record: Record) -> None:
@@ -124,17 +124,17 @@ def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
         history.add(step, float(metrics["loss"]), seconds_before + loop.step_seconds)
         if step == 1 and at_the_start:
             start = {"mean_loss": history.mean_loss, "seconds": 0.0, "skipped_steps": 0}
-            write(0, _record(setup, step, metrics) | start | at_the_start)
-        if step % setup.config.train.log_every == 0 or history.validation:
+            write(0, _record(trainer, step, metrics) | start | at_the_start)
+        if step % trainer.config.train.log_every == 0 or history.validation:
             totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
             history.interval = (0.0, 0)
-            write(step, _record(setup, step, metrics) | totals | with_drift(history.validation))
+            write(step, _record(trainer, step, metrics) | totals | with_drift(history.validation))
 
     return run
 
 
-def _record(setup: Setup, step: int, metrics: Metrics) -> Record:
-    state, optimizer = metrics["scaling"], setup.optimizer
+def _record(trainer: Trainer, step: int, metrics: Metrics) -> Record:
+    state, optimizer = metrics["scaling"], trainer.optimizer
     record = {name: x.tolist() for name, x in metrics.items() if name != "scaling"}
     record["skipped_steps"] = state.skipped_steps.item()
     with on_host():  # an accelerator would first finish the step that it is busy with
@@ -157,11 +157,11 @@ def saving(
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
-        own = loop.setup.network.frozen.difference(history.about.get("base", ()), originals)
-        arrays = snapshot.to_arrays(loop.setup.placement, loop.state, with_frozen=own)
-        if processes.is_first():
+        own = loop.trainer.network.frozen.difference(history.about.get("base", ()), originals)
+        arrays = snapshot.to_arrays(loop.trainer.placement, loop.state, with_frozen=own)
+        if processes.is_rank_zero():
             arrays |= {f"weights/{name}": x for name, x in originals.items()}
             saved = Checkpoint(step, arrays, history.info())
-            checkpoints.save(saved, loop.setup.config.checkpoint.keep)
+            checkpoints.save(saved, loop.trainer.config.checkpoint.keep)
 
     return save

@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
-from sunformer.data.sources import DataConfig, FileFormat, Source, open_pictures, open_source
+from sunformer.checkpoints.model_source import Usage
+from sunformer.checkpoints.opening import load_model
+from sunformer.data.sources import DataConfig, FileFormat, Source, open_images, open_source
 from sunformer.data.targets import ONE_OUTPUT, are_numbered
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
-from sunformer.infer.generation import Search
-from sunformer.infer.loading import load_model
-from sunformer.infer.model import Model
-from sunformer.infer.stored import Usage
+from sunformer.inference.generation import Search
+from sunformer.inference.model import Model
 from sunformer.precision.policy import Policy
 
 NEW_TOKENS = 128
@@ -78,10 +78,10 @@ def open_data(
 ) -> Source:
     """`name` is the argument that `path` came in."""
     a, usage = model.architecture, model.stored.usage
-    if a.reads_pictures and not a.labels:
+    if a.reads_images and not a.labels:
         raise UserError(f"{model.stored.name} has no head; fine-tune it to train one")
     config = data_config(path_text(path, name), usage, **reading)
-    source = (open_pictures if a.reads_pictures else open_source)(config, argument(name))
+    source = (open_images if a.reads_images else open_source)(config, argument(name))
     text = usage.text_column or source.preferred[0]
     source = source.preferring(text, usage.target_column, usage.label_column)
     names_classes = a.task not in ONE_OUTPUT and not are_numbered(a.labels)

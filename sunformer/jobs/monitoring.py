@@ -12,7 +12,7 @@ from sunformer.cluster.records import ATTEMPT, Attempt, Status
 from sunformer.jobs.routing import is_one_way
 from sunformer.parallel import processes, timestamps
 from sunformer.parallel.axes import GROUP
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 
 log = logging.getLogger("sunformer")
 
@@ -21,21 +21,21 @@ def join_attempt(workdir: Path, started: float) -> Attempt:
     """The launcher's, or a new one. Every process must call this."""
     if folder := os.environ.get(ATTEMPT):
         return Attempt(Path(folder))
-    own = Attempt.begin(workdir, started).folder.name if processes.is_first() else None
-    return Attempt(workdir / "cluster" / processes.from_first(own))
+    own = Attempt.begin(workdir, started).folder.name if processes.is_rank_zero() else None
+    return Attempt(workdir / "cluster" / processes.broadcast(own))
 
 
-def wants_timestamps(setup: Setup, asked: bool | None) -> bool:
+def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
     """By default, where there are devices to tell apart and marks cost next to nothing."""
     if asked is None and jax.process_count() > 1 and not timestamps.are_native():
         log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
-    return setup.placement.mesh.size > 1 and timestamps.are_native() if asked is None else asked
+    return trainer.placement.mesh.size > 1 and timestamps.are_native() if asked is None else asked
 
 
-def records(setup: Setup, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:
-    mesh, upstream = setup.placement.mesh, None
-    if is_one_way(setup) and mesh.shape[GROUP] == mesh.size:
-        upstream = mesh.devices.flat[setup.feed.first_device - 1].process_index
-    overlapped = setup.optimizer.exchange.overlaps
-    start = Status(step=step, upstream=upstream, timed=setup.timestamps, overlapped=overlapped)
-    return recording(attempt, start, len(mesh.local_devices) if setup.timestamps else 1)
+def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:
+    mesh, upstream = trainer.placement.mesh, None
+    if is_one_way(trainer) and mesh.shape[GROUP] == mesh.size:
+        upstream = mesh.devices.flat[trainer.feed.first_device - 1].process_index
+    overlapped = trainer.optimizer.exchange.overlaps
+    start = Status(step=step, upstream=upstream, timed=trainer.timestamps, overlapped=overlapped)
+    return recording(attempt, start, len(mesh.local_devices) if trainer.timestamps else 1)

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
+from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.workdir import refuse_overwriting, to_json_text
 from sunformer.data.sources import Source
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName, path_text, replacing
-from sunformer.infer.stored import StoredModel
-from sunformer.store.workdir import refuse_overwriting, to_json_text
 
 Inputs = Mapping[str, Iterable[Path]]  # the files that a command reads, by the argument's name
 
@@ -38,7 +38,7 @@ _DESCRIPTOR = re.compile(r"(?:/dev|/proc/\d+(?:/task/\d+)?)/fd/(\d+)")
 _MOST_LINKS = 40  # as on Linux
 
 
-def inputs_of(model: StoredModel, source: Source, policy: object = None) -> Inputs:
+def inputs_of(model: ModelSource, source: Source, policy: object = None) -> Inputs:
     """Lists the files that a job on a stored model reads."""
     folders = {path.parent for path in model.files}
     folders |= {Path(name).expanduser() for name in (model.name, model.base) if name}

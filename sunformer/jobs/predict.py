@@ -10,12 +10,12 @@ from typing import IO, Unpack
 from sunformer.data.cache import report
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
-from sunformer.data.sources import PICTURE
+from sunformer.data.sources import IMAGE
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
-from sunformer.infer.answers import answer
-from sunformer.infer.model import Model
-from sunformer.infer.prediction import predictions
+from sunformer.inference.answers import answer
+from sunformer.inference.model import Model
+from sunformer.inference.prediction import predictions
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.jobs.outputs import inputs_of, out_file, writing
 from sunformer.logs import log_shown
@@ -55,7 +55,7 @@ def predict(
     if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
         raise UserError(f"{source.name} is empty: it has no records")
 
-    with_file = len(source.files) > 1 and PICTURE not in source.files.values()
+    with_file = len(source.files) > 1 and IMAGE not in source.files.values()
 
     def rows() -> Iterator[JsonObject]:
         records, template = read_records(source, Notes(), keep), source.config.template
@@ -63,7 +63,7 @@ def predict(
             own = {"output": found} if isinstance(found, str) else answer(a, record, found)
             texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
             texts = {} if delimiter else texts  # a table has them only if their columns are kept
-            texts = {"path": record.text} if a.reads_pictures else texts
+            texts = {"path": record.text} if a.reads_images else texts
             yield _origin(record, texts | own, with_file) | texts | own
 
     with writing(path) as file:

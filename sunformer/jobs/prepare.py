@@ -7,10 +7,12 @@ import math
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from sunformer.config.boost import Choices
+from sunformer.checkpoints.manager import Checkpoint
+from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.opening import open_model
+from sunformer.checkpoints.restoring import model_in_checkpoint, saved_config
 from sunformer.config.fields import MOST_STEPS, Config
 from sunformer.config.files import updated
-from sunformer.config.pretrained import ROUTING, with_pretrained_shape
 from sunformer.data import corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
@@ -18,31 +20,29 @@ from sunformer.data.cache import tokenize
 from sunformer.data.chat import prints_date
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder
+from sunformer.data.images import decode, image_dataset
 from sunformer.data.packing import framing_of
-from sunformer.data.pictures import decode, picture_dataset
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.records import all_text, refuse_fields
-from sunformer.data.sources import Source, open_pictures, open_source
+from sunformer.data.sources import Source, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
-from sunformer.infer.loading import open_model
-from sunformer.infer.saved import model_in, saved_config
-from sunformer.infer.stored import StoredModel
 from sunformer.jobs import rereading
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.heads import with_head, with_score_scale
+from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
 from sunformer.jobs.tasks import choose_task
-from sunformer.models.adapters import NAMES, started
+from sunformer.models.adapters import LORA_NAMES, init_lora
 from sunformer.models.architecture import Architecture, Task
 from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
-from sunformer.store.checkpoints import Checkpoint
-from sunformer.training.parts import Parts
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup, make_setup
+from sunformer.training.boost import Choices
+from sunformer.training.parts import CustomParts
+from sunformer.training.state import TrainState
+from sunformer.training.trainer import Trainer, make_trainer
 from sunformer.trees import by_name
 
 log = logging.getLogger("sunformer")
@@ -56,18 +56,18 @@ class Job(NamedTuple):
     config: Config  # resolved: nothing in it depends on the data or on the working folder
     architecture: Architecture
     dataset: Dataset
-    origin: StoredModel | None = None
-    parts: Parts = Parts()
+    origin: ModelSource | None = None
+    parts: CustomParts = CustomParts()
     rereads_data: bool = False  # a resumed run's files give other examples than they first did
 
-    def setup(
+    def trainer(
         self,
         choices: Choices | None = None,
         route: Route | None = None,
         timestamps: bool = False,
-    ) -> Setup:
+    ) -> Trainer:
         split = self.dataset.train
-        setup = make_setup(
+        trainer = make_trainer(
             self.config,
             choices,
             self.parts,
@@ -76,26 +76,26 @@ class Job(NamedTuple):
             route=route,
             timestamps=timestamps,
         )
-        pieces = setup.feed.groups * setup.feed.micro_batches
+        pieces = trainer.feed.groups * trainer.feed.micro_batches
         if self.parts.data is not None and split.rows % pieces:  # it cannot be told of padding
             raise UserError(
                 f"with data of your own, train.batch_size={split.rows} must be a multiple of "
                 f"{pieces}: mesh.data times train.micro_batches"
             )
-        return setup
+        return trainer
 
 
 def prepare(
     config: Config,
     saved: Checkpoint | None = None,
-    parts: Parts | None = None,
+    parts: CustomParts | None = None,
 ) -> Job:
     """A run that resumes from `saved` needs nothing more of its pretrained model."""
-    parts = parts or Parts()
+    parts = parts or CustomParts()
     origin = _origin(config, saved)
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
-    elif (origin.architecture if origin else family_of(config.model)).reads_pictures:
+    elif (origin.architecture if origin else family_of(config.model)).reads_images:
         job = _from_pictures(config, origin, saved)
     else:
         job = _from_files(config, origin, saved)
@@ -118,14 +118,14 @@ def prepare(
     return job._replace(config=config, parts=parts)
 
 
-def _origin(config: Config, saved: Checkpoint | None) -> StoredModel | None:
+def _origin(config: Config, saved: Checkpoint | None) -> ModelSource | None:
     if (name := config.model.pretrained) is None:
         return None
-    return model_in(saved, name) if saved else open_model(name)
+    return model_in_checkpoint(saved, name) if saved else open_model(name)
 
 
 def _from_arrays(
-    config: Config, origin: StoredModel | None, data: Columns, validation_data: Columns | None
+    config: Config, origin: ModelSource | None, data: Columns, validation_data: Columns | None
 ) -> Job:
     config, a = sketch_job(config, origin)
     tokenizer = (origin and origin.tokenizer) or ByteTokenizer()
@@ -134,13 +134,13 @@ def _from_arrays(
     return Job(config, a, dataset, origin)
 
 
-def _from_pictures(config: Config, origin: StoredModel | None, saved: Checkpoint | None) -> Job:
+def _from_pictures(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
     if config.task not in ("auto", "classification"):
         raise UserError(f"a model of pictures cannot do task={config.task}, only classification")
     config, a = sketch_job(dataclasses.replace(config, task="classification"), origin)
     own = origin and origin.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else Preprocessor.of(a)
-    sources = open_splits(config.data, open_pictures)
+    sources = open_splits(config.data, open_images)
     for source in [] if saved else sources:
         require_class_folders(source)
     parts = [decode(source, preprocessor) for source in sources]
@@ -148,11 +148,11 @@ def _from_pictures(config: Config, origin: StoredModel | None, saved: Checkpoint
         rereading.with_saved_head(a, saved), "classification", parts, config.data.exact_labels
     )
     how = a.labels, config.train.batch_size, config.train.class_weights
-    job = Job(config, a, picture_dataset(sources[0], preprocessor, parts, *how), origin)
+    job = Job(config, a, image_dataset(sources[0], preprocessor, parts, *how), origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, job.dataset, sources))
 
 
-def _from_files(config: Config, origin: StoredModel | None, saved: Checkpoint | None) -> Job:
+def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
     model = (
         with_pretrained_shape(config, origin.architecture, origin.name) if origin else config.model
     )
@@ -176,7 +176,7 @@ def _from_files(config: Config, origin: StoredModel | None, saved: Checkpoint | 
             + ("use the model's own tokenizer" if origin else "raise it")
         )
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
-    a = sketch if origin else from_scratch(model, tokenizer.marks.get("pad", 0))
+    a = sketch if origin else from_scratch(model, tokenizer.special_ids.get("pad", 0))
     a = with_adapters(a, model)  # before the tokens, which may take long
     rules = rereading.rules_of(saved, config)
     date = None
@@ -231,7 +231,7 @@ def _task_and_sources(
     ]
 
 
-def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Config, Architecture]:
+def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Config, Architecture]:
     """The model alone, without a classifier's head. Only an alphabet needs the data."""
     model = config.model
     if model.pretrained:
@@ -239,7 +239,7 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
         model = with_pretrained_shape(config, origin.architecture, origin.name)
         a = dataclasses.replace(origin.architecture, **{x: getattr(model, x) for x in _FREE})
         return dataclasses.replace(config, model=model), with_adapters(a, model)
-    if family_of(model).reads_pictures:
+    if family_of(model).reads_images:
         model = dataclasses.replace(model, vocab_size=1)  # the class token
         model = dataclasses.replace(model, seq_len=from_scratch(model).context or 0)
     if model.vocab_size is None:
@@ -251,13 +251,13 @@ def sketch_job(config: Config, origin: StoredModel | None = None) -> tuple[Confi
     return dataclasses.replace(config, model=model), from_scratch(model)
 
 
-def first_weights(job: Job, setup: Setup) -> Weights:
+def first_weights(job: Job, trainer: Trainer) -> Weights:
     """What the pretrained model has of them."""
     if job.origin is None:
         return {}
     weights = job.origin.read_for(job.architecture)
-    fresh = [name for name in by_name(setup.network.shapes) if name not in weights]
-    if fresh := [name for name in fresh if not name.endswith(NAMES)]:
+    fresh = [name for name in by_name(trainer.network.shapes) if name not in weights]
+    if fresh := [name for name in fresh if not name.endswith(LORA_NAMES)]:
         log.info(
             "The head starts fresh, since %s has none for this task: %s",
             job.origin.name,
@@ -266,12 +266,12 @@ def first_weights(job: Job, setup: Setup) -> Weights:
     return weights
 
 
-def first_state(job: Job, setup: Setup, weights: Weights | None = None) -> State:
+def first_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> TrainState:
     """It uses up `weights`, which are `first_weights` if the caller has read them already."""
-    weights = first_weights(job, setup) if weights is None else weights
-    fresh = started(setup.network.shapes, setup.config.train.seed) if job.origin else {}
+    weights = first_weights(job, trainer) if weights is None else weights
+    fresh = init_lora(trainer.network.shapes, trainer.config.train.seed) if job.origin else {}
     weights |= {name: x for name, x in fresh.items() if name not in weights}
-    return setup.init(weights, use_up=True)
+    return trainer.init(weights, use_up=True)
 
 
 def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
@@ -283,7 +283,7 @@ def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | N
 
 
 def choose_tokenizer(
-    config: Config, origin: StoredModel | None, sources: list[Source], is_stream: bool
+    config: Config, origin: ModelSource | None, sources: list[Source], is_stream: bool
 ) -> Tokenizer:
     """Returns the tokenizer that the config names, or else a pretrained model's own."""
     name, is_given = config.data.tokenizer, "data.tokenizer" in config.given

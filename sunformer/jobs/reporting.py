@@ -6,20 +6,20 @@ from pathlib import Path
 
 import jax
 
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.restoring import model_in_checkpoint, with_base
 from sunformer.files import JsonObject, harmless, write_atomically
-from sunformer.infer.generation import free_run
-from sunformer.infer.model import Model
-from sunformer.infer.saved import model_in, with_base
+from sunformer.inference.generation import free_run
+from sunformer.inference.model import Model
 from sunformer.jobs.resuming import History
 from sunformer.ops import cuda, int8
 from sunformer.ops.attention import AttentionPlan
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import Policy, describe
 from sunformer.precision.scaling import scaling_state
-from sunformer.store.checkpoints import Checkpoints
 from sunformer.training import efficiency
 from sunformer.training.loop import Loop
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 from sunformer.tuning import profile
 
 log = logging.getLogger("sunformer")
@@ -28,17 +28,17 @@ _SAMPLE_TEMPERATURE = 0.8
 _PROMPT_TOKENS = 16
 
 
-def _task(setup: Setup) -> str:
-    return "own_objective" if setup.parts.objective else setup.config.task
+def _task(trainer: Trainer) -> str:
+    return "own_objective" if trainer.parts.objective else trainer.config.task
 
 
 def log_start(loop: Loop, workdir: Path) -> None:
-    setup, mesh = loop.setup, loop.setup.placement.mesh
-    a, task = setup.network.architecture, _task(setup)
-    name, size = a.family if a else type(setup.parts.model).__name__, setup.network.size
+    trainer, mesh = loop.trainer, loop.trainer.placement.mesh
+    a, task = trainer.network.architecture, _task(trainer)
+    name, size = a.family if a else type(trainer.parts.model).__name__, trainer.network.size
     log.info("Training a %s of %s parameters for %s, in %s", name, f"{size:,}", task, workdir)
-    if setup.network.frozen:
-        trained = sum(x.size for x in jax.tree.leaves(setup.placement.shapes))
+    if trainer.network.frozen:
+        trained = sum(x.size for x in jax.tree.leaves(trainer.placement.shapes))
         log.info("Of those, %s are not frozen", f"{trained:,}")
     log.info("Data: %s", loop.dataset.train.describe())
     if a and a.labels[1:]:
@@ -48,15 +48,17 @@ def log_start(loop: Loop, workdir: Path) -> None:
         " x ".join(f"{size} {axis}" for axis, size in mesh.shape.items() if size > 1) or 1,
         jax.default_backend(),
         jax.process_count(),
-        setup.optimizer.collective + ", beside the compute" * setup.optimizer.exchange.overlaps,
+        trainer.optimizer.collective + ", beside the compute" * trainer.optimizer.exchange.overlaps,
     )
-    chosen = ", ".join(f"{field}={value}" for field, value in setup.chosen.items())
-    log.info("Boost %s chose %s", setup.config.boost, chosen or "nothing")
+    chosen = ", ".join(f"{field}={value}" for field, value in trainer.chosen.items())
+    log.info("Boost %s chose %s", trainer.config.boost, chosen or "nothing")
     log.info(
-        "Precision: %s; loss scale: %s", setup.config.precision.policy, setup.optimizer.scaling.mode
+        "Precision: %s; loss scale: %s",
+        trainer.config.precision.policy,
+        trainer.optimizer.scaling.mode,
     )
-    if set(setup.network.formats.values()) != {Format()}:
-        log.info("%s", describe(setup.network.formats))
+    if set(trainer.network.formats.values()) != {Format()}:
+        log.info("%s", describe(trainer.network.formats))
 
 
 def _plans(loop: Loop) -> list[AttentionPlan]:
@@ -80,16 +82,16 @@ def write_profile(loop: Loop, workdir: Path) -> None:
 
 
 def write_sample(loop: Loop, workdir: Path) -> None:
-    config, tokenizer = loop.setup.config, loop.dataset.tokenizer
+    config, tokenizer = loop.trainer.config, loop.dataset.tokenizer
     if not config.train.sample_tokens or config.task != "next_token":
         return
-    if not loop.setup.parts.are_ours or "<locals>" in (config.model.block or ""):
+    if not loop.trainer.parts.are_ours or "<locals>" in (config.model.block or ""):
         return
-    if loop.setup.placement.stacks_weights and jax.default_backend() != "cpu":
+    if loop.trainer.placement.stacks_weights and jax.default_backend() != "cpu":
         log.info("No sample is drawn, since the model may not fit on one device")
         return
     saved = Checkpoints(workdir).load(loop.step)  # this process may lack some weights
-    stored = model_in(with_base(saved, config.model.pretrained), str(workdir))
+    stored = model_in_checkpoint(with_base(saved, config.model.pretrained), str(workdir))
     prompt = loop.dataset.validation.opening(_PROMPT_TOKENS)
     how = config.train.sample_tokens, config.train.seed, _SAMPLE_TEMPERATURE
     text = tokenizer.decode(
@@ -99,52 +101,52 @@ def write_sample(loop: Loop, workdir: Path) -> None:
     log.info("Sample:\n%s", harmless(text))
 
 
-def _recomputed(setup: Setup) -> efficiency.Recomputed:
+def _recomputed(trainer: Trainer) -> efficiency.Recomputed:
     return efficiency.Recomputed(
-        scores=setup.attention_plan.fusion != "none",
-        blocks=setup.network.transformer.remat,
-        logits=setup.network.model(setup.network.shapes).head.recomputes(
-            setup.feed.rows_at_once * setup.feed.length
+        scores=trainer.attention_plan.fusion != "none",
+        blocks=trainer.network.transformer.remat,
+        logits=trainer.network.model(trainer.network.shapes).head.recomputes(
+            trainer.feed.rows_at_once * trainer.feed.length
         ),
     )
 
 
 def _efficiency(loop: Loop, speed: float) -> JsonObject:
     """From steps a second. What a model or a loss of a user's own computes is not counted."""
-    setup, work = loop.setup, loop.dataset.train.work
+    trainer, work = loop.trainer, loop.dataset.train.work
     found: JsonObject = {"tokens_per_second": speed * (work.tokens + work.source_tokens)}
-    if not setup.parts.are_ours or setup.network.frozen:
+    if not trainer.parts.are_ours or trainer.network.frozen:
         return found | dict.fromkeys(("mfu", "hfu", "peak_flops", "peak_method"))
-    a, format = setup.network.transformer, setup.network.formats["blocks/0/attention/qkv"]
+    a, format = trainer.network.transformer, trainer.network.formats["blocks/0/attention/qkv"]
     dtype = "int8" if format.forward in int8.FORMATS else format.operand_dtype
-    peak, peak_method = efficiency.measure_peak(setup.placement.mesh, dtype)
+    peak, peak_method = efficiency.measure_peak(trainer.placement.mesh, dtype)
     return found | {
         "mfu": speed * efficiency.step_flops(a, work) / peak,
-        "hfu": speed * efficiency.step_flops(a, work, _recomputed(setup)) / peak,
+        "hfu": speed * efficiency.step_flops(a, work, _recomputed(trainer)) / peak,
         "peak_flops": peak,
         "peak_method": peak_method,
     }
 
 
 def summary(loop: Loop, steps_taken: int, history: History, workdir: Path) -> JsonObject:
-    setup, config, best = loop.setup, loop.setup.config, history.best
+    trainer, config, best = loop.trainer, loop.trainer.config, history.best
     local = jax.tree.map(lambda x: x.addressable_data(0), loop.state.optimizer)
     return {
-        "task": _task(setup),
+        "task": _task(trainer),
         "steps": loop.step,
         **{name: x for name, x in history.validation.items() if not isinstance(x, dict)},
         "best": best and {"step": best.step, config.train.best_metric: best.value},
         "skipped_steps": int(scaling_state(local).skipped_steps),
-        "parameters": setup.network.size,
+        "parameters": trainer.network.size,
         "compile_seconds": loop.compile_seconds,
         **_efficiency(loop, steps_taken / loop.step_seconds if steps_taken else math.nan),
         "attention_backend": "+".join(sorted({x.backend for x in _plans(loop)})),
         "attention_fusion": "+".join(sorted({x.fusion for x in _plans(loop)})),
         "boost": config.boost,
-        "chosen": setup.chosen,
-        "loss_scale": setup.optimizer.scaling.mode,
-        "collective": setup.optimizer.collective,
-        "devices": setup.placement.mesh.size,
+        "chosen": trainer.chosen,
+        "loss_scale": trainer.optimizer.scaling.mode,
+        "collective": trainer.optimizer.collective,
+        "devices": trainer.placement.mesh.size,
         "processes": jax.process_count(),
         "workdir": str(workdir),
     }

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from sunformer.checkpoints.manager import Checkpoint
+from sunformer.checkpoints.restoring import saved_config
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.data.dataset import DATA_VERSION, Dataset
@@ -15,9 +17,7 @@ from sunformer.data.sources import Source
 from sunformer.data.targets import are_numbered
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.infer.saved import saved_config
 from sunformer.models.architecture import Architecture
-from sunformer.store.checkpoints import Checkpoint
 
 log = logging.getLogger("sunformer")
 

@@ -18,27 +18,33 @@ import numpy as np
 
 from sunformer import plugins
 from sunformer.analysis.footprint import check_fit
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints, checksums
+from sunformer.checkpoints.opening import open_model
+from sunformer.checkpoints.restoring import saved_config, with_base
+from sunformer.checkpoints.workdir import (
+    claim,
+    has_begun,
+    is_run,
+    read_metrics,
+    refuse_others_files,
+)
 from sunformer.cluster.records import Attempt
 from sunformer.config import files as config_files
 from sunformer.config.fields import Config, Options
 from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.infer.loading import open_model
-from sunformer.infer.saved import saved_config, with_base
 from sunformer.jobs import edits, monitoring, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
 from sunformer.jobs.prepare import Job, first_state, first_weights, prepare
+from sunformer.jobs.settings import settings_of
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
-from sunformer.store.checkpoints import Checkpoint, Checkpoints, checksums
-from sunformer.store.settings import settings_of
-from sunformer.store.workdir import claim, has_begun, is_run, read_metrics, refuse_others_files
 from sunformer.training import snapshot
 from sunformer.training.fingerprint import fingerprint
 from sunformer.training.loop import Loop
-from sunformer.training.parts import Parts
-from sunformer.training.setup import Setup
+from sunformer.training.parts import CustomParts
+from sunformer.training.trainer import Trainer
 from sunformer.tuning import search
 
 log = logging.getLogger("sunformer")
@@ -59,7 +65,7 @@ class _Traces(NamedTuple):
 
 
 @contextlib.contextmanager
-def resolve(config: Config, parts: Parts, workdir: Path, options: Options) -> Iterator[Run]:
+def resolve(config: Config, parts: CustomParts, workdir: Path, options: Options) -> Iterator[Run]:
     """The run that `workdir` holds, or a new one. The workdir is locked meanwhile."""
     with contextlib.ExitStack() as held:
         # In a function of its own, so that the weights that it read are freed.
@@ -67,70 +73,70 @@ def resolve(config: Config, parts: Parts, workdir: Path, options: Options) -> It
 
 
 def _resolve(
-    config: Config, parts: Parts, workdir: Path, options: Options, held: contextlib.ExitStack
+    config: Config, parts: CustomParts, workdir: Path, options: Options, held: contextlib.ExitStack
 ) -> Run:
     started = time.time()
     routing.check_order(options.order)
-    if processes.is_first():
-        job, saved, setup, traces = _open(config, parts, workdir, held)
+    if processes.is_rank_zero():
+        job, saved, trainer, traces = _open(config, parts, workdir, held)
         _share(job, saved, workdir, held)
-        processes.from_first(traces)
-        processes.from_first(setup.chosen)  # some were timed, and all processes need the same
+        processes.broadcast(traces)
+        processes.broadcast(trainer.chosen)  # some were timed, and all processes need the same
     else:
         job, saved = _receive(config, parts, workdir)
-        traces = _Traces(*processes.from_first(None))
-        setup = job.setup(processes.from_first(None))
+        traces = _Traces(*processes.broadcast(None))
+        trainer = job.trainer(processes.broadcast(None))
 
     attempt = monitoring.join_attempt(workdir, started)
-    route, narrower = routing.choose(setup, attempt, options, resuming.chips(saved, setup))
-    timestamps = monitoring.wants_timestamps(setup, options.timestamps)
+    route, narrower = routing.choose(trainer, attempt, options, resuming.chips(saved, trainer))
+    timestamps = monitoring.wants_timestamps(trainer, options.timestamps)
     is_open = resuming.choices(saved, job.config) is None
-    chosen = setup.chosen | (search.choose(setup) | narrower if is_open else {})
+    chosen = trainer.chosen | (search.choose(trainer) | narrower if is_open else {})
     if route and route.overlap and route.bucket_bytes:  # it was tuned without overlap
         chosen.pop("optimizer.bucket_bytes", None)
-    if chosen != setup.chosen or route or timestamps:
-        setup = job.setup(chosen, route, timestamps)
+    if chosen != trainer.chosen or route or timestamps:
+        trainer = job.trainer(chosen, route, timestamps)
 
-    weights = {} if saved else first_weights(job, setup)
+    weights = {} if saved else first_weights(job, trainer)
     # A run's best checkpoint changes as it goes on, so what came from one is kept.
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
-    left_there = frozenset() if from_a_run else setup.network.frozen
+    left_there = frozenset() if from_a_run else trainer.network.frozen
     base = checksums({name: x for name, x in weights.items() if name in left_there})
     if saved:
         given = snapshot.weights_in(saved.arrays)
-        originals = _originals(setup, given, saved.info.get("base", {}), workdir)
+        originals = _originals(trainer, given, saved.info.get("base", {}), workdir)
     else:
-        originals = _originals(setup, weights, base, workdir)
-    state = resuming.restore(setup, saved) if saved else first_state(job, setup, weights)
-    loop = Loop(setup, job.dataset, state, saved.step if saved else 0)
-    history = resuming.History.of(job, setup, saved, base, traces.fingerprint)
+        originals = _originals(trainer, weights, base, workdir)
+    state = resuming.restore(trainer, saved) if saved else first_state(job, trainer, weights)
+    loop = Loop(trainer, job.dataset, state, saved.step if saved else 0)
+    history = resuming.History.of(job, trainer, saved, base, traces.fingerprint)
     for record in read_metrics(workdir):
         if "val_loss" in record and 0 < record["step"] <= loop.step:
-            history.compare(record["step"], record, setup.config.train.best_metric)
-    if setup.config.train.patience and processes.from_first(
-        history.is_out_of_patience(setup.config.train)
+            history.compare(record["step"], record, trainer.config.train.best_metric)
+    if trainer.config.train.patience and processes.broadcast(
+        history.is_out_of_patience(trainer.config.train)
     ):
         loop.last = loop.step
     if saved and traces.unjudged:
-        same_data = not processes.from_first(job.rereads_data)
+        same_data = not processes.broadcast(job.rereads_data)
         edits.refuse_visible_edits(
             saved, traces.unjudged, loop, history.replaced if same_data else None, workdir
         )
     if loop.step == loop.last:
-        resuming.refuse_new_settings(history.replaced, setup.config, workdir)
+        resuming.refuse_new_settings(history.replaced, trainer.config, workdir)
     plugins.remember(settings_of(job.config), workdir)
     return Run(loop, workdir, attempt, history, originals)
 
 
 def _originals(
-    setup: Setup, weights: snapshot.Arrays, base: dict[str, int], workdir: Path
+    trainer: Trainer, weights: snapshot.Arrays, base: dict[str, int], workdir: Path
 ) -> snapshot.Arrays:
     """Copies the weights that the run will round, and that no `base` has, into a nameless file.
 
     They are mapped from there, since in memory they would undo what `precision.frozen` saves.
     """
-    names = [k for k, x in weights.items() if setup.network.rounds(k, x) and k not in base]
-    if not names or not processes.is_first():  # the others write no checkpoint
+    names = [k for k, x in weights.items() if trainer.network.rounds(k, x) and k not in base]
+    if not names or not processes.is_rank_zero():  # the others write no checkpoint
         return dict.fromkeys(names, np.empty(0))
     with tempfile.TemporaryFile(dir=workdir) as file:
         offsets = {}
@@ -146,8 +152,8 @@ def _originals(
 
 
 def _open(
-    config: Config, parts: Parts, workdir: Path, held: contextlib.ExitStack
-) -> tuple[Job, Checkpoint | None, Setup, _Traces]:
+    config: Config, parts: CustomParts, workdir: Path, held: contextlib.ExitStack
+) -> tuple[Job, Checkpoint | None, Trainer, _Traces]:
     """All that can be refused is refused here, before any weights are made."""
     refuse_others_files(workdir)
     saved = None
@@ -161,16 +167,16 @@ def _open(
     if saved:
         resuming.refuse_changes(saved, job, workdir)
         saved = with_base(saved, job.config.model.pretrained)
-    setup = job.setup(resuming.choices(saved, job.config))
-    check_best_metric(setup, job.dataset.validation)
-    check_fit(setup, job.dataset)
-    now = fingerprint(setup, job.dataset.train, saved.info.get("fingerprint") if saved else None)
-    unjudged = edits.refuse_edits(saved, now, setup, workdir) if saved else []
+    trainer = job.trainer(resuming.choices(saved, job.config))
+    check_best_metric(trainer, job.dataset.validation)
+    check_fit(trainer, job.dataset)
+    now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)
+    unjudged = edits.refuse_edits(saved, now, trainer, workdir) if saved else []
     if not existed:  # only now, so that a mistake leaves no workdir behind
         held.enter_context(_new_claim(workdir))
     if saved:
         log.info("Resuming from step %d", saved.step)
-    return job, saved, setup, _Traces(now, unjudged)
+    return job, saved, trainer, _Traces(now, unjudged)
 
 
 def _require_trust(saved: Checkpoint, config: Config, workdir: Path) -> None:
@@ -220,11 +226,11 @@ def _share(job: Job, saved: Checkpoint | None, workdir: Path, held: contextlib.E
             job.dataset.save(workdir / ".tokens")
         described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
         revision = job.origin and job.origin.revision
-        processes.from_first([saved and saved.step, revision, *described])
+        processes.broadcast([saved and saved.step, revision, *described])
 
 
-def _receive(asked: Config, parts: Parts, workdir: Path) -> tuple[Job, Checkpoint | None]:
-    step, revision, settings, architecture = processes.from_first(None)
+def _receive(asked: Config, parts: CustomParts, workdir: Path) -> tuple[Job, Checkpoint | None]:
+    step, revision, settings, architecture = processes.broadcast(None)
     config = config_files.from_json(settings)
     saved = with_base(Checkpoints(workdir).load(step), config.model.pretrained) if step else None
     plugins.allow(settings_of(config))  # the first process has checked them

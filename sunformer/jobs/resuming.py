@@ -6,22 +6,22 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from sunformer.config.boost import Choices
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
+from sunformer.checkpoints.ranking import cost_of, value_of
+from sunformer.checkpoints.restoring import saved_config
+from sunformer.checkpoints.workdir import read_metrics, read_settings, write_json
 from sunformer.config.fields import Config, TrainConfig
 from sunformer.config.files import flatten, to_json, updated
 from sunformer.config.migrations import migrate_config
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.infer.saved import saved_config
 from sunformer.jobs.prepare import Job
 from sunformer.precision.policy import PRESETS, Policy
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
-from sunformer.store.ranking import cost_of, value_of
-from sunformer.store.workdir import read_metrics, read_settings, write_json
 from sunformer.training import snapshot
+from sunformer.training.boost import Choices
 from sunformer.training.parts import is_from_python
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup
+from sunformer.training.state import TrainState
+from sunformer.training.trainer import Trainer
 
 # The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
 _FREE_MODEL_FIELDS = ("remat",)
@@ -60,12 +60,12 @@ def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
     return {k: x for k, x in chosen.items() if not k.endswith("transport")}  # it cannot carry them
 
 
-def chips(saved: Checkpoint | None, setup: Setup) -> int | None:
+def chips(saved: Checkpoint | None, trainer: Trainer) -> int | None:
     """The groups that the run's links gave its ring. Others would sum in another order."""
-    if saved is None or setup.config.optimizer.collective != "auto":
+    if saved is None or trainer.config.optimizer.collective != "auto":
         return None
-    devices, groups = saved.info.get("groups", (setup.placement.layout.mesh.data, 1))
-    return groups if devices == setup.placement.layout.mesh.data else None
+    devices, groups = saved.info.get("groups", (trainer.placement.layout.mesh.data, 1))
+    return groups if devices == trainer.placement.layout.mesh.data else None
 
 
 def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
@@ -124,18 +124,18 @@ def refuse_new_settings(replaced: JsonObject, config: Config, workdir: Path) -> 
         )
 
 
-def restore(setup: Setup, saved: Checkpoint) -> State:
-    same = saved.info["scaling"] == _scaling_identity(setup)
-    network = setup.network
+def restore(trainer: Trainer, saved: Checkpoint) -> TrainState:
+    same = saved.info["scaling"] == _scaling_identity(trainer)
+    network = trainer.network
     return snapshot.from_arrays(
-        setup.placement, network.policy, saved.arrays, keep_scales=same, held=network.held
+        trainer.placement, network.policy, saved.arrays, keep_scales=same, held=network.held
     )
 
 
-def _scaling_identity(setup: Setup) -> JsonObject:
+def _scaling_identity(trainer: Trainer) -> JsonObject:
     """What must be unchanged for saved scales to keep their meaning."""
-    scaling, policy = setup.optimizer.scaling, setup.network.policy.to_json()
-    names, rule = scaling.layout.names(), setup.config.precision.rule
+    scaling, policy = trainer.optimizer.scaling, trainer.network.policy.to_json()
+    names, rule = scaling.layout.names(), trainer.config.precision.rule
     return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy}
 
 
@@ -163,30 +163,30 @@ class History:
     def of(
         cls,
         job: Job,
-        setup: Setup,
+        trainer: Trainer,
         saved: Checkpoint | None,
         base: dict[str, int],
         fingerprint: JsonObject,
     ) -> "History":
         """`base` has the checksums of the frozen weights that a new run took from its model."""
-        policy, info = setup.network.policy, saved.info if saved else {}
-        settings = to_json(setup.config, setup.chosen)
-        replaced = _replaced_settings(saved, setup.config, policy) if saved else {}
+        policy, info = trainer.network.policy, saved.info if saved else {}
+        settings = to_json(trainer.config, trainer.chosen)
+        replaced = _replaced_settings(saved, trainer.config, policy) if saved else {}
         before = migrate_config(info["config"]).get("before", []) if saved else []
         if saved and replaced:
             before = [*before, {"step": saved.step, "settings": replaced}]
-        if setup.config.precision.policy not in PRESETS:  # the run keeps its own copy
+        if trainer.config.precision.policy not in PRESETS:  # the run keeps its own copy
             settings["precision"]["policy"] = "policy.json"
         about: JsonObject = {
             "config": settings | ({"before": before} if before else {}),
             "policy": policy.to_json(),
-            "scaling": _scaling_identity(setup),
+            "scaling": _scaling_identity(trainer),
             "tokenizer": job.dataset.tokenizer.to_json(),
             "data_sha256": job.dataset.fingerprint,
             "data_rules": job.dataset.rules(),
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},
-            "best_metric": setup.config.train.best_metric,
+            "best_metric": trainer.config.train.best_metric,
             "fingerprint": fingerprint,
         }
         if base := info.get("base", base):
@@ -195,7 +195,7 @@ class History:
             about["base_revision"] = revision
         if under := info.get("adapted_model") if saved else job.origin and job.origin.base:
             about["adapted_model"] = under  # since model.pretrained is itself an adapter
-        if (mesh := setup.placement.layout.mesh).chips != setup.config.mesh.chips:
+        if (mesh := trainer.placement.layout.mesh).chips != trainer.config.mesh.chips:
             about["groups"] = mesh.data, mesh.chips
         val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
         seconds = info.get("seconds", math.nan) if saved else 0.0

@@ -9,13 +9,13 @@ import jax
 from sunformer.cluster import links
 from sunformer.cluster.records import Attempt
 from sunformer.cluster.routing import Load, best_plan, route_for
-from sunformer.config.boost import Choices, allows
 from sunformer.config.fields import Options
 from sunformer.errors import UserError
 from sunformer.ops import native
 from sunformer.parallel import processes
 from sunformer.parallel.route import Route
-from sunformer.training.setup import Setup
+from sunformer.training.boost import Choices, allows
+from sunformer.training.trainer import Trainer
 
 _MOST_BLAMED = 5
 _USUAL_SHARE_OF_PEAK = 0.6
@@ -30,7 +30,7 @@ def check_order(order: Sequence[int] | None) -> None:
 
 
 def choose(
-    setup: Setup, attempt: Attempt, options: Options, chips: int | None = None
+    trainer: Trainer, attempt: Attempt, options: Options, chips: int | None = None
 ) -> tuple[Route | None, Choices]:
     """The route, and the narrower transports that the boost level allows. All must call this.
 
@@ -39,27 +39,27 @@ def choose(
     route, narrower = Route(chips=chips) if chips and chips > 1 else None, Choices()
     if options.probe and jax.process_count() > 1:
         measured, found = links.probe(), None
-        if processes.is_first():
-            found = _from_links(setup, attempt, measured, options, chips)
-        fields, narrower = processes.from_first(found)
+        if processes.is_rank_zero():
+            found = _from_links(trainer, attempt, measured, options, chips)
+        fields, narrower = processes.broadcast(found)
         route = Route(*fields)
     if options.order is not None:
         route = (route or Route())._replace(order=list(options.order))
     return route, narrower
 
 
-def is_one_way(setup: Setup) -> bool:
-    return setup.optimizer.collective == "ring" and not setup.config.optimizer.both_directions
+def is_one_way(trainer: Trainer) -> bool:
+    return trainer.optimizer.collective == "ring" and not trainer.config.optimizer.both_directions
 
 
 def _from_links(
-    setup: Setup, attempt: Attempt, measured: links.Links, options: Options, kept: int | None
+    trainer: Trainer, attempt: Attempt, measured: links.Links, options: Options, kept: int | None
 ) -> tuple[Route, Choices]:
-    config, mesh, load = setup.config, setup.placement.layout.mesh, _load(setup)
+    config, mesh, load = trainer.config, trainer.placement.layout.mesh, _load(trainer)
     # An accelerator's library has routes of its own, and the other axes leave no room for ours.
     is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
     is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
-    shape, one_way = setup.placement.mesh.devices.shape, is_one_way(setup)
+    shape, one_way = trainer.placement.mesh.devices.shape, is_one_way(trainer)
     if kept and mesh.chips == 1:
         shape, is_open = (kept, shape[1] // kept, *shape[2:]), False
     plan, chips = best_plan(measured, shape, load, one_way=one_way, may_group=is_ours and is_open)
@@ -76,22 +76,24 @@ def _from_links(
     route = route_for(plan, chips, load)
     if config.optimizer.both_directions:  # which way a value goes would depend on the probe's noise
         route = route._replace(bucket_bytes=None)
-    return route, _narrower(setup) if is_slow and route.overlap else {}
+    return route, _narrower(trainer) if is_slow and route.overlap else {}
 
 
-def _load(setup: Setup) -> Load:
+def _load(trainer: Trainer) -> Load:
     """For each token a weight takes about 2 operations, and 4 more if it is trained."""
     every, weights = (
-        sum(x.size for x in jax.tree.leaves(y.shapes)) for y in (setup.network, setup.placement)
+        sum(x.size for x in jax.tree.leaves(y.shapes)) for y in (trainer.network, trainer.placement)
     )
-    flops = (2 * every + 4 * weights) * setup.feed.rows * setup.feed.length / jax.process_count()
+    flops = (
+        (2 * every + 4 * weights) * trainer.feed.rows * trainer.feed.length / jax.process_count()
+    )
     seconds = flops / native.multiply_add_peak() if native.is_in_use() else 0
     return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)
 
 
-def _narrower(setup: Setup) -> Choices:
-    config = setup.config
-    is_open = all(allows(config, x) for x in _TRANSPORTS) and setup.optimizer.collective == "ring"
+def _narrower(trainer: Trainer) -> Choices:
+    config = trainer.config
+    is_open = all(allows(config, x) for x in _TRANSPORTS) and trainer.optimizer.collective == "ring"
     if config.boost not in ("O2", "O3") or not is_open:
         return {}
     from_scratch = not (config.model.pretrained or config.model.module)

@@ -14,27 +14,27 @@ from flax import nnx
 from tqdm import tqdm
 
 from sunformer.analysis.plots import plot_run
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.provenance import record_start
+from sunformer.checkpoints.restoring import load_into
+from sunformer.checkpoints.workdir import MetricsLog, read_summary, write_json
 from sunformer.config.fields import Config, Options
 from sunformer.data.arrays import Columns
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
-from sunformer.infer.saved import fill
 from sunformer.jobs import monitoring, reporting
 from sunformer.jobs.hooks import Logger, deferring, progress, records, saving, validate, validation
 from sunformer.jobs.resolve import Run, resolve
+from sunformer.jobs.settings import config_for, workdir_for
 from sunformer.jobs.signals import Interrupted, deferred_signals
 from sunformer.logs import log_shown
 from sunformer.models.block import Block
 from sunformer.parallel import processes
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.provenance import record_start
-from sunformer.store.settings import config_for, workdir_for
-from sunformer.store.workdir import MetricsLog, read_summary, write_json
 from sunformer.training import memory, snapshot
 from sunformer.training.diagnosis import check_outcome
-from sunformer.training.network import Trainable
+from sunformer.training.model_def import Trainable
 from sunformer.training.objectives import LossFunction
-from sunformer.training.parts import Parts, gather
+from sunformer.training.parts import CustomParts, gather
 
 log = logging.getLogger("sunformer")
 
@@ -78,19 +78,19 @@ def train(
     config = config_for(config, folder, overrides)
     processes.start(config.mesh.devices)
     if not workdir:
-        folder = workdir_for(processes.from_first(str(folder)))
-    given = Parts(model, block, data, validation_data, objective, trainable, optimizer)
+        folder = workdir_for(processes.broadcast(str(folder)))
+    given = CustomParts(model, block, data, validation_data, objective, trainable, optimizer)
     options = Options(profile, probe, timestamps, order)
 
-    shown = log_shown() if processes.is_first() else contextlib.nullcontext()
+    shown = log_shown() if processes.is_rank_zero() else contextlib.nullcontext()
     with shown, resolve(*gather(config, given), folder, options) as run:
-        if processes.is_first():
+        if processes.is_rank_zero():
             _lead(run, hooks, profile)
         else:
             _run(run, (), profile)
         if isinstance(model, nnx.Module):
-            fill(model, snapshot.to_arrays(run.loop.setup.placement, run.loop.state))
-        return read_summary(folder) if processes.is_first() else None
+            load_into(model, snapshot.to_arrays(run.loop.trainer.placement, run.loop.state))
+        return read_summary(folder) if processes.is_rank_zero() else None
 
 
 def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
@@ -98,7 +98,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
     loop, workdir, _, history, _ = run
     reporting.log_start(loop, workdir)
     if (first_step := loop.step) < loop.last:
-        history.write_settings(workdir, loop.setup.network.policy)
+        history.write_settings(workdir, loop.trainer.network.policy)
         record_start(workdir, first_step)
         (workdir / "summary.json").unlink(missing_ok=True)  # of a shorter run that this extends
     else:
@@ -121,12 +121,12 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
 def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
     """Every process's part."""
     loop, workdir, attempt, history, originals = run
-    setup, config, is_first = loop.setup, loop.setup.config, processes.is_first()
-    with monitoring.records(setup, attempt, loop.step), contextlib.ExitStack() as stack:
+    trainer, config, is_first = loop.trainer, loop.trainer.config, processes.is_rank_zero()
+    with monitoring.records(trainer, attempt, loop.step), contextlib.ExitStack() as stack:
         if loop.step < loop.last:
-            memory.check_compiled(setup, loop.compiled())
+            memory.check_compiled(trainer, loop.compiled())
             reporting.log_attention(loop)
-            processes.from_first(None)  # Gloo gives up on a group's first meeting after 30 seconds
+            processes.broadcast(None)  # Gloo gives up on a group's first meeting after 30 seconds
         if profile:
             reporting.write_profile(loop, workdir)
         errors, checkpoints = list[Exception](), Checkpoints(workdir)
@@ -141,7 +141,7 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
             disable=not is_first,
         )
         signals = stack.enter_context(deferred_signals())
-        hooks = progress(setup, stack.enter_context(bar)), validation(loop, history), logging_hook
+        hooks = progress(trainer, stack.enter_context(bar)), validation(loop, history), logging_hook
         pauses = config.train.eval_every, config.checkpoint.every
         try:
             loop.run(
@@ -152,10 +152,10 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
         finally:
             if is_first:
                 checkpoints.finish(config.checkpoint.keep)
-        processes.from_first(None)  # nobody leaves before the last save is whole
+        processes.broadcast(None)  # nobody leaves before the last save is whole
         if errors:
             raise errors[0]
         if loop.step < loop.last:
             raise Interrupted(signals[0] if signals else signal.SIGTERM, loop.step, workdir)
         history.validation = history.validation or validate(loop)
-        check_outcome(setup, history.losses, history.validation["val_loss"])
+        check_outcome(trainer, history.losses, history.validation["val_loss"])

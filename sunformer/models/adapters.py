@@ -21,10 +21,10 @@ from sunformer.models.block import Block, Context, fold
 from sunformer.models.layers import Linear, named_layers, scoped, zeros
 from sunformer.ops.dropout import dropout
 from sunformer.ops.linear import linear
-from sunformer.precision.probes import Probes
+from sunformer.precision.observers import Observers
 from sunformer.trees import Params, by_name
 
-NAMES = ("lora_a", "lora_b")
+LORA_NAMES = ("lora_a", "lora_b")
 _FIRST_SITE = 16  # of dropout, past the block's own
 
 
@@ -44,7 +44,7 @@ def targets_in(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
     return {target: span for target, span in possible.items() if target in a.adapted}
 
 
-class Adapted(Linear):
+class LoRALinear(Linear):
     keys: Array | None = None  # these two are for dropout, and are as in a block's context
     columns: Array | None = None
 
@@ -57,9 +57,9 @@ class Adapted(Linear):
 
     @scoped
     def __call__(
-        self, x: Float[Array, "B T inputs"], scales: Probes = None
+        self, x: Float[Array, "B T inputs"], scales: Observers = None
     ) -> Float[Array, "B T outputs"]:
-        y, options = self._affine(x, scales), self.kernels.for_products()
+        y, options = self._affine(x, scales), self.kernels.for_matmuls()
         # Its products are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
         low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)
@@ -82,16 +82,16 @@ def adapt(model: nnx.Module, a: Architecture) -> None:
         for name, layer in list(vars(module).items()):
             path = "/".join(map(str, (*keys, name)))
             if isinstance(layer, Linear) and (own := targets_in(a, path, layer.kernel.shape[-1])):
-                setattr(module, name, Adapted(layer, list(own.values()), a))
+                setattr(module, name, LoRALinear(layer, list(own.values()), a))
 
 
-def started(shapes: Params, seed: int) -> dict[str, np.ndarray]:
+def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
     """Each A, as PEFT starts it. NumPy draws them, since compiling hundreds of draws is slow."""
     rng, own = np.random.default_rng(seed), by_name(shapes).items()
     return {
         name: rng.uniform(-1, 1, x.shape).astype(np.float32) / np.float32(x.shape[0] ** 0.5)
         for name, x in own
-        if name.endswith(NAMES[0])
+        if name.endswith(LORA_NAMES[0])
     }
 
 
@@ -101,7 +101,7 @@ def with_keys(block: Block, context: Context) -> Block:
         return block
     block = nnx.clone(block)
     for site, (_, layer) in enumerate(named_layers(block), _FIRST_SITE):
-        if isinstance(layer, Adapted):
+        if isinstance(layer, LoRALinear):
             layer.keys, layer.columns = (
                 nnx.data(fold(context.keys, site)),
                 nnx.data(context.columns),
@@ -109,11 +109,14 @@ def with_keys(block: Block, context: Context) -> Block:
     return block
 
 
-def merged(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def merge_lora(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The weights of `without_adapters(a)` that compute the same."""
-    found = {name: x for name, x in weights.items() if not name.endswith(NAMES)}
-    for layer in (name.rpartition("/")[0] for name in weights if name.endswith(NAMES[0])):
-        kernel, (low, high) = found[f"{layer}/kernel"], (weights[f"{layer}/{x}"] for x in NAMES)
+    found = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
+    for layer in (name.rpartition("/")[0] for name in weights if name.endswith(LORA_NAMES[0])):
+        kernel, (low, high) = (
+            found[f"{layer}/kernel"],
+            (weights[f"{layer}/{x}"] for x in LORA_NAMES),
+        )
         spans = tuple(targets_in(a, layer, outputs := kernel.shape[1]).values())
         change = low @ np.asarray(_spread(high, spans, outputs))
         found[f"{layer}/kernel"] = kernel + np.float32(a.adapter_alpha / a.adapter_rank) * change

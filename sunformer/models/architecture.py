@@ -132,7 +132,7 @@ class Architecture:
         return "next_token" if self.causal else "masked_token"
 
     @property
-    def reads_pictures(self) -> bool:
+    def reads_images(self) -> bool:
         return self.patch_size > 0
 
     @property
@@ -146,7 +146,7 @@ class Architecture:
         return self.pooler if self.pools else None if self.labels else self.transform
 
     @property
-    def ends_at_places(self) -> bool:
+    def gathers_early(self) -> bool:
         """Whether the last block's MLP may pass over the tokens that the head does not read."""
         return not (self.experts or self.block)  # a router's loss is over all of them
 

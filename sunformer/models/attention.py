@@ -17,19 +17,19 @@ from sunformer.models.layers import (
     output_std,
     scoped,
 )
-from sunformer.models.positions import alibi, rotate
-from sunformer.ops import paged
+from sunformer.models.positions import alibi, apply_rope
+from sunformer.ops import kv_cache
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.problem import ByDistance, describe
-from sunformer.ops.dtypes import narrow
-from sunformer.ops.paged import Pool, View
+from sunformer.ops.dtypes import downcast
+from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE, TENSOR
 from sunformer.parallel.sequence import ring_attention
 from sunformer.precision.formats import Format
-from sunformer.precision.probes import Probes
+from sunformer.precision.observers import Observers
 
 Ids = Array | np.ndarray  # integers or flags, which may still be on the host
 
@@ -46,7 +46,7 @@ class Mask(NamedTuple):
     kv_segment_ids: Ids | None = None
     mask: Ids | None = None
     bias: Array | ByDistance | None = None
-    view: View | None = None  # with a cache, in place of the first three
+    view: BlockTable | None = None  # with a cache, in place of the first three
 
 
 def _on_mesh(
@@ -63,28 +63,30 @@ class AttentionCore(Layer):
     on_mesh = False
 
     @scoped
-    def __call__(self, q: Array, k: Array, v: Array, scales: Probes, **options: Any) -> Array:
+    def __call__(self, q: Array, k: Array, v: Array, scales: Observers, **options: Any) -> Array:
         """From heads (B, T, H, E) to (B, T, H · E). Without a key there is no dropout."""
         if options["dropout_key"] is None:
             options["dropout_rate"] = 0.0
-        operands = (narrow(x, self.format.activation_dtype) for x in (q, k, v))
+        operands = (downcast(x, self.format.activation_dtype) for x in (q, k, v))
         y = (_on_mesh if self.on_mesh else attention)(
             *operands, **(self.kernels.for_attention() | options)
         )
         source = None if scales is None else jnp.concatenate([x.ravel() for x in (q, k, v)])
         return self.output(y, scales, source=source).reshape(*y.shape[:2], -1)
 
-    def store(self, pool: Pool, k: Array, v: Array, view: View) -> Pool:
-        return paged.store(pool, k[0], v[0], view, self.kernels)
+    def store(self, pool: KVCache, k: Array, v: Array, view: BlockTable) -> KVCache:
+        return kv_cache.store(pool, k[0], v[0], view, self.kernels)
 
     @scoped
     def from_cache(
-        self, q: Array, pool: Pool, mask: Mask, scale: float, window: int | None = None
+        self, q: Array, pool: KVCache, mask: Mask, scale: float, window: int | None = None
     ) -> Array:
         assert mask.view is not None
         assert not isinstance(mask.bias, ByDistance)
         bias = None if mask.bias is None else mask.bias[0, :, 0]
-        y = paged.attend(q[0], pool, mask.view, self.kernels, scale=scale, window=window, bias=bias)
+        y = kv_cache.attend(
+            q[0], pool, mask.view, self.kernels, scale=scale, window=window, bias=bias
+        )
         return self.output(y, None).reshape(*q.shape[:2], -1)
 
 
@@ -135,7 +137,7 @@ class MultiHeadAttention(nnx.Module):
         x: Array | np.ndarray,
         *,
         dropout_key: Array | None = None,
-        scales: Probes = None,
+        scales: Observers = None,
         **options: Any,
     ) -> Array:
         """From (B, T, width) to the same. `options` are those of `sunformer.attention`."""
@@ -147,7 +149,7 @@ class MultiHeadAttention(nnx.Module):
         )
         return self.out(y, scales)
 
-    def project(self, x: Array, scales: Probes) -> tuple[Array, Array, Array]:
+    def project(self, x: Array, scales: Observers) -> tuple[Array, Array, Array]:
         """Queries (B, T, H, E), keys and values (B, T, K, E), before any rotation."""
         qkv = self.qkv(x, scales).reshape(*x.shape[:2], -1, self.head_size)
         kv_heads = qkv.shape[2] * self.kv_heads // (self.heads + 2 * self.kv_heads)  # this device's
@@ -180,16 +182,16 @@ class SelfAttention(MultiHeadAttention):
         x: Array,
         positions: Positions,
         mask: Mask,
-        cache: Pool | None,
+        cache: KVCache | None,
         key: Array | None,
-        scales: Probes,
-    ) -> tuple[Array, Pool | None]:
+        scales: Observers,
+    ) -> tuple[Array, KVCache | None]:
         """The output, and the cache with x's keys and values in it."""
         a, (q, k, v) = self.architecture, self.project(x, scales)
         if a.head_norm:
             q, k = self.query_norm(q, scales), self.key_norm(k, scales)
         if a.positions == "rotary":
-            q, k = (rotate(y, positions.queries, a.frequencies, a.interleaved) for y in (q, k))
+            q, k = (apply_rope(y, positions.queries, a.frequencies, a.interleaved) for y in (q, k))
         if a.positions == "alibi":
             heads = q.shape[2] * axes.index(TENSOR) + jnp.arange(q.shape[2])
             mask = mask._replace(bias=alibi(a.heads, positions.keys)[:, heads])
@@ -213,18 +215,18 @@ class CrossAttention(nnx.Module):
         self.out = Linear(inner, a.width, bias=bias, std=output_std(a), rngs=rngs)
         self.core.on_mesh = self.out.sums_parts = True
 
-    def remember(self, memory: Array, scales: Probes = None) -> tuple[Array, Array]:
+    def remember(self, memory: Array, scales: Observers = None) -> tuple[Array, Array]:
         """Keys and values."""
         kv = self.kv(memory, scales).reshape(*memory.shape[:2], -1, self.architecture.head_size)
         k, v = jnp.split(kv, 2, axis=2)
         return k, v
 
     def __call__(
-        self, x: Array, memory: Array | Pool, mask: Mask, key: Array | None, scales: Probes
+        self, x: Array, memory: Array | KVCache, mask: Mask, key: Array | None, scales: Observers
     ) -> Array:
         a = self.architecture
         q = self.q(x, scales).reshape(*x.shape[:2], -1, a.head_size)
-        if isinstance(memory, Pool):
+        if isinstance(memory, KVCache):
             return self.out(self.core.from_cache(q, memory, mask, _scale(a)), scales)
         k, v = self.remember(memory, scales)
         return self.out(self.core(q, k, v, scales, dropout_key=key, **_options(a, mask)), scales)

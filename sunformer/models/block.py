@@ -13,17 +13,17 @@ from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import CrossAttention, Mask, Positions, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
-from sunformer.models.experts import Experts
 from sunformer.models.layers import FeedForward, Norm, Residual, Stream, named_layers
+from sunformer.models.moe import MoE
 from sunformer.ops.dropout import dropout
-from sunformer.ops.paged import Pool
+from sunformer.ops.kv_cache import KVCache
 from sunformer.parallel import axes
 from sunformer.precision.markers import branch
-from sunformer.precision.probes import Probes, Scale
+from sunformer.precision.observers import Observers, Scale
 
 Keys = Key[Array, " B"] | None  # a dropout key per example, or None for evaluation
 Features = Float[Array, "B T D"]
-BlockOutput = tuple[Stream, Pool | None, Auxiliary | None]
+BlockOutput = tuple[Stream, KVCache | None, Auxiliary | None]
 Result = TypeVar("Result")
 
 
@@ -31,11 +31,11 @@ def fold(keys: Keys, site: int) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
-def at_places(x: Features, places: Array) -> Float[Array, "B P D"]:
+def gather_at(x: Features, places: Array) -> Float[Array, "B P D"]:
     return jnp.take_along_axis(x, places[:, :, None], axis=1)
 
 
-def scaled(function: Callable[..., Result], path: str, scales: Probes) -> Callable[..., Result]:
+def scaled(function: Callable[..., Result], path: str, scales: Observers) -> Callable[..., Result]:
     """`function` under the loss scale of the branch at `path`, if that has one."""
     scale = scales.get(path) if scales else None
     return branch(function, scale) if isinstance(scale, Scale) else function
@@ -47,12 +47,12 @@ class Context(NamedTuple):
     positions: Positions
     mask: Mask
     keys: Keys = None
-    scales: Probes = None
+    scales: Observers = None
     columns: Array | None = None  # (1, T): where this device's columns are in their rows
     real: Array | None = None  # (B, T): false for padding. Only in training.
-    memory: Array | Pool | None = None  # an encoder's output, or its keys and values
+    memory: Array | KVCache | None = None  # an encoder's output, or its keys and values
     memory_mask: Mask = Mask()
-    cache: Pool | None = None  # only in decoding
+    cache: KVCache | None = None  # only in decoding
     places: Array | None = None  # (B, P): the only columns that are read after this block
 
 
@@ -81,7 +81,7 @@ class Block(nnx.Module):
             self.cross_attention = CrossAttention(a, rngs=rngs)
             self.cross_attention_residual = Residual()
         self.mlp_norm = None if a.norm == "parallel" else Norm(a)
-        self.mlp = Experts(a, rngs=rngs) if a.experts else FeedForward(a, rngs=rngs)
+        self.mlp = MoE(a, rngs=rngs) if a.experts else FeedForward(a, rngs=rngs)
         self.mlp_out_norm = Norm(a) if a.branch_norm else None
         self.mlp_residual = Residual()
         self.branches = ("attention", *["cross_attention"] * bool(a.encoder_layers), "mlp")
@@ -100,7 +100,7 @@ class Block(nnx.Module):
             )
 
         if (places := context.places) is not None:  # the rest treats each column by itself
-            stream, y = jax.tree.map(lambda z: at_places(z, places), (stream, y))
+            stream, y = jax.tree.map(lambda z: gather_at(z, places), (stream, y))
             columns = places if context.columns is None else context.columns[0, places]
             context = context._replace(columns=columns)
 
@@ -111,21 +111,25 @@ class Block(nnx.Module):
         out, auxiliary = self.feed_forward(y, context)
         return self._write(x, out, self.mlp_residual, self.mlp_norm, context), cache, auxiliary
 
-    def attend(self, x: Features, context: Context) -> tuple[Features, Pool | None]:
+    def attend(self, x: Features, context: Context) -> tuple[Features, KVCache | None]:
         """The attention branch, and the cache with x's keys and values in it."""
         attention, key = self.branch("attention", self.attention, context), fold(context.keys, 0)
-        out, cache = attention(axes.shared(x), context.positions, context.mask, context.cache, key)
+        out, cache = attention(
+            axes.copy_to_tensor_axis(x), context.positions, context.mask, context.cache, key
+        )
         return self._finish(out, self.attention_out_norm, context, site=1), cache
 
     def attend_to_encoder(self, x: Features, context: Context) -> Features:
         attention = self.branch("cross_attention", self.cross_attention, context)
-        out = attention(axes.shared(x), context.memory, context.memory_mask, fold(context.keys, 3))
+        out = attention(
+            axes.copy_to_tensor_axis(x), context.memory, context.memory_mask, fold(context.keys, 3)
+        )
         return self._finish(out, None, context, site=4)
 
     def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
         """The `mlp` branch, and its own loss if it has one."""
-        mlp, x = self.branch("mlp", self.mlp, context), axes.shared(x)
-        out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, Experts) else (mlp(x), None)
+        mlp, x = self.branch("mlp", self.mlp, context), axes.copy_to_tensor_axis(x)
+        out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, MoE) else (mlp(x), None)
         return self._finish(out, self.mlp_out_norm, context, site=2), auxiliary
 
     def branch(
@@ -148,7 +152,11 @@ class Block(nnx.Module):
 
     def _finish(self, out: Array, norm: Norm | None, c: Context, site: int) -> Array:
         """A branch's output, summed over the tensor axis. Each site draws other dropout bits."""
-        out = axes.joined(out) if norm is None else norm(axes.joined(out), c.scales)
+        out = (
+            axes.reduce_from_tensor_axis(out)
+            if norm is None
+            else norm(axes.reduce_from_tensor_axis(out), c.scales)
+        )
         return dropout(out, self.architecture.dropout, fold(c.keys, site), c.columns)
 
     def _write(
@@ -160,13 +168,15 @@ class Block(nnx.Module):
             return Stream(_normalize(norm, stream, c.scales, "float32")[1])
         return stream
 
-    def _input_dtype(self, scales: Probes) -> str:
+    def _input_dtype(self, scales: Observers) -> str:
         """Of the branches. A marker or a gauge needs float32."""
         layers = (x for path, x in named_layers(self) if path.split("/")[0] in self.branches)
         return "bfloat16" if not scales and all(x.format.is_bfloat16 for x in layers) else "float32"
 
 
-def _normalize(norm: nnx.Module, stream: Stream, scales: Probes, dtype: str) -> tuple[Array, Array]:
+def _normalize(
+    norm: nnx.Module, stream: Stream, scales: Observers, dtype: str
+) -> tuple[Array, Array]:
     if isinstance(norm, Norm):
         return norm.of_sum(stream, scales, dtype)
     return (x := stream.summed()), norm(x)

@@ -20,9 +20,9 @@ from sunformer.ops.quantized import Quantized, Weight
 from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
+from sunformer.precision.error_observers import ErrorObserver
 from sunformer.precision.formats import PRODUCTS, Format
-from sunformer.precision.meters import Meter
-from sunformer.precision.probes import Probe, Probes
+from sunformer.precision.observers import Observer, Observers
 
 _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
 # The tasks that have a target for each output, and their loss. The others' is cross-entropy.
@@ -53,12 +53,12 @@ class Head(nnx.Module):
         self.projection, self.logits = Projection(a, rngs=rngs), Layer()
 
     def __call__(
-        self, x: Array, embedding: Weight, keys: Array | None = None, scales: Probes = None
+        self, x: Array, embedding: Weight, keys: Array | None = None, scales: Observers = None
     ) -> Array:
         """The logits. Their gradient may be any loss's, so it is kept out of int8."""
         format, probe = self.projection.format, self.projection.probe(scales)
         wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
-        probe = probe.forward_only() if isinstance(probe, Meter) else probe
+        probe = probe.forward_only() if isinstance(probe, ErrorObserver) else probe
         x = self._transform(x, keys, scales)
         format = dataclasses.replace(format, **wider)  # type: ignore[arg-type]
         logits = self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
@@ -74,7 +74,7 @@ class Head(nnx.Module):
         targets: Array,
         weights: Array,
         keys: Array | None = None,
-        scales: Probes = None,
+        scales: Observers = None,
     ) -> Array:
         """The weighted sum of the task's loss. Only one chunk's logits exist at a time."""
         if each := OF_EACH_OUTPUT.get(self.architecture.task):
@@ -84,7 +84,7 @@ class Head(nnx.Module):
         is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
         table = self._table(embedding)
         if self._is_fused(scales) and not is_sharded and not isinstance(table, Quantized):
-            options = self.projection.kernels.for_products("linear_cross_entropy")
+            options = self.projection.kernels.for_matmuls("linear_cross_entropy")
             format = self.projection.format
             options.update(dtype=format.compute, products=format.products, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
@@ -92,7 +92,7 @@ class Head(nnx.Module):
 
         if not isinstance(table, Quantized) and self._spares_targets(scales):
             centre = cross_entropy.centre(table)
-            table -= axes.total(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
+            table -= axes.psum(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
@@ -105,13 +105,17 @@ class Head(nnx.Module):
                 logits, *rows[1:]
             ).sum()
 
-        rows = as_rows(axes.shared(x) if is_sharded else x), targets.ravel(), weights.ravel()
+        rows = (
+            as_rows(axes.copy_to_tensor_axis(x) if is_sharded else x),
+            targets.ravel(),
+            weights.ravel(),
+        )
         if targets.size <= chunk:
             return of_chunk(rows)
         return jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, chunk)).sum()
 
-    def _spares_targets(self, scales: Probes) -> bool:
-        is_metered = isinstance(self.projection.probe(scales), Meter)
+    def _spares_targets(self, scales: Observers) -> bool:
+        is_metered = isinstance(self.projection.probe(scales), ErrorObserver)
         return is_metered or any(x in int8.FORMATS for x in self.projection.format.products[1:])
 
     def _with_direct_targets(self, logits: Array, x: Array, table: Array, targets: Array) -> Array:
@@ -129,13 +133,15 @@ class Head(nnx.Module):
         peak = jax.lax.pmax(stop_gradient(logits).max(1, keepdims=True), TENSOR)
         local, is_here = local_rows(targets, logits.shape[1])
         chosen = jnp.where(is_here, jnp.take_along_axis(logits - peak, local[:, None], 1)[:, 0], 0)
-        total, chosen = axes.joined(jnp.stack([jnp.exp(logits - peak).sum(1), chosen]))
+        total, chosen = axes.reduce_from_tensor_axis(
+            jnp.stack([jnp.exp(logits - peak).sum(1), chosen])
+        )
         return (jnp.log(total) - chosen) * weights
 
     def recomputes(self, predictions: int) -> bool:
         return not self._is_fused(None) and predictions > self._chunk
 
-    def _transform(self, x: Array, keys: Array | None, scales: Probes) -> Array:
+    def _transform(self, x: Array, keys: Array | None, scales: Observers) -> Array:
         a = self.architecture
         if self.dense is not None and self.activation:
             x = _ACTIVATIONS[self.activation](self.dense(x, scales).astype(jnp.float32))
@@ -149,18 +155,18 @@ class Head(nnx.Module):
         table = embedding if self.projection.table is None else self.projection.table.get_value()
         return stop_gradient(table) if "table" in self.projection.frozen else table
 
-    def _project(self, x: Array, table: Weight, format: Format, probe: Probe | None) -> Array:
+    def _project(self, x: Array, table: Weight, format: Format, probe: Observer | None) -> Array:
         weights = table, value_of(self.projection.bias)
-        options = self.projection.kernels.for_products()
+        options = self.projection.kernels.for_matmuls()
         return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
 
-    def _is_fused(self, scales: Probes) -> bool:
+    def _is_fused(self, scales: Observers) -> bool:
         format = self.projection.format
         backend = self.projection.kernels.backend_of("linear_cross_entropy")
         if any(format.products) and delegate("linear_cross_entropy", backend):
             return False  # a user's function need not take `products`
         known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}
-        is_watched = isinstance(self.projection.probe(scales), Meter)
+        is_watched = isinstance(self.projection.probe(scales), ErrorObserver)
         is_plain = self.logits.is_plain(scales) and not is_watched
         return known and is_plain and format.compute == format.gradients
 

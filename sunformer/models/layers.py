@@ -18,15 +18,15 @@ from sunformer.models.architecture import Architecture
 from sunformer.ops import cuda, int8
 from sunformer.ops.activation import activate
 from sunformer.ops.backends import Backend, KernelConfig
-from sunformer.ops.held import Held, Int8Blocks, with_widened
+from sunformer.ops.frozen_weights import FrozenWeight, Int8Blocks, with_dequantized
 from sunformer.ops.norm import add_norm
 from sunformer.ops.quantized import Quantized, Weight, look_up
 from sunformer.ops.recompute import recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
 from sunformer.precision.formats import Format
-from sunformer.precision.master import widen
-from sunformer.precision.probes import Gauge, Probe, Probes, Scale, probe_for
+from sunformer.precision.master import upcast
+from sunformer.precision.observers import Observer, Observers, RangeObserver, Scale, observer_for
 from sunformer.trees import Function, Tree
 
 INIT_STD = 0.02
@@ -55,24 +55,24 @@ class Layer(nnx.Module):
     path = ""
     format = Format()
     kernels = KernelConfig()
-    probes: Probes = None  # for callers that pass no `scales`: the code of a user's block
+    probes: Observers = None  # for callers that pass no `scales`: the code of a user's block
     frozen: tuple[str, ...] = ()  # its parameters that take no gradient, even under a loss scale
 
-    def probe(self, scales: Probes) -> Scale | Gauge | None:
-        return probe_for(scales or self.probes, self.path)
+    def probe(self, scales: Observers) -> Scale | RangeObserver | None:
+        return observer_for(scales or self.probes, self.path)
 
-    def output(self, y: Array, scales: Probes, source: Array | None = None) -> Array:
+    def output(self, y: Array, scales: Observers, source: Array | None = None) -> Array:
         return self.format.output(y, self.probe(scales), source=source)
 
     def product(
-        self, x: Array, kernel: Weight, bias: Array | None, scales: Probes, **form: Tree
+        self, x: Array, kernel: Weight, bias: Array | None, scales: Observers, **form: Tree
     ) -> Array:
-        probe, options = self.probe(scales), self.kernels.for_products()
+        probe, options = self.probe(scales), self.kernels.for_matmuls()
         return self.format.linear(x, kernel, bias, probe, **form, **options)
 
-    def is_plain(self, scales: Probes) -> bool:
+    def is_plain(self, scales: Observers) -> bool:
         """Whether `output` would do nothing, so that a fused op may pass it by."""
-        return self.format == Format() and not isinstance(self.probe(scales), Gauge)
+        return self.format == Format() and not isinstance(self.probe(scales), RangeObserver)
 
 
 _Self = TypeVar("_Self", bound=Layer)
@@ -124,13 +124,13 @@ class Linear(Layer):
 
     @scoped
     def __call__(
-        self, x: Float[Array, "B T inputs"], scales: Probes = None
+        self, x: Float[Array, "B T inputs"], scales: Observers = None
     ) -> Float[Array, "B T outputs"]:
         return self._affine(x, scales)
 
-    def _affine(self, x: Array, scales: Probes) -> Array:
+    def _affine(self, x: Array, scales: Observers) -> Array:
         if (bias := value_of(self.bias)) is not None and self.sums_parts and axes.size(TENSOR) > 1:
-            bias = jnp.where(axes.index(TENSOR) == 0, axes.shared(bias), 0)
+            bias = jnp.where(axes.index(TENSOR) == 0, axes.copy_to_tensor_axis(bias), 0)
         if "kernel" not in self.frozen:
             return self.product(x, self.kernel.get_value(), bias, scales, groups=self.groups)
 
@@ -142,15 +142,15 @@ class Linear(Layer):
         return y + (bias - jax.lax.stop_gradient(bias)).astype(y.dtype)[None, None]
 
     def _frozen_product(
-        self, x: Array, kernel: Held, bias: Array | None, probe: Probe | None
+        self, x: Array, kernel: FrozenWeight, bias: Array | None, probe: Observer | None
     ) -> Array:
-        format, options = self.format, self.kernels.for_products()
+        format, options = self.format, self.kernels.for_matmuls()
         product: Function = functools.partial(format.linear, **options)
         reads = {x or format.compute for x in format.products[:2]} - {*int8.FORMATS}
         dtype = "bfloat16" if reads <= {"bfloat16"} else "float32"
         if not isinstance(kernel, Int8Blocks) and kernel.dtype in ("float32", dtype):
             return product(x, kernel, bias, probe)
-        return with_widened(
+        return with_dequantized(
             product, dtype, Backend.named(self.kernels.backend), x, kernel, bias, probe
         )
 
@@ -160,7 +160,9 @@ class Embedding(Layer):
         self.table = normal(rngs, (count, width))
 
     @scoped
-    def __call__(self, ids: Integer[Array, "B T"], scales: Probes = None) -> Float[Array, "B T D"]:
+    def __call__(
+        self, ids: Integer[Array, "B T"], scales: Observers = None
+    ) -> Float[Array, "B T D"]:
         table: Weight = self.table.get_value()
         rows = look_up(table, ids) if isinstance(table, Quantized) else table[ids]
         return self.output(rows, scales, source=ids)
@@ -169,11 +171,15 @@ class Embedding(Layer):
 class TokenEmbedding(Embedding):
     """Its rows may be sharded over the tensor axis."""
 
-    def __call__(self, ids: Integer[Array, "B T"], scales: Probes = None) -> Float[Array, "B T D"]:
+    def __call__(
+        self, ids: Integer[Array, "B T"], scales: Observers = None
+    ) -> Float[Array, "B T D"]:
         if axes.size(TENSOR) == 1:
             return super().__call__(ids, scales)
         local, is_here = local_rows(ids, len(self.table[...]))
-        return axes.joined(jnp.where(is_here[..., None], super().__call__(local, scales), 0))
+        return axes.reduce_from_tensor_axis(
+            jnp.where(is_here[..., None], super().__call__(local, scales), 0)
+        )
 
 
 def local_rows(ids: Array, rows: int) -> tuple[Array, Array]:
@@ -200,7 +206,7 @@ class Residual(Layer):
 
     @scoped
     def __call__(
-        self, x: Float[Array, "B T D"], y: Float[Array, "B T D"], scales: Probes = None
+        self, x: Float[Array, "B T D"], y: Float[Array, "B T D"], scales: Observers = None
     ) -> Stream:
         if self.is_plain(scales):
             return Stream(x, y)
@@ -215,12 +221,12 @@ class Norm(Layer):
         self.gain = nnx.Param(jnp.full(a.width, 1 - a.gain_offset, jnp.float32))
         self.bias = zeros(a.width) if a.norm_bias else None
 
-    def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
+    def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:
         return self.of_sum(Stream(x), scales)[1]
 
     @scoped
     def of_sum(
-        self, stream: Stream, scales: Probes = None, read_as: str = "float32"
+        self, stream: Stream, scales: Observers = None, read_as: str = "float32"
     ) -> tuple[Array, Array]:
         """The stream's value, and its norm. If its readers will round that, it is done at once."""
         plain, affine = self.is_plain(scales), (self._gain(), value_of(self.bias))
@@ -235,7 +241,7 @@ class Norm(Layer):
         return x, y if plain else self.output(y, scales, source=x)
 
     def _gain(self) -> Array:
-        return 1 + widen(self.gain[...]) if self.offset else self.gain[...]
+        return 1 + upcast(self.gain[...]) if self.offset else self.gain[...]
 
 
 class HeadNorm(Norm):
@@ -244,11 +250,11 @@ class HeadNorm(Norm):
     def __init__(self, a: Architecture) -> None:
         super().__init__(dataclasses.replace(a, width=a.head_size, norm_bias=False))
 
-    def __call__(self, x: Float[Array, "B T H E"], scales: Probes = None) -> Array:
+    def __call__(self, x: Float[Array, "B T H E"], scales: Observers = None) -> Array:
         return super().__call__(x.reshape(len(x), -1, x.shape[-1]), scales).reshape(x.shape)
 
     def _gain(self) -> Array:
-        return axes.shared(super()._gain())
+        return axes.copy_to_tensor_axis(super()._gain())
 
 
 class FeedForward(nnx.Module):
@@ -263,21 +269,21 @@ class FeedForward(nnx.Module):
         self.out = linear(a.feed_forward, a.width, std=output_std(a))
         self.out.sums_parts = True
 
-    def __call__(self, x: Float[Array, "B T D"], scales: Probes = None) -> Float[Array, "B T D"]:
+    def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:
         return feed_forward(self.hidden, self.gate, self.out, x, self.activation, scales)
 
 
 def feed_forward(
-    hidden: Linear, gate: Linear | None, out: Linear, x: Array, activation: str, scales: Probes
+    hidden: Linear, gate: Linear | None, out: Linear, x: Array, activation: str, scales: Observers
 ) -> Array:
     stored, backend = hidden.format.activation_dtype, hidden.kernels.backend_of("activate")
     scope = f"{hidden.path.removesuffix('hidden')}activation"
     x, factor = hidden(x, scales), None if gate is None else gate(x, scales)
     if gate is not None and not hidden.format == gate.format == out.format:
         # Their product may be the very thing that `out` was widened for.
-        stored, (x, factor) = "float32", widen((x, factor))
+        stored, (x, factor) = "float32", upcast((x, factor))
 
-    def second_half(x: Array, factor: Array | None, out: Linear, scales: Probes) -> Array:
+    def second_half(x: Array, factor: Array | None, out: Linear, scales: Observers) -> Array:
         with jax.named_scope(scope):
             x = activate(x, activation, gate=factor, dtype=stored, backend=backend)
         return out(x, scales)

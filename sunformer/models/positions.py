@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
 
-def restarted(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
+def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
     """Each token's place in its own run of equal segment ids."""
     places = jnp.arange(segments.shape[1])[None]
     starts = segments != jnp.roll(segments, 1, axis=1)
@@ -32,12 +32,12 @@ def last_kept(
     return jax.lax.cummax(jnp.where(skipped & (positions > 0), 0, columns), axis=1)
 
 
-def rotary_frequencies(size: int, base: float = 10_000.0) -> np.ndarray:
+def rope_inverse_frequencies(size: int, base: float = 10_000.0) -> np.ndarray:
     """For `size` features. In float32 throughout, as published models were trained with them."""
     return 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
 
 
-def rotate(
+def apply_rope(
     x: Float[Array, "B T H E"],
     positions: Integer[Array, "#B T"],
     frequencies: tuple[float, ...],

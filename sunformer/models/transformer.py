@@ -13,7 +13,8 @@ from sunformer.models.adapters import adapt, with_keys
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import Ids, Mask, Positions
 from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
-from sunformer.models.block import Block, BlockOutput, Context, Keys, at_places, fold, scaled
+from sunformer.models.block import Block, BlockOutput, Context, Keys, fold, gather_at, scaled
+from sunformer.models.custom_modules import adopt, load_block, with_probes
 from sunformer.models.head import Head
 from sunformer.models.layers import (
     Embedding,
@@ -24,19 +25,18 @@ from sunformer.models.layers import (
     TokenEmbedding,
     named_layers,
 )
-from sunformer.models.own_block import adopt, load_block, with_probes
-from sunformer.models.positions import distance_buckets, last_kept, passing_over, restarted
+from sunformer.models.positions import distance_buckets, last_kept, packed_positions, passing_over
 from sunformer.ops.attention.problem import ByDistance
 from sunformer.ops.backends import Backend, KernelConfig
 from sunformer.ops.dropout import dropout
-from sunformer.ops.paged import Pool
+from sunformer.ops.kv_cache import KVCache
 from sunformer.ops.quantized import Weight
 from sunformer.ops.recompute import in_step, recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE
 from sunformer.parallel.sequence import local_columns, local_places
+from sunformer.precision.observers import Observers
 from sunformer.precision.policy import Policy
-from sunformer.precision.probes import Probes
 from sunformer.trees import Params, map_named
 
 Gather = Callable[[str, Array], Array]  # from a weight's name and shard to the weight
@@ -78,14 +78,14 @@ class Stack(nnx.Module):
                 adopt(block)
 
     def context(
-        self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Probes, real: Ids | None
+        self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Observers, real: Ids | None
     ) -> Context:
         """For this device's columns of whole examples. Segments override `real` in training."""
         a, in_row = self.architecture, jnp.arange(tokens.shape[1])[None]
         if segments is None and a.context and (length := tokens.shape[1]) > a.context:
             raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
         real = local_columns(real if real is None or segments is None else segments > 0)
-        positions = in_row if segments is None else restarted(jnp.asarray(segments))
+        positions = in_row if segments is None else packed_positions(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
         positions = local_columns(positions)
@@ -105,10 +105,10 @@ class Stack(nnx.Module):
         self,
         x: Array,
         context: Context,
-        pools: Sequence[Pool] = (),
-        memories: Sequence[Pool] = (),
+        pools: Sequence[KVCache] = (),
+        memories: Sequence[KVCache] = (),
         types: Ids | None = None,
-    ) -> tuple[Array, list[Pool], list[Auxiliary]]:
+    ) -> tuple[Array, list[KVCache], list[Auxiliary]]:
         """The features of embedded tokens, each block's new cache, and the auxiliary losses."""
         a, keys, scales = self.architecture, context.keys, context.scales
         if a.scaled_embedding:
@@ -121,7 +121,7 @@ class Stack(nnx.Module):
             x = self.embedding_norm(x, scales)
         stream = Stream(dropout(x, a.dropout, fold(keys, 0), context.columns))
 
-        caches, auxiliaries = list[Pool](), list[Auxiliary]()
+        caches, auxiliaries = list[KVCache](), list[Auxiliary]()
         places = context.places
         for number, block in enumerate(self.blocks, start=1):
             last = places if number == len(self.blocks) else None
@@ -153,7 +153,7 @@ class Stack(nnx.Module):
             return recomputed(run, "float32", backend, x, block, context)
         return run(x, block, context)
 
-    def distance_bias(self, ahead: Array, scales: Probes) -> Array | None:
+    def distance_bias(self, ahead: Array, scales: Observers) -> Array | None:
         """(B, H, T, S), from how far each key is ahead of each query."""
         if self.distance_embedding is None:
             return None
@@ -213,7 +213,7 @@ class Transformer(Stack):
         tokens: Integer[Array, "B T"],
         keys: Keys = None,
         packing: Packing | None = None,
-        scales: Probes = None,
+        scales: Observers = None,
         real: Array | None = None,
     ) -> tuple[Float[Array, "B P V"], Auxiliary]:
         """For a loss of your own: the logits, and the layers' losses summed over the real tokens.
@@ -234,7 +234,7 @@ class Transformer(Stack):
         weights: Float[Array, "B P *outputs"],
         keys: Keys = None,
         packing: Packing | None = None,
-        scales: Probes = None,
+        scales: Observers = None,
     ) -> Float[Array, ""]:
         """The task's loss in float32, weighted and summed."""
         return self.losses(tokens, targets, weights, keys, packing, scales)[0]
@@ -246,7 +246,7 @@ class Transformer(Stack):
         weights: Array,
         keys: Keys,
         packing: Packing | None,
-        scales: Probes,
+        scales: Observers,
         real_tokens: RealTokens = None,
     ) -> tuple[Array, Auxiliary]:
         """This device's part of that sum, and of the layers' own mean loss and metrics.
@@ -285,7 +285,7 @@ class Transformer(Stack):
         positions = (
             jnp.arange(tokens.shape[1])[None]
             if segments is None
-            else restarted(jnp.asarray(segments))
+            else packed_positions(jnp.asarray(segments))
         )
         kept = last_kept(positions, jnp.asarray(tokens == a.pad_token))
         return packing._replace(places=jnp.take_along_axis(kept, places, axis=1))
@@ -295,7 +295,7 @@ class Transformer(Stack):
         tokens: Array,
         packing: Packing,
         keys: Keys,
-        scales: Probes,
+        scales: Observers,
         real: Array | None,
         real_tokens: RealTokens,
     ) -> tuple[Array, Auxiliary]:
@@ -312,10 +312,10 @@ class Transformer(Stack):
             encoding = self.encoder.context(source, source_segments, keys, scales, real)
             y, _, auxiliaries = self.encoder.run(embed(jnp.asarray(source), scales), encoding)
             mask = Mask(segments, source_segments)
-            context = context._replace(memory=axes.shared(y), memory_mask=mask)
+            context = context._replace(memory=axes.copy_to_tensor_axis(y), memory_mask=mask)
         if places is not None:
             places = local_places(jnp.asarray(places), tokens.shape[1])[0]
-        if a.ends_at_places:
+        if a.gathers_early:
             context, places = context._replace(places=places), None
         x = embed(local_columns(tokens), scales)
         if self.patch_embedding is not None:
@@ -324,7 +324,7 @@ class Transformer(Stack):
             embedded = self.patch_embedding(jnp.asarray(patches), scales)
             x = jnp.where(jnp.asarray(context.columns)[..., None] == 0, x, embedded)
         x, _, more = self.run(x, context, types=local_columns(types))
-        x = x if places is None else at_places(x, places)
+        x = x if places is None else gather_at(x, places)
         return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
 
 
@@ -338,7 +338,7 @@ def _local_targets(
     return targets, weights * (is_here if weights.ndim == 2 else is_here[..., None])
 
 
-def outline(
+def abstract_model(
     a: Architecture,
     policy: Policy | None = None,
     kernels: KernelConfig | None = None,

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from sunformer.ops import native
 from sunformer.ops.derivatives import barrier, differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
-from sunformer.ops.dtypes import floats, narrow, storage_name
+from sunformer.ops.dtypes import downcast, floats, storage_name
 from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
 
 
@@ -116,7 +116,7 @@ def _either_way(arrays: Arrays, how: _How) -> Arrays:
 
 
 def _forward(how: _How, arrays: Arrays) -> tuple[jax.Array, Arrays]:
-    saved = {name: narrow(x, how.stored) for name, x in arrays.items()}
+    saved = {name: downcast(x, how.stored) for name, x in arrays.items()}
     return _either_way(saved, how)["out"].astype(arrays["x"].dtype), saved
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from sunformer.ops import native
+from sunformer.ops.clip_and_skip import ClipAndSkip, with_clip_and_skip
 from sunformer.ops.dispatch import (
     NATIVE,
     XLA,
@@ -19,7 +20,6 @@ from sunformer.ops.dispatch import (
     delegate,
 )
 from sunformer.ops.sharding import is_on_one_device, vary_like
-from sunformer.ops.steering import Steerable, steerable
 from sunformer.trees import Function, Tree
 
 # XLA's fusion pass is slow on a call that overwrites thousands of arrays.
@@ -81,7 +81,7 @@ def fused_adamw(
         arrays = vary_like(arrays, arrays) if NATIVE in choice.backends else arrays
         return choice.run(lambda kernels, *x: kernels.forward(step, *x), *arrays)
 
-    return Steerable(lambda params: adam.init(optax.tree.cast(params, jnp.float32)), update)
+    return ClipAndSkip(lambda params: adam.init(optax.tree.cast(params, jnp.float32)), update)
 
 
 def _require_alike(gradient: jax.Array, moment: jax.Array, weight: jax.Array) -> None:
@@ -94,7 +94,7 @@ def _require_alike(gradient: jax.Array, moment: jax.Array, weight: jax.Array) ->
 
 def _steered(update: Function, step: _Step, *arrays: Tree) -> tuple[Tree, optax.OptState]:
     plain = optax.GradientTransformation(optax.init_empty_state, functools.partial(update, step))
-    return steerable(plain).update(*arrays, grad_scale=step.grad_scale, skip=step.skip)
+    return with_clip_and_skip(plain).update(*arrays, grad_scale=step.grad_scale, skip=step.skip)
 
 
 def _reference(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tree, optax.OptState]:

@@ -47,7 +47,7 @@ class KernelConfig:
         backend, tiles = self.backend_of("attention"), (self.query_tile, self.key_tile)
         return {"backend": backend, "fusion": self.attention_fusion, "tiles": tiles}
 
-    def for_products(self, op: str = "linear") -> dict[str, Any]:
+    def for_matmuls(self, op: str = "linear") -> dict[str, Any]:
         return {"backend": self.backend_of(op), "tiles": (self.product_rows, self.product_depth)}
 
     def check(self) -> None:

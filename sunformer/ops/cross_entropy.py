@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import cuda, int8, native, product
+from sunformer.ops import cuda, int8, matmul, native
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import (
     CUDA,
@@ -31,8 +31,8 @@ from sunformer.ops.dispatch import (
     delegate,
     for_dtypes,
 )
-from sunformer.ops.dtypes import floats, narrow, storage_name
-from sunformer.ops.product import Multiplier, Products
+from sunformer.ops.dtypes import downcast, floats, storage_name
+from sunformer.ops.matmul import Multiplier, Products
 from sunformer.ops.sharding import (
     Arrays,
     Given,
@@ -193,7 +193,7 @@ def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
     """Weighted `losses`, and `d_logits` in the products' dtype."""
     losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
     (d_logits,) = pull_back(jnp.ones_like(losses))
-    found = {"losses": losses, "d_logits": narrow(d_logits, loss.read_as(1, 2))}
+    found = {"losses": losses, "d_logits": downcast(d_logits, loss.read_as(1, 2))}
     return _without_targets(found, rows) if loss.spares_targets else found
 
 
@@ -258,7 +258,7 @@ def _over_chunks(
 def _on_xla(a: Arrays, loss: _Loss, both: bool) -> Arrays:
     # Chunks are cut from each device's own rows here too, or the rows would be gathered.
     softmax = functools.partial(_softmax_on_xla, loss)
-    kernel = functools.partial(_over_chunks, loss, both, product.on_xla, softmax)
+    kernel = functools.partial(_over_chunks, loss, both, matmul.on_xla, softmax)
     return call_per_row(kernel, a, _AXES)
 
 
@@ -268,7 +268,7 @@ def _on_native(a: Arrays, loss: _Loss, both: bool) -> Arrays:
         native.call, "SunformerSoftmaxLoss", aliases=in_place, without_target=loss.spares_targets
     )
     softmax = functools.partial(_softmax_kernel, handler, loss, both)
-    return _over_chunks(loss, both, product.on_native, softmax, a)
+    return _over_chunks(loss, both, matmul.on_native, softmax, a)
 
 
 def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
@@ -286,7 +286,7 @@ def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
         return _without_targets(found, rows) if both and loss.spares_targets else found
 
     padded = resized(a, classes + -classes % _GPU_CLASSES)
-    return resized(_over_chunks(loss, both, product.on_xla, softmax, padded), classes)
+    return resized(_over_chunks(loss, both, matmul.on_xla, softmax, padded), classes)
 
 
 XLA.register("linear_cross_entropy", Kernels(_on_xla))
@@ -295,18 +295,18 @@ CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
 
 
 def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
-    arrays = arrays | {"x": narrow(arrays["x"], loss.read_as(0, 2))}
+    arrays = arrays | {"x": downcast(arrays["x"], loss.read_as(0, 2))}
     if loss.spares_targets:
-        arrays["table"] = narrow(arrays["table"] - centre(arrays["table"]), loss.read_as(0, 1))
+        arrays["table"] = downcast(arrays["table"] - centre(arrays["table"]), loss.read_as(0, 1))
     elif loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
-        arrays["table"] = narrow(arrays["table"], "bfloat16")
+        arrays["table"] = downcast(arrays["table"], "bfloat16")
     plain = loss._replace(dtype="float32", formats=("float32",) * 3)
     softmax = functools.partial(_softmax_on_xla, plain)
     return loss.choice.run_per_row(
         lambda kernels, a: kernels.forward(a, loss, both),
         arrays | {"weights": jax.lax.stop_gradient(arrays["weights"])},
         _AXES,
-        reference=functools.partial(_over_chunks, plain, both, product.on_xla, softmax),
+        reference=functools.partial(_over_chunks, plain, both, matmul.on_xla, softmax),
     )
 
 

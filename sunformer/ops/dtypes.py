@@ -14,7 +14,7 @@ def dtype_of(name: str) -> jnp.dtype:
     return jnp.dtype(jnp.float8_e4m3fn if name == "float8_e4m3" else name)
 
 
-def narrow(x: ArrayLike, name: str) -> jax.Array:
+def downcast(x: ArrayLike, name: str) -> jax.Array:
     """`x.astype(name)`, in a form whose rounding the compiler cannot skip."""
     x = jnp.asarray(x)
     if x.dtype == dtype_of(name) or name == "float32":
@@ -35,7 +35,7 @@ def narrow_product(
         return out if addend is None else out + jnp.atleast_2d(addend).astype(out.dtype)
 
     def then_round(a: jax.Array, b: jax.Array) -> jax.Array:
-        return narrow(plus(product(a, b, preferred_element_type=jnp.float32)), name)
+        return downcast(plus(product(a, b, preferred_element_type=jnp.float32)), name)
 
     def in_one(a: jax.Array, b: jax.Array) -> jax.Array:
         """cuBLAS sums in float32, adds, and rounds as it writes. That saves a pass over memory."""

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from sunformer.ops.amax import reference as largest
 from sunformer.ops.derivatives import like
 from sunformer.ops.dtypes import narrow_product
-from sunformer.ops.largest import reference as largest
 
 
 class Quantized(NamedTuple):

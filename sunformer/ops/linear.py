@@ -10,24 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import float8, int8, product
+from sunformer.ops import float8, int8, matmul
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
-from sunformer.ops.dtypes import STORAGE, floats, narrow, storage_name
-from sunformer.ops.product import Multiplier, Products, Times
+from sunformer.ops.dtypes import STORAGE, downcast, floats, storage_name
+from sunformer.ops.matmul import Multiplier, Products, Times
 from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
 
-PRODUCT_FORMATS = (*product.FORMATS, "float8")
+PRODUCT_FORMATS = (*matmul.FORMATS, "float8")
 _AXES = {"x": "BK", "dx": "BK", "y": "BN", "dy": "BN", "kernel": "KN", "d_kernel": "KN"}
 _AXES |= {"bias": "N", "d_bias": "N"}
 # Groups are counted over all the rows, so the compiler must not split those.
 _GROUPED_AXES = {name: x.replace("B", "M") if "B" in x else f"G{x}" for name, x in _AXES.items()}
 _GROUPED_AXES |= {"groups": "G"}
 
-XLA.register("linear", Kernels(product.on_xla))
-NATIVE.register("linear", Kernels(product.on_native))
+XLA.register("linear", Kernels(matmul.on_xla))
+NATIVE.register("linear", Kernels(matmul.on_native))
 
 
 class _Form(NamedTuple):
@@ -52,7 +52,7 @@ class _Form(NamedTuple):
 
         def reference(a: Arrays) -> Arrays:
             def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> Times:
-                return product.on_xla(None, spec, b, "float32", sums, a.get("groups"))
+                return matmul.on_xla(None, spec, b, "float32", sums, a.get("groups"))
 
             return function(unrounded, a)
 
@@ -168,7 +168,7 @@ def _forward(
             return kernel if name == "kernel" else rounded(name, form.operands)
         return rounded(name, format or form.operands)
 
-    rounded = functools.cache(lambda name, dtype: narrow({"x": x, "kernel": kernel}[name], dtype))
+    rounded = functools.cache(lambda name, dtype: downcast({"x": x, "kernel": kernel}[name], dtype))
     formats, inputs = form.products, int(form.transposed)  # the kernel's axis of inputs
     a, b = operand("x", formats.forward, 1), operand("kernel", formats.forward, inputs)
     if (format := formats.forward or form.operands) == "float8":
@@ -188,7 +188,7 @@ def _backward(
 ) -> tuple[jax.Array | None, ...]:
     saved, has_bias = residuals[0], residuals[1] is not None
     groups = {"groups": saved["groups"]}
-    rounded = functools.cache(functools.partial(narrow, dy))
+    rounded = functools.cache(functools.partial(downcast, dy))
     of_input, of_weights = (format or form.backward for format in form.products[1:])
 
     def dy_for(format: str) -> jax.Array:

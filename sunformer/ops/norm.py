@@ -22,7 +22,7 @@ from sunformer.ops.dispatch import (
     delegate,
     for_dtypes,
 )
-from sunformer.ops.dtypes import floats, narrow, storage_name
+from sunformer.ops.dtypes import downcast, floats, storage_name
 from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_like
 from sunformer.trees import Tree
 
@@ -110,7 +110,7 @@ def _run(x: jax.Array, y: jax.Array | None, affine: Tree, norm: _Norm) -> Pair:
 def _xla_forward(a: Arrays, norm: _Norm) -> Arrays:
     total = a["x"] + a["y"] if "y" in a else None
     out = reference(a["x"] if total is None else total, a["gain"], norm.rms, norm.epsilon)
-    out = narrow(out + a["bias"][None] if "bias" in a else out, norm.out_dtype)
+    out = downcast(out + a["bias"][None] if "bias" in a else out, norm.out_dtype)
     return present({"out": out, "sum": total})
 
 
@@ -138,7 +138,7 @@ def _xla_backward(a: Arrays, norm: _Norm) -> Arrays:
     d_out = a["d_out"].astype(jnp.float32)
     dx, d_gain = jax.vjp(normalize, a["x"], a["gain"])[1](d_out)
     found = {"dx": dx + a.get("d_sum", 0), "d_affine": jnp.stack([d_gain, d_out.sum(0)])}
-    return found | ({"dy": narrow(found["dx"], norm.narrow_y)} if norm.narrow_y else {})
+    return found | ({"dy": downcast(found["dx"], norm.narrow_y)} if norm.narrow_y else {})
 
 
 def _kernel_backward(

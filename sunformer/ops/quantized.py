@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from sunformer.ops import int8, native, product
+from sunformer.ops import int8, matmul, native
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
 from sunformer.ops.sharding import as_rows
 from sunformer.ops.tiles import int8_tiles
@@ -52,11 +52,11 @@ def quantize(matrix: np.ndarray, format: str, balance: np.ndarray | None = None)
     values, scales = (_pack_natively if native.is_in_use() else _pack)(rows)
     extra = (None if x is None else jnp.asarray(x) for x in (mean, balance))
     w = Quantized(values, scales, None, *extra, rows.shape)  # type: ignore[arg-type, call-arg]
-    return in_4_bits(w) if format == "int4" else w
+    return to_int4(w) if format == "int4" else w
 
 
 def _pack_natively(rows: Array) -> tuple[Array, Array]:
-    packed, (width, is_offset) = product.pack_int8(rows, "NK", rotated=True), layout()
+    packed, (width, is_offset) = matmul.pack_int8(rows, "NK", rotated=True), layout()
     values = np.asarray(packed["words"]).view(np.uint8 if is_offset else np.int8)
     return jnp.asarray(values.reshape(len(values) // width, -1, width, 4)), packed["scales"]
 
@@ -73,7 +73,7 @@ def _blocks(x: Array) -> list[Array]:
 
 
 @jax.jit
-def in_4_bits(w: Quantized) -> Quantized:
+def to_int4(w: Quantized) -> Quantized:
     """Each group takes the step that leaves the least squared error."""
     ribbons, _, width, _ = w.values.shape
     groups = _signed(w.values).astype(jnp.float32).reshape(ribbons, -1, 8, 2, width, 4)
@@ -92,7 +92,7 @@ def in_4_bits(w: Quantized) -> Quantized:
 
 
 @jax.jit
-def in_8_bits(w: Quantized) -> Quantized:
+def to_int8(w: Quantized) -> Quantized:
     """The same numbers as a matrix in 4 bits, held as those in 8 are."""
     assert w.steps is not None
     values = _unpacked(w.values.swapaxes(1, 2), w.steps.swapaxes(1, 2)).swapaxes(1, 2)

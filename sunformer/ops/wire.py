@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from sunformer.ops import native
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
-from sunformer.ops.dtypes import narrow
+from sunformer.ops.dtypes import downcast
 from sunformer.ops.sharding import vary_like
 
 FORMATS = ("float32", "bfloat16", "int8")  # widest first
@@ -34,7 +34,7 @@ def message_bytes(count: int, format: str) -> int:
 def encode(values: jax.Array, format: str) -> jax.Array:
     """(..., C) to a message for each row. XLA's CPU widens a bfloat16, so that goes as bits."""
     if format != "int8":
-        return values if format == "float32" else _bits(narrow(values, format), jnp.uint16)
+        return values if format == "float32" else _bits(downcast(values, format), jnp.uint16)
     blocks = _run(choose("encode", "auto"), _in_blocks(values))
     return blocks.reshape(*values.shape[:-1], -1)
 

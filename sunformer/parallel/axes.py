@@ -24,18 +24,18 @@ def index(axis: str) -> jax.Array | int:
     return jax.lax.axis_index(axis) if size(axis) > 1 else 0
 
 
-def total(x: Tree, axes: tuple[str, ...]) -> Tree:
+def psum(x: Tree, axes: tuple[str, ...]) -> Tree:
     """`psum`, for values that need no gradient."""
     wide = tuple(axis for axis in axes if size(axis) > 1)
     return jax.lax.psum(x, wide) if wide else x
 
 
-def shared(x: jax.Array) -> jax.Array:
+def copy_to_tensor_axis(x: jax.Array) -> jax.Array:
     """Marks a value that the tensor axis' devices all have, and each uses for its own part."""
     return _shared(x.astype(jnp.float32)) if size(TENSOR) > 1 else x
 
 
-def joined(x: jax.Array) -> jax.Array:
+def reduce_from_tensor_axis(x: jax.Array) -> jax.Array:
     """The float32 sum of those devices' parts, which they then all go on with alike."""
     return _joined(x.astype(jnp.float32)) if size(TENSOR) > 1 else x
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from sunformer.errors import UserError
 from sunformer.ops import wire
-from sunformer.ops.dtypes import narrow
-from sunformer.parallel.lane import is_aside, keep
+from sunformer.ops.dtypes import downcast
+from sunformer.parallel.comm_stream import is_launching, keep
 from sunformer.parallel.timestamps import Phase, timestamp
 from sunformer.trees import Tree
 
@@ -196,7 +196,7 @@ class Ring:
             return [hop(*each, y, n) for each, y in zip(halves, held, strict=True)]
 
         held = [start(*each) for each in halves]
-        if not is_aside():  # where a loop's arrays could not be kept
+        if not is_launching():  # where a loop's arrays could not be kept
             return jax.lax.fori_loop(1, len(order), hops, held)
         for n in range(1, len(order)):
             held = hops(n, held)
@@ -235,7 +235,7 @@ class _Narrowed:
     collective: Collective
 
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
-        return self.collective.reduce_scatter(narrow(x, "bfloat16"), axis_name).astype(x.dtype)
+        return self.collective.reduce_scatter(downcast(x, "bfloat16"), axis_name).astype(x.dtype)
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
         return self.collective.all_gather(x, axis_name)

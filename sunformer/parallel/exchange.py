@@ -10,13 +10,13 @@ import optax
 
 from sunformer.errors import UserError
 from sunformer.ops import wire
-from sunformer.ops.dtypes import narrow
-from sunformer.parallel import collectives, lane
+from sunformer.ops.dtypes import downcast
+from sunformer.parallel import collectives, comm_stream
 from sunformer.parallel.buckets import Bucket, Transport, format_of, plan_buckets
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
 from sunformer.parallel.shards import from_rows, shard_of, shard_shape, to_rows
 from sunformer.parallel.timestamps import Phase, Timestamper, untimed
-from sunformer.precision.master import widen
+from sunformer.precision.master import upcast
 from sunformer.trees import Tree, by_name, map_named
 
 COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
@@ -72,9 +72,9 @@ class Exchange:
 
     def local_shards(self, tree: Tree) -> Tree:
         if self.collective is None:
-            return widen(tree)
+            return upcast(tree)
         count, index = jax.lax.axis_size(self.axis_name), jax.lax.axis_index(self.axis_name)
-        return jax.tree.map(lambda x: shard_of(x, index, count), widen(tree))
+        return jax.tree.map(lambda x: shard_of(x, index, count), upcast(tree))
 
     def reduce(self, grads: Tree) -> Tree:
         """This device's shards of the summed gradient, in float32."""
@@ -83,8 +83,8 @@ class Exchange:
             grads = map_named(self._for_psum, grads)
             # XLA copies every gradient for a sum over one device, which only the types may need.
             is_needed = count > 1 or collectives.checks_variance(self.axis_name)
-            return widen(jax.lax.psum(grads, self.axis_name) if is_needed else grads)
-        rows = {name: to_rows(x, count) for name, x in by_name(widen(grads)).items()}
+            return upcast(jax.lax.psum(grads, self.axis_name) if is_needed else grads)
+        rows = {name: to_rows(x, count) for name, x in by_name(upcast(grads)).items()}
         buckets, sums = self.buckets(grads, self.transport)[::-1], []
         for bucket in buckets:
             joined, sender = bucket.join(rows), collectives.sending(collective, bucket.format)
@@ -93,14 +93,14 @@ class Exchange:
             scatter = functools.partial(
                 collectives.reduce_scatter, sender, axis_name=self.axis_name
             )
-            sums.append(lane.aside(scatter, joined))
-        parts = map(Bucket.split, buckets, lane.rejoin(sums))
+            sums.append(comm_stream.launch(scatter, joined))
+        parts = map(Bucket.split, buckets, comm_stream.wait(sums))
         shards = {name: x for each in parts for name, x in each.items()}
         return map_named(lambda k, x: shards[k].reshape(shard_shape(x.shape, count)), grads)
 
     def _for_psum(self, name: str, gradient: jax.Array) -> jax.Array:
         if (format := format_of(self.transport, name, gradient.shape)) != "int8":
-            return narrow(gradient, format)
+            return downcast(gradient, format)
         if jax.lax.axis_size(self.axis_name) > 1:
             raise UserError(collectives.INT8_NEEDS)
         return gradient
@@ -122,13 +122,15 @@ class Exchange:
 
         def exchange(format: str, joined: jax.Array) -> jax.Array:
             rows = collectives.all_gather(collective, wire.encode(joined, format), self.axis_name)
-            return wire.decode(lane.keep(rows), format, len(joined))
+            return wire.decode(comm_stream.keep(rows), format, len(joined))
 
         flat = {name: x.ravel() for name, x in by_name(shards).items()}
         rows: dict[str, jax.Array] = {}
         for bucket in self.buckets(like, self.weight_transport):
-            gathered = lane.aside(functools.partial(exchange, bucket.format), bucket.join(flat))
-            rows |= bucket.split(lane.hand_back(gathered))
+            gathered = comm_stream.launch(
+                functools.partial(exchange, bucket.format), bucket.join(flat)
+            )
+            rows |= bucket.split(comm_stream.hand_back(gathered))
         return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
 
 
@@ -136,10 +138,10 @@ class Presharded(Exchange):
     """For weights that are kept as shards, and gathered where they are used."""
 
     def local_shards(self, tree: Tree) -> Tree:
-        return widen(tree)
+        return upcast(tree)
 
     def reduce(self, grads: Tree) -> Tree:
-        return widen(grads)
+        return upcast(grads)
 
     def gather(self, shards: Tree, like: Tree) -> Tree:
         return shards
@@ -149,7 +151,7 @@ class Presharded(Exchange):
         like = {name: jax.ShapeDtypeStruct(shape, jnp.float32)}
         gather = jax.custom_vjp(lambda x: Exchange.gather(self, x, like))
         gather.defvjp(lambda x: (gather(x), None), lambda _, g: (Exchange.reduce(self, g),))
-        return gather({name: widen(shard)})[name]
+        return gather({name: upcast(shard)})[name]
 
 
 def make_exchange(

@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.errors import UserError
+from sunformer.ops.clip_and_skip import with_clip_and_skip
 from sunformer.ops.sharding import vary_like
-from sunformer.ops.steering import steerable
-from sunformer.parallel import collectives, lane
+from sunformer.parallel import collectives, comm_stream
 from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.exchange import Exchange, make_exchange
@@ -24,8 +24,8 @@ from sunformer.parallel.shards import Shape
 from sunformer.parallel.strategies import Strategy, choose_strategy
 from sunformer.parallel.timestamps import Phase
 from sunformer.precision.markers import Scales
-from sunformer.precision.master import PolicyState, find_states, widen, with_policy
-from sunformer.precision.probes import reports_fault
+from sunformer.precision.master import PolicyState, find_states, upcast, with_policy
+from sunformer.precision.observers import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
 from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unstacked
 
@@ -90,7 +90,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
     def shard_state(self, mesh: Mesh, state: OptState, params: Params) -> RingState:
         """The reverse of `unshard_state`, for a mesh of any size."""
-        wanted = by_name(jax.eval_shape(lambda x: self._inner.init(widen(x)), params))
+        wanted = by_name(jax.eval_shape(lambda x: self._inner.init(upcast(x)), params))
         for (path, like), x in zip(wanted.items(), jax.tree.leaves(state), strict=True):
             if np.shape(x) != like.shape:
                 raise ValueError(f"the state has shape {np.shape(x)} at {path}, not {like.shape}")
@@ -164,14 +164,14 @@ def ring_sharded(
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be positive or None, got {max_grad_norm}")
     exchange = make_exchange(axis_name, collective, bucket_bytes, transport, weight_transport)
-    return through(exchange, inner, max_grad_norm)
+    return sharded_optimizer(exchange, inner, max_grad_norm)
 
 
-def through(
+def sharded_optimizer(
     exchange: Exchange, inner: optax.GradientTransformation, max_grad_norm: float | None
 ) -> RingOptimizer:
     """`ring_sharded`, for any exchange."""
-    axis_name, optimizer = exchange.axis_name, steerable(inner)
+    axis_name, optimizer = exchange.axis_name, with_clip_and_skip(inner)
 
     @functools.cache
     def plan(structure: jax.tree_util.PyTreeDef, shapes: tuple[Shape, ...], count: int) -> Strategy:
@@ -214,7 +214,7 @@ def through(
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
-            extra["stats"] = lane.aside(
+            extra["stats"] = comm_stream.launch(
                 lambda x: jax.lax.psum(x, exchange.every_axis), extra["stats"]
             )
             skip |= reports_fault(extra["stats"])

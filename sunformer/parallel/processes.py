@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sunformer.errors import UserError
-from sunformer.parallel.lane import start_with_spare_thread
+from sunformer.parallel.comm_stream import start_with_spare_thread
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.allocator import keep_larger_blocks
 from sunformer.perf.machine import follow_cpu_quota
@@ -101,7 +101,7 @@ def start(devices: int | None) -> None:
             f"{count} processes were started, but {jax.process_count()} joined; "
             "is mpi4py built for another MPI than mpirun's?"
         )
-    from_first(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
+    broadcast(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
 
 
 def _meeting(count: int) -> dict[str, Any]:
@@ -178,12 +178,12 @@ def _keep_gloo_on(address: str) -> None:
     )
 
 
-def is_first() -> bool:
+def is_rank_zero() -> bool:
     """Whether this is the process that logs and writes files."""
     return jax.process_index() == 0
 
 
-def from_first(value: Any) -> Any:
+def broadcast(value: Any) -> Any:
     """The first process's `value`, which JSON must be able to hold. The others wait for it."""
     if jax.process_count() == 1:
         return value

@@ -15,7 +15,7 @@ from sunformer.parallel.elementwise import is_elementwise, state_owners
 from sunformer.parallel.exchange import Exchange
 from sunformer.parallel.partitions import InVectors, Packed, Packing, Slices, balance
 from sunformer.parallel.shards import shard_shapes
-from sunformer.precision.master import widen
+from sunformer.precision.master import upcast
 from sunformer.trees import OptState, Params, Tree, by_name
 
 Inner: TypeAlias = optax.GradientTransformationExtraArgs
@@ -80,7 +80,7 @@ class ByTensors:
         return jax.eval_shape(lambda x: {self._name: self._row(x, 0)[None]}, self._like[0])
 
     def init(self, params: Params) -> Packed:
-        return self._on_each(functools.partial(self.state.shard, self.inner.init(widen(params))))
+        return self._on_each(functools.partial(self.state.shard, self.inner.init(upcast(params))))
 
     def reduce(self, grads: Params) -> Tree:
         rows = [self._row(grads, device) for device in range(self.state.count)]
@@ -95,7 +95,7 @@ class ByTensors:
         def on_device(device: int) -> tuple[Tree, Packed]:
             grads = self._weights.unpack(self._packed(shards[self._name][0]), device, no_grads)
             before = self.state.unpack(state, device, no_state)
-            updates, after = update(grads, before, widen(weights))
+            updates, after = update(grads, before, upcast(weights))
             return {self._name: self._row(updates, device)[None]}, self.state.shard(after, device)
 
         return self._on_each(on_device)

@@ -20,7 +20,7 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
 from sunformer.files import JsonObject, cache_folder, others_can_write, replacing, write_atomically
-from sunformer.perf.keys import digest
+from sunformer.perf.cache_keys import digest
 from sunformer.perf.machine import core_count, processor_features, processor_name
 
 FORMAT_VERSION = 1
@@ -107,7 +107,7 @@ def has_room(folder: Path, size: int = 0) -> bool:
     return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= size + _SPARE_BYTES
 
 
-def keep_compiled_programs() -> None:
+def enable_compilation_cache() -> None:
     """Turns on JAX's persistent cache, unless the user has given it a folder already.
 
     A full or read-only folder is only read.
@@ -143,7 +143,7 @@ def compile_for_this_rank(lowered: jax.stages.Lowered, devices: list[jax.Device]
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
     path = Path(folder, f"rank-{digest([program, places, machine, versions])}")
     trees = lowered.in_tree, lowered.out_tree
-    return kept(
+    return cached_executable(
         path,
         lowered.compile,
         dump=lambda compiled: serialize_executable.serialize(compiled)[0],
@@ -153,7 +153,7 @@ def compile_for_this_rank(lowered: jax.stages.Lowered, devices: list[jax.Device]
     )
 
 
-def kept(
+def cached_executable(
     path: Path,
     make: Callable[[], Compiled],
     dump: Callable[[Compiled], bytes],

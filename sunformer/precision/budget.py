@@ -11,11 +11,11 @@ import optax
 from sunformer.errors import UserError
 from sunformer.ops import int8
 from sunformer.precision import timing
+from sunformer.precision.error_observers import ErrorObserver, Reading, readings
 from sunformer.precision.formats import PRODUCTS
-from sunformer.precision.master import widen
-from sunformer.precision.meters import Meter, Reading, readings
+from sunformer.precision.master import upcast
+from sunformer.precision.observers import call_with_probes
 from sunformer.precision.policy import Policy, columns, is_product
-from sunformer.precision.probes import call_with_probes
 from sunformer.trees import Params, Tree
 
 BUDGET = 0.02
@@ -36,9 +36,9 @@ def measure_errors(
     layers: Iterable[str],
 ) -> dict[str, Reading]:
     """Runs `loss_fn(params, batch, meters)` forward and backward, with a meter on each product."""
-    meters = {layer: Meter.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)}
+    meters = {layer: ErrorObserver.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)}
     measure = jax.jit(jax.grad(functools.partial(call_with_probes, loss_fn)))
-    if not (each := [measure(meters, widen(params), batch) for batch in batches]):
+    if not (each := [measure(meters, upcast(params), batch) for batch in batches]):
         raise ValueError("batches is empty; calibration needs at least one")
     if not (found := readings(functools.reduce(optax.tree.add, each))):
         raise ValueError("the model passed no scales[path] to Format.linear")

@@ -15,9 +15,9 @@ from sunformer.errors import UserError
 from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.budget import BUDGET, fastest_within, measure_errors
 from sunformer.precision.formats import FLOAT8, Format
-from sunformer.precision.master import widen
+from sunformer.precision.master import upcast
+from sunformer.precision.observers import GLOBAL, RangeObserver, call_with_probes
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
-from sunformer.precision.probes import GLOBAL, Gauge, call_with_probes
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
 from sunformer.scalars import plain
 from sunformer.trees import Params, Tree, by_name
@@ -65,7 +65,7 @@ def measure_ranges(
     layers: Iterable[str],
 ) -> dict[str, Ranges]:
     """Runs `loss_fn(params, batch, gauges)` forward and backward, with a gauge per layer."""
-    gauges, params = {layer: Gauge.blank() for layer in layers}, widen(params)
+    gauges, params = {layer: RangeObserver.blank() for layer in layers}, upcast(params)
     measure = jax.jit(jax.grad(functools.partial(call_with_probes, loss_fn)))
     readings = [jax.device_get(measure(gauges, params, batch)) for batch in batches]
     if not readings:

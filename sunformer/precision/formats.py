@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from sunformer.ops import quantized, wire
-from sunformer.ops.dtypes import STORAGE, dtype_of, narrow
+from sunformer.ops.dtypes import STORAGE, downcast, dtype_of
 from sunformer.ops.linear import PRODUCT_FORMATS, linear
-from sunformer.ops.product import Products
+from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import vary_like
-from sunformer.precision.meters import Meter
-from sunformer.precision.probes import Gauge, Probe, Scale
+from sunformer.precision.error_observers import ErrorObserver
+from sunformer.precision.observers import Observer, RangeObserver, Scale
 
 FLOAT8 = ("float8_e4m3", "float8_e5m2")
 SHORT_RANGE = ("float16", *FLOAT8)  # gradients in these need scaling
@@ -103,7 +103,7 @@ class Format:
         return used | {name for name in self.products if name in STORAGE} == {"bfloat16"}
 
     def output(
-        self, y: jax.Array, scale: Probe | None = None, *, source: jax.Array | None = None
+        self, y: jax.Array, scale: Observer | None = None, *, source: jax.Array | None = None
     ) -> jax.Array:
         """Rounds a layer's output, and in the backward pass its gradient.
 
@@ -119,7 +119,7 @@ class Format:
         x: jax.Array,
         kernel: quantized.Weight,
         bias: jax.Array | None = None,
-        scale: Probe | None = None,
+        scale: Observer | None = None,
         *,
         wide_output: bool = False,
         **options: Any,
@@ -131,12 +131,12 @@ class Format:
         options["out_dtype"] = self._holding_gradients(result.activation_dtype)
         options["gradient_dtype"] = self._holding_gradients(self.compute)
         y = linear(x, kernel, bias, dtype=self.compute, products=self.products, **options)
-        if isinstance(scale, Meter):
+        if isinstance(scale, ErrorObserver):
             y = scale.watch_products(x, kernel, y, options.get("transposed", False), wide_output)
         return result._round(y, scale, x)
 
-    def _round(self, y: jax.Array, scale: Probe | None, source: jax.Array) -> jax.Array:
-        if y.dtype == jnp.bfloat16 and self.is_bfloat16 and not isinstance(scale, Gauge):
+    def _round(self, y: jax.Array, scale: Observer | None, source: jax.Array) -> jax.Array:
+        if y.dtype == jnp.bfloat16 and self.is_bfloat16 and not isinstance(scale, RangeObserver):
             return y
         if y.dtype != self._holding_gradients(self.activation_dtype):
             y = y.astype(jnp.float32)
@@ -144,7 +144,7 @@ class Format:
             return _round_both_ways(y, vary_like(Scale(scale.slots), y), self, y.dtype.name)
         if {self.activation_dtype, self.gradients} != {"float32"}:
             y = _round_both_ways(y, None, self, y.dtype.name)
-        return scale.watch(source, y) if isinstance(scale, Gauge) else y
+        return scale.watch(source, y) if isinstance(scale, RangeObserver) else y
 
     def _holding_gradients(self, dtype: str) -> str:
         """`dtype` if it can hold the rounded gradient too, and otherwise float32."""
@@ -153,7 +153,7 @@ class Format:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _round_both_ways(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
-    return narrow(y, format.activation_dtype).astype(jnp.float32)
+    return downcast(y, format.activation_dtype).astype(jnp.float32)
 
 
 def _round_gradient(
@@ -161,7 +161,7 @@ def _round_gradient(
 ) -> tuple[jax.Array, Scale | None]:
     limited_by = format.scaled_dtype
     report = scale.observe(g, dtype_of(limited_by)) if scale is not None and limited_by else None
-    return narrow(g, format.gradients).astype(y_dtype), report
+    return downcast(g, format.gradients).astype(y_dtype), report
 
 
 _round_both_ways.defvjp(

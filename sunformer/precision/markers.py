@@ -15,14 +15,14 @@ import optax
 from flax import linen, nnx
 from jax.custom_derivatives import SymbolicZero
 
-from sunformer.ops.dtypes import narrow
-from sunformer.ops.largest import largest
+from sunformer.ops.amax import amax
+from sunformer.ops.dtypes import downcast
 from sunformer.ops.sharding import vary_like
-from sunformer.precision.master import widen
-from sunformer.precision.probes import (
+from sunformer.precision.master import upcast
+from sunformer.precision.observers import (
     GLOBAL,
     MARKER_BINS,
-    Gauge,
+    RangeObserver,
     Scale,
     Slot,
     call_with_probes,
@@ -46,18 +46,18 @@ def _scale_gradient(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -
 
 
 def _scale_forward(scale: Scale, output: jax.Array, finite: jax.Array) -> tuple[jax.Array, _Saved]:
-    at_fault, like = finite & ~jnp.isfinite(largest(output)), jnp.zeros(0, output.dtype)
+    at_fault, like = finite & ~jnp.isfinite(amax(output)), jnp.zeros(0, output.dtype)
     return output.astype(jnp.float32), (scale.value, scale.marks, at_fault, like)
 
 
 def _scale_backward(saved: _Saved, g: jax.Array) -> tuple[Scale, jax.Array, None]:
     value, marks, at_fault, like = saved
-    peak, scaled = largest(g), g * value
+    peak, scaled = amax(g), g * value
     counts = range_counts(peak * value, _ASSUMED, MARKER_BINS).at[Slot.OVERFLOW].set(0)
     counts += count(Slot.INHERITED, ~jnp.isfinite(peak)) + count(Slot.FORWARD, at_fault)
     if like.dtype == jnp.float16:
         counts += flush_counts(scaled, like.dtype)
-    return Scale(counts, optax.tree.zeros_like(marks)), narrow(scaled, like.dtype.name), None
+    return Scale(counts, optax.tree.zeros_like(marks)), downcast(scaled, like.dtype.name), None
 
 
 _scale_gradient.defvjp(_scale_forward, _scale_backward)
@@ -70,7 +70,7 @@ def _unscale_gradients(scale: Scale, inputs: list[jax.Array]) -> list[jax.Array]
 
 
 def _unscale_backward(value: jax.Array, grads: list[jax.Array]) -> tuple[Scale, list[jax.Array]]:
-    peak = largest(*grads)
+    peak = amax(*grads)
     counts = range_counts(peak, _ASSUMED, MARKER_BINS).at[Slot.OVERFLOW].set(~jnp.isfinite(peak))
     # An overflow is reported and cleared, so that the branches below can still be measured.
     cleared = (jnp.where(jnp.isfinite(g), g.astype(jnp.float32) * (1 / value), 0) for g in grads)
@@ -83,7 +83,7 @@ _unscale_gradients.defvjp(
 
 
 def _is_probe(x: object) -> bool:
-    return isinstance(x, Scale | Gauge)
+    return isinstance(x, Scale | RangeObserver)
 
 
 def _is_float(x: object) -> bool:
@@ -139,7 +139,7 @@ def branch(function: Callable[_Args, Tree], scale: Scale | None) -> Callable[_Ar
 
     def marked(*args: _Args.args, **kwargs: _Args.kwargs) -> Tree:
         first = (x for x in jax.tree.leaves(args[:1], _is_probe) if _is_float(x))
-        finite = jnp.isfinite(largest(*first))
+        finite = jnp.isfinite(amax(*first))
 
         def leave(y: jax.Array) -> jax.Array:
             return _scale_gradient(*vary_like((scale, y, finite), (y, finite)))
@@ -238,7 +238,7 @@ def value_and_grad(
             return loss, value
 
         differentiate = jax.value_and_grad(marked, (0, 1), has_aux=True)
-        (loss, value), (grads, stats) = differentiate(widen(params), scales.slots)
+        (loss, value), (grads, stats) = differentiate(upcast(params), scales.slots)
         return value, grads, stats.at[0, Slot.FORWARD].add(~jnp.isfinite(loss))
 
     return run

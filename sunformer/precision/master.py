@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sunformer.ops.steering import Steerable, steerable
+from sunformer.ops.clip_and_skip import ClipAndSkip, with_clip_and_skip
 from sunformer.precision.policy import Policy, is_floating, layer_of, layers_of
 from sunformer.trees import Params, Tree, map_named
 
@@ -19,7 +19,7 @@ class PolicyState(NamedTuple):
     inner_state: optax.OptState
 
 
-def widen(tree: Tree) -> Tree:
+def upcast(tree: Tree) -> Tree:
     """A float32 view of the floating-point leaves."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_floating(x) else x, tree)
 
@@ -41,7 +41,7 @@ def master_weights(state: optax.OptState, params: Params) -> Params:
         return master
 
     masters = find_state(state, PolicyState).master
-    return widen(jax.tree.map(choose, masters, params, is_leaf=is_absent))
+    return upcast(jax.tree.map(choose, masters, params, is_leaf=is_absent))
 
 
 def find_states(state: optax.OptState, kind: type[_State]) -> list[_State]:
@@ -77,7 +77,7 @@ def with_policy(
         working copy to its master, so it makes up for any error in applying the last one.
     """
     rules = policy if isinstance(policy, Policy) else Policy.load(policy)
-    optimizer, extra_layers = steerable(inner), list(layers)
+    optimizer, extra_layers = with_clip_and_skip(inner), list(layers)
 
     def where_narrow(weights: Params) -> Params:
         def keep(name: str, x: jax.Array) -> jax.Array | None:
@@ -87,7 +87,7 @@ def with_policy(
 
     def init(params: Params) -> PolicyState:
         rules.resolve([*layers_of(params), *extra_layers])
-        wide = widen(params)
+        wide = upcast(params)
         return PolicyState(jax.tree.map(jnp.copy, where_narrow(wide)), optimizer.init(wide))
 
     def update(
@@ -96,7 +96,7 @@ def with_policy(
         if params is None:
             raise ValueError("with_policy needs the weights: call update(grads, state, params)")
         before = master_weights(state, params)
-        steps, inner_state = optimizer.update(widen(grads), state.inner_state, before, **extra)
+        steps, inner_state = optimizer.update(upcast(grads), state.inner_state, before, **extra)
         after = optax.apply_updates(before, steps)
         masters = where_narrow(after)
         skip = False if extra.get("skip") is None else extra["skip"]
@@ -104,8 +104,8 @@ def with_policy(
             lambda step, master, new, old: (
                 step if master is None else jnp.where(skip, 0, new - old)
             ),
-            *(steps, masters, widen(rules.cast(after)), widen(params)),
+            *(steps, masters, upcast(rules.cast(after)), upcast(params)),
         )
         return updates, PolicyState(masters, inner_state)
 
-    return Steerable(init, update)
+    return ClipAndSkip(init, update)

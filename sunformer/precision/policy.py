@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, without_repeats, write_atomically
 from sunformer.ops import int8
-from sunformer.ops.dtypes import STORAGE, narrow
+from sunformer.ops.dtypes import STORAGE, downcast
 from sunformer.precision.formats import CHOICES, PRODUCTS, Format
 from sunformer.scalars import plain
 from sunformer.trees import Params, by_name, map_named
@@ -144,7 +144,7 @@ class Policy:
         """The working copy of `params`: each floating-point leaf in its layer's weight format."""
 
         def cast(name: str, x: jax.Array) -> jax.Array:
-            return narrow(x, self.format(layer_of(name)).weights) if is_floating(x) else x
+            return downcast(x, self.format(layer_of(name)).weights) if is_floating(x) else x
 
         return map_named(cast, params)
 

@@ -10,13 +10,12 @@ import numpy as np
 import optax
 
 from sunformer.errors import UserError
-from sunformer.ops.largest import largest
-from sunformer.ops.steering import Steerable, steerable
+from sunformer.ops.amax import amax
+from sunformer.ops.clip_and_skip import ClipAndSkip, with_clip_and_skip
 from sunformer.precision.formats import SHORT_RANGE, Format
 from sunformer.precision.markers import Layout, Scales
-from sunformer.precision.master import find_state, find_states, widen
-from sunformer.precision.policy import Policy, is_product, rule_line
-from sunformer.precision.probes import (
+from sunformer.precision.master import find_state, find_states, upcast
+from sunformer.precision.observers import (
     BINS,
     GLOBAL,
     LAYER_BINS,
@@ -26,6 +25,7 @@ from sunformer.precision.probes import (
     Slot,
     reports_fault,
 )
+from sunformer.precision.policy import Policy, is_product, rule_line
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
 from sunformer.trees import OptState, Params, Tree
 
@@ -47,7 +47,7 @@ class LossScaleState(NamedTuple):
     skipped_in_a_row: jax.Array
 
 
-class LossScaling(Steerable):
+class LossScaling(ClipAndSkip):
     """An optax transformation that can also read its state, wherever that lies in a larger one."""
 
     layout: Layout
@@ -201,7 +201,7 @@ def with_loss_scaling(
       rule: moves the scales. The default is `HeadroomRule()`.
     """
     layout = _layout(mode, branches, policy)
-    names, optimizer = layout.names(), steerable(inner)
+    names, optimizer = layout.names(), with_clip_and_skip(inner)
     mover: ScalingRule = rule or HeadroomRule()
     dynamic = {"none": slice(0), "global": slice(1), "layer": slice(1, None)}[layout.mode]
     starts = policy.scales if policy else {}
@@ -259,7 +259,7 @@ def with_loss_scaling(
         stats = jnp.asarray(stats)
         forward = stats[:, Slot.FORWARD] > 0
         flagged = stats[:, Slot.OVERFLOW] > 0
-        finite = jnp.isfinite(largest(*jax.tree.leaves(grads))) if skip is None else ~skip
+        finite = jnp.isfinite(amax(*jax.tree.leaves(grads))) if skip is None else ~skip
         clean = finite & ~reports_fault(stats)
 
         # A branch is to blame only for what began inside it, in the backward pass.
@@ -275,7 +275,7 @@ def with_loss_scaling(
             measured = jax.tree.map(lambda x: x[1:], each)
 
         updates, inner_state = optimizer.update(
-            widen(grads), state.inner_state, params, skip=~clean, **extra
+            upcast(grads), state.inner_state, params, skip=~clean, **extra
         )
         return updates, LossScaleState(
             inner_state,

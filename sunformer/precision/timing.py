@@ -8,7 +8,7 @@ import numpy as np
 
 from sunformer.ops.linear import linear
 from sunformer.perf.timing import alternate
-from sunformer.precision.meters import Shape
+from sunformer.precision.error_observers import Shape
 
 _ROUNDS, _TURN_SECONDS = 5, 0.01
 

@@ -10,38 +10,42 @@ from sunformer.errors import UserError
 from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
-from sunformer.precision.probes import Probes
+from sunformer.precision.observers import Observers
 from sunformer.training.objectives import Metrics, summed_loss
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup
+from sunformer.training.state import TrainState
+from sunformer.training.trainer import Trainer
 from sunformer.trees import Tree
 
 MOST_SKIPPED = 25  # in a row: more than a scale needs to come down from any start
 
 
-def check_progress(setup: Setup, state: State, split: Split, step: int, metrics: Metrics) -> None:
+def check_progress(
+    trainer: Trainer, state: TrainState, split: Split, step: int, metrics: Metrics
+) -> None:
     skipped, forward = int(metrics["scaling"].skipped_in_a_row), not math.isfinite(metrics["loss"])
-    may_recover = not forward and setup.optimizer.scaling.mode != "none"  # as its scales come down
-    at_the_end = not may_recover and step == setup.config.train.steps and skipped >= step / 2
+    may_recover = (
+        not forward and trainer.optimizer.scaling.mode != "none"
+    )  # as its scales come down
+    at_the_end = not may_recover and step == trainer.config.train.steps and skipped >= step / 2
     if skipped < MOST_SKIPPED and not at_the_end:
         return
-    cause = setup.optimizer.scaling.explain(metrics["scaling"])
-    if forward and setup.parts.are_ours:
-        cause = _forward_fault(setup, state, split, step) or cause
-    elif not forward and setup.optimizer.scaling.mode == "none":
+    cause = trainer.optimizer.scaling.explain(metrics["scaling"])
+    if forward and trainer.parts.are_ours:
+        cause = _forward_fault(trainer, state, split, step) or cause
+    elif not forward and trainer.optimizer.scaling.mode == "none":
         cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"
     raise UserError(f"stopped at step {step}, after {skipped} skipped steps in a row: {cause}")
 
 
-def check_outcome(setup: Setup, losses: Sequence[float], val_loss: float) -> None:
+def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) -> None:
     """At the end of a run, from the training losses of its first and last steps, if known.
 
     A model that overfits also validates far worse than a guess, but its training loss has fallen
     or is low.
     """
-    a = setup.network.architecture  # a loss of a user's own has no level that is surely too high
+    a = trainer.network.architecture  # a loss of a user's own has no level that is surely too high
     guess = math.inf
-    if a and setup.parts.are_ours and a.task != "regression":  # nor has that of a regression
+    if a and trainer.parts.are_ours and a.task != "regression":  # nor has that of a regression
         guess = math.log(2 if a.task in OF_EACH_OUTPUT else len(a.labels) or a.vocab_size)
     first, last = losses or (math.inf, 0)
     if math.isfinite(val_loss) and (
@@ -55,16 +59,16 @@ def check_outcome(setup: Setup, losses: Sequence[float], val_loss: float) -> Non
     )
 
 
-def _forward_fault(setup: Setup, state: State, split: Split, step: int) -> str | None:
+def _forward_fault(trainer: Trainer, state: TrainState, split: Split, step: int) -> str | None:
     """Runs the step's examples again, one at a time, with a gauge on every layer."""
     note(Phase.EVALUATING)
-    seed = setup.config.train.seed
-    batches = (split.draw(seed, step - 1, range(row, row + 1)) for row in range(split.rows))
+    seed = trainer.config.train.seed
+    batches = (split.get_batch(seed, step - 1, range(row, row + 1)) for row in range(split.rows))
 
-    params, frozen = map(setup.placement.unshard_weights, (state.params, state.frozen))
+    params, frozen = map(trainer.placement.unshard_weights, (state.params, state.frozen))
 
-    def loss(params: Tree, batch: Batch, scales: Probes) -> jax.Array:
-        return summed_loss(setup.network.model(params, frozen), batch, scales)
+    def loss(params: Tree, batch: Batch, scales: Observers) -> jax.Array:
+        return summed_loss(trainer.network.model(params, frozen), batch, scales)
 
-    ranges = measure_ranges(loss, params, batches, setup.network.formats)
-    return explain_forward_fault(ranges, setup.network.formats)
+    ranges = measure_ranges(loss, params, batches, trainer.network.formats)
+    return explain_forward_fault(ranges, trainer.network.formats)

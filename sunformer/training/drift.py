@@ -13,9 +13,9 @@ from sunformer.models.layers import named_layers
 from sunformer.ops import int8
 from sunformer.parallel import axes
 from sunformer.parallel.axes import ALL
-from sunformer.precision.meters import Meter, readings
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup
+from sunformer.precision.error_observers import ErrorObserver, readings
+from sunformer.training.state import TrainState
+from sunformer.training.trainer import Trainer
 from sunformer.trees import Params
 
 Errors = dict[str, float]  # by layer: the largest among its int8 products
@@ -27,20 +27,22 @@ log = logging.getLogger("sunformer")
 class Drift:
     """Every process must call `measure`. It costs about a step on a few rows, once compiled."""
 
-    def __init__(self, setup: Setup, first: Errors) -> None:
+    def __init__(self, trainer: Trainer, first: Errors) -> None:
         """`first` is the run's first measurement, if an earlier attempt made it."""
-        self._setup, self._named, self.first = setup, set[str](), first
+        self._setup, self._named, self.first = trainer, set[str](), first
         self._meters = {
-            layer: Meter.of(*((x,) if x in int8.FORMATS else ("float32",) for x in format.products))
-            for layer, format in setup.network.formats.items()
+            layer: ErrorObserver.of(
+                *((x,) if x in int8.FORMATS else ("float32",) for x in format.products)
+            )
+            for layer, format in trainer.network.formats.items()
             if set(format.products) & set(int8.FORMATS)
         }
-        weights = setup.placement.specs.params
+        weights = trainer.placement.specs.params
         self._run = jax.jit(
-            setup.mapped(self._on_device, (weights, weights, setup.feed.specs), P())
+            trainer.mapped(self._on_device, (weights, weights, trainer.feed.specs), P())
         )
 
-    def measure(self, state: State, split: Split, step: int) -> Errors:
+    def measure(self, state: TrainState, split: Split, step: int) -> Errors:
         """On the batch of that step. Nothing, for a run without int8."""
         if not self._meters:
             return {}
@@ -55,20 +57,22 @@ class Drift:
         self._warn(errors, step)
         return errors
 
-    def _on_device(self, params: Params, frozen: Params, batch: AnyBatch) -> dict[str, Meter]:
-        setup = self._setup
-        rows = min(setup.feed.rows_at_once, -(-int8.BLOCK // setup.feed.length))
+    def _on_device(
+        self, params: Params, frozen: Params, batch: AnyBatch
+    ) -> dict[str, ErrorObserver]:
+        trainer = self._setup
+        rows = min(trainer.feed.rows_at_once, -(-int8.BLOCK // trainer.feed.length))
         batch = jax.tree.map(lambda x: x[:rows], batch)
 
-        def loss(meters: dict[str, Meter]) -> jax.Array:
-            local = setup.placement.local(params)
-            model = setup.network.on_device(setup.placement, local, frozen, batch)
-            counts = jnp.maximum(setup.objective.count(model, batch), 1)
+        def loss(meters: dict[str, ErrorObserver]) -> jax.Array:
+            local = trainer.placement.local(params)
+            model = trainer.network.on_device(trainer.placement, local, frozen, batch)
+            counts = jnp.maximum(trainer.objective.count(model, batch), 1)
             for _, layer in named_layers(model):  # a user's model or loss may pass nothing on
                 layer.probes = nnx.data(meters)
-            return setup.objective(model, batch, counts, None)[0]
+            return trainer.objective(model, batch, counts, None)[0]
 
-        return axes.total(jax.grad(loss)(self._meters), ALL)
+        return axes.psum(jax.grad(loss)(self._meters), ALL)
 
     def _warn(self, errors: Errors, step: int) -> None:
         def has_drifted(layer: str) -> bool:

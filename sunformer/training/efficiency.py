@@ -42,10 +42,10 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
             block["cross_attention/kv"] = work.source_tokens * a.width * 2 * key_width
             block["cross_attention/core"] = 2 * work.cross_pairs * inner
         flops |= {f"{stack}/{n}/{k}": 2 * x for n in range(layers) for k, x in block.items()}
-    if a.ends_at_places:
+    if a.gathers_early:
         last = [name for name in flops if name.startswith(f"blocks/{a.layers - 1}/mlp/")]
         flops |= {name: flops[name] * work.predictions / work.tokens for name in last}
-    if a.reads_pictures:
+    if a.reads_images:
         flops["patch_embedding"] = 2 * work.tokens * a.width * a.channels * a.patch_size**2
     if a.head_activation:
         flops["head/dense"] = 2 * work.predictions * a.width**2

@@ -21,38 +21,38 @@ from sunformer.models.block import Block
 from sunformer.ops import native
 from sunformer.ops.backends import KernelConfig
 from sunformer.parallel.axes import ALL, GROUP
-from sunformer.perf.keys import code_version, digest
+from sunformer.perf.cache_keys import code_version, digest
 from sunformer.perf.machine import processor_name
 from sunformer.plugins import load_plugin
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScaleStatistics
 from sunformer.training.jaxpr_digest import jaxpr_digest
-from sunformer.training.network import Network, module_network, set_mode, transformer_network
-from sunformer.training.setup import Setup
+from sunformer.training.model_def import ModelDef, module_def, set_mode, transformer_def
+from sunformer.training.trainer import Trainer
 from sunformer.training.update_rules import update_rule
 from sunformer.trees import Params, Tree, by_name, map_named
 
 Axes = Mapping[str, int]
 
 
-def fingerprint(setup: Setup, split: Split, earlier: JsonObject | None) -> JsonObject:
+def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> JsonObject:
     """Returns the `digests` of the user's parts by config group, and how they were `traced`.
 
     `earlier` is the fingerprint in the run's checkpoint. Where two differ in `software`, their
     digests may differ for that reason alone.
     """
-    config = setup.config
-    traced = earlier["traced"] if earlier else _how_to_trace(setup, split)
+    config = trainer.config
+    traced = earlier["traced"] if earlier else _how_to_trace(trainer, split)
     axes = dict.fromkeys(ALL, 1) | {GROUP: traced["devices"]}
     digests = {}
-    if callable(setup.parts.trainable):
-        digests["trainable"] = digest(sorted(setup.network.frozen))
-    if parts_of_the_loss(setup):
-        network = _network(setup, Policy(traced["preset"], traced["rules"]))
-        digests["loss"] = _of_loss(setup, network, _batch(split, traced["shapes"]), axes)
-    optimizer = _own_optimizer(setup)
+    if callable(trainer.parts.trainable):
+        digests["trainable"] = digest(sorted(trainer.network.frozen))
+    if parts_of_the_loss(trainer):
+        network = _network(trainer, Policy(traced["preset"], traced["rules"]))
+        digests["loss"] = _of_loss(trainer, network, _batch(split, traced["shapes"]), axes)
+    optimizer = _own_optimizer(trainer)
     if optimizer:
-        digests["optimizer"] = _of_optimizer(optimizer, setup.placement.shapes, axes)
+        digests["optimizer"] = _of_optimizer(optimizer, trainer.placement.shapes, axes)
     if config.precision.rule:
         digests[config.precision.rule] = _of_rule(config.precision.rule)
     collective = config.optimizer.collective
@@ -61,14 +61,14 @@ def fingerprint(setup: Setup, split: Split, earlier: JsonObject | None) -> JsonO
     return {"digests": digests, "traced": traced, "software": _software() if digests else None}
 
 
-def parts_of_the_loss(setup: Setup) -> list[str]:
+def parts_of_the_loss(trainer: Trainer) -> list[str]:
     """Names those parts of the user's that the loss and its gradient pass through."""
-    a = setup.network.architecture
+    a = trainer.network.architecture
     given = {
         "model": a is None,
         "block": a is not None and a.block,
-        "objective": setup.parts.objective,
-        "back end": setup.config.kernels.of_the_user(),
+        "objective": trainer.parts.objective,
+        "back end": trainer.config.kernels.of_the_user(),
     }
     return [name for name, is_given in given.items() if is_given]
 
@@ -81,15 +81,15 @@ def _software() -> str:
     return digest([*versions, code_version(), *hardware])
 
 
-def _how_to_trace(setup: Setup, split: Split) -> JsonObject:
+def _how_to_trace(trainer: Trainer, split: Split) -> JsonObject:
     """One device's micro-batch, since an objective or a back end may refuse any other."""
-    rows = setup.feed.rows_at_once
-    example = by_name(split.draw(0, 0, range(1)))
-    policy = setup.network.policy.to_json()
+    rows = trainer.feed.rows_at_once
+    example = by_name(split.get_batch(0, 0, range(1)))
+    policy = trainer.network.policy.to_json()
     return {
         "shapes": {name: [rows, *x.shape[1:]] for name, x in example.items()},
-        "devices": setup.feed.groups,
-        "ring": setup.placement.mesh.shape[GROUP],
+        "devices": trainer.feed.groups,
+        "ring": trainer.placement.mesh.shape[GROUP],
         "preset": policy["preset"],
         "rules": policy["rules"],
     }
@@ -101,24 +101,24 @@ def _batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
         shape = shapes.get(name, (rows, *x.shape[1:]))
         return jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(x.dtype))
 
-    return map_named(abstract, split.draw(0, 0, range(1)))
+    return map_named(abstract, split.get_batch(0, 0, range(1)))
 
 
-def _network(setup: Setup, policy: Policy) -> Network:
+def _network(trainer: Trainer, policy: Policy) -> ModelDef:
     """The run's model on XLA and the user's back ends, without the settings for speed."""
-    parts = setup.parts
-    kernels = setup.config.kernels.of_the_user() or KernelConfig()
+    parts = trainer.parts
+    kernels = trainer.config.kernels.of_the_user() or KernelConfig()
     if kernels.backend == "auto":
         kernels = dataclasses.replace(kernels, backend="xla")
     if isinstance(parts.model, nnx.Module):
-        network = module_network(parts.model, policy, kernels)
+        network = module_def(parts.model, policy, kernels)
     else:
-        a = dataclasses.replace(setup.network.transformer, remat=False)
-        network = transformer_network(a, policy, kernels, parts.block or Block)
-    return network.training(parts.trainable, setup.config.train.frozen)
+        a = dataclasses.replace(trainer.network.transformer, remat=False)
+        network = transformer_def(a, policy, kernels, parts.block or Block)
+    return network.training(parts.trainable, trainer.config.train.frozen)
 
 
-def _of_loss(setup: Setup, network: Network, batch: AnyBatch, axes: Axes) -> str:
+def _of_loss(trainer: Trainer, network: ModelDef, batch: AnyBatch, axes: Axes) -> str:
     def model_of(params: Params, frozen: Params, batch: AnyBatch, training: bool) -> nnx.Module:
         model = network.model(params, frozen)
         if network.architecture is None:
@@ -130,21 +130,21 @@ def _of_loss(setup: Setup, network: Network, batch: AnyBatch, axes: Axes) -> str
 
     def loss(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
         model = model_of(params, frozen, batch, True)
-        return setup.objective(model, batch, setup.objective.count(model, batch), None)
+        return trainer.objective(model, batch, trainer.objective.count(model, batch), None)
 
     def train_and_validate(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
         step = jax.value_and_grad(loss, has_aux=True, allow_int=True)(params, frozen, batch)
-        return step, setup.objective.score(model_of(params, frozen, batch, False), batch)
+        return step, trainer.objective.score(model_of(params, frozen, batch, False), batch)
 
     return jaxpr_digest(train_and_validate, *network.split(network.shapes), batch, axes=axes)
 
 
-def _own_optimizer(setup: Setup) -> optax.GradientTransformation | None:
+def _own_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
     """With the default schedule, if it takes one, since a resumed run may change its own."""
-    if setup.parts.optimizer is not None:
-        return setup.parts.optimizer
-    name = setup.config.optimizer.name
-    kernels = setup.config.kernels.of_the_user()
+    if trainer.parts.optimizer is not None:
+        return trainer.parts.optimizer
+    name = trainer.config.optimizer.name
+    kernels = trainer.config.kernels.of_the_user()
     on_own_backend = name == "adamw" and kernels and kernels.backend_of("adamw") != "auto"
     if ":" not in name and not on_own_backend:
         return None

@@ -14,8 +14,8 @@ from sunformer.perf.allocator import release_freed_memory
 from sunformer.perf.caches import compile_for_this_rank
 from sunformer.training.diagnosis import check_progress
 from sunformer.training.objectives import Metrics
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup
+from sunformer.training.state import TrainState
+from sunformer.training.trainer import Trainer
 from sunformer.trees import Tree
 
 Hook = Callable[[int, Metrics], None]  # is given each step's number and metrics
@@ -24,15 +24,17 @@ Hook = Callable[[int, Metrics], None]  # is given each step's number and metrics
 class Loop:
     """Advances `state` from `step`, and keeps compile time apart from the time of steps."""
 
-    def __init__(self, setup: Setup, dataset: Dataset, state: State, step: int = 0) -> None:
-        self.setup, self.dataset, self.seed = setup, dataset, setup.config.train.seed
+    def __init__(
+        self, trainer: Trainer, dataset: Dataset, state: TrainState, step: int = 0
+    ) -> None:
+        self.trainer, self.dataset, self.seed = trainer, dataset, trainer.config.train.seed
         self.state, self.step = state, step
         self.compile_seconds = self.step_seconds = 0.0
-        self.last = setup.config.train.steps  # a hook may bring it forward, at a pause
+        self.last = trainer.config.train.steps  # a hook may bring it forward, at a pause
         self.stopped = False
         self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
         self._compiled: Tree = None
-        self._catch_up: Callable[[State], State] = lambda state: state
+        self._catch_up: Callable[[TrainState], TrainState] = lambda state: state
 
     def run(
         self, hooks: Sequence[Hook], pauses: Sequence[int] = (), stop: Callable[[], bool] = bool
@@ -60,7 +62,7 @@ class Loop:
         note(Phase.TRAINING)
         while self.step < end and not self.stopped:
             self._note(Phase.INPUT)
-            inputs = next(batches), self.setup.feed.stop_flags(stop())
+            inputs = next(batches), self.trainer.feed.stop_flags(stop())
             self._note(Phase.COMPUTE)
             self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
@@ -74,7 +76,7 @@ class Loop:
 
     def _batches(self, end: int) -> Iterator[AnyBatch]:
         """For an accelerator, a thread makes and copies each while the step before it runs."""
-        feed, split, steps = self.setup.feed, self.dataset.train, range(self.step, end)
+        feed, split, steps = self.trainer.feed, self.dataset.train, range(self.step, end)
         if jax.default_backend() == "cpu":  # whose cores are busy with the step
             yield from (feed.batch(split, self.seed, step) for step in steps)
             return
@@ -89,17 +91,17 @@ class Loop:
                 yield batch
 
     def compiled(self) -> Tree:
-        """`Setup.step`, with each of its programs compiled."""
+        """`Trainer.step`, with each of its programs compiled."""
         if self._compiled is None:
             note(Phase.COMPILING)
             start = time.perf_counter()
-            inputs = self.setup.inputs(self.dataset.train, self.step)
+            inputs = self.trainer.inputs(self.dataset.train, self.step)
             with recording(self.attention_plans):
-                lowered = self.setup.step.lower(self.state, *inputs)
-            devices = list(self.setup.placement.mesh.devices.flat)
+                lowered = self.trainer.step.lower(self.state, *inputs)
+            devices = list(self.trainer.placement.mesh.devices.flat)
             self._compiled = jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)
             if self.state.pending is not None:  # now, since a pause later would look like a hang
-                lowered = self.setup.catch_up.lower(self.state)
+                lowered = self.trainer.catch_up.lower(self.state)
                 self._catch_up = compile_for_this_rank(lowered, devices)
             self.compile_seconds = time.perf_counter() - start
             release_freed_memory()
@@ -110,13 +112,13 @@ class Loop:
         self._note(Phase.DONE)
         self.step_seconds = time.perf_counter() - origin
         self.stopped |= bool(metrics.pop("stop"))
-        check_progress(self.setup, self.state, self.dataset.train, step, metrics)
+        check_progress(self.trainer, self.state, self.dataset.train, step, metrics)
         return step, metrics
 
     def _note(self, phase: Phase) -> None:
         """A step with no timestamps of its own is timed from the host."""
-        if not self.setup.timestamps:
+        if not self.trainer.timestamps:
             note(phase)
 
     def validate(self) -> Metrics:
-        return self.setup.evaluate(self.state, self.dataset.validation)
+        return self.trainer.evaluate(self.state, self.dataset.validation)

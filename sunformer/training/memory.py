@@ -7,7 +7,7 @@ import jax
 from sunformer.errors import UserError
 from sunformer.parallel.processes import Launch
 from sunformer.perf.machine import available_memory_bytes
-from sunformer.training.setup import Setup
+from sunformer.training.trainer import Trainer
 from sunformer.trees import Tree
 
 _SMALLER_STEP = (
@@ -15,13 +15,15 @@ _SMALLER_STEP = (
 )
 
 
-def check(setup: Setup, state: float, temporaries: float, sure_share: float = 1) -> None:
+def check(trainer: Trainer, state: float, temporaries: float, sure_share: float = 1) -> None:
     """From one device's bytes. Only `sure_share` of the temporaries can count against a run."""
-    own, on_cpu = setup.placement.mesh.local_devices, jax.default_backend() == "cpu"
+    own, on_cpu = trainer.placement.mesh.local_devices, jax.default_backend() == "cpu"
     processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
-    scaled = jax.eval_shape(setup.optimizer.scaling.init, setup.placement.shapes)
+    scaled = jax.eval_shape(trainer.optimizer.scaling.init, trainer.placement.shapes)
     # Frozen weights mostly stay with the pretrained model.
-    weights = setup.placement.shapes if setup.config.model.pretrained else setup.network.shapes
+    weights = (
+        trainer.placement.shapes if trainer.config.model.pretrained else trainer.network.shapes
+    )
     saved = weights, scaled.inner_state.inner_state
     host = available_memory_bytes()
     copy = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))  # for a checkpoint
@@ -45,12 +47,12 @@ def check(setup: Setup, state: float, temporaries: float, sure_share: float = 1)
         )
 
 
-def check_compiled(setup: Setup, step: Tree) -> None:
+def check_compiled(trainer: Trainer, step: Tree) -> None:
     """By the compiler's own figures, before the first step asks for the memory."""
     for program in jax.tree.leaves(step):
         if sizes := program.memory_analysis():
             grown = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-            check(setup, sizes.argument_size_in_bytes, sizes.temp_size_in_bytes + grown)
+            check(trainer, sizes.argument_size_in_bytes, sizes.temp_size_in_bytes + grown)
 
 
 def _size(count: float) -> str:

@@ -13,13 +13,13 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from sunformer.data.batches import AnyBatch, Batch, Examples, Rows, Split, row_keys
+from sunformer.data.images import ImageSplit
 from sunformer.data.packing import Packed
-from sunformer.data.pictures import Pictures
 from sunformer.errors import UserError
 from sunformer.models.transformer import Transformer
 from sunformer.parallel import axes
 from sunformer.parallel.axes import BATCH, SEQUENCE, TOKENS
-from sunformer.precision.probes import Probe, Probes
+from sunformer.precision.observers import Observer, Observers
 from sunformer.training.metrics import label_scores
 from sunformer.trees import Tree, by_name
 
@@ -56,7 +56,7 @@ class LossContext(NamedTuple):
 
     training: bool
     keys: jax.Array
-    scales: Mapping[str, Probe]
+    scales: Mapping[str, Observer]
 
     def gather(self, x: jax.Array) -> jax.Array:
         """Every device's rows of x, in the batch's order. Gradients go back to their own."""
@@ -73,7 +73,7 @@ class Objective(Protocol):
         """A vector of what the sums are over, with the loss's weight first."""
 
     def __call__(
-        self, model: Tree, batch: Tree, counts: jax.Array, scales: Probes
+        self, model: Tree, batch: Tree, counts: jax.Array, scales: Observers
     ) -> tuple[jax.Array, Metrics]:
         """These rows' share of what is minimised, and of each mean. `counts` are the step's."""
 
@@ -85,7 +85,7 @@ class Objective(Protocol):
 
 
 def _totals(sums: Metrics, weight: jax.Array) -> Tree:
-    return axes.total(sums, TOKENS), axes.total(weight, BATCH)
+    return axes.psum(sums, TOKENS), axes.psum(weight, BATCH)
 
 
 def _means(totals: list[Tree]) -> Metrics:
@@ -100,7 +100,7 @@ class Tokens:
         return jnp.array([batch.weights.sum(), *batch.real_tokens()])
 
     def __call__(
-        self, model: Transformer, batch: Batch, counts: jax.Array, scales: Probes
+        self, model: Transformer, batch: Batch, counts: jax.Array, scales: Observers
     ) -> tuple[jax.Array, Metrics]:
         keys = row_keys(batch)
         total, auxiliary = model.losses(*_arrays(batch), keys, batch.packing, scales, counts[1:])
@@ -122,12 +122,12 @@ class Labels(Tokens):
     labels: tuple[str, ...]
 
     def score(self, model: Transformer, batch: Batch) -> Tree:
-        logits = axes.total(model.local_logits(_arrays(batch)[0], batch.packing), (SEQUENCE,))
+        logits = axes.psum(model.local_logits(_arrays(batch)[0], batch.packing), (SEQUENCE,))
         return jax.lax.all_gather((logits, is_read(batch)), BATCH, tiled=True)
 
     def summary(self, scores: list[Tree], split: Split) -> Metrics:
         logits = np.concatenate([found[real] for found, real in scores])
-        if isinstance(split, Pictures):
+        if isinstance(split, ImageSplit):
             each = np.arange(len(logits))
             return label_scores("classification", logits, split.labels, self.labels, each)
         assert isinstance(split, Packed)
@@ -145,7 +145,7 @@ def _arrays(batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
     return jnp.asarray(batch.inputs), jnp.asarray(batch.targets), jnp.asarray(batch.weights)
 
 
-def summed_loss(model: Transformer, batch: Batch, scales: Probes = None) -> jax.Array:
+def summed_loss(model: Transformer, batch: Batch, scales: Observers = None) -> jax.Array:
     """The loss of a whole batch as training computes it, in float32."""
     keys, counts = row_keys(batch), jnp.array(batch.real_tokens())
     total, _ = model.losses(*_arrays(batch), keys, batch.packing, scales, counts)
@@ -168,7 +168,7 @@ class FromFunction:
         return self._sums(model, batch, None, training=True)[1][None]
 
     def __call__(
-        self, model: nnx.Module, batch: AnyBatch, counts: jax.Array, scales: Probes
+        self, model: nnx.Module, batch: AnyBatch, counts: jax.Array, scales: Observers
     ) -> tuple[jax.Array, Metrics]:
         sums, _ = self._sums(model, batch, scales, training=True)
         means = {name: x / counts[0] for name, x in sums.items()}
@@ -183,7 +183,7 @@ class FromFunction:
         return _means(scores)
 
     def _sums(
-        self, model: nnx.Module, batch: AnyBatch, scales: Probes, *, training: bool
+        self, model: nnx.Module, batch: AnyBatch, scales: Observers, *, training: bool
     ) -> tuple[Metrics, jax.Array]:
         context = LossContext(training, row_keys(batch), scales or {})
         before = by_name(nnx.state(model, _CONSTANT))

@@ -14,7 +14,7 @@ from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
 from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import Collective, Ring, TimedRing
 from sunformer.parallel.exchange import COLLECTIVES, Exchange, Presharded, make_exchange
-from sunformer.parallel.optimizer import RingOptimizer, through
+from sunformer.parallel.optimizer import RingOptimizer, sharded_optimizer
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import timestamp, untimed
 from sunformer.plugins import load_plugin
@@ -82,7 +82,7 @@ def make_optimizer(
         policy=policy,
         rule=rule,
     )
-    transformation = through(exchange, scaling, settings.max_grad_norm or None)
+    transformation = sharded_optimizer(exchange, scaling, settings.max_grad_norm or None)
     collective = collective_name(settings, layout.mesh.data or 1)
     return Optimizer(transformation, scaling, exchange, collective, schedule, known, masters)
 

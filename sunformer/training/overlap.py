@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import optax
 
 from sunformer.data.batches import AnyBatch
-from sunformer.parallel import axes, lane
+from sunformer.parallel import axes, comm_stream
 from sunformer.parallel.timestamps import Phase
 from sunformer.training.objectives import Metrics
-from sunformer.training.placement import Placement, State
+from sunformer.training.state import StateSharding, TrainState
 from sunformer.training.step import Step
 from sunformer.trees import unstacked
 
 
-def overlapped(step: Step, placement: Placement) -> Step:
+def overlapped(step: Step, placement: StateSharding) -> Step:
     timestamp = placement.optimizer.exchange.timestamp
 
-    def run(state: State, batch: AnyBatch, stop: jax.Array) -> tuple[State, Metrics]:
+    def run(state: TrainState, batch: AnyBatch, stop: jax.Array) -> tuple[TrainState, Metrics]:
         # The devices meet first, so that the wait for a late one is not taken for compute.
-        met = axes.total(timestamp(Phase.WAITING, jnp.zeros(())), axes.BATCH)
+        met = axes.psum(timestamp(Phase.WAITING, jnp.zeros(())), axes.BATCH)
         pending, _ = timestamp(Phase.COMPUTE, (state.pending, met))
-        with lane.opened():
+        with comm_stream.opened():
             state, metrics = step(catch_up(placement, state._replace(pending=pending)), batch, stop)
         return state._replace(pending=timestamp(Phase.DONE, state.pending)), metrics
 
@@ -32,7 +32,7 @@ def overlapped(step: Step, placement: Placement) -> Step:
 
 
 @jax.named_scope("optimizer")
-def catch_up(placement: Placement, state: State) -> State:
+def catch_up(placement: StateSharding, state: TrainState) -> TrainState:
     """Inside the mapped step: with the pending update applied, and zeros in its place."""
     if state.pending is None:
         return state

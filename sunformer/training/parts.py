@@ -15,8 +15,8 @@ from sunformer.models.block import Block
 from sunformer.plugins import load_plugin
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScalingRule
-from sunformer.training.labels import label
-from sunformer.training.network import Trainable
+from sunformer.training.descriptions import describe_part
+from sunformer.training.model_def import Trainable
 from sunformer.training.objectives import LossFunction
 
 # The config field that stands for each argument of `sunformer.train`.
@@ -31,7 +31,7 @@ FIELDS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
+class CustomParts:
     """None leaves a part to the config."""
 
     model: nnx.Module | Callable[..., nnx.Module] | None = None
@@ -56,7 +56,7 @@ def is_from_python(setting: object) -> bool:
     return isinstance(setting, str) and setting.startswith(FROM_PYTHON)
 
 
-def gather(config: Config, given: Parts) -> tuple[Config, Parts]:
+def gather(config: Config, given: CustomParts) -> tuple[Config, CustomParts]:
     """The config with a note of each given part, and the parts with those that it names."""
     if not (given.trainable is None or callable(given.trainable)):
         patterns = [given.trainable] if isinstance(given.trainable, str) else given.trainable
@@ -73,7 +73,7 @@ def gather(config: Config, given: Parts) -> tuple[Config, Parts]:
     for name, field in FIELDS.items():
         reference = operator.attrgetter(field)(config)
         if parts[name] is not None:
-            config = updated(config, {field: FROM_PYTHON + label(parts[name])})
+            config = updated(config, {field: FROM_PYTHON + describe_part(parts[name])})
         elif is_from_python(reference):
             raise UserError(
                 f"this run's {name} was given in Python; pass it to sunformer.train again, "
@@ -87,11 +87,11 @@ def gather(config: Config, given: Parts) -> tuple[Config, Parts]:
     if callable(parts["model"]) and not isinstance(parts["model"], nnx.Module):
         parts["model"] = parts["model"](rngs=nnx.Rngs(config.train.seed))
     parts |= {x: parts[x]() for x in ("data", "validation_data") if callable(parts[x])}
-    _refuse_conflicts(config, found := Parts(**parts))
+    _refuse_conflicts(config, found := CustomParts(**parts))
     return config, found
 
 
-def _refuse_conflicts(config: Config, parts: Parts) -> None:
+def _refuse_conflicts(config: Config, parts: CustomParts) -> None:
     if not isinstance(parts.model, nnx.Module | None):
         raise UserError(
             "the model must be an NNX module, or make one when it is called with `rngs=`; "

@@ -15,20 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.ops.held import Held, Int8Blocks, widened
+from sunformer.ops.frozen_weights import FrozenWeight, Int8Blocks, dequantize
 from sunformer.parallel.mesh import is_key, on_host
 from sunformer.parallel.shards import Shape
 from sunformer.precision.master import master_weights
 from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import scaling_state
-from sunformer.training.placement import Placement, State
+from sunformer.training.state import StateSharding, TrainState
 from sunformer.trees import OptState, Tree, by_name, map_named
 
 Arrays = dict[str, np.ndarray]
 
 
 def to_arrays(
-    placement: Placement, state: State, *, with_frozen: Collection[str] | None = None
+    placement: StateSharding, state: TrainState, *, with_frozen: Collection[str] | None = None
 ) -> Arrays:
     """Every process must call this. The arrays are copies, since the next step reuses the state.
 
@@ -46,11 +46,11 @@ def to_arrays(
     frozen = by_name(state.frozen, is_leaf=lambda x: isinstance(x, Int8Blocks))
     kept = {k: x for k, x in frozen.items() if with_frozen is None or k in with_frozen}
     with on_host():
-        wide = {k: widened(x) for k, x in placement.unshard_weights(kept).items()}
+        wide = {k: dequantize(x) for k, x in placement.unshard_weights(kept).items()}
     return _as_arrays(groups) | _as_arrays({"weights": wide})
 
 
-def _has_master(placement: Placement, working: np.ndarray | jax.Array) -> bool:
+def _has_master(placement: StateSharding, working: np.ndarray | jax.Array) -> bool:
     return working.dtype != np.float32 or placement.optimizer.keeps_masters
 
 
@@ -75,13 +75,13 @@ def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
 
 
 def from_arrays(
-    placement: Placement,
+    placement: StateSharding,
     policy: Policy,
     arrays: Arrays,
     *,
     keep_scales: bool = True,
-    held: Callable[[str, Tree], Held] = lambda _, x: x,
-) -> State:
+    held: Callable[[str, Tree], FrozenWeight] = lambda _, x: x,
+) -> TrainState:
     """The state on the mesh. Keep the scales only if they still mean the same."""
     require_weights(weights_in(arrays), placement.layout.shapes)
     weights, frozen = (group(arrays, "weights", x) for x in (placement.shapes, placement.frozen))

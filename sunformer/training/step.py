@@ -9,43 +9,43 @@ import jax.numpy as jnp
 import optax
 
 from sunformer.data.batches import AnyBatch
-from sunformer.parallel import axes, lane
+from sunformer.parallel import axes, comm_stream
 from sunformer.parallel.axes import BATCH, EXPERT, SEQUENCE, TENSOR, TOKENS
 from sunformer.parallel.optimizer import RingState
 from sunformer.precision.markers import value_and_grad
-from sunformer.precision.probes import Probes
+from sunformer.precision.observers import Observers
 from sunformer.precision.scaling import scaling_state
-from sunformer.training.network import Network
+from sunformer.training.model_def import ModelDef
 from sunformer.training.objectives import Metrics, Objective
-from sunformer.training.placement import Placement, State
+from sunformer.training.state import StateSharding, TrainState
 from sunformer.trees import Params, Tree, map_named
 
-Step = Callable[[State, AnyBatch, jax.Array], tuple[State, Metrics]]
+Step = Callable[[TrainState, AnyBatch, jax.Array], tuple[TrainState, Metrics]]
 
 
 class Stages(NamedTuple):
     """The step's three parts. Between two of them, the devices add up a few numbers."""
 
-    weigh: Callable[[State, AnyBatch], jax.Array]
-    gradients: Callable[[State, AnyBatch, jax.Array], tuple[Metrics, Params, jax.Array]]
-    update: Callable[[State, Metrics, Params, jax.Array], tuple[State, Metrics]]
+    weigh: Callable[[TrainState, AnyBatch], jax.Array]
+    gradients: Callable[[TrainState, AnyBatch, jax.Array], tuple[Metrics, Params, jax.Array]]
+    update: Callable[[TrainState, Metrics, Params, jax.Array], tuple[TrainState, Metrics]]
 
 
 def make_step(
-    network: Network,
+    network: ModelDef,
     objective: Objective,
-    placement: Placement,
+    placement: StateSharding,
     micro_batches: int = 1,
     wrap: Callable[[Stages], Stages] = lambda stages: stages,
 ) -> Step:
     """From a state, a batch and a wish to stop, which all devices learn, to the next state."""
 
-    def weigh(state: State, batch: AnyBatch) -> jax.Array:
+    def weigh(state: TrainState, batch: AnyBatch) -> jax.Array:
         params = placement.local(state.params)
         return objective.count(network.on_device(placement, params, state.frozen, batch), batch)
 
-    def gradients(state: State, batch: AnyBatch, counts: jax.Array) -> Tree:
-        def loss(params: Params, piece: AnyBatch, scales: Probes = None) -> Tree:
+    def gradients(state: TrainState, batch: AnyBatch, counts: jax.Array) -> Tree:
+        def loss(params: Params, piece: AnyBatch, scales: Observers = None) -> Tree:
             model = network.on_device(placement, params, state.frozen, piece)
             return objective(model, piece, jnp.where(counts > 0, counts, 1), scales)
 
@@ -58,37 +58,39 @@ def make_step(
         )
         return metrics, grads, stats
 
-    def update(state: State, metrics: Metrics, grads: Params, stats: jax.Array) -> Tree:
+    def update(state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array) -> Tree:
         state = apply_gradients(placement, state, grads, stats)
         return state, metrics | optimizer_metrics(state.optimizer)
 
     stages = wrap(Stages(weigh, gradients, update))
 
-    def step(state: State, batch: AnyBatch, stop: jax.Array) -> tuple[State, Metrics]:
+    def step(state: TrainState, batch: AnyBatch, stop: jax.Array) -> tuple[TrainState, Metrics]:
         totals = _total(jnp.append(stages.weigh(state, batch), stop), BATCH)  # in one message
         metrics, grads, stats = stages.gradients(state, batch, totals[:-1])
         state, metrics = stages.update(state, _total(metrics, TOKENS), grads, stats)
-        return state, metrics | {"stop": axes.total(totals[-1], (SEQUENCE, TENSOR))}
+        return state, metrics | {"stop": axes.psum(totals[-1], (SEQUENCE, TENSOR))}
 
     return step
 
 
 def _total(tree: Tree, over: tuple[str, ...]) -> Tree:
-    return lane.aside(lambda x: axes.total(x, over), tree)
+    return comm_stream.launch(lambda x: axes.psum(x, over), tree)
 
 
 def optimizer_metrics(ring: RingState) -> Metrics:
     return {"grad_norm": ring.grad_norm[0], "scaling": scaling_state(ring)}
 
 
-def summed_over_copies(placement: Placement, grads: Params) -> Params:
+def summed_over_copies(placement: StateSharding, grads: Params) -> Params:
     """Over the expert and sequence axes, where a weight is not cut along them."""
     along = placement.layout.replicated_along
-    return map_named(lambda name, x: axes.total(x, along(name, (EXPERT, SEQUENCE))), grads)
+    return map_named(lambda name, x: axes.psum(x, along(name, (EXPERT, SEQUENCE))), grads)
 
 
 @jax.named_scope("optimizer")
-def apply_gradients(placement: Placement, state: State, grads: Params, stats: jax.Array) -> State:
+def apply_gradients(
+    placement: StateSharding, state: TrainState, grads: Params, stats: jax.Array
+) -> TrainState:
     """`grads` are this device's part of a sum over all the devices."""
     params, layout = placement.local(state.params), placement.layout
     chex.assert_trees_all_equal_shapes(grads, params)  # or an update would broadcast
@@ -100,10 +102,12 @@ def apply_gradients(placement: Placement, state: State, grads: Params, stats: ja
         grad_scale=layout.mesh.data,  # since it averages over the data axis
     )
     if state.pending is not None:
-        return State(
+        return TrainState(
             state.params, optimizer, state.frozen, jax.tree.map(lambda x: x[None], updates)
         )
-    return State(placement.stacked(optax.apply_updates(params, updates)), optimizer, state.frozen)
+    return TrainState(
+        placement.stacked(optax.apply_updates(params, updates)), optimizer, state.frozen
+    )
 
 
 def accumulate(function: Callable[[AnyBatch], Tree], batch: AnyBatch, pieces: int) -> Tree:

@@ -1,7 +1,7 @@
 """Ties timestamps to the stages of a step, so that a slow device is told from those that wait."""
 
 from sunformer.parallel.timestamps import Phase, timestamp
-from sunformer.training.placement import State
+from sunformer.training.state import TrainState
 from sunformer.training.step import Stages
 from sunformer.trees import Tree
 
@@ -9,13 +9,13 @@ from sunformer.trees import Tree
 def with_timestamps(stages: Stages) -> Stages:
     """The sums between the stages take the wait for the slowest device out of the transfer."""
 
-    def weigh(state: State, *inputs: Tree) -> Tree:
+    def weigh(state: TrainState, *inputs: Tree) -> Tree:
         return timestamp(Phase.WAITING, stages.weigh(state, *inputs))
 
-    def gradients(state: State, *inputs: Tree) -> Tree:
+    def gradients(state: TrainState, *inputs: Tree) -> Tree:
         return timestamp(Phase.WAITING, stages.gradients(state, *timestamp(Phase.COMPUTE, inputs)))
 
-    def update(state: State, *inputs: Tree) -> Tree:
+    def update(state: TrainState, *inputs: Tree) -> Tree:
         state, metrics = stages.update(state, *timestamp(Phase.TRANSFER, inputs))
         return state._replace(params=timestamp(Phase.DONE, state.params)), metrics
 

@@ -7,23 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sunformer.config.boost import Choices
 from sunformer.models.transformer import Transformer
 from sunformer.ops import native
 from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
+from sunformer.training.boost import Choices
 from sunformer.training.overlap import catch_up
-from sunformer.training.placement import State
-from sunformer.training.setup import Setup, jit_step
+from sunformer.training.state import TrainState
 from sunformer.training.step import apply_gradients
+from sunformer.training.trainer import Trainer, jit_step
 from sunformer.trees import Tree
 
 Call = Callable[[], object]
 
 
 class Contest(NamedTuple):
-    candidates: Callable[[Setup], list[Choices]]  # besides the default
-    prepare: Callable[[Setup], Call]
+    candidates: Callable[[Trainer], list[Choices]]  # besides the default
+    prepare: Callable[[Trainer], Call]
 
 
 def _ready(function: Callable[..., Tree], *arguments: Tree) -> Call:
@@ -36,17 +36,17 @@ def _noise(*shape: int) -> jax.Array:
     return jnp.asarray(0.1 * np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
-def _both_ways(setup: Setup, part: Callable[[Transformer, Tree], Tree], *widths: int) -> Call:
+def _both_ways(trainer: Trainer, part: Callable[[Transformer, Tree], Tree], *widths: int) -> Call:
     """Forward and backward through part of the model, on inputs (rows, seq_len, width)."""
-    inputs = [_noise(setup.feed.rows_at_once, setup.feed.length, x) for x in widths]
-    one_block = setup.network.shapes | {"blocks": {0: setup.network.shapes["blocks"][0]}}
+    inputs = [_noise(trainer.feed.rows_at_once, trainer.feed.length, x) for x in widths]
+    one_block = trainer.network.shapes | {"blocks": {0: trainer.network.shapes["blocks"][0]}}
     one_block.pop("encoder", None)
 
     def run(weights: Tree, inputs: Tree) -> Tree:
         def forward(weights: Tree, inputs: Tree) -> Tree:
-            blocks = dict.fromkeys(setup.network.shapes["blocks"], weights["blocks"][0])
+            blocks = dict.fromkeys(trainer.network.shapes["blocks"], weights["blocks"][0])
             return part(
-                setup.network.model(setup.network.shapes | weights | {"blocks": blocks}), inputs
+                trainer.network.model(trainer.network.shapes | weights | {"blocks": blocks}), inputs
             )
 
         outputs, pull_back = jax.vjp(forward, weights, inputs)
@@ -56,11 +56,11 @@ def _both_ways(setup: Setup, part: Callable[[Transformer, Tree], Tree], *widths:
     return _ready(run, weights, inputs)
 
 
-def _attention_candidates(setup: Setup) -> list[Choices]:
-    plan, length = setup.attention_plan, setup.feed.length
+def _attention_candidates(trainer: Trainer) -> list[Choices]:
+    plan, length = trainer.attention_plan, trainer.feed.length
     if plan.backend not in ("xla", "native"):
         return []
-    unfused = plan.backend == "xla" and length <= 1024 and setup.config.mesh.sequence == 1
+    unfused = plan.backend == "xla" and length <= 1024 and trainer.config.mesh.sequence == 1
     fusions = ["coarse", *["none"] * unfused]
     tiles = ((64, 64), (128, 128), (256, 256), (128, 512), (512, 512), (512, 1024))
     return [{"kernels.attention_fusion": x} for x in fusions if x != plan.fusion] + [
@@ -70,22 +70,24 @@ def _attention_candidates(setup: Setup) -> list[Choices]:
     ]
 
 
-def _attention(setup: Setup) -> Call:
-    a = setup.network.transformer
+def _attention(trainer: Trainer) -> Call:
+    a = trainer.network.transformer
 
     def attend(model: Transformer, inputs: Tree) -> Tree:
         q, k, v = (x.reshape(*x.shape[:2], -1, a.head_size) for x in inputs)
         dropout = {"dropout_rate": a.dropout, "dropout_key": jax.random.key(0)}
         return model.blocks[0].attention.core(q, k, v, None, causal=a.causal, **dropout)
 
-    return _both_ways(setup, attend, *(x * a.head_size for x in (a.heads, a.kv_heads, a.kv_heads)))
+    return _both_ways(
+        trainer, attend, *(x * a.head_size for x in (a.heads, a.kv_heads, a.kv_heads))
+    )
 
 
-def _product_candidates(setup: Setup) -> list[Choices]:
-    backend = setup.config.kernels.for_products()["backend"]
+def _product_candidates(trainer: Trainer) -> list[Choices]:
+    backend = trainer.config.kernels.for_matmuls()["backend"]
     if (
-        setup.network.transformer.experts
-        or setup.network.transformer.block
+        trainer.network.transformer.experts
+        or trainer.network.transformer.block
         or backend == "xla"
         or jax.default_backend() != "cpu"
         or not native.library()
@@ -95,64 +97,64 @@ def _product_candidates(setup: Setup) -> list[Choices]:
     sized: list[Choices] = [
         {"kernels.product_rows": rows, "kernels.product_depth": depth} for rows, depth in tiles
     ]
-    if setup.config.kernels.product_rows or setup.config.kernels.product_depth:
+    if trainer.config.kernels.product_rows or trainer.config.kernels.product_depth:
         return [
             {field: size} for field, size in sorted({x for each in sized for x in each.items()})
         ]
     return sized + ([{"kernels.product_backend": "xla"}] if backend == "auto" else [])
 
 
-def _products(setup: Setup) -> Call:
+def _products(trainer: Trainer) -> Call:
     def project(model: Transformer, inputs: Tree) -> Tree:
         block, (x, heads) = model.blocks[0], inputs
         mlp = block.mlp.out(block.mlp.hidden(x))
         return block.attention.qkv(x), block.attention.out(heads), mlp
 
-    a = setup.network.transformer
-    return _both_ways(setup, project, a.width, a.heads * a.head_size)
+    a = trainer.network.transformer
+    return _both_ways(trainer, project, a.width, a.heads * a.head_size)
 
 
-def _chunk_candidates(setup: Setup) -> list[Choices]:
+def _chunk_candidates(trainer: Trainer) -> list[Choices]:
     tokens, usual = (
-        setup.feed.rows_at_once * setup.feed.length,
-        default_chunk(setup.network.transformer.vocab_size),
+        trainer.feed.rows_at_once * trainer.feed.length,
+        default_chunk(trainer.network.transformer.vocab_size),
     )
     sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != usual)
     return [{"kernels.loss_chunk": size} for size in sizes]
 
 
-def _loss(setup: Setup) -> Call:
+def _loss(trainer: Trainer) -> Call:
     def loss(model: Transformer, inputs: Tree) -> Tree:
         (x,), table = inputs, model.token_embedding.table[...]
         return model.head.loss(x, table, jnp.zeros(x.shape[:2], int), jnp.ones(x.shape[:2]))
 
-    return _both_ways(setup, loss, setup.network.transformer.width)
+    return _both_ways(trainer, loss, trainer.network.transformer.width)
 
 
-def _bucket_candidates(setup: Setup) -> list[Choices]:
-    if setup.optimizer.collective == "replicated" or setup.placement.offload:
+def _bucket_candidates(trainer: Trainer) -> list[Choices]:
+    if trainer.optimizer.collective == "replicated" or trainer.placement.offload:
         return []
     return [{"optimizer.bucket_bytes": size} for size in (1 << 15, 1 << 19, 1 << 21, 1 << 24)]
 
 
-def optimizer_step(setup: Setup) -> jax.stages.Wrapped:
+def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
     """The optimizer and its communication, from a state and gradients to the next state."""
 
-    def update(state: State, grads: Tree) -> tuple[State, None]:
+    def update(state: TrainState, grads: Tree) -> tuple[TrainState, None]:
         stats = jnp.asarray(blank_stats(state.optimizer))
-        state = apply_gradients(setup.placement, state, setup.placement.local(grads), stats)
-        return catch_up(setup.placement, state), None
+        state = apply_gradients(trainer.placement, state, trainer.placement.local(grads), stats)
+        return catch_up(trainer.placement, state), None
 
-    specs = setup.placement.specs
-    step = setup.mapped(update, (specs, specs.params), (specs, None))
+    specs = trainer.placement.specs
+    step = trainer.mapped(update, (specs, specs.params), (specs, None))
     return jit_step(step)
 
 
-def optimizer_call(setup: Setup) -> Call:
-    grads = setup.placement.shard_weights(
-        jax.tree.map(lambda x: _noise(*x.shape), setup.placement.shapes)
+def optimizer_call(trainer: Trainer) -> Call:
+    grads = trainer.placement.shard_weights(
+        jax.tree.map(lambda x: _noise(*x.shape), trainer.placement.shapes)
     )
-    step, held = optimizer_step(setup), [setup.init()]
+    step, held = optimizer_step(trainer), [trainer.init()]
 
     def call() -> None:
         held.append(jax.block_until_ready(step(held.pop(), grads)[0]))

@@ -19,12 +19,14 @@ Instruction = tuple[str, str]  # its program, and its name there
 
 def record(loop: Loop, folder: Path) -> dict[str, float]:
     """Traces steps on a copy of the state. Returns seconds per step, by scope, largest first."""
-    state = jax.device_put(loop.state, loop.setup.placement.shardings(loop.state), may_alias=False)
-    inputs = loop.setup.inputs(loop.dataset.train, loop.step)
+    state = jax.device_put(
+        loop.state, loop.trainer.placement.shardings(loop.state), may_alias=False
+    )
+    inputs = loop.trainer.inputs(loop.dataset.train, loop.step)
     compiled = loop.compiled()
     if cuda.gpu():  # inside a CUDA graph, a kernel's event does not say what it is for
         plain: dict[str, str | bool] = {"xla_gpu_enable_command_buffer": ""}
-        compiled = loop.setup.step.lower(state, *inputs).compile(plain)
+        compiled = loop.trainer.step.lower(state, *inputs).compile(plain)
     state, _ = jax.block_until_ready(compiled(state, *inputs))
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
@@ -34,7 +36,9 @@ def record(loop: Loop, folder: Path) -> dict[str, float]:
                 state, _ = jax.block_until_ready(compiled(state, *inputs))
 
     programs = [x.as_text() or "" for x in jax.tree.leaves(compiled)]
-    scopes = {k: x for hlo in programs for k, x in _scopes(hlo, loop.setup.network.formats).items()}
+    scopes = {
+        k: x for hlo in programs for k, x in _scopes(hlo, loop.trainer.network.formats).items()
+    }
     trace = jax.profiler.ProfileData.from_file(str(max(folder.rglob("*.xplane.pb"))))
     shares = _share_time(_spans(trace, scopes))
     return {name: nanoseconds / 1e9 / _STEPS for name, nanoseconds in shares.most_common()}

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import jax
 
-from sunformer.config import boost
-from sunformer.config.boost import Choices
 from sunformer.config.fields import Config, check
 from sunformer.config.files import updated
 from sunformer.ops import native
@@ -16,7 +14,9 @@ from sunformer.perf.caches import TuningEntry
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import alternate
 from sunformer.precision.policy import columns
-from sunformer.training.setup import Setup
+from sunformer.training import boost
+from sunformer.training.boost import Choices
+from sunformer.training.trainer import Trainer
 from sunformer.tuning.candidates import CONTESTS, Contest
 
 _ROUNDS = 5
@@ -30,30 +30,30 @@ class Tuned(NamedTuple):
     cache: str
 
 
-def choose(setup: Setup) -> Choices:
+def choose(trainer: Trainer) -> Choices:
     """The cached winners for the open settings. O3 finds them if need be, and O0 takes none."""
-    if setup.config.boost == "O0" or not setup.network.architecture:
+    if trainer.config.boost == "O0" or not trainer.network.architecture:
         return {}
-    cached = processes.from_first(_entry(setup).read(_check))
-    if cached is None and setup.config.boost == "O3":
-        return tune(setup).choices
+    cached = processes.broadcast(_entry(trainer).read(_check))
+    if cached is None and trainer.config.boost == "O3":
+        return tune(trainer).choices
     return cached or {}
 
 
-def tune(setup: Setup) -> Tuned:
+def tune(trainer: Trainer) -> Tuned:
     """Every process must call this. The first one's timings decide."""
     milliseconds = {}
     choices: Choices = {}
     for name, contest in CONTESTS.items():
-        winner, milliseconds[name] = _hold(name, contest, setup)
-        choices |= processes.from_first(winner)
-    entry = _entry(setup)
-    if processes.is_first():
+        winner, milliseconds[name] = _hold(name, contest, trainer)
+        choices |= processes.broadcast(winner)
+    entry = _entry(trainer)
+    if processes.is_rank_zero():
         entry.write(choices)
     return Tuned(choices, milliseconds, str(entry.path))
 
 
-def _hold(name: str, contest: Contest, default: Setup) -> tuple[Choices, dict[str, float]]:
+def _hold(name: str, contest: Contest, default: Trainer) -> tuple[Choices, dict[str, float]]:
     candidates = {
         ", ".join(f"{field.rpartition('.')[2]}={value}" for field, value in each.items()): each
         for each in contest.candidates(default)
@@ -76,17 +76,17 @@ def _hold(name: str, contest: Contest, default: Setup) -> tuple[Choices, dict[st
     return candidates[best], {label: 1e3 * x.seconds for label, x in timings.items()}
 
 
-def _entry(setup: Setup) -> TuningEntry:
-    config = setup.config
+def _entry(trainer: Trainer) -> TuningEntry:
+    config = trainer.config
     return TuningEntry(
         {
             "device": jax.local_devices()[0].device_kind,
             "cores": core_count(),
             "instruction_set": native.library() and native.instruction_set(),
-            "model": dataclasses.asdict(setup.network.transformer),
-            "shape": [setup.feed.rows_at_once, setup.feed.length],
-            "mesh": [jax.process_count(), *setup.placement.mesh.devices.shape],
-            "policy": setup.network.policy.to_json() | {"scales": {}},
+            "model": dataclasses.asdict(trainer.network.transformer),
+            "shape": [trainer.feed.rows_at_once, trainer.feed.length],
+            "mesh": [jax.process_count(), *trainer.placement.mesh.devices.shape],
+            "policy": trainer.network.policy.to_json() | {"scales": {}},
             "kernels": dataclasses.asdict(config.kernels),
             "collective": config.optimizer.collective,
         }

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 
 from sunformer.analysis.comparison import differing
 from sunformer.analysis.plots import curves_figure
+from sunformer.checkpoints.provenance import FILE, record_start
+from sunformer.checkpoints.workdir import read_settings, write_json
 from sunformer.cluster.detector import Fault, Kind
 from sunformer.cluster.links import Links
 from sunformer.cluster.planning import plan
 from sunformer.cluster.records import Attempt, Status, Step
 from sunformer.config.files import flatten
 from sunformer.jobs.train import train
-from sunformer.store.provenance import FILE, record_start
-from sunformer.store.workdir import read_settings, write_json
 
 STORED = Path(__file__).parents[1] / "training/stored"
 HOSTILE = "<img src=x onerror=alert(1)>{{7*7}}$\\x$"

@@ -14,7 +14,7 @@ import pytest
 from pyarrow import parquet
 
 import sunformer
-from sunformer.infer.stored import StoredModel, Usage
+from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Packing
@@ -111,7 +111,7 @@ numpy.save("logits", program.call(weights, tokens, numpy.int32([[1, 1, 0]]), tok
 def predict(command, tmp_path, monkeypatch):
     """`sunformer predict` on a file, by a model that repeats each text. Returns what it writes."""
     a = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=256))
-    model = SimpleNamespace(stored=StoredModel("m", a, dict, None, {}, Usage()), architecture=a)
+    model = SimpleNamespace(stored=ModelSource("m", a, dict, None, {}, Usage()), architecture=a)
     monkeypatch.setattr("sunformer.jobs.inputs.load_model", lambda *_, **__: model)
     monkeypatch.setattr(
         "sunformer.jobs.predict.predictions",

@@ -15,14 +15,14 @@ import numpy as np
 import psutil
 import pytest
 
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.planning import Plan
 from sunformer.cluster.records import attempts, read_events
 from sunformer.cluster.supervisor import run_once
 from sunformer.config.files import to_json
 from sunformer.jobs.train import train
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
 from tests.training.test_run import without_times
 
 pytestmark = pytest.mark.processes

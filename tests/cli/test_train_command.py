@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from sunformer.checkpoints.workdir import claim, read_metrics, write_json
 from sunformer.cli import main as cli
 from sunformer.config.files import to_json
 from sunformer.ops import native
-from sunformer.store.workdir import claim, read_metrics, write_json
 
 
 def python(*arguments, cwd=None):

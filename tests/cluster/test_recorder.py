@@ -12,7 +12,7 @@ from sunformer.errors import UserError
 from sunformer.jobs.train import train
 from sunformer.parallel import timestamps
 from sunformer.parallel.timestamps import Phase
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 STEP = [Phase.WAITING, Phase.COMPUTE, Phase.WAITING, Phase.TRANSFER] * 2
 STEP[-2:] = Phase.TRANSFER, Phase.DONE
@@ -45,8 +45,8 @@ def test_each_device_passes_the_marks_in_order_and_no_bit_changes(
     tokens = Windows(np.arange(200), 8, 16)
     with timestamps.listening() as take:
         for timed in (False, True):
-            setup, start = make_setup(config, timestamps=timed), timestamps.clock()
-            results.append(jax.device_get(setup.step(setup.init(), *setup.inputs(tokens, 0))))
+            trainer, start = make_trainer(config, timestamps=timed), timestamps.clock()
+            results.append(jax.device_get(trainer.step(trainer.init(), *trainer.inputs(tokens, 0))))
         stream = list(take())
     for device in (0, 1):
         assert [phase for _, phase, place in stream if place == device] == STEP
@@ -55,8 +55,8 @@ def test_each_device_passes_the_marks_in_order_and_no_bit_changes(
 
 
 def test_one_process_records_each_step_and_its_slow_input(small_config, tmp_path, monkeypatch):
-    draw = Windows.draw
-    monkeypatch.setattr(Windows, "draw", lambda *x: time.sleep(0.02) or draw(*x))
+    draw = Windows.get_batch
+    monkeypatch.setattr(Windows, "get_batch", lambda *x: time.sleep(0.02) or draw(*x))
     train(small_config(checkpoint__every=4), tmp_path / "run")
     (attempt,) = attempts(tmp_path / "run")
     steps, _ = attempt.steps(0)

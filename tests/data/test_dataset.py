@@ -26,7 +26,7 @@ def test_tokenizers_lose_nothing_and_keep_their_ids_when_exported(kind, text, ma
     assert tokenizer.decode(tokens) == text
     exported = HubTokenizer(tokenizer.files())
     assert (exported.encode(text).tolist(), exported.decode(tokens)) == (tokens, text)
-    assert (exported.marks, exported.prefix) == (tokenizer.marks, tokenizer.prefix)
+    assert (exported.special_ids, exported.prefix) == (tokenizer.special_ids, tokenizer.prefix)
 
 
 def test_an_unknown_character_is_named():
@@ -50,18 +50,18 @@ def test_text_in_pieces_gives_the_tokens_of_the_whole(kind, text_file, monkeypat
 
 @given(st.integers(2, 200), st.integers(1, 4), st.integers(1, 20))
 def test_validation_predicts_every_token_once(count, rows, seq_len):
-    batches = list(Windows(np.arange(count), rows, seq_len).sweep(rows))
+    batches = list(Windows(np.arange(count), rows, seq_len).eval_batches(rows))
     inputs, targets, weights = (np.concatenate([x[part] for x in batches]) for part in range(3))
     np.testing.assert_array_equal(targets[weights == 1], np.arange(1, count))
     np.testing.assert_array_equal(inputs[weights == 1], np.arange(count - 1))
 
 
 def test_training_windows_reach_both_ends_and_depend_on_seed_and_step():
-    batch = Windows(np.arange(10), 64, 8).draw(seed=0, step=0)
+    batch = Windows(np.arange(10), 64, 8).get_batch(seed=0, step=0)
     np.testing.assert_array_equal(batch.targets, batch.inputs + 1)
     assert (batch.inputs.min(), batch.targets.max()) == (0, 9)
     for seed, step in ((0, 0), (0, 1), (1, 0)):
-        other = Windows(np.arange(10), 64, 8).draw(seed, step)
+        other = Windows(np.arange(10), 64, 8).get_batch(seed, step)
         assert np.array_equal(other.inputs, batch.inputs) == (seed == step == 0)
 
 
@@ -101,7 +101,9 @@ def test_each_corpus_of_a_folder_has_its_share_of_validation(small_config, tmp_p
     data.save(tmp_path / "saved")
     for dataset in (data, Dataset.mapped(tmp_path / "saved")):
         train, validation = (
-            bytes(np.concatenate([x.targets[x.weights == 1] for x in split.sweep(4)]).tolist())
+            bytes(
+                np.concatenate([x.targets[x.weights == 1] for x in split.eval_batches(4)]).tolist()
+            )
             for split in (dataset.train, dataset.validation)
         )
         assert train == b"a" * 2849 + b"c" * 950
@@ -147,7 +149,7 @@ def unpacked(dataset, pick):
     """`pick(row, own)` for each example of both splits, where `own` says which places are its."""
     found = []
     for split in (dataset.train, dataset.validation):
-        for batch in split.sweep(3):
+        for batch in split.eval_batches(3):
             for at, segments in enumerate(batch.packing.segments):
                 row = jax.tree.map(lambda x, at=at: x[at], batch)
                 found += [pick(row, number) for number in range(1, segments.max() + 1)]
@@ -163,7 +165,7 @@ def test_only_completions_and_their_ends_are_predicted(records):
     def pick(row, number):
         own = row.packing.segments == number
         scored = row.targets[own & (row.weights == 1)]
-        assert scored[-1] == data.tokenizer.marks["eos"]
+        assert scored[-1] == data.tokenizer.special_ids["eos"]
         return data.tokenizer.decode(row.inputs[own]), data.tokenizer.decode(scored)
 
     assert unpacked(data, pick) == sorted(
@@ -176,7 +178,10 @@ def test_sources_stay_with_their_targets(records):
 
     def pick(row, number):
         own, packing = row.packing.segments == number, row.packing
-        assert row.inputs[own].tolist() == [data.tokenizer.marks["pad"], *row.targets[own][:-1]]
+        assert row.inputs[own].tolist() == [
+            data.tokenizer.special_ids["pad"],
+            *row.targets[own][:-1],
+        ]
         source = packing.source[packing.source_segments == number]
         return data.tokenizer.decode(source), data.tokenizer.decode(row.targets[own])
 
@@ -191,12 +196,12 @@ def test_an_epoch_has_each_example_once_and_processes_share_a_batch(records, tmp
     )
     job.dataset.save(tmp_path / "saved")
     split = Dataset.mapped(tmp_path / "saved").train
-    batches = [split.draw(1, step) for step in range(int(split.steps_per_epoch))]
+    batches = [split.get_batch(1, step) for step in range(int(split.steps_per_epoch))]
     labels = np.concatenate([x.targets[x.weights == 1] for x in batches])
     assert len(set(labels)) == len(labels) > 170
     assert 6 < len(labels) / len(batches) < 10  # train.batch_size is 8
     assert np.mean([x.packing.segments > 0 for x in batches]) > 0.85
-    shares = [split.draw(1, 0, range(n, n + 1)) for n in range(split.rows + 1)]
+    shares = [split.get_batch(1, 0, range(n, n + 1)) for n in range(split.rows + 1)]
     np.testing.assert_array_equal(
         np.concatenate([x.inputs for x in shares[:-1]]), batches[0].inputs
     )
@@ -215,11 +220,11 @@ def test_a_classifier_ignores_targets_and_keeps_its_batch_size_beside_long_texts
 
 def test_masking_hides_its_share_and_no_special_token(small_config):
     data = prepare(small_config(model__family="bert", model__seq_len=64)).dataset
-    batches = [data.train.draw(0, step) for step in range(60)]
+    batches = [data.train.get_batch(0, step) for step in range(60)]
     inputs, targets, weights, _, packing = jax.tree.map(lambda *x: np.concatenate(x), *batches)
     shown = np.take_along_axis(inputs, packing.places, 1)[weights == 1]
     assert weights.sum() / (packing.segments > 0).sum() == pytest.approx(0.14, abs=0.015)
-    assert (shown == data.tokenizer.marks["mask"]).mean() == pytest.approx(0.8, abs=0.04)
+    assert (shown == data.tokenizer.special_ids["mask"]).mean() == pytest.approx(0.8, abs=0.04)
     assert (shown == targets[weights == 1]).mean() == pytest.approx(0.1, abs=0.03)
     assert targets.max() < 256
 

@@ -13,6 +13,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.config.files import load_config, to_json
 from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
@@ -21,10 +22,9 @@ from sunformer.data.records import Record
 from sunformer.data.sources import DataConfig, open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.evaluation import translation_scores
-from sunformer.infer.generation import encode_prompt
+from sunformer.inference.evaluation import translation_scores
+from sunformer.inference.generation import encode_prompt
 from sunformer.jobs.prepare import prepare
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
 
 STORED = Path(__file__).with_name("stored")
 # As Llama's does, it marks the start of a word, and puts that mark and <s> before a text.
@@ -191,7 +191,7 @@ def test_a_chat_keeps_the_date_on_which_its_run_began(small_config, tmp_path, mo
 
 def epoch(job, number=0):
     steps = job.config.train.steps
-    batches = [job.dataset.train.draw(0, number * steps + step) for step in range(steps)]
+    batches = [job.dataset.train.get_batch(0, number * steps + step) for step in range(steps)]
     return np.concatenate([x.targets[x.weights == 1] for x in batches])
 
 
@@ -247,7 +247,20 @@ def test_a_stored_run_resumes_in_its_old_order_every_time(command):
     summary = command("train", "--workdir=text", "--config.train.epochs=2")
     assert (summary["steps"], summary["val_loss"]) == (18, pytest.approx(2.450007, abs=1e-5))
     job = prepare(load_config("text/config.json"), Checkpoints(Path("text")).load_newest())
-    assert job.dataset.train.draw(0, 9).targets[0].tolist() == [4, 6, 0, 3, 11, 1, 5, 8, 3, 0, 4, 2]
+    assert job.dataset.train.get_batch(0, 9).targets[0].tolist() == [
+        4,
+        6,
+        0,
+        3,
+        11,
+        1,
+        5,
+        8,
+        3,
+        0,
+        4,
+        2,
+    ]
 
 
 @pytest.mark.usefixtures("stored")

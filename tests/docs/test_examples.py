@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import sunformer
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.jobs.train import train
-from sunformer.store.workdir import read_metrics
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sunformer.checkpoints.model_source import ModelSource, Usage
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
-from sunformer.infer.stored import StoredModel, Usage
 from sunformer.jobs.export import write_folder
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
-from sunformer.store.workdir import read_metrics
 
 PAGE = (Path(__file__).parents[2] / "docs/finetuning.md").read_text(encoding="utf-8")
 RECIPE = re.compile(r"## ([^\n]+)\n\n`(\S+)`:\n\n```\w+\n(.*?)```\n\n```sh\n(.*?)```", re.DOTALL)
@@ -31,7 +31,7 @@ def save_small(name):
     rng = np.random.default_rng(0)
     weights = {k: rng.normal("gain" in k, 0.02, x).astype("f") for k, x in weight_shapes(a).items()}
     tokenizer = HubTokenizer(ByteTokenizer(True).files() | {"chat_template.jinja": TEMPLATE})
-    write_folder(StoredModel(name, a, lambda _: weights, tokenizer, {}, Usage()), "hf", Path(name))
+    write_folder(ModelSource(name, a, lambda _: weights, tokenizer, {}, Usage()), "hf", Path(name))
 
 
 def test_every_script_on_the_page_is_a_recipe():

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 import sunformer
 from experiments import applications
 from experiments.applications import image_text, parts
-from sunformer.store.workdir import read_metrics
+from sunformer.checkpoints.workdir import read_metrics
 
 
 def test_they_use_only_public_names():

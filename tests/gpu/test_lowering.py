@@ -13,13 +13,13 @@ from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.errors import UserError
-from sunformer.infer import programs
+from sunformer.inference import programs
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import Packing
 from sunformer.ops import native
 from sunformer.ops.attention.plan import recording
-from sunformer.ops.paged import View
-from sunformer.training.setup import make_setup
+from sunformer.ops.kv_cache import BlockTable
+from sunformer.training.trainer import make_trainer
 
 OURS = {"CudaAttentionForward", "CudaAttentionBackward"}
 CUDNN = {"cudnn", "cudnn backward"}
@@ -27,19 +27,19 @@ LAYERS = {"CudaNormForward", "CudaNormBackward", "CudaSoftmaxLoss"}
 
 
 def setup_of(**changes):
-    return make_setup(
+    return make_trainer(
         updated(Config(), SETTINGS | {k.replace("__", "."): x for k, x in changes.items()})
     )
 
 
 @pytest.fixture
 def step(lower):
-    def step(setup, packed=True, platform="cuda"):
-        batch = packed_batch(setup)
+    def step(trainer, packed=True, platform="cuda"):
+        batch = packed_batch(trainer)
         batch = batch if packed else batch._replace(packing=Packing())
-        inputs = setup.state_shapes(), batch, setup.feed.stop_flags(False)
+        inputs = trainer.state_shapes(), batch, trainer.feed.stop_flags(False)
         with recording(plans := []):
-            text = lower(setup.step, *inputs, platform=platform)
+            text = lower(trainer.step, *inputs, platform=platform)
         step.reported = {plan.backend for plan in plans}
         return text
 
@@ -52,12 +52,12 @@ def test_each_familys_step_on_packed_records_is_fused(
     pretend, step, kernels_in, family, is_built, kernels
 ):
     pretend(is_built=is_built)
-    text = step(setup := setup_of(model__family=family))
-    if setup.network.transformer.branch_norm:  # then every norm is all float32, and left to XLA
+    text = step(trainer := setup_of(model__family=family))
+    if trainer.network.transformer.branch_norm:  # then every norm is all float32, and left to XLA
         kernels = kernels - {"CudaNormForward", "CudaNormBackward"}
     assert kernels_in(text) == kernels
     assert step.reported == {"cuda" if is_built else "cudnn"}
-    assert setup.chosen["precision.policy"] == "bfloat16"
+    assert trainer.chosen["precision.policy"] == "bfloat16"
     # The host would have to read a loop's bound, or run a callback.
     assert not re.search("stablehlo.while|callback|outfeed", text)
 
@@ -74,16 +74,16 @@ def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap,
     """Each bucket's collective waits for no other's, and the first for only part of the pass."""
     monkeypatch.setattr(native, "is_in_use", lambda: False)
     changes = {"mesh__data": 2, "optimizer__collective": "xla", "optimizer__bucket_bytes": 1}
-    setup = setup_of(**changes, optimizer__overlap=overlap, kernels__backend="xla")
-    inputs = setup.state_shapes(), packed_batch(setup), setup.feed.stop_flags(False)
-    lowered = setup.step.trace(*inputs).lower(lowering_platforms=("cuda",))
+    trainer = setup_of(**changes, optimizer__overlap=overlap, kernels__backend="xla")
+    inputs = trainer.state_shapes(), packed_batch(trainer), trainer.feed.stop_flags(False)
+    lowered = trainer.step.trace(*inputs).lower(lowering_platforms=("cuda",))
     earlier, scatters = {}, []
     for function in lowered.compiler_ir().body:
         for operation in operations_in(function):
             before = {operation}.union(*(earlier.get(x.owner, ()) for x in operation.operands))
             earlier[operation] = before
             scatters += [before] * (operation.name == "stablehlo.reduce_scatter")
-    assert len(scatters) == len(jax.tree.leaves(setup.network.shapes))
+    assert len(scatters) == len(jax.tree.leaves(trainer.network.shapes))
     assert {sum(x.name == "stablehlo.reduce_scatter" for x in each) for each in scatters} == {1}
     calls = [sum(x.name == "func.call" for x in each) for each in scatters]  # of our ops
     assert min(calls) < 0.7 * max(calls)
@@ -99,17 +99,17 @@ def operations_in(operation):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gptj", "bloom", "t5"])
 def test_decoding_is_fused(pretend, lower, kernels_in, family):
-    setup = setup_of(model__family=family, precision__policy="bfloat16")
+    trainer = setup_of(model__family=family, precision__policy="bfloat16")
     tokens = jnp.arange(2)
-    view = View(jnp.arange(64).reshape(2, 32), tokens, tokens + 5)
+    view = BlockTable(jnp.arange(64).reshape(2, 32), tokens, tokens + 5)
 
     def kernels(platform):
         def decode(params):
-            model = nnx.merge(setup.network.graph, params)
+            model = nnx.merge(trainer.network.graph, params)
             pools = programs.empty(model, 64, 64 * (family == "t5"))
             return programs.step(model, *pools, tokens, view, view)
 
-        return kernels_in(lower(decode, setup.network.shapes, platform=platform))
+        return kernels_in(lower(decode, trainer.network.shapes, platform=platform))
 
     assert not kernels("tpu")
     pretend()
@@ -144,16 +144,16 @@ def test_auto_takes_the_layer_kernels_only_in_bfloat16(pretend, lower, kernels_i
 
 def test_running_text_goes_to_cudnn(pretend, step, kernels_in):
     pretend()
-    setup = setup_of(model__family="llama", model__kv_heads=1)
-    assert kernels_in(step(setup, packed=False)) == CUDNN | LAYERS
+    trainer = setup_of(model__family="llama", model__kv_heads=1)
+    assert kernels_in(step(trainer, packed=False)) == CUDNN | LAYERS
     assert step.reported == {"cudnn"}
 
 
 @pytest.mark.parametrize(("is_built", "kernels"), [(True, OURS | LAYERS), (False, CUDNN)])
 def test_the_sequence_axis_is_fused(pretend, step, kernels_in, is_built, kernels):
     pretend(is_built=is_built)
-    setup = setup_of(mesh__sequence=2)
-    assert kernels_in(step(setup, packed=False)) == kernels
+    trainer = setup_of(mesh__sequence=2)
+    assert kernels_in(step(trainer, packed=False)) == kernels
     assert step.reported == {"cuda" if is_built else "cudnn"}
 
 
@@ -167,10 +167,10 @@ def test_the_sequence_axis_is_fused(pretend, step, kernels_in, is_built, kernels
 )
 def test_what_no_kernel_takes_is_reported_as_xla(pretend, step, kernels_in, card, changes, policy):
     pretend(*card)
-    setup = setup_of(**changes)
-    assert not kernels_in(step(setup, packed=False))
+    trainer = setup_of(**changes)
+    assert not kernels_in(step(trainer, packed=False))
     assert step.reported == {"xla"}
-    assert setup.chosen["precision.policy"] == policy
+    assert trainer.chosen["precision.policy"] == policy
 
 
 def test_narrow_formats_lower_to_narrow_products(pretend, step, tmp_path):

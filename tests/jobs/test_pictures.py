@@ -13,7 +13,7 @@ from sunformer.data import preprocessors
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.training import snapshot
-from sunformer.training.parts import Parts
+from sunformer.training.parts import CustomParts
 
 SMALL = {"model.image_size": 8, "model.patch_size": 4, "model.channels": 3, "model.layers": 1}
 SMALL |= {"model.width": 16, "model.heads": 2, "train.batch_size": 6, "train.epochs": 15}
@@ -103,11 +103,15 @@ def test_a_picture_is_split_over_the_sequence_axis(folder):
     def step(**mesh):
         settings = SMALL | {"data.path": str(folder), "model.patch_size": 2, "model.layers": 2}
         config = load_config("pictures", settings | {f"mesh.{k}": x for k, x in mesh.items()})
-        setup = (job := prepare(config, parts=Parts(optimizer=optax.trace(0)))).setup()
-        batch, stop = setup.inputs(job.dataset.train, 0)
-        state = first_state(job, setup)
-        loss = setup.evaluate(state, job.dataset.validation)["loss"]
-        return batch, loss, snapshot.to_arrays(setup.placement, setup.step(state, batch, stop)[0])
+        trainer = (job := prepare(config, parts=CustomParts(optimizer=optax.trace(0)))).trainer()
+        batch, stop = trainer.inputs(job.dataset.train, 0)
+        state = first_state(job, trainer)
+        loss = trainer.evaluate(state, job.dataset.validation)["loss"]
+        return (
+            batch,
+            loss,
+            snapshot.to_arrays(trainer.placement, trainer.step(state, batch, stop)[0]),
+        )
 
     (_, loss, want), (batch, split_loss, got) = step(data=1), step(data=1, sequence=4, tensor=2)
     assert {x.data.shape for x in batch.packing.patches.addressable_shards} == {(6, 6, 12)}

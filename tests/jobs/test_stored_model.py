@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import sunformer
-from sunformer.infer import generation
+from sunformer.inference import generation
 
 ROOT = Path(__file__).parents[2]
 RUN = ROOT / "tests/training/stored/version2"

@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 from sunformer.models.architecture import ModelConfig
-from sunformer.models.experts import Experts
 from sunformer.models.families import from_scratch
 from sunformer.models.layers import FeedForward
+from sunformer.models.moe import MoE
 
 X = jnp.asarray(np.random.default_rng(0).normal(size=(2, 12, 8)), "f")
 
@@ -36,7 +36,7 @@ def every_expert(experts, x):
 @pytest.mark.parametrize("frozen", [(), ("bias",)], ids=["grouped", "by tiles"])
 @pytest.mark.parametrize("chosen", [1, 2])
 def test_no_token_is_dropped_even_if_most_choose_one_expert(chosen, frozen):
-    experts = layer(Experts, experts=4, experts_per_token=chosen)
+    experts = layer(MoE, experts=4, experts_per_token=chosen)
     experts.out.frozen, x = frozen, X + np.eye(8, dtype="f")[None, :1] * 9
     experts.router_logits.kernel[0, 2] = 0.1
 
@@ -49,7 +49,7 @@ def test_no_token_is_dropped_even_if_most_choose_one_expert(chosen, frozen):
 
 
 def test_an_expert_that_is_not_chosen_does_not_run():
-    experts, token = layer(Experts, experts=4), X[:1, :1]
+    experts, token = layer(MoE, experts=4), X[:1, :1]
     want, chosen = (
         every_expert(experts, token),
         (token @ experts.router_logits.kernel[...]).argmax(),
@@ -60,7 +60,7 @@ def test_an_expert_that_is_not_chosen_does_not_run():
 
 @pytest.mark.parametrize("chosen", [1, 2])
 def test_equal_experts_under_an_even_router_are_the_dense_layer(chosen):
-    dense, experts = layer(FeedForward), layer(Experts, experts=4, experts_per_token=chosen)
+    dense, experts = layer(FeedForward), layer(MoE, experts=4, experts_per_token=chosen)
     experts.router_logits.kernel[...] *= 0
     for name in ("hidden", "out"):
         getattr(experts, name).kernel[...] = getattr(dense, name).kernel[...][None].repeat(4, 0)
@@ -68,7 +68,7 @@ def test_equal_experts_under_an_even_router_are_the_dense_layer(chosen):
 
 
 def test_forward_mode_agrees_with_reverse_mode():
-    experts = layer(Experts, experts=4)
+    experts = layer(MoE, experts=4)
 
     def loss(x):
         return (experts(x, x[..., 0] < 1)[0] ** 2).sum()
@@ -78,7 +78,7 @@ def test_forward_mode_agrees_with_reverse_mode():
 
 
 def test_padding_changes_neither_routing_nor_its_losses():
-    experts = layer(Experts, experts=4, experts_per_token=2)
+    experts = layer(MoE, experts=4, experts_per_token=2)
     run = jax.jit(lambda x, real: experts(x, real=real))
     real, padded = jnp.arange(24).reshape(1, 24) % 2 == 1, X.reshape(1, 24, 8)
     (got, with_padding), (want, alone) = (

@@ -31,7 +31,7 @@ def test_no_other_file_names_a_family():
         for path in PACKAGE.rglob("*.py")
         if path.parent.name != "families" and (named := families_named(path.read_text("utf-8")))
     }
-    del found["infer/gguf_vocabulary.py"]  # llama.cpp names its tokenizers after models
+    del found["exporting/gguf_vocabulary.py"]  # llama.cpp names its tokenizers after models
     assert found == {"models/architecture.py": {ModelConfig.family}}  # the default
 
 

@@ -9,14 +9,14 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.errors import UserError
-from sunformer.infer.stored import StoredModel, Usage
 from sunformer.jobs.export import write_folder
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, MODEL_TYPES, from_scratch
 from sunformer.models.hub import config as hub_config
 from sunformer.models.hub.weights import weight_shapes
-from sunformer.models.transformer import Packing, outline
+from sunformer.models.transformer import Packing, abstract_model
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import map_named
 
@@ -91,8 +91,8 @@ def change_weights(folder, change):
 
 def our_logits(folder, tokens=TOKENS, **packing):
     """Uncompiled, so that all of these models share their operations."""
-    stored = StoredModel.from_hub(str(folder))
-    if stored.architecture.reads_pictures:
+    stored = ModelSource.from_hub(str(folder))
+    if stored.architecture.reads_images:
         patches = PICTURE.reshape(3, 2, 2, 2, 2).transpose(1, 3, 0, 2, 4).reshape(1, 4, -1)
         tokens, patches = np.zeros((1, 5), int), np.pad(patches, [(0, 0), (1, 0), (0, 0)])
         packing = {"places": tokens[:, :1], "patches": patches}
@@ -101,7 +101,7 @@ def our_logits(folder, tokens=TOKENS, **packing):
 
 def logits_of(a, weights, tokens, **packing):
     tokens = jax.numpy.array(tokens)
-    model, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
+    model, shapes = abstract_model(a, kernels=KernelConfig("xla", attention_fusion="none"))
     model = nnx.merge(
         nnx.graphdef(model), map_named(lambda k, _: jax.numpy.array(weights[k]), shapes)
     )
@@ -173,7 +173,7 @@ def test_settings_that_override_others_and_their_export(family, changes, tmp_pat
     write(tmp_path, save(tmp_path, family) | changes)
     want = their_logits(tmp_path, task := SMALL[family][0])
     np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
-    write_folder(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    write_folder(ModelSource.from_hub(str(tmp_path)), "hf", tmp_path / "out")
     np.testing.assert_array_equal(their_logits(tmp_path / "out", task), want)
 
 
@@ -183,7 +183,7 @@ def test_a_family_that_was_trained_from_scratch_is_exported(family, tmp_path):
     rng = np.random.default_rng(0)
     weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
     write_folder(
-        StoredModel("", a, lambda _: dict(weights), None, {}, Usage()), "hf", tmp_path / "out"
+        ModelSource("", a, lambda _: dict(weights), None, {}, Usage()), "hf", tmp_path / "out"
     )
     want = their_logits(tmp_path / "out", "next_token")
     np.testing.assert_allclose(logits_of(a, weights, TOKENS), want, atol=1e-4)
@@ -196,7 +196,7 @@ def test_a_decoders_own_bias(family, tied, tmp_path):
     change_weights(tmp_path, lambda x: {f"{head}.decoder.bias": x[f"{head}.bias"][::-1].copy()})
     want = their_logits(tmp_path, "masked_token")
     np.testing.assert_allclose(our_logits(tmp_path), want, atol=1e-4)
-    write_folder(StoredModel.from_hub(str(tmp_path)), "hf", tmp_path / "out")
+    write_folder(ModelSource.from_hub(str(tmp_path)), "hf", tmp_path / "out")
     np.testing.assert_array_equal(their_logits(tmp_path / "out", "masked_token"), want)
 
 
@@ -204,7 +204,7 @@ def test_a_second_token_embedding_is_refused(tmp_path):
     save(tmp_path, "t5")
     change_weights(tmp_path, lambda x: {"decoder.embed_tokens.weight": x["shared.weight"] + 1})
     with pytest.raises(UserError, match=r"decoder\.embed_tokens\.weight differs"):
-        StoredModel.from_hub(str(tmp_path))
+        ModelSource.from_hub(str(tmp_path))
 
 
 @pytest.mark.parametrize(("family", "places"), [("gpt2", [3, 7]), ("roberta", [0, 4])])
@@ -221,7 +221,7 @@ def test_labels_may_be_only_counted_and_unknown_keys_are_named(tmp_path, caplog)
     config = save(tmp_path, "bert", "classification", num_labels=3)
     del config["id2label"], config["label2id"]
     write(tmp_path, config | {"num_labels": 3, "logit_cap": 30})
-    stored = StoredModel.from_hub(str(tmp_path))
+    stored = ModelSource.from_hub(str(tmp_path))
     want = theirs.load(tmp_path, "classification").config.id2label
     assert dict(enumerate(stored.architecture.labels)) == want
     assert len(stored.weights()["head/projection/table"]) == 3

@@ -128,7 +128,9 @@ def test_tokens_text_and_marks(kind, tmp_path):
             assert [*ours.prefix, *ours.encode(text).tolist(), *ours.suffix] == ids, change
             assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True), change
         for role in ("pad", "bos", "eos", "mask"):
-            assert getattr(reference, f"{role}_token_id") in (None, ours.marks.get(role)), change
+            assert getattr(reference, f"{role}_token_id") in (None, ours.special_ids.get(role)), (
+                change
+            )
 
 
 @pytest.mark.parametrize("kind", ["vocab.txt", "roberta", "xlm-roberta", "gpt2", "llama"])
@@ -193,4 +195,4 @@ def test_a_stored_run_keeps_the_chat_tokens_that_it_was_trained_on():
     stored = json.loads(Path(__file__).with_name("stored_tokenizer.json").read_text())
     ours = tokenizer_from_json(stored["tokenizer"])
     assert [x.tolist() for x in chat_tokens(ours, stored["chat"])[0]] == stored["tokens"]
-    assert (ours.to_json(), ours.marks) == (stored["tokenizer"], stored["marks"])
+    assert (ours.to_json(), ours.special_ids) == (stored["tokenizer"], stored["marks"])

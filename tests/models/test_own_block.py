@@ -9,16 +9,16 @@ import pytest
 from flax import nnx
 
 import sunformer
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.errors import UserError
-from sunformer.models import cached
+from sunformer.models import decoding
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
-from sunformer.models.transformer import Transformer, outline
-from sunformer.ops.paged import View
+from sunformer.models.transformer import Transformer, abstract_model
+from sunformer.ops.kv_cache import BlockTable
 from sunformer.parallel.mesh import MeshConfig
-from sunformer.store.workdir import read_metrics
 from sunformer.trees import by_name
 
 A = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=11))
@@ -102,9 +102,9 @@ def test_calibration_measures_plain_modules():
 
 def test_a_changed_block_decodes():
     model, table = build(), jnp.arange(8)[None]
-    decode, pools = jax.jit(cached.decode), cached.empty_pools(model, 8)
+    decode, pools = jax.jit(decoding.decode), decoding.empty_caches(model, 8)
     for part in jnp.arange(8).reshape(2, 4):
-        sight = cached.Sight(View(table, 0 * part, part + 1))
+        sight = decoding.AttentionMetadata(BlockTable(table, 0 * part, part + 1))
         logits, pools = decode(model, pools, [], jnp.asarray(TOKENS)[0, part], sight)
     want = jax.jit(Transformer.__call__)(model, TOKENS)[0, 4:]
     np.testing.assert_allclose(logits, want, atol=1e-6)
@@ -121,9 +121,9 @@ def test_a_blocks_own_loss_is_a_mean_over_the_real_tokens_of_the_step():
 
 
 def test_the_architecture_rebuilds_its_block():
-    model, shapes = outline(A, block=Changed)
+    model, shapes = abstract_model(A, block=Changed)
     assert model.architecture.block == f"{__name__}:Changed"
-    chex.assert_trees_all_equal_structs(outline(model.architecture)[1], shapes)
+    chex.assert_trees_all_equal_structs(abstract_model(model.architecture)[1], shapes)
 
 
 def test_the_commands_train_plan_and_load_a_named_block(command, text_file, tmp_path):
@@ -148,7 +148,7 @@ class Undeclared(sunformer.Block):
 
 
 def test_what_an_own_block_or_model_cannot_do_is_refused():
-    model, shapes = outline(A, block=Changed)
+    model, shapes = abstract_model(A, block=Changed)
     with pytest.raises(UserError, match=r"nothing like model\.block"):
         write_architecture(model.architecture, {})
     for a in (None, model.architecture):
@@ -156,10 +156,10 @@ def test_what_an_own_block_or_model_cannot_do_is_refused():
         with pytest.raises(UserError, match=r"of your own needs mesh\.tensor"):
             Layout(a, shapes, MeshConfig(data=1, sequence=2))
     with pytest.raises(UserError, match=r"must be a subclass of sunformer\.Block"):
-        outline(dataclasses.replace(A, block="os:getcwd"))
+        abstract_model(dataclasses.replace(A, block="os:getcwd"))
     with pytest.raises(UserError, match="define the class at the top level"):
-        outline(dataclasses.replace(A, block="__main__:Elsewhere"))
+        abstract_model(dataclasses.replace(A, block="__main__:Elsewhere"))
     with pytest.raises(UserError, match=r"no state but nnx\.Param; remove mlp_norm/mean"):
-        outline(A, block=WithState)
+        abstract_model(A, block=WithState)
     with pytest.raises(UserError, match="no branch 'extra'"):
         nnx.eval_shape(lambda: build(block=Undeclared)(TOKENS))

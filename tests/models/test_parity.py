@@ -9,11 +9,11 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import sunformer
+from sunformer.checkpoints.model_source import ModelSource
 from sunformer.errors import UserError
-from sunformer.infer.beams import beam_search
-from sunformer.infer.decoding import Decoder
-from sunformer.infer.scheduling import Request, Sampling, sampled
-from sunformer.infer.stored import StoredModel
+from sunformer.inference.beam_search import beam_search
+from sunformer.inference.decoding import KVCacheDecoder
+from sunformer.inference.scheduler import Request, Sampling, sampled
 from sunformer.jobs.export import write_folder
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.weights import write_weights
@@ -50,7 +50,7 @@ def test_logits_gradients_and_export(case, tmp_path):
         np.testing.assert_allclose(x, wanted[name], atol=2e-5 + 1e-4 * abs(x).max(), err_msg=name)
 
     write_folder(model.stored, "hf", tmp_path / "out")
-    again = StoredModel.from_hub(str(tmp_path / "out"))
+    again = ModelSource.from_hub(str(tmp_path / "out"))
     assert again.architecture == a
     np.testing.assert_equal(again.weights(), model.stored.weights())
     np.testing.assert_array_equal(
@@ -63,7 +63,7 @@ def test_decoding_unequal_prompts_together(case, tmp_path):
     reference = theirs.load(tmp_path, save(case, tmp_path))
     model, prompts = sunformer.load_model(tmp_path), [TOKENS[0], TOKENS[1, :3]]
     requests = [Request(x, np.random.default_rng(0)) for x in prompts]
-    got = [x for _, x in sampled(Decoder(model, prompts, 12, 2), requests, 12, Sampling())]
+    got = [x for _, x in sampled(KVCacheDecoder(model, prompts, 12, 2), requests, 12, Sampling())]
     assert got == [theirs.continued(reference, x.tolist(), 12) for x in prompts]
     if case in ("llama", "gemma3_text", "t5 gated"):
         reference.generation_config.eos_token_id = stop = got[0][5]
@@ -85,7 +85,7 @@ def test_int8_stays_close_and_decodes_as_it_reads(case, tmp_path):
         want, got = (x - x.mean(1, keepdims=True) for x in (want, got))
     assert 0 < np.linalg.norm(got - want) < 0.08 * np.linalg.norm(want)
     if task in ("next_token", "seq2seq"):
-        (decoder := Decoder(model, [TOKENS[0]], 1, 1)).start({0: TOKENS[0]}, 1)
+        (decoder := KVCacheDecoder(model, [TOKENS[0]], 1, 1)).start({0: TOKENS[0]}, 1)
         last = decoder.logits(np.ones(1, bool))[0]
         assert np.linalg.norm(last - last.mean() - want[-1]) < 0.08 * np.linalg.norm(want[-1])
 

@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 import sunformer
+from sunformer.checkpoints.model_source import ModelSource
 from sunformer.errors import UserError
-from sunformer.infer.stored import StoredModel
-from sunformer.models.transformer import Packing, outline
+from sunformer.models.transformer import Packing, abstract_model
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import by_name, map_named
 
@@ -48,7 +48,7 @@ def save(family, folder):
 
 def our_logits(stored, source):
     a, weights = stored.architecture, stored.weights()
-    model, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
+    model, shapes = abstract_model(a, kernels=KernelConfig("xla", attention_fusion="none"))
     places = np.full((2, 1), 6 * a.causal) if a.pools else None
 
     def logits(params):
@@ -63,7 +63,7 @@ def our_logits(stored, source):
 def test_an_adapter_gives_pefts_logits_and_goes_back_to_it(family, tmp_path):
     task, source = save(family, tmp_path)
     want = theirs.logits(theirs.load_adapter(tmp_path / "adapter", task), TOKENS, source)
-    stored = StoredModel.from_hub(str(tmp_path / "adapter"))
+    stored = ModelSource.from_hub(str(tmp_path / "adapter"))
     for model in (stored, stored.merged()):
         logits, params = our_logits(model, source)
         np.testing.assert_allclose(jax.jit(logits)(params).reshape(want.shape), want, atol=1e-4)
@@ -77,7 +77,7 @@ def test_an_adapter_gives_pefts_logits_and_goes_back_to_it(family, tmp_path):
 def test_an_adapters_gradients_are_pefts(tmp_path):
     task, _ = save("llama", tmp_path)
     want = theirs.gradients(theirs.load_adapter(tmp_path / "adapter", task), TOKENS, None, TOKENS)
-    logits, params = our_logits(StoredModel.from_hub(str(tmp_path / "adapter")), None)
+    logits, params = our_logits(ModelSource.from_hub(str(tmp_path / "adapter")), None)
 
     def loss(params):
         return -jax.numpy.take_along_axis(
@@ -113,4 +113,4 @@ def test_what_is_not_plain_lora_is_refused_by_name(change, message, tmp_path):
     path = tmp_path / "adapter/adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(UserError, match=message):
-        StoredModel.from_hub(str(tmp_path / "adapter")).weights()
+        ModelSource.from_hub(str(tmp_path / "adapter")).weights()

@@ -11,16 +11,16 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+from sunformer.checkpoints.model_source import ModelSource
 from sunformer.errors import UserError
-from sunformer.infer.stored import StoredModel
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.export import write_folder
-from sunformer.models.adapters import NAMES
+from sunformer.models.adapters import LORA_NAMES
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.hub.repository import Repository
 from sunformer.models.hub.weights import weight_shapes
-from sunformer.models.transformer import Packing, outline
+from sunformer.models.transformer import Packing, abstract_model
 from sunformer.ops.backends import KernelConfig
 from sunformer.trees import map_named
 
@@ -59,7 +59,7 @@ def every_head():
     for model_type, name in MODEL_TYPES.items():
         family = FAMILIES[name]
         yield model_type, BASES[model_type][0]
-        if family.classifier and not family.reads_pictures:
+        if family.classifier and not family.reads_images:
             yield model_type, "classification"
             yield model_type, "regression"
         if family.tagger:
@@ -99,10 +99,10 @@ def our_logits(stored):
     """Uncompiled, so that all of these models share their operations."""
     a = stored.architecture
     weights = stored.weights()
-    model, shapes = outline(a, kernels=KernelConfig("xla", attention_fusion="none"))
+    model, shapes = abstract_model(a, kernels=KernelConfig("xla", attention_fusion="none"))
     model = nnx.merge(nnx.graphdef(model), map_named(lambda k, _: jnp.array(weights[k]), shapes))
     places = np.full((2, 1), 6 if a.causal else 0) if a.pools else None
-    if a.reads_pictures:
+    if a.reads_images:
         patches = PICTURES.reshape(2, 3, 2, 2, 2, 2).transpose(0, 2, 4, 1, 3, 5).reshape(2, 4, -1)
         patches = np.pad(patches, [(0, 0), (1, 0), (0, 0)])
         return model(jnp.zeros((2, 5), int), None, Packing(places=places, patches=patches))
@@ -122,7 +122,7 @@ def assert_close(got, want):
 
 def assert_read_and_written_back(adapter, task, **settings):
     want = pefts_logits(adapter, task, **settings)
-    stored = StoredModel.from_hub(str(adapter))
+    stored = ModelSource.from_hub(str(adapter))
     assert_close(our_logits(stored), want)
     write_folder(stored, "peft", adapter.with_name("again"))
     assert_close(pefts_logits(adapter.with_name("again"), task, **settings), want)
@@ -131,7 +131,7 @@ def assert_read_and_written_back(adapter, task, **settings):
 
 def trained(base, task, also=(), targets=None):
     """Returns what a LoRA run on `base` gives, if it trains the weights that end as in `also`."""
-    stored = StoredModel.from_hub(str(base))
+    stored = ModelSource.from_hub(str(base))
     a = with_adapters(stored.architecture, ModelConfig(lora_rank=3, lora_targets=targets))
     if task in LABELS:
         label_task = "classification" if task == "pictures" else task
@@ -139,7 +139,7 @@ def trained(base, task, also=(), targets=None):
     weights = stored.read_for(a)
     rng = np.random.default_rng(0)
     for name, shape in weight_shapes(a).items():
-        if name.endswith((*NAMES, *also)) or (a.labels and name.startswith("head/")):
+        if name.endswith((*LORA_NAMES, *also)) or (a.labels and name.startswith("head/")):
             weights[name] = rng.normal(0, 0.25, shape).astype("f")
     return dataclasses.replace(stored, architecture=a, read=lambda _: weights, base=str(base))
 
@@ -151,7 +151,7 @@ def assert_written_and_read_back(stored, task, out):
     settings = {"num_labels": len(labels)} if labels else {}
     their_task = "classification" if task == "regression" else task
     assert_close(pefts_logits(out, their_task, **settings), want)
-    again = StoredModel.from_hub(str(out))
+    again = ModelSource.from_hub(str(out))
     assert_close(our_logits(again), want)
     assert again.architecture.labels == labels
     assert again.architecture.task == stored.architecture.task
@@ -232,7 +232,7 @@ def test_modules_to_save_on_either_side_of_a_tie(family, modules, tying, tmp_pat
 def test_an_encoder_and_a_decoder_with_their_own_embeddings_are_refused(tmp_path):
     adapter = save_adapter(tmp_path, "t5", modules_to_save=["embed_tokens"])
     with pytest.raises(UserError, match=r"modules_to_save has made decoder\.embed_tokens"):
-        StoredModel.from_hub(str(adapter))
+        ModelSource.from_hub(str(adapter))
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,7 @@ def test_a_head_that_could_be_of_two_kinds_is_refused(tmp_path):
     adapter = save_adapter(tmp_path, "bert", "token_classification")
     edit(adapter / "adapter_config.json", task_type=None)
     with pytest.raises(UserError, match="whole texts or each token; set task_type"):
-        StoredModel.from_hub(str(adapter))
+        ModelSource.from_hub(str(adapter))
 
 
 def test_a_config_json_beside_an_adapter_names_its_labels(tmp_path):
@@ -299,7 +299,7 @@ def test_an_adapter_in_a_whole_models_folder_is_on_that_model(tmp_path):
     want = pefts_logits(adapter, "next_token")
     for path in (tmp_path / "base").iterdir():
         path.rename(adapter / path.name)
-    assert_close(our_logits(StoredModel.from_hub(str(adapter))), want)
+    assert_close(our_logits(ModelSource.from_hub(str(adapter))), want)
 
 
 def test_an_adapter_is_not_exported_onto_a_base_that_has_changed(tmp_path):
@@ -327,7 +327,7 @@ def test_the_base_is_opened_at_the_adapters_revision_which_an_export_keeps(tmp_p
     adapter = save_adapter(tmp_path, "llama")
     edit(adapter / "adapter_config.json", revision="v2")
     opened = mock.Mock(wraps=Repository)
-    monkeypatch.setattr("sunformer.infer.stored.Repository", opened)
-    write_folder(StoredModel.from_hub(str(adapter)), "peft", tmp_path / "out")
+    monkeypatch.setattr("sunformer.checkpoints.model_source.Repository", opened)
+    write_folder(ModelSource.from_hub(str(adapter)), "peft", tmp_path / "out")
     opened.assert_called_with(str(tmp_path / "base"), "v2")
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["revision"] == "v2"

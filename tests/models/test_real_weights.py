@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import sunformer
+from sunformer.checkpoints.model_source import ModelSource
 from sunformer.data.streams import stream_tokens
 from sunformer.data.tokenizers import read_tokenizer
 from sunformer.errors import UserError
-from sunformer.infer.stored import StoredModel
 from sunformer.jobs.export import write_folder
 from sunformer.models.hub.repository import Repository
 from sunformer.models.transformer import Packing
@@ -46,7 +46,7 @@ def test_logits_greedy_text_and_export(name, tmp_path):
     model = sunformer.load_model(on_the_hub(name))
     write_folder(model.stored, "hf", tmp_path / "out")
     np.testing.assert_equal(
-        StoredModel.from_hub(str(tmp_path / "out")).weights(), model.stored.weights()
+        ModelSource.from_hub(str(tmp_path / "out")).weights(), model.stored.weights()
     )
 
     reference, tokenizer, ours = (
@@ -97,7 +97,7 @@ def test_published_tokenizers(name):
     ids = reference(text).input_ids
     assert [*ours.prefix, *ours.encode(text), *ours.suffix] == ids
     assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
-    assert ours.marks["eos"] == (reference.eos_token_id or reference.sep_token_id)
+    assert ours.special_ids["eos"] == (reference.eos_token_id or reference.sep_token_id)
 
 
 def test_wikitext_has_its_published_number_of_tokens(public_data):

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import sunformer
-from sunformer.ops import paged, quantized, sampling
+from sunformer.ops import kv_cache, quantized, sampling
 from sunformer.ops.backends import KernelConfig
 
 RNG = np.random.default_rng
@@ -28,7 +28,7 @@ def test_a_stored_product_has_the_integers_of_training(each_isa, rows, format):
         products = "int8_hadamard", None, None
         want = sunformer.linear(x, matrix.T, bias, products=products, backend="xla")
     else:
-        want = quantized.multiply(x, quantized.in_8_bits(w), bias, "xla")
+        want = quantized.multiply(x, quantized.to_int8(w), bias, "xla")
     assert error(got, np.asarray(want)) < 1e-6
     assert error(got, x @ matrix.T + bias) < {"int8": 0.015, "int4": 0.11}[format]
 
@@ -59,10 +59,10 @@ def test_attention_follows_the_table(each_isa, dtype, size, window, limit):
     q, k, v = (rng.standard_normal((37, heads, size), "f") for heads in (10, 2, 2))
     bias, view = (
         rng.standard_normal((10, 40), "f"),
-        paged.View(*map(jnp.asarray, (table, rows, ends))),
+        kv_cache.BlockTable(*map(jnp.asarray, (table, rows, ends))),
     )
-    pool = paged.store(paged.Pool.empty(2, 80, size, dtype), k, v, view, kernels)
-    got = paged.attend(q, pool, view, kernels, scale=0.1, window=window, bias=bias)
+    pool = kv_cache.store(kv_cache.KVCache.empty(2, 80, size, dtype), k, v, view, kernels)
+    got = kv_cache.attend(q, pool, view, kernels, scale=0.1, window=window, bias=bias)
     for t in range(36):
         seen = [*range(min(ends[t], 20 if rows[t] else 33)), *range(33, t + 1)][-(window or 40) :]
         keys, values = (x[seen].repeat(5, 1) for x in (k, v))

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sunformer
-from sunformer.ops import largest
+from sunformer.ops import amax
 
 
 class Op(NamedTuple):
@@ -244,6 +244,6 @@ def test_a_bad_argument_is_named(call, message):
 def test_the_largest_magnitude(each_isa, peak):
     arrays = [np.ones((3, 70_001), np.float32), np.ones(5, np.float16)]
     arrays[0][2, -1] = peak
-    function = largest.reference if each_isa == "xla" else largest.largest
+    function = amax.reference if each_isa == "xla" else amax.amax
     mapped = jax.shard_map(function, mesh=jax.make_mesh((1,), ("x",)), in_specs=P(), out_specs=P())
     np.testing.assert_equal(jax.jit(mapped)(*arrays).item(), abs(peak))

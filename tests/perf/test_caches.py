@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from sunformer import files
-from sunformer.infer.kept import KeptProgram
-from sunformer.perf import caches, mapped
+from sunformer.inference.executables import CachedExecutable
+from sunformer.perf import caches, weight_cache
 
 ARRAYS = {"x": np.arange(1.0, 5000)}
 
@@ -60,7 +60,7 @@ def run_program(traces):
         traces.append(1)
         return lambda weights, x: weights + x
 
-    assert KeptProgram(make, np.ones(2), "sum", donates=False)(np.ones(2)).tolist() == [2, 2]
+    assert CachedExecutable(make, np.ones(2), "sum", donates=False)(np.ones(2)).tolist() == [2, 2]
 
 
 def moved(root, monkeypatch):
@@ -71,7 +71,7 @@ def moved(root, monkeypatch):
 
 
 def test_cached_weights_and_programs_are_the_users_alone(root):
-    mapped.kept([], "key", lambda: ARRAYS)
+    weight_cache.cached_arrays([], "key", lambda: ARRAYS)
     run_program([])
     entries = list(root.rglob("*"))
     assert sorted(mode(x) for x in entries if x.is_file()) == [0o600, 0o600]
@@ -80,13 +80,13 @@ def test_cached_weights_and_programs_are_the_users_alone(root):
 
 @pytest.mark.parametrize("at", [0, 8192, -4096])
 def test_zeros_in_cached_weights_are_found_and_the_entry_is_made_again(root, at):
-    mapped.kept([], "key", lambda: ARRAYS)
+    weight_cache.cached_arrays([], "key", lambda: ARRAYS)
     (path,) = root.glob("weights/*")
     with path.open("r+b") as file:
         file.seek(at, os.SEEK_END if at < 0 else os.SEEK_SET)
         file.write(bytes(4096))
-    np.testing.assert_equal(mapped.kept([], "key", lambda: ARRAYS), ARRAYS)
-    np.testing.assert_equal(mapped.kept([], "key", dict), ARRAYS)
+    np.testing.assert_equal(weight_cache.cached_arrays([], "key", lambda: ARRAYS), ARRAYS)
+    np.testing.assert_equal(weight_cache.cached_arrays([], "key", dict), ARRAYS)
 
 
 @pytest.mark.parametrize("opened", ["compiled/*/*", "compiled/*", "compiled", ".."])
@@ -117,12 +117,12 @@ def test_a_rank_keeps_no_program_in_a_folder_that_others_can_write(tmp_path, mon
 def test_a_read_only_cache_is_read(root, monkeypatch):
     traces = []
     run_program(traces)
-    mapped.kept([], "key", lambda: ARRAYS)
+    weight_cache.cached_arrays([], "key", lambda: ARRAYS)
     moved(root, monkeypatch)
     monkeypatch.setattr(os, "access", lambda *_: False)  # modes would not stop root
     run_program(traces)
     assert len(traces) == 1
-    np.testing.assert_equal(mapped.kept([], "key", dict), ARRAYS)
+    np.testing.assert_equal(weight_cache.cached_arrays([], "key", dict), ARRAYS)
 
 
 def test_a_full_cache_is_read_and_not_written(root, monkeypatch):
@@ -130,8 +130,8 @@ def test_a_full_cache_is_read_and_not_written(root, monkeypatch):
     config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
     monkeypatch.setattr(caches, "jax", types.SimpleNamespace(config=config))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
-    caches.keep_compiled_programs()
+    caches.enable_compilation_cache()
     assert settings["jax_compilation_cache_dir"].startswith(str(root))
     assert settings["jax_persistent_cache_min_compile_time_secs"] == np.inf
-    np.testing.assert_equal(mapped.kept([], "key", lambda: ARRAYS), ARRAYS)
+    np.testing.assert_equal(weight_cache.cached_arrays([], "key", lambda: ARRAYS), ARRAYS)
     assert not list(root.glob("weights/*"))

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import sunformer
-from sunformer.precision.probes import Scale
+from sunformer.precision.observers import Scale
 
 PARAMS, X = {"mlp": {"kernel": jnp.ones((1, 1))}}, jnp.full((1, 1), 3.0)
 

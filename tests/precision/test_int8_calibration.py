@@ -9,7 +9,7 @@ from sunformer import Format, Policy
 from sunformer.errors import UserError
 from sunformer.precision import timing
 from sunformer.precision.budget import measure_errors
-from sunformer.precision.meters import Shape
+from sunformer.precision.error_observers import Shape
 
 RNG = np.random.default_rng(0)
 LAYERS = {"even": 1, "outlier": 40, "huge": 3000}  # the size of one input, which has little weight

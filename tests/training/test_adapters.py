@@ -12,18 +12,18 @@ from safetensors.numpy import load_file, save_file
 
 import sunformer
 from sunformer.analysis.footprint import Footprint
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.model_source import ModelSource, Usage
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.config.files import load_config
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
-from sunformer.infer.stored import StoredModel, Usage
 from sunformer.jobs.export import write_folder
 from sunformer.jobs.prepare import first_state, prepare
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
 from sunformer.ops import native
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
 from sunformer.trees import by_name
 
 
@@ -36,7 +36,7 @@ def config(text_file, tmp_path):
     )
     weights = {k: rng.normal(len(x) == 1, 0.1, x).astype("f") for k, x in weight_shapes(a).items()}
     write_folder(
-        StoredModel("", a, lambda _: weights, ByteTokenizer(), {}, Usage()), "hf", tmp_path / "base"
+        ModelSource("", a, lambda _: weights, ByteTokenizer(), {}, Usage()), "hf", tmp_path / "base"
     )
 
     def make(**changes):
@@ -75,8 +75,8 @@ def test_adapters_alone_are_stored_and_every_form_gives_the_runs_loss(config, te
     for model in (run, tmp_path / "hf", tmp_path / "peft"):
         loss = sunformer.evaluate(model, text=text_file, window=16, stride=15)["loss"]
         assert loss == pytest.approx(summary["val_loss"], abs=0.02)
-    want = StoredModel.from_hub(str(tmp_path / "hf")).weights()
-    np.testing.assert_equal(StoredModel.from_hub(str(tmp_path / "peft")).merged().weights(), want)
+    want = ModelSource.from_hub(str(tmp_path / "hf")).weights()
+    np.testing.assert_equal(ModelSource.from_hub(str(tmp_path / "peft")).merged().weights(), want)
 
     more = {"model__pretrained": str(tmp_path / "peft"), "model__lora_rank": None}
     sunformer.train(config(**more | settings), again := tmp_path / "again")
@@ -173,8 +173,8 @@ def test_a_run_that_starts_from_another_outlives_it(config, tmp_path):
 
 
 def test_the_estimate_of_memory_knows_how_frozen_weights_are_held(config):
-    setup = prepare(config(precision__frozen="int8")).setup()
-    state, parts = setup.state_shapes(), Footprint(setup).parts(setup.placement.layout, 0)
+    trainer = prepare(config(precision__frozen="int8")).trainer()
+    state, parts = trainer.state_shapes(), Footprint(trainer).parts(trainer.placement.layout, 0)
     trained, frozen = (
         sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
         for x in (state.params, state.frozen)
@@ -183,10 +183,10 @@ def test_the_estimate_of_memory_knows_how_frozen_weights_are_held(config):
 
 
 def second_step(config):
-    setup = (job := prepare(config)).setup()
-    state, inputs = first_state(job, setup), setup.inputs(job.dataset.train, 0)
+    trainer = (job := prepare(config)).trainer()
+    state, inputs = first_state(job, trainer), trainer.inputs(job.dataset.train, 0)
     held = sum(x.nbytes for x in jax.tree.leaves(state.frozen))
-    metrics = setup.step(setup.step(state, *inputs)[0], *inputs)[1]
+    metrics = trainer.step(trainer.step(state, *inputs)[0], *inputs)[1]
     return float(metrics["loss"]), float(metrics["grad_norm"]), held
 
 
@@ -239,10 +239,10 @@ def test_a_frozen_weight_gets_no_gradient_product(config, changes):
     if not native.library():
         pytest.skip("needs the native kernels")
     job = prepare(config(model__lora_rank=None, train__frozen="*/mlp, head", **changes))
-    setup = job.setup()
-    assert [x for x in by_name(setup.placement.shapes) if "mlp/" in x or "head" in x] == []
+    trainer = job.trainer()
+    assert [x for x in by_name(trainer.placement.shapes) if "mlp/" in x or "head" in x] == []
     text = (
-        setup.step.lower(setup.state_shapes(), *setup.inputs(job.dataset.train, 0))
+        trainer.step.lower(trainer.state_shapes(), *trainer.inputs(job.dataset.train, 0))
         .compile()
         .as_text()
     )

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 
 INFO = {"val_loss": 1.25, "config": {"rate": 0.001, "labels": ["é", "b"], "seed": None}}
 

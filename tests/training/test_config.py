@@ -4,13 +4,13 @@ import re
 import pytest
 
 from sunformer.cli.config_flags import split_overrides
-from sunformer.config.boost import settle
 from sunformer.config.fields import FROM_PYTHON, check
 from sunformer.config.files import from_json, load_config, presets, to_json, updated
-from sunformer.config.pretrained import with_pretrained_shape
 from sunformer.errors import UserError
+from sunformer.jobs.pretrained import with_pretrained_shape
 from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
+from sunformer.training.boost import settle
 from sunformer.training.update_rules import learning_rate
 
 

@@ -14,8 +14,8 @@ from flax import nnx
 
 import sunformer
 from sunformer import Loss, UserError, train
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.config.files import load_config
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
 
 X = np.random.default_rng(0).standard_normal((16, 3), "f")
 DATA = {"x": X, "y": X.sum(1, keepdims=True)}
@@ -175,15 +175,15 @@ def with_own_attention(model, batch, context):
 def digests(text_file, devices=1):
     from sunformer.jobs.prepare import prepare
     from sunformer.training.fingerprint import fingerprint
-    from sunformer.training.parts import Parts, gather
+    from sunformer.training.parts import CustomParts, gather
 
     settings = {"data.path": str(text_file), "model.layers": 1, "model.dropout": 0.1}
     settings |= {"precision.rule": f"{__name__}:Rule", "optimizer.collective": f"{__name__}:Direct"}
     settings |= {"mesh.data": devices}
-    own = Parts(block=Scaled, objective=with_own_attention, optimizer=optax.adamw(0.1))
+    own = CustomParts(block=Scaled, objective=with_own_attention, optimizer=optax.adamw(0.1))
     config, own = gather(load_config("tiny", settings), own)
     job = prepare(config, parts=own)
-    return list(fingerprint(job.setup(), job.dataset.train, None)["digests"].values())
+    return list(fingerprint(job.trainer(), job.dataset.train, None)["digests"].values())
 
 
 def test_a_rule_and_a_collective_have_their_own_digests(text_file, monkeypatch):

@@ -8,14 +8,14 @@ import pytest
 
 import sunformer
 from sunformer import Policy
-from sunformer.config import boost
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
 from sunformer.precision import timing
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
+from sunformer.training import boost
 from sunformer.training.drift import Drift
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 from tests.training.test_mesh import EXPERTS, SGD, SLOW, first_step, on
 from tests.training.test_step import loss_and_gradients
 
@@ -39,9 +39,9 @@ def test_on_any_mesh_the_gradient_is_off_by_rounding(small_config, model, mesh):
     assert loss == pytest.approx(want_loss, abs=0.01)
     assert 0.002 < optax.tree.norm(optax.tree.sub(got, want)) / optax.tree.norm(want) < 0.03
 
-    setup = (job := prepare(config)).setup()
-    errors = Drift(setup, {}).measure(setup.init(), job.dataset.train, 0)
-    assert errors.keys() == {k for k, x in setup.network.formats.items() if x.forward}
+    trainer = (job := prepare(config)).trainer()
+    errors = Drift(trainer, {}).measure(trainer.init(), job.dataset.train, 0)
+    assert errors.keys() == {k for k, x in trainer.network.formats.items() if x.forward}
     assert all(0.002 < x < 0.03 for x in errors.values())
 
 
@@ -105,12 +105,12 @@ def test_a_level_takes_the_format_that_is_timed_fastest(
 
 def test_logits_for_any_objective_keep_their_gradient_out_of_int8(small_config):
     def gradient(**changes):
-        setup = (job := prepare(small_config(**changes))).setup()
-        weights, batch = setup.init().params, job.dataset.train.draw(0, 0)
+        trainer = (job := prepare(small_config(**changes))).trainer()
+        weights, batch = trainer.init().params, job.dataset.train.get_batch(0, 0)
         weights["token_embedding"]["table"] += 0.1  # which cancels only if nothing is lost
 
         def loss(weights):
-            logits = setup.network.model(weights)(jax.numpy.asarray(batch.inputs))
+            logits = trainer.network.model(weights)(jax.numpy.asarray(batch.inputs))
             return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
 
         return jax.jit(jax.grad(loss))(weights)["final_norm"]["gain"]
@@ -137,5 +137,7 @@ def test_a_loss_kernel_of_ones_own_need_not_take_products(small_config):
         pytest.fail("it cannot give a product its format")
 
     sunformer.Backend("no_products").register("linear_cross_entropy", loss)
-    setup = make_setup(small_config(model__vocab_size=256, kernels__backend="no_products", **INT8))
-    assert loss_and_gradients(setup)[0] == pytest.approx(math.log(256), abs=0.1)
+    trainer = make_trainer(
+        small_config(model__vocab_size=256, kernels__backend="no_products", **INT8)
+    )
+    assert loss_and_gradients(trainer)[0] == pytest.approx(math.log(256), abs=0.1)

@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import sunformer
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
 from sunformer.training import snapshot
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 from sunformer.trees import by_name
 
 EXPERTS = {"model__experts": 4, "model__experts_per_token": 2}
@@ -47,14 +47,15 @@ SGD |= {"optimizer__weight_decay": 0.0, "optimizer__max_grad_norm": 0.0}
 
 def first_step(config):
     """Its metrics, and the gradient by name, from how far plain SGD moved the weights."""
-    setup = (job := prepare(config)).setup()
+    trainer = (job := prepare(config)).trainer()
     rng = np.random.default_rng(0)
     weights = {
-        k: 0.3 * rng.standard_normal(x.shape, "f") for k, x in by_name(setup.network.shapes).items()
+        k: 0.3 * rng.standard_normal(x.shape, "f")
+        for k, x in by_name(trainer.network.shapes).items()
     }
-    before = setup.evaluate(state := setup.init(weights), job.dataset.validation)
-    state, metrics = setup.step(state, *setup.inputs(job.dataset.train, 0))
-    arrays = snapshot.to_arrays(setup.placement, state)
+    before = trainer.evaluate(state := trainer.init(weights), job.dataset.validation)
+    state, metrics = trainer.step(state, *trainer.inputs(job.dataset.train, 0))
+    arrays = snapshot.to_arrays(trainer.placement, state)
     gradient = {name: (x - arrays[f"weights/{name}"]) / RATE for name, x in weights.items()}
     momentum = {name: arrays[f"optimizer/0/trace/{name}"] for name in weights}
     assert_same_gradient(momentum, gradient)
@@ -124,9 +125,9 @@ def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
     assert "dropped" not in record
     assert saved.arrays["optimizer/mu/token_embedding/table"].shape == (257, 16)
     for mesh in ({}, on(data=3, sequence=2), on(expert=4, tensor=2)):
-        setup = make_setup(small_config(**same, **mesh))
-        state = snapshot.from_arrays(setup.placement, setup.network.policy, saved.arrays)
-        np.testing.assert_equal(snapshot.to_arrays(setup.placement, state), saved.arrays)
+        trainer = make_trainer(small_config(**same, **mesh))
+        state = snapshot.from_arrays(trainer.placement, trainer.network.policy, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
 
 
 @SLOW
@@ -149,7 +150,7 @@ def test_experts_generate_calibrate_export_and_train_on(small_config, command, t
 
 def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
     setups = (
-        make_setup(small_config(model__vocab_size=257, **x))
+        make_trainer(small_config(model__vocab_size=257, **x))
         for x in ({}, on(data=3, tensor=2, fsdp=True))
     )
     weights = (x.placement.unshard_weights(x.init().params) for x in setups)
@@ -168,4 +169,4 @@ def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
 )
 def test_a_mesh_that_does_not_fit_is_refused(small_config, changes, message):
     with pytest.raises(UserError, match=message):
-        make_setup(small_config(model__vocab_size=256, **changes))
+        make_trainer(small_config(model__vocab_size=256, **changes))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from sunformer.infer.evaluation import confusions
+from sunformer.inference.evaluation import confusions
 from sunformer.training.metrics import label_scores
 
 ONE = np.zeros(4, int)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from sunformer.checkpoints.manager import Checkpoints
 from sunformer.config.files import from_json, stored_settings
 from sunformer.config.migrations import FORMAT_VERSION, migrate_config
 from sunformer.errors import UserError
-from sunformer.store.checkpoints import Checkpoints
 
 STORED = Path(__file__).with_name("stored")
 WARMUP = "optimizer.warmup_steps"

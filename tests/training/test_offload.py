@@ -12,10 +12,10 @@ from tests.training.test_mesh import SLOW, on
 
 
 def after_three_steps(config):
-    setup = (job := prepare(config)).setup()
-    loop = Loop(setup, job.dataset, setup.init())
+    trainer = (job := prepare(config)).trainer()
+    loop = Loop(trainer, job.dataset, trainer.init())
     metrics = [x for _, x in loop.run_until(3)]
-    return loop.state, (metrics, snapshot.to_arrays(setup.placement, loop.state))
+    return loop.state, (metrics, snapshot.to_arrays(trainer.placement, loop.state))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,6 @@ def test_it_changes_no_loss_and_no_weight(small_config, same):
 
 def test_the_device_holds_the_weights_and_one_piece(small_config):
     configs = (small_config(model__width=64, optimizer__offload=x) for x in (True, False))
-    offloaded, whole = (device_bytes(prepare(x).setup()) for x in configs)
+    offloaded, whole = (device_bytes(prepare(x).trainer()) for x in configs)
     assert offloaded.weights_and_state / whole.weights_and_state == pytest.approx(4.5 / 12, 0.02)
     assert offloaded.peak < 0.8 * whole.peak

@@ -6,11 +6,11 @@ import numpy as np
 import optax
 import pytest
 
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.jobs.train import train
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
 from sunformer.training.update_rules import learning_rate, update_rule
 
 NOISY = optax.chain(optax.add_noise(1e-6, 0.5, key=0), optax.sgd(0.1))  # its state has a key

@@ -8,15 +8,15 @@ import pytest
 
 from experiments.traffic import compiled_optimizer
 from sunformer import Format
+from sunformer.checkpoints.manager import Checkpoints
 from sunformer.errors import UserError
 from sunformer.jobs import routing
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
 from sunformer.parallel.route import Route
-from sunformer.store.checkpoints import Checkpoints
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 RING = {"mesh__data": 3, "optimizer__collective": "ring", "optimizer__bucket_bytes": 8000}
 INT8 = {"optimizer__transport": "int8", "optimizer__weight_transport": "int8"}
@@ -24,12 +24,12 @@ INT8 = {"optimizer__transport": "int8", "optimizer__weight_transport": "int8"}
 
 def arrays_after(config, *ends):
     """The run is stored and restored at each of them."""
-    setup = (job := prepare(config)).setup()
-    loop = Loop(setup, job.dataset, setup.init())
+    trainer = (job := prepare(config)).trainer()
+    loop = Loop(trainer, job.dataset, trainer.init())
     for end in ends:
         list(loop.run_until(end))
-        arrays = snapshot.to_arrays(setup.placement, loop.state)
-        loop.state = snapshot.from_arrays(setup.placement, setup.network.policy, arrays)
+        arrays = snapshot.to_arrays(trainer.placement, loop.state)
+        loop.state = snapshot.from_arrays(trainer.placement, trainer.network.policy, arrays)
     return arrays
 
 
@@ -53,8 +53,8 @@ def test_overlap_and_a_resume_change_no_bit(small_config, changes):
 
 
 def test_a_pause_compiles_nothing(small_config, caplog):
-    setup = (job := prepare(small_config(**RING, optimizer__overlap=True))).setup()
-    (loop := Loop(setup, job.dataset, setup.init())).compiled()
+    trainer = (job := prepare(small_config(**RING, optimizer__overlap=True))).trainer()
+    (loop := Loop(trainer, job.dataset, trainer.init())).compiled()
     with jax.log_compiles():
         list(loop.run_until(1))
     assert "Compiling" not in caplog.text
@@ -76,7 +76,7 @@ def test_a_resumed_run_keeps_the_levels_of_its_ring(small_config, tmp_path, monk
 def test_a_policy_gives_a_layer_its_own_transport(small_config, tmp_path):
     def sent(**changes):
         config = small_config(**RING, model__width=128, model__vocab_size=1536, **changes)
-        return compiled_optimizer(make_setup(config)).ring_bytes
+        return compiled_optimizer(make_trainer(config)).ring_bytes
 
     rules = {"format_version": 1, "rules": {"token_embedding": {"transport": "bfloat16"}}}
     (path := tmp_path / "policy.json").write_text(json.dumps(rules))
@@ -94,4 +94,4 @@ def test_a_policy_gives_a_layer_its_own_transport(small_config, tmp_path):
 )
 def test_what_cannot_go_together_is_refused(small_config, changes, message):
     with pytest.raises(UserError, match=message):
-        make_setup(small_config(**RING | changes, model__vocab_size=256))
+        make_trainer(small_config(**RING | changes, model__vocab_size=256))

@@ -12,8 +12,8 @@ from flax import nnx
 
 import sunformer
 from sunformer import Loss, UserError, train
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.trees import by_name
 from tests.training.test_run import without_times
 

@@ -5,18 +5,18 @@ import optax
 import pytest
 
 from sunformer import Policy
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.cli import calibrate
 from sunformer.errors import UserError
 from sunformer.jobs.train import train
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 from tests.training.test_step import loss_and_gradients
 
 
 def gradient(small_config, **changes):
-    setup = make_setup(small_config(model__vocab_size=256, model__bias=True, **changes))
-    return loss_and_gradients(setup)[1]
+    trainer = make_trainer(small_config(model__vocab_size=256, model__bias=True, **changes))
+    return loss_and_gradients(trainer)[1]
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -37,8 +37,8 @@ def test_narrow_gradients_are_off_by_rounding(small_config, policy, epsilon):
     ("policy", "mode"), [("bfloat16", "none"), ("float16", "layer"), ("pure_float16", "global")]
 )
 def test_auto_picks_what_the_policy_needs(small_config, policy, mode):
-    setup = make_setup(small_config(model__vocab_size=256, precision__policy=policy))
-    assert setup.optimizer.scaling.mode == mode
+    trainer = make_trainer(small_config(model__vocab_size=256, precision__policy=policy))
+    assert trainer.optimizer.scaling.mode == mode
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from sunformer.store.workdir import read_metrics
+from sunformer.checkpoints.workdir import read_metrics
 
 STORED = Path(__file__).with_name("stored")
 COMMITS = "473bf1b", "da231bf", "038d10d"

@@ -9,12 +9,12 @@ import sys
 
 import pytest
 
+from sunformer.checkpoints.workdir import MetricsLog, read_metrics, refuse_overwriting
 from sunformer.errors import UserError
 from sunformer.jobs import reporting
 from sunformer.perf import machine
-from sunformer.store.workdir import MetricsLog, read_metrics, refuse_overwriting
 from sunformer.training import diagnosis
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 AGAIN = "train", "--workdir=version2", "--config.data.path=squares.csv"
 SMALL = "--config=tiny --config.model.layers=1 --config.model.width=8 --config.model.seq_len=8"
@@ -152,9 +152,9 @@ def test_a_short_run_that_diverges_says_so_each_time(refusal, text_file, tmp_pat
     ],
 )
 def test_divergence_is_told_from_poor_training(small_config, losses, val_loss, diverged):
-    setup = make_setup(small_config(model__vocab_size=2))
+    trainer = make_trainer(small_config(model__vocab_size=2))
     with pytest.raises(UserError, match="diverged") if diverged else contextlib.nullcontext():
-        diagnosis.check_outcome(setup, losses, val_loss)
+        diagnosis.check_outcome(trainer, losses, val_loss)
 
 
 def test_ctrl_c_before_the_first_step_leaves_no_workdir(command, text_file, tmp_path, monkeypatch):

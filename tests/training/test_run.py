@@ -5,16 +5,16 @@ import signal
 import numpy as np
 import pytest
 
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
+from sunformer.checkpoints.provenance import read_starts
+from sunformer.checkpoints.restoring import load_best
+from sunformer.checkpoints.workdir import MetricsLog, claim, read_metrics
 from sunformer.config.files import load_config
 from sunformer.errors import UserError
-from sunformer.infer.saved import load_best
 from sunformer.jobs.signals import Interrupted
 from sunformer.jobs.train import train
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
-from sunformer.store.provenance import read_starts
-from sunformer.store.workdir import MetricsLog, claim, read_metrics
 from sunformer.training import snapshot
-from sunformer.training.setup import make_setup
+from sunformer.training.trainer import make_trainer
 
 
 def without_times(workdir):
@@ -66,9 +66,9 @@ def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
     saved = Checkpoints(tmp_path / "run").load(10)
     assert saved.arrays["optimizer/mu/blocks/0/mlp/out/kernel"].shape == (64, 16)
     for devices, collective in ((1, "auto"), (3, "xla"), (8, "ring")):
-        setup = make_setup(config(devices, collective))
-        state = snapshot.from_arrays(setup.placement, setup.network.policy, saved.arrays)
-        np.testing.assert_equal(snapshot.to_arrays(setup.placement, state), saved.arrays)
+        trainer = make_trainer(config(devices, collective))
+        state = snapshot.from_arrays(trainer.placement, trainer.network.policy, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
     master = state.optimizer.inner_state.inner_state.master["blocks"][0]["mlp"]["out"]["kernel"]
     assert master.addressable_data(0).size == 64 * 16 / 8
     assert train(config(3, "replicated", train__steps=12), tmp_path / "run")["steps"] == 12

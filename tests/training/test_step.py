@@ -10,33 +10,33 @@ from experiments.traffic import compiled_step
 from sunformer.data.batches import Windows
 from sunformer.jobs.prepare import prepare
 from sunformer.training.loop import Loop
-from sunformer.training.setup import make_setup
 from sunformer.training.step import make_step
+from sunformer.training.trainer import make_trainer
 from sunformer.training.update_rules import learning_rate, update_rule
 
 TOKENS = np.random.default_rng(0).integers(256, size=500)
 WINDOWS = Windows(TOKENS, 8, 16)
 
 
-def loss_and_gradients(setup):
+def loss_and_gradients(trainer):
     """Of the first batch, on one device, as the step hands them to the optimizer."""
 
     def without_update(stages):
         return stages._replace(update=lambda _, metrics, grads, stats: (grads, metrics))
 
-    step = make_step(setup.network, setup.objective, setup.placement, wrap=without_update)
-    grads, metrics = jax.jit(setup.mapped(step, jax.P(), jax.P()))(
-        setup.init(), *setup.inputs(WINDOWS, 0)
+    step = make_step(trainer.network, trainer.objective, trainer.placement, wrap=without_update)
+    grads, metrics = jax.jit(trainer.mapped(step, jax.P(), jax.P()))(
+        trainer.init(), *trainer.inputs(WINDOWS, 0)
     )
     return metrics["loss"], grads
 
 
-def first_gradient(setup):
+def first_gradient(trainer):
     """Read back from Adam's first moment. Its update would hide a constant factor."""
-    batch, stop = setup.inputs(WINDOWS, 0)
+    batch, stop = trainer.inputs(WINDOWS, 0)
     batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
-    state, metrics = setup.step(setup.init(), batch, stop)
-    mu = optax.tree.get(setup.placement.unshard_state(state), "mu")
+    state, metrics = trainer.step(trainer.init(), batch, stop)
+    mu = optax.tree.get(trainer.placement.unshard_state(state), "mu")
     return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
 
 
@@ -49,20 +49,20 @@ def test_pieces_and_devices_give_the_gradient_of_the_whole(
 ):
     same = {"model__vocab_size": 256, "model__dropout": 0.1, "optimizer__max_grad_norm": 0.5}
     mesh = {"mesh__data": devices, "mesh__chips": chips, "optimizer__collective": collective}
-    split = first_gradient(make_setup(small_config(**same, **mesh, train__micro_batches=pieces)))
-    whole = first_gradient(make_setup(small_config(**same)))
+    split = first_gradient(make_trainer(small_config(**same, **mesh, train__micro_batches=pieces)))
+    whole = first_gradient(make_trainer(small_config(**same)))
     chex.assert_trees_all_close(split, whole, rtol=1e-4, atol=1e-8)
     assert whole[1] > 0.5
     assert optax.tree.norm(whole[2]) == pytest.approx(0.5 * (1 - 0.9), rel=1e-4)  # clipped
 
 
 def test_evaluation_is_the_mean_over_every_token(small_config):
-    setup = make_setup(small_config(model__vocab_size=256, model__dropout=0.5))
-    state = setup.init()
+    trainer = make_trainer(small_config(model__vocab_size=256, model__dropout=0.5))
+    state = trainer.init()
     params = jax.tree.map(lambda x: 5 * x, state.params)
-    logits = jax.jit(lambda x: setup.network.model(params)(x))(TOKENS[:48].reshape(3, 16))
+    logits = jax.jit(lambda x: trainer.network.model(params)(x))(TOKENS[:48].reshape(3, 16))
     losses = -np.array(jax.nn.log_softmax(logits)).reshape(48, -1)[np.arange(40), TOKENS[1:41]]
-    scores = setup.evaluate(state._replace(params=params), Windows(TOKENS[:41], 8, 16))
+    scores = trainer.evaluate(state._replace(params=params), Windows(TOKENS[:41], 8, 16))
     assert scores == pytest.approx({"loss": losses.mean()}, rel=1e-5)
 
 
@@ -80,8 +80,8 @@ def test_only_matrices_decay(small_config):
 
 
 def test_batches_fetched_ahead_for_an_accelerator_are_the_same(small_config, monkeypatch):
-    setup = (job := prepare(small_config(mesh__data=2))).setup()
-    plain, ahead = (Loop(setup, job.dataset, setup.init()) for _ in range(2))
+    trainer = (job := prepare(small_config(mesh__data=2))).trainer()
+    plain, ahead = (Loop(trainer, job.dataset, trainer.init()) for _ in range(2))
     want = [metrics["loss"] for _, metrics in plain.run_until(5)]
     ahead.compiled()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -89,6 +89,6 @@ def test_batches_fetched_ahead_for_an_accelerator_are_the_same(small_config, mon
 
 
 def test_one_device_does_not_copy_its_gradients_to_sum_them(small_config):
-    text = compiled_step(prepare(small_config()).setup()).as_text()
+    text = compiled_step(prepare(small_config()).trainer()).as_text()
     assert not re.search(r"\[256,16\].* all-reduce\(", text)  # the embedding's shape
     assert "[256,16]" in text

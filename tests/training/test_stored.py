@@ -8,7 +8,7 @@ import pytest
 
 from sunformer import Policy, load_model
 from sunformer.analysis.history import read_history
-from sunformer.store.workdir import read_metrics
+from sunformer.checkpoints.workdir import read_metrics
 
 FOUR_MORE_STEPS = "--config.train.steps=24", "--config.train.log_every=1"
 

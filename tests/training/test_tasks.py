@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import sunformer
+from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.workdir import read_metrics
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
-from sunformer.store.checkpoints import Checkpoints
-from sunformer.store.workdir import read_metrics
 
 rng = np.random.default_rng(0)
 WORDS = [rng.choice(list("abcd"), rng.integers(2, 5)).tolist() for _ in range(120)]
@@ -93,10 +93,10 @@ def test_a_task_is_learned_and_every_command_agrees(task, config, tmp_path):
 def test_class_weights_weigh_training_and_not_validation(task, setting, want, config):
     rows = [{"text": f"a{n}", "b": "b", "label": int(n % 4 == 0)} for n in range(16)]
     data = prepare(config(task, rows, train__class_weights=setting)).dataset
-    batch = data.train.draw(0, 0)
+    batch = data.train.get_batch(0, 0)
     real = batch.weights > 0
     assert dict(zip(batch.targets[real], batch.weights[real], strict=True)) == pytest.approx(want)
-    assert {*next(data.validation.sweep(4)).weights.flat} == {0, 1}
+    assert {*next(data.validation.eval_batches(4)).weights.flat} == {0, 1}
 
 
 @pytest.mark.parametrize(("family", "offset"), [("bert", 5e6), ("gpt2", 0)])

@@ -3,14 +3,13 @@ import json
 import chex
 import pytest
 
-from sunformer.config import boost
 from sunformer.config.files import load_config
 from sunformer.data.batches import stream_work
 from sunformer.jobs.train import train
 from sunformer.models.families import from_scratch
 from sunformer.perf.timing import Timing
-from sunformer.training import efficiency
-from sunformer.training.setup import make_setup
+from sunformer.training import boost, efficiency
+from sunformer.training.trainer import make_trainer
 from sunformer.tuning import search as tuning
 from tests.training.test_step import WINDOWS, loss_and_gradients
 
@@ -22,11 +21,11 @@ def own_cache(tmp_path, monkeypatch):
 
 def test_o1_has_the_mathematics_of_o0(small_config):
     def gradients(level):
-        setup = make_setup(small_config(boost=level, model__vocab_size=256, model__bias=True))
+        trainer = make_trainer(small_config(boost=level, model__vocab_size=256, model__bias=True))
         if level == "O0":
-            inputs = setup.state_shapes(), *setup.inputs(WINDOWS, 0)
-            assert "Sunformer" not in setup.step.lower(*inputs).as_text()
-        return loss_and_gradients(setup)
+            inputs = trainer.state_shapes(), *trainer.inputs(WINDOWS, 0)
+            assert "Sunformer" not in trainer.step.lower(*inputs).as_text()
+        return loss_and_gradients(trainer)
 
     chex.assert_trees_all_close(gradients("O1"), gradients("O0"), rtol=1e-4, atol=1e-7)
 
@@ -48,13 +47,13 @@ def test_winners_are_cached_used_and_kept_by_the_run(small_config, tmp_path, mon
     monkeypatch.setattr(tuning, "CONTESTS", {"loss": tuning.CONTESTS["loss"]})
     monkeypatch.setattr(boost, "fastest_policy", lambda *_, **__: "float32")  # as O1's
     same, workdir = {"train__batch_size": 16, "model__vocab_size": 256}, tmp_path / "run"
-    assert tuning.choose(make_setup(small_config(**same))) == {}
+    assert tuning.choose(make_trainer(small_config(**same))) == {}
     chosen = train(small_config(boost="O3", **same), workdir)["chosen"]
     assert chosen["kernels.loss_chunk"] == 128
-    assert tuning.choose(make_setup(small_config(**same))) == {"kernels.loss_chunk": 128}
-    assert tuning.choose(make_setup(small_config(boost="O0", **same))) == {}
-    assert tuning.choose(make_setup(small_config(model__width=32, **same))) == {}
-    assert tuning.choose(make_setup(small_config(precision__policy="bfloat16", **same))) == {}
+    assert tuning.choose(make_trainer(small_config(**same))) == {"kernels.loss_chunk": 128}
+    assert tuning.choose(make_trainer(small_config(boost="O0", **same))) == {}
+    assert tuning.choose(make_trainer(small_config(model__width=32, **same))) == {}
+    assert tuning.choose(make_trainer(small_config(precision__policy="bfloat16", **same))) == {}
     assert json.loads((workdir / "config.json").read_text())["kernels"]["loss_chunk"] == 128
     assert load_config(str(workdir / "config.json")).kernels.loss_chunk is None
 
@@ -68,7 +67,7 @@ def test_winners_are_cached_used_and_kept_by_the_run(small_config, tmp_path, mon
     ):
         caplog.clear()
         entry.write_text(damaged)
-        assert tuning.choose(make_setup(small_config(**same))) == {}
+        assert tuning.choose(make_trainer(small_config(**same))) == {}
         assert "damaged tuning cache" in caplog.text
 
     entry.write_text(whole.replace("128", "64"))
@@ -78,7 +77,7 @@ def test_winners_are_cached_used_and_kept_by_the_run(small_config, tmp_path, mon
 @pytest.mark.slow
 def test_every_contest_runs(small_config):
     config = small_config(model__vocab_size=256, model__seq_len=128, mesh__data=2)
-    assert all(len(times) > 1 for times in tuning.tune(make_setup(config)).milliseconds.values())
+    assert all(len(times) > 1 for times in tuning.tune(make_trainer(config)).milliseconds.values())
 
 
 def test_flops_leave_out_masked_scores_and_hfu_adds_recomputation():

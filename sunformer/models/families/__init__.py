@@ -20,7 +20,7 @@ from sunformer.models.families import (
     vit,
 )
 from sunformer.models.families.family import Family
-from sunformer.models.positions import rotary_frequencies
+from sunformer.models.positions import rope_inverse_frequencies
 
 FAMILIES = {
     "gpt2": gpt2.FAMILY,
@@ -60,5 +60,5 @@ def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
     if family.traits.get("positions") == "rotary":
         if (size := config.width // config.heads) % 2:
             raise UserError(f"rotary positions need model.width / model.heads even, got {size}")
-        fields["frequencies"] = tuple(rotary_frequencies(size).tolist())
+        fields["frequencies"] = tuple(rope_inverse_frequencies(size).tolist())
     return Architecture(**family.completed(fields) | family.from_scratch(config, pad))

@@ -5,7 +5,7 @@ from sunformer.models.families.family import (
     Family,
     Fields,
     Gguf,
-    Stored,
+    HubConfig,
     checked,
     in_blocks,
     require,
@@ -14,7 +14,7 @@ from sunformer.models.families.family import (
 )
 
 
-def _read(stored: Stored, _: Fields) -> Fields:
+def _read(stored: HubConfig, _: Fields) -> Fields:
     if checked(stored, "pretraining_tp", 1) > 1:
         require("slow_but_exact", bool(stored.get("slow_but_exact")), [False])  # it drops biases
     return {}

@@ -9,7 +9,7 @@ from sunformer.models.architecture import Architecture, ModelConfig
 
 Value = Any  # of a setting, of whatever type JSON gave it
 Fields = dict[str, Value]  # of an Architecture
-Stored = dict[str, Value]  # a config.json
+HubConfig = dict[str, Value]  # a config.json
 
 # Our activation, by Transformers' name. Export uses the first name of each.
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "silu", "relu": "relu"}
@@ -54,11 +54,13 @@ class Family:
     equivalent: Callable[[Architecture], Architecture | None] = lambda _: None
     keys: dict[str, tuple[str, Value]]  # by field: its key, and the default
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # keys that override others
-    fixed: Stored = dataclasses.field(default_factory=dict)  # keys with one supported value
+    fixed: HubConfig = dataclasses.field(default_factory=dict)  # keys with one supported value
     inert: tuple[str, ...] = ()  # keys that cannot change a result: dropout, other heads, relics
     derived: tuple[str, ...] = ()  # other keys, which `read` honours
-    read: Callable[[Stored, Fields], Fields] = lambda _stored, _fields: {}  # what `keys` cannot say
-    write: Callable[[Architecture, Stored], Stored] = lambda _a, stored: stored  # and back
+    read: Callable[[HubConfig, Fields], Fields] = (
+        lambda _stored, _fields: {}
+    )  # what `keys` cannot say
+    write: Callable[[Architecture, HubConfig], HubConfig] = lambda _a, stored: stored  # and back
 
     # Weights
     prefix: str
@@ -77,7 +79,7 @@ class Family:
     gguf: Gguf | None = None
 
     @property
-    def reads_pictures(self) -> bool:
+    def reads_images(self) -> bool:
         return "patch_size" in self.keys
 
     def completed(self, fields: Fields) -> Fields:
@@ -119,7 +121,7 @@ def their_activation(a: Architecture) -> str:
     return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == a.activation)
 
 
-def without(stored: Stored, *keys: str) -> Stored:
+def without(stored: HubConfig, *keys: str) -> HubConfig:
     return {key: value for key, value in stored.items() if key not in keys}
 
 
@@ -129,7 +131,7 @@ def require(key: str, value: Value, supported: Iterable[Value]) -> None:
         raise UserError(f"{key}={value!r:.80} is not supported; the choices are {choices}")
 
 
-def checked(stored: Stored, key: str, default: Value, least: int = 1) -> Value:
+def checked(stored: HubConfig, key: str, default: Value, least: int = 1) -> Value:
     """The key's value, if it is of the kind of `default`. A default of None stands for a size."""
     value = default if stored.get(key) is None else stored[key]
     kind = int if default is None else type(default)
@@ -140,7 +142,7 @@ def checked(stored: Stored, key: str, default: Value, least: int = 1) -> Value:
     return value
 
 
-def full_layers(stored: Stored, count: int, is_full: Callable[[int], bool]) -> tuple[int, ...]:
+def full_layers(stored: HubConfig, count: int, is_full: Callable[[int], bool]) -> tuple[int, ...]:
     """The layers with no window: by `layer_types`, or without that by their number."""
     kinds = "sliding_attention", "full_attention"
     listed = checked(stored, "layer_types", [kinds[is_full(number)] for number in range(count)])

@@ -8,7 +8,7 @@ from sunformer.models.families import llama, qwen3
 from sunformer.models.families.family import (
     Fields,
     Gguf,
-    Stored,
+    HubConfig,
     checked,
     full_layers,
     in_blocks,
@@ -18,8 +18,8 @@ from sunformer.models.families.family import (
 )
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
-    def frequencies(kind: str, key: str, base: float, scaling: Stored) -> tuple[float, ...]:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
+    def frequencies(kind: str, key: str, base: float, scaling: HubConfig) -> tuple[float, ...]:
         own = checked(checked(stored, "rope_parameters", {}), kind, {"rope_type": "default"})
         rope = {"rope_theta": checked(stored, key, base)} | own | scaling
         return tuple(llama.rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
@@ -39,7 +39,7 @@ def _read(stored: Stored, fields: Fields) -> Fields:
     }
 
 
-def _write(a: Architecture, stored: Stored) -> Stored:
+def _write(a: Architecture, stored: HubConfig) -> HubConfig:
     if a.activation == "gelu_tanh":  # other tools know it by this name alone
         stored = stored | {"hidden_activation": "gelu_pytorch_tanh"}
     if a.window:

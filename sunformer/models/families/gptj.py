@@ -5,18 +5,18 @@ from sunformer.models.families.family import (
     SCORE,
     Family,
     Fields,
-    Stored,
+    HubConfig,
     checked,
     in_blocks,
     require,
 )
-from sunformer.models.positions import rotary_frequencies
+from sunformer.models.positions import rope_inverse_frequencies
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
     size = checked({"rotary_dim": 64} | stored, "rotary_dim", fields["head_size"])
     require("rotary_dim", size, range(2, fields["head_size"] + 1, 2))
-    return {"frequencies": tuple(rotary_frequencies(size).tolist())}
+    return {"frequencies": tuple(rope_inverse_frequencies(size).tolist())}
 
 
 FAMILY = Family(

@@ -11,7 +11,7 @@ from sunformer.models.families.family import (
     Family,
     Fields,
     Gguf,
-    Stored,
+    HubConfig,
     checked,
     in_blocks,
     require,
@@ -19,24 +19,24 @@ from sunformer.models.families.family import (
     without,
     words,
 )
-from sunformer.models.positions import rotary_frequencies
+from sunformer.models.positions import rope_inverse_frequencies
 
 _FIRST_CONTEXT = "original_max_position_embeddings"
 
 
-def _frequencies(stored: Stored, head_size: int, context: int | None) -> np.ndarray:
+def _frequencies(stored: HubConfig, head_size: int, context: int | None) -> np.ndarray:
     given = checked(stored, "rope_scaling" if stored.get("rope_scaling") else "rope_parameters", {})
     rope = {"rope_theta": stored.get("rope_theta")} | given
     first = checked(rope | stored, _FIRST_CONTEXT, context)
     return rope_frequencies(rope | {_FIRST_CONTEXT: first}, head_size, context)
 
 
-def rope_frequencies(rope: Stored, head_size: int, context: int | None) -> np.ndarray:
+def rope_frequencies(rope: HubConfig, head_size: int, context: int | None) -> np.ndarray:
     """From one set of `rope_parameters`."""
     require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
     kind = rope.get("rope_type", rope.get("type", "default"))
     require("rope_type", kind, ["default", "linear", "llama3"])
-    plain = rotary_frequencies(head_size, checked(rope, "rope_theta", 1e4))
+    plain = rope_inverse_frequencies(head_size, checked(rope, "rope_theta", 1e4))
     factor = checked(rope, "factor", 1.0)
     if kind != "llama3":
         return plain / factor if kind == "linear" else plain
@@ -47,12 +47,12 @@ def rope_frequencies(rope: Stored, head_size: int, context: int | None) -> np.nd
     return plain * (kept + (1 - kept) / factor)
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
     frequencies = _frequencies(stored, fields["head_size"], fields["context"])
     return {"frequencies": tuple(frequencies.tolist())}
 
 
-def _write(a: Architecture, stored: Stored) -> Stored:
+def _write(a: Architecture, stored: HubConfig) -> HubConfig:
     # Earlier releases passed over this key, and their runs keep the frequencies that they had.
     fits = np.allclose(_frequencies(stored, a.head_size, a.context), a.frequencies, atol=0)
     return stored if fits else without(stored, _FIRST_CONTEXT)

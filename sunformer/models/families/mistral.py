@@ -3,10 +3,10 @@
 import dataclasses
 
 from sunformer.models.families import llama
-from sunformer.models.families.family import Fields, Stored, checked, usual_keys, without
+from sunformer.models.families.family import Fields, HubConfig, checked, usual_keys, without
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
     window = checked({"sliding_window": 4096} | stored, "sliding_window", None)
     return llama.FAMILY.read(stored, fields) | {"window": window}
 

@@ -8,7 +8,7 @@ from sunformer.models.families import llama
 from sunformer.models.families.family import (
     Fields,
     Gguf,
-    Stored,
+    HubConfig,
     checked,
     full_layers,
     usual_keys,
@@ -17,7 +17,7 @@ from sunformer.models.families.family import (
 )
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
     found, window = llama.FAMILY.read(stored, fields), None
     if checked(stored, "use_sliding_window", False):
         window = checked({"sliding_window": 4096} | stored, "sliding_window", None)

@@ -3,14 +3,14 @@
 import dataclasses
 
 from sunformer.models.families import bert
-from sunformer.models.families.family import Fields, Stored, checked
+from sunformer.models.families.family import Fields, HubConfig, checked
 
 
 def _after(pad: int) -> Fields:
     return {"pad_token": pad, "first_position": pad + 1}
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
     pad = checked(stored, "pad_token_id", 1, least=0)
     return _after(pad) | {"context": fields["context"] - pad - 1}
 

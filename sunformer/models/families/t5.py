@@ -7,7 +7,7 @@ from sunformer.models.families.family import (
     Family,
     Fields,
     Gguf,
-    Stored,
+    HubConfig,
     checked,
     in_blocks,
     require,
@@ -23,7 +23,7 @@ def _from_scratch(config: ModelConfig, pad: int) -> Fields:
     return gated | {"encoder_layers": config.layers, "start_token": pad}
 
 
-def _read(stored: Stored, fields: Fields) -> Fields:
+def _read(stored: HubConfig, fields: Fields) -> Fields:
     kind = stored.get("feed_forward_proj", "relu")
     require("feed_forward_proj", kind, [x + y for x in ("", "gated-") for y in ACTIVATIONS])
     activation = "gelu_new" if kind == "gated-gelu" else kind.split("-")[-1]
@@ -36,7 +36,7 @@ def _read(stored: Stored, fields: Fields) -> Fields:
     }
 
 
-def _write(a: Architecture, stored: Stored) -> Stored:
+def _write(a: Architecture, stored: HubConfig) -> HubConfig:
     kind = "gated-" * a.gated + their_activation(a)
     return without(stored, "dense_act_fn", "is_gated_act") | {
         "feed_forward_proj": "gated-gelu" if kind == "gated-gelu_new" else kind,

@@ -6,7 +6,7 @@ from sunformer.models.families import bert
 from sunformer.models.families.family import (
     Family,
     Fields,
-    Stored,
+    HubConfig,
     in_blocks,
     usual_keys,
     without,
@@ -28,7 +28,7 @@ def _from_scratch(config: ModelConfig, _: int) -> Fields:
     return sizes | _sizes(**sizes)
 
 
-def _read(_: Stored, fields: Fields) -> Fields:
+def _read(_: HubConfig, fields: Fields) -> Fields:
     """The one token of the vocabulary is the class token."""
     return _sizes(fields["image_size"], fields["patch_size"], fields["channels"]) | {
         "vocab_size": 1

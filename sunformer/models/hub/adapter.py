@@ -8,7 +8,7 @@ import numpy as np
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, LabelTask, Task
 from sunformer.models.families import FAMILIES
-from sunformer.models.families.family import Stored, checked, require
+from sunformer.models.families.family import HubConfig, checked, require
 from sunformer.models.hub.config import class_name, read_labels, read_task
 from sunformer.models.hub.model import HubModel, TensorFiles
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository
@@ -18,10 +18,10 @@ from sunformer.models.hub.weights import (
     HEAD_TABLE,
     Tensors,
     Weights,
+    from_hub_layout,
+    hub_names,
     plain_name,
     read_weights,
-    their_names,
-    to_ours,
 )
 
 Head = tuple[LabelTask, tuple[str, ...]]  # a task and its labels, which PEFT does not store
@@ -44,7 +44,7 @@ _KNOWN = """
 """
 
 
-def read_settings(repository: Repository) -> Stored:
+def read_settings(repository: Repository) -> HubConfig:
     """Refuses what is not plain LoRA."""
     stored = repository.read_json(ADAPTER_CONFIG)
     try:
@@ -72,7 +72,7 @@ class HubAdapter:
     def __init__(
         self,
         repository: Repository,
-        settings: Stored,
+        settings: HubConfig,
         base: HubModel,
         head: Head | None,
     ) -> None:
@@ -92,7 +92,7 @@ class HubAdapter:
                 a = dataclasses.replace(a, label_task=head[0], labels=head[1])
             else:
                 a = _with_head(a, whole, settings, repository.read_json("config.json"))
-            if not a.reads_pictures:
+            if not a.reads_images:
                 a, tables = _with_tables(a, copies, replacements, base.tensors, settings)
                 whole |= tables
         except UserError as error:
@@ -120,7 +120,7 @@ class HubAdapter:
             for layer, targets in targets_by_layer(a).items():
                 lows, highs = ([self._factor(a, x, side) for x in targets] for side in "AB")
                 found[f"{layer}/lora_a"] = np.concatenate(lows, dtype=np.float32).T
-                found[f"{layer}/lora_b"] = to_ours(a, f"{layer}/lora_b", highs).T
+                found[f"{layer}/lora_b"] = from_hub_layout(a, f"{layer}/lora_b", highs).T
         except UserError as error:
             raise UserError(f"{self._name}: {error}") from None
         return found
@@ -134,7 +134,7 @@ class HubAdapter:
         return self._low_rank[name].reshape(shape[0], -1)
 
 
-def _whole_tensors(a: Architecture, own: Tensors, settings: Stored) -> tuple[Weights, Weights]:
+def _whole_tensors(a: Architecture, own: Tensors, settings: HubConfig) -> tuple[Weights, Weights]:
     """Splits the tensors that are not low-rank by where PEFT loads them.
 
     The first go into copies of the `modules_to_save`, which share no weight with another module.
@@ -156,14 +156,14 @@ def _whole_tensors(a: Architecture, own: Tensors, settings: Stored) -> tuple[Wei
 
 
 def _with_tables(
-    a: Architecture, copies: Weights, replacements: Weights, base: Tensors, settings: Stored
+    a: Architecture, copies: Weights, replacements: Weights, base: Tensors, settings: HubConfig
 ) -> tuple[Architecture, Weights]:
     """Finds the token embedding and the tied head's table that the adapted model uses.
 
     Returns them by name, and the architecture with their size, untied if they differ.
     """
-    (embedding_name,) = their_names(a, EMBEDDING)
-    (head_name,) = their_names(a, HEAD_TABLE)
+    (embedding_name,) = hub_names(a, EMBEDDING)
+    (head_name,) = hub_names(a, HEAD_TABLE)
     readers = FAMILIES[a.family].embedding_copies or (embedding_name,)
     tied_names = [embedding_name, *readers]
     has_tied_head = a.tied and not a.labels
@@ -192,13 +192,15 @@ def _with_tables(
     return a, {embedding_name: embedding, head_name: head}
 
 
-def _ties_copies(settings: Stored) -> bool:
+def _ties_copies(settings: HubConfig) -> bool:
     """Whether PEFT ties the head to its copy of the embedding. It knows the two by these names."""
     names = {str(x).rpartition(".")[2] for x in settings.get("modules_to_save") or []}
     return bool(settings.get("ensure_weight_tying") and names & {"embed_tokens", "lm_head"})
 
 
-def _with_head(a: Architecture, whole: Tensors, settings: Stored, config: Stored) -> Architecture:
+def _with_head(
+    a: Architecture, whole: Tensors, settings: HubConfig, config: HubConfig
+) -> Architecture:
     """Gives the base model's architecture the head that the adapter was trained with.
 
     `config` is the config.json beside the adapter, if any. Its labels serve if there are as many
@@ -211,9 +213,9 @@ def _with_head(a: Architecture, whole: Tensors, settings: Stored, config: Stored
         bare = dataclasses.replace(a, labels=(), label_task=Architecture.label_task)
         is_named = class_name(bare) == classes[0]
         has_task = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
-        return bare if (is_named or has_task) and not a.reads_pictures else a
+        return bare if (is_named or has_task) and not a.reads_images else a
 
-    outputs = len(whole[their_names(headed, HEAD_TABLE)[0]])
+    outputs = len(whole[hub_names(headed, HEAD_TABLE)[0]])
     if not config.get("id2label") or len(read_labels(config)) != outputs:
         if len(a.labels) == outputs and a.pools == headed.pools:
             return a
@@ -232,7 +234,7 @@ def _saved_head(
     pooled = dataclasses.replace(a, labels=("",), label_task="classification")
     tagger = dataclasses.replace(pooled, label_task="token_classification")
     kinds = [pooled, tagger] if family.tagger else [pooled]
-    found = [x for x in kinds if their_names(x, HEAD_TABLE)[0] in whole]
+    found = [x for x in kinds if hub_names(x, HEAD_TABLE)[0] in whole]
     if len(found) < 2:
         return found[0] if found else None
 
@@ -245,8 +247,8 @@ def _saved_head(
             if name == class_name(kind):
                 return kind
     if a.causal:  # only its tagger has a bias
-        return tagger if their_names(tagger, "head/projection/bias")[0] in whole else pooled
-    if their_names(pooled, "head/dense/kernel")[0] in whole:
+        return tagger if hub_names(tagger, "head/projection/bias")[0] in whole else pooled
+    if hub_names(pooled, "head/dense/kernel")[0] in whole:
         return pooled
     if a.labels:
         return pooled if a.pools else tagger

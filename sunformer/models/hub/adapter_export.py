@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from sunformer.errors import UserError
-from sunformer.models.adapters import NAMES, merged
+from sunformer.models.adapters import LORA_NAMES, merge_lora
 from sunformer.models.architecture import Architecture, without_adapters
 from sunformer.models.families import FAMILIES
-from sunformer.models.families.family import Stored
+from sunformer.models.families.family import HubConfig
 from sunformer.models.hub.adapter import PREFIX, TASK_TYPES
 from sunformer.models.hub.config import class_name
 from sunformer.models.hub.model import HubModel
@@ -17,25 +17,25 @@ from sunformer.models.hub.weights import (
     EMBEDDING,
     HEAD_TABLE,
     Weights,
-    in_their_order,
+    hub_names,
+    in_hub_order,
     runtime_name,
-    their_names,
     write_weights,
 )
 
 
-def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[Stored, Weights]:
+def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[HubConfig, Weights]:
     """Returns adapter_config.json and the tensors that turn `base` into this model.
 
     A head with labels is saved whole, and so is any module that differs from the base's.
     """
     of_head = {name: x for name, x in weights.items() if name.startswith("head/")}
-    weights = weights | merged(a, of_head)
+    weights = weights | merge_lora(a, of_head)
     a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
     factors = _factors(a, weights)
     targets = list(dict.fromkeys(name.partition(".lora_")[0] for name in factors))
 
-    plain = {name: x for name, x in weights.items() if not name.endswith(NAMES)}
+    plain = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
     saved, whole = _modules_to_save(without_adapters(a), plain, base)
     for target in targets:
         if any(_is_within(target, module) for module in saved):
@@ -56,7 +56,7 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[St
         "fan_in_fan_out": not FAMILIES[a.family].transposed,
         "inference_mode": True,
     }
-    if a.reads_pictures or a.task == "masked_token":  # PEFT has no task type for these
+    if a.reads_images or a.task == "masked_token":  # PEFT has no task type for these
         config["task_type"] = None
         config["auto_mapping"] = {
             "base_model_class": class_name(a),
@@ -64,7 +64,7 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[St
         }
     # PEFT ties by putting a linear layer with no bias in the place of each of the table's users.
     can_tie = a.tied and a.task == "next_token" and not a.head_bias
-    if can_tie and their_names(a, HEAD_TABLE)[0] in whole:
+    if can_tie and hub_names(a, HEAD_TABLE)[0] in whole:
         config["ensure_weight_tying"] = True
     tensors = factors | whole
     return config, {PREFIX + name: np.ascontiguousarray(x) for name, x in tensors.items()}
@@ -81,7 +81,7 @@ def _factors(a: Architecture, weights: Weights) -> Weights:
             module = runtime_name(a, target.module)
             low_shape, high_shape = factor_shapes(a, target)
             tensors[f"{module}.lora_A.weight"] = low.reshape(low_shape)
-            tensors[f"{module}.lora_B.weight"] = in_their_order(a, layer, high).reshape(high_shape)
+            tensors[f"{module}.lora_B.weight"] = in_hub_order(a, layer, high).reshape(high_shape)
     return tensors
 
 
@@ -102,12 +102,12 @@ def _modules_to_save(
         is_classifier = bool(a.labels) and parameter.startswith("head/")
         if not is_classifier and np.array_equal(x, original.get(parameter, ())):
             continue
-        names = their_names(a, parameter, family.prefix)
+        names = hub_names(a, parameter, family.prefix)
         if parameter == EMBEDDING:
             names += family.embedding_copies
         modules.update(in_use.get(name, name).rpartition(".")[0] for name in names)
     if a.labels:  # PEFT copies a classifier's top module, whether it is listed or not
-        modules.add(their_names(a, HEAD_TABLE)[0].partition(".")[0])
+        modules.add(hub_names(a, HEAD_TABLE)[0].partition(".")[0])
     if not modules:
         return [], {}
     outermost = [x for x in modules if not any(_is_within(x, y) for y in modules - {x})]

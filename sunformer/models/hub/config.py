@@ -14,14 +14,14 @@ from sunformer.models.families.family import (
     ACTIVATIONS,
     Family,
     Fields,
-    Stored,
+    HubConfig,
     checked,
     require,
     their_activation,
     without,
 )
 
-_FIXED: Stored = {
+_FIXED: HubConfig = {
     "add_cross_attention": False,
     "is_encoder_decoder": False,
     "quantization_config": None,
@@ -59,7 +59,7 @@ _ABOUT_CALLS = """
 """
 
 
-def fixed_keys(family: Family) -> Stored:
+def fixed_keys(family: Family) -> HubConfig:
     shared = without(_FIXED, *family.inert, *honoured_keys(family))
     return shared | {"is_causal": family.traits.get("causal", True)} | family.fixed
 
@@ -72,14 +72,14 @@ def inert_keys(family: Family) -> set[str]:
     return {*_INERT, *_ABOUT_CALLS.split(), *family.inert} - honoured_keys(family)
 
 
-def unknown_keys(stored: Stored) -> list[str]:
+def unknown_keys(stored: HubConfig) -> list[str]:
     """Those that Transformers is not known to read. It takes any key, so they are not refused."""
     family = FAMILIES[MODEL_TYPES[stored["model_type"]]]
     known = {*fixed_keys(family), *honoured_keys(family), *inert_keys(family)}
     return [key for key, x in stored.items() if key not in known and key[:1] != "_" and x]
 
 
-def read_architecture(stored: Stored) -> Architecture:
+def read_architecture(stored: HubConfig) -> Architecture:
     """Refuses whatever it would not compute as Transformers does."""
     require("model_type", stored.get("model_type"), MODEL_TYPES)
     family = FAMILIES[name := MODEL_TYPES[stored["model_type"]]]
@@ -113,7 +113,7 @@ def read_architecture(stored: Stored) -> Architecture:
     return Architecture(**fields | family.read(stored, fields))
 
 
-def read_labels(stored: Stored) -> tuple[str, ...]:
+def read_labels(stored: HubConfig) -> tuple[str, ...]:
     named = checked(stored, "id2label", {"0": "LABEL_0", "1": "LABEL_1"})
     if (count := checked(stored, "num_labels", len(named))) != len(named):
         return tuple(f"LABEL_{number}" for number in range(count))
@@ -124,7 +124,7 @@ def read_labels(stored: Stored) -> tuple[str, ...]:
     return tuple(x if uses[x] == 1 else f"{x} ({number})" for number, x in enumerate(names))
 
 
-def read_task(stored: Stored, outputs: int) -> LabelTask:
+def read_task(stored: HubConfig, outputs: int) -> LabelTask:
     tasks: list[LabelTask] = ["classification", "multi_label"]
     tasks = tasks if outputs > 1 else ["ranking", "regression", "multi_label"]
     by_problem = {None: tasks[0]} | {_PROBLEMS[task][0]: task for task in tasks}
@@ -146,7 +146,7 @@ def class_name(a: Architecture) -> str:
     return family.tagger[0]
 
 
-def write_architecture(a: Architecture, original: Stored) -> Stored:
+def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
     """`original` is the config that the model came with, if any.
 
     Its rotary settings, dropout rates and the like are kept. Its defaults for calls are not, since
@@ -165,7 +165,7 @@ def write_architecture(a: Architecture, original: Stored) -> Stored:
         raise UserError(
             f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
         )
-    values: Stored = dataclasses.asdict(a) | {"context": (a.context or 0) + a.first_position}
+    values: HubConfig = dataclasses.asdict(a) | {"context": (a.context or 0) + a.first_position}
     values["activation"] = their_activation(a)
     kept = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}
     stored = {key: value for key, value in original.items() if key in kept - {"label2id"}}

@@ -14,7 +14,7 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.config import read_architecture, unknown_keys
 from sunformer.models.hub.repository import WEIGHTS, Repository
-from sunformer.models.hub.weights import Weights, plain_name, read_weights, their_names
+from sunformer.models.hub.weights import Weights, hub_names, plain_name, read_weights
 
 log = logging.getLogger("sunformer")
 
@@ -95,7 +95,7 @@ class HubModel:
             log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
         self.files = self._weight_files()
         self.tensors = TensorFiles(a, self.files)
-        (table,) = their_names(a, "token_embedding/table")
+        (table,) = hub_names(a, "token_embedding/table")
         for name in FAMILIES[a.family].embedding_copies:
             if self._differ(name, table):
                 raise UserError(
@@ -103,7 +103,7 @@ class HubModel:
                     "one token embedding is supported"
                 )
         # Some configs say "tied" beside a head that differs. Transformers then keeps it too.
-        has_head = not a.labels and self._differ(their_names(a, "head/projection/table")[0], table)
+        has_head = not a.labels and self._differ(hub_names(a, "head/projection/table")[0], table)
         self.architecture = dataclasses.replace(a, tied=a.tied and not has_head)
 
     def weights(self, a: Architecture) -> Weights:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from sunformer.errors import UserError
 from sunformer.files import cache_folder, decode_file, write_atomically
-from sunformer.models.families.family import Stored
-from sunformer.perf.keys import digest
+from sunformer.models.families.family import HubConfig
+from sunformer.perf.cache_keys import digest
 
 WEIGHTS, USAGE_FILE = "model.safetensors", "sunformer.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -179,7 +179,7 @@ class Repository:
             f"{_no_folder(self.name)}, and the Hugging Face hub did not give it: {cause}"
         )
 
-    def read_json(self, file: str) -> Stored:
+    def read_json(self, file: str) -> HubConfig:
         """Empty if there is no such file."""
         if (path := self.find(file)) is None:
             return {}

@@ -9,7 +9,7 @@ from sunformer.errors import UserError
 from sunformer.models.adapters import parts
 from sunformer.models.architecture import Architecture, without_adapters
 from sunformer.models.families import FAMILIES
-from sunformer.models.hub.weights import runtime_name, their_names, weight_shapes
+from sunformer.models.hub.weights import hub_names, runtime_name, weight_shapes
 
 
 class Target(NamedTuple):
@@ -25,7 +25,7 @@ def possible_targets(a: Architecture) -> dict[str, Target]:
     for name, shape in weight_shapes(without_adapters(a)).items():
         layer, _, kind = name.rpartition("/")
         if kind == "kernel":
-            modules = [x.removesuffix(".weight") for x in their_names(a, name, prefix)]
+            modules = [x.removesuffix(".weight") for x in hub_names(a, name, prefix)]
             spans = parts(a, layer, shape[1]) if modules[1:] else {layer: range(shape[1])}
             for (target, span), module in zip(spans.items(), modules, strict=True):
                 found[target] = Target(layer, module, shape[0], len(span))

@@ -41,7 +41,7 @@ def runtime_name(a: Architecture, name: str) -> str:
     return name
 
 
-def their_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
+def hub_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     """The tensors that hold one of our parameters."""
     family, number = FAMILIES[a.family], re.search(r"(?<=/)\d+(?=/)", parameter)
     table = _head_names(a) if a.labels and parameter.startswith("head/") else family.names
@@ -68,15 +68,17 @@ def has_same_outputs(one: Architecture, other: Architecture) -> bool:
 
 
 def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
-    from sunformer.models.transformer import outline  # with Flax, which a warm start does without
+    from sunformer.models.transformer import (
+        abstract_model,  # with Flax, which a warm start does without
+    )
 
-    return {name: x.shape for name, x in by_name(outline(a)[1]).items()}
+    return {name: x.shape for name, x in by_name(abstract_model(a)[1]).items()}
 
 
 def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
-    x = in_their_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
+    x = in_hub_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
     x = x.reshape(FAMILIES[a.family].shapes(a).get(parameter, x.shape))
-    return split_rows(a, x, len(their_names(a, parameter)))
+    return split_rows(a, x, len(hub_names(a, parameter)))
 
 
 def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
@@ -84,14 +86,14 @@ def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
     return np.split(x, [len(x) - n * a.kv_heads * a.head_size for n in range(parts - 1, 0, -1)])
 
 
-def in_their_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
+def in_hub_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
     """`x` has a row for each output of the layer at that path."""
     if not _is_by_head(a, path):
         return x
     return x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
 
 
-def to_ours(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
+def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
     x = np.concatenate(parts, dtype=np.float32)
     if parameter in FAMILIES[a.family].shapes(a):
         x = x.reshape((a.width, -1) if _is_transposed(a, parameter) else (-1, a.width))
@@ -113,7 +115,7 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
     family = FAMILIES[a.family]
     weights, used = {}, set(family.embedding_copies)
     for parameter, shape in weight_shapes(without_adapters(a)).items():
-        names = their_names(a, parameter)
+        names = hub_names(a, parameter)
         if missing := [name for name in names if name not in tensors]:
             if parameter.startswith("head/"):
                 continue
@@ -132,7 +134,7 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
                     f"the weight {name} is {part.dtype} {part.shape}, and config.json needs "
                     f"floats of shape {blank.shape}"
                 )
-        weights[parameter] = to_ours(a, parameter, parts)
+        weights[parameter] = from_hub_layout(a, parameter, parts)
         used.update(names)
     others = *family.classifier.values(), *_head_names(stored).values()
     heads = tuple(f"{name.split('.')[0]}." for name in others)
@@ -154,7 +156,7 @@ def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
     family, tensors = FAMILIES[a.family], Weights()
     for parameter, x in with_fixed_biases(a, weights).items():
         parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
-        tensors |= dict(zip(their_names(a, parameter, prefix), parts, strict=True))
+        tensors |= dict(zip(hub_names(a, parameter, prefix), parts, strict=True))
     for copy, name in family.copies.items():
         if name in tensors and not a.tied:  # Transformers fills in only the copies that are tied
             tensors[copy] = tensors[name].copy()

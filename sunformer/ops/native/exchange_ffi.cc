@@ -1,5 +1,5 @@
 // XLA FFI handlers for what passes between devices: int8 messages, and a lane beside the compute.
-// ops/wire.py and parallel/lane.py have the other ends.
+// ops/wire.py and parallel/comm_stream.py have the other ends.
 #include <chrono>
 #include <cstring>
 #include <functional>

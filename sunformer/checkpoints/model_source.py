@@ -1,0 +1,162 @@
+"""A model as a workdir or Hugging Face's format stores it. Weights are read on demand."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+import jax
+
+from sunformer.data.chat import turn_end
+from sunformer.data.preprocessors import SETTINGS, Preprocessor
+from sunformer.data.tokenizers import Tokenizer, read_tokenizer
+from sunformer.errors import UserError
+from sunformer.files import JsonObject, take_version
+from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, LabelTask, without_adapters
+from sunformer.models.hub.model import HubModel, has_weights
+from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
+from sunformer.models.hub.weights import Weights, hub_names, weight_shapes
+from sunformer.ops.backends import KernelConfig
+
+# 2 added pair_column, and an adapter's task and labels; 3 ignore_columns and label_names.
+USAGE_VERSION = 3
+GENERATION_FILE = "generation_config.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """How a model's training read its data, which is the default for reading more."""
+
+    seq_len: int | None = None
+    batch_size: int = 8
+    template: str = "{text}"
+    text_column: str | None = None
+    label_column: str | None = None
+    target_column: str | None = None
+    completion_only: bool = True
+    format: str = "auto"
+    pair_column: str | None = None
+    ignore_columns: str | None = None
+    label_names: str | None = None
+
+
+def _read_usage(repository: Repository) -> tuple[Usage, tuple[LabelTask, tuple[str, ...]] | None]:
+    stored = repository.read_json(USAGE_FILE)
+    take_version(stored, USAGE_VERSION)
+    task, labels = stored.pop("task", None), stored.pop("labels", None)
+    kinds = {field.name: field.type for field in dataclasses.fields(Usage)}
+    odd = [k for k, x in stored.items() if not isinstance(x, kinds.get(k, ()))]  # type: ignore[arg-type]
+    odd += ["task"] * (task not in (None, *get_args(LabelTask)))
+    odd += ["labels"] * bool(task and not (isinstance(labels, list) and labels))
+    if odd:
+        raise UserError(f"{repository.name}: {USAGE_FILE} has an unknown or invalid {odd[0]!r}")
+    return Usage(**stored), task and (task, tuple(map(str, labels)))
+
+
+def _base_of(adapter: Repository, settings: JsonObject) -> Repository:
+    """Opens the model that an adapter names, unless it lies in a whole model's local folder."""
+    is_local = adapter.revision is None
+    if is_local and adapter.find("config.json") and has_weights(adapter):  # as in Transformers
+        return adapter
+    try:
+        return Repository(settings["base_model_name_or_path"], _pinned_revision(settings))
+    except UserError as error:
+        raise UserError(f"the base model in {adapter.name}'s {ADAPTER_CONFIG}: {error}") from None
+
+
+def _pinned_revision(settings: JsonObject) -> str | None:
+    revision = settings.get("revision")
+    return None if revision == "main" else revision
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    name: str
+    architecture: Architecture
+    read: Callable[[Architecture], Weights]  # what it has of the weights of a variant of itself
+    tokenizer: Tokenizer | None
+    hub_files: JsonObject  # the config.json and generation settings that it first came with
+    usage: Usage
+    base: str | None = None  # of a model with adapters: the one that they were trained on
+    files: tuple[Path, ...] = ()  # that decide its weights, unless it is a run
+    revision: str | None = None  # the hub's commit, if it came by a name there
+    kernels: KernelConfig | None = None  # a run's back ends, if they are the user's
+    base_revision: str | None = None  # of `base` on the hub, if the adapter names one
+
+    @classmethod
+    def from_hub(cls, name: str, revision: str | None = None) -> "ModelSource":
+        """A model, or an adapter on the base model that it names."""
+        own = whole = Repository(name, revision)
+        usage, head = _read_usage(own)
+        if adapter := own.find(ADAPTER_CONFIG):
+            from sunformer.models.hub.adapter import HubAdapter, read_settings
+
+            settings = read_settings(own)
+            whole = _base_of(own, settings)
+        base = HubModel(whole)
+        model = HubAdapter(own, settings, base, head) if adapter else base
+        hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
+        tokenizer: Tokenizer | None
+        if model.architecture.reads_images:
+            tokenizer = Preprocessor.of(model.architecture, own if own.find(SETTINGS) else whole)
+        else:
+            rows = model.architecture.vocab_size
+            tokenizer = read_tokenizer(own, rows=rows)
+            if tokenizer is None and whole is not own:
+                tokenizer = read_tokenizer(whole, rows=rows)
+        files = (*base.files, *filter(None, [adapter, adapter and own.find(ADAPTER_WEIGHTS)]))
+        under = whole.name if adapter else None
+        return cls(
+            name,
+            model.architecture,
+            model.weights,
+            tokenizer,
+            hub_files,
+            usage,
+            under,
+            files,
+            own.revision,
+            base_revision=_pinned_revision(settings) if adapter else None,
+        )
+
+    def read_for(self, a: Architecture) -> Weights:
+        """What it has of the weights of a run that starts from it, and may add adapters."""
+        return self.read(a if self.architecture.adapted else without_adapters(a))
+
+    def merged(self) -> "ModelSource":
+        """With any adapters added into their layers' weights."""
+        if not (a := self.architecture).adapted:
+            return self
+
+        def read(variant: Architecture) -> Weights:
+            from sunformer.models.adapters import merge_lora
+
+            kept = {x: getattr(a, x) for x in ADAPTER_FIELDS}
+            return merge_lora(a, self.read(dataclasses.replace(variant, **kept)))
+
+        return dataclasses.replace(self, architecture=without_adapters(a), read=read, base=None)
+
+    @property
+    def seq_len(self) -> int:
+        """The length to which an input is cut."""
+        return self.usage.seq_len or min(self.architecture.context or 512, 1024)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The end of a chat's turn, then every token that anything names as the end of text."""
+        own = (
+            [turn_end(self.tokenizer), self.tokenizer.special_ids.get("eos")]
+            if self.tokenizer
+            else []
+        )
+        named = [stored.get("eos_token_id") for stored in self.hub_files.values()]
+        return list(dict.fromkeys(jax.tree.leaves([own, named])))
+
+    def weights(self) -> Weights:
+        a, found = self.architecture, self.read(self.architecture)
+        if missing := sorted(weight_shapes(a).keys() - found.keys()):
+            raise UserError(
+                f"{self.name}: the weight {hub_names(a, missing[0])[0]} is missing, so it has no "
+                "head; fine-tune it to train one"
+            )
+        return found

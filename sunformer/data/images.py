@@ -1,0 +1,170 @@
+"""Labelled pictures as a data set. Each is decoded once, into a temporary file."""
+
+import dataclasses
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from sunformer.data.batches import Batch, Work, in_turn
+from sunformer.data.cache import report
+from sunformer.data.dataset import Dataset, hold_out
+from sunformer.data.preprocessors import Preprocessor
+from sunformer.data.readers import Notes
+from sunformer.data.records import Record, read_records
+from sunformer.data.sources import Source
+from sunformer.data.targets import class_weights, in_order, label_of, targets_of
+from sunformer.errors import UserError
+from sunformer.models.transformer import Packing
+
+
+def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
+    """A path in a table starts from that table's folder."""
+    if record.where == record.text:  # it is no row
+        return preprocessor.read(str(record.text))
+    if not (path := str(record.text).strip()):
+        raise UserError(f"{record.where}: the path is blank")
+    try:
+        return preprocessor.read(str(Path(record.file).parent / path))
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
+
+
+def batch_of(preprocessor: Preprocessor, pictures: np.ndarray) -> tuple[np.ndarray, Packing]:
+    """A model's tokens, and what goes with them."""
+    patches = preprocessor.normalized(pictures)
+    tokens = np.zeros(patches.shape[:2], np.int32)
+    return tokens, Packing(places=tokens[:, :1], patches=patches)
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # of each, as `Preprocessor.read` gives them
+    labels: list[str]  # those that differ
+    entries: np.ndarray  # each one's `label` among those, and keys that are equal for equal pixels
+
+
+def decode(source: Source, preprocessor: Preprocessor, needs_labels: bool = True) -> Decoded:
+    records = list(read_records(source, notes := Notes()))
+    report(source, notes)
+    if not records:
+        raise UserError(f"{source.name} is empty: it has no records")
+    names, numbers = np.unique(list(_labels(records, needs_labels)), return_inverse=True)
+    shape = len(records), *read_image(preprocessor, records[0]).shape
+    if (size := np.prod(shape)) > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+        raise UserError(
+            f"{source.name} takes {size / 2**30:.1f} GiB once it is decoded, which {folder} does "
+            "not have; set TMPDIR to a larger disk"
+        )
+    entries = np.zeros(
+        len(records), [(x, "i8") for x in ("label", "text_key", "target_key", "length")]
+    )
+    with tempfile.TemporaryFile() as file:
+        for number, record in enumerate(
+            tqdm(records, "Reading", unit=" pictures", delay=2, leave=False)
+        ):
+            file.write(pixels := read_image(preprocessor, record).tobytes())
+            key = int.from_bytes(hashlib.sha256(pixels).digest()[:7])
+            entries[number] = numbers[number], key, key, 1
+        file.flush()
+        return Decoded(np.memmap(file, np.uint8, "r", shape=shape), names.tolist(), entries)
+
+
+def _labels(records: Iterable[Record], are_needed: bool) -> Iterator[str]:
+    for record in records:
+        if are_needed and record.label is None:
+            raise UserError(
+                f"{record.where} has no label; put each class's pictures in a folder of its own, "
+                "or give a table with the columns path and label"
+            )
+        try:
+            yield label_of(record, "classification") if are_needed else ""
+        except UserError as error:
+            raise UserError(f"{record.where}: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSplit:
+    """A split. Each epoch takes its pictures in a new order, and runs on into the next."""
+
+    preprocessor: Preprocessor
+    pixels: np.ndarray
+    members: np.ndarray  # the pictures that belong to this split
+    labels: np.ndarray  # the class of each member
+    rows: int
+    class_weights: np.ndarray | None = None
+
+    @property
+    def length(self) -> int:
+        return self.pixels.shape[1] + 1
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return len(self.members) / self.rows
+
+    @property
+    def work(self) -> Work:
+        return Work(self.rows * self.length, self.rows * self.length**2, self.rows)
+
+    def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
+        chosen = in_turn(seed, step, self.rows, len(self.members))
+        keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
+        return self._at(chosen, keys, share or range(self.rows))
+
+    def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
+        for first in range(0, len(self.members), rows):
+            chosen = np.arange(first, min(first + rows, len(self.members)))
+            yield self._at(chosen, np.zeros((rows, 2)), share or range(rows))
+
+    def opening(self, count: int) -> list[int]:
+        return []
+
+    def describe(self) -> str:
+        return (
+            f"{len(self.members):,} pictures of {self.length - 1} patches; a step takes {self.rows}"
+        )
+
+    def _at(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
+        """Rows past the last repeat it, and weigh 0."""
+        rows = np.minimum(share, len(chosen) - 1)
+        tokens, packing = batch_of(self.preprocessor, self.pixels[self.members[chosen[rows]]])
+        labels, weights = self.labels[chosen[rows]], (rows == share).astype(np.float32)
+        weights *= 1 if self.class_weights is None else self.class_weights[labels]
+        return Batch(
+            tokens, labels[:, None], weights[:, None], keys[rows].astype(np.uint32), packing
+        )
+
+
+def image_dataset(
+    source: Source,
+    preprocessor: Preprocessor,
+    parts: Sequence[Decoded],
+    labels: Sequence[str],
+    rows: int,
+    weighting: str | None,
+) -> Dataset:
+    """`parts` has the source's pictures, and then any that are for validation."""
+    config, members = source.config, [np.arange(len(part.entries)) for part in parts]
+    if len(parts) == 1:
+        rng = np.random.default_rng(config.seed)
+        held_out = hold_out(parts[0].entries, config.validation_fraction, rng)
+        members = [np.flatnonzero(~held_out), np.flatnonzero(held_out)]
+        if not len(members[0]):
+            raise UserError(f"{source.name} has too few different pictures to hold some out")
+
+    def split(part: Decoded, own: np.ndarray) -> ImageSplit:
+        classes = in_order(targets_of("classification", part.labels, labels), part.entries["label"])
+        return ImageSplit(preprocessor, part.pixels, own, classes[own], rows)
+
+    train, validation = (split(parts[n], members[n]) for n in (0, -1))
+    if weighting:
+        weights = class_weights(weighting, "classification", labels, train.labels)
+        train = dataclasses.replace(train, class_weights=weights)
+    digest = hashlib.sha256(repr((labels, config.seed, len(members[0]))).encode())
+    for part in parts:
+        digest.update(part.entries.tobytes())
+    return Dataset(preprocessor, train, validation, digest.hexdigest())

@@ -1,0 +1,1 @@
+"""Writes a model for other tools: Transformers, PEFT, llama.cpp and StableHLO."""

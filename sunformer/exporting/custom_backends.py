@@ -1,0 +1,55 @@
+"""Tells whether a run's own back ends are part of its model, which no export could carry."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from sunformer.checkpoints.model_source import ModelSource
+from sunformer.errors import UserError
+from sunformer.inference.model import Model
+from sunformer.inference.weights import RuntimeWeights
+from sunformer.models.transformer import Packing
+from sunformer.ops.backends import KernelConfig
+from sunformer.precision.policy import Policy
+
+_TOLERANCE = 2e-3  # of the largest logit
+
+
+def require_standard_ops(stored: ModelSource) -> None:
+    """Refuses a run whose own back ends give other logits than ours, on a row of random input."""
+    if stored.kernels is None:
+        return
+    own = _logits(stored)
+    ours = _logits(dataclasses.replace(stored, kernels=KernelConfig("xla")))
+    if not abs(own - ours).max() <= _TOLERANCE * abs(ours).max():
+        named = [
+            f"kernels.{k}={x}" for k, x in vars(stored.kernels).items() if x not in (None, "auto")
+        ]
+        raise UserError(
+            f"{stored.name} was trained with {', '.join(named)}, which changes its logits, and "
+            "other tools cannot run that; use the run's workdir as the model"
+        )
+
+
+def _logits(stored: ModelSource) -> np.ndarray:
+    model = Model(stored, Policy())
+    a = model.architecture
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(a.vocab_size, size=(1, model.seq_len), dtype=np.int32)
+    packing = Packing(places=np.zeros((1, 1), np.int32) if a.pools else None)
+    if a.pools and a.causal:
+        packing = Packing(places=np.full((1, 1), model.seq_len - 1, np.int32))
+    if a.encoder_layers:
+        ones = np.ones_like(tokens)
+        packing = Packing(ones, None, tokens, ones)
+    if a.reads_images:
+        shape = (1, model.seq_len, a.channels * a.patch_size**2)
+        packing = packing._replace(patches=rng.standard_normal(shape, np.float32))
+
+    @jax.jit
+    def forward(weights: RuntimeWeights, tokens: jax.Array, packing: Packing) -> jax.Array:
+        return model.with_weights(weights)(tokens, None, packing)
+
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(forward(model.weights, tokens, packing))

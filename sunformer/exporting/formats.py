@@ -1,0 +1,251 @@
+"""Writes a model for other tools: Transformers, PEFT, llama.cpp, or as a `jax.export` program."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from safetensors.numpy import save_file
+
+from sunformer.checkpoints.model_source import GENERATION_FILE, USAGE_VERSION, ModelSource
+from sunformer.checkpoints.workdir import is_run
+from sunformer.data.tokenizer_files import (
+    AS_WRITTEN,
+    OLD_SETTINGS,
+    SETTINGS,
+    SPEC,
+    named_tokens,
+    survives_rebuilding,
+    wrapping,
+)
+from sunformer.data.tokenizers import HubTokenizer
+from sunformer.errors import UserError
+from sunformer.exporting.gguf_model import write_gguf
+from sunformer.models.architecture import Architecture
+from sunformer.models.families import FAMILIES
+from sunformer.models.hub.adapter_export import write_adapter
+from sunformer.models.hub.config import class_name, read_architecture, write_architecture
+from sunformer.models.hub.model import HubModel
+from sunformer.models.hub.repository import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    USAGE_FILE,
+    WEIGHTS,
+    Repository,
+)
+from sunformer.models.hub.weights import Weights, write_weights
+from sunformer.models.transformer import Packing, abstract_model
+from sunformer.ops.backends import KernelConfig
+from sunformer.trees import by_name, map_named
+
+log = logging.getLogger("sunformer")
+
+
+def write_files(model: ModelSource, format: str, folder: Path) -> None:
+    """Writes the files of that format into an empty folder."""
+    if format != "stablehlo":  # whose program scales the scores itself
+        model = _with_plain_scores(model)
+    FORMATS[format](model if format == "peft" else model.merged(), folder)
+    if format != "gguf":  # whose one file holds everything
+        _write_the_rest(model, format, folder)
+    if model.usage.template != "{text}":
+        log.warning("Other tools must fill in the training's template: %r", model.usage.template)
+
+
+def _with_plain_scores(model: ModelSource) -> ModelSource:
+    """Folds a regression's mean and deviation into its head, which then gives the user's units."""
+    a = model.architecture
+    scale = {"score_mean": a.score_mean, "score_std": a.score_std}
+    if (a.score_mean, a.score_std) == (0, 1):
+        return model
+    if a.causal and a.score_mean:
+        raise UserError(
+            f"other tools' {a.family} has no bias in its head, which scores around "
+            f"{a.score_mean:.4g} need; export it as stablehlo"
+        )
+
+    def read(variant: Architecture) -> Weights:
+        weights = dict(model.read(dataclasses.replace(variant, **scale)))  # type: ignore[arg-type]
+        for name, shift in (("head/projection/table", 0), ("head/projection/bias", a.score_mean)):
+            if name in weights:
+                weights[name] = weights[name] * np.float32(a.score_std) + np.float32(shift)
+        return weights
+
+    plain = dataclasses.replace(a, score_mean=0.0, score_std=1.0)
+    return dataclasses.replace(model, architecture=plain, read=read)
+
+
+def _write_the_rest(model: ModelSource, format: str, folder: Path) -> None:
+    _write_tokenizer(model, folder)
+    usage, a = dataclasses.asdict(model.usage), model.architecture
+    usage |= {"task": a.task, "labels": a.labels} if format == "peft" and a.labels else {}
+    _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
+    for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
+        path.chmod((folder / USAGE_FILE).stat().st_mode)
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _pad_token(model: ModelSource) -> int | None:
+    """What Transformers is to pad with. Without a pad token, the end of text serves."""
+    a, tokenizer = model.architecture, model.tokenizer
+    is_causal_classifier = a.pools and a.causal
+    if a.first_position:  # RoBERTa's positions start after it
+        return a.first_position - 1
+    if is_causal_classifier and a.pad_token is not None:
+        return a.pad_token
+    if tokenizer is None:
+        return model.hub_files.get("config.json", {}).get("pad_token_id")
+    choices = [
+        tokenizer.special_ids[x]
+        for x in ("pad", "eos", "bos", "mask")
+        if x in tokenizer.special_ids
+    ]
+    # Such a classifier reads the last token that is not padding, so no text may end in one.
+    taken = tokenizer.suffix[-1:] if is_causal_classifier else []
+    return next((x for x in choices if x not in taken), None)
+
+
+def _write_tokenizer(model: ModelSource, folder: Path) -> None:
+    """So that Transformers gives the tokens that were used here, and pads and cuts harmlessly."""
+    if model.tokenizer is None:
+        log.warning("%s has no tokenizer, so none was written", model.name)
+        return
+    if model.architecture.reads_images:
+        for name, text in model.tokenizer.files().items():
+            (folder / name).write_text(text, encoding="utf-8")
+        return
+    a, tokenizer = model.architecture, HubTokenizer(model.tokenizer.files())
+    continues, spec = a.task == "next_token", json.loads(tokenizer.files()[SPEC])
+    spec |= {"padding": None, "truncation": None}
+    if continues and tokenizer.suffix and spec.get("version", "1.0") == "1.0":  # prompts have none
+        prefix = [tokenizer.fast.id_to_token(x) for x in tokenizer.prefix]
+        spec["post_processor"] = wrapping(prefix, [], tokenizer.fast.get_vocab())
+
+    # tokenizer.json holds every added token, and Transformers would add any other that is named.
+    settings = dict(tokenizer.settings)
+    for key in ("added_tokens_decoder", "auto_map", "split_special_tokens", "pad_token"):
+        settings.pop(key, None)
+    for key, name in named_tokens(settings).items():
+        if tokenizer.fast.token_to_id(name) is None:
+            settings.pop(key, None)
+    for role, number in (tokenizer.special_ids | {"pad": _pad_token(model)}).items():
+        if number in tokenizer.added:
+            settings[f"{role}_token"] = tokenizer.added[number]
+    settings |= {
+        "tokenizer_class": AS_WRITTEN,
+        "model_input_names": ["input_ids", "attention_mask"]
+        + ["token_type_ids"] * (a.token_types > 1),
+        "model_max_length": a.context if continues else model.seq_len,
+        # Only `generate` counts positions from the first token that is not padding.
+        "padding_side": "left" if continues else "right",
+        "truncation_side": "left" if continues else settings.get("truncation_side", "right"),
+    }
+    files = tokenizer.files() | {SPEC: json.dumps(spec, ensure_ascii=False)}
+    for name in files.keys() - {SETTINGS, OLD_SETTINGS}:
+        (folder / name).write_text(files[name], encoding="utf-8")
+    _write_json(folder / SETTINGS, settings)
+
+
+def _keeping_its_tokens(model: ModelSource) -> Architecture:
+    """Returns the architecture, in another family if AutoTokenizer would change its tokens."""
+    a = model.architecture
+    family = FAMILIES[a.family]
+    if not (family.insists and family.tokenizer and model.tokenizer):
+        return a
+    if survives_rebuilding(model.tokenizer.files(), family.tokenizer):
+        return a
+    cause = f"Transformers gives every {a.family} a {family.tokenizer}Tokenizer, with other tokens"
+    equivalent = family.equivalent(a)
+    if equivalent is None:
+        raise UserError(f"{cause} than this model's data.tokenizer; export it as stablehlo")
+    log.info("%s, so this one is written as the equal %s", cause, equivalent.family)
+    return equivalent
+
+
+def _as_hub(model: ModelSource, folder: Path) -> None:
+    a = _keeping_its_tokens(model)
+    ends = model.stop_tokens
+    config = write_architecture(a, model.hub_files.get("config.json", {}))
+    marks = {"bos_token_id": config.get("bos_token_id"), "pad_token_id": _pad_token(model)}
+    if model.tokenizer:
+        marks["bos_token_id"] = model.tokenizer.special_ids.get("bos")
+    marks["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
+    _write_json(folder / "config.json", config | marks)
+    if a.task in ("next_token", "seq2seq"):  # greedy, as `generate` is by default
+        start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
+        _write_json(folder / GENERATION_FILE, marks | start | {"do_sample": False})
+    tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+
+
+def _as_adapter(model: ModelSource, folder: Path) -> None:
+    a = model.architecture
+    if not model.base:
+        raise UserError(f"{model.name} has no adapters, which model.lora_rank trains; use hf")
+    if is_run(Path(model.base)):
+        raise UserError(
+            f"PEFT cannot load the base model, which is the run {model.base}; use hf, or train "
+            "the adapters on an export of that run"
+        )
+    class_name(a)  # refuses a head that Transformers lacks
+    base = HubModel(Repository(model.base, model.base_revision))
+    first_config = model.hub_files.get("config.json", base.config)
+    if read_architecture(first_config) != read_architecture(base.config):
+        raise UserError(
+            f"the config.json of the base model {model.base} has changed, so PEFT would compute "
+            "another model; restore it, or use the format hf"
+        )
+    config, tensors = write_adapter(a, model.weights(), base)
+    config["revision"] = model.base_revision
+    _write_json(folder / ADAPTER_CONFIG, config)
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def _as_stablehlo(model: ModelSource, folder: Path) -> None:
+    """`call(weights, tokens, mask[, target or types])` gives logits, for any batch and length."""
+    if (a := model.architecture).reads_images:
+        raise UserError("a model of pictures has no export as stablehlo; use hf")
+    module, shapes = abstract_model(a, kernels=KernelConfig("xla", attention_fusion="none"))
+    graph = nnx.graphdef(module)
+
+    def logits(
+        weights: dict[str, jax.Array],
+        tokens: jax.Array,
+        mask: jax.Array,
+        third: jax.Array | None = None,
+    ) -> jax.Array:
+        run = nnx.merge(graph, map_named(lambda name, _: weights[name], shapes))
+        if third is not None and a.encoder_layers:
+            return run(third, None, Packing(jnp.ones_like(third), None, tokens, mask))
+        if not a.pools:
+            return run(tokens, None, Packing(mask))
+        place = (mask.cumsum(1) if a.causal else mask).argmax(1)
+        return run(tokens, None, Packing(mask, place[:, None], types=third))[:, 0]
+
+    limit = [f"length <= {a.context}"] if a.context else []
+    B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)
+    has_types = (model.usage.pair_column or a.task == "ranking") and a.token_types > 1
+    sizes = (T, T, U) if a.encoder_layers else (T, T, T) if has_types else (T, T)
+    inputs = [jax.ShapeDtypeStruct((B, size), jnp.int32) for size in sizes]
+    exporter = jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "tpu"))
+    program = exporter(by_name(shapes), *inputs)
+    (folder / "model.jaxexport").write_bytes(program.serialize())
+    save_file(model.weights(), folder / "weights.safetensors")
+    if a.labels:
+        _write_json(folder / "labels.json", a.labels)
+
+
+FORMATS: dict[str, Callable[[ModelSource, Path], None]] = {
+    "hf": _as_hub,
+    "peft": _as_adapter,
+    "gguf": lambda model, folder: write_gguf(model, folder / "model.gguf"),
+    "stablehlo": _as_stablehlo,
+}

@@ -1,0 +1,78 @@
+"""Writes a model as a GGUF file in float32, for llama.cpp and the tools that are built on it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from sunformer.checkpoints.model_source import ModelSource
+from sunformer.data.tokenizers import HubTokenizer
+from sunformer.errors import UserError
+from sunformer.exporting.gguf_architecture import add_architecture, kind_of
+from sunformer.exporting.gguf_prompts import add_chat_template, add_special_tokens
+from sunformer.exporting.gguf_vocabulary import add_vocabulary
+from sunformer.models.architecture import Architecture
+from sunformer.models.families import FAMILIES
+from sunformer.models.families.family import Gguf
+from sunformer.models.hub.weights import Weights, hub_names, split_rows, with_fixed_biases
+
+_ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+
+
+def write_gguf(model: ModelSource, path: Path) -> None:
+    """Writes the file, or refuses before any weight is read."""
+    a = model.architecture
+    kind = kind_of(a)
+    if model.tokenizer is None:
+        raise UserError(f"{model.name} has no tokenizer.json, which a GGUF file needs")
+    tokenizer = HubTokenizer(model.tokenizer.files())
+    writer = gguf.GGUFWriter(path, kind.name)
+    add_architecture(writer, a, kind, model.seq_len)
+    vocabulary = add_vocabulary(writer, tokenizer, a.vocab_size)
+    add_special_tokens(writer, model, tokenizer, vocabulary)
+    add_chat_template(writer, tokenizer, vocabulary)
+    # Without labels, an encoder is served for its features, and needs no head.
+    weights = model.read(a) if a.task == "masked_token" else model.weights()
+    for name, x in _tensors(a, weights, kind):
+        writer.add_tensor(name, np.ascontiguousarray(x, np.float32))
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+def _tensors(a: Architecture, weights: Weights, kind: Gguf) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the weights by llama.cpp's names, each with a row for each output."""
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[kind.name], max(a.layers, a.encoder_layers))
+    for parameter, x in with_fixed_biases(a, weights).items():
+        if a.task == "masked_token" and parameter.startswith("head/"):
+            continue
+        layer, _, part = parameter.rpartition("/")
+        ending = ".bias" if part == "bias" else ".weight"
+        rows = _as_it_computes(a, layer, x.T if part == "kernel" else x, part)
+        if a.labels and layer.startswith("head/"):
+            yield ("cls" if layer == "head/dense" else "cls.output") + ending, rows
+            continue
+        prefixed = hub_names(a, parameter, FAMILIES[a.family].prefix)
+        pairs = zip(prefixed, hub_names(a, parameter), strict=True)
+        parts = split_rows(a, rows, len(prefixed))
+        for number, (spellings, own) in enumerate(zip(pairs, parts, strict=True)):
+            if kind.interleaved and layer.endswith("qkv") and number < 2:
+                halves = own.reshape(-1, 2, a.head_size // 2, *own.shape[1:])
+                own = halves.swapaxes(1, 2).reshape(own.shape)
+            found = (names.get_name(name.removesuffix(ending)) for name in spellings)
+            yield next(filter(None, found)) + ending, own
+
+
+def _as_it_computes(a: Architecture, layer: str, x: np.ndarray, part: str) -> np.ndarray:
+    """Folds into a weight the constants that llama.cpp has no setting for."""
+    if layer == "position_embedding":
+        return x[a.first_position :]
+    x = x + 1 if part == "gain" and a.gain_offset else x
+    if layer.endswith("query_norm") and a.score_width:
+        is_largest = a.layers == 62  # by which it knows Gemma 3 27B
+        return x * ((a.width // a.heads if is_largest else a.head_size) / a.score_width) ** 0.5
+    return x * a.width**-0.5 if layer == "final_norm" and a.scaled_output else x

@@ -1,0 +1,62 @@
+"""Beam search. A beam takes over its parent's slots in the cache, so nothing is copied."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from sunformer.inference.decoding import limit_of
+from sunformer.inference.model import Model
+from sunformer.inference.uncached import make_decoder
+
+
+def beam_search(
+    model: Model,
+    prompts: Sequence[np.ndarray],
+    new_tokens: int,
+    beams: int,
+    stop_tokens: Collection[int],
+    rows: int,
+) -> list[list[int]]:
+    """For each of up to `rows` prompts, the sequence with the highest mean log-probability."""
+    decoder = make_decoder(model, prompts, new_tokens, rows, beams)
+    vocab_size = model.tokenizer.size
+    decoder.start({n * beams: prompt for n, prompt in enumerate(prompts)}, new_tokens)
+    limits = [limit_of(model, prompt, new_tokens) for prompt in prompts]
+    scores = np.where(np.arange(beams) == 0, 0.0, -np.inf)[None].repeat(rows, 0)
+    sequences: list[list[list[int]]] = [[[]] * beams for _ in range(rows)]
+    finished: list[list[tuple[float, list[int]]]] = [[] for _ in prompts]
+    searching, length = set(range(len(prompts))), 0
+    while searching:
+        length += 1
+        tokens, parents = np.zeros((2, rows, beams), int)
+        live = np.isin(np.arange(rows), list(searching)).repeat(beams)
+        found = decoder.logits(live).reshape(rows, beams, -1)
+        for row in sorted(searching):
+            logits = found[row] - found[row].max(1, keepdims=True)
+            shifts = scores[row] - np.log(np.exp(logits).sum(1))
+            totals = (logits + shifts[:, None]).ravel()
+            wanted = min((len(stop_tokens) + 1) * beams, len(totals))  # enough that go on
+            best = np.argpartition(-totals, wanted - 1)[:wanted]
+
+            going_on = []
+            for rank, choice in enumerate(best[np.argsort(-totals[best])].tolist()):
+                parent, token = divmod(choice, vocab_size)
+                if token not in stop_tokens and length < limits[row]:
+                    going_on.append((totals[choice], parent, token))
+                elif rank < beams:
+                    finished[row].append(
+                        (totals[choice] / length, [*sequences[row][parent], token])
+                    )
+            finished[row] = sorted(finished[row], reverse=True)[:beams]
+            worst = finished[row][-1][0] if len(finished[row]) == beams else -np.inf
+            if not going_on or going_on[0][0] / length <= worst:
+                searching.remove(row)
+                continue
+            going_on += [(-np.inf, 0, 0)] * beams
+            scores[row], parents[row], tokens[row] = zip(*going_on[:beams], strict=True)
+            pairs = zip(parents[row], tokens[row].tolist(), strict=True)
+            sequences[row] = [[*sequences[row][parent], token] for parent, token in pairs]
+        decoder.extend(
+            tokens.ravel().tolist(), (parents + beams * np.arange(rows)[:, None]).ravel().tolist()
+        )
+    return [each[0][1] for each in finished]

@@ -1,0 +1,61 @@
+"""From a prompt's new tokens to its text, as they come."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sunformer.inference.decode_loop import STEPS_AT_ONCE
+from sunformer.inference.decoding import limit_of
+from sunformer.inference.model import Model
+
+_BETWEEN_LOOKS = 4  # tokens, where only a text can show that a row has ended
+
+
+class Continuation:
+    """It passes on only what no later token can change."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompt: np.ndarray,
+        new_tokens: int,
+        stop: Sequence[str | int] = (),
+        emit: Callable[[str], object] | None = None,
+    ) -> None:
+        # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
+        self._decode, self._emit = model.tokenizer.decode, emit
+        self._tokens = [] if model.task == "seq2seq" else prompt[-8:].tolist()
+        self._before, self._left = self._decode(self._tokens), limit_of(model, prompt, new_tokens)
+        stop = [stop] if isinstance(stop, str) else stop
+        self._stop_texts = [x for x in stop if isinstance(x, str) and x]
+        self.stop_tokens = {x for x in stop if not isinstance(x, str)} | model.stop_tokens
+        self._awaited = [*self._stop_texts, *model.tokenizer.rewritten]
+        self._is_short_of_room = self._left < new_tokens
+        self.tokens_at_once = 1 if emit else _BETWEEN_LOOKS if self._stop_texts else STEPS_AT_ONCE
+        self.text, self.done, self.filled_the_context = "", False, False
+
+    def add(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if self.done:
+                return
+            stopped, self._left = token in self.stop_tokens, self._left - 1
+            self._tokens += [] if stopped else [token]
+            if stopped or not self._left or self._emit or self._stop_texts:
+                self._update(stopped)
+
+    def _update(self, stopped: bool) -> None:
+        text = self._decode(self._tokens)
+        text = text[sum(itertools.takewhile(bool, map(str.__eq__, self._before, text))) :]
+        if ends := [text.index(x) for x in self._stop_texts if x in text]:
+            text, stopped = text[: min(ends)], True
+        self.done = stopped or not self._left
+        self.filled_the_context = self.done and not stopped and self._is_short_of_room
+        if not self.done:
+            text = text.rstrip("\ufffd")  # a character of which more bytes are to come
+            starts = (x[:size] for x in self._awaited for size in range(len(x)))
+            text = text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+        if len(text) > len(self.text):
+            if self._emit:
+                self._emit(text[len(self.text) :])
+            self.text = text

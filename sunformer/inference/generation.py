@@ -1,0 +1,190 @@
+"""From prompts to text."""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+
+from sunformer.data import templates
+from sunformer.data.chat import Tools, chat_prompt
+from sunformer.data.spelling import without_special_tokens
+from sunformer.errors import UserError, argument
+from sunformer.inference.beam_search import beam_search
+from sunformer.inference.continuation import Continuation
+from sunformer.inference.decoding import bucket
+from sunformer.inference.model import Model
+from sunformer.inference.scheduler import Request, Sampling, sampled
+from sunformer.inference.uncached import AnyDecoder, make_decoder
+
+log = logging.getLogger("sunformer")
+
+Prompt = str | list[dict[str, str]] | np.ndarray  # a text, a chat, or tokens
+_ROWS = 16  # decoded at once, over all beams
+
+
+class Search(TypedDict, total=False):
+    """The arguments of `generate` that choose its text."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    beams: int
+    seed: int
+    stop: Sequence[str | int]
+
+
+def generate(
+    model: Model,
+    prompts: Any,
+    *,
+    template: str | None = None,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    beams: int = 1,
+    stop: Sequence[str | int] = (),
+    seed: int = 0,
+    first_row: int = 0,
+    on_text: Callable[[int, str], object] | None = None,
+) -> Any:
+    """The continuation of a prompt, or a list of them for a list of prompts.
+
+    A prompt ends at the model's end-of-text or end-of-turn token, at `max_new_tokens`, or with a
+    warning where the model's context is full.
+
+    Args:
+      model: a decoder or a T5, from `sunformer.load_model`.
+      prompts: each is a text, or a chat as a list of `{"role": ..., "content": ...}`.
+      template: each text is put into it. The default is the training's, and "{text}" is none. A
+        chat goes through the tokenizer's chat template alone, as in training.
+      temperature, top_k, top_p, seed: of sampling. A temperature of 0 is greedy.
+      first_row: a prompt's draws follow from the seed and its number. These are counted from here,
+        so a long list gives the same texts when it is passed in parts, but for rounding.
+      beams: above 1, a beam search.
+      stop: more texts or token ids that end a continuation, and are left out of it.
+      on_text: called with a prompt's number and each new piece of its text. A beam search knows
+        its text only at the end.
+    """
+    how = Sampling(temperature, top_k, top_p)
+    check(model, max_new_tokens, how, beams, seed, first_row)
+    single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
+    prompts = [prompts] if single else prompts
+    encoded = [encode_prompt(model, with_template(model, x, template)) for x in prompts]
+    texts = [
+        Continuation(model, prompt, max_new_tokens, stop, on_text and functools.partial(on_text, n))
+        for n, prompt in enumerate(encoded)
+    ]
+    # A power of two, so that a few programs serve any number of prompts.
+    rows = max(min(bucket(len(encoded), 1), _ROWS, 2 * _ROWS // beams), 1)
+    if beams > 1:
+        for first in range(0, len(encoded), rows):
+            part, stops = encoded[first : first + rows], texts[0].stop_tokens
+            found = beam_search(model, part, max_new_tokens, beams, stops, rows)
+            for text, tokens in zip(texts[first:], found, strict=False):
+                text.add(tokens)
+    elif encoded:
+        rngs = (np.random.default_rng([seed, first_row + n]) for n in itertools.count())
+        decoder = make_decoder(model, encoded, max_new_tokens, rows)
+        write(decoder, list(map(Request, encoded, rngs)), texts, max_new_tokens, how)
+    warn_if_cut(model, texts)
+    return texts[0].text if single else [text.text for text in texts]
+
+
+def write(
+    decoder: AnyDecoder,
+    requests: Sequence[Request],
+    texts: Sequence[Continuation],
+    new_tokens: int,
+    how: Sampling,
+) -> None:
+    """Fills each text. They have the same stops."""
+    stops, steps = texts[0].stop_tokens, texts[0].tokens_at_once
+    for number, tokens in sampled(decoder, requests, new_tokens, how, stops, steps):
+        texts[number].add(tokens)
+        if texts[number].done:
+            requests[number].left = 0
+
+
+def warn_if_cut(model: Model, texts: Sequence[Continuation]) -> None:
+    if any(text.filled_the_context for text in texts):
+        log.warning("Stopped early: the model's context of %d is full", model.architecture.context)
+
+
+def check(model: Model, new_tokens: int, how: Sampling, beams: int, seed: int, row: int) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must come from sunformer.load_model, got {model!r:.80}")
+    if model.task not in ("next_token", "seq2seq"):
+        raise UserError(f"{model.stored.name} is a {model.task} model, and cannot generate text")
+    temperature, top_k, top_p = how
+    faults = {
+        f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
+        f"temperature must be 0 or more, got {temperature}": not 0 <= temperature < math.inf,
+        f"top_k must be positive, got {top_k}": top_k is not None and top_k < 1,
+        f"top_p must be above 0 and at most 1, got {top_p}": top_p is not None
+        and not 0 < top_p <= 1,
+        f"beams must be positive, got {beams}": beams < 1,
+        f"seed must be 0 or more, got {seed}": seed < 0,
+        f"first_row must be 0 or more, got {row}": row < 0,
+        "a beam search does not sample; leave the temperature at 0": beams > 1 and temperature,
+        "top_k and top_p need a temperature above 0": (top_k or top_p) and not temperature,
+    }
+    if fault := next((message for message, applies in faults.items() if applies), None):
+        raise UserError(fault)
+
+
+def with_template(model: Model, prompt: Prompt, template: str | None) -> Prompt:
+    """Puts a text into `template`, or into the training's. Chats and tokens stay as they are."""
+    usage = model.stored.usage
+    if template is not None:
+        templates.check_template(template, argument("template"))
+    if not isinstance(prompt, str):
+        if template not in (None, templates.TEXT):
+            raise UserError(f"{argument('template')} is for texts, and not for a chat or tokens")
+        return prompt
+    template = template or usage.template
+    fields = templates.fields(template)
+    columns = [name for name in fields if templates.looks_like_a_name(name)]
+    if templates.TEXT in template:
+        columns = ["text", *(name for name in columns if name != usage.text_column)]
+    columns = columns or fields  # a column may have any name
+    if len(columns) != 1:
+        raise UserError(
+            f"the template {template!r} reads the columns {', '.join(columns)}, and a prompt is "
+            f"one text; use predict, or fill it in yourself and pass {argument('template')}="
+            f"'{templates.TEXT}'"
+        )
+    return templates.fill(template, dict.fromkeys([*columns, usage.text_column or "text"], prompt))
+
+
+def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarray:
+    tokenizer = model.tokenizer
+    if not isinstance(prompt, str):
+        return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt, tools)
+    if prompt != prompt.encode(errors="replace").decode():
+        raise UserError("the prompt is not valid Unicode; pass it as UTF-8")
+    suffix = tokenizer.suffix if model.task == "seq2seq" else []
+    bare = without_special_tokens(tokenizer, tokenizer.encode(prompt), at_end=bool(suffix))
+    tokens = [*tokenizer.prefix, *bare.tolist(), *suffix]
+    if not tokens and "bos" not in tokenizer.special_ids:
+        raise UserError("the prompt is empty, and this model has no token to start from")
+    return np.array(tokens or [tokenizer.special_ids["bos"]])
+
+
+def free_run(
+    model: Model, prompt: list[int], count: int, seed: int, temperature: float
+) -> list[int]:
+    """`count` sampled tokens. Whenever the window is full, it goes on from the later half."""
+    tokens, rng, kept = list(prompt), np.random.default_rng(seed), -(-model.seq_len // 2)
+    while (left := len(prompt) + count - len(tokens)) > 0:
+        request, new = Request(np.array(tokens[-kept:]), rng), min(left, kept)
+        decoder = make_decoder(model, [request.prompt], new, rows=1)
+        tokens += [
+            x for _, own in sampled(decoder, [request], new, Sampling(temperature)) for x in own
+        ]
+    return tokens[len(prompt) :]

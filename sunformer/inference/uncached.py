@@ -1,0 +1,109 @@
+"""Decoding without a KV cache: each token takes a forward pass over its whole sequence.
+
+It serves a user's block or attention back end, which may mix positions in ways that cached keys and
+values do not record.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sunformer.errors import UserError
+from sunformer.inference.decode_loop import DecodeLoopArgs
+from sunformer.inference.decoding import (
+    NOT_FINITE,
+    KVCacheDecoder,
+    bucket,
+    opening,
+    refuse_if_too_large,
+)
+from sunformer.inference.model import Model
+
+
+class UncachedDecoder:
+    """Has the methods of `KVCacheDecoder`. Rows run one at a time, so one program serves any number."""
+
+    width = sys.maxsize  # it has no cache to outgrow
+
+    def __init__(self, model: Model, rows: int, beams: int) -> None:
+        refuse_if_too_large(model, rows * beams, beams, width=0, slots=0)
+        self.model = model
+        self.tokens: list[list[int]] = [[] for _ in range(rows * beams)]
+        self._sources: list[list[int]] = [[] for _ in range(rows * beams)]
+        self._beams = beams
+        self._pads = True
+
+    def start(self, prompts: Mapping[int, np.ndarray], new_tokens: int) -> None:
+        """Gives those rows, and the beams after each, new prompts."""
+        for first, prompt in prompts.items():
+            for row in range(first, first + self._beams):
+                self.tokens[row] = opening(self.model, prompt).tolist()
+                if self.model.architecture.encoder_layers:
+                    self._sources[row] = prompt.tolist()
+            self._pads = self._pads and not self._reads_padding(first)
+
+    def sample(self, rows: Sequence[int], turn: DecodeLoopArgs) -> list[list[int]]:
+        """Returns the next token of each of those rows that has any left, as a list."""
+        new: list[list[int]] = [[] for _ in rows]
+        for place in np.flatnonzero(turn.left).tolist():
+            logits = self._next_logits(rows[place])
+            draw = turn.draws[0, place : place + 1]
+            chosen = self.model.choose(logits[None], draw, turn.settings, len(logits))
+            new[place] = chosen.tolist()
+            self.tokens[rows[place]] += new[place]
+        return new
+
+    def logits(self, live: np.ndarray) -> np.ndarray:
+        """Returns (rows, V), of each row's next token. Only rows that are `live` are computed."""
+        logits = np.zeros((len(live), self.model.tokenizer.size), np.float32)
+        for row in np.flatnonzero(live).tolist():
+            logits[row] = self._next_logits(row)
+        return logits
+
+    def extend(self, tokens: Sequence[int], parents: Sequence[int]) -> None:
+        """Makes each row its parent with one more token."""
+        self.tokens = [[*self.tokens[x], token] for x, token in zip(parents, tokens, strict=True)]
+
+    def _reads_padding(self, row: int) -> bool:
+        """Whether later tokens change the logits, as with `jnp.roll` or a mean over positions.
+
+        Such a model runs on unpadded tokens, which takes a compilation for each length.
+        """
+        one, other = (self._next_logits(row, pad) for pad in (0, self.model.tokenizer.size // 2))
+        return bool(abs(one - other).max() > 1e-6 * abs(one).max())
+
+    def _next_logits(self, row: int, pad: int = 0) -> np.ndarray:
+        tokens = self._padded(self.tokens[row], pad)
+        place = np.array([[len(self.tokens[row]) - 1]], np.int32)
+        source = source_segments = None
+        if self._sources[row]:
+            source = self._padded(self._sources[row], pad)
+            source_segments = (np.arange(source.size)[None] < len(self._sources[row])).astype(
+                np.int32
+            )
+        logits = self.model.logits_at(tokens, place, source, source_segments)
+        logits = np.asarray(logits, np.float32)[0, : self.model.tokenizer.size]
+        if not np.isfinite(logits.max()):
+            raise UserError(NOT_FINITE)
+        return logits
+
+    def _padded(self, tokens: list[int], pad: int) -> np.ndarray:
+        """Returns (1, T). T is the training's length if they fit, as a block may need that."""
+        length = len(tokens)
+        if self._pads:
+            length = self.model.seq_len if length <= self.model.seq_len else bucket(length, 0)
+            length = min(length, self.model.architecture.context or length)
+        return np.array([tokens + [pad] * (length - len(tokens))], np.int32)
+
+
+AnyDecoder = KVCacheDecoder | UncachedDecoder
+
+
+def make_decoder(
+    model: Model, prompts: Sequence[np.ndarray], new_tokens: int, rows: int, beams: int = 1
+) -> AnyDecoder:
+    """Returns a decoder with a KV cache if that is known to give the model's own logits."""
+    if model.supports_kv_cache:
+        return KVCacheDecoder(model, prompts, new_tokens, rows, beams)
+    return UncachedDecoder(model, rows, beams)

@@ -1,0 +1,64 @@
+"""Which config a run starts from: the one that is named, the workdir's own, or a preset."""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from sunformer import plugins
+from sunformer.checkpoints.workdir import is_run, refuse_url, write_json
+from sunformer.config.fields import Config, check, refuse_two_lengths
+from sunformer.config.files import flatten, load_config, updated
+from sunformer.files import PathName, path_text
+
+log = logging.getLogger("sunformer")
+
+
+def workdir_for(name: PathName | None) -> Path:
+    """By default, a new folder under runs/."""
+    if name is None or name == "":
+        return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    refuse_url(workdir := Path(path_text(name, "workdir")).expanduser())
+    return workdir
+
+
+def config_for(
+    named: Config | PathName | None, workdir: Path, overrides: Mapping[str, object] | None
+) -> Config:
+    """The config with its overrides. The workdir's own may name only modules that are trusted."""
+    changes = dict(overrides or {})
+    stored = workdir / "config.json"
+    if not stored.exists() and is_run(workdir):
+        _restore(stored)
+    plugins.allow(changes)
+    refuse_two_lengths(changes)
+    if isinstance(named, Config):
+        config = updated(named, changes)
+    elif named:
+        config = load_config(path_text(named, "config"), changes)
+    elif stored.is_file() and is_run(workdir):
+        config = load_config(str(stored), changes)
+        plugins.require_trust(settings_of(config), workdir)
+    else:
+        config = load_config("finetune" if changes.get("model.pretrained") else "default", changes)
+    check(config)
+    plugins.allow(settings_of(config))
+    return config
+
+
+def settings_of(config: Config) -> dict[str, object]:
+    """Every field's value, by dotted name."""
+    return flatten(dataclasses.asdict(config))
+
+
+def _restore(path: Path) -> None:
+    from sunformer.checkpoints.manager import newest_info  # a launcher needs Orbax for nothing else
+
+    if info := newest_info(path.parent):
+        write_json(path, info["config"])
+        policy = path.with_name("policy.json")
+        if not policy.exists() and info["config"]["precision"]["policy"] == policy.name:
+            write_json(policy, info["policy"])
+        log.warning("%s was missing, and is restored from the newest checkpoint", path)

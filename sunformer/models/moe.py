@@ -1,0 +1,125 @@
+"""A mixture of feed-forward experts. Tokens are sorted by expert, and none is dropped."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Integer
+
+from sunformer.models.architecture import Architecture
+from sunformer.models.auxiliary import Auxiliary
+from sunformer.models.layers import FeedForward, Layer, Linear, feed_forward, normal
+from sunformer.ops.derivatives import differentiable
+from sunformer.ops.dispatch import delegate
+from sunformer.ops.groups import Tiling, take_rows
+from sunformer.parallel import axes
+from sunformer.parallel.axes import EXPERT, TENSOR, TOKENS
+from sunformer.precision.error_observers import ErrorObserver
+from sunformer.precision.formats import Format
+from sunformer.precision.observers import Observers
+
+_Layers = tuple[Linear, Linear | None, Linear]  # hidden, gate and out
+
+
+class Router(Layer):
+    """It computes in float32, whatever the policy."""
+
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
+        self.kernel = normal(rngs, (a.width, a.experts))
+
+    def __call__(self, x: Array, scales: Observers) -> Array:
+        kernel = axes.copy_to_tensor_axis(self.kernel[...].astype(jnp.float32))
+        logits = jnp.dot(x, kernel, precision="highest")
+        return Format().output(logits, self.probe(scales), source=x)
+
+
+# rows[order], for a permutation and its inverse. The gradient is a gather too, and not a scatter.
+_permuted = differentiable(
+    lambda _, rows, order, inverse: take_rows(rows, order),
+    lambda _, rows, order, inverse: (take_rows(rows, order), inverse),
+    lambda _, inverse, g, wanted: (take_rows(g, inverse), None, None),
+)
+
+
+class MoE(FeedForward):
+    """Each of its layers has a leading axis of experts."""
+
+    def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
+        super().__init__(a, rngs=rngs)
+        self.architecture, self.router_logits = a, Router(a, rngs=rngs)  # policies keep logits wide
+
+    def __call__(  # type: ignore[override]
+        self, x: Float[Array, "B T D"], real: Array | None = None, scales: Observers = None
+    ) -> tuple[Float[Array, "B T D"], Auxiliary | None]:
+        """The output, and with `real` the router's loss. That is false for padding."""
+        a, rows = self.architecture, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        logits = self.router_logits(rows, scales)
+        gates, choices = jax.lax.top_k(jax.nn.softmax(logits), a.experts_per_token)
+        gates *= a.gate_scale
+        if real is None:
+            return self._mix(rows, gates, choices, scales).reshape(x.shape), None
+        choices = jnp.where(real.reshape(-1, 1), choices, a.experts)
+        y = self._mix(rows, gates, choices, scales)
+        return y.reshape(x.shape), self._balance(logits, choices, real.ravel())
+
+    def _mix(
+        self,
+        rows: Float[Array, "rows D"],
+        gates: Float[Array, "rows k"],
+        choices: Integer[Array, "rows k"],
+        scales: Observers,
+    ) -> Float[Array, "rows D"]:
+        """Each row's sum over its choices. A device of the expert axis does all rows' own part."""
+        if (devices := axes.size(EXPERT)) > 1:
+            rows, gates, choices = jax.lax.all_gather((rows, gates, choices), EXPERT, tiled=True)
+        here, each = self.architecture.experts // devices, choices.shape[1]
+        own = choices.ravel() - here * axes.index(EXPERT)
+        order = jnp.argsort(jnp.where(own < 0, here, own))  # so that the others' rows come last
+        inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.shape[0]))
+
+        inputs = _permuted(None, jnp.repeat(rows, each, axis=0), order, inverse)
+        outputs = _permuted(None, self._run(inputs, _counts(own, here), scales), inverse, order)
+        y = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
+        return jax.lax.psum_scatter(y, EXPERT, tiled=True) if devices > 1 else y
+
+    def _run(self, rows: Array, groups: Array, scales: Observers) -> Array:
+        """For rows that are sorted by expert, with so many for each."""
+
+        def through(layers: _Layers, rows: Array) -> Array:
+            return feed_forward(*layers, rows[None], self.activation, scales)[0].astype(jnp.float32)
+
+        layers = nnx.clone((self.hidden, self.gate, self.out))
+        present = list(filter(None, layers))
+        # Probes have no axis of experts, so they go beside the layers.
+        scales = scales or {k: x for layer in present for k, x in (layer.probes or {}).items()}
+        grouped = all(_takes_groups(layer, scales) for layer in present)
+        for layer in present:
+            layer.probes, layer.groups = nnx.data(None), nnx.data(groups if grouped else None)
+        if grouped:
+            return through(layers, rows)
+        tiling = Tiling.of(groups, rows.shape[0])
+        tiles = tiling.for_each_tile(layers), tiling.cut(rows)
+        return tiling.join(jax.lax.map(lambda x: through(*x), tiles))
+
+    def _balance(self, logits: Array, choices: Array, real: Bool[Array, " rows"]) -> Auxiliary:
+        a, load = self.architecture, _counts(choices.ravel(), self.architecture.experts)
+        shares = axes.psum(load, TOKENS) / jnp.maximum(axes.psum(load.sum(), TOKENS), 1)
+        losses = a.balance_weight * a.experts * (jax.nn.softmax(logits) * shares[None]).sum(1)
+        losses += a.z_weight * jax.nn.logsumexp(logits, axis=1) ** 2
+        loss = axes.reduce_from_tensor_axis(jnp.where(real, losses, 0).sum() / axes.size(TENSOR))
+        metrics = {"router_loss": loss, "load": load / a.experts_per_token}
+        return Auxiliary(loss, metrics)
+
+
+def _counts(choices: Array, experts: int) -> Array:
+    return (choices[None] == jnp.arange(experts)[:, None]).sum(1)
+
+
+def _takes_groups(layer: Linear, scales: Observers) -> bool:
+    """Calibration, frozen weights, float8 and a user's back end need one expert at a time."""
+    backend = layer.kernels.for_matmuls().get("backend", "auto")
+    return not (
+        isinstance(layer.probe(scales), ErrorObserver)
+        or layer.frozen
+        or "float8" in layer.format.products
+        or delegate("linear", backend)
+    )

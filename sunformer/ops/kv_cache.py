@@ -1,0 +1,164 @@
+"""Attention to a pool of keys and values, in which a table lists each sequence's slots.
+
+Sequences that start alike list the same slots, a beam takes over its parent's list, and a sequence
+that ends leaves its slots to the next. So nothing in a pool is ever moved, and nothing is padded.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from sunformer.ops import int8, native
+from sunformer.ops.attention import attention
+from sunformer.ops.backends import KernelConfig
+from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
+from sunformer.ops.dtypes import downcast
+
+
+class KVCache(NamedTuple):
+    """One layer's. XLA updates it in place if its caller donates it."""
+
+    k: Array  # (K, slots, E), as is v
+    v: Array
+    scales: Array | None  # (2, K, slots), in int8
+
+    @classmethod
+    def empty(cls, heads: int, slots: int, size: int, dtype: str) -> "KVCache":
+        k, v = (jnp.zeros((heads, slots, size), dtype) for _ in "kv")
+        return cls(k, v, jnp.zeros((2, heads, slots), jnp.float32) if dtype == "int8" else None)
+
+    @property
+    def rotates_keys(self) -> bool:
+        """Keys have a few large features, which would leave the others few of int8's levels."""
+        return self.scales is not None and self.k.shape[2] % int8.ROTATION == 0
+
+
+class BlockTable(NamedTuple):
+    """Token t sees the first `ends[t]` slots in row `rows[t]` of the table. Padding sees none."""
+
+    table: Array  # (rows, S)
+    rows: Array  # (T,), as is ends
+    ends: Array
+
+    @classmethod
+    def of(cls, *arrays: np.ndarray) -> "BlockTable":
+        """From copies, since the host changes its own while the device may still be reading."""
+        return cls._make(np.array(x, np.int32) for x in arrays)
+
+    def last_slots(self, pool: KVCache) -> Array:
+        """Or one past the pool, for padding."""
+        return jnp.where(self.ends > 0, self.table[self.rows, self.ends - 1], pool.k.shape[1])
+
+
+def _choice(op: str, kernels: KernelConfig) -> Choice:
+    """Any back end but the native one gets a mask, and runs its usual attention."""
+    name = kernels.backend_of("attention")
+    return choose(op, name if name in ("auto", "native") else "xla")
+
+
+def store(
+    pool: KVCache,
+    k: Float[Array, "T K E"],
+    v: Float[Array, "T K E"],
+    view: BlockTable,
+    kernels: KernelConfig,
+) -> KVCache:
+    """With each token in the last slot that it sees."""
+    return _store(pool, k, v, view, _choice("paged_store", kernels))
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _store(pool: KVCache, k: Array, v: Array, view: BlockTable, choice: Choice) -> KVCache:
+    new = view.last_slots(pool), k.astype(jnp.float32), v.astype(jnp.float32)
+    return choice.run(lambda kernels, *arrays: kernels.forward(*arrays), pool, *new)
+
+
+def attend(
+    q: Float[Array, "T H E"],
+    pool: KVCache,
+    view: BlockTable,
+    kernels: KernelConfig,
+    *,
+    scale: float,
+    window: int | None = None,
+    bias: Float[Array, "H S"] | None = None,
+) -> Float[Array, "T H E"]:
+    """In float32. `window` and `bias` count back from the last slot that a token sees."""
+    width, choice = view.table.shape[1], _choice("paged_attention", kernels)
+    how, q = (scale, min(window or width, width), kernels), q.astype(jnp.float32)
+    return choice.run(lambda own, *arrays: own.forward(*arrays, *how), q, pool, view, bias)
+
+
+def _rotated(x: Array) -> Array:
+    return int8.rotate(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+
+def _store_on_xla(pool: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
+    new = jnp.stack([_rotated(k) if pool.rotates_keys else k, v]).swapaxes(1, 2)
+    if (scales := pool.scales) is None:
+        new = downcast(new, pool.k.dtype.name)
+    else:
+        values, own = int8.quantize(new.reshape(-1, new.shape[-1]))
+        scales = scales.at[:, :, slots].set(own.reshape(new.shape[:-1]), mode="drop")
+        new = values.reshape(new.shape)
+    k, v = (x.at[:, slots].set(y, mode="drop") for x, y in zip(pool[:2], new, strict=True))
+    return KVCache(k, v, scales)
+
+
+def _attend_on_xla(
+    q: Array,
+    pool: KVCache,
+    view: BlockTable,
+    bias: Array | None,
+    scale: float,
+    window: int,
+    kernels: KernelConfig,
+) -> Array:
+    """Over the whole pool, with a mask."""
+    k, v = pool.k, pool.v
+    if pool.scales is not None:
+        k, v = (x * own[:, :, None] for x, own in zip((k, v), pool.scales, strict=True))
+        q = _rotated(q) / int8.ROTATION if pool.rotates_keys else q
+    (T, _, _), slots, S = q.shape, k.shape[1], view.table.shape[1]
+    back = view.ends[:, None] - 1 - jnp.arange(S)[None]
+    seen = jnp.where((back >= 0) & (back < window), view.table[view.rows], slots)
+    distance = jnp.full((T, slots), -1).at[jnp.arange(T)[:, None], seen].set(back, mode="drop")
+    y = attention(
+        downcast(q, k.dtype.name)[None],
+        k.swapaxes(0, 1)[None],
+        v.swapaxes(0, 1)[None],
+        mask=(distance >= 0)[None, None],
+        bias=None if bias is None else bias[None, :, S - 1 - distance.clip(0)],
+        scale=scale,
+        **kernels.for_attention(),
+    )
+    return y[0].astype(jnp.float32)
+
+
+def _store_natively(pool: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
+    aliases = {n: n for n, x in enumerate(pool) if x is not None}
+    found = native.call("SunformerStore", [*pool, slots, k, v], pool._asdict(), aliases)
+    return pool._replace(**found)
+
+
+def _attend_natively(
+    q: Array,
+    pool: KVCache,
+    view: BlockTable,
+    bias: Array | None,
+    scale: float,
+    window: int,
+    _: KernelConfig,
+) -> Array:
+    operands, how = [*pool, q, *view, bias], (np.float32(scale), np.int64(window))
+    return native.call("SunformerAttendPaged", operands, {"y": q}, scale=how[0], window=how[1])["y"]
+
+
+XLA.register("paged_store", Kernels(_store_on_xla))
+NATIVE.register("paged_store", Kernels(_store_natively))
+XLA.register("paged_attention", Kernels(_attend_on_xla))
+NATIVE.register("paged_attention", Kernels(_attend_natively))

@@ -1,0 +1,100 @@
+"""Divides a batch's rows among the processes and devices of a mesh."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import cast
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from sunformer.data.batches import AnyBatch, Batch, Split
+from sunformer.models.transformer import Packing
+from sunformer.parallel.axes import ALL, BATCH, SEQUENCE
+from sunformer.parallel.mesh import from_host
+from sunformer.parallel.sequence import by_device
+from sunformer.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchLoader:
+    """A batch that the devices and micro-batches do not divide is padded with rows of no weight."""
+
+    mesh: Mesh
+    rows: int
+    length: int
+    micro_batches: int
+    has_pictures: bool = False
+
+    @property
+    def groups(self) -> int:
+        """Of devices. Those in one group have the same rows."""
+        return math.prod(self.mesh.shape[axis] for axis in BATCH)
+
+    @property
+    def rows_at_once(self) -> int:
+        """In one micro-batch on one device."""
+        return -(-self.rows // (self.groups * self.micro_batches))
+
+    @property
+    def specs(self) -> Tree:
+        """Of a batch. Pictures may be large, so each device gets only its own patches."""
+        if not self.has_pictures or self.mesh.shape[SEQUENCE] == 1:
+            return P(BATCH)
+        rows: Tree = P(BATCH)
+        return Batch(
+            rows, rows, rows, rows, Packing(places=rows, patches=cast(Tree, P(BATCH, SEQUENCE)))
+        )
+
+    @property
+    def first_device(self) -> int:
+        """This process's, by its index in the mesh."""
+        return list(self.mesh.devices.flat).index(self.mesh.local_devices[0])
+
+    def batch(self, split: Split, seed: int, step: int) -> AnyBatch:
+        share, rows = self._share(split.rows, self.micro_batches)
+        return self._joined(split.get_batch(seed, step, share), share, rows)
+
+    def eval_batches(self, split: Split) -> Iterator[AnyBatch]:
+        """All of a split, in batches of one micro-batch's size."""
+        share, padded = self._share(rows := -(-split.rows // self.micro_batches))
+        return (self._joined(batch, share, padded) for batch in split.eval_batches(rows, share))
+
+    def stop_flags(self, stop: bool = False) -> np.ndarray | jax.Array:
+        """Whether this process wants to stop, for all of them to learn."""
+        stops = np.full(self.mesh.size, stop, np.float32)
+        alone = jax.process_count() == 1
+        return stops if alone else from_host(stops, NamedSharding(self.mesh, P(ALL)))
+
+    def on_devices(self, batch: AnyBatch) -> AnyBatch:
+        """Starts to copy a batch there."""
+        return jax.device_put(
+            batch, jax.tree.map(functools.partial(NamedSharding, self.mesh), self.specs)
+        )
+
+    def _share(self, rows: int, pieces: int = 1) -> tuple[range, int]:
+        """This process's rows of a batch that is padded to equal pieces, and the number of all."""
+        each = -(-rows // (self.groups * pieces)) * pieces
+        local, together = len(self.mesh.local_devices), self.mesh.size // self.groups
+        first, last = self.first_device // together, (self.first_device + local - 1) // together
+        return range(first * each, (last + 1) * each), each * self.groups
+
+    def _joined(self, batch: AnyBatch, share: range, rows: int) -> AnyBatch:
+        def join(spec: P, x: np.ndarray) -> jax.Array:
+            def part(index: tuple[slice, ...] | None) -> np.ndarray:
+                own, *rest = index or [slice(None)]
+                start, stop, _ = own.indices(rows)
+                return x[start - share.start : stop - share.start, *rest]
+
+            sharding = NamedSharding(self.mesh, spec)
+            return jax.make_array_from_callback((rows, *x.shape[1:]), sharding, part)
+
+        if isinstance(self.specs, Batch) and isinstance(batch, Batch):
+            patches = by_device(np.asarray(batch.packing.patches), self.mesh.shape[SEQUENCE])
+            batch = batch._replace(packing=batch.packing._replace(patches=patches))
+        elif jax.process_count() == 1:
+            return batch
+        return jax.tree.map(join, jax.tree.broadcast(self.specs, batch), batch)

@@ -1,0 +1,200 @@
+"""A model apart from its weights, ours or a user's, and which of those weights are trained."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, traverse_util
+
+from sunformer.data.batches import AnyBatch, row_keys
+from sunformer.errors import UserError
+from sunformer.models.adapters import LORA_NAMES
+from sunformer.models.architecture import Architecture
+from sunformer.models.block import Block
+from sunformer.models.custom_modules import with_formats
+from sunformer.models.layers import named_layers
+from sunformer.models.transformer import Transformer, abstract_model
+from sunformer.ops.backends import KernelConfig
+from sunformer.ops.frozen_weights import FrozenWeight, quantize_blocks
+from sunformer.parallel.exchange import Presharded
+from sunformer.precision.formats import Format
+from sunformer.precision.master import upcast
+from sunformer.precision.policy import Policy
+from sunformer.training.state import StateSharding
+from sunformer.trees import Params, Tree, by_name, map_named
+
+_LARGE = ("/kernel", "token_embedding/table", "projection/table")
+Seed = jax.Array | np.uint32
+# Patterns over a parameter's path, a function of that, or an NNX filter.
+Trainable = str | Sequence[str] | Callable[..., object]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelDef:
+    graph: nnx.GraphDef[nnx.Module]
+    shapes: Params  # of every parameter, as nested dicts
+    fresh: Callable[[Seed], dict[str, jax.Array]]  # from a seed to weights by name
+    policy: Policy
+    formats: Mapping[str, Format]  # by layer
+    branches: Sequence[str]
+    architecture: Architecture | None = None  # None for a user's model
+    constants: Tree = None  # a user's model's other variables
+    frozen: frozenset[str] = frozenset()
+    frozen_dtype: str = "float32"
+
+    @property
+    def size(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self.shapes))
+
+    @property
+    def transformer(self) -> Architecture:
+        """For what only our models can do, such as tuning and the cost model."""
+        if self.architecture is None:
+            raise UserError("this needs one of sunformer's models; leave model.module unset")
+        return self.architecture
+
+    def split(self, weights: Params) -> tuple[Params, Params]:
+        """Those that are trained, and those that are frozen."""
+        parts: tuple[Params, Params] = {}, {}
+        for path, x in traverse_util.flatten_dict(weights).items():
+            parts["/".join(map(str, path)) in self.frozen][path] = x
+        return traverse_util.unflatten_dict(parts[0]), traverse_util.unflatten_dict(parts[1])
+
+    def training(
+        self, trainable: Trainable | None, frozen: str | None = None, dtype: str = "float32"
+    ) -> "ModelDef":
+        """With every other parameter frozen, and those that the patterns in `frozen` match.
+
+        Adapters train beside `trainable`, and so does the head that they feed if it has labels.
+        """
+        names, a = list(by_name(self.shapes)), self.architecture
+        chosen = set(names) if trainable is None else self._selected(trainable, names)
+        if a and a.adapted:
+            own = {
+                x for x in names if x.endswith(LORA_NAMES) or (a.labels and x.startswith("head/"))
+            }
+            chosen = own if trainable is None else own | chosen
+        chosen -= _matching(names, frozen, "train.frozen") if frozen else set()
+        if not chosen:
+            raise UserError(f"no parameter is trainable; they have names such as {names[0]!r}")
+        if chosen == set(names):
+            return self
+        network = dataclasses.replace(self, frozen=frozenset(names) - chosen, frozen_dtype=dtype)
+        return network._with_frozen_layers() if a else network
+
+    def _selected(self, trainable: Trainable, names: list[str]) -> set[str]:
+        if isinstance(trainable, type) or type(trainable).__module__.startswith("flax."):
+            model = self.model(self.shapes)
+            return set(by_name(nnx.to_pure_dict(nnx.state(model, nnx.All(nnx.Param, trainable)))))
+        if callable(trainable):
+            return set(filter(trainable, names))
+        return _matching(names, trainable, "trainable")
+
+    def _with_frozen_layers(self) -> "ModelDef":
+        model = self.model(self.shapes)
+        for path, layer in named_layers(model):
+            layer.frozen = tuple(x for x in vars(layer) if f"{path}/{x}" in self.frozen)
+        if model.head.projection.table is None and "token_embedding/table" in self.frozen:
+            model.head.projection.frozen += ("table",)
+        return dataclasses.replace(self, graph=nnx.graphdef(model))
+
+    def rounds(self, name: str, weight: Tree) -> bool:
+        """Whether the run holds this weight narrow, with no float32 master."""
+        is_large = name.endswith(_LARGE) and np.ndim(weight) == 2
+        return name in self.frozen and self.frozen_dtype != "float32" and is_large
+
+    def held(self, name: str, weight: Tree) -> FrozenWeight:
+        """As a run keeps it. int8 is for the blocks' kernels, and the embeddings take bfloat16."""
+        if not self.rounds(name, weight):
+            return weight
+        if self.frozen_dtype == "int8" and "blocks/" in name:
+            return quantize_blocks(weight)
+        return weight.astype(jnp.bfloat16)
+
+    def model(self, params: Params, frozen: Params = None) -> Tree:
+        return nnx.merge(self.graph, params, frozen or {}, self.constants or {})
+
+    def on_device(
+        self,
+        placement: StateSharding,
+        params: Params,
+        frozen: Params,
+        batch: AnyBatch | None = None,
+    ) -> nnx.Module:
+        """Inside the mapped step, from what this device keeps. Only training gives a batch."""
+        exchange, frozen = placement.optimizer.exchange, placement.local(frozen)
+
+        def gather(name: str, shard: jax.Array) -> jax.Array:
+            if not isinstance(exchange, Presharded) or name not in placement.layout.shapes:
+                return shard  # a layer may hold probes too
+            return exchange.gathered(name, shard, placement.layout.block_shape(name))
+
+        if self.architecture:
+            model = self.model(params, frozen)
+            return model.gathering(gather) if placement.shards_weights else model
+        model = self.model(upcast(map_named(gather, params)), map_named(gather, frozen))
+        set_mode(model, batch)
+        return model
+
+
+def set_mode(model: nnx.Module, batch: AnyBatch | None) -> None:
+    """Puts a user's model in training mode with the batch's keys, or without one in evaluation."""
+    if batch is None:
+        model.eval()
+    else:
+        model.train()
+        _reseed(model, row_keys(batch)[0])
+
+
+def _matching(names: list[str], patterns: str | Sequence[str], setting: str) -> set[str]:
+    chosen = set[str]()
+    for pattern in map(str.strip, patterns.split(",") if isinstance(patterns, str) else patterns):
+        if not (found := fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")):
+            raise UserError(
+                f"the {setting} pattern {pattern!r} matches no parameter; they have names such as "
+                + ", ".join(names[:: -(-len(names) // 4)])
+            )
+        chosen.update(found)
+    return chosen
+
+
+def _reseed(model: nnx.Module, key: jax.Array) -> None:
+    """A step keeps no change to a model's random streams, so each step gives them new keys."""
+    keys = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey)]
+    for number, variable in enumerate(keys):
+        variable.set_value(jax.random.split(jax.random.fold_in(key, number), variable.shape))
+
+
+def transformer_def(
+    a: Architecture, policy: Policy, kernels: KernelConfig, block: type[Block] = Block
+) -> ModelDef:
+    def fresh(seed: Seed) -> dict[str, jax.Array]:
+        return by_name(nnx.state(Transformer(a, block=block, rngs=nnx.Rngs(jax.random.key(seed)))))
+
+    model, shapes = abstract_model(a, policy, kernels, block)
+    formats = policy.resolve(model.layer_paths)
+    return ModelDef(
+        nnx.graphdef(model), shapes, fresh, policy, formats, model.branches, model.architecture
+    )
+
+
+def module_def(module: nnx.Module, policy: Policy, kernels: KernelConfig) -> ModelDef:
+    """It starts from the module's own weights. `module.branches` may name marked branches."""
+    if running := list(by_name(nnx.state(module, nnx.BatchStat))):
+        raise UserError(
+            f"the model has running statistics ({running[0]}), which a step does not update; "
+            "use a LayerNorm, an RMSNorm or a GroupNorm"
+        )
+    module, formats = with_formats(module, policy, kernels)
+    graph, params, rest = nnx.graphdef(module), *nnx.state(module, nnx.Param, ...)
+    weights = upcast(nnx.to_pure_dict(params))
+    if not jax.tree.leaves(weights):
+        raise UserError(f"the model, a {type(module).__name__}, has no nnx.Param to train")
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype), weights)
+    branches, constants = tuple(getattr(module, "branches", ())), nnx.to_pure_dict(rest)
+    return ModelDef(
+        graph, shapes, lambda _: by_name(weights), policy, formats, branches, None, constants
+    )
