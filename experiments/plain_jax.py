@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sunformer.data.batches import Batch
-from sunformer.models.architecture import ModelConfig
+from sunformer.batch import Batch
+from sunformer.config.fields import ModelConfig
 from sunformer.trees import OptState, Params
 
 

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from flax import nnx
 
+from sunformer.batch import Batch
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config
-from sunformer.data.batches import Batch, Windows
+from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.models.families import from_scratch

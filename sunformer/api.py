@@ -1,12 +1,12 @@
 """Where each name of `sunformer.__all__` comes from, for type checkers and for lazy imports."""
 # ruff: noqa: F401
 
-from sunformer.checkpoints.opening import load_model
 from sunformer.checkpoints.restoring import load_weights
 from sunformer.checks.runner import check
 from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.inference.generation import generate
+from sunformer.inference.model import load_model
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict

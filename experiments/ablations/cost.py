@@ -15,8 +15,8 @@ from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.analysis.machines import Machine, load_machine, measure_host
 from sunformer.checkpoints.workdir import Record
+from sunformer.config.fields import MeshConfig
 from sunformer.config.files import load_config
-from sunformer.parallel.mesh import MeshConfig
 from sunformer.perf.timing import alternate
 from sunformer.training.trainer import make_trainer
 

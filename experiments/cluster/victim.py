@@ -18,8 +18,9 @@ from typing import Any
 
 import jax
 
+from sunformer.batch import AnyBatch
 from sunformer.cli.main import main
-from sunformer.data.batches import AnyBatch, Split
+from sunformer.data.batches import Split
 from sunformer.files import write_atomically
 from sunformer.parallel import timestamps
 from sunformer.parallel.timestamps import Phase, calling

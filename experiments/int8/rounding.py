@@ -11,10 +11,10 @@ from flax import nnx
 import sunformer
 from experiments.findings import Finding, table
 from sunformer.checkpoints.opening import open_model
+from sunformer.config.fields import KernelConfig
 from sunformer.data.batches import Windows
 from sunformer.data.corpora import corpus_files
 from sunformer.inference.model import Model
-from sunformer.ops.backends import KernelConfig
 from sunformer.training.objectives import summed_loss
 from sunformer.trees import Params
 

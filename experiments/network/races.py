@@ -17,7 +17,7 @@ from sunformer.analysis.link_costs import exposed_share
 from sunformer.analysis.machines import load_machine
 from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.supervisor import run_once
-from sunformer.parallel.mesh import MeshConfig
+from sunformer.config.fields import MeshConfig
 from sunformer.parallel.route import Route
 from sunformer.perf.timing import Timing
 

@@ -9,7 +9,7 @@ from sunformer.analysis.footprint import Footprint
 from sunformer.analysis.kernel_costs import Kernel
 from sunformer.analysis.link_costs import RingCost, axis_seconds, exposed_share, ring_cost
 from sunformer.analysis.machines import Machine
-from sunformer.config.fields import Config, check_mesh_settings
+from sunformer.config.fields import Config, MeshConfig, check_mesh_settings
 from sunformer.data.batches import Work
 from sunformer.data.packing import MASKED_SHARE
 from sunformer.errors import UserError
@@ -20,7 +20,6 @@ from sunformer.ops.attention import Tiling, choose_tiling
 from sunformer.ops.dtypes import dtype_of
 from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
-from sunformer.parallel.mesh import MeshConfig
 from sunformer.training.efficiency import step_flops
 from sunformer.training.trainer import make_trainer
 

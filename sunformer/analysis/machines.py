@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from sunformer import perf
+from sunformer.config.fields import MeshConfig
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, decode_file, take_version
 from sunformer.ops.linear import linear
-from sunformer.parallel.mesh import MeshConfig, make_mesh
+from sunformer.parallel.mesh import make_mesh
 from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
 from sunformer.perf.timing import alternate
 from sunformer.training.boost import fastest_policy

@@ -7,16 +7,17 @@ from typing import get_args
 
 import jax
 
+from sunformer.checkpoints.tokenizers import read_preprocessor, read_tokenizer
+from sunformer.config.fields import KernelConfig
 from sunformer.data.chat import turn_end
-from sunformer.data.preprocessors import SETTINGS, Preprocessor
-from sunformer.data.tokenizers import Tokenizer, read_tokenizer
+from sunformer.data.preprocessors import SETTINGS
+from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
 from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, LabelTask, without_adapters
 from sunformer.models.hub.model import HubModel, has_weights
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
 from sunformer.models.hub.weights import Weights, hub_names, weight_shapes
-from sunformer.ops.backends import KernelConfig
 
 # 2 added pair_column, and an adapter's task and labels; 3 ignore_columns and label_names.
 USAGE_VERSION = 3
@@ -98,7 +99,7 @@ class ModelSource:
         hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
         tokenizer: Tokenizer | None
         if model.architecture.reads_images:
-            tokenizer = Preprocessor.of(model.architecture, own if own.find(SETTINGS) else whole)
+            tokenizer = read_preprocessor(model.architecture, own if own.find(SETTINGS) else whole)
         else:
             rows = model.architecture.vocab_size
             tokenizer = read_tokenizer(own, rows=rows)

@@ -4,10 +4,7 @@ from pathlib import Path
 
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.workdir import is_run
-from sunformer.files import PathName, path_text
-from sunformer.inference.model import Model
 from sunformer.perf.machine import follow_cpu_quota
-from sunformer.precision.policy import Policy
 
 
 def open_model(name: str, revision: str | None = None) -> ModelSource:
@@ -22,12 +19,3 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
     from sunformer.checkpoints.restoring import load_best, model_in_checkpoint
 
     return model_in_checkpoint(load_best(workdir), name)
-
-
-def load_model(name: PathName, *, policy: Policy | str = "float32") -> Model:
-    """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
-
-    `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
-    """
-    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
-    return Model(open_model(path_text(name, "model")), policy)

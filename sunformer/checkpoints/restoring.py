@@ -8,11 +8,12 @@ from pathlib import Path
 import jax.numpy as jnp
 from flax import nnx
 
+from sunformer.checkpoints.arrays import Arrays, require_weights, weights_in
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints, checksums
 from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.workdir import read_settings
-from sunformer.config.fields import Config
+from sunformer.config.fields import Config, KernelConfig
 from sunformer.config.files import from_json
 from sunformer.data.tokenizers import tokenizer_from_json
 from sunformer.errors import UserError
@@ -21,9 +22,8 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import read_architecture
 from sunformer.models.hub.weights import Weights, has_same_outputs
-from sunformer.ops.backends import KernelConfig
+from sunformer.ops.backends import custom_backends
 from sunformer.plugins import require_trust
-from sunformer.training import snapshot
 from sunformer.trees import by_name, map_named
 
 log = logging.getLogger("sunformer")
@@ -106,9 +106,9 @@ def load_weights(model: nnx.Module, workdir: PathName) -> None:
     load_into(model, load_best(Path(path_text(workdir, "workdir")).expanduser()).arrays)
 
 
-def load_into(model: nnx.Module, arrays: snapshot.Arrays) -> None:
-    params, weights = nnx.state(model, nnx.Param), snapshot.weights_in(arrays)
-    snapshot.require_weights(weights, {name: x.shape for name, x in by_name(params).items()})
+def load_into(model: nnx.Module, arrays: Arrays) -> None:
+    params, weights = nnx.state(model, nnx.Param), weights_in(arrays)
+    require_weights(weights, {name: x.shape for name, x in by_name(params).items()})
     nnx.update(model, map_named(lambda k, x: jnp.asarray(weights.get(k, x), x.dtype), params))
 
 
@@ -124,10 +124,10 @@ def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
         a = Architecture.from_json(info["architecture"])
     else:  # version 1 had only GPTs, which their config describes
         a = from_scratch(config.model)
-    kernels = config.kernels.of_the_user()
+    kernels = custom_backends(config.kernels)
     named = {f"kernels.{field}": x for field, x in vars(kernels or KernelConfig()).items()}
     require_trust(named | {"model.block": a.block}, Path(name).expanduser())
-    weights = snapshot.weights_in(saved.arrays)
+    weights = weights_in(saved.arrays)
 
     def read(variant: Architecture) -> Weights:
         same_head = has_same_outputs(variant, a)

@@ -10,14 +10,14 @@ import numpy as np
 import optax
 from flax import nnx
 
+from sunformer.batch import Batch, Packing
+from sunformer.checkpoints.arrays import Arrays
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checks.oracle import require
-from sunformer.config.fields import Config
+from sunformer.config.fields import Config, KernelConfig
 from sunformer.config.files import updated
-from sunformer.data.batches import Batch
 from sunformer.models.families import FAMILIES
-from sunformer.models.transformer import Packing, abstract_model
-from sunformer.ops.backends import KernelConfig
+from sunformer.models.transformer import abstract_model
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
 from sunformer.training import snapshot
@@ -85,7 +85,7 @@ def _take(trainer: Trainer, state: TrainState, steps: int) -> tuple[TrainState, 
     return state, losses
 
 
-def _check_resume(trainer: Trainer, arrays: snapshot.Arrays, unbroken: list[float]) -> None:
+def _check_resume(trainer: Trainer, arrays: Arrays, unbroken: list[float]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder))
         checkpoints.save(Checkpoint(1, arrays, {}), keep=1)

@@ -19,8 +19,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from sunformer.checkpoints.opening import load_model
 from sunformer.cli.shared import Flags
+from sunformer.inference.model import load_model
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data
 from sunformer.jobs.outputs import inputs_of, out_file, print_summary, writing

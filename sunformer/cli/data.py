@@ -20,16 +20,18 @@ from typing import get_args
 import numpy as np
 
 from sunformer.checkpoints.model_source import Usage
+from sunformer.checkpoints.tokenizers import named_tokenizer
 from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.shared import Flags
+from sunformer.config.fields import DataConfig
 from sunformer.data.cache import Tokenized, tokenize
 from sunformer.data.encoding import Encoder, runs
 from sunformer.data.readers import Notes
 from sunformer.data.records import all_text, read_records
-from sunformer.data.sources import DataConfig, Source, has_images, open_images, open_source
+from sunformer.data.sources import Source, has_images, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.targets import ONE_OUTPUT
-from sunformer.data.tokenizers import Tokenizer, named_tokenizer
+from sunformer.data.tokenizers import Tokenizer
 from sunformer.data.unread import survey
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, harmless

@@ -13,13 +13,13 @@ tokenizer's chat template. With no prompt, each line that you type is one, until
 import sys
 from collections.abc import Sequence
 
-from sunformer.checkpoints.opening import load_model
 from sunformer.cli.shared import Flags
 from sunformer.data.templates import TEXT
 from sunformer.errors import UserError
 from sunformer.files import harmless
 from sunformer.inference.chat import Chat
 from sunformer.inference.generation import generate
+from sunformer.inference.model import load_model
 
 _REPLY_TOKENS = 512
 

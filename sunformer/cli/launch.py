@@ -24,8 +24,8 @@ from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.slurm import Slurm
 from sunformer.cluster.supervisor import Rules, Supervisor, run_once
+from sunformer.config.fields import MeshConfig
 from sunformer.errors import UserError
-from sunformer.parallel.mesh import MeshConfig
 from sunformer.parallel.processes import process_count
 
 PROGRAM = (sys.executable, "-P", "-m", "sunformer")

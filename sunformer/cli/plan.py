@@ -16,12 +16,12 @@ from sunformer.analysis.machines import load_machine
 from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.shared import Flags
-from sunformer.config.fields import check
+from sunformer.config.fields import MeshConfig
 from sunformer.config.files import load_config, updated
 from sunformer.errors import UserError
+from sunformer.jobs.config_checks import check_config
 from sunformer.jobs.prepare import sketch_job
 from sunformer.parallel.exchange import COLLECTIVES, default_bucket_bytes
-from sunformer.parallel.mesh import MeshConfig
 
 log = logging.getLogger("sunformer")
 
@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
         .number("memory_budget")
         .parse(rest)
     )
-    check(config := load_config(given.config, overrides))
+    check_config(config := load_config(given.config, overrides))
     if (given.chips or 0) > 10**7:
         raise UserError(f"--chips={given.chips} must be at most 10,000,000")
     if config.model.module:

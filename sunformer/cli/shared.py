@@ -7,7 +7,7 @@ from absl import flags
 
 from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.main import parse
-from sunformer.data.sources import FileFormat
+from sunformer.config.fields import FileFormat
 from sunformer.inference.generation import Search
 from sunformer.jobs.inputs import Reading
 

@@ -13,8 +13,8 @@ from sunformer.checkpoints.workdir import to_json_text
 from sunformer.cli.config_flags import split_overrides
 from sunformer.cli.main import parse
 from sunformer.config import files as config_files
-from sunformer.config.fields import check
 from sunformer.errors import UserError
+from sunformer.jobs.config_checks import check_config
 from sunformer.jobs.prepare import prepare
 from sunformer.parallel import processes
 from sunformer.training.parts import CustomParts, gather
@@ -27,7 +27,7 @@ def run(arguments: Sequence[str]) -> None:
     name = flags.DEFINE_string("config", "default", "a file or a preset", flag_values=values)
     parse(values, rest)
     config = config_files.load_config(name.value, overrides)
-    check(config)
+    check_config(config)
     if config.boost == "O0":
         raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
     processes.start(config.mesh.devices)

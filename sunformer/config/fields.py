@@ -1,18 +1,11 @@
 """The settings of a run, and the values that make sense for them."""
 
 import dataclasses
-import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from sunformer.data.sources import DataConfig
-from sunformer.data.templates import check_template
 from sunformer.errors import UserError
-from sunformer.models.architecture import ModelConfig, Task
-from sunformer.models.families import family_of, from_scratch
-from sunformer.ops.backends import KernelConfig
-from sunformer.parallel.mesh import MeshConfig
 
 # The fields of the model that a pretrained one decides.
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
@@ -24,6 +17,63 @@ SCHEDULE_FIELDS = ("learning_rate", "schedule", "warmup_steps", "decay_fraction"
 _UNUSED_BETAS = {"sgd": ("beta2",), "adafactor": ("beta1", "beta2")}
 # "auto" is float32, unless the links are slow and the boost level is O2 or O3.
 Transport = Literal["auto", "float32", "bfloat16", "int8"]
+FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll"]
+POLICY_PRESETS = ("float32", "bfloat16", "float16", "pure_float16", "float8", "int8")
+
+
+@dataclasses.dataclass
+class DataConfig:
+    path: str = "corpus:stdlib"
+    validation_path: str | None = None  # default: part of the data is held out
+    validation_fraction: float = 0.1
+    tokenizer: str = "byte"  # or char, or a hub name or folder; a pretrained model brings its own
+    format: FileFormat = "auto"  # by the suffix
+    text_column: str | None = None
+    label_column: str | None = None
+    target_column: str | None = None  # a prompt's completion, or a translation
+    target_path: str | None = None  # the targets of `path`, line by line
+    validation_target_path: str | None = None
+    template: str = "{text}"  # what is made of each record: {text}, or any {column}
+    completion_only: bool = True  # no loss on a prompt, or on a chat's other turns
+    seed: int = 0  # of the split and the packing
+    arrays: str | None = None  # module:name of arrays of your own, in place of `path`
+    validation_arrays: str | None = None
+    pair_column: str | None = None  # a second text, which a head with labels reads with the first
+    ignore_columns: str | None = None  # with commas between: those that are not the target
+    label_names: str | None = None  # with commas between: what the labels 0, 1, ... stand for
+    exact_labels: bool = False  # each spelling is a class, and so is N/A
+
+
+@dataclasses.dataclass
+class ModelConfig:
+    layers: int = 4
+    width: int = 128
+    heads: int = 4
+    kv_heads: int | None = None  # default: heads
+    seq_len: int = 128
+    vocab_size: int | None = None  # default: the tokenizer's
+    bias: bool = False
+    dropout: float = 0.0
+    post_norm: bool = False  # normalise the stream after each branch, and not the branch's input
+    remat: bool = False  # recompute each block in the backward pass
+    feed_forward: int | None = None  # default: 4 times the width
+    family: str = "gpt2"
+    pretrained: str | None = None  # a hub name, a folder or a workdir, which decides the shape
+    experts: int | None = None  # in place of each block's one feed-forward layer
+    experts_per_token: int = 1
+    # Times a chosen expert's probability is its weight. Default: experts / experts_per_token
+    gate_scale: float | None = None
+    balance_weight: float = 0.05
+    z_weight: float = 1e-3
+    lora_rank: int | None = None  # trains adapters of this rank, and freezes the rest
+    lora_alpha: float | None = None  # an adapter is scaled by this over the rank; default: the rank
+    lora_dropout: float = 0.0  # of an adapter's input
+    lora_targets: str | None = None  # patterns with commas between; default: every block's products
+    block: str | None = None  # module:name of a subclass of sunformer.Block
+    module: str | None = None  # module:name of an NNX model of your own, in place of all this
+    image_size: int | None = None  # the side of a picture in pixels; default: 224
+    patch_size: int | None = None  # default: 16
+    channels: int | None = None  # 1 for grey; default: 3
 
 
 @dataclasses.dataclass
@@ -74,6 +124,40 @@ class PrecisionConfig:
     frozen: Literal["float32", "bfloat16", "int8"] = "float32"  # how frozen weights are held
 
 
+@dataclasses.dataclass(frozen=True)
+class MeshConfig:
+    data: int | None = None  # default: what the others leave of the accelerators or processes
+    chips: int = 1  # above 1, collectives run inside each chip and then between chips
+    tensor: int = 1
+    sequence: int = 1
+    expert: int = 1
+    fsdp: bool = False  # the data axis shards the weights too
+
+    @property
+    def per_replica(self) -> int:
+        return self.tensor * self.sequence * self.expert
+
+    @property
+    def devices(self) -> int:
+        """At least this many."""
+        return (self.data or 1) * self.per_replica
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelConfig:
+    """How a model's ops run. Every choice among ours gives the same result to rounding."""
+
+    backend: str = "auto"  # or xla, native, your own or module:name; for each op that it has
+    attention_backend: str = "auto"  # the same, or cuda or cudnn
+    attention_fusion: Literal["auto", "none", "coarse", "fine"] = "auto"
+    query_tile: int | None = None
+    key_tile: int | None = None
+    product_backend: str = "auto"  # of linear layers and the loss
+    product_rows: int | None = None
+    product_depth: int | None = None
+    loss_chunk: int | None = None  # tokens whose logits exist at once
+
+
 @dataclasses.dataclass
 class CheckpointConfig:
     every: int = 500  # 0: only with evaluations
@@ -91,7 +175,7 @@ class Config:
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
-    task: Literal["auto", Task] = "auto"
+    task: str = "auto"  # or a task's name, or your own as module:name
     # The dotted names that the user set, as against a default, a preset or a stored run. It is no
     # setting, so as an InitVar it is neither compared nor stored. `dataclasses.replace` keeps it.
     if TYPE_CHECKING:  # mypy lets no InitVar be an attribute
@@ -110,72 +194,6 @@ class Options(NamedTuple):
     probe: bool = True
     timestamps: bool | None = None  # by default, where they are native
     order: Sequence[int] | None = None  # of the ranks on the mesh, in place of the planned one
-
-
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "positive": (
-        lambda x: 0 < x < math.inf,
-        "model.layers model.width model.heads model.kv_heads model.seq_len model.vocab_size "
-        "train.batch_size train.micro_batches train.log_every "
-        "optimizer.learning_rate optimizer.bucket_bytes mesh.data mesh.chips checkpoint.keep "
-        "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
-        "kernels.loss_chunk model.feed_forward model.experts model.gate_scale "
-        "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
-        "model.image_size model.patch_size model.channels",
-    ),
-    "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
-    "0 or more": (
-        lambda x: 0 <= x < math.inf,
-        "train.eval_every train.sample_tokens optimizer.warmup_steps optimizer.weight_decay "
-        "optimizer.max_grad_norm checkpoint.every model.balance_weight model.z_weight",
-    ),
-    "at least 0 and below 1": (
-        lambda x: 0 <= x < 1,
-        "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2",
-    ),
-    "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
-    "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction optimizer.decay_fraction"),
-    "from 0 to 2**32 - 1": (lambda x: 0 <= x < 2**32, "train.seed data.seed"),
-}
-
-
-def check(config: Config) -> None:
-    """Refuses values that no run could use, and given ones that this run would ignore."""
-    for wanted, (holds, fields) in _RANGES.items():
-        for field in fields.split():
-            value = operator.attrgetter(field)(config)
-            if value is not None and not holds(value):
-                raise UserError(f"{field} must be {wanted}, got {value}")
-
-    model, train = config.model, config.train
-    family_of(model)
-    check_template(config.data.template, "data.template")
-    if model.width % model.heads and not model.pretrained:
-        raise UserError(f"model.heads={model.heads} must divide model.width={model.width}")
-    if model.kv_heads and model.heads % model.kv_heads:
-        raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}")
-    if model.experts_per_token not in (
-        allowed := (1, 2)[: model.experts or 1 + bool(model.pretrained)]
-    ):
-        raise UserError(
-            f"model.experts_per_token={model.experts_per_token} must be "
-            f"{' or '.join(map(str, allowed))}, with model.experts={model.experts}"
-        )
-    if not model.pretrained and (model.lora_rank or config.precision.frozen != "float32"):
-        field = "model.lora_rank" if model.lora_rank else "precision.frozen"
-        raise UserError(f"{field} is for fine-tuning; set model.pretrained too")
-    if train.patience and not train.eval_every:
-        raise UserError("train.patience counts evaluations; set train.eval_every above 0")
-    if train.epochs is None:  # otherwise the steps are known only with the data
-        warmup_steps(config)
-    if train.micro_batches > train.batch_size:
-        raise UserError(
-            f"train.micro_batches={train.micro_batches} must be at most "
-            f"train.batch_size={train.batch_size}"
-        )
-    refuse_ignored(config)
-    if not model.pretrained and not model.module:
-        _refuse_what_the_family_decides(config)
 
 
 def refuse_two_lengths(values: Mapping[str, object]) -> None:
@@ -215,20 +233,6 @@ def _ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
             yield f"model.{name}", "without model.experts"
 
 
-def _refuse_what_the_family_decides(config: Config) -> None:
-    """Refuses a given value that a new model of the family would not have."""
-    a = from_scratch(dataclasses.replace(config.model, vocab_size=1))
-    decided: dict[str, object] = {"bias": a.mlp_bias, "post_norm": a.norm == "post"}
-    if family_of(config.model).reads_images:
-        decided |= {"seq_len": a.context, "vocab_size": a.vocab_size}
-    for name, value in decided.items():
-        asked = getattr(config.model, name)
-        if f"model.{name}" in config.given and asked not in (None, value):
-            raise UserError(
-                f"model.{name}={asked}, but this {a.family} has {value}; leave it unset"
-            )
-
-
 def warmup_steps(config: Config) -> int:
     """Returns the warm-up's length: the one that is set, or a tenth of the run up to 100 steps."""
     asked = config.optimizer.warmup_steps
@@ -245,8 +249,7 @@ def warmup_steps(config: Config) -> int:
 
 def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
     """Refuses what does not go with a mesh, once the boost level has filled in its choices."""
-    attention = config.kernels.for_attention()
-    if mesh.sequence > 1 and attention["fusion"] == "none":
+    if mesh.sequence > 1 and config.kernels.attention_fusion == "none":
         raise UserError(
             "mesh.sequence needs our fused attention; set kernels.attention_fusion=fine"
         )

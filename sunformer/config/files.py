@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 import sunformer
-from sunformer.config.fields import SHAPE, Config, refuse_two_lengths
+from sunformer.config.fields import POLICY_PRESETS, SHAPE, Config, refuse_two_lengths
 from sunformer.config.migrations import FORMAT_VERSION, migrate_config
 from sunformer.errors import UserError
 from sunformer.files import decode_file
-from sunformer.precision.policy import PRESETS as POLICY_PRESETS
 from sunformer.scalars import plain
-from sunformer.trees import by_name
 
 
 def flatten(nested: dict[str, Any]) -> dict[str, Any]:
-    leaves = by_name(nested, is_leaf=lambda x: not isinstance(x, dict))
-    return {name.replace("/", "."): value for name, value in leaves.items()}
+    """Returns the values of nested dicts by dotted name, in order of name."""
+    flat = {}
+    for name in sorted(nested):
+        if isinstance(nested[name], dict):
+            flat |= {f"{name}.{key}": value for key, value in flatten(nested[name]).items()}
+        else:
+            flat[name] = nested[name]
+    return flat
 
 
 # Each field's type by its dotted name, such as "model.width".

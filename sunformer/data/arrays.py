@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from jax.typing import ArrayLike
 
-from sunformer.data.batches import Examples, Work, in_turn
+from sunformer.batch import Examples
+from sunformer.config.fields import DataConfig
+from sunformer.data.batches import Work, in_turn
 from sunformer.data.dataset import Dataset
-from sunformer.data.sources import DataConfig
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 

@@ -4,46 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 
-from sunformer.models.transformer import Packing
-
-Rows: TypeAlias = np.ndarray | jax.Array  # made on the host, and traced in the step
-
-
-class Batch(NamedTuple):
-    inputs: Rows  # int32 (B, T)
-    targets: Rows  # int32 (B, P), where P is T unless `packing` has places
-    weights: Rows  # float32 (B, P): 1 for what is predicted, and 0 for the rest
-    keys: Rows  # uint32 (B, 2): each row's dropout key
-    packing: Packing = Packing()
-
-    def real_tokens(self) -> tuple[Rows | int, Rows]:
-        """How many are not padding: in an encoder's rows, and in the model's own."""
-        own, source = self.packing.segments, self.packing.source_segments
-        if self.packing.patches is not None and own is None:
-            return 0, (self.weights > 0).sum() * self.inputs.shape[1]
-        return 0 if source is None else (source > 0).sum(), (
-            (self.weights if own is None else own) > 0
-        ).sum()
-
-
-class Examples(NamedTuple):
-    """A batch of a user's own data."""
-
-    arrays: dict[str, Rows]
-    keys: Rows  # uint32 (B, 2)
-    repeats: Rows  # float32 (B,): how often each example is in the batch
-
-
-AnyBatch: TypeAlias = Batch | Examples
-
-
-def row_keys(batch: AnyBatch) -> jax.Array:
-    return jax.random.wrap_key_data(jax.numpy.asarray(batch.keys))
+from sunformer.batch import AnyBatch, Batch
 
 
 class Work(NamedTuple):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from sunformer.data.batches import Batch, Work, in_turn
+from sunformer.batch import Batch, Packing
+from sunformer.data.batches import Work, in_turn
 from sunformer.data.cache import report
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.preprocessors import Preprocessor
@@ -20,7 +21,6 @@ from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
 from sunformer.data.targets import class_weights, in_order, label_of, targets_of
 from sunformer.errors import UserError
-from sunformer.models.transformer import Packing
 
 
 def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from sunformer.data.batches import Batch, Work, in_turn
+from sunformer.batch import Batch, Packing
+from sunformer.data.batches import Work, in_turn
 from sunformer.data.cache import Tokenized
 from sunformer.data.targets import Targets, in_order
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.models.architecture import Architecture, Task
 from sunformer.models.head import OF_EACH_OUTPUT
-from sunformer.models.transformer import Packing
 
 MASKED_SHARE = 0.15
 _OPEN_ROWS = 24  # that an example may still go into

@@ -14,9 +14,7 @@ from sunformer.data.tokenizer_files import Files
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.models.architecture import Architecture
-from sunformer.models.families.family import checked, require
-from sunformer.models.hub.repository import Repository
+from sunformer.json_settings import checked, require
 
 SETTINGS = "preprocessor_config.json"
 MOST_PIXELS = 1 << 27
@@ -66,15 +64,6 @@ class Preprocessor(Tokenizer):
         if not np.all(std):
             raise UserError("image_std must not be 0")
         self._factor, self._shift = (np.asarray(x / std, np.float32) for x in (factor, -mean))
-
-    @classmethod
-    def of(cls, a: Architecture, repository: Repository | None = None) -> "Preprocessor":
-        """Without settings, a picture is squeezed to the model's size, and goes from -1 to 1."""
-        settings = repository.read_json(SETTINGS) if repository else {}
-        try:
-            return cls(settings, a.image_size, a.patch_size, a.channels)
-        except UserError as error:
-            raise UserError(f"{repository and repository.name}: {SETTINGS}: {error}") from None
 
     def _sides(self, key: str) -> tuple[int, ...]:
         """The width and the height, or the shorter side alone."""

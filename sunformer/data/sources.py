@@ -9,8 +9,8 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
+from sunformer.config.fields import DataConfig
 from sunformer.data import corpora
 from sunformer.data.readers import is_json_array
 from sunformer.data.run_files import run_files
@@ -20,36 +20,12 @@ from sunformer.files import is_binary, text_blocks
 
 log = logging.getLogger("sunformer")
 
-FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll"]
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
 IMAGE = "picture"  # the format of a file that is one record
 _PICTURE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-
-
-@dataclasses.dataclass
-class DataConfig:
-    path: str = "corpus:stdlib"
-    validation_path: str | None = None  # default: part of the data is held out
-    validation_fraction: float = 0.1
-    tokenizer: str = "byte"  # or char, or a hub name or folder; a pretrained model brings its own
-    format: FileFormat = "auto"  # by the suffix
-    text_column: str | None = None
-    label_column: str | None = None
-    target_column: str | None = None  # a prompt's completion, or a translation
-    target_path: str | None = None  # the targets of `path`, line by line
-    validation_target_path: str | None = None
-    template: str = "{text}"  # what is made of each record: {text}, or any {column}
-    completion_only: bool = True  # no loss on a prompt, or on a chat's other turns
-    seed: int = 0  # of the split and the packing
-    arrays: str | None = None  # module:name of arrays of your own, in place of `path`
-    validation_arrays: str | None = None
-    pair_column: str | None = None  # a second text, which a head with labels reads with the first
-    ignore_columns: str | None = None  # with commas between: those that are not the target
-    label_names: str | None = None  # with commas between: what the labels 0, 1, ... stand for
-    exact_labels: bool = False  # each spelling is a class, and so is N/A
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from sunformer.config.fields import DataConfig
 from sunformer.data.corpora import PREFIX
-from sunformer.data.sources import IMAGE, DataConfig, Source
+from sunformer.data.sources import IMAGE, Source
 from sunformer.errors import UserError
 from sunformer.files import text_blocks
 

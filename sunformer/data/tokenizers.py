@@ -18,13 +18,11 @@ from sunformer.data.tokenizer_files import (
     added_token,
     byte_level,
     named_tokens,
-    read_files,
     spec_of,
     wrapping,
 )
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.models.hub.repository import Repository
 
 HUB_VERSION = 2  # of a stored hub tokenizer
 
@@ -270,40 +268,6 @@ class HubTokenizer(Tokenizer):
 
     def files(self) -> Files:
         return self._stored
-
-
-def read_tokenizer(
-    repository: Repository, for_model: bool = True, rows: int | None = None
-) -> HubTokenizer | None:
-    """Reads a repository's tokenizer. None if it has none that needs no code of its own.
-
-    `rows` is the size of the embedding that it must fit.
-    """
-    if (files := read_files(repository, for_model, rows)) is None:
-        return None
-    try:
-        return HubTokenizer(files)
-    except UserError as error:
-        raise UserError(f"{repository.name}: {error}") from None
-
-
-def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
-    """Only "char" reads the texts, for its alphabet."""
-    if name == "byte":
-        return ByteTokenizer(marked)
-    if name == "char":
-        alphabet: set[str] = set()
-        for text in texts:
-            alphabet.update(text)
-        return CharTokenizer("".join(sorted(alphabet)), marked)
-    try:
-        if found := read_tokenizer(Repository(name), for_model=False):
-            return found
-        raise UserError(f"{name} has no tokenizer.json")
-    except UserError as error:
-        raise UserError(
-            f"the tokenizer must be byte, char, a hub name or a folder: {error}"
-        ) from None
 
 
 def tokenizer_from_json(stored: JsonObject) -> Tokenizer:

@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import numpy as np
 
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
 from sunformer.inference.model import Model
 from sunformer.inference.weights import RuntimeWeights
-from sunformer.models.transformer import Packing
-from sunformer.ops.backends import KernelConfig
 from sunformer.precision.policy import Policy
 
 _TOLERANCE = 2e-3  # of the largest logit

@@ -12,15 +12,17 @@ import numpy as np
 from flax import nnx
 from safetensors.numpy import save_file
 
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import GENERATION_FILE, USAGE_VERSION, ModelSource
+from sunformer.checkpoints.tokenizer_classes import survives_rebuilding
 from sunformer.checkpoints.workdir import is_run
+from sunformer.config.fields import KernelConfig
 from sunformer.data.tokenizer_files import (
     AS_WRITTEN,
     OLD_SETTINGS,
     SETTINGS,
     SPEC,
     named_tokens,
-    survives_rebuilding,
     wrapping,
 )
 from sunformer.data.tokenizers import HubTokenizer
@@ -39,8 +41,7 @@ from sunformer.models.hub.repository import (
     Repository,
 )
 from sunformer.models.hub.weights import Weights, write_weights
-from sunformer.models.transformer import Packing, abstract_model
-from sunformer.ops.backends import KernelConfig
+from sunformer.models.transformer import abstract_model
 from sunformer.trees import by_name, map_named
 
 log = logging.getLogger("sunformer")

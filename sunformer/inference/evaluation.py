@@ -10,7 +10,8 @@ from typing import Unpack
 import numpy as np
 from tqdm import tqdm
 
-from sunformer.data.batches import Batch, Windows
+from sunformer.batch import Batch
+from sunformer.data.batches import Windows
 from sunformer.data.cache import report, tokenize
 from sunformer.data.packing import framing_of, pack
 from sunformer.data.readers import Notes

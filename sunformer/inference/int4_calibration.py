@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from tqdm import tqdm
 
-from sunformer.data.batches import Batch
+from sunformer.batch import Batch
 from sunformer.errors import UserError
 from sunformer.inference.model import Model
 from sunformer.inference.weights import RuntimeWeights, storable

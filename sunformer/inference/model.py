@@ -4,11 +4,14 @@ import functools
 from typing import TYPE_CHECKING
 
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.opening import open_model
+from sunformer.config.fields import KernelConfig
 from sunformer.data.encoding import Encoder
 from sunformer.errors import UserError
+from sunformer.files import PathName, path_text
 from sunformer.inference.executables import CachedExecutable
 from sunformer.inference.weights import RuntimeWeights, runtime_weights
-from sunformer.ops.backends import KernelConfig
+from sunformer.ops.backends import backend_for
 from sunformer.ops.dispatch import AUTO, CUDA, CUDNN, NATIVE, XLA, Backend
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Function, Params, Tree, map_named
@@ -61,7 +64,7 @@ class Model:
         A user's attention back end would see slots of the cache in place of positions. A user's
         block must say so in its own class, since a subclass may undo what its parent promised.
         """
-        attention = Backend.named((self._kernels or KernelConfig()).backend_of("attention"))
+        attention = Backend.named(backend_for(self._kernels or KernelConfig(), "attention"))
         if attention not in (AUTO, XLA, NATIVE, CUDA, CUDNN):
             return False
         if not self.architecture.block:
@@ -102,3 +105,12 @@ class Model:
     @property
     def stop_tokens(self) -> set[int]:
         return set(self.stored.stop_tokens)
+
+
+def load_model(name: PathName, *, policy: Policy | str = "float32") -> Model:
+    """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
+
+    `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
+    """
+    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
+    return Model(open_model(path_text(name, "model")), policy)

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from sunformer.batch import Packing
 from sunformer.inference.decode_loop import STEPS_AT_ONCE, DecodeLoopArgs
 from sunformer.models import decoding
 from sunformer.models.decoding import AttentionMetadata, Tokens
-from sunformer.models.transformer import Packing, Transformer
+from sunformer.models.transformer import Transformer
 from sunformer.ops import sampling
 from sunformer.ops.kv_cache import BlockTable, KVCache
 

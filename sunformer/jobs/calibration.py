@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from sunformer.data.batches import Batch, Windows
+from sunformer.batch import Batch
+from sunformer.data.batches import Windows
 from sunformer.data.cache import tokenize
 from sunformer.data.images import ImageSplit, decode
 from sunformer.data.packing import Packed, framing_of, pack

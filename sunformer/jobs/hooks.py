@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tqdm import tqdm
 
+from sunformer.checkpoints.arrays import Arrays
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checkpoints.ranking import require_metric
 from sunformer.checkpoints.workdir import Record
@@ -147,9 +148,7 @@ def _record(trainer: Trainer, step: int, metrics: Metrics) -> Record:
     return record
 
 
-def saving(
-    loop: Loop, history: History, checkpoints: Checkpoints, originals: snapshot.Arrays
-) -> Hook:
+def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Arrays) -> Hook:
     """Saves at each pause of the loop, with the `originals` of frozen weights that were rounded."""
 
     def save(step: int, _: Metrics) -> None:

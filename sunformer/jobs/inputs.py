@@ -4,14 +4,14 @@ import dataclasses
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
 from sunformer.checkpoints.model_source import Usage
-from sunformer.checkpoints.opening import load_model
-from sunformer.data.sources import DataConfig, FileFormat, Source, open_images, open_source
+from sunformer.config.fields import DataConfig, FileFormat
+from sunformer.data.sources import Source, open_images, open_source
 from sunformer.data.targets import ONE_OUTPUT, are_numbered
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
 from sunformer.inference.generation import Search
-from sunformer.inference.model import Model
+from sunformer.inference.model import Model, load_model
 from sunformer.precision.policy import Policy
 
 NEW_TOKENS = 128

@@ -11,6 +11,7 @@ from sunformer.checkpoints.manager import Checkpoint
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.restoring import model_in_checkpoint, saved_config
+from sunformer.checkpoints.tokenizers import named_tokenizer, read_preprocessor
 from sunformer.config.fields import MOST_STEPS, Config
 from sunformer.config.files import updated
 from sunformer.data import corpora
@@ -27,7 +28,7 @@ from sunformer.data.records import all_text, refuse_fields
 from sunformer.data.sources import Source, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.targets import ONE_OUTPUT
-from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, named_tokenizer, tokenizer_from_json
+from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.jobs import rereading
 from sunformer.jobs.adapting import with_adapters
@@ -139,7 +140,7 @@ def _from_pictures(config: Config, origin: ModelSource | None, saved: Checkpoint
         raise UserError(f"a model of pictures cannot do task={config.task}, only classification")
     config, a = sketch_job(dataclasses.replace(config, task="classification"), origin)
     own = origin and origin.tokenizer
-    preprocessor = own if isinstance(own, Preprocessor) else Preprocessor.of(a)
+    preprocessor = own if isinstance(own, Preprocessor) else read_preprocessor(a)
     sources = open_splits(config.data, open_images)
     for source in [] if saved else sources:
         require_class_folders(source)

@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 
-from sunformer.config.fields import SHAPE, Config
+from sunformer.config.fields import SHAPE, Config, ModelConfig
 from sunformer.errors import UserError
-from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.models.architecture import Architecture
 
 # These default to the pretrained model's own values, and may be set to others.
 ROUTING = ("experts_per_token", "balance_weight", "z_weight")

@@ -18,6 +18,7 @@ import numpy as np
 
 from sunformer import plugins
 from sunformer.analysis.footprint import check_fit
+from sunformer.checkpoints.arrays import Arrays, weights_in
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints, checksums
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.restoring import saved_config, with_base
@@ -40,7 +41,6 @@ from sunformer.jobs.prepare import Job, first_state, first_weights, prepare
 from sunformer.jobs.settings import settings_of
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
-from sunformer.training import snapshot
 from sunformer.training.fingerprint import fingerprint
 from sunformer.training.loop import Loop
 from sunformer.training.parts import CustomParts
@@ -56,7 +56,7 @@ class Run(NamedTuple):
     attempt: Attempt
     history: resuming.History
     # The frozen weights that checkpoints store and the state holds narrow, as they were given.
-    originals: snapshot.Arrays
+    originals: Arrays
 
 
 class _Traces(NamedTuple):
@@ -103,7 +103,7 @@ def _resolve(
     left_there = frozenset() if from_a_run else trainer.network.frozen
     base = checksums({name: x for name, x in weights.items() if name in left_there})
     if saved:
-        given = snapshot.weights_in(saved.arrays)
+        given = weights_in(saved.arrays)
         originals = _originals(trainer, given, saved.info.get("base", {}), workdir)
     else:
         originals = _originals(trainer, weights, base, workdir)
@@ -128,9 +128,7 @@ def _resolve(
     return Run(loop, workdir, attempt, history, originals)
 
 
-def _originals(
-    trainer: Trainer, weights: snapshot.Arrays, base: dict[str, int], workdir: Path
-) -> snapshot.Arrays:
+def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir: Path) -> Arrays:
     """Copies the weights that the run will round, and that no `base` has, into a nameless file.
 
     They are mapped from there, since in memory they would undo what `precision.frozen` saves.

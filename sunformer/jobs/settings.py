@@ -9,9 +9,10 @@ from pathlib import Path
 
 from sunformer import plugins
 from sunformer.checkpoints.workdir import is_run, refuse_url, write_json
-from sunformer.config.fields import Config, check, refuse_two_lengths
+from sunformer.config.fields import Config, refuse_two_lengths
 from sunformer.config.files import flatten, load_config, updated
 from sunformer.files import PathName, path_text
+from sunformer.jobs.config_checks import check_config
 
 log = logging.getLogger("sunformer")
 
@@ -43,7 +44,7 @@ def config_for(
         plugins.require_trust(settings_of(config), workdir)
     else:
         config = load_config("finetune" if changes.get("model.pretrained") else "default", changes)
-    check(config)
+    check_config(config)
     plugins.allow(settings_of(config))
     return config
 

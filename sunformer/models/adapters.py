@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block, Context, fold
 from sunformer.models.layers import Linear, named_layers, scoped, zeros
+from sunformer.ops.backends import matmul_options
 from sunformer.ops.dropout import dropout
 from sunformer.ops.linear import linear
 from sunformer.precision.observers import Observers
@@ -59,7 +60,7 @@ class LoRALinear(Linear):
     def __call__(
         self, x: Float[Array, "B T inputs"], scales: Observers = None
     ) -> Float[Array, "B T outputs"]:
-        y, options = self._affine(x, scales), self.kernels.for_matmuls()
+        y, options = self._affine(x, scales), matmul_options(self.kernels)
         # Its products are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
         low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)

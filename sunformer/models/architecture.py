@@ -11,38 +11,6 @@ Task = Literal["next_token", "masked_token", "seq2seq", LabelTask]
 ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 
 
-@dataclasses.dataclass
-class ModelConfig:
-    layers: int = 4
-    width: int = 128
-    heads: int = 4
-    kv_heads: int | None = None  # default: heads
-    seq_len: int = 128
-    vocab_size: int | None = None  # default: the tokenizer's
-    bias: bool = False
-    dropout: float = 0.0
-    post_norm: bool = False  # normalise the stream after each branch, and not the branch's input
-    remat: bool = False  # recompute each block in the backward pass
-    feed_forward: int | None = None  # default: 4 times the width
-    family: str = "gpt2"
-    pretrained: str | None = None  # a hub name, a folder or a workdir, which decides the shape
-    experts: int | None = None  # in place of each block's one feed-forward layer
-    experts_per_token: int = 1
-    # Times a chosen expert's probability is its weight. Default: experts / experts_per_token
-    gate_scale: float | None = None
-    balance_weight: float = 0.05
-    z_weight: float = 1e-3
-    lora_rank: int | None = None  # trains adapters of this rank, and freezes the rest
-    lora_alpha: float | None = None  # an adapter is scaled by this over the rank; default: the rank
-    lora_dropout: float = 0.0  # of an adapter's input
-    lora_targets: str | None = None  # patterns with commas between; default: every block's products
-    block: str | None = None  # module:name of a subclass of sunformer.Block
-    module: str | None = None  # module:name of an NNX model of your own, in place of all this
-    image_size: int | None = None  # the side of a picture in pixels; default: 224
-    patch_size: int | None = None  # default: 16
-    channels: int | None = None  # 1 for grey; default: 3
-
-
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     """Checkpoints store this, so a field keeps its meaning, and a new one needs a default."""

@@ -22,6 +22,7 @@ from sunformer.ops import kv_cache
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.problem import ByDistance, describe
+from sunformer.ops.backends import attention_options
 from sunformer.ops.dtypes import downcast
 from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.tiles import Tiles
@@ -69,7 +70,7 @@ class AttentionCore(Layer):
             options["dropout_rate"] = 0.0
         operands = (downcast(x, self.format.activation_dtype) for x in (q, k, v))
         y = (_on_mesh if self.on_mesh else attention)(
-            *operands, **(self.kernels.for_attention() | options)
+            *operands, **(attention_options(self.kernels) | options)
         )
         source = None if scales is None else jnp.concatenate([x.ravel() for x in (q, k, v)])
         return self.output(y, scales, source=source).reshape(*y.shape[:2], -1)

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
 from sunformer.models.attention import SelfAttention
 from sunformer.models.block import Block
 from sunformer.models.layers import Layer, named_layers, value_of
-from sunformer.ops.backends import KernelConfig
 from sunformer.plugins import load_plugin
 from sunformer.precision.formats import Format
 from sunformer.precision.observers import Observers, observer_for

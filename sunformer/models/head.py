@@ -14,6 +14,7 @@ from sunformer.models.architecture import Architecture, Task
 from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
 from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
+from sunformer.ops.backends import backend_for, matmul_options
 from sunformer.ops.dispatch import delegate
 from sunformer.ops.dropout import dropout
 from sunformer.ops.quantized import Quantized, Weight
@@ -84,7 +85,7 @@ class Head(nnx.Module):
         is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
         table = self._table(embedding)
         if self._is_fused(scales) and not is_sharded and not isinstance(table, Quantized):
-            options = self.projection.kernels.for_matmuls("linear_cross_entropy")
+            options = matmul_options(self.projection.kernels, "linear_cross_entropy")
             format = self.projection.format
             options.update(dtype=format.compute, products=format.products, chunk=chunk)
             options.update(bias=value_of(self.projection.bias))
@@ -157,12 +158,12 @@ class Head(nnx.Module):
 
     def _project(self, x: Array, table: Weight, format: Format, probe: Observer | None) -> Array:
         weights = table, value_of(self.projection.bias)
-        options = self.projection.kernels.for_matmuls()
+        options = matmul_options(self.projection.kernels)
         return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
 
     def _is_fused(self, scales: Observers) -> bool:
         format = self.projection.format
-        backend = self.projection.kernels.backend_of("linear_cross_entropy")
+        backend = backend_for(self.projection.kernels, "linear_cross_entropy")
         if any(format.products) and delegate("linear_cross_entropy", backend):
             return False  # a user's function need not take `products`
         known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Integer
 
+from sunformer.config.fields import KernelConfig
 from sunformer.models.architecture import Architecture
 from sunformer.ops import cuda, int8
 from sunformer.ops.activation import activate
-from sunformer.ops.backends import Backend, KernelConfig
+from sunformer.ops.backends import Backend, backend_for, matmul_options
 from sunformer.ops.frozen_weights import FrozenWeight, Int8Blocks, with_dequantized
 from sunformer.ops.norm import add_norm
 from sunformer.ops.quantized import Quantized, Weight, look_up
@@ -67,7 +68,7 @@ class Layer(nnx.Module):
     def product(
         self, x: Array, kernel: Weight, bias: Array | None, scales: Observers, **form: Tree
     ) -> Array:
-        probe, options = self.probe(scales), self.kernels.for_matmuls()
+        probe, options = self.probe(scales), matmul_options(self.kernels)
         return self.format.linear(x, kernel, bias, probe, **form, **options)
 
     def is_plain(self, scales: Observers) -> bool:
@@ -144,7 +145,7 @@ class Linear(Layer):
     def _frozen_product(
         self, x: Array, kernel: FrozenWeight, bias: Array | None, probe: Observer | None
     ) -> Array:
-        format, options = self.format, self.kernels.for_matmuls()
+        format, options = self.format, matmul_options(self.kernels)
         product: Function = functools.partial(format.linear, **options)
         reads = {x or format.compute for x in format.products[:2]} - {*int8.FORMATS}
         dtype = "bfloat16" if reads <= {"bfloat16"} else "float32"
@@ -236,7 +237,7 @@ class Norm(Layer):
             rms=self.rms,
             epsilon=self.epsilon,
             out_dtype=read_as if plain else "float32",
-            backend=self.kernels.backend_of("add_norm"),
+            backend=backend_for(self.kernels, "add_norm"),
         )
         return x, y if plain else self.output(y, scales, source=x)
 
@@ -276,7 +277,7 @@ class FeedForward(nnx.Module):
 def feed_forward(
     hidden: Linear, gate: Linear | None, out: Linear, x: Array, activation: str, scales: Observers
 ) -> Array:
-    stored, backend = hidden.format.activation_dtype, hidden.kernels.backend_of("activate")
+    stored, backend = hidden.format.activation_dtype, backend_for(hidden.kernels, "activate")
     scope = f"{hidden.path.removesuffix('hidden')}activation"
     x, factor = hidden(x, scales), None if gate is None else gate(x, scales)
     if gate is not None and not hidden.format == gate.format == out.format:

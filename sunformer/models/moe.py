@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Integer
 from sunformer.models.architecture import Architecture
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.layers import FeedForward, Layer, Linear, feed_forward, normal
+from sunformer.ops.backends import matmul_options
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import delegate
 from sunformer.ops.groups import Tiling, take_rows
@@ -116,7 +117,7 @@ def _counts(choices: Array, experts: int) -> Array:
 
 def _takes_groups(layer: Linear, scales: Observers) -> bool:
     """Calibration, frozen weights, float8 and a user's back end need one expert at a time."""
-    backend = layer.kernels.for_matmuls().get("backend", "auto")
+    backend = matmul_options(layer.kernels).get("backend", "auto")
     return not (
         isinstance(layer.probe(scales), ErrorObserver)
         or layer.frozen

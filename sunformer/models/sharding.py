@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sunformer.config.fields import MeshConfig
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.parallel.axes import EXPERT, SEQUENCE, TENSOR
-from sunformer.parallel.mesh import MeshConfig
 from sunformer.parallel.shards import Shape
 from sunformer.trees import Tree, by_name
 

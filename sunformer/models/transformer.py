@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Integer, Shaped
 
+from sunformer.batch import Packing
+from sunformer.config.fields import KernelConfig
 from sunformer.models.adapters import adapt, with_keys
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import Ids, Mask, Positions
@@ -27,7 +28,7 @@ from sunformer.models.layers import (
 )
 from sunformer.models.positions import distance_buckets, last_kept, packed_positions, passing_over
 from sunformer.ops.attention.problem import ByDistance
-from sunformer.ops.backends import Backend, KernelConfig
+from sunformer.ops.backends import Backend
 from sunformer.ops.dropout import dropout
 from sunformer.ops.kv_cache import KVCache
 from sunformer.ops.quantized import Weight
@@ -42,18 +43,6 @@ from sunformer.trees import Params, map_named
 Gather = Callable[[str, Array], Array]  # from a weight's name and shard to the weight
 # `Batch.real_tokens()` of a whole step, over all its devices and micro-batches.
 RealTokens = Array | None
-
-
-class Packing(NamedTuple):
-    """What goes with rows of tokens (B, T), unless each is one whole example to be predicted."""
-
-    segments: Ids | None = None  # (B, T): an example is a run of one id
-    places: Ids | None = None  # (B, P): the only positions that the head reads
-    source: Ids | None = None  # (B, S): an encoder's tokens
-    source_segments: Ids | None = None  # (B, S), with the ids of `segments`
-    types: Ids | None = None  # (B, T): 1 in the second text of a pair
-    # (B, T, pixels): of pictures, after the class token's place. On a mesh, this device's columns.
-    patches: Ids | None = None
 
 
 class Stack(nnx.Module):

@@ -1,8 +1,8 @@
-"""The settings that name a back end for each of a model's ops."""
+"""Reads from a `KernelConfig` the back end and the tiles of each op."""
 
-import dataclasses
-from typing import Any, Literal
+from typing import Any
 
+from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
 
 # Each of these registers our back ends for its op.
@@ -17,44 +17,43 @@ _FIELDS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class KernelConfig:
-    """How a model's ops run. Every choice among ours gives the same result to rounding."""
+def backend_for(kernels: KernelConfig, op: str) -> str:
+    """Returns the name of the back end that the config gives an op, or "auto"."""
+    names = (getattr(kernels, field) for field, ops in _FIELDS.items() if op in ops)
+    return next((name for name in names if op in Backend.named(name).ops), "auto")
 
-    backend: str = "auto"  # or xla, native, your own or module:name; for each op that it has
-    attention_backend: str = "auto"  # the same, or cuda or cudnn
-    attention_fusion: Literal["auto", "none", "coarse", "fine"] = "auto"
-    query_tile: int | None = None
-    key_tile: int | None = None
-    product_backend: str = "auto"  # of linear layers and the loss
-    product_rows: int | None = None
-    product_depth: int | None = None
-    loss_chunk: int | None = None  # tokens whose logits exist at once
 
-    def backend_of(self, op: str) -> str:
-        names = (getattr(self, field) for field, ops in _FIELDS.items() if op in ops)
-        return next((name for name in names if op in Backend.named(name).ops), "auto")
+def custom_backends(kernels: KernelConfig) -> KernelConfig | None:
+    """Keeps only the back ends that are the user's, and so part of the model, if there are any."""
+    names = {field: getattr(kernels, field) for field in _FIELDS}
+    custom = {field: name for field, name in names.items() if name not in OURS}
+    if "backend" in custom:  # it must not get the ops that another field kept from it
+        custom = {field: "xla" for field, name in names.items() if name != "auto"} | custom
+    return KernelConfig(**custom) if custom else None
 
-    def of_the_user(self) -> "KernelConfig | None":
-        """Keeps only the back ends that are not ours, and so part of the model, if any."""
-        names = {field: getattr(self, field) for field in _FIELDS}
-        own = {field: name for field, name in names.items() if name not in OURS}
-        if "backend" in own:  # it must not get the ops that another field kept from it
-            own = {field: "xla" for field, name in names.items() if name != "auto"} | own
-        return KernelConfig(**own) if own else None
 
-    def for_attention(self) -> dict[str, Any]:
-        backend, tiles = self.backend_of("attention"), (self.query_tile, self.key_tile)
-        return {"backend": backend, "fusion": self.attention_fusion, "tiles": tiles}
+def attention_options(kernels: KernelConfig) -> dict[str, Any]:
+    """Returns the keyword arguments of `attention` that the config sets."""
+    return {
+        "backend": backend_for(kernels, "attention"),
+        "fusion": kernels.attention_fusion,
+        "tiles": (kernels.query_tile, kernels.key_tile),
+    }
 
-    def for_matmuls(self, op: str = "linear") -> dict[str, Any]:
-        return {"backend": self.backend_of(op), "tiles": (self.product_rows, self.product_depth)}
 
-    def check(self) -> None:
-        """Refuses a back end that would run nothing, or cannot run on this machine."""
-        for field, ops in _FIELDS.items():
-            if (backend := Backend.named(name := getattr(self, field))) is AUTO:
-                continue
-            idle = backend.ops.keys().isdisjoint(ops) and f"it has no {' or '.join(ops)}"
-            if reason := idle or backend.unavailable() or backend.misplaced():
-                raise UserError(f"kernels.{field}={name!r} cannot run: {reason}. Use 'auto'.")
+def matmul_options(kernels: KernelConfig, op: str = "linear") -> dict[str, Any]:
+    """Returns the keyword arguments of `linear`, or of the fused loss, that the config sets."""
+    tiles = kernels.product_rows, kernels.product_depth
+    return {"backend": backend_for(kernels, op), "tiles": tiles}
+
+
+def check_backends(kernels: KernelConfig) -> None:
+    """Refuses a back end that would run nothing, or cannot run on this machine."""
+    for field, ops in _FIELDS.items():
+        name = getattr(kernels, field)
+        backend = Backend.named(name)
+        if backend is AUTO:
+            continue
+        idle = backend.ops.keys().isdisjoint(ops) and f"it has no {' or '.join(ops)}"
+        if reason := idle or backend.unavailable() or backend.misplaced():
+            raise UserError(f"kernels.{field}={name!r} cannot run: {reason}. Use 'auto'.")

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from sunformer.config.fields import KernelConfig
 from sunformer.ops import int8, native
 from sunformer.ops.attention import attention
-from sunformer.ops.backends import KernelConfig
+from sunformer.ops.backends import attention_options, backend_for
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
 from sunformer.ops.dtypes import downcast
 
@@ -56,7 +57,7 @@ class BlockTable(NamedTuple):
 
 def _choice(op: str, kernels: KernelConfig) -> Choice:
     """Any back end but the native one gets a mask, and runs its usual attention."""
-    name = kernels.backend_of("attention")
+    name = backend_for(kernels, "attention")
     return choose(op, name if name in ("auto", "native") else "xla")
 
 
@@ -134,7 +135,7 @@ def _attend_on_xla(
         mask=(distance >= 0)[None, None],
         bias=None if bias is None else bias[None, :, S - 1 - distance.clip(0)],
         scale=scale,
-        **kernels.for_attention(),
+        **attention_options(kernels),
     )
     return y[0].astype(jnp.float32)
 

@@ -9,30 +9,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from sunformer.config.fields import MeshConfig
 from sunformer.errors import UserError
 from sunformer.parallel.axes import ALL
 from sunformer.trees import Tree
-
-
-@dataclasses.dataclass(frozen=True)
-class MeshConfig:
-    data: int | None = (
-        None  # default: what the others leave of the accelerators, or of the processes
-    )
-    chips: int = 1  # above 1, collectives run inside each chip and then between chips
-    tensor: int = 1
-    sequence: int = 1
-    expert: int = 1
-    fsdp: bool = False  # the data axis shards the weights too
-
-    @property
-    def per_replica(self) -> int:
-        return self.tensor * self.sequence * self.expert
-
-    @property
-    def devices(self) -> int:
-        """At least this many."""
-        return (self.data or 1) * self.per_replica
 
 
 def simulate_devices(count: int | None, processes: int = 1) -> None:

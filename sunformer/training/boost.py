@@ -9,6 +9,7 @@ import jax
 from sunformer.config.fields import Config, refuse_ignored, warmup_steps
 from sunformer.config.files import updated
 from sunformer.ops import cuda, native
+from sunformer.ops.backends import attention_options, backend_for
 from sunformer.perf.caches import TuningEntry
 from sunformer.perf.machine import core_count
 from sunformer.precision import timing
@@ -56,7 +57,7 @@ def _policy(config: Config) -> str:
     rows, inputs, outputs = map(min, sizes, _USUAL_SHAPE)
     # Weights that were trained elsewhere have outliers, and need calibration.
     from_scratch = not (model.pretrained or model.module)
-    ours = config.kernels.backend_of("linear") in ("auto", "native")
+    ours = backend_for(config.kernels, "linear") in ("auto", "native")
     int8 = config.boost == "O3" and from_scratch and ours
     return fastest_policy(Shape(rows, inputs, outputs, False), int8=int8)
 
@@ -65,7 +66,7 @@ def level_choices(config: Config) -> Choices:
     """All but the policy."""
     if config.boost != "O0":
         return {}
-    asked = config.kernels.for_attention()
+    asked = attention_options(config.kernels)
     fused = asked["backend"] not in ("auto", "xla") or any(asked["tiles"])
     return {
         "optimizer.collective": "replicated",

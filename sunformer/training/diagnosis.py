@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import jax
 
-from sunformer.data.batches import Batch, Split
+from sunformer.batch import Batch
+from sunformer.data.batches import Split
 from sunformer.errors import UserError
 from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.parallel.timestamps import Phase, note

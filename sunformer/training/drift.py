@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from sunformer.data.batches import AnyBatch, Split
+from sunformer.batch import AnyBatch
+from sunformer.data.batches import Split
 from sunformer.models.layers import named_layers
 from sunformer.ops import int8
 from sunformer.parallel import axes

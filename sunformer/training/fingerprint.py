@@ -14,12 +14,13 @@ import numpy as np
 import optax
 from flax import nnx
 
-from sunformer.config.fields import Config, OptimizerConfig
-from sunformer.data.batches import AnyBatch, Split
+from sunformer.batch import AnyBatch
+from sunformer.config.fields import Config, KernelConfig, OptimizerConfig
+from sunformer.data.batches import Split
 from sunformer.files import JsonObject
 from sunformer.models.block import Block
 from sunformer.ops import native
-from sunformer.ops.backends import KernelConfig
+from sunformer.ops.backends import backend_for, custom_backends
 from sunformer.parallel.axes import ALL, GROUP
 from sunformer.perf.cache_keys import code_version, digest
 from sunformer.perf.machine import processor_name
@@ -68,7 +69,7 @@ def parts_of_the_loss(trainer: Trainer) -> list[str]:
         "model": a is None,
         "block": a is not None and a.block,
         "objective": trainer.parts.objective,
-        "back end": trainer.config.kernels.of_the_user(),
+        "back end": custom_backends(trainer.config.kernels),
     }
     return [name for name, is_given in given.items() if is_given]
 
@@ -107,7 +108,7 @@ def _batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
 def _network(trainer: Trainer, policy: Policy) -> ModelDef:
     """The run's model on XLA and the user's back ends, without the settings for speed."""
     parts = trainer.parts
-    kernels = trainer.config.kernels.of_the_user() or KernelConfig()
+    kernels = custom_backends(trainer.config.kernels) or KernelConfig()
     if kernels.backend == "auto":
         kernels = dataclasses.replace(kernels, backend="xla")
     if isinstance(parts.model, nnx.Module):
@@ -144,8 +145,8 @@ def _own_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
     if trainer.parts.optimizer is not None:
         return trainer.parts.optimizer
     name = trainer.config.optimizer.name
-    kernels = trainer.config.kernels.of_the_user()
-    on_own_backend = name == "adamw" and kernels and kernels.backend_of("adamw") != "auto"
+    kernels = custom_backends(trainer.config.kernels)
+    on_own_backend = name == "adamw" and kernels and backend_for(kernels, "adamw") != "auto"
     if ":" not in name and not on_own_backend:
         return None
     plain = Config(optimizer=OptimizerConfig(name), kernels=kernels or KernelConfig())

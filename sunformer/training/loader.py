@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from sunformer.data.batches import AnyBatch, Batch, Split
-from sunformer.models.transformer import Packing
+from sunformer.batch import AnyBatch, Batch, Packing
+from sunformer.data.batches import Split
 from sunformer.parallel.axes import ALL, BATCH, SEQUENCE
 from sunformer.parallel.mesh import from_host
 from sunformer.parallel.sequence import by_device

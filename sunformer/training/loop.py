@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from sunformer.data.batches import AnyBatch
+from sunformer.batch import AnyBatch
 from sunformer.data.dataset import Dataset
 from sunformer.ops.attention.plan import AttentionPlan, recording
 from sunformer.parallel.timestamps import Phase, note

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 
-from sunformer.data.batches import AnyBatch, row_keys
+from sunformer.batch import AnyBatch, row_keys
+from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
 from sunformer.models.adapters import LORA_NAMES
 from sunformer.models.architecture import Architecture
@@ -17,7 +18,6 @@ from sunformer.models.block import Block
 from sunformer.models.custom_modules import with_formats
 from sunformer.models.layers import named_layers
 from sunformer.models.transformer import Transformer, abstract_model
-from sunformer.ops.backends import KernelConfig
 from sunformer.ops.frozen_weights import FrozenWeight, quantize_blocks
 from sunformer.parallel.exchange import Presharded
 from sunformer.precision.formats import Format

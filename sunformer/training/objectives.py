@@ -12,7 +12,8 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from sunformer.data.batches import AnyBatch, Batch, Examples, Rows, Split, row_keys
+from sunformer.batch import AnyBatch, Batch, Examples, Rows, row_keys
+from sunformer.data.batches import Split
 from sunformer.data.images import ImageSplit
 from sunformer.data.packing import Packed
 from sunformer.errors import UserError

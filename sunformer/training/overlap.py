@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sunformer.data.batches import AnyBatch
+from sunformer.batch import AnyBatch
 from sunformer.parallel import axes, comm_stream
 from sunformer.parallel.timestamps import Phase
 from sunformer.training.objectives import Metrics

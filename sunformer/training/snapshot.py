@@ -8,23 +8,21 @@
 The step is the data position and the random state, since a batch depends on the seed and the step.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sunformer.checkpoints.arrays import Arrays, require_weights, shape_difference, weights_in
 from sunformer.errors import UserError
 from sunformer.ops.frozen_weights import FrozenWeight, Int8Blocks, dequantize
 from sunformer.parallel.mesh import is_key, on_host
-from sunformer.parallel.shards import Shape
 from sunformer.precision.master import master_weights
 from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import scaling_state
 from sunformer.training.state import StateSharding, TrainState
 from sunformer.trees import OptState, Tree, by_name, map_named
-
-Arrays = dict[str, np.ndarray]
 
 
 def to_arrays(
@@ -52,11 +50,6 @@ def to_arrays(
 
 def _has_master(placement: StateSharding, working: np.ndarray | jax.Array) -> bool:
     return working.dtype != np.float32 or placement.optimizer.keeps_masters
-
-
-def weights_in(arrays: Arrays) -> Arrays:
-    """By parameter."""
-    return {k.removeprefix("weights/"): x for k, x in arrays.items() if k.startswith("weights/")}
 
 
 def _as_arrays(tree: Tree) -> Arrays:
@@ -102,26 +95,12 @@ def from_arrays(
     return placement.shard_state(map_named(working, cast), scaled, map_named(held, frozen))
 
 
-def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:
-    if difference := _difference(weights, {k: x for k, x in shapes.items() if all(x)}):
-        raise UserError(f"the checkpoint holds another model's weights: {difference}")
-
-
 def _require_fit(arrays: Arrays, state: OptState) -> None:
     saved = {k: x for k, x in arrays.items() if k.partition("/")[0] == "optimizer"}
     wanted = {k: x.shape for k, x in _as_arrays({"optimizer": state}).items()}
-    if difference := _difference(saved, wanted):
+    if difference := shape_difference(saved, wanted):
         raise UserError(
             f"the checkpoint holds another optimizer's state: {difference}. Resume with the "
             "optimizer that the run began with, or start a new workdir from its weights, with "
             "model.pretrained set to this one"
         )
-
-
-def _difference(saved: Arrays, wanted: Mapping[str, Shape]) -> str | None:
-    found = {name: x.shape for name, x in saved.items()}
-    if not (different := found.items() ^ wanted.items()):
-        return None
-    name = min(different)[0]
-    there, here = (f"has shape {x[name]}" if name in x else "is absent" for x in (found, wanted))
-    return f"{name} {there} in it, and {here} in this one's"

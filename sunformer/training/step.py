@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sunformer.data.batches import AnyBatch
+from sunformer.batch import AnyBatch
 from sunformer.parallel import axes, comm_stream
 from sunformer.parallel.axes import BATCH, EXPERT, SEQUENCE, TENSOR, TOKENS
 from sunformer.parallel.optimizer import RingState

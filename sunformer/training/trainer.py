@@ -10,9 +10,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
+from sunformer.batch import AnyBatch
 from sunformer.config.fields import Config, check_mesh_settings
 from sunformer.config.files import from_json, to_json, updated
-from sunformer.data.batches import AnyBatch, Split
+from sunformer.data.batches import Split
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
@@ -21,6 +22,7 @@ from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
 from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
+from sunformer.ops.backends import attention_options, check_backends
 from sunformer.parallel.axes import ALL
 from sunformer.parallel.mesh import make_mesh, on_host, settled_mesh
 from sunformer.parallel.route import Route
@@ -218,7 +220,7 @@ def make_trainer(
         settled_mesh(config.mesh), chips=max(config.mesh.chips, route.chips)
     )
     check_mesh_settings(config, sizes)
-    config.kernels.check()
+    check_backends(config.kernels)
     rows, length = shape or (config.train.batch_size, config.model.seq_len)
 
     policy = parts.policy or Policy.load(config.precision.policy)
@@ -278,7 +280,7 @@ def _plan_attention(config: Config, network: ModelDef, length: int) -> Attention
         jax.ShapeDtypeStruct((1, length, heads, a.head_size), dtype)
         for heads in (a.heads, a.kv_heads)
     )
-    options = config.kernels.for_attention()
+    options = attention_options(config.kernels)
     options.update(causal=a.causal, dropout_rate=a.dropout, dropout_key=np.zeros(2, np.uint32))
     try:
         return attention_plan(q, k, k, **options)

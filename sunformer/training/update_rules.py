@@ -8,6 +8,7 @@ import optax
 from sunformer.config.fields import Config, warmup_steps
 from sunformer.errors import UserError
 from sunformer.ops.adamw import fused_adamw
+from sunformer.ops.backends import backend_for
 from sunformer.plugins import load_plugin
 from sunformer.trees import Params, Tree, map_named
 
@@ -85,7 +86,7 @@ def update_rule(config: Config) -> tuple[optax.GradientTransformation, optax.Sch
     settings, rate = config.optimizer, learning_rate(config)
     name, decay = settings.name, settings.weight_decay
     if name == "adamw":  # whose state is the same on every back end
-        betas, backend = (settings.beta1, settings.beta2), config.kernels.backend_of("adamw")
+        betas, backend = (settings.beta1, settings.beta2), backend_for(config.kernels, "adamw")
         return fused_adamw(rate, *betas, weight_decay=decay, mask=decay_mask, backend=backend), rate
     if name in _DIRECTIONS:
         decaying = optax.add_decayed_weights(decay, decay_mask)

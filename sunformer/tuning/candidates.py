@@ -9,6 +9,7 @@ import numpy as np
 
 from sunformer.models.transformer import Transformer
 from sunformer.ops import native
+from sunformer.ops.backends import matmul_options
 from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
 from sunformer.training.boost import Choices
@@ -84,7 +85,7 @@ def _attention(trainer: Trainer) -> Call:
 
 
 def _product_candidates(trainer: Trainer) -> list[Choices]:
-    backend = trainer.config.kernels.for_matmuls()["backend"]
+    backend = matmul_options(trainer.config.kernels)["backend"]
     if (
         trainer.network.transformer.experts
         or trainer.network.transformer.block

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import jax
 
-from sunformer.config.fields import Config, check
+from sunformer.config.fields import Config
 from sunformer.config.files import updated
+from sunformer.jobs.config_checks import check_config
 from sunformer.ops import native
 from sunformer.parallel import processes
 from sunformer.perf.caches import TuningEntry
@@ -96,4 +97,4 @@ def _entry(trainer: Trainer) -> TuningEntry:
 def _check(choices: Choices) -> None:
     if strangers := [x for x in choices if not x.startswith(("kernels.", "optimizer.bucket_"))]:
         raise ValueError(f"{strangers[0]} is not tuned")
-    check(updated(Config(), choices))
+    check_config(updated(Config(), choices))

@@ -6,10 +6,10 @@ from experiments.ablations import cost
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.analysis.machines import PRESETS, load_machine
+from sunformer.config.fields import MeshConfig
 from sunformer.config.files import load_config
 from sunformer.errors import UserError
 from sunformer.ops.attention import Tiling
-from sunformer.parallel.mesh import MeshConfig
 
 SUNWAY = load_machine("sw26010pro")
 

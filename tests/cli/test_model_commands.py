@@ -14,10 +14,10 @@ import pytest
 from pyarrow import parquet
 
 import sunformer
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource, Usage
-from sunformer.models.architecture import ModelConfig
+from sunformer.config.fields import ModelConfig
 from sunformer.models.families import from_scratch
-from sunformer.models.transformer import Packing
 
 SMALL = [f"--config.model.{x}" for x in ("layers=1", "width=32", "heads=2", "seq_len=32")]
 WORDS = {"=happy": "aaa", "sad, really": "zzz", "so-so": "mmm"}

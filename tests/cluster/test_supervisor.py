@@ -13,7 +13,7 @@ from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import attempts, read_events
 from sunformer.cluster.slurm import Slurm
 from sunformer.cluster.supervisor import Rules, Supervisor
-from sunformer.parallel.mesh import MeshConfig
+from sunformer.config.fields import MeshConfig
 
 pytestmark = pytest.mark.processes
 

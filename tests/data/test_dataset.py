@@ -8,12 +8,13 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sunformer.checkpoints.tokenizers import named_tokenizer
 from sunformer.config.files import load_config
 from sunformer.data import cache, streams
 from sunformer.data.batches import Windows
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.readers import Notes
-from sunformer.data.tokenizers import HubTokenizer, named_tokenizer, tokenizer_from_json
+from sunformer.data.tokenizers import HubTokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
 

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from sunformer.config.fields import DataConfig
 from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.data.targets import label_of, tags_of, targets_of
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.data.words import entities, words_of

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
+from sunformer.config.fields import DataConfig
 from sunformer.data import readers
 from sunformer.data.records import read_records
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.errors import UserError
 
 ROWS = [("Grüße, 世界", "good"), ('two\nlines; "quoted"', "bad"), ("plain", "good")]

@@ -3,8 +3,9 @@ import hashlib
 
 import pytest
 
+from sunformer.config.fields import DataConfig
 from sunformer.data import corpora
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.errors import UserError
 
 TEXT = "Grüße, 世界 🌍\nsecond line\n"

@@ -11,9 +11,10 @@ import pytest
 from pyarrow import parquet
 
 from sunformer import files
+from sunformer.config.fields import DataConfig
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
 

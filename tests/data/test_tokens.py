@@ -14,12 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints
+from sunformer.config.fields import DataConfig
 from sunformer.config.files import load_config, to_json
 from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
 from sunformer.inference.evaluation import translation_scores

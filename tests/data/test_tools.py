@@ -6,10 +6,11 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from sunformer.config.fields import DataConfig
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
 

@@ -9,9 +9,9 @@ import pytest
 
 from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.config.fields import ModelConfig
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.jobs.export import write_folder
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
 

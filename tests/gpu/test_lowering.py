@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 from sunformer import add_norm, attention, linear_cross_entropy
+from sunformer.batch import Packing
 from sunformer.checks import attention as attention_checks
 from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
@@ -15,7 +16,6 @@ from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.inference import programs
 from sunformer.models.families import FAMILIES
-from sunformer.models.transformer import Packing
 from sunformer.ops import native
 from sunformer.ops.attention.plan import recording
 from sunformer.ops.kv_cache import BlockTable

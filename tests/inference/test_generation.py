@@ -10,8 +10,9 @@ from flax import nnx
 
 import sunformer
 from sunformer.checkpoints.model_source import ModelSource, Usage
+from sunformer.config.fields import DataConfig, ModelConfig
 from sunformer.data.records import Record
-from sunformer.data.sources import DataConfig, open_source
+from sunformer.data.sources import open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
 from sunformer.inference.chat import Chat
@@ -20,7 +21,6 @@ from sunformer.inference.decoding import KVCacheDecoder
 from sunformer.inference.evaluation import evaluate
 from sunformer.inference.model import Model
 from sunformer.inference.prediction import predictions
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
 from sunformer.trees import by_name

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 import sunformer
 from sunformer.checkpoints.model_source import ModelSource, Usage
+from sunformer.config.fields import ModelConfig
 from sunformer.data.tokenizers import ByteTokenizer, CharTokenizer
 from sunformer.errors import UserError
 from sunformer.jobs.export import write_folder
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
 

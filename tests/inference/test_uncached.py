@@ -11,14 +11,13 @@ from flax import nnx
 
 import sunformer
 from sunformer.checkpoints.model_source import ModelSource, Usage
+from sunformer.config.fields import KernelConfig, ModelConfig
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.inference.chat import Chat
 from sunformer.inference.generation import free_run
 from sunformer.inference.model import Model
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
-from sunformer.ops.backends import KernelConfig
 from sunformer.trees import by_name
 
 LENGTH = 16

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from sunformer.models.architecture import ModelConfig
+from sunformer.config.fields import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.layers import FeedForward
 from sunformer.models.moe import MoE

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import sunformer
+from sunformer.config.fields import ModelConfig
 from sunformer.errors import UserError
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, from_scratch
 
 PACKAGE = Path(sunformer.__file__).parent

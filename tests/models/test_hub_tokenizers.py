@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sunformer.checkpoints.tokenizers import read_tokenizer
 from sunformer.data.chat import chat_prompt, chat_tokens
 from sunformer.data.pairs import paired
-from sunformer.data.tokenizers import ByteTokenizer, read_tokenizer, tokenizer_from_json
+from sunformer.data.tokenizers import ByteTokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.models.hub.repository import Repository
 

@@ -10,15 +10,14 @@ from flax import nnx
 
 import sunformer
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.config.fields import MeshConfig, ModelConfig
 from sunformer.errors import UserError
 from sunformer.models import decoding
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, abstract_model
 from sunformer.ops.kv_cache import BlockTable
-from sunformer.parallel.mesh import MeshConfig
 from sunformer.trees import by_name
 
 A = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=11))

@@ -9,6 +9,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import sunformer
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.errors import UserError
 from sunformer.inference.beam_search import beam_search
@@ -17,7 +18,6 @@ from sunformer.inference.scheduler import Request, Sampling, sampled
 from sunformer.jobs.export import write_folder
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.weights import write_weights
-from sunformer.models.transformer import Packing
 from sunformer.trees import by_name
 from tests.models.random_models import CASES, save, theirs
 

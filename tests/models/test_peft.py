@@ -8,10 +8,11 @@ import pytest
 from flax import nnx
 
 import sunformer
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
-from sunformer.models.transformer import Packing, abstract_model
-from sunformer.ops.backends import KernelConfig
+from sunformer.models.transformer import abstract_model
 from sunformer.trees import by_name, map_named
 
 pytest.importorskip("peft", reason="needs the extra `peers`")

@@ -11,17 +11,17 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.config.fields import KernelConfig, ModelConfig
 from sunformer.errors import UserError
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.export import write_folder
 from sunformer.models.adapters import LORA_NAMES
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.hub.repository import Repository
 from sunformer.models.hub.weights import weight_shapes
-from sunformer.models.transformer import Packing, abstract_model
-from sunformer.ops.backends import KernelConfig
+from sunformer.models.transformer import abstract_model
 from sunformer.trees import map_named
 
 pytest.importorskip("peft", reason="needs the extra `peers`")

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import sunformer
+from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.tokenizers import read_tokenizer
 from sunformer.data.streams import stream_tokens
-from sunformer.data.tokenizers import read_tokenizer
 from sunformer.errors import UserError
 from sunformer.jobs.export import write_folder
 from sunformer.models.hub.repository import Repository
-from sunformer.models.transformer import Packing
 
 pytestmark = pytest.mark.hub
 TEXT = "Translate to German: The old house by the river is wonderful, and costs 1,250 euros."

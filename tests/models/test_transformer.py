@@ -8,11 +8,11 @@ import pytest
 from flax import nnx
 
 import sunformer
-from sunformer.models.architecture import ModelConfig
+from sunformer.batch import Packing
+from sunformer.config.fields import KernelConfig, ModelConfig
 from sunformer.models.families import FAMILIES, from_scratch
-from sunformer.models.transformer import Packing, Transformer
+from sunformer.models.transformer import Transformer
 from sunformer.ops import native
-from sunformer.ops.backends import KernelConfig
 
 SMALL = ModelConfig(layers=2, width=16, heads=2, seq_len=12, vocab_size=11, bias=True, dropout=0.2)
 TOKENS = np.random.default_rng(0).integers(11, size=(3, 12))

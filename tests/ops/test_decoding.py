@@ -7,8 +7,8 @@ import pytest
 from scipy import special
 
 import sunformer
+from sunformer.config.fields import KernelConfig
 from sunformer.ops import kv_cache, quantized, sampling
-from sunformer.ops.backends import KernelConfig
 
 RNG = np.random.default_rng
 

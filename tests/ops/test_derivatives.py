@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import sunformer
-from sunformer.models.architecture import ModelConfig
+from sunformer.config.fields import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
 

@@ -16,11 +16,11 @@ import sunformer
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.workdir import read_metrics
 from sunformer.checks.oracle import check, make_inputs
+from sunformer.config.fields import KernelConfig
 from sunformer.exporting.custom_backends import require_standard_ops
 from sunformer.ops import dispatch
 from sunformer.ops.attention.plan import plan_by_platform
 from sunformer.ops.attention.problem import describe
-from sunformer.ops.backends import KernelConfig
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_backend.py"
 Q, X = np.ones((2, 4, 2, 8), np.float32), np.ones((3, 3), np.float32)

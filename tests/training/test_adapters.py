@@ -15,12 +15,12 @@ from sunformer.analysis.footprint import Footprint
 from sunformer.checkpoints.manager import Checkpoints
 from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.config.fields import ModelConfig
 from sunformer.config.files import load_config
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.jobs.export import write_folder
 from sunformer.jobs.prepare import first_state, prepare
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
 from sunformer.ops import native

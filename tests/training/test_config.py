@@ -4,11 +4,11 @@ import re
 import pytest
 
 from sunformer.cli.config_flags import split_overrides
-from sunformer.config.fields import FROM_PYTHON, check
+from sunformer.config.fields import FROM_PYTHON, ModelConfig
 from sunformer.config.files import from_json, load_config, presets, to_json, updated
 from sunformer.errors import UserError
+from sunformer.jobs.config_checks import check_config
 from sunformer.jobs.pretrained import with_pretrained_shape
-from sunformer.models.architecture import ModelConfig
 from sunformer.models.families import from_scratch
 from sunformer.training.boost import settle
 from sunformer.training.update_rules import learning_rate
@@ -17,7 +17,7 @@ from sunformer.training.update_rules import learning_rate
 @pytest.mark.parametrize("name", presets())
 def test_presets_are_valid_and_survive_json(name, tmp_path):
     config = load_config(name)
-    check(config)
+    check_config(config)
     (tmp_path / "config.json").write_text(json.dumps(to_json(config)))
     assert load_config(str(tmp_path / "config.json")) == config
     assert presets()[name].read_text().startswith(("# sunformer train", "# sunformer plan"))
@@ -61,7 +61,7 @@ def test_bad_files_are_named(tmp_path, name, text, message):
 )
 def test_impossible_values_are_named(field, value, message):
     with pytest.raises(UserError, match=f"{field}.*{re.escape(message)}"):
-        check(load_config("tiny", {field: value}))
+        check_config(load_config("tiny", {field: value}))
 
 
 def test_a_given_warmup_is_used_and_stored():
@@ -74,9 +74,9 @@ def test_a_given_warmup_is_used_and_stored():
 
 def test_a_warmup_that_does_not_fit_is_refused():
     with pytest.raises(UserError, match="warmup_steps=40 must be below the run's 40 steps"):
-        check(load_config("tiny", {"optimizer.warmup_steps": 40}))
+        check_config(load_config("tiny", {"optimizer.warmup_steps": 40}))
     in_epochs = load_config("tiny", {"optimizer.warmup_steps": 40, "train.epochs": 9})
-    check(in_epochs)  # whose steps are not known yet
+    check_config(in_epochs)  # whose steps are not known yet
     with pytest.raises(UserError, match="warmup_steps=40 must be below"):
         settle(in_epochs)
 
@@ -111,11 +111,11 @@ def test_the_default_warmup_is_stored_and_follows_the_length(name):
     ],
 )
 def test_a_given_value_that_would_be_ignored_is_refused(field, value, beside):
-    check(load_config("tiny", beside))  # a preset's or a default is not
+    check_config(load_config("tiny", beside))  # a preset's or a default is not
     config = load_config("tiny", beside | {field: value})
     with pytest.raises(UserError, match=f"{field}={value}.*leave it unset"):
-        check(config)
-    check(from_json(to_json(config)))  # nor is that of a stored run, which must open
+        check_config(config)
+    check_config(from_json(to_json(config)))  # nor is that of a stored run, which must open
 
 
 def test_a_decay_that_would_be_cut_short_is_refused():

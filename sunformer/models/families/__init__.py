@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from sunformer.config.fields import ModelConfig
 from sunformer.errors import UserError
-from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.models.architecture import Architecture
 from sunformer.models.families import (
     bert,
     bloom,

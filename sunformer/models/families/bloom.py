@@ -1,15 +1,13 @@
 """BLOOM: ALiBi, and a norm after the embedding."""
 
+from sunformer.json_settings import checked, require, without
 from sunformer.models.families.family import (
     SCORE,
     Family,
     Fields,
     Gguf,
     HubConfig,
-    checked,
     in_blocks,
-    require,
-    without,
     words,
 )
 

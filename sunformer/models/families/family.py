@@ -1,11 +1,13 @@
 """What a family says of itself, and the parts that several have in common."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sunformer.config.fields import ModelConfig
 from sunformer.errors import UserError
-from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.json_settings import checked, require
+from sunformer.models.architecture import Architecture
 
 Value = Any  # of a setting, of whatever type JSON gave it
 Fields = dict[str, Value]  # of an Architecture
@@ -119,27 +121,6 @@ def words(text: str) -> tuple[str, ...]:
 
 def their_activation(a: Architecture) -> str:
     return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == a.activation)
-
-
-def without(stored: HubConfig, *keys: str) -> HubConfig:
-    return {key: value for key, value in stored.items() if key not in keys}
-
-
-def require(key: str, value: Value, supported: Iterable[Value]) -> None:
-    if value not in (supported := list(supported)):
-        choices = ", ".join(map(repr, supported))
-        raise UserError(f"{key}={value!r:.80} is not supported; the choices are {choices}")
-
-
-def checked(stored: HubConfig, key: str, default: Value, least: int = 1) -> Value:
-    """The key's value, if it is of the kind of `default`. A default of None stands for a size."""
-    value = default if stored.get(key) is None else stored[key]
-    kind = int if default is None else type(default)
-    if kind is float and type(value) is int:
-        value = float(value)
-    if value is not None and (type(value) is not kind or (kind is int and value < least)):
-        raise UserError(f"{key}={value!r:.80} must be a valid {kind.__name__}")
-    return value
 
 
 def full_layers(stored: HubConfig, count: int, is_full: Callable[[int], bool]) -> tuple[int, ...]:

@@ -3,17 +3,16 @@
 import dataclasses
 
 from sunformer.errors import UserError
+from sunformer.json_settings import checked, without
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import llama, qwen3
 from sunformer.models.families.family import (
     Fields,
     Gguf,
     HubConfig,
-    checked,
     full_layers,
     in_blocks,
     usual_keys,
-    without,
     words,
 )
 

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, a norm before each branch, and a tied head."""
 
-from sunformer.models.architecture import ModelConfig
+from sunformer.config.fields import ModelConfig
 from sunformer.models.families.family import (
     BIASES,
     SCORE,

@@ -1,15 +1,8 @@
 """GPT-J: attention and feed-forward side by side, and rotary positions on part of each head."""
 
+from sunformer.json_settings import checked, require
 from sunformer.models.families import gpt2
-from sunformer.models.families.family import (
-    SCORE,
-    Family,
-    Fields,
-    HubConfig,
-    checked,
-    in_blocks,
-    require,
-)
+from sunformer.models.families.family import SCORE, Family, Fields, HubConfig, in_blocks
 from sunformer.models.positions import rope_inverse_frequencies
 
 

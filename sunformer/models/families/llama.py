@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from sunformer.json_settings import checked, require, without
 from sunformer.models.architecture import Architecture
 from sunformer.models.families.family import (
     NO_BIAS,
@@ -12,11 +13,8 @@ from sunformer.models.families.family import (
     Fields,
     Gguf,
     HubConfig,
-    checked,
     in_blocks,
-    require,
     usual_keys,
-    without,
     words,
 )
 from sunformer.models.positions import rope_inverse_frequencies

@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from sunformer.json_settings import checked, without
 from sunformer.models.families import llama
-from sunformer.models.families.family import Fields, HubConfig, checked, usual_keys, without
+from sunformer.models.families.family import Fields, HubConfig, usual_keys
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:

@@ -3,18 +3,10 @@
 import dataclasses
 
 from sunformer.errors import UserError
+from sunformer.json_settings import checked, without
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import llama
-from sunformer.models.families.family import (
-    Fields,
-    Gguf,
-    HubConfig,
-    checked,
-    full_layers,
-    usual_keys,
-    without,
-    words,
-)
+from sunformer.models.families.family import Fields, Gguf, HubConfig, full_layers, usual_keys, words
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:

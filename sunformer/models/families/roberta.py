@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from sunformer.json_settings import checked
 from sunformer.models.families import bert
-from sunformer.models.families.family import Fields, HubConfig, checked
+from sunformer.models.families.family import Fields, HubConfig
 
 
 def _after(pad: int) -> Fields:

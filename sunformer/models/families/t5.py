@@ -1,6 +1,8 @@
 """T5: an encoder and a decoder, with a bias by distance. From scratch it is the gated kind."""
 
-from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.config.fields import ModelConfig
+from sunformer.json_settings import checked, require, without
+from sunformer.models.architecture import Architecture
 from sunformer.models.families.family import (
     ACTIVATIONS,
     NO_BIAS,
@@ -8,12 +10,9 @@ from sunformer.models.families.family import (
     Fields,
     Gguf,
     HubConfig,
-    checked,
     in_blocks,
-    require,
     their_activation,
     usual_aliases,
-    without,
     words,
 )
 

@@ -1,17 +1,11 @@
 """The vision transformer: an encoder of a picture's patches, whose head reads a class token."""
 
+from sunformer.config.fields import ModelConfig
 from sunformer.errors import UserError
-from sunformer.models.architecture import Architecture, ModelConfig
+from sunformer.json_settings import without
+from sunformer.models.architecture import Architecture
 from sunformer.models.families import bert
-from sunformer.models.families.family import (
-    Family,
-    Fields,
-    HubConfig,
-    in_blocks,
-    usual_keys,
-    without,
-    words,
-)
+from sunformer.models.families.family import Family, Fields, HubConfig, in_blocks, usual_keys, words
 
 
 def _sizes(image_size: int, patch_size: int, channels: int) -> Fields:

@@ -6,9 +6,10 @@ import dataclasses
 import numpy as np
 
 from sunformer.errors import UserError
+from sunformer.json_settings import checked, require
 from sunformer.models.architecture import Architecture, LabelTask, Task
 from sunformer.models.families import FAMILIES
-from sunformer.models.families.family import HubConfig, checked, require
+from sunformer.models.families.family import HubConfig
 from sunformer.models.hub.config import class_name, read_labels, read_task
 from sunformer.models.hub.model import HubModel, TensorFiles
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 
 from sunformer.errors import UserError
+from sunformer.json_settings import checked, require, without
 from sunformer.models.architecture import Architecture, LabelTask
 from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.families.family import (
@@ -15,10 +16,7 @@ from sunformer.models.families.family import (
     Family,
     Fields,
     HubConfig,
-    checked,
-    require,
     their_activation,
-    without,
 )
 
 _FIXED: HubConfig = {

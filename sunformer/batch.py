@@ -1,0 +1,52 @@
+"""A batch, as the data gives it and as a model and a task take it."""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+Rows: TypeAlias = np.ndarray | jax.Array  # made on the host, and traced in the step
+
+
+class Packing(NamedTuple):
+    """What goes with rows of tokens (B, T), unless each is one whole example to be predicted."""
+
+    segments: Rows | None = None  # (B, T): an example is a run of one id
+    places: Rows | None = None  # (B, P): the only positions that the head reads
+    source: Rows | None = None  # (B, S): an encoder's tokens
+    source_segments: Rows | None = None  # (B, S), with the ids of `segments`
+    types: Rows | None = None  # (B, T): 1 in the second text of a pair
+    # (B, T, pixels): of pictures, after the class token's place. On a mesh, this device's columns.
+    patches: Rows | None = None
+
+
+class Batch(NamedTuple):
+    inputs: Rows  # int32 (B, T)
+    targets: Rows  # int32 (B, P), where P is T unless `packing` has places
+    weights: Rows  # float32 (B, P): 1 for what is predicted, and 0 for the rest
+    keys: Rows  # uint32 (B, 2): each row's dropout key
+    packing: Packing = Packing()
+
+    def real_tokens(self) -> tuple[Rows | int, Rows]:
+        """How many are not padding: in an encoder's rows, and in the model's own."""
+        own, source = self.packing.segments, self.packing.source_segments
+        if self.packing.patches is not None and own is None:
+            return 0, (self.weights > 0).sum() * self.inputs.shape[1]
+        return 0 if source is None else (source > 0).sum(), (
+            (self.weights if own is None else own) > 0
+        ).sum()
+
+
+class Examples(NamedTuple):
+    """A batch of a user's own data."""
+
+    arrays: dict[str, Rows]
+    keys: Rows  # uint32 (B, 2)
+    repeats: Rows  # float32 (B,): how often each example is in the batch
+
+
+AnyBatch: TypeAlias = Batch | Examples
+
+
+def row_keys(batch: AnyBatch) -> jax.Array:
+    return jax.random.wrap_key_data(jax.numpy.asarray(batch.keys))

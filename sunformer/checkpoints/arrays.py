@@ -1,0 +1,29 @@
+"""A checkpoint's arrays by name, and whether they fit a model."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from sunformer.errors import UserError
+from sunformer.parallel.shards import Shape
+
+Arrays = dict[str, np.ndarray]
+
+
+def weights_in(arrays: Arrays) -> Arrays:
+    """By parameter."""
+    return {k.removeprefix("weights/"): x for k, x in arrays.items() if k.startswith("weights/")}
+
+
+def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:
+    if difference := shape_difference(weights, {k: x for k, x in shapes.items() if all(x)}):
+        raise UserError(f"the checkpoint holds another model's weights: {difference}")
+
+
+def shape_difference(saved: Arrays, wanted: Mapping[str, Shape]) -> str | None:
+    found = {name: x.shape for name, x in saved.items()}
+    if not (different := found.items() ^ wanted.items()):
+        return None
+    name = min(different)[0]
+    there, here = (f"has shape {x[name]}" if name in x else "is absent" for x in (found, wanted))
+    return f"{name} {there} in it, and {here} in this one's"
