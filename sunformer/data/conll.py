@@ -9,7 +9,7 @@ from sunformer.data.columns import Wanted
 from sunformer.data.readers import Cells, Row, lines
 from sunformer.errors import UserError
 
-ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+ENTITY_TAG = re.compile(r"O|[BIESLU]([-_].+)?")
 _SAMPLED_SENTENCES = 1000
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's numbers for a span of words, or an empty node
 
@@ -27,6 +27,14 @@ def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
     is_numbered = _is_numbered(sample)
     word_place = 1 if is_numbered else 0
     tag_places = _tag_places(sample, word_place)
+    if _has_tags_first(sample):
+        word_place = 1
+        tag_places = [0]
+    if _has_documents_first(sample) and not (wanted.named[0] or wanted.preferred[0]):
+        raise UserError(
+            f"{path} has a document's name where the words usually are; set text_column and "
+            "label_column to the numbers of their columns, from 1"
+        )
     for number, sentence in enumerate(_sentences(path), start=1):
         words = _words(sentence) if is_numbered else list(sentence.values())
         columns = list(map(list, zip(*words, strict=True)))
@@ -77,6 +85,20 @@ def _is_numbered(sample: Sequence[Sentence]) -> bool:
     return any(len(x) > 1 or len(_words(x)[0]) > 2 for x in sample)
 
 
+def _has_tags_first(sample: Sequence[Sentence]) -> bool:
+    """Whether each line is an entity tag and then a word, as in the MIT corpora."""
+    lines = [cells for sentence in sample for cells in sentence.values()]
+    are_tags = [all(map(ENTITY_TAG.fullmatch, column)) for column in zip(*lines, strict=True)]
+    return are_tags == [True, False] and any(len(cells[0]) > 1 for cells in lines)
+
+
+def _has_documents_first(sample: Sequence[Sentence]) -> bool:
+    """Whether the first of several columns stays the same through a sentence, as in OntoNotes."""
+    sentences = [list(x.values()) for x in sample if len(x) > 1]
+    are_constant = all(len({cells[0] for cells in x}) == 1 for x in sentences)
+    return bool(sentences) and are_constant and len(sentences[0][0]) > 2
+
+
 def _tag_places(sample: Sequence[Sentence], word_place: int) -> list[int]:
     """The columns, from 0, that could hold the tags."""
     lines = [cells for x in sample for cells in (_words(x) if word_place else x.values())]
@@ -85,4 +107,4 @@ def _tag_places(sample: Sequence[Sentence], word_place: int) -> list[int]:
     entities = [n for n in filled if all(map(ENTITY_TAG.fullmatch, values[n]))]
     if word_place:  # the layouts with numbers have no usual place
         return entities or filled
-    return (entities or filled)[-1:]  # as in the shared tasks of 2000 to 2003
+    return filled[-1:]  # as in the shared tasks of 2000 to 2003

@@ -50,6 +50,17 @@ def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> I
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
+def class_names(path: Path, wanted: Wanted) -> list[str]:
+    """The names that a file has for the classes of its labels, if any."""
+    try:
+        from pyarrow import parquet
+
+        schema = parquet.read_schema(path)
+    except (ImportError, OSError, ValueError):  # reading its rows reports that
+        return []
+    return _class_names(schema.metadata or {}, wanted.label_among(schema.names) or "") or []
+
+
 def _without_nulls(cell: object) -> object:
     """Parquet gives an object every field that any row has, such as another call's arguments."""
     if isinstance(cell, dict):

@@ -11,7 +11,7 @@ from sunformer.data.columns import CHATS, Chosen, Wanted, column_key, tagged_wor
 from sunformer.data.conll import conll_rows
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
-from sunformer.data.parquet import parquet_rows
+from sunformer.data.parquet import class_names, parquet_rows
 from sunformer.data.readers import Notes
 from sunformer.data.sources import PICTURE, Source
 from sunformer.errors import UserError
@@ -89,6 +89,13 @@ def read_rows(source: Source, path: Path, wanted: Wanted, notes: Notes) -> Itera
     if format == "conll":
         return conll_rows(path, wanted)
     return _with_empty_lists(_with_one_spelling(readers.json_rows(path)), wanted, notes)
+
+
+def has_class_names(source: Source, labels: Sequence[str]) -> bool:
+    """Whether a model's classes, though they may look like numbers, are the files' own names."""
+    tables = [path for path, format in source.files.items() if format == "parquet"]
+    names = set(class_names(tables[0], wanted_columns(source))) if tables else set()
+    return bool(names) and (names <= set(labels) or names >= set(labels))
 
 
 def _of_pictures(source: Source, keep: Sequence[str]) -> Iterator[Record]:

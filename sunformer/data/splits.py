@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from sunformer.data.column_names import words_of
 from sunformer.data.corpora import PREFIX
 from sunformer.data.sources import PICTURE, DataConfig, Source
 from sunformer.errors import UserError
@@ -16,27 +17,41 @@ log = logging.getLogger("sunformer")
 
 _SPLITS = dict.fromkeys(("train", "training"), "train")
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "testa"), "validation")
-_SPLITS |= dict.fromkeys(("test", "testing", "testb"), "test")
+_SPLITS |= dict.fromkeys(("test", "testing", "testb", "devtest", "holdout"), "test")
+_SPLITS |= {word + end: split for word, split in _SPLITS.items() for end in ("set", "data")}
+_PROSE_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens", ".gz")
 
 Opener = Callable[[DataConfig, str], Source]
 
 
-def open_splits(config: DataConfig, opener: Opener, field: str = "data.path") -> list[Source]:
+def open_splits(
+    config: DataConfig, opener: Opener, field: str = "data.path", *, is_resumed: bool = False
+) -> list[Source]:
     """Opens the training data, and then the validation data if there is any of its own.
 
-    No file that is named for validation or for testing is ever trained on beside `train`.
+    No file that is named for validation or for testing is ever trained on beside `train`. Files
+    whose splits are unclear are refused, unless a resumed run has been training on all of them.
     """
     whole, given = opener(config, field), _given_validation(config, opener)
     if given and given.files.keys() != whole.files.keys():
         held_out = {path.resolve() for path in given.files}
         whole = _with_files(whole, [x for x in whole.files if x.resolve() not in held_out])
+    try:
+        return _by_split(whole, given)
+    except UserError:
+        if not is_resumed:
+            raise
+        return [whole, given] if given else [whole]
+
+
+def _by_split(whole: Source, given: Source | None) -> list[Source]:
     splits = split_files(whole)
     if not splits:
         return [whole, given] if given else [whole]
     if "train" not in splits:
         raise UserError(
             f"{whole.name} has files for {' and '.join(splits)}, and none for training; give the "
-            f"one to train on as {field}"
+            f"one to train on as {whole.field}"
         )
     train = _split_source(whole, splits.pop("train"))
     if not given and "validation" in splits:
@@ -62,13 +77,20 @@ def split_files(source: Source) -> dict[str, list[Path]]:
         return {}
     is_pictures = PICTURE in source.files.values()
     found = collections.defaultdict[str | None, list[Path]](list)
+    split_names = set[str]()
     for path, folders in source.folders().items():
         names = folders[:1] if is_pictures else (*folders, path.name)
-        found[next(filter(None, map(_split_of, names)), None)].append(path)
+        name = next(filter(_split_of, names), "")
+        found[_split_of(name)].append(path)
+        split_names.add(name)
+    if source.is_plain and not _are_named_alike(split_names - {""}):
+        return {}
     others = [x for x in found.pop(None, []) if not x.name.lower().startswith(("readme", "licen"))]
     # Among other texts or classes, train.py and test.py, or trains and cars, are just names.
     has_classes = is_pictures and any(x.parent.parent != source.top for x in found.get("train", []))
-    if len(found) < 2 or (others and (source.is_plain or (is_pictures and not has_classes))):
+    has_prose = any(x.suffix in _PROSE_SUFFIXES for x in found.get("train", []))
+    are_just_names = (source.is_plain and not has_prose) or (is_pictures and not has_classes)
+    if len(found) < 2 or (others and are_just_names):
         return {}
     if others:
         raise UserError(
@@ -82,6 +104,13 @@ def require_class_folders(source: Source) -> None:
     """Refuses pictures whose first folders may not be their classes."""
     if PICTURE not in source.files.values():
         return
+    classes = {x[0] for x in source.folders().values() if x}
+    held_out = sorted(x for x in classes if is_split_name(x))
+    if held_out and "train" not in map(_split_of, held_out):
+        raise UserError(
+            f"in {source.name}, the folder {held_out[0]!r} would be a class; move it away, or set "
+            f"{source.field} to a table with the columns path and label"
+        )
     inner = collections.Counter(x for _, x in {x[:2] for x in source.folders().values() if x[1:]})
     repeated = sorted(name for name, count in inner.items() if count > 1)
     if len(repeated) > 1:
@@ -116,9 +145,31 @@ def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
     return source
 
 
+def is_split_name(name: str) -> bool:
+    """Whether a name says which split it is, and nothing else."""
+    return bool(_split_of(name)) and set(_other_words(name)) <= {"set", "data", "images"}
+
+
+def _are_named_alike(names: set[str]) -> bool:
+    """Tells wiki.train.raw and wiki.test.raw from titles that happen to have such words."""
+    splits = collections.defaultdict[tuple[str, ...], set[str | None]](set)
+    for name in names:
+        splits[_other_words(name)].add(_split_of(name))
+    is_bare = any(is_split_name(name.partition(".")[0]) for name in names)
+    return is_bare or any(len(x) > 1 for x in splits.values())
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", " ".join(words_of(name)))
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(name) if word not in _SPLITS)
+
+
 def _split_of(name: str) -> str | None:
     """The split that a word of the name stands for, if just one does."""
-    splits = {_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS}
+    splits = {_SPLITS[word] for word in _words(name) if word in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
 
 

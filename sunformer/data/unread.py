@@ -12,9 +12,11 @@ from sunformer.data.conll import ENTITY_TAG
 from sunformer.data.readers import Cells, Notes, lines
 from sunformer.data.records import first_choice, is_chat, read_rows, wanted_columns
 from sunformer.data.sources import Source
+from sunformer.data.splits import is_split_name
 from sunformer.errors import UserError
 
 _SAMPLED_FILES, _SAMPLED_ROWS, _SAMPLED_LINES = 16, 10_000, 64
+_MOST_CLASSES = 1000
 
 
 class Columns(NamedTuple):
@@ -22,6 +24,7 @@ class Columns(NamedTuple):
     has_chats: bool
     has_words: bool  # whether a text is a list of them
     unread: list[str]  # without those that are bookkeeping, always empty, or to be ignored
+    bookkeeping: list[str]  # identifiers and the like, by their names
 
 
 def survey(source: Source) -> Columns | None:
@@ -53,18 +56,39 @@ def survey(source: Source) -> Columns | None:
         name
         for name in unused
         if not (_is_empty(cells[name]) or "*" in wanted.ignored)
-        and not (name in names.IDENTIFIERS or name in names.BOOKKEEPING)
         and not any(other.startswith(f"{name}.") for other in cells)  # its fields stand for it
     ]
-    return Columns(chosen, has_chats, has_words, unread)
+    bookkeeping = [x for x in unread if x in names.IDENTIFIERS or x in names.BOOKKEEPING]
+    unread = [name for name in unread if name not in bookkeeping]
+    return Columns(chosen, has_chats, has_words, unread, bookkeeping)
 
 
-def possible_targets(columns: Columns, *, for_language_model: bool = False) -> list[str]:
+def possible_targets(columns: Columns) -> list[str]:
     """The unread columns that could be what the model is to predict."""
     harmless = [names.WEIGHTS, names.SPLITS, names.MORE_INPUT, names.PREFERENCES]
-    if for_language_model:
-        harmless.append(names.PROVENANCE)
     return [name for name in columns.unread if not any(name in x for x in harmless)]
+
+
+def possible_completions(source: Source, columns: Columns) -> list[str]:
+    """The possible targets of a language model: not what describes a corpus's documents."""
+    if any(name in names.CORPUS for name in columns.unread):
+        return []
+    candidates = [name for name in possible_targets(columns) if name not in names.PROVENANCE]
+    is_prompt = column_key(columns.chosen.text or "") == "prompt"
+    return [name for name in candidates if is_prompt or _varies(source, name)]
+
+
+def could_be_classes(source: Source, column: str) -> bool:
+    """Whether a column, and no field inside one, has a few values that repeat."""
+    if "." in column:
+        return False
+    values, count = set[str](), 0
+    for cell in _cells(source, column):
+        values.add(str(cell))
+        count += 1
+        if len(values) > _MOST_CLASSES or (count > _SAMPLED_ROWS and len(values) > 1):
+            break
+    return 1 < len(values) <= min(count / 2, _MOST_CLASSES)
 
 
 def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> None:
@@ -81,12 +105,13 @@ def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> Non
         if name in names.PREFERENCES and not config.target_column:
             remedy = f"set {source.setting('target_column')} to learn the chosen answers"
             refuse(name, "and no task learns from preferences", remedy)
-        if name in names.MORE_INPUT and not config.text_column and chosen.text:
+        is_input = name in names.MORE_INPUT or (reads_label and name in names.FIRST_OF_PAIR)
+        if is_input and not config.text_column:
             remedy = f"name it in {source.setting('template')} or {source.setting('pair_column')}"
             refuse(name, "which the model would not see", remedy)
         if name in names.WEIGHTS and _varies(source, name):
             refuse(name, "and records have no weights here", "leave out the records of weight 0")
-        if name in names.SPLITS and _varies(source, name):
+        if (name in names.SPLITS or _holds_splits(source, name)) and _varies(source, name):
             refuse(name, "whose splits would be mixed", "save each split as a file of its own")
 
     label, has_answers = chosen.label, chosen.target or columns.has_chats
@@ -132,6 +157,11 @@ def _sampled_tables(source: Source) -> list[Path]:
 
 def _is_empty(cell: object) -> bool:
     return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
+
+
+def _holds_splits(source: Source, column: str) -> bool:
+    cells = itertools.islice(_cells(source, column), _SAMPLED_ROWS)
+    return all(isinstance(x, str) and is_split_name(x) for x in cells)
 
 
 def _varies(source: Source, column: str) -> bool:

@@ -30,7 +30,15 @@ log = logging.getLogger("sunformer")
 
 
 def saved_config(checkpoint: Checkpoint) -> Config:
-    return from_json(checkpoint.info["config"])
+    """The run's config. Before data version 4, Parquet's classes were read as their numbers."""
+    info = checkpoint.info
+    config = from_json(info["config"])
+    labels = list(info.get("architecture", {}).get("labels", ()))
+    are_numbers = labels and labels == [str(number) for number in range(len(labels))]
+    may_be_parquet = Path(config.data.path).suffix in ("", ".parquet")
+    if are_numbers and may_be_parquet and info.get("data_rules", {"version": 1})["version"] < 4:
+        config.data.label_names = ",".join(labels)
+    return config
 
 
 def load_best(workdir: Path) -> Checkpoint:

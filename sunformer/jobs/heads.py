@@ -88,6 +88,11 @@ def _classes(
         raise UserError(f"every record has the label {min(classes)!r}, and a classifier needs two")
 
     trained = set(map(label_key, each[0]))
+    if each[1:] and each[1] and trained.isdisjoint(map(label_key, each[1])):
+        raise UserError(
+            f"the validation data has none of the training's classes, only {shown(sorted(each[1]))}"
+            "; set data.path and data.validation_path to data with the same labels or class folders"
+        )
     if unseen := sorted(label for label in classes if label_key(label) not in trained):
         log.warning(
             "These labels are only in the validation data, so they cannot be learned: %s",

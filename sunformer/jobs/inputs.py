@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal, TypedDict, Unpack, cast, get_args
 
+from sunformer.data.records import has_class_names
 from sunformer.data.sources import DataConfig, FileFormat, Source, open_pictures, open_source
 from sunformer.data.targets import ONE_OUTPUT, are_numbered
 from sunformer.data.templates import check_template
@@ -84,5 +85,5 @@ def open_data(
     source = (open_pictures if a.reads_pictures else open_source)(config, argument(name))
     text = usage.text_column or source.preferred[0]
     source = source.preferring(text, usage.target_column, usage.label_column)
-    names_classes = a.task not in ONE_OUTPUT and not are_numbered(a.labels)
-    return dataclasses.replace(source, names_classes=names_classes)
+    has_names = not are_numbered(a.labels) or has_class_names(source, a.labels)
+    return dataclasses.replace(source, names_classes=has_names and a.task not in ONE_OUTPUT)

@@ -140,7 +140,7 @@ def _from_pictures(config: Config, origin: StoredModel | None, saved: Checkpoint
     config, a = sketch_job(dataclasses.replace(config, task="classification"), origin)
     own = origin and origin.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else Preprocessor.of(a)
-    sources = open_splits(config.data, open_pictures)
+    sources = open_splits(config.data, open_pictures, is_resumed=saved is not None)
     for source in [] if saved else sources:
         require_class_folders(source)
     parts = [decode(source, preprocessor) for source in sources]
@@ -213,14 +213,15 @@ def _task_and_sources(
     """Opens the training and any validation data. The config gains its task and its labels."""
     if saved:
         config = rereading.as_it_began(config, saved)
-    sources = open_splits(config.data, open_source)
+    sources = open_splits(config.data, open_source, is_resumed=saved is not None)
     task, label_column = config.task, config.data.label_column
     if not saved or task != saved_config(saved).task or task == "auto":
         task, first = choose_task(task, sketch, sources[0])
         label_column = first.config.label_column
     config = updated(config, {"task": task, "data.label_column": label_column})
 
-    names_classes = task not in ONE_OUTPUT and not rereading.has_numbered_classes(saved)
+    first = dataclasses.replace(sources[0], config=config.data)
+    names_classes = task not in ONE_OUTPUT and not rereading.has_numbered_classes(saved, first)
     return config, [
         dataclasses.replace(
             source,

@@ -10,7 +10,7 @@ from sunformer.config.files import updated
 from sunformer.data.dataset import DATA_VERSION, Dataset
 from sunformer.data.pairs import truncates_left
 from sunformer.data.readers import Notes
-from sunformer.data.records import read_records
+from sunformer.data.records import has_class_names, read_records
 from sunformer.data.sources import Source
 from sunformer.data.targets import are_numbered
 from sunformer.errors import UserError
@@ -46,6 +46,8 @@ def as_it_began(config: Config, saved: Checkpoint) -> Config:
         found["task"] = before.task
     if config.data.label_column is None and before.data.label_column:
         found["data.label_column"] = before.data.label_column
+    if config.data.label_names is None and before.data.label_names:
+        found["data.label_names"] = before.data.label_names
     if config.data.format == "auto" and before.data.format == "text":
         found["data.format"] = "text"
     return updated(config, found)
@@ -63,8 +65,9 @@ def with_saved_head(a: Architecture, saved: Checkpoint | None) -> Architecture:
     return dataclasses.replace(a, **_saved_head(saved))
 
 
-def has_numbered_classes(saved: Checkpoint | None) -> bool:
-    return are_numbered(_saved_head(saved).get("labels", ()))
+def has_numbered_classes(saved: Checkpoint | None, source: Source) -> bool:
+    labels = _saved_head(saved).get("labels", ())
+    return are_numbered(labels) and not has_class_names(source, labels)
 
 
 def is_corrected(
@@ -88,6 +91,13 @@ def is_corrected(
     )
     if not (is_same_data and _may_have_been_misread(version, dataset, sources)):
         return False
+    files = [path for source in sources for path in (*source.files, *source.targets)]
+    newest = max(files, key=lambda path: path.stat().st_mtime)
+    if version == 3 and newest.stat().st_mtime > saved.written_at:
+        raise UserError(
+            f"the run had a different data set, and {newest} is newer than its checkpoint; use a "
+            "new workdir, or if the files were only copied, give them their earlier dates"
+        )
     if _saved_head(saved).get("labels", ()) != a.labels:
         raise UserError(
             f"the run learned other classes than {sources[0].name} has, since an earlier release "

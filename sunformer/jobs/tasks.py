@@ -16,6 +16,8 @@ from sunformer.data.sources import Source
 from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.unread import (
     Columns,
+    could_be_classes,
+    possible_completions,
     possible_targets,
     refuse_tables_as_text,
     refuse_unread,
@@ -74,7 +76,9 @@ def task_for(
 def found_label_column(source: Source, columns: Columns) -> str | None:
     """Finds the one column that is likely the labels: it holds fractions or values that repeat."""
     candidates = [columns.chosen.target] if columns.chosen.target else possible_targets(columns)
-    candidates = [name for name in candidates if name in column_names.LABELS] or candidates
+    if named := [name for name in candidates if name in column_names.LABELS]:
+        others = [x for x in candidates if x not in named and x not in column_names.PROVENANCE]
+        candidates = named + [name for name in others if could_be_classes(source, name)]
     if len(candidates) != 1 or candidates[0] in column_names.PROVENANCE or columns.has_chats:
         return None
     records = _sample(_labelled_by(source, candidates[0]))
@@ -142,14 +146,20 @@ def _refuse_unread_target(source: Source, columns: Columns, task: Task, is_asked
         )
     if config.target_column and task == "masked_token":
         raise UserError(f"the task {task} has no use for {source.setting('target_column')}")
+    if task == "masked_token" and not is_asked:
+        classes = [name for name in columns.bookkeeping if could_be_classes(source, name)]
+        if classes:
+            alone = f"{_task_setting(source)}={task} to learn from the text alone"
+            raise _undecided(source, classes, f"{source.setting('label_column')}, or {alone}")
     if task == "masked_token" or chosen.target or columns.has_chats:
         return
     if task == "seq2seq":
-        if not label and (candidates := possible_targets(columns)):
+        candidates = possible_completions(source, columns) if label else possible_targets(columns)
+        if candidates and not config.label_column:
             ignore = source.setting("ignore_columns")
             raise _undecided(source, candidates, f"{source.setting('target_column')}, or {ignore}")
         return
-    candidates = [*filter(None, [label]), *possible_targets(columns, for_language_model=True)]
+    candidates = [*filter(None, [label]), *possible_completions(source, columns)]
     is_prompt = (chosen.text or "").strip().lower() == "prompt" and not config.text_column
     if candidates and (is_prompt or not is_asked):
         alone = source.setting("ignore_columns") if is_prompt else f"{_task_setting(source)}={task}"
@@ -168,8 +178,10 @@ def _check_plain_text(source: Source, task: Task, is_asked: bool) -> None:
             f"the task {task} has no use for {source.setting('target_path')}; save the texts and "
             "their labels as one table, or choose a model that generates"
         )
-    folders = sorted({folders[0] for folders in source.folders().values() if folders})
-    if task == "masked_token" and not is_asked and len(folders) > 1:
+    levels = itertools.zip_longest(*set(source.folders().values()), fillvalue="")
+    siblings = (sorted(set(level) - {""}) for level in levels)
+    folders = next((names for names in siblings if len(names) > 1), None)
+    if task == "masked_token" and not is_asked and folders:
         raise UserError(
             f"the folders of {source.name}, {shown(folders)}, could be classes; give a table with "
             f"text and label, or set {_task_setting(source)}={task} to learn from the text alone"

@@ -38,6 +38,7 @@ class Checkpoint(NamedTuple):
     step: int
     arrays: dict[str, np.ndarray]
     info: dict[str, Any]  # config, architecture, policy, tokenizer, the data's hash and val_loss
+    written_at: float = math.inf  # the modification time of its folder, if it was read from one
 
 
 class Checkpoints:
@@ -122,7 +123,7 @@ class Checkpoints:
             info["config"] = migrate_config(info["config"])
         if "architecture" in info:
             info["architecture"] = migrate_architecture(info["architecture"])
-        return Checkpoint(step, arrays, info)
+        return Checkpoint(step, arrays, info, (self._folder / str(step)).stat().st_mtime)
 
     def load_first_whole(self, steps: list[int]) -> Checkpoint | None:
         """None if there are no steps to try."""

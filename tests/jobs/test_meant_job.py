@@ -1,16 +1,21 @@
 """Data gives the job that was meant, or a refusal that names the setting which decides."""
 
+import dataclasses
 import json
 import logging
+import os
 
 import numpy as np
 import pyarrow
 import pytest
+from PIL import Image
 from pyarrow import parquet
 
 import sunformer
+from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
+from sunformer.store.checkpoints import Checkpoint, Checkpoints
 
 MOODS = ["sad", "happy"]
 
@@ -138,6 +143,31 @@ ANSWERS = {"prompt": text, "completion": mood}
             "'weight'",
             {"data__ignore_columns": "*"},
         ),
+        ("bert", rows(text=text, genre_id=lambda n: n % 3), "'genre_id'", {"task": "masked_token"}),
+        (
+            "bert",
+            rows(text=text, topic=mood, is_spam=lambda n: n > 9),
+            "'topic', 'is_spam'",
+            {"data__label_column": "is_spam"},
+        ),
+        (
+            "bert",
+            rows(idx=int, question=text, sentence=text, label=mood),
+            "'question'.*pair_column",
+            {"data__pair_column": "question"},
+        ),
+        (
+            "bert",
+            rows(text=text, label=mood, subset=lambda n: ["train", "test"][n > 30]),
+            "splits would be mixed",
+            {"data__ignore_columns": "subset"},
+        ),
+        (
+            "t5",
+            rows(text=text, summary=text, label=mood),
+            "'summary'",
+            {"data__label_column": "label"},
+        ),
         ("t5", rows(text=text, summary=text), "target_column", {"data__target_column": "summary"}),
     ],
 )
@@ -159,6 +189,12 @@ def test_data_that_could_mean_two_jobs_needs_a_setting(job, family, table, messa
             "not use",
         ),
         ("bert", rows(text=text, y=text), {"data__target_column": "y"}, "no decoder"),
+        (
+            "gpt2",
+            rows(instruction=text, input=text, output=mood),
+            {"data__template": "{instruction} "},
+            "'input', which the model would not see",
+        ),
         ("bert", rows(id=int, label=mood), {}, "no column is known to hold the text"),
         ("bert", [{"text": "a"}, *rows(text=text, label=mood)], {}, "line 1: there is no label"),
     ],
@@ -172,6 +208,10 @@ def test_a_target_is_never_dropped(job, family, table, changes, message):
     "table",
     [
         rows(id=int, url=text, title=text, text=text, meta=lambda n: {"set": mood(n)}),
+        rows(text=text, dump=mood, score=lambda n: n / 7, int_score=int),
+        rows(text=text, added=text, version=mood, source=mood),
+        rows(text=text, red_pajama_subset=mood),
+        rows(text=text, shard=lambda _: "a"),
         rows(**ANSWERS, category=mood, split=lambda _: "train", weight=lambda _: 1.0),
     ],
 )
@@ -189,6 +229,9 @@ def test_a_decoder_passes_over_what_describes_its_documents(job, table):
         ({"a.csv": "text\na\n", "b.txt": "b"}, "gpt2", "both tables.*data.format=text"),
         ({"pos/a.txt": "a", "neg/a.txt": "b"}, "bert", "'neg', 'pos', could be classes"),
         ({"valid.txt": "a", "test.txt": "b"}, "gpt2", "none for training"),
+        ({"train.txt": "a", "test.txt": "b", "vocab.txt": "c"}, "gpt2", "vocab.txt, which is not"),
+        ({"train/a/1.txt": "a", "train/b/1.txt": "b", "test/a/1.txt": "c"}, "bert", "be classes"),
+        ({"a.conll": "doc 0 0 EU NNP B-ORG\ndoc 0 1 says VBZ O\n"}, "bert", "set text_column"),
     ],
 )
 def test_files_that_may_not_be_running_text_are_refused(job, tmp_path, files, family, message):
@@ -199,13 +242,102 @@ def test_files_that_may_not_be_running_text_are_refused(job, tmp_path, files, fa
         job(family, str(tmp_path / "data"))
 
 
-@pytest.mark.parametrize("name", ["{}.jsonl", "{}/part-0.jsonl", "data-{}-0001.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["{}.jsonl", "{}/part-0.jsonl", "data-{}-0001.jsonl", "{}set.jsonl", "{}Rows.jsonl"]
+)
 def test_files_of_splits_keep_their_roles(job, tmp_path, name):
     table = rows(text=text, label=mood)
     for split, count in {"train": 30, "dev": 6, "test": 40}.items():
         save(tmp_path / "data" / name.format(split), table[:count])
     data = job("bert", str(tmp_path / "data")).dataset
     assert (len(data.train.members), len(data.validation.members)) == (30, 6)
+
+
+def test_books_whose_titles_have_a_splits_word_are_all_read(job, tmp_path):
+    for name, letter in {"how_to_train_your_dragon": "a", "the_turing_test": "b"}.items():
+        (tmp_path / f"{name}.txt").write_text(letter * 500)
+    assert (
+        "b"
+        in job("gpt2", str(tmp_path), data__tokenizer="char").dataset.tokenizer.to_json()[
+            "alphabet"
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("a_train/a_train/cat a_train/a_train/dog a_val/a_val/cat", "none of the training's"),
+        ("train/cat/images train/dog/images val/images", "none of the training's"),
+        ("cat dog test", "'test' would be a class"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(tmp_path, folders, message):
+    for folder in folders.split():
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(tmp_path / folder / "0.png")
+    with pytest.raises(UserError, match=message):
+        prepare(load_config("pictures", {"data.path": str(tmp_path)}))
+
+
+@pytest.mark.parametrize(
+    ("lines", "labels"),
+    [
+        ("EU NNP B-NP B_ORG\nsays VBZ B-VP O\n", ("B_ORG", "O")),
+        ("EU B-ORG NOUN\nsays O VERB\n", ("NOUN", "VERB")),
+        ("B-ORG\tEU\nO\tsays\n", ("B-ORG", "O")),
+    ],
+)
+def test_conll_tags_are_last_unless_they_come_before_the_word(job, tmp_path, lines, labels):
+    (tmp_path / "a.conll").write_text(
+        "".join(lines.replace("EU", f"E{n}") + "\n" for n in range(20))
+    )
+    assert job("bert", str(tmp_path / "a.conll")).architecture.labels == labels
+
+
+def as_stored(job, version, **changes):
+    """What a checkpoint of that data version holds about a job."""
+    info = {
+        "config": to_json(job.config),
+        "architecture": dataclasses.asdict(job.architecture),
+        "tokenizer": job.dataset.tokenizer.to_json(),
+        "data_rules": job.dataset.rules() | {"version": version},
+        "data_sha256": job.dataset.fingerprint,
+    }
+    return Checkpoint(1, {}, info | changes)
+
+
+def test_an_earlier_run_resumes_on_its_own_files_and_on_no_newer_ones(job, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in "ab":
+        (data / f"{name}.txt").write_text(name * 500)
+    first = job("gpt2", str(data))
+    for old, new in {"a.txt": "valid.txt", "b.txt": "test.txt"}.items():
+        (data / old).rename(data / new)
+    checkpoints = Checkpoints(tmp_path / "run")
+    stored = as_stored(first, 3, data_sha256="as it was read then")
+    checkpoints.save(stored._replace(arrays={"x": np.ones(1)}), keep=1)
+    checkpoints.finish(keep=1)
+    saved = checkpoints.load(1)
+    assert prepare(first.config, saved).rereads_data
+
+    os.utime(data / "test.txt", (saved.written_at + 1,) * 2)
+    with pytest.raises(UserError, match=r"test\.txt is newer than its checkpoint"):
+        prepare(first.config, saved)
+
+
+@pytest.mark.parametrize("names", [["1", "2", "3"], ["2", "0", "1"]])
+def test_class_names_that_are_digits_keep_their_meaning_on_resuming(job, tmp_path, names):
+    about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+    table = pyarrow.Table.from_pylist(rows(text=text, label=lambda n: n % 3))
+    parquet.write_table(table.replace_schema_metadata(about), path := tmp_path / "a.parquet")
+    named = job("bert", str(path))
+    resumed = prepare(named.config, as_stored(named, 4))
+    assert resumed.dataset.fingerprint == named.dataset.fingerprint
+
+    numbered = job("bert", str(path), data__label_names="0,1,2")  # as 038d10d read it
+    earlier = as_stored(numbered, 3, config=to_json(named.config))
+    assert prepare(named.config, earlier).dataset.fingerprint == numbered.dataset.fingerprint
 
 
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(job, tmp_path):
