@@ -59,7 +59,7 @@ def setups(model: str, devices: int) -> dict[str, Trainer]:
 
 def compiled_sizes(trainer: Trainer) -> dict[str, float]:
     """One device's optimizer state and traffic, as the compiled program has them."""
-    (weights, held, sent, *_), count = compiled_optimizer(trainer), trainer.placement.mesh.size
+    (weights, held, sent, *_), count = compiled_optimizer(trainer), trainer.sharding.mesh.size
     return {
         "state MB": round(held / 1e6, 2),
         "over 1/N": round(held / (2 * weights / count), 4),

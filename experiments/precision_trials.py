@@ -125,7 +125,7 @@ def _train(loop: Loop, exact: Trainer) -> Record:
 
 def _gradient_error(loop: Loop, exact: Trainer) -> dict[str, float]:
     """Relative to float32's at the same master weights: over all weights, and in the worst one."""
-    arrays = snapshot.to_arrays(loop.trainer.placement, loop.state)
+    arrays = snapshot.to_arrays(loop.trainer, loop.state)
     arrays |= {name: 0 * x for name, x in arrays.items() if name.startswith("optimizer/mu/")}
     for step in range(loop.step, loop.step + 20):  # until a batch that is not skipped
         inputs = loop.trainer.inputs(loop.dataset.train, step)
@@ -143,13 +143,11 @@ def _gradient(
     trainer: Trainer, arrays: Weights, keep_scales: bool, inputs: Any
 ) -> dict[str, np.ndarray]:
     """Read from Adam's first moment after one step from 0, which needs no second program."""
-    state = snapshot.from_arrays(
-        trainer.placement, trainer.network.policy, arrays, keep_scales=keep_scales
-    )
+    state = snapshot.from_arrays(trainer, arrays, keep_scales=keep_scales)
     state, metrics = trainer.step(state, *inputs)
     if metrics["scaling"].skipped_in_a_row:
         return {}
     settings = trainer.config.optimizer
     factor = max(float(metrics["grad_norm"]) / settings.max_grad_norm, 1) / (1 - settings.beta1)
-    moments = snapshot.to_arrays(trainer.placement, state).items()
+    moments = snapshot.to_arrays(trainer, state).items()
     return {name: np.float64(factor) * x for name, x in moments if name.startswith("optimizer/mu/")}

@@ -11,7 +11,8 @@ import numpy as np
 from experiments.workloads import random_tokens
 from sunformer.data.batches import Split
 from sunformer.data.cache import INDEX, Tokenized
-from sunformer.data.packing import Framing, pack
+from sunformer.data.packing import pack
+from sunformer.tasks.masked_lm import MaskingCollator
 from sunformer.training.trainer import Trainer
 from sunformer.tuning.candidates import optimizer_step
 
@@ -69,7 +70,7 @@ class OptimizerSizes(NamedTuple):
 
 def compiled_optimizer(trainer: Trainer) -> OptimizerSizes:
     compiled: Any = (
-        optimizer_step(trainer).lower(trainer.state_shapes(), trainer.network.shapes).compile()
+        optimizer_step(trainer).lower(trainer.state_shapes(), trainer.model_def.shapes).compile()
     )
     leaves = map(
         jax.tree.leaves, (compiled.out_info[0].optimizer, compiled.output_shardings[0].optimizer)
@@ -78,12 +79,12 @@ def compiled_optimizer(trainer: Trainer) -> OptimizerSizes:
         x.dtype.itemsize * math.prod(y.shard_shape(x.shape)) for x, y in zip(*leaves, strict=True)
     )
     weights, hlo = (
-        sum(4 * x.size for x in jax.tree.leaves(trainer.network.shapes)),
+        sum(4 * x.size for x in jax.tree.leaves(trainer.model_def.shapes)),
         compiled.as_text(),
     )
     ring_bytes, hops = (counts["collective-permute"] for counts in _tally(hlo))
     return OptimizerSizes(
-        weights, state, sent_bytes(hlo, trainer.placement.mesh.size), ring_bytes, hops
+        weights, state, sent_bytes(hlo, trainer.sharding.mesh.size), ring_bytes, hops
     )
 
 
@@ -93,23 +94,21 @@ def compiled_step(trainer: Trainer) -> Any:
     state = jax.tree.map(
         lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
         shapes,
-        trainer.placement.shardings(shapes),
+        trainer.state_shardings(shapes),
     )
     return trainer.step.lower(state, *trainer.inputs(_rows_like(trainer), 0)).compile()
 
 
 def _rows_like(trainer: Trainer) -> Split:
     """An encoder's rows are of full length too, with the usual share masked."""
-    windows, length = random_tokens(trainer.config), trainer.feed.length
-    if trainer.network.transformer.causal:
+    windows, length = random_tokens(trainer.config), trainer.loader.length
+    if trainer.model_def.transformer.causal:
         return windows
-    entries = np.zeros(trainer.feed.rows, INDEX)
-    entries["length"], tokens = length, np.resize(windows.tokens, trainer.feed.rows * length)
-    data, framing = (
-        Tokenized(tokens, tokens >= 0, entries, []),
-        Framing("masked_token", False, vocab_size=1),
-    )
-    return pack(framing, data, np.arange(trainer.feed.rows), None, trainer.feed.rows, length)
+    entries = np.zeros(trainer.loader.rows, INDEX)
+    entries["length"], tokens = length, np.resize(windows.tokens, trainer.loader.rows * length)
+    data = Tokenized(tokens, tokens >= 0, entries, [])
+    collator = MaskingCollator(causal=False, mask_token=0, vocab_size=1)
+    return pack(collator, data, np.arange(trainer.loader.rows), None, trainer.loader.rows, length)
 
 
 def step_memory(trainer: Trainer) -> int:
@@ -127,8 +126,8 @@ class DeviceBytes(NamedTuple):
 
 def device_bytes(trainer: Trainer) -> DeviceBytes:
     first, *later = jax.tree.leaves(compiled_step(trainer))
-    pending = jax.tree.leaves(first.out_info[0].pending) if later else []
-    gradients = sum(x.size * x.dtype.itemsize for x in pending) // trainer.placement.mesh.size
+    pending = jax.tree.leaves(first.out_info[0].updater) if later else []
+    gradients = sum(x.size * x.dtype.itemsize for x in pending) // trainer.sharding.mesh.size
     sizes = [x.memory_analysis() for x in (first, *later)]
     held = [x.argument_size_in_bytes for x in sizes]  # after the first, with the gradients
     grown = [x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in sizes]

@@ -39,4 +39,6 @@ from sunformer.precision.master import master_weights, with_policy
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
 from sunformer.precision.scaling import with_loss_scaling
-from sunformer.training.objectives import Loss, LossContext
+from sunformer.tasks.base import Loss, LossContext, Task
+from sunformer.tasks.causal_lm import CausalLM
+from sunformer.tasks.labelled import LabelTask

@@ -12,7 +12,7 @@ class Packing(NamedTuple):
     """What goes with rows of tokens (B, T), unless each is one whole example to be predicted."""
 
     segments: Rows | None = None  # (B, T): an example is a run of one id
-    places: Rows | None = None  # (B, P): the only positions that the head reads
+    gather_positions: Rows | None = None  # (B, P): the only positions that the head reads
     source: Rows | None = None  # (B, S): an encoder's tokens
     source_segments: Rows | None = None  # (B, S), with the ids of `segments`
     types: Rows | None = None  # (B, T): 1 in the second text of a pair
@@ -22,10 +22,15 @@ class Packing(NamedTuple):
 
 class Batch(NamedTuple):
     inputs: Rows  # int32 (B, T)
-    targets: Rows  # int32 (B, P), where P is T unless `packing` has places
+    targets: Rows  # int32 (B, P), where P is T unless `packing` gathers positions
     weights: Rows  # float32 (B, P): 1 for what is predicted, and 0 for the rest
     keys: Rows  # uint32 (B, 2): each row's dropout key
     packing: Packing = Packing()
+
+    def is_predicted(self) -> Rows:
+        """Returns the loss mask (B, P), which is False for padding."""
+        weights = self.weights if self.weights.ndim == 2 else self.weights[..., 0]
+        return weights > 0
 
     def real_tokens(self) -> tuple[Rows | int, Rows]:
         """How many are not padding: in an encoder's rows, and in the model's own."""

@@ -23,6 +23,7 @@ from sunformer.files import cache_folder, write_atomically
 TRUST = "SUNFORMER_TRUST"  # names of modules, with commas between
 # These settings name an object whose type is checked before it is used, and these one to call.
 _CHECKED = (
+    "task",
     "model.block",
     "kernels.backend",
     "kernels.attention_backend",

@@ -51,7 +51,7 @@ def fine_tune(settings: Settings, policy: str, scaling: str, seeds: int) -> Runs
     # A layer's two backward products are float16 only if its gradient is too.
     flops, formats = (
         forward_flops(job.architecture, job.dataset.train.work),
-        trainer.network.formats,
+        trainer.model_def.formats,
     )
     narrow = {k: x for k, x in flops.items() if formats[k].operand_dtype == "float16"}
     share = sum(x * (3 if formats[k].gradients == "float16" else 1) for k, x in narrow.items())

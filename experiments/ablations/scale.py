@@ -46,7 +46,7 @@ def giant(settings: Settings) -> Record:
     config = load_config("encoder_200b", settings | {"precision.policy": "bfloat16"})
     trainer = make_trainer(config)
     return _footprint(trainer) | {
-        "parameters": sum(x.size for x in jax.tree.leaves(trainer.network.shapes)),
+        "parameters": sum(x.size for x in jax.tree.leaves(trainer.model_def.shapes)),
         "live_bytes": sum(x.nbytes for x in jax.live_arrays()),
         "predicted": CostModel(config, load_machine("tpuv4")).predict(config.mesh)["memory"],
     }

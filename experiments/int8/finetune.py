@@ -50,7 +50,7 @@ def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> d
             seconds[kind].append(time.perf_counter() - start)
 
     def record(kind: str, loop: Loop) -> Record:
-        formats = loop.trainer.network.formats.values()
+        formats = loop.trainer.model_def.formats.values()
         counts = collections.Counter(x for format in formats for x in format.products if x)
         losses = {"before": before, "loss": loop.validate()["loss"]}
         losses["widened"] = losses["loss"]

@@ -15,7 +15,7 @@ from sunformer.config.fields import KernelConfig
 from sunformer.data.batches import Windows
 from sunformer.data.corpora import corpus_files
 from sunformer.inference.model import Model
-from sunformer.training.objectives import summed_loss
+from sunformer.training.losses import summed_loss
 from sunformer.trees import Params
 
 
@@ -79,7 +79,7 @@ def _gradients(name: str, length: int, roundings: list[Rounding]) -> list[float]
     @jax.jit
     @jax.grad
     def gradient(params: Params) -> jax.Array:
-        return summed_loss(nnx.merge(nnx.graphdef(model.outline), params), batch)
+        return summed_loss(nnx.merge(nnx.graphdef(model.abstract), params), batch)
 
     exact, errors = jax.block_until_ready(gradient(model.params)), []
     for current[0] in roundings:

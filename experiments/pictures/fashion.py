@@ -62,7 +62,7 @@ def _ours(path: Path, policy: str) -> Contender:
     config = load_config("pictures", {"data.path": str(path), "precision.policy": policy})
     trainer = (job := prepare(config)).trainer()
     loop = Loop(trainer, job.dataset, first_state(job, trainer))
-    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * trainer.feed.rows)
+    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * trainer.loader.rows)
 
 
 def speed(folder: Path, rounds: int) -> Finding:

@@ -27,9 +27,9 @@ def _step(folder: str, side: int, devices: int) -> tuple[np.ndarray, int, int]:
     )
     state, inputs = first_state(job, trainer := job.trainer()), trainer.inputs(job.dataset.train, 0)
     step = trainer.step.lower(state, *inputs).compile()
-    arrays = snapshot.to_arrays(trainer.placement, step(state, *inputs)[0])
+    arrays = snapshot.to_arrays(trainer, step(state, *inputs)[0])
     gradient = np.concatenate([x.ravel() for k, x in sorted(arrays.items()) if "/trace/" in k])
-    patches = trainer.feed.on_devices(inputs[0]).packing.patches  # type: ignore[union-attr]
+    patches = trainer.loader.on_devices(inputs[0]).packing.patches  # type: ignore[union-attr]
     held = max(x.data.nbytes for x in patches.addressable_shards)  # type: ignore[union-attr]
     return gradient, held, step.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
 

@@ -11,7 +11,6 @@ from sunformer.analysis.link_costs import RingCost, axis_seconds, exposed_share,
 from sunformer.analysis.machines import Machine
 from sunformer.config.fields import Config, MeshConfig, check_mesh_settings
 from sunformer.data.batches import Work
-from sunformer.data.packing import MASKED_SHARE
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.models.architecture import Architecture
@@ -20,6 +19,7 @@ from sunformer.ops.attention import Tiling, choose_tiling
 from sunformer.ops.dtypes import dtype_of
 from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
+from sunformer.tasks.masked_lm import MASKED_SHARE
 from sunformer.training.efficiency import step_flops
 from sunformer.training.trainer import make_trainer
 
@@ -38,8 +38,11 @@ class CostModel:
     def __init__(self, config: Config, machine: Machine, a: Architecture | None = None) -> None:
         mixed = {"precision.policy": machine.half_format} if config.boost in ("O2", "O3") else {}
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1))
-        self.machine, self._setup = machine, (trainer := make_trainer(alone, mixed, architecture=a))
-        self.a, self.config = trainer.network.transformer, trainer.config
+        self.machine, self._trainer = (
+            machine,
+            (trainer := make_trainer(alone, mixed, architecture=a)),
+        )
+        self.a, self.config = trainer.model_def.transformer, trainer.config
         self._footprint = Footprint(trainer)
 
     def predict(self, mesh: MeshConfig) -> JsonObject:
@@ -61,7 +64,7 @@ class CostModel:
             self._footprint.parts(layout, round(activations)),
         )
 
-        half = self._setup.network.formats["blocks/0/attention/qkv"].operand_dtype != "float32"
+        half = self._trainer.model_def.formats["blocks/0/attention/qkv"].operand_dtype != "float32"
         peak = (machine.peak_half if half else machine.peak_float32) / machine.devices_per_chip
         unused = groups - math.ceil(train.batch_size / (rows * pieces))
         return {
@@ -88,7 +91,7 @@ class CostModel:
     def ring(self, mesh: MeshConfig, *, best: bool = False) -> RingCost:
         """For `mesh.chips`, or for the best value of that, one ring included."""
         layout, choices = self._layout(mesh), _divisors(mesh.data or 1) if best else [mesh.chips]
-        policy = self._setup.network.policy
+        policy = self._trainer.model_def.policy
         costs = (ring_cost(self.config, policy, layout, self.machine, outer) for outer in choices)
         return min(costs, key=lambda cost: cost.seconds)
 
@@ -118,7 +121,7 @@ class CostModel:
         return dict(zip(names, self._planned("auto"), strict=True))
 
     def _layout(self, mesh: MeshConfig) -> Layout:
-        return Layout(self.a, self._setup.network.shapes, mesh)
+        return Layout(self.a, self._trainer.model_def.shapes, mesh)
 
     def _tiling(self) -> Tiling:
         kernels, length = self.config.kernels, self.config.model.seq_len
@@ -132,7 +135,7 @@ class CostModel:
 
     def _planned(self, fusion: str) -> Tiling:
         length, machine = self.config.model.seq_len, self.machine
-        dtype = self._setup.network.formats["blocks/0/attention/core"].activation_dtype
+        dtype = self._trainer.model_def.formats["blocks/0/attention/core"].activation_dtype
         size = dtype_of(dtype).itemsize if dtype == machine.half_format else 4
         shape = length, length, self.a.head_size
         return choose_tiling(*shape, machine.fast_memory_bytes, fusion=fusion, operand_bytes=size)

@@ -17,6 +17,7 @@ from sunformer.parallel.shards import shard_shape
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import layer_of
 from sunformer.training import memory
+from sunformer.training.offload import OffloadedUpdater
 from sunformer.training.optimizer import rounds_updates, transports
 from sunformer.training.trainer import Trainer
 from sunformer.trees import by_name
@@ -29,8 +30,8 @@ def check_fit(trainer: Trainer, dataset: Dataset) -> None:
     """Refuses a run that cannot fit even if the estimate is far too high."""
     if trainer.parts.model is not None or trainer.parts.data is not None:
         return  # only the compiler knows, later on
-    footprint, layout, length = Footprint(trainer), trainer.placement.layout, trainer.feed.length
-    share = trainer.feed.rows_at_once / trainer.feed.rows / layout.mesh.sequence
+    footprint, layout, length = Footprint(trainer), trainer.sharding.layout, trainer.loader.length
+    share = trainer.loader.rows_at_once / trainer.loader.rows / layout.mesh.sequence
     work = Work(*(share * x for x in dataset.train.work))
     # Tiles change the traffic, and not what is held.
     tiling = Tiling("none" if trainer.attention_plan.fusion == "none" else "fine", length, length)
@@ -44,24 +45,26 @@ class Footprint:
     """A run's model and optimizer on any layout. Bytes are one device's."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.a, self.config = trainer.network.transformer, trainer.config
-        self._policy, self._has_masters = trainer.network.policy, trainer.optimizer.keeps_masters
-        self._offload = trainer.placement.offload
+        self.a, self.config = trainer.model_def.transformer, trainer.config
+        self._policy, self._has_masters = trainer.model_def.policy, trainer.optimizer.keeps_masters
+        self._offload = (
+            trainer.updater.plan if isinstance(trainer.updater, OffloadedUpdater) else None
+        )
         # A user's block may lack our layers, or have weights outside any. It is costed as ours.
-        self.formats = collections.defaultdict(Format, trainer.network.formats)
+        self.formats = collections.defaultdict(Format, trainer.model_def.formats)
         state = by_name(
-            jax.eval_shape(trainer.optimizer.scaling.init, trainer.placement.shapes)
+            jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes)
         ).items()
-        network = trainer.network
+        network = trainer.model_def
         held = jax.eval_shape(
             lambda x: {k: network.held(k, x[k]) for k in network.frozen}, by_name(network.shapes)
         )
         self._frozen_bytes = {  # of an element
             name: sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
-            / max(math.prod(trainer.placement.layout.shapes[name]), 1)
+            / max(math.prod(trainer.sharding.layout.shapes[name]), 1)
             for name, x in held.items()
         }
-        self._state = [(trainer.placement.layout.owner(path), x) for path, x in state]
+        self._state = [(trainer.sharding.layout.owner(path), x) for path, x in state]
 
     def sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
         """Each parameter's elements on a device."""

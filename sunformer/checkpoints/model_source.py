@@ -3,24 +3,26 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
 
 import jax
 
 from sunformer.checkpoints.tokenizers import read_preprocessor, read_tokenizer
 from sunformer.config.fields import KernelConfig
+from sunformer.config.migrations import HEADS_BY_TASK
 from sunformer.data.chat import turn_end
 from sunformer.data.preprocessors import SETTINGS
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
-from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, LabelTask, without_adapters
+from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, without_adapters
 from sunformer.models.hub.model import HubModel, has_weights
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
 from sunformer.models.hub.weights import Weights, hub_names, weight_shapes
 
-# 2 added pair_column, and an adapter's task and labels; 3 ignore_columns and label_names.
+# 2 added pair_column, and an adapter's task and labels; 3 ignore_columns and label_names,
+# and has per_token and problem_type for the task.
 USAGE_VERSION = 3
+ADAPTER_HEAD_FIELDS = ("labels", "per_token", "problem_type")
 GENERATION_FILE = "generation_config.json"
 
 
@@ -41,17 +43,23 @@ class Usage:
     label_names: str | None = None
 
 
-def _read_usage(repository: Repository) -> tuple[Usage, tuple[LabelTask, tuple[str, ...]] | None]:
+def _read_usage(repository: Repository) -> tuple[Usage, JsonObject]:
+    """Reads sunformer.json. An adapter's also has its head's fields, which PEFT does not store."""
     stored = repository.read_json(USAGE_FILE)
     take_version(stored, USAGE_VERSION)
-    task, labels = stored.pop("task", None), stored.pop("labels", None)
+    if str(stored.get("task")) in HEADS_BY_TASK:
+        stored |= HEADS_BY_TASK[stored.pop("task")]
+    head = {name: stored.pop(name) for name in ADAPTER_HEAD_FIELDS if name in stored}
     kinds = {field.name: field.type for field in dataclasses.fields(Usage)}
     odd = [k for k, x in stored.items() if not isinstance(x, kinds.get(k, ()))]  # type: ignore[arg-type]
-    odd += ["task"] * (task not in (None, *get_args(LabelTask)))
-    odd += ["labels"] * bool(task and not (isinstance(labels, list) and labels))
+    labels = head.pop("labels", None)
+    if head and head not in HEADS_BY_TASK.values():
+        odd.append("problem_type")
+    if head and not (isinstance(labels, list) and labels):
+        odd.append("labels")
     if odd:
         raise UserError(f"{repository.name}: {USAGE_FILE} has an unknown or invalid {odd[0]!r}")
-    return Usage(**stored), task and (task, tuple(map(str, labels)))
+    return Usage(**stored), head and head | {"labels": tuple(map(str, labels))}
 
 
 def _base_of(adapter: Repository, settings: JsonObject) -> Repository:

@@ -134,7 +134,7 @@ def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
         a = from_scratch(config.model)
     kernels = custom_backends(config.kernels)
     named = {f"kernels.{field}": x for field, x in vars(kernels or KernelConfig()).items()}
-    require_trust(named | {"model.block": a.block}, Path(name).expanduser())
+    require_trust(named | {"model.block": a.block, "task": a.custom_task}, Path(name).expanduser())
     weights = weights_in(saved.arrays)
 
     def read(variant: Architecture) -> Weights:

@@ -21,7 +21,7 @@ from sunformer.models.transformer import abstract_model
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
 from sunformer.training import snapshot
-from sunformer.training.objectives import summed_loss
+from sunformer.training.losses import summed_loss
 from sunformer.training.parts import CustomParts
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer, make_trainer
@@ -41,14 +41,14 @@ ERRORS |= {"float8": 0.2, "int8": 0.05}
 
 def packed_batch(trainer: Trainer) -> Batch:
     """Three records a row, and then padding. A model of pictures has patches for its tokens."""
-    rng, shape = np.random.default_rng(0), (trainer.feed.rows, trainer.feed.length)
+    rng, shape = np.random.default_rng(0), (trainer.loader.rows, trainer.loader.length)
     inputs, targets = rng.integers(
-        trainer.network.transformer.vocab_size, size=(2, *shape), dtype=np.int32
+        trainer.model_def.transformer.vocab_size, size=(2, *shape), dtype=np.int32
     )
     segments = (np.sort(rng.integers(1, 5, shape)) % 4).astype(np.int32)
-    source = (targets, segments) if trainer.network.transformer.encoder_layers else ()
+    source = (targets, segments) if trainer.model_def.transformer.encoder_layers else ()
     keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
-    packing, a = Packing(segments, None, *source), trainer.network.transformer
+    packing, a = Packing(segments, None, *source), trainer.model_def.transformer
     if a.reads_images:
         packing = packing._replace(
             patches=rng.standard_normal((*shape, a.channels * a.patch_size**2), "f")
@@ -61,14 +61,14 @@ def _weights(trainer: Trainer) -> Tree:
     rng = np.random.default_rng(0)
     return map_named(
         lambda name, x: np.float32(rng.normal(name.endswith("gain"), 0.1, x.shape)),
-        trainer.network.shapes,
+        trainer.model_def.shapes,
     )
 
 
 def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
     """The first loss and gradient, by the standard method in float32 on the CPU."""
     kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(trainer)
-    graph = nnx.graphdef(abstract_model(trainer.network.transformer, kernels=kernels)[0])
+    graph = nnx.graphdef(abstract_model(trainer.model_def.transformer, kernels=kernels)[0])
 
     def loss(weights: Tree, batch: Batch) -> jax.Array:
         return summed_loss(nnx.merge(graph, weights), batch) / batch.weights.sum()
@@ -78,7 +78,7 @@ def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
 
 
 def _take(trainer: Trainer, state: TrainState, steps: int) -> tuple[TrainState, list[float]]:
-    inputs, losses = (packed_batch(trainer), trainer.feed.stop_flags(False)), []
+    inputs, losses = (packed_batch(trainer), trainer.loader.stop_flags(False)), []
     for _ in range(steps):
         state, metrics = trainer.step(state, *inputs)
         losses.append(float(metrics["loss"]))
@@ -90,10 +90,8 @@ def _check_resume(trainer: Trainer, arrays: Arrays, unbroken: list[float]) -> No
         checkpoints = Checkpoints(Path(folder))
         checkpoints.save(Checkpoint(1, arrays, {}), keep=1)
         checkpoints.finish(keep=1)
-        state = snapshot.from_arrays(
-            trainer.placement, trainer.network.policy, checkpoints.load(1).arrays
-        )
-    for name, x in snapshot.to_arrays(trainer.placement, state).items():
+        state = snapshot.from_arrays(trainer, checkpoints.load(1).arrays)
+    for name, x in snapshot.to_arrays(trainer, state).items():
         require(np.array_equal(x, arrays[name]), f"{name} changed in a checkpoint")
     # On a GPU, cuDNN and XLA sum some gradients in no fixed order.
     resumed, rounding = (
@@ -111,7 +109,7 @@ def check_steps(settings: dict[str, object], resume: bool = False) -> None:
         config, parts=CustomParts(optimizer=optax.chain(keep_gradient, update_rule(config)[0]))
     )
     state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
-    arrays, (loss, gradients) = snapshot.to_arrays(trainer.placement, state), _reference(trainer)
+    arrays, (loss, gradients) = snapshot.to_arrays(trainer, state), _reference(trainer)
 
     want = by_name(jax.device_get(gradients))
     errors = [np.linalg.norm(arrays[f"optimizer/0/trace/{name}"] - x) for name, x in want.items()]

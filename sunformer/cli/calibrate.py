@@ -32,7 +32,7 @@ def run(arguments: Sequence[str]) -> None:
     given = flags.choice("dtype", "float16", [*DTYPES, "int4"]).parse(arguments)
     model = load_model(given.model, policy="int8" if given.dtype == "int4" else "float32")
     source = open_data(model, given.data, flags.reading())
-    path = out_file(given.out, inputs_of(model.stored, source))
+    path = out_file(given.out, inputs_of(model.source, source))
     result = calibrate_model(model, source, given.dtype, given.batches, given.budget)
     with tempfile.TemporaryDirectory() as scratch:  # `save` replaces what it is given
         result.policy.save(Path(scratch, "policy"))

@@ -18,7 +18,7 @@ from sunformer.scalars import plain
 
 def flatten(nested: dict[str, Any]) -> dict[str, Any]:
     """Returns the values of nested dicts by dotted name, in order of name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name in sorted(nested):
         if isinstance(nested[name], dict):
             flat |= {f"{name}.{key}": value for key, value in flatten(nested[name]).items()}

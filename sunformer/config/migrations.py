@@ -12,6 +12,14 @@ from sunformer.files import JsonObject, take_version
 FORMAT_VERSION = 5  # of config.json and of checkpoints
 _WARMUP = "optimizer.warmup_steps"
 _OLD_DEFAULT_WARMUP = 100
+# Until version 5, and an export's version 3, a head was stored as the name of its task.
+HEADS_BY_TASK: dict[str, JsonObject] = {
+    "classification": {"per_token": False, "problem_type": "single_label_classification"},
+    "multi_label": {"per_token": False, "problem_type": "multi_label_classification"},
+    "regression": {"per_token": False, "problem_type": "regression"},
+    "ranking": {"per_token": False, "problem_type": None},
+    "token_classification": {"per_token": True, "problem_type": "single_label_classification"},
+}
 
 
 def migrate_config(stored: JsonObject) -> JsonObject:
@@ -29,8 +37,11 @@ def migrate_config(stored: JsonObject) -> JsonObject:
 
 
 def migrate_architecture(stored: JsonObject) -> JsonObject:
-    """Returns a checkpoint's architecture without the fields that have since been removed."""
-    return {name: value for name, value in stored.items() if name != "capacity_factor"}
+    """Returns a checkpoint's architecture with today's fields."""
+    fields = {name: value for name, value in stored.items() if name != "capacity_factor"}
+    if "label_task" in fields:
+        fields |= HEADS_BY_TASK[fields.pop("label_task")]
+    return fields
 
 
 def _group(config: JsonObject, name: str) -> JsonObject:

@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,13 +25,14 @@ from tqdm import tqdm
 
 from sunformer.data.encoding import Encoder, Keyed
 from sunformer.data.readers import Notes
-from sunformer.data.records import read_records
+from sunformer.data.records import Record, read_records
 from sunformer.data.scratch import temporary_folder
 from sunformer.data.sources import Source
 from sunformer.data.spelling import CHARACTERS, UNKNOWN
 from sunformer.data.streams import continued_tokens, in_groups, stream_tokens
+from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
-from sunformer.files import cache_folder
+from sunformer.files import JsonObject, cache_folder
 
 T = TypeVar("T")
 log = logging.getLogger("sunformer")
@@ -42,7 +43,9 @@ _VERSION = 4  # of these files, and of how they are made
 _MANY_UNKNOWN = 0.005  # of the characters
 _READING = [f"{x}_column" for x in ("text", "target", "label", "pair")]
 _READING += ["template", "ignore_columns", "label_names"]
-_ENCODING = {field.name for field in dataclasses.fields(Encoder)} - {"tokenizer"}
+_ENCODING = [field.name for field in dataclasses.fields(Encoder) if field.name != "tokenizer"]
+_Files = dict[str, BinaryIO]
+_Writer = Callable[[_Files, tqdm, Notes], JsonObject]  # fills them, and returns most of `about`
 INDEX = np.dtype(
     [(x, "<u4") for x in ("length", "source_length", "label", "text_key", "target_key")]
 )
@@ -57,28 +60,84 @@ class Tokenized(NamedTuple):
     folder: Path = Path()
     file_ends: Sequence[int] = ()  # of running text, in tokens
 
-    def feed(self, digest: "hashlib._Hash", *parts: str) -> None:
+    def hash_into(self, digest: "hashlib._Hash", *parts: str) -> None:
         """Hashes files by reading them, since mapped pages would stay in memory."""
         for part in parts:
             with (self.folder / part).open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
 
 
-def tokenize(source: Source, encoder: Encoder) -> Tokenized:
-    """Plain text is one stream if the task is next_token. All else is examples."""
-    paths = [*source.files, *source.targets]
+def tokenize_text(source: Source, tokenizer: Tokenizer) -> Tokenized:
+    """Tokenizes plain text as one stream."""
+
+    def write(files: _Files, bar: tqdm, notes: Notes) -> JsonObject:
+        file_ends: list[int] = []
+        for text in source.texts():
+            blocks = _with_progress(text, bar, len, 1)
+            if file_ends:
+                parts = continued_tokens(blocks, tokenizer, notes, before="\n")
+            else:
+                parts = stream_tokens(blocks, tokenizer, notes)
+            for tokens in parts:
+                files["tokens"].write(tokens.astype(tokenizer.dtype, copy=False).data)
+            file_ends.append(files["tokens"].tell() // tokenizer.dtype.itemsize)
+        return {"labels": [], "documents": len(source.files), "file_ends": file_ends}
+
+    return _tokenize(source, tokenizer, write, "text")
+
+
+def tokenize_records(
+    source: Source,
+    encoder: Encoder,
+    examples: Callable[[Iterable[Record], Notes], Iterable[Keyed]],
+    key: object,
+    columns: Sequence[str] = (),
+) -> Tokenized:
+    """Stores the `examples` of a source's records, which are read with those extra `columns`.
+
+    `key` stands for what `examples` does. With None, the files last only as long as the process.
+    """
+
+    def write(files: _Files, bar: tqdm, notes: Notes) -> JsonObject:
+        labels: dict[str, int] = {}
+        documents = 0
+
+        def size(record: Record) -> int:
+            nonlocal documents
+            documents += 1
+            return len(str(record.text)) + len(record.target or "")
+
+        records = _with_progress(read_records(source, notes, columns), bar, size, 256)
+        for group in in_groups(examples(records, notes), 256):
+            files["tokens"].write(np.concatenate([x[0].tokens for x in group]).data)
+            files["scored"].write(np.concatenate([x[0].scored for x in group]).data)
+            files["index"].write(index_of(group, labels).tobytes())
+        return {"labels": list(labels), "documents": documents, "file_ends": []}
+
     reading = [getattr(source.config, name) for name in _READING]
-    options = {name: x for name, x in vars(encoder).items() if name in _ENCODING}
-    settings = _is_stream(source, encoder) or [reading, options, source.preferred]
-    places = [str(path.absolute()) for path in paths], list(source.files.values())
+    options = [getattr(encoder, name) for name in _ENCODING]
+    settings = [key, reading, options, source.preferred, source.names_classes]
+    return _tokenize(source, encoder.tokenizer, write, None if key is None else settings)
+
+
+def _tokenize(source: Source, tokenizer: Tokenizer, write: _Writer, settings: object) -> Tokenized:
+    paths = [*source.files, *source.targets]
+    locations = [str(path.absolute()) for path in paths], list(source.files.values())
     entry = Path(
-        _digest([places, settings, source.names_classes, encoder.tokenizer.to_json()]),
+        _digest([locations, settings, tokenizer.to_json()]),
         _digest([_VERSION, *map(_content_hash, paths)]),
     )
-    try:
-        found = _load_or_make(cache_folder() / "tokens", entry, source, encoder)
-    except OSError:  # a full or read-only cache costs only time
-        found = _load_or_make(temporary_folder(), entry, source, encoder)
+
+    def load_or_make(root: Path) -> tuple[Tokenized, Notes] | None:
+        return _load_or_make(root, entry, tokenizer, lambda folder: _write(folder, source, write))
+
+    if settings is None:
+        found = load_or_make(temporary_folder())
+    else:
+        try:
+            found = load_or_make(cache_folder() / "tokens")
+        except OSError:  # a full or read-only cache costs only time
+            found = load_or_make(temporary_folder())
     if found is None or not len(found[0].tokens):
         raise UserError(f"{source.name} is empty: it has no record with text in it")
     report(source, found[1])
@@ -109,15 +168,11 @@ def index_of(examples: list[Keyed], labels: dict[str, int]) -> np.ndarray:
     return np.array(entries, INDEX)
 
 
-def _is_stream(source: Source, encoder: Encoder) -> bool:
-    return source.is_plain and encoder.task == "next_token"
-
-
 def _load_or_make(
-    root: Path, entry: Path, source: Source, encoder: Encoder
+    root: Path, entry: Path, tokenizer: Tokenizer, make: Callable[[Path], None]
 ) -> tuple[Tokenized, Notes] | None:
     folder = root / entry
-    if found := _load(folder, encoder):
+    if found := _load(folder, tokenizer):
         with contextlib.suppress(OSError):
             folder.parent.touch()
         return found
@@ -127,11 +182,11 @@ def _load_or_make(
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
         partial = Path(scratch, "partial")
         partial.mkdir()
-        _write(partial, source, encoder)
+        make(partial)
         with contextlib.suppress(OSError):  # another run was quicker
             partial.rename(folder)
     _evict(root)
-    return _load(folder, encoder)
+    return _load(folder, tokenizer)
 
 
 def _evict(root: Path) -> None:
@@ -157,7 +212,7 @@ def _content_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _load(folder: Path, encoder: Encoder) -> tuple[Tokenized, Notes] | None:
+def _load(folder: Path, tokenizer: Tokenizer) -> tuple[Tokenized, Notes] | None:
     """None if the entry is missing or not whole."""
 
     def mapped(name: str, dtype: DTypeLike) -> np.ndarray:
@@ -168,7 +223,7 @@ def _load(folder: Path, encoder: Encoder) -> tuple[Tokenized, Notes] | None:
     try:
         about = json.loads((folder / "about").read_bytes())
         arrays = (
-            mapped("tokens", encoder.tokenizer.dtype),
+            mapped("tokens", tokenizer.dtype),
             mapped("scored", bool),
             mapped("index", INDEX),
         )
@@ -178,45 +233,22 @@ def _load(folder: Path, encoder: Encoder) -> tuple[Tokenized, Notes] | None:
         return None
 
 
-def _write(folder: Path, source: Source, encoder: Encoder) -> None:
-    notes, labels, documents = Notes(), dict[str, int](), 0
-    file_ends: list[int] = []
+def _write(folder: Path, source: Source, write: _Writer) -> None:
+    notes = Notes()
     with contextlib.ExitStack() as stack:
-        files = {
-            x: stack.enter_context((folder / x).open("wb")) for x in ("tokens", "scored", "index")
-        }
-        bar = stack.enter_context(_progress_bar(source))
-
-        def counted(items: Iterable[T], size: Callable[[T], int], at_once: int) -> Iterator[T]:
-            nonlocal documents
-            for group in in_groups(items, at_once):
-                documents += len(group)
-                bar.update(sum(map(size, group)))
-                yield from group
-
-        if _is_stream(source, encoder):
-            tokenizer = encoder.tokenizer
-            for text in source.texts():
-                blocks = counted(text, len, 1)
-                if file_ends:
-                    parts = continued_tokens(blocks, tokenizer, notes, before="\n")
-                else:
-                    parts = stream_tokens(blocks, tokenizer, notes)
-                for tokens in parts:
-                    files["tokens"].write(tokens.astype(tokenizer.dtype, copy=False).data)
-                file_ends.append(files["tokens"].tell() // tokenizer.dtype.itemsize)
-            documents = len(source.files)
-        else:
-            records = counted(
-                read_records(source, notes), lambda x: len(str(x.text)) + len(x.target or ""), 256
-            )
-            for group in in_groups(encoder.examples(records, notes), 256):
-                files["tokens"].write(np.concatenate([x[0].tokens for x in group]).data)
-                files["scored"].write(np.concatenate([x[0].scored for x in group]).data)
-                files["index"].write(index_of(group, labels).tobytes())
+        names = "tokens", "scored", "index"
+        files: _Files = {x: stack.enter_context((folder / x).open("wb")) for x in names}
+        about = write(files, stack.enter_context(_progress_bar(source)), notes)
         sizes = {name: file.tell() for name, file in files.items()}
-    about = {"labels": list(labels), "documents": documents, "notes": notes, "bytes": sizes}
-    (folder / "about").write_text(json.dumps(about | {"file_ends": file_ends}))
+    (folder / "about").write_text(json.dumps(about | {"notes": notes, "bytes": sizes}))
+
+
+def _with_progress(
+    items: Iterable[T], bar: tqdm, size: Callable[[T], int], at_once: int
+) -> Iterator[T]:
+    for group in in_groups(items, at_once):
+        bar.update(sum(map(size, group)))
+        yield from group
 
 
 def _progress_bar(source: Source) -> tqdm:

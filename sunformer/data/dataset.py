@@ -3,16 +3,15 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import Tokenized
-from sunformer.data.packing import Framing, Packed, pack
+from sunformer.data.packing import Collator, Packed, Targets, pack
 from sunformer.data.sources import Source
-from sunformer.data.targets import class_weights, targets_of
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
@@ -44,21 +43,24 @@ class Dataset:
             for field in dataclasses.fields(split):
                 if isinstance(value := getattr(split, field.name), np.ndarray):
                     np.save(folder / f"{name}.{field.name}.npy", value)
-                else:
+                elif not isinstance(value, Collator):
                     about[name][field.name] = value
         (folder / "about.json").write_text(json.dumps(about))
 
     @classmethod
-    def mapped(cls, folder: Path) -> "Dataset":
-        """What `save` wrote. Only the tokens that are used are read."""
+    def mapped(cls, folder: Path, collator: Callable[[Tokenizer], Collator]) -> "Dataset":
+        """Memory-maps what `save` wrote, so that only the tokens that are used are read."""
         about = json.loads((folder / "about.json").read_text())
+        tokenizer = tokenizer_from_json(about["tokenizer"])
 
         def split(name: str) -> Split:
             paths = folder.glob(f"{name}.*.npy")
             fields = about[name] | {x.name.split(".")[1]: np.load(x, mmap_mode="r") for x in paths}
-            return Packed(**fields) if "task" in fields else Windows(**fields)
+            return (
+                Packed(collator(tokenizer), **fields) if "bounds" in fields else Windows(**fields)
+            )
 
-        return cls(tokenizer_from_json(about["tokenizer"]), split("train"), split("validation"))
+        return cls(tokenizer, split("train"), split("validation"))
 
 
 def stream_dataset(
@@ -88,7 +90,7 @@ def stream_dataset(
         raise UserError("data.validation_path has only 1 token, and a loss needs 2; use more text")
     digest = hashlib.sha256(repr((tokenizer.to_json(), train.size)).encode())
     for part in parts:
-        part.feed(digest, "tokens")
+        part.hash_into(digest, "tokens")
     if train.spans is not None and len(train.spans) > 1:
         digest.update(train.spans.astype("<i8").tobytes())
     return Dataset(tokenizer, train, Windows(validation, rows, seq_len), digest.hexdigest())
@@ -113,13 +115,16 @@ def packed_dataset(
     source: Source,
     tokenizer: Tokenizer,
     parts: Sequence[Tokenized],
-    framing: Framing,
-    labels: Sequence[str],
+    targets: Sequence[Targets | None],
+    collator: Collator,
     batch_size: int,
     seq_len: int,
-    weighting: str | None = None,
+    identity: tuple[object, ...],
 ) -> Dataset:
-    """Of records. `parts` has the source's examples, and then any that are for validation."""
+    """Splits and packs records. `parts` has the source's examples, then any for validation.
+
+    `targets` has those of each part's labels, and `identity` what else the fingerprint covers.
+    """
     config, rng = source.config, np.random.default_rng(source.config.seed)
     if len(parts) == 2:
         members = [np.arange(len(part.entries)) for part in parts]
@@ -131,17 +136,13 @@ def packed_dataset(
                 f"{source.name} has too few different records to hold some out; add more, or set "
                 "data.validation_path"
             )
-    targets = [targets_of(framing.task, x.labels, labels) if labels else None for x in parts]
     train, validation = (
-        pack(framing, parts[n], rng.permutation(members[n]), targets[n], batch_size, seq_len)
+        pack(collator, parts[n], rng.permutation(members[n]), targets[n], batch_size, seq_len)
         for n in (0, -1)
     )
-    if weighting:
-        weights = class_weights(weighting, framing.task, labels, train.labels)
-        train = dataclasses.replace(train, class_weights=weights)
-    digest = hashlib.sha256(repr((framing.task, labels, config.seed, len(members[0]))).encode())
+    digest = hashlib.sha256(repr((*identity, config.seed, len(members[0]))).encode())
     for part in parts:
-        part.feed(digest, "tokens", "scored", "index")
+        part.hash_into(digest, "tokens", "scored", "index")
     return Dataset(tokenizer, train, validation, digest.hexdigest())
 
 

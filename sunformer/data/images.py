@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,11 @@ from sunformer.batch import Batch, Packing
 from sunformer.data.batches import Work, in_turn
 from sunformer.data.cache import report
 from sunformer.data.dataset import Dataset, hold_out
+from sunformer.data.packing import Targets, in_order
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
-from sunformer.data.targets import class_weights, in_order, label_of, targets_of
 from sunformer.errors import UserError
 
 
@@ -39,7 +39,7 @@ def batch_of(preprocessor: Preprocessor, pictures: np.ndarray) -> tuple[np.ndarr
     """A model's tokens, and what goes with them."""
     patches = preprocessor.normalized(pictures)
     tokens = np.zeros(patches.shape[:2], np.int32)
-    return tokens, Packing(places=tokens[:, :1], patches=patches)
+    return tokens, Packing(gather_positions=tokens[:, :1], patches=patches)
 
 
 class Decoded(NamedTuple):
@@ -48,12 +48,17 @@ class Decoded(NamedTuple):
     entries: np.ndarray  # each one's `label` among those, and keys that are equal for equal pixels
 
 
-def decode(source: Source, preprocessor: Preprocessor, needs_labels: bool = True) -> Decoded:
+def decode(
+    source: Source, preprocessor: Preprocessor, label: Callable[[Record], str] | None
+) -> Decoded:
+    """Decodes every image into a temporary file. `label` gives a record's, if they are needed."""
     records = list(read_records(source, notes := Notes()))
     report(source, notes)
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
-    names, numbers = np.unique(list(_labels(records, needs_labels)), return_inverse=True)
+    names, numbers = np.unique(
+        [_checked(label, x) if label else "" for x in records], return_inverse=True
+    )
     shape = len(records), *read_image(preprocessor, records[0]).shape
     if (size := np.prod(shape)) > shutil.disk_usage(folder := tempfile.gettempdir()).free:
         raise UserError(
@@ -74,17 +79,16 @@ def decode(source: Source, preprocessor: Preprocessor, needs_labels: bool = True
         return Decoded(np.memmap(file, np.uint8, "r", shape=shape), names.tolist(), entries)
 
 
-def _labels(records: Iterable[Record], are_needed: bool) -> Iterator[str]:
-    for record in records:
-        if are_needed and record.label is None:
-            raise UserError(
-                f"{record.where} has no label; put each class's pictures in a folder of its own, "
-                "or give a table with the columns path and label"
-            )
-        try:
-            yield label_of(record, "classification") if are_needed else ""
-        except UserError as error:
-            raise UserError(f"{record.where}: {error}") from None
+def _checked(label: Callable[[Record], str], record: Record) -> str:
+    if record.label is None:
+        raise UserError(
+            f"{record.where} has no label; put each class's pictures in a folder of its own, "
+            "or give a table with the columns path and label"
+        )
+    try:
+        return label(record)
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,11 +147,11 @@ def image_dataset(
     source: Source,
     preprocessor: Preprocessor,
     parts: Sequence[Decoded],
+    targets: Sequence[Targets],
     labels: Sequence[str],
     rows: int,
-    weighting: str | None,
 ) -> Dataset:
-    """`parts` has the source's pictures, and then any that are for validation."""
+    """Splits images. `parts` has the source's, then any for validation, and `targets` theirs."""
     config, members = source.config, [np.arange(len(part.entries)) for part in parts]
     if len(parts) == 1:
         rng = np.random.default_rng(config.seed)
@@ -156,15 +160,12 @@ def image_dataset(
         if not len(members[0]):
             raise UserError(f"{source.name} has too few different pictures to hold some out")
 
-    def split(part: Decoded, own: np.ndarray) -> ImageSplit:
-        classes = in_order(targets_of("classification", part.labels, labels), part.entries["label"])
-        return ImageSplit(preprocessor, part.pixels, own, classes[own], rows)
+    def split(number: int) -> ImageSplit:
+        classes = in_order(targets[number], parts[number].entries["label"])
+        own = members[number]
+        return ImageSplit(preprocessor, parts[number].pixels, own, classes[own], rows)
 
-    train, validation = (split(parts[n], members[n]) for n in (0, -1))
-    if weighting:
-        weights = class_weights(weighting, "classification", labels, train.labels)
-        train = dataclasses.replace(train, class_weights=weights)
     digest = hashlib.sha256(repr((labels, config.seed, len(members[0]))).encode())
     for part in parts:
         digest.update(part.entries.tobytes())
-    return Dataset(preprocessor, train, validation, digest.hexdigest())
+    return Dataset(preprocessor, split(0), split(-1), digest.hexdigest())

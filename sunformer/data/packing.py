@@ -6,8 +6,9 @@ They are packed once, in a seeded order, and each epoch takes the rows in a new 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,31 +16,56 @@ import numpy as np
 from sunformer.batch import Batch, Packing
 from sunformer.data.batches import Work, in_turn
 from sunformer.data.cache import Tokenized
-from sunformer.data.targets import Targets, in_order
-from sunformer.data.tokenizers import Tokenizer
-from sunformer.models.architecture import Architecture, Task
-from sunformer.models.head import OF_EACH_OUTPUT
+from sunformer.data.encoding import Example
 
-MASKED_SHARE = 0.15
 _OPEN_ROWS = 24  # that an example may still go into
 _UNIT = 8  # a row's length is a multiple of this, if the longest that is allowed leaves room
+_SAMPLED_ROWS = 10_000
+# For each label: a class, a float for each output, or a class for each word.
+Targets = np.ndarray | list[np.ndarray]
+Row = Any  # a `Batch` of writable NumPy arrays, without the axis B
+
+
+def in_order(targets: Targets, numbers: np.ndarray) -> np.ndarray:
+    """Concatenates the targets of the labels with these numbers."""
+    if isinstance(targets, list):
+        return np.concatenate([targets[number] for number in numbers])
+    return targets[numbers]
 
 
 @dataclasses.dataclass(frozen=True)
-class Framing:
-    """How a task turns examples into inputs and targets."""
+class Collator:
+    """Turns the examples of one row into inputs and targets. Each task has a subclass."""
 
-    task: Task
-    causal: bool = True
-    start_token: int = 0  # for seq2seq
-    mask_token: int = 0  # these two for masked_token
-    vocab_size: int = 0
-    outputs: int = 0  # of a head with labels
-    has_types: bool = False  # whether the model tells the texts of a pair apart
+    causal: bool
+    lookahead: ClassVar[int] = 0  # tokens at an example's end that are only targets
+
+    def fill(self, row: Row, examples: Sequence[Example], targets: np.ndarray) -> None:
+        """Writes the examples, and their labels' targets, into a row of zeros."""
+        raise NotImplementedError
+
+    def gathered(self, length: int, most_labels: int) -> int | None:
+        """Returns how many of a row's positions the head reads, or None for all."""
+        return None
+
+    def predictions(self, lengths: np.ndarray, label_counts: np.ndarray) -> np.ndarray:
+        """Returns how many predictions each example makes on average."""
+        return lengths
+
+    def label_counts(self, scored: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Counts the labels of each example, which begins at its entry of `starts`."""
+        return np.zeros(len(starts), np.int64)
+
+    def has_token_types(self, scored: np.ndarray) -> bool:
+        """Whether rows need token type ids."""
+        return False
 
 
 @dataclasses.dataclass(frozen=True)
-class Packed(Framing):
+class Packed:
+    """A split of packed examples."""
+
+    collator: Collator
     _: dataclasses.KW_ONLY
     tokens: np.ndarray
     scored: np.ndarray
@@ -55,6 +81,7 @@ class Packed(Framing):
     rows: int  # in a training batch
     length: int
     source_length: int
+    has_token_types: bool
     class_weights: np.ndarray | None = None
 
     @property
@@ -72,13 +99,12 @@ class Packed(Framing):
 
     @functools.cached_property
     def work(self) -> Work:
-        T, S = (
-            x[: self.bounds[:10_000][-1]].astype(float) for x in (self.lengths, self.source_lengths)
-        )
-        predictions = MASKED_SHARE * T if self.task == "masked_token" else T
-        predictions = np.diff(self.label_bounds[: len(T) + 1]) if self.outputs else predictions
-        pairs = T * (T + 1) / 2 if self.causal else T * T
-        per_batch = self.rows / (len(self.bounds[:10_000]) - 1)
+        bounds = self.bounds[:_SAMPLED_ROWS]
+        T = self.lengths[: bounds[-1]].astype(float)
+        S = self.source_lengths[: bounds[-1]].astype(float)
+        predictions = self.collator.predictions(T, np.diff(self.label_bounds[: len(T) + 1]))
+        pairs = T * (T + 1) / 2 if self.collator.causal else T * T
+        per_batch = self.rows / (len(bounds) - 1)
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
@@ -107,88 +133,57 @@ class Packed(Framing):
         )
 
     @functools.cached_property
-    def _places(self) -> int | None:
-        """The most positions in a row that the head reads, unless it reads all."""
-        if self.outputs:
-            return _UNIT * math.ceil(np.diff(self.label_bounds[self.bounds]).max() / _UNIT)
-        return math.ceil(MASKED_SHARE * self.length) if self.task == "masked_token" else None
+    def _gathered(self) -> int | None:
+        most_labels = int(np.diff(self.label_bounds[self.bounds]).max())
+        return self.collator.gathered(self.length, most_labels)
 
     def _batch(self, chosen: list[int], keys: np.ndarray, share: range | None) -> Batch:
         share = share or range(len(chosen))
 
-        def blank(*shape: int | None, dtype: type = np.int32) -> Any:
+        def zeros(*shape: int | None, dtype: type = np.int32) -> Any:
+            """Returns None if a size is 0 or None."""
             return np.zeros((len(share), *filter(None, shape)), dtype) if all(shape) else None
 
-        predicted = self._places or self.length, *self.labels.shape[1:]
-        sizes = self.length, self._places, *[self.source_length] * 2, self.length * self.has_types
+        predicted = self._gathered or self.length, *self.labels.shape[1:]
         batch = Batch(
-            blank(self.length),
-            blank(*predicted, dtype=np.float32 if predicted[1:] else np.int32),
-            blank(*predicted, dtype=np.float32),
-            keys[np.array(share) % len(keys)],
-            Packing(*map(blank, sizes)),
+            inputs=zeros(self.length),
+            targets=zeros(*predicted, dtype=np.float32 if self.labels.ndim > 1 else np.int32),
+            weights=zeros(*predicted, dtype=np.float32),
+            keys=keys[np.array(share) % len(keys)],
+            packing=Packing(
+                segments=zeros(self.length),
+                gather_positions=zeros(self._gathered),
+                source=zeros(self.source_length),
+                source_segments=zeros(self.source_length),
+                types=zeros(self.length if self.has_token_types else None),
+            ),
         )
         for at, row in enumerate(chosen[share.start : share.stop]):
-            self._fill(batch, at, range(*self.bounds[row : row + 2]))
+            self._fill(jax.tree.map(operator.itemgetter(at), batch), *self.bounds[row : row + 2])
         return batch
 
-    def _fill(self, batch: Batch, at: int, members: range) -> None:
-        """Writes one row. Its examples have segment ids from 1 on, and padding has 0."""
-        inputs, targets, weights, key = (x[at] for x in batch[:4])
-        packing = jax.tree.map(lambda x: x[at], batch.packing)
-        segments, places, source, source_segments, types, _ = packing
-        marked, own, encoded = np.zeros(self.length, bool), slice(0, 0), slice(0, 0)
-        for number, member in enumerate(members):
-            T, S = int(self.lengths[member]), int(self.source_lengths[member])
-            whole = slice(
-                start := int(self.starts[member]), start + S + T + (self.task == "next_token")
-            )
-            tokens, scored, own = (
-                self.tokens[whole],
-                self.scored[whole],
-                slice(own.stop, own.stop + T),
-            )
-            segments[own] = number + 1
-            if self.task == "next_token":
-                inputs[own], targets[own], weights[own] = tokens[:-1], tokens[1:], scored[1:]
-            elif self.task == "seq2seq":
-                encoded = slice(encoded.stop, encoded.stop + S)
-                source[encoded], source_segments[encoded] = tokens[:S], number + 1
-                inputs[own] = self.start_token, *tokens[S:-1]
-                targets[own], weights[own] = tokens[S:], 1
-            else:
-                inputs[own], marked[own] = tokens, scored
-        if self.has_types:
-            types[:] = (segments > 0) & ~marked
-        if self.outputs:
-            labels = self.labels[slice(*self.label_bounds[[members.start, members.stop]])]
-            places[: len(labels)] = self._read_places(members, marked)
-            targets[: len(labels)], weights[: len(labels)] = labels, self._weights(labels)
-        if self.task == "masked_token":
-            rng, count = np.random.default_rng(key), max(round(MASKED_SHARE * marked.sum()), 1)
-            hidden = rng.choice(np.flatnonzero(marked), count, replace=False)
-            places[:count], targets[:count], weights[:count] = hidden, inputs[hidden], 1
-            # BERT's recipe: 8 in 10 are masked, 1 becomes a random token, and 1 stays.
-            fate, others = rng.random(count), rng.integers(self.vocab_size, size=count)
-            inputs[hidden] = np.select(
-                [fate < 0.8, fate < 0.9], [self.mask_token, others], inputs[hidden]
-            )
+    def _fill(self, row: Row, first: int, end: int) -> None:
+        """Writes those examples into a row. Their segment ids start at 1, and padding has 0."""
+        segments = np.repeat(np.arange(end - first) + 1, self.lengths[first:end])
+        row.packing.segments[: len(segments)] = segments
+        targets = self.labels[self.label_bounds[first] : self.label_bounds[end]]
+        self.collator.fill(row, [self._example(n) for n in range(first, end)], targets)
+        if self.class_weights is None:
+            return
+        if targets.ndim == 1:
+            row.weights[: len(targets)] = self.class_weights[targets]
+        else:  # the weights are those of the positives
+            row.weights[: len(targets)] = 1 + targets * (self.class_weights - 1)
 
-    def _read_places(self, members: range, marked: np.ndarray) -> np.ndarray:
-        """Each word's first token, or else the one of each example that sees all its others."""
-        if self.task == "token_classification":
-            return np.flatnonzero(marked)
-        ends = np.cumsum(lengths := self.lengths[members.start : members.stop])
-        return ends - 1 if self.causal else ends - lengths
-
-    def _weights(self, labels: np.ndarray) -> np.ndarray | int:
-        if (by_class := self.class_weights) is None:
-            return 1
-        return by_class[labels] if labels.ndim == 1 else 1 + labels * (by_class - 1)
+    def _example(self, number: int) -> Example:
+        start = int(self.starts[number])
+        source_length = int(self.source_lengths[number])
+        end = start + source_length + int(self.lengths[number]) + self.collator.lookahead
+        return Example(self.tokens[start:end], self.scored[start:end], source_length)
 
 
 def pack(
-    framing: Framing,
+    collator: Collator,
     data: Tokenized,
     members: np.ndarray,
     labels: Targets | None,
@@ -199,12 +194,13 @@ def pack(
 ) -> Packed:
     """Packs those examples of `data`, in that order.
 
-    `labels` translates those of its index, and without them every target is 0. A batch gets the
-    rows that hold `batch_size` examples on average. Unless they are to be full, rows are only as
-    long as that and the longest example need, so that few examples fill them.
+    `labels` has the targets of each label in its index, and without them every target is 0. A batch
+    gets the rows that hold `batch_size` examples on average. Unless they are to be full, rows are
+    only as long as that and the longest example need, so that few examples fill them.
     """
-    whole, source_lengths = (data.entries[name][members] for name in ("length", "source_length"))
-    sizes = whole - source_lengths - (framing.task == "next_token"), source_lengths
+    source_lengths = data.entries["source_length"][members]
+    lengths = data.entries["length"][members] - source_lengths - collator.lookahead
+    sizes = lengths, source_lengths
     rows = max(min(int(batch_size * x.mean() / x.max()) for x in sizes if x.any()), 1)
     needed = (max(x.max(), min(batch_size, len(x)) * x.mean() / rows) for x in sizes)
     limits = [min(seq_len, _UNIT * math.ceil(x / _UNIT)) for x in needed]
@@ -212,28 +208,32 @@ def pack(
     limits = [max(limit, int(x.max())) for limit, x in zip(limits, sizes, strict=True)]
 
     homes = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
-    order, bounds = np.argsort(homes, kind="stable"), np.append(0, np.cumsum(np.bincount(homes)))
-    members, count = members[order], len(bounds) - 1
-    offsets = np.cumsum(data.entries["length"], dtype=np.int64) - data.entries["length"]
-    counts = np.full(len(members), int(framing.outputs > 0))
-    if framing.task == "token_classification":
-        counts = np.add.reduceat(data.scored, offsets, dtype=np.int64)[members]
-    blank = np.zeros((counts.sum(), *[framing.outputs] * (framing.task in OF_EACH_OUTPUT)), int)
+    order = np.argsort(homes, kind="stable")
+    bounds = np.append(0, np.cumsum(np.bincount(homes)))
+    row_count = len(bounds) - 1
+    members = members[order]
+    starts = np.cumsum(data.entries["length"], dtype=np.int64) - data.entries["length"]
+    label_counts = collator.label_counts(data.scored, starts)[members]
+    if labels is None:
+        targets = np.zeros(label_counts.sum(), int)
+    else:
+        targets = in_order(labels, data.entries["label"][members])
     return Packed(
-        **vars(dataclasses.replace(framing, has_types=framing.has_types and not data.scored.all())),
+        collator,
         tokens=data.tokens,
         scored=data.scored,
-        starts=offsets[members],
-        lengths=sizes[0][order],
+        starts=starts[members],
+        lengths=lengths[order],
         source_lengths=source_lengths[order],
         members=members,
         text_keys=data.entries["text_key"][members],
-        label_bounds=np.append(0, np.cumsum(counts)),
-        labels=blank if labels is None else in_order(labels, data.entries["label"][members]),
+        label_bounds=np.append(0, np.cumsum(label_counts)),
+        labels=targets,
         bounds=bounds,
-        rows=min(max(round(batch_size * count / len(members)), 1), count),
+        rows=min(max(round(batch_size * row_count / len(members)), 1), row_count),
         length=limits[0],
         source_length=limits[1],
+        has_token_types=collator.has_token_types(data.scored),
     )
 
 
@@ -250,9 +250,3 @@ def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: in
             open_rows = [*open_rows[1 - _OPEN_ROWS :], row]
         row[:3], homes[example] = (row[0] - T, row[1] - S, row[2] - 1), row[3]
     return homes
-
-
-def framing_of(a: Architecture, tokenizer: Tokenizer) -> Framing:
-    mask = tokenizer.mark("mask") if a.task == "masked_token" else 0
-    has_types = a.pools and a.token_types > 1
-    return Framing(a.task, a.causal, a.start_token, mask, tokenizer.size, len(a.labels), has_types)

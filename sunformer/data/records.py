@@ -2,9 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from sunformer.data import readers, templates
 from sunformer.data.columns import CHATS, Chosen, Wanted, column_key, tagged_words
@@ -30,7 +31,8 @@ class Record(NamedTuple):
     label: str | None = None
     cells: dict[str, str | None] | None = None  # for the template's fields; None is the label
     row: int = 0  # from 1 in its file, counting the rows that were passed over
-    kept: readers.Cells | None = None  # the cells that `read_records` was asked to keep
+    # The extra cells that `read_records` was asked to keep, as they are in the file.
+    columns: Mapping[str, Any] = MappingProxyType({})
     pair: str | None = None
     labels: tuple[str, ...] | None = None  # if the label's cell is a list. `label` is then empty.
     words: tuple[str, ...] | None = None  # if the text's cell is a list. `text` has them joined.
@@ -233,7 +235,7 @@ def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, templat
         None if label is None else _label(row[label]),
         cells,
         number,
-        {name: row[name] for name in kept} if kept else None,
+        {name: row[name] for name in kept},
         None if pair is None else _text(pair, row[pair]),
         labels,
         words,

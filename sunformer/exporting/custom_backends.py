@@ -37,9 +37,9 @@ def _logits(stored: ModelSource) -> np.ndarray:
     a = model.architecture
     rng = np.random.default_rng(0)
     tokens = rng.integers(a.vocab_size, size=(1, model.seq_len), dtype=np.int32)
-    packing = Packing(places=np.zeros((1, 1), np.int32) if a.pools else None)
+    packing = Packing(gather_positions=np.zeros((1, 1), np.int32) if a.pools else None)
     if a.pools and a.causal:
-        packing = Packing(places=np.full((1, 1), model.seq_len - 1, np.int32))
+        packing = Packing(gather_positions=np.full((1, 1), model.seq_len - 1, np.int32))
     if a.encoder_layers:
         ones = np.ones_like(tokens)
         packing = Packing(ones, None, tokens, ones)

@@ -13,7 +13,12 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 from sunformer.batch import Packing
-from sunformer.checkpoints.model_source import GENERATION_FILE, USAGE_VERSION, ModelSource
+from sunformer.checkpoints.model_source import (
+    ADAPTER_HEAD_FIELDS,
+    GENERATION_FILE,
+    USAGE_VERSION,
+    ModelSource,
+)
 from sunformer.checkpoints.tokenizer_classes import survives_rebuilding
 from sunformer.checkpoints.workdir import is_run
 from sunformer.config.fields import KernelConfig
@@ -50,12 +55,21 @@ log = logging.getLogger("sunformer")
 def write_files(model: ModelSource, format: str, folder: Path) -> None:
     """Writes the files of that format into an empty folder."""
     if format != "stablehlo":  # whose program scales the scores itself
+        _refuse_custom_head(model.architecture)
         model = _with_plain_scores(model)
     FORMATS[format](model if format == "peft" else model.merged(), folder)
     if format != "gguf":  # whose one file holds everything
         _write_the_rest(model, format, folder)
     if model.usage.template != "{text}":
         log.warning("Other tools must fill in the training's template: %r", model.usage.template)
+
+
+def _refuse_custom_head(a: Architecture) -> None:
+    if a.custom_task and a.labels:
+        raise UserError(
+            f"other tools would take the outputs of the task {a.custom_task} for classes; export "
+            "it as stablehlo"
+        )
 
 
 def _with_plain_scores(model: ModelSource) -> ModelSource:
@@ -84,7 +98,8 @@ def _with_plain_scores(model: ModelSource) -> ModelSource:
 def _write_the_rest(model: ModelSource, format: str, folder: Path) -> None:
     _write_tokenizer(model, folder)
     usage, a = dataclasses.asdict(model.usage), model.architecture
-    usage |= {"task": a.task, "labels": a.labels} if format == "peft" and a.labels else {}
+    if format == "peft" and a.labels:
+        usage |= {name: getattr(a, name) for name in ADAPTER_HEAD_FIELDS}
     _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
     for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
         path.chmod((folder / USAGE_FILE).stat().st_mode)
@@ -124,7 +139,7 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
             (folder / name).write_text(text, encoding="utf-8")
         return
     a, tokenizer = model.architecture, HubTokenizer(model.tokenizer.files())
-    continues, spec = a.task == "next_token", json.loads(tokenizer.files()[SPEC])
+    continues, spec = a.is_causal_lm, json.loads(tokenizer.files()[SPEC])
     spec |= {"padding": None, "truncation": None}
     if continues and tokenizer.suffix and spec.get("version", "1.0") == "1.0":  # prompts have none
         prefix = [tokenizer.fast.id_to_token(x) for x in tokenizer.prefix]
@@ -180,7 +195,7 @@ def _as_hub(model: ModelSource, folder: Path) -> None:
         marks["bos_token_id"] = model.tokenizer.special_ids.get("bos")
     marks["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
     _write_json(folder / "config.json", config | marks)
-    if a.task in ("next_token", "seq2seq"):  # greedy, as `generate` is by default
+    if a.generates:  # greedy, as `generate` is by default
         start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
         _write_json(folder / GENERATION_FILE, marks | start | {"do_sample": False})
     tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
@@ -233,7 +248,7 @@ def _as_stablehlo(model: ModelSource, folder: Path) -> None:
 
     limit = [f"length <= {a.context}"] if a.context else []
     B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)
-    has_types = (model.usage.pair_column or a.task == "ranking") and a.token_types > 1
+    has_types = (model.usage.pair_column or a.is_reranker) and a.token_types > 1
     sizes = (T, T, U) if a.encoder_layers else (T, T, T) if has_types else (T, T)
     inputs = [jax.ShapeDtypeStruct((B, size), jnp.int32) for size in sizes]
     exporter = jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "tpu"))

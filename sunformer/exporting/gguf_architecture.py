@@ -22,13 +22,14 @@ log = logging.getLogger("sunformer")
 # Written as settings, or with the values that the checks below allow.
 _WRITTEN = words(
     "family layers width heads kv_heads head_size feed_forward vocab_size context epsilon "
-    "encoder_layers start_token buckets token_types labels label_task activation gated "
+    "encoder_layers start_token buckets token_types labels per_token problem_type activation gated "
     "attention_bias frequencies window full_layers window_frequencies"
 )
 _IN_WEIGHTS = words("tied mlp_bias norm_bias score_width scaled_output first_position")
 # Of training, of padding, which llama.cpp has none of, and of the head for masked tokens.
 _INERT = words(
-    "dropout remat experts_per_token gate_scale balance_weight z_weight pad_token transform"
+    "dropout remat experts_per_token gate_scale balance_weight z_weight pad_token transform "
+    "custom_task"
 )
 # Those of llama.cpp's architectures that ignore the head size, although their family has the key.
 _HEADS_FILL_WIDTH = (gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.QWEN2],)
@@ -50,7 +51,7 @@ def kind_of(a: Architecture) -> Gguf:
             raise _unsupported(a, f"{key}={value}")
 
     if a.labels and not (a.pools and a.pooler == "tanh"):
-        raise _unsupported(a, f"head for {a.task}")
+        raise _unsupported(a, "head for tokens" if a.per_token else "classification head")
     activations = kind.activations
     if kind.ungated_activations and not a.gated:
         activations = kind.ungated_activations

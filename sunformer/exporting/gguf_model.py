@@ -33,7 +33,7 @@ def write_gguf(model: ModelSource, path: Path) -> None:
     add_special_tokens(writer, model, tokenizer, vocabulary)
     add_chat_template(writer, tokenizer, vocabulary)
     # Without labels, an encoder is served for its features, and needs no head.
-    weights = model.read(a) if a.task == "masked_token" else model.weights()
+    weights = model.read(a) if a.is_masked_lm else model.weights()
     for name, x in _tensors(a, weights, kind):
         writer.add_tensor(name, np.ascontiguousarray(x, np.float32))
     try:
@@ -48,7 +48,7 @@ def _tensors(a: Architecture, weights: Weights, kind: Gguf) -> Iterator[tuple[st
     """Yields the weights by llama.cpp's names, each with a row for each output."""
     names = gguf.get_tensor_name_map(_ARCHITECTURES[kind.name], max(a.layers, a.encoder_layers))
     for parameter, x in with_fixed_biases(a, weights).items():
-        if a.task == "masked_token" and parameter.startswith("head/"):
+        if a.is_masked_lm and parameter.startswith("head/"):
             continue
         layer, _, part = parameter.rpartition("/")
         ending = ".bias" if part == "bias" else ".weight"

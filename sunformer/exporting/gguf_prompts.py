@@ -32,13 +32,13 @@ def add_special_tokens(
     """Writes the tokens that start, separate and end texts."""
     a = model.architecture
     prefix = tokenizer.prefix
-    suffix = [] if a.task == "next_token" else tokenizer.suffix  # a prompt has none
+    suffix = [] if a.is_causal_lm else tokenizer.suffix  # a prompt has none
     if len(prefix) > 1 or len(suffix) > 1:
         raise unsupported("several tokens at one end of a text")
     if vocabulary.is_word_piece and not (prefix and suffix):
         raise unsupported("word pieces and no special token at each end of a text")
     doubles_separator = bool(suffix) and not vocabulary.is_word_piece  # as RoBERTa does
-    if a.task == "ranking" or model.usage.pair_column:
+    if a.is_reranker or model.usage.pair_column:
         between = suffix + suffix if doubles_separator else suffix
         _check_pairs(model, tokenizer, prefix, between, suffix)
     writer.add_add_bos_token(bool(prefix))

@@ -38,7 +38,11 @@ class Chat:
         messages, prompt = self._fitted([*self._messages, {"role": "user", "content": said}])
         model, new_tokens = self._model, self._new_tokens
         needed = len(prompt) + limit_of(model, prompt, new_tokens)
-        if self._decoder is None or needed - 1 > self._decoder.width or model.task == "seq2seq":
+        if (
+            self._decoder is None
+            or needed - 1 > self._decoder.width
+            or model.architecture.encoder_layers
+        ):
             slots = max(_LEAST_SLOTS, 1 << needed.bit_length())
             self._decoder = make_decoder(model, [prompt], slots - len(prompt), rows=1)
         text = Continuation(model, prompt, new_tokens, self._stop, emit)

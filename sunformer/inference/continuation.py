@@ -25,7 +25,7 @@ class Continuation:
     ) -> None:
         # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
         self._decode, self._emit = model.tokenizer.decode, emit
-        self._tokens = [] if model.task == "seq2seq" else prompt[-8:].tolist()
+        self._tokens = [] if model.architecture.encoder_layers else prompt[-8:].tolist()
         self._before, self._left = self._decode(self._tokens), limit_of(model, prompt, new_tokens)
         stop = [stop] if isinstance(stop, str) else stop
         self._stop_texts = [x for x in stop if isinstance(x, str) and x]

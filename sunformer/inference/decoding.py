@@ -90,7 +90,7 @@ class KVCacheDecoder:
         width = longest and bucket(longest, _SHORT_SOURCE)
         self._source_table = np.zeros((rows, width), np.int32)
         self._source_ends = np.zeros(rows, np.int32)
-        self.pools, self._memories = model.empty(self.slots, int(rows // beams) * width)
+        self.caches, self._cross_caches = model.empty_caches(self.slots, int(rows // beams) * width)
 
     def start(self, prompts: Mapping[int, np.ndarray], new_tokens: int) -> None:
         """Gives those rows, and the beams after each, new prompts. What any row has in the cache
@@ -100,9 +100,9 @@ class KVCacheDecoder:
         while len(tokens):
             size = max((x for x in _CHUNKS if len(tokens) > x * 3 // 4), default=_CHUNKS[0])
             part, *view = (_padded(x[:size], size) for x in (tokens, rows, ends))
-            self.pools = self.model.read(self.pools, part, BlockTable.of(self._table, *view))
+            self.caches = self.model.prefill(self.caches, part, BlockTable.of(self._table, *view))
             tokens, rows, ends = tokens[size:], rows[size:], ends[size:]
-        if self._memories:
+        if self._cross_caches:
             self._encode(prompts)
 
     def _seat(self, row: int, prompt: np.ndarray, new_tokens: int) -> Stretch:
@@ -130,21 +130,23 @@ class KVCacheDecoder:
             size = bucket(size, 0) if size > _SHORT_SOURCE else size + -size % _SOURCE_UNIT
             tokens, *view = (_padded(x, size) for x in _in_a_row(group))
             seen = BlockTable.of(self._source_table, *view)
-            self._memories = self.model.remember(self._memories, tokens, seen)
+            self._cross_caches = self.model.encode(self._cross_caches, tokens, seen)
 
     def _fed(self, rows: Sequence[int]) -> tuple[np.ndarray, BlockTable, BlockTable | None]:
         """Those rows' last tokens, and what they see of themselves and of their sources."""
         held, at = [self.tokens[row] for row in rows], np.array(rows, np.int32)
         own = BlockTable.of(self._table, at, np.array(list(map(len, held)), np.int32))
         source = (
-            BlockTable.of(self._source_table, at, self._source_ends[at]) if self._memories else None
+            BlockTable.of(self._source_table, at, self._source_ends[at])
+            if self._cross_caches
+            else None
         )
         return np.array([x[-1] if x else 0 for x in held], np.int32), own, source
 
     def sample(self, rows: Sequence[int], turn: DecodeLoopArgs) -> list[list[int]]:
         """The new tokens of each of those rows."""
-        arguments = self._memories, turn, *self._fed(rows), self.model.tokenizer.size
-        found, self.pools = self.model.sample(self.pools, *arguments)
+        arguments = self._cross_caches, turn, *self._fed(rows)
+        found, self.caches = self.model.decode_loop(self.caches, *arguments)
         chosen, counts = map(np.asarray, found)
         new = [own[:count] for own, count in zip(chosen.T.tolist(), counts, strict=True)]
         if any(-1 in own for own in new):
@@ -157,8 +159,8 @@ class KVCacheDecoder:
         """(rows, V), of each row's next token. Only rows that are `live` are fed."""
         tokens, own, source = self._fed(range(len(live)))
         arguments = tokens, own._replace(ends=own.ends * live), source
-        logits, self.pools = self.model.step(self.pools, self._memories, *arguments)
-        logits = np.asarray(logits)[:, : self.model.tokenizer.size]
+        found, self.caches = self.model.decode(self.caches, self._cross_caches, *arguments)
+        logits = np.asarray(found)[:, : self.model.tokenizer.size]
         if not np.isfinite(logits.max()):
             raise UserError(NOT_FINITE)
         return logits

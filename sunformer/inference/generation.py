@@ -119,8 +119,10 @@ def warn_if_cut(model: Model, texts: Sequence[Continuation]) -> None:
 def check(model: Model, new_tokens: int, how: Sampling, beams: int, seed: int, row: int) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must come from sunformer.load_model, got {model!r:.80}")
-    if model.task not in ("next_token", "seq2seq"):
-        raise UserError(f"{model.stored.name} is a {model.task} model, and cannot generate text")
+    if not model.architecture.generates:
+        raise UserError(
+            f"{model.source.name} is a {model.task.name} model, and cannot generate text"
+        )
     temperature, top_k, top_p = how
     faults = {
         f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
@@ -140,7 +142,7 @@ def check(model: Model, new_tokens: int, how: Sampling, beams: int, seed: int, r
 
 def with_template(model: Model, prompt: Prompt, template: str | None) -> Prompt:
     """Puts a text into `template`, or into the training's. Chats and tokens stay as they are."""
-    usage = model.stored.usage
+    usage = model.source.usage
     if template is not None:
         templates.check_template(template, argument("template"))
     if not isinstance(prompt, str):
@@ -168,7 +170,7 @@ def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarr
         return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt, tools)
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("the prompt is not valid Unicode; pass it as UTF-8")
-    suffix = tokenizer.suffix if model.task == "seq2seq" else []
+    suffix = tokenizer.suffix if model.architecture.encoder_layers else []
     bare = without_special_tokens(tokenizer, tokenizer.encode(prompt), at_end=bool(suffix))
     tokens = [*tokenizer.prefix, *bare.tolist(), *suffix]
     if not tokens and "bos" not in tokenizer.special_ids:

@@ -13,7 +13,6 @@ from sunformer.batch import Batch
 from sunformer.errors import UserError
 from sunformer.inference.model import Model
 from sunformer.inference.weights import RuntimeWeights, storable
-from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.ops.quantized import Quantized, to_int4, to_int8
 from sunformer.precision.calibration import Calibration
 from sunformer.precision.policy import Policy, columns
@@ -29,19 +28,19 @@ def calibrate_int4(model: Model, batches: Sequence[Batch], budget: float | None)
     """
     if not 0 < (budget := BUDGET if budget is None else budget) < math.inf:
         raise UserError(f"budget must be above 0, such as {BUDGET}; got {budget}")
-    layers = storable(model.outline)
+    layers = storable(model.abstract)
     wide = {k: x for k in layers if isinstance(x := model.weights[k], Quantized)}
     narrow = {name: to_int8(to_int4(x)) for name, x in wide.items()}  # so one program serves
 
     @jax.jit
     def predict(weights: RuntimeWeights, batch: Batch) -> Array:
         logits = model.with_weights(weights)(jnp.asarray(batch.inputs), None, batch.packing)
-        return logits if model.task in OF_EACH_OUTPUT else jax.nn.log_softmax(logits)
+        return jax.nn.log_softmax(logits) if model.task.has_softmax else logits
 
     @jax.jit
     def divergence(weights: RuntimeWeights, batch: Batch, wanted: Array) -> Array:
         gaps, is_read = wanted - predict(weights, batch), jnp.atleast_3d(batch.weights > 0)
-        each = gaps**2 / 2 if model.task in OF_EACH_OUTPUT else jnp.exp(wanted) * gaps
+        each = jnp.exp(wanted) * gaps if model.task.has_softmax else gaps**2 / 2
         return jnp.where(is_read, each, 0).sum() / is_read.sum().clip(1)
 
     pairs = [(batch, predict(model.weights, batch)) for batch in batches]

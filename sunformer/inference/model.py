@@ -1,61 +1,244 @@
-"""A model that is ready to run. Flax and the layers are imported only if something is compiled."""
+"""A loaded model. Flax and the layers are imported only if something has to be compiled."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from sunformer.batch import Batch, Packing, Rows
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
 from sunformer.config.fields import KernelConfig
 from sunformer.data.encoding import Encoder
+from sunformer.data.templates import TEXT
 from sunformer.errors import UserError
 from sunformer.files import PathName, path_text
+from sunformer.inference import programs
+from sunformer.inference.decode_loop import DecodeLoopArgs
 from sunformer.inference.executables import CachedExecutable
 from sunformer.inference.weights import RuntimeWeights, runtime_weights
+from sunformer.models import decoding
 from sunformer.ops.backends import backend_for
 from sunformer.ops.dispatch import AUTO, CUDA, CUDNN, NATIVE, XLA, Backend
+from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Function, Params, Tree, map_named
 
 if TYPE_CHECKING:
     from sunformer.models.transformer import Transformer
+    from sunformer.tasks.base import Task
+
+Caches = list[KVCache]  # one for each block
 
 
 class Model:
-    """What `sunformer.load_model` returns, for `sunformer.generate`. Its attributes may change."""
+    """What `sunformer.load_model` returns.
+
+    Calling it, `hidden_states` and `tokenizer.encode` are public. Its other attributes may change.
+    """
 
     def __init__(
-        self, stored: ModelSource, policy: Policy, kernels: KernelConfig | None = None
+        self, source: ModelSource, policy: Policy, kernels: KernelConfig | None = None
     ) -> None:
-        if stored.tokenizer is None:
-            raise UserError(f"{stored.name} has no tokenizer.json, which text needs")
-        if stored.tokenizer.size > stored.architecture.vocab_size:
+        if source.tokenizer is None:
+            raise UserError(f"{source.name} has no tokenizer.json, which text needs")
+        if source.tokenizer.size > source.architecture.vocab_size:
             raise UserError(
-                f"{stored.name} has {stored.tokenizer.size} tokens in its tokenizer, and "
-                f"embeddings for only {stored.architecture.vocab_size}"
+                f"{source.name} has {source.tokenizer.size} tokens in its tokenizer, and "
+                f"embeddings for only {source.architecture.vocab_size}"
             )
-        self.stored, self.tokenizer, plain = stored, stored.tokenizer, stored.merged()
-        self.architecture, self.task = plain.architecture, plain.architecture.task
-        self.seq_len, self.policy = stored.seq_len, RunningPolicy.of(policy)
-        self._kernels = kernels or stored.kernels
-        self.weights = runtime_weights(plain, self.policy, lambda: self.outline)
+        merged = source.merged()
+        self.source = source
+        self.tokenizer = source.tokenizer
+        self.architecture = merged.architecture
+        self.seq_len = source.seq_len
+        self.policy = RunningPolicy.of(policy)
+        self._kernels = kernels or source.kernels
+        self._executables: dict[Function, CachedExecutable] = {}
+        self.weights = runtime_weights(merged, self.policy, lambda: self.abstract)
 
-        # Each runs the function of its name in programs.py.
-        self.logits, self.loss, self.empty = map(self._program, ("logits", "loss", "empty"))
-        self.logits_at = self._program("logits_at")
-        self.choose = self._program("choose")
-        self.read, self.remember, self.step, self.sample = (
-            self._program(x, updates_pools=True) for x in ("read", "remember", "step", "sample")
-        )
+    def __call__(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        token_type_ids: ArrayLike | None = None,
+        decoder_input_ids: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Returns the logits (B, T, V), or (B, labels) from a classifier of whole texts.
+
+        The arguments are Transformers', each (B, T). It works under `jax.jit` and `jax.vmap`.
+        """
+        tokens, packing = self._inputs(input_ids, attention_mask, token_type_ids, decoder_input_ids)
+        if not self.architecture.pools:
+            return self.logits(tokens, packing)
+        is_real = jnp.ones(tokens.shape, bool) if packing.segments is None else packing.segments > 0
+        first = is_real.argmax(1)
+        last = tokens.shape[1] - 1 - is_real[:, ::-1].argmax(1)
+        pooled = last if self.architecture.causal else first
+        return self.logits(tokens, packing._replace(gather_positions=pooled[:, None]))[:, 0]
+
+    def hidden_states(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        token_type_ids: ArrayLike | None = None,
+        decoder_input_ids: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Returns the last hidden state (B, T, D), for the same arguments as a call."""
+        inputs = self._inputs(input_ids, attention_mask, token_type_ids, decoder_input_ids)
+        return self._run(programs.hidden_states, *inputs)
+
+    def _inputs(self, *arguments: ArrayLike | None) -> tuple[jax.Array, Packing]:
+        """Checks Transformers' arguments, and returns them as the layers take them."""
+        a = self.architecture
+        if a.reads_images:
+            raise UserError(f"{self.source.name} reads images; use sunformer.predict")
+        given = [x if x is None else jnp.asarray(x) for x in arguments]
+        tokens, mask, types, decoder_tokens = given
+        assert tokens is not None
+        for ids in (tokens, decoder_tokens):
+            if ids is not None:
+                self._check_tokens(ids)
+        for name, x in (("attention_mask", mask), ("token_type_ids", types)):
+            if x is not None and x.shape != tokens.shape:
+                raise UserError(f"{name} has shape {x.shape}, and input_ids {tokens.shape}")
+        if bool(a.encoder_layers) != (decoder_tokens is not None):
+            raise UserError("decoder_input_ids are needed by an encoder-decoder, and by no other")
+        segments = None if mask is None else (mask != 0).astype(jnp.int32)
+        if decoder_tokens is None:
+            return tokens, Packing(segments, types=types if a.token_types > 1 else None)
+        whole = None if segments is None else jnp.ones_like(decoder_tokens)
+        return decoder_tokens, Packing(whole, source=tokens, source_segments=segments)
+
+    def _check_tokens(self, ids: jax.Array) -> None:
+        a = self.architecture
+        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise UserError(f"token ids must be integers (B, T), got {ids.dtype} {ids.shape}")
+        if a.context and ids.shape[1] > a.context:
+            raise UserError(f"got {ids.shape[1]} tokens, but the model's context is {a.context}")
+        if not isinstance(ids, jax.core.Tracer):
+            values = np.asarray(ids)
+            if values.min() < 0 or values.max() >= a.vocab_size:
+                raise UserError(f"token ids must be from 0 to {a.vocab_size - 1}")
+
+    # Its compiled programs
+
+    def logits(self, tokens: Rows, packing: Packing | None = None) -> jax.Array:
+        """Returns the logits (B, P, V) of packed rows."""
+        return self._run(programs.logits, tokens, packing)
+
+    def score(self, batch: Batch) -> Tree:
+        """Returns the task's `score` of a batch, for its metrics."""
+        return self._run(self._score, batch, self._frozen_models)
+
+    def empty_caches(self, slots: int, source_slots: int) -> tuple[Caches, Caches]:
+        """Makes the KV caches for self-attention and for any cross-attention."""
+        return self._run(decoding.empty_caches, slots, source_slots)
+
+    def prefill(self, caches: Caches, tokens: Rows, table: BlockTable) -> Caches:
+        """Adds a chunk of prompts to the KV caches, which it uses up."""
+        return self._run(decoding.prefill, caches, tokens, table, donates=True)
+
+    def encode(self, cross_caches: Caches, tokens: Rows, table: BlockTable) -> Caches:
+        """Adds an encoder's sources to the cross-attention caches, which it uses up."""
+        return self._run(decoding.encode, cross_caches, tokens, table, donates=True)
+
+    def decode(
+        self,
+        caches: Caches,
+        cross_caches: Caches,
+        tokens: Rows,
+        table: BlockTable,
+        source_table: BlockTable | None,
+    ) -> tuple[jax.Array, Caches]:
+        """Takes one decode step, and returns the logits and the new KV caches."""
+        arguments = caches, cross_caches, tokens, table, source_table
+        return self._run(decoding.decode, *arguments, donates=True)
+
+    def decode_loop(
+        self,
+        caches: Caches,
+        cross_caches: Caches,
+        args: DecodeLoopArgs,
+        tokens: Rows,
+        table: BlockTable,
+        source_table: BlockTable | None,
+    ) -> tuple[tuple[jax.Array, jax.Array], Caches]:
+        """Takes several decode steps with sampling: see `programs.decode_loop`."""
+        arguments = caches, cross_caches, args, tokens, table, source_table, self.tokenizer.size
+        return self._run(programs.decode_loop, *arguments, donates=True)
+
+    def sample(self, logits: Rows, draws: Rows, settings: Rows) -> jax.Array:
+        """Samples a token for each row of logits."""
+        return self._run(programs.sample, logits, draws, settings, logits.shape[1])
+
+    def _run(self, program: Callable[..., Tree], *arguments: Tree, donates: bool = False) -> Tree:
+        """Calls `program(module, *arguments)`, compiled once for each shape."""
+
+        def make() -> Function:
+            _ = self.abstract  # made outside the trace
+            return lambda weights, *rest: program(self.with_weights(weights), *rest)
+
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+            return make()(self.weights, *arguments)
+        if program not in self._executables:
+            a = self.architecture
+            is_ours = not (a.block or a.custom_task) and self._kernels in (None, KernelConfig())
+            key = [program.__name__, repr(a), self.policy.to_json()] if is_ours else None
+            self._executables.setdefault(
+                program, CachedExecutable(make, self.weights, key, donates)
+            )
+        return self._executables[program](*arguments)
+
+    def _score(self, module: "Transformer", batch: Batch, others: dict[str, Tree]) -> Tree:
+        from sunformer.tasks.evaluation import score_batch
+
+        return score_batch(self.task, module, batch, others)
 
     @functools.cached_property
-    def _outlined(self) -> tuple["Transformer", Params]:
+    def _frozen_models(self) -> dict[str, "Transformer"]:
+        loaded = {name: load_model(source) for name, source in self.task.models.items()}
+        return {name: model.with_weights(model.weights) for name, model in loaded.items()}
+
+    # Its parts
+
+    @functools.cached_property
+    def task(self) -> "Task":
+        """The task that its head is for."""
+        from sunformer.tasks.registry import task_of
+
+        return task_of(self.architecture)
+
+    @functools.cached_property
+    def _abstract(self) -> tuple["Transformer", Params]:
         from sunformer.models.transformer import abstract_model
 
         return abstract_model(self.architecture, self.policy, self._kernels)
 
     @property
-    def outline(self) -> "Transformer":
-        return self._outlined[0]
+    def abstract(self) -> "Transformer":
+        """The module, with shapes in place of its weights."""
+        return self._abstract[0]
+
+    @property
+    def params(self) -> Params:
+        """The weights, nested as the module's are."""
+        return self._nested(self.weights)
+
+    def _nested(self, weights: RuntimeWeights) -> Params:
+        return map_named(lambda name, _: weights[name], self._abstract[1])
+
+    def with_weights(self, weights: RuntimeWeights) -> "Transformer":
+        """Returns the module with those weights in it."""
+        from flax import nnx
+
+        return nnx.merge(nnx.graphdef(self.abstract), self._nested(weights))
 
     @property
     def supports_kv_cache(self) -> bool:
@@ -69,46 +252,19 @@ class Model:
             return False
         if not self.architecture.block:
             return True
-        return bool(vars(type(self.outline.blocks[0])).get("supports_kv_cache"))
+        return bool(vars(type(self.abstract.blocks[0])).get("supports_kv_cache"))
 
-    @property
-    def params(self) -> Params:
-        """The weights, nested as the outline's are."""
-        return self._nested(self.weights)
-
-    def _nested(self, weights: RuntimeWeights) -> Params:
-        return map_named(lambda name, _: weights[name], self._outlined[1])
-
-    def with_weights(self, weights: RuntimeWeights) -> "Transformer":
-        from flax import nnx
-
-        return nnx.merge(nnx.graphdef(self.outline), self._nested(weights))
-
-    def _program(self, name: str, updates_pools: bool = False) -> CachedExecutable:
-        def make() -> Function:
-            from sunformer.inference import programs
-
-            def run(weights: RuntimeWeights, *rest: Tree) -> Tree:
-                return getattr(programs, name)(self.with_weights(weights), *rest)
-
-            _ = self.outline  # made outside the trace
-            return run
-
-        is_ours = not self.architecture.block and self._kernels in (None, KernelConfig())
-        key = [name, repr(self.architecture), self.policy.to_json()] if is_ours else None
-        return CachedExecutable(make, self.weights, key, updates_pools)
-
-    def encoder(self, template: str = "{text}") -> Encoder:
-        completion_only = self.stored.usage.completion_only
-        return Encoder(self.task, self.tokenizer, self.seq_len, template, completion_only)
+    def encoder(self, template: str = TEXT) -> Encoder:
+        """Returns what tokenizes records as its training did."""
+        return Encoder(self.tokenizer, self.seq_len, template, self.source.usage.completion_only)
 
     @property
     def stop_tokens(self) -> set[int]:
-        return set(self.stored.stop_tokens)
+        return set(self.source.stop_tokens)
 
 
 def load_model(name: PathName, *, policy: Policy | str = "float32") -> Model:
-    """A model that is ready to run, from a hub name, a folder in that format, or a run's workdir.
+    """Loads a model from a hub name, a folder in that format, or a run's workdir.
 
     `policy` is a `Policy`, a preset's name or a file. The weights are stored as it says.
     """

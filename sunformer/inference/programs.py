@@ -1,6 +1,6 @@
-"""What a loaded model compiles. Each takes the model first. A warm start imports none of this."""
+"""What a loaded model compiles, beside `models/decoding.py`. Each takes the module first."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,90 +9,70 @@ from jaxtyping import Array
 from sunformer.batch import Packing
 from sunformer.inference.decode_loop import STEPS_AT_ONCE, DecodeLoopArgs
 from sunformer.models import decoding
-from sunformer.models.decoding import AttentionMetadata, Tokens
-from sunformer.models.transformer import Transformer
+from sunformer.models.decoding import Tokens
 from sunformer.ops import sampling
 from sunformer.ops.kv_cache import BlockTable, KVCache
 
-logits, loss, remember = Transformer.__call__, Transformer.loss, decoding.encode
+if TYPE_CHECKING:
+    from sunformer.models.transformer import Transformer
 
 
-def logits_at(
-    model: Transformer,
-    tokens: Array,
-    place: Array,
-    source: Array | None,
-    source_segments: Array | None,
-) -> Array:
-    """Returns the logits (B, V) after one `place` (B, 1) of each row, by a full forward pass."""
-    segments = None if source is None else jnp.ones_like(tokens)
-    return model(tokens, None, Packing(segments, place, source, source_segments))[:, 0]
+def logits(model: "Transformer", tokens: Array, packing: Packing | None) -> Array:
+    """Runs a full forward pass."""
+    return model(tokens, None, packing)
 
 
-def choose(model: Transformer, logits: Array, draws: Array, settings: Array, size: int) -> Array:
-    """Samples a token for each row of logits."""
+def hidden_states(model: "Transformer", tokens: Array, packing: Packing | None) -> Array:
+    """Runs a full forward pass, up to the head."""
+    return model.hidden_states(tokens, None, packing)
+
+
+def sample(model: "Transformer", logits: Array, draws: Array, settings: Array, size: int) -> Array:
+    """Samples one of the first `size` tokens for each row of logits."""
     backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"
     return sampling.choose(logits, draws, settings, size, backend)
 
 
-def empty(model: Transformer, slots: int, source_slots: int) -> tuple[list[KVCache], list[KVCache]]:
-    memories = decoding.empty_caches(model, source_slots, True) if source_slots else []
-    return decoding.empty_caches(model, slots), memories
-
-
-def read(
-    model: Transformer, pools: list[KVCache], tokens: Tokens, view: BlockTable
-) -> list[KVCache]:
-    """The compiler drops what only the logits need."""
-    return decoding.decode(model, pools, [], tokens, AttentionMetadata(view))[1]
-
-
-def step(
-    model: Transformer,
-    pools: list[KVCache],
-    memories: list[KVCache],
-    tokens: Tokens,
-    own: BlockTable,
-    source: BlockTable | None,
-) -> tuple[Array, list[KVCache]]:
-    return decoding.decode(model, pools, memories, tokens, AttentionMetadata(own, source))
-
-
-class _Progress(NamedTuple):
+class _LoopState(NamedTuple):
     steps: Array
     tokens: Array  # (rows,): those to feed next
-    left: Array
+    left: Array  # (rows,): how many more each row may take
+    taken: Array  # (rows,)
     chosen: Array  # (STEPS_AT_ONCE, rows)
-    pools: list[KVCache]
+    caches: list[KVCache]
 
 
-def sample(
-    model: Transformer,
-    pools: list[KVCache],
-    memories: list[KVCache],
-    turn: DecodeLoopArgs,
+def decode_loop(
+    model: "Transformer",
+    caches: list[KVCache],
+    cross_caches: list[KVCache],
+    args: DecodeLoopArgs,
     last: Tokens,
-    own: BlockTable,
-    source: BlockTable | None,
+    table: BlockTable,
+    source_table: BlockTable | None,
     size: int,
 ) -> tuple[tuple[Array, Array], list[KVCache]]:
-    """The tokens (STEPS_AT_ONCE, rows), and how many of them each row took."""
-    draws, settings, left = map(jnp.asarray, (turn.draws, turn.settings, turn.left))
+    """Decodes and samples several steps on the device.
 
-    def goes_on(now: _Progress) -> Array:
-        return (now.steps < turn.steps) & ((now.left > 0).sum() > turn.fewest_rows)
+    Returns the tokens (STEPS_AT_ONCE, rows) and how many of them each row took, and the caches.
+    """
+    draws, settings, left = map(jnp.asarray, (args.draws, args.settings, args.left))
 
-    def advance(state: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
-        now, taken = state
+    def goes_on(now: _LoopState) -> Array:
+        return (now.steps < args.steps) & ((now.left > 0).sum() > args.fewest_rows)
+
+    def advance(now: _LoopState) -> _LoopState:
         live = now.left > 0
-        view = own._replace(ends=jnp.where(live, own.ends + taken, 0))
-        logits, pools = step(model, now.pools, memories, now.tokens, view, source)
-        tokens = choose(model, logits, draws[now.steps], settings, size)
-        left = jnp.where(live & (tokens >= 0) & ~turn.is_stop[tokens], now.left - 1, 0)
+        seen = table._replace(ends=jnp.where(live, table.ends + now.taken, 0))
+        logits, caches = decoding.decode(
+            model, now.caches, cross_caches, now.tokens, seen, source_table
+        )
+        tokens = sample(model, logits, draws[now.steps], settings, size)
+        left = jnp.where(live & (tokens >= 0) & ~args.is_stop[tokens], now.left - 1, 0)
         chosen = now.chosen.at[now.steps].set(tokens)
-        return _Progress(now.steps + 1, tokens.clip(0), left, chosen, pools), taken + live
+        return _LoopState(now.steps + 1, tokens.clip(0), left, now.taken + live, chosen, caches)
 
     blank = jnp.zeros((STEPS_AT_ONCE, len(last)), jnp.int32)
-    start = _Progress(jnp.int32(0), last, left, blank, pools), blank[0]
-    end, taken = jax.lax.while_loop(lambda state: goes_on(state[0]), advance, start)
-    return (end.chosen, taken), end.pools
+    start = _LoopState(jnp.int32(0), last, left, blank[0], blank, caches)
+    end = jax.lax.while_loop(goes_on, advance, start)
+    return (end.chosen, end.taken), end.caches

@@ -40,7 +40,9 @@ def sampled(
     rows, model = len(decoder.tokens), decoder.model
     is_stop = np.isin(np.arange(model.tokenizer.size), list(stop_tokens))
     order = list(range(len(requests)))
-    if model.task == "seq2seq":  # long sources have long outputs, which should not be the last
+    if (
+        model.architecture.encoder_layers
+    ):  # long sources have long outputs, which should not be the last
         order.sort(key=lambda number: -len(requests[number].prompt))
     waiting, seated = collections.deque(order), dict[int, int]()
     while waiting or seated:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from sunformer.batch import Packing
 from sunformer.errors import UserError
 from sunformer.inference.decode_loop import DecodeLoopArgs
 from sunformer.inference.decoding import (
@@ -22,7 +23,7 @@ from sunformer.inference.model import Model
 
 
 class UncachedDecoder:
-    """Has the methods of `KVCacheDecoder`. Rows run one at a time, so one program serves any number."""
+    """Has the methods of `KVCacheDecoder`. Rows run one at a time, so one program serves all."""
 
     width = sys.maxsize  # it has no cache to outgrow
 
@@ -49,7 +50,7 @@ class UncachedDecoder:
         for place in np.flatnonzero(turn.left).tolist():
             logits = self._next_logits(rows[place])
             draw = turn.draws[0, place : place + 1]
-            chosen = self.model.choose(logits[None], draw, turn.settings, len(logits))
+            chosen = self.model.sample(logits[None], draw, turn.settings)
             new[place] = chosen.tolist()
             self.tokens[rows[place]] += new[place]
         return new
@@ -76,14 +77,13 @@ class UncachedDecoder:
     def _next_logits(self, row: int, pad: int = 0) -> np.ndarray:
         tokens = self._padded(self.tokens[row], pad)
         place = np.array([[len(self.tokens[row]) - 1]], np.int32)
-        source = source_segments = None
+        packing = Packing(gather_positions=place)
         if self._sources[row]:
             source = self._padded(self._sources[row], pad)
-            source_segments = (np.arange(source.size)[None] < len(self._sources[row])).astype(
-                np.int32
-            )
-        logits = self.model.logits_at(tokens, place, source, source_segments)
-        logits = np.asarray(logits, np.float32)[0, : self.model.tokenizer.size]
+            is_real = np.arange(source.size)[None] < len(self._sources[row])
+            packing = Packing(np.ones_like(tokens), place, source, is_real.astype(np.int32))
+        logits = np.asarray(self.model.logits(tokens, packing), np.float32)
+        logits = logits[0, 0, : self.model.tokenizer.size]
         if not np.isfinite(logits.max()):
             raise UserError(NOT_FINITE)
         return logits

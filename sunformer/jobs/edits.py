@@ -37,7 +37,7 @@ def refuse_edits(saved: Checkpoint, now: JsonObject, trainer: Trainer, workdir: 
     if before["software"] == now["software"]:
         edited = different + replaced
     else:
-        edited = [part for part in different if part == "trainable"] + replaced
+        edited = [part for part in different if part in ("trainable", "frozen model")] + replaced
     if edited:
         raise _edited(_named(edited[0], trainer), workdir)
     return different

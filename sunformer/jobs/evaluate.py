@@ -8,9 +8,9 @@ from sunformer.files import JsonObject, PathName
 from sunformer.inference import evaluation
 from sunformer.inference.model import Model
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
-from sunformer.jobs.tasks import choose_task
 from sunformer.logs import log_shown
 from sunformer.precision.policy import Policy
+from sunformer.tasks.choice import choose_task
 
 
 @log_shown()
@@ -43,5 +43,5 @@ def evaluate(
     if model.architecture.reads_images:
         require_class_folders(source)
     else:
-        _, source = choose_task(model.task, model.architecture, source)
+        _, source = choose_task(model.task.name, model.architecture, source)
     return evaluation.evaluate(model, source, window, stride, **search)

@@ -38,7 +38,7 @@ def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> Jso
         raise UserError(
             f"{argument('out')}={out} exists and is not an empty folder{found}; choose a new one"
         )
-    stored = model.stored if isinstance(model, Model) else open_model(path_text(model, "model"))
+    stored = model.source if isinstance(model, Model) else open_model(path_text(model, "model"))
     require_standard_ops(stored)
     return {"format": format, "out": str(folder), "files": write_folder(stored, format, folder)}
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from tqdm import tqdm
 
 from sunformer.checkpoints.arrays import Arrays
@@ -11,7 +10,6 @@ from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checkpoints.ranking import require_metric
 from sunformer.checkpoints.workdir import Record
 from sunformer.data.batches import Split
-from sunformer.data.packing import Packed
 from sunformer.jobs.resuming import History
 from sunformer.parallel import processes
 from sunformer.parallel.mesh import on_host
@@ -20,7 +18,7 @@ from sunformer.perf.allocator import release_freed_memory
 from sunformer.training import snapshot
 from sunformer.training.drift import Drift
 from sunformer.training.loop import Hook, Loop
-from sunformer.training.objectives import Labels, Metrics
+from sunformer.training.losses import Metrics
 from sunformer.training.trainer import Trainer
 
 Logger = Callable[[int, Record], object]  # is given each logged step and its record
@@ -40,28 +38,21 @@ def progress(trainer: Trainer, bar: tqdm) -> Hook:
 
 
 def validate(loop: Loop) -> Record:
-    scores, trainer = loop.validate(), loop.trainer
-    if _has_perplexity(trainer):
-        with np.errstate(over="ignore"):
-            scores["perplexity"] = float(np.exp(scores["loss"]))
-    if trainer.parts.objective:  # whose metrics only a call can tell
-        require_metric(scores, trainer.config.train.best_metric)
+    """Returns the validation's metrics under their names in the log."""
+    scores = loop.validate()
+    if not loop.trainer.is_ours:  # whose metrics only a call can tell
+        require_metric(scores, loop.trainer.config.train.best_metric)
     return {f"val_{name}": x for name, x in scores.items()}
 
 
-def _has_perplexity(trainer: Trainer) -> bool:
-    return not trainer.parts.objective and not isinstance(trainer.objective, Labels)
-
-
 def check_best_metric(trainer: Trainer, split: Split) -> None:
-    """Before any step. Logits of 0 give every metric that others would."""
-    if (metric := trainer.config.train.best_metric) == "loss":
+    """Refuses a `train.best_metric` that the task will not give, before any step."""
+    metric = trainer.config.train.best_metric
+    if metric == "loss":
         return
-    if _has_perplexity(trainer):
-        require_metric({"loss": 0, "perplexity": 0}, metric)
-    elif isinstance(trainer.objective, Labels) and isinstance(split, Packed):
-        blank = np.zeros((len(split.labels), split.outputs)), slice(None)
-        require_metric(trainer.objective.summary([blank], split), metric)
+    blank = trainer.task.blank_metrics(split, trainer.model_def.architecture)
+    if blank is not None:
+        require_metric(blank, metric)
 
 
 def validation(loop: Loop, history: History) -> Hook:
@@ -156,8 +147,8 @@ def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Ar
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
-        own = loop.trainer.network.frozen.difference(history.about.get("base", ()), originals)
-        arrays = snapshot.to_arrays(loop.trainer.placement, loop.state, with_frozen=own)
+        own = loop.trainer.model_def.frozen.difference(history.about.get("base", ()), originals)
+        arrays = snapshot.to_arrays(loop.trainer, loop.state, with_frozen=own)
         if processes.is_rank_zero():
             arrays |= {f"weights/{name}": x for name, x in originals.items()}
             saved = Checkpoint(step, arrays, history.info())

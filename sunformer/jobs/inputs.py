@@ -7,13 +7,13 @@ from sunformer.checkpoints.model_source import Usage
 from sunformer.config.fields import DataConfig, FileFormat
 from sunformer.data.records import has_class_names
 from sunformer.data.sources import Source, open_images, open_source
-from sunformer.data.targets import ONE_OUTPUT, are_numbered
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
 from sunformer.inference.generation import Search
 from sunformer.inference.model import Model, load_model
 from sunformer.precision.policy import Policy
+from sunformer.tasks.classes import are_numbered
 
 NEW_TOKENS = 128
 
@@ -78,12 +78,12 @@ def open_data(
     model: Model, path: PathName, reading: Reading, name: Literal["data", "text"] = "data"
 ) -> Source:
     """`name` is the argument that `path` came in."""
-    a, usage = model.architecture, model.stored.usage
+    a, usage = model.architecture, model.source.usage
     if a.reads_images and not a.labels:
-        raise UserError(f"{model.stored.name} has no head; fine-tune it to train one")
+        raise UserError(f"{model.source.name} has no head; fine-tune it to train one")
     config = data_config(path_text(path, name), usage, **reading)
     source = (open_images if a.reads_images else open_source)(config, argument(name))
     text = usage.text_column or source.preferred[0]
     source = source.preferring(text, usage.target_column, usage.label_column)
     has_names = not are_numbered(a.labels) or has_class_names(source, a.labels)
-    return dataclasses.replace(source, names_classes=has_names and a.task not in ONE_OUTPUT)
+    return dataclasses.replace(source, names_classes=has_names and model.task.reads_class_names)

@@ -29,13 +29,13 @@ def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
     """By default, where there are devices to tell apart and marks cost next to nothing."""
     if asked is None and jax.process_count() > 1 and not timestamps.are_native():
         log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
-    return trainer.placement.mesh.size > 1 and timestamps.are_native() if asked is None else asked
+    return trainer.sharding.mesh.size > 1 and timestamps.are_native() if asked is None else asked
 
 
 def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:
-    mesh, upstream = trainer.placement.mesh, None
+    mesh, upstream = trainer.sharding.mesh, None
     if is_one_way(trainer) and mesh.shape[GROUP] == mesh.size:
-        upstream = mesh.devices.flat[trainer.feed.first_device - 1].process_index
+        upstream = mesh.devices.flat[trainer.loader.first_device - 1].process_index
     overlapped = trainer.optimizer.exchange.overlaps
     start = Status(step=step, upstream=upstream, timed=trainer.timestamps, overlapped=overlapped)
     return recording(attempt, start, len(mesh.local_devices) if trainer.timestamps else 1)

@@ -13,7 +13,6 @@ from sunformer.data.records import Record, read_records
 from sunformer.data.sources import IMAGE
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
-from sunformer.inference.answers import answer
 from sunformer.inference.model import Model
 from sunformer.inference.prediction import predictions
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
@@ -50,7 +49,7 @@ def predict(
     reading, search = split_options(options)
     model, notes, keep = loaded(model, policy), Notes(), [keep] if isinstance(keep, str) else keep
     source, a = open_data(model, data, reading), model.architecture
-    path = out_file(out, inputs_of(model.stored, source, policy))
+    path = out_file(out, inputs_of(model.source, source, policy))
     delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
     if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
         raise UserError(f"{source.name} is empty: it has no records")
@@ -59,8 +58,7 @@ def predict(
 
     def rows() -> Iterator[JsonObject]:
         records, template = read_records(source, Notes(), keep), source.config.template
-        for record, found in predictions(model, records, template, notes, **search):
-            own = {"output": found} if isinstance(found, str) else answer(a, record, found)
+        for record, own in predictions(model, records, template, notes, **search):
             texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
             texts = {} if delimiter else texts  # a table has them only if their columns are kept
             texts = {"path": record.text} if a.reads_images else texts
@@ -78,7 +76,7 @@ def predict(
 def _origin(record: Record, result: JsonObject, with_file: bool) -> JsonObject:
     """What joins a result to its input. A kept column gives way to one of ours of its name."""
     cells: JsonObject = {"row": record.row} | ({"file": record.file} if with_file else {})
-    for name, cell in (record.kept or {}).items():
+    for name, cell in record.columns.items():
         own = f"input_{name}" if name in result or _OWN_COLUMNS.fullmatch(name) else name
         cells[own] = cell if cell == cell else None  # JSON has no NaN
     return cells

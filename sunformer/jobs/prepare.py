@@ -5,7 +5,7 @@ import datetime
 import logging
 import math
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from sunformer.checkpoints.manager import Checkpoint
 from sunformer.checkpoints.model_source import ModelSource
@@ -17,29 +17,29 @@ from sunformer.config.files import updated
 from sunformer.data import corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
-from sunformer.data.cache import tokenize
 from sunformer.data.chat import prints_date
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder
-from sunformer.data.images import decode, image_dataset
-from sunformer.data.packing import framing_of
+from sunformer.data.images import ImageSplit, decode, image_dataset
+from sunformer.data.packing import Packed
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.records import all_text, refuse_fields
 from sunformer.data.sources import Source, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
-from sunformer.data.targets import ONE_OUTPUT
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 from sunformer.jobs import rereading
 from sunformer.jobs.adapting import with_adapters
-from sunformer.jobs.heads import with_head, with_score_scale
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
-from sunformer.jobs.tasks import choose_task
 from sunformer.models.adapters import LORA_NAMES, init_lora
-from sunformer.models.architecture import Architecture, Task
+from sunformer.models.architecture import Architecture
 from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
+from sunformer.tasks.base import Task
+from sunformer.tasks.choice import choose_task, image_task
+from sunformer.tasks.registry import task_named
 from sunformer.training.boost import Choices
 from sunformer.training.parts import CustomParts
 from sunformer.training.state import TrainState
@@ -77,7 +77,7 @@ class Job(NamedTuple):
             route=route,
             timestamps=timestamps,
         )
-        pieces = trainer.feed.groups * trainer.feed.micro_batches
+        pieces = trainer.loader.groups * trainer.loader.micro_batches
         if self.parts.data is not None and split.rows % pieces:  # it cannot be told of padding
             raise UserError(
                 f"with data of your own, train.batch_size={split.rows} must be a multiple of "
@@ -129,6 +129,7 @@ def _from_arrays(
     config: Config, origin: ModelSource | None, data: Columns, validation_data: Columns | None
 ) -> Job:
     config, a = sketch_job(config, origin)
+    a = dataclasses.replace(a, custom_task=None)  # the objective takes its place
     tokenizer = (origin and origin.tokenizer) or ByteTokenizer()
     sizes = config.train.batch_size, config.model.seq_len
     dataset = array_dataset(data, validation_data, config.data, tokenizer, *sizes)
@@ -136,20 +137,19 @@ def _from_arrays(
 
 
 def _from_pictures(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
-    if config.task not in ("auto", "classification"):
-        raise UserError(f"a model of pictures cannot do task={config.task}, only classification")
-    config, a = sketch_job(dataclasses.replace(config, task="classification"), origin)
+    task = image_task(config.task)
+    config, a = sketch_job(dataclasses.replace(config, task=task.name), origin)
     own = origin and origin.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else read_preprocessor(a)
     sources = open_splits(config.data, open_images, is_resumed=saved is not None)
     for source in [] if saved else sources:
         require_class_folders(source)
-    parts = [decode(source, preprocessor) for source in sources]
-    a = with_head(
-        rereading.with_saved_head(a, saved), "classification", parts, config.data.exact_labels
-    )
-    how = a.labels, config.train.batch_size, config.train.class_weights
-    job = Job(config, a, image_dataset(sources[0], preprocessor, parts, *how), origin)
+    parts = [decode(source, preprocessor, task.label) for source in sources]
+    a = task.with_head(rereading.with_saved_head(a, saved), parts, config.data.exact_labels)
+    targets = [task.targets(part.labels, a) for part in parts]
+    rows = config.train.batch_size
+    dataset = image_dataset(sources[0], preprocessor, parts, targets, a.labels, rows)
+    job = Job(config, a, _with_class_weights(dataset, config, task, a), origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, job.dataset, sources))
 
 
@@ -161,9 +161,9 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
     )
     config, sources = _task_and_sources(config, sketch, saved)
-    task = cast(Task, config.task)
-    is_stream = task == "next_token" and sources[0].is_plain
-    if task == "next_token" and sources[-1].is_plain != is_stream:
+    task = task_named(config.task)
+    is_stream = task.reads_running_text and sources[0].is_plain
+    if task.reads_running_text and sources[-1].is_plain != is_stream:
         raise UserError("data.path and data.validation_path must both be plain text, or both not")
     if is_stream:
         refuse_fields(sources[0])
@@ -184,28 +184,37 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     if prints_date(tokenizer):
         date = rules.get("date") or datetime.date.today().isoformat()
     data = config.data
-    encoder = Encoder(
-        task, tokenizer, model.seq_len, data.template, data.completion_only, date=date
-    )
-    parts = [tokenize(source, encoder) for source in sources]
+    encoder = Encoder(tokenizer, model.seq_len, data.template, data.completion_only, date)
+    parts = [task.tokenize(source, encoder) for source in sources]
     a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
-    a = with_head(rereading.with_saved_head(a, saved), task, parts, data.exact_labels)
-    if task == "regression" and not saved:
-        a = with_score_scale(a, origin.architecture if origin else None, parts[0])
+    a = task.with_head(rereading.with_saved_head(a, saved), parts, data.exact_labels)
+    if not saved:
+        a = task.with_new_scale(a, origin.architecture if origin else None, parts[0])
     if not a.head_activation:  # an adapter may have been on the dense layer of another head
         a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
-    if config.train.class_weights and (task == "regression" or not a.labels):
-        raise UserError(f"train.class_weights needs classes, and the task {task} has none")
 
     sizes = config.train.batch_size, model.seq_len
     if is_stream:
         dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, rules["in_epochs"])
     else:
-        how = framing_of(a, tokenizer), a.labels, *sizes, config.train.class_weights
-        dataset = packed_dataset(sources[0], tokenizer, parts, *how)
-    dataset = dataclasses.replace(dataset, date=date)
+        targets = [task.targets(part.labels, a) for part in parts]
+        collator = task.collator(a, tokenizer)
+        identity = task.name, a.labels
+        dataset = packed_dataset(sources[0], tokenizer, parts, targets, collator, *sizes, identity)
+    dataset = _with_class_weights(dataclasses.replace(dataset, date=date), config, task, a)
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
+
+
+def _with_class_weights(dataset: Dataset, config: Config, task: Task, a: Architecture) -> Dataset:
+    setting = config.train.class_weights
+    if not setting:
+        return dataset
+    train = dataset.train
+    if not isinstance(train, Packed | ImageSplit):
+        raise UserError("train.class_weights needs classes, and running text has none")
+    weights = task.class_weights(setting, a, train.labels)
+    return dataclasses.replace(dataset, train=dataclasses.replace(train, class_weights=weights))
 
 
 def _task_and_sources(
@@ -215,18 +224,22 @@ def _task_and_sources(
     if saved:
         config = rereading.as_it_began(config, saved)
     sources = open_splits(config.data, open_source, is_resumed=saved is not None)
-    task, label_column = config.task, config.data.label_column
-    if not saved or task != saved_config(saved).task or task == "auto":
-        task, first = choose_task(task, sketch, sources[0])
-        label_column = first.config.label_column
-    config = updated(config, {"task": task, "data.label_column": label_column})
+    if not saved or config.task == "auto" or config.task != saved_config(saved).task:
+        task, first = choose_task(config.task, sketch, sources[0])
+    else:
+        task, first = task_named(config.task), sources[0]
+    columns: JsonObject = {
+        "label_column": first.config.label_column,
+        "text_column": first.config.text_column or task.text_column,
+    }
+    config = updated(config, {"task": task.name} | {f"data.{k}": x for k, x in columns.items()})
 
-    first = dataclasses.replace(sources[0], config=config.data)
-    names_classes = task not in ONE_OUTPUT and not rereading.has_numbered_classes(saved, first)
+    first = dataclasses.replace(first, config=dataclasses.replace(first.config, **columns))
+    names_classes = task.reads_class_names and not rereading.has_numbered_classes(saved, first)
     return config, [
         dataclasses.replace(
             source,
-            config=dataclasses.replace(source.config, label_column=label_column),
+            config=dataclasses.replace(source.config, **columns),
             names_classes=names_classes,
         )
         for source in sources
@@ -246,7 +259,7 @@ def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Confi
         model = dataclasses.replace(model, seq_len=from_scratch(model).context or 0)
     if model.vocab_size is None:
         sources = open_splits(config.data, open_source) if config.data.tokenizer == "char" else []
-        is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).task == "next_token"
+        is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).is_causal_lm
         is_stream &= all(source.is_plain for source in sources)
         tokenizer = choose_tokenizer(config, None, sources, is_stream)
         model = dataclasses.replace(model, vocab_size=tokenizer.size)
@@ -258,7 +271,7 @@ def first_weights(job: Job, trainer: Trainer) -> Weights:
     if job.origin is None:
         return {}
     weights = job.origin.read_for(job.architecture)
-    fresh = [name for name in by_name(trainer.network.shapes) if name not in weights]
+    fresh = [name for name in by_name(trainer.model_def.shapes) if name not in weights]
     if fresh := [name for name in fresh if not name.endswith(LORA_NAMES)]:
         log.info(
             "The head starts fresh, since %s has none for this task: %s",
@@ -271,7 +284,7 @@ def first_weights(job: Job, trainer: Trainer) -> Weights:
 def first_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> TrainState:
     """It uses up `weights`, which are `first_weights` if the caller has read them already."""
     weights = first_weights(job, trainer) if weights is None else weights
-    fresh = init_lora(trainer.network.shapes, trainer.config.train.seed) if job.origin else {}
+    fresh = init_lora(trainer.model_def.shapes, trainer.config.train.seed) if job.origin else {}
     weights |= {name: x for name, x in fresh.items() if name not in weights}
     return trainer.init(weights, use_up=True)
 

@@ -29,16 +29,16 @@ _PROMPT_TOKENS = 16
 
 
 def _task(trainer: Trainer) -> str:
-    return "own_objective" if trainer.parts.objective else trainer.config.task
+    return trainer.task.name if trainer.parts.objective else trainer.config.task
 
 
 def log_start(loop: Loop, workdir: Path) -> None:
-    trainer, mesh = loop.trainer, loop.trainer.placement.mesh
-    a, task = trainer.network.architecture, _task(trainer)
-    name, size = a.family if a else type(trainer.parts.model).__name__, trainer.network.size
+    trainer, mesh = loop.trainer, loop.trainer.sharding.mesh
+    a, task = trainer.model_def.architecture, _task(trainer)
+    name, size = a.family if a else type(trainer.parts.model).__name__, trainer.model_def.size
     log.info("Training a %s of %s parameters for %s, in %s", name, f"{size:,}", task, workdir)
-    if trainer.network.frozen:
-        trained = sum(x.size for x in jax.tree.leaves(trainer.placement.shapes))
+    if trainer.model_def.frozen:
+        trained = sum(x.size for x in jax.tree.leaves(trainer.sharding.shapes))
         log.info("Of those, %s are not frozen", f"{trained:,}")
     log.info("Data: %s", loop.dataset.train.describe())
     if a and a.labels[1:]:
@@ -57,8 +57,8 @@ def log_start(loop: Loop, workdir: Path) -> None:
         trainer.config.precision.policy,
         trainer.optimizer.scaling.mode,
     )
-    if set(trainer.network.formats.values()) != {Format()}:
-        log.info("%s", describe(trainer.network.formats))
+    if set(trainer.model_def.formats.values()) != {Format()}:
+        log.info("%s", describe(trainer.model_def.formats))
 
 
 def _plans(loop: Loop) -> list[AttentionPlan]:
@@ -83,11 +83,12 @@ def write_profile(loop: Loop, workdir: Path) -> None:
 
 def write_sample(loop: Loop, workdir: Path) -> None:
     config, tokenizer = loop.trainer.config, loop.dataset.tokenizer
-    if not config.train.sample_tokens or config.task != "next_token":
+    a = loop.trainer.model_def.architecture
+    if not (config.train.sample_tokens and a and a.is_causal_lm):
         return
-    if not loop.trainer.parts.are_ours or "<locals>" in (config.model.block or ""):
+    if not loop.trainer.is_ours or "<locals>" in (config.model.block or ""):
         return
-    if loop.trainer.placement.stacks_weights and jax.default_backend() != "cpu":
+    if loop.trainer.sharding.stacks_weights and jax.default_backend() != "cpu":
         log.info("No sample is drawn, since the model may not fit on one device")
         return
     saved = Checkpoints(workdir).load(loop.step)  # this process may lack some weights
@@ -104,9 +105,9 @@ def write_sample(loop: Loop, workdir: Path) -> None:
 def _recomputed(trainer: Trainer) -> efficiency.Recomputed:
     return efficiency.Recomputed(
         scores=trainer.attention_plan.fusion != "none",
-        blocks=trainer.network.transformer.remat,
-        logits=trainer.network.model(trainer.network.shapes).head.recomputes(
-            trainer.feed.rows_at_once * trainer.feed.length
+        blocks=trainer.model_def.transformer.remat,
+        logits=trainer.model_def.model(trainer.model_def.shapes).head.recomputes(
+            trainer.loader.rows_at_once * trainer.loader.length
         ),
     )
 
@@ -115,11 +116,11 @@ def _efficiency(loop: Loop, speed: float) -> JsonObject:
     """From steps a second. What a model or a loss of a user's own computes is not counted."""
     trainer, work = loop.trainer, loop.dataset.train.work
     found: JsonObject = {"tokens_per_second": speed * (work.tokens + work.source_tokens)}
-    if not trainer.parts.are_ours or trainer.network.frozen:
+    if not trainer.is_ours or trainer.model_def.frozen:
         return found | dict.fromkeys(("mfu", "hfu", "peak_flops", "peak_method"))
-    a, format = trainer.network.transformer, trainer.network.formats["blocks/0/attention/qkv"]
+    a, format = trainer.model_def.transformer, trainer.model_def.formats["blocks/0/attention/qkv"]
     dtype = "int8" if format.forward in int8.FORMATS else format.operand_dtype
-    peak, peak_method = efficiency.measure_peak(trainer.placement.mesh, dtype)
+    peak, peak_method = efficiency.measure_peak(trainer.sharding.mesh, dtype)
     return found | {
         "mfu": speed * efficiency.step_flops(a, work) / peak,
         "hfu": speed * efficiency.step_flops(a, work, _recomputed(trainer)) / peak,
@@ -137,7 +138,7 @@ def summary(loop: Loop, steps_taken: int, history: History, workdir: Path) -> Js
         **{name: x for name, x in history.validation.items() if not isinstance(x, dict)},
         "best": best and {"step": best.step, config.train.best_metric: best.value},
         "skipped_steps": int(scaling_state(local).skipped_steps),
-        "parameters": trainer.network.size,
+        "parameters": trainer.model_def.size,
         "compile_seconds": loop.compile_seconds,
         **_efficiency(loop, steps_taken / loop.step_seconds if steps_taken else math.nan),
         "attention_backend": "+".join(sorted({x.backend for x in _plans(loop)})),
@@ -146,7 +147,7 @@ def summary(loop: Loop, steps_taken: int, history: History, workdir: Path) -> Js
         "chosen": trainer.chosen,
         "loss_scale": trainer.optimizer.scaling.mode,
         "collective": trainer.optimizer.collective,
-        "devices": trainer.placement.mesh.size,
+        "devices": trainer.sharding.mesh.size,
         "processes": jax.process_count(),
         "workdir": str(workdir),
     }

@@ -14,14 +14,13 @@ from sunformer.data.pairs import truncates_left
 from sunformer.data.readers import Notes
 from sunformer.data.records import has_class_names, read_records
 from sunformer.data.sources import Source
-from sunformer.data.targets import are_numbered
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.models.architecture import Architecture
+from sunformer.models.architecture import HEAD_FIELDS, Architecture
+from sunformer.tasks.classes import are_numbered
 
 log = logging.getLogger("sunformer")
 
-_HEAD_FIELDS = ("labels", "label_task", "score_mean", "score_std")
 _EXAMPLE_FIELDS = (
     *("text_column", "pair_column", "label_column", "target_column", "template"),
     *("completion_only", "validation_fraction", "seed"),
@@ -57,7 +56,7 @@ def _saved_head(saved: Checkpoint | None) -> JsonObject:
     stored = saved.info.get("architecture") if saved else None
     if not stored:
         return {}
-    return {name: getattr(Architecture.from_json(stored), name) for name in _HEAD_FIELDS}
+    return {name: getattr(Architecture.from_json(stored), name) for name in HEAD_FIELDS}
 
 
 def with_saved_head(a: Architecture, saved: Checkpoint | None) -> Architecture:

@@ -5,6 +5,7 @@ With several processes, the first reads the data and the workdir, and tells the 
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import shutil
 import tempfile
@@ -41,6 +42,7 @@ from sunformer.jobs.prepare import Job, first_state, first_weights, prepare
 from sunformer.jobs.settings import settings_of
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
+from sunformer.tasks.registry import task_of
 from sunformer.training.fingerprint import fingerprint
 from sunformer.training.loop import Loop
 from sunformer.training.parts import CustomParts
@@ -100,7 +102,7 @@ def _resolve(
     weights = {} if saved else first_weights(job, trainer)
     # A run's best checkpoint changes as it goes on, so what came from one is kept.
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
-    left_there = frozenset() if from_a_run else trainer.network.frozen
+    left_there = frozenset() if from_a_run else trainer.model_def.frozen
     base = checksums({name: x for name, x in weights.items() if name in left_there})
     if saved:
         given = weights_in(saved.arrays)
@@ -133,7 +135,7 @@ def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir:
 
     They are mapped from there, since in memory they would undo what `precision.frozen` saves.
     """
-    names = [k for k, x in weights.items() if trainer.network.rounds(k, x) and k not in base]
+    names = [k for k, x in weights.items() if trainer.model_def.rounds(k, x) and k not in base]
     if not names or not processes.is_rank_zero():  # the others write no checkpoint
         return dict.fromkeys(names, np.empty(0))
     with tempfile.TemporaryFile(dir=workdir) as file:
@@ -237,5 +239,6 @@ def _receive(asked: Config, parts: CustomParts, workdir: Path) -> tuple[Job, Che
     origin = None
     if config.model.pretrained and not saved:
         origin = open_model(config.model.pretrained, revision)
-    a, dataset = Architecture.from_json(architecture), Dataset.mapped(workdir / ".tokens")
+    a = Architecture.from_json(architecture)
+    dataset = Dataset.mapped(workdir / ".tokens", functools.partial(task_of(a).collator, a))
     return Job(config, a, dataset, origin, parts), saved

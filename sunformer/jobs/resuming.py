@@ -64,8 +64,8 @@ def chips(saved: Checkpoint | None, trainer: Trainer) -> int | None:
     """The groups that the run's links gave its ring. Others would sum in another order."""
     if saved is None or trainer.config.optimizer.collective != "auto":
         return None
-    devices, groups = saved.info.get("groups", (trainer.placement.layout.mesh.data, 1))
-    return groups if devices == trainer.placement.layout.mesh.data else None
+    devices, groups = saved.info.get("groups", (trainer.sharding.layout.mesh.data, 1))
+    return groups if devices == trainer.sharding.layout.mesh.data else None
 
 
 def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
@@ -126,15 +126,12 @@ def refuse_new_settings(replaced: JsonObject, config: Config, workdir: Path) -> 
 
 def restore(trainer: Trainer, saved: Checkpoint) -> TrainState:
     same = saved.info["scaling"] == _scaling_identity(trainer)
-    network = trainer.network
-    return snapshot.from_arrays(
-        trainer.placement, network.policy, saved.arrays, keep_scales=same, held=network.held
-    )
+    return snapshot.from_arrays(trainer, saved.arrays, keep_scales=same)
 
 
 def _scaling_identity(trainer: Trainer) -> JsonObject:
     """What must be unchanged for saved scales to keep their meaning."""
-    scaling, policy = trainer.optimizer.scaling, trainer.network.policy.to_json()
+    scaling, policy = trainer.optimizer.scaling, trainer.model_def.policy.to_json()
     names, rule = scaling.layout.names(), trainer.config.precision.rule
     return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy}
 
@@ -169,7 +166,7 @@ class History:
         fingerprint: JsonObject,
     ) -> "History":
         """`base` has the checksums of the frozen weights that a new run took from its model."""
-        policy, info = trainer.network.policy, saved.info if saved else {}
+        policy, info = trainer.model_def.policy, saved.info if saved else {}
         settings = to_json(trainer.config, trainer.chosen)
         replaced = _replaced_settings(saved, trainer.config, policy) if saved else {}
         before = migrate_config(info["config"]).get("before", []) if saved else []
@@ -195,7 +192,7 @@ class History:
             about["base_revision"] = revision
         if under := info.get("adapted_model") if saved else job.origin and job.origin.base:
             about["adapted_model"] = under  # since model.pretrained is itself an adapter
-        if (mesh := trainer.placement.layout.mesh).chips != trainer.config.mesh.chips:
+        if (mesh := trainer.sharding.layout.mesh).chips != trainer.config.mesh.chips:
             about["groups"] = mesh.data, mesh.chips
         val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
         seconds = info.get("seconds", math.nan) if saved else 0.0

@@ -55,11 +55,11 @@ def is_one_way(trainer: Trainer) -> bool:
 def _from_links(
     trainer: Trainer, attempt: Attempt, measured: links.Links, options: Options, kept: int | None
 ) -> tuple[Route, Choices]:
-    config, mesh, load = trainer.config, trainer.placement.layout.mesh, _load(trainer)
+    config, mesh, load = trainer.config, trainer.sharding.layout.mesh, _load(trainer)
     # An accelerator's library has routes of its own, and the other axes leave no room for ours.
     is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
     is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
-    shape, one_way = trainer.placement.mesh.devices.shape, is_one_way(trainer)
+    shape, one_way = trainer.sharding.mesh.devices.shape, is_one_way(trainer)
     if kept and mesh.chips == 1:
         shape, is_open = (kept, shape[1] // kept, *shape[2:]), False
     plan, chips = best_plan(measured, shape, load, one_way=one_way, may_group=is_ours and is_open)
@@ -82,10 +82,14 @@ def _from_links(
 def _load(trainer: Trainer) -> Load:
     """For each token a weight takes about 2 operations, and 4 more if it is trained."""
     every, weights = (
-        sum(x.size for x in jax.tree.leaves(y.shapes)) for y in (trainer.network, trainer.placement)
+        sum(x.size for x in jax.tree.leaves(y.shapes))
+        for y in (trainer.model_def, trainer.sharding)
     )
     flops = (
-        (2 * every + 4 * weights) * trainer.feed.rows * trainer.feed.length / jax.process_count()
+        (2 * every + 4 * weights)
+        * trainer.loader.rows
+        * trainer.loader.length
+        / jax.process_count()
     )
     seconds = flops / native.multiply_add_peak() if native.is_in_use() else 0
     return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)

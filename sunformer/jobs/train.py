@@ -30,10 +30,11 @@ from sunformer.jobs.signals import Interrupted, deferred_signals
 from sunformer.logs import log_shown
 from sunformer.models.block import Block
 from sunformer.parallel import processes
+from sunformer.tasks.base import Task
+from sunformer.tasks.objective import LossFunction
 from sunformer.training import memory, snapshot
 from sunformer.training.diagnosis import check_outcome
 from sunformer.training.model_def import Trainable
-from sunformer.training.objectives import LossFunction
 from sunformer.training.parts import CustomParts, gather
 
 log = logging.getLogger("sunformer")
@@ -44,6 +45,7 @@ def train(
     workdir: PathName | None,
     *,
     overrides: Mapping[str, object] | None = None,
+    task: type[Task] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     hooks: Sequence[Logger] = (),
     model: nnx.Module | Callable[..., nnx.Module] | None = None,
@@ -63,6 +65,7 @@ def train(
       config: a preset's name, a file or a `Config`. None is the run's own, or the default.
       workdir: None is a new folder under runs/.
       overrides: settings by dotted name, such as `{"train.steps": 30}`.
+      task: a subclass of `sunformer.Task`, in place of the config's task.
       optimizer: any optax transformation, in place of the config's rule, rate and schedule.
       hooks: each is called as `hook(step, metrics)` at every logged step, in the first process.
       model: an NNX module, which gets the final weights, or what makes one from `rngs=`.
@@ -74,6 +77,10 @@ def train(
     """
     if callable(hooks) or not all(map(callable, hooks := list(hooks))):
         raise UserError("hooks must be a list of functions, each of a step and its metrics")
+    if task is not None:
+        if not (isinstance(task, type) and issubclass(task, Task)):
+            raise UserError(f"task must be a subclass of sunformer.Task, got {task!r}")
+        overrides = {**(overrides or {}), "task": task.name}
     folder = workdir_for(workdir)
     config = config_for(config, folder, overrides)
     processes.start(config.mesh.devices)
@@ -89,7 +96,7 @@ def train(
         else:
             _run(run, (), profile)
         if isinstance(model, nnx.Module):
-            load_into(model, snapshot.to_arrays(run.loop.trainer.placement, run.loop.state))
+            load_into(model, snapshot.to_arrays(run.loop.trainer, run.loop.state))
         return read_summary(folder) if processes.is_rank_zero() else None
 
 
@@ -98,7 +105,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
     loop, workdir, _, history, _ = run
     reporting.log_start(loop, workdir)
     if (first_step := loop.step) < loop.last:
-        history.write_settings(workdir, loop.trainer.network.policy)
+        history.write_settings(workdir, loop.trainer.model_def.policy)
         record_start(workdir, first_step)
         (workdir / "summary.json").unlink(missing_ok=True)  # of a shorter run that this extends
     else:

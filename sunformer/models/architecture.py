@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any, Literal
 
-# What a head with labels is for. Regression and ranking have one output.
-LabelTask = Literal[
-    "classification", "multi_label", "regression", "ranking", "token_classification"
-]
-Task = Literal["next_token", "masked_token", "seq2seq", LabelTask]
+# What a head's outputs are, as Transformers names it. None is for a reranker's one logit.
+ProblemType = (
+    Literal["single_label_classification", "multi_label_classification", "regression"] | None
+)
+HEAD_FIELDS = ("labels", "per_token", "problem_type", "custom_task", "score_mean", "score_std")
 ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 
 
@@ -72,7 +72,9 @@ class Architecture:
     head_bias: bool = False
     transform: str | None = None  # the activation of a dense layer and norm before the logits
     labels: tuple[str, ...] = ()  # if there are any, the head has an output for each
-    label_task: LabelTask = "classification"
+    per_token: bool = False  # it labels each word, and not a whole text
+    problem_type: ProblemType = "single_label_classification"
+    custom_task: str | None = None  # module:name, if the task is a user's own
     # A regression's score is score_mean + score_std * output, so its weights suit any units.
     score_mean: float = 0.0
     score_std: float = 1.0
@@ -94,10 +96,24 @@ class Architecture:
     remat: bool = False
 
     @property
-    def task(self) -> Task:
-        if self.labels or self.encoder_layers:
-            return self.label_task if self.labels else "seq2seq"
-        return "next_token" if self.causal else "masked_token"
+    def is_causal_lm(self) -> bool:
+        """Whether it is a decoder alone, whose head predicts the next token."""
+        return self.causal and not (self.labels or self.encoder_layers)
+
+    @property
+    def is_masked_lm(self) -> bool:
+        """Whether it is an encoder alone, whose head predicts hidden tokens."""
+        return not (self.causal or self.labels or self.encoder_layers)
+
+    @property
+    def generates(self) -> bool:
+        """Whether it can generate text."""
+        return self.is_causal_lm or bool(self.encoder_layers and not self.labels)
+
+    @property
+    def is_reranker(self) -> bool:
+        """Whether its one output scores a pair of texts."""
+        return self.pools and self.problem_type is None and not self.custom_task
 
     @property
     def reads_images(self) -> bool:
@@ -106,7 +122,7 @@ class Architecture:
     @property
     def pools(self) -> bool:
         """Whether the head reads one token for a whole text."""
-        return bool(self.labels) and self.label_task != "token_classification"
+        return bool(self.labels) and not self.per_token
 
     @property
     def head_activation(self) -> str | None:
@@ -132,3 +148,8 @@ class Architecture:
 
 def without_adapters(a: Architecture) -> Architecture:
     return dataclasses.replace(a, **{x: getattr(Architecture, x) for x in ADAPTER_FIELDS})
+
+
+def without_head(a: Architecture) -> Architecture:
+    """Returns the architecture with its family's own head, over the vocabulary."""
+    return dataclasses.replace(a, **{x: getattr(Architecture, x) for x in HEAD_FIELDS})

@@ -31,8 +31,8 @@ def fold(keys: Keys, site: int) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
-def gather_at(x: Features, places: Array) -> Float[Array, "B P D"]:
-    return jnp.take_along_axis(x, places[:, :, None], axis=1)
+def gather_at(x: Features, positions: Array) -> Float[Array, "B P D"]:
+    return jnp.take_along_axis(x, positions[:, :, None], axis=1)
 
 
 def scaled(function: Callable[..., Result], path: str, scales: Observers) -> Callable[..., Result]:
@@ -53,7 +53,7 @@ class Context(NamedTuple):
     memory: Array | KVCache | None = None  # an encoder's output, or its keys and values
     memory_mask: Mask = Mask()
     cache: KVCache | None = None  # only in decoding
-    places: Array | None = None  # (B, P): the only columns that are read after this block
+    gather_positions: Array | None = None  # (B, P): the only columns that are read after this block
 
 
 class Block(nnx.Module):
@@ -99,9 +99,11 @@ class Block(nnx.Module):
                 x, out, self.cross_attention_residual, self.cross_attention_norm, context
             )
 
-        if (places := context.places) is not None:  # the rest treats each column by itself
-            stream, y = jax.tree.map(lambda z: gather_at(z, places), (stream, y))
-            columns = places if context.columns is None else context.columns[0, places]
+        if (
+            positions := context.gather_positions
+        ) is not None:  # the rest treats each column by itself
+            stream, y = jax.tree.map(lambda z: gather_at(z, positions), (stream, y))
+            columns = positions if context.columns is None else context.columns[0, positions]
             context = context._replace(columns=columns)
 
         if self.mlp_norm is None:  # side by side with attention, on the same input

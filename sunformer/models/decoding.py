@@ -1,58 +1,68 @@
-"""Runs the model from a cache. Tokens of any sequences lie in one row: see ops/kv_cache.py."""
+"""Runs a model on its KV cache. The tokens of all sequences lie in one row: see ops/kv_cache.py.
 
-from typing import NamedTuple
+The layers are imported only when a function is traced, so a warm start of `generate` skips Flax.
+"""
+
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from sunformer.models.attention import Mask, Positions
-from sunformer.models.block import Context
-from sunformer.models.transformer import Transformer
 from sunformer.ops.kv_cache import BlockTable, KVCache
+
+if TYPE_CHECKING:
+    from sunformer.models.transformer import Transformer
 
 Tokens = Integer[Array, " T"]
 
 
-class AttentionMetadata(NamedTuple):
-    """What tokens see: of their own sequences, themselves included, and of an encoder's output."""
-
-    own: BlockTable
-    source: BlockTable | None = None
-
-
-def empty_caches(model: Transformer, slots: int, of_source: bool = False) -> list[KVCache]:
+def empty_caches(
+    model: "Transformer", slots: int, source_slots: int
+) -> tuple[list[KVCache], list[KVCache]]:
+    """Makes each block's KV cache for self-attention, and for any cross-attention."""
     a = model.architecture
-    layers = (x.cross_attention if of_source else x.attention for x in model.blocks)
-    return [
-        KVCache.empty(a.kv_heads, slots, a.head_size, x.core.format.cache_dtype) for x in layers
-    ]
+
+    def empty(slots: int, dtype: str) -> KVCache:
+        return KVCache.empty(a.kv_heads, slots, a.head_size, dtype)
+
+    caches = [empty(slots, x.attention.core.format.cache_dtype) for x in model.blocks]
+    if not source_slots:
+        return caches, []
+    layers = (block.cross_attention for block in model.blocks)
+    return caches, [empty(source_slots, x.core.format.cache_dtype) for x in layers]
 
 
 def encode(
-    model: Transformer, memories: list[KVCache], tokens: Tokens, view: BlockTable
+    model: "Transformer", cross_caches: list[KVCache], tokens: Tokens, table: BlockTable
 ) -> list[KVCache]:
-    """With the keys and values of whole sources, which go through the encoder."""
+    """Runs the encoder on whole sources, and stores their cross-attention keys and values."""
     assert model.encoder is not None
-    segments = jnp.where(view.ends > 0, view.rows, -1)[None]
+    segments = jnp.where(table.ends > 0, table.rows, -1)[None]
     context = model.encoder.context(tokens[None], segments, None, None, None)
     y, _, _ = model.encoder.run(model.token_embedding(tokens[None]), context)
     layers = (block.cross_attention for block in model.blocks)
     return [
-        x.core.store(pool, *x.remember(y), view) for x, pool in zip(layers, memories, strict=True)
+        layer.core.store(cache, *layer.remember(y), table)
+        for layer, cache in zip(layers, cross_caches, strict=True)
     ]
 
 
+def prefill(
+    model: "Transformer", caches: list[KVCache], tokens: Tokens, table: BlockTable
+) -> list[KVCache]:
+    """Stores the keys and values of a chunk of prompts. The compiler drops the logits."""
+    return decode(model, caches, [], tokens, table, None)[1]
+
+
 def decode(
-    model: Transformer,
-    pools: list[KVCache],
-    memories: list[KVCache],
+    model: "Transformer",
+    caches: list[KVCache],
+    cross_caches: list[KVCache],
     tokens: Tokens,
-    sight: AttentionMetadata,
+    table: BlockTable,
+    source_table: BlockTable | None,
 ) -> tuple[Float[Array, "T V"], list[KVCache]]:
-    """The logits after each token, and the pools with the tokens in them."""
-    ahead = jnp.arange(1 - sight.own.table.shape[1], 1)[None]
-    positions = Positions(jnp.maximum(sight.own.ends - 1, 0)[None], ahead)
-    mask = Mask(bias=model.distance_bias(ahead[None], None), view=sight.own)
-    context = Context(positions, mask, memory_mask=Mask(view=sight.source))
-    x, pools, _ = model.run(model.token_embedding(tokens[None]), context, pools, memories)
-    return model.head(x, model.table)[0], pools
+    """Returns the logits after each token, and the KV caches with those tokens in them."""
+    context = model.cached_context(table, source_table)
+    x, caches, _ = model.run(model.token_embedding(tokens[None]), context, caches, cross_caches)
+    return model.head(x, model.table)[0], caches

@@ -1,16 +1,14 @@
 """From a model's last features to logits over tokens or labels, and to their loss."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from sunformer.models.architecture import Architecture, Task
+from sunformer.models.architecture import Architecture
 from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
 from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
@@ -26,12 +24,6 @@ from sunformer.precision.formats import PRODUCTS, Format
 from sunformer.precision.observers import Observer, Observers
 
 _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
-# The tasks that have a target for each output, and their loss. The others' is cross-entropy.
-OF_EACH_OUTPUT: dict[Task, Callable[[Array, Array], Array]] = {
-    "multi_label": optax.sigmoid_binary_cross_entropy,
-    "ranking": optax.sigmoid_binary_cross_entropy,
-    "regression": optax.squared_error,
-}
 
 
 class Projection(Layer):
@@ -56,19 +48,26 @@ class Head(nnx.Module):
     def __call__(
         self, x: Array, embedding: Weight, keys: Array | None = None, scales: Observers = None
     ) -> Array:
-        """The logits. Their gradient may be any loss's, so it is kept out of int8."""
-        format, probe = self.projection.format, self.projection.probe(scales)
-        wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
-        probe = probe.forward_only() if isinstance(probe, ErrorObserver) else probe
-        x = self._transform(x, keys, scales)
-        format = dataclasses.replace(format, **wider)  # type: ignore[arg-type]
-        logits = self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
+        """Returns all the logits. Their gradient may be any loss's, so it is kept out of int8."""
         a = self.architecture
-        if a.task == "regression":
+        format = self.projection.format
+        wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
+        format = dataclasses.replace(format, **wider)  # type: ignore[arg-type]
+        probe = self.projection.probe(scales)
+        if isinstance(probe, ErrorObserver):
+            probe = probe.forward_only()
+
+        x = self._transform(x, keys, scales)
+        if self._is_vocab_parallel:
+            x = axes.copy_to_tensor_axis(x)
+        logits = self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
+        if self._is_vocab_parallel:
+            return self._gather_vocabulary(logits)
+        if (a.score_mean, a.score_std) != (0, 1):
             return a.score_mean + a.score_std * logits.astype(jnp.float32)
         return logits
 
-    def loss(
+    def cross_entropy(
         self,
         x: Array,
         embedding: Weight,
@@ -77,43 +76,63 @@ class Head(nnx.Module):
         keys: Array | None = None,
         scales: Observers = None,
     ) -> Array:
-        """The weighted sum of the task's loss. Only one chunk's logits exist at a time."""
-        if each := OF_EACH_OUTPUT.get(self.architecture.task):
-            logits = self(x, embedding, keys, scales).astype(jnp.float32)
-            return (each(logits, targets) * weights).sum()
-        x, chunk = self._transform(x, keys, scales), self._chunk
-        is_sharded = axes.size(TENSOR) > 1 and not self.architecture.labels
+        """Returns the weighted sum of the targets' cross-entropy, by the fused op if it can."""
         table = self._table(embedding)
-        if self._is_fused(scales) and not is_sharded and not isinstance(table, Quantized):
-            options = matmul_options(self.projection.kernels, "linear_cross_entropy")
-            format = self.projection.format
-            options.update(dtype=format.compute, products=format.products, chunk=chunk)
-            options.update(bias=value_of(self.projection.bias))
-            return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
+        if not self._is_fused(scales) or self._is_vocab_parallel or isinstance(table, Quantized):
+            return self.token_losses(x, embedding, targets, weights, keys, scales).sum()
+        format = self.projection.format
+        options = matmul_options(self.projection.kernels, "linear_cross_entropy")
+        options.update(dtype=format.compute, products=format.products, chunk=self._chunk)
+        options.update(bias=value_of(self.projection.bias))
+        x = self._transform(x, keys, scales)
+        return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
+    def token_losses(
+        self,
+        x: Array,
+        embedding: Weight,
+        targets: Array,
+        weights: Array,
+        keys: Array | None = None,
+        scales: Observers = None,
+    ) -> Array:
+        """Returns each target's weighted cross-entropy. One chunk's logits exist at a time."""
+        is_sharded = self._is_vocab_parallel
+        x = self._transform(x, keys, scales)
+        table = self._table(embedding)
         if not isinstance(table, Quantized) and self._spares_targets(scales):
             centre = cross_entropy.centre(table)
             table -= axes.psum(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
+            x, targets, weights = rows
             how = self.projection.format, self.projection.probe(scales)
-            logits = self.logits.output(self._project(rows[0], table, *how), scales)
+            logits = self.logits.output(self._project(x, table, *how), scales)
             if not isinstance(table, Quantized) and self._spares_targets(scales):
-                own = rows[1] - logits.shape[1] * axes.index(TENSOR) if is_sharded else rows[1]
-                logits = self._with_direct_targets(logits, rows[0], table, own)
-            return (self._sharded_losses if is_sharded else cross_entropy.reference)(
-                logits, *rows[1:]
-            ).sum()
+                local = targets - logits.shape[1] * axes.index(TENSOR) if is_sharded else targets
+                logits = self._with_direct_targets(logits, x, table, local)
+            if is_sharded:
+                return self._sharded_losses(logits, targets, weights)
+            return cross_entropy.reference(logits, targets, weights)
 
-        rows = (
-            as_rows(axes.copy_to_tensor_axis(x) if is_sharded else x),
-            targets.ravel(),
-            weights.ravel(),
-        )
-        if targets.size <= chunk:
-            return of_chunk(rows)
-        return jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, chunk)).sum()
+        x = axes.copy_to_tensor_axis(x) if is_sharded else x
+        rows = as_rows(x), targets.ravel(), weights.ravel()
+        if targets.size <= self._chunk:
+            return of_chunk(rows).reshape(targets.shape)
+        losses = jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, self._chunk))
+        return losses.ravel()[: targets.size].reshape(targets.shape)
+
+    @property
+    def _is_vocab_parallel(self) -> bool:
+        return axes.size(TENSOR) > 1 and not self.architecture.labels
+
+    def _gather_vocabulary(self, logits: Array) -> Array:
+        """Joins the devices' parts of the logits. Each gets the gradient of its own part."""
+        part = logits.shape[-1]
+        blank = jnp.zeros((*logits.shape[:-1], part * axes.size(TENSOR)), logits.dtype)
+        placed = jax.lax.dynamic_update_slice_in_dim(blank, logits, part * axes.index(TENSOR), -1)
+        return axes.reduce_from_tensor_axis(placed)[..., : self.architecture.vocab_size]
 
     def _spares_targets(self, scales: Observers) -> bool:
         is_metered = isinstance(self.projection.probe(scales), ErrorObserver)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Integer, Shaped
+from jaxtyping import Array, Float, Integer
 
 from sunformer.batch import Packing
 from sunformer.config.fields import KernelConfig
@@ -30,19 +30,19 @@ from sunformer.models.positions import distance_buckets, last_kept, packed_posit
 from sunformer.ops.attention.problem import ByDistance
 from sunformer.ops.backends import Backend
 from sunformer.ops.dropout import dropout
-from sunformer.ops.kv_cache import KVCache
+from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.quantized import Weight
 from sunformer.ops.recompute import in_step, recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE
-from sunformer.parallel.sequence import local_columns, local_places
+from sunformer.parallel.sequence import local_columns, local_positions, whole_rows
 from sunformer.precision.observers import Observers
 from sunformer.precision.policy import Policy
 from sunformer.trees import Params, map_named
 
 Gather = Callable[[str, Array], Array]  # from a weight's name and shard to the weight
 # `Batch.real_tokens()` of a whole step, over all its devices and micro-batches.
-RealTokens = Array | None
+TokenCounts = Array | None
 
 
 class Stack(nnx.Module):
@@ -90,6 +90,13 @@ class Stack(nnx.Module):
             Positions(positions, positions), mask, keys, scales, local_columns(in_row), real
         )
 
+    def cached_context(self, table: BlockTable, source_table: BlockTable | None) -> Context:
+        """Returns the attention metadata of tokens that attend to a KV cache."""
+        ahead = jnp.arange(1 - table.table.shape[1], 1)[None]
+        positions = Positions(jnp.maximum(table.ends - 1, 0)[None], ahead)
+        mask = Mask(bias=self.distance_bias(ahead[None], None), view=table)
+        return Context(positions, mask, memory_mask=Mask(view=source_table))
+
     def run(
         self,
         x: Array,
@@ -111,10 +118,10 @@ class Stack(nnx.Module):
         stream = Stream(dropout(x, a.dropout, fold(keys, 0), context.columns))
 
         caches, auxiliaries = list[KVCache](), list[Auxiliary]()
-        places = context.places
+        gathered = context.gather_positions
         for number, block in enumerate(self.blocks, start=1):
-            last = places if number == len(self.blocks) else None
-            context = context._replace(keys=fold(keys, number), places=last)
+            last = gathered if number == len(self.blocks) else None
+            context = context._replace(keys=fold(keys, number), gather_positions=last)
             if pools:
                 memory = memories[number - 1] if memories else None
                 context = context._replace(cache=pools[number - 1], memory=memory)
@@ -194,7 +201,7 @@ class Transformer(Stack):
     def __call__(
         self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
     ) -> Float[Array, "B P V"]:
-        """Logits at each position, or at `packing.places`."""
+        """Returns the logits at each position, or at `packing.gather_positions`."""
         return self.forward(tokens, keys, packing)[0]
 
     def forward(
@@ -204,56 +211,71 @@ class Transformer(Stack):
         packing: Packing | None = None,
         scales: Observers = None,
         real: Array | None = None,
+        token_counts: TokenCounts = None,
     ) -> tuple[Float[Array, "B P V"], Auxiliary]:
-        """For a loss of your own: the logits, and the layers' losses summed over the real tokens.
+        """Returns the logits, and the layers' own losses. Both are whole on every mesh.
 
-        Layers give those only with `real`, which is (B, T) and false for padding. Segments
-        override its values.
+        Args:
+          keys: a dropout key for each row. None turns dropout off.
+          scales: the loss scale of each branch.
+          real: the padding mask (B, T), which segments override. Layers give losses only with it.
+          token_counts: what the layers' losses are divided by. Without it they are sums.
         """
         packing = self._before_padding(tokens, packing or Packing())
-        divisors = None if real is None else jnp.ones(2)
-        x, auxiliary = self._features(tokens, packing, keys, scales, real, divisors)
-        head, keys = scaled(self.head, "head", scales), fold(keys, len(self.blocks) + 1)
-        return head(x, self.table, keys, scales), auxiliary
+        x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
+        logits = scaled(self.head, "head", scales)(x, self.table, self._head_keys(keys), scales)
+        return _whole(logits, tokens, packing), auxiliary
 
-    def loss(
+    def hidden_states(
+        self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
+    ) -> Float[Array, "B P D"]:
+        """Returns the last layer's output after the final norm, which is what the head reads."""
+        packing = self._before_padding(tokens, packing or Packing())
+        x, _ = self._features(tokens, packing, keys, None, None, None)
+        return _whole(x, tokens, packing)
+
+    def cross_entropy(
         self,
         tokens: Integer[Array, "B T"],
-        targets: Shaped[Array, "B P *outputs"],
-        weights: Float[Array, "B P *outputs"],
+        targets: Integer[Array, "B P"],
+        weights: Float[Array, "B P"],
         keys: Keys = None,
         packing: Packing | None = None,
         scales: Observers = None,
-    ) -> Float[Array, ""]:
-        """The task's loss in float32, weighted and summed."""
-        return self.losses(tokens, targets, weights, keys, packing, scales)[0]
-
-    def losses(
-        self,
-        tokens: Array,
-        targets: Array,
-        weights: Array,
-        keys: Keys,
-        packing: Packing | None,
-        scales: Observers,
-        real_tokens: RealTokens = None,
-    ) -> tuple[Array, Auxiliary]:
-        """This device's part of that sum, and of the layers' own mean loss and metrics.
-
-        Layers give those only in training, which is when `real_tokens` is given.
-        """
+        real: Array | None = None,
+        token_counts: TokenCounts = None,
+    ) -> tuple[Float[Array, ""], Auxiliary]:
+        """As `forward`, with the weighted sum of the targets' cross-entropy for the logits."""
         packing = self._before_padding(tokens, packing or Packing())
-        x, auxiliary = self._features(tokens, packing, keys, scales, weights > 0, real_tokens)
+        x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
         targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
-        loss, keys = scaled(self.head.loss, "head", scales), fold(keys, len(self.blocks) + 1)
+        head = scaled(self.head.cross_entropy, "head", scales)
         with jax.named_scope("head"):
-            return loss(x, self.table, targets, weights, keys, scales), auxiliary
+            total = head(x, self.table, targets, weights, self._head_keys(keys), scales)
+        return axes.psum(total, (SEQUENCE,)), auxiliary
 
-    def local_logits(self, tokens: Array, packing: Packing) -> Array:
-        """At each of the places, or 0 where another device of the sequence axis has it."""
-        places = jnp.asarray(self._before_padding(tokens, packing).places)
-        is_here = local_places(places, tokens.shape[1])[1]
-        return jnp.where(is_here[..., None], self(tokens, None, packing).astype(jnp.float32), 0)
+    def log_probs(
+        self,
+        tokens: Integer[Array, "B T"],
+        targets: Integer[Array, "B P"],
+        keys: Keys = None,
+        packing: Packing | None = None,
+        scales: Observers = None,
+        real: Array | None = None,
+        token_counts: TokenCounts = None,
+    ) -> tuple[Float[Array, "B P"], Auxiliary]:
+        """As `forward`, with each target's log-probability, so that no (B, P, V) array exists."""
+        packing = self._before_padding(tokens, packing or Packing())
+        x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
+        ones = jnp.ones(targets.shape)
+        targets, weights = _local_targets(targets, ones, packing, tokens.shape[1])
+        head = scaled(self.head.token_losses, "head", scales)
+        with jax.named_scope("head"):
+            losses = head(x, self.table, targets, weights, self._head_keys(keys), scales)
+        return -_whole(losses, tokens, packing), auxiliary
+
+    def _head_keys(self, keys: Keys) -> Keys:
+        return fold(keys, len(self.blocks) + 1)
 
     def gathering(self, gather: Gather) -> "Transformer":
         """For weights that are shards. A block gathers its own when it runs, and the rest now."""
@@ -267,17 +289,17 @@ class Transformer(Stack):
         return self.token_embedding.table.get_value()
 
     def _before_padding(self, tokens: Array, packing: Packing) -> Packing:
-        """Moves a causal classifier's places back from any pad tokens that end their texts."""
-        a, (segments, places, *_) = self.architecture, packing
-        if places is None or a.pad_token is None or not (a.pools and a.causal):
+        """Moves a causal classifier's positions back from any pad tokens that end their texts."""
+        a = self.architecture
+        if packing.gather_positions is None or a.pad_token is None or not (a.pools and a.causal):
             return packing
-        positions = (
-            jnp.arange(tokens.shape[1])[None]
-            if segments is None
-            else packed_positions(jnp.asarray(segments))
-        )
-        kept = last_kept(positions, jnp.asarray(tokens == a.pad_token))
-        return packing._replace(places=jnp.take_along_axis(kept, places, axis=1))
+        if packing.segments is None:
+            positions = jnp.arange(tokens.shape[1])[None]
+        else:
+            positions = packed_positions(jnp.asarray(packing.segments))
+        last_real = last_kept(positions, jnp.asarray(tokens == a.pad_token))
+        moved = jnp.take_along_axis(last_real, packing.gather_positions, axis=1)
+        return packing._replace(gather_positions=moved)
 
     def _features(
         self,
@@ -286,45 +308,65 @@ class Transformer(Stack):
         keys: Keys,
         scales: Observers,
         real: Array | None,
-        real_tokens: RealTokens,
+        token_counts: TokenCounts,
     ) -> tuple[Array, Auxiliary]:
-        if self.patch_embedding is not None and real is not None:  # a picture is all real or not
+        """Returns this device's hidden states, and the layers' losses over its whole rows."""
+        a = self.architecture
+        if self.patch_embedding is not None and real is not None:  # an image is all real or not
             real = jnp.broadcast_to(real.any(1, keepdims=True), tokens.shape)
-        real, counts = (None, jnp.ones(2)) if real_tokens is None else (real, real_tokens)
-        a, (segments, places, source, source_segments, types, patches) = self.architecture, packing
-        embed, keys = self.token_embedding, keys if a.dropout or a.adapter_dropout else None
-        context, auxiliaries = self.context(tokens, segments, keys, scales, real), list[Auxiliary]()
+        if not (a.dropout or a.adapter_dropout):
+            keys = None
+        context = self.context(tokens, packing.segments, keys, scales, real)
+
+        of_encoder: list[Auxiliary] = []
         if self.encoder is not None:
-            if source is None:
+            if packing.source is None:
                 raise ValueError("a model with an encoder needs its tokens, as packing.source")
+            source = jnp.asarray(packing.source)
             keys = fold(keys, len(self.blocks) + 2)
-            encoding = self.encoder.context(source, source_segments, keys, scales, real)
-            y, _, auxiliaries = self.encoder.run(embed(jnp.asarray(source), scales), encoding)
-            mask = Mask(segments, source_segments)
+            encoding = self.encoder.context(source, packing.source_segments, keys, scales, real)
+            y, _, of_encoder = self.encoder.run(self.token_embedding(source, scales), encoding)
+            mask = Mask(packing.segments, packing.source_segments)
             context = context._replace(memory=axes.copy_to_tensor_axis(y), memory_mask=mask)
-        if places is not None:
-            places = local_places(jnp.asarray(places), tokens.shape[1])[0]
+
+        gathered = None
+        if packing.gather_positions is not None:
+            gathered, _ = local_positions(jnp.asarray(packing.gather_positions), tokens.shape[1])
         if a.gathers_early:
-            context, places = context._replace(places=places), None
-        x = embed(local_columns(tokens), scales)
-        if self.patch_embedding is not None:
-            if patches is None:
-                raise ValueError("a model of pictures needs them, as packing.patches")
-            embedded = self.patch_embedding(jnp.asarray(patches), scales)
-            x = jnp.where(jnp.asarray(context.columns)[..., None] == 0, x, embedded)
-        x, _, more = self.run(x, context, types=local_columns(types))
-        x = x if places is None else gather_at(x, places)
-        return x, over_layers(per_token(auxiliaries, counts[0]) + per_token(more, counts[1]))
+            context = context._replace(gather_positions=gathered)
+        x = self._embed(tokens, packing, context)
+        x, _, of_decoder = self.run(x, context, types=local_columns(packing.types))
+        if gathered is not None and not a.gathers_early:
+            x = gather_at(x, gathered)
+
+        counts = jnp.ones(2) if token_counts is None else token_counts
+        layers = per_token(of_encoder, counts[0]) + per_token(of_decoder, counts[1])
+        return x, over_layers(axes.psum(layers, (SEQUENCE,)))
+
+    def _embed(self, tokens: Array, packing: Packing, context: Context) -> Array:
+        """Embeds this device's tokens. In an image, all but the class token are patches."""
+        x = self.token_embedding(local_columns(tokens), context.scales)
+        if self.patch_embedding is None:
+            return x
+        if packing.patches is None:
+            raise ValueError("a model of pictures needs them, as packing.patches")
+        patches = self.patch_embedding(jnp.asarray(packing.patches), context.scales)
+        return jnp.where(jnp.asarray(context.columns)[..., None] == 0, x, patches)
+
+
+def _whole(x: Array, tokens: Array, packing: Packing) -> Array:
+    positions = packing.gather_positions
+    return whole_rows(x, tokens.shape[1], None if positions is None else jnp.asarray(positions))
 
 
 def _local_targets(
     targets: Array, weights: Array, packing: Packing, length: int
 ) -> tuple[Array, Array]:
-    """Those that this device of the sequence axis predicts."""
-    if packing.places is None:
+    """Returns the targets that this device of the sequence axis predicts, and their weights."""
+    if packing.gather_positions is None:
         return local_columns(targets), local_columns(weights)
-    is_here = local_places(jnp.asarray(packing.places), length)[1]
-    return targets, weights * (is_here if weights.ndim == 2 else is_here[..., None])
+    _, is_here = local_positions(jnp.asarray(packing.gather_positions), length)
+    return targets, weights * is_here
 
 
 def abstract_model(

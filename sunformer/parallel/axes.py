@@ -25,22 +25,34 @@ def index(axis: str) -> jax.Array | int:
 
 
 def psum(x: Tree, axes: tuple[str, ...]) -> Tree:
-    """`psum`, for values that need no gradient."""
+    """All-reduces x over those of the axes that have several devices."""
     wide = tuple(axis for axis in axes if size(axis) > 1)
     return jax.lax.psum(x, wide) if wide else x
 
 
+def all_gather(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """Concatenates every device's x along the first dimension, in the order of the axes."""
+    wide = tuple(axis for axis in axes if size(axis) > 1)
+    return jax.lax.all_gather(x, wide, tiled=True) if wide else x
+
+
 def copy_to_tensor_axis(x: jax.Array) -> jax.Array:
-    """Marks a value that the tensor axis' devices all have, and each uses for its own part."""
-    return _shared(x.astype(jnp.float32)) if size(TENSOR) > 1 else x
+    """Identity forward, all-reduce over the tensor axis backward (Megatron's f).
+
+    Apply it to the input of a column-parallel layer.
+    """
+    return _copy(x.astype(jnp.float32)) if size(TENSOR) > 1 else x
 
 
 def reduce_from_tensor_axis(x: jax.Array) -> jax.Array:
-    """The float32 sum of those devices' parts, which they then all go on with alike."""
-    return _joined(x.astype(jnp.float32)) if size(TENSOR) > 1 else x
+    """All-reduce in float32 over the tensor axis forward, identity backward (Megatron's g).
+
+    Apply it to the output of a row-parallel layer.
+    """
+    return _reduce(x.astype(jnp.float32)) if size(TENSOR) > 1 else x
 
 
-_shared = jax.custom_vjp(lambda x: x)
-_shared.defvjp(lambda x: (x, None), lambda _, g: (jax.lax.psum(g, TENSOR),))
-_joined = jax.custom_vjp(lambda x: jax.lax.psum(x, TENSOR))
-_joined.defvjp(lambda x: (jax.lax.psum(x, TENSOR), None), lambda _, g: (g,))
+_copy = jax.custom_vjp(lambda x: x)
+_copy.defvjp(lambda x: (x, None), lambda _, g: (jax.lax.psum(g, TENSOR),))
+_reduce = jax.custom_vjp(lambda x: jax.lax.psum(x, TENSOR))
+_reduce.defvjp(lambda x: (jax.lax.psum(x, TENSOR), None), lambda _, g: (g,))

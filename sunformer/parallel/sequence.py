@@ -37,13 +37,29 @@ def _chunks(hops: Hops = 0) -> jax.Array:
     return jnp.stack([device, 2 * count - 1 - device])
 
 
+def _column_numbers(length: int) -> jax.Array:
+    size = _chunk_size(length)
+    return (size * _chunks()[:, None] + jnp.arange(size)[None]).ravel()
+
+
 def local_columns(x: Tree) -> Tree:
-    """This device's part of rows (B, T), which are first padded with zeros to whole chunks."""
+    """Takes this device's part of rows (B, T), after padding them with zeros to whole chunks."""
     if x is None or axes.size(SEQUENCE) == 1:
         return x
-    size = _chunk_size(x.shape[1])
-    columns = (size * _chunks()[:, None] + jnp.arange(size)[None]).ravel()
-    return jnp.take(x, columns, axis=1, mode="fill", fill_value=0)
+    return jnp.take(x, _column_numbers(x.shape[1]), axis=1, mode="fill", fill_value=0)
+
+
+def whole_rows(x: jax.Array, length: int, positions: jax.Array | None) -> jax.Array:
+    """All-gathers values (B, P, ...) at the `local_columns`, or at the `local_positions`."""
+    if axes.size(SEQUENCE) == 1:
+        return x
+    if positions is None:
+        blank = jnp.zeros((len(x), length, *x.shape[2:]), x.dtype)
+        part = blank.at[:, _column_numbers(length)].set(x, mode="drop")
+    else:
+        is_here = local_positions(positions, length)[1]
+        part = jnp.where(jnp.expand_dims(is_here, range(2, x.ndim)), x, 0)
+    return jax.lax.psum(part, SEQUENCE)
 
 
 def by_device(x: np.ndarray, count: int) -> np.ndarray:
@@ -53,11 +69,12 @@ def by_device(x: np.ndarray, count: int) -> np.ndarray:
     return np.concatenate([chunks[n] for device in range(count) for n in (device, ~device)], 1)
 
 
-def local_places(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """For places in whole rows: where each is among this device's columns, and whether it is."""
+def local_positions(positions: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+    """Finds positions of whole rows among this device's columns, and says which are there."""
     if axes.size(SEQUENCE) == 1:
-        return places, jnp.ones(places.shape, bool)
-    (chunk, inside), (first, second) = jnp.divmod(places, _chunk_size(length)), _chunks()
+        return positions, jnp.ones(positions.shape, bool)
+    chunk, inside = jnp.divmod(positions, _chunk_size(length))
+    first, second = _chunks()
     return inside + _chunk_size(length) * (chunk == second), (chunk == first) | (chunk == second)
 
 

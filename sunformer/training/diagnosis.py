@@ -8,11 +8,10 @@ import jax
 from sunformer.batch import Batch
 from sunformer.data.batches import Split
 from sunformer.errors import UserError
-from sunformer.models.head import OF_EACH_OUTPUT
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.calibration import explain_forward_fault, measure_ranges
 from sunformer.precision.observers import Observers
-from sunformer.training.objectives import Metrics, summed_loss
+from sunformer.training.losses import Metrics, summed_loss
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer
 from sunformer.trees import Tree
@@ -31,7 +30,7 @@ def check_progress(
     if skipped < MOST_SKIPPED and not at_the_end:
         return
     cause = trainer.optimizer.scaling.explain(metrics["scaling"])
-    if forward and trainer.parts.are_ours:
+    if forward and trainer.is_ours:
         cause = _forward_fault(trainer, state, split, step) or cause
     elif not forward and trainer.optimizer.scaling.mode == "none":
         cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"
@@ -44,10 +43,8 @@ def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) ->
     A model that overfits also validates far worse than a guess, but its training loss has fallen
     or is low.
     """
-    a = trainer.network.architecture  # a loss of a user's own has no level that is surely too high
-    guess = math.inf
-    if a and trainer.parts.are_ours and a.task != "regression":  # nor has that of a regression
-        guess = math.log(2 if a.task in OF_EACH_OUTPUT else len(a.labels) or a.vocab_size)
+    a = trainer.model_def.architecture
+    guess = trainer.task.chance_loss(a) if a and trainer.is_ours else math.inf
     first, last = losses or (math.inf, 0)
     if math.isfinite(val_loss) and (
         last < max(first, guess / 2) or val_loss < 2 * max(first, guess) + 1
@@ -66,10 +63,10 @@ def _forward_fault(trainer: Trainer, state: TrainState, split: Split, step: int)
     seed = trainer.config.train.seed
     batches = (split.get_batch(seed, step - 1, range(row, row + 1)) for row in range(split.rows))
 
-    params, frozen = map(trainer.placement.unshard_weights, (state.params, state.frozen))
+    params, frozen = map(trainer.sharding.unshard_weights, (state.params, state.frozen))
 
     def loss(params: Tree, batch: Batch, scales: Observers) -> jax.Array:
-        return summed_loss(trainer.network.model(params, frozen), batch, scales)
+        return summed_loss(trainer.model_def.model(params, frozen), batch, scales)
 
-    ranges = measure_ranges(loss, params, batches, trainer.network.formats)
-    return explain_forward_fault(ranges, trainer.network.formats)
+    ranges = measure_ranges(loss, params, batches, trainer.model_def.formats)
+    return explain_forward_fault(ranges, trainer.model_def.formats)

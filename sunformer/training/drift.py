@@ -4,7 +4,6 @@ import logging
 import math
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
@@ -17,7 +16,6 @@ from sunformer.parallel.axes import ALL
 from sunformer.precision.error_observers import ErrorObserver, readings
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer
-from sunformer.trees import Params
 
 Errors = dict[str, float]  # by layer: the largest among its int8 products
 HARMLESS, TOO_HIGH, GROWTH = 0.03, 0.1, 2
@@ -30,25 +28,23 @@ class Drift:
 
     def __init__(self, trainer: Trainer, first: Errors) -> None:
         """`first` is the run's first measurement, if an earlier attempt made it."""
-        self._setup, self._named, self.first = trainer, set[str](), first
+        self._trainer, self._named, self.first = trainer, set[str](), first
         self._meters = {
             layer: ErrorObserver.of(
                 *((x,) if x in int8.FORMATS else ("float32",) for x in format.products)
             )
-            for layer, format in trainer.network.formats.items()
+            for layer, format in trainer.model_def.formats.items()
             if set(format.products) & set(int8.FORMATS)
         }
-        weights = trainer.placement.specs.params
-        self._run = jax.jit(
-            trainer.mapped(self._on_device, (weights, weights, trainer.feed.specs), P())
-        )
+        specs = trainer.sharding.specs, trainer.loader.specs
+        self._run = jax.jit(trainer.mapped(self._on_device, specs, P()))
 
     def measure(self, state: TrainState, split: Split, step: int) -> Errors:
         """On the batch of that step. Nothing, for a run without int8."""
         if not self._meters:
             return {}
-        batch, _ = self._setup.inputs(split, step)
-        found = readings(self._run(state.params, state.frozen, batch))
+        batch, _ = self._trainer.inputs(split, step)
+        found = readings(self._run(state.only_weights(), batch))
         errors = {
             layer: max(error for each in reading.errors.values() for error in each.values())
             for layer, reading in found.items()
@@ -58,20 +54,18 @@ class Drift:
         self._warn(errors, step)
         return errors
 
-    def _on_device(
-        self, params: Params, frozen: Params, batch: AnyBatch
-    ) -> dict[str, ErrorObserver]:
-        trainer = self._setup
-        rows = min(trainer.feed.rows_at_once, -(-int8.BLOCK // trainer.feed.length))
+    def _on_device(self, state: TrainState, batch: AnyBatch) -> dict[str, ErrorObserver]:
+        trainer = self._trainer
+        rows = min(trainer.loader.rows_at_once, -(-int8.BLOCK // trainer.loader.length))
         batch = jax.tree.map(lambda x: x[:rows], batch)
 
         def loss(meters: dict[str, ErrorObserver]) -> jax.Array:
-            local = trainer.placement.local(params)
-            model = trainer.network.on_device(trainer.placement, local, frozen, batch)
-            counts = jnp.maximum(trainer.objective.count(model, batch), 1)
-            for _, layer in named_layers(model):  # a user's model or loss may pass nothing on
+            models = trainer.loss.models(trainer.sharding.local(state.params), state, batch)
+            counts = trainer.loss.count(models, batch)
+            # A user's model or loss may pass no observers on.
+            for _, layer in named_layers(models.trained):
                 layer.probes = nnx.data(meters)
-            return trainer.objective(model, batch, counts, None)[0]
+            return trainer.loss.mean(models, batch, counts, None)[0]
 
         return axes.psum(jax.grad(loss)(self._meters), ALL)
 

@@ -15,6 +15,7 @@ import optax
 from flax import nnx
 
 from sunformer.batch import AnyBatch
+from sunformer.checkpoints.manager import checksums
 from sunformer.config.fields import Config, KernelConfig, OptimizerConfig
 from sunformer.data.batches import Split
 from sunformer.files import JsonObject
@@ -28,6 +29,7 @@ from sunformer.plugins import load_plugin
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScaleStatistics
 from sunformer.training.jaxpr_digest import jaxpr_digest
+from sunformer.training.losses import Models
 from sunformer.training.model_def import ModelDef, module_def, set_mode, transformer_def
 from sunformer.training.trainer import Trainer
 from sunformer.training.update_rules import update_rule
@@ -47,13 +49,16 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
     axes = dict.fromkeys(ALL, 1) | {GROUP: traced["devices"]}
     digests = {}
     if callable(trainer.parts.trainable):
-        digests["trainable"] = digest(sorted(trainer.network.frozen))
+        digests["trainable"] = digest(sorted(trainer.model_def.frozen))
     if parts_of_the_loss(trainer):
-        network = _network(trainer, Policy(traced["preset"], traced["rules"]))
-        digests["loss"] = _of_loss(trainer, network, _batch(split, traced["shapes"]), axes)
+        model_def = _model_def(trainer, Policy(traced["preset"], traced["rules"]))
+        digests["loss"] = _of_loss(trainer, model_def, _batch(split, traced["shapes"]), axes)
+    if trainer.loss.frozen_models:
+        sources = {name: x.source for name, x in trainer.loss.frozen_models.items()}
+        digests["frozen model"] = digest({k: checksums(x.weights()) for k, x in sources.items()})
     optimizer = _own_optimizer(trainer)
     if optimizer:
-        digests["optimizer"] = _of_optimizer(optimizer, trainer.placement.shapes, axes)
+        digests["optimizer"] = _of_optimizer(optimizer, trainer.sharding.shapes, axes)
     if config.precision.rule:
         digests[config.precision.rule] = _of_rule(config.precision.rule)
     collective = config.optimizer.collective
@@ -64,11 +69,12 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
 
 def parts_of_the_loss(trainer: Trainer) -> list[str]:
     """Names those parts of the user's that the loss and its gradient pass through."""
-    a = trainer.network.architecture
+    a = trainer.model_def.architecture
     given = {
         "model": a is None,
         "block": a is not None and a.block,
         "objective": trainer.parts.objective,
+        "task": trainer.task.is_custom,
         "back end": custom_backends(trainer.config.kernels),
     }
     return [name for name, is_given in given.items() if is_given]
@@ -84,13 +90,13 @@ def _software() -> str:
 
 def _how_to_trace(trainer: Trainer, split: Split) -> JsonObject:
     """One device's micro-batch, since an objective or a back end may refuse any other."""
-    rows = trainer.feed.rows_at_once
+    rows = trainer.loader.rows_at_once
     example = by_name(split.get_batch(0, 0, range(1)))
-    policy = trainer.network.policy.to_json()
+    policy = trainer.model_def.policy.to_json()
     return {
         "shapes": {name: [rows, *x.shape[1:]] for name, x in example.items()},
-        "devices": trainer.feed.groups,
-        "ring": trainer.placement.mesh.shape[GROUP],
+        "devices": trainer.loader.groups,
+        "ring": trainer.sharding.mesh.shape[GROUP],
         "preset": policy["preset"],
         "rules": policy["rules"],
     }
@@ -105,39 +111,48 @@ def _batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
     return map_named(abstract, split.get_batch(0, 0, range(1)))
 
 
-def _network(trainer: Trainer, policy: Policy) -> ModelDef:
+def _model_def(trainer: Trainer, policy: Policy) -> ModelDef:
     """The run's model on XLA and the user's back ends, without the settings for speed."""
     parts = trainer.parts
     kernels = custom_backends(trainer.config.kernels) or KernelConfig()
     if kernels.backend == "auto":
         kernels = dataclasses.replace(kernels, backend="xla")
     if isinstance(parts.model, nnx.Module):
-        network = module_def(parts.model, policy, kernels)
+        model_def = module_def(parts.model, policy, kernels)
     else:
-        a = dataclasses.replace(trainer.network.transformer, remat=False)
-        network = transformer_def(a, policy, kernels, parts.block or Block)
-    return network.training(parts.trainable, trainer.config.train.frozen)
+        a = dataclasses.replace(trainer.model_def.transformer, remat=False)
+        model_def = transformer_def(a, policy, kernels, parts.block or Block)
+    return model_def.training(parts.trainable, trainer.config.train.frozen)
 
 
-def _of_loss(trainer: Trainer, network: ModelDef, batch: AnyBatch, axes: Axes) -> str:
-    def model_of(params: Params, frozen: Params, batch: AnyBatch, training: bool) -> nnx.Module:
-        model = network.model(params, frozen)
-        if network.architecture is None:
+def _of_loss(trainer: Trainer, model_def: ModelDef, batch: AnyBatch, axes: Axes) -> str:
+    task_loss = dataclasses.replace(trainer.loss, model_def=model_def)
+    others = {
+        name: transformer_def(x.model_def.transformer, Policy(), KernelConfig(backend="xla"))
+        for name, x in trainer.loss.frozen_models.items()
+    }
+
+    def models_of(params: Params, rest: Tree, batch: AnyBatch, training: bool) -> Models:
+        frozen, other_weights = rest
+        model = model_def.model(params, frozen)
+        if model_def.architecture is None:
             for _, x in nnx.iter_graph(model):
                 if isinstance(x, nnx.RngCount):  # which moves whenever the user calls the model
                     x.set_value(jnp.zeros(x.shape, x.dtype))
             set_mode(model, batch if training else None)
-        return model
+        return Models(model, {name: x.model(other_weights[name]) for name, x in others.items()})
 
-    def loss(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
-        model = model_of(params, frozen, batch, True)
-        return trainer.objective(model, batch, trainer.objective.count(model, batch), None)
+    def loss(params: Params, rest: Tree, batch: AnyBatch) -> Tree:
+        models = models_of(params, rest, batch, True)
+        return task_loss.mean(models, batch, task_loss.count(models, batch), None)
 
-    def train_and_validate(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
-        step = jax.value_and_grad(loss, has_aux=True, allow_int=True)(params, frozen, batch)
-        return step, trainer.objective.score(model_of(params, frozen, batch, False), batch)
+    def train_and_validate(params: Params, rest: Tree, batch: AnyBatch) -> Tree:
+        step = jax.value_and_grad(loss, has_aux=True, allow_int=True)(params, rest, batch)
+        return step, task_loss.score(models_of(params, rest, batch, False), batch)
 
-    return jaxpr_digest(train_and_validate, *network.split(network.shapes), batch, axes=axes)
+    params, frozen = model_def.split(model_def.shapes)
+    rest = frozen, {name: x.shapes for name, x in others.items()}
+    return jaxpr_digest(train_and_validate, params, rest, batch, axes=axes)
 
 
 def _own_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:

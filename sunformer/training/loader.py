@@ -27,7 +27,7 @@ class BatchLoader:
     rows: int
     length: int
     micro_batches: int
-    has_pictures: bool = False
+    has_images: bool = False
 
     @property
     def groups(self) -> int:
@@ -42,11 +42,15 @@ class BatchLoader:
     @property
     def specs(self) -> Tree:
         """Of a batch. Pictures may be large, so each device gets only its own patches."""
-        if not self.has_pictures or self.mesh.shape[SEQUENCE] == 1:
+        if not self.has_images or self.mesh.shape[SEQUENCE] == 1:
             return P(BATCH)
         rows: Tree = P(BATCH)
         return Batch(
-            rows, rows, rows, rows, Packing(places=rows, patches=cast(Tree, P(BATCH, SEQUENCE)))
+            rows,
+            rows,
+            rows,
+            rows,
+            Packing(gather_positions=rows, patches=cast(Tree, P(BATCH, SEQUENCE))),
         )
 
     @property

@@ -13,7 +13,7 @@ from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.perf.caches import compile_for_this_rank
 from sunformer.training.diagnosis import check_progress
-from sunformer.training.objectives import Metrics
+from sunformer.training.losses import Metrics
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer
 from sunformer.trees import Tree
@@ -34,7 +34,7 @@ class Loop:
         self.stopped = False
         self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
         self._compiled: Tree = None
-        self._catch_up: Callable[[TrainState], TrainState] = lambda state: state
+        self._flush: Callable[[TrainState], TrainState] = lambda state: state
 
     def run(
         self, hooks: Sequence[Hook], pauses: Sequence[int] = (), stop: Callable[[], bool] = bool
@@ -62,7 +62,7 @@ class Loop:
         note(Phase.TRAINING)
         while self.step < end and not self.stopped:
             self._note(Phase.INPUT)
-            inputs = next(batches), self.trainer.feed.stop_flags(stop())
+            inputs = next(batches), self.trainer.loader.stop_flags(stop())
             self._note(Phase.COMPUTE)
             self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
@@ -70,13 +70,13 @@ class Loop:
                 yield self._read(*pending, origin)
             pending = self.step, metrics
         self._note(Phase.COMPUTE)
-        self.state = jax.block_until_ready(self._catch_up(self.state))
+        self.state = jax.block_until_ready(self._flush(self.state))
         if pending:
             yield self._read(*pending, origin)
 
     def _batches(self, end: int) -> Iterator[AnyBatch]:
         """For an accelerator, a thread makes and copies each while the step before it runs."""
-        feed, split, steps = self.trainer.feed, self.dataset.train, range(self.step, end)
+        feed, split, steps = self.trainer.loader, self.dataset.train, range(self.step, end)
         if jax.default_backend() == "cpu":  # whose cores are busy with the step
             yield from (feed.batch(split, self.seed, step) for step in steps)
             return
@@ -98,11 +98,11 @@ class Loop:
             inputs = self.trainer.inputs(self.dataset.train, self.step)
             with recording(self.attention_plans):
                 lowered = self.trainer.step.lower(self.state, *inputs)
-            devices = list(self.trainer.placement.mesh.devices.flat)
+            devices = list(self.trainer.sharding.mesh.devices.flat)
             self._compiled = jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)
-            if self.state.pending is not None:  # now, since a pause later would look like a hang
-                lowered = self.trainer.catch_up.lower(self.state)
-                self._catch_up = compile_for_this_rank(lowered, devices)
+            if self.trainer.updater.defers_update:  # now, as a later pause looks like a hang
+                lowered = self.trainer.flush.lower(self.state)
+                self._flush = compile_for_this_rank(lowered, devices)
             self.compile_seconds = time.perf_counter() - start
             release_freed_memory()
         return self._compiled

@@ -17,12 +17,12 @@ _SMALLER_STEP = (
 
 def check(trainer: Trainer, state: float, temporaries: float, sure_share: float = 1) -> None:
     """From one device's bytes. Only `sure_share` of the temporaries can count against a run."""
-    own, on_cpu = trainer.placement.mesh.local_devices, jax.default_backend() == "cpu"
+    own, on_cpu = trainer.sharding.mesh.local_devices, jax.default_backend() == "cpu"
     processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
-    scaled = jax.eval_shape(trainer.optimizer.scaling.init, trainer.placement.shapes)
+    scaled = jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes)
     # Frozen weights mostly stay with the pretrained model.
     weights = (
-        trainer.placement.shapes if trainer.config.model.pretrained else trainer.network.shapes
+        trainer.sharding.shapes if trainer.config.model.pretrained else trainer.model_def.shapes
     )
     saved = weights, scaled.inner_state.inner_state
     host = available_memory_bytes()

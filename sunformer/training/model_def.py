@@ -19,11 +19,11 @@ from sunformer.models.custom_modules import with_formats
 from sunformer.models.layers import named_layers
 from sunformer.models.transformer import Transformer, abstract_model
 from sunformer.ops.frozen_weights import FrozenWeight, quantize_blocks
-from sunformer.parallel.exchange import Presharded
+from sunformer.parallel.exchange import Exchange, Presharded
 from sunformer.precision.formats import Format
 from sunformer.precision.master import upcast
 from sunformer.precision.policy import Policy
-from sunformer.training.state import StateSharding
+from sunformer.training.weight_sharding import WeightSharding
 from sunformer.trees import Params, Tree, by_name, map_named
 
 _LARGE = ("/kernel", "token_embedding/table", "projection/table")
@@ -85,6 +85,11 @@ class ModelDef:
         network = dataclasses.replace(self, frozen=frozenset(names) - chosen, frozen_dtype=dtype)
         return network._with_frozen_layers() if a else network
 
+    def all_frozen(self, dtype: str) -> "ModelDef":
+        """Returns the model with every weight frozen, and stored in that format."""
+        names = frozenset(by_name(self.shapes))
+        return dataclasses.replace(self, frozen=names, frozen_dtype=dtype)._with_frozen_layers()
+
     def _selected(self, trainable: Trainable, names: list[str]) -> set[str]:
         if isinstance(trainable, type) or type(trainable).__module__.startswith("flax."):
             model = self.model(self.shapes)
@@ -119,22 +124,23 @@ class ModelDef:
 
     def on_device(
         self,
-        placement: StateSharding,
+        sharding: WeightSharding,
+        exchange: Exchange,
         params: Params,
         frozen: Params,
         batch: AnyBatch | None = None,
     ) -> nnx.Module:
-        """Inside the mapped step, from what this device keeps. Only training gives a batch."""
-        exchange, frozen = placement.optimizer.exchange, placement.local(frozen)
+        """Builds the model from this device's weights, in the step. Only training gives a batch."""
+        frozen = sharding.local(frozen)
 
         def gather(name: str, shard: jax.Array) -> jax.Array:
-            if not isinstance(exchange, Presharded) or name not in placement.layout.shapes:
-                return shard  # a layer may hold probes too
-            return exchange.gathered(name, shard, placement.layout.block_shape(name))
+            if not isinstance(exchange, Presharded) or name not in sharding.layout.shapes:
+                return shard  # a layer may hold observers too
+            return exchange.gathered(name, shard, sharding.layout.block_shape(name))
 
         if self.architecture:
             model = self.model(params, frozen)
-            return model.gathering(gather) if placement.shards_weights else model
+            return model.gathering(gather) if sharding.shards_weights else model
         model = self.model(upcast(map_named(gather, params)), map_named(gather, frozen))
         set_mode(model, batch)
         return model

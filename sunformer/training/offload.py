@@ -1,7 +1,8 @@
-"""A step whose optimizer state is offloaded, as three programs, none of which takes all of it.
+"""An updater whose optimizer state is offloaded to the host, and streams through the device.
 
-The first is the usual step, as far as the reduced gradients. The second runs once for each piece
-of the state, and turns that piece's gradients into updates. The third gathers and applies those.
+A step is then three programs. The first is the usual step, as far as the reduced gradients. The
+second runs once for each piece of the state, and turns that piece's gradients into updates. The
+third gathers and applies those.
 """
 
 import functools
@@ -14,128 +15,159 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.parallel.axes import ALL
-from sunformer.parallel.offload import Offload, Piece, fetched, together
+from sunformer.parallel.elementwise import state_owners
+from sunformer.parallel.mesh import to_host
+from sunformer.parallel.offload import PIECES, Offload, Piece, fetched, together
 from sunformer.parallel.optimizer import RingState
-from sunformer.parallel.shards import from_rows, shard_of, shard_shape, to_rows
+from sunformer.parallel.shards import from_rows, shard_of, shard_shape, shard_shapes, to_rows
+from sunformer.parallel.strategies import ByTensors
 from sunformer.parallel.timestamps import Phase
-from sunformer.training.objectives import Metrics
+from sunformer.training.losses import Metrics
 from sunformer.training.state import StateSharding, TrainState
-from sunformer.training.step import Stages, optimizer_metrics, summed_over_copies
-from sunformer.trees import Function, Params, Tree, stack_of_one, unstacked
+from sunformer.training.updater import Mapper, Updater, optimizer_metrics
+from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unstacked
 
 
 class Pending(NamedTuple):
-    """What the first program leaves in the state for the other two."""
+    """What the first program leaves in `TrainState.updater` for the other two."""
 
     rows: Params  # a device's shards with a row for each piece: gradients, and then updates
-    steering: dict[str, jax.Array]  # the rest of the arguments of the optimizer's `update`
+    clip_and_skip: dict[str, jax.Array]  # the rest of the arguments of the optimizer's `update`
 
 
-class Streamed(NamedTuple):
-    """The programs: all jitted, all lowered or all compiled. It is called as a step is."""
+class OffloadedStep(NamedTuple):
+    """The three programs: all jitted, all lowered or all compiled. It is called as a step is."""
 
     gradients: Tree
     update: Tree
     apply: Tree
 
     def __call__(self, state: TrainState, *inputs: Tree) -> tuple[TrainState, Metrics]:
-        pieces = list(state.on_host)
-        state, metrics = self.gradients(state._replace(on_host=()), *inputs)
+        pieces = list(state.updater)
+        state, metrics = self.gradients(state._replace(updater=None), *inputs)
         for number, piece in enumerate(pieces):  # each starts from the same counts and scales
             state, pieces[number], ring = self.update(state, piece, np.int32(number))
-        params, more = self.apply(state.params, ring, state.pending.rows)
-        return TrainState(params, ring, state.frozen, on_host=tuple(pieces)), metrics | more
+        params, more = self.apply(state.params, ring, state.updater.rows)
+        return state._replace(params=params, optimizer=ring, updater=tuple(pieces)), metrics | more
 
-    def lower(self, state: TrainState, *inputs: Tree) -> "Streamed":
-        first = self.gradients.lower(resident := state._replace(on_host=()), *inputs)
-        pending = first.out_info[0].pending
-        return Streamed(
+    def lower(self, state: TrainState, *inputs: Tree) -> "OffloadedStep":
+        first = self.gradients.lower(state._replace(updater=None), *inputs)
+        pending = first.out_info[0].updater
+        return OffloadedStep(
             first,
-            self.update.lower(resident._replace(pending=pending), state.on_host[0], np.int32(0)),
+            self.update.lower(state._replace(updater=pending), state.updater[0], np.int32(0)),
             self.apply.lower(state.params, state.optimizer, pending.rows),
         )
 
-    def compile(self, *options: Tree) -> "Streamed":
-        return Streamed(*(x.compile(*options) for x in self))
+    def compile(self, *options: Tree) -> "OffloadedStep":
+        return OffloadedStep(*(x.compile(*options) for x in self))
 
 
-def until_reduced(placement: StateSharding, offload: Offload, stages: Stages) -> Stages:
-    """The stages of the first program."""
+class OffloadedUpdater(Updater):
+    """Between steps, its state is the optimizer's large arrays, in pieces in the host's memory."""
+
+    def __init__(self, sharding: StateSharding) -> None:
+        super().__init__(sharding)
+        self.plan = _plan(sharding)
+
+    @property
+    def state_sharding(self) -> NamedSharding:
+        return NamedSharding(self.sharding.mesh, P(ALL), memory_kind="pinned_host")
+
+    def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
+        return self.plan.cut(inner_state)
+
+    def inner_state(self, state: TrainState) -> OptState:
+        def read(x: jax.Array) -> np.ndarray:
+            if not x.is_fully_addressable:  # processes exchange through devices
+                x = jax.jit(fetched, out_shardings=self.sharding.each_device)(x)
+            return to_host(x)
+
+        large = self.plan.joined(jax.tree.map(read, state.updater))
+        return together(state.optimizer.inner_state, large)
 
     @jax.named_scope("optimizer")
-    def update(state: TrainState, *inputs: Tree) -> tuple[TrainState, Metrics]:
-        metrics, grads, stats = placement.optimizer.exchange.timestamp(Phase.TRANSFER, inputs)
-        shards, norm, steering = placement.optimizer.transformation.reduce(
-            summed_over_copies(placement, grads), placement.layout.mesh.data, stats=stats
+    def update(
+        self, state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array
+    ) -> tuple[TrainState, Metrics]:
+        """Goes as far as the reduced gradients."""
+        metrics, grads, stats = self.timestamp(Phase.TRANSFER, (metrics, grads, stats))
+        shards, norm, clip_and_skip = self.sharding.optimizer.transformation.reduce(
+            self.summed_over_copies(grads), self.sharding.layout.mesh.data, stats=stats
         )
-        ring = state.optimizer
-        ring = RingState(ring.inner_state, norm[None], ring.skipped_steps + steering["skip"])
-        rows = jax.tree.map(lambda x: to_rows(x, offload.count), shards)
-        return state._replace(
-            optimizer=ring, pending=stack_of_one(Pending(rows, steering))
-        ), metrics
+        skipped_steps = state.optimizer.skipped_steps + clip_and_skip["skip"]
+        ring = RingState(state.optimizer.inner_state, norm[None], skipped_steps)
+        rows = jax.tree.map(lambda x: to_rows(x, self.plan.count), shards)
+        pending = stack_of_one(Pending(rows, clip_and_skip))
+        return state._replace(optimizer=ring, updater=pending), metrics
 
-    return stages._replace(update=update)
+    def programs(self, step: jax.stages.Wrapped, mapped: Mapper) -> OffloadedStep:
+        specs = self.sharding.specs
+        update = mapped(self._update_piece, (specs, P(ALL), P()), (specs, P(ALL), P(ALL)))
+        apply = mapped(self._apply, (specs.params, P(ALL), P(ALL)), (specs.params, P()))
+
+        def update_piece(state: TrainState, piece: Piece, number: jax.Array) -> Tree:
+            return update(state, fetched(piece), number)
+
+        # With any of these left open, XLA gives a result the buffer of an argument in host memory.
+        on_device = jax.tree.map(functools.partial(NamedSharding, self.sharding.mesh), specs)
+        updating = jax.jit(
+            update_piece,
+            in_shardings=(on_device, self.state_sharding, None),
+            out_shardings=(on_device, self.state_sharding, self.sharding.each_device),
+            donate_argnums=(0, 1),
+        )
+        return OffloadedStep(step, updating, jax.jit(apply, donate_argnums=0))
+
+    @jax.named_scope("optimizer")
+    def _update_piece(
+        self, state: TrainState, piece: Piece, number: jax.Array
+    ) -> tuple[TrainState, Piece, RingState]:
+        """Runs the optimizer on one piece, and puts its updates in the place of its gradients."""
+        strategy = self.sharding.strategy
+        count = self.plan.count
+        rows, clip_and_skip = unstacked(state.updater)
+        before = together(*unstacked((state.optimizer.inner_state, piece)))
+        params = self.sharding.local(state.params)
+
+        def gradient(rows: jax.Array, like: Tree) -> jax.Array:
+            return rows[number].reshape(shard_shape(like.shape, count) if count > 1 else like.shape)
+
+        grads = jax.tree.map(gradient, rows, strategy.shards)
+        if count > 1:
+            shards = strategy.exchange.local_shards(params)
+            weights = jax.tree.map(lambda x: shard_of(x, number, count), shards)
+            updates, after = strategy.inner.update(grads, before, weights, **clip_and_skip)
+        else:
+            updates, after = strategy.update(grads, before, params, **clip_and_skip)
+
+        rows = jax.tree.map(
+            lambda x, new: x.at[0, number].set(new.ravel()), state.updater.rows, updates
+        )
+        small, piece = stack_of_one(self.plan.apart(after))
+        state = state._replace(updater=state.updater._replace(rows=rows))
+        return state, piece, state.optimizer._replace(inner_state=small)
+
+    @jax.named_scope("optimizer")
+    def _apply(self, params: Params, ring: RingState, rows: Params) -> tuple[Params, Metrics]:
+        """All-gathers the updates, and adds them to the weights."""
+        sharding = self.sharding
+        like = sharding.strategy.shards
+        shards = jax.tree.map(lambda x, shard: from_rows(x[0], shard.shape), rows, like)
+        updates = sharding.strategy.gather(self.timestamp(Phase.TRANSFER, shards))
+        params = sharding.stacked(optax.apply_updates(sharding.local(params), updates))
+        return self.timestamp(Phase.DONE, params), optimizer_metrics(ring)
 
 
-@jax.named_scope("optimizer")
-def _update(
-    placement: StateSharding, offload: Offload, state: TrainState, piece: Piece, number: jax.Array
-) -> tuple[TrainState, Piece, RingState]:
-    strategy, (rows, steering) = placement.strategy, unstacked(state.pending)
-    before = together(*unstacked((state.optimizer.inner_state, piece)))
-    params, count = placement.local(state.params), offload.count
-
-    def gradient(rows: jax.Array, like: Tree) -> jax.Array:
-        return rows[number].reshape(shard_shape(like.shape, count) if count > 1 else like.shape)
-
-    grads = jax.tree.map(gradient, rows, strategy.shards)
-    if count > 1:
-        shards = strategy.exchange.local_shards(params)
-        weights = jax.tree.map(lambda x: shard_of(x, number, count), shards)
-        updates, after = strategy.inner.update(grads, before, weights, **steering)
-    else:
-        updates, after = strategy.update(grads, before, params, **steering)
-
-    rows = jax.tree.map(
-        lambda x, new: x.at[0, number].set(new.ravel()), state.pending.rows, updates
-    )
-    small, piece = stack_of_one(offload.apart(after))
-    state = state._replace(pending=state.pending._replace(rows=rows))
-    return state, piece, state.optimizer._replace(inner_state=small)
-
-
-@jax.named_scope("optimizer")
-def _apply(
-    placement: StateSharding, params: Params, ring: RingState, rows: Params
-) -> tuple[Params, Metrics]:
-    strategy, timestamp = placement.strategy, placement.optimizer.exchange.timestamp
-    shards = jax.tree.map(lambda x, like: from_rows(x[0], like.shape), rows, strategy.shards)
-    updates = strategy.gather(timestamp(Phase.TRANSFER, shards))
-    params = placement.stacked(optax.apply_updates(placement.local(params), updates))
-    return timestamp(Phase.DONE, params), optimizer_metrics(ring)
-
-
-def streamed(
-    gradients: jax.stages.Wrapped, placement: StateSharding, offload: Offload, mapped: Function
-) -> Streamed:
-    """`gradients` is the first program, and `mapped` is `Setup.mapped`."""
-    specs, each = placement.specs, NamedSharding(placement.mesh, P(ALL))
-    update = functools.partial(_update, placement, offload)
-    update = mapped(update, (specs, P(ALL), P()), (specs, P(ALL), P(ALL)))
-    apply = functools.partial(_apply, placement)
-    apply = mapped(apply, (specs.params, P(ALL), P(ALL)), (specs.params, P()))
-
-    def update_piece(state: TrainState, piece: Piece, number: jax.Array) -> Tree:
-        return update(state, fetched(piece), number)
-
-    # With any of these left open, XLA gives a result the buffer of an argument in the other memory.
-    own = jax.tree.map(functools.partial(NamedSharding, placement.mesh), specs)
-    host = placement.in_host_memory
-    updating = jax.jit(
-        update_piece,
-        in_shardings=(own, host, None),
-        out_shardings=(own, host, each),
-        donate_argnums=(0, 1),
-    )
-    return Streamed(gradients, updating, jax.jit(apply, donate_argnums=0))
+def _plan(sharding: StateSharding) -> Offload:
+    """Chooses the leaves to offload. They are cut into pieces if the optimizer is element-wise."""
+    scaling = sharding.optimizer.scaling
+    strategy = sharding.strategy
+    if isinstance(strategy, ByTensors):
+        return Offload([f"vectors/{dtype}" for dtype in strategy.state.dtypes], {})
+    if not sharding.is_elementwise(shard_shapes(strategy.shards, PIECES)):
+        state = by_name(jax.eval_shape(scaling.init, strategy.shards))
+        return Offload([path for path in state if sharding.layout.owner(path)], {})
+    owners = state_owners(scaling, sharding.blocks)
+    shards = by_name(strategy.shards)
+    return Offload(owners, {path: shards[name].shape for path, name in owners.items()})

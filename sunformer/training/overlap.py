@@ -1,42 +1,54 @@
-"""A step that sends while it computes.
+"""An updater that overlaps communication with computation.
 
 Gradients leave in buckets as the backward pass makes them. The update stays in the state as each
 device's shards, and the next step gathers it bucket by bucket, just ahead of its forward pass.
 """
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from sunformer.batch import AnyBatch
 from sunformer.parallel import axes, comm_stream
 from sunformer.parallel.timestamps import Phase
-from sunformer.training.objectives import Metrics
-from sunformer.training.state import StateSharding, TrainState
-from sunformer.training.step import Step
-from sunformer.trees import unstacked
+from sunformer.training.losses import Metrics
+from sunformer.training.state import TrainState
+from sunformer.training.updater import Updater, optimizer_metrics
+from sunformer.trees import OptState, Params, Tree, stack_of_one, unstacked
 
 
-def overlapped(step: Step, placement: StateSharding) -> Step:
-    timestamp = placement.optimizer.exchange.timestamp
+class OverlappedUpdater(Updater):
+    """Its state is each device's shards of the update that the weights still lack."""
 
-    def run(state: TrainState, batch: AnyBatch, stop: jax.Array) -> tuple[TrainState, Metrics]:
+    defers_update = True
+    times_whole_step = True
+
+    def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
+        shards = self.sharding.strategy.shards
+        return inner_state, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shards)
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        return comm_stream.opened()
+
+    def before_forward(self, state: TrainState) -> TrainState:
         # The devices meet first, so that the wait for a late one is not taken for compute.
-        met = axes.psum(timestamp(Phase.WAITING, jnp.zeros(())), axes.BATCH)
-        pending, _ = timestamp(Phase.COMPUTE, (state.pending, met))
-        with comm_stream.opened():
-            state, metrics = step(catch_up(placement, state._replace(pending=pending)), batch, stop)
-        return state._replace(pending=timestamp(Phase.DONE, state.pending)), metrics
+        met = axes.psum(self.timestamp(Phase.WAITING, jnp.zeros(())), axes.BATCH)
+        pending, _ = self.timestamp(Phase.COMPUTE, (state.updater, met))
+        return self.flush(state._replace(updater=pending))
 
-    return run
+    def update(
+        self, state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array
+    ) -> tuple[TrainState, Metrics]:
+        with jax.named_scope("optimizer"):
+            shards, optimizer = self.optimizer_step(state, grads, stats)
+        pending = self.timestamp(Phase.DONE, stack_of_one(shards))
+        state = state._replace(optimizer=optimizer, updater=pending)
+        return state, metrics | optimizer_metrics(optimizer)
 
-
-@jax.named_scope("optimizer")
-def catch_up(placement: StateSharding, state: TrainState) -> TrainState:
-    """Inside the mapped step: with the pending update applied, and zeros in its place."""
-    if state.pending is None:
-        return state
-    shards = unstacked(state.pending)
-    updates = placement.strategy.gather(shards)
-    params = optax.apply_updates(state.params, updates)
-    return state._replace(params=params, pending=optax.tree.zeros_like(state.pending))
+    @jax.named_scope("optimizer")
+    def flush(self, state: TrainState) -> TrainState:
+        updates = self.sharding.strategy.gather(unstacked(state.updater))
+        params = optax.apply_updates(state.params, updates)
+        return state._replace(params=params, updater=optax.tree.zeros_like(state.updater))

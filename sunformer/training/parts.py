@@ -15,9 +15,9 @@ from sunformer.models.block import Block
 from sunformer.plugins import load_plugin
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScalingRule
+from sunformer.tasks.objective import LossFunction
 from sunformer.training.descriptions import describe_part
 from sunformer.training.model_def import Trainable
-from sunformer.training.objectives import LossFunction
 
 # The config field that stands for each argument of `sunformer.train`.
 FIELDS = {
@@ -45,11 +45,6 @@ class CustomParts:
     policy: Policy | None = None
     rule: ScalingRule | None = None
     markers: bool | None = None
-
-    @property
-    def are_ours(self) -> bool:
-        """Whether the model, the data and the loss are ones whose cost and meaning we know."""
-        return self.model is None and self.data is None and self.objective is None
 
 
 def is_from_python(setting: object) -> bool:
@@ -106,8 +101,5 @@ def _refuse_conflicts(config: Config, parts: CustomParts) -> None:
             raise UserError("data of your own needs an objective, which says what to learn from it")
     elif not callable(parts.objective):
         raise UserError(f"the objective must be a function, got {type(parts.objective).__name__}")
-    elif config.mesh.per_replica > 1 or config.model.experts:
-        raise UserError(
-            "an objective of your own goes with mesh.data, but not with the other mesh axes or "
-            "with model.experts"
-        )
+    if ":" in config.task and any(x is not None for x in (parts.model, parts.objective)):
+        raise UserError("a task of your own has its own loss, and runs on sunformer's models")

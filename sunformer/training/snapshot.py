@@ -8,7 +8,7 @@
 The step is the data position and the random state, since a batch depends on the seed and the step.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -16,40 +16,42 @@ import numpy as np
 
 from sunformer.checkpoints.arrays import Arrays, require_weights, shape_difference, weights_in
 from sunformer.errors import UserError
-from sunformer.ops.frozen_weights import FrozenWeight, Int8Blocks, dequantize
+from sunformer.ops.frozen_weights import Int8Blocks, dequantize
 from sunformer.parallel.mesh import is_key, on_host
 from sunformer.precision.master import master_weights
-from sunformer.precision.policy import Policy
 from sunformer.precision.scaling import scaling_state
 from sunformer.training.state import StateSharding, TrainState
+from sunformer.training.trainer import Trainer
 from sunformer.trees import OptState, Tree, by_name, map_named
 
 
 def to_arrays(
-    placement: StateSharding, state: TrainState, *, with_frozen: Collection[str] | None = None
+    trainer: Trainer, state: TrainState, *, with_frozen: Collection[str] | None = None
 ) -> Arrays:
-    """Every process must call this. The arrays are copies, since the next step reuses the state.
+    """Copies a state to the host, as whole arrays by name. Every process must call this.
 
     `with_frozen` names the frozen weights to include, which are all by default.
     """
-    params, scaled = placement.unshard_weights(state.params), placement.unshard_state(state)
+    sharding = trainer.sharding
+    params = sharding.unshard_weights(state.params)
+    scaled = trainer.unshard_optimizer(state)
     with on_host():
         weights = master_weights(scaled, params)
     groups = {
         "weights": weights,
-        "working": jax.tree.map(lambda x: x if _has_master(placement, x) else None, params),
+        "working": jax.tree.map(lambda x: x if _has_master(sharding, x) else None, params),
         "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
         "scaling": scaling_state(scaled),
     }
     frozen = by_name(state.frozen, is_leaf=lambda x: isinstance(x, Int8Blocks))
     kept = {k: x for k, x in frozen.items() if with_frozen is None or k in with_frozen}
     with on_host():
-        wide = {k: dequantize(x) for k, x in placement.unshard_weights(kept).items()}
+        wide = {k: dequantize(x) for k, x in sharding.unshard_weights(kept).items()}
     return _as_arrays(groups) | _as_arrays({"weights": wide})
 
 
-def _has_master(placement: StateSharding, working: np.ndarray | jax.Array) -> bool:
-    return working.dtype != np.float32 or placement.optimizer.keeps_masters
+def _has_master(sharding: StateSharding, working: np.ndarray | jax.Array) -> bool:
+    return working.dtype != np.float32 or sharding.optimizer.keeps_masters
 
 
 def _as_arrays(tree: Tree) -> Arrays:
@@ -67,19 +69,14 @@ def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
     return map_named(read, {prefix: like})[prefix]
 
 
-def from_arrays(
-    placement: StateSharding,
-    policy: Policy,
-    arrays: Arrays,
-    *,
-    keep_scales: bool = True,
-    held: Callable[[str, Tree], FrozenWeight] = lambda _, x: x,
-) -> TrainState:
-    """The state on the mesh. Keep the scales only if they still mean the same."""
-    require_weights(weights_in(arrays), placement.layout.shapes)
-    weights, frozen = (group(arrays, "weights", x) for x in (placement.shapes, placement.frozen))
+def from_arrays(trainer: Trainer, arrays: Arrays, *, keep_scales: bool = True) -> TrainState:
+    """Puts such arrays on the mesh. Keep the loss scales only if they still mean the same."""
+    sharding = trainer.sharding
+    policy = trainer.model_def.policy
+    require_weights(weights_in(arrays), sharding.layout.shapes)
+    weights, frozen = (group(arrays, "weights", x) for x in (sharding.shapes, sharding.frozen))
     with on_host():
-        scaled, cast = placement.optimizer.scaling.init(weights), policy.cast(weights)
+        scaled, cast = sharding.optimizer.scaling.init(weights), policy.cast(weights)
     mastered = scaled.inner_state
     _require_fit(arrays, mastered.inner_state)
     mastered = mastered._replace(inner_state=group(arrays, "optimizer", mastered.inner_state))
@@ -90,9 +87,10 @@ def from_arrays(
     def working(name: str, cast: jax.Array) -> np.ndarray | jax.Array:
         # Adding a float32 update can leave a weight near 0 a rounding away from its master's copy.
         saved = arrays.get(f"working/{name}", cast)
-        return saved if saved.dtype == cast.dtype and _has_master(placement, cast) else cast
+        return saved if saved.dtype == cast.dtype and _has_master(sharding, cast) else cast
 
-    return placement.shard_state(map_named(working, cast), scaled, map_named(held, frozen))
+    frozen = map_named(trainer.model_def.held, frozen)
+    return trainer.shard_state(map_named(working, cast), scaled, frozen)
 
 
 def _require_fit(arrays: Arrays, state: OptState) -> None:

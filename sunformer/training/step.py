@@ -10,108 +10,70 @@ import optax
 
 from sunformer.batch import AnyBatch
 from sunformer.parallel import axes, comm_stream
-from sunformer.parallel.axes import BATCH, EXPERT, SEQUENCE, TENSOR, TOKENS
-from sunformer.parallel.optimizer import RingState
+from sunformer.parallel.axes import BATCH, SEQUENCE, TENSOR, TOKENS
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.observers import Observers
-from sunformer.precision.scaling import scaling_state
-from sunformer.training.model_def import ModelDef
-from sunformer.training.objectives import Metrics, Objective
-from sunformer.training.state import StateSharding, TrainState
-from sunformer.trees import Params, Tree, map_named
+from sunformer.training.losses import Metrics, TaskLoss
+from sunformer.training.state import TrainState
+from sunformer.training.updater import Updater
+from sunformer.trees import Params, Tree
 
 Step = Callable[[TrainState, AnyBatch, jax.Array], tuple[TrainState, Metrics]]
 
 
-class Stages(NamedTuple):
-    """The step's three parts. Between two of them, the devices add up a few numbers."""
+class LocalPasses(NamedTuple):
+    """What a device computes from its own rows. Between the two, all devices add up the counts."""
 
-    weigh: Callable[[TrainState, AnyBatch], jax.Array]
+    counts: Callable[[TrainState, AnyBatch], jax.Array]
     gradients: Callable[[TrainState, AnyBatch, jax.Array], tuple[Metrics, Params, jax.Array]]
-    update: Callable[[TrainState, Metrics, Params, jax.Array], tuple[TrainState, Metrics]]
 
 
-def make_step(
-    network: ModelDef,
-    objective: Objective,
-    placement: StateSharding,
-    micro_batches: int = 1,
-    wrap: Callable[[Stages], Stages] = lambda stages: stages,
-) -> Step:
-    """From a state, a batch and a wish to stop, which all devices learn, to the next state."""
+def make_step(passes: LocalPasses, updater: Updater) -> Step:
+    """Builds `step(state, batch, stop) -> (state, metrics)`, to run inside `shard_map`.
 
-    def weigh(state: TrainState, batch: AnyBatch) -> jax.Array:
-        params = placement.local(state.params)
-        return objective.count(network.on_device(placement, params, state.frozen, batch), batch)
+    `stop` is summed over the devices, so that every process stops at the same step.
+    """
+
+    def step(state: TrainState, batch: AnyBatch, stop: jax.Array) -> tuple[TrainState, Metrics]:
+        with updater.scope():
+            state = updater.before_forward(state)
+            totals = _all_reduce(jnp.append(passes.counts(state, batch), stop), BATCH)
+            metrics, grads, stats = passes.gradients(state, batch, totals[:-1])
+            state, metrics = updater.update(state, _all_reduce(metrics, TOKENS), grads, stats)
+            return state, metrics | {"stop": axes.psum(totals[-1], (SEQUENCE, TENSOR))}
+
+    return step
+
+
+def local_passes(loss: TaskLoss, micro_batches: int = 1) -> LocalPasses:
+    """Builds the forward and backward passes, with gradient accumulation and loss scaling."""
+    sharding = loss.sharding
+
+    def count(state: TrainState, batch: AnyBatch) -> jax.Array:
+        return loss.count(loss.models(sharding.local(state.params), state, batch), batch)
 
     def gradients(state: TrainState, batch: AnyBatch, counts: jax.Array) -> Tree:
-        def loss(params: Params, piece: AnyBatch, scales: Observers = None) -> Tree:
-            model = network.on_device(placement, params, state.frozen, piece)
-            return objective(model, piece, jnp.where(counts > 0, counts, 1), scales)
+        def of_piece(params: Params, piece: AnyBatch, scales: Observers = None) -> Tree:
+            return loss.mean(loss.models(params, state, piece), piece, counts, scales)
 
-        params = placement.local(state.params)
-        scales = placement.optimizer.scaling.scales(state.optimizer)
+        params = sharding.local(state.params)
+        scales = sharding.optimizer.scaling.scales(state.optimizer)
         (_, metrics), grads, stats = accumulate(
-            lambda piece: value_and_grad(loss, has_aux=True)(params, scales, piece),
+            lambda piece: value_and_grad(of_piece, has_aux=True)(params, scales, piece),
             batch,
             micro_batches,
         )
         return metrics, grads, stats
 
-    def update(state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array) -> Tree:
-        state = apply_gradients(placement, state, grads, stats)
-        return state, metrics | optimizer_metrics(state.optimizer)
-
-    stages = wrap(Stages(weigh, gradients, update))
-
-    def step(state: TrainState, batch: AnyBatch, stop: jax.Array) -> tuple[TrainState, Metrics]:
-        totals = _total(jnp.append(stages.weigh(state, batch), stop), BATCH)  # in one message
-        metrics, grads, stats = stages.gradients(state, batch, totals[:-1])
-        state, metrics = stages.update(state, _total(metrics, TOKENS), grads, stats)
-        return state, metrics | {"stop": axes.psum(totals[-1], (SEQUENCE, TENSOR))}
-
-    return step
+    return LocalPasses(count, gradients)
 
 
-def _total(tree: Tree, over: tuple[str, ...]) -> Tree:
+def _all_reduce(tree: Tree, over: tuple[str, ...]) -> Tree:
     return comm_stream.launch(lambda x: axes.psum(x, over), tree)
 
 
-def optimizer_metrics(ring: RingState) -> Metrics:
-    return {"grad_norm": ring.grad_norm[0], "scaling": scaling_state(ring)}
-
-
-def summed_over_copies(placement: StateSharding, grads: Params) -> Params:
-    """Over the expert and sequence axes, where a weight is not cut along them."""
-    along = placement.layout.replicated_along
-    return map_named(lambda name, x: axes.psum(x, along(name, (EXPERT, SEQUENCE))), grads)
-
-
-@jax.named_scope("optimizer")
-def apply_gradients(
-    placement: StateSharding, state: TrainState, grads: Params, stats: jax.Array
-) -> TrainState:
-    """`grads` are this device's part of a sum over all the devices."""
-    params, layout = placement.local(state.params), placement.layout
-    chex.assert_trees_all_equal_shapes(grads, params)  # or an update would broadcast
-    updates, optimizer = placement.optimizer.transformation.update(
-        summed_over_copies(placement, grads),
-        state.optimizer,
-        params,
-        stats=stats,
-        grad_scale=layout.mesh.data,  # since it averages over the data axis
-    )
-    if state.pending is not None:
-        return TrainState(
-            state.params, optimizer, state.frozen, jax.tree.map(lambda x: x[None], updates)
-        )
-    return TrainState(
-        placement.stacked(optax.apply_updates(params, updates)), optimizer, state.frozen
-    )
-
-
 def accumulate(function: Callable[[AnyBatch], Tree], batch: AnyBatch, pieces: int) -> Tree:
-    """The sum of `function` over equal pieces of the batch, one at a time."""
+    """Sums `function` over equal micro-batches, one at a time."""
     if pieces == 1:
         return function(batch)
     chex.assert_is_divisible(len(batch.keys), pieces)

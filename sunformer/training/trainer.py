@@ -1,13 +1,13 @@
-"""Puts a run's model, objective, optimizer and mesh together, and compiles its functions."""
+"""Puts a run's model, task, optimizer and mesh together, and compiles its functions."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.batch import AnyBatch
@@ -24,29 +24,38 @@ from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.ops.backends import attention_options, check_backends
 from sunformer.parallel.axes import ALL
-from sunformer.parallel.mesh import make_mesh, on_host, settled_mesh
+from sunformer.parallel.mesh import make_mesh, on_host, settled_mesh, stack_on
+from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.policy import Policy
+from sunformer.tasks.base import Task
+from sunformer.tasks.evaluation import collect_scores
+from sunformer.tasks.objective import Objective, next_token_loss
+from sunformer.tasks.registry import task_of
 from sunformer.training import boost
+from sunformer.training.frozen_models import FrozenModel
 from sunformer.training.loader import BatchLoader
+from sunformer.training.losses import Metrics, TaskLoss
 from sunformer.training.model_def import ModelDef, module_def, transformer_def
-from sunformer.training.objectives import (
-    FromFunction,
-    Labels,
-    Metrics,
-    Objective,
-    Tokens,
-    next_token,
-)
-from sunformer.training.offload import streamed, until_reduced
+from sunformer.training.offload import OffloadedUpdater
 from sunformer.training.optimizer import Optimizer, make_optimizer
-from sunformer.training.overlap import catch_up, overlapped
+from sunformer.training.overlap import OverlappedUpdater
 from sunformer.training.parts import CustomParts
 from sunformer.training.state import StateSharding, TrainState
-from sunformer.training.step import Stages, make_step
+from sunformer.training.step import local_passes, make_step
 from sunformer.training.timestamps import with_timestamps
-from sunformer.trees import Function, Params, Tree, by_name, map_named
+from sunformer.training.updater import Updater
+from sunformer.trees import (
+    Function,
+    OptState,
+    Params,
+    Tree,
+    by_name,
+    map_named,
+    stack_of_one,
+    unstacked,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,58 +65,72 @@ class Trainer:
     config: Config
     chosen: boost.Choices  # the values in `config` that the boost level or tuning filled in
     parts: CustomParts
-    network: ModelDef
-    objective: Objective
-    placement: StateSharding
-    feed: BatchLoader
+    loss: TaskLoss
+    updater: Updater
+    loader: BatchLoader
     timestamps: bool
 
     @property
+    def task(self) -> Task:
+        return self.loss.task
+
+    @property
+    def model_def(self) -> ModelDef:
+        return self.loss.model_def
+
+    @property
+    def sharding(self) -> StateSharding:
+        return self.loss.sharding
+
+    @property
     def optimizer(self) -> Optimizer:
-        return self.placement.optimizer
+        return self.sharding.optimizer
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the model, the data and the loss are ones whose cost and meaning we know."""
+        parts = self.parts
+        is_given = any(x is not None for x in (parts.model, parts.data, parts.objective))
+        return not (is_given or self.task.is_custom)
 
     @functools.cached_property
     def step(self) -> Tree:
-        """From a state, which it uses up, and `inputs`, to the next state and its metrics.
+        """The jitted `step(state, *inputs) -> (state, metrics)`, which uses up its state.
 
-        It is a jitted function or, with offload, `Streamed`, which is a tuple of them.
+        With offload it is an `OffloadedStep`, which is a tuple of jitted functions.
         """
-        placement, specs, offload = self.placement, self.placement.specs, self.placement.offload
-        overlaps = self.optimizer.exchange.overlaps
-
-        def wrap(stages: Stages) -> Stages:
-            stages = with_timestamps(stages) if self.timestamps and not overlaps else stages
-            return until_reduced(placement, offload, stages) if offload else stages
-
-        step = make_step(self.network, self.objective, placement, self.feed.micro_batches, wrap)
-        step = overlapped(step, placement) if overlaps else step
-        jitted = jit_step(self.mapped(step, (specs, self.feed.specs, P(ALL)), (specs, P())))
-        return streamed(jitted, placement, offload, self.mapped) if offload else jitted
+        passes = local_passes(self.loss, self.loader.micro_batches)
+        if self.timestamps and not self.updater.times_whole_step:
+            passes = with_timestamps(passes)
+        specs = self.sharding.specs
+        step = make_step(passes, self.updater)
+        mapped = self.mapped(step, (specs, self.loader.specs, P(ALL)), (specs, P()))
+        return self.updater.programs(jit_step(mapped), self.mapped)
 
     @functools.cached_property
-    def catch_up(self) -> jax.stages.Wrapped:
-        """Puts a state's pending update into its weights. Every process must call it."""
-        specs, function = self.placement.specs, functools.partial(catch_up, self.placement)
-        return jax.jit(self.mapped(function, (specs,), specs), donate_argnums=0)
+    def flush(self) -> jax.stages.Wrapped:
+        """Puts a state's deferred update into its weights. Every process must call it."""
+        specs = self.sharding.specs
+        return jax.jit(self.mapped(self.updater.flush, (specs,), specs), donate_argnums=0)
 
     def with_choices(self, choices: boost.Choices) -> "Trainer":
         """With other values for the settings that the config left open."""
         asked = from_json(to_json(self.config, self.chosen))
-        a, shape = self.network.architecture, (self.feed.rows, self.feed.length)
+        a, shape = self.model_def.architecture, (self.loader.rows, self.loader.length)
         return make_trainer(asked, self.chosen | choices, self.parts, architecture=a, shape=shape)
 
     def with_seed(self, seed: int) -> "Trainer":
         """It shares this one's compiled functions, since the seed is in none of them."""
         other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
-        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "catch_up")})
+        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "flush")})
         return other
 
     @functools.cached_property
     def attention_plan(self) -> AttentionPlan:
-        return _plan_attention(self.config, self.network, self.feed.length)
+        return _plan_attention(self.config, self.model_def, self.loader.length)
 
     def inputs(self, split: Split, step: int) -> tuple[AnyBatch, np.ndarray | jax.Array]:
-        return self.feed.batch(split, self.config.train.seed, step), self.feed.stop_flags()
+        return self.loader.batch(split, self.config.train.seed, step), self.loader.stop_flags()
 
     def mapped(
         self, function: Callable[..., Tree], inputs: Tree, outputs: Tree
@@ -116,79 +139,115 @@ class Trainer:
         if not self.config.precision.tf32:
             function = jax.default_matmul_precision("highest")(function)
         return jax.shard_map(
-            function, mesh=self.placement.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+            function, mesh=self.sharding.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
     def init(self, given: dict[str, Tree] | None = None, *, use_up: bool = False) -> TrainState:
-        """Weights that are not given start fresh. Each device makes or gets only its own part.
+        """Makes the first state. Weights that are not given start fresh.
 
-        `use_up` empties `given` as it goes, so that the weights are never in memory twice.
+        Each device makes or gets only its own part. `use_up` empties `given` as it goes, so that
+        the weights are never in memory twice.
         """
-        placement, seed = self.placement, np.uint32(self.config.train.seed)
-        if placement.offload:
+        seed = np.uint32(self.config.train.seed)
+        if self.config.optimizer.offload:
             return self._init_on_host(seed, given or {}, use_up)
-        if not given and not (placement.stacks_weights and self.network.architecture):
-            given = self.network.fresh(seed)  # op by op, so that like layers compile once
-        placed, left = Weights(), (given or {}) if use_up else dict(given or {})
+        if not given and not (self.sharding.stacks_weights and self.model_def.architecture):
+            given = self.model_def.fresh(seed)  # op by op, so that like layers compile once
+        left = (given or {}) if use_up else dict(given or {})
+        placed = Weights()
         for name in list(left):
-            placed |= placement.shard_weights({name: self.network.held(name, left.pop(name))})
-        return self._init(seed, placed)
+            placed |= self.sharding.shard_weights({name: self.model_def.held(name, left.pop(name))})
+        return self._init(seed, placed)._replace(frozen_models=self._load_frozen_models())
 
     def _init_on_host(self, seed: np.uint32, given: dict[str, Tree], use_up: bool) -> TrainState:
-        """So that the optimizer's state is never whole on a device."""
-        network, take = self.network, given.pop if use_up else given.get
+        """Makes the first state so that the optimizer's part is never whole on a device."""
+        model_def = self.model_def
+        take = given.pop if use_up else given.get
         with on_host():
-            fresh = network.fresh(seed) if by_name(network.shapes).keys() - given.keys() else {}
-            held = map_named(lambda k, _: network.held(k, take(k, fresh.get(k))), network.shapes)
-            weights, frozen = network.split(held)
-            working, state = network.policy.cast(weights), self.optimizer.scaling.init(weights)
-        return self.placement.shard_state(working, state, frozen)
-
-    def state_shapes(self) -> TrainState:
-        return jax.eval_shape(self._init, np.uint32(0), {})
+            is_whole = by_name(model_def.shapes).keys() <= given.keys()
+            fresh = {} if is_whole else model_def.fresh(seed)
+            stored = map_named(
+                lambda k, _: model_def.held(k, take(k, fresh.get(k))), model_def.shapes
+            )
+            weights, frozen = model_def.split(stored)
+            working = model_def.policy.cast(weights)
+            inner_state = self.optimizer.scaling.init(weights)
+        return self.shard_state(working, inner_state, frozen)
 
     @functools.cached_property
     def _init(self) -> jax.stages.Wrapped:
-        network, placement = self.network, self.placement
+        model_def = self.model_def
+        sharding = self.sharding
 
         def init(seed: jax.Array, given: Weights) -> TrainState:
-            fresh = network.fresh(seed)
-            missing = {k: x for k, x in fresh.items() if k not in given}
-            named = {k: network.held(k, placement.shard(k, x)) for k, x in missing.items()}
-            named |= placement.local(given)
-            weights, frozen = network.split(map_named(lambda name, _: named[name], network.shapes))
-            optimizer = self.optimizer.transformation.init(weights)
-            working = network.policy.cast(weights)
-            pending = jax.tree.map(lambda x: jnp.zeros((1, *x.shape)), placement.nothing_pending())
-            state = TrainState(
-                placement.stacked(working), optimizer, placement.stacked(frozen), pending
+            missing = {k: x for k, x in model_def.fresh(seed).items() if k not in given}
+            named = {k: model_def.held(k, sharding.shard(k, x)) for k, x in missing.items()}
+            named |= sharding.local(given)
+            weights, frozen = model_def.split(map_named(lambda k, _: named[k], model_def.shapes))
+            ring = self.optimizer.transformation.init(weights)
+            inner_state, updater = stack_of_one(
+                self.updater.split_state(unstacked(ring.inner_state))
             )
-            if not placement.offload:
-                return state
-            small, pieces = placement.offload.cut(optimizer.inner_state)
-            return state._replace(optimizer=optimizer._replace(inner_state=small), on_host=pieces)
+            return TrainState(
+                sharding.stacked(model_def.policy.cast(weights)),
+                ring._replace(inner_state=inner_state),
+                sharding.stacked(frozen),
+                updater,
+            )
 
-        return jax.jit(
-            self.mapped(init, (P(), placement.specs.params), placement.specs), donate_argnums=1
+        mapped = self.mapped(init, (P(), sharding.weight_spec), sharding.specs)
+        return jax.jit(mapped, donate_argnums=1)
+
+    def _load_frozen_models(self) -> dict[str, Params]:
+        return {name: model.load() for name, model in self.loss.frozen_models.items()}
+
+    def state_shapes(self) -> TrainState:
+        """Returns the state's shapes and dtypes, without making any weights."""
+        others = {
+            name: jax.eval_shape(self.mapped(model.zeros, (), self.sharding.weight_spec))
+            for name, model in self.loss.frozen_models.items()
+        }
+        return jax.eval_shape(self._init, np.uint32(0), {})._replace(frozen_models=others)
+
+    def state_shardings(self, state: TrainState) -> TrainState:
+        """Returns the sharding of each of a state's arrays."""
+        weights = NamedSharding(self.sharding.mesh, self.sharding.weight_spec)
+        parts = weights, self.sharding.each_device, weights, self.updater.state_sharding, weights
+        return TrainState(*map(jax.tree.broadcast, parts, state))
+
+    def shard_state(self, params: Params, inner_state: OptState, frozen: Params) -> TrainState:
+        """Puts whole weights and the optimizer's whole state on the mesh."""
+        sharding = self.sharding
+        each = [self.updater.split_state(x) for x in sharding.optimizer_shards(inner_state)]
+        return TrainState(
+            sharding.shard_weights(params),
+            stack_on(sharding.each_device, [RingState.fresh(inner) for inner, _ in each]),
+            sharding.shard_weights(frozen),
+            stack_on(self.updater.state_sharding, [own for _, own in each]),
+            self._load_frozen_models(),
         )
 
+    def unshard_optimizer(self, state: TrainState) -> OptState:
+        """Returns the inner optimizer's state as one device would have it. All processes call."""
+        return self.sharding.unshard_optimizer(self.updater.inner_state(state))
+
     def evaluate(self, state: TrainState, split: Split) -> Metrics:
-        """The objective's metrics over all of a split, with `loss` among them."""
-        scores = []
-        for batch in self.feed.eval_batches(split):
+        """Returns the task's metrics over all of a split, with `loss` among them."""
+
+        def score(batch: AnyBatch) -> Tree:
             note(Phase.EVALUATING)
-            scores.append(jax.device_get(self._score(state.params, state.frozen, batch)))
-        return self.objective.summary(scores, split)
+            return self._score(state.only_weights(), batch)
+
+        scores = collect_scores(score, self.loader.eval_batches(split))
+        return self.task.metrics(scores, split, self.model_def.architecture)
 
     @functools.cached_property
     def _score(self) -> jax.stages.Wrapped:
-        placement, weights = self.placement, self.placement.specs.params
+        def score(state: TrainState, batch: AnyBatch) -> Tree:
+            models = self.loss.models(self.sharding.local(state.params), state, None)
+            return self.loss.score(models, batch)
 
-        def score(params: Params, frozen: Params, batch: AnyBatch) -> Tree:
-            model = self.network.on_device(placement, placement.local(params), frozen)
-            return self.objective.score(model, batch)
-
-        return jax.jit(self.mapped(score, (weights, weights, self.feed.specs), P()))
+        return jax.jit(self.mapped(score, (self.sharding.specs, self.loader.specs), P()))
 
 
 def jit_step(step: Function) -> jax.stages.Wrapped:
@@ -225,57 +284,71 @@ def make_trainer(
 
     policy = parts.policy or Policy.load(config.precision.policy)
     if isinstance(parts.model, nnx.Module):
-        network = module_def(parts.model, policy, config.kernels)
+        model_def = module_def(parts.model, policy, config.kernels)
     else:
         a = architecture or from_scratch(config.model)
-        network = transformer_def(a, policy, config.kernels, parts.block or Block)
-        _plan_attention(config, network, length)
-    network = network.training(parts.trainable, config.train.frozen, config.precision.frozen)
+        model_def = transformer_def(a, policy, config.kernels, parts.block or Block)
+        _plan_attention(config, model_def, length)
+    model_def = model_def.training(parts.trainable, config.train.frozen, config.precision.frozen)
 
-    labels = network.architecture.labels if network.architecture else ()
-    objective: Objective = Labels(labels) if labels else Tokens()
-    if parts.objective or not network.architecture:
-        objective = FromFunction(parts.objective or next_token(config.model.vocab_size or 1))
-
-    layout, mesh = (
-        Layout(network.architecture, network.shapes, sizes),
-        make_mesh(sizes, route.order),
-    )
+    task = _task(config, parts, model_def.architecture)
+    layout = Layout(model_def.architecture, model_def.shapes, sizes)
+    mesh = make_mesh(sizes, route.order)
     optimizer = make_optimizer(
         config,
         layout,
         policy,
-        network.formats,
-        _marked_branches(config, parts, network),
+        model_def.formats,
+        _marked_branches(config, parts, model_def),
         inner=parts.optimizer,
         rule=parts.rule,
         markers=parts.markers,
         timed=timestamps,
         route=route,
     )
-    trained, frozen = network.split(network.shapes)
-    placement = StateSharding(mesh, layout, optimizer, trained, frozen, config.optimizer.offload)
-    has_pictures = bool(network.architecture and network.architecture.reads_images)
-    feed = BatchLoader(mesh, rows, length, config.train.micro_batches, has_pictures)
-    return Trainer(config, chosen, parts, network, objective, placement, feed, timestamps)
+    sharding = StateSharding(mesh, layout, optimizer, *model_def.split(model_def.shapes))
+    frozen_models = {
+        name: FrozenModel.open(source, config, policy.preset, mesh, sizes)
+        for name, source in task.models.items()
+    }
+    loss = TaskLoss(task, model_def, sharding, frozen_models)
+    has_images = bool(model_def.architecture and model_def.architecture.reads_images)
+    loader = BatchLoader(mesh, rows, length, config.train.micro_batches, has_images)
+    return Trainer(config, chosen, parts, loss, _updater(config, sharding), loader, timestamps)
 
 
-def _marked_branches(config: Config, parts: CustomParts, network: ModelDef) -> Sequence[str]:
+def _task(config: Config, parts: CustomParts, a: Architecture | None) -> Task:
+    if parts.objective:
+        return Objective(parts.objective)
+    if a is None:
+        return Objective(next_token_loss(config.model.vocab_size or 1))
+    return task_of(a)
+
+
+def _updater(config: Config, sharding: StateSharding) -> Updater:
+    if config.optimizer.offload:
+        return OffloadedUpdater(sharding)
+    if sharding.optimizer.exchange.overlaps:
+        return OverlappedUpdater(sharding)
+    return Updater(sharding)
+
+
+def _marked_branches(config: Config, parts: CustomParts, model_def: ModelDef) -> Sequence[str]:
     """Those that will be handed their scales. For our model, a user's objective has to say so."""
     by_layer = config.precision.loss_scale == "layer"
-    if network.architecture:
-        return network.branches if by_layer or not parts.objective else ()
-    if by_layer and not (parts.objective and network.branches):
+    if model_def.architecture:
+        return model_def.branches if by_layer or not parts.objective else ()
+    if by_layer and not (parts.objective and model_def.branches):
         raise UserError(
             "precision.loss_scale=layer needs a model that names its `branches`, and an objective "
             "that hands it context.scales; or use global"
         )
-    return network.branches if parts.objective else ()
+    return model_def.branches if parts.objective else ()
 
 
-def _plan_attention(config: Config, network: ModelDef, length: int) -> AttentionPlan:
+def _plan_attention(config: Config, model_def: ModelDef, length: int) -> AttentionPlan:
     """How attention over whole rows will run. Refuses a named back end that cannot."""
-    a, dtype = network.transformer, network.formats["blocks/0/attention/core"].activation_dtype
+    a, dtype = model_def.transformer, model_def.formats["blocks/0/attention/core"].activation_dtype
     q, k = (
         jax.ShapeDtypeStruct((1, length, heads, a.head_size), dtype)
         for heads in (a.heads, a.kv_heads)

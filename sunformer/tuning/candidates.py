@@ -13,9 +13,7 @@ from sunformer.ops.backends import matmul_options
 from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
 from sunformer.training.boost import Choices
-from sunformer.training.overlap import catch_up
 from sunformer.training.state import TrainState
-from sunformer.training.step import apply_gradients
 from sunformer.training.trainer import Trainer, jit_step
 from sunformer.trees import Tree
 
@@ -39,15 +37,16 @@ def _noise(*shape: int) -> jax.Array:
 
 def _both_ways(trainer: Trainer, part: Callable[[Transformer, Tree], Tree], *widths: int) -> Call:
     """Forward and backward through part of the model, on inputs (rows, seq_len, width)."""
-    inputs = [_noise(trainer.feed.rows_at_once, trainer.feed.length, x) for x in widths]
-    one_block = trainer.network.shapes | {"blocks": {0: trainer.network.shapes["blocks"][0]}}
+    inputs = [_noise(trainer.loader.rows_at_once, trainer.loader.length, x) for x in widths]
+    one_block = trainer.model_def.shapes | {"blocks": {0: trainer.model_def.shapes["blocks"][0]}}
     one_block.pop("encoder", None)
 
     def run(weights: Tree, inputs: Tree) -> Tree:
         def forward(weights: Tree, inputs: Tree) -> Tree:
-            blocks = dict.fromkeys(trainer.network.shapes["blocks"], weights["blocks"][0])
+            blocks = dict.fromkeys(trainer.model_def.shapes["blocks"], weights["blocks"][0])
             return part(
-                trainer.network.model(trainer.network.shapes | weights | {"blocks": blocks}), inputs
+                trainer.model_def.model(trainer.model_def.shapes | weights | {"blocks": blocks}),
+                inputs,
             )
 
         outputs, pull_back = jax.vjp(forward, weights, inputs)
@@ -58,7 +57,7 @@ def _both_ways(trainer: Trainer, part: Callable[[Transformer, Tree], Tree], *wid
 
 
 def _attention_candidates(trainer: Trainer) -> list[Choices]:
-    plan, length = trainer.attention_plan, trainer.feed.length
+    plan, length = trainer.attention_plan, trainer.loader.length
     if plan.backend not in ("xla", "native"):
         return []
     unfused = plan.backend == "xla" and length <= 1024 and trainer.config.mesh.sequence == 1
@@ -72,7 +71,7 @@ def _attention_candidates(trainer: Trainer) -> list[Choices]:
 
 
 def _attention(trainer: Trainer) -> Call:
-    a = trainer.network.transformer
+    a = trainer.model_def.transformer
 
     def attend(model: Transformer, inputs: Tree) -> Tree:
         q, k, v = (x.reshape(*x.shape[:2], -1, a.head_size) for x in inputs)
@@ -87,8 +86,8 @@ def _attention(trainer: Trainer) -> Call:
 def _product_candidates(trainer: Trainer) -> list[Choices]:
     backend = matmul_options(trainer.config.kernels)["backend"]
     if (
-        trainer.network.transformer.experts
-        or trainer.network.transformer.block
+        trainer.model_def.transformer.experts
+        or trainer.model_def.transformer.block
         or backend == "xla"
         or jax.default_backend() != "cpu"
         or not native.library()
@@ -111,14 +110,14 @@ def _products(trainer: Trainer) -> Call:
         mlp = block.mlp.out(block.mlp.hidden(x))
         return block.attention.qkv(x), block.attention.out(heads), mlp
 
-    a = trainer.network.transformer
+    a = trainer.model_def.transformer
     return _both_ways(trainer, project, a.width, a.heads * a.head_size)
 
 
 def _chunk_candidates(trainer: Trainer) -> list[Choices]:
     tokens, usual = (
-        trainer.feed.rows_at_once * trainer.feed.length,
-        default_chunk(trainer.network.transformer.vocab_size),
+        trainer.loader.rows_at_once * trainer.loader.length,
+        default_chunk(trainer.model_def.transformer.vocab_size),
     )
     sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != usual)
     return [{"kernels.loss_chunk": size} for size in sizes]
@@ -127,13 +126,15 @@ def _chunk_candidates(trainer: Trainer) -> list[Choices]:
 def _loss(trainer: Trainer) -> Call:
     def loss(model: Transformer, inputs: Tree) -> Tree:
         (x,), table = inputs, model.token_embedding.table[...]
-        return model.head.loss(x, table, jnp.zeros(x.shape[:2], int), jnp.ones(x.shape[:2]))
+        return model.head.cross_entropy(
+            x, table, jnp.zeros(x.shape[:2], int), jnp.ones(x.shape[:2])
+        )
 
-    return _both_ways(trainer, loss, trainer.network.transformer.width)
+    return _both_ways(trainer, loss, trainer.model_def.transformer.width)
 
 
 def _bucket_candidates(trainer: Trainer) -> list[Choices]:
-    if trainer.optimizer.collective == "replicated" or trainer.placement.offload:
+    if trainer.optimizer.collective == "replicated" or trainer.config.optimizer.offload:
         return []
     return [{"optimizer.bucket_bytes": size} for size in (1 << 15, 1 << 19, 1 << 21, 1 << 24)]
 
@@ -143,17 +144,17 @@ def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
 
     def update(state: TrainState, grads: Tree) -> tuple[TrainState, None]:
         stats = jnp.asarray(blank_stats(state.optimizer))
-        state = apply_gradients(trainer.placement, state, trainer.placement.local(grads), stats)
-        return catch_up(trainer.placement, state), None
+        state, _ = trainer.updater.update(state, {}, trainer.sharding.local(grads), stats)
+        return trainer.updater.flush(state), None
 
-    specs = trainer.placement.specs
+    specs = trainer.sharding.specs
     step = trainer.mapped(update, (specs, specs.params), (specs, None))
     return jit_step(step)
 
 
 def optimizer_call(trainer: Trainer) -> Call:
-    grads = trainer.placement.shard_weights(
-        jax.tree.map(lambda x: _noise(*x.shape), trainer.placement.shapes)
+    grads = trainer.sharding.shard_weights(
+        jax.tree.map(lambda x: _noise(*x.shape), trainer.sharding.shapes)
     )
     step, held = optimizer_step(trainer), [trainer.init()]
 

@@ -19,9 +19,7 @@ Instruction = tuple[str, str]  # its program, and its name there
 
 def record(loop: Loop, folder: Path) -> dict[str, float]:
     """Traces steps on a copy of the state. Returns seconds per step, by scope, largest first."""
-    state = jax.device_put(
-        loop.state, loop.trainer.placement.shardings(loop.state), may_alias=False
-    )
+    state = jax.device_put(loop.state, loop.trainer.state_shardings(loop.state), may_alias=False)
     inputs = loop.trainer.inputs(loop.dataset.train, loop.step)
     compiled = loop.compiled()
     if cuda.gpu():  # inside a CUDA graph, a kernel's event does not say what it is for
@@ -37,7 +35,7 @@ def record(loop: Loop, folder: Path) -> dict[str, float]:
 
     programs = [x.as_text() or "" for x in jax.tree.leaves(compiled)]
     scopes = {
-        k: x for hlo in programs for k, x in _scopes(hlo, loop.trainer.network.formats).items()
+        k: x for hlo in programs for k, x in _scopes(hlo, loop.trainer.model_def.formats).items()
     }
     trace = jax.profiler.ProfileData.from_file(str(max(folder.rglob("*.xplane.pb"))))
     shares = _share_time(_spans(trace, scopes))

@@ -33,7 +33,7 @@ class Tuned(NamedTuple):
 
 def choose(trainer: Trainer) -> Choices:
     """The cached winners for the open settings. O3 finds them if need be, and O0 takes none."""
-    if trainer.config.boost == "O0" or not trainer.network.architecture:
+    if trainer.config.boost == "O0" or not trainer.model_def.architecture:
         return {}
     cached = processes.broadcast(_entry(trainer).read(_check))
     if cached is None and trainer.config.boost == "O3":
@@ -84,10 +84,10 @@ def _entry(trainer: Trainer) -> TuningEntry:
             "device": jax.local_devices()[0].device_kind,
             "cores": core_count(),
             "instruction_set": native.library() and native.instruction_set(),
-            "model": dataclasses.asdict(trainer.network.transformer),
-            "shape": [trainer.feed.rows_at_once, trainer.feed.length],
-            "mesh": [jax.process_count(), *trainer.placement.mesh.devices.shape],
-            "policy": trainer.network.policy.to_json() | {"scales": {}},
+            "model": dataclasses.asdict(trainer.model_def.transformer),
+            "shape": [trainer.loader.rows_at_once, trainer.loader.length],
+            "mesh": [jax.process_count(), *trainer.sharding.mesh.devices.shape],
+            "policy": trainer.model_def.policy.to_json() | {"scales": {}},
             "kernels": dataclasses.asdict(config.kernels),
             "collective": config.optimizer.collective,
         }

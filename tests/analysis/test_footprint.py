@@ -39,7 +39,7 @@ def test_on_an_accelerator_the_step_must_fit_there_and_a_checkpoint_on_the_host(
 ):
     card = types.SimpleNamespace(device_kind="card", memory_stats=lambda: {"bytes_limit": 60e9})
     trainer = make_trainer(small_config(model__vocab_size=10**9 // 16))  # a billion parameters
-    trainer.placement.mesh = types.SimpleNamespace(local_devices=[card] * 8)
+    trainer.sharding.mesh = types.SimpleNamespace(local_devices=[card] * 8)
     monkeypatch.setattr(memory.jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: 16e9)
     memory.check(trainer, 14e9, 40e9)

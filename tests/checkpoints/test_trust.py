@@ -104,7 +104,7 @@ def test_the_user_can_choose_the_module(run, how, monkeypatch):
         config_for(None, Path("new"), {"model.block": "theirs:Thing"})
     else:
         monkeypatch.setenv("SUNFORMER_TRUST", "other, theirs")
-    assert type(sunformer.load_model(run).outline.blocks[0]).__name__ == "Thing"
+    assert type(sunformer.load_model(run).abstract.blocks[0]).__name__ == "Thing"
 
 
 def test_ones_own_run_opens_but_not_its_copy_or_another_file(run, small_config, monkeypatch):

@@ -57,7 +57,7 @@ def test_a_folder_of_the_users_is_refused(small_config, tmp_path, names):
 def test_a_models_folder_may_have_checkpoints_of_its_own(tmp_path):
     folder = shutil.copytree(STORED / "export1", tmp_path / "model")
     (folder / "checkpoints/500").mkdir(parents=True)
-    assert sunformer.load_model(folder).task == "next_token"
+    assert sunformer.load_model(folder).task.name == "next_token"
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])

@@ -223,7 +223,7 @@ def test_masking_hides_its_share_and_no_special_token(small_config):
     data = prepare(small_config(model__family="bert", model__seq_len=64)).dataset
     batches = [data.train.get_batch(0, step) for step in range(60)]
     inputs, targets, weights, _, packing = jax.tree.map(lambda *x: np.concatenate(x), *batches)
-    shown = np.take_along_axis(inputs, packing.places, 1)[weights == 1]
+    shown = np.take_along_axis(inputs, packing.gather_positions, 1)[weights == 1]
     assert weights.sum() / (packing.segments > 0).sum() == pytest.approx(0.14, abs=0.015)
     assert (shown == data.tokenizer.special_ids["mask"]).mean() == pytest.approx(0.8, abs=0.04)
     assert (shown == targets[weights == 1]).mean() == pytest.approx(0.1, abs=0.03)

@@ -1,20 +1,21 @@
 """Lists of labels, CoNLL and words, as users save them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from sunformer.config.fields import DataConfig
-from sunformer.data.cache import tokenize
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import open_source
-from sunformer.data.targets import label_of, tags_of, targets_of
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.data.words import entities, words_of
 from sunformer.errors import UserError
+from sunformer.tasks.multi_label import MultiLabel
+from sunformer.tasks.tagging import Tagging, tags_of
 
 SENTENCES = [(("EU", "#", "x y"), ("B-ORG", "O", "O")), (("Hi",), ("O",))]
 
@@ -75,7 +76,7 @@ def test_conll_columns_by_number_and_a_line_that_lacks_one(records):
     "cell", ["a b,c", "a b | c", "a b;c;", '["a b", "c"]', "['a b', 'c']", "['a b' 'c']"]
 )
 def test_several_labels_in_one_cell(cell):
-    assert json.loads(label_of(Record("", "text", label=cell), "multi_label")) == ["a b", "c"]
+    assert json.loads(MultiLabel().label(Record("", "text", label=cell))) == ["a b", "c"]
 
 
 def test_json_may_leave_out_an_empty_list_but_not_the_whole_column(records):
@@ -91,11 +92,18 @@ def test_json_may_leave_out_an_empty_list_but_not_the_whole_column(records):
 
 def test_lists_of_flags_and_of_numbers():
     def targets(*lists):
-        return targets_of("multi_label", [json.dumps(list(x)) for x in lists], "012").tolist()
+        return (
+            MultiLabel()
+            .targets([json.dumps(list(x)) for x in lists], SimpleNamespace(labels="012"))
+            .tolist()
+        )
 
     assert targets("101", "000") == targets("20", "") == [[True, False, True], [False] * 3]
     two = [json.dumps(x) for x in (["0", "1"], ["True", "False"])]
-    assert targets_of("multi_label", two, "ab").tolist() == [[False, True], [True, False]]
+    assert MultiLabel().targets(two, SimpleNamespace(labels="ab")).tolist() == [
+        [False, True],
+        [True, False],
+    ]
     with pytest.raises(UserError, match="have 3 flags, but one has 2: '0', '1'"):
         targets("101", "000", "01")
 
@@ -103,8 +111,8 @@ def test_lists_of_flags_and_of_numbers():
 def test_a_long_sentence_is_split_between_words_and_keeps_every_tag(tmp_path):
     words, tags = ["ab", "cde", "f", "ghijklmnop"], list("wxyz")
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"words": words, "tags": tags}))
-    encoder = Encoder("token_classification", tokenizer := ByteTokenizer(marked=True), 8)
-    data = tokenize(open_source(DataConfig(str(path))), encoder)
+    encoder = Encoder(tokenizer := ByteTokenizer(marked=True), 8)
+    data = Tagging().tokenize(open_source(DataConfig(str(path))), encoder)
     assert tokenizer.spelled(data.tokens.tolist()) == "<s>ab cde<s> f<s> ghijkl"
     assert np.flatnonzero(data.scored).tolist() == [1, 3, 8, 11]
     assert list(map(json.loads, data.labels)) == [["w", "x"], ["y"], ["z"]]

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.config.fields import DataConfig
 from sunformer.config.files import load_config, to_json
-from sunformer.data.cache import tokenize
+from sunformer.data.cache import tokenize_text
 from sunformer.data.encoding import Encoder
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
@@ -26,6 +26,8 @@ from sunformer.errors import UserError
 from sunformer.inference.evaluation import translation_scores
 from sunformer.inference.generation import encode_prompt
 from sunformer.jobs.prepare import prepare
+from sunformer.tasks.causal_lm import CausalLM
+from sunformer.tasks.registry import task_named
 
 STORED = Path(__file__).with_name("stored")
 # As Llama's does, it marks the start of a word, and puts that mark and <s> before a text.
@@ -43,8 +45,8 @@ def examples(tmp_path):
 
     def make(row, tokenizer, seq_len=99, task="next_token", **options):
         (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
-        encoder = Encoder(task, tokenizer, seq_len, **options)
-        data = tokenize(open_source(DataConfig(str(path))), encoder)
+        encoder = Encoder(tokenizer, seq_len, **options)
+        data = task_named(task).tokenize(open_source(DataConfig(str(path))), encoder)
         parts = (np.split(x, data.entries["length"].cumsum()[:-1]) for x in data[:2])
         return [(a.tolist(), a[1:][b[1:]].tolist()) for a, b in zip(*parts, strict=True)]
 
@@ -84,8 +86,8 @@ def test_a_split_record_predicts_what_the_whole_one_does(lengths, seq_len, compl
     record = Record("", chat(*("abcdefghijklmnopqrst"[:n] for n in lengths)))
 
     def predicted(limit):
-        encoder = Encoder("next_token", CHAT, limit, completion_only=completion_only)
-        parts = [example for example, *_ in encoder.examples([record], Notes())]
+        encoder = Encoder(CHAT, limit, completion_only=completion_only)
+        parts = [example for example, *_ in CausalLM().examples([record], encoder, Notes())]
         assert max(len(x.tokens) for x in parts) <= limit + 1
         return [token for x in parts for token in x.tokens[1:][x.scored[1:]]]
 
@@ -121,7 +123,7 @@ def test_special_tokens_that_a_text_spells_are_not_doubled(examples, tmp_path):
     assert examples({"prompt": "<s>a", "completion": "b</s>"}, LLAMA) == [([1, a, b, 2], [b, 2])]
     assert examples({"text": "a", "target": "b</s>"}, LLAMA, task="seq2seq")[0][0][-2:] == [b, 2]
     (path := tmp_path / "a.txt").write_text("<s>ab")
-    stream = tokenize(open_source(DataConfig(str(path))), Encoder("next_token", LLAMA, 9))
+    stream = tokenize_text(open_source(DataConfig(str(path))), LLAMA)
     assert stream.tokens.tolist() == [1, a, b]
     model = SimpleNamespace(tokenizer=LLAMA, task="next_token")
     assert encode_prompt(model, "<s>ab").tolist() == [1, a, b]
@@ -144,7 +146,7 @@ def test_a_tokenizer_may_truncate_on_the_left(examples, tmp_path):
     tokenizer = HubTokenizer(files | {"tokenizer_config.json": json.dumps(settings)})
     ((tokens, _),) = examples({"text": "abcdefgh", "label": 1}, tokenizer, 4, "classification")
     assert tokenizer.spelled(tokens) == "<s>fgh"
-    pair = Encoder("classification", tokenizer, 7).whole(Record("", "abcdef", pair="xy"), Notes())
+    pair = Encoder(tokenizer, 7).whole(Record("", "abcdef", pair="xy"), Notes())
     assert tokenizer.spelled(pair.tokens) == "<s>def</s>xy"
 
 

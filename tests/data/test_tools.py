@@ -13,6 +13,7 @@ from sunformer.data.records import read_records
 from sunformer.data.sources import open_source
 from sunformer.data.tokenizers import ByteTokenizer, HubTokenizer
 from sunformer.errors import UserError
+from sunformer.tasks.causal_lm import CausalLM
 
 PROMPT = "{% if add_generation_prompt %}assistant:{% endif %}"
 PLAIN = "{% for m in messages %}{{ m.role }}:{{ m.content }}CALLS</s>{% endfor %}" + PROMPT
@@ -40,7 +41,7 @@ def seen(tmp_path):
         tokenizer = HubTokenizer(ByteTokenizer(True).files() | {"chat_template.jinja": template})
         (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
         records = read_records(open_source(DataConfig(str(path))), Notes())
-        examples = Encoder("next_token", tokenizer, 999).examples(records, Notes())
+        examples = CausalLM().examples(records, Encoder(tokenizer, 999), Notes())
         return [tuple(map(tokenizer.spelled, (x.tokens, x.tokens[x.scored]))) for x, *_ in examples]
 
     return read

@@ -37,7 +37,7 @@ def step(lower):
     def step(trainer, packed=True, platform="cuda"):
         batch = packed_batch(trainer)
         batch = batch if packed else batch._replace(packing=Packing())
-        inputs = trainer.state_shapes(), batch, trainer.feed.stop_flags(False)
+        inputs = trainer.state_shapes(), batch, trainer.loader.stop_flags(False)
         with recording(plans := []):
             text = lower(trainer.step, *inputs, platform=platform)
         step.reported = {plan.backend for plan in plans}
@@ -53,7 +53,7 @@ def test_each_familys_step_on_packed_records_is_fused(
 ):
     pretend(is_built=is_built)
     text = step(trainer := setup_of(model__family=family))
-    if trainer.network.transformer.branch_norm:  # then every norm is all float32, and left to XLA
+    if trainer.model_def.transformer.branch_norm:  # then every norm is all float32, and left to XLA
         kernels = kernels - {"CudaNormForward", "CudaNormBackward"}
     assert kernels_in(text) == kernels
     assert step.reported == {"cuda" if is_built else "cudnn"}
@@ -75,7 +75,7 @@ def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap,
     monkeypatch.setattr(native, "is_in_use", lambda: False)
     changes = {"mesh__data": 2, "optimizer__collective": "xla", "optimizer__bucket_bytes": 1}
     trainer = setup_of(**changes, optimizer__overlap=overlap, kernels__backend="xla")
-    inputs = trainer.state_shapes(), packed_batch(trainer), trainer.feed.stop_flags(False)
+    inputs = trainer.state_shapes(), packed_batch(trainer), trainer.loader.stop_flags(False)
     lowered = trainer.step.trace(*inputs).lower(lowering_platforms=("cuda",))
     earlier, scatters = {}, []
     for function in lowered.compiler_ir().body:
@@ -83,7 +83,7 @@ def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap,
             before = {operation}.union(*(earlier.get(x.owner, ()) for x in operation.operands))
             earlier[operation] = before
             scatters += [before] * (operation.name == "stablehlo.reduce_scatter")
-    assert len(scatters) == len(jax.tree.leaves(trainer.network.shapes))
+    assert len(scatters) == len(jax.tree.leaves(trainer.model_def.shapes))
     assert {sum(x.name == "stablehlo.reduce_scatter" for x in each) for each in scatters} == {1}
     calls = [sum(x.name == "func.call" for x in each) for each in scatters]  # of our ops
     assert min(calls) < 0.7 * max(calls)
@@ -105,11 +105,11 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
 
     def kernels(platform):
         def decode(params):
-            model = nnx.merge(trainer.network.graph, params)
+            model = nnx.merge(trainer.model_def.graph, params)
             pools = programs.empty(model, 64, 64 * (family == "t5"))
             return programs.step(model, *pools, tokens, view, view)
 
-        return kernels_in(lower(decode, trainer.network.shapes, platform=platform))
+        return kernels_in(lower(decode, trainer.model_def.shapes, platform=platform))
 
     assert not kernels("tpu")
     pretend()

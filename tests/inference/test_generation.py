@@ -35,7 +35,7 @@ def model():
 
 
 def with_tokenizer(model, tokenizer):
-    return Model(dataclasses.replace(model.stored, tokenizer=tokenizer), sunformer.Policy())
+    return Model(dataclasses.replace(model.source, tokenizer=tokenizer), sunformer.Policy())
 
 
 @pytest.fixture
@@ -57,12 +57,12 @@ def test_decoding_in_chunks_equals_one_full_pass_and_reuses_the_cache(model):
         np.asarray(model.logits(tokens[None]))[0],
         KVCacheDecoder(model, [tokens[:20]], 10, 1),
     )
-    place = decoder.pools[0].k.unsafe_buffer_pointer()
+    place = decoder.caches[0].k.unsafe_buffer_pointer()
     decoder.start({0: tokens[:20]}, 10)
     for at in range(20, 30):
         np.testing.assert_allclose(decoder.logits(np.ones(1, bool))[0], want[at - 1], atol=1e-4)
         decoder.extend([at], [0])
-    assert decoder.pools[0].k.unsafe_buffer_pointer() == place
+    assert decoder.caches[0].k.unsafe_buffer_pointer() == place
 
 
 def test_rows_pass_to_later_prompts_and_a_shared_start_is_read_once(model, tokens_read):
@@ -77,8 +77,8 @@ def test_rows_pass_to_later_prompts_and_a_shared_start_is_read_once(model, token
 
 
 def test_the_device_decodes_without_the_host_unless_text_is_streamed(model, monkeypatch):
-    calls, sample = [], model.sample
-    monkeypatch.setattr(model, "sample", lambda *xs: calls.append(1) or sample(*xs))
+    calls, sample = [], model.decode_loop
+    monkeypatch.setattr(model, "decode_loop", lambda *xs: calls.append(1) or sample(*xs))
     text = sunformer.generate(model, "a", max_new_tokens=30)
     assert len(calls) == 1
     assert sunformer.generate(model, "a", max_new_tokens=30, on_text=lambda *_: None) == text
@@ -138,7 +138,7 @@ def test_two_threads_generate_at_once_and_change_no_setting(model, monkeypatch, 
 
 def trained_with(model, template):
     usage = Usage(template=template, text_column="body")
-    return Model(dataclasses.replace(model.stored, usage=usage), sunformer.Policy())
+    return Model(dataclasses.replace(model.source, usage=usage), sunformer.Policy())
 
 
 @pytest.mark.parametrize("field", ["{text}", "{body}", "{question}", "{price ($)}"])
@@ -154,7 +154,7 @@ def test_the_trainings_template_is_applied_unless_another_is_given(model, tokens
 def test_predict_applies_the_template_once(model, tokens_read):
     trained = trained_with(model, template := "Q: {text} A:")
     found = predictions(trained, [Record("", "x")], template, collections.Counter())
-    assert [text for _, text in found] == [sunformer.generate(trained, "x")]
+    assert [x["output"] for _, x in found] == [sunformer.generate(trained, "x")]
     assert tokens_read == [6, 6]
 
 
@@ -211,7 +211,9 @@ def test_characters_spelt_as_byte_tokens_come_out_whole(model, prompt, count):
 
 def test_equal_prompts_are_each_sampled_on_their_own(model):
     records, how = [Record("", "a")] * 300, {"temperature": 50, "max_new_tokens": 12}
-    texts = [x for _, x in predictions(model, records, "{text}", collections.Counter(), **how)]
+    texts = [
+        x["output"] for _, x in predictions(model, records, "{text}", collections.Counter(), **how)
+    ]
     assert len(set(texts)) == 300
 
 

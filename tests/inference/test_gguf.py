@@ -106,7 +106,7 @@ def test_a_real_model_has_the_same_tokens_and_continuation(name, tmp_path, text_
         )
     model, prompt = sunformer.load_model(name), "Translate to German: the river is wide, and"
     sunformer.export(model, out := tmp_path / "out", format="gguf")
-    suffix = model.tokenizer.suffix * (model.task == "seq2seq")  # which that tool leaves out
+    suffix = model.tokenizer.suffix * (model.task.name == "seq2seq")  # which that tool leaves out
     assert their_tokens(out, TEXT) + suffix == encode_prompt(model, TEXT).tolist()
     want = sunformer.generate(model, prompt, max_new_tokens=24).strip()
     assert continued(out, prompt, 24).decode().strip().removesuffix(" [end of text]") == want
@@ -117,8 +117,8 @@ def test_a_real_bert_has_the_same_tokens_and_score_for_one_text(tmp_path):
     model, out = sunformer.load_model("cross-encoder/ms-marco-MiniLM-L6-v2"), tmp_path
     with pytest.raises(sunformer.UserError, match="no token types"):
         sunformer.export(model, tmp_path / "out", format="gguf")
-    of_one_text = dataclasses.replace(model.stored.architecture, label_task="regression")
-    write_gguf(dataclasses.replace(model.stored, architecture=of_one_text), out / "model.gguf")
+    of_one_text = dataclasses.replace(model.source.architecture, problem_type="regression")
+    write_gguf(dataclasses.replace(model.source, architecture=of_one_text), out / "model.gguf")
     tokens = [*model.tokenizer.prefix, *model.tokenizer.encode(TEXT), *model.tokenizer.suffix]
     assert their_tokens(out, TEXT) == tokens
     how = "--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<>"

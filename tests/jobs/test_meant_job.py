@@ -12,10 +12,10 @@ from PIL import Image
 from pyarrow import parquet
 
 import sunformer
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
-from sunformer.store.checkpoints import Checkpoint, Checkpoints
 
 MOODS = ["sad", "happy"]
 

@@ -110,7 +110,7 @@ def test_a_picture_is_split_over_the_sequence_axis(folder):
         return (
             batch,
             loss,
-            snapshot.to_arrays(trainer.placement, trainer.step(state, batch, stop)[0]),
+            snapshot.to_arrays(trainer, trainer.step(state, batch, stop)[0]),
         )
 
     (_, loss, want), (batch, split_loss, got) = step(data=1), step(data=1, sequence=4, tensor=2)

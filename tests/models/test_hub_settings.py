@@ -95,7 +95,7 @@ def our_logits(folder, tokens=TOKENS, **packing):
     if stored.architecture.reads_images:
         patches = PICTURE.reshape(3, 2, 2, 2, 2).transpose(1, 3, 0, 2, 4).reshape(1, 4, -1)
         tokens, patches = np.zeros((1, 5), int), np.pad(patches, [(0, 0), (1, 0), (0, 0)])
-        packing = {"places": tokens[:, :1], "patches": patches}
+        packing = {"gather_positions": tokens[:, :1], "patches": patches}
     return logits_of(stored.architecture, stored.weights(), tokens, **packing)
 
 
@@ -211,7 +211,7 @@ def test_a_second_token_embedding_is_refused(tmp_path):
 def test_packed_texts_with_pad_tokens_are_classified_as_alone(family, places, tmp_path):
     save(tmp_path, family, "classification")
     tokens, segments = np.array([[5, 1, 7, 1, 9, 1, 3, 4]]), np.repeat([[1, 2]], 4, axis=1)
-    packing = {"segments": jax.numpy.array(segments), "places": np.array([places])}
+    packing = {"segments": jax.numpy.array(segments), "gather_positions": np.array([places])}
     got = our_logits(tmp_path, tokens, **packing)
     want = their_logits(tmp_path, "classification", tokens.reshape(2, 4))
     np.testing.assert_allclose(got[0], want, atol=1e-4)

@@ -62,7 +62,9 @@ def build(policy="float32", block=Changed, a=A):
 
 
 def loss(model, weight, scales=None):
-    return model.loss(TOKENS, TOKENS[::-1], jnp.full(TOKENS.shape, weight), scales=scales)
+    return model.cross_entropy(TOKENS, TOKENS[::-1], jnp.full(TOKENS.shape, weight), scales=scales)[
+        0
+    ]
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -112,7 +114,7 @@ def test_a_changed_block_decodes():
 def test_a_blocks_own_loss_is_a_mean_over_the_real_tokens_of_the_step():
     def auxiliary(model):
         weights = (jnp.arange(8)[None] < 3) * jnp.ones((2, 1))
-        return model.losses(TOKENS, TOKENS, weights, None, None, None, jnp.array([0, 24]))[1]
+        return model.forward(TOKENS, real=weights > 0, token_counts=jnp.array([0, 24]))[1]
 
     model = build(a=dataclasses.replace(A, layers=2, remat=True))
     grads, metrics = jax.jit(jax.grad(auxiliary, has_aux=True))(model)
@@ -132,7 +134,7 @@ def test_the_commands_train_plan_and_load_a_named_block(command, text_file, tmp_
     assert command("train", *flags, f"--workdir={tmp_path / 'run'}")["steps"] == 2
     assert read_metrics(tmp_path / "run")[-1]["one"] == pytest.approx(1)
     assert command("plan", *flags, "--machine=h100")["step_seconds"] > 0
-    assert isinstance(sunformer.load_model(tmp_path / "run").outline.blocks[0], Changed)
+    assert isinstance(sunformer.load_model(tmp_path / "run").abstract.blocks[0], Changed)
 
 
 class WithState(sunformer.Block):

@@ -37,10 +37,15 @@ def test_logits_gradients_and_export(case, tmp_path):
         targets = TARGETS % 3
 
     def loss(params, *arrays):
-        run = nnx.merge(nnx.graphdef(model.outline), params)
-        return run.loss(*arrays[:3], None, arrays[3]), run(arrays[0], None, arrays[3])
+        run = nnx.merge(nnx.graphdef(model.abstract), params)
+        return run.cross_entropy(*arrays[:3], None, arrays[3])[0], run(arrays[0], None, arrays[3])
 
-    inputs = TOKENS, targets, np.ones(targets.shape), Packing(places=places, source=source)
+    inputs = (
+        TOKENS,
+        targets,
+        np.ones(targets.shape),
+        Packing(gather_positions=places, source=source),
+    )
     grads, logits = jax.jit(jax.grad(loss, has_aux=True))(model.params, *inputs)
     want = theirs.logits(reference, TOKENS, source)
     np.testing.assert_allclose(np.reshape(logits, want.shape), want, atol=1e-4)
@@ -49,10 +54,10 @@ def test_logits_gradients_and_export(case, tmp_path):
     for name, x in got.items():
         np.testing.assert_allclose(x, wanted[name], atol=2e-5 + 1e-4 * abs(x).max(), err_msg=name)
 
-    write_folder(model.stored, "hf", tmp_path / "out")
+    write_folder(model.source, "hf", tmp_path / "out")
     again = ModelSource.from_hub(str(tmp_path / "out"))
     assert again.architecture == a
-    np.testing.assert_equal(again.weights(), model.stored.weights())
+    np.testing.assert_equal(again.weights(), model.source.weights())
     np.testing.assert_array_equal(
         theirs.logits(theirs.load(tmp_path / "out", task), TOKENS, source), want
     )

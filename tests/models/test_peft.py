@@ -54,7 +54,7 @@ def our_logits(stored, source):
 
     def logits(params):
         return nnx.merge(nnx.graphdef(model), params)(
-            jax.numpy.asarray(TOKENS), None, Packing(places=places, source=source)
+            jax.numpy.asarray(TOKENS), None, Packing(gather_positions=places, source=source)
         )
 
     return logits, map_named(lambda name, _: weights[name], shapes)

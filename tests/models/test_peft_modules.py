@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.config.fields import KernelConfig, ModelConfig
+from sunformer.config.migrations import HEADS_BY_TASK
 from sunformer.errors import UserError
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.export import write_folder
@@ -22,6 +23,7 @@ from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.hub.repository import Repository
 from sunformer.models.hub.weights import weight_shapes
 from sunformer.models.transformer import abstract_model
+from sunformer.tasks.registry import task_of
 from sunformer.trees import map_named
 
 pytest.importorskip("peft", reason="needs the extra `peers`")
@@ -105,9 +107,11 @@ def our_logits(stored):
     if a.reads_images:
         patches = PICTURES.reshape(2, 3, 2, 2, 2, 2).transpose(0, 2, 4, 1, 3, 5).reshape(2, 4, -1)
         patches = np.pad(patches, [(0, 0), (1, 0), (0, 0)])
-        return model(jnp.zeros((2, 5), int), None, Packing(places=places, patches=patches))
+        return model(
+            jnp.zeros((2, 5), int), None, Packing(gather_positions=places, patches=patches)
+        )
     source = jnp.array(TOKENS) if a.encoder_layers else None
-    return model(jnp.array(TOKENS), None, Packing(places=places, source=source))
+    return model(jnp.array(TOKENS), None, Packing(gather_positions=places, source=source))
 
 
 def pefts_logits(folder, task, **settings):
@@ -135,7 +139,7 @@ def trained(base, task, also=(), targets=None):
     a = with_adapters(stored.architecture, ModelConfig(lora_rank=3, lora_targets=targets))
     if task in LABELS:
         label_task = "classification" if task == "pictures" else task
-        a = dataclasses.replace(a, labels=LABELS[task], label_task=label_task)
+        a = dataclasses.replace(a, labels=LABELS[task], **HEADS_BY_TASK[label_task])
     weights = stored.read_for(a)
     rng = np.random.default_rng(0)
     for name, shape in weight_shapes(a).items():
@@ -154,7 +158,7 @@ def assert_written_and_read_back(stored, task, out):
     again = ModelSource.from_hub(str(out))
     assert_close(our_logits(again), want)
     assert again.architecture.labels == labels
-    assert again.architecture.task == stored.architecture.task
+    assert task_of(again.architecture).name == task_of(stored.architecture).name
     assert again.architecture.tied == stored.architecture.tied
 
 
@@ -275,7 +279,7 @@ def test_a_classifier_with_no_task_type(family, task, modules, names_its_class, 
     adapter = save_adapter(tmp_path, family, task, task_type=None, modules_to_save=modules)
     if not names_its_class:
         edit(adapter / "adapter_config.json", auto_mapping=None)
-    assert assert_read_and_written_back(adapter, task).architecture.task == task
+    assert task_of(assert_read_and_written_back(adapter, task).architecture).name == task
 
 
 def test_a_head_that_could_be_of_two_kinds_is_refused(tmp_path):
@@ -291,7 +295,7 @@ def test_a_config_json_beside_an_adapter_names_its_labels(tmp_path):
     labels = {"id2label": {"0": "sad", "1": "long"}, "problem_type": "multi_label_classification"}
     edit(adapter / "config.json", **labels)
     a = assert_read_and_written_back(adapter, "classification").architecture
-    assert (a.task, a.labels) == ("multi_label", ("sad", "long"))
+    assert (task_of(a).name, a.labels) == ("multi_label", ("sad", "long"))
 
 
 def test_an_adapter_in_a_whole_models_folder_is_on_that_model(tmp_path):

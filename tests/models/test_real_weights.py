@@ -44,13 +44,13 @@ def test_logits_greedy_text_and_export(name, tmp_path):
     from third_party import hub_reference as theirs
 
     model = sunformer.load_model(on_the_hub(name))
-    write_folder(model.stored, "hf", tmp_path / "out")
+    write_folder(model.source, "hf", tmp_path / "out")
     np.testing.assert_equal(
-        ModelSource.from_hub(str(tmp_path / "out")).weights(), model.stored.weights()
+        ModelSource.from_hub(str(tmp_path / "out")).weights(), model.source.weights()
     )
 
     reference, tokenizer, ours = (
-        theirs.load(name, model.task),
+        theirs.load(name, model.task.name),
         theirs.tokenizer(name),
         model.tokenizer,
     )
@@ -60,15 +60,18 @@ def test_logits_greedy_text_and_export(name, tmp_path):
         == ids
         == theirs.tokenizer(tmp_path / "out")(TEXT).input_ids
     )
-    tokens, source = np.array([ids]), np.array([ids[::-1]]) if model.task == "seq2seq" else None
+    tokens, source = (
+        np.array([ids]),
+        np.array([ids[::-1]]) if model.task.name == "seq2seq" else None,
+    )
     want = theirs.logits(reference, tokens, source)
-    got = model.logits(tokens, None, Packing(source=source))
+    got = model.logits(tokens, Packing(source=source))
     np.testing.assert_allclose(got, want, atol=2e-5 * abs(want).max())
     np.testing.assert_array_equal(
-        theirs.logits(theirs.load(tmp_path / "out", model.task), tokens, source), want
+        theirs.logits(theirs.load(tmp_path / "out", model.task.name), tokens, source), want
     )
 
-    prompts = {} if model.task == "masked_token" else {TEXT: TEXT}
+    prompts = {} if model.task.name == "masked_token" else {TEXT: TEXT}
     if tokenizer.chat_template:
         prompts[tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)] = (
             CHAT

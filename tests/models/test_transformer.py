@@ -69,7 +69,7 @@ def test_the_loss_in_chunks_is_that_of_the_logits(policy):
         return optax.softmax_cross_entropy_with_integer_labels(model(tokens), tokens[::-1]).sum()
 
     def chunked(model):
-        return model.loss(tokens, tokens[::-1], jax.numpy.ones(tokens.shape))
+        return model.cross_entropy(tokens, tokens[::-1], jax.numpy.ones(tokens.shape))[0]
 
     got, want = (jax.jit(jax.value_and_grad(loss))(model) for loss in (chunked, whole))
     chex.assert_trees_all_close(got, want, atol=1e-4 if policy == "float32" else 1e-2)

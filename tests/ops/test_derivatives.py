@@ -128,7 +128,9 @@ def test_a_whole_model_has_a_hessian():
     model, tokens = Transformer(a, rngs=nnx.Rngs(0)), jnp.arange(8)[None]
 
     def loss(scale):
-        return jax.tree.map(lambda x: scale * x, model).loss(tokens, tokens + 1, jnp.ones((1, 8)))
+        return jax.tree.map(lambda x: scale * x, model).cross_entropy(
+            tokens, tokens + 1, jnp.ones((1, 8))
+        )[0]
 
     low, slope, high = np.array(list(map(jax.jit(jax.grad(loss)), (2.99, 3.0, 3.01))))
     np.testing.assert_allclose(jax.jit(jax.jacfwd(loss))(3.0), slope, rtol=1e-4)

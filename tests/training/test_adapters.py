@@ -115,7 +115,7 @@ def test_a_finished_run_follows_its_base_and_notices_its_config(config, tmp_path
     summary = sunformer.train(config(train__steps=1), run)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     assert sunformer.train(None, run, overrides={"model.pretrained": str(moved)}) == summary
-    assert sunformer.load_model(run).stored.base == str(moved)
+    assert sunformer.load_model(run).source.base == str(moved)
 
     stored = json.loads((moved / "config.json").read_text())
     (moved / "config.json").write_text(json.dumps(stored | {"transformers_version": "9"}))
@@ -142,9 +142,9 @@ def test_a_run_fetches_the_revision_that_it_began_with(config, tmp_path, monkeyp
 
     run = tmp_path / "run"
     sunformer.train(config(train__steps=1, model__pretrained="someone/model"), run)
-    before = sunformer.load_model(run).stored.weights()
+    before = sunformer.load_model(run).source.weights()
     branch["main"] = second
-    np.testing.assert_equal(sunformer.load_model(run).stored.weights(), before)
+    np.testing.assert_equal(sunformer.load_model(run).source.weights(), before)
     sunformer.export(run, tmp_path / "peft", format="peft")
     assert json.loads((tmp_path / "peft/adapter_config.json").read_text())["revision"] == "first"
 
@@ -160,8 +160,8 @@ def test_adapters_on_a_run_keep_its_weights_unrounded(config, tmp_path, dtype):
     shutil.rmtree(run / "checkpoints/6")
     sunformer.train(settings, run)
     np.testing.assert_equal(stored_weights(run)[1], unbroken)
-    exported = sunformer.load_model(run).stored.weights()
-    for name, x in sunformer.load_model(base).stored.weights().items():
+    exported = sunformer.load_model(run).source.weights()
+    for name, x in sunformer.load_model(base).source.weights().items():
         np.testing.assert_array_equal(exported[name], x)
 
 
@@ -174,7 +174,7 @@ def test_a_run_that_starts_from_another_outlives_it(config, tmp_path):
 
 def test_the_estimate_of_memory_knows_how_frozen_weights_are_held(config):
     trainer = prepare(config(precision__frozen="int8")).trainer()
-    state, parts = trainer.state_shapes(), Footprint(trainer).parts(trainer.placement.layout, 0)
+    state, parts = trainer.state_shapes(), Footprint(trainer).parts(trainer.sharding.layout, 0)
     trained, frozen = (
         sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
         for x in (state.params, state.frozen)
@@ -240,7 +240,7 @@ def test_a_frozen_weight_gets_no_gradient_product(config, changes):
         pytest.skip("needs the native kernels")
     job = prepare(config(model__lora_rank=None, train__frozen="*/mlp, head", **changes))
     trainer = job.trainer()
-    assert [x for x in by_name(trainer.placement.shapes) if "mlp/" in x or "head" in x] == []
+    assert [x for x in by_name(trainer.sharding.shapes) if "mlp/" in x or "head" in x] == []
     text = (
         trainer.step.lower(trainer.state_shapes(), *trainer.inputs(job.dataset.train, 0))
         .compile()

@@ -41,7 +41,7 @@ def test_on_any_mesh_the_gradient_is_off_by_rounding(small_config, model, mesh):
 
     trainer = (job := prepare(config)).trainer()
     errors = Drift(trainer, {}).measure(trainer.init(), job.dataset.train, 0)
-    assert errors.keys() == {k for k, x in trainer.network.formats.items() if x.forward}
+    assert errors.keys() == {k for k, x in trainer.model_def.formats.items() if x.forward}
     assert all(0.002 < x < 0.03 for x in errors.values())
 
 
@@ -110,7 +110,7 @@ def test_logits_for_any_objective_keep_their_gradient_out_of_int8(small_config):
         weights["token_embedding"]["table"] += 0.1  # which cancels only if nothing is lost
 
         def loss(weights):
-            logits = trainer.network.model(weights)(jax.numpy.asarray(batch.inputs))
+            logits = trainer.model_def.model(weights)(jax.numpy.asarray(batch.inputs))
             return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
 
         return jax.jit(jax.grad(loss))(weights)["final_norm"]["gain"]

@@ -51,11 +51,11 @@ def first_step(config):
     rng = np.random.default_rng(0)
     weights = {
         k: 0.3 * rng.standard_normal(x.shape, "f")
-        for k, x in by_name(trainer.network.shapes).items()
+        for k, x in by_name(trainer.model_def.shapes).items()
     }
     before = trainer.evaluate(state := trainer.init(weights), job.dataset.validation)
     state, metrics = trainer.step(state, *trainer.inputs(job.dataset.train, 0))
-    arrays = snapshot.to_arrays(trainer.placement, state)
+    arrays = snapshot.to_arrays(trainer, state)
     gradient = {name: (x - arrays[f"weights/{name}"]) / RATE for name, x in weights.items()}
     momentum = {name: arrays[f"optimizer/0/trace/{name}"] for name in weights}
     assert_same_gradient(momentum, gradient)
@@ -126,8 +126,8 @@ def test_a_run_with_everything_resumes_on_another_mesh(small_config, tmp_path):
     assert saved.arrays["optimizer/mu/token_embedding/table"].shape == (257, 16)
     for mesh in ({}, on(data=3, sequence=2), on(expert=4, tensor=2)):
         trainer = make_trainer(small_config(**same, **mesh))
-        state = snapshot.from_arrays(trainer.placement, trainer.network.policy, saved.arrays)
-        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
+        state = snapshot.from_arrays(trainer, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(trainer, state), saved.arrays)
 
 
 @SLOW
@@ -153,7 +153,7 @@ def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
         make_trainer(small_config(model__vocab_size=257, **x))
         for x in ({}, on(data=3, tensor=2, fsdp=True))
     )
-    weights = (x.placement.unshard_weights(x.init().params) for x in setups)
+    weights = (x.sharding.unshard_weights(x.init().params) for x in setups)
     chex.assert_trees_all_close(*weights, rtol=1e-6)
 
 

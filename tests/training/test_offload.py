@@ -15,7 +15,7 @@ def after_three_steps(config):
     trainer = (job := prepare(config)).trainer()
     loop = Loop(trainer, job.dataset, trainer.init())
     metrics = [x for _, x in loop.run_until(3)]
-    return loop.state, (metrics, snapshot.to_arrays(trainer.placement, loop.state))
+    return loop.state, (metrics, snapshot.to_arrays(trainer, loop.state))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def after_three_steps(config):
 def test_it_changes_no_loss_and_no_weight(small_config, same):
     state, got = after_three_steps(small_config(**same, optimizer__offload=True))
     chex.assert_trees_all_close(got, after_three_steps(small_config(**same))[1], atol=1e-7)
-    assert {x.sharding.memory_kind for x in jax.tree.leaves(state.on_host)} == {"pinned_host"}
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(state.updater)} == {"pinned_host"}
 
 
 def test_the_device_holds_the_weights_and_one_piece(small_config):

@@ -28,8 +28,8 @@ def arrays_after(config, *ends):
     loop = Loop(trainer, job.dataset, trainer.init())
     for end in ends:
         list(loop.run_until(end))
-        arrays = snapshot.to_arrays(trainer.placement, loop.state)
-        loop.state = snapshot.from_arrays(trainer.placement, trainer.network.policy, arrays)
+        arrays = snapshot.to_arrays(trainer, loop.state)
+        loop.state = snapshot.from_arrays(trainer, arrays)
     return arrays
 
 

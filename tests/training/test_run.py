@@ -67,8 +67,8 @@ def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
     assert saved.arrays["optimizer/mu/blocks/0/mlp/out/kernel"].shape == (64, 16)
     for devices, collective in ((1, "auto"), (3, "xla"), (8, "ring")):
         trainer = make_trainer(config(devices, collective))
-        state = snapshot.from_arrays(trainer.placement, trainer.network.policy, saved.arrays)
-        np.testing.assert_equal(snapshot.to_arrays(trainer.placement, state), saved.arrays)
+        state = snapshot.from_arrays(trainer, saved.arrays)
+        np.testing.assert_equal(snapshot.to_arrays(trainer, state), saved.arrays)
     master = state.optimizer.inner_state.inner_state.master["blocks"][0]["mlp"]["out"]["kernel"]
     assert master.addressable_data(0).size == 64 * 16 / 8
     assert train(config(3, "replicated", train__steps=12), tmp_path / "run")["steps"] == 12

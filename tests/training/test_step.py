@@ -10,7 +10,7 @@ from experiments.traffic import compiled_step
 from sunformer.data.batches import Windows
 from sunformer.jobs.prepare import prepare
 from sunformer.training.loop import Loop
-from sunformer.training.step import make_step
+from sunformer.training.step import local_passes
 from sunformer.training.trainer import make_trainer
 from sunformer.training.update_rules import learning_rate, update_rule
 
@@ -20,14 +20,13 @@ WINDOWS = Windows(TOKENS, 8, 16)
 
 def loss_and_gradients(trainer):
     """Of the first batch, on one device, as the step hands them to the optimizer."""
+    passes = local_passes(trainer.loss)
 
-    def without_update(stages):
-        return stages._replace(update=lambda _, metrics, grads, stats: (grads, metrics))
+    def gradients(state, batch):
+        return passes.gradients(state, batch, passes.counts(state, batch))
 
-    step = make_step(trainer.network, trainer.objective, trainer.placement, wrap=without_update)
-    grads, metrics = jax.jit(trainer.mapped(step, jax.P(), jax.P()))(
-        trainer.init(), *trainer.inputs(WINDOWS, 0)
-    )
+    mapped = jax.jit(trainer.mapped(gradients, jax.P(), jax.P()))
+    metrics, grads, _ = mapped(trainer.init(), trainer.inputs(WINDOWS, 0)[0])
     return metrics["loss"], grads
 
 
@@ -36,7 +35,7 @@ def first_gradient(trainer):
     batch, stop = trainer.inputs(WINDOWS, 0)
     batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
     state, metrics = trainer.step(trainer.init(), batch, stop)
-    mu = optax.tree.get(trainer.placement.unshard_state(state), "mu")
+    mu = optax.tree.get(trainer.unshard_optimizer(state), "mu")
     return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
 
 
@@ -60,7 +59,7 @@ def test_evaluation_is_the_mean_over_every_token(small_config):
     trainer = make_trainer(small_config(model__vocab_size=256, model__dropout=0.5))
     state = trainer.init()
     params = jax.tree.map(lambda x: 5 * x, state.params)
-    logits = jax.jit(lambda x: trainer.network.model(params)(x))(TOKENS[:48].reshape(3, 16))
+    logits = jax.jit(lambda x: trainer.model_def.model(params)(x))(TOKENS[:48].reshape(3, 16))
     losses = -np.array(jax.nn.log_softmax(logits)).reshape(48, -1)[np.arange(40), TOKENS[1:41]]
     scores = trainer.evaluate(state._replace(params=params), Windows(TOKENS[:41], 8, 16))
     assert scores == pytest.approx({"loss": losses.mean()}, rel=1e-5)

@@ -6,11 +6,12 @@ import dataclasses
 import numpy as np
 
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
 from sunformer.json_settings import checked, require
-from sunformer.models.architecture import Architecture, LabelTask, Task
+from sunformer.models.architecture import Architecture, without_head
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import HubConfig
-from sunformer.models.hub.config import class_name, read_labels, read_task
+from sunformer.models.hub.config import class_name, read_labels, read_problem_type
 from sunformer.models.hub.model import HubModel, TensorFiles
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Repository
 from sunformer.models.hub.targets import Target, factor_shapes, possible_targets, targets_by_layer
@@ -25,15 +26,7 @@ from sunformer.models.hub.weights import (
     read_weights,
 )
 
-Head = tuple[LabelTask, tuple[str, ...]]  # a task and its labels, which PEFT does not store
-
 PREFIX = "base_model.model."
-TASK_TYPES: dict[Task, str] = {
-    "next_token": "CAUSAL_LM",
-    "seq2seq": "SEQ_2_SEQ_LM",
-    "classification": "SEQ_CLS",
-    "token_classification": "TOKEN_CLS",
-}
 # The other ways to start an adapter change the base model's weights too.
 _STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 # Honoured here, or told by the tensors themselves. Any other key must be unset.
@@ -43,6 +36,15 @@ _KNOWN = """
     layers_pattern fan_in_fan_out inference_mode peft_version auto_mapping revision megatron_core
     qalora_group_size eva_config runtime_config ensure_weight_tying
 """
+
+
+def task_type(a: Architecture) -> str | None:
+    """Returns PEFT's name for a model's head. It has none for images or for masked tokens."""
+    if a.reads_images or a.is_masked_lm:
+        return None
+    if a.labels:
+        return "TOKEN_CLS" if a.per_token else "SEQ_CLS"
+    return "SEQ_2_SEQ_LM" if a.encoder_layers else "CAUSAL_LM"
 
 
 def read_settings(repository: Repository) -> HubConfig:
@@ -75,7 +77,7 @@ class HubAdapter:
         repository: Repository,
         settings: HubConfig,
         base: HubModel,
-        head: Head | None,
+        head: JsonObject,
     ) -> None:
         if (path := repository.find(ADAPTER_WEIGHTS)) is None:
             raise UserError(
@@ -90,7 +92,7 @@ class HubAdapter:
         whole = replacements | copies
         try:
             if head:
-                a = dataclasses.replace(a, label_task=head[0], labels=head[1])
+                a = dataclasses.replace(a, **head)
             else:
                 a = _with_head(a, whole, settings, repository.read_json("config.json"))
             if not a.reads_images:
@@ -211,7 +213,7 @@ def _with_head(
     classes += checked(config, "architectures", [])
     headed = _saved_head(a, whole, settings.get("task_type"), classes)
     if headed is None:
-        bare = dataclasses.replace(a, labels=(), label_task=Architecture.label_task)
+        bare = without_head(a)
         is_named = class_name(bare) == classes[0]
         has_task = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
         return bare if (is_named or has_task) and not a.reads_images else a
@@ -221,19 +223,20 @@ def _with_head(
         if len(a.labels) == outputs and a.pools == headed.pools:
             return a
         config = {"num_labels": outputs}
-    task = read_task(config, outputs) if headed.pools else headed.label_task
-    return dataclasses.replace(a, labels=read_labels(config), label_task=task)
+    if headed.pools:
+        headed = dataclasses.replace(headed, problem_type=read_problem_type(config, outputs))
+    return dataclasses.replace(headed, labels=read_labels(config))
 
 
 def _saved_head(
-    a: Architecture, whole: Tensors, task_type: str | None, classes: list[str | None]
+    a: Architecture, whole: Tensors, named_type: str | None, classes: list[str | None]
 ) -> Architecture | None:
     """Returns `a` with the kind of classifier that `whole` holds, or None if it holds none."""
     family = FAMILIES[a.family]
     if not family.classifier:
         return None
-    pooled = dataclasses.replace(a, labels=("",), label_task="classification")
-    tagger = dataclasses.replace(pooled, label_task="token_classification")
+    pooled = dataclasses.replace(without_head(a), labels=("",))
+    tagger = dataclasses.replace(pooled, per_token=True)
     kinds = [pooled, tagger] if family.tagger else [pooled]
     found = [x for x in kinds if hub_names(x, HEAD_TABLE)[0] in whole]
     if len(found) < 2:
@@ -241,7 +244,7 @@ def _saved_head(
 
     # The last layer has one name in both heads.
     for kind in found:
-        if task_type == TASK_TYPES[kind.task]:
+        if named_type == task_type(kind):
             return kind
     for name in classes:
         for kind in found:

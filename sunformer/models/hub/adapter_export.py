@@ -9,7 +9,7 @@ from sunformer.models.adapters import LORA_NAMES, merge_lora
 from sunformer.models.architecture import Architecture, without_adapters
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import HubConfig
-from sunformer.models.hub.adapter import PREFIX, TASK_TYPES
+from sunformer.models.hub.adapter import PREFIX, task_type
 from sunformer.models.hub.config import class_name
 from sunformer.models.hub.model import HubModel
 from sunformer.models.hub.targets import factor_shapes, targets_by_layer
@@ -44,9 +44,9 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[Hu
                 f"{base.name} has now, as they were trained or it has changed; use the format hf"
             )
 
-    config = {
+    config: HubConfig = {
         "peft_type": "LORA",
-        "task_type": TASK_TYPES.get(a.task, "SEQ_CLS"),
+        "task_type": task_type(a),
         "base_model_name_or_path": base.name,
         "r": a.adapter_rank,
         "lora_alpha": a.adapter_alpha,
@@ -56,14 +56,13 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[Hu
         "fan_in_fan_out": not FAMILIES[a.family].transposed,
         "inference_mode": True,
     }
-    if a.reads_images or a.task == "masked_token":  # PEFT has no task type for these
-        config["task_type"] = None
+    if config["task_type"] is None:
         config["auto_mapping"] = {
             "base_model_class": class_name(a),
             "parent_library": "transformers",
         }
     # PEFT ties by putting a linear layer with no bias in the place of each of the table's users.
-    can_tie = a.tied and a.task == "next_token" and not a.head_bias
+    can_tie = a.tied and a.is_causal_lm and not a.head_bias
     if can_tie and hub_names(a, HEAD_TABLE)[0] in whole:
         config["ensure_weight_tying"] = True
     tensors = factors | whole

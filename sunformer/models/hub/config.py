@@ -9,7 +9,7 @@ import dataclasses
 
 from sunformer.errors import UserError
 from sunformer.json_settings import checked, require, without
-from sunformer.models.architecture import Architecture, LabelTask
+from sunformer.models.architecture import Architecture, ProblemType
 from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.families.family import (
     ACTIVATIONS,
@@ -36,12 +36,11 @@ _FIXED: HubConfig = {
 }
 _DERIVED = {"model_type", "architectures", "tie_word_embeddings", "id2label", "num_labels"}
 _DERIVED |= {"pad_token_id", "eos_token_id", "tokenizer_class", "problem_type", "function_to_apply"}
-# For each task of a head that reads whole texts: its problem_type, and its function_to_apply.
-_PROBLEMS: dict[LabelTask, tuple[str | None, str]] = {
-    "classification": ("single_label_classification", "softmax"),
-    "multi_label": ("multi_label_classification", "sigmoid"),
-    "regression": ("regression", "none"),
-    "ranking": (None, "sigmoid"),
+_FUNCTIONS: dict[ProblemType, str] = {  # each one's function_to_apply
+    "single_label_classification": "softmax",
+    "multi_label_classification": "sigmoid",
+    "regression": "none",
+    None: "sigmoid",
 }
 _INERT = {"bos_token_id", "sep_token_id", "unk_token_id", "label2id", "use_cache"}
 _INERT |= {"initializer_range", "classifier_dropout", "chunk_size_feed_forward"}
@@ -97,10 +96,10 @@ def read_architecture(stored: HubConfig) -> Architecture:
         require(family.keys["activation"][0], given["activation"], ACTIVATIONS)
         given["activation"] = ACTIVATIONS[given["activation"]]
     if tagger in classes:
-        given |= {"labels": read_labels(stored), "label_task": "token_classification"}
+        given |= {"labels": read_labels(stored), "per_token": True}
     elif family.classes[1] in classes:
         given["labels"] = labels = read_labels(stored)
-        given["label_task"] = read_task(stored, len(labels))
+        given["problem_type"] = read_problem_type(stored, len(labels))
         if family.traits.get("causal", True):
             given["pad_token"] = checked(stored, "pad_token_id", None, least=-1)
 
@@ -122,22 +121,21 @@ def read_labels(stored: HubConfig) -> tuple[str, ...]:
     return tuple(x if uses[x] == 1 else f"{x} ({number})" for number, x in enumerate(names))
 
 
-def read_task(stored: HubConfig, outputs: int) -> LabelTask:
-    tasks: list[LabelTask] = ["classification", "multi_label"]
-    tasks = tasks if outputs > 1 else ["ranking", "regression", "multi_label"]
-    by_problem = {None: tasks[0]} | {_PROBLEMS[task][0]: task for task in tasks}
-    if outputs == 1:  # a softmax over one output says nothing, and is never applied
-        by_problem[_PROBLEMS["classification"][0]] = tasks[0]
-    require("problem_type", stored.get("problem_type"), by_problem)
-    task = by_problem[stored.get("problem_type")]
-    require("function_to_apply", stored.get("function_to_apply"), [None, _PROBLEMS[task][1]])
-    return task
+def read_problem_type(stored: HubConfig, outputs: int) -> ProblemType:
+    """Returns what the outputs of a sequence classifier's head are."""
+    named = stored.get("problem_type")
+    possible = [x for x, function in _FUNCTIONS.items() if outputs == 1 or function != "none"]
+    require("problem_type", named, possible)
+    if named in (None, Architecture.problem_type):  # a softmax over one output is never applied
+        named = Architecture.problem_type if outputs > 1 else None
+    require("function_to_apply", stored.get("function_to_apply"), [None, _FUNCTIONS[named]])
+    return named
 
 
 def class_name(a: Architecture) -> str:
     """Returns the name of Transformers' class for this family with this head."""
     family = FAMILIES[a.family]
-    if a.task != "token_classification":
+    if not a.per_token:
         return family.classes[bool(a.labels)]
     if not family.tagger:
         raise UserError(f"Transformers' {a.family} cannot label tokens; export it as stablehlo")
@@ -169,7 +167,7 @@ def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
     stored = {key: value for key, value in original.items() if key in kept - {"label2id"}}
     stored |= {key: values[field] for field, (key, _) in family.keys.items()}
     if a.pools:
-        stored["problem_type"] = _PROBLEMS[a.label_task][0]
+        stored["problem_type"] = a.problem_type
     stored |= {"model_type": family.model_type or a.family, "architectures": [kind]}
     stored |= {"tie_word_embeddings": a.tied, "dtype": "float32"}
     if a.labels:

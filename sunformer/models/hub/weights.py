@@ -56,7 +56,7 @@ def hub_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
 
 def _head_names(a: Architecture) -> dict[str, str]:
     family = FAMILIES[a.family]
-    if a.task == "token_classification":
+    if a.per_token:
         return {"head/projection": family.tagger[1] if family.tagger else "classifier"}
     return family.classifier
 

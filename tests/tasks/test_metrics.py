@@ -1,14 +1,23 @@
 """Metrics on cases that are small enough to work out, and entities against seqeval."""
 
 import math
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from sunformer.inference.evaluation import confusions
-from sunformer.training.metrics import label_scores
+from sunformer.data.packing import Packed
+from sunformer.tasks.registry import task_named
 
 ONE = np.zeros(4, int)
+
+
+def label_scores(task, logits, truth, labels, groups):
+    """A task's report, where `groups` are equal for one sentence's words or one query's texts."""
+    each = np.arange(len(truth))
+    split = mock.Mock(Packed, labels=truth, text_keys=groups, members=each, owners=each)
+    return task_named(task).report([(logits, slice(None))], split, SimpleNamespace(labels=labels))
 
 
 def test_classes():
@@ -19,9 +28,8 @@ def test_classes():
     assert scores["matthews"] == pytest.approx((2 * 4 - 5) / math.sqrt((16 - 6) * (16 - 10)))
     assert scores["by_class"]["b"] == {"precision": 1, "recall": 1 / 3, "f1": 0.5, "support": 3}
     assert scores["loss"] == pytest.approx(math.log(3 + math.e) - 0.5)
-    counted = confusions(logits, truth, "abcd")
-    assert counted["majority_baseline"] == 0.75
-    assert counted["confusions"]["b"] == {"a": 1, "b": 1, "c": 1, "d": 0}
+    assert scores["majority_baseline"] == 0.75
+    assert scores["confusions"]["b"] == {"a": 1, "b": 1, "c": 1, "d": 0}
 
 
 def test_several_labels():

@@ -64,7 +64,7 @@ def test_a_task_is_learned_and_every_command_agrees(task, config, tmp_path):
     sunformer.export(run, tmp_path / "hf")
     model = sunformer.load_model(tmp_path / "hf")
     scores = sunformer.evaluate(model, rows)
-    assert model.task == task
+    assert model.task.name == task
     assert scores["loss"] == pytest.approx(summary["val_loss"], rel=1e-3)
     assert scores[metric] == pytest.approx(summary[f"val_{metric}"], rel=1e-4)
 

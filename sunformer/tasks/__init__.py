@@ -1,0 +1,1 @@
+"""What a model learns. Each task is one file, on the interface of `base.Task`."""

@@ -1,0 +1,50 @@
+"""Finds a task by its name, or by a model's head."""
+
+from sunformer.errors import UserError
+from sunformer.models.architecture import Architecture
+from sunformer.plugins import load_plugin
+from sunformer.tasks.base import DEFINED, Task
+from sunformer.tasks.causal_lm import CausalLM
+from sunformer.tasks.classification import Classification
+from sunformer.tasks.labelled import LabelTask
+from sunformer.tasks.masked_lm import MaskedLM
+from sunformer.tasks.multi_label import MultiLabel
+from sunformer.tasks.ranking import Ranking
+from sunformer.tasks.regression import Regression
+from sunformer.tasks.seq2seq import Seq2Seq
+from sunformer.tasks.tagging import Tagging
+
+LABEL_TASKS: tuple[type[LabelTask], ...] = Classification, MultiLabel, Regression, Ranking, Tagging
+_LANGUAGE_TASKS: tuple[type[Task], ...] = CausalLM, MaskedLM, Seq2Seq
+TASKS = {task.name: task for task in _LANGUAGE_TASKS + LABEL_TASKS}
+
+
+def task_named(name: str) -> Task:
+    """Returns one of ours, or the user's `module:name`."""
+    if name in TASKS:
+        return TASKS[name]()
+    if ":" not in name:
+        raise UserError(
+            f"task must be one of auto, {', '.join(TASKS)}, or module:name; got {name!r}"
+        )
+    found = DEFINED.get(name) or load_plugin("task", name)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise UserError(f"task={name!r} must be a subclass of sunformer.Task")
+    return found()
+
+
+def language_task(a: Architecture) -> Task:
+    """Returns the task of the model's family, which predicts tokens."""
+    if a.encoder_layers:
+        return Seq2Seq()
+    return CausalLM() if a.causal else MaskedLM()
+
+
+def task_of(a: Architecture) -> Task:
+    """Returns the task that a model's head is for."""
+    if a.custom_task:
+        return task_named(a.custom_task)
+    if not a.labels:
+        return language_task(a)
+    head = a.per_token, a.problem_type
+    return next(task() for task in LABEL_TASKS if (task.per_token, task.problem_type) == head)

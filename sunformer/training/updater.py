@@ -1,0 +1,104 @@
+"""What happens between a device's local gradients and the new weights."""
+
+import contextlib
+from collections.abc import Callable
+
+import chex
+import jax
+import optax
+
+from sunformer.parallel import axes
+from sunformer.parallel.axes import EXPERT, SEQUENCE
+from sunformer.parallel.optimizer import RingState
+from sunformer.parallel.timestamps import Phase
+from sunformer.precision.scaling import scaling_state
+from sunformer.training.losses import Metrics
+from sunformer.training.state import StateSharding, TrainState
+from sunformer.trees import OptState, Params, Tree, map_named
+
+# `Trainer.mapped`: from a function, and the specs of its inputs and outputs, to its `shard_map`.
+Mapper = Callable[[Callable[..., Tree], Tree, Tree], Callable[..., Tree]]
+
+
+class Updater:
+    """Reduce-scatters the gradients, runs the optimizer on each shard, and all-gathers the update.
+
+    A subclass may spread that over time or over programs. It keeps what it needs between steps in
+    `TrainState.updater`, which has an entry for each device.
+    """
+
+    defers_update = False  # so that `flush` must run before the weights are read
+    times_whole_step = False  # so that the passes need no timestamps of their own
+
+    def __init__(self, sharding: StateSharding) -> None:
+        self.sharding = sharding
+        self.timestamp = sharding.optimizer.exchange.timestamp
+
+    # Its state
+
+    @property
+    def state_sharding(self) -> jax.sharding.NamedSharding:
+        return self.sharding.each_device
+
+    def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
+        """Returns what stays in one device's optimizer state, and this updater's first state."""
+        return inner_state, None
+
+    def inner_state(self, state: TrainState) -> OptState:
+        """Returns the optimizer's whole state, with an entry for each device."""
+        return state.optimizer.inner_state
+
+    # Inside the mapped step
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that the step is traced in."""
+        return contextlib.nullcontext()
+
+    def before_forward(self, state: TrainState) -> TrainState:
+        """Returns the state whose weights the forward pass reads."""
+        return state
+
+    def update(
+        self, state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array
+    ) -> tuple[TrainState, Metrics]:
+        """Takes an optimizer step. `grads` are this device's part of a sum over all of them."""
+        metrics, grads, stats = self.timestamp(Phase.TRANSFER, (metrics, grads, stats))
+        with jax.named_scope("optimizer"):
+            updates, optimizer = self.optimizer_step(state, grads, stats)
+            params = optax.apply_updates(self.sharding.local(state.params), updates)
+        params = self.timestamp(Phase.DONE, self.sharding.stacked(params))
+        state = state._replace(params=params, optimizer=optimizer)
+        return state, metrics | optimizer_metrics(optimizer)
+
+    def flush(self, state: TrainState) -> TrainState:
+        """Puts any deferred update into the weights."""
+        return state
+
+    def optimizer_step(
+        self, state: TrainState, grads: Params, stats: jax.Array
+    ) -> tuple[Params, RingState]:
+        """Returns the sharded optimizer's updates and its new state."""
+        params = self.sharding.local(state.params)
+        chex.assert_trees_all_equal_shapes(grads, params)  # or an update would broadcast
+        return self.sharding.optimizer.transformation.update(
+            self.summed_over_copies(grads),
+            state.optimizer,
+            params,
+            stats=stats,
+            grad_scale=self.sharding.layout.mesh.data,  # since it averages over the data axis
+        )
+
+    def summed_over_copies(self, grads: Params) -> Params:
+        """Sums gradients over the expert and sequence axes, where a weight is not cut by them."""
+        along = self.sharding.layout.replicated_along
+        return map_named(lambda name, x: axes.psum(x, along(name, (EXPERT, SEQUENCE))), grads)
+
+    # Around it
+
+    def programs(self, step: jax.stages.Wrapped, mapped: Mapper) -> Tree:
+        """Returns what is lowered, compiled and called as a whole step: here the jitted step."""
+        return step
+
+
+def optimizer_metrics(ring: RingState) -> Metrics:
+    return {"grad_norm": ring.grad_norm[0], "scaling": scaling_state(ring)}

@@ -1,0 +1,102 @@
+"""Where a model's weights lie on a mesh, and how whole arrays get there and back.
+
+The weights have a leading axis with an entry for each device, unless every device has all of them.
+The layout cuts a weight into blocks over the expert and tensor axes, and with FSDP each block is
+sharded over the data axis.
+"""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from sunformer.models.sharding import Layout
+from sunformer.parallel import axes
+from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
+from sunformer.parallel.mesh import from_host, stack_on, to_host
+from sunformer.parallel.partitions import Partition, Slices
+from sunformer.parallel.shards import shard_of
+from sunformer.trees import Params, Tree, by_name, map_named, stack_of_one, unstacked
+
+Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
+
+
+class WeightSharding:
+    """Shards and unshards one model's weights."""
+
+    def __init__(self, mesh: Mesh, layout: Layout) -> None:
+        self.mesh = mesh
+        self.layout = layout
+        self.data_size = layout.mesh.data or 1
+        self.shards_weights = layout.mesh.fsdp and self.data_size > 1
+        self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
+        self.weight_spec = P(ALL) if self.stacks_weights else P()
+        self.each_device = NamedSharding(mesh, P(ALL))
+
+    # Inside the mapped step
+
+    def local(self, params: Params) -> Params:
+        """Drops the axis of devices, if the weights have one."""
+        return unstacked(params) if self.stacks_weights else params
+
+    def stacked(self, params: Params) -> Params:
+        """Undoes `local`."""
+        return stack_of_one(params) if self.stacks_weights else params
+
+    def shard(self, name: str, unsharded: jax.Array) -> jax.Array:
+        """Returns this device's part of a whole weight."""
+        block = self.layout.block(name, unsharded, {axis: axes.index(axis) for axis in ALL})
+        if not self.shards_weights:
+            return block
+        return shard_of(block, jax.lax.axis_index(DATA), self.data_size)
+
+    # Outside it. What reads from the mesh must be called by every process.
+
+    def shard_weights(self, params: Params) -> Params:
+        """Puts whole weights on the mesh."""
+        if self.stacks_weights:
+            return stack_on(self.each_device, self._shards(params, *self._division(params)))
+        return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), params)
+
+    def unshard_weights(self, params: Params) -> Params:
+        """Returns the whole weights, on the host."""
+        if self.stacks_weights:
+            return self._unshard(params, *self._division(params))
+        return jax.tree.map(to_host, params)
+
+    def _division(self, params: Params) -> tuple[Owners, Partition]:
+        names = by_name(params)
+        sliced = {name: self.layout.block_shape(name) for name in names if self.shards_weights}
+        return {name: name for name in names}, Slices(sliced, self.data_size)
+
+    def _shards(self, tree: Tree, owners: Owners, partition: Partition) -> list[Tree]:
+        """Cuts a tree into each device's part, on the host."""
+        tree = jax.tree.map(lambda x: x if isinstance(x, np.ndarray) else to_host(x), tree)
+
+        @functools.cache
+        def blocks(expert: int, tensor: int) -> Tree:
+            block = functools.partial(self.layout.block, places={EXPERT: expert, TENSOR: tensor})
+            return map_named(lambda k, x: block(owners[k], x) if k in owners else x, tree)
+
+        devices = np.ndindex(self.data_size, *self.mesh.devices.shape[2:])
+        return [
+            partition.shard(blocks(expert, tensor), data) for data, expert, _, tensor in devices
+        ]
+
+    def _unshard(self, stacked: Tree, owners: Owners, partition: Partition) -> Tree:
+        def fetch(x: jax.Array) -> Tree:
+            return to_host(x).reshape(self.data_size, *self.mesh.devices.shape[2:], *x.shape[1:])
+
+        def blocks(expert: int, tensor: int) -> Tree:
+            return partition.unshard(jax.tree.map(lambda x: x[:, expert, 0, tensor], entries))
+
+        def join(path: str, *parts: np.ndarray) -> np.ndarray:
+            by_index = dict(zip(indices, parts, strict=True))
+            return self.layout.unsharded(owners[path], by_index) if path in owners else parts[0]
+
+        entries = jax.tree.map(fetch, stacked)
+        indices = list(np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR]))
+        return map_named(join, *(blocks(*index) for index in indices))
