@@ -5,7 +5,8 @@ reads it alone, so Orbax is told of no other.
 
 Since version 3 the object has a CRC-32 of each array, and one of itself: Orbax checks neither.
 Since version 4 it may have `base`: the CRC-32 of each frozen weight that is left to the base model.
-Version 5 changed the config and the architecture in it: see config/migrations.py.
+Version 5 changed the config and the architecture in it: see config/migrations.py. It renamed a
+gated MLP's layers: see config/gated_names.py.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from sunformer.checkpoints.ranking import cost_of
+from sunformer.config.gated_names import has_gated_mlp, rename_in_checkpoint
 from sunformer.config.migrations import FORMAT_VERSION, migrate_architecture, migrate_config
 from sunformer.errors import UserError
 from sunformer.perf.machine import core_count
@@ -119,6 +121,11 @@ class Checkpoints:
                 raise ValueError(f"{min(wrong)[0]} does not match its checksum")
         if version in (1, 2):  # AdamW was the only optimizer, and its state had no prefix
             arrays = {re.sub("^(?=mu/|nu/|count$)", "optimizer/", k): x for k, x in arrays.items()}
+        if version < 5:
+            if has_gated_mlp(info):
+                arrays = rename_in_checkpoint(arrays, info)
+            for policy in filter(None, [info.get("policy"), info.get("scaling", {}).get("policy")]):
+                policy["format_version"] = 2
         if "config" in info:
             info["config"] = migrate_config(info["config"])
         if "architecture" in info:

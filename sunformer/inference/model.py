@@ -56,7 +56,7 @@ class Model:
         self.tokenizer = source.tokenizer
         self.architecture = merged.architecture
         self.seq_len = source.seq_len
-        self.policy = RunningPolicy.of(policy)
+        self.policy = RunningPolicy.of(policy.migrated(has_gated_mlp=self.architecture.gated))
         self._kernels = kernels or source.kernels
         self._executables: dict[Function, CachedExecutable] = {}
         self.weights = runtime_weights(merged, self.policy, lambda: self.abstract)

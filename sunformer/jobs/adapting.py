@@ -11,10 +11,10 @@ from sunformer.models.hub.targets import chosen_targets
 def with_adapters(a: Architecture, model: ModelConfig) -> Architecture:
     """A model that has adapters goes on training those."""
     if a.adapted:
-        targets = model.lora_targets and chosen_targets(a, model.lora_targets)
+        targets = model.lora_targets and set(chosen_targets(a, model.lora_targets))
         asked = {"rank": model.lora_rank, "alpha": model.lora_alpha, "targets": targets}
         for (field, x), own in zip(
-            asked.items(), (a.adapter_rank, a.adapter_alpha, a.adapted), strict=True
+            asked.items(), (a.adapter_rank, a.adapter_alpha, set(a.adapted)), strict=True
         ):
             if x not in (None, own):
                 raise UserError(

@@ -1,6 +1,7 @@
 """Which config a run starts from: the one that is named, the workdir's own, or a preset."""
 
 import dataclasses
+import json
 import logging
 import os
 import time
@@ -11,7 +12,8 @@ from sunformer import plugins
 from sunformer.checkpoints.workdir import is_run, refuse_url, write_json
 from sunformer.config.fields import Config, refuse_two_lengths
 from sunformer.config.files import flatten, load_config, updated
-from sunformer.files import PathName, path_text
+from sunformer.config.gated_names import has_gated_mlp, rename_in_config
+from sunformer.files import PathName, decode_file, path_text
 from sunformer.jobs.config_checks import check_config
 
 log = logging.getLogger("sunformer")
@@ -41,6 +43,7 @@ def config_for(
         config = load_config(path_text(named, "config"), changes)
     elif stored.is_file() and is_run(workdir):
         config = load_config(str(stored), changes)
+        config = updated(config, _migrated_patterns(stored) | changes)
         plugins.require_trust(settings_of(config), workdir)
     else:
         config = load_config("finetune" if changes.get("model.pretrained") else "default", changes)
@@ -52,6 +55,19 @@ def config_for(
 def settings_of(config: Config) -> dict[str, object]:
     """Every field's value, by dotted name."""
     return flatten(dataclasses.asdict(config))
+
+
+def _migrated_patterns(path: Path) -> dict[str, object]:
+    """Returns the patterns of an earlier release's config.json that name a gated MLP's layers."""
+    config = json.loads(decode_file(path))
+    if config.get("format_version", 5) >= 5:
+        return {}
+    from sunformer.checkpoints.manager import newest_info
+
+    before = flatten(config)
+    if has_gated_mlp(newest_info(path.parent) or {}):
+        rename_in_config(config)
+    return {name: x for name, x in flatten(config).items() if x != before[name]}
 
 
 def _restore(path: Path) -> None:

@@ -6,6 +6,7 @@ Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, 
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -259,30 +260,42 @@ class HeadNorm(Norm):
 
 
 class FeedForward(nnx.Module):
-    """The block's MLP, with the architecture's width, activation and gate."""
+    """The block's MLP: `out(act(hidden(x)))`, or if gated (SwiGLU) `out(act(gate(x)) * up(x))`."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         stack = (a.experts,) if a.experts else ()
         linear = functools.partial(Linear, bias=a.mlp_bias, stack=stack, rngs=rngs)
         self.activation = a.activation
-        self.hidden = linear(a.width, a.feed_forward)
-        self.gate = linear(a.width, a.feed_forward) if a.gated else None
+        self.gated = a.gated
+        if a.gated:
+            self.gate = linear(a.width, a.feed_forward)
+            self.up = linear(a.width, a.feed_forward)
+        else:
+            self.hidden = linear(a.width, a.feed_forward)
         self.out = linear(a.feed_forward, a.width, std=output_std(a))
         self.out.sums_parts = True
 
+    def linears(self) -> tuple[Linear, Linear | None, Linear]:
+        """Returns the layer before the activation, any layer that multiplies it, and the last."""
+        return (self.gate, self.up, self.out) if self.gated else (self.hidden, None, self.out)
+
     def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:
-        return feed_forward(self.hidden, self.gate, self.out, x, self.activation, scales)
+        return feed_forward(*self.linears(), x, self.activation, scales)
 
 
 def feed_forward(
-    hidden: Linear, gate: Linear | None, out: Linear, x: Array, activation: str, scales: Observers
+    first: Linear, up: Linear | None, out: Linear, x: Array, activation: str, scales: Observers
 ) -> Array:
-    stored, backend = hidden.format.activation_dtype, backend_for(hidden.kernels, "activate")
-    scope = f"{hidden.path.removesuffix('hidden')}activation"
-    x, factor = hidden(x, scales), None if gate is None else gate(x, scales)
-    if gate is not None and not hidden.format == gate.format == out.format:
+    """Computes `out(activation(first(x)) * up(x))`, without the factor if `up` is None."""
+    stored = first.format.activation_dtype
+    backend = backend_for(first.kernels, "activate")
+    scope = re.sub(r"\w+$", "", first.path) + "activation"
+    hidden = first(x, scales)
+    factor = None if up is None else up(x, scales)
+    if up is not None and not first.format == up.format == out.format:
         # Their product may be the very thing that `out` was widened for.
-        stored, (x, factor) = "float32", upcast((x, factor))
+        stored = "float32"
+        hidden, factor = upcast((hidden, factor))
 
     def second_half(x: Array, factor: Array | None, out: Linear, scales: Observers) -> Array:
         with jax.named_scope(scope):
@@ -290,6 +303,6 @@ def feed_forward(
         return out(x, scales)
 
     if backend == "xla" or cuda.gpu():
-        return second_half(x, factor, out, scales)
+        return second_half(hidden, factor, out, scales)
     # The activation is a quarter of what a block would save, and natively it is cheap to redo.
-    return recomputed(second_half, stored, Backend.named(backend), x, factor, out, scales)
+    return recomputed(second_half, stored, Backend.named(backend), hidden, factor, out, scales)

@@ -18,7 +18,7 @@ from sunformer.precision.error_observers import ErrorObserver
 from sunformer.precision.formats import Format
 from sunformer.precision.observers import Observers
 
-_Layers = tuple[Linear, Linear | None, Linear]  # hidden, gate and out
+_Layers = tuple[Linear, Linear | None, Linear]  # as `FeedForward.linears` gives them
 
 
 class Router(Layer):
@@ -88,7 +88,7 @@ class MoE(FeedForward):
         def through(layers: _Layers, rows: Array) -> Array:
             return feed_forward(*layers, rows[None], self.activation, scales)[0].astype(jnp.float32)
 
-        layers = nnx.clone((self.hidden, self.gate, self.out))
+        layers = nnx.clone(self.linears())
         present = list(filter(None, layers))
         # Probes have no axis of experts, so they go beside the layers.
         scales = scales or {k: x for layer in present for k, x in (layer.probes or {}).items()}

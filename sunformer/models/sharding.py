@@ -23,10 +23,10 @@ RULES = (
     (r"attention/(qkv|q|kv)/\w+", TENSOR, -1),
     (r"attention/out/kernel", TENSOR, -2),
     (r"distance_embedding/table", TENSOR, -1),
-    (r"mlp/(hidden|gate)/\w+", TENSOR, -1),
+    (r"mlp/(hidden|gate|up)/\w+", TENSOR, -1),
     (r"mlp/out/kernel", TENSOR, -2),
     (r"(token_embedding|head/projection)/\w+", TENSOR, 0),  # by vocabulary, padded with zeros
-    (r"mlp/(hidden|gate|out)/\w+", EXPERT, 0),
+    (r"mlp/(hidden|gate|up|out)/\w+", EXPERT, 0),
 )
 
 

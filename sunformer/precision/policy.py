@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sunformer.config.gated_names import rename_in_pattern
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, without_repeats, write_atomically
 from sunformer.ops import int8
@@ -21,7 +22,7 @@ from sunformer.precision.formats import CHOICES, PRODUCTS, Format
 from sunformer.scalars import plain
 from sunformer.trees import Params, by_name, map_named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which renamed a gated MLP's layers: see config/gated_names.py
 
 # The compute format of products, and of every other layer.
 PRESETS = {
@@ -86,6 +87,8 @@ class Policy:
     preset: str = "float32"
     rules: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     scales: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # That of its file, until `migrated` knows which model the patterns are for.
+    format_version: int = dataclasses.field(default=FORMAT_VERSION, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.preset, str) or self.preset not in PRESETS:
@@ -125,6 +128,13 @@ class Policy:
                 chosen = chosen if spared.search(layer) else added | chosen
         return Format(**(dict.fromkeys(("weights", "gradients"), chosen["compute"]) | chosen))
 
+    def migrated(self, *, has_gated_mlp: bool) -> "Policy":
+        """Returns the policy with today's names for a model's layers."""
+        rules = self.rules
+        if self.format_version < 2 and has_gated_mlp:
+            rules = {rename_in_pattern(pattern): x for pattern, x in rules.items()}
+        return dataclasses.replace(self, rules=rules, format_version=FORMAT_VERSION)
+
     def _set_by_rules(self, layer: str) -> dict[str, Any]:
         matching = (x for pattern, x in self.rules.items() if _matches(pattern, layer))
         return {field: name for formats in matching for field, name in formats.items()}
@@ -150,7 +160,7 @@ class Policy:
 
     def to_json(self) -> dict[str, object]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "preset": self.preset,
             "rules": {pattern: dict(formats) for pattern, formats in self.rules.items()},
             "scales": dict(self.scales),
@@ -182,10 +192,12 @@ class Policy:
             stored = json.loads(text, object_pairs_hook=without_repeats)
             if not isinstance(stored, dict):
                 raise UserError("it must hold an object with a preset and rules")
-            take_version(stored, FORMAT_VERSION)
+            version = take_version(stored, FORMAT_VERSION)
             if unknown := sorted(stored.keys() - {"preset", "rules", "scales"}):
                 raise UserError(f"unknown field {unknown[0]!r}; use preset, rules and scales")
-            return cls(**stored)
+            policy = cls(**stored)
+            has_old_names = any(rename_in_pattern(x) != x for x in policy.rules)
+            return dataclasses.replace(policy, format_version=version) if has_old_names else policy
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}: {error}") from None
 

@@ -284,9 +284,11 @@ def make_trainer(
 
     policy = parts.policy or Policy.load(config.precision.policy)
     if isinstance(parts.model, nnx.Module):
+        policy = policy.migrated(has_gated_mlp=False)
         model_def = module_def(parts.model, policy, config.kernels)
     else:
         a = architecture or from_scratch(config.model)
+        policy = policy.migrated(has_gated_mlp=a.gated)
         model_def = transformer_def(a, policy, config.kernels, parts.block or Block)
         _plan_attention(config, model_def, length)
     model_def = model_def.training(parts.trainable, config.train.frozen, config.precision.frozen)

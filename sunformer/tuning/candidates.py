@@ -107,7 +107,7 @@ def _product_candidates(trainer: Trainer) -> list[Choices]:
 def _products(trainer: Trainer) -> Call:
     def project(model: Transformer, inputs: Tree) -> Tree:
         block, (x, heads) = model.blocks[0], inputs
-        mlp = block.mlp.out(block.mlp.hidden(x))
+        mlp = block.mlp.out(block.mlp.linears()[0](x))
         return block.attention.qkv(x), block.attention.out(heads), mlp
 
     a = trainer.model_def.transformer

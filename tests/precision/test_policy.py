@@ -73,7 +73,7 @@ def test_a_policy_survives_its_file(tmp_path):
         ('{"rules": {"a": {}, "a": {}}}', "'a' appears twice"),
         ('{"scales": {"a": 0}}', "must be a positive number"),
         ('{"rule": {}}', "unknown field 'rule'"),
-        ('{"format_version": 2}', "needs a newer sunformer"),
+        ('{"format_version": 3}', "needs a newer sunformer"),
         ('{"preset": "float16",}', "line 1"),
     ],
 )

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
+import sunformer
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.models.hub.targets import chosen_targets, possible_targets
 
 STORED = Path(__file__).with_name("stored")
-COMMITS = "473bf1b", "da231bf", "038d10d"
+COMMITS = "473bf1b", "da231bf", "038d10d", "038d10d_gated"
 FIGURES = {x: json.loads((STORED / x / "figures.json").read_text()) for x in COMMITS}
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stored paths use /proc/self/cwd")
@@ -57,3 +59,14 @@ def test_it_resumes_with_the_same_losses(command, commit, name):
     assert stored["before"] == [
         {"step": 20, "settings": {"train.steps": 20, "train.log_every": 10}}
     ]
+
+
+@pytest.mark.parametrize("commit", ["038d10d_gated"])
+def test_stored_names_of_a_gated_mlp_keep_their_layers(commit):
+    model = sunformer.load_model("gated_lora", policy="policy.json")
+    assert model.source.architecture.adapted == ("blocks/0/mlp/up",)
+    narrow = [name for name, x in model.weights.items() if x.dtype == "bfloat16"]
+    assert narrow == ["blocks/0/mlp/up/kernel"]
+
+    (target,) = chosen_targets(model.architecture, "gate")  # as a new run means it
+    assert possible_targets(model.architecture)[target].module.endswith("mlp.gate_proj")

@@ -67,7 +67,6 @@ class Family:
     # Weights
     prefix: str
     names: dict[str, str]  # by our layer, or by our parameter
-    ungated: dict[str, str] = dataclasses.field(default_factory=dict)  # names without a gate
     classifier: dict[str, str]  # the names of that head
     # Parts of names that Transformers replaces, in this order, as it loads. PEFT uses the new ones.
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)

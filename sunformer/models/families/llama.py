@@ -80,8 +80,8 @@ FAMILY = Family(
             "attention/qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
             "attention/out": "self_attn.o_proj",
             "mlp_norm": "post_attention_layernorm",
-            "mlp/hidden": "mlp.gate_proj",  # the one that goes through the activation
-            "mlp/gate": "mlp.up_proj",
+            "mlp/gate": "mlp.gate_proj",
+            "mlp/up": "mlp.up_proj",
             "mlp/out": "mlp.down_proj",
         },
     ),

@@ -50,7 +50,7 @@ def _stack(ours: str, theirs: str, attentions: dict[str, str]) -> dict[str, str]
         for layer in ("qkv", "q", "kv", "out"):
             parts = (f"layer.{number}.{module}.{x}" for x in ("o" if layer == "out" else layer))
             names[f"{branch}/{layer}"] = " ".join(parts)
-    for layer, name in (("hidden", "wi_0"), ("gate", "wi_1"), ("out", "wo")):
+    for layer, name in (("hidden", "wi"), ("gate", "wi_0"), ("up", "wi_1"), ("out", "wo")):
         names[f"mlp/{layer}"] = f"{last}.DenseReluDense.{name}"
     first_attention = f"~{theirs}.block.0.layer.0.SelfAttention"
     return {
@@ -91,7 +91,6 @@ FAMILY = Family(
     write=_write,
     prefix="",
     names=_NAMES,
-    ungated={ours: x.removesuffix("_0") for ours, x in _NAMES.items() if x.endswith(".wi_0")},
     classifier={},
     embedding_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
     unused=(r"EncDecAttention\.relative_attention_bias\.weight$",),

@@ -45,7 +45,6 @@ def hub_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     """The tensors that hold one of our parameters."""
     family, number = FAMILIES[a.family], re.search(r"(?<=/)\d+(?=/)", parameter)
     table = _head_names(a) if a.labels and parameter.startswith("head/") else family.names
-    table = table if a.gated else table | family.ungated
     pattern = re.sub(r"/\d+/", "/#/", parameter)
     layer, _, kind = pattern.rpartition("/")
     modules = table.get(pattern) or table[layer]

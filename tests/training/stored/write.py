@@ -37,7 +37,16 @@ RUNS = {
     | {"model.family": "vit", "model.image_size": 4, "model.patch_size": 2, "model.channels": 1}
     | {"data.path": f"{HERE}/pictures", "data.validation_fraction": 0.2},
 }
-EXPORTS = {"plain": "hf", "classifier": "hf", "regression": "hf", "lora": "peft"}
+# These name a gated MLP's layers in every way that a run can store, and go in COMMIT_gated.
+GATED_POLICY = {"format_version": 1, "rules": {"*/mlp/gate": {"weights": "bfloat16"}}}
+GATED_RUNS = {
+    "gated": RUNS["plain"]
+    | {"model.family": "llama", "train.frozen": "*/mlp/hidden", "precision.policy": "policy.json"},
+    "gated_lora": RUNS["lora"]
+    | {"model.pretrained": f"{HERE}/gated_hf", "model.lora_targets": "gate"},
+}
+EXPORTS = {"gated": "hf", "gated_lora": "peft"}
+EXPORTS |= {"plain": "hf", "classifier": "hf", "regression": "hf", "lora": "peft"}
 PREDICTS_ON = {"classifier": "few.csv", "regression": "few.csv", "vit": "pictures/dark"}
 
 
@@ -57,6 +66,8 @@ def write_data(runs):
     classes = "".join(f"{word}{n},{word}wards\n" for word, n in records)
     Path("classes.csv").write_text("text,label\n" + classes)
     Path("few.csv").write_text("text\nup31\ndown7\n")
+    if "gated" in runs:
+        Path("policy.json").write_text(json.dumps(GATED_POLICY))
     if "regression" in runs:
         scores = "".join(f"{word}{n},{len(word) - 2.5 + n / 100:.2f}\n" for word, n in records)
         Path("scores.csv").write_text("text,label\n" + scores)
@@ -93,10 +104,12 @@ def write(runs):
     write_data(runs)
     figures = {"opened": {}, "resumed": {}}
     for run in runs:
-        flags = [f"--config.{field}={x}" for field, x in (COMMON | RUNS[run]).items()]
+        flags = [
+            f"--config.{field}={x}" for field, x in (COMMON | (RUNS | GATED_RUNS)[run]).items()
+        ]
         command("train", "--config=tiny", f"--workdir={run}", *flags)
         for path in Path(run).iterdir():  # charts, events and a description of this machine
-            if path.name not in ("config.json", "metrics.jsonl", "summary.json", "checkpoints"):
+            if path.stem not in ("config", "metrics", "summary", "checkpoints", "policy"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         for path in Path(run).rglob("commit_success.txt"):  # in which Orbax notes the full path
             path.write_text("")
@@ -114,4 +127,5 @@ if __name__ == "__main__":
     Path(commit).mkdir()
     with contextlib.chdir(commit):
         # The releases before it had no regression, adapters or pictures.
-        write(list(RUNS) if commit == "038d10d" else ["plain", "classifier"])
+        runs = {"038d10d": RUNS, "038d10d_gated": GATED_RUNS}.get(commit, ["plain", "classifier"])
+        write(list(runs))
