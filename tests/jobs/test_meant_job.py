@@ -340,6 +340,16 @@ def test_class_names_that_are_digits_keep_their_meaning_on_resuming(job, tmp_pat
     assert prepare(named.config, earlier).dataset.fingerprint == numbered.dataset.fingerprint
 
 
+def test_class_names_that_are_digits_keep_their_meaning_in_evaluation(small_config, tmp_path):
+    about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["1", "0"]}}}})}
+    table = pyarrow.Table.from_pylist(rows(text=mood, label=lambda n: n % 2))
+    parquet.write_table(table.replace_schema_metadata(about), path := tmp_path / "a.parquet")
+    learning = {"train__steps": 30, "optimizer__learning_rate": 0.01, "model__family": "bert"}
+    files = {"data__path": str(path), "data__validation_path": str(path)}
+    sunformer.train(small_config(**files, **learning), tmp_path / "run")
+    assert sunformer.evaluate(tmp_path / "run", path)["accuracy"] == 1
+
+
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(job, tmp_path):
     save(tmp_path / "data/a.jsonl", rows(text=text, label=mood))
     held_out = save(tmp_path / "data/b.jsonl", rows(text=text, label=mood)[:4])
