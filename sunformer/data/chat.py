@@ -127,7 +127,7 @@ def _render(
 ) -> str:
     template, variables = _template(tokenizer, bool(tools))
     now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
-    variables = variables | {"tools": tools or None, "strftime_now": now.strftime}
+    variables = variables | {"strftime_now": now.strftime} | ({"tools": tools} if tools else {})
     try:
         return template.render(messages=messages, add_generation_prompt=prompt, **variables)
     except (jinja2.TemplateError, TypeError, OverflowError) as error:
@@ -169,7 +169,10 @@ def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, 
     sandbox.globals["raise_exception"] = _refuse
     # Transformers' own tag marks the assistant's turns, which are found here without it.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
-    variables = named_tokens(tokenizer.settings) | {"documents": None}
+    variables = named_tokens(tokenizer.settings) | {"tools": None, "documents": None}
+    if tokenizer.version == 1:  # a stored model needs the prompts that it was trained on
+        marks = tokenizer.marks.items()
+        variables = {f"{role}_token": tokenizer.fast.id_to_token(x) for role, x in marks}
     try:
         return sandbox.from_string(source), variables
     except jinja2.TemplateError as error:

@@ -26,7 +26,8 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.models.hub.repository import Repository
 
-HUB_VERSION = 2  # of a stored hub tokenizer
+# Of a stored hub tokenizer. In 1, a chat template saw only the four marks, and keeps doing so.
+HUB_VERSION = 2
 
 _OWN_MARKS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
 _USUAL_MARKS = {
@@ -189,8 +190,9 @@ class _Library:
 class HubTokenizer(Tokenizer):
     """Takes its files as they are. `read_tokenizer` first makes them say what Transformers does."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, version: int = HUB_VERSION) -> None:
         self._stored, self._library = files, _Library(files[SPEC])
+        self.version = version
         self.fast = self._library.fast
         self.added = {number: x.content for number, x in self._library.added.items()}
         self.size = max(self.fast.get_vocab().values()) + 1
@@ -266,7 +268,8 @@ class HubTokenizer(Tokenizer):
         )
 
     def to_json(self) -> JsonObject:
-        return {"kind": "hub", "files": self._stored, "version": HUB_VERSION}
+        version = {"version": self.version} if self.version > 1 else {}
+        return {"kind": "hub", "files": self._stored} | version
 
     def files(self) -> Files:
         return self._stored
@@ -310,7 +313,7 @@ def tokenizer_from_json(stored: JsonObject) -> Tokenizer:
     if stored["kind"] == "hub":
         if (version := stored.get("version", 1)) > HUB_VERSION:
             raise UserError(f"the stored tokenizer's version {version} needs a newer sunformer")
-        return HubTokenizer(stored["files"])
+        return HubTokenizer(stored["files"], version)
     if stored["kind"] == "pictures":
         from sunformer.data.preprocessors import VERSION, Preprocessor  # a subclass of ours
 

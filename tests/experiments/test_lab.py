@@ -79,7 +79,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(tmp_path):
 
 
 def claiming(text):
-    return Finding(text, claims=[gain(f"{text} wins", "", [2])], results=text)
+    return Finding(text, claims=[gain(f"{text} wins", "", [2], exact=True)], results=text)
 
 
 def test_a_report_grows_and_lists_a_users_claims_apart(tmp_path):

@@ -183,7 +183,8 @@ def test_a_chat_is_rendered_alike_and_scored_on_the_assistants_characters(kind, 
 
     assert chat_prompt(ours, CHAT[:1]).tolist() == reference(render(1, True)).input_ids
     want = reference(render(4, False), return_offsets_mapping=True)
-    ends, ((tokens, scored),) = np.array(want.offset_mapping)[:, 1], chat_tokens(ours, CHAT)
+    ends = np.array(want.offset_mapping)[:, 1]
+    ((tokens, scored, _),) = chat_tokens(ours, CHAT)
     turns = [(len(render(n, True)) < ends) & (ends <= len(render(n + 1, False))) for n in (1, 3)]
     assert (tokens.tolist(), scored.tolist()) == (want.input_ids, np.any(turns, 0).tolist())
 
@@ -192,5 +193,5 @@ def test_a_stored_run_keeps_the_chat_tokens_that_it_was_trained_on():
     """The file is what the release that stored version 1 made of such a tokenizer."""
     stored = json.loads(Path(__file__).with_name("stored_tokenizer.json").read_text())
     ours = tokenizer_from_json(stored["tokenizer"])
-    assert [x.tolist() for x in chat_tokens(ours, stored["chat"])[0]] == stored["tokens"]
+    assert [x.tolist() for x in chat_tokens(ours, stored["chat"])[0][:2]] == stored["tokens"]
     assert (ours.to_json(), ours.marks) == (stored["tokenizer"], stored["marks"])
