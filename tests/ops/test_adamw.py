@@ -17,6 +17,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("mask", [None, lambda params: jax.tree.map(lambda x: x.ndim > 1, params)])
+@pytest.mark.sampled
 def test_it_equals_optax_with_clipping_and_a_skipped_step(each_isa, mask):
     settings = {
         "learning_rate": optax.linear_schedule(0.1, 0.01, 4),

@@ -19,6 +19,7 @@ def error(got, want):
 
 @pytest.mark.parametrize("rows", [1, 7, 16, 37])
 @pytest.mark.parametrize("format", quantized.FORMATS)
+@pytest.mark.sampled
 def test_a_stored_product_has_the_integers_of_training(each_isa, rows, format):
     jax.clear_caches()  # the layout follows the instruction set
     x, matrix, bias = (RNG(0).standard_normal(n, "f") for n in [(rows, 1100), (70, 1100), 70])
@@ -50,6 +51,7 @@ def test_a_table_takes_its_bits_and_gives_its_rows(format, bits, limit):
         ("int8", 24, None, 2e-2),
     ],
 )
+@pytest.mark.sampled
 def test_attention_follows_the_table(each_isa, dtype, size, window, limit):
     """A run of a prompt, a short one that shares its start, and padding."""
     rng, kernels = RNG(0), KernelConfig(each_isa)

@@ -75,6 +75,7 @@ def random(shapes, seed):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.sampled
 def test_each_kind_of_derivative(op, backend):
     ours, plain, shapes = OPS[op]
     got, want = (
@@ -86,6 +87,7 @@ def test_each_kind_of_derivative(op, backend):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.sampled
 def test_second_derivatives_through_a_loop(op, backend):
     """One call is differentiated twice, and the other only by the outer derivative."""
     ours, plain, shapes = OPS[op]
@@ -110,6 +112,7 @@ def test_second_derivatives_through_a_loop(op, backend):
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "int8"])
+@pytest.mark.sampled
 def test_rounding_is_not_differentiated(format, backend):
     _, plain, shapes = OPS["linear"]
     ours = functools.partial(sunformer.linear, products=(format,) * 3, backend=backend)
@@ -123,6 +126,7 @@ def test_float8_refuses():
         jax.jvp(ours, *(random(OPS["linear"][2], seed) for seed in (0, 1)))
 
 
+@pytest.mark.slow
 def test_a_whole_model_has_a_hessian():
     a = from_scratch(ModelConfig(layers=1, width=16, heads=2, vocab_size=9, remat=True))
     model, tokens = Transformer(a, rngs=nnx.Rngs(0)), jnp.arange(8)[None]

@@ -32,6 +32,7 @@ def one_by_one(x, kernel, bias, **how):
 
 
 @pytest.mark.parametrize("format", ["float32", "bfloat16", "int8_hadamard"])
+@pytest.mark.sampled
 def test_each_group_gets_its_own_product_and_gradients(format, backend):
     how = {"products": (format,) * 3, "backend": backend}
 
@@ -45,6 +46,7 @@ def test_each_group_gets_its_own_product_and_gradients(format, backend):
 
 @pytest.mark.parametrize("format", ["float32", "int8"])
 @pytest.mark.parametrize("sizes", [(0, 1, 0), (0, 0, 0)])
+@pytest.mark.sampled
 def test_the_weights_of_an_empty_group_have_no_part(sizes, format, backend):
     x, kernel, bias, dy = arguments(1, 3)
     want = (x @ kernel[1] + bias[1:2]) * sizes[1]

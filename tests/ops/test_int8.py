@@ -66,6 +66,7 @@ def awkward(format):
 
 
 @FORMATS
+@pytest.mark.sampled
 def test_every_instruction_set_gives_xlas_integers(each_isa, format):
     arrays, want = awkward(format)
     other_way = each_isa == "xla" or int8.is_rotated(format)
@@ -80,6 +81,7 @@ def test_sums_of_the_largest_integers_are_exact(each_isa):
 
 
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+@pytest.mark.sampled
 def test_every_instruction_set_shows_what_is_not_finite(each_isa, value):
     x, kernel = normal(5, 70), normal(70, 7)
     x[1, 69] = kernel[0, 3] = value
@@ -114,6 +116,7 @@ def test_native_kernels_read_and_write_16_bits(use, dtype):
 
 
 @FORMATS
+@pytest.mark.sampled
 def test_a_sum_too_long_for_int32_is_right(backend, format):
     ones = np.ones((1, 140_000), np.float32)
     y = sunformer.linear(ones, ones.T, products=(format, None, None), backend=backend)
@@ -164,6 +167,7 @@ def test_a_stack_of_kernels_is_mapped(backend):
 
 
 @pytest.mark.parametrize("product", range(3))
+@pytest.mark.sampled
 def test_the_loss_takes_a_format_for_each_product(backend, product):
     x, table, targets = normal(50, 40), 0.2 * normal(90, 40), np.arange(50)
 
@@ -179,6 +183,7 @@ def test_the_loss_takes_a_format_for_each_product(backend, product):
 
 
 @FORMATS
+@pytest.mark.sampled
 def test_the_loss_keeps_probabilities_far_below_a_step_of_int8(backend, format):
     x, table, bias = 1 + normal(70, 24), 0.1 + 0.02 * normal(700, 24), normal(700) / 9
     targets, weights = RNG.integers(700, size=70), np.float32(np.arange(70) % 3)

@@ -122,11 +122,13 @@ def test_values_and_gradients(each_isa, name):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["linear in tiles", *KINDS[1:]])
+@pytest.mark.sampled
 def test_narrow_dtypes(each_isa, name, dtype):
     check(OPS[name], each_isa, arguments(OPS[name], dtype))
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (7, "bfloat16"), (16, "float32")])
+@pytest.mark.sampled
 def test_products_of_few_rows(each_isa, rows, dtype):
     """The backward pass reads the kernel the other way round."""
     check(OPS["linear"], each_isa, arguments(OPS["linear"], dtype, B=1, T=rows, F=1030))
@@ -153,6 +155,7 @@ def test_threads_give_the_same_bits_on_native(use, name):
 
 @pytest.mark.parametrize("how", ["jit", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.sampled
 def test_a_sharded_batch_is_not_gathered(backend, name, how):
     op, kind = OPS[name], AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh, arrays = jax.make_mesh((4,), ("data",), (kind,)), arguments(op)
@@ -171,6 +174,7 @@ def test_a_sharded_batch_is_not_gathered(backend, name, how):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.sampled
 def test_vmap_and_remat(backend, name):
     op, arrays = OPS[name], arguments(OPS[name])
     each = jax.checkpoint(functools.partial(op.ours, backend=backend))
@@ -206,6 +210,7 @@ def test_logits_never_exist_whole(backend):
 
 
 @pytest.mark.parametrize("target", [-100, -1, 3])
+@pytest.mark.sampled
 def test_a_target_out_of_range_gives_nan_unless_its_weight_is_0(backend, target):
     def of_weight(weight):
         options = {"targets": [0, target], "weights": [1, weight], "backend": backend}
@@ -241,6 +246,7 @@ def test_a_bad_argument_is_named(call, message):
 
 
 @pytest.mark.parametrize("peak", [-9e3, np.inf, np.nan])
+@pytest.mark.sampled
 def test_the_largest_magnitude(each_isa, peak):
     arrays = [np.ones((3, 70_001), np.float32), np.ones(5, np.float16)]
     arrays[0][2, -1] = peak

@@ -21,6 +21,7 @@ from sunformer.exporting.custom_backends import require_standard_ops
 from sunformer.ops import dispatch
 from sunformer.ops.attention.plan import plan_by_platform
 from sunformer.ops.attention.problem import describe
+from sunformer.ops.backends import backend_for, check_backends
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_backend.py"
 Q, X = np.ones((2, 4, 2, 8), np.float32), np.ones((3, 3), np.float32)
@@ -218,9 +219,9 @@ def test_its_own_reasons_are_given(mine):
 def test_a_field_applies_to_the_ops_that_the_back_end_has(mine):
     mine.register("linear", linear)
     ops = ("linear", "linear_cross_entropy", "attention")
-    assert [*map(KernelConfig("mine").backend_of, ops)] == ["mine", "auto", "auto"]
+    assert [backend_for(KernelConfig("mine"), op) for op in ops] == ["mine", "auto", "auto"]
     both = KernelConfig("xla", product_backend="mine")
-    assert [*map(both.backend_of, ops)] == ["mine", "xla", "xla"]
+    assert [backend_for(both, op) for op in ops] == ["mine", "xla", "xla"]
 
 
 @pytest.mark.parametrize(
@@ -236,8 +237,8 @@ def test_a_field_applies_to_the_ops_that_the_back_end_has(mine):
         (lambda _: sunformer.linear(X, X, backend="json:mine"), "cannot be loaded"),
         (lambda _: sunformer.check("mine"), "has no op to check"),
         (lambda _: sunformer.check("cudnn"), "needs an NVIDIA GPU"),
-        (lambda _: KernelConfig(attention_backend="mine").check(), "it has no attention"),
-        (lambda _: KernelConfig(product_backend="natve").check(), "got 'natve'"),
+        (lambda _: check_backends(KernelConfig(attention_backend="mine")), "it has no attention"),
+        (lambda _: check_backends(KernelConfig(product_backend="natve")), "got 'natve'"),
     ],
 )
 def test_a_mistake_is_named(mine, call, message):
@@ -284,6 +285,7 @@ def test_a_run_on_own_back_ends_has_the_same_losses(module, mine, command, text_
     assert own["val_loss"] == pytest.approx(ours["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_runs_model_keeps_its_back_end(mine, small_config, text_file, tmp_path):
     mine.register("activate", lambda x, function: 8 * jnp.abs(x))
     data = {"data__validation_path": str(text_file), "train__steps": 2}

@@ -8,6 +8,9 @@ from sunformer.ops.attention import native as on_native
 from sunformer.ops.attention import xla
 
 FUSED = ["xla-coarse", "xla-fine", "native-coarse", "native-fine"]
+SLOW = [
+    pytest.param(x, marks=pytest.mark.slow) for x in ("xla-none", "xla-coarse", "native-coarse")
+]
 FORCED = [
     f"native-{fusion}-{isa}" for isa in native.INSTRUCTION_SETS for fusion in ("coarse", "fine")
 ]
@@ -40,6 +43,12 @@ def attend(request, bind):
 @pytest.fixture(params=["xla-none", "xla-coarse", "xla-fine", *FORCED])
 def attend_each_isa(request, bind):
     """The same, with the native ones on every instruction set."""
+    return bind(request.param)
+
+
+@pytest.fixture(params=["xla-fine", "native-fine", *SLOW])
+def attend_any_fusion(request, bind):
+    """`attend`, for what the fusions share: `make test` runs one fusion of each back end."""
     return bind(request.param)
 
 

@@ -20,6 +20,7 @@ def tiles(queries, keys):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("sizes", [{"B": 1, "H": 1, "T": 900}, {"B": 3, "H": 4, "K": 2, "T": 300}])
+@pytest.mark.sampled
 def test_every_run_gives_the_same_bits(bind, dtype, sizes):
     inputs = make_inputs(**sizes, dtype=dtype)
     bias = np.random.default_rng(0).normal(size=(sizes["T"],) * 2).astype(np.float32)
@@ -47,6 +48,7 @@ def test_the_tiles_that_threads_share_out_change_no_bit():
     [("native", by) for by in ("causal", "window", "segment_ids", "mask")]
     + [("xla", by) for by in ("causal", "window")],
 )
+@pytest.mark.sampled
 def test_hidden_tiles_are_never_multiplied(bind, backend, fusion, by):
     """A weight of 0 times a NaN value is NaN, so only skipping keeps the first rows finite."""
     q, k, v, d_out = make_inputs(B=1, T=256)

@@ -31,9 +31,11 @@ def run_without_gathering(function, *args):
     return dict(zip(NAMES, compiled(*args), strict=True))
 
 
-def test_remat(attend):
+def test_remat(attend_any_fusion):
     def recomputed(q, k, v, bias):
-        return jax.checkpoint(lambda *x: attend(*x[:3], bias=x[3], causal=True))(q, k, v, bias)
+        return jax.checkpoint(lambda *x: attend_any_fusion(*x[:3], bias=x[3], causal=True))(
+            q, k, v, bias
+        )
 
     inputs = make_inputs()
     assert_close(
@@ -41,12 +43,12 @@ def test_remat(attend):
     )
 
 
-def test_vmap_with_shared_keys_and_bias(attend):
+def test_vmap_with_shared_keys_and_bias(attend_any_fusion):
     q, k, v, d_out = make_inputs(B=6)
     k, v = k[:2], v[:2]
 
     def mapped(q, k, v, bias):
-        each = jax.vmap(lambda q: attend(q, k, v, bias=bias), in_axes=1, out_axes=1)
+        each = jax.vmap(lambda q: attend_any_fusion(q, k, v, bias=bias), in_axes=1, out_axes=1)
         return each(q.reshape(2, 3, *q.shape[1:])).reshape(q.shape)
 
     want = expected(q, k.repeat(3, 0), v.repeat(3, 0), d_out, bias=BIAS)
@@ -54,17 +56,17 @@ def test_vmap_with_shared_keys_and_bias(attend):
     assert_close(computed(mapped, q, k, v, d_out, bias=BIAS), want)
 
 
-def test_per_example_gradients(attend):
+def test_per_example_gradients(attend_any_fusion):
     inputs = make_inputs(B=3)
-    run = with_gradients(lambda q, k, v, bias: attend(q, k, v, bias=bias, causal=True))
+    run = with_gradients(lambda q, k, v, bias: attend_any_fusion(q, k, v, bias=bias, causal=True))
     results = jax.jit(jax.vmap(run, (0, 0, 0, 0, None)))(*(x[:, None] for x in inputs), BIAS)
     got = {name: x[:, 0] for name, x in zip(NAMES, results, strict=True)}
     assert_close(got, expected(*inputs, bias=BIAS.repeat(3, 0), causal=True))
 
 
-def test_grad_in_scan_in_checked_shard_map(attend):
+def test_grad_in_scan_in_checked_shard_map(attend_any_fusion):
     mesh, inputs = jax.make_mesh((4,), ("data",), (AxisType.Auto,)), make_inputs(B=4)
-    run = with_gradients(lambda q, k, v, bias: attend(q, k, v, bias=bias, causal=True))
+    run = with_gradients(lambda q, k, v, bias: attend_any_fusion(q, k, v, bias=bias, causal=True))
 
     @jax.shard_map(
         mesh=mesh, in_specs=(P("data"),) * 4 + (P(),), out_specs=(P("data"),) * 4 + (P(),)
@@ -78,6 +80,7 @@ def test_grad_in_scan_in_checked_shard_map(attend):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sampled
 def test_jit_on_a_sharded_batch(attend, kind):
     mesh, inputs = jax.make_mesh((4,), ("data",), (kind,)), make_inputs(B=4)
     options = {"causal": True, "dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
@@ -89,6 +92,7 @@ def test_jit_on_a_sharded_batch(attend, kind):
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])
+@pytest.mark.sampled
 def test_jit_on_sharded_heads(attend_each_backend, key_heads):
     mesh = jax.make_mesh((2, 2), ("data", "heads"), (AxisType.Auto,) * 2)
     inputs, bias = make_inputs(H=4, K=key_heads), BIAS[:, :1]
@@ -113,9 +117,9 @@ def test_a_traced_scale_is_differentiable():
     assert slope == pytest.approx(want, rel=1e-4)
 
 
-def test_64_bit_mode_changes_nothing(attend):
+def test_64_bit_mode_changes_nothing(attend_any_fusion):
     with jax.enable_x64():
-        check(attend, *make_inputs(), causal=True, window=30, bias=BIAS)
+        check(attend_any_fusion, *make_inputs(), causal=True, window=30, bias=BIAS)
 
 
 def test_the_back_end_is_chosen_when_the_call_is_lowered(bind):

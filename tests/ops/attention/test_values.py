@@ -37,6 +37,7 @@ def option_values(B, H, T, S, seed=0):
 
 
 @pytest.mark.parametrize("name", list(option_values(1, 1, 1, 1)))
+@pytest.mark.sampled
 def test_each_option_alone(attend, name):
     inputs, options = make_inputs(T=100), option_values(2, 2, 100, 100)[name]
     got = check(attend, *inputs, **options)
@@ -44,12 +45,14 @@ def test_each_option_alone(attend, name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled
 def test_all_options_together(attend_each_isa, dtype):
     options = functools.reduce(dict.__or__, option_values(2, 4, 150, 170).values())
     check(attend_each_isa, *make_inputs(T=150, S=170, H=4, K=2, E=19, dtype=dtype), **options)
 
 
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 96, 129])
+@pytest.mark.sampled
 def test_lengths_around_a_tile(attend, length):
     check(attend, *make_inputs(B=1, T=length), causal=True)
 
@@ -98,6 +101,15 @@ def check_random_problems(attend, examples):
     run()
 
 
+@pytest.mark.parametrize(
+    "attend",
+    [
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("xla-none", "xla-coarse", "xla-fine")),
+        pytest.param("native-coarse", marks=pytest.mark.slow),
+        "native-fine",
+    ],
+    indirect=True,
+)
 def test_random_problems(attend):
     check_random_problems(attend, 20 if attend.keywords["backend"] == "native" else 4)
 
@@ -109,6 +121,7 @@ def test_many_random_problems(attend_each_isa, is_full):
 
 @pytest.mark.parametrize(("length", "hidden"), [(8, 3), (150, 80)])
 @pytest.mark.parametrize("by", ["mask", "bias"])
+@pytest.mark.sampled
 def test_rows_that_see_nothing_give_zero(attend, length, hidden, by):
     shown = np.arange(length) >= hidden
     option = shown if by == "mask" else np.where(shown, 0, -np.inf).astype(np.float32)
@@ -118,6 +131,7 @@ def test_rows_that_see_nothing_give_zero(attend, length, hidden, by):
 
 
 @pytest.mark.parametrize(("T", "S"), [(1, 8), (2, 5), (5, 2)])
+@pytest.mark.sampled
 def test_last_query_lines_up_with_last_key(attend, T, S):
     inputs = make_inputs(T=T, S=S)
     got = check(attend, *inputs, causal=True)
@@ -127,14 +141,15 @@ def test_last_query_lines_up_with_last_key(attend, T, S):
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"window": 2**31 - 40}, {"window": 2**31 + 9}]
 )
+@pytest.mark.sampled
 def test_offsets_at_the_ends_of_int32(attend, options):
     offsets = np.array([2**31 - 3, -(2**31) + 2, 0])
     check(attend, *make_inputs(B=3), q_offset=offsets, **options)
 
 
-def test_decoding_in_chunks_equals_one_pass(attend):
+def test_decoding_in_chunks_equals_one_pass(attend_any_fusion):
     q, k, v, d_out = make_inputs(T=90)
-    chunk = jax.jit(lambda q, start: attend(q, k, v, causal=True, q_offset=start))
+    chunk = jax.jit(lambda q, start: attend_any_fusion(q, k, v, causal=True, q_offset=start))
     out = np.concatenate([chunk(q[:, start : start + 30], start) for start in (0, 30, 60)], 1)
     assert_close({"out": out}, expected(q, k, v, d_out, causal=True))
 
@@ -152,6 +167,7 @@ def test_neither_the_future_nor_another_document_changes_a_bit(attend):
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 70, 70), (2, 1, 1, 70), (2, 2, 70, 70), (70, 70)])
+@pytest.mark.sampled
 def test_float32_bias_with_bfloat16_inputs(attend, shape):
     bias = np.random.default_rng(1).normal(size=shape).astype(np.float32)
     got = check(attend, *make_inputs(dtype="bfloat16"), bias=bias)
@@ -170,14 +186,15 @@ def test_huge_scores_of_either_sign(attend_each_isa):
         assert all(np.isfinite(x).all() for x in got.values())
 
 
-def test_a_row_under_a_huge_bias_keeps_its_gradient(attend):
+def test_a_row_under_a_huge_bias_keeps_its_gradient(attend_any_fusion):
     q, k, v, d_out = make_inputs(T=100)
-    got = computed(attend, q, k, v, d_out, bias=np.full((100,), -1e30, np.float32))
+    got = computed(attend_any_fusion, q, k, v, d_out, bias=np.full((100,), -1e30, np.float32))
     uniform = expected(0 * q, k, v, d_out)
     assert_close({name: got[name] for name in ("out", "dv")}, uniform)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.sampled
 def test_narrow_values_pass_through_exactly(attend_each_isa, dtype):
     """Every finite normal number, and float16's subnormals, as the value of a single key."""
     values = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
@@ -195,12 +212,12 @@ def test_a_nan_reaches_the_rows_that_see_it(attend_each_isa):
     np.testing.assert_array_equal(bad, np.arange(100) >= 70)
 
 
-def test_dropout_follows_the_example_and_not_the_batch(attend):
+def test_dropout_follows_the_example_and_not_the_batch(attend_any_fusion):
     q, k, v, d_out = make_inputs(B=3)
     keys = jax.random.split(jax.random.key(0), 3)
-    whole = check(attend, q, k, v, d_out, dropout_rate=0.5, dropout_key=keys)["out"]
+    whole = check(attend_any_fusion, q, k, v, d_out, dropout_rate=0.5, dropout_key=keys)["out"]
     raw = jax.random.key_data(keys[2:])
-    alone = attend(q[2:, 40:], k[2:], v[2:], dropout_rate=0.5, dropout_key=raw)
+    alone = attend_any_fusion(q[2:, 40:], k[2:], v[2:], dropout_rate=0.5, dropout_key=raw)
     assert_close({"out": alone}, {"out": whole[2:, 40:]})
 
 
@@ -214,15 +231,17 @@ def test_dropout_is_independent_and_at_its_rate():
         assert (dropped & np.roll(dropped, 1, axis)).mean() == pytest.approx(0.09, abs=0.004)
 
 
-def test_shards_of_keys_and_heads_merge_through_the_log_sum_exp(attend):
+def test_shards_of_keys_and_heads_merge_through_the_log_sum_exp(attend_any_fusion):
     q, k, v, d_out = make_inputs(T=100, H=2)
     options = {"causal": True, "q_offset": 5, "dropout_rate": 0.2, "dropout_key": jax.random.key(1)}
 
     def inner(q, k, v, **where):
         problem = describe(q, k, v, **options, **where)
-        if attend.keywords["fusion"] == "none":
+        if attend_any_fusion.keywords["fusion"] == "none":
             return reference.attend(*problem)
-        return fused.attend(*problem, tuple(plan_by_platform(*problem, **attend.keywords).items()))
+        return fused.attend(
+            *problem, tuple(plan_by_platform(*problem, **attend_any_fusion.keywords).items())
+        )
 
     def merged(q, k, v, bias):
         def head(h):
@@ -246,6 +265,7 @@ def test_empty_inputs(attend, sizes):
 
 
 @pytest.mark.parametrize(("T", "S", "causal"), [(150, 150, True), (70, 131, False), (1, 5, False)])
+@pytest.mark.sampled
 def test_a_bias_by_distance_equals_the_same_one_written_out(attend, T, S, causal):
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((2, n, h, 16), "f") for n, h in ((T, 4), (S, 2), (S, 2)))
