@@ -171,7 +171,7 @@ def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, 
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
     variables = named_tokens(tokenizer.settings) | {"tools": None, "documents": None}
     if tokenizer.version == 1:  # a stored model needs the prompts that it was trained on
-        marks = tokenizer.marks.items()
+        marks = tokenizer.special_ids.items()
         variables = {f"{role}_token": tokenizer.fast.id_to_token(x) for role, x in marks}
     try:
         return sandbox.from_string(source), variables
