@@ -28,6 +28,7 @@ _BLOCK = 1 << 20  # bytes or characters
 
 
 def path_text(path: PathName, argument: str) -> str:
+    """Returns a path as a str, or raises a TypeError that names `argument`."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{argument} must be a str or a Path, got {path!r:.80}")
     return os.fspath(path)
@@ -52,8 +53,9 @@ def _open_text(
 
 
 def text_blocks(path: Path, newline: str | None = None) -> Iterator[str]:
-    """A file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark, and perhaps gzipped.
+    """Yields a file's text in blocks.
 
+    The file is in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark, and may be gzipped.
     `newline` is as for `open`: by default, line ends become \\n.
     """
     binary = UserError(
@@ -82,6 +84,7 @@ def _first_invalid_line(path: Path) -> int:
 
 
 def is_binary(path: Path) -> bool:
+    """Returns whether a file has NUL bytes and no UTF-16 or UTF-32 byte-order mark."""
     with _open_text(path) as file:
         blocks = iter(lambda: file.buffer.read(_BLOCK), b"")
         return file.encoding == "utf-8" and any(b"\0" in bytes(block) for block in blocks)
@@ -92,11 +95,12 @@ def decode_file(path: Path) -> str:
 
 
 def without_repeats(pairs: list[tuple[str, T]]) -> dict[str, T]:
-    """Refuses a repeated key, of which JSON readers would silently keep one."""
-    if len(found := dict(pairs)) < len(pairs):
+    """Builds a dict, and refuses a repeated key, of which JSON readers would silently keep one."""
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
         ((repeated, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
         raise UserError(f"{repeated!r} appears twice; merge the two entries")
-    return found
+    return entries
 
 
 def take_version(stored: JsonObject, newest: int) -> int:
@@ -111,7 +115,7 @@ def take_version(stored: JsonObject, newest: int) -> int:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, binary: bool = False, private: bool = False) -> Iterator[IO]:
-    """Opens a file that takes the place of `path` once it is whole.
+    """Opens a temporary file that atomically replaces `path` when the block ends with no error.
 
     It gets the permissions of the file that it replaces, or 0600 if it is `private`. Text may hold
     any file's name.
@@ -135,12 +139,12 @@ def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
 
 
 def harmless(text: str) -> str:
-    """For a terminal, which would obey control characters."""
+    """Replaces control characters, which a terminal would obey, with U+FFFD."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 def valid_text(text: str) -> str:
-    """A file's name may have bytes that are no characters, and cannot be encoded or drawn."""
+    """Replaces lone surrogates, as in a file's name, since they cannot be encoded or drawn."""
     return text.encode(errors="replace").decode()
 
 
@@ -156,7 +160,7 @@ def cache_folder(*names: str) -> Path:
     with contextlib.suppress(OSError):
         root.parent.mkdir(0o700, parents=True, exist_ok=True)
     if not _make_private(root):
-        root = _stand_in(root)
+        root = _temporary_cache(root)
     folder = root
     for name in names:
         folder /= name
@@ -166,12 +170,12 @@ def cache_folder(*names: str) -> Path:
 
 
 def others_can_write(status: os.stat_result) -> bool:
-    """Whether anyone but this user and root can change the file or folder."""
+    """Returns whether anyone but this user and root can change the file or folder."""
     return status.st_uid not in (os.geteuid(), 0) or bool(status.st_mode & 0o022)
 
 
 def _make_private(folder: Path) -> bool:
-    """Returns whether nobody else can change what is in the folder, or read what is put there."""
+    """Makes or narrows a folder to 0700. Returns whether others can neither change nor read it."""
     with contextlib.suppress(OSError):
         folder.mkdir(0o700)
     try:
@@ -190,7 +194,8 @@ def _make_private(folder: Path) -> bool:
 
 
 @functools.cache
-def _stand_in(folder: Path) -> Path:
+def _temporary_cache(folder: Path) -> Path:
+    """Warns, once, and returns a temporary folder to use in place of `folder`."""
     logging.getLogger("sunformer").warning(
         "Nothing is cached between runs, since %s cannot be closed to other users; set "
         "XDG_CACHE_HOME to a folder of your own",

@@ -1,4 +1,4 @@
-"""A repository's tokenizer files, rewritten to say what Transformers makes of them.
+"""Rewrites a repository's tokenizer files so that they give the tokens that Transformers gives.
 
 Transformers' classes keep only the vocabulary of `tokenizer.json`, and build the rest from their
 settings. Here the result is written back as plain JSON in that file's version 1.0, which every
@@ -91,10 +91,13 @@ def _metaspace(scheme: str, split: bool) -> JsonObject:
 
 def _llama(spec: JsonObject, settings: JsonObject) -> JsonObject:
     space = settings.get("add_prefix_space") is not False
-    scheme = "never" if not space else "always" if settings.get("legacy") else "first"
+    scheme = "never"
+    if space:
+        scheme = "always" if settings.get("legacy") else "first"
     steps: list[JsonObject] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
     steps += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    steps += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * space
+    if space:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return spec_of(
         _bpe(spec, fuse_unk=True, byte_fallback=True),
         pre_tokenizer=_metaspace(scheme, split=False),
@@ -108,7 +111,8 @@ def _code_llama(spec: JsonObject, settings: JsonObject) -> JsonObject:
 
 
 def _camembert(spec: JsonObject, settings: JsonObject) -> JsonObject:
-    pieces, unknown = [x for x, _ in spec["model"]["vocab"]], named_tokens(settings)["unk_token"]
+    pieces = [x for x, _ in spec["model"]["vocab"]]
+    unknown = named_tokens(settings)["unk_token"]
     scheme = "always" if settings.get("add_prefix_space", True) else "never"
     return _unigram(spec, pieces.index(unknown) if unknown in pieces else 0, scheme)
 
@@ -122,7 +126,9 @@ def _xlm_roberta(spec: JsonObject, settings: JsonObject) -> JsonObject:
 
 
 def _unigram(spec: JsonObject, unknown: int, scheme: str) -> JsonObject:
-    normalizer, words = spec.get("normalizer") or {}, _metaspace(scheme, split=True)
+    """Builds a SentencePiece Unigram tokenizer, with `unknown` as its unknown token's id."""
+    words = _metaspace(scheme, split=True)
+    normalizer = spec.get("normalizer") or {}
     steps = normalizer.get("normalizers", [normalizer])
     return spec_of(
         {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown},
@@ -132,7 +138,9 @@ def _unigram(spec: JsonObject, unknown: int, scheme: str) -> JsonObject:
     )
 
 
-class _Class(NamedTuple):
+class _TokenizerClass(NamedTuple):
+    """One of Transformers' tokenizer classes."""
+
     model: str  # the kind that it is made for
     build: Callable[[JsonObject, JsonObject], JsonObject]
     tokens: dict[str, str]  # its defaults, by role
@@ -149,16 +157,26 @@ _GEMMA = {role: f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
 _INFILLING = {"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", "eot": "▁<EOT>"}
 _INFILLING |= {"fill": "<FILL_ME>"}
 _CLASSES = {
-    "BertTokenizer": _Class("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
-    "GPT2Tokenizer": _Class("byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")),
-    "RobertaTokenizer": _Class("byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",)), True),
-    "Qwen2Tokenizer": _Class("byte-level BPE", _qwen2, _QWEN2),
-    "GemmaTokenizer": _Class("BPE", _gemma, _GEMMA),
-    "LlamaTokenizer": _Class("BPE", _llama, _BRACKETS),
-    "CodeLlamaTokenizer": _Class("BPE", _code_llama, _BRACKETS | _INFILLING, (("bos",), ())),
-    "CamembertTokenizer": _Class("Unigram", _camembert, _ROBERTA, (("bos",), ("eos",)), True),
-    "T5Tokenizer": _Class("Unigram", _t5, _T5, ((), ("eos",))),
-    "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _ROBERTA, (("bos",), ("eos",)), True),
+    "BertTokenizer": _TokenizerClass("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
+    "GPT2Tokenizer": _TokenizerClass(
+        "byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")
+    ),
+    "RobertaTokenizer": _TokenizerClass(
+        "byte-level BPE", _gpt2, _ROBERTA, (("cls",), ("sep",)), True
+    ),
+    "Qwen2Tokenizer": _TokenizerClass("byte-level BPE", _qwen2, _QWEN2),
+    "GemmaTokenizer": _TokenizerClass("BPE", _gemma, _GEMMA),
+    "LlamaTokenizer": _TokenizerClass("BPE", _llama, _BRACKETS),
+    "CodeLlamaTokenizer": _TokenizerClass(
+        "BPE", _code_llama, _BRACKETS | _INFILLING, (("bos",), ())
+    ),
+    "CamembertTokenizer": _TokenizerClass(
+        "Unigram", _camembert, _ROBERTA, (("bos",), ("eos",)), True
+    ),
+    "T5Tokenizer": _TokenizerClass("Unigram", _t5, _T5, ((), ("eos",))),
+    "XLMRobertaTokenizer": _TokenizerClass(
+        "Unigram", _xlm_roberta, _ROBERTA, (("bos",), ("eos",)), True
+    ),
 }
 _ALIASES = dict.fromkeys(("DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert"), "Bert")
 _ALIASES |= {"Bart": "Roberta", "Longformer": "Roberta", "CodeGen": "GPT2"}
@@ -169,7 +187,7 @@ _BY_MODEL |= {"xlm-roberta": "XLMRoberta"}
 
 
 def read_files(repository: Repository, for_model: bool, rows: int | None = None) -> Files | None:
-    """None if there is no tokenizer.json or vocab.txt.
+    """Reads and rewrites a tokenizer's files. Returns None with no tokenizer.json or vocab.txt.
 
     A tokenizer that goes with a model's weights must give Transformers' tokens, or is refused.
     `rows` is the size of that model's embedding.
@@ -183,15 +201,18 @@ def read_files(repository: Repository, for_model: bool, rows: int | None = None)
         spec = spec_of({"type": "WordPiece", "vocab": {x.rstrip(): n for n, x in enumerate(lines)}})
     else:
         return None
-    settings, config = repository.read_json(SETTINGS), repository.read_json("config.json")
+    settings = repository.read_json(SETTINGS)
+    config = repository.read_json("config.json")
     if SPEC in files and repository.is_export:  # it holds what its model was trained with
         return files
-    if for_model and (key := next(filter(settings.get, _REFUSED), None)):
-        raise UserError(f"{repository.name}: {SETTINGS}: {key}=true is not supported")
+    for key in _REFUSED:
+        if for_model and settings.get(key):
+            raise UserError(f"{repository.name}: {SETTINGS}: {key}=true is not supported")
 
     try:
         kind = _choose_class(spec, settings, config, repository.name, for_model)
-        kind = kind or (None if SPEC in files else _CLASSES["BertTokenizer"])
+        if kind is None and SPEC not in files:
+            kind = _CLASSES["BertTokenizer"]
         spec, settings = _rebuilt(
             repository, spec, settings, kind, rows or config.get("vocab_size")
         )
@@ -240,7 +261,7 @@ def _within_embedding(
 
 
 def survives_rebuilding(files: Files, class_name: str) -> bool:
-    """Whether that class of Transformers, which keeps only the vocabulary, splits texts alike."""
+    """Returns whether that Transformers class, which keeps only the vocabulary, splits alike."""
     spec = json.loads(files[SPEC])
     if spec.get("version", "1.0") != "1.0":  # no class rebuilds it
         return True
@@ -255,28 +276,35 @@ def survives_rebuilding(files: Files, class_name: str) -> bool:
     return all(steps(spec.get(x)) == steps(rebuilt[x]) for x in ("normalizer", "pre_tokenizer"))
 
 
+def _algorithm(spec: JsonObject) -> str:
+    """Returns the kind of vocabulary, such as "WordPiece" or "byte-level BPE"."""
+    model = spec["model"]
+    inferred = "Unigram" if "unk_id" in model else "WordPiece"  # older files leave out the type
+    name = model.get("type", "BPE" if "merges" in model else inferred)
+    return "byte-level " + name if "ByteLevel" in str(spec.get("pre_tokenizer")) else name
+
+
 def _choose_class(
     spec: JsonObject, settings: JsonObject, config: JsonObject, name: str, for_model: bool
-) -> _Class | None:
-    """None where tokenizer.json is taken as it is."""
+) -> _TokenizerClass | None:
+    """Returns the class that AutoTokenizer would use, or None to use tokenizer.json as it is."""
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    declared = None if config.get("model_type") in _INSISTING else declared
+    if config.get("model_type") in _INSISTING:
+        declared = None
     usual = _BY_MODEL.get(config.get("model_type", ""))
     chosen = (declared or (f"{usual}Tokenizer" if usual else "")).removesuffix("Fast")
     if chosen in _ALSO_AS_WRITTEN or spec.get("version", "1.0") != "1.0":
         return None
 
-    model = spec["model"]  # older files leave out its type
-    own = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
-    own = "byte-level " * ("ByteLevel" in str(spec.get("pre_tokenizer"))) + model.get("type", own)
-    if chosen in _CLASSES and _CLASSES[chosen].model == own:
+    actual = _algorithm(spec)
+    if chosen in _CLASSES and _CLASSES[chosen].model == actual:
         return _CLASSES[chosen]
-    if (chosen, own) == ("LlamaTokenizer", "byte-level BPE") or not for_model:
+    if (chosen, actual) == ("LlamaTokenizer", "byte-level BPE") or not for_model:
         return None
     if declared:
         raise UserError(
-            f"{name}: tokenizer_class={declared!r} is not supported for a {own} vocabulary; to use "
-            f"{SPEC} as it is, set it to {AS_WRITTEN!r} in {SETTINGS}"
+            f"{name}: tokenizer_class={declared!r} is not supported for a {actual} vocabulary; to "
+            f"use {SPEC} as it is, set it to {AS_WRITTEN!r} in {SETTINGS}"
         )
     log.warning(
         "%s names no tokenizer_class, so its %s is used as it is. Transformers would misread it "
@@ -290,12 +318,16 @@ def _rebuilt(
     repository: Repository,
     spec: JsonObject,
     settings: JsonObject,
-    kind: _Class | None,
+    kind: _TokenizerClass | None,
     rows: int | None,
 ) -> tuple[JsonObject, JsonObject]:
-    """`rows` is the number of the model's embeddings, if there is a model."""
+    """Returns the spec and settings as the class `kind` rebuilds them, with its added tokens.
+
+    `rows` is the number of the model's embeddings, if there is a model.
+    """
     defaults = {f"{role}_token": x for role, x in (kind.tokens if kind else {}).items()}
-    if (listed := settings.get("added_tokens_decoder")) is None:  # or the older files are stale
+    listed = settings.get("added_tokens_decoder")
+    if listed is None:  # or the older files are stale
         settings = settings | repository.read_json(OLD_SETTINGS)
     settings = defaults | settings
     if spec.get("version", "1.0") != "1.0":
@@ -305,8 +337,10 @@ def _rebuilt(
     if spec.get("truncation"):
         settings.setdefault("truncation_side", spec["truncation"].get("direction", "Right").lower())
 
-    named, extra = named_tokens(settings), settings.get("extra_special_tokens")
-    extra = (extra if isinstance(extra, list) else []) or settings.get("additional_special_tokens")
+    named = named_tokens(settings)
+    extra = settings.get("extra_special_tokens")
+    if not (extra and isinstance(extra, list)):
+        extra = settings.get("additional_special_tokens")
     if not extra and kind is _CLASSES["T5Tokenizer"]:
         extra = [f"<extra_id_{n}>" for n in range(settings.get("extra_ids", 100))]
     keys = [key for key in dict.fromkeys([*_ROLES, *named]) if key in named]
@@ -314,16 +348,18 @@ def _rebuilt(
         added_token(x, True) for x in [settings.get(k, named[k]) for k in keys] + (extra or [])
     ]
     if listed is None:
-        marked, old = {x["content"] for x in special}, repository.read_json("added_tokens.json")
-        listed = {number: added_token(x, x in marked) for x, number in old.items()}
+        special_texts = {x["content"] for x in special}
+        old = repository.read_json("added_tokens.json")
+        listed = {number: added_token(x, x in special_texts) for x, number in old.items()}
         listed |= {x["id"]: x for x in spec.get("added_tokens", [])}
 
-    own = [] if kind else spec.get("added_tokens", [])
-    tokens = [added_token(x, False) for x in (*own, *(listed[n] for n in sorted(listed, key=int)))]
+    in_spec = [] if kind else spec.get("added_tokens", [])
+    in_settings = [listed[n] for n in sorted(listed, key=int)]
+    tokens = [added_token(x, False) for x in (*in_spec, *in_settings)]
     added = {x["content"]: x for x in tokens}
     for token in special:
-        found = added.setdefault(token["content"], token)
-        found["special"] |= token["content"] in named.values()
+        entry = added.setdefault(token["content"], token)
+        entry["special"] |= token["content"] in named.values()
 
     vocab = spec["model"]["vocab"]
     ids = dict(vocab) if isinstance(vocab, dict) else {x: n for n, (x, _) in enumerate(vocab)}
@@ -332,13 +368,13 @@ def _rebuilt(
         if rows and size >= rows and content not in {x["content"] for x in tokens}:
             del added[content]  # a class's default, say, for which the model has no embedding
         else:
-            ids[content], size = size, size + 1
+            ids[content] = size
+            size += 1
 
     if kind:
         spec = kind.build(spec, settings) | {"post_processor": spec.get("post_processor")}
     if kind and kind.around:
         prefix, suffix = ([named[f"{role}_token"] for role in side] for side in kind.around)
-        spec["post_processor"] = wrapping(
-            prefix, suffix, ids, suffix * kind.doubles, int(not kind.doubles)
-        )
+        repeated = suffix if kind.doubles else []
+        spec["post_processor"] = wrapping(prefix, suffix, ids, repeated, int(not kind.doubles))
     return spec | {"added_tokens": [{"id": ids[k]} | x for k, x in added.items()]}, settings

@@ -26,7 +26,10 @@ def read_tokenizer(
 
 
 def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
-    """Only "char" reads the texts, for its alphabet."""
+    """Returns the tokenizer that `name` stands for: byte, char, a hub name or a folder.
+
+    Only "char" reads the texts, for its alphabet. `marked` gives byte and char special tokens.
+    """
     if name == "byte":
         return ByteTokenizer(marked)
     if name == "char":
@@ -35,8 +38,8 @@ def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
             alphabet.update(text)
         return CharTokenizer("".join(sorted(alphabet)), marked)
     try:
-        if found := read_tokenizer(Repository(name), for_model=False):
-            return found
+        if tokenizer := read_tokenizer(Repository(name), for_model=False):
+            return tokenizer
         raise UserError(f"{name} has no tokenizer.json")
     except UserError as error:
         raise UserError(

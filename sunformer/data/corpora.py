@@ -18,6 +18,8 @@ log = logging.getLogger("sunformer")
 
 
 class Download(NamedTuple):
+    """A corpus file on the web, pinned by its hash."""
+
     file: str  # below SUNFORMER_DATA, or below the cache
     url: str
     sha256: str
@@ -63,6 +65,7 @@ DOWNLOADS = {
 
 
 def corpus_files(name: str) -> list[Path]:
+    """Returns the files of a named corpus, and downloads them if need be."""
     if name == "stdlib":  # the top level alone, which leaves out tests and installed packages
         return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     if name not in DOWNLOADS:
@@ -72,10 +75,12 @@ def corpus_files(name: str) -> list[Path]:
 
 
 def _fetch(download: Download) -> Path:
-    folder = os.environ.get("SUNFORMER_DATA")
-    if folder and (own := Path(folder, download.file)).is_file():
-        _check(own.read_bytes(), download, f"{own} (replace it, or name it in data.path)")
-        return own
+    """Returns a verified copy: from SUNFORMER_DATA, from the cache, or else downloaded."""
+    folder = os.environ.get("SUNFORMER_DATA", "")
+    local = Path(folder, download.file)
+    if folder and local.is_file():
+        _check(local.read_bytes(), download, f"{local} (replace it, or name it in data.path)")
+        return local
 
     path = cache_folder() / download.file
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == download.sha256:
@@ -101,5 +106,6 @@ def _fetch(download: Download) -> Path:
 
 
 def _check(content: bytes, download: Download, what: str) -> None:
-    if (found := hashlib.sha256(content).hexdigest()) != download.sha256:
-        raise UserError(f"wrong sha256 for {what}: expected {download.sha256}, got {found}")
+    actual = hashlib.sha256(content).hexdigest()
+    if actual != download.sha256:
+        raise UserError(f"wrong sha256 for {what}: expected {download.sha256}, got {actual}")

@@ -1,1 +1,1 @@
-"""What the machine can do: its fast memory, its allocator and its measured peaks."""
+"""The host: its processor and memory, the allocator, the timer and the disk cache."""

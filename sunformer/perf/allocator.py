@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
-_LARGEST_KEPT = 64 << 20
+_MMAP_THRESHOLD_BYTES = 64 << 20
 _TUNABLES, _HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb"
 _is_set_up = False
 
@@ -24,32 +24,37 @@ def keep_freed_memory() -> bool:
     Memory use is lowest if the process started with GLIBC_TUNABLES=glibc.malloc.hugetlb=1.
     """
     global _is_set_up
-    if not (_is_set_up := bool(_glibc_version())):
+    _is_set_up = bool(_glibc_version())
+    if not _is_set_up:
         return False
-    mallopt, mode = ctypes.CDLL(None).mallopt, _huge_page_mode()
+    mallopt = ctypes.CDLL(None).mallopt
+    mode = _huge_page_mode()
     asked = f"{_HUGE_PAGES}=1" in os.environ.get(_TUNABLES, "")
     huge = mode == "always" or (mode == "madvise" and asked)
-    if not (huge and mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)):
+    if not (huge and mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)):
         mallopt(_M_MMAP_MAX, 0)
     # One arena, because the other threads' arenas cannot hold large blocks.
     return bool(mallopt(_M_TRIM_THRESHOLD, -1) and mallopt(_M_ARENA_MAX, 1))
 
 
 def keep_larger_blocks() -> None:
-    """After `keep_freed_memory`, for processes that exchange gradients. Their messages are among
-    the step's temporaries, and fresh pages for those would take a tenth of a short step."""
+    """Raises the mmap threshold that `keep_freed_memory` set, for runs with several processes.
+
+    Their messages are among the step's temporaries, and fresh pages for those would take a tenth of
+    a short step.
+    """
     if _is_set_up:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 * _LARGEST_KEPT)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 * _MMAP_THRESHOLD_BYTES)
 
 
 def release_freed_memory() -> None:
-    """Hands back what the heap has kept, after work that will not be repeated."""
+    """Returns the heap's free memory to the system, after work that will not be repeated."""
     if _glibc_version():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def restart_with_huge_pages() -> None:
-    """Replaces the process with itself if need be: glibc reads this setting only as it starts."""
+    """Re-executes the process with huge pages on, if need be: glibc reads that only at start."""
     tunables = os.environ.get(_TUNABLES, "")
     if (
         _glibc_version() >= (2, 35)

@@ -8,7 +8,7 @@ import platform
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_USUAL_CACHE_BYTES = 1 << 20
+_DEFAULT_L2_BYTES = 1 << 20
 THREADS = "PJRT_NPROC"  # XLA sizes its thread pools by this, and otherwise by the affinity
 _CPUS = Path("/sys/devices/system/cpu")
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -16,19 +16,20 @@ _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 @functools.cache
 def fast_memory_bytes() -> int:
-    """The size of one core's second-level cache, or 1 MiB where the system does not say."""
+    """Returns the size of one core's L2 cache, or 1 MiB where the system does not say."""
     for cache in sorted((_CPUS / "cpu0" / "cache").glob("index*")):
         try:
             if (cache / "level").read_text().strip() == "2":
                 return int((cache / "size").read_text().strip().removesuffix("K")) * 1024
         except (OSError, ValueError):
             continue
-    return _USUAL_CACHE_BYTES
+    return _DEFAULT_L2_BYTES
 
 
 def core_count() -> int:
-    """The threads that this process can keep busy, by its affinity and its CPU quota."""
-    limits, asked = [_allowed_count()], os.environ.get(THREADS, "")
+    """Returns how many threads this process can keep busy, by its affinity and its CPU quota."""
+    limits = [_affinity_count()]
+    asked = os.environ.get(THREADS, "")
     if asked.isdecimal():
         limits.append(int(asked))
     for group in _control_groups("cpu"):
@@ -40,12 +41,15 @@ def core_count() -> int:
 
 
 def follow_cpu_quota() -> None:
-    """Call it before JAX computes. Threads beyond a quota use it up early, and then all wait."""
-    if (count := core_count()) < _allowed_count():
+    """Limits XLA's threads to the cgroup's CPU quota. Call it before JAX computes.
+
+    Threads beyond a quota use it up early, and then all are throttled.
+    """
+    if (count := core_count()) < _affinity_count():
         os.environ.setdefault(THREADS, str(count))
 
 
-def _allowed_count() -> int:
+def _affinity_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -59,7 +63,7 @@ def physical_cores(cpus: Iterable[int]) -> list[list[int]]:
 
 
 def available_memory_bytes() -> int:
-    """The most that this process could hold: the host's memory, or its container's limit.
+    """Returns this process's memory limit: the host's memory, or its container's limit.
 
     What others use at the moment is not taken off, so whatever needs more can never fit.
     """
@@ -72,15 +76,16 @@ def available_memory_bytes() -> int:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroups and of those above them, whose limits hold too.
+    """Yields the folders of this process's cgroups and of their ancestors, whose limits apply too.
 
     Some may not exist: a container can have its own group mounted as the root.
     """
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            root, own = _GROUPS / (controllers and controller), Path(name.lstrip("/"))
-            yield from (root / group for group in (own, *own.parents))
+            root = _GROUPS / controller if controllers else _GROUPS  # versions 1 and 2
+            leaf = Path(name.lstrip("/"))
+            yield from (root / group for group in (leaf, *leaf.parents))
 
 
 def _cpu_info() -> dict[str, str]:
@@ -92,7 +97,7 @@ def _cpu_info() -> dict[str, str]:
 
 
 def processor_name() -> str:
-    """The processor's name, with its family and model, since virtual machines blur the name."""
+    """Returns the processor's name, family and model, since virtual machines blur the name."""
     info = _cpu_info()
     if "model name" in info and "cpu family" in info:
         return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"

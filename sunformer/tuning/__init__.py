@@ -1,1 +1,1 @@
-"""Boost levels, timing the candidates, and profiling."""
+"""Autotuning of the kernels' settings, and profiling."""

@@ -1,4 +1,4 @@
-"""What tuning compares: for each part of the step, the settings to try and the work to time."""
+"""The autotuner's search space: for each part of the step, settings to try and work to time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,11 +21,14 @@ Call = Callable[[], object]
 
 
 class Contest(NamedTuple):
+    """One part of the step to tune: its candidate settings, and how to build the call to time."""
+
     candidates: Callable[[Trainer], list[Choices]]  # besides the default
     prepare: Callable[[Trainer], Call]
 
 
-def _ready(function: Callable[..., Tree], *arguments: Tree) -> Call:
+def _compiled_call(function: Callable[..., Tree], *arguments: Tree) -> Call:
+    """Compiles `function`, and returns a call that blocks until its results are ready."""
     jitted = jax.jit(function)
     jax.block_until_ready(jitted(*arguments))
     return lambda: jax.block_until_ready(jitted(*arguments))
@@ -35,33 +38,35 @@ def _noise(*shape: int) -> jax.Array:
     return jnp.asarray(0.1 * np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
-def _both_ways(trainer: Trainer, part: Callable[[Transformer, Tree], Tree], *widths: int) -> Call:
-    """Forward and backward through part of the model, on inputs (rows, seq_len, width)."""
+def _forward_backward(
+    trainer: Trainer, part: Callable[[Transformer, Tree], Tree], *widths: int
+) -> Call:
+    """Returns a call that runs `part` forward and backward, on an input (B, T, width) a width."""
+    model_def = trainer.model_def
     inputs = [_noise(trainer.loader.rows_at_once, trainer.loader.length, x) for x in widths]
-    one_block = trainer.model_def.shapes | {"blocks": {0: trainer.model_def.shapes["blocks"][0]}}
+    one_block = model_def.shapes | {"blocks": {0: model_def.shapes["blocks"][0]}}
     one_block.pop("encoder", None)
 
     def run(weights: Tree, inputs: Tree) -> Tree:
         def forward(weights: Tree, inputs: Tree) -> Tree:
-            blocks = dict.fromkeys(trainer.model_def.shapes["blocks"], weights["blocks"][0])
-            return part(
-                trainer.model_def.model(trainer.model_def.shapes | weights | {"blocks": blocks}),
-                inputs,
-            )
+            blocks = dict.fromkeys(model_def.shapes["blocks"], weights["blocks"][0])
+            return part(model_def.model(model_def.shapes | weights | {"blocks": blocks}), inputs)
 
         outputs, pull_back = jax.vjp(forward, weights, inputs)
         return pull_back(outputs)
 
     weights = jax.tree.map(lambda x: _noise(*x.shape), one_block)
-    return _ready(run, weights, inputs)
+    return _compiled_call(run, weights, inputs)
 
 
 def _attention_candidates(trainer: Trainer) -> list[Choices]:
-    plan, length = trainer.attention_plan, trainer.loader.length
+    plan = trainer.attention_plan
+    length = trainer.loader.length
     if plan.backend not in ("xla", "native"):
         return []
-    unfused = plan.backend == "xla" and length <= 1024 and trainer.config.mesh.sequence == 1
-    fusions = ["coarse", *["none"] * unfused]
+    fusions = ["coarse"]
+    if plan.backend == "xla" and length <= 1024 and trainer.config.mesh.sequence == 1:
+        fusions.append("none")
     tiles = ((64, 64), (128, 128), (256, 256), (128, 512), (512, 512), (512, 1024))
     return [{"kernels.attention_fusion": x} for x in fusions if x != plan.fusion] + [
         {"kernels.attention_fusion": "fine", "kernels.query_tile": rows, "kernels.key_tile": keys}
@@ -78,20 +83,17 @@ def _attention(trainer: Trainer) -> Call:
         dropout = {"dropout_rate": a.dropout, "dropout_key": jax.random.key(0)}
         return model.blocks[0].attention.core(q, k, v, None, causal=a.causal, **dropout)
 
-    return _both_ways(
+    return _forward_backward(
         trainer, attend, *(x * a.head_size for x in (a.heads, a.kv_heads, a.kv_heads))
     )
 
 
-def _product_candidates(trainer: Trainer) -> list[Choices]:
+def _matmul_candidates(trainer: Trainer) -> list[Choices]:
     backend = matmul_options(trainer.config.kernels)["backend"]
-    if (
-        trainer.model_def.transformer.experts
-        or trainer.model_def.transformer.block
-        or backend == "xla"
-        or jax.default_backend() != "cpu"
-        or not native.library()
-    ):
+    a = trainer.model_def.transformer
+    if a.experts or a.block or backend == "xla":
+        return []
+    if jax.default_backend() != "cpu" or not native.library():
         return []
     tiles = ((96, 256), (192, 128), (192, 512), (384, 256), (768, 256))
     sized: list[Choices] = [
@@ -104,33 +106,32 @@ def _product_candidates(trainer: Trainer) -> list[Choices]:
     return sized + ([{"kernels.product_backend": "xla"}] if backend == "auto" else [])
 
 
-def _products(trainer: Trainer) -> Call:
+def _matmuls(trainer: Trainer) -> Call:
     def project(model: Transformer, inputs: Tree) -> Tree:
         block, (x, heads) = model.blocks[0], inputs
         mlp = block.mlp.out(block.mlp.linears()[0](x))
         return block.attention.qkv(x), block.attention.out(heads), mlp
 
     a = trainer.model_def.transformer
-    return _both_ways(trainer, project, a.width, a.heads * a.head_size)
+    return _forward_backward(trainer, project, a.width, a.heads * a.head_size)
 
 
 def _chunk_candidates(trainer: Trainer) -> list[Choices]:
-    tokens, usual = (
-        trainer.loader.rows_at_once * trainer.loader.length,
-        default_chunk(trainer.model_def.transformer.vocab_size),
-    )
-    sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != usual)
+    tokens = trainer.loader.rows_at_once * trainer.loader.length
+    default = default_chunk(trainer.model_def.transformer.vocab_size)
+    sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != default)
     return [{"kernels.loss_chunk": size} for size in sizes]
 
 
 def _loss(trainer: Trainer) -> Call:
     def loss(model: Transformer, inputs: Tree) -> Tree:
-        (x,), table = inputs, model.token_embedding.table[...]
+        (x,) = inputs
+        table = model.token_embedding.table[...]
         return model.head.cross_entropy(
             x, table, jnp.zeros(x.shape[:2], int), jnp.ones(x.shape[:2])
         )
 
-    return _both_ways(trainer, loss, trainer.model_def.transformer.width)
+    return _forward_backward(trainer, loss, trainer.model_def.transformer.width)
 
 
 def _bucket_candidates(trainer: Trainer) -> list[Choices]:
@@ -140,7 +141,7 @@ def _bucket_candidates(trainer: Trainer) -> list[Choices]:
 
 
 def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
-    """The optimizer and its communication, from a state and gradients to the next state."""
+    """Builds `step(state, grads) -> (state, None)`: only the optimizer and its collectives."""
 
     def update(state: TrainState, grads: Tree) -> tuple[TrainState, None]:
         stats = jnp.asarray(blank_stats(state.optimizer))
@@ -153,13 +154,16 @@ def optimizer_step(trainer: Trainer) -> jax.stages.Wrapped:
 
 
 def optimizer_call(trainer: Trainer) -> Call:
+    """Returns a compiled call that takes one optimizer step on random gradients."""
     grads = trainer.sharding.shard_weights(
         jax.tree.map(lambda x: _noise(*x.shape), trainer.sharding.shapes)
     )
-    step, held = optimizer_step(trainer), [trainer.init()]
+    step = optimizer_step(trainer)
+    state = trainer.init()
 
     def call() -> None:
-        held.append(jax.block_until_ready(step(held.pop(), grads)[0]))
+        nonlocal state
+        state = jax.block_until_ready(step(state, grads)[0])
 
     call()
     return call
@@ -167,7 +171,7 @@ def optimizer_call(trainer: Trainer) -> Call:
 
 CONTESTS = {
     "attention": Contest(_attention_candidates, _attention),
-    "products": Contest(_product_candidates, _products),
+    "products": Contest(_matmul_candidates, _matmuls),
     "loss": Contest(_chunk_candidates, _loss),
     "optimizer": Contest(_bucket_candidates, optimizer_call),
 }

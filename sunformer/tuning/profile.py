@@ -1,4 +1,4 @@
-"""A JAX profiler trace of a few steps, and where their time went, by layer."""
+"""Traces a few steps with JAX's profiler, and breaks their time down by layer."""
 
 import collections
 import itertools
@@ -43,27 +43,32 @@ def record(loop: Loop, folder: Path) -> dict[str, float]:
 
 
 def describe(seconds: dict[str, float]) -> str:
+    """Formats the seconds by scope as a table."""
     total = sum(seconds.values())
     rows = ((name, f"{x * 1e3:.1f}", f"{x / total:.1%}") for name, x in seconds.items())
     return columns([("scope", "ms per step", "share"), *rows])
 
 
 def _scopes(hlo: str, layers: Iterable[str]) -> dict[Instruction, str]:
-    """Each instruction's scope, with the blocks taken together. Loops only hold other ones."""
+    """Maps each HLO instruction to its layer, with all the blocks taken together.
+
+    Loops, calls and conditionals are left out, since they only contain other instructions.
+    """
     names = {re.sub(r"^(encoder/)?blocks/\d+/", "", layer) for layer in layers}
     names |= {"mlp/activation", "head", "optimizer"}
     known = re.compile(rf"\b({'|'.join(map(re.escape, sorted(names, reverse=True)))})\b")
-    scopes, module = {}, hlo.removeprefix("HloModule ").partition(",")[0]
+    module = hlo.removeprefix("HloModule ").partition(",")[0]
+    scopes = {}
     for name, rest in re.findall(r"^\s+(?:ROOT )?%(\S+) = (.*)$", hlo, re.M):
         if not re.search(r" (while|call|conditional)\(", rest):
             source = re.search(r'op_name="([^"]*)"', rest)
-            found = source and known.search(source[1])
-            scopes[module, name] = found[1] if found else "other"
+            layer = source and known.search(source[1])
+            scopes[module, name] = layer[1] if layer else "other"
     return scopes
 
 
 def _spans(trace: jax.profiler.ProfileData, scopes: dict[Instruction, str]) -> list[Span]:
-    """On a GPU only the device's own streams count."""
+    """Returns the span of each traced instruction. On a GPU only the device's streams count."""
     lines = [line for plane in trace.planes for line in plane.lines]
     streams = [line for line in lines if line.name.startswith("Stream")]
     events = ((x, dict(x.stats)) for line in streams or lines for x in line.events)
@@ -72,14 +77,15 @@ def _spans(trace: jax.profiler.ProfileData, scopes: dict[Instruction, str]) -> l
 
 
 def _share_time(spans: list[Span]) -> collections.Counter[str]:
-    """Each moment is shared equally between the operations that are running.
+    """Returns nanoseconds by name, splitting each moment equally among the running operations.
 
     The trace does not show the threads that help an operation, so a gap goes to the one before it.
     """
     edges = sorted(
         edge for start, end, name in spans for edge in ((start, 1, name), (end, -1, name))
     )
-    shares, running = collections.Counter[str](), collections.Counter[str]()
+    shares = collections.Counter[str]()
+    running = collections.Counter[str]()
     for (now, sign, name), (then, _, _) in itertools.pairwise(edges):
         running[name] += sign
         active = +running or collections.Counter([name])

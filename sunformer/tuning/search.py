@@ -1,4 +1,4 @@
-"""Times the kernel choices for a config's shapes, and keeps the winners."""
+"""The autotuner: times the kernel settings on a config's shapes, and caches the winners."""
 
 import dataclasses
 import logging
@@ -21,18 +21,20 @@ from sunformer.training.trainer import Trainer
 from sunformer.tuning.candidates import CONTESTS, Contest
 
 _ROUNDS = 5
-_CLEAR_WIN = 1.03  # anything less may be noise, and the default stays
+_MIN_SPEEDUP = 1.03  # anything less may be noise, and the default stays
 log = logging.getLogger("sunformer")
 
 
 class Tuned(NamedTuple):
+    """The result of tuning: the winners, all the times, and the path of the cache entry."""
+
     choices: Choices
     milliseconds: dict[str, dict[str, float]]  # by contest and candidate
     cache: str
 
 
 def choose(trainer: Trainer) -> Choices:
-    """The cached winners for the open settings. O3 finds them if need be, and O0 takes none."""
+    """Returns the cached winners for the open settings. O3 tunes if need be; O0 takes none."""
     if trainer.config.boost == "O0" or not trainer.model_def.architecture:
         return {}
     cached = processes.broadcast(_entry(trainer).read(_check))
@@ -42,11 +44,11 @@ def choose(trainer: Trainer) -> Choices:
 
 
 def tune(trainer: Trainer) -> Tuned:
-    """Every process must call this. The first one's timings decide."""
+    """Runs each contest and caches the winners. All processes must call it; rank 0 decides."""
     milliseconds = {}
     choices: Choices = {}
     for name, contest in CONTESTS.items():
-        winner, milliseconds[name] = _hold(name, contest, trainer)
+        winner, milliseconds[name] = _run_contest(name, contest, trainer)
         choices |= processes.broadcast(winner)
     entry = _entry(trainer)
     if processes.is_rank_zero():
@@ -54,7 +56,8 @@ def tune(trainer: Trainer) -> Tuned:
     return Tuned(choices, milliseconds, str(entry.path))
 
 
-def _hold(name: str, contest: Contest, default: Trainer) -> tuple[Choices, dict[str, float]]:
+def _run_contest(name: str, contest: Contest, default: Trainer) -> tuple[Choices, dict[str, float]]:
+    """Times a contest's candidates. Returns the winner, and each candidate's milliseconds."""
     candidates = {
         ", ".join(f"{field.rpartition('.')[2]}={value}" for field, value in each.items()): each
         for each in contest.candidates(default)
@@ -71,13 +74,18 @@ def _hold(name: str, contest: Contest, default: Trainer) -> tuple[Choices, dict[
     timings = alternate(calls, _ROUNDS, turn_seconds=turn, settle_seconds=0)
     speedups = {label: x.speedup_over(timings["default"]) for label, x in timings.items()}
     best = max(speedups, key=speedups.__getitem__)
-    best = best if speedups[best] >= _CLEAR_WIN else "default"
-    rows = ((k, str(x), f"{speedups[k]:.2f}×", "kept" * (k == best)) for k, x in timings.items())
+    if speedups[best] < _MIN_SPEEDUP:
+        best = "default"
+    rows = (
+        (label, str(timing), f"{speedups[label]:.2f}×", "kept" if label == best else "")
+        for label, timing in timings.items()
+    )
     log.info("%s\n", columns([(name, "ms", "speed", ""), *rows]))
     return candidates[best], {label: 1e3 * x.seconds for label, x in timings.items()}
 
 
 def _entry(trainer: Trainer) -> TuningEntry:
+    """Returns the cache entry, keyed by all that decides which settings are fastest."""
     config = trainer.config
     return TuningEntry(
         {
@@ -95,6 +103,7 @@ def _entry(trainer: Trainer) -> TuningEntry:
 
 
 def _check(choices: Choices) -> None:
-    if strangers := [x for x in choices if not x.startswith(("kernels.", "optimizer.bucket_"))]:
-        raise ValueError(f"{strangers[0]} is not tuned")
+    """Raises ValueError unless cached choices are valid values of tuned settings."""
+    if unknown := [x for x in choices if not x.startswith(("kernels.", "optimizer.bucket_"))]:
+        raise ValueError(f"{unknown[0]} is not tuned")
     check_config(updated(Config(), choices))
