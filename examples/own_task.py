@@ -3,7 +3,6 @@
 python examples/own_task.py [WORKDIR]
 """
 
-import json
 import sys
 from pathlib import Path
 
@@ -50,4 +49,6 @@ if __name__ == "__main__":
     sunformer.train("finetune", folder / "run", overrides=settings, task=Votes)
     model = sunformer.load_model(folder / "run")
     sunformer.predict(model, data, folder / "shares.csv")
-    print(json.dumps(sunformer.evaluate(model, data)))
+    metrics = sunformer.evaluate(model, data)
+    print(metrics)
+    assert metrics["share_error"] < 0.1  # equal shares would give 0.26

@@ -87,6 +87,24 @@ def public_data():
 
 
 @pytest.fixture
+def on_the_hub():
+    """Returns a model's name, or skips without the hub, unless SUNFORMER_NEEDS_HUB is set."""
+    from sunformer.errors import UserError
+    from sunformer.models.hub.repository import Repository
+
+    def check(name):
+        try:
+            Repository(name).find("config.json")
+        except UserError as error:
+            if os.environ.get("SUNFORMER_NEEDS_HUB"):
+                raise
+            pytest.skip(f"needs the model hub: {error}")
+        return name
+
+    return check
+
+
+@pytest.fixture
 def shakespeare(public_data):
     return public_data("tinyshakespeare/input.txt")
 

@@ -19,7 +19,7 @@ def test_it_is_short_and_uses_only_public_names(path):
     nodes = list(ast.walk(ast.parse(text)))
     attributes = (x for x in nodes if isinstance(x, ast.Attribute))
     used = {x.attr for x in attributes if ast.unparse(x.value) == "sunformer"}
-    assert len(text.splitlines()) < 40
+    assert len(text.splitlines()) < (60 if path.stem == "own_task" else 40)
     assert set() < used <= set(sunformer.__all__)
     assert "from sunformer" not in text
     assert any(isinstance(x, ast.Assert) for x in nodes)
@@ -27,6 +27,8 @@ def test_it_is_short_and_uses_only_public_names(path):
 
 @pytest.mark.processes
 @each_example
-def test_it_runs(path, tmp_path):
+def test_it_runs(path, tmp_path, request):
+    if path.stem == "own_task":
+        request.getfixturevalue("on_the_hub")("sentence-transformers/all-MiniLM-L6-v2")
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

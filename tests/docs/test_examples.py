@@ -64,6 +64,13 @@ def test_training_from_python(tmp_path, monkeypatch):
     assert 0 < run("docs/python.md", "An objective")["summary"]["val_z"] < 40
 
 
+@pytest.mark.slow
+def test_distillation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    summary = run("docs/tasks.md", "Another loss on text, and frozen models")["summary"]
+    assert summary["val_loss"] < read_metrics(tmp_path / "runs/student")[0]["val_loss"] - 0.5
+
+
 def test_a_policy_file(tmp_path):
     (tmp_path / "p.json").write_text(example("docs/precision.md", "Policies", "json"))
     policy = sunformer.Policy.load(tmp_path / "p.json")

@@ -1,7 +1,6 @@
 """Published checkpoints. Without the hub these are skipped, unless SUNFORMER_NEEDS_HUB is set."""
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -11,23 +10,12 @@ from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.tokenizers import read_tokenizer
 from sunformer.data.streams import stream_tokens
-from sunformer.errors import UserError
 from sunformer.jobs.export import write_folder
 from sunformer.models.hub.repository import Repository
 
 pytestmark = pytest.mark.hub
 TEXT = "Translate to German: The old house by the river is wonderful, and costs 1,250 euros."
 CHAT = [{"role": "user", "content": "Name three rivers."}]
-
-
-def on_the_hub(name):
-    try:
-        Repository(name).find("config.json")
-    except UserError as error:
-        if os.environ.get("SUNFORMER_NEEDS_HUB"):
-            raise
-        pytest.skip(f"needs the model hub: {error}")
-    return name
 
 
 @pytest.mark.parametrize(
@@ -39,7 +27,7 @@ def on_the_hub(name):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     ],
 )
-def test_logits_greedy_text_and_export(name, tmp_path):
+def test_logits_greedy_text_and_export(name, tmp_path, on_the_hub):
     pytest.importorskip("transformers", reason="needs the extra `peers`")
     from third_party import hub_reference as theirs
 
@@ -91,7 +79,7 @@ def test_logits_greedy_text_and_export(name, tmp_path):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     ],
 )
-def test_published_tokenizers(name):
+def test_published_tokenizers(name, on_the_hub):
     pytest.importorskip("transformers", reason="needs the extra `peers`")
     from third_party import hub_reference as theirs
 
@@ -103,7 +91,7 @@ def test_published_tokenizers(name):
     assert ours.special_ids["eos"] == (reference.eos_token_id or reference.sep_token_id)
 
 
-def test_wikitext_has_its_published_number_of_tokens(public_data):
+def test_wikitext_has_its_published_number_of_tokens(public_data, on_the_hub):
     text = public_data("wikitext-2-raw/test.txt").read_text(encoding="utf-8")
     tokenizer = read_tokenizer(Repository(on_the_hub("distilbert/distilgpt2")))
     tokens = np.concatenate(list(stream_tokens([text], tokenizer)))
@@ -112,7 +100,9 @@ def test_wikitext_has_its_published_number_of_tokens(public_data):
 
 
 @pytest.mark.slow
-def test_gpt2s_perplexity_on_wikitext_is_reproduced(public_data, command, is_full, tmp_path):
+def test_gpt2s_perplexity_on_wikitext_is_reproduced(
+    public_data, command, is_full, tmp_path, on_the_hub
+):
     """In short, on the first 16 windows, where Transformers' loss is 3.39565."""
     text, name = public_data("wikitext-2-raw/test.txt"), on_the_hub("openai-community/gpt2")
     if not is_full:
