@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 import sunformer
 from experiments import attention_contenders as contenders
 from experiments.findings import Finding, Rows, raw, table
-from experiments.lab import run_parts
+from experiments.lab import require_kernels, run_parts
 from experiments.processes import workers
 from sunformer.analysis.plots import new_figure
 from sunformer.ops import native
@@ -133,8 +133,7 @@ def memory() -> Finding:
 def main(_: list[str]) -> None:
     if KEEP_MEMORY.value:
         keep_freed_memory()
-    if not native.library():
-        sys.exit(native.NOT_BUILT)
+    require_kernels()
     run_parts(PARTS.value, OUT.value, lengths, options, flax, memory)
 
 

@@ -34,7 +34,7 @@ def of_call(load: Callable[[], Callable[[], float]], times_itself: bool = False)
 def in_turns(
     makers: Mapping[str, Maker], rounds: int, usual_malloc: Collection[str] = ()
 ) -> dict[str, Outcome]:
-    """A first round, which compiles, is left out."""
+    """Times the contenders in turns, a process each. A first round, which compiles, is left out."""
     with contextlib.ExitStack() as stack:
         pools = [
             stack.enter_context(workers(1, None) if x in usual_malloc else workers())

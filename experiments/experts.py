@@ -1,6 +1,6 @@
-"""python -m experiments.experts [--parts=steps,loss] [--data=FILE]
+"""Compares a mixture of eight experts (top-1) with the dense model of as many active parameters.
 
-Eight experts, of which a token takes one, against the dense model with as many active parameters.
+python -m experiments.experts [--parts=steps,loss] [--data=FILE]
 """
 
 import gzip

@@ -15,8 +15,7 @@ from experiments.cluster.detection import injected, unharmed
 from experiments.cluster.overhead import measured
 from experiments.cluster.recovery import hung, restarted
 from experiments.cluster.routes import planned
-from experiments.lab import run_parts
-from sunformer.ops import native
+from experiments.lab import require_kernels, run_parts
 from sunformer.perf.allocator import restart_with_huge_pages
 
 PARTS = flags.DEFINE_list("parts", "detection,healthy,restarts,hangs,planning,overhead", "to run")
@@ -30,8 +29,7 @@ OUT = flags.DEFINE_string("out", "results/faults", "stem of the report's files")
 
 def main(_: list[str]) -> None:
     restart_with_huge_pages()  # as `sunformer launch` does, for its processes to inherit
-    if not native.library():
-        raise app.UsageError(native.NOT_BUILT)
+    require_kernels()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     run_parts(
         PARTS.value,

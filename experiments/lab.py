@@ -26,6 +26,7 @@ from sunformer.checkpoints.provenance import machine, provenance, versions
 from sunformer.checkpoints.workdir import Record, write_json
 from sunformer.cli.main import set_up_process
 from sunformer.errors import UserError
+from sunformer.ops import native
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.machine import core_count
 
@@ -67,7 +68,7 @@ class Lab:
         timed: bool = False,
         devices: int = 1,
     ) -> list[T]:
-        """`function(**case)` for each case, in other processes. Both must be fit for JSON.
+        """Runs `function(**case)` for each case, in other processes. Both must fit JSON.
 
         A result is kept, and serves again for the same case and code. Timed cases run one by one.
         """
@@ -129,7 +130,7 @@ def _read(path: Path) -> Record:
 
 @functools.cache
 def code_digest() -> str:
-    """Of all that can change a measurement: the code, the presets, the versions and the machine.
+    """Hashes all that can change a measurement: the code, presets, versions and machine.
 
     An ablation's own module counts only for its own measurements.
     """
@@ -144,7 +145,7 @@ def code_digest() -> str:
 
 
 def origin() -> dict[str, str]:
-    """The commit and the machine, with its versions."""
+    """Returns the commit and the machine, with its versions."""
     found = {**machine(), **versions(*["torch"] * HAS_TORCH)}
     ours = provenance()["commits"].get("sunformer")
     commit = ours["commit"][:12] + "-dirty" * ours["dirty"] if ours else "unknown"
@@ -163,8 +164,14 @@ def as_command() -> Iterator[None]:
         sys.exit("Interrupted. The report has what was finished.")
 
 
+def require_kernels() -> None:
+    """Exits if the native kernels were not built."""
+    if not native.library():
+        sys.exit(native.NOT_BUILT)
+
+
 def in_turn(names: Sequence[str], known: Collection[str], flag: str) -> Iterator[str]:
-    """`names`, with progress, once all of them are found among `known`."""
+    """Yields `names` and prints progress, after checking that all are among `known`."""
     if unknown := [x for x in names if x not in known]:
         raise UserError(f"there is no {unknown[0]!r}; use {flag} with some of {', '.join(known)}")
     start = time.monotonic()
@@ -177,7 +184,10 @@ def in_turn(names: Sequence[str], known: Collection[str], flag: str) -> Iterator
 def run_parts(
     names: Sequence[str], out: str, *listed: Callable[[], Finding], **named: Callable[[], Finding]
 ) -> None:
-    """A benchmark's command: runs those parts, prints them, and adds them to the report `out`."""
+    """Runs the named parts, prints them, and adds them to the report `out`.
+
+    This is every benchmark's driver. A listed part goes by its function's name.
+    """
     parts = {part.__name__: part for part in listed} | named
     flags = " ".join(x for x in sys.argv[1:] if not x.startswith(("--out=", "--parts=")))
     flags = re.sub(r"(?<==)/[^\s,]*", "FOLDER", flags)  # reports are published

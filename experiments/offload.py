@@ -1,4 +1,7 @@
-"""python -m experiments.offload [--parts=memory,steps] [--toy]"""
+"""Measures the device memory that optimizer offload saves, and the step time that it costs.
+
+python -m experiments.offload [--parts=memory,steps] [--toy]
+"""
 
 import numpy as np
 from absl import app, flags

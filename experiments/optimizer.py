@@ -7,7 +7,6 @@ Devices that share a core show correctness and memory, and no speed-up.
 
 import json
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from absl import app, flags
 from jax.experimental import multihost_utils
 
 from experiments import workloads
+from experiments.cluster.jobs import run_for_results, scratch
 from experiments.findings import Finding, Row, raw, table
 from experiments.lab import HAS_TORCH, run_parts
 from experiments.network.contenders import torch_step
@@ -25,7 +25,6 @@ from experiments.traffic import compiled_optimizer
 from experiments.workloads import Settings, timing_config
 from sunformer.checkpoints.workdir import Record
 from sunformer.cluster.launcher import Local
-from sunformer.cluster.supervisor import run_once
 from sunformer.parallel import processes as cluster
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.perf.machine import core_count
@@ -106,8 +105,8 @@ def in_each_process(model: str) -> Record:
     # Processes must make the same calls, so a turn is a fixed number of them.
     def timings(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
         turns = {k: lambda call=call: [call() for _ in range(repeats)] for k, call in calls.items()}
-        rounds = raw(alternate(turns, ROUNDS.value, turn_seconds=0))  # type: ignore[arg-type]
-        return {name: [x / repeats for x in seconds] for name, seconds in rounds.items()}
+        each_turn = alternate(turns, ROUNDS.value, turn_seconds=0)  # type: ignore[arg-type]
+        return raw(workloads.per_call(each_turn, repeats))
 
     return {
         "sizes": sizes,
@@ -128,11 +127,9 @@ def worker(shared: Path) -> None:
 
 
 def processes() -> Finding:
-    with tempfile.TemporaryDirectory() as shared:
+    with scratch() as shared:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--shared={shared}"]
-        if status := run_once(Local(PROCESSES.value), command):
-            sys.exit(status)
-        results = json.loads(Path(shared, "results.json").read_text())
+        results = run_for_results(Local(PROCESSES.value), command, shared)
     rows = []
     for model, result in results.items():
         for name, sizes in result["sizes"].items():

@@ -17,7 +17,6 @@ from sunformer.cli.main import set_up_process
 from sunformer.config.files import load_config
 from sunformer.jobs.train import train
 from sunformer.perf.allocator import restart_with_huge_pages
-from sunformer.perf.timing import alternate
 from sunformer.training.parts import CustomParts
 from sunformer.training.trainer import make_trainer
 
@@ -42,16 +41,13 @@ def bytes_per_example(policy: str) -> float:
 def cost() -> Finding:
     rows, results = [], {}
     for model, size in {"shakespeare_char": {}, "6 layers": workloads.SIX_LAYERS}.items():
-        steps = {}
+        trainers = {}
         for mode in ("none", "global", "layer"):
             config = timing_config(
                 size, {"precision.policy": "float16", "precision.loss_scale": mode}
             )
-            steps[mode] = workloads.stepper(
-                make_trainer(config, parts=CustomParts(markers=mode != "none"))
-            )
-            steps[mode]()
-        timings = results[model] = alternate(steps, 7)
+            trainers[mode] = make_trainer(config, parts=CustomParts(markers=mode != "none"))
+        timings = results[model] = workloads.time_steps(trainers, 7)
         added = {
             f"{x} adds": f"{timings['none'].speedup_over(timings[x]) - 1:+.1%}"
             for x in ("global", "layer")

@@ -82,7 +82,7 @@ def pack(function: Callable[..., object]) -> tuple[bytes, str]:
 
 
 def status_bytes(field: str, process: int | str = "self") -> float:
-    """VmRSS is resident memory, and VmHWM its high-water mark. NaN off Linux, or after an exit."""
+    """Reads resident memory (VmRSS) or its peak (VmHWM). NaN off Linux, or after an exit."""
     try:
         status = Path(f"/proc/{process}/status").read_text()
         return 1024 * int(status.split(f"{field}:")[1].split()[0])

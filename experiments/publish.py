@@ -28,7 +28,7 @@ _BLOCK = re.compile(r"^(<!-- results: ([\w.]+)(?:: (.*?))? -->\n).*?^(?=<!-- end
 
 
 def store(path: Path, folder: Path = STORED) -> None:
-    """Without pictures and raw results, which are large and hold this machine's paths."""
+    """Stores a report without its plots and raw results, which are large and hold paths."""
     if not path.is_file():
         raise UserError(f"there is no report at {path}")
     report = path.parent.name if path.name == "results.json" else path.stem

@@ -90,7 +90,7 @@ class Report:
         return sections[name]
 
     def claims(self) -> str:
-        """As Markdown: the thesis's, and then the others."""
+        """Returns the claims as Markdown: the thesis's, and then the others."""
         return _claim_tables(self.sections())
 
     def sections(self) -> dict[str, Section]:
@@ -136,7 +136,7 @@ def _claim_tables(sections: Mapping[str, Section]) -> str:
 
 
 def markdown(section: Section) -> str:
-    """Without its pictures."""
+    """Renders a section as Markdown, without its plots."""
     blocks = [f"## {section['title']}", section["text"]]
     for caption, part in section["parts"].items():
         if not isinstance(part, str):
@@ -146,7 +146,7 @@ def markdown(section: Section) -> str:
 
 
 def markdown_table(rows: Rows) -> str:
-    """With the union of the rows' keys as columns."""
+    """Renders rows as a Markdown table, whose columns are the union of their keys."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = [columns, ["---"] * len(columns), *([str(x.get(c, "")) for c in columns] for x in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)

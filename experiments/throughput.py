@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from experiments import linear_layer
 from experiments import throughput_contenders as contenders
 from experiments.findings import Finding, Row, Rows, raw, spread, table
-from experiments.lab import run_parts
+from experiments.lab import require_kernels, run_parts
 from experiments.processes import HELD_TO, hold_to, status_bytes
 from experiments.workloads import SIX_LAYERS, Settings, flops_of, timing_config
 from sunformer.checkpoints.workdir import Record
@@ -193,8 +193,7 @@ def depth() -> Finding:
 
 def main(_: list[str]) -> None:
     restart_with_huge_pages()  # every contender's process inherits it
-    if not native.library():
-        sys.exit(native.NOT_BUILT)
+    require_kernels()
     if ISA.value:
         hold_to(ISA.value)
     run_parts(PARTS.value, OUT.value, linear, steps, gpt2, levels, recipe, depth)

@@ -23,12 +23,12 @@ _COLLECTIVE = re.compile(
 
 
 def result_bytes(hlo: str) -> collections.Counter[str]:
-    """One device's bytes in the results of each kind of collective, times its loops' trips."""
+    """Counts one device's bytes in the results of each kind of collective, over all loop trips."""
     return _tally(hlo)[0]
 
 
 def _tally(hlo: str) -> tuple[collections.Counter[str], collections.Counter[str]]:
-    """Bytes and calls."""
+    """Counts the bytes and the calls of each kind of collective in an HLO module."""
     totals, calls = collections.Counter[str](), collections.Counter[str]()
     bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S))
 
@@ -52,14 +52,14 @@ def temporary_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def sent_bytes(hlo: str, devices: int) -> float:
-    """Exact for collective-permute. XLA's own collectives are counted as if they ran on a ring."""
+    """Counts the bytes that a device sends. XLA's own collectives count as if run on a ring."""
     share = (devices - 1) / devices
     per_byte = {"collective-permute": 1, "all-reduce": 2 * share, "reduce-scatter": devices - 1}
     return sum(size * per_byte.get(kind, share) for kind, size in result_bytes(hlo).items())
 
 
 class OptimizerSizes(NamedTuple):
-    """One device's."""
+    """The optimizer's memory and traffic on one device."""
 
     weight_bytes: int  # in float32
     state_bytes: int
@@ -89,7 +89,7 @@ def compiled_optimizer(trainer: Trainer) -> OptimizerSizes:
 
 
 def compiled_step(trainer: Trainer) -> Any:
-    """From shapes alone: no weight is made."""
+    """Compiles the training step from shapes alone, so that no weight is made."""
     shapes = trainer.state_shapes()
     state = jax.tree.map(
         lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
@@ -100,7 +100,7 @@ def compiled_step(trainer: Trainer) -> Any:
 
 
 def _rows_like(trainer: Trainer) -> Split:
-    """An encoder's rows are of full length too, with the usual share masked."""
+    """Returns random rows of full length. An encoder's have the usual share masked."""
     windows, length = random_tokens(trainer.config), trainer.loader.length
     if trainer.model_def.transformer.causal:
         return windows
@@ -112,13 +112,13 @@ def _rows_like(trainer: Trainer) -> Split:
 
 
 def step_memory(trainer: Trainer) -> int:
-    """One device's state, batch and temporaries."""
+    """Returns the bytes of one device's state, batch and temporaries."""
     sizes = compiled_step(trainer).memory_analysis()
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
 
 class DeviceBytes(NamedTuple):
-    """The most in any program of a step. What it takes from the host counts as the device's."""
+    """A device's peak bytes over a step's programs, with what they take from the host."""
 
     weights_and_state: int
     peak: int  # with gradients, activations and all else

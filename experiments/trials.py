@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 from experiments.findings import raw
 from experiments.lab import Lab
-from experiments.workloads import Settings, stepper
+from experiments.workloads import Settings, time_steps
 from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import Job, first_state, prepare
-from sunformer.perf.timing import alternate
 from sunformer.training.loop import Loop
 from sunformer.training.trainer import Trainer
 
@@ -18,7 +17,7 @@ Runs = list[Record]  # one for each seed
 
 
 def small_run(lab: Lab) -> Settings:
-    """The model that the ablations share, at the lab's size."""
+    """Returns the settings of the model that the ablations share, at the lab's size."""
     toy = {"model.layers": 1, "model.width": 16, "train.steps": 4, "data.path": "corpus:stdlib"}
     toy |= {"data.validation_fraction": 1e-4}
     quick = {"model.layers": 2, "train.steps": 150, "optimizer.learning_rate": 3e-3}
@@ -34,6 +33,13 @@ def job_of(settings: Settings) -> Job:
     return prepare(config_of(settings))
 
 
+def new_loop(config: Config) -> Loop:
+    """Returns a training loop at step 0, with the config's data and first weights."""
+    job = prepare(config)
+    trainer = job.trainer()
+    return Loop(trainer, job.dataset, first_state(job, trainer))
+
+
 def final_loss(loop: Loop) -> Record:
     for _ in loop.run_until(loop.trainer.config.train.steps):
         pass
@@ -43,7 +49,7 @@ def final_loss(loop: Loop) -> Record:
 def each_seed(
     job: Job, trainer: Trainer, seeds: int, run: Callable[[Loop], Record] = final_loss
 ) -> Runs:
-    """`run`'s results, each with its seed and config. A run that overflows has `stopped`."""
+    """Returns `run`'s result for each seed, with its config. A run that overflows has `stopped`."""
     results = []
     for seed in range(seeds):
         trainer = trainer.with_seed(seed)
@@ -60,12 +66,10 @@ def train(settings: Settings, seeds: int) -> Runs:
 
 
 def step_times(contenders: dict[str, Settings], rounds: int) -> dict[str, list[float]]:
-    steps = {name: stepper(job_of(x).trainer()) for name, x in contenders.items()}
-    for step in steps.values():
-        step()
-    return raw(alternate(steps, rounds, turn_seconds=0.5))
+    trainers = {name: job_of(x).trainer() for name, x in contenders.items()}
+    return raw(time_steps(trainers, rounds, turn_seconds=0.5))
 
 
 def values(runs: Runs, measure: str = "loss") -> list[float]:
-    """NaN for a run that stopped."""
+    """Returns that measure of each run, or NaN for a run that stopped."""
     return [float("nan") if run.get(measure) is None else run[measure] for run in runs]

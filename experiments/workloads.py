@@ -1,8 +1,8 @@
-"""Models and batches to time. They need no text."""
+"""Models and batches to time, which need no text, and the timing of their steps."""
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.models.families import from_scratch
 from sunformer.models.transformer import Transformer
+from sunformer.perf.timing import Timing, alternate
 from sunformer.training.efficiency import step_flops
 from sunformer.training.loop import Loop
 from sunformer.training.trainer import Trainer
@@ -31,7 +32,7 @@ SIX_LAYERS |= {"model.seq_len": 256, "train.batch_size": 16}
 
 
 def timing_config(*changes: Settings) -> Config:
-    """The shakespeare_char recipe at a constant rate, with `changes`. It needs no text."""
+    """Returns the shakespeare_char recipe at a constant rate, with `changes`. It needs no text."""
     settings = {"model.vocab_size": 65, "optimizer.warmup_steps": 0, "optimizer.final_fraction": 1}
     return load_config("shakespeare_char", functools.reduce(operator.or_, changes, settings))
 
@@ -54,14 +55,34 @@ def initial_weights(config: Config) -> Weights:
     return {name: np.array(x) for name, x in by_name(nnx.state(model)).items()}
 
 
-def stepper(trainer: Trainer) -> Callable[[], float]:
-    """A function that trains on the first batch once more, and returns the loss."""
+def random_loop(trainer: Trainer, weights: Weights | None = None) -> Loop:
+    """Returns a training loop on random tokens, from those weights or from fresh ones."""
     tokens = random_tokens(trainer.config)
-    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
-    inputs = trainer.inputs(tokens, 0)
+    return Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init(weights))
+
+
+def stepper(trainer: Trainer) -> Callable[[], float]:
+    """Returns a function that trains on the first batch once more, and gives the loss."""
+    loop = random_loop(trainer)
+    inputs = trainer.inputs(loop.dataset.train, 0)
 
     def step() -> float:
         loop.state, metrics = jax.block_until_ready(loop.compiled()(loop.state, *inputs))
         return float(metrics["loss"])
 
     return step
+
+
+def time_steps(
+    trainers: Mapping[str, Trainer], rounds: int, turn_seconds: float = 0.2
+) -> dict[str, Timing]:
+    """Times each trainer's step in turns, after one that compiles it."""
+    steps = {name: stepper(trainer) for name, trainer in trainers.items()}
+    for step in steps.values():
+        step()
+    return alternate(steps, rounds, turn_seconds=turn_seconds)
+
+
+def per_call(timings: Mapping[str, Timing], calls: int) -> dict[str, Timing]:
+    """Returns the timings of one call, from those of turns that each made so many."""
+    return {name: Timing([x / calls for x in each.rounds]) for name, each in timings.items()}

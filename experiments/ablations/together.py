@@ -11,7 +11,6 @@ from experiments.traffic import step_memory
 from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
 from sunformer.checkpoints.workdir import Record
-from sunformer.perf.timing import alternate
 from sunformer.training.loop import Loop
 
 BASELINE = {
@@ -39,13 +38,10 @@ def steps_to_reach(settings: Settings, target: float, seeds: int) -> Runs:
 
 
 def race(contenders: dict[str, Settings], rounds: int) -> Record:
-    setups = {name: job_of(settings).trainer() for name, settings in contenders.items()}
-    steps = {name: workloads.stepper(trainer) for name, trainer in setups.items()}
-    for step in steps.values():
-        step()
-    seconds = raw(alternate(steps, rounds, turn_seconds=0.5))
+    trainers = {name: job_of(settings).trainer() for name, settings in contenders.items()}
+    seconds = raw(workloads.time_steps(trainers, rounds, turn_seconds=0.5))
     return {
-        name: {"seconds": seconds[name], "memory": step_memory(x)} for name, x in setups.items()
+        name: {"seconds": seconds[name], "memory": step_memory(x)} for name, x in trainers.items()
     }
 
 

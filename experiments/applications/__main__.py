@@ -1,4 +1,7 @@
-"""python -m experiments.applications [--parts=surrogate,force_field,image_text] [--toy]"""
+"""Trains and scores three applications beyond text.
+
+python -m experiments.applications [--parts=surrogate,force_field,image_text] [--toy]
+"""
 
 from pathlib import Path
 

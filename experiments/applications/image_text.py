@@ -23,7 +23,7 @@ VOCABULARY = ["", *CLASSES, *sorted(set(" ".join(WORDINGS).split()) - {"{}"})]
 
 
 def captions(wording: str) -> np.ndarray:
-    """Of each class."""
+    """Returns the word ids (classes, WORDS) of each class's caption in that wording."""
     words = ((wording.format(name).split() + [""] * WORDS)[:WORDS] for name in CLASSES)
     return np.array([list(map(VOCABULARY.index, each)) for each in words])
 

@@ -1,17 +1,20 @@
 """The job that every part runs, and a view of it from outside."""
 
 import contextlib
+import json
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from experiments.workloads import Settings
 from sunformer.cli.launch import PROGRAM
 from sunformer.cluster.detector import Fault, Rank, detect
 from sunformer.cluster.launcher import Job, Launcher
 from sunformer.cluster.records import Attempt
-from sunformer.cluster.supervisor import LOOK_SECONDS, Rules
+from sunformer.cluster.supervisor import LOOK_SECONDS, Rules, run_once
 from sunformer.cluster.watcher import Watcher
 
 RANKS = 4
@@ -40,6 +43,13 @@ def training(workdir: Path, *changes: Settings, program: Sequence[str] = PROGRAM
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+def run_for_results(launcher: Launcher, command: Sequence[str], folder: Path) -> Any:
+    """Runs the processes once, and reads their results.json in `folder`. Exits if they fail."""
+    if status := run_once(launcher, command):
+        sys.exit(status)
+    return json.loads((folder / "results.json").read_text())
 
 
 class Watched:
@@ -76,7 +86,7 @@ class Watched:
         return self.until(lambda: self.step >= end)
 
     def step_seconds(self, count: int) -> list[float]:
-        """The last few, each as the ranks have it on average."""
+        """Returns the times of the last `count` steps, each averaged over the ranks."""
         last = min(rank.steps[-1].step for rank in self.ranks)
         steps = [{x.step: x.seconds for x in rank.steps} for rank in self.ranks]
         return [sum(x[n] for x in steps) / len(steps) for n in range(last - count + 1, last + 1)]

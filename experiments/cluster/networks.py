@@ -39,7 +39,7 @@ class Hosts(Local):
         _run(f"ip -n {self.name(place)} {command}")
 
     def _shape(self, place: int | str, device: str, megabits: float, delay_ms: float = 0) -> None:
-        """What leaves by that device. A rate of 0 takes the limits off."""
+        """Limits what leaves by that device. A rate of 0 takes the limits off."""
         qdisc = f"tc -n {self.name(place)} qdisc"
         _run(f"{qdisc} replace dev {device} root pfifo")
         if not megabits:
@@ -53,7 +53,7 @@ class Hosts(Local):
 
 
 class Network(Hosts):
-    """With a wire between every two."""
+    """Hosts with a wire between every two."""
 
     @contextlib.contextmanager
     def limited(self, sender: int, receiver: int, megabits: float) -> Iterator[None]:
@@ -78,7 +78,7 @@ class Network(Hosts):
 
 
 class Limits(NamedTuple):
-    """Of each direction. 0 is no limit."""
+    """The rate and delay of links, in each direction. 0 is no limit."""
 
     megabits: float = 0  # of what a host sends
     delay_ms: float = 0
@@ -95,7 +95,7 @@ class Switched(Hosts):
             self._shape("switches", f"up{side}", limits.uplink)
 
     def can_delay(self) -> bool:
-        """Some kernels have no netem."""
+        """Whether a link can be given a delay: some kernels have no netem."""
         try:
             self.limit(Limits(1000, 1))
         except subprocess.CalledProcessError:
@@ -128,7 +128,7 @@ _Kind = TypeVar("_Kind", Network, Switched)
 
 @contextlib.contextmanager
 def built(hosts: _Kind) -> Iterator[_Kind | None]:
-    """None without the rights. The namespaces are removed afterwards, and their wires with them."""
+    """Makes the hosts' namespaces and wires, and removes them after. Yields None without rights."""
     with contextlib.ExitStack() as stack:
         try:
             hosts.build(stack)

@@ -13,13 +13,10 @@ from unittest import mock
 
 import jax
 
-from experiments.cluster.jobs import scratch
+from experiments.cluster.jobs import run_for_results, scratch
 from experiments.findings import Finding, table
-from experiments.workloads import random_tokens, timing_config
+from experiments.workloads import random_loop, timing_config
 from sunformer.cluster.launcher import Local
-from sunformer.cluster.supervisor import run_once
-from sunformer.data.dataset import Dataset
-from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.jobs import monitoring
 from sunformer.parallel import processes, timestamps
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
@@ -35,9 +32,7 @@ def measured(rounds: int) -> Finding:
     for count in (1, 2):
         with scratch() as folder:
             command = [sys.executable, "-m", __spec__.name, str(folder), str(rounds)]
-            if status := run_once(Local(count), command):
-                sys.exit(status)
-            results[count] = json.loads((folder / "results.json").read_text())
+            results[count] = run_for_results(Local(count), command, folder)
         plain = results[count]["none"]
         for name, seconds in results[count].items():
             ratios = [a / b - 1 for a, b in zip(seconds, plain, strict=True)]
@@ -50,9 +45,7 @@ def measured(rounds: int) -> Finding:
 
 
 def _loop(timed: bool) -> Loop:
-    trainer = make_trainer(timing_config(), timestamps=timed)
-    tokens = random_tokens(trainer.config)
-    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init())
+    loop = random_loop(make_trainer(timing_config(), timestamps=timed))
     loop.compiled()
     return loop
 

@@ -1,11 +1,13 @@
-"""python -m experiments.finetuning [--parts=classifier,adapters,tasks] [--data=FOLDER]"""
+"""Compares fine-tuning's speed, memory and metrics with Transformers' and PEFT's.
+
+python -m experiments.finetuning [--parts=classifier,adapters,tasks] [--data=FOLDER]
+"""
 
 import os
 from pathlib import Path
 
 from absl import app, flags
 
-from experiments.findings import Finding
 from experiments.finetuning import races, tasks
 from experiments.lab import run_parts
 from sunformer.perf.allocator import restart_with_huge_pages
@@ -22,17 +24,14 @@ OUT = flags.DEFINE_string("out", "results/finetuning", "stem of the report's fil
 def main(_: list[str]) -> None:
     restart_with_huge_pages()
     data = Path(DATA.value).expanduser().absolute()
-
-    def classifier() -> Finding:
-        return races.classifier(data, ROUNDS.value)
-
-    def adapters() -> Finding:
-        return races.adapters(STEPS.value)
-
-    def each_task() -> Finding:
-        return tasks.compare(data, Path(OUT.value).with_suffix(".runs"), SEEDS.value, LAYERS.value)
-
-    run_parts(PARTS.value, OUT.value, classifier, adapters, tasks=each_task)
+    work = Path(OUT.value).with_suffix(".runs")
+    run_parts(
+        PARTS.value,
+        OUT.value,
+        classifier=lambda: races.classifier(data, ROUNDS.value),
+        adapters=lambda: races.adapters(STEPS.value),
+        tasks=lambda: tasks.compare(data, work, SEEDS.value, LAYERS.value),
+    )
 
 
 if __name__ == "__main__":

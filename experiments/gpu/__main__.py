@@ -1,4 +1,7 @@
-"""python -m experiments.gpu [--parts=whole_rows,gpt2,...] [--toy]; `make gpu` runs each in turn."""
+"""Times attention and training steps on an NVIDIA GPU, beside PyTorch.
+
+python -m experiments.gpu [--parts=whole_rows,gpt2,...] [--toy]; `make gpu` runs each in turn.
+"""
 
 import functools
 import importlib

@@ -10,6 +10,7 @@ import numpy as np
 import sunformer
 from experiments.attention_contenders import Call, Contenders, both_ways
 from experiments.findings import Finding, Row, raw, table
+from experiments.workloads import per_call
 from sunformer.ops import cuda
 from sunformer.perf.timing import Timing, alternate
 from sunformer.trees import Tree
@@ -22,7 +23,7 @@ Index = tuple[np.ndarray, ...]
 
 
 def _inputs(*shape: int) -> list[np.ndarray]:
-    """q, k, v and the output's cotangent."""
+    """Returns q, k, v and the output's cotangent."""
     return list(np.array(jax.random.normal(jax.random.key(0), (4, *shape), jnp.bfloat16)))
 
 
@@ -33,7 +34,7 @@ def _ours(inputs: list[np.ndarray], backend: str, segments: np.ndarray | None = 
 
 
 def _require_same(ours: Tree, theirs: Tree, at: Index = (), their_at: Index = ()) -> None:
-    """The output and dk, at those indices of each."""
+    """Checks that the outputs and dk agree, at those indices of each."""
     for number in (0, 2):
         a = np.asarray(jax.tree.leaves(ours)[number])[at].astype(np.float32)
         b = torch_gpu.to_numpy(theirs[number])[their_at]
@@ -51,7 +52,7 @@ def _race(ours: Contenders, theirs: Contenders) -> dict[str, Timing]:
     for call in calls.values():
         call()
     timings = alternate(calls, _ROUNDS, turn_seconds=0.03, settle_seconds=0)
-    return {name: Timing([x / _QUEUED for x in each.rounds]) for name, each in timings.items()}
+    return per_call(timings, _QUEUED)
 
 
 def _milliseconds(timings: dict[str, Timing]) -> dict[str, str]:
@@ -84,7 +85,7 @@ def whole_rows(toy: bool) -> Finding:
 
 
 def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """By first fit. For each place in the rows: its record, from 1 on, and its place in that."""
+    """Packs records by first fit. Returns each token's record, from 1 on, and its position."""
     records, places = np.zeros((2, len(lengths), length), np.int32)
     used = np.zeros(len(lengths), int)
     for number, size in enumerate(lengths, start=1):

@@ -17,8 +17,6 @@ from experiments.workloads import Settings, Weights
 from sunformer.analysis.machines import load_machine
 from sunformer.config.fields import Config
 from sunformer.data.batches import Windows
-from sunformer.data.dataset import Dataset
-from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.perf.timing import Timing, alternate
 from sunformer.precision.formats import PRODUCTS
 from sunformer.precision.policy import Policy
@@ -47,11 +45,8 @@ def config_of(shape: Settings, toy: bool) -> Config:
     )
 
 
-def start(
-    config: Config, tokens: Windows, weights: Weights | None = None, policy: Policy | None = None
-) -> Loop:
-    trainer = make_trainer(config, parts=CustomParts(policy=policy))
-    loop = Loop(trainer, Dataset(ByteTokenizer(), tokens, tokens), trainer.init(weights))
+def start(config: Config, weights: Weights | None = None) -> Loop:
+    loop = workloads.random_loop(make_trainer(config), weights)
     loop.compiled()
     return loop
 
@@ -61,7 +56,7 @@ def take(loop: Loop, count: int) -> list[float]:
 
 
 def _peak() -> tuple[float, str]:
-    """An H100's by its data sheet, as MFU is usually given. For another device, one is measured."""
+    """Returns the peak FLOP/s for MFU, and its source: an H100's data sheet, or a measurement."""
     if "H100 80GB HBM3" in (kind := jax.local_devices()[0].device_kind) or kind == "NVIDIA H200":
         return load_machine("h100").peak_half, "data sheet"
     return efficiency.local_peak("bfloat16")
@@ -86,7 +81,7 @@ def _rows(config: Config, timings: dict[str, Timing], base: str) -> tuple[Rows, 
 def _race(contenders: dict[str, Steps], turn: int) -> dict[str, Timing]:
     calls = {name: functools.partial(steps, turn) for name, steps in contenders.items()}
     timings = alternate(calls, _ROUNDS, turn_seconds=0, settle_seconds=0)
-    return {name: Timing([x / turn for x in each.rounds]) for name, each in timings.items()}
+    return workloads.per_call(timings, turn)
 
 
 def _torch_steps(config: Config, tokens: Windows, weights: Weights, compiled: bool) -> Steps:
@@ -111,7 +106,7 @@ def gpt2(toy: bool) -> Finding:
     config = config_of(GPT2, toy)
     tokens, weights = workloads.random_tokens(config), workloads.initial_weights(config)
     contenders: dict[str, Steps] = {
-        "ours": functools.partial(take, start(config, tokens, weights)),
+        "ours": functools.partial(take, start(config, weights)),
         "PyTorch": _torch_steps(config, tokens, weights, compiled=not toy),
     }
     losses = {name: steps(3) for name, steps in contenders.items()}
@@ -124,7 +119,7 @@ def gpt2(toy: bool) -> Finding:
 def breakdown(toy: bool) -> Finding:
     config = config_of(GPT2, toy)
     with tempfile.TemporaryDirectory() as folder:
-        seconds = profile.record(start(config, workloads.random_tokens(config)), Path(folder))
+        seconds = profile.record(start(config), Path(folder))
     text = f"```\n{profile.describe(seconds)}\n```"
     return Finding("Where GPT-2's step goes", text, results=seconds)
 
@@ -132,10 +127,7 @@ def breakdown(toy: bool) -> Finding:
 def _in_8_bits(name: str, policy: Policy, toy: bool) -> Finding:
     """The two take turns on one state, which has the same arrays under both policies."""
     config = config_of(BILLION, toy)
-    tokens = workloads.random_tokens(config)
-    wide = Loop(
-        trainer := make_trainer(config), Dataset(ByteTokenizer(), tokens, tokens), trainer.init()
-    )
+    wide = workloads.random_loop(make_trainer(config))
     loops = {
         "bfloat16": wide,
         name: Loop(

@@ -1,11 +1,13 @@
-"""python -m experiments.inference [--parts=decoding,sentences,translation,loss,starting]"""
+"""Times decoding, classifying and translating beside the inference engines, and a warm start.
+
+python -m experiments.inference [--parts=decoding,sentences,translation,loss,starting]
+"""
 
 import shutil
 from pathlib import Path
 
 from absl import app, flags
 
-from experiments.findings import Finding
 from experiments.inference import costs, races
 from experiments.inference.peers import Peers
 from experiments.lab import run_parts
@@ -34,23 +36,16 @@ def main(_: list[str]) -> None:
     set_up_process()
     builds = {label: Path(x) for label, _, x in (x.rpartition("=") for x in LLAMA_CPP.value)}
     peers = Peers(Path(OUT.value).with_suffix(".models"), builds)
-
-    def decoding() -> Finding:
-        return races.decoding(DECODER.value, peers, NEW_TOKENS.value, ROUNDS.value)
-
-    def sentences() -> Finding:
-        return races.sentences(ENCODER.value, peers, SENTENCES.value, ROUNDS.value)
-
-    def translation() -> Finding:
-        return races.translation(TRANSLATOR.value, peers, SENTENCES.value, ROUNDS.value)
-
-    def loss() -> Finding:
-        return costs.loss(DECODER.value, TEXT_BYTES.value)
-
-    def starting() -> Finding:
-        return costs.starting(DECODER.value, ROUNDS.value)
-
-    run_parts(PARTS.value, OUT.value, decoding, sentences, translation, loss, starting)
+    rounds = ROUNDS.value
+    run_parts(
+        PARTS.value,
+        OUT.value,
+        decoding=lambda: races.decoding(DECODER.value, peers, NEW_TOKENS.value, rounds),
+        sentences=lambda: races.sentences(ENCODER.value, peers, SENTENCES.value, rounds),
+        translation=lambda: races.translation(TRANSLATOR.value, peers, SENTENCES.value, rounds),
+        loss=lambda: costs.loss(DECODER.value, TEXT_BYTES.value),
+        starting=lambda: costs.starting(DECODER.value, rounds),
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Speed beside the engines. Of an engine's settings, the fastest counts."""
 
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +21,7 @@ from sunformer.inference.prediction import predictions
 from sunformer.inference.scheduler import Request, Sampling, sampled
 from sunformer.ops import native
 from sunformer.perf.machine import core_count
+from sunformer.perf.timing import alternate
 
 Rates = dict[str, np.ndarray]  # by contender, for each round
 OURS, _POLICIES = "ours, int8", ("int8", "float32")
@@ -73,14 +73,12 @@ def _raw(columns: Mapping[str, Rates]) -> object:
 
 
 def bandwidth() -> float:
-    """Bytes a second, with every core reading its part of 1 GiB. The best of several passes."""
-    parts, seconds = np.array_split(np.ones(1 << 27, np.int64), core_count()), []
+    """Measures bytes a second, with every core reading its part of 1 GiB: the best of 8 passes."""
+    parts = np.array_split(np.ones(1 << 27, np.int64), core_count())
     with ThreadPoolExecutor(len(parts)) as pool:
-        for _ in range(8):
-            began = time.perf_counter()
-            list(pool.map(np.max, parts))
-            seconds.append(time.perf_counter() - began)
-    return (1 << 30) / min(seconds)
+        passes = {"read": lambda: list(pool.map(np.max, parts))}
+        timing = alternate(passes, 8, turn_seconds=0, settle_seconds=0)["read"]
+    return (1 << 30) / min(timing.rounds)
 
 
 def weight_bytes(model: Model) -> int:

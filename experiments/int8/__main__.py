@@ -1,14 +1,13 @@
-"""python -m experiments.int8 [--parts=rounding,finetune] [--isa=avx512_vnni]"""
+"""Measures int8's gradient error by way of rounding, and its loss and speed in fine-tuning.
 
-import sys
+python -m experiments.int8 [--parts=rounding,finetune] [--isa=avx512_vnni]
+"""
 
 from absl import app, flags
 
-from experiments.findings import Finding
 from experiments.int8 import finetune, rounding
-from experiments.lab import run_parts
+from experiments.lab import require_kernels, run_parts
 from experiments.processes import HELD_TO, hold_to
-from sunformer.ops import native
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 
 PARTS = flags.DEFINE_list("parts", "rounding,finetune", "which tables to make")
@@ -21,22 +20,18 @@ ISA = flags.DEFINE_enum("isa", None, list(HELD_TO), "holds the kernels to this i
 OUT = flags.DEFINE_string("out", "results/int8", "stem of the report's files")
 
 
-def _rounding() -> Finding:
-    return rounding.compare(MODELS.value, LENGTH.value)
-
-
-def _finetune() -> Finding:
-    return finetune.compare(MODELS.value, LENGTH.value, STEPS.value)
-
-
 def main(_: list[str]) -> None:
     restart_with_huge_pages()
     keep_freed_memory()
     if ISA.value:
         hold_to(ISA.value)
-    if not native.library():
-        sys.exit(native.NOT_BUILT)
-    run_parts(PARTS.value, OUT.value, rounding=_rounding, finetune=_finetune)
+    require_kernels()
+    run_parts(
+        PARTS.value,
+        OUT.value,
+        rounding=lambda: rounding.compare(MODELS.value, LENGTH.value),
+        finetune=lambda: finetune.compare(MODELS.value, LENGTH.value, STEPS.value),
+    )
 
 
 if __name__ == "__main__":

@@ -1,28 +1,28 @@
 """The second method's ablation: fine-tuning in float32, all in int8, and by a calibrated policy."""
 
 import collections
+import functools
 import tempfile
-import time
 
 import jax
 
 import sunformer
-from experiments.findings import Finding, Row, within
+from experiments.findings import Finding, Row, raw, within
 from experiments.processes import workers
+from experiments.trials import new_loop
 from sunformer.checkpoints.workdir import Record
 from sunformer.config.files import load_config
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data
-from sunformer.jobs.prepare import first_state, prepare
 from sunformer.ops import native
-from sunformer.perf.timing import Timing
+from sunformer.perf.timing import Timing, alternate
 from sunformer.training.loop import Loop
 
 DATA, ROWS, MOST_LOSS_ADDED = "corpus:wikitext2-valid", 4, 0.01
 
 
 def _calibrated(name: str) -> sunformer.Policy:
-    """As `sunformer calibrate --dtype=int8` finds it."""
+    """Returns the policy that `sunformer calibrate --dtype=int8` finds."""
     model = sunformer.load_model(name)
     return calibrate_model(model, open_data(model, DATA, {}), "int8", batches=4).policy
 
@@ -31,8 +31,7 @@ def _loop(name: str, policy: str, length: int, steps: int) -> Loop:
     settings = {"model.pretrained": name, "model.seq_len": length, "precision.policy": policy}
     settings |= {"data.path": DATA, "data.validation_fraction": length / 8000}
     settings |= {"train.steps": steps, "train.batch_size": ROWS, "optimizer.learning_rate": 1e-4}
-    trainer = (job := prepare(load_config("finetune", settings))).trainer()
-    return Loop(trainer, job.dataset, first_state(job, trainer))
+    return new_loop(load_config("finetune", settings))
 
 
 def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> dict[str, Record]:
@@ -41,13 +40,14 @@ def _race(name: str, calibrated: sunformer.Policy, length: int, steps: int) -> d
         calibrated.save(path := f"{folder}/policy.json")
         policies = {"float32": "float32", "all int8": "int8", "calibrated": path}
         loops = {k: _loop(name, x, length, steps) for k, x in policies.items()}
-    seconds = collections.defaultdict[str, list[float]](list)
-    before = (exact := loops["float32"]).validate()["loss"]
-    for step in range(1, steps + 1):
-        for kind, loop in loops.items():
-            start = time.perf_counter()
-            jax.block_until_ready((list(loop.run_until(step)), loop.state))
-            seconds[kind].append(time.perf_counter() - start)
+    exact = loops["float32"]
+    before = exact.validate()["loss"]
+
+    def step(loop: Loop) -> None:
+        jax.block_until_ready((list(loop.run_until(loop.step + 1)), loop.state))
+
+    turns = {kind: functools.partial(step, loop) for kind, loop in loops.items()}
+    seconds = raw(alternate(turns, steps, turn_seconds=0, settle_seconds=0))
 
     def record(kind: str, loop: Loop) -> Record:
         formats = loop.trainer.model_def.formats.values()

@@ -21,7 +21,6 @@ from experiments.network.worker import Race
 from experiments.workloads import Settings, timing_config
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
-from sunformer.perf.timing import Timing, alternate
 from sunformer.training.trainer import make_trainer
 
 PARTS = flags.DEFINE_list("parts", "rates,jobs,in_memory,loss", "which tables to make")
@@ -86,13 +85,11 @@ def jobs() -> Finding:
 
 def in_memory() -> Finding:
     settings = _model(2) | {"mesh.data": 2}
-    steps = {
-        name: workloads.stepper(make_trainer(timing_config(settings, OURS[name])))
+    trainers = {
+        name: make_trainer(timing_config(settings, OURS[name]))
         for name in ("auto", "replicated", "xla", "ring")
     }
-    for step in steps.values():
-        step()
-    times: dict[str, Timing] = alternate(steps, 3 * ROUNDS.value)
+    times = workloads.time_steps(trainers, 3 * ROUNDS.value)
     rows = [
         {"collective": name, "ms": x, "auto over it": f"{times['auto'].speedup_over(x):.2f}×"}
         for name, x in times.items()

@@ -28,7 +28,7 @@ OURS: dict[str, Settings] = {
 
 
 def model(ranks: int, tokens: int = TOKENS_A_RANK, toy: bool = False) -> Settings:
-    """9.7M parameters."""
+    """Returns the settings of a GPT of 9.7M parameters, with so many tokens for each rank."""
     layers, width, heads = (1, 16, 1) if toy else (4, 448, 7)
     sizes = {"model.layers": layers, "model.width": width, "model.heads": heads}
     return sizes | {"train.batch_size": ranks * max(tokens // 64, 1)}

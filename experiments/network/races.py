@@ -6,7 +6,7 @@ import statistics
 import sys
 from collections.abc import Sequence
 
-from experiments.cluster.jobs import scratch
+from experiments.cluster.jobs import run_for_results, scratch
 from experiments.cluster.networks import Limits, Switched
 from experiments.findings import Row
 from experiments.network.contenders import OURS
@@ -16,7 +16,6 @@ from sunformer.analysis.cost import CostModel
 from sunformer.analysis.link_costs import exposed_share
 from sunformer.analysis.machines import load_machine
 from sunformer.checkpoints.workdir import Record
-from sunformer.cluster.supervisor import run_once
 from sunformer.config.fields import MeshConfig
 from sunformer.parallel.route import Route
 from sunformer.perf.timing import Timing
@@ -28,9 +27,7 @@ def run(hosts: Switched, race: Race) -> Results:
     with scratch() as folder:
         (folder / "race.json").write_text(json.dumps(race))
         command = [sys.executable, "-m", "experiments.network.worker", str(folder)]
-        if status := run_once(hosts, command):
-            sys.exit(status)
-        found = json.loads((folder / "results.json").read_text())
+        found = run_for_results(hosts, command, folder)
     return dict(zip(race.limits, found, strict=True))
 
 
@@ -44,7 +41,7 @@ def timings(found: Record) -> dict[str, Timing]:
 
 
 def step_times(results: Results) -> list[Row]:
-    """With the bytes that a host's interface sent in a step, at the last limits."""
+    """Returns each contender's step times, and the bytes that a host sent at the last limits."""
     return [
         {"contender": name}
         | {label(limits): Timing(found[name]["seconds"]) for limits, found in results.items()}

@@ -16,8 +16,9 @@ _TURN = 10  # steps
 
 
 def step_seconds(hosts: Network, rounds: int) -> Record:
-    """Of the slower job. The first probes the idle links, and goes on while the second changes.
+    """Times the slower of two jobs, with their rings planned apart and together.
 
+    The first probes the idle links, and goes on while the second changes.
     Apart, the second has the order that is best on idle links, as when both start at once.
     """
     with scratch() as folder, contextlib.ExitStack() as stack:

@@ -40,7 +40,7 @@ class Race(NamedTuple):
 
 
 def _gathered(value: float) -> np.ndarray:
-    """Every process's. It is also where they wait for each other, and for their queues."""
+    """All-gathers a number. It is also a barrier, for the processes and for their queues."""
     return np.asarray(multihost_utils.process_allgather(np.float32(value)), float)
 
 

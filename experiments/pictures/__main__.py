@@ -1,4 +1,7 @@
-"""python -m experiments.pictures [--parts=accuracy,speed,large] [--data=FOLDER]"""
+"""Measures the vision transformer's accuracy and speed, and one image on several devices.
+
+python -m experiments.pictures [--parts=accuracy,speed,large] [--data=FOLDER]
+"""
 
 from pathlib import Path
 

@@ -10,12 +10,11 @@ from PIL import Image
 import sunformer
 from experiments.contender import Contender, in_turns, of_call
 from experiments.findings import Finding, spread, table
+from experiments.trials import new_loop
 from sunformer.config.files import load_config
-from sunformer.jobs.prepare import first_state, prepare
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import write_architecture
 from sunformer.ops import native
-from sunformer.training.loop import Loop
 from third_party import hub_pictures
 from third_party.fashion_mnist import CLASSES, read
 
@@ -60,9 +59,9 @@ def accuracy(folder: Path, workdir: Path, epochs: float | None) -> Finding:
 
 def _ours(path: Path, policy: str) -> Contender:
     config = load_config("pictures", {"data.path": str(path), "precision.policy": policy})
-    trainer = (job := prepare(config)).trainer()
-    loop = Loop(trainer, job.dataset, first_state(job, trainer))
-    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * trainer.loader.rows)
+    loop = new_loop(config)
+    rows = loop.trainer.loader.rows
+    return Contender(lambda: len(list(loop.run_until(loop.step + _STEPS))) * rows)
 
 
 def speed(folder: Path, rounds: int) -> Finding:
