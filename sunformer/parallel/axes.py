@@ -26,14 +26,14 @@ def index(axis: str) -> jax.Array | int:
 
 def psum(x: Tree, axes: tuple[str, ...]) -> Tree:
     """All-reduces x over those of the axes that have several devices."""
-    wide = tuple(axis for axis in axes if size(axis) > 1)
-    return jax.lax.psum(x, wide) if wide else x
+    split = tuple(axis for axis in axes if size(axis) > 1)
+    return jax.lax.psum(x, split) if split else x
 
 
 def all_gather(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     """Concatenates every device's x along the first dimension, in the order of the axes."""
-    wide = tuple(axis for axis in axes if size(axis) > 1)
-    return jax.lax.all_gather(x, wide, tiled=True) if wide else x
+    split = tuple(axis for axis in axes if size(axis) > 1)
+    return jax.lax.all_gather(x, split, tiled=True) if split else x
 
 
 def copy_to_tensor_axis(x: jax.Array) -> jax.Array:

@@ -41,14 +41,14 @@ def format_of(transport: Transport, name: str, shape: Shape) -> str:
 
 
 def plan_buckets(
-    shapes: Mapping[str, Shape], transport: Transport, count: int, most_bytes: int
+    shapes: Mapping[str, Shape], transport: Transport, count: int, max_bytes: int
 ) -> list[Bucket]:
     """For `count` devices. Neighbours of one format are joined up to `most_bytes` in float32."""
     buckets, filling, room = list[Bucket](), dict[str, Bucket](), dict[str, int]()
     for name, shape in shapes.items():
         format, width = format_of(transport, name, shape), math.prod(shard_shape(shape, count))
         if width > room.get(format, -1):
-            filling[format], room[format] = Bucket(format, {}), most_bytes // (4 * count)
+            filling[format], room[format] = Bucket(format, {}), max_bytes // (4 * count)
             buckets.append(filling[format])
         filling[format].widths[name] = width
         room[format] -= width

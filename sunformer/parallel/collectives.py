@@ -16,7 +16,7 @@ import numpy as np
 from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
-from sunformer.parallel.comm_stream import is_launching, keep
+from sunformer.parallel.comm_stream import is_launching, keep_alive
 from sunformer.parallel.timestamps import Phase, timestamp
 from sunformer.trees import Tree
 
@@ -45,7 +45,7 @@ def reduce_scatter(collective: Collective, x: jax.Array, axis_name: AxisName) ->
         size, width = jax.lax.axis_size(axis), x.shape[1]
         if size > 1:
             rows = x.reshape(-1, size, width).swapaxes(0, 1).reshape(size, -1)
-            x = keep(collective.reduce_scatter(keep(rows), axis)).reshape(-1, width)
+            x = keep_alive(collective.reduce_scatter(keep_alive(rows), axis)).reshape(-1, width)
     return x[0]
 
 
@@ -53,7 +53,7 @@ def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax
     width, x = len(x), x[None]
     for axis in axes_of(axis_name):
         if (size := jax.lax.axis_size(axis)) > 1 or checks_variance(axis):
-            rows = keep(collective.all_gather(keep(x.ravel()), axis))
+            rows = keep_alive(collective.all_gather(keep_alive(x.ravel()), axis))
             x = rows.reshape(size, -1, width).swapaxes(0, 1).reshape(-1, width)
     return x
 
@@ -72,8 +72,8 @@ class Xla:
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
         if self.transport == "float32":
             return jax.lax.psum_scatter(x, axis_name)
-        rows = jax.lax.all_to_all(keep(wire.encode(x, self.transport)), axis_name, 0, 0)
-        return keep(wire.decode(keep(rows), self.transport, x.shape[1])).sum(0)
+        rows = jax.lax.all_to_all(keep_alive(wire.encode(x, self.transport)), axis_name, 0, 0)
+        return keep_alive(wire.decode(keep_alive(rows), self.transport, x.shape[1])).sum(0)
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
         to = "invarying" if checks_variance(axis_name) else "varying"
@@ -86,7 +86,7 @@ class _Direction:
 
     axis_name: str
     order: tuple[int, ...]
-    arrived: Callable[[jax.Array], jax.Array]
+    on_arrival: Callable[[jax.Array], jax.Array]
     duplex: bool
 
     def send(self, x: jax.Array) -> jax.Array:
@@ -95,7 +95,9 @@ class _Direction:
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
         # XLA's CPU would widen a 16-bit float to send it.
         sent = jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
-        arrived = keep(self.arrived(jax.lax.ppermute(keep(sent), self.axis_name, pairs)))
+        arrived = keep_alive(
+            self.on_arrival(jax.lax.ppermute(keep_alive(sent), self.axis_name, pairs))
+        )
         return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
 
     def _swap(self, x: jax.Array) -> jax.Array:
@@ -103,13 +105,15 @@ class _Direction:
         own, on the same connection, so the two would take turns on the link."""
         bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
         is_other = jnp.arange(2)[:, None] != jax.lax.axis_index(self.axis_name)
-        total = keep(jax.lax.psum_scatter(keep(jnp.where(is_other, bits[None], 0)), self.axis_name))
-        return jax.lax.bitcast_convert_type(keep(self.arrived(total)), x.dtype)
+        total = keep_alive(
+            jax.lax.psum_scatter(keep_alive(jnp.where(is_other, bits[None], 0)), self.axis_name)
+        )
+        return jax.lax.bitcast_convert_type(keep_alive(self.on_arrival(total)), x.dtype)
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
         """The device whose messages take `hops` hops to get here."""
         position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
-        return keep(jnp.asarray(self.order)[(position - hops) % len(self.order)])
+        return keep_alive(jnp.asarray(self.order)[(position - hops) % len(self.order)])
 
 
 def _row(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -141,16 +145,20 @@ class Ring:
         if isinstance(axis_name, tuple | list):
             return reduce_scatter(self, x, axis_name)
         if self.duplex and len(self._order(axis_name)) == 2 and self.transport == "float32":
-            return self._arrived(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
+            return self._on_arrival(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
 
-        def hop(way: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array) -> jax.Array:
-            own = _row(rows, way.behind(n + 1))
+        def hop(
+            direction: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array
+        ) -> jax.Array:
+            local = _row(rows, direction.behind(n + 1))
             if self.transport == "int8":  # whose kernels read both from memory
-                keep((own, total))
-            arrived = way.send(wire.encode(total, self.transport))
-            return wire.decode(arrived, self.transport, len(own), own)
+                keep_alive((local, total))
+            arrived = direction.send(wire.encode(total, self.transport))
+            return wire.decode(arrived, self.transport, len(local), local)
 
-        totals = self._go_round(x, axis_name, lambda way, rows: _row(rows, way.behind(1)), hop)
+        totals = self._run_hops(
+            x, axis_name, lambda direction, rows: _row(rows, direction.behind(1)), hop
+        )
         return jnp.concatenate(totals)
 
     def all_gather(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
@@ -161,17 +169,19 @@ class Ring:
             return all_gather(self, x, axis_name)
         if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
             is_local = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
-            other = _Direction(axis_name, order, self._arrived, self.duplex).send(x)
+            other = _Direction(axis_name, order, self._on_arrival, self.duplex).send(x)
             return jnp.where(is_local, x[None], other[None])
 
         def start(_: _Direction, row: jax.Array) -> Tree:
             return jax.lax.broadcast(row, [len(order)]), row
 
-        def hop(way: _Direction, _: jax.Array, held: Tree, n: jax.Array) -> Tree:
-            arrived = way.send(held[1])
-            return jax.lax.dynamic_update_index_in_dim(held[0], arrived, way.behind(n), 0), arrived
+        def hop(direction: _Direction, _: jax.Array, carry: Tree, n: jax.Array) -> Tree:
+            arrived = direction.send(carry[1])
+            return jax.lax.dynamic_update_index_in_dim(
+                carry[0], arrived, direction.behind(n), 0
+            ), arrived
 
-        return jnp.concatenate([rows for rows, _ in self._go_round(x, axis_name, start, hop)], 1)
+        return jnp.concatenate([rows for rows, _ in self._run_hops(x, axis_name, start, hop)], 1)
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """The sum over the devices of an array of any shape."""
@@ -180,29 +190,30 @@ class Ring:
         total = self.all_gather(self.reduce_scatter(rows, axis_name), axis_name)
         return total.ravel()[: x.size].reshape(x.shape)
 
-    def _go_round(
+    def _run_hops(
         self, x: jax.Array, axis_name: str, start: Callable[..., Tree], hop: Callable[..., Tree]
     ) -> list[Tree]:
         """Splits `x`'s columns between the directions, and takes every hop in each."""
         order, granule = self._order(axis_name), wire.granule(self.transport)
         half = -(-x.shape[-1] // (2 * granule)) * granule
         parts = jnp.split(x, [half], -1) if self.both_directions and half < x.shape[-1] else [x]
-        ways = [
-            _Direction(axis_name, each, self._arrived, self.duplex) for each in (order, order[::-1])
+        directions = [
+            _Direction(axis_name, each, self._on_arrival, self.duplex)
+            for each in (order, order[::-1])
         ]
-        halves = list(zip(ways, parts, strict=False))
+        halves = list(zip(directions, parts, strict=False))
 
-        def hops(n: jax.Array | int, held: list[Tree]) -> list[Tree]:
-            return [hop(*each, y, n) for each, y in zip(halves, held, strict=True)]
+        def hops(n: jax.Array | int, carry: list[Tree]) -> list[Tree]:
+            return [hop(*each, y, n) for each, y in zip(halves, carry, strict=True)]
 
-        held = [start(*each) for each in halves]
+        carry = [start(*each) for each in halves]
         if not is_launching():  # where a loop's arrays could not be kept
-            return jax.lax.fori_loop(1, len(order), hops, held)
+            return jax.lax.fori_loop(1, len(order), hops, carry)
         for n in range(1, len(order)):
-            held = hops(n, held)
-        return held
+            carry = hops(n, carry)
+        return carry
 
-    def _arrived(self, message: jax.Array) -> jax.Array:
+    def _on_arrival(self, message: jax.Array) -> jax.Array:
         return message
 
     def _order(self, axis_name: str) -> tuple[int, ...]:
@@ -224,12 +235,12 @@ class Ring:
 class TimedRing(Ring):
     """The trainer's, in which each hop is progress. That tells where in a ring a hang is."""
 
-    def _arrived(self, message: jax.Array) -> jax.Array:
+    def _on_arrival(self, message: jax.Array) -> jax.Array:
         return timestamp(Phase.HOP, message)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Narrowed:
+class _Bfloat16Transport:
     """A user's collective, which does its own sums in the format that it is given."""
 
     collective: Collective
@@ -241,7 +252,7 @@ class _Narrowed:
         return self.collective.all_gather(x, axis_name)
 
 
-def sending(collective: Collective, format: str) -> Collective:
+def with_transport(collective: Collective, format: str) -> Collective:
     """The same, with its partial sums travelling in one of `wire.FORMATS`."""
     if format == "float32":
         return collective
@@ -251,4 +262,4 @@ def sending(collective: Collective, format: str) -> Collective:
         return collective
     if format == "int8":
         raise UserError(INT8_NEEDS)
-    return _Narrowed(collective)
+    return _Bfloat16Transport(collective)

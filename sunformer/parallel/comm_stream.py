@@ -23,13 +23,13 @@ from sunformer.trees import Tree
 
 
 @dataclasses.dataclass
-class _Lane:
+class _Stream:
     last: list[jax.Array] = dataclasses.field(default_factory=list)  # its latest results
-    kept: list[jax.Array] = dataclasses.field(default_factory=list)
+    alive: list[jax.Array] = dataclasses.field(default_factory=list)
     tracing: bool = False  # a function of `aside`
 
 
-_LANE = contextvars.ContextVar[_Lane | None]("lane", default=None)
+_STREAM = contextvars.ContextVar[_Stream | None]("communication_stream", default=None)
 
 
 def start_with_spare_thread() -> None:
@@ -46,52 +46,52 @@ def start_with_spare_thread() -> None:
 @contextlib.contextmanager
 def opened() -> Iterator[None]:
     """While a step is traced. Outside this, the functions below do nothing of their own."""
-    token = _LANE.set(_Lane() if native.is_in_use() else None)
+    token = _STREAM.set(_Stream() if native.is_in_use() else None)
     try:
         yield
     finally:
-        _LANE.reset(token)
+        _STREAM.reset(token)
 
 
 def launch(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`function(tree)` on the lane, after all that was put there before."""
-    if not ((lane := _LANE.get()) and jax.tree.leaves(tree)):
+    if not ((stream := _STREAM.get()) and jax.tree.leaves(tree)):
         return function(tree)
-    forked, lane.tracing = _in_place("SunformerFork", tree, lane.last), True
-    result = keep(function(keep(forked)))
-    lane.last, lane.tracing = jax.tree.leaves(result), False
+    forked, stream.tracing = _in_place("SunformerFork", tree, stream.last), True
+    result = keep_alive(function(keep_alive(forked)))
+    stream.last, stream.tracing = jax.tree.leaves(result), False
     return result
 
 
-def hand_back(x: jax.Array) -> jax.Array:
+def to_compute_thread(x: jax.Array) -> jax.Array:
     """A result of `aside`, for compute that would otherwise run on the lane's thread and hold up
     its next function."""
-    return x * _in_place("SunformerFork", jnp.ones((), x.dtype), [x]) if _LANE.get() else x
+    return x * _in_place("SunformerFork", jnp.ones((), x.dtype), [x]) if _STREAM.get() else x
 
 
 def is_launching() -> bool:
-    return bool((lane := _LANE.get()) and lane.tracing)
+    return bool((stream := _STREAM.get()) and stream.tracing)
 
 
-def keep(tree: Tree) -> Tree:
+def keep_alive(tree: Tree) -> Tree:
     """Marks arrays that a function of `aside` writes to memory. A loop would hide its own."""
-    if (lane := _LANE.get()) and lane.tracing:
-        lane.kept += jax.tree.leaves(tree)
+    if (stream := _STREAM.get()) and stream.tracing:
+        stream.alive += jax.tree.leaves(tree)
     return tree
 
 
 def wait(tree: Tree) -> Tree:
     """`tree`, once the lane has done all its work so far, whose memory is then free again."""
-    if not (lane := _LANE.get()):
+    if not (stream := _STREAM.get()):
         return tree
-    own = set(map(id, jax.tree.leaves(tree)))
-    joined = _in_place("SunformerJoin", tree, [x for x in lane.kept if id(x) not in own])
-    lane.last, lane.kept = jax.tree.leaves(joined), []
+    returned = set(map(id, jax.tree.leaves(tree)))
+    joined = _in_place("SunformerJoin", tree, [x for x in stream.alive if id(x) not in returned])
+    stream.last, stream.alive = jax.tree.leaves(joined), []
     return joined
 
 
 def _in_place(symbol: str, tree: Tree, earlier: Sequence[jax.Array]) -> Tree:
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
     results = {str(n): x for n, x in enumerate(leaves)}
-    found = native.call(symbol, [*leaves, *earlier], results, {n: n for n in range(len(leaves))})
-    return jax.tree.unflatten(structure, found.values())
+    outputs = native.call(symbol, [*leaves, *earlier], results, {n: n for n in range(len(leaves))})
+    return jax.tree.unflatten(structure, outputs.values())

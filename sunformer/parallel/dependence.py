@@ -26,31 +26,31 @@ def state_sources(inner: optax.GradientTransformationExtraArgs, params: Params) 
     weights = [Sources([i]) for i in range(len(names))]
     sources, count = [_NONE] * len(jax.tree.leaves(state)), len(names)
     while True:  # one step's state reaches the next
-        results = _follow(jaxpr, weights + sources)
+        results = _propagate(jaxpr, weights + sources)
         updates, states = results[:count], results[count:]
         grown = [x | states[i] | states[len(sources) + i] for i, x in enumerate(sources)]
         if grown == sources:
             break
         sources = grown
-    for found in (*map(Sources.union, weights, updates), *sources):
-        if len(found) > 1:
-            first, second = (names[i] for i in sorted(found)[:2])
+    for depends_on in (*map(Sources.union, weights, updates), *sources):
+        if len(depends_on) > 1:
+            first, second = (names[i] for i in sorted(depends_on)[:2])
             raise UserError(
                 f"the optimizer combines different tensors ({first} and {second}), which sharding "
                 "puts on different devices; clip with max_grad_norm in place of "
                 "optax.clip_by_global_norm, or set its collective to 'replicated'"
             )
-    return [min(found, default=None) for found in sources]
+    return [min(depends_on, default=None) for depends_on in sources]
 
 
-def _follow(jaxpr: core.Jaxpr, inputs: Sequence[Sources]) -> list[Sources]:
+def _propagate(jaxpr: core.Jaxpr, inputs: Sequence[Sources]) -> list[Sources]:
     """Each result of a loop or a kernel is taken to depend on all of its operands."""
     known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
     for equation in jaxpr.eqns:
         operands = [known.get(id(x), _NONE) for x in equation.invars]
         if equation.primitive.name in _CALLS:
             choice = operands.pop(0) if equation.primitive.name == "cond" else _NONE
-            branches = [_follow(x, operands) for x in core.jaxprs_in_params(equation.params)]
+            branches = [_propagate(x, operands) for x in core.jaxprs_in_params(equation.params)]
             results = [choice.union(*each) for each in zip(*branches, strict=True)]
         else:
             results = [_NONE.union(*operands)] * len(equation.outvars)

@@ -62,10 +62,10 @@ class Exchange:
         """For parameters that travel as one array: in the widest format that a matrix has."""
 
         def widest(transport: Transport) -> str:
-            found = (
+            formats = (
                 format_of(transport, k, x.shape) for k, x in by_name(like).items() if x.ndim > 1
             )
-            return min(found, key=wire.FORMATS.index, default="float32")
+            return min(formats, key=wire.FORMATS.index, default="float32")
 
         transports = {x: widest(getattr(self, x)) for x in ("transport", "weight_transport")}
         return dataclasses.replace(self, **transports)  # type: ignore[arg-type]
@@ -87,7 +87,10 @@ class Exchange:
         rows = {name: to_rows(x, count) for name, x in by_name(upcast(grads)).items()}
         buckets, sums = self.buckets(grads, self.transport)[::-1], []
         for bucket in buckets:
-            joined, sender = bucket.join(rows), collectives.sending(collective, bucket.format)
+            joined, sender = (
+                bucket.join(rows),
+                collectives.with_transport(collective, bucket.format),
+            )
             if self.overlaps and bucket is buckets[-1]:  # with which the backward pass ends
                 joined = self.timestamp(Phase.TRANSFER, joined)
             scatter = functools.partial(
@@ -122,7 +125,7 @@ class Exchange:
 
         def exchange(format: str, joined: jax.Array) -> jax.Array:
             rows = collectives.all_gather(collective, wire.encode(joined, format), self.axis_name)
-            return wire.decode(comm_stream.keep(rows), format, len(joined))
+            return wire.decode(comm_stream.keep_alive(rows), format, len(joined))
 
         flat = {name: x.ravel() for name, x in by_name(shards).items()}
         rows: dict[str, jax.Array] = {}
@@ -130,7 +133,7 @@ class Exchange:
             gathered = comm_stream.launch(
                 functools.partial(exchange, bucket.format), bucket.join(flat)
             )
-            rows |= bucket.split(comm_stream.hand_back(gathered))
+            rows |= bucket.split(comm_stream.to_compute_thread(gathered))
         return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
 
 

@@ -236,10 +236,10 @@ def sharded_optimizer(
         before = unstacked(state) if stacked else state
 
         sharded = strategy(grads, jax.lax.axis_size(axis_name))
-        shards, norm, steering = reduce(grads, grad_scale, **extra)
-        updates, inner_state = sharded.update(shards, before.inner_state, params, **steering)
+        shards, norm, clip_and_skip = reduce(grads, grad_scale, **extra)
+        updates, inner_state = sharded.update(shards, before.inner_state, params, **clip_and_skip)
 
-        after = RingState(inner_state, norm, before.skipped_steps + steering["skip"])
+        after = RingState(inner_state, norm, before.skipped_steps + clip_and_skip["skip"])
         if not exchange.overlaps:  # or the next step gathers them
             updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
         return updates, with_device_axis(after) if stacked else after

@@ -80,12 +80,12 @@ def start(devices: int | None) -> None:
     simulate_devices(devices, count)
     if launch:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
-    gpus = _own_gpus(-(-(devices or 1) // count))
+    gpus = _local_gpus(-(-(devices or 1) // count))
     if count == 1:
         for platform in ("cuda", "rocm") if gpus else ():
             jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus or ())))
         return
-    meeting = _meeting(count)
+    rendezvous = _rendezvous_arguments(count)
     _keep_standard_output_for_results()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # On JAX 0.12, collectives pair up only between programs that are equal down to their source
@@ -93,7 +93,7 @@ def start(devices: int | None) -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if launch:
         _keep_gloo_on(launch.address)
-    jax.distributed.initialize(local_device_ids=gpus, **meeting)
+    jax.distributed.initialize(local_device_ids=gpus, **rendezvous)
     start_with_spare_thread()
     keep_larger_blocks()
     if jax.process_count() != count:
@@ -104,19 +104,19 @@ def start(devices: int | None) -> None:
     broadcast(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
 
 
-def _meeting(count: int) -> dict[str, Any]:
+def _rendezvous_arguments(count: int) -> dict[str, Any]:
     """The arguments with which `jax.distributed.initialize` finds the others."""
-    told = {"num_processes": count, "cluster_detection_method": "deactivate"}
+    explicit = {"num_processes": count, "cluster_detection_method": "deactivate"}
     if launch := Launch.own():
         where = dict.fromkeys(
             ("coordinator_address", "coordinator_bind_address"), launch.coordinator
         )
-        return told | where | {"process_id": launch.rank}
+        return explicit | where | {"process_id": launch.rank}
     scheduler = _scheduler()
     if scheduler in (None, _SLURM) or "OMPI_MCA_orte_hnp_uri" in os.environ:  # of Open MPI 4
         return {}
     if scheduler and os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        return told | {"process_id": int(os.environ[scheduler.rank])}
+        return explicit | {"process_id": int(os.environ[scheduler.rank])}
     if importlib.util.find_spec("mpi4py"):
         return {"cluster_detection_method": "mpi4py"}
     raise UserError(
@@ -125,14 +125,14 @@ def _meeting(count: int) -> dict[str, Any]:
     )
 
 
-def _own_gpus(needed: int) -> list[int] | None:
+def _local_gpus(needed: int) -> list[int] | None:
     """Places among the GPUs that this process can see. None leaves the choice to JAX.
 
     JAX would take the one at the local rank, which a task that sees only its own does not have.
     """
     if launch := Launch.own():
-        own = range(launch.slot * needed, (launch.slot + 1) * needed)
-        return list(own) if launch.slots > 1 else None
+        indices = range(launch.slot * needed, (launch.slot + 1) * needed)
+        return list(indices) if launch.slots > 1 else None
     scheduler, get = _scheduler(), os.environ.get
     if not scheduler or process_count() == 1 or get("JAX_LOCAL_DEVICE_IDS"):
         return None
@@ -140,15 +140,17 @@ def _own_gpus(needed: int) -> list[int] | None:
     count = max(needed, sum(int(x.rpartition(":")[2] or 0) for x in by_type))
     first = count * int(get(scheduler.local_rank, 0))
     visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
-    seen = len(visible.split(",")) if visible else first + count
-    if count < seen < first + count:  # which is right only if each group of tasks has its own
+    visible_count = len(visible.split(",")) if visible else first + count
+    if (
+        count < visible_count < first + count
+    ):  # which is right only if each group of tasks has its own
         logging.getLogger("sunformer").warning(
             "This task sees %d GPUs, too few for the tasks before it on its host, and may share "
             "one with them; bind %d to each, as with srun --gpus-per-task",
-            seen,
+            visible_count,
             count,
         )
-    return sorted({place % seen for place in range(first, first + count)})
+    return sorted({index % visible_count for index in range(first, first + count)})
 
 
 def is_lost_contact(error: Exception) -> bool:

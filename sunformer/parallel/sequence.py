@@ -37,7 +37,7 @@ def _chunks(hops: Hops = 0) -> jax.Array:
     return jnp.stack([device, 2 * count - 1 - device])
 
 
-def _column_numbers(length: int) -> jax.Array:
+def _column_indices(length: int) -> jax.Array:
     size = _chunk_size(length)
     return (size * _chunks()[:, None] + jnp.arange(size)[None]).ravel()
 
@@ -46,7 +46,7 @@ def local_columns(x: Tree) -> Tree:
     """Takes this device's part of rows (B, T), after padding them with zeros to whole chunks."""
     if x is None or axes.size(SEQUENCE) == 1:
         return x
-    return jnp.take(x, _column_numbers(x.shape[1]), axis=1, mode="fill", fill_value=0)
+    return jnp.take(x, _column_indices(x.shape[1]), axis=1, mode="fill", fill_value=0)
 
 
 def whole_rows(x: jax.Array, length: int, positions: jax.Array | None) -> jax.Array:
@@ -55,7 +55,7 @@ def whole_rows(x: jax.Array, length: int, positions: jax.Array | None) -> jax.Ar
         return x
     if positions is None:
         blank = jnp.zeros((len(x), length, *x.shape[2:]), x.dtype)
-        part = blank.at[:, _column_numbers(length)].set(x, mode="drop")
+        part = blank.at[:, _column_indices(length)].set(x, mode="drop")
     else:
         is_here = local_positions(positions, length)[1]
         part = jnp.where(jnp.expand_dims(is_here, range(2, x.ndim)), x, 0)
@@ -93,19 +93,19 @@ def ring_attention(
 _SOFTMAX_AXES = 1, 2, 2  # where each of its arrays has the queries
 
 
-def _half(x: Tree, number: Hops, axis: int = 1) -> Tree:
+def _half(x: Tree, index: Hops, axis: int = 1) -> Tree:
     if x is None:
         return None
     size = x.shape[axis] // 2
-    return jax.lax.dynamic_slice_in_dim(x, number * size, size, axis)
+    return jax.lax.dynamic_slice_in_dim(x, index * size, size, axis)
 
 
-def _with_half(x: jax.Array, half: jax.Array, number: Hops, axis: int = 1) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(x, half, number * half.shape[axis], axis)
+def _with_half(x: jax.Array, half: jax.Array, index: Hops, axis: int = 1) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(x, half, index * half.shape[axis], axis)
 
 
-def _softmax_half(whole: Softmax, number: Hops) -> Softmax:
-    return Softmax(*(_half(x, number, axis) for x, axis in zip(whole, _SOFTMAX_AXES, strict=True)))
+def _softmax_half(whole: Softmax, index: Hops) -> Softmax:
+    return Softmax(*(_half(x, index, axis) for x, axis in zip(whole, _SOFTMAX_AXES, strict=True)))
 
 
 def _for_each_pair(function: Callable[[Hops, Hops, Tree], Tree], carry: Tree) -> Tree:
@@ -131,12 +131,12 @@ def _pair(operands: Operands, keys: Keys, hops: Hops, query: Hops, key: Hops) ->
     )
 
 
-def _passed_on(tree: Tree) -> Tree:
+def _send_to_next(tree: Tree) -> Tree:
     count = axes.size(SEQUENCE)
     return jax.lax.ppermute(tree, SEQUENCE, [(n, (n + 1) % count) for n in range(count)])
 
 
-def _merged(a: Softmax, b: Softmax) -> Softmax:
+def _merge_softmax(a: Softmax, b: Softmax) -> Softmax:
     """The online softmax, for the same queries over two sets of keys."""
     peak = jnp.maximum(a.peak, b.peak)
     weights = [jnp.where(x.peak == -jnp.inf, 0, jnp.exp(x.peak - peak + x.logsum)) for x in (a, b)]
@@ -150,19 +150,19 @@ def _forward(
 ) -> tuple[jax.Array, Residuals]:
     def hop(hops: jax.Array, carry: tuple[Softmax, Keys]) -> tuple[Softmax, Keys]:
         def add(query: Hops, key: Hops, so_far: Softmax) -> Softmax:
-            found = fused.forward(_pair(operands, carry[1], hops, query, key), options, plans)
-            halves = _merged(_softmax_half(so_far, query), found)
+            partial = fused.forward(_pair(operands, carry[1], hops, query, key), options, plans)
+            halves = _merge_softmax(_softmax_half(so_far, query), partial)
             return Softmax(*map(_with_half, so_far, halves, [query] * 3, _SOFTMAX_AXES))
 
-        return _for_each_pair(add, carry[0]), _passed_on(carry[1])
+        return _for_each_pair(add, carry[0]), _send_to_next(carry[1])
 
     B, T, H, _ = operands.q.shape
-    nothing = Softmax(
+    empty = Softmax(
         jnp.zeros(operands.q.shape),
         jnp.full((B, H, T), -jnp.inf, jnp.float32),
         jnp.zeros((B, H, T)),
     )
-    result, _ = jax.lax.fori_loop(0, axes.size(SEQUENCE), hop, (nothing, _keys_of(operands)))
+    result, _ = jax.lax.fori_loop(0, axes.size(SEQUENCE), hop, (empty, _keys_of(operands)))
     result = result._replace(out=result.out.astype(operands.q.dtype))
     return result.out, (operands, result)
 
@@ -178,12 +178,12 @@ def _backward(
 
         def add(query: Hops, key: Hops, sums: Tree) -> Tree:
             pair, saved = _pair(operands, keys, hops, query, key), _softmax_half(result, query)
-            found = fused.backward((pair, saved, _half(d_out, query), None), options, plans, False)
-            each = zip(sums, found, (query, key, key), strict=False)
-            return tuple(_with_half(x, _half(x, number) + new, number) for x, new, number in each)
+            grads = fused.backward((pair, saved, _half(d_out, query), None), options, plans, False)
+            each = zip(sums, grads, (query, key, key), strict=False)
+            return tuple(_with_half(x, _half(x, index) + new, index) for x, new, index in each)
 
         dq, dk, dv = _for_each_pair(add, (dq, dk, dv))
-        return dq, _passed_on((keys, dk, dv))  # and home after the last hop
+        return dq, _send_to_next((keys, dk, dv))  # and home after the last hop
 
     # Plain zeros would be made at the start of the step, for every layer at once.
     dq, dk, dv = (jnp.zeros(x.shape) * d_out[0, 0, 0, 0] for x in operands[:3])

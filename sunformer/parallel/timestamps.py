@@ -110,11 +110,11 @@ def listening() -> Iterator[Callable[[], list[Timestamp]]]:
     """Gives a function that takes the timestamps so far."""
     source, sink = os.pipe()
     os.set_blocking(source, False)
-    held, lock, ended = bytearray(), threading.RLock(), threading.Event()
+    buffer, lock, ended = bytearray(), threading.RLock(), threading.Event()
 
     def drain() -> None:
         with lock, contextlib.suppress(BlockingIOError):
-            held.extend(os.read(source, _LAYOUT.size << 16))
+            buffer.extend(os.read(source, _LAYOUT.size << 16))
 
     def keep_draining() -> None:
         """A full pipe would hold up the step, and whoever calls `take` may be held up itself."""
@@ -124,7 +124,7 @@ def listening() -> Iterator[Callable[[], list[Timestamp]]]:
     def take() -> list[Timestamp]:
         with lock:
             drain()
-            taken, held[:] = bytes(held), b""
+            taken, buffer[:] = bytes(buffer), b""
         return list(_LAYOUT.iter_unpack(taken))
 
     (thread := threading.Thread(target=keep_draining, name="timestamps", daemon=True)).start()

@@ -11,10 +11,10 @@ import optax
 from sunformer.errors import UserError
 from sunformer.ops import int8
 from sunformer.precision import timing
-from sunformer.precision.error_observers import ErrorObserver, Reading, readings
+from sunformer.precision.error_observers import ErrorObserver, LayerErrors, readings
 from sunformer.precision.formats import PRODUCTS
 from sunformer.precision.master import upcast
-from sunformer.precision.observers import call_with_probes
+from sunformer.precision.observers import call_with_observers
 from sunformer.precision.policy import Policy, columns, is_product
 from sunformer.trees import Params, Tree
 
@@ -34,37 +34,39 @@ def measure_errors(
     params: Params,
     batches: Iterable[Tree],
     layers: Iterable[str],
-) -> dict[str, Reading]:
+) -> dict[str, LayerErrors]:
     """Runs `loss_fn(params, batch, meters)` forward and backward, with a meter on each product."""
-    meters = {layer: ErrorObserver.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)}
-    measure = jax.jit(jax.grad(functools.partial(call_with_probes, loss_fn)))
-    if not (each := [measure(meters, upcast(params), batch) for batch in batches]):
+    observers = {
+        layer: ErrorObserver.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)
+    }
+    measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
+    if not (cotangents := [measure(observers, upcast(params), batch) for batch in batches]):
         raise ValueError("batches is empty; calibration needs at least one")
-    if not (found := readings(functools.reduce(optax.tree.add, each))):
+    if not (measured := readings(functools.reduce(optax.tree.add, cotangents))):
         raise ValueError("the model passed no scales[path] to Format.linear")
-    return found
+    return measured
 
 
-def fastest_within(found: Mapping[str, Reading], budget: float) -> Outcome:
-    seconds = functools.cache(lambda shape, product: timing.seconds(shape, _FORMATS, product))
+def fastest_within(measured: Mapping[str, LayerErrors], budget: float) -> Outcome:
+    seconds = functools.cache(lambda shape, matmul: timing.seconds(shape, _FORMATS, matmul))
     rules: dict[str, dict[str, str]] = {}
     reasons: dict[str, list[str]] = {}
     rows: list[tuple[str, ...]] = [("layer", "product", *_FORMATS, "chosen")]
     totals, chosen_total = dict.fromkeys(_FORMATS, 0.0), 0.0
-    for layer, (shape, by_product) in found.items():
-        for number, product in enumerate(PRODUCTS):
-            errors, times = by_product[product] | {"float32": 0.0}, seconds(shape, number)
+    for layer, (shape, by_matmul) in measured.items():
+        for index, matmul in enumerate(PRODUCTS):
+            errors, times = by_matmul[matmul] | {"float32": 0.0}, seconds(shape, index)
             if not all(map(math.isfinite, errors.values())):
                 raise UserError(f"the model is not finite even in float32: see {layer}")
             allowed = [x for x in _FORMATS if errors[x] <= budget]
             limit = _AS_FAST * min(times[x] for x in allowed)
             best = min((x for x in allowed if times[x] <= limit), key=errors.__getitem__)
             if best != "int8":
-                rules.setdefault(layer, {})[product] = best
+                rules.setdefault(layer, {})[matmul] = best
             if (least := min(errors[x] for x in int8.FORMATS)) > budget:
-                reasons.setdefault(layer, []).append(f"{product} is off by {least:.1%}")
+                reasons.setdefault(layer, []).append(f"{matmul} is off by {least:.1%}")
             cells = (f"{errors[x]:.2%}, {1e3 * times[x]:.1f} ms" for x in _FORMATS)
-            rows.append((layer, product, *cells, best))
+            rows.append((layer, matmul, *cells, best))
             totals = {x: total + times[x] for x, total in totals.items()}
             chosen_total += times[best]
     rows.append(("all", "", *(f"{1e3 * x:.0f} ms" for x in (*totals.values(), chosen_total))))

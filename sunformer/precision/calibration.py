@@ -16,7 +16,7 @@ from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.budget import BUDGET, fastest_within, measure_errors
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import upcast
-from sunformer.precision.observers import GLOBAL, RangeObserver, call_with_probes
+from sunformer.precision.observers import GLOBAL, RangeObserver, call_with_observers
 from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
 from sunformer.scalars import plain
@@ -24,7 +24,7 @@ from sunformer.trees import Params, Tree, by_name
 
 DTYPES = ("float16", "bfloat16", *FLOAT8, "int8")
 _MARGIN = 2  # doublings of room for values larger than those of a few batches
-_MOST_LOST = 1e-3  # of a tensor's sum of squares, to values below a format's normal range
+_MAX_UNDERFLOW = 1e-3  # of a tensor's sum of squares, to values below a format's normal range
 
 
 class Histogram(NamedTuple):
@@ -40,7 +40,7 @@ class Histogram(NamedTuple):
         return not self.counts[255]
 
     @property
-    def top(self) -> float:
+    def log2_max(self) -> float:
         """Every magnitude is below 2 to this power. -inf if all are 0."""
         return float(max(np.flatnonzero(self.counts[1:255]) + 1 - 126, default=-math.inf))
 
@@ -65,9 +65,9 @@ def measure_ranges(
     layers: Iterable[str],
 ) -> dict[str, Ranges]:
     """Runs `loss_fn(params, batch, gauges)` forward and backward, with a gauge per layer."""
-    gauges, params = {layer: RangeObserver.blank() for layer in layers}, upcast(params)
-    measure = jax.jit(jax.grad(functools.partial(call_with_probes, loss_fn)))
-    readings = [jax.device_get(measure(gauges, params, batch)) for batch in batches]
+    observers, params = {layer: RangeObserver.blank() for layer in layers}, upcast(params)
+    measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
+    readings = [jax.device_get(measure(observers, params, batch)) for batch in batches]
     if not readings:
         raise ValueError("batches is empty; calibration needs at least one")
     named = by_name(params)
@@ -77,7 +77,7 @@ def measure_ranges(
         weights = Histogram.of(x for name, x in named.items() if layer_of(name) == layer)
         return Ranges._make([*map(Histogram, counts), weights])
 
-    return {layer: ranges(layer) for layer in gauges}
+    return {layer: ranges(layer) for layer in observers}
 
 
 def explain_forward_fault(
@@ -89,8 +89,8 @@ def explain_forward_fault(
         return None
     format = formats[layer]
     forward_fields = ("compute", "weights", "forward", "activations")
-    narrow = {name: "float32" for name in forward_fields if getattr(format, name) == "float16"}
-    if not narrow:
+    fix = {name: "float32" for name in forward_fields if getattr(format, name) == "float16"}
+    if not fix:
         cause = (
             "its output passes float32's range"
             if ranges[layer].weights.finite
@@ -99,7 +99,7 @@ def explain_forward_fault(
         return f"forward overflow in {layer}: {cause}; try a lower learning rate"
     return (
         f"forward overflow in {layer}: it passes float16's range, which no loss scale can cure; "
-        f'add {rule_line(layer, **narrow)} to the "rules" of a policy file'
+        f'add {rule_line(layer, **fix)} to the "rules" of a policy file'
     )
 
 
@@ -115,37 +115,40 @@ class Calibration:
         return self._report
 
 
-def _by_range(policy: Policy, promoted: dict[str, str], ranges: dict[str, Ranges]) -> Calibration:
+def _with_range_report(
+    policy: Policy, promoted: dict[str, str], ranges: dict[str, Ranges]
+) -> Calibration:
     rows: list[tuple[str, ...]] = [("layer", *Ranges._fields, "compute", "gradients", "reason")]
     for layer, histograms in ranges.items():
         format = policy.format(layer)
-        tops = (f"< 2^{x.top:.0f}" if x.top > -math.inf else "-" for x in histograms)
+        maxima = (f"< 2^{x.log2_max:.0f}" if x.log2_max > -math.inf else "-" for x in histograms)
         reason = promoted.get(layer, "" if is_product(layer) else "wide by its type")
-        rows.append((layer, *tops, format.compute, format.gradients, reason))
+        rows.append((layer, *maxima, format.compute, format.gradients, reason))
     return Calibration(policy, promoted, columns(rows))
 
 
-def _limits(name: str) -> tuple[int, int]:
+def _exponent_range(name: str) -> tuple[int, int]:
     """The powers of two between which a format's numbers are normal."""
     info = jnp.finfo(dtype_of(name))
     return int(info.minexp), round(math.log2(float(info.max))) - (name in FLOAT8)
 
 
-def _forward_objection(ranges: Ranges, dtype: str) -> str | None:
-    low, high = _limits(dtype)
+def _reason_to_promote(ranges: Ranges, dtype: str) -> str | None:
+    low, high = _exponent_range(dtype)
     for name in ("weights", "input", "output"):
         histogram = getattr(ranges, name)
-        if histogram.top + _MARGIN > high:
-            return f"{name} up to 2^{histogram.top:.0f}, and {dtype} is safe to 2^{high - _MARGIN}"
-        if (lost := histogram.share_below(low)) > _MOST_LOST:
+        if histogram.log2_max + _MARGIN > high:
+            reach = f"{name} up to 2^{histogram.log2_max:.0f}"
+            return f"{reach}, and {dtype} is safe to 2^{high - _MARGIN}"
+        if (lost := histogram.share_below(low)) > _MAX_UNDERFLOW:
             return f"{lost:.1%} of the {name} (by squares) is below {dtype}'s normal range"
     return None
 
 
 def _log2_scale(ranges: Iterable[Ranges], dtype: str) -> float:
-    top = max((r.gradient.top for r in ranges), default=-math.inf)
-    room = _limits(dtype)[1] - _MARGIN - top
-    return min(max(room, LOG2_FLOOR), LOG2_CEILING) if top > -math.inf else 0.0
+    log2_max = max((r.gradient.log2_max for r in ranges), default=-math.inf)
+    room = _exponent_range(dtype)[1] - _MARGIN - log2_max
+    return min(max(room, LOG2_FLOOR), LOG2_CEILING) if log2_max > -math.inf else 0.0
 
 
 def calibrate(
@@ -191,26 +194,32 @@ def calibrate(
 
     rules, promoted = {}, {}
     for layer in filter(is_product, ranges):
-        if objection := _forward_objection(ranges[layer], preset):
-            rules[layer], promoted[layer] = {"compute": "float32"}, objection
+        if reason := _reason_to_promote(ranges[layer], preset):
+            rules[layer], promoted[layer] = {"compute": "float32"}, reason
     if dtype == "bfloat16":
-        return _by_range(Policy(preset, rules), promoted, ranges)
+        return _with_range_report(Policy(preset, rules), promoted, ranges)
 
-    narrow = {k: r for k, r in ranges.items() if is_product(k) and k not in promoted}
-    owners = {k: next((b for b in branches if f"{k}/".startswith(f"{b}/")), GLOBAL) for k in narrow}
+    low_precision = {k: r for k, r in ranges.items() if is_product(k) and k not in promoted}
+    branch_of = {
+        k: next((b for b in branches if f"{k}/".startswith(f"{b}/")), GLOBAL) for k in low_precision
+    }
     log2_scales = {
-        name: _log2_scale((r for k, r in narrow.items() if name in (owners[k], GLOBAL)), dtype)
+        name: _log2_scale(
+            (r for k, r in low_precision.items() if name in (branch_of[k], GLOBAL)), dtype
+        )
         for name in (GLOBAL, *branches)
     }
-    for layer, layer_ranges in narrow.items():
-        lost = layer_ranges.gradient.share_below(_limits(dtype)[0] - log2_scales[owners[layer]])
-        if lost > _MOST_LOST:
+    for layer, layer_ranges in low_precision.items():
+        lost = layer_ranges.gradient.share_below(
+            _exponent_range(dtype)[0] - log2_scales[branch_of[layer]]
+        )
+        if lost > _MAX_UNDERFLOW:
             rules[layer] = {"gradients": "bfloat16"}
             promoted[layer] = (
                 f"{lost:.1%} of the gradient (by squares) is below {dtype}'s normal range at the "
-                f"scale of {owners[layer]}"
+                f"scale of {branch_of[layer]}"
             )
         elif dtype in FLOAT8:
             rules[layer] = {"gradients": dtype}
     scales = {name: 2.0**power for name, power in log2_scales.items()}
-    return _by_range(Policy(preset, rules, scales), promoted, ranges)
+    return _with_range_report(Policy(preset, rules, scales), promoted, ranges)

@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     transposed: bool
 
 
-class Reading(NamedTuple):
+class LayerErrors(NamedTuple):
     shape: Shape
     errors: dict[str, dict[str, float]]  # by product and format
 
@@ -56,22 +56,25 @@ class ErrorObserver(RangeObserver):
     def watch(self, source: jax.Array, output: jax.Array) -> jax.Array:
         return output
 
-    def watch_products(
+    def watch_matmuls(
         self, x: jax.Array, kernel: jax.Array, y: jax.Array, transposed: bool, logits: bool
     ) -> jax.Array:
         return _watch(self.formats, transposed, logits, vary_like(self, y), x, kernel, y)
 
 
-def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, Reading]:
+def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, LayerErrors]:
     """Of the layers that have products."""
 
-    def reading(meter: ErrorObserver) -> Reading:
-        (uses, *sizes), counts = np.asarray(meter.sizes, float), np.asarray(meter.counts, float)
+    def reading(observer: ErrorObserver) -> LayerErrors:
+        (uses, *sizes), counts = (
+            np.asarray(observer.sizes, float),
+            np.asarray(observer.counts, float),
+        )
         rows, inputs, outputs, transposed = (round(size / uses) for size in sizes)
         errors = np.sqrt(counts[:, 1:] / np.maximum(counts[:, :1], 1)).tolist()
-        by_format = (dict(zip(*x, strict=True)) for x in zip(meter.formats, errors, strict=True))
-        by_product = dict(zip(Products._fields, by_format, strict=True))
-        return Reading(Shape(rows, inputs, outputs, bool(transposed)), by_product)
+        by_format = (dict(zip(*x, strict=True)) for x in zip(observer.formats, errors, strict=True))
+        by_matmul = dict(zip(Products._fields, by_format, strict=True))
+        return LayerErrors(Shape(rows, inputs, outputs, bool(transposed)), by_matmul)
 
     return {k: reading(x) for k, x in jax.device_get(cotangents).items() if x.sizes[0]}
 
@@ -83,18 +86,18 @@ def _sample(x: jax.Array) -> jax.Array:
 def _errors(
     a: jax.Array, b: jax.Array, formats: tuple[str, ...], transposed: bool, centred: bool = False
 ) -> jax.Array:
-    def product(format: str) -> jax.Array:
+    def matmul(format: str) -> jax.Array:
         return linear(sample, b, transposed=transposed, products=(format, None, None))
 
-    def sizes(rows: jax.Array) -> jax.Array:
+    def row_norms(rows: jax.Array) -> jax.Array:
         rows = rows - rows.mean(1, keepdims=True) if centred else rows
         peaks = jnp.maximum(abs(rows).max(1), 1e-30)  # or squares may leave float32's range
         return peaks * jnp.linalg.norm(rows / peaks[:, None], axis=1)
 
     sample = _sample(a).astype(jnp.float32)
     with jax.default_matmul_precision("highest"):
-        signal = sizes(exact := product("float32"))
-        noises = [sizes(product(format) - exact) for format in formats]
+        signal = row_norms(exact := matmul("float32"))
+        noises = [row_norms(matmul(format) - exact) for format in formats]
     counted = signal != 0
     signal = jnp.maximum(signal, jnp.nanmedian(jnp.where(counted, signal, jnp.nan)) / 2)
     return jnp.stack([jnp.where(counted, (x / signal) ** 2, 0).sum() for x in (signal, *noises)])
@@ -102,7 +105,7 @@ def _errors(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _watch(
-    formats: object, transposed: bool, logits: bool, meter: ErrorObserver, *arrays: jax.Array
+    formats: object, transposed: bool, logits: bool, observer: ErrorObserver, *arrays: jax.Array
 ) -> jax.Array:
     return arrays[2]
 

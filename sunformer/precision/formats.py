@@ -111,8 +111,8 @@ class Format:
         `source` is the layer's input, which calibration measures too. The result is float32, unless
         `y` and both formats are bfloat16.
         """
-        no_products = Format(self.activation_dtype, gradients=self.gradients)
-        return no_products._round(y, scale, y if source is None else source)
+        no_matmuls = Format(self.activation_dtype, gradients=self.gradients)
+        return no_matmuls._round(y, scale, y if source is None else source)
 
     def linear(
         self,
@@ -132,7 +132,7 @@ class Format:
         options["gradient_dtype"] = self._holding_gradients(self.compute)
         y = linear(x, kernel, bias, dtype=self.compute, products=self.products, **options)
         if isinstance(scale, ErrorObserver):
-            y = scale.watch_products(x, kernel, y, options.get("transposed", False), wide_output)
+            y = scale.watch_matmuls(x, kernel, y, options.get("transposed", False), wide_output)
         return result._round(y, scale, x)
 
     def _round(self, y: jax.Array, scale: Observer | None, source: jax.Array) -> jax.Array:
@@ -141,9 +141,9 @@ class Format:
         if y.dtype != self._holding_gradients(self.activation_dtype):
             y = y.astype(jnp.float32)
         if isinstance(scale, Scale) and self.scaled_dtype:
-            return _round_both_ways(y, vary_like(Scale(scale.slots), y), self, y.dtype.name)
+            return _round_with_grad(y, vary_like(Scale(scale.slots), y), self, y.dtype.name)
         if {self.activation_dtype, self.gradients} != {"float32"}:
-            y = _round_both_ways(y, None, self, y.dtype.name)
+            y = _round_with_grad(y, None, self, y.dtype.name)
         return scale.watch(source, y) if isinstance(scale, RangeObserver) else y
 
     def _holding_gradients(self, dtype: str) -> str:
@@ -152,7 +152,7 @@ class Format:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _round_both_ways(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
+def _round_with_grad(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
     return downcast(y, format.activation_dtype).astype(jnp.float32)
 
 
@@ -164,6 +164,6 @@ def _round_gradient(
     return downcast(g, format.gradients).astype(y_dtype), report
 
 
-_round_both_ways.defvjp(
-    lambda y, scale, *how: (_round_both_ways(y, scale, *how), scale), _round_gradient
+_round_with_grad.defvjp(
+    lambda y, scale, *how: (_round_with_grad(y, scale, *how), scale), _round_gradient
 )

@@ -25,7 +25,7 @@ from sunformer.precision.observers import (
     RangeObserver,
     Scale,
     Slot,
-    call_with_probes,
+    call_with_observers,
     count,
     flush_counts,
     range_counts,
@@ -35,7 +35,7 @@ from sunformer.trees import Params, Tree
 # A marker cannot see the formats inside its branch, so it measures headroom against this one.
 _ASSUMED = jnp.float16
 _Args = ParamSpec("_Args")
-_Saved = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]  # for the backward pass
+_Residuals = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]  # for the backward pass
 _Results = tuple[Tree, Params, jax.Array]  # the value, the gradients and the statistics
 _Marked = tuple[Params, dict[str, Scale]]
 
@@ -45,19 +45,21 @@ def _scale_gradient(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -
     return output.astype(jnp.float32)
 
 
-def _scale_forward(scale: Scale, output: jax.Array, finite: jax.Array) -> tuple[jax.Array, _Saved]:
+def _scale_forward(
+    scale: Scale, output: jax.Array, finite: jax.Array
+) -> tuple[jax.Array, _Residuals]:
     at_fault, like = finite & ~jnp.isfinite(amax(output)), jnp.zeros(0, output.dtype)
-    return output.astype(jnp.float32), (scale.value, scale.marks, at_fault, like)
+    return output.astype(jnp.float32), (scale.value, scale.usage, at_fault, like)
 
 
-def _scale_backward(saved: _Saved, g: jax.Array) -> tuple[Scale, jax.Array, None]:
-    value, marks, at_fault, like = saved
+def _scale_backward(residuals: _Residuals, g: jax.Array) -> tuple[Scale, jax.Array, None]:
+    value, usage, at_fault, like = residuals
     peak, scaled = amax(g), g * value
     counts = range_counts(peak * value, _ASSUMED, MARKER_BINS).at[Slot.OVERFLOW].set(0)
     counts += count(Slot.INHERITED, ~jnp.isfinite(peak)) + count(Slot.FORWARD, at_fault)
     if like.dtype == jnp.float16:
         counts += flush_counts(scaled, like.dtype)
-    return Scale(counts, optax.tree.zeros_like(marks)), downcast(scaled, like.dtype.name), None
+    return Scale(counts, optax.tree.zeros_like(usage)), downcast(scaled, like.dtype.name), None
 
 
 _scale_gradient.defvjp(_scale_forward, _scale_backward)
@@ -82,7 +84,7 @@ _unscale_gradients.defvjp(
 )
 
 
-def _is_probe(x: object) -> bool:
+def _is_observer(x: object) -> bool:
     return isinstance(x, Scale | RangeObserver)
 
 
@@ -91,7 +93,7 @@ def _is_float(x: object) -> bool:
 
 
 def _enter(scale: Scale, tree: Tree) -> Tree:
-    leaves, structure = jax.tree.flatten(tree, _is_probe)
+    leaves, structure = jax.tree.flatten(tree, _is_observer)
     floats = [x for x in leaves if _is_float(x)]
     arguments = Scale(scale.slots), floats
     marked = iter(_unscale_gradients(*vary_like(arguments, arguments)))
@@ -112,9 +114,9 @@ def _call_entered(function: Callable[..., Tree], scale: Scale, args: Tree, kwarg
         return call(function)
 
     converted, used = jax.closure_convert(lambda: function(*args, **kwargs))
-    given = jax.tree.leaves((scale, args, kwargs), _is_probe)
-    probes = jax.tree.leaves([x for x in given if _is_probe(x)])
-    inputs = [None if any(x is probe for probe in probes) else x for x in used]
+    given = jax.tree.leaves((scale, args, kwargs), _is_observer)
+    observers = jax.tree.leaves([x for x in given if _is_observer(x)])
+    inputs = [None if any(x is observer for observer in observers) else x for x in used]
     marked = _enter(scale, inputs)
     return converted(*(x if new is None else new for x, new in zip(used, marked, strict=True)))
 
@@ -138,7 +140,7 @@ def branch(function: Callable[_Args, Tree], scale: Scale | None) -> Callable[_Ar
         raise ValueError(f"got a stack of {len(scale.slots)} scales; index it, or scan over it")
 
     def marked(*args: _Args.args, **kwargs: _Args.kwargs) -> Tree:
-        first = (x for x in jax.tree.leaves(args[:1], _is_probe) if _is_float(x))
+        first = (x for x in jax.tree.leaves(args[:1], _is_observer) if _is_float(x))
         finite = jnp.isfinite(amax(*first))
 
         def leave(y: jax.Array) -> jax.Array:
@@ -185,7 +187,7 @@ def _require_use(layout: Layout, params: Params, scales: dict[str, Scale]) -> _M
 
 
 def _check_use(layout: Layout, _: None, cotangents: _Marked) -> _Marked:
-    unused = [n for n, _ in layout.branches if isinstance(cotangents[1][n].marks, SymbolicZero)]
+    unused = [n for n, _ in layout.branches if isinstance(cotangents[1][n].usage, SymbolicZero)]
     if unused:
         raise ValueError(
             f"per-layer scaling needs markers, and the model has none for {', '.join(unused)}; "
@@ -229,7 +231,7 @@ def value_and_grad(
             if layout.mode == "global":
                 params = _enter(named[GLOBAL], params)
             if layout.branches:
-                value = call_with_probes(loss_fn, named, params, *args, **kwargs)
+                value = call_with_observers(loss_fn, named, params, *args, **kwargs)
             else:
                 value = loss_fn(params, *args, **kwargs)
             loss = (value[0] if has_aux else value).astype(jnp.float32)

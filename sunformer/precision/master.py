@@ -49,12 +49,12 @@ def find_states(state: optax.OptState, kind: type[_State]) -> list[_State]:
 
 
 def find_state(state: optax.OptState, kind: type[_State]) -> _State:
-    found = find_states(state, kind)
-    if len(found) != 1:
+    states = find_states(state, kind)
+    if len(states) != 1:
         raise ValueError(
-            f"the optimizer's state must hold one {kind.__name__}, and has {len(found)}"
+            f"the optimizer's state must hold one {kind.__name__}, and has {len(states)}"
         )
-    return found[0]
+    return states[0]
 
 
 def with_policy(
@@ -79,7 +79,7 @@ def with_policy(
     rules = policy if isinstance(policy, Policy) else Policy.load(policy)
     optimizer, extra_layers = with_clip_and_skip(inner), list(layers)
 
-    def where_narrow(weights: Params) -> Params:
+    def select_masters(weights: Params) -> Params:
         def keep(name: str, x: jax.Array) -> jax.Array | None:
             return x if keep_masters or rules.format(layer_of(name)).weights != "float32" else None
 
@@ -87,8 +87,8 @@ def with_policy(
 
     def init(params: Params) -> PolicyState:
         rules.resolve([*layers_of(params), *extra_layers])
-        wide = upcast(params)
-        return PolicyState(jax.tree.map(jnp.copy, where_narrow(wide)), optimizer.init(wide))
+        weights = upcast(params)
+        return PolicyState(jax.tree.map(jnp.copy, select_masters(weights)), optimizer.init(weights))
 
     def update(
         grads: Params, state: PolicyState, params: Params = None, **extra: Tree
@@ -98,7 +98,7 @@ def with_policy(
         before = master_weights(state, params)
         steps, inner_state = optimizer.update(upcast(grads), state.inner_state, before, **extra)
         after = optax.apply_updates(before, steps)
-        masters = where_narrow(after)
+        masters = select_masters(after)
         skip = False if extra.get("skip") is None else extra["skip"]
         updates = jax.tree.map(
             lambda step, master, new, old: (

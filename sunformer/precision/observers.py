@@ -81,7 +81,7 @@ class Scale:
     """One branch's loss scale, or a stack of them for `scan`. Hand it to `sunformer.branch`."""
 
     slots: jax.Array  # (..., SLOTS), each holding the scale
-    marks: jax.Array | None = None  # (...); only a marker gives it a cotangent, which shows its use
+    usage: jax.Array | None = None  # (...); only a marker gives it a cotangent, which shows its use
 
     @property
     def value(self) -> jax.Array:
@@ -126,7 +126,7 @@ def _histogram(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _watch(gauge: RangeObserver, source: jax.Array, output: jax.Array) -> jax.Array:
+def _watch(observer: RangeObserver, source: jax.Array, output: jax.Array) -> jax.Array:
     return output
 
 
@@ -139,25 +139,25 @@ Observer = Scale | RangeObserver
 Observers = Mapping[str, Observer] | None  # by the path of a layer or a branch
 
 
-def observer_for(probes: Observers, path: str) -> Observer | None:
+def observer_for(observers: Observers, path: str) -> Observer | None:
     """The probe of a layer, or of the nearest branch around it, or the global one."""
-    if probes is None:
+    if observers is None:
         return None
-    while path and path not in probes:
+    while path and path not in observers:
         path = path.rpartition("/")[0]
-    return probes.get(path or GLOBAL)
+    return observers.get(path or GLOBAL)
 
 
-def call_with_probes(
-    function: Callable[..., Result], probes: Observers, /, *args: Tree, **kwargs: Tree
+def call_with_observers(
+    function: Callable[..., Result], observers: Observers, /, *args: Tree, **kwargs: Tree
 ) -> Result:
     """`function(*args, probes)`, or `function(*args, scales=probes)` if it takes that keyword."""
     signature, wrapper = (inspect.signature(function, follow_wrapped=x) for x in (True, False))
     try:
-        signature.bind(*args, **kwargs, scales=probes)
+        signature.bind(*args, **kwargs, scales=observers)
         by_keyword = True
     except TypeError:  # a decorator may supply what is missing, or take the keyword itself
         by_keyword = "scales" in {*signature.parameters, *wrapper.parameters}
     if by_keyword:
-        return function(*args, **kwargs, scales=probes)
-    return function(*args, probes, **kwargs)
+        return function(*args, **kwargs, scales=observers)
+    return function(*args, observers, **kwargs)

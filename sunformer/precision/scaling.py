@@ -63,20 +63,24 @@ class LossScaling(ClipAndSkip):
                 "optax.MultiSteps would drop the statistics of all but the last micro-batch: put "
                 "it inside with_loss_scaling, or sum grads and stats yourself and call update once"
             )
-        values = _applied(scaling_state(state).log2_scales)
+        values = _power_of_two(scaling_state(state).log2_scales)
         return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
 
     def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
         """`scale`, `overflows` so far, and the last step's `flushed` share, each by branch."""
-        own = scaling_state(state)
-        columns = {"scale": _in_effect(own), "overflows": own.overflows, "flushed": own.flushed}
+        scaling = scaling_state(state)
+        columns = {
+            "scale": _effective_scales(scaling),
+            "overflows": scaling.overflows,
+            "flushed": scaling.flushed,
+        }
         return {k: dict(zip(self.layout.names(), x, strict=True)) for k, x in columns.items()}
 
     def explain(self, state: OptState) -> str | None:
         """Why the last step was skipped, or None. It reads the state, so call it outside `jit`."""
-        own, names = scaling_state(state), np.array(self.layout.names())
-        forward, backward = np.asarray(own.forward_fault), np.asarray(own.overflowed)
-        if not own.skipped_in_a_row:
+        scaling, names = scaling_state(state), np.array(self.layout.names())
+        forward, backward = np.asarray(scaling.forward_fault), np.asarray(scaling.overflowed)
+        if not scaling.skipped_in_a_row:
             return None
         if forward[1:].any():
             name = str(names[1:][forward[1:]][0])
@@ -93,24 +97,24 @@ class LossScaling(ClipAndSkip):
 
 def scaling_state(state: OptState) -> LossScaleState:
     """Without the inner optimizer's state, and without any device axes, along which it is equal."""
-    own = find_state(state, LossScaleState)._replace(inner_state=None)
-    return jax.tree.map(lambda x: x[(0,) * own.skipped_steps.ndim], own)
+    scaling = find_state(state, LossScaleState)._replace(inner_state=None)
+    return jax.tree.map(lambda x: x[(0,) * scaling.skipped_steps.ndim], scaling)
 
 
 def blank_stats(state: OptState) -> np.ndarray | None:
     """Statistics that count nothing, or None if `state` has no loss scaling in it."""
-    found = find_states(state, LossScaleState)
-    return np.zeros((found[0].overflows.shape[-1], SLOTS), np.float32) if found else None
+    states = find_states(state, LossScaleState)
+    return np.zeros((states[0].overflows.shape[-1], SLOTS), np.float32) if states else None
 
 
-def _applied(log2_scales: jax.Array) -> jax.Array:
+def _power_of_two(log2_scales: jax.Array) -> jax.Array:
     """Exact powers of two, which `exp2` does not promise."""
     exponent = jnp.floor(log2_scales).astype(jnp.int32) + 127
     return jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
-def _in_effect(state: LossScaleState) -> jax.Array:
-    values = _applied(state.log2_scales)
+def _effective_scales(state: LossScaleState) -> jax.Array:
+    values = _power_of_two(state.log2_scales)
     return values.at[1:].multiply(values[0])
 
 
@@ -167,7 +171,7 @@ def _layout(
     return layout
 
 
-def _read(stats: jax.Array, overflowed: jax.Array) -> ScaleStatistics:
+def _decode_statistics(stats: jax.Array, overflowed: jax.Array) -> ScaleStatistics:
     bins = LEAST_HEADROOM + jnp.arange(BINS, dtype=jnp.float32)
     by_layers, by_markers = (
         jnp.where(stats[:, first : first + BINS] > 0, bins[None], jnp.inf).min(1)
@@ -202,7 +206,7 @@ def with_loss_scaling(
     """
     layout = _layout(mode, branches, policy)
     names, optimizer = layout.names(), with_clip_and_skip(inner)
-    mover: ScalingRule = rule or HeadroomRule()
+    scaling_rule: ScalingRule = rule or HeadroomRule()
     dynamic = {"none": slice(0), "global": slice(1), "layer": slice(1, None)}[layout.mode]
     starts = policy.scales if policy else {}
     if layout.mode == "layer" and (unknown := sorted(starts.keys() - set(names))):
@@ -221,18 +225,18 @@ def with_loss_scaling(
         return LossScaleState(
             inner_state,
             log2_scales,
-            () if layout.mode == "none" else mover.init(log2_scales[dynamic]),
+            () if layout.mode == "none" else scaling_rule.init(log2_scales[dynamic]),
             *(jnp.zeros(len(names), dtype) for dtype in (jnp.int32, jnp.float32, bool, bool)),
             *(jnp.zeros((), jnp.int32) for _ in range(2)),
         )
 
-    def move_scales(
+    def update_scales(
         state: LossScaleState, measured: ScaleStatistics, clean: jax.Array
     ) -> tuple[jax.Array, OptState]:
         if layout.mode == "none":
             return state.log2_scales, ()
         before = state.log2_scales[dynamic]
-        after, rule_state = mover.update(before, measured, state.rule_state)
+        after, rule_state = scaling_rule.update(before, measured, state.rule_state)
         moves = clean | measured.overflowed
 
         def keep(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -268,20 +272,20 @@ def with_loss_scaling(
             ~clean & ((layout.mode != "layer") | ~overflowed[1:].any())
         )
         overflowed &= ~forward[0]
-        each = _read(stats, overflowed)
+        per_scale = _decode_statistics(stats, overflowed)
         if layout.mode == "global":
-            measured = _read(stats.sum(0, keepdims=True), overflowed[:1])
+            measured = _decode_statistics(stats.sum(0, keepdims=True), overflowed[:1])
         else:
-            measured = jax.tree.map(lambda x: x[1:], each)
+            measured = jax.tree.map(lambda x: x[1:], per_scale)
 
         updates, inner_state = optimizer.update(
             upcast(grads), state.inner_state, params, skip=~clean, **extra
         )
         return updates, LossScaleState(
             inner_state,
-            *move_scales(state, measured, clean),
+            *update_scales(state, measured, clean),
             overflows=state.overflows + overflowed,
-            flushed=each.flushed,
+            flushed=per_scale.flushed,
             overflowed=overflowed,
             forward_fault=forward & forward[0],
             skipped_steps=state.skipped_steps + ~clean,

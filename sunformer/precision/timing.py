@@ -13,7 +13,7 @@ from sunformer.precision.error_observers import Shape
 _ROUNDS, _TURN_SECONDS = 5, 0.01
 
 
-def _call(shape: Shape, format: str, products: slice) -> Callable[[], object]:
+def _compile_matmuls(shape: Shape, format: str, products: slice) -> Callable[[], object]:
     """On operands as a preset holds them: activations are bfloat16, unless all is float32."""
     rng, dtype = np.random.default_rng(0), "float32" if format == "float32" else "bfloat16"
     x, dy = (jnp.asarray(rng.standard_normal((shape.rows, n), "f"), dtype) for n in shape[1:3])
@@ -22,11 +22,13 @@ def _call(shape: Shape, format: str, products: slice) -> Callable[[], object]:
 
     @jax.jit
     def run(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
-        def layer(*both: jax.Array) -> jax.Array:
-            return linear(both[0], both[1], transposed=shape.transposed, products=(format,) * 3)
+        def layer(*operands: jax.Array) -> jax.Array:
+            return linear(
+                operands[0], operands[1], transposed=shape.transposed, products=(format,) * 3
+            )
 
-        y, pull_back = jax.vjp(layer, x, kernel)
-        return (y, *pull_back(dy))[products]  # the compiler drops the others
+        y, vjp = jax.vjp(layer, x, kernel)
+        return (y, *vjp(dy))[products]  # the compiler drops the others
 
     compiled = run.lower(x, kernel, dy).compile()
     return lambda: jax.block_until_ready(compiled(x, kernel, dy))
@@ -35,7 +37,7 @@ def _call(shape: Shape, format: str, products: slice) -> Callable[[], object]:
 def seconds(shape: Shape, formats: Iterable[str], product: int | None = None) -> dict[str, float]:
     """Of one product, or of all three. The formats take turns, so noise falls on them alike."""
     products = slice(3) if product is None else slice(product, product + 1)
-    calls = {format: _call(shape, format, products) for format in formats}
+    calls = {format: _compile_matmuls(shape, format, products) for format in formats}
     timings = alternate(calls, _ROUNDS, turn_seconds=_TURN_SECONDS, settle_seconds=0)
     first = next(iter(timings.values()))
     return {format: first.seconds / x.speedup_over(first) for format, x in timings.items()}
