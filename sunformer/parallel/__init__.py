@@ -1,1 +1,1 @@
-"""Meshes, collectives and the sharded optimizer."""
+"""Meshes, collectives, ring attention and the ZeRO-style sharded optimizer."""

@@ -1,4 +1,4 @@
-"""Which parameters travel together, in what format, and in what order."""
+"""Gradient bucketing: which parameters travel together, in what format and in what order."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,10 @@ Transport = str | Callable[[str], str]  # one of `wire.FORMATS`, or that by a pa
 
 
 class Bucket(NamedTuple):
-    """Some parameters' shards side by side. Each starts a block, so neighbours change no bit."""
+    """Several parameters' shards, concatenated into one message.
+
+    Each starts a new quantization block, so its neighbours change none of its bits.
+    """
 
     format: str
     widths: dict[str, int]  # of a shard, by its parameter's path
@@ -33,7 +36,7 @@ class Bucket(NamedTuple):
 
 
 def format_of(transport: Transport, name: str, shape: Shape) -> str:
-    """Gains and biases are too few to be worth int8."""
+    """Returns a parameter's wire format. Gains and biases are too few to be worth int8."""
     format = transport if isinstance(transport, str) else transport(name)
     if format not in wire.FORMATS:
         raise ValueError(f"a transport must be one of {', '.join(wire.FORMATS)}; got {format!r}")
@@ -43,7 +46,7 @@ def format_of(transport: Transport, name: str, shape: Shape) -> str:
 def plan_buckets(
     shapes: Mapping[str, Shape], transport: Transport, count: int, max_bytes: int
 ) -> list[Bucket]:
-    """For `count` devices. Neighbours of one format are joined up to `most_bytes` in float32."""
+    """Groups neighbours of one format into buckets of up to `max_bytes`, counted in float32."""
     buckets, filling, room = list[Bucket](), dict[str, Bucket](), dict[str, int]()
     for name, shape in shapes.items():
         format, width = format_of(transport, name, shape), math.prod(shard_shape(shape, count))

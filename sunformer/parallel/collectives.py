@@ -26,13 +26,16 @@ INT8_NEEDS = "gradients can travel in int8 only with the collective 'ring' or 'x
 
 @runtime_checkable
 class Collective(Protocol):
-    """Two exchanges over one named axis. A pair of axes takes one call for each."""
+    """The protocol of a reduce-scatter and an all-gather over one named axis.
+
+    A pair of axes takes one call for each.
+    """
 
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
-        """From (N, C) to (C,): this device's row, summed over the devices."""
+        """Returns this device's row (C,) of x (N, C), summed over the devices."""
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
-        """From (C,) to (N, C): every device's row."""
+        """Returns every device's x (C,), stacked as (N, C)."""
 
 
 def axes_of(axis_name: AxisName) -> tuple[str, ...]:
@@ -40,7 +43,7 @@ def axes_of(axis_name: AxisName) -> tuple[str, ...]:
 
 
 def reduce_scatter(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax.Array:
-    """Inner axis first, so that the slower outer links carry only a share."""
+    """Reduce-scatters (N, C) to (C,), inner axis first, so that slow outer links carry less."""
     for axis in reversed(axes_of(axis_name)):
         size, width = jax.lax.axis_size(axis), x.shape[1]
         if size > 1:
@@ -50,6 +53,7 @@ def reduce_scatter(collective: Collective, x: jax.Array, axis_name: AxisName) ->
 
 
 def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax.Array:
+    """All-gathers (C,) to (N, C), outer axis first."""
     width, x = len(x), x[None]
     for axis in axes_of(axis_name):
         if (size := jax.lax.axis_size(axis)) > 1 or checks_variance(axis):
@@ -59,7 +63,7 @@ def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax
 
 
 def checks_variance(axis_name: AxisName) -> bool:
-    """Whether this is inside `shard_map(check_vma=True)`."""
+    """Returns whether this is traced inside `shard_map(check_vma=True)`."""
     return bool(jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying)
 
 
@@ -90,6 +94,7 @@ class _Direction:
     duplex: bool
 
     def send(self, x: jax.Array) -> jax.Array:
+        """Sends x to the next device in the ring, and returns what the previous one sent."""
         if self.duplex and len(self.order) == 2:
             return self._swap(x)
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
@@ -101,8 +106,11 @@ class _Direction:
         return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
 
     def _swap(self, x: jax.Array) -> jax.Array:
-        """As a sum of bits with zeros. Gloo's permute asks for the other's message only behind its
-        own, on the same connection, so the two would take turns on the link."""
+        """Swaps x between two devices, as a reduce-scatter of its bits with zeros.
+
+        Gloo's permute asks for the other's message only behind its own, on the same connection, so
+        the two would take turns on the link.
+        """
         bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
         is_other = jnp.arange(2)[:, None] != jax.lax.axis_index(self.axis_name)
         total = keep_alive(
@@ -111,7 +119,7 @@ class _Direction:
         return jax.lax.bitcast_convert_type(keep_alive(self.on_arrival(total)), x.dtype)
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
-        """The device whose messages take `hops` hops to get here."""
+        """Returns the index of the device whose messages take `hops` hops to get here."""
         position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
         return keep_alive(jnp.asarray(self.order)[(position - hops) % len(self.order)])
 
@@ -122,9 +130,9 @@ def _row(x: jax.Array, index: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Collectives on `lax.ppermute`. Each takes N - 1 hops, in a loop that is compiled once.
+    """Ring collectives on `lax.ppermute`. Each takes N - 1 hops, in a loop compiled once.
 
-    Every method also takes a pair of axes, outer first, and then runs a ring at each level.
+    Every method also takes a pair of axes, outer first, and then runs a hierarchical ring.
 
     Attributes:
       order: the devices' indices in the order that messages pass, or such a list by axis name.
@@ -139,7 +147,7 @@ class Ring:
     duplex: bool = False
 
     def reduce_scatter(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
-        """From (N, C) to (C,): this device's row, summed over the devices."""
+        """Returns this device's row (C,) of x (N, C), summed over the devices."""
         if x.ndim != 2 or len(x) != jax.lax.axis_size(axis_name):
             raise ValueError(f"x must be a matrix with a row for each device, got {x.shape}")
         if isinstance(axis_name, tuple | list):
@@ -162,7 +170,7 @@ class Ring:
         return jnp.concatenate(totals)
 
     def all_gather(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
-        """From (C,) to (N, C): every device's row."""
+        """Returns every device's x (C,), stacked as (N, C)."""
         if x.ndim != 1:
             raise ValueError(f"x must be a vector, got shape {x.shape}")
         if isinstance(axis_name, tuple | list):
@@ -184,7 +192,7 @@ class Ring:
         return jnp.concatenate([rows for rows, _ in self._run_hops(x, axis_name, start, hop)], 1)
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
-        """The sum over the devices of an array of any shape."""
+        """Sums an array of any shape over the devices, by a reduce-scatter and an all-gather."""
         size = jax.lax.axis_size(axis_name)
         rows = jnp.pad(x.ravel(), (0, -x.size % size)).reshape(size, -1)
         total = self.all_gather(self.reduce_scatter(rows, axis_name), axis_name)
@@ -207,7 +215,7 @@ class Ring:
             return [hop(*each, y, n) for each, y in zip(halves, carry, strict=True)]
 
         carry = [start(*each) for each in halves]
-        if not is_launching():  # where a loop's arrays could not be kept
+        if not is_launching():  # where a loop's arrays could not be kept alive
             return jax.lax.fori_loop(1, len(order), hops, carry)
         for n in range(1, len(order)):
             carry = hops(n, carry)
@@ -233,7 +241,7 @@ class Ring:
 
 
 class TimedRing(Ring):
-    """The trainer's, in which each hop is progress. That tells where in a ring a hang is."""
+    """A ring that writes a timestamp at each hop, which tells the trainer where a hang is."""
 
     def _on_arrival(self, message: jax.Array) -> jax.Array:
         return timestamp(Phase.HOP, message)
@@ -241,7 +249,7 @@ class TimedRing(Ring):
 
 @dataclasses.dataclass(frozen=True)
 class _Bfloat16Transport:
-    """A user's collective, which does its own sums in the format that it is given."""
+    """A wrapper that hands a user's collective bfloat16 rows, which it sums in that format."""
 
     collective: Collective
 
@@ -253,7 +261,7 @@ class _Bfloat16Transport:
 
 
 def with_transport(collective: Collective, format: str) -> Collective:
-    """The same, with its partial sums travelling in one of `wire.FORMATS`."""
+    """Returns a collective like this one that sends partial sums in one of `wire.FORMATS`."""
     if format == "float32":
         return collective
     if isinstance(collective, Ring | Xla):

@@ -1,10 +1,11 @@
-"""Runs collectives beside the compute, on a CPU. An accelerator's scheduler does so by itself.
+"""A communication stream for CPUs, which overlaps collectives with compute.
 
-Gloo's collectives block the thread that XLA runs them on. So each is put behind a call that ends on
-a spare thread, where XLA then goes on, while the first thread goes on with the compute.
+An accelerator's scheduler does so by itself. Gloo's collectives block the thread that XLA runs them
+on. So each is put behind a call that ends on a spare thread, where XLA then goes on, while the
+first thread goes on with the compute.
 
 XLA also gives a dead array's memory to the next one, which would make the compute wait for the
-collective that used it last. So the lane's arrays are kept alive until it rejoins. All of this
+collective that used it last. So the stream's arrays are kept alive until `wait`. All of this
 changes when things run, and no result.
 """
 
@@ -26,7 +27,7 @@ from sunformer.trees import Tree
 class _Stream:
     last: list[jax.Array] = dataclasses.field(default_factory=list)  # its latest results
     alive: list[jax.Array] = dataclasses.field(default_factory=list)
-    tracing: bool = False  # a function of `aside`
+    tracing: bool = False  # inside a function given to `launch`
 
 
 _STREAM = contextvars.ContextVar[_Stream | None]("communication_stream", default=None)
@@ -45,7 +46,7 @@ def start_with_spare_thread() -> None:
 
 @contextlib.contextmanager
 def opened() -> Iterator[None]:
-    """While a step is traced. Outside this, the functions below do nothing of their own."""
+    """Opens the stream while a step is traced. Outside it, everything below runs in line."""
     token = _STREAM.set(_Stream() if native.is_in_use() else None)
     try:
         yield
@@ -54,7 +55,7 @@ def opened() -> Iterator[None]:
 
 
 def launch(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
-    """`function(tree)` on the lane, after all that was put there before."""
+    """Runs `function(tree)` on the stream, after all that was launched before."""
     if not ((stream := _STREAM.get()) and jax.tree.leaves(tree)):
         return function(tree)
     forked, stream.tracing = _in_place("SunformerFork", tree, stream.last), True
@@ -64,8 +65,7 @@ def launch(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
 
 
 def to_compute_thread(x: jax.Array) -> jax.Array:
-    """A result of `aside`, for compute that would otherwise run on the lane's thread and hold up
-    its next function."""
+    """Moves the users of a result of `launch` off the stream's thread, which they would hold up."""
     return x * _in_place("SunformerFork", jnp.ones((), x.dtype), [x]) if _STREAM.get() else x
 
 
@@ -74,14 +74,14 @@ def is_launching() -> bool:
 
 
 def keep_alive(tree: Tree) -> Tree:
-    """Marks arrays that a function of `aside` writes to memory. A loop would hide its own."""
+    """Keeps a launched function's buffers from reuse until `wait`. It cannot see into a loop."""
     if (stream := _STREAM.get()) and stream.tracing:
         stream.alive += jax.tree.leaves(tree)
     return tree
 
 
 def wait(tree: Tree) -> Tree:
-    """`tree`, once the lane has done all its work so far, whose memory is then free again."""
+    """Returns `tree` once all launched work is done, and frees that work's buffers."""
     if not (stream := _STREAM.get()):
         return tree
     returned = set(map(id, jax.tree.leaves(tree)))
@@ -91,6 +91,7 @@ def wait(tree: Tree) -> Tree:
 
 
 def _in_place(symbol: str, tree: Tree, earlier: Sequence[jax.Array]) -> Tree:
+    """Passes `tree` through a native call that aliases it and is ordered after `earlier`."""
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
     results = {str(n): x for n, x in enumerate(leaves)}
     outputs = native.call(symbol, [*leaves, *earlier], results, {n: n for n in range(len(leaves))})

@@ -16,7 +16,7 @@ _CALLS = ("jit", "closed_call", "checkpoint", "custom_jvp_call", "custom_vjp_cal
 
 
 def state_sources(inner: optax.GradientTransformationExtraArgs, params: Params) -> list[int | None]:
-    """For each leaf of the state, its parameter's index, or None if it depends on none.
+    """Returns, for each leaf of the state, the index of the parameter it depends on, or None.
 
     Raises if anything depends on two, since they may be on different devices.
     """
@@ -44,7 +44,10 @@ def state_sources(inner: optax.GradientTransformationExtraArgs, params: Params) 
 
 
 def _propagate(jaxpr: core.Jaxpr, inputs: Sequence[Sources]) -> list[Sources]:
-    """Each result of a loop or a kernel is taken to depend on all of its operands."""
+    """Returns the parameters that each of a jaxpr's outputs depends on, given its inputs'.
+
+    Each result of a loop or a kernel is taken to depend on all of its operands.
+    """
     known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
     for equation in jaxpr.eqns:
         operands = [known.get(id(x), _NONE) for x in equation.invars]

@@ -27,7 +27,7 @@ def _tagged(params: Params) -> Params:
 
 
 def state_owners(inner: optax.GradientTransformation, params: Params) -> dict[str, str]:
-    """By path in an element-wise optimizer's state, the parameter whose shape a leaf has."""
+    """Maps each path in an element-wise optimizer's state to the parameter whose shape it has."""
     names = {x.shape: name for name, x in by_name(_tagged(params)).items() if x.ndim}
     state = by_name(jax.eval_shape(inner.init, _tagged(params)))
     return {path: names[x.shape] for path, x in state.items() if x.shape in names}
@@ -36,7 +36,7 @@ def state_owners(inner: optax.GradientTransformation, params: Params) -> dict[st
 def trial_update(
     inner: optax.GradientTransformationExtraArgs, state: OptState, params: Params
 ) -> tuple[Params, OptState]:
-    """With the extra arguments that loss scaling or optax's own transformations may ask for."""
+    """Calls `inner.update` with any extra argument that loss scaling or optax may ask for."""
     stats = blank_stats(state)
     scaling = {} if stats is None else {"stats": stats, "skip": jnp.array(False)}
     return inner.update(params, state, params, value=1.0, **scaling)
@@ -45,9 +45,9 @@ def trial_update(
 def is_elementwise(
     inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
 ) -> bool:
-    """Whether each element's update depends on it alone, and is the same at the slices' shapes.
+    """Returns whether each element's update depends on it alone, and is the same on slices.
 
-    Both trees are float32.
+    `params` and `slices` are float32 trees, at the whole shapes and at one device's.
     """
     trace = jax.make_jaxpr(lambda x: trial_update(inner, inner.init(x), x), return_shape=True)
     real, real_results = trace(params)
@@ -75,7 +75,7 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 
 def _constants(traced: core.ClosedJaxpr) -> list[bytes]:
-    """A rate or a mask that depends on a tensor's shape shows here."""
+    """Returns a trace's literals, which reveal a rate or a mask that depends on a shape."""
     operands = (x for equation in _equations(traced.jaxpr) for x in equation.invars)
     return [np.asarray(x.val).tobytes() for x in operands if isinstance(x, core.Literal)]
 

@@ -1,4 +1,4 @@
-"""Moves trees between their unsharded form and one device's shards."""
+"""The communication of ZeRO and FSDP: reduce-scatters gradients, and all-gathers shards."""
 
 import dataclasses
 import functools
@@ -24,9 +24,10 @@ NETWORK_BUCKET_BYTES = 4 << 20
 
 
 def default_bucket_bytes(collective: Collective | None) -> int:
-    """Joining gradients costs a copy, which is worth little where a message is only another one.
+    """Returns the bucket size: small between one process's CPU devices, and else 4 MB.
 
-    A ring's buckets are few even there, since each is a loop to compile.
+    Bucketing costs a copy, which buys little where a message is only another copy. A ring's buckets
+    are large even there, since each is a loop to compile.
     """
     in_memory = jax.default_backend() == "cpu" and jax.process_count() == 1
     return 128 << 10 if in_memory and not isinstance(collective, Ring) else NETWORK_BUCKET_BYTES
@@ -34,6 +35,8 @@ def default_bucket_bytes(collective: Collective | None) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
+    """Moves trees between their unsharded form and one device's shards, over the data axis."""
+
     axis_name: AxisName
     collective: Collective | None  # None: each device keeps everything
     bucket_bytes: int | None
@@ -51,7 +54,7 @@ class Exchange:
         return (*collectives.axes_of(self.axis_name), *self.others)
 
     def buckets(self, like: Tree, transport: Transport) -> list[Bucket]:
-        """No bucket depends on another, so a scheduler may start each once its parts exist."""
+        """Plans a tree's buckets in forward order. Each can be sent as soon as its parts exist."""
         shapes = {name: x.shape for name, x in by_name(like).items()}
         shapes = {name: shapes[name] for name in sorted(shapes, key=self.turn)}
         count = jax.lax.axis_size(self.axis_name)
@@ -59,7 +62,7 @@ class Exchange:
         return plan_buckets(shapes, transport if count > 1 else "float32", count, size)
 
     def in_one_format(self, like: Tree) -> "Exchange":
-        """For parameters that travel as one array: in the widest format that a matrix has."""
+        """Returns a copy that sends everything in the widest format that any matrix has."""
 
         def widest(transport: Transport) -> str:
             formats = (
@@ -77,7 +80,7 @@ class Exchange:
         return jax.tree.map(lambda x: shard_of(x, index, count), upcast(tree))
 
     def reduce(self, grads: Tree) -> Tree:
-        """This device's shards of the summed gradient, in float32."""
+        """Reduce-scatters the gradients, and returns this device's float32 shards of the sum."""
         count = jax.lax.axis_size(self.axis_name)
         if (collective := self.collective) is None:
             grads = map_named(self._for_psum, grads)
@@ -109,6 +112,7 @@ class Exchange:
         return gradient
 
     def norm(self, shards: Tree) -> jax.Array:
+        """Returns the global L2 norm of a sharded tree, counting replicated values once."""
         if self.collective is None and not self.others:
             return optax.tree.norm(shards)
         count = jax.lax.axis_size(self.axis_name)
@@ -119,7 +123,7 @@ class Exchange:
         return jnp.sqrt(jax.lax.psum(sum(squares), self.every_axis))
 
     def gather(self, shards: Tree, like: Tree) -> Tree:
-        """Every device, its owner too, gets a shard as it was rounded for the way."""
+        """All-gathers shards to `like`'s shapes. Even a shard's owner gets the rounded values."""
         if (collective := self.collective) is None:
             return shards
 
@@ -138,7 +142,7 @@ class Exchange:
 
 
 class Presharded(Exchange):
-    """For weights that are kept as shards, and gathered where they are used."""
+    """The exchange for FSDP (ZeRO-3), where weights stay sharded until a layer uses them."""
 
     def local_shards(self, tree: Tree) -> Tree:
         return upcast(tree)
@@ -150,7 +154,7 @@ class Presharded(Exchange):
         return shards
 
     def gathered(self, name: str, shard: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        """A weight in float32. The backward pass reduce-scatters its gradient."""
+        """All-gathers a weight in float32. The backward pass reduce-scatters its gradient."""
         like = {name: jax.ShapeDtypeStruct(shape, jnp.float32)}
         gather = jax.custom_vjp(lambda x: Exchange.gather(self, x, like))
         gather.defvjp(lambda x: (gather(x), None), lambda _, g: (Exchange.reduce(self, g),))

@@ -24,13 +24,13 @@ def simulate_devices(count: int | None, processes: int = 1) -> None:
 
 
 def settled_mesh(config: MeshConfig) -> MeshConfig:
-    """With `data` known."""
+    """Returns the config with `data` filled in, from the devices or CPU processes present."""
     present = jax.process_count() if jax.default_backend() == "cpu" else jax.device_count()
     return dataclasses.replace(config, data=config.data or max(present // config.per_replica, 1))
 
 
 def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
-    """Takes the same number of devices from each process, in `order` or by rank."""
+    """Builds the mesh, with equally many devices from each process, in `order` or by rank."""
     config, processes, platform = settled_mesh(config), jax.process_count(), jax.default_backend()
     count = config.devices
     asked = f"mesh.data={count}" if count == config.data else f"the mesh's size, {count},"
@@ -52,19 +52,19 @@ def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
 
 
 def on_host() -> contextlib.AbstractContextManager[object]:
-    """For JAX's work on unsharded arrays, which an accelerator may have no room for."""
+    """Returns a context that runs JAX on the CPU, for arrays too large for an accelerator."""
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave out the CPU
         return jax.default_device(jax.local_devices(backend="cpu")[0])
     return contextlib.nullcontext()
 
 
 def is_key(x: Tree) -> bool:
-    """Whether this is an array of random keys, which NumPy cannot hold."""
+    """Returns whether x is an array of PRNG keys, which NumPy cannot hold."""
     return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def to_host(x: Tree) -> Tree:
-    """A NumPy copy of all of an array. If it is split over processes, all must call this."""
+    """Copies a whole array to NumPy. If it is sharded over processes, all must call this."""
     if is_key(x):
         return jax.random.wrap_key_data(
             to_host(jax.random.key_data(x)), impl=jax.random.key_impl(x)
@@ -75,12 +75,12 @@ def to_host(x: Tree) -> Tree:
 
 
 def from_host(x: np.ndarray, sharding: NamedSharding) -> jax.Array:
-    """Each process puts its own part of an array that all of them have on its devices."""
+    """Shards an array that every process has. Each puts its own part on its devices."""
     return jax.make_array_from_callback(x.shape, sharding, lambda index: np.array(x[index]))
 
 
 def stack_on(sharding: NamedSharding, trees: Sequence[Tree]) -> Tree:
-    """From a tree for each device, a tree whose leaves have a leading device axis."""
+    """Stacks a tree for each device into one sharded tree with a leading device axis."""
 
     def stack(*leaves: Tree) -> jax.Array:
         if is_key(leaves[0]):

@@ -1,4 +1,4 @@
-"""How an optimizer's large arrays are cut into pieces, which wait in the host's memory."""
+"""Optimizer offload: cuts the state's large arrays into pieces that stay in host memory."""
 
 import dataclasses
 import math
@@ -17,12 +17,15 @@ Piece = dict[str, jax.Array]  # by path in the optimizer's state
 
 
 class OnHost(NamedTuple):
-    """Stands where a leaf was."""
+    """A placeholder for a leaf that is offloaded."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Offload:
-    """A piece has a slice of each large leaf. If they cannot be cut, one piece has them whole."""
+    """A plan of which leaves of an optimizer's state are offloaded, and how they are cut.
+
+    A piece has a slice of each large leaf. If they cannot be cut, one piece has them whole.
+    """
 
     paths: Collection[str]
     shapes: Mapping[str, Shape]  # on one device, of those that are cut
@@ -32,18 +35,18 @@ class Offload:
         return PIECES if self.shapes else 1
 
     def apart(self, state: OptState) -> tuple[OptState, Piece]:
-        """What stays on the device, and the rest."""
+        """Splits a state into what stays on the device and the offloaded leaves, by path."""
         large = {path: x for path, x in by_name(state).items() if path in self.paths}
         return map_named(lambda path, x: OnHost() if path in large else x, state), large
 
     def cut(self, state: OptState) -> tuple[OptState, tuple[Piece, ...]]:
-        """The same in pieces, for one device's state."""
+        """Splits one device's state into what stays there and the offloaded pieces."""
         small, large = self.apart(state)
         slices = Slices(self.shapes, self.count)
         return small, tuple(slices.shard(large, number) for number in range(self.count))
 
     def joined(self, pieces: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        """The large leaves, with the leading axis of devices that the pieces have."""
+        """Concatenates the pieces into whole leaves, keeping their leading device axis."""
 
         def join(path: str) -> np.ndarray:
             if (shape := self.shapes.get(path)) is None:
@@ -55,7 +58,7 @@ class Offload:
 
 
 def together(small: OptState, large: Mapping[str, Tree]) -> OptState:
-    """The reverse of `Offload.apart`."""
+    """Puts the offloaded leaves back into a state: the inverse of `Offload.apart`."""
     return jax.tree.map_with_path(
         lambda path, x: large.get(path_name(path), x),
         small,
@@ -64,5 +67,5 @@ def together(small: OptState, large: Mapping[str, Tree]) -> OptState:
 
 
 def fetched(tree: Tree) -> Tree:
-    """From the host's memory. Outside `jit`, JAX 0.12 cannot do this on a CPU."""
+    """Copies a tree from host to device memory. On a CPU, JAX 0.12 can do so only under `jit`."""
     return jax.device_put(tree, jax.memory.Space.Device)

@@ -1,4 +1,4 @@
-"""The ring parallel optimizer: reduce-scatter, an update of each device's shard, and all-gather."""
+"""The ZeRO-style ring optimizer: reduce-scatter, update each device's shard, and all-gather."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unsta
 
 
 class RingState(NamedTuple):
-    """Every leaf has a leading device axis."""
+    """The sharded optimizer's state. Every leaf has a leading device axis."""
 
     inner_state: OptState
     grad_norm: jax.Array  # of the last step's mean gradient, before clipping
@@ -56,7 +56,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
     reduce: Callable[..., tuple[Tree, jax.Array, dict[str, Tree]]]
 
     def scales(self, state: OptState) -> Scales:
-        """As of the `with_loss_scaling` inside, like `metrics` and `explain`."""
+        """Returns the loss scales of the `with_loss_scaling` inside."""
         return self._scaling.scales(state)
 
     def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
@@ -75,13 +75,13 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         return self._inner
 
     def init_on(self, mesh: Mesh, params: Params) -> RingState:
-        """The state, built in place on `mesh`. It serves `pmap` too."""
+        """Builds the sharded state in place on `mesh`. The result serves `pmap` too."""
         split = P(self._exchange.axis_name)
         init = jax.shard_map(self.init, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
         return jax.jit(init)(params)
 
     def unshard_state(self, state: RingState, params: Params) -> OptState:
-        """The inner optimizer's state as one device would have it, in NumPy and unpadded."""
+        """Returns the inner optimizer's state as one device would have it, in NumPy, unpadded."""
         count, axes = state.grad_norm.size, state.grad_norm.ndim  # a pair of axes may be apart
         stacked = jax.tree.map(
             lambda x: to_host(x).reshape(count, *x.shape[axes:]), state.inner_state
@@ -89,7 +89,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         return self.strategy(params, count).state.unshard(stacked)
 
     def shard_state(self, mesh: Mesh, state: OptState, params: Params) -> RingState:
-        """The reverse of `unshard_state`, for a mesh of any size."""
+        """Shards a state over a mesh of any size: the inverse of `unshard_state`."""
         wanted = by_name(jax.eval_shape(lambda x: self._inner.init(upcast(x)), params))
         for (path, like), x in zip(wanted.items(), jax.tree.leaves(state), strict=True):
             if np.shape(x) != like.shape:
@@ -144,8 +144,9 @@ def ring_sharded(
 ) -> RingOptimizer:
     """Runs `inner` on 1/N of the parameters on each of N devices, inside `shard_map` or `pmap`.
 
-    `update(local_grads, state, params)` averages the gradients over the axis, and returns whole
-    float32 updates. If a gradient is not finite on any device, all skip the step.
+    This shards the optimizer's state as ZeRO-1 does. `update(local_grads, state, params)` averages
+    the gradients over the axis, and returns whole float32 updates. If a gradient is not finite on
+    any device, all skip the step.
 
     Args:
       inner: if it is element-wise, it sees float32 slices with their parameters' paths and ranks.
@@ -170,7 +171,7 @@ def ring_sharded(
 def sharded_optimizer(
     exchange: Exchange, inner: optax.GradientTransformation, max_grad_norm: float | None
 ) -> RingOptimizer:
-    """`ring_sharded`, for any exchange."""
+    """Builds the optimizer that `ring_sharded` describes, on a given `Exchange`."""
     axis_name, optimizer = exchange.axis_name, with_clip_and_skip(inner)
 
     @functools.cache
@@ -261,9 +262,10 @@ def ring_adamw(
     weight_transport: Transport = "float32",
     **kwargs: Any,
 ) -> RingOptimizer:
-    """`ring_sharded(optax.adamw(learning_rate, *args, **kwargs), axis_name, ...)`.
+    """Returns AdamW with its state sharded over `axis_name`.
 
-    With a narrow `weight_transport` it keeps master weights too.
+    It is `ring_sharded(optax.adamw(learning_rate, *args, **kwargs), axis_name, ...)`. With a narrow
+    `weight_transport` it keeps master weights too.
     """
     inner = optax.adamw(learning_rate, *args, **kwargs)
     return ring_sharded(

@@ -18,6 +18,8 @@ from sunformer.trees import Tree, map_named
 
 @dataclasses.dataclass(frozen=True)
 class Slices:
+    """A partition that gives each device an equal slice of each leaf."""
+
     shapes: Mapping[str, Shape]  # by path; every device has all of any other leaf
     count: int
 
@@ -32,7 +34,7 @@ class Slices:
 
 
 class InVectors(NamedTuple):
-    """Stands where a leaf was."""
+    """A placeholder for a leaf that is in `Packed.vectors`."""
 
 
 class Packed(NamedTuple):
@@ -41,7 +43,7 @@ class Packed(NamedTuple):
 
 
 def balance(sizes: Sequence[int], count: int) -> list[int]:
-    """A device for each size. Largest first, each goes to the device that has least."""
+    """Assigns each size to a device: largest first, each to the least loaded one."""
     loads, devices = [0] * count, [0] * len(sizes)
     for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         devices[i] = loads.index(min(loads))
@@ -50,9 +52,10 @@ def balance(sizes: Sequence[int], count: int) -> list[int]:
 
 
 class Packing:
-    """Whole leaves in vectors, which are padded to the longest so that one program serves all.
+    """A partition that gives each device whole leaves, packed into a vector for each dtype.
 
-    `devices` says which has each leaf of `like`. None is all of them.
+    Vectors are padded to the longest, so that one program serves all devices. `devices` says which
+    has each leaf of `like`, and None is all of them.
     """
 
     def __init__(self, like: Tree, devices: Sequence[int | None], count: int) -> None:
@@ -83,7 +86,7 @@ class Packing:
         return Packed(jax.tree.unflatten(self._structure, shared), vectors)
 
     def unpack(self, packed: Packed, device: int, others: Tree) -> Tree:
-        """`others`, with the leaves that are in that device's part taken from there."""
+        """Returns `others`, with the leaves that `device` has replaced by those in `packed`."""
         shared, rest = map(self._structure.flatten_up_to, (packed.shared, others))
         leaves = [
             x if at is None else y for x, y, at in zip(shared, rest, self._devices, strict=True)

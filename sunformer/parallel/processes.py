@@ -1,4 +1,4 @@
-"""Several processes as one JAX program: under `sunformer launch`, Slurm or MPI."""
+"""Multi-host start-up: joins processes by `jax.distributed`, under our launcher, Slurm or MPI."""
 
 import functools
 import importlib.util
@@ -42,11 +42,12 @@ class Launch(NamedTuple):
 
     @classmethod
     def own(cls) -> "Launch | None":
+        """Returns what the launcher told this process, or None if it did not start it."""
         return cls(*json.loads(os.environ[_LAUNCH])) if _LAUNCH in os.environ else None
 
 
 class _Scheduler(NamedTuple):
-    """The variables that it sets for each process."""
+    """The names of the environment variables that a scheduler sets for each process."""
 
     size: str
     rank: str
@@ -59,13 +60,13 @@ _MPICH = _Scheduler("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID")
 
 
 def _scheduler() -> _Scheduler | None:
-    """mpirun may start its daemons with srun, and srun may set PMI_SIZE itself."""
+    """Detects Slurm or MPI. mpirun may start its daemons with srun, and srun may set PMI_SIZE."""
     own_mpich = [_MPICH] * (_MPICH.local_rank in os.environ)
     return next((x for x in (_OPEN_MPI, *own_mpich, _SLURM, _MPICH) if x.size in os.environ), None)
 
 
 def process_count() -> int:
-    """How many processes were started together. It does not start JAX."""
+    """Returns how many processes were started together, without starting JAX."""
     if launch := Launch.own():
         return launch.processes
     return int(os.environ[scheduler.size]) if (scheduler := _scheduler()) else 1
@@ -105,7 +106,7 @@ def start(devices: int | None) -> None:
 
 
 def _rendezvous_arguments(count: int) -> dict[str, Any]:
-    """The arguments with which `jax.distributed.initialize` finds the others."""
+    """Returns the arguments with which `jax.distributed.initialize` finds the other processes."""
     explicit = {"num_processes": count, "cluster_detection_method": "deactivate"}
     if launch := Launch.own():
         where = dict.fromkeys(
@@ -126,7 +127,7 @@ def _rendezvous_arguments(count: int) -> dict[str, Any]:
 
 
 def _local_gpus(needed: int) -> list[int] | None:
-    """Places among the GPUs that this process can see. None leaves the choice to JAX.
+    """Returns this process's indices among its visible GPUs, or None to let JAX choose.
 
     JAX would take the one at the local rank, which a task that sees only its own does not have.
     """
@@ -154,25 +155,25 @@ def _local_gpus(needed: int) -> list[int] | None:
 
 
 def is_lost_contact(error: Exception) -> bool:
-    """Whether a collective failed because another process has gone. JAX raises several kinds."""
+    """Returns whether a collective failed because a peer has gone. JAX raises several kinds."""
     return bool(_LOST_CONTACT.search(str(error)))
 
 
 def _keep_standard_output_for_results() -> None:
-    """Gloo prints its progress there, so that descriptor is pointed at standard error."""
+    """Points descriptor 1, where Gloo prints, at standard error. `sys.stdout` is unaffected."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 
 
 def _end_with_launcher() -> None:
-    """The launcher holds our standard input open for as long as it lives."""
+    """Kills this process once the launcher, which holds our standard input open, has gone."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _keep_gloo_on(address: str) -> None:
-    """Gloo listens on the host name's address, and JAX has no setting that says otherwise."""
+    """Patches jaxlib so that Gloo listens on `address`, not the host name's. JAX has no setting."""
     from jaxlib import _jax
 
     _jax.make_gloo_tcp_collectives = functools.partial(
@@ -181,12 +182,12 @@ def _keep_gloo_on(address: str) -> None:
 
 
 def is_rank_zero() -> bool:
-    """Whether this is the process that logs and writes files."""
+    """Returns whether this is the process that logs and writes files."""
     return jax.process_index() == 0
 
 
 def broadcast(value: Any) -> Any:
-    """The first process's `value`, which JSON must be able to hold. The others wait for it."""
+    """Broadcasts rank 0's `value`, which JSON must be able to hold. The others wait for it."""
     if jax.process_count() == 1:
         return value
     encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)

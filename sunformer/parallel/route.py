@@ -1,11 +1,14 @@
-"""How one start of a run uses its links."""
+"""The communication plan that is chosen each time a run starts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class Route(NamedTuple):
-    """The config's own settings go before these. Only `chips` changes a result, by rounding."""
+    """The ring's order and levels, the bucket size and overlap, as they suit the links.
+
+    The config's own settings override these. Only `chips` changes a result, by rounding.
+    """
 
     order: Sequence[int] | None = None  # the rank at each place on the mesh
     chips: int = 1  # groups, in a ring of two levels

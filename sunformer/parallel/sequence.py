@@ -1,8 +1,8 @@
-"""Sequence parallelism: each device has part of every row, and keys pass round a ring.
+"""Sequence (context) parallelism by ring attention: keys and values pass round the devices.
 
-A row is cut into 2N chunks, and device d has chunks d and 2N - 1 - d. Under causality every device
-then has the same work at every hop. The backward pass goes round again and saves nothing by hop, so
-memory falls as 1/N.
+A row is cut into 2N chunks, and device d has chunks d and 2N - 1 - d (zigzag sharding). Under a
+causal mask every device then has the same work at every hop. The backward pass goes round again and
+saves nothing by hop, so memory falls as 1/N.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ def _chunk_size(length: int) -> int:
 
 
 def _chunks(hops: Hops = 0) -> jax.Array:
-    """The two chunks of the device that is `hops` behind this one."""
+    """Returns the indices of the two chunks of the device that is `hops` behind this one."""
     count = axes.size(SEQUENCE)
     device = (axes.index(SEQUENCE) - hops) % count
     return jnp.stack([device, 2 * count - 1 - device])
@@ -63,7 +63,7 @@ def whole_rows(x: jax.Array, length: int, positions: jax.Array | None) -> jax.Ar
 
 
 def by_device(x: np.ndarray, count: int) -> np.ndarray:
-    """On the host: the `local_columns` of each of so many devices, side by side."""
+    """Reorders columns on the host, so that each device's `local_columns` are contiguous."""
     padding = [(0, 0), (0, -x.shape[1] % (2 * count)), *[(0, 0)] * (x.ndim - 2)]
     chunks = np.split(np.pad(x, padding), 2 * count, axis=1)
     return np.concatenate([chunks[n] for device in range(count) for n in (device, ~device)], 1)
@@ -81,7 +81,7 @@ def local_positions(positions: jax.Array, length: int) -> tuple[jax.Array, jax.A
 def ring_attention(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None
 ) -> jax.Array:
-    """Self-attention over the whole rows, from `local_columns` of them. A bias must be by key."""
+    """Computes self-attention over whole rows from their `local_columns`. A bias must be by key."""
     options = dataclasses.replace(options, default_offsets=False)
     pair = jax.eval_shape(lambda x: _pair(x, _keys_of(x), 0, 0, 0), operands)
     plans = plan_by_platform(pair, options, fusion, backend, tiles).items()
@@ -117,6 +117,7 @@ def _keys_of(operands: Operands) -> Keys:
 
 
 def _pair(operands: Operands, keys: Keys, hops: Hops, query: Hops, key: Hops) -> Operands:
+    """Returns the operands of one local query chunk and one chunk of the keys from `hops` back."""
     (rows, length, *_), (k, v, segments, bias) = operands.q.shape, keys
     starts = jnp.stack([_chunks()[query], _chunks(hops)[key]]) * (length // 2)
     return operands._replace(
@@ -137,7 +138,7 @@ def _send_to_next(tree: Tree) -> Tree:
 
 
 def _merge_softmax(a: Softmax, b: Softmax) -> Softmax:
-    """The online softmax, for the same queries over two sets of keys."""
+    """Merges the same queries' attention over two sets of keys, by the online softmax."""
     peak = jnp.maximum(a.peak, b.peak)
     weights = [jnp.where(x.peak == -jnp.inf, 0, jnp.exp(x.peak - peak + x.logsum)) for x in (a, b)]
     total = jnp.where(peak == -jnp.inf, 1, weights[0] + weights[1])
@@ -170,7 +171,10 @@ def _forward(
 def _backward(
     options: Options, plans: fused.Plans, residuals: Residuals, d_out: jax.Array
 ) -> tuple[Operands]:
-    """Given the whole row's log-sum-exp, each pair's gradient stands alone."""
+    """Computes dq, dk and dv in a second trip round the ring.
+
+    Given the whole row's log-sum-exp, each pair of chunks has an independent gradient.
+    """
     operands, result = residuals
 
     def hop(hops: jax.Array, carry: Tree) -> Tree:

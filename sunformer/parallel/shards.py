@@ -26,7 +26,7 @@ def shard_shapes(params: Params, count: int) -> Params:
 
 
 def to_rows(x: Array, count: int) -> Array:
-    """(count, C), in NumPy or in JAX as `x` is."""
+    """Flattens and pads x to (count, C), a row for each device, in NumPy or JAX as x is."""
     xp = jnp if isinstance(x, jax.Array) else np
     if not x.ndim:
         return xp.broadcast_to(x, (count, 1))

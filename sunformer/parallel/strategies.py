@@ -23,7 +23,7 @@ Inner: TypeAlias = optax.GradientTransformationExtraArgs
 
 @dataclasses.dataclass(frozen=True)
 class BySlices:
-    """Each device has a slice of every parameter, or without a collective, all of it."""
+    """Sharding by slices: a device has 1/N of each parameter, or all without a collective."""
 
     inner: Inner
     exchange: Exchange
@@ -38,7 +38,7 @@ class BySlices:
 
     @property
     def shards(self) -> Tree:
-        """The shapes of what `update` gives, and `gather` takes."""
+        """Returns the shapes of what `update` returns and `gather` takes."""
         return shard_shapes(self.shapes, self.count) if self.exchange.collective else self.shapes
 
     def init(self, params: Params) -> OptState:
@@ -58,7 +58,7 @@ class BySlices:
 
 
 class ByTensors:
-    """Each device has some of the parameters whole, and takes its own branch of a `lax.switch`.
+    """Sharding by tensors: a device has some parameters whole, and its own `lax.switch` branch.
 
     A branch calls the optimizer on the full tree, so paths, masks and shapes are as on one device,
     and keeps only its own results. The compiler removes the work on the rest.
@@ -123,7 +123,7 @@ Strategy = BySlices | ByTensors
 
 
 def choose_strategy(inner: Inner, exchange: Exchange, shapes: Params, count: int) -> Strategy:
-    """For float32 parameters of these shapes, on `count` devices."""
+    """Chooses how to shard `inner` over `count` devices, for float32 parameters of `shapes`."""
     slices = shard_shapes(shapes, count)
     if exchange.collective is None or exchange.elementwise or is_elementwise(inner, shapes, slices):
         return BySlices(inner, exchange, shapes, count)

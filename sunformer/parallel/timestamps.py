@@ -1,6 +1,6 @@
 """Timestamps from inside a compiled step, and from the host around it, in one stream.
 
-Without them a slow process and those that wait for it look the same. On a CPU a timestamp is a
+Without them a straggler and the ranks that wait for it look the same. On a CPU a timestamp is a
 native call. Elsewhere it is a Python callback, which costs more and keeps the step out of JAX's
 compilation cache. They go nowhere until somebody is `listening`.
 """
@@ -23,7 +23,7 @@ from sunformer.trees import Tree
 
 
 class Phase(enum.IntEnum):
-    """What begins at a timestamp."""
+    """The phase of a step or a run that begins at a timestamp."""
 
     # On a device, in a step.
     INPUT = 0  # idle until the host has the batch
@@ -57,13 +57,13 @@ def are_native() -> bool:
 
 
 def note(phase: Phase, device: int = 0) -> None:
-    """A timestamp from Python."""
+    """Writes a timestamp from Python."""
     if _pipe >= 0:
         os.write(_pipe, _LAYOUT.pack(clock(), phase, device))
 
 
 def timestamp(phase: Phase, tree: Tree) -> Tree:
-    """Inside the mapped step: a timestamp after `tree` is made, and before the result is used."""
+    """Writes a timestamp in the mapped step, after `tree` is made and before the result is used."""
     leaves, structure = jax.tree.flatten(tree)
     write = _natively if are_native() else _by_callback
     stamped = write(phase, jax.lax.axis_index(ALL), [jnp.asarray(x) for x in leaves])
@@ -91,7 +91,7 @@ def _by_callback(phase: Phase, device: jax.Array, leaves: list[jax.Array]) -> Se
 def calling(
     function: Callable[..., None], leaves: list[jax.Array], *arguments: jax.Array
 ) -> list[jax.Array]:
-    """`leaves`, with a call on the host after they are made and before they are used.
+    """Calls `function` on the host after `leaves` are made, and returns them to be used after it.
 
     One element of each goes to the host, and all of them depend on its answer.
     """
@@ -107,7 +107,7 @@ def calling(
 
 @contextlib.contextmanager
 def listening() -> Iterator[Callable[[], list[Timestamp]]]:
-    """Gives a function that takes the timestamps so far."""
+    """Collects timestamps, and yields a function that returns those since its last call."""
     source, sink = os.pipe()
     os.set_blocking(source, False)
     buffer, lock, ended = bytearray(), threading.RLock(), threading.Event()
@@ -117,7 +117,7 @@ def listening() -> Iterator[Callable[[], list[Timestamp]]]:
             buffer.extend(os.read(source, _LAYOUT.size << 16))
 
     def keep_draining() -> None:
-        """A full pipe would hold up the step, and whoever calls `take` may be held up itself."""
+        """Empties the pipe, which when full would stall the step. `take`'s caller may be stuck."""
         while not ended.wait(_DRAIN_SECONDS):
             drain()
 

@@ -1,1 +1,1 @@
-"""Dtype policies, loss scaling and calibration. They work on anyone's model."""
+"""Mixed precision: dtype policies, dynamic loss scaling and calibration, for anyone's model."""

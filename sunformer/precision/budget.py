@@ -1,4 +1,4 @@
-"""Calibration for int8: each product takes the fastest format whose error is within a budget."""
+"""Calibration for int8: each matmul takes the fastest format whose error is within a budget."""
 
 import functools
 import math
@@ -35,7 +35,10 @@ def measure_errors(
     batches: Iterable[Tree],
     layers: Iterable[str],
 ) -> dict[str, LayerErrors]:
-    """Runs `loss_fn(params, batch, meters)` forward and backward, with a meter on each product."""
+    """Measures the quantization error of each layer's three matmuls, in each format.
+
+    It runs `loss_fn(params, batch, observers)` forward and backward.
+    """
     observers = {
         layer: ErrorObserver.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)
     }
@@ -48,6 +51,7 @@ def measure_errors(
 
 
 def fastest_within(measured: Mapping[str, LayerErrors], budget: float) -> Outcome:
+    """Returns the fastest policy within the budget, why layers were promoted, and a report."""
     seconds = functools.cache(lambda shape, matmul: timing.seconds(shape, _FORMATS, matmul))
     rules: dict[str, dict[str, str]] = {}
     reasons: dict[str, list[str]] = {}

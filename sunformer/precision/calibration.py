@@ -28,6 +28,8 @@ _MAX_UNDERFLOW = 1e-3  # of a tensor's sum of squares, to values below a format'
 
 
 class Histogram(NamedTuple):
+    """Counts of a tensor's values, by their binary exponent."""
+
     counts: np.ndarray  # by float32's exponent field
 
     @classmethod
@@ -41,11 +43,11 @@ class Histogram(NamedTuple):
 
     @property
     def log2_max(self) -> float:
-        """Every magnitude is below 2 to this power. -inf if all are 0."""
+        """Returns the least n with every finite magnitude below 2**n, or -inf if all are 0."""
         return float(max(np.flatnonzero(self.counts[1:255]) + 1 - 126, default=-math.inf))
 
     def share_below(self, power: float) -> float:
-        """The share of the sum of squares that lies in magnitudes below 2 to `power`."""
+        """Returns the share of the sum of squares that lies in magnitudes below 2**power."""
         powers = np.arange(1, 255) - 127
         squares = self.counts[1:255] * 4.0**powers
         return float(squares[powers < power].sum() / squares.sum()) if squares.any() else 0.0
@@ -64,7 +66,10 @@ def measure_ranges(
     batches: Iterable[Tree],
     layers: Iterable[str],
 ) -> dict[str, Ranges]:
-    """Runs `loss_fn(params, batch, gauges)` forward and backward, with a gauge per layer."""
+    """Measures the exponents of each layer's input, output, gradient and weights.
+
+    It runs `loss_fn(params, batch, observers)` forward and backward.
+    """
     observers, params = {layer: RangeObserver.blank() for layer in layers}, upcast(params)
     measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
     readings = [jax.device_get(measure(observers, params, batch)) for batch in batches]
@@ -83,7 +88,7 @@ def measure_ranges(
 def explain_forward_fault(
     ranges: Mapping[str, Ranges], formats: Mapping[str, Format]
 ) -> str | None:
-    """Names the layer that made finite inputs into outputs that are not, and how to fix it."""
+    """Returns a message that names the first layer to overflow and the fix, or None."""
     layer = next((k for k, r in ranges.items() if r.input.finite and not r.output.finite), None)
     if layer is None:
         return None
@@ -128,7 +133,7 @@ def _with_range_report(
 
 
 def _exponent_range(name: str) -> tuple[int, int]:
-    """The powers of two between which a format's numbers are normal."""
+    """Returns the powers of two between which a format's numbers are normal."""
     info = jnp.finfo(dtype_of(name))
     return int(info.minexp), round(math.log2(float(info.max))) - (name in FLOAT8)
 
@@ -146,6 +151,7 @@ def _reason_to_promote(ranges: Ranges, dtype: str) -> str | None:
 
 
 def _log2_scale(ranges: Iterable[Ranges], dtype: str) -> float:
+    """Returns the log2 of the largest loss scale that leaves these gradients their margin."""
     log2_max = max((r.gradient.log2_max for r in ranges), default=-math.inf)
     room = _exponent_range(dtype)[1] - _MARGIN - log2_max
     return min(max(room, LOG2_FLOOR), LOG2_CEILING) if log2_max > -math.inf else 0.0
@@ -161,18 +167,18 @@ def calibrate(
     dtype: str = "float16",
     budget: float | None = None,
 ) -> Calibration:
-    """The narrowest policy that is safe for these batches, with starting scales.
+    """Returns the narrowest policy that is safe for these batches, with starting loss scales.
 
-    For int8 it is the fastest on this machine that keeps each product's error within the budget.
+    For int8 it is the fastest on this machine that keeps each matmul's error within the budget.
 
     Args:
       loss_fn: `loss_fn(params, batch, scales)` as for `value_and_grad`, computing in float32. Each
         layer hands `scales[its path]` to `Format.linear` or `Format.output`.
       layers: the paths of those layers.
       branches: paths that get a scale for the layers below them. Other layers share a global one.
-      dtype: for the products: float16, bfloat16 or int8, or float8_e4m3 or float8_e5m2 for
+      dtype: for the matmuls: float16, bfloat16 or int8, or float8_e4m3 or float8_e5m2 for
         gradients beside float16 operands.
-      budget: for int8, the relative error that a product may have. The default is 0.02.
+      budget: for int8, the relative error that a matmul may have. The default is 0.02.
     """
     if dtype not in DTYPES:
         raise UserError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")

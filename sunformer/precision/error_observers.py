@@ -1,4 +1,4 @@
-"""Measures the error of each of a linear layer's products, on a sample of its rows."""
+"""Measures the quantization error of a linear layer's three matmuls, on a sample of rows."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import as_rows, vary_like
 from sunformer.precision.observers import RangeObserver
 
-_SAMPLE = 64  # rows of a product's result
+_SAMPLE = 64  # rows of a matmul's result
 
 
 class Shape(NamedTuple):
@@ -26,26 +26,26 @@ class Shape(NamedTuple):
 
 class LayerErrors(NamedTuple):
     shape: Shape
-    errors: dict[str, dict[str, float]]  # by product and format
+    errors: dict[str, dict[str, float]]  # by matmul and format
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ErrorObserver(RangeObserver):
-    """Its cotangent has the errors that some formats would leave. It changes no result.
+    """An observer whose cotangent has the errors that some formats would leave in a layer.
 
-    An error is the root mean square, over rows, of a row's relative error. So every token counts
-    alike, and one with huge activations hides nothing. A short row can be near 0 by chance, so a
-    row counts as at least half as large as the median one.
+    It changes no result. An error is the root mean square, over rows, of a row's relative error.
+    So every token counts alike, and one with outlier activations hides nothing. A short row can be
+    near 0 by chance, so a row counts as at least half as large as the median one.
     """
 
-    # `counts` is (3 products, 1 + formats): the rows that were not 0, and each format's sum.
+    # `counts` is (3 matmuls, 1 + formats): the rows that were not 0, and each format's sum.
     sizes: jax.Array  # the layer's uses, and the sum of their `Shape`s
     formats: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, *formats: tuple[str, ...]) -> "ErrorObserver":
-        """With equally many formats for each of the three products."""
+        """Returns a blank observer, given equally many formats for each of the three matmuls."""
         counts = jnp.zeros((len(formats), 1 + len(formats[0])), jnp.float32)
         return cls(counts, jnp.zeros(1 + len(Shape._fields), jnp.float32), formats)
 
@@ -63,7 +63,7 @@ class ErrorObserver(RangeObserver):
 
 
 def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, LayerErrors]:
-    """Of the layers that have products."""
+    """Decodes the observers' cotangents into errors, for the layers that ran a matmul."""
 
     def reading(observer: ErrorObserver) -> LayerErrors:
         (uses, *sizes), counts = (
@@ -86,6 +86,8 @@ def _sample(x: jax.Array) -> jax.Array:
 def _errors(
     a: jax.Array, b: jax.Array, formats: tuple[str, ...], transposed: bool, centred: bool = False
 ) -> jax.Array:
+    """Returns the count of nonzero rows of a @ b, then each format's summed squared error."""
+
     def matmul(format: str) -> jax.Array:
         return linear(sample, b, transposed=transposed, products=(format, None, None))
 

@@ -1,9 +1,9 @@
 """A layer's formats, and the operations that compute in them.
 
 Arrays pass between layers typed as float32 and holding values of the narrow format. Their
-cotangents are then float32 too, and each gradient is rounded in one place, where the loss can be
-measured. A product that is bfloat16 both ways has nothing to measure, and returns bfloat16.
-Products take narrow operands and sum in float32, and what is saved is narrow.
+cotangents are then float32 too, and each gradient is rounded in one place, where underflow can be
+measured. A matmul that is bfloat16 both ways has nothing to measure, and returns bfloat16. Matmuls
+take narrow operands and accumulate in float32, and their residuals are narrow.
 """
 
 import dataclasses
@@ -40,16 +40,16 @@ class Format:
     """The formats of one layer, by name.
 
     Attributes:
-      compute: the default for `activations` and the three products, and nothing else.
+      compute: the default for `activations` and the three matmuls, and nothing else.
       weights: of the working copy.
       gradients: of the gradient of the layer's output.
-      forward, input_gradient, weight_gradient: of the operands of that product of a linear layer.
+      forward, input_gradient, weight_gradient: of the operands of that matmul of a linear layer.
         Where `gradients` does not fit in `compute`, the backward two default to float32.
       activations: of the layer's output, and of attention's queries, keys and values.
       transport, weight_transport: of its gradients and its updates between devices. By default,
         the optimizer's.
       stored: "int8" or "int4", of its weights in a model that is loaded to run. For attention's
-        core, either makes its cache int8. Training takes no notice.
+        core, either makes its KV cache int8. Training takes no notice.
     """
 
     compute: str = "float32"
@@ -72,33 +72,33 @@ class Format:
 
     @property
     def products(self) -> Products:
-        """The formats that are set for the three products. None is the default."""
+        """Returns the formats that are set for the three matmuls. None is the default."""
         return Products(self.forward, self.input_gradient, self.weight_gradient)
 
     @property
     def operand_dtype(self) -> str:
-        """What the forward product's operands are rounded to, before any scaling to 8 bits."""
+        """Returns the dtype of the forward matmul's operands, before any quantization to 8 bits."""
         return self.forward if self.forward in STORAGE else self.compute
 
     @property
     def activation_dtype(self) -> str:
-        """What the output is rounded to, and what attention's operands are."""
+        """Returns the dtype that the output and attention's operands are rounded to."""
         return self.activations or self.compute
 
     @property
     def cache_dtype(self) -> str:
-        """Of the keys and values that attention keeps in decoding."""
+        """Returns the dtype of attention's KV cache."""
         return "int8" if self.stored else self.activation_dtype
 
     @property
     def scaled_dtype(self) -> str | None:
-        """The format of short range that a loss scale must keep a linear layer's gradient in."""
+        """Returns the short-range format that loss scaling must keep the gradient in, if any."""
         backward = (self.gradients, self.input_gradient, self.weight_gradient)
         return next((name for name in backward if name in SHORT_RANGE), None)
 
     @property
     def is_bfloat16(self) -> bool:
-        """Whether it rounds its input, its output and their gradients to bfloat16."""
+        """Returns whether the input, the output and their gradients are all rounded to bfloat16."""
         used = {self.compute, self.activation_dtype, self.gradients}
         return used | {name for name in self.products if name in STORAGE} == {"bfloat16"}
 
@@ -124,7 +124,10 @@ class Format:
         wide_output: bool = False,
         **options: Any,
     ) -> jax.Array:
-        """`sunformer.linear` in these formats, then as `output`. Logits need `wide_output`."""
+        """Computes `sunformer.linear` in these formats, and rounds the result as `output` does.
+
+        `wide_output` leaves the result in float32, which logits need.
+        """
         if isinstance(kernel, quantized.Quantized):
             return quantized.multiply(x, kernel, bias, options.get("backend", "auto"))
         result = dataclasses.replace(self, activations="float32") if wide_output else self
@@ -147,7 +150,7 @@ class Format:
         return scale.watch(source, y) if isinstance(scale, RangeObserver) else y
 
     def _holding_gradients(self, dtype: str) -> str:
-        """`dtype` if it can hold the rounded gradient too, and otherwise float32."""
+        """Returns `dtype` if it can hold the rounded gradient too, and otherwise float32."""
         return dtype if self.gradients in (dtype, *FLOAT8) else "float32"
 
 

@@ -1,4 +1,4 @@
-"""The marker around a branch, and the `value_and_grad` that carries scales in and statistics out.
+"""Per-layer loss scaling: the marker around a branch, and a `value_and_grad` for the scales.
 
 Markers change nothing in the forward pass. In the backward pass a gradient is scaled as it enters
 a branch at its output, and unscaled as it leaves for the branch's inputs and parameters.
@@ -93,6 +93,7 @@ def _is_float(x: object) -> bool:
 
 
 def _enter(scale: Scale, tree: Tree) -> Tree:
+    """Marks a tree's floating-point leaves, so that their gradients are unscaled."""
     leaves, structure = jax.tree.flatten(tree, _is_observer)
     floats = [x for x in leaves if _is_float(x)]
     arguments = Scale(scale.slots), floats
@@ -122,7 +123,7 @@ def _call_entered(function: Callable[..., Tree], scale: Scale, args: Tree, kwarg
 
 
 def branch(function: Callable[_Args, Tree], scale: Scale | None) -> Callable[_Args, Tree]:
-    """`function`, with its backward pass multiplied by `scale`: `x + branch(mlp, scale)(x)`.
+    """Wraps `function` so that its backward pass is scaled: `x + branch(mlp, scale)(x)`.
 
     Gradients of its arguments and parameters come out unscaled, and results come out as float32.
     Give it float32 inputs, since a narrow input's gradient would lose what scaling saved.
@@ -183,6 +184,7 @@ class Scales:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _require_use(layout: Layout, params: Params, scales: dict[str, Scale]) -> _Marked:
+    """Returns its arguments. The backward pass raises if a declared branch has no marker."""
     return params, scales
 
 
@@ -206,12 +208,12 @@ _require_use.defvjp(
 def value_and_grad(
     loss_fn: Callable[..., Tree], *, has_aux: bool = False
 ) -> Callable[..., _Results]:
-    """Like `jax.value_and_grad`, for `with_loss_scaling`.
+    """Differentiates `loss_fn` under loss scaling, as `jax.value_and_grad` does without it.
 
-    The function returned takes `(params, scales, *args)`, with `scales = optimizer.scales(state)`,
-    and returns `(value, grads, stats)`. It calls `loss_fn(params, *args)` on a float32 view of the
-    weights. If the optimizer declared branches, one more argument follows, under any name: a dict
-    of each branch's scale. A function that takes the keyword `scales` gets it there.
+    The function returned takes `(params, scales, *args)`, with `scales = optimizer.scales(state)`
+    from `with_loss_scaling`, and returns `(value, grads, stats)`. It calls `loss_fn(params, *args)`
+    on a float32 view of the weights. If the optimizer declared branches, one more argument follows,
+    under any name: a dict of each branch's scale. A function with the keyword `scales` gets it so.
 
     `grads` are float32 and unscaled. `stats` is an array of counts for `optimizer.update`. Sum or
     average it over micro-batches and devices along with the gradients.

@@ -20,12 +20,12 @@ class PolicyState(NamedTuple):
 
 
 def upcast(tree: Tree) -> Tree:
-    """A float32 view of the floating-point leaves."""
+    """Casts a tree's floating-point leaves to float32."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_floating(x) else x, tree)
 
 
 def master_weights(state: optax.OptState, params: Params) -> Params:
-    """The float32 weights behind `params`, from an unsharded state that has `with_policy`'s."""
+    """Returns the float32 master weights of `params`, from an unsharded `with_policy` state."""
 
     def is_absent(master: object) -> bool:
         return master is None or isinstance(master, optax.MaskedNode)
@@ -73,8 +73,8 @@ def with_policy(
         transformation that changes the update, or the masters and the weights drift apart.
       policy: a `Policy`, a preset's name or a file.
       layers: paths of layers with no parameters, which patterns may name too.
-      keep_masters: keeps them for float32 weights too. An update is then always the way from the
-        working copy to its master, so it makes up for any error in applying the last one.
+      keep_masters: keeps them for float32 weights too. An update is then always the master
+        minus the working copy, so it corrects any error in applying the last one (error feedback).
     """
     rules = policy if isinstance(policy, Policy) else Policy.load(policy)
     optimizer, extra_layers = with_clip_and_skip(inner), list(layers)

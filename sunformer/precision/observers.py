@@ -1,4 +1,4 @@
-"""Arrays whose cotangents carry measurements out of the backward pass.
+"""Observers: arrays whose cotangents carry measurements out of the backward pass.
 
 JAX adds up the cotangents of a value's uses, and training adds them over micro-batches and devices.
 So every measurement is a count, and a maximum travels as a count in the bin of its exponent.
@@ -44,22 +44,23 @@ _SAMPLE = 4096  # entries of a gradient in which flushing is counted
 
 
 def count(slot: Slot, amount: ArrayLike) -> jax.Array:
+    """Returns statistics of shape (SLOTS,) with `amount` in one slot and 0 elsewhere."""
     return jnp.where(jnp.arange(SLOTS) == slot, jnp.asarray(amount, jnp.float32), 0)
 
 
 def reports_fault(stats: jax.Array) -> jax.Array:
-    """Whether a step must be skipped, even if the markers have left its gradients finite."""
+    """Returns whether to skip the step, even if the markers have left its gradients finite."""
     return (stats[:, Slot.OVERFLOW] > 0).any() | (stats[0, Slot.FORWARD] > 0)
 
 
 def _exponent(x: jax.Array) -> jax.Array:
-    """The exponent field of a float32: 127 + floor(log2 |x|), 0 for zero and 255 if not finite."""
+    """Returns a float32's exponent field: 127 + floor(log2 |x|), 0 for zero, 255 if not finite."""
     return jax.lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def range_counts(peak: jax.Array, dtype: DTypeLike, first_bin: int = LAYER_BINS) -> jax.Array:
-    """Counts how many doublings `peak` has left in `dtype`, and an overflow if it has none."""
+    """Counts how many doublings the amax `peak` has left in `dtype`, or an overflow if none."""
     limit = float(jnp.finfo(dtype).max)
     headroom = jnp.clip(_exponent(limit / peak) - 127 - LEAST_HEADROOM, 0, BINS - 1)
     in_bin = (jnp.arange(SLOTS) == first_bin + headroom) & (peak > 0) & (peak < jnp.inf)
@@ -68,7 +69,7 @@ def range_counts(peak: jax.Array, dtype: DTypeLike, first_bin: int = LAYER_BINS)
 
 @functools.partial(jax.jit, static_argnums=1)
 def flush_counts(gradient: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Counts the entries that `dtype` rounds to 0, among evenly spaced rows."""
+    """Counts the entries that underflow to 0 in `dtype`, among evenly spaced rows."""
     rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim else 1)
     sample = jnp.abs(rows[:: gradient.size // _SAMPLE | 1])  # an odd stride visits all positions
     lost = (sample > 0) & (sample <= float(jnp.finfo(dtype).smallest_subnormal) / 2)
@@ -95,7 +96,7 @@ class Scale:
         return jax.tree.map(lambda x: x[index], self)
 
     def observe(self, gradient: jax.Array, dtype: DTypeLike) -> "Scale":
-        """The cotangent that reports a float32 gradient about to be rounded to `dtype`."""
+        """Returns a cotangent with the amax and underflow of a float32 gradient in `dtype`."""
         return Scale(range_counts(amax(gradient), dtype) + flush_counts(gradient, dtype))
 
 
@@ -108,7 +109,7 @@ class Row(enum.IntEnum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RangeObserver:
-    """Takes whole histograms of one layer's exponents. It is too slow for training."""
+    """An observer that takes whole histograms of a layer's exponents. Too slow for training."""
 
     counts: jax.Array  # (len(Row), 256), by float32's exponent field
 
@@ -140,7 +141,7 @@ Observers = Mapping[str, Observer] | None  # by the path of a layer or a branch
 
 
 def observer_for(observers: Observers, path: str) -> Observer | None:
-    """The probe of a layer, or of the nearest branch around it, or the global one."""
+    """Returns the observer of a layer, or of the nearest branch around it, or the global one."""
     if observers is None:
         return None
     while path and path not in observers:
@@ -151,7 +152,7 @@ def observer_for(observers: Observers, path: str) -> Observer | None:
 def call_with_observers(
     function: Callable[..., Result], observers: Observers, /, *args: Tree, **kwargs: Tree
 ) -> Result:
-    """`function(*args, probes)`, or `function(*args, scales=probes)` if it takes that keyword."""
+    """Calls `function` with the observers as `scales=` if it takes that, or else after `args`."""
     signature, wrapper = (inspect.signature(function, follow_wrapped=x) for x in (True, False))
     try:
         signature.bind(*args, **kwargs, scales=observers)

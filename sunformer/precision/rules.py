@@ -1,4 +1,4 @@
-"""Scaling rules: how scales move from step to step."""
+"""Rules for dynamic loss scaling: how the scales move from step to step."""
 
 import dataclasses
 from typing import NamedTuple, Protocol
@@ -18,9 +18,10 @@ class ScaleStatistics(NamedTuple):
 
 
 class ScalingRule(Protocol):
-    """Scales are given and returned as base-2 logarithms. The applied scale is their floor.
+    """The protocol of a rule for dynamic loss scaling.
 
-    On a skipped step, only the results for scales that overflowed are used.
+    Scales are given and returned as base-2 logarithms. The applied scale is their floor. On a
+    skipped step, only the results for scales that overflowed are used.
     """
 
     def init(self, log2_scales: jax.Array) -> OptState: ...

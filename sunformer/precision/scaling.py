@@ -1,4 +1,4 @@
-"""Loss scaling as an optax transformation, with one dynamic scale per residual branch."""
+"""Dynamic loss scaling as an optax transformation, with one scale per residual branch."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -34,7 +34,7 @@ LOG2_FLOOR, LOG2_START, LOG2_CEILING = -16, 10, 32
 
 
 class LossScaleState(NamedTuple):
-    """Arrays with an entry per scale hold the global one first, and then the branches."""
+    """The state of loss scaling. Per-scale arrays hold the global scale, then the branches."""
 
     inner_state: OptState
     log2_scales: jax.Array
@@ -57,7 +57,7 @@ class LossScaling(ClipAndSkip):
         return self.layout.mode
 
     def scales(self, state: OptState) -> Scales:
-        """The second argument of `sunformer.value_and_grad`'s function."""
+        """Returns the current scales, to pass to `sunformer.value_and_grad`'s function."""
         if any(find_states(x, LossScaleState) for x in find_states(state, optax.MultiStepsState)):
             raise ValueError(
                 "optax.MultiSteps would drop the statistics of all but the last micro-batch: put "
@@ -67,7 +67,7 @@ class LossScaling(ClipAndSkip):
         return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
 
     def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
-        """`scale`, `overflows` so far, and the last step's `flushed` share, each by branch."""
+        """Returns `scale`, `overflows` so far and the last step's `flushed` share, by branch."""
         scaling = scaling_state(state)
         columns = {
             "scale": _effective_scales(scaling),
@@ -77,7 +77,7 @@ class LossScaling(ClipAndSkip):
         return {k: dict(zip(self.layout.names(), x, strict=True)) for k, x in columns.items()}
 
     def explain(self, state: OptState) -> str | None:
-        """Why the last step was skipped, or None. It reads the state, so call it outside `jit`."""
+        """Returns why the last step was skipped, or None. Call it outside `jit`."""
         scaling, names = scaling_state(state), np.array(self.layout.names())
         forward, backward = np.asarray(scaling.forward_fault), np.asarray(scaling.overflowed)
         if not scaling.skipped_in_a_row:
@@ -96,19 +96,19 @@ class LossScaling(ClipAndSkip):
 
 
 def scaling_state(state: OptState) -> LossScaleState:
-    """Without the inner optimizer's state, and without any device axes, along which it is equal."""
+    """Returns the `LossScaleState` in `state`, less its inner state and any device axes."""
     scaling = find_state(state, LossScaleState)._replace(inner_state=None)
-    return jax.tree.map(lambda x: x[(0,) * scaling.skipped_steps.ndim], scaling)
+    return jax.tree.map(lambda x: x[(0,) * scaling.skipped_steps.ndim], scaling)  # all are equal
 
 
 def blank_stats(state: OptState) -> np.ndarray | None:
-    """Statistics that count nothing, or None if `state` has no loss scaling in it."""
+    """Returns statistics of all zeros, or None if `state` has no loss scaling in it."""
     states = find_states(state, LossScaleState)
     return np.zeros((states[0].overflows.shape[-1], SLOTS), np.float32) if states else None
 
 
 def _power_of_two(log2_scales: jax.Array) -> jax.Array:
-    """Exact powers of two, which `exp2` does not promise."""
+    """Returns 2**floor(log2_scales) exactly, which `exp2` does not promise."""
     exponent = jnp.floor(log2_scales).astype(jnp.int32) + 127
     return jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
@@ -119,14 +119,14 @@ def _effective_scales(state: LossScaleState) -> jax.Array:
 
 
 def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
-    """What "auto" means for a model's resolved policy.
+    """Returns the mode of loss scaling that "auto" means for a model's resolved policy.
 
     No scaling if every gradient has float32's range. A scale per branch if branches hold all the
     others, and a global scale if not, since only that protects the residual stream.
     """
     if not any(format.scaled_dtype for format in formats.values()):
         return "none"
-    short = (  # a rule for products also matches norms and the like, which have none
+    short = (  # a rule for matmuls also matches norms and the like, which have none
         layer
         for layer, format in formats.items()
         if (format.scaled_dtype if is_product(layer) else format.gradients) in SHORT_RANGE
@@ -136,7 +136,7 @@ def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
 
 
 def _mode_for(policy: Policy, has_branches: bool) -> str:
-    """What "auto" means from the policy alone, where the layers are not known."""
+    """Returns the mode that "auto" means from the policy alone, where the layers are unknown."""
     plain = Policy(policy.preset)
     alone = (Policy(rules={"*": formats}) for formats in policy.rules.values())
     if plain.format("residual").scaled_dtype:
@@ -191,7 +191,7 @@ def with_loss_scaling(
     policy: Policy | None = None,
     rule: ScalingRule | None = None,
 ) -> LossScaling:
-    """Keeps the loss scales, and skips any step whose loss or gradients were not finite.
+    """Adds dynamic loss scaling to `inner`, and skips steps with a non-finite loss or gradient.
 
     Get gradients from `sunformer.value_and_grad`, and pass on its statistics:
     `update(grads, state, params, stats=stats)`. `inner` sees true gradients. A skipped step gives

@@ -1,4 +1,4 @@
-"""Times a linear layer's products in each format, on this machine."""
+"""Times a linear layer's matmuls in each format, on this machine."""
 
 from collections.abc import Callable, Iterable
 
@@ -14,7 +14,10 @@ _ROUNDS, _TURN_SECONDS = 5, 0.01
 
 
 def _compile_matmuls(shape: Shape, format: str, products: slice) -> Callable[[], object]:
-    """On operands as a preset holds them: activations are bfloat16, unless all is float32."""
+    """Returns a compiled call that runs some of a linear layer's three matmuls.
+
+    Operands are as a preset holds them: activations are bfloat16, unless all is float32.
+    """
     rng, dtype = np.random.default_rng(0), "float32" if format == "float32" else "bfloat16"
     x, dy = (jnp.asarray(rng.standard_normal((shape.rows, n), "f"), dtype) for n in shape[1:3])
     sizes = shape[1:3][:: -1 if shape.transposed else 1]
@@ -35,7 +38,7 @@ def _compile_matmuls(shape: Shape, format: str, products: slice) -> Callable[[],
 
 
 def seconds(shape: Shape, formats: Iterable[str], product: int | None = None) -> dict[str, float]:
-    """Of one product, or of all three. The formats take turns, so noise falls on them alike."""
+    """Times one matmul, or all three, in each format. Formats alternate, to share the noise."""
     products = slice(3) if product is None else slice(product, product + 1)
     calls = {format: _compile_matmuls(shape, format, products) for format in formats}
     timings = alternate(calls, _ROUNDS, turn_seconds=_TURN_SECONDS, settle_seconds=0)
