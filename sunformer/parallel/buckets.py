@@ -47,11 +47,15 @@ def plan_buckets(
     shapes: Mapping[str, Shape], transport: Transport, count: int, max_bytes: int
 ) -> list[Bucket]:
     """Groups neighbours of one format into buckets of up to `max_bytes`, counted in float32."""
-    buckets, filling, room = list[Bucket](), dict[str, Bucket](), dict[str, int]()
+    buckets: list[Bucket] = []
+    filling: dict[str, Bucket] = {}  # the last bucket of each format
+    room: dict[str, int] = {}
     for name, shape in shapes.items():
-        format, width = format_of(transport, name, shape), math.prod(shard_shape(shape, count))
+        format = format_of(transport, name, shape)
+        width = math.prod(shard_shape(shape, count))
         if width > room.get(format, -1):
-            filling[format], room[format] = Bucket(format, {}), max_bytes // (4 * count)
+            filling[format] = Bucket(format, {})
+            room[format] = max_bytes // (4 * count)
             buckets.append(filling[format])
         filling[format].widths[name] = width
         room[format] -= width

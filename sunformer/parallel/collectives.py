@@ -100,9 +100,8 @@ class _Direction:
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
         # XLA's CPU would widen a 16-bit float to send it.
         sent = jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
-        arrived = keep_alive(
-            self.on_arrival(jax.lax.ppermute(keep_alive(sent), self.axis_name, pairs))
-        )
+        arrived = jax.lax.ppermute(keep_alive(sent), self.axis_name, pairs)
+        arrived = keep_alive(self.on_arrival(arrived))
         return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
 
     def _swap(self, x: jax.Array) -> jax.Array:
@@ -113,9 +112,8 @@ class _Direction:
         """
         bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
         is_other = jnp.arange(2)[:, None] != jax.lax.axis_index(self.axis_name)
-        total = keep_alive(
-            jax.lax.psum_scatter(keep_alive(jnp.where(is_other, bits[None], 0)), self.axis_name)
-        )
+        rows = keep_alive(jnp.where(is_other, bits[None], 0))
+        total = keep_alive(jax.lax.psum_scatter(rows, self.axis_name))
         return jax.lax.bitcast_convert_type(keep_alive(self.on_arrival(total)), x.dtype)
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
@@ -155,6 +153,9 @@ class Ring:
         if self.duplex and len(self._order(axis_name)) == 2 and self.transport == "float32":
             return self._on_arrival(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
 
+        def start(direction: _Direction, rows: jax.Array) -> jax.Array:
+            return _row(rows, direction.behind(1))
+
         def hop(
             direction: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array
         ) -> jax.Array:
@@ -164,10 +165,7 @@ class Ring:
             arrived = direction.send(wire.encode(total, self.transport))
             return wire.decode(arrived, self.transport, len(local), local)
 
-        totals = self._run_hops(
-            x, axis_name, lambda direction, rows: _row(rows, direction.behind(1)), hop
-        )
-        return jnp.concatenate(totals)
+        return jnp.concatenate(self._run_hops(x, axis_name, start, hop))
 
     def all_gather(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """Returns every device's x (C,), stacked as (N, C)."""
@@ -175,7 +173,8 @@ class Ring:
             raise ValueError(f"x must be a vector, got shape {x.shape}")
         if isinstance(axis_name, tuple | list):
             return all_gather(self, x, axis_name)
-        if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
+        order = self._order(axis_name)
+        if len(order) == 2:  # one hop, which needs no buffer of rows
             is_local = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
             other = _Direction(axis_name, order, self._on_arrival, self.duplex).send(x)
             return jnp.where(is_local, x[None], other[None])
@@ -184,10 +183,10 @@ class Ring:
             return jax.lax.broadcast(row, [len(order)]), row
 
         def hop(direction: _Direction, _: jax.Array, carry: Tree, n: jax.Array) -> Tree:
-            arrived = direction.send(carry[1])
-            return jax.lax.dynamic_update_index_in_dim(
-                carry[0], arrived, direction.behind(n), 0
-            ), arrived
+            rows, latest = carry
+            arrived = direction.send(latest)
+            rows = jax.lax.dynamic_update_index_in_dim(rows, arrived, direction.behind(n), 0)
+            return rows, arrived
 
         return jnp.concatenate([rows for rows, _ in self._run_hops(x, axis_name, start, hop)], 1)
 

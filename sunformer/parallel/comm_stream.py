@@ -37,10 +37,12 @@ def start_with_spare_thread() -> None:
     """Starts JAX with one thread more than the cores, which our kernels leave alone."""
     if not (library := native.library()):
         return
-    before, os.environ[THREADS] = os.environ.get(THREADS), str(core_count() + 1)
+    before = os.environ.get(THREADS)
+    os.environ[THREADS] = str(core_count() + 1)
     jax.devices()
     del os.environ[THREADS]
-    os.environ.update({THREADS: before} if before else {})
+    if before:
+        os.environ[THREADS] = before
     library.SunformerSpareThreads(1)
 
 
@@ -56,11 +58,14 @@ def opened() -> Iterator[None]:
 
 def launch(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """Runs `function(tree)` on the stream, after all that was launched before."""
-    if not ((stream := _STREAM.get()) and jax.tree.leaves(tree)):
+    stream = _STREAM.get()
+    if not stream or not jax.tree.leaves(tree):
         return function(tree)
-    forked, stream.tracing = _in_place("SunformerFork", tree, stream.last), True
+    forked = _in_place("SunformerFork", tree, stream.last)
+    stream.tracing = True
     result = keep_alive(function(keep_alive(forked)))
-    stream.last, stream.tracing = jax.tree.leaves(result), False
+    stream.tracing = False
+    stream.last = jax.tree.leaves(result)
     return result
 
 

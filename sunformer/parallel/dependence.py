@@ -24,10 +24,10 @@ def state_sources(inner: optax.GradientTransformationExtraArgs, params: Params) 
     trace = jax.make_jaxpr(lambda x, state: (trial_update(inner, state, x), inner.init(x)))
     jaxpr, names = trace(params, state).jaxpr, list(by_name(params))
     weights = [Sources([i]) for i in range(len(names))]
-    sources, count = [_NONE] * len(jax.tree.leaves(state)), len(names)
+    sources = [_NONE] * len(jax.tree.leaves(state))
     while True:  # one step's state reaches the next
         results = _propagate(jaxpr, weights + sources)
-        updates, states = results[:count], results[count:]
+        updates, states = results[: len(names)], results[len(names) :]
         grown = [x | states[i] | states[len(sources) + i] for i, x in enumerate(sources)]
         if grown == sources:
             break

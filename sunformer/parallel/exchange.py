@@ -90,10 +90,8 @@ class Exchange:
         rows = {name: to_rows(x, count) for name, x in by_name(upcast(grads)).items()}
         buckets, sums = self.buckets(grads, self.transport)[::-1], []
         for bucket in buckets:
-            joined, sender = (
-                bucket.join(rows),
-                collectives.with_transport(collective, bucket.format),
-            )
+            joined = bucket.join(rows)
+            sender = collectives.with_transport(collective, bucket.format)
             if self.overlaps and bucket is buckets[-1]:  # with which the backward pass ends
                 joined = self.timestamp(Phase.TRANSFER, joined)
             scatter = functools.partial(
@@ -168,8 +166,11 @@ def make_exchange(
     transport: Transport,
     weight_transport: Transport = "float32",
 ) -> Exchange:
-    named = isinstance(collective, str)
-    if collective not in COLLECTIVES if named else not isinstance(collective, Collective):
+    if isinstance(collective, str):
+        is_valid = collective in COLLECTIVES
+    else:
+        is_valid = isinstance(collective, Collective)
+    if not is_valid:
         raise ValueError(
             f"collective must be one of {', '.join(COLLECTIVES)}, or have the methods "
             f"reduce_scatter and all_gather; got {collective!r}"

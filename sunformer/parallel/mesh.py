@@ -31,7 +31,8 @@ def settled_mesh(config: MeshConfig) -> MeshConfig:
 
 def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     """Builds the mesh, with equally many devices from each process, in `order` or by rank."""
-    config, processes, platform = settled_mesh(config), jax.process_count(), jax.default_backend()
+    config = settled_mesh(config)
+    processes, platform = jax.process_count(), jax.default_backend()
     count = config.devices
     asked = f"mesh.data={count}" if count == config.data else f"the mesh's size, {count},"
     if count % processes:

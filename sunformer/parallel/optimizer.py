@@ -96,7 +96,8 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
                 raise ValueError(f"the state has shape {np.shape(x)} at {path}, not {like.shape}")
         axis_name = self._exchange.axis_name
         count = math.prod(mesh.shape[axis] for axis in collectives.axes_of(axis_name))
-        partition, state = self.strategy(params, count).state, jax.tree.map(to_host, state)
+        partition = self.strategy(params, count).state
+        state = jax.tree.map(to_host, state)
         shards = [RingState.fresh(partition.shard(state, device)) for device in range(count)]
         return stack_on(NamedSharding(mesh, P(axis_name)), shards)
 
@@ -206,7 +207,8 @@ def sharded_optimizer(
     def reduce(
         grads: Params, grad_scale: float, **extra: Tree
     ) -> tuple[Tree, jax.Array, dict[str, Tree]]:
-        sharded = strategy(grads, count := jax.lax.axis_size(axis_name))
+        count = jax.lax.axis_size(axis_name)
+        sharded = strategy(grads, count)
         shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
         # The factor is applied in the optimizer's own pass.
         factor: float | jax.Array = grad_scale / count
@@ -268,10 +270,10 @@ def ring_adamw(
     `weight_transport` it keeps master weights too.
     """
     inner = optax.adamw(learning_rate, *args, **kwargs)
+    if weight_transport != "float32":
+        inner = with_policy(inner, "float32", keep_masters=True)
     return ring_sharded(
-        inner
-        if weight_transport == "float32"
-        else with_policy(inner, "float32", keep_masters=True),
+        inner,
         axis_name,
         max_grad_norm=max_grad_norm,
         collective=collective,

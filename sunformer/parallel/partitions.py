@@ -65,9 +65,8 @@ class Packing:
         self._contents: dict[str, list[list[int]]] = {}  # leaves' indices, by dtype and device
         for i, (x, device) in enumerate(zip(self._leaves, devices, strict=True)):
             if device is not None:
-                self._contents.setdefault(x.dtype.name, [[] for _ in range(count)])[device].append(
-                    i
-                )
+                by_device = self._contents.setdefault(x.dtype.name, [[] for _ in range(count)])
+                by_device[device].append(i)
 
     @property
     def dtypes(self) -> list[str]:

@@ -61,8 +61,8 @@ _MPICH = _Scheduler("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID")
 
 def _scheduler() -> _Scheduler | None:
     """Detects Slurm or MPI. mpirun may start its daemons with srun, and srun may set PMI_SIZE."""
-    own_mpich = [_MPICH] * (_MPICH.local_rank in os.environ)
-    return next((x for x in (_OPEN_MPI, *own_mpich, _SLURM, _MPICH) if x.size in os.environ), None)
+    order = (_MPICH, _SLURM) if _MPICH.local_rank in os.environ else (_SLURM, _MPICH)
+    return next((x for x in (_OPEN_MPI, *order) if x.size in os.environ), None)
 
 
 def process_count() -> int:
@@ -83,8 +83,9 @@ def start(devices: int | None) -> None:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     gpus = _local_gpus(-(-(devices or 1) // count))
     if count == 1:
-        for platform in ("cuda", "rocm") if gpus else ():
-            jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus or ())))
+        if gpus:
+            for platform in ("cuda", "rocm"):
+                jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus)))
         return
     rendezvous = _rendezvous_arguments(count)
     _keep_standard_output_for_results()
@@ -142,9 +143,7 @@ def _local_gpus(needed: int) -> list[int] | None:
     first = count * int(get(scheduler.local_rank, 0))
     visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
     visible_count = len(visible.split(",")) if visible else first + count
-    if (
-        count < visible_count < first + count
-    ):  # which is right only if each group of tasks has its own
+    if count < visible_count < first + count:  # right only if each group of tasks has its own
         logging.getLogger("sunformer").warning(
             "This task sees %d GPUs, too few for the tasks before it on its host, and may share "
             "one with them; bind %d to each, as with srun --gpus-per-task",

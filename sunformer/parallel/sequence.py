@@ -118,7 +118,8 @@ def _keys_of(operands: Operands) -> Keys:
 
 def _pair(operands: Operands, keys: Keys, hops: Hops, query: Hops, key: Hops) -> Operands:
     """Returns the operands of one local query chunk and one chunk of the keys from `hops` back."""
-    (rows, length, *_), (k, v, segments, bias) = operands.q.shape, keys
+    rows, length = operands.q.shape[:2]
+    k, v, segments, bias = keys
     starts = jnp.stack([_chunks()[query], _chunks(hops)[key]]) * (length // 2)
     return operands._replace(
         q=_half(operands.q, query),
@@ -181,7 +182,8 @@ def _backward(
         dq, (keys, dk, dv) = carry
 
         def add(query: Hops, key: Hops, sums: Tree) -> Tree:
-            pair, saved = _pair(operands, keys, hops, query, key), _softmax_half(result, query)
+            pair = _pair(operands, keys, hops, query, key)
+            saved = _softmax_half(result, query)
             grads = fused.backward((pair, saved, _half(d_out, query), None), options, plans, False)
             each = zip(sums, grads, (query, key, key), strict=False)
             return tuple(_with_half(x, _half(x, index) + new, index) for x, new, index in each)

@@ -124,10 +124,12 @@ def listening() -> Iterator[Callable[[], list[Timestamp]]]:
     def take() -> list[Timestamp]:
         with lock:
             drain()
-            taken, buffer[:] = bytes(buffer), b""
+            taken = bytes(buffer)
+            buffer.clear()
         return list(_LAYOUT.iter_unpack(taken))
 
-    (thread := threading.Thread(target=keep_draining, name="timestamps", daemon=True)).start()
+    thread = threading.Thread(target=keep_draining, name="timestamps", daemon=True)
+    thread.start()
     _send_to(sink)
     try:
         yield take

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
 
 import jax
 import optax
@@ -23,12 +22,6 @@ _FORMATS = (*int8.FORMATS, "bfloat16", "float32")
 _AS_FAST = 1.1  # times this close are noise, and then the smaller error decides
 
 
-class Outcome(NamedTuple):
-    policy: Policy
-    promoted: dict[str, str]
-    report: str
-
-
 def measure_errors(
     loss_fn: Callable[..., jax.Array],
     params: Params,
@@ -39,18 +32,21 @@ def measure_errors(
 
     It runs `loss_fn(params, batch, observers)` forward and backward.
     """
-    observers = {
-        layer: ErrorObserver.of(*[_FORMATS[:-1]] * 3) for layer in filter(is_product, layers)
-    }
+    blank = ErrorObserver.of(*[_FORMATS[:-1]] * 3)
+    observers = dict.fromkeys(filter(is_product, layers), blank)
     measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
-    if not (cotangents := [measure(observers, upcast(params), batch) for batch in batches]):
+    cotangents = [measure(observers, upcast(params), batch) for batch in batches]
+    if not cotangents:
         raise ValueError("batches is empty; calibration needs at least one")
-    if not (measured := readings(functools.reduce(optax.tree.add, cotangents))):
+    measured = readings(functools.reduce(optax.tree.add, cotangents))
+    if not measured:
         raise ValueError("the model passed no scales[path] to Format.linear")
     return measured
 
 
-def fastest_within(measured: Mapping[str, LayerErrors], budget: float) -> Outcome:
+def fastest_within(
+    measured: Mapping[str, LayerErrors], budget: float
+) -> tuple[Policy, dict[str, str], str]:
     """Returns the fastest policy within the budget, why layers were promoted, and a report."""
     seconds = functools.cache(lambda shape, matmul: timing.seconds(shape, _FORMATS, matmul))
     rules: dict[str, dict[str, str]] = {}
@@ -59,7 +55,8 @@ def fastest_within(measured: Mapping[str, LayerErrors], budget: float) -> Outcom
     totals, chosen_total = dict.fromkeys(_FORMATS, 0.0), 0.0
     for layer, (shape, by_matmul) in measured.items():
         for index, matmul in enumerate(PRODUCTS):
-            errors, times = by_matmul[matmul] | {"float32": 0.0}, seconds(shape, index)
+            errors = by_matmul[matmul] | {"float32": 0.0}
+            times = seconds(shape, index)
             if not all(map(math.isfinite, errors.values())):
                 raise UserError(f"the model is not finite even in float32: see {layer}")
             allowed = [x for x in _FORMATS if errors[x] <= budget]
@@ -76,4 +73,4 @@ def fastest_within(measured: Mapping[str, LayerErrors], budget: float) -> Outcom
     rows.append(("all", "", *(f"{1e3 * x:.0f} ms" for x in (*totals.values(), chosen_total))))
     why = f"in int8, where the budget is {budget:.1%}"
     promoted = {layer: f"{' and '.join(each)} {why}" for layer, each in reasons.items()}
-    return Outcome(Policy("int8", rules), promoted, columns(rows))
+    return Policy("int8", rules), promoted, columns(rows)

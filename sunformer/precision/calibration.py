@@ -70,7 +70,8 @@ def measure_ranges(
 
     It runs `loss_fn(params, batch, observers)` forward and backward.
     """
-    observers, params = {layer: RangeObserver.blank() for layer in layers}, upcast(params)
+    observers = {layer: RangeObserver.blank() for layer in layers}
+    params = upcast(params)
     measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
     readings = [jax.device_get(measure(observers, params, batch)) for batch in batches]
     if not readings:
@@ -183,14 +184,15 @@ def calibrate(
     if dtype not in DTYPES:
         raise UserError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
     if dtype == "int8":
-        if not 0 < (budget := BUDGET if budget is None else plain(budget)) < 1:
+        budget = BUDGET if budget is None else plain(budget)
+        if not 0 < budget < 1:
             raise UserError(f"budget must be above 0 and below 1, such as {BUDGET}; got {budget}")
-        return Calibration(
-            *fastest_within(measure_errors(loss_fn, params, batches, layers), budget)
-        )
+        errors = measure_errors(loss_fn, params, batches, layers)
+        return Calibration(*fastest_within(errors, budget))
     if budget is not None:
         raise UserError(f"a budget is for dtype=int8, and {dtype} goes by range; leave it out")
-    preset, branches = "float16" if dtype in FLOAT8 else dtype, list(branches)
+    preset = "float16" if dtype in FLOAT8 else dtype
+    branches = list(branches)
     ranges = measure_ranges(loss_fn, params, batches, layers)
     if unseen := [layer for layer, r in ranges.items() if not r.output.counts.any()]:
         raise ValueError(f"the model passed no scales[path] to Format's methods for {unseen}")
@@ -216,9 +218,8 @@ def calibrate(
         for name in (GLOBAL, *branches)
     }
     for layer, layer_ranges in low_precision.items():
-        lost = layer_ranges.gradient.share_below(
-            _exponent_range(dtype)[0] - log2_scales[branch_of[layer]]
-        )
+        least_normal = _exponent_range(dtype)[0] - log2_scales[branch_of[layer]]
+        lost = layer_ranges.gradient.share_below(least_normal)
         if lost > _MAX_UNDERFLOW:
             rules[layer] = {"gradients": "bfloat16"}
             promoted[layer] = (

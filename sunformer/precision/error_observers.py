@@ -66,10 +66,8 @@ def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, LayerErrors]:
     """Decodes the observers' cotangents into errors, for the layers that ran a matmul."""
 
     def reading(observer: ErrorObserver) -> LayerErrors:
-        (uses, *sizes), counts = (
-            np.asarray(observer.sizes, float),
-            np.asarray(observer.counts, float),
-        )
+        uses, *sizes = np.asarray(observer.sizes, float)
+        counts = np.asarray(observer.counts, float)
         rows, inputs, outputs, transposed = (round(size / uses) for size in sizes)
         errors = np.sqrt(counts[:, 1:] / np.maximum(counts[:, :1], 1)).tolist()
         by_format = (dict(zip(*x, strict=True)) for x in zip(observer.formats, errors, strict=True))
@@ -98,7 +96,8 @@ def _errors(
 
     sample = _sample(a).astype(jnp.float32)
     with jax.default_matmul_precision("highest"):
-        signal = row_norms(exact := matmul("float32"))
+        exact = matmul("float32")
+        signal = row_norms(exact)
         noises = [row_norms(matmul(format) - exact) for format in formats]
     counted = signal != 0
     signal = jnp.maximum(signal, jnp.nanmedian(jnp.where(counted, signal, jnp.nan)) / 2)

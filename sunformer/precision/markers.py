@@ -48,7 +48,8 @@ def _scale_gradient(scale: Scale, output: jax.Array, inputs_finite: jax.Array) -
 def _scale_forward(
     scale: Scale, output: jax.Array, finite: jax.Array
 ) -> tuple[jax.Array, _Residuals]:
-    at_fault, like = finite & ~jnp.isfinite(amax(output)), jnp.zeros(0, output.dtype)
+    at_fault = finite & ~jnp.isfinite(amax(output))
+    like = jnp.zeros(0, output.dtype)  # carries the dtype
     return output.astype(jnp.float32), (scale.value, scale.usage, at_fault, like)
 
 

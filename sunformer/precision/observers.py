@@ -100,22 +100,16 @@ class Scale:
         return Scale(range_counts(amax(gradient), dtype) + flush_counts(gradient, dtype))
 
 
-class Row(enum.IntEnum):
-    INPUT = 0
-    OUTPUT = 1
-    GRADIENT = 2
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RangeObserver:
     """An observer that takes whole histograms of a layer's exponents. Too slow for training."""
 
-    counts: jax.Array  # (len(Row), 256), by float32's exponent field
+    counts: jax.Array  # (3, 256): input, output and gradient, by float32's exponent field
 
     @classmethod
     def blank(cls) -> "RangeObserver":
-        return cls(jnp.zeros((len(Row), 256), jnp.float32))
+        return cls(jnp.zeros((3, 256), jnp.float32))
 
     def watch(self, source: jax.Array, output: jax.Array) -> jax.Array:
         """Returns `output`, and measures it, its source and its gradient."""

@@ -205,11 +205,13 @@ def with_loss_scaling(
       rule: moves the scales. The default is `HeadroomRule()`.
     """
     layout = _layout(mode, branches, policy)
-    names, optimizer = layout.names(), with_clip_and_skip(inner)
+    names = layout.names()
+    optimizer = with_clip_and_skip(inner)
     scaling_rule: ScalingRule = rule or HeadroomRule()
     dynamic = {"none": slice(0), "global": slice(1), "layer": slice(1, None)}[layout.mode]
     starts = policy.scales if policy else {}
-    if layout.mode == "layer" and (unknown := sorted(starts.keys() - set(names))):
+    unknown = sorted(starts.keys() - set(names))
+    if layout.mode == "layer" and unknown:
         raise UserError(f"the policy has a scale for {unknown[0]!r}; the branches are {names[1:]}")
 
     def init(params: Params) -> LossScaleState:

@@ -1,5 +1,6 @@
 """Times a linear layer's matmuls in each format, on this machine."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import jax
@@ -18,18 +19,15 @@ def _compile_matmuls(shape: Shape, format: str, products: slice) -> Callable[[],
 
     Operands are as a preset holds them: activations are bfloat16, unless all is float32.
     """
-    rng, dtype = np.random.default_rng(0), "float32" if format == "float32" else "bfloat16"
+    rng = np.random.default_rng(0)
+    dtype = "float32" if format == "float32" else "bfloat16"
     x, dy = (jnp.asarray(rng.standard_normal((shape.rows, n), "f"), dtype) for n in shape[1:3])
     sizes = shape[1:3][:: -1 if shape.transposed else 1]
     kernel = jnp.asarray(rng.standard_normal(sizes, "f"), dtype if format == dtype else "float32")
 
     @jax.jit
     def run(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
-        def layer(*operands: jax.Array) -> jax.Array:
-            return linear(
-                operands[0], operands[1], transposed=shape.transposed, products=(format,) * 3
-            )
-
+        layer = functools.partial(linear, transposed=shape.transposed, products=(format,) * 3)
         y, vjp = jax.vjp(layer, x, kernel)
         return (y, *vjp(dy))[products]  # the compiler drops the others
 
