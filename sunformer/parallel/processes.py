@@ -159,7 +159,7 @@ def is_lost_contact(error: Exception) -> bool:
 
 
 def _keep_standard_output_for_results() -> None:
-    """Points descriptor 1, where Gloo prints, at standard error. `sys.stdout` is unaffected."""
+    """Points descriptor 1, where Gloo prints, at standard error, and reopens `sys.stdout`."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
