@@ -43,7 +43,7 @@ def forward_formats(calibration):
     return [calibration.policy.format(name).forward for name in LAYERS]
 
 
-def test_a_meter_reads_the_error_that_a_format_leaves():
+def test_an_observer_reads_the_error_that_a_format_leaves():
     found = measure_errors(loss, PARAMS, [BATCH, BATCH], LAYERS)
     x, kernel = BATCH["outlier"], PARAMS["outlier"]["kernel"]
     operands = {"forward": (x, kernel), "input_gradient": (DY, kernel.T)}
