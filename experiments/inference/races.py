@@ -21,7 +21,7 @@ from sunformer.inference.prediction import predictions
 from sunformer.inference.scheduler import Request, Sampling, sampled
 from sunformer.ops import native
 from sunformer.perf.machine import core_count
-from sunformer.perf.timing import alternate
+from sunformer.perf.timing import best_seconds
 
 Rates = dict[str, np.ndarray]  # by contender, for each round
 OURS, _POLICIES = "ours, int8", ("int8", "float32")
@@ -76,9 +76,7 @@ def bandwidth() -> float:
     """Measures bytes a second, with every core reading its part of 1 GiB: the best of 8 passes."""
     parts = np.array_split(np.ones(1 << 27, np.int64), core_count())
     with ThreadPoolExecutor(len(parts)) as pool:
-        passes = {"read": lambda: list(pool.map(np.max, parts))}
-        timing = alternate(passes, 8, turn_seconds=0, settle_seconds=0)["read"]
-    return (1 << 30) / min(timing.rounds)
+        return (1 << 30) / best_seconds(lambda: list(pool.map(np.max, parts)), 8)
 
 
 def weight_bytes(model: Model) -> int:
