@@ -52,10 +52,10 @@ function(install_if_it_builds target)
 endfunction()
 
 add_library(kernels MODULE ${deferred} ${source}/attention_ffi.cc ${source}/decoding_ffi.cc
-            ${source}/exchange_ffi.cc ${source}/layers_ffi.cc ${source}/linear_ffi.cc
-            ${source}/marks_ffi.cc ${source}/dispatch.cc)
+            ${source}/comm_ffi.cc ${source}/layers_ffi.cc ${source}/matmul_ffi.cc
+            ${source}/timestamps_ffi.cc ${source}/dispatch.cc)
 set_target_properties(kernels PROPERTIES OUTPUT_NAME sunformer_kernels SUFFIX .so)
-set_source_files_properties(${source}/exchange_ffi.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(${source}/comm_ffi.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_include_directories(kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
 
 # A copy of these files for each instruction set. dispatch.cc chooses among them at run time.

@@ -48,7 +48,7 @@ def configure(folder, refused, *options):
     ("refused", "installed"),
     [
         ("nothing", ["libsunformer_kernels.so"]),
-        ("*/exchange_ffi.cc", []),
+        ("*/comm_ffi.cc", []),
         ("-mavx512bf16|-march=armv8.2-a+dotprod", []),
     ],
 )

@@ -1,25 +1,25 @@
 // Activations and their gradients, with an optional gate. Each is x times a step from 0 to 1.
 #pragma once
 
-#include "functions.h"
+#include "vector_math.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
-struct Step {
-  Vec height, slope;
+struct Cdf {
+  Vec value, derivative;
 };
 
 SUNFORMER_INLINE Vec Abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 template <class Out>
-SUNFORMER_INLINE Step Sigmoid(Vec x) {
+SUNFORMER_INLINE Cdf Sigmoid(Vec x) {
   const Vec decay = Exp2<Out>(Abs(x) * -kLog2E), upper = Reciprocal<Out>(1.0f + decay);
   return {x < 0.0f ? decay * upper : upper, decay * upper * upper};
 }
 
 // The normal distribution, by formula 26.2.17 of Abramowitz and Stegun, to within 1e-7.
 template <class Out>
-SUNFORMER_INLINE Step Normal(Vec x) {
+SUNFORMER_INLINE Cdf NormalCdf(Vec x) {
   const Vec density = Exp2<Out>(x * x * (-0.5f * kLog2E)) * 0.398942280f;
   const Vec t = Reciprocal<Out>(1.0f + 0.2316419f * Abs(x));
   const Vec series =
@@ -29,13 +29,13 @@ SUNFORMER_INLINE Step Normal(Vec x) {
 }
 
 template <Function kFunction, class Out>
-SUNFORMER_INLINE Step StepOf(Vec x) {
-  if (kFunction == Function::kGelu) return Normal<Out>(x);
+SUNFORMER_INLINE Cdf CdfOf(Vec x) {
+  if (kFunction == Function::kGelu) return NormalCdf<Out>(x);
   if (kFunction == Function::kSilu) return Sigmoid<Out>(x);
   if (kFunction == Function::kRelu) return {x > 0.0f ? Splat(1) : Vec{}, Vec{}};
   constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // tanh u = 2 σ(2u) - 1
-  const Step step = Sigmoid<Out>(x * (kLinear + kCubic * x * x));
-  return {step.height, step.slope * (kLinear + 3 * kCubic * x * x)};
+  const Cdf cdf = Sigmoid<Out>(x * (kLinear + kCubic * x * x));
+  return {cdf.value, cdf.derivative * (kLinear + 3 * kCubic * x * x)};
 }
 
 template <class T, class Out, Function kFunction>
@@ -44,28 +44,28 @@ void ActivateAs(const Activation& p, Index first, Index end) {
   const Out* d_out = static_cast<const Out*>(p.d_out);
   Out *out = static_cast<Out*>(p.out), *d_gate = static_cast<Out*>(p.d_gate);
   EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
-    const Vec given = Load(xs + at, n), times = gate ? Load(gate + at, n) : Splat(1);
-    const Vec x = kFunction == Function::kRelu ? Larger(Vec{}, given) : given;  // -inf gives 0
-    const Step step = StepOf<kFunction, Out>(x);
-    if (!d_out) return Store(out + at, x * step.height * times, n);
+    const Vec given = Load(xs + at, n), gate_value = gate ? Load(gate + at, n) : Splat(1);
+    const Vec x = kFunction == Function::kRelu ? Maximum(Vec{}, given) : given;  // -inf gives 0
+    const Cdf cdf = CdfOf<kFunction, Out>(x);
+    if (!d_out) return Store(out + at, x * cdf.value * gate_value, n);
     const Vec g = Load(d_out + at, n);
-    Store(out + at, Fma(x, step.slope, step.height) * times * g, n);
-    if (gate) Store(d_gate + at, x * step.height * g, n);
+    Store(out + at, Fma(x, cdf.derivative, cdf.value) * gate_value * g, n);
+    if (gate) Store(d_gate + at, x * cdf.value * g, n);
   });
 }
 
 template <Function kFunction>
-void ActivateBy(const Activation& p, Index first, Index end) {
+void ActivateWith(const Activation& p, Index first, Index end) {
   WithType(p.dtype, [&]<class T>(T) {
     (p.wide ? ActivateAs<T, float, kFunction> : ActivateAs<T, T, kFunction>)(p, first, end);
   });
 }
 
 inline void Activate(const Activation& p, Index first, Index end) {
-  if (p.function == Function::kGelu) ActivateBy<Function::kGelu>(p, first, end);
-  if (p.function == Function::kGeluTanh) ActivateBy<Function::kGeluTanh>(p, first, end);
-  if (p.function == Function::kSilu) ActivateBy<Function::kSilu>(p, first, end);
-  if (p.function == Function::kRelu) ActivateBy<Function::kRelu>(p, first, end);
+  if (p.function == Function::kGelu) ActivateWith<Function::kGelu>(p, first, end);
+  if (p.function == Function::kGeluTanh) ActivateWith<Function::kGeluTanh>(p, first, end);
+  if (p.function == Function::kSilu) ActivateWith<Function::kSilu>(p, first, end);
+  if (p.function == Function::kRelu) ActivateWith<Function::kRelu>(p, first, end);
 }
 
 }  // namespace sunformer::SUNFORMER_ISA

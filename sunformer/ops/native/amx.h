@@ -9,11 +9,11 @@
 namespace sunformer::SUNFORMER_ISA {
 
 #if defined(__AMX_INT8__)
-inline constexpr bool kHasTiles = true;
+inline constexpr bool kHasAmx = true;
 
 // A task holds one while it runs. Other libraries on the same thread shape the tiles their way.
-struct TileUnit {
-  TileUnit() {
+struct AmxScope {
+  AmxScope() {
     alignas(64) static constexpr struct {
       std::uint8_t palette[16] = {1};
       std::uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
@@ -21,11 +21,11 @@ struct TileUnit {
     } kShapes;
     asm volatile("ldtilecfg %0" ::"m"(kShapes));
   }
-  ~TileUnit() { asm volatile("tilerelease"); }
+  ~AmxScope() { asm volatile("tilerelease"); }
 };
 #else
-inline constexpr bool kHasTiles = false;
-struct TileUnit {};
+inline constexpr bool kHasAmx = false;
+struct AmxScope {};
 #endif
 
 // Strides count words.
@@ -66,7 +66,7 @@ SUNFORMER_INLINE void EachQuarter(Function function) {
 // words. Each tile that is loaded serves two products. `meanwhile` runs on the vector units at each
 // step.
 template <Index kPerWord, bool kAdd, class Word, class Meanwhile>
-SUNFORMER_INLINE void MultiplySquare(const Word* a, Index a_row, const Word* b, Index words,
+SUNFORMER_INLINE void AmxMicrokernel(const Word* a, Index a_row, const Word* b, Index words,
                                      Word* c, Meanwhile meanwhile) {
   EachQuarter([&](auto tile, Index row, Index column) SUNFORMER_LAMBDA {
     kAdd ? tile.Load(c + row * kSquare + column, kSquare) : tile.Zero();
@@ -88,8 +88,8 @@ SUNFORMER_INLINE void MultiplySquare(const Word* a, Index a_row, const Word* b, 
 // The ceiling for products on tiles. Their speed depends on the power that they draw, and so the
 // operands are not zeros.
 template <Index kPerWord>
-double TileLoop(Index iterations) {
-  [[maybe_unused]] const TileUnit unit;
+double AmxPeakLoop(Index iterations) {
+  [[maybe_unused]] const AmxScope unit;
   std::uint32_t noise[kTileSide * kTileSide];
   for (std::uint32_t i = 0; i < kTileSide * kTileSide; ++i) {
     noise[i] = (i * 0x9e3779b9u & 0x80ff80ff) | 0x3f003f00;

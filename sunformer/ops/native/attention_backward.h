@@ -7,7 +7,7 @@
 // stored per thread, and every sum is taken in the same order on every run.
 #pragma once
 
-#include "scores.h"
+#include "attention_scores.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -60,8 +60,8 @@ class Backward {
 
   Backward(const Attention& a, Index task, Arena& arena)
       : a_(a),
-        own_(a, task),
-        panels_(CeilDiv(Min(a.key_tile, a.S - own_.key), kPanel)),
+        tile_(a, task),
+        panels_(CeilDiv(Min(a.key_tile, a.S - tile_.key), kPanel)),
         packing_(a.E),
         keys_transposed_(arena.Take(a.key_tile * packing_.along)),
         values_transposed_(arena.Take(a.key_tile * packing_.along)),
@@ -75,8 +75,8 @@ class Backward {
         weights_(arena.Take(kGroup * kPanel)),
         d_scores_(arena.Take(kGroup * kPanel)),
         d_scores_along_(kPerWord == 1 ? d_scores_ : arena.Take(kGroup * kPanel / kPerWord)),
-        slopes_(arena.Take(kGroup * kPanel)),
-        factors_(arena.Take(kBlock)) {}
+        softcap_grads_(arena.Take(kGroup * kPanel)),
+        dropout_(arena.Take(kBlock)) {}
 
   void Run(bool more) {
     std::memset(packed_, 0, panels_);
@@ -85,20 +85,20 @@ class Backward {
 
     // From the last queries down: under causality every key tile has work there, so the pipeline
     // fills at once.
-    const Index groups = CeilDiv(a_.T, kGroup), sharer = own_.BiasSharer();
-    if (more) AnnounceTask(KeyTile(a_, own_.task + 1), (groups - 1) * kGroup);
-    lookahead_.Announce(own_.Keys<T>(a_.dv, 0, a_.key_tile));
-    lookahead_.Announce(own_.Keys<T>(a_.dk, 0, a_.key_tile));
+    const Index groups = CeilDiv(a_.T, kGroup), sharer = tile_.BiasSharer();
+    if (more) PrefetchTask(KeyTile(a_, tile_.task + 1), (groups - 1) * kGroup);
+    prefetcher_.Enqueue(tile_.Keys<T>(a_.dv, 0, a_.key_tile));
+    prefetcher_.Enqueue(tile_.Keys<T>(a_.dk, 0, a_.key_tile));
     for (Index done = 1; done <= groups; ++done) {
       if (sharer >= 0) Await(sharer, done);
-      for (Index head = own_.first_head; head < own_.end_head; ++head) {
+      for (Index head = tile_.first_head; head < tile_.end_head; ++head) {
         RunGroup(head, (groups - done) * kGroup, done);
       }
-      __atomic_store_n(a_.progress + own_.task, done, __ATOMIC_RELEASE);
+      __atomic_store_n(a_.progress + tile_.task, done, __ATOMIC_RELEASE);
     }
 
-    packing_.Unpack(dk_, own_.Keys<T>(a_.dk, 0, a_.key_tile), [&](Index) { return a_.scale; });
-    packing_.Unpack(dv_, own_.Keys<T>(a_.dv, 0, a_.key_tile), [](Index) { return 1.0f; });
+    packing_.Unpack(dk_, tile_.Keys<T>(a_.dk, 0, a_.key_tile), [&](Index) { return a_.scale; });
+    packing_.Unpack(dv_, tile_.Keys<T>(a_.dv, 0, a_.key_tile), [](Index) { return 1.0f; });
   }
 
  private:
@@ -116,19 +116,19 @@ class Backward {
     }
   };
 
-  void AnnounceGroup(const KeyTile& tile, Index head, Index query) {
+  void PrefetchGroup(const KeyTile& tile, Index head, Index query) {
     if (tile.key == 0) {
-      lookahead_.Announce(tile.Queries<const T>(a_.out, head, query));
+      prefetcher_.Enqueue(tile.Queries<const T>(a_.out, head, query));
     } else {
-      lookahead_.Announce(tile.Queries<float>(a_.dq_partial, head, query));
+      prefetcher_.Enqueue(tile.Queries<float>(a_.dq_partial, head, query));
     }
-    lookahead_.Announce(tile.Queries<const T>(a_.d_out, head, query));
-    lookahead_.Announce(tile.Queries<const T>(a_.q, head, query));
+    prefetcher_.Enqueue(tile.Queries<const T>(a_.d_out, head, query));
+    prefetcher_.Enqueue(tile.Queries<const T>(a_.q, head, query));
   }
-  void AnnounceTask(const KeyTile& tile, Index query) {
-    lookahead_.Announce(tile.Keys<const T>(a_.v, 0, a_.key_tile));
-    lookahead_.Announce(tile.Keys<const T>(a_.k, 0, a_.key_tile));
-    AnnounceGroup(tile, tile.first_head, query);
+  void PrefetchTask(const KeyTile& tile, Index query) {
+    prefetcher_.Enqueue(tile.Keys<const T>(a_.v, 0, a_.key_tile));
+    prefetcher_.Enqueue(tile.Keys<const T>(a_.k, 0, a_.key_tile));
+    PrefetchGroup(tile, tile.first_head, query);
   }
 
   void Await(Index task, Index done) const {
@@ -137,30 +137,30 @@ class Backward {
 
   void RunGroup(Index head, Index query, Index done) {
     // The key tiles in this group's pipeline. One always is, so that dq gets written.
-    const Scorer scorer(a_, own_.example, head);
+    const Scorer scorer(a_, tile_.example, head);
     const Index first = Min(scorer.FirstKey(query), a_.S - 1) / a_.key_tile;
     const Index last = Max(first, (scorer.EndKey(Min(query + kGroup, a_.T) - 1) - 1) / a_.key_tile);
-    const Index tile = own_.key / a_.key_tile;
+    const Index tile = tile_.key / a_.key_tile;
     if (tile < first || tile > last) return;
-    if (tile > first) Await(own_.task - a_.B * a_.K, done);
+    if (tile > first) Await(tile_.task - a_.B * a_.K, done);
 
     bool started = false;
     for (Index panel = 0; panel < panels_; ++panel) {
       bool seen = false;
       for (Index s = 0; s < kStrips; ++s) {
-        scorer.Look(query + s * kStrip, own_.key + panel * kPanel, sights_[s]);
-        seen |= !sights_[s].empty();
+        scorer.BuildMask(query + s * kStrip, tile_.key + panel * kPanel, masks_[s]);
+        seen |= !masks_[s].empty();
       }
       if (!seen) continue;
       if (!started) {
-        Resume(head, query, tile == first);
+        StartDq(head, query, tile == first);
         PackGroup(head, query);
-        if (head + 1 < own_.end_head) {
-          AnnounceGroup(own_, head + 1, query);
+        if (head + 1 < tile_.end_head) {
+          PrefetchGroup(tile_, head + 1, query);
         } else if (query > 0) {
-          AnnounceGroup(own_, own_.first_head, query - kGroup);
+          PrefetchGroup(tile_, tile_.first_head, query - kGroup);
         }
-        if (tile == last) lookahead_.Announce(own_.Queries<T>(a_.dq, head, query));
+        if (tile == last) prefetcher_.Enqueue(tile_.Queries<T>(a_.dq, head, query));
         started = true;
       }
       if (!packed_[panel]) PackPanel(panel);
@@ -168,26 +168,26 @@ class Backward {
     }
 
     if (!started && tile != first && tile != last) return;
-    if (!started) Resume(head, query, tile == first);
+    if (!started) StartDq(head, query, tile == first);
     if (tile == last) {
-      packing_.Unpack(dq_, own_.Queries<T>(a_.dq, head, query), [&](Index) { return a_.scale; });
+      packing_.Unpack(dq_, tile_.Queries<T>(a_.dq, head, query), [&](Index) { return a_.scale; });
     } else {
-      packing_.Unpack(dq_, own_.Queries<float>(a_.dq_partial, head, query),
+      packing_.Unpack(dq_, tile_.Queries<float>(a_.dq_partial, head, query),
                       [](Index) { return 1; });
     }
   }
 
   // The first task of a group's pipeline starts its sums, and the others take them over.
-  void Resume(Index head, Index query, bool first) {
+  void StartDq(Index head, Index query, bool first) {
     if (!first) {
-      const auto partial = own_.Queries<const float>(a_.dq_partial, head, query);
+      const auto partial = tile_.Queries<const float>(a_.dq_partial, head, query);
       return Packing<float>(a_.E).Left(partial, kGroup, dq_);
     }
     Zero(dq_, kGroup * packing_.width);
 
     // The softmax's gradient subtracts the weighted mean of d_weights, which equals d_out . out.
-    const auto out = own_.Queries<const T>(a_.out, head, query);
-    const auto d_out = own_.Queries<const T>(a_.d_out, head, query);
+    const auto out = tile_.Queries<const T>(a_.out, head, query);
+    const auto d_out = tile_.Queries<const T>(a_.d_out, head, query);
     Vec products[kGroup];
     for (Index r = 0; r < kGroup; ++r) {
       Vec sum = {};
@@ -196,28 +196,28 @@ class Backward {
       }
       products[r] = sum;
     }
-    for (Index r = 0; r < kGroup; r += kStrip) SumRows(products + r, means_ + r);
-    const Index at = own_.PerRow(head, query);
+    for (Index r = 0; r < kGroup; r += kStrip) SumRows(products + r, deltas_ + r);
+    const Index at = tile_.PerRow(head, query);
     for (Index r = 0; r < out.count; ++r) {
-      a_.means[at + r] = means_[r] - (a_.d_lse ? a_.d_lse[at + r] : 0);
+      a_.means[at + r] = deltas_[r] - (a_.d_lse ? a_.d_lse[at + r] : 0);
     }
   }
 
   void PackGroup(Index head, Index query) {
-    queries_.Pack(packing_, own_.Queries<const T>(a_.q, head, query));
-    d_out_.Pack(packing_, own_.Queries<const T>(a_.d_out, head, query));
-    const Index at = own_.PerRow(head, query);
+    queries_.Pack(packing_, tile_.Queries<const T>(a_.q, head, query));
+    d_out_.Pack(packing_, tile_.Queries<const T>(a_.d_out, head, query));
+    const Index at = tile_.PerRow(head, query);
     for (Index r = 0; r < kGroup; r += kLanes) {
       const Index count = a_.T - query - r;
-      Store(shifts_ + r, Shift(Load(a_.peak + at + r, count)));
+      Store(shifts_ + r, SafeMax(Load(a_.peak + at + r, count)));
       Store(log2_sums_ + r, Load(a_.logsum + at + r, count) * kLog2E);
-      Store(means_ + r, Load(a_.means + at + r, count));
+      Store(deltas_ + r, Load(a_.means + at + r, count));
     }
   }
 
   void PackPanel(Index panel) {
-    const auto k = own_.Keys<const T>(a_.k, panel * kPanel, kPanel);
-    const auto v = own_.Keys<const T>(a_.v, panel * kPanel, kPanel);
+    const auto k = tile_.Keys<const T>(a_.k, panel * kPanel, kPanel);
+    const auto v = tile_.Keys<const T>(a_.v, panel * kPanel, kPanel);
     packing_.Transposed(k, keys_transposed_ + panel * kPanel * packing_.along);
     packing_.Right(k, keys_ + panel * kPanel * packing_.width / kPerWord);
     packing_.Transposed(v, values_transposed_ + panel * kPanel * packing_.along);
@@ -227,58 +227,59 @@ class Backward {
   // Each product runs over all strips before the next starts, so its right operand stays cached.
   void RunPanel(const Scorer& scorer, Index panel) {
     const Index along = packing_.along, width = packing_.width, key = panel * kPanel;
-    EachStrip([&](const Sight& sight, Index row) {
-      scorer.Score(sight, packing_, queries_.left + row * along, keys_transposed_ + key * along,
-                   weights_ + row * kPanel, slopes_ + row * kPanel, lookahead_);
+    EachStrip([&](const BlockMask& mask, Index row) {
+      scorer.Score(mask, packing_, queries_.left + row * along, keys_transposed_ + key * along,
+                   weights_ + row * kPanel, softcap_grads_ + row * kPanel, prefetcher_);
     });
-    EachStrip([&](const Sight& sight, Index row) {
-      Multiply<F>(Scorer::OverHead(sight, packing_, d_out_.left + row * along,
+    EachStrip([&](const BlockMask& mask, Index row) {
+      Gemm<F>(Scorer::GemmOverHead(mask, packing_, d_out_.left + row * along,
                                    values_transposed_ + key * along, d_scores_ + row * kPanel),
-                  1, lookahead_);
+              1, prefetcher_);
     });
-    EachStrip([&](const Sight& sight, Index row) {
-      if (a_.seeds) scorer.Dropout(sight, factors_);
+    EachStrip([&](const BlockMask& mask, Index row) {
+      if (a_.seeds) scorer.Dropout(mask, dropout_);
       if (a_.seeds || a_.softcap || a_.d_bias.data) {
-        Differentiate<true>(scorer, sight, row);
+        SoftmaxBackward<true>(scorer, mask, row);
       } else {
-        Differentiate<false>(scorer, sight, row);
+        SoftmaxBackward<false>(scorer, mask, row);
       }
     });
     AddOverQueries(weights_, d_out_.right, dv_ + key * width);
     AddOverQueries(d_scores_, queries_.right, dk_ + key * width);
-    EachStrip([&](const Sight& sight, Index row) {
-      Accumulate<F>(Scorer::OverKeys(sight, packing_, d_scores_along_ + row * kPanel / kPerWord,
-                                     keys_ + key * width / kPerWord, dq_ + row * width),
-                    lookahead_);
+    EachStrip([&](const BlockMask& mask, Index row) {
+      GemmAccumulate<F>(
+          Scorer::GemmOverKeys(mask, packing_, d_scores_along_ + row * kPanel / kPerWord,
+                               keys_ + key * width / kPerWord, dq_ + row * width),
+          prefetcher_);
     });
   }
 
   template <class Function>
   SUNFORMER_INLINE void EachStrip(Function function) const {
     for (Index s = 0; s < kStrips; ++s) {
-      if (!sights_[s].empty()) function(sights_[s], s * kStrip);
+      if (!masks_[s].empty()) function(masks_[s], s * kStrip);
     }
   }
 
   // In place, turns scores into weights and d_weights into d_scores, as words that run across
   // queries. Those for kPerWord queries replace the row of the first of them.
   template <bool kOptions>
-  void Differentiate(const Scorer& scorer, const Sight& sight, Index row) const {
+  void SoftmaxBackward(const Scorer& scorer, const BlockMask& mask, Index row) const {
     float *const weights = weights_, *const d_scores = d_scores_;
-    for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+    for (Index c = mask.begin, end = mask.end; c < end; c += kLanes) {
       float* const along = d_scores_along_ + c / kPerWord;
       SUNFORMER_UNROLL for (Index first = 0; first < kStrip; first += kPerWord) {
         Vec weight[kPerWord], d_score[kPerWord];
         SUNFORMER_UNROLL for (Index i = 0; i < kPerWord; ++i) {
           const Index r = row + first + i, at = r * kPanel + c;
           weight[i] = Exp2<T>((Load(weights + at) - shifts_[r]) * kLog2E - log2_sums_[r]);
-          const Vec kept = kOptions && a_.seeds ? Load(factors_ + at - row * kPanel) : Splat(1);
-          d_score[i] = weight[i] * (Load(d_scores + at) * kept - means_[r]);
-          weight[i] *= kept;
+          const Vec dropout = kOptions && a_.seeds ? Load(dropout_ + at - row * kPanel) : Splat(1);
+          d_score[i] = weight[i] * (Load(d_scores + at) * dropout - deltas_[r]);
+          weight[i] *= dropout;
           if (kOptions && a_.d_bias.data) {
-            AddToBias(scorer, sight.query + first + i, sight.key + c, d_score[i]);
+            AddToBias(scorer, mask.query + first + i, mask.key + c, d_score[i]);
           }
-          if (kOptions && a_.softcap) d_score[i] *= Load(slopes_ + at);
+          if (kOptions && a_.softcap) d_score[i] *= Load(softcap_grads_ + at);
           if (kPerWord > 1) F::StoreAlong(along + r * (kPanel / kPerWord), d_score[i]);
         }
         Store(weights + (row + first) * kPanel + c, F::Across(weight));
@@ -289,7 +290,7 @@ class Backward {
 
   SUNFORMER_INLINE void AddToBias(const Scorer& scorer, Index query, Index key, Vec x) const {
     if (query >= a_.T || key >= a_.S) return;
-    float* to = scorer.At(a_.d_bias, query, key) + own_.tile * a_.d_bias_tile;
+    float* to = scorer.At(a_.d_bias, query, key) + tile_.tile * a_.d_bias_tile;
     Store(to, Load(to, a_.S - key) + x, a_.S - key);
   }
 
@@ -297,28 +298,28 @@ class Backward {
   void AddOverQueries(const float* block, const float* rows, float* sums) {
     const Index width = packing_.width;
     for (Index c = 0; c < kPanel; c += kStrip) {
-      const auto covers = [&](Index s) { return sights_[s].begin <= c && c < sights_[s].end; };
+      const auto covers = [&](Index s) { return masks_[s].begin <= c && c < masks_[s].end; };
       for (Index s = 0; s < kStrips; ++s) {
         if (!covers(s)) continue;
         const Index row = s * kStrip;
         while (s + 1 < kStrips && covers(s + 1)) ++s;
-        Accumulate<F>({.rows = kStrip,
-                       .columns = width,
-                       .depth = ((s + 1) * kStrip - row) / kPerWord,
-                       .a = block + row * kPanel + c,
-                       .a_row = 1,
-                       .a_depth = kPerWord * kPanel,
-                       .b = rows + row / kPerWord * width,
-                       .b_depth = width,
-                       .c = sums + c * width,
-                       .c_row = width},
-                      lookahead_);
+        GemmAccumulate<F>({.rows = kStrip,
+                           .columns = width,
+                           .depth = ((s + 1) * kStrip - row) / kPerWord,
+                           .a = block + row * kPanel + c,
+                           .a_row = 1,
+                           .a_depth = kPerWord * kPanel,
+                           .b = rows + row / kPerWord * width,
+                           .b_depth = width,
+                           .c = sums + c * width,
+                           .c_row = width},
+                          prefetcher_);
       }
     }
   }
 
   const Attention& a_;
-  const KeyTile own_;
+  const KeyTile tile_;
   const Index panels_;
   const Packing<T> packing_;
   // Per key of the tile.
@@ -327,11 +328,12 @@ class Backward {
   // Per query of the group.
   const Operand queries_, d_out_;
   float* const dq_;
-  float shifts_[kGroup], log2_sums_[kGroup], means_[kGroup];
+  float shifts_[kGroup], log2_sums_[kGroup], deltas_[kGroup];
   // Per pair of a group and a panel.
-  float *const weights_, *const d_scores_, *const d_scores_along_, *const slopes_, *const factors_;
-  Sight sights_[kStrips];
-  Lookahead lookahead_;
+  float *const weights_, *const d_scores_, *const d_scores_along_, *const softcap_grads_,
+                                                                       *const dropout_;
+  BlockMask masks_[kStrips];
+  Prefetcher prefetcher_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -8,7 +8,7 @@
 namespace sunformer {
 namespace {
 
-Index Tile(Index size, Index length, Index unit) {
+Index RoundTile(Index size, Index length, Index unit) {
   return CeilDiv(std::clamp<Index>(size, 1, length), unit) * unit;
 }
 
@@ -18,30 +18,32 @@ struct Call : AttentionCall {
   Call(Buffers& buffers, const ffi::Dictionary& attributes)
       : AttentionCall(buffers, attributes, Attribute<bool>(attributes, "by_distance")),
         kernels(&KernelsFor(attributes)) {
-    a.query_tile = Tile(Attribute<Index>(attributes, "query_tile"), a.T, kStrip);
-    a.key_tile = Tile(Attribute<Index>(attributes, "key_tile"), a.S, kPanel);
+    a.query_tile = RoundTile(Attribute<Index>(attributes, "query_tile"), a.T, kStrip);
+    a.key_tile = RoundTile(Attribute<Index>(attributes, "key_tile"), a.S, kPanel);
   }
 };
 
 // Shrinks a tile until every thread has a few tasks. The kernels give the same bits for any size
 // of the tile that a task owns.
-Index Share(Index tile, Index length, Index unit, Index heads, Index threads) {
+Index SplitTile(Index tile, Index length, Index unit, Index heads, Index threads) {
   if (threads == 1) return tile;
   const Index pieces = (4 * threads + heads - 1) / heads;
-  return std::min(tile, Tile((length + pieces - 1) / pieces, length, unit));
+  return std::min(tile, RoundTile((length + pieces - 1) / pieces, length, unit));
 }
 
 // With heads to spare, a thread takes several at once and fetches each during the one before.
-Index Batch(Index heads, Index threads) { return std::clamp<Index>(heads / (4 * threads), 1, 8); }
+Index TasksPerClaim(Index heads, Index threads) {
+  return std::clamp<Index>(heads / (4 * threads), 1, 8);
+}
 
 ffi::Future Forward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
   Call call(buffers, attributes);
   Attention& a = call.a;
-  a.query_tile = Share(a.query_tile, a.T, kStrip, a.B * a.H, Threads(pool));
+  a.query_tile = SplitTile(a.query_tile, a.T, kStrip, a.B * a.H, Threads(pool));
   const bool single = a.T == 1 && !a.seeds && Attribute<bool>(attributes, "forward_only");
   const Pass pass = (single ? call.kernels->single_query : call.kernels->forward)(a);
   return RunTasks(
-      pool, pass.tasks, Batch(a.B * a.H, Threads(pool)), pass.scratch_floats,
+      pool, pass.tasks, TasksPerClaim(a.B * a.H, Threads(pool)), pass.scratch_floats,
       [a, pass](Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });
 }
 
@@ -57,20 +59,20 @@ ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   }
 
   if (!(call.by_distance && a.d_bias.data))
-    a.key_tile = Share(a.key_tile, a.S, kPanel, a.B * a.K, Threads(pool));
-  const bool widen = a.dtype != DType::kFloat32 && a.key_tile < a.S;
-  const Index partial_floats = widen ? a.B * a.T * a.H * a.E : 0;
+    a.key_tile = SplitTile(a.key_tile, a.S, kPanel, a.B * a.K, Threads(pool));
+  const bool upcast = a.dtype != DType::kFloat32 && a.key_tile < a.S;
+  const Index partial_floats = upcast ? a.B * a.T * a.H * a.E : 0;
   const Index shared_floats = partial_floats + a.B * a.H * a.T;
   Floats shared = Allocate(shared_floats);
   if (!shared) return OutOfMemory(shared_floats);
-  a.dq_partial = widen ? shared.get() : static_cast<float*>(a.dq);
+  a.dq_partial = upcast ? shared.get() : static_cast<float*>(a.dq);
   a.means = shared.get() + partial_floats;
 
   const Pass pass = call.kernels->backward(a);
   std::vector<Index> progress(pass.tasks);
   a.progress = progress.data();
   // Neighbours that share a bias wait for each other, so they belong on different threads.
-  const Index batch = a.d_bias.data ? 1 : Batch(a.B * a.K, Threads(pool));
+  const Index batch = a.d_bias.data ? 1 : TasksPerClaim(a.B * a.K, Threads(pool));
   return RunTasks(pool, pass.tasks, batch, pass.scratch_floats,
                   [a, pass, shared = std::move(shared), progress = std::move(progress)](
                       Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });

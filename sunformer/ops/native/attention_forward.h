@@ -5,7 +5,7 @@
 // it keeps a running maximum and sum, and rescales what it has when the maximum grows.
 #pragma once
 
-#include "scores.h"
+#include "attention_scores.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -50,59 +50,59 @@ class Forward {
 
   Forward(const Attention& a, Index task, Arena& arena)
       : a_(a),
-        own_(a, task),
+        tile_(a, task),
         packing_(a.E),
         queries_(arena.Take(a.query_tile * packing_.along)),
         outputs_(arena.Take(a.query_tile * packing_.width)),
-        peaks_(arena.Take(a.query_tile)),
-        totals_(arena.Take(a.query_tile)),
+        row_max_(arena.Take(a.query_tile)),
+        row_sum_(arena.Take(a.query_tile)),
         keys_(arena.Take(a.key_tile * packing_.along)),
         values_(arena.Take(a.key_tile * packing_.width / F::kPerWord)),
         scores_(arena.Take(a.key_tile * kStrip)),
         weights_(arena.Take(kBlock)),
         factors_(arena.Take(kBlock)),
-        sights_(arena.Take<Sight>(a.key_tile / kPanel)),
+        masks_(arena.Take<BlockMask>(a.key_tile / kPanel)),
         packed_(arena.Take<bool>(a.key_tile / kPanel)) {}
 
   void Run(bool more) {
-    const Index padded = RoundUp(own_.rows, kStrip);
-    packing_.Left(own_.Queries<const T>(a_.q), padded, queries_);
+    const Index padded = RoundUp(tile_.rows, kStrip);
+    packing_.Left(tile_.Queries<const T>(a_.q), padded, queries_);
     Zero(outputs_, padded * packing_.width);
-    Zero(totals_, padded);
-    for (Index r = 0; r < padded; ++r) peaks_[r] = -kInfinity;
+    Zero(row_sum_, padded);
+    for (Index r = 0; r < padded; ++r) row_max_[r] = -kInfinity;
 
-    for (Index key = own_.FirstKey(), end = own_.EndKey(); key < end; key += a_.key_tile) {
+    for (Index key = tile_.FirstKey(), end = tile_.EndKey(); key < end; key += a_.key_tile) {
       if (key + a_.key_tile < end) {
-        AnnounceKeys(own_, key + a_.key_tile);
+        PrefetchKeys(tile_, key + a_.key_tile);
       } else {
-        if (more) AnnounceTask(QueryTile(a_, own_.task + 1));
-        lookahead_.Announce(own_.Queries<T>(a_.out));
+        if (more) PrefetchTask(QueryTile(a_, tile_.task + 1));
+        prefetcher_.Enqueue(tile_.Queries<T>(a_.out));
       }
       const Index panels = CeilDiv(Min(a_.key_tile, end - key), kPanel);
       std::memset(packed_, 0, panels);
-      for (Index row = 0; row < own_.rows; row += kStrip) {
+      for (Index row = 0; row < tile_.rows; row += kStrip) {
         if (ScoreStrip(row, key, panels)) AddValues(row, panels);
       }
     }
 
-    packing_.Unpack(outputs_, own_.Queries<T>(a_.out),
-                    [&](Index r) { return totals_[r] == 0 ? 0 : 1 / totals_[r]; });
-    const Index at = (own_.example * a_.H + own_.head) * a_.T + own_.query;
-    for (Index r = 0; r < own_.rows; ++r) {
-      a_.peak[at + r] = peaks_[r];
-      a_.logsum[at + r] = totals_[r] == 0 ? 0 : __builtin_logf(totals_[r]);
+    packing_.Unpack(outputs_, tile_.Queries<T>(a_.out),
+                    [&](Index r) { return row_sum_[r] == 0 ? 0 : 1 / row_sum_[r]; });
+    const Index at = (tile_.example * a_.H + tile_.head) * a_.T + tile_.query;
+    for (Index r = 0; r < tile_.rows; ++r) {
+      a_.peak[at + r] = row_max_[r];
+      a_.logsum[at + r] = row_sum_[r] == 0 ? 0 : __builtin_logf(row_sum_[r]);
     }
   }
 
  private:
-  void AnnounceKeys(const QueryTile& tile, Index key) {
+  void PrefetchKeys(const QueryTile& tile, Index key) {
     const Index count = Min(a_.key_tile, tile.EndKey() - key);
-    lookahead_.Announce(tile.Keys<T>(a_.v, key, count));
-    lookahead_.Announce(tile.Keys<T>(a_.k, key, count));
+    prefetcher_.Enqueue(tile.Keys<T>(a_.v, key, count));
+    prefetcher_.Enqueue(tile.Keys<T>(a_.k, key, count));
   }
-  void AnnounceTask(const QueryTile& tile) {
-    AnnounceKeys(tile, tile.FirstKey());
-    lookahead_.Announce(tile.Queries<const T>(a_.q));
+  void PrefetchTask(const QueryTile& tile) {
+    PrefetchKeys(tile, tile.FirstKey());
+    prefetcher_.Enqueue(tile.Queries<const T>(a_.q));
   }
 
   float* Keys(Index panel) const { return keys_ + panel * kPanel * packing_.along; }
@@ -112,41 +112,41 @@ class Forward {
 
   // Scores a strip against a tile of keys and raises its peaks. False if it sees none of them.
   bool ScoreStrip(Index row, Index key, Index panels) {
-    Vec highest[kStrip];
-    for (Index r = 0; r < kStrip; ++r) highest[r] = Splat(peaks_[row + r]);
+    Vec lane_max[kStrip];
+    for (Index r = 0; r < kStrip; ++r) lane_max[r] = Splat(row_max_[row + r]);
     bool seen = false;
     for (Index panel = 0; panel < panels; ++panel) {
-      Sight& sight = sights_[panel];
-      own_.scorer.Look(own_.query + row, key + panel * kPanel, sight);
-      if (sight.empty()) continue;
+      BlockMask& mask = masks_[panel];
+      tile_.scorer.BuildMask(tile_.query + row, key + panel * kPanel, mask);
+      if (mask.empty()) continue;
       seen = true;
       if (!packed_[panel]) {  // on first use, so that hidden keys cost nothing
-        packing_.Transposed(own_.Keys<T>(a_.k, sight.key, kPanel), Keys(panel));
-        packing_.Right(own_.Keys<T>(a_.v, sight.key, kPanel), Values(panel));
+        packing_.Transposed(tile_.Keys<T>(a_.k, mask.key, kPanel), Keys(panel));
+        packing_.Right(tile_.Keys<T>(a_.v, mask.key, kPanel), Values(panel));
         packed_[panel] = true;
       }
       float* scores = scores_ + panel * kBlock;
-      own_.scorer.Score(sight, packing_, queries_ + row * packing_.along, Keys(panel), scores,
-                        factors_, lookahead_);
-      for (Index c = sight.begin; c < sight.end; c += kLanes) {
+      tile_.scorer.Score(mask, packing_, queries_ + row * packing_.along, Keys(panel), scores,
+                         factors_, prefetcher_);
+      for (Index c = mask.begin; c < mask.end; c += kLanes) {
         SUNFORMER_UNROLL for (Index r = 0; r < kStrip; ++r) {
-          highest[r] = Larger(highest[r], Load(scores + r * kPanel + c));
+          lane_max[r] = Maximum(lane_max[r], Load(scores + r * kPanel + c));
         }
       }
     }
-    if (seen) RaisePeaks(row, highest);
+    if (seen) UpdateRowMax(row, lane_max);
     return seen;
   }
 
-  void RaisePeaks(Index row, const Vec* highest) {
-    float peaks[kStrip], decay[kStrip];
-    MaxRows(highest, peaks);
+  void UpdateRowMax(Index row, const Vec* lane_max) {
+    float new_max[kStrip], decay[kStrip];
+    MaxRows(lane_max, new_max);
     for (Index r = 0; r < kStrip; r += kLanes) {
-      const Vec before = Load(peaks_ + row + r), after = Load(peaks + r);
+      const Vec before = Load(row_max_ + row + r), after = Load(new_max + r);
       const Vec shrink = before == -kInfinity ? Splat(1) : Exp2((before - after) * kLog2E);
       Store(decay + r, shrink);
-      Store(peaks_ + row + r, after);
-      Store(totals_ + row + r, Load(totals_ + row + r) * shrink);
+      Store(row_max_ + row + r, after);
+      Store(row_sum_ + row + r, Load(row_sum_ + row + r) * shrink);
     }
     for (Index r = 0; r < kStrip; ++r) {
       if (decay[r] == 1) continue;
@@ -160,30 +160,31 @@ class Forward {
   // Turns the strip's scores into weights, and adds the weighted values to its outputs.
   void AddValues(Index row, Index panels) {
     float shifts[kStrip];
-    for (Index r = 0; r < kStrip; r += kLanes) Store(shifts + r, Shift(Load(peaks_ + row + r)));
+    for (Index r = 0; r < kStrip; r += kLanes) Store(shifts + r, SafeMax(Load(row_max_ + row + r)));
     Vec totals[kStrip] = {};
     for (Index panel = 0; panel < panels; ++panel) {
-      const Sight& sight = sights_[panel];
-      if (sight.empty()) continue;
+      const BlockMask& mask = masks_[panel];
+      if (mask.empty()) continue;
       if (a_.seeds) {
-        own_.scorer.Dropout(sight, factors_);
-        Weigh<true>(sight, scores_ + panel * kBlock, shifts, totals);
+        tile_.scorer.Dropout(mask, factors_);
+        ExpScores<true>(mask, scores_ + panel * kBlock, shifts, totals);
       } else {
-        Weigh<false>(sight, scores_ + panel * kBlock, shifts, totals);
+        ExpScores<false>(mask, scores_ + panel * kBlock, shifts, totals);
       }
-      Accumulate<F>(Scorer::OverKeys(sight, packing_, weights_, Values(panel),
-                                     outputs_ + row * packing_.width),
-                    lookahead_);
+      GemmAccumulate<F>(Scorer::GemmOverKeys(mask, packing_, weights_, Values(panel),
+                                             outputs_ + row * packing_.width),
+                        prefetcher_);
     }
     float sums[kStrip];
     SumRows(totals, sums);
-    for (Index r = 0; r < kStrip; ++r) totals_[row + r] += sums[r];
+    for (Index r = 0; r < kStrip; ++r) row_sum_[row + r] += sums[r];
   }
 
   template <bool kDropout>
-  void Weigh(const Sight& sight, const float* scores, const float* shifts, Vec* totals) const {
+  void ExpScores(const BlockMask& mask, const float* scores, const float* shifts,
+                 Vec* totals) const {
     const float* const factors = factors_;
-    for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+    for (Index c = mask.begin, end = mask.end; c < end; c += kLanes) {
       float* const words = weights_ + c / F::kPerWord;
       SUNFORMER_UNROLL for (Index r = 0; r < kStrip; ++r) {
         const Index at = r * kPanel + c;
@@ -197,14 +198,15 @@ class Forward {
   }
 
   const Attention& a_;
-  const QueryTile own_;
+  const QueryTile tile_;
   const Packing<T> packing_;
-  float *const queries_, *const outputs_, *const peaks_, *const totals_;  // per query of the task
-  float *const keys_, *const values_, *const scores_;                     // per panel of the tile
-  float *const weights_, *const factors_;                                 // one block each
-  Sight* const sights_;
+  float *const queries_, *const outputs_, *const row_max_,
+                                              *const row_sum_;  // per query of the task
+  float *const keys_, *const values_, *const scores_;           // per panel of the tile
+  float *const weights_, *const factors_;                       // one block each
+  BlockMask* const masks_;
   bool* const packed_;
-  Lookahead lookahead_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

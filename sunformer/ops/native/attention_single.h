@@ -1,10 +1,10 @@
 // The forward pass for one query, as in decoding. A task owns one head of one example.
 //
 // Each key and value is used once, so they are read from where they lie, and never packed. Scores
-// are summed in another order than in scores.h, so no backward pass may follow this one.
+// are summed in another order than in attention_scores.h, so no backward pass may follow this one.
 #pragma once
 
-#include "scores.h"
+#include "attention_scores.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -28,19 +28,19 @@ class SingleQuery {
       Store(output_ + at, Vec{});
     });
     const Index first = scorer_.FirstKey(0) / kPanel * kPanel, end = scorer_.EndKey(0);
-    Vec highest = Splat(-kInfinity);
+    Vec lane_max = Splat(-kInfinity);
     for (Index key = first; key < end; key += kPanel) {
-      Sight sight;
-      scorer_.Look(0, key, sight);
-      const std::uint64_t visible = sight.empty() ? 0 : sight.keys[0];
-      for (Index c = 0; c < kPanel; c += kStrip) Score(key + c, visible >> c, highest);
+      BlockMask mask;
+      scorer_.BuildMask(0, key, mask);
+      const std::uint64_t visible = mask.empty() ? 0 : mask.keys[0];
+      for (Index c = 0; c < kPanel; c += kStrip) Score(key + c, visible >> c, lane_max);
     }
     float peak = -kInfinity;
-    for (int i = 0; i < kLanes; ++i) peak = highest[i] > peak ? highest[i] : peak;
+    for (int i = 0; i < kLanes; ++i) peak = lane_max[i] > peak ? lane_max[i] : peak;
 
     Vec totals = {};
     for (Index key = first; key < end; key += kLanes) {
-      const Vec weights = Exp2((Load(scores_ + key) - Shift(Splat(peak))) * kLog2E);
+      const Vec weights = Exp2((Load(scores_ + key) - SafeMax(Splat(peak))) * kLog2E);
       totals += weights;
       for (int i = 0; i < kLanes; ++i) {
         if (weights[i] != 0) AddValue(key + i, weights[i]);
@@ -60,7 +60,7 @@ class SingleQuery {
   }
 
   // Scores kStrip keys, of which the low bits of `visible` are seen.
-  void Score(Index key, std::uint32_t visible, Vec& highest) {
+  void Score(Index key, std::uint32_t visible, Vec& lane_max) {
     Vec dots[kStrip] = {};
     for (Index r = 0; r < kStrip; ++r) {
       if (!(visible >> r & 1)) continue;
@@ -84,7 +84,7 @@ class SingleQuery {
       }
       x = (lane & visible) != 0 ? x : Splat(-kInfinity);
       Store(scores_ + at, x);
-      highest = Larger(highest, x);
+      lane_max = Maximum(lane_max, x);
     }
   }
 

@@ -1,7 +1,7 @@
 // The loss of a row of logits and its gradient, while the row is in cache.
 #pragma once
 
-#include "functions.h"
+#include "vector_math.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -11,12 +11,12 @@ inline void SoftmaxLoss(const CrossEntropy& p, Index first, Index end, float* po
     const float *logits = p.logits + row * p.classes, weight = p.weights[row];
     Vec peaks = Splat(-kInfinity), totals = {};
     EachVector(0, p.classes, [&](Index at, Index n) SUNFORMER_LAMBDA {
-      peaks = Larger(peaks, First(n, Load(logits + at, n), -kInfinity));
+      peaks = Maximum(peaks, MaskLanes(n, Load(logits + at, n), -kInfinity));
     });
     float peak = peaks[0];
     for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
     EachVector(0, p.classes, [&](Index at, Index n) SUNFORMER_LAMBDA {
-      const Vec power = First(n, Exp2((Load(logits + at, n) - peak) * kLog2E));
+      const Vec power = MaskLanes(n, Exp2((Load(logits + at, n) - peak) * kLog2E));
       totals += power;
       Store(powers + at, power, n);
     });

@@ -7,10 +7,10 @@
 namespace sunformer {
 namespace {
 
-constexpr Index kShortestRun = 8;
+constexpr Index kMinPrefill = 8;
 
-Pool TakePool(Buffers& buffers) {
-  Pool p = {};
+KvCache TakeKvCache(Buffers& buffers) {
+  KvCache p = {};
   p.K = buffers.Dimension("k", 0), p.slots = buffers.Dimension("k", 1);
   p.E = buffers.Dimension("k", 2);
   Require(buffers.Peek("k").element_count(), "k", "must not be empty");
@@ -24,13 +24,13 @@ Pool TakePool(Buffers& buffers) {
 }
 
 // A token whose slot is past the end is left out.
-ffi::Future Store(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
-  const Pool p = TakePool(buffers);
+ffi::Future StoreKv(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const KvCache p = TakeKvCache(buffers);
   const Index T = buffers.Dimension("slots", 0);
   const auto* slots = buffers.Take<std::uint32_t>("slots", ffi::S32, {T});
   const float* k = buffers.Take<float>("new k", ffi::F32, {T, p.K, p.E});
   const float* v = buffers.Take<float>("new v", ffi::F32, {T, p.K, p.E});
-  const Pool result = TakePool(buffers);
+  const KvCache result = TakeKvCache(buffers);
   Require(result.k == p.k && result.v == p.v && result.scales == p.scales, "results", "must alias");
   const Index size = p.K * p.E;
   return RunRanges(pool, T, CeilDiv(kTaskElements, size), p.E,
@@ -41,38 +41,38 @@ ffi::Future Store(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary
                    });
 }
 
-struct Piece {
+struct PagedTask {
   Index query, count, head;  // of keys for a single query, and of queries for a run
 };
 
-std::vector<Piece> Pieces(const Paged& p) {
-  std::vector<Piece> pieces;
+std::vector<PagedTask> PagedTasks(const PagedAttention& p) {
+  std::vector<PagedTask> tasks;
   for (Index t = 0, count; t < p.T; t += count) {
     const auto follows = [&](Index u) {
       return p.rows[u] == p.rows[t] && p.ends[u] - p.ends[t] == u - t;
     };
-    for (count = 1; count < std::min(kLongestRun, p.T - t) && follows(t + count);) ++count;
-    if (count < kShortestRun || !p.ends[t]) count = 1;
-    for (Index head = 0; head < (count > 1 ? p.H : p.pool.K); ++head) {
-      pieces.push_back({t, count, head});
+    for (count = 1; count < std::min(kMaxPrefill, p.T - t) && follows(t + count);) ++count;
+    if (count < kMinPrefill || !p.ends[t]) count = 1;
+    for (Index head = 0; head < (count > 1 ? p.H : p.cache.K); ++head) {
+      tasks.push_back({t, count, head});
     }
   }
-  return pieces;
+  return tasks;
 }
 
 ffi::Future Attend(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
-  Paged p = {};
-  p.pool = TakePool(buffers);
+  PagedAttention p = {};
+  p.cache = TakeKvCache(buffers);
   p.T = buffers.Dimension("q", 0), p.H = buffers.Dimension("q", 1);
-  Require(p.T && p.H && p.H % p.pool.K == 0, "q", "must have a multiple of k's heads");
-  p.q = buffers.Take<float>("q", ffi::F32, {p.T, p.H, p.pool.E});
+  Require(p.T && p.H && p.H % p.cache.K == 0, "q", "must have a multiple of k's heads");
+  p.q = buffers.Take<float>("q", ffi::F32, {p.T, p.H, p.cache.E});
   const auto [rows, S] = Shape(buffers, "table");
   p.S = S;
   p.table = buffers.Take<std::int32_t>("table", ffi::S32, {rows, S});
   p.rows = buffers.Take<std::int32_t>("rows", ffi::S32, {p.T});
   p.ends = buffers.Take<std::int32_t>("ends", ffi::S32, {p.T});
   p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.H, S});
-  p.out = buffers.Take<float>("out", ffi::F32, {p.T, p.H, p.pool.E});
+  p.out = buffers.Take<float>("out", ffi::F32, {p.T, p.H, p.cache.E});
   p.window = Attribute<Index>(attributes, "window"),
   p.scale = Attribute<float>(attributes, "scale");
   Require(0 < p.window && p.window <= S, "window", "must be from 1 to the table's width");
@@ -82,16 +82,16 @@ ffi::Future Attend(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionar
     Require(0 <= p.ends[t] && p.ends[t] <= S, "ends", "must be in the table");
   }
 
-  const std::vector<Piece> pieces = Pieces(p);
-  const bool has_runs = std::ranges::any_of(pieces, [](Piece x) { return x.count > 1; });
+  const std::vector<PagedTask> tasks = PagedTasks(p);
+  const bool has_prefill = std::ranges::any_of(tasks, [](PagedTask x) { return x.count > 1; });
   const PagedKernels& kernels = KernelsFor(attributes).paged;
-  return RunBriefly(
-      pool, seen * p.H * p.pool.E / (kTaskElements / 2), pieces.size(),
-      kernels.scratch(p, has_runs), [](float*) {},
+  return RunOnSpinPool(
+      pool, seen * p.H * p.cache.E / (kTaskElements / 2), tasks.size(),
+      kernels.scratch(p, has_prefill), [](float*) {},
       [&](Index task, float* scratch) {
-        const auto [query, count, head] = pieces[task];
-        count > 1 ? kernels.run(p, query, count, head, scratch)
-                  : kernels.single(p, query, head, scratch);
+        const auto [query, count, head] = tasks[task];
+        count > 1 ? kernels.prefill(p, query, count, head, scratch)
+                  : kernels.decode(p, query, head, scratch);
       });
 }
 
@@ -123,7 +123,7 @@ class Ranking {
 struct Sampler {
   float temperature, top_k, top_p;
 
-  std::int32_t Choose(const float* logits, Index size, float peak, float draw) const {
+  std::int32_t Sample(const float* logits, Index size, float peak, float uniform) const {
     const auto weight = [&](Index token) { return std::exp((logits[token] - peak) / temperature); };
     // The rank at which the sum of the weights first passes `mass`, and that sum.
     const auto walk = [&](auto&& tokens, Index end, double mass) {
@@ -136,40 +136,40 @@ struct Sampler {
     };
     const auto in_order = [](Index token) { return token; };
     if (!top_k && !top_p)
-      return walk(in_order, size, draw * walk(in_order, size, INFINITY).second).first;
+      return walk(in_order, size, uniform * walk(in_order, size, INFINITY).second).first;
 
     Ranking ranking(logits, size);
     const auto ranked = [&](Index rank) { return ranking[rank]; };
     const Index end = top_k && top_k < size ? Index(top_k) : size;
-    double kept =
+    double total =
         (end < size ? walk(ranked, end, INFINITY) : walk(in_order, size, INFINITY)).second;
-    if (top_p) kept = walk(ranked, end, std::nextafter(top_p * kept, 0.0)).second;
-    return ranking[walk(ranked, end, draw * kept).first];
+    if (top_p) total = walk(ranked, end, std::nextafter(top_p * total, 0.0)).second;
+    return ranking[walk(ranked, end, uniform * total).first];
   }
 };
 
-ffi::Future Choose(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+ffi::Future Sample(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
   const auto [rows, width] = Shape(buffers, "logits");
   const Index size = Attribute<Index>(attributes, "size");
   Require(0 < size && size <= width, "size", "must be from 1 to the logits' width");
   const float* logits = buffers.Take<float>("logits", ffi::F32, {rows, width});
-  const float* draws = buffers.Take<float>("draws", ffi::F32, {rows});
-  const float* how = buffers.Take<float>("settings", ffi::F32, {3});
+  const float* uniforms = buffers.Take<float>("draws", ffi::F32, {rows});
+  const float* settings = buffers.Take<float>("settings", ffi::F32, {3});
   auto* tokens = buffers.Take<std::int32_t>("tokens", ffi::S32, {rows});
-  const Sampler sampler = {how[0], how[1], how[2]};
-  return RunBriefly(
+  const Sampler sampler = {settings[0], settings[1], settings[2]};
+  return RunOnSpinPool(
       pool, rows * size / kTaskElements, rows, 0, [](float*) {},
-      [&, size, width = width, best = KernelsFor(attributes).best](Index row, float*) {
-        const float* own = logits + row * width;
-        tokens[row] = best(own, size);
+      [&, size, width = width, argmax = KernelsFor(attributes).argmax](Index row, float*) {
+        const float* row_logits = logits + row * width;
+        tokens[row] = argmax(row_logits, size);
         if (tokens[row] < 0 || !sampler.temperature) return;
-        tokens[row] = sampler.Choose(own, size, own[tokens[row]], draws[row]);
+        tokens[row] = sampler.Sample(row_logits, size, row_logits[tokens[row]], uniforms[row]);
       });
 }
 
 }  // namespace
 }  // namespace sunformer
 
-SUNFORMER_HANDLER(SunformerStore, Store);
+SUNFORMER_HANDLER(SunformerStore, StoreKv);
 SUNFORMER_HANDLER(SunformerAttendPaged, Attend);
-SUNFORMER_HANDLER(SunformerChoose, Choose);
+SUNFORMER_HANDLER(SunformerChoose, Sample);

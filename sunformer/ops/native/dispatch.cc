@@ -111,7 +111,7 @@ extern "C" double SunformerMultiplyAdd(const char* isa, int bits, Index iteratio
 // Negative if the ribbons' bytes have 128 added.
 extern "C" int SunformerRibbon(const char* isa) {
   const InstructionSet* found = FindInstructionSet(isa);
-  return found ? found->int8.ribbon * (found->int8.offset ? -1 : 1) : 0;
+  return found ? found->int8.panel_width * (found->int8.offset ? -1 : 1) : 0;
 }
 #pragma GCC visibility pop
 

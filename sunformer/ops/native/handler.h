@@ -3,7 +3,7 @@
 
 #include "buffers.h"
 #include "dispatch.h"
-#include "tasks.h"
+#include "parallel_for.h"
 
 namespace sunformer {
 

@@ -1,6 +1,6 @@
 // Compiled once per instruction set, with SUNFORMER_ISA naming its namespace.
-#include "int8_linear.h"
-#include "int8_thin.h"
+#include "int8_gemm.h"
+#include "int8_gemv.h"
 
 namespace sunformer::SUNFORMER_ISA {
 namespace {
@@ -17,37 +17,37 @@ void Pack(const Int8Pack& p, Index first, Index end, float* scratch) {
   for (; first < end; first += kPanel) PackPanel(p, first, quantizer);
 }
 
-Index LinearScratch(const Linear& p) {
+Index MatmulScratch(const Matmul& p) {
   Arena sizes(nullptr);
-  Int8Task(p, sizes);
+  Int8GemmTask(p, sizes);
   return sizes.used();
 }
 
-void RunLinear(const Linear& p, Index row, Index column, float* scratch) {
+void RunMatmul(const Matmul& p, Index row, Index column, float* scratch) {
   Arena arena(scratch);
-  Int8Task(p, arena).Run(row, column);
+  Int8GemmTask(p, arena).Run(row, column);
 }
 
-Index ThinScratch(const Linear& p) {
+Index GemvScratch(const Matmul& p) {
   Arena sizes(nullptr);
-  Int8Thin(p, sizes);
+  Int8Gemv(p, sizes);
   return sizes.used();
 }
 
-void ThinRows(const Linear& p, float* scratch) {
+void GemvQuantize(const Matmul& p, float* scratch) {
   Arena arena(scratch);
-  Int8Thin(p, arena).QuantizeRows();
+  Int8Gemv(p, arena).QuantizeRows();
 }
 
-void ThinRibbon(const Linear& p, Index column, float* scratch) {
+void GemvPanel(const Matmul& p, Index column, float* scratch) {
   Arena arena(scratch);
-  Int8Thin(p, arena).Multiply(column);
+  Int8Gemv(p, arena).Multiply(column);
 }
 
 }  // namespace
 
 extern const Int8Kernels kInt8Kernels = {
-    PackScratch, Pack,      LinearScratch, RunLinear, MultiplyAddLoop<Quads>,
-    kQuadRibbon, kOffsetsB, ThinScratch,   ThinRows,  ThinRibbon};
+    PackScratch, Pack,       MatmulScratch, RunMatmul,    MultiplyAddLoop<Int8Format>,
+    kInt8Panel,  kUnsignedB, GemvScratch,   GemvQuantize, GemvPanel};
 
 }  // namespace sunformer::SUNFORMER_ISA

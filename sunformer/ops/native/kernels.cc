@@ -1,15 +1,15 @@
 // Compiled once per instruction set, with SUNFORMER_ISA naming its namespace.
 #include "activation.h"
 #include "adamw.h"
+#include "amax.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
 #include "attention_paged.h"
 #include "attention_single.h"
 #include "cross_entropy.h"
-#include "largest.h"
-#include "linear.h"
+#include "gemm.h"
+#include "gemv.h"
 #include "norm.h"
-#include "thin.h"
 
 namespace sunformer::SUNFORMER_ISA {
 namespace {
@@ -20,7 +20,7 @@ Pass Describe(const Attention& a) {
   const Task measured(a, 0, sizes);
   return {Task::Tasks(a), sizes.used(),
           [](const Attention& a, Index task, bool more, float* scratch) {
-            [[maybe_unused]] const TileUnit unit;
+            [[maybe_unused]] const AmxScope unit;
             Arena arena(scratch);
             Task(a, task, arena).Run(more);
           }};
@@ -32,34 +32,34 @@ Pass ForDType(const Attention& a) {
 }
 
 template <class Use>
-void WithLinearTask(const Linear& p, Arena& arena, Use use) {
+void WithMatmulTask(const Matmul& p, Arena& arena, Use use) {
   WithType(p.dtype,
-           [&]<class T>(T) { p.thin ? use(ThinTask<T>(p, arena)) : use(LinearTask<T>(p, arena)); });
+           [&]<class T>(T) { p.gemv ? use(GemvTask<T>(p, arena)) : use(GemmTask<T>(p, arena)); });
 }
 
-Index LinearScratch(const Linear& p) {
+Index MatmulScratch(const Matmul& p) {
   Arena sizes(nullptr);
-  WithLinearTask(p, sizes, [](auto&&) {});
+  WithMatmulTask(p, sizes, [](auto&&) {});
   return sizes.used();
 }
 
-void RunLinear(const Linear& p, Index row, Index column, float* scratch) {
-  [[maybe_unused]] const TileUnit unit;
+void RunMatmul(const Matmul& p, Index row, Index column, float* scratch) {
+  [[maybe_unused]] const AmxScope unit;
   Arena arena(scratch);
-  WithLinearTask(p, arena, [&](auto&& task) { task.Run(row, column); });
+  WithMatmulTask(p, arena, [&](auto&& task) { task.Run(row, column); });
 }
 
 double MultiplyAdd(DType dtype, Index iterations) {
   return dtype == DType::kBFloat16 ? MultiplyAddLoop<Format<BFloat16>>(iterations)
-                                   : MultiplyAddLoop<Singles>(iterations);
+                                   : MultiplyAddLoop<Float32Format>(iterations);
 }
 
 }  // namespace
 
 extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, ForDType<SingleQuery>,
-                                 LinearScratch,     RunLinear,          Normalize,
+                                 MatmulScratch,     RunMatmul,          Normalize,
                                  NormalizeBackward, Activate,           SoftmaxLoss,
-                                 AdamStep,          LargestBits,        Best,
+                                 AdamStep,          AmaxBits,           Argmax,
                                  MultiplyAdd,       kPagedKernels};
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -69,12 +69,12 @@ struct Pass {
 };
 
 // out (M, N) = a (M, K) b (K, N) + bias + addend, summed in float32 in an order that only
-// depth_tile and `thin` change. A task owns a tile of out.
-struct Linear {
+// depth_tile and `gemv` change. A task owns a tile of out.
+struct Matmul {
   DType dtype, out_dtype;
   Index M, N, K;
-  Index row_tile, column_tile, depth_tile;  // multiples of kLinearRows, kPanel and kPanel
-  bool thin;                                // few rows: a task takes all of them, and all the depth
+  Index row_tile, column_tile, depth_tile;  // multiples of kGemmRows, kPanel and kPanel
+  bool gemv;                                // few rows: a task takes all of them, and all the depth
   const void *a, *b;
   bool a_transposed, b_transposed;  // stored as (K, M), and as (N, K)
   const float *bias, *addend;       // (N) and (M, N), or null; addend may be out itself
@@ -84,9 +84,9 @@ struct Linear {
   // In int8 alone. There b is an Int8Pack's words, and depth_tile a multiple of kInt8Block.
   const float* b_scales;
   bool rotated;
-  const std::uint8_t* steps;  // null, unless b has 4 bits to a value: see `RibbonOfB`
+  const std::uint8_t* steps;  // null, unless b has 4 bits to a value: see `PackedPanel`
 };
-inline constexpr Index kLinearRows = 32, kThinRows = 16;
+inline constexpr Index kGemmRows = 32, kGemvRows = 16;
 
 // So many values along the summed axis share an int8 scale, and so many are rotated together.
 inline constexpr Index kInt8Block = 1024, kRotation = 64;
@@ -110,7 +110,7 @@ struct Int8Pack {
 
 // A layer's keys and values, each (K, slots, E). In int8 each has a scale, and keys are rotated if
 // E is a multiple of kRotation.
-struct Pool {
+struct KvCache {
   Index K, slots, E;
   DType dtype;  // unless there are scales
   void *k, *v;
@@ -118,8 +118,8 @@ struct Pool {
 };
 
 // T queries against a pool. Query t sees the first ends[t] slots in row rows[t] of the table.
-struct Paged {
-  Pool pool;
+struct PagedAttention {
+  KvCache cache;
   Index T, H, S;
   const float* q;                           // (T, H, E)
   const std::int32_t *table, *rows, *ends;  // (rows, S), (T), (T)
@@ -128,7 +128,7 @@ struct Paged {
   float scale;
   float* out;  // (T, H, E)
 };
-inline constexpr Index kLongestRun = 128;
+inline constexpr Index kMaxPrefill = 128;
 
 // sum = x + y, and out = standardised(sum) * gain + bias, on rows of `width`.
 struct Norm {
@@ -185,12 +185,12 @@ struct AdamLeaf {
 
 struct PagedKernels {
   // Puts one token's keys and values, each (K, E), in a slot.
-  void (*store)(const Pool&, const float* k, const float* v, Index slot, float* scratch);
-  Index (*scratch)(const Paged&, bool runs);
+  void (*store)(const KvCache&, const float* k, const float* v, Index slot, float* scratch);
+  Index (*scratch)(const PagedAttention&, bool has_prefill);
   // One query, in all the heads that share a key head.
-  void (*single)(const Paged&, Index query, Index key_head, float* scratch);
-  // Up to kLongestRun queries in one head, each of which sees one slot more than the last.
-  void (*run)(const Paged&, Index query, Index count, Index head, float* scratch);
+  void (*decode)(const PagedAttention&, Index query, Index key_head, float* scratch);
+  // Up to kMaxPrefill queries in one head, each of which sees one slot more than the last.
+  void (*prefill)(const PagedAttention&, Index query, Index count, Index head, float* scratch);
 };
 
 // Those that take `first` and `end` work on that range of rows or elements.
@@ -198,17 +198,17 @@ struct Kernels {
   Pass (*forward)(const Attention&);
   Pass (*backward)(const Attention&);
   Pass (*single_query)(const Attention&);
-  Index (*linear_scratch)(const Linear&);
-  void (*linear)(const Linear&, Index row, Index column, float* scratch);
+  Index (*matmul_scratch)(const Matmul&);
+  void (*matmul)(const Matmul&, Index row, Index column, float* scratch);
   void (*norm)(const Norm&, Index first, Index end);
   // Adds the gradients of the gain and the bias to `sums`, shaped (2, width).
   void (*norm_backward)(const Norm&, Index first, Index end, float* sums);
   void (*activation)(const Activation&, Index first, Index end);
   void (*cross_entropy)(const CrossEntropy&, Index first, Index end, float* scratch);
   void (*adamw)(const AdamW&, const AdamLeaf&, Index first, Index end);
-  std::int32_t (*largest_bits)(DType, const void* array, Index first, Index end);
+  std::int32_t (*amax_bits)(DType, const void* array, Index first, Index end);
   // The place of the first highest, or -1 if that is not finite or there is a NaN.
-  std::int32_t (*best)(const float* logits, Index size);
+  std::int32_t (*argmax)(const float* logits, Index size);
   // Runs multiply-adds on registers alone and returns how many FLOPs that was.
   double (*multiply_add)(DType, Index iterations);
   PagedKernels paged;
@@ -217,15 +217,15 @@ struct Kernels {
 struct Int8Kernels {
   Index (*pack_scratch)(const Int8Pack&);
   void (*pack)(const Int8Pack&, Index first, Index end, float* scratch);  // `first` starts a panel
-  Index (*linear_scratch)(const Linear&);
-  void (*linear)(const Linear&, Index row, Index column, float* scratch);
+  Index (*matmul_scratch)(const Matmul&);
+  void (*matmul)(const Matmul&, Index row, Index column, float* scratch);
   double (*multiply_add)(Index iterations);
-  Index ribbon;  // columns of B that lie together
-  bool offset;   // whether they have 128 added
+  Index panel_width;  // columns of B that lie together
+  bool offset;        // whether they have 128 added
   // For few rows: a thread quantizes them into its scratch, and then multiplies by any ribbons.
-  Index (*thin_scratch)(const Linear&);
-  void (*thin_rows)(const Linear&, float* scratch);
-  void (*thin_ribbon)(const Linear&, Index column, float* scratch);
+  Index (*gemv_scratch)(const Matmul&);
+  void (*gemv_quantize)(const Matmul&, float* scratch);
+  void (*gemv_panel)(const Matmul&, Index column, float* scratch);
 };
 
 // Gives up the core for a moment.

@@ -63,13 +63,13 @@ ffi::Future NormBackward(ffi::ThreadPool& pool, Buffers& buffers,
   const Index pieces = CeilDiv(rows, piece), size = 2 * p.width;
   const std::shared_ptr<float> sums = Allocate(pieces * size);
   if (!sums) return OutOfMemory(pieces * size);
-  const auto left = std::make_shared<std::atomic<Index>>(pieces);
+  const auto remaining = std::make_shared<std::atomic<Index>>(pieces);
   return RunRanges(pool, rows, piece, 0,
                    [=, run = KernelsFor(attributes).norm_backward](Index first, Index end, float*) {
-                     float* own = sums.get() + first / piece * size;
-                     std::fill_n(own, size, 0.0f);
-                     run(p, first, end, own);
-                     if (--*left) return;
+                     float* partial = sums.get() + first / piece * size;
+                     std::fill_n(partial, size, 0.0f);
+                     run(p, first, end, partial);
+                     if (--*remaining) return;
                      std::fill_n(totals, size, 0.0f);
                      for (float* x = sums.get(); x < sums.get() + pieces * size; x += size) {
                        std::transform(x, x + size, totals, totals, std::plus());
@@ -134,7 +134,7 @@ ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
                    });
 }
 
-ffi::Future Largest(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+ffi::Future Amax(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
   std::vector<std::pair<DType, const void*>> arrays;
   std::vector<Index> sizes;
   while (buffers.Left() > 1) {
@@ -146,15 +146,15 @@ ffi::Future Largest(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictiona
   *peak = 0;
   const auto lock = std::make_shared<std::mutex>();
   return RunArrays(pool, sizes,
-                   [=, run = KernelsFor(attributes).largest_bits](Index i, Index first, Index end) {
+                   [=, run = KernelsFor(attributes).amax_bits](Index i, Index first, Index end) {
                      const std::int32_t bits = run(arrays[i].first, arrays[i].second, first, end);
-                     const std::lock_guard held(*lock);
+                     const std::lock_guard guard(*lock);
                      *peak = std::max(*peak, bits);
                    });
 }
 
 // Does nothing. Its result is its first operand, once all of them are ready.
-ffi::Future PassOn(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
+ffi::Future Barrier(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
   const void* x = buffers.TakeAny("x").untyped_data();
   buffers.TakeAny("earlier");
   Require(buffers.TakeAny("result").untyped_data() == x, "x", "must be aliased");
@@ -169,5 +169,5 @@ SUNFORMER_HANDLER(SunformerNormBackward, NormBackward);
 SUNFORMER_HANDLER(SunformerActivate, Activate);
 SUNFORMER_HANDLER(SunformerSoftmaxLoss, SoftmaxLoss);
 SUNFORMER_HANDLER(SunformerAdamW, UpdateLeaves);
-SUNFORMER_HANDLER(SunformerLargest, Largest);
-SUNFORMER_HANDLER(SunformerPass, PassOn);
+SUNFORMER_HANDLER(SunformerLargest, Amax);
+SUNFORMER_HANDLER(SunformerPass, Barrier);

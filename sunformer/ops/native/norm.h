@@ -7,21 +7,21 @@
 namespace sunformer::SUNFORMER_ISA {
 
 struct Moments {
-  float mean, inverse_spread;
+  float mean, rstd;
 
   SUNFORMER_INLINE Vec Standardize(const float* x, Index count) const {
-    return (Load(x, count) - mean) * inverse_spread;
+    return (Load(x, count) - mean) * rstd;
   }
 };
 
-inline Moments Measure(const Norm& p, const float* x) {
+inline Moments ComputeMoments(const Norm& p, const float* x) {
   Vec total = {}, squares = {};
   if (p.centred) {
     EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA { total += Load(x + at, n); });
   }
   const float mean = Sum(total) / p.width;
   EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
-    const Vec deviation = First(n, Load(x + at, n) - mean);
+    const Vec deviation = MaskLanes(n, Load(x + at, n) - mean);
     squares += deviation * deviation;
   });
   return {mean, 1 / __builtin_sqrtf(Sum(squares) / p.width + p.epsilon)};
@@ -41,7 +41,7 @@ void NormalizeAs(const Norm p, Index first, Index end) {
       });
       x = p.sum + row;
     }
-    const Moments moments = Measure(p, x);
+    const Moments moments = ComputeMoments(p, x);
     EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
       const Vec bias = p.bias ? Load(p.bias + at, n) : Vec{};
       Store(out + row + at, Fma(moments.Standardize(x + at, n), Load(p.gain + at, n), bias), n);
@@ -56,10 +56,10 @@ void NormalizeBackwardAs(const Norm p, Index first, Index end, float* sums) {
   for (Index row = first * p.width; row < end * p.width; row += p.width) {
     const float* x = p.x + row;
     const Out* d_out = static_cast<const Out*>(p.d_out) + row;
-    const Moments moments = Measure(p, x);
+    const Moments moments = ComputeMoments(p, x);
     Vec total = {}, aligned = {};
     EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
-      const Vec z = First(n, moments.Standardize(x + at, n)), g = Load(d_out + at, n);
+      const Vec z = MaskLanes(n, moments.Standardize(x + at, n)), g = Load(d_out + at, n);
       const Vec h = g * Load(p.gain + at, n);
       total += h;
       aligned += h * z;
@@ -69,7 +69,7 @@ void NormalizeBackwardAs(const Norm p, Index first, Index end, float* sums) {
     const float mean = p.centred ? Sum(total) / p.width : 0, slope = Sum(aligned) / p.width;
     EachVector(0, p.width, [&](Index at, Index n) SUNFORMER_LAMBDA {
       const Vec h = Load(d_out + at, n) * Load(p.gain + at, n);
-      const Vec dx = (h - mean - moments.Standardize(x + at, n) * slope) * moments.inverse_spread;
+      const Vec dx = (h - mean - moments.Standardize(x + at, n) * slope) * moments.rstd;
       Store(p.dx + row + at, p.d_sum ? dx + Load(p.d_sum + row + at, n) : dx, n);
     });
     if (!p.dy) continue;

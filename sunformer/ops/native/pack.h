@@ -5,7 +5,7 @@
 // no inner loop has an edge case.
 #pragma once
 
-#include "product.h"
+#include "microkernel.h"
 
 namespace sunformer::SUNFORMER_ISA {
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "pack.h"
-#include "rows.h"
+#include "quantize_row.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -23,7 +23,7 @@ struct Quantized {
 class Quantizer {
  public:
   Quantizer(const Int8Operand& x, Arena& arena)
-      : x_(x), values_(arena.Take<Vec>(kMostVectors * kPlane)) {}
+      : x_(x), values_(arena.Take<Vec>(kMaxVectors * kPlane)) {}
 
   // Calls use(quantized) for the lines from `first` to `end`, in the block that starts at `k`.
   // Lines past `end`, up to `padded`, are zeros.
@@ -33,7 +33,7 @@ class Quantizer {
     for (Index line = first; line < padded; line += width) {
       const Index lines = Clamp(end - line, 0, width);
       const Index vectors = CeilDiv(Min(padded - line, width), kLanes);
-      for (Index v = 0; v < vectors; ++v) peaks_[v] = Ints{}, sums_[v] = Vec{};
+      for (Index v = 0; v < vectors; ++v) amax_[v] = Ints{}, sums_[v] = Vec{};
       WithType(x_.dtype, [&]<class T>(T) {
         const T* data = static_cast<const T*>(x_.data);
         x_.down ? ReadDown<T>({data + k * x_.lines + line, depth, lines, x_.lines}, vectors)
@@ -44,7 +44,7 @@ class Quantizer {
   }
 
  private:
-  static constexpr Index kMostVectors = kPanel / kLanes;
+  static constexpr Index kMaxVectors = kPanel / kLanes;
   static constexpr Index kPlane = kInt8Block + 17;  // so that planes start in different cache sets
   static constexpr Index kRowsAhead = 24;
 
@@ -63,7 +63,7 @@ class Quantizer {
       if (from.size == kPanel && k + kRotation <= from.count) {
         for (Index i = 0; i < kRotation; ++i) {
           Fetch(from[k + i + kRowsAhead], kPanel);
-          SUNFORMER_UNROLL for (Index v = 0; v < kMostVectors; ++v) {
+          SUNFORMER_UNROLL for (Index v = 0; v < kMaxVectors; ++v) {
             to[v * kPlane + i] = Load(from[k + i] + v * kLanes);
           }
         }
@@ -75,7 +75,7 @@ class Quantizer {
           }
         }
       }
-      for (Index v = 0; v < vectors; ++v) Measure(to + v * kPlane, v);
+      for (Index v = 0; v < vectors; ++v) RotateAndMeasure(to + v * kPlane, v);
     }
   }
 
@@ -101,7 +101,7 @@ class Quantizer {
         Transpose(square);
         SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) values_[at + i] = square[i];
       }
-      Measure(values_ + k, 0);
+      RotateAndMeasure(values_ + k, 0);
     }
   }
 
@@ -119,14 +119,14 @@ class Quantizer {
 
   // Takes kRotation steps that have just been read: rotates them, and adds to the peak and the sum.
   // Peaks are compared as integers, which ranks a NaN above everything.
-  SUNFORMER_INLINE void Measure(Vec* values, Index v) {
+  SUNFORMER_INLINE void RotateAndMeasure(Vec* values, Index v) {
     static_assert(kRotation == 8 * 8);
     Vec x[8], sum = {};
-    Ints peak = peaks_[v];
-    const auto raise = [&]() SUNFORMER_LAMBDA {
+    Ints amax = amax_[v];
+    const auto update_amax = [&]() SUNFORMER_LAMBDA {
       SUNFORMER_UNROLL for (const Vec each : x) {
         const Ints size = Ints(each) & 0x7fffffff;
-        peak = size > peak ? size : peak;
+        amax = size > amax ? size : amax;
       }
     };
     for (Vec* eight = values; eight < values + kRotation; eight += 8) {
@@ -135,7 +135,7 @@ class Quantizer {
         Butterflies(x);
         SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) eight[i] = x[i];
       } else {
-        raise();
+        update_amax();
         Butterflies(x);  // of which only the sum is used
       }
       sum += x[0];
@@ -143,23 +143,23 @@ class Quantizer {
     for (Vec* spread = values; x_.rotated && spread < values + 8; ++spread) {
       SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) x[i] = spread[8 * i];
       Butterflies(x);
-      raise();
+      update_amax();
       SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) spread[8 * i] = x[i];
     }
-    peaks_[v] = peak, sums_[v] += sum;
+    amax_[v] = amax, sums_[v] += sum;
   }
 
   __attribute__((noinline)) Quantized Round(Index line, Index v, Index depth) {
-    const Scaling scaling(peaks_[v]);
+    const Int8Scale scaling(amax_[v]);
     const Vec* values = values_ + v * kPlane;
     Ints* words = reinterpret_cast<Ints*>(values_ + v * kPlane);
     const Index count = RoundUp(depth, kRotation) / 4;
     Ints totals = {};
     for (Index w = 0; w < count; ++w, values += 4) {
       Ints q[4];
-      SUNFORMER_UNROLL for (int i = 0; i < 4; ++i) q[i] = Nearest(values[i] * scaling.factor);
+      SUNFORMER_UNROLL for (int i = 0; i < 4; ++i) q[i] = RoundToInt(values[i] * scaling.factor);
       const Ints word = ToBytes(q);
-      if (kOffsetsB) totals = AddBytes(totals, word);
+      if (kUnsignedB) totals = AddBytes(totals, word);
       Write<float>(words + w, word);
     }
     return {line, words, count, scaling.scale, sums_[v], totals};
@@ -167,8 +167,8 @@ class Quantizer {
 
   const Int8Operand x_;
   Vec* const values_;  // a plane of kInt8Block steps for each vector of lines
-  Ints peaks_[kMostVectors];
-  Vec sums_[kMostVectors];
+  Ints amax_[kMaxVectors];
+  Vec sums_[kMaxVectors];
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -72,7 +72,7 @@ SUNFORMER_INLINE Vec SplatWord(const float* word) {
   return Vec(Bits{} + Read<std::uint32_t>(word));
 }
 SUNFORMER_INLINE Vec Splat(float x) { return SplatWord(&x); }
-SUNFORMER_INLINE Vec Larger(Vec a, Vec b) { return a > b ? a : b; }
+SUNFORMER_INLINE Vec Maximum(Vec a, Vec b) { return a > b ? a : b; }
 
 SUNFORMER_INLINE Vec Fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
@@ -154,7 +154,7 @@ inline void SumRows(const Vec* rows, float* sums) {
 }
 
 inline void MaxRows(const Vec* rows, float* maxima) {
-  ReduceRows(rows, maxima, [](Vec a, Vec b) { return Larger(a, b); });
+  ReduceRows(rows, maxima, [](Vec a, Vec b) { return Maximum(a, b); });
 }
 
 SUNFORMER_INLINE float Sum(Vec x) {
@@ -164,7 +164,7 @@ SUNFORMER_INLINE float Sum(Vec x) {
 }
 
 // x in the first `count` lanes, and `rest` in the others.
-SUNFORMER_INLINE Vec First(Index count, Vec x, float rest = 0) {
+SUNFORMER_INLINE Vec MaskLanes(Index count, Vec x, float rest = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return x;
   return Ints(LaneIndex()) < static_cast<std::int32_t>(count) ? x : Splat(rest);
 }

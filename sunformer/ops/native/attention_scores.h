@@ -5,8 +5,8 @@
 // lie in memory, and no result has to be transposed.
 #pragma once
 
-#include "functions.h"
 #include "pack.h"
+#include "vector_math.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
@@ -14,15 +14,15 @@ inline constexpr Index kBlock = kStrip * kPanel;
 
 // What to subtract from a row's scores. A row that sees nothing has a peak of -inf, and
 // -inf - -inf would be NaN.
-SUNFORMER_INLINE Vec Shift(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
+SUNFORMER_INLINE Vec SafeMax(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
 
 // Which keys of a panel each query of a strip sees. Causality, windows, segments, masks and the
 // ends of the arrays all come down to this.
-struct Sight {
+struct BlockMask {
   std::uint64_t keys[kStrip];
   Index query, key;  // the first of each
   Index begin, end;  // columns outside these multiples of kStrip are hidden, and never computed
-  bool whole;        // nothing is hidden
+  bool full;         // nothing is hidden
 
   bool empty() const { return begin == end; }
 };
@@ -45,100 +45,101 @@ class Scorer {
     return x.data + example_ * x.example + head_ * x.head + query * x.query + key * x.key;
   }
 
-  void Look(Index query, Index key, Sight& sight) const {
+  void BuildMask(Index query, Index key, BlockMask& mask) const {
     const Index rows = Clamp(a_.T - query, 0, kStrip);
-    sight.query = query;
-    sight.key = key;
-    sight.begin = sight.end = 0;
+    mask.query = query;
+    mask.key = key;
+    mask.begin = mask.end = 0;
     if (rows == 0 || EndKey(query + rows - 1) <= key || FirstKey(query) >= key + kPanel) return;
 
     const bool inside = FirstKey(query + rows - 1) <= key && EndKey(query) >= key + kPanel;
-    for (Index r = 0; r < kStrip; ++r) sight.keys[r] = r < rows ? ~std::uint64_t{0} : 0;
+    for (Index r = 0; r < kStrip; ++r) mask.keys[r] = r < rows ? ~std::uint64_t{0} : 0;
     for (Index r = 0; r < rows && !inside; ++r) {
-      sight.keys[r] = Lowest(EndKey(query + r) - key) & ~Lowest(FirstKey(query + r) - key);
+      mask.keys[r] = LowBits(EndKey(query + r) - key) & ~LowBits(FirstKey(query + r) - key);
     }
-    if (a_.q_segments) HideOtherSegments(rows, sight);
-    if (a_.mask.data) HideMasked(rows, sight);
+    if (a_.q_segments) HideOtherSegments(rows, mask);
+    if (a_.mask.data) HideMasked(rows, mask);
 
     std::uint64_t any = 0, all = ~any;
-    for (std::uint64_t keys : sight.keys) any |= keys, all &= keys;
-    sight.whole = ~all == 0;
+    for (std::uint64_t keys : mask.keys) any |= keys, all &= keys;
+    mask.full = ~all == 0;
     if (any) {
-      sight.begin = __builtin_ctzll(any) / kStrip * kStrip;
-      sight.end = RoundUp(kPanel - __builtin_clzll(any), kStrip);
+      mask.begin = __builtin_ctzll(any) / kStrip * kStrip;
+      mask.end = RoundUp(kPanel - __builtin_clzll(any), kStrip);
     }
   }
 
-  // Fills the visible columns of `scores`, with -inf for hidden keys. Under a softcap, `slopes`
-  // gets its derivative. `queries` is in the Left packing and `keys` in the Transposed one.
+  // Fills the visible columns of `scores`, with -inf for hidden keys. Under a softcap,
+  // `softcap_grads` gets its derivative. `queries` is in the Left packing and `keys` in the
+  // Transposed one.
   template <class T>
-  void Score(const Sight& sight, const Packing<T>& packing, const float* queries, const float* keys,
-             float* scores, float* slopes, Lookahead& lookahead) const {
+  void Score(const BlockMask& mask, const Packing<T>& packing, const float* queries,
+             const float* keys, float* scores, float* softcap_grads, Prefetcher& prefetcher) const {
     const float cap = a_.softcap;
-    Multiply<Format<T>>(OverHead(sight, packing, queries, keys, scores),
-                        cap ? a_.scale / cap : a_.scale, lookahead);
+    Gemm<Format<T>>(GemmOverHead(mask, packing, queries, keys, scores),
+                    cap ? a_.scale / cap : a_.scale, prefetcher);
     if (cap) {
-      Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
+      Rewrite(mask, scores, [&](Vec x, Index r, Index c) {
         const Vec squashed = Tanh(x);
-        Store(slopes + r * kPanel + c, 1.0f - squashed * squashed);
+        Store(softcap_grads + r * kPanel + c, 1.0f - squashed * squashed);
         return squashed * cap;
       });
     }
     if (a_.bias.data) {
       const Broadcast<const float> bias = a_.bias;
-      const float* corner = At(bias, sight.query, sight.key);
-      const Index rows = a_.T - sight.query, columns = a_.S - sight.key;
-      Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
+      const float* corner = At(bias, mask.query, mask.key);
+      const Index rows = a_.T - mask.query, columns = a_.S - mask.key;
+      Rewrite(mask, scores, [&](Vec x, Index r, Index c) {
         if (r >= rows) return x;
         const float* row = corner + r * bias.query;
         return x + (bias.key ? Load(row + c, columns - c) : Splat(*row));
       });
     }
-    if (!sight.whole) {
+    if (!mask.full) {
       const Bits lane = (Bits{} + 1) << LaneIndex();
-      Rewrite(sight, scores, [&](Vec x, Index r, Index c) {
-        return (lane & std::uint32_t(sight.keys[r] >> c)) != 0 ? x : Splat(-kInfinity);
+      Rewrite(mask, scores, [&](Vec x, Index r, Index c) {
+        return (lane & std::uint32_t(mask.keys[r] >> c)) != 0 ? x : Splat(-kInfinity);
       });
     }
   }
 
   // Fills the visible columns of `factors` with dropout's factor: 0, or 1 / (1 - rate).
-  void Dropout(const Sight& sight, float* factors) const {
+  void Dropout(const BlockMask& mask, float* factors) const {
     const std::uint32_t seed = a_.seeds[example_ * a_.H + head_], drop_below = a_.drop_below;
-    const std::uint32_t query = a_.offsets[2 * example_] + sight.query;
-    const Bits keys = LaneIndex() + std::uint32_t(a_.offsets[2 * example_ + 1] + sight.key);
-    const Vec kept = Splat(a_.keep_scale);
+    const std::uint32_t query = a_.offsets[2 * example_] + mask.query;
+    const Bits keys = LaneIndex() + std::uint32_t(a_.offsets[2 * example_ + 1] + mask.key);
+    const Vec keep_scale = Splat(a_.keep_scale);
     std::uint32_t streams[kStrip];
     for (std::uint32_t r = 0; r < kStrip; ++r) streams[r] = RandomBits(seed, query + r);
-    Rewrite(sight, factors, [&](Vec, Index r, Index c) {
-      return RandomBits(streams[r], keys + std::uint32_t(c)) < drop_below ? Vec{} : kept;
+    Rewrite(mask, factors, [&](Vec, Index r, Index c) {
+      return RandomBits(streams[r], keys + std::uint32_t(c)) < drop_below ? Vec{} : keep_scale;
     });
   }
 
   // The product of a strip and a panel that sums over the head size, for the visible columns.
   template <class T>
-  static Product OverHead(const Sight& sight, const Packing<T>& packing, const float* strip,
-                          const float* panel, float* block) {
+  static GemmArgs GemmOverHead(const BlockMask& mask, const Packing<T>& packing, const float* strip,
+                               const float* panel, float* block) {
     return {.rows = kStrip,
-            .columns = sight.end - sight.begin,
+            .columns = mask.end - mask.begin,
             .depth = packing.depth,
             .a = strip,
             .a_row = packing.along,
             .a_depth = 1,
-            .b = panel + sight.begin,
+            .b = panel + mask.begin,
             .b_depth = kPanel,
-            .c = block + sight.begin,
+            .c = block + mask.begin,
             .c_row = kPanel};
   }
 
   // The product of a block of words and a panel in the Right packing, summed over visible keys.
   template <class T>
-  static Product OverKeys(const Sight& sight, const Packing<T>& packing, const float* block,
-                          const float* panel, float* strip) {
-    const Index first = sight.begin / packing.kPerWord;
+  static GemmArgs GemmOverKeys(const BlockMask& mask, const Packing<T>& packing, const float* block,
+                               const float* panel, float* strip) {
+    const Index first = mask.begin / packing.kPerWord;
     return {.rows = kStrip,
             .columns = packing.width,
-            .depth = sight.end / packing.kPerWord - first,
+            .depth = mask.end / packing.kPerWord - first,
             .a = block + first,
             .a_row = kPanel / packing.kPerWord,
             .a_depth = 1,
@@ -149,7 +150,7 @@ class Scorer {
   }
 
  private:
-  static std::uint64_t Lowest(Index count) {
+  static std::uint64_t LowBits(Index count) {
     return count >= kPanel ? ~std::uint64_t{0} : (std::uint64_t{1} << Max(count, 0)) - 1;
   }
 
@@ -163,18 +164,18 @@ class Scorer {
   }
 
   template <class Function>
-  static SUNFORMER_INLINE void Rewrite(const Sight& sight, float* block, Function function) {
-    for (Index c = sight.begin, end = sight.end; c < end; c += kLanes) {
+  static SUNFORMER_INLINE void Rewrite(const BlockMask& mask, float* block, Function function) {
+    for (Index c = mask.begin, end = mask.end; c < end; c += kLanes) {
       for (Index r = 0; r < kStrip; ++r) {
         Store(block + r * kPanel + c, function(Load(block + r * kPanel + c), r, c));
       }
     }
   }
 
-  void HideOtherSegments(Index rows, Sight& sight) const {
-    const std::int32_t* queries = a_.q_segments + example_ * a_.T + sight.query;
-    const std::int32_t* keys = a_.k_segments + example_ * a_.S + sight.key;
-    const Index columns = Min(kPanel, a_.S - sight.key);
+  void HideOtherSegments(Index rows, BlockMask& mask) const {
+    const std::int32_t* queries = a_.q_segments + example_ * a_.T + mask.query;
+    const std::int32_t* keys = a_.k_segments + example_ * a_.S + mask.key;
+    const Index columns = Min(kPanel, a_.S - mask.key);
     std::uint64_t same = 0;
     for (Index r = 0; r < rows; ++r) {
       if (r == 0 || queries[r] != queries[r - 1]) {
@@ -182,18 +183,18 @@ class Scorer {
         for (Index c = 0; c < columns; ++c) bytes[c] = keys[c] == queries[r];
         same = BytesToBits(bytes);
       }
-      sight.keys[r] &= same;
+      mask.keys[r] &= same;
     }
   }
 
-  void HideMasked(Index rows, Sight& sight) const {
-    const Index columns = a_.S - sight.key;
+  void HideMasked(Index rows, BlockMask& mask) const {
+    const Index columns = a_.S - mask.key;
     std::uint64_t shown = 0;
     for (Index r = 0; r < rows; ++r) {
       if (r == 0 || a_.mask.query) {
-        const std::uint8_t* row = At(a_.mask, sight.query + r, sight.key);
+        const std::uint8_t* row = At(a_.mask, mask.query + r, mask.key);
         if (!a_.mask.key) {
-          shown = Lowest(*row ? kPanel : 0);
+          shown = LowBits(*row ? kPanel : 0);
         } else if (columns >= kPanel) {
           shown = BytesToBits(row);
         } else {
@@ -202,7 +203,7 @@ class Scorer {
           shown = BytesToBits(padded);
         }
       }
-      sight.keys[r] &= shown;
+      mask.keys[r] &= shown;
     }
   }
 

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "amx.h"
-#include "product.h"
+#include "microkernel.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
 // x86's vector instructions multiply signed bytes by unsigned ones. So B is stored with 128 added,
 // and 128 times the total of A's line is taken off each sum.
 #if defined(__AVX2__)
-inline constexpr bool kOffsetsB = !kHasTiles;
+inline constexpr bool kUnsignedB = !kHasAmx;
 #else
-inline constexpr bool kOffsetsB = false;
+inline constexpr bool kUnsignedB = false;
 #endif
 
 // Without VNNI they add each two products in an int16, which saturates if two neighbours of A add
@@ -26,7 +26,7 @@ using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
 // Adds the four products of each word. As assembly, since GCC copies or spills the intrinsics'
 // sums.
-SUNFORMER_INLINE Ints MultiplyAddQuads(Ints a, Ints b, Ints sum) {
+SUNFORMER_INLINE Ints DotInt8(Ints a, Ints b, Ints sum) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
 #elif defined(__AVXVNNI__)
@@ -53,11 +53,11 @@ SUNFORMER_INLINE Ints MultiplyAddQuads(Ints a, Ints b, Ints sum) {
 
 // Only where B is unsigned.
 SUNFORMER_INLINE Ints AddBytes(Ints totals, Ints word) {
-  return MultiplyAddQuads(word, Ints{} + 0x01010101, totals);
+  return DotInt8(word, Ints{} + 0x01010101, totals);
 }
 
 // To the nearest integer, and to the even one on a tie.
-SUNFORMER_INLINE Ints Nearest(Vec x) {
+SUNFORMER_INLINE Ints RoundToInt(Vec x) {
 #if defined(__AVX512F__)
   return Ints(_mm512_maskz_cvtps_epi32(0xffff, x));
 #elif defined(__AVX2__)
@@ -108,13 +108,11 @@ SUNFORMER_INLINE std::uint32_t NonzeroLanes(Ints x) {
 #endif
 }
 
-struct Quads {
+struct Int8Format {
   using Words = Ints;
   static constexpr Index kPerWord = 4;
 
-  static SUNFORMER_INLINE Ints MultiplyAdd(Ints a, Ints b, Ints sum) {
-    return MultiplyAddQuads(a, b, sum);
-  }
+  static SUNFORMER_INLINE Ints MultiplyAdd(Ints a, Ints b, Ints sum) { return DotInt8(a, b, sum); }
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

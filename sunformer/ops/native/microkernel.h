@@ -6,11 +6,11 @@
 #pragma once
 
 #include "amx.h"
-#include "lookahead.h"
+#include "prefetch.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
-struct Singles {
+struct Float32Format {
   using Words = Vec;
   static constexpr Index kPerWord = 1;
 
@@ -37,11 +37,11 @@ struct Singles {
 
 template <class T>
 struct FormatOf {
-  using Type = Singles;
+  using Type = Float32Format;
 };
 
 #if defined(__AVX512BF16__)
-struct Pairs {
+struct BFloat16Format {
   using Words = Vec;
   static constexpr Index kPerWord = 2;
 
@@ -63,7 +63,7 @@ struct Pairs {
 
 template <>
 struct FormatOf<BFloat16> {
-  using Type = Pairs;
+  using Type = BFloat16Format;
 };
 #endif
 
@@ -73,7 +73,7 @@ using Format = typename FormatOf<T>::Type;
 
 // C (rows x columns) from A (rows x depth) and B (depth x columns). Strides and depth count words.
 // `rows` is even and `columns` a multiple of kLanes. A has two strides, so it can be a transpose.
-struct Product {
+struct GemmArgs {
   Index rows, columns, depth;
   const float* a;
   Index a_row, a_depth;
@@ -98,8 +98,8 @@ SUNFORMER_INLINE T* Opaque(T* pointer) {
 // Every element is summed in order of depth whatever the block's shape, so tiling changes no bit.
 // Each four steps request `kLines` of the lines that were announced: a burst of them would stall.
 template <class F, bool kAdd, int kRows, int kVectors, int kLines = 4>
-SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, float factor,
-                                    Lookahead& lookahead) {
+SUNFORMER_INLINE void Microkernel(const GemmArgs& p, Index row, Index column, float factor,
+                                  Prefetcher& prefetcher) {
   const Index a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth, c_row = p.c_row;
   const float* a = p.a + row * a_row;
   const float* b = p.b + column;
@@ -126,8 +126,8 @@ SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, f
     }
   };
   Index left = p.depth;
-  if (Lookahead::Cursor& saved = lookahead.Next(); saved.rows > 0) {
-    Lookahead::Cursor cursor = saved;
+  if (Prefetcher::Cursor& saved = prefetcher.Next(); saved.rows > 0) {
+    Prefetcher::Cursor cursor = saved;
     for (; left >= 4 && cursor.rows > 0; left -= 4) {
       SUNFORMER_UNROLL for (int i = 0; i < kLines; ++i) cursor.Step();
       steps.template operator()<4>();
@@ -146,35 +146,35 @@ SUNFORMER_INLINE void MultiplyBlock(const Product& p, Index row, Index column, f
 // Columns from `column` on, in the widest blocks that fit. A block of B stays in the first-level
 // cache while the rows of A pass over it.
 template <class F, bool kAdd, int kVectors = kBlockVectors>
-__attribute__((noinline)) void MultiplyColumns(const Product& p, Index column, float factor,
-                                               Lookahead& lookahead) {
+__attribute__((noinline)) void VectorGemm(const GemmArgs& p, Index column, float factor,
+                                          Prefetcher& prefetcher) {
   // Narrow blocks are taller, to keep enough independent sums in flight.
   constexpr int kRows = 2 * kVectors <= kBlockVectors ? 8 : kBlockRows;
   for (; column + kVectors * kLanes <= p.columns; column += kVectors * kLanes) {
     Index row = 0;
     for (; row + kRows <= p.rows; row += kRows) {
-      MultiplyBlock<F, kAdd, kRows, kVectors>(p, row, column, factor, lookahead);
+      Microkernel<F, kAdd, kRows, kVectors>(p, row, column, factor, prefetcher);
     }
     if (row + 4 <= p.rows) {
-      MultiplyBlock<F, kAdd, 4, kVectors>(p, row, column, factor, lookahead);
+      Microkernel<F, kAdd, 4, kVectors>(p, row, column, factor, prefetcher);
       row += 4;
     }
-    if (row < p.rows) MultiplyBlock<F, kAdd, 2, kVectors>(p, row, column, factor, lookahead);
+    if (row < p.rows) Microkernel<F, kAdd, 2, kVectors>(p, row, column, factor, prefetcher);
   }
   if constexpr (kVectors > 1) {
-    if (column < p.columns) MultiplyColumns<F, kAdd, kVectors - 1>(p, column, factor, lookahead);
+    if (column < p.columns) VectorGemm<F, kAdd, kVectors - 1>(p, column, factor, prefetcher);
   }
 }
 
 // Whether the matrix unit multiplies that format.
 template <class F>
-inline constexpr bool kOnTiles = kHasTiles && F::kPerWord == 2;
+inline constexpr bool kOnAmx = kHasAmx && F::kPerWord == 2;
 
 // A strip of C, up to four tiles at a time. A tile's operand has to be 16 whole rows in memory, so
 // a transposed A and the end of the depth go through a copy.
 template <class F, bool kAdd, int kTiles = 4>
-__attribute__((noinline)) void MultiplyStrip(const Product& p, Index column, float factor,
-                                             Lookahead& lookahead) {
+__attribute__((noinline)) void AmxGemm(const GemmArgs& p, Index column, float factor,
+                                       Prefetcher& prefetcher) {
   const auto each_tile = [](auto function) SUNFORMER_LAMBDA {
     [&]<int... I>(std::integer_sequence<int, I...>) SUNFORMER_LAMBDA {
       (function(Tile<I>{}, std::integral_constant<int, 6 + I % 2>{}, I * kTileSide), ...);
@@ -211,7 +211,7 @@ __attribute__((noinline)) void MultiplyStrip(const Product& p, Index column, flo
         Tile<free>::Load(b + at, b_depth);
         tile.template MultiplyAdd<F::kPerWord, 4, free>();
       });
-      lookahead.Fetch(8);
+      prefetcher.Fetch(8);
     }
     each_tile([&](auto tile, auto, Index at) SUNFORMER_LAMBDA { tile.Store(c + at, p.c_row); });
     for (float* row = c; factor != 1 && row < c + kTileSide * p.c_row; row += p.c_row) {
@@ -220,30 +220,30 @@ __attribute__((noinline)) void MultiplyStrip(const Product& p, Index column, flo
     }
   }
   if constexpr (kTiles > 1) {
-    if (column < p.columns) MultiplyStrip<F, kAdd, kTiles - 1>(p, column, factor, lookahead);
+    if (column < p.columns) AmxGemm<F, kAdd, kTiles - 1>(p, column, factor, prefetcher);
   }
 }
 
 // C = factor * A B. In this and the next, C has kStrip rows.
 template <class F, bool kAdd = false>
-void Multiply(const Product& p, float factor, Lookahead& lookahead) {
-  if constexpr (kOnTiles<F>) {
-    MultiplyStrip<F, kAdd>(p, 0, factor, lookahead);
+void Gemm(const GemmArgs& p, float factor, Prefetcher& prefetcher) {
+  if constexpr (kOnAmx<F>) {
+    AmxGemm<F, kAdd>(p, 0, factor, prefetcher);
   } else {
-    MultiplyColumns<F, kAdd>(p, 0, factor, lookahead);
+    VectorGemm<F, kAdd>(p, 0, factor, prefetcher);
   }
 }
 
 // C += A B
 template <class F>
-void Accumulate(const Product& p, Lookahead& lookahead) {
-  Multiply<F, true>(p, 1, lookahead);
+void GemmAccumulate(const GemmArgs& p, Prefetcher& prefetcher) {
+  Gemm<F, true>(p, 1, prefetcher);
 }
 
 // The ceiling for the product: the same block of multiply-adds, with no loads.
 template <class F>
 double MultiplyAddLoop(Index iterations) {
-  if constexpr (kHasTiles && F::kPerWord > 1) return TileLoop<F::kPerWord>(iterations);
+  if constexpr (kHasAmx && F::kPerWord > 1) return AmxPeakLoop<F::kPerWord>(iterations);
   constexpr int kSums = kBlockRows * kBlockVectors;
   volatile float opaque = 0x1p-20f;  // keeps the compiler from folding or merging the chains
   using Words = typename F::Words;

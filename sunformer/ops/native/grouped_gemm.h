@@ -27,7 +27,7 @@ class Groups {
   Index count() const { return count_; }
   bool IsEmpty(Index group) const { return sizes_ && !sizes_[group]; }
 
-  std::vector<Span> Over(Index rows) const {
+  std::vector<Span> Spans(Index rows) const {
     std::vector<Span> spans;
     for (Index group = 0, first = 0; group < count_; first += spans[group++].size) {
       const Index size = sizes_ ? sizes_[group] : rows;
@@ -45,12 +45,12 @@ class Groups {
 // In int8, each group's B starts a rotation and a block of its own. These are where it starts
 // among those, after so much depth, and how many all the groups need.
 inline Index PackedStart(Index group, Index depth, Index unit) { return depth / unit + group; }
-inline Index PackedRoom(Index groups, Index depth, Index unit) {
+inline Index PackedCapacity(Index groups, Index depth, Index unit) {
   return CeilDiv(depth, unit) + groups - 1;
 }
 
 template <class Void>
-Void* Past(Void* data, Index elements, DType dtype) {
+Void* Advance(Void* data, Index elements, DType dtype) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
   return static_cast<Byte*>(data) + elements * (dtype == DType::kFloat32 ? 4 : 2);
 }
@@ -58,8 +58,8 @@ Void* Past(Void* data, Index elements, DType dtype) {
 template <class Words, class Scales>
 void SkipPacked(Words*& words, Scales*& scales, Index lines, Index group, Index depth) {
   const Index padded = CeilDiv(lines, kPanel) * kPanel;
-  words =
-      Past(words, PackedStart(group, depth, kRotation) * padded * kRotation / 4, DType::kFloat32);
+  words = Advance(words, PackedStart(group, depth, kRotation) * padded * kRotation / 4,
+                  DType::kFloat32);
   scales += PackedStart(group, depth, kInt8Block) * padded;
 }
 
@@ -68,15 +68,15 @@ inline void Clear(void* data, Index elements, DType dtype) {
 }
 
 // The products of the groups that have rows. It writes zeros to the rest of the results.
-inline std::vector<Linear> Split(const Linear& whole, const Groups& groups) {
-  std::vector<Linear> parts;
+inline std::vector<Matmul> Split(const Matmul& whole, const Groups& groups) {
+  std::vector<Matmul> parts;
   const Index M = whole.M, N = whole.N, K = whole.K;
   Index end = 0;
-  for (const auto [group, first, size] : groups.Over(whole.a_transposed ? K : M)) {
-    Linear p = whole;
+  for (const auto [group, first, size] : groups.Spans(whole.a_transposed ? K : M)) {
+    Matmul p = whole;
     (p.a_transposed ? p.K : p.M) = size;
-    p.a = Past(p.a, first * (p.a_transposed ? M : K), p.dtype);
-    p.out = Past(p.out, (p.a_transposed ? group * M : first) * N, p.out_dtype);
+    p.a = Advance(p.a, first * (p.a_transposed ? M : K), p.dtype);
+    p.out = Advance(p.out, (p.a_transposed ? group * M : first) * N, p.out_dtype);
     if (p.bias) p.bias += group * N;
     if (p.b_sums) p.b_sums += group * N;
 
@@ -84,7 +84,7 @@ inline std::vector<Linear> Split(const Linear& whole, const Groups& groups) {
     if (p.b_scales) {
       SkipPacked(p.b, p.b_scales, N, group, depth);
     } else {
-      p.b = Past(p.b, depth * N, p.dtype);
+      p.b = Advance(p.b, depth * N, p.dtype);
     }
 
     if (size) {
@@ -95,7 +95,7 @@ inline std::vector<Linear> Split(const Linear& whole, const Groups& groups) {
     end = first + size;
   }
   if (!whole.a_transposed) {
-    Clear(Past(whole.out, end * N, whole.out_dtype), (M - end) * N, whole.out_dtype);
+    Clear(Advance(whole.out, end * N, whole.out_dtype), (M - end) * N, whole.out_dtype);
   }
   return parts;
 }
@@ -107,12 +107,12 @@ inline std::vector<Int8Pack> Split(const Int8Pack& whole, const Groups& groups, 
     spans.push_back({group, group * whole.b.depth, groups.IsEmpty(group) ? 0 : whole.b.depth});
   }
   std::vector<Int8Pack> parts;
-  for (const auto [group, first, size] : stacked ? spans : groups.Over(whole.b.depth)) {
+  for (const auto [group, first, size] : stacked ? spans : groups.Spans(whole.b.depth)) {
     Int8Pack p = whole;
     void* words = p.words;
     SkipPacked(words, p.scales, p.b.lines, group, first);
     p.words = static_cast<std::int32_t*>(words);
-    p.b.data = Past(p.b.data, first * p.b.lines, p.b.dtype), p.b.depth = size;
+    p.b.data = Advance(p.b.data, first * p.b.lines, p.b.dtype), p.b.depth = size;
     if (p.sums) p.sums += group * p.b.lines;
     size ? parts.push_back(p) : Clear(p.sums, p.b.lines, DType::kFloat32);
   }

@@ -6,35 +6,35 @@
 
 namespace sunformer::SUNFORMER_ISA {
 
-inline std::int32_t LargestBits(DType dtype, const void* array, Index first, Index end) {
-  Ints peaks = {};
+inline std::int32_t AmaxBits(DType dtype, const void* array, Index first, Index end) {
+  Ints maxima = {};
   WithType(dtype, [&]<class T>(T) {
     EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
       const Ints size = Ints(Load(static_cast<const T*>(array) + at, n)) & 0x7fffffff;
-      peaks = size > peaks ? size : peaks;
+      maxima = size > maxima ? size : maxima;
     });
   });
-  std::int32_t peak = 0;
-  for (int i = 0; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
-  return peak;
+  std::int32_t amax = 0;
+  for (int i = 0; i < kLanes; ++i) amax = maxima[i] > amax ? maxima[i] : amax;
+  return amax;
 }
 
-inline std::int32_t Best(const float* logits, Index size) {
+inline std::int32_t Argmax(const float* logits, Index size) {
   Vec highest = Splat(-kInfinity);
-  Ints places = {}, is_nan = {};
+  Ints indices = {}, is_nan = {};
   EachVector(0, size, [&](Index at, Index count) SUNFORMER_LAMBDA {
-    const Vec x = First(count, Load(logits + at, count), -kInfinity);
+    const Vec x = MaskLanes(count, Load(logits + at, count), -kInfinity);
     is_nan |= x != x;
-    places = x > highest ? Ints(LaneIndex()) + std::int32_t(at) : places;
-    highest = Larger(x, highest);
+    indices = x > highest ? Ints(LaneIndex()) + std::int32_t(at) : indices;
+    highest = Maximum(x, highest);
   });
   int best = 0;
   for (int i = 0; i < kLanes; ++i) {
     if (is_nan[i]) return -1;
-    if (highest[i] > highest[best] || (highest[i] == highest[best] && places[i] < places[best]))
+    if (highest[i] > highest[best] || (highest[i] == highest[best] && indices[i] < indices[best]))
       best = i;
   }
-  return __builtin_isfinite(highest[best]) ? places[best] : -1;
+  return __builtin_isfinite(highest[best]) ? indices[best] : -1;
 }
 
 }  // namespace sunformer::SUNFORMER_ISA

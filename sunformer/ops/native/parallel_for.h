@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "buffers.h"
-#include "crew.h"
+#include "spin_pool.h"
 
 namespace sunformer {
 
@@ -81,8 +81,8 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scra
     }
     if (finished) job->remaining.CountDown(finished);
   };
-  if (Crew::IsAwake()) {
-    Crew::Run(pool, workers, work);
+  if (SpinPool::IsAwake()) {
+    SpinPool::Run(pool, workers, work);
     return future;
   }
   for (Index worker = 1; worker < workers; ++worker) pool.Schedule([=] { work(worker); });
@@ -94,22 +94,22 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scra
 // run(task, scratch). A thread takes its own stretch of the tasks in order, so that what it reads
 // is one stream, and then helps the others.
 template <class Start, class Run>
-ffi::Future RunBriefly(ffi::ThreadPool& pool, Index workers, Index tasks, Index scratch_floats,
-                       Start start, Run run) {
-  struct alignas(64) Stretch {
+ffi::Future RunOnSpinPool(ffi::ThreadPool& pool, Index workers, Index tasks, Index scratch_floats,
+                          Start start, Run run) {
+  struct alignas(64) Range {
     std::atomic<Index> taken = 0;
   };
   workers = std::clamp<Index>(workers, 1, std::min(Threads(pool), std::max<Index>(tasks, 1)));
   const Floats scratch = Allocate(workers * scratch_floats);
   if (!scratch) return OutOfMemory(workers * scratch_floats);
-  std::vector<Stretch> stretches(workers);
-  Crew::Run(pool, workers, [&](Index worker) {
-    float* const own = scratch.get() + worker * scratch_floats;
-    start(own);
+  std::vector<Range> ranges(workers);
+  SpinPool::Run(pool, workers, [&](Index worker) {
+    float* const thread_scratch = scratch.get() + worker * scratch_floats;
+    start(thread_scratch);
     for (Index turn = worker; turn < worker + workers; ++turn) {
-      const Index of = turn % workers, first = CeilDiv(of * tasks, workers);
-      const Index end = CeilDiv((of + 1) * tasks, workers);
-      for (Index task; (task = first + stretches[of].taken++) < end;) run(task, own);
+      const Index owner = turn % workers, first = CeilDiv(owner * tasks, workers);
+      const Index end = CeilDiv((owner + 1) * tasks, workers);
+      for (Index task; (task = first + ranges[owner].taken++) < end;) run(task, thread_scratch);
     }
   });
   return Finished();

@@ -11,16 +11,16 @@
 namespace sunformer::SUNFORMER_ISA {
 
 template <class T>
-class LinearTask {
+class GemmTask {
  public:
-  LinearTask(const Linear& p, Arena& arena)
+  GemmTask(const Matmul& p, Arena& arena)
       : p_(p),
         a_stride_(p.depth_tile / kPerWord + 16),  // an odd number of cache lines
         height_(RoundUp(p.row_tile, kRows)),
         panel_floats_(p.depth_tile < p.K ? height_ * kPanel : 0),
         a_(arena.Take(RoundUp(height_, kLanes) * a_stride_)),
         b_(arena.Take(p.depth_tile / kPerWord * kPanel)),
-        c_(arena.Take(panel_floats_ ? height_ * p.column_tile : kRows * kRibbon)) {}
+        c_(arena.Take(panel_floats_ ? height_ * p.column_tile : kRows * kMicroPanel)) {}
 
   void Run(Index row, Index first_column) {
     const Index end_column = Min(first_column + p_.column_tile, p_.N);
@@ -36,13 +36,15 @@ class LinearTask {
         if (p_.b_sums && row == 0) SumB(column, columns, words, k > 0);
 
         if (column + kPanel < end_column) {
-          next_.Announce(PanelOfB(column + kPanel, k));
+          prefetcher_.Enqueue(PanelOfB(column + kPanel, k));
         } else if (!last) {
-          next_.Announce(PanelOfB(first_column, k + p_.depth_tile));
+          prefetcher_.Enqueue(PanelOfB(first_column, k + p_.depth_tile));
         }
-        if (!last) next_.Announce(ShareOf(SliceOfA(row, k + p_.depth_tile), column, end_column));
+        if (!last)
+          prefetcher_.Enqueue(ShareOf(SliceOfA(row, k + p_.depth_tile), column, end_column));
         WithType(p_.out_dtype, [&]<class Out>(Out) {
-          if (last) next_.Announce(Part<Out>(p_.out, p_.M, p_.N, row, p_.row_tile, column, kPanel));
+          if (last)
+            prefetcher_.Enqueue(Part<Out>(p_.out, p_.M, p_.N, row, p_.row_tile, column, kPanel));
         });
         const Panel panel = {row, column, rows, columns, words, c, last};
         k ? MultiplyPanel<true>(panel) : MultiplyPanel<false>(panel);
@@ -53,9 +55,9 @@ class LinearTask {
  private:
   using F = Format<T>;
   using Source = Rows<const T>;
-  static constexpr Index kPerWord = F::kPerWord, kRows = kOnTiles<F> ? kSquare : kBlockRows;
-  static constexpr Index kRibbon = kOnTiles<F> ? kSquare : kBlockVectors * kLanes;
-  static_assert(kPanel % kRibbon == 0);
+  static constexpr Index kPerWord = F::kPerWord, kRows = kOnAmx<F> ? kSquare : kBlockRows;
+  static constexpr Index kMicroPanel = kOnAmx<F> ? kSquare : kBlockVectors * kLanes;
+  static_assert(kPanel % kMicroPanel == 0);
 
   // A rectangle of a row-major matrix, cut short at its edges.
   template <class Element, class Void>
@@ -99,8 +101,8 @@ class LinearTask {
   }
 
   // Copies `height` x `width` words of a source to place(row, word), in squares, padded with zeros.
-  template <bool kAlong, bool kTranspose, class Place>
-  static void Pack(Source from, Index height, Index width, Place place) {
+  template <bool kAlong, bool kTranspose, class Address>
+  static void Pack(Source from, Index height, Index width, Address address) {
     const Index whole_rows = from.count / (kAlong ? 1 : kPerWord);
     const Index whole_words = from.size / (kAlong ? kPerWord : 1);
     const auto copy = [&]<bool kWhole>(Index row, Index word) SUNFORMER_LAMBDA {
@@ -110,7 +112,7 @@ class LinearTask {
       }
       if (kTranspose) Transpose(square);
       SUNFORMER_UNROLL for (int i = 0; i < kLanes; ++i) {
-        Store(kTranspose ? place(word + i, row) : place(row + i, word), square[i]);
+        Store(kTranspose ? address(word + i, row) : address(row + i, word), square[i]);
       }
     };
     for (Index row = 0; row < height; row += kLanes) {
@@ -123,32 +125,32 @@ class LinearTask {
   }
 
   void PackA(Source from, Index rows, Index words) {
-    const auto place = [a = a_, stride = a_stride_](Index row, Index w) {
+    const auto address = [a = a_, stride = a_stride_](Index row, Index w) {
       return a + row * stride + w;
     };
-    p_.a_transposed ? Pack<false, true>(from, words, rows, place)
-                    : Pack<true, false>(from, rows, words, place);
+    p_.a_transposed ? Pack<false, true>(from, words, rows, address)
+                    : Pack<true, false>(from, rows, words, address);
   }
 
   void PackB(Source from, Index columns, Index words) {
-    const auto place = [b = b_, depth = RoundUp(words, kLanes)](Index w, Index column) {
-      return b + InRibbons(depth, w, column);
+    const auto address = [b = b_, depth = RoundUp(words, kLanes)](Index w, Index column) {
+      return b + PackedOffset(depth, w, column);
     };
-    p_.b_transposed ? Pack<true, true>(from, RoundUp(columns, kRibbon), words, place)
-                    : Pack<false, false>(from, words, RoundUp(columns, kRibbon), place);
+    p_.b_transposed ? Pack<true, true>(from, RoundUp(columns, kMicroPanel), words, address)
+                    : Pack<false, false>(from, words, RoundUp(columns, kMicroPanel), address);
   }
 
-  static SUNFORMER_INLINE Index InRibbons(Index height, Index row, Index column) {
-    return (column & -kRibbon) * height + row * kRibbon + (column & (kRibbon - 1));
+  static SUNFORMER_INLINE Index PackedOffset(Index height, Index row, Index column) {
+    return (column & -kMicroPanel) * height + row * kMicroPanel + (column & (kMicroPanel - 1));
   }
 
   void SumB(Index first_column, Index columns, Index words, bool add) const {
     const Vec rows[] = {Splat(1), Splat(1)}, ones = F::Across(rows);
     for (Index column = 0; column < columns; column += kLanes) {
-      const float* b = b_ + InRibbons(RoundUp(words, kLanes), 0, column);
+      const float* b = b_ + PackedOffset(RoundUp(words, kLanes), 0, column);
       float* to = p_.b_sums + first_column + column;
       Vec sum = {};
-      for (Index w = 0; w < words; ++w) sum = F::MultiplyAdd(ones, Load(b + w * kRibbon), sum);
+      for (Index w = 0; w < words; ++w) sum = F::MultiplyAdd(ones, Load(b + w * kMicroPanel), sum);
       Store(to, add ? sum + Load(to, columns - column) : sum, columns - column);
     }
   }
@@ -162,34 +164,35 @@ class LinearTask {
   template <bool kAdd>
   __attribute__((noinline)) void MultiplyPanel(const Panel panel) {
     const Index words = panel.words;
-    for (Index column = 0; column < panel.columns; column += kRibbon) {
+    for (Index column = 0; column < panel.columns; column += kMicroPanel) {
       const float* b = b_ + column * RoundUp(words, kLanes);
       for (Index row = 0; row < panel.rows; row += kRows) {
         const float* a = a_ + row * a_stride_;
-        float* c = panel_floats_ ? panel.c + column * panel.rows + row * kRibbon : c_;
-        if constexpr (kOnTiles<F>) {
-          MultiplySquare<2, kAdd>(a, a_stride_, b, words, c, [&] { next_.Fetch(8); });
+        float* c = panel_floats_ ? panel.c + column * panel.rows + row * kMicroPanel : c_;
+        if constexpr (kOnAmx<F>) {
+          AmxMicrokernel<2, kAdd>(a, a_stride_, b, words, c, [&] { prefetcher_.Fetch(8); });
         } else {
-          const Product block = {kRows, kRibbon, words, a, a_stride_, 1, b, kRibbon, c, kRibbon};
-          MultiplyBlock<F, kAdd, kRows, kBlockVectors, 1>(block, 0, 0, 1, next_);
+          const GemmArgs block = {kRows, kMicroPanel, words,       a, a_stride_,
+                                  1,     b,           kMicroPanel, c, kMicroPanel};
+          Microkernel<F, kAdd, kRows, kBlockVectors, 1>(block, 0, 0, 1, prefetcher_);
         }
         if (!panel.last) continue;
         const Index rows = Min(kRows, Min(p_.row_tile, p_.M - panel.top) - row);
         WithType(p_.out_dtype, [&]<class Out>(Out) {
-          Finish<Out>(c, panel.top + row, rows, panel.left + column);
+          Epilogue<Out>(c, panel.top + row, rows, panel.left + column);
         });
       }
     }
   }
 
   template <class Out>
-  SUNFORMER_INLINE void Finish(const float* c, Index top, Index rows, Index left) const {
+  SUNFORMER_INLINE void Epilogue(const float* c, Index top, Index rows, Index left) const {
     const Index N = p_.N;
     const float *bias = p_.bias, *addend = p_.addend;
     Out* const out = static_cast<Out*>(p_.out);
     const auto write = [&](Index columns) SUNFORMER_LAMBDA {
-      for (Index at = top * N + left; at < (top + rows) * N; at += N, c += kRibbon) {
-        SUNFORMER_UNROLL for (Index v = 0; v < kRibbon; v += kLanes) {
+      for (Index at = top * N + left; at < (top + rows) * N; at += N, c += kMicroPanel) {
+        SUNFORMER_UNROLL for (Index v = 0; v < kMicroPanel; v += kLanes) {
           Vec sum = Load(c + v);
           if (bias) sum += Load(bias + left + v, columns - v);
           if (addend) sum += Load(addend + at + v, columns - v);
@@ -197,13 +200,13 @@ class LinearTask {
         }
       }
     };
-    left + kRibbon <= N ? write(kRibbon) : write(N - left);
+    left + kMicroPanel <= N ? write(kMicroPanel) : write(N - left);
   }
 
-  const Linear& p_;
+  const Matmul& p_;
   const Index a_stride_, height_, panel_floats_;
   float *const a_, *const b_, *const c_;
-  Lookahead next_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

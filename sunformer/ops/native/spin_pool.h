@@ -13,14 +13,15 @@
 
 namespace sunformer {
 
-class Crew {
+class SpinPool {
  public:
   static bool IsAwake() { return awake_.load(std::memory_order_relaxed); }
 
   // Makes it up to so many threads, counting the caller.
   static void Wake(ffi::ThreadPool& pool, Index workers) {
     for (Index awake = awake_; awake + 1 < workers;) {
-      if (awake_.compare_exchange_weak(awake, awake + 1)) pool.Schedule([] { Help(); }), ++awake;
+      if (awake_.compare_exchange_weak(awake, awake + 1))
+        pool.Schedule([] { WorkerLoop(); }), ++awake;
     }
   }
 
@@ -29,18 +30,18 @@ class Crew {
   template <class Work>
   static void Run(ffi::ThreadPool& pool, Index workers, const Work& work) {
     Job job = {&work, [](const void* w, Index n) { (*static_cast<const Work*>(w))(n); }, workers};
-    if (workers < 2 || taken_.test_and_set()) return work(0);
+    if (workers < 2 || busy_.test_and_set()) return work(0);
     job_ = &job;
     ++posted_;
     Wake(pool, workers);
     work(0);
     job_ = nullptr;
-    for (Index spins = 0; inside_;) Pause(++spins);
-    taken_.clear();
+    for (Index spins = 0; active_;) Pause(++spins);
+    busy_.clear();
   }
 
  private:
-  static constexpr std::chrono::microseconds kPatience{300};
+  static constexpr std::chrono::microseconds kSpinTime{300};
 
   struct Job {
     const void* work;
@@ -49,20 +50,20 @@ class Crew {
     std::atomic<Index> joined = 1;
   };
 
-  static void Help() {
-    for (Index seen = -1; WaitForNews(seen);) {
+  static void WorkerLoop() {
+    for (Index seen = -1; WaitForJob(seen);) {
       seen = posted_;
-      ++inside_;
+      ++active_;
       if (Job* job = job_) {
         if (const Index worker = job->joined++; worker < job->workers) job->call(job->work, worker);
       }
-      --inside_;
+      --active_;
     }
     --awake_;
   }
 
-  static bool WaitForNews(Index seen) {
-    const auto end = std::chrono::steady_clock::now() + kPatience;
+  static bool WaitForJob(Index seen) {
+    const auto end = std::chrono::steady_clock::now() + kSpinTime;
     for (Index spins = 1; posted_ == seen; Pause(spins++)) {
       if (spins % 64 == 0 && std::chrono::steady_clock::now() > end) return false;
     }
@@ -78,8 +79,8 @@ class Crew {
   }
 
   static inline std::atomic<Job*> job_;
-  static inline std::atomic<Index> posted_, inside_, awake_;
-  static inline std::atomic_flag taken_;
+  static inline std::atomic<Index> posted_, active_, awake_;
+  static inline std::atomic_flag busy_;
 };
 
 }  // namespace sunformer

@@ -26,7 +26,7 @@ Rows<T> HeadRows(Void* array, Index length, Index heads, Index E, Index example,
   return {data, Min(count, length - first), E, heads * E};
 }
 
-class Lookahead {
+class Prefetcher {
  public:
   // Walks over the cache lines of some rows.
   struct Cursor {
@@ -41,7 +41,7 @@ class Lookahead {
 
   // The last rows announced are fetched first. It is only a hint, so the oldest may be forgotten.
   template <class T>
-  void Announce(Rows<T> rows) {
+  void Enqueue(Rows<T> rows) {
     constexpr Index kBytes = sizeof(T);
     if (rows.count <= 0) return;
     top_ = (top_ + 1) % kDepth;

@@ -12,7 +12,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-struct Mark {
+struct Timestamp {
   double seconds;
   std::int32_t phase, device;
 };
@@ -21,13 +21,13 @@ std::atomic<int> listener = -1;
 
 // The results are the other operands, in place. They put the call between what makes those arrays
 // and what uses them.
-ffi::Error WriteMark(ffi::BufferR0<ffi::S32> device, ffi::RemainingArgs, ffi::RemainingRets,
-                     std::int32_t phase) {
+ffi::Error WriteTimestamp(ffi::BufferR0<ffi::S32> device, ffi::RemainingArgs, ffi::RemainingRets,
+                          std::int32_t phase) {
   if (const int pipe = listener; pipe >= 0) {
     timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    const Mark mark = {now.tv_sec + 1e-9 * now.tv_nsec, phase, *device.typed_data()};
-    while (write(pipe, &mark, sizeof mark) < 0 && errno == EINTR) continue;
+    const Timestamp timestamp = {now.tv_sec + 1e-9 * now.tv_nsec, phase, *device.typed_data()};
+    while (write(pipe, &timestamp, sizeof timestamp) < 0 && errno == EINTR) continue;
   }
   return ffi::Error::Success();
 }
@@ -39,7 +39,7 @@ extern "C" void SunformerSendMarksTo(int pipe) { listener = pipe; }  // called t
 extern "C" XLA_FFI_Error* SunformerMark(XLA_FFI_CallFrame*);
 #pragma GCC visibility pop
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SunformerMark, WriteMark,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SunformerMark, WriteTimestamp,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .RemainingArgs()

@@ -1,18 +1,18 @@
 // Rounds one row to int8, with its values along the lanes. The integers are those of quantize.h.
 #pragma once
 
-#include "quads.h"
+#include "int8_dot.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
 // From the bits of the largest size, as ops/int8.py has it.
-struct Scaling {
+struct Int8Scale {
   Vec factor, scale;  // the scale is NaN if the peak is not finite
 
-  explicit SUNFORMER_INLINE Scaling(Ints peak) {
-    constexpr std::int32_t kLeast = (127 - 110) << 23, kMost = 0x7f7f0000;
-    const Ints finite = peak <= kMost, raised = peak > kLeast ? peak : kLeast;
-    const Vec top = Vec(((finite ? raised : kMost) + 0xffff) & ~0xffff);
+  explicit SUNFORMER_INLINE Int8Scale(Ints amax) {
+    constexpr std::int32_t kMinAmax = (127 - 110) << 23, kMaxAmax = 0x7f7f0000;
+    const Ints finite = amax <= kMaxAmax, raised = amax > kMinAmax ? amax : kMinAmax;
+    const Vec top = Vec(((finite ? raised : kMaxAmax) + 0xffff) & ~0xffff);
     factor = Vec((Ints(127.0f / top) + 0x800) & ~0xfff);
     scale = finite ? 1.0f / factor : Splat(__builtin_nanf(""));
   }
@@ -34,7 +34,7 @@ SUNFORMER_INLINE Vec AcrossLanes(Vec x, Combine combine) {
 }
 
 // Each kRotation values times a Hadamard matrix, in place.
-inline void Rotate(float* row, Index size) {
+inline void HadamardRotate(float* row, Index size) {
   constexpr int kVectors = kRotation / kLanes;
   for (float* const end = row + size; row < end; row += kRotation) {
     Vec x[kVectors];
@@ -56,16 +56,16 @@ inline void Rotate(float* row, Index size) {
 }
 
 // Returns the scale.
-inline float RoundRow(const float* row, Index size, std::int8_t* to) {
+inline float QuantizeRow(const float* row, Index size, std::int8_t* to) {
   const auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
-  Ints peak = {};
+  Ints amax = {};
   EachVector(0, size, [&](Index at, Index count) SUNFORMER_LAMBDA {
-    peak = higher(peak, Ints(Load(row + at, count)) & 0x7fffffff);
+    amax = higher(amax, Ints(Load(row + at, count)) & 0x7fffffff);
   });
-  const Scaling scaling(Ints(AcrossLanes(
-      Vec(peak), [&](Vec a, Vec b, unsigned) { return Vec(higher(Ints(a), Ints(b))); })));
+  const Int8Scale scaling(Ints(AcrossLanes(
+      Vec(amax), [&](Vec a, Vec b, unsigned) { return Vec(higher(Ints(a), Ints(b))); })));
   EachVector(0, size, [&](Index at, Index count) SUNFORMER_LAMBDA {
-    StoreBytes(to + at, Nearest(Load(row + at, count) * scaling.factor), count);
+    StoreBytes(to + at, RoundToInt(Load(row + at, count) * scaling.factor), count);
   });
   return scaling.scale[0];
 }

@@ -3,19 +3,19 @@
 #include <array>
 #include <tuple>
 
-#include "groups.h"
+#include "grouped_gemm.h"
 #include "handler.h"
 
 namespace sunformer {
 namespace {
 
 constexpr Index kTaskMultiplyAdds = 1 << 21;
-constexpr Index kMostColumns = 2048;  // bounds the sums that wait between slices of the depth
-constexpr Index kThinSums = 6144;     // a thin task's results stay in the first-level cache
+constexpr Index kMaxColumns = 2048;  // bounds the sums that wait between slices of the depth
+constexpr Index kGemvSums = 6144;    // a thin task's results stay in the first-level cache
 
-// The size, in whole units, of the fewest equal pieces that are each about `most` or less.
-Index EvenPiece(Index length, Index most, Index unit) {
-  return CeilDiv(CeilDiv(length, CeilDiv(length, most)), unit) * unit;
+// The size, in whole units, of the fewest equal pieces that are each about `limit` or less.
+Index EvenPiece(Index length, Index limit, Index unit) {
+  return CeilDiv(CeilDiv(length, CeilDiv(length, limit)), unit) * unit;
 }
 
 Index Size(const ffi::Dictionary& attributes, const char* name) {
@@ -24,28 +24,28 @@ Index Size(const ffi::Dictionary& attributes, const char* name) {
   return size;
 }
 
-void ChooseThinTiles(Linear& p, Index threads) {
+void ChooseGemvTiles(Matmul& p, Index threads) {
   const Index shares = std::clamp<Index>(p.N * p.K / (4 * kTaskElements), 1, threads);
-  const Index across = CeilDiv(CeilDiv(p.N, kThinSums / p.M), shares) * shares;
+  const Index across = CeilDiv(CeilDiv(p.N, kGemvSums / p.M), shares) * shares;
   p.row_tile = p.M;
   p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
 }
 
 // Each cut across packs A again, and each cut down packs or reads B again, at `b_cost` of that. So
 // the result is cut only until the threads have equal shares.
-void ChooseTiles(Linear& p, Index most_rows, double b_cost, Index threads) {
+void ChooseTiles(Matmul& p, Index max_rows, double b_cost, Index threads) {
   threads = std::clamp<Index>(p.M * p.N / CeilDiv(kTaskMultiplyAdds, p.K), 1, threads);
-  Index down = CeilDiv(p.M, most_rows);
-  Index across = p.depth_tile < p.K ? CeilDiv(p.N, kMostColumns) : 1;
+  Index down = CeilDiv(p.M, max_rows);
+  Index across = p.depth_tile < p.K ? CeilDiv(p.N, kMaxColumns) : 1;
   while (down * across < 16 * threads && down * across % threads) {
-    ++(p.M / down > b_cost * p.N / across && p.M / down > kLinearRows ? down : across);
+    ++(p.M / down > b_cost * p.N / across && p.M / down > kGemmRows ? down : across);
   }
-  p.row_tile = EvenPiece(p.M, CeilDiv(p.M, down), kLinearRows);
+  p.row_tile = EvenPiece(p.M, CeilDiv(p.M, down), kGemmRows);
   p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
 }
 
-Linear TakeA(Buffers& buffers, const ffi::Dictionary& attributes) {
-  Linear p = {};
+Matmul TakeA(Buffers& buffers, const ffi::Dictionary& attributes) {
+  Matmul p = {};
   const ffi::DataType dtype = buffers.PeekFloat("a", p.dtype);
   p.a_transposed = Attribute<bool>(attributes, "a_transposed");
   std::tie(p.M, p.K) = Shape(buffers, "a");
@@ -54,7 +54,7 @@ Linear TakeA(Buffers& buffers, const ffi::Dictionary& attributes) {
   return p;
 }
 
-void TakeResult(Linear& p, Buffers& buffers, const Groups& groups) {
+void TakeResult(Matmul& p, Buffers& buffers, const Groups& groups) {
   const Index height = p.a_transposed ? groups.count() * p.M : p.M;
   p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {groups.count() * p.N});
   p.addend = buffers.TakeOptional<float>("addend", ffi::F32, {p.M, p.N});
@@ -65,15 +65,15 @@ void TakeResult(Linear& p, Buffers& buffers, const Groups& groups) {
 // Calls cut(part, threads) to choose each part's tiles. Parts differ in size, so where there are
 // several, they are cut until each thread has a few.
 template <class Table, class Cut>
-ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, std::vector<Linear> parts,
+ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, std::vector<Matmul> parts,
                      Cut cut) {
   Index work = 0, scratch = 0;
-  for (const Linear& p : parts) work += p.M * p.K;
+  for (const Matmul& p : parts) work += p.M * p.K;
   const Index shares = Threads(pool) * (parts.size() > 1 ? 4 : 1);
   std::vector<std::array<Index, 3>> tasks;
-  for (Linear& p : parts) {
+  for (Matmul& p : parts) {
     cut(p, CeilDiv(shares * p.M * p.K, work));
-    scratch = std::max(scratch, kernels.linear_scratch(p));
+    scratch = std::max(scratch, kernels.matmul_scratch(p));
     for (Index column = 0; column < p.N; column += p.column_tile) {
       for (Index row = 0; row < p.M; row += p.row_tile) {
         tasks.push_back({&p - parts.data(), row, column});
@@ -82,7 +82,7 @@ ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, std::vector<Li
   }
   const Index count = tasks.size();
   return RunTasks(pool, count, 1, scratch,
-                  [parts = std::move(parts), tasks = std::move(tasks), run = kernels.linear](
+                  [parts = std::move(parts), tasks = std::move(tasks), run = kernels.matmul](
                       Index task, bool, float* scratch) {
                     const auto [part, row, column] = tasks[task];
                     run(parts[part], row, column, scratch);
@@ -96,10 +96,11 @@ std::pair<Index, Index> ShapeOfB(const Buffers& buffers, Index stacked) {
   return {height / stacked, width};
 }
 
-ffi::Future Multiply(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
+ffi::Future FloatMatmul(ffi::ThreadPool& pool, Buffers& buffers,
+                        const ffi::Dictionary& attributes) {
   const Groups groups(buffers);
   const ffi::DataType dtype = buffers.Peek("a").element_type();
-  Linear p = TakeA(buffers, attributes);
+  Matmul p = TakeA(buffers, attributes);
   p.b_transposed = Attribute<bool>(attributes, "b_transposed");
   Require(!(groups && p.a_transposed && p.b_transposed), "b", "must have the groups' rows");
   const Index stacked = p.a_transposed ? 1 : groups.count();
@@ -110,29 +111,30 @@ ffi::Future Multiply(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   TakeResult(p, buffers, groups);
   p.b_sums = buffers.TakeOptional<float>("b_sums", ffi::F32, {groups.count() * p.N});
 
-  const Index most_rows = Size(attributes, "rows"), most_depth = Size(attributes, "depth");
-  const auto is_thin = [](const Linear& p) {
-    return p.M <= kThinRows && !p.a_transposed && !p.b_sums;
+  const Index max_rows = Size(attributes, "rows"), max_depth = Size(attributes, "depth");
+  const auto is_gemv = [](const Matmul& p) {
+    return p.M <= kGemvRows && !p.a_transposed && !p.b_sums;
   };
-  const auto cut = [&](Linear& p, Index threads) {
-    p.depth_tile = EvenPiece(p.K, most_depth, kPanel);
-    (p.thin = is_thin(p)) ? ChooseThinTiles(p, threads) : ChooseTiles(p, most_rows, 1, threads);
+  const auto cut = [&](Matmul& p, Index threads) {
+    p.depth_tile = EvenPiece(p.K, max_depth, kPanel);
+    (p.gemv = is_gemv(p)) ? ChooseGemvTiles(p, threads) : ChooseTiles(p, max_rows, 1, threads);
   };
   const Kernels& kernels = KernelsFor(attributes);
-  if (groups || !is_thin(p)) return RunTiles(pool, kernels, Split(p, groups), cut);
+  if (groups || !is_gemv(p)) return RunTiles(pool, kernels, Split(p, groups), cut);
   cut(p, Threads(pool));
-  return RunBriefly(
-      pool, Threads(pool), CeilDiv(p.N, p.column_tile), kernels.linear_scratch(p), [](float*) {},
-      [&](Index task, float* scratch) { kernels.linear(p, 0, task * p.column_tile, scratch); });
+  return RunOnSpinPool(
+      pool, Threads(pool), CeilDiv(p.N, p.column_tile), kernels.matmul_scratch(p), [](float*) {},
+      [&](Index task, float* scratch) { kernels.matmul(p, 0, task * p.column_tile, scratch); });
 }
 
 // The words and the scales of an Int8Pack for each group, with so many lines and so deep in all.
 std::pair<std::int32_t*, float*> TakePacked(Buffers& buffers, Index groups, Index lines,
                                             Index depth) {
   const Index padded = CeilDiv(lines, kPanel) * kPanel;
-  const Index words = PackedRoom(groups, depth, kRotation) * kRotation / 4;
-  return {buffers.Take<std::int32_t>("words", ffi::S32, {padded, words}),
-          buffers.Take<float>("scales", ffi::F32, {PackedRoom(groups, depth, kInt8Block), padded})};
+  const Index words = PackedCapacity(groups, depth, kRotation) * kRotation / 4;
+  return {
+      buffers.Take<std::int32_t>("words", ffi::S32, {padded, words}),
+      buffers.Take<float>("scales", ffi::F32, {PackedCapacity(groups, depth, kInt8Block), padded})};
 }
 
 ffi::Future PackInt8(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
@@ -167,20 +169,19 @@ ffi::Future PackInt8(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
 
 // A's slice takes at most `bytes`. It is deep before it is tall, so that few sums have to wait.
 ffi::Future RunInt8Tiles(ffi::ThreadPool& pool, const ffi::Dictionary& attributes,
-                         std::vector<Linear> parts) {
-  const Index bytes = Size(attributes, "bytes"), most_rows = Size(attributes, "rows");
-  const auto cut = [&](Linear& p, Index threads) {
-    p.depth_tile = EvenPiece(p.K, std::max(2 * bytes / most_rows, kInt8Block), kInt8Block);
-    const Index rows = std::clamp<Index>(bytes / std::min(p.depth_tile, p.K), 1, most_rows);
+                         std::vector<Matmul> parts) {
+  const Index bytes = Size(attributes, "bytes"), max_rows = Size(attributes, "rows");
+  const auto cut = [&](Matmul& p, Index threads) {
+    p.depth_tile = EvenPiece(p.K, std::max(2 * bytes / max_rows, kInt8Block), kInt8Block);
+    const Index rows = std::clamp<Index>(bytes / std::min(p.depth_tile, p.K), 1, max_rows);
     ChooseTiles(p, rows, 0.2, threads);
   };
   return RunTiles(pool, InstructionSetFor(attributes).int8, std::move(parts), cut);
 }
 
-ffi::Future MultiplyInt8(ffi::ThreadPool& pool, Buffers& buffers,
-                         const ffi::Dictionary& attributes) {
+ffi::Future Int8Matmul(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
   const Groups groups(buffers);
-  Linear p = TakeA(buffers, attributes);
+  Matmul p = TakeA(buffers, attributes);
   p.N = Size(attributes, "columns");
   p.rotated = Attribute<bool>(attributes, "rotated");
   const Index depth = p.a_transposed ? p.K : groups.count() * p.K;
@@ -190,37 +191,37 @@ ffi::Future MultiplyInt8(ffi::ThreadPool& pool, Buffers& buffers,
 }
 
 // B is a `Quantized` of ops/quantized.py.
-ffi::Future MultiplyStored(ffi::ThreadPool& pool, Buffers& buffers,
-                           const ffi::Dictionary& attributes) {
+ffi::Future QuantizedMatmul(ffi::ThreadPool& pool, Buffers& buffers,
+                            const ffi::Dictionary& attributes) {
   const Int8Kernels& kernels = InstructionSetFor(attributes).int8;
-  Linear p = {};
+  Matmul p = {};
   std::tie(p.M, p.K) = Shape(buffers, "a");
   p.a = buffers.Take("a", buffers.PeekFloat("a", p.dtype), {p.M, p.K});
   p.N = Size(attributes, "columns"), p.rotated = true;
 
-  const Index lines = CeilDiv(p.N, kPanel) * kPanel, turns = CeilDiv(p.K, kRotation);
-  const Index width = kernels.ribbon, ribbons = lines / width;
-  p.steps = buffers.TakeOptional<std::uint8_t>("steps", ffi::U8, {ribbons, turns, width});
+  const Index lines = CeilDiv(p.N, kPanel) * kPanel, rotations = CeilDiv(p.K, kRotation);
+  const Index width = kernels.panel_width, panels = lines / width;
+  p.steps = buffers.TakeOptional<std::uint8_t>("steps", ffi::U8, {panels, rotations, width});
   p.b = buffers.Take("values", kernels.offset || p.steps ? ffi::U8 : ffi::S8,
-                     {ribbons, turns * kRotation / (p.steps ? 8 : 4), width, 4});
+                     {panels, rotations * kRotation / (p.steps ? 8 : 4), width, 4});
   p.b_scales = buffers.Take<float>("scales", ffi::F32, {CeilDiv(p.K, kInt8Block), lines});
   p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.N});
   p.out = buffers.Take("out", ffi::F32, {p.M, p.N});
 
-  if (p.M > kThinRows) {
-    Crew::Wake(pool, Threads(pool));
+  if (p.M > kGemvRows) {
+    SpinPool::Wake(pool, Threads(pool));
     return RunInt8Tiles(pool, attributes, {p});
   }
-  return RunBriefly(
-      pool, p.N * p.K / (2 * kTaskElements), CeilDiv(p.N, width), kernels.thin_scratch(p),
-      [&](float* scratch) { kernels.thin_rows(p, scratch); },
-      [&](Index task, float* scratch) { kernels.thin_ribbon(p, task * width, scratch); });
+  return RunOnSpinPool(
+      pool, p.N * p.K / (2 * kTaskElements), CeilDiv(p.N, width), kernels.gemv_scratch(p),
+      [&](float* scratch) { kernels.gemv_quantize(p, scratch); },
+      [&](Index task, float* scratch) { kernels.gemv_panel(p, task * width, scratch); });
 }
 
 }  // namespace
 }  // namespace sunformer
 
-SUNFORMER_HANDLER(SunformerMultiply, Multiply);
+SUNFORMER_HANDLER(SunformerMultiply, FloatMatmul);
 SUNFORMER_HANDLER(SunformerPackInt8, PackInt8);
-SUNFORMER_HANDLER(SunformerMultiplyInt8, MultiplyInt8);
-SUNFORMER_HANDLER(SunformerMultiplyStored, MultiplyStored);
+SUNFORMER_HANDLER(SunformerMultiplyInt8, Int8Matmul);
+SUNFORMER_HANDLER(SunformerMultiplyStored, QuantizedMatmul);

@@ -9,9 +9,9 @@
 namespace sunformer::SUNFORMER_ISA {
 
 template <class T>
-class ThinTask {
+class GemvTask {
  public:
-  ThinTask(const Linear& p, Arena& arena)
+  GemvTask(const Matmul& p, Arena& arena)
       : p_(p),
         a_stride_(RoundUp(p.K, kPanel)),
         c_stride_(p.column_tile + kLanes),
@@ -106,7 +106,7 @@ class ThinTask {
     }
   }
 
-  const Linear& p_;
+  const Matmul& p_;
   const Index a_stride_, c_stride_;
   float *const a_, *const c_;
 };

@@ -26,16 +26,16 @@ struct Block {
   std::uint8_t scale[2];  // a bfloat16, low byte first
 };
 
-void Encode(const float* __restrict values, Block& __restrict block) {
-  std::int32_t peak = 0;  // as integers, NaNs sort above infinity
+void Quantize(const float* __restrict values, Block& __restrict block) {
+  std::int32_t amax = 0;  // as integers, NaNs sort above infinity
   for (Index i = 0; i < Block::kValues; ++i) {
-    peak = std::max(peak, BitCast<std::int32_t>(values[i]) & 0x7fffffff);
+    amax = std::max(amax, BitCast<std::int32_t>(values[i]) & 0x7fffffff);
   }
-  if (peak >= 0x7f800000) {
+  if (amax >= 0x7f800000) {
     block = {{}, {0xc0, 0x7f}};
     return;
   }
-  const float least = std::max(BitCast<float>(peak) * (1.0f / 127), 0x1p-126f);
+  const float least = std::max(BitCast<float>(amax) * (1.0f / 127), 0x1p-126f);
   const std::uint32_t scale = (BitCast<std::uint32_t>(least) + 0xffff) >> 16;
   const float inverse = 1 / BitCast<float>(scale << 16);
   for (Index i = 0; i < Block::kValues; ++i) {  // the last bit of 1.5 * 2^23 is 1
@@ -44,27 +44,27 @@ void Encode(const float* __restrict values, Block& __restrict block) {
   block.scale[0] = scale, block.scale[1] = scale >> 8;
 }
 
-void Decode(const Block& __restrict block, const float* addend, float* __restrict values) {
+void Dequantize(const Block& __restrict block, const float* addend, float* __restrict values) {
   const float scale = BitCast<float>(block.scale[0] << 16 | block.scale[1] << 24);
   for (Index i = 0; i < Block::kValues; ++i) values[i] = block.values[i] * scale;
   if (addend) std::transform(values, values + Block::kValues, addend, values, std::plus());
 }
 
-ffi::Future EncodeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
+ffi::Future QuantizeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
   const Index blocks = Shape(buffers, "values").first;
   const auto* values = buffers.Take<float>("values", ffi::F32, {blocks, Block::kValues});
   auto* message = buffers.Take<Block>("message", ffi::U8, {blocks, sizeof(Block)});
-  for (Index i = 0; i < blocks; ++i) Encode(values + i * Block::kValues, message[i]);
+  for (Index i = 0; i < blocks; ++i) Quantize(values + i * Block::kValues, message[i]);
   return Finished();
 }
 
-ffi::Future DecodeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
+ffi::Future DequantizeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
   const Index blocks = Shape(buffers, "message").first;
   const auto* message = buffers.Take<Block>("message", ffi::U8, {blocks, sizeof(Block)});
   const auto* addend = buffers.TakeOptional<float>("addend", ffi::F32, {blocks, Block::kValues});
   auto* values = buffers.Take<float>("values", ffi::F32, {blocks, Block::kValues});
   for (Index i = 0, at = 0; i < blocks; ++i, at += Block::kValues) {
-    Decode(message[i], addend ? addend + at : nullptr, values + at);
+    Dequantize(message[i], addend ? addend + at : nullptr, values + at);
   }
   return Finished();
 }
@@ -92,7 +92,7 @@ extern "C" __attribute__((visibility("default"))) void SunformerSpareThreads(int
   sunformer::spare_threads = count;
 }
 
-SUNFORMER_HANDLER(SunformerEncode, EncodeBlocks);
-SUNFORMER_HANDLER(SunformerDecode, DecodeBlocks);
+SUNFORMER_HANDLER(SunformerEncode, QuantizeBlocks);
+SUNFORMER_HANDLER(SunformerDecode, DequantizeBlocks);
 SUNFORMER_HANDLER(SunformerFork, Fork);
 SUNFORMER_HANDLER(SunformerJoin, Join);
