@@ -1,9 +1,18 @@
 #!/usr/bin/env bash
-# Runs the native tests with the kernels built under AddressSanitizer. Linux and GCC.
+# Tests the spinning pool under ThreadSanitizer, and then runs the native tests with the kernels
+# built under AddressSanitizer. Linux and GCC.
 # usage: tests/native/sanitize.sh PYTHON
 set -euo pipefail
 python=$1
 build=build/asan
+
+mkdir -p $build
+g++ -std=c++20 -O1 -g -Wall -Wextra -fsanitize=thread -pthread -Isunformer/ops/native \
+  tests/native/spin_pool_test.cc -o $build/spin_pool_test
+# ThreadSanitizer may not start under high-entropy ASLR. Some containers forbid turning that off.
+launcher=(setarch "$(uname -m)" -R)
+"${launcher[@]}" true 2>/dev/null || launcher=(env)
+TSAN_OPTIONS=halt_on_error=1 "${launcher[@]}" $build/spin_pool_test
 
 # With -O1, the unrolled kernels take ten times as long to compile.
 cmake -S . -B $build -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=address" \

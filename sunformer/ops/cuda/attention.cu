@@ -1,4 +1,5 @@
-// XLA FFI handlers for attention on a GPU. They take the CPU handlers' buffers, and a few more.
+// XLA FFI handlers for flash attention on a GPU. They take the CPU handlers' buffers, and a few
+// more.
 #include "../native/attention_call.h"
 #include "attention_backward.cuh"
 #include "attention_forward.cuh"
@@ -7,7 +8,8 @@
 namespace sunformer::cuda {
 namespace {
 
-// The bounds on segments come first, and are shaped by q and k, which come next.
+// An attention call's buffers. The bounds on segments come first, and are shaped by q and k, which
+// come next.
 struct Call {
   ffi::AnyBuffer q_bounds, k_bounds;
   AttentionCall common;
@@ -73,7 +75,7 @@ void Backward(cudaStream_t stream, Buffers& buffers, const ffi::Dictionary& attr
 SUNFORMER_CUDA_HANDLER(SunformerCudaAttentionForward, Forward);
 SUNFORMER_CUDA_HANDLER(SunformerCudaAttentionBackward, Backward);
 
-// Whether the driver is new enough for the toolkit that built this. It makes no context.
+// Returns whether the driver is new enough for the toolkit that built this. It makes no context.
 extern "C" __attribute__((visibility("default"))) bool SunformerCudaRuns() {
   int driver = 0;
   return cudaDriverGetVersion(&driver) == cudaSuccess && driver / 1000 >= CUDART_VERSION / 1000;

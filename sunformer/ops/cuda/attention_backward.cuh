@@ -1,7 +1,7 @@
-// The backward pass, as two kernels that each compute the weights again. In the first a block owns
-// queries and sums their dq. In the second it owns keys and sums their dk and dv. That is seven
-// products where one kernel would need five, but no block adds to another's sums, so the bits are
-// the same on every run. Only a bias that is shared gets its gradient by atomic additions.
+// Flash attention's backward pass, as two kernels that each recompute the weights. In the first a
+// block owns queries and sums their dq. In the second it owns keys and sums their dk and dv. That
+// is seven matmuls where one kernel would need five, but no block adds to another's sums, so the
+// bits are the same on every run. Only a bias that is shared gets its gradient by atomic additions.
 #pragma once
 
 #include "scores.cuh"
@@ -16,7 +16,7 @@ struct alignas(16) Query {
   std::uint32_t stream;  // of its dropout bits
 };
 
-// Two tiles of its own, two stages of two others, and two stages of Query.
+// Shared memory: two tiles of the block's own, two stages of two others, and two stages of Query.
 template <int kWidth>
 inline constexpr int kBackwardBytes = 6 * kTileBytes<kWidth> + 2 * kTile * sizeof(Query);
 
@@ -24,8 +24,8 @@ inline constexpr int kBackwardBytes = 6 * kTileBytes<kWidth> + 2 * kTile * sizeo
 template <int kWidth>
 inline constexpr int kKeyParts = kWidth > 128 ? 2 : 1;
 
-// From products x = q . k and d = d_out . v, to the weights after dropout and the gradient of the
-// scaled products. of(i) is entry i's Query.
+// Turns x = q . k and d = d_out . v into the weights after dropout and the gradient of the scaled
+// x. of(i) is entry i's Query.
 template <bool kOwnsKeys, class Of>
 SUNFORMER_DEVICE void Differentiate(const Problem& p, const View<kOwnsKeys>& view, int head,
                                     int tile, Of of, Square& x, Square& d) {

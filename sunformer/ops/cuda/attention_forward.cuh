@@ -1,13 +1,13 @@
-// The forward pass. A block keeps one tile of a head's queries, and folds tiles of keys into their
-// online softmax. The next tile is fetched while this one is multiplied, and the several blocks on
-// a multiprocessor fill each other's waits.
+// Flash attention's forward pass. A block keeps one tile of a head's queries, and folds tiles of
+// keys into their online softmax. The next tile is prefetched while this one is multiplied, and the
+// several blocks on a multiprocessor fill each other's waits.
 #pragma once
 
 #include "scores.cuh"
 
 namespace sunformer::cuda {
 
-// The queries, and two stages of keys and values.
+// Shared memory: the queries, and two stages of keys and values.
 template <int kWidth>
 inline constexpr int kForwardBytes = 5 * kTileBytes<kWidth>;
 

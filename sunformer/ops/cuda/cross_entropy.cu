@@ -1,5 +1,6 @@
-// The loss of a row of logits and its gradient, with one read of memory. A block takes a row. It
-// keeps what fits in shared memory, and finds the rest again in the second-level cache.
+// Fused softmax cross-entropy: the loss of a row of logits and its gradient, with one read of
+// memory. A block takes a row. It keeps what fits in shared memory, and finds the rest again in the
+// second-level cache.
 #include "handler.cuh"
 #include "vectors.cuh"
 

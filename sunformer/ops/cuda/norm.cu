@@ -1,5 +1,6 @@
-// A residual sum and its norm, in one pass over memory each way. A block takes a row, and holds it
-// in registers: two runs of four values a thread, a block's width apart, so that loads coalesce.
+// LayerNorm and RMSNorm, fused with the residual sum, in one pass over memory each way. A block
+// takes a row, and holds it in registers: two runs of four values a thread, a block's width apart,
+// so that loads coalesce.
 #include "handler.cuh"
 #include "vectors.cuh"
 

@@ -1,4 +1,4 @@
-// What one tile of queries or of keys sees of the other kind, and the scores between two tiles.
+// Attention scores between a tile of queries and a tile of keys: mask, softcap, bias and dropout.
 #pragma once
 
 #include "tiles.cuh"
@@ -12,7 +12,7 @@ struct Problem : Attention {
   float4* queries;
 };
 
-// `random_bits` of ops/dropout.py.
+// Returns `random_bits` of ops/dropout.py.
 SUNFORMER_DEVICE std::uint32_t RandomBits(std::uint32_t seed, std::uint32_t position) {
   std::uint32_t x = position * 0x9e3779b9u + seed;
   x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -49,7 +49,8 @@ class View {
 
   SUNFORMER_DEVICE int First() const { return From(first_); }
 
-  // The first tile from this one on that may hold something visible, or one at or past `end`.
+  // Returns the first tile from this one on that may hold something visible, or one at or past
+  // `end`.
   SUNFORMER_DEVICE int From(int tile) const {
     if (!p_.q_segments) return tile;
     for (; tile < end; tile += 32) {
@@ -60,7 +61,7 @@ class View {
     return tile;
   }
 
-  // From products to scores, with -inf for what is hidden. Calls slope(i, x) under a softcap.
+  // Turns q . k into scores, with -inf for what is hidden. Calls slope(i, x) under a softcap.
   template <class Slope>
   SUNFORMER_DEVICE void Score(Square& x, int head, int tile, Slope slope) const {
     // Rounded here in every pass, or a huge score would differ from its own row's peak.
@@ -86,7 +87,7 @@ class View {
     return RandomBits(p_.seeds[example * p_.H + head], unsigned(p_.offsets[2 * example]) + query);
   }
 
-  // The weights that dropout keeps. stream(i) is the `Stream` of entry i's query.
+  // Returns the weights that dropout keeps. stream(i) is the `Stream` of entry i's query.
   template <class Streams>
   SUNFORMER_DEVICE Bits Kept(int tile, Streams stream) const {
     const std::uint32_t first = p_.offsets[2 * example + 1] + (kOwnsKeys ? own : tile * kTile);
@@ -98,7 +99,7 @@ class View {
     return kept;
   }
 
-  // Entry i's place in an array over queries and keys. Past an edge it is the last one's.
+  // Returns entry i's address in an array over queries and keys. Past an edge it is the last one's.
   template <class T>
   SUNFORMER_DEVICE T* At(const Broadcast<T>& array, int head, int tile, int i) const {
     const int row = min(own + Row(i), rows_ - 1);

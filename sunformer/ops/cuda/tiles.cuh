@@ -1,12 +1,12 @@
-// Tiles of 64 rows in shared memory, and their two products on the tensor cores. A block is four
+// Tiles of 64 rows in shared memory, and their two matmuls on the tensor cores. A block is four
 // warps, and each has 16 of the rows.
 //
 // A tile is a panel for each 64 columns. A panel's row is eight chunks of 16 bytes, and chunk c of
-// row r is stored in place c ^ (r % 8). That spreads a column of chunks over all the banks.
+// row r is stored at c ^ (r % 8). That swizzle spreads a column of chunks over all the banks.
 //
 // A 64 x 64 result is 32 floats a thread. `mma` leaves entry i at row `Row(i)` and
 // column `Column(i)`, and that is also how it takes a left operand from registers. So scores go
-// from one product to the next without touching memory.
+// from one matmul to the next without touching memory.
 #pragma once
 
 #include "vectors.cuh"
@@ -21,7 +21,7 @@ using Shared = std::uint32_t;  // an address in shared memory
 using Square = float[32];
 using Operand = std::uint32_t[16];  // a Square, rounded to 16 bits
 
-// A thread has entries in two rows, and this is which.
+// Returns which of a thread's two rows has entry i.
 SUNFORMER_DEVICE constexpr int Half(int i) { return i / 2 % 2; }
 SUNFORMER_DEVICE int Row(int i) {
   return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * Half(i);
@@ -107,7 +107,7 @@ struct Head {
     instruction("bf16");                   \
   }
 
-// Four 8 x 8 matrices. Each eight lanes give the addresses of one's rows.
+// Loads four 8 x 8 matrices. Each eight lanes give the addresses of one's rows.
 #define SUNFORMER_LDMATRIX(how, x, at)                                                   \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                          \

@@ -1,4 +1,5 @@
-// Four values at a time, as float32 in registers and any float type in memory, and their sums.
+// Vectorised loads and stores of four values, which are float32 in registers and any float type in
+// memory, and warp and block reductions.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -82,7 +83,7 @@ struct Larger {
   SUNFORMER_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Over each run of kLanes neighbouring threads. All of them get the result.
+// Reduces over each run of kLanes neighbouring threads. All of them get the result.
 template <class Combine, int kLanes = 32>
 SUNFORMER_DEVICE float OverLanes(float x) {
   SUNFORMER_UNROLL
@@ -92,8 +93,8 @@ SUNFORMER_DEVICE float OverLanes(float x) {
   return x;
 }
 
-// Over the block, for each of N values, in a fixed order. There is one barrier, so two calls in a
-// row need different `shared` arrays.
+// Reduces each of N values over the block, in a fixed order. There is one barrier, so two calls in
+// a row need different `shared` arrays.
 template <class Combine, int N>
 SUNFORMER_DEVICE void OverBlock(float (&x)[N], float (&shared)[N][32]) {
   const int lane = threadIdx.x % 32;

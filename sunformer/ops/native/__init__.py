@@ -29,7 +29,7 @@ registered: set[str] = set()  # a compiled program that is loaded needs its hand
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The shared library, or None if it was not built."""
+    """Returns the shared library, or None if it was not built."""
     return ffi.load("libsunformer_kernels.so")
 
 
@@ -38,12 +38,12 @@ def unavailable() -> str | None:
 
 
 def is_in_use() -> bool:
-    """Whether they are built, and JAX computes on the CPU."""
+    """Returns whether the kernels are built and JAX computes on the CPU."""
     return jax.default_backend() == "cpu" and bool(library())
 
 
 def report_if_missing() -> None:
-    """If "auto" would have used the kernels and cannot, the log says so once."""
+    """Logs one warning if "auto" would have used the kernels and they are not built."""
     if not library() and jax.default_backend() == "cpu":
         _report_fallback()
 
@@ -74,12 +74,12 @@ def call(
     aliases: dict[int, int] | None = None,
     **attributes: ffi.Attribute,
 ) -> Arrays:
-    """`ffi.call`, for a handler in this folder that takes an instruction set."""
+    """Calls one of this folder's handlers through `ffi.call`, on the chosen instruction set."""
     return ffi.call(target(symbol), operands, results, aliases, isa=instruction_set(), **attributes)
 
 
 def supported_instruction_sets() -> list[str]:
-    """Those that both this build and this processor have, best first."""
+    """Returns the instruction sets that both this build and this processor have, best first."""
     if (loaded := library()) is None:
         return []
     loaded.SunformerSupports.restype = ctypes.c_bool
@@ -87,7 +87,7 @@ def supported_instruction_sets() -> list[str]:
 
 
 def instruction_set() -> str:
-    """The best instruction set, or the one that SUNFORMER_ISA names."""
+    """Returns the best instruction set, or the one that SUNFORMER_ISA names."""
     _required_library()
     supported = supported_instruction_sets()
     chosen = os.environ.get("SUNFORMER_ISA") or supported[0]
@@ -97,23 +97,25 @@ def instruction_set() -> str:
 
 
 def ribbon() -> tuple[int, bool]:
-    """How many columns of an int8 operand lie together, and whether they have 128 added."""
+    """Returns the columns in a packed int8 micro-panel, and whether its bytes have 128 added."""
     signed = _required_library().SunformerRibbon(instruction_set().encode())
     return abs(signed), signed < 0
 
 
 def is_paired(isa: str | None, dtype: str) -> bool:
-    """Whether that instruction set multiplies the dtype two at a time, without widening it."""
+    """Returns whether the instruction set multiplies the dtype in pairs, without an upcast."""
     return dtype == "bfloat16" and isa in ("amx", "avx512_bf16")
 
 
 def multiply_add_peak(format: str = "float32", repeats: int = 5) -> float:
-    """Operations a second of a register-only loop on all cores: the best of a few 20 ms runs."""
+    """Measures peak FLOP/s with a register-only loop on all cores: the best of a few 20 ms runs."""
     loop = _required_library().SunformerMultiplyAdd
     loop.argtypes = [ctypes.c_char_p, ctypes.c_int, ctypes.c_int64]
     loop.restype = ctypes.c_double
-    isa, cores, rates = instruction_set().encode(), core_count(), []
-    bits = 8 if format.startswith("int8") else 16 if format == "bfloat16" else 32
+    isa = instruction_set().encode()
+    cores = core_count()
+    bits = 8 if format.startswith("int8") else {"bfloat16": 16}.get(format, 32)
+    rates = []
     with ThreadPoolExecutor(cores) as pool:
         for _ in range(repeats):
             start = time.perf_counter()

@@ -1,4 +1,5 @@
-// Activations and their gradients, with an optional gate. Each is x times a step from 0 to 1.
+// Activations (GELU, SiLU, ReLU) and their gradients, with an optional gate as in SwiGLU and GeGLU.
+// Each is x times a CDF, which rises from 0 to 1.
 #pragma once
 
 #include "vector_math.h"
@@ -17,7 +18,8 @@ SUNFORMER_INLINE Cdf Sigmoid(Vec x) {
   return {x < 0.0f ? decay * upper : upper, decay * upper * upper};
 }
 
-// The normal distribution, by formula 26.2.17 of Abramowitz and Stegun, to within 1e-7.
+// Returns the normal CDF and its density, by formula 26.2.17 of Abramowitz and Stegun, to within
+// 1e-7.
 template <class Out>
 SUNFORMER_INLINE Cdf NormalCdf(Vec x) {
   const Vec density = Exp2<Out>(x * x * (-0.5f * kLog2E)) * 0.398942280f;

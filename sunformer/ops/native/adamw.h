@@ -1,4 +1,5 @@
-// AdamW, with clipping and skipping, in one pass over the gradient, the moments and the weights.
+// Fused AdamW, with clipping and skipping, in one pass over the gradient, the moments and the
+// weights.
 #pragma once
 
 #include "simd.h"

@@ -1,11 +1,12 @@
-// The best of a row of logits, and the largest magnitude in an array, as the bits of a float32. As
-// integers, NaNs sort above infinity, so a fault is never lost.
+// Two reductions: amax, the largest magnitude in an array, and argmax, for greedy decoding.
 #pragma once
 
 #include "simd.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
+// Returns the largest magnitude, as the bits of a float32. As integers, NaNs sort above infinity,
+// so a fault is never lost.
 inline std::int32_t AmaxBits(DType dtype, const void* array, Index first, Index end) {
   Ints maxima = {};
   WithType(dtype, [&]<class T>(T) {

@@ -1,5 +1,5 @@
-// Intel's matrix unit: 8 tiles of 16 rows of 16 words. One instruction multiplies two tiles of
-// words, in the layouts that the vector product uses, and adds to a third.
+// The GEMM microkernel for Intel AMX, which has 8 tiles of 16 rows of 16 words. One instruction
+// multiplies two tiles of words, in the layouts that microkernel.h uses, and adds to a third.
 //
 // These are written as assembly because GCC's intrinsics do not say that they touch memory.
 #pragma once
@@ -11,7 +11,8 @@ namespace sunformer::SUNFORMER_ISA {
 #if defined(__AMX_INT8__)
 inline constexpr bool kHasAmx = true;
 
-// A task holds one while it runs. Other libraries on the same thread shape the tiles their way.
+// Configures the tiles for its lifetime. Each task makes one, since other libraries on the same
+// thread configure them differently.
 struct AmxScope {
   AmxScope() {
     alignas(64) static constexpr struct {
@@ -28,21 +29,22 @@ inline constexpr bool kHasAmx = false;
 struct AmxScope {};
 #endif
 
-// Strides count words.
+// One of the 8 tile registers. Strides count words.
 template <int kTile>
 struct Tile {
   static SUNFORMER_INLINE void Zero() { asm volatile("tilezero %%tmm%c0" ::"i"(kTile)); }
   static SUNFORMER_INLINE void Load(const void* from, Index stride) {
     asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
   }
-  // For what is read once, so that it does not push the other operand out of the first-level cache.
+  // Loads an operand that is read once, without pushing the other out of the first-level cache.
   static SUNFORMER_INLINE void Stream(const void* from, Index stride) {
     asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
   }
   static SUNFORMER_INLINE void Store(void* to, Index stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(kTile) : "memory");
   }
-  // A word is two bfloat16 numbers and the sums are float32, or it is four int8 and they are int32.
+  // Adds tile kLeft times tile kRight to this one. A word is two bfloat16 numbers and the sums are
+  // float32, or it is four int8 and they are int32.
   template <Index kPerWord, int kLeft, int kRight>
   static SUNFORMER_INLINE void MultiplyAdd() {
     if constexpr (kPerWord == 2) {
@@ -62,9 +64,9 @@ SUNFORMER_INLINE void EachQuarter(Function function) {
   function(Tile<2>{}, kTileSide, 0), function(Tile<3>{}, kTileSide, kTileSide);
 }
 
-// A square of C, from rows of A and a ribbon of B that is as wide. Both are padded with zeros to 16
-// words. Each tile that is loaded serves two products. `meanwhile` runs on the vector units at each
-// step.
+// Computes a kSquare x kSquare block of C, from rows of A and a micro-panel of B that is as wide.
+// Both are padded with zeros to 16 words. Each tile that is loaded serves two multiplications.
+// `meanwhile` runs on the vector units at each step.
 template <Index kPerWord, bool kAdd, class Word, class Meanwhile>
 SUNFORMER_INLINE void AmxMicrokernel(const Word* a, Index a_row, const Word* b, Index words,
                                      Word* c, Meanwhile meanwhile) {
@@ -85,8 +87,8 @@ SUNFORMER_INLINE void AmxMicrokernel(const Word* a, Index a_row, const Word* b, 
                   SUNFORMER_LAMBDA { tile.Store(c + row * kSquare + column, kSquare); });
 }
 
-// The ceiling for products on tiles. Their speed depends on the power that they draw, and so the
-// operands are not zeros.
+// Runs tile multiplications with no loads, to measure the peak rate, and returns the FLOPs. Their
+// speed depends on the power that they draw, so the operands are not zeros.
 template <Index kPerWord>
 double AmxPeakLoop(Index iterations) {
   [[maybe_unused]] const AmxScope unit;

@@ -1,6 +1,7 @@
-// The backward pass. A task owns one tile of one key head, and streams the queries past it.
+// Flash attention's backward pass. A task owns one tile of one key head, and streams the queries
+// past it.
 //
-// Weights are recomputed from the saved log-sum-exp, so there are five products per pair of tiles.
+// Weights are recomputed from the saved log-sum-exp, so there are five matmuls per pair of tiles.
 // dk and dv belong to the task. dq is a sum over key tiles, and a shared bias's gradient a sum over
 // heads or examples. Tasks that share such a sum form a pipeline: each starts a group of queries
 // only when its predecessor has finished that group. So all cores can work on one head, nothing is
@@ -39,7 +40,7 @@ struct KeyTile {
 
   Index PerRow(Index head, Index query) const { return (example * a.H + head) * a.T + query; }
 
-  // The previous task that adds to the same part of the bias's gradient, or -1.
+  // Returns the previous task that adds to the same part of the bias's gradient, or -1.
   Index BiasSharer() const {
     if (!a.d_bias.data) return -1;
     const bool heads_share = a.d_bias.head == 0, examples_share = a.d_bias.example == 0;
@@ -177,7 +178,8 @@ class Backward {
     }
   }
 
-  // The first task of a group's pipeline starts its sums, and the others take them over.
+  // Loads dq from the previous task of the group's pipeline. The first task zeroes it instead, and
+  // computes each row's delta.
   void StartDq(Index head, Index query, bool first) {
     if (!first) {
       const auto partial = tile_.Queries<const float>(a_.dq_partial, head, query);
@@ -224,7 +226,8 @@ class Backward {
     packed_[panel] = true;
   }
 
-  // Each product runs over all strips before the next starts, so its right operand stays cached.
+  // Runs the five matmuls of one group and one panel. Each runs over all strips before the next
+  // starts, so its right operand stays cached.
   void RunPanel(const Scorer& scorer, Index panel) {
     const Index along = packing_.along, width = packing_.width, key = panel * kPanel;
     EachStrip([&](const BlockMask& mask, Index row) {

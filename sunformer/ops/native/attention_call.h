@@ -20,7 +20,8 @@ Broadcast<T> TakeBroadcast(Buffers& buffers, const char* name, ffi::DataType dty
   return {data, strides[0], strides[1], strides[2], strides[3]};
 }
 
-// (B or 1, H or 1, rows, T + S - 1), from the first key of the last query to the last of the first.
+// Takes a relative position bias shaped (B or 1, H or 1, rows, T + S - 1). The last axis runs from
+// the first key of the last query to the last key of the first.
 template <class T>
 Broadcast<T> TakeByDistance(Buffers& buffers, const char* name, Index rows, const Attention& a) {
   if (buffers.SkipAbsent(name)) return {};
@@ -30,7 +31,7 @@ Broadcast<T> TakeByDistance(Buffers& buffers, const char* name, Index rows, cons
   return {data + a.T - 1, examples == 1 ? 0 : heads * head, heads == 1 ? 0 : head, -1, 1};
 }
 
-// What both passes start with: the inputs, the options, and then the forward pass's results.
+// The buffers that both passes start with: the inputs, the options, and the forward pass's results.
 struct AttentionCall {
   Attention a = {};
   ffi::DataType dtype;
@@ -45,7 +46,7 @@ struct AttentionCall {
     a.logsum = buffers.Take<float>("logsum", ffi::F32, {a.B, a.H, a.T});
   }
 
-  // The rest of the backward pass's operands, and its results.
+  // Takes the rest of the backward pass's operands, and its results.
   void TakeGradients(Buffers& buffers) {
     a.d_out = TakeLikeQ(buffers, "d_out");
     a.d_lse = buffers.TakeOptional<float>("d_lse", ffi::F32, {a.B, a.H, a.T});

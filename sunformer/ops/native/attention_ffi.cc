@@ -1,4 +1,4 @@
-// XLA FFI handlers for attention. They check every buffer, then hand pointers to the kernels.
+// XLA FFI handlers for flash attention. They check every buffer, then hand pointers to the kernels.
 #include <algorithm>
 #include <vector>
 
@@ -31,7 +31,8 @@ Index SplitTile(Index tile, Index length, Index unit, Index heads, Index threads
   return std::min(tile, RoundTile((length + pieces - 1) / pieces, length, unit));
 }
 
-// With heads to spare, a thread takes several at once and fetches each during the one before.
+// Returns how many tasks a thread claims at once. With heads to spare it takes several, and
+// prefetches each during the one before.
 Index TasksPerClaim(Index heads, Index threads) {
   return std::clamp<Index>(heads / (4 * threads), 1, 8);
 }

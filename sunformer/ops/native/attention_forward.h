@@ -1,8 +1,10 @@
-// The forward pass. A task owns one tile of one head's queries, and walks over tiles of keys.
+// Flash attention's forward pass. A task owns one tile of one head's queries, and walks over tiles
+// of keys. Under GQA, H / K query heads read the same key head.
 //
 // A tile of keys and values is packed once and serves every strip of the task from fast memory.
-// With one key tile (coarse fusion) each strip takes a plain softmax. With several (fine fusion)
-// it keeps a running maximum and sum, and rescales what it has when the maximum grows.
+// With one key tile (coarse fusion) each strip takes a plain softmax. With several (fine fusion) it
+// takes an online softmax: it keeps a running maximum and sum, and rescales its outputs when the
+// maximum grows.
 #pragma once
 
 #include "attention_scores.h"
@@ -110,7 +112,8 @@ class Forward {
     return values_ + panel * kPanel * packing_.width / F::kPerWord;
   }
 
-  // Scores a strip against a tile of keys and raises its peaks. False if it sees none of them.
+  // Scores a strip against a tile of keys and updates its running maxima. Returns false if it sees
+  // none of them.
   bool ScoreStrip(Index row, Index key, Index panels) {
     Vec lane_max[kStrip];
     for (Index r = 0; r < kStrip; ++r) lane_max[r] = Splat(row_max_[row + r]);
@@ -138,6 +141,7 @@ class Forward {
     return seen;
   }
 
+  // The online softmax's step: raises the running maxima, and rescales the sums and outputs.
   void UpdateRowMax(Index row, const Vec* lane_max) {
     float new_max[kStrip], decay[kStrip];
     MaxRows(lane_max, new_max);

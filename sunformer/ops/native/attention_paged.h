@@ -1,7 +1,9 @@
-// Attention to a pool of keys and values, whose slots a table lists for each sequence.
+// Paged attention: attention over a KV cache, whose slots a block table lists for each sequence. A
+// block is one token.
 //
-// A single query reads them where they lie, once for all the heads that share them. A run of
-// queries, from a prompt, gathers one head's and takes the forward pass of training.
+// Decode has one query, and reads the cache in place, once for all the heads that share a key head
+// (GQA). Prefill has a run of queries: it gathers one head's keys and values, and calls
+// attention_forward.h.
 #pragma once
 
 #include "attention_forward.h"
@@ -16,6 +18,7 @@ SUNFORMER_INLINE void WithElement(const KvCache& cache, Function function) {
   cache.scales ? function(std::int8_t{}) : WithType(cache.dtype, function);
 }
 
+// Writes one token's keys and values to a slot of the KV cache, quantized if that is int8.
 inline void StoreToken(const KvCache& cache, const float* k, const float* v, Index slot,
                        float* row) {
   for (Index head = 0; head < 2 * cache.K; ++head) {
@@ -24,7 +27,8 @@ inline void StoreToken(const KvCache& cache, const float* k, const float* v, Ind
     const Index offset = (head % cache.K * cache.slots + slot) * cache.E;
     if (is_key && RotatesKeys(cache)) {
       std::memcpy(row, from, cache.E * sizeof(float));
-      HadamardRotate(row, cache.E), from = row;
+      HadamardRotate(row, cache.E);
+      from = row;
     }
     WithElement(cache, [&]<class T>(T) {
       T* const to = static_cast<T*>(is_key ? cache.k : cache.v) + offset;
@@ -37,7 +41,7 @@ inline void StoreToken(const KvCache& cache, const float* k, const float* v, Ind
   }
 }
 
-// One key head, as the queries from `query` to `last` of one sequence see it.
+// One key head of the KV cache, as the queries from `query` to `last` of one sequence see it.
 template <class T>
 struct CachedHead {
   const PagedAttention& p;
@@ -62,7 +66,7 @@ struct CachedHead {
   float KeyScale(Index slot) const { return kIsScaled ? k_scales[slot] : 1; }
   float ValueScale(Index slot) const { return kIsScaled ? v_scales[slot] : 1; }
 
-  // Scaled, and rotated as the keys are.
+  // Copies a query, scaled, and with the keys' Hadamard rotation if they have one.
   void CopyQuery(Index query, Index head, float* to) const {
     const float* from = p.q + (query * p.H + head) * E;
     const float scale = RotatesKeys(p.cache) ? p.scale / kRotation : p.scale;
@@ -137,7 +141,7 @@ class PagedDecode {
     for (int h = 0; h < kHeads; ++h) SumRows(dots[h], scores_ + h * stride_ + key);
   }
 
-  // Turns scores into weights, and returns one over their sum.
+  // Turns scores into unnormalised weights in place, and returns one over their sum.
   float Softmax(float* scores, const float* bias) const {
     Vec lane_max = Splat(-kInfinity), totals = {};
     EachVector(0, kv_.size, [&](Index at, Index n) SUNFORMER_LAMBDA {

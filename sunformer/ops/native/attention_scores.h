@@ -1,4 +1,5 @@
-// From a strip of queries and a panel of keys to the scores that enter the softmax.
+// Attention scores of a strip of queries against a panel of keys: q k^T, softcap, bias, mask and
+// dropout.
 //
 // Both passes get their scores here, so the backward pass recomputes the very same bits. A block
 // of scores is (kStrip, kPanel) with keys along the lanes: masks and biases are then read as they
@@ -12,12 +13,12 @@ namespace sunformer::SUNFORMER_ISA {
 
 inline constexpr Index kBlock = kStrip * kPanel;
 
-// What to subtract from a row's scores. A row that sees nothing has a peak of -inf, and
-// -inf - -inf would be NaN.
+// Returns what the softmax subtracts from a row's scores: its maximum, or 0 if it sees nothing,
+// since -inf - -inf would be NaN.
 SUNFORMER_INLINE Vec SafeMax(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
 
-// Which keys of a panel each query of a strip sees. Causality, windows, segments, masks and the
-// ends of the arrays all come down to this.
+// The attention mask of one block: a bit for each query of a strip and key of a panel. Causality,
+// sliding windows, segments, explicit masks and the ends of the arrays all come down to this.
 struct BlockMask {
   std::uint64_t keys[kStrip];
   Index query, key;  // the first of each
@@ -27,7 +28,7 @@ struct BlockMask {
   bool empty() const { return begin == end; }
 };
 
-// The options of one query head of one example.
+// Computes the masks, scores and dropout of one query head of one example.
 class Scorer {
  public:
   Scorer(const Attention& a, Index example, Index head)
@@ -45,6 +46,7 @@ class Scorer {
     return x.data + example_ * x.example + head_ * x.head + query * x.query + key * x.key;
   }
 
+  // Fills `mask` for the strip that starts at `query` and the panel that starts at `key`.
   void BuildMask(Index query, Index key, BlockMask& mask) const {
     const Index rows = Clamp(a_.T - query, 0, kStrip);
     mask.query = query;
@@ -116,7 +118,7 @@ class Scorer {
     });
   }
 
-  // The product of a strip and a panel that sums over the head size, for the visible columns.
+  // Describes strip x panel, summed over the head size, for the visible columns.
   template <class T>
   static GemmArgs GemmOverHead(const BlockMask& mask, const Packing<T>& packing, const float* strip,
                                const float* panel, float* block) {
@@ -132,7 +134,7 @@ class Scorer {
             .c_row = kPanel};
   }
 
-  // The product of a block of words and a panel in the Right packing, summed over visible keys.
+  // Describes a block of words times a panel in the Right packing, summed over the visible keys.
   template <class T>
   static GemmArgs GemmOverKeys(const BlockMask& mask, const Packing<T>& packing, const float* block,
                                const float* panel, float* strip) {
@@ -154,7 +156,7 @@ class Scorer {
     return count >= kPanel ? ~std::uint64_t{0} : (std::uint64_t{1} << Max(count, 0)) - 1;
   }
 
-  // One bit from each of kPanel bytes that are 0 or 1. The product gathers 8 in its top byte.
+  // Packs kPanel bytes that are 0 or 1 into bits. The multiplication gathers 8 in its top byte.
   static std::uint64_t BytesToBits(const std::uint8_t* bytes) {
     std::uint64_t bits = 0;
     SUNFORMER_UNROLL for (int c = 0; c < kPanel; c += 8) {

@@ -1,7 +1,9 @@
-// The forward pass for one query, as in decoding. A task owns one head of one example.
+// Attention's forward pass for one query over contiguous keys. A task owns one head of one example.
+// attention_paged.h has the kernel for the KV cache.
 //
-// Each key and value is used once, so they are read from where they lie, and never packed. Scores
-// are summed in another order than in attention_scores.h, so no backward pass may follow this one.
+// Each key and value is used once, so they are read in place. attention_forward.h would pack them
+// and compute a whole strip of queries, which takes about twice as long. Scores are summed in
+// another order than in attention_scores.h, so no backward pass may follow this one.
 #pragma once
 
 #include "attention_scores.h"

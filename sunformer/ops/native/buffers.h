@@ -50,7 +50,7 @@ class Buffers {
     return all_[next_];
   }
 
-  // The next buffer's dtype, which must be one of the kernels', and is put in `dtype` as such.
+  // Returns the next buffer's dtype, which must be a float type, and sets `dtype` to match.
   ffi::DataType PeekFloat(const char* name, DType& dtype) const {
     dtype = FloatType(name, Peek(name).element_type());
     return Peek(name).element_type();
@@ -81,7 +81,7 @@ class Buffers {
     return all_[next_++];
   }
 
-  // Of any shape.
+  // Takes a float32 buffer of `count` elements, in any shape.
   float* TakeFloats(const char* name, std::size_t count) {
     const ffi::AnyBuffer& buffer = TakeAny(name);
     Require(buffer.element_type() == ffi::F32, name, "has the wrong dtype");
@@ -102,7 +102,7 @@ class Buffers {
   std::size_t next_ = 0;
 };
 
-// The shape of the next buffer, which is a matrix.
+// Returns the shape of the next buffer, which is a matrix.
 inline std::pair<Index, Index> Shape(const Buffers& buffers, const char* name) {
   Require(buffers.Peek(name).element_count(), name, "must not be empty");
   return {buffers.Dimension(name, 0), buffers.Dimension(name, 1)};

@@ -1,5 +1,5 @@
-// XLA FFI handlers for what passes between devices: int8 messages, and a lane beside the compute.
-// ops/wire.py and parallel/comm_stream.py have the other ends.
+// XLA FFI handlers for collectives: int8 gradient compression, and the fork and join of a
+// communication stream. ops/wire.py and parallel/comm_stream.py call them.
 #include <chrono>
 #include <cstring>
 #include <functional>
@@ -19,7 +19,8 @@ To BitCast(From from) {
   return to;
 }
 
-// A message is a run of these. One thread keeps up with a network, so none of this is dispatched.
+// Values in int8 with one scale. A message is a run of these. One thread keeps up with a network,
+// so there is no copy per instruction set.
 struct Block {
   static constexpr Index kValues = 128;
   std::int8_t values[kValues];
@@ -69,8 +70,9 @@ ffi::Future DequantizeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dict
   return Finished();
 }
 
-// Its results are its first operands, in place. XLA runs what follows a call on the thread that
-// finishes it, and the pause lets the caller leave first: XLA would otherwise go on there.
+// Moves what follows to another thread. Its results are its first operands, in place. XLA runs what
+// follows a call on the thread that finishes it, and the pause lets the caller leave first: XLA
+// would otherwise go on there.
 ffi::Future Fork(ffi::ThreadPool& pool, Buffers&, const ffi::Dictionary&) {
   const auto promise = std::make_shared<ffi::Promise>();
   ffi::Future future(*promise);
@@ -81,7 +83,7 @@ ffi::Future Fork(ffi::ThreadPool& pool, Buffers&, const ffi::Dictionary&) {
   return future;
 }
 
-// The same results, on this thread.
+// Returns the same results as Fork, but on this thread.
 ffi::Future Join(ffi::ThreadPool&, Buffers&, const ffi::Dictionary&) { return Finished(); }
 
 }  // namespace

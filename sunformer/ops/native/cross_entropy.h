@@ -1,11 +1,13 @@
-// The loss of a row of logits and its gradient, while the row is in cache.
+// Fused softmax cross-entropy: the loss of a row of logits and its gradient, while the row is in
+// cache.
 #pragma once
 
 #include "vector_math.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
-// `powers` is scratch for one row. A target out of range gives NaN, unless its weight is 0.
+// Computes the rows from `first` to `end`. `powers` is scratch for one row. A target out of range
+// gives NaN, unless its weight is 0.
 inline void SoftmaxLoss(const CrossEntropy& p, Index first, Index end, float* powers) {
   for (Index row = first; row < end; ++row) {
     const float *logits = p.logits + row * p.classes, weight = p.weights[row];

@@ -1,4 +1,4 @@
-// XLA FFI handlers for decoding: the cache of keys and values, and the choice of a token.
+// XLA FFI handlers for decoding: writes to the KV cache, paged attention, and sampling.
 #include <cmath>
 #include <numeric>
 
@@ -23,7 +23,7 @@ KvCache TakeKvCache(Buffers& buffers) {
   return p;
 }
 
-// A token whose slot is past the end is left out.
+// Writes new keys and values to the KV cache. A token whose slot is past the end is left out.
 ffi::Future StoreKv(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
   const KvCache p = TakeKvCache(buffers);
   const Index T = buffers.Dimension("slots", 0);
@@ -42,9 +42,10 @@ ffi::Future StoreKv(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictiona
 }
 
 struct PagedTask {
-  Index query, count, head;  // of keys for a single query, and of queries for a run
+  Index query, count, head;  // a key head in decode, and a query head in prefill
 };
 
+// Splits the queries into runs of consecutive positions, for prefill, and single ones, for decode.
 std::vector<PagedTask> PagedTasks(const PagedAttention& p) {
   std::vector<PagedTask> tasks;
   for (Index t = 0, count; t < p.T; t += count) {
@@ -73,7 +74,7 @@ ffi::Future Attend(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionar
   p.ends = buffers.Take<std::int32_t>("ends", ffi::S32, {p.T});
   p.bias = buffers.TakeOptional<float>("bias", ffi::F32, {p.H, S});
   p.out = buffers.Take<float>("out", ffi::F32, {p.T, p.H, p.cache.E});
-  p.window = Attribute<Index>(attributes, "window"),
+  p.window = Attribute<Index>(attributes, "window");
   p.scale = Attribute<float>(attributes, "scale");
   Require(0 < p.window && p.window <= S, "window", "must be from 1 to the table's width");
   Index seen = 0;
@@ -95,7 +96,7 @@ ffi::Future Attend(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionar
       });
 }
 
-// Tokens from the likeliest down. Only as many as are asked for are ever sorted.
+// Tokens ordered from the likeliest down, by a lazy partial sort.
 class Ranking {
  public:
   Ranking(const float* logits, Index size) : logits_(logits), order_(size) {
@@ -119,13 +120,13 @@ class Ranking {
   Index sorted_ = 0;
 };
 
-// As ops/sampling.py has it.
+// Temperature, top-k and top-p (nucleus) sampling, as in ops/sampling.py.
 struct Sampler {
   float temperature, top_k, top_p;
 
   std::int32_t Sample(const float* logits, Index size, float peak, float uniform) const {
     const auto weight = [&](Index token) { return std::exp((logits[token] - peak) / temperature); };
-    // The rank at which the sum of the weights first passes `mass`, and that sum.
+    // Returns the rank at which the sum of the weights first passes `mass`, and that sum.
     const auto walk = [&](auto&& tokens, Index end, double mass) {
       double sum = 0;
       Index rank = 0, last = 0;

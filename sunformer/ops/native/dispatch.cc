@@ -108,7 +108,7 @@ extern "C" double SunformerMultiplyAdd(const char* isa, int bits, Index iteratio
   return found->floats.multiply_add(bits == 16 ? DType::kBFloat16 : DType::kFloat32, iterations);
 }
 
-// Negative if the ribbons' bytes have 128 added.
+// Returns the width of an int8 micro-panel, negated if its bytes have 128 added.
 extern "C" int SunformerRibbon(const char* isa) {
   const InstructionSet* found = FindInstructionSet(isa);
   return found ? found->int8.panel_width * (found->int8.offset ? -1 : 1) : 0;

@@ -14,7 +14,7 @@ struct InstructionSet {
   bool (*is_supported)();
 };
 
-// The one of that name, or null if this build or this processor lacks it.
+// Returns the instruction set of that name, or null if this build or this processor lacks it.
 const InstructionSet* FindInstructionSet(std::string_view name);
 
 }  // namespace sunformer

@@ -1,9 +1,10 @@
-// A linear layer's three products, on attention's micro-kernel, for operands stored either way.
+// The GEMM of a linear layer's three matmuls, with cache blocking, for operands stored either way.
 //
 // A task owns a tile of the result, and goes through the depth in slices. A slice of A is packed
 // once and stays in the second-level cache. B is packed a panel of 64 columns at a time, as
-// ribbons one block wide, and a ribbon stays in the first-level cache while A passes over it. Sums
-// wait in scratch memory between slices. Tasks share nothing, so there is no barrier.
+// micro-panels as wide as the microkernel, and a micro-panel stays in the first-level cache while A
+// passes over it. Sums wait in scratch memory between slices. Tasks share nothing, so there is no
+// barrier.
 #pragma once
 
 #include "pack.h"
@@ -59,7 +60,7 @@ class GemmTask {
   static constexpr Index kMicroPanel = kOnAmx<F> ? kSquare : kBlockVectors * kLanes;
   static_assert(kPanel % kMicroPanel == 0);
 
-  // A rectangle of a row-major matrix, cut short at its edges.
+  // Returns a rectangle of a row-major matrix, cut short at its edges.
   template <class Element, class Void>
   static Rows<Element> Part(Void* data, Index height, Index width, Index top, Index rows,
                             Index left, Index columns) {
@@ -75,7 +76,7 @@ class GemmTask {
                            : Part<const T>(p_.b, p_.K, p_.N, k, p_.depth_tile, column, kPanel);
   }
 
-  // The last few panels of a slice each fetch a part of the next slice of A.
+  // Returns the part of A's next slice to prefetch. The last few panels of a slice each take one.
   static Source ShareOf(Source from, Index column, Index end_column) {
     constexpr Index kParts = 4;
     const Index part = (end_column - 1 - column) / kPanel, each = CeilDiv(from.count, kParts);
@@ -83,7 +84,8 @@ class GemmTask {
     return {count > 0 ? from[part * each] : from.data, count, from.size, from.stride};
   }
 
-  // A vector from a source seen as a matrix of words. The depth runs along its rows, or down them.
+  // Loads a vector from a source seen as a matrix of words. The depth runs along its rows, or down
+  // them.
   template <bool kAlong, bool kWhole>
   static SUNFORMER_INLINE Vec Words(Source from, Index row, Index word) {
     if constexpr (kAlong) {
@@ -100,7 +102,8 @@ class GemmTask {
     }
   }
 
-  // Copies `height` x `width` words of a source to place(row, word), in squares, padded with zeros.
+  // Copies `height` x `width` words of a source to address(row, word), in squares, padded with
+  // zeros.
   template <bool kAlong, bool kTranspose, class Address>
   static void Pack(Source from, Index height, Index width, Address address) {
     const Index whole_rows = from.count / (kAlong ? 1 : kPerWord);

@@ -1,7 +1,7 @@
-// A product with only a few rows, as in decoding.
+// The float GEMV: a matmul of only a few rows, as in decoding.
 //
 // Each weight is used a few times at most, so reading B is all of the cost. B is therefore not
-// packed: a task streams its columns from where they lie, and fetches the next rows ahead of use.
+// packed: a task streams its columns in place, and prefetches the next rows.
 #pragma once
 
 #include "pack.h"
@@ -46,12 +46,13 @@ class GemvTask {
   static constexpr Index kDeep = 8, kSide = 4;
   static_assert(kSide * kSide == kStrip);
 
-  // Past its end, B repeats its last row. Those products meet zeros of A, or are left unread.
+  // Returns a row of B, or its last row past the end. Those products meet zeros of A, or are left
+  // unread.
   const T* RowOfB(Index row, Index height, Index width) const {
     return static_cast<const T*>(p_.b) + Min(row, height - 1) * width;
   }
 
-  // B is (K, N): kDeep of its rows at a time are added to every row of the result.
+  // Multiplies by a B of (K, N), adding kDeep of its rows at a time to every row of the result.
   void AddRows(Index first, Index columns) {
     const Index M = p_.M, a_stride = a_stride_, c_stride = c_stride_;
     Zero(c_, M * c_stride);
@@ -78,7 +79,7 @@ class GemvTask {
     }
   }
 
-  // B is (N, K): a square of dot products at a time, which one transpose then sums.
+  // Multiplies by a B of (N, K), a square of dot products at a time, which one transpose then sums.
   void TakeDots(Index first, Index columns) {
     for (Index n = 0; n < columns; n += kSide) {
       const T* b[kSide];

@@ -1,4 +1,5 @@
-// Cuts a product into one for each group of consecutive rows of A, as A is stored.
+// Grouped GEMM, for the experts of an MoE layer: splits a matmul into one for each group of
+// consecutive rows of A, as A is stored.
 //
 // Where those are rows of the result, each group has its own B and bias. Where A is transposed they
 // are the depth, and each group has its own result and sums. Arrays that each group has of its own
@@ -42,8 +43,8 @@ class Groups {
   Index count_ = 1;
 };
 
-// In int8, each group's B starts a rotation and a block of its own. These are where it starts
-// among those, after so much depth, and how many all the groups need.
+// In int8, each group's B starts a rotation and a block of its own. These return the `unit` at
+// which a group starts after so much depth, and how many units all the groups need.
 inline Index PackedStart(Index group, Index depth, Index unit) { return depth / unit + group; }
 inline Index PackedCapacity(Index groups, Index depth, Index unit) {
   return CeilDiv(depth, unit) + groups - 1;
@@ -67,7 +68,7 @@ inline void Clear(void* data, Index elements, DType dtype) {
   if (data) std::memset(data, 0, elements * (dtype == DType::kFloat32 ? 4 : 2));
 }
 
-// The products of the groups that have rows. It writes zeros to the rest of the results.
+// Returns the matmuls of the groups that have rows, and writes zeros to the rest of the results.
 inline std::vector<Matmul> Split(const Matmul& whole, const Groups& groups) {
   std::vector<Matmul> parts;
   const Index M = whole.M, N = whole.N, K = whole.K;
@@ -90,7 +91,8 @@ inline std::vector<Matmul> Split(const Matmul& whole, const Groups& groups) {
     if (size) {
       parts.push_back(p);
     } else if (p.a_transposed) {
-      Clear(p.out, M * N, p.out_dtype), Clear(p.b_sums, N, DType::kFloat32);
+      Clear(p.out, M * N, p.out_dtype);
+      Clear(p.b_sums, N, DType::kFloat32);
     }
     end = first + size;
   }
@@ -100,7 +102,8 @@ inline std::vector<Matmul> Split(const Matmul& whole, const Groups& groups) {
   return parts;
 }
 
-// The same for packing B. `whole` is one group's if `stacked`, and otherwise has all the depth.
+// Splits the packing of B likewise. `whole` is one group's if `stacked`, and otherwise has all the
+// depth.
 inline std::vector<Int8Pack> Split(const Int8Pack& whole, const Groups& groups, bool stacked) {
   std::vector<Groups::Span> spans;
   for (Index group = 0; stacked && group < groups.count(); ++group) {
@@ -112,9 +115,14 @@ inline std::vector<Int8Pack> Split(const Int8Pack& whole, const Groups& groups, 
     void* words = p.words;
     SkipPacked(words, p.scales, p.b.lines, group, first);
     p.words = static_cast<std::int32_t*>(words);
-    p.b.data = Advance(p.b.data, first * p.b.lines, p.b.dtype), p.b.depth = size;
+    p.b.data = Advance(p.b.data, first * p.b.lines, p.b.dtype);
+    p.b.depth = size;
     if (p.sums) p.sums += group * p.b.lines;
-    size ? parts.push_back(p) : Clear(p.sums, p.b.lines, DType::kFloat32);
+    if (size) {
+      parts.push_back(p);
+    } else {
+      Clear(p.sums, p.b.lines, DType::kFloat32);
+    }
   }
   return parts;
 }

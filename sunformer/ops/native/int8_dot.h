@@ -1,4 +1,5 @@
-// Arithmetic on words of four int8, from -127 to 127. Every instruction set gives exact sums.
+// The int8 dot product of words of four values from -127 to 127, by VNNI's vpdpbusd, AVX2's
+// vpmaddubsw, Arm's sdot or plain vectors. Every instruction set gives exact sums.
 #pragma once
 
 #include "amx.h"
@@ -24,8 +25,8 @@ inline constexpr bool kPairsSaturate = false;
 
 using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
-// Adds the four products of each word. As assembly, since GCC copies or spills the intrinsics'
-// sums.
+// Adds the dot product of each word of a and b to `sum`. It is assembly, since GCC copies or spills
+// the intrinsics' sums.
 SUNFORMER_INLINE Ints DotInt8(Ints a, Ints b, Ints sum) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
@@ -51,12 +52,12 @@ SUNFORMER_INLINE Ints DotInt8(Ints a, Ints b, Ints sum) {
   return sum;
 }
 
-// Only where B is unsigned.
+// Adds each word's four bytes to `totals`. It is right only where B is unsigned.
 SUNFORMER_INLINE Ints AddBytes(Ints totals, Ints word) {
   return DotInt8(word, Ints{} + 0x01010101, totals);
 }
 
-// To the nearest integer, and to the even one on a tie.
+// Rounds to the nearest integer, and to the even one on a tie.
 SUNFORMER_INLINE Ints RoundToInt(Vec x) {
 #if defined(__AVX512F__)
   return Ints(_mm512_maskz_cvtps_epi32(0xffff, x));
@@ -70,7 +71,7 @@ SUNFORMER_INLINE Ints RoundToInt(Vec x) {
 #endif
 }
 
-// One word from the same lane of four vectors.
+// Packs the same lane of four vectors into one word.
 SUNFORMER_INLINE Ints ToBytes(const Ints (&q)[4]) {
 #if defined(__AVX2__)
   const Ints order = Ints(LaneIndex() % 4 * 0x01010101 + 0x0c080400);
@@ -88,14 +89,14 @@ SUNFORMER_INLINE Ints ToBytes(const Ints (&q)[4]) {
 
 inline constexpr std::int32_t kExcessBytes = 0xff00ff00;
 
-// The second byte of each pair that could saturate, and zeros elsewhere. A word without these is
-// safe, and so are they alone. On normal values about one word in 40 has any.
+// Returns the second byte of each pair that could saturate, and zeros elsewhere. A word without
+// these is safe, and so are they alone. On normal values about one word in 40 has any.
 SUNFORMER_INLINE Ints Excess(Ints word) {
   const Shorts pairs = Shorts(word), sum = (pairs << 8 >> 8) + (pairs >> 8);
   return Ints(((sum > 128) | (sum < -128)) & pairs & (Shorts{} - 256));
 }
 
-// A bit for each lane that is not 0.
+// Returns a bit for each lane that is not 0.
 SUNFORMER_INLINE std::uint32_t NonzeroLanes(Ints x) {
 #if defined(__AVX512F__)
   return _mm512_test_epi32_mask(__m512i(x), __m512i(x));

@@ -1,10 +1,11 @@
-// A product in int8, in two passes.
+// The int8 GEMM (W8A8), in two passes.
 //
-// The first quantizes all of B into ribbons, each one block of sums wide and as deep as B. In the
-// second a task owns a tile of the result. It quantizes its rows of A as it packs them, so they go
-// from memory to the second-level cache once and no further. A block of a ribbon then stays in the
-// first-level cache while A passes over it. Each block of sums is exact in int32. It is scaled, and
-// added to the blocks before it or written out with the bias, while the next is being summed.
+// The first quantizes all of B into micro-panels, each as wide as the microkernel and as deep as B.
+// In the second a task owns a tile of the result. It quantizes its rows of A as it packs them, so
+// they go from memory to the second-level cache once and no further. A block of a micro-panel then
+// stays in the first-level cache while A passes over it. Each block of sums is exact in int32. It
+// is scaled, and added to the blocks before it or written out with the bias, while the next is
+// being summed.
 #pragma once
 
 #include "packed_panels.h"
@@ -14,7 +15,7 @@ namespace sunformer::SUNFORMER_ISA {
 
 inline constexpr Index kInt8Rows = kHasAmx ? kSquare : kBlockRows;
 
-// The panel of B's columns from `first` on.
+// Quantizes and packs the panel of B's columns from `first` on.
 inline void PackPanel(const Int8Pack& p, Index first, Quantizer& quantizer) {
   const Index padded = RoundUp(p.b.lines, kPanel), end = Min(first + kPanel, p.b.lines);
   for (Index k = 0; k < p.b.depth; k += kInt8Block) {
@@ -121,7 +122,7 @@ class Int8GemmTask {
 
   // Moves what could saturate from the words to a list for each line.
   void SplitExcess(const Quantized& q, Index line) {
-    std::uint32_t entries[kBlockWords], count = 0;  // a word's place, and above it its lanes
+    std::uint32_t entries[kBlockWords], count = 0;  // a word's index, and above it its lanes
     for (std::uint32_t w = 0; w < q.count; ++w) {
       const std::uint32_t lanes = NonzeroLanes(Excess(Read<Ints>(q.words + w)));
       entries[count] = lanes << 8 | w;
@@ -139,7 +140,7 @@ class Int8GemmTask {
     }
   }
 
-  // One block of the ribbon, against all of the task's rows.
+  // Multiplies all of the task's rows by one block of a micro-panel.
   template <class Out, bool kLast>
   __attribute__((noinline)) void MultiplyMicroPanel(const MicroPanel panel) {
     const Index words = Words(panel.k), N = p_.N, rows = rows_, a_stride = a_stride_;
@@ -156,7 +157,7 @@ class Int8GemmTask {
       bias[v] = p_.bias && !panel.k ? Load(p_.bias + at, N - at) : Vec{};
     }
 
-    // The next ribbon, and the next lines of the result, are fetched a few with each row.
+    // The next micro-panel, and the next lines of the result, are prefetched a few with each row.
     const char *prefetch = prefetch_, *const prefetch_end = prefetch_end_;
     const Index lines_each = CeilDiv(prefetch_end - prefetch, 64 * rows);
     alignas(64) std::int32_t sums[kInt8Rows * kInt8Panel];

@@ -1,6 +1,6 @@
-// A product of a few rows with stored weights, as in decoding. Reading the weights is what takes
-// the time, so each ribbon is fetched as one steady stream while the rows pass over what has
-// arrived. The sums and their order are those of int8_gemm.h.
+// The GEMV for int8 and int4 weights: a matmul of a few rows, as in decoding. Reading the weights
+// is what takes the time, so each micro-panel is prefetched as one steady stream while the rows
+// pass over what has arrived. The sums and their order are those of int8_gemm.h.
 #pragma once
 
 #include "pack.h"
@@ -65,8 +65,8 @@ class Int8Gemv {
     line_info_[line].offset = 128 * total, line_info_[line].excess_count = count;
   }
 
-  // Rows go in equal groups. Each fetches its share of the block that follows, or with one group,
-  // what is just ahead.
+  // Multiplies by one micro-panel, with the rows in equal groups. Each group prefetches its share
+  // of the block that follows, or with one group, what is just ahead.
   template <bool kInt4>
   void MultiplyAs(Index column) {
     const Index groups = CeilDiv(p_.M, kMaxRows);

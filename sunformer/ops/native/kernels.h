@@ -68,7 +68,7 @@ struct Pass {
   void (*run)(const Attention&, Index task, bool more, float* scratch);
 };
 
-// out (M, N) = a (M, K) b (K, N) + bias + addend, summed in float32 in an order that only
+// A matmul: out (M, N) = a (M, K) b (K, N) + bias + addend, summed in float32 in an order that only
 // depth_tile and `gemv` change. A task owns a tile of out.
 struct Matmul {
   DType dtype, out_dtype;
@@ -108,8 +108,8 @@ struct Int8Pack {
   float* sums;          // as `b_sums` above
 };
 
-// A layer's keys and values, each (K, slots, E). In int8 each has a scale, and keys are rotated if
-// E is a multiple of kRotation.
+// One layer's KV cache: keys and values, each (K, slots, E). In int8 each has a scale, and keys get
+// a Hadamard rotation if E is a multiple of kRotation.
 struct KvCache {
   Index K, slots, E;
   DType dtype;  // unless there are scales
@@ -117,7 +117,8 @@ struct KvCache {
   float* scales;  // (2, K, slots), or null
 };
 
-// T queries against a pool. Query t sees the first ends[t] slots in row rows[t] of the table.
+// T queries against a KV cache. Query t sees the first ends[t] slots in row rows[t] of the block
+// table.
 struct PagedAttention {
   KvCache cache;
   Index T, H, S;
@@ -130,7 +131,8 @@ struct PagedAttention {
 };
 inline constexpr Index kMaxPrefill = 128;
 
-// sum = x + y, and out = standardised(sum) * gain + bias, on rows of `width`.
+// LayerNorm or RMSNorm with a residual: sum = x + y, and out = standardised(sum) * gain + bias, on
+// rows of `width`.
 struct Norm {
   Index width;
   bool centred;  // false for RMS norm
@@ -160,7 +162,7 @@ struct Activation {
   void *out, *d_gate;            // out is dx in the backward pass
 };
 
-// Each row's loss, and weight * (softmax - one-hot target).
+// Softmax cross-entropy: each row's loss, and its gradient weight * (softmax - one-hot target).
 struct CrossEntropy {
   Index classes;
   const float *logits, *weights;
@@ -187,9 +189,10 @@ struct PagedKernels {
   // Puts one token's keys and values, each (K, E), in a slot.
   void (*store)(const KvCache&, const float* k, const float* v, Index slot, float* scratch);
   Index (*scratch)(const PagedAttention&, bool has_prefill);
-  // One query, in all the heads that share a key head.
+  // Attends for one query, in all the heads that share a key head.
   void (*decode)(const PagedAttention&, Index query, Index key_head, float* scratch);
-  // Up to kMaxPrefill queries in one head, each of which sees one slot more than the last.
+  // Attends for up to kMaxPrefill queries in one head, each of which sees one slot more than the
+  // last.
   void (*prefill)(const PagedAttention&, Index query, Index count, Index head, float* scratch);
 };
 
@@ -207,7 +210,7 @@ struct Kernels {
   void (*cross_entropy)(const CrossEntropy&, Index first, Index end, float* scratch);
   void (*adamw)(const AdamW&, const AdamLeaf&, Index first, Index end);
   std::int32_t (*amax_bits)(DType, const void* array, Index first, Index end);
-  // The place of the first highest, or -1 if that is not finite or there is a NaN.
+  // Returns the index of the first maximum, or -1 if that is not finite or there is a NaN.
   std::int32_t (*argmax)(const float* logits, Index size);
   // Runs multiply-adds on registers alone and returns how many FLOPs that was.
   double (*multiply_add)(DType, Index iterations);
@@ -220,9 +223,9 @@ struct Int8Kernels {
   Index (*matmul_scratch)(const Matmul&);
   void (*matmul)(const Matmul&, Index row, Index column, float* scratch);
   double (*multiply_add)(Index iterations);
-  Index panel_width;  // columns of B that lie together
+  Index panel_width;  // columns of B in a micro-panel
   bool offset;        // whether they have 128 added
-  // For few rows: a thread quantizes them into its scratch, and then multiplies by any ribbons.
+  // GEMV: a thread quantizes the few rows into its scratch, then multiplies by any micro-panels.
   Index (*gemv_scratch)(const Matmul&);
   void (*gemv_quantize)(const Matmul&, float* scratch);
   void (*gemv_panel)(const Matmul&, Index column, float* scratch);

@@ -1,5 +1,5 @@
-// XLA FFI handlers for the layers that have no product. They check every buffer, and cut the work
-// into tasks in a way that changes no bit of the results.
+// XLA FFI handlers for norms, activations, cross-entropy, AdamW and amax. They check every buffer,
+// and cut the work into tasks in a way that changes no bit of the results.
 #include <functional>
 #include <mutex>
 
@@ -103,8 +103,8 @@ ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
                        Index first, Index end, float* scratch) { run(p, first, end, scratch); });
 }
 
-// Operands are the settings, then every gradient, mu, nu and weight. Results take the places of the
-// first three groups.
+// Applies AdamW to every leaf. Operands are the settings, then every gradient, mu, nu and weight.
+// Results alias the first three groups.
 ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
                          const ffi::Dictionary& attributes) {
   const auto decays = Attribute<ffi::Span<const std::int32_t>>(attributes, "decays");
@@ -153,7 +153,7 @@ ffi::Future Amax(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary&
                    });
 }
 
-// Does nothing. Its result is its first operand, once all of them are ready.
+// Returns its first operand in place, once all of them are ready.
 ffi::Future Barrier(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary&) {
   const void* x = buffers.TakeAny("x").untyped_data();
   buffers.TakeAny("earlier");

@@ -1,5 +1,5 @@
-// XLA FFI handlers for matrix products. They check every buffer, and cut the work into tasks in a
-// way that changes no bit of the results.
+// XLA FFI handlers for matmuls: GEMM and GEMV, in floats and int8. They check every buffer, and cut
+// the work into tasks in a way that changes no bit of the results.
 #include <array>
 #include <tuple>
 
@@ -11,9 +11,9 @@ namespace {
 
 constexpr Index kTaskMultiplyAdds = 1 << 21;
 constexpr Index kMaxColumns = 2048;  // bounds the sums that wait between slices of the depth
-constexpr Index kGemvSums = 6144;    // a thin task's results stay in the first-level cache
+constexpr Index kGemvSums = 6144;    // a GEMV task's results stay in the first-level cache
 
-// The size, in whole units, of the fewest equal pieces that are each about `limit` or less.
+// Returns the size, in whole units, of the fewest equal pieces that are each about `limit` or less.
 Index EvenPiece(Index length, Index limit, Index unit) {
   return CeilDiv(CeilDiv(length, CeilDiv(length, limit)), unit) * unit;
 }
@@ -31,14 +31,16 @@ void ChooseGemvTiles(Matmul& p, Index threads) {
   p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
 }
 
-// Each cut across packs A again, and each cut down packs or reads B again, at `b_cost` of that. So
-// the result is cut only until the threads have equal shares.
+// Sets a GEMM's row and column tiles. Each cut across packs A again, and each cut down packs or
+// reads B again, at `b_cost` of that. So the result is cut only until the threads have equal
+// shares.
 void ChooseTiles(Matmul& p, Index max_rows, double b_cost, Index threads) {
   threads = std::clamp<Index>(p.M * p.N / CeilDiv(kTaskMultiplyAdds, p.K), 1, threads);
   Index down = CeilDiv(p.M, max_rows);
   Index across = p.depth_tile < p.K ? CeilDiv(p.N, kMaxColumns) : 1;
   while (down * across < 16 * threads && down * across % threads) {
-    ++(p.M / down > b_cost * p.N / across && p.M / down > kGemmRows ? down : across);
+    const bool is_tall = p.M / down > b_cost * p.N / across && p.M / down > kGemmRows;
+    ++(is_tall ? down : across);
   }
   p.row_tile = EvenPiece(p.M, CeilDiv(p.M, down), kGemmRows);
   p.column_tile = EvenPiece(p.N, CeilDiv(p.N, across), kPanel);
@@ -62,8 +64,8 @@ void TakeResult(Matmul& p, Buffers& buffers, const Groups& groups) {
   p.out = buffers.Take("out", buffers.PeekFloat("out", p.out_dtype), {height, p.N});
 }
 
-// Calls cut(part, threads) to choose each part's tiles. Parts differ in size, so where there are
-// several, they are cut until each thread has a few.
+// Runs every tile of every part, as chosen by cut(part, threads). Parts differ in size, so where
+// there are several, they are cut until each thread has a few.
 template <class Table, class Cut>
 ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, std::vector<Matmul> parts,
                      Cut cut) {
@@ -89,7 +91,7 @@ ffi::Future RunTiles(ffi::ThreadPool& pool, const Table& kernels, std::vector<Ma
                   });
 }
 
-// One group's B, if each has its own.
+// Returns the shape of one of the `stacked` matrices in B.
 std::pair<Index, Index> ShapeOfB(const Buffers& buffers, Index stacked) {
   const auto [height, width] = Shape(buffers, "b");
   Require(height % stacked == 0, "b", "must have a part for each group");
@@ -117,7 +119,8 @@ ffi::Future FloatMatmul(ffi::ThreadPool& pool, Buffers& buffers,
   };
   const auto cut = [&](Matmul& p, Index threads) {
     p.depth_tile = EvenPiece(p.K, max_depth, kPanel);
-    (p.gemv = is_gemv(p)) ? ChooseGemvTiles(p, threads) : ChooseTiles(p, max_rows, 1, threads);
+    p.gemv = is_gemv(p);
+    p.gemv ? ChooseGemvTiles(p, threads) : ChooseTiles(p, max_rows, 1, threads);
   };
   const Kernels& kernels = KernelsFor(attributes);
   if (groups || !is_gemv(p)) return RunTiles(pool, kernels, Split(p, groups), cut);
@@ -127,7 +130,8 @@ ffi::Future FloatMatmul(ffi::ThreadPool& pool, Buffers& buffers,
       [&](Index task, float* scratch) { kernels.matmul(p, 0, task * p.column_tile, scratch); });
 }
 
-// The words and the scales of an Int8Pack for each group, with so many lines and so deep in all.
+// Takes the words and the scales of an Int8Pack for each group, with so many lines and so deep in
+// all.
 std::pair<std::int32_t*, float*> TakePacked(Buffers& buffers, Index groups, Index lines,
                                             Index depth) {
   const Index padded = CeilDiv(lines, kPanel) * kPanel;
@@ -167,7 +171,8 @@ ffi::Future PackInt8(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
                    });
 }
 
-// A's slice takes at most `bytes`. It is deep before it is tall, so that few sums have to wait.
+// Runs int8 GEMMs. A's slice takes at most `bytes`. It is deep before it is tall, so that few sums
+// have to wait.
 ffi::Future RunInt8Tiles(ffi::ThreadPool& pool, const ffi::Dictionary& attributes,
                          std::vector<Matmul> parts) {
   const Index bytes = Size(attributes, "bytes"), max_rows = Size(attributes, "rows");
@@ -190,14 +195,15 @@ ffi::Future Int8Matmul(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dicti
   return RunInt8Tiles(pool, attributes, Split(p, groups));
 }
 
-// B is a `Quantized` of ops/quantized.py.
+// Multiplies by int8 or int4 weights, which are a `Quantized` of ops/quantized.py.
 ffi::Future QuantizedMatmul(ffi::ThreadPool& pool, Buffers& buffers,
                             const ffi::Dictionary& attributes) {
   const Int8Kernels& kernels = InstructionSetFor(attributes).int8;
   Matmul p = {};
   std::tie(p.M, p.K) = Shape(buffers, "a");
   p.a = buffers.Take("a", buffers.PeekFloat("a", p.dtype), {p.M, p.K});
-  p.N = Size(attributes, "columns"), p.rotated = true;
+  p.N = Size(attributes, "columns");
+  p.rotated = true;
 
   const Index lines = CeilDiv(p.N, kPanel) * kPanel, rotations = CeilDiv(p.K, kRotation);
   const Index width = kernels.panel_width, panels = lines / width;

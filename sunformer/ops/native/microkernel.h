@@ -1,8 +1,8 @@
-// The one matrix product that serves every pass.
+// The GEMM microkernel, which serves attention and the linear layers, forward and backward.
 //
 // Operands are made of 32-bit words. A word is one float32, or two bfloat16 numbers that are
-// neighbours along the summed axis. Either way a step of the product broadcasts a word of A,
-// multiplies it by a vector of words of B, and adds to float32 accumulators.
+// neighbours along the summed axis. Either way a step broadcasts a word of A, multiplies it by a
+// vector of words of B, and adds to float32 accumulators.
 #pragma once
 
 #include "amx.h"
@@ -25,13 +25,13 @@ struct Float32Format {
 #endif
   }
 
-  // A vector of words from the `count` elements at `from`.
+  // Loads a vector of words from the `count` elements at `from`.
   template <class T>
   static SUNFORMER_INLINE Vec LoadAlong(const T* from, Index count) {
     return Load(from, count);
   }
   static SUNFORMER_INLINE void StoreAlong(float* to, Vec x) { Store(to, x); }
-  // A vector of words that each take one element from each of kPerWord rows.
+  // Returns a vector of words that each take one element from each of kPerWord rows.
   static SUNFORMER_INLINE Vec Across(const Vec* rows) { return rows[0]; }
 };
 
@@ -83,7 +83,7 @@ struct GemmArgs {
   Index c_row;
 };
 
-// A block of C that stays in registers: 6 x 4 vectors take 24 of 32, and 6 x 2 take 12 of 16. Each
+// The register block of C: 6 x 4 vectors take 24 of 32 registers, and 6 x 2 take 12 of 16. Each
 // step then loads 10 values for 24 multiply-adds, so arithmetic is the limit and loads are not.
 inline constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
 
@@ -95,8 +95,9 @@ SUNFORMER_INLINE T* Opaque(T* pointer) {
   return pointer;
 }
 
-// Every element is summed in order of depth whatever the block's shape, so tiling changes no bit.
-// Each four steps request `kLines` of the lines that were announced: a burst of them would stall.
+// Computes one register block of C. Every element is summed in order of depth whatever the block's
+// shape, so tiling changes no bit. Each four steps prefetch `kLines` cache lines: a burst of them
+// would stall.
 template <class F, bool kAdd, int kRows, int kVectors, int kLines = 4>
 SUNFORMER_INLINE void Microkernel(const GemmArgs& p, Index row, Index column, float factor,
                                   Prefetcher& prefetcher) {
@@ -143,7 +144,7 @@ SUNFORMER_INLINE void Microkernel(const GemmArgs& p, Index row, Index column, fl
   }
 }
 
-// Columns from `column` on, in the widest blocks that fit. A block of B stays in the first-level
+// Computes C from `column` on, in the widest blocks that fit. A block of B stays in the first-level
 // cache while the rows of A pass over it.
 template <class F, bool kAdd, int kVectors = kBlockVectors>
 __attribute__((noinline)) void VectorGemm(const GemmArgs& p, Index column, float factor,
@@ -166,12 +167,12 @@ __attribute__((noinline)) void VectorGemm(const GemmArgs& p, Index column, float
   }
 }
 
-// Whether the matrix unit multiplies that format.
+// Whether AMX multiplies that format.
 template <class F>
 inline constexpr bool kOnAmx = kHasAmx && F::kPerWord == 2;
 
-// A strip of C, up to four tiles at a time. A tile's operand has to be 16 whole rows in memory, so
-// a transposed A and the end of the depth go through a copy.
+// Computes a strip of C on AMX, up to four tiles at a time. A tile's operand has to be 16 whole
+// rows in memory, so a transposed A and the end of the depth go through a copy.
 template <class F, bool kAdd, int kTiles = 4>
 __attribute__((noinline)) void AmxGemm(const GemmArgs& p, Index column, float factor,
                                        Prefetcher& prefetcher) {
@@ -240,7 +241,8 @@ void GemmAccumulate(const GemmArgs& p, Prefetcher& prefetcher) {
   Gemm<F, true>(p, 1, prefetcher);
 }
 
-// The ceiling for the product: the same block of multiply-adds, with no loads.
+// Runs the microkernel's multiply-adds with no loads, to measure the peak rate, and returns the
+// FLOPs.
 template <class F>
 double MultiplyAddLoop(Index iterations) {
   if constexpr (kHasAmx && F::kPerWord > 1) return AmxPeakLoop<F::kPerWord>(iterations);

@@ -1,5 +1,6 @@
-// A residual sum and its norm. A row stays in the first-level cache through all of its passes, so
-// the backward pass measures the mean and the spread again, and nothing is saved but the sum.
+// LayerNorm and RMSNorm, fused with the residual sum. A row stays in the first-level cache through
+// all of its passes, so the backward pass recomputes the mean and the variance, and nothing is
+// saved but the sum.
 #pragma once
 
 #include "simd.h"
@@ -49,7 +50,7 @@ void NormalizeAs(const Norm p, Index first, Index end) {
   }
 }
 
-// With z standardised and h = d_out * gain: dx = (h - mean(h) - z mean(h z)) / spread + d_sum.
+// With z standardised and h = d_out * gain: dx = (h - mean(h) - z mean(h z)) * rstd + d_sum.
 template <class Out>
 void NormalizeBackwardAs(const Norm p, Index first, Index end, float* sums) {
   float *d_gain = sums, *d_bias = sums + p.width;

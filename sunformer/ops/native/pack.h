@@ -1,7 +1,7 @@
-// Copies between the caller's arrays and the layouts that the product reads.
+// Packing: copies between the caller's arrays and the layouts that the microkernel reads.
 //
 // One head's rows lie H * E elements apart, often a power of two, so they would compete for a few
-// cache sets. Packing makes them contiguous, widens them, and pads them with zeros, after which
+// cache sets. Packing makes them contiguous, upcasts them, and pads them with zeros, after which
 // no inner loop has an edge case.
 #pragma once
 
@@ -42,7 +42,7 @@ struct Packing {
   explicit Packing(Index E)
       : depth(CeilDiv(E, kPerWord)), along(RoundUp(depth, kLanes)), width(RoundUp(E, kLanes)) {}
 
-  // (rows, along): the left operand of a sum over E.
+  // Packs as (rows, along): the left operand of a sum over E.
   void Left(Rows<const T> from, Index rows, float* to) const {
     for (Index row = 0; row < from.count; ++row) {
       for (Index w = 0; w < along; w += kLanes) Store(to + row * along + w, Words(from, row, w));
@@ -50,7 +50,7 @@ struct Packing {
     Zero(to + from.count * along, (rows - from.count) * along);
   }
 
-  // (along, kPanel): the right operand of a sum over E.
+  // Packs as (along, kPanel): the right operand of a sum over E.
   void Transposed(Rows<const T> from, float* to) const {
     for (Index row = 0; row < kPanel; row += kLanes) {
       for (Index w = 0; w < along; w += kLanes) {
@@ -66,7 +66,7 @@ struct Packing {
     }
   }
 
-  // (kPanel / kPerWord, width): the right operand of a sum over rows.
+  // Packs as (kPanel / kPerWord, width): the right operand of a sum over rows.
   void Right(Rows<const T> from, float* to) const {
     for (Index row = 0; row < kPanel; row += kPerWord, to += width) {
       for (Index e = 0; e < width; e += kLanes) {

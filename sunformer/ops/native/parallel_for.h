@@ -1,4 +1,4 @@
-// Runs a kernel's tasks on XLA's own thread pool.
+// Parallel loops that run a kernel's tasks on XLA's intra-op thread pool.
 #pragma once
 
 #include <algorithm>
@@ -53,8 +53,8 @@ inline Index Threads(const ffi::ThreadPool& pool) {
 // and `more` says that the next task is in the same batch.
 //
 // The calling thread works too, and the future counts tasks and not workers. So the call finishes
-// even if every thread of the pool is blocked in a collective. While the crew is awake for the
-// short jobs of decoding, it does the longer ones between them too.
+// even if every thread of the pool is blocked in a collective. While the spinning pool is awake for
+// the short jobs of decoding, it does the longer ones between them too.
 template <class Run>
 ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scratch_floats,
                      Run run) {
@@ -90,9 +90,9 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, Index tasks, Index batch, Index scra
   return future;
 }
 
-// For jobs of microseconds, on the crew. Calls start(scratch) once on each thread, and then
-// run(task, scratch). A thread takes its own stretch of the tasks in order, so that what it reads
-// is one stream, and then helps the others.
+// Runs a job of microseconds on the spinning pool. Calls start(scratch) once on each thread, and
+// then run(task, scratch). A thread takes its own range of the tasks in order, so that what it
+// reads is one stream, and then steals work from the others.
 template <class Start, class Run>
 ffi::Future RunOnSpinPool(ffi::ThreadPool& pool, Index workers, Index tasks, Index scratch_floats,
                           Start start, Run run) {

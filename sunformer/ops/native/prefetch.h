@@ -1,15 +1,16 @@
-// Fetches the rows that a task will need next while it multiplies the ones that it has.
+// Software prefetch of the rows that a task will need next, while it multiplies the ones that it
+// has.
 //
 // One head's rows lie a page or so apart, which the hardware's prefetcher does not follow, and at
-// short lengths waiting for them would take as long as the arithmetic. So a task announces rows,
-// and the product requests their cache lines between its steps.
+// short lengths waiting for them would take as long as the arithmetic. So a task enqueues rows, and
+// the microkernel requests their cache lines between its steps.
 #pragma once
 
 #include "simd.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
-// Consecutive positions of one head.
+// A strided view of rows, such as consecutive positions of one head.
 template <class T>
 struct Rows {
   T* data;
@@ -18,7 +19,7 @@ struct Rows {
   T* operator[](Index row) const { return data + row * stride; }
 };
 
-// Up to `count` rows from position `first`, of an array shaped (B, length, heads, E).
+// Returns up to `count` rows from position `first`, of an array shaped (B, length, heads, E).
 template <class T, class Void>
 Rows<T> HeadRows(Void* array, Index length, Index heads, Index E, Index example, Index head,
                  Index first, Index count) {
@@ -39,7 +40,7 @@ class Prefetcher {
     }
   };
 
-  // The last rows announced are fetched first. It is only a hint, so the oldest may be forgotten.
+  // Adds rows to prefetch. The newest go first. It is only a hint, so the oldest may be dropped.
   template <class T>
   void Enqueue(Rows<T> rows) {
     constexpr Index kBytes = sizeof(T);

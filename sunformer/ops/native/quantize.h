@@ -1,7 +1,8 @@
-// Rounds an operand of a product to int8, bit for bit as ops/int8.py does.
+// Quantizes an operand of a matmul to int8, with blockwise amax scales and an optional Hadamard
+// rotation, bit for bit as ops/int8.py does.
 //
 // A line is a row of A or a column of B. Each lane of a vector follows one line down a block of the
-// summed axis, however the operand is stored. So the rotation, the peak and the scale never cross
+// summed axis, however the operand is stored. So the rotation, the amax and the scale never cross
 // lanes, and four vectors in a row make one vector of words.
 #pragma once
 
@@ -55,7 +56,7 @@ class Quantizer {
     }
   }
 
-  // Each row of the source is one step along the summed axis.
+  // Reads a source whose rows are steps along the summed axis.
   template <class T>
   __attribute__((noinline)) void ReadDown(Rows<const T> from, Index vectors) {
     for (Index k = 0; k < from.count; k += kRotation) {
@@ -79,7 +80,7 @@ class Quantizer {
     }
   }
 
-  // Each row of the source is a line.
+  // Reads a source whose rows are lines.
   template <class T>
   __attribute__((noinline)) void ReadAlong(Rows<const T> from) {
     for (Index k = 0; k < from.size; k += kRotation) {
@@ -105,7 +106,7 @@ class Quantizer {
     }
   }
 
-  // Three of a Hadamard transform's six rounds, in registers.
+  // Applies three of a Hadamard transform's six rounds, in registers.
   static SUNFORMER_INLINE void Butterflies(Vec (&x)[8]) {
     SUNFORMER_UNROLL for (int gap = 1; gap < 8; gap *= 2) {
       SUNFORMER_UNROLL for (int i = 0; i < 8; ++i) {
@@ -117,8 +118,8 @@ class Quantizer {
     }
   }
 
-  // Takes kRotation steps that have just been read: rotates them, and adds to the peak and the sum.
-  // Peaks are compared as integers, which ranks a NaN above everything.
+  // Rotates kRotation steps that have just been read, and updates the amax and the sum. Magnitudes
+  // are compared as integers, which ranks a NaN above everything.
   SUNFORMER_INLINE void RotateAndMeasure(Vec* values, Index v) {
     static_assert(kRotation == 8 * 8);
     Vec x[8], sum = {};

@@ -1,13 +1,13 @@
-// Rounds one row to int8, with its values along the lanes. The integers are those of quantize.h.
+// Quantizes one row to int8, with its values along the lanes. The integers are those of quantize.h.
 #pragma once
 
 #include "int8_dot.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
-// From the bits of the largest size, as ops/int8.py has it.
+// The int8 scale and its inverse, from the bits of the amax, as in ops/int8.py.
 struct Int8Scale {
-  Vec factor, scale;  // the scale is NaN if the peak is not finite
+  Vec factor, scale;  // the scale is NaN if the amax is not finite
 
   explicit SUNFORMER_INLINE Int8Scale(Ints amax) {
     constexpr std::int32_t kMinAmax = (127 - 110) << 23, kMaxAmax = 0x7f7f0000;
@@ -33,7 +33,7 @@ SUNFORMER_INLINE Vec AcrossLanes(Vec x, Combine combine) {
   return x;
 }
 
-// Each kRotation values times a Hadamard matrix, in place.
+// Multiplies each kRotation values by a Hadamard matrix, in place.
 inline void HadamardRotate(float* row, Index size) {
   constexpr int kVectors = kRotation / kLanes;
   for (float* const end = row + size; row < end; row += kRotation) {
@@ -55,7 +55,7 @@ inline void HadamardRotate(float* row, Index size) {
   }
 }
 
-// Returns the scale.
+// Quantizes `size` values to int8, and returns their scale.
 inline float QuantizeRow(const float* row, Index size, std::int8_t* to) {
   const auto higher = [](Ints a, Ints b) { return a > b ? a : b; };
   Ints amax = {};

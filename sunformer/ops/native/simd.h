@@ -1,4 +1,4 @@
-// Vectors of the widest size that this translation unit's instruction set has.
+// SIMD vectors of the widest size that this translation unit's instruction set has.
 #pragma once
 
 #include <cstddef>
@@ -67,7 +67,7 @@ SUNFORMER_INLINE void Write(void* to, V value) {
   *static_cast<Unaligned*>(to) = (Unaligned)value;
 }
 
-// Copies bits and does no arithmetic, since a word may hold two bfloat16 numbers.
+// Broadcasts a word. It does no arithmetic, since a word may hold two bfloat16 numbers.
 SUNFORMER_INLINE Vec SplatWord(const float* word) {
   return Vec(Bits{} + Read<std::uint32_t>(word));
 }
@@ -163,7 +163,7 @@ SUNFORMER_INLINE float Sum(Vec x) {
   return total;
 }
 
-// x in the first `count` lanes, and `rest` in the others.
+// Returns x in the first `count` lanes, and `rest` in the others.
 SUNFORMER_INLINE Vec MaskLanes(Index count, Vec x, float rest = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return x;
   return Ints(LaneIndex()) < static_cast<std::int32_t>(count) ? x : Splat(rest);
@@ -177,9 +177,9 @@ SUNFORMER_INLINE auto WithType(DType dtype, Function function) {
   return function(float{});
 }
 
-// Loads widen to float32. Stores round to nearest even, and keep infinities and NaNs.
+// Loads upcast to float32. Stores round to nearest even, and keep infinities and NaNs.
 
-// GCC would convert each half apart.
+// Loads 16-bit values into 32-bit lanes. Without the intrinsics, GCC converts each half apart.
 SUNFORMER_INLINE Bits Read16(const void* from) {
 #if defined(__AVX512F__)
   return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(from)));

@@ -1,15 +1,15 @@
-// Threads of XLA's pool that stay awake between short jobs.
+// A spinning thread pool: threads borrowed from XLA's pool, which stay awake between short jobs.
 //
-// A product in decoding takes tens of microseconds, and so does waking a thread. So a thread that
-// has helped with a job spins for a moment, in case another follows. A job never waits for a helper
-// that has not come.
+// A matmul in decoding takes tens of microseconds, and so does waking a thread. So a worker that
+// has finished a job spins for kSpinTime, in case another follows. A job never waits for a worker
+// that has not joined it. `pool` is anything with Schedule(function).
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <thread>
 
-#include "buffers.h"
+#include "kernels.h"
 
 namespace sunformer {
 
@@ -17,18 +17,20 @@ class SpinPool {
  public:
   static bool IsAwake() { return awake_.load(std::memory_order_relaxed); }
 
-  // Makes it up to so many threads, counting the caller.
-  static void Wake(ffi::ThreadPool& pool, Index workers) {
+  // Schedules workers until there are `workers` of them, counting the caller.
+  template <class ThreadPool>
+  static void Wake(ThreadPool& pool, Index workers) {
     for (Index awake = awake_; awake + 1 < workers;) {
-      if (awake_.compare_exchange_weak(awake, awake + 1))
-        pool.Schedule([] { WorkerLoop(); }), ++awake;
+      if (!awake_.compare_exchange_weak(awake, awake + 1)) continue;
+      pool.Schedule([] { WorkerLoop(); });
+      ++awake;
     }
   }
 
-  // Calls work(0), and work(worker) on each helper that comes before that returns. Then it waits
-  // for those. If the crew has another caller's job, this one works alone.
-  template <class Work>
-  static void Run(ffi::ThreadPool& pool, Index workers, const Work& work) {
+  // Calls work(0), and work(worker) on each worker that joins before that returns. Then it waits
+  // for those. If the pool has another caller's job, this caller works alone.
+  template <class ThreadPool, class Work>
+  static void Run(ThreadPool& pool, Index workers, const Work& work) {
     Job job = {&work, [](const void* w, Index n) { (*static_cast<const Work*>(w))(n); }, workers};
     if (workers < 2 || busy_.test_and_set()) return work(0);
     job_ = &job;
@@ -70,7 +72,7 @@ class SpinPool {
     return true;
   }
 
-  // Now and then it yields, in case the thread that it waits for needs this core.
+  // Spins once. Now and then it yields, in case the thread that it waits for needs this core.
   static void Pause(Index spins) {
     if (spins % 256 == 0) std::this_thread::yield();
 #if defined(__x86_64__)

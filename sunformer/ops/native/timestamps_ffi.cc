@@ -1,4 +1,5 @@
-// Tells a pipe when a compiled step passes a point. parallel/timestamps.py has the other end.
+// Writes a timestamp to a pipe when a compiled step passes a point. parallel/timestamps.py reads
+// it.
 #include <time.h>
 #include <unistd.h>
 
@@ -19,8 +20,8 @@ struct Timestamp {
 
 std::atomic<int> listener = -1;
 
-// The results are the other operands, in place. They put the call between what makes those arrays
-// and what uses them.
+// Writes the time, the phase and the device. The results are the other operands, in place. They put
+// the call between what makes those arrays and what uses them.
 ffi::Error WriteTimestamp(ffi::BufferR0<ffi::S32> device, ffi::RemainingArgs, ffi::RemainingRets,
                           std::int32_t phase) {
   if (const int pipe = listener; pipe >= 0) {

@@ -7,7 +7,7 @@
 
 namespace sunformer::SUNFORMER_ISA {
 
-// Coefficients start with the constant term.
+// Evaluates a polynomial by Horner's rule. Coefficients start with the constant term.
 template <class... Higher>
 SUNFORMER_INLINE Vec Polynomial(Vec x, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
@@ -17,8 +17,8 @@ SUNFORMER_INLINE Vec Polynomial(Vec x, float constant, Higher... higher) {
   }
 }
 
-// 2^x for x <= 0: exactly 1 at 0, and exactly 0 at -inf. The relative error is 2e-7, or 9e-5 where
-// the result is about to be rounded to T = BFloat16, whose own error is 4e-3.
+// Returns 2^x for x <= 0: exactly 1 at 0, and exactly 0 at -inf. The relative error is 2e-7, or
+// 9e-5 where the result is about to be rounded to T = BFloat16, whose own error is 4e-3.
 template <class T = float>
 SUNFORMER_INLINE Vec Exp2(Vec x) {
   // Minimax polynomials of 2^f on [0, 1], with a constant term of 1.
@@ -42,7 +42,7 @@ SUNFORMER_INLINE Vec Exp2(Vec x) {
 #endif
 }
 
-// 1 / x for x >= 1. Dividing takes longer than all the rest of an activation, so a result
+// Returns 1 / x for x >= 1. Dividing takes longer than all the rest of an activation, so a result
 // that is about to be rounded to T = BFloat16 takes the processor's estimate, good to 6e-5.
 template <class T>
 SUNFORMER_INLINE Vec Reciprocal(Vec x) {
@@ -62,7 +62,7 @@ SUNFORMER_INLINE Vec Tanh(Vec x) {
   return size < 0.3f ? x * series : far;
 }
 
-// Random bits for counter `position` of the stream `seed`, for scalars or vectors. This is
+// Returns random bits for counter `position` of the stream `seed`, for scalars or vectors. This is
 // `random_bits` of ops/dropout.py: a Weyl sequence through MurmurHash3's finaliser.
 template <class U>
 SUNFORMER_INLINE U RandomBits(std::uint32_t seed, U position) {
