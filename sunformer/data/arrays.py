@@ -1,4 +1,4 @@
-"""A user's own data: arrays by name, each with a row for every example."""
+"""A dataset of the user's in-memory arrays: a dict of columns, with a row for each example."""
 
 import dataclasses
 import hashlib
@@ -21,7 +21,7 @@ _HASHED_BYTES = 1 << 24  # at once, so that an array that is mapped from a file 
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
-    """A split. Each epoch takes its examples in a new order, and runs on into the next."""
+    """A split of the arrays. Each epoch is reshuffled, and a batch may span two epochs."""
 
     columns: dict[str, np.ndarray]
     members: np.ndarray  # the rows that belong to this split
@@ -42,7 +42,10 @@ class Arrays:
         return self._at(chosen, keys, 1, share)
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Examples]:
-        """An objective knows of no padding, so the last examples fill their batches by repeats."""
+        """Yields each example once, in batches of `rows`.
+
+        An objective has no padding mask, so the last examples are repeated to fill their batches.
+        """
         start, rng = 0, np.random.default_rng(0)
         while left := len(self.members) - start:
             count = next(n for n in range(min(left, rows), 0, -1) if rows % n == 0)
@@ -74,6 +77,7 @@ def array_dataset(
     rows: int,
     length: int,
 ) -> Dataset:
+    """Builds a dataset from arrays. Without `validation_data`, a seeded fraction is held out."""
     parts = [_checked(data, "data")]
     members = [np.arange(count := _count(parts[0]))]
     if validation_data is not None:
@@ -107,6 +111,7 @@ def _count(columns: dict[str, np.ndarray]) -> int:
 
 
 def _checked(data: Columns, argument: str) -> dict[str, np.ndarray]:
+    """Validates the columns, and returns them as NumPy arrays in order of name."""
     if not isinstance(data, Mapping) or not data:
         raise UserError(
             f"{argument} must be a dict of arrays with a row for each example, got "

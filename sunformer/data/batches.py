@@ -1,4 +1,4 @@
-"""Batches, and the simplest way to make them: windows on a stream of tokens."""
+"""The `Split` protocol, and the simplest split: windows on a stream of tokens."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from sunformer.batch import AnyBatch, Batch
 
 
 class Work(NamedTuple):
-    """What a batch holds on average, without its padding. A pair is a query and a key it sees."""
+    """A batch's average counts without padding, for FLOPs. A pair is a query and a key it sees."""
 
     tokens: float
     pairs: float
@@ -41,28 +41,30 @@ class Split(Protocol):
     def work(self) -> Work: ...
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> AnyBatch:
-        """A step's batch. It depends on the seed and step alone, so a run resumes exactly."""
+        """Returns a step's batch. Only the seed and step decide it, so a run resumes exactly."""
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[AnyBatch]:
-        """Batches of one shape that hold everything once."""
+        """Yields batches of one shape that cover the split once."""
 
     def opening(self, count: int) -> list[int]:
-        """The first tokens."""
+        """Returns up to `count` of the split's first tokens."""
 
     def describe(self) -> str: ...
 
 
 def stream_work(rows: int, length: int) -> Work:
+    """Returns the counts for a batch of full rows under causal attention."""
     return Work(rows * length, rows * length * (length + 1) / 2, rows * length)
 
 
 @functools.lru_cache(2)
 def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    """Returns an epoch's shuffle: a seeded permutation of `count` indices."""
     return np.random.default_rng([seed, epoch, 0]).permutation(count)
 
 
 def in_turn(seed: int, step: int, rows: int, count: int) -> np.ndarray:
-    """A step's examples, where each epoch has a new order and runs on into the next."""
+    """Returns the indices of a step's examples. Epochs are reshuffled, and a step may span two."""
     epochs, places = np.divmod(step * rows + np.arange(rows), count)
     each = (epoch_order(seed, int(x), count)[places[epochs == x]] for x in np.unique(epochs))
     return np.concatenate(list(each))
@@ -70,9 +72,10 @@ def in_turn(seed: int, step: int, rows: int, count: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """Training draws them from anywhere in the text. In a sweep they follow one another.
+    """A split of running text, read in windows of `length` tokens.
 
-    With `in_epochs`, training takes those of a sweep, in a new order in each epoch.
+    Training samples them at random offsets, and evaluation takes consecutive ones. With
+    `in_epochs`, training takes the consecutive ones too, reshuffled in each epoch.
     """
 
     tokens: np.ndarray
@@ -83,17 +86,17 @@ class Windows:
 
     @functools.cached_property
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each span starts in `tokens`, and where the spans start once they are joined."""
+        """Returns the spans' offsets in `tokens`, and their offsets once concatenated."""
         spans = np.array([[0, len(self.tokens)]]) if self.spans is None else self.spans
         return spans[:, 0], np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))
 
     @property
     def size(self) -> int:
-        """The number of tokens."""
+        """Returns the number of tokens in the spans."""
         return int(self._bounds[1][-1])
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """The tokens at those positions of the joined spans."""
+        """Gathers the tokens at these positions of the concatenated spans."""
         starts, joined_starts = self._bounds
         span = np.searchsorted(joined_starts, positions, side="right") - 1
         return self.tokens[starts[span] + positions - joined_starts[span]]
@@ -117,7 +120,10 @@ class Windows:
         return self.at(starts, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
 
     def _starts_in_epoch(self, seed: int, step: int) -> np.ndarray:
-        """An epoch's windows are dealt out to its steps, so that none is left with just a few."""
+        """Returns a step's window offsets, padded to `rows` with the end of the text.
+
+        An epoch's windows are dealt out to its steps in turn, so that none is left with just a few.
+        """
         steps, count = int(self.steps_per_epoch), math.ceil((self.size - 1) / self.length)
         own = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
         return np.pad(own, (0, self.rows - len(own)), constant_values=self.size)
@@ -135,7 +141,7 @@ class Windows:
     def at(
         self, starts: np.ndarray, keys: np.ndarray | None = None, share: range | None = None
     ) -> Batch:
-        """Places past the end of the text weigh 0."""
+        """Builds the (B, T) batch of the windows at `starts`. Targets past the end weigh 0."""
         keys = np.zeros((1, 2), np.uint32) if keys is None else keys
         rows = np.arange(len(starts)) if share is None else np.array(share)
         starts = np.append(starts, self.size)[np.minimum(rows, len(starts))]

@@ -1,4 +1,4 @@
-"""Chats as tokens, through the tokenizer's own template, which runs in Jinja's sandbox."""
+"""Renders chats with the tokenizer's chat template, in Jinja's sandbox, and tokenizes them."""
 
 import datetime
 import functools
@@ -20,11 +20,13 @@ Tools = list[JsonObject] | None  # the functions that a chat may call
 
 
 def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> np.ndarray:
-    """Up to where the assistant's next turn starts."""
+    """Tokenizes a chat with the generation prompt, up to where the assistant's turn starts."""
     return tokenizer.encode(_render(tokenizer, messages, True, tools))
 
 
 class ChatTokens(NamedTuple):
+    """A tokenized chat with its loss mask."""
+
     tokens: np.ndarray
     is_answer: np.ndarray  # the assistant's tokens that carry the loss
     is_muted: np.ndarray  # those of its turns that have a weight of 0
@@ -77,7 +79,10 @@ def chat_tokens(
 
 
 def require_tool_support(tokenizer: Tokenizer, messages: Messages, tools: Tools) -> None:
-    """A template that knows nothing of tools gives the same text when they are changed."""
+    """Raises if the chat template drops the chat's tools, tool calls or tool results.
+
+    A template without tool support renders the same text when they are changed.
+    """
 
     def with_other_calls(message: JsonObject) -> JsonObject:
         calls = [x | {"function": x["function"] | {"name": "?"}} for x in message["tool_calls"]]
@@ -101,7 +106,7 @@ def require_tool_support(tokenizer: Tokenizer, messages: Messages, tools: Tools)
 
 @functools.lru_cache(4)
 def turn_end(tokenizer: Tokenizer) -> int | None:
-    """The special token that the template puts after what the assistant says, if there is one."""
+    """Returns the end-of-turn token that the template puts after an assistant's turn, or None."""
     said = "The last word"
     chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": said}]
     try:
@@ -114,7 +119,7 @@ def turn_end(tokenizer: Tokenizer) -> int | None:
 
 
 def prints_date(tokenizer: Tokenizer) -> bool:
-    """Whether its chats depend on the day on which they are rendered."""
+    """Returns whether the chat template's output depends on the current date."""
     return any("strftime_now" in (template_of(tokenizer, x) or "") for x in (False, True))
 
 
@@ -125,6 +130,7 @@ def _render(
     tools: Tools = None,
     date: str | None = None,
 ) -> str:
+    """Applies the chat template. `prompt` is Transformers' `add_generation_prompt`."""
     template, variables = _template(tokenizer, bool(tools))
     now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
     variables = variables | {"strftime_now": now.strftime} | ({"tools": tools} if tools else {})
@@ -141,11 +147,12 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: int | None = None, **more: Any
 ) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Serializes a value for the `tojson` filter, without the HTML escapes of Jinja's own."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
 
 
 def template_of(tokenizer: Tokenizer, with_tools: bool = False) -> str | None:
+    """Returns the source of the tokenizer's chat template, or None if it has none."""
     stored = (
         tokenizer.settings.get("chat_template") if isinstance(tokenizer, HubTokenizer) else None
     )
@@ -158,6 +165,7 @@ def template_of(tokenizer: Tokenizer, with_tools: bool = False) -> str | None:
 
 @functools.lru_cache(4)
 def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, JsonObject]:
+    """Compiles the chat template, and returns it with its variables, such as `eos_token`."""
     if not (source := template_of(tokenizer, with_tools)):
         raise UserError("the tokenizer has no chat template; name a chat model's as the tokenizer")
     assert isinstance(tokenizer, HubTokenizer)

@@ -1,10 +1,10 @@
-"""What a column usually holds, by its name."""
+"""Patterns that guess a column's role from its name."""
 
 import re
 
 
 class Names:
-    """Column names by a pattern over their words, so `PhraseId` and `phrase id` are `phrase_id`."""
+    """A set of column names, as a regex over their words: `PhraseId` matches `phrase_id`."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = re.compile(pattern, re.VERBOSE)

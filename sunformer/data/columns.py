@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the text, the target, the label and a template's fields."""
+"""Chooses the columns of a table that hold the text, target, label and template fields."""
 
 import dataclasses
 import functools
@@ -30,10 +30,13 @@ _WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels")  # found onl
 
 @functools.lru_cache(1024)
 def column_key(name: str) -> str:
+    """Normalizes a column name's case and whitespace, for comparison."""
     return " ".join(name.split()).casefold()
 
 
 class Chosen(NamedTuple):
+    """The columns that a file's records are read from, by role."""
+
     text: str | None  # None if the template makes the text
     target: str | None
     label: str | None
@@ -59,6 +62,8 @@ class Chosen(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
+    """The columns that the user or the model asks for, before any file is read."""
+
     named: Names  # these must exist
     preferred: Names  # these are used if they exist
     template: str = templates.TEXT
@@ -67,12 +72,12 @@ class Wanted:
     ignored: tuple[str, ...] = ()  # keys of columns that are not taken for their usual names
 
     def ignores(self, column: str) -> bool:
-        """Whether it is to be ignored, by its own name or by that of the object that it is in."""
+        """Returns whether a column, or the object that it is nested in, is to be ignored."""
         return any(column_key(x) in self.ignored for x in (column, column.partition(".")[0]))
 
     @property
     def required(self) -> list[str]:
-        """Beside {text}, a word in braces may be just that."""
+        """Returns the columns that must exist. Beside {text}, a name in braces may be literal."""
         fields = [] if templates.TEXT in self.template else templates.fields(self.template)
         return [
             *filter(None, (*self.named, self.pair)),
@@ -81,7 +86,7 @@ class Wanted:
 
     @property
     def known(self) -> set[str]:
-        """The keys by which a header is recognised."""
+        """Returns the normalized column names by which a header is recognised."""
         usual = () if self.named[0] else itertools.chain(_USUAL, *_USUAL.values())
         names = *self.required, *self.preferred, *self.kept, *_LABELS, *usual
         return {column_key(name) for name in names if name}
@@ -92,11 +97,12 @@ class Wanted:
         return _find(columns, None, *names)
 
     def like(self, first: Chosen) -> "Wanted":
-        """What the other rows of a file must have."""
+        """Returns a request for the first row's columns, which a file's other rows must have."""
         named = *first[:2], self.named[2]
         return dataclasses.replace(self, named=named, preferred=(None, None, first.label))
 
     def choose(self, columns: Sequence[str]) -> Chosen:
+        """Assigns `columns` to roles, by the names asked for and then by the usual names."""
         named, preferred = self.named, self.preferred
         kept = tuple(filter(None, (_find(columns, name) for name in self.kept)))
         columns = [name for name in columns if not self.ignores(name)]
@@ -145,13 +151,13 @@ class Wanted:
 
 
 def tagged_words(columns: Sequence[str]) -> tuple[str | None, str | None]:
-    """The columns that are named as a list of words is, and as its labels are."""
+    """Finds the words column and the tags column of token classification, by their names."""
     words, tags = ([x for x in columns if column_key(x) in names] for names in (_WORDS, _TAGS))
     return next(iter(words), None), next(iter(tags), None)
 
 
 def _find(columns: Sequence[str], name: str | None, *usual: str | None) -> str | None:
-    """The column `name`, or without one the first of the usual ones that there is."""
+    """Finds the column `name`, which must exist, or without a name the first of `usual`."""
     for wanted in [name] if name else filter(None, usual):
         alike = [x for x in columns if column_key(x) == column_key(wanted)]
         if wanted in alike or len(alike) == 1:

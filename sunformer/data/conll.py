@@ -1,4 +1,4 @@
-"""The sentences of a CoNLL file as rows, with its columns of words and of tags found."""
+"""Reads a CoNLL file as a row for each sentence, and detects its word and tag columns."""
 
 import itertools
 import re
@@ -48,6 +48,7 @@ def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
 
 
 def _sentences(path: Path) -> Iterator[Sentence]:
+    """Yields each sentence's cells, without comments and document separators."""
     width = 0
     numbered = ((n, line.strip(" \t\ufeff")) for n, line in enumerate(lines(path), start=1))
     kept = (x for x in numbered if not re.match(r"-DOCSTART-|# \S+( id)? = ", x[1]))
@@ -70,12 +71,12 @@ def _sentences(path: Path) -> Iterator[Sentence]:
 
 
 def _words(sentence: Sentence) -> list[list[str]]:
-    """The lines of a numbered sentence that are words."""
+    """Returns a numbered sentence's word lines, without multiword tokens and empty nodes."""
     return [cells for cells in sentence.values() if not _NOT_A_WORD.fullmatch(cells[0])]
 
 
 def _is_numbered(sample: Sequence[Sentence]) -> bool:
-    """Whether the first column counts each sentence's words, from 0 or 1."""
+    """Returns whether the first column numbers each sentence's words, from 0 or 1."""
     for sentence in sample:
         words = _words(sentence)
         counts = ([str(first + n) for n in range(len(words))] for first in (0, 1))
@@ -86,21 +87,21 @@ def _is_numbered(sample: Sequence[Sentence]) -> bool:
 
 
 def _has_tags_first(sample: Sequence[Sentence]) -> bool:
-    """Whether each line is an entity tag and then a word, as in the MIT corpora."""
+    """Returns whether each line is an entity tag and then a word, as in the MIT corpora."""
     lines = [cells for sentence in sample for cells in sentence.values()]
     are_tags = [all(map(ENTITY_TAG.fullmatch, column)) for column in zip(*lines, strict=True)]
     return are_tags == [True, False] and any(len(cells[0]) > 1 for cells in lines)
 
 
 def _has_documents_first(sample: Sequence[Sentence]) -> bool:
-    """Whether the first of several columns stays the same through a sentence, as in OntoNotes."""
+    """Returns whether the first column is constant in each sentence, as in OntoNotes."""
     sentences = [list(x.values()) for x in sample if len(x) > 1]
     are_constant = all(len({cells[0] for cells in x}) == 1 for x in sentences)
     return bool(sentences) and are_constant and len(sentences[0][0]) > 2
 
 
 def _tag_places(sample: Sequence[Sentence], word_place: int) -> list[int]:
-    """The columns, from 0, that could hold the tags."""
+    """Returns the indices, from 0, of the columns that could hold the tags."""
     lines = [cells for x in sample for cells in (_words(x) if word_place else x.values())]
     values = {n: {cells[n] for cells in lines} for n in range(word_place + 1, len(lines[0]))}
     filled = [n for n, x in values.items() if not x <= {"-", "_"}]

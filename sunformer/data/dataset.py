@@ -1,4 +1,4 @@
-"""A tokenized source, split for validation and ready to give batches."""
+"""Splits tokenized data into training and validation sets, and fingerprints it."""
 
 import dataclasses
 import hashlib
@@ -16,7 +16,7 @@ from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
-# Of the way from files to batches. A checkpoint has it, to tell a correction from other data.
+# The data pipeline's version. A checkpoint stores it, to tell a corrected reader from other data.
 DATA_VERSION = 4
 MAX_HELD_OUT = 1 << 20  # tokens; keeps evaluation short on a large corpus
 _SPLITS = ("train", "validation")
@@ -24,6 +24,8 @@ _SPLITS = ("train", "validation")
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """A run's data: its tokenizer, and its training and validation splits."""
+
     tokenizer: Tokenizer
     train: Split
     validation: Split
@@ -31,11 +33,12 @@ class Dataset:
     date: str | None = None  # what its chat template took for today, if that prints the date
 
     def rules(self) -> JsonObject:
-        """For a checkpoint, so that a resumed run keeps its tokens and their order."""
+        """Returns what a checkpoint stores so that a resumed run keeps its tokens and order."""
         in_epochs = isinstance(self.train, Windows) and self.train.in_epochs
         return {"version": DATA_VERSION, "in_epochs": in_epochs, "date": self.date}
 
     def save(self, folder: Path) -> None:
+        """Writes the splits' arrays as .npy files, and the other fields as about.json."""
         folder.mkdir(exist_ok=True)
         about: JsonObject = {"tokenizer": self.tokenizer.to_json()}
         for name in _SPLITS:
@@ -71,7 +74,7 @@ def stream_dataset(
     seq_len: int,
     in_epochs: bool,
 ) -> Dataset:
-    """Of running text. `parts` has the source's tokens, and then any that are for validation."""
+    """Builds a dataset of running text. `parts` has the source's tokens, then any validation's."""
     if len(parts) == 2:
         train = Windows(parts[0].tokens, rows, seq_len, in_epochs)
         validation = parts[1].tokens
@@ -97,7 +100,7 @@ def stream_dataset(
 
 
 def _held_out_counts(file_ends: np.ndarray, fraction: float, seq_len: int) -> np.ndarray:
-    """How many of each file's last tokens validate, in proportion to its size.
+    """Returns how many of each file's last tokens are held out, in proportion to its size.
 
     A share that would not fill a window is put off to the files after it.
     """
@@ -147,7 +150,7 @@ def packed_dataset(
 
 
 def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """Which examples validate. Those that share a text or a target stay on one side."""
+    """Returns a mask of the validation examples. Duplicate texts or targets stay on one side."""
     groups = _groups(index["text_key"], index["target_key"])
     order = rng.permutation(np.unique(groups))
     examples, tokens = (np.bincount(groups, x)[order].cumsum() for x in (None, index["length"]))
@@ -156,7 +159,7 @@ def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np
 
 
 def _groups(text_keys: np.ndarray, target_keys: np.ndarray) -> np.ndarray:
-    """A number for each example, shared by those that any chain of equal keys links."""
+    """Labels the connected components of examples that are linked by an equal text or target."""
     _, numbers, counts = np.unique(target_keys, return_inverse=True, return_counts=True)
     is_class = counts[numbers] > max(4, len(numbers) / 200)  # and would link nearly everything
     texts, targets = (

@@ -44,6 +44,7 @@ def keyed(example: Example, record: Record) -> Keyed:
 
 
 def _key(text: object) -> int:
+    """Hashes a text, ignoring case and spacing."""
     return zlib.crc32(" ".join(str(text).casefold().split()).encode())
 
 
@@ -59,17 +60,17 @@ class Encoder:
 
     @functools.cached_property
     def prefix(self) -> np.ndarray:
-        """The special tokens before a text, such as BOS or [CLS]."""
+        """Returns the special tokens before a text, such as BOS or [CLS]."""
         return np.array(self.tokenizer.prefix, self.tokenizer.dtype)
 
     @functools.cached_property
     def suffix(self) -> np.ndarray:
-        """The special tokens after a text, such as [SEP]."""
+        """Returns the special tokens after a text, such as [SEP]."""
         return np.array(self.tokenizer.suffix, self.tokenizer.dtype)
 
     @functools.cached_property
     def room(self) -> int:
-        """The most tokens of a text that fit between those."""
+        """Returns how many tokens of a text fit between the prefix and the suffix."""
         return max(self.seq_len - len(self.prefix) - len(self.suffix), 1)
 
     def tokens(

@@ -1,4 +1,4 @@
-"""Labelled pictures as a data set. Each is decoded once, into a temporary file."""
+"""An image classification dataset. Each image is decoded once, into a temporary file."""
 
 import dataclasses
 import hashlib
@@ -24,7 +24,7 @@ from sunformer.errors import UserError
 
 
 def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
-    """A path in a table starts from that table's folder."""
+    """Reads a record's image as uint8 patches. A table's paths are relative to its folder."""
     if record.where == record.text:  # it is no row
         return preprocessor.read(str(record.text))
     if not (path := str(record.text).strip()):
@@ -36,13 +36,15 @@ def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
 
 
 def batch_of(preprocessor: Preprocessor, pictures: np.ndarray) -> tuple[np.ndarray, Packing]:
-    """A model's tokens, and what goes with them."""
+    """Normalizes images into model inputs: placeholder tokens, and a `Packing` with the patches."""
     patches = preprocessor.normalized(pictures)
     tokens = np.zeros(patches.shape[:2], np.int32)
     return tokens, Packing(gather_positions=tokens[:, :1], patches=patches)
 
 
 class Decoded(NamedTuple):
+    """A source's decoded images and their labels."""
+
     pixels: np.ndarray  # of each, as `Preprocessor.read` gives them
     labels: list[str]  # those that differ
     entries: np.ndarray  # each one's `label` among those, and keys that are equal for equal pixels
@@ -51,7 +53,7 @@ class Decoded(NamedTuple):
 def decode(
     source: Source, preprocessor: Preprocessor, label: Callable[[Record], str] | None
 ) -> Decoded:
-    """Decodes every image into a temporary file. `label` gives a record's, if they are needed."""
+    """Decodes every image into a memory-mapped file. `label` reads a record's label, if needed."""
     records = list(read_records(source, notes := Notes()))
     report(source, notes)
     if not records:
@@ -80,6 +82,7 @@ def decode(
 
 
 def _checked(label: Callable[[Record], str], record: Record) -> str:
+    """Returns a record's label. An error names the record."""
     if record.label is None:
         raise UserError(
             f"{record.where} has no label; put each class's pictures in a folder of its own, "
@@ -93,7 +96,7 @@ def _checked(label: Callable[[Record], str], record: Record) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class ImageSplit:
-    """A split. Each epoch takes its pictures in a new order, and runs on into the next."""
+    """A split of images. Each epoch is reshuffled, and a batch may span two epochs."""
 
     preprocessor: Preprocessor
     pixels: np.ndarray
@@ -133,7 +136,7 @@ class ImageSplit:
         )
 
     def _at(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
-        """Rows past the last repeat it, and weigh 0."""
+        """Builds the batch of these images. Padding rows repeat the last one, and weigh 0."""
         rows = np.minimum(share, len(chosen) - 1)
         tokens, packing = batch_of(self.preprocessor, self.pixels[self.members[chosen[rows]]])
         labels, weights = self.labels[chosen[rows]], (rows == share).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A classifier's labels: how a cell is read as one, and which spellings are one class."""
+"""Parses classification labels, and finds the spellings that mean one class."""
 
 import ast
 import collections
@@ -21,12 +21,12 @@ _LARGEST = 1e15  # its square fits float32
 
 @functools.lru_cache(1024)
 def clean_label(cell: str) -> str:
-    """1, 1.0 and " 1" are one label."""
+    """Strips spaces and a zero fraction, so that 1, 1.0 and " 1" are one label."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", cell.strip())
 
 
 def listed(cell: str, between: str) -> tuple[str, ...]:
-    """A table's cell as a list: as JSON or Python writes one, or with that pattern between."""
+    """Parses a cell as a JSON, Python or NumPy list, or else splits it at the regex `between`."""
     if (cell := cell.strip()).startswith("[") and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             # NumPy writes no commas, and Python would then join the strings.
@@ -40,6 +40,7 @@ def _with_comma(item: re.Match[str]) -> str:
 
 
 def number_of(label: str) -> float:
+    """Parses a regression label as a float."""
     with contextlib.suppress(ValueError):
         if abs(number := float(label)) < _LARGEST:
             return number
@@ -59,7 +60,7 @@ def spellings(counts: Mapping[str, int]) -> list[list[str]]:
 
 
 def perhaps_missing(labels: Collection[str]) -> list[str]:
-    """Those of a classifier's labels that usually stand for no label."""
+    """Returns the labels that usually stand for a missing value, such as "n/a"."""
     marks = [label for label in labels if label_key(label) in _PERHAPS_MISSING]
     signs = [label for label in labels if not any(map(str.isalnum, label))]
     if signs in (["?"], ["-"], ["--"], ["—"], ["."]):  # one alone, beside words or numbers
@@ -70,13 +71,16 @@ def perhaps_missing(labels: Collection[str]) -> list[str]:
 
 
 def shown(labels: Sequence[str]) -> str:
-    """With escapes for those that another form of Unicode would show alike."""
+    """Formats up to 10 labels for a message, and escapes any that is not in Unicode's NFC."""
     quoted = (repr(x) if unicodedata.is_normalized("NFC", x) else ascii(x) for x in labels[:10])
     return ", ".join(quoted) + ", ..." * (len(labels) > 10)
 
 
 def label_key(label: str) -> str:
-    """What all spellings of a label have in common. Signs stay, since -1 is not 1, nor C++ C."""
+    """Normalizes a label's case, Unicode form and punctuation, to compare spellings.
+
+    Signs stay, since -1 is not 1, nor C++ C.
+    """
     folded = unicodedata.normalize("NFKC", label).casefold()
     visible = "".join(x for x in folded if unicodedata.category(x) != "Cf")
     bare = visible.strip(" \"'“”‘’").rstrip(" .,;:!。、")

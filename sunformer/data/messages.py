@@ -1,4 +1,4 @@
-"""A chat's messages and tools, from the ways that they are saved to the one that templates take."""
+"""Normalizes OpenAI and ShareGPT chats and tools to the form that chat templates take."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def read_messages(cell: object) -> Messages:
 
 
 def carries_loss(message: JsonObject) -> bool:
-    """Whether an assistant's turn is learned, which a weight of 0 forbids."""
+    """Returns whether an assistant's turn is trained on: not if a flag such as `weight` is 0."""
     return all(message.get(flag, 1) for flag in _LOSS_FLAGS)
 
 
@@ -41,6 +41,7 @@ def read_tools(cell: object) -> list[JsonObject] | None:
 
 def _message(given: JsonObject) -> JsonObject:
     # A table gives every message every field, and fills in null.
+    """Normalizes one message's keys, role, content and tool calls."""
     message = {key.strip().lower(): x for key, x in given.items() if x is not None}
     if "role" not in message:
         message = {_KEYS.get(key, key): x for key, x in message.items()}
@@ -80,7 +81,10 @@ def _check_loss_flags(message: JsonObject) -> None:
 
 
 def _call(call: JsonObject) -> JsonObject:
-    """OpenAI's logs hold the arguments as a string of JSON, which a template would quote again."""
+    """Normalizes a tool call to {"type": "function", "function": {"name", "arguments"}}.
+
+    OpenAI's logs hold the arguments as a string of JSON, which a template would quote again.
+    """
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError("a tool call needs its function's name")
@@ -91,7 +95,7 @@ def _call(call: JsonObject) -> JsonObject:
 
 
 def _parsed(cell: object) -> object:
-    """What a string spells in JSON, or else the cell as it is."""
+    """Parses a string as JSON. Any other cell, or invalid JSON, is returned unchanged."""
     try:
         return json.loads(cell) if isinstance(cell, str) else cell
     except (json.JSONDecodeError, RecursionError):

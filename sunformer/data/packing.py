@@ -1,4 +1,4 @@
-"""Examples packed side by side into rows, so that little work is spent on padding.
+"""Sequence packing: examples lie side by side in rows, so that little work goes on padding.
 
 They are packed once, in a seeded order, and each epoch takes the rows in a new order.
 """
@@ -57,7 +57,7 @@ class Collator:
         return np.zeros(len(starts), np.int64)
 
     def has_token_types(self, scored: np.ndarray) -> bool:
-        """Whether rows need token type ids."""
+        """Returns whether rows need token type ids."""
         return False
 
 
@@ -86,7 +86,7 @@ class Packed:
 
     @property
     def owners(self) -> np.ndarray:
-        """The example of each label, by its place in the rows' order."""
+        """Returns the index of each label's example, in packed order."""
         return np.repeat(np.arange(len(self.members)), np.diff(self.label_bounds))
 
     @property
@@ -138,10 +138,11 @@ class Packed:
         return self.collator.gathered(self.length, most_labels)
 
     def _batch(self, chosen: list[int], keys: np.ndarray, share: range | None) -> Batch:
+        """Collates the rows `chosen`, or a process's `share` of them, into a batch."""
         share = share or range(len(chosen))
 
         def zeros(*shape: int | None, dtype: type = np.int32) -> Any:
-            """Returns None if a size is 0 or None."""
+            """Allocates zeros of shape (B, *shape), or returns None if a size is 0 or None."""
             return np.zeros((len(share), *filter(None, shape)), dtype) if all(shape) else None
 
         predicted = self._gathered or self.length, *self.labels.shape[1:]
@@ -192,7 +193,7 @@ def pack(
     *,
     full_rows: bool = False,
 ) -> Packed:
-    """Packs those examples of `data`, in that order.
+    """Packs the examples `members` of `data` into rows, in that order.
 
     `labels` has the targets of each label in its index, and without them every target is 0. A batch
     gets the rows that hold `batch_size` examples on average. Unless they are to be full, rows are
@@ -238,7 +239,7 @@ def pack(
 
 
 def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: int) -> np.ndarray:
-    """Each example's row: the oldest of the open ones that has room, or a new one."""
+    """Assigns each example to the oldest open row with room, or a new one (first-fit packing)."""
     homes, count = np.empty(len(sizes[0]), np.int32), 0
     open_rows: list[list[int]] = []  # the room for tokens, source tokens and examples; the number
     for example, (T, S) in enumerate(zip(*(map(int, x) for x in sizes), strict=True)):

@@ -15,7 +15,10 @@ Piece = tuple[str | list[int], int]  # "A", "B" or special tokens, and their tok
 
 @functools.lru_cache(4)
 def _layout(tokenizer: Tokenizer) -> list[Piece]:
-    """From tokenizer.json, since `tokenizers` 1.x encodes no pairs."""
+    """Returns the order of two texts and their special tokens, with token type ids.
+
+    It is read from tokenizer.json's post-processor, since `tokenizers` 1.x encodes no pairs.
+    """
     stored = json.loads(tokenizer.files()[SPEC]).get("post_processor") or {"type": "ByteLevel"}
     steps = [x for x in stored.get("processors", [stored]) if x.get("type") != "ByteLevel"]
     if not steps:
@@ -39,7 +42,7 @@ def _piece(template: JsonObject, entry: JsonObject) -> Piece:
 
 
 def truncates_left(tokenizer: Tokenizer) -> bool:
-    """Whether a text that is too long loses its start, by Transformers' `truncation_side`."""
+    """Returns whether truncation drops a text's start, by Transformers' `truncation_side`."""
     settings = tokenizer.settings if isinstance(tokenizer, HubTokenizer) else {}
     return settings.get("truncation_side") == "left"
 
@@ -52,9 +55,10 @@ def truncated(tokenizer: Tokenizer, tokens: np.ndarray, length: int) -> np.ndarr
 def paired(
     tokenizer: Tokenizer, first: np.ndarray, second: np.ndarray, length: int
 ) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The tokens, which of them have the first type, and whether any were cut to fit `length`.
+    """Joins two texts with their special tokens, and truncates them to fit `length`.
 
-    The longer text is cut first, as by `truncation="longest_first"`.
+    Returns the tokens, a mask of those with token type 0, and whether any were cut. The longer text
+    is cut first, as by `truncation="longest_first"`.
     """
     layout = _layout(tokenizer)
     room = length - sum(len(x) for x, _ in layout if isinstance(x, list))

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file, with the names of classes that `datasets` keeps in its schema."""
+"""Reads a Parquet file's rows, with the class names that `datasets` stores in its schema."""
 
 import itertools
 import json
@@ -51,7 +51,7 @@ def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> I
 
 
 def class_names(path: Path, wanted: Wanted) -> list[str]:
-    """The names that a file has for the classes of its labels, if any."""
+    """Returns the class names that a file stores for its label column, or an empty list."""
     try:
         from pyarrow import parquet
 
@@ -62,14 +62,17 @@ def class_names(path: Path, wanted: Wanted) -> list[str]:
 
 
 def _without_nulls(cell: object) -> object:
-    """Parquet gives an object every field that any row has, such as another call's arguments."""
+    """Drops null fields from nested objects.
+
+    Parquet gives an object every field that any row has, such as another call's arguments.
+    """
     if isinstance(cell, dict):
         return {key: _without_nulls(x) for key, x in cell.items() if x is not None}
     return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell
 
 
 def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | None:
-    """The names of a column that is a `ClassLabel`, or a list of them."""
+    """Returns the class names of a column of `ClassLabel`s or of lists of them, or else None."""
     try:
         feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
@@ -79,7 +82,7 @@ def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | No
 
 
 def _named(cell: object, classes: Sequence[str]) -> object:
-    """A class's name for its number. -1 is how `datasets` writes that there is none."""
+    """Maps class ids to names, and others to None: `datasets` writes -1 for no label."""
     if isinstance(cell, list):
         return [_named(x, classes) for x in cell]
     if not isinstance(cell, int):

@@ -1,4 +1,4 @@
-"""From a picture's file to a model's patches, as its preprocessor_config.json says."""
+"""Image preprocessing by preprocessor_config.json: decode, resize, crop, patchify, normalize."""
 
 import json
 import re
@@ -44,7 +44,7 @@ _KNOWN_KEYS |= {"do_rescale", "rescale_factor", "do_normalize", "image_mean", "i
 
 
 class Preprocessor(Tokenizer):
-    """What a model of pictures has for a tokenizer. Its one token is the class token."""
+    """An image processor, in place of a vision model's tokenizer. Its one token is [CLS]."""
 
     def __init__(self, settings: JsonObject, side: int, patch: int, channels: int) -> None:
         settings = _with_defaults(settings)
@@ -66,7 +66,7 @@ class Preprocessor(Tokenizer):
         self._factor, self._shift = (np.asarray(x / std, np.float32) for x in (factor, -mean))
 
     def _sides(self, key: str) -> tuple[int, ...]:
-        """The width and the height, or the shorter side alone."""
+        """Parses a size setting as (width, height), or as (shortest edge,)."""
         size = self._settings.get(key) or self.side
         if not isinstance(size, dict):
             is_square = key != "size" or checked(self._settings, "default_to_square", True)
@@ -76,13 +76,17 @@ class Preprocessor(Tokenizer):
         return tuple(checked(size, name, 1) for name in named)
 
     def _by_channel(self, key: str) -> np.ndarray:
+        """Expands a per-channel setting to a value for each element of a flattened patch."""
         values = given if isinstance(given := self._settings.get(key, 0.5), list) else [given]
         require(f"the length of {key}", len(values), {1, self.channels})
         numbers = [checked({key: x}, key, 0.5) for x in values]
         return np.resize(numbers, self.channels).repeat(self.patch**2)
 
     def read(self, path: str) -> np.ndarray:
-        """uint8 (patches, channels · patch · patch), by rows of patches."""
+        """Decodes, resizes and crops an image, and cuts it into patches in row-major order.
+
+        Returns uint8 (patches, channels · patch · patch).
+        """
         side, patch = self.side, self.patch
         image = _upright(path, "RGB" if self.channels == 3 else "L")
         if self._resizes:
@@ -101,7 +105,10 @@ class Preprocessor(Tokenizer):
         return grid.transpose(0, 2, 4, 1, 3).reshape((side // patch) ** 2, -1)
 
     def normalized(self, pictures: np.ndarray) -> np.ndarray:
-        """Several that were read, in float32, after a blank place for the class token."""
+        """Rescales and normalizes a batch of uint8 patches from `read`.
+
+        Returns float32 (B, 1 + patches, patch size). Position 0 is zeros, for the class token.
+        """
         count, patches, size = pictures.shape
         out = np.zeros((count, patches + 1, size), np.float32)
         np.multiply(pictures, self._factor, out[:, 1:])
@@ -128,6 +135,7 @@ class Preprocessor(Tokenizer):
 
 
 def _with_defaults(settings: JsonObject) -> JsonObject:
+    """Adds the image processor class's defaults, and refuses unsupported settings."""
     given = {key: x for key, x in settings.items() if x is not None and not key.startswith("_")}
     name = str(next(filter(None, map(given.get, _CLASS_KEYS)), "ViT"))
     family = re.sub("ImageProcessor.*|FeatureExtractor", "", name)
@@ -138,7 +146,7 @@ def _with_defaults(settings: JsonObject) -> JsonObject:
 
 
 def _upright(path: str, mode: str) -> Image.Image:
-    """Reads a picture as a viewer shows it: turned as its EXIF says, and on white."""
+    """Reads an image as a viewer shows it: rotated by its EXIF orientation, and on white."""
     with warnings.catch_warnings(action="ignore"):
         image, turn = _decoded(path)
     if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
@@ -149,7 +157,7 @@ def _upright(path: str, mode: str) -> Image.Image:
 
 
 def _decoded(path: str) -> tuple[Image.Image, Image.Transpose | None]:
-    """Returns a file's pixels, and the turn that sets them upright."""
+    """Returns a file's pixels, and the transpose that its EXIF orientation asks for."""
     too_large = UserError(f"{path} has more than {MOST_PIXELS:,} pixels; make it smaller")
     try:
         with Image.open(path, formats=FORMATS) as file:
@@ -178,7 +186,7 @@ def _turn_of(file: Image.Image) -> Image.Transpose | None:
 
 
 def _converted(image: Image.Image, mode: str) -> Image.Image:
-    """Converts a band of rows at a time, since each step would copy the whole picture."""
+    """Converts an image to `mode` in bands of rows, since each step would copy the whole image."""
     out = Image.new(mode, image.size)
     rows = max(_BAND_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
@@ -188,7 +196,7 @@ def _converted(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Returns an opaque picture in 8 bits, which converts to RGB and to grey."""
+    """Returns an opaque image in 8 bits, which converts to RGB and to grey."""
     if image.mode.startswith("I"):  # grey in 16 bits, which `convert` would clip
         grey = np.asarray(image)
         is_clear = grey == image.info.get("transparency", -1)

@@ -1,4 +1,4 @@
-"""The rows of JSON, JSON Lines, CSV and TSV files, one at a time."""
+"""Streams the rows of JSON, JSON Lines, CSV and TSV files."""
 
 import collections
 import csv
@@ -27,7 +27,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
 def lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    """Without their ends. `newline` is as for `open`."""
+    """Yields a file's lines without their line endings. `newline` is as for `open`."""
     rest, number = "", 1
     for block in text_blocks(path, newline):
         found = (rest + block).split("\n")
@@ -42,7 +42,7 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
 
 
 def counted_lines(path: Path, notes: Notes) -> Iterator[str]:
-    """As `wc -l` counts them: a CR ends lines only in a file that has no LF between any."""
+    """Yields lines as `wc -l` counts them. A CR ends a line only if no LF separates any."""
     if not any("\n" in block.rstrip("\r\n") for block in text_blocks(path, "\n")):
         yield from lines(path)
         return
@@ -57,7 +57,7 @@ def is_json_array(path: Path) -> bool:
 
 
 def json_rows(path: Path) -> Iterator[Row]:
-    """One array of objects, or an object on each line."""
+    """Yields the rows of a JSON array of objects, or of a JSON Lines file."""
     name = str(path)
     if is_json_array(path):
         for number, item in enumerate(_json_array(path), start=1):
@@ -146,7 +146,7 @@ def _is_too_deep(value: Cells) -> bool:
 
 
 def _flattened(row: Cells) -> Cells:
-    """The fields of an object in a cell are columns too, such as `translation.de`."""
+    """Adds the fields of a row's nested objects as columns, such as `translation.de`."""
     nested = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
 
@@ -165,7 +165,7 @@ class _Layout(NamedTuple):
 
 
 def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator[Row]:
-    """A CSV or TSV file. Its header and its delimiter are those that show most known columns.
+    """Yields a CSV or TSV file's rows, by the header and delimiter with most known columns.
 
     If columns are asked for by number, and no header has them, they are numbered from 1.
     """
@@ -208,7 +208,11 @@ def _dialect(line: str, delimiter: str) -> _Dialect:
 
 
 def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout | None:
-    """The layout of a table that has no header. `best` is the line that is most like one."""
+    """Detects the layout of a headerless table, whose columns are asked for by number.
+
+    `best` is the line that is most like a header. Returns None if it is one, or if columns are
+    asked for by name.
+    """
     asked = wanted.required or list(filter(None, wanted.preferred[:1]))
     if not asked or not all(re.fullmatch("[0-9]{1,3}", name) for name in asked):
         return None
@@ -230,7 +234,10 @@ def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout 
 
 
 def _is_header(line: _Layout, asked: Sequence[str], known: Collection[str]) -> bool:
-    """Numbers can be names too, as pandas writes them, and a row of data may hold some."""
+    """Returns whether a line is a header, though the columns were asked for by number.
+
+    Numbers can be names too, as pandas writes them, and a row of data may hold some.
+    """
     keys = [key for key in map(column_key, line.names) if key]
     words = [key for key in keys if key in known and not key.isdecimal()]
     if set(asked) <= set(keys):
@@ -242,7 +249,7 @@ def _is_header(line: _Layout, asked: Sequence[str], known: Collection[str]) -> b
 
 
 def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | None:
-    """None if there are no lines."""
+    """Picks the likeliest header line and delimiter, or returns None for a blank file."""
     found = []
     for number, line in enumerate(itertools.islice(lines(path), _TOP_LINES)):
         for delimiter in dict.fromkeys(usual + ",;\t|") if line.strip(",;\t ") else "":
@@ -262,7 +269,7 @@ def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | No
 
 
 def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the number of its first line."""
+    """Yields each CSV row's cells, with the number of its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     rest = (line + "\n" for line in itertools.islice(lines(path), skipped, None))
     reader, number = csv.reader(rest, strict=True, **dialect), skipped + 1
@@ -278,10 +285,10 @@ def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, l
 
 
 def _has_literal_quotes(path: Path, skipped: int, width: int) -> bool:
-    """Spreadsheets quote a TSV file's cells, and most programs do not.
+    """Returns whether a TSV file's quotes are ordinary text.
 
-    Quotes are only text if every line is a whole row, and reading them as quoting fails or joins
-    lines.
+    Spreadsheets quote its cells, and most programs do not. Quotes are only text if every line is a
+    whole row, and reading them as quoting fails or joins lines.
     """
     if not any('"' in block for block in text_blocks(path)):
         return False

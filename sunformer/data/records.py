@@ -1,4 +1,4 @@
-"""A source as records: a text or a chat, perhaps with a pair, a target or labels."""
+"""Reads a source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
 import itertools
 import re
@@ -25,6 +25,8 @@ _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Record(NamedTuple):
+    """One row or line of the data, before it is tokenized."""
+
     where: str  # the file and the line
     text: str | Messages
     target: str | None = None
@@ -43,7 +45,10 @@ class Record(NamedTuple):
         return self.where.rpartition(", ")[0]
 
     def filled(self, template: str, with_label: bool = False) -> str:
-        """A model that is to predict the label must not be shown it."""
+        """Fills the template from this record.
+
+        The label goes in only `with_label`: a model that is to predict it must not be shown it.
+        """
         assert isinstance(self.text, str)
         if not self.cells:
             return template.replace(templates.TEXT, self.text)
@@ -94,14 +99,14 @@ def read_rows(source: Source, path: Path, wanted: Wanted, notes: Notes) -> Itera
 
 
 def has_class_names(source: Source, labels: Sequence[str]) -> bool:
-    """Whether a model's classes, though they may look like numbers, are the files' own names."""
+    """Returns whether a model's labels, even if numeric, are the Parquet files' class names."""
     tables = [path for path, format in source.files.items() if format == "parquet"]
     names = set(class_names(tables[0], wanted_columns(source))) if tables else set()
     return bool(names) and (names <= set(labels) or names >= set(labels))
 
 
 def _of_pictures(source: Source, keep: Sequence[str]) -> Iterator[Record]:
-    """The text is a picture's path, and the label its first folder below the source's own."""
+    """Yields a record for each image: its path as the text, and its top folder as the label."""
     config = source.config
     if column := next(filter(None, [*keep, config.text_column, config.label_column]), None):
         raise UserError(f"{source.name} has pictures, and so no column {column!r}")
@@ -129,7 +134,7 @@ def _with_names(record: Record, names: Sequence[str], source: Source) -> Record:
 
 
 def refuse_fields(source: Source) -> None:
-    """For plain text."""
+    """Raises if a plain text source's template lacks {text}, and so needs columns."""
     if templates.TEXT not in (template := source.config.template):
         raise UserError(
             f"{source.name} is plain text, and has no columns for the template {template!r}; give "
@@ -151,7 +156,7 @@ def _with_one_spelling(rows: Iterator[readers.Row]) -> Iterator[readers.Row]:
 def _with_empty_lists(
     rows: Iterator[readers.Row], wanted: Wanted, notes: Notes
 ) -> Iterator[readers.Row]:
-    """In JSON, a list of labels that would be empty is often left out."""
+    """Fills in an empty list of labels where a JSON row leaves it out, as is common."""
     top, column = list[readers.Row](), None
     for where, number, row in itertools.islice(rows, _SEARCHED_ROWS):
         top.append((where, number, row))
@@ -166,7 +171,7 @@ def _with_empty_lists(
 
 
 def _by_row(rows: Iterator[readers.Row], wanted: Wanted, notes: Notes) -> Iterator[Record]:
-    """A file's first row decides the columns, and every other row must have them."""
+    """Converts rows to records. The first row decides the columns, and the others must agree."""
     first, choices = None, dict[tuple[str, ...], Chosen]()
     for where, number, row in rows:
         try:
@@ -204,6 +209,7 @@ def _unfilled(template: str, chosen: Chosen) -> Iterator[str]:
 
 
 def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
+    """Returns `chosen`, after checking its target and template fields against the first row's."""
     if chosen.target and not first.target:
         raise UserError(f"it has a column {chosen.target!r}, which the first record lacks")
     if odd := sorted(chosen.fields.keys() ^ first.fields.keys()):
@@ -244,7 +250,7 @@ def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, templat
 
 
 def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
-    """Everything that could be tokenized."""
+    """Yields all the text that could be tokenized, such as for building a character vocabulary."""
     for source in sources:
         if as_stream:
             yield from source.text()
@@ -256,6 +262,8 @@ def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
 
 
 def _by_line(path: Path, targets: Path | None, notes: Notes) -> Iterator[Record]:
+    """Yields a record for each line that is not blank, with the same line of `targets`, if any."""
+
     def lines(file: Path) -> Iterator[str]:
         return readers.counted_lines(file, notes)
 
@@ -278,6 +286,7 @@ def _by_line(path: Path, targets: Path | None, notes: Notes) -> Iterator[Record]
 
 
 def _text(column: str, cell: object) -> str:
+    """Converts a cell to a validated string. None and NaN become empty."""
     if isinstance(cell, _NOT_TEXT):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
     text = "" if cell is None or cell != cell else str(cell)  # NaN is how pandas writes nothing
@@ -289,14 +298,14 @@ def _text(column: str, cell: object) -> str:
 
 
 def _target(column: str, cell: object) -> str:
-    """After a chat, it may be written as the assistant's message."""
+    """Converts a target cell to text. After a chat, it may be a list of one assistant's message."""
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
         cell = cell[0].get("content") if cell[0].get("role") == "assistant" else cell
     return _text(column, cell)
 
 
 def _label(cell: object) -> str:
-    """An empty one is an error only where it is needed."""
+    """Converts a cell to a label, or to "" for none, which is an error only where one is needed."""
     if isinstance(cell, float):
         cell = int(cell) if cell.is_integer() else cell
     if isinstance(cell, _NOT_TEXT):

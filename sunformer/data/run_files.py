@@ -31,7 +31,11 @@ def run_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def holds_run(folder: Path) -> bool:
-    """Other programs use each of these names too. A copy of a run may lack its hidden lock."""
+    """Returns whether a folder is a run's workdir.
+
+    It takes several names, since other programs use each of them too. A copy of a run may lack its
+    hidden lock.
+    """
     if (folder / ".lock").exists():
         return (folder / "config.json").exists() or (folder / "cluster").is_dir()
     return all((folder / name).exists() for name in ("config.json", "metrics.jsonl", "checkpoints"))

@@ -1,4 +1,4 @@
-"""Room for data that cannot go in the cache."""
+"""Temporary folders, for data that cannot go in the cache."""
 
 import atexit
 import shutil

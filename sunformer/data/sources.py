@@ -1,4 +1,4 @@
-"""Which files a path names, and in what format."""
+"""Resolves a data path to its files, and detects their formats."""
 
 import dataclasses
 import functools
@@ -30,6 +30,8 @@ _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """The files that a data path names, with the settings for reading them."""
+
     config: DataConfig
     field: str  # the setting or flag that the path came from
     files: dict[Path, str]  # each with its format
@@ -40,11 +42,11 @@ class Source:
 
     @property
     def name(self) -> str:
-        """For errors, such as "data.path='a.txt'"."""
+        """Returns the setting and its value for error messages, such as "data.path='a.txt'"."""
         return f"{self.field}={self.config.path!r}"
 
     def setting(self, name: str) -> str:
-        """For errors: a field of `DataConfig`, as this source's user would set it."""
+        """Spells a field of `DataConfig` as this source's user would set it, for error messages."""
         return _setting(self.field, name)
 
     def preferring(self, *columns: str | None) -> "Source":
@@ -52,31 +54,31 @@ class Source:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is running text, with no columns and no targets."""
+        """Returns whether the source is running text, with no columns and no targets."""
         return not self.targets and set(self.files.values()) == {"text"}
 
     @property
     def top(self) -> Path:
-        """The folder that was named, or else the deepest that holds every file."""
+        """Returns the folder that was named, or else the deepest that holds every file."""
         named = Path(self.config.path).expanduser()
         if named.is_dir():
             return named
         return Path(os.path.commonpath([path.parent for path in self.files]))
 
     def folders(self) -> dict[Path, tuple[str, ...]]:
-        """Each file's folders below the top one."""
+        """Maps each file to the names of its folders below `top`."""
         top = self.top
         return {path: path.relative_to(top).parts[:-1] for path in self.files}
 
     def texts(self) -> Iterator[Iterator[str]]:
-        """Each file of a plain source in blocks. All but the last are made to end their line."""
+        """Yields each text file as an iterator of blocks. All but the last end in a newline."""
         *others, last = self.files
         for path in others:
             yield _with_line_end(text_blocks(path))
         yield text_blocks(last)
 
     def text(self) -> Iterator[str]:
-        """All of a plain source, in blocks."""
+        """Yields all of a plain source's text, in blocks."""
         for blocks in self.texts():
             yield from blocks
 
@@ -141,13 +143,13 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
 
 
 def has_images(config: DataConfig, field: str = "data.path") -> bool:
-    """Whether most of the files that `config.path` names are pictures."""
+    """Returns whether most of the files that `config.path` names are images."""
     paths = _find(config.path, field, follows_links=True)
     return sum(map(_is_picture, paths)) > len(paths) / 2
 
 
 def open_images(config: DataConfig, field: str = "data.path") -> Source:
-    """Finds the pictures that `config.path` names, or else its tables of their paths."""
+    """Finds the images that `config.path` names, or else its tables of their paths."""
     default = DataConfig()
     for name in ("template", "pair_column", "target_column", "target_path"):
         if getattr(config, name) != getattr(default, name):
@@ -168,7 +170,7 @@ def _is_picture(path: Path) -> bool:
 
 
 def _find(path: str, field: str, follows_links: bool = False) -> list[Path]:
-    """In order of name. A folder's hidden files are passed over, and so are our own."""
+    """Lists a path's files in order of name, without hidden files or those that sunformer wrote."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
     place = Path(path).expanduser()
@@ -183,7 +185,10 @@ def _find(path: str, field: str, follows_links: bool = False) -> list[Path]:
 
 
 def _below(folder: Path, follows_links: bool) -> list[Path]:
-    """At most the links that are right in `folder` are followed, so there is no cycle."""
+    """Lists a folder's files recursively, without hidden ones.
+
+    At most the links that are right in `folder` are followed, so there is no cycle.
+    """
     followed = {x for x in folder.iterdir() if follows_links and x.is_symlink() and x.is_dir()}
     found = (x for top in (folder, *followed) for x in top.rglob("*") if x not in followed)
     shown = [x for x in found if not any(n[0] == "." for n in x.relative_to(folder).parts)]
@@ -193,6 +198,7 @@ def _below(folder: Path, follows_links: bool) -> list[Path]:
 
 
 def _without_own(paths: list[Path]) -> list[Path]:
+    """Sorts paths, and drops the files of runs and exports with a warning."""
     own = sorted(run_files(paths))
     _report("Left out %d files that sunformer wrote: %s", own)
     return sorted(set(paths).difference(own))
@@ -200,7 +206,7 @@ def _without_own(paths: list[Path]) -> list[Path]:
 
 @functools.cache
 def _kept(pipe: Path) -> Path:
-    """A copy of what can be read only once."""
+    """Copies a pipe, which can be read only once, to a temporary file."""
     copy = temporary_folder() / pipe.name
     with pipe.open("rb") as reader, copy.open("wb") as writer:
         shutil.copyfileobj(reader, writer)

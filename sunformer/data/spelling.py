@@ -1,4 +1,4 @@
-"""Where a tokenizer's tokens would not spell the text: doubled marks, seams and unknown tokens."""
+"""Handles doubled special tokens, tokens that span a prompt's end, and unknown tokens."""
 
 import collections
 import functools
@@ -19,7 +19,7 @@ CHARACTERS, UNKNOWN = "characters", "unknown characters"
 def continued(
     tokenizer: Tokenizer, completion: str, alone: np.ndarray, joined: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens of each, which together decode as the two texts joined do.
+    """Returns the tokens of a prompt and its completion, which decode to the two texts joined.
 
     `alone` has the prompt's tokens and `joined` those of both. If a token spans the two, the prompt
     still keeps its own where it can, since those are what the trained model will be given.
@@ -38,7 +38,7 @@ def continued(
 def without_special_tokens(
     tokenizer: Tokenizer, tokens: np.ndarray, *, at_end: bool = True
 ) -> np.ndarray:
-    """A text's tokens, less the tokenizer's prefix and suffix if the text spelled them itself."""
+    """Strips the tokenizer's prefix and suffix tokens, if the text spelled them itself."""
     prefix, suffix = tokenizer.prefix, tokenizer.suffix
     if prefix and tokens[: len(prefix)].tolist() == prefix:
         tokens = tokens[len(prefix) :]
@@ -56,7 +56,10 @@ def _unknown_token(tokenizer: HubTokenizer) -> int | None:
 def count_unknown(
     tokenizer: Tokenizer, texts: Sequence[str], found: Sequence[np.ndarray], notes: Notes
 ) -> None:
-    """In characters, since one unknown token may stand for a whole sentence."""
+    """Counts in `notes` the characters that became the unknown token, and all characters.
+
+    Counting tokens would mislead, since one unknown token may stand for a whole sentence.
+    """
     if not isinstance(tokenizer, HubTokenizer) or (unknown := _unknown_token(tokenizer)) is None:
         return
     notes[CHARACTERS] += sum(map(len, texts))

@@ -46,6 +46,7 @@ def open_splits(
 
 
 def _by_split(whole: Source, given: Source | None) -> list[Source]:
+    """Picks the training and validation sources from files that are named for their split."""
     splits = split_files(whole)
     if not splits:
         return [whole, given] if given else [whole]
@@ -64,7 +65,7 @@ def _by_split(whole: Source, given: Source | None) -> list[Source]:
 
 
 def refuse_splits(source: Source) -> None:
-    """For metrics, which over several splits at once would mean nothing."""
+    """Raises if a source holds several splits, over which a metric would mean nothing."""
     if splits := split_files(source):
         example = _shown(splits.get("test") or splits["validation"])
         raise UserError(
@@ -73,7 +74,7 @@ def refuse_splits(source: Source) -> None:
 
 
 def split_files(source: Source) -> dict[str, list[Path]]:
-    """The files of each split, if the source has more than one split."""
+    """Groups a source's files by the split that they are named for. Empty unless there are two."""
     if source.config.path.startswith(PREFIX):
         return {}
     is_pictures = IMAGE in source.files.values()
@@ -102,7 +103,7 @@ def split_files(source: Source) -> dict[str, list[Path]]:
 
 
 def require_class_folders(source: Source) -> None:
-    """Refuses pictures whose first folders may not be their classes."""
+    """Refuses images whose first folders may not be their classes."""
     if IMAGE not in source.files.values():
         return
     classes = {x[0] for x in source.folders().values() if x}
@@ -131,6 +132,7 @@ def require_class_folders(source: Source) -> None:
 
 
 def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
+    """Opens `data.validation_path`, or returns None if it is not set."""
     if config.validation_path is None:
         if config.validation_target_path is not None:
             raise UserError("data.validation_target_path needs data.validation_path")
@@ -147,7 +149,7 @@ def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
 
 
 def is_split_name(name: str) -> bool:
-    """Whether a name says which split it is, and nothing else."""
+    """Returns whether a name says which split it is, and nothing else."""
     return bool(_split_of(name)) and set(_other_words(name)) <= {"set", "data", "images"}
 
 
@@ -169,7 +171,7 @@ def _other_words(name: str) -> tuple[str, ...]:
 
 
 def _split_of(name: str) -> str | None:
-    """The split that a word of the name stands for, if just one does."""
+    """Returns the split that the name's words stand for, or None unless there is exactly one."""
     splits = {_SPLITS[word] for word in _words(name) if word in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
 
@@ -183,7 +185,7 @@ def _with_files(source: Source, paths: list[Path]) -> Source:
 
 
 def _split_source(whole: Source, paths: list[Path]) -> Source:
-    """Pictures take their classes from the folders inside their split's."""
+    """Narrows a source to one split's files. Images take their classes from inside its folder."""
     source = _with_files(whole, paths)
     if IMAGE not in source.files.values():
         return source

@@ -1,4 +1,4 @@
-"""From running text to a stream of tokens, a piece at a time."""
+"""Tokenizes running text in chunks, as one stream."""
 
 import itertools
 import re
@@ -19,6 +19,7 @@ _SEAMS = (re.compile(r"(?<=\S) (?=\w)"), re.compile(r"(?<=\S\n)\w"))
 
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yields lists of `size` items. The last may be shorter."""
     rest = iter(items)
     return iter(lambda: list(itertools.islice(rest, size)), [])
 
@@ -54,6 +55,7 @@ def continued_tokens(
 
 
 def _pieces(blocks: Iterable[str]) -> Iterator[str]:
+    """Cuts text into chunks of bounded length, at word boundaries where there are any."""
     rest = ""
     for block in blocks:
         text, start = rest + block, 0

@@ -1,4 +1,4 @@
-"""What is made of a record: `{text}` stands for its text, and `{name}` for its cell of that name.
+"""Prompt templates: `{text}` stands for a record's text, and `{name}` for that column's cell.
 
 Braces around anything else are ordinary text, so a template may hold JSON as it is.
 """
@@ -13,7 +13,7 @@ _FIELD = re.compile(r"\{([^{}\n]+)\}")
 
 
 def fields(template: str) -> list[str]:
-    """Whatever is in braces and could be a column."""
+    """Returns the distinct names in braces, other than `text`, which could be columns."""
     return [name for name in dict.fromkeys(_FIELD.findall(template)) if name != "text"]
 
 
@@ -22,7 +22,7 @@ def looks_like_a_name(field: str) -> bool:
 
 
 def fill(template: str, values: Mapping[str, str]) -> str:
-    """In one pass, so braces in the values stay as they are."""
+    """Substitutes `values` for their fields in one pass, so braces in values stay as they are."""
     return _FIELD.sub(lambda found: values.get(found[1], found[0]), template)
 
 

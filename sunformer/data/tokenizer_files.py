@@ -14,7 +14,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip")
 
 
 def spec_of(model: JsonObject, **parts: object) -> JsonObject:
-    """A whole tokenizer.json."""
+    """Builds a whole tokenizer.json around `model`. The parts that are not given are null."""
     others = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
     return {"version": "1.0", "added_tokens": [], "model": model} | dict.fromkeys(others) | parts
 
@@ -38,7 +38,7 @@ def wrapping(
     between: Sequence[str] = (),
     second_type: int = 1,
 ) -> JsonObject:
-    """The post-processor that puts these tokens around a text, and `between` the two of a pair."""
+    """Builds a post-processor that puts special tokens around a text, and `between` a pair."""
 
     def around(before: Iterable[str], text: str, part: int) -> list[JsonObject]:
         first, last = (
@@ -58,7 +58,7 @@ def wrapping(
 
 
 def named_tokens(settings: JsonObject) -> dict[str, str]:
-    """The special tokens that have a name, such as `eos_token`."""
+    """Returns the special tokens that the settings name, such as `eos_token`, by name."""
     extra = settings.get("extra_special_tokens")
     named = {key: x for key, x in settings.items() if key.endswith("_token")}
     named |= extra if isinstance(extra, dict) else {}

@@ -1,4 +1,4 @@
-"""Text as bytes, as characters, or as the tokens of a Hugging Face tokenizer."""
+"""Tokenizers: bytes, characters, and Hugging Face's tokenizer.json."""
 
 import abc
 import itertools
@@ -39,6 +39,8 @@ _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer(abc.ABC):
+    """Converts between text and token ids."""
+
     size: int
     special_ids: dict[str, int]  # the ids of any of pad, bos, eos and mask
     prefix: list[int]  # these two go around a whole example
@@ -51,17 +53,17 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """Without the prefix and the suffix."""
+        """Tokenizes a text, without the special tokens of `prefix` and `suffix`."""
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         return list(map(self.encode, texts))
 
     @abc.abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """Leaves out special tokens."""
+        """Converts token ids to text, and skips special tokens."""
 
     def spelled(self, tokens: Sequence[int]) -> str:
-        """With the special tokens, for showing."""
+        """Converts token ids to text with the special tokens, for display."""
         names = {number: _OWN_MARKS[role] for role, number in self.special_ids.items()}
         runs = itertools.groupby(tokens, names.__contains__)
         return "".join(
@@ -76,13 +78,14 @@ class Tokenizer(abc.ABC):
     def files(self) -> Files: ...
 
     def mark(self, role: str) -> int:
+        """Returns the id of the pad, bos, eos or mask token, and raises if there is none."""
         if role not in self.special_ids:
             raise UserError(f"this task needs the tokenizer's {role} token, and it has none")
         return self.special_ids[role]
 
 
 class _Own(Tokenizer):
-    """A token for each of `count` units. Records need special tokens too, which come after."""
+    """A built-in tokenizer of `count` ids, followed if `marked` by special tokens for records."""
 
     def __init__(self, count: int, marked: bool) -> None:
         self._count, self.size = count, count + marked * len(_OWN_MARKS)
@@ -95,6 +98,7 @@ class _Own(Tokenizer):
     def _files(
         self, units: Iterable[str], splitter: JsonObject | None, joiner: JsonObject
     ) -> Files:
+        """Exports the tokenizer in Hugging Face's format, as a BPE without merges."""
         model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
         ids = {_OWN_MARKS[role]: number for role, number in self.special_ids.items()}
         spec = spec_of(
@@ -110,7 +114,7 @@ class _Own(Tokenizer):
 
 
 class ByteTokenizer(_Own):
-    """The bytes of the text in UTF-8."""
+    """A byte-level tokenizer, whose ids are the bytes of the text in UTF-8."""
 
     def __init__(self, marked: bool = False) -> None:
         super().__init__(256, marked)
@@ -132,7 +136,7 @@ class ByteTokenizer(_Own):
 
 
 class CharTokenizer(_Own):
-    """Each character's place in a sorted alphabet."""
+    """A character-level tokenizer, whose ids are indices into a sorted alphabet."""
 
     def __init__(self, alphabet: str, marked: bool = False) -> None:
         super().__init__(len(alphabet), marked)
@@ -162,7 +166,7 @@ def _code_points(text: str) -> np.ndarray:
 
 
 class _Library:
-    """A tokenizer.json in `tokenizers`, whose 1.x compiles one before use and gives no offsets."""
+    """An adapter for `tokenizers` 0.x and 1.x, which needs a compile step and gives no offsets."""
 
     def __init__(self, spec: str) -> None:
         try:
@@ -186,7 +190,10 @@ class _Library:
 
 
 class HubTokenizer(Tokenizer):
-    """Takes its files as they are. `read_tokenizer` first makes them say what Transformers does."""
+    """A Hugging Face tokenizer, which takes its files as they are.
+
+    `read_tokenizer` first makes them say what Transformers does.
+    """
 
     def __init__(self, files: Files, version: int = HUB_VERSION) -> None:
         self._stored, self._library = files, _Library(files[SPEC])
@@ -238,7 +245,10 @@ class HubTokenizer(Tokenizer):
         return self.fast.decode([int(token) for token in tokens], skip_special_tokens=False)
 
     def _whole_characters(self, tokens: list[int]) -> list[int]:
-        """The library loses a whole run of byte tokens if one character in it is cut or invalid."""
+        """Replaces invalid UTF-8 in runs of byte-fallback tokens with U+FFFD.
+
+        The library loses a whole run if one character in it is cut or invalid.
+        """
         if None in self._bytes:
             return tokens
         mended: list[int] = []
@@ -251,7 +261,7 @@ class HubTokenizer(Tokenizer):
         return mended
 
     def count_within(self, tokens: np.ndarray, start: str) -> int:
-        """How many of a text's tokens end within `start`, with which that text begins."""
+        """Counts the tokens of a text that end within its prefix `start`."""
         own = self.encode(start)
         if np.array_equal(tokens[: len(own)], own):
             return len(own)
@@ -274,6 +284,7 @@ class HubTokenizer(Tokenizer):
 
 
 def tokenizer_from_json(stored: JsonObject) -> Tokenizer:
+    """Rebuilds a tokenizer or an image processor from what `to_json` stored."""
     if stored["kind"] == "hub":
         if (version := stored.get("version", 1)) > HUB_VERSION:
             raise UserError(f"the stored tokenizer's version {version} needs a newer sunformer")

@@ -1,4 +1,4 @@
-"""The columns that a task would not read, and which of them it may not pass over."""
+"""Finds the columns that a task would not read, and refuses those that it may not ignore."""
 
 import itertools
 import re
@@ -20,6 +20,8 @@ _MOST_CLASSES = 1000
 
 
 class Columns(NamedTuple):
+    """A table's columns: those that are read, and those that are left over."""
+
     chosen: Chosen
     has_chats: bool
     has_words: bool  # whether a text is a list of them
@@ -64,13 +66,13 @@ def survey(source: Source) -> Columns | None:
 
 
 def possible_targets(columns: Columns) -> list[str]:
-    """The unread columns that could be what the model is to predict."""
+    """Returns the unread columns that could be what the model is to predict."""
     harmless = [names.WEIGHTS, names.SPLITS, names.MORE_INPUT, names.PREFERENCES]
     return [name for name in columns.unread if not any(name in x for x in harmless)]
 
 
 def possible_completions(source: Source, columns: Columns) -> list[str]:
-    """The possible targets of a language model: not what describes a corpus's documents."""
+    """Returns the unread columns that could be a language model's target, less corpus metadata."""
     if any(name in names.CORPUS for name in columns.unread):
         return []
     candidates = [name for name in possible_targets(columns) if name not in names.PROVENANCE]
@@ -79,7 +81,7 @@ def possible_completions(source: Source, columns: Columns) -> list[str]:
 
 
 def could_be_classes(source: Source, column: str) -> bool:
-    """Whether a column, and no field inside one, has a few values that repeat."""
+    """Returns whether a top-level column has a few values that repeat."""
     if "." in column:
         return False
     values, count = set[str](), 0
@@ -133,6 +135,7 @@ def refuse_tables_as_text(source: Source) -> None:
 
 
 def _likely_format(path: Path) -> str | None:
+    """Guesses a table format from a file's first lines, or returns None for prose."""
     try:
         top = [x.strip() for x in itertools.islice(lines(path), _SAMPLED_LINES) if x.strip()]
     except UserError:  # running text may have lines of any length
@@ -165,13 +168,14 @@ def _holds_splits(source: Source, column: str) -> bool:
 
 
 def _varies(source: Source, column: str) -> bool:
-    """Whether a column has two values anywhere in the source."""
+    """Returns whether a column has two different values anywhere in the source."""
     values = _cells(source, column)
     first = next(values, None)
     return any(x != first for x in values)
 
 
 def _cells(source: Source, column: str) -> Iterator[object]:
+    """Yields a column's cells that are not empty, from every file."""
     for path, format in source.files.items():
         wanted = wanted_columns(source, [column] if format == "parquet" else [])
         for _, _, row in read_rows(source, path, wanted, Notes()):

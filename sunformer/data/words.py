@@ -1,4 +1,4 @@
-"""The words that take a label each, and the entities that their labels spell."""
+"""Splits text into words for token classification, and decodes BIO tags into entities (NER)."""
 
 import itertools
 import re
@@ -14,6 +14,8 @@ _TAG = re.compile(r"([BIESLU])(?:-(.+))?")
 
 
 class Words(NamedTuple):
+    """A text, and the start and end of each of its words."""
+
     text: str
     spans: list[tuple[int, int]]
 
@@ -21,13 +23,16 @@ class Words(NamedTuple):
         return [self.text[start:end] for start, end in self.spans]
 
     def with_spaces(self) -> list[str]:
-        """Each with the space before it, which a byte-level tokenizer makes a part of the word."""
+        """Returns each word with the space before it, which byte-level BPE takes as part of it."""
         ends = [0, *(end for _, end in self.spans)]
         return [self.text[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def words_of(record: Record) -> Words:
-    """As they are listed. A text with labels is split at spaces, and one without as BERT does."""
+    """Splits a record into words, unless it lists them.
+
+    A text with labels is split at spaces, and one without as BERT does.
+    """
     text = str(record.text)
     if (words := record.words) is None and (record.label or record.labels):
         words = listed(text, r"\s+")
@@ -38,6 +43,8 @@ def words_of(record: Record) -> Words:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yields the words' spans as BERT splits them: punctuation and CJK characters stand alone."""
+
     def kind(place: int) -> int | str:
         letter = text[place]
         is_sign = letter in string.punctuation or unicodedata.category(letter)[0] == "P"
@@ -55,7 +62,7 @@ def are_entity_tags(labels: Sequence[str]) -> bool:
 
 
 def entities(tags: Sequence[str | None]) -> list[tuple[str, int, int]]:
-    """Each one's kind, first word and end, as conlleval finds them. None is passed over."""
+    """Decodes tags into (type, first word, end) spans, as conlleval does. None is skipped."""
     found, is_open = list[tuple[str, int, int]](), False
     for number, tag in enumerate(tags):
         if tag is None:
