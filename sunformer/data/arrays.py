@@ -46,11 +46,14 @@ class Arrays:
 
         An objective has no padding mask, so the last examples are repeated to fill their batches.
         """
-        start, rng = 0, np.random.default_rng(0)
+        rng = np.random.default_rng(0)
+        start = 0
         while left := len(self.members) - start:
             count = next(n for n in range(min(left, rows), 0, -1) if rows % n == 0)
-            chosen, keys = np.arange(start, start + count), rng.integers(2**32, size=(count, 2))
-            repeats, start = rows // count, start + count
+            chosen = np.arange(start, start + count)
+            keys = rng.integers(2**32, size=(count, 2))
+            repeats = rows // count
+            start += count
             yield self._at(np.tile(chosen, repeats), np.tile(keys, (repeats, 1)), repeats, share)
 
     def opening(self, count: int) -> list[int]:
@@ -79,7 +82,8 @@ def array_dataset(
 ) -> Dataset:
     """Builds a dataset from arrays. Without `validation_data`, a seeded fraction is held out."""
     parts = [_checked(data, "data")]
-    members = [np.arange(count := _count(parts[0]))]
+    count = _count(parts[0])
+    members = [np.arange(count)]
     if validation_data is not None:
         parts.append(_checked(validation_data, "validation_data"))
         members.append(np.arange(_count(parts[1])))
@@ -101,9 +105,8 @@ def array_dataset(
         for piece in np.array_split(x, x.nbytes // _HASHED_BYTES + 1):
             digest.update(piece.tobytes())
     train = Arrays(parts[0], members[0], rows, length)
-    return Dataset(
-        tokenizer, train, Arrays(parts[-1], members[1], rows, length), digest.hexdigest()
-    )
+    validation = Arrays(parts[-1], members[1], rows, length)
+    return Dataset(tokenizer, train, validation, digest.hexdigest())
 
 
 def _count(columns: dict[str, np.ndarray]) -> int:

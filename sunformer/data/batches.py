@@ -124,7 +124,8 @@ class Windows:
 
         An epoch's windows are dealt out to its steps in turn, so that none is left with just a few.
         """
-        steps, count = int(self.steps_per_epoch), math.ceil((self.size - 1) / self.length)
+        steps = int(self.steps_per_epoch)
+        count = math.ceil((self.size - 1) / self.length)
         own = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
         return np.pad(own, (0, self.rows - len(own)), constant_values=self.size)
 

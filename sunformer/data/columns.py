@@ -55,9 +55,8 @@ class Chosen(NamedTuple):
         used = [f"{name!r} in the template" for name in self.fields.values()]
         used += [f"{name!r} as the {role}" for role, name in roles if name]
         unused = ", ".join(repr(name) for name in columns[:12] if name and name not in self.used())
-        return f"records were read with {', '.join(used)}" + f", and without {unused}" * bool(
-            unused
-        )
+        without = f", and without {unused}" if unused else ""
+        return f"records were read with {', '.join(used)}{without}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +136,7 @@ class Wanted:
         others = [
             name for name in columns if name not in (label, target) and name not in IDENTIFIERS
         ]
+        # "source" is a text only beside a target.
         usual = (x for x in _USUAL if x != "source" or target or _find(columns, None, "target"))
         if text := _find(columns, self.named[0], self.preferred[0], *usual):
             return text
@@ -160,8 +160,10 @@ def _find(columns: Sequence[str], name: str | None, *usual: str | None) -> str |
     """Finds the column `name`, which must exist, or without a name the first of `usual`."""
     for wanted in [name] if name else filter(None, usual):
         alike = [x for x in columns if column_key(x) == column_key(wanted)]
-        if wanted in alike or len(alike) == 1:
-            return wanted if wanted in alike else alike[0]
+        if wanted in alike:
+            return wanted
+        if len(alike) == 1:
+            return alike[0]
         if alike:
             raise UserError(f"the columns {alike} both match {wanted!r}; name one exactly")
     if name:

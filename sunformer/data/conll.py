@@ -56,8 +56,9 @@ def _sentences(path: Path) -> Iterator[Sentence]:
         if not is_sentence:
             continue
         own = dict(run)
-        if any("\t" in line for line in own.values()):  # among those, a comment is told by its form
-            own = dict(itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), own.items()))
+        if any("\t" in line for line in own.values()):  # then a comment is a line with no tab
+            items = itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), own.items())
+            own = dict(items)
         sentence = {n: re.split(r" *\t[ \t]*" if "\t" in x else " +", x) for n, x in own.items()}
         for number, cells in sentence.items():
             width = width or len(cells)

@@ -42,7 +42,8 @@ class Dataset:
         folder.mkdir(exist_ok=True)
         about: JsonObject = {"tokenizer": self.tokenizer.to_json()}
         for name in _SPLITS:
-            split, about[name] = getattr(self, name), {}
+            split = getattr(self, name)
+            about[name] = {}
             for field in dataclasses.fields(split):
                 if isinstance(value := getattr(split, field.name), np.ndarray):
                     np.save(folder / f"{name}.{field.name}.npy", value)
@@ -59,9 +60,9 @@ class Dataset:
         def split(name: str) -> Split:
             paths = folder.glob(f"{name}.*.npy")
             fields = about[name] | {x.name.split(".")[1]: np.load(x, mmap_mode="r") for x in paths}
-            return (
-                Packed(collator(tokenizer), **fields) if "bounds" in fields else Windows(**fields)
-            )
+            if "bounds" in fields:
+                return Packed(collator(tokenizer), **fields)
+            return Windows(**fields)
 
         return cls(tokenizer, split("train"), split("validation"))
 
@@ -110,7 +111,8 @@ def _held_out_counts(file_ends: np.ndarray, fraction: float, seq_len: int) -> np
     for end in file_ends.tolist():
         owed = held_out * end // total - taken
         counts.append(min(owed, end - start) if owed > seq_len or end == total else 0)
-        taken, start = taken + counts[-1], end
+        taken += counts[-1]
+        start = end
     return np.array(counts)
 
 
@@ -128,7 +130,8 @@ def packed_dataset(
 
     `targets` has those of each part's labels, and `identity` what else the fingerprint covers.
     """
-    config, rng = source.config, np.random.default_rng(source.config.seed)
+    config = source.config
+    rng = np.random.default_rng(config.seed)
     if len(parts) == 2:
         members = [np.arange(len(part.entries)) for part in parts]
     else:

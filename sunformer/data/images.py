@@ -45,8 +45,8 @@ def batch_of(preprocessor: Preprocessor, pictures: np.ndarray) -> tuple[np.ndarr
 class Decoded(NamedTuple):
     """A source's decoded images and their labels."""
 
-    pixels: np.ndarray  # of each, as `Preprocessor.read` gives them
-    labels: list[str]  # those that differ
+    pixels: np.ndarray  # uint8 (images, patches, patch size), from `Preprocessor.read`
+    labels: list[str]  # the distinct labels, sorted
     entries: np.ndarray  # each one's `label` among those, and keys that are equal for equal pixels
 
 
@@ -54,7 +54,8 @@ def decode(
     source: Source, preprocessor: Preprocessor, label: Callable[[Record], str] | None
 ) -> Decoded:
     """Decodes every image into a memory-mapped file. `label` reads a record's label, if needed."""
-    records = list(read_records(source, notes := Notes()))
+    notes = Notes()
+    records = list(read_records(source, notes))
     report(source, notes)
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
@@ -62,19 +63,20 @@ def decode(
         [_checked(label, x) if label else "" for x in records], return_inverse=True
     )
     shape = len(records), *read_image(preprocessor, records[0]).shape
-    if (size := np.prod(shape)) > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+    size = np.prod(shape)
+    folder = tempfile.gettempdir()
+    if size > shutil.disk_usage(folder).free:
         raise UserError(
             f"{source.name} takes {size / 2**30:.1f} GiB once it is decoded, which {folder} does "
             "not have; set TMPDIR to a larger disk"
         )
-    entries = np.zeros(
-        len(records), [(x, "i8") for x in ("label", "text_key", "target_key", "length")]
-    )
+    dtype = [(x, "i8") for x in ("label", "text_key", "target_key", "length")]
+    entries = np.zeros(len(records), dtype)
     with tempfile.TemporaryFile() as file:
-        for number, record in enumerate(
-            tqdm(records, "Reading", unit=" pictures", delay=2, leave=False)
-        ):
-            file.write(pixels := read_image(preprocessor, record).tobytes())
+        progress = tqdm(records, "Reading", unit=" pictures", delay=2, leave=False)
+        for number, record in enumerate(progress):
+            pixels = read_image(preprocessor, record).tobytes()
+            file.write(pixels)
             key = int.from_bytes(hashlib.sha256(pixels).digest()[:7])
             entries[number] = numbers[number], key, key, 1
         file.flush()
@@ -100,7 +102,7 @@ class ImageSplit:
 
     preprocessor: Preprocessor
     pixels: np.ndarray
-    members: np.ndarray  # the pictures that belong to this split
+    members: np.ndarray  # the images that belong to this split
     labels: np.ndarray  # the class of each member
     rows: int
     class_weights: np.ndarray | None = None
@@ -139,8 +141,10 @@ class ImageSplit:
         """Builds the batch of these images. Padding rows repeat the last one, and weigh 0."""
         rows = np.minimum(share, len(chosen) - 1)
         tokens, packing = batch_of(self.preprocessor, self.pixels[self.members[chosen[rows]]])
-        labels, weights = self.labels[chosen[rows]], (rows == share).astype(np.float32)
-        weights *= 1 if self.class_weights is None else self.class_weights[labels]
+        labels = self.labels[chosen[rows]]
+        weights = (rows == share).astype(np.float32)
+        if self.class_weights is not None:
+            weights *= self.class_weights[labels]
         return Batch(
             tokens, labels[:, None], weights[:, None], keys[rows].astype(np.uint32), packing
         )
@@ -155,7 +159,8 @@ def image_dataset(
     rows: int,
 ) -> Dataset:
     """Splits images. `parts` has the source's, then any for validation, and `targets` theirs."""
-    config, members = source.config, [np.arange(len(part.entries)) for part in parts]
+    config = source.config
+    members = [np.arange(len(part.entries)) for part in parts]
     if len(parts) == 1:
         rng = np.random.default_rng(config.seed)
         held_out = hold_out(parts[0].entries, config.validation_fraction, rng)

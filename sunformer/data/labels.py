@@ -27,7 +27,8 @@ def clean_label(cell: str) -> str:
 
 def listed(cell: str, between: str) -> tuple[str, ...]:
     """Parses a cell as a JSON, Python or NumPy list, or else splits it at the regex `between`."""
-    if (cell := cell.strip()).startswith("[") and cell.endswith("]"):
+    cell = cell.strip()
+    if cell.startswith("[") and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             # NumPy writes no commas, and Python would then join the strings.
             spelled = re.sub(rf"({_ITEM})(\s+(?=[^\s,\]]))?", _with_comma, cell)
@@ -36,7 +37,7 @@ def listed(cell: str, between: str) -> tuple[str, ...]:
 
 
 def _with_comma(item: re.Match[str]) -> str:
-    return item[1] + "," * bool(item[2])
+    return f"{item[1]}," if item[2] else item[1]
 
 
 def number_of(label: str) -> float:
@@ -73,7 +74,7 @@ def perhaps_missing(labels: Collection[str]) -> list[str]:
 def shown(labels: Sequence[str]) -> str:
     """Formats up to 10 labels for a message, and escapes any that is not in Unicode's NFC."""
     quoted = (repr(x) if unicodedata.is_normalized("NFC", x) else ascii(x) for x in labels[:10])
-    return ", ".join(quoted) + ", ..." * (len(labels) > 10)
+    return ", ".join(quoted) + (", ..." if len(labels) > 10 else "")
 
 
 def label_key(label: str) -> str:

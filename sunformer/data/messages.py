@@ -50,18 +50,21 @@ def _message(given: JsonObject) -> JsonObject:
     _check_loss_flags(message)
     role = message["role"].strip().lower()
     if role == "function_call":  # ShareGPT's turn that holds only a call
-        role, message["function_call"] = "assistant", _parsed(message.pop("content", None))
+        role = "assistant"
+        message["function_call"] = _parsed(message.pop("content", None))
     if call := message.pop("function_call", None):
         message["tool_calls"] = call if isinstance(call, list) else [call]
     message["role"] = _ROLES.get(role, role)
 
-    content, calls = message.get("content"), _parsed(message.pop("tool_calls", []))
+    content = message.get("content")
+    calls = _parsed(message.pop("tool_calls", []))
     if not _are_objects(calls):
         raise UserError(
             'tool_calls must be a list of {"function": {"name": ..., "arguments": ...}}'
         )
     if calls:
-        content, message["tool_calls"] = content or "", list(map(_call, calls))
+        content = content or ""
+        message["tool_calls"] = list(map(_call, calls))
     if _are_objects(content) and content and all(x.get("type") == "text" for x in content):
         content = "".join(str(x.get("text", "")) for x in content)
     if message["role"] == "tool" and content is not None and not isinstance(content, str):
@@ -88,9 +91,10 @@ def _call(call: JsonObject) -> JsonObject:
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError("a tool call needs its function's name")
-    if not isinstance(arguments := _parsed(function.get("arguments") or {}), dict):
+    arguments = _parsed(function.get("arguments") or {})
+    if not isinstance(arguments, dict):
         raise UserError(f"the arguments of the call to {function['name']!r} are no JSON object")
-    outer = call if "function" in call else {"id": call["id"]} if "id" in call else {}
+    outer = {key: x for key, x in call.items() if "function" in call or key == "id"}
     return {"type": "function"} | outer | {"function": function | {"arguments": arguments}}
 
 

@@ -76,7 +76,7 @@ class Packed:
     members: np.ndarray  # its number in the data
     text_keys: np.ndarray  # equal for equal first texts
     label_bounds: np.ndarray  # example n has the labels from label_bounds[n] up to the next
-    labels: np.ndarray  # for each place that a head with labels reads
+    labels: np.ndarray  # for each position that a head with labels reads
     bounds: np.ndarray  # row r has the examples from bounds[r] up to bounds[r + 1]
     rows: int  # in a training batch
     length: int
@@ -240,14 +240,17 @@ def pack(
 
 def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: int) -> np.ndarray:
     """Assigns each example to the oldest open row with room, or a new one (first-fit packing)."""
-    homes, count = np.empty(len(sizes[0]), np.int32), 0
+    homes = np.empty(len(sizes[0]), np.int32)
+    count = 0
     open_rows: list[list[int]] = []  # the room for tokens, source tokens and examples; the number
     for example, (T, S) in enumerate(zip(*(map(int, x) for x in sizes), strict=True)):
         for row in open_rows:
             if row[0] >= T and row[1] >= S and row[2]:
                 break
         else:
-            row, count = [*limits, most, count], count + 1
+            row = [*limits, most, count]
+            count += 1
             open_rows = [*open_rows[1 - _OPEN_ROWS :], row]
-        row[:3], homes[example] = (row[0] - T, row[1] - S, row[2] - 1), row[3]
+        row[:3] = row[0] - T, row[1] - S, row[2] - 1
+        homes[example] = row[3]
     return homes

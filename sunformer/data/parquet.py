@@ -41,7 +41,8 @@ def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> I
                 table = pyarrow.Table.from_batches([batch])
                 found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
                 for row in zip(*found, strict=True):
-                    number, own = next(numbers), dict(zip(used, row, strict=True))
+                    number = next(numbers)
+                    own = dict(zip(used, row, strict=True))
                     own |= {name: _without_nulls(own[name]) for name in nested}
                     if classes:
                         own[label] = _named(own[label], classes)

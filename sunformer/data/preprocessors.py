@@ -77,7 +77,8 @@ class Preprocessor(Tokenizer):
 
     def _by_channel(self, key: str) -> np.ndarray:
         """Expands a per-channel setting to a value for each element of a flattened patch."""
-        values = given if isinstance(given := self._settings.get(key, 0.5), list) else [given]
+        given = self._settings.get(key, 0.5)
+        values = given if isinstance(given, list) else [given]
         require(f"the length of {key}", len(values), {1, self.channels})
         numbers = [checked({key: x}, key, 0.5) for x in values]
         return np.resize(numbers, self.channels).repeat(self.patch**2)
@@ -130,7 +131,8 @@ class Preprocessor(Tokenizer):
             "size": self.side,
             **dict.fromkeys(("image_mean", "image_std"), [0.5] * self.channels),
         }
-        usual |= {"image_processor_type": "ViTImageProcessor"} if not self._settings else {}
+        if not self._settings:
+            usual |= {"image_processor_type": "ViTImageProcessor"}
         return {SETTINGS: json.dumps(usual | self._settings, indent=2)}
 
 

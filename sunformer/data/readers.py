@@ -35,7 +35,8 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
             raise UserError(
                 f"{path}, line {number}: longer than the limit of {MOST_CHARACTERS:,} characters"
             )
-        rest, number = found.pop(), number + len(found)
+        rest = found.pop()
+        number += len(found)
         yield from found
     if rest:
         yield rest
@@ -47,7 +48,8 @@ def counted_lines(path: Path, notes: Notes) -> Iterator[str]:
         yield from lines(path)
         return
     for line in lines(path, "\n"):
-        if "\r" in (line := line.strip("\r")):
+        line = line.strip("\r")
+        if "\r" in line:
             notes["lines have a CR inside them, which was kept as part of the text"] += 1
         yield line
 
@@ -64,7 +66,8 @@ def json_rows(path: Path) -> Iterator[Row]:
             yield _json_row(f"{name}, item {number}", number, item, may_be_deep=True)
         return
     for number, line in enumerate(lines(path), start=1):
-        if not (line := line.lstrip("\ufeff")).strip():  # joined files bring their marks along
+        line = line.lstrip("\ufeff")  # concatenated files bring their byte-order marks along
+        if not line.strip():
             continue
         where = f"{name}, line {number}"
         try:
@@ -121,10 +124,9 @@ def _after_spaces(text: str, at: int) -> int:
 
 
 def _json_fault(where: str, error: Exception) -> UserError:
-    deep = isinstance(error, RecursionError)
-    return UserError(
-        f"{where}: {f'nested deeper than the limit of {MOST_DEPTH}' if deep else error}"
-    )
+    if isinstance(error, RecursionError):
+        return UserError(f"{where}: nested deeper than the limit of {MOST_DEPTH}")
+    return UserError(f"{where}: {error}")
 
 
 def _json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
@@ -181,7 +183,8 @@ def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator
     if dialect["delimiter"] == "\t" and _has_literal_quotes(path, skipped, len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
 
-    width, may_repeat = len(header), has_header and len(header) > 1
+    width = len(header)
+    may_repeat = has_header and width > 1
     below = itertools.islice(_cells(path, skipped, dialect), has_header, None)
     for row, (number, cells) in enumerate(below, start=1):
         if not any(map(str.strip, cells)) and not (cells == [""] and width == 1):
@@ -226,7 +229,8 @@ def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout 
     def rated(delimiter: str) -> tuple[tuple[bool, float, bool], _Layout]:
         dialect = _dialect("\n".join([x for x in top if '"' not in x] or top), delimiter)
         widths = list(map(len, csv.reader(top, **dialect)))[: _TOP_LINES // 3]  # whole rows
-        names, even = [str(n + 1) for n in range(widths[0])], widths.count(widths[0]) / len(widths)
+        names = [str(n + 1) for n in range(widths[0])]
+        even = widths.count(widths[0]) / len(widths)
         rank = len(names) >= max(map(int, asked)), even, len(names) > 1
         return rank, _Layout(skipped, names, dialect, has_header=False)
 
@@ -261,9 +265,10 @@ def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | No
     if not found:
         return None
     (matches, *_), best = max(found, key=lambda x: x[0])
-    titles = (x for _, x in found if x[0] < best[0] and x[2]["delimiter"] == best[2]["delimiter"])
+    above = (x for _, x in found if x.skipped < best.skipped)
+    titles = (x.names for x in above if x.dialect["delimiter"] == best.dialect["delimiter"])
     # Below rows as full as itself, a line with one known word in it is a record, and not a header.
-    if matches == 1 and any(sum(map(bool, x[1])) >= max(len(best[1]), 2) for x in titles):
+    if matches == 1 and any(sum(map(bool, x)) >= max(len(best.names), 2) for x in titles):
         return found[0][1]
     return best
 
@@ -272,7 +277,8 @@ def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, l
     """Yields each CSV row's cells, with the number of its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     rest = (line + "\n" for line in itertools.islice(lines(path), skipped, None))
-    reader, number = csv.reader(rest, strict=True, **dialect), skipped + 1
+    reader = csv.reader(rest, strict=True, **dialect)
+    number = skipped + 1
     try:
         for cells in reader:
             yield number, cells

@@ -135,7 +135,8 @@ def _with_names(record: Record, names: Sequence[str], source: Source) -> Record:
 
 def refuse_fields(source: Source) -> None:
     """Raises if a plain text source's template lacks {text}, and so needs columns."""
-    if templates.TEXT not in (template := source.config.template):
+    template = source.config.template
+    if templates.TEXT not in template:
         raise UserError(
             f"{source.name} is plain text, and has no columns for the template {template!r}; give "
             f"a table, or a template with {templates.TEXT} in it"
@@ -172,15 +173,19 @@ def _with_empty_lists(
 
 def _by_row(rows: Iterator[readers.Row], wanted: Wanted, notes: Notes) -> Iterator[Record]:
     """Converts rows to records. The first row decides the columns, and the others must agree."""
-    first, choices = None, dict[tuple[str, ...], Chosen]()
+    first = None
+    choices: dict[tuple[str, ...], Chosen] = {}  # a small cache, by a row's column names
     for where, number, row in rows:
         try:
             if first is None:
                 first = first_choice(wanted, row)
                 remarks = [first.describe(tuple(row)), *_unfilled(wanted.template, first)]
-            if (chosen := choices.get(columns := tuple(row))) is None:
+            columns = tuple(row)
+            if (chosen := choices.get(columns)) is None:
                 chosen = _like_the_first(wanted.like(first).choose(columns), first)
-                choices = (choices if len(choices) < 64 else {}) | {columns: chosen}
+                if len(choices) >= 64:
+                    choices.clear()
+                choices[columns] = chosen
             record = _record(where, number, row, chosen, wanted.template)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
@@ -194,7 +199,8 @@ def _by_row(rows: Iterator[readers.Row], wanted: Wanted, notes: Notes) -> Iterat
 
 def first_choice(wanted: Wanted, row: readers.Cells) -> Chosen:
     """Chooses the columns by a file's first row. A label for each word goes with the words."""
-    chosen, (words, _) = wanted.choose(tuple(row)), tagged_words(tuple(row))
+    chosen = wanted.choose(tuple(row))
+    words, _ = tagged_words(tuple(row))
     if words and chosen.label and not wanted.named[0]:
         own, labels = row[words], row[chosen.label]
         if isinstance(own, list) and isinstance(labels, list) and len(own) == len(labels):
@@ -229,7 +235,8 @@ def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, templat
         is_blank = values and not any(map(str.strip, values.values()))
         text: str | Messages = "" if is_blank else templates.fill(template, values)
     elif isinstance(cell := row[column], list) and _are_words(cell, labels):
-        text = " ".join(words := tuple(_text(column, word) for word in cell))
+        words = tuple(_text(column, word) for word in cell)
+        text = " ".join(words)
     elif is_chat(column, cell):
         text = _chat(cell, _text(system, row[system]) if system else "")
     else:
@@ -264,16 +271,13 @@ def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
 def _by_line(path: Path, targets: Path | None, notes: Notes) -> Iterator[Record]:
     """Yields a record for each line that is not blank, with the same line of `targets`, if any."""
 
-    def lines(file: Path) -> Iterator[str]:
-        return readers.counted_lines(file, notes)
-
+    lines = readers.counted_lines(path, notes)
     if targets is None:
-        numbered = enumerate(lines(path), start=1)
-        yield from (
-            Record(f"{path}, line {n}", line, row=n) for n, line in numbered if line.strip()
-        )
+        for number, line in enumerate(lines, start=1):
+            if line.strip():
+                yield Record(f"{path}, line {number}", line, row=number)
         return
-    pairs = itertools.zip_longest(lines(path), lines(targets), fillvalue="")
+    pairs = itertools.zip_longest(lines, readers.counted_lines(targets, notes), fillvalue="")
     for number, (text, target) in enumerate(pairs, start=1):
         if text.strip() and target.strip():
             yield Record(f"{path}, line {number}", text, target, row=number)

@@ -38,7 +38,7 @@ class Source:
     targets: list[Path]  # one for each file, or none
     preferred: tuple[str | None, ...] = (None,) * 3  # text, target and label columns, if they exist
     names_classes: bool = True  # whether a file's own names replace the numbers of its classes
-    left_out: tuple[Path, ...] = ()  # tables that lie among pictures
+    left_out: tuple[Path, ...] = ()  # tables that lie among images
 
     @property
     def name(self) -> str:
@@ -97,7 +97,8 @@ def _setting(field: str, name: str) -> str:
 
 def open_source(config: DataConfig, field: str = "data.path") -> Source:
     """Finds the files that `config.path` names. `field` is the setting that it came from."""
-    name, paths = f"{field}={config.path!r}", _find(config.path, field)
+    name = f"{field}={config.path!r}"
+    paths = _find(config.path, field)
     source = functools.partial(Source, config, field)
     column = config.text_column or config.label_column or config.target_column
     column = column or config.pair_column
@@ -233,6 +234,5 @@ def _format(path: Path, chosen: str) -> str:
 
 def _report(message: str, paths: list[Path]) -> None:
     if paths:
-        log.warning(
-            message, len(paths), ", ".join(map(str, paths[:5])) + ", ..." * (len(paths) > 5)
-        )
+        more = ", ..." if len(paths) > 5 else ""
+        log.warning(message, len(paths), ", ".join(map(str, paths[:5])) + more)

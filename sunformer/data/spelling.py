@@ -50,7 +50,8 @@ def without_special_tokens(
 @functools.lru_cache(4)
 def _unknown_token(tokenizer: HubTokenizer) -> int | None:
     model = json.loads(tokenizer.files()[SPEC])["model"]
-    return tokenizer.fast.token_to_id(x) if (x := model.get("unk_token")) else model.get("unk_id")
+    name = model.get("unk_token")
+    return tokenizer.fast.token_to_id(name) if name else model.get("unk_id")
 
 
 def count_unknown(

@@ -33,7 +33,8 @@ def open_splits(
     No file that is named for validation or for testing is ever trained on beside `train`. Files
     whose splits are unclear are refused, unless a resumed run has been training on all of them.
     """
-    whole, given = opener(config, field), _given_validation(config, opener)
+    whole = opener(config, field)
+    given = _given_validation(config, opener)
     if given and given.files.keys() != whole.files.keys():
         held_out = {path.resolve() for path in given.files}
         whole = _with_files(whole, [x for x in whole.files if x.resolve() not in held_out])

@@ -47,9 +47,8 @@ def continued_tokens(
         *contexts, before = [before, *(piece[-_CONTEXT:] for piece in pieces)]
         joined = tokenizer.encode_all([a + b for a, b in zip(contexts, pieces, strict=True)])
         count_unknown(tokenizer, pieces, joined, notes)
-        for context, tokens, piece in zip(
-            tokenizer.encode_all(contexts), joined, pieces, strict=True
-        ):
+        context_ids = tokenizer.encode_all(contexts)
+        for context, tokens, piece in zip(context_ids, joined, pieces, strict=True):
             clean = np.array_equal(tokens[: len(context)], context)
             yield tokens[len(context) :] if clean else tokenizer.encode(piece)
 

@@ -24,7 +24,7 @@ from sunformer.data.tokenizer_files import (
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
-# Of a stored hub tokenizer. In 1, a chat template saw only the four marks, and keeps doing so.
+# A stored hub tokenizer's version. In 1, a chat template sees only pad, bos, eos and mask.
 HUB_VERSION = 2
 
 _OWN_MARKS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
@@ -88,9 +88,11 @@ class _Own(Tokenizer):
     """A built-in tokenizer of `count` ids, followed if `marked` by special tokens for records."""
 
     def __init__(self, count: int, marked: bool) -> None:
-        self._count, self.size = count, count + marked * len(_OWN_MARKS)
+        self._count = count
         self.special_ids = {role: count + n for n, role in enumerate(_OWN_MARKS)} if marked else {}
-        self.prefix, self.suffix = [self.special_ids["bos"]] if marked else [], []
+        self.size = count + len(self.special_ids)
+        self.prefix = [self.special_ids["bos"]] if marked else []
+        self.suffix = []
 
     def _stored(self, **fields: object) -> JsonObject:
         return fields | ({"marked": True} if self.special_ids else {})
@@ -140,7 +142,8 @@ class CharTokenizer(_Own):
 
     def __init__(self, alphabet: str, marked: bool = False) -> None:
         super().__init__(len(alphabet), marked)
-        self.alphabet, known = alphabet, _code_points(alphabet)
+        self.alphabet = alphabet
+        known = _code_points(alphabet)
         self._table = np.full(known.max(initial=0) + 2, -1, np.int32)
         self._table[known] = np.arange(len(known))
 
@@ -196,7 +199,8 @@ class HubTokenizer(Tokenizer):
     """
 
     def __init__(self, files: Files, version: int = HUB_VERSION) -> None:
-        self._stored, self._library = files, _Library(files[SPEC])
+        self._stored = files
+        self._library = _Library(files[SPEC])
         self.version = version
         self.fast = self._library.fast
         self.added = {number: x.content for number, x in self._library.added.items()}
@@ -211,7 +215,8 @@ class HubTokenizer(Tokenizer):
         own, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
         start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(own)] == own)
         self.prefix, self.suffix = wrapped[:start], wrapped[start + len(own) :]
-        self.special_ids, named = {}, named_tokens(self.settings)
+        self.special_ids = {}
+        named = named_tokens(self.settings)
         for role, usual in _USUAL_MARKS.items():
             name = named.get(f"{role}_token")
             ids = map(self.fast.token_to_id, [name] if name else usual)
@@ -232,8 +237,9 @@ class HubTokenizer(Tokenizer):
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        found, dtype = self._library.encode_batch(list(texts), add_special_tokens=False), self.dtype
-        return [np.array(encoding.ids, dtype) for encoding in found]
+        encodings = self._library.encode_batch(list(texts), add_special_tokens=False)
+        dtype = self.dtype
+        return [np.array(encoding.ids, dtype) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
         text = self.fast.decode(self._whole_characters([int(token) for token in tokens]))
@@ -266,14 +272,10 @@ class HubTokenizer(Tokenizer):
         if np.array_equal(tokens[: len(own)], own):
             return len(own)
         # What follows has changed the last tokens, so the two are compared as text.
-        wanted, slack = self.fast.decode(own.tolist(), skip_special_tokens=False), 16
-        return next(
-            count
-            for count in range(min(len(own) + slack, len(tokens)), -1, -1)
-            if wanted.startswith(
-                self.fast.decode(tokens[:count].tolist(), skip_special_tokens=False)
-            )
-        )
+        text = self.spelled(own.tolist())
+        slack = 16
+        counts = range(min(len(own) + slack, len(tokens)), -1, -1)
+        return next(n for n in counts if text.startswith(self.spelled(tokens[:n].tolist())))
 
     def to_json(self) -> JsonObject:
         version = {"version": self.version} if self.version > 1 else {}

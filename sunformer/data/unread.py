@@ -11,7 +11,7 @@ from sunformer.data.columns import Chosen, column_key
 from sunformer.data.conll import ENTITY_TAG
 from sunformer.data.readers import Cells, Notes, lines
 from sunformer.data.records import first_choice, is_chat, read_rows, wanted_columns
-from sunformer.data.sources import Source
+from sunformer.data.sources import IMAGE, Source
 from sunformer.data.splits import is_split_name
 from sunformer.errors import UserError
 
@@ -32,7 +32,8 @@ class Columns(NamedTuple):
 def survey(source: Source) -> Columns | None:
     """Finds the columns of a source's first rows. None if it has no table with a row."""
     cells: Cells = {}  # the first of each column that is not empty
-    wanted, first_place = wanted_columns(source), None
+    wanted = wanted_columns(source)
+    first_place = None
     for path in _sampled_tables(source):
         rows = itertools.islice(read_rows(source, path, wanted, Notes()), _SAMPLED_ROWS)
         for where, _, row in rows:
@@ -116,7 +117,8 @@ def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> Non
         if (name in names.SPLITS or _holds_splits(source, name)) and _varies(source, name):
             refuse(name, "whose splits would be mixed", "save each split as a file of its own")
 
-    label, has_answers = chosen.label, chosen.target or columns.has_chats
+    label = chosen.label
+    has_answers = chosen.target or columns.has_chats
     is_unread = not reads_label and label not in chosen.fields.values()
     if label and is_unread and has_answers and _varies(source, label):
         refuse(label, "which may say that an answer is bad", "keep only the good answers")
@@ -154,7 +156,7 @@ def _likely_format(path: Path) -> str | None:
 
 
 def _sampled_tables(source: Source) -> list[Path]:
-    tables = [path for path, format in source.files.items() if format not in ("text", "picture")]
+    tables = [path for path, format in source.files.items() if format not in ("text", IMAGE)]
     return tables[:: max(len(tables) // _SAMPLED_FILES, 1)]
 
 

@@ -34,7 +34,8 @@ def words_of(record: Record) -> Words:
     A text with labels is split at spaces, and one without as BERT does.
     """
     text = str(record.text)
-    if (words := record.words) is None and (record.label or record.labels):
+    words = record.words
+    if words is None and (record.label or record.labels):
         words = listed(text, r"\s+")
     if words is None:
         return Words(text, list(_spans(text)))
@@ -49,7 +50,9 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
         letter = text[place]
         is_sign = letter in string.punctuation or unicodedata.category(letter)[0] == "P"
         stands_alone = is_sign or unicodedata.name(letter, "").startswith("CJK")
-        return "space" if letter.isspace() else place if stands_alone else "word"
+        if letter.isspace():
+            return "space"
+        return place if stands_alone else "word"
 
     for own, run in itertools.groupby(range(len(text)), kind):
         if own != "space":
@@ -63,15 +66,17 @@ def are_entity_tags(labels: Sequence[str]) -> bool:
 
 def entities(tags: Sequence[str | None]) -> list[tuple[str, int, int]]:
     """Decodes tags into (type, first word, end) spans, as conlleval does. None is skipped."""
-    found, is_open = list[tuple[str, int, int]](), False
+    found: list[tuple[str, int, int]] = []
+    is_open = False
     for number, tag in enumerate(tags):
         if tag is None:
             continue
         if not (match := _TAG.fullmatch(tag)):
             is_open = False
             continue
-        place, kind = match[1], match[2] or "entity"
-        goes_on = is_open and place in "IEL" and found[-1][0] == kind
-        found.append((kind, found.pop()[1] if goes_on else number, number + 1))
-        is_open = place in "BI"
+        prefix, kind = match[1], match[2] or "entity"
+        continues = is_open and prefix in "IEL" and found[-1][0] == kind
+        start = found.pop()[1] if continues else number
+        found.append((kind, start, number + 1))
+        is_open = prefix in "BI"
     return found
