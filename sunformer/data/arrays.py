@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from sunformer.batch import Examples
 from sunformer.config.fields import DataConfig
-from sunformer.data.batches import Work, in_turn
+from sunformer.data.batches import Work, step_indices
 from sunformer.data.dataset import Dataset
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
@@ -37,9 +37,9 @@ class Arrays:
         return Work(math.nan, math.nan, math.nan)  # only the objective knows what a token is
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Examples:
-        chosen = in_turn(seed, step, self.rows, len(self.members))
+        indices = step_indices(seed, step, self.rows, len(self.members))
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
-        return self._at(chosen, keys, 1, share)
+        return self._batch(indices, keys, 1, share)
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Examples]:
         """Yields each example once, in batches of `rows`.
@@ -50,11 +50,13 @@ class Arrays:
         start = 0
         while left := len(self.members) - start:
             count = next(n for n in range(min(left, rows), 0, -1) if rows % n == 0)
-            chosen = np.arange(start, start + count)
+            indices = np.arange(start, start + count)
             keys = rng.integers(2**32, size=(count, 2))
             repeats = rows // count
             start += count
-            yield self._at(np.tile(chosen, repeats), np.tile(keys, (repeats, 1)), repeats, share)
+            yield self._batch(
+                np.tile(indices, repeats), np.tile(keys, (repeats, 1)), repeats, share
+            )
 
     def opening(self, count: int) -> list[int]:
         return []
@@ -63,11 +65,11 @@ class Arrays:
         names = ", ".join(self.columns)
         return f"{len(self.members):,} examples of {names}; a step takes {self.rows}"
 
-    def _at(
-        self, chosen: np.ndarray, keys: np.ndarray, repeats: int, share: range | None
+    def _batch(
+        self, indices: np.ndarray, keys: np.ndarray, repeats: int, share: range | None
     ) -> Examples:
         local = slice(None) if share is None else slice(share.start, share.stop)
-        rows = self.members[chosen[local]]
+        rows = self.members[indices[local]]
         arrays = {name: x[rows] for name, x in self.columns.items()}
         return Examples(arrays, keys[local].astype(np.uint32), np.full(len(rows), repeats, "f"))
 
@@ -81,11 +83,11 @@ def array_dataset(
     length: int,
 ) -> Dataset:
     """Builds a dataset from arrays. Without `validation_data`, a seeded fraction is held out."""
-    parts = [_checked(data, "data")]
+    parts = [_validate_columns(data, "data")]
     count = _count(parts[0])
     members = [np.arange(count)]
     if validation_data is not None:
-        parts.append(_checked(validation_data, "validation_data"))
+        parts.append(_validate_columns(validation_data, "validation_data"))
         members.append(np.arange(_count(parts[1])))
         shapes = [{name: x.shape[1:] for name, x in part.items()} for part in parts]
         if shapes[0] != shapes[1]:
@@ -113,7 +115,7 @@ def _count(columns: dict[str, np.ndarray]) -> int:
     return len(next(iter(columns.values())))
 
 
-def _checked(data: Columns, argument: str) -> dict[str, np.ndarray]:
+def _validate_columns(data: Columns, argument: str) -> dict[str, np.ndarray]:
     """Validates the columns, and returns them as NumPy arrays in order of name."""
     if not isinstance(data, Mapping) or not data:
         raise UserError(

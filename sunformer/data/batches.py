@@ -63,10 +63,10 @@ def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch, 0]).permutation(count)
 
 
-def in_turn(seed: int, step: int, rows: int, count: int) -> np.ndarray:
+def step_indices(seed: int, step: int, rows: int, count: int) -> np.ndarray:
     """Returns the indices of a step's examples. Epochs are reshuffled, and a step may span two."""
-    epochs, places = np.divmod(step * rows + np.arange(rows), count)
-    each = (epoch_order(seed, int(x), count)[places[epochs == x]] for x in np.unique(epochs))
+    epochs, positions = np.divmod(step * rows + np.arange(rows), count)
+    each = (epoch_order(seed, int(x), count)[positions[epochs == x]] for x in np.unique(epochs))
     return np.concatenate(list(each))
 
 
@@ -126,8 +126,8 @@ class Windows:
         """
         steps = int(self.steps_per_epoch)
         count = math.ceil((self.size - 1) / self.length)
-        own = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
-        return np.pad(own, (0, self.rows - len(own)), constant_values=self.size)
+        offsets = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
+        return np.pad(offsets, (0, self.rows - len(offsets)), constant_values=self.size)
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         for first in range(0, self.size - 1, rows * self.length):
@@ -146,7 +146,7 @@ class Windows:
         keys = np.zeros((1, 2), np.uint32) if keys is None else keys
         rows = np.arange(len(starts)) if share is None else np.array(share)
         starts = np.append(starts, self.size)[np.minimum(rows, len(starts))]
-        places = starts[:, None] + np.arange(self.length + 1)
-        windows = self.take(np.minimum(places, self.size - 1)).astype(np.int32)
-        weights = (places[:, 1:] < self.size).astype(np.float32)
+        positions = starts[:, None] + np.arange(self.length + 1)
+        windows = self.take(np.minimum(positions, self.size - 1)).astype(np.int32)
+        weights = (positions[:, 1:] < self.size).astype(np.float32)
         return Batch(windows[:, :-1], windows[:, 1:], weights, keys[rows % len(keys)])

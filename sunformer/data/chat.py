@@ -140,7 +140,7 @@ def _render(
         raise UserError(f"the chat template refused this chat: {error}") from None
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -174,13 +174,13 @@ def _template(tokenizer: Tokenizer, with_tools: bool) -> tuple[jinja2.Template, 
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["raise_exception"] = _raise_exception
     # Transformers' own tag marks the assistant's turns, which are found here without it.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
     variables = named_tokens(tokenizer.settings) | {"tools": None, "documents": None}
     if tokenizer.version == 1:  # a stored model needs the prompts that it was trained on
-        marks = tokenizer.special_ids.items()
-        variables = {f"{role}_token": tokenizer.fast.id_to_token(x) for role, x in marks}
+        special_ids = tokenizer.special_ids.items()
+        variables = {f"{role}_token": tokenizer.fast.id_to_token(x) for role, x in special_ids}
     try:
         return sandbox.from_string(source), variables
     except jinja2.TemplateError as error:

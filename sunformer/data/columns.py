@@ -34,20 +34,20 @@ def column_key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-class Chosen(NamedTuple):
+class ColumnRoles(NamedTuple):
     """The columns that a file's records are read from, by role."""
 
     text: str | None  # None if the template makes the text
     target: str | None
     label: str | None
     fields: dict[str, str]  # the column of each of the template's fields
-    kept: tuple[str, ...] = ()
+    extra: tuple[str, ...] = ()
     pair: str | None = None
     tools: str | None = None  # that a chat may call
     system: str | None = None  # a chat's first message
 
     def used(self) -> list[str]:
-        others = *self.fields.values(), *self.kept, self.pair, self.tools, self.system
+        others = *self.fields.values(), *self.extra, self.pair, self.tools, self.system
         return list(dict.fromkeys(filter(None, (*self[:3], *others))))
 
     def describe(self, columns: Sequence[str]) -> str:
@@ -60,13 +60,13 @@ class Chosen(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class ColumnRequest:
     """The columns that the user or the model asks for, before any file is read."""
 
     named: Names  # these must exist
     preferred: Names  # these are used if they exist
     template: str = templates.TEXT
-    kept: tuple[str, ...] = ()  # these must exist, and are passed on as they are
+    extra: tuple[str, ...] = ()  # these must exist, and are passed on as they are
     pair: str | None = None  # it must exist
     ignored: tuple[str, ...] = ()  # keys of columns that are not taken for their usual names
 
@@ -87,7 +87,7 @@ class Wanted:
     def known(self) -> set[str]:
         """Returns the normalized column names by which a header is recognised."""
         usual = () if self.named[0] else itertools.chain(_USUAL, *_USUAL.values())
-        names = *self.required, *self.preferred, *self.kept, *_LABELS, *usual
+        names = *self.required, *self.preferred, *self.extra, *_LABELS, *usual
         return {column_key(name) for name in names if name}
 
     def label_among(self, columns: Sequence[str]) -> str | None:
@@ -95,15 +95,15 @@ class Wanted:
         names = [self.named[2]] if self.named[2] else [self.preferred[2], *_LABELS, *tags]
         return _find(columns, None, *names)
 
-    def like(self, first: Chosen) -> "Wanted":
+    def like(self, first: ColumnRoles) -> "ColumnRequest":
         """Returns a request for the first row's columns, which a file's other rows must have."""
         named = *first[:2], self.named[2]
         return dataclasses.replace(self, named=named, preferred=(None, None, first.label))
 
-    def choose(self, columns: Sequence[str]) -> Chosen:
+    def choose(self, columns: Sequence[str]) -> ColumnRoles:
         """Assigns `columns` to roles, by the names asked for and then by the usual names."""
         named, preferred = self.named, self.preferred
-        kept = tuple(filter(None, (_find(columns, name) for name in self.kept)))
+        extra = tuple(filter(None, (_find(columns, name) for name in self.extra)))
         columns = [name for name in columns if not self.ignores(name)]
         label = self.label_among(columns) or _find(columns, named[2])
         pair = _find(columns, self.pair)
@@ -130,7 +130,7 @@ class Wanted:
         if target in (label, pair):
             target = None
         tools, system = (_find(columns, None, name) for name in ("tools", "system"))
-        return Chosen(text, target, label, fields, kept, pair, tools, system)
+        return ColumnRoles(text, target, label, fields, extra, pair, tools, system)
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
         others = [

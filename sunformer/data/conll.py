@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sunformer.data.columns import Wanted
+from sunformer.data.columns import ColumnRequest
 from sunformer.data.readers import Cells, Row, lines
 from sunformer.errors import UserError
 
@@ -16,7 +16,7 @@ _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's numbers for a span of words
 Sentence = dict[int, list[str]]  # each word's cells, by the number of its line
 
 
-def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
+def conll_rows(path: Path, wanted: ColumnRequest) -> Iterator[Row]:
     """Yields each sentence's `tokens` and `tags`, and any other column by its number from 1.
 
     If several columns could be the tags there is no `tags`, and the row has each of them.
@@ -25,11 +25,11 @@ def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
     if not sample:
         return
     is_numbered = _is_numbered(sample)
-    word_place = 1 if is_numbered else 0
-    tag_places = _tag_places(sample, word_place)
+    word_column = 1 if is_numbered else 0
+    tag_columns = _tag_columns(sample, word_column)
     if _has_tags_first(sample):
-        word_place = 1
-        tag_places = [0]
+        word_column = 1
+        tag_columns = [0]
     if _has_documents_first(sample) and not (wanted.named[0] or wanted.preferred[0]):
         raise UserError(
             f"{path} has a document's name where the words usually are; set text_column and "
@@ -38,12 +38,12 @@ def conll_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
     for number, sentence in enumerate(_sentences(path), start=1):
         words = _words(sentence) if is_numbered else list(sentence.values())
         columns = list(map(list, zip(*words, strict=True)))
-        row: Cells = {"tokens": columns[word_place]}
-        if len(tag_places) == 1:
-            row["tags"] = columns[tag_places[0]]
-        for place, column in enumerate(columns):
-            if str(place + 1) in wanted.known or (place in tag_places and "tags" not in row):
-                row[str(place + 1)] = column
+        row: Cells = {"tokens": columns[word_column]}
+        if len(tag_columns) == 1:
+            row["tags"] = columns[tag_columns[0]]
+        for index, column in enumerate(columns):
+            if str(index + 1) in wanted.known or (index in tag_columns and "tags" not in row):
+                row[str(index + 1)] = column
         yield f"{path}, line {min(sentence)}", number, row
 
 
@@ -51,15 +51,15 @@ def _sentences(path: Path) -> Iterator[Sentence]:
     """Yields each sentence's cells, without comments and document separators."""
     width = 0
     numbered = ((n, line.strip(" \t\ufeff")) for n, line in enumerate(lines(path), start=1))
-    kept = (x for x in numbered if not re.match(r"-DOCSTART-|# \S+( id)? = ", x[1]))
-    for is_sentence, run in itertools.groupby(kept, lambda x: bool(x[1])):
+    content = (x for x in numbered if not re.match(r"-DOCSTART-|# \S+( id)? = ", x[1]))
+    for is_sentence, run in itertools.groupby(content, lambda x: bool(x[1])):
         if not is_sentence:
             continue
-        own = dict(run)
-        if any("\t" in line for line in own.values()):  # then a comment is a line with no tab
-            items = itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), own.items())
-            own = dict(items)
-        sentence = {n: re.split(r" *\t[ \t]*" if "\t" in x else " +", x) for n, x in own.items()}
+        block = dict(run)
+        if any("\t" in line for line in block.values()):  # then a comment is a line with no tab
+            items = itertools.dropwhile(lambda x: re.fullmatch("#[^\t]*", x[1]), block.items())
+            block = dict(items)
+        sentence = {n: re.split(r" *\t[ \t]*" if "\t" in x else " +", x) for n, x in block.items()}
         for number, cells in sentence.items():
             width = width or len(cells)
             if len(cells) != width:
@@ -101,12 +101,12 @@ def _has_documents_first(sample: Sequence[Sentence]) -> bool:
     return bool(sentences) and are_constant and len(sentences[0][0]) > 2
 
 
-def _tag_places(sample: Sequence[Sentence], word_place: int) -> list[int]:
+def _tag_columns(sample: Sequence[Sentence], word_column: int) -> list[int]:
     """Returns the indices, from 0, of the columns that could hold the tags."""
-    lines = [cells for x in sample for cells in (_words(x) if word_place else x.values())]
-    values = {n: {cells[n] for cells in lines} for n in range(word_place + 1, len(lines[0]))}
+    lines = [cells for x in sample for cells in (_words(x) if word_column else x.values())]
+    values = {n: {cells[n] for cells in lines} for n in range(word_column + 1, len(lines[0]))}
     filled = [n for n, x in values.items() if not x <= {"-", "_"}]
     entities = [n for n in filled if all(map(ENTITY_TAG.fullmatch, values[n]))]
-    if word_place:  # the layouts with numbers have no usual place
+    if word_column:  # the layouts with numbers have no usual place
         return entities or filled
     return filled[-1:]  # as in the shared tasks of 2000 to 2003

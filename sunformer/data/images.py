@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sunformer.batch import Batch, Packing
-from sunformer.data.batches import Work, in_turn
+from sunformer.data.batches import Work, step_indices
 from sunformer.data.cache import report
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.packing import Targets, in_order
@@ -35,9 +35,9 @@ def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
         raise UserError(f"{record.where}: {error}") from None
 
 
-def batch_of(preprocessor: Preprocessor, pictures: np.ndarray) -> tuple[np.ndarray, Packing]:
+def batch_of(preprocessor: Preprocessor, images: np.ndarray) -> tuple[np.ndarray, Packing]:
     """Normalizes images into model inputs: placeholder tokens, and a `Packing` with the patches."""
-    patches = preprocessor.normalized(pictures)
+    patches = preprocessor.normalized(images)
     tokens = np.zeros(patches.shape[:2], np.int32)
     return tokens, Packing(gather_positions=tokens[:, :1], patches=patches)
 
@@ -60,7 +60,7 @@ def decode(
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
     names, numbers = np.unique(
-        [_checked(label, x) if label else "" for x in records], return_inverse=True
+        [_read_label(label, x) if label else "" for x in records], return_inverse=True
     )
     shape = len(records), *read_image(preprocessor, records[0]).shape
     size = np.prod(shape)
@@ -83,7 +83,7 @@ def decode(
         return Decoded(np.memmap(file, np.uint8, "r", shape=shape), names.tolist(), entries)
 
 
-def _checked(label: Callable[[Record], str], record: Record) -> str:
+def _read_label(label: Callable[[Record], str], record: Record) -> str:
     """Returns a record's label. An error names the record."""
     if record.label is None:
         raise UserError(
@@ -120,14 +120,14 @@ class ImageSplit:
         return Work(self.rows * self.length, self.rows * self.length**2, self.rows)
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
-        chosen = in_turn(seed, step, self.rows, len(self.members))
+        chosen = step_indices(seed, step, self.rows, len(self.members))
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
-        return self._at(chosen, keys, share or range(self.rows))
+        return self._batch(chosen, keys, share or range(self.rows))
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         for first in range(0, len(self.members), rows):
             chosen = np.arange(first, min(first + rows, len(self.members)))
-            yield self._at(chosen, np.zeros((rows, 2)), share or range(rows))
+            yield self._batch(chosen, np.zeros((rows, 2)), share or range(rows))
 
     def opening(self, count: int) -> list[int]:
         return []
@@ -137,7 +137,7 @@ class ImageSplit:
             f"{len(self.members):,} pictures of {self.length - 1} patches; a step takes {self.rows}"
         )
 
-    def _at(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
+    def _batch(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
         """Builds the batch of these images. Padding rows repeat the last one, and weigh 0."""
         rows = np.minimum(share, len(chosen) - 1)
         tokens, packing = batch_of(self.preprocessor, self.pixels[self.members[chosen[rows]]])
@@ -170,8 +170,8 @@ def image_dataset(
 
     def split(number: int) -> ImageSplit:
         classes = in_order(targets[number], parts[number].entries["label"])
-        own = members[number]
-        return ImageSplit(preprocessor, parts[number].pixels, own, classes[own], rows)
+        indices = members[number]
+        return ImageSplit(preprocessor, parts[number].pixels, indices, classes[indices], rows)
 
     digest = hashlib.sha256(repr((labels, config.seed, len(members[0]))).encode())
     for part in parts:

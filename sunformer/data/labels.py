@@ -16,7 +16,7 @@ NO_LABEL = "there is no label (NaN counts as none)"
 _MISSING = ("NaN", "<NA>", "#N/A")
 _PERHAPS_MISSING = ("nan", "na", "n/a", "null", "none", "#na", "n.a", "unlabeled", "unlabelled")
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.]+"""
-_LARGEST = 1e15  # its square fits float32
+_MAX_VALUE = 1e15  # its square fits float32
 
 
 @functools.lru_cache(1024)
@@ -43,9 +43,9 @@ def _with_comma(item: re.Match[str]) -> str:
 def number_of(label: str) -> float:
     """Parses a regression label as a float."""
     with contextlib.suppress(ValueError):
-        if abs(number := float(label)) < _LARGEST:
+        if abs(number := float(label)) < _MAX_VALUE:
             return number
-    raise UserError(f"the label {label!r:.40} must be a number such as 2.5, below {_LARGEST:g}")
+    raise UserError(f"the label {label!r:.40} must be a number such as 2.5, below {_MAX_VALUE:g}")
 
 
 def is_missing(label: str) -> bool:
@@ -62,13 +62,13 @@ def spellings(counts: Mapping[str, int]) -> list[list[str]]:
 
 def perhaps_missing(labels: Collection[str]) -> list[str]:
     """Returns the labels that usually stand for a missing value, such as "n/a"."""
-    marks = [label for label in labels if label_key(label) in _PERHAPS_MISSING]
+    placeholders = [label for label in labels if label_key(label) in _PERHAPS_MISSING]
     signs = [label for label in labels if not any(map(str.isalnum, label))]
     if signs in (["?"], ["-"], ["--"], ["—"], ["."]):  # one alone, beside words or numbers
-        marks += signs
+        placeholders += signs
     if len(labels) > 3 and set(labels) == {str(n - 1) for n in range(len(labels))}:
-        marks.append("-1")  # as `datasets` writes it, beside classes from 0
-    return sorted(marks)
+        placeholders.append("-1")  # as `datasets` writes it, beside classes from 0
+    return sorted(placeholders)
 
 
 def shown(labels: Sequence[str]) -> str:

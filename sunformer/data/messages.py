@@ -16,15 +16,15 @@ _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
 _ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
 _LOSS_FLAGS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's two, and SWIFT's
-_ABOUT_THE_LOSS = re.compile("weight|loss|mask|train|learn")
+_LOSS_KEY = re.compile("weight|loss|mask|train|learn")
 
 
 def read_messages(cell: object) -> Messages:
     """Reads a chat. Each message gets a `role`, and a text as its `content`."""
-    messages = _parsed(cell)
+    messages = _parse_json(cell)
     if not _are_objects(messages):
         raise UserError(_NOT_A_CHAT)
-    return list(map(_message, messages))
+    return list(map(_normalize_message, messages))
 
 
 def carries_loss(message: JsonObject) -> bool:
@@ -33,13 +33,13 @@ def carries_loss(message: JsonObject) -> bool:
 
 
 def read_tools(cell: object) -> list[JsonObject] | None:
-    tools = _parsed(cell or [])
+    tools = _parse_json(cell or [])
     if not _are_objects(tools):
         raise UserError("tools must be a list of objects, each of which describes a function")
     return tools or None
 
 
-def _message(given: JsonObject) -> JsonObject:
+def _normalize_message(given: JsonObject) -> JsonObject:
     # A table gives every message every field, and fills in null.
     """Normalizes one message's keys, role, content and tool calls."""
     message = {key.strip().lower(): x for key, x in given.items() if x is not None}
@@ -51,20 +51,20 @@ def _message(given: JsonObject) -> JsonObject:
     role = message["role"].strip().lower()
     if role == "function_call":  # ShareGPT's turn that holds only a call
         role = "assistant"
-        message["function_call"] = _parsed(message.pop("content", None))
+        message["function_call"] = _parse_json(message.pop("content", None))
     if call := message.pop("function_call", None):
         message["tool_calls"] = call if isinstance(call, list) else [call]
     message["role"] = _ROLES.get(role, role)
 
     content = message.get("content")
-    calls = _parsed(message.pop("tool_calls", []))
+    calls = _parse_json(message.pop("tool_calls", []))
     if not _are_objects(calls):
         raise UserError(
             'tool_calls must be a list of {"function": {"name": ..., "arguments": ...}}'
         )
     if calls:
         content = content or ""
-        message["tool_calls"] = list(map(_call, calls))
+        message["tool_calls"] = list(map(_normalize_tool_call, calls))
     if _are_objects(content) and content and all(x.get("type") == "text" for x in content):
         content = "".join(str(x.get("text", "")) for x in content)
     if message["role"] == "tool" and content is not None and not isinstance(content, str):
@@ -75,7 +75,7 @@ def _message(given: JsonObject) -> JsonObject:
 
 
 def _check_loss_flags(message: JsonObject) -> None:
-    for key in filter(_ABOUT_THE_LOSS.search, message):
+    for key in filter(_LOSS_KEY.search, message):
         if key not in _LOSS_FLAGS or message[key] not in (0, 1):
             raise UserError(
                 f"a message has {key!r}: {message[key]!r:.40}, and only a whole turn can be kept "
@@ -83,7 +83,7 @@ def _check_loss_flags(message: JsonObject) -> None:
             )
 
 
-def _call(call: JsonObject) -> JsonObject:
+def _normalize_tool_call(call: JsonObject) -> JsonObject:
     """Normalizes a tool call to {"type": "function", "function": {"name", "arguments"}}.
 
     OpenAI's logs hold the arguments as a string of JSON, which a template would quote again.
@@ -91,14 +91,14 @@ def _call(call: JsonObject) -> JsonObject:
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError("a tool call needs its function's name")
-    arguments = _parsed(function.get("arguments") or {})
+    arguments = _parse_json(function.get("arguments") or {})
     if not isinstance(arguments, dict):
         raise UserError(f"the arguments of the call to {function['name']!r} are no JSON object")
     outer = {key: x for key, x in call.items() if "function" in call or key == "id"}
     return {"type": "function"} | outer | {"function": function | {"arguments": arguments}}
 
 
-def _parsed(cell: object) -> object:
+def _parse_json(cell: object) -> object:
     """Parses a string as JSON. Any other cell, or invalid JSON, is returned unchanged."""
     try:
         return json.loads(cell) if isinstance(cell, str) else cell

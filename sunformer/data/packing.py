@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from sunformer.batch import Batch, Packing
-from sunformer.data.batches import Work, in_turn
+from sunformer.data.batches import Work, step_indices
 from sunformer.data.cache import Tokenized
 from sunformer.data.encoding import Example
 
@@ -108,17 +108,21 @@ class Packed:
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
-        chosen = in_turn(seed, step, self.rows, self.row_count).tolist()
+        row_indices = step_indices(seed, step, self.rows, self.row_count).tolist()
         rng = np.random.default_rng([seed, step])
-        return self._batch(chosen, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
+        return self._batch(
+            row_indices, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share
+        )
 
     def eval_batches(
         self, rows: int, share: range | None = None, first: int = 0
     ) -> Iterator[Batch]:
         for start in range(first, self.row_count, rows):
-            chosen = list(range(start, min(start + rows, self.row_count)))
-            keys = np.array([[0, row] for row in chosen], np.uint32)  # so masks are always the same
-            yield self._batch(chosen, keys, share or range(rows))
+            row_indices = list(range(start, min(start + rows, self.row_count)))
+            keys = np.array(
+                [[0, row] for row in row_indices], np.uint32
+            )  # so masks are always the same
+            yield self._batch(row_indices, keys, share or range(rows))
 
     def opening(self, count: int) -> list[int]:
         return self.tokens[self.starts[0] :][: min(count, self.lengths[0])].tolist()
@@ -137,9 +141,9 @@ class Packed:
         most_labels = int(np.diff(self.label_bounds[self.bounds]).max())
         return self.collator.gathered(self.length, most_labels)
 
-    def _batch(self, chosen: list[int], keys: np.ndarray, share: range | None) -> Batch:
+    def _batch(self, row_indices: list[int], keys: np.ndarray, share: range | None) -> Batch:
         """Collates the rows `chosen`, or a process's `share` of them, into a batch."""
-        share = share or range(len(chosen))
+        share = share or range(len(row_indices))
 
         def zeros(*shape: int | None, dtype: type = np.int32) -> Any:
             """Allocates zeros of shape (B, *shape), or returns None if a size is 0 or None."""
@@ -159,7 +163,7 @@ class Packed:
                 types=zeros(self.length if self.has_token_types else None),
             ),
         )
-        for at, row in enumerate(chosen[share.start : share.stop]):
+        for at, row in enumerate(row_indices[share.start : share.stop]):
             self._fill(jax.tree.map(operator.itemgetter(at), batch), *self.bounds[row : row + 2])
         return batch
 
@@ -208,9 +212,9 @@ def pack(
     limits = [seq_len if full_rows and x else x for x in limits]
     limits = [max(limit, int(x.max())) for limit, x in zip(limits, sizes, strict=True)]
 
-    homes = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
-    order = np.argsort(homes, kind="stable")
-    bounds = np.append(0, np.cumsum(np.bincount(homes)))
+    row_ids = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
+    order = np.argsort(row_ids, kind="stable")
+    bounds = np.append(0, np.cumsum(np.bincount(row_ids)))
     row_count = len(bounds) - 1
     members = members[order]
     starts = np.cumsum(data.entries["length"], dtype=np.int64) - data.entries["length"]
@@ -238,9 +242,11 @@ def pack(
     )
 
 
-def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: int) -> np.ndarray:
+def _first_fit(
+    sizes: tuple[np.ndarray, np.ndarray], limits: list[int], max_examples: int
+) -> np.ndarray:
     """Assigns each example to the oldest open row with room, or a new one (first-fit packing)."""
-    homes = np.empty(len(sizes[0]), np.int32)
+    row_ids = np.empty(len(sizes[0]), np.int32)
     count = 0
     open_rows: list[list[int]] = []  # the room for tokens, source tokens and examples; the number
     for example, (T, S) in enumerate(zip(*(map(int, x) for x in sizes), strict=True)):
@@ -248,9 +254,9 @@ def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: in
             if row[0] >= T and row[1] >= S and row[2]:
                 break
         else:
-            row = [*limits, most, count]
+            row = [*limits, max_examples, count]
             count += 1
             open_rows = [*open_rows[1 - _OPEN_ROWS :], row]
         row[:3] = row[0] - T, row[1] - S, row[2] - 1
-        homes[example] = row[3]
-    return homes
+        row_ids[example] = row[3]
+    return row_ids

@@ -36,9 +36,11 @@ def _layout(tokenizer: Tokenizer) -> list[Piece]:
 def _piece(template: JsonObject, entry: JsonObject) -> Piece:
     if "seq" in entry or "ids" in entry:  # tokenizer.json's format 2.0
         return entry.get("seq") or entry["ids"], entry.get("type_id", 0)
-    ((kind, own),) = entry.items()
-    content = own["id"] if kind == "Sequence" else template["special_tokens"][own["id"]]["ids"]
-    return content, own["type_id"]
+    ((kind, fields),) = entry.items()
+    content = (
+        fields["id"] if kind == "Sequence" else template["special_tokens"][fields["id"]]["ids"]
+    )
+    return content, fields["type_id"]
 
 
 def truncates_left(tokenizer: Tokenizer) -> bool:

@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sunformer.data.columns import Wanted, tagged_words
+from sunformer.data.columns import ColumnRequest, tagged_words
 from sunformer.data.readers import Row
 from sunformer.errors import UserError
 
 
-def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> Iterator[Row]:
+def parquet_rows(path: Path, wanted: ColumnRequest, *, names_classes: bool = True) -> Iterator[Row]:
     """Yields the rows. Only the columns that are used are read, and the others hold None."""
     try:
         import pyarrow
@@ -39,19 +39,21 @@ def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> I
             classes = _class_names(schema.metadata or {}, label) if names_classes else None
             for batch in file.iter_batches(1024, columns=used):
                 table = pyarrow.Table.from_batches([batch])
-                found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
-                for row in zip(*found, strict=True):
+                columns = [
+                    cells((table if x in schema.names else table.flatten())[x]) for x in used
+                ]
+                for row in zip(*columns, strict=True):
                     number = next(numbers)
-                    own = dict(zip(used, row, strict=True))
-                    own |= {name: _without_nulls(own[name]) for name in nested}
+                    values = dict(zip(used, row, strict=True))
+                    values |= {name: _without_nulls(values[name]) for name in nested}
                     if classes:
-                        own[label] = _named(own[label], classes)
-                    yield f"{path}, row {number}", number, blank | own
+                        values[label] = _ids_to_names(values[label], classes)
+                    yield f"{path}, row {number}", number, blank | values
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def class_names(path: Path, wanted: Wanted) -> list[str]:
+def class_names(path: Path, wanted: ColumnRequest) -> list[str]:
     """Returns the class names that a file stores for its label column, or an empty list."""
     try:
         from pyarrow import parquet
@@ -82,10 +84,10 @@ def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | No
         return None
 
 
-def _named(cell: object, classes: Sequence[str]) -> object:
+def _ids_to_names(cell: object, classes: Sequence[str]) -> object:
     """Maps class ids to names, and others to None: `datasets` writes -1 for no label."""
     if isinstance(cell, list):
-        return [_named(x, classes) for x in cell]
+        return [_ids_to_names(x, classes) for x in cell]
     if not isinstance(cell, int):
         return cell
     return classes[cell] if 0 <= cell < len(classes) else None

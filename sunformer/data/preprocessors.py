@@ -17,12 +17,12 @@ from sunformer.files import JsonObject
 from sunformer.json_settings import checked, require
 
 SETTINGS = "preprocessor_config.json"
-MOST_PIXELS = 1 << 27
+MAX_PIXELS = 1 << 27
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # none of them starts a program
 VERSION = 1
 
 _BAND_PIXELS = 1 << 20
-_TURNS = {  # by EXIF orientation
+_EXIF_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -89,12 +89,12 @@ class Preprocessor(Tokenizer):
         Returns uint8 (patches, channels · patch · patch).
         """
         side, patch = self.side, self.patch
-        image = _upright(path, "RGB" if self.channels == 3 else "L")
+        image = _load_image(path, "RGB" if self.channels == 3 else "L")
         if self._resizes:
             size = self._size
             if len(size) == 1:
                 size = tuple(int(size[0] * x / min(image.size)) for x in image.size)
-            if size[0] * size[1] > MOST_PIXELS:
+            if size[0] * size[1] > MAX_PIXELS:
                 raise UserError(f"{path} is too long and thin: {image.width} × {image.height}")
             image = image.resize((size[0], size[1]), self._settings.get("resample", 2))
         if self._crops:
@@ -105,14 +105,14 @@ class Preprocessor(Tokenizer):
         grid = np.asarray(image).reshape(side // patch, patch, side // patch, patch, self.channels)
         return grid.transpose(0, 2, 4, 1, 3).reshape((side // patch) ** 2, -1)
 
-    def normalized(self, pictures: np.ndarray) -> np.ndarray:
+    def normalized(self, images: np.ndarray) -> np.ndarray:
         """Rescales and normalizes a batch of uint8 patches from `read`.
 
         Returns float32 (B, 1 + patches, patch size). Position 0 is zeros, for the class token.
         """
-        count, patches, size = pictures.shape
+        count, patches, size = images.shape
         out = np.zeros((count, patches + 1, size), np.float32)
-        np.multiply(pictures, self._factor, out[:, 1:])
+        np.multiply(images, self._factor, out[:, 1:])
         out[:, 1:] += self._shift
         return out
 
@@ -147,26 +147,26 @@ def _with_defaults(settings: JsonObject) -> JsonObject:
     return _DEFAULTS[family] | given
 
 
-def _upright(path: str, mode: str) -> Image.Image:
+def _load_image(path: str, mode: str) -> Image.Image:
     """Reads an image as a viewer shows it: rotated by its EXIF orientation, and on white."""
     with warnings.catch_warnings(action="ignore"):
-        image, turn = _decoded(path)
+        image, transpose = _decode(path)
     if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
         raise UserError(f"{path} holds numbers of unknown range; save it in 8 or 16 unsigned bits")
     if image.mode != mode or image.has_transparency_data:
-        image = _converted(image, mode)
-    return image if turn is None else image.transpose(turn)
+        image = _convert(image, mode)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _decoded(path: str) -> tuple[Image.Image, Image.Transpose | None]:
+def _decode(path: str) -> tuple[Image.Image, Image.Transpose | None]:
     """Returns a file's pixels, and the transpose that its EXIF orientation asks for."""
-    too_large = UserError(f"{path} has more than {MOST_PIXELS:,} pixels; make it smaller")
+    too_large = UserError(f"{path} has more than {MAX_PIXELS:,} pixels; make it smaller")
     try:
         with Image.open(path, formats=FORMATS) as file:
-            if file.width * file.height > MOST_PIXELS:
+            if file.width * file.height > MAX_PIXELS:
                 raise too_large
             file.load()
-            return file, _turn_of(file)
+            return file, _exif_transpose(file)
     except Image.DecompressionBombError:
         raise too_large from None
     except UserError:
@@ -179,15 +179,15 @@ def _decoded(path: str) -> tuple[Image.Image, Image.Transpose | None]:
         raise UserError(f"{path} cannot be read as a picture: {cause}") from None
 
 
-def _turn_of(file: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(file: Image.Image) -> Image.Transpose | None:
     """Reads the EXIF orientation. Like a viewer, it passes over a block that is damaged."""
     try:
-        return _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+        return _EXIF_TRANSPOSES.get(file.getexif().get(ExifTags.Base.Orientation, 1))
     except (OSError, SyntaxError, TypeError, ValueError, struct.error):
         return None
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
+def _convert(image: Image.Image, mode: str) -> Image.Image:
     """Converts an image to `mode` in bands of rows, since each step would copy the whole image."""
     out = Image.new(mode, image.size)
     rows = max(_BAND_PIXELS // image.width, 1)

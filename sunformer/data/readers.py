@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 
-from sunformer.data.columns import Wanted, column_key
+from sunformer.data.columns import ColumnRequest, column_key
 from sunformer.errors import UserError
 from sunformer.files import text_blocks, without_repeats
 
-MOST_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
-MOST_DEPTH = 64  # of JSON
+MAX_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
+MAX_DEPTH = 64  # of JSON
 _TOP_LINES = 30  # among which a header is looked for
 
 Cells = dict[str, object]
@@ -31,9 +31,9 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
     rest, number = "", 1
     for block in text_blocks(path, newline):
         found = (rest + block).split("\n")
-        if len(found[0]) > MOST_CHARACTERS:
+        if len(found[0]) > MAX_CHARACTERS:
             raise UserError(
-                f"{path}, line {number}: longer than the limit of {MOST_CHARACTERS:,} characters"
+                f"{path}, line {number}: longer than the limit of {MAX_CHARACTERS:,} characters"
             )
         rest = found.pop()
         number += len(found)
@@ -76,8 +76,8 @@ def json_rows(path: Path) -> Iterator[Row]:
             cause = f"{error.msg} at column {error.colno}"
             raise UserError(f"{where}: not a whole JSON object ({cause})") from None
         except (RecursionError, ValueError) as error:
-            raise _json_fault(where, error) from None
-        yield _json_row(where, number, row, line.count("[") + line.count("{") > MOST_DEPTH)
+            raise _json_error(where, error) from None
+        yield _json_row(where, number, row, line.count("[") + line.count("{") > MAX_DEPTH)
 
 
 def _json_array(path: Path) -> Iterator[object]:
@@ -88,18 +88,16 @@ def _json_array(path: Path) -> Iterator[object]:
     lines_before = 0  # those of the text that has been dropped
     while True:
         try:
-            item, end = _JSON.raw_decode(text, _after_spaces(text, at))
-            end = _after_spaces(text, end)
+            item, end = _JSON.raw_decode(text, _skip_spaces(text, at))
+            end = _skip_spaces(text, end)
             if text[end : end + 1] not in (",", "]"):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
         except json.JSONDecodeError as error:
             # The item may only be cut short by the end of a block.
-            is_too_long = len(text) - at > MOST_CHARACTERS
+            is_too_long = len(text) - at > MAX_CHARACTERS
             more = None if is_too_long else next(blocks, None)
             if more is None:
-                limit = (
-                    f", or an item of over {MOST_CHARACTERS:,} characters" if is_too_long else ""
-                )
+                limit = f", or an item of over {MAX_CHARACTERS:,} characters" if is_too_long else ""
                 raise UserError(
                     f"{path}, line {lines_before + error.lineno}: not one whole JSON array "
                     f"({error.msg}){limit}"
@@ -108,7 +106,7 @@ def _json_array(path: Path) -> Iterator[object]:
             text, at = text[at:] + more, 0
             continue
         except (RecursionError, ValueError) as error:
-            raise _json_fault(str(path), error) from None
+            raise _json_error(str(path), error) from None
         yield item
         at = end + 1
         if text[end] == "]":
@@ -118,14 +116,14 @@ def _json_array(path: Path) -> Iterator[object]:
         raise UserError(f"{path}, line {line}: not one whole JSON array (more follows its end)")
 
 
-def _after_spaces(text: str, at: int) -> int:
+def _skip_spaces(text: str, at: int) -> int:
     found = _NOT_SPACE.search(text, at)
     return found.start() if found else len(text)
 
 
-def _json_fault(where: str, error: Exception) -> UserError:
+def _json_error(where: str, error: Exception) -> UserError:
     if isinstance(error, RecursionError):
-        return UserError(f"{where}: nested deeper than the limit of {MOST_DEPTH}")
+        return UserError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
     return UserError(f"{where}: {error}")
 
 
@@ -133,13 +131,13 @@ def _json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
     if not isinstance(row, dict):
         raise UserError(f'{where}: must be a JSON object, such as {{"text": "..."}}')
     if may_be_deep and _is_too_deep(row):
-        raise _json_fault(where, RecursionError())
-    return where, number, _flattened(row) if dict in map(type, row.values()) else row
+        raise _json_error(where, RecursionError())
+    return where, number, _flatten(row) if dict in map(type, row.values()) else row
 
 
 def _is_too_deep(value: Cells) -> bool:
     level: list[Cells | list[object]] = [value]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         if not level:
             break
         inner = (x.values() if isinstance(x, dict) else x for x in level)
@@ -147,7 +145,7 @@ def _is_too_deep(value: Cells) -> bool:
     return bool(level)
 
 
-def _flattened(row: Cells) -> Cells:
+def _flatten(row: Cells) -> Cells:
     """Adds the fields of a row's nested objects as columns, such as `translation.de`."""
     nested = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
@@ -166,7 +164,7 @@ class _Layout(NamedTuple):
     has_header: bool = True
 
 
-def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator[Row]:
+def table_rows(path: Path, usual: str, wanted: ColumnRequest, notes: Notes) -> Iterator[Row]:
     """Yields a CSV or TSV file's rows, by the header and delimiter with most known columns.
 
     If columns are asked for by number, and no header has them, they are numbered from 1.
@@ -174,7 +172,7 @@ def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator
     name, known = str(path), wanted.known
     if (found := _find_header(path, usual, known)) is None:
         return
-    skipped, header, dialect, has_header = _numbered(path, usual, wanted, found) or found
+    skipped, header, dialect, has_header = _headerless_layout(path, usual, wanted, found) or found
     if above := sum(bool(x.strip(",;\t ")) for x in itertools.islice(lines(path), skipped)):
         notes["lines above a header were passed over"] += above
     for column, count in collections.Counter(header).items():
@@ -210,7 +208,9 @@ def _dialect(line: str, delimiter: str) -> _Dialect:
     return {"delimiter": delimiter, "skipinitialspace": spaced}
 
 
-def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout | None:
+def _headerless_layout(
+    path: Path, usual: str, wanted: ColumnRequest, best: _Layout
+) -> _Layout | None:
     """Detects the layout of a headerless table, whose columns are asked for by number.
 
     `best` is the line that is most like a header. Returns None if it is one, or if columns are
@@ -224,7 +224,7 @@ def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout 
     top = [line[:65536] for line in itertools.islice(lines(path), _TOP_LINES)]
     skipped = int(bool(re.fullmatch('"?sep=."?', top[0])))  # Excel's note of the delimiter
     top = [line for line in top[skipped:] if line.strip(",;\t ")] or [""]
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
 
     def rated(delimiter: str) -> tuple[tuple[bool, float, bool], _Layout]:
         dialect = _dialect("\n".join([x for x in top if '"' not in x] or top), delimiter)
@@ -246,9 +246,9 @@ def _is_header(line: _Layout, asked: Sequence[str], known: Collection[str]) -> b
     words = [key for key in keys if key in known and not key.isdecimal()]
     if set(asked) <= set(keys):
         counts_up = keys in ([str(n + first) for n in range(len(keys))] for first in (0, 1))
-        are_places = all(1 <= int(name) <= len(line.names) for name in asked)
+        are_positions = all(1 <= int(name) <= len(line.names) for name in asked)
         names_all = counts_up or len(set(asked)) > 1
-        return (names_all and not line.skipped) or bool(words) or not are_places
+        return (names_all and not line.skipped) or bool(words) or not are_positions
     return len(words) > 1 or (words == keys and not line.skipped)
 
 
@@ -275,7 +275,7 @@ def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | No
 
 def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     """Yields each CSV row's cells, with the number of its first line."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     rest = (line + "\n" for line in itertools.islice(lines(path), skipped, None))
     reader = csv.reader(rest, strict=True, **dialect)
     number = skipped + 1

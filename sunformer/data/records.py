@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sunformer.data import readers, templates
-from sunformer.data.columns import CHATS, Chosen, Wanted, column_key, tagged_words
+from sunformer.data.columns import CHATS, ColumnRequest, ColumnRoles, column_key, tagged_words
 from sunformer.data.conll import conll_rows
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
@@ -20,8 +20,8 @@ from sunformer.files import JsonObject
 
 _NOT_TEXT = (dict, list, bytes)
 _SEARCHED_ROWS = 256  # for one that has a label
-_MOST_KEYS = 1024  # whose spellings are remembered
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_MAX_KEYS = 1024  # whose spellings are remembered
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Record(NamedTuple):
@@ -61,31 +61,35 @@ class Record(NamedTuple):
 def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iterator[Record]:
     """Yields the records of each file in turn. Plain text has one on each line."""
     if IMAGE in source.files.values():
-        yield from _of_pictures(source, keep)
+        yield from _image_records(source, keep)
         return
-    config, wanted = source.config, wanted_columns(source, keep)
+    config, wanted = source.config, column_request(source, keep)
     names = [name.strip() for name in config.label_names.split(",")] if config.label_names else []
     for number, (path, format) in enumerate(source.files.items()):
         if format == "text":
             refuse_fields(source)
             if keep:
                 raise UserError(f"{path} is plain text, and has no column {keep[0]!r} to keep")
-            yield from _by_line(path, source.targets[number] if source.targets else None, notes)
+            yield from _line_records(
+                path, source.targets[number] if source.targets else None, notes
+            )
             continue
-        for record in _by_row(read_rows(source, path, wanted, notes), wanted, notes):
+        for record in _table_records(read_rows(source, path, wanted, notes), wanted, notes):
             yield _with_names(record, names, source) if names else record
 
 
-def wanted_columns(source: Source, keep: Sequence[str] = ()) -> Wanted:
+def column_request(source: Source, keep: Sequence[str] = ()) -> ColumnRequest:
     config = source.config
     named = config.text_column, config.target_column, config.label_column
     ignored = tuple(filter(None, map(column_key, (config.ignore_columns or "").split(","))))
-    return Wanted(
+    return ColumnRequest(
         named, source.preferred, config.template, tuple(keep), config.pair_column, ignored
     )
 
 
-def read_rows(source: Source, path: Path, wanted: Wanted, notes: Notes) -> Iterator[readers.Row]:
+def read_rows(
+    source: Source, path: Path, wanted: ColumnRequest, notes: Notes
+) -> Iterator[readers.Row]:
     """Yields the rows of one of a source's tables."""
     format = source.files[path]
     if format in ("csv", "tsv"):
@@ -101,11 +105,11 @@ def read_rows(source: Source, path: Path, wanted: Wanted, notes: Notes) -> Itera
 def has_class_names(source: Source, labels: Sequence[str]) -> bool:
     """Returns whether a model's labels, even if numeric, are the Parquet files' class names."""
     tables = [path for path, format in source.files.items() if format == "parquet"]
-    names = set(class_names(tables[0], wanted_columns(source))) if tables else set()
+    names = set(class_names(tables[0], column_request(source))) if tables else set()
     return bool(names) and (names <= set(labels) or names >= set(labels))
 
 
-def _of_pictures(source: Source, keep: Sequence[str]) -> Iterator[Record]:
+def _image_records(source: Source, keep: Sequence[str]) -> Iterator[Record]:
     """Yields a record for each image: its path as the text, and its top folder as the label."""
     config = source.config
     if column := next(filter(None, [*keep, config.text_column, config.label_column]), None):
@@ -147,7 +151,7 @@ def _with_one_spelling(rows: Iterator[readers.Row]) -> Iterator[readers.Row]:
     """Spells each key as it first came, since records may differ in its case or spaces."""
     spellings: dict[str, str] = {}
     for where, number, row in rows:
-        if len(spellings) < _MOST_KEYS:
+        if len(spellings) < _MAX_KEYS:
             for key in row:
                 spellings.setdefault(column_key(key), key)
         respelled = {spellings.get(column_key(key), key): cell for key, cell in row.items()}
@@ -155,7 +159,7 @@ def _with_one_spelling(rows: Iterator[readers.Row]) -> Iterator[readers.Row]:
 
 
 def _with_empty_lists(
-    rows: Iterator[readers.Row], wanted: Wanted, notes: Notes
+    rows: Iterator[readers.Row], wanted: ColumnRequest, notes: Notes
 ) -> Iterator[readers.Row]:
     """Fills in an empty list of labels where a JSON row leaves it out, as is common."""
     top, column = list[readers.Row](), None
@@ -171,18 +175,20 @@ def _with_empty_lists(
         yield where, number, row
 
 
-def _by_row(rows: Iterator[readers.Row], wanted: Wanted, notes: Notes) -> Iterator[Record]:
+def _table_records(
+    rows: Iterator[readers.Row], wanted: ColumnRequest, notes: Notes
+) -> Iterator[Record]:
     """Converts rows to records. The first row decides the columns, and the others must agree."""
     first = None
-    choices: dict[tuple[str, ...], Chosen] = {}  # a small cache, by a row's column names
+    choices: dict[tuple[str, ...], ColumnRoles] = {}  # a small cache, by a row's column names
     for where, number, row in rows:
         try:
             if first is None:
-                first = first_choice(wanted, row)
+                first = choose_columns(wanted, row)
                 remarks = [first.describe(tuple(row)), *_unfilled(wanted.template, first)]
             columns = tuple(row)
             if (chosen := choices.get(columns)) is None:
-                chosen = _like_the_first(wanted.like(first).choose(columns), first)
+                chosen = _check_same_columns(wanted.like(first).choose(columns), first)
                 if len(choices) >= 64:
                     choices.clear()
                 choices[columns] = chosen
@@ -197,24 +203,28 @@ def _by_row(rows: Iterator[readers.Row], wanted: Wanted, notes: Notes) -> Iterat
         yield record
 
 
-def first_choice(wanted: Wanted, row: readers.Cells) -> Chosen:
+def choose_columns(wanted: ColumnRequest, row: readers.Cells) -> ColumnRoles:
     """Chooses the columns by a file's first row. A label for each word goes with the words."""
     chosen = wanted.choose(tuple(row))
     words, _ = tagged_words(tuple(row))
     if words and chosen.label and not wanted.named[0]:
-        own, labels = row[words], row[chosen.label]
-        if isinstance(own, list) and isinstance(labels, list) and len(own) == len(labels):
+        word_list, labels = row[words], row[chosen.label]
+        if (
+            isinstance(word_list, list)
+            and isinstance(labels, list)
+            and len(word_list) == len(labels)
+        ):
             return chosen._replace(text=words)
     return chosen
 
 
-def _unfilled(template: str, chosen: Chosen) -> Iterator[str]:
+def _unfilled(template: str, chosen: ColumnRoles) -> Iterator[str]:
     for field in filter(templates.looks_like_a_name, templates.fields(template)):
         if field not in chosen.fields:
             yield f"records have no input column {field!r}, so {{{field}}} stays in the template"
 
 
-def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
+def _check_same_columns(chosen: ColumnRoles, first: ColumnRoles) -> ColumnRoles:
     """Returns `chosen`, after checking its target and template fields against the first row's."""
     if chosen.target and not first.target:
         raise UserError(f"it has a column {chosen.target!r}, which the first record lacks")
@@ -223,8 +233,10 @@ def _like_the_first(chosen: Chosen, first: Chosen) -> Chosen:
     return chosen
 
 
-def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, template: str) -> Record:
-    column, target, label, fields, kept, pair, tools, system = chosen
+def _record(
+    where: str, number: int, row: readers.Cells, chosen: ColumnRoles, template: str
+) -> Record:
+    column, target, label, fields, extra, pair, tools, system = chosen
     cells = words = labels = None
     if label and isinstance(listed := row[label], list):
         labels = tuple(map(_label, listed))
@@ -248,7 +260,7 @@ def _record(where: str, number: int, row: readers.Cells, chosen: Chosen, templat
         None if label is None else _label(row[label]),
         cells,
         number,
-        {name: row[name] for name in kept},
+        {name: row[name] for name in extra},
         None if pair is None else _text(pair, row[pair]),
         labels,
         words,
@@ -268,7 +280,7 @@ def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
             yield from filter(None, (record.cells or {}).values())
 
 
-def _by_line(path: Path, targets: Path | None, notes: Notes) -> Iterator[Record]:
+def _line_records(path: Path, targets: Path | None, notes: Notes) -> Iterator[Record]:
     """Yields a record for each line that is not blank, with the same line of `targets`, if any."""
 
     lines = readers.counted_lines(path, notes)
@@ -294,9 +306,9 @@ def _text(column: str, cell: object) -> str:
     if isinstance(cell, _NOT_TEXT):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
     text = "" if cell is None or cell != cell else str(cell)  # NaN is how pandas writes nothing
-    if len(text) > readers.MOST_CHARACTERS:
-        raise UserError(f"longer than the limit of {readers.MOST_CHARACTERS:,} characters")
-    if not text.isascii() and _HALF_A_CHARACTER.search(text):
+    if len(text) > readers.MAX_CHARACTERS:
+        raise UserError(f"longer than the limit of {readers.MAX_CHARACTERS:,} characters")
+    if not text.isascii() and _SURROGATE.search(text):
         raise UserError(f"column {column!r} has half of a surrogate pair, which is no character")
     return text
 

@@ -23,11 +23,13 @@ def run_files(paths: Iterable[Path]) -> list[Path]:
             return ["*.json", "*.safetensors", "*.jinja"]
         return _OF_A_RUN if holds_run(folder) else []
 
-    def is_own(path: Path) -> bool:
+    def is_run_file(path: Path) -> bool:
         steps = (path, *path.parents[:-1])
-        return any(fnmatch.fnmatchcase(x.name, own) for x in steps for own in patterns(x.parent))
+        return any(
+            fnmatch.fnmatchcase(x.name, pattern) for x in steps for pattern in patterns(x.parent)
+        )
 
-    return list(filter(is_own, paths))
+    return list(filter(is_run_file, paths))
 
 
 def holds_run(folder: Path) -> bool:

@@ -23,7 +23,7 @@ log = logging.getLogger("sunformer")
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
 IMAGE = "picture"  # the format of a file that is one record
-_PICTURE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
+_IMAGE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
@@ -98,7 +98,7 @@ def _setting(field: str, name: str) -> str:
 def open_source(config: DataConfig, field: str = "data.path") -> Source:
     """Finds the files that `config.path` names. `field` is the setting that it came from."""
     name = f"{field}={config.path!r}"
-    paths = _find(config.path, field)
+    paths = _find_files(config.path, field)
     source = functools.partial(Source, config, field)
     column = config.text_column or config.label_column or config.target_column
     column = column or config.pair_column
@@ -107,7 +107,7 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
     if config.target_path is not None:
         if column:
             raise UserError(f"{name} is matched line by line, and has no column {column!r}")
-        targets = _find(config.target_path, field.replace("path", "target_path"))
+        targets = _find_files(config.target_path, field.replace("path", "target_path"))
         if len(targets) != len(paths):
             raise UserError(f"{name} names {len(paths)} files, and their targets {len(targets)}")
         return source(dict.fromkeys(paths, "text"), targets)
@@ -122,7 +122,7 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
                 f"{name} has both tables, such as {min(tables)}, and text, such as {texts[0]}; "
                 f"name one kind with a glob, or set {_setting(field, 'format')}=text"
             )
-        _report("Left out %d files that are not tables: %s", others)
+        _warn_skipped("Left out %d files that are not tables: %s", others)
         return source(tables, [])
     if column:
         raise UserError(
@@ -131,7 +131,7 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
         )
     if Path(config.path).expanduser().is_dir() or len(paths) > 1:
         binary = list(filter(is_binary, paths))
-        _report("Left out %d files that have NUL bytes: %s", binary)
+        _warn_skipped("Left out %d files that have NUL bytes: %s", binary)
         paths = sorted(set(paths) - set(binary))
     if not any(any(text_blocks(path)) for path in paths):
         raise UserError(f"{name} is empty; give a file or a folder with text in it")
@@ -145,8 +145,8 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
 
 def has_images(config: DataConfig, field: str = "data.path") -> bool:
     """Returns whether most of the files that `config.path` names are images."""
-    paths = _find(config.path, field, follows_links=True)
-    return sum(map(_is_picture, paths)) > len(paths) / 2
+    paths = _find_files(config.path, field, follows_links=True)
+    return sum(map(_is_image, paths)) > len(paths) / 2
 
 
 def open_images(config: DataConfig, field: str = "data.path") -> Source:
@@ -155,10 +155,10 @@ def open_images(config: DataConfig, field: str = "data.path") -> Source:
     for name in ("template", "pair_column", "target_column", "target_path"):
         if getattr(config, name) != getattr(default, name):
             raise UserError(f"{_setting(field, name)} is for text, and this model reads pictures")
-    paths = _find(config.path, field, follows_links=True)
-    if found := list(filter(_is_picture, paths)):
+    paths = _find_files(config.path, field, follows_links=True)
+    if found := list(filter(_is_image, paths)):
         others = sorted(set(paths) - set(found))
-        _report("Left out %d files that are not pictures: %s", others)
+        _warn_skipped("Left out %d files that are not pictures: %s", others)
         tables = tuple(x for x in others if _suffix(x) in (*_SUFFIXES, ".json"))
         return Source(config, field, dict.fromkeys(found, IMAGE), [], left_out=tables)
     if {_format(path, config.format) for path in paths} <= {"text"}:
@@ -166,26 +166,26 @@ def open_images(config: DataConfig, field: str = "data.path") -> Source:
     return open_source(config, field).preferring("path", None, None)
 
 
-def _is_picture(path: Path) -> bool:
-    return bool(re.fullmatch(_PICTURE_SUFFIXES, path.suffix.lower()))
+def _is_image(path: Path) -> bool:
+    return bool(re.fullmatch(_IMAGE_SUFFIXES, path.suffix.lower()))
 
 
-def _find(path: str, field: str, follows_links: bool = False) -> list[Path]:
+def _find_files(path: str, field: str, follows_links: bool = False) -> list[Path]:
     """Lists a path's files in order of name, without hidden files or those that sunformer wrote."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
-    place = Path(path).expanduser()
-    if path and place.is_dir():
-        return _without_own(_below(place, follows_links))
-    if path and place.exists():
-        return [place if place.is_file() else _kept(place)]
-    matches = map(Path, glob.iglob(str(place), recursive=True))  # noqa: PTH207, as it is absolute
+    location = Path(path).expanduser()
+    if path and location.is_dir():
+        return _without_run_files(_list_folder(location, follows_links))
+    if path and location.exists():
+        return [location if location.is_file() else _copy_pipe(location)]
+    matches = map(Path, glob.iglob(str(location), recursive=True))  # noqa: PTH207, as it is absolute
     if found := list(filter(Path.is_file, matches)):
-        return _without_own(found)
+        return _without_run_files(found)
     raise UserError(f"{field}={path!r} does not exist; give a file, a folder or a glob")
 
 
-def _below(folder: Path, follows_links: bool) -> list[Path]:
+def _list_folder(folder: Path, follows_links: bool) -> list[Path]:
     """Lists a folder's files recursively, without hidden ones.
 
     At most the links that are right in `folder` are followed, so there is no cycle.
@@ -194,19 +194,19 @@ def _below(folder: Path, follows_links: bool) -> list[Path]:
     found = (x for top in (folder, *followed) for x in top.rglob("*") if x not in followed)
     shown = [x for x in found if not any(n[0] == "." for n in x.relative_to(folder).parts)]
     folders = set(filter(Path.is_dir, shown))
-    _report("Left out %d links to folders: %s", sorted(filter(Path.is_symlink, folders)))
+    _warn_skipped("Left out %d links to folders: %s", sorted(filter(Path.is_symlink, folders)))
     return [x for x in shown if x not in folders]
 
 
-def _without_own(paths: list[Path]) -> list[Path]:
+def _without_run_files(paths: list[Path]) -> list[Path]:
     """Sorts paths, and drops the files of runs and exports with a warning."""
-    own = sorted(run_files(paths))
-    _report("Left out %d files that sunformer wrote: %s", own)
-    return sorted(set(paths).difference(own))
+    outputs = sorted(run_files(paths))
+    _warn_skipped("Left out %d files that sunformer wrote: %s", outputs)
+    return sorted(set(paths).difference(outputs))
 
 
 @functools.cache
-def _kept(pipe: Path) -> Path:
+def _copy_pipe(pipe: Path) -> Path:
     """Copies a pipe, which can be read only once, to a temporary file."""
     copy = temporary_folder() / pipe.name
     with pipe.open("rb") as reader, copy.open("wb") as writer:
@@ -232,7 +232,7 @@ def _format(path: Path, chosen: str) -> str:
     return "json" if is_json_array(path) else "text"
 
 
-def _report(message: str, paths: list[Path]) -> None:
+def _warn_skipped(message: str, paths: list[Path]) -> None:
     if paths:
         more = ", ..." if len(paths) > 5 else ""
         log.warning(message, len(paths), ", ".join(map(str, paths[:5])) + more)

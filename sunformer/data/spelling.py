@@ -55,7 +55,7 @@ def _unknown_token(tokenizer: HubTokenizer) -> int | None:
 
 
 def count_unknown(
-    tokenizer: Tokenizer, texts: Sequence[str], found: Sequence[np.ndarray], notes: Notes
+    tokenizer: Tokenizer, texts: Sequence[str], token_ids: Sequence[np.ndarray], notes: Notes
 ) -> None:
     """Counts in `notes` the characters that became the unknown token, and all characters.
 
@@ -64,7 +64,7 @@ def count_unknown(
     if not isinstance(tokenizer, HubTokenizer) or (unknown := _unknown_token(tokenizer)) is None:
         return
     notes[CHARACTERS] += sum(map(len, texts))
-    affected = [text for text, tokens in zip(texts, found, strict=True) if unknown in tokens]
+    affected = [text for text, tokens in zip(texts, token_ids, strict=True) if unknown in tokens]
     spelled = tokenizer.fast.id_to_token(unknown)
     words = collections.Counter(" ".join(affected).replace(spelled, " ").split())
     # tokenizers 1.x gives no offsets, so a word's loss is what its other tokens do not spell.

@@ -59,16 +59,16 @@ def _by_split(whole: Source, given: Source | None) -> list[Source]:
     train = _split_source(whole, splits.pop("train"))
     if not given and "validation" in splits:
         given = _split_source(whole, splits.pop("validation"))
-        log.info("Validating on %s", _shown(list(given.files)))
+        log.info("Validating on %s", _format_paths(list(given.files)))
     for paths in splits.values():
-        log.info("Not training on %s", _shown(paths))
+        log.info("Not training on %s", _format_paths(paths))
     return [train, given] if given else [train]
 
 
 def refuse_splits(source: Source) -> None:
     """Raises if a source holds several splits, over which a metric would mean nothing."""
     if splits := split_files(source):
-        example = _shown(splits.get("test") or splits["validation"])
+        example = _format_paths(splits.get("test") or splits["validation"])
         raise UserError(
             f"{source.name} holds the splits {' and '.join(splits)}; give one, such as {example}"
         )
@@ -78,11 +78,11 @@ def split_files(source: Source) -> dict[str, list[Path]]:
     """Groups a source's files by the split that they are named for. Empty unless there are two."""
     if source.config.path.startswith(PREFIX):
         return {}
-    is_pictures = IMAGE in source.files.values()
+    is_images = IMAGE in source.files.values()
     found = collections.defaultdict[str | None, list[Path]](list)
     split_names = set[str]()
     for path, folders in source.folders().items():
-        names = folders[:1] if is_pictures else (*folders, path.name)
+        names = folders[:1] if is_images else (*folders, path.name)
         name = next(filter(_split_of, names), "")
         found[_split_of(name)].append(path)
         split_names.add(name)
@@ -90,9 +90,9 @@ def split_files(source: Source) -> dict[str, list[Path]]:
         return {}
     others = [x for x in found.pop(None, []) if not x.name.lower().startswith(("readme", "licen"))]
     # Among other texts or classes, train.py and test.py, or trains and cars, are just names.
-    has_classes = is_pictures and any(x.parent.parent != source.top for x in found.get("train", []))
+    has_classes = is_images and any(x.parent.parent != source.top for x in found.get("train", []))
     has_prose = any(x.suffix in _PROSE_SUFFIXES for x in found.get("train", []))
-    are_just_names = (source.is_plain and not has_prose) or (is_pictures and not has_classes)
+    are_just_names = (source.is_plain and not has_prose) or (is_images and not has_classes)
     if len(found) < 2 or (others and are_just_names):
         return {}
     if others:
@@ -140,11 +140,11 @@ def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
         return None
     if (config.target_path is None) != (config.validation_target_path is None):
         raise UserError("data.target_path and data.validation_target_path must be set together")
-    own = dataclasses.replace(
+    validation_config = dataclasses.replace(
         config, path=config.validation_path, target_path=config.validation_target_path
     )
-    source = opener(own, "data.validation_path")
-    if own.path != config.path:
+    source = opener(validation_config, "data.validation_path")
+    if validation_config.path != config.path:
         refuse_splits(source)
     return source
 
@@ -196,5 +196,5 @@ def _split_source(whole: Source, paths: list[Path]) -> Source:
     return dataclasses.replace(source, config=dataclasses.replace(source.config, path=str(tops[0])))
 
 
-def _shown(paths: list[Path]) -> str:
+def _format_paths(paths: list[Path]) -> str:
     return str(paths[0]) + (f" and {len(paths) - 1} more files" if len(paths) > 1 else "")

@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 _PIECE, _CONTEXT = 1 << 15, 16  # characters
 # Where a tokenizer starts a new word, best first: before a lone space, then at the start of a line.
-_SEAMS = (re.compile(r"(?<=\S) (?=\w)"), re.compile(r"(?<=\S\n)\w"))
+_BOUNDARIES = (re.compile(r"(?<=\S) (?=\w)"), re.compile(r"(?<=\S\n)\w"))
 
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -42,25 +42,28 @@ def continued_tokens(
     if not isinstance(tokenizer, HubTokenizer):
         yield from map(tokenizer.encode, blocks)
         return
-    # A piece follows a little of the last one, so that it is not taken for the start of a text.
-    for pieces in in_groups(_pieces(blocks), 16):
-        *contexts, before = [before, *(piece[-_CONTEXT:] for piece in pieces)]
-        joined = tokenizer.encode_all([a + b for a, b in zip(contexts, pieces, strict=True)])
-        count_unknown(tokenizer, pieces, joined, notes)
+    # A chunk follows a little of the last one, so that it is not taken for the start of a text.
+    for chunks in in_groups(_chunks(blocks), 16):
+        *contexts, before = [before, *(chunk[-_CONTEXT:] for chunk in chunks)]
+        joined = tokenizer.encode_all([a + b for a, b in zip(contexts, chunks, strict=True)])
+        count_unknown(tokenizer, chunks, joined, notes)
         context_ids = tokenizer.encode_all(contexts)
-        for context, tokens, piece in zip(context_ids, joined, pieces, strict=True):
+        for context, tokens, chunk in zip(context_ids, joined, chunks, strict=True):
             clean = np.array_equal(tokens[: len(context)], context)
-            yield tokens[len(context) :] if clean else tokenizer.encode(piece)
+            yield tokens[len(context) :] if clean else tokenizer.encode(chunk)
 
 
-def _pieces(blocks: Iterable[str]) -> Iterator[str]:
+def _chunks(blocks: Iterable[str]) -> Iterator[str]:
     """Cuts text into chunks of bounded length, at word boundaries where there are any."""
     rest = ""
     for block in blocks:
         text, start = rest + block, 0
         while len(text) - start > 3 * _PIECE:
-            seams = (seam.search(text, start + _PIECE, start + 3 * _PIECE) for seam in _SEAMS)
-            end = next((found.start() for found in seams if found), start + 3 * _PIECE)
+            matches = (
+                boundary.search(text, start + _PIECE, start + 3 * _PIECE)
+                for boundary in _BOUNDARIES
+            )
+            end = next((found.start() for found in matches if found), start + 3 * _PIECE)
             yield text[start:end]
             start = end
         rest = text[start:]

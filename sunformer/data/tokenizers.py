@@ -27,15 +27,15 @@ from sunformer.files import JsonObject
 # A stored hub tokenizer's version. In 1, a chat template sees only pad, bos, eos and mask.
 HUB_VERSION = 2
 
-_OWN_MARKS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
-_USUAL_MARKS = {
+_SPECIAL_TOKENS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
+_COMMON_SPECIAL_TOKENS = {
     "pad": ("[PAD]", "<pad>"),
     "bos": ("<s>", "<|endoftext|>"),
     "eos": ("<|endoftext|>", "</s>", "[SEP]"),
     "mask": ("[MASK]", "<mask>"),
 }
 # What Transformers' clean_up_tokenization_spaces takes the spaces out of, in its order.
-_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_SPACE_CLEANUPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer(abc.ABC):
@@ -64,7 +64,7 @@ class Tokenizer(abc.ABC):
 
     def spelled(self, tokens: Sequence[int]) -> str:
         """Converts token ids to text with the special tokens, for display."""
-        names = {number: _OWN_MARKS[role] for role, number in self.special_ids.items()}
+        names = {number: _SPECIAL_TOKENS[role] for role, number in self.special_ids.items()}
         runs = itertools.groupby(tokens, names.__contains__)
         return "".join(
             "".join(map(names.__getitem__, run)) if special else self.decode(list(run))
@@ -84,12 +84,14 @@ class Tokenizer(abc.ABC):
         return self.special_ids[role]
 
 
-class _Own(Tokenizer):
+class _BuiltinTokenizer(Tokenizer):
     """A built-in tokenizer of `count` ids, followed if `marked` by special tokens for records."""
 
     def __init__(self, count: int, marked: bool) -> None:
         self._count = count
-        self.special_ids = {role: count + n for n, role in enumerate(_OWN_MARKS)} if marked else {}
+        self.special_ids = (
+            {role: count + n for n, role in enumerate(_SPECIAL_TOKENS)} if marked else {}
+        )
         self.size = count + len(self.special_ids)
         self.prefix = [self.special_ids["bos"]] if marked else []
         self.suffix = []
@@ -98,24 +100,24 @@ class _Own(Tokenizer):
         return fields | ({"marked": True} if self.special_ids else {})
 
     def _files(
-        self, units: Iterable[str], splitter: JsonObject | None, joiner: JsonObject
+        self, units: Iterable[str], pre_tokenizer: JsonObject | None, decoder: JsonObject
     ) -> Files:
         """Exports the tokenizer in Hugging Face's format, as a BPE without merges."""
         model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
-        ids = {_OWN_MARKS[role]: number for role, number in self.special_ids.items()}
+        ids = {_SPECIAL_TOKENS[role]: number for role, number in self.special_ids.items()}
         spec = spec_of(
             model,
-            pre_tokenizer=splitter,
-            decoder=joiner,
+            pre_tokenizer=pre_tokenizer,
+            decoder=decoder,
             added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
             post_processor=wrapping(["<s>"], [], ids, ["</s>"]) if self.special_ids else None,
         )
-        settings = {f"{role}_token": _OWN_MARKS[role] for role in self.special_ids}
+        settings = {f"{role}_token": _SPECIAL_TOKENS[role] for role in self.special_ids}
         settings["tokenizer_class"] = AS_WRITTEN
         return {SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)}
 
 
-class ByteTokenizer(_Own):
+class ByteTokenizer(_BuiltinTokenizer):
     """A byte-level tokenizer, whose ids are the bytes of the text in UTF-8."""
 
     def __init__(self, marked: bool = False) -> None:
@@ -137,7 +139,7 @@ class ByteTokenizer(_Own):
         return self._files(units, byte_level(regex=False), byte_level())
 
 
-class CharTokenizer(_Own):
+class CharTokenizer(_BuiltinTokenizer):
     """A character-level tokenizer, whose ids are indices into a sorted alphabet."""
 
     def __init__(self, alphabet: str, marked: bool = False) -> None:
@@ -168,7 +170,7 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-class _Library:
+class _Backend:
     """An adapter for `tokenizers` 0.x and 1.x, which needs a compile step and gives no offsets."""
 
     def __init__(self, spec: str) -> None:
@@ -200,10 +202,10 @@ class HubTokenizer(Tokenizer):
 
     def __init__(self, files: Files, version: int = HUB_VERSION) -> None:
         self._stored = files
-        self._library = _Library(files[SPEC])
+        self._backend = _Backend(files[SPEC])
         self.version = version
-        self.fast = self._library.fast
-        self.added = {number: x.content for number, x in self._library.added.items()}
+        self.fast = self._backend.fast
+        self.added = {number: x.content for number, x in self._backend.added.items()}
         self.size = max(self.fast.get_vocab().values()) + 1
         self.settings = {
             key: x
@@ -212,12 +214,12 @@ class HubTokenizer(Tokenizer):
         }
 
         text = f"a {self.fast.id_to_token(0)}"  # the second, if it has no "a"
-        own, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
-        start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(own)] == own)
-        self.prefix, self.suffix = wrapped[:start], wrapped[start + len(own) :]
+        plain, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
+        start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(plain)] == plain)
+        self.prefix, self.suffix = wrapped[:start], wrapped[start + len(plain) :]
         self.special_ids = {}
         named = named_tokens(self.settings)
-        for role, usual in _USUAL_MARKS.items():
+        for role, usual in _COMMON_SPECIAL_TOKENS.items():
             name = named.get(f"{role}_token")
             ids = map(self.fast.token_to_id, [name] if name else usual)
             if (found := next((x for x in ids if x is not None), None)) is not None:
@@ -231,18 +233,18 @@ class HubTokenizer(Tokenizer):
                 "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
             )
         ):
-            self.rewritten = _LOOSE
+            self.rewritten = _SPACE_CLEANUPS
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encodings = self._library.encode_batch(list(texts), add_special_tokens=False)
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
         dtype = self.dtype
         return [np.array(encoding.ids, dtype) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text = self.fast.decode(self._whole_characters([int(token) for token in tokens]))
+        text = self.fast.decode(self._repair_utf8([int(token) for token in tokens]))
         for loose in self.rewritten:
             text = text.replace(loose, loose.strip())
         return text
@@ -250,31 +252,31 @@ class HubTokenizer(Tokenizer):
     def spelled(self, tokens: Sequence[int]) -> str:
         return self.fast.decode([int(token) for token in tokens], skip_special_tokens=False)
 
-    def _whole_characters(self, tokens: list[int]) -> list[int]:
+    def _repair_utf8(self, tokens: list[int]) -> list[int]:
         """Replaces invalid UTF-8 in runs of byte-fallback tokens with U+FFFD.
 
         The library loses a whole run if one character in it is cut or invalid.
         """
         if None in self._bytes:
             return tokens
-        mended: list[int] = []
+        repaired: list[int] = []
         for are_bytes, run in itertools.groupby(tokens, self._bytes.__contains__):
             if are_bytes:
                 valid = bytes(self._bytes[x] for x in run).decode(errors="replace").encode()
-                mended += [self._byte_tokens[byte] for byte in valid]
+                repaired += [self._byte_tokens[byte] for byte in valid]
             else:
-                mended += run
-        return mended
+                repaired += run
+        return repaired
 
     def count_within(self, tokens: np.ndarray, start: str) -> int:
         """Counts the tokens of a text that end within its prefix `start`."""
-        own = self.encode(start)
-        if np.array_equal(tokens[: len(own)], own):
-            return len(own)
+        plain = self.encode(start)
+        if np.array_equal(tokens[: len(plain)], plain):
+            return len(plain)
         # What follows has changed the last tokens, so the two are compared as text.
-        text = self.spelled(own.tolist())
+        text = self.spelled(plain.tolist())
         slack = 16
-        counts = range(min(len(own) + slack, len(tokens)), -1, -1)
+        counts = range(min(len(plain) + slack, len(tokens)), -1, -1)
         return next(n for n in counts if text.startswith(self.spelled(tokens[:n].tolist())))
 
     def to_json(self) -> JsonObject:

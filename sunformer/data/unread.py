@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sunformer.data import column_names as names
-from sunformer.data.columns import Chosen, column_key
+from sunformer.data.columns import ColumnRoles, column_key
 from sunformer.data.conll import ENTITY_TAG
 from sunformer.data.readers import Cells, Notes, lines
-from sunformer.data.records import first_choice, is_chat, read_rows, wanted_columns
+from sunformer.data.records import choose_columns, column_request, is_chat, read_rows
 from sunformer.data.sources import IMAGE, Source
 from sunformer.data.splits import is_split_name
 from sunformer.errors import UserError
 
 _SAMPLED_FILES, _SAMPLED_ROWS, _SAMPLED_LINES = 16, 10_000, 64
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 class Columns(NamedTuple):
     """A table's columns: those that are read, and those that are left over."""
 
-    chosen: Chosen
+    chosen: ColumnRoles
     has_chats: bool
     has_words: bool  # whether a text is a list of them
     unread: list[str]  # without those that are bookkeeping, always empty, or to be ignored
@@ -32,22 +32,22 @@ class Columns(NamedTuple):
 def survey(source: Source) -> Columns | None:
     """Finds the columns of a source's first rows. None if it has no table with a row."""
     cells: Cells = {}  # the first of each column that is not empty
-    wanted = wanted_columns(source)
-    first_place = None
+    wanted = column_request(source)
+    first_location = None
     for path in _sampled_tables(source):
         rows = itertools.islice(read_rows(source, path, wanted, Notes()), _SAMPLED_ROWS)
         for where, _, row in rows:
-            first_place = first_place or where
+            first_location = first_location or where
             cells |= {name: x for name, x in row.items() if _is_empty(cells.get(name))}
             if source.files[path] == "parquet":  # whose unused cells were not read
                 cells |= {name: "?" for name, x in cells.items() if x is None}
                 break
-    if first_place is None:
+    if first_location is None:
         return None
     try:
-        chosen = first_choice(wanted, cells)
+        chosen = choose_columns(wanted, cells)
     except UserError as error:
-        raise UserError(f"{first_place}: {error}") from None
+        raise UserError(f"{first_location}: {error}") from None
     text = cells.get(chosen.text or "")
     has_chats = is_chat(chosen.text or "", text)
     has_words = isinstance(text, list) and not has_chats
@@ -89,9 +89,9 @@ def could_be_classes(source: Source, column: str) -> bool:
     for cell in _cells(source, column):
         values.add(str(cell))
         count += 1
-        if len(values) > _MOST_CLASSES or (count > _SAMPLED_ROWS and len(values) > 1):
+        if len(values) > _MAX_CLASSES or (count > _SAMPLED_ROWS and len(values) > 1):
             break
-    return 1 < len(values) <= min(count / 2, _MOST_CLASSES)
+    return 1 < len(values) <= min(count / 2, _MAX_CLASSES)
 
 
 def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> None:
@@ -179,7 +179,7 @@ def _varies(source: Source, column: str) -> bool:
 def _cells(source: Source, column: str) -> Iterator[object]:
     """Yields a column's cells that are not empty, from every file."""
     for path, format in source.files.items():
-        wanted = wanted_columns(source, [column] if format == "parquet" else [])
+        wanted = column_request(source, [column] if format == "parquet" else [])
         for _, _, row in read_rows(source, path, wanted, Notes()):
             if not _is_empty(row.get(column)):
                 yield row[column]

@@ -46,18 +46,18 @@ def words_of(record: Record) -> Words:
 def _spans(text: str) -> Iterator[tuple[int, int]]:
     """Yields the words' spans as BERT splits them: punctuation and CJK characters stand alone."""
 
-    def kind(place: int) -> int | str:
-        letter = text[place]
+    def kind(position: int) -> int | str:
+        letter = text[position]
         is_sign = letter in string.punctuation or unicodedata.category(letter)[0] == "P"
         stands_alone = is_sign or unicodedata.name(letter, "").startswith("CJK")
         if letter.isspace():
             return "space"
-        return place if stands_alone else "word"
+        return position if stands_alone else "word"
 
-    for own, run in itertools.groupby(range(len(text)), kind):
-        if own != "space":
-            places = list(run)
-            yield places[0], places[-1] + 1
+    for run_kind, run in itertools.groupby(range(len(text)), kind):
+        if run_kind != "space":
+            positions = list(run)
+            yield positions[0], positions[-1] + 1
 
 
 def are_entity_tags(labels: Sequence[str]) -> bool:

@@ -92,7 +92,7 @@ def test_quotes_are_text_in_a_tsv_file_that_does_not_use_them(read):
         ("a.jsonl", '{"messages": [1]}', "line 1: a chat must be a list of"),
         ("a.jsonl", '{"a":' * 70 + "1" + "}" * 70, "line 1: nested deeper than the limit"),
         ("a.jsonl", "[" * 200_000, "line 1: nested deeper than the limit"),
-        ("a.jsonl", "\n" + "x" * (readers.MOST_CHARACTERS + 1), "line 2: longer than the limit"),
+        ("a.jsonl", "\n" + "x" * (readers.MAX_CHARACTERS + 1), "line 2: longer than the limit"),
         ("a.parquet", "text", "(cannot be read as Parquet|needs pyarrow)"),
     ],
     ids=lambda value: repr(value[-20:]),

@@ -254,6 +254,6 @@ def test_other_mistakes_are_named(folder, run, tmp_path, text_file, monkeypatch)
             sunformer.train("pictures", tmp_path / "a", overrides={"data.path": str(data)})
     with pytest.raises(sunformer.UserError, match="cannot generate text"):
         sunformer.generate(sunformer.load_model(run), "a")
-    monkeypatch.setattr(preprocessors, "MOST_PIXELS", 200)
+    monkeypatch.setattr(preprocessors, "MAX_PIXELS", 200)
     with pytest.raises(sunformer.UserError, match=r"2\.PNG has more than 200 pixels"):
         sunformer.evaluate(run, folder)
