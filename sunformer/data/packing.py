@@ -108,21 +108,18 @@ class Packed:
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
-        row_indices = step_indices(seed, step, self.rows, self.row_count).tolist()
+        indices = step_indices(seed, step, self.rows, self.row_count).tolist()
         rng = np.random.default_rng([seed, step])
-        return self._batch(
-            row_indices, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share
-        )
+        keys = rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32)
+        return self._batch(indices, keys, share)
 
     def eval_batches(
         self, rows: int, share: range | None = None, first: int = 0
     ) -> Iterator[Batch]:
         for start in range(first, self.row_count, rows):
-            row_indices = list(range(start, min(start + rows, self.row_count)))
-            keys = np.array(
-                [[0, row] for row in row_indices], np.uint32
-            )  # so masks are always the same
-            yield self._batch(row_indices, keys, share or range(rows))
+            indices = list(range(start, min(start + rows, self.row_count)))
+            keys = np.array([[0, row] for row in indices], np.uint32)  # so masks never change
+            yield self._batch(indices, keys, share or range(rows))
 
     def opening(self, count: int) -> list[int]:
         return self.tokens[self.starts[0] :][: min(count, self.lengths[0])].tolist()
@@ -141,9 +138,9 @@ class Packed:
         most_labels = int(np.diff(self.label_bounds[self.bounds]).max())
         return self.collator.gathered(self.length, most_labels)
 
-    def _batch(self, row_indices: list[int], keys: np.ndarray, share: range | None) -> Batch:
+    def _batch(self, indices: list[int], keys: np.ndarray, share: range | None) -> Batch:
         """Collates the rows `chosen`, or a process's `share` of them, into a batch."""
-        share = share or range(len(row_indices))
+        share = share or range(len(indices))
 
         def zeros(*shape: int | None, dtype: type = np.int32) -> Any:
             """Allocates zeros of shape (B, *shape), or returns None if a size is 0 or None."""
@@ -163,7 +160,7 @@ class Packed:
                 types=zeros(self.length if self.has_token_types else None),
             ),
         )
-        for at, row in enumerate(row_indices[share.start : share.stop]):
+        for at, row in enumerate(indices[share.start : share.stop]):
             self._fill(jax.tree.map(operator.itemgetter(at), batch), *self.bounds[row : row + 2])
         return batch
 

@@ -37,10 +37,9 @@ def _piece(template: JsonObject, entry: JsonObject) -> Piece:
     if "seq" in entry or "ids" in entry:  # tokenizer.json's format 2.0
         return entry.get("seq") or entry["ids"], entry.get("type_id", 0)
     ((kind, fields),) = entry.items()
-    content = (
-        fields["id"] if kind == "Sequence" else template["special_tokens"][fields["id"]]["ids"]
-    )
-    return content, fields["type_id"]
+    if kind == "Sequence":
+        return fields["id"], fields["type_id"]
+    return template["special_tokens"][fields["id"]]["ids"], fields["type_id"]
 
 
 def truncates_left(tokenizer: Tokenizer) -> bool:

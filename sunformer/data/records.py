@@ -70,9 +70,8 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
             refuse_fields(source)
             if keep:
                 raise UserError(f"{path} is plain text, and has no column {keep[0]!r} to keep")
-            yield from _line_records(
-                path, source.targets[number] if source.targets else None, notes
-            )
+            targets = source.targets[number] if source.targets else None
+            yield from _line_records(path, targets, notes)
             continue
         for record in _table_records(read_rows(source, path, wanted, notes), wanted, notes):
             yield _with_names(record, names, source) if names else record
@@ -208,12 +207,8 @@ def choose_columns(wanted: ColumnRequest, row: readers.Cells) -> ColumnRoles:
     chosen = wanted.choose(tuple(row))
     words, _ = tagged_words(tuple(row))
     if words and chosen.label and not wanted.named[0]:
-        word_list, labels = row[words], row[chosen.label]
-        if (
-            isinstance(word_list, list)
-            and isinstance(labels, list)
-            and len(word_list) == len(labels)
-        ):
+        cell, labels = row[words], row[chosen.label]
+        if isinstance(cell, list) and isinstance(labels, list) and len(cell) == len(labels):
             return chosen._replace(text=words)
     return chosen
 

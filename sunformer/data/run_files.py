@@ -25,9 +25,7 @@ def run_files(paths: Iterable[Path]) -> list[Path]:
 
     def is_run_file(path: Path) -> bool:
         steps = (path, *path.parents[:-1])
-        return any(
-            fnmatch.fnmatchcase(x.name, pattern) for x in steps for pattern in patterns(x.parent)
-        )
+        return any(fnmatch.fnmatchcase(x.name, glob) for x in steps for glob in patterns(x.parent))
 
     return list(filter(is_run_file, paths))
 
