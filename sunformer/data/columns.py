@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the text, the target, the label and a template's fields."""
+"""Chooses the columns of a table that hold the text, target, label and template fields."""
 
 import dataclasses
 import functools
@@ -30,21 +30,24 @@ _WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels")  # found onl
 
 @functools.lru_cache(1024)
 def column_key(name: str) -> str:
+    """Normalizes a column name's case and whitespace, for comparison."""
     return " ".join(name.split()).casefold()
 
 
-class Chosen(NamedTuple):
+class ColumnRoles(NamedTuple):
+    """The columns that a file's records are read from, by role."""
+
     text: str | None  # None if the template makes the text
     target: str | None
     label: str | None
     fields: dict[str, str]  # the column of each of the template's fields
-    kept: tuple[str, ...] = ()
+    extra: tuple[str, ...] = ()
     pair: str | None = None
     tools: str | None = None  # that a chat may call
     system: str | None = None  # a chat's first message
 
     def used(self) -> list[str]:
-        others = *self.fields.values(), *self.kept, self.pair, self.tools, self.system
+        others = *self.fields.values(), *self.extra, self.pair, self.tools, self.system
         return list(dict.fromkeys(filter(None, (*self[:3], *others))))
 
     def describe(self, columns: Sequence[str]) -> str:
@@ -52,27 +55,28 @@ class Chosen(NamedTuple):
         used = [f"{name!r} in the template" for name in self.fields.values()]
         used += [f"{name!r} as the {role}" for role, name in roles if name]
         unused = ", ".join(repr(name) for name in columns[:12] if name and name not in self.used())
-        return f"records were read with {', '.join(used)}" + f", and without {unused}" * bool(
-            unused
-        )
+        without = f", and without {unused}" if unused else ""
+        return f"records were read with {', '.join(used)}{without}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class ColumnRequest:
+    """The columns that the user or the model asks for, before any file is read."""
+
     named: Names  # these must exist
     preferred: Names  # these are used if they exist
     template: str = templates.TEXT
-    kept: tuple[str, ...] = ()  # these must exist, and are passed on as they are
+    extra: tuple[str, ...] = ()  # these must exist, and are passed on as they are
     pair: str | None = None  # it must exist
     ignored: tuple[str, ...] = ()  # keys of columns that are not taken for their usual names
 
     def ignores(self, column: str) -> bool:
-        """Whether it is to be ignored, by its own name or by that of the object that it is in."""
+        """Returns whether a column, or the object that it is nested in, is to be ignored."""
         return any(column_key(x) in self.ignored for x in (column, column.partition(".")[0]))
 
     @property
     def required(self) -> list[str]:
-        """Beside {text}, a word in braces may be just that."""
+        """Returns the columns that must exist. Beside {text}, a name in braces may be literal."""
         fields = [] if templates.TEXT in self.template else templates.fields(self.template)
         return [
             *filter(None, (*self.named, self.pair)),
@@ -81,9 +85,9 @@ class Wanted:
 
     @property
     def known(self) -> set[str]:
-        """The keys by which a header is recognised."""
+        """Returns the normalized column names by which a header is recognised."""
         usual = () if self.named[0] else itertools.chain(_USUAL, *_USUAL.values())
-        names = *self.required, *self.preferred, *self.kept, *_LABELS, *usual
+        names = *self.required, *self.preferred, *self.extra, *_LABELS, *usual
         return {column_key(name) for name in names if name}
 
     def label_among(self, columns: Sequence[str]) -> str | None:
@@ -91,14 +95,15 @@ class Wanted:
         names = [self.named[2]] if self.named[2] else [self.preferred[2], *_LABELS, *tags]
         return _find(columns, None, *names)
 
-    def like(self, first: Chosen) -> "Wanted":
-        """What the other rows of a file must have."""
+    def like(self, first: ColumnRoles) -> "ColumnRequest":
+        """Returns a request for the first row's columns, which a file's other rows must have."""
         named = *first[:2], self.named[2]
         return dataclasses.replace(self, named=named, preferred=(None, None, first.label))
 
-    def choose(self, columns: Sequence[str]) -> Chosen:
+    def choose(self, columns: Sequence[str]) -> ColumnRoles:
+        """Assigns `columns` to roles, by the names asked for and then by the usual names."""
         named, preferred = self.named, self.preferred
-        kept = tuple(filter(None, (_find(columns, name) for name in self.kept)))
+        extra = tuple(filter(None, (_find(columns, name) for name in self.extra)))
         columns = [name for name in columns if not self.ignores(name)]
         label = self.label_among(columns) or _find(columns, named[2])
         pair = _find(columns, self.pair)
@@ -125,12 +130,13 @@ class Wanted:
         if target in (label, pair):
             target = None
         tools, system = (_find(columns, None, name) for name in ("tools", "system"))
-        return Chosen(text, target, label, fields, kept, pair, tools, system)
+        return ColumnRoles(text, target, label, fields, extra, pair, tools, system)
 
     def _text(self, columns: Sequence[str], label: str | None, target: str | None) -> str:
         others = [
             name for name in columns if name not in (label, target) and name not in IDENTIFIERS
         ]
+        # "source" is a text only beside a target.
         usual = (x for x in _USUAL if x != "source" or target or _find(columns, None, "target"))
         if text := _find(columns, self.named[0], self.preferred[0], *usual):
             return text
@@ -145,17 +151,19 @@ class Wanted:
 
 
 def tagged_words(columns: Sequence[str]) -> tuple[str | None, str | None]:
-    """The columns that are named as a list of words is, and as its labels are."""
+    """Finds the words column and the tags column of token classification, by their names."""
     words, tags = ([x for x in columns if column_key(x) in names] for names in (_WORDS, _TAGS))
     return next(iter(words), None), next(iter(tags), None)
 
 
 def _find(columns: Sequence[str], name: str | None, *usual: str | None) -> str | None:
-    """The column `name`, or without one the first of the usual ones that there is."""
+    """Finds the column `name`, which must exist, or without a name the first of `usual`."""
     for wanted in [name] if name else filter(None, usual):
         alike = [x for x in columns if column_key(x) == column_key(wanted)]
-        if wanted in alike or len(alike) == 1:
-            return wanted if wanted in alike else alike[0]
+        if wanted in alike:
+            return wanted
+        if len(alike) == 1:
+            return alike[0]
         if alike:
             raise UserError(f"the columns {alike} both match {wanted!r}; name one exactly")
     if name:

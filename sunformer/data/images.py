@@ -1,4 +1,4 @@
-"""Labelled pictures as a data set. Each is decoded once, into a temporary file."""
+"""An image classification dataset. Each image is decoded once, into a temporary file."""
 
 import dataclasses
 import hashlib
@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sunformer.batch import Batch, Packing
-from sunformer.data.batches import Work, in_turn
+from sunformer.data.batches import Work, step_indices
 from sunformer.data.cache import report
 from sunformer.data.dataset import Dataset, hold_out
 from sunformer.data.packing import Targets, in_order
@@ -24,7 +24,7 @@ from sunformer.errors import UserError
 
 
 def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
-    """A path in a table starts from that table's folder."""
+    """Reads a record's image as uint8 patches. A table's paths are relative to its folder."""
     if record.where == record.text:  # it is no row
         return preprocessor.read(str(record.text))
     if not (path := str(record.text).strip()):
@@ -35,51 +35,56 @@ def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
         raise UserError(f"{record.where}: {error}") from None
 
 
-def batch_of(preprocessor: Preprocessor, pictures: np.ndarray) -> tuple[np.ndarray, Packing]:
-    """A model's tokens, and what goes with them."""
-    patches = preprocessor.normalized(pictures)
+def batch_of(preprocessor: Preprocessor, images: np.ndarray) -> tuple[np.ndarray, Packing]:
+    """Normalizes images into model inputs: placeholder tokens, and a `Packing` with the patches."""
+    patches = preprocessor.normalized(images)
     tokens = np.zeros(patches.shape[:2], np.int32)
     return tokens, Packing(gather_positions=tokens[:, :1], patches=patches)
 
 
 class Decoded(NamedTuple):
-    pixels: np.ndarray  # of each, as `Preprocessor.read` gives them
-    labels: list[str]  # those that differ
+    """A source's decoded images and their labels."""
+
+    pixels: np.ndarray  # uint8 (images, patches, patch size), from `Preprocessor.read`
+    labels: list[str]  # the distinct labels, sorted
     entries: np.ndarray  # each one's `label` among those, and keys that are equal for equal pixels
 
 
 def decode(
     source: Source, preprocessor: Preprocessor, label: Callable[[Record], str] | None
 ) -> Decoded:
-    """Decodes every image into a temporary file. `label` gives a record's, if they are needed."""
-    records = list(read_records(source, notes := Notes()))
+    """Decodes every image into a memory-mapped file. `label` reads a record's label, if needed."""
+    notes = Notes()
+    records = list(read_records(source, notes))
     report(source, notes)
     if not records:
         raise UserError(f"{source.name} is empty: it has no records")
     names, numbers = np.unique(
-        [_checked(label, x) if label else "" for x in records], return_inverse=True
+        [_read_label(label, x) if label else "" for x in records], return_inverse=True
     )
     shape = len(records), *read_image(preprocessor, records[0]).shape
-    if (size := np.prod(shape)) > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+    size = np.prod(shape)
+    folder = tempfile.gettempdir()
+    if size > shutil.disk_usage(folder).free:
         raise UserError(
             f"{source.name} takes {size / 2**30:.1f} GiB once it is decoded, which {folder} does "
             "not have; set TMPDIR to a larger disk"
         )
-    entries = np.zeros(
-        len(records), [(x, "i8") for x in ("label", "text_key", "target_key", "length")]
-    )
+    dtype = [(x, "i8") for x in ("label", "text_key", "target_key", "length")]
+    entries = np.zeros(len(records), dtype)
     with tempfile.TemporaryFile() as file:
-        for number, record in enumerate(
-            tqdm(records, "Reading", unit=" pictures", delay=2, leave=False)
-        ):
-            file.write(pixels := read_image(preprocessor, record).tobytes())
+        progress = tqdm(records, "Reading", unit=" pictures", delay=2, leave=False)
+        for number, record in enumerate(progress):
+            pixels = read_image(preprocessor, record).tobytes()
+            file.write(pixels)
             key = int.from_bytes(hashlib.sha256(pixels).digest()[:7])
             entries[number] = numbers[number], key, key, 1
         file.flush()
         return Decoded(np.memmap(file, np.uint8, "r", shape=shape), names.tolist(), entries)
 
 
-def _checked(label: Callable[[Record], str], record: Record) -> str:
+def _read_label(label: Callable[[Record], str], record: Record) -> str:
+    """Returns a record's label. An error names the record."""
     if record.label is None:
         raise UserError(
             f"{record.where} has no label; put each class's pictures in a folder of its own, "
@@ -93,11 +98,11 @@ def _checked(label: Callable[[Record], str], record: Record) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class ImageSplit:
-    """A split. Each epoch takes its pictures in a new order, and runs on into the next."""
+    """A split of images. Each epoch is reshuffled, and a batch may span two epochs."""
 
     preprocessor: Preprocessor
     pixels: np.ndarray
-    members: np.ndarray  # the pictures that belong to this split
+    members: np.ndarray  # the images that belong to this split
     labels: np.ndarray  # the class of each member
     rows: int
     class_weights: np.ndarray | None = None
@@ -115,14 +120,14 @@ class ImageSplit:
         return Work(self.rows * self.length, self.rows * self.length**2, self.rows)
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
-        chosen = in_turn(seed, step, self.rows, len(self.members))
+        chosen = step_indices(seed, step, self.rows, len(self.members))
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
-        return self._at(chosen, keys, share or range(self.rows))
+        return self._batch(chosen, keys, share or range(self.rows))
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         for first in range(0, len(self.members), rows):
             chosen = np.arange(first, min(first + rows, len(self.members)))
-            yield self._at(chosen, np.zeros((rows, 2)), share or range(rows))
+            yield self._batch(chosen, np.zeros((rows, 2)), share or range(rows))
 
     def opening(self, count: int) -> list[int]:
         return []
@@ -132,12 +137,14 @@ class ImageSplit:
             f"{len(self.members):,} pictures of {self.length - 1} patches; a step takes {self.rows}"
         )
 
-    def _at(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
-        """Rows past the last repeat it, and weigh 0."""
+    def _batch(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
+        """Builds the batch of these images. Padding rows repeat the last one, and weigh 0."""
         rows = np.minimum(share, len(chosen) - 1)
         tokens, packing = batch_of(self.preprocessor, self.pixels[self.members[chosen[rows]]])
-        labels, weights = self.labels[chosen[rows]], (rows == share).astype(np.float32)
-        weights *= 1 if self.class_weights is None else self.class_weights[labels]
+        labels = self.labels[chosen[rows]]
+        weights = (rows == share).astype(np.float32)
+        if self.class_weights is not None:
+            weights *= self.class_weights[labels]
         return Batch(
             tokens, labels[:, None], weights[:, None], keys[rows].astype(np.uint32), packing
         )
@@ -152,7 +159,8 @@ def image_dataset(
     rows: int,
 ) -> Dataset:
     """Splits images. `parts` has the source's, then any for validation, and `targets` theirs."""
-    config, members = source.config, [np.arange(len(part.entries)) for part in parts]
+    config = source.config
+    members = [np.arange(len(part.entries)) for part in parts]
     if len(parts) == 1:
         rng = np.random.default_rng(config.seed)
         held_out = hold_out(parts[0].entries, config.validation_fraction, rng)
@@ -162,8 +170,8 @@ def image_dataset(
 
     def split(number: int) -> ImageSplit:
         classes = in_order(targets[number], parts[number].entries["label"])
-        own = members[number]
-        return ImageSplit(preprocessor, parts[number].pixels, own, classes[own], rows)
+        indices = members[number]
+        return ImageSplit(preprocessor, parts[number].pixels, indices, classes[indices], rows)
 
     digest = hashlib.sha256(repr((labels, config.seed, len(members[0]))).encode())
     for part in parts:

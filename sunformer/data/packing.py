@@ -1,4 +1,4 @@
-"""Examples packed side by side into rows, so that little work is spent on padding.
+"""Sequence packing: examples lie side by side in rows, so that little work goes on padding.
 
 They are packed once, in a seeded order, and each epoch takes the rows in a new order.
 """
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from sunformer.batch import Batch, Packing
-from sunformer.data.batches import Work, in_turn
+from sunformer.data.batches import Work, step_indices
 from sunformer.data.cache import Tokenized
 from sunformer.data.encoding import Example
 
@@ -57,7 +57,7 @@ class Collator:
         return np.zeros(len(starts), np.int64)
 
     def has_token_types(self, scored: np.ndarray) -> bool:
-        """Whether rows need token type ids."""
+        """Returns whether rows need token type ids."""
         return False
 
 
@@ -76,7 +76,7 @@ class Packed:
     members: np.ndarray  # its number in the data
     text_keys: np.ndarray  # equal for equal first texts
     label_bounds: np.ndarray  # example n has the labels from label_bounds[n] up to the next
-    labels: np.ndarray  # for each place that a head with labels reads
+    labels: np.ndarray  # for each position that a head with labels reads
     bounds: np.ndarray  # row r has the examples from bounds[r] up to bounds[r + 1]
     rows: int  # in a training batch
     length: int
@@ -86,7 +86,7 @@ class Packed:
 
     @property
     def owners(self) -> np.ndarray:
-        """The example of each label, by its place in the rows' order."""
+        """Returns the index of each label's example, in packed order."""
         return np.repeat(np.arange(len(self.members)), np.diff(self.label_bounds))
 
     @property
@@ -108,17 +108,18 @@ class Packed:
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
-        chosen = in_turn(seed, step, self.rows, self.row_count).tolist()
+        indices = step_indices(seed, step, self.rows, self.row_count).tolist()
         rng = np.random.default_rng([seed, step])
-        return self._batch(chosen, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
+        keys = rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32)
+        return self._batch(indices, keys, share)
 
     def eval_batches(
         self, rows: int, share: range | None = None, first: int = 0
     ) -> Iterator[Batch]:
         for start in range(first, self.row_count, rows):
-            chosen = list(range(start, min(start + rows, self.row_count)))
-            keys = np.array([[0, row] for row in chosen], np.uint32)  # so masks are always the same
-            yield self._batch(chosen, keys, share or range(rows))
+            indices = list(range(start, min(start + rows, self.row_count)))
+            keys = np.array([[0, row] for row in indices], np.uint32)  # so masks never change
+            yield self._batch(indices, keys, share or range(rows))
 
     def opening(self, count: int) -> list[int]:
         return self.tokens[self.starts[0] :][: min(count, self.lengths[0])].tolist()
@@ -137,11 +138,12 @@ class Packed:
         most_labels = int(np.diff(self.label_bounds[self.bounds]).max())
         return self.collator.gathered(self.length, most_labels)
 
-    def _batch(self, chosen: list[int], keys: np.ndarray, share: range | None) -> Batch:
-        share = share or range(len(chosen))
+    def _batch(self, indices: list[int], keys: np.ndarray, share: range | None) -> Batch:
+        """Collates the rows `chosen`, or a process's `share` of them, into a batch."""
+        share = share or range(len(indices))
 
         def zeros(*shape: int | None, dtype: type = np.int32) -> Any:
-            """Returns None if a size is 0 or None."""
+            """Allocates zeros of shape (B, *shape), or returns None if a size is 0 or None."""
             return np.zeros((len(share), *filter(None, shape)), dtype) if all(shape) else None
 
         predicted = self._gathered or self.length, *self.labels.shape[1:]
@@ -158,7 +160,7 @@ class Packed:
                 types=zeros(self.length if self.has_token_types else None),
             ),
         )
-        for at, row in enumerate(chosen[share.start : share.stop]):
+        for at, row in enumerate(indices[share.start : share.stop]):
             self._fill(jax.tree.map(operator.itemgetter(at), batch), *self.bounds[row : row + 2])
         return batch
 
@@ -192,7 +194,7 @@ def pack(
     *,
     full_rows: bool = False,
 ) -> Packed:
-    """Packs those examples of `data`, in that order.
+    """Packs the examples `members` of `data` into rows, in that order.
 
     `labels` has the targets of each label in its index, and without them every target is 0. A batch
     gets the rows that hold `batch_size` examples on average. Unless they are to be full, rows are
@@ -207,9 +209,9 @@ def pack(
     limits = [seq_len if full_rows and x else x for x in limits]
     limits = [max(limit, int(x.max())) for limit, x in zip(limits, sizes, strict=True)]
 
-    homes = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
-    order = np.argsort(homes, kind="stable")
-    bounds = np.append(0, np.cumsum(np.bincount(homes)))
+    row_ids = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
+    order = np.argsort(row_ids, kind="stable")
+    bounds = np.append(0, np.cumsum(np.bincount(row_ids)))
     row_count = len(bounds) - 1
     members = members[order]
     starts = np.cumsum(data.entries["length"], dtype=np.int64) - data.entries["length"]
@@ -237,16 +239,21 @@ def pack(
     )
 
 
-def _first_fit(sizes: tuple[np.ndarray, np.ndarray], limits: list[int], most: int) -> np.ndarray:
-    """Each example's row: the oldest of the open ones that has room, or a new one."""
-    homes, count = np.empty(len(sizes[0]), np.int32), 0
+def _first_fit(
+    sizes: tuple[np.ndarray, np.ndarray], limits: list[int], max_examples: int
+) -> np.ndarray:
+    """Assigns each example to the oldest open row with room, or a new one (first-fit packing)."""
+    row_ids = np.empty(len(sizes[0]), np.int32)
+    count = 0
     open_rows: list[list[int]] = []  # the room for tokens, source tokens and examples; the number
     for example, (T, S) in enumerate(zip(*(map(int, x) for x in sizes), strict=True)):
         for row in open_rows:
             if row[0] >= T and row[1] >= S and row[2]:
                 break
         else:
-            row, count = [*limits, most, count], count + 1
+            row = [*limits, max_examples, count]
+            count += 1
             open_rows = [*open_rows[1 - _OPEN_ROWS :], row]
-        row[:3], homes[example] = (row[0] - T, row[1] - S, row[2] - 1), row[3]
-    return homes
+        row[:3] = row[0] - T, row[1] - S, row[2] - 1
+        row_ids[example] = row[3]
+    return row_ids

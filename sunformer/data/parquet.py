@@ -1,16 +1,16 @@
-"""The rows of a Parquet file, with the names of classes that `datasets` keeps in its schema."""
+"""Reads a Parquet file's rows, with the class names that `datasets` stores in its schema."""
 
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sunformer.data.columns import Wanted, tagged_words
+from sunformer.data.columns import ColumnRequest, tagged_words
 from sunformer.data.readers import Row
 from sunformer.errors import UserError
 
 
-def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> Iterator[Row]:
+def parquet_rows(path: Path, wanted: ColumnRequest, *, names_classes: bool = True) -> Iterator[Row]:
     """Yields the rows. Only the columns that are used are read, and the others hold None."""
     try:
         import pyarrow
@@ -39,19 +39,22 @@ def parquet_rows(path: Path, wanted: Wanted, *, names_classes: bool = True) -> I
             classes = _class_names(schema.metadata or {}, label) if names_classes else None
             for batch in file.iter_batches(1024, columns=used):
                 table = pyarrow.Table.from_batches([batch])
-                found = [cells((table if x in schema.names else table.flatten())[x]) for x in used]
-                for row in zip(*found, strict=True):
-                    number, own = next(numbers), dict(zip(used, row, strict=True))
-                    own |= {name: _without_nulls(own[name]) for name in nested}
+                columns = [
+                    cells((table if x in schema.names else table.flatten())[x]) for x in used
+                ]
+                for row in zip(*columns, strict=True):
+                    number = next(numbers)
+                    values = dict(zip(used, row, strict=True))
+                    values |= {name: _without_nulls(values[name]) for name in nested}
                     if classes:
-                        own[label] = _named(own[label], classes)
-                    yield f"{path}, row {number}", number, blank | own
+                        values[label] = _ids_to_names(values[label], classes)
+                    yield f"{path}, row {number}", number, blank | values
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def class_names(path: Path, wanted: Wanted) -> list[str]:
-    """The names that a file has for the classes of its labels, if any."""
+def class_names(path: Path, wanted: ColumnRequest) -> list[str]:
+    """Returns the class names that a file stores for its label column, or an empty list."""
     try:
         from pyarrow import parquet
 
@@ -62,14 +65,17 @@ def class_names(path: Path, wanted: Wanted) -> list[str]:
 
 
 def _without_nulls(cell: object) -> object:
-    """Parquet gives an object every field that any row has, such as another call's arguments."""
+    """Drops null fields from nested objects.
+
+    Parquet gives an object every field that any row has, such as another call's arguments.
+    """
     if isinstance(cell, dict):
         return {key: _without_nulls(x) for key, x in cell.items() if x is not None}
     return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell
 
 
 def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | None:
-    """The names of a column that is a `ClassLabel`, or a list of them."""
+    """Returns the class names of a column of `ClassLabel`s or of lists of them, or else None."""
     try:
         feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
@@ -78,10 +84,10 @@ def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | No
         return None
 
 
-def _named(cell: object, classes: Sequence[str]) -> object:
-    """A class's name for its number. -1 is how `datasets` writes that there is none."""
+def _ids_to_names(cell: object, classes: Sequence[str]) -> object:
+    """Maps class ids to names, and others to None: `datasets` writes -1 for no label."""
     if isinstance(cell, list):
-        return [_named(x, classes) for x in cell]
+        return [_ids_to_names(x, classes) for x in cell]
     if not isinstance(cell, int):
         return cell
     return classes[cell] if 0 <= cell < len(classes) else None

@@ -1,4 +1,4 @@
-"""From a picture's file to a model's patches, as its preprocessor_config.json says."""
+"""Image preprocessing by preprocessor_config.json: decode, resize, crop, patchify, normalize."""
 
 import json
 import re
@@ -17,12 +17,12 @@ from sunformer.files import JsonObject
 from sunformer.json_settings import checked, require
 
 SETTINGS = "preprocessor_config.json"
-MOST_PIXELS = 1 << 27
+MAX_PIXELS = 1 << 27
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")  # none of them starts a program
 VERSION = 1
 
 _BAND_PIXELS = 1 << 20
-_TURNS = {  # by EXIF orientation
+_EXIF_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -44,7 +44,7 @@ _KNOWN_KEYS |= {"do_rescale", "rescale_factor", "do_normalize", "image_mean", "i
 
 
 class Preprocessor(Tokenizer):
-    """What a model of pictures has for a tokenizer. Its one token is the class token."""
+    """An image processor, in place of a vision model's tokenizer. Its one token is [CLS]."""
 
     def __init__(self, settings: JsonObject, side: int, patch: int, channels: int) -> None:
         settings = _with_defaults(settings)
@@ -66,7 +66,7 @@ class Preprocessor(Tokenizer):
         self._factor, self._shift = (np.asarray(x / std, np.float32) for x in (factor, -mean))
 
     def _sides(self, key: str) -> tuple[int, ...]:
-        """The width and the height, or the shorter side alone."""
+        """Parses a size setting as (width, height), or as (shortest edge,)."""
         size = self._settings.get(key) or self.side
         if not isinstance(size, dict):
             is_square = key != "size" or checked(self._settings, "default_to_square", True)
@@ -76,20 +76,25 @@ class Preprocessor(Tokenizer):
         return tuple(checked(size, name, 1) for name in named)
 
     def _by_channel(self, key: str) -> np.ndarray:
-        values = given if isinstance(given := self._settings.get(key, 0.5), list) else [given]
+        """Expands a per-channel setting to a value for each element of a flattened patch."""
+        given = self._settings.get(key, 0.5)
+        values = given if isinstance(given, list) else [given]
         require(f"the length of {key}", len(values), {1, self.channels})
         numbers = [checked({key: x}, key, 0.5) for x in values]
         return np.resize(numbers, self.channels).repeat(self.patch**2)
 
     def read(self, path: str) -> np.ndarray:
-        """uint8 (patches, channels · patch · patch), by rows of patches."""
+        """Decodes, resizes and crops an image, and cuts it into patches in row-major order.
+
+        Returns uint8 (patches, channels · patch · patch).
+        """
         side, patch = self.side, self.patch
-        image = _upright(path, "RGB" if self.channels == 3 else "L")
+        image = _load_image(path, "RGB" if self.channels == 3 else "L")
         if self._resizes:
             size = self._size
             if len(size) == 1:
                 size = tuple(int(size[0] * x / min(image.size)) for x in image.size)
-            if size[0] * size[1] > MOST_PIXELS:
+            if size[0] * size[1] > MAX_PIXELS:
                 raise UserError(f"{path} is too long and thin: {image.width} × {image.height}")
             image = image.resize((size[0], size[1]), self._settings.get("resample", 2))
         if self._crops:
@@ -100,11 +105,14 @@ class Preprocessor(Tokenizer):
         grid = np.asarray(image).reshape(side // patch, patch, side // patch, patch, self.channels)
         return grid.transpose(0, 2, 4, 1, 3).reshape((side // patch) ** 2, -1)
 
-    def normalized(self, pictures: np.ndarray) -> np.ndarray:
-        """Several that were read, in float32, after a blank place for the class token."""
-        count, patches, size = pictures.shape
+    def normalized(self, images: np.ndarray) -> np.ndarray:
+        """Rescales and normalizes a batch of uint8 patches from `read`.
+
+        Returns float32 (B, 1 + patches, patch size). Position 0 is zeros, for the class token.
+        """
+        count, patches, size = images.shape
         out = np.zeros((count, patches + 1, size), np.float32)
-        np.multiply(pictures, self._factor, out[:, 1:])
+        np.multiply(images, self._factor, out[:, 1:])
         out[:, 1:] += self._shift
         return out
 
@@ -123,11 +131,13 @@ class Preprocessor(Tokenizer):
             "size": self.side,
             **dict.fromkeys(("image_mean", "image_std"), [0.5] * self.channels),
         }
-        usual |= {"image_processor_type": "ViTImageProcessor"} if not self._settings else {}
+        if not self._settings:
+            usual |= {"image_processor_type": "ViTImageProcessor"}
         return {SETTINGS: json.dumps(usual | self._settings, indent=2)}
 
 
 def _with_defaults(settings: JsonObject) -> JsonObject:
+    """Adds the image processor class's defaults, and refuses unsupported settings."""
     given = {key: x for key, x in settings.items() if x is not None and not key.startswith("_")}
     name = str(next(filter(None, map(given.get, _CLASS_KEYS)), "ViT"))
     family = re.sub("ImageProcessor.*|FeatureExtractor", "", name)
@@ -137,26 +147,26 @@ def _with_defaults(settings: JsonObject) -> JsonObject:
     return _DEFAULTS[family] | given
 
 
-def _upright(path: str, mode: str) -> Image.Image:
-    """Reads a picture as a viewer shows it: turned as its EXIF says, and on white."""
+def _load_image(path: str, mode: str) -> Image.Image:
+    """Reads an image as a viewer shows it: rotated by its EXIF orientation, and on white."""
     with warnings.catch_warnings(action="ignore"):
-        image, turn = _decoded(path)
+        image, transpose = _decode(path)
     if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
         raise UserError(f"{path} holds numbers of unknown range; save it in 8 or 16 unsigned bits")
     if image.mode != mode or image.has_transparency_data:
-        image = _converted(image, mode)
-    return image if turn is None else image.transpose(turn)
+        image = _convert(image, mode)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _decoded(path: str) -> tuple[Image.Image, Image.Transpose | None]:
-    """Returns a file's pixels, and the turn that sets them upright."""
-    too_large = UserError(f"{path} has more than {MOST_PIXELS:,} pixels; make it smaller")
+def _decode(path: str) -> tuple[Image.Image, Image.Transpose | None]:
+    """Returns a file's pixels, and the transpose that its EXIF orientation asks for."""
+    too_large = UserError(f"{path} has more than {MAX_PIXELS:,} pixels; make it smaller")
     try:
         with Image.open(path, formats=FORMATS) as file:
-            if file.width * file.height > MOST_PIXELS:
+            if file.width * file.height > MAX_PIXELS:
                 raise too_large
             file.load()
-            return file, _turn_of(file)
+            return file, _exif_transpose(file)
     except Image.DecompressionBombError:
         raise too_large from None
     except UserError:
@@ -169,16 +179,16 @@ def _decoded(path: str) -> tuple[Image.Image, Image.Transpose | None]:
         raise UserError(f"{path} cannot be read as a picture: {cause}") from None
 
 
-def _turn_of(file: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(file: Image.Image) -> Image.Transpose | None:
     """Reads the EXIF orientation. Like a viewer, it passes over a block that is damaged."""
     try:
-        return _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+        return _EXIF_TRANSPOSES.get(file.getexif().get(ExifTags.Base.Orientation, 1))
     except (OSError, SyntaxError, TypeError, ValueError, struct.error):
         return None
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
-    """Converts a band of rows at a time, since each step would copy the whole picture."""
+def _convert(image: Image.Image, mode: str) -> Image.Image:
+    """Converts an image to `mode` in bands of rows, since each step would copy the whole image."""
     out = Image.new(mode, image.size)
     rows = max(_BAND_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
@@ -188,7 +198,7 @@ def _converted(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    """Returns an opaque picture in 8 bits, which converts to RGB and to grey."""
+    """Returns an opaque image in 8 bits, which converts to RGB and to grey."""
     if image.mode.startswith("I"):  # grey in 16 bits, which `convert` would clip
         grey = np.asarray(image)
         is_clear = grey == image.info.get("transparency", -1)

@@ -1,4 +1,4 @@
-"""The rows of JSON, JSON Lines, CSV and TSV files, one at a time."""
+"""Streams the rows of JSON, JSON Lines, CSV and TSV files."""
 
 import collections
 import csv
@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 
-from sunformer.data.columns import Wanted, column_key
+from sunformer.data.columns import ColumnRequest, column_key
 from sunformer.errors import UserError
 from sunformer.files import text_blocks, without_repeats
 
-MOST_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
-MOST_DEPTH = 64  # of JSON
+MAX_CHARACTERS = 1 << 24  # in a line, or in a quoted cell
+MAX_DEPTH = 64  # of JSON
 _TOP_LINES = 30  # among which a header is looked for
 
 Cells = dict[str, object]
@@ -27,27 +27,29 @@ _JSON = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
 def lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    """Without their ends. `newline` is as for `open`."""
+    """Yields a file's lines without their line endings. `newline` is as for `open`."""
     rest, number = "", 1
     for block in text_blocks(path, newline):
         found = (rest + block).split("\n")
-        if len(found[0]) > MOST_CHARACTERS:
+        if len(found[0]) > MAX_CHARACTERS:
             raise UserError(
-                f"{path}, line {number}: longer than the limit of {MOST_CHARACTERS:,} characters"
+                f"{path}, line {number}: longer than the limit of {MAX_CHARACTERS:,} characters"
             )
-        rest, number = found.pop(), number + len(found)
+        rest = found.pop()
+        number += len(found)
         yield from found
     if rest:
         yield rest
 
 
 def counted_lines(path: Path, notes: Notes) -> Iterator[str]:
-    """As `wc -l` counts them: a CR ends lines only in a file that has no LF between any."""
+    """Yields lines as `wc -l` counts them. A CR ends a line only if no LF separates any."""
     if not any("\n" in block.rstrip("\r\n") for block in text_blocks(path, "\n")):
         yield from lines(path)
         return
     for line in lines(path, "\n"):
-        if "\r" in (line := line.strip("\r")):
+        line = line.strip("\r")
+        if "\r" in line:
             notes["lines have a CR inside them, which was kept as part of the text"] += 1
         yield line
 
@@ -57,14 +59,15 @@ def is_json_array(path: Path) -> bool:
 
 
 def json_rows(path: Path) -> Iterator[Row]:
-    """One array of objects, or an object on each line."""
+    """Yields the rows of a JSON array of objects, or of a JSON Lines file."""
     name = str(path)
     if is_json_array(path):
         for number, item in enumerate(_json_array(path), start=1):
             yield _json_row(f"{name}, item {number}", number, item, may_be_deep=True)
         return
     for number, line in enumerate(lines(path), start=1):
-        if not (line := line.lstrip("\ufeff")).strip():  # joined files bring their marks along
+        line = line.lstrip("\ufeff")  # concatenated files bring their byte-order marks along
+        if not line.strip():
             continue
         where = f"{name}, line {number}"
         try:
@@ -73,8 +76,8 @@ def json_rows(path: Path) -> Iterator[Row]:
             cause = f"{error.msg} at column {error.colno}"
             raise UserError(f"{where}: not a whole JSON object ({cause})") from None
         except (RecursionError, ValueError) as error:
-            raise _json_fault(where, error) from None
-        yield _json_row(where, number, row, line.count("[") + line.count("{") > MOST_DEPTH)
+            raise _json_error(where, error) from None
+        yield _json_row(where, number, row, line.count("[") + line.count("{") > MAX_DEPTH)
 
 
 def _json_array(path: Path) -> Iterator[object]:
@@ -85,18 +88,16 @@ def _json_array(path: Path) -> Iterator[object]:
     lines_before = 0  # those of the text that has been dropped
     while True:
         try:
-            item, end = _JSON.raw_decode(text, _after_spaces(text, at))
-            end = _after_spaces(text, end)
+            item, end = _JSON.raw_decode(text, _skip_spaces(text, at))
+            end = _skip_spaces(text, end)
             if text[end : end + 1] not in (",", "]"):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
         except json.JSONDecodeError as error:
             # The item may only be cut short by the end of a block.
-            is_too_long = len(text) - at > MOST_CHARACTERS
+            is_too_long = len(text) - at > MAX_CHARACTERS
             more = None if is_too_long else next(blocks, None)
             if more is None:
-                limit = (
-                    f", or an item of over {MOST_CHARACTERS:,} characters" if is_too_long else ""
-                )
+                limit = f", or an item of over {MAX_CHARACTERS:,} characters" if is_too_long else ""
                 raise UserError(
                     f"{path}, line {lines_before + error.lineno}: not one whole JSON array "
                     f"({error.msg}){limit}"
@@ -105,7 +106,7 @@ def _json_array(path: Path) -> Iterator[object]:
             text, at = text[at:] + more, 0
             continue
         except (RecursionError, ValueError) as error:
-            raise _json_fault(str(path), error) from None
+            raise _json_error(str(path), error) from None
         yield item
         at = end + 1
         if text[end] == "]":
@@ -115,29 +116,28 @@ def _json_array(path: Path) -> Iterator[object]:
         raise UserError(f"{path}, line {line}: not one whole JSON array (more follows its end)")
 
 
-def _after_spaces(text: str, at: int) -> int:
+def _skip_spaces(text: str, at: int) -> int:
     found = _NOT_SPACE.search(text, at)
     return found.start() if found else len(text)
 
 
-def _json_fault(where: str, error: Exception) -> UserError:
-    deep = isinstance(error, RecursionError)
-    return UserError(
-        f"{where}: {f'nested deeper than the limit of {MOST_DEPTH}' if deep else error}"
-    )
+def _json_error(where: str, error: Exception) -> UserError:
+    if isinstance(error, RecursionError):
+        return UserError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
+    return UserError(f"{where}: {error}")
 
 
 def _json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
     if not isinstance(row, dict):
         raise UserError(f'{where}: must be a JSON object, such as {{"text": "..."}}')
     if may_be_deep and _is_too_deep(row):
-        raise _json_fault(where, RecursionError())
-    return where, number, _flattened(row) if dict in map(type, row.values()) else row
+        raise _json_error(where, RecursionError())
+    return where, number, _flatten(row) if dict in map(type, row.values()) else row
 
 
 def _is_too_deep(value: Cells) -> bool:
     level: list[Cells | list[object]] = [value]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         if not level:
             break
         inner = (x.values() if isinstance(x, dict) else x for x in level)
@@ -145,8 +145,8 @@ def _is_too_deep(value: Cells) -> bool:
     return bool(level)
 
 
-def _flattened(row: Cells) -> Cells:
-    """The fields of an object in a cell are columns too, such as `translation.de`."""
+def _flatten(row: Cells) -> Cells:
+    """Adds the fields of a row's nested objects as columns, such as `translation.de`."""
     nested = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
     return {f"{name}.{key}": x for name, cell in nested for key, x in cell.items()} | row
 
@@ -164,15 +164,15 @@ class _Layout(NamedTuple):
     has_header: bool = True
 
 
-def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator[Row]:
-    """A CSV or TSV file. Its header and its delimiter are those that show most known columns.
+def table_rows(path: Path, usual: str, wanted: ColumnRequest, notes: Notes) -> Iterator[Row]:
+    """Yields a CSV or TSV file's rows, by the header and delimiter with most known columns.
 
     If columns are asked for by number, and no header has them, they are numbered from 1.
     """
     name, known = str(path), wanted.known
     if (found := _find_header(path, usual, known)) is None:
         return
-    skipped, header, dialect, has_header = _numbered(path, usual, wanted, found) or found
+    skipped, header, dialect, has_header = _headerless_layout(path, usual, wanted, found) or found
     if above := sum(bool(x.strip(",;\t ")) for x in itertools.islice(lines(path), skipped)):
         notes["lines above a header were passed over"] += above
     for column, count in collections.Counter(header).items():
@@ -181,7 +181,8 @@ def table_rows(path: Path, usual: str, wanted: Wanted, notes: Notes) -> Iterator
     if dialect["delimiter"] == "\t" and _has_literal_quotes(path, skipped, len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
 
-    width, may_repeat = len(header), has_header and len(header) > 1
+    width = len(header)
+    may_repeat = has_header and width > 1
     below = itertools.islice(_cells(path, skipped, dialect), has_header, None)
     for row, (number, cells) in enumerate(below, start=1):
         if not any(map(str.strip, cells)) and not (cells == [""] and width == 1):
@@ -207,8 +208,14 @@ def _dialect(line: str, delimiter: str) -> _Dialect:
     return {"delimiter": delimiter, "skipinitialspace": spaced}
 
 
-def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout | None:
-    """The layout of a table that has no header. `best` is the line that is most like one."""
+def _headerless_layout(
+    path: Path, usual: str, wanted: ColumnRequest, best: _Layout
+) -> _Layout | None:
+    """Detects the layout of a headerless table, whose columns are asked for by number.
+
+    `best` is the line that is most like a header. Returns None if it is one, or if columns are
+    asked for by name.
+    """
     asked = wanted.required or list(filter(None, wanted.preferred[:1]))
     if not asked or not all(re.fullmatch("[0-9]{1,3}", name) for name in asked):
         return None
@@ -217,12 +224,13 @@ def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout 
     top = [line[:65536] for line in itertools.islice(lines(path), _TOP_LINES)]
     skipped = int(bool(re.fullmatch('"?sep=."?', top[0])))  # Excel's note of the delimiter
     top = [line for line in top[skipped:] if line.strip(",;\t ")] or [""]
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
 
     def rated(delimiter: str) -> tuple[tuple[bool, float, bool], _Layout]:
         dialect = _dialect("\n".join([x for x in top if '"' not in x] or top), delimiter)
         widths = list(map(len, csv.reader(top, **dialect)))[: _TOP_LINES // 3]  # whole rows
-        names, even = [str(n + 1) for n in range(widths[0])], widths.count(widths[0]) / len(widths)
+        names = [str(n + 1) for n in range(widths[0])]
+        even = widths.count(widths[0]) / len(widths)
         rank = len(names) >= max(map(int, asked)), even, len(names) > 1
         return rank, _Layout(skipped, names, dialect, has_header=False)
 
@@ -230,19 +238,22 @@ def _numbered(path: Path, usual: str, wanted: Wanted, best: _Layout) -> _Layout 
 
 
 def _is_header(line: _Layout, asked: Sequence[str], known: Collection[str]) -> bool:
-    """Numbers can be names too, as pandas writes them, and a row of data may hold some."""
+    """Returns whether a line is a header, though the columns were asked for by number.
+
+    Numbers can be names too, as pandas writes them, and a row of data may hold some.
+    """
     keys = [key for key in map(column_key, line.names) if key]
     words = [key for key in keys if key in known and not key.isdecimal()]
     if set(asked) <= set(keys):
         counts_up = keys in ([str(n + first) for n in range(len(keys))] for first in (0, 1))
-        are_places = all(1 <= int(name) <= len(line.names) for name in asked)
+        are_positions = all(1 <= int(name) <= len(line.names) for name in asked)
         names_all = counts_up or len(set(asked)) > 1
-        return (names_all and not line.skipped) or bool(words) or not are_places
+        return (names_all and not line.skipped) or bool(words) or not are_positions
     return len(words) > 1 or (words == keys and not line.skipped)
 
 
 def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | None:
-    """None if there are no lines."""
+    """Picks the likeliest header line and delimiter, or returns None for a blank file."""
     found = []
     for number, line in enumerate(itertools.islice(lines(path), _TOP_LINES)):
         for delimiter in dict.fromkeys(usual + ",;\t|") if line.strip(",;\t ") else "":
@@ -254,18 +265,20 @@ def _find_header(path: Path, usual: str, known: Collection[str]) -> _Layout | No
     if not found:
         return None
     (matches, *_), best = max(found, key=lambda x: x[0])
-    titles = (x for _, x in found if x[0] < best[0] and x[2]["delimiter"] == best[2]["delimiter"])
+    above = (x for _, x in found if x.skipped < best.skipped)
+    titles = (x.names for x in above if x.dialect["delimiter"] == best.dialect["delimiter"])
     # Below rows as full as itself, a line with one known word in it is a record, and not a header.
-    if matches == 1 and any(sum(map(bool, x[1])) >= max(len(best[1]), 2) for x in titles):
+    if matches == 1 and any(sum(map(bool, x)) >= max(len(best.names), 2) for x in titles):
         return found[0][1]
     return best
 
 
 def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the number of its first line."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    """Yields each CSV row's cells, with the number of its first line."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     rest = (line + "\n" for line in itertools.islice(lines(path), skipped, None))
-    reader, number = csv.reader(rest, strict=True, **dialect), skipped + 1
+    reader = csv.reader(rest, strict=True, **dialect)
+    number = skipped + 1
     try:
         for cells in reader:
             yield number, cells
@@ -278,10 +291,10 @@ def _cells(path: Path, skipped: int, dialect: _Dialect) -> Iterator[tuple[int, l
 
 
 def _has_literal_quotes(path: Path, skipped: int, width: int) -> bool:
-    """Spreadsheets quote a TSV file's cells, and most programs do not.
+    """Returns whether a TSV file's quotes are ordinary text.
 
-    Quotes are only text if every line is a whole row, and reading them as quoting fails or joins
-    lines.
+    Spreadsheets quote its cells, and most programs do not. Quotes are only text if every line is a
+    whole row, and reading them as quoting fails or joins lines.
     """
     if not any('"' in block for block in text_blocks(path)):
         return False

@@ -23,15 +23,19 @@ def run_files(paths: Iterable[Path]) -> list[Path]:
             return ["*.json", "*.safetensors", "*.jinja"]
         return _OF_A_RUN if holds_run(folder) else []
 
-    def is_own(path: Path) -> bool:
+    def is_run_file(path: Path) -> bool:
         steps = (path, *path.parents[:-1])
-        return any(fnmatch.fnmatchcase(x.name, own) for x in steps for own in patterns(x.parent))
+        return any(fnmatch.fnmatchcase(x.name, glob) for x in steps for glob in patterns(x.parent))
 
-    return list(filter(is_own, paths))
+    return list(filter(is_run_file, paths))
 
 
 def holds_run(folder: Path) -> bool:
-    """Other programs use each of these names too. A copy of a run may lack its hidden lock."""
+    """Returns whether a folder is a run's workdir.
+
+    It takes several names, since other programs use each of them too. A copy of a run may lack its
+    hidden lock.
+    """
     if (folder / ".lock").exists():
         return (folder / "config.json").exists() or (folder / "cluster").is_dir()
     return all((folder / name).exists() for name in ("config.json", "metrics.jsonl", "checkpoints"))

@@ -1,4 +1,4 @@
-"""Which files a path names, and in what format."""
+"""Resolves a data path to its files, and detects their formats."""
 
 import dataclasses
 import functools
@@ -23,28 +23,30 @@ log = logging.getLogger("sunformer")
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
 IMAGE = "picture"  # the format of a file that is one record
-_PICTURE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
+_IMAGE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """The files that a data path names, with the settings for reading them."""
+
     config: DataConfig
     field: str  # the setting or flag that the path came from
     files: dict[Path, str]  # each with its format
     targets: list[Path]  # one for each file, or none
     preferred: tuple[str | None, ...] = (None,) * 3  # text, target and label columns, if they exist
     names_classes: bool = True  # whether a file's own names replace the numbers of its classes
-    left_out: tuple[Path, ...] = ()  # tables that lie among pictures
+    left_out: tuple[Path, ...] = ()  # tables that lie among images
 
     @property
     def name(self) -> str:
-        """For errors, such as "data.path='a.txt'"."""
+        """Returns the setting and its value for error messages, such as "data.path='a.txt'"."""
         return f"{self.field}={self.config.path!r}"
 
     def setting(self, name: str) -> str:
-        """For errors: a field of `DataConfig`, as this source's user would set it."""
+        """Spells a field of `DataConfig` as this source's user would set it, for error messages."""
         return _setting(self.field, name)
 
     def preferring(self, *columns: str | None) -> "Source":
@@ -52,31 +54,31 @@ class Source:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is running text, with no columns and no targets."""
+        """Returns whether the source is running text, with no columns and no targets."""
         return not self.targets and set(self.files.values()) == {"text"}
 
     @property
     def top(self) -> Path:
-        """The folder that was named, or else the deepest that holds every file."""
+        """Returns the folder that was named, or else the deepest that holds every file."""
         named = Path(self.config.path).expanduser()
         if named.is_dir():
             return named
         return Path(os.path.commonpath([path.parent for path in self.files]))
 
     def folders(self) -> dict[Path, tuple[str, ...]]:
-        """Each file's folders below the top one."""
+        """Maps each file to the names of its folders below `top`."""
         top = self.top
         return {path: path.relative_to(top).parts[:-1] for path in self.files}
 
     def texts(self) -> Iterator[Iterator[str]]:
-        """Each file of a plain source in blocks. All but the last are made to end their line."""
+        """Yields each text file as an iterator of blocks. All but the last end in a newline."""
         *others, last = self.files
         for path in others:
             yield _with_line_end(text_blocks(path))
         yield text_blocks(last)
 
     def text(self) -> Iterator[str]:
-        """All of a plain source, in blocks."""
+        """Yields all of a plain source's text, in blocks."""
         for blocks in self.texts():
             yield from blocks
 
@@ -95,7 +97,8 @@ def _setting(field: str, name: str) -> str:
 
 def open_source(config: DataConfig, field: str = "data.path") -> Source:
     """Finds the files that `config.path` names. `field` is the setting that it came from."""
-    name, paths = f"{field}={config.path!r}", _find(config.path, field)
+    name = f"{field}={config.path!r}"
+    paths = _find_files(config.path, field)
     source = functools.partial(Source, config, field)
     column = config.text_column or config.label_column or config.target_column
     column = column or config.pair_column
@@ -104,7 +107,7 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
     if config.target_path is not None:
         if column:
             raise UserError(f"{name} is matched line by line, and has no column {column!r}")
-        targets = _find(config.target_path, field.replace("path", "target_path"))
+        targets = _find_files(config.target_path, field.replace("path", "target_path"))
         if len(targets) != len(paths):
             raise UserError(f"{name} names {len(paths)} files, and their targets {len(targets)}")
         return source(dict.fromkeys(paths, "text"), targets)
@@ -119,7 +122,7 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
                 f"{name} has both tables, such as {min(tables)}, and text, such as {texts[0]}; "
                 f"name one kind with a glob, or set {_setting(field, 'format')}=text"
             )
-        _report("Left out %d files that are not tables: %s", others)
+        _warn_skipped("Left out %d files that are not tables: %s", others)
         return source(tables, [])
     if column:
         raise UserError(
@@ -128,7 +131,7 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
         )
     if Path(config.path).expanduser().is_dir() or len(paths) > 1:
         binary = list(filter(is_binary, paths))
-        _report("Left out %d files that have NUL bytes: %s", binary)
+        _warn_skipped("Left out %d files that have NUL bytes: %s", binary)
         paths = sorted(set(paths) - set(binary))
     if not any(any(text_blocks(path)) for path in paths):
         raise UserError(f"{name} is empty; give a file or a folder with text in it")
@@ -141,21 +144,21 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
 
 
 def has_images(config: DataConfig, field: str = "data.path") -> bool:
-    """Whether most of the files that `config.path` names are pictures."""
-    paths = _find(config.path, field, follows_links=True)
-    return sum(map(_is_picture, paths)) > len(paths) / 2
+    """Returns whether most of the files that `config.path` names are images."""
+    paths = _find_files(config.path, field, follows_links=True)
+    return sum(map(_is_image, paths)) > len(paths) / 2
 
 
 def open_images(config: DataConfig, field: str = "data.path") -> Source:
-    """Finds the pictures that `config.path` names, or else its tables of their paths."""
+    """Finds the images that `config.path` names, or else its tables of their paths."""
     default = DataConfig()
     for name in ("template", "pair_column", "target_column", "target_path"):
         if getattr(config, name) != getattr(default, name):
             raise UserError(f"{_setting(field, name)} is for text, and this model reads pictures")
-    paths = _find(config.path, field, follows_links=True)
-    if found := list(filter(_is_picture, paths)):
+    paths = _find_files(config.path, field, follows_links=True)
+    if found := list(filter(_is_image, paths)):
         others = sorted(set(paths) - set(found))
-        _report("Left out %d files that are not pictures: %s", others)
+        _warn_skipped("Left out %d files that are not pictures: %s", others)
         tables = tuple(x for x in others if _suffix(x) in (*_SUFFIXES, ".json"))
         return Source(config, field, dict.fromkeys(found, IMAGE), [], left_out=tables)
     if {_format(path, config.format) for path in paths} <= {"text"}:
@@ -163,44 +166,48 @@ def open_images(config: DataConfig, field: str = "data.path") -> Source:
     return open_source(config, field).preferring("path", None, None)
 
 
-def _is_picture(path: Path) -> bool:
-    return bool(re.fullmatch(_PICTURE_SUFFIXES, path.suffix.lower()))
+def _is_image(path: Path) -> bool:
+    return bool(re.fullmatch(_IMAGE_SUFFIXES, path.suffix.lower()))
 
 
-def _find(path: str, field: str, follows_links: bool = False) -> list[Path]:
-    """In order of name. A folder's hidden files are passed over, and so are our own."""
+def _find_files(path: str, field: str, follows_links: bool = False) -> list[Path]:
+    """Lists a path's files in order of name, without hidden files or those that sunformer wrote."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
-    place = Path(path).expanduser()
-    if path and place.is_dir():
-        return _without_own(_below(place, follows_links))
-    if path and place.exists():
-        return [place if place.is_file() else _kept(place)]
-    matches = map(Path, glob.iglob(str(place), recursive=True))  # noqa: PTH207, as it is absolute
+    location = Path(path).expanduser()
+    if path and location.is_dir():
+        return _without_run_files(_list_folder(location, follows_links))
+    if path and location.exists():
+        return [location if location.is_file() else _copy_pipe(location)]
+    matches = map(Path, glob.iglob(str(location), recursive=True))  # noqa: PTH207, as it is absolute
     if found := list(filter(Path.is_file, matches)):
-        return _without_own(found)
+        return _without_run_files(found)
     raise UserError(f"{field}={path!r} does not exist; give a file, a folder or a glob")
 
 
-def _below(folder: Path, follows_links: bool) -> list[Path]:
-    """At most the links that are right in `folder` are followed, so there is no cycle."""
+def _list_folder(folder: Path, follows_links: bool) -> list[Path]:
+    """Lists a folder's files recursively, without hidden ones.
+
+    At most the links that are right in `folder` are followed, so there is no cycle.
+    """
     followed = {x for x in folder.iterdir() if follows_links and x.is_symlink() and x.is_dir()}
     found = (x for top in (folder, *followed) for x in top.rglob("*") if x not in followed)
     shown = [x for x in found if not any(n[0] == "." for n in x.relative_to(folder).parts)]
     folders = set(filter(Path.is_dir, shown))
-    _report("Left out %d links to folders: %s", sorted(filter(Path.is_symlink, folders)))
+    _warn_skipped("Left out %d links to folders: %s", sorted(filter(Path.is_symlink, folders)))
     return [x for x in shown if x not in folders]
 
 
-def _without_own(paths: list[Path]) -> list[Path]:
-    own = sorted(run_files(paths))
-    _report("Left out %d files that sunformer wrote: %s", own)
-    return sorted(set(paths).difference(own))
+def _without_run_files(paths: list[Path]) -> list[Path]:
+    """Sorts paths, and drops the files of runs and exports with a warning."""
+    outputs = sorted(run_files(paths))
+    _warn_skipped("Left out %d files that sunformer wrote: %s", outputs)
+    return sorted(set(paths).difference(outputs))
 
 
 @functools.cache
-def _kept(pipe: Path) -> Path:
-    """A copy of what can be read only once."""
+def _copy_pipe(pipe: Path) -> Path:
+    """Copies a pipe, which can be read only once, to a temporary file."""
     copy = temporary_folder() / pipe.name
     with pipe.open("rb") as reader, copy.open("wb") as writer:
         shutil.copyfileobj(reader, writer)
@@ -225,8 +232,7 @@ def _format(path: Path, chosen: str) -> str:
     return "json" if is_json_array(path) else "text"
 
 
-def _report(message: str, paths: list[Path]) -> None:
+def _warn_skipped(message: str, paths: list[Path]) -> None:
     if paths:
-        log.warning(
-            message, len(paths), ", ".join(map(str, paths[:5])) + ", ..." * (len(paths) > 5)
-        )
+        more = ", ..." if len(paths) > 5 else ""
+        log.warning(message, len(paths), ", ".join(map(str, paths[:5])) + more)

@@ -33,7 +33,8 @@ def open_splits(
     No file that is named for validation or for testing is ever trained on beside `train`. Files
     whose splits are unclear are refused, unless a resumed run has been training on all of them.
     """
-    whole, given = opener(config, field), _given_validation(config, opener)
+    whole = opener(config, field)
+    given = _given_validation(config, opener)
     if given and given.files.keys() != whole.files.keys():
         held_out = {path.resolve() for path in given.files}
         whole = _with_files(whole, [x for x in whole.files if x.resolve() not in held_out])
@@ -46,6 +47,7 @@ def open_splits(
 
 
 def _by_split(whole: Source, given: Source | None) -> list[Source]:
+    """Picks the training and validation sources from files that are named for their split."""
     splits = split_files(whole)
     if not splits:
         return [whole, given] if given else [whole]
@@ -57,30 +59,30 @@ def _by_split(whole: Source, given: Source | None) -> list[Source]:
     train = _split_source(whole, splits.pop("train"))
     if not given and "validation" in splits:
         given = _split_source(whole, splits.pop("validation"))
-        log.info("Validating on %s", _shown(list(given.files)))
+        log.info("Validating on %s", _format_paths(list(given.files)))
     for paths in splits.values():
-        log.info("Not training on %s", _shown(paths))
+        log.info("Not training on %s", _format_paths(paths))
     return [train, given] if given else [train]
 
 
 def refuse_splits(source: Source) -> None:
-    """For metrics, which over several splits at once would mean nothing."""
+    """Raises if a source holds several splits, over which a metric would mean nothing."""
     if splits := split_files(source):
-        example = _shown(splits.get("test") or splits["validation"])
+        example = _format_paths(splits.get("test") or splits["validation"])
         raise UserError(
             f"{source.name} holds the splits {' and '.join(splits)}; give one, such as {example}"
         )
 
 
 def split_files(source: Source) -> dict[str, list[Path]]:
-    """The files of each split, if the source has more than one split."""
+    """Groups a source's files by the split that they are named for. Empty unless there are two."""
     if source.config.path.startswith(PREFIX):
         return {}
-    is_pictures = IMAGE in source.files.values()
+    is_images = IMAGE in source.files.values()
     found = collections.defaultdict[str | None, list[Path]](list)
     split_names = set[str]()
     for path, folders in source.folders().items():
-        names = folders[:1] if is_pictures else (*folders, path.name)
+        names = folders[:1] if is_images else (*folders, path.name)
         name = next(filter(_split_of, names), "")
         found[_split_of(name)].append(path)
         split_names.add(name)
@@ -88,9 +90,9 @@ def split_files(source: Source) -> dict[str, list[Path]]:
         return {}
     others = [x for x in found.pop(None, []) if not x.name.lower().startswith(("readme", "licen"))]
     # Among other texts or classes, train.py and test.py, or trains and cars, are just names.
-    has_classes = is_pictures and any(x.parent.parent != source.top for x in found.get("train", []))
+    has_classes = is_images and any(x.parent.parent != source.top for x in found.get("train", []))
     has_prose = any(x.suffix in _PROSE_SUFFIXES for x in found.get("train", []))
-    are_just_names = (source.is_plain and not has_prose) or (is_pictures and not has_classes)
+    are_just_names = (source.is_plain and not has_prose) or (is_images and not has_classes)
     if len(found) < 2 or (others and are_just_names):
         return {}
     if others:
@@ -102,7 +104,7 @@ def split_files(source: Source) -> dict[str, list[Path]]:
 
 
 def require_class_folders(source: Source) -> None:
-    """Refuses pictures whose first folders may not be their classes."""
+    """Refuses images whose first folders may not be their classes."""
     if IMAGE not in source.files.values():
         return
     classes = {x[0] for x in source.folders().values() if x}
@@ -131,23 +133,24 @@ def require_class_folders(source: Source) -> None:
 
 
 def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
+    """Opens `data.validation_path`, or returns None if it is not set."""
     if config.validation_path is None:
         if config.validation_target_path is not None:
             raise UserError("data.validation_target_path needs data.validation_path")
         return None
     if (config.target_path is None) != (config.validation_target_path is None):
         raise UserError("data.target_path and data.validation_target_path must be set together")
-    own = dataclasses.replace(
+    validation_config = dataclasses.replace(
         config, path=config.validation_path, target_path=config.validation_target_path
     )
-    source = opener(own, "data.validation_path")
-    if own.path != config.path:
+    source = opener(validation_config, "data.validation_path")
+    if validation_config.path != config.path:
         refuse_splits(source)
     return source
 
 
 def is_split_name(name: str) -> bool:
-    """Whether a name says which split it is, and nothing else."""
+    """Returns whether a name says which split it is, and nothing else."""
     return bool(_split_of(name)) and set(_other_words(name)) <= {"set", "data", "images"}
 
 
@@ -169,7 +172,7 @@ def _other_words(name: str) -> tuple[str, ...]:
 
 
 def _split_of(name: str) -> str | None:
-    """The split that a word of the name stands for, if just one does."""
+    """Returns the split that the name's words stand for, or None unless there is exactly one."""
     splits = {_SPLITS[word] for word in _words(name) if word in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
 
@@ -183,7 +186,7 @@ def _with_files(source: Source, paths: list[Path]) -> Source:
 
 
 def _split_source(whole: Source, paths: list[Path]) -> Source:
-    """Pictures take their classes from the folders inside their split's."""
+    """Narrows a source to one split's files. Images take their classes from inside its folder."""
     source = _with_files(whole, paths)
     if IMAGE not in source.files.values():
         return source
@@ -193,5 +196,5 @@ def _split_source(whole: Source, paths: list[Path]) -> Source:
     return dataclasses.replace(source, config=dataclasses.replace(source.config, path=str(tops[0])))
 
 
-def _shown(paths: list[Path]) -> str:
+def _format_paths(paths: list[Path]) -> str:
     return str(paths[0]) + (f" and {len(paths) - 1} more files" if len(paths) > 1 else "")

@@ -1,4 +1,4 @@
-"""Text as bytes, as characters, or as the tokens of a Hugging Face tokenizer."""
+"""Tokenizers: bytes, characters, and Hugging Face's tokenizer.json."""
 
 import abc
 import itertools
@@ -24,21 +24,23 @@ from sunformer.data.tokenizer_files import (
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
-# Of a stored hub tokenizer. In 1, a chat template saw only the four marks, and keeps doing so.
+# A stored hub tokenizer's version. In 1, a chat template sees only pad, bos, eos and mask.
 HUB_VERSION = 2
 
-_OWN_MARKS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
-_USUAL_MARKS = {
+_SPECIAL_TOKENS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
+_COMMON_SPECIAL_TOKENS = {
     "pad": ("[PAD]", "<pad>"),
     "bos": ("<s>", "<|endoftext|>"),
     "eos": ("<|endoftext|>", "</s>", "[SEP]"),
     "mask": ("[MASK]", "<mask>"),
 }
 # What Transformers' clean_up_tokenization_spaces takes the spaces out of, in its order.
-_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_SPACE_CLEANUPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer(abc.ABC):
+    """Converts between text and token ids."""
+
     size: int
     special_ids: dict[str, int]  # the ids of any of pad, bos, eos and mask
     prefix: list[int]  # these two go around a whole example
@@ -51,18 +53,18 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """Without the prefix and the suffix."""
+        """Tokenizes a text, without the special tokens of `prefix` and `suffix`."""
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         return list(map(self.encode, texts))
 
     @abc.abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """Leaves out special tokens."""
+        """Converts token ids to text, and skips special tokens."""
 
     def spelled(self, tokens: Sequence[int]) -> str:
-        """With the special tokens, for showing."""
-        names = {number: _OWN_MARKS[role] for role, number in self.special_ids.items()}
+        """Converts token ids to text with the special tokens, for display."""
+        names = {number: _SPECIAL_TOKENS[role] for role, number in self.special_ids.items()}
         runs = itertools.groupby(tokens, names.__contains__)
         return "".join(
             "".join(map(names.__getitem__, run)) if special else self.decode(list(run))
@@ -76,41 +78,47 @@ class Tokenizer(abc.ABC):
     def files(self) -> Files: ...
 
     def mark(self, role: str) -> int:
+        """Returns the id of the pad, bos, eos or mask token, and raises if there is none."""
         if role not in self.special_ids:
             raise UserError(f"this task needs the tokenizer's {role} token, and it has none")
         return self.special_ids[role]
 
 
-class _Own(Tokenizer):
-    """A token for each of `count` units. Records need special tokens too, which come after."""
+class _BuiltinTokenizer(Tokenizer):
+    """A built-in tokenizer of `count` ids, followed if `marked` by special tokens for records."""
 
     def __init__(self, count: int, marked: bool) -> None:
-        self._count, self.size = count, count + marked * len(_OWN_MARKS)
-        self.special_ids = {role: count + n for n, role in enumerate(_OWN_MARKS)} if marked else {}
-        self.prefix, self.suffix = [self.special_ids["bos"]] if marked else [], []
+        self._count = count
+        self.special_ids = (
+            {role: count + n for n, role in enumerate(_SPECIAL_TOKENS)} if marked else {}
+        )
+        self.size = count + len(self.special_ids)
+        self.prefix = [self.special_ids["bos"]] if marked else []
+        self.suffix = []
 
     def _stored(self, **fields: object) -> JsonObject:
         return fields | ({"marked": True} if self.special_ids else {})
 
     def _files(
-        self, units: Iterable[str], splitter: JsonObject | None, joiner: JsonObject
+        self, units: Iterable[str], pre_tokenizer: JsonObject | None, decoder: JsonObject
     ) -> Files:
+        """Exports the tokenizer in Hugging Face's format, as a BPE without merges."""
         model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
-        ids = {_OWN_MARKS[role]: number for role, number in self.special_ids.items()}
+        ids = {_SPECIAL_TOKENS[role]: number for role, number in self.special_ids.items()}
         spec = spec_of(
             model,
-            pre_tokenizer=splitter,
-            decoder=joiner,
+            pre_tokenizer=pre_tokenizer,
+            decoder=decoder,
             added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
             post_processor=wrapping(["<s>"], [], ids, ["</s>"]) if self.special_ids else None,
         )
-        settings = {f"{role}_token": _OWN_MARKS[role] for role in self.special_ids}
+        settings = {f"{role}_token": _SPECIAL_TOKENS[role] for role in self.special_ids}
         settings["tokenizer_class"] = AS_WRITTEN
         return {SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)}
 
 
-class ByteTokenizer(_Own):
-    """The bytes of the text in UTF-8."""
+class ByteTokenizer(_BuiltinTokenizer):
+    """A byte-level tokenizer, whose ids are the bytes of the text in UTF-8."""
 
     def __init__(self, marked: bool = False) -> None:
         super().__init__(256, marked)
@@ -131,12 +139,13 @@ class ByteTokenizer(_Own):
         return self._files(units, byte_level(regex=False), byte_level())
 
 
-class CharTokenizer(_Own):
-    """Each character's place in a sorted alphabet."""
+class CharTokenizer(_BuiltinTokenizer):
+    """A character-level tokenizer, whose ids are indices into a sorted alphabet."""
 
     def __init__(self, alphabet: str, marked: bool = False) -> None:
         super().__init__(len(alphabet), marked)
-        self.alphabet, known = alphabet, _code_points(alphabet)
+        self.alphabet = alphabet
+        known = _code_points(alphabet)
         self._table = np.full(known.max(initial=0) + 2, -1, np.int32)
         self._table[known] = np.arange(len(known))
 
@@ -161,8 +170,8 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-class _Library:
-    """A tokenizer.json in `tokenizers`, whose 1.x compiles one before use and gives no offsets."""
+class _Backend:
+    """An adapter for `tokenizers` 0.x and 1.x, which needs a compile step and gives no offsets."""
 
     def __init__(self, spec: str) -> None:
         try:
@@ -186,13 +195,17 @@ class _Library:
 
 
 class HubTokenizer(Tokenizer):
-    """Takes its files as they are. `read_tokenizer` first makes them say what Transformers does."""
+    """A Hugging Face tokenizer, which takes its files as they are.
+
+    `read_tokenizer` first makes them say what Transformers does.
+    """
 
     def __init__(self, files: Files, version: int = HUB_VERSION) -> None:
-        self._stored, self._library = files, _Library(files[SPEC])
+        self._stored = files
+        self._backend = _Backend(files[SPEC])
         self.version = version
-        self.fast = self._library.fast
-        self.added = {number: x.content for number, x in self._library.added.items()}
+        self.fast = self._backend.fast
+        self.added = {number: x.content for number, x in self._backend.added.items()}
         self.size = max(self.fast.get_vocab().values()) + 1
         self.settings = {
             key: x
@@ -201,11 +214,12 @@ class HubTokenizer(Tokenizer):
         }
 
         text = f"a {self.fast.id_to_token(0)}"  # the second, if it has no "a"
-        own, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
-        start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(own)] == own)
-        self.prefix, self.suffix = wrapped[:start], wrapped[start + len(own) :]
-        self.special_ids, named = {}, named_tokens(self.settings)
-        for role, usual in _USUAL_MARKS.items():
+        plain, wrapped = self.encode(text).tolist(), self.fast.encode(text).ids
+        start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(plain)] == plain)
+        self.prefix, self.suffix = wrapped[:start], wrapped[start + len(plain) :]
+        self.special_ids = {}
+        named = named_tokens(self.settings)
+        for role, usual in _COMMON_SPECIAL_TOKENS.items():
             name = named.get(f"{role}_token")
             ids = map(self.fast.token_to_id, [name] if name else usual)
             if (found := next((x for x in ids if x is not None), None)) is not None:
@@ -219,17 +233,18 @@ class HubTokenizer(Tokenizer):
                 "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
             )
         ):
-            self.rewritten = _LOOSE
+            self.rewritten = _SPACE_CLEANUPS
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        found, dtype = self._library.encode_batch(list(texts), add_special_tokens=False), self.dtype
-        return [np.array(encoding.ids, dtype) for encoding in found]
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        dtype = self.dtype
+        return [np.array(encoding.ids, dtype) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text = self.fast.decode(self._whole_characters([int(token) for token in tokens]))
+        text = self.fast.decode(self._repair_utf8([int(token) for token in tokens]))
         for loose in self.rewritten:
             text = text.replace(loose, loose.strip())
         return text
@@ -237,33 +252,32 @@ class HubTokenizer(Tokenizer):
     def spelled(self, tokens: Sequence[int]) -> str:
         return self.fast.decode([int(token) for token in tokens], skip_special_tokens=False)
 
-    def _whole_characters(self, tokens: list[int]) -> list[int]:
-        """The library loses a whole run of byte tokens if one character in it is cut or invalid."""
+    def _repair_utf8(self, tokens: list[int]) -> list[int]:
+        """Replaces invalid UTF-8 in runs of byte-fallback tokens with U+FFFD.
+
+        The library loses a whole run if one character in it is cut or invalid.
+        """
         if None in self._bytes:
             return tokens
-        mended: list[int] = []
+        repaired: list[int] = []
         for are_bytes, run in itertools.groupby(tokens, self._bytes.__contains__):
             if are_bytes:
                 valid = bytes(self._bytes[x] for x in run).decode(errors="replace").encode()
-                mended += [self._byte_tokens[byte] for byte in valid]
+                repaired += [self._byte_tokens[byte] for byte in valid]
             else:
-                mended += run
-        return mended
+                repaired += run
+        return repaired
 
     def count_within(self, tokens: np.ndarray, start: str) -> int:
-        """How many of a text's tokens end within `start`, with which that text begins."""
-        own = self.encode(start)
-        if np.array_equal(tokens[: len(own)], own):
-            return len(own)
+        """Counts the tokens of a text that end within its prefix `start`."""
+        plain = self.encode(start)
+        if np.array_equal(tokens[: len(plain)], plain):
+            return len(plain)
         # What follows has changed the last tokens, so the two are compared as text.
-        wanted, slack = self.fast.decode(own.tolist(), skip_special_tokens=False), 16
-        return next(
-            count
-            for count in range(min(len(own) + slack, len(tokens)), -1, -1)
-            if wanted.startswith(
-                self.fast.decode(tokens[:count].tolist(), skip_special_tokens=False)
-            )
-        )
+        text = self.spelled(plain.tolist())
+        slack = 16
+        counts = range(min(len(plain) + slack, len(tokens)), -1, -1)
+        return next(n for n in counts if text.startswith(self.spelled(tokens[:n].tolist())))
 
     def to_json(self) -> JsonObject:
         version = {"version": self.version} if self.version > 1 else {}
@@ -274,6 +288,7 @@ class HubTokenizer(Tokenizer):
 
 
 def tokenizer_from_json(stored: JsonObject) -> Tokenizer:
+    """Rebuilds a tokenizer or an image processor from what `to_json` stored."""
     if stored["kind"] == "hub":
         if (version := stored.get("version", 1)) > HUB_VERSION:
             raise UserError(f"the stored tokenizer's version {version} needs a newer sunformer")

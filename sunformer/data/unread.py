@@ -1,4 +1,4 @@
-"""The columns that a task would not read, and which of them it may not pass over."""
+"""Finds the columns that a task would not read, and refuses those that it may not ignore."""
 
 import itertools
 import re
@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sunformer.data import column_names as names
-from sunformer.data.columns import Chosen, column_key
+from sunformer.data.columns import ColumnRoles, column_key
 from sunformer.data.conll import ENTITY_TAG
 from sunformer.data.readers import Cells, Notes, lines
-from sunformer.data.records import first_choice, is_chat, read_rows, wanted_columns
-from sunformer.data.sources import Source
+from sunformer.data.records import choose_columns, column_request, is_chat, read_rows
+from sunformer.data.sources import IMAGE, Source
 from sunformer.data.splits import is_split_name
 from sunformer.errors import UserError
 
 _SAMPLED_FILES, _SAMPLED_ROWS, _SAMPLED_LINES = 16, 10_000, 64
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 class Columns(NamedTuple):
-    chosen: Chosen
+    """A table's columns: those that are read, and those that are left over."""
+
+    chosen: ColumnRoles
     has_chats: bool
     has_words: bool  # whether a text is a list of them
     unread: list[str]  # without those that are bookkeeping, always empty, or to be ignored
@@ -30,21 +32,22 @@ class Columns(NamedTuple):
 def survey(source: Source) -> Columns | None:
     """Finds the columns of a source's first rows. None if it has no table with a row."""
     cells: Cells = {}  # the first of each column that is not empty
-    wanted, first_place = wanted_columns(source), None
+    wanted = column_request(source)
+    first_location = None
     for path in _sampled_tables(source):
         rows = itertools.islice(read_rows(source, path, wanted, Notes()), _SAMPLED_ROWS)
         for where, _, row in rows:
-            first_place = first_place or where
+            first_location = first_location or where
             cells |= {name: x for name, x in row.items() if _is_empty(cells.get(name))}
             if source.files[path] == "parquet":  # whose unused cells were not read
                 cells |= {name: "?" for name, x in cells.items() if x is None}
                 break
-    if first_place is None:
+    if first_location is None:
         return None
     try:
-        chosen = first_choice(wanted, cells)
+        chosen = choose_columns(wanted, cells)
     except UserError as error:
-        raise UserError(f"{first_place}: {error}") from None
+        raise UserError(f"{first_location}: {error}") from None
     text = cells.get(chosen.text or "")
     has_chats = is_chat(chosen.text or "", text)
     has_words = isinstance(text, list) and not has_chats
@@ -64,13 +67,13 @@ def survey(source: Source) -> Columns | None:
 
 
 def possible_targets(columns: Columns) -> list[str]:
-    """The unread columns that could be what the model is to predict."""
+    """Returns the unread columns that could be what the model is to predict."""
     harmless = [names.WEIGHTS, names.SPLITS, names.MORE_INPUT, names.PREFERENCES]
     return [name for name in columns.unread if not any(name in x for x in harmless)]
 
 
 def possible_completions(source: Source, columns: Columns) -> list[str]:
-    """The possible targets of a language model: not what describes a corpus's documents."""
+    """Returns the unread columns that could be a language model's target, less corpus metadata."""
     if any(name in names.CORPUS for name in columns.unread):
         return []
     candidates = [name for name in possible_targets(columns) if name not in names.PROVENANCE]
@@ -79,16 +82,16 @@ def possible_completions(source: Source, columns: Columns) -> list[str]:
 
 
 def could_be_classes(source: Source, column: str) -> bool:
-    """Whether a column, and no field inside one, has a few values that repeat."""
+    """Returns whether a top-level column has a few values that repeat."""
     if "." in column:
         return False
     values, count = set[str](), 0
     for cell in _cells(source, column):
         values.add(str(cell))
         count += 1
-        if len(values) > _MOST_CLASSES or (count > _SAMPLED_ROWS and len(values) > 1):
+        if len(values) > _MAX_CLASSES or (count > _SAMPLED_ROWS and len(values) > 1):
             break
-    return 1 < len(values) <= min(count / 2, _MOST_CLASSES)
+    return 1 < len(values) <= min(count / 2, _MAX_CLASSES)
 
 
 def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> None:
@@ -114,7 +117,8 @@ def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> Non
         if (name in names.SPLITS or _holds_splits(source, name)) and _varies(source, name):
             refuse(name, "whose splits would be mixed", "save each split as a file of its own")
 
-    label, has_answers = chosen.label, chosen.target or columns.has_chats
+    label = chosen.label
+    has_answers = chosen.target or columns.has_chats
     is_unread = not reads_label and label not in chosen.fields.values()
     if label and is_unread and has_answers and _varies(source, label):
         refuse(label, "which may say that an answer is bad", "keep only the good answers")
@@ -133,6 +137,7 @@ def refuse_tables_as_text(source: Source) -> None:
 
 
 def _likely_format(path: Path) -> str | None:
+    """Guesses a table format from a file's first lines, or returns None for prose."""
     try:
         top = [x.strip() for x in itertools.islice(lines(path), _SAMPLED_LINES) if x.strip()]
     except UserError:  # running text may have lines of any length
@@ -151,7 +156,7 @@ def _likely_format(path: Path) -> str | None:
 
 
 def _sampled_tables(source: Source) -> list[Path]:
-    tables = [path for path, format in source.files.items() if format not in ("text", "picture")]
+    tables = [path for path, format in source.files.items() if format not in ("text", IMAGE)]
     return tables[:: max(len(tables) // _SAMPLED_FILES, 1)]
 
 
@@ -165,15 +170,16 @@ def _holds_splits(source: Source, column: str) -> bool:
 
 
 def _varies(source: Source, column: str) -> bool:
-    """Whether a column has two values anywhere in the source."""
+    """Returns whether a column has two different values anywhere in the source."""
     values = _cells(source, column)
     first = next(values, None)
     return any(x != first for x in values)
 
 
 def _cells(source: Source, column: str) -> Iterator[object]:
+    """Yields a column's cells that are not empty, from every file."""
     for path, format in source.files.items():
-        wanted = wanted_columns(source, [column] if format == "parquet" else [])
+        wanted = column_request(source, [column] if format == "parquet" else [])
         for _, _, row in read_rows(source, path, wanted, Notes()):
             if not _is_empty(row.get(column)):
                 yield row[column]

@@ -1,4 +1,4 @@
-"""The words that take a label each, and the entities that their labels spell."""
+"""Splits text into words for token classification, and decodes BIO tags into entities (NER)."""
 
 import itertools
 import re
@@ -14,6 +14,8 @@ _TAG = re.compile(r"([BIESLU])(?:-(.+))?")
 
 
 class Words(NamedTuple):
+    """A text, and the start and end of each of its words."""
+
     text: str
     spans: list[tuple[int, int]]
 
@@ -21,15 +23,19 @@ class Words(NamedTuple):
         return [self.text[start:end] for start, end in self.spans]
 
     def with_spaces(self) -> list[str]:
-        """Each with the space before it, which a byte-level tokenizer makes a part of the word."""
+        """Returns each word with the space before it, which byte-level BPE takes as part of it."""
         ends = [0, *(end for _, end in self.spans)]
         return [self.text[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def words_of(record: Record) -> Words:
-    """As they are listed. A text with labels is split at spaces, and one without as BERT does."""
+    """Splits a record into words, unless it lists them.
+
+    A text with labels is split at spaces, and one without as BERT does.
+    """
     text = str(record.text)
-    if (words := record.words) is None and (record.label or record.labels):
+    words = record.words
+    if words is None and (record.label or record.labels):
         words = listed(text, r"\s+")
     if words is None:
         return Words(text, list(_spans(text)))
@@ -38,16 +44,20 @@ def words_of(record: Record) -> Words:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    def kind(place: int) -> int | str:
-        letter = text[place]
+    """Yields the words' spans as BERT splits them: punctuation and CJK characters stand alone."""
+
+    def kind(position: int) -> int | str:
+        letter = text[position]
         is_sign = letter in string.punctuation or unicodedata.category(letter)[0] == "P"
         stands_alone = is_sign or unicodedata.name(letter, "").startswith("CJK")
-        return "space" if letter.isspace() else place if stands_alone else "word"
+        if letter.isspace():
+            return "space"
+        return position if stands_alone else "word"
 
-    for own, run in itertools.groupby(range(len(text)), kind):
-        if own != "space":
-            places = list(run)
-            yield places[0], places[-1] + 1
+    for run_kind, run in itertools.groupby(range(len(text)), kind):
+        if run_kind != "space":
+            positions = list(run)
+            yield positions[0], positions[-1] + 1
 
 
 def are_entity_tags(labels: Sequence[str]) -> bool:
@@ -55,16 +65,18 @@ def are_entity_tags(labels: Sequence[str]) -> bool:
 
 
 def entities(tags: Sequence[str | None]) -> list[tuple[str, int, int]]:
-    """Each one's kind, first word and end, as conlleval finds them. None is passed over."""
-    found, is_open = list[tuple[str, int, int]](), False
+    """Decodes tags into (type, first word, end) spans, as conlleval does. None is skipped."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
     for number, tag in enumerate(tags):
         if tag is None:
             continue
         if not (match := _TAG.fullmatch(tag)):
             is_open = False
             continue
-        place, kind = match[1], match[2] or "entity"
-        goes_on = is_open and place in "IEL" and found[-1][0] == kind
-        found.append((kind, found.pop()[1] if goes_on else number, number + 1))
-        is_open = place in "BI"
+        prefix, kind = match[1], match[2] or "entity"
+        continues = is_open and prefix in "IEL" and found[-1][0] == kind
+        start = found.pop()[1] if continues else number
+        found.append((kind, start, number + 1))
+        is_open = prefix in "BI"
     return found

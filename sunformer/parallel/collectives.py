@@ -16,7 +16,7 @@ import numpy as np
 from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
-from sunformer.parallel.comm_stream import is_launching, keep
+from sunformer.parallel.comm_stream import is_launching, keep_alive
 from sunformer.parallel.timestamps import Phase, timestamp
 from sunformer.trees import Tree
 
@@ -26,13 +26,16 @@ INT8_NEEDS = "gradients can travel in int8 only with the collective 'ring' or 'x
 
 @runtime_checkable
 class Collective(Protocol):
-    """Two exchanges over one named axis. A pair of axes takes one call for each."""
+    """The protocol of a reduce-scatter and an all-gather over one named axis.
+
+    A pair of axes takes one call for each.
+    """
 
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
-        """From (N, C) to (C,): this device's row, summed over the devices."""
+        """Returns this device's row (C,) of x (N, C), summed over the devices."""
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
-        """From (C,) to (N, C): every device's row."""
+        """Returns every device's x (C,), stacked as (N, C)."""
 
 
 def axes_of(axis_name: AxisName) -> tuple[str, ...]:
@@ -40,26 +43,27 @@ def axes_of(axis_name: AxisName) -> tuple[str, ...]:
 
 
 def reduce_scatter(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax.Array:
-    """Inner axis first, so that the slower outer links carry only a share."""
+    """Reduce-scatters (N, C) to (C,), inner axis first, so that slow outer links carry less."""
     for axis in reversed(axes_of(axis_name)):
         size, width = jax.lax.axis_size(axis), x.shape[1]
         if size > 1:
             rows = x.reshape(-1, size, width).swapaxes(0, 1).reshape(size, -1)
-            x = keep(collective.reduce_scatter(keep(rows), axis)).reshape(-1, width)
+            x = keep_alive(collective.reduce_scatter(keep_alive(rows), axis)).reshape(-1, width)
     return x[0]
 
 
 def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax.Array:
+    """All-gathers (C,) to (N, C), outer axis first."""
     width, x = len(x), x[None]
     for axis in axes_of(axis_name):
         if (size := jax.lax.axis_size(axis)) > 1 or checks_variance(axis):
-            rows = keep(collective.all_gather(keep(x.ravel()), axis))
+            rows = keep_alive(collective.all_gather(keep_alive(x.ravel()), axis))
             x = rows.reshape(size, -1, width).swapaxes(0, 1).reshape(-1, width)
     return x
 
 
 def checks_variance(axis_name: AxisName) -> bool:
-    """Whether this is inside `shard_map(check_vma=True)`."""
+    """Returns whether this is traced inside `shard_map(check_vma=True)`."""
     return bool(jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying)
 
 
@@ -72,8 +76,8 @@ class Xla:
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
         if self.transport == "float32":
             return jax.lax.psum_scatter(x, axis_name)
-        rows = jax.lax.all_to_all(keep(wire.encode(x, self.transport)), axis_name, 0, 0)
-        return keep(wire.decode(keep(rows), self.transport, x.shape[1])).sum(0)
+        rows = jax.lax.all_to_all(keep_alive(wire.encode(x, self.transport)), axis_name, 0, 0)
+        return keep_alive(wire.decode(keep_alive(rows), self.transport, x.shape[1])).sum(0)
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
         to = "invarying" if checks_variance(axis_name) else "varying"
@@ -86,30 +90,36 @@ class _Direction:
 
     axis_name: str
     order: tuple[int, ...]
-    arrived: Callable[[jax.Array], jax.Array]
+    on_arrival: Callable[[jax.Array], jax.Array]
     duplex: bool
 
     def send(self, x: jax.Array) -> jax.Array:
+        """Sends x to the next device in the ring, and returns what the previous one sent."""
         if self.duplex and len(self.order) == 2:
             return self._swap(x)
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
         # XLA's CPU would widen a 16-bit float to send it.
         sent = jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
-        arrived = keep(self.arrived(jax.lax.ppermute(keep(sent), self.axis_name, pairs)))
+        arrived = jax.lax.ppermute(keep_alive(sent), self.axis_name, pairs)
+        arrived = keep_alive(self.on_arrival(arrived))
         return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
 
     def _swap(self, x: jax.Array) -> jax.Array:
-        """As a sum of bits with zeros. Gloo's permute asks for the other's message only behind its
-        own, on the same connection, so the two would take turns on the link."""
+        """Swaps x between two devices, as a reduce-scatter of its bits with zeros.
+
+        Gloo's permute asks for the other's message only behind its own, on the same connection, so
+        the two would take turns on the link.
+        """
         bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
         is_other = jnp.arange(2)[:, None] != jax.lax.axis_index(self.axis_name)
-        total = keep(jax.lax.psum_scatter(keep(jnp.where(is_other, bits[None], 0)), self.axis_name))
-        return jax.lax.bitcast_convert_type(keep(self.arrived(total)), x.dtype)
+        rows = keep_alive(jnp.where(is_other, bits[None], 0))
+        total = keep_alive(jax.lax.psum_scatter(rows, self.axis_name))
+        return jax.lax.bitcast_convert_type(keep_alive(self.on_arrival(total)), x.dtype)
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
-        """The device whose messages take `hops` hops to get here."""
+        """Returns the index of the device whose messages take `hops` hops to get here."""
         position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
-        return keep(jnp.asarray(self.order)[(position - hops) % len(self.order)])
+        return keep_alive(jnp.asarray(self.order)[(position - hops) % len(self.order)])
 
 
 def _row(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -118,9 +128,9 @@ def _row(x: jax.Array, index: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Collectives on `lax.ppermute`. Each takes N - 1 hops, in a loop that is compiled once.
+    """Ring collectives on `lax.ppermute`. Each takes N - 1 hops, in a loop compiled once.
 
-    Every method also takes a pair of axes, outer first, and then runs a ring at each level.
+    Every method also takes a pair of axes, outer first, and then runs a hierarchical ring.
 
     Attributes:
       order: the devices' indices in the order that messages pass, or such a list by axis name.
@@ -135,74 +145,82 @@ class Ring:
     duplex: bool = False
 
     def reduce_scatter(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
-        """From (N, C) to (C,): this device's row, summed over the devices."""
+        """Returns this device's row (C,) of x (N, C), summed over the devices."""
         if x.ndim != 2 or len(x) != jax.lax.axis_size(axis_name):
             raise ValueError(f"x must be a matrix with a row for each device, got {x.shape}")
         if isinstance(axis_name, tuple | list):
             return reduce_scatter(self, x, axis_name)
         if self.duplex and len(self._order(axis_name)) == 2 and self.transport == "float32":
-            return self._arrived(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
+            return self._on_arrival(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
 
-        def hop(way: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array) -> jax.Array:
-            own = _row(rows, way.behind(n + 1))
+        def start(direction: _Direction, rows: jax.Array) -> jax.Array:
+            return _row(rows, direction.behind(1))
+
+        def hop(
+            direction: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array
+        ) -> jax.Array:
+            local = _row(rows, direction.behind(n + 1))
             if self.transport == "int8":  # whose kernels read both from memory
-                keep((own, total))
-            arrived = way.send(wire.encode(total, self.transport))
-            return wire.decode(arrived, self.transport, len(own), own)
+                keep_alive((local, total))
+            arrived = direction.send(wire.encode(total, self.transport))
+            return wire.decode(arrived, self.transport, len(local), local)
 
-        totals = self._go_round(x, axis_name, lambda way, rows: _row(rows, way.behind(1)), hop)
-        return jnp.concatenate(totals)
+        return jnp.concatenate(self._run_hops(x, axis_name, start, hop))
 
     def all_gather(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
-        """From (C,) to (N, C): every device's row."""
+        """Returns every device's x (C,), stacked as (N, C)."""
         if x.ndim != 1:
             raise ValueError(f"x must be a vector, got shape {x.shape}")
         if isinstance(axis_name, tuple | list):
             return all_gather(self, x, axis_name)
-        if len(order := self._order(axis_name)) == 2:  # one hop, which needs no buffer of rows
+        order = self._order(axis_name)
+        if len(order) == 2:  # one hop, which needs no buffer of rows
             is_local = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
-            other = _Direction(axis_name, order, self._arrived, self.duplex).send(x)
+            other = _Direction(axis_name, order, self._on_arrival, self.duplex).send(x)
             return jnp.where(is_local, x[None], other[None])
 
         def start(_: _Direction, row: jax.Array) -> Tree:
             return jax.lax.broadcast(row, [len(order)]), row
 
-        def hop(way: _Direction, _: jax.Array, held: Tree, n: jax.Array) -> Tree:
-            arrived = way.send(held[1])
-            return jax.lax.dynamic_update_index_in_dim(held[0], arrived, way.behind(n), 0), arrived
+        def hop(direction: _Direction, _: jax.Array, carry: Tree, n: jax.Array) -> Tree:
+            rows, latest = carry
+            arrived = direction.send(latest)
+            rows = jax.lax.dynamic_update_index_in_dim(rows, arrived, direction.behind(n), 0)
+            return rows, arrived
 
-        return jnp.concatenate([rows for rows, _ in self._go_round(x, axis_name, start, hop)], 1)
+        return jnp.concatenate([rows for rows, _ in self._run_hops(x, axis_name, start, hop)], 1)
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
-        """The sum over the devices of an array of any shape."""
+        """Sums an array of any shape over the devices, by a reduce-scatter and an all-gather."""
         size = jax.lax.axis_size(axis_name)
         rows = jnp.pad(x.ravel(), (0, -x.size % size)).reshape(size, -1)
         total = self.all_gather(self.reduce_scatter(rows, axis_name), axis_name)
         return total.ravel()[: x.size].reshape(x.shape)
 
-    def _go_round(
+    def _run_hops(
         self, x: jax.Array, axis_name: str, start: Callable[..., Tree], hop: Callable[..., Tree]
     ) -> list[Tree]:
         """Splits `x`'s columns between the directions, and takes every hop in each."""
         order, granule = self._order(axis_name), wire.granule(self.transport)
         half = -(-x.shape[-1] // (2 * granule)) * granule
         parts = jnp.split(x, [half], -1) if self.both_directions and half < x.shape[-1] else [x]
-        ways = [
-            _Direction(axis_name, each, self._arrived, self.duplex) for each in (order, order[::-1])
+        directions = [
+            _Direction(axis_name, each, self._on_arrival, self.duplex)
+            for each in (order, order[::-1])
         ]
-        halves = list(zip(ways, parts, strict=False))
+        halves = list(zip(directions, parts, strict=False))
 
-        def hops(n: jax.Array | int, held: list[Tree]) -> list[Tree]:
-            return [hop(*each, y, n) for each, y in zip(halves, held, strict=True)]
+        def hops(n: jax.Array | int, carry: list[Tree]) -> list[Tree]:
+            return [hop(*each, y, n) for each, y in zip(halves, carry, strict=True)]
 
-        held = [start(*each) for each in halves]
-        if not is_launching():  # where a loop's arrays could not be kept
-            return jax.lax.fori_loop(1, len(order), hops, held)
+        carry = [start(*each) for each in halves]
+        if not is_launching():  # where a loop's arrays could not be kept alive
+            return jax.lax.fori_loop(1, len(order), hops, carry)
         for n in range(1, len(order)):
-            held = hops(n, held)
-        return held
+            carry = hops(n, carry)
+        return carry
 
-    def _arrived(self, message: jax.Array) -> jax.Array:
+    def _on_arrival(self, message: jax.Array) -> jax.Array:
         return message
 
     def _order(self, axis_name: str) -> tuple[int, ...]:
@@ -222,15 +240,15 @@ class Ring:
 
 
 class TimedRing(Ring):
-    """The trainer's, in which each hop is progress. That tells where in a ring a hang is."""
+    """A ring that writes a timestamp at each hop, which tells the trainer where a hang is."""
 
-    def _arrived(self, message: jax.Array) -> jax.Array:
+    def _on_arrival(self, message: jax.Array) -> jax.Array:
         return timestamp(Phase.HOP, message)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Narrowed:
-    """A user's collective, which does its own sums in the format that it is given."""
+class _Bfloat16Transport:
+    """A wrapper that hands a user's collective bfloat16 rows, which it sums in that format."""
 
     collective: Collective
 
@@ -241,8 +259,8 @@ class _Narrowed:
         return self.collective.all_gather(x, axis_name)
 
 
-def sending(collective: Collective, format: str) -> Collective:
-    """The same, with its partial sums travelling in one of `wire.FORMATS`."""
+def with_transport(collective: Collective, format: str) -> Collective:
+    """Returns a collective like this one that sends partial sums in one of `wire.FORMATS`."""
     if format == "float32":
         return collective
     if isinstance(collective, Ring | Xla):
@@ -251,4 +269,4 @@ def sending(collective: Collective, format: str) -> Collective:
         return collective
     if format == "int8":
         raise UserError(INT8_NEEDS)
-    return _Narrowed(collective)
+    return _Bfloat16Transport(collective)

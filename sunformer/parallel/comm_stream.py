@@ -1,10 +1,11 @@
-"""Runs collectives beside the compute, on a CPU. An accelerator's scheduler does so by itself.
+"""A communication stream for CPUs, which overlaps collectives with compute.
 
-Gloo's collectives block the thread that XLA runs them on. So each is put behind a call that ends on
-a spare thread, where XLA then goes on, while the first thread goes on with the compute.
+An accelerator's scheduler does so by itself. Gloo's collectives block the thread that XLA runs them
+on. So each is put behind a call that ends on a spare thread, where XLA then goes on, while the
+first thread goes on with the compute.
 
 XLA also gives a dead array's memory to the next one, which would make the compute wait for the
-collective that used it last. So the lane's arrays are kept alive until it rejoins. All of this
+collective that used it last. So the stream's arrays are kept alive until `wait`. All of this
 changes when things run, and no result.
 """
 
@@ -23,75 +24,80 @@ from sunformer.trees import Tree
 
 
 @dataclasses.dataclass
-class _Lane:
+class _Stream:
     last: list[jax.Array] = dataclasses.field(default_factory=list)  # its latest results
-    kept: list[jax.Array] = dataclasses.field(default_factory=list)
-    tracing: bool = False  # a function of `aside`
+    alive: list[jax.Array] = dataclasses.field(default_factory=list)
+    tracing: bool = False  # inside a function given to `launch`
 
 
-_LANE = contextvars.ContextVar[_Lane | None]("lane", default=None)
+_STREAM = contextvars.ContextVar[_Stream | None]("communication_stream", default=None)
 
 
 def start_with_spare_thread() -> None:
     """Starts JAX with one thread more than the cores, which our kernels leave alone."""
     if not (library := native.library()):
         return
-    before, os.environ[THREADS] = os.environ.get(THREADS), str(core_count() + 1)
+    before = os.environ.get(THREADS)
+    os.environ[THREADS] = str(core_count() + 1)
     jax.devices()
     del os.environ[THREADS]
-    os.environ.update({THREADS: before} if before else {})
+    if before:
+        os.environ[THREADS] = before
     library.SunformerSpareThreads(1)
 
 
 @contextlib.contextmanager
 def opened() -> Iterator[None]:
-    """While a step is traced. Outside this, the functions below do nothing of their own."""
-    token = _LANE.set(_Lane() if native.is_in_use() else None)
+    """Opens the stream while a step is traced. Outside it, everything below runs in line."""
+    token = _STREAM.set(_Stream() if native.is_in_use() else None)
     try:
         yield
     finally:
-        _LANE.reset(token)
+        _STREAM.reset(token)
 
 
 def launch(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
-    """`function(tree)` on the lane, after all that was put there before."""
-    if not ((lane := _LANE.get()) and jax.tree.leaves(tree)):
+    """Runs `function(tree)` on the stream, after all that was launched before."""
+    stream = _STREAM.get()
+    if not stream or not jax.tree.leaves(tree):
         return function(tree)
-    forked, lane.tracing = _in_place("SunformerFork", tree, lane.last), True
-    result = keep(function(keep(forked)))
-    lane.last, lane.tracing = jax.tree.leaves(result), False
+    forked = _in_place("SunformerFork", tree, stream.last)
+    stream.tracing = True
+    result = keep_alive(function(keep_alive(forked)))
+    stream.tracing = False
+    stream.last = jax.tree.leaves(result)
     return result
 
 
-def hand_back(x: jax.Array) -> jax.Array:
-    """A result of `aside`, for compute that would otherwise run on the lane's thread and hold up
-    its next function."""
-    return x * _in_place("SunformerFork", jnp.ones((), x.dtype), [x]) if _LANE.get() else x
+def to_compute_thread(x: jax.Array) -> jax.Array:
+    """Moves the users of a result of `launch` off the stream's thread, which they would hold up."""
+    return x * _in_place("SunformerFork", jnp.ones((), x.dtype), [x]) if _STREAM.get() else x
 
 
 def is_launching() -> bool:
-    return bool((lane := _LANE.get()) and lane.tracing)
+    return bool((stream := _STREAM.get()) and stream.tracing)
 
 
-def keep(tree: Tree) -> Tree:
-    """Marks arrays that a function of `aside` writes to memory. A loop would hide its own."""
-    if (lane := _LANE.get()) and lane.tracing:
-        lane.kept += jax.tree.leaves(tree)
+def keep_alive(tree: Tree) -> Tree:
+    """Keeps a launched function's buffers from reuse until `wait`. It cannot see into a loop."""
+    if (stream := _STREAM.get()) and stream.tracing:
+        stream.alive += jax.tree.leaves(tree)
     return tree
 
 
 def wait(tree: Tree) -> Tree:
-    """`tree`, once the lane has done all its work so far, whose memory is then free again."""
-    if not (lane := _LANE.get()):
+    """Returns `tree` once all launched work is done, and frees that work's buffers."""
+    if not (stream := _STREAM.get()):
         return tree
-    own = set(map(id, jax.tree.leaves(tree)))
-    joined = _in_place("SunformerJoin", tree, [x for x in lane.kept if id(x) not in own])
-    lane.last, lane.kept = jax.tree.leaves(joined), []
+    returned = set(map(id, jax.tree.leaves(tree)))
+    joined = _in_place("SunformerJoin", tree, [x for x in stream.alive if id(x) not in returned])
+    stream.last, stream.alive = jax.tree.leaves(joined), []
     return joined
 
 
 def _in_place(symbol: str, tree: Tree, earlier: Sequence[jax.Array]) -> Tree:
+    """Passes `tree` through a native call that aliases it and is ordered after `earlier`."""
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
     results = {str(n): x for n, x in enumerate(leaves)}
-    found = native.call(symbol, [*leaves, *earlier], results, {n: n for n in range(len(leaves))})
-    return jax.tree.unflatten(structure, found.values())
+    outputs = native.call(symbol, [*leaves, *earlier], results, {n: n for n in range(len(leaves))})
+    return jax.tree.unflatten(structure, outputs.values())

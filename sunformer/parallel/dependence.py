@@ -16,7 +16,7 @@ _CALLS = ("jit", "closed_call", "checkpoint", "custom_jvp_call", "custom_vjp_cal
 
 
 def state_sources(inner: optax.GradientTransformationExtraArgs, params: Params) -> list[int | None]:
-    """For each leaf of the state, its parameter's index, or None if it depends on none.
+    """Returns, for each leaf of the state, the index of the parameter it depends on, or None.
 
     Raises if anything depends on two, since they may be on different devices.
     """
@@ -24,33 +24,36 @@ def state_sources(inner: optax.GradientTransformationExtraArgs, params: Params) 
     trace = jax.make_jaxpr(lambda x, state: (trial_update(inner, state, x), inner.init(x)))
     jaxpr, names = trace(params, state).jaxpr, list(by_name(params))
     weights = [Sources([i]) for i in range(len(names))]
-    sources, count = [_NONE] * len(jax.tree.leaves(state)), len(names)
+    sources = [_NONE] * len(jax.tree.leaves(state))
     while True:  # one step's state reaches the next
-        results = _follow(jaxpr, weights + sources)
-        updates, states = results[:count], results[count:]
+        results = _propagate(jaxpr, weights + sources)
+        updates, states = results[: len(names)], results[len(names) :]
         grown = [x | states[i] | states[len(sources) + i] for i, x in enumerate(sources)]
         if grown == sources:
             break
         sources = grown
-    for found in (*map(Sources.union, weights, updates), *sources):
-        if len(found) > 1:
-            first, second = (names[i] for i in sorted(found)[:2])
+    for depends_on in (*map(Sources.union, weights, updates), *sources):
+        if len(depends_on) > 1:
+            first, second = (names[i] for i in sorted(depends_on)[:2])
             raise UserError(
                 f"the optimizer combines different tensors ({first} and {second}), which sharding "
                 "puts on different devices; clip with max_grad_norm in place of "
                 "optax.clip_by_global_norm, or set its collective to 'replicated'"
             )
-    return [min(found, default=None) for found in sources]
+    return [min(depends_on, default=None) for depends_on in sources]
 
 
-def _follow(jaxpr: core.Jaxpr, inputs: Sequence[Sources]) -> list[Sources]:
-    """Each result of a loop or a kernel is taken to depend on all of its operands."""
+def _propagate(jaxpr: core.Jaxpr, inputs: Sequence[Sources]) -> list[Sources]:
+    """Returns the parameters that each of a jaxpr's outputs depends on, given its inputs'.
+
+    Each result of a loop or a kernel is taken to depend on all of its operands.
+    """
     known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
     for equation in jaxpr.eqns:
         operands = [known.get(id(x), _NONE) for x in equation.invars]
         if equation.primitive.name in _CALLS:
             choice = operands.pop(0) if equation.primitive.name == "cond" else _NONE
-            branches = [_follow(x, operands) for x in core.jaxprs_in_params(equation.params)]
+            branches = [_propagate(x, operands) for x in core.jaxprs_in_params(equation.params)]
             results = [choice.union(*each) for each in zip(*branches, strict=True)]
         else:
             results = [_NONE.union(*operands)] * len(equation.outvars)

@@ -1,4 +1,4 @@
-"""Moves trees between their unsharded form and one device's shards."""
+"""The communication of ZeRO and FSDP: reduce-scatters gradients, and all-gathers shards."""
 
 import dataclasses
 import functools
@@ -24,9 +24,10 @@ NETWORK_BUCKET_BYTES = 4 << 20
 
 
 def default_bucket_bytes(collective: Collective | None) -> int:
-    """Joining gradients costs a copy, which is worth little where a message is only another one.
+    """Returns the bucket size: small between one process's CPU devices, and else 4 MB.
 
-    A ring's buckets are few even there, since each is a loop to compile.
+    Bucketing costs a copy, which buys little where a message is only another copy. A ring's buckets
+    are large even there, since each is a loop to compile.
     """
     in_memory = jax.default_backend() == "cpu" and jax.process_count() == 1
     return 128 << 10 if in_memory and not isinstance(collective, Ring) else NETWORK_BUCKET_BYTES
@@ -34,6 +35,8 @@ def default_bucket_bytes(collective: Collective | None) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
+    """Moves trees between their unsharded form and one device's shards, over the data axis."""
+
     axis_name: AxisName
     collective: Collective | None  # None: each device keeps everything
     bucket_bytes: int | None
@@ -51,7 +54,7 @@ class Exchange:
         return (*collectives.axes_of(self.axis_name), *self.others)
 
     def buckets(self, like: Tree, transport: Transport) -> list[Bucket]:
-        """No bucket depends on another, so a scheduler may start each once its parts exist."""
+        """Plans a tree's buckets in forward order. Each can be sent as soon as its parts exist."""
         shapes = {name: x.shape for name, x in by_name(like).items()}
         shapes = {name: shapes[name] for name in sorted(shapes, key=self.turn)}
         count = jax.lax.axis_size(self.axis_name)
@@ -59,13 +62,13 @@ class Exchange:
         return plan_buckets(shapes, transport if count > 1 else "float32", count, size)
 
     def in_one_format(self, like: Tree) -> "Exchange":
-        """For parameters that travel as one array: in the widest format that a matrix has."""
+        """Returns a copy that sends everything in the widest format that any matrix has."""
 
         def widest(transport: Transport) -> str:
-            found = (
+            formats = (
                 format_of(transport, k, x.shape) for k, x in by_name(like).items() if x.ndim > 1
             )
-            return min(found, key=wire.FORMATS.index, default="float32")
+            return min(formats, key=wire.FORMATS.index, default="float32")
 
         transports = {x: widest(getattr(self, x)) for x in ("transport", "weight_transport")}
         return dataclasses.replace(self, **transports)  # type: ignore[arg-type]
@@ -77,7 +80,7 @@ class Exchange:
         return jax.tree.map(lambda x: shard_of(x, index, count), upcast(tree))
 
     def reduce(self, grads: Tree) -> Tree:
-        """This device's shards of the summed gradient, in float32."""
+        """Reduce-scatters the gradients, and returns this device's float32 shards of the sum."""
         count = jax.lax.axis_size(self.axis_name)
         if (collective := self.collective) is None:
             grads = map_named(self._for_psum, grads)
@@ -87,7 +90,8 @@ class Exchange:
         rows = {name: to_rows(x, count) for name, x in by_name(upcast(grads)).items()}
         buckets, sums = self.buckets(grads, self.transport)[::-1], []
         for bucket in buckets:
-            joined, sender = bucket.join(rows), collectives.sending(collective, bucket.format)
+            joined = bucket.join(rows)
+            sender = collectives.with_transport(collective, bucket.format)
             if self.overlaps and bucket is buckets[-1]:  # with which the backward pass ends
                 joined = self.timestamp(Phase.TRANSFER, joined)
             scatter = functools.partial(
@@ -106,6 +110,7 @@ class Exchange:
         return gradient
 
     def norm(self, shards: Tree) -> jax.Array:
+        """Returns the global L2 norm of a sharded tree, counting replicated values once."""
         if self.collective is None and not self.others:
             return optax.tree.norm(shards)
         count = jax.lax.axis_size(self.axis_name)
@@ -116,13 +121,13 @@ class Exchange:
         return jnp.sqrt(jax.lax.psum(sum(squares), self.every_axis))
 
     def gather(self, shards: Tree, like: Tree) -> Tree:
-        """Every device, its owner too, gets a shard as it was rounded for the way."""
+        """All-gathers shards to `like`'s shapes. Even a shard's owner gets the rounded values."""
         if (collective := self.collective) is None:
             return shards
 
         def exchange(format: str, joined: jax.Array) -> jax.Array:
             rows = collectives.all_gather(collective, wire.encode(joined, format), self.axis_name)
-            return wire.decode(comm_stream.keep(rows), format, len(joined))
+            return wire.decode(comm_stream.keep_alive(rows), format, len(joined))
 
         flat = {name: x.ravel() for name, x in by_name(shards).items()}
         rows: dict[str, jax.Array] = {}
@@ -130,12 +135,12 @@ class Exchange:
             gathered = comm_stream.launch(
                 functools.partial(exchange, bucket.format), bucket.join(flat)
             )
-            rows |= bucket.split(comm_stream.hand_back(gathered))
+            rows |= bucket.split(comm_stream.to_compute_thread(gathered))
         return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
 
 
 class Presharded(Exchange):
-    """For weights that are kept as shards, and gathered where they are used."""
+    """The exchange for FSDP (ZeRO-3), where weights stay sharded until a layer uses them."""
 
     def local_shards(self, tree: Tree) -> Tree:
         return upcast(tree)
@@ -147,7 +152,7 @@ class Presharded(Exchange):
         return shards
 
     def gathered(self, name: str, shard: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        """A weight in float32. The backward pass reduce-scatters its gradient."""
+        """All-gathers a weight in float32. The backward pass reduce-scatters its gradient."""
         like = {name: jax.ShapeDtypeStruct(shape, jnp.float32)}
         gather = jax.custom_vjp(lambda x: Exchange.gather(self, x, like))
         gather.defvjp(lambda x: (gather(x), None), lambda _, g: (Exchange.reduce(self, g),))
@@ -161,8 +166,11 @@ def make_exchange(
     transport: Transport,
     weight_transport: Transport = "float32",
 ) -> Exchange:
-    named = isinstance(collective, str)
-    if collective not in COLLECTIVES if named else not isinstance(collective, Collective):
+    if isinstance(collective, str):
+        is_valid = collective in COLLECTIVES
+    else:
+        is_valid = isinstance(collective, Collective)
+    if not is_valid:
         raise ValueError(
             f"collective must be one of {', '.join(COLLECTIVES)}, or have the methods "
             f"reduce_scatter and all_gather; got {collective!r}"

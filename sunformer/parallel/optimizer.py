@@ -1,4 +1,4 @@
-"""The ring parallel optimizer: reduce-scatter, an update of each device's shard, and all-gather."""
+"""The ZeRO-style ring optimizer: reduce-scatter, update each device's shard, and all-gather."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unsta
 
 
 class RingState(NamedTuple):
-    """Every leaf has a leading device axis."""
+    """The sharded optimizer's state. Every leaf has a leading device axis."""
 
     inner_state: OptState
     grad_norm: jax.Array  # of the last step's mean gradient, before clipping
@@ -56,7 +56,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
     reduce: Callable[..., tuple[Tree, jax.Array, dict[str, Tree]]]
 
     def scales(self, state: OptState) -> Scales:
-        """As of the `with_loss_scaling` inside, like `metrics` and `explain`."""
+        """Returns the loss scales of the `with_loss_scaling` inside."""
         return self._scaling.scales(state)
 
     def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
@@ -75,13 +75,13 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         return self._inner
 
     def init_on(self, mesh: Mesh, params: Params) -> RingState:
-        """The state, built in place on `mesh`. It serves `pmap` too."""
+        """Builds the sharded state in place on `mesh`. The result serves `pmap` too."""
         split = P(self._exchange.axis_name)
         init = jax.shard_map(self.init, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
         return jax.jit(init)(params)
 
     def unshard_state(self, state: RingState, params: Params) -> OptState:
-        """The inner optimizer's state as one device would have it, in NumPy and unpadded."""
+        """Returns the inner optimizer's state as one device would have it, in NumPy, unpadded."""
         count, axes = state.grad_norm.size, state.grad_norm.ndim  # a pair of axes may be apart
         stacked = jax.tree.map(
             lambda x: to_host(x).reshape(count, *x.shape[axes:]), state.inner_state
@@ -89,14 +89,15 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         return self.strategy(params, count).state.unshard(stacked)
 
     def shard_state(self, mesh: Mesh, state: OptState, params: Params) -> RingState:
-        """The reverse of `unshard_state`, for a mesh of any size."""
+        """Shards a state over a mesh of any size: the inverse of `unshard_state`."""
         wanted = by_name(jax.eval_shape(lambda x: self._inner.init(upcast(x)), params))
         for (path, like), x in zip(wanted.items(), jax.tree.leaves(state), strict=True):
             if np.shape(x) != like.shape:
                 raise ValueError(f"the state has shape {np.shape(x)} at {path}, not {like.shape}")
         axis_name = self._exchange.axis_name
         count = math.prod(mesh.shape[axis] for axis in collectives.axes_of(axis_name))
-        partition, state = self.strategy(params, count).state, jax.tree.map(to_host, state)
+        partition = self.strategy(params, count).state
+        state = jax.tree.map(to_host, state)
         shards = [RingState.fresh(partition.shard(state, device)) for device in range(count)]
         return stack_on(NamedSharding(mesh, P(axis_name)), shards)
 
@@ -144,8 +145,9 @@ def ring_sharded(
 ) -> RingOptimizer:
     """Runs `inner` on 1/N of the parameters on each of N devices, inside `shard_map` or `pmap`.
 
-    `update(local_grads, state, params)` averages the gradients over the axis, and returns whole
-    float32 updates. If a gradient is not finite on any device, all skip the step.
+    This shards the optimizer's state as ZeRO-1 does. `update(local_grads, state, params)` averages
+    the gradients over the axis, and returns whole float32 updates. If a gradient is not finite on
+    any device, all skip the step.
 
     Args:
       inner: if it is element-wise, it sees float32 slices with their parameters' paths and ranks.
@@ -170,7 +172,7 @@ def ring_sharded(
 def sharded_optimizer(
     exchange: Exchange, inner: optax.GradientTransformation, max_grad_norm: float | None
 ) -> RingOptimizer:
-    """`ring_sharded`, for any exchange."""
+    """Builds the optimizer that `ring_sharded` describes, on a given `Exchange`."""
     axis_name, optimizer = exchange.axis_name, with_clip_and_skip(inner)
 
     @functools.cache
@@ -205,7 +207,8 @@ def sharded_optimizer(
     def reduce(
         grads: Params, grad_scale: float, **extra: Tree
     ) -> tuple[Tree, jax.Array, dict[str, Tree]]:
-        sharded = strategy(grads, count := jax.lax.axis_size(axis_name))
+        count = jax.lax.axis_size(axis_name)
+        sharded = strategy(grads, count)
         shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
         # The factor is applied in the optimizer's own pass.
         factor: float | jax.Array = grad_scale / count
@@ -236,10 +239,10 @@ def sharded_optimizer(
         before = unstacked(state) if stacked else state
 
         sharded = strategy(grads, jax.lax.axis_size(axis_name))
-        shards, norm, steering = reduce(grads, grad_scale, **extra)
-        updates, inner_state = sharded.update(shards, before.inner_state, params, **steering)
+        shards, norm, clip_and_skip = reduce(grads, grad_scale, **extra)
+        updates, inner_state = sharded.update(shards, before.inner_state, params, **clip_and_skip)
 
-        after = RingState(inner_state, norm, before.skipped_steps + steering["skip"])
+        after = RingState(inner_state, norm, before.skipped_steps + clip_and_skip["skip"])
         if not exchange.overlaps:  # or the next step gathers them
             updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
         return updates, with_device_axis(after) if stacked else after
@@ -261,15 +264,16 @@ def ring_adamw(
     weight_transport: Transport = "float32",
     **kwargs: Any,
 ) -> RingOptimizer:
-    """`ring_sharded(optax.adamw(learning_rate, *args, **kwargs), axis_name, ...)`.
+    """Returns AdamW with its state sharded over `axis_name`.
 
-    With a narrow `weight_transport` it keeps master weights too.
+    It is `ring_sharded(optax.adamw(learning_rate, *args, **kwargs), axis_name, ...)`. With a narrow
+    `weight_transport` it keeps master weights too.
     """
     inner = optax.adamw(learning_rate, *args, **kwargs)
+    if weight_transport != "float32":
+        inner = with_policy(inner, "float32", keep_masters=True)
     return ring_sharded(
-        inner
-        if weight_transport == "float32"
-        else with_policy(inner, "float32", keep_masters=True),
+        inner,
         axis_name,
         max_grad_norm=max_grad_norm,
         collective=collective,

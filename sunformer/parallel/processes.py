@@ -1,4 +1,4 @@
-"""Several processes as one JAX program: under `sunformer launch`, Slurm or MPI."""
+"""Multi-host start-up: joins processes by `jax.distributed`, under our launcher, Slurm or MPI."""
 
 import functools
 import importlib.util
@@ -42,11 +42,12 @@ class Launch(NamedTuple):
 
     @classmethod
     def own(cls) -> "Launch | None":
+        """Returns what the launcher told this process, or None if it did not start it."""
         return cls(*json.loads(os.environ[_LAUNCH])) if _LAUNCH in os.environ else None
 
 
 class _Scheduler(NamedTuple):
-    """The variables that it sets for each process."""
+    """The names of the environment variables that a scheduler sets for each process."""
 
     size: str
     rank: str
@@ -59,13 +60,13 @@ _MPICH = _Scheduler("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID")
 
 
 def _scheduler() -> _Scheduler | None:
-    """mpirun may start its daemons with srun, and srun may set PMI_SIZE itself."""
-    own_mpich = [_MPICH] * (_MPICH.local_rank in os.environ)
-    return next((x for x in (_OPEN_MPI, *own_mpich, _SLURM, _MPICH) if x.size in os.environ), None)
+    """Detects Slurm or MPI. mpirun may start its daemons with srun, and srun may set PMI_SIZE."""
+    order = (_MPICH, _SLURM) if _MPICH.local_rank in os.environ else (_SLURM, _MPICH)
+    return next((x for x in (_OPEN_MPI, *order) if x.size in os.environ), None)
 
 
 def process_count() -> int:
-    """How many processes were started together. It does not start JAX."""
+    """Returns how many processes were started together, without starting JAX."""
     if launch := Launch.own():
         return launch.processes
     return int(os.environ[scheduler.size]) if (scheduler := _scheduler()) else 1
@@ -80,12 +81,13 @@ def start(devices: int | None) -> None:
     simulate_devices(devices, count)
     if launch:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
-    gpus = _own_gpus(-(-(devices or 1) // count))
+    gpus = _local_gpus(-(-(devices or 1) // count))
     if count == 1:
-        for platform in ("cuda", "rocm") if gpus else ():
-            jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus or ())))
+        if gpus:
+            for platform in ("cuda", "rocm"):
+                jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus)))
         return
-    meeting = _meeting(count)
+    rendezvous = _rendezvous_arguments(count)
     _keep_standard_output_for_results()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # On JAX 0.12, collectives pair up only between programs that are equal down to their source
@@ -93,7 +95,7 @@ def start(devices: int | None) -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if launch:
         _keep_gloo_on(launch.address)
-    jax.distributed.initialize(local_device_ids=gpus, **meeting)
+    jax.distributed.initialize(local_device_ids=gpus, **rendezvous)
     start_with_spare_thread()
     keep_larger_blocks()
     if jax.process_count() != count:
@@ -104,19 +106,19 @@ def start(devices: int | None) -> None:
     broadcast(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
 
 
-def _meeting(count: int) -> dict[str, Any]:
-    """The arguments with which `jax.distributed.initialize` finds the others."""
-    told = {"num_processes": count, "cluster_detection_method": "deactivate"}
+def _rendezvous_arguments(count: int) -> dict[str, Any]:
+    """Returns the arguments with which `jax.distributed.initialize` finds the other processes."""
+    explicit = {"num_processes": count, "cluster_detection_method": "deactivate"}
     if launch := Launch.own():
         where = dict.fromkeys(
             ("coordinator_address", "coordinator_bind_address"), launch.coordinator
         )
-        return told | where | {"process_id": launch.rank}
+        return explicit | where | {"process_id": launch.rank}
     scheduler = _scheduler()
     if scheduler in (None, _SLURM) or "OMPI_MCA_orte_hnp_uri" in os.environ:  # of Open MPI 4
         return {}
     if scheduler and os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        return told | {"process_id": int(os.environ[scheduler.rank])}
+        return explicit | {"process_id": int(os.environ[scheduler.rank])}
     if importlib.util.find_spec("mpi4py"):
         return {"cluster_detection_method": "mpi4py"}
     raise UserError(
@@ -125,14 +127,14 @@ def _meeting(count: int) -> dict[str, Any]:
     )
 
 
-def _own_gpus(needed: int) -> list[int] | None:
-    """Places among the GPUs that this process can see. None leaves the choice to JAX.
+def _local_gpus(needed: int) -> list[int] | None:
+    """Returns this process's indices among its visible GPUs, or None to let JAX choose.
 
     JAX would take the one at the local rank, which a task that sees only its own does not have.
     """
     if launch := Launch.own():
-        own = range(launch.slot * needed, (launch.slot + 1) * needed)
-        return list(own) if launch.slots > 1 else None
+        indices = range(launch.slot * needed, (launch.slot + 1) * needed)
+        return list(indices) if launch.slots > 1 else None
     scheduler, get = _scheduler(), os.environ.get
     if not scheduler or process_count() == 1 or get("JAX_LOCAL_DEVICE_IDS"):
         return None
@@ -140,37 +142,37 @@ def _own_gpus(needed: int) -> list[int] | None:
     count = max(needed, sum(int(x.rpartition(":")[2] or 0) for x in by_type))
     first = count * int(get(scheduler.local_rank, 0))
     visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
-    seen = len(visible.split(",")) if visible else first + count
-    if count < seen < first + count:  # which is right only if each group of tasks has its own
+    visible_count = len(visible.split(",")) if visible else first + count
+    if count < visible_count < first + count:  # right only if each group of tasks has its own
         logging.getLogger("sunformer").warning(
             "This task sees %d GPUs, too few for the tasks before it on its host, and may share "
             "one with them; bind %d to each, as with srun --gpus-per-task",
-            seen,
+            visible_count,
             count,
         )
-    return sorted({place % seen for place in range(first, first + count)})
+    return sorted({index % visible_count for index in range(first, first + count)})
 
 
 def is_lost_contact(error: Exception) -> bool:
-    """Whether a collective failed because another process has gone. JAX raises several kinds."""
+    """Returns whether a collective failed because a peer has gone. JAX raises several kinds."""
     return bool(_LOST_CONTACT.search(str(error)))
 
 
 def _keep_standard_output_for_results() -> None:
-    """Gloo prints its progress there, so that descriptor is pointed at standard error."""
+    """Points descriptor 1, where Gloo prints, at standard error, and reopens `sys.stdout`."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 
 
 def _end_with_launcher() -> None:
-    """The launcher holds our standard input open for as long as it lives."""
+    """Kills this process once the launcher, which holds our standard input open, has gone."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _keep_gloo_on(address: str) -> None:
-    """Gloo listens on the host name's address, and JAX has no setting that says otherwise."""
+    """Patches jaxlib so that Gloo listens on `address`, not the host name's. JAX has no setting."""
     from jaxlib import _jax
 
     _jax.make_gloo_tcp_collectives = functools.partial(
@@ -179,12 +181,12 @@ def _keep_gloo_on(address: str) -> None:
 
 
 def is_rank_zero() -> bool:
-    """Whether this is the process that logs and writes files."""
+    """Returns whether this is the process that logs and writes files."""
     return jax.process_index() == 0
 
 
 def broadcast(value: Any) -> Any:
-    """The first process's `value`, which JSON must be able to hold. The others wait for it."""
+    """Broadcasts rank 0's `value`, which JSON must be able to hold. The others wait for it."""
     if jax.process_count() == 1:
         return value
     encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)

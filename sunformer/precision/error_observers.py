@@ -1,4 +1,4 @@
-"""Measures the error of each of a linear layer's products, on a sample of its rows."""
+"""Measures the quantization error of a linear layer's three matmuls, on a sample of rows."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import as_rows, vary_like
 from sunformer.precision.observers import RangeObserver
 
-_SAMPLE = 64  # rows of a product's result
+_SAMPLE = 64  # rows of a matmul's result
 
 
 class Shape(NamedTuple):
@@ -24,28 +24,28 @@ class Shape(NamedTuple):
     transposed: bool
 
 
-class Reading(NamedTuple):
+class LayerErrors(NamedTuple):
     shape: Shape
-    errors: dict[str, dict[str, float]]  # by product and format
+    errors: dict[str, dict[str, float]]  # by matmul and format
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ErrorObserver(RangeObserver):
-    """Its cotangent has the errors that some formats would leave. It changes no result.
+    """An observer whose cotangent has the errors that some formats would leave in a layer.
 
-    An error is the root mean square, over rows, of a row's relative error. So every token counts
-    alike, and one with huge activations hides nothing. A short row can be near 0 by chance, so a
-    row counts as at least half as large as the median one.
+    It changes no result. An error is the root mean square, over rows, of a row's relative error.
+    So every token counts alike, and one with outlier activations hides nothing. A short row can be
+    near 0 by chance, so a row counts as at least half as large as the median one.
     """
 
-    # `counts` is (3 products, 1 + formats): the rows that were not 0, and each format's sum.
+    # `counts` is (3 matmuls, 1 + formats): the rows that were not 0, and each format's sum.
     sizes: jax.Array  # the layer's uses, and the sum of their `Shape`s
     formats: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, *formats: tuple[str, ...]) -> "ErrorObserver":
-        """With equally many formats for each of the three products."""
+        """Returns a blank observer, given equally many formats for each of the three matmuls."""
         counts = jnp.zeros((len(formats), 1 + len(formats[0])), jnp.float32)
         return cls(counts, jnp.zeros(1 + len(Shape._fields), jnp.float32), formats)
 
@@ -56,22 +56,23 @@ class ErrorObserver(RangeObserver):
     def watch(self, source: jax.Array, output: jax.Array) -> jax.Array:
         return output
 
-    def watch_products(
+    def watch_matmuls(
         self, x: jax.Array, kernel: jax.Array, y: jax.Array, transposed: bool, logits: bool
     ) -> jax.Array:
         return _watch(self.formats, transposed, logits, vary_like(self, y), x, kernel, y)
 
 
-def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, Reading]:
-    """Of the layers that have products."""
+def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, LayerErrors]:
+    """Decodes the observers' cotangents into errors, for the layers that ran a matmul."""
 
-    def reading(meter: ErrorObserver) -> Reading:
-        (uses, *sizes), counts = np.asarray(meter.sizes, float), np.asarray(meter.counts, float)
+    def reading(observer: ErrorObserver) -> LayerErrors:
+        uses, *sizes = np.asarray(observer.sizes, float)
+        counts = np.asarray(observer.counts, float)
         rows, inputs, outputs, transposed = (round(size / uses) for size in sizes)
         errors = np.sqrt(counts[:, 1:] / np.maximum(counts[:, :1], 1)).tolist()
-        by_format = (dict(zip(*x, strict=True)) for x in zip(meter.formats, errors, strict=True))
-        by_product = dict(zip(Products._fields, by_format, strict=True))
-        return Reading(Shape(rows, inputs, outputs, bool(transposed)), by_product)
+        by_format = (dict(zip(*x, strict=True)) for x in zip(observer.formats, errors, strict=True))
+        by_matmul = dict(zip(Products._fields, by_format, strict=True))
+        return LayerErrors(Shape(rows, inputs, outputs, bool(transposed)), by_matmul)
 
     return {k: reading(x) for k, x in jax.device_get(cotangents).items() if x.sizes[0]}
 
@@ -83,18 +84,21 @@ def _sample(x: jax.Array) -> jax.Array:
 def _errors(
     a: jax.Array, b: jax.Array, formats: tuple[str, ...], transposed: bool, centred: bool = False
 ) -> jax.Array:
-    def product(format: str) -> jax.Array:
+    """Returns the count of nonzero rows of a @ b, then each format's summed squared error."""
+
+    def matmul(format: str) -> jax.Array:
         return linear(sample, b, transposed=transposed, products=(format, None, None))
 
-    def sizes(rows: jax.Array) -> jax.Array:
+    def row_norms(rows: jax.Array) -> jax.Array:
         rows = rows - rows.mean(1, keepdims=True) if centred else rows
         peaks = jnp.maximum(abs(rows).max(1), 1e-30)  # or squares may leave float32's range
         return peaks * jnp.linalg.norm(rows / peaks[:, None], axis=1)
 
     sample = _sample(a).astype(jnp.float32)
     with jax.default_matmul_precision("highest"):
-        signal = sizes(exact := product("float32"))
-        noises = [sizes(product(format) - exact) for format in formats]
+        exact = matmul("float32")
+        signal = row_norms(exact)
+        noises = [row_norms(matmul(format) - exact) for format in formats]
     counted = signal != 0
     signal = jnp.maximum(signal, jnp.nanmedian(jnp.where(counted, signal, jnp.nan)) / 2)
     return jnp.stack([jnp.where(counted, (x / signal) ** 2, 0).sum() for x in (signal, *noises)])
@@ -102,7 +106,7 @@ def _errors(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _watch(
-    formats: object, transposed: bool, logits: bool, meter: ErrorObserver, *arrays: jax.Array
+    formats: object, transposed: bool, logits: bool, observer: ErrorObserver, *arrays: jax.Array
 ) -> jax.Array:
     return arrays[2]
 

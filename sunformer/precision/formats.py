@@ -1,9 +1,9 @@
 """A layer's formats, and the operations that compute in them.
 
 Arrays pass between layers typed as float32 and holding values of the narrow format. Their
-cotangents are then float32 too, and each gradient is rounded in one place, where the loss can be
-measured. A product that is bfloat16 both ways has nothing to measure, and returns bfloat16.
-Products take narrow operands and sum in float32, and what is saved is narrow.
+cotangents are then float32 too, and each gradient is rounded in one place, where underflow can be
+measured. A matmul that is bfloat16 both ways has nothing to measure, and returns bfloat16. Matmuls
+take narrow operands and accumulate in float32, and their residuals are narrow.
 """
 
 import dataclasses
@@ -40,16 +40,16 @@ class Format:
     """The formats of one layer, by name.
 
     Attributes:
-      compute: the default for `activations` and the three products, and nothing else.
+      compute: the default for `activations` and the three matmuls, and nothing else.
       weights: of the working copy.
       gradients: of the gradient of the layer's output.
-      forward, input_gradient, weight_gradient: of the operands of that product of a linear layer.
+      forward, input_gradient, weight_gradient: of the operands of that matmul of a linear layer.
         Where `gradients` does not fit in `compute`, the backward two default to float32.
       activations: of the layer's output, and of attention's queries, keys and values.
       transport, weight_transport: of its gradients and its updates between devices. By default,
         the optimizer's.
       stored: "int8" or "int4", of its weights in a model that is loaded to run. For attention's
-        core, either makes its cache int8. Training takes no notice.
+        core, either makes its KV cache int8. Training takes no notice.
     """
 
     compute: str = "float32"
@@ -72,33 +72,33 @@ class Format:
 
     @property
     def products(self) -> Products:
-        """The formats that are set for the three products. None is the default."""
+        """Returns the formats that are set for the three matmuls. None is the default."""
         return Products(self.forward, self.input_gradient, self.weight_gradient)
 
     @property
     def operand_dtype(self) -> str:
-        """What the forward product's operands are rounded to, before any scaling to 8 bits."""
+        """Returns the dtype of the forward matmul's operands, before any quantization to 8 bits."""
         return self.forward if self.forward in STORAGE else self.compute
 
     @property
     def activation_dtype(self) -> str:
-        """What the output is rounded to, and what attention's operands are."""
+        """Returns the dtype that the output and attention's operands are rounded to."""
         return self.activations or self.compute
 
     @property
     def cache_dtype(self) -> str:
-        """Of the keys and values that attention keeps in decoding."""
+        """Returns the dtype of attention's KV cache."""
         return "int8" if self.stored else self.activation_dtype
 
     @property
     def scaled_dtype(self) -> str | None:
-        """The format of short range that a loss scale must keep a linear layer's gradient in."""
+        """Returns the short-range format that loss scaling must keep the gradient in, if any."""
         backward = (self.gradients, self.input_gradient, self.weight_gradient)
         return next((name for name in backward if name in SHORT_RANGE), None)
 
     @property
     def is_bfloat16(self) -> bool:
-        """Whether it rounds its input, its output and their gradients to bfloat16."""
+        """Returns whether the input, the output and their gradients are all rounded to bfloat16."""
         used = {self.compute, self.activation_dtype, self.gradients}
         return used | {name for name in self.products if name in STORAGE} == {"bfloat16"}
 
@@ -111,8 +111,8 @@ class Format:
         `source` is the layer's input, which calibration measures too. The result is float32, unless
         `y` and both formats are bfloat16.
         """
-        no_products = Format(self.activation_dtype, gradients=self.gradients)
-        return no_products._round(y, scale, y if source is None else source)
+        no_matmuls = Format(self.activation_dtype, gradients=self.gradients)
+        return no_matmuls._round(y, scale, y if source is None else source)
 
     def linear(
         self,
@@ -124,7 +124,10 @@ class Format:
         wide_output: bool = False,
         **options: Any,
     ) -> jax.Array:
-        """`sunformer.linear` in these formats, then as `output`. Logits need `wide_output`."""
+        """Computes `sunformer.linear` in these formats, and rounds the result as `output` does.
+
+        `wide_output` leaves the result in float32, which logits need.
+        """
         if isinstance(kernel, quantized.Quantized):
             return quantized.multiply(x, kernel, bias, options.get("backend", "auto"))
         result = dataclasses.replace(self, activations="float32") if wide_output else self
@@ -132,7 +135,7 @@ class Format:
         options["gradient_dtype"] = self._holding_gradients(self.compute)
         y = linear(x, kernel, bias, dtype=self.compute, products=self.products, **options)
         if isinstance(scale, ErrorObserver):
-            y = scale.watch_products(x, kernel, y, options.get("transposed", False), wide_output)
+            y = scale.watch_matmuls(x, kernel, y, options.get("transposed", False), wide_output)
         return result._round(y, scale, x)
 
     def _round(self, y: jax.Array, scale: Observer | None, source: jax.Array) -> jax.Array:
@@ -141,18 +144,18 @@ class Format:
         if y.dtype != self._holding_gradients(self.activation_dtype):
             y = y.astype(jnp.float32)
         if isinstance(scale, Scale) and self.scaled_dtype:
-            return _round_both_ways(y, vary_like(Scale(scale.slots), y), self, y.dtype.name)
+            return _round_with_grad(y, vary_like(Scale(scale.slots), y), self, y.dtype.name)
         if {self.activation_dtype, self.gradients} != {"float32"}:
-            y = _round_both_ways(y, None, self, y.dtype.name)
+            y = _round_with_grad(y, None, self, y.dtype.name)
         return scale.watch(source, y) if isinstance(scale, RangeObserver) else y
 
     def _holding_gradients(self, dtype: str) -> str:
-        """`dtype` if it can hold the rounded gradient too, and otherwise float32."""
+        """Returns `dtype` if it can hold the rounded gradient too, and otherwise float32."""
         return dtype if self.gradients in (dtype, *FLOAT8) else "float32"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _round_both_ways(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
+def _round_with_grad(y: jax.Array, scale: Scale | None, format: Format, y_dtype: str) -> jax.Array:
     return downcast(y, format.activation_dtype).astype(jnp.float32)
 
 
@@ -164,6 +167,6 @@ def _round_gradient(
     return downcast(g, format.gradients).astype(y_dtype), report
 
 
-_round_both_ways.defvjp(
-    lambda y, scale, *how: (_round_both_ways(y, scale, *how), scale), _round_gradient
+_round_with_grad.defvjp(
+    lambda y, scale, *how: (_round_with_grad(y, scale, *how), scale), _round_gradient
 )

@@ -1,4 +1,4 @@
-"""Loss scaling as an optax transformation, with one dynamic scale per residual branch."""
+"""Dynamic loss scaling as an optax transformation, with one scale per residual branch."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -34,7 +34,7 @@ LOG2_FLOOR, LOG2_START, LOG2_CEILING = -16, 10, 32
 
 
 class LossScaleState(NamedTuple):
-    """Arrays with an entry per scale hold the global one first, and then the branches."""
+    """The state of loss scaling. Per-scale arrays hold the global scale, then the branches."""
 
     inner_state: OptState
     log2_scales: jax.Array
@@ -57,26 +57,30 @@ class LossScaling(ClipAndSkip):
         return self.layout.mode
 
     def scales(self, state: OptState) -> Scales:
-        """The second argument of `sunformer.value_and_grad`'s function."""
+        """Returns the current scales, to pass to `sunformer.value_and_grad`'s function."""
         if any(find_states(x, LossScaleState) for x in find_states(state, optax.MultiStepsState)):
             raise ValueError(
                 "optax.MultiSteps would drop the statistics of all but the last micro-batch: put "
                 "it inside with_loss_scaling, or sum grads and stats yourself and call update once"
             )
-        values = _applied(scaling_state(state).log2_scales)
+        values = _power_of_two(scaling_state(state).log2_scales)
         return Scales(jnp.broadcast_to(values[:, None], (len(values), SLOTS)), self.layout)
 
     def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
-        """`scale`, `overflows` so far, and the last step's `flushed` share, each by branch."""
-        own = scaling_state(state)
-        columns = {"scale": _in_effect(own), "overflows": own.overflows, "flushed": own.flushed}
+        """Returns `scale`, `overflows` so far and the last step's `flushed` share, by branch."""
+        scaling = scaling_state(state)
+        columns = {
+            "scale": _effective_scales(scaling),
+            "overflows": scaling.overflows,
+            "flushed": scaling.flushed,
+        }
         return {k: dict(zip(self.layout.names(), x, strict=True)) for k, x in columns.items()}
 
     def explain(self, state: OptState) -> str | None:
-        """Why the last step was skipped, or None. It reads the state, so call it outside `jit`."""
-        own, names = scaling_state(state), np.array(self.layout.names())
-        forward, backward = np.asarray(own.forward_fault), np.asarray(own.overflowed)
-        if not own.skipped_in_a_row:
+        """Returns why the last step was skipped, or None. Call it outside `jit`."""
+        scaling, names = scaling_state(state), np.array(self.layout.names())
+        forward, backward = np.asarray(scaling.forward_fault), np.asarray(scaling.overflowed)
+        if not scaling.skipped_in_a_row:
             return None
         if forward[1:].any():
             name = str(names[1:][forward[1:]][0])
@@ -92,37 +96,37 @@ class LossScaling(ClipAndSkip):
 
 
 def scaling_state(state: OptState) -> LossScaleState:
-    """Without the inner optimizer's state, and without any device axes, along which it is equal."""
-    own = find_state(state, LossScaleState)._replace(inner_state=None)
-    return jax.tree.map(lambda x: x[(0,) * own.skipped_steps.ndim], own)
+    """Returns the `LossScaleState` in `state`, less its inner state and any device axes."""
+    scaling = find_state(state, LossScaleState)._replace(inner_state=None)
+    return jax.tree.map(lambda x: x[(0,) * scaling.skipped_steps.ndim], scaling)  # all are equal
 
 
 def blank_stats(state: OptState) -> np.ndarray | None:
-    """Statistics that count nothing, or None if `state` has no loss scaling in it."""
-    found = find_states(state, LossScaleState)
-    return np.zeros((found[0].overflows.shape[-1], SLOTS), np.float32) if found else None
+    """Returns statistics of all zeros, or None if `state` has no loss scaling in it."""
+    states = find_states(state, LossScaleState)
+    return np.zeros((states[0].overflows.shape[-1], SLOTS), np.float32) if states else None
 
 
-def _applied(log2_scales: jax.Array) -> jax.Array:
-    """Exact powers of two, which `exp2` does not promise."""
+def _power_of_two(log2_scales: jax.Array) -> jax.Array:
+    """Returns 2**floor(log2_scales) exactly, which `exp2` does not promise."""
     exponent = jnp.floor(log2_scales).astype(jnp.int32) + 127
     return jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
-def _in_effect(state: LossScaleState) -> jax.Array:
-    values = _applied(state.log2_scales)
+def _effective_scales(state: LossScaleState) -> jax.Array:
+    values = _power_of_two(state.log2_scales)
     return values.at[1:].multiply(values[0])
 
 
 def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
-    """What "auto" means for a model's resolved policy.
+    """Returns the mode of loss scaling that "auto" means for a model's resolved policy.
 
     No scaling if every gradient has float32's range. A scale per branch if branches hold all the
     others, and a global scale if not, since only that protects the residual stream.
     """
     if not any(format.scaled_dtype for format in formats.values()):
         return "none"
-    short = (  # a rule for products also matches norms and the like, which have none
+    short = (  # a rule for matmuls also matches norms and the like, which have none
         layer
         for layer, format in formats.items()
         if (format.scaled_dtype if is_product(layer) else format.gradients) in SHORT_RANGE
@@ -132,7 +136,7 @@ def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
 
 
 def _mode_for(policy: Policy, has_branches: bool) -> str:
-    """What "auto" means from the policy alone, where the layers are not known."""
+    """Returns the mode that "auto" means from the policy alone, where the layers are unknown."""
     plain = Policy(policy.preset)
     alone = (Policy(rules={"*": formats}) for formats in policy.rules.values())
     if plain.format("residual").scaled_dtype:
@@ -167,7 +171,7 @@ def _layout(
     return layout
 
 
-def _read(stats: jax.Array, overflowed: jax.Array) -> ScaleStatistics:
+def _decode_statistics(stats: jax.Array, overflowed: jax.Array) -> ScaleStatistics:
     bins = LEAST_HEADROOM + jnp.arange(BINS, dtype=jnp.float32)
     by_layers, by_markers = (
         jnp.where(stats[:, first : first + BINS] > 0, bins[None], jnp.inf).min(1)
@@ -187,7 +191,7 @@ def with_loss_scaling(
     policy: Policy | None = None,
     rule: ScalingRule | None = None,
 ) -> LossScaling:
-    """Keeps the loss scales, and skips any step whose loss or gradients were not finite.
+    """Adds dynamic loss scaling to `inner`, and skips steps with a non-finite loss or gradient.
 
     Get gradients from `sunformer.value_and_grad`, and pass on its statistics:
     `update(grads, state, params, stats=stats)`. `inner` sees true gradients. A skipped step gives
@@ -201,11 +205,13 @@ def with_loss_scaling(
       rule: moves the scales. The default is `HeadroomRule()`.
     """
     layout = _layout(mode, branches, policy)
-    names, optimizer = layout.names(), with_clip_and_skip(inner)
-    mover: ScalingRule = rule or HeadroomRule()
+    names = layout.names()
+    optimizer = with_clip_and_skip(inner)
+    scaling_rule: ScalingRule = rule or HeadroomRule()
     dynamic = {"none": slice(0), "global": slice(1), "layer": slice(1, None)}[layout.mode]
     starts = policy.scales if policy else {}
-    if layout.mode == "layer" and (unknown := sorted(starts.keys() - set(names))):
+    unknown = sorted(starts.keys() - set(names))
+    if layout.mode == "layer" and unknown:
         raise UserError(f"the policy has a scale for {unknown[0]!r}; the branches are {names[1:]}")
 
     def init(params: Params) -> LossScaleState:
@@ -221,18 +227,18 @@ def with_loss_scaling(
         return LossScaleState(
             inner_state,
             log2_scales,
-            () if layout.mode == "none" else mover.init(log2_scales[dynamic]),
+            () if layout.mode == "none" else scaling_rule.init(log2_scales[dynamic]),
             *(jnp.zeros(len(names), dtype) for dtype in (jnp.int32, jnp.float32, bool, bool)),
             *(jnp.zeros((), jnp.int32) for _ in range(2)),
         )
 
-    def move_scales(
+    def update_scales(
         state: LossScaleState, measured: ScaleStatistics, clean: jax.Array
     ) -> tuple[jax.Array, OptState]:
         if layout.mode == "none":
             return state.log2_scales, ()
         before = state.log2_scales[dynamic]
-        after, rule_state = mover.update(before, measured, state.rule_state)
+        after, rule_state = scaling_rule.update(before, measured, state.rule_state)
         moves = clean | measured.overflowed
 
         def keep(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -268,20 +274,20 @@ def with_loss_scaling(
             ~clean & ((layout.mode != "layer") | ~overflowed[1:].any())
         )
         overflowed &= ~forward[0]
-        each = _read(stats, overflowed)
+        per_scale = _decode_statistics(stats, overflowed)
         if layout.mode == "global":
-            measured = _read(stats.sum(0, keepdims=True), overflowed[:1])
+            measured = _decode_statistics(stats.sum(0, keepdims=True), overflowed[:1])
         else:
-            measured = jax.tree.map(lambda x: x[1:], each)
+            measured = jax.tree.map(lambda x: x[1:], per_scale)
 
         updates, inner_state = optimizer.update(
             upcast(grads), state.inner_state, params, skip=~clean, **extra
         )
         return updates, LossScaleState(
             inner_state,
-            *move_scales(state, measured, clean),
+            *update_scales(state, measured, clean),
             overflows=state.overflows + overflowed,
-            flushed=each.flushed,
+            flushed=per_scale.flushed,
             overflowed=overflowed,
             forward_fault=forward & forward[0],
             skipped_steps=state.skipped_steps + ~clean,

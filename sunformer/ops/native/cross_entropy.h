@@ -1,22 +1,24 @@
-// The loss of a row of logits and its gradient, while the row is in cache.
+// Fused softmax cross-entropy: the loss of a row of logits and its gradient, while the row is in
+// cache.
 #pragma once
 
-#include "functions.h"
+#include "vector_math.h"
 
 namespace sunformer::SUNFORMER_ISA {
 
-// `powers` is scratch for one row. A target out of range gives NaN, unless its weight is 0.
+// Computes the rows from `first` to `end`. `powers` is scratch for one row. A target out of range
+// gives NaN, unless its weight is 0.
 inline void SoftmaxLoss(const CrossEntropy& p, Index first, Index end, float* powers) {
   for (Index row = first; row < end; ++row) {
     const float *logits = p.logits + row * p.classes, weight = p.weights[row];
     Vec peaks = Splat(-kInfinity), totals = {};
     EachVector(0, p.classes, [&](Index at, Index n) SUNFORMER_LAMBDA {
-      peaks = Larger(peaks, First(n, Load(logits + at, n), -kInfinity));
+      peaks = Maximum(peaks, MaskLanes(n, Load(logits + at, n), -kInfinity));
     });
     float peak = peaks[0];
     for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
     EachVector(0, p.classes, [&](Index at, Index n) SUNFORMER_LAMBDA {
-      const Vec power = First(n, Exp2((Load(logits + at, n) - peak) * kLog2E));
+      const Vec power = MaskLanes(n, Exp2((Load(logits + at, n) - peak) * kLog2E));
       totals += power;
       Store(powers + at, power, n);
     });
