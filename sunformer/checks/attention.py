@@ -49,7 +49,7 @@ def options() -> dict[str, Case]:
     }
 
 
-def _ways(named: str) -> Iterator[tuple[str, str, str, list[str] | None]]:
+def _variants(named: str) -> Iterator[tuple[str, str, str, list[str] | None]]:
     """A back end, a fusion, a dtype, and the cases to run if not all."""
     few = ["causal", "dropout"]
     if named != "auto":
@@ -81,7 +81,7 @@ def _mapped(attend: Callable[..., jax.Array], *qkv: jax.Array, **options: object
 
 def checks(named: str = "auto") -> Iterator[tuple[str, oracle.Check]]:
     cases = options()
-    for backend, fusion, dtype, chosen in _ways(named):
+    for backend, fusion, dtype, chosen in _variants(named):
         how: Keywords = {"backend": backend, "fusion": fusion}
         attend = functools.partial(attention, **how)
         for name in chosen or cases:

@@ -35,7 +35,7 @@ def _random(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [rng.normal(size=shape).astype(jnp.dtype(dtype)).astype(float) for shape in shapes]
 
 
-def _both_ways(
+def _values_and_gradients(
     function: Callable[..., object], inputs: list[np.ndarray | None], cotangents: list[np.ndarray]
 ) -> list[np.ndarray]:
     """The results, and then the gradients of the float32 inputs that are not None."""
@@ -70,13 +70,13 @@ def check_linear(
     layer = functools.partial(
         linear, dtype=dtype, transposed=transposed, products=(format,) * 3, backend=backend
     )
-    got = _both_ways(layer, [x, stored(kernel), None if bare else bias], [dy])
+    got = _values_and_gradients(layer, [x, stored(kernel), None if bare else bias], [dy])
     want = {"y": x @ kernel + bias * (not bare), "dx": dy @ kernel.T, "d_kernel": stored(x.T @ dy)}
     want |= {} if bare else {"d_bias": dy.sum(0)}
     if format is None:
         return _compare(got, dtype, **want)
-    for found, (name, wanted) in zip(got, want.items(), strict=True):
-        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    for actual, (name, wanted) in zip(got, want.items(), strict=True):
+        error = np.linalg.norm(actual - wanted) / np.linalg.norm(wanted)
         require(error <= _ERRORS_IN_8_BITS[format], f"{name} is off by {error:.1%}")
     return None
 
@@ -87,12 +87,12 @@ def check_norm(
     x, y, d_sum, d_out, gain, bias = _random(dtype, *[(rows, width)] * 4, (width,), (width,))
 
     def layer(x: jax.Array, y: jax.Array, *affine: jax.Array) -> object:
-        narrow = None if bare else y.astype(dtype)
-        return add_norm(x, narrow, *affine, rms=rms, out_dtype=dtype, backend=backend)
+        downcast_y = None if bare else y.astype(dtype)
+        return add_norm(x, downcast_y, *affine, rms=rms, out_dtype=dtype, backend=backend)
 
     total, h = x + 1 + y, d_out * gain
     inputs = [total, None, gain, None] if bare else [x + 1, y, gain, bias]
-    got = _both_ways(layer, inputs, [d_sum, d_out])
+    got = _values_and_gradients(layer, inputs, [d_sum, d_out])
     mean = functools.partial(np.mean, axis=1, keepdims=True)
     centred = total if rms else total - mean(total)
     z = centred / (spread := np.sqrt(mean(centred**2) + 1e-5))
@@ -104,7 +104,9 @@ def check_norm(
 def check_activation(backend: str, dtype: str, name: str, bare: bool = False) -> None:
     (x, gate, d_out), function = _random(dtype, *[(67, 68)] * 3), _ACTIVATIONS[name]
     layer = functools.partial(activate, function=name, dtype=dtype, backend=backend)
-    got = _both_ways(lambda x, gate: layer(x, gate=gate), [x, None if bare else gate], [d_out])
+    got = _values_and_gradients(
+        lambda x, gate: layer(x, gate=gate), [x, None if bare else gate], [d_out]
+    )
     slope = (function(x + 1e-7) - function(x - 1e-7)) / 2e-7
     factor, d_gate = (1, None) if bare else (gate, d_out * function(x))
     _compare(got, dtype, out=function(x) * factor, dx=d_out * factor * slope, d_gate=d_gate)
@@ -123,7 +125,7 @@ def check_cross_entropy(
             x, table, targets, weights, bias=bias, dtype=dtype, chunk=chunk, backend=backend
         )
 
-    value, *got = _both_ways(loss, [x, table, None if bare else bias], [np.ones(())])
+    value, *got = _values_and_gradients(loss, [x, table, None if bare else bias], [np.ones(())])
     logits, chosen = x @ table.T + bias * (not bare), targets[:, None] == np.arange(classes)
     logits -= logits.max(1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(1, keepdims=True))

@@ -99,8 +99,8 @@ def expected(
     weights = np.exp(scores - np.where(np.isinf(peak), 0, peak))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
 
-    kept = _dropout_factors(dropout_rate, dropout_key, B, H, queries, keys)
-    d_weights = d_out @ v.mT * kept
+    dropout = _dropout_factors(dropout_rate, dropout_key, B, H, queries, keys)
+    d_weights = d_out @ v.mT * dropout
     mean = (weights * d_weights).sum(-1, keepdims=True)
     d_scores = weights * (d_weights - mean)
 
@@ -108,10 +108,10 @@ def expected(
         return x.reshape(B, K, H // K, S, E).sum(2).swapaxes(1, 2)
 
     results = {
-        "out": (weights * kept @ v).swapaxes(1, 2),
+        "out": (weights * dropout @ v).swapaxes(1, 2),
         "dq": (scale * (d_scores * slope) @ k).swapaxes(1, 2),
         "dk": per_key_head(scale * (d_scores * slope).mT @ q),
-        "dv": per_key_head((weights * kept).mT @ d_out),
+        "dv": per_key_head((weights * dropout).mT @ d_out),
     }
     if bias is not None:
         shape = (1,) * (4 - bias.ndim) + bias.shape
@@ -158,8 +158,8 @@ def computed(
         )
         return out, *pull_back(d_out)
 
-    found = run(inputs[:3], inputs[3], bias, arrays)
-    results = zip(("out", "dq", "dk", "dv", "d_bias"), found, strict=True)
+    outputs = run(inputs[:3], inputs[3], bias, arrays)
+    results = zip(("out", "dq", "dk", "dv", "d_bias"), outputs, strict=True)
     return {name: np.asarray(x) for name, x in results if x is not None}
 
 

@@ -31,7 +31,7 @@ FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 _AXES = dict.fromkeys(("x", "gate", "d_out", "out", "d_gate"), "BF")
 
 
-class _How(NamedTuple):
+class _Spec(NamedTuple):
     function: str
     stored: str
     choice: Choice
@@ -64,7 +64,7 @@ def activate(
         raise TypeError(f"x must be float32 to be stored as {stored}, got {x.dtype}")
     if run := delegate("activate", backend):
         return run(x, x, function, gate=gate, dtype=default_if(x.dtype == stored, stored))
-    return _run(x, gate, _How(function, stored, choose("activate", backend)))
+    return _run(x, gate, _Spec(function, stored, choose("activate", backend)))
 
 
 def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
@@ -73,10 +73,10 @@ def reference(function: str, x: jax.Array, gate: jax.Array | None) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _run(x: jax.Array, gate: jax.Array | None, how: _How) -> jax.Array:
+def _run(x: jax.Array, gate: jax.Array | None, spec: _Spec) -> jax.Array:
     def run(x: jax.Array, gate: jax.Array | None) -> jax.Array:
         arrays = present({"x": as_rows(x), "gate": as_rows(gate)})
-        return _activate(how, vary_like(arrays, arrays)).reshape(x.shape)
+        return _activate(spec, vary_like(arrays, arrays)).reshape(x.shape)
 
     return sharded_like(run, x)(x, gate)
 
@@ -111,17 +111,17 @@ XLA.register("activate", Kernels(_on_xla))
 NATIVE.register("activate", Kernels(_on_native))
 
 
-def _either_way(arrays: Arrays, how: _How) -> Arrays:
-    return how.choice.run_per_row(lambda x, a: x.forward(a, how.function), arrays, _AXES)
+def _run_kernel(arrays: Arrays, spec: _Spec) -> Arrays:
+    return spec.choice.run_per_row(lambda x, a: x.forward(a, spec.function), arrays, _AXES)
 
 
-def _forward(how: _How, arrays: Arrays) -> tuple[jax.Array, Arrays]:
-    saved = {name: downcast(x, how.stored) for name, x in arrays.items()}
-    return _either_way(saved, how)["out"].astype(arrays["x"].dtype), saved
+def _forward(spec: _Spec, arrays: Arrays) -> tuple[jax.Array, Arrays]:
+    saved = {name: downcast(x, spec.stored) for name, x in arrays.items()}
+    return _run_kernel(saved, spec)["out"].astype(arrays["x"].dtype), saved
 
 
-def _backward(how: _How, saved: Arrays, d_out: jax.Array, _: object) -> tuple[Arrays]:
-    gradients = _either_way(saved | {"d_out": d_out}, how)
+def _backward(spec: _Spec, saved: Arrays, d_out: jax.Array, _: object) -> tuple[Arrays]:
+    gradients = _run_kernel(saved | {"d_out": d_out}, spec)
     return (present({"x": gradients["out"], "gate": gradients.get("d_gate")}),)
 
 

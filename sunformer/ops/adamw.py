@@ -76,7 +76,7 @@ def fused_adamw(
         step = _Step(rate, b1, b2, eps, decay, decays, *steering)
         arrays = optax.tree.cast(grads, jnp.float32), state, optax.tree.cast(params, jnp.float32)
         if run := delegate("adamw", backend):
-            return _steered(functools.partial(_leaf_by_leaf, run), step, *arrays)
+            return _clipped_and_skipped(functools.partial(_leaf_by_leaf, run), step, *arrays)
         choice = choose("adamw", backend, among=[NATIVE] * is_on_one_device())
         arrays = vary_like(arrays, arrays) if NATIVE in choice.backends else arrays
         return choice.run(lambda kernels, *x: kernels.forward(step, *x), *arrays)
@@ -92,7 +92,9 @@ def _require_alike(gradient: jax.Array, moment: jax.Array, weight: jax.Array) ->
         )
 
 
-def _steered(update: Function, step: _Step, *arrays: Tree) -> tuple[Tree, optax.OptState]:
+def _clipped_and_skipped(
+    update: Function, step: _Step, *arrays: Tree
+) -> tuple[Tree, optax.OptState]:
     plain = optax.GradientTransformation(optax.init_empty_state, functools.partial(update, step))
     return with_clip_and_skip(plain).update(*arrays, grad_scale=step.grad_scale, skip=step.skip)
 
@@ -114,8 +116,8 @@ def _leaf_by_leaf(
         return run(arrays[:3], *arrays, count, **settings)
 
     count = optax.safe_increment(state.count)
-    found = jax.tree.map(of_leaf, step.decays, grads, state.mu, state.nu, params)
-    updates, mu, nu = jax.tree.transpose(jax.tree.structure(params), None, found)
+    outputs = jax.tree.map(of_leaf, step.decays, grads, state.mu, state.nu, params)
+    updates, mu, nu = jax.tree.transpose(jax.tree.structure(params), None, outputs)
     return updates, State(count, mu, nu)
 
 
@@ -136,7 +138,7 @@ def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
     axis = (1,) if jax.sharding.get_abstract_mesh().manual_axes else ()
     moments = jax.tree.map(lambda x: x.reshape(axis + x.shape), trees[1:3])
     columns = [jax.tree.leaves(x) for x in (decays, trees[0], *moments, trees[3])]
-    found: tuple[list[jax.Array], ...] = [], [], []
+    outputs: tuple[list[jax.Array], ...] = [], [], []
     for start in range(0, len(columns[0]), _LEAVES_PER_CALL):
         decayed, grads, mu, nu, weights = (x[start : start + _LEAVES_PER_CALL] for x in columns)
         written = [*grads, *mu, *nu]
@@ -148,10 +150,10 @@ def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
             decays=np.array(decayed, np.int32),
         )
         flat = iter(vary_like(list(results.values()), written))
-        for leaves in found:
+        for leaves in outputs:
             leaves.extend(next(flat).reshape(x.shape) for x in grads)
-    return [jax.tree.unflatten(jax.tree.structure(trees[0]), leaves) for leaves in found]
+    return [jax.tree.unflatten(jax.tree.structure(trees[0]), leaves) for leaves in outputs]
 
 
-XLA.register("adamw", Kernels(functools.partial(_steered, _reference)))
+XLA.register("adamw", Kernels(functools.partial(_clipped_and_skipped, _reference)))
 NATIVE.register("adamw", Kernels(_on_native))

@@ -29,9 +29,11 @@ def with_clip_and_skip(inner: optax.GradientTransformation) -> ClipAndSkip:
         **extra: Tree,
     ) -> tuple[Tree, optax.OptState]:
         grads = grads if grad_scale is None else optax.tree.scale(grad_scale, grads)
-        taken = optimizer.update(grads, state, params, **extra)
+        stepped = optimizer.update(grads, state, params, **extra)
         return (
-            taken if skip is None else select(skip, (optax.tree.zeros_like(taken[0]), state), taken)
+            stepped
+            if skip is None
+            else select(skip, (optax.tree.zeros_like(stepped[0]), state), stepped)
         )
 
     return ClipAndSkip(optimizer.init, update)

@@ -32,7 +32,7 @@ from sunformer.ops.dispatch import (
     for_dtypes,
 )
 from sunformer.ops.dtypes import downcast, floats, storage_name
-from sunformer.ops.matmul import Multiplier, Products
+from sunformer.ops.matmul import BindMatmul, Products
 from sunformer.ops.sharding import (
     Arrays,
     Given,
@@ -48,7 +48,7 @@ from sunformer.trees import Tree
 
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
 _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
-_CHUNK_LOGITS, _LEAST_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
+_CHUNK_LOGITS, _MIN_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
 _GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's products short of work
 _GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
 _SAMPLED_ROWS = 4096
@@ -70,14 +70,14 @@ class _Loss(NamedTuple):
         return "float32" if "float32" in (self.formats[n] for n in products) else self.dtype
 
     @property
-    def spares_targets(self) -> bool:
+    def splits_targets(self) -> bool:
         return any(format in int8.FORMATS for format in self.formats[1:])
 
 
 def default_chunk(vocab_size: int) -> int:
     if cuda.gpu():  # a power of two, which divides the usual batches
-        return max(_GPU_CHUNK_LOGITS >> (vocab_size - 1).bit_length(), _LEAST_CHUNK)
-    return max(_CHUNK_LOGITS // vocab_size, _LEAST_CHUNK)
+        return max(_GPU_CHUNK_LOGITS >> (vocab_size - 1).bit_length(), _MIN_CHUNK)
+    return max(_CHUNK_LOGITS // vocab_size, _MIN_CHUNK)
 
 
 def in_chunks(rows: Tree, most: int) -> Tree:
@@ -193,85 +193,85 @@ def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
     """Weighted `losses`, and `d_logits` in the products' dtype."""
     losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
     (d_logits,) = pull_back(jnp.ones_like(losses))
-    found = {"losses": losses, "d_logits": downcast(d_logits, loss.read_as(1, 2))}
-    return _without_targets(found, rows) if loss.spares_targets else found
+    outputs = {"losses": losses, "d_logits": downcast(d_logits, loss.read_as(1, 2))}
+    return _without_targets(outputs, rows) if loss.splits_targets else outputs
 
 
-def _without_targets(found: Arrays, rows: Arrays) -> Arrays:
-    is_target = rows["targets"][:, None] == jnp.arange(found["d_logits"].shape[1])[None]
-    return found | {"d_logits": jnp.where(is_target, 0, found["d_logits"])}
+def _without_targets(outputs: Arrays, rows: Arrays) -> Arrays:
+    is_target = rows["targets"][:, None] == jnp.arange(outputs["d_logits"].shape[1])[None]
+    return outputs | {"d_logits": jnp.where(is_target, 0, outputs["d_logits"])}
 
 
-def _with_targets(found: Arrays, a: Arrays) -> Arrays:
+def _with_targets(outputs: Arrays, a: Arrays) -> Arrays:
     """Adds their share to the gradients."""
     targets, weights = a["targets"].clip(0, len(a["table"]) - 1), a["weights"]
-    entries = weights * jnp.expm1(-found["losses"] / jnp.where(weights != 0, weights, 1))
+    entries = weights * jnp.expm1(-outputs["losses"] / jnp.where(weights != 0, weights, 1))
     added = {
-        "dx": found["dx"] + entries[:, None] * a["table"][targets],
-        "d_table": found["d_table"].at[targets].add(entries[:, None] * a["x"]),
-        "d_bias": found["d_bias"].at[targets].add(entries) if "bias" in a else None,
+        "dx": outputs["dx"] + entries[:, None] * a["table"][targets],
+        "d_table": outputs["d_table"].at[targets].add(entries[:, None] * a["x"]),
+        "d_bias": outputs["d_bias"].at[targets].add(entries) if "bias" in a else None,
     }
-    return found | present(added)
+    return outputs | present(added)
 
 
 def _softmax_kernel(
-    handler: Callable[..., Arrays], loss: _Loss, both: bool, logits: jax.Array, rows: Arrays
+    handler: Callable[..., Arrays], loss: _Loss, with_grads: bool, logits: jax.Array, rows: Arrays
 ) -> Arrays:
     """The same, with `d_logits` only if `both`."""
-    d_logits = jax.ShapeDtypeStruct(logits.shape, loss.read_as(1, 2)) if both else None
+    d_logits = jax.ShapeDtypeStruct(logits.shape, loss.read_as(1, 2)) if with_grads else None
     operands, weights = [logits, rows["targets"], rows["weights"]], rows["weights"]
     results = handler(operands, {"losses": weights, "d_logits": d_logits})
     return results | {"losses": _weighted(results["losses"], weights)}
 
 
 def _over_chunks(
-    loss: _Loss, both: bool, multiplier: Multiplier, softmax: Softmax, a: Arrays
+    loss: _Loss, with_grads: bool, bind_matmul: BindMatmul, softmax: Softmax, a: Arrays
 ) -> Arrays:
     """`losses`, and if `both`, the gradients of their sum."""
-    by, table, bias = functools.partial(multiplier, loss.tiles), a["table"], a.get("bias")
+    bind, table, bias = functools.partial(bind_matmul, loss.tiles), a["table"], a.get("bias")
     forward, of_input, of_table = loss.formats
-    to_logits, to_dx = by("MK,NK", table, forward), by("MK,KN", table, of_input)
+    to_logits, to_dx = bind("MK,NK", table, forward), bind("MK,KN", table, of_input)
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
         logits = to_logits(rows["x"], bias=bias)[0]
-        found = softmax(logits, rows)
-        if not both:
-            return {}, {"losses": found["losses"]}
-        d_logits = found.pop("d_logits")
-        d_table, _ = by("KM,KN", rows["x"], of_table)(d_logits, addend=sums.get("d_table"))
+        outputs = softmax(logits, rows)
+        if not with_grads:
+            return {}, {"losses": outputs["losses"]}
+        d_logits = outputs.pop("d_logits")
+        d_table, _ = bind("KM,KN", rows["x"], of_table)(d_logits, addend=sums.get("d_table"))
         d_bias = None if bias is None else sums.get("d_bias", 0) + d_logits.sum(0, jnp.float32)
-        found["dx"] = to_dx(d_logits)[0]
-        return present({"d_table": d_table, "d_bias": d_bias}), found
+        outputs["dx"] = to_dx(d_logits)[0]
+        return present({"d_table": d_table, "d_bias": d_bias}), outputs
 
     rows, count = {name: a[name] for name in ("x", "targets", "weights")}, len(a["x"])
     if count <= loss.chunk:
         sums, by_row = one_chunk({}, rows)
     else:
-        like = present({"d_table": table, "d_bias": bias}) if both else {}
+        like = present({"d_table": table, "d_bias": bias}) if with_grads else {}
         zeros = {name: jnp.zeros_like(x, jnp.float32) for name, x in like.items()}
         chunks = in_chunks(rows, loss.chunk)
         sums, by_row = jax.lax.scan(lambda s, x: vary_like(one_chunk(s, x), x), zeros, chunks)
         by_row = {name: x.reshape(-1, *x.shape[2:])[:count] for name, x in by_row.items()}
-    return _with_targets(sums | by_row, a) if both and loss.spares_targets else sums | by_row
+    return _with_targets(sums | by_row, a) if with_grads and loss.splits_targets else sums | by_row
 
 
-def _on_xla(a: Arrays, loss: _Loss, both: bool) -> Arrays:
+def _on_xla(a: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
     # Chunks are cut from each device's own rows here too, or the rows would be gathered.
     softmax = functools.partial(_softmax_on_xla, loss)
-    kernel = functools.partial(_over_chunks, loss, both, matmul.on_xla, softmax)
+    kernel = functools.partial(_over_chunks, loss, with_grads, matmul.on_xla, softmax)
     return call_per_row(kernel, a, _AXES)
 
 
-def _on_native(a: Arrays, loss: _Loss, both: bool) -> Arrays:
-    in_place = {0: 1} if both and loss.read_as(1, 2) == "float32" else None
+def _on_native(a: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
+    in_place = {0: 1} if with_grads and loss.read_as(1, 2) == "float32" else None
     handler = functools.partial(
-        native.call, "SunformerSoftmaxLoss", aliases=in_place, without_target=loss.spares_targets
+        native.call, "SunformerSoftmaxLoss", aliases=in_place, without_target=loss.splits_targets
     )
-    softmax = functools.partial(_softmax_kernel, handler, loss, both)
-    return _over_chunks(loss, both, matmul.on_native, softmax, a)
+    softmax = functools.partial(_softmax_kernel, handler, loss, with_grads)
+    return _over_chunks(loss, with_grads, matmul.on_native, softmax, a)
 
 
-def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
+def _on_cuda(a: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
     def resized(arrays: Arrays, rows: int) -> Arrays:
         def resize(x: jax.Array) -> jax.Array:
             return jnp.pad(x[:rows], [(0, max(rows - len(x), 0)), *[(0, 0)] * (x.ndim - 1)])
@@ -282,11 +282,11 @@ def _on_cuda(a: Arrays, loss: _Loss, both: bool) -> Arrays:
     handler = functools.partial(cuda.call, "SunformerCudaSoftmaxLoss", classes=np.int64(classes))
 
     def softmax(logits: jax.Array, rows: Arrays) -> Arrays:
-        found = _softmax_kernel(handler, loss, both, logits, rows)
-        return _without_targets(found, rows) if both and loss.spares_targets else found
+        outputs = _softmax_kernel(handler, loss, with_grads, logits, rows)
+        return _without_targets(outputs, rows) if with_grads and loss.splits_targets else outputs
 
     padded = resized(a, classes + -classes % _GPU_CLASSES)
-    return resized(_over_chunks(loss, both, matmul.on_xla, softmax, padded), classes)
+    return resized(_over_chunks(loss, with_grads, matmul.on_xla, softmax, padded), classes)
 
 
 XLA.register("linear_cross_entropy", Kernels(_on_xla))
@@ -294,34 +294,34 @@ NATIVE.register("linear_cross_entropy", Kernels(_on_native))
 CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
 
 
-def _compute(arrays: Arrays, loss: _Loss, both: bool) -> Arrays:
+def _compute(arrays: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
     arrays = arrays | {"x": downcast(arrays["x"], loss.read_as(0, 2))}
-    if loss.spares_targets:
+    if loss.splits_targets:
         arrays["table"] = downcast(arrays["table"] - centre(arrays["table"]), loss.read_as(0, 1))
     elif loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
         arrays["table"] = downcast(arrays["table"], "bfloat16")
     plain = loss._replace(dtype="float32", formats=("float32",) * 3)
     softmax = functools.partial(_softmax_on_xla, plain)
     return loss.choice.run_per_row(
-        lambda kernels, a: kernels.forward(a, loss, both),
+        lambda kernels, a: kernels.forward(a, loss, with_grads),
         arrays | {"weights": jax.lax.stop_gradient(arrays["weights"])},
         _AXES,
-        reference=functools.partial(_over_chunks, plain, both, matmul.on_xla, softmax),
+        reference=functools.partial(_over_chunks, plain, with_grads, matmul.on_xla, softmax),
     )
 
 
-def _alone(loss: _Loss, arrays: Arrays) -> jax.Array:
-    return _compute(arrays, loss, both=False)["losses"].sum()
+def _primal(loss: _Loss, arrays: Arrays) -> jax.Array:
+    return _compute(arrays, loss, with_grads=False)["losses"].sum()
 
 
 def _forward(loss: _Loss, arrays: Arrays) -> tuple[jax.Array, Arrays]:
-    found = _compute(arrays, loss, both=True)
-    gradients = {"x": found["dx"], "table": found["d_table"], "bias": found.get("d_bias")}
-    return found["losses"].sum(), present(gradients)
+    outputs = _compute(arrays, loss, with_grads=True)
+    gradients = {"x": outputs["dx"], "table": outputs["d_table"], "bias": outputs.get("d_bias")}
+    return outputs["losses"].sum(), present(gradients)
 
 
 def _backward(_loss: _Loss, gradients: Arrays, g: jax.Array, _: object) -> tuple[Given]:
     return ({name: x * g for name, x in gradients.items()} | {"targets": None, "weights": None},)
 
 
-_summed = differentiable(_alone, _forward, _backward)
+_summed = differentiable(_primal, _forward, _backward)

@@ -49,30 +49,30 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
     Args:
       compute: the op, where no derivative is asked for.
       forward: takes the same, and gives the result and what to save.
-      backward: takes `how`, what was saved, the result's cotangent and a flag for each argument's
+      backward: takes `static`, what was saved, the result's cotangent and a flag for each argument's
         leaf that says if it is wanted. It gives the arguments' cotangents. None is zero, both ways.
     """
 
-    def rule(how: object, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-        out, saved = forward(how, *primals)
-        results, held, moved = map(jax.tree.leaves, (out, saved, tangents))
+    def rule(static: object, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        out, saved = forward(static, *primals)
+        results, residuals, in_tangents = map(jax.tree.leaves, (out, saved, tangents))
         trees: Tree = map(jax.tree.structure, (out, saved, tangents))
         out_tree, saved_tree, in_tree = trees
-        wanted = [not isinstance(x, SymbolicZero) for x in moved]
+        wanted = [not isinstance(x, SymbolicZero) for x in in_tangents]
         are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
 
-        def pull_back(held: Leaves, cotangents: Leaves) -> Leaves:
+        def pull_back(residuals: Leaves, cotangents: Leaves) -> Leaves:
             g = out_tree.unflatten(_among(cotangents, are_floats, itertools.repeat(None)))
             flags = in_tree.unflatten(wanted)
-            found = backward(how, saved_tree.unflatten(held), g, flags)
-            each = jax.tree.broadcast(found, flags, is_leaf=lambda x: x is None)
+            outputs = backward(static, saved_tree.unflatten(residuals), g, flags)
+            each = jax.tree.broadcast(outputs, flags, is_leaf=lambda x: x is None)
             return list(itertools.compress(in_tree.flatten_up_to(each), wanted))
 
         types = [jax.typeof(x).to_tangent_aval() for x in itertools.compress(results, are_floats)]
-        inputs = *held, *itertools.compress(moved, wanted)
-        found = _tangent.bind(*inputs, linear=_Linear(pull_back, len(held), tuple(types)))
+        inputs = *residuals, *itertools.compress(in_tangents, wanted)
+        outputs = _tangent.bind(*inputs, linear=_Linear(pull_back, len(residuals), tuple(types)))
         zeros = (zero_from_primal(x, symbolic_zeros=True) for x in results)
-        return out, out_tree.unflatten(_among(found, are_floats, zeros))
+        return out, out_tree.unflatten(_among(outputs, are_floats, zeros))
 
     op = jax.custom_jvp(compute, nondiff_argnums=(0,))
     op.defjvp(rule, symbolic_zeros=True)
@@ -81,8 +81,8 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
 
 def _among(some: Leaves, flags: Sequence[bool], others: Tree) -> list[Tree]:
     """`some` where the flags are true, and elsewhere what `others` has in that place."""
-    own = iter(some)
-    return [next(own) if flag else other for flag, other in zip(flags, others, strict=False)]
+    remaining = iter(some)
+    return [next(remaining) if flag else other for flag, other in zip(flags, others, strict=False)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,16 +90,16 @@ class _Linear:
     """A map that is given by its transpose. Its operands are what was saved, and then tangents."""
 
     pull_back: Callable[[Leaves, Leaves], Leaves]
-    held: int
+    num_residuals: int
     types: tuple[jax.core.ShapedArray, ...]  # of its results
 
     def zeros(self) -> list[jax.Array]:
         return [ad.instantiate_zeros(ad.Zero(x)) for x in self.types]
 
     def __call__(self, *operands: jax.Array) -> Leaves:
-        pull_back = functools.partial(self.pull_back, operands[: self.held])
-        found, push_forward = jax.vjp(pull_back, self.zeros())
-        pairs = zip(found, operands[self.held :], strict=True)
+        pull_back = functools.partial(self.pull_back, operands[: self.num_residuals])
+        outputs, push_forward = jax.vjp(pull_back, self.zeros())
+        pairs = zip(outputs, operands[self.num_residuals :], strict=True)
         return push_forward([None if x is None else t for x, t in pairs])[0]
 
 
@@ -107,9 +107,11 @@ def _transpose(cotangents: Tree, *operands: jax.Array, linear: _Linear) -> list[
     given = [None if isinstance(x, ad.Zero) else x for x in cotangents]
     if all(x is None for x in given):
         return [None] * len(operands)
-    found = linear.pull_back(operands[: linear.held], given)  # type: ignore[arg-type]
-    pairs = zip(found, operands[linear.held :], strict=True)
-    return [None] * linear.held + [x if ad.is_undefined_primal(t) else None for x, t in pairs]
+    outputs = linear.pull_back(operands[: linear.num_residuals], given)  # type: ignore[arg-type]
+    pairs = zip(outputs, operands[linear.num_residuals :], strict=True)
+    return [None] * linear.num_residuals + [
+        x if ad.is_undefined_primal(t) else None for x, t in pairs
+    ]
 
 
 def _jvp(primals: Leaves, tangents: Tree, linear: _Linear) -> Tree:
@@ -126,12 +128,12 @@ def _in_front(operands: Leaves, axes: Axes, size: int) -> Leaves:
 
 def _batched(operands: Leaves, axes: Axes, linear: _Linear) -> Tree:
     """It stays one primitive, so that its transpose is still the op's backward pass."""
-    size, held = _batch_size(operands, axes), linear.held
-    in_front = _in_front(operands[held:], axes[held:], size)
-    pull_back = jax.vmap(lambda xs, g: linear.pull_back(xs, g), (tuple(axes[:held]), 0))
+    size, count = _batch_size(operands, axes), linear.num_residuals
+    in_front = _in_front(operands[count:], axes[count:], size)
+    pull_back = jax.vmap(lambda xs, g: linear.pull_back(xs, g), (tuple(axes[:count]), 0))
     types = tuple(map(jax.typeof, jax.vmap(linear.zeros, axis_size=size)()))
-    found = _tangent.bind(*operands[:held], *in_front, linear=_Linear(pull_back, held, types))
-    return found, [0] * len(found)
+    outputs = _tangent.bind(*operands[:count], *in_front, linear=_Linear(pull_back, count, types))
+    return outputs, [0] * len(outputs)
 
 
 def _evaluate(*operands: jax.Array, linear: _Linear) -> Leaves:
@@ -153,9 +155,9 @@ batching.primitive_batchers[_tangent] = _batched
 
 def _like_jvp(primals: Leaves, tangents: Tree, reference: Function, count: int) -> Tree:
     results = _like.bind(*primals, reference=reference, count=count)
-    moved = tuple(map(ad.instantiate_zeros, tangents[count:]))
-    found = jax.jvp(reference, tuple(primals[count:]), moved)[1]
-    return results, [vary_like(t.astype(x.dtype), x) for x, t in zip(results, found, strict=True)]
+    in_tangents = tuple(map(ad.instantiate_zeros, tangents[count:]))
+    outputs = jax.jvp(reference, tuple(primals[count:]), in_tangents)[1]
+    return results, [vary_like(t.astype(x.dtype), x) for x, t in zip(results, outputs, strict=True)]
 
 
 def _like_batched(operands: Leaves, axes: Axes, reference: Function, count: int) -> Tree:
@@ -174,6 +176,6 @@ _like = Primitive("like")
 _like.multiple_results = True
 _like.def_impl(_first)
 _like.def_abstract_eval(_first)
-mlir.register_lowering(_like, lambda _, *xs, **how: _first(*xs, **how), cacheable=False)
+mlir.register_lowering(_like, lambda _, *xs, **static: _first(*xs, **static), cacheable=False)
 ad.primitive_jvps[_like] = _like_jvp
 batching.primitive_batchers[_like] = _like_batched

@@ -80,18 +80,18 @@ class Backend:
     def named(name: str, op: str | None = None) -> "Backend":
         """From a name or `module:name`. With `op`, it must have that."""
         if isinstance(name, str) and ":" in name:
-            if not isinstance(found := load_plugin("backend", name), Backend):
-                raise UserError(f"backend={name!r} must be a sunformer.Backend, got {found!r}")
+            if not isinstance(backend := load_plugin("backend", name), Backend):
+                raise UserError(f"backend={name!r} must be a sunformer.Backend, got {backend!r}")
         else:
-            found = _BACKENDS.get(name)
+            backend = _BACKENDS.get(name)
         known = [x for x in _BACKENDS.values() if x is AUTO or op is None or op in x.ops]
-        if found is None or (op and found is not AUTO and op not in found.ops):
+        if backend is None or (op and backend is not AUTO and op not in backend.ops):
             names, use = ", ".join(x.name for x in known), f" for {op}" if op else ""
-            hint = "" if found else ". One of your own must be made or imported first"
+            hint = "" if backend else ". One of your own must be made or imported first"
             raise UserError(
                 f"backend must be one of {names} or module:name{use}; got {name!r}{hint}"
             )
-        return found
+        return backend
 
     def unavailable(self) -> str | None:
         return self._unavailable() if self._unavailable else None
@@ -103,8 +103,8 @@ class Backend:
         return f"it runs on {self.platform}, and JAX is running on {platform}"
 
     def refusal(self, op: str, /, *arguments: object, **options: object) -> str | None:
-        own = self._refusals[op]
-        return (own(*arguments, **options) if own else None) or self.unavailable()
+        refuse = self._refusals[op]
+        return (refuse(*arguments, **options) if refuse else None) or self.unavailable()
 
     def kernels(self, op: str) -> Kernels:
         if not isinstance(run := self.ops[op], Kernels):

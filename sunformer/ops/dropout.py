@@ -45,15 +45,15 @@ def example_seeds(key: Array, batch: int) -> UInt32[Array, " B"]:
     )
 
 
-def dropout(x: Array, rate: float, key: Array | None, places: Array | None = None) -> Array:
+def dropout(x: Array, rate: float, key: Array | None, positions: Array | None = None) -> Array:
     """Drops elements of (B, T, D) at `rate` and scales up the rest. No key means evaluation.
 
-    `places` (1, T) says where the columns lie in their whole rows.
+    `positions` (1, T) says where the columns lie in their whole rows.
     """
     if key is None or rate == 0:
         return x
     batch, length, width = x.shape
-    places = jnp.arange(length)[None] if places is None else places
-    rows = random_bits(example_seeds(key, batch)[:, None], places)
+    positions = jnp.arange(length)[None] if positions is None else positions
+    rows = random_bits(example_seeds(key, batch)[:, None], positions)
     bits = random_bits(rows[..., None], jnp.arange(width)[None, None])
     return jnp.where(keeps(bits, rate), x.astype(jnp.float32) / (1 - rate), 0)

@@ -25,21 +25,21 @@ def downcast(x: ArrayLike, name: str) -> jax.Array:
     return jax.lax.optimization_barrier(x.astype(dtype_of(name)))  # keeps subnormals, unlike that
 
 
-def narrow_product(
+def rounded_matmul(
     spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike, addend: jax.Array | None = None
 ) -> jax.Array:
     """`einsum(spec + "->MN", a, b) + addend`, summed in float32 and rounded to `dtype`."""
-    product, name = functools.partial(jnp.einsum, f"{spec}->MN"), jnp.dtype(dtype).name
+    matmul, name = functools.partial(jnp.einsum, f"{spec}->MN"), jnp.dtype(dtype).name
 
     def plus(out: jax.Array) -> jax.Array:
         return out if addend is None else out + jnp.atleast_2d(addend).astype(out.dtype)
 
     def then_round(a: jax.Array, b: jax.Array) -> jax.Array:
-        return downcast(plus(product(a, b, preferred_element_type=jnp.float32)), name)
+        return downcast(plus(matmul(a, b, preferred_element_type=jnp.float32)), name)
 
     def in_one(a: jax.Array, b: jax.Array) -> jax.Array:
         """cuBLAS sums in float32, adds, and rounds as it writes. That saves a pass over memory."""
-        out = plus(product(a, b))
+        out = plus(matmul(a, b))
         return out if name == "bfloat16" else jax.lax.optimization_barrier(out)
 
     if name == "float32" or a.dtype != name:

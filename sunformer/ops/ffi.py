@@ -22,12 +22,12 @@ def load(name: str) -> ctypes.CDLL | None:
     chosen = os.environ.get("SUNFORMER_KERNELS")  # the CPU's; the GPU's may lie beside it
     if chosen and name == "libsunformer_kernels.so":
         return ctypes.CDLL(chosen)
-    places = [Path(chosen).with_name(name)] if chosen else []
-    places += [Path(__file__).with_name("native") / name]
+    paths = [Path(chosen).with_name(name)] if chosen else []
+    paths += [Path(__file__).with_name("native") / name]
     # A checkout holds no build output: its kernels are with the installed distribution.
     installed = importlib.metadata.distributions(name="sunformer")
-    places += [Path(str(x.locate_file(f"sunformer/ops/native/{name}"))) for x in installed]
-    return next((ctypes.CDLL(str(path)) for path in places if path.exists()), None)
+    paths += [Path(str(x.locate_file(f"sunformer/ops/native/{name}"))) for x in installed]
+    return next((ctypes.CDLL(str(path)) for path in paths if path.exists()), None)
 
 
 def register(library: ctypes.CDLL, symbol: str, platform: str) -> None:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from sunformer.ops.amax import reference as largest
 from sunformer.ops.derivatives import like
-from sunformer.ops.dtypes import narrow_product
+from sunformer.ops.dtypes import rounded_matmul
 
 
 class Quantized(NamedTuple):
@@ -24,10 +24,10 @@ class Quantized(NamedTuple):
 
 def quantize(x: jax.Array, axis: int, gradient: bool = False) -> Quantized:
     """A matrix to be summed along `axis`. A gradient is e5m2, and the rest e4m3."""
-    wide = x.astype(jnp.float32) if axis else x.T.astype(jnp.float32)
+    upcast = x.astype(jnp.float32) if axis else x.T.astype(jnp.float32)
     dtype = jnp.float8_e5m2 if gradient else jnp.float8_e4m3fn
     scale = _power_above(largest(x) / float(jnp.finfo(dtype).max))
-    return Quantized((wide / scale).astype(dtype), scale)
+    return Quantized((upcast / scale).astype(dtype), scale)
 
 
 def _power_above(x: jax.Array) -> jax.Array:
@@ -42,13 +42,13 @@ def multiply(
 ) -> jax.Array:
     """(M, K) by (N, K), giving (M, N) in `dtype`."""
     # XLA turns this very pattern into one float8 product. The scaled values are exact.
-    wide = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
+    upcast = jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
 
-    def product(a: Quantized, b: Quantized, bias: jax.Array | None) -> jax.Array:
-        left, right = (x.values.astype(wide) * x.scale.astype(wide) for x in (a, b))
-        return narrow_product("MK,NK", left, right, dtype, bias)
+    def matmul(a: Quantized, b: Quantized, bias: jax.Array | None) -> jax.Array:
+        left, right = (x.values.astype(upcast) * x.scale.astype(upcast) for x in (a, b))
+        return rounded_matmul("MK,NK", left, right, dtype, bias)
 
-    return like(_refuse, product, a, b, bias)
+    return like(_refuse, matmul, a, b, bias)
 
 
 def _refuse(*_: object) -> NoReturn:

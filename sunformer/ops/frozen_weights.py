@@ -32,29 +32,38 @@ def quantize_blocks(kernel: jax.Array) -> Int8Blocks:
     return Int8Blocks(jnp.round(blocks / jnp.where(scales > 0, scales, 1)).astype("int8"), scales)
 
 
-def dequantize(held: FrozenWeight, one: jax.Array | float = 1.0) -> jax.Array:
+def dequantize(frozen: FrozenWeight, one: jax.Array | float = 1.0) -> jax.Array:
     """In float32."""
-    if isinstance(held, Int8Blocks):
-        return as_rows(held.values * (held.scales * one))
-    return held.astype(jnp.float32) * jnp.float32(one)
+    if isinstance(frozen, Int8Blocks):
+        return as_rows(frozen.values * (frozen.scales * one))
+    return frozen.astype(jnp.float32) * jnp.float32(one)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def with_dequantized(
-    function: Function, dtype: str, backend: Backend, x: jax.Array, held: FrozenWeight, *rest: Tree
+    function: Function,
+    dtype: str,
+    backend: Backend,
+    x: jax.Array,
+    frozen: FrozenWeight,
+    *rest: Tree,
 ) -> jax.Array:
     """`function(x, weight, *rest)`. Each pass makes the weight in `dtype`, when its turn comes."""
-    return function(x, _in_turn(held, x, dtype, backend), *rest)
+    return function(x, _just_in_time(frozen, x, dtype, backend), *rest)
 
 
-def _in_turn(held: FrozenWeight, earlier: jax.Array, dtype: str, backend: Backend) -> jax.Array:
+def _just_in_time(
+    frozen: FrozenWeight, earlier: jax.Array, dtype: str, backend: Backend
+) -> jax.Array:
     """Left to itself, the compiler would widen each weight once, and keep it for both passes."""
-    return dequantize(held, after(jnp.ones((1, 1)), as_rows(earlier), backend)[0, 0]).astype(dtype)
+    return dequantize(frozen, after(jnp.ones((1, 1)), as_rows(earlier), backend)[0, 0]).astype(
+        dtype
+    )
 
 
 def _backward(function: Function, dtype: str, backend: Backend, saved: Tree, g: jax.Array) -> Tree:
-    x, held, *rest = saved
-    weight = _in_turn(held, g, dtype, backend)
+    x, frozen, *rest = saved
+    weight = _just_in_time(frozen, g, dtype, backend)
     dx, *others = jax.vjp(lambda x, *rest: function(x, weight, *rest), x, *rest)[1](g)
     return dx, None, *others
 

@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
 
     groups: Integer[Array, " tiles"]
     rows: Integer[Array, "tiles height"]  # past the end for an empty place
-    places: Integer[Array, " rows"]  # past the end for a row in no group
+    positions: Integer[Array, " rows"]  # past the end for a row in no group
 
     @classmethod
     def of(cls, sizes: Array, count: int, unit: int = 1) -> "Tiling":
@@ -32,19 +32,23 @@ class Tiling(NamedTuple):
         spans = -(-sizes // height) * height
         shifts = (spans.cumsum() - spans) - (sizes.cumsum() - sizes)
 
-        def group_at(places: Array, lengths: Array) -> Array:
-            return (places[:, None] >= lengths.cumsum()[None, :-1]).sum(1)
+        def group_at(positions: Array, lengths: Array) -> Array:
+            return (positions[:, None] >= lengths.cumsum()[None, :-1]).sum(1)
 
         each = jnp.arange(count)
-        places = jnp.where(each < sizes.sum(), each + shifts[group_at(each, sizes)], tiles * height)
-        rows = jnp.full(tiles * height, count).at[places].set(each, mode="drop")
-        return cls(group_at(jnp.arange(tiles) * height, spans), rows.reshape(tiles, height), places)
+        positions = jnp.where(
+            each < sizes.sum(), each + shifts[group_at(each, sizes)], tiles * height
+        )
+        rows = jnp.full(tiles * height, count).at[positions].set(each, mode="drop")
+        return cls(
+            group_at(jnp.arange(tiles) * height, spans), rows.reshape(tiles, height), positions
+        )
 
     def cut(self, x: Array) -> Array:
         return take_rows(x, self.rows)
 
     def join(self, tiles: Array) -> Array:
-        return take_rows(tiles.reshape(-1, tiles.shape[-1]), self.places)
+        return take_rows(tiles.reshape(-1, tiles.shape[-1]), self.positions)
 
     def for_each_tile(self, stacked: Tree) -> Tree:
         """From arrays with a leading axis of groups."""

@@ -11,7 +11,7 @@ from sunformer.ops.sharding import vary_like
 
 FORMATS = ("int8", "int8_hadamard")
 BLOCK, ROTATION = 1024, 64  # as in ops/native/kernels.h
-_LEAST_PEAK, _MOST_PEAK = (127 - 110) << 23, 0x7F7F0000  # the bits of 2 ** -110, and of 3.39e38
+_MIN_AMAX, _MAX_AMAX = (127 - 110) << 23, 0x7F7F0000  # the bits of 2 ** -110, and of 3.39e38
 
 
 def is_rotated(format: str) -> bool:
@@ -43,9 +43,9 @@ def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     def leading(bits: jax.Array, dropped: int) -> jax.Array:
         return jax.lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32)
 
-    peak = (bits(x) & 0x7FFFFFFF).max(1, keepdims=True, initial=_LEAST_PEAK)  # a NaN's is highest
-    factor = leading(bits(127 / leading(peak.clip(max=_MOST_PEAK) + 0xFFFF, 16)) + 0x800, 12)
-    scale = jnp.where(peak <= _MOST_PEAK, 1 / factor, jnp.nan)
+    amax = (bits(x) & 0x7FFFFFFF).max(1, keepdims=True, initial=_MIN_AMAX)  # a NaN's is highest
+    factor = leading(bits(127 / leading(amax.clip(max=_MAX_AMAX) + 0xFFFF, 16)) + 0x800, 12)
+    scale = jnp.where(amax <= _MAX_AMAX, 1 / factor, jnp.nan)
     return jnp.round(x * factor).astype(jnp.int8), scale
 
 
@@ -53,8 +53,8 @@ def multiply(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
     """(M, K) by (N, K), giving (M, N) in float32."""
 
     def add_block(total: jax.Array, blocks: list[jax.Array]) -> tuple[jax.Array, None]:
-        wide = (x.astype(jnp.float32) for x in blocks)
-        (a, a_scale), (b, b_scale) = (quantize(rotate(x) if rotated else x) for x in wide)
+        upcast = (x.astype(jnp.float32) for x in blocks)
+        (a, a_scale), (b, b_scale) = (quantize(rotate(x) if rotated else x) for x in upcast)
         exact = jnp.einsum("MK,NK->MN", a, b, preferred_element_type=jnp.int32)
         a_scale = a_scale / ROTATION if rotated else a_scale
         return total + exact.astype(jnp.float32) * (a_scale * b_scale.T), None

@@ -50,9 +50,9 @@ class BlockTable(NamedTuple):
         """From copies, since the host changes its own while the device may still be reading."""
         return cls._make(np.array(x, np.int32) for x in arrays)
 
-    def last_slots(self, pool: KVCache) -> Array:
+    def last_slots(self, cache: KVCache) -> Array:
         """Or one past the pool, for padding."""
-        return jnp.where(self.ends > 0, self.table[self.rows, self.ends - 1], pool.k.shape[1])
+        return jnp.where(self.ends > 0, self.table[self.rows, self.ends - 1], cache.k.shape[1])
 
 
 def _choice(op: str, kernels: KernelConfig) -> Choice:
@@ -62,26 +62,26 @@ def _choice(op: str, kernels: KernelConfig) -> Choice:
 
 
 def store(
-    pool: KVCache,
+    cache: KVCache,
     k: Float[Array, "T K E"],
     v: Float[Array, "T K E"],
-    view: BlockTable,
+    block_table: BlockTable,
     kernels: KernelConfig,
 ) -> KVCache:
     """With each token in the last slot that it sees."""
-    return _store(pool, k, v, view, _choice("paged_store", kernels))
+    return _store(cache, k, v, block_table, _choice("paged_store", kernels))
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _store(pool: KVCache, k: Array, v: Array, view: BlockTable, choice: Choice) -> KVCache:
-    new = view.last_slots(pool), k.astype(jnp.float32), v.astype(jnp.float32)
-    return choice.run(lambda kernels, *arrays: kernels.forward(*arrays), pool, *new)
+def _store(cache: KVCache, k: Array, v: Array, block_table: BlockTable, choice: Choice) -> KVCache:
+    new = block_table.last_slots(cache), k.astype(jnp.float32), v.astype(jnp.float32)
+    return choice.run(lambda kernels, *arrays: kernels.forward(*arrays), cache, *new)
 
 
 def attend(
     q: Float[Array, "T H E"],
-    pool: KVCache,
-    view: BlockTable,
+    cache: KVCache,
+    block_table: BlockTable,
     kernels: KernelConfig,
     *,
     scale: float,
@@ -89,44 +89,44 @@ def attend(
     bias: Float[Array, "H S"] | None = None,
 ) -> Float[Array, "T H E"]:
     """In float32. `window` and `bias` count back from the last slot that a token sees."""
-    width, choice = view.table.shape[1], _choice("paged_attention", kernels)
+    width, choice = block_table.table.shape[1], _choice("paged_attention", kernels)
     how, q = (scale, min(window or width, width), kernels), q.astype(jnp.float32)
-    return choice.run(lambda own, *arrays: own.forward(*arrays, *how), q, pool, view, bias)
+    return choice.run(lambda own, *arrays: own.forward(*arrays, *how), q, cache, block_table, bias)
 
 
 def _rotated(x: Array) -> Array:
     return int8.rotate(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
-def _store_on_xla(pool: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
-    new = jnp.stack([_rotated(k) if pool.rotates_keys else k, v]).swapaxes(1, 2)
-    if (scales := pool.scales) is None:
-        new = downcast(new, pool.k.dtype.name)
+def _store_on_xla(cache: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
+    new = jnp.stack([_rotated(k) if cache.rotates_keys else k, v]).swapaxes(1, 2)
+    if (scales := cache.scales) is None:
+        new = downcast(new, cache.k.dtype.name)
     else:
         values, own = int8.quantize(new.reshape(-1, new.shape[-1]))
         scales = scales.at[:, :, slots].set(own.reshape(new.shape[:-1]), mode="drop")
         new = values.reshape(new.shape)
-    k, v = (x.at[:, slots].set(y, mode="drop") for x, y in zip(pool[:2], new, strict=True))
+    k, v = (x.at[:, slots].set(y, mode="drop") for x, y in zip(cache[:2], new, strict=True))
     return KVCache(k, v, scales)
 
 
 def _attend_on_xla(
     q: Array,
-    pool: KVCache,
-    view: BlockTable,
+    cache: KVCache,
+    block_table: BlockTable,
     bias: Array | None,
     scale: float,
     window: int,
     kernels: KernelConfig,
 ) -> Array:
     """Over the whole pool, with a mask."""
-    k, v = pool.k, pool.v
-    if pool.scales is not None:
-        k, v = (x * own[:, :, None] for x, own in zip((k, v), pool.scales, strict=True))
-        q = _rotated(q) / int8.ROTATION if pool.rotates_keys else q
-    (T, _, _), slots, S = q.shape, k.shape[1], view.table.shape[1]
-    back = view.ends[:, None] - 1 - jnp.arange(S)[None]
-    seen = jnp.where((back >= 0) & (back < window), view.table[view.rows], slots)
+    k, v = cache.k, cache.v
+    if cache.scales is not None:
+        k, v = (x * own[:, :, None] for x, own in zip((k, v), cache.scales, strict=True))
+        q = _rotated(q) / int8.ROTATION if cache.rotates_keys else q
+    (T, _, _), slots, S = q.shape, k.shape[1], block_table.table.shape[1]
+    back = block_table.ends[:, None] - 1 - jnp.arange(S)[None]
+    seen = jnp.where((back >= 0) & (back < window), block_table.table[block_table.rows], slots)
     distance = jnp.full((T, slots), -1).at[jnp.arange(T)[:, None], seen].set(back, mode="drop")
     y = attention(
         downcast(q, k.dtype.name)[None],
@@ -140,26 +140,26 @@ def _attend_on_xla(
     return y[0].astype(jnp.float32)
 
 
-def _store_natively(pool: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
-    aliases = {n: n for n, x in enumerate(pool) if x is not None}
-    found = native.call("SunformerStore", [*pool, slots, k, v], pool._asdict(), aliases)
-    return pool._replace(**found)
+def _store_on_native(cache: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
+    aliases = {n: n for n, x in enumerate(cache) if x is not None}
+    written = native.call("SunformerStore", [*cache, slots, k, v], cache._asdict(), aliases)
+    return cache._replace(**written)
 
 
-def _attend_natively(
+def _attend_on_native(
     q: Array,
-    pool: KVCache,
-    view: BlockTable,
+    cache: KVCache,
+    block_table: BlockTable,
     bias: Array | None,
     scale: float,
     window: int,
     _: KernelConfig,
 ) -> Array:
-    operands, how = [*pool, q, *view, bias], (np.float32(scale), np.int64(window))
+    operands, how = [*cache, q, *block_table, bias], (np.float32(scale), np.int64(window))
     return native.call("SunformerAttendPaged", operands, {"y": q}, scale=how[0], window=how[1])["y"]
 
 
 XLA.register("paged_store", Kernels(_store_on_xla))
-NATIVE.register("paged_store", Kernels(_store_natively))
+NATIVE.register("paged_store", Kernels(_store_on_native))
 XLA.register("paged_attention", Kernels(_attend_on_xla))
-NATIVE.register("paged_attention", Kernels(_attend_natively))
+NATIVE.register("paged_attention", Kernels(_attend_on_native))

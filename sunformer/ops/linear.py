@@ -14,7 +14,7 @@ from sunformer.ops import float8, int8, matmul
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import STORAGE, downcast, floats, storage_name
-from sunformer.ops.matmul import Multiplier, Products, Times
+from sunformer.ops.matmul import BindMatmul, BoundMatmul, Products
 from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
@@ -30,7 +30,7 @@ XLA.register("linear", Kernels(matmul.on_xla))
 NATIVE.register("linear", Kernels(matmul.on_native))
 
 
-class _Form(NamedTuple):
+class _Spec(NamedTuple):
     operands: str  # this and the next three are dtypes
     backward: str  # the operands of the two backward products
     x: str
@@ -42,16 +42,16 @@ class _Form(NamedTuple):
 
     def run(
         self,
-        function: Callable[[Multiplier, Arrays], Arrays],
+        function: Callable[[BindMatmul, Arrays], Arrays],
         arrays: Given,
         by_shard: bool = False,
     ) -> Arrays:
         def call(kernels: Kernels, a: Arrays) -> Arrays:
-            by = functools.partial(kernels.forward, self.tiles, groups=a.get("groups"))
-            return function(by, a)
+            bind = functools.partial(kernels.forward, self.tiles, groups=a.get("groups"))
+            return function(bind, a)
 
         def reference(a: Arrays) -> Arrays:
-            def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> Times:
+            def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> BoundMatmul:
                 return matmul.on_xla(None, spec, b, "float32", sums, a.get("groups"))
 
             return function(unrounded, a)
@@ -95,7 +95,7 @@ def linear(
     """
     x = floats("x", x)
     formats = Products.among(PRODUCT_FORMATS, products)
-    groups = None if groups is None else _counts(groups, x, transposed, formats)
+    groups = None if groups is None else _group_sizes(groups, x, transposed, formats)
     stack, K = () if groups is None else groups.shape, x.shape[-1]
     kernel = floats("kernel", kernel, ("N", K) if transposed else (*stack, K, "N"))
     N = kernel.shape[0 if transposed else -1]
@@ -118,11 +118,11 @@ def linear(
         }
         return run(like, x, kernel, bias, **options)
     how = formats, choose("linear", backend), given_tiles(tiles)
-    form = _Form(operands, backward, x.dtype.name, y, bool(transposed), *how)
-    return _run(x, kernel, bias, groups, form)
+    settings = _Spec(operands, backward, x.dtype.name, y, bool(transposed), *how)
+    return _run(x, kernel, bias, groups, settings)
 
 
-def _counts(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Products) -> jax.Array:
+def _group_sizes(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Products) -> jax.Array:
     is_traced = any(isinstance(size, jax.core.Tracer) for size in jax.tree.leaves(groups))
     sizes = jnp.asarray(groups) if is_traced else np.asarray(groups)
     if sizes.ndim != 1 or not sizes.size or not jnp.issubdtype(sizes.dtype, jnp.integer):
@@ -137,44 +137,48 @@ def _counts(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Products
 
 @functools.partial(jax.jit, static_argnums=4)  # so that like layers share one trace
 def _run(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, groups: jax.Array | None, form: _Form
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    groups: jax.Array | None,
+    settings: _Spec,
 ) -> jax.Array:
     def run(x: jax.Array, kernel: jax.Array, bias: Tree, groups: Tree) -> jax.Array:
         # The float32 view takes the gradient, and the product reads the kernel as it is stored.
-        wide = jax.tree.map(lambda w: w.astype(jnp.float32), (kernel, bias))
-        arrays = as_rows(x), *wide, kernel, groups
-        y = _linear(form, *vary_like(arrays, arrays))
+        upcast = jax.tree.map(lambda w: w.astype(jnp.float32), (kernel, bias))
+        arrays = as_rows(x), *upcast, kernel, groups
+        y = _linear(settings, *vary_like(arrays, arrays))
         return y.reshape(*x.shape[:-1], y.shape[1])
 
     return sharded_like(run, x)(x, kernel, bias, groups)
 
 
 def _forward(
-    form: _Form,
+    settings: _Spec,
     x: jax.Array,
     _: jax.Array,
     bias: jax.Array | None,
     kernel: jax.Array,
     groups: jax.Array | None,
 ) -> tuple[jax.Array, Tree]:
-    def forward(by: Multiplier, a: Arrays) -> Arrays:
-        times = by("MK,NK" if form.transposed else "MK,KN", a["kernel"], format)
-        return {"y": times(a["x"], form.y, bias=a.get("bias"))[0]}
+    def forward(bind: BindMatmul, a: Arrays) -> Arrays:
+        multiply = bind("MK,NK" if settings.transposed else "MK,KN", a["kernel"], format)
+        return {"y": multiply(a["x"], settings.y, bias=a.get("bias"))[0]}
 
     def operand(name: str, format: str | None, axis: int) -> Tree:
         if format == "float8":
-            return float8.quantize(rounded(name, form.operands), axis)
+            return float8.quantize(rounded(name, settings.operands), axis)
         if format in int8.FORMATS:  # the product quantizes as it packs
-            return kernel if name == "kernel" else rounded(name, form.operands)
-        return rounded(name, format or form.operands)
+            return kernel if name == "kernel" else rounded(name, settings.operands)
+        return rounded(name, format or settings.operands)
 
     rounded = functools.cache(lambda name, dtype: downcast({"x": x, "kernel": kernel}[name], dtype))
-    formats, inputs = form.products, int(form.transposed)  # the kernel's axis of inputs
+    formats, inputs = settings.products, int(settings.transposed)  # the kernel's axis of inputs
     a, b = operand("x", formats.forward, 1), operand("kernel", formats.forward, inputs)
-    if (format := formats.forward or form.operands) == "float8":
-        y = float8.multiply(a, b, form.y, bias)
+    if (format := formats.forward or settings.operands) == "float8":
+        y = float8.multiply(a, b, settings.y, bias)
     else:
-        y = form.run(forward, {"x": a, "kernel": b, "bias": bias, "groups": groups})["y"]
+        y = settings.run(forward, {"x": a, "kernel": b, "bias": bias, "groups": groups})["y"]
     saved = {
         "x": operand("x", formats.weight_gradient, 0),
         "kernel": operand("kernel", formats.input_gradient, 1 - inputs),
@@ -184,43 +188,47 @@ def _forward(
 
 
 def _backward(
-    form: _Form, residuals: Tree, dy: jax.Array, _: object
+    settings: _Spec, residuals: Tree, dy: jax.Array, _: object
 ) -> tuple[jax.Array | None, ...]:
     saved, has_bias = residuals[0], residuals[1] is not None
     groups = {"groups": saved["groups"]}
     rounded = functools.cache(functools.partial(downcast, dy))
-    of_input, of_weights = (format or form.backward for format in form.products[1:])
+    of_input, of_weights = (format or settings.backward for format in settings.products[1:])
 
     def dy_for(format: str) -> jax.Array:
-        return rounded(format if format in STORAGE else form.backward)
+        return rounded(format if format in STORAGE else settings.backward)
 
-    def by_input(by: Multiplier, a: Arrays) -> Arrays:
-        times = by("MK,KN" if form.transposed else "MK,NK", a["kernel"], of_input)
-        return {"dx": times(a["dy"], form.x)[0]}
+    def input_gradient(bind: BindMatmul, a: Arrays) -> Arrays:
+        multiply = bind("MK,KN" if settings.transposed else "MK,NK", a["kernel"], of_input)
+        return {"dx": multiply(a["dy"], settings.x)[0]}
 
-    def by_weights(by: Multiplier, a: Arrays) -> Arrays:
-        if form.transposed:
-            d_kernel, _ = by("KM,KN", a["x"], of_weights)(a["dy"])
+    def weight_gradient(bind: BindMatmul, a: Arrays) -> Arrays:
+        if settings.transposed:
+            d_kernel, _ = bind("KM,KN", a["x"], of_weights)(a["dy"])
             d_bias = a["dy"].sum(0, jnp.float32) if has_bias else None
         else:
-            d_kernel, d_bias = by("KM,KN", a["dy"], of_weights, sums=has_bias)(a["x"])
+            d_kernel, d_bias = bind("KM,KN", a["dy"], of_weights, sums=has_bias)(a["x"])
         return present({"d_kernel": d_kernel, "d_bias": d_bias})
 
     if of_input == "float8":
         dy_8 = float8.quantize(dy_for(of_input), 1, gradient=True)
-        dx = float8.multiply(dy_8, saved["kernel"], form.x)
+        dx = float8.multiply(dy_8, saved["kernel"], settings.x)
     else:
-        dx = form.run(by_input, {"dy": dy_for(of_input), "kernel": saved["kernel"]} | groups)["dx"]
+        dx = settings.run(
+            input_gradient, {"dy": dy_for(of_input), "kernel": saved["kernel"]} | groups
+        )["dx"]
     if of_weights == "float8":
         dy_8 = float8.quantize(dy_for(of_weights), 0, gradient=True)
-        both = [saved["x"], dy_8][:: -1 if form.transposed else 1]
+        both = [saved["x"], dy_8][:: -1 if settings.transposed else 1]
         d_kernel = float8.multiply(both[0], both[1], jnp.float32)
         d_bias = dy_for(of_weights).sum(0, jnp.float32) if has_bias else None
         return dx, d_kernel, d_bias, None, None
     # int8's blocks are cut from each device's own rows, or the rows would be gathered.
     by_shard = of_weights in int8.FORMATS
-    found = form.run(by_weights, {"dy": dy_for(of_weights), "x": saved["x"]} | groups, by_shard)
-    return dx, found["d_kernel"], found.get("d_bias"), None, None
+    grads = settings.run(
+        weight_gradient, {"dy": dy_for(of_weights), "x": saved["x"]} | groups, by_shard
+    )
+    return dx, grads["d_kernel"], grads.get("d_bias"), None, None
 
 
 _linear = differentiable(lambda *arguments: _forward(*arguments)[0], _forward, _backward)

@@ -14,10 +14,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sunformer.ops import ffi, int8, native
-from sunformer.ops.dtypes import STORAGE, downcast, narrow_product
+from sunformer.ops.dtypes import STORAGE, downcast, rounded_matmul
 from sunformer.ops.groups import Tiling
 from sunformer.ops.sharding import Arrays, as_rows
-from sunformer.ops.tiles import Tiles, int8_tiles, product_tiles
+from sunformer.ops.tiles import Tiles, int8_tiles, matmul_tiles
 
 FORMATS = (*STORAGE, *int8.FORMATS)
 
@@ -36,7 +36,7 @@ class Products(NamedTuple):
         return cls(*given)
 
 
-class Times(Protocol):
+class BoundMatmul(Protocol):
     def __call__(
         self,
         a: jax.Array,
@@ -51,7 +51,7 @@ class Times(Protocol):
 # (tiles, spec, b, format, sums=False, groups=None). `spec` is "MK,KN", with either side perhaps
 # transposed. `groups` counts consecutive rows of the left side as it is stored. If those are M,
 # b and the bias have a leading axis of groups. If they are K, the result and the sums have.
-Multiplier = Callable[..., Times]
+BindMatmul = Callable[..., BoundMatmul]
 
 
 def on_xla(
@@ -61,13 +61,13 @@ def on_xla(
     format: str,
     sums: bool = False,
     groups: jax.Array | None = None,
-) -> Times:
+) -> BoundMatmul:
     if groups is not None:
         return _by_tiles(spec, b, format, sums, groups)
     left, right = spec.split(",")
     b = b if format in int8.FORMATS else downcast(b, format)
 
-    def times(
+    def multiply(
         a: jax.Array,
         dtype: DTypeLike = jnp.float32,
         *,
@@ -77,16 +77,16 @@ def on_xla(
         added = bias if addend is None else addend if bias is None else addend + bias[None]
         total = b.sum(right.index("K"), jnp.float32) if sums else None
         if format not in int8.FORMATS:
-            return narrow_product(spec, downcast(a, format), b, dtype, added), total
+            return rounded_matmul(spec, downcast(a, format), b, dtype, added), total
         out = int8.multiply(a if left == "MK" else a.T, b if right == "NK" else b.T, format)
         out = out if added is None else out + jnp.atleast_2d(added)
         return downcast(out, jnp.dtype(dtype).name), total
 
-    return times
+    return multiply
 
 
-def _by_tiles(spec: str, b: jax.Array, format: str, sums: bool, groups: jax.Array) -> Times:
-    def times(
+def _by_tiles(spec: str, b: jax.Array, format: str, sums: bool, groups: jax.Array) -> BoundMatmul:
+    def multiply(
         a: jax.Array,
         dtype: DTypeLike = jnp.float32,
         *,
@@ -98,10 +98,10 @@ def _by_tiles(spec: str, b: jax.Array, format: str, sums: bool, groups: jax.Arra
             tiling = Tiling.of(groups, a.shape[0])
             return tiling.join(each(tiling.cut(a), *tiling.for_each_tile((b, bias)))[0]), None
         tiling = Tiling.of(groups, len(a), int8.BLOCK if format in int8.FORMATS else 1)
-        found = each(tiling.cut(a), tiling.cut(b), None)
-        return jax.tree.map(lambda x: jax.ops.segment_sum(x, tiling.groups, len(groups)), found)
+        outputs = each(tiling.cut(a), tiling.cut(b), None)
+        return jax.tree.map(lambda x: jax.ops.segment_sum(x, tiling.groups, len(groups)), outputs)
 
-    return times
+    return multiply
 
 
 def pack_int8(
@@ -116,8 +116,8 @@ def pack_int8(
         "scales": jax.ShapeDtypeStruct((blocks, lines), jnp.float32),
         "sums": jax.ShapeDtypeStruct((count * N,), jnp.float32) if sums else None,
     }
-    how = {"b_transposed": axes == "NK", "rotated": rotated, "stacked": b.ndim > 2}
-    return native.call("SunformerPackInt8", [groups, as_rows(b)], results, None, **how)
+    attributes = {"b_transposed": axes == "NK", "rotated": rotated, "stacked": b.ndim > 2}
+    return native.call("SunformerPackInt8", [groups, as_rows(b)], results, None, **attributes)
 
 
 def on_native(
@@ -127,25 +127,25 @@ def on_native(
     format: str,
     sums: bool = False,
     groups: jax.Array | None = None,
-) -> Times:
+) -> BoundMatmul:
     left, right = spec.split(",")
     N = b.shape[right.index("N") - 2]
     stack = () if groups is None or left == "MK" else groups.shape  # of the results
     totals = {"sums": jax.ShapeDtypeStruct((math.prod(stack) * N,), jnp.float32) if sums else None}
-    how: dict[str, ffi.Attribute]
+    attributes: dict[str, ffi.Attribute]
     if format in int8.FORMATS:
         rotated = int8.is_rotated(format)
         packed = pack_int8(b, right, rotated=rotated, sums=sums, groups=groups)
         symbol, operands, totals = "SunformerMultiplyInt8", [packed["words"], packed["scales"]], {}
         rows, most_bytes = map(np.int64, int8_tiles(tiles))
-        how = {"rows": rows, "bytes": most_bytes, "columns": np.int64(N), "rotated": rotated}
+        attributes = {"rows": rows, "bytes": most_bytes, "columns": np.int64(N), "rotated": rotated}
     else:
         symbol, operands, packed = "SunformerMultiply", [downcast(as_rows(b), format)], {}
         paired = native.is_paired(native.instruction_set(), format)
-        rows, depth = map(np.int64, product_tiles(tiles, paired))
-        how = {"rows": rows, "depth": depth, "b_transposed": right == "NK"}
+        rows, depth = map(np.int64, matmul_tiles(tiles, paired))
+        attributes = {"rows": rows, "depth": depth, "b_transposed": right == "NK"}
 
-    def times(
+    def multiply(
         a: jax.Array,
         dtype: DTypeLike = jnp.float32,
         *,
@@ -153,15 +153,15 @@ def on_native(
         addend: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None]:
         M, a = a.shape[left.index("M")], a if format in int8.FORMATS else downcast(a, format)
-        found = packed | native.call(
+        outputs = packed | native.call(
             symbol,
             [groups, a, *operands, None if bias is None else bias.ravel(), addend],
             {"out": jax.ShapeDtypeStruct((math.prod(stack) * M, N), dtype)} | totals,
             None if addend is None else {len(operands) + 3: 0},
             a_transposed=left == "KM",
-            **how,
+            **attributes,
         )
-        total = found["sums"].reshape(*stack, N) if sums else None
-        return found["out"].reshape(*stack, M, N), total
+        total = outputs["sums"].reshape(*stack, N) if sums else None
+        return outputs["out"].reshape(*stack, M, N), total
 
-    return times
+    return multiply

@@ -28,8 +28,8 @@ from sunformer.trees import Tree
 
 _AXES = dict.fromkeys(("x", "y", "sum", "out", "d_out", "d_sum", "dx", "dy"), "BD")
 _AXES |= {"gain": "D", "bias": "D", "d_affine": "2D"}
-_MOST_CUDA_WIDTH = 8192  # a block holds a row in its registers
-_MOST_CUDA_BLOCKS = 2048  # of the backward pass, each with its own sums
+_MAX_CUDA_WIDTH = 8192  # a block holds a row in its registers
+_MAX_CUDA_BLOCKS = 2048  # of the backward pass, each with its own sums
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -47,7 +47,7 @@ class _Norm(NamedTuple):
         return {"centred": not self.rms, "epsilon": np.float32(self.epsilon)}
 
     @property
-    def narrow_y(self) -> str | None:
+    def dy_dtype(self) -> str | None:
         return None if self.y_dtype == "float32" else self.y_dtype
 
 
@@ -100,8 +100,8 @@ def reference(x: jax.Array, gain: jax.Array, rms: bool, epsilon: float) -> jax.A
 @functools.partial(jax.jit, static_argnums=3)
 def _run(x: jax.Array, y: jax.Array | None, affine: Tree, norm: _Norm) -> Pair:
     def run(x: jax.Array, y: jax.Array | None, affine: Tree) -> tuple[jax.Array, ...]:
-        rows, *wide = jax.tree.map(lambda a: a.astype(jnp.float32), (as_rows(x), *affine))
-        arrays = rows, as_rows(y), *wide
+        rows, *upcast = jax.tree.map(lambda a: a.astype(jnp.float32), (as_rows(x), *affine))
+        arrays = rows, as_rows(y), *upcast
         return tuple(z.reshape(x.shape) for z in _add_norm(norm, *vary_like(arrays, arrays)))
 
     return sharded_like(run, x)(x, y, affine)
@@ -137,15 +137,15 @@ def _xla_backward(a: Arrays, norm: _Norm) -> Arrays:
     normalize = functools.partial(reference, rms=norm.rms, epsilon=norm.epsilon)
     d_out = a["d_out"].astype(jnp.float32)
     dx, d_gain = jax.vjp(normalize, a["x"], a["gain"])[1](d_out)
-    found = {"dx": dx + a.get("d_sum", 0), "d_affine": jnp.stack([d_gain, d_out.sum(0)])}
-    return found | ({"dy": downcast(found["dx"], norm.narrow_y)} if norm.narrow_y else {})
+    grads = {"dx": dx + a.get("d_sum", 0), "d_affine": jnp.stack([d_gain, d_out.sum(0)])}
+    return grads | ({"dy": downcast(grads["dx"], norm.dy_dtype)} if norm.dy_dtype else {})
 
 
 def _kernel_backward(
     call: Callable[..., Arrays], symbol: str, a: Arrays, norm: _Norm, **scratch: ffi.Shaped
 ) -> Arrays:
     operands = [a.get(name) for name in ("x", "gain", "d_out", "d_sum")]
-    dy = jax.ShapeDtypeStruct(a["x"].shape, norm.narrow_y) if norm.narrow_y else None
+    dy = jax.ShapeDtypeStruct(a["x"].shape, norm.dy_dtype) if norm.dy_dtype else None
     results = {"dx": a["x"], "d_affine": _affine(a), "dy": dy, **scratch}
     return call(symbol, operands, results, **norm.attributes)
 
@@ -155,16 +155,16 @@ def _native_backward(a: Arrays, norm: _Norm) -> Arrays:
 
 
 def _cuda_backward(a: Arrays, norm: _Norm) -> Arrays:
-    blocks = min(len(a["x"]), _MOST_CUDA_BLOCKS)
+    blocks = min(len(a["x"]), _MAX_CUDA_BLOCKS)
     parts = jax.ShapeDtypeStruct((blocks, _affine(a).size), jnp.float32)
-    found = _kernel_backward(cuda.call, "SunformerCudaNormBackward", a, norm, parts=parts)
-    del found["parts"]
-    return found
+    grads = _kernel_backward(cuda.call, "SunformerCudaNormBackward", a, norm, parts=parts)
+    del grads["parts"]
+    return grads
 
 
 def _cuda_refusal(width: int) -> str | None:
-    fits = width % 4 == 0 and width <= _MOST_CUDA_WIDTH
-    return None if fits else f"its width is a multiple of 4 up to {_MOST_CUDA_WIDTH}, not {width}"
+    fits = width % 4 == 0 and width <= _MAX_CUDA_WIDTH
+    return None if fits else f"its width is a multiple of 4 up to {_MAX_CUDA_WIDTH}, not {width}"
 
 
 XLA.register("add_norm", Kernels(_xla_forward, _xla_backward))

@@ -19,7 +19,7 @@ from sunformer.ops.sharding import as_rows
 from sunformer.ops.tiles import int8_tiles
 
 FORMATS = ("int8", "int4")
-_PANEL, _MOST_STEP = 64, 16
+_PANEL, _MAX_STEP = 64, 16
 
 
 @jax.tree_util.register_dataclass
@@ -75,19 +75,19 @@ def _blocks(x: Array) -> list[Array]:
 @jax.jit
 def to_int4(w: Quantized) -> Quantized:
     """Each group takes the step that leaves the least squared error."""
-    ribbons, _, width, _ = w.values.shape
-    groups = _signed(w.values).astype(jnp.float32).reshape(ribbons, -1, 8, 2, width, 4)
+    panels, _, width, _ = w.values.shape
+    groups = _signed(w.values).astype(jnp.float32).reshape(panels, -1, 8, 2, width, 4)
 
     def codes(step: Array) -> Array:
         return jnp.round(groups / step).clip(-8, 7)
 
     errors = jax.lax.map(
         lambda step: jnp.square(codes(step) * step - groups).sum((2, 3, 5)),
-        jnp.arange(1.0, _MOST_STEP + 1, dtype=jnp.float32),
+        jnp.arange(1.0, _MAX_STEP + 1, dtype=jnp.float32),
     )
     steps = errors.argmin(0).astype(jnp.uint8) + 1
     low, high = jnp.unstack((codes(steps[:, :, None, None, :, None]) + 8).astype(jnp.uint8), axis=3)
-    values = (low | high << 4).reshape(ribbons, -1, width, 4)
+    values = (low | high << 4).reshape(panels, -1, width, 4)
     return dataclasses.replace(w, values=values, steps=steps)
 
 
@@ -115,9 +115,9 @@ def _unpacked(values: Array, steps: Array | None) -> Array:
 
 def look_up(w: Quantized, ids: Integer[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
     """Those rows, in float32."""
-    ribbon, lane = jnp.divmod(flat := jnp.ravel(ids), w.values.shape[2])
-    steps = None if w.steps is None else w.steps[ribbon, :, lane]
-    integers = _unpacked(w.values[ribbon, :, lane], steps).reshape(len(flat), -1)
+    panel, lane = jnp.divmod(flat := jnp.ravel(ids), w.values.shape[2])
+    steps = None if w.steps is None else w.steps[panel, :, lane]
+    integers = _unpacked(w.values[panel, :, lane], steps).reshape(len(flat), -1)
     scaled = [x * w.scales[n, flat][:, None] for n, x in enumerate(_blocks(integers))]
     rows = int8.rotate(jnp.concatenate(scaled, 1))[:, : w.shape[1]] / int8.ROTATION
     if w.balance is not None and w.mean is not None:
@@ -152,9 +152,9 @@ def _on_xla(x: Array, w: Quantized, bias: Array | None) -> Array:
 def _on_native(x: Array, w: Quantized, bias: Array | None) -> Array:
     out = {"out": jax.ShapeDtypeStruct((len(x), w.shape[0]), jnp.float32)}
     rows, most_bytes = map(np.int64, int8_tiles(None))
-    how = {"rows": rows, "bytes": most_bytes, "columns": np.int64(w.shape[0])}
+    attributes = {"rows": rows, "bytes": most_bytes, "columns": np.int64(w.shape[0])}
     operands = x, w.steps, w.values, w.scales, bias
-    return native.call("SunformerMultiplyStored", operands, out, None, **how)["out"]
+    return native.call("SunformerMultiplyStored", operands, out, None, **attributes)["out"]
 
 
 XLA.register("stored_product", Kernels(_on_xla))

@@ -12,7 +12,7 @@ from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, choose
 from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
 from sunformer.trees import Function, Tree
 
-_How = tuple[Function, str, Backend]
+_Static = tuple[Function, str, Backend]
 
 
 def recomputed(
@@ -22,18 +22,18 @@ def recomputed(
     return _recomputed((function, stored, backend), x, *rest)
 
 
-def _forward(how: _How, x: jax.Array, *rest: Tree) -> Tree:
-    return how[0](x, *rest), (x.astype(how[1]), x[:0], rest)
+def _forward(static: _Static, x: jax.Array, *rest: Tree) -> Tree:
+    return static[0](x, *rest), (x.astype(static[1]), x[:0], rest)
 
 
-def _backward(how: _How, saved: Tree, g: Tree, _: object) -> Tree:
-    (function, _, backend), (x, empty, rest) = how, saved
+def _backward(static: _Static, saved: Tree, g: Tree, _: object) -> Tree:
+    (function, _, backend), (x, empty, rest) = static, saved
     x = after(as_rows(x), as_rows(jnp.atleast_1d(jax.tree.leaves(g)[0])), backend).reshape(x.shape)
     out, pull_back = jax.vjp(function, x.astype(empty.dtype), *rest)
     return pull_back(jax.tree.map(lambda y, g: zero_from_primal(y) if g is None else g, out, g))
 
 
-_recomputed = differentiable(lambda how, *xs: how[0](*xs), _forward, _backward)
+_recomputed = differentiable(lambda static, *xs: static[0](*xs), _forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -18,8 +18,8 @@ def settings(temperature: float, top_k: int | None, top_p: float | None) -> np.n
 
 def choose(
     logits: Float[Array, "rows V"],
-    draws: Float[Array, " rows"],
-    how: Float[Array, "3"],
+    uniforms: Float[Array, " rows"],
+    parameters: Float[Array, "3"],
     size: int,
     backend: str = "auto",
 ) -> Int[Array, " rows"]:
@@ -30,33 +30,35 @@ def choose(
     down, or in the tokens' own order if all are kept.
     """
     choice = dispatch.choose("sample", backend)
-    return choice.run(lambda kernels, *xs: kernels.forward(*xs, size), logits, draws, how)
+    return choice.run(lambda kernels, *xs: kernels.forward(*xs, size), logits, uniforms, parameters)
 
 
-def _on_xla(logits: Array, draws: Array, how: Array, size: int) -> Array:
-    logits, (temperature, top_k, top_p) = logits[:, :size], how
+def _on_xla(logits: Array, uniforms: Array, parameters: Array, size: int) -> Array:
+    logits, (temperature, top_k, top_p) = logits[:, :size], parameters
     peak, ranks = logits.max(1, keepdims=True), jnp.arange(size, dtype=jnp.int32)[None]
 
     def draw(order: Array) -> Array:
         weights = jnp.exp((jnp.take_along_axis(logits, order, 1) - peak) / temperature)
         sums = jnp.where((top_k == 0) | (ranks < top_k), weights, 0).cumsum(1)
         enough = jnp.where(top_p > 0, top_p, 1) * sums[:, -1:]
-        kept = jnp.where(sums >= enough, sums, jnp.inf).min(1, keepdims=True)
-        rank = ((sums > draws[:, None] * kept) | (sums >= kept)).argmax(1, keepdims=True)
+        mass = jnp.where(sums >= enough, sums, jnp.inf).min(1, keepdims=True)
+        rank = ((sums > uniforms[:, None] * mass) | (sums >= mass)).argmax(1, keepdims=True)
         return jnp.take_along_axis(order, rank, 1)[:, 0]
 
-    ways = (
+    branches = (
         lambda: logits.argmax(1).astype(jnp.int32),
         lambda: draw(jnp.broadcast_to(ranks, logits.shape)),
         lambda: draw(jnp.argsort(-logits, 1).astype(jnp.int32)),
     )
-    tokens = jax.lax.switch((temperature > 0) * (1 + (top_k + top_p > 0)), ways)
+    tokens = jax.lax.switch((temperature > 0) * (1 + (top_k + top_p > 0)), branches)
     return jnp.where(jnp.isfinite(peak[:, 0]) & ~jnp.isnan(logits).any(1), tokens, -1)
 
 
-def _on_native(logits: Array, draws: Array, how: Array, size: int) -> Array:
-    out = {"tokens": jax.ShapeDtypeStruct(draws.shape, jnp.int32)}
-    return native.call("SunformerChoose", [logits, draws, how], out, size=np.int64(size))["tokens"]
+def _on_native(logits: Array, uniforms: Array, parameters: Array, size: int) -> Array:
+    out = {"tokens": jax.ShapeDtypeStruct(uniforms.shape, jnp.int32)}
+    return native.call("SunformerChoose", [logits, uniforms, parameters], out, size=np.int64(size))[
+        "tokens"
+    ]
 
 
 XLA.register("sample", Kernels(_on_xla))

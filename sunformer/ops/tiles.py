@@ -6,7 +6,7 @@ from sunformer.scalars import plain
 Tiles = tuple[int | None, int | None]  # None keeps that size's default
 
 _DEPTH_WORDS = 256  # a ribbon of B this deep fills half of a first-level cache, with AVX2
-_MOST_ROWS = 384
+_MAX_ROWS = 384
 
 
 def with_defaults(tiles: Tiles | None, defaults: tuple[int, int]) -> tuple[int, int]:
@@ -26,13 +26,13 @@ def given_tiles(tiles: Tiles | None) -> Tiles | None:
     return (sizes[0] or None, sizes[1] or None) if any(sizes) else None
 
 
-def product_tiles(tiles: Tiles | None, paired: bool) -> tuple[int, int]:
+def matmul_tiles(tiles: Tiles | None, paired: bool) -> tuple[int, int]:
     """Rows and depth. By default the slice of the left operand fills half of fast memory."""
-    rows = min(fast_memory_bytes() // (2 * 4 * _DEPTH_WORDS), _MOST_ROWS)
+    rows = min(fast_memory_bytes() // (2 * 4 * _DEPTH_WORDS), _MAX_ROWS)
     return with_defaults(tiles, (rows, _DEPTH_WORDS * (2 if paired else 1)))
 
 
 def int8_tiles(tiles: Tiles | None) -> tuple[int, int]:
     """Rows, and the bytes of that slice."""
-    rows, depth = with_defaults(tiles, (_MOST_ROWS, 0))
+    rows, depth = with_defaults(tiles, (_MAX_ROWS, 0))
     return rows, rows * depth or fast_memory_bytes() // 2

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from sunformer.ops.attention import fused, reference
 from sunformer.ops.attention.plan import check_fusion, plan_by_platform, record, recording
 from sunformer.ops.attention.problem import UNLIMITED, Operands, Options, describe
-from sunformer.ops.attention.scores import Span, dropout_factors, written_out
+from sunformer.ops.attention.scores import Span, dropout_factors, with_dense_bias
 from sunformer.ops.attention.tiling import AttentionPlan
 from sunformer.ops.dispatch import default_if, delegate
 from sunformer.ops.sharding import sharded_like
@@ -88,10 +88,13 @@ def attend(
     if run := delegate("attention", backend):
         check_fusion(fusion)
         record({"default": AttentionPlan(run.backend.name, "none" if fusion == "auto" else fusion)})
-        how = {"fusion": default_if(fusion == "auto", fusion), "tiles": given_tiles(tiles)}
+        tiling = {"fusion": default_if(fusion == "auto", fusion), "tiles": given_tiles(tiles)}
         if not is_empty:
             return run(
-                operands.q, *operands[:3], **_keywords(*written_out(operands, options)), **how
+                operands.q,
+                *operands[:3],
+                **_keywords(*with_dense_bias(operands, options)),
+                **tiling,
             )
     else:
         plans = plan_by_platform(operands, options, fusion, backend, tiles)

@@ -34,8 +34,8 @@ def _refusal(operands: Operands, options: Options, fusion: str) -> str | None:
         "its scale is positive": options.scale <= 0,
         f"its head size is at most 128, or 256, and not {E}": E > 128 and E != 256,
     }
-    own = next((reason for reason, applies in reasons.items() if applies), None)
-    return cuda.refusal(operands, options, fusion) or own
+    reason_here = next((reason for reason, applies in reasons.items() if applies), None)
+    return cuda.refusal(operands, options, fusion) or reason_here
 
 
 def is_direct(operands: Operands, options: Options) -> bool:
@@ -48,7 +48,7 @@ def is_direct(operands: Operands, options: Options) -> bool:
     return operands.q_segments is None and (causal or options.ahead == UNLIMITED)
 
 
-def written_out(operands: Operands, options: Options) -> int:
+def dense_mask_size(operands: Operands, options: Options) -> int:
     """The entries of that array."""
     (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
     heads = (
@@ -112,9 +112,9 @@ def _forward(arrays: Arrays, options: Options) -> Arrays:
     if call.is_direct:
         return {"out": out, "peak": lse, "logsum": jnp.zeros_like(lse)}
     peak = jnp.broadcast_to(call.shift, lse.shape)[:, :, :T]
-    blind = peak == -jnp.inf
-    out = jnp.where(blind.swapaxes(1, 2)[..., None], 0, out[:, :T])
-    return {"out": out, "peak": peak, "logsum": jnp.where(blind, 0, lse[:, :, :T])}
+    fully_masked = peak == -jnp.inf
+    out = jnp.where(fully_masked.swapaxes(1, 2)[..., None], 0, out[:, :T])
+    return {"out": out, "peak": peak, "logsum": jnp.where(fully_masked, 0, lse[:, :, :T])}
 
 
 def _backward(arrays: Arrays, options: Options) -> Arrays:

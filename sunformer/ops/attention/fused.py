@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from sunformer.ops.attention import reference
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
-from sunformer.ops.attention.scores import along_diagonals, written_out
+from sunformer.ops.attention.scores import along_diagonals, with_dense_bias
 from sunformer.ops.attention.tiling import AttentionPlan
 from sunformer.ops.derivatives import differentiable, like
 from sunformer.ops.dispatch import NATIVE, XLA, Backend, Kernels, on_platform
@@ -20,7 +20,7 @@ from sunformer.ops.sharding import vary_like
 from sunformer.trees import Tree
 
 Plans = tuple[tuple[str, AttentionPlan], ...]  # by platform
-_How = tuple[Options, Plans]
+_Static = tuple[Options, Plans]
 _Results = tuple[jax.Array, jax.Array]
 
 
@@ -37,7 +37,7 @@ def _readable(
     plan: AttentionPlan, operands: Operands, options: Options
 ) -> tuple[Operands, Options]:
     reads_distances = plan.backend in (XLA.name, NATIVE.name)
-    return (operands, options) if reads_distances else written_out(operands, options)
+    return (operands, options) if reads_distances else with_dense_bias(operands, options)
 
 
 # Jitted so that like layers share one trace.
@@ -52,11 +52,13 @@ def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool) -> Gradients:
     def run(plan: AttentionPlan, arrays: Backward) -> Gradients:
-        operands, own = _readable(plan, arrays[0], options)
-        gradients = _kernels(plan).backward((operands, *arrays[1:]), own, plan, wants_bias)
+        operands, kernel_options = _readable(plan, arrays[0], options)
+        gradients = _kernels(plan).backward(
+            (operands, *arrays[1:]), kernel_options, plan, wants_bias
+        )
         if not wants_bias or (bias := arrays[0].bias) is None:
             return gradients
-        if own != options:
+        if kernel_options != options:
             gradients = gradients._replace(d_bias=along_diagonals(gradients.d_bias))
         shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
         return gradients._replace(d_bias=gradients.d_bias.sum(shared, keepdims=True))
@@ -64,36 +66,38 @@ def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool)
     return on_platform(run, dict(plans), arrays)
 
 
-def _alone(how: _How, operands: Operands) -> _Results:
+def _primal(static: _Static, operands: Operands) -> _Results:
     def fused(operands: Operands) -> _Results:
-        options = dataclasses.replace(how[0], forward_only=True)
-        out, peak, logsum = forward(operands, options, how[1])
+        options = dataclasses.replace(static[0], forward_only=True)
+        out, peak, logsum = forward(operands, options, static[1])
         return out, peak + logsum
 
-    return like(lambda x: reference.attend(x, how[0]), fused, operands)
+    return like(lambda x: reference.attend(x, static[0]), fused, operands)
 
 
-def _attend_forward(how: _How, operands: Operands) -> tuple[_Results, tuple[Operands, Softmax]]:
+def _attend_forward(
+    static: _Static, operands: Operands
+) -> tuple[_Results, tuple[Operands, Softmax]]:
     def unfused(operands: Operands) -> Softmax:
-        out, lse = reference.attend(operands, how[0])
+        out, lse = reference.attend(operands, static[0])
         return Softmax(out, jnp.zeros_like(lse), lse)
 
-    saved = like(unfused, lambda x: forward(x, *how), operands)
+    saved = like(unfused, lambda x: forward(x, *static), operands)
     return (saved.out, saved.peak + saved.logsum), (operands, saved)
 
 
-def _attend_backward(how: _How, residuals: Tree, g: Tree, wanted: Tree) -> tuple[Operands]:
+def _attend_backward(static: _Static, residuals: Tree, g: Tree, wanted: Tree) -> tuple[Operands]:
     (operands, saved), (d_out, d_lse), wants_bias = residuals, g, bool(wanted[0].bias)
     d_out = jnp.zeros_like(saved.out) if d_out is None else d_out
 
     def unfused(arrays: Backward) -> Gradients:
-        (_, lse), pull_back = jax.vjp(lambda x: reference.attend(x, how[0]), arrays[0])
-        (found,) = pull_back((arrays[2], jnp.zeros_like(lse) if d_lse is None else arrays[3]))
-        return Gradients(found.q, found.k, found.v, found.bias if wants_bias else None)
+        (_, lse), pull_back = jax.vjp(lambda x: reference.attend(x, static[0]), arrays[0])
+        (grads,) = pull_back((arrays[2], jnp.zeros_like(lse) if d_lse is None else arrays[3]))
+        return Gradients(grads.q, grads.k, grads.v, grads.bias if wants_bias else None)
 
     arrays = operands, saved, d_out, d_lse
-    gradients = like(unfused, lambda x: backward(x, *how, wants_bias), arrays)
+    gradients = like(unfused, lambda x: backward(x, *static, wants_bias), arrays)
     return (Operands(*gradients, *[None] * 5),)
 
 
-_attend = differentiable(_alone, _attend_forward, _attend_backward)
+_attend = differentiable(_primal, _attend_forward, _attend_backward)

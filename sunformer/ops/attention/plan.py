@@ -22,7 +22,7 @@ from sunformer.ops.tiles import Tiles
 
 FUSIONS = ("auto", "none", "coarse", "fine")
 # In scores. Past this, "auto" prefers XLA's linear memory to cuDNN's speed.
-_MOST_WRITTEN_OUT = 1 << 30
+_MAX_DENSE_MASK = 1 << 30
 
 Plans = dict[str, AttentionPlan]  # keyed as for `lax.platform_dependent`
 _recording = contextvars.ContextVar[list[AttentionPlan] | None]("recording", default=None)
@@ -56,7 +56,7 @@ def _on_gpu(operands: Operands, options: Options) -> list[Backend]:
     """The fastest first. Both need to know their sizes, which an exported program may not."""
     if any(map(jax.export.is_symbolic_dim, (*operands.q.shape, *operands.k.shape))):
         return []
-    if cudnn.written_out(operands, options) > _MOST_WRITTEN_OUT:
+    if cudnn.dense_mask_size(operands, options) > _MAX_DENSE_MASK:
         return [CUDA]
     if cudnn.is_direct(operands, options):
         return [CUDNN, CUDA]

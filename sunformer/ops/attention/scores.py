@@ -93,7 +93,7 @@ def along_diagonals(tile: jax.Array) -> jax.Array:
     return jax.vjp(lambda x: diagonals(x, rows), vary_like(like, tile))[1](tile)[0]
 
 
-def written_out(operands: Operands, options: Options) -> tuple[Operands, Options]:
+def with_dense_bias(operands: Operands, options: Options) -> tuple[Operands, Options]:
     """With a bias by query and key, for a back end that reads none by distance."""
     if operands.bias is None or options.diagonal is None:
         return operands, options
@@ -102,13 +102,13 @@ def written_out(operands: Operands, options: Options) -> tuple[Operands, Options
 
 
 def scores(
-    products: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
+    qk: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
 ) -> tuple[jax.Array, jax.Array | float]:
     """From float32 q·k, shaped (B, H, t, s), to scores with -inf for hidden keys.
 
     Also returns the softcap's slope.
     """
-    x = products * options.scale
+    x = qk * options.scale
     slope: jax.Array | float = 1.0
     if options.softcap is not None:
         squashed = jnp.tanh(x / options.softcap)
@@ -130,8 +130,8 @@ def dropout_factors(
         return 1.0
     queries, keys = _positions(operands, rows, columns)
     streams = dropout.random_bits(operands.seeds[:, :, None, None], queries)
-    kept = dropout.keeps(dropout.random_bits(streams, keys), options.dropout_rate)
-    return jnp.where(kept, jnp.float32(1 / (1 - options.dropout_rate)), 0)
+    keep = dropout.keeps(dropout.random_bits(streams, keys), options.dropout_rate)
+    return jnp.where(keep, jnp.float32(1 / (1 - options.dropout_rate)), 0)
 
 
 def exp_below(x: jax.Array, peak: jax.Array) -> jax.Array:

@@ -60,8 +60,8 @@ class _Tiled:
 
         mask = operands.mask
         if self.columns * self.column_tiles > self.S:
-            real_keys = jnp.ones((1, 1, 1, self.S), bool)
-            mask = real_keys if mask is None else mask & real_keys
+            padding_mask = jnp.ones((1, 1, 1, self.S), bool)
+            mask = padding_mask if mask is None else mask & padding_mask
         bias = operands.bias
         if bias is not None and options.diagonal is not None:
             more = self.rows * self.row_tiles - self.T, self.columns * self.column_tiles - self.S
@@ -97,7 +97,7 @@ class _Tiled:
             return bias[:, :, : self.T, : self.S]
         return bias[..., diagonal + 1 - self.T : diagonal + self.S]
 
-    def product(self, left: jax.Array, right: jax.Array) -> jax.Array:
+    def matmul(self, left: jax.Array, right: jax.Array) -> jax.Array:
         """(B, K, m, n) by (B, K, n, p). Only this layout takes XLA's fast path on a CPU."""
         return jnp.matmul(
             left.astype(self.dtype),
@@ -112,15 +112,15 @@ class _Tiled:
 
     def per_query(self, left: jax.Array, right: jax.Array) -> jax.Array:
         """(B, H, t, n) by (B, K, n, p), giving (B, H, t, p)."""
-        return self.product(self.by_key_head(left), right).reshape(*left.shape[:3], -1)
+        return self.matmul(self.by_key_head(left), right).reshape(*left.shape[:3], -1)
 
     def scores(
         self, q: jax.Array, rows: Span, columns: Span
     ) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
         """A tile's scores, softcap slopes and dropout factors."""
-        products = self.per_query(q, columns.of(self.operands.k, 2).mT)
+        qk = self.per_query(q, columns.of(self.operands.k, 2).mT)
         where = (self.operands, self.options, rows, columns)
-        return *scores(products, *where), dropout_factors(*where)
+        return *scores(qk, *where), dropout_factors(*where)
 
     def visit_keys(self, rows: Span, visit: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
         """Folds `visit` over spans that cover the keys which any example's `rows` can see."""
@@ -215,11 +215,11 @@ def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softma
 
         def visit(columns: Span, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             out, old_peak, total = carry
-            x, _, kept = tiled.scores(q, rows, columns)
+            x, _, dropout = tiled.scores(q, rows, columns)
             peak = jnp.maximum(old_peak, x.max(-1, keepdims=True))
             weights, decay = exp_below(x, peak), exp_below(old_peak, peak)
             v = columns.of(tiled.operands.v, 2)
-            out = out * decay + tiled.per_query(weights * kept, v)
+            out = out * decay + tiled.per_query(weights * dropout, v)
             return out, peak, total * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((B, H, rows.size, 1), jnp.float32)
@@ -253,17 +253,17 @@ def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias:
 
         def visit(columns: Span, carry: Tree) -> Tree:
             dq, (dk, dv, d_bias) = carry
-            x, slope, kept = tiled.scores(q_tile, rows, columns)
+            x, slope, dropout = tiled.scores(q_tile, rows, columns)
             weights = exp_below(x, peak) * jnp.exp(-logsum)
-            d_weights = tiled.per_query(d_out, columns.of(v, 2).mT) * kept
+            d_weights = tiled.per_query(d_out, columns.of(v, 2).mT) * dropout
             d_scores = weights * (d_weights - mean)
             if d_bias is not None:
                 d_bias = tiled.add_to_bias(d_bias, d_scores, rows, columns)
             d_scores *= slope
             dq += tiled.per_query(d_scores, columns.of(k, 2))
-            dk = _add_at(dk, tiled.product(q_across, tiled.by_key_head(d_scores)), {3: columns})
+            dk = _add_at(dk, tiled.matmul(q_across, tiled.by_key_head(d_scores)), {3: columns})
             dv = _add_at(
-                dv, tiled.product(d_out_across, tiled.by_key_head(weights * kept)), {3: columns}
+                dv, tiled.matmul(d_out_across, tiled.by_key_head(weights * dropout)), {3: columns}
             )
             return dq, (dk, dv, d_bias)
 
