@@ -1,4 +1,4 @@
-"""Each option of attention, on each back end that takes it."""
+"""Checks of each option of attention, on each back end that takes it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ SIZES: Keywords = {"T": _T, "E": 64}
 
 
 def options() -> dict[str, Case]:
+    """Returns the cases by name, each as the sizes of its inputs and its options."""
     rng, causal = np.random.default_rng(0), {"causal": True}
     records = np.sort(rng.integers(6, size=(2, _T)))
 
@@ -50,7 +51,7 @@ def options() -> dict[str, Case]:
 
 
 def _variants(named: str) -> Iterator[tuple[str, str, str, list[str] | None]]:
-    """A back end, a fusion, a dtype, and the cases to run if not all."""
+    """Yields a back end, a fusion, a dtype, and the cases to run with them, or None for all."""
     few = ["causal", "dropout"]
     if named != "auto":
         if "attention" in Backend.named(named).ops:
@@ -74,12 +75,13 @@ def _variants(named: str) -> Iterator[tuple[str, str, str, list[str] | None]]:
 
 
 def _mapped(attend: Callable[..., jax.Array], *qkv: jax.Array, **options: object) -> jax.Array:
-    """Each example alone, with the keys mapped along another axis than the queries."""
+    """Runs `attend` under `vmap`, with the keys mapped along another axis than the queries."""
     q, k, v = (x[:, None] for x in qkv)
     return jax.vmap(functools.partial(attend, **options), (0, 1, 0))(q, k.swapaxes(0, 1), v)[:, 0]
 
 
 def checks(named: str = "auto") -> Iterator[tuple[str, oracle.Check]]:
+    """Yields the name and function of each check of attention for a back end."""
     cases = options()
     for backend, fusion, dtype, chosen in _variants(named):
         how: Keywords = {"backend": backend, "fusion": fusion}

@@ -1,4 +1,4 @@
-"""The ops around attention, forward and backward, against NumPy's float64."""
+"""Checks of the ops around attention, forward and backward, against NumPy's float64."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ _ERRORS_IN_8_BITS = {"int8": 0.015, "int8_hadamard": 0.015, "float8": 0.09}
 
 
 def _random(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
-    """In float64, with values that `dtype` holds."""
+    """Returns a normal float64 array of each shape, with values that `dtype` holds exactly."""
     rng = np.random.default_rng(0)
     return [rng.normal(size=shape).astype(jnp.dtype(dtype)).astype(float) for shape in shapes]
 
@@ -38,7 +38,7 @@ def _random(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
 def _values_and_gradients(
     function: Callable[..., object], inputs: list[np.ndarray | None], cotangents: list[np.ndarray]
 ) -> list[np.ndarray]:
-    """The results, and then the gradients of the float32 inputs that are not None."""
+    """Returns the results, and then the gradients of the float32 inputs that are not None."""
 
     @functools.partial(jax.jit, compiler_options=cuda.compiler_options())
     def run(inputs: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
@@ -95,14 +95,16 @@ def check_norm(
     got = _values_and_gradients(layer, inputs, [d_sum, d_out])
     mean = functools.partial(np.mean, axis=1, keepdims=True)
     centred = total if rms else total - mean(total)
-    z = centred / (spread := np.sqrt(mean(centred**2) + 1e-5))
+    spread = np.sqrt(mean(centred**2) + 1e-5)
+    z = centred / spread
     dx = (h - (0 if rms else mean(h)) - z * mean(h * z)) / spread + d_sum
     dy, d_bias, out = (None, None, z * gain) if bare else (dx, d_out.sum(0), z * gain + bias)
     _compare(got, dtype, sum=total, out=out, dx=dx, dy=dy, d_gain=(d_out * z).sum(0), d_bias=d_bias)
 
 
 def check_activation(backend: str, dtype: str, name: str, bare: bool = False) -> None:
-    (x, gate, d_out), function = _random(dtype, *[(67, 68)] * 3), _ACTIVATIONS[name]
+    x, gate, d_out = _random(dtype, *[(67, 68)] * 3)
+    function = _ACTIVATIONS[name]
     layer = functools.partial(activate, function=name, dtype=dtype, backend=backend)
     got = _values_and_gradients(
         lambda x, gate: layer(x, gate=gate), [x, None if bare else gate], [d_out]
@@ -137,8 +139,10 @@ def check_cross_entropy(
 
 def check_adamw(backend: str) -> None:
     weights, *gradients = _random("float32", *[(37, 19)] * 3)
-    optimizer, got = fused_adamw(0.1, weight_decay=0.5, backend=backend), jnp.float32(weights)
-    state, update, mu, nu = optimizer.init(got), jax.jit(optimizer.update), 0 * weights, 0 * weights
+    optimizer = fused_adamw(0.1, weight_decay=0.5, backend=backend)
+    got = jnp.float32(weights)
+    state, update = optimizer.init(got), jax.jit(optimizer.update)
+    mu, nu = np.zeros_like(weights), np.zeros_like(weights)
     for count, gradient in enumerate(gradients, start=1):
         updates, state = update(np.float32(gradient), state, got)
         got = optax.apply_updates(got, updates)
@@ -149,6 +153,8 @@ def check_adamw(backend: str) -> None:
 
 
 def checks(backend: str = "auto") -> Iterator[tuple[str, Check]]:
+    """Yields the name and function of each check of the ops that a back end has."""
+
     def has(op: str) -> bool:
         return backend == "auto" or op in Backend.named(backend).ops
 

@@ -26,7 +26,7 @@ def make_inputs(
     dtype: DTypeLike = "float32",
     seed: int = 0,
 ) -> tuple[np.ndarray, ...]:
-    """q, k, v and a cotangent for the output."""
+    """Returns random q, k, v and a cotangent for the output."""
     rng, S, K = np.random.default_rng(seed), T if S is None else S, K or H
     shapes = ((B, T, H, E), (B, S, K, E), (B, S, K, E), (B, T, H, E))
     return tuple(rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes)
@@ -70,6 +70,7 @@ def expected(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
 ) -> Results:
+    """Returns attention's `out`, `dq`, `dk`, `dv` and perhaps `d_bias`, in float64."""
     (B, T, H, E), (_, S, K, _) = q.shape, k.shape
     q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, d_out))
     k, v = k.repeat(H // K, 1), v.repeat(H // K, 1)
@@ -121,7 +122,7 @@ def expected(
 
 
 class MismatchError(AssertionError):
-    """A result is not its reference's."""
+    """A result differs from its reference."""
 
 
 def require(condition: object, fault: str) -> None:
@@ -132,7 +133,7 @@ def require(condition: object, fault: str) -> None:
 def assert_close(
     got: Mapping[str, np.ndarray | jax.Array], want: Results, dtype: DTypeLike = "float32"
 ) -> None:
-    """Each array of `got` is within a few roundings of `want`, relative to its largest entry."""
+    """Raises unless each array is within a few roundings of `want`, relative to its amax."""
     roundings = 100 if jnp.dtype(dtype) == jnp.float32 else 2  # float32 also does the summing
     for name, value in got.items():
         wanted = want[name]
@@ -148,7 +149,7 @@ def computed(
     bias: np.ndarray | None = None,
     **options: object,
 ) -> Results:
-    """The output and the gradients of `attend`, named as in `expected`."""
+    """Returns the output and the gradients of `attend`, named as in `expected`."""
     arrays = {name: x for name, x in options.items() if hasattr(x, "shape")}
 
     @functools.partial(jax.jit, compiler_options=cuda.compiler_options())
@@ -164,6 +165,7 @@ def computed(
 
 
 def check(attend: Callable[..., jax.Array], *inputs: np.ndarray, **options: Any) -> Results:
+    """Returns the output and the gradients of `attend`, and raises unless they match float64."""
     got = computed(attend, *inputs, **options)
     dtypes = {got[name].dtype for name in ("out", "dq", "dk", "dv")}
     require(dtypes == {inputs[0].dtype}, f"the results are {dtypes}, not {inputs[0].dtype}")

@@ -19,6 +19,8 @@ _MOST_THREADS = 8  # nearly all the time is XLA's compiler, which holds no lock 
 
 
 class Report(TypedDict):
+    """The result of `check`: counts, reasons, and the machine that it ran on."""
+
     passed: int
     failed: int
     failures: dict[str, str]  # what was wrong, by the check's name
@@ -29,6 +31,7 @@ class Report(TypedDict):
 
 
 def _fault(name: str, check: Check) -> str | RefusedError | None:
+    """Runs one check, and returns what went wrong, its refusal, or None if it passed."""
     try:
         with jax.default_matmul_precision("highest"):
             check()
@@ -58,7 +61,8 @@ def check(backend: str = "auto", *, only: str = "") -> Report:
         raise UserError(f"backend={backend!r} has no op to check; give it one with `register`")
     every = dict([*layers.checks(backend), *attention.checks(backend)])
     every |= training.checks() if named is AUTO else {}
-    if not (chosen := {name: check for name, check in every.items() if only in name}):
+    chosen = {name: check for name, check in every.items() if only in name}
+    if not chosen:
         raise UserError(f"no check has {only!r} in its name; one is named {next(iter(every))!r}")
     with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
         faults = dict(zip(chosen, pool.map(_fault, chosen, chosen.values()), strict=True))

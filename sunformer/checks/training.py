@@ -1,4 +1,4 @@
-"""A few steps of each family and policy, and a save and a resume."""
+"""Checks of a few training steps of each family and policy, and of a save and a resume."""
 
 import functools
 import tempfile
@@ -40,15 +40,18 @@ ERRORS |= {"float8": 0.2, "int8": 0.05}
 
 
 def packed_batch(trainer: Trainer) -> Batch:
-    """Three records a row, and then padding. A model of pictures has patches for its tokens."""
-    rng, shape = np.random.default_rng(0), (trainer.loader.rows, trainer.loader.length)
-    inputs, targets = rng.integers(
-        trainer.model_def.transformer.vocab_size, size=(2, *shape), dtype=np.int32
-    )
+    """Returns a random batch of three packed records a row, and then padding.
+
+    A model of images has patches for its tokens.
+    """
+    a = trainer.model_def.transformer
+    rng = np.random.default_rng(0)
+    shape = trainer.loader.rows, trainer.loader.length
+    inputs, targets = rng.integers(a.vocab_size, size=(2, *shape), dtype=np.int32)
     segments = (np.sort(rng.integers(1, 5, shape)) % 4).astype(np.int32)
-    source = (targets, segments) if trainer.model_def.transformer.encoder_layers else ()
+    source = (targets, segments) if a.encoder_layers else ()
     keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
-    packing, a = Packing(segments, None, *source), trainer.model_def.transformer
+    packing = Packing(segments, None, *source)
     if a.reads_images:
         packing = packing._replace(
             patches=rng.standard_normal((*shape, a.channels * a.patch_size**2), "f")
@@ -57,7 +60,7 @@ def packed_batch(trainer: Trainer) -> Batch:
 
 
 def _weights(trainer: Trainer) -> Tree:
-    """Large enough that attention is far from even."""
+    """Returns random weights, large enough that attention is far from uniform."""
     rng = np.random.default_rng(0)
     return map_named(
         lambda name, x: np.float32(rng.normal(name.endswith("gain"), 0.1, x.shape)),
@@ -66,7 +69,7 @@ def _weights(trainer: Trainer) -> Tree:
 
 
 def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
-    """The first loss and gradient, by the standard method in float32 on the CPU."""
+    """Returns the first loss and gradient, by the standard method in float32 on the CPU."""
     kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(trainer)
     graph = nnx.graphdef(abstract_model(trainer.model_def.transformer, kernels=kernels)[0])
 
@@ -94,22 +97,22 @@ def _check_resume(trainer: Trainer, arrays: Arrays, unbroken: list[float]) -> No
     for name, x in snapshot.to_arrays(trainer, state).items():
         require(np.array_equal(x, arrays[name]), f"{name} changed in a checkpoint")
     # On a GPU, cuDNN and XLA sum some gradients in no fixed order.
-    resumed, rounding = (
-        _take(trainer, state, len(unbroken))[1],
-        1e-3 * (jax.default_backend() != "cpu"),
-    )
+    rounding = 0 if jax.default_backend() == "cpu" else 1e-3
+    _, resumed = _take(trainer, state, len(unbroken))
     same = np.allclose(resumed, unbroken, rtol=rounding, atol=0)
     require(same, f"the losses are {resumed} after a resume, and {unbroken} without one")
 
 
 def check_steps(settings: dict[str, object], resume: bool = False) -> None:
+    """Checks the first loss and gradient against a reference, and that the loss then falls."""
     config = updated(Config(), SETTINGS | settings)
     keep_gradient = optax.trace(decay=0)
     trainer = make_trainer(
         config, parts=CustomParts(optimizer=optax.chain(keep_gradient, update_rule(config)[0]))
     )
     state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
-    arrays, (loss, gradients) = snapshot.to_arrays(trainer, state), _reference(trainer)
+    arrays = snapshot.to_arrays(trainer, state)
+    loss, gradients = _reference(trainer)
 
     want = by_name(jax.device_get(gradients))
     errors = [np.linalg.norm(arrays[f"optimizer/0/trace/{name}"] - x) for name, x in want.items()]

@@ -17,7 +17,10 @@ from sunformer.ops.sharding import Arrays, as_rows, present, sharded_like, vary_
 
 
 def _gelu(x: jax.Array) -> jax.Array:
-    """By erf. JAX's goes by erfc, which is too much arithmetic to hide behind a GPU's memory."""
+    """Computes the exact GELU by erf.
+
+    JAX's goes by erfc, which is too much arithmetic to hide behind a GPU's memory.
+    """
     return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
 
 
@@ -45,7 +48,7 @@ def activate(
     dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> jax.Array:
-    """`function(x) * gate`, computed in float32. The result and the gradients have x's dtype.
+    """Returns `function(x) * gate`, computed in float32. It and the gradients have x's dtype.
 
     Args:
       x, gate: of one shape and dtype. SwiGLU is "silu" with a gate.
@@ -112,6 +115,7 @@ NATIVE.register("activate", Kernels(_on_native))
 
 
 def _run_kernel(arrays: Arrays, spec: _Spec) -> Arrays:
+    """Runs the forward pass, or the backward pass if `arrays` has `d_out`."""
     return spec.choice.run_per_row(lambda x, a: x.forward(a, spec.function), arrays, _AXES)
 
 

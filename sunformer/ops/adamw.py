@@ -1,4 +1,4 @@
-"""AdamW for many leaves at a time in one kernel."""
+"""Fused AdamW, which updates many leaves at a time in one kernel."""
 
 import functools
 from typing import NamedTuple, TypeAlias
@@ -10,15 +10,7 @@ import optax
 
 from sunformer.ops import native
 from sunformer.ops.clip_and_skip import ClipAndSkip, with_clip_and_skip
-from sunformer.ops.dispatch import (
-    NATIVE,
-    XLA,
-    Backend,
-    Delegate,
-    Kernels,
-    choose,
-    delegate,
-)
+from sunformer.ops.dispatch import NATIVE, XLA, Backend, Delegate, Kernels, choose, delegate
 from sunformer.ops.sharding import is_on_one_device, vary_like
 from sunformer.trees import Function, Tree
 
@@ -48,11 +40,11 @@ def fused_adamw(
     mask: Tree = None,
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.adamw` in one pass, with float32 moments and updates. Its state is Adam's alone.
+    """Returns `optax.adamw` as one fused pass, with float32 moments and updates.
 
-    Directly inside `ring_sharded`, `with_loss_scaling` or `with_policy`, that pass also clips and
-    skips. The native kernel needs one device's arrays, so with several devices "auto" uses it only
-    inside `shard_map` or `pmap`.
+    Its state is Adam's alone. Directly inside `ring_sharded`, `with_loss_scaling` or `with_policy`,
+    that pass also clips and skips. The native kernel needs one device's arrays, so with several
+    devices "auto" uses it only inside `shard_map` or `pmap`.
     """
     Backend.named(backend, "adamw")  # a bad name fails here, and not at the first step
     adam = optax.scale_by_adam(b1, b2, eps)
@@ -70,14 +62,14 @@ def fused_adamw(
             raise ValueError("fused_adamw needs the weights: call update(grads, state, params)")
         rate, decay = (x(state.count) if callable(x) else x for x in (learning_rate, weight_decay))
         jax.tree.map(_require_alike, grads, state.mu, params)
-        chosen = True if mask is None else mask(params) if callable(mask) else mask
-        decays = jax.tree.broadcast(chosen, params)
-        steering = 1.0 if grad_scale is None else grad_scale, False if skip is None else skip
-        step = _Step(rate, b1, b2, eps, decay, decays, *steering)
+        chosen = mask(params) if callable(mask) else mask
+        decays = jax.tree.broadcast(True if mask is None else chosen, params)
+        scale = 1.0 if grad_scale is None else grad_scale
+        step = _Step(rate, b1, b2, eps, decay, decays, scale, False if skip is None else skip)
         arrays = optax.tree.cast(grads, jnp.float32), state, optax.tree.cast(params, jnp.float32)
         if run := delegate("adamw", backend):
             return _clipped_and_skipped(functools.partial(_leaf_by_leaf, run), step, *arrays)
-        choice = choose("adamw", backend, among=[NATIVE] * is_on_one_device())
+        choice = choose("adamw", backend, among=[NATIVE] if is_on_one_device() else [])
         arrays = vary_like(arrays, arrays) if NATIVE in choice.backends else arrays
         return choice.run(lambda kernels, *x: kernels.forward(step, *x), *arrays)
 
@@ -85,7 +77,8 @@ def fused_adamw(
 
 
 def _require_alike(gradient: jax.Array, moment: jax.Array, weight: jax.Array) -> None:
-    if not (shape := jnp.shape(weight)) == jnp.shape(gradient) == moment.shape:
+    shape = jnp.shape(weight)
+    if not shape == jnp.shape(gradient) == moment.shape:
         raise ValueError(
             f"a weight of shape {shape} has a gradient of {jnp.shape(gradient)} and moments of "
             f"{moment.shape}"
@@ -95,6 +88,7 @@ def _require_alike(gradient: jax.Array, moment: jax.Array, weight: jax.Array) ->
 def _clipped_and_skipped(
     update: Function, step: _Step, *arrays: Tree
 ) -> tuple[Tree, optax.OptState]:
+    """Runs a plain `update` with the step's gradient scale and skip flag applied around it."""
     plain = optax.GradientTransformation(optax.init_empty_state, functools.partial(update, step))
     return with_clip_and_skip(plain).update(*arrays, grad_scale=step.grad_scale, skip=step.skip)
 
@@ -110,6 +104,8 @@ def _reference(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tr
 def _leaf_by_leaf(
     run: Delegate, step: _Step, grads: Tree, state: State, params: Tree
 ) -> tuple[Tree, State]:
+    """Returns the updates and the new state, from a user's back end called on each leaf."""
+
     def of_leaf(decays: bool, *arrays: jax.Array) -> tuple[jax.Array, ...]:
         settings = {"learning_rate": step.learning_rate, "b1": step.b1, "b2": step.b2}
         settings |= {"eps": step.eps, "weight_decay": step.weight_decay if decays else 0.0}
@@ -122,17 +118,20 @@ def _leaf_by_leaf(
 
 
 def _on_native(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
-    rate, b1, b2, eps, decay, decays, *steering = step
+    rate, b1, b2, eps, decay, decays, grad_scale, skip = step
     count = optax.safe_increment(state.count)
     corrections = 1 / (1 - b1**count), 1 / (1 - b2**count)
-    scalars = b1, b2, 1 - b1, 1 - b2, eps, decay, rate, *corrections, *steering
+    scalars = b1, b2, 1 - b1, 1 - b2, eps, decay, rate, *corrections, grad_scale, skip
     settings = jnp.array(scalars, jnp.float32)
     updates, mu, nu = _call(settings, decays, grads, state.mu, state.nu, params)
-    return updates, State(jnp.where(step.skip, state.count, count), mu, nu)
+    return updates, State(jnp.where(skip, state.count, count), mu, nu)
 
 
 def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
-    """From gradients, moments and weights, to updates and moments in the first three's places."""
+    """Runs the kernel on gradients, moments and weights, and returns updates and new moments.
+
+    The results overwrite the first three trees.
+    """
     # XLA copies an array that is reshaped and then overwritten. Inside `shard_map` the moments have
     # usually just lost a device axis, so it is put back, and the two reshapes cancel.
     axis = (1,) if jax.sharding.get_abstract_mesh().manual_axes else ()

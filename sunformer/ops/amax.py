@@ -1,4 +1,4 @@
-"""The largest magnitude in some arrays, which loss scaling measures all through a step."""
+"""amax: the largest magnitude in some arrays, which loss scaling measures all through a step."""
 
 import functools
 
@@ -12,7 +12,7 @@ from sunformer.ops.sharding import as_rows, is_on_one_device, vary_like
 
 
 def amax(*arrays: jax.Array) -> jax.Array:
-    """In float32, or NaN if there is one. It has no gradient."""
+    """Returns the arrays' largest magnitude as float32, or NaN if any is. It has no gradient."""
     given = [x if x.dtype.name in STORAGE else x.astype(jnp.float32) for x in arrays if x.size]
     given = jax.lax.stop_gradient(given)
     if not (given and is_on_one_device()):
@@ -21,7 +21,7 @@ def amax(*arrays: jax.Array) -> jax.Array:
 
 
 def reference(*arrays: jax.Array) -> jax.Array:
-    """As integers, NaNs sort above infinity."""
+    """Computes amax in plain JAX, on the bits: as integers, NaNs sort above infinity."""
     bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) for x in arrays)
     peaks = ((x & 0x7FFFFFFF).max() for x in bits)
     peak = functools.reduce(jnp.maximum, peaks, jnp.int32(0))
@@ -41,4 +41,4 @@ NATIVE.register("largest", Kernels(_on_native))
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(choice: Choice, *arrays: jax.Array) -> jax.Array:
-    return choice.run(lambda kernels, *x: kernels.forward(*x), *vary_like(arrays, arrays))
+    return choice.forward(*vary_like(arrays, arrays))

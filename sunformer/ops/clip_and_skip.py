@@ -7,7 +7,7 @@ from sunformer.trees import Tree, select
 
 
 class ClipAndSkip(optax.GradientTransformationExtraArgs):
-    """Its `update` takes two more scalars, each of which may be None.
+    """An optimizer whose `update` also takes the scalars `grad_scale` and `skip`, or None.
 
     `grad_scale` multiplies the gradients. Where `skip` is true, the updates are 0 and the state of
     the optimizer proper is unchanged.
@@ -15,6 +15,7 @@ class ClipAndSkip(optax.GradientTransformationExtraArgs):
 
 
 def with_clip_and_skip(inner: optax.GradientTransformation) -> ClipAndSkip:
+    """Wraps any optax optimizer as a `ClipAndSkip`, unless it is one already."""
     if isinstance(inner, ClipAndSkip):
         return inner
     optimizer = optax.with_extra_args_support(inner)
@@ -29,11 +30,9 @@ def with_clip_and_skip(inner: optax.GradientTransformation) -> ClipAndSkip:
         **extra: Tree,
     ) -> tuple[Tree, optax.OptState]:
         grads = grads if grad_scale is None else optax.tree.scale(grad_scale, grads)
-        stepped = optimizer.update(grads, state, params, **extra)
-        return (
-            stepped
-            if skip is None
-            else select(skip, (optax.tree.zeros_like(stepped[0]), state), stepped)
-        )
+        updates, new_state = optimizer.update(grads, state, params, **extra)
+        if skip is None:
+            return updates, new_state
+        return select(skip, (optax.tree.zeros_like(updates), state), (updates, new_state))
 
     return ClipAndSkip(optimizer.init, update)

@@ -1,10 +1,10 @@
-"""The output projection and cross-entropy, a chunk of tokens at a time.
+"""Fused linear cross-entropy: the output projection and the loss, a chunk of tokens at a time.
 
 The result is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are.
 The forward pass computes them then, and nothing is recomputed.
 
 The gradient of a row of logits is one large entry, at the target, and many small ones that together
-weigh as much. int8 would round those to 0. So its products get the small ones alone, and the
+weigh as much. int8 would round those to 0. So its matmuls get the small ones alone, and the
 target's share is added in float32. Some still round to 0, and that would push every token's
 features along the table's mean row, so the table is centred.
 """
@@ -49,8 +49,8 @@ from sunformer.trees import Tree
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
 _AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
 _CHUNK_LOGITS, _MIN_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
-_GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's products short of work
-_GPU_CLASSES = 64  # its products are fastest on a table that is padded to a multiple of this
+_GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's matmuls short of work
+_GPU_CLASSES = 64  # its matmuls are fastest on a table that is padded to a multiple of this
 _SAMPLED_ROWS = 4096
 
 FORMATS = ("float32", "bfloat16", *int8.FORMATS)
@@ -60,31 +60,33 @@ Softmax = Callable[[jax.Array, Arrays], Arrays]
 
 class _Loss(NamedTuple):
     dtype: str
-    formats: tuple[str, ...]  # of the three products
+    formats: tuple[str, ...]  # of the three matmuls
     chunk: int
     choice: Choice
     tiles: Tiles | None
 
     def read_as(self, *products: int) -> str:
-        """The dtype of an operand that these products share."""
+        """Returns the dtype of an operand shared by the matmuls at these indices of `formats`."""
         return "float32" if "float32" in (self.formats[n] for n in products) else self.dtype
 
     @property
     def splits_targets(self) -> bool:
+        """Returns whether a backward matmul is int8, so that targets are added apart in float32."""
         return any(format in int8.FORMATS for format in self.formats[1:])
 
 
 def default_chunk(vocab_size: int) -> int:
+    """Returns how many tokens' logits are held at once, unless the caller says."""
     if cuda.gpu():  # a power of two, which divides the usual batches
         return max(_GPU_CHUNK_LOGITS >> (vocab_size - 1).bit_length(), _MIN_CHUNK)
     return max(_CHUNK_LOGITS // vocab_size, _MIN_CHUNK)
 
 
 def in_chunks(rows: Tree, most: int) -> Tree:
-    """Each array as (chunks, at most `most`, ...), padded with zeros."""
+    """Reshapes each array to (chunks, at most `most`, ...), padded with zeros."""
     total = len(jax.tree.leaves(rows)[0])
     count = -(-total // most)
-    size = min(-(-total // (8 * count)) * 8, most)  # or a GPU's products would pad the logits
+    size = min(-(-total // (8 * count)) * 8, most)  # or a GPU's matmuls would pad the logits
 
     def cut(x: jax.Array) -> jax.Array:
         padding = [(0, count * size - total), *[(0, 0)] * (x.ndim - 1)]
@@ -106,7 +108,7 @@ def linear_cross_entropy(
     backend: str = "auto",
     tiles: Tiles | None = None,
 ) -> jax.Array:
-    """The weighted sum of the cross-entropy of `x @ table.T + bias`, as a float32 scalar.
+    """Returns the weighted sum of the cross-entropy of `x @ table.T + bias`, a float32 scalar.
 
     Args:
       x, table, bias: (..., D), (V, D) and (V,), in float32, bfloat16 or float16.
@@ -134,7 +136,8 @@ def linear_cross_entropy(
     if name == "float16":
         raise TypeError("dtype must be float32 or bfloat16: float16 gradients need a loss scale")
     formats = tuple(format or name for format in Products.among(FORMATS, products))
-    if (chunk := plain(chunk)) is not None and (type(chunk) is not int or chunk < 1):
+    chunk = plain(chunk)
+    if chunk is not None and (type(chunk) is not int or chunk < 1):
         raise ValueError(f"chunk must be a positive integer or None, got {chunk!r}")
     chunk = chunk or default_chunk(len(table))
     if run := delegate("linear_cross_entropy", backend):
@@ -153,7 +156,7 @@ def linear_cross_entropy(
 
 
 def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-    """Each row's weighted loss."""
+    """Returns each row's weighted cross-entropy, from logits (rows, V)."""
     chosen = jnp.take_along_axis(
         logits, targets[:, None], 1, mode="fill", wrap_negative_indices=False
     )
@@ -161,7 +164,10 @@ def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.
 
 
 def centre(table: jax.Array) -> jax.Array:
-    """The mean of a sample of rows, (1, D). Taking any row off all leaves a softmax as it is."""
+    """Returns the mean of a sample of the table's rows, (1, D).
+
+    Subtracting one vector from every row leaves the softmax as it is.
+    """
     sample = jax.lax.stop_gradient(table[:: len(table) // _SAMPLED_ROWS + 1])
     return sample.mean(0, jnp.float32, keepdims=True)
 
@@ -190,7 +196,7 @@ def _run(x: jax.Array, *others: jax.Array | None, loss: _Loss) -> jax.Array:
 
 
 def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
-    """Weighted `losses`, and `d_logits` in the products' dtype."""
+    """Returns the weighted `losses`, and `d_logits` in the backward matmuls' dtype."""
     losses, pull_back = jax.vjp(lambda x: reference(x, rows["targets"], rows["weights"]), logits)
     (d_logits,) = pull_back(jnp.ones_like(losses))
     outputs = {"losses": losses, "d_logits": downcast(d_logits, loss.read_as(1, 2))}
@@ -198,12 +204,13 @@ def _softmax_on_xla(loss: _Loss, logits: jax.Array, rows: Arrays) -> Arrays:
 
 
 def _without_targets(outputs: Arrays, rows: Arrays) -> Arrays:
+    """Zeroes each row's entry of `d_logits` at its target."""
     is_target = rows["targets"][:, None] == jnp.arange(outputs["d_logits"].shape[1])[None]
     return outputs | {"d_logits": jnp.where(is_target, 0, outputs["d_logits"])}
 
 
 def _with_targets(outputs: Arrays, a: Arrays) -> Arrays:
-    """Adds their share to the gradients."""
+    """Adds the targets' share to the gradients, in float32."""
     targets, weights = a["targets"].clip(0, len(a["table"]) - 1), a["weights"]
     entries = weights * jnp.expm1(-outputs["losses"] / jnp.where(weights != 0, weights, 1))
     added = {
@@ -217,18 +224,19 @@ def _with_targets(outputs: Arrays, a: Arrays) -> Arrays:
 def _softmax_kernel(
     handler: Callable[..., Arrays], loss: _Loss, with_grads: bool, logits: jax.Array, rows: Arrays
 ) -> Arrays:
-    """The same, with `d_logits` only if `both`."""
+    """Returns the weighted `losses` from an FFI handler, and `d_logits` if `with_grads`."""
     d_logits = jax.ShapeDtypeStruct(logits.shape, loss.read_as(1, 2)) if with_grads else None
-    operands, weights = [logits, rows["targets"], rows["weights"]], rows["weights"]
-    results = handler(operands, {"losses": weights, "d_logits": d_logits})
+    weights = rows["weights"]
+    results = handler([logits, rows["targets"], weights], {"losses": weights, "d_logits": d_logits})
     return results | {"losses": _weighted(results["losses"], weights)}
 
 
 def _over_chunks(
     loss: _Loss, with_grads: bool, bind_matmul: BindMatmul, softmax: Softmax, a: Arrays
 ) -> Arrays:
-    """`losses`, and if `both`, the gradients of their sum."""
-    bind, table, bias = functools.partial(bind_matmul, loss.tiles), a["table"], a.get("bias")
+    """Scans over chunks of rows for `losses`, and if `with_grads`, the gradients of their sum."""
+    bind = functools.partial(bind_matmul, loss.tiles)
+    table, bias = a["table"], a.get("bias")
     forward, of_input, of_table = loss.formats
     to_logits, to_dx = bind("MK,NK", table, forward), bind("MK,KN", table, of_input)
 
@@ -243,7 +251,8 @@ def _over_chunks(
         outputs["dx"] = to_dx(d_logits)[0]
         return present({"d_table": d_table, "d_bias": d_bias}), outputs
 
-    rows, count = {name: a[name] for name in ("x", "targets", "weights")}, len(a["x"])
+    rows = {name: a[name] for name in ("x", "targets", "weights")}
+    count = len(a["x"])
     if count <= loss.chunk:
         sums, by_row = one_chunk({}, rows)
     else:

@@ -24,12 +24,13 @@ Axes = Sequence[int | None]
 
 
 def like(reference: Function, kernel: Function, *arguments: Tree) -> Tree:
-    """`kernel(*arguments)`, with the derivatives of `reference`.
+    """Returns `kernel(*arguments)`, with the derivatives of `reference`.
 
     It is no `jax.custom_jvp`, since JAX 0.10 drops those from a loop that it has differentiated.
     """
     out = kernel(*jax.lax.stop_gradient(arguments))
-    (results, out_tree), (given, in_tree) = map(jax.tree.flatten, (out, arguments))
+    results, out_tree = jax.tree.flatten(out)
+    given, in_tree = jax.tree.flatten(arguments)
 
     def flat(*xs: jax.Array) -> Leaves:
         return jax.tree.leaves(reference(*jax.tree.unflatten(in_tree, xs)))
@@ -39,25 +40,28 @@ def like(reference: Function, kernel: Function, *arguments: Tree) -> Tree:
 
 
 def barrier(tree: Tree) -> Tree:
-    """`optimization_barrier`, which JAX 0.12 cannot transpose if a leaf's tangent is zero."""
+    """Applies `optimization_barrier`, with the derivatives of the identity.
+
+    JAX 0.12 cannot transpose its own if a leaf's tangent is zero.
+    """
     return like(lambda x: x, jax.lax.optimization_barrier, tree)
 
 
 def differentiable(compute: Function, forward: Function, backward: Function) -> Function:
-    """An op of `(how, *arguments)`, where `how` is static.
+    """Builds an op of `(static, *arguments)` with a custom VJP that also has forward mode.
 
     Args:
       compute: the op, where no derivative is asked for.
-      forward: takes the same, and gives the result and what to save.
-      backward: takes `static`, what was saved, the result's cotangent and a flag for each argument's
+      forward: takes the same, and gives the result and the residuals.
+      backward: takes `static`, the residuals, the result's cotangent and a flag for each argument's
         leaf that says if it is wanted. It gives the arguments' cotangents. None is zero, both ways.
     """
 
     def rule(static: object, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         out, saved = forward(static, *primals)
-        results, residuals, in_tangents = map(jax.tree.leaves, (out, saved, tangents))
-        trees: Tree = map(jax.tree.structure, (out, saved, tangents))
-        out_tree, saved_tree, in_tree = trees
+        results, out_tree = jax.tree.flatten(out)
+        residuals, saved_tree = jax.tree.flatten(saved)
+        in_tangents, in_tree = jax.tree.flatten(tangents)
         wanted = [not isinstance(x, SymbolicZero) for x in in_tangents]
         are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
 
@@ -80,14 +84,14 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
 
 
 def _among(some: Leaves, flags: Sequence[bool], others: Tree) -> list[Tree]:
-    """`some` where the flags are true, and elsewhere what `others` has in that place."""
+    """Merges two sequences: the next of `some` where a flag is true, and else `others`' entry."""
     remaining = iter(some)
     return [next(remaining) if flag else other for flag, other in zip(flags, others, strict=False)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Linear:
-    """A map that is given by its transpose. Its operands are what was saved, and then tangents."""
+    """A linear map that is given by its transpose. Its operands are residuals, then tangents."""
 
     pull_back: Callable[[Leaves, Leaves], Leaves]
     num_residuals: int
@@ -109,9 +113,8 @@ def _transpose(cotangents: Tree, *operands: jax.Array, linear: _Linear) -> list[
         return [None] * len(operands)
     outputs = linear.pull_back(operands[: linear.num_residuals], given)  # type: ignore[arg-type]
     pairs = zip(outputs, operands[linear.num_residuals :], strict=True)
-    return [None] * linear.num_residuals + [
-        x if ad.is_undefined_primal(t) else None for x, t in pairs
-    ]
+    of_tangents = [x if ad.is_undefined_primal(t) else None for x, t in pairs]
+    return [None] * linear.num_residuals + of_tangents
 
 
 def _jvp(primals: Leaves, tangents: Tree, linear: _Linear) -> Tree:
@@ -127,7 +130,7 @@ def _in_front(operands: Leaves, axes: Axes, size: int) -> Leaves:
 
 
 def _batched(operands: Leaves, axes: Axes, linear: _Linear) -> Tree:
-    """It stays one primitive, so that its transpose is still the op's backward pass."""
+    """Batches the tangent primitive as one primitive, so its transpose stays the backward pass."""
     size, count = _batch_size(operands, axes), linear.num_residuals
     in_front = _in_front(operands[count:], axes[count:], size)
     pull_back = jax.vmap(lambda xs, g: linear.pull_back(xs, g), (tuple(axes[:count]), 0))
@@ -137,7 +140,7 @@ def _batched(operands: Leaves, axes: Axes, linear: _Linear) -> Tree:
 
 
 def _evaluate(*operands: jax.Array, linear: _Linear) -> Leaves:
-    """Without the kernels' own pass at zero, which nothing reads."""
+    """Applies the linear map, without the kernels' own pass at zero, which nothing reads."""
     traced = jax.make_jaxpr(linear)(*operands)
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(linear.types), instantiate=True)
     return jax.core.eval_jaxpr(live, traced.consts, *operands)

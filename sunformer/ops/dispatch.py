@@ -34,7 +34,7 @@ def _absent(*_: object) -> NoReturn:
 
 
 class Kernels(NamedTuple):
-    """Passes written by hand. The op calls them in its own terms, in its two passes."""
+    """A back end's hand-written passes for one op, with the signatures that the op defines."""
 
     forward: Function
     backward: Function = _absent
@@ -42,7 +42,9 @@ class Kernels(NamedTuple):
 
 
 class Backend:
-    """A way to run some of the ops, which `backend=name` chooses. It replaces one of that name.
+    """A named set of implementations of ops, which `backend=name` chooses.
+
+    It replaces any earlier one of that name.
 
     Args:
       platform: the only one that it runs on: "cpu", "cuda", "rocm" or "tpu".
@@ -56,7 +58,8 @@ class Backend:
             raise UserError(f"a back end's name must be one word, such as 'mine'; got {name!r}")
         if name in OURS and name in _BACKENDS:
             raise UserError(f"{name!r} is the name of one of sunformer's back ends; take another")
-        if platform not in (platforms := (None, "cpu", "cuda", "rocm", "tpu")):
+        platforms = None, "cpu", "cuda", "rocm", "tpu"
+        if platform not in platforms:
             raise UserError(f"platform must be one of {platforms}, got {platform!r}")
         self.name, self.platform, self._unavailable = name, platform, unavailable
         self.ops: dict[str, Function | Kernels] = {}
@@ -64,10 +67,10 @@ class Backend:
         _BACKENDS[name] = self
 
     def register(self, op: str, run: Function | Kernels, *, refusal: Refusal | None = None) -> None:
-        """`run` is a JAX function with the op's positional arguments, and JAX differentiates it.
+        """Registers `run` for `op`: a JAX function of its positional arguments.
 
-        It is passed each option that it names. A call that sets any other is refused. `refusal`
-        takes the same arguments, and gives a further reason to refuse, or None.
+        JAX differentiates it. It is passed each option that it names. A call that sets any other is
+        refused. `refusal` takes the same arguments, and gives a further reason to refuse, or None.
         """
         if not isinstance(run, Kernels):
             if op not in OPS:
@@ -78,15 +81,17 @@ class Backend:
 
     @staticmethod
     def named(name: str, op: str | None = None) -> "Backend":
-        """From a name or `module:name`. With `op`, it must have that."""
+        """Returns the back end with a name or `module:name`. It must have `op`, if given."""
         if isinstance(name, str) and ":" in name:
-            if not isinstance(backend := load_plugin("backend", name), Backend):
+            backend = load_plugin("backend", name)
+            if not isinstance(backend, Backend):
                 raise UserError(f"backend={name!r} must be a sunformer.Backend, got {backend!r}")
         else:
             backend = _BACKENDS.get(name)
         known = [x for x in _BACKENDS.values() if x is AUTO or op is None or op in x.ops]
         if backend is None or (op and backend is not AUTO and op not in backend.ops):
-            names, use = ", ".join(x.name for x in known), f" for {op}" if op else ""
+            names = ", ".join(x.name for x in known)
+            use = f" for {op}" if op else ""
             hint = "" if backend else ". One of your own must be made or imported first"
             raise UserError(
                 f"backend must be one of {names} or module:name{use}; got {name!r}{hint}"
@@ -94,15 +99,18 @@ class Backend:
         return backend
 
     def unavailable(self) -> str | None:
+        """Returns why this machine or installation cannot run it, or None."""
         return self._unavailable() if self._unavailable else None
 
     def misplaced(self) -> str | None:
-        """The reason, if JAX's default device is not of its platform."""
-        if self.platform in (None, platform := default_platform()):
+        """Returns a reason if JAX's default device is not of its platform, or else None."""
+        platform = default_platform()
+        if self.platform in (None, platform):
             return None
         return f"it runs on {self.platform}, and JAX is running on {platform}"
 
     def refusal(self, op: str, /, *arguments: object, **options: object) -> str | None:
+        """Returns why it cannot run `op` on these arguments, or None."""
         refuse = self._refusals[op]
         return (refuse(*arguments, **options) if refuse else None) or self.unavailable()
 
@@ -127,7 +135,7 @@ def default_platform() -> str:
 
 
 def on_platform(call: Function, choices: Mapping[str, object], *arrays: Tree) -> Tree:
-    """`call(choice, *arrays)`, for the platform that it is lowered for, or else for "default"."""
+    """Runs `call(choice, *arrays)` with the choice of the lowering platform, or "default"."""
     branches = {platform: functools.partial(call, x) for platform, x in choices.items()}
     return jax.lax.platform_dependent(*arrays, **branches)
 
@@ -144,10 +152,14 @@ class Choice(NamedTuple):
         return {x.platform or "default": x.kernels(self.op) for x in self.backends}
 
     def run(self, call: Function, *arrays: Tree) -> Tree:
-        """`call(kernels, *arrays)`, with the kernels chosen at lowering."""
+        """Returns `call(kernels, *arrays)`, with the kernels chosen at lowering."""
         if self.backends == (XLA,):
             return call(XLA.kernels(self.op), *arrays)
         return on_platform(call, self.kernels, *arrays)
+
+    def forward(self, *arrays: Tree) -> Tree:
+        """Returns `kernels.forward(*arrays)`, with the kernels chosen at lowering."""
+        return self.run(lambda kernels, *xs: kernels.forward(*xs), *arrays)
 
     def run_per_row(
         self,
@@ -157,9 +169,10 @@ class Choice(NamedTuple):
         on_xla_too: bool = False,
         reference: Function | None = None,
     ) -> Arrays:
-        """The same, for kernels that XLA cannot map or split. Arrays that are None are left out.
+        """Runs row-wise kernels that XLA cannot map or split, so that `vmap` and sharding work.
 
-        Its derivatives are those of `reference(arrays)`, or else of the XLA kernels.
+        Arrays that are None are left out. Its derivatives are those of `reference(arrays)`, or else
+        of the XLA kernels.
         """
 
         def mapped(kernels: Kernels, arrays: Arrays) -> Arrays:
@@ -175,13 +188,18 @@ class Choice(NamedTuple):
 
 
 def for_dtypes(*dtypes: str | None) -> list[Backend]:
-    """What "auto" tries for a layer's op. Its CUDA kernels have run on a GPU only in bfloat16."""
+    """Returns the back ends that "auto" tries for a layer's op in these dtypes.
+
+    The CUDA kernels have run on a GPU only in bfloat16.
+    """
     return [NATIVE, CUDA] if set(dtypes) - {None, "float32"} == {"bfloat16"} else [NATIVE]
 
 
 def choose(op: str, name: str, *problem: object, among: Sequence[Backend] = (NATIVE,)) -> Choice:
-    """A named back end, or its refusal. "auto" is the first of `among` that accepts `problem` on
-    each platform, and XLA on the rest."""
+    """Returns the back ends that run a call of `op`. Raises if a named one refuses it.
+
+    "auto" is the first of `among` that accepts `problem` on each platform, and XLA on the rest.
+    """
     if (named := Backend.named(name, op)) is AUTO:
         native.report_if_missing()
         first: dict[str | None, Backend] = {}
@@ -207,14 +225,14 @@ def default_if(condition: object, value: object) -> object:
 
 
 class Delegate(NamedTuple):
-    """A back end's plain function, which takes the whole op."""
+    """A user's plain function that runs a whole op, with checks of its options and results."""
 
     op: str
     backend: Backend
     function: Function
 
     def __call__(self, like: Tree, *arguments: object, **options: object) -> Tree:
-        """The result must have the shapes and dtypes of `like`."""
+        """Calls the function, and checks that the result has the shapes and dtypes of `like`."""
 
         def types(tree: Tree) -> Tree:
             return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", tree)
@@ -227,6 +245,7 @@ class Delegate(NamedTuple):
     def _accepted(
         self, arguments: tuple[object, ...], options: dict[str, object]
     ) -> dict[str, object]:
+        """Returns the options that the function names. Raises if it cannot take the call."""
         # A function's **kwargs would swallow what it does not know, so only names count.
         named = {
             x.name
@@ -248,7 +267,7 @@ class Delegate(NamedTuple):
 
 
 def delegate(op: str, name: str) -> Delegate | None:
-    """None where the op runs kernels, which `choose` then finds."""
+    """Returns a back end's plain function for `op`, or None if it has kernels, for `choose`."""
     backend = Backend.named(name, op)
     run = backend.ops.get(op)
     return None if run is None or isinstance(run, Kernels) else Delegate(op, backend, run)

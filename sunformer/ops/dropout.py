@@ -1,7 +1,7 @@
 """Dropout bits that depend on an example's key and on global positions, and on nothing else.
 
 They come from a hash of counters, so any tile, thread or device can compute its own share.
-ops/native/functions.h holds the same hash.
+ops/native/vector_math.h holds the same hash.
 """
 
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Integer, UInt32
 def random_bits(
     seed: UInt32[Array, "..."], position: Integer[Array, "..."]
 ) -> UInt32[Array, "..."]:
-    """Element `position` of the stream `seed`: a Weyl sequence through MurmurHash3's finaliser."""
+    """Returns element `position` of stream `seed`: a Weyl sequence, finalised by MurmurHash3."""
     x = position.astype(jnp.uint32) * np.uint32(0x9E3779B9) + seed
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -21,7 +21,7 @@ def random_bits(
 
 
 def drop_below(rate: float) -> np.uint32:
-    """The value below which random bits drop their element."""
+    """Returns the threshold below which random bits drop their element."""
     return np.uint32(min(round(rate * 2**32), 2**32 - 1))
 
 
@@ -30,7 +30,7 @@ def keeps(bits: UInt32[Array, "*shape"], rate: float) -> Bool[Array, "*shape"]:
 
 
 def example_seeds(key: Array, batch: int) -> UInt32[Array, " B"]:
-    """A seed per example, from one key or from a key per example. Raw uint32 keys work too."""
+    """Returns a seed per example, from one key or a key per example. Raw uint32 keys work too."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and dtype == np.uint32 and key.ndim:
         key = jax.random.wrap_key_data(key)

@@ -1,4 +1,4 @@
-"""Rounding that really happens, and the check of an op's floating-point arguments."""
+"""Downcasts that the compiler cannot skip, and the check of an op's floating-point arguments."""
 
 import functools
 
@@ -10,12 +10,15 @@ STORAGE = ("float32", "bfloat16", "float16")
 
 
 def dtype_of(name: str) -> jnp.dtype:
-    """e4m3 is the variant that hardware has, which reaches 448 and has no infinity."""
+    """Returns the dtype with a format's name.
+
+    e4m3 is the variant that hardware has, which reaches 448 and has no infinity.
+    """
     return jnp.dtype(jnp.float8_e4m3fn if name == "float8_e4m3" else name)
 
 
 def downcast(x: ArrayLike, name: str) -> jax.Array:
-    """`x.astype(name)`, in a form whose rounding the compiler cannot skip."""
+    """Returns `x.astype(name)`, in a form whose rounding the compiler cannot skip."""
     x = jnp.asarray(x)
     if x.dtype == dtype_of(name) or name == "float32":
         return x.astype(dtype_of(name))
@@ -28,8 +31,9 @@ def downcast(x: ArrayLike, name: str) -> jax.Array:
 def rounded_matmul(
     spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike, addend: jax.Array | None = None
 ) -> jax.Array:
-    """`einsum(spec + "->MN", a, b) + addend`, summed in float32 and rounded to `dtype`."""
-    matmul, name = functools.partial(jnp.einsum, f"{spec}->MN"), jnp.dtype(dtype).name
+    """Returns `einsum(spec + "->MN", a, b) + addend`, summed in float32 and rounded to `dtype`."""
+    matmul = functools.partial(jnp.einsum, f"{spec}->MN")
+    name = jnp.dtype(dtype).name
 
     def plus(out: jax.Array) -> jax.Array:
         return out if addend is None else out + jnp.atleast_2d(addend).astype(out.dtype)
@@ -38,7 +42,7 @@ def rounded_matmul(
         return downcast(plus(matmul(a, b, preferred_element_type=jnp.float32)), name)
 
     def in_one(a: jax.Array, b: jax.Array) -> jax.Array:
-        """cuBLAS sums in float32, adds, and rounds as it writes. That saves a pass over memory."""
+        """Leaves it to cuBLAS to sum in float32, add and round, which saves a pass over memory."""
         out = plus(matmul(a, b))
         return out if name == "bfloat16" else jax.lax.optimization_barrier(out)
 
@@ -48,13 +52,14 @@ def rounded_matmul(
 
 
 def storage_name(argument: str, dtype: DTypeLike) -> str:
+    """Returns the name of `dtype`, and raises unless it is float32, bfloat16 or float16."""
     if (name := jnp.dtype(dtype).name) not in STORAGE:
         raise TypeError(f"{argument} must be float32, bfloat16 or float16, got {name}")
     return name
 
 
 def floats(argument: str, x: ArrayLike, shape: tuple[int | str, ...] | None = None) -> jax.Array:
-    """`x` as an array that an op can take. A letter in `shape` stands for any size but 0."""
+    """Returns `x` as a checked float array. A letter in `shape` stands for any size but 0."""
     x = jnp.asarray(x)
     storage_name(argument, x.dtype)
     if shape is None:

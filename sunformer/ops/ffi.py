@@ -18,7 +18,7 @@ Attribute = str | bool | np.generic | np.ndarray | None
 
 
 def load(name: str) -> ctypes.CDLL | None:
-    """The library with that file name, or None if it was not built."""
+    """Loads the shared library with that file name, or returns None if it was not built."""
     chosen = os.environ.get("SUNFORMER_KERNELS")  # the CPU's; the GPU's may lie beside it
     if chosen and name == "libsunformer_kernels.so":
         return ctypes.CDLL(chosen)
@@ -41,7 +41,11 @@ def call(
     aliases: dict[int, int] | None = None,
     **attributes: Attribute,
 ) -> Arrays:
-    """`results` gives shapes and dtypes. What is None reaches the handler with no elements."""
+    """Calls an FFI handler, and returns its results by name.
+
+    `results` gives their shapes and dtypes. An operand or a result that is None reaches the handler
+    with no elements.
+    """
     absent = jnp.zeros(0, jnp.float32)
     shapes = (absent if x is None else x for x in results.values())
     handler = jax.ffi.ffi_call(

@@ -1,4 +1,4 @@
-"""Groups of consecutive rows, cut into tiles of one size, for code that needs fixed shapes."""
+"""Ragged groups of rows, such as an MoE's tokens by expert, cut into tiles of one static size."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ _TILES_PER_GROUP = 4  # on average. Each group's last tile is padded, which adds
 
 
 def take_rows(x: Array, indices: Array) -> Array:
-    """`x[indices]`, and zeros for an index past the end."""
+    """Returns `x[indices]`, with zeros for an index past the end."""
     return jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
 
 
 class Tiling(NamedTuple):
-    """No tile has rows of two groups."""
+    """An assignment of grouped rows to equal tiles, in which no tile has rows of two groups."""
 
     groups: Integer[Array, " tiles"]
     rows: Integer[Array, "tiles height"]  # past the end for an empty place
@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, sizes: Array, count: int, unit: int = 1) -> "Tiling":
-        """For `count` rows. A group that needs several tiles is cut at multiples of `unit`."""
+        """Tiles `count` rows in groups of `sizes`. A long group is cut at multiples of `unit`."""
         most = _TILES_PER_GROUP * len(sizes) * unit
         height = jax.core.min_dim((count + most - 1) // most * unit, count)
         tiles = jax.core.min_dim(count // height + len(sizes), count)
@@ -36,20 +36,20 @@ class Tiling(NamedTuple):
             return (positions[:, None] >= lengths.cumsum()[None, :-1]).sum(1)
 
         each = jnp.arange(count)
-        positions = jnp.where(
-            each < sizes.sum(), each + shifts[group_at(each, sizes)], tiles * height
-        )
+        shifted = each + shifts[group_at(each, sizes)]
+        positions = jnp.where(each < sizes.sum(), shifted, tiles * height)
         rows = jnp.full(tiles * height, count).at[positions].set(each, mode="drop")
-        return cls(
-            group_at(jnp.arange(tiles) * height, spans), rows.reshape(tiles, height), positions
-        )
+        groups = group_at(jnp.arange(tiles) * height, spans)
+        return cls(groups, rows.reshape(tiles, height), positions)
 
     def cut(self, x: Array) -> Array:
+        """Gathers rows (count, D) into tiles (tiles, height, D), padded with zeros."""
         return take_rows(x, self.rows)
 
     def join(self, tiles: Array) -> Array:
+        """Gathers tiles back into rows (count, D). A row in no group is 0."""
         return take_rows(tiles.reshape(-1, tiles.shape[-1]), self.positions)
 
     def for_each_tile(self, stacked: Tree) -> Tree:
-        """From arrays with a leading axis of groups."""
+        """Gathers each tile's entry from arrays with a leading axis of groups."""
         return jax.tree.map(lambda x: x[self.groups], stacked)

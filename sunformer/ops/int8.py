@@ -1,4 +1,4 @@
-"""Products in int8, in plain JAX. The native kernels give the same integers, as does any device.
+"""int8 matmuls in plain JAX. The native kernels give the same integers, as does any device.
 
 A block of the summed axis shares a float32 scale, taken from the data at every call, and its sum is
 exact. An infinity or a NaN makes its block's scale NaN, and so shows in the result.
@@ -19,7 +19,7 @@ def is_rotated(format: str) -> bool:
 
 
 def rotate(x: jax.Array) -> jax.Array:
-    """Each `ROTATION` columns times a Hadamard matrix, which spreads an outlier over them all.
+    """Multiplies each `ROTATION` columns by a Hadamard matrix, to spread an outlier over them.
 
     A product of two rotated operands is `ROTATION` times what it was.
     """
@@ -31,7 +31,7 @@ def rotate(x: jax.Array) -> jax.Array:
 
 
 def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """From float32 (rows, a block) to int8, and the scales (rows, 1).
+    """Quantizes each row of float32 (rows, block) to int8. Also returns the scales (rows, 1).
 
     A GPU's division may be two bits off. So the peak is rounded up to 8 bits, and 127 over it to
     12, which no such error can change.
@@ -50,7 +50,7 @@ def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def multiply(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
-    """(M, K) by (N, K), giving (M, N) in float32."""
+    """Quantizes (M, K) and (N, K) by blocks of K and multiplies them, giving float32 (M, N)."""
 
     def add_block(total: jax.Array, blocks: list[jax.Array]) -> tuple[jax.Array, None]:
         upcast = (x.astype(jnp.float32) for x in blocks)
@@ -59,7 +59,8 @@ def multiply(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
         a_scale = a_scale / ROTATION if rotated else a_scale
         return total + exact.astype(jnp.float32) * (a_scale * b_scale.T), None
 
-    rotated, whole = is_rotated(format), max(a.shape[1] - 1, 0) // BLOCK
+    rotated = is_rotated(format)
+    whole = max(a.shape[1] - 1, 0) // BLOCK  # the blocks before the last, which may be short
     total = vary_like(jnp.zeros((len(a), len(b)), jnp.float32), (a, b))
     if whole:
         stacks = [x[:, : whole * BLOCK].reshape(len(x), whole, BLOCK) for x in (a, b)]

@@ -1,7 +1,7 @@
-"""Attention to a pool of keys and values, in which a table lists each sequence's slots.
+"""The paged KV cache and paged attention. A block table lists each sequence's slots.
 
 Sequences that start alike list the same slots, a beam takes over its parent's list, and a sequence
-that ends leaves its slots to the next. So nothing in a pool is ever moved, and nothing is padded.
+that ends leaves its slots to the next. So nothing in the cache is moved, and nothing is padded.
 """
 
 import functools
@@ -21,7 +21,7 @@ from sunformer.ops.dtypes import downcast
 
 
 class KVCache(NamedTuple):
-    """One layer's. XLA updates it in place if its caller donates it."""
+    """One layer's cached keys and values. XLA updates it in place if its caller donates it."""
 
     k: Array  # (K, slots, E), as is v
     v: Array
@@ -34,12 +34,18 @@ class KVCache(NamedTuple):
 
     @property
     def rotates_keys(self) -> bool:
-        """Keys have a few large features, which would leave the others few of int8's levels."""
+        """Returns whether keys get a Hadamard rotation before they are quantized to int8.
+
+        Keys have a few large features, which would leave the others few of int8's levels.
+        """
         return self.scales is not None and self.k.shape[2] % int8.ROTATION == 0
 
 
 class BlockTable(NamedTuple):
-    """Token t sees the first `ends[t]` slots in row `rows[t]` of the table. Padding sees none."""
+    """The cache slots of each sequence, and how many of them each new token attends to.
+
+    Token t sees the first `ends[t]` slots in row `rows[t]` of the table. Padding sees none.
+    """
 
     table: Array  # (rows, S)
     rows: Array  # (T,), as is ends
@@ -47,16 +53,16 @@ class BlockTable(NamedTuple):
 
     @classmethod
     def of(cls, *arrays: np.ndarray) -> "BlockTable":
-        """From copies, since the host changes its own while the device may still be reading."""
+        """Builds one from int32 copies, since the host may write while the device still reads."""
         return cls._make(np.array(x, np.int32) for x in arrays)
 
     def last_slots(self, cache: KVCache) -> Array:
-        """Or one past the pool, for padding."""
+        """Returns the last slot that each token sees, (T,), or one past the cache for padding."""
         return jnp.where(self.ends > 0, self.table[self.rows, self.ends - 1], cache.k.shape[1])
 
 
 def _choice(op: str, kernels: KernelConfig) -> Choice:
-    """Any back end but the native one gets a mask, and runs its usual attention."""
+    """Chooses the kernels of a cache op. Any back end but native runs its masked attention."""
     name = backend_for(kernels, "attention")
     return choose(op, name if name in ("auto", "native") else "xla")
 
@@ -68,14 +74,14 @@ def store(
     block_table: BlockTable,
     kernels: KernelConfig,
 ) -> KVCache:
-    """With each token in the last slot that it sees."""
+    """Returns the KV cache with each token's key and value written to the last slot it sees."""
     return _store(cache, k, v, block_table, _choice("paged_store", kernels))
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _store(cache: KVCache, k: Array, v: Array, block_table: BlockTable, choice: Choice) -> KVCache:
     new = block_table.last_slots(cache), k.astype(jnp.float32), v.astype(jnp.float32)
-    return choice.run(lambda kernels, *arrays: kernels.forward(*arrays), cache, *new)
+    return choice.forward(cache, *new)
 
 
 def attend(
@@ -88,10 +94,14 @@ def attend(
     window: int | None = None,
     bias: Float[Array, "H S"] | None = None,
 ) -> Float[Array, "T H E"]:
-    """In float32. `window` and `bias` count back from the last slot that a token sees."""
-    width, choice = block_table.table.shape[1], _choice("paged_attention", kernels)
-    how, q = (scale, min(window or width, width), kernels), q.astype(jnp.float32)
-    return choice.run(lambda own, *arrays: own.forward(*arrays, *how), q, cache, block_table, bias)
+    """Returns paged attention of the queries over the KV cache, in float32.
+
+    `window` and `bias` count back from the last slot that a token sees.
+    """
+    width = block_table.table.shape[1]
+    static = scale, min(window or width, width), kernels
+    arrays = q.astype(jnp.float32), cache, block_table, bias
+    return _choice("paged_attention", kernels).run(lambda x, *a: x.forward(*a, *static), *arrays)
 
 
 def _rotated(x: Array) -> Array:
@@ -103,8 +113,8 @@ def _store_on_xla(cache: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
     if (scales := cache.scales) is None:
         new = downcast(new, cache.k.dtype.name)
     else:
-        values, own = int8.quantize(new.reshape(-1, new.shape[-1]))
-        scales = scales.at[:, :, slots].set(own.reshape(new.shape[:-1]), mode="drop")
+        values, new_scales = int8.quantize(new.reshape(-1, new.shape[-1]))
+        scales = scales.at[:, :, slots].set(new_scales.reshape(new.shape[:-1]), mode="drop")
         new = values.reshape(new.shape)
     k, v = (x.at[:, slots].set(y, mode="drop") for x, y in zip(cache[:2], new, strict=True))
     return KVCache(k, v, scales)
@@ -119,12 +129,12 @@ def _attend_on_xla(
     window: int,
     kernels: KernelConfig,
 ) -> Array:
-    """Over the whole pool, with a mask."""
+    """Attends over the whole cache, with a dense mask made from the block table."""
     k, v = cache.k, cache.v
     if cache.scales is not None:
-        k, v = (x * own[:, :, None] for x, own in zip((k, v), cache.scales, strict=True))
+        k, v = (x * s[:, :, None] for x, s in zip((k, v), cache.scales, strict=True))
         q = _rotated(q) / int8.ROTATION if cache.rotates_keys else q
-    (T, _, _), slots, S = q.shape, k.shape[1], block_table.table.shape[1]
+    T, slots, S = q.shape[0], k.shape[1], block_table.table.shape[1]
     back = block_table.ends[:, None] - 1 - jnp.arange(S)[None]
     seen = jnp.where((back >= 0) & (back < window), block_table.table[block_table.rows], slots)
     distance = jnp.full((T, slots), -1).at[jnp.arange(T)[:, None], seen].set(back, mode="drop")
@@ -155,8 +165,10 @@ def _attend_on_native(
     window: int,
     _: KernelConfig,
 ) -> Array:
-    operands, how = [*cache, q, *block_table, bias], (np.float32(scale), np.int64(window))
-    return native.call("SunformerAttendPaged", operands, {"y": q}, scale=how[0], window=how[1])["y"]
+    operands = [*cache, q, *block_table, bias]
+    return native.call(
+        "SunformerAttendPaged", operands, {"y": q}, scale=np.float32(scale), window=np.int64(window)
+    )["y"]
 
 
 XLA.register("paged_store", Kernels(_store_on_xla))

@@ -1,4 +1,4 @@
-"""A linear layer: three matrix products that sum in float32, with the bias in the same passes."""
+"""A linear layer: three matmuls that accumulate in float32, with the bias in the same passes."""
 
 import functools
 import math
@@ -31,6 +31,8 @@ NATIVE.register("linear", Kernels(matmul.on_native))
 
 
 class _Spec(NamedTuple):
+    """The static settings of one call of `linear`."""
+
     operands: str  # this and the next three are dtypes
     backward: str  # the operands of the two backward products
     x: str
@@ -46,6 +48,8 @@ class _Spec(NamedTuple):
         arrays: Given,
         by_shard: bool = False,
     ) -> Arrays:
+        """Returns `function(matmul, arrays)` on the chosen back end, with float32 derivatives."""
+
         def call(kernels: Kernels, a: Arrays) -> Arrays:
             bind = functools.partial(kernels.forward, self.tiles, groups=a.get("groups"))
             return function(bind, a)
@@ -74,7 +78,7 @@ def linear(
     backend: str = "auto",
     tiles: Tiles | None = None,
 ) -> jax.Array:
-    """`x @ kernel + bias`, summed in float32. Each gradient has the dtype of its argument.
+    """Returns `x @ kernel + bias`, summed in float32. Each gradient has its argument's dtype.
 
     Args:
       x: (..., K), in float32, bfloat16 or float16.
@@ -96,7 +100,8 @@ def linear(
     x = floats("x", x)
     formats = Products.among(PRODUCT_FORMATS, products)
     groups = None if groups is None else _group_sizes(groups, x, transposed, formats)
-    stack, K = () if groups is None else groups.shape, x.shape[-1]
+    stack = () if groups is None else groups.shape
+    K = x.shape[-1]
     kernel = floats("kernel", kernel, ("N", K) if transposed else (*stack, K, "N"))
     N = kernel.shape[0 if transposed else -1]
     bias = None if bias is None else floats("bias", bias, (*stack, N))
@@ -117,12 +122,13 @@ def linear(
             "tiles": given_tiles(tiles),
         }
         return run(like, x, kernel, bias, **options)
-    how = formats, choose("linear", backend), given_tiles(tiles)
-    settings = _Spec(operands, backward, x.dtype.name, y, bool(transposed), *how)
+    choice, tiles = choose("linear", backend), given_tiles(tiles)
+    settings = _Spec(operands, backward, x.dtype.name, y, bool(transposed), formats, choice, tiles)
     return _run(x, kernel, bias, groups, settings)
 
 
 def _group_sizes(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Products) -> jax.Array:
+    """Validates the group sizes of a grouped matmul, and returns them as int32 (G,)."""
     is_traced = any(isinstance(size, jax.core.Tracer) for size in jax.tree.leaves(groups))
     sizes = jnp.asarray(groups) if is_traced else np.asarray(groups)
     if sizes.ndim != 1 or not sizes.size or not jnp.issubdtype(sizes.dtype, jnp.integer):
@@ -161,6 +167,8 @@ def _forward(
     kernel: jax.Array,
     groups: jax.Array | None,
 ) -> tuple[jax.Array, Tree]:
+    """Returns y, and the residuals: x and the kernel in their backward matmuls' formats."""
+
     def forward(bind: BindMatmul, a: Arrays) -> Arrays:
         multiply = bind("MK,NK" if settings.transposed else "MK,KN", a["kernel"], format)
         return {"y": multiply(a["x"], settings.y, bias=a.get("bias"))[0]}
@@ -175,7 +183,8 @@ def _forward(
     rounded = functools.cache(lambda name, dtype: downcast({"x": x, "kernel": kernel}[name], dtype))
     formats, inputs = settings.products, int(settings.transposed)  # the kernel's axis of inputs
     a, b = operand("x", formats.forward, 1), operand("kernel", formats.forward, inputs)
-    if (format := formats.forward or settings.operands) == "float8":
+    format = formats.forward or settings.operands
+    if format == "float8":
         y = float8.multiply(a, b, settings.y, bias)
     else:
         y = settings.run(forward, {"x": a, "kernel": b, "bias": bias, "groups": groups})["y"]
@@ -190,6 +199,7 @@ def _forward(
 def _backward(
     settings: _Spec, residuals: Tree, dy: jax.Array, _: object
 ) -> tuple[jax.Array | None, ...]:
+    """Returns the gradients of x, the kernel and the bias."""
     saved, has_bias = residuals[0], residuals[1] is not None
     groups = {"groups": saved["groups"]}
     rounded = functools.cache(functools.partial(downcast, dy))
@@ -214,20 +224,18 @@ def _backward(
         dy_8 = float8.quantize(dy_for(of_input), 1, gradient=True)
         dx = float8.multiply(dy_8, saved["kernel"], settings.x)
     else:
-        dx = settings.run(
-            input_gradient, {"dy": dy_for(of_input), "kernel": saved["kernel"]} | groups
-        )["dx"]
+        arrays = {"dy": dy_for(of_input), "kernel": saved["kernel"]} | groups
+        dx = settings.run(input_gradient, arrays)["dx"]
     if of_weights == "float8":
         dy_8 = float8.quantize(dy_for(of_weights), 0, gradient=True)
-        both = [saved["x"], dy_8][:: -1 if settings.transposed else 1]
-        d_kernel = float8.multiply(both[0], both[1], jnp.float32)
+        left, right = (dy_8, saved["x"]) if settings.transposed else (saved["x"], dy_8)
+        d_kernel = float8.multiply(left, right, jnp.float32)
         d_bias = dy_for(of_weights).sum(0, jnp.float32) if has_bias else None
         return dx, d_kernel, d_bias, None, None
     # int8's blocks are cut from each device's own rows, or the rows would be gathered.
     by_shard = of_weights in int8.FORMATS
-    grads = settings.run(
-        weight_gradient, {"dy": dy_for(of_weights), "x": saved["x"]} | groups, by_shard
-    )
+    arrays = {"dy": dy_for(of_weights), "x": saved["x"]} | groups
+    grads = settings.run(weight_gradient, arrays, by_shard)
     return dx, grads["d_kernel"], grads.get("d_bias"), None, None
 
 

@@ -1,4 +1,4 @@
-"""One matrix product, in any format but float8, for the ops that are made of several.
+"""One matmul (GEMM), in any format but float8, for the ops that are made of several.
 
 A back end takes the right operand first, and returns a function of the left one. So a weight that
 serves several chunks of rows is rounded or quantized once.
@@ -23,7 +23,7 @@ FORMATS = (*STORAGE, *int8.FORMATS)
 
 
 class Products(NamedTuple):
-    """A format for each of a layer's products, or None for the default."""
+    """A format for each of a layer's three matmuls, or None for the default."""
 
     forward: str | None = None
     input_gradient: str | None = None
@@ -31,12 +31,15 @@ class Products(NamedTuple):
 
     @classmethod
     def among(cls, formats: tuple[str, ...], given: tuple[str | None, ...]) -> "Products":
+        """Validates that `given` is three of `formats` or None, and returns them."""
         if len(given) != 3 or not set(given) <= {None, *formats}:
             raise ValueError(f"products must be three of {(None, *formats)}; got {given!r}")
         return cls(*given)
 
 
 class BoundMatmul(Protocol):
+    """A matmul whose right operand `b` is already rounded or packed."""
+
     def __call__(
         self,
         a: jax.Array,
@@ -45,7 +48,7 @@ class BoundMatmul(Protocol):
         bias: jax.Array | None = None,
         addend: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None]:
-        """`einsum(spec + "->MN", a, b) + bias + addend`, and b's sums over K if they were asked."""
+        """Returns `einsum(spec + "->MN", a, b) + bias + addend`, and b's sums over K if asked."""
 
 
 # (tiles, spec, b, format, sums=False, groups=None). `spec` is "MK,KN", with either side perhaps
@@ -62,6 +65,7 @@ def on_xla(
     sums: bool = False,
     groups: jax.Array | None = None,
 ) -> BoundMatmul:
+    """Binds the right operand of a matmul that runs on XLA."""
     if groups is not None:
         return _by_tiles(spec, b, format, sums, groups)
     left, right = spec.split(",")
@@ -74,7 +78,9 @@ def on_xla(
         bias: jax.Array | None = None,
         addend: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None]:
-        added = bias if addend is None else addend if bias is None else addend + bias[None]
+        added = bias
+        if addend is not None:
+            added = addend if bias is None else addend + bias[None]
         total = b.sum(right.index("K"), jnp.float32) if sums else None
         if format not in int8.FORMATS:
             return rounded_matmul(spec, downcast(a, format), b, dtype, added), total
@@ -86,6 +92,8 @@ def on_xla(
 
 
 def _by_tiles(spec: str, b: jax.Array, format: str, sums: bool, groups: jax.Array) -> BoundMatmul:
+    """Binds the right operand of a grouped matmul, which XLA runs over padded tiles."""
+
     def multiply(
         a: jax.Array,
         dtype: DTypeLike = jnp.float32,
@@ -107,8 +115,9 @@ def _by_tiles(spec: str, b: jax.Array, format: str, sums: bool, groups: jax.Arra
 def pack_int8(
     b: jax.Array, axes: str, *, rotated: bool, sums: bool = False, groups: jax.Array | None = None
 ) -> Arrays:
-    """The `words` and `scales` of "KN" or "NK", laid out for this instruction set."""
-    N, count = b.shape[axes.index("N") - 2], 1 if groups is None else len(groups)
+    """Quantizes "KN" or "NK" to int8 `words` and `scales`, packed for this instruction set."""
+    N = b.shape[axes.index("N") - 2]
+    count = 1 if groups is None else len(groups)
     lines, K = N + -N % 64, b.size // N
     turns, blocks = (-(-K // unit) + count - 1 for unit in (int8.ROTATION, int8.BLOCK))
     results = {
@@ -128,6 +137,7 @@ def on_native(
     sums: bool = False,
     groups: jax.Array | None = None,
 ) -> BoundMatmul:
+    """Binds the right operand of a matmul that runs on the C++ kernels."""
     left, right = spec.split(",")
     N = b.shape[right.index("N") - 2]
     stack = () if groups is None or left == "MK" else groups.shape  # of the results
@@ -152,7 +162,8 @@ def on_native(
         bias: jax.Array | None = None,
         addend: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array | None]:
-        M, a = a.shape[left.index("M")], a if format in int8.FORMATS else downcast(a, format)
+        M = a.shape[left.index("M")]
+        a = a if format in int8.FORMATS else downcast(a, format)
         outputs = packed | native.call(
             symbol,
             [groups, a, *operands, None if bias is None else bias.ravel(), addend],

@@ -1,4 +1,4 @@
-"""A residual sum and its layer norm or RMS norm, in one pass each way."""
+"""A residual sum fused with its LayerNorm or RMSNorm, in one pass each way."""
 
 import functools
 from collections.abc import Callable
@@ -48,6 +48,7 @@ class _Norm(NamedTuple):
 
     @property
     def dy_dtype(self) -> str | None:
+        """Returns y's dtype if its gradient needs a downcast, or else None."""
         return None if self.y_dtype == "float32" else self.y_dtype
 
 
@@ -62,7 +63,7 @@ def add_norm(
     out_dtype: DTypeLike = jnp.float32,
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
-    """`x + y`, and its norm over the last axis, both computed in float32.
+    """Returns `x + y` and its LayerNorm or RMSNorm over the last axis, computed in float32.
 
     Args:
       x, y: (..., D), in float32, bfloat16 or float16. With `y=None` it is a plain norm.
@@ -93,6 +94,7 @@ def add_norm(
 
 
 def reference(x: jax.Array, gain: jax.Array, rms: bool, epsilon: float) -> jax.Array:
+    """Returns the LayerNorm or RMSNorm of rows (B, D) in plain JAX, without the bias."""
     x = x if rms else x - x.mean(-1, keepdims=True)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * gain[None]
 
@@ -121,14 +123,6 @@ def _kernel_forward(call: Callable[..., Arrays], symbol: str, a: Arrays, norm: _
     return call(symbol, operands, results, **norm.attributes)
 
 
-def _native_forward(a: Arrays, norm: _Norm) -> Arrays:
-    return _kernel_forward(native.call, "SunformerNormForward", a, norm)
-
-
-def _cuda_forward(a: Arrays, norm: _Norm) -> Arrays:
-    return _kernel_forward(cuda.call, "SunformerCudaNormForward", a, norm)
-
-
 def _affine(a: Arrays) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((2, len(a["gain"])), jnp.float32)
 
@@ -150,10 +144,6 @@ def _kernel_backward(
     return call(symbol, operands, results, **norm.attributes)
 
 
-def _native_backward(a: Arrays, norm: _Norm) -> Arrays:
-    return _kernel_backward(native.call, "SunformerNormBackward", a, norm)
-
-
 def _cuda_backward(a: Arrays, norm: _Norm) -> Arrays:
     blocks = min(len(a["x"]), _MAX_CUDA_BLOCKS)
     parts = jax.ShapeDtypeStruct((blocks, _affine(a).size), jnp.float32)
@@ -167,6 +157,9 @@ def _cuda_refusal(width: int) -> str | None:
     return None if fits else f"its width is a multiple of 4 up to {_MAX_CUDA_WIDTH}, not {width}"
 
 
+_native_forward = functools.partial(_kernel_forward, native.call, "SunformerNormForward")
+_native_backward = functools.partial(_kernel_backward, native.call, "SunformerNormBackward")
+_cuda_forward = functools.partial(_kernel_forward, cuda.call, "SunformerCudaNormForward")
 XLA.register("add_norm", Kernels(_xla_forward, _xla_backward))
 NATIVE.register("add_norm", Kernels(_native_forward, _native_backward))
 CUDA.register("add_norm", Kernels(_cuda_forward, _cuda_backward), refusal=_cuda_refusal)
@@ -186,7 +179,8 @@ def _forward(norm: _Norm, *arrays: Tree) -> tuple[Pair, Pair]:
 
 
 def _backward(norm: _Norm, saved: Pair, g: Tree, _: object) -> tuple[jax.Array | None, ...]:
-    (total, gain), (d_sum, d_out) = saved, g
+    total, gain = saved
+    d_sum, d_out = g
     d_out = jnp.zeros_like(total) if d_out is None else d_out
     arrays = {"x": total, "gain": gain, "d_out": d_out, "d_sum": d_sum}
     results = norm.choice.run_per_row(lambda kernels, a: kernels.backward(a, norm), arrays, _AXES)

@@ -1,8 +1,12 @@
-"""Weights that are stored in 8 or 4 bits, as the int8 product reads them. They are never widened.
+"""Quantized weights for inference, in 8 or 4 bits, which the int8 matmul reads as they are.
 
 A matrix has a row for each output. Rows are rotated and rounded as "int8_hadamard" does in
-training, so a product gives that format's integers on every back end. In 4 bits, each of those
+training, so a matmul gives that format's integers on every back end. In 4 bits, each of those
 integers is rounded again, to -8...7 times a step that `int8.ROTATION` of them share.
+
+This is not ops/frozen_weights.py's int8, which is dequantized for float matmuls and their backward
+pass. Here the input is quantized too, a scale covers `int8.BLOCK` rotated inputs, and the layout
+follows the instruction set.
 """
 
 import dataclasses
@@ -25,11 +29,11 @@ _PANEL, _MAX_STEP = 64, 16
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """Rows lie side by side in ribbons, whose width suits the kernels: see ops/native/ribbons.h."""
+    """An int8 or int4 matrix, in the packed panels of ops/native/packed_panels.h."""
 
-    values: Array  # (ribbons, inputs / 4, width, 4); uint8 has 128 added, or else holds two values
+    values: Array  # (panels, inputs / 4, width, 4); uint8 has 128 added, or else holds two values
     scales: Array  # (blocks of inputs, rows)
-    steps: Array | None  # uint8 (ribbons, inputs / ROTATION, width), in 4 bits
+    steps: Array | None  # uint8 (panels, inputs / ROTATION, width), in 4 bits
     mean: Array | None  # (inputs,): these two if the rows were `(row - mean) * balance`
     balance: Array | None
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
@@ -39,24 +43,27 @@ Weight = Array | Quantized
 
 
 def layout() -> tuple[int, bool]:
-    """The width of a ribbon in this process, and whether 128 is added."""
+    """Returns the width of a packed panel in this process, and whether 128 is added."""
     return native.ribbon() if native.is_in_use() else (1, False)
 
 
 def quantize(matrix: np.ndarray, format: str, balance: np.ndarray | None = None) -> Quantized:
-    """With `balance`, which is about the size of each input, a product is right only up to a
-    number for each row of its input. That suits logits, and keeps large inputs from drowning them.
+    """Rotates and quantizes a matrix (outputs, inputs) to "int8" or "int4".
+
+    With `balance`, which is about the size of each input, a matmul is right only up to a number for
+    each row of its input. That suits logits, and keeps large inputs from drowning them.
     """
     mean = None if balance is None else matrix.mean(0)
     rows = jnp.asarray(matrix if balance is None else (matrix - mean) * balance)
     values, scales = (_pack_natively if native.is_in_use() else _pack)(rows)
-    extra = (None if x is None else jnp.asarray(x) for x in (mean, balance))
-    w = Quantized(values, scales, None, *extra, rows.shape)  # type: ignore[arg-type, call-arg]
+    row_mean, row_balance = jax.tree.map(jnp.asarray, (mean, balance))
+    w = Quantized(values, scales, None, row_mean, row_balance, (rows.shape[0], rows.shape[1]))
     return to_int4(w) if format == "int4" else w
 
 
 def _pack_natively(rows: Array) -> tuple[Array, Array]:
-    packed, (width, is_offset) = matmul.pack_int8(rows, "NK", rotated=True), layout()
+    packed = matmul.pack_int8(rows, "NK", rotated=True)
+    width, is_offset = layout()
     values = np.asarray(packed["words"]).view(np.uint8 if is_offset else np.int8)
     return jnp.asarray(values.reshape(len(values) // width, -1, width, 4)), packed["scales"]
 
@@ -74,7 +81,7 @@ def _blocks(x: Array) -> list[Array]:
 
 @jax.jit
 def to_int4(w: Quantized) -> Quantized:
-    """Each group takes the step that leaves the least squared error."""
+    """Requantizes int8 to int4. Each group takes the step that leaves the least squared error."""
     panels, _, width, _ = w.values.shape
     groups = _signed(w.values).astype(jnp.float32).reshape(panels, -1, 8, 2, width, 4)
 
@@ -93,7 +100,7 @@ def to_int4(w: Quantized) -> Quantized:
 
 @jax.jit
 def to_int8(w: Quantized) -> Quantized:
-    """The same numbers as a matrix in 4 bits, held as those in 8 are."""
+    """Unpacks an int4 matrix to the int8 layout, with the same values."""
     assert w.steps is not None
     values = _unpacked(w.values.swapaxes(1, 2), w.steps.swapaxes(1, 2)).swapaxes(1, 2)
     values = values.astype(jnp.uint8) ^ 128 if layout()[1] else values
@@ -105,7 +112,7 @@ def _signed(values: Array) -> Array:
 
 
 def _unpacked(values: Array, steps: Array | None) -> Array:
-    """int8 (..., inputs / 4, 4), from some rows' words and steps."""
+    """Returns signed int8 (..., inputs / 4, 4), from some rows' packed values and int4 steps."""
     if steps is None:
         return _signed(values)
     codes = jnp.stack([values & 15, values >> 4], -2).astype(jnp.int8) - 8
@@ -114,8 +121,9 @@ def _unpacked(values: Array, steps: Array | None) -> Array:
 
 
 def look_up(w: Quantized, ids: Integer[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
-    """Those rows, in float32."""
-    panel, lane = jnp.divmod(flat := jnp.ravel(ids), w.values.shape[2])
+    """Returns the rows `ids` dequantized to float32, as an embedding lookup."""
+    flat = jnp.ravel(ids)
+    panel, lane = jnp.divmod(flat, w.values.shape[2])
     steps = None if w.steps is None else w.steps[panel, :, lane]
     integers = _unpacked(w.values[panel, :, lane], steps).reshape(len(flat), -1)
     scaled = [x * w.scales[n, flat][:, None] for n, x in enumerate(_blocks(integers))]
@@ -126,14 +134,14 @@ def look_up(w: Quantized, ids: Integer[Array, "*shape"]) -> Float[Array, "*shape
 
 
 def multiply(x: Array, w: Quantized, bias: Array | None, backend: str = "auto") -> Array:
-    """`x @ w.T + bias` in float32. It has no gradient."""
+    """Returns `x @ w.T + bias` in float32, by an int8 matmul. It has no gradient."""
     return _multiply(x, w, bias, choose("stored_product", backend))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _multiply(x: Array, w: Quantized, bias: Array | None, choice: Choice) -> Array:
     rows = as_rows(x) if w.balance is None else as_rows(x) / w.balance[None]
-    y = choice.run(lambda kernels, *arrays: kernels.forward(*arrays), rows, w, bias)
+    y = choice.forward(rows, w, bias)
     return y.reshape(*x.shape[:-1], -1)
 
 

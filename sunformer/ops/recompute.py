@@ -1,4 +1,4 @@
-"""Recomputation and ordering, in forms that JAX 0.10 does not optimise away on a CPU."""
+"""Gradient checkpointing and ordering, in forms that JAX 0.10 does not optimise away on a CPU."""
 
 import functools
 
@@ -18,16 +18,21 @@ _Static = tuple[Function, str, Backend]
 def recomputed(
     function: Function, stored: str, backend: Backend, x: jax.Array, *rest: Tree
 ) -> Tree:
-    """`function(x, *rest)`, which saves only its arguments. `stored` must hold x exactly."""
+    """Returns `function(x, *rest)`, saving only its arguments for the backward pass (remat).
+
+    x is saved in the dtype `stored`, which must hold it exactly.
+    """
     return _recomputed((function, stored, backend), x, *rest)
 
 
 def _forward(static: _Static, x: jax.Array, *rest: Tree) -> Tree:
-    return static[0](x, *rest), (x.astype(static[1]), x[:0], rest)
+    function, dtype, _ = static
+    return function(x, *rest), (x.astype(dtype), x[:0], rest)
 
 
 def _backward(static: _Static, saved: Tree, g: Tree, _: object) -> Tree:
-    (function, _, backend), (x, empty, rest) = static, saved
+    function, _, backend = static
+    x, empty, rest = saved
     x = after(as_rows(x), as_rows(jnp.atleast_1d(jax.tree.leaves(g)[0])), backend).reshape(x.shape)
     out, pull_back = jax.vjp(function, x.astype(empty.dtype), *rest)
     return pull_back(jax.tree.map(lambda y, g: zero_from_primal(y) if g is None else g, out, g))
@@ -38,9 +43,10 @@ _recomputed = differentiable(lambda static, *xs: static[0](*xs), _forward, _back
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def in_step(backend: Backend, x: jax.Array, weights: Tree) -> tuple[jax.Array, Tree]:
-    """Its arguments. Work on `weights` waits for x, and x's gradient waits for theirs.
+    """Returns x and `weights` unchanged, but ordered, for FSDP's gathers and reductions.
 
-    Without this, the compiler may gather every block's weights first, or reduce them all last.
+    Work on `weights` waits for x, and x's gradient waits for theirs. Without this, the compiler may
+    gather every block's weights first, or reduce them all last.
     """
     return x, jax.tree.map(lambda weight: after(weight, x, backend), weights)
 
@@ -54,10 +60,9 @@ in_step.defvjp(lambda *arguments: (in_step(*arguments), None), _step_back)
 
 
 def after(x: jax.Array, earlier: jax.Array, backend: Backend) -> jax.Array:
-    """x, in its own place, as a value that the compiler cannot have before `earlier`."""
+    """Returns x, in its own buffer, as a value that the compiler cannot have before `earlier`."""
     choice = choose("after", "auto" if backend is not XLA and is_on_one_device() else "xla")
-    run = functools.partial(choice.run, lambda kernels, *both: kernels.forward(*both))
-    return like(lambda x, _: x, run, x, earlier)
+    return like(lambda x, _: x, choice.forward, x, earlier)
 
 
 def _on_native(*both: jax.Array) -> jax.Array:

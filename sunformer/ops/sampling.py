@@ -1,4 +1,4 @@
-"""Chooses each row's next token, on the device."""
+"""Samples each row's next token on the device: greedy, or with temperature, top-k and top-p."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,10 @@ from sunformer.ops.dispatch import NATIVE, XLA, Kernels
 
 
 def settings(temperature: float, top_k: int | None, top_p: float | None) -> np.ndarray:
-    """As an array, so that others need no other program. 0 turns each off."""
+    """Packs the sampling settings as float32 (3,), so that new values need no new program.
+
+    0 turns each off.
+    """
     given = np.array([temperature, min(top_k or 0, 2**24), top_p or 0], float)
     limits = np.finfo(np.float32)
     return np.where(given > 0, given.clip(limits.tiny, limits.max), 0).astype(np.float32)
@@ -23,10 +26,10 @@ def choose(
     size: int,
     backend: str = "auto",
 ) -> Int[Array, " rows"]:
-    """One of the first `size` tokens, or -1 where their logits are not finite.
+    """Samples one of the first `size` tokens a row, or -1 where their logits are not finite.
 
     A temperature of 0 is greedy. Top-p keeps the fewest that reach it, among those that top-k has
-    kept. A draw from [0, 1) is a place in the running sum of their weights: from the likeliest
+    kept. A uniform in [0, 1) is a point in the running sum of their weights: from the likeliest
     down, or in the tokens' own order if all are kept.
     """
     choice = dispatch.choose("sample", backend)
@@ -34,8 +37,10 @@ def choose(
 
 
 def _on_xla(logits: Array, uniforms: Array, parameters: Array, size: int) -> Array:
-    logits, (temperature, top_k, top_p) = logits[:, :size], parameters
-    peak, ranks = logits.max(1, keepdims=True), jnp.arange(size, dtype=jnp.int32)[None]
+    temperature, top_k, top_p = parameters
+    logits = logits[:, :size]
+    peak = logits.max(1, keepdims=True)
+    ranks = jnp.arange(size, dtype=jnp.int32)[None]
 
     def draw(order: Array) -> Array:
         weights = jnp.exp((jnp.take_along_axis(logits, order, 1) - peak) / temperature)
@@ -56,9 +61,8 @@ def _on_xla(logits: Array, uniforms: Array, parameters: Array, size: int) -> Arr
 
 def _on_native(logits: Array, uniforms: Array, parameters: Array, size: int) -> Array:
     out = {"tokens": jax.ShapeDtypeStruct(uniforms.shape, jnp.int32)}
-    return native.call("SunformerChoose", [logits, uniforms, parameters], out, size=np.int64(size))[
-        "tokens"
-    ]
+    operands = [logits, uniforms, parameters]
+    return native.call("SunformerChoose", operands, out, size=np.int64(size))["tokens"]
 
 
 XLA.register("sample", Kernels(_on_xla))

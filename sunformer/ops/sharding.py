@@ -23,10 +23,12 @@ Rows = TypeVar("Rows", jax.Array, jax.Array | None)
 
 
 def present(arrays: Given) -> Arrays:
+    """Returns the arrays that are not None."""
     return {name: x for name, x in arrays.items() if x is not None}
 
 
 def as_rows(x: Rows) -> Rows:
+    """Flattens (..., D) to (rows, D). None stays None."""
     return x if x is None else x.reshape(-1, x.shape[-1])
 
 
@@ -49,7 +51,7 @@ def vary_like(tree: Tree, like: Tree) -> Tree:
 
 
 def is_on_one_device() -> bool:
-    """Whether the compiler has nothing to partition here."""
+    """Returns whether the compiler has nothing to partition: one device, or inside `shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
     return jax.device_count() == 1 or bool(mesh.manual_axes and mesh.are_all_axes_manual)
 
@@ -105,7 +107,7 @@ def call_per_example(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> A
 
 
 def rows_of(arrays: Arrays, axes: Axes) -> str:
-    """The name of an array whose first axis is the rows."""
+    """Returns the name of an array whose first axis is the rows."""
     return "x" if "x" in arrays else next(name for name in arrays if axes[name][0] in "BM")
 
 
@@ -127,7 +129,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
     shapes = {name: x.shape for name, x in (arrays | results).items()}
 
     def split_axes(name: str) -> list[str | None]:
-        """The letter of each axis that is split like the lead's, and None for the others."""
+        """Returns the letter of each axis that is split like the lead's, and None for others."""
         pairs = zip(axes[name].rstrip("*"), shapes[name], strict=True)
         broadcast = "*" in axes[name]
         return [a if a in "BH" and not (broadcast and n < full[a]) else None for a, n in pairs]
@@ -159,7 +161,7 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
         )
 
     def factors(names: Iterable[str], side: str) -> Tree:
-        """Shardy's view: a factor per axis, shared between arrays where they split alike."""
+        """Returns Shardy's factors: one per axis, shared between arrays where they split alike."""
         return tuple(
             tuple(
                 f"{a}{size}" if a else f"{side}_{name}_{i}"

@@ -1,4 +1,4 @@
-"""The formats in which float32 values travel between devices.
+"""Compression of gradients and weights: the formats in which float32 values travel between devices.
 
 In int8, each `BLOCK` values are followed by their scale: the least bfloat16 that brings the largest
 to 127 or less. A block with a value that is not finite arrives as NaNs.
@@ -21,18 +21,22 @@ _bits = jax.lax.bitcast_convert_type
 
 
 def granule(format: str) -> int:
-    """How many values are coded together."""
+    """Returns how many values the format codes together."""
     return BLOCK if format == "int8" else 1
 
 
 def message_bytes(count: int, format: str) -> int:
+    """Returns the size of the message that holds `count` values."""
     if format == "int8":
         return -(-count // BLOCK) * _BLOCK_BYTES
     return count * jnp.dtype(format).itemsize
 
 
 def encode(values: jax.Array, format: str) -> jax.Array:
-    """(..., C) to a message for each row. XLA's CPU widens a bfloat16, so that goes as bits."""
+    """Encodes (..., C) as a message for each row.
+
+    XLA's CPU upcasts a bfloat16, so that goes as bits.
+    """
     if format != "int8":
         return values if format == "float32" else _bits(downcast(values, format), jnp.uint16)
     blocks = _run(choose("encode", "auto"), _in_blocks(values))
@@ -42,7 +46,7 @@ def encode(values: jax.Array, format: str) -> jax.Array:
 def decode(
     message: jax.Array, format: str, width: int, addend: jax.Array | None = None
 ) -> jax.Array:
-    """The `width` values in each row, with `addend` added in float32."""
+    """Decodes the `width` values of each row's message, and adds `addend` in float32."""
     if format != "int8":
         values = message if format == "float32" else _bits(message, format).astype(jnp.float32)
         return values if addend is None else values + addend
@@ -52,7 +56,7 @@ def decode(
 
 
 def padded(values: jax.Array, multiple: int) -> jax.Array:
-    """With zeros at the end of each row."""
+    """Pads each row with zeros to a multiple of `multiple`."""
     extra = -values.shape[-1] % multiple
     return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, extra)]) if extra else values
 
@@ -62,6 +66,7 @@ def _in_blocks(values: jax.Array) -> jax.Array:
 
 
 def encode_reference(blocks: jax.Array) -> jax.Array:
+    """Encodes float32 (blocks, BLOCK) in plain JAX, as uint8 rows of values and then a scale."""
     peak = (_bits(blocks, jnp.int32) & 0x7FFFFFFF).max(1, keepdims=True)
     finite = peak < 0x7F800000
     least = jnp.maximum(_bits(peak, jnp.float32) * (1 / 127), 2.0**-126)
@@ -72,27 +77,27 @@ def encode_reference(blocks: jax.Array) -> jax.Array:
 
 
 def decode_reference(message: jax.Array, addend: jax.Array | None) -> jax.Array:
+    """Decodes the rows of `encode_reference` to float32 in plain JAX, and adds `addend`."""
     low, high = (message[:, at, None].astype(jnp.uint32) for at in (BLOCK, BLOCK + 1))
     scale = _bits(low << 16 | high << 24, jnp.float32)
     values = _bits(message[:, :BLOCK], jnp.int8).astype(jnp.float32) * scale
     return values if addend is None else values + addend
 
 
-def _natively(symbol: str, width: int, dtype: str, *operands: jax.Array) -> jax.Array:
-    result = jax.ShapeDtypeStruct((len(operands[0]), width), dtype)
-    return vary_like(native.call(symbol, operands, {"": result})[""], operands)
+def _on_native(symbol: str, width: int, dtype: str) -> Kernels:
+    def forward(*operands: jax.Array) -> jax.Array:
+        result = jax.ShapeDtypeStruct((len(operands[0]), width), dtype)
+        return vary_like(native.call(symbol, operands, {"": result})[""], operands)
+
+    return Kernels(forward)
 
 
 XLA.register("encode", Kernels(encode_reference))
 XLA.register("decode", Kernels(decode_reference))
-NATIVE.register(
-    "encode", Kernels(functools.partial(_natively, "SunformerEncode", _BLOCK_BYTES, "uint8"))
-)
-NATIVE.register(
-    "decode", Kernels(functools.partial(_natively, "SunformerDecode", BLOCK, "float32"))
-)
+NATIVE.register("encode", _on_native("SunformerEncode", _BLOCK_BYTES, "uint8"))
+NATIVE.register("decode", _on_native("SunformerDecode", BLOCK, "float32"))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(choice: Choice, *arrays: jax.Array) -> jax.Array:
-    return choice.run(lambda kernels, *x: kernels.forward(*x), *vary_like(arrays, arrays))
+    return choice.forward(*vary_like(arrays, arrays))

@@ -1,4 +1,4 @@
-"""Attention: one public function, a plain reference, and a file per back end."""
+"""Flash attention: one public function, a plain reference, and a file per back end."""
 
 from sunformer.ops.attention.api import attention, attention_plan
 from sunformer.ops.attention.flax_hook import flax_attention

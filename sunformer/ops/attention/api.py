@@ -1,4 +1,4 @@
-"""The public attention function."""
+"""The public attention function: flash attention with GQA, sliding windows and packed sequences."""
 
 import functools
 from typing import Any
@@ -37,7 +37,7 @@ def attention(
     backend: str = "auto",
     tiles: Tiles | None = None,
 ) -> jax.Array:
-    """softmax(scale · q kᵀ + bias) v over the visible keys, accumulated in float32.
+    """Returns softmax(scale · q kᵀ + bias) v over the visible keys, accumulated in float32.
 
     Args:
       q: (B, T, H, E), in float32, bfloat16 or float16.
@@ -83,19 +83,15 @@ def attention(
 def attend(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
 ) -> jax.Array:
-    """Runs a described call."""
+    """Runs attention on the operands and options that `describe` returned."""
     is_empty = 0 in operands.q.shape or 0 in operands.k.shape
     if run := delegate("attention", backend):
         check_fusion(fusion)
         record({"default": AttentionPlan(run.backend.name, "none" if fusion == "auto" else fusion)})
         tiling = {"fusion": default_if(fusion == "auto", fusion), "tiles": given_tiles(tiles)}
         if not is_empty:
-            return run(
-                operands.q,
-                *operands[:3],
-                **_keywords(*with_dense_bias(operands, options)),
-                **tiling,
-            )
+            keywords = _keywords(*with_dense_bias(operands, options))
+            return run(operands.q, *operands[:3], **keywords, **tiling)
     else:
         plans = plan_by_platform(operands, options, fusion, backend, tiles)
         if not is_empty:
@@ -104,20 +100,20 @@ def attend(
 
 
 def _keywords(operands: Operands, options: Options) -> dict[str, object]:
-    """A described call's options as `attention` names them, for a plain function."""
+    """Returns the call's options under `attention`'s names, for a user's back end."""
     (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
 
     def dropout(weights: jax.Array) -> jax.Array:
         factors = dropout_factors(operands, options, Span(0, T), Span(0, S))
         return (weights * factors).astype(weights.dtype)
 
-    offsets, segments = operands.offsets, (operands.q_segments, operands.k_segments)
+    offsets, k_segments = operands.offsets, operands.k_segments
     return {
         "causal": options.ahead < options.behind,
         "q_offset": default_if(options.default_offsets, offsets[:, 0] - offsets[:, 1]),
         "window": None if options.behind == UNLIMITED else options.behind + 1,
-        "segment_ids": segments[0],
-        "kv_segment_ids": default_if(segments[1] is segments[0], segments[1]),
+        "segment_ids": operands.q_segments,
+        "kv_segment_ids": default_if(k_segments is operands.q_segments, k_segments),
         "mask": operands.mask,
         "bias": operands.bias,
         "softcap": options.softcap,
@@ -147,7 +143,7 @@ def attention_plan(
     tiles: Tiles | None = None,
     **options: Any,
 ) -> AttentionPlan:
-    """How `attention` would run these arguments on JAX's default device. Nothing is computed.
+    """Returns how `attention` would run on JAX's default device, without computing anything.
 
     q, k and v may be `jax.ShapeDtypeStruct`s.
     """

@@ -1,4 +1,4 @@
-"""How an attention call is laid out for a kernel that treats each example and head alone."""
+"""The FFI layout of an attention call, for kernels that treat each example and head alone."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from sunformer.ops import dropout, ffi
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
-from sunformer.ops.attention.tiling import AttentionPlan
+from sunformer.ops.attention.tiling import PANEL, AttentionPlan
 from sunformer.ops.dispatch import Kernels
 from sunformer.ops.sharding import Arrays, Given, call_per_example, present
 from sunformer.trees import Function
@@ -23,12 +23,13 @@ _AXES = {
 # In the order of ops/native/attention_call.h.
 FORWARD_OPERANDS = Operands._fields
 BACKWARD_OPERANDS = (*Operands._fields, *Softmax._fields, "d_out", "d_lse", "d_bias")
-_PANEL = 64  # as in ops/native/kernels.h
+
 
 Pass = Callable[[Arrays, Options, AttentionPlan], Arrays]
 
 
 def attributes(options: Options) -> dict[str, ffi.Attribute]:
+    """Returns the FFI attributes that the CPU and CUDA handlers share."""
     return {
         "behind": np.int64(options.behind),
         "ahead": np.int64(options.ahead),
@@ -40,17 +41,22 @@ def attributes(options: Options) -> dict[str, ffi.Attribute]:
 
 
 def forward_results(arrays: Arrays) -> ffi.Results:
+    """Returns the shapes and dtypes of the forward handler's results."""
     B, T, H, _ = arrays["q"].shape
     per_row = jax.ShapeDtypeStruct((B, H, T), jnp.float32)
     return {"out": arrays["q"], "peak": per_row, "logsum": per_row}
 
 
 def backward_results(arrays: Arrays) -> ffi.Results:
+    """Returns the shapes and dtypes of the backward handler's results."""
     return {"dq": arrays["q"], "dk": arrays["k"], "dv": arrays["v"], "d_bias": arrays.get("d_bias")}
 
 
 def per_example(forward: Pass, backward: Pass, plan: Function) -> Kernels:
-    """The backward pass gets zeros as `d_bias`, to add to, if that gradient is wanted."""
+    """Wraps a forward and a backward pass as `Kernels` that can be mapped and sharded.
+
+    The backward pass gets zeros as `d_bias`, to add to, if that gradient is wanted.
+    """
 
     def call(kernel: Pass, arrays: Given, options: Options, plan: AttentionPlan) -> Arrays:
         return call_per_example(lambda a: kernel(a, options, plan), present(arrays), _AXES, "q")
@@ -70,7 +76,8 @@ def per_example(forward: Pass, backward: Pass, plan: Function) -> Kernels:
             # the same for all queries leaves no turns to take, so each head gets a row of its own.
             shape = (b, h, T, S) if t == T else (B, H, 1, S)
             if options.diagonal is not None:  # and so does each tile of keys, in whole panels
-                shape = B, H, -(-S // (-(-plan.tiling.key_tile // _PANEL) * _PANEL)), T + S - 1
+                key_tile = -(-plan.tiling.key_tile // PANEL) * PANEL
+                shape = B, H, -(-S // key_tile), T + S - 1
             arrays["d_bias"] = jnp.zeros(shape, jnp.float32)
         return Gradients(**call(backward, arrays, options, plan))
 

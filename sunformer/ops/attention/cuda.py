@@ -1,4 +1,4 @@
-"""Fine fusion with every option on an NVIDIA GPU: the binding of ops/cuda/attention.cu."""
+"""Flash attention with every option on an NVIDIA GPU: the binding of ops/cuda/attention.cu."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ _PLAN = AttentionPlan("cuda", "fine", TILE, TILE)
 
 
 def refusal(operands: Operands, _: Options, fusion: str) -> str | None:
-    """These hold for cuDNN too."""
+    """Returns why the CUDA kernels cannot run a call, or None. The reasons hold for cuDNN too."""
     E = operands.q.shape[3]
     if fusion not in ("auto", "fine"):
         return f"its fusion is fine, not {fusion!r}"
@@ -27,9 +27,10 @@ def refusal(operands: Operands, _: Options, fusion: str) -> str | None:
 
 
 def _bounds(segments: jax.Array | None) -> jax.Array | None:
-    """The least and greatest id in each tile. Tiles whose ranges do not meet are skipped.
+    """Returns the least and greatest segment id of each tile, (B, tiles, 2).
 
-    Any order of the ids is right. This one puts 0 last, where packed rows have their padding.
+    Tiles whose ranges do not meet are skipped. Any order of the ids is right. This one puts 0 last,
+    where packed rows have their padding.
     """
     if segments is None:
         return None

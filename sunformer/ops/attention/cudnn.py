@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, through `jax.nn.dot_product_attention`.
+"""cuDNN's flash attention, through `jax.nn.dot_product_attention`.
 
 Causality, a causal window and grouped heads go to it as they are. Whatever else hides or shifts a
 score is written out as one array over queries and keys. JAX's public function takes no offsets of
@@ -34,12 +34,12 @@ def _refusal(operands: Operands, options: Options, fusion: str) -> str | None:
         "its scale is positive": options.scale <= 0,
         f"its head size is at most 128, or 256, and not {E}": E > 128 and E != 256,
     }
-    reason_here = next((reason for reason, applies in reasons.items() if applies), None)
-    return cuda.refusal(operands, options, fusion) or reason_here
+    first = next((reason for reason, applies in reasons.items() if applies), None)
+    return cuda.refusal(operands, options, fusion) or first
 
 
 def is_direct(operands: Operands, options: Options) -> bool:
-    """Whether cuDNN's own options say all of this call, so that it needs no quadratic array."""
+    """Returns whether cuDNN's own options express the call, so that it needs no dense mask."""
     T, S = operands.q.shape[1], operands.k.shape[1]
     if min(T, S) == 1 or any(x is not None for x in (operands.bias, operands.mask)):
         return False
@@ -49,16 +49,17 @@ def is_direct(operands: Operands, options: Options) -> bool:
 
 
 def dense_mask_size(operands: Operands, options: Options) -> int:
-    """The entries of that array."""
-    (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
-    heads = (
-        H if operands.bias is not None else 1 if operands.mask is None else operands.mask.shape[1]
-    )
-    return 0 if is_direct(operands, options) else B * heads * T * S
+    """Returns the number of entries in the dense mask or bias that cuDNN needs for the call."""
+    if is_direct(operands, options):
+        return 0
+    B, T, heads, _ = operands.q.shape
+    if operands.bias is None:
+        heads = 1 if operands.mask is None else operands.mask.shape[1]
+    return B * heads * T * operands.k.shape[1]
 
 
 class _Call(NamedTuple):
-    """`run(*inputs)` is the output. Each row's scores are lower there than here by `shift`."""
+    """One call of cuDNN, whose output is `run(*inputs)`. Its scores are ours less `shift`."""
 
     run: Callable[..., jax.Array]
     inputs: tuple[jax.Array, ...]  # q, k, v, and a bias if there is one
@@ -72,6 +73,7 @@ def _padded(x: jax.Array, *axes: int, value: float = 0) -> jax.Array:
 
 
 def _describe(arrays: Arrays, options: Options) -> _Call:
+    """Translates our operands to a cuDNN call, with a dense mask or bias if it needs one."""
     operands = Operands._make(map(arrays.get, Operands._fields))
     (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
     run = functools.partial(_dot_product_attention, scale=options.scale)
@@ -101,12 +103,16 @@ def _dot_product_attention(*inputs: jax.Array, **options: Any) -> jax.Array:
 
 
 def _is_lse(residual: jax.Array) -> bool:
-    """JAX returns the log-sum-exp only in 16 bits. Its pullback holds it in float32."""
+    """Returns whether a residual of JAX's pullback is the float32 log-sum-exp.
+
+    JAX's function itself returns it only in 16 bits.
+    """
     return residual.dtype == jnp.float32 and residual.ndim == 3
 
 
 def _forward(arrays: Arrays, options: Options) -> Arrays:
-    call, T = _describe(arrays, options), arrays["q"].shape[1]
+    call = _describe(arrays, options)
+    T = arrays["q"].shape[1]
     out, pull_back = jax.vjp(call.run, *call.inputs)
     (lse,) = filter(_is_lse, jax.tree.leaves(pull_back))
     if call.is_direct:
@@ -118,16 +124,18 @@ def _forward(arrays: Arrays, options: Options) -> Arrays:
 
 
 def _backward(arrays: Arrays, options: Options) -> Arrays:
-    """The saved softmax may be of more keys than these, as on the sequence axis."""
+    """Returns dq, dk, dv and perhaps d_bias, by running cuDNN's pullback on our saved softmax.
+
+    That softmax may be over more keys than these, as in ring attention.
+    """
     if "d_lse" in arrays:
         raise NotImplementedError("cuDNN takes no cotangent for the log-sum-exp")
-    call, T, S = _describe(arrays, options), arrays["q"].shape[1], arrays["k"].shape[1]
+    call = _describe(arrays, options)
+    T, S = arrays["q"].shape[1], arrays["k"].shape[1]
     out, d_out, peak, logsum = (arrays[x] for x in ("out", "d_out", "peak", "logsum"))
     if not call.is_direct:
-        out, d_out, peak, logsum = (
-            *(_padded(x, 1) for x in (out, d_out)),
-            *(_padded(x, 2) for x in (peak, logsum)),
-        )
+        out, d_out = _padded(out, 1), _padded(d_out, 1)
+        peak, logsum = _padded(peak, 2), _padded(logsum, 2)
     lse = jnp.where(call.shift == -jnp.inf, _NEVER, (peak - call.shift + logsum).clip(max=_NEVER))
     # The forward pass is traced only for its pullback, and is dropped once that holds ours.
     unused, pull_back = jax.vjp(call.run, *call.inputs)
@@ -144,7 +152,10 @@ def _backward(arrays: Arrays, options: Options) -> Arrays:
 
 
 def _only_on_cuda(kernel: Callable[[Arrays, Options], Arrays]) -> binding.Pass:
-    """An export lowers each branch for all its platforms, and cuDNN has a rule for one alone."""
+    """Wraps a pass so that it lowers to zeros on any platform but CUDA.
+
+    An export lowers each branch for all its platforms, and cuDNN has a rule for one alone.
+    """
 
     def call(arrays: Arrays, options: Options, _: AttentionPlan) -> Arrays:
         program, shapes = jax.make_jaxpr(lambda a: kernel(a, options), return_shape=True)(arrays)

@@ -36,8 +36,9 @@ def flax_attention(
     fusion: str = "auto",
     backend: str = "auto",
 ) -> jax.Array:
-    """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
+    """Runs `attention` as the `attention_fn` of a Flax module.
 
+    It suits `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
     Inputs are (..., length, heads, head size), and Flax's arguments keep Flax's meaning. The
     softmax is always float32. Bind the last five arguments with `functools.partial`: they are
     those of `attention`, except that the first query lines up with the first key, as in Flax.

@@ -1,4 +1,4 @@
-"""The differentiable inner function of the fused back ends.
+"""The differentiable core of flash attention, shared by the fused back ends.
 
 It returns the log-sum-exp beside the output and accepts a cotangent for both, so that results
 over shards of the keys can be merged.
@@ -25,7 +25,7 @@ _Results = tuple[jax.Array, jax.Array]
 
 
 def attend(operands: Operands, options: Options, plans: Plans) -> tuple[jax.Array, jax.Array]:
-    """The output (B, T, H, E) and the float32 log-sum-exp (B, H, T)."""
+    """Returns the output (B, T, H, E) and the float32 log-sum-exp (B, H, T)."""
     return _attend((options, plans), vary_like(operands, operands))
 
 
@@ -36,6 +36,7 @@ def _kernels(plan: AttentionPlan) -> Kernels:
 def _readable(
     plan: AttentionPlan, operands: Operands, options: Options
 ) -> tuple[Operands, Options]:
+    """Returns the call in a form that the back end reads: only two take a bias by distance."""
     reads_distances = plan.backend in (XLA.name, NATIVE.name)
     return (operands, options) if reads_distances else with_dense_bias(operands, options)
 
@@ -43,6 +44,8 @@ def _readable(
 # Jitted so that like layers share one trace.
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
+    """Runs the platform's forward kernel, and returns the output with its softmax statistics."""
+
     def run(plan: AttentionPlan, operands: Operands) -> Softmax:
         return _kernels(plan).forward(*_readable(plan, operands, options), plan)
 
@@ -51,12 +54,14 @@ def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool) -> Gradients:
+    """Runs the platform's backward kernel. `d_bias`, if wanted, is summed to the bias's shape."""
+
     def run(plan: AttentionPlan, arrays: Backward) -> Gradients:
         operands, kernel_options = _readable(plan, arrays[0], options)
-        gradients = _kernels(plan).backward(
-            (operands, *arrays[1:]), kernel_options, plan, wants_bias
-        )
-        if not wants_bias or (bias := arrays[0].bias) is None:
+        inputs = operands, *arrays[1:]
+        gradients = _kernels(plan).backward(inputs, kernel_options, plan, wants_bias)
+        bias = arrays[0].bias
+        if not wants_bias or bias is None:
             return gradients
         if kernel_options != options:
             gradients = gradients._replace(d_bias=along_diagonals(gradients.d_bias))
@@ -67,6 +72,8 @@ def backward(arrays: Backward, options: Options, plans: Plans, wants_bias: bool)
 
 
 def _primal(static: _Static, operands: Operands) -> _Results:
+    """Returns the output and the log-sum-exp, where no gradient is asked for."""
+
     def fused(operands: Operands) -> _Results:
         options = dataclasses.replace(static[0], forward_only=True)
         out, peak, logsum = forward(operands, options, static[1])
@@ -87,7 +94,9 @@ def _attend_forward(
 
 
 def _attend_backward(static: _Static, residuals: Tree, g: Tree, wanted: Tree) -> tuple[Operands]:
-    (operands, saved), (d_out, d_lse), wants_bias = residuals, g, bool(wanted[0].bias)
+    operands, saved = residuals
+    d_out, d_lse = g
+    wants_bias = bool(wanted[0].bias)
     d_out = jnp.zeros_like(saved.out) if d_out is None else d_out
 
     def unfused(arrays: Backward) -> Gradients:

@@ -1,4 +1,4 @@
-"""Both fusions as C++ kernels for the CPU: the binding of ops/native/attention_ffi.cc."""
+"""Flash attention as C++ kernels for the CPU: the binding of ops/native/attention_ffi.cc."""
 
 import numpy as np
 
@@ -19,7 +19,8 @@ def _refusal(_: Operands, __: Options, fusion: str) -> str | None:
 
 
 def _plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
-    (_, T, _, E), S, isa = operands.q.shape, operands.k.shape[1], native.instruction_set()
+    (_, T, _, E), S = operands.q.shape, operands.k.shape[1]
+    isa = native.instruction_set()
     size = 2 if native.is_paired(isa, operands.q.dtype.name) else 4
     tiling = choose_tiling(
         T, S, E, min(fast_memory_bytes(), _MOST_BYTES), fusion=fusion, operand_bytes=size

@@ -30,7 +30,7 @@ _recording = contextvars.ContextVar[list[AttentionPlan] | None]("recording", def
 
 @contextlib.contextmanager
 def recording(into: list[AttentionPlan]) -> Iterator[None]:
-    """Lists how each call that is traced meanwhile will run on the default device."""
+    """Appends to `into` the plan, on the default device, of each call traced in the block."""
     token = _recording.set(into)
     try:
         yield
@@ -39,6 +39,7 @@ def recording(into: list[AttentionPlan]) -> Iterator[None]:
 
 
 def record(plans: Plans) -> None:
+    """Adds the default device's plan to the active `recording`, if there is one."""
     if (recorded := _recording.get()) is None:
         return None
     if plan := plans.get(default_platform()) or plans.get("default"):
@@ -53,7 +54,10 @@ def check_fusion(fusion: str) -> None:
 
 
 def _on_gpu(operands: Operands, options: Options) -> list[Backend]:
-    """The fastest first. Both need to know their sizes, which an exported program may not."""
+    """Returns the GPU back ends for "auto" to try, fastest first.
+
+    Both need static sizes, which an exported program may not have.
+    """
     if any(map(jax.export.is_symbolic_dim, (*operands.q.shape, *operands.k.shape))):
         return []
     if cudnn.dense_mask_size(operands, options) > _MAX_DENSE_MASK:
@@ -68,7 +72,7 @@ def _on_gpu(operands: Operands, options: Options) -> list[Backend]:
 def plan_by_platform(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
 ) -> Plans:
-    """A named back end that cannot run raises."""
+    """Returns and records the call's plan on each platform. Raises if a named back end refuses."""
     check_fusion(fusion)
     among = [NATIVE, *_on_gpu(operands, options)] if backend == "auto" else []
     choice = choose("attention", backend, operands, options, fusion, among=among)

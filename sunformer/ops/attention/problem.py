@@ -20,7 +20,7 @@ UNLIMITED = 2**40  # further than any two int32 positions are apart
 
 
 class ByDistance(NamedTuple):
-    """A bias that depends only on how far a key is ahead of its query, and so is linear in size."""
+    """A relative position bias: it depends only on a key's distance, so it is linear in size."""
 
     bias: jax.Array  # (B or 1, H or 1, T + S - 1): for query i and key j, entry j - i + T - 1
 
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What is known of a call at compile time."""
+    """The static options of a call, which are known at compile time."""
 
     behind: int  # a query at position p sees keys at p - behind ... p + ahead
     ahead: int
@@ -96,7 +96,7 @@ def describe(
     k_offset: ArrayLike = 0,
     head_offset: int | jax.Array = 0,
 ) -> tuple[Operands, Options]:
-    """Checks the arguments of `attention`.
+    """Validates the arguments of `attention`, and returns them as operands and static options.
 
     The last two place a shard of the keys or of the heads within the whole problem.
     """
@@ -171,6 +171,7 @@ def _checked_qkv(
 
 
 def _integers(name: str, x: ArrayLike) -> jax.Array:
+    """Returns `x` as int32, and raises if it is not integer or does not fit."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and (x != x.astype(np.int32)).any():
         raise ValueError(f"{name} must fit in int32, got values {x.min()} to {x.max()}")
     x = jnp.asarray(x)
@@ -207,6 +208,7 @@ def _checked_segments(
 
 
 def _four_axes(name: str, x: jax.Array, full: tuple[int, ...]) -> jax.Array:
+    """Returns `x` with leading axes of size 1, checked to broadcast to (B, H, T, S)."""
     shape = (1,) * (4 - x.ndim) + x.shape
     if x.ndim > 4 or any(size not in (1, n) for size, n in zip(shape, full, strict=True)):
         raise ValueError(f"{name} must broadcast to (B, H, T, S) = {full}, got shape {x.shape}")
@@ -237,6 +239,7 @@ def _checked_bias(bias: ArrayLike | ByDistance | None, full: tuple[int, ...]) ->
 
 
 def _seeds(rate: float, key: jax.Array | None, batch: int, heads: jax.Array) -> jax.Array | None:
+    """Returns a uint32 dropout seed for each example and head, (B, H), or None at a rate of 0."""
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
     if rate == 0:

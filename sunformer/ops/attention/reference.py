@@ -10,7 +10,7 @@ from sunformer.ops.attention.scores import Span, dropout_factors, exp_below, sco
 
 
 def attend(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
-    """The output (B, T, H, E) and the float32 log-sum-exp (B, H, T)."""
+    """Returns the output (B, T, H, E) and the float32 log-sum-exp (B, H, T)."""
     q, k, v = (x.astype(jnp.float32) for x in operands[:3])
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     everything = (operands, options, Span(0, q.shape[1]), Span(0, k.shape[1]))

@@ -20,13 +20,13 @@ _FAR = 2**30  # more than any length, and a length can be added to it
 
 
 class Span(NamedTuple):
-    """Consecutive queries or keys."""
+    """A range of consecutive queries or keys, with a static size."""
 
     start: jax.Array | int
     size: int
 
     def of(self, x: jax.Array, axis: int) -> jax.Array:
-        """That part of `x`, unless `x` is broadcast along the axis."""
+        """Returns this range of `x` along `axis`, or all of `x` if it is broadcast there."""
         if x.shape[axis] in (1, self.size):
             return x
         return jax.lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
@@ -36,18 +36,24 @@ class Span(NamedTuple):
 
 
 def _positions(operands: Operands, rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
-    """Global positions, shaped (B, 1, t, 1) and (B, 1, 1, s)."""
+    """Returns the global positions of the queries, (B, 1, t, 1), and of the keys, (B, 1, 1, s)."""
     queries = operands.offsets[:, :1] + rows.indices()[None]
     keys = operands.offsets[:, 1:] + columns.indices()[None]
     return queries[:, None, :, None], keys[:, None, None, :]
 
 
 def reach(operands: Operands, options: Options) -> tuple[jax.Array | None, jax.Array | None]:
-    """Query i sees the keys from i + least to i + most. Each is (B,), or None for no limit."""
+    """Returns `(least, most)`, such that query i sees the keys from i + least to i + most.
+
+    Each is (B,), or None for no limit.
+    """
     level = operands.offsets[:, 0] - operands.offsets[:, 1]
 
     def plus(distance: int) -> jax.Array | None:
-        """Cut to ±_FAR before the sum, which may then wrap on its way to the right value."""
+        """Returns `level + distance`, clipped to ±_FAR, or None if that is no limit.
+
+        It is clipped before the sum, which may then wrap on its way to the right value.
+        """
         low, high = max(-_FAR - distance, _INT32.min), min(_FAR - distance, _INT32.max)
         return None if low > high else level.clip(low, high) + np.int64(distance).astype(np.int32)
 
@@ -55,8 +61,10 @@ def reach(operands: Operands, options: Options) -> tuple[jax.Array | None, jax.A
 
 
 def _conditions(operands: Operands, options: Options, rows: Span, columns: Span) -> list[jax.Array]:
+    """Returns a tile's boolean masks: causal or sliding window, segments, and the caller's."""
     apart = (columns.indices()[None] - rows.indices()[:, None])[None, None]
-    (least, most), conditions = reach(operands, options), []
+    least, most = reach(operands, options)
+    conditions = []
     if most is not None:
         conditions.append(apart <= most[:, None, None, None])
     if least is not None:
@@ -70,13 +78,13 @@ def _conditions(operands: Operands, options: Options, rows: Span, columns: Span)
 
 
 def distances(diagonal: int, rows: Span, columns: Span) -> Span:
-    """The part of a bias by distance that a rectangle reads."""
+    """Returns the range of a bias by distance that a tile reads."""
     first = diagonal + columns.start - rows.start - (rows.size - 1)
     return Span(first, rows.size + columns.size - 1)
 
 
 def diagonals(bias: jax.Array, rows: int) -> jax.Array:
-    """From (b, h, 1, t + s - 1) to (b, h, t, s), with each entry along one diagonal."""
+    """Expands a bias by distance, (b, h, 1, t + s - 1), to the Toeplitz matrix (b, h, t, s)."""
     outer, length = bias.shape[:2], bias.shape[3]
     if jax.export.is_symbolic_dim(length):
         return bias[:, :, 0, jnp.arange(rows - 1, length)[None] - jnp.arange(rows)[:, None]]
@@ -87,14 +95,14 @@ def diagonals(bias: jax.Array, rows: int) -> jax.Array:
 
 
 def along_diagonals(tile: jax.Array) -> jax.Array:
-    """The transpose of `diagonals`: from (b, h, t, s) to each diagonal's sum."""
+    """Sums each diagonal of (b, h, t, s), which is the transpose of `diagonals`."""
     *outer, rows, columns = tile.shape
     like = jnp.zeros((*outer, 1, rows + columns - 1))
     return jax.vjp(lambda x: diagonals(x, rows), vary_like(like, tile))[1](tile)[0]
 
 
 def with_dense_bias(operands: Operands, options: Options) -> tuple[Operands, Options]:
-    """With a bias by query and key, for a back end that reads none by distance."""
+    """Expands a bias by distance to one by query and key, for a back end that needs that."""
     if operands.bias is None or options.diagonal is None:
         return operands, options
     bias = diagonals(operands.bias, operands.q.shape[1])
@@ -104,7 +112,7 @@ def with_dense_bias(operands: Operands, options: Options) -> tuple[Operands, Opt
 def scores(
     qk: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
 ) -> tuple[jax.Array, jax.Array | float]:
-    """From float32 q·k, shaped (B, H, t, s), to scores with -inf for hidden keys.
+    """Scales, softcaps, biases and masks float32 q·k, (B, H, t, s). Hidden keys get -inf.
 
     Also returns the softcap's slope.
     """
@@ -125,7 +133,7 @@ def scores(
 def dropout_factors(
     operands: Operands, options: Options, rows: Span, columns: Span
 ) -> jax.Array | float:
-    """What dropout multiplies each weight by: 0, or 1 / (1 - rate)."""
+    """Returns what dropout multiplies each attention weight by: 0, or 1 / (1 - rate)."""
     if operands.seeds is None:
         return 1.0
     queries, keys = _positions(operands, rows, columns)
@@ -135,7 +143,7 @@ def dropout_factors(
 
 
 def exp_below(x: jax.Array, peak: jax.Array) -> jax.Array:
-    """exp(x - peak) for x <= peak, and 0 where both are -inf.
+    """Returns exp(x - peak) for x <= peak, and 0 where both are -inf.
 
     XLA may compute x once for its maximum and again here, fused and rounded differently. For a
     huge score that could leave the exponent far from 0, so the largest is recognised first.

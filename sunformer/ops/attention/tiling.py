@@ -12,6 +12,8 @@ PANEL = 64  # of this: the units of ops/native/kernels.h
 
 
 class Tiling(NamedTuple):
+    """A fusion, and the numbers of queries and of keys in a tile."""
+
     fusion: Fusion
     query_tile: int
     key_tile: int  # under coarse fusion, all the keys
@@ -19,7 +21,10 @@ class Tiling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AttentionPlan:
-    """How a call runs. Tiles are None where there are none, or where the back end chooses them."""
+    """The back end, fusion and tile sizes with which a call of `attention` runs.
+
+    Tiles are None where there are none, or where the back end chooses them.
+    """
 
     backend: str
     fusion: str
@@ -33,13 +38,13 @@ class AttentionPlan:
 
 
 def with_tiles(tiling: Tiling, tiles: Tiles | None) -> Tiling:
-    """With the sizes that a caller gave."""
+    """Returns `tiling` with the caller's sizes. Coarse fusion still takes all the keys."""
     queries, keys = with_defaults(tiles, tiling[1:])
     return Tiling(tiling.fusion, queries, tiling.key_tile if tiling.fusion == "coarse" else keys)
 
 
 def working_set(query_tile: int, key_tile: int, head_size: int, operand_bytes: int = 4) -> int:
-    """Bytes that one core keeps in fast memory, in the hungrier of the two passes."""
+    """Returns the bytes that one core keeps in fast memory, in the hungrier of the two passes."""
     operand, total = operand_bytes * head_size, 4 * head_size  # a row of each; sums are float32
     # Forward: queries and outputs, keys and values, and one strip of scores.
     forward = query_tile * (operand + total) + key_tile * (2 * operand + 4 * STRIP)
@@ -58,7 +63,7 @@ def choose_tiling(
     fusion: str = "auto",
     operand_bytes: int = 4,
 ) -> Tiling:
-    """The largest tiles that fit in `fast_memory` bytes, or the smallest if none does.
+    """Returns the largest tiles that fit in `fast_memory` bytes, or the smallest if none does.
 
     "auto" is coarse when one head's keys and values fit, and otherwise fine. `fast_memory` is a
     core's own: its second-level cache, or the 256 KB of local memory on the SW26010-Pro.

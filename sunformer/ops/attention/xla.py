@@ -1,4 +1,4 @@
-"""Both fusions in pure JAX, for any device. Products accumulate in float32.
+"""Flash attention in pure JAX, for any device. Matmuls accumulate in float32.
 
 Each tile of queries visits the keys that its positions allow. Fine fusion visits them a tile at a
 time. Coarse fusion visits them once, as one span, which makes the online softmax a plain one.
@@ -48,7 +48,7 @@ _COARSE_QUERIES = 256
 
 
 class _Tiled:
-    """A problem with heads before positions, padded to whole tiles."""
+    """The operands of a call with heads before positions, padded to whole tiles."""
 
     def __init__(self, operands: Operands, options: Options, tiling: Tiling) -> None:
         self.options, self.coarse = options, tiling.fusion == "coarse"
@@ -98,7 +98,7 @@ class _Tiled:
         return bias[..., diagonal + 1 - self.T : diagonal + self.S]
 
     def matmul(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        """(B, K, m, n) by (B, K, n, p). Only this layout takes XLA's fast path on a CPU."""
+        """Multiplies (B, K, m, n) by (B, K, n, p), the only layout on XLA's fast CPU path."""
         return jnp.matmul(
             left.astype(self.dtype),
             right.astype(self.dtype),
@@ -107,17 +107,17 @@ class _Tiled:
         )
 
     def by_key_head(self, x: jax.Array) -> jax.Array:
-        """From (B, H, t, n) to (B, K, t · H / K, n): a key head's query heads become more rows."""
+        """Reshapes (B, H, t, n) to (B, K, t · H / K, n): GQA's query heads become more rows."""
         return x.reshape(*self.operands.k.shape[:2], -1, x.shape[-1])
 
     def per_query(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        """(B, H, t, n) by (B, K, n, p), giving (B, H, t, p)."""
+        """Multiplies (B, H, t, n) by (B, K, n, p), giving (B, H, t, p)."""
         return self.matmul(self.by_key_head(left), right).reshape(*left.shape[:3], -1)
 
     def scores(
         self, q: jax.Array, rows: Span, columns: Span
     ) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
-        """A tile's scores, softcap slopes and dropout factors."""
+        """Returns a tile's scores, softcap slopes and dropout factors."""
         qk = self.per_query(q, columns.of(self.operands.k, 2).mT)
         where = (self.operands, self.options, rows, columns)
         return *scores(qk, *where), dropout_factors(*where)
@@ -148,6 +148,7 @@ class _Tiled:
         return first, end
 
     def _coarse_widths(self) -> list[int]:
+        """Returns the static widths of key span that coarse fusion compiles, narrowest first."""
         span = self.options.behind + self.options.ahead
         if span == 2 * UNLIMITED:
             return [self.S]
@@ -174,7 +175,7 @@ class _Tiled:
 
 
 def _even_tiles(length: int, limit: int) -> tuple[int, int]:
-    """The size and number of equal tiles that cover `length` with little padding."""
+    """Returns the size and number of equal tiles that cover `length` with little padding."""
     count = -(-length // limit)
     return (length if count == 1 else -(-length // (8 * count)) * 8), count
 
@@ -207,6 +208,7 @@ def plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
 
 
 def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softmax:
+    """Computes attention a tile at a time, with an online softmax."""
     tiled = _Tiled(operands, options, plan.tiling)
     B, _, H, E = operands.q.shape
 
@@ -233,6 +235,7 @@ def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softma
 
 
 def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias: bool) -> Gradients:
+    """Computes dq, dk, dv and perhaps d_bias, recomputing each tile's attention weights."""
     operands, saved, d_out, d_lse = given
     tiled = _Tiled(operands, options, plan.tiling)
     q, k, v, bias = tiled.operands[:4]
@@ -274,14 +277,10 @@ def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias:
         lambda x: jnp.zeros(x.shape, jnp.float32), (k.mT, v.mT, bias if wants_bias else None)
     )
     (dk, dv, d_bias), dq = tiled.scan_rows(row_tile, zeros)
-    dq, dk, dv = (
-        x.swapaxes(1, 2).astype(operands.q.dtype)
-        for x in (
-            dq * options.scale,
-            dk.mT[:, :, : tiled.S] * options.scale,
-            dv.mT[:, :, : tiled.S],
-        )
-    )
+    dq = dq * options.scale
+    dk = dk.mT[:, :, : tiled.S] * options.scale
+    dv = dv.mT[:, :, : tiled.S]
+    dq, dk, dv = (x.swapaxes(1, 2).astype(operands.q.dtype) for x in (dq, dk, dv))
     return Gradients(dq, dk, dv, None if d_bias is None else tiled.unpadded_bias(d_bias))
 
 

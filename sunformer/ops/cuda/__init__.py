@@ -18,14 +18,14 @@ NOT_BUILT = (
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """Every choice that depends on the card reads this."""
+    """The capabilities of an NVIDIA GPU. Every choice that depends on the card reads this."""
 
     capability: tuple[int, int]
     is_built: bool  # whether our kernels are there for its driver
 
     @property
     def has_bfloat16(self) -> bool:
-        """From Ampere on. Fused attention needs that too, cuDNN's and ours."""
+        """Returns whether it is Ampere or newer, which cuDNN's attention and ours need too."""
         return self.capability >= (8, 0)
 
     @property
@@ -34,12 +34,15 @@ class Gpu:
 
     @property
     def largest_head(self) -> int:
-        """Of fused attention. Tiles of 256 need the shared memory of an H100 or a B200."""
+        """Returns the largest head size of flash attention here.
+
+        Tiles of 256 need the shared memory of an H100 or a B200.
+        """
         return 256 if self.capability[0] in (9, 10) else 128
 
 
 def gpu() -> Gpu | None:
-    """The card that JAX runs on by default, or None if that is not one of NVIDIA's."""
+    """Returns the GPU that JAX runs on by default, or None if that is not one of NVIDIA's."""
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
@@ -48,18 +51,23 @@ def gpu() -> Gpu | None:
 
 
 def unsuitable() -> str | None:
-    """Why neither our kernels nor cuDNN's attention can run here."""
+    """Returns why neither our kernels nor cuDNN's attention can run here, or None."""
     if (card := gpu()) is None:
         return f"it needs an NVIDIA GPU, and JAX is running on {jax.default_backend()}"
     return None if card.has_bfloat16 else "it needs an Ampere GPU or a newer one"
 
 
 def unavailable() -> str | None:
-    return None if (card := gpu()) and card.has_kernels else unsuitable() or NOT_BUILT
+    """Returns why our CUDA kernels cannot run here, or None."""
+    card = gpu()
+    return None if card and card.has_kernels else unsuitable() or NOT_BUILT
 
 
 def compiler_options() -> dict[str, bool] | None:
-    """For `jit`. Products go to cuBLAS, or XLA would compile and time dozens for each."""
+    """Returns `jit` options that send a GPU's matmuls to cuBLAS, or None with no GPU.
+
+    Otherwise XLA would compile and time dozens of kernels for each.
+    """
     return {"xla_gpu_enable_triton_gemm": False} if gpu() else None
 
 
@@ -73,7 +81,10 @@ def _library() -> ctypes.CDLL | None:
 
 @functools.cache
 def _register(symbol: str) -> None:
-    """Lowering needs no handler, so a machine with no GPU can still look at a GPU's program."""
+    """Registers a handler with XLA, if the CUDA library is there.
+
+    Lowering needs no handler, so a machine with no GPU can still look at a GPU's program.
+    """
     if library := _library():
         ffi.register(library, symbol, "CUDA")
 
@@ -85,6 +96,6 @@ def call(
     aliases: dict[int, int] | None = None,
     **attributes: ffi.Attribute,
 ) -> Arrays:
-    """`ffi.call`, for a handler in this folder."""
+    """Calls a CUDA handler of this folder through `ffi.call`, registering it first."""
     _register(symbol)
     return ffi.call(symbol, operands, results, aliases, **attributes)
