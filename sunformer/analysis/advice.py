@@ -34,7 +34,7 @@ def _faults(history: History) -> Iterator[str]:
     left_out = {x["place"] for x in history.events if x["event"] == "left out"}
     for place, count in collections.Counter(x["place"] for x in history.faults).most_common():
         if place in left_out:
-            faults = f"{count} fault{'s' * (count > 1)}"
+            faults = "1 fault" if count == 1 else f"{count} faults"
             yield f"After {faults}, {place} was left out. Check it before you use it again."
         elif place and count > 1:
             yield f"There were {count} faults on {place}. Check it, and what else runs there."
@@ -43,18 +43,21 @@ def _faults(history: History) -> Iterator[str]:
 
 
 def _steps(ranks: Ranks) -> Iterator[str]:
-    step, uneven = ranks.seconds.sum(1).mean(), False
+    """Yields advice on stragglers, or if there are none on slow input and communication."""
+    step = ranks.seconds.sum(1).mean()
+    has_straggler = False
     cures = {"compute": "other work, or a throttled processor", "input": "a slow disk or mount"}
     for part, cure in cures.items():
-        own = ranks.part(part)
-        usual = np.quantile(own, 0.5, method="lower")
-        if (excess := own.max() - usual) > _NOTABLE * step and (ranks.timed or part == "input"):
-            rank, uneven = list(ranks.statuses)[own.argmax()], True
+        seconds = ranks.part(part)
+        excess = seconds.max() - np.quantile(seconds, 0.5, method="lower")
+        if excess > _NOTABLE * step and (ranks.timed or part == "input"):
+            rank = list(ranks.statuses)[seconds.argmax()]
+            has_straggler = True
             yield (
                 f"Rank {rank} spends {1e3 * excess:,.0f} ms a step longer in {part} than the "
                 f"others, and they wait for it. Look for {cure} on {ranks.statuses[rank].host}."
             )
-    if uneven:
+    if has_straggler:
         return
     # The host's own times count input that a running step hides.
     if (share := ranks.share("input")) > (_NOTABLE if ranks.timed else 0.5):
@@ -93,14 +96,16 @@ def _training(history: History) -> Iterator[str]:
     if not history.metrics:
         return
     last = history.metrics[-1]
-    if (skipped := last.get("skipped_steps", 0)) > max(_MOST_SKIPPED * last["step"], 5):
+    skipped = last.get("skipped_steps", 0)
+    if skipped > max(_MOST_SKIPPED * last["step"], 5):
         yield (
             f"{skipped} of {last['step']} steps were skipped for overflow. `sunformer calibrate` "
             "finds the layers that need a wider format."
         )
     trained = [x for x in history.metrics if x["step"]]  # step 0 has no checkpoint
     losses = {x["step"]: x["val_loss"] for x in trained if x.get("val_loss") is not None}
-    if losses and losses[max(losses)] > 1.02 * losses[best := min(losses, key=losses.__getitem__)]:
+    best = min(losses, key=losses.__getitem__, default=None)
+    if losses and losses[max(losses)] > 1.02 * losses[best]:
         yield (
             f"The validation loss was lowest at step {best}, and has risen since. That checkpoint "
             "is kept; try fewer steps, more data or model.dropout."

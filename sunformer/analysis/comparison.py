@@ -19,6 +19,7 @@ _LOSS_CEILING, _NORM_CEILING = 1.25, 100
 
 
 def page(runs: Sequence[History]) -> str:
+    """Returns the HTML page that compares the runs' outcomes, settings and curves."""
     names = short_names([run.workdir for run in runs])
     named = {f"{n}. {name}": run for n, (name, run) in enumerate(zip(names, runs, strict=True), 1)}
     origins = {name: _origins(run) for name, run in named.items()}
@@ -48,7 +49,7 @@ def page(runs: Sequence[History]) -> str:
 
 
 def short_names(workdirs: Sequence[Path]) -> list[str]:
-    """As much of the end of each path as tells it from the others."""
+    """Returns the shortest suffix of each path that tells it from the others."""
     paths = [workdir.resolve().parts for workdir in workdirs]
 
     def short(path: tuple[str, ...]) -> str:
@@ -60,7 +61,7 @@ def short_names(workdirs: Sequence[Path]) -> list[str]:
 
 
 def settings(run: History) -> JsonObject:
-    """Those that had a meaning in the run."""
+    """Returns a run's settings, without those that a user's model or optimizer left unused."""
     unused = set[str]()
     if run.settings.get("model.module"):
         unused |= {name for name in run.settings if name.startswith("model.")} - {*_OF_ANY_MODEL}
@@ -70,7 +71,7 @@ def settings(run: History) -> JsonObject:
 
 
 def differing(runs: Sequence[Mapping[str, object]]) -> list[str]:
-    """The keys that have two values among the runs that have them."""
+    """Returns the keys whose values differ among the runs that have them."""
     return [
         key
         for key in sorted({key for run in runs for key in run})
@@ -79,7 +80,7 @@ def differing(runs: Sequence[Mapping[str, object]]) -> list[str]:
 
 
 def _table(kind: str, runs: Mapping[str, Mapping[str, object]]) -> Part:
-    """Its longer side runs down the page."""
+    """Tabulates the values that differ between runs, with the longer side down the page."""
     if not (keys := differing(list(runs.values()))):
         return "None, as far as the runs have recorded them."
 
@@ -93,7 +94,7 @@ def _table(kind: str, runs: Mapping[str, Mapping[str, object]]) -> Part:
 
 
 def _origins(run: History) -> dict[str, str]:
-    """A run that was resumed elsewhere has several values."""
+    """Returns a run's commits, versions and machine. If a resume changed one, it lists each."""
     starts = list(map(origin, run.starts))
     keys = {key for start in starts for key in start}
     return {key: ", then ".join(dict.fromkeys(x[key] for x in starts if key in x)) for key in keys}

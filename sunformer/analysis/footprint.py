@@ -17,6 +17,7 @@ from sunformer.parallel.shards import shard_shape
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import layer_of
 from sunformer.training import memory
+from sunformer.training.efficiency import STEP_PASSES
 from sunformer.training.offload import OffloadedUpdater
 from sunformer.training.optimizer import rounds_updates, transports
 from sunformer.training.trainer import Trainer
@@ -27,13 +28,14 @@ _SURE_SHARE = 0.25  # of the estimate for a step's temporaries. The compiler's f
 
 
 def check_fit(trainer: Trainer, dataset: Dataset) -> None:
-    """Refuses a run that cannot fit even if the estimate is far too high."""
+    """Raises a UserError for a run that runs out of memory even if the estimate is far too high."""
     if trainer.parts.model is not None or trainer.parts.data is not None:
         return  # only the compiler knows, later on
-    footprint, layout, length = Footprint(trainer), trainer.sharding.layout, trainer.loader.length
+    footprint = Footprint(trainer)
+    layout, length = trainer.sharding.layout, trainer.loader.length
     share = trainer.loader.rows_at_once / trainer.loader.rows / layout.mesh.sequence
     work = Work(*(share * x for x in dataset.train.work))
-    # Tiles change the traffic, and not what is held.
+    # Tiles change the traffic, and not what is saved.
     tiling = Tiling("none" if trainer.attention_plan.fusion == "none" else "fine", length, length)
     activations = footprint.passes(layout, work, length, tiling)[1]
     parts = footprint.parts(layout, round(activations))
@@ -42,59 +44,55 @@ def check_fit(trainer: Trainer, dataset: Dataset) -> None:
 
 
 class Footprint:
-    """A run's model and optimizer on any layout. Bytes are one device's."""
+    """The memory footprint of a run's model and optimizer on any layout, in one device's bytes."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.a, self.config = trainer.model_def.transformer, trainer.config
-        self._policy, self._has_masters = trainer.model_def.policy, trainer.optimizer.keeps_masters
-        self._offload = (
-            trainer.updater.plan if isinstance(trainer.updater, OffloadedUpdater) else None
-        )
+        model_def, updater = trainer.model_def, trainer.updater
+        self.a, self.config = model_def.transformer, trainer.config
+        self._policy = model_def.policy
+        self._has_masters = trainer.optimizer.keeps_masters
+        self._offload = updater.plan if isinstance(updater, OffloadedUpdater) else None
         # A user's block may lack our layers, or have weights outside any. It is costed as ours.
-        self.formats = collections.defaultdict(Format, trainer.model_def.formats)
-        state = by_name(
-            jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes)
-        ).items()
-        network = trainer.model_def
-        held = jax.eval_shape(
-            lambda x: {k: network.held(k, x[k]) for k in network.frozen}, by_name(network.shapes)
+        self.formats = collections.defaultdict(Format, model_def.formats)
+        state = by_name(jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes))
+        frozen = jax.eval_shape(
+            lambda x: {k: model_def.held(k, x[k]) for k in model_def.frozen},
+            by_name(model_def.shapes),
         )
         self._frozen_bytes = {  # of an element
             name: sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(x))
             / max(math.prod(trainer.sharding.layout.shapes[name]), 1)
-            for name, x in held.items()
+            for name, x in frozen.items()
         }
-        self._state = [(trainer.sharding.layout.owner(path), x) for path, x in state]
+        self._state = [(trainer.sharding.layout.owner(path), x) for path, x in state.items()]
 
     def sizes(self, layout: Layout, sharded: bool) -> dict[str, int]:
-        """Each parameter's elements on a device."""
-        shards = layout.mesh.data or 1 if sharded else 1
+        """Returns each parameter's elements on one device, `sharded` over the data axis or not."""
+        shards = (layout.mesh.data or 1) if sharded else 1
         return {x: math.prod(shard_shape(layout.block_shape(x), shards)) for x in layout.shapes}
 
     def parts(self, layout: Layout, activations: int) -> dict[str, int]:
+        """Returns the bytes of weights, gradients, optimizer state and activations, by name."""
         settings, a, formats = self.config.optimizer, self.a, self.formats
-        held, shards = (
-            self.sizes(layout, layout.mesh.fsdp),
-            self.sizes(layout, settings.collective != "replicated"),
-        )
+        local = self.sizes(layout, layout.mesh.fsdp)
+        shards = self.sizes(layout, settings.collective != "replicated")
         share = {name: size / math.prod(layout.shapes[name]) for name, size in shards.items()}
         state = (
             round(x.dtype.itemsize * x.size * share.get(name or "", 1)) for name, x in self._state
         )
-        each = {
-            k: dtype_of(formats[layer_of(k)].weights).itemsize for k in held
-        } | self._frozen_bytes
-        trained = sum(n for name, n in held.items() if name not in self._frozen_bytes)
+        itemsize = {k: dtype_of(formats[layer_of(k)].weights).itemsize for k in local}
+        trained = sum(n for name, n in local.items() if name not in self._frozen_bytes)
+        weights = (n * self._frozen_bytes.get(name, itemsize[name]) for name, n in local.items())
         memory = {
-            "weights": round(sum(n * each[name] for name, n in held.items())),
+            "weights": round(sum(weights)),
             "gradients": 4 * trained * min(self.config.train.micro_batches, 2),
             "optimizer_state": _RING_STATE_BYTES + sum(state),
             "activations": activations,
         }
         updates = transports(settings, self._policy, layout)["weight_transport"]
         if rounds_updates(updates, layout) and not self._has_masters:  # as one device has none
-            wide = (n for k, n in shards.items() if formats[layer_of(k)].weights == "float32")
-            memory["optimizer_state"] += 4 * sum(wide)
+            masters = (n for k, n in shards.items() if formats[layer_of(k)].weights == "float32")
+            memory["optimizer_state"] += 4 * sum(masters)
         if self._offload:  # a piece comes for its update, when the activations are gone
             piece = memory["optimizer_state"] // self._offload.count
             memory["optimizer_state"] = max(piece - activations, 0)
@@ -102,34 +100,34 @@ class Footprint:
             whole = self.sizes(layout, False)
             inside = sum(size for name, size in whole.items() if "blocks/" in name)
             at_once = sum(whole.values()) - inside + inside // (a.layers + a.encoder_layers)
-            saved = (
-                0
-                if a.remat
-                else inside * dtype_of(formats["blocks/0/mlp/hidden"].activation_dtype).itemsize
-            )
-            memory["gathered_weights"] = 8 * at_once + saved
+            memory["gathered_weights"] = 8 * at_once
+            if not a.remat:  # every block's are saved for the backward pass
+                dtype = dtype_of(formats["blocks/0/mlp/out"].activation_dtype)
+                memory["gathered_weights"] += inside * dtype.itemsize
         return memory
 
     def passes(
         self, layout: Layout, work: Work, length: int, tiling: Tiling
     ) -> tuple[list[Kernel], float]:
-        """The kernels of one micro-batch, and the most bytes of activations that it holds."""
-        mesh, weights = layout.mesh, collections.Counter[str]()
+        """Returns the kernels of one micro-batch, and its peak bytes of activations."""
+        mesh = layout.mesh
+        weights = collections.Counter[str]()
         for name, size in self.sizes(layout, False).items():
             weights[layer_of(name)] += size
-        cut = ("heads", "kv_heads", "feed_forward", "vocab_size")
-        a = dataclasses.replace(self.a, **{x: -(-getattr(self.a, x) // mesh.tensor) for x in cut})
+        split = ("heads", "kv_heads", "feed_forward", "vocab_size")
+        a = dataclasses.replace(self.a, **{x: -(-getattr(self.a, x) // mesh.tensor) for x in split})
         chunk = self.config.kernels.loss_chunk or default_chunk(self.a.vocab_size)
-        found = list(model_kernels(a, self.formats, weights, work, length, tiling, chunk))
-        for number, (layer, kernel) in enumerate(found):
+        kernels = list(model_kernels(a, self.formats, weights, work, length, tiling, chunk))
+        for number, (layer, kernel) in enumerate(kernels):
             if "/mlp/" in layer:  # has room for the tokens of every device on the expert axis
-                found[number] = layer, kernel._replace(saved=kernel.saved * mesh.expert)
+                kernels[number] = layer, kernel._replace(saved=kernel.saved * mesh.expert)
 
-        inside = [kernel for layer, kernel in found if "blocks/" in layer]
-        outside = [kernel for layer, kernel in found if "blocks/" not in layer]
-        blocks, saved = a.layers + a.encoder_layers, sum(kernel.saved for kernel in inside)
+        inside = [kernel for layer, kernel in kernels if "blocks/" in layer]
+        outside = [kernel for layer, kernel in kernels if "blocks/" not in layer]
+        blocks = a.layers + a.encoder_layers
+        saved = sum(kernel.saved for kernel in inside)
         one_block = saved / blocks  # the backward pass through a block needs as much again
-        if a.remat:  # a forward pass is a third of the work
-            inside = [kernel.times(4 / 3) for kernel in inside]
+        if a.remat:  # gradient checkpointing runs each block's forward pass again
+            inside = [kernel.repeated((STEP_PASSES + 1) / STEP_PASSES) for kernel in inside]
             saved = one_block + blocks * 4 * work.tokens * a.width
         return inside + outside, saved + one_block + sum(kernel.saved for kernel in outside)

@@ -1,4 +1,4 @@
-"""What happened in a workdir, over all the attempts at its run."""
+"""Reads a run's history from its workdir: metrics, step times, faults and goodput."""
 
 import collections
 import dataclasses
@@ -11,14 +11,7 @@ import numpy as np
 from sunformer.checkpoints.provenance import Start, read_starts
 from sunformer.checkpoints.workdir import Record, is_run, read_metrics, read_settings, read_summary
 from sunformer.cluster.planning import Plan
-from sunformer.cluster.records import (
-    Attempt,
-    Event,
-    Status,
-    Step,
-    attempts,
-    read_events,
-)
+from sunformer.cluster.records import Attempt, Event, Status, Step, attempts, read_events
 from sunformer.errors import UserError
 
 PARTS = Step._fields[1:]
@@ -28,16 +21,18 @@ REST = "starting, hanging and restarting"
 
 @dataclasses.dataclass(frozen=True)
 class Ranks:
-    """The processes of the last attempt that took a step."""
+    """The statuses and mean step times of the ranks, in the last attempt that took a step."""
 
     attempt: int
     statuses: dict[int, Status]
     seconds: np.ndarray  # a step's mean, by rank and by PARTS
 
     def part(self, name: str) -> np.ndarray:
+        """Returns each rank's mean seconds in one of PARTS."""
         return self.seconds[:, PARTS.index(name)]
 
     def share(self, *names: str) -> float:
+        """Returns the share of all ranks' time that went on these PARTS."""
         return float(sum(self.part(name).sum() for name in names) / self.seconds.sum())
 
     @property
@@ -47,6 +42,8 @@ class Ranks:
 
 @dataclasses.dataclass(frozen=True)
 class History:
+    """What happened in a workdir, over all the attempts at its run."""
+
     workdir: Path
     settings: Record  # by dotted name
     starts: list[Start]
@@ -80,6 +77,7 @@ class History:
 
     @property
     def goodput(self) -> float | None:
+        """Returns the share of the wall clock that went on steps that no restart undid."""
         return self.share(USEFUL) if self.seconds else None
 
     @property
@@ -97,8 +95,10 @@ class History:
 def read_history(workdir: Path) -> History:
     if not (is_run(workdir) or attempts(workdir) or (workdir / "metrics.jsonl").is_file()):
         raise UserError(f"{workdir} holds no run; give the workdir of `sunformer train`")
-    events, newest_first = read_events(workdir), attempts(workdir)[::-1]
-    settings, summary = read_settings(workdir), read_summary(workdir) or {}
+    events = read_events(workdir)
+    newest_first = attempts(workdir)[::-1]
+    settings = read_settings(workdir)
+    summary = read_summary(workdir) or {}
     metrics = read_metrics(workdir)
     return History(
         workdir,
@@ -117,9 +117,13 @@ def read_history(workdir: Path) -> History:
 def _clock(
     metrics: list[Record], newest_first: list[Attempt], settings: Record, summary: Record
 ) -> dict[float, float]:
-    """Earlier releases logged no seconds, but kept each step's time, or else the mean speed."""
+    """Returns the seconds of training up to each logged step.
+
+    Earlier releases logged no seconds, but stored each step's time, or else the mean speed.
+    """
     logged = {x["step"]: x.get("seconds") if x["step"] else 0 for x in metrics}
-    if len(known := {step: x for step, x in logged.items() if x is not None}) == len(logged):
+    known = {step: x for step, x in logged.items() if x is not None}
+    if len(known) == len(logged):
         return known
     each = {x.step: x.seconds for attempt in newest_first[::-1] for x in attempt.steps(0)[0]}
     taken = itertools.takewhile(each.__contains__, itertools.count(1))
@@ -127,7 +131,8 @@ def _clock(
     if reached := {step: sums[step] for step in logged if 0 < step < len(sums)}:
         return reached
     # A release with no tasks had only full rows.
-    if settings and "task" not in summary and (speed := summary.get("tokens_per_second")):
+    speed = summary.get("tokens_per_second")
+    if settings and speed and "task" not in summary:
         tokens = settings["train.batch_size"] * settings["model.seq_len"]
         return {step: step * tokens / speed for step in logged}
     return {}
@@ -143,13 +148,15 @@ def _ranks(attempt: Attempt) -> Ranks | None:
 
 
 def _wall_clock(newest_first: list[Attempt], events: list[Event]) -> dict[str, float]:
-    """By the first process. The time between one `sunformer` command and the next is left out."""
+    """Splits rank 0's wall-clock seconds by use, without the gaps between `sunformer` commands."""
     seconds: dict[str, float] = collections.defaultdict(float, {USEFUL: 0})
     resumed_at, whole = math.inf, 0.0
     for attempt in newest_first:
-        statuses, (steps, _) = attempt.statuses(), attempt.steps(0)
+        statuses = attempt.statuses()
+        steps, _ = attempt.steps(0)
+        started = attempt.started()
         ends = [event["time"] for event in events if event["attempt"] == attempt.number]
-        if (started := attempt.started()) is None or not (steps or ends):
+        if started is None or not (steps or ends):
             continue
         whole += max([started, *ends, *(status.time for status in statuses.values())]) - started
         for step in steps:

@@ -21,12 +21,16 @@ from sunformer.training.boost import fastest_policy
 from sunformer.training.efficiency import measure_peak
 
 FORMAT_VERSION = 1
+_CHAIN_LENGTH = 100  # tiny matmuls, to time the launch of one
 PRESETS = {x.stem: x for x in sorted(Path(perf.__file__).with_name("machines").glob("*.toml"))}
 
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """Sizes and rates are a whole chip's, in bytes, FLOP/s and bytes a second, unless marked."""
+    """A chip's roofline and its links.
+
+    Sizes and rates are a whole chip's, in bytes, FLOP/s and bytes a second, unless marked.
+    """
 
     name: str
     half_format: str  # the policy that boost level O2 would choose
@@ -36,7 +40,7 @@ class Machine:
     fast_memory_bytes: int  # of one core
     peak_float32: float
     peak_half: float
-    product_float32: float  # what a large matrix product reaches
+    product_float32: float  # what a large matmul reaches
     product_half: float
     memory_bandwidth: float
     operation_seconds: float  # to start one
@@ -52,9 +56,11 @@ _FIGURES = {field.name: field.type for field in dataclasses.fields(Machine)[3:]}
 
 
 def load_machine(name: str) -> Machine:
+    """Returns the machine of a preset's name or a TOML file's path, or measures `host`."""
     if name == "host":
         return measure_host()
-    if not (path := PRESETS.get(name) or Path(name).expanduser()).is_file():
+    path = PRESETS.get(name) or Path(name).expanduser()
+    if not path.is_file():
         raise UserError(f"machine {name!r} is neither a file nor one of host, {', '.join(PRESETS)}")
     text = decode_file(path)
     try:
@@ -65,9 +71,8 @@ def load_machine(name: str) -> Machine:
 
 def _from_toml(stored: JsonObject) -> Machine:
     take_version(stored, FORMAT_VERSION)
-    figures, sources = (
-        x if isinstance(x := stored.get(k), dict) else {} for k in ("figures", "sources")
-    )
+    tables = {name: x for name, x in stored.items() if isinstance(x, dict)}
+    figures, sources = tables.get("figures", {}), tables.get("sources", {})
     if odd := sorted(figures.keys() ^ _FIGURES.keys()):
         raise UserError(f"figures.{odd[0]} is {'unknown' if odd[0] in figures else 'missing'}")
     if stored.get("half_format") not in ("float16", "bfloat16", "float32"):
@@ -90,24 +95,22 @@ def _from_toml(stored: JsonObject) -> Machine:
 
 
 def measure_host() -> Machine:
-    """From a large product, a pass over memory and a chain of tiny products. No model is run."""
-    mesh, half = make_mesh(MeshConfig(data=1)), fastest_policy()
+    """Measures this host by a large matmul, a pass over memory and a chain of tiny matmuls."""
+    mesh = make_mesh(MeshConfig(data=1))
+    half = fastest_policy()
     on_cpu = jax.default_backend() == "cpu"
-    size, floats, links = (1024, 1 << 25, 100) if on_cpu else (8192, 1 << 28, 100)
+    size, floats = (1024, 1 << 25) if on_cpu else (8192, 1 << 28)
 
     def timed(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> Callable[[], None]:
-        """It works in place, as a step does."""
-        run = jax.jit(
-            jax.shard_map(
-                function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
-            ),
-            donate_argnums=0,
-        )
-        held = [run(x)]
-        return lambda: held.append(jax.block_until_ready(run(held.pop())))
+        """Returns a call of the compiled function, which donates its buffer as a step does."""
+        spec = jax.P()
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        run = jax.jit(mapped, donate_argnums=0)
+        buffer = [run(x)]
+        return lambda: buffer.append(jax.block_until_ready(run(buffer.pop())))
 
     def chain(x: jax.Array) -> jax.Array:
-        for _ in range(links):
+        for _ in range(_CHAIN_LENGTH):
             x = linear(x, x)
         return x
 
@@ -116,21 +119,22 @@ def measure_host() -> Machine:
     }
     calls["memory"] = timed(lambda x: x + 1, jnp.zeros(floats))
     calls["operation"] = timed(chain, jnp.zeros((32, 32)))
-    seconds = {
-        k: x.seconds for k, x in alternate(calls, 5, turn_seconds=0.1, settle_seconds=0).items()
-    }
+    timings = alternate(calls, 5, turn_seconds=0.1, settle_seconds=0)
+    seconds = {name: timing.seconds for name, timing in timings.items()}
 
-    bandwidth, device = 8 * floats / seconds["memory"], jax.local_devices()[0]
+    bandwidth = 8 * floats / seconds["memory"]
+    device = jax.local_devices()[0]
     memory = (device.memory_stats() or {}).get("bytes_limit")
-    network = dict.fromkeys(
-        ("chips_per_group", "group_link", "far_link"), "10 Gbit/s between hosts"
-    )
+    assumed = {
+        **dict.fromkeys(("chips_per_group", "group_link", "far_link"), "10 Gbit/s between hosts"),
+        "chip_link": "a copy in memory",
+        "hop_seconds": "two threads that meet",
+        "overlap": "a core waits for its own loads",
+    }
     return Machine(
         name=processor_name() if on_cpu else device.device_kind,
         half_format=half,
-        assumed=network
-        | {"chip_link": "a copy in memory", "hop_seconds": "two threads that meet"}
-        | {"overlap": "a core waits for its own loads"},
+        assumed=assumed,
         devices_per_chip=1,
         memory_bytes=memory or available_memory_bytes(),
         fast_memory_bytes=fast_memory_bytes(),
@@ -139,7 +143,7 @@ def measure_host() -> Machine:
         product_float32=2 * size**3 / seconds["float32"],
         product_half=2 * size**3 / seconds[half],
         memory_bandwidth=bandwidth,
-        operation_seconds=seconds["operation"] / links,
+        operation_seconds=seconds["operation"] / _CHAIN_LENGTH,
         overlap=0 if on_cpu else 1,
         chip_link=bandwidth / 4,
         chips_per_group=1,

@@ -45,18 +45,24 @@ _HEAD = """\
 
 
 def render(title: str, body: str, **values: object) -> str:
-    """`body` is a Jinja template, which may call `table(rows)` and `show(part, caption)`."""
+    """Renders a whole HTML page around `body`, a Jinja template.
+
+    That may call `table(rows)` and `show(part, caption)`.
+    """
     jinja = jinja2.Environment(autoescape=True, trim_blocks=True)
-    jinja.filters["embedded"], jinja.tests["figure"] = embedded, lambda x: isinstance(x, Figure)
+    jinja.filters["embedded"] = embedded
+    jinja.tests["figure"] = lambda x: isinstance(x, Figure)
     page = jinja.from_string(f"{_MACROS}{_HEAD}{body}</html>").render(title=title, **values)
     return valid_text(page)
 
 
 def formatted(figures: Mapping[str, tuple[object, str]]) -> dict[str, str]:
-    """A table's row, from each value and its format. What is None is left out."""
+    """Formats {column: (value, format)} as a table's row, without the values that are None."""
     return {name: format(x, style) for name, (x, style) in figures.items() if x is not None}
 
 
 def embedded(figure: Figure) -> str:
-    figure.savefig(image := io.BytesIO(), format="png")
+    """Returns a figure as the data URL of a PNG."""
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

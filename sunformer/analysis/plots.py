@@ -35,9 +35,9 @@ def plot_run(workdir: Path) -> None:
 
 
 def series(records: list[Record], *keys: str) -> Curve:
-    """By step, the first of `keys` that each record has."""
-    found = ((x["step"], x[key]) for key in reversed(keys) for x in records if key in x)
-    finite = {step: y if y is not None and math.isfinite(y) else math.nan for step, y in found}
+    """Returns a metric by step: the first of `keys` that each record has, or NaN if not finite."""
+    points = ((x["step"], x[key]) for key in reversed(keys) for x in records if key in x)
+    finite = {step: y if y is not None and math.isfinite(y) else math.nan for step, y in points}
     return dict(sorted(finite.items()))
 
 
@@ -53,20 +53,24 @@ def loss_figure(records: list[Record]) -> Figure:
 
 
 def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = math.inf) -> Figure:
-    """A curve's style follows from its place, so a run looks the same in each figure.
+    """Plots named curves on one pair of axes, with labels `x` and `y`, up to `ceiling`.
 
-    The axis stops at `ceiling`. With more curves than colours, a label is its number alone.
+    A curve's style follows from its index, so a run looks the same in each figure. With more curves
+    than colours, a label is its number alone.
     """
     figure, (axes,) = new_figure(1)
     figure.set_label(f"{y} by {x}")
     axes.set(xlabel=x, ylabel=y)
     axes.grid(alpha=0.3)
-    is_crowded, lines, labels = len(curves) > _COLOURS, [], []
-    for place, (name, curve) in enumerate(curves.items()):
+    is_crowded = len(curves) > _COLOURS
+    lines, labels = [], []
+    for index, (name, curve) in enumerate(curves.items()):
         if count := np.isfinite(list(curve.values())).sum():
-            style = _DASHES[place // _COLOURS % len(_DASHES)] + "o" * int(count <= _MOST_MARKED)
-            lines += axes.plot(*zip(*curve.items(), strict=True), style, c=f"C{place}", ms=4)
-            labels.append(str(place + 1) if is_crowded else _drawable(name))
+            style = _DASHES[index // _COLOURS % len(_DASHES)]
+            if count <= _MOST_MARKED:
+                style += "o"
+            lines += axes.plot(*zip(*curve.items(), strict=True), style, c=f"C{index}", ms=4)
+            labels.append(str(index + 1) if is_crowded else _drawable(name))
     if not lines:
         axes.text(0.5, 0.5, "none is known", ha="center", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
@@ -89,14 +93,15 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
 
 
 def _drawable(name: str) -> str:
-    """Short, on one line, and without the characters that the font lacks."""
-    font, half = get_font(findfont(FontProperties())), _LONGEST_LABEL // 2
+    """Shortens a label to one line, with ? for each character that the font lacks."""
+    font = get_font(findfont(FontProperties()))
+    half = _LONGEST_LABEL // 2
     name = name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}"
     return "".join(x if x.isprintable() and font.get_char_index(ord(x)) else "?" for x in name)
 
 
 def scales_figure(records: list[Record]) -> Figure:
-    """Each branch's scale, overflows and underflow, by step."""
+    """Plots each branch's dynamic loss scale, overflows and underflow by step, as heat maps."""
     names = list(records[-1]["scale"])
     records = [record for record in records if list(record.get("scale", ())) == names]
     steps = [record["step"] for record in records]
@@ -123,7 +128,7 @@ def scales_figure(records: list[Record]) -> Figure:
 
 
 def breakdown_figure(ranks: list[int], seconds: dict[str, np.ndarray]) -> Figure:
-    """A bar for each rank, with a piece for each part of its step."""
+    """Plots the step-time breakdown: a stacked bar for each rank."""
     figure, (axes,) = new_figure(1)
     figure.set_size_inches(9, min(1.3 + 0.3 * len(ranks), 12))
     left = np.zeros(len(ranks))
@@ -138,7 +143,7 @@ def breakdown_figure(ranks: list[int], seconds: dict[str, np.ndarray]) -> Figure
 
 
 def links_figure(links: Links) -> Figure:
-    """Darker is slower."""
+    """Plots the bandwidth and latency between every two ranks. Darker is slower."""
     figure, all_axes = new_figure(2)
     panels = {
         "bandwidth, MB/s": (links.bandwidth / 1e6, "Reds_r"),
@@ -151,7 +156,9 @@ def links_figure(links: Links) -> Figure:
         axes.set(title=title, xlabel="to rank", ylabel="from rank")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
-        for (row, column), x in np.ma.ndenumerate(shown) if len(values) <= _MOST_LABELLED else ():
+        if len(values) > _MOST_LABELLED:
+            continue
+        for (row, column), x in np.ma.ndenumerate(shown):
             colour = "white" if image.to_rgba(x)[1] < 0.4 else "black"
             text = f"{x:,.0f}" if x >= 100 else f"{x:.2g}"
             axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)

@@ -25,6 +25,7 @@ _NO_RECORDS = "This run has no records of its steps."
 
 
 def page(history: History) -> str:
+    """Returns a run's HTML report: loss, time and memory by rank, links, faults and goodput."""
     ranks = history.ranks
     sections = {
         "Loss": [plots.loss_figure(history.metrics) if history.metrics else "None is logged yet."],
@@ -57,16 +58,17 @@ def _headline(history: History) -> dict[str, str]:
 
 
 def origin(start: Start) -> dict[str, str]:
-    """Its commits, versions and machine, by dotted name."""
+    """Returns a start's commits, versions and machine, by dotted name."""
     return {k: str(x) for k, x in flatten(dict(start)).items() if k not in ("time", "step")}
 
 
 def _starts(starts: list[Start]) -> Part:
-    """What each start changed."""
+    """Tabulates what changed in the code and the machine at each start."""
     rows, before = [], dict[str, str]()
     for start in starts:
         changes = [f"{k}: {x}" for k, x in origin(start).items() if before.get(k) != x]
-        what, before = "\n".join(changes) or "the same", origin(start)
+        what = "\n".join(changes) or "the same"
+        before = origin(start)
         rows.append({"time": start["time"], "from step": start["step"], "code and machine": what})
     return rows or "This run has no record of its code and machine."
 
@@ -100,9 +102,9 @@ def _links(history: History) -> list[Part]:
     if not (plan := history.plan):
         return ["No links were probed. That is done between processes, unless --noprobe is given."]
     order = ", ".join(map(str, plan.order))
-    found = " ".join(blame(plan.links).sentences()) or "No link is much slower than the rest."
+    slow = " ".join(blame(plan.links).sentences()) or "No link is much slower than the rest."
     return [
-        f"{found} The ranks took their places in the order {order}. By these figures a step's "
+        f"{slow} The ranks took their places in the order {order}. By these figures a step's "
         f"exchange then takes {1e3 * plan.seconds:,.1f} ms, and {1e3 * plan.default_seconds:,.1f} "
         "ms in the default order.",
         plots.links_figure(plan.links),

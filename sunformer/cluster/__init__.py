@@ -1,1 +1,1 @@
-"""Starting and watching the processes of a run."""
+"""Launching a run's processes, and fault tolerance: heartbeats, stragglers, hangs and restarts."""

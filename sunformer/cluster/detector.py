@@ -1,4 +1,4 @@
-"""Finds faults in the processes' records, as a pure function of them.
+"""Detects dead ranks, hangs, stragglers and slow links, as a pure function of the records.
 
 Every process passes the same marks in the same order, at about the same pace. So the one at fault
 is the one that differs: it has not arrived where the rest are waiting, or it alone is slow.
@@ -18,7 +18,7 @@ from sunformer.errors import LOST_CONTACT_STATUS
 WINDOW = 12  # the last steps, in which a slowdown is looked for
 BASELINE = 32  # the first steps, with which transfers are compared
 _AGREEING = 10  # steps of the window that must show it
-_SLOW_RANK = 1.5  # times the other ranks' median
+_STRAGGLER = 1.5  # times the other ranks' median
 _SLOW_LINK = 3  # times the baseline
 _LEAST_SHARE, _LEAST_SECONDS = 0.2, 0.005  # of a step, that a slowdown must cost
 _STALL_STEPS = 4  # without progress, if that is longer than `Limits.stall_seconds`
@@ -38,6 +38,8 @@ class Kind(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
+    """The time-outs after which a lack of progress is a hang."""
+
     stall_seconds: float = 6  # without progress, in the midst of steps
     patience: float = 1800  # seconds for a compilation, an evaluated batch, a save or a first step
 
@@ -69,7 +71,7 @@ class Fault:
 
 
 def detect(ranks: Sequence[Rank], limits: Limits) -> list[Fault]:
-    """The one fault that has stopped the job, or those that slow it."""
+    """Returns the one fault that has stopped the job, or else those that slow it."""
     if stopped := _death(ranks) or _hang(ranks, limits):
         return [stopped]
     by_step = [{x.step: x for x in rank.steps} for rank in ranks]
@@ -78,29 +80,34 @@ def detect(ranks: Sequence[Rank], limits: Limits) -> list[Fault]:
         return []
     del shared[BASELINE:-WINDOW]
     table = np.array([[steps[n] for n in shared] for steps in by_step])  # rank, step, field
-    faults = _slow_ranks(table[:, -WINDOW:], "input", Kind.SLOW_INPUT)
+    faults = _stragglers(table[:, -WINDOW:], "input", Kind.SLOW_INPUT)
     if all(rank.status and rank.status.timed for rank in ranks):
-        faults += _slow_ranks(table[:, -WINDOW:], "compute", Kind.SLOW_COMPUTE)
+        faults += _stragglers(table[:, -WINDOW:], "compute", Kind.SLOW_COMPUTE)
         faults += _slow_link(table, ranks)
     return faults
 
 
 def was_killed(exit_status: int | None) -> bool:
-    """From outside. JAX aborts a process itself, when it learns that another has gone."""
+    """Returns whether a signal from outside ended the process.
+
+    SIGABRT does not count: JAX aborts a process itself, when it learns that another has gone.
+    """
     return (exit_status or 0) < 0 and exit_status != -signal.SIGABRT
 
 
 def _death(ranks: Sequence[Rank]) -> Fault | None:
-    """The rest fail soon after the culprit, by losing contact or by an abort."""
-    if not (codes := {index: x.exit_status for index, x in enumerate(ranks) if x.exit_status}):
+    """Finds the rank whose exit ended the job. The rest soon lose contact or abort."""
+    codes = {index: x.exit_status for index, x in enumerate(ranks) if x.exit_status}
+    if not codes:
         return None
     by_age = sorted(codes, key=lambda index: -ranks[index].exited)
     aborted = [x for x in by_age if codes[x] == -signal.SIGABRT]
     killed = [x for x in by_age if was_killed(codes[x])]
     erred = [x for x in by_age if codes[x] > 0 and codes[x] != LOST_CONTACT_STATUS]
     culprits = killed or erred[:1] or aborted[:1]
-    rank = ranks[first := (culprits or by_age)[0]]
-    status, code = rank.status or Status(), codes[first]
+    first = (culprits or by_age)[0]
+    rank, code = ranks[first], codes[first]
+    status = rank.status or Status()
     names = {-number: number.name for number in signal.Signals}
     how = f"was killed by {names.get(code, -code)}" if code < 0 else f"exited with status {code}"
     who = f"pid {status.pid} on {status.host}" if rank.status else "it had not begun to train, and"
@@ -111,6 +118,7 @@ def _death(ranks: Sequence[Rank]) -> Fault | None:
 
 
 def _hang(ranks: Sequence[Rank], limits: Limits) -> Fault | None:
+    """Reports a hang if no running rank has made progress within the time-out."""
     running = {
         index: rank.status
         for index, rank in enumerate(ranks)
@@ -131,13 +139,16 @@ def _hang(ranks: Sequence[Rank], limits: Limits) -> Fault | None:
         quiet = max(ranks[index].silent for index in silent)
         if in_doubt and quiet < _LONG_SILENCE * limits.stall_seconds:
             return None
-        return _frozen(running, silent, quiet)
+        return _lost_heartbeat(running, silent, quiet)
     at_a_known_pace = in_steps and recent
-    return _stuck(running, stalled) if at_a_known_pace or stalled >= limits.patience else None
+    return _no_progress(running, stalled) if at_a_known_pace or stalled >= limits.patience else None
 
 
-def _frozen(running: dict[int, Status], silent: list[int], seconds: float) -> Fault:
-    """Its own last record is stale, so where it stopped is told by where the others wait."""
+def _lost_heartbeat(running: dict[int, Status], silent: list[int], seconds: float) -> Fault:
+    """Reports ranks whose heartbeat has stopped.
+
+    Their own last records are stale, so where they stopped is told by where the others wait.
+    """
     others = {index: status for index, status in running.items() if index not in silent}
     # Others that wait at different marks were parted by a collective that is half done.
     parted = len({(x.step, x.marks) for x in others.values() if x.phase in _COMMUNICATING}) > 1
@@ -151,12 +162,14 @@ def _frozen(running: dict[int, Status], silent: list[int], seconds: float) -> Fa
     )
 
 
-def _stuck(running: dict[int, Status], seconds: float) -> Fault:
+def _no_progress(running: dict[int, Status], seconds: float) -> Fault:
+    """Blames a hang with live heartbeats on the rank or link that is furthest behind."""
     outside = {index: x for index, x in running.items() if x.phase not in _COMMUNICATING}
-    places = {index: (x.step, x.marks) for index, x in (outside or running).items()}
-    last = min(places.values())
-    behind = [index for index, place in places.items() if place == last]
-    culprits, link = tuple(behind) if len(behind) < len(running) else (), None
+    positions = {index: (x.step, x.marks) for index, x in (outside or running).items()}
+    last = min(positions.values())
+    behind = [index for index, position in positions.items() if position == last]
+    culprits = tuple(behind) if len(behind) < len(running) else ()
+    link = None
     if culprits and not outside:
         # A hop needs both of its ends. So a stuck rank holds up its two neighbours in the same
         # hop, and a dead link only the ranks that it joins.
@@ -170,40 +183,51 @@ def _stuck(running: dict[int, Status], seconds: float) -> Fault:
     return Fault(kind, last[0] + 1, evidence, culprits, link)
 
 
-def _slow_ranks(window: np.ndarray, field: str, kind: Kind) -> list[Fault]:
-    own, whole = window[..., Step._fields.index(field)], window[..., 1:].sum(-1)
+def _stragglers(window: np.ndarray, field: str, kind: Kind) -> list[Fault]:
+    """Finds ranks that are consistently slower than the median in one `field` of Step.
+
+    `window` is (rank, step, field).
+    """
+    seconds = window[..., Step._fields.index(field)]
+    whole = window[..., 1:].sum(-1)
     # The lower median, which for a rank that is slower than it is the median of the others.
-    usual = np.quantile(own, 0.5, axis=0, method="lower")
-    slow = (own > _SLOW_RANK * usual) & _matters(own - usual, whole)
+    usual = np.quantile(seconds, 0.5, axis=0, method="lower")
+    slow = (seconds > _STRAGGLER * usual) & _is_significant(seconds - usual, whole)
     return [
         Fault(
             kind,
             int(window[0, -1, 0]),
-            f"its {field} takes {_ms(own[rank])} a step, against the others' {_ms(usual)}",
+            f"its {field} takes {_ms(seconds[rank])} a step, against the others' {_ms(usual)}",
             (int(rank),),
-            slowdown=_slowdown(own[rank] - usual, whole[rank]),
+            slowdown=_slowdown(seconds[rank] - usual, whole[rank]),
         )
         for rank in np.flatnonzero(slow.sum(1) >= _AGREEING)
     ]
 
 
 def _slow_link(table: np.ndarray, ranks: Sequence[Rank]) -> list[Fault]:
-    """A slow link holds up every rank's transfers, and its receiver's for longest."""
-    if (known := min(table.shape[1] - WINDOW, BASELINE)) < WINDOW // 2:
+    """Finds a link whose transfers have slowed since the first steps.
+
+    A slow link holds up every rank's transfers, and its receiver's for longest.
+    """
+    baseline = min(table.shape[1] - WINDOW, BASELINE)
+    if baseline < WINDOW // 2:
         return []
-    by_rank, own = (table[..., Step._fields.index(x)] for x in ("transfer", "compute"))
+    by_rank, computes = (table[..., Step._fields.index(x)] for x in ("transfer", "compute"))
     if (ranks[0].status or Status()).overlapped:  # then it holds the wait for the slowest rank too
-        by_rank = np.maximum(by_rank - (own.max(0) - own), 0)
+        by_rank = np.maximum(by_rank - (computes.max(0) - computes), 0)
     # Not the longest, so that one rank that is slow to post its messages is not taken for a link.
-    transfer, compute = np.median(by_rank, axis=0), own.max(0)
-    usual, now = np.median(transfer[:known]), transfer[-WINDOW:]
-    busier = np.maximum(compute[-WINDOW:] / np.median(compute[:known]), 1)  # a CPU also transfers
+    transfer, compute = np.median(by_rank, axis=0), computes.max(0)
+    usual, now = np.median(transfer[:baseline]), transfer[-WINDOW:]
+    busier = np.maximum(
+        compute[-WINDOW:] / np.median(compute[:baseline]), 1
+    )  # a CPU also transfers
     whole = table[:, -WINDOW:, 1:].sum(-1).mean(0)
     # A host with no core to spare is late for every message, so the small sums lose even more.
     sums = table[..., Step._fields.index("waiting")].min(0)
-    late = np.median(sums[-WINDOW:]) - np.median(sums[:known])
+    late = np.median(sums[-WINDOW:]) - np.median(sums[:baseline])
     slow = (now > _SLOW_LINK * usual * busier) & (now - usual > late)
-    if np.sum(slow & _matters(now - usual, whole)) < _AGREEING:
+    if np.sum(slow & _is_significant(now - usual, whole)) < _AGREEING:
         return []
     receiver = int(np.median(by_rank[:, -WINDOW:] - now, axis=1).argmax())
     sender = (ranks[receiver].status or Status()).upstream
@@ -219,7 +243,7 @@ def _slow_link(table: np.ndarray, ranks: Sequence[Rank]) -> list[Fault]:
     ]
 
 
-def _matters(excess: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def _is_significant(excess: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return excess > np.maximum(_LEAST_SHARE * whole, _LEAST_SECONDS)
 
 
@@ -232,15 +256,19 @@ def _ms(seconds: np.ndarray | np.floating) -> str:
 
 
 def name_ranks(indices: Sequence[int]) -> str:
-    shown = ", ".join(map(str, indices[:8])) + f" and {len(indices) - 8} more" * (len(indices) > 8)
-    return f"rank{'s' * (len(indices) > 1)} {shown}"
+    shown = ", ".join(map(str, indices[:8]))
+    if len(indices) > 8:
+        shown += f" and {len(indices) - 8} more"
+    return f"ranks {shown}" if len(indices) > 1 else f"rank {shown}"
 
 
 def _positions(statuses: dict[int, Status]) -> str:
+    """Describes where the ranks are, grouping those at the same mark."""
     groups: dict[tuple[int, int, str], list[int]] = {}
     for index, x in statuses.items():
         groups.setdefault((x.step, x.marks, x.phase), []).append(index)
-    return "; ".join(
-        f"{name_ranks(indices)}: {phase}" + f", at mark {marks} of step {step + 1}" * (marks > 0)
-        for (step, marks, phase), indices in sorted(groups.items())[:4]
-    )
+    parts = []
+    for (step, marks, phase), indices in sorted(groups.items())[:4]:
+        where = f", at mark {marks} of step {step + 1}" if marks > 0 else ""
+        parts.append(f"{name_ranks(indices)}: {phase}{where}")
+    return "; ".join(parts)

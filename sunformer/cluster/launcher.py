@@ -16,59 +16,63 @@ Process = subprocess.Popen[bytes]
 
 
 class Job(Protocol):
-    """Running processes. The first one's output is shown, and each other's is in rankR.log."""
+    """A job's running processes. Rank 0's output is shown, and each other's is in rankR.log."""
 
     def exit_statuses(self) -> list[int | None]:
-        """By rank: None while it runs, and negative for a signal."""
+        """Returns each rank's exit status: None while it runs, and negative for a signal."""
 
     def interrupt(self, signal_number: int) -> None:
-        """Asks them to save and exit."""
+        """Asks the processes to save a checkpoint and exit."""
 
     def place(self, rank: int) -> str | None:
-        """Where it runs: what is left out if it keeps failing."""
+        """Returns the slot or host of a rank, which is left out if it keeps failing."""
 
 
 class Launcher(Protocol):
+    """What starts a job's processes: `Local`, or `Slurm`."""
+
     count: int  # of the next job's processes
 
     def running(
         self, command: Sequence[str], attempt: Attempt
     ) -> contextlib.AbstractContextManager[Job]:
-        """Copies of a command that calls `processes.start`. None outlives the block."""
+        """Starts copies of a command that calls `processes.start`. None outlives the block."""
 
     def count_at(self, place: str) -> int:
-        """How many of them run there."""
+        """Returns how many processes run at a slot or host."""
 
     def answers(self, place: str) -> bool:
-        """Whether a process can be started there at all."""
+        """Returns whether a process can be started at a slot or host at all."""
 
     def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
-        """Later jobs have `count` processes, and none there."""
+        """Excludes a slot or host from later jobs, which have `count` processes."""
 
 
 class Local:
-    """Each process has a slot: a share of the cores, and an accelerator if there are any."""
+    """The launcher for this machine. Each process has a slot: some cores, and any accelerator."""
 
     def __init__(self, count: int) -> None:
-        self.count, self._all, self._slots = count, count, list(range(count))
+        self.count = self._slot_count = count
+        self._slots = list(range(count))
 
     @contextlib.contextmanager
     def running(self, command: Sequence[str], attempt: Attempt) -> Iterator[Job]:
-        slots, port = self._slots[: self.count], _free_port()
-        coordinator = f"{self.address(slots[0])}:{port}"
-        shared = os.environ | {ATTEMPT: str(attempt.folder)}
-        if THREADS in shared:  # they draw on one quota
-            shared[THREADS] = str(max(core_count() // self._all, 1))
+        slots = self._slots[: self.count]
+        coordinator = f"{self.address(slots[0])}:{_free_port()}"
+        environment = os.environ | {ATTEMPT: str(attempt.folder)}
+        if THREADS in environment:  # they draw on one quota
+            environment[THREADS] = str(max(core_count() // self._slot_count, 1))
         with contextlib.ExitStack() as stack:
             children: list[Process] = []
             stack.callback(_kill, children)
             for rank, slot in enumerate(slots):
                 log = stack.enter_context(attempt.file(rank, "log").open("wb")) if rank else None
-                launch = Launch(rank, self.count, slot, self.address(slot), coordinator, self._all)
-                with _on_own_cores(slot, self._all):
+                address = self.address(slot)
+                launch = Launch(rank, self.count, slot, address, coordinator, self._slot_count)
+                with _pinned_to_cores(slot, self._slot_count):
                     child = subprocess.Popen(
                         [*self.prefix(slot), *command],
-                        env=shared | launch.environment(),
+                        env=environment | launch.environment(),
                         stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,
@@ -84,13 +88,14 @@ class Local:
         return True
 
     def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
-        self.count, self._slots = count, [x for x in self._slots if _name(x) != place]
+        self.count = count
+        self._slots = [x for x in self._slots if _name(x) != place]
 
     def address(self, slot: int) -> str:
         return LOOPBACK
 
     def prefix(self, slot: int) -> list[str]:
-        """Of that slot's command."""
+        """Returns the words to put before a slot's command."""
         return []
 
 
@@ -115,7 +120,7 @@ def _name(slot: int) -> str:
 
 
 def _kill(children: list[Process]) -> None:
-    """All at once, before any has time to complain of the others."""
+    """Kills all the processes at once, before any has time to complain of the others."""
     for child in children:
         child.kill()
     for child in children:
@@ -129,21 +134,21 @@ def _free_port() -> int:
 
 
 @contextlib.contextmanager
-def _on_own_cores(slot: int, count: int) -> Iterator[None]:
-    """A child inherits its share of the cores, and XLA sizes its thread pool by that."""
+def _pinned_to_cores(slot: int, count: int) -> Iterator[None]:
+    """Sets the CPU affinity that a child inherits, by which XLA sizes its thread pool."""
     if not hasattr(os, "sched_getaffinity"):
         yield
         return
     allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, _share(physical_cores(allowed), slot, count))
+    os.sched_setaffinity(0, _cpus_of_slot(physical_cores(allowed), slot, count))
     try:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
 
 
-def _share(cores: list[list[int]], slot: int, count: int) -> list[int]:
-    """Whole cores, or hardware threads where there are too few.
+def _cpus_of_slot(cores: list[list[int]], slot: int, count: int) -> list[int]:
+    """Returns a slot's CPUs: whole cores, or hardware threads where there are too few.
 
     If those are too few as well, each slot gets one in turn, so that they keep the same pace.
     """

@@ -1,4 +1,4 @@
-"""Turns a process's marks into its records, on a thread that the steps do not wait for."""
+"""Writes a process's heartbeats and step times, on a thread that the steps do not wait for."""
 
 import collections
 import contextlib
@@ -33,29 +33,30 @@ class _Device:
 
 
 class Timeline:
-    """Follows the marks of one process. A step's record is that of its slowest device."""
+    """One process's progress, from its timestamps. A step's record is its slowest device's."""
 
     def __init__(self, step: int, devices: int, now: float) -> None:
         self.paused: dict[str, float] = collections.defaultdict(float)
-        self._step, self._count = step, devices
+        self._step = step
+        self._device_count = devices
         self._phase, self._since = Phase.STARTING, now
         self._devices: dict[int, _Device] = {}
         self._finished: list[Step] = []
 
     def follow(self, stream: Iterable[Timestamp]) -> list[Step]:
-        """Returns the steps that these marks complete."""
+        """Consumes timestamps, and returns the steps that they complete."""
         steps = []
         for seconds, phase, device in stream:
             if phase >= Phase.TRAINING:
                 self._enter(Phase(phase), seconds)
-            elif self._phase == Phase.TRAINING and (step := self._pass(seconds, phase, device)):
-                steps.append(step)
-        return steps
+            elif self._phase == Phase.TRAINING:
+                steps.append(self._pass_mark(seconds, phase, device))
+        return [step for step in steps if step]
 
     def position(self) -> dict[str, int | str | bool]:
-        """Of the device that is furthest behind."""
+        """Returns the Status fields that say where the slowest device is."""
         behind = _Device(self._step, self._since)
-        if len(self._devices) == self._count:
+        if len(self._devices) == self._device_count:
             behind = min(self._devices.values(), key=lambda x: (x.step, x.marks))
         phase = Phase(behind.phase) if self._phase == Phase.TRAINING else self._phase
         return {
@@ -68,11 +69,12 @@ class Timeline:
     def _enter(self, phase: Phase, seconds: float) -> None:
         if self._phase != Phase.TRAINING:
             self.paused[self._phase.name.lower()] += seconds - self._since
-        self._phase, self._since, self._devices = phase, seconds, {}
+        self._phase, self._since = phase, seconds
+        self._devices = {}
 
-    def _pass(self, seconds: float, phase: int, place: int) -> Step | None:
-        if not (device := self._devices.get(place)):
-            device = self._devices[place] = _Device(self._step, self._since)
+    def _pass_mark(self, seconds: float, phase: int, index: int) -> Step | None:
+        """Advances a device by one timestamp. Returns the step once every device has ended it."""
+        device = self._devices.setdefault(index, _Device(self._step, self._since))
         device.marks += 1
         if phase == Phase.HOP:
             return None
@@ -80,10 +82,10 @@ class Timeline:
         device.phase, device.since = phase, seconds
         if phase != Phase.DONE:
             return None
-        self._devices[place] = _Device(device.step + 1, seconds)
+        self._devices[index] = _Device(device.step + 1, seconds)
         self._finished.append(Step(device.step + 1, *(round(x, 6) for x in device.spent)))
         alike = [x for x in self._finished if x.step == self._step + 1]
-        if len(alike) < self._count:
+        if len(alike) < self._device_count:
             return None
         self._step += 1
         self._finished = [x for x in self._finished if x.step > self._step]
@@ -92,10 +94,11 @@ class Timeline:
 
 @contextlib.contextmanager
 def recording(attempt: Attempt, start: Status, devices: int) -> Iterator[None]:
-    """Writes this process's records, from `start` on. `devices` of its own send marks."""
-    with timestamps.listening() as take:
+    """Runs the heartbeat thread inside the block, from `start`, for so many local `devices`."""
+    with timestamps.listening() as drain:
         ended = threading.Event()
-        beats = _Heartbeat(attempt, start, Timeline(start.step, devices, timestamps.clock()), take)
+        timeline = Timeline(start.step, devices, timestamps.clock())
+        beats = _Heartbeat(attempt, start, timeline, drain)
         thread = threading.Thread(target=beats.run, args=[ended], name="recorder", daemon=True)
         thread.start()
         try:
@@ -107,18 +110,22 @@ def recording(attempt: Attempt, start: Status, devices: int) -> Iterator[None]:
 
 
 class _Heartbeat:
+    """The loop that writes a process's status every BEAT_SECONDS, and obeys the `stop` file."""
+
     def __init__(
         self,
         attempt: Attempt,
         start: Status,
         timeline: Timeline,
-        take: Callable[[], list[Timestamp]],
+        drain: Callable[[], list[Timestamp]],
     ) -> None:
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.status = dataclasses.replace(start, host=host, pid=os.getpid())
-        self.attempt, self.timeline, self.take = attempt, timeline, take
+        self.attempt, self.timeline, self.drain = attempt, timeline, drain
         self.rank, self.devices = jax.process_index(), jax.local_devices()
-        self.idle, self.listens, self.warned = 0.0, self.rank == 0, False
+        self.idle = 0.0
+        self.awaits_stop = self.rank == 0
+        self.warned = False
 
     def run(self, ended: threading.Event) -> None:
         self.beat()
@@ -127,15 +134,15 @@ class _Heartbeat:
         self.beat()
 
     def beat(self) -> None:
-        stream = self.take()
+        stream = self.drain()
         # Counted in beats, so that a job that was suspended as a whole has not been idle.
         self.idle = 0 if stream else self.idle + BEAT_SECONDS
         try:
             if steps := self.timeline.follow(stream):
                 self.attempt.add_steps(self.rank, steps)
             self.attempt.write_status(self.rank, self._status())
-            if self.listens and "stop" in self.attempt.names():
-                self.listens = False
+            if self.awaits_stop and "stop" in self.attempt.names():
+                self.awaits_stop = False
                 os.kill(os.getpid(), signal.SIGTERM)
         except OSError as error:
             if not self.warned:

@@ -43,7 +43,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """How far a process has got."""
+    """A process's heartbeat: how far it has got, and its peak memory."""
 
     host: str = ""
     pid: int = 0
@@ -63,20 +63,22 @@ class Status:
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:
-    """One start of the run's processes."""
+    """One start of the run's processes, and its folder `cluster/N`."""
 
     folder: Path
 
     @classmethod
     def begin(cls, workdir: Path, started: float) -> "Attempt":
+        """Creates the folder of the run's next attempt."""
         try:
             (workdir / "cluster").mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"cannot use {workdir} as the workdir: {error.strerror}") from None
         while True:
             number = max((x.number for x in attempts(workdir)), default=0) + 1
+            folder = workdir / "cluster" / str(number)
             with contextlib.suppress(FileExistsError):  # another launcher was quicker
-                (folder := workdir / "cluster" / str(number)).mkdir()
+                folder.mkdir()
                 write_atomically(folder / "started", f"{started}\n")
                 return cls(folder)
 
@@ -97,22 +99,23 @@ class Attempt:
         return self.folder / f"rank{rank}.{suffix}"
 
     def names(self) -> set[str]:
-        """Listing the folder also makes NFS forget which files were missing."""
+        """Lists the folder's files, which also makes NFS forget which of them were missing."""
         return {path.name for path in self.folder.iterdir()}
 
     def statuses(self) -> dict[int, Status]:
-        found = {}
+        """Returns the last heartbeat of each rank that has written one."""
+        statuses = {}
         for path in self.folder.glob("rank*.json"):
             with contextlib.suppress(OSError), unless_damaged(path):  # NFS may be replacing it
                 status = Status(**read_versioned(path))
-                found[int(path.stem.removeprefix("rank"))] = status
-        return dict(sorted(found.items()))
+                statuses[int(path.stem.removeprefix("rank"))] = status
+        return dict(sorted(statuses.items()))
 
     def write_status(self, rank: int, status: Status) -> None:
         write_versioned(self.file(rank, "json"), vars(status))
 
     def steps(self, rank: int, offset: int = 0) -> tuple[list[Step], int]:
-        """Those from a byte offset on, and the offset of the next."""
+        """Returns a rank's step records from a byte offset on, and the offset after them."""
         return _whole_lines(self.file(rank, "jsonl"), offset, lambda line: Step(**line))
 
     def add_steps(self, rank: int, steps: list[Step]) -> None:
@@ -147,7 +150,7 @@ def _without_version(fields: JsonObject) -> JsonObject:
 
 @contextlib.contextmanager
 def unless_damaged(path: Path) -> Iterator[None]:
-    """A crash or a full disk can damage a record, which must not end a job or a report."""
+    """Skips a record that a crash or a full disk has damaged, with a warning."""
     try:
         yield
     except UserError as error:
@@ -162,13 +165,16 @@ def _warn_once(path: Path) -> None:
 
 
 def _append(path: Path, entries: list[JsonObject]) -> None:
-    """The file is closed each time, which is when NFS lets other hosts see the lines."""
+    """Appends JSON lines and closes the file, which is when NFS lets other hosts see them."""
     with path.open("a", encoding="utf-8") as file:
         file.write("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
 def _whole_lines(path: Path, offset: int, read: Callable[[JsonObject], T]) -> tuple[list[T], int]:
-    """A last line without its end is still being written, or was cut short by a kill."""
+    """Parses a file's complete JSON lines from a byte offset, and returns the next offset too.
+
+    A last line without its end is still being written, or was cut short by a kill.
+    """
     try:
         with path.open("rb") as file:
             file.seek(offset)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sunformer.cluster.links import Links, groups
 from sunformer.cluster.planning import Plan, plan
+from sunformer.cluster.ring_cost import ring_traffic
 from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
 from sunformer.parallel.route import Route
 
@@ -18,7 +19,7 @@ _DELAY_SHARE = 0.05  # of a message's time
 
 
 class Load(NamedTuple):
-    """One process's, in a step."""
+    """One process's gradient bytes and compute time in a step."""
 
     size: int  # bytes of gradients, in float32
     compute_seconds: float
@@ -27,10 +28,11 @@ class Load(NamedTuple):
 def best_plan(
     links: Links, shape: Sequence[int], load: Load, *, one_way: bool, may_group: bool
 ) -> tuple[Plan, int]:
-    """The plan, and the groups of its mesh: those of `shape`, unless the links suggest others."""
+    """Returns a plan and its count of groups: `shape[0]`, unless a hierarchical ring is faster."""
     flat = plan(links, shape, load.size, one_way=one_way)
     sizes = [len(x) for x in groups(links)]
-    if may_group and len(set(sizes)) == 1 and (count := len(sizes)) > 1:
+    count = len(sizes)
+    if may_group and count > 1 and len(set(sizes)) == 1:
         grouped = plan(links, (count, shape[1] // count, *shape[2:]), load.size, one_way=one_way)
         if flat.seconds > _WORTH_TWO_LEVELS * grouped.seconds:
             return grouped, count
@@ -38,10 +40,11 @@ def best_plan(
 
 
 def route_for(planned: Plan, chips: int, load: Load) -> Route:
-    count, delay = len(planned.order), float(planned.links.delay.max())
+    """Chooses the bucket size, and whether to overlap communication with compute."""
     fast = bool(planned.links.seconds(_FAST, 0).max() < 1)
     # What a bucket's hops cost beside its bytes. The plan counts them once.
-    waiting = 2 * (count - 1) * delay
+    hops = ring_traffic(len(planned.order), 2 * load.size, 2).hops
+    waiting = hops * float(planned.links.delay.max())
     sending = max(planned.seconds - waiting, waiting)
     if (
         sending < _WORTH_HIDING * load.compute_seconds
@@ -57,5 +60,5 @@ def route_for(planned: Plan, chips: int, load: Load) -> Route:
 
 
 def _power_of_2(size: float) -> int:
-    """So that the probe's noise seldom changes the program, which is cached."""
+    """Rounds to a power of two, so that the probe's noise seldom changes the cached program."""
     return 2 ** round(math.log2(size))

@@ -9,7 +9,7 @@ STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
-    """Inside the block, `handler` gets the number of each one, and the process lives on."""
+    """Passes SIGINT and SIGTERM to `handler` inside the block, so that the process lives on."""
     previous = {x: signal.signal(x, lambda number, _: handler(number)) for x in STOPPING}
     try:
         yield

@@ -37,10 +37,14 @@ _ANSWER_SECONDS = 20  # for a host that may be down
 
 
 class Slurm:
+    """The launcher that starts processes with `srun`, as many on each host."""
+
     def __init__(self, count: int) -> None:
-        if not (hosts := os.environ.get("SLURM_JOB_NUM_NODES")) or not shutil.which("srun"):
+        hosts = os.environ.get("SLURM_JOB_NUM_NODES")
+        if not hosts or not shutil.which("srun"):
             raise UserError("--slurm needs an allocation; run it in a batch script or under salloc")
-        self.count, self._per_host = count, -(-count // int(hosts))
+        self.count = count
+        self._per_host = -(-count // int(hosts))
         self._excluded: list[str] = []
 
     @contextlib.contextmanager
@@ -51,11 +55,13 @@ class Slurm:
             f"--ntasks-per-node={self._per_host}",
             "--export=ALL",
             "--kill-on-bad-exit=0",  # we do, once we know who was first
-            *[f"--exclude={','.join(self._excluded)}"] * bool(self._excluded),
         ]
+        if self._excluded:
+            options.append(f"--exclude={','.join(self._excluded)}")
         task = ["sh", "-c", _TASK, "sh", *command]
         with _srun([*options, *task], {ATTEMPT: str(attempt.folder)}) as srun:
-            yield (step := _Step(srun, attempt, self.count))
+            step = _SlurmJob(srun, attempt, self.count)
+            yield step
             if step.exit_statuses()[0] is not None:  # its last words may still be on their way
                 _exit_within(srun, _LAST_FILES_SECONDS)
 
@@ -68,7 +74,8 @@ class Slurm:
             return _exit_within(srun, _ANSWER_SECONDS) == 0
 
     def leave_out(self, place: str, count: int, attempt: Attempt) -> None:
-        self.count, self._excluded = count, [*self._excluded, place]
+        self.count = count
+        self._excluded.append(place)
         path = attempt.folder.with_name("exclude_hosts")
         earlier = path.read_text().replace(",", " ").split() if path.exists() else []
         write_atomically(path, ",".join(dict.fromkeys([*earlier, place])) + "\n")
@@ -76,7 +83,10 @@ class Slurm:
 
 @contextlib.contextmanager
 def _srun(arguments: list[str], environment: dict[str, str]) -> Iterator[Process]:
-    """The step may overlap an earlier one, which a host that is down keeps from ending."""
+    """Runs `srun` for the length of the block.
+
+    The step may overlap an earlier one, which a host that is down keeps from ending.
+    """
     with subprocess.Popen(
         [sys.executable, "-I", "-c", _ENDING_WITH_US, "srun", "--overlap", *arguments],
         env=os.environ | environment,
@@ -97,24 +107,28 @@ def _exit_within(srun: Process, seconds: float) -> int | None:
     return srun.returncode
 
 
-class _Step:
+class _SlurmJob:
     def __init__(self, srun: Process, attempt: Attempt, count: int) -> None:
         self._srun, self._attempt = srun, attempt
         self._statuses: list[int | None] = [None] * count
         self._looked = self._running = time.monotonic()
 
     def exit_statuses(self) -> list[int | None]:
-        if (now := time.monotonic()) < self._looked + _LOOK_SECONDS:
+        now = time.monotonic()
+        if now < self._looked + _LOOK_SECONDS:
             return self._statuses
-        self._looked, names = now, self._attempt.names()
+        self._looked = now
+        names = self._attempt.names()
         for rank, known in enumerate(self._statuses):
             if known is None and f"rank{rank}.exit" in names:
                 self._statuses[rank] = _status(self._read(rank, "exit"))
-        if (own := self._srun.poll()) is None:
+        srun_status = self._srun.poll()
+        if srun_status is None:
             self._running = now
         elif now > self._running + _LAST_FILES_SECONDS:
-            lost: int = -signal.SIGKILL if own else 0  # a task with no status went with its shell
-            if own and not any(name.endswith(".host") for name in names):
+            # A task with no status went with its shell.
+            lost: int = -signal.SIGKILL if srun_status else 0
+            if srun_status and not any(name.endswith(".host") for name in names):
                 lost = USER_ERROR_STATUS  # srun refused to start any, and has said why
             self._statuses = [lost if status is None else status for status in self._statuses]
         return self._statuses
@@ -135,7 +149,10 @@ class _Step:
 
 
 def _status(text: str) -> int | None:
-    """sunformer itself exits with 128 plus SIGINT or SIGTERM, once it has saved."""
+    """Parses a shell's exit status, making that of a signal negative.
+
+    sunformer itself exits with 128 plus SIGINT or SIGTERM once it has saved, so those stay.
+    """
     if not text:
         return None
     number = int(text) - _SIGNALLED

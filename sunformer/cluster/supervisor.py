@@ -1,4 +1,4 @@
-"""Watches a job, ends it at a fault, and starts it again without the places that keep failing."""
+"""The watchdog: ends a job at a fault, and restarts it, elastically, without what keeps failing."""
 
 import collections
 import contextlib
@@ -33,6 +33,8 @@ log = logging.getLogger("sunformer")
 
 @dataclasses.dataclass(frozen=True)
 class Rules(Limits):
+    """The restart policy, with the detector's time-outs."""
+
     max_restarts: int = 5
     strikes: int = 2  # faults, after which a place is left out
     slow_seconds: float = 60  # lost to a slowdown, before a restart is worth trying
@@ -51,7 +53,10 @@ class _Slowdown:
 
 
 class Supervisor:
-    """`command(count)` is what each of that many processes runs, or None if they are no fit."""
+    """The watchdog of one launch, over all its attempts.
+
+    `command(count)` is what each of that many processes runs, or None if they do not fit the mesh.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,8 @@ class Supervisor:
         rules: Rules,
         detector: Callable[[Sequence[Rank], Limits], list[Fault]] = detect,
     ) -> None:
-        self._launcher, self._command, self._workdir = launcher, command, workdir.absolute()
+        self._launcher, self._command = launcher, command
+        self._workdir = workdir.absolute()
         self._rules, self._detect = rules, detector
         self._strikes = collections.Counter[str | None]()
         self._replanned: list[set[str | None]] = []  # the ends of each slow link
@@ -69,7 +75,7 @@ class Supervisor:
         self._restarts = 0
 
     def run(self) -> int:
-        """Returns an exit status."""
+        """Runs attempts until the job ends or the restarts run out. Returns an exit status."""
         made = [x for x in (self._workdir, *self._workdir.parents) if not x.exists()]
         with handled_by(self._signals.append):
             while True:
@@ -88,25 +94,30 @@ class Supervisor:
         return 128 + self._signals[0] if self._signals and outcome.status else outcome.status
 
     def _watch(self, job: Job, attempt: Attempt) -> _Outcome:
-        watcher, passed_on = Watcher(attempt, self._launcher.count), 0
+        """Polls one attempt until it ends or has a fatal fault, and forwards signals to it."""
+        watcher = Watcher(attempt, self._launcher.count)
+        forwarded = 0  # signals
         slowdowns: dict[Hashable, _Slowdown] = {}
         stopping_for: _Outcome | None = None
         next_look, asked = 0.0, math.inf
         while True:
             time.sleep(_POLL_SECONDS)
-            for number in self._signals[passed_on:]:
+            for number in self._signals[forwarded:]:
                 job.interrupt(number)
-                passed_on, asked = passed_on + 1, min(asked, time.monotonic())
-            watcher.note_exits(statuses := job.exit_statuses())
+                forwarded += 1
+                asked = min(asked, time.monotonic())
+            statuses = job.exit_statuses()
+            watcher.note_exits(statuses)
             if set(statuses) == {0}:
                 return _Outcome(0)
-            if _is_no_fault(statuses, attempt) or (self._signals and statuses[0]):
+            if _stopped_by_itself(statuses, attempt) or (self._signals and statuses[0]):
                 if stopping_for and statuses[0] == stopping_for.status:
                     return stopping_for
                 return _Outcome(statuses[0] or 0)
             if time.monotonic() < next_look:
                 continue
-            next_look, ranks = time.monotonic() + LOOK_SECONDS, watcher.look()
+            next_look = time.monotonic() + LOOK_SECONDS
+            ranks = watcher.look()
             if reason := self._reason_not_to_wait(ranks, time.monotonic() - asked):
                 log.warning("sunformer: ended the job without a last checkpoint, since %s", reason)
                 return _Outcome(128 + self._signals[0])
@@ -117,18 +128,21 @@ class Supervisor:
                 if not fault.slowdown:
                     self._report(attempt, fault, place)
                     return _Outcome(_exit_status(fault, ranks), fault, place)
-                lost = self._lost_to(fault, place, slowdowns, attempt)
+                lost = self._seconds_lost_to(fault, place, slowdowns, attempt)
                 if not stopping_for and self._worth_a_restart(fault, job, place, lost):
                     stopping_for = _Outcome(128 + signal.SIGTERM, fault, place)
-                    self._replanned += [_ends(fault, job)] * (fault.kind == Kind.SLOW_LINK)
+                    if fault.kind == Kind.SLOW_LINK:
+                        self._replanned.append(_ends(fault, job))
                     job.interrupt(signal.SIGTERM)
 
     def _reason_not_to_wait(self, ranks: Sequence[Rank], seconds: float) -> str | None:
-        """That long after Ctrl-C. A save would wait in vain for a process that is frozen.
+        """Returns why not to wait for a last checkpoint, `seconds` after Ctrl-C, or None.
 
-        A file system can hold up a heartbeat during a save, or all of them at any time.
+        A save would wait in vain for a process that is frozen. But a file system can hold up a
+        heartbeat during a save, or all of them at any time.
         """
-        if (presses := self._signals.count(signal.SIGINT)) != 1:
+        presses = self._signals.count(signal.SIGINT)
+        if presses != 1:
             return "Ctrl-C came again" if presses else None
         running = {index: x for index, x in enumerate(ranks) if x.exit_status is None}
         silent = [
@@ -140,20 +154,25 @@ class Supervisor:
         some = 0 < len(silent) < len(running)
         return f"there is no heartbeat from {name_ranks(silent)}" if some else None
 
-    def _lost_to(
+    def _seconds_lost_to(
         self, fault: Fault, place: str | None, known: dict[Hashable, _Slowdown], attempt: Attempt
     ) -> float:
-        """Seconds, since this spell of it began. Each spell is reported once."""
-        key, now = (fault.kind, fault.ranks, fault.link), time.monotonic()
+        """Returns the seconds lost in this spell of a slowdown, and reports each spell once."""
+        key = fault.kind, fault.ranks, fault.link
+        now = time.monotonic()
         if key not in known or now - known[key].seen > _OVER_SECONDS:
             known[key] = _Slowdown(now)
             self._report(attempt, fault, place)
         spell = known[key]
-        spell.lost, spell.seen = spell.lost + (now - spell.seen) * (1 - 1 / fault.slowdown), now
+        spell.lost += (now - spell.seen) * (1 - 1 / fault.slowdown)
+        spell.seen = now
         return spell.lost
 
     def _worth_a_restart(self, fault: Fault, job: Job, place: str | None, lost: float) -> bool:
-        """A slow job is better than none, so the last restart is kept for a death or a hang."""
+        """Returns whether to restart without a straggler, or to plan round a slow link.
+
+        A slow job is better than none, so the last restart is kept for a death or a hang.
+        """
         rules, count = self._rules, self._launcher.count
         if lost < rules.slow_seconds or self._restarts + 1 >= rules.max_restarts or self._signals:
             return False
@@ -163,6 +182,7 @@ class Supervisor:
         return fault.slowdown * fewer > count  # the rest would be faster without it
 
     def _restart(self, attempt: Attempt, outcome: _Outcome) -> bool:
+        """Counts a strike and leaves out a place that keeps failing. Returns whether to go on."""
         rules, launcher, place = self._rules, self._launcher, outcome.place
         if self._restarts == rules.max_restarts:
             attempt.log_event("gave up", restarts=self._restarts)
@@ -183,15 +203,15 @@ class Supervisor:
         return True
 
     def _count_without(self, place: str) -> int:
-        """The most processes that fit the mesh, or 0."""
+        """Returns the most processes that fit the mesh without this slot or host, or 0."""
         most = self._launcher.count - self._launcher.count_at(place)
         return next((count for count in range(most, 0, -1) if self._command(count)), 0)
 
     def _report(self, attempt: Attempt, fault: Fault, place: str | None) -> None:
         lines = []
-        for rank in fault.ranks[:1] if fault.kind == Kind.DEAD else ():
+        if fault.kind == Kind.DEAD and fault.ranks:
             with contextlib.suppress(FileNotFoundError):  # the first one's output is shown already
-                lines = attempt.file(rank, "log").read_text(errors="replace").splitlines()
+                lines = attempt.file(fault.ranks[0], "log").read_text(errors="replace").splitlines()
         lines = lines[-_LOG_LINES:]
         attempt.log_event("fault", **vars(fault), place=place, output=lines)
         print(harmless("\n".join(["", *lines, f"sunformer: {fault}"])), file=sys.stderr)
@@ -202,9 +222,11 @@ def _place(fault: Fault, job: Job) -> str | None:
     return places.pop() if len(places) == 1 else None
 
 
-def _is_no_fault(statuses: list[int | None], attempt: Attempt) -> bool:
-    """Whether the first process has stopped, and said why. An error of its own before any step is
-    the config's or the code's, and would come again."""
+def _stopped_by_itself(statuses: list[int | None], attempt: Attempt) -> bool:
+    """Returns whether rank 0 has stopped and said why, so that a restart is pointless.
+
+    An error of its own before any step is the config's or the code's, and would come again.
+    """
     if statuses[0] == TRACEBACK_STATUS and not any(map(was_killed, statuses)):
         return not attempt.file(0, "jsonl").exists()
     return statuses[0] in _ORDERLY
@@ -215,7 +237,7 @@ def _ends(fault: Fault, job: Job) -> set[str | None]:
 
 
 def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
-    """Whether the exits so far may be effects, or may turn out to be what all processes do."""
+    """Returns whether the exits so far may be effects, or may prove to be what all ranks do."""
 
     def wait(rank: Rank, status: int) -> float:
         if was_killed(status):
@@ -229,10 +251,12 @@ def _too_soon_to_tell(ranks: Sequence[Rank]) -> bool:
 
 def _exit_status(fault: Fault, ranks: Sequence[Rank]) -> int:
     status = ranks[fault.ranks[0]].exit_status if fault.ranks else None
-    return 128 - status if status and status < 0 else status or 1
+    if status and status < 0:
+        return 128 - status
+    return status or 1
 
 
 def run_once(launcher: Launcher, command: Sequence[str]) -> int:
-    """For a command that has no workdir, and so nothing to resume."""
+    """Runs a command that has no workdir to resume from, without restarts. Returns its status."""
     with tempfile.TemporaryDirectory() as folder:
         return Supervisor(launcher, lambda _: command, Path(folder), Rules(max_restarts=0)).run()

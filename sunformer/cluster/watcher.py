@@ -1,4 +1,4 @@
-"""Follows an attempt's records as they are written, for the detector."""
+"""Polls an attempt's heartbeats and step records as they are written, for the detector."""
 
 import dataclasses
 import time
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from sunformer.cluster.detector import BASELINE, WINDOW, Rank
 from sunformer.cluster.records import Attempt, Status, Step
 
-_KEPT = 40 * WINDOW  # so that ranks whose heartbeats are out of step still have steps in common
+_RECENT_STEPS = 40 * WINDOW  # so that ranks with heartbeats out of step share some steps
 _LONGEST_GAP = 2  # seconds between looks; after a longer one, it is we who were held up
 
 
 @dataclasses.dataclass
-class _Followed:
+class _RankState:
     status: Status | None = None
     steps: list[Step] = dataclasses.field(default_factory=list)
     offset: int = 0
@@ -21,28 +21,33 @@ class _Followed:
 
 class Watcher:
     def __init__(self, attempt: Attempt, count: int) -> None:
-        self._attempt, self._ranks = attempt, [_Followed() for _ in range(count)]
+        self._attempt = attempt
+        self._ranks = [_RankState() for _ in range(count)]
         self._exits: dict[int, tuple[int, float]] = {}
-        self._looked = time.monotonic()
+        self._last_look = time.monotonic()
 
     def note_exits(self, exit_statuses: Sequence[int | None]) -> None:
-        """Call this often: the order of exits tells a cause from its effects."""
+        """Records when each rank exits. Call it often: the order tells a cause from its effects."""
         now = time.monotonic()
         for index, status in enumerate(exit_statuses):
             if status is not None:
                 self._exits.setdefault(index, (status, now))
 
     def look(self) -> list[Rank]:
-        now, statuses = time.monotonic(), self._attempt.statuses()
-        passed, self._looked = min(now - self._looked, _LONGEST_GAP), now
+        """Reads the new records, and returns what is now known of each rank."""
+        now = time.monotonic()
+        statuses = self._attempt.statuses()
+        passed = min(now - self._last_look, _LONGEST_GAP)
+        self._last_look = now
         ranks = []
-        for index, known in enumerate(self._ranks):
-            status = statuses.get(index, known.status)
-            known.silent = known.silent + passed if status == known.status else 0
-            if status != known.status:
-                steps, known.offset = self._attempt.steps(index, known.offset)
-                known.status, known.steps = status, known.steps + steps
-                del known.steps[BASELINE:-_KEPT]
+        for index, state in enumerate(self._ranks):
+            status = statuses.get(index, state.status)
+            state.silent = state.silent + passed if status == state.status else 0
+            if status != state.status:
+                steps, state.offset = self._attempt.steps(index, state.offset)
+                state.status = status
+                state.steps = state.steps + steps
+                del state.steps[BASELINE:-_RECENT_STEPS]
             code, since = self._exits.get(index, (None, now))
-            ranks.append(Rank(status, known.steps, known.silent, code, now - since))
+            ranks.append(Rank(status, state.steps, state.silent, code, now - since))
         return ranks

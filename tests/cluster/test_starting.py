@@ -132,7 +132,7 @@ def test_slots_get_whole_cores(tmp_path, monkeypatch, count, wanted):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, x: given.append(x), raising=False)
     for slot in range(count):
-        with launcher._on_own_cores(slot, count):
+        with launcher._pinned_to_cores(slot, count):
             assert given[-1] == wanted[slot]
 
 
