@@ -219,9 +219,8 @@ def _slow_link(table: np.ndarray, ranks: Sequence[Rank]) -> list[Fault]:
     # Not the longest, so that one rank that is slow to post its messages is not taken for a link.
     transfer, compute = np.median(by_rank, axis=0), computes.max(0)
     usual, now = np.median(transfer[:baseline]), transfer[-WINDOW:]
-    busier = np.maximum(
-        compute[-WINDOW:] / np.median(compute[:baseline]), 1
-    )  # a CPU also transfers
+    # A CPU also does the transfers, so they slow down with its compute.
+    busier = np.maximum(compute[-WINDOW:] / np.median(compute[:baseline]), 1)
     whole = table[:, -WINDOW:, 1:].sum(-1).mean(0)
     # A host with no core to spare is late for every message, so the small sums lose even more.
     sums = table[..., Step._fields.index("waiting")].min(0)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.cluster.ring_cost import Traffic
 from sunformer.parallel.mesh import from_host
-from sunformer.perf.timing import alternate
+from sunformer.perf.timing import best_seconds
 
 PROBE_BYTES = 1 << 20
 _REPEATS = 10
@@ -122,6 +122,9 @@ def probe() -> Links:
         trips = [functools.partial(_ping_pong, pairs) for pairs in rounds]
         return jax.lax.switch(number, trips, message)
 
+    def round_trip(number: jax.Array, message: jax.Array) -> None:
+        send(number, message).block_until_ready()
+
     replicate = functools.partial(from_host, sharding=NamedSharding(mesh, P()))
     messages = [replicate(np.ones(size, np.float32)) for size in (1, PROBE_BYTES // 4)]
 
@@ -129,7 +132,9 @@ def probe() -> Links:
         row = np.full((2, count), np.inf, np.float32)
         for number in numbers:
             which = replicate(np.array(number, np.int32))
-            seconds = [_best_time(functools.partial(send, which, x)) for x in messages]
+            # The first of the repeats also waits for the partner to finish its last round.
+            trips = (functools.partial(round_trip, which, x) for x in messages)
+            seconds = [best_seconds(trip, _REPEATS) for trip in trips]
             if (receiver := dict(rounds[number]).get(me)) is not None:
                 row[:, receiver] = seconds
         return np.asarray(multihost_utils.process_allgather(row), float).swapaxes(0, 1)
@@ -163,9 +168,3 @@ def _from_times(seconds: np.ndarray) -> Links:
 def _ping_pong(pairs: Pairs, message: jax.Array) -> jax.Array:
     arrived = jax.lax.ppermute(message, "rank", pairs)
     return jax.lax.ppermute(arrived[-1:], "rank", [(b, a) for a, b in pairs])
-
-
-def _best_time(call: Callable[[], jax.Array]) -> float:
-    """Returns the best time of several calls. The first also waits for the partner's last round."""
-    calls = {"trip": lambda: call().block_until_ready()}
-    return min(alternate(calls, _REPEATS, turn_seconds=0, settle_seconds=0)["trip"].rounds)

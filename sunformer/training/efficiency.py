@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from sunformer.data.batches import Work
 from sunformer.models.architecture import Architecture
 from sunformer.ops import int8, native
-from sunformer.perf.timing import alternate
+from sunformer.perf.timing import best_seconds
 
 STEP_PASSES = 3  # a step's FLOPs over its forward pass's: each matmul has two more going backward
 
@@ -103,6 +103,5 @@ def local_peak(dtype: str) -> tuple[float, str]:
     size = 1024 if jax.default_backend() == "cpu" else 8192
     # Random values, since a GPU multiplies constant ones faster than any real ones.
     x = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    calls = {"matmul": lambda: (x @ x).block_until_ready()}
-    seconds = min(alternate(calls, 5, turn_seconds=0, settle_seconds=0)["matmul"].rounds)
+    seconds = best_seconds(lambda: (x @ x).block_until_ready(), 5)
     return 2 * size**3 / seconds, f"{dtype} matrix product on XLA"

@@ -1,15 +1,20 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from experiments.ablations import cost
 from sunformer.analysis.cost import CostModel
 from sunformer.analysis.kernel_costs import attention_kernel
 from sunformer.analysis.machines import PRESETS, load_machine
+from sunformer.cluster.links import Links
+from sunformer.cluster.planning import plan
 from sunformer.config.fields import MeshConfig
 from sunformer.config.files import load_config
+from sunformer.data.batches import Work
 from sunformer.errors import UserError
 from sunformer.ops.attention import Tiling
+from sunformer.training.efficiency import forward_flops
 
 SUNWAY = load_machine("sw26010pro")
 
@@ -36,9 +41,8 @@ def test_memory_per_parameter_has_float32_gradients():
     memory = model(boost="O1").predict(MeshConfig(8))["memory"]
     assert memory["gradients"] == memory["weights"]
     assert memory["optimizer_state"] == pytest.approx(memory["weights"] * 2 / 8, rel=1e-4)
-    assert (
-        model().predict(MeshConfig(8))["memory"]["gradients"] == memory["gradients"]
-    )  # in float16 too
+    in_float16 = model().predict(MeshConfig(8))["memory"]
+    assert in_float16["gradients"] == memory["gradients"]
 
 
 def test_two_levels_send_the_same_in_fewer_hops_and_win_at_scale():
@@ -46,6 +50,24 @@ def test_two_levels_send_the_same_in_fewer_hops_and_win_at_scale():
     one, two = (cost_model.ring(MeshConfig(6144, chips)) for chips in (1, 1024))
     assert (one.sent_bytes, one.hops / two.hops) == (two.sent_bytes, 6143 / (1023 + 5))
     assert cost_model.ring(MeshConfig(6144), best=True).seconds < two.seconds < one.seconds
+
+
+@pytest.mark.parametrize("outer", [1, 2])
+def test_rank_placement_and_the_cost_model_agree_on_a_ring(outer):
+    machine = dataclasses.replace(SUNWAY, devices_per_chip=4, hop_seconds=0)
+    cost_model, mesh = model(machine, boost="O1"), MeshConfig(4, outer)
+    gradients = cost_model.predict(mesh)["memory"]["gradients"]
+    links = Links(np.zeros((4, 4)), np.full((4, 4), machine.chip_link))
+    placed = plan(links, (outer, 4 // outer), gradients, one_way=True)
+    assert cost_model.ring(mesh).seconds == pytest.approx(placed.seconds, rel=1e-3)
+
+
+def test_a_gated_mlp_costs_half_as_much_again_as_an_ungated_one():
+    def mlp_flops(gated):
+        a = dataclasses.replace(model().a, gated=gated)
+        return sum(x for k, x in forward_flops(a, Work(8, 36, 8)).items() if "/mlp/" in k)
+
+    assert mlp_flops(True) == 1.5 * mlp_flops(False)
 
 
 def test_swattentions_rule_gives_its_published_tiles():

@@ -39,7 +39,7 @@ class Page(html.parser.HTMLParser):
 
 
 def attempt_with(workdir, started, ended, steps):
-    """Three ranks, of which the second is slow. A step takes a second."""
+    """Records three ranks, of which the second is a straggler. A step takes a second."""
     attempt = Attempt.begin(workdir, started)
     for rank, compute in enumerate((0.25, 0.75, 0.25)):
         attempt.add_steps(rank, [Step(n, 0, compute, 0.75 - compute, 0.25) for n in steps])
@@ -92,7 +92,7 @@ def test_a_run_from_before_there_were_records(command, tmp_path):
 
 
 def logged_run(workdir, losses, settings=None, **more):
-    """A step takes 2 seconds, and every tenth is logged."""
+    """Writes a run whose steps take 2 seconds, of which every tenth is logged."""
     workdir.mkdir(parents=True)
     (workdir / ".lock").touch()
     write_json(workdir / "config.json", {"model": {}} | (settings or {}))
@@ -107,7 +107,7 @@ def logged_run(workdir, losses, settings=None, **more):
 
 @pytest.fixture
 def figures(monkeypatch):
-    """Those that a page draws, by their description."""
+    """Collects the figures that a page draws, by their description."""
     drawn, save = {}, Figure.savefig
 
     def keep(figure, *arguments, **options):

@@ -17,7 +17,7 @@ rings = st.integers(2, 9).flatmap(lambda n: st.tuples(st.just(n), st.integers(0,
 
 
 def times(count, seed=0, steps=60):
-    """By rank, step and part, with noise, and with one step in 15 held up on some rank."""
+    """Returns noisy seconds by rank, step and part, with one step in 15 held up on some rank."""
     rng = np.random.default_rng(seed)
     seconds = USUAL * rng.lognormal(0, 0.06, (count, steps, 4))
     seconds[rng.integers(count), ::15] *= 5
@@ -25,7 +25,7 @@ def times(count, seed=0, steps=60):
 
 
 def job(seconds):
-    """Ranks that wait for the slowest, at the start of their next step."""
+    """Returns ranks that wait for the slowest, at the start of their next step."""
     whole = seconds.sum(-1)
     seconds[..., 2] += whole.max(0) - whole
     count, steps = whole.shape

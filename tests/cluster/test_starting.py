@@ -28,7 +28,7 @@ DAEMONS = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 1, "SLURM_LOCALID": 0}  # 
 
 @pytest.fixture
 def started(monkeypatch):
-    """What `start` tells JAX, under these variables. Nothing connects."""
+    """Returns what `start` tells JAX, under these variables. Nothing connects."""
 
     def start(variables, devices=None, mpi4py=None):
         told = {}
