@@ -40,7 +40,7 @@ def started(monkeypatch):
             patch.setattr(jax, "process_count", processes.process_count)
             for name in ("_keep_standard_output_for_results", "_end_with_launcher"):
                 patch.setattr(processes, name, lambda: None)
-            for name in ("_keep_gloo_on", "from_first"):
+            for name in ("_keep_gloo_on", "broadcast"):
                 patch.setattr(processes, name, lambda _: None)
             processes.start(devices)
         return told
