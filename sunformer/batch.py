@@ -9,18 +9,23 @@ Rows: TypeAlias = np.ndarray | jax.Array  # made on the host, and traced in the 
 
 
 class Packing(NamedTuple):
-    """What goes with rows of tokens (B, T), unless each is one whole example to be predicted."""
+    """What goes with tokens (B, T): packed segments, an encoder's input, token types, patches.
+
+    It is empty if each row is one whole example to be predicted.
+    """
 
     segments: Rows | None = None  # (B, T): an example is a run of one id
     gather_positions: Rows | None = None  # (B, P): the only positions that the head reads
     source: Rows | None = None  # (B, S): an encoder's tokens
     source_segments: Rows | None = None  # (B, S), with the ids of `segments`
     types: Rows | None = None  # (B, T): 1 in the second text of a pair
-    # (B, T, pixels): of pictures, after the class token's place. On a mesh, this device's columns.
+    # (B, T, pixels): of images, after the class token's column. On a mesh, this device's columns.
     patches: Rows | None = None
 
 
 class Batch(NamedTuple):
+    """Rows of tokens, with their targets, loss weights and dropout keys."""
+
     inputs: Rows  # int32 (B, T)
     targets: Rows  # int32 (B, P), where P is T unless `packing` gathers positions
     weights: Rows  # float32 (B, P): 1 for what is predicted, and 0 for the rest
@@ -33,7 +38,7 @@ class Batch(NamedTuple):
         return weights > 0
 
     def real_tokens(self) -> tuple[Rows | int, Rows]:
-        """How many are not padding: in an encoder's rows, and in the model's own."""
+        """Counts the tokens that are not padding: in an encoder's rows, and in the model's own."""
         own, source = self.packing.segments, self.packing.source_segments
         if self.packing.patches is not None and own is None:
             return 0, (self.weights > 0).sum() * self.inputs.shape[1]
@@ -54,4 +59,5 @@ AnyBatch: TypeAlias = Batch | Examples
 
 
 def row_keys(batch: AnyBatch) -> jax.Array:
+    """Returns each row's dropout key as a typed JAX key (B,)."""
     return jax.random.wrap_key_data(jax.numpy.asarray(batch.keys))

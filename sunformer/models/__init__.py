@@ -1,1 +1,1 @@
-"""Flax NNX modules, built from shared layers."""
+"""The transformer as Flax NNX modules. Start at transformer.py, then block.py."""

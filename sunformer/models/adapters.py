@@ -2,7 +2,7 @@
 
 An adapter's target is a linear layer's path. Where one layer here joins several of Transformers',
 each part is a target of its own, as it is for PEFT: `blocks/0/attention/v` is a part of `.../qkv`.
-A layer keeps its adapters side by side, so that they share two products:
+A layer keeps its adapters side by side, so that they share two matmuls:
 
   lora_a   (inputs, targets * rank)
   lora_b   (rank, the targets' outputs)
@@ -30,7 +30,7 @@ _FIRST_SITE = 16  # of dropout, past the block's own
 
 
 def parts(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
-    """The targets that a layer's parts would be, each with its columns."""
+    """Returns the output columns of each part of a fused qkv or kv layer, by LoRA target."""
     parent, _, name = layer.rpartition("/")
     if name not in ("qkv", "kv"):
         return {}
@@ -40,12 +40,14 @@ def parts(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
 
 
 def targets_in(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
-    """Those that have an adapter."""
+    """Returns the output columns of each of a layer's targets that has an adapter."""
     possible = {layer: range(outputs)} | parts(a, layer, outputs)
     return {target: span for target, span in possible.items() if target in a.adapted}
 
 
 class LoRALinear(Linear):
+    """A linear layer with a LoRA adapter on each of the `spans` of its output columns."""
+
     keys: Array | None = None  # these two are for dropout, and are as in a block's context
     columns: Array | None = None
 
@@ -53,7 +55,7 @@ class LoRALinear(Linear):
         self.kernel, self.bias, self.sums_parts = layer.kernel, layer.bias, layer.sums_parts
         (inputs, self.outputs), rank = layer.kernel.shape, a.adapter_rank
         self.spans, self.factor, self.rate = tuple(spans), a.adapter_alpha / rank, a.adapter_dropout
-        self.lora_a = zeros(inputs, len(spans) * rank)  # until `started` gives it values
+        self.lora_a = zeros(inputs, len(spans) * rank)  # until `init_lora` gives it values
         self.lora_b = zeros(rank, sum(map(len, spans)))
 
     @scoped
@@ -61,7 +63,7 @@ class LoRALinear(Linear):
         self, x: Float[Array, "B T inputs"], scales: Observers = None
     ) -> Float[Array, "B T outputs"]:
         y, options = self._affine(x, scales), matmul_options(self.kernels)
-        # Its products are too thin for 8 bits to pay, and float16 would need the loss scale.
+        # Its matmuls are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
         low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)
         spread = self.factor * _spread(self.lora_b[...].astype("f"), self.spans, self.outputs)
@@ -69,7 +71,7 @@ class LoRALinear(Linear):
 
 
 def _spread(b: Array | np.ndarray, spans: tuple[range, ...], outputs: int) -> Array | np.ndarray:
-    """(targets * rank, outputs): each target's rows of B are zero outside its own columns."""
+    """Expands B to (targets * rank, outputs), with zeros outside each target's own columns."""
     xp = np if isinstance(b, np.ndarray) else jnp
     pieces = zip(
         xp.split(b, np.cumsum([len(x) for x in spans[:-1]], dtype=int), 1), spans, strict=True
@@ -78,7 +80,7 @@ def _spread(b: Array | np.ndarray, spans: tuple[range, ...], outputs: int) -> Ar
 
 
 def adapt(model: nnx.Module, a: Architecture) -> None:
-    """Gives an adapter to each of the architecture's targets."""
+    """Replaces each linear layer that the architecture targets with a `LoRALinear`, in place."""
     for keys, module in list(nnx.iter_modules(model)) if a.adapted else ():
         for name, layer in list(vars(module).items()):
             path = "/".join(map(str, (*keys, name)))
@@ -87,7 +89,7 @@ def adapt(model: nnx.Module, a: Architecture) -> None:
 
 
 def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
-    """Each A, as PEFT starts it. NumPy draws them, since compiling hundreds of draws is slow."""
+    """Draws each LoRA A as PEFT does, in NumPy, since compiling hundreds of draws is slow."""
     rng, own = np.random.default_rng(seed), by_name(shapes).items()
     return {
         name: rng.uniform(-1, 1, x.shape).astype(np.float32) / np.float32(x.shape[0] ** 0.5)
@@ -97,7 +99,7 @@ def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
 
 
 def with_keys(block: Block, context: Context) -> Block:
-    """A copy whose adapters each have their own dropout keys."""
+    """Returns a copy of the block whose LoRA layers each have their own dropout keys."""
     if context.keys is None or not block.architecture.adapter_dropout:
         return block
     block = nnx.clone(block)
@@ -111,7 +113,7 @@ def with_keys(block: Block, context: Context) -> Block:
 
 
 def merge_lora(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The weights of `without_adapters(a)` that compute the same."""
+    """Merges the adapters into the kernels, giving the weights of `without_adapters(a)`."""
     found = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
     for layer in (name.rpartition("/")[0] for name in weights if name.endswith(LORA_NAMES[0])):
         kernel, (low, high) = (

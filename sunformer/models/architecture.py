@@ -1,4 +1,4 @@
-"""What a user sets of a model, and the whole description that a model is built from."""
+"""The architecture: the whole description that a model is built from."""
 
 import dataclasses
 from typing import Any, Literal
@@ -13,33 +13,36 @@ ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """Checkpoints store this, so a field keeps its meaning, and a new one needs a default."""
+    """A model's hyperparameters: its sizes, the options of its block, its head and adapters.
+
+    Checkpoints store this, so a field keeps its meaning, and a new one needs a default.
+    """
 
     family: str
     layers: int
     width: int
     heads: int
-    kv_heads: int
+    kv_heads: int  # fewer than `heads` is grouped-query attention (GQA)
     head_size: int
-    feed_forward: int
+    feed_forward: int  # the MLP's hidden width
     vocab_size: int
     context: int | None = None  # the longest sequence, if there is one
 
     causal: bool = True
-    encoder_layers: int = 0  # if there are any, the other layers attend to their output
+    encoder_layers: int = 0  # if there are any, the other layers cross-attend to their output
     start_token: int = 0  # the decoder's first input, after an encoder
 
     # A norm before each branch, after each, or one for two branches side by side.
     norm: Literal["pre", "post", "parallel"] = "pre"
-    rms: bool = False
+    rms: bool = False  # RMSNorm in place of LayerNorm
     epsilon: float = 1e-5
     embedding_norm: bool = False
     final_norm: bool = True
     activation: str = "gelu"
-    gated: bool = False
-    scaled_scores: bool = True
+    gated: bool = False  # a gated MLP: SwiGLU or GeGLU, by the activation
+    scaled_scores: bool = True  # whether attention scores are scaled
     score_width: int | None = None  # they are scaled by this ** -0.5; by default, the head size
-    head_norm: bool = False  # of each head's query and key
+    head_norm: bool = False  # QK norm: of each head's query and key
     branch_norm: bool = False  # of each branch's output, as well as its input
     gain_offset: bool = False  # a norm multiplies by 1 + its gain
     scaled_embedding: bool = False  # by width ** 0.5
@@ -48,26 +51,27 @@ class Architecture:
     mlp_bias: bool = True
     norm_bias: bool = True
 
+    # "rotary" is RoPE, and "buckets" is T5's relative position bias.
     positions: Literal["learned", "rotary", "alibi", "buckets"] = "learned"
     first_position: int = 0  # rows of the learned table that are passed over
     # A causal classifier reads the last token that is not this one. In an encoder, it takes no
     # position from the tokens after it, and has the row before the first position.
     pad_token: int | None = None
     token_types: int = 0
-    frequencies: tuple[float, ...] = ()  # rotary: radians per position, for each pair of features
-    interleaved: bool = False  # rotary: pairs are neighbours, and not half a rotation's width apart
+    frequencies: tuple[float, ...] = ()  # RoPE: radians per position, for each pair of features
+    interleaved: bool = False  # RoPE: pairs are neighbours, and not half a rotation's width apart
     buckets: int = 32
     max_distance: int = 128
-    window: int | None = None  # a query sees keys less than this far away
+    window: int | None = None  # sliding window: a query sees keys less than this far away
     full_layers: tuple[int, ...] = ()  # those that have no window
     window_frequencies: tuple[float, ...] = ()  # of the others, if they differ
 
-    # In a model of pictures, the class token is followed by square patches, row by row.
+    # In a model of images, the class token is followed by square patches, row by row.
     image_size: int = 0
     patch_size: int = 0
     channels: int = 0
 
-    tied: bool = True  # logits come from the token embedding
+    tied: bool = True  # tied embeddings: logits come from the token embedding
     scaled_output: bool = False  # by width ** -0.5, before the logits
     head_bias: bool = False
     transform: str | None = None  # the activation of a dense layer and norm before the logits
@@ -80,20 +84,20 @@ class Architecture:
     score_std: float = 1.0
     pooler: Literal["tanh", "relu"] | None = None  # of a dense layer before the classifier
 
-    experts: int = 0
-    experts_per_token: int = 1
+    experts: int = 0  # if there are any, each MLP is a mixture of experts (MoE)
+    experts_per_token: int = 1  # the router's top-k
     gate_scale: float = 1.0
-    balance_weight: float = 0.05
-    z_weight: float = 1e-3
+    balance_weight: float = 0.05  # of the load-balancing loss
+    z_weight: float = 1e-3  # of the router's z-loss
 
-    adapted: tuple[str, ...] = ()  # the products that have a low-rank adapter: see adapters.py
+    adapted: tuple[str, ...] = ()  # the layers that have a LoRA adapter: see adapters.py
     adapter_rank: int = 0
     adapter_alpha: float = 0.0
     adapter_dropout: float = 0.0
 
     block: str | None = None  # module:name, if the block is a user's own
     dropout: float = 0.0
-    remat: bool = False
+    remat: bool = False  # gradient checkpointing of each block
 
     @property
     def is_causal_lm(self) -> bool:
@@ -126,7 +130,7 @@ class Architecture:
 
     @property
     def head_activation(self) -> str | None:
-        """Of the head's dense layer, if it has one."""
+        """Returns the activation of the head's dense layer, or None if it has no such layer."""
         return self.pooler if self.pools else None if self.labels else self.transform
 
     @property
@@ -135,7 +139,7 @@ class Architecture:
         return not (self.experts or self.block)  # a router's loss is over all of them
 
     def of_layer(self, number: int) -> "Architecture":
-        """With that block's own window and frequencies."""
+        """Returns the architecture with that block's sliding window and RoPE frequencies."""
         if number in self.full_layers:
             return dataclasses.replace(self, window=None)
         return dataclasses.replace(self, frequencies=self.window_frequencies or self.frequencies)

@@ -1,4 +1,4 @@
-"""The attention layers."""
+"""Self-attention and cross-attention layers, with GQA, RoPE, ALiBi and sliding windows."""
 
 from typing import Any, NamedTuple
 
@@ -36,12 +36,14 @@ Ids = Array | np.ndarray  # integers or flags, which may still be on the host
 
 
 class Positions(NamedTuple):
+    """The token positions that RoPE, ALiBi and learned position embeddings read."""
+
     queries: Array  # (B or 1, T)
     keys: Array  # (B or 1, S); with a cache, how far ahead of its query each key is
 
 
 class Mask(NamedTuple):
-    """Which keys each query sees, as the arguments of `sunformer.attention` with these names."""
+    """An attention mask and bias, as the arguments of `sunformer.attention` with these names."""
 
     segment_ids: Ids | None = None
     kv_segment_ids: Ids | None = None
@@ -53,19 +55,22 @@ class Mask(NamedTuple):
 def _on_mesh(
     q: Array, k: Array, v: Array, *, fusion: str, backend: str, tiles: Tiles, **options: Any
 ) -> Array:
-    """`attention`, for this device's heads and columns."""
+    """Computes attention for this device's heads, by ring attention if the sequence is sharded."""
     problem = describe(q, k, v, head_offset=q.shape[2] * axes.index(TENSOR), **options)
     return (ring_attention if axes.size(SEQUENCE) > 1 else attend)(*problem, fusion, backend, tiles)
 
 
 class AttentionCore(Layer):
-    """The two products of attention. The softmax between them is float32 in every format."""
+    """Scaled dot-product attention. The softmax between its matmuls is float32 in every format."""
 
     on_mesh = False
 
     @scoped
     def __call__(self, q: Array, k: Array, v: Array, scales: Observers, **options: Any) -> Array:
-        """From heads (B, T, H, E) to (B, T, H · E). Without a key there is no dropout."""
+        """Attends from queries (B, T, H, E) to keys and values (B, S, K, E), giving (B, T, H · E).
+
+        With `dropout_key=None` there is no dropout.
+        """
         if options["dropout_key"] is None:
             options["dropout_rate"] = 0.0
         operands = (downcast(x, self.format.activation_dtype) for x in (q, k, v))
@@ -76,12 +81,14 @@ class AttentionCore(Layer):
         return self.output(y, scales, source=source).reshape(*y.shape[:2], -1)
 
     def store(self, pool: KVCache, k: Array, v: Array, view: BlockTable) -> KVCache:
+        """Returns the KV cache with keys and values (1, T, K, E) written to their slots."""
         return kv_cache.store(pool, k[0], v[0], view, self.kernels)
 
     @scoped
     def from_cache(
         self, q: Array, pool: KVCache, mask: Mask, scale: float, window: int | None = None
     ) -> Array:
+        """Attends from queries (1, T, H, E) to the KV cache, giving (1, T, H · E)."""
         assert mask.view is not None
         assert not isinstance(mask.bias, ByDistance)
         bias = None if mask.bias is None else mask.bias[0, :, 0]
@@ -141,7 +148,7 @@ class MultiHeadAttention(nnx.Module):
         scales: Observers = None,
         **options: Any,
     ) -> Array:
-        """From (B, T, width) to the same. `options` are those of `sunformer.attention`."""
+        """Applies self-attention to (B, T, width). `options` go to `sunformer.attention`."""
         if x.ndim != 3 or x.shape[-1] != self.width:
             raise ValueError(f"x must have shape (batch, length, {self.width}), got {x.shape}")
         q, k, v = self.project(jnp.asarray(x), scales)
@@ -151,7 +158,7 @@ class MultiHeadAttention(nnx.Module):
         return self.out(y, scales)
 
     def project(self, x: Array, scales: Observers) -> tuple[Array, Array, Array]:
-        """Queries (B, T, H, E), keys and values (B, T, K, E), before any rotation."""
+        """Projects `x` to queries (B, T, H, E), and keys and values (B, T, K, E), before RoPE."""
         qkv = self.qkv(x, scales).reshape(*x.shape[:2], -1, self.head_size)
         kv_heads = qkv.shape[2] * self.kv_heads // (self.heads + 2 * self.kv_heads)  # this device's
         q, k, v = jnp.split(qkv, [qkv.shape[2] - 2 * kv_heads, qkv.shape[2] - kv_heads], axis=2)
@@ -159,7 +166,11 @@ class MultiHeadAttention(nnx.Module):
 
 
 class SelfAttention(MultiHeadAttention):
-    """The block's attention, with the architecture's positions. Subclasses override `project`."""
+    """The block's self-attention, with any QK norm, RoPE, ALiBi, sliding window and KV cache.
+
+    Subclasses override `project`. On a tensor axis, `qkv` is column-parallel and `out` is
+    row-parallel.
+    """
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         super().__init__(
@@ -187,7 +198,7 @@ class SelfAttention(MultiHeadAttention):
         key: Array | None,
         scales: Observers,
     ) -> tuple[Array, KVCache | None]:
-        """The output, and the cache with x's keys and values in it."""
+        """Returns the output (B, T, D), and the KV cache with x's keys and values in it."""
         a, (q, k, v) = self.architecture, self.project(x, scales)
         if a.head_norm:
             q, k = self.query_norm(q, scales), self.key_norm(k, scales)
@@ -206,7 +217,7 @@ class SelfAttention(MultiHeadAttention):
 
 
 class CrossAttention(nnx.Module):
-    """Queries from a decoder, and keys and values from an encoder's output."""
+    """Cross-attention: queries from a decoder, and keys and values from an encoder's output."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture, inner, bias = a, a.heads * a.head_size, a.attention_bias
@@ -217,7 +228,7 @@ class CrossAttention(nnx.Module):
         self.core.on_mesh = self.out.sums_parts = True
 
     def remember(self, memory: Array, scales: Observers = None) -> tuple[Array, Array]:
-        """Keys and values."""
+        """Projects the encoder's output (B, S, D) to keys and values (B, S, K, E)."""
         kv = self.kv(memory, scales).reshape(*memory.shape[:2], -1, self.architecture.head_size)
         k, v = jnp.split(kv, 2, axis=2)
         return k, v
@@ -234,9 +245,11 @@ class CrossAttention(nnx.Module):
 
 
 def _scale(a: Architecture) -> float:
+    """Returns the softmax scale, which multiplies the attention scores."""
     return (a.score_width or a.head_size) ** -0.5 if a.scaled_scores else 1.0
 
 
 def _options(a: Architecture, mask: Mask) -> dict[str, object]:
+    """Returns the mask, dropout rate and scale as keywords of `sunformer.attention`."""
     seen = {name: x for name, x in mask._asdict().items() if name != "view"}
     return seen | {"dropout_rate": a.dropout, "scale": _scale(a)}

@@ -1,4 +1,4 @@
-"""How a layer hands a loss of its own, and metrics, to whatever trains the model."""
+"""Auxiliary losses and metrics that layers report, such as an MoE's load-balancing loss."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,11 +20,12 @@ class Auxiliary(NamedTuple):
 
 
 def per_token(layers: Sequence[Auxiliary], tokens: Array) -> list[Auxiliary]:
+    """Divides each layer's summed loss and metrics by the number of tokens."""
     return jax.tree.map(lambda x: x / jnp.maximum(tokens, 1), list(layers))
 
 
 def over_layers(layers: Sequence[Auxiliary]) -> Auxiliary:
-    """The mean of each scalar, over the layers that give it. Other metrics get a row a layer."""
+    """Averages each scalar over the layers that give it, and stacks the other metrics by layer."""
 
     def joined(values: list[Array]) -> Array:
         return jnp.stack(values) if jnp.ndim(values[0]) else jnp.stack(values).mean()

@@ -1,4 +1,4 @@
-"""The one block that every family is made of."""
+"""The transformer block that every family is made of, in training and in decoding."""
 
 import functools
 from collections.abc import Callable
@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 
 
 def fold(keys: Keys, site: int) -> Keys:
+    """Derives each example's dropout key for one site, such as a block or a branch."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
@@ -36,28 +37,28 @@ def gather_at(x: Features, positions: Array) -> Float[Array, "B P D"]:
 
 
 def scaled(function: Callable[..., Result], path: str, scales: Observers) -> Callable[..., Result]:
-    """`function` under the loss scale of the branch at `path`, if that has one."""
+    """Wraps `function` in the loss scale of the branch at `path`, if that has one."""
     scale = scales.get(path) if scales else None
     return branch(function, scale) if isinstance(scale, Scale) else function
 
 
 class Context(NamedTuple):
-    """What a block is given beside the stream."""
+    """A block's inputs beside the residual stream: positions, masks, dropout keys and KV cache."""
 
     positions: Positions
     mask: Mask
-    keys: Keys = None
-    scales: Observers = None
+    keys: Keys = None  # for dropout
+    scales: Observers = None  # loss scales and observers, by path
     columns: Array | None = None  # (1, T): where this device's columns are in their rows
     real: Array | None = None  # (B, T): false for padding. Only in training.
-    memory: Array | KVCache | None = None  # an encoder's output, or its keys and values
+    memory: Array | KVCache | None = None  # an encoder's output, or cross-attention's KV cache
     memory_mask: Mask = Mask()
     cache: KVCache | None = None  # only in decoding
     gather_positions: Array | None = None  # (B, P): the only columns that are read after this block
 
 
 class Block(nnx.Module):
-    """Attention, attention to an encoder if there is one, and a feed-forward layer.
+    """Self-attention, cross-attention if there is an encoder, and an MLP or MoE.
 
     A subclass may put any NNX module from (B, T, D) to the same in the place of `mlp` or a norm.
     It may rewrite `__call__` from `attend` and `feed_forward`. To add a branch, it adds the name to
@@ -87,7 +88,7 @@ class Block(nnx.Module):
         self.branches = ("attention", *["cross_attention"] * bool(a.encoder_layers), "mlp")
 
     def __call__(self, stream: Stream, context: Context) -> BlockOutput:
-        """The new stream, the cache with this call's tokens in it, and any auxiliary loss."""
+        """Returns the new residual stream, the updated KV cache, and any auxiliary loss."""
         x, y = self._read(stream, self.attention_norm, context)
         out, cache = self.attend(y, context)
         stream = self._write(x, out, self.attention_residual, self.attention_norm, context)
@@ -114,7 +115,7 @@ class Block(nnx.Module):
         return self._write(x, out, self.mlp_residual, self.mlp_norm, context), cache, auxiliary
 
     def attend(self, x: Features, context: Context) -> tuple[Features, KVCache | None]:
-        """The attention branch, and the cache with x's keys and values in it."""
+        """Runs self-attention. Returns its output, and the KV cache with x's keys and values."""
         attention, key = self.branch("attention", self.attention, context), fold(context.keys, 0)
         out, cache = attention(
             axes.copy_to_tensor_axis(x), context.positions, context.mask, context.cache, key
@@ -122,6 +123,7 @@ class Block(nnx.Module):
         return self._finish(out, self.attention_out_norm, context, site=1), cache
 
     def attend_to_encoder(self, x: Features, context: Context) -> Features:
+        """Runs cross-attention from `x` to the encoder's output, `context.memory`."""
         attention = self.branch("cross_attention", self.cross_attention, context)
         out = attention(
             axes.copy_to_tensor_axis(x), context.memory, context.memory_mask, fold(context.keys, 3)
@@ -129,7 +131,7 @@ class Block(nnx.Module):
         return self._finish(out, None, context, site=4)
 
     def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
-        """The `mlp` branch, and its own loss if it has one."""
+        """Runs the MLP or MoE. Returns its output, and the router's loss if there is one."""
         mlp, x = self.branch("mlp", self.mlp, context), axes.copy_to_tensor_axis(x)
         out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, MoE) else (mlp(x), None)
         return self._finish(out, self.mlp_out_norm, context, site=2), auxiliary
@@ -137,7 +139,7 @@ class Block(nnx.Module):
     def branch(
         self, name: str, module: Callable[..., Result], context: Context
     ) -> Callable[..., Result]:
-        """`module`, whose backward pass runs under the loss scale `blocks/N/name`."""
+        """Wraps `module` so that its backward pass runs under the loss scale `blocks/N/name`."""
         if name not in self.branches:
             raise UserError(
                 f"the block has no branch {name!r}; add it to self.branches in __init__"
@@ -147,13 +149,16 @@ class Block(nnx.Module):
         return functools.partial(run, scales=context.scales) if reports else run
 
     def _read(self, stream: Stream, norm: nnx.Module, c: Context) -> tuple[Array, Array]:
-        """The stream's value, and a branch's input."""
+        """Returns the residual stream's value, and a branch's input: its norm, unless post-norm."""
         if self.architecture.norm == "post":
             return (x := stream.summed()), x
         return _normalize(norm, stream, c.scales, self._input_dtype(c.scales))
 
     def _finish(self, out: Array, norm: Norm | None, c: Context, site: int) -> Array:
-        """A branch's output, summed over the tensor axis. Each site draws other dropout bits."""
+        """All-reduces a branch's output over the tensor axis, and applies any norm and dropout.
+
+        Each `site` draws other dropout bits.
+        """
         out = (
             axes.reduce_from_tensor_axis(out)
             if norm is None
@@ -164,14 +169,14 @@ class Block(nnx.Module):
     def _write(
         self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, c: Context
     ) -> Stream:
-        """The stream after a branch."""
+        """Adds a branch's output to the residual stream. A post-norm block then normalizes it."""
         stream = add(x, out, c.scales)
         if norm is not None and self.architecture.norm == "post":
             return Stream(_normalize(norm, stream, c.scales, "float32")[1])
         return stream
 
     def _input_dtype(self, scales: Observers) -> str:
-        """Of the branches. A marker or a gauge needs float32."""
+        """Returns the dtype of the branches' inputs. A loss scale or an observer needs float32."""
         layers = (x for path, x in named_layers(self) if path.split("/")[0] in self.branches)
         return "bfloat16" if not scales and all(x.format.is_bfloat16 for x in layers) else "float32"
 
@@ -179,6 +184,7 @@ class Block(nnx.Module):
 def _normalize(
     norm: nnx.Module, stream: Stream, scales: Observers, dtype: str
 ) -> tuple[Array, Array]:
+    """Returns the residual stream's value and its norm, fused unless the norm is a user's."""
     if isinstance(norm, Norm):
         return norm.of_sum(stream, scales, dtype)
     return (x := stream.summed()), norm(x)

@@ -1,4 +1,4 @@
-"""Gives the plain modules in a user's block or model what our layers have: a format and a probe."""
+"""Gives the plain NNX modules in a user's block or model a precision format and observers."""
 
 import functools
 import sys
@@ -23,6 +23,7 @@ from sunformer.trees import path_name
 
 
 def load_block(reference: str) -> type[Block]:
+    """Imports the subclass of `Block` that `module:name` refers to."""
     module, _, name = reference.partition(":")
     if "." in name or (module == "__main__" and not hasattr(sys.modules[module], name)):
         raise UserError(
@@ -36,7 +37,7 @@ def load_block(reference: str) -> type[Block]:
 
 
 class Adopted(Layer):
-    """Goes before a module's own class. It rounds the result to the layer's format."""
+    """A mixin for a user's module, which rounds its result to the layer's format."""
 
     def __call__(self, x: Array, *arguments: object, **options: object) -> Array:
         y = super().__call__(x, *arguments, **options)
@@ -49,7 +50,10 @@ class AdoptedLinear(Adopted, nnx.Linear):
 
 
 class WideningLinear(AdoptedLinear):
-    """For a user's model, whose code between layers expects no narrower type than it gave."""
+    """A linear layer that upcasts its result to at least float32.
+
+    It is for a user's model, whose code between layers expects no narrower type than it gave.
+    """
 
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
         return super().__call__(x).astype(jnp.promote_types(x.dtype, jnp.float32))
@@ -89,7 +93,7 @@ def adopt(block: Block) -> None:
 def with_formats(
     model: nnx.Module, policy: Policy, kernels: KernelConfig
 ) -> tuple[nnx.Module, dict[str, Format]]:
-    """A copy whose innermost modules compute as the policy says, and each layer's formats."""
+    """Returns a copy whose leaf modules compute as the policy says, and each layer's formats."""
     model = nnx.clone(model)
     formats = policy.resolve(layers_of(nnx.state(model, nnx.Param)))
     innermost = set(map(id, _innermost(model)))
@@ -104,7 +108,7 @@ def with_formats(
 
 
 def with_probes(block: Block, scales: Observers) -> Block:
-    """A copy whose layers report to `scales`, however a user's block calls them."""
+    """Returns a copy of a user's block whose layers report to `scales`, however it calls them."""
     if not (scales and block.architecture.block):
         return block
     block = nnx.clone(block)

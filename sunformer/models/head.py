@@ -1,4 +1,4 @@
-"""From a model's last features to logits over tokens or labels, and to their loss."""
+"""The LM head or classifier: from hidden states to logits, and to their cross-entropy."""
 
 import dataclasses
 
@@ -27,7 +27,7 @@ _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
 
 
 class Projection(Layer):
-    """A row for each token or label. If it has no table, it uses the token embedding's."""
+    """The output weights, a row for each token or label. With tied embeddings it has no table."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         rows = len(a.labels) or a.vocab_size
@@ -37,7 +37,7 @@ class Projection(Layer):
 
 
 class Head(nnx.Module):
-    """Its methods take features (B, T, D), and the token embedding's table."""
+    """The LM head or classifier. It takes hidden states (B, T, D), and the token embedding."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture, self.activation = a, a.head_activation
@@ -128,18 +128,19 @@ class Head(nnx.Module):
         return axes.size(TENSOR) > 1 and not self.architecture.labels
 
     def _gather_vocabulary(self, logits: Array) -> Array:
-        """Joins the devices' parts of the logits. Each gets the gradient of its own part."""
+        """All-gathers vocabulary-parallel logits. Each device gets its own part's gradient."""
         part = logits.shape[-1]
         blank = jnp.zeros((*logits.shape[:-1], part * axes.size(TENSOR)), logits.dtype)
         placed = jax.lax.dynamic_update_slice_in_dim(blank, logits, part * axes.index(TENSOR), -1)
         return axes.reduce_from_tensor_axis(placed)[..., : self.architecture.vocab_size]
 
     def _spares_targets(self, scales: Observers) -> bool:
+        """Whether the targets' gradient bypasses the matmul, which is int8 or being calibrated."""
         is_metered = isinstance(self.projection.probe(scales), ErrorObserver)
         return is_metered or any(x in int8.FORMATS for x in self.projection.format.products[1:])
 
     def _with_direct_targets(self, logits: Array, x: Array, table: Array, targets: Array) -> Array:
-        """The same logits. The targets' gradient passes the product by, as in the fused loss."""
+        """Reroutes the targets' gradient around the matmul, as the fused loss does."""
         near, bias = targets.clip(0, logits.shape[1] - 1), value_of(self.projection.bias)
         direct = (x.astype(jnp.float32) * table[near]).sum(1)
         direct = direct if bias is None else direct + bias[near]
@@ -147,7 +148,7 @@ class Head(nnx.Module):
         return jnp.where(targets[:, None] == jnp.arange(logits.shape[1])[None], rerouted, logits)
 
     def _sharded_losses(self, logits: Array, targets: Array, weights: Array) -> Array:
-        """From this device's part of the vocabulary."""
+        """Computes vocabulary-parallel cross-entropy from this device's shard of the logits."""
         tokens = logits.shape[1] * axes.index(TENSOR) + jnp.arange(logits.shape[1])
         logits = jnp.where(tokens[None] < self.architecture.vocab_size, logits, -jnp.inf)
         peak = jax.lax.pmax(stop_gradient(logits).max(1, keepdims=True), TENSOR)
@@ -159,9 +160,11 @@ class Head(nnx.Module):
         return (jnp.log(total) - chosen) * weights
 
     def recomputes(self, predictions: int) -> bool:
+        """Whether the backward pass recomputes the logits, for so many predictions."""
         return not self._is_fused(None) and predictions > self._chunk
 
     def _transform(self, x: Array, keys: Array | None, scales: Observers) -> Array:
+        """Applies what precedes the projection: any dense layer, norm, dropout or scaling."""
         a = self.architecture
         if self.dense is not None and self.activation:
             x = _ACTIVATIONS[self.activation](self.dense(x, scales).astype(jnp.float32))
@@ -181,6 +184,7 @@ class Head(nnx.Module):
         return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
 
     def _is_fused(self, scales: Observers) -> bool:
+        """Whether the fused linear cross-entropy op supports this head's formats and observers."""
         format = self.projection.format
         backend = backend_for(self.projection.kernels, "linear_cross_entropy")
         if any(format.products) and delegate("linear_cross_entropy", backend):

@@ -1,4 +1,4 @@
-"""The layers that every model shares.
+"""The layers that every model shares: linear, embedding, residual, norm and MLP.
 
 Shapes: B batch, T positions, D width, H query heads, K key heads, E head size, V vocabulary.
 """
@@ -35,7 +35,7 @@ INIT_STD = 0.02
 
 
 def output_std(a: Architecture) -> float:
-    """Of a branch's last weights. It keeps the stream's size with depth."""
+    """Returns the initial std of a branch's last layer. It keeps the stream's size with depth."""
     return INIT_STD / math.sqrt(2 * a.layers)
 
 
@@ -52,7 +52,7 @@ def value_of(param: nnx.Param | None) -> Array | None:
 
 
 class Layer(nnx.Module):
-    """What a policy gives a format to. Its results are rounded to that format."""
+    """A module that a precision policy gives a format to, and whose results are so rounded."""
 
     path = ""
     format = Format()
@@ -61,14 +61,17 @@ class Layer(nnx.Module):
     frozen: tuple[str, ...] = ()  # its parameters that take no gradient, even under a loss scale
 
     def probe(self, scales: Observers) -> Scale | RangeObserver | None:
+        """Returns this layer's observer or loss scale, if it has one."""
         return observer_for(scales or self.probes, self.path)
 
     def output(self, y: Array, scales: Observers, source: Array | None = None) -> Array:
+        """Rounds a result to the layer's format, and reports it to any observer."""
         return self.format.output(y, self.probe(scales), source=source)
 
     def product(
         self, x: Array, kernel: Weight, bias: Array | None, scales: Observers, **form: Tree
     ) -> Array:
+        """Computes the matmul `x @ kernel + bias` in the layer's format."""
         probe, options = self.probe(scales), matmul_options(self.kernels)
         return self.format.linear(x, kernel, bias, probe, **form, **options)
 
@@ -96,7 +99,7 @@ def scoped(
 
 
 def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, Layer]]:
-    """The layers below a module by path, in the order that they were made."""
+    """Yields the path and the layer of each `Layer` below a module, in order of creation."""
     children = enumerate(module) if isinstance(module, nnx.List) else vars(module).items()
     for name, child in children:
         if isinstance(child, Layer):
@@ -106,10 +109,13 @@ def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, La
 
 
 class Linear(Layer):
-    """`stack` gives it a leading axis. To call it then, map over that or set `groups`."""
+    """A dense layer, `x @ kernel + bias`. On a tensor axis it is column- or row-parallel.
+
+    `stack` gives it a leading axis of experts. To call it then, map over that or set `groups`.
+    """
 
     groups: Array | None = None  # the number of consecutive rows for each of the stack
-    sums_parts = False  # if its inputs are sharded over the tensor axis, it gives part of a sum
+    sums_parts = False  # its inputs are sharded on a tensor axis, so it gives a partial sum
 
     def __init__(
         self,
@@ -140,12 +146,13 @@ class Linear(Layer):
         y = self._frozen_product(x, *constants, self.probe(scales))
         if bias is None or "bias" in self.frozen:
             return y
-        # The product sums a bias's gradient as it forms the kernel's, so this one goes around it.
+        # The matmul sums a bias's gradient as it forms the kernel's, so this one goes around it.
         return y + (bias - jax.lax.stop_gradient(bias)).astype(y.dtype)[None, None]
 
     def _frozen_product(
         self, x: Array, kernel: FrozenWeight, bias: Array | None, probe: Observer | None
     ) -> Array:
+        """Multiplies by a frozen kernel, dequantizing it if the matmul cannot read it as stored."""
         format, options = self.format, matmul_options(self.kernels)
         product: Function = functools.partial(format.linear, **options)
         reads = {x or format.compute for x in format.products[:2]} - {*int8.FORMATS}
@@ -171,7 +178,7 @@ class Embedding(Layer):
 
 
 class TokenEmbedding(Embedding):
-    """Its rows may be sharded over the tensor axis."""
+    """The token embedding, which is vocabulary-parallel on a tensor axis."""
 
     def __call__(
         self, ids: Integer[Array, "B T"], scales: Observers = None
@@ -185,7 +192,7 @@ class TokenEmbedding(Embedding):
 
 
 def local_rows(ids: Array, rows: int) -> tuple[Array, Array]:
-    """For a table with so many rows on each device: where each id is here, and whether it is."""
+    """Returns each id's index in this device's `rows` of a sharded table, and if it is there."""
     local = ids - rows * axes.index(TENSOR)
     return local.clip(0, rows - 1), (local >= 0) & (local < rows)
 
@@ -204,7 +211,7 @@ class Stream(NamedTuple):
 
 
 class Residual(Layer):
-    """The stream after a branch is added to it."""
+    """A residual connection: adds a branch's output to the stream."""
 
     @scoped
     def __call__(
@@ -216,7 +223,7 @@ class Residual(Layer):
 
 
 class Norm(Layer):
-    """A layer norm, or an RMS norm."""
+    """LayerNorm or RMSNorm."""
 
     def __init__(self, a: Architecture) -> None:
         self.rms, self.epsilon, self.offset = a.rms, a.epsilon, a.gain_offset
@@ -230,7 +237,10 @@ class Norm(Layer):
     def of_sum(
         self, stream: Stream, scales: Observers = None, read_as: str = "float32"
     ) -> tuple[Array, Array]:
-        """The stream's value, and its norm. If its readers will round that, it is done at once."""
+        """Fuses the residual add with the norm, and returns both the sum and its norm.
+
+        If the next layers will round the norm to `read_as`, it is written in that dtype at once.
+        """
         plain, affine = self.is_plain(scales), (self._gain(), value_of(self.bias))
         x, y = add_norm(
             *stream,
@@ -247,7 +257,7 @@ class Norm(Layer):
 
 
 class HeadNorm(Norm):
-    """Of each head by itself. The heads may be sharded over the tensor axis."""
+    """QK norm: a norm of each head by itself. The heads may be sharded over the tensor axis."""
 
     def __init__(self, a: Architecture) -> None:
         super().__init__(dataclasses.replace(a, width=a.head_size, norm_bias=False))
@@ -260,7 +270,11 @@ class HeadNorm(Norm):
 
 
 class FeedForward(nnx.Module):
-    """The block's MLP: `out(act(hidden(x)))`, or if gated (SwiGLU) `out(act(gate(x)) * up(x))`."""
+    """The block's MLP: `out(act(hidden(x)))`, or if gated `out(act(gate(x)) * up(x))`.
+
+    Gated, it is SwiGLU with SiLU and GeGLU with GELU. On a tensor axis, `out` is row-parallel and
+    the others are column-parallel.
+    """
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         stack = (a.experts,) if a.experts else ()

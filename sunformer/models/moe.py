@@ -1,4 +1,4 @@
-"""A mixture of feed-forward experts. Tokens are sorted by expert, and none is dropped."""
+"""Mixture of experts (MoE), dropless: tokens are sorted by expert for a grouped matmul."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ _Layers = tuple[Linear, Linear | None, Linear]  # as `FeedForward.linears` gives
 
 
 class Router(Layer):
-    """It computes in float32, whatever the policy."""
+    """The MoE router: a logit for each token and expert, in float32 whatever the policy."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.kernel = normal(rngs, (a.width, a.experts))
@@ -42,7 +42,7 @@ _permuted = differentiable(
 
 
 class MoE(FeedForward):
-    """Each of its layers has a leading axis of experts."""
+    """An MLP that routes each token to its top-k experts. Weights have a leading expert axis."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         super().__init__(a, rngs=rngs)
@@ -51,7 +51,7 @@ class MoE(FeedForward):
     def __call__(  # type: ignore[override]
         self, x: Float[Array, "B T D"], real: Array | None = None, scales: Observers = None
     ) -> tuple[Float[Array, "B T D"], Auxiliary | None]:
-        """The output, and with `real` the router's loss. That is false for padding."""
+        """Returns the output, and the router's loss if the padding mask `real` is given."""
         a, rows = self.architecture, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         logits = self.router_logits(rows, scales)
         gates, choices = jax.lax.top_k(jax.nn.softmax(logits), a.experts_per_token)
@@ -69,7 +69,10 @@ class MoE(FeedForward):
         choices: Integer[Array, "rows k"],
         scales: Observers,
     ) -> Float[Array, "rows D"]:
-        """Each row's sum over its choices. A device of the expert axis does all rows' own part."""
+        """Dispatches the rows to their chosen experts, and sums the outputs weighted by `gates`.
+
+        Under expert parallelism, each device runs its experts on all devices' rows.
+        """
         if (devices := axes.size(EXPERT)) > 1:
             rows, gates, choices = jax.lax.all_gather((rows, gates, choices), EXPERT, tiled=True)
         here, each = self.architecture.experts // devices, choices.shape[1]
@@ -83,7 +86,7 @@ class MoE(FeedForward):
         return jax.lax.psum_scatter(y, EXPERT, tiled=True) if devices > 1 else y
 
     def _run(self, rows: Array, groups: Array, scales: Observers) -> Array:
-        """For rows that are sorted by expert, with so many for each."""
+        """Runs the experts on rows sorted by expert, with `groups[e]` rows for expert e."""
 
         def through(layers: _Layers, rows: Array) -> Array:
             return feed_forward(*layers, rows[None], self.activation, scales)[0].astype(jnp.float32)
@@ -102,6 +105,7 @@ class MoE(FeedForward):
         return tiling.join(jax.lax.map(lambda x: through(*x), tiles))
 
     def _balance(self, logits: Array, choices: Array, real: Bool[Array, " rows"]) -> Auxiliary:
+        """Returns the load-balancing loss plus the router z-loss, and each expert's load."""
         a, load = self.architecture, _counts(choices.ravel(), self.architecture.experts)
         shares = axes.psum(load, TOKENS) / jnp.maximum(axes.psum(load.sum(), TOKENS), 1)
         losses = a.balance_weight * a.experts * (jax.nn.softmax(logits) * shares[None]).sum(1)
@@ -116,7 +120,10 @@ def _counts(choices: Array, experts: int) -> Array:
 
 
 def _takes_groups(layer: Linear, scales: Observers) -> bool:
-    """Calibration, frozen weights, float8 and a user's back end need one expert at a time."""
+    """Whether the layer can run all experts in one grouped matmul.
+
+    Calibration, frozen weights, float8 and a user's back end need one expert at a time.
+    """
     backend = matmul_options(layer.kernels).get("backend", "auto")
     return not (
         isinstance(layer.probe(scales), ErrorObserver)

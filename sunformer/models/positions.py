@@ -1,4 +1,4 @@
-"""Where tokens are, and the three ways of telling attention so without a learned table."""
+"""Positions in packed rows, and position encodings: RoPE, ALiBi and T5's relative buckets."""
 
 import math
 
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Integer
 
 
 def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
-    """Each token's place in its own run of equal segment ids."""
+    """Returns each token's position within its example, a run of equal segment ids."""
     places = jnp.arange(segments.shape[1])[None]
     starts = segments != jnp.roll(segments, 1, axis=1)
     return places - jax.lax.cummax(jnp.where(starts, places, 0), axis=1)
@@ -18,7 +18,7 @@ def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
 def passing_over(
     positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
 ) -> Integer[Array, "B T"]:
-    """Places in each example that do not count the skipped tokens, which get -1."""
+    """Renumbers each example's positions without the skipped tokens, which get -1."""
     before = jnp.cumsum(skipped, axis=1) - skipped
     at_start = jax.lax.cummax(jnp.where(positions == 0, before, 0), axis=1)
     return jnp.where(skipped, -1, positions - (before - at_start))
@@ -27,13 +27,16 @@ def passing_over(
 def last_kept(
     positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
 ) -> Integer[Array, "B T"]:
-    """For each column, the nearest at or before it that is not skipped, or its example's first."""
+    """Returns the last unskipped column at or before each column, or else its example's first."""
     columns = jnp.arange(skipped.shape[1])[None]
     return jax.lax.cummax(jnp.where(skipped & (positions > 0), 0, columns), axis=1)
 
 
 def rope_inverse_frequencies(size: int, base: float = 10_000.0) -> np.ndarray:
-    """For `size` features. In float32 throughout, as published models were trained with them."""
+    """Returns RoPE's radians per position for each pair of `size` features.
+
+    It is float32 throughout, as published models were trained with such values.
+    """
     return 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
 
 
@@ -43,7 +46,10 @@ def apply_rope(
     frequencies: tuple[float, ...],
     interleaved: bool,
 ) -> Float[Array, "B T H E"]:
-    """Turns each pair of the first features by its own angle, in float32."""
+    """Applies rotary position embeddings (RoPE) to the first features of each head, in float32.
+
+    Pair i turns by `positions * frequencies[i]`. The features after the last pair are unchanged.
+    """
     pairs, x = len(frequencies), x.astype(jnp.float32)
     angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
     # Otherwise XLA computes these again for each head.
@@ -55,7 +61,10 @@ def apply_rope(
 
 
 def alibi(heads: int, key_positions: Integer[Array, "B S"]) -> Float[Array, "B H 1 S"]:
-    """A slope per head times the key's position. The query's own would cancel in the softmax."""
+    """Returns the ALiBi attention bias: a slope per head times the key's position.
+
+    The query's position is left out, since it would cancel in the softmax.
+    """
     whole = 1 << int(math.log2(heads))
     steps = np.concatenate([np.arange(1, whole + 1), np.arange(heads - whole) + 0.5])
     slopes = jnp.array(2 ** (-8 * steps / whole), jnp.float32)
@@ -63,7 +72,10 @@ def alibi(heads: int, key_positions: Integer[Array, "B S"]) -> Float[Array, "B H
 
 
 def distance_buckets(ahead: Array, causal: bool, buckets: int, limit: int) -> Array:
-    """T5's class for a key that lies `ahead` of its query: exact when near, then logarithmic."""
+    """Returns T5's relative position bucket for a key that lies `ahead` of its query.
+
+    Near distances have a bucket each, and far ones share buckets on a logarithmic scale.
+    """
     each_way = buckets if causal else buckets // 2
     exact, distances = each_way // 2, np.arange(limit + 1, dtype=np.float32)
     far = np.log(np.maximum(distances / exact, 1)) / math.log(limit / exact) * (each_way - exact)

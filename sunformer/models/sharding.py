@@ -1,4 +1,4 @@
-"""The one table of how weights are cut over the mesh, and each device's block of them."""
+"""How weights are sharded for tensor and expert parallelism, and each device's block of them."""
 
 import functools
 import math
@@ -18,25 +18,28 @@ from sunformer.parallel.shards import Shape
 from sunformer.trees import Tree, by_name
 
 # The end of a parameter's name, the axis that cuts it, and along which dimension. What no rule
-# names is whole on every device. A joint projection is cut within each of its parts.
+# names is whole on every device. A fused projection is cut within each of its parts.
 RULES = (
-    (r"attention/(qkv|q|kv)/\w+", TENSOR, -1),
-    (r"attention/out/kernel", TENSOR, -2),
+    (r"attention/(qkv|q|kv)/\w+", TENSOR, -1),  # column-parallel
+    (r"attention/out/kernel", TENSOR, -2),  # row-parallel
     (r"distance_embedding/table", TENSOR, -1),
-    (r"mlp/(hidden|gate|up)/\w+", TENSOR, -1),
-    (r"mlp/out/kernel", TENSOR, -2),
-    (r"(token_embedding|head/projection)/\w+", TENSOR, 0),  # by vocabulary, padded with zeros
-    (r"mlp/(hidden|gate|up|out)/\w+", EXPERT, 0),
+    (r"mlp/(hidden|gate|up)/\w+", TENSOR, -1),  # column-parallel
+    (r"mlp/out/kernel", TENSOR, -2),  # row-parallel
+    (r"(token_embedding|head/projection)/\w+", TENSOR, 0),  # vocabulary-parallel, padded with zeros
+    (r"mlp/(hidden|gate|up|out)/\w+", EXPERT, 0),  # expert-parallel
 )
 
 
 class Cut(NamedTuple):
+    """The sharding of one dimension of a parameter over one mesh axis."""
+
     axis: str
     dimension: int
     indices: np.ndarray  # a row for each device on the axis; one past the end is padding
 
 
 def fitting_sizes(a: Architecture, axis: str) -> list[int]:
+    """Returns the sizes of the tensor or expert axis that the model can be sharded over."""
     if a.block or (a.adapted and axis == TENSOR):
         return [1]
     whole = math.gcd(a.heads, a.kv_heads, a.feed_forward) if axis == TENSOR else a.experts or 1
@@ -44,6 +47,7 @@ def fitting_sizes(a: Architecture, axis: str) -> list[int]:
 
 
 def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
+    """Raises a `UserError` if the model cannot be sharded over the mesh."""
     if a is None or a.block:  # their layers write no collectives
         if mesh.per_replica > 1:
             raise UserError(
@@ -67,7 +71,7 @@ def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
 
 
 class Layout:
-    """For one model's parameters, by name, on a mesh whose sizes are known.
+    """The sharding of each of a model's parameters, by name, on a mesh whose sizes are known.
 
     A model of a user's own has no architecture, and every device has all of each parameter.
     """
@@ -93,7 +97,7 @@ class Layout:
         return cuts
 
     def owner(self, path: str) -> str | None:
-        """The parameter that a leaf of the optimizer's state belongs to, if any."""
+        """Returns the parameter that a leaf of the optimizer's state belongs to, if any."""
         words = path.split("/")
         return next(
             filter(self.shapes.__contains__, ("/".join(words[n:]) for n in range(len(words)))), None
@@ -104,17 +108,17 @@ class Layout:
         return tuple(sizes.get(n, size) for n, size in enumerate(self.shapes[name]))
 
     def replicated_along(self, name: str, axes: tuple[str, ...]) -> tuple[str, ...]:
-        """Those of the axes that have several devices, each with the same block."""
+        """Returns those of the axes that have several devices, each with the same block."""
         cut = {cut.axis for cut in self.cuts[name]}
         return tuple(axis for axis in axes if axis not in cut and getattr(self.mesh, axis) > 1)
 
     def copies(self, name: str) -> int:
-        """Of a block, among the devices of one place on the data axis."""
+        """Counts the replicas of a block among the devices at one index of the data axis."""
         whole = self.replicated_along(name, (EXPERT, SEQUENCE, TENSOR))
         return math.prod(getattr(self.mesh, axis) for axis in whole)
 
     def block(self, name: str, whole: Any, places: Mapping[str, Any]) -> Any:
-        """The block of the device at those places, in NumPy or in JAX as `whole` is."""
+        """Slices out the block of the device at those mesh coordinates, in NumPy or in JAX."""
         for axis, dimension, indices in self.cuts[name]:
             if isinstance(whole, jax.Array):
                 own = jnp.asarray(indices)[places[axis]]
@@ -126,7 +130,7 @@ class Layout:
         return whole
 
     def unsharded(self, name: str, blocks: Mapping[tuple[int, int], np.ndarray]) -> np.ndarray:
-        """From the blocks by their places on the expert and the tensor axis."""
+        """Reassembles a parameter from its blocks, keyed by (expert, tensor) coordinates."""
         if not (cuts := self.cuts[name]):
             return blocks[0, 0]
         shape = self.shapes[name]
@@ -140,6 +144,7 @@ class Layout:
 
 @functools.lru_cache(64)
 def _indices(size: int, parts: tuple[int, ...], count: int) -> np.ndarray:
+    """Returns a row of indices for each of `count` devices, with a share of each fused part."""
     everything = np.arange(size + -size % count)
     pieces = np.split(everything, np.cumsum(parts)[:-1] * size // sum(parts))
     return np.concatenate([piece.reshape(count, -1) for piece in pieces], axis=1)

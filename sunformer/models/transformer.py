@@ -1,4 +1,4 @@
-"""The one model: a stack of blocks, with an embedding, a head, and an encoder if it needs one."""
+"""The transformer that every family is: embeddings, a stack of blocks, a head, and any encoder."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ TokenCounts = Array | None
 
 
 class Stack(nnx.Module):
-    """From embedded tokens to features."""
+    """An encoder or a decoder: position embeddings, the blocks and the final norm."""
 
     gather: Gather | None = None
 
@@ -69,7 +69,10 @@ class Stack(nnx.Module):
     def context(
         self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Observers, real: Ids | None
     ) -> Context:
-        """For this device's columns of whole examples. Segments override `real` in training."""
+        """Builds the positions and attention mask of this device's columns, with no KV cache.
+
+        The rows hold whole examples. In training, `segments` override the padding mask `real`.
+        """
         a, in_row = self.architecture, jnp.arange(tokens.shape[1])[None]
         if segments is None and a.context and (length := tokens.shape[1]) > a.context:
             raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
@@ -105,7 +108,10 @@ class Stack(nnx.Module):
         memories: Sequence[KVCache] = (),
         types: Ids | None = None,
     ) -> tuple[Array, list[KVCache], list[Auxiliary]]:
-        """The features of embedded tokens, each block's new cache, and the auxiliary losses."""
+        """Runs the blocks on embedded tokens (B, T, D).
+
+        Returns the hidden states, each block's updated KV cache, and the auxiliary losses.
+        """
         a, keys, scales = self.architecture, context.keys, context.scales
         if a.scaled_embedding:
             x *= a.width**0.5
@@ -133,6 +139,7 @@ class Stack(nnx.Module):
         return self.final_norm.of_sum(stream, scales)[1], caches, auxiliaries
 
     def _run_block(self, block: Block, stream: Stream, context: Context) -> BlockOutput:
+        """Runs a block, with any gradient checkpointing (remat) and FSDP gather of its weights."""
         gather, remat = self.gather, self.architecture.remat and context.cache is None
         if not (remat or gather):
             return _call(block, stream, context)
@@ -150,7 +157,10 @@ class Stack(nnx.Module):
         return run(x, block, context)
 
     def distance_bias(self, ahead: Array, scales: Observers) -> Array | None:
-        """(B, H, T, S), from how far each key is ahead of each query."""
+        """Returns T5's relative position bias (B, H, T, S), or None if the model has none.
+
+        `ahead` (B, T, S) is each key's position minus its query's.
+        """
         if self.distance_embedding is None:
             return None
         a = self.architecture
@@ -160,11 +170,15 @@ class Stack(nnx.Module):
 
 
 def _call(block: Block, stream: Stream, context: Context) -> BlockOutput:
+    """Calls a block, after giving its layers their observers and LoRA dropout keys."""
     return with_keys(with_probes(block, context.scales), context)(stream, context)
 
 
 class Transformer(Stack):
-    """`block`, if given, replaces the one that `a` names, and `architecture` then names it."""
+    """The whole model, from tokens to logits: encoder-only, decoder-only or encoder-decoder.
+
+    `block`, if given, replaces the one that `a` names, and `architecture` then names it.
+    """
 
     def __init__(
         self,
@@ -213,7 +227,7 @@ class Transformer(Stack):
         real: Array | None = None,
         token_counts: TokenCounts = None,
     ) -> tuple[Float[Array, "B P V"], Auxiliary]:
-        """Returns the logits, and the layers' own losses. Both are whole on every mesh.
+        """Returns the logits, and the layers' auxiliary losses. Both are whole on every mesh.
 
         Args:
           keys: a dropout key for each row. None turns dropout off.
@@ -245,7 +259,10 @@ class Transformer(Stack):
         real: Array | None = None,
         token_counts: TokenCounts = None,
     ) -> tuple[Float[Array, ""], Auxiliary]:
-        """As `forward`, with the weighted sum of the targets' cross-entropy for the logits."""
+        """Returns the weighted sum of the targets' cross-entropy, and the auxiliary losses.
+
+        The other arguments are those of `forward`.
+        """
         packing = self._before_padding(tokens, packing or Packing())
         x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
         targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
@@ -264,7 +281,10 @@ class Transformer(Stack):
         real: Array | None = None,
         token_counts: TokenCounts = None,
     ) -> tuple[Float[Array, "B P"], Auxiliary]:
-        """As `forward`, with each target's log-probability, so that no (B, P, V) array exists."""
+        """Returns each target's log-probability, and the auxiliary losses.
+
+        No (B, P, V) array exists. The other arguments are those of `forward`.
+        """
         packing = self._before_padding(tokens, packing or Packing())
         x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
         ones = jnp.ones(targets.shape)
@@ -278,7 +298,7 @@ class Transformer(Stack):
         return fold(keys, len(self.blocks) + 1)
 
     def gathering(self, gather: Gather) -> "Transformer":
-        """For weights that are shards. A block gathers its own when it runs, and the rest now."""
+        """Returns a copy that all-gathers its FSDP shards: a block's as it runs, the rest now."""
         model = map_named(lambda name, x: x if "blocks/" in name else gather(name, x), self)
         for stack in (model, *([] if self.encoder is None else [model.encoder])):
             stack.gather = gather
@@ -286,6 +306,7 @@ class Transformer(Stack):
 
     @property
     def table(self) -> Weight:
+        """Returns the token embedding (V, D), which a head with tied embeddings reuses."""
         return self.token_embedding.table.get_value()
 
     def _before_padding(self, tokens: Array, packing: Packing) -> Packing:
@@ -310,7 +331,7 @@ class Transformer(Stack):
         real: Array | None,
         token_counts: TokenCounts,
     ) -> tuple[Array, Auxiliary]:
-        """Returns this device's hidden states, and the layers' losses over its whole rows."""
+        """Returns this device's hidden states, and the auxiliary losses over its whole rows."""
         a = self.architecture
         if self.patch_embedding is not None and real is not None:  # an image is all real or not
             real = jnp.broadcast_to(real.any(1, keepdims=True), tokens.shape)
@@ -355,6 +376,7 @@ class Transformer(Stack):
 
 
 def _whole(x: Array, tokens: Array, packing: Packing) -> Array:
+    """Gathers `x` over the sequence axis, so that each device has whole rows."""
     positions = packing.gather_positions
     return whole_rows(x, tokens.shape[1], None if positions is None else jnp.asarray(positions))
 
@@ -375,6 +397,6 @@ def abstract_model(
     kernels: KernelConfig | None = None,
     block: type[Block] = Block,
 ) -> tuple[Transformer, Params]:
-    """A model whose weights are only shapes, and those shapes as nested dicts."""
+    """Returns a model whose weights are only shapes, and those shapes as nested dicts."""
     model = nnx.eval_shape(lambda: Transformer(a, policy, kernels, block, rngs=nnx.Rngs(0)))
     return model, nnx.to_pure_dict(nnx.state(model))

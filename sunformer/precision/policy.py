@@ -1,4 +1,4 @@
-"""Policies: patterns over layer paths to formats, and their JSON form."""
+"""Mixed-precision policies, which map patterns over layer paths to formats, and their JSON."""
 
 import dataclasses
 import fnmatch
@@ -24,7 +24,7 @@ from sunformer.trees import Params, by_name, map_named
 
 FORMAT_VERSION = 2  # which renamed a gated MLP's layers: see config/gated_names.py
 
-# The compute format of products, and of every other layer.
+# The compute format of matmuls, and of every other layer.
 PRESETS = {
     "float32": ("float32", "float32"),
     "bfloat16": ("bfloat16", "float32"),
@@ -33,7 +33,7 @@ PRESETS = {
     "float8": ("bfloat16", "float32"),  # with float8 operands in linear layers outside the head
     "int8": ("bfloat16", "float32"),  # with int8 operands in linear layers, from float32 weights
 }
-# What a preset in 8 bits adds to a product's formats, and the layers that it leaves alone.
+# What a preset in 8 bits adds to a matmul's formats, and the layers that it leaves alone.
 _IN_8_BITS = {
     "float8": (dict.fromkeys(PRODUCTS, "float8"), re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")),
     "int8": (dict.fromkeys(PRODUCTS, "int8") | {"weights": "float32"}, re.compile(r"(^|/)core$")),
@@ -45,7 +45,10 @@ _NOT_A_PRODUCT = re.compile(
 
 
 def is_product(layer: str) -> bool:
-    """False for norms, embeddings, the residual stream and logits, known by their last name."""
+    """Whether a layer is a matmul, judged by the last part of its path.
+
+    Norms, embeddings, the residual stream and logits are not.
+    """
     return not _NOT_A_PRODUCT.search(layer.rpartition("/")[2])
 
 
@@ -54,7 +57,7 @@ def is_floating(x: jax.Array) -> bool:
 
 
 def layer_of(parameter: str) -> str:
-    """A parameter's path without its own name, and without Linen's `params` collection."""
+    """Returns a parameter's layer: its path without its name or Linen's `params` collection."""
     parameter = parameter.removeprefix("params/")
     return parameter.rpartition("/")[0] or parameter
 
@@ -68,13 +71,13 @@ def _matches(pattern: str, layer: str) -> bool:
 
 
 def rule_line(layer: str, **formats: str) -> str:
-    """A line for the "rules" of a policy file."""
+    """Returns a line for the "rules" of a policy file."""
     return json.dumps({layer: formats})[1:-1]
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """A preset, with rules on top of it.
+    """A mixed-precision policy: a preset, with rules for some layers on top of it.
 
     Attributes:
       preset: "float32", "bfloat16", "float16", "pure_float16", "float8" or "int8".
@@ -118,7 +121,7 @@ class Policy:
         )
 
     def format(self, layer: str) -> Format:
-        """The formats of the layer at a path such as `blocks/7/mlp/out`."""
+        """Returns the formats of the layer at a path such as `blocks/7/mlp/out`."""
         products, others = PRESETS[self.preset]
         chosen = self._set_by_rules(layer)
         if "compute" not in chosen:
@@ -140,7 +143,7 @@ class Policy:
         return {field: name for formats in matching for field, name in formats.items()}
 
     def resolve(self, layers: Iterable[str]) -> dict[str, Format]:
-        """Each layer's formats. A pattern that matches none of them is an error."""
+        """Returns each layer's formats. A pattern that matches none of them is an error."""
         table = {layer: self.format(layer) for layer in layers}
         for pattern in self.rules:
             if not any(_matches(pattern, layer) for layer in table):
@@ -151,7 +154,7 @@ class Policy:
         return table
 
     def cast(self, params: Params) -> Params:
-        """The working copy of `params`: each floating-point leaf in its layer's weight format."""
+        """Casts each floating-point leaf of `params` to its layer's weight format."""
 
         def cast(name: str, x: jax.Array) -> jax.Array:
             return downcast(x, self.format(layer_of(name)).weights) if is_floating(x) else x
@@ -180,7 +183,7 @@ class Policy:
 
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Policy":
-        """A preset by its name, or a JSON file."""
+        """Returns the preset of that name, or reads a policy from a JSON file."""
         if isinstance(name, str) and name in PRESETS:
             return cls(name)
         if not (path := Path(name).expanduser()).is_file():
@@ -203,11 +206,11 @@ class Policy:
 
 
 class RunningPolicy(Policy):
-    """What a policy means for a model that is loaded to run, and takes no more steps.
+    """A policy as it applies to inference, with quantized weights and KV cache.
 
     Weights that would be rounded to int8 at every call are stored so. The int8 preset stores the
-    token embedding and attention's cache too. Its bfloat16 only saved what the backward pass reads,
-    so between products all is float32.
+    token embedding and the KV cache too. Its bfloat16 only saved what the backward pass reads,
+    so between matmuls all is float32.
     """
 
     @classmethod
@@ -226,7 +229,10 @@ class RunningPolicy(Policy):
 
 
 def describe(table: Mapping[str, Format]) -> str:
-    """A resolved policy as text. Layers that differ only in a number share a row if all agree."""
+    """Formats a resolved policy as a table.
+
+    Layers that differ only in a number share a row if all agree.
+    """
     groups: dict[str, dict[str, Format]] = {}
     for layer, format in table.items():
         groups.setdefault(re.sub(r"(?<=/)\d+(?=/)", "*", layer), {})[layer] = format
@@ -242,7 +248,7 @@ def describe(table: Mapping[str, Format]) -> str:
 
 
 def columns(rows: Iterable[Iterable[str]]) -> str:
-    """Rows of text, aligned."""
+    """Aligns rows of text in columns."""
     cells = [list(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

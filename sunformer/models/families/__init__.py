@@ -49,7 +49,7 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
-    """The architecture of a config whose `vocab_size` is known. `pad` is the tokenizer's."""
+    """Builds the architecture of a config whose `vocab_size` is known. `pad` is the pad token."""
     family, given = family_of(config), dataclasses.asdict(config)
     for option in ("bias", "kv_heads", "post_norm", "image_size", "patch_size", "channels"):
         if given[option] and option not in family.options:

@@ -1,4 +1,4 @@
-"""BERT: bidirectional, with a norm after each branch and an embedding of token types."""
+"""BERT: bidirectional and post-norm, with an embedding of token types."""
 
 from sunformer.models.families.family import Family, Gguf, in_blocks, usual_keys, words
 

@@ -1,4 +1,4 @@
-"""What a family says of itself, and the parts that several have in common."""
+"""`Family`, the description of a model family, and the parts that several have in common."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,7 +22,7 @@ SCORE = {"head/projection": "score"}  # a decoder's classifier
 
 
 class Gguf(NamedTuple):
-    """An architecture of llama.cpp, which is code with few settings."""
+    """A family's architecture in llama.cpp, which is code with few settings."""
 
     name: str
     activations: tuple[str, ...] = ("gelu", "gelu_tanh")
@@ -34,7 +34,7 @@ class Gguf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """What sets a family apart, and what Hugging Face calls its settings and weights.
+    """A model family: its fixed traits, and Hugging Face's names for its settings and weights.
 
     In a table of names, `#` is a block's number, and `~` starts a name inside the base model, which
     a file may hold with or without `prefix`. Several names are joined into one of our layers.
@@ -84,13 +84,14 @@ class Family:
         return "patch_size" in self.keys
 
     def completed(self, fields: Fields) -> Fields:
-        """`fields` over the traits. A size that is None follows from the others."""
+        """Returns `fields` over the traits. A size that is None follows from the others."""
         width, heads = fields["width"], fields["heads"]
         usual = {"kv_heads": heads, "head_size": width // heads, "feed_forward": 4 * width}
         return self.traits | usual | {name: x for name, x in fields.items() if x is not None}
 
 
 def in_blocks(theirs: str, names: dict[str, str], ours: str = "blocks") -> dict[str, str]:
+    """Expands one block's table of weight names to paths, with `#` for the block's number."""
     return {
         f"{ours}/#/{layer}": " ".join(f"~{theirs}.#.{name}" for name in joined.split())
         for layer, joined in names.items()
@@ -123,7 +124,7 @@ def their_activation(a: Architecture) -> str:
 
 
 def full_layers(stored: HubConfig, count: int, is_full: Callable[[int], bool]) -> tuple[int, ...]:
-    """The layers with no window: by `layer_types`, or without that by their number."""
+    """Returns the layers with no sliding window: by `layer_types`, or else by their number."""
     kinds = "sliding_attention", "full_attention"
     listed = checked(stored, "layer_types", [kinds[is_full(number)] for number in range(count)])
     if len(listed) != count:

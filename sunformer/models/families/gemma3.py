@@ -1,4 +1,4 @@
-"""Gemma 3, for text: norms on both sides of each branch, and a window in most layers."""
+"""Gemma 3, for text: GeGLU, norms around each branch, and a sliding window in most layers."""
 
 import dataclasses
 

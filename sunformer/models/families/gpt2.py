@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, a norm before each branch, and a tied head."""
+"""GPT-2: learned positions, pre-norm, and tied embeddings."""
 
 from sunformer.config.fields import ModelConfig
 from sunformer.models.families.family import (

@@ -1,4 +1,4 @@
-"""GPT-J: attention and feed-forward side by side, and rotary positions on part of each head."""
+"""GPT-J: attention and MLP in parallel, and RoPE on part of each head."""
 
 from sunformer.json_settings import checked, require
 from sunformer.models.families import gpt2

@@ -1,4 +1,4 @@
-"""Llama: rotary positions, RMS norms, SwiGLU, and grouped heads."""
+"""Llama: RoPE, RMSNorm, SwiGLU, and grouped-query attention (GQA)."""
 
 import math
 
@@ -30,7 +30,7 @@ def _frequencies(stored: HubConfig, head_size: int, context: int | None) -> np.n
 
 
 def rope_frequencies(rope: HubConfig, head_size: int, context: int | None) -> np.ndarray:
-    """From one set of `rope_parameters`."""
+    """Returns RoPE's frequencies for one set of `rope_parameters`: plain, linear or Llama 3's."""
     require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
     kind = rope.get("rope_type", rope.get("type", "default"))
     require("rope_type", kind, ["default", "linear", "llama3"])

@@ -1,4 +1,4 @@
-"""Mistral: Llama with no biases, and perhaps with one window for every layer."""
+"""Mistral: Llama with no biases, and perhaps with one sliding window for every layer."""
 
 import dataclasses
 

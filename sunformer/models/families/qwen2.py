@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and perhaps late windows."""
+"""Qwen2 and Qwen2.5: Llama with QKV biases, and perhaps a sliding window in the later layers."""
 
 import dataclasses
 
@@ -23,7 +23,10 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 
 
 def _as_llama(a: Architecture) -> Architecture | None:
-    """Llama has no window, and a bias on attention's output too, which is then zero."""
+    """Returns the equivalent Llama, or None with a sliding window, which Llama lacks.
+
+    Llama has a bias on attention's output too, which is then zero.
+    """
     if a.window:
         return None
     return dataclasses.replace(a, family="llama", attention_out_bias=True)

@@ -1,4 +1,4 @@
-"""Qwen3: Qwen2 with a norm of each head's query and key, in place of their biases."""
+"""Qwen3: Qwen2 with a norm of each head's query and key (QK norm), in place of their biases."""
 
 import dataclasses
 

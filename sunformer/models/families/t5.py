@@ -1,4 +1,4 @@
-"""T5: an encoder and a decoder, with a bias by distance. From scratch it is the gated kind."""
+"""T5: an encoder-decoder with a relative position bias. From scratch it is the gated kind."""
 
 from sunformer.config.fields import ModelConfig
 from sunformer.json_settings import checked, require, without
@@ -44,6 +44,7 @@ def _write(a: Architecture, stored: HubConfig) -> HubConfig:
 
 
 def _stack(ours: str, theirs: str, attentions: dict[str, str]) -> dict[str, str]:
+    """Returns the table of weight names of the encoder or the decoder."""
     names, last = {}, f"layer.{len(attentions)}"
     for number, (branch, module) in enumerate(attentions.items()):
         names[f"{branch}_norm"] = f"layer.{number}.layer_norm"

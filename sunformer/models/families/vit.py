@@ -1,4 +1,4 @@
-"""The vision transformer: an encoder of a picture's patches, whose head reads a class token."""
+"""The vision transformer (ViT): an encoder of image patches, whose head reads a class token."""
 
 from sunformer.config.fields import ModelConfig
 from sunformer.errors import UserError
@@ -23,7 +23,7 @@ def _from_scratch(config: ModelConfig, _: int) -> Fields:
 
 
 def _read(_: HubConfig, fields: Fields) -> Fields:
-    """The one token of the vocabulary is the class token."""
+    """Returns the context and the vocabulary's size. Its one token is the class token."""
     return _sizes(fields["image_size"], fields["patch_size"], fields["channels"]) | {
         "vocab_size": 1
     }

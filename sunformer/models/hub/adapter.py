@@ -48,7 +48,7 @@ def task_type(a: Architecture) -> str | None:
 
 
 def read_settings(repository: Repository) -> HubConfig:
-    """Refuses what is not plain LoRA."""
+    """Reads adapter_config.json, and refuses what is not plain LoRA."""
     stored = repository.read_json(ADAPTER_CONFIG)
     try:
         require("peft_type", stored.get("peft_type"), ["LORA"])
@@ -70,7 +70,7 @@ def read_settings(repository: Repository) -> HubConfig:
 
 
 class HubAdapter:
-    """An adapter on its base model."""
+    """A LoRA adapter in PEFT's format, on its base model."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class HubAdapter:
         )
 
     def weights(self, a: Architecture) -> Weights:
-        """What there is of `a`, which may have another head."""
+        """Reads the base and LoRA weights of `a`, which may have another head."""
         try:
             found = read_weights(a, self._tensors, self.architecture)
             for layer, targets in targets_by_layer(a).items():

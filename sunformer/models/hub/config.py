@@ -1,4 +1,4 @@
-"""Between an Architecture and the config.json of Hugging Face's format.
+"""Converts between an Architecture and the config.json of Hugging Face's format.
 
 Each key that Transformers reads is honoured, has one supported value, or cannot change a result.
 The tables here are of the keys that all families share, and a `Family` adds its own.
@@ -57,6 +57,7 @@ _ABOUT_CALLS = """
 
 
 def fixed_keys(family: Family) -> HubConfig:
+    """Returns the keys of config.json that have one supported value, with that value."""
     shared = without(_FIXED, *family.inert, *honoured_keys(family))
     return shared | {"is_causal": family.traits.get("causal", True)} | family.fixed
 
@@ -66,18 +67,19 @@ def honoured_keys(family: Family) -> set[str]:
 
 
 def inert_keys(family: Family) -> set[str]:
+    """Returns the keys of config.json that cannot change a result."""
     return {*_INERT, *_ABOUT_CALLS.split(), *family.inert} - honoured_keys(family)
 
 
 def unknown_keys(stored: HubConfig) -> list[str]:
-    """Those that Transformers is not known to read. It takes any key, so they are not refused."""
+    """Returns the keys that Transformers is not known to read, and would accept all the same."""
     family = FAMILIES[MODEL_TYPES[stored["model_type"]]]
     known = {*fixed_keys(family), *honoured_keys(family), *inert_keys(family)}
     return [key for key, x in stored.items() if key not in known and key[:1] != "_" and x]
 
 
 def read_architecture(stored: HubConfig) -> Architecture:
-    """Refuses whatever it would not compute as Transformers does."""
+    """Parses a config.json, and refuses whatever would not be computed as Transformers does."""
     require("model_type", stored.get("model_type"), MODEL_TYPES)
     family = FAMILIES[name := MODEL_TYPES[stored["model_type"]]]
     tagger = family.tagger and family.tagger[0]
@@ -111,6 +113,7 @@ def read_architecture(stored: HubConfig) -> Architecture:
 
 
 def read_labels(stored: HubConfig) -> tuple[str, ...]:
+    """Returns the class names in `id2label`, made unique, or else numbered ones."""
     named = checked(stored, "id2label", {"0": "LABEL_0", "1": "LABEL_1"})
     if (count := checked(stored, "num_labels", len(named))) != len(named):
         return tuple(f"LABEL_{number}" for number in range(count))
@@ -143,10 +146,11 @@ def class_name(a: Architecture) -> str:
 
 
 def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
-    """`original` is the config that the model came with, if any.
+    """Returns the config.json of an architecture.
 
-    Its rotary settings, dropout rates and the like are kept. Its defaults for calls are not, since
-    they had no part in what the model did here.
+    `original` is the config that the model came with, if any. Its RoPE settings, dropout rates and
+    the like are kept. Its defaults for calls are not, since they had no part in what the model did
+    here.
     """
     family = FAMILIES[a.family]
     unsayable = {

@@ -20,7 +20,7 @@ log = logging.getLogger("sunformer")
 
 
 class TensorFiles(Mapping[str, np.ndarray]):
-    """Tensors by plain name. Each is read when it is asked for, unless its file has changed."""
+    """A lazy mapping of safetensors files, by plain name. A read fails if a file has changed."""
 
     def __init__(self, a: Architecture, paths: list[Path], prefix: str = "") -> None:
         self._places: dict[str, tuple[Path, str]] = {}
@@ -80,6 +80,8 @@ def has_weights(repository: Repository) -> bool:
 
 
 class HubModel:
+    """A model in Hugging Face's format: its config.json, architecture and safetensors files."""
+
     def __init__(self, repository: Repository) -> None:
         self.name = repository.name
         self._repository = repository
@@ -107,13 +109,14 @@ class HubModel:
         self.architecture = dataclasses.replace(a, tied=a.tied and not has_head)
 
     def weights(self, a: Architecture) -> Weights:
-        """What there is of `a`, which may have another head than the stored one."""
+        """Reads the stored weights of `a`, which may have another head than the stored one."""
         self.tensors.require_unchanged()
         with self._naming(""):
             return read_weights(a, self.tensors, self.architecture)
 
     @contextlib.contextmanager
     def _naming(self, file: str) -> Iterator[None]:
+        """Prefixes any `UserError` with the names of the repository and the file."""
         try:
             yield
         except UserError as error:

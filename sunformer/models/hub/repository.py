@@ -22,7 +22,7 @@ log = logging.getLogger("sunformer")
 
 
 def _listing_of(folder: Path) -> Path:
-    """Where the names of a commit's small files are kept, once the hub itself has given them."""
+    """Returns the cache file that lists a commit's small files, once the hub has named them."""
     return cache_folder("listed") / digest(str(folder))
 
 
@@ -53,7 +53,7 @@ class Repository:
 
     @property
     def revision(self) -> str | None:
-        """The hub's commit that the files are from. A folder has none."""
+        """Returns the hub's commit that the files are from, or None for a folder."""
         return None if self._is_local else self._folder.name
 
     @property
@@ -61,6 +61,7 @@ class Repository:
         return self.find(USAGE_FILE) is not None
 
     def find(self, file: str) -> Path | None:
+        """Returns a file's local path, or None if it is missing. Downloads weights on demand."""
         if (
             not self._is_local
             and file.endswith(".safetensors")
@@ -70,7 +71,7 @@ class Repository:
         return path if (path := self._folder / file).is_file() else None
 
     def _already_here(self, revision: str | None) -> Path | None:
-        """The folder in the hub's cache, if it has all the small files that the hub listed."""
+        """Returns the snapshot in the hub's cache, if it has all the listed small files."""
         from huggingface_hub import try_to_load_from_cache
 
         for file in ("config.json", ADAPTER_CONFIG, "tokenizer.json"):
@@ -115,7 +116,7 @@ class Repository:
         return folder
 
     def _commit_of_config(self) -> str | None:
-        """None if there is no config.json, as with a tokenizer that is published alone."""
+        """Returns the commit that config.json comes from. A lone tokenizer has none."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
@@ -125,7 +126,7 @@ class Repository:
             return None
 
     def _fetch(self, patterns: list[str], commit: str | None = None) -> Path:
-        """A commit's folder in the hub's cache, which serves when there is no network.
+        """Downloads the matching files, and returns their folder in the hub's cache.
 
         All files come from the commit that gave config.json: the branch may move meanwhile, and
         a mirror may name a commit for it that it does not hold.
@@ -163,6 +164,7 @@ class Repository:
             raise self._not_given(error, commit) from None
 
     def _not_given(self, error: Exception, commit: str | None) -> UserError:
+        """Explains a failed download."""
         from huggingface_hub.errors import RepositoryNotFoundError
 
         cause = " ".join(str(error).split()) or type(error).__name__
@@ -180,7 +182,7 @@ class Repository:
         )
 
     def read_json(self, file: str) -> HubConfig:
-        """Empty if there is no such file."""
+        """Reads a file's JSON object, which is empty if there is no such file."""
         if (path := self.find(file)) is None:
             return {}
         text = decode_file(path)

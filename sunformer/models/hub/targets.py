@@ -13,6 +13,8 @@ from sunformer.models.hub.weights import hub_names, runtime_name, weight_shapes
 
 
 class Target(NamedTuple):
+    """A linear module of Transformers that LoRA can adapt, and our layer that holds it."""
+
     layer: str
     module: str  # Transformers' name, with the base model's prefix
     inputs: int
@@ -20,7 +22,7 @@ class Target(NamedTuple):
 
 
 def possible_targets(a: Architecture) -> dict[str, Target]:
-    """One for each of Transformers' linear modules, but for the logits'."""
+    """Returns a LoRA target for each of Transformers' linear modules, except the logits'."""
     found, prefix = {}, FAMILIES[a.family].prefix
     for name, shape in weight_shapes(without_adapters(a)).items():
         layer, _, kind = name.rpartition("/")
@@ -33,7 +35,10 @@ def possible_targets(a: Architecture) -> dict[str, Target]:
 
 
 def chosen_targets(a: Architecture, patterns: str | None) -> tuple[str, ...]:
-    """A pattern may match any run of words in our path, or the end of Transformers' name."""
+    """Returns the LoRA targets that the comma-separated glob patterns select.
+
+    A pattern may match any run of words in our path, or the end of Transformers' name.
+    """
     if a.experts or a.block:
         raise UserError("model.lora_rank goes with neither experts nor a block of your own")
     possible = {k: x for k, x in possible_targets(a).items() if not k.startswith("head/")}
@@ -57,7 +62,7 @@ def chosen_targets(a: Architecture, patterns: str | None) -> tuple[str, ...]:
 
 
 def targets_by_layer(a: Architecture) -> dict[str, list[Target]]:
-    """The targets that have an adapter, in the order of their columns."""
+    """Returns each layer's targets that have an adapter, in the order of their columns."""
     found = collections.defaultdict(list)
     for name, target in possible_targets(a).items():
         if name in a.adapted:
@@ -66,7 +71,7 @@ def targets_by_layer(a: Architecture) -> dict[str, list[Target]]:
 
 
 def factor_shapes(a: Architecture, target: Target) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of PEFT's `lora_A` and `lora_B`. On a convolution, both are convolutions."""
+    """Returns the shapes of PEFT's `lora_A` and `lora_B`: convolutions, on a convolution."""
     matrix = target.outputs, target.inputs
     _, inputs, *window = FAMILIES[a.family].shapes(a).get(f"{target.layer}/kernel", matrix)
     pointwise = [1 for _ in window]

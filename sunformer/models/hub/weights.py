@@ -1,4 +1,4 @@
-"""Between our weights and the tensors of Hugging Face's format."""
+"""Converts between our weights and the tensors of Hugging Face's format."""
 
 import dataclasses
 import re
@@ -26,7 +26,7 @@ _UNUSED = (
 
 
 def plain_name(a: Architecture, name: str) -> str:
-    """A tensor's name without the base model's prefix, and as the family's table spells it."""
+    """Returns a tensor's name without the base model's prefix, as the family's table spells it."""
     family = FAMILIES[a.family]
     name = name.removeprefix(family.prefix)
     for stored, runtime in family.renamed.items():
@@ -35,14 +35,14 @@ def plain_name(a: Architecture, name: str) -> str:
 
 
 def runtime_name(a: Architecture, name: str) -> str:
-    """The name that a stored tensor or module has once Transformers has loaded it."""
+    """Returns the name that a stored tensor or module has once Transformers has loaded it."""
     for stored, runtime in FAMILIES[a.family].renamed.items():
         name = name.replace(stored, runtime)
     return name
 
 
 def hub_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
-    """The tensors that hold one of our parameters."""
+    """Returns the names of Transformers' tensors that hold one of our parameters."""
     family, number = FAMILIES[a.family], re.search(r"(?<=/)\d+(?=/)", parameter)
     table = _head_names(a) if a.labels and parameter.startswith("head/") else family.names
     pattern = re.sub(r"/\d+/", "/#/", parameter)
@@ -75,24 +75,26 @@ def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
+    """Converts a parameter to Transformers' tensors: transposed, reordered and split as needed."""
     x = in_hub_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
     x = x.reshape(FAMILIES[a.family].shapes(a).get(parameter, x.shape))
     return split_rows(a, x, len(hub_names(a, parameter)))
 
 
 def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
-    """Into any queries', and the keys' and values'."""
+    """Splits a fused projection's rows into q, k and v, or k and v. One part is left whole."""
     return np.split(x, [len(x) - n * a.kv_heads * a.head_size for n in range(parts - 1, 0, -1)])
 
 
 def in_hub_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
-    """`x` has a row for each output of the layer at that path."""
+    """Interleaves q, k and v by head, if the family stores them so. `x` has a row per output."""
     if not _is_by_head(a, path):
         return x
     return x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
 
 
 def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
+    """Joins Transformers' tensors into one float32 parameter in our layout."""
     x = np.concatenate(parts, dtype=np.float32)
     if parameter in FAMILIES[a.family].shapes(a):
         x = x.reshape((a.width, -1) if _is_transposed(a, parameter) else (-1, a.width))
@@ -110,7 +112,7 @@ def _is_by_head(a: Architecture, parameter: str) -> bool:
 
 
 def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Weights:
-    """Every weight of `a` but those of a head that `tensors`, by their plain names, do not have."""
+    """Converts `tensors`, by plain name, to the weights of `a`. Only a head may be missing."""
     family = FAMILIES[a.family]
     weights, used = {}, set(family.embedding_copies)
     for parameter, shape in weight_shapes(without_adapters(a)).items():
@@ -144,7 +146,7 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
 
 
 def with_fixed_biases(a: Architecture, weights: Weights) -> Weights:
-    """With zeros for the biases that the family's config.json cannot turn off."""
+    """Adds zeros for the biases that the family's config.json cannot turn off."""
     family = FAMILIES[a.family]
     always = {name: family.traits.get(name, True) for name in BIASES if name not in family.keys}
     shapes = weight_shapes(dataclasses.replace(a, **always))
@@ -152,6 +154,7 @@ def with_fixed_biases(a: Architecture, weights: Weights) -> Weights:
 
 
 def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
+    """Converts our weights to Transformers' tensors, by name."""
     family, tensors = FAMILIES[a.family], Weights()
     for parameter, x in with_fixed_biases(a, weights).items():
         parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
