@@ -17,7 +17,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.block import Block, Context, fold
+from sunformer.models.block import Block, Context, fold_keys
 from sunformer.models.layers import Linear, named_layers, scoped, zeros
 from sunformer.ops.backends import matmul_options
 from sunformer.ops.dropout import dropout
@@ -52,7 +52,7 @@ class LoRALinear(Linear):
     columns: Array | None = None
 
     def __init__(self, layer: Linear, spans: list[range], a: Architecture) -> None:
-        self.kernel, self.bias, self.sums_parts = layer.kernel, layer.bias, layer.sums_parts
+        self.kernel, self.bias, self.row_parallel = layer.kernel, layer.bias, layer.row_parallel
         (inputs, self.outputs), rank = layer.kernel.shape, a.adapter_rank
         self.spans, self.factor, self.rate = tuple(spans), a.adapter_alpha / rank, a.adapter_dropout
         self.lora_a = zeros(inputs, len(spans) * rank)  # until `init_lora` gives it values
@@ -66,11 +66,15 @@ class LoRALinear(Linear):
         # Its matmuls are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
         low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)
-        spread = self.factor * _spread(self.lora_b[...].astype("f"), self.spans, self.outputs)
+        spread = self.factor * _block_diagonal(
+            self.lora_b[...].astype("f"), self.spans, self.outputs
+        )
         return y + linear(low, spread, out_dtype=y.dtype, **options)
 
 
-def _spread(b: Array | np.ndarray, spans: tuple[range, ...], outputs: int) -> Array | np.ndarray:
+def _block_diagonal(
+    b: Array | np.ndarray, spans: tuple[range, ...], outputs: int
+) -> Array | np.ndarray:
     """Expands B to (targets * rank, outputs), with zeros outside each target's own columns."""
     xp = np if isinstance(b, np.ndarray) else jnp
     pieces = zip(
@@ -79,13 +83,13 @@ def _spread(b: Array | np.ndarray, spans: tuple[range, ...], outputs: int) -> Ar
     return xp.concatenate([xp.pad(x, ((0, 0), (s.start, outputs - s.stop))) for x, s in pieces])
 
 
-def adapt(model: nnx.Module, a: Architecture) -> None:
+def add_lora(model: nnx.Module, a: Architecture) -> None:
     """Replaces each linear layer that the architecture targets with a `LoRALinear`, in place."""
     for keys, module in list(nnx.iter_modules(model)) if a.adapted else ():
         for name, layer in list(vars(module).items()):
             path = "/".join(map(str, (*keys, name)))
-            if isinstance(layer, Linear) and (own := targets_in(a, path, layer.kernel.shape[-1])):
-                setattr(module, name, LoRALinear(layer, list(own.values()), a))
+            if isinstance(layer, Linear) and (spans := targets_in(a, path, layer.kernel.shape[-1])):
+                setattr(module, name, LoRALinear(layer, list(spans.values()), a))
 
 
 def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
@@ -98,7 +102,7 @@ def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
     }
 
 
-def with_keys(block: Block, context: Context) -> Block:
+def with_lora_dropout_keys(block: Block, context: Context) -> Block:
     """Returns a copy of the block whose LoRA layers each have their own dropout keys."""
     if context.keys is None or not block.architecture.adapter_dropout:
         return block
@@ -106,7 +110,7 @@ def with_keys(block: Block, context: Context) -> Block:
     for site, (_, layer) in enumerate(named_layers(block), _FIRST_SITE):
         if isinstance(layer, LoRALinear):
             layer.keys, layer.columns = (
-                nnx.data(fold(context.keys, site)),
+                nnx.data(fold_keys(context.keys, site)),
                 nnx.data(context.columns),
             )
     return block
@@ -114,13 +118,13 @@ def with_keys(block: Block, context: Context) -> Block:
 
 def merge_lora(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Merges the adapters into the kernels, giving the weights of `without_adapters(a)`."""
-    found = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
+    merged = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
     for layer in (name.rpartition("/")[0] for name in weights if name.endswith(LORA_NAMES[0])):
-        kernel, (low, high) = (
-            found[f"{layer}/kernel"],
+        kernel, (lora_a, lora_b) = (
+            merged[f"{layer}/kernel"],
             (weights[f"{layer}/{x}"] for x in LORA_NAMES),
         )
         spans = tuple(targets_in(a, layer, outputs := kernel.shape[1]).values())
-        change = low @ np.asarray(_spread(high, spans, outputs))
-        found[f"{layer}/kernel"] = kernel + np.float32(a.adapter_alpha / a.adapter_rank) * change
-    return found
+        delta = lora_a @ np.asarray(_block_diagonal(lora_b, spans, outputs))
+        merged[f"{layer}/kernel"] = kernel + np.float32(a.adapter_alpha / a.adapter_rank) * delta
+    return merged

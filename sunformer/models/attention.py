@@ -52,7 +52,7 @@ class Mask(NamedTuple):
     view: BlockTable | None = None  # with a cache, in place of the first three
 
 
-def _on_mesh(
+def _sharded_attention(
     q: Array, k: Array, v: Array, *, fusion: str, backend: str, tiles: Tiles, **options: Any
 ) -> Array:
     """Computes attention for this device's heads, by ring attention if the sequence is sharded."""
@@ -74,26 +74,26 @@ class AttentionCore(Layer):
         if options["dropout_key"] is None:
             options["dropout_rate"] = 0.0
         operands = (downcast(x, self.format.activation_dtype) for x in (q, k, v))
-        y = (_on_mesh if self.on_mesh else attention)(
+        y = (_sharded_attention if self.on_mesh else attention)(
             *operands, **(attention_options(self.kernels) | options)
         )
         source = None if scales is None else jnp.concatenate([x.ravel() for x in (q, k, v)])
         return self.output(y, scales, source=source).reshape(*y.shape[:2], -1)
 
-    def store(self, pool: KVCache, k: Array, v: Array, view: BlockTable) -> KVCache:
+    def store(self, cache: KVCache, k: Array, v: Array, table: BlockTable) -> KVCache:
         """Returns the KV cache with keys and values (1, T, K, E) written to their slots."""
-        return kv_cache.store(pool, k[0], v[0], view, self.kernels)
+        return kv_cache.store(cache, k[0], v[0], table, self.kernels)
 
     @scoped
     def from_cache(
-        self, q: Array, pool: KVCache, mask: Mask, scale: float, window: int | None = None
+        self, q: Array, cache: KVCache, mask: Mask, scale: float, window: int | None = None
     ) -> Array:
         """Attends from queries (1, T, H, E) to the KV cache, giving (1, T, H · E)."""
         assert mask.view is not None
         assert not isinstance(mask.bias, ByDistance)
         bias = None if mask.bias is None else mask.bias[0, :, 0]
         y = kv_cache.attend(
-            q[0], pool, mask.view, self.kernels, scale=scale, window=window, bias=bias
+            q[0], cache, mask.view, self.kernels, scale=scale, window=window, bias=bias
         )
         return self.output(y, None).reshape(*q.shape[:2], -1)
 
@@ -183,7 +183,7 @@ class SelfAttention(MultiHeadAttention):
             out_std=output_std(a),
             rngs=rngs,
         )
-        self.architecture, self.core.on_mesh, self.out.sums_parts = a, True, True
+        self.architecture, self.core.on_mesh, self.out.row_parallel = a, True, True
         if not a.attention_out_bias:
             self.out.bias = nnx.data(None)
         if a.head_norm:
@@ -209,7 +209,7 @@ class SelfAttention(MultiHeadAttention):
             mask = mask._replace(bias=alibi(a.heads, positions.keys)[:, heads])
         if cache is not None and mask.view is not None:
             cache = self.core.store(cache, k, v, mask.view)
-            y = self.core.from_cache(q, cache, mask, _scale(a), a.window)
+            y = self.core.from_cache(q, cache, mask, _softmax_scale(a), a.window)
         else:
             options = _options(a, mask) | {"causal": a.causal, "window": a.window}
             y = self.core(q, k, v, scales, dropout_key=key, **options)
@@ -225,9 +225,9 @@ class CrossAttention(nnx.Module):
         self.kv = Linear(a.width, 2 * a.kv_heads * a.head_size, bias=bias, rngs=rngs)
         self.core = AttentionCore()
         self.out = Linear(inner, a.width, bias=bias, std=output_std(a), rngs=rngs)
-        self.core.on_mesh = self.out.sums_parts = True
+        self.core.on_mesh = self.out.row_parallel = True
 
-    def remember(self, memory: Array, scales: Observers = None) -> tuple[Array, Array]:
+    def project_kv(self, memory: Array, scales: Observers = None) -> tuple[Array, Array]:
         """Projects the encoder's output (B, S, D) to keys and values (B, S, K, E)."""
         kv = self.kv(memory, scales).reshape(*memory.shape[:2], -1, self.architecture.head_size)
         k, v = jnp.split(kv, 2, axis=2)
@@ -239,17 +239,17 @@ class CrossAttention(nnx.Module):
         a = self.architecture
         q = self.q(x, scales).reshape(*x.shape[:2], -1, a.head_size)
         if isinstance(memory, KVCache):
-            return self.out(self.core.from_cache(q, memory, mask, _scale(a)), scales)
-        k, v = self.remember(memory, scales)
+            return self.out(self.core.from_cache(q, memory, mask, _softmax_scale(a)), scales)
+        k, v = self.project_kv(memory, scales)
         return self.out(self.core(q, k, v, scales, dropout_key=key, **_options(a, mask)), scales)
 
 
-def _scale(a: Architecture) -> float:
+def _softmax_scale(a: Architecture) -> float:
     """Returns the softmax scale, which multiplies the attention scores."""
     return (a.score_width or a.head_size) ** -0.5 if a.scaled_scores else 1.0
 
 
 def _options(a: Architecture, mask: Mask) -> dict[str, object]:
     """Returns the mask, dropout rate and scale as keywords of `sunformer.attention`."""
-    seen = {name: x for name, x in mask._asdict().items() if name != "view"}
-    return seen | {"dropout_rate": a.dropout, "scale": _scale(a)}
+    masks = {name: x for name, x in mask._asdict().items() if name != "view"}
+    return masks | {"dropout_rate": a.dropout, "scale": _softmax_scale(a)}

@@ -24,14 +24,14 @@ def per_token(layers: Sequence[Auxiliary], tokens: Array) -> list[Auxiliary]:
     return jax.tree.map(lambda x: x / jnp.maximum(tokens, 1), list(layers))
 
 
-def over_layers(layers: Sequence[Auxiliary]) -> Auxiliary:
+def reduce_over_layers(layers: Sequence[Auxiliary]) -> Auxiliary:
     """Averages each scalar over the layers that give it, and stacks the other metrics by layer."""
 
-    def joined(values: list[Array]) -> Array:
+    def combine(values: list[Array]) -> Array:
         return jnp.stack(values) if jnp.ndim(values[0]) else jnp.stack(values).mean()
 
     names = dict.fromkeys(name for layer in layers for name in layer.metrics)
     metrics = {
-        name: joined([x.metrics[name] for x in layers if name in x.metrics]) for name in names
+        name: combine([x.metrics[name] for x in layers if name in x.metrics]) for name in names
     }
-    return Auxiliary(joined([x.loss for x in layers] or [jnp.zeros(())]), metrics)
+    return Auxiliary(combine([x.loss for x in layers] or [jnp.zeros(())]), metrics)

@@ -27,7 +27,7 @@ BlockOutput = tuple[Stream, KVCache | None, Auxiliary | None]
 Result = TypeVar("Result")
 
 
-def fold(keys: Keys, site: int) -> Keys:
+def fold_keys(keys: Keys, site: int) -> Keys:
     """Derives each example's dropout key for one site, such as a block or a branch."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
@@ -36,7 +36,9 @@ def gather_at(x: Features, positions: Array) -> Float[Array, "B P D"]:
     return jnp.take_along_axis(x, positions[:, :, None], axis=1)
 
 
-def scaled(function: Callable[..., Result], path: str, scales: Observers) -> Callable[..., Result]:
+def with_loss_scale(
+    function: Callable[..., Result], path: str, scales: Observers
+) -> Callable[..., Result]:
     """Wraps `function` in the loss scale of the branch at `path`, if that has one."""
     scale = scales.get(path) if scales else None
     return branch(function, scale) if isinstance(scale, Scale) else function
@@ -89,14 +91,14 @@ class Block(nnx.Module):
 
     def __call__(self, stream: Stream, context: Context) -> BlockOutput:
         """Returns the new residual stream, the updated KV cache, and any auxiliary loss."""
-        x, y = self._read(stream, self.attention_norm, context)
+        x, y = self._branch_input(stream, self.attention_norm, context)
         out, cache = self.attend(y, context)
-        stream = self._write(x, out, self.attention_residual, self.attention_norm, context)
+        stream = self._add_residual(x, out, self.attention_residual, self.attention_norm, context)
 
         if context.memory is not None:
-            x, y = self._read(stream, self.cross_attention_norm, context)
+            x, y = self._branch_input(stream, self.cross_attention_norm, context)
             out = self.attend_to_encoder(y, context)
-            stream = self._write(
+            stream = self._add_residual(
                 x, out, self.cross_attention_residual, self.cross_attention_norm, context
             )
 
@@ -110,31 +112,41 @@ class Block(nnx.Module):
         if self.mlp_norm is None:  # side by side with attention, on the same input
             x = stream.summed()
         else:
-            x, y = self._read(stream, self.mlp_norm, context)
+            x, y = self._branch_input(stream, self.mlp_norm, context)
         out, auxiliary = self.feed_forward(y, context)
-        return self._write(x, out, self.mlp_residual, self.mlp_norm, context), cache, auxiliary
+        return (
+            self._add_residual(x, out, self.mlp_residual, self.mlp_norm, context),
+            cache,
+            auxiliary,
+        )
 
     def attend(self, x: Features, context: Context) -> tuple[Features, KVCache | None]:
         """Runs self-attention. Returns its output, and the KV cache with x's keys and values."""
-        attention, key = self.branch("attention", self.attention, context), fold(context.keys, 0)
+        attention, key = (
+            self.branch("attention", self.attention, context),
+            fold_keys(context.keys, 0),
+        )
         out, cache = attention(
             axes.copy_to_tensor_axis(x), context.positions, context.mask, context.cache, key
         )
-        return self._finish(out, self.attention_out_norm, context, site=1), cache
+        return self._branch_output(out, self.attention_out_norm, context, site=1), cache
 
     def attend_to_encoder(self, x: Features, context: Context) -> Features:
         """Runs cross-attention from `x` to the encoder's output, `context.memory`."""
         attention = self.branch("cross_attention", self.cross_attention, context)
         out = attention(
-            axes.copy_to_tensor_axis(x), context.memory, context.memory_mask, fold(context.keys, 3)
+            axes.copy_to_tensor_axis(x),
+            context.memory,
+            context.memory_mask,
+            fold_keys(context.keys, 3),
         )
-        return self._finish(out, None, context, site=4)
+        return self._branch_output(out, None, context, site=4)
 
     def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
         """Runs the MLP or MoE. Returns its output, and the router's loss if there is one."""
         mlp, x = self.branch("mlp", self.mlp, context), axes.copy_to_tensor_axis(x)
         out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, MoE) else (mlp(x), None)
-        return self._finish(out, self.mlp_out_norm, context, site=2), auxiliary
+        return self._branch_output(out, self.mlp_out_norm, context, site=2), auxiliary
 
     def branch(
         self, name: str, module: Callable[..., Result], context: Context
@@ -144,17 +156,19 @@ class Block(nnx.Module):
             raise UserError(
                 f"the block has no branch {name!r}; add it to self.branches in __init__"
             )
-        run = scaled(module, f"{self.path}/{name}", context.scales)
-        reports = isinstance(module, SelfAttention | CrossAttention | FeedForward)
-        return functools.partial(run, scales=context.scales) if reports else run
+        run = with_loss_scale(module, f"{self.path}/{name}", context.scales)
+        takes_scales = isinstance(module, SelfAttention | CrossAttention | FeedForward)
+        return functools.partial(run, scales=context.scales) if takes_scales else run
 
-    def _read(self, stream: Stream, norm: nnx.Module, c: Context) -> tuple[Array, Array]:
+    def _branch_input(
+        self, stream: Stream, norm: nnx.Module, context: Context
+    ) -> tuple[Array, Array]:
         """Returns the residual stream's value, and a branch's input: its norm, unless post-norm."""
         if self.architecture.norm == "post":
             return (x := stream.summed()), x
-        return _normalize(norm, stream, c.scales, self._input_dtype(c.scales))
+        return _normalize(norm, stream, context.scales, self._input_dtype(context.scales))
 
-    def _finish(self, out: Array, norm: Norm | None, c: Context, site: int) -> Array:
+    def _branch_output(self, out: Array, norm: Norm | None, context: Context, site: int) -> Array:
         """All-reduces a branch's output over the tensor axis, and applies any norm and dropout.
 
         Each `site` draws other dropout bits.
@@ -162,17 +176,19 @@ class Block(nnx.Module):
         out = (
             axes.reduce_from_tensor_axis(out)
             if norm is None
-            else norm(axes.reduce_from_tensor_axis(out), c.scales)
+            else norm(axes.reduce_from_tensor_axis(out), context.scales)
         )
-        return dropout(out, self.architecture.dropout, fold(c.keys, site), c.columns)
+        return dropout(
+            out, self.architecture.dropout, fold_keys(context.keys, site), context.columns
+        )
 
-    def _write(
-        self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, c: Context
+    def _add_residual(
+        self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, context: Context
     ) -> Stream:
         """Adds a branch's output to the residual stream. A post-norm block then normalizes it."""
-        stream = add(x, out, c.scales)
+        stream = add(x, out, context.scales)
         if norm is not None and self.architecture.norm == "post":
-            return Stream(_normalize(norm, stream, c.scales, "float32")[1])
+            return Stream(_normalize(norm, stream, context.scales, "float32")[1])
         return stream
 
     def _input_dtype(self, scales: Observers) -> str:
@@ -186,5 +202,5 @@ def _normalize(
 ) -> tuple[Array, Array]:
     """Returns the residual stream's value and its norm, fused unless the norm is a user's."""
     if isinstance(norm, Norm):
-        return norm.of_sum(stream, scales, dtype)
+        return norm.add_and_norm(stream, scales, dtype)
     return (x := stream.summed()), norm(x)

@@ -30,10 +30,10 @@ def load_block(reference: str) -> type[Block]:
             f"model.block={reference!r} cannot be imported here; define the class at the top level "
             "of a module, or of the script that loads the model"
         )
-    found = load_plugin("model.block", reference)
-    if not (isinstance(found, type) and issubclass(found, Block)):
+    block_class = load_plugin("model.block", reference)
+    if not (isinstance(block_class, type) and issubclass(block_class, Block)):
         raise UserError(f"model.block={reference!r} must be a subclass of sunformer.Block")
-    return found
+    return block_class
 
 
 class Adopted(Layer):
@@ -70,12 +70,12 @@ def _make_layer(module: nnx.Module, linear: type = AdoptedLinear) -> None:
     module.__class__ = _adopted(type(module), linear)
 
 
-def _innermost(module: nnx.Module) -> Iterator[nnx.Module]:
+def _leaf_modules(module: nnx.Module) -> Iterator[nnx.Module]:
     children = [x for _, x in nnx.iter_children(module) if isinstance(x, nnx.Module)]
     if not children:
         yield module
     for child in children:
-        yield from _innermost(child)
+        yield from _leaf_modules(child)
 
 
 def adopt(block: Block) -> None:
@@ -85,7 +85,7 @@ def adopt(block: Block) -> None:
         raise UserError(f"{name}.attention must be a sunformer.SelfAttention or a subclass of it")
     for path, _ in jax.tree.leaves_with_path(nnx.state(block, nnx.Not(nnx.Param))):
         raise UserError(f"{name} can hold no state but nnx.Param; remove {path_name(path)}")
-    for module in _innermost(block):
+    for module in _leaf_modules(block):
         if callable(module) and not isinstance(module, Layer) and jax.tree.leaves(module):
             _make_layer(module)
 
@@ -96,7 +96,7 @@ def with_formats(
     """Returns a copy whose leaf modules compute as the policy says, and each layer's formats."""
     model = nnx.clone(model)
     formats = policy.resolve(layers_of(nnx.state(model, nnx.Param)))
-    innermost = set(map(id, _innermost(model)))
+    innermost = set(map(id, _leaf_modules(model)))
     for keys, module in nnx.iter_modules(model):
         format = formats.get(path := "/".join(map(str, keys)), Format())
         if format != Format() and callable(module) and id(module) in innermost:
@@ -107,7 +107,7 @@ def with_formats(
     return model, formats
 
 
-def with_probes(block: Block, scales: Observers) -> Block:
+def with_observers(block: Block, scales: Observers) -> Block:
     """Returns a copy of a user's block whose layers report to `scales`, however it calls them."""
     if not (scales and block.architecture.block):
         return block

@@ -42,7 +42,7 @@ def encode(
     y, _, _ = model.encoder.run(model.token_embedding(tokens[None]), context)
     layers = (block.cross_attention for block in model.blocks)
     return [
-        layer.core.store(cache, *layer.remember(y), table)
+        layer.core.store(cache, *layer.project_kv(y), table)
         for layer, cache in zip(layers, cross_caches, strict=True)
     ]
 

@@ -100,27 +100,29 @@ class Head(nnx.Module):
         is_sharded = self._is_vocab_parallel
         x = self._transform(x, keys, scales)
         table = self._table(embedding)
-        if not isinstance(table, Quantized) and self._spares_targets(scales):
+        if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
             centre = cross_entropy.centre(table)
             table -= axes.psum(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
-        def of_chunk(rows: tuple[Array, Array, Array]) -> Array:
+        def chunk_losses(rows: tuple[Array, Array, Array]) -> Array:
             x, targets, weights = rows
             how = self.projection.format, self.projection.probe(scales)
             logits = self.logits.output(self._project(x, table, *how), scales)
-            if not isinstance(table, Quantized) and self._spares_targets(scales):
+            if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
                 local = targets - logits.shape[1] * axes.index(TENSOR) if is_sharded else targets
                 logits = self._with_direct_targets(logits, x, table, local)
             if is_sharded:
-                return self._sharded_losses(logits, targets, weights)
+                return self._vocab_parallel_losses(logits, targets, weights)
             return cross_entropy.reference(logits, targets, weights)
 
         x = axes.copy_to_tensor_axis(x) if is_sharded else x
         rows = as_rows(x), targets.ravel(), weights.ravel()
         if targets.size <= self._chunk:
-            return of_chunk(rows).reshape(targets.shape)
-        losses = jax.lax.map(jax.checkpoint(of_chunk), cross_entropy.in_chunks(rows, self._chunk))
+            return chunk_losses(rows).reshape(targets.shape)
+        losses = jax.lax.map(
+            jax.checkpoint(chunk_losses), cross_entropy.in_chunks(rows, self._chunk)
+        )
         return losses.ravel()[: targets.size].reshape(targets.shape)
 
     @property
@@ -134,10 +136,10 @@ class Head(nnx.Module):
         placed = jax.lax.dynamic_update_slice_in_dim(blank, logits, part * axes.index(TENSOR), -1)
         return axes.reduce_from_tensor_axis(placed)[..., : self.architecture.vocab_size]
 
-    def _spares_targets(self, scales: Observers) -> bool:
+    def _targets_bypass_matmul(self, scales: Observers) -> bool:
         """Whether the targets' gradient bypasses the matmul, which is int8 or being calibrated."""
-        is_metered = isinstance(self.projection.probe(scales), ErrorObserver)
-        return is_metered or any(x in int8.FORMATS for x in self.projection.format.products[1:])
+        is_calibrating = isinstance(self.projection.probe(scales), ErrorObserver)
+        return is_calibrating or any(x in int8.FORMATS for x in self.projection.format.products[1:])
 
     def _with_direct_targets(self, logits: Array, x: Array, table: Array, targets: Array) -> Array:
         """Reroutes the targets' gradient around the matmul, as the fused loss does."""
@@ -147,7 +149,7 @@ class Head(nnx.Module):
         rerouted = stop_gradient(logits) + (direct - stop_gradient(direct))[:, None]
         return jnp.where(targets[:, None] == jnp.arange(logits.shape[1])[None], rerouted, logits)
 
-    def _sharded_losses(self, logits: Array, targets: Array, weights: Array) -> Array:
+    def _vocab_parallel_losses(self, logits: Array, targets: Array, weights: Array) -> Array:
         """Computes vocabulary-parallel cross-entropy from this device's shard of the logits."""
         tokens = logits.shape[1] * axes.index(TENSOR) + jnp.arange(logits.shape[1])
         logits = jnp.where(tokens[None] < self.architecture.vocab_size, logits, -jnp.inf)
@@ -190,8 +192,8 @@ class Head(nnx.Module):
         if any(format.products) and delegate("linear_cross_entropy", backend):
             return False  # a user's function need not take `products`
         known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}
-        is_watched = isinstance(self.projection.probe(scales), ErrorObserver)
-        is_plain = self.logits.is_plain(scales) and not is_watched
+        is_calibrating = isinstance(self.projection.probe(scales), ErrorObserver)
+        is_plain = self.logits.is_plain(scales) and not is_calibrating
         return known and is_plain and format.compute == format.gradients
 
     @property

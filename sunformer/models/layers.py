@@ -115,7 +115,7 @@ class Linear(Layer):
     """
 
     groups: Array | None = None  # the number of consecutive rows for each of the stack
-    sums_parts = False  # its inputs are sharded on a tensor axis, so it gives a partial sum
+    row_parallel = False  # its inputs are sharded on a tensor axis, so it gives a partial sum
 
     def __init__(
         self,
@@ -137,30 +137,34 @@ class Linear(Layer):
         return self._affine(x, scales)
 
     def _affine(self, x: Array, scales: Observers) -> Array:
-        if (bias := value_of(self.bias)) is not None and self.sums_parts and axes.size(TENSOR) > 1:
+        if (
+            (bias := value_of(self.bias)) is not None
+            and self.row_parallel
+            and axes.size(TENSOR) > 1
+        ):
             bias = jnp.where(axes.index(TENSOR) == 0, axes.copy_to_tensor_axis(bias), 0)
         if "kernel" not in self.frozen:
             return self.product(x, self.kernel.get_value(), bias, scales, groups=self.groups)
 
         constants = jax.lax.stop_gradient((self.kernel.get_value(), bias))
-        y = self._frozen_product(x, *constants, self.probe(scales))
+        y = self._frozen_matmul(x, *constants, self.probe(scales))
         if bias is None or "bias" in self.frozen:
             return y
         # The matmul sums a bias's gradient as it forms the kernel's, so this one goes around it.
         return y + (bias - jax.lax.stop_gradient(bias)).astype(y.dtype)[None, None]
 
-    def _frozen_product(
+    def _frozen_matmul(
         self, x: Array, kernel: FrozenWeight, bias: Array | None, probe: Observer | None
     ) -> Array:
         """Multiplies by a frozen kernel, dequantizing it if the matmul cannot read it as stored."""
         format, options = self.format, matmul_options(self.kernels)
-        product: Function = functools.partial(format.linear, **options)
+        matmul: Function = functools.partial(format.linear, **options)
         reads = {x or format.compute for x in format.products[:2]} - {*int8.FORMATS}
         dtype = "bfloat16" if reads <= {"bfloat16"} else "float32"
         if not isinstance(kernel, Int8Blocks) and kernel.dtype in ("float32", dtype):
-            return product(x, kernel, bias, probe)
+            return matmul(x, kernel, bias, probe)
         return with_dequantized(
-            product, dtype, Backend.named(self.kernels.backend), x, kernel, bias, probe
+            matmul, dtype, Backend.named(self.kernels.backend), x, kernel, bias, probe
         )
 
 
@@ -231,10 +235,10 @@ class Norm(Layer):
         self.bias = zeros(a.width) if a.norm_bias else None
 
     def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:
-        return self.of_sum(Stream(x), scales)[1]
+        return self.add_and_norm(Stream(x), scales)[1]
 
     @scoped
-    def of_sum(
+    def add_and_norm(
         self, stream: Stream, scales: Observers = None, read_as: str = "float32"
     ) -> tuple[Array, Array]:
         """Fuses the residual add with the norm, and returns both the sum and its norm.
@@ -287,7 +291,7 @@ class FeedForward(nnx.Module):
         else:
             self.hidden = linear(a.width, a.feed_forward)
         self.out = linear(a.feed_forward, a.width, std=output_std(a))
-        self.out.sums_parts = True
+        self.out.row_parallel = True
 
     def linears(self) -> tuple[Linear, Linear | None, Linear]:
         """Returns the layer before the activation, any layer that multiplies it, and the last."""

@@ -57,12 +57,12 @@ class MoE(FeedForward):
         gates, choices = jax.lax.top_k(jax.nn.softmax(logits), a.experts_per_token)
         gates *= a.gate_scale
         if real is None:
-            return self._mix(rows, gates, choices, scales).reshape(x.shape), None
+            return self._dispatch_and_combine(rows, gates, choices, scales).reshape(x.shape), None
         choices = jnp.where(real.reshape(-1, 1), choices, a.experts)
-        y = self._mix(rows, gates, choices, scales)
-        return y.reshape(x.shape), self._balance(logits, choices, real.ravel())
+        y = self._dispatch_and_combine(rows, gates, choices, scales)
+        return y.reshape(x.shape), self._router_loss(logits, choices, real.ravel())
 
-    def _mix(
+    def _dispatch_and_combine(
         self,
         rows: Float[Array, "rows D"],
         gates: Float[Array, "rows k"],
@@ -75,38 +75,45 @@ class MoE(FeedForward):
         """
         if (devices := axes.size(EXPERT)) > 1:
             rows, gates, choices = jax.lax.all_gather((rows, gates, choices), EXPERT, tiled=True)
-        here, each = self.architecture.experts // devices, choices.shape[1]
-        own = choices.ravel() - here * axes.index(EXPERT)
-        order = jnp.argsort(jnp.where(own < 0, here, own))  # so that the others' rows come last
+        local_experts, top_k = self.architecture.experts // devices, choices.shape[1]
+        local_choices = choices.ravel() - local_experts * axes.index(EXPERT)
+        order = jnp.argsort(
+            jnp.where(local_choices < 0, local_experts, local_choices)
+        )  # so that the others' rows come last
         inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.shape[0]))
 
-        inputs = _permuted(None, jnp.repeat(rows, each, axis=0), order, inverse)
-        outputs = _permuted(None, self._run(inputs, _counts(own, here), scales), inverse, order)
+        inputs = _permuted(None, jnp.repeat(rows, top_k, axis=0), order, inverse)
+        outputs = _permuted(
+            None,
+            self._run_experts(inputs, _tokens_per_expert(local_choices, local_experts), scales),
+            inverse,
+            order,
+        )
         y = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
         return jax.lax.psum_scatter(y, EXPERT, tiled=True) if devices > 1 else y
 
-    def _run(self, rows: Array, groups: Array, scales: Observers) -> Array:
+    def _run_experts(self, rows: Array, groups: Array, scales: Observers) -> Array:
         """Runs the experts on rows sorted by expert, with `groups[e]` rows for expert e."""
 
-        def through(layers: _Layers, rows: Array) -> Array:
+        def mlp(layers: _Layers, rows: Array) -> Array:
             return feed_forward(*layers, rows[None], self.activation, scales)[0].astype(jnp.float32)
 
         layers = nnx.clone(self.linears())
         present = list(filter(None, layers))
         # Probes have no axis of experts, so they go beside the layers.
         scales = scales or {k: x for layer in present for k, x in (layer.probes or {}).items()}
-        grouped = all(_takes_groups(layer, scales) for layer in present)
+        grouped = all(_supports_grouped_matmul(layer, scales) for layer in present)
         for layer in present:
             layer.probes, layer.groups = nnx.data(None), nnx.data(groups if grouped else None)
         if grouped:
-            return through(layers, rows)
+            return mlp(layers, rows)
         tiling = Tiling.of(groups, rows.shape[0])
         tiles = tiling.for_each_tile(layers), tiling.cut(rows)
-        return tiling.join(jax.lax.map(lambda x: through(*x), tiles))
+        return tiling.join(jax.lax.map(lambda x: mlp(*x), tiles))
 
-    def _balance(self, logits: Array, choices: Array, real: Bool[Array, " rows"]) -> Auxiliary:
+    def _router_loss(self, logits: Array, choices: Array, real: Bool[Array, " rows"]) -> Auxiliary:
         """Returns the load-balancing loss plus the router z-loss, and each expert's load."""
-        a, load = self.architecture, _counts(choices.ravel(), self.architecture.experts)
+        a, load = self.architecture, _tokens_per_expert(choices.ravel(), self.architecture.experts)
         shares = axes.psum(load, TOKENS) / jnp.maximum(axes.psum(load.sum(), TOKENS), 1)
         losses = a.balance_weight * a.experts * (jax.nn.softmax(logits) * shares[None]).sum(1)
         losses += a.z_weight * jax.nn.logsumexp(logits, axis=1) ** 2
@@ -115,11 +122,11 @@ class MoE(FeedForward):
         return Auxiliary(loss, metrics)
 
 
-def _counts(choices: Array, experts: int) -> Array:
+def _tokens_per_expert(choices: Array, experts: int) -> Array:
     return (choices[None] == jnp.arange(experts)[:, None]).sum(1)
 
 
-def _takes_groups(layer: Linear, scales: Observers) -> bool:
+def _supports_grouped_matmul(layer: Linear, scales: Observers) -> bool:
     """Whether the layer can run all experts in one grouped matmul.
 
     Calibration, frozen weights, float8 and a user's back end need one expert at a time.

@@ -10,12 +10,12 @@ from jaxtyping import Array, Bool, Float, Integer
 
 def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
     """Returns each token's position within its example, a run of equal segment ids."""
-    places = jnp.arange(segments.shape[1])[None]
+    columns = jnp.arange(segments.shape[1])[None]
     starts = segments != jnp.roll(segments, 1, axis=1)
-    return places - jax.lax.cummax(jnp.where(starts, places, 0), axis=1)
+    return columns - jax.lax.cummax(jnp.where(starts, columns, 0), axis=1)
 
 
-def passing_over(
+def positions_skipping(
     positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
 ) -> Integer[Array, "B T"]:
     """Renumbers each example's positions without the skipped tokens, which get -1."""
@@ -24,7 +24,7 @@ def passing_over(
     return jnp.where(skipped, -1, positions - (before - at_start))
 
 
-def last_kept(
+def last_unskipped(
     positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
 ) -> Integer[Array, "B T"]:
     """Returns the last unskipped column at or before each column, or else its example's first."""
@@ -54,10 +54,12 @@ def apply_rope(
     angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
     # Otherwise XLA computes these again for each head.
     cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    turned, rest = jnp.split(x, [2 * pairs], axis=-1)
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, axis=-1)
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    return jnp.concatenate([turned.reshape(*x.shape[:3], 2 * pairs), rest], axis=-1)
+    rotated, rest = jnp.split(x, [2 * pairs], axis=-1)
+    a, b = (
+        (rotated[..., ::2], rotated[..., 1::2]) if interleaved else jnp.split(rotated, 2, axis=-1)
+    )
+    rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
+    return jnp.concatenate([rotated.reshape(*x.shape[:3], 2 * pairs), rest], axis=-1)
 
 
 def alibi(heads: int, key_positions: Integer[Array, "B S"]) -> Float[Array, "B H 1 S"]:
@@ -65,13 +67,13 @@ def alibi(heads: int, key_positions: Integer[Array, "B S"]) -> Float[Array, "B H
 
     The query's position is left out, since it would cancel in the softmax.
     """
-    whole = 1 << int(math.log2(heads))
-    steps = np.concatenate([np.arange(1, whole + 1), np.arange(heads - whole) + 0.5])
-    slopes = jnp.array(2 ** (-8 * steps / whole), jnp.float32)
+    power_of_two = 1 << int(math.log2(heads))
+    steps = np.concatenate([np.arange(1, power_of_two + 1), np.arange(heads - power_of_two) + 0.5])
+    slopes = jnp.array(2 ** (-8 * steps / power_of_two), jnp.float32)
     return slopes[None, :, None, None] * key_positions[:, None, None, :]
 
 
-def distance_buckets(ahead: Array, causal: bool, buckets: int, limit: int) -> Array:
+def relative_position_buckets(ahead: Array, causal: bool, buckets: int, limit: int) -> Array:
     """Returns T5's relative position bucket for a key that lies `ahead` of its query.
 
     Near distances have a bucket each, and far ones share buckets on a logarithmic scale.
@@ -81,5 +83,5 @@ def distance_buckets(ahead: Array, causal: bool, buckets: int, limit: int) -> Ar
     far = np.log(np.maximum(distances / exact, 1)) / math.log(limit / exact) * (each_way - exact)
     table = np.where(distances < exact, distances, np.minimum(exact + far, each_way - 1))
     distance = jnp.maximum(-ahead, 0) if causal else abs(ahead)
-    found = jnp.array(table.astype(np.int32))[jnp.minimum(distance, limit)]
-    return found if causal else found + each_way * (ahead > 0)
+    bucket = jnp.array(table.astype(np.int32))[jnp.minimum(distance, limit)]
+    return bucket if causal else bucket + each_way * (ahead > 0)

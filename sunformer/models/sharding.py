@@ -90,9 +90,9 @@ class Layout:
             count = getattr(self.mesh, axis)
             if count > 1 and re.search(f"{pattern}$", name) and not (a.labels and "head/" in name):
                 parts = {"qkv": (a.heads, a.kv_heads, a.kv_heads), "kv": (1, 1)}
-                own = parts.get(name.split("/")[-2], (1,))
+                shares = parts.get(name.split("/")[-2], (1,))
                 cuts.append(
-                    Cut(axis, dimension % len(shape), _indices(shape[dimension], own, count))
+                    Cut(axis, dimension % len(shape), _indices(shape[dimension], shares, count))
                 )
         return cuts
 
@@ -117,16 +117,16 @@ class Layout:
         whole = self.replicated_along(name, (EXPERT, SEQUENCE, TENSOR))
         return math.prod(getattr(self.mesh, axis) for axis in whole)
 
-    def block(self, name: str, whole: Any, places: Mapping[str, Any]) -> Any:
+    def block(self, name: str, whole: Any, coordinates: Mapping[str, Any]) -> Any:
         """Slices out the block of the device at those mesh coordinates, in NumPy or in JAX."""
         for axis, dimension, indices in self.cuts[name]:
             if isinstance(whole, jax.Array):
-                own = jnp.asarray(indices)[places[axis]]
-                whole = jnp.take(whole, own, dimension, mode="fill", fill_value=0)
+                local = jnp.asarray(indices)[coordinates[axis]]
+                whole = jnp.take(whole, local, dimension, mode="fill", fill_value=0)
             else:
-                size, own = whole.shape[dimension], indices[places[axis]]
-                whole = whole.take(own, dimension, mode="clip")
-                np.moveaxis(whole, dimension, 0)[own >= size] = 0
+                size, local = whole.shape[dimension], indices[coordinates[axis]]
+                whole = whole.take(local, dimension, mode="clip")
+                np.moveaxis(whole, dimension, 0)[local >= size] = 0
         return whole
 
     def unsharded(self, name: str, blocks: Mapping[tuple[int, int], np.ndarray]) -> np.ndarray:
@@ -136,9 +136,9 @@ class Layout:
         shape = self.shapes[name]
         padded = {cut.dimension: cut.indices.size for cut in cuts}
         whole = np.zeros([padded.get(n, size) for n, size in enumerate(shape)], blocks[0, 0].dtype)
-        for places, block in blocks.items():
-            own = {cut.dimension: cut.indices[places[cut.axis == TENSOR]] for cut in cuts}
-            whole[np.ix_(*(own.get(n, np.arange(size)) for n, size in enumerate(shape)))] = block
+        for coordinates, block in blocks.items():
+            local = {cut.dimension: cut.indices[coordinates[cut.axis == TENSOR]] for cut in cuts}
+            whole[np.ix_(*(local.get(n, np.arange(size)) for n, size in enumerate(shape)))] = block
         return np.ascontiguousarray(whole[tuple(map(slice, shape))])
 
 

@@ -10,12 +10,20 @@ from jaxtyping import Array, Float, Integer
 
 from sunformer.batch import Packing
 from sunformer.config.fields import KernelConfig
-from sunformer.models.adapters import adapt, with_keys
+from sunformer.models.adapters import add_lora, with_lora_dropout_keys
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import Ids, Mask, Positions
-from sunformer.models.auxiliary import Auxiliary, over_layers, per_token
-from sunformer.models.block import Block, BlockOutput, Context, Keys, fold, gather_at, scaled
-from sunformer.models.custom_modules import adopt, load_block, with_probes
+from sunformer.models.auxiliary import Auxiliary, per_token, reduce_over_layers
+from sunformer.models.block import (
+    Block,
+    BlockOutput,
+    Context,
+    Keys,
+    fold_keys,
+    gather_at,
+    with_loss_scale,
+)
+from sunformer.models.custom_modules import adopt, load_block, with_observers
 from sunformer.models.head import Head
 from sunformer.models.layers import (
     Embedding,
@@ -26,7 +34,12 @@ from sunformer.models.layers import (
     TokenEmbedding,
     named_layers,
 )
-from sunformer.models.positions import distance_buckets, last_kept, packed_positions, passing_over
+from sunformer.models.positions import (
+    last_unskipped,
+    packed_positions,
+    positions_skipping,
+    relative_position_buckets,
+)
 from sunformer.ops.attention.problem import ByDistance
 from sunformer.ops.backends import Backend
 from sunformer.ops.dropout import dropout
@@ -50,7 +63,9 @@ class Stack(nnx.Module):
 
     gather: Gather | None = None
 
-    def __init__(self, a: Architecture, kind: type[Block], prefix: str, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, a: Architecture, block_class: type[Block], prefix: str, *, rngs: nnx.Rngs
+    ) -> None:
         def embedding(rows: int, width: int, wanted: bool) -> Embedding | None:
             return Embedding(rows, width, rngs=rngs) if wanted else None
 
@@ -59,7 +74,7 @@ class Stack(nnx.Module):
         self.type_embedding = embedding(a.token_types, a.width, a.token_types > 0)
         self.distance_embedding = embedding(a.buckets, a.heads, a.positions == "buckets")
         self.embedding_norm = Norm(a) if a.embedding_norm else None
-        self.blocks = nnx.List([kind(a.of_layer(n), rngs=rngs) for n in range(a.layers)])
+        self.blocks = nnx.List([block_class(a.of_layer(n), rngs=rngs) for n in range(a.layers)])
         self.final_norm = Norm(a) if a.final_norm else None
         for number, block in enumerate(self.blocks):
             block.path = f"{prefix}blocks/{number}"
@@ -79,13 +94,13 @@ class Stack(nnx.Module):
         real = local_columns(real if real is None or segments is None else segments > 0)
         positions = in_row if segments is None else packed_positions(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
-            positions = passing_over(positions, jnp.asarray(tokens == a.pad_token))
+            positions = positions_skipping(positions, jnp.asarray(tokens == a.pad_token))
         positions = local_columns(positions)
         if segments is None and not a.causal and axes.size(SEQUENCE) > 1:
             segments = jnp.ones_like(tokens)  # or the padding to whole chunks would be seen
         # Within an example, columns are as far apart as positions, so all rows share one bias.
         ahead = jnp.arange(1 - tokens.shape[1], tokens.shape[1])[None, None]
-        bias = self.distance_bias(ahead, scales)
+        bias = self.relative_position_bias(ahead, scales)
         mask = Mask(
             local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
         )
@@ -97,15 +112,15 @@ class Stack(nnx.Module):
         """Returns the attention metadata of tokens that attend to a KV cache."""
         ahead = jnp.arange(1 - table.table.shape[1], 1)[None]
         positions = Positions(jnp.maximum(table.ends - 1, 0)[None], ahead)
-        mask = Mask(bias=self.distance_bias(ahead[None], None), view=table)
+        mask = Mask(bias=self.relative_position_bias(ahead[None], None), view=table)
         return Context(positions, mask, memory_mask=Mask(view=source_table))
 
     def run(
         self,
         x: Array,
         context: Context,
-        pools: Sequence[KVCache] = (),
-        memories: Sequence[KVCache] = (),
+        caches: Sequence[KVCache] = (),
+        cross_caches: Sequence[KVCache] = (),
         types: Ids | None = None,
     ) -> tuple[Array, list[KVCache], list[Auxiliary]]:
         """Runs the blocks on embedded tokens (B, T, D).
@@ -121,42 +136,42 @@ class Stack(nnx.Module):
             x += self.type_embedding(jnp.asarray([[0]] if types is None else types), scales)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x, scales)
-        stream = Stream(dropout(x, a.dropout, fold(keys, 0), context.columns))
+        stream = Stream(dropout(x, a.dropout, fold_keys(keys, 0), context.columns))
 
-        caches, auxiliaries = list[KVCache](), list[Auxiliary]()
+        new_caches, auxiliaries = list[KVCache](), list[Auxiliary]()
         gathered = context.gather_positions
         for number, block in enumerate(self.blocks, start=1):
             last = gathered if number == len(self.blocks) else None
-            context = context._replace(keys=fold(keys, number), gather_positions=last)
-            if pools:
-                memory = memories[number - 1] if memories else None
-                context = context._replace(cache=pools[number - 1], memory=memory)
-            stream, kept, auxiliary = self._run_block(block, stream, context)
-            caches += [kept] if kept else []
+            context = context._replace(keys=fold_keys(keys, number), gather_positions=last)
+            if caches:
+                memory = cross_caches[number - 1] if cross_caches else None
+                context = context._replace(cache=caches[number - 1], memory=memory)
+            stream, cache, auxiliary = self._run_block(block, stream, context)
+            new_caches += [cache] if cache else []
             auxiliaries += [auxiliary] if auxiliary else []
         if self.final_norm is None:
-            return stream.summed(), caches, auxiliaries
-        return self.final_norm.of_sum(stream, scales)[1], caches, auxiliaries
+            return stream.summed(), new_caches, auxiliaries
+        return self.final_norm.add_and_norm(stream, scales)[1], new_caches, auxiliaries
 
     def _run_block(self, block: Block, stream: Stream, context: Context) -> BlockOutput:
         """Runs a block, with any gradient checkpointing (remat) and FSDP gather of its weights."""
         gather, remat = self.gather, self.architecture.remat and context.cache is None
         if not (remat or gather):
-            return _call(block, stream, context)
+            return _call_block(block, stream, context)
         backend = Backend.named(block.attention.core.kernels.backend)
 
         def run(x: Array, block: Block, context: Context) -> BlockOutput:
             if gather:
                 x, block = in_step(backend, x, block)
                 block = map_named(lambda name, shard: gather(f"{block.path}/{name}", shard), block)
-            return _call(block, Stream(x), context)
+            return _call_block(block, Stream(x), context)
 
         x = stream.summed()  # so that one array is saved, and not two
         if remat:
             return recomputed(run, "float32", backend, x, block, context)
         return run(x, block, context)
 
-    def distance_bias(self, ahead: Array, scales: Observers) -> Array | None:
+    def relative_position_bias(self, ahead: Array, scales: Observers) -> Array | None:
         """Returns T5's relative position bias (B, H, T, S), or None if the model has none.
 
         `ahead` (B, T, S) is each key's position minus its query's.
@@ -164,14 +179,14 @@ class Stack(nnx.Module):
         if self.distance_embedding is None:
             return None
         a = self.architecture
-        buckets = distance_buckets(ahead, a.causal, a.buckets, a.max_distance)
+        buckets = relative_position_buckets(ahead, a.causal, a.buckets, a.max_distance)
         bias = self.distance_embedding(buckets.reshape(ahead.shape[0], -1), scales)
         return jnp.moveaxis(bias.reshape(*ahead.shape, -1), 3, 1)
 
 
-def _call(block: Block, stream: Stream, context: Context) -> BlockOutput:
+def _call_block(block: Block, stream: Stream, context: Context) -> BlockOutput:
     """Calls a block, after giving its layers their observers and LoRA dropout keys."""
-    return with_keys(with_probes(block, context.scales), context)(stream, context)
+    return with_lora_dropout_keys(with_observers(block, context.scales), context)(stream, context)
 
 
 class Transformer(Stack):
@@ -200,7 +215,7 @@ class Transformer(Stack):
         self.encoder = Stack(encoder, block, "encoder/", rngs=rngs) if a.encoder_layers else None
         super().__init__(a, block, "", rngs=rngs)
         self.head = Head(a, rngs=rngs)
-        adapt(self, a)
+        add_lora(self, a)
 
         layers = dict(named_layers(self))
         if block.__call__ is not Block.__call__:  # it may do its own sums, so no policy names ours
@@ -235,18 +250,20 @@ class Transformer(Stack):
           real: the padding mask (B, T), which segments override. Layers give losses only with it.
           token_counts: what the layers' losses are divided by. Without it they are sums.
         """
-        packing = self._before_padding(tokens, packing or Packing())
-        x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
-        logits = scaled(self.head, "head", scales)(x, self.table, self._head_keys(keys), scales)
-        return _whole(logits, tokens, packing), auxiliary
+        packing = self._skip_trailing_padding(tokens, packing or Packing())
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
+        logits = with_loss_scale(self.head, "head", scales)(
+            x, self.table, self._head_keys(keys), scales
+        )
+        return _gather_sequence(logits, tokens, packing), auxiliary
 
     def hidden_states(
         self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
     ) -> Float[Array, "B P D"]:
         """Returns the last layer's output after the final norm, which is what the head reads."""
-        packing = self._before_padding(tokens, packing or Packing())
-        x, _ = self._features(tokens, packing, keys, None, None, None)
-        return _whole(x, tokens, packing)
+        packing = self._skip_trailing_padding(tokens, packing or Packing())
+        x, _ = self._local_hidden_states(tokens, packing, keys, None, None, None)
+        return _gather_sequence(x, tokens, packing)
 
     def cross_entropy(
         self,
@@ -263,10 +280,10 @@ class Transformer(Stack):
 
         The other arguments are those of `forward`.
         """
-        packing = self._before_padding(tokens, packing or Packing())
-        x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
+        packing = self._skip_trailing_padding(tokens, packing or Packing())
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
         targets, weights = _local_targets(targets, weights, packing, tokens.shape[1])
-        head = scaled(self.head.cross_entropy, "head", scales)
+        head = with_loss_scale(self.head.cross_entropy, "head", scales)
         with jax.named_scope("head"):
             total = head(x, self.table, targets, weights, self._head_keys(keys), scales)
         return axes.psum(total, (SEQUENCE,)), auxiliary
@@ -285,17 +302,17 @@ class Transformer(Stack):
 
         No (B, P, V) array exists. The other arguments are those of `forward`.
         """
-        packing = self._before_padding(tokens, packing or Packing())
-        x, auxiliary = self._features(tokens, packing, keys, scales, real, token_counts)
+        packing = self._skip_trailing_padding(tokens, packing or Packing())
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
         ones = jnp.ones(targets.shape)
         targets, weights = _local_targets(targets, ones, packing, tokens.shape[1])
-        head = scaled(self.head.token_losses, "head", scales)
+        head = with_loss_scale(self.head.token_losses, "head", scales)
         with jax.named_scope("head"):
             losses = head(x, self.table, targets, weights, self._head_keys(keys), scales)
-        return -_whole(losses, tokens, packing), auxiliary
+        return -_gather_sequence(losses, tokens, packing), auxiliary
 
     def _head_keys(self, keys: Keys) -> Keys:
-        return fold(keys, len(self.blocks) + 1)
+        return fold_keys(keys, len(self.blocks) + 1)
 
     def gathering(self, gather: Gather) -> "Transformer":
         """Returns a copy that all-gathers its FSDP shards: a block's as it runs, the rest now."""
@@ -309,7 +326,7 @@ class Transformer(Stack):
         """Returns the token embedding (V, D), which a head with tied embeddings reuses."""
         return self.token_embedding.table.get_value()
 
-    def _before_padding(self, tokens: Array, packing: Packing) -> Packing:
+    def _skip_trailing_padding(self, tokens: Array, packing: Packing) -> Packing:
         """Moves a causal classifier's positions back from any pad tokens that end their texts."""
         a = self.architecture
         if packing.gather_positions is None or a.pad_token is None or not (a.pools and a.causal):
@@ -318,11 +335,11 @@ class Transformer(Stack):
             positions = jnp.arange(tokens.shape[1])[None]
         else:
             positions = packed_positions(jnp.asarray(packing.segments))
-        last_real = last_kept(positions, jnp.asarray(tokens == a.pad_token))
+        last_real = last_unskipped(positions, jnp.asarray(tokens == a.pad_token))
         moved = jnp.take_along_axis(last_real, packing.gather_positions, axis=1)
         return packing._replace(gather_positions=moved)
 
-    def _features(
+    def _local_hidden_states(
         self,
         tokens: Array,
         packing: Packing,
@@ -339,14 +356,18 @@ class Transformer(Stack):
             keys = None
         context = self.context(tokens, packing.segments, keys, scales, real)
 
-        of_encoder: list[Auxiliary] = []
+        encoder_losses: list[Auxiliary] = []
         if self.encoder is not None:
             if packing.source is None:
                 raise ValueError("a model with an encoder needs its tokens, as packing.source")
             source = jnp.asarray(packing.source)
-            keys = fold(keys, len(self.blocks) + 2)
-            encoding = self.encoder.context(source, packing.source_segments, keys, scales, real)
-            y, _, of_encoder = self.encoder.run(self.token_embedding(source, scales), encoding)
+            keys = fold_keys(keys, len(self.blocks) + 2)
+            encoder_context = self.encoder.context(
+                source, packing.source_segments, keys, scales, real
+            )
+            y, _, encoder_losses = self.encoder.run(
+                self.token_embedding(source, scales), encoder_context
+            )
             mask = Mask(packing.segments, packing.source_segments)
             context = context._replace(memory=axes.copy_to_tensor_axis(y), memory_mask=mask)
 
@@ -356,13 +377,13 @@ class Transformer(Stack):
         if a.gathers_early:
             context = context._replace(gather_positions=gathered)
         x = self._embed(tokens, packing, context)
-        x, _, of_decoder = self.run(x, context, types=local_columns(packing.types))
+        x, _, decoder_losses = self.run(x, context, types=local_columns(packing.types))
         if gathered is not None and not a.gathers_early:
             x = gather_at(x, gathered)
 
         counts = jnp.ones(2) if token_counts is None else token_counts
-        layers = per_token(of_encoder, counts[0]) + per_token(of_decoder, counts[1])
-        return x, over_layers(axes.psum(layers, (SEQUENCE,)))
+        layers = per_token(encoder_losses, counts[0]) + per_token(decoder_losses, counts[1])
+        return x, reduce_over_layers(axes.psum(layers, (SEQUENCE,)))
 
     def _embed(self, tokens: Array, packing: Packing, context: Context) -> Array:
         """Embeds this device's tokens. In an image, all but the class token are patches."""
@@ -375,7 +396,7 @@ class Transformer(Stack):
         return jnp.where(jnp.asarray(context.columns)[..., None] == 0, x, patches)
 
 
-def _whole(x: Array, tokens: Array, packing: Packing) -> Array:
+def _gather_sequence(x: Array, tokens: Array, packing: Packing) -> Array:
     """Gathers `x` over the sequence axis, so that each device has whole rows."""
     positions = packing.gather_positions
     return whole_rows(x, tokens.shape[1], None if positions is None else jnp.asarray(positions))

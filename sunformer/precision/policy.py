@@ -39,7 +39,7 @@ _IN_8_BITS = {
     "int8": (dict.fromkeys(PRODUCTS, "int8") | {"weights": "float32"}, re.compile(r"(^|/)core$")),
 }
 _TABLE_OR_CACHE = re.compile(r"(^|/)(token_embedding|core)$")
-_NOT_A_PRODUCT = re.compile(
+_NOT_A_MATMUL = re.compile(
     r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
 )
 
@@ -49,7 +49,7 @@ def is_product(layer: str) -> bool:
 
     Norms, embeddings, the residual stream and logits are not.
     """
-    return not _NOT_A_PRODUCT.search(layer.rpartition("/")[2])
+    return not _NOT_A_MATMUL.search(layer.rpartition("/")[2])
 
 
 def is_floating(x: jax.Array) -> bool:
@@ -122,10 +122,10 @@ class Policy:
 
     def format(self, layer: str) -> Format:
         """Returns the formats of the layer at a path such as `blocks/7/mlp/out`."""
-        products, others = PRESETS[self.preset]
+        matmuls, others = PRESETS[self.preset]
         chosen = self._set_by_rules(layer)
         if "compute" not in chosen:
-            chosen["compute"] = products if is_product(layer) else others
+            chosen["compute"] = matmuls if is_product(layer) else others
             if self.preset in _IN_8_BITS and is_product(layer):
                 added, spared = _IN_8_BITS[self.preset]
                 chosen = chosen if spared.search(layer) else added | chosen
@@ -220,8 +220,8 @@ class RunningPolicy(Policy):
     def format(self, layer: str) -> Format:
         trained, chosen = super().format(layer), self._set_by_rules(layer)
         is_named = chosen.keys() & {"compute", "forward", "activations"}
-        holds = self.preset == "int8" and not is_named and _TABLE_OR_CACHE.search(layer)
-        if trained.stored or holds or trained.forward in int8.FORMATS:
+        is_quantized = self.preset == "int8" and not is_named and _TABLE_OR_CACHE.search(layer)
+        if trained.stored or is_quantized or trained.forward in int8.FORMATS:
             return Format(stored=trained.stored or "int8")
         if trained.forward in STORAGE and "weights" not in chosen:
             return dataclasses.replace(trained, weights=trained.forward)

@@ -119,7 +119,7 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-def their_activation(a: Architecture) -> str:
+def hub_activation(a: Architecture) -> str:
     return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == a.activation)
 
 

@@ -19,8 +19,8 @@ from sunformer.models.families.family import (
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:
     def frequencies(kind: str, key: str, base: float, scaling: HubConfig) -> tuple[float, ...]:
-        own = checked(checked(stored, "rope_parameters", {}), kind, {"rope_type": "default"})
-        rope = {"rope_theta": checked(stored, key, base)} | own | scaling
+        parameters = checked(checked(stored, "rope_parameters", {}), kind, {"rope_type": "default"})
+        rope = {"rope_theta": checked(stored, key, base)} | parameters | scaling
         return tuple(llama.rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
 
     if (given := checked(stored, "rope_parameters", {})) and not any(

@@ -19,14 +19,14 @@ from sunformer.models.families.family import (
 )
 from sunformer.models.positions import rope_inverse_frequencies
 
-_FIRST_CONTEXT = "original_max_position_embeddings"
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 def _frequencies(stored: HubConfig, head_size: int, context: int | None) -> np.ndarray:
     given = checked(stored, "rope_scaling" if stored.get("rope_scaling") else "rope_parameters", {})
     rope = {"rope_theta": stored.get("rope_theta")} | given
-    first = checked(rope | stored, _FIRST_CONTEXT, context)
-    return rope_frequencies(rope | {_FIRST_CONTEXT: first}, head_size, context)
+    first = checked(rope | stored, _ORIGINAL_CONTEXT, context)
+    return rope_frequencies(rope | {_ORIGINAL_CONTEXT: first}, head_size, context)
 
 
 def rope_frequencies(rope: HubConfig, head_size: int, context: int | None) -> np.ndarray:
@@ -40,9 +40,9 @@ def rope_frequencies(rope: HubConfig, head_size: int, context: int | None) -> np
         return plain / factor if kind == "linear" else plain
     # Slow pairs are slowed by the factor, fast ones are left, and those between are blended.
     low, high = checked(rope, "low_freq_factor", 1.0), checked(rope, "high_freq_factor", 4.0)
-    turns = plain * checked(rope, _FIRST_CONTEXT, context) / (2 * math.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return plain * (kept + (1 - kept) / factor)
+    turns = plain * checked(rope, _ORIGINAL_CONTEXT, context) / (2 * math.pi)
+    smooth = np.clip((turns - low) / (high - low), 0, 1)
+    return plain * (smooth + (1 - smooth) / factor)
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:
@@ -53,7 +53,7 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 def _write(a: Architecture, stored: HubConfig) -> HubConfig:
     # Earlier releases passed over this key, and their runs keep the frequencies that they had.
     fits = np.allclose(_frequencies(stored, a.head_size, a.context), a.frequencies, atol=0)
-    return stored if fits else without(stored, _FIRST_CONTEXT)
+    return stored if fits else without(stored, _ORIGINAL_CONTEXT)
 
 
 FAMILY = Family(
@@ -68,7 +68,7 @@ FAMILY = Family(
     | {"attention_bias": ("attention_bias", False), "mlp_bias": ("mlp_bias", False)},
     fixed={"rope_interleaved": False, "partial_rotary_factor": 1},
     inert=words("attention_dropout pretraining_tp is_llama_config max_sequence_length"),
-    derived=("rope_parameters", "rope_scaling", "rope_theta", _FIRST_CONTEXT),
+    derived=("rope_parameters", "rope_scaling", "rope_theta", _ORIGINAL_CONTEXT),
     read=_read,
     write=_write,
     prefix="model.",

@@ -10,16 +10,16 @@ from sunformer.models.families.family import Fields, Gguf, HubConfig, full_layer
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:
-    found, window = llama.FAMILY.read(stored, fields), None
+    rope, window = llama.FAMILY.read(stored, fields), None
     if checked(stored, "use_sliding_window", False):
         window = checked({"sliding_window": 4096} | stored, "sliding_window", None)
     first = checked(stored, "max_window_layers", 28, least=0) if window else fields["layers"]
     full = full_layers(stored, fields["layers"], lambda number: number < first)
     if len(full) == fields["layers"]:
-        return found
+        return rope
     if not window:
         raise UserError("layer_types has 'sliding_attention', which needs use_sliding_window")
-    return found | {"window": window, "full_layers": full}
+    return rope | {"window": window, "full_layers": full}
 
 
 def _as_llama(a: Architecture) -> Architecture | None:

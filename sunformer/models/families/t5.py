@@ -10,8 +10,8 @@ from sunformer.models.families.family import (
     Fields,
     Gguf,
     HubConfig,
+    hub_activation,
     in_blocks,
-    their_activation,
     usual_aliases,
     words,
 )
@@ -36,7 +36,7 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 
 
 def _write(a: Architecture, stored: HubConfig) -> HubConfig:
-    kind = "gated-" * a.gated + their_activation(a)
+    kind = "gated-" * a.gated + hub_activation(a)
     return without(stored, "dense_act_fn", "is_gated_act") | {
         "feed_forward_proj": "gated-gelu" if kind == "gated-gelu_new" else kind,
         "scale_decoder_outputs": a.scaled_output,

@@ -28,7 +28,7 @@ from sunformer.models.hub.weights import (
 
 PREFIX = "base_model.model."
 # The other ways to start an adapter change the base model's weights too.
-_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
 # Honoured here, or told by the tensors themselves. Any other key must be unset.
 _KNOWN = """
     peft_type task_type r lora_alpha lora_dropout use_rslora init_lora_weights bias
@@ -52,7 +52,7 @@ def read_settings(repository: Repository) -> HubConfig:
     stored = repository.read_json(ADAPTER_CONFIG)
     try:
         require("peft_type", stored.get("peft_type"), ["LORA"])
-        require("init_lora_weights", stored.get("init_lora_weights"), _STARTS)
+        require("init_lora_weights", stored.get("init_lora_weights"), _INITIALIZATIONS)
         require("bias", stored.get("bias", "none"), ["none"])
         checked(stored, "revision", "")
         checked(stored, "modules_to_save", [])
@@ -86,9 +86,9 @@ class HubAdapter:
             )
         self._name = repository.name
         a = base.architecture
-        own = TensorFiles(a, [path], PREFIX)
-        self._low_rank = {name: own[name] for name in own if ".lora_" in name}
-        copies, replacements = _whole_tensors(a, own, settings)
+        saved = TensorFiles(a, [path], PREFIX)
+        self._low_rank = {name: saved[name] for name in saved if ".lora_" in name}
+        copies, replacements = _whole_tensors(a, saved, settings)
         whole = replacements | copies
         try:
             if head:
@@ -106,8 +106,8 @@ class HubAdapter:
 
         modules = {name.partition(".lora_")[0] for name in self._low_rank}
         known = {plain_name(a, x.module): target for target, x in possible_targets(a).items()}
-        if strangers := sorted(modules - known.keys()):
-            raise UserError(f"{self._name}: an adapter on {strangers[0]} is not supported")
+        if unsupported := sorted(modules - known.keys()):
+            raise UserError(f"{self._name}: an adapter on {unsupported[0]} is not supported")
         self.architecture = dataclasses.replace(
             a,
             adapted=tuple(target for module, target in known.items() if module in modules),
@@ -119,14 +119,16 @@ class HubAdapter:
     def weights(self, a: Architecture) -> Weights:
         """Reads the base and LoRA weights of `a`, which may have another head."""
         try:
-            found = read_weights(a, self._tensors, self.architecture)
+            params = read_weights(a, self._tensors, self.architecture)
             for layer, targets in targets_by_layer(a).items():
-                lows, highs = ([self._factor(a, x, side) for x in targets] for side in "AB")
-                found[f"{layer}/lora_a"] = np.concatenate(lows, dtype=np.float32).T
-                found[f"{layer}/lora_b"] = from_hub_layout(a, f"{layer}/lora_b", highs).T
+                a_factors, b_factors = (
+                    [self._factor(a, x, side) for x in targets] for side in "AB"
+                )
+                params[f"{layer}/lora_a"] = np.concatenate(a_factors, dtype=np.float32).T
+                params[f"{layer}/lora_b"] = from_hub_layout(a, f"{layer}/lora_b", b_factors).T
         except UserError as error:
             raise UserError(f"{self._name}: {error}") from None
-        return found
+        return params
 
     def _factor(self, a: Architecture, target: Target, side: str) -> np.ndarray:
         """Returns A (rank, inputs) or B (outputs, rank)."""
@@ -137,7 +139,7 @@ class HubAdapter:
         return self._low_rank[name].reshape(shape[0], -1)
 
 
-def _whole_tensors(a: Architecture, own: Tensors, settings: HubConfig) -> tuple[Weights, Weights]:
+def _whole_tensors(a: Architecture, saved: Tensors, settings: HubConfig) -> tuple[Weights, Weights]:
     """Splits the tensors that are not low-rank by where PEFT loads them.
 
     The first go into copies of the `modules_to_save`, which share no weight with another module.
@@ -147,14 +149,14 @@ def _whole_tensors(a: Architecture, own: Tensors, settings: HubConfig) -> tuple[
     copied = [f".{plain_name(a, str(x))}." for x in settings.get("modules_to_save") or []]
     copies = Weights()
     replacements = Weights()
-    for stored in own:
+    for stored in saved:
         if ".lora_" in stored or ".modules_to_save." in stored:  # the second repeats a copy's
             continue
         name = stored.replace(".base_layer.", ".").replace(".original_module.", ".")
         if ".original_module." not in stored and any(x in f".{prefix}{name}" for x in copied):
-            copies[name] = own[stored]
+            copies[name] = saved[stored]
         else:
-            replacements[name] = own[stored]
+            replacements[name] = saved[stored]
     return copies, replacements
 
 
@@ -238,16 +240,16 @@ def _saved_head(
     pooled = dataclasses.replace(without_head(a), labels=("",))
     tagger = dataclasses.replace(pooled, per_token=True)
     kinds = [pooled, tagger] if family.tagger else [pooled]
-    found = [x for x in kinds if hub_names(x, HEAD_TABLE)[0] in whole]
-    if len(found) < 2:
-        return found[0] if found else None
+    candidates = [x for x in kinds if hub_names(x, HEAD_TABLE)[0] in whole]
+    if len(candidates) < 2:
+        return candidates[0] if candidates else None
 
     # The last layer has one name in both heads.
-    for kind in found:
+    for kind in candidates:
         if named_type == task_type(kind):
             return kind
     for name in classes:
-        for kind in found:
+        for kind in candidates:
             if name == class_name(kind):
                 return kind
     if a.causal:  # only its tagger has a bias

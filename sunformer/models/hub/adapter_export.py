@@ -74,13 +74,13 @@ def _factors(a: Architecture, weights: Weights) -> Weights:
     tensors = Weights()
     for layer, targets in targets_by_layer(a).items():
         edges = np.cumsum([target.outputs for target in targets[:-1]], dtype=int)
-        lows = np.split(weights[f"{layer}/lora_a"].T, len(targets))
-        highs = np.split(weights[f"{layer}/lora_b"].T, edges)
-        for target, low, high in zip(targets, lows, highs, strict=True):
+        a_factors = np.split(weights[f"{layer}/lora_a"].T, len(targets))
+        b_factors = np.split(weights[f"{layer}/lora_b"].T, edges)
+        for target, lora_a, lora_b in zip(targets, a_factors, b_factors, strict=True):
             module = runtime_name(a, target.module)
-            low_shape, high_shape = factor_shapes(a, target)
-            tensors[f"{module}.lora_A.weight"] = low.reshape(low_shape)
-            tensors[f"{module}.lora_B.weight"] = in_hub_order(a, layer, high).reshape(high_shape)
+            a_shape, b_shape = factor_shapes(a, target)
+            tensors[f"{module}.lora_A.weight"] = lora_a.reshape(a_shape)
+            tensors[f"{module}.lora_B.weight"] = in_hub_order(a, layer, lora_b).reshape(b_shape)
     return tensors
 
 

@@ -16,7 +16,7 @@ from sunformer.models.families.family import (
     Family,
     Fields,
     HubConfig,
-    their_activation,
+    hub_activation,
 )
 
 _FIXED: HubConfig = {
@@ -153,7 +153,7 @@ def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
     here.
     """
     family = FAMILIES[a.family]
-    unsayable = {
+    unsupported = {
         "block": a.block,
         "experts": a.experts,
         "post_norm": a.norm != family.traits.get("norm", "pre"),
@@ -161,14 +161,14 @@ def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
         "feed_forward": a.feed_forward != 4 * a.width and "feed_forward" not in family.keys,
     }
     kind = class_name(a)
-    if fields := [name for name, applies in unsayable.items() if applies]:
+    if fields := [name for name, applies in unsupported.items() if applies]:
         raise UserError(
             f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
         )
     values: HubConfig = dataclasses.asdict(a) | {"context": (a.context or 0) + a.first_position}
-    values["activation"] = their_activation(a)
-    kept = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}
-    stored = {key: value for key, value in original.items() if key in kept - {"label2id"}}
+    values["activation"] = hub_activation(a)
+    carried_over = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}
+    stored = {key: value for key, value in original.items() if key in carried_over - {"label2id"}}
     stored |= {key: values[field] for field, (key, _) in family.keys.items()}
     if a.pools:
         stored["problem_type"] = a.problem_type

@@ -23,29 +23,29 @@ class TensorFiles(Mapping[str, np.ndarray]):
     """A lazy mapping of safetensors files, by plain name. A read fails if a file has changed."""
 
     def __init__(self, a: Architecture, paths: list[Path], prefix: str = "") -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         self._versions = {path.absolute(): _version(path) for path in paths}
         for path in self._versions:
             with self._opened(path) as file:
                 for name in file.offset_keys():
-                    self._places[plain_name(a, name.removeprefix(prefix))] = path, name
+                    self._locations[plain_name(a, name.removeprefix(prefix))] = path, name
         for copy, name in FAMILIES[a.family].copies.items():
-            if copy in self._places:
-                self._places[name] = self._places.pop(copy)
+            if copy in self._locations:
+                self._locations[name] = self._locations.pop(copy)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        path, stored_name = self._places[name]
+        path, stored_name = self._locations[name]
         with self._opened(path) as file:
             return file.get_tensor(stored_name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._locations)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._locations)
 
     @contextlib.contextmanager
     def _opened(self, path: Path) -> Iterator[safe_open]:
@@ -91,7 +91,7 @@ class HubModel:
                 f"{repository.name} has no checkpoints and no config.json; give a run's workdir, "
                 "or a model in Hugging Face's format"
             )
-        with self._naming("config.json: "):
+        with self._error_prefix("config.json: "):
             a = read_architecture(self.config)
         if unknown := ", ".join(unknown_keys(self.config)):
             log.warning("%s: unknown keys of config.json are ignored: %s", repository.name, unknown)
@@ -111,11 +111,11 @@ class HubModel:
     def weights(self, a: Architecture) -> Weights:
         """Reads the stored weights of `a`, which may have another head than the stored one."""
         self.tensors.require_unchanged()
-        with self._naming(""):
+        with self._error_prefix(""):
             return read_weights(a, self.tensors, self.architecture)
 
     @contextlib.contextmanager
-    def _naming(self, file: str) -> Iterator[None]:
+    def _error_prefix(self, file: str) -> Iterator[None]:
         """Prefixes any `UserError` with the names of the repository and the file."""
         try:
             yield

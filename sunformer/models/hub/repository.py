@@ -49,7 +49,7 @@ class Repository:
             raise UserError(f"{_no_folder(name)}, nor a name on the Hugging Face hub")
 
         if not self._is_local:
-            self._folder = self._already_here(revision) or self._fetch_small_files(revision)
+            self._folder = self._cached_snapshot(revision) or self._fetch_small_files(revision)
 
     @property
     def revision(self) -> str | None:
@@ -70,14 +70,14 @@ class Repository:
             self._folder = self._fetch([file], commit=self._folder.name)
         return path if (path := self._folder / file).is_file() else None
 
-    def _already_here(self, revision: str | None) -> Path | None:
+    def _cached_snapshot(self, revision: str | None) -> Path | None:
         """Returns the snapshot in the hub's cache, if it has all the listed small files."""
         from huggingface_hub import try_to_load_from_cache
 
         for file in ("config.json", ADAPTER_CONFIG, "tokenizer.json"):
-            found = try_to_load_from_cache(self.name, file, revision=revision)
-            if isinstance(found, str):
-                folder = Path(found).parent
+            cached = try_to_load_from_cache(self.name, file, revision=revision)
+            if isinstance(cached, str):
+                folder = Path(cached).parent
                 with contextlib.suppress(OSError):
                     names = _listing_of(folder).read_text().splitlines()
                     return folder if all((folder / x).exists() for x in names) else None
@@ -161,9 +161,9 @@ class Repository:
                 "hub, then run `hf auth login` or set HF_TOKEN"
             ) from None
         except Exception as error:  # its HTTP library's own kinds come through too
-            raise self._not_given(error, commit) from None
+            raise self._download_error(error, commit) from None
 
-    def _not_given(self, error: Exception, commit: str | None) -> UserError:
+    def _download_error(self, error: Exception, commit: str | None) -> UserError:
         """Explains a failed download."""
         from huggingface_hub.errors import RepositoryNotFoundError
 

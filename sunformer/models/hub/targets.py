@@ -23,15 +23,15 @@ class Target(NamedTuple):
 
 def possible_targets(a: Architecture) -> dict[str, Target]:
     """Returns a LoRA target for each of Transformers' linear modules, except the logits'."""
-    found, prefix = {}, FAMILIES[a.family].prefix
+    targets, prefix = {}, FAMILIES[a.family].prefix
     for name, shape in weight_shapes(without_adapters(a)).items():
         layer, _, kind = name.rpartition("/")
         if kind == "kernel":
             modules = [x.removesuffix(".weight") for x in hub_names(a, name, prefix)]
             spans = parts(a, layer, shape[1]) if modules[1:] else {layer: range(shape[1])}
             for (target, span), module in zip(spans.items(), modules, strict=True):
-                found[target] = Target(layer, module, shape[0], len(span))
-    return found
+                targets[target] = Target(layer, module, shape[0], len(span))
+    return targets
 
 
 def chosen_targets(a: Architecture, patterns: str | None) -> tuple[str, ...]:
@@ -52,22 +52,22 @@ def chosen_targets(a: Architecture, patterns: str | None) -> tuple[str, ...]:
         return any(fnmatch.fnmatchcase(f".{x}", f"*.{pattern}") for x in spellings)
 
     for pattern in map(str.strip, ("blocks" if patterns is None else patterns).split(",")):
-        if not (found := [target for target in possible if matches(pattern, target)]):
+        if not (matching := [target for target in possible if matches(pattern, target)]):
             shown = dict.fromkeys(re.sub(r"/\d+/", "/*/", target) for target in possible)
             raise UserError(
                 f"model.lora_targets: {pattern!r} matches no layer; they are {', '.join(shown)}"
             )
-        chosen.update(found)
+        chosen.update(matching)
     return tuple(target for target in possible if target in chosen)
 
 
 def targets_by_layer(a: Architecture) -> dict[str, list[Target]]:
     """Returns each layer's targets that have an adapter, in the order of their columns."""
-    found = collections.defaultdict(list)
+    by_layer = collections.defaultdict(list)
     for name, target in possible_targets(a).items():
         if name in a.adapted:
-            found[target.layer].append(target)
-    return found
+            by_layer[target.layer].append(target)
+    return by_layer
 
 
 def factor_shapes(a: Architecture, target: Target) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -74,7 +74,7 @@ def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in by_name(abstract_model(a)[1]).items()}
 
 
-def _to_theirs(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
+def _to_hub_layout(a: Architecture, parameter: str, x: np.ndarray) -> list[np.ndarray]:
     """Converts a parameter to Transformers' tensors: transposed, reordered and split as needed."""
     x = in_hub_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
     x = x.reshape(FAMILIES[a.family].shapes(a).get(parameter, x.shape))
@@ -128,7 +128,7 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
         ):
             continue
         parts = [tensors[name] for name in names]
-        blanks = _to_theirs(a, parameter, np.empty(shape, bool))
+        blanks = _to_hub_layout(a, parameter, np.empty(shape, bool))
         for name, part, blank in zip(names, parts, blanks, strict=True):
             if part.shape != blank.shape or part.dtype.kind in "iub":
                 raise UserError(
@@ -157,7 +157,7 @@ def write_weights(a: Architecture, weights: Weights, prefix: str) -> Weights:
     """Converts our weights to Transformers' tensors, by name."""
     family, tensors = FAMILIES[a.family], Weights()
     for parameter, x in with_fixed_biases(a, weights).items():
-        parts = map(np.ascontiguousarray, _to_theirs(a, parameter, x))
+        parts = map(np.ascontiguousarray, _to_hub_layout(a, parameter, x))
         tensors |= dict(zip(hub_names(a, parameter, prefix), parts, strict=True))
     for copy, name in family.copies.items():
         if name in tensors and not a.tied:  # Transformers fills in only the copies that are tied
