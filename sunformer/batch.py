@@ -39,12 +39,11 @@ class Batch(NamedTuple):
 
     def real_tokens(self) -> tuple[Rows | int, Rows]:
         """Counts the tokens that are not padding: in an encoder's rows, and in the model's own."""
-        own, source = self.packing.segments, self.packing.source_segments
-        if self.packing.patches is not None and own is None:
+        segments, source = self.packing.segments, self.packing.source_segments
+        if self.packing.patches is not None and segments is None:
             return 0, (self.weights > 0).sum() * self.inputs.shape[1]
-        return 0 if source is None else (source > 0).sum(), (
-            (self.weights if own is None else own) > 0
-        ).sum()
+        real = (self.weights if segments is None else segments) > 0
+        return (0 if source is None else (source > 0).sum()), real.sum()
 
 
 class Examples(NamedTuple):

@@ -53,8 +53,11 @@ class LoRALinear(Linear):
 
     def __init__(self, layer: Linear, spans: list[range], a: Architecture) -> None:
         self.kernel, self.bias, self.row_parallel = layer.kernel, layer.bias, layer.row_parallel
-        (inputs, self.outputs), rank = layer.kernel.shape, a.adapter_rank
-        self.spans, self.factor, self.rate = tuple(spans), a.adapter_alpha / rank, a.adapter_dropout
+        inputs, self.outputs = layer.kernel.shape
+        rank = a.adapter_rank
+        self.spans = tuple(spans)
+        self.factor = a.adapter_alpha / rank
+        self.rate = a.adapter_dropout
         self.lora_a = zeros(inputs, len(spans) * rank)  # until `init_lora` gives it values
         self.lora_b = zeros(rank, sum(map(len, spans)))
 
@@ -62,7 +65,8 @@ class LoRALinear(Linear):
     def __call__(
         self, x: Float[Array, "B T inputs"], scales: Observers = None
     ) -> Float[Array, "B T outputs"]:
-        y, options = self._affine(x, scales), matmul_options(self.kernels)
+        y = self._affine(x, scales)
+        options = matmul_options(self.kernels)
         # Its matmuls are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
         low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)
@@ -77,15 +81,16 @@ def _block_diagonal(
 ) -> Array | np.ndarray:
     """Expands B to (targets * rank, outputs), with zeros outside each target's own columns."""
     xp = np if isinstance(b, np.ndarray) else jnp
-    pieces = zip(
-        xp.split(b, np.cumsum([len(x) for x in spans[:-1]], dtype=int), 1), spans, strict=True
-    )
+    edges = np.cumsum([len(x) for x in spans[:-1]], dtype=int)
+    pieces = zip(xp.split(b, edges, 1), spans, strict=True)
     return xp.concatenate([xp.pad(x, ((0, 0), (s.start, outputs - s.stop))) for x, s in pieces])
 
 
 def add_lora(model: nnx.Module, a: Architecture) -> None:
     """Replaces each linear layer that the architecture targets with a `LoRALinear`, in place."""
-    for keys, module in list(nnx.iter_modules(model)) if a.adapted else ():
+    if not a.adapted:
+        return
+    for keys, module in list(nnx.iter_modules(model)):
         for name, layer in list(vars(module).items()):
             path = "/".join(map(str, (*keys, name)))
             if isinstance(layer, Linear) and (spans := targets_in(a, path, layer.kernel.shape[-1])):
@@ -94,10 +99,10 @@ def add_lora(model: nnx.Module, a: Architecture) -> None:
 
 def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
     """Draws each LoRA A as PEFT does, in NumPy, since compiling hundreds of draws is slow."""
-    rng, own = np.random.default_rng(seed), by_name(shapes).items()
+    rng = np.random.default_rng(seed)
     return {
         name: rng.uniform(-1, 1, x.shape).astype(np.float32) / np.float32(x.shape[0] ** 0.5)
-        for name, x in own
+        for name, x in by_name(shapes).items()
         if name.endswith(LORA_NAMES[0])
     }
 
@@ -109,10 +114,8 @@ def with_lora_dropout_keys(block: Block, context: Context) -> Block:
     block = nnx.clone(block)
     for site, (_, layer) in enumerate(named_layers(block), _FIRST_SITE):
         if isinstance(layer, LoRALinear):
-            layer.keys, layer.columns = (
-                nnx.data(fold_keys(context.keys, site)),
-                nnx.data(context.columns),
-            )
+            layer.keys = nnx.data(fold_keys(context.keys, site))
+            layer.columns = nnx.data(context.columns)
     return block
 
 
@@ -120,11 +123,9 @@ def merge_lora(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, 
     """Merges the adapters into the kernels, giving the weights of `without_adapters(a)`."""
     merged = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
     for layer in (name.rpartition("/")[0] for name in weights if name.endswith(LORA_NAMES[0])):
-        kernel, (lora_a, lora_b) = (
-            merged[f"{layer}/kernel"],
-            (weights[f"{layer}/{x}"] for x in LORA_NAMES),
-        )
-        spans = tuple(targets_in(a, layer, outputs := kernel.shape[1]).values())
-        delta = lora_a @ np.asarray(_block_diagonal(lora_b, spans, outputs))
+        kernel = merged[f"{layer}/kernel"]
+        lora_a, lora_b = (weights[f"{layer}/{x}"] for x in LORA_NAMES)
+        spans = tuple(targets_in(a, layer, kernel.shape[1]).values())
+        delta = lora_a @ np.asarray(_block_diagonal(lora_b, spans, kernel.shape[1]))
         merged[f"{layer}/kernel"] = kernel + np.float32(a.adapter_alpha / a.adapter_rank) * delta
     return merged

@@ -131,7 +131,9 @@ class Architecture:
     @property
     def head_activation(self) -> str | None:
         """Returns the activation of the head's dense layer, or None if it has no such layer."""
-        return self.pooler if self.pools else None if self.labels else self.transform
+        if self.pools:
+            return self.pooler
+        return None if self.labels else self.transform
 
     @property
     def gathers_early(self) -> bool:

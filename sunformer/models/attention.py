@@ -57,7 +57,8 @@ def _sharded_attention(
 ) -> Array:
     """Computes attention for this device's heads, by ring attention if the sequence is sharded."""
     problem = describe(q, k, v, head_offset=q.shape[2] * axes.index(TENSOR), **options)
-    return (ring_attention if axes.size(SEQUENCE) > 1 else attend)(*problem, fusion, backend, tiles)
+    run = ring_attention if axes.size(SEQUENCE) > 1 else attend
+    return run(*problem, fusion, backend, tiles)
 
 
 class AttentionCore(Layer):
@@ -74,9 +75,8 @@ class AttentionCore(Layer):
         if options["dropout_key"] is None:
             options["dropout_rate"] = 0.0
         operands = (downcast(x, self.format.activation_dtype) for x in (q, k, v))
-        y = (_sharded_attention if self.on_mesh else attention)(
-            *operands, **(attention_options(self.kernels) | options)
-        )
+        run = _sharded_attention if self.on_mesh else attention
+        y = run(*operands, **(attention_options(self.kernels) | options))
         source = None if scales is None else jnp.concatenate([x.ravel() for x in (q, k, v)])
         return self.output(y, scales, source=source).reshape(*y.shape[:2], -1)
 
@@ -104,7 +104,7 @@ class MultiHeadAttention(nnx.Module):
     Args:
       width: of the input and the output.
       heads: query heads.
-      kv_heads: key heads, which must divide `heads`. Defaults to `heads`.
+      kv_heads: key heads, which must divide `heads` and default to it. Fewer gives GQA.
       head_size: defaults to `width / heads`.
       use_bias: whether the projections have biases.
       dropout_rate: of the attention weights, in calls that pass a `dropout_key`.
@@ -183,7 +183,8 @@ class SelfAttention(MultiHeadAttention):
             out_std=output_std(a),
             rngs=rngs,
         )
-        self.architecture, self.core.on_mesh, self.out.row_parallel = a, True, True
+        self.architecture = a
+        self.core.on_mesh = self.out.row_parallel = True
         if not a.attention_out_bias:
             self.out.bias = nnx.data(None)
         if a.head_norm:
@@ -199,7 +200,8 @@ class SelfAttention(MultiHeadAttention):
         scales: Observers,
     ) -> tuple[Array, KVCache | None]:
         """Returns the output (B, T, D), and the KV cache with x's keys and values in it."""
-        a, (q, k, v) = self.architecture, self.project(x, scales)
+        a = self.architecture
+        q, k, v = self.project(x, scales)
         if a.head_norm:
             q, k = self.query_norm(q, scales), self.key_norm(k, scales)
         if a.positions == "rotary":
@@ -220,7 +222,8 @@ class CrossAttention(nnx.Module):
     """Cross-attention: queries from a decoder, and keys and values from an encoder's output."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
-        self.architecture, inner, bias = a, a.heads * a.head_size, a.attention_bias
+        self.architecture = a
+        inner, bias = a.heads * a.head_size, a.attention_bias
         self.q = Linear(a.width, inner, bias=bias, rngs=rngs)
         self.kv = Linear(a.width, 2 * a.kv_heads * a.head_size, bias=bias, rngs=rngs)
         self.core = AttentionCore()

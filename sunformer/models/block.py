@@ -87,7 +87,8 @@ class Block(nnx.Module):
         self.mlp = MoE(a, rngs=rngs) if a.experts else FeedForward(a, rngs=rngs)
         self.mlp_out_norm = Norm(a) if a.branch_norm else None
         self.mlp_residual = Residual()
-        self.branches = ("attention", *["cross_attention"] * bool(a.encoder_layers), "mlp")
+        cross_attention = ("cross_attention",) if a.encoder_layers else ()
+        self.branches = ("attention", *cross_attention, "mlp")
 
     def __call__(self, stream: Stream, context: Context) -> BlockOutput:
         """Returns the new residual stream, the updated KV cache, and any auxiliary loss."""
@@ -102,9 +103,8 @@ class Block(nnx.Module):
                 x, out, self.cross_attention_residual, self.cross_attention_norm, context
             )
 
-        if (
-            positions := context.gather_positions
-        ) is not None:  # the rest treats each column by itself
+        positions = context.gather_positions
+        if positions is not None:  # the rest treats each column by itself
             stream, y = jax.tree.map(lambda z: gather_at(z, positions), (stream, y))
             columns = positions if context.columns is None else context.columns[0, positions]
             context = context._replace(columns=columns)
@@ -144,7 +144,8 @@ class Block(nnx.Module):
 
     def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
         """Runs the MLP or MoE. Returns its output, and the router's loss if there is one."""
-        mlp, x = self.branch("mlp", self.mlp, context), axes.copy_to_tensor_axis(x)
+        mlp = self.branch("mlp", self.mlp, context)
+        x = axes.copy_to_tensor_axis(x)
         out, auxiliary = mlp(x, context.real) if isinstance(self.mlp, MoE) else (mlp(x), None)
         return self._branch_output(out, self.mlp_out_norm, context, site=2), auxiliary
 
@@ -165,7 +166,8 @@ class Block(nnx.Module):
     ) -> tuple[Array, Array]:
         """Returns the residual stream's value, and a branch's input: its norm, unless post-norm."""
         if self.architecture.norm == "post":
-            return (x := stream.summed()), x
+            x = stream.summed()
+            return x, x
         return _normalize(norm, stream, context.scales, self._input_dtype(context.scales))
 
     def _branch_output(self, out: Array, norm: Norm | None, context: Context, site: int) -> Array:
@@ -173,11 +175,9 @@ class Block(nnx.Module):
 
         Each `site` draws other dropout bits.
         """
-        out = (
-            axes.reduce_from_tensor_axis(out)
-            if norm is None
-            else norm(axes.reduce_from_tensor_axis(out), context.scales)
-        )
+        out = axes.reduce_from_tensor_axis(out)
+        if norm is not None:
+            out = norm(out, context.scales)
         return dropout(
             out, self.architecture.dropout, fold_keys(context.keys, site), context.columns
         )
@@ -203,4 +203,5 @@ def _normalize(
     """Returns the residual stream's value and its norm, fused unless the norm is a user's."""
     if isinstance(norm, Norm):
         return norm.add_and_norm(stream, scales, dtype)
-    return (x := stream.summed()), norm(x)
+    x = stream.summed()
+    return x, norm(x)

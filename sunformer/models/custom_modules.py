@@ -98,7 +98,8 @@ def with_formats(
     formats = policy.resolve(layers_of(nnx.state(model, nnx.Param)))
     innermost = set(map(id, _leaf_modules(model)))
     for keys, module in nnx.iter_modules(model):
-        format = formats.get(path := "/".join(map(str, keys)), Format())
+        path = "/".join(map(str, keys))
+        format = formats.get(path, Format())
         if format != Format() and callable(module) and id(module) in innermost:
             if not isinstance(module, Layer):
                 _make_layer(module, WideningLinear)

@@ -40,10 +40,12 @@ class Head(nnx.Module):
     """The LM head or classifier. It takes hidden states (B, T, D), and the token embedding."""
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
-        self.architecture, self.activation = a, a.head_activation
+        self.architecture = a
+        self.activation = a.head_activation
         self.dense = Linear(a.width, a.width, bias=True, rngs=rngs) if self.activation else None
         self.norm = Norm(a) if self.activation and not a.labels else None
-        self.projection, self.logits = Projection(a, rngs=rngs), Layer()
+        self.projection = Projection(a, rngs=rngs)
+        self.logits = Layer()
 
     def __call__(
         self, x: Array, embedding: Weight, keys: Array | None = None, scales: Observers = None
@@ -107,8 +109,8 @@ class Head(nnx.Module):
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def chunk_losses(rows: tuple[Array, Array, Array]) -> Array:
             x, targets, weights = rows
-            how = self.projection.format, self.projection.probe(scales)
-            logits = self.logits.output(self._project(x, table, *how), scales)
+            format, probe = self.projection.format, self.projection.probe(scales)
+            logits = self.logits.output(self._project(x, table, format, probe), scales)
             if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
                 local = targets - logits.shape[1] * axes.index(TENSOR) if is_sharded else targets
                 logits = self._with_direct_targets(logits, x, table, local)
@@ -143,7 +145,8 @@ class Head(nnx.Module):
 
     def _with_direct_targets(self, logits: Array, x: Array, table: Array, targets: Array) -> Array:
         """Reroutes the targets' gradient around the matmul, as the fused loss does."""
-        near, bias = targets.clip(0, logits.shape[1] - 1), value_of(self.projection.bias)
+        near = targets.clip(0, logits.shape[1] - 1)
+        bias = value_of(self.projection.bias)
         direct = (x.astype(jnp.float32) * table[near]).sum(1)
         direct = direct if bias is None else direct + bias[near]
         rerouted = stop_gradient(logits) + (direct - stop_gradient(direct))[:, None]

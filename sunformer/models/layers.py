@@ -245,10 +245,11 @@ class Norm(Layer):
 
         If the next layers will round the norm to `read_as`, it is written in that dtype at once.
         """
-        plain, affine = self.is_plain(scales), (self._gain(), value_of(self.bias))
+        plain = self.is_plain(scales)
         x, y = add_norm(
             *stream,
-            *affine,
+            self._gain(),
+            value_of(self.bias),
             rms=self.rms,
             epsilon=self.epsilon,
             out_dtype=read_as if plain else "float32",

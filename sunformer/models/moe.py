@@ -46,13 +46,15 @@ class MoE(FeedForward):
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         super().__init__(a, rngs=rngs)
-        self.architecture, self.router_logits = a, Router(a, rngs=rngs)  # policies keep logits wide
+        self.architecture = a
+        self.router_logits = Router(a, rngs=rngs)  # policies keep logits wide
 
     def __call__(  # type: ignore[override]
         self, x: Float[Array, "B T D"], real: Array | None = None, scales: Observers = None
     ) -> tuple[Float[Array, "B T D"], Auxiliary | None]:
         """Returns the output, and the router's loss if the padding mask `real` is given."""
-        a, rows = self.architecture, x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        a = self.architecture
+        rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         logits = self.router_logits(rows, scales)
         gates, choices = jax.lax.top_k(jax.nn.softmax(logits), a.experts_per_token)
         gates *= a.gate_scale
@@ -73,22 +75,19 @@ class MoE(FeedForward):
 
         Under expert parallelism, each device runs its experts on all devices' rows.
         """
-        if (devices := axes.size(EXPERT)) > 1:
+        devices = axes.size(EXPERT)
+        if devices > 1:
             rows, gates, choices = jax.lax.all_gather((rows, gates, choices), EXPERT, tiled=True)
-        local_experts, top_k = self.architecture.experts // devices, choices.shape[1]
+        local_experts = self.architecture.experts // devices
+        top_k = choices.shape[1]
         local_choices = choices.ravel() - local_experts * axes.index(EXPERT)
-        order = jnp.argsort(
-            jnp.where(local_choices < 0, local_experts, local_choices)
-        )  # so that the others' rows come last
+        # The rows of other devices' experts come last.
+        order = jnp.argsort(jnp.where(local_choices < 0, local_experts, local_choices))
         inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.shape[0]))
 
         inputs = _permuted(None, jnp.repeat(rows, top_k, axis=0), order, inverse)
-        outputs = _permuted(
-            None,
-            self._run_experts(inputs, _tokens_per_expert(local_choices, local_experts), scales),
-            inverse,
-            order,
-        )
+        groups = _tokens_per_expert(local_choices, local_experts)
+        outputs = _permuted(None, self._run_experts(inputs, groups, scales), inverse, order)
         y = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
         return jax.lax.psum_scatter(y, EXPERT, tiled=True) if devices > 1 else y
 
@@ -113,7 +112,8 @@ class MoE(FeedForward):
 
     def _router_loss(self, logits: Array, choices: Array, real: Bool[Array, " rows"]) -> Auxiliary:
         """Returns the load-balancing loss plus the router z-loss, and each expert's load."""
-        a, load = self.architecture, _tokens_per_expert(choices.ravel(), self.architecture.experts)
+        a = self.architecture
+        load = _tokens_per_expert(choices.ravel(), a.experts)
         shares = axes.psum(load, TOKENS) / jnp.maximum(axes.psum(load.sum(), TOKENS), 1)
         losses = a.balance_weight * a.experts * (jax.nn.softmax(logits) * shares[None]).sum(1)
         losses += a.z_weight * jax.nn.logsumexp(logits, axis=1) ** 2

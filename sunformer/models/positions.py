@@ -50,7 +50,8 @@ def apply_rope(
 
     Pair i turns by `positions * frequencies[i]`. The features after the last pair are unchanged.
     """
-    pairs, x = len(frequencies), x.astype(jnp.float32)
+    pairs = len(frequencies)
+    x = x.astype(jnp.float32)
     angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
     # Otherwise XLA computes these again for each head.
     cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
@@ -79,7 +80,8 @@ def relative_position_buckets(ahead: Array, causal: bool, buckets: int, limit: i
     Near distances have a bucket each, and far ones share buckets on a logarithmic scale.
     """
     each_way = buckets if causal else buckets // 2
-    exact, distances = each_way // 2, np.arange(limit + 1, dtype=np.float32)
+    exact = each_way // 2
+    distances = np.arange(limit + 1, dtype=np.float32)
     far = np.log(np.maximum(distances / exact, 1)) / math.log(limit / exact) * (each_way - exact)
     table = np.where(distances < exact, distances, np.minimum(exact + far, each_way - 1))
     distance = jnp.maximum(-ahead, 0) if causal else abs(ahead)

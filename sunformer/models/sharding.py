@@ -59,7 +59,8 @@ def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
         raise UserError("model.lora_rank needs mesh.tensor=1; split the weights with mesh.fsdp")
     heads = f"{a.heads} heads, {a.kv_heads} key heads and feed-forward width of {a.feed_forward}"
     for axis, what in ((TENSOR, heads), (EXPERT, f"{a.experts or 'no'} experts")):
-        if (size := getattr(mesh, axis)) not in (sizes := fitting_sizes(a, axis)):
+        size, sizes = getattr(mesh, axis), fitting_sizes(a, axis)
+        if size not in sizes:
             raise UserError(
                 f"mesh.{axis}={size} does not divide the model's {what}; it can be "
                 + ", ".join(map(str, sizes))
@@ -91,17 +92,15 @@ class Layout:
             if count > 1 and re.search(f"{pattern}$", name) and not (a.labels and "head/" in name):
                 parts = {"qkv": (a.heads, a.kv_heads, a.kv_heads), "kv": (1, 1)}
                 shares = parts.get(name.split("/")[-2], (1,))
-                cuts.append(
-                    Cut(axis, dimension % len(shape), _indices(shape[dimension], shares, count))
-                )
+                indices = _indices(shape[dimension], shares, count)
+                cuts.append(Cut(axis, dimension % len(shape), indices))
         return cuts
 
     def owner(self, path: str) -> str | None:
         """Returns the parameter that a leaf of the optimizer's state belongs to, if any."""
         words = path.split("/")
-        return next(
-            filter(self.shapes.__contains__, ("/".join(words[n:]) for n in range(len(words)))), None
-        )
+        suffixes = ("/".join(words[n:]) for n in range(len(words)))
+        return next((name for name in suffixes if name in self.shapes), None)
 
     def block_shape(self, name: str) -> Shape:
         sizes = {cut.dimension: cut.indices.shape[1] for cut in self.cuts[name]}

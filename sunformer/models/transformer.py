@@ -69,7 +69,8 @@ class Stack(nnx.Module):
         def embedding(rows: int, width: int, wanted: bool) -> Embedding | None:
             return Embedding(rows, width, rngs=rngs) if wanted else None
 
-        self.architecture, rows = a, a.first_position + (a.context or 0)
+        self.architecture = a
+        rows = a.first_position + (a.context or 0)
         self.position_embedding = embedding(rows, a.width, a.positions == "learned")
         self.type_embedding = embedding(a.token_types, a.width, a.token_types > 0)
         self.distance_embedding = embedding(a.buckets, a.heads, a.positions == "buckets")
@@ -88,10 +89,15 @@ class Stack(nnx.Module):
 
         The rows hold whole examples. In training, `segments` override the padding mask `real`.
         """
-        a, in_row = self.architecture, jnp.arange(tokens.shape[1])[None]
-        if segments is None and a.context and (length := tokens.shape[1]) > a.context:
-            raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
-        real = local_columns(real if real is None or segments is None else segments > 0)
+        a = self.architecture
+        in_row = jnp.arange(tokens.shape[1])[None]
+        if segments is None and a.context and tokens.shape[1] > a.context:
+            raise ValueError(
+                f"got {tokens.shape[1]} tokens, but the model's context is {a.context}"
+            )
+        if real is not None and segments is not None:
+            real = segments > 0
+        real = local_columns(real)
         positions = in_row if segments is None else packed_positions(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = positions_skipping(positions, jnp.asarray(tokens == a.pad_token))
@@ -147,15 +153,18 @@ class Stack(nnx.Module):
                 memory = cross_caches[number - 1] if cross_caches else None
                 context = context._replace(cache=caches[number - 1], memory=memory)
             stream, cache, auxiliary = self._run_block(block, stream, context)
-            new_caches += [cache] if cache else []
-            auxiliaries += [auxiliary] if auxiliary else []
+            if cache:
+                new_caches.append(cache)
+            if auxiliary:
+                auxiliaries.append(auxiliary)
         if self.final_norm is None:
             return stream.summed(), new_caches, auxiliaries
         return self.final_norm.add_and_norm(stream, scales)[1], new_caches, auxiliaries
 
     def _run_block(self, block: Block, stream: Stream, context: Context) -> BlockOutput:
         """Runs a block, with any gradient checkpointing (remat) and FSDP gather of its weights."""
-        gather, remat = self.gather, self.architecture.remat and context.cache is None
+        gather = self.gather
+        remat = self.architecture.remat and context.cache is None
         if not (remat or gather):
             return _call_block(block, stream, context)
         backend = Backend.named(block.attention.core.kernels.backend)
@@ -317,8 +326,9 @@ class Transformer(Stack):
     def gathering(self, gather: Gather) -> "Transformer":
         """Returns a copy that all-gathers its FSDP shards: a block's as it runs, the rest now."""
         model = map_named(lambda name, x: x if "blocks/" in name else gather(name, x), self)
-        for stack in (model, *([] if self.encoder is None else [model.encoder])):
-            stack.gather = gather
+        model.gather = gather
+        if model.encoder is not None:
+            model.encoder.gather = gather
         return model
 
     @property

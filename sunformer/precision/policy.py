@@ -116,9 +116,9 @@ class Policy:
         return hash(json.dumps(self.to_json()))
 
     def __eq__(self, other: object) -> bool:  # the order of rules matters, and a dict's would not
-        return isinstance(other, Policy) and json.dumps(self.to_json()) == json.dumps(
-            other.to_json()
-        )
+        if not isinstance(other, Policy):
+            return False
+        return json.dumps(self.to_json()) == json.dumps(other.to_json())
 
     def format(self, layer: str) -> Format:
         """Returns the formats of the layer at a path such as `blocks/7/mlp/out`."""
@@ -128,7 +128,8 @@ class Policy:
             chosen["compute"] = matmuls if is_product(layer) else others
             if self.preset in _IN_8_BITS and is_product(layer):
                 added, spared = _IN_8_BITS[self.preset]
-                chosen = chosen if spared.search(layer) else added | chosen
+                if not spared.search(layer):
+                    chosen = added | chosen
         return Format(**(dict.fromkeys(("weights", "gradients"), chosen["compute"]) | chosen))
 
     def migrated(self, *, has_gated_mlp: bool) -> "Policy":

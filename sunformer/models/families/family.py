@@ -59,10 +59,9 @@ class Family:
     fixed: HubConfig = dataclasses.field(default_factory=dict)  # keys with one supported value
     inert: tuple[str, ...] = ()  # keys that cannot change a result: dropout, other heads, relics
     derived: tuple[str, ...] = ()  # other keys, which `read` honours
-    read: Callable[[HubConfig, Fields], Fields] = (
-        lambda _stored, _fields: {}
-    )  # what `keys` cannot say
-    write: Callable[[Architecture, HubConfig], HubConfig] = lambda _a, stored: stored  # and back
+    # These two convert what `keys` cannot say, from config.json and to it.
+    read: Callable[[HubConfig, Fields], Fields] = lambda _stored, _fields: {}
+    write: Callable[[Architecture, HubConfig], HubConfig] = lambda _a, stored: stored
 
     # Weights
     prefix: str

@@ -23,14 +23,11 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
         rope = {"rope_theta": checked(stored, key, base)} | parameters | scaling
         return tuple(llama.rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
 
-    if (given := checked(stored, "rope_parameters", {})) and not any(
-        "attention" in x for x in given
-    ):
+    given = checked(stored, "rope_parameters", {})
+    if given and not any("attention" in x for x in given):
         raise UserError("rope_parameters must be given for full_attention and sliding_attention")
-    every, scaling = (
-        checked(stored, "sliding_window_pattern", 6),
-        checked(stored, "rope_scaling", {}),
-    )
+    every = checked(stored, "sliding_window_pattern", 6)
+    scaling = checked(stored, "rope_scaling", {})
     return {
         "full_layers": full_layers(stored, fields["layers"], lambda n: (n + 1) % every == 0),
         "frequencies": frequencies("full_attention", "rope_theta", 1e6, scaling),

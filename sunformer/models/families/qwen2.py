@@ -10,7 +10,8 @@ from sunformer.models.families.family import Fields, Gguf, HubConfig, full_layer
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:
-    rope, window = llama.FAMILY.read(stored, fields), None
+    rope = llama.FAMILY.read(stored, fields)
+    window = None
     if checked(stored, "use_sliding_window", False):
         window = checked({"sliding_window": 4096} | stored, "sliding_window", None)
     first = checked(stored, "max_window_layers", 28, least=0) if window else fields["layers"]

@@ -26,7 +26,8 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
     kind = stored.get("feed_forward_proj", "relu")
     require("feed_forward_proj", kind, [x + y for x in ("", "gated-") for y in ACTIVATIONS])
     activation = "gelu_new" if kind == "gated-gelu" else kind.split("-")[-1]
-    require("dense_act_fn", activation := stored.get("dense_act_fn", activation), ACTIVATIONS)
+    activation = stored.get("dense_act_fn", activation)
+    require("dense_act_fn", activation, ACTIVATIONS)
     return {
         "layers": fields.get("layers", fields["encoder_layers"]),
         "gated": checked(stored, "is_gated_act", kind.startswith("gated-")),
@@ -36,7 +37,7 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 
 
 def _write(a: Architecture, stored: HubConfig) -> HubConfig:
-    kind = "gated-" * a.gated + hub_activation(a)
+    kind = ("gated-" if a.gated else "") + hub_activation(a)
     return without(stored, "dense_act_fn", "is_gated_act") | {
         "feed_forward_proj": "gated-gelu" if kind == "gated-gelu_new" else kind,
         "scale_decoder_outputs": a.scaled_output,

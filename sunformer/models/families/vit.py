@@ -24,9 +24,8 @@ def _from_scratch(config: ModelConfig, _: int) -> Fields:
 
 def _read(_: HubConfig, fields: Fields) -> Fields:
     """Returns the context and the vocabulary's size. Its one token is the class token."""
-    return _sizes(fields["image_size"], fields["patch_size"], fields["channels"]) | {
-        "vocab_size": 1
-    }
+    sizes = _sizes(fields["image_size"], fields["patch_size"], fields["channels"])
+    return sizes | {"vocab_size": 1}
 
 
 def _shapes(a: Architecture) -> dict[str, tuple[int, ...]]:

@@ -73,11 +73,7 @@ class HubAdapter:
     """A LoRA adapter in PEFT's format, on its base model."""
 
     def __init__(
-        self,
-        repository: Repository,
-        settings: HubConfig,
-        base: HubModel,
-        head: JsonObject,
+        self, repository: Repository, settings: HubConfig, base: HubModel, head: JsonObject
     ) -> None:
         if (path := repository.find(ADAPTER_WEIGHTS)) is None:
             raise UserError(

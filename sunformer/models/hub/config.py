@@ -81,16 +81,20 @@ def unknown_keys(stored: HubConfig) -> list[str]:
 def read_architecture(stored: HubConfig) -> Architecture:
     """Parses a config.json, and refuses whatever would not be computed as Transformers does."""
     require("model_type", stored.get("model_type"), MODEL_TYPES)
-    family = FAMILIES[name := MODEL_TYPES[stored["model_type"]]]
+    name = MODEL_TYPES[stored["model_type"]]
+    family = FAMILIES[name]
     tagger = family.tagger and family.tagger[0]
-    for each in (classes := checked(stored, "architectures", [])):
+    classes = checked(stored, "architectures", [])
+    for each in classes:
         require("architectures", each, filter(None, (*family.classes, tagger)))
     for key, wanted in fixed_keys(family).items():
         if stored.get(key) is not None:
             require(key, stored[key], [wanted])
 
-    given, aliases = Fields(family=name), family.aliases.items()
-    spelling = {key: alias for alias, key in aliases if stored.get(alias) is not None}
+    given = Fields(family=name)
+    spelling = {
+        key: alias for alias, key in family.aliases.items() if stored.get(alias) is not None
+    }
     for field, (key, default) in family.keys.items():
         given[field] = checked(stored, spelling.get(key, key), default, 0 if default == 0 else 1)
     given["tied"] = checked(stored, "tie_word_embeddings", family.traits.get("tied", True))

@@ -68,7 +68,8 @@ class Repository:
             and not any((self._folder / x).exists() for x in (file, f"{file}.index.json"))
         ):
             self._folder = self._fetch([file], commit=self._folder.name)
-        return path if (path := self._folder / file).is_file() else None
+        path = self._folder / file
+        return path if path.is_file() else None
 
     def _cached_snapshot(self, revision: str | None) -> Path | None:
         """Returns the snapshot in the hub's cache, if it has all the listed small files."""
@@ -140,9 +141,8 @@ class Repository:
                 options.pop("name", None)
                 super().__init__(*arguments, **options | {"delay": 2, "leave": False})
 
-            def display(
-                self, *arguments: object, **options: object
-            ) -> object:  # a new title ignores delay
+            # A new title ignores `delay`.
+            def display(self, *arguments: object, **options: object) -> object:
                 return self.format_dict["elapsed"] > 2 and super().display(*arguments, **options)
 
         try:

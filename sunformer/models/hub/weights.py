@@ -43,7 +43,8 @@ def runtime_name(a: Architecture, name: str) -> str:
 
 def hub_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
     """Returns the names of Transformers' tensors that hold one of our parameters."""
-    family, number = FAMILIES[a.family], re.search(r"(?<=/)\d+(?=/)", parameter)
+    family = FAMILIES[a.family]
+    number = re.search(r"(?<=/)\d+(?=/)", parameter)
     table = _head_names(a) if a.labels and parameter.startswith("head/") else family.names
     pattern = re.sub(r"/\d+/", "/#/", parameter)
     layer, _, kind = pattern.rpartition("/")
@@ -67,9 +68,8 @@ def has_same_outputs(one: Architecture, other: Architecture) -> bool:
 
 
 def weight_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
-    from sunformer.models.transformer import (
-        abstract_model,  # with Flax, which a warm start does without
-    )
+    # Imported here, since a warm start does without Flax.
+    from sunformer.models.transformer import abstract_model
 
     return {name: x.shape for name, x in by_name(abstract_model(a)[1]).items()}
 
@@ -121,11 +121,8 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
             if parameter.startswith("head/"):
                 continue
             raise UserError(f"the weight {missing[0]} is missing, and {a.family} needs it")
-        if (
-            parameter.startswith("head/projection/")
-            and a.labels
-            and not has_same_outputs(a, stored)
-        ):
+        is_classifier = a.labels and parameter.startswith("head/projection/")
+        if is_classifier and not has_same_outputs(a, stored):
             continue
         parts = [tensors[name] for name in names]
         blanks = _to_hub_layout(a, parameter, np.empty(shape, bool))
