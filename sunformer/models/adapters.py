@@ -70,10 +70,8 @@ class LoRALinear(Linear):
         # Its matmuls are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
         low = linear(dropout(x, self.rate, self.keys, self.columns), self.lora_a[...], **options)
-        spread = self.factor * _block_diagonal(
-            self.lora_b[...].astype("f"), self.spans, self.outputs
-        )
-        return y + linear(low, spread, out_dtype=y.dtype, **options)
+        b = _block_diagonal(self.lora_b[...].astype("f"), self.spans, self.outputs)
+        return y + linear(low, self.factor * b, out_dtype=y.dtype, **options)
 
 
 def _block_diagonal(

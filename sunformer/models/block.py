@@ -114,32 +114,22 @@ class Block(nnx.Module):
         else:
             x, y = self._branch_input(stream, self.mlp_norm, context)
         out, auxiliary = self.feed_forward(y, context)
-        return (
-            self._add_residual(x, out, self.mlp_residual, self.mlp_norm, context),
-            cache,
-            auxiliary,
-        )
+        stream = self._add_residual(x, out, self.mlp_residual, self.mlp_norm, context)
+        return stream, cache, auxiliary
 
     def attend(self, x: Features, context: Context) -> tuple[Features, KVCache | None]:
         """Runs self-attention. Returns its output, and the KV cache with x's keys and values."""
-        attention, key = (
-            self.branch("attention", self.attention, context),
-            fold_keys(context.keys, 0),
-        )
-        out, cache = attention(
-            axes.copy_to_tensor_axis(x), context.positions, context.mask, context.cache, key
-        )
+        attention = self.branch("attention", self.attention, context)
+        x = axes.copy_to_tensor_axis(x)
+        key = fold_keys(context.keys, 0)
+        out, cache = attention(x, context.positions, context.mask, context.cache, key)
         return self._branch_output(out, self.attention_out_norm, context, site=1), cache
 
     def attend_to_encoder(self, x: Features, context: Context) -> Features:
         """Runs cross-attention from `x` to the encoder's output, `context.memory`."""
         attention = self.branch("cross_attention", self.cross_attention, context)
-        out = attention(
-            axes.copy_to_tensor_axis(x),
-            context.memory,
-            context.memory_mask,
-            fold_keys(context.keys, 3),
-        )
+        x = axes.copy_to_tensor_axis(x)
+        out = attention(x, context.memory, context.memory_mask, fold_keys(context.keys, 3))
         return self._branch_output(out, None, context, site=4)
 
     def feed_forward(self, x: Features, context: Context) -> tuple[Features, Auxiliary | None]:
@@ -178,9 +168,8 @@ class Block(nnx.Module):
         out = axes.reduce_from_tensor_axis(out)
         if norm is not None:
             out = norm(out, context.scales)
-        return dropout(
-            out, self.architecture.dropout, fold_keys(context.keys, site), context.columns
-        )
+        keys = fold_keys(context.keys, site)
+        return dropout(out, self.architecture.dropout, keys, context.columns)
 
     def _add_residual(
         self, x: Array, out: Array, add: Residual, norm: nnx.Module | None, context: Context

@@ -122,9 +122,8 @@ class Head(nnx.Module):
         rows = as_rows(x), targets.ravel(), weights.ravel()
         if targets.size <= self._chunk:
             return chunk_losses(rows).reshape(targets.shape)
-        losses = jax.lax.map(
-            jax.checkpoint(chunk_losses), cross_entropy.in_chunks(rows, self._chunk)
-        )
+        chunks = cross_entropy.in_chunks(rows, self._chunk)
+        losses = jax.lax.map(jax.checkpoint(chunk_losses), chunks)
         return losses.ravel()[: targets.size].reshape(targets.shape)
 
     @property

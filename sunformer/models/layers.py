@@ -137,11 +137,8 @@ class Linear(Layer):
         return self._affine(x, scales)
 
     def _affine(self, x: Array, scales: Observers) -> Array:
-        if (
-            (bias := value_of(self.bias)) is not None
-            and self.row_parallel
-            and axes.size(TENSOR) > 1
-        ):
+        bias = value_of(self.bias)
+        if bias is not None and self.row_parallel and axes.size(TENSOR) > 1:  # add it only once
             bias = jnp.where(axes.index(TENSOR) == 0, axes.copy_to_tensor_axis(bias), 0)
         if "kernel" not in self.frozen:
             return self.product(x, self.kernel.get_value(), bias, scales, groups=self.groups)

@@ -55,10 +55,8 @@ def apply_rope(
     angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
     # Otherwise XLA computes these again for each head.
     cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    rotated, rest = jnp.split(x, [2 * pairs], axis=-1)
-    a, b = (
-        (rotated[..., ::2], rotated[..., 1::2]) if interleaved else jnp.split(rotated, 2, axis=-1)
-    )
+    first, rest = jnp.split(x, [2 * pairs], axis=-1)
+    a, b = (first[..., ::2], first[..., 1::2]) if interleaved else jnp.split(first, 2, axis=-1)
     rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
     return jnp.concatenate([rotated.reshape(*x.shape[:3], 2 * pairs), rest], axis=-1)
 

@@ -90,11 +90,10 @@ class Stack(nnx.Module):
         The rows hold whole examples. In training, `segments` override the padding mask `real`.
         """
         a = self.architecture
-        in_row = jnp.arange(tokens.shape[1])[None]
-        if segments is None and a.context and tokens.shape[1] > a.context:
-            raise ValueError(
-                f"got {tokens.shape[1]} tokens, but the model's context is {a.context}"
-            )
+        length = tokens.shape[1]
+        if segments is None and a.context and length > a.context:
+            raise ValueError(f"got {length} tokens, but the model's context is {a.context}")
+        in_row = jnp.arange(length)[None]
         if real is not None and segments is not None:
             real = segments > 0
         real = local_columns(real)
@@ -105,7 +104,7 @@ class Stack(nnx.Module):
         if segments is None and not a.causal and axes.size(SEQUENCE) > 1:
             segments = jnp.ones_like(tokens)  # or the padding to whole chunks would be seen
         # Within an example, columns are as far apart as positions, so all rows share one bias.
-        ahead = jnp.arange(1 - tokens.shape[1], tokens.shape[1])[None, None]
+        ahead = jnp.arange(1 - length, length)[None, None]
         bias = self.relative_position_bias(ahead, scales)
         mask = Mask(
             local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
@@ -261,9 +260,8 @@ class Transformer(Stack):
         """
         packing = self._skip_trailing_padding(tokens, packing or Packing())
         x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
-        logits = with_loss_scale(self.head, "head", scales)(
-            x, self.table, self._head_keys(keys), scales
-        )
+        head = with_loss_scale(self.head, "head", scales)
+        logits = head(x, self.table, self._head_keys(keys), scales)
         return _gather_sequence(logits, tokens, packing), auxiliary
 
     def hidden_states(
@@ -372,12 +370,8 @@ class Transformer(Stack):
                 raise ValueError("a model with an encoder needs its tokens, as packing.source")
             source = jnp.asarray(packing.source)
             keys = fold_keys(keys, len(self.blocks) + 2)
-            encoder_context = self.encoder.context(
-                source, packing.source_segments, keys, scales, real
-            )
-            y, _, encoder_losses = self.encoder.run(
-                self.token_embedding(source, scales), encoder_context
-            )
+            encoding = self.encoder.context(source, packing.source_segments, keys, scales, real)
+            y, _, encoder_losses = self.encoder.run(self.token_embedding(source, scales), encoding)
             mask = Mask(packing.segments, packing.source_segments)
             context = context._replace(memory=axes.copy_to_tensor_axis(y), memory_mask=mask)
 

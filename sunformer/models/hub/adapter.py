@@ -117,9 +117,8 @@ class HubAdapter:
         try:
             params = read_weights(a, self._tensors, self.architecture)
             for layer, targets in targets_by_layer(a).items():
-                a_factors, b_factors = (
-                    [self._factor(a, x, side) for x in targets] for side in "AB"
-                )
+                a_factors = [self._factor(a, x, "A") for x in targets]
+                b_factors = [self._factor(a, x, "B") for x in targets]
                 params[f"{layer}/lora_a"] = np.concatenate(a_factors, dtype=np.float32).T
                 params[f"{layer}/lora_b"] = from_hub_layout(a, f"{layer}/lora_b", b_factors).T
         except UserError as error:

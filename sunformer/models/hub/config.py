@@ -92,9 +92,8 @@ def read_architecture(stored: HubConfig) -> Architecture:
             require(key, stored[key], [wanted])
 
     given = Fields(family=name)
-    spelling = {
-        key: alias for alias, key in family.aliases.items() if stored.get(alias) is not None
-    }
+    aliases = family.aliases.items()
+    spelling = {key: alias for alias, key in aliases if stored.get(alias) is not None}
     for field, (key, default) in family.keys.items():
         given[field] = checked(stored, spelling.get(key, key), default, 0 if default == 0 else 1)
     given["tied"] = checked(stored, "tie_word_embeddings", family.traits.get("tied", True))
