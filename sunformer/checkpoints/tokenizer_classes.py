@@ -3,6 +3,11 @@
 Transformers' classes keep only the vocabulary of `tokenizer.json`, and build the rest from their
 settings. Here the result is written back as plain JSON in that file's version 1.0, which every
 release of `tokenizers` reads. Its 1.x writes only version 2.0, which Transformers cannot read.
+
+Transformers is not used for this, since it would decide our other dependencies. Its 5.27.1 takes
+133 MB, and requires `tokenizers` 0.23, safetensors 0.8 and huggingface-hub 2.4, where we run from
+0.22, 0.6 and 1.0. Neither it nor 5.0.0 can be installed beside `tokenizers` 1.x, without which a
+`tokenizer.json` of version 2.0 does not open.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Tokenizes a source once, into files that are then mapped. It is done again if the source changes.
+"""The token cache: tokenizes a source once, into files that are then memory-mapped.
 
 tokens    every token, in the tokenizer's dtype
 scored    for records, a byte for each token: as `Example.scored`
@@ -13,8 +13,6 @@ import hashlib
 import json
 import logging
 import shutil
-import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -33,13 +31,13 @@ from sunformer.data.streams import continued_tokens, in_groups, stream_tokens
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, cache_folder
+from sunformer.perf import cache_keys, disk_cache
 
 T = TypeVar("T")
 log = logging.getLogger("sunformer")
 
 MOST_BYTES = 8 << 30  # past which the least recently used entries go
 _IN_USE_SECONDS = 600  # an entry that was opened so lately may still be needed
-_VERSION = 4  # of these files, and of how they are made
 _MANY_UNKNOWN = 0.005  # of the characters
 _READING = [f"{x}_column" for x in ("text", "target", "label", "pair")]
 _READING += ["template", "ignore_columns", "label_names"]
@@ -52,6 +50,8 @@ INDEX = np.dtype(
 
 
 class Tokenized(NamedTuple):
+    """A tokenized source, whose arrays are mapped from the files in `folder`."""
+
     tokens: np.ndarray
     scored: np.ndarray
     entries: np.ndarray  # the index, which is empty for running text
@@ -116,35 +116,41 @@ def tokenize_records(
 
     reading = [getattr(source.config, name) for name in _READING]
     options = [getattr(encoder, name) for name in _ENCODING]
-    settings = [key, reading, options, source.preferred, source.names_classes]
+    settings = [key, list(columns), reading, options, source.preferred, source.names_classes]
     return _tokenize(source, encoder.tokenizer, write, None if key is None else settings)
 
 
 def _tokenize(source: Source, tokenizer: Tokenizer, write: _Writer, settings: object) -> Tokenized:
+    """Maps a source's entry, which `write` makes if need be. No `settings` means no caching.
+
+    An entry is named by the files' contents, inside a folder that is named by all the rest. So it
+    is replaced when the files change.
+    """
     paths = [*source.files, *source.targets]
     locations = [str(path.absolute()) for path in paths], list(source.files.values())
     entry = Path(
-        _digest([locations, settings, tokenizer.to_json()]),
-        _digest([_VERSION, *map(_content_hash, paths)]),
+        disk_cache.entry_name([locations, settings, tokenizer.to_json()]),
+        cache_keys.digest([_content_hash(path) for path in paths]),
     )
 
     def load_or_make(root: Path) -> tuple[Tokenized, Notes] | None:
         return _load_or_make(root, entry, tokenizer, lambda folder: _write(folder, source, write))
 
     if settings is None:
-        found = load_or_make(temporary_folder())
+        loaded = load_or_make(temporary_folder())
     else:
         try:
-            found = load_or_make(cache_folder() / "tokens")
+            loaded = load_or_make(cache_folder() / "tokens")
         except OSError:  # a full or read-only cache costs only time
-            found = load_or_make(temporary_folder())
-    if found is None or not len(found[0].tokens):
+            loaded = load_or_make(temporary_folder())
+    if loaded is None or not len(loaded[0].tokens):
         raise UserError(f"{source.name} is empty: it has no record with text in it")
-    report(source, found[1])
-    return found[0]
+    report(source, loaded[1])
+    return loaded[0]
 
 
 def report(source: Source, notes: Notes) -> None:
+    """Logs what was passed over or cut in a source, and warns of many unknown tokens."""
     if notes[UNKNOWN] > _MANY_UNKNOWN * notes[CHARACTERS]:
         log.warning(
             "In %s, %.1f%% of the characters became the tokenizer's unknown token; choose a model "
@@ -160,7 +166,7 @@ def report(source: Source, notes: Notes) -> None:
 
 
 def index_of(examples: list[Keyed], labels: dict[str, int]) -> np.ndarray:
-    """New labels are added to `labels`."""
+    """Returns an entry of INDEX for each example, and numbers new labels in `labels`."""
     entries = [
         (len(x.tokens), x.source_length, labels.setdefault(x.label, len(labels)), *keys)
         for x, *keys in examples
@@ -172,39 +178,14 @@ def _load_or_make(
     root: Path, entry: Path, tokenizer: Tokenizer, make: Callable[[Path], None]
 ) -> tuple[Tokenized, Notes] | None:
     folder = root / entry
-    if found := _load(folder, tokenizer):
-        with contextlib.suppress(OSError):
-            folder.parent.touch()
-        return found
+    if loaded := _load(folder, tokenizer):
+        disk_cache.mark_used(folder.parent)
+        return loaded
     for stale in folder.parent.glob("[!.]*"):
         shutil.rmtree(stale, ignore_errors=True)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        partial = Path(scratch, "partial")
-        partial.mkdir()
-        make(partial)
-        with contextlib.suppress(OSError):  # another run was quicker
-            partial.rename(folder)
-    _evict(root)
+    disk_cache.store_folder(folder, make)
+    disk_cache.evict(root, MOST_BYTES, _IN_USE_SECONDS)
     return _load(folder, tokenizer)
-
-
-def _evict(root: Path) -> None:
-    """Removes the least recently used entries, until the rest fit in `MOST_BYTES`."""
-    with contextlib.suppress(OSError):  # another run may be evicting too
-        entries = []
-        for entry in root.iterdir():
-            files = [path.stat() for path in (entry, *entry.rglob("*"))]
-            entries.append((max(x.st_mtime for x in files), sum(x.st_size for x in files), entry))
-        total = 0
-        for used, size, entry in sorted(entries, reverse=True):
-            total += size
-            if total > MOST_BYTES and time.time() - used > _IN_USE_SECONDS:
-                shutil.rmtree(entry)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
 def _content_hash(path: Path) -> str:
@@ -213,10 +194,11 @@ def _content_hash(path: Path) -> str:
 
 
 def _load(folder: Path, tokenizer: Tokenizer) -> tuple[Tokenized, Notes] | None:
-    """None if the entry is missing or not whole."""
+    """Maps an entry's files. Returns None if one is missing, or is not of the recorded size."""
 
     def mapped(name: str, dtype: DTypeLike) -> np.ndarray:
-        if (size := (folder / name).stat().st_size) != about["bytes"][name]:
+        size = (folder / name).stat().st_size
+        if size != about["bytes"][name]:
             raise ValueError(name)
         return np.asarray(np.memmap(folder / name, dtype, "r")) if size else np.zeros(0, dtype)
 
@@ -234,6 +216,7 @@ def _load(folder: Path, tokenizer: Tokenizer) -> tuple[Tokenized, Notes] | None:
 
 
 def _write(folder: Path, source: Source, write: _Writer) -> None:
+    """Fills an entry's folder, and records the files' sizes in `about`."""
     notes = Notes()
     with contextlib.ExitStack() as stack:
         names = "tokens", "scored", "index"
@@ -252,8 +235,8 @@ def _with_progress(
 
 
 def _progress_bar(source: Source) -> tqdm:
-    """It counts characters of text, so the size of the files is only roughly its end."""
+    """Makes a bar that counts characters, whose total is only estimated by the files' sizes."""
     paths = [*source.files, *source.targets]
-    packed = any(path.suffix.lower() in (".gz", ".parquet") for path in paths)
-    total = None if packed else sum(path.stat().st_size for path in paths)
+    compressed = any(path.suffix.lower() in (".gz", ".parquet") for path in paths)
+    total = None if compressed else sum(path.stat().st_size for path in paths)
     return tqdm(desc="Tokenizing", total=total, unit="char", unit_scale=True, delay=2, leave=False)

@@ -1,4 +1,4 @@
-"""A model's weights as its policy stores them. Once made, they are mapped from the cache."""
+"""A loaded model's weights, downcast or quantized by its policy, and mapped from the cache."""
 
 import dataclasses
 from collections.abc import Callable
@@ -26,65 +26,82 @@ _PARTS = [field.name for field in dataclasses.fields(Quantized)][:-1]
 
 
 def runtime_weights(
-    stored: ModelSource, policy: Policy, outline: Callable[[], "Transformer"]
+    source: ModelSource, policy: Policy, abstract: Callable[[], "Transformer"]
 ) -> RuntimeWeights:
-    """`stored` has no adapters."""
+    """Returns the weights by name, in the policy's formats. `source` must have no adapters.
+
+    `abstract()` builds the abstract model, and is called only if the cache has no entry.
+    """
 
     def make() -> weight_cache.Arrays:
-        return _flattened(prepare(stored, policy, outline()))
+        return _flatten(prepare(source, policy, abstract()))
 
-    if not stored.files:
-        return prepare(stored, policy, outline())
-    key = [repr(stored.architecture), policy.to_json(), quantized.layout()]
-    found = _joined(weight_cache.cached_arrays(stored.files, key, make))
+    if not source.files:
+        return prepare(source, policy, abstract())
+    key = [repr(source.architecture), policy.to_json(), quantized.layout()]
+    weights = _unflatten(weight_cache.cached_arrays(source.files, key, make))
     release_freed_memory()
-    return found
+    return weights
 
 
-def storable(outline: "Transformer") -> dict[str, str]:
-    """The weights that may be stored in 8 bits or 4, each with the layer whose format decides."""
+def storable(abstract: "Transformer") -> dict[str, str]:
+    """Maps each weight that may be quantized to int8 or int4 to the layer whose format decides."""
     from sunformer.models.layers import Linear, named_layers
 
-    a, layers = outline.architecture, named_layers(outline)
-    found = {f"{k}/kernel": k for k, x in layers if isinstance(x, Linear) and x.kernel.ndim == 2}
+    a = abstract.architecture
+    layers = named_layers(abstract)
+    kernels = {f"{k}/kernel": k for k, x in layers if isinstance(x, Linear) and x.kernel.ndim == 2}
     if a.labels:
-        return found | {f"{_TABLE}/table": _TABLE}
-    own = {f"{_TABLE}/table": _HEAD if a.tied else _TABLE}
-    return found | own | ({} if a.tied else {f"{_HEAD}/table": _HEAD})
+        return kernels | {f"{_TABLE}/table": _TABLE}
+    if a.tied:
+        return kernels | {f"{_TABLE}/table": _HEAD}
+    return kernels | {f"{_TABLE}/table": _TABLE, f"{_HEAD}/table": _HEAD}
 
 
-def prepare(stored: ModelSource, policy: Policy, outline: "Transformer") -> RuntimeWeights:
-    weights, deciders, held = stored.weights(), storable(outline), RuntimeWeights()
-    balance = _head_input_sizes(stored.architecture, weights)
+def prepare(source: ModelSource, policy: Policy, abstract: "Transformer") -> RuntimeWeights:
+    """Reads the float32 weights, and downcasts or quantizes them one at a time."""
+    weights = source.weights()
+    deciders = storable(abstract)
+    converted: RuntimeWeights = {}
+    balance = _head_input_sizes(source.architecture, weights)
     for name in list(weights):
-        x, layer = weights.pop(name), deciders.get(name, layer_of(name))
+        x = weights.pop(name)
+        layer = deciders.get(name, layer_of(name))
         format = policy.format(layer)
         if name in deciders and format.stored:
             rows = np.asarray(x.T if name.endswith("kernel") else x)
-            held[name] = quantized.quantize(
+            converted[name] = quantized.quantize(
                 rows, format.stored, balance if layer == _HEAD else None
             )
         else:
-            held[name] = jnp.asarray(np.asarray(x).astype(dtype_of(format.weights), copy=False))
-    return held
+            converted[name] = jnp.asarray(
+                np.asarray(x).astype(dtype_of(format.weights), copy=False)
+            )
+    return converted
 
 
 def _head_input_sizes(a: Architecture, weights: dict[str, np.ndarray]) -> np.ndarray:
-    """By the gain of the norm before it. A few of GPT-2's features are ten times the others."""
+    """Estimates the size of each of the head's inputs (D,), from the gain of the norm before it.
+
+    A few of GPT-2's features are outliers, ten times the others.
+    """
     gain = weights.get("head/norm/gain", weights.get("final_norm/gain"))
     sizes = np.ones(a.width, np.float32) if gain is None else abs(gain + np.float32(a.gain_offset))
     return np.maximum(sizes / (np.median(sizes) or 1), 1, dtype=np.float32)
 
 
-def _flattened(held: RuntimeWeights) -> weight_cache.Arrays:
+def _flatten(converted: RuntimeWeights) -> weight_cache.Arrays:
+    """Splits quantized weights into plain arrays, named "weight:part"."""
     arrays: weight_cache.Arrays = {}
-    for name, w in held.items():
+    for name, w in converted.items():
         parts = vars(w) if isinstance(w, Quantized) else {"": w}
         arrays |= {f"{name}:{part}": np.asarray(x) for part, x in parts.items() if x is not None}
     return arrays
 
 
-def _joined(arrays: weight_cache.Arrays) -> RuntimeWeights:
+def _unflatten(arrays: weight_cache.Arrays) -> RuntimeWeights:
+    """Undoes `_flatten`, and puts the arrays on the device, with no copy on a CPU."""
+
     def put(name: str) -> jax.Array | None:
         return jax.device_put(arrays[name], may_alias=True) if name in arrays else None
 

@@ -1,4 +1,4 @@
-"""What is kept between runs on one kind of processor: compiled programs, and tuning results."""
+"""The caches that belong to one kind of processor: compiled programs, and tuning results."""
 
 import contextlib
 import functools
@@ -19,13 +19,13 @@ import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
-from sunformer.files import JsonObject, cache_folder, others_can_write, replacing, write_atomically
+from sunformer.files import JsonObject, cache_folder, others_can_write, write_atomically
+from sunformer.perf import disk_cache
 from sunformer.perf.cache_keys import digest
 from sunformer.perf.machine import core_count, processor_features, processor_name
 
-FORMAT_VERSION = 1
 _MOST_COMPILED_BYTES = 1 << 30
-_SPARE_BYTES = 16 << 20
+_MOST_TUNING_BYTES = 16 << 20
 log = logging.getLogger("sunformer")
 
 
@@ -34,15 +34,16 @@ def compiled_folder() -> Path | None:
 
     It may be read-only. Machines with one home folder must not share machine code.
     """
-    return _checked(cache_folder("compiled") / digest([processor_name(), processor_features()]))
+    return _trusted(cache_folder("compiled") / digest([processor_name(), processor_features()]))
 
 
 @functools.cache
-def _checked(folder: Path) -> Path | None:
-    for own in (folder.parent, folder):
+def _trusted(folder: Path) -> Path | None:
+    """Prepares a folder of programs, once a process. Returns None if it cannot be trusted."""
+    for path in (folder.parent, folder):
         with contextlib.suppress(OSError):
-            own.mkdir(0o700, exist_ok=True)
-            _close(own)
+            path.mkdir(0o700, exist_ok=True)
+            _close_to_others(path)
     if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises if it may not look)
         return None
     if exposed := _writable_by_others(folder):
@@ -52,11 +53,12 @@ def _checked(folder: Path) -> Path | None:
             exposed,
         )
         return None
-    prune(folder, _MOST_COMPILED_BYTES)  # JAX's own limit fails for good after a broken write
+    # JAX's own limit fails for good after a broken write.
+    disk_cache.evict(folder, _MOST_COMPILED_BYTES)
     return folder
 
 
-def _close(folder: Path) -> None:
+def _close_to_others(folder: Path) -> None:
     """Narrows a wide folder of ours to 0700, and removes what others could have put in it."""
     status = folder.lstat()
     if folder.is_symlink() or status.st_uid != os.geteuid() or not status.st_mode & 0o077:
@@ -93,7 +95,7 @@ def _writable_by_others(folder: Path) -> Path | None:
 
 
 def _is_personal_group(number: int) -> bool:
-    """Whether it is this user's alone, as on systems whose default umask is 002."""
+    """Returns whether a group is this user's alone, as on systems whose default umask is 002."""
     try:
         group = grp.getgrgid(number)
         user = pwd.getpwuid(os.geteuid())
@@ -102,46 +104,35 @@ def _is_personal_group(number: int) -> bool:
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
-def has_room(folder: Path, size: int = 0) -> bool:
-    """Whether `size` bytes can be written there, with some space left for the user's own files."""
-    return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= size + _SPARE_BYTES
-
-
 def enable_compilation_cache() -> None:
     """Turns on JAX's persistent cache, unless the user has given it a folder already.
 
     A full or read-only folder is only read.
     """
     if not jax.config.values["jax_compilation_cache_dir"] and (folder := compiled_folder()):
-        least_seconds = 0.2 if has_room(folder) else math.inf
+        least_seconds = 0.2 if disk_cache.has_room(folder) else math.inf
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
 
 
-def prune(folder: Path, most_bytes: int) -> None:
-    """Removes the oldest files, and any that are empty."""
-    with contextlib.suppress(OSError):  # another run may be pruning too
-        total, entries = 0, {path: path.stat() for path in folder.iterdir()}
-        for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
-            total += entries[path].st_size
-            if total > most_bytes or not entries[path].st_size:
-                path.unlink()
-
-
 def compile_for_this_rank(lowered: jax.stages.Lowered, devices: list[jax.Device]) -> Compiled:
-    """JAX caches only the first process's programs, and on a CPU the others cannot use those."""
+    """Compiles a program, with a cache entry for each rank but the first.
+
+    JAX caches only the first process's programs, and on a CPU the others cannot use those.
+    """
     folder = jax.config.values["jax_compilation_cache_dir"]
     is_on = folder and jax.config.values["jax_enable_compilation_cache"] and Path(folder).is_dir()
     if not (is_on and jax.process_index() and jax.default_backend() == "cpu"):
         return lowered.compile()
     if _writable_by_others(Path(folder)):  # the user may have chosen it
         return lowered.compile()
-    if "python_cpu_callback" in (program := lowered.as_text()):  # which holds an address
+    program = lowered.as_text()
+    if "python_cpu_callback" in program:  # which holds an address
         return lowered.compile()
-    places = [jax.process_index(), jax.process_count(), [x.id for x in devices]]
+    ranks = [jax.process_index(), jax.process_count(), [x.id for x in devices]]
     machine = [processor_name(), processor_features(), core_count(), os.environ.get("XLA_FLAGS")]
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
-    path = Path(folder, f"rank-{digest([program, places, machine, versions])}")
+    path = Path(folder, f"rank-{disk_cache.entry_name([program, ranks, machine, versions])}")
     trees = lowered.in_tree, lowered.out_tree
     return cached_executable(
         path,
@@ -163,32 +154,27 @@ def cached_executable(
 
     Loading runs code, so a file that others can write is passed over, as a damaged one is.
     """
-    with contextlib.suppress(OSError, zlib.error), path.open("rb") as entry:
-        if not others_can_write(os.fstat(entry.fileno())):
-            return load(zlib.decompress(entry.read()))
+    if content := disk_cache.load(path):
+        return load(zlib.decompress(content))
     compiled = make()
     with contextlib.suppress(OSError, NotImplementedError):
-        stored = zlib.compress(dump(compiled), 1)
-        with replacing(path, binary=True, private=True) as file:
-            file.write(stored)
+        disk_cache.store(path, [zlib.compress(dump(compiled), 1)])
     return compiled
 
 
 class TuningEntry:
-    """The winners for one problem, on this processor and these versions, in a file of their own."""
+    """A JSON file with the autotuner's winners for one problem, processor and software."""
 
     def __init__(self, problem: Mapping[str, object]) -> None:
-        versions = {name: importlib.metadata.version(name) for name in ("sunformer", "jaxlib")}
-        self.key = {"processor": processor_name(), "versions": versions, **problem}
-        self.path: Path = cache_folder("tuning") / f"{digest(self.key)}.json"
+        jaxlib = importlib.metadata.version("jaxlib")
+        self.key = {"processor": processor_name(), "jaxlib": jaxlib, **problem}
+        self.path: Path = cache_folder("tuning") / f"{disk_cache.entry_name(self.key)}.json"
 
     def read(self, check: Callable[[JsonObject], None]) -> JsonObject | None:
-        """None if there is no entry, or if it is damaged. `check` raises ValueError if so."""
+        """Returns the winners, or None if they are missing, or `check` raises ValueError."""
         try:
             stored = json.loads(self.path.read_bytes())
-            if stored["format_version"] != FORMAT_VERSION or not isinstance(
-                stored["choices"], dict
-            ):
+            if not isinstance(stored["choices"], dict):
                 raise ValueError("it is not in a known format")
             check(stored["choices"])
         except (FileNotFoundError, NotADirectoryError):
@@ -199,7 +185,8 @@ class TuningEntry:
         return stored["choices"]
 
     def write(self, choices: Mapping[str, object]) -> None:
-        stored = {"format_version": FORMAT_VERSION, "key": self.key, "choices": choices}
+        stored = {"key": self.key, "choices": choices}
+        disk_cache.evict(self.path.parent, _MOST_TUNING_BYTES)
         try:
             write_atomically(self.path, json.dumps(stored, indent=2) + "\n", private=True)
         except OSError as error:

@@ -1,96 +1,73 @@
-"""Arrays that are made from some files once, and from then on are mapped from the cache.
+"""The weight cache: arrays that are made from some files once, and then memory-mapped.
 
-An entry is a line of JSON with each array's dtype, shape and place, and then their bytes. Each
-starts at a multiple of 64, which lets XLA on a CPU use it where it lies. The file ends with a
-checksum of all that, which is verified whenever it is mapped.
+An entry is a header's length, a JSON header with each array's dtype, shape and offset, and then the
+arrays' bytes. Each array starts at a multiple of 64, which lets XLA on a CPU use it with no copy.
+
+safetensors promises no such alignment, and its NumPy reader copies. With it, a warm `generate` of
+DistilGPT2 in float32 (328 MB) took 5.1 s of processor time and 877 MB, against 3.2 s and 542 MB. In
+int8 (85 MB) it took 3.5 s against 2.9 s. These are medians of three, on a busy AMD EPYC.
 """
 
 import contextlib
 import json
 import math
-import mmap
-import os
-import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
-from sunformer.files import cache_folder, others_can_write, replacing
-from sunformer.perf.cache_keys import code_version, digest
-from sunformer.perf.caches import has_room, prune
-from sunformer.perf.machine import core_count
+from sunformer.files import cache_folder
+from sunformer.perf import disk_cache
 
 Arrays = dict[str, np.ndarray]
 MOST_BYTES = 8 << 30
 _ALIGNMENT = 64
-_CHUNK_BYTES = 16 << 20
-_CHECKSUM_BYTES = 4
+_LENGTH_BYTES = 8
 
 
 def cached_arrays(sources: Sequence[Path], key: object, make: Callable[[], Arrays]) -> Arrays:
     """Returns what `make` gave for this key, unless a source or this package has changed since."""
-    states = _states(sources)
-    path = cache_folder("weights") / digest([states, key, code_version()])
-    with contextlib.suppress(OSError, ValueError):  # absent or damaged
-        return _map(path)
+    stats = _file_stats(sources)
+    path = cache_folder("weights") / disk_cache.entry_name([stats, key])
+    if content := disk_cache.load(path):
+        return _decode(content)
     arrays = make()
     size = sum(x.nbytes for x in arrays.values())
-    with contextlib.suppress(OSError, ValueError):  # a full or read-only cache costs only time
-        if size <= MOST_BYTES and _states(sources) == states:
-            prune(path.parent, MOST_BYTES - size)
-            if has_room(path.parent, size):
-                _write(path, arrays)
-                return _map(path)
-    return arrays
-
-
-def _states(sources: Sequence[Path]) -> list[tuple[str, int, int, int]]:
-    found = {str(path.resolve()): path.stat() for path in sources}
-    return [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in found.items()]
-
-
-def _checksum(content: memoryview) -> bytes:
-    """Returns the CRC-32 of the chunks' CRC-32s, which are computed on all cores."""
-    chunks = (content[at : at + _CHUNK_BYTES] for at in range(0, len(content), _CHUNK_BYTES))
-    with ThreadPoolExecutor(core_count()) as pool:  # zlib releases the GIL
-        sums = np.array(list(pool.map(zlib.crc32, chunks)), "<u4")
-    return zlib.crc32(sums.tobytes()).to_bytes(_CHECKSUM_BYTES)
-
-
-def _write(path: Path, arrays: Arrays) -> None:
-    index, end = {}, 0
-    for name, x in arrays.items():
-        index[name], end = (x.dtype.name, x.shape, end), end + x.nbytes + -x.nbytes % _ALIGNMENT
-    line = json.dumps(index).encode()
-    with replacing(path, binary=True, private=True) as file:
-        file.write(line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n")
-        for x in arrays.values():
-            file.write(x.tobytes() + bytes(-x.nbytes % _ALIGNMENT))
-        file.flush()
-        file.write(_checksum(memoryview(_mapped(Path(file.name)))))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        if others_can_write(os.fstat(file.fileno())):
-            raise ValueError(f"other users can write to {path}")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _map(path: Path) -> Arrays:
-    whole = _mapped(path)
-    if _checksum(memoryview(whole)[:-_CHECKSUM_BYTES]) != whole[-_CHECKSUM_BYTES:]:
-        raise ValueError(f"{path} is damaged")
-    index = json.loads(whole.readline())
-    start = whole.tell()
     with contextlib.suppress(OSError):
-        path.touch()  # the least recently used go first
+        if size <= MOST_BYTES and _file_stats(sources) == stats:
+            disk_cache.evict(path.parent, MOST_BYTES - size)
+            if disk_cache.has_room(path.parent, size):
+                disk_cache.store(path, _encode(arrays))
+    content = disk_cache.load(path)
+    return _decode(content) if content else arrays
+
+
+def _file_stats(sources: Sequence[Path]) -> list[tuple[str, int, int, int]]:
+    """Returns each file's path, size and times, which stand for its contents in the key."""
+    stats = {str(path.resolve()): path.stat() for path in sources}
+    return [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats.items()]
+
+
+def _encode(arrays: Arrays) -> Iterator[bytes]:
+    """Yields the bytes of an entry, an array at a time."""
+    index = {}
+    offset = 0
+    for name, x in arrays.items():
+        index[name] = x.dtype.name, x.shape, offset
+        offset += x.nbytes + -x.nbytes % _ALIGNMENT
+    header = json.dumps(index).encode()
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % _ALIGNMENT)
+    yield len(header).to_bytes(_LENGTH_BYTES) + header
+    for x in arrays.values():
+        yield x.tobytes() + bytes(-x.nbytes % _ALIGNMENT)
+
+
+def _decode(content: memoryview) -> Arrays:
+    """Returns read-only arrays that share an entry's memory."""
+    start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES])
+    index = json.loads(bytes(content[_LENGTH_BYTES:start]))
     return {
-        name: np.frombuffer(whole, jnp.dtype(dtype), math.prod(shape), start + at).reshape(shape)
+        name: np.frombuffer(content, jnp.dtype(dtype), math.prod(shape), start + at).reshape(shape)
         for name, (dtype, shape, at) in index.items()
     }

@@ -11,7 +11,7 @@ import pytest
 
 from sunformer import files
 from sunformer.inference.executables import CachedExecutable
-from sunformer.perf import caches, weight_cache
+from sunformer.perf import caches, disk_cache, weight_cache
 
 ARRAYS = {"x": np.arange(1.0, 5000)}
 
@@ -135,3 +135,22 @@ def test_a_full_cache_is_read_and_not_written(root, monkeypatch):
     assert settings["jax_persistent_cache_min_compile_time_secs"] == np.inf
     np.testing.assert_equal(weight_cache.cached_arrays([], "key", lambda: ARRAYS), ARRAYS)
     assert not list(root.glob("weights/*"))
+
+
+def test_cached_weights_are_aligned_so_that_xla_does_not_copy_them(root):
+    odd = {"a": np.ones(3, np.int8), "b": np.ones((5, 7), np.float32)}
+    for x in weight_cache.cached_arrays([], "key", lambda: odd).values():
+        assert not x.flags.writeable
+        assert jax.device_put(x, may_alias=True).unsafe_buffer_pointer() == x.ctypes.data
+
+
+def test_eviction_takes_the_least_recently_used_and_empty_files(tmp_path):
+    for age, name in enumerate(["new", "old", "read"], start=1):
+        disk_cache.store(tmp_path / name, [bytes(96)])
+        os.utime(tmp_path / name, (0, 100 - age))
+    (tmp_path / "empty").touch()
+    assert disk_cache.load(tmp_path / "read") == bytes(96)
+    disk_cache.evict(tmp_path, 200)
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["new", "read"]
+    disk_cache.evict(tmp_path, 0, in_use_seconds=600)
+    assert [x.name for x in tmp_path.iterdir()] == ["read"]
