@@ -68,7 +68,7 @@ __all__ = [
 
 @functools.cache
 def _modules() -> dict[str, str]:
-    """The module of each public name. Running api.py would import them all, so it is only read."""
+    """Maps each public name to its module. It parses api.py, as running that imports them all."""
     statements = ast.parse(Path(__file__).with_name("api.py").read_bytes()).body
     imports = [node for node in statements if isinstance(node, ast.ImportFrom)]
     return {alias.name: str(node.module) for node in imports for alias in node.names}

@@ -36,7 +36,10 @@ def cleaning_up(clean: Callable[[], None]) -> Iterator[None]:
 
 
 def _clean_and_die(number: int, frame: FrameType | None) -> NoReturn:
-    """Raises no exception, since an import or a finalizer could swallow it."""
+    """Runs the pending clean-ups, and lets the signal kill the process.
+
+    It raises no exception, since an import or a finalizer could swallow that.
+    """
     for clean in reversed(_pending.copy()):
         with contextlib.suppress(OSError):
             clean()

@@ -13,5 +13,5 @@ class UserError(ValueError):
 
 
 def argument(name: str) -> str:
-    """For a message: `name` as the user wrote it, which is `--name` on the command line."""
+    """Returns an argument's name as the user wrote it, which is `--name` on the command line."""
     return ARGUMENT_PREFIX.get() + name

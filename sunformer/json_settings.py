@@ -18,7 +18,7 @@ def require(key: str, value: Any, supported: Iterable[Any]) -> None:
 
 
 def checked(stored: JsonObject, key: str, default: Any, least: int = 1) -> Any:
-    """The key's value, if it is of the kind of `default`. A default of None stands for a size."""
+    """Returns the key's value, and refuses a type other than `default`'s. None means a size."""
     value = default if stored.get(key) is None else stored[key]
     kind = int if default is None else type(default)
     if kind is float and type(value) is int:

@@ -103,7 +103,10 @@ def remember(settings: Mapping[str, object], workdir: Path) -> None:
 
 
 def _receipt(reference: str, workdir: Path) -> Path:
-    """It is for one workdir and one file, so not for a module of that name in another folder."""
+    """Returns the path of the file that records trust in a reference.
+
+    It is for one workdir and one source file, so not for a module of that name in another folder.
+    """
     package = reference.partition(":")[0].partition(".")[0]
     spec = None
     with contextlib.suppress(ValueError):  # no name, or __main__
@@ -117,7 +120,10 @@ def _receipt(reference: str, workdir: Path) -> Path:
 
 
 def _is_imported_by_user(field: str, module: str) -> bool:
-    """Python and the installed packages are imported unasked, so a run may not call into them."""
+    """Returns whether the user has imported the module, which counts as trusting it.
+
+    Python and the installed packages are imported unasked, so a run may not call into them.
+    """
     if module not in sys.modules:
         return False
     package = module.partition(".")[0]

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def plain(value: T) -> T:
-    """Python's own number for a scalar of NumPy's or JAX's. Anything else stays as it is."""
+    """Converts a NumPy or JAX scalar to a Python number, and returns anything else as it is."""
     if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
         return value.item()
     return value

@@ -25,7 +25,7 @@ def by_name(tree: Tree, is_leaf: Callable[[Tree], bool] | None = None) -> dict[s
 
 
 def map_named(function: Callable[..., Tree], tree: Tree, *rest: Tree) -> Tree:
-    """`jax.tree.map` whose function takes the leaf's name first."""
+    """Maps like `jax.tree.map`, and passes each leaf's name as the first argument."""
     return jax.tree.map_with_path(lambda path, *xs: function(path_name(path), *xs), tree, *rest)
 
 
@@ -34,10 +34,10 @@ def select(condition: jax.Array, new: Tree, old: Tree) -> Tree:
 
 
 def stack_of_one(tree: Tree) -> Tree:
-    """With a leading axis of size 1, as a device's part of a stack has inside `shard_map`."""
+    """Adds a leading axis of size 1, as a device's part of a stack has inside `shard_map`."""
     return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
 
 
 def unstacked(tree: Tree) -> Tree:
-    """The reverse of `stack_of_one`."""
+    """Drops each leaf's leading axis of size 1, which undoes `stack_of_one`."""
     return jax.tree.map(lambda x: x[0], tree)

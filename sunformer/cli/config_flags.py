@@ -17,7 +17,7 @@ _OVERRIDE = re.compile(r"--(?:no)?config\.([^=]*)")
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[JsonObject, list[str]]:
-    """The values of those flags by dotted name, and the other arguments."""
+    """Returns the values of the --config.* flags by dotted name, and the other arguments."""
     ours: list[str] = []
     rest: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):

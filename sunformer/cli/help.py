@@ -38,7 +38,7 @@ def help_of(command: str) -> str:
 
 
 def _config_fields() -> str:
-    """They are defined all over the package, so their list is kept in the cache."""
+    """Returns the help's list of config fields, from a cache, since making it is slow."""
     path = cache_folder("help") / code_version()
     with contextlib.suppress(OSError):
         return path.read_text(encoding="utf-8")

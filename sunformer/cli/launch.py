@@ -67,14 +67,17 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def order_flags(order: Sequence[int] | None, before: int, count: int) -> list[str]:
-    """Ranks are numbered afresh when some are left out, so the order loses its highest."""
+    """Returns --order for a restart on `count` ranks. They are renumbered, so the highest go."""
     if order is None or count == before:
         return []
     return ["--order=" + ",".join(str(rank) for rank in order if rank < count)]
 
 
 def mesh_flags(mesh: MeshConfig, before: int, count: int) -> list[str] | None:
-    """For `count` processes of the first `before`, each with its devices. None if none fits."""
+    """Returns the flags that shrink a mesh from `before` processes to `count`, or None.
+
+    Each process keeps its devices. None means that no mesh fits.
+    """
     if count == before:
         return []
     data, rest = divmod(count * max(mesh.devices // before, 1), mesh.per_replica)

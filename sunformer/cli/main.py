@@ -61,7 +61,7 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def set_up_process() -> None:
-    """The threads, the allocator, the compilation cache and the log, for every entry point."""
+    """Sets up the threads, the allocator, the compilation cache and the log of an entry point."""
     from sunformer.perf.caches import enable_compilation_cache
 
     follow_cpu_quota()
@@ -77,13 +77,16 @@ def set_up_process() -> None:
 
 
 def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
-    """After a failed save or load, TensorStore's other requests outlive Orbax's event loop."""
+    """Reports an unraisable exception, unless it is that of a closed event loop.
+
+    After a failed save or load, TensorStore's other requests outlive Orbax's event loop.
+    """
     if str(failure.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(failure)
 
 
 def start() -> None:
-    """The `sunformer` command. Call `main` to run one inside another program."""
+    """Runs the `sunformer` command. Call `main` to run one inside another program."""
     usual = signal.getsignal(signal.SIGINT)
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave_unstarted)
@@ -95,7 +98,7 @@ def start() -> None:
 
 
 def _leave_unstarted(number: int, frame: FrameType | None) -> NoReturn:
-    """An import can swallow a KeyboardInterrupt, or turn it into another error."""
+    """Exits at once on Ctrl-C, since an import can swallow or replace a KeyboardInterrupt."""
     os.write(2, b"sunformer: interrupted\n")
     os._exit(128 + number)
 

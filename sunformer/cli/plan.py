@@ -82,7 +82,10 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _on_chips(mesh: MeshConfig, chips: int | None, per_chip: int, outer: int | None) -> MeshConfig:
-    """The data axis takes what the others leave. Its inner ring stays in a chip, if it can."""
+    """Fits a mesh to the chips: the data axis takes what the other axes leave.
+
+    Its inner ring stays in a chip, if it can.
+    """
     chips = chips or mesh.per_replica // math.gcd(mesh.per_replica, per_chip)
     data, left = divmod(chips * per_chip, mesh.per_replica)
     if left:

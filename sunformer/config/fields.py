@@ -49,29 +49,29 @@ class ModelConfig:
     layers: int = 4
     width: int = 128
     heads: int = 4
-    kv_heads: int | None = None  # default: heads
+    kv_heads: int | None = None  # fewer than the heads is GQA; default: heads
     seq_len: int = 128
     vocab_size: int | None = None  # default: the tokenizer's
     bias: bool = False
     dropout: float = 0.0
     post_norm: bool = False  # normalise the stream after each branch, and not the branch's input
-    remat: bool = False  # recompute each block in the backward pass
+    remat: bool = False  # gradient checkpointing: the backward pass recomputes each block
     feed_forward: int | None = None  # default: 4 times the width
     family: str = "gpt2"
     pretrained: str | None = None  # a hub name, a folder or a workdir, which decides the shape
-    experts: int | None = None  # in place of each block's one feed-forward layer
+    experts: int | None = None  # MoE, in place of each block's one feed-forward layer
     experts_per_token: int = 1
     # Times a chosen expert's probability is its weight. Default: experts / experts_per_token
     gate_scale: float | None = None
     balance_weight: float = 0.05
     z_weight: float = 1e-3
-    lora_rank: int | None = None  # trains adapters of this rank, and freezes the rest
+    lora_rank: int | None = None  # trains LoRA adapters of this rank, and freezes the rest
     lora_alpha: float | None = None  # an adapter is scaled by this over the rank; default: the rank
     lora_dropout: float = 0.0  # of an adapter's input
-    lora_targets: str | None = None  # patterns with commas between; default: every block's products
+    lora_targets: str | None = None  # patterns with commas between; default: every block's matmuls
     block: str | None = None  # module:name of a subclass of sunformer.Block
     module: str | None = None  # module:name of an NNX model of your own, in place of all this
-    image_size: int | None = None  # the side of a picture in pixels; default: 224
+    image_size: int | None = None  # the side of an image in pixels; default: 224
     patch_size: int | None = None  # default: 16
     channels: int | None = None  # 1 for grey; default: 3
 
@@ -81,7 +81,7 @@ class TrainConfig:
     steps: int = 1000
     epochs: float | None = None  # if set, decides the steps
     batch_size: int = 12  # windows of text, or records on average
-    micro_batches: int = 1  # pieces of the batch whose gradients are accumulated
+    micro_batches: int = 1  # gradient accumulation: the pieces that a batch is run in
     seed: int = 0
     log_every: int = 10
     eval_every: int = 500  # 0: only at the end
@@ -91,7 +91,7 @@ class TrainConfig:
     frozen: str | None = None  # patterns with commas between, of what is not trained
     class_weights: str | None = None  # balanced, or LABEL=WEIGHT with commas between
     best_metric: str = "loss"  # of validation, which chooses the best checkpoint
-    patience: int | None = None  # stops after so many evaluations without a better one
+    patience: int | None = None  # early stopping, after so many evaluations with no better one
 
 
 @dataclasses.dataclass
@@ -105,14 +105,14 @@ class OptimizerConfig:
     beta1: float = 0.9
     beta2: float = 0.99
     weight_decay: float = 0.1
-    max_grad_norm: float = 1.0  # 0: no clipping
+    max_grad_norm: float = 1.0  # gradient clipping by the global norm; 0: none
     collective: str = "auto"  # or ring, xla, replicated, or your own as module:name
     both_directions: bool = False  # of the ring
     bucket_bytes: int | None = None
     transport: Transport = "auto"  # of gradients between devices
     weight_transport: Transport = "auto"  # of the updates on their way back
     overlap: bool | None = None  # sends while it computes; by default, where the links are slow
-    offload: bool = False  # master weights and state wait in the host's memory
+    offload: bool = False  # CPU offload of the master weights and the optimizer's state
 
 
 @dataclasses.dataclass
@@ -120,8 +120,8 @@ class PrecisionConfig:
     policy: str = "auto"  # a preset or a file; "auto" follows the boost level
     loss_scale: Literal["auto", "none", "global", "layer"] = "auto"
     rule: str | None = None  # your own scaling rule, as module:name
-    tf32: bool = True  # an accelerator may round the operands of float32 products
-    frozen: Literal["float32", "bfloat16", "int8"] = "float32"  # how frozen weights are held
+    tf32: bool = True  # an accelerator may round the operands of float32 matmuls
+    frozen: Literal["float32", "bfloat16", "int8"] = "float32"  # how frozen weights are stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,7 @@ class MeshConfig:
     tensor: int = 1
     sequence: int = 1
     expert: int = 1
-    fsdp: bool = False  # the data axis shards the weights too
+    fsdp: bool = False  # the data axis shards the weights too, as in ZeRO-3
 
     @property
     def per_replica(self) -> int:
@@ -139,7 +139,7 @@ class MeshConfig:
 
     @property
     def devices(self) -> int:
-        """At least this many."""
+        """Returns the least number of devices that the mesh needs."""
         return (self.data or 1) * self.per_replica
 
 
@@ -262,7 +262,7 @@ def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
 
 
 def overlap_refusal(config: Config, mesh: MeshConfig) -> str | None:
-    """The setting that rules out sending while computing."""
+    """Returns the setting that rules out overlapping communication with compute, if any."""
     settings = {
         "mesh.tensor, mesh.sequence or mesh.expert": mesh.per_replica > 1,
         "mesh.fsdp": mesh.fsdp,

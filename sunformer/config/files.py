@@ -44,7 +44,7 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
-    """A preset or a file, with `overrides` by dotted name on top."""
+    """Loads a preset or a file, and applies `overrides` by dotted name."""
     path = presets().get(name) or Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{name!r} is neither a file nor a preset ({', '.join(presets())})")
@@ -122,7 +122,7 @@ def check_name(field: str) -> None:
 
 
 def plain_type(field: str) -> type:
-    """int, float, bool or str: the field's type without its choices or its None."""
+    """Returns the field's type without its choices or its None: int, float, bool or str."""
     kind = FIELDS[field]
     return str if typing.get_origin(kind) is Literal else (*typing.get_args(kind), kind)[0]
 

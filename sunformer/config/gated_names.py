@@ -56,6 +56,6 @@ def _gated_modules(parameters: Iterable[str]) -> list[str]:
 
 
 def has_gated_mlp(info: JsonObject) -> bool:
-    """Whether a checkpoint is of one of our models with a gated MLP."""
+    """Returns whether a checkpoint is of one of our models with a gated MLP."""
     is_ours = not info.get("config", {}).get("model", {}).get("module")
     return is_ours and bool(info.get("architecture", {}).get("gated"))

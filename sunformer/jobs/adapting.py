@@ -1,4 +1,4 @@
-"""A run's adapters, from its config and from any that its pretrained model has."""
+"""A run's LoRA adapters, from its config and from any that its pretrained model has."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from sunformer.models.hub.targets import chosen_targets
 
 
 def with_adapters(a: Architecture, model: ModelConfig) -> Architecture:
-    """A model that has adapters goes on training those."""
+    """Adds the config's LoRA adapters to an architecture. One that has adapters keeps its own."""
     if a.adapted:
         targets = model.lora_targets and set(chosen_targets(a, model.lora_targets))
         asked = {"rank": model.lora_rank, "alpha": model.lora_alpha, "targets": targets}

@@ -27,7 +27,7 @@ _MOST_EXAMPLES = 8  # at once
 def calibrate_model(
     model: Model, source: Source, dtype: str, batches: int, budget: float | None = None
 ) -> Calibration:
-    """`model` computes in float32, or for "int4" in int8."""
+    """Calibrates a precision policy for `dtype`. `model` is in float32, or for "int4" in int8."""
     if dtype == "int4":  # it runs them once for each layer, and keeps their logits
         split = _split(model, source, _MOST_EXAMPLES if model.architecture.labels else 2)
         return calibrate_int4(model, [split.get_batch(0, step) for step in range(batches)], budget)

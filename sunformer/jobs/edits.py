@@ -46,7 +46,7 @@ def refuse_edits(saved: Checkpoint, now: JsonObject, trainer: Trainer, workdir: 
 def refuse_visible_edits(
     saved: Checkpoint, parts: list[str], loop: Loop, replaced: JsonObject | None, workdir: Path
 ) -> None:
-    """For the `parts` that no fingerprint can judge: compares what else the checkpoint has.
+    """Refuses edits of the `parts` that no fingerprint can judge, by what else a checkpoint has.
 
     That is the numbers in their labels, and its validation loss, unless the settings that were
     `replaced` bear on that. Those are None if the data reads differently than it did. Every
@@ -76,7 +76,7 @@ def refuse_visible_edits(
 
 
 def _numbers(label: object) -> dict[str, list[str]]:
-    """The numbers that a part from Python closes over, by name."""
+    """Parses the numbers that a part closes over out of its label, by name."""
     found = collections.defaultdict(list)
     if is_from_python(label):
         for name, number in re.findall(r"(\w+)=([^,()]+)", str(label)):

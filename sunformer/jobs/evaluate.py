@@ -24,7 +24,7 @@ def evaluate(
     policy: Policy | str | None = None,
     **options: Unpack[Options],
 ) -> JsonObject:
-    """The metrics of the model's task on `data`, or a decoder's perplexity on `text`.
+    """Returns the metrics of the model's task on `data`, or a decoder's perplexity on `text`.
 
     Args:
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`.

@@ -1,4 +1,4 @@
-"""What a run does beside its steps: show progress, validate, log and save."""
+"""The training loop's hooks: progress bar, validation and early stopping, logs and checkpoints."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -56,7 +56,7 @@ def check_best_metric(trainer: Trainer, split: Split) -> None:
 
 
 def validation(loop: Loop, history: History) -> Hook:
-    """It leaves its results in `history`, for the hooks after it, and may end the run."""
+    """Returns the hook for validation and early stopping. Later hooks read it from `history`."""
     train = loop.trainer.config.train
 
     def run(step: int, _: Metrics) -> None:
@@ -75,7 +75,7 @@ def validation(loop: Loop, history: History) -> Hook:
 
 
 def deferring(logger: Logger, errors: list[Exception]) -> Logger:
-    """Puts off what it raises, so that the run can stop and save first."""
+    """Wraps a logger so that its error goes to `errors`, and the run can stop and save first."""
     own: list[Exception] = []
 
     def call(step: int, record: Record) -> None:
@@ -90,7 +90,10 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
 
 
 def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
-    """Step 0 is the model before any update: its validation, and what the first step measured."""
+    """Returns the hook that passes each logged step's record to the loggers.
+
+    Step 0 is the model before any update: its validation, and what the first step measured.
+    """
     trainer, seconds_before, drift = (
         loop.trainer,
         history.seconds,
@@ -140,7 +143,10 @@ def _record(trainer: Trainer, step: int, metrics: Metrics) -> Record:
 
 
 def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Arrays) -> Hook:
-    """Saves at each pause of the loop, with the `originals` of frozen weights that were rounded."""
+    """Returns the hook that saves a checkpoint at each pause of the loop.
+
+    `originals` are the unrounded values of the frozen weights that the run rounded.
+    """
 
     def save(step: int, _: Metrics) -> None:
         if step < loop.step:

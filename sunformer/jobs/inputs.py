@@ -1,4 +1,4 @@
-"""From the arguments of a job on a stored model, to the model and its data."""
+"""Opens the model and the data that the arguments of a job on a stored model name."""
 
 import dataclasses
 from typing import Literal, TypedDict, Unpack, cast, get_args
@@ -77,7 +77,7 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
 def open_data(
     model: Model, path: PathName, reading: Reading, name: Literal["data", "text"] = "data"
 ) -> Source:
-    """`name` is the argument that `path` came in."""
+    """Opens the data at `path` as the model reads it. Messages call the argument `name`."""
     a, usage = model.architecture, model.source.usage
     if a.reads_images and not a.labels:
         raise UserError(f"{model.source.name} has no head; fine-tune it to train one")

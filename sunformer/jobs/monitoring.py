@@ -18,7 +18,7 @@ log = logging.getLogger("sunformer")
 
 
 def join_attempt(workdir: Path, started: float) -> Attempt:
-    """The launcher's, or a new one. Every process must call this."""
+    """Returns the launcher's attempt, or begins a new one. Every process must call this."""
     if folder := os.environ.get(ATTEMPT):
         return Attempt(Path(folder))
     own = Attempt.begin(workdir, started).folder.name if processes.is_rank_zero() else None
@@ -26,7 +26,10 @@ def join_attempt(workdir: Path, started: float) -> Attempt:
 
 
 def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
-    """By default, where there are devices to tell apart and marks cost next to nothing."""
+    """Decides whether the step emits timestamps, which find stragglers.
+
+    By default it does where there are several devices, and they cost next to nothing.
+    """
     if asked is None and jax.process_count() > 1 and not timestamps.are_native():
         log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
     return trainer.sharding.mesh.size > 1 and timestamps.are_native() if asked is None else asked

@@ -116,7 +116,7 @@ def _open(file: Path | int) -> IO[str]:
 
 
 def _is_replaceable(file: Path) -> bool:
-    """Whether a rename can take its place: not with hard links, or if it is mounted."""
+    """Returns whether a rename can replace the file: not if it has hard links or is mounted."""
     is_mounted = file.stat().st_dev != file.parent.stat().st_dev
     return file.stat().st_nlink == 1 and not is_mounted and os.access(file.parent, os.W_OK)
 

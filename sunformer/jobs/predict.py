@@ -74,7 +74,10 @@ def predict(
 
 
 def _origin(record: Record, result: JsonObject, with_file: bool) -> JsonObject:
-    """What joins a result to its input. A kept column gives way to one of ours of its name."""
+    """Returns the cells that join a result to its input: row, file and the kept columns.
+
+    A kept column whose name is one of ours gets the prefix `input_`.
+    """
     cells: JsonObject = {"row": record.row} | ({"file": record.file} if with_file else {})
     for name, cell in record.columns.items():
         own = f"input_{name}" if name in result or _OWN_COLUMNS.fullmatch(name) else name
@@ -101,7 +104,7 @@ def _write_table(file: IO[str], rows: Iterator[JsonObject], delimiter: str) -> N
 
 
 def _as_cell(value: object) -> object:
-    """An apostrophe tells a spreadsheet that a cell is text."""
+    """Formats a CSV cell. What a spreadsheet would run as a formula gets an apostrophe first."""
     if isinstance(value, dict | list):
         return _as_json(value)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

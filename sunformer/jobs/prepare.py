@@ -1,4 +1,4 @@
-"""From a config to what a run needs: its task, its architecture, its data and its first weights."""
+"""Resolves a config into a run's task, architecture, data set and initial weights."""
 
 import dataclasses
 import datetime
@@ -91,7 +91,10 @@ def prepare(
     saved: Checkpoint | None = None,
     parts: CustomParts | None = None,
 ) -> Job:
-    """A run that resumes from `saved` needs nothing more of its pretrained model."""
+    """Reads and tokenizes a config's data, and settles its task and architecture.
+
+    A run that resumes from `saved` needs nothing more of its pretrained model.
+    """
     parts = parts or CustomParts()
     origin = _origin(config, saved)
     if parts.data is not None:
@@ -247,7 +250,7 @@ def _task_and_sources(
 
 
 def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Config, Architecture]:
-    """The model alone, without a classifier's head. Only an alphabet needs the data."""
+    """Resolves the model alone, without a classifier's head. Only an alphabet reads the data."""
     model = config.model
     if model.pretrained:
         origin = origin or open_model(model.pretrained)
@@ -267,7 +270,7 @@ def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Confi
 
 
 def first_weights(job: Job, trainer: Trainer) -> Weights:
-    """What the pretrained model has of them."""
+    """Reads the initial weights that the pretrained model has, and logs those that it lacks."""
     if job.origin is None:
         return {}
     weights = job.origin.read_for(job.architecture)
@@ -282,7 +285,7 @@ def first_weights(job: Job, trainer: Trainer) -> Weights:
 
 
 def first_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> TrainState:
-    """It uses up `weights`, which are `first_weights` if the caller has read them already."""
+    """Builds the initial state. It empties `weights`, which default to `first_weights`."""
     weights = first_weights(job, trainer) if weights is None else weights
     fresh = init_lora(trainer.model_def.shapes, trainer.config.train.seed) if job.origin else {}
     weights |= {name: x for name, x in fresh.items() if name not in weights}
@@ -290,7 +293,7 @@ def first_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> T
 
 
 def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
-    """A run keeps its tokens, even if a hub tokenizer's files are read differently today."""
+    """Returns a resumed run's saved hub tokenizer, as its files may be read differently today."""
     if not saved or saved.info["tokenizer"]["kind"] != "hub":
         return None
     same = _with_absolute_paths(config).data.tokenizer == saved_config(saved).data.tokenizer

@@ -62,7 +62,7 @@ def log_start(loop: Loop, workdir: Path) -> None:
 
 
 def _plans(loop: Loop) -> list[AttentionPlan]:
-    """Of the compiled step. Its calls may differ, as a T5's three kinds do."""
+    """Returns the compiled step's distinct attention plans, such as a T5's three kinds."""
     loop.compiled()
     return list(dict.fromkeys(loop.attention_plans))
 
@@ -113,7 +113,10 @@ def _recomputed(trainer: Trainer) -> efficiency.Recomputed:
 
 
 def _efficiency(loop: Loop, speed: float) -> JsonObject:
-    """From steps a second. What a model or a loss of a user's own computes is not counted."""
+    """Returns the throughput, MFU and HFU at `speed` steps a second.
+
+    The FLOPs of a user's own model or loss are not counted.
+    """
     trainer, work = loop.trainer, loop.dataset.train.work
     found: JsonObject = {"tokens_per_second": speed * (work.tokens + work.source_tokens)}
     if not trainer.is_ours or trainer.model_def.frozen:

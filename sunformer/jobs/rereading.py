@@ -28,7 +28,7 @@ _EXAMPLE_FIELDS = (
 
 
 def rules_of(saved: Checkpoint | None, config: Config) -> JsonObject:
-    """What `Dataset.rules` gave when the run began, or what a new run starts with."""
+    """Returns what `Dataset.rules` gave when the run began, or what a new run starts with."""
     if saved is None:
         return {"version": DATA_VERSION, "in_epochs": config.train.epochs is not None}
     rules = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
@@ -76,7 +76,7 @@ def is_corrected(
     dataset: Dataset,
     sources: Sequence[Source],
 ) -> bool:
-    """Whether the run's own files give other examples now, since an earlier release misread them.
+    """Returns whether the run's files now give other examples, as an old release misread them.
 
     The log then says so. The next checkpoint has the corrected data's fingerprint.
     """
@@ -112,13 +112,13 @@ def is_corrected(
 
 
 def _file_names(config: Config) -> list[str]:
-    """They stay the same when the data is moved."""
+    """Returns the base names of the data's paths, which stay the same when it is moved."""
     data = config.data
     return [Path(x or "").name for x in (data.path, data.validation_path, data.target_path)]
 
 
 def _may_have_been_misread(version: int, dataset: Dataset, sources: Sequence[Source]) -> bool:
-    """False where that version's reading is still right, so that only the files can differ."""
+    """Returns whether that data version may have misread these files, or else they changed."""
     if version != 3:
         return version < 3
     for source in sources:

@@ -57,7 +57,7 @@ class Run(NamedTuple):
     workdir: Path
     attempt: Attempt
     history: resuming.History
-    # The frozen weights that checkpoints store and the state holds narrow, as they were given.
+    # The frozen weights that checkpoints store and the state has rounded, as they were given.
     originals: Arrays
 
 
@@ -68,7 +68,7 @@ class _Traces(NamedTuple):
 
 @contextlib.contextmanager
 def resolve(config: Config, parts: CustomParts, workdir: Path, options: Options) -> Iterator[Run]:
-    """The run that `workdir` holds, or a new one. The workdir is locked meanwhile."""
+    """Yields the run that `workdir` holds, or a new one, and locks the workdir meanwhile."""
     with contextlib.ExitStack() as held:
         # In a function of its own, so that the weights that it read are freed.
         yield _resolve(config, parts, workdir, options, held)
@@ -154,7 +154,10 @@ def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir:
 def _open(
     config: Config, parts: CustomParts, workdir: Path, held: contextlib.ExitStack
 ) -> tuple[Job, Checkpoint | None, Trainer, _Traces]:
-    """All that can be refused is refused here, before any weights are made."""
+    """Locks the workdir, loads any checkpoint, and builds the job and its trainer.
+
+    All that can be refused is refused here, before any weights are made.
+    """
     refuse_others_files(workdir)
     saved = None
     existed = is_run(workdir)
@@ -180,7 +183,7 @@ def _open(
 
 
 def _require_trust(saved: Checkpoint, config: Config, workdir: Path) -> None:
-    """Covers what a resumed run takes from its checkpoint, whatever `config` says."""
+    """Requires trust in the code that a checkpoint names, whatever `config` says."""
     taken = [saved.info["config"]["chosen"]]
     if config.model.pretrained:  # whose model is then the one in the checkpoint
         taken.append({"model.block": saved.info["architecture"].get("block")})
@@ -203,7 +206,7 @@ def _with_backends_of_origin(job: Job) -> Job:
 
 @contextlib.contextmanager
 def _new_claim(workdir: Path) -> Iterator[None]:
-    """A folder that this makes goes again, if the run is stopped with nothing to show."""
+    """Locks a new workdir. If this made it, a run stopped with nothing to show removes it."""
     is_ours = not workdir.exists()
     with claim(workdir):
         if has_begun(workdir):
@@ -220,6 +223,7 @@ def _new_claim(workdir: Path) -> Iterator[None]:
 
 
 def _share(job: Job, saved: Checkpoint | None, workdir: Path, held: contextlib.ExitStack) -> None:
+    """Sends the job from rank 0 to the others, whose `_receive` maps its tokens from a file."""
     held.callback(shutil.rmtree, workdir / ".tokens", ignore_errors=True)  # a killed attempt's too
     if jax.process_count() > 1:
         if job.parts.data is None:

@@ -1,4 +1,4 @@
-"""Goes on from a checkpoint: what may change, the state, and what the run remembers."""
+"""Resumes from a checkpoint: checks what changed, and restores the state and the history."""
 
 import dataclasses
 import json
@@ -47,7 +47,7 @@ def newest(workdir: Path) -> Checkpoint | None:
 
 
 def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
-    """What the run's level and tuning chose, unless `config` asks for something else."""
+    """Returns what the run's boost level and tuning chose, or None if `config` asks otherwise."""
     if saved is None:
         return None
     before = saved_config(saved)
@@ -61,7 +61,7 @@ def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
 
 
 def chips(saved: Checkpoint | None, trainer: Trainer) -> int | None:
-    """The groups that the run's links gave its ring. Others would sum in another order."""
+    """Returns the number of groups in a resumed run's ring. Another would change the sum order."""
     if saved is None or trainer.config.optimizer.collective != "auto":
         return None
     devices, groups = saved.info.get("groups", (trainer.sharding.layout.mesh.data, 1))
@@ -69,6 +69,7 @@ def chips(saved: Checkpoint | None, trainer: Trainer) -> int | None:
 
 
 def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
+    """Refuses to resume with another model, objective or data set, and names what changed."""
     config = job.config
     # A base model may move, since its checksums tell whether it is the same.
     before, has_base = saved_config(saved), "base" in saved.info
@@ -110,7 +111,7 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
 
 
 def refuse_new_settings(replaced: JsonObject, config: Config, workdir: Path) -> None:
-    """For a finished run, whose result must not pass for that of other settings."""
+    """Refuses settings that would change a finished run's result, which is not computed again."""
     now = flatten(dataclasses.asdict(config))
     changes = [
         field if isinstance(old, dict) else f"{field} ({old}, now {now[field]})"
@@ -130,7 +131,7 @@ def restore(trainer: Trainer, saved: Checkpoint) -> TrainState:
 
 
 def _scaling_identity(trainer: Trainer) -> JsonObject:
-    """What must be unchanged for saved scales to keep their meaning."""
+    """Returns what must be unchanged for saved loss scales to keep their meaning."""
     scaling, policy = trainer.optimizer.scaling, trainer.model_def.policy.to_json()
     names, rule = scaling.layout.names(), trainer.config.precision.rule
     return {"mode": scaling.mode, "names": names, "rule": rule, "policy": policy}
@@ -165,7 +166,7 @@ class History:
         base: dict[str, int],
         fingerprint: JsonObject,
     ) -> "History":
-        """`base` has the checksums of the frozen weights that a new run took from its model."""
+        """Restores or starts a history. `base` has checksums of a new run's frozen weights."""
         policy, info = trainer.model_def.policy, saved.info if saved else {}
         settings = to_json(trainer.config, trainer.chosen)
         replaced = _replaced_settings(saved, trainer.config, policy) if saved else {}
@@ -209,6 +210,7 @@ class History:
             self.best = self.best._replace(worse_since=self.best.worse_since + 1)
 
     def is_out_of_patience(self, train: TrainConfig) -> bool:
+        """Returns whether early stopping is due: `train.patience` validations were no better."""
         return bool(self.best and train.patience and self.best.worse_since >= train.patience)
 
     @property
@@ -242,7 +244,7 @@ class History:
 
 
 def _replaced_settings(saved: Checkpoint, config: Config, policy: Policy) -> JsonObject:
-    """The values that `saved` was trained with, where `config` has others. Both are resolved.
+    """Returns the values that `saved` was trained with, where the resolved `config` has others.
 
     `refuse_changes` has seen to it that the task and the data are the same.
     """

@@ -32,7 +32,7 @@ def check_order(order: Sequence[int] | None) -> None:
 def choose(
     trainer: Trainer, attempt: Attempt, options: Options, chips: int | None = None
 ) -> tuple[Route | None, Choices]:
-    """The route, and the narrower transports that the boost level allows. All must call this.
+    """Probes the links, and returns the route and any compressed transports. All ranks call it.
 
     `chips` is the count of groups that a resumed run had.
     """
@@ -80,7 +80,10 @@ def _from_links(
 
 
 def _load(trainer: Trainer) -> Load:
-    """For each token a weight takes about 2 operations, and 4 more if it is trained."""
+    """Estimates the gradients' bytes and the seconds of compute in one step.
+
+    For each token a weight takes about 2 FLOPs, and 4 more if it is trained.
+    """
     every, weights = (
         sum(x.size for x in jax.tree.leaves(y.shapes))
         for y in (trainer.model_def, trainer.sharding)
@@ -96,6 +99,7 @@ def _load(trainer: Trainer) -> Load:
 
 
 def _narrower(trainer: Trainer) -> Choices:
+    """Returns the low-precision transports that the boost level allows on slow links."""
     config = trainer.config
     is_open = all(allows(config, x) for x in _TRANSPORTS) and trainer.optimizer.collective == "ring"
     if config.boost not in ("O2", "O3") or not is_open:

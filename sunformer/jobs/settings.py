@@ -20,7 +20,7 @@ log = logging.getLogger("sunformer")
 
 
 def workdir_for(name: PathName | None) -> Path:
-    """By default, a new folder under runs/."""
+    """Returns the workdir's path, which by default is a new folder under runs/."""
     if name is None or name == "":
         return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     refuse_url(workdir := Path(path_text(name, "workdir")).expanduser())
@@ -30,7 +30,7 @@ def workdir_for(name: PathName | None) -> Path:
 def config_for(
     named: Config | PathName | None, workdir: Path, overrides: Mapping[str, object] | None
 ) -> Config:
-    """The config with its overrides. The workdir's own may name only modules that are trusted."""
+    """Loads and checks the config with its overrides. A stored one may name only trusted code."""
     changes = dict(overrides or {})
     stored = workdir / "config.json"
     if not stored.exists() and is_run(workdir):
@@ -53,7 +53,7 @@ def config_for(
 
 
 def settings_of(config: Config) -> dict[str, object]:
-    """Every field's value, by dotted name."""
+    """Returns every field's value, by dotted name."""
     return flatten(dataclasses.asdict(config))
 
 

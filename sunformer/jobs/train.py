@@ -101,7 +101,7 @@ def train(
 
 
 def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
-    """The first process's part: the steps, and the files around them."""
+    """Runs rank 0's part: the steps, and the files that are written before and after them."""
     loop, workdir, _, history, _ = run
     reporting.log_start(loop, workdir)
     if (first_step := loop.step) < loop.last:
@@ -126,7 +126,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
 
 
 def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
-    """Every process's part."""
+    """Compiles the step and runs the loop with its hooks. Every process must call this."""
     loop, workdir, attempt, history, originals = run
     trainer, config, is_first = loop.trainer, loop.trainer.config, processes.is_rank_zero()
     with monitoring.records(trainer, attempt, loop.step), contextlib.ExitStack() as stack:

@@ -17,16 +17,16 @@ from sunformer.precision.error_observers import Shape
 
 Choices = dict[str, Any]  # by dotted name
 _USUAL_SHAPE = Shape(1024, 768, 3072, False)  # also the largest that is timed
-_WORTH_NARROWING = 1.15  # less than this may be noise, and a step gains less than its products
+_WORTH_NARROWING = 1.15  # less than this may be noise, and a step gains less than its matmuls
 
 
 def allows(config: Config, field: str, value: Any = None) -> bool:
-    """Whether a setting is open, or has this value already."""
+    """Returns whether a setting is left open, or has this value already."""
     return operator.attrgetter(field)(config) in ("auto", None, value)
 
 
 def fastest_policy(shape: Shape = _USUAL_SHAPE, *, int8: bool = False) -> str:
-    """On a CPU, the preset whose linear layer is timed as fastest. The winner is cached."""
+    """Returns the fastest precision preset. On a CPU it times a linear layer, and caches that."""
     if gpu := cuda.gpu():
         return "bfloat16" if gpu.has_bfloat16 else "float16"
     if jax.default_backend() != "cpu":
@@ -63,7 +63,7 @@ def _policy(config: Config) -> str:
 
 
 def level_choices(config: Config) -> Choices:
-    """All but the policy."""
+    """Returns the boost level's values for every setting but the precision policy."""
     if config.boost != "O0":
         return {}
     asked = attention_options(config.kernels)

@@ -1,4 +1,4 @@
-"""Words for a part that was given in Python, so that a run's settings tell it from another."""
+"""Describes a part that was given in Python, so that a run's settings tell it from another."""
 
 import inspect
 
@@ -8,7 +8,7 @@ _DEEPEST = 8  # closures may refer to each other
 
 
 def describe_part(part: object, depth: int = 0) -> str:
-    """A function's name, with the numbers and functions that it closes over. Else its class."""
+    """Returns a function's name with the numbers and functions in its closure, or a class name."""
     if isinstance(part, optax.GradientTransformation):
         return describe_part(part.update, depth)
     if not inspect.isfunction(part):

@@ -22,6 +22,7 @@ MOST_SKIPPED = 25  # in a row: more than a scale needs to come down from any sta
 def check_progress(
     trainer: Trainer, state: TrainState, split: Split, step: int, metrics: Metrics
 ) -> None:
+    """Raises a `UserError` with the likely cause if too many steps in a row were skipped."""
     skipped, forward = int(metrics["scaling"].skipped_in_a_row), not math.isfinite(metrics["loss"])
     may_recover = (
         not forward and trainer.optimizer.scaling.mode != "none"
@@ -38,7 +39,7 @@ def check_progress(
 
 
 def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) -> None:
-    """At the end of a run, from the training losses of its first and last steps, if known.
+    """Raises if a finished run diverged. `losses` are of its first and last steps, if known.
 
     A model that overfits also validates far worse than a guess, but its training loss has fallen
     or is low.
@@ -58,7 +59,7 @@ def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) ->
 
 
 def _forward_fault(trainer: Trainer, state: TrainState, split: Split, step: int) -> str | None:
-    """Runs the step's examples again, one at a time, with a gauge on every layer."""
+    """Finds the layer that overflows, by rerunning the step's examples with range observers."""
     note(Phase.EVALUATING)
     seed = trainer.config.train.seed
     batches = (split.get_batch(seed, step - 1, range(row, row + 1)) for row in range(split.rows))

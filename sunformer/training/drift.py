@@ -1,4 +1,4 @@
-"""Watches the error of a run's int8 products, and names a layer whose error is high or grows."""
+"""Monitors the quantization error of int8 matmuls, and warns where it is high or growing."""
 
 import logging
 import math
@@ -17,17 +17,20 @@ from sunformer.precision.error_observers import ErrorObserver, readings
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer
 
-Errors = dict[str, float]  # by layer: the largest among its int8 products
+Errors = dict[str, float]  # by layer: the largest among its int8 matmuls
 HARMLESS, TOO_HIGH, GROWTH = 0.03, 0.1, 2
 _MOST_NAMED = 3
 log = logging.getLogger("sunformer")
 
 
 class Drift:
-    """Every process must call `measure`. It costs about a step on a few rows, once compiled."""
+    """A monitor of each layer's int8 error. Every process must call `measure`.
+
+    That costs about a step on a few rows, once compiled.
+    """
 
     def __init__(self, trainer: Trainer, first: Errors) -> None:
-        """`first` is the run's first measurement, if an earlier attempt made it."""
+        """Sets up the observers. `first` is the first measurement, if a resumed run has one."""
         self._trainer, self._named, self.first = trainer, set[str](), first
         self._meters = {
             layer: ErrorObserver.of(
@@ -40,7 +43,7 @@ class Drift:
         self._run = jax.jit(trainer.mapped(self._on_device, specs, P()))
 
     def measure(self, state: TrainState, split: Split, step: int) -> Errors:
-        """On the batch of that step. Nothing, for a run without int8."""
+        """Returns each int8 layer's relative error on that step's batch; nothing without int8."""
         if not self._meters:
             return {}
         batch, _ = self._trainer.inputs(split, step)

@@ -81,7 +81,10 @@ def parts_of_the_loss(trainer: Trainer) -> list[str]:
 
 
 def _software() -> str:
-    """What else decides a trace. A user's own call of our ops may choose by the processor."""
+    """Hashes the versions and the hardware, which also decide a trace.
+
+    A user's own call of our ops may choose by the processor.
+    """
     versions = [x.__version__ for x in (jax, flax, optax, np)]
     isa = native.instruction_set() if native.library() else None
     hardware = [jax.local_devices()[0].device_kind, processor_name(), isa]
@@ -89,7 +92,10 @@ def _software() -> str:
 
 
 def _how_to_trace(trainer: Trainer, split: Split) -> JsonObject:
-    """One device's micro-batch, since an objective or a back end may refuse any other."""
+    """Returns the shapes, axis sizes and policy that the run's parts are always traced with.
+
+    The shapes are one device's micro-batch, since an objective or a back end may refuse any other.
+    """
     rows = trainer.loader.rows_at_once
     example = by_name(split.get_batch(0, 0, range(1)))
     policy = trainer.model_def.policy.to_json()
@@ -112,7 +118,7 @@ def _batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
 
 
 def _model_def(trainer: Trainer, policy: Policy) -> ModelDef:
-    """The run's model on XLA and the user's back ends, without the settings for speed."""
+    """Rebuilds the run's model on XLA and the user's back ends, without the settings for speed."""
     parts = trainer.parts
     kernels = custom_backends(trainer.config.kernels) or KernelConfig()
     if kernels.backend == "auto":
@@ -156,7 +162,10 @@ def _of_loss(trainer: Trainer, model_def: ModelDef, batch: AnyBatch, axes: Axes)
 
 
 def _own_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
-    """With the default schedule, if it takes one, since a resumed run may change its own."""
+    """Returns the user's optimizer, or None if the run has one of ours on our back ends.
+
+    It gets the default schedule, if it takes one, since a resumed run may change its own.
+    """
     if trainer.parts.optimizer is not None:
         return trainer.parts.optimizer
     name = trainer.config.optimizer.name

@@ -21,7 +21,10 @@ from sunformer.trees import Tree
 
 @dataclasses.dataclass(frozen=True)
 class BatchLoader:
-    """A batch that the devices and micro-batches do not divide is padded with rows of no weight."""
+    """A data loader that shards each global batch over the mesh.
+
+    A batch that the devices and micro-batches do not divide is padded with rows of no weight.
+    """
 
     mesh: Mesh
     rows: int
@@ -31,17 +34,17 @@ class BatchLoader:
 
     @property
     def groups(self) -> int:
-        """Of devices. Those in one group have the same rows."""
+        """Returns the number of data-parallel groups. The devices in one have the same rows."""
         return math.prod(self.mesh.shape[axis] for axis in BATCH)
 
     @property
     def rows_at_once(self) -> int:
-        """In one micro-batch on one device."""
+        """Returns the number of rows in one micro-batch on one device."""
         return -(-self.rows // (self.groups * self.micro_batches))
 
     @property
     def specs(self) -> Tree:
-        """Of a batch. Pictures may be large, so each device gets only its own patches."""
+        """Returns a batch's partition specs. Images may be large, so their patches are sharded."""
         if not self.has_images or self.mesh.shape[SEQUENCE] == 1:
             return P(BATCH)
         rows: Tree = P(BATCH)
@@ -55,7 +58,7 @@ class BatchLoader:
 
     @property
     def first_device(self) -> int:
-        """This process's, by its index in the mesh."""
+        """Returns the index in the mesh of this process's first device."""
         return list(self.mesh.devices.flat).index(self.mesh.local_devices[0])
 
     def batch(self, split: Split, seed: int, step: int) -> AnyBatch:
@@ -63,30 +66,32 @@ class BatchLoader:
         return self._joined(split.get_batch(seed, step, share), share, rows)
 
     def eval_batches(self, split: Split) -> Iterator[AnyBatch]:
-        """All of a split, in batches of one micro-batch's size."""
+        """Yields all of a split, in batches of one micro-batch's size."""
         share, padded = self._share(rows := -(-split.rows // self.micro_batches))
         return (self._joined(batch, share, padded) for batch in split.eval_batches(rows, share))
 
     def stop_flags(self, stop: bool = False) -> np.ndarray | jax.Array:
-        """Whether this process wants to stop, for all of them to learn."""
+        """Returns a flag for each device, which tells the others if this process wants to stop."""
         stops = np.full(self.mesh.size, stop, np.float32)
         alone = jax.process_count() == 1
         return stops if alone else from_host(stops, NamedSharding(self.mesh, P(ALL)))
 
     def on_devices(self, batch: AnyBatch) -> AnyBatch:
-        """Starts to copy a batch there."""
+        """Starts an asynchronous copy of a batch to the devices."""
         return jax.device_put(
             batch, jax.tree.map(functools.partial(NamedSharding, self.mesh), self.specs)
         )
 
     def _share(self, rows: int, pieces: int = 1) -> tuple[range, int]:
-        """This process's rows of a batch that is padded to equal pieces, and the number of all."""
+        """Returns this process's rows of a batch padded to equal pieces, and the padded size."""
         each = -(-rows // (self.groups * pieces)) * pieces
         local, together = len(self.mesh.local_devices), self.mesh.size // self.groups
         first, last = self.first_device // together, (self.first_device + local - 1) // together
         return range(first * each, (last + 1) * each), each * self.groups
 
     def _joined(self, batch: AnyBatch, share: range, rows: int) -> AnyBatch:
+        """Assembles the global batch of `rows` rows from this process's `share` of them."""
+
         def join(spec: P, x: np.ndarray) -> jax.Array:
             def part(index: tuple[slice, ...] | None) -> np.ndarray:
                 own, *rest = index or [slice(None)]

@@ -75,7 +75,7 @@ class Loop:
             yield self._read(*pending, origin)
 
     def _batches(self, end: int) -> Iterator[AnyBatch]:
-        """For an accelerator, a thread makes and copies each while the step before it runs."""
+        """Yields the batches up to step `end`. On an accelerator, a thread prefetches the next."""
         feed, split, steps = self.trainer.loader, self.dataset.train, range(self.step, end)
         if jax.default_backend() == "cpu":  # whose cores are busy with the step
             yield from (feed.batch(split, self.seed, step) for step in steps)
@@ -91,7 +91,7 @@ class Loop:
                 yield batch
 
     def compiled(self) -> Tree:
-        """`Trainer.step`, with each of its programs compiled."""
+        """Returns `Trainer.step` compiled ahead of time, and compiles it on the first call."""
         if self._compiled is None:
             note(Phase.COMPILING)
             start = time.perf_counter()
@@ -116,7 +116,7 @@ class Loop:
         return step, metrics
 
     def _note(self, phase: Phase) -> None:
-        """A step with no timestamps of its own is timed from the host."""
+        """Records the phase from the host, unless the step emits timestamps of its own."""
         if not self.trainer.timestamps:
             note(phase)
 

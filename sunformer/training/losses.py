@@ -33,7 +33,7 @@ class Models(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TaskLoss:
-    """Its methods run inside the mapped step, on one device's rows."""
+    """A task bound to its models and mesh. Its methods run in the step, on one device's rows."""
 
     task: Task
     model_def: ModelDef

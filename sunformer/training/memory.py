@@ -16,7 +16,10 @@ _SMALLER_STEP = (
 
 
 def check(trainer: Trainer, state: float, temporaries: float, sure_share: float = 1) -> None:
-    """From one device's bytes. Only `sure_share` of the temporaries can count against a run."""
+    """Refuses a run that would be out of memory, given the bytes that one device needs.
+
+    Only `sure_share` of the temporaries can count against a run.
+    """
     own, on_cpu = trainer.sharding.mesh.local_devices, jax.default_backend() == "cpu"
     processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
     scaled = jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes)
@@ -48,7 +51,7 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
 
 
 def check_compiled(trainer: Trainer, step: Tree) -> None:
-    """By the compiler's own figures, before the first step asks for the memory."""
+    """Checks the compiler's memory analysis of a step, before the first one allocates."""
     for program in jax.tree.leaves(step):
         if sizes := program.memory_analysis():
             grown = sizes.output_size_in_bytes - sizes.alias_size_in_bytes

@@ -51,13 +51,13 @@ class ModelDef:
 
     @property
     def transformer(self) -> Architecture:
-        """For what only our models can do, such as tuning and the cost model."""
+        """Returns the architecture, for tuning or the cost model. Refuses a user's model."""
         if self.architecture is None:
             raise UserError("this needs one of sunformer's models; leave model.module unset")
         return self.architecture
 
     def split(self, weights: Params) -> tuple[Params, Params]:
-        """Those that are trained, and those that are frozen."""
+        """Splits the weights into the trainable and the frozen."""
         parts: tuple[Params, Params] = {}, {}
         for path, x in traverse_util.flatten_dict(weights).items():
             parts["/".join(map(str, path)) in self.frozen][path] = x
@@ -66,7 +66,7 @@ class ModelDef:
     def training(
         self, trainable: Trainable | None, frozen: str | None = None, dtype: str = "float32"
     ) -> "ModelDef":
-        """With every other parameter frozen, and those that the patterns in `frozen` match.
+        """Returns a copy that trains only what `trainable` selects and `frozen` does not match.
 
         Adapters train beside `trainable`, and so does the head that they feed if it has labels.
         """
@@ -107,12 +107,15 @@ class ModelDef:
         return dataclasses.replace(self, graph=nnx.graphdef(model))
 
     def rounds(self, name: str, weight: Tree) -> bool:
-        """Whether the run holds this weight narrow, with no float32 master."""
+        """Returns whether this weight is frozen in low precision, with no float32 master."""
         is_large = name.endswith(_LARGE) and np.ndim(weight) == 2
         return name in self.frozen and self.frozen_dtype != "float32" and is_large
 
     def held(self, name: str, weight: Tree) -> FrozenWeight:
-        """As a run keeps it. int8 is for the blocks' kernels, and the embeddings take bfloat16."""
+        """Converts a weight to the format that the run stores it in, if it is frozen.
+
+        With int8, the blocks' kernels are quantized, and the embeddings are downcast to bfloat16.
+        """
         if not self.rounds(name, weight):
             return weight
         if self.frozen_dtype == "int8" and "blocks/" in name:
@@ -168,7 +171,7 @@ def _matching(names: list[str], patterns: str | Sequence[str], setting: str) -> 
 
 
 def _reseed(model: nnx.Module, key: jax.Array) -> None:
-    """A step keeps no change to a model's random streams, so each step gives them new keys."""
+    """Gives a model's RNG streams keys derived from `key`, as a step keeps no change to them."""
     keys = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey)]
     for number, variable in enumerate(keys):
         variable.set_value(jax.random.split(jax.random.fold_in(key, number), variable.shape))
@@ -188,7 +191,10 @@ def transformer_def(
 
 
 def module_def(module: nnx.Module, policy: Policy, kernels: KernelConfig) -> ModelDef:
-    """It starts from the module's own weights. `module.branches` may name marked branches."""
+    """Builds the `ModelDef` of a user's NNX module, which starts from the module's weights.
+
+    `module.branches` may name marked branches.
+    """
     if running := list(by_name(nnx.state(module, nnx.BatchStat))):
         raise UserError(
             f"the model has running statistics ({running[0]}), which a step does not update; "

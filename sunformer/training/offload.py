@@ -1,4 +1,4 @@
-"""An updater whose optimizer state is offloaded to the host, and streams through the device.
+"""CPU offload: an updater whose optimizer state is on the host, and streams through the device.
 
 A step is then three programs. The first is the usual step, as far as the reduced gradients. The
 second runs once for each piece of the state, and turns that piece's gradients into updates. The
@@ -90,7 +90,7 @@ class OffloadedUpdater(Updater):
     def update(
         self, state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array
     ) -> tuple[TrainState, Metrics]:
-        """Goes as far as the reduced gradients."""
+        """Reduces the gradients, and leaves them in the state for the other two programs."""
         metrics, grads, stats = self.timestamp(Phase.TRANSFER, (metrics, grads, stats))
         shards, norm, clip_and_skip = self.sharding.optimizer.transformation.reduce(
             self.summed_over_copies(grads), self.sharding.layout.mesh.data, stats=stats

@@ -34,7 +34,7 @@ class Optimizer:
     collective: str  # the name that "auto" came to
     schedule: optax.Schedule | None  # of the steps that were not skipped; None for a user's own
     elementwise: bool  # whether that is known without a probe
-    keeps_masters: bool  # of float32 weights too, since their updates travel narrow
+    keeps_masters: bool  # of float32 weights too, since their updates are sent rounded
 
 
 def make_optimizer(
@@ -50,7 +50,7 @@ def make_optimizer(
     timed: bool = False,
     route: Route | None = None,
 ) -> Optimizer:
-    """For a model with these formats by layer, and these residual branches.
+    """Builds the optimizer for a model with these formats by layer and these residual branches.
 
     Args:
       inner, rule: replace the config's update rule and its scaling rule.
@@ -71,7 +71,7 @@ def make_optimizer(
         choose_exchange(config, layout, route or Route(), timed),
         **transports(settings, policy, layout),  # type: ignore[arg-type]
         turn=functools.partial(_turn, {layer: n for n, layer in enumerate(formats)}),
-        # With split weights, Placement refuses any rule that is not element-wise.
+        # With split weights, StateSharding refuses any rule that is not element-wise.
         elementwise=known or splits_weights(layout),
     )
     masters = _keeps_masters(exchange, layout)
@@ -105,7 +105,10 @@ def _is_on_gloo() -> bool:
 
 
 def transports(settings: OptimizerConfig, policy: Policy, layout: Layout) -> dict[str, Transport]:
-    """Of gradients and of updates, by parameter: its layer's in the policy, or the config's."""
+    """Returns functions from a parameter's name to its gradient's and update's wire formats.
+
+    The format of its layer in the policy comes first, and then the config's.
+    """
 
     def format(field: str, name: str) -> str:
         asked = getattr(policy.format(layer_of(name)), field) or getattr(settings, field)
@@ -133,6 +136,7 @@ def _keeps_masters(exchange: Exchange, layout: Layout) -> bool:
 
 
 def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -> Exchange:
+    """Builds the gradient exchange: its collective, its bucket size and whether it overlaps."""
     settings, mesh = config.optimizer, layout.mesh
     name = collective_name(settings, mesh.data or 1)
     wanted = route.overlap if settings.overlap is None else settings.overlap

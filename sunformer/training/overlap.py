@@ -20,7 +20,7 @@ from sunformer.trees import OptState, Params, Tree, stack_of_one, unstacked
 
 
 class OverlappedUpdater(Updater):
-    """Its state is each device's shards of the update that the weights still lack."""
+    """An updater that defers the all-gather. Its state is the shards of the pending update."""
 
     defers_update = True
     times_whole_step = True

@@ -32,7 +32,7 @@ FIELDS = {
 
 @dataclasses.dataclass(frozen=True)
 class CustomParts:
-    """None leaves a part to the config."""
+    """The parts of a run that the user supplies. None leaves a part to the config."""
 
     model: nnx.Module | Callable[..., nnx.Module] | None = None
     block: type[Block] | None = None
@@ -52,7 +52,7 @@ def is_from_python(setting: object) -> bool:
 
 
 def gather(config: Config, given: CustomParts) -> tuple[Config, CustomParts]:
-    """The config with a note of each given part, and the parts with those that it names."""
+    """Records the given parts in the config, loads those that it names, and returns both."""
     if not (given.trainable is None or callable(given.trainable)):
         patterns = [given.trainable] if isinstance(given.trainable, str) else given.trainable
         if not all(isinstance(x, str) for x in patterns):

@@ -1,7 +1,7 @@
-"""A run's state as named NumPy arrays, which do not depend on the mesh or the collective.
+"""Converts a run's state to and from a checkpoint's NumPy arrays, which are the same on any mesh.
 
   weights/PARAMETER     float32 master weights, and frozen ones that no base model holds
-  working/PARAMETER     the working copy, where it is narrow or its updates travel narrow
+  working/PARAMETER     the working copy, where it or the updates sent for it are in low precision
   optimizer/PATH        the update rule's state, as one device would have it
   scaling/FIELD         the loss scales, their counters and their rule's state
 
@@ -55,12 +55,14 @@ def _has_master(sharding: StateSharding, working: np.ndarray | jax.Array) -> boo
 
 
 def _as_arrays(tree: Tree) -> Arrays:
-    """Random keys as their bits, and no empty array, which Orbax refuses."""
+    """Flattens a tree by name, with RNG keys as bits and no empty array, which Orbax refuses."""
     leaves = {k: jax.random.key_data(x) if is_key(x) else x for k, x in by_name(tree).items()}
     return {name: np.asarray(x) for name, x in leaves.items() if np.size(x)}
 
 
 def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
+    """Rebuilds a tree shaped as `like` from the arrays whose names start with `prefix`."""
+
     def read(name: str, x: Tree) -> Tree:
         if is_key(x):
             return jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=jax.random.key_impl(x))
@@ -70,7 +72,7 @@ def group(arrays: Arrays, prefix: str, like: Tree) -> Tree:
 
 
 def from_arrays(trainer: Trainer, arrays: Arrays, *, keep_scales: bool = True) -> TrainState:
-    """Puts such arrays on the mesh. Keep the loss scales only if they still mean the same."""
+    """Shards a checkpoint's arrays into a state. Keep loss scales only if they mean the same."""
     sharding = trainer.sharding
     policy = trainer.model_def.policy
     require_weights(weights_in(arrays), sharding.layout.shapes)

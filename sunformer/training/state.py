@@ -38,7 +38,7 @@ class TrainState(NamedTuple):
 
 
 class StateSharding(WeightSharding):
-    """Also shards the optimizer's state. `shapes` are of its parameters, `frozen` of the rest."""
+    """The sharding of weights and optimizer state. `shapes` are trained, and `frozen` are not."""
 
     def __init__(
         self, mesh: Mesh, layout: Layout, optimizer: Optimizer, shapes: Params, frozen: Params
@@ -65,7 +65,7 @@ class StateSharding(WeightSharding):
         self.strategy = optimizer.transformation.strategy(self.blocks, self.data_size)
 
     def is_elementwise(self, slices: Params) -> bool:
-        """Whether the optimizer gives the same on such slices as on whole weights."""
+        """Returns whether the optimizer gives the same on such slices as on whole weights."""
         if self.optimizer.elementwise:
             return True
         return is_elementwise(self.optimizer.scaling, jax.eval_shape(upcast, self.shapes), slices)

@@ -88,14 +88,14 @@ class Trainer:
 
     @property
     def is_ours(self) -> bool:
-        """Whether the model, the data and the loss are ones whose cost and meaning we know."""
+        """Returns whether the model, data and loss are all built in, so that we know their cost."""
         parts = self.parts
         is_given = any(x is not None for x in (parts.model, parts.data, parts.objective))
         return not (is_given or self.task.is_custom)
 
     @functools.cached_property
     def step(self) -> Tree:
-        """The jitted `step(state, *inputs) -> (state, metrics)`, which uses up its state.
+        """Returns the jitted `step(state, *inputs) -> (state, metrics)`, which donates `state`.
 
         With offload it is an `OffloadedStep`, which is a tuple of jitted functions.
         """
@@ -109,18 +109,18 @@ class Trainer:
 
     @functools.cached_property
     def flush(self) -> jax.stages.Wrapped:
-        """Puts a state's deferred update into its weights. Every process must call it."""
+        """Returns the jitted function that applies a deferred update. All processes call it."""
         specs = self.sharding.specs
         return jax.jit(self.mapped(self.updater.flush, (specs,), specs), donate_argnums=0)
 
     def with_choices(self, choices: boost.Choices) -> "Trainer":
-        """With other values for the settings that the config left open."""
+        """Returns a trainer with other values for the settings that the config left open."""
         asked = from_json(to_json(self.config, self.chosen))
         a, shape = self.model_def.architecture, (self.loader.rows, self.loader.length)
         return make_trainer(asked, self.chosen | choices, self.parts, architecture=a, shape=shape)
 
     def with_seed(self, seed: int) -> "Trainer":
-        """It shares this one's compiled functions, since the seed is in none of them."""
+        """Returns a trainer with another seed. It shares the compiled functions, as none has one."""
         other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
         vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "flush")})
         return other
@@ -135,7 +135,7 @@ class Trainer:
     def mapped(
         self, function: Callable[..., Tree], inputs: Tree, outputs: Tree
     ) -> Callable[..., Tree]:
-        """Manual over every mesh axis, even on one device."""
+        """Wraps a function in a `shard_map` over every mesh axis, even on one device."""
         if not self.config.precision.tf32:
             function = jax.default_matmul_precision("highest")(function)
         return jax.shard_map(
@@ -251,7 +251,7 @@ class Trainer:
 
 
 def jit_step(step: Function) -> jax.stages.Wrapped:
-    """`step` takes a state first, and uses it up."""
+    """Jits a step, and donates its first argument, the state."""
     return jax.jit(step, donate_argnums=0, compiler_options=cuda.compiler_options())
 
 
@@ -265,7 +265,7 @@ def make_trainer(
     route: Route | None = None,
     timestamps: bool = False,
 ) -> Trainer:
-    """Refuses what cannot run, and compiles nothing yet.
+    """Builds a config's `Trainer`. It refuses what cannot run, and compiles nothing yet.
 
     Args:
       choices: values for the settings that are left open. By default, those of the boost level.
@@ -336,7 +336,10 @@ def _updater(config: Config, sharding: StateSharding) -> Updater:
 
 
 def _marked_branches(config: Config, parts: CustomParts, model_def: ModelDef) -> Sequence[str]:
-    """Those that will be handed their scales. For our model, a user's objective has to say so."""
+    """Returns the residual branches that will be handed loss scales.
+
+    With our model and a user's objective, there are none unless loss_scale=layer asks for them.
+    """
     by_layer = config.precision.loss_scale == "layer"
     if model_def.architecture:
         return model_def.branches if by_layer or not parts.objective else ()
@@ -349,7 +352,7 @@ def _marked_branches(config: Config, parts: CustomParts, model_def: ModelDef) ->
 
 
 def _plan_attention(config: Config, model_def: ModelDef, length: int) -> AttentionPlan:
-    """How attention over whole rows will run. Refuses a named back end that cannot."""
+    """Returns the attention plan for whole rows. Refuses a named back end that cannot run it."""
     a, dtype = model_def.transformer, model_def.formats["blocks/0/attention/core"].activation_dtype
     q, k = (
         jax.ShapeDtypeStruct((1, length, heads, a.head_size), dtype)

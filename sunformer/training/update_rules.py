@@ -18,7 +18,7 @@ _ADAM_RMS = 0.2  # of its usual update. Muon's is scaled to that, so that one ra
 
 
 def learning_rate(config: Config) -> optax.Schedule:
-    """Returns the schedule: a linear warm-up, then what `optimizer.schedule` names."""
+    """Returns the learning-rate schedule: a linear warm-up, then `optimizer.schedule`."""
     settings = config.optimizer
     steps = config.train.steps
     warmup = warmup_steps(config)
@@ -50,12 +50,12 @@ def _decay_steps(config: Config, after_warmup: int) -> int:
 
 
 def decay_mask(params: Params) -> Tree:
-    """No gains, and no biases, not even a stack of them."""
+    """Marks the weights that get weight decay: matrices, and no gains or biases, even stacked."""
     return map_named(lambda name, x: x.ndim >= 2 and not name.endswith("bias"), params)
 
 
 def _muon(config: Config) -> optax.GradientTransformation:
-    """Muon for hidden matrices, and for each of the experts' stack of them. Adam for the rest."""
+    """Builds Muon for hidden matrices and the experts' stacks of them, and Adam for the rest."""
     settings, matrix = config.optimizer, optax.contrib.MuonDimensionNumbers(-2, -1)
     ranks = (2, 3) if config.model.experts else (2,)  # elsewhere, three axes are not a stack
     muon = optax.chain(
@@ -82,7 +82,7 @@ _DIRECTIONS = {
 
 
 def update_rule(config: Config) -> tuple[optax.GradientTransformation, optax.Schedule | None]:
-    """What `optimizer.name` names, and the schedule, unless it has a rate of its own."""
+    """Returns the optimizer that the config names, and its schedule, or None if it has its own."""
     settings, rate = config.optimizer, learning_rate(config)
     name, decay = settings.name, settings.weight_decay
     if name == "adamw":  # whose state is the same on every back end
