@@ -49,20 +49,20 @@ def run(arguments: Sequence[str]) -> None:
     config = data_config(paths[0], Usage(), **flags.reading())
     config.exact_labels = flags.values.exact_labels
     if has_images(config, "PATH"):
-        found = _of_pictures(config)
+        found = _summarize_images(config)
     else:
-        found = _of_texts(config, flags.values.task, flags.values.tokenizer)
+        found = _summarize_texts(config, flags.values.task, flags.values.tokenizer)
     print(to_json_text(found))
 
 
-def _of_pictures(config: DataConfig) -> JsonObject:
+def _summarize_images(config: DataConfig) -> JsonObject:
     source, *_ = open_splits(config, open_images, "PATH")
     require_class_folders(source)
     counts = collections.Counter(x.label for x in read_records(source, Notes()) if x.label)
     return {"pictures": len(source.files), "labels": _classes(Classification(), counts, config)}
 
 
-def _of_texts(config: DataConfig, task_name: str, tokenizer_name: str) -> JsonObject:
+def _summarize_texts(config: DataConfig, task_name: str, tokenizer_name: str) -> JsonObject:
     source, *_ = open_splits(config, open_source, "PATH")
     task, source = task_without_model(task_name, source)
     source = dataclasses.replace(source, names_classes=task.reads_class_names)

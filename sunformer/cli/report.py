@@ -31,10 +31,13 @@ def run(arguments: Sequence[str]) -> None:
             file.write(page)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}; give another --out") from None
-    print_summary({"report": str(out)} | (_compared(runs) if runs[1:] else _alone(runs[0])), out)
+    print_summary(
+        {"report": str(out)} | (_comparison_summary(runs) if runs[1:] else _run_summary(runs[0])),
+        out,
+    )
 
 
-def _alone(run: History) -> JsonObject:
+def _run_summary(run: History) -> JsonObject:
     return {
         "goodput": run.goodput,
         "communication_share": run.communication_share,
@@ -42,7 +45,7 @@ def _alone(run: History) -> JsonObject:
     }
 
 
-def _compared(runs: list[History]) -> JsonObject:
+def _comparison_summary(runs: list[History]) -> JsonObject:
     settings = list(map(comparison.settings, runs))
     differing = comparison.differing(settings)
     return {

@@ -100,7 +100,7 @@ def prepare(
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_images:
-        job = _from_pictures(config, origin, saved)
+        job = _from_images(config, origin, saved)
     else:
         job = _from_files(config, origin, saved)
     if saved and job.architecture.experts:  # before version 4, the default was another
@@ -139,7 +139,7 @@ def _from_arrays(
     return Job(config, a, dataset, origin)
 
 
-def _from_pictures(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
+def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
     task = image_task(config.task)
     config, a = sketch_job(dataclasses.replace(config, task=task.name), origin)
     own = origin and origin.tokenizer

@@ -102,8 +102,8 @@ def _resolve(
     weights = {} if saved else first_weights(job, trainer)
     # A run's best checkpoint changes as it goes on, so what came from one is kept.
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
-    left_there = frozenset() if from_a_run else trainer.model_def.frozen
-    base = checksums({name: x for name, x in weights.items() if name in left_there})
+    in_base_model = frozenset() if from_a_run else trainer.model_def.frozen
+    base = checksums({name: x for name, x in weights.items() if name in in_base_model})
     if saved:
         given = weights_in(saved.arrays)
         originals = _originals(trainer, given, saved.info.get("base", {}), workdir)

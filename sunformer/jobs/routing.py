@@ -19,7 +19,7 @@ from sunformer.training.trainer import Trainer
 
 _MOST_BLAMED = 5
 _USUAL_SHARE_OF_PEAK = 0.6
-_WORTH_NARROWING = 0.5  # of the compute. Overlap hides about that much
+_WORTH_COMPRESSING = 0.5  # of the compute. Overlap hides about that much
 _TRANSPORTS = ("optimizer.transport", "optimizer.weight_transport")
 log = logging.getLogger("sunformer")
 
@@ -55,7 +55,7 @@ def is_one_way(trainer: Trainer) -> bool:
 def _from_links(
     trainer: Trainer, attempt: Attempt, measured: links.Links, options: Options, kept: int | None
 ) -> tuple[Route, Choices]:
-    config, mesh, load = trainer.config, trainer.sharding.layout.mesh, _load(trainer)
+    config, mesh, load = trainer.config, trainer.sharding.layout.mesh, _step_load(trainer)
     # An accelerator's library has routes of its own, and the other axes leave no room for ours.
     is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
     is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
@@ -72,14 +72,14 @@ def _from_links(
         log.info("Ranks take their places in the order %s, which avoids slow links", plan.order)
     if not is_ours:
         return Route(plan.order, chips), {}
-    is_slow = plan.seconds > _WORTH_NARROWING * load.compute_seconds
+    is_slow = plan.seconds > _WORTH_COMPRESSING * load.compute_seconds
     route = route_for(plan, chips, load)
     if config.optimizer.both_directions:  # which way a value goes would depend on the probe's noise
         route = route._replace(bucket_bytes=None)
-    return route, _narrower(trainer) if is_slow and route.overlap else {}
+    return route, _compressed_transports(trainer) if is_slow and route.overlap else {}
 
 
-def _load(trainer: Trainer) -> Load:
+def _step_load(trainer: Trainer) -> Load:
     """Estimates the gradients' bytes and the seconds of compute in one step.
 
     For each token a weight takes about 2 FLOPs, and 4 more if it is trained.
@@ -98,7 +98,7 @@ def _load(trainer: Trainer) -> Load:
     return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)
 
 
-def _narrower(trainer: Trainer) -> Choices:
+def _compressed_transports(trainer: Trainer) -> Choices:
     """Returns the low-precision transports that the boost level allows on slow links."""
     config = trainer.config
     is_open = all(allows(config, x) for x in _TRANSPORTS) and trainer.optimizer.collective == "ring"

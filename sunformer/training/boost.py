@@ -17,7 +17,7 @@ from sunformer.precision.error_observers import Shape
 
 Choices = dict[str, Any]  # by dotted name
 _USUAL_SHAPE = Shape(1024, 768, 3072, False)  # also the largest that is timed
-_WORTH_NARROWING = 1.15  # less than this may be noise, and a step gains less than its matmuls
+_MIN_SPEEDUP = 1.15  # less than this may be noise, and a step gains less than its matmuls
 
 
 def allows(config: Config, field: str, value: Any = None) -> bool:
@@ -42,7 +42,7 @@ def fastest_policy(shape: Shape = _USUAL_SHAPE, *, int8: bool = False) -> str:
     if not (found := entry.read(check)):
         times, best = timing.seconds(shape, presets), presets[0]
         for narrower in presets[1:]:
-            best = narrower if times[best] > _WORTH_NARROWING * times[narrower] else best
+            best = narrower if times[best] > _MIN_SPEEDUP * times[narrower] else best
         entry.write(found := {"precision.policy": best})
     return found["precision.policy"]
 

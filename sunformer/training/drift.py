@@ -31,8 +31,8 @@ class Drift:
 
     def __init__(self, trainer: Trainer, first: Errors) -> None:
         """Sets up the observers. `first` is the first measurement, if a resumed run has one."""
-        self._trainer, self._named, self.first = trainer, set[str](), first
-        self._meters = {
+        self._trainer, self._warned, self.first = trainer, set[str](), first
+        self._observers = {
             layer: ErrorObserver.of(
                 *((x,) if x in int8.FORMATS else ("float32",) for x in format.products)
             )
@@ -44,7 +44,7 @@ class Drift:
 
     def measure(self, state: TrainState, split: Split, step: int) -> Errors:
         """Returns each int8 layer's relative error on that step's batch; nothing without int8."""
-        if not self._meters:
+        if not self._observers:
             return {}
         batch, _ = self._trainer.inputs(split, step)
         found = readings(self._run(state.only_weights(), batch))
@@ -62,22 +62,22 @@ class Drift:
         rows = min(trainer.loader.rows_at_once, -(-int8.BLOCK // trainer.loader.length))
         batch = jax.tree.map(lambda x: x[:rows], batch)
 
-        def loss(meters: dict[str, ErrorObserver]) -> jax.Array:
+        def loss(observers: dict[str, ErrorObserver]) -> jax.Array:
             models = trainer.loss.models(trainer.sharding.local(state.params), state, batch)
             counts = trainer.loss.count(models, batch)
             # A user's model or loss may pass no observers on.
             for _, layer in named_layers(models.trained):
-                layer.probes = nnx.data(meters)
+                layer.probes = nnx.data(observers)
             return trainer.loss.mean(models, batch, counts, None)[0]
 
-        return axes.psum(jax.grad(loss)(self._meters), ALL)
+        return axes.psum(jax.grad(loss)(self._observers), ALL)
 
     def _warn(self, errors: Errors, step: int) -> None:
         def has_drifted(layer: str) -> bool:
             return errors[layer] > min(TOO_HIGH, max(HARMLESS, GROWTH * self.first[layer]))
 
-        new = sorted(set(filter(has_drifted, errors)) - self._named, key=lambda x: -errors[x])
-        self._named.update(new)
+        new = sorted(set(filter(has_drifted, errors)) - self._warned, key=lambda x: -errors[x])
+        self._warned.update(new)
         if not new:
             return
         named = [

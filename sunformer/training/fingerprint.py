@@ -52,18 +52,20 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
         digests["trainable"] = digest(sorted(trainer.model_def.frozen))
     if parts_of_the_loss(trainer):
         model_def = _model_def(trainer, Policy(traced["preset"], traced["rules"]))
-        digests["loss"] = _of_loss(trainer, model_def, _batch(split, traced["shapes"]), axes)
+        digests["loss"] = _loss_digest(
+            trainer, model_def, _abstract_batch(split, traced["shapes"]), axes
+        )
     if trainer.loss.frozen_models:
         sources = {name: x.source for name, x in trainer.loss.frozen_models.items()}
         digests["frozen model"] = digest({k: checksums(x.weights()) for k, x in sources.items()})
-    optimizer = _own_optimizer(trainer)
+    optimizer = _custom_optimizer(trainer)
     if optimizer:
-        digests["optimizer"] = _of_optimizer(optimizer, trainer.sharding.shapes, axes)
+        digests["optimizer"] = _optimizer_digest(optimizer, trainer.sharding.shapes, axes)
     if config.precision.rule:
-        digests[config.precision.rule] = _of_rule(config.precision.rule)
+        digests[config.precision.rule] = _rule_digest(config.precision.rule)
     collective = config.optimizer.collective
     if ":" in collective and traced["ring"] > 1:
-        digests[collective] = _of_collective(collective, traced["ring"])
+        digests[collective] = _collective_digest(collective, traced["ring"])
     return {"digests": digests, "traced": traced, "software": _software() if digests else None}
 
 
@@ -108,7 +110,7 @@ def _how_to_trace(trainer: Trainer, split: Split) -> JsonObject:
     }
 
 
-def _batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
+def _abstract_batch(split: Split, shapes: Mapping[str, list[int]]) -> AnyBatch:
     def abstract(name: str, x: np.ndarray) -> jax.ShapeDtypeStruct:
         rows = next(iter(shapes.values()))[0]
         shape = shapes.get(name, (rows, *x.shape[1:]))
@@ -131,7 +133,7 @@ def _model_def(trainer: Trainer, policy: Policy) -> ModelDef:
     return model_def.training(parts.trainable, trainer.config.train.frozen)
 
 
-def _of_loss(trainer: Trainer, model_def: ModelDef, batch: AnyBatch, axes: Axes) -> str:
+def _loss_digest(trainer: Trainer, model_def: ModelDef, batch: AnyBatch, axes: Axes) -> str:
     task_loss = dataclasses.replace(trainer.loss, model_def=model_def)
     others = {
         name: transformer_def(x.model_def.transformer, Policy(), KernelConfig(backend="xla"))
@@ -161,7 +163,7 @@ def _of_loss(trainer: Trainer, model_def: ModelDef, batch: AnyBatch, axes: Axes)
     return jaxpr_digest(train_and_validate, params, rest, batch, axes=axes)
 
 
-def _own_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
+def _custom_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
     """Returns the user's optimizer, or None if the run has one of ours on our back ends.
 
     It gets the default schedule, if it takes one, since a resumed run may change its own.
@@ -170,14 +172,14 @@ def _own_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
         return trainer.parts.optimizer
     name = trainer.config.optimizer.name
     kernels = custom_backends(trainer.config.kernels)
-    on_own_backend = name == "adamw" and kernels and backend_for(kernels, "adamw") != "auto"
-    if ":" not in name and not on_own_backend:
+    on_custom_backend = name == "adamw" and kernels and backend_for(kernels, "adamw") != "auto"
+    if ":" not in name and not on_custom_backend:
         return None
     plain = Config(optimizer=OptimizerConfig(name), kernels=kernels or KernelConfig())
     return update_rule(plain)[0]
 
 
-def _of_optimizer(optimizer: optax.GradientTransformation, shapes: Params, axes: Axes) -> str:
+def _optimizer_digest(optimizer: optax.GradientTransformation, shapes: Params, axes: Axes) -> str:
     def start_and_update(grads: Params, state: Tree, params: Params) -> Tree:
         return optimizer.init(params), optimizer.update(grads, state, params)
 
@@ -185,7 +187,7 @@ def _of_optimizer(optimizer: optax.GradientTransformation, shapes: Params, axes:
     return jaxpr_digest(start_and_update, shapes, state, shapes, axes=axes)
 
 
-def _of_rule(reference: str) -> str:
+def _rule_digest(reference: str) -> str:
     rule = load_plugin("precision.rule", reference, "init", "update")
 
     def start_and_update(scales: jax.Array, statistics: ScaleStatistics, state: Tree) -> Tree:
@@ -197,7 +199,7 @@ def _of_rule(reference: str) -> str:
     return jaxpr_digest(start_and_update, scales, statistics, state, axes={})
 
 
-def _of_collective(reference: str, devices: int) -> str:
+def _collective_digest(reference: str, devices: int) -> str:
     collective = load_plugin("optimizer.collective", reference, "reduce_scatter", "all_gather")
 
     def all_reduce(x: jax.Array) -> jax.Array:

@@ -27,10 +27,10 @@ def jaxpr_digest(function: Function, *arguments: Tree, axes: Mapping[str, int]) 
     """Traces `function` on the shapes of `arguments`, under named `axes` of these sizes."""
     trace = jax.make_jaxpr(function, axis_env=list(axes.items()), return_shape=True)
     jaxpr, results = trace(*arguments)
-    return _hashed(_described(jaxpr), *by_name(results))
+    return _hash(_value_digest(jaxpr), *by_name(results))
 
 
-def _hashed(*texts: str) -> str:
+def _hash(*texts: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:32]
 
 
@@ -39,12 +39,12 @@ def _outputs(program: ClosedJaxpr | Jaxpr, inputs: Sequence[str], effects: list[
     jaxpr = program.jaxpr if isinstance(program, ClosedJaxpr) else program
     constants = program.consts if isinstance(program, ClosedJaxpr) else ()
     known = {x: f"constant {number}" for number, x in enumerate(jaxpr.constvars)}
-    known.update(zip(jaxpr.constvars, map(_of_array, constants), strict=False))
+    known.update(zip(jaxpr.constvars, map(_array_digest, constants), strict=False))
     known.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Tree) -> str:
         if isinstance(atom, Literal):
-            return _of_array(np.asarray(atom.val, cast(jax.core.ShapedArray, atom.aval).dtype))
+            return _array_digest(np.asarray(atom.val, cast(jax.core.ShapedArray, atom.aval).dtype))
         return known[atom]
 
     for equation in jaxpr.eqns:
@@ -58,33 +58,33 @@ def _results(equation: JaxprEqn, operands: list[str], effects: list[str]) -> lis
     if name in _INLINED:
         return _outputs(equation.params[_INLINED[name]], operands, effects)
     parameters = {key: x for key, x in equation.params.items() if key not in _NAMES}
-    whole = _hashed(name, _described(parameters), *operands)
+    whole = _hash(name, _value_digest(parameters), *operands)
     if equation.effects and not name.startswith("debug"):  # a Pallas kernel has only effects
         effects.append(whole)
     return [f"{whole}/{number}" for number in range(len(equation.outvars))]
 
 
-def _described(value: object) -> str:
+def _value_digest(value: object) -> str:
     if isinstance(value, ClosedJaxpr | Jaxpr):
         jaxpr = value.jaxpr if isinstance(value, ClosedJaxpr) else value
         inputs = [f"input {number}: {x.aval.str_short()}" for number, x in enumerate(jaxpr.invars)]
         effects: list[str] = []
         outputs = _outputs(value, inputs, effects)
-        return _hashed(*outputs, *effects)
+        return _hash(*outputs, *effects)
     if isinstance(value, np.ndarray | jax.Array):
-        return _of_array(value)
+        return _array_digest(value)
     if isinstance(value, Mapping):
-        return _hashed(*sorted(f"{key}={_described(x)}" for key, x in value.items()))
+        return _hash(*sorted(f"{key}={_value_digest(x)}" for key, x in value.items()))
     if isinstance(value, set | frozenset):
-        return _hashed(*sorted(map(_described, value)))
+        return _hash(*sorted(map(_value_digest, value)))
     if isinstance(value, tuple | list):
-        return _hashed(*map(_described, value))
+        return _hash(*map(_value_digest, value))
     if callable(value) and not isinstance(value, type):  # a derivative's rule, or a host callback
         return "function"
     return _ADDRESS.sub("", repr(value))
 
 
-def _of_array(x: Tree) -> str:
+def _array_digest(x: Tree) -> str:
     array = np.asarray(jax.random.key_data(x) if isinstance(x, jax.Array) and is_key(x) else x)
     contents = hashlib.sha256(array.ravel().view(np.uint8).data).hexdigest()
-    return _hashed(array.dtype.name, str(array.shape), contents)
+    return _hash(array.dtype.name, str(array.shape), contents)

@@ -62,13 +62,15 @@ class BatchLoader:
         return list(self.mesh.devices.flat).index(self.mesh.local_devices[0])
 
     def batch(self, split: Split, seed: int, step: int) -> AnyBatch:
-        share, rows = self._share(split.rows, self.micro_batches)
-        return self._joined(split.get_batch(seed, step, share), share, rows)
+        share, rows = self._local_rows(split.rows, self.micro_batches)
+        return self._global_batch(split.get_batch(seed, step, share), share, rows)
 
     def eval_batches(self, split: Split) -> Iterator[AnyBatch]:
         """Yields all of a split, in batches of one micro-batch's size."""
-        share, padded = self._share(rows := -(-split.rows // self.micro_batches))
-        return (self._joined(batch, share, padded) for batch in split.eval_batches(rows, share))
+        share, padded = self._local_rows(rows := -(-split.rows // self.micro_batches))
+        return (
+            self._global_batch(batch, share, padded) for batch in split.eval_batches(rows, share)
+        )
 
     def stop_flags(self, stop: bool = False) -> np.ndarray | jax.Array:
         """Returns a flag for each device, which tells the others if this process wants to stop."""
@@ -82,14 +84,14 @@ class BatchLoader:
             batch, jax.tree.map(functools.partial(NamedSharding, self.mesh), self.specs)
         )
 
-    def _share(self, rows: int, pieces: int = 1) -> tuple[range, int]:
+    def _local_rows(self, rows: int, pieces: int = 1) -> tuple[range, int]:
         """Returns this process's rows of a batch padded to equal pieces, and the padded size."""
         each = -(-rows // (self.groups * pieces)) * pieces
         local, together = len(self.mesh.local_devices), self.mesh.size // self.groups
         first, last = self.first_device // together, (self.first_device + local - 1) // together
         return range(first * each, (last + 1) * each), each * self.groups
 
-    def _joined(self, batch: AnyBatch, share: range, rows: int) -> AnyBatch:
+    def _global_batch(self, batch: AnyBatch, share: range, rows: int) -> AnyBatch:
         """Assembles the global batch of `rows` rows from this process's `share` of them."""
 
         def join(spec: P, x: np.ndarray) -> jax.Array:

@@ -76,13 +76,13 @@ class Loop:
 
     def _batches(self, end: int) -> Iterator[AnyBatch]:
         """Yields the batches up to step `end`. On an accelerator, a thread prefetches the next."""
-        feed, split, steps = self.trainer.loader, self.dataset.train, range(self.step, end)
+        loader, split, steps = self.trainer.loader, self.dataset.train, range(self.step, end)
         if jax.default_backend() == "cpu":  # whose cores are busy with the step
-            yield from (feed.batch(split, self.seed, step) for step in steps)
+            yield from (loader.batch(split, self.seed, step) for step in steps)
             return
 
         def fetch(step: int) -> AnyBatch:
-            return feed.on_devices(feed.batch(split, self.seed, step))
+            return loader.on_devices(loader.batch(split, self.seed, step))
 
         with ThreadPoolExecutor(1) as pool:
             coming = pool.submit(fetch, steps.start)

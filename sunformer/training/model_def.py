@@ -82,8 +82,8 @@ class ModelDef:
             raise UserError(f"no parameter is trainable; they have names such as {names[0]!r}")
         if chosen == set(names):
             return self
-        network = dataclasses.replace(self, frozen=frozenset(names) - chosen, frozen_dtype=dtype)
-        return network._with_frozen_layers() if a else network
+        model_def = dataclasses.replace(self, frozen=frozenset(names) - chosen, frozen_dtype=dtype)
+        return model_def._with_frozen_layers() if a else model_def
 
     def all_frozen(self, dtype: str) -> "ModelDef":
         """Returns the model with every weight frozen, and stored in that format."""

@@ -70,7 +70,7 @@ def make_optimizer(
     exchange = dataclasses.replace(
         choose_exchange(config, layout, route or Route(), timed),
         **transports(settings, policy, layout),  # type: ignore[arg-type]
-        turn=functools.partial(_turn, {layer: n for n, layer in enumerate(formats)}),
+        turn=functools.partial(_layer_index, {layer: n for n, layer in enumerate(formats)}),
         # With split weights, StateSharding refuses any rule that is not element-wise.
         elementwise=known or splits_weights(layout),
     )
@@ -117,7 +117,7 @@ def transports(settings: OptimizerConfig, policy: Policy, layout: Layout) -> dic
     return {x: functools.partial(format, x) for x in ("transport", "weight_transport")}
 
 
-def _turn(layers: Mapping[str, int], name: str) -> int:
+def _layer_index(layers: Mapping[str, int], name: str) -> int:
     return layers.get(layer_of(name), len(layers))
 
 
