@@ -82,7 +82,8 @@ def _summarize_texts(config: DataConfig, task_name: str, tokenizer_name: str) ->
     data = task.tokenize(source, Encoder(tokenizer, 2**31, source.config.template))
     if len(data.entries):
         log.info("As a model sees it:\n%s", harmless(_first_example(data, task, tokenizer)))
-    data.hash_into(digest := hashlib.sha256(), "tokens")
+    digest = hashlib.sha256()
+    data.hash_into(digest, "tokens")
     found: JsonObject = {
         "documents": data.documents,
         "tokens": len(data.tokens),

@@ -47,13 +47,15 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _show(text: str) -> None:
-    text, encoding = harmless(text) if sys.stdout.isatty() else text, sys.stdout.encoding
+    if sys.stdout.isatty():
+        text = harmless(text)
+    encoding = sys.stdout.encoding
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
 def _converse(chat: Chat) -> None:
     while True:
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        print("> " if sys.stdin.isatty() else "", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline()):
             return
         if said := line.decode(sys.stdin.encoding, "surrogateescape").lstrip("\ufeff").strip():

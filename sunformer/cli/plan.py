@@ -35,7 +35,8 @@ def run(arguments: Sequence[str]) -> None:
         .number("memory_budget")
         .parse(rest)
     )
-    check_config(config := load_config(given.config, overrides))
+    config = load_config(given.config, overrides)
+    check_config(config)
     if (given.chips or 0) > 10**7:
         raise UserError(f"--chips={given.chips} must be at most 10,000,000")
     if config.model.module:
@@ -67,18 +68,17 @@ def run(arguments: Sequence[str]) -> None:
         log.warning("%d devices get no example; raise train.batch_size", found["idle_devices"])
     budget = given.memory_budget or machine.memory_bytes / machine.devices_per_chip
     found["fits"] = found["memory_bytes"] <= budget
-    model = CostModel(updated(config, fields := model.best_tiles()), machine, architecture)
-    better = model.predict(best := model.best_mesh(devices, budget))
+    fields = model.best_tiles()
+    model = CostModel(updated(config, fields), machine, architecture)
+    best = model.best_mesh(devices, budget)
+    better = model.predict(best)
     fields |= {f"mesh.{name}": value for name, value in vars(best).items()}
     outcome = {name: better[name] for name in ("step_seconds", "memory_bytes")}
     outcome["fits"] = better["memory_bytes"] <= budget
     if not outcome["fits"]:
         log.warning("No mesh fits; try more chips, model.remat or train.micro_batches")
-    print(
-        to_json_text(
-            found | {"recommended": fields, "on_that_mesh": outcome, "assumed": machine.assumed}
-        )
-    )
+    found |= {"recommended": fields, "on_that_mesh": outcome, "assumed": machine.assumed}
+    print(to_json_text(found))
 
 
 def _on_chips(mesh: MeshConfig, chips: int | None, per_chip: int, outer: int | None) -> MeshConfig:

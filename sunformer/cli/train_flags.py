@@ -34,7 +34,8 @@ def parse_training(arguments: Sequence[str]) -> Training:
     }
     parse(values, rest)
 
-    config = config_for(name.value, workdir := workdir_for(folder.value), overrides)
+    workdir = workdir_for(folder.value)
+    config = config_for(name.value, workdir, overrides)
     ranks = None if order.value is None else whole_numbers("order", order.value)
     options = Options._make([*(x.value for x in switches.values()), ranks])
     return Training(config, workdir, bool(folder.value), options)

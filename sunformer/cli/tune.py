@@ -32,7 +32,8 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
     processes.start(config.mesh.devices)
     config, parts = gather(config, CustomParts())
-    trainer = (job := prepare(config, parts=parts)).trainer()
+    job = prepare(config, parts=parts)
+    trainer = job.trainer()
     check_fit(trainer, job.dataset)
     tuned = tune(trainer)
     if processes.is_rank_zero():

@@ -13,10 +13,9 @@ def with_adapters(a: Architecture, model: ModelConfig) -> Architecture:
     if a.adapted:
         targets = model.lora_targets and set(chosen_targets(a, model.lora_targets))
         asked = {"rank": model.lora_rank, "alpha": model.lora_alpha, "targets": targets}
-        for (field, x), own in zip(
-            asked.items(), (a.adapter_rank, a.adapter_alpha, set(a.adapted)), strict=True
-        ):
-            if x not in (None, own):
+        stored = {"rank": a.adapter_rank, "alpha": a.adapter_alpha, "targets": set(a.adapted)}
+        for field, x in asked.items():
+            if x not in (None, stored[field]):
                 raise UserError(
                     f"model.lora_{field} is not that of the model's own adapters; leave it unset, "
                     "or merge those first, by an export with the format hf"

@@ -37,9 +37,8 @@ def calibrate_model(
 
     def loss(params: Tree, batch: Batch, scales: Observers) -> jax.Array:
         total = summed_loss(nnx.merge(graph, params), batch, scales)
-        return total / (
-            batch.weights.sum() * batch_size / rows
-        )  # so gradients are of training's size
+        count = batch.weights.sum() * batch_size / rows  # so gradients are of training's size
+        return total / count
 
     return calibrate(
         loss,

@@ -52,9 +52,9 @@ def check_config(config: Config) -> None:
         raise UserError(f"model.heads={model.heads} must divide model.width={model.width}")
     if model.kv_heads and model.heads % model.kv_heads:
         raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}")
-    if model.experts_per_token not in (
-        allowed := (1, 2)[: model.experts or 1 + bool(model.pretrained)]
-    ):
+    most_experts = model.experts or (2 if model.pretrained else 1)
+    allowed = (1, 2)[:most_experts]
+    if model.experts_per_token not in allowed:
         raise UserError(
             f"model.experts_per_token={model.experts_per_token} must be "
             f"{' or '.join(map(str, allowed))}, with model.experts={model.experts}"

@@ -35,7 +35,8 @@ def evaluate(
     """
     reading, search = split_options(options)
     name: Literal["data", "text"] = "data" if text is None else "text"
-    if len(paths := [path for path in (data, text) if path is not None]) != 1:
+    paths = [path for path in (data, text) if path is not None]
+    if len(paths) != 1:
         raise UserError(f"eval needs either {argument('text')}=FILE or {argument('data')}=PATH")
     model = loaded(model, policy)
     source = open_data(model, paths[0], reading, name)

@@ -94,16 +94,13 @@ def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
 
     Step 0 is the model before any update: its validation, and what the first step measured.
     """
-    trainer, seconds_before, drift = (
-        loop.trainer,
-        history.seconds,
-        Drift(loop.trainer, history.int8_error),
-    )
+    trainer = loop.trainer
+    seconds_before = history.seconds
+    drift = Drift(trainer, history.int8_error)
 
     def with_drift(validation: Record) -> Record:
-        if not (
-            validation and (errors := drift.measure(loop.state, loop.dataset.train, loop.step))
-        ):
+        errors = drift.measure(loop.state, loop.dataset.train, loop.step) if validation else {}
+        if not errors:
             return validation
         history.int8_error = drift.first
         return validation | {"int8_error": errors}

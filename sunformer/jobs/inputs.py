@@ -57,7 +57,8 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
     template, format = reading.get("template"), reading.get("format")
     if template is not None:
         check_template(template, argument("template"))
-    if format not in (None, *(formats := get_args(FileFormat))):
+    formats = get_args(FileFormat)
+    if format not in (None, *formats):
         raise UserError(f"format must be one of {', '.join(formats)}; got {format!r}")
     targets = reading.get("target_path")
     return DataConfig(

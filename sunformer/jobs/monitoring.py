@@ -30,9 +30,11 @@ def wants_timestamps(trainer: Trainer, asked: bool | None) -> bool:
 
     By default it does where there are several devices, and they cost next to nothing.
     """
-    if asked is None and jax.process_count() > 1 and not timestamps.are_native():
+    if asked is not None:
+        return asked
+    if jax.process_count() > 1 and not timestamps.are_native():
         log.info("To find slow ranks and links here too, at some cost in speed, add --timestamps")
-    return trainer.sharding.mesh.size > 1 and timestamps.are_native() if asked is None else asked
+    return trainer.sharding.mesh.size > 1 and timestamps.are_native()
 
 
 def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.AbstractContextManager:

@@ -47,7 +47,9 @@ def predict(
       options: the columns, `template` and `format` of the data, and `generate`'s settings.
     """
     reading, search = split_options(options)
-    model, notes, keep = loaded(model, policy), Notes(), [keep] if isinstance(keep, str) else keep
+    model = loaded(model, policy)
+    notes = Notes()
+    keep = [keep] if isinstance(keep, str) else keep
     source, a = open_data(model, data, reading), model.architecture
     path = out_file(out, inputs_of(model.source, source, policy))
     delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
@@ -92,7 +94,8 @@ def _as_json(value: object) -> str:
 def _write_table(file: IO[str], rows: Iterator[JsonObject], delimiter: str) -> None:
     def write(cells: Iterable[object]) -> None:
         # The writer quotes only the line breaks that are in its own line end, so that has both.
-        csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(_as_cell, cells))
+        line = io.StringIO()
+        csv.writer(line, delimiter=delimiter).writerow(map(_as_cell, cells))
         file.write(line.getvalue().removesuffix("\r\n") + "\n")
 
     for number, row in enumerate(rows):

@@ -35,7 +35,8 @@ def _task(trainer: Trainer) -> str:
 def log_start(loop: Loop, workdir: Path) -> None:
     trainer, mesh = loop.trainer, loop.trainer.sharding.mesh
     a, task = trainer.model_def.architecture, _task(trainer)
-    name, size = a.family if a else type(trainer.parts.model).__name__, trainer.model_def.size
+    name = a.family if a else type(trainer.parts.model).__name__
+    size = trainer.model_def.size
     log.info("Training a %s of %s parameters for %s, in %s", name, f"{size:,}", task, workdir)
     if trainer.model_def.frozen:
         trained = sum(x.size for x in jax.tree.leaves(trainer.sharding.shapes))
@@ -43,12 +44,13 @@ def log_start(loop: Loop, workdir: Path) -> None:
     log.info("Data: %s", loop.dataset.train.describe())
     if a and a.labels[1:]:
         log.info("Labels: %s", harmless(", ".join(a.labels)))
+    overlap = ", beside the compute" if trainer.optimizer.exchange.overlaps else ""
     log.info(
         "Devices: %s, on %s; processes: %d; collective: %s",
         " x ".join(f"{size} {axis}" for axis, size in mesh.shape.items() if size > 1) or 1,
         jax.default_backend(),
         jax.process_count(),
-        trainer.optimizer.collective + ", beside the compute" * trainer.optimizer.exchange.overlaps,
+        trainer.optimizer.collective + overlap,
     )
     chosen = ", ".join(f"{field}={value}" for field, value in trainer.chosen.items())
     log.info("Boost %s chose %s", trainer.config.boost, chosen or "nothing")

@@ -51,8 +51,7 @@ def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
     if saved is None:
         return None
     before = saved_config(saved)
-    same = (before.boost, before.kernels) == (config.boost, config.kernels)
-    if not same:
+    if (before.boost, before.kernels) != (config.boost, config.kernels):
         return None
     chosen = saved.info["config"]["chosen"]
     if config.optimizer.collective in ("auto", "ring", "xla") and not config.mesh.fsdp:
@@ -91,7 +90,7 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
         if field in ("objective", "trainable", "frozen")
     ]
     if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
-        task = ["task"] * (before.task not in ("auto", config.task))
+        task = [] if before.task in ("auto", config.task) else ["task"]
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
         contents = "the arrays' contents" if config.data.arrays else "the text in data.path"
         changes.append(f"data set ({fields or contents})")

@@ -25,7 +25,10 @@ log = logging.getLogger("sunformer")
 
 
 def check_order(order: Sequence[int] | None) -> None:
-    if order is not None and sorted(order) != list(range(count := jax.process_count())):
+    if order is None:
+        return
+    count = jax.process_count()
+    if sorted(order) != list(range(count)):
         raise UserError(f"order must have each rank from 0 to {count - 1} once, got {list(order)}")
 
 
@@ -36,7 +39,8 @@ def choose(
 
     `chips` is the count of groups that a resumed run had.
     """
-    route, narrower = Route(chips=chips) if chips and chips > 1 else None, Choices()
+    route = Route(chips=chips) if chips and chips > 1 else None
+    narrower = Choices()
     if options.probe and jax.process_count() > 1:
         measured, found = links.probe(), None
         if processes.is_rank_zero():
@@ -88,12 +92,8 @@ def _step_load(trainer: Trainer) -> Load:
         sum(x.size for x in jax.tree.leaves(y.shapes))
         for y in (trainer.model_def, trainer.sharding)
     )
-    flops = (
-        (2 * every + 4 * weights)
-        * trainer.loader.rows
-        * trainer.loader.length
-        / jax.process_count()
-    )
+    tokens = trainer.loader.rows * trainer.loader.length
+    flops = (2 * every + 4 * weights) * tokens / jax.process_count()
     seconds = flops / native.multiply_add_peak() if native.is_in_use() else 0
     return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)
 

@@ -23,7 +23,8 @@ def workdir_for(name: PathName | None) -> Path:
     """Returns the workdir's path, which by default is a new folder under runs/."""
     if name is None or name == "":
         return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    refuse_url(workdir := Path(path_text(name, "workdir")).expanduser())
+    workdir = Path(path_text(name, "workdir")).expanduser()
+    refuse_url(workdir)
     return workdir
 
 

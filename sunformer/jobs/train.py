@@ -128,7 +128,8 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
 def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
     """Compiles the step and runs the loop with its hooks. Every process must call this."""
     loop, workdir, attempt, history, originals = run
-    trainer, config, is_first = loop.trainer, loop.trainer.config, processes.is_rank_zero()
+    trainer, config = loop.trainer, loop.trainer.config
+    is_first = processes.is_rank_zero()
     with monitoring.records(trainer, attempt, loop.step), contextlib.ExitStack() as stack:
         if loop.step < loop.last:
             memory.check_compiled(trainer, loop.compiled())

@@ -31,7 +31,7 @@ def fastest_policy(shape: Shape = _USUAL_SHAPE, *, int8: bool = False) -> str:
         return "bfloat16" if gpu.has_bfloat16 else "float16"
     if jax.default_backend() != "cpu":
         return "bfloat16"
-    presets = ["float32", "bfloat16", *["int8"] * int8]
+    presets = ["float32", "bfloat16", "int8"] if int8 else ["float32", "bfloat16"]
     isa = native.library() and native.instruction_set()
     entry = TuningEntry({"presets": presets, "shape": shape, "isa": isa, "cores": core_count()})
 
@@ -39,12 +39,15 @@ def fastest_policy(shape: Shape = _USUAL_SHAPE, *, int8: bool = False) -> str:
         if choices["precision.policy"] not in presets:
             raise ValueError("it names another policy")
 
-    if not (found := entry.read(check)):
-        times, best = timing.seconds(shape, presets), presets[0]
-        for narrower in presets[1:]:
-            best = narrower if times[best] > _MIN_SPEEDUP * times[narrower] else best
-        entry.write(found := {"precision.policy": best})
-    return found["precision.policy"]
+    if cached := entry.read(check):
+        return cached["precision.policy"]
+    times = timing.seconds(shape, presets)
+    best = presets[0]
+    for preset in presets[1:]:
+        if times[best] > _MIN_SPEEDUP * times[preset]:
+            best = preset
+    entry.write({"precision.policy": best})
+    return best
 
 
 def _policy(config: Config) -> str:

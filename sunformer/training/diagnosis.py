@@ -23,17 +23,17 @@ def check_progress(
     trainer: Trainer, state: TrainState, split: Split, step: int, metrics: Metrics
 ) -> None:
     """Raises a `UserError` with the likely cause if too many steps in a row were skipped."""
-    skipped, forward = int(metrics["scaling"].skipped_in_a_row), not math.isfinite(metrics["loss"])
-    may_recover = (
-        not forward and trainer.optimizer.scaling.mode != "none"
-    )  # as its scales come down
+    skipped = int(metrics["scaling"].skipped_in_a_row)
+    forward_failed = not math.isfinite(metrics["loss"])
+    is_scaled = trainer.optimizer.scaling.mode != "none"
+    may_recover = is_scaled and not forward_failed  # as its loss scales come down
     at_the_end = not may_recover and step == trainer.config.train.steps and skipped >= step / 2
     if skipped < MOST_SKIPPED and not at_the_end:
         return
     cause = trainer.optimizer.scaling.explain(metrics["scaling"])
-    if forward and trainer.is_ours:
+    if forward_failed and trainer.is_ours:
         cause = _forward_fault(trainer, state, split, step) or cause
-    elif not forward and trainer.optimizer.scaling.mode == "none":
+    elif not forward_failed and not is_scaled:
         cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"
     raise UserError(f"stopped at step {step}, after {skipped} skipped steps in a row: {cause}")
 
@@ -51,7 +51,7 @@ def check_outcome(trainer: Trainer, losses: Sequence[float], val_loss: float) ->
         last < max(first, guess / 2) or val_loss < 2 * max(first, guess) + 1
     ):
         return
-    training = f"the training loss went from {first:.3g} to {last:.3g}, and " * bool(losses)
+    training = f"the training loss went from {first:.3g} to {last:.3g}, and " if losses else ""
     raise UserError(
         f"the run diverged: {training}the validation loss is {val_loss:.3g}; "
         "lower optimizer.learning_rate, and use a new workdir"

@@ -31,7 +31,9 @@ class Drift:
 
     def __init__(self, trainer: Trainer, first: Errors) -> None:
         """Sets up the observers. `first` is the first measurement, if a resumed run has one."""
-        self._trainer, self._warned, self.first = trainer, set[str](), first
+        self._trainer = trainer
+        self._warned = set[str]()
+        self.first = first
         self._observers = {
             layer: ErrorObserver.of(
                 *((x,) if x in int8.FORMATS else ("float32",) for x in format.products)
@@ -85,7 +87,7 @@ class Drift:
             + f" (from {self.first[x]:.1%})" * (errors[x] != self.first[x])
             for x in new[:_MOST_NAMED]
         ]
-        more = f", and high in {len(new) - _MOST_NAMED} more" * (len(new) > _MOST_NAMED)
+        more = f", and high in {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
         log.warning(
             "At step %d int8's error is %s%s. Calibrating with dtype=int8 finds a policy "
             "that bounds it, and a run can resume with that",

@@ -48,13 +48,8 @@ class BatchLoader:
         if not self.has_images or self.mesh.shape[SEQUENCE] == 1:
             return P(BATCH)
         rows: Tree = P(BATCH)
-        return Batch(
-            rows,
-            rows,
-            rows,
-            rows,
-            Packing(gather_positions=rows, patches=cast(Tree, P(BATCH, SEQUENCE))),
-        )
+        packing = Packing(gather_positions=rows, patches=cast(Tree, P(BATCH, SEQUENCE)))
+        return Batch(rows, rows, rows, rows, packing)
 
     @property
     def first_device(self) -> int:
@@ -67,7 +62,8 @@ class BatchLoader:
 
     def eval_batches(self, split: Split) -> Iterator[AnyBatch]:
         """Yields all of a split, in batches of one micro-batch's size."""
-        share, padded = self._local_rows(rows := -(-split.rows // self.micro_batches))
+        rows = -(-split.rows // self.micro_batches)
+        share, padded = self._local_rows(rows)
         return (
             self._global_batch(batch, share, padded) for batch in split.eval_batches(rows, share)
         )
@@ -87,8 +83,9 @@ class BatchLoader:
     def _local_rows(self, rows: int, pieces: int = 1) -> tuple[range, int]:
         """Returns this process's rows of a batch padded to equal pieces, and the padded size."""
         each = -(-rows // (self.groups * pieces)) * pieces
-        local, together = len(self.mesh.local_devices), self.mesh.size // self.groups
-        first, last = self.first_device // together, (self.first_device + local - 1) // together
+        group_size = self.mesh.size // self.groups
+        first = self.first_device // group_size
+        last = (self.first_device + len(self.mesh.local_devices) - 1) // group_size
         return range(first * each, (last + 1) * each), each * self.groups
 
     def _global_batch(self, batch: AnyBatch, share: range, rows: int) -> AnyBatch:

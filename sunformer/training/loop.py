@@ -27,7 +27,8 @@ class Loop:
     def __init__(
         self, trainer: Trainer, dataset: Dataset, state: TrainState, step: int = 0
     ) -> None:
-        self.trainer, self.dataset, self.seed = trainer, dataset, trainer.config.train.seed
+        self.trainer, self.dataset = trainer, dataset
+        self.seed = trainer.config.train.seed
         self.state, self.step = state, step
         self.compile_seconds = self.step_seconds = 0.0
         self.last = trainer.config.train.steps  # a hook may bring it forward, at a pause
@@ -57,7 +58,9 @@ class Loop:
         are in flight. A wish to stop travels through a step, so that every process stops at the
         same one.
         """
-        compiled, pending, batches = self.compiled(), None, self._batches(end)
+        compiled = self.compiled()
+        batches = self._batches(end)
+        pending = None
         origin = time.perf_counter() - self.step_seconds
         note(Phase.TRAINING)
         while self.step < end and not self.stopped:

@@ -20,8 +20,10 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
 
     Only `sure_share` of the temporaries can count against a run.
     """
-    own, on_cpu = trainer.sharding.mesh.local_devices, jax.default_backend() == "cpu"
-    processes = launch.processes if (launch := Launch.own()) else 1  # known to be on this host
+    devices = trainer.sharding.mesh.local_devices
+    on_cpu = jax.default_backend() == "cpu"
+    launch = Launch.own()
+    processes = launch.processes if launch else 1  # known to be on this host
     scaled = jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes)
     # Frozen weights mostly stay with the pretrained model.
     weights = (
@@ -31,11 +33,11 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
     host = available_memory_bytes()
     copy = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))  # for a checkpoint
     if on_cpu:  # whose devices share the host's memory
-        state, temporaries = (processes * len(own) * x for x in (state, temporaries))
+        state, temporaries = (processes * len(devices) * x for x in (state, temporaries))
         limit, holder, remedy = host, "this machine or its container", "use a smaller model"
     else:
-        limit = (own[0].memory_stats() or {}).get("bytes_limit") or sys.maxsize
-        holder = f"the part of each {own[0].device_kind} that JAX may use"
+        limit = (devices[0].memory_stats() or {}).get("bytes_limit") or sys.maxsize
+        holder = f"the part of each {devices[0].device_kind} that JAX may use"
         remedy = "use a smaller model, more devices with mesh.fsdp, or optimizer.offload"
     if state + sure_share * temporaries > limit:
         raise UserError(
@@ -43,7 +45,8 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
             f"{_size(limit)}. Weights and optimizer state take {_size(state)} of that; "
             + (remedy if state > min(limit, temporaries) else _SMALLER_STEP)
         )
-    if (saving := copy + state * on_cpu) > host:
+    saving = copy + state if on_cpu else copy
+    if saving > host:
         raise UserError(
             f"saving a checkpoint needs about {_size(saving)} of memory, and this machine or its "
             f"container has {_size(host)}; use a smaller model"

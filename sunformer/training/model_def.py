@@ -73,11 +73,12 @@ class ModelDef:
         names, a = list(by_name(self.shapes)), self.architecture
         chosen = set(names) if trainable is None else self._selected(trainable, names)
         if a and a.adapted:
-            own = {
+            lora = {
                 x for x in names if x.endswith(LORA_NAMES) or (a.labels and x.startswith("head/"))
             }
-            chosen = own if trainable is None else own | chosen
-        chosen -= _matching(names, frozen, "train.frozen") if frozen else set()
+            chosen = lora if trainable is None else lora | chosen
+        if frozen:
+            chosen -= _matching(names, frozen, "train.frozen")
         if not chosen:
             raise UserError(f"no parameter is trainable; they have names such as {names[0]!r}")
         if chosen == set(names):
@@ -201,7 +202,8 @@ def module_def(module: nnx.Module, policy: Policy, kernels: KernelConfig) -> Mod
             "use a LayerNorm, an RMSNorm or a GroupNorm"
         )
     module, formats = with_formats(module, policy, kernels)
-    graph, params, rest = nnx.graphdef(module), *nnx.state(module, nnx.Param, ...)
+    graph = nnx.graphdef(module)
+    params, rest = nnx.state(module, nnx.Param, ...)
     weights = upcast(nnx.to_pure_dict(params))
     if not jax.tree.leaves(weights):
         raise UserError(f"the model, a {type(module).__name__}, has no nnx.Param to train")

@@ -60,7 +60,10 @@ def make_optimizer(
     """
     settings, precision = config.optimizer, config.precision
     known = inner is None and settings.name in ELEMENTWISE
-    inner, schedule = update_rule(config) if inner is None else (checked(inner, "optimizer"), None)
+    if inner is None:
+        inner, schedule = update_rule(config)
+    else:
+        inner, schedule = checked(inner, "optimizer"), None
     mode: str = precision.loss_scale
     mode = choose_mode(formats, branches) if mode == "auto" else mode
     if markers is None:

@@ -82,8 +82,9 @@ def gather(config: Config, given: CustomParts) -> tuple[Config, CustomParts]:
     if callable(parts["model"]) and not isinstance(parts["model"], nnx.Module):
         parts["model"] = parts["model"](rngs=nnx.Rngs(config.train.seed))
     parts |= {x: parts[x]() for x in ("data", "validation_data") if callable(parts[x])}
-    _refuse_conflicts(config, found := CustomParts(**parts))
-    return config, found
+    loaded = CustomParts(**parts)
+    _refuse_conflicts(config, loaded)
+    return config, loaded
 
 
 def _refuse_conflicts(config: Config, parts: CustomParts) -> None:
