@@ -120,7 +120,7 @@ class Trainer:
         return make_trainer(asked, self.chosen | choices, self.parts, architecture=a, shape=shape)
 
     def with_seed(self, seed: int) -> "Trainer":
-        """Returns a trainer with another seed. It shares the compiled functions, as none has one."""
+        """Returns a copy with another seed. It shares the compiled functions, which have none."""
         other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
         vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "flush")})
         return other
