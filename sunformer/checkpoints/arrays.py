@@ -21,9 +21,9 @@ def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:
 
 
 def shape_difference(saved: Arrays, wanted: Mapping[str, Shape]) -> str | None:
-    found = {name: x.shape for name, x in saved.items()}
-    if not (different := found.items() ^ wanted.items()):
+    shapes = {name: x.shape for name, x in saved.items()}
+    if not (different := shapes.items() ^ wanted.items()):
         return None
     name = min(different)[0]
-    there, here = (f"has shape {x[name]}" if name in x else "is absent" for x in (found, wanted))
+    there, here = (f"has shape {x[name]}" if name in x else "is absent" for x in (shapes, wanted))
     return f"{name} {there} in it, and {here} in this one's"

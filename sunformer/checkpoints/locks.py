@@ -29,7 +29,7 @@ def locked(workdir: Path) -> Iterator[None]:
         lock = path.open("w")
     except OSError as error:
         raise UserError(f"cannot use {workdir} as the workdir: {error.strerror}") from None
-    with lock, contextlib.ExitStack() as held:
+    with lock, contextlib.ExitStack() as stack:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -37,7 +37,7 @@ def locked(workdir: Path) -> Iterator[None]:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-            held.enter_context(_leased(workdir))
+            stack.enter_context(_leased(workdir))
         # A run that fails at its start removes its folder, perhaps with the file just opened.
         if not (path.exists() and os.path.samestat(path.stat(), os.fstat(lock.fileno()))):
             raise _in_use(workdir)

@@ -66,8 +66,8 @@ class Checkpoints:
         self.finish(keep)
         for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):  # of a run that was killed
             shutil.rmtree(unfinished)
-        own = {"format_version": FORMAT_VERSION, "checksums": checksums(checkpoint.arrays)}
-        info = checkpoint.info | own
+        header = {"format_version": FORMAT_VERSION, "checksums": checksums(checkpoint.arrays)}
+        info = checkpoint.info | header
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(checkpoint.arrays),
             info=ocp.args.JsonSave(info | {"info_checksum": _json_checksum(info)}),

@@ -51,14 +51,14 @@ def _read_usage(repository: Repository) -> tuple[Usage, JsonObject]:
         stored |= HEADS_BY_TASK[stored.pop("task")]
     head = {name: stored.pop(name) for name in ADAPTER_HEAD_FIELDS if name in stored}
     kinds = {field.name: field.type for field in dataclasses.fields(Usage)}
-    odd = [k for k, x in stored.items() if not isinstance(x, kinds.get(k, ()))]  # type: ignore[arg-type]
+    invalid = [k for k, x in stored.items() if not isinstance(x, kinds.get(k, ()))]  # type: ignore[arg-type]
     labels = head.pop("labels", None)
     if head and head not in HEADS_BY_TASK.values():
-        odd.append("problem_type")
+        invalid.append("problem_type")
     if head and not (isinstance(labels, list) and labels):
-        odd.append("labels")
-    if odd:
-        raise UserError(f"{repository.name}: {USAGE_FILE} has an unknown or invalid {odd[0]!r}")
+        invalid.append("labels")
+    if invalid:
+        raise UserError(f"{repository.name}: {USAGE_FILE} has an unknown or invalid {invalid[0]!r}")
     return Usage(**stored), head and head | {"labels": tuple(map(str, labels))}
 
 
@@ -95,26 +95,34 @@ class ModelSource:
     @classmethod
     def from_hub(cls, name: str, revision: str | None = None) -> "ModelSource":
         """A model, or an adapter on the base model that it names."""
-        own = whole = Repository(name, revision)
-        usage, head = _read_usage(own)
-        if adapter := own.find(ADAPTER_CONFIG):
+        repository = base_repo = Repository(name, revision)
+        usage, head = _read_usage(repository)
+        if adapter := repository.find(ADAPTER_CONFIG):
             from sunformer.models.hub.adapter import HubAdapter, read_settings
 
-            settings = read_settings(own)
-            whole = _base_of(own, settings)
-        base = HubModel(whole)
-        model = HubAdapter(own, settings, base, head) if adapter else base
-        hub_files = {"config.json": base.config, GENERATION_FILE: whole.read_json(GENERATION_FILE)}
+            settings = read_settings(repository)
+            base_repo = _base_of(repository, settings)
+        base = HubModel(base_repo)
+        model = HubAdapter(repository, settings, base, head) if adapter else base
+        hub_files = {
+            "config.json": base.config,
+            GENERATION_FILE: base_repo.read_json(GENERATION_FILE),
+        }
         tokenizer: Tokenizer | None
         if model.architecture.reads_images:
-            tokenizer = read_preprocessor(model.architecture, own if own.find(SETTINGS) else whole)
+            tokenizer = read_preprocessor(
+                model.architecture, repository if repository.find(SETTINGS) else base_repo
+            )
         else:
             rows = model.architecture.vocab_size
-            tokenizer = read_tokenizer(own, rows=rows)
-            if tokenizer is None and whole is not own:
-                tokenizer = read_tokenizer(whole, rows=rows)
-        files = (*base.files, *filter(None, [adapter, adapter and own.find(ADAPTER_WEIGHTS)]))
-        under = whole.name if adapter else None
+            tokenizer = read_tokenizer(repository, rows=rows)
+            if tokenizer is None and base_repo is not repository:
+                tokenizer = read_tokenizer(base_repo, rows=rows)
+        files = (
+            *base.files,
+            *filter(None, [adapter, adapter and repository.find(ADAPTER_WEIGHTS)]),
+        )
+        base_name = base_repo.name if adapter else None
         return cls(
             name,
             model.architecture,
@@ -122,9 +130,9 @@ class ModelSource:
             tokenizer,
             hub_files,
             usage,
-            under,
+            base_name,
             files,
-            own.revision,
+            repository.revision,
             base_revision=_pinned_revision(settings) if adapter else None,
         )
 
@@ -140,8 +148,8 @@ class ModelSource:
         def read(variant: Architecture) -> Weights:
             from sunformer.models.adapters import merge_lora
 
-            kept = {x: getattr(a, x) for x in ADAPTER_FIELDS}
-            return merge_lora(a, self.read(dataclasses.replace(variant, **kept)))
+            adapter_fields = {x: getattr(a, x) for x in ADAPTER_FIELDS}
+            return merge_lora(a, self.read(dataclasses.replace(variant, **adapter_fields)))
 
         return dataclasses.replace(self, architecture=without_adapters(a), read=read, base=None)
 
@@ -162,10 +170,10 @@ class ModelSource:
         return list(dict.fromkeys(jax.tree.leaves([own, named])))
 
     def weights(self) -> Weights:
-        a, found = self.architecture, self.read(self.architecture)
-        if missing := sorted(weight_shapes(a).keys() - found.keys()):
+        a, weights = self.architecture, self.read(self.architecture)
+        if missing := sorted(weight_shapes(a).keys() - weights.keys()):
             raise UserError(
                 f"{self.name}: the weight {hub_names(a, missing[0])[0]} is missing, so it has no "
                 "head; fine-tune it to train one"
             )
-        return found
+        return weights

@@ -65,10 +65,10 @@ def provenance() -> Provenance:
 def versions(*more: str) -> dict[str, str]:
     """Of Python, of the packages that bear on a result, and of `more`."""
     last_first = list(importlib.metadata.distributions())[::-1]  # the first is what is imported
-    found = {x.name.lower().replace("_", "-"): x.version for x in last_first}
-    of_gpus = sorted(name for name in found if name.startswith(("jax-cuda", "nvidia-cudnn")))
+    installed = {x.name.lower().replace("_", "-"): x.version for x in last_first}
+    of_gpus = sorted(name for name in installed if name.startswith(("jax-cuda", "nvidia-cudnn")))
     return {"python": platform.python_version()} | {
-        name: found.get(name, "not installed") for name in (*_PACKAGES, *of_gpus, *more)
+        name: installed.get(name, "not installed") for name in (*_PACKAGES, *of_gpus, *more)
     }
 
 

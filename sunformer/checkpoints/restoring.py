@@ -55,8 +55,8 @@ def load_best(workdir: Path) -> Checkpoint:
 
 def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
     """Adds the frozen weights that a checkpoint left to its base model, which is now at `name`."""
-    wanted = saved.info.get("base")
-    if not wanted:
+    expected = saved.info.get("base")
+    if not expected:
         return saved
     name = name or str(saved_config(saved).model.pretrained)
     remedy = "set model.pretrained, or that entry of the run's config.json, to the original"
@@ -64,11 +64,11 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
         base = _open_base(name, saved.info.get("base_revision"))
         difference = _config_difference(saved.info["hub_files"], base.hub_files)
         a = Architecture.from_json(saved.info["architecture"])
-        found = {} if difference else base.read_for(a)
+        frozen = {} if difference else base.read_for(a)
     except UserError as error:
         raise UserError(f"the run needs its base model, and {error}; {remedy}") from None
-    found = {key: x for key, x in found.items() if key in wanted}
-    changed = wanted.items() - checksums(found).items()
+    frozen = {key: x for key, x in frozen.items() if key in expected}
+    changed = expected.items() - checksums(frozen).items()
     if difference or changed:
         raise UserError(
             f"the base model {name} has changed since the run began: "
@@ -81,7 +81,7 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
     if base.base:  # it is itself an adapter, whose own base may have moved too
         info["adapted_model"] = base.base
         info["adapted_revision"] = base.base_revision
-    arrays = saved.arrays | {f"weights/{key}": x for key, x in found.items()}
+    arrays = saved.arrays | {f"weights/{key}": x for key, x in frozen.items()}
     return Checkpoint(saved.step, arrays, info)
 
 
@@ -147,5 +147,5 @@ def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
     base = info.get("adapted_model", config.model.pretrained) if a.adapted else None
     revision = info.get("adapted_revision" if "adapted_model" in info else "base_revision")
     hub_files = info.get("hub_files", {})
-    stored = ModelSource(name, a, read, tokenizer, hub_files, usage, base, kernels=kernels)
-    return dataclasses.replace(stored, base_revision=revision if base else None)
+    source = ModelSource(name, a, read, tokenizer, hub_files, usage, base, kernels=kernels)
+    return dataclasses.replace(source, base_revision=revision if base else None)

@@ -70,8 +70,8 @@ def refuse_url(workdir: Path) -> None:
 
 def refuse_overwriting(path: Path) -> None:
     """For a command's output, which must not take the place of a file of any run."""
-    own = path.resolve()
-    for entry in (own, *own.parents) if own.exists() else ():
+    resolved = path.resolve()
+    for entry in (resolved, *resolved.parents) if resolved.exists() else ():
         in_a_run = holds_run(entry.parent) or (entry.parent / "metrics.jsonl").is_file()
         if in_a_run and any(map(entry.match, RUN_FILES)):
             raise UserError(f"{path} is part of the run in {entry.parent}; choose another file")

@@ -16,24 +16,24 @@ from sunformer.precision.policy import Policy
 _TOLERANCE = 2e-3  # of the largest logit
 
 
-def require_standard_ops(stored: ModelSource) -> None:
+def require_standard_ops(source: ModelSource) -> None:
     """Refuses a run whose own back ends give other logits than ours, on a row of random input."""
-    if stored.kernels is None:
+    if source.kernels is None:
         return
-    own = _logits(stored)
-    ours = _logits(dataclasses.replace(stored, kernels=KernelConfig("xla")))
-    if not abs(own - ours).max() <= _TOLERANCE * abs(ours).max():
+    custom = _logits(source)
+    standard = _logits(dataclasses.replace(source, kernels=KernelConfig("xla")))
+    if not abs(custom - standard).max() <= _TOLERANCE * abs(standard).max():
         named = [
-            f"kernels.{k}={x}" for k, x in vars(stored.kernels).items() if x not in (None, "auto")
+            f"kernels.{k}={x}" for k, x in vars(source.kernels).items() if x not in (None, "auto")
         ]
         raise UserError(
-            f"{stored.name} was trained with {', '.join(named)}, which changes its logits, and "
+            f"{source.name} was trained with {', '.join(named)}, which changes its logits, and "
             "other tools cannot run that; use the run's workdir as the model"
         )
 
 
-def _logits(stored: ModelSource) -> np.ndarray:
-    model = Model(stored, Policy())
+def _logits(source: ModelSource) -> np.ndarray:
+    model = Model(source, Policy())
     a = model.architecture
     rng = np.random.default_rng(0)
     tokens = rng.integers(a.vocab_size, size=(1, model.seq_len), dtype=np.int32)

@@ -59,7 +59,7 @@ def write_files(model: ModelSource, format: str, folder: Path) -> None:
         model = _with_plain_scores(model)
     FORMATS[format](model if format == "peft" else model.merged(), folder)
     if format != "gguf":  # whose one file holds everything
-        _write_the_rest(model, format, folder)
+        _write_tokenizer_and_usage(model, format, folder)
     if model.usage.template != "{text}":
         log.warning("Other tools must fill in the training's template: %r", model.usage.template)
 
@@ -95,7 +95,7 @@ def _with_plain_scores(model: ModelSource) -> ModelSource:
     return dataclasses.replace(model, architecture=plain, read=read)
 
 
-def _write_the_rest(model: ModelSource, format: str, folder: Path) -> None:
+def _write_tokenizer_and_usage(model: ModelSource, format: str, folder: Path) -> None:
     _write_tokenizer(model, folder)
     usage, a = dataclasses.asdict(model.usage), model.architecture
     if format == "peft" and a.labels:
@@ -170,7 +170,7 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
     _write_json(folder / SETTINGS, settings)
 
 
-def _keeping_its_tokens(model: ModelSource) -> Architecture:
+def _export_architecture(model: ModelSource) -> Architecture:
     """Returns the architecture, in another family if AutoTokenizer would change its tokens."""
     a = model.architecture
     family = FAMILIES[a.family]
@@ -187,17 +187,17 @@ def _keeping_its_tokens(model: ModelSource) -> Architecture:
 
 
 def _as_hub(model: ModelSource, folder: Path) -> None:
-    a = _keeping_its_tokens(model)
+    a = _export_architecture(model)
     ends = model.stop_tokens
     config = write_architecture(a, model.hub_files.get("config.json", {}))
-    marks = {"bos_token_id": config.get("bos_token_id"), "pad_token_id": _pad_token(model)}
+    special_tokens = {"bos_token_id": config.get("bos_token_id"), "pad_token_id": _pad_token(model)}
     if model.tokenizer:
-        marks["bos_token_id"] = model.tokenizer.special_ids.get("bos")
-    marks["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
-    _write_json(folder / "config.json", config | marks)
+        special_tokens["bos_token_id"] = model.tokenizer.special_ids.get("bos")
+    special_tokens["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
+    _write_json(folder / "config.json", config | special_tokens)
     if a.generates:  # greedy, as `generate` is by default
         start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
-        _write_json(folder / GENERATION_FILE, marks | start | {"do_sample": False})
+        _write_json(folder / GENERATION_FILE, special_tokens | start | {"do_sample": False})
     tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
@@ -243,8 +243,8 @@ def _as_stablehlo(model: ModelSource, folder: Path) -> None:
             return run(third, None, Packing(jnp.ones_like(third), None, tokens, mask))
         if not a.pools:
             return run(tokens, None, Packing(mask))
-        place = (mask.cumsum(1) if a.causal else mask).argmax(1)
-        return run(tokens, None, Packing(mask, place[:, None], types=third))[:, 0]
+        position = (mask.cumsum(1) if a.causal else mask).argmax(1)
+        return run(tokens, None, Packing(mask, position[:, None], types=third))[:, 0]
 
     limit = [f"length <= {a.context}"] if a.context else []
     B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)

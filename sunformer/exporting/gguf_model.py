@@ -52,22 +52,22 @@ def _tensors(a: Architecture, weights: Weights, kind: Gguf) -> Iterator[tuple[st
             continue
         layer, _, part = parameter.rpartition("/")
         ending = ".bias" if part == "bias" else ".weight"
-        rows = _as_it_computes(a, layer, x.T if part == "kernel" else x, part)
+        rows = _fold_constants(a, layer, x.T if part == "kernel" else x, part)
         if a.labels and layer.startswith("head/"):
             yield ("cls" if layer == "head/dense" else "cls.output") + ending, rows
             continue
         prefixed = hub_names(a, parameter, FAMILIES[a.family].prefix)
         pairs = zip(prefixed, hub_names(a, parameter), strict=True)
         parts = split_rows(a, rows, len(prefixed))
-        for number, (spellings, own) in enumerate(zip(pairs, parts, strict=True)):
+        for number, (spellings, tensor) in enumerate(zip(pairs, parts, strict=True)):
             if kind.interleaved and layer.endswith("qkv") and number < 2:
-                halves = own.reshape(-1, 2, a.head_size // 2, *own.shape[1:])
-                own = halves.swapaxes(1, 2).reshape(own.shape)
-            found = (names.get_name(name.removesuffix(ending)) for name in spellings)
-            yield next(filter(None, found)) + ending, own
+                halves = tensor.reshape(-1, 2, a.head_size // 2, *tensor.shape[1:])
+                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+            matches = (names.get_name(name.removesuffix(ending)) for name in spellings)
+            yield next(filter(None, matches)) + ending, tensor
 
 
-def _as_it_computes(a: Architecture, layer: str, x: np.ndarray, part: str) -> np.ndarray:
+def _fold_constants(a: Architecture, layer: str, x: np.ndarray, part: str) -> np.ndarray:
     """Folds into a weight the constants that llama.cpp has no setting for."""
     if layer == "position_embedding":
         return x[a.first_position :]

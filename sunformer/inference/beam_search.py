@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from sunformer.inference.decoding import limit_of
+from sunformer.inference.decoding import new_token_limit
 from sunformer.inference.model import Model
 from sunformer.inference.uncached import make_decoder
 
@@ -21,7 +21,7 @@ def beam_search(
     decoder = make_decoder(model, prompts, new_tokens, rows, beams)
     vocab_size = model.tokenizer.size
     decoder.start({n * beams: prompt for n, prompt in enumerate(prompts)}, new_tokens)
-    limits = [limit_of(model, prompt, new_tokens) for prompt in prompts]
+    limits = [new_token_limit(model, prompt, new_tokens) for prompt in prompts]
     scores = np.where(np.arange(beams) == 0, 0.0, -np.inf)[None].repeat(rows, 0)
     sequences: list[list[list[int]]] = [[[]] * beams for _ in range(rows)]
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in prompts]
@@ -30,30 +30,30 @@ def beam_search(
         length += 1
         tokens, parents = np.zeros((2, rows, beams), int)
         live = np.isin(np.arange(rows), list(searching)).repeat(beams)
-        found = decoder.logits(live).reshape(rows, beams, -1)
+        all_logits = decoder.logits(live).reshape(rows, beams, -1)
         for row in sorted(searching):
-            logits = found[row] - found[row].max(1, keepdims=True)
+            logits = all_logits[row] - all_logits[row].max(1, keepdims=True)
             shifts = scores[row] - np.log(np.exp(logits).sum(1))
             totals = (logits + shifts[:, None]).ravel()
-            wanted = min((len(stop_tokens) + 1) * beams, len(totals))  # enough that go on
-            best = np.argpartition(-totals, wanted - 1)[:wanted]
+            top_count = min((len(stop_tokens) + 1) * beams, len(totals))  # enough that go on
+            best = np.argpartition(-totals, top_count - 1)[:top_count]
 
-            going_on = []
+            candidates = []
             for rank, choice in enumerate(best[np.argsort(-totals[best])].tolist()):
                 parent, token = divmod(choice, vocab_size)
                 if token not in stop_tokens and length < limits[row]:
-                    going_on.append((totals[choice], parent, token))
+                    candidates.append((totals[choice], parent, token))
                 elif rank < beams:
                     finished[row].append(
                         (totals[choice] / length, [*sequences[row][parent], token])
                     )
             finished[row] = sorted(finished[row], reverse=True)[:beams]
             worst = finished[row][-1][0] if len(finished[row]) == beams else -np.inf
-            if not going_on or going_on[0][0] / length <= worst:
+            if not candidates or candidates[0][0] / length <= worst:
                 searching.remove(row)
                 continue
-            going_on += [(-np.inf, 0, 0)] * beams
-            scores[row], parents[row], tokens[row] = zip(*going_on[:beams], strict=True)
+            candidates += [(-np.inf, 0, 0)] * beams
+            scores[row], parents[row], tokens[row] = zip(*candidates[:beams], strict=True)
             pairs = zip(parents[row], tokens[row].tolist(), strict=True)
             sequences[row] = [[*sequences[row][parent], token] for parent, token in pairs]
         decoder.extend(

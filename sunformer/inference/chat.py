@@ -9,15 +9,20 @@ import numpy as np
 from sunformer.data.chat import chat_prompt
 from sunformer.errors import UserError, argument
 from sunformer.inference.continuation import Continuation
-from sunformer.inference.decoding import limit_of
-from sunformer.inference.generation import Search, check, warn_if_cut, write
+from sunformer.inference.decoding import new_token_limit
+from sunformer.inference.generation import (
+    Search,
+    check_arguments,
+    sample_continuations,
+    warn_if_cut,
+)
 from sunformer.inference.model import Model
 from sunformer.inference.scheduler import Request, Sampling
 from sunformer.inference.uncached import AnyDecoder, make_decoder
 
 log = logging.getLogger("sunformer")
 
-_LEAST_SLOTS = 2048  # they double whenever the chat outgrows them
+_MIN_SLOTS = 2048  # they double whenever the chat outgrows them
 
 
 class Chat:
@@ -25,8 +30,8 @@ class Chat:
         if search["beams"] > 1:
             raise UserError(f"a chat that goes on has no beam search; drop {argument('beams')}")
         self._model, self._new_tokens, self._stop = model, search["max_new_tokens"], search["stop"]
-        self._how = Sampling(search["temperature"], search["top_k"], search["top_p"])
-        check(model, self._new_tokens, self._how, 1, search["seed"], 0)
+        self._sampling = Sampling(search["temperature"], search["top_k"], search["top_p"])
+        check_arguments(model, self._new_tokens, self._sampling, 1, search["seed"], 0)
         chat_prompt(model.tokenizer, [{"role": "user", "content": "Hello"}])  # needs a template
         self._rng, self._messages = np.random.default_rng(search["seed"]), list[dict[str, str]]()
         self._decoder: AnyDecoder | None = None
@@ -35,22 +40,28 @@ class Chat:
         """A turn that is refused leaves the chat as it was."""
         if said != said.encode(errors="replace").decode():
             raise UserError("that is not valid Unicode; type it in UTF-8")
-        messages, prompt = self._fitted([*self._messages, {"role": "user", "content": said}])
+        messages, prompt = self._fit_to_context(
+            [*self._messages, {"role": "user", "content": said}]
+        )
         model, new_tokens = self._model, self._new_tokens
-        needed = len(prompt) + limit_of(model, prompt, new_tokens)
+        needed = len(prompt) + new_token_limit(model, prompt, new_tokens)
         if (
             self._decoder is None
             or needed - 1 > self._decoder.width
             or model.architecture.encoder_layers
         ):
-            slots = max(_LEAST_SLOTS, 1 << needed.bit_length())
+            slots = max(_MIN_SLOTS, 1 << needed.bit_length())
             self._decoder = make_decoder(model, [prompt], slots - len(prompt), rows=1)
         text = Continuation(model, prompt, new_tokens, self._stop, emit)
-        write(self._decoder, [Request(prompt, self._rng)], [text], new_tokens, self._how)
+        sample_continuations(
+            self._decoder, [Request(prompt, self._rng)], [text], new_tokens, self._sampling
+        )
         warn_if_cut(model, [text])
         self._messages = [*messages, {"role": "assistant", "content": text.text}]
 
-    def _fitted(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], np.ndarray]:
+    def _fit_to_context(
+        self, messages: list[dict[str, str]]
+    ) -> tuple[list[dict[str, str]], np.ndarray]:
         """With room for the reply. Half of the turns go at once, since the rest are read anew."""
         prompt, context = (
             chat_prompt(self._model.tokenizer, messages),
@@ -60,6 +71,6 @@ class Chat:
             return messages, prompt
         if len(prompt) + min(self._new_tokens, context // 2) <= context:
             return messages, prompt
-        limit_of(self._model, chat_prompt(self._model.tokenizer, messages[-1:]), 1)
+        new_token_limit(self._model, chat_prompt(self._model.tokenizer, messages[-1:]), 1)
         log.warning("The context of %d is full, so the oldest turns are forgotten", context)
-        return self._fitted(messages[2 * -(-(len(messages) // 2) // 2) :])
+        return self._fit_to_context(messages[2 * -(-(len(messages) // 2) // 2) :])

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sunformer.inference.decode_loop import STEPS_AT_ONCE
-from sunformer.inference.decoding import limit_of
+from sunformer.inference.decoding import new_token_limit
 from sunformer.inference.model import Model
 
-_BETWEEN_LOOKS = 4  # tokens, where only a text can show that a row has ended
+_STOP_CHECK_INTERVAL = 4  # tokens, where only a text can show that a row has ended
 
 
 class Continuation:
@@ -26,13 +26,18 @@ class Continuation:
         # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
         self._decode, self._emit = model.tokenizer.decode, emit
         self._tokens = [] if model.architecture.encoder_layers else prompt[-8:].tolist()
-        self._before, self._left = self._decode(self._tokens), limit_of(model, prompt, new_tokens)
+        self._prompt_text, self._left = (
+            self._decode(self._tokens),
+            new_token_limit(model, prompt, new_tokens),
+        )
         stop = [stop] if isinstance(stop, str) else stop
         self._stop_texts = [x for x in stop if isinstance(x, str) and x]
         self.stop_tokens = {x for x in stop if not isinstance(x, str)} | model.stop_tokens
         self._awaited = [*self._stop_texts, *model.tokenizer.rewritten]
         self._is_short_of_room = self._left < new_tokens
-        self.tokens_at_once = 1 if emit else _BETWEEN_LOOKS if self._stop_texts else STEPS_AT_ONCE
+        self.tokens_at_once = (
+            1 if emit else _STOP_CHECK_INTERVAL if self._stop_texts else STEPS_AT_ONCE
+        )
         self.text, self.done, self.filled_the_context = "", False, False
 
     def add(self, tokens: Sequence[int]) -> None:
@@ -46,7 +51,7 @@ class Continuation:
 
     def _update(self, stopped: bool) -> None:
         text = self._decode(self._tokens)
-        text = text[sum(itertools.takewhile(bool, map(str.__eq__, self._before, text))) :]
+        text = text[sum(itertools.takewhile(bool, map(str.__eq__, self._prompt_text, text))) :]
         if ends := [text.index(x) for x in self._stop_texts if x in text]:
             text, stopped = text[: min(ends)], True
         self.done = stopped or not self._left

@@ -15,4 +15,4 @@ class DecodeLoopArgs(NamedTuple):
     settings: Numbers  # of ops/sampling.py
     is_stop: Numbers  # a flag for each token
     steps: Numbers  # the loop ends after so many,
-    fewest_rows: Numbers  # or when only so many rows go on
+    min_live_rows: Numbers  # or when only so many rows go on

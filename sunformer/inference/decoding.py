@@ -16,9 +16,9 @@ from sunformer.ops.kv_cache import BlockTable
 from sunformer.perf.machine import available_memory_bytes
 
 NOT_FINITE = "the logits are not finite; in float16, use `sunformer calibrate`'s policy"
-_CHUNKS = 16, 128, 512  # of prompts' tokens
+_PREFILL_CHUNKS = 16, 128, 512  # of prompts' tokens
 _SHORT_SOURCE, _SOURCE_UNIT = 128, 32
-Stretch = tuple[int, int, np.ndarray]  # a row, a position, and the tokens from there on
+Span = tuple[int, int, np.ndarray]  # a row, a position, and the tokens from there on
 
 
 def bucket(size: int, least: int) -> int:
@@ -27,20 +27,20 @@ def bucket(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length()) if size <= 512 else -(-size // 512) * 512
 
 
-def opening(model: Model, prompt: np.ndarray) -> np.ndarray:
+def decoder_prompt(model: Model, prompt: np.ndarray) -> np.ndarray:
     """What the decoder starts from."""
     a = model.architecture
     return np.array([a.start_token]) if a.encoder_layers else prompt
 
 
-def limit_of(model: Model, prompt: np.ndarray, new_tokens: int) -> int:
+def new_token_limit(model: Model, prompt: np.ndarray, new_tokens: int) -> int:
     """How many of those the context has room for."""
     context = model.architecture.context or 2**31 - 1
     if len(prompt) > context:
         raise UserError(
             f"the prompt has {len(prompt)} tokens, and the model's context is {context}"
         )
-    return min(new_tokens, context + 1 - len(opening(model, prompt)))
+    return min(new_tokens, context + 1 - len(decoder_prompt(model, prompt)))
 
 
 def cache_bytes(model: Model, slots: int) -> int:
@@ -78,11 +78,16 @@ class KVCacheDecoder:
         rows: int,
         beams: int = 1,
     ) -> None:
-        sizes = [(len(opening(model, x)) - 1, limit_of(model, x, new_tokens)) for x in prompts]
+        sizes = [
+            (len(decoder_prompt(model, x)) - 1, new_token_limit(model, x, new_tokens))
+            for x in prompts
+        ]
         self.model, self._beams, self.width = model, beams, bucket(max(map(sum, sizes)), 128)
-        self.slots = int(rows) * bucket(max(read + beams * limit for read, limit in sizes), 128)
+        self.slots = int(rows) * bucket(
+            max(prefilled + beams * limit for prefilled, limit in sizes), 128
+        )
         refuse_if_too_large(model, rows := rows * beams, beams, self.width, self.slots)
-        self._table = np.zeros((rows, self.width), np.int32)
+        self._block_table = np.zeros((rows, self.width), np.int32)
         self._reserved = np.zeros(rows, int)  # columns of the table
         self.tokens: list[list[int]] = [[] for _ in range(rows)]
 
@@ -95,29 +100,35 @@ class KVCacheDecoder:
     def start(self, prompts: Mapping[int, np.ndarray], new_tokens: int) -> None:
         """Gives those rows, and the beams after each, new prompts. What any row has in the cache
         already is not read again."""
-        stretches = [self._seat(row, prompt, new_tokens) for row, prompt in prompts.items()]
-        tokens, rows, ends = _in_a_row(stretches)
+        spans = [self._allocate(row, prompt, new_tokens) for row, prompt in prompts.items()]
+        tokens, rows, ends = _flatten(spans)
         while len(tokens):
-            size = max((x for x in _CHUNKS if len(tokens) > x * 3 // 4), default=_CHUNKS[0])
+            size = max(
+                (x for x in _PREFILL_CHUNKS if len(tokens) > x * 3 // 4), default=_PREFILL_CHUNKS[0]
+            )
             part, *view = (_padded(x[:size], size) for x in (tokens, rows, ends))
-            self.caches = self.model.prefill(self.caches, part, BlockTable.of(self._table, *view))
+            self.caches = self.model.prefill(
+                self.caches, part, BlockTable.of(self._block_table, *view)
+            )
             tokens, rows, ends = tokens[size:], rows[size:], ends[size:]
         if self._cross_caches:
             self._encode(prompts)
 
-    def _seat(self, row: int, prompt: np.ndarray, new_tokens: int) -> Stretch:
-        tokens, own = opening(self.model, prompt), slice(row, row + self._beams)
-        read, limit = len(tokens) - 1, limit_of(self.model, prompt, new_tokens)
-        common = [_in_common(tokens[:-1], held[:-1]) for held in self.tokens]
-        self._reserved[own] = shared = max(common)
-        self._table[own, :shared] = self._table[common.index(shared), :shared]
+    def _allocate(self, row: int, prompt: np.ndarray, new_tokens: int) -> Span:
+        tokens, beam_rows = decoder_prompt(self.model, prompt), slice(row, row + self._beams)
+        prefilled, limit = len(tokens) - 1, new_token_limit(self.model, prompt, new_tokens)
+        common = [_common_prefix_length(tokens[:-1], cached[:-1]) for cached in self.tokens]
+        self._reserved[beam_rows] = shared = max(common)
+        self._block_table[beam_rows, :shared] = self._block_table[common.index(shared), :shared]
         is_free = np.ones(self.slots, bool)
-        is_free[self._table[np.arange(self.width)[None] < self._reserved[:, None]]] = False
-        for_prompt, rest = np.split(np.flatnonzero(is_free), [read - shared])
-        self._table[own, shared:read] = for_prompt
-        self._table[own, read : read + limit] = rest[: self._beams * limit].reshape(-1, limit)
-        self._reserved[own] = read + limit
-        self.tokens[own] = [tokens.tolist() for _ in range(self._beams)]
+        is_free[self._block_table[np.arange(self.width)[None] < self._reserved[:, None]]] = False
+        for_prompt, rest = np.split(np.flatnonzero(is_free), [prefilled - shared])
+        self._block_table[beam_rows, shared:prefilled] = for_prompt
+        self._block_table[beam_rows, prefilled : prefilled + limit] = rest[
+            : self._beams * limit
+        ].reshape(-1, limit)
+        self._reserved[beam_rows] = prefilled + limit
+        self.tokens[beam_rows] = [tokens.tolist() for _ in range(self._beams)]
         return row, shared, tokens[shared:-1]
 
     def _encode(self, sources: Mapping[int, np.ndarray]) -> None:
@@ -128,14 +139,16 @@ class KVCacheDecoder:
         for group in _packed([(row, 0, x) for row, x in sources.items()], width):
             size = sum(len(x) for *_, x in group)
             size = bucket(size, 0) if size > _SHORT_SOURCE else size + -size % _SOURCE_UNIT
-            tokens, *view = (_padded(x, size) for x in _in_a_row(group))
-            seen = BlockTable.of(self._source_table, *view)
-            self._cross_caches = self.model.encode(self._cross_caches, tokens, seen)
+            tokens, *view = (_padded(x, size) for x in _flatten(group))
+            table = BlockTable.of(self._source_table, *view)
+            self._cross_caches = self.model.encode(self._cross_caches, tokens, table)
 
-    def _fed(self, rows: Sequence[int]) -> tuple[np.ndarray, BlockTable, BlockTable | None]:
+    def _decode_inputs(
+        self, rows: Sequence[int]
+    ) -> tuple[np.ndarray, BlockTable, BlockTable | None]:
         """Those rows' last tokens, and what they see of themselves and of their sources."""
         held, at = [self.tokens[row] for row in rows], np.array(rows, np.int32)
-        own = BlockTable.of(self._table, at, np.array(list(map(len, held)), np.int32))
+        own = BlockTable.of(self._block_table, at, np.array(list(map(len, held)), np.int32))
         source = (
             BlockTable.of(self._source_table, at, self._source_ends[at])
             if self._cross_caches
@@ -143,24 +156,26 @@ class KVCacheDecoder:
         )
         return np.array([x[-1] if x else 0 for x in held], np.int32), own, source
 
-    def sample(self, rows: Sequence[int], turn: DecodeLoopArgs) -> list[list[int]]:
+    def sample(self, rows: Sequence[int], args: DecodeLoopArgs) -> list[list[int]]:
         """The new tokens of each of those rows."""
-        arguments = self._cross_caches, turn, *self._fed(rows)
-        found, self.caches = self.model.decode_loop(self.caches, *arguments)
-        chosen, counts = map(np.asarray, found)
-        new = [own[:count] for own, count in zip(chosen.T.tolist(), counts, strict=True)]
-        if any(-1 in own for own in new):
+        arguments = self._cross_caches, args, *self._decode_inputs(rows)
+        outputs, self.caches = self.model.decode_loop(self.caches, *arguments)
+        chosen, counts = map(np.asarray, outputs)
+        new = [
+            row_tokens[:count] for row_tokens, count in zip(chosen.T.tolist(), counts, strict=True)
+        ]
+        if any(-1 in row_tokens for row_tokens in new):
             raise UserError(NOT_FINITE)
-        for row, own in zip(rows, new, strict=True):
-            self.tokens[row] += own
+        for row, row_tokens in zip(rows, new, strict=True):
+            self.tokens[row] += row_tokens
         return new
 
     def logits(self, live: np.ndarray) -> np.ndarray:
         """(rows, V), of each row's next token. Only rows that are `live` are fed."""
-        tokens, own, source = self._fed(range(len(live)))
-        arguments = tokens, own._replace(ends=own.ends * live), source
-        found, self.caches = self.model.decode(self.caches, self._cross_caches, *arguments)
-        logits = np.asarray(found)[:, : self.model.tokenizer.size]
+        tokens, table, source = self._decode_inputs(range(len(live)))
+        arguments = tokens, table._replace(ends=table.ends * live), source
+        outputs, self.caches = self.model.decode(self.caches, self._cross_caches, *arguments)
+        logits = np.asarray(outputs)[:, : self.model.tokenizer.size]
         if not np.isfinite(logits.max()):
             raise UserError(NOT_FINITE)
         return logits
@@ -169,18 +184,20 @@ class KVCacheDecoder:
         """After `logits`, each row becomes its parent with one more token."""
         ends = np.array([[len(self.tokens[parent])] for parent in parents])
         is_inherited = np.arange(self.width)[None] < ends
-        self._table = np.where(is_inherited, self._table[list(parents)], self._table)
+        self._block_table = np.where(
+            is_inherited, self._block_table[list(parents)], self._block_table
+        )
         self.tokens = [[*self.tokens[x], token] for x, token in zip(parents, tokens, strict=True)]
 
 
-def _in_common(one: np.ndarray, other: list[int]) -> int:
+def _common_prefix_length(one: np.ndarray, other: list[int]) -> int:
     size = min(len(one), len(other))
     return int(np.append(one[:size] != other[:size], True).argmax())
 
 
-def _in_a_row(stretches: Sequence[Stretch]) -> list[np.ndarray]:
+def _flatten(spans: Sequence[Span]) -> list[np.ndarray]:
     """Their tokens, and the rows and ends of a `BlockTable`."""
-    parts = [(x, np.full(len(x), row), at + 1 + np.arange(len(x))) for row, at, x in stretches]
+    parts = [(x, np.full(len(x), row), at + 1 + np.arange(len(x))) for row, at, x in spans]
     return [np.concatenate(each).astype(np.int32) for each in zip(*parts, strict=True)]
 
 
@@ -188,14 +205,14 @@ def _padded(x: np.ndarray, size: int) -> np.ndarray:
     return np.pad(x, (0, size - len(x)))
 
 
-def _packed(stretches: Sequence[Stretch], width: int) -> Iterator[list[Stretch]]:
+def _packed(spans: Sequence[Span], width: int) -> Iterator[list[Span]]:
     """In groups of at most `width` tokens, longest first."""
-    left = sorted(stretches, key=lambda x: -len(x[2]))
+    left = sorted(spans, key=lambda x: -len(x[2]))
     while left:
-        group, later, room = list[Stretch](), list[Stretch](), width
-        for stretch in left:
-            fits = len(stretch[2]) <= room
-            (group if fits else later).append(stretch)
-            room -= fits * len(stretch[2])
+        group, later, room = list[Span](), list[Span](), width
+        for span in left:
+            fits = len(span[2]) <= room
+            (group if fits else later).append(span)
+            room -= fits * len(span[2])
         yield group
         left = later

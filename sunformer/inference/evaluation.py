@@ -47,7 +47,7 @@ def evaluate(
             f"{argument('window')} and {argument('stride')} are for a decoder on plain text"
         )
     if isinstance(model.tokenizer, Preprocessor):
-        return _of_images(model, model.tokenizer, source)
+        return _image_metrics(model, model.tokenizer, source)
 
     a = model.architecture
     data = task.tokenize(source, model.encoder(source.config.template))
@@ -59,7 +59,7 @@ def evaluate(
     metrics = _metrics(model, split, split.eval_batches(rows), math.ceil(split.row_count / rows))
     if a.labels:
         return {"examples": data.documents if a.per_token else len(everything)} | metrics
-    return metrics | _of_generated_texts(model, source, **search)
+    return metrics | _generation_metrics(model, source, **search)
 
 
 def _metrics(model: Model, split: Split, batches: Iterable[Batch], count: int) -> JsonObject:
@@ -70,7 +70,7 @@ def _metrics(model: Model, split: Split, batches: Iterable[Batch], count: int) -
     return metrics
 
 
-def _of_images(model: Model, preprocessor: Preprocessor, source: Source) -> JsonObject:
+def _image_metrics(model: Model, preprocessor: Preprocessor, source: Source) -> JsonObject:
     task = model.task
     assert isinstance(task, LabelTask)
     data = decode(source, preprocessor, task.label)
@@ -82,14 +82,14 @@ def _of_images(model: Model, preprocessor: Preprocessor, source: Source) -> Json
     return {"examples": count} | _metrics(model, split, batches, math.ceil(count / rows))
 
 
-def _of_generated_texts(model: Model, source: Source, **search: Unpack[Search]) -> JsonObject:
+def _generation_metrics(model: Model, source: Source, **search: Unpack[Search]) -> JsonObject:
     """Generates from each record that has a reference, and compares the two."""
     notes = Notes()
     records = [x for x in read_records(source, notes) if (model.task.reference(x) or "").strip()]
     if not records:
         return {}
-    found = predictions(model, records, source.config.template, notes, **search)
-    outputs = [answer["output"].strip() for _, answer in found]
+    answers = predictions(model, records, source.config.template, notes, **search)
+    outputs = [answer["output"].strip() for _, answer in answers]
     report(source, Notes({note: n for note, n in notes.items() if note.startswith("prompts")}))
     return translation_scores(outputs, [str(model.task.reference(x)).strip() for x in records])
 
@@ -111,10 +111,10 @@ def _perplexity(model: Model, source: Source, window: int, stride: int | None) -
     windows = Windows(tokens, rows, min(window, len(tokens)) - 1)
 
     def batch(first: int) -> Batch:
-        found = windows.at(starts[first : first + rows], share=range(rows))
+        window_batch = windows.at(starts[first : first + rows], share=range(rows))
         overlapping = slice(0 if first else 1, None)  # all rows but the text's first
-        found.weights[overlapping, : max(window - stride - 1, 0)] = 0
-        return found
+        window_batch.weights[overlapping, : max(window - stride - 1, 0)] = 0
+        return window_batch
 
     firsts = range(0, len(starts), rows)
     metrics = _metrics(model, windows, map(batch, firsts), len(firsts))

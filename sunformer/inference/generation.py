@@ -23,7 +23,7 @@ from sunformer.inference.uncached import AnyDecoder, make_decoder
 log = logging.getLogger("sunformer")
 
 Prompt = str | list[dict[str, str]] | np.ndarray  # a text, a chat, or tokens
-_ROWS = 16  # decoded at once, over all beams
+_MAX_ROWS = 16  # decoded at once, over all beams
 
 
 class Search(TypedDict, total=False):
@@ -71,8 +71,8 @@ def generate(
       on_text: called with a prompt's number and each new piece of its text. A beam search knows
         its text only at the end.
     """
-    how = Sampling(temperature, top_k, top_p)
-    check(model, max_new_tokens, how, beams, seed, first_row)
+    sampling = Sampling(temperature, top_k, top_p)
+    check_arguments(model, max_new_tokens, sampling, beams, seed, first_row)
     single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
     prompts = [prompts] if single else prompts
     encoded = [encode_prompt(model, with_template(model, x, template)) for x in prompts]
@@ -81,31 +81,33 @@ def generate(
         for n, prompt in enumerate(encoded)
     ]
     # A power of two, so that a few programs serve any number of prompts.
-    rows = max(min(bucket(len(encoded), 1), _ROWS, 2 * _ROWS // beams), 1)
+    rows = max(min(bucket(len(encoded), 1), _MAX_ROWS, 2 * _MAX_ROWS // beams), 1)
     if beams > 1:
         for first in range(0, len(encoded), rows):
             part, stops = encoded[first : first + rows], texts[0].stop_tokens
-            found = beam_search(model, part, max_new_tokens, beams, stops, rows)
-            for text, tokens in zip(texts[first:], found, strict=False):
+            sequences = beam_search(model, part, max_new_tokens, beams, stops, rows)
+            for text, tokens in zip(texts[first:], sequences, strict=False):
                 text.add(tokens)
     elif encoded:
         rngs = (np.random.default_rng([seed, first_row + n]) for n in itertools.count())
         decoder = make_decoder(model, encoded, max_new_tokens, rows)
-        write(decoder, list(map(Request, encoded, rngs)), texts, max_new_tokens, how)
+        sample_continuations(
+            decoder, list(map(Request, encoded, rngs)), texts, max_new_tokens, sampling
+        )
     warn_if_cut(model, texts)
     return texts[0].text if single else [text.text for text in texts]
 
 
-def write(
+def sample_continuations(
     decoder: AnyDecoder,
     requests: Sequence[Request],
     texts: Sequence[Continuation],
     new_tokens: int,
-    how: Sampling,
+    sampling: Sampling,
 ) -> None:
     """Fills each text. They have the same stops."""
     stops, steps = texts[0].stop_tokens, texts[0].tokens_at_once
-    for number, tokens in sampled(decoder, requests, new_tokens, how, stops, steps):
+    for number, tokens in sampled(decoder, requests, new_tokens, sampling, stops, steps):
         texts[number].add(tokens)
         if texts[number].done:
             requests[number].left = 0
@@ -116,14 +118,16 @@ def warn_if_cut(model: Model, texts: Sequence[Continuation]) -> None:
         log.warning("Stopped early: the model's context of %d is full", model.architecture.context)
 
 
-def check(model: Model, new_tokens: int, how: Sampling, beams: int, seed: int, row: int) -> None:
+def check_arguments(
+    model: Model, new_tokens: int, sampling: Sampling, beams: int, seed: int, row: int
+) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must come from sunformer.load_model, got {model!r:.80}")
     if not model.architecture.generates:
         raise UserError(
             f"{model.source.name} is a {model.task.name} model, and cannot generate text"
         )
-    temperature, top_k, top_p = how
+    temperature, top_k, top_p = sampling
     faults = {
         f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
         f"temperature must be 0 or more, got {temperature}": not 0 <= temperature < math.inf,

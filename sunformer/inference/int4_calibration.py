@@ -29,8 +29,8 @@ def calibrate_int4(model: Model, batches: Sequence[Batch], budget: float | None)
     if not 0 < (budget := BUDGET if budget is None else budget) < math.inf:
         raise UserError(f"budget must be above 0, such as {BUDGET}; got {budget}")
     layers = storable(model.abstract)
-    wide = {k: x for k in layers if isinstance(x := model.weights[k], Quantized)}
-    narrow = {name: to_int8(to_int4(x)) for name, x in wide.items()}  # so one program serves
+    int8 = {k: x for k in layers if isinstance(x := model.weights[k], Quantized)}
+    int4 = {name: to_int8(to_int4(x)) for name, x in int8.items()}  # so one program serves
 
     @jax.jit
     def predict(weights: RuntimeWeights, batch: Batch) -> Array:
@@ -38,32 +38,32 @@ def calibrate_int4(model: Model, batches: Sequence[Batch], budget: float | None)
         return jax.nn.log_softmax(logits) if model.task.has_softmax else logits
 
     @jax.jit
-    def divergence(weights: RuntimeWeights, batch: Batch, wanted: Array) -> Array:
-        gaps, is_read = wanted - predict(weights, batch), jnp.atleast_3d(batch.weights > 0)
-        each = jnp.exp(wanted) * gaps if model.task.has_softmax else gaps**2 / 2
+    def divergence(weights: RuntimeWeights, batch: Batch, reference: Array) -> Array:
+        gaps, is_read = reference - predict(weights, batch), jnp.atleast_3d(batch.weights > 0)
+        each = jnp.exp(reference) * gaps if model.task.has_softmax else gaps**2 / 2
         return jnp.where(is_read, each, 0).sum() / is_read.sum().clip(1)
 
     pairs = [(batch, predict(model.weights, batch)) for batch in batches]
 
     def cost(names: Iterable[str]) -> float:
-        weights = model.weights | {name: narrow[name] for name in names}
+        weights = model.weights | {name: int4[name] for name in names}
         return sum(float(divergence(weights, *pair)) for pair in pairs) / len(pairs)
 
-    alone = {x: cost([x]) for x in tqdm(wide, "Calibrating", unit=" layers", delay=2, leave=False)}
-    sizes = {name: math.prod(x.shape) for name, x in wide.items()}
-    order = sorted(wide, key=lambda name: alone[name] / sizes[name])
+    alone = {x: cost([x]) for x in tqdm(int8, "Calibrating", unit=" layers", delay=2, leave=False)}
+    sizes = {name: math.prod(x.shape) for name, x in int8.items()}
+    order = sorted(int8, key=lambda name: alone[name] / sizes[name])
     count = bisect.bisect(range(1, len(order) + 1), budget, key=lambda n: cost(order[:n]))
-    chosen = [name for name in wide if name in order[:count]]
+    chosen = [name for name in int8 if name in order[:count]]
 
     rows = [("layer", "weights", "cost alone", "stored")]
     rows += [
         (layers[x], f"{sizes[x]:,}", f"{alone[x]:.5f}", "int4" if x in chosen else "int8")
-        for x in wide
+        for x in int8
     ]
     share = sum(map(sizes.__getitem__, chosen)) / sum(sizes.values())
     report = f"{columns(rows)}\n{share:.0%} of the weights are in 4 bits, at {cost(chosen):.4f}"
     reason = "costs {:.5f} in 4 bits, and the budget is spent on cheaper layers"
-    promoted = {layers[x]: reason.format(alone[x]) for x in wide if x not in chosen}
+    promoted = {layers[x]: reason.format(alone[x]) for x in int8 if x not in chosen}
     return Calibration(
         Policy("int8", {layers[x]: {"stored": "int4"} for x in chosen}), promoted, report
     )

@@ -89,7 +89,7 @@ def _text_logits(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
     batches = chain(
         islice(packed.eval_batches(rows), whole // rows), packed.eval_batches(1, first=whole)
     )
-    logits = _joined(
+    logits = _concatenate_finite(
         np.asarray(model.logits(x.inputs, x.packing))[x.is_predicted()] for x in batches
     )
     each = np.split(logits, packed.label_bounds[1:-1])
@@ -103,7 +103,7 @@ def _image_logits(model: Model, preprocessor: Preprocessor, records: list[Record
 
     rows, whole = _whole_batches(len(records), model.architecture.context or 1)
     groups = chain(in_groups(records[:whole], rows), in_groups(records[whole:], 1))
-    return _joined(map(logits, groups))
+    return _concatenate_finite(map(logits, groups))
 
 
 def _whole_batches(count: int, length: int) -> tuple[int, int]:
@@ -112,7 +112,7 @@ def _whole_batches(count: int, length: int) -> tuple[int, int]:
     return rows, count // rows * rows
 
 
-def _joined(logits: Iterable[ArrayLike]) -> np.ndarray:
+def _concatenate_finite(logits: Iterable[ArrayLike]) -> np.ndarray:
     joined = np.concatenate(list(logits), dtype=float)
     if not np.isfinite(joined).all():
         raise UserError(NOT_FINITE)

@@ -58,19 +58,19 @@ def decode_loop(
     """
     draws, settings, left = map(jnp.asarray, (args.draws, args.settings, args.left))
 
-    def goes_on(now: _LoopState) -> Array:
-        return (now.steps < args.steps) & ((now.left > 0).sum() > args.fewest_rows)
+    def goes_on(state: _LoopState) -> Array:
+        return (state.steps < args.steps) & ((state.left > 0).sum() > args.min_live_rows)
 
-    def advance(now: _LoopState) -> _LoopState:
-        live = now.left > 0
-        seen = table._replace(ends=jnp.where(live, table.ends + now.taken, 0))
+    def advance(state: _LoopState) -> _LoopState:
+        live = state.left > 0
+        step_table = table._replace(ends=jnp.where(live, table.ends + state.taken, 0))
         logits, caches = decoding.decode(
-            model, now.caches, cross_caches, now.tokens, seen, source_table
+            model, state.caches, cross_caches, state.tokens, step_table, source_table
         )
-        tokens = sample(model, logits, draws[now.steps], settings, size)
-        left = jnp.where(live & (tokens >= 0) & ~args.is_stop[tokens], now.left - 1, 0)
-        chosen = now.chosen.at[now.steps].set(tokens)
-        return _LoopState(now.steps + 1, tokens.clip(0), left, now.taken + live, chosen, caches)
+        tokens = sample(model, logits, draws[state.steps], settings, size)
+        left = jnp.where(live & (tokens >= 0) & ~args.is_stop[tokens], state.left - 1, 0)
+        chosen = state.chosen.at[state.steps].set(tokens)
+        return _LoopState(state.steps + 1, tokens.clip(0), left, state.taken + live, chosen, caches)
 
     blank = jnp.zeros((STEPS_AT_ONCE, len(last)), jnp.int32)
     start = _LoopState(jnp.int32(0), last, left, blank[0], blank, caches)

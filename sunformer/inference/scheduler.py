@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sunformer.inference.decode_loop import STEPS_AT_ONCE, DecodeLoopArgs
-from sunformer.inference.decoding import limit_of
+from sunformer.inference.decoding import new_token_limit
 from sunformer.inference.uncached import AnyDecoder
 from sunformer.ops import sampling
 
@@ -44,31 +44,35 @@ def sampled(
         model.architecture.encoder_layers
     ):  # long sources have long outputs, which should not be the last
         order.sort(key=lambda number: -len(requests[number].prompt))
-    waiting, seated = collections.deque(order), dict[int, int]()
-    while waiting or seated:
-        free = [row for row in range(rows) if row not in seated][: len(waiting)]
-        if arrivals := {row: waiting.popleft() for row in free}:
-            decoder.start({row: requests[n].prompt for row, n in arrivals.items()}, new_tokens)
-        for request in (requests[n] for n in arrivals.values()):
-            request.left = limit_of(model, request.prompt, new_tokens)
+    waiting, running = collections.deque(order), dict[int, int]()
+    while waiting or running:
+        free = [row for row in range(rows) if row not in running][: len(waiting)]
+        if admitted := {row: waiting.popleft() for row in free}:
+            decoder.start({row: requests[n].prompt for row, n in admitted.items()}, new_tokens)
+        for request in (requests[n] for n in admitted.values()):
+            request.left = new_token_limit(model, request.prompt, new_tokens)
             request.draws = request.rng.random(request.left)
-        seated |= arrivals
+        running |= admitted
 
-        size = _FEW_ROWS if len(seated) <= _FEW_ROWS <= rows // 2 else rows
+        size = _FEW_ROWS if len(running) <= _FEW_ROWS <= rows // 2 else rows
         left, draws = np.zeros(size, np.int32), np.zeros((STEPS_AT_ONCE, size), np.float32)
-        for place, number in enumerate(seated.values()):
-            left[place], own = requests[number].left, requests[number].draws[:STEPS_AT_ONCE]
-            draws[: len(own), place] = own
+        for position, number in enumerate(running.values()):
+            left[position], own = requests[number].left, requests[number].draws[:STEPS_AT_ONCE]
+            draws[: len(own), position] = own
         # Prompts are read faster together, so the device goes on until a quarter of the rows wait.
-        fewest = rows * 3 // 4 if waiting else _FEW_ROWS * (size >= 2 * _FEW_ROWS)
-        turn = DecodeLoopArgs(
-            left, draws, sampling.settings(*how), is_stop, *np.array([steps, fewest], np.int32)
+        min_live_rows = rows * 3 // 4 if waiting else _FEW_ROWS * (size >= 2 * _FEW_ROWS)
+        args = DecodeLoopArgs(
+            left,
+            draws,
+            sampling.settings(*how),
+            is_stop,
+            *np.array([steps, min_live_rows], np.int32),
         )
-        new = decoder.sample([*seated, *[0] * (size - len(seated))], turn)
-        for (row, number), tokens in zip(list(seated.items()), new, strict=False):
+        new = decoder.sample([*running, *[0] * (size - len(running))], args)
+        for (row, number), tokens in zip(list(running.items()), new, strict=False):
             request = requests[number]
             request.left = 0 if is_stop[tokens[-1]] else request.left - len(tokens)
             request.draws = request.draws[len(tokens) :]
             yield number, tokens
             if not request.left:
-                del seated[row]
+                del running[row]

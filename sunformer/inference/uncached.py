@@ -16,7 +16,7 @@ from sunformer.inference.decoding import (
     NOT_FINITE,
     KVCacheDecoder,
     bucket,
-    opening,
+    decoder_prompt,
     refuse_if_too_large,
 )
 from sunformer.inference.model import Model
@@ -39,20 +39,20 @@ class UncachedDecoder:
         """Gives those rows, and the beams after each, new prompts."""
         for first, prompt in prompts.items():
             for row in range(first, first + self._beams):
-                self.tokens[row] = opening(self.model, prompt).tolist()
+                self.tokens[row] = decoder_prompt(self.model, prompt).tolist()
                 if self.model.architecture.encoder_layers:
                     self._sources[row] = prompt.tolist()
             self._pads = self._pads and not self._reads_padding(first)
 
-    def sample(self, rows: Sequence[int], turn: DecodeLoopArgs) -> list[list[int]]:
+    def sample(self, rows: Sequence[int], args: DecodeLoopArgs) -> list[list[int]]:
         """Returns the next token of each of those rows that has any left, as a list."""
         new: list[list[int]] = [[] for _ in rows]
-        for place in np.flatnonzero(turn.left).tolist():
-            logits = self._next_logits(rows[place])
-            draw = turn.draws[0, place : place + 1]
-            chosen = self.model.sample(logits[None], draw, turn.settings)
-            new[place] = chosen.tolist()
-            self.tokens[rows[place]] += new[place]
+        for index in np.flatnonzero(args.left).tolist():
+            logits = self._next_logits(rows[index])
+            draw = args.draws[0, index : index + 1]
+            chosen = self.model.sample(logits[None], draw, args.settings)
+            new[index] = chosen.tolist()
+            self.tokens[rows[index]] += new[index]
         return new
 
     def logits(self, live: np.ndarray) -> np.ndarray:
@@ -76,12 +76,12 @@ class UncachedDecoder:
 
     def _next_logits(self, row: int, pad: int = 0) -> np.ndarray:
         tokens = self._padded(self.tokens[row], pad)
-        place = np.array([[len(self.tokens[row]) - 1]], np.int32)
-        packing = Packing(gather_positions=place)
+        position = np.array([[len(self.tokens[row]) - 1]], np.int32)
+        packing = Packing(gather_positions=position)
         if self._sources[row]:
             source = self._padded(self._sources[row], pad)
             is_real = np.arange(source.size)[None] < len(self._sources[row])
-            packing = Packing(np.ones_like(tokens), place, source, is_real.astype(np.int32))
+            packing = Packing(np.ones_like(tokens), position, source, is_real.astype(np.int32))
         logits = np.asarray(self.model.logits(tokens, packing), np.float32)
         logits = logits[0, 0, : self.model.tokenizer.size]
         if not np.isfinite(logits.max()):

@@ -39,15 +39,15 @@ def with_tokenizer(model, tokenizer):
 
 
 @pytest.fixture
-def tokens_read(monkeypatch):
+def prefill_lengths(monkeypatch):
     """How many tokens of prompts each call of that program was given."""
-    counts, start = [], KVCacheDecoder._seat
+    counts, start = [], KVCacheDecoder._allocate
 
     def counting(self, *arguments):
         counts.append(len((stretch := start(self, *arguments))[2]))
         return stretch
 
-    monkeypatch.setattr(KVCacheDecoder, "_seat", counting)
+    monkeypatch.setattr(KVCacheDecoder, "_allocate", counting)
     return counts
 
 
@@ -65,11 +65,11 @@ def test_decoding_in_chunks_equals_one_full_pass_and_reuses_the_cache(model):
     assert decoder.caches[0].k.unsafe_buffer_pointer() == place
 
 
-def test_rows_pass_to_later_prompts_and_a_shared_start_is_read_once(model, tokens_read):
+def test_rows_pass_to_later_prompts_and_a_shared_prefix_is_prefilled_once(model, prefill_lengths):
     prompts = [f"The same start {n * n}" for n in range(40)]
     how = {"max_new_tokens": 20, "temperature": 9, "stop": range(0, 256, 9)}
     texts = sunformer.generate(model, prompts, **how)
-    assert (tokens_read[0], max(tokens_read[1:])) == (15, 2)
+    assert (prefill_lengths[0], max(prefill_lengths[1:])) == (15, 2)
     assert len(set(map(len, texts))) > 8
     assert texts == [
         sunformer.generate(model, x, first_row=n, **how) for n, x in enumerate(prompts)
@@ -85,7 +85,9 @@ def test_the_device_decodes_without_the_host_unless_text_is_streamed(model, monk
     assert len(calls) == 31
 
 
-def test_a_chat_keeps_its_cache_and_forgets_when_the_context_is_full(model, tokens_read, caplog):
+def test_a_chat_keeps_its_cache_and_forgets_when_the_context_is_full(
+    model, prefill_lengths, caplog
+):
     template = "{% for x in messages %}{{ x.role[0] }}{{ x.content }}|{% endfor %}a"
     spec = json.loads((files := ByteTokenizer().files())["tokenizer.json"])
     spec["model"]["vocab"] = {k: x for k, x in spec["model"]["vocab"].items() if x < 128}
@@ -95,7 +97,7 @@ def test_a_chat_keeps_its_cache_and_forgets_when_the_context_is_full(model, toke
     chat = Chat(model, beams=1, stop=[], **how)
     for said, read in [("one", 5), ("two", 7), ("six", 7)]:
         chat.reply(said, (pieces := []).append)
-        assert tokens_read[-1] == read
+        assert prefill_lengths[-1] == read
         messages.append({"role": "user", "content": said})
         assert "".join(pieces) == sunformer.generate(model, messages, **how)
         messages.append({"role": "assistant", "content": "".join(pieces)})
@@ -142,20 +144,20 @@ def trained_with(model, template):
 
 
 @pytest.mark.parametrize("field", ["{text}", "{body}", "{question}", "{price ($)}"])
-def test_the_trainings_template_is_applied_unless_another_is_given(model, tokens_read, field):
+def test_the_trainings_template_is_applied_unless_another_is_given(model, prefill_lengths, field):
     trained = trained_with(model, f"Q: {field} A:")
     found = sunformer.generate(trained, "{x}", max_new_tokens=4)
     assert found == sunformer.generate(model, "Q: {x} A:", max_new_tokens=4)
     sunformer.generate(trained, "{x}", template="{text}", max_new_tokens=4)
     sunformer.generate(trained, "{x}", template="{text}!", max_new_tokens=4)
-    assert tokens_read == [8, 8, 2, 3]
+    assert prefill_lengths == [8, 8, 2, 3]
 
 
-def test_predict_applies_the_template_once(model, tokens_read):
+def test_predict_applies_the_template_once(model, prefill_lengths):
     trained = trained_with(model, template := "Q: {text} A:")
     found = predictions(trained, [Record("", "x")], template, collections.Counter())
     assert [x["output"] for _, x in found] == [sunformer.generate(trained, "x")]
-    assert tokens_read == [6, 6]
+    assert prefill_lengths == [6, 6]
 
 
 def test_a_template_that_a_prompt_cannot_fill_is_refused(model):
