@@ -11,7 +11,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def weights_in(arrays: Arrays) -> Arrays:
-    """By parameter."""
+    """Returns the model's weights among a checkpoint's arrays, by parameter name."""
     return {k.removeprefix("weights/"): x for k, x in arrays.items() if k.startswith("weights/")}
 
 
@@ -21,8 +21,10 @@ def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:
 
 
 def shape_difference(saved: Arrays, wanted: Mapping[str, Shape]) -> str | None:
+    """Describes the first array that is absent or has another shape, if there is one."""
     shapes = {name: x.shape for name, x in saved.items()}
-    if not (different := shapes.items() ^ wanted.items()):
+    different = shapes.items() ^ wanted.items()
+    if not different:
         return None
     name = min(different)[0]
     there, here = (f"has shape {x[name]}" if name in x else "is absent" for x in (shapes, wanted))

@@ -95,21 +95,23 @@ class Checkpoints:
             ) from None
 
     def ranked_steps(self) -> list[int]:
-        """The steps with a finite validation metric, best first. The newest names the metric."""
+        """Returns the steps with a finite validation metric, best first, by the newest's metric."""
         costs, metric = {}, None
         for step in reversed(self.steps()):
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # damaged, or none
                 info = _info(self._folder, step)
                 metric = metric or info.get("best_metric", "loss")
                 validation = info.get("validation") or {"val_loss": info["val_loss"]}
-                if math.isfinite(cost := cost_of(validation, metric)):
+                cost = cost_of(validation, metric)
+                if math.isfinite(cost):
                     costs[step] = cost
         return sorted(costs, key=lambda step: (costs[step], step))
 
     def load(self, step: int) -> Checkpoint:
         """Reads and verifies a checkpoint of any version, and returns it in today's format."""
         info = _info(self._folder, step)
-        if (version := info.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        version = info.get("format_version")
+        if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"checkpoint format {version} in {self._folder} needs a newer sunformer"
             )
@@ -133,7 +135,7 @@ class Checkpoints:
         return Checkpoint(step, arrays, info, (self._folder / str(step)).stat().st_mtime)
 
     def load_first_whole(self, steps: list[int]) -> Checkpoint | None:
-        """None if there are no steps to try."""
+        """Loads the first undamaged checkpoint of `steps`, or returns None if that is empty."""
         for step in steps:
             try:
                 return self.load(step)
@@ -146,7 +148,7 @@ class Checkpoints:
         return None
 
     def load_newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint. Damaged newer ones are renamed, and never deleted."""
+        """Loads the newest whole checkpoint. Damaged newer ones are renamed, never deleted."""
         checkpoint = self.load_first_whole(self.steps()[::-1])
         for step in self.steps():
             if checkpoint and step > checkpoint.step:
@@ -156,7 +158,8 @@ class Checkpoints:
 
 def newest_info(workdir: Path) -> dict[str, Any] | None:
     """Returns the newest whole info as it was stored, unmigrated. This does not start JAX."""
-    for step in _steps(folder := workdir / "checkpoints")[::-1]:
+    folder = workdir / "checkpoints"
+    for step in reversed(_steps(folder)):
         with contextlib.suppress(OSError, ValueError):
             return _info(folder, step)
     return None
@@ -167,7 +170,7 @@ def _steps(folder: Path) -> list[int]:
 
 
 def _info(folder: Path, step: int) -> dict[str, Any]:
-    """The checksum comes before the version, which may itself be what is damaged."""
+    """Reads a checkpoint's JSON. Its checksum is verified first, as the version may be damaged."""
     info = dict(json.loads((folder / str(step) / "info" / "metadata").read_bytes()))
     checksum = info.pop("info_checksum", None)
     is_checked = checksum is not None or info.get("format_version") in _CHECKED_VERSIONS
@@ -183,6 +186,8 @@ def _json_checksum(value: dict[str, Any]) -> int:
 
 
 def checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    """Returns a CRC-32 of each array's dtype, shape and bytes."""
+
     def checksum(x: np.ndarray) -> int:
         kind = zlib.crc32(f"{x.dtype.name}{x.shape}".encode())
         return zlib.crc32(x.ravel().view(np.uint8).data, kind)

@@ -82,7 +82,7 @@ def _pinned_revision(settings: JsonObject) -> str | None:
 class ModelSource:
     name: str
     architecture: Architecture
-    read: Callable[[Architecture], Weights]  # what it has of the weights of a variant of itself
+    read: Callable[[Architecture], Weights]  # reads the weights that it has for a variant
     tokenizer: Tokenizer | None
     hub_files: JsonObject  # the config.json and generation settings that it first came with
     usage: Usage
@@ -94,7 +94,7 @@ class ModelSource:
 
     @classmethod
     def from_hub(cls, name: str, revision: str | None = None) -> "ModelSource":
-        """A model, or an adapter on the base model that it names."""
+        """Opens a model in Hugging Face's format, or an adapter on the base that it names."""
         repository = base_repo = Repository(name, revision)
         usage, head = _read_usage(repository)
         if adapter := repository.find(ADAPTER_CONFIG):
@@ -137,12 +137,13 @@ class ModelSource:
         )
 
     def read_for(self, a: Architecture) -> Weights:
-        """What it has of the weights of a run that starts from it, and may add adapters."""
+        """Reads the weights that it has for a run of architecture `a`, which may add adapters."""
         return self.read(a if self.architecture.adapted else without_adapters(a))
 
     def merged(self) -> "ModelSource":
-        """With any adapters added into their layers' weights."""
-        if not (a := self.architecture).adapted:
+        """Returns the model with any LoRA adapters merged into their layers' weights."""
+        a = self.architecture
+        if not a.adapted:
             return self
 
         def read(variant: Architecture) -> Weights:
@@ -160,17 +161,17 @@ class ModelSource:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """The end of a chat's turn, then every token that anything names as the end of text."""
-        own = (
-            [turn_end(self.tokenizer), self.tokenizer.special_ids.get("eos")]
-            if self.tokenizer
-            else []
-        )
+        """The ids that end generation: a chat's end of turn, then every named end of text."""
+        ends = []
+        if self.tokenizer:
+            ends = [turn_end(self.tokenizer), self.tokenizer.special_ids.get("eos")]
         named = [stored.get("eos_token_id") for stored in self.hub_files.values()]
-        return list(dict.fromkeys(jax.tree.leaves([own, named])))
+        return list(dict.fromkeys(jax.tree.leaves([ends, named])))
 
     def weights(self) -> Weights:
-        a, weights = self.architecture, self.read(self.architecture)
+        """Reads all of its weights, and refuses if one is missing."""
+        a = self.architecture
+        weights = self.read(a)
         if missing := sorted(weight_shapes(a).keys() - weights.keys()):
             raise UserError(
                 f"{self.name}: the weight {hub_names(a, missing[0])[0]} is missing, so it has no "

@@ -1,4 +1,4 @@
-"""From a model's name to the model. Only a run's workdir needs the trainer's modules."""
+"""Opens a model by its name. Only a run's workdir needs the trainer's modules."""
 
 from pathlib import Path
 

@@ -47,14 +47,17 @@ class Provenance(TypedDict):
 
 
 class Start(Provenance):
-    """Of one attempt at a run."""
+    """The provenance of one attempt at a run, with its time and first step."""
 
     time: str
     step: int  # from which it went on
 
 
 def provenance() -> Provenance:
-    """It starts JAX's back end. A commit is left out where there is no git or no repository."""
+    """Returns the commits, the package versions and the machine.
+
+    It starts JAX's back end. A commit is left out where there is no git or no repository.
+    """
     commits = {"project": _commit(Path())}
     if (_CHECKOUT / ".git").exists():  # an installed copy may lie deep in another repository
         commits["sunformer"] = _commit(_CHECKOUT)
@@ -63,7 +66,7 @@ def provenance() -> Provenance:
 
 
 def versions(*more: str) -> dict[str, str]:
-    """Of Python, of the packages that bear on a result, and of `more`."""
+    """Returns the versions of Python, of the packages that bear on a result, and of `more`."""
     last_first = list(importlib.metadata.distributions())[::-1]  # the first is what is imported
     installed = {x.name.lower().replace("_", "-"): x.version for x in last_first}
     of_gpus = sorted(name for name in installed if name.startswith(("jax-cuda", "nvidia-cudnn")))
@@ -96,7 +99,8 @@ def _commit(folder: Path) -> Commit | None:
     except (OSError, subprocess.SubprocessError):
         return None
     first, *rest = status.stdout.splitlines()  # headers start with #, and changed files do not
-    if (commit := first.decode().removeprefix("# branch.oid ")) == "(initial)":
+    commit = first.decode().removeprefix("# branch.oid ")
+    if commit == "(initial)":
         return None
     return {"commit": commit, "dirty": not all(line.startswith(b"#") for line in rest)}
 
@@ -109,11 +113,12 @@ def record_start(workdir: Path, step: int) -> None:
 
 
 def read_starts(workdir: Path) -> list[Start]:
-    """Oldest first. A run from before they were recorded has none."""
+    """Reads a run's attempts, oldest first. A run from before they were recorded has none."""
     starts: list[Start] = []
     for number, line in enumerate(_lines(workdir), start=1):
         try:
-            if isinstance(start := json.loads(line), dict):
+            start = json.loads(line)
+            if isinstance(start, dict):
                 take_version(start, FORMAT_VERSION)
             if not isinstance(start, dict) or start.keys() != Start.__required_keys__:
                 raise ValueError("it is not the record of an attempt")

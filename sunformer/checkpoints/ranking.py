@@ -1,4 +1,4 @@
-"""Which of two validations is the better, by the metric that `train.best_metric` names."""
+"""Ranks validations by the metric that `train.best_metric` names."""
 
 import math
 
@@ -14,12 +14,12 @@ def _name(metric: str) -> str:
 
 
 def value_of(validation: JsonObject, metric: str) -> float:
-    """NaN if there is none, as for a class that was neither true nor predicted."""
+    """Returns the metric, or NaN if absent, as for a class that was neither true nor predicted."""
     return by_name(validation).get(f"val_{_name(metric)}", math.nan)
 
 
 def cost_of(validation: JsonObject, metric: str) -> float:
-    """Lower is better. A leading minus says that this is so of the metric itself."""
+    """Returns the metric, signed so that lower is better. A leading minus says it already is."""
     is_error = metric.startswith("-") or _name(metric) in _ERRORS
     return value_of(validation, metric) * (1 if is_error else -1)
 

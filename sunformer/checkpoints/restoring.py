@@ -30,7 +30,7 @@ log = logging.getLogger("sunformer")
 
 
 def saved_config(checkpoint: Checkpoint) -> Config:
-    """The run's config. Before data version 4, Parquet's classes were read as their numbers."""
+    """Returns the run's config. Before data version 4, Parquet's classes were read as numbers."""
     info = checkpoint.info
     config = from_json(info["config"])
     labels = list(info.get("architecture", {}).get("labels", ()))
@@ -42,7 +42,7 @@ def saved_config(checkpoint: Checkpoint) -> Config:
 
 
 def load_best(workdir: Path) -> Checkpoint:
-    """The checkpoint with the lowest validation loss, or the newest if none has one."""
+    """Loads the checkpoint with the best validation metric, or the newest if none has one."""
     checkpoints = Checkpoints(workdir)
     ranked = checkpoints.ranked_steps()
     saved = checkpoints.load_first_whole(list(dict.fromkeys(ranked + checkpoints.steps()[::-1])))
@@ -86,7 +86,7 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
 
 
 def _open_base(name: str, revision: str | None) -> ModelSource:
-    """Opens it at the run's revision, or else at the newest, which may have the same weights."""
+    """Opens the base model at the run's revision, or else at the newest, which may be equal."""
     if revision:
         with contextlib.suppress(UserError):  # a history may be squashed, or a name be a mirror's
             return open_model(name, revision)
@@ -115,13 +115,14 @@ def load_weights(model: nnx.Module, workdir: PathName) -> None:
 
 
 def load_into(model: nnx.Module, arrays: Arrays) -> None:
-    params, weights = nnx.state(model, nnx.Param), weights_in(arrays)
+    params = nnx.state(model, nnx.Param)
+    weights = weights_in(arrays)
     require_weights(weights, {name: x.shape for name, x in by_name(params).items()})
     nnx.update(model, map_named(lambda k, x: jnp.asarray(weights.get(k, x), x.dtype), params))
 
 
 def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
-    """The model in a checkpoint of the workdir `name`, with its own block and back ends."""
+    """Returns the model in a checkpoint of the workdir `name`, with its block and back ends."""
     config, info = saved_config(saved), saved.info
     if config.model.module:
         raise UserError(

@@ -25,7 +25,7 @@ log = logging.getLogger("sunformer")
 
 
 def to_json_text(value: object, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite becomes null."""
+    """Serializes to strict JSON, in which a number that is not finite becomes null."""
 
     def finite(x: object) -> object:
         if isinstance(x, dict):
@@ -60,7 +60,7 @@ def has_begun(workdir: Path) -> bool:
 
 
 def refuse_url(workdir: Path) -> None:
-    """A Path takes gs://bucket for a folder named gs: with another in it."""
+    """Refuses a URL such as gs://bucket, which a Path would take for a folder named `gs:`."""
     if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]*):/", str(workdir)):
         raise UserError(
             f"the workdir must be a folder, and not a URL ({url[1]}://); "
@@ -69,7 +69,7 @@ def refuse_url(workdir: Path) -> None:
 
 
 def refuse_overwriting(path: Path) -> None:
-    """For a command's output, which must not take the place of a file of any run."""
+    """Refuses a command's output path if it would replace a file of any run."""
     resolved = path.resolve()
     for entry in (resolved, *resolved.parents) if resolved.exists() else ():
         in_a_run = holds_run(entry.parent) or (entry.parent / "metrics.jsonl").is_file()
@@ -96,12 +96,12 @@ def claim(workdir: Path) -> Iterator[None]:
 
 
 def read_summary(workdir: Path) -> Record | None:
-    """None until the run has finished, or if the file is damaged."""
+    """Reads summary.json. Returns None until the run has finished, or if the file is damaged."""
     return _read_object(workdir / "summary.json", "steps")
 
 
 def read_settings(workdir: Path) -> Record:
-    """By dotted name. A field that is newer than the run has its default."""
+    """Reads a run's config by dotted name. A field that is newer than the run has its default."""
     stored = _read_object(workdir / "config.json", "model")
     if not stored:
         return {}
@@ -115,16 +115,18 @@ def _read_object(path: Path, needed: str) -> Record | None:
     if not path.exists():
         return None
     with contextlib.suppress(ValueError):
-        if isinstance(found := json.loads(path.read_bytes()), dict) and needed in found:
-            return found
+        value = json.loads(path.read_bytes())
+        if isinstance(value, dict) and needed in value:
+            return value
     log.warning("Leaving out %s, which is damaged", path)
     return None
 
 
 def read_metrics(workdir: Path) -> list[Record]:
-    """The logged records. A last line that a kill cut short is left out."""
+    """Reads the records of metrics.jsonl. A last line that a kill cut short is left out."""
     path = workdir / "metrics.jsonl"
-    lines, records = path.read_bytes().split(b"\n") if path.exists() else [], []
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    records = []
     for number, line in enumerate(lines, start=1):
         if record := _record(line):
             records.append(record)
@@ -135,7 +137,8 @@ def read_metrics(workdir: Path) -> list[Record]:
 
 def _record(line: bytes) -> Record | None:
     with contextlib.suppress(ValueError):
-        if isinstance(record := json.loads(line), dict) and type(record.get("step")) is int:
+        record = json.loads(line)
+        if isinstance(record, dict) and type(record.get("step")) is int:
             numbers = map(record.get, _NUMBERS)
             return record if all(isinstance(x, int | float | None) for x in numbers) else None
     return None
@@ -156,7 +159,8 @@ class MetricsLog:
         from tensorboardX import SummaryWriter, summary
 
         self._path = workdir / "metrics.jsonl"
-        records, first = read_metrics(workdir), start + 1 if start else 0
+        records = read_metrics(workdir)
+        first = start + 1 if start else 0
         if retaken := [record for record in records if record["step"] >= first]:
             log.info("The records from step %d on move to %s", first, workdir / _RETAKEN)
             with (workdir / _RETAKEN).open("a", encoding="utf-8") as file:

@@ -97,7 +97,8 @@ def _with_plain_scores(model: ModelSource) -> ModelSource:
 
 def _write_tokenizer_and_usage(model: ModelSource, format: str, folder: Path) -> None:
     _write_tokenizer(model, folder)
-    usage, a = dataclasses.asdict(model.usage), model.architecture
+    a = model.architecture
+    usage = dataclasses.asdict(model.usage)
     if format == "peft" and a.labels:
         usage |= {name: getattr(a, name) for name in ADAPTER_HEAD_FIELDS}
     _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
@@ -110,7 +111,7 @@ def _write_json(path: Path, value: object) -> None:
 
 
 def _pad_token(model: ModelSource) -> int | None:
-    """What Transformers is to pad with. Without a pad token, the end of text serves."""
+    """Returns the id that Transformers is to pad with: the pad token, or else the end of text."""
     a, tokenizer = model.architecture, model.tokenizer
     is_causal_classifier = a.pools and a.causal
     if a.first_position:  # RoBERTa's positions start after it
@@ -130,7 +131,7 @@ def _pad_token(model: ModelSource) -> int | None:
 
 
 def _write_tokenizer(model: ModelSource, folder: Path) -> None:
-    """So that Transformers gives the tokens that were used here, and pads and cuts harmlessly."""
+    """Writes files with which Transformers gives our tokens, and pads and truncates harmlessly."""
     if model.tokenizer is None:
         log.warning("%s has no tokenizer, so none was written", model.name)
         return
@@ -138,8 +139,10 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
         for name, text in model.tokenizer.files().items():
             (folder / name).write_text(text, encoding="utf-8")
         return
-    a, tokenizer = model.architecture, HubTokenizer(model.tokenizer.files())
-    continues, spec = a.is_causal_lm, json.loads(tokenizer.files()[SPEC])
+    a = model.architecture
+    continues = a.is_causal_lm
+    tokenizer = HubTokenizer(model.tokenizer.files())
+    spec = json.loads(tokenizer.files()[SPEC])
     spec |= {"padding": None, "truncation": None}
     if continues and tokenizer.suffix and spec.get("version", "1.0") == "1.0":  # prompts have none
         prefix = [tokenizer.fast.id_to_token(x) for x in tokenizer.prefix]
@@ -155,10 +158,12 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
     for role, number in (tokenizer.special_ids | {"pad": _pad_token(model)}).items():
         if number in tokenizer.added:
             settings[f"{role}_token"] = tokenizer.added[number]
+    input_names = ["input_ids", "attention_mask"]
+    if a.token_types > 1:
+        input_names.append("token_type_ids")
     settings |= {
         "tokenizer_class": AS_WRITTEN,
-        "model_input_names": ["input_ids", "attention_mask"]
-        + ["token_type_ids"] * (a.token_types > 1),
+        "model_input_names": input_names,
         "model_max_length": a.context if continues else model.seq_len,
         # Only `generate` counts positions from the first token that is not padding.
         "padding_side": "left" if continues else "right",
@@ -226,8 +231,9 @@ def _as_adapter(model: ModelSource, folder: Path) -> None:
 
 
 def _as_stablehlo(model: ModelSource, folder: Path) -> None:
-    """`call(weights, tokens, mask[, target or types])` gives logits, for any batch and length."""
-    if (a := model.architecture).reads_images:
+    """Exports `call(weights, tokens, mask[, target or types]) -> logits`, for any B and T."""
+    a = model.architecture
+    if a.reads_images:
         raise UserError("a model of pictures has no export as stablehlo; use hf")
     module, shapes = abstract_model(a, kernels=KernelConfig("xla", attention_fusion="none"))
     graph = nnx.graphdef(module)
@@ -249,7 +255,9 @@ def _as_stablehlo(model: ModelSource, folder: Path) -> None:
     limit = [f"length <= {a.context}"] if a.context else []
     B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)
     has_types = (model.usage.pair_column or a.is_reranker) and a.token_types > 1
-    sizes = (T, T, U) if a.encoder_layers else (T, T, T) if has_types else (T, T)
+    sizes = [T, T]
+    if a.encoder_layers or has_types:
+        sizes.append(U if a.encoder_layers else T)
     inputs = [jax.ShapeDtypeStruct((B, size), jnp.int32) for size in sizes]
     exporter = jax.export.export(jax.jit(logits), platforms=("cpu", "cuda", "tpu"))
     program = exporter(by_name(shapes), *inputs)

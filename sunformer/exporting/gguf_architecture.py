@@ -1,4 +1,4 @@
-"""An Architecture as the settings of one of llama.cpp's, which are code with few of them.
+"""Writes an Architecture as GGUF metadata. llama.cpp's models are code with few settings.
 
 A field is listed here as one that llama.cpp honours or that cannot change a result. Any other,
 a new one included, must have its family's usual value, which is what that code computes.
@@ -109,7 +109,7 @@ def add_architecture(writer: gguf.GGUFWriter, a: Architecture, kind: Gguf, seq_l
 
 
 def _context(a: Architecture, kind: Gguf, seq_len: int) -> int:
-    """Returns the length up to which llama.cpp computes the model: without a window, that one."""
+    """Returns the context, cut to the sliding window if llama.cpp would ignore that window."""
     context = a.context or max(_USUAL_CONTEXT, seq_len)
     window = _window(a)
     if not window or kind.full_every or window >= context:

@@ -29,7 +29,7 @@ _DATA = "precompiled_charsmap"
 
 
 def step(kind: str, **settings: object) -> str:
-    """Spells one step."""
+    """Formats a step as `Kind(setting=value)`, without the settings that are usual or inert."""
     shown = [
         f"{_CONFIG_NAMES.get(key, key)}={json.dumps(value, ensure_ascii=False)}"
         for key, value in sorted(settings.items())
@@ -70,7 +70,7 @@ def flattened(*stages: JsonObject | None) -> Iterator[JsonObject]:
 
 
 def _spelled(stage: JsonObject) -> Iterator[str]:
-    """Format 1.0's ByteLevel and Metaspace each do what several steps do in format 2.0."""
+    """Yields a stage's steps. Format 1.0's ByteLevel and Metaspace are each several in 2.0."""
     settings = dict(stage)
     kind = settings.pop("type")
     if kind == "PrefixSpace" or (kind == "ByteLevel" and settings.pop("add_prefix_space", True)):

@@ -1,4 +1,4 @@
-"""What llama.cpp puts around a text, a pair and a chat, and the tokens at which it stops."""
+"""Writes a GGUF file's special tokens, stop tokens and chat template."""
 
 import json
 

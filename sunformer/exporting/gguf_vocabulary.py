@@ -1,4 +1,4 @@
-"""A tokenizer.json as one of llama.cpp's four tokenizers, which are code with few settings.
+"""Writes a tokenizer.json as one of llama.cpp's four tokenizers, which have few settings.
 
 The tables list what each of them is known to compute. Any other step or setting is refused.
 """
@@ -121,14 +121,14 @@ def unsupported(trait: str) -> UserError:
 
 
 def _require_only(settings: JsonObject, honoured: Collection[str], where: str = "") -> None:
-    """Refuses any other setting that is on."""
+    """Refuses any setting that is on and is not in `honoured`."""
     for key, value in settings.items():
         if value and key not in honoured:
             raise unsupported(f"{key}={json.dumps(value, ensure_ascii=False):.80}{where}")
 
 
 def _require_pipeline(pipeline: Pipeline, known: Collection[Pipeline]) -> None:
-    """Refuses another one, by the first step at which it leaves all that are known."""
+    """Refuses an unknown pipeline, naming the first step at which it leaves all known ones."""
     if pipeline in known:
         return
     for count, name in enumerate(pipeline, 1):
@@ -145,14 +145,14 @@ def _require_decoders(spec: JsonObject, *known: str) -> None:
 
 
 def _require_no_inner_space(tokens: list[str], kinds: list[TokenType]) -> None:
-    """llama.cpp does not split at spaces, which is all one if no token could span a split."""
+    """Refuses a token that spans a space, since llama.cpp does not split at spaces."""
     for token, kind in zip(tokens, kinds, strict=True):
         if kind == TokenType.NORMAL and "▁" in token[1:]:
             raise unsupported(f"Metaspace(split=true) and a token such as {token!r}")
 
 
 def _check_added(token: JsonObject, pipeline: Pipeline, is_mask: bool) -> None:
-    """llama.cpp looks for an added token in the raw text, and takes no spaces with it."""
+    """Refuses an added token that is normalized or strips spaces: llama.cpp matches raw text."""
     honoured = {"id", "content", "special"}
     # Only the head for masked tokens reads the mask, and that is not exported.
     if is_mask or pipeline in (_UNIGRAM, _WORD_PIECE):  # those two drop spaces anyway
@@ -194,7 +194,7 @@ def _add_sentence_pieces(
     tokens: list[str],
     kinds: list[TokenType],
 ) -> None:
-    """llama.cpp joins the neighbours whose token has the highest score: here, the first merge."""
+    """Writes SentencePiece BPE. llama.cpp merges by score, so the first merge scores highest."""
     model = spec["model"]
     _require_pipeline(pipeline, _SPACE_PREFIXES)
     _require_only(model, {"type", "vocab", "merges", "byte_fallback", "unk_token", "fuse_unk"})
@@ -241,7 +241,7 @@ def _add_word_pieces(
     tokens: list[str],
     kinds: list[TokenType],
 ) -> None:
-    """llama.cpp marks the pieces that begin a word, and not those that continue one."""
+    """Writes WordPiece. llama.cpp marks the pieces that begin a word, not those that go on."""
     model = spec["model"]
     _require_pipeline(pipeline, [_WORD_PIECE])
     honoured = {"type", "vocab", "unk_token", "continuing_subword_prefix"}

@@ -1,4 +1,4 @@
-"""Beam search. A beam takes over its parent's slots in the cache, so nothing is copied."""
+"""Beam search. A beam inherits its parent's block table row, so no KV cache is copied."""
 
 from collections.abc import Collection, Sequence
 
@@ -17,7 +17,7 @@ def beam_search(
     stop_tokens: Collection[int],
     rows: int,
 ) -> list[list[int]]:
-    """For each of up to `rows` prompts, the sequence with the highest mean log-probability."""
+    """Returns each prompt's continuation of highest mean log-probability, for up to `rows`."""
     decoder = make_decoder(model, prompts, new_tokens, rows, beams)
     vocab_size = model.tokenizer.size
     decoder.start({n * beams: prompt for n, prompt in enumerate(prompts)}, new_tokens)
@@ -25,7 +25,8 @@ def beam_search(
     scores = np.where(np.arange(beams) == 0, 0.0, -np.inf)[None].repeat(rows, 0)
     sequences: list[list[list[int]]] = [[[]] * beams for _ in range(rows)]
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in prompts]
-    searching, length = set(range(len(prompts))), 0
+    searching = set(range(len(prompts)))
+    length = 0
     while searching:
         length += 1
         tokens, parents = np.zeros((2, rows, beams), int)
@@ -35,7 +36,7 @@ def beam_search(
             logits = all_logits[row] - all_logits[row].max(1, keepdims=True)
             shifts = scores[row] - np.log(np.exp(logits).sum(1))
             totals = (logits + shifts[:, None]).ravel()
-            top_count = min((len(stop_tokens) + 1) * beams, len(totals))  # enough that go on
+            top_count = min((len(stop_tokens) + 1) * beams, len(totals))  # `beams` do not stop
             best = np.argpartition(-totals, top_count - 1)[:top_count]
 
             candidates = []

@@ -1,4 +1,4 @@
-"""A chat that goes on. Each turn reads only what the cache does not have."""
+"""Multi-turn chat. By prefix caching, each turn prefills only what the KV cache lacks."""
 
 import logging
 from collections.abc import Callable
@@ -29,15 +29,18 @@ class Chat:
     def __init__(self, model: Model, **search: Unpack[Search]) -> None:
         if search["beams"] > 1:
             raise UserError(f"a chat that goes on has no beam search; drop {argument('beams')}")
-        self._model, self._new_tokens, self._stop = model, search["max_new_tokens"], search["stop"]
+        self._model = model
+        self._new_tokens = search["max_new_tokens"]
+        self._stop = search["stop"]
         self._sampling = Sampling(search["temperature"], search["top_k"], search["top_p"])
         check_arguments(model, self._new_tokens, self._sampling, 1, search["seed"], 0)
         chat_prompt(model.tokenizer, [{"role": "user", "content": "Hello"}])  # needs a template
-        self._rng, self._messages = np.random.default_rng(search["seed"]), list[dict[str, str]]()
+        self._rng = np.random.default_rng(search["seed"])
+        self._messages: list[dict[str, str]] = []
         self._decoder: AnyDecoder | None = None
 
     def reply(self, said: str, emit: Callable[[str], object]) -> None:
-        """A turn that is refused leaves the chat as it was."""
+        """Streams the reply to `said` through `emit`. A refused turn leaves the chat as it was."""
         if said != said.encode(errors="replace").decode():
             raise UserError("that is not valid Unicode; type it in UTF-8")
         messages, prompt = self._fit_to_context(
@@ -62,15 +65,18 @@ class Chat:
     def _fit_to_context(
         self, messages: list[dict[str, str]]
     ) -> tuple[list[dict[str, str]], np.ndarray]:
-        """With room for the reply. Half of the turns go at once, since the rest are read anew."""
-        prompt, context = (
-            chat_prompt(self._model.tokenizer, messages),
-            self._model.architecture.context,
-        )
+        """Drops old turns until the reply has room, and returns the rest and their tokens.
+
+        Half of the turns go at once, since the rest must be prefilled again.
+        """
+        prompt = chat_prompt(self._model.tokenizer, messages)
+        context = self._model.architecture.context
         if not context or len(messages) == 1:
             return messages, prompt
         if len(prompt) + min(self._new_tokens, context // 2) <= context:
             return messages, prompt
+        # Raises if the last turn alone is too long.
         new_token_limit(self._model, chat_prompt(self._model.tokenizer, messages[-1:]), 1)
         log.warning("The context of %d is full, so the oldest turns are forgotten", context)
-        return self._fit_to_context(messages[2 * -(-(len(messages) // 2) // 2) :])
+        turns = len(messages) // 2
+        return self._fit_to_context(messages[2 * ((turns + 1) // 2) :])

@@ -1,4 +1,4 @@
-"""From a prompt's new tokens to its text, as they come."""
+"""Incremental detokenization, with stop tokens, stop texts and streaming."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _STOP_CHECK_INTERVAL = 4  # tokens, where only a text can show that a row has en
 
 
 class Continuation:
-    """It passes on only what no later token can change."""
+    """The text generated for one prompt. It streams only what no later token can change."""
 
     def __init__(
         self,
@@ -23,35 +23,38 @@ class Continuation:
         stop: Sequence[str | int] = (),
         emit: Callable[[str], object] | None = None,
     ) -> None:
+        self._decode = model.tokenizer.decode
+        self._emit = emit
         # Some tokenizers drop the space at the start of a text, so the prompt's end is decoded too.
-        self._decode, self._emit = model.tokenizer.decode, emit
         self._tokens = [] if model.architecture.encoder_layers else prompt[-8:].tolist()
-        self._prompt_text, self._left = (
-            self._decode(self._tokens),
-            new_token_limit(model, prompt, new_tokens),
-        )
+        self._prompt_text = self._decode(self._tokens)
+        self._left = new_token_limit(model, prompt, new_tokens)
         stop = [stop] if isinstance(stop, str) else stop
         self._stop_texts = [x for x in stop if isinstance(x, str) and x]
         self.stop_tokens = {x for x in stop if not isinstance(x, str)} | model.stop_tokens
         self._awaited = [*self._stop_texts, *model.tokenizer.rewritten]
         self._is_short_of_room = self._left < new_tokens
-        self.tokens_at_once = (
-            1 if emit else _STOP_CHECK_INTERVAL if self._stop_texts else STEPS_AT_ONCE
-        )
-        self.text, self.done, self.filled_the_context = "", False, False
+        self.tokens_at_once = _STOP_CHECK_INTERVAL if self._stop_texts else STEPS_AT_ONCE
+        if emit:
+            self.tokens_at_once = 1
+        self.text = ""
+        self.done = self.filled_the_context = False
 
     def add(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             if self.done:
                 return
-            stopped, self._left = token in self.stop_tokens, self._left - 1
-            self._tokens += [] if stopped else [token]
+            self._left -= 1
+            stopped = token in self.stop_tokens
+            if not stopped:
+                self._tokens.append(token)
             if stopped or not self._left or self._emit or self._stop_texts:
                 self._update(stopped)
 
     def _update(self, stopped: bool) -> None:
         text = self._decode(self._tokens)
-        text = text[sum(itertools.takewhile(bool, map(str.__eq__, self._prompt_text, text))) :]
+        common_prefix = sum(itertools.takewhile(bool, map(str.__eq__, self._prompt_text, text)))
+        text = text[common_prefix:]
         if ends := [text.index(x) for x in self._stop_texts if x in text]:
             text, stopped = text[: min(ends)], True
         self.done = stopped or not self._left

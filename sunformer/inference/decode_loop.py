@@ -1,4 +1,4 @@
-"""What the host asks of the device's decoding loop, each time that it hands over."""
+"""The arguments that the host gives to each call of the device's decode loop."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ Numbers = np.ndarray | jax.Array
 
 
 class DecodeLoopArgs(NamedTuple):
-    left: Numbers  # (rows,): how many more each may take
-    draws: Numbers  # (STEPS_AT_ONCE, rows)
-    settings: Numbers  # of ops/sampling.py
-    is_stop: Numbers  # a flag for each token
-    steps: Numbers  # the loop ends after so many,
-    min_live_rows: Numbers  # or when only so many rows go on
+    left: Numbers  # (rows,): how many more tokens each row may take
+    draws: Numbers  # (STEPS_AT_ONCE, rows): uniform in [0, 1)
+    settings: Numbers  # (3,): temperature, top-k and top-p, from ops/sampling.py
+    is_stop: Numbers  # (V,): whether each token ends a row
+    steps: Numbers  # the loop ends after this many steps,
+    min_live_rows: Numbers  # or once no more than this many rows are live

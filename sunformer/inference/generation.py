@@ -1,4 +1,4 @@
-"""From prompts to text."""
+"""Text generation: greedy, sampled with temperature, top-k and top-p, or by beam search."""
 
 import functools
 import itertools
@@ -53,7 +53,7 @@ def generate(
     first_row: int = 0,
     on_text: Callable[[int, str], object] | None = None,
 ) -> Any:
-    """The continuation of a prompt, or a list of them for a list of prompts.
+    """Returns the continuation of a prompt, or a list of them for a list of prompts.
 
     A prompt ends at the model's end-of-text or end-of-turn token, at `max_new_tokens`, or with a
     warning where the model's context is full.
@@ -105,7 +105,7 @@ def sample_continuations(
     new_tokens: int,
     sampling: Sampling,
 ) -> None:
-    """Fills each text. They have the same stops."""
+    """Samples each request's tokens into its text. All texts must have the same stops."""
     stops, steps = texts[0].stop_tokens, texts[0].tokens_at_once
     for number, tokens in sampled(decoder, requests, new_tokens, sampling, stops, steps):
         texts[number].add(tokens)
@@ -121,6 +121,7 @@ def warn_if_cut(model: Model, texts: Sequence[Continuation]) -> None:
 def check_arguments(
     model: Model, new_tokens: int, sampling: Sampling, beams: int, seed: int, row: int
 ) -> None:
+    """Refuses a model that cannot generate, or an invalid argument of `generate`."""
     if not isinstance(model, Model):
         raise TypeError(f"model must come from sunformer.load_model, got {model!r:.80}")
     if not model.architecture.generates:
@@ -169,6 +170,7 @@ def with_template(model: Model, prompt: Prompt, template: str | None) -> Prompt:
 
 
 def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarray:
+    """Tokenizes a text with its special tokens, or a chat by its template. Tokens pass through."""
     tokenizer = model.tokenizer
     if not isinstance(prompt, str):
         return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt, tools)
@@ -185,12 +187,15 @@ def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarr
 def free_run(
     model: Model, prompt: list[int], count: int, seed: int, temperature: float
 ) -> list[int]:
-    """`count` sampled tokens. Whenever the window is full, it goes on from the later half."""
-    tokens, rng, kept = list(prompt), np.random.default_rng(seed), -(-model.seq_len // 2)
-    while (left := len(prompt) + count - len(tokens)) > 0:
-        request, new = Request(np.array(tokens[-kept:]), rng), min(left, kept)
-        decoder = make_decoder(model, [request.prompt], new, rows=1)
-        tokens += [
-            x for _, own in sampled(decoder, [request], new, Sampling(temperature)) for x in own
-        ]
+    """Samples `count` tokens, past any stop. A full window slides on to its later half."""
+    tokens = list(prompt)
+    rng = np.random.default_rng(seed)
+    half = (model.seq_len + 1) // 2
+    end = len(prompt) + count
+    while len(tokens) < end:
+        request = Request(np.array(tokens[-half:]), rng)
+        new_tokens = min(end - len(tokens), half)
+        decoder = make_decoder(model, [request.prompt], new_tokens, rows=1)
+        for _, new in sampled(decoder, [request], new_tokens, Sampling(temperature)):
+            tokens += new
     return tokens[len(prompt) :]

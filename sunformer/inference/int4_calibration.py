@@ -21,15 +21,17 @@ BUDGET = 0.02
 
 
 def calibrate_int4(model: Model, batches: Sequence[Batch], budget: float | None) -> Calibration:
-    """`model` is in int8. Layers go in the order of their cost for a byte, while the budget lasts.
+    """Picks an int8 model's layers for int4, lowest cost per byte first, within `budget`.
 
     The cost is the mean Kullback-Leibler divergence from `model`'s predictions, which is the loss
     that is added if those are right. For a head with scores, it is half their squared change.
     """
-    if not 0 < (budget := BUDGET if budget is None else budget) < math.inf:
+    budget = BUDGET if budget is None else budget
+    if not 0 < budget < math.inf:
         raise UserError(f"budget must be above 0, such as {BUDGET}; got {budget}")
     layers = storable(model.abstract)
-    int8 = {k: x for k in layers if isinstance(x := model.weights[k], Quantized)}
+    candidates = {name: model.weights[name] for name in layers}
+    int8 = {name: x for name, x in candidates.items() if isinstance(x, Quantized)}
     int4 = {name: to_int8(to_int4(x)) for name, x in int8.items()}  # so one program serves
 
     @jax.jit
@@ -39,7 +41,8 @@ def calibrate_int4(model: Model, batches: Sequence[Batch], budget: float | None)
 
     @jax.jit
     def divergence(weights: RuntimeWeights, batch: Batch, reference: Array) -> Array:
-        gaps, is_read = reference - predict(weights, batch), jnp.atleast_3d(batch.weights > 0)
+        gaps = reference - predict(weights, batch)
+        is_read = jnp.atleast_3d(batch.weights > 0)
         each = jnp.exp(reference) * gaps if model.task.has_softmax else gaps**2 / 2
         return jnp.where(is_read, each, 0).sum() / is_read.sum().clip(1)
 

@@ -28,7 +28,7 @@ def hidden_states(model: "Transformer", tokens: Array, packing: Packing | None) 
 
 
 def sample(model: "Transformer", logits: Array, draws: Array, settings: Array, size: int) -> Array:
-    """Samples one of the first `size` tokens for each row of logits."""
+    """Samples one of the first `size` tokens for each row, with temperature, top-k and top-p."""
     backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"
     return sampling.choose(logits, draws, settings, size, backend)
 

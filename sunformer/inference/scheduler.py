@@ -1,4 +1,4 @@
-"""Samples many prompts on a few rows. A row that ends gives its place to the next prompt."""
+"""Continuous batching: a row whose sequence ends is given to the next waiting prompt."""
 
 import collections
 from collections.abc import Collection, Iterator, Sequence
@@ -21,11 +21,12 @@ class Sampling(NamedTuple):
 
 
 class Request:
-    """A prompt, and what has been drawn for it. Its reader may set `left` to 0 to end it."""
+    """A prompt, its budget of tokens and its random draws. Setting `left` to 0 ends it."""
 
     def __init__(self, prompt: np.ndarray, rng: np.random.Generator) -> None:
         self.prompt, self.rng = prompt, rng
-        self.left, self.draws = 0, np.zeros(0)
+        self.left = 0
+        self.draws = np.zeros(0)
 
 
 def sampled(
@@ -36,15 +37,17 @@ def sampled(
     stop_tokens: Collection[int] = (),
     steps: int = STEPS_AT_ONCE,
 ) -> Iterator[tuple[int, list[int]]]:
-    """A request's number and its next tokens, at most `steps` at a time. A stop token ends it."""
+    """Yields a request's number and up to `steps` new tokens, until all requests have ended.
+
+    It alternates a prefill of the newly admitted prompts with a decode loop over the running ones.
+    """
     rows, model = len(decoder.tokens), decoder.model
     is_stop = np.isin(np.arange(model.tokenizer.size), list(stop_tokens))
     order = list(range(len(requests)))
-    if (
-        model.architecture.encoder_layers
-    ):  # long sources have long outputs, which should not be the last
+    if model.architecture.encoder_layers:  # long sources have long outputs, so they start first
         order.sort(key=lambda number: -len(requests[number].prompt))
-    waiting, running = collections.deque(order), dict[int, int]()
+    waiting = collections.deque(order)
+    running: dict[int, int] = {}  # each row's request
     while waiting or running:
         free = [row for row in range(rows) if row not in running][: len(waiting)]
         if admitted := {row: waiting.popleft() for row in free}:
@@ -57,17 +60,14 @@ def sampled(
         size = _FEW_ROWS if len(running) <= _FEW_ROWS <= rows // 2 else rows
         left, draws = np.zeros(size, np.int32), np.zeros((STEPS_AT_ONCE, size), np.float32)
         for position, number in enumerate(running.values()):
-            left[position], own = requests[number].left, requests[number].draws[:STEPS_AT_ONCE]
-            draws[: len(own), position] = own
-        # Prompts are read faster together, so the device goes on until a quarter of the rows wait.
-        min_live_rows = rows * 3 // 4 if waiting else _FEW_ROWS * (size >= 2 * _FEW_ROWS)
-        args = DecodeLoopArgs(
-            left,
-            draws,
-            sampling.settings(*how),
-            is_stop,
-            *np.array([steps, min_live_rows], np.int32),
-        )
+            left[position] = requests[number].left
+            next_draws = requests[number].draws[:STEPS_AT_ONCE]
+            draws[: len(next_draws), position] = next_draws
+        min_live_rows = _FEW_ROWS if size >= 2 * _FEW_ROWS else 0
+        if waiting:  # prefill is faster in a batch, so decode until a quarter of the rows are free
+            min_live_rows = rows * 3 // 4
+        limits = np.array([steps, min_live_rows], np.int32)
+        args = DecodeLoopArgs(left, draws, sampling.settings(*how), is_stop, *limits)
         new = decoder.sample([*running, *[0] * (size - len(running))], args)
         for (row, number), tokens in zip(list(running.items()), new, strict=False):
             request = requests[number]

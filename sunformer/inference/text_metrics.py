@@ -11,7 +11,8 @@ _UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN
 def translation_scores(outputs: list[str], references: list[str]) -> JsonObject:
     import sacrebleu
 
-    bleu, chrf = sacrebleu.BLEU(tokenize=_bleu_tokenizer(references)), sacrebleu.CHRF()
+    bleu = sacrebleu.BLEU(tokenize=_bleu_tokenizer(references))
+    chrf = sacrebleu.CHRF()
     return {
         "examples": len(outputs),
         "bleu": bleu.corpus_score(outputs, [references]).score,
@@ -23,7 +24,7 @@ def translation_scores(outputs: list[str], references: list[str]) -> JsonObject:
 
 
 def _bleu_tokenizer(references: list[str]) -> str:
-    """sacrebleu's usual one splits at spaces, which some scripts do not put between words.
+    """Picks sacrebleu's tokenizer by script: the usual one needs spaces between words.
 
     Japanese goes by the character, since MeCab would make the score depend on what is installed.
     """

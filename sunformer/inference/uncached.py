@@ -23,7 +23,7 @@ from sunformer.inference.model import Model
 
 
 class UncachedDecoder:
-    """Has the methods of `KVCacheDecoder`. Rows run one at a time, so one program serves all."""
+    """A `KVCacheDecoder` without the cache. Rows run one at a time, so one program serves all."""
 
     width = sys.maxsize  # it has no cache to outgrow
 
@@ -56,7 +56,7 @@ class UncachedDecoder:
         return new
 
     def logits(self, live: np.ndarray) -> np.ndarray:
-        """Returns (rows, V), of each row's next token. Only rows that are `live` are computed."""
+        """Returns next-token logits (rows, V). Only rows that are `live` are computed."""
         logits = np.zeros((len(live), self.model.tokenizer.size), np.float32)
         for row in np.flatnonzero(live).tolist():
             logits[row] = self._next_logits(row)
@@ -89,7 +89,7 @@ class UncachedDecoder:
         return logits
 
     def _padded(self, tokens: list[int], pad: int) -> np.ndarray:
-        """Returns (1, T). T is the training's length if they fit, as a block may need that."""
+        """Pads to (1, T). T is the training's length if they fit, as a block may need that."""
         length = len(tokens)
         if self._pads:
             length = self.model.seq_len if length <= self.model.seq_len else bucket(length, 0)

@@ -40,12 +40,14 @@ def with_tokenizer(model, tokenizer):
 
 @pytest.fixture
 def prefill_lengths(monkeypatch):
-    """How many tokens of prompts each call of that program was given."""
-    counts, start = [], KVCacheDecoder._allocate
+    """Records how many tokens of each prompt are prefilled, after prefix caching."""
+    counts = []
+    allocate = KVCacheDecoder._allocate
 
     def counting(self, *arguments):
-        counts.append(len((stretch := start(self, *arguments))[2]))
-        return stretch
+        row, position, tokens = allocate(self, *arguments)
+        counts.append(len(tokens))
+        return row, position, tokens
 
     monkeypatch.setattr(KVCacheDecoder, "_allocate", counting)
     return counts
@@ -53,10 +55,8 @@ def prefill_lengths(monkeypatch):
 
 def test_decoding_in_chunks_equals_one_full_pass_and_reuses_the_cache(model):
     tokens = np.arange(30)
-    want, decoder = (
-        np.asarray(model.logits(tokens[None]))[0],
-        KVCacheDecoder(model, [tokens[:20]], 10, 1),
-    )
+    want = np.asarray(model.logits(tokens[None]))[0]
+    decoder = KVCacheDecoder(model, [tokens[:20]], 10, 1)
     place = decoder.caches[0].k.unsafe_buffer_pointer()
     decoder.start({0: tokens[:20]}, 10)
     for at in range(20, 30):
