@@ -20,6 +20,7 @@ from sunformer.analysis.plots import new_figure
 from sunformer.ops import native
 from sunformer.perf.allocator import keep_freed_memory
 from sunformer.perf.timing import Timing, alternate
+from sunformer.training.efficiency import Recomputed, attention_flops
 
 PARTS = flags.DEFINE_list("parts", "lengths,options,flax,memory", "which tables to make")
 LENGTHS = flags.DEFINE_list("lengths", "128,256,512,1024,2048,4096,8192,16384", "to compare at")
@@ -32,9 +33,11 @@ OUT = flags.DEFINE_string("out", "results/attention", "stem of the report's file
 Timings = dict[str, Timing]
 
 
-def flops(length: int) -> int:
-    """Seven products over half the scores, the backward pass's recomputation included."""
-    return 7 * max(1, contenders.TOKENS // length) * contenders.HEADS * length**2 * 64
+def flops(length: int) -> float:
+    """Counts both passes over half the scores, the backward pass's recomputation included."""
+    pairs = max(1, contenders.TOKENS // length) * length**2 / 2
+    passes = Recomputed(scores=True).passes("attention/core")
+    return passes * attention_flops(pairs, contenders.HEADS * 64)
 
 
 def ratio(timings: Timings, ours: str, other: str) -> str:

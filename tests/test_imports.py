@@ -2,7 +2,10 @@
 
 import ast
 import re
+import sys
 from pathlib import Path
+
+from sunformer.jobs.prepare import prepare
 
 ROOT = Path(__file__).parents[1]
 SOURCE, PAGE = ROOT / "sunformer", (ROOT / "docs/code.md").read_text(encoding="utf-8")
@@ -33,9 +36,18 @@ def test_a_package_imports_only_those_before_it():
     assert wrong == []
 
 
-def test_the_walk_has_ten_files_at_most_and_each_leads_to_another():
-    walk = re.findall(r"\]\(\.\./(sunformer/\S+)\.py\)", PAGE)
-    assert 2 <= len(walk) <= 10
-    for number, name in enumerate(walk[1:], start=1):
-        before = [x for earlier in walk[:number] for x in imported(ROOT / f"{earlier}.py")]
-        assert any(x.startswith(name.replace("/", ".")) for x in before), name
+def test_the_page_lists_each_file_that_a_step_crosses(small_config):
+    job = prepare(small_config(model__layers=1))
+    trainer = job.trainer()
+    arguments = trainer.state_shapes(), *trainer.inputs(job.dataset.train, 0)
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        trainer.step.trace(*arguments)
+    finally:
+        sys.setprofile(None)
+    crossed = {x.relative_to(SOURCE).as_posix() for x in files if x.is_relative_to(SOURCE)}
+    listed = re.findall(r"\]\(\.\./sunformer/(\S+?)\)", PAGE.partition("## The packages")[0])
+    assert all((SOURCE / x).exists() for x in listed)
+    assert "training/step.py" in crossed
+    assert {x for x in crossed if "/" in x and not x.startswith(tuple(listed))} == set()

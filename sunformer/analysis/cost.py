@@ -12,7 +12,7 @@ from sunformer.analysis.footprint import Footprint
 from sunformer.analysis.kernel_costs import Kernel
 from sunformer.analysis.link_costs import RingCost, axis_seconds, exposed_share, ring_cost
 from sunformer.analysis.machines import Machine
-from sunformer.config.fields import Config, MeshConfig, check_mesh_settings
+from sunformer.config.fields import Config, MeshConfig, check_mesh_settings, overlap_refusal
 from sunformer.data.batches import Work
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
@@ -116,6 +116,8 @@ class CostModel:
             data, left = divmod(devices, tensor * sequence * expert)
             if not left and not (fsdp and data == 1):
                 mesh = MeshConfig(data, 1, tensor, sequence, expert, fsdp)
+                if self.config.optimizer.overlap and overlap_refusal(self.config, mesh):
+                    continue
                 mesh = dataclasses.replace(mesh, chips=self.ring(mesh, best=True).levels[0])
                 predicted = self.predict(mesh)
                 costs[mesh] = max(predicted["memory_bytes"], budget), predicted["step_seconds"]

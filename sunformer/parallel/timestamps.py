@@ -43,7 +43,7 @@ class Phase(enum.IntEnum):
 
 Timestamper = Callable[[Phase, Tree], Tree]
 Timestamp = tuple[float, int, int]  # seconds on `clock`, a phase, and a device's index in the mesh
-_LAYOUT = struct.Struct("dii")  # as in marks_ffi.cc
+_LAYOUT = struct.Struct("dii")  # as in timestamps_ffi.cc
 _DRAIN_SECONDS = 0.15  # Linux's pipes hold 4,096 timestamps
 _pipe = -1
 

@@ -8,7 +8,6 @@ import jax
 
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
-from sunformer.jobs.config_checks import check_config
 from sunformer.ops import native
 from sunformer.parallel import processes
 from sunformer.perf.caches import TuningEntry
@@ -106,4 +105,6 @@ def _check(choices: Choices) -> None:
     """Raises ValueError unless cached choices are valid values of tuned settings."""
     if unknown := [x for x in choices if not x.startswith(("kernels.", "optimizer.bucket_"))]:
         raise ValueError(f"{unknown[0]} is not tuned")
-    check_config(updated(Config(), choices))
+    updated(Config(), choices)  # which checks their types
+    if any(isinstance(x, int) and x < 1 for x in choices.values()):
+        raise ValueError("a size is not positive")
