@@ -9,7 +9,7 @@ from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config, to_json
 from sunformer.errors import UserError
-from sunformer.jobs.prepare import Job, first_state, prepare
+from sunformer.jobs.prepare import Job, initial_state, prepare
 from sunformer.training.loop import Loop
 from sunformer.training.trainer import Trainer
 
@@ -37,7 +37,7 @@ def new_loop(config: Config) -> Loop:
     """Returns a training loop at step 0, with the config's data and first weights."""
     job = prepare(config)
     trainer = job.trainer()
-    return Loop(trainer, job.dataset, first_state(job, trainer))
+    return Loop(trainer, job.dataset, initial_state(job, trainer))
 
 
 def final_loss(loop: Loop) -> Record:
@@ -54,7 +54,7 @@ def each_seed(
     for seed in range(seeds):
         trainer = trainer.with_seed(seed)
         try:
-            found = run(Loop(trainer, job.dataset, first_state(job, trainer)))
+            found = run(Loop(trainer, job.dataset, initial_state(job, trainer)))
         except UserError as error:
             found = {"stopped": str(error)}
         results.append(found | {"seed": seed, "config": to_json(trainer.config)})

@@ -62,8 +62,8 @@ def _without_excuse(report):
 
 
 def pytest_configure(config):
-    """One temporary cache for all the processes, which saves compiling a program twice."""
-    from sunformer.perf.caches import enable_compilation_cache
+    """Gives all the processes one temporary cache, and keeps JAX's programs between runs."""
+    from sunformer.perf.caches import compiled_folder
 
     if not hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory()
@@ -71,8 +71,9 @@ def pytest_configure(config):
         usual = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         os.environ.setdefault("HF_HOME", str(Path(usual, "huggingface")))  # downloads stay there
         os.environ["XDG_CACHE_HOME"] = cache.name
-    enable_compilation_cache()
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.7)
+    programs = config.rootpath / ".pytest_cache" / "jax" / compiled_folder().name  # by processor
+    jax.config.update("jax_compilation_cache_dir", str(programs))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from experiments.workloads import Settings
 from sunformer.config.files import load_config
 from sunformer.jobs.calibration import calibrate_model
 from sunformer.jobs.inputs import open_data
-from sunformer.jobs.prepare import first_state, prepare
+from sunformer.jobs.prepare import initial_state, prepare
 from sunformer.ops import native
 from sunformer.training.loop import Loop
 
@@ -26,7 +26,7 @@ BATCH, RANK, RATE = 16, 8, 1e-3
 
 def _ours(settings: Settings, steps: int, validates: bool) -> Contender:
     trainer = (job := prepare(load_config("finetune", settings))).trainer()
-    loop = Loop(trainer, job.dataset, first_state(job, trainer))
+    loop = Loop(trainer, job.dataset, initial_state(job, trainer))
 
     def turn() -> float:
         list(loop.run_until(loop.step + steps))

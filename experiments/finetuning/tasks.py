@@ -16,7 +16,7 @@ from experiments.finetuning.jobs import Job
 from experiments.lab import Lab
 from experiments.workloads import Settings
 from sunformer.config.files import load_config
-from sunformer.jobs.prepare import first_state, prepare
+from sunformer.jobs.prepare import initial_state, prepare
 from sunformer.training.loop import Loop
 
 MODEL, LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 128
@@ -37,7 +37,7 @@ def _ours(job: Job, model: str, seeds: int) -> list[float]:
     prepared = prepare(load_config("finetune", settings_of(job, model) | recipe))
     trainer, found = prepared.trainer(), []
     for own in map(trainer.with_seed, range(seeds)):
-        loop = Loop(own, prepared.dataset, first_state(prepared, own))
+        loop = Loop(own, prepared.dataset, initial_state(prepared, own))
         loop.run(())
         found.append(loop.validate()[job.metric])
     return found

@@ -18,7 +18,7 @@ from sunformer.data.tokenizer_files import SPEC
 from sunformer.inference.decoding import KVCacheDecoder
 from sunformer.inference.model import Model
 from sunformer.inference.prediction import predictions
-from sunformer.inference.scheduler import Request, Sampling, sampled
+from sunformer.inference.scheduler import Request, Sampling, sample_requests
 from sunformer.ops import native
 from sunformer.perf.machine import core_count
 from sunformer.perf.timing import best_seconds
@@ -34,7 +34,7 @@ def _decoding(name: str, prompts: np.ndarray, count: int, policy: str) -> Conten
 
     def turn() -> float:
         decoder = KVCacheDecoder(model, list(prompts), count, len(prompts))
-        found = sampled(decoder, [Request(x, rng) for x in prompts], count, Sampling())
+        found = sample_requests(decoder, [Request(x, rng) for x in prompts], count, Sampling())
         return sum(len(tokens) for _, tokens in found)
 
     return Contender(turn)

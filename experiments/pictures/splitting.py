@@ -10,7 +10,7 @@ from PIL import Image
 
 from experiments.findings import Finding, table
 from sunformer.config.files import load_config
-from sunformer.jobs.prepare import first_state, prepare
+from sunformer.jobs.prepare import initial_state, prepare
 from sunformer.training import snapshot
 from sunformer.training.parts import CustomParts
 
@@ -25,7 +25,10 @@ def _step(folder: str, side: int, devices: int) -> tuple[np.ndarray, int, int]:
     job = prepare(
         load_config("pictures", settings), parts=CustomParts(optimizer=optax.trace(decay=0))
     )
-    state, inputs = first_state(job, trainer := job.trainer()), trainer.inputs(job.dataset.train, 0)
+    state, inputs = (
+        initial_state(job, trainer := job.trainer()),
+        trainer.inputs(job.dataset.train, 0),
+    )
     step = trainer.step.lower(state, *inputs).compile()
     arrays = snapshot.to_arrays(trainer, step(state, *inputs)[0])
     gradient = np.concatenate([x.ravel() for k, x in sorted(arrays.items()) if "/trace/" in k])

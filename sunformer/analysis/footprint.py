@@ -33,7 +33,7 @@ def check_fit(trainer: Trainer, dataset: Dataset) -> None:
         return  # only the compiler knows, later on
     footprint = Footprint(trainer)
     layout, length = trainer.sharding.layout, trainer.loader.length
-    share = trainer.loader.rows_at_once / trainer.loader.rows / layout.mesh.sequence
+    share = trainer.loader.micro_batch_rows / trainer.loader.rows / layout.mesh.sequence
     work = Work(*(share * x for x in dataset.train.work))
     # Tiles change the traffic, and not what is saved.
     tiling = Tiling("none" if trainer.attention_plan.fusion == "none" else "fine", length, length)
@@ -56,7 +56,7 @@ class Footprint:
         self.formats = collections.defaultdict(Format, model_def.formats)
         state = by_name(jax.eval_shape(trainer.optimizer.scaling.init, trainer.sharding.shapes))
         frozen = jax.eval_shape(
-            lambda x: {k: model_def.held(k, x[k]) for k in model_def.frozen},
+            lambda x: {k: model_def.to_stored(k, x[k]) for k in model_def.frozen},
             by_name(model_def.shapes),
         )
         self._frozen_bytes = {  # of an element

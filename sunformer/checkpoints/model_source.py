@@ -9,7 +9,7 @@ import jax
 from sunformer.checkpoints.tokenizers import read_preprocessor, read_tokenizer
 from sunformer.config.fields import KernelConfig
 from sunformer.config.migrations import HEADS_BY_TASK
-from sunformer.data.chat import turn_end
+from sunformer.data.chat import end_of_turn_token
 from sunformer.data.preprocessors import SETTINGS
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
@@ -164,7 +164,7 @@ class ModelSource:
         """The ids that end generation: a chat's end of turn, then every named end of text."""
         ends = []
         if self.tokenizer:
-            ends = [turn_end(self.tokenizer), self.tokenizer.special_ids.get("eos")]
+            ends = [end_of_turn_token(self.tokenizer), self.tokenizer.special_ids.get("eos")]
         named = [stored.get("eos_token_id") for stored in self.hub_files.values()]
         return list(dict.fromkeys(jax.tree.leaves([ends, named])))
 

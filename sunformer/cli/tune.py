@@ -17,7 +17,7 @@ from sunformer.errors import UserError
 from sunformer.jobs.config_checks import check_config
 from sunformer.jobs.prepare import prepare
 from sunformer.parallel import processes
-from sunformer.training.parts import CustomParts, gather
+from sunformer.training.parts import CustomParts, resolve_parts
 from sunformer.tuning.search import tune
 
 
@@ -31,7 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     if config.boost == "O0":
         raise UserError("boost=O0 is the untuned baseline; tune at O1 or above")
     processes.start(config.mesh.devices)
-    config, parts = gather(config, CustomParts())
+    config, parts = resolve_parts(config, CustomParts())
     job = prepare(config, parts=parts)
     trainer = job.trainer()
     check_fit(trainer, job.dataset)

@@ -27,7 +27,7 @@ from sunformer.data.records import Record, read_records
 from sunformer.data.scratch import temporary_folder
 from sunformer.data.sources import Source
 from sunformer.data.spelling import CHARACTERS, UNKNOWN
-from sunformer.data.streams import continued_tokens, in_groups, stream_tokens
+from sunformer.data.streams import batched, continued_tokens, stream_tokens
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, cache_folder
@@ -108,7 +108,7 @@ def tokenize_records(
             return len(str(record.text)) + len(record.target or "")
 
         records = _with_progress(read_records(source, notes, columns), bar, size, 256)
-        for group in in_groups(examples(records, notes), 256):
+        for group in batched(examples(records, notes), 256):
             files["tokens"].write(np.concatenate([x[0].tokens for x in group]).data)
             files["scored"].write(np.concatenate([x[0].scored for x in group]).data)
             files["index"].write(index_of(group, labels).tobytes())
@@ -229,7 +229,7 @@ def _write(folder: Path, source: Source, write: _Writer) -> None:
 def _with_progress(
     items: Iterable[T], bar: tqdm, size: Callable[[T], int], at_once: int
 ) -> Iterator[T]:
-    for group in in_groups(items, at_once):
+    for group in batched(items, at_once):
         bar.update(sum(map(size, group)))
         yield from group
 

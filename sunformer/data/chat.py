@@ -105,7 +105,7 @@ def require_tool_support(tokenizer: Tokenizer, messages: Messages, tools: Tools)
 
 
 @functools.lru_cache(4)
-def turn_end(tokenizer: Tokenizer) -> int | None:
+def end_of_turn_token(tokenizer: Tokenizer) -> int | None:
     """Returns the end-of-turn token that the template puts after an assistant's turn, or None."""
     said = "The last word"
     chat = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": said}]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunformer.data.pairs import paired, truncated
+from sunformer.data.pairs import encode_pair, truncated
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.spelling import continued, count_unknown, without_special_tokens
@@ -141,7 +141,7 @@ class Encoder:
         if record.pair is None:
             wrapped = self.wrap(tokens.text, notes)
             return Example(wrapped, _all_true(len(wrapped)))
-        both, of_first_type, was_cut = paired(self.tokenizer, *tokens, self.seq_len)
+        both, of_first_type, was_cut = encode_pair(self.tokenizer, *tokens, self.seq_len)
         if was_cut:
             notes[f"pairs were cut to {self.seq_len} tokens"] += 1
         return Example(both, of_first_type)
@@ -195,7 +195,9 @@ def runs(flags: np.ndarray) -> list[list[int]]:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-def marked(tokenizer: Tokenizer, tokens: np.ndarray, spans: Sequence[tuple[int, int, str]]) -> str:
+def highlight_spans(
+    tokenizer: Tokenizer, tokens: np.ndarray, spans: Sequence[tuple[int, int, str]]
+) -> str:
     """Decodes tokens, with ⟦ ⟧ around each span of them and the span's remark inside."""
     ids = tokens.tolist()
     text = tokenizer.spelled(ids)

@@ -15,7 +15,7 @@ from sunformer.batch import Batch, Packing
 from sunformer.data.batches import Work, step_indices
 from sunformer.data.cache import report
 from sunformer.data.dataset import Dataset, hold_out
-from sunformer.data.packing import Targets, in_order
+from sunformer.data.packing import Targets, gather_targets
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
@@ -35,7 +35,7 @@ def read_image(preprocessor: Preprocessor, record: Record) -> np.ndarray:
         raise UserError(f"{record.where}: {error}") from None
 
 
-def batch_of(preprocessor: Preprocessor, images: np.ndarray) -> tuple[np.ndarray, Packing]:
+def image_inputs(preprocessor: Preprocessor, images: np.ndarray) -> tuple[np.ndarray, Packing]:
     """Normalizes images into model inputs: placeholder tokens, and a `Packing` with the patches."""
     patches = preprocessor.normalized(images)
     tokens = np.zeros(patches.shape[:2], np.int32)
@@ -140,7 +140,7 @@ class ImageSplit:
     def _batch(self, chosen: np.ndarray, keys: np.ndarray, share: range) -> Batch:
         """Builds the batch of these images. Padding rows repeat the last one, and weigh 0."""
         rows = np.minimum(share, len(chosen) - 1)
-        tokens, packing = batch_of(self.preprocessor, self.pixels[self.members[chosen[rows]]])
+        tokens, packing = image_inputs(self.preprocessor, self.pixels[self.members[chosen[rows]]])
         labels = self.labels[chosen[rows]]
         weights = (rows == share).astype(np.float32)
         if self.class_weights is not None:
@@ -169,7 +169,7 @@ def image_dataset(
             raise UserError(f"{source.name} has too few different pictures to hold some out")
 
     def split(number: int) -> ImageSplit:
-        classes = in_order(targets[number], parts[number].entries["label"])
+        classes = gather_targets(targets[number], parts[number].entries["label"])
         indices = members[number]
         return ImageSplit(preprocessor, parts[number].pixels, indices, classes[indices], rows)
 

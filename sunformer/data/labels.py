@@ -25,7 +25,7 @@ def clean_label(cell: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", cell.strip())
 
 
-def listed(cell: str, between: str) -> tuple[str, ...]:
+def parse_list(cell: str, between: str) -> tuple[str, ...]:
     """Parses a cell as a JSON, Python or NumPy list, or else splits it at the regex `between`."""
     cell = cell.strip()
     if cell.startswith("[") and cell.endswith("]"):
@@ -40,7 +40,7 @@ def _with_comma(item: re.Match[str]) -> str:
     return f"{item[1]}," if item[2] else item[1]
 
 
-def number_of(label: str) -> float:
+def parse_number(label: str) -> float:
     """Parses a regression label as a float."""
     with contextlib.suppress(ValueError):
         if abs(number := float(label)) < _MAX_VALUE:

@@ -26,7 +26,7 @@ Targets = np.ndarray | list[np.ndarray]
 Row = Any  # a `Batch` of writable NumPy arrays, without the axis B
 
 
-def in_order(targets: Targets, numbers: np.ndarray) -> np.ndarray:
+def gather_targets(targets: Targets, numbers: np.ndarray) -> np.ndarray:
     """Concatenates the targets of the labels with these numbers."""
     if isinstance(targets, list):
         return np.concatenate([targets[number] for number in numbers])
@@ -219,7 +219,7 @@ def pack(
     if labels is None:
         targets = np.zeros(label_counts.sum(), int)
     else:
-        targets = in_order(labels, data.entries["label"][members])
+        targets = gather_targets(labels, data.entries["label"][members])
     return Packed(
         collator,
         tokens=data.tokens,

@@ -53,7 +53,7 @@ def truncated(tokenizer: Tokenizer, tokens: np.ndarray, length: int) -> np.ndarr
     return tokens[max(len(tokens) - length, 0) :] if truncates_left(tokenizer) else tokens[:length]
 
 
-def paired(
+def encode_pair(
     tokenizer: Tokenizer, first: np.ndarray, second: np.ndarray, length: int
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Joins two texts with their special tokens, and truncates them to fit `length`.

@@ -18,7 +18,7 @@ _PIECE, _CONTEXT = 1 << 15, 16  # characters
 _BOUNDARIES = (re.compile(r"(?<=\S) (?=\w)"), re.compile(r"(?<=\S\n)\w"))
 
 
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Yields lists of `size` items. The last may be shorter."""
     rest = iter(items)
     return iter(lambda: list(itertools.islice(rest, size)), [])
@@ -43,7 +43,7 @@ def continued_tokens(
         yield from map(tokenizer.encode, blocks)
         return
     # A chunk follows a little of the last one, so that it is not taken for the start of a text.
-    for chunks in in_groups(_chunks(blocks), 16):
+    for chunks in batched(_chunks(blocks), 16):
         *contexts, before = [before, *(chunk[-_CONTEXT:] for chunk in chunks)]
         joined = tokenizer.encode_all([a + b for a, b in zip(contexts, chunks, strict=True)])
         count_unknown(tokenizer, chunks, joined, notes)

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sunformer.data.labels import listed
+from sunformer.data.labels import parse_list
 from sunformer.data.records import Record
 
 _TAG = re.compile(r"([BIESLU])(?:-(.+))?")
@@ -36,7 +36,7 @@ def words_of(record: Record) -> Words:
     text = str(record.text)
     words = record.words
     if words is None and (record.label or record.labels):
-        words = listed(text, r"\s+")
+        words = parse_list(text, r"\s+")
     if words is None:
         return Words(text, list(_spans(text)))
     starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)

@@ -7,7 +7,7 @@ from gguf import GGUFWriter
 
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.data.chat import chat_prompt, template_of
-from sunformer.data.pairs import paired
+from sunformer.data.pairs import encode_pair
 from sunformer.data.tokenizer_files import SPEC
 from sunformer.data.tokenizers import HubTokenizer
 from sunformer.errors import UserError
@@ -81,7 +81,7 @@ def _check_pairs(
 ) -> None:
     """Refuses a model of pairs, unless llama.cpp gives it the same tokens and token types."""
     text = np.zeros(1, int)
-    tokens, is_first_type, _ = paired(tokenizer, text, text, length=64)
+    tokens, is_first_type, _ = encode_pair(tokenizer, text, text, length=64)
     if model.architecture.token_types > 1 and not is_first_type.all():
         raise UserError(
             "llama.cpp has no token types, so it would give this model's pairs other scores "

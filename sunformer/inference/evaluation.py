@@ -11,7 +11,7 @@ from sunformer.batch import Batch
 from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import report, tokenize_text
 from sunformer.data.images import ImageSplit, decode
-from sunformer.data.packing import in_order, pack
+from sunformer.data.packing import gather_targets, pack
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
@@ -74,7 +74,7 @@ def _image_metrics(model: Model, preprocessor: Preprocessor, source: Source) -> 
     task = model.task
     assert isinstance(task, LabelTask)
     data = decode(source, preprocessor, task.label)
-    classes = in_order(task.targets(data.labels, model.architecture), data.entries["label"])
+    classes = gather_targets(task.targets(data.labels, model.architecture), data.entries["label"])
     count = len(classes)
     rows = min(max(TOKENS_AT_ONCE // (model.architecture.context or 1), 1), count)
     split = ImageSplit(preprocessor, data.pixels, np.arange(count), classes, rows)

@@ -17,7 +17,7 @@ from sunformer.inference.beam_search import beam_search
 from sunformer.inference.continuation import Continuation
 from sunformer.inference.decoding import bucket
 from sunformer.inference.model import Model
-from sunformer.inference.scheduler import Request, Sampling, sampled
+from sunformer.inference.scheduler import Request, Sampling, sample_requests
 from sunformer.inference.uncached import AnyDecoder, make_decoder
 
 log = logging.getLogger("sunformer")
@@ -107,7 +107,7 @@ def sample_continuations(
 ) -> None:
     """Samples each request's tokens into its text. All texts must have the same stops."""
     stops, steps = texts[0].stop_tokens, texts[0].tokens_at_once
-    for number, tokens in sampled(decoder, requests, new_tokens, sampling, stops, steps):
+    for number, tokens in sample_requests(decoder, requests, new_tokens, sampling, stops, steps):
         texts[number].add(tokens)
         if texts[number].done:
             requests[number].left = 0
@@ -196,6 +196,6 @@ def free_run(
         request = Request(np.array(tokens[-half:]), rng)
         new_tokens = min(end - len(tokens), half)
         decoder = make_decoder(model, [request.prompt], new_tokens, rows=1)
-        for _, new in sampled(decoder, [request], new_tokens, Sampling(temperature)):
+        for _, new in sample_requests(decoder, [request], new_tokens, Sampling(temperature)):
             tokens += new
     return tokens[len(prompt) :]

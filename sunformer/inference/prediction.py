@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from sunformer.data.cache import Tokenized, index_of
 from sunformer.data.encoding import Encoder, Example
-from sunformer.data.images import batch_of, read_image
+from sunformer.data.images import image_inputs, read_image
 from sunformer.data.packing import pack
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
-from sunformer.data.streams import in_groups
+from sunformer.data.streams import batched
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.inference.decoding import NOT_FINITE, bucket
@@ -34,7 +34,7 @@ def predictions(
     task = model.task
     done = 0
     with tqdm(desc="Predicting", unit=" rows", delay=2, leave=False) as bar:
-        for group in in_groups(records, 4096 if isinstance(task, LabelTask) else 256):
+        for group in batched(records, 4096 if isinstance(task, LabelTask) else 256):
             if not isinstance(task, LabelTask):
                 prompts = [_prompt(model, record, encoder, notes) for record in group]
                 texts = generate(model, prompts, first_row=done, **search)
@@ -99,10 +99,10 @@ def _text_logits(model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
 def _image_logits(model: Model, preprocessor: Preprocessor, records: list[Record]) -> np.ndarray:
     def logits(group: list[Record]) -> ArrayLike:
         pixels = np.stack([read_image(preprocessor, record) for record in group])
-        return model.logits(*batch_of(preprocessor, pixels))
+        return model.logits(*image_inputs(preprocessor, pixels))
 
     rows, whole = _whole_batches(len(records), model.architecture.context or 1)
-    groups = chain(in_groups(records[:whole], rows), in_groups(records[whole:], 1))
+    groups = chain(batched(records[:whole], rows), batched(records[whole:], 1))
     return _concatenate_finite(map(logits, groups))
 
 

@@ -29,7 +29,7 @@ class Request:
         self.draws = np.zeros(0)
 
 
-def sampled(
+def sample_requests(
     decoder: AnyDecoder,
     requests: Sequence[Request],
     new_tokens: int,

@@ -269,7 +269,7 @@ def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Confi
     return dataclasses.replace(config, model=model), from_scratch(model)
 
 
-def first_weights(job: Job, trainer: Trainer) -> Weights:
+def initial_weights(job: Job, trainer: Trainer) -> Weights:
     """Reads the initial weights that the pretrained model has, and logs those that it lacks."""
     if job.origin is None:
         return {}
@@ -284,9 +284,9 @@ def first_weights(job: Job, trainer: Trainer) -> Weights:
     return weights
 
 
-def first_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> TrainState:
-    """Builds the initial state. It empties `weights`, which default to `first_weights`."""
-    weights = first_weights(job, trainer) if weights is None else weights
+def initial_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> TrainState:
+    """Builds the initial state. It empties `weights`, which default to `initial_weights`."""
+    weights = initial_weights(job, trainer) if weights is None else weights
     fresh = init_lora(trainer.model_def.shapes, trainer.config.train.seed) if job.origin else {}
     weights |= {name: x for name, x in fresh.items() if name not in weights}
     return trainer.init(weights, use_up=True)

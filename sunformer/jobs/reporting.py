@@ -109,7 +109,7 @@ def _recomputed(trainer: Trainer) -> efficiency.Recomputed:
         scores=trainer.attention_plan.fusion != "none",
         blocks=trainer.model_def.transformer.remat,
         logits=trainer.model_def.model(trainer.model_def.shapes).head.recomputes(
-            trainer.loader.rows_at_once * trainer.loader.length
+            trainer.loader.micro_batch_rows * trainer.loader.length
         ),
     )
 

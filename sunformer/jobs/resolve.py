@@ -38,7 +38,7 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.jobs import edits, monitoring, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
-from sunformer.jobs.prepare import Job, first_state, first_weights, prepare
+from sunformer.jobs.prepare import Job, initial_state, initial_weights, prepare
 from sunformer.jobs.settings import settings_of
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
@@ -99,7 +99,7 @@ def _resolve(
     if chosen != trainer.chosen or route or timestamps:
         trainer = job.trainer(chosen, route, timestamps)
 
-    weights = {} if saved else first_weights(job, trainer)
+    weights = {} if saved else initial_weights(job, trainer)
     # A run's best checkpoint changes as it goes on, so what came from one is kept.
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
     in_base_model = frozenset() if from_a_run else trainer.model_def.frozen
@@ -109,7 +109,7 @@ def _resolve(
         originals = _originals(trainer, given, saved.info.get("base", {}), workdir)
     else:
         originals = _originals(trainer, weights, base, workdir)
-    state = resuming.restore(trainer, saved) if saved else first_state(job, trainer, weights)
+    state = resuming.restore(trainer, saved) if saved else initial_state(job, trainer, weights)
     loop = Loop(trainer, job.dataset, state, saved.step if saved else 0)
     history = resuming.History.of(job, trainer, saved, base, traces.fingerprint)
     for record in read_metrics(workdir):

@@ -35,7 +35,7 @@ from sunformer.tasks.objective import LossFunction
 from sunformer.training import memory, snapshot
 from sunformer.training.diagnosis import check_outcome
 from sunformer.training.model_def import Trainable
-from sunformer.training.parts import CustomParts, gather
+from sunformer.training.parts import CustomParts, resolve_parts
 
 log = logging.getLogger("sunformer")
 
@@ -90,7 +90,7 @@ def train(
     options = Options(profile, probe, timestamps, order)
 
     shown = log_shown() if processes.is_rank_zero() else contextlib.nullcontext()
-    with shown, resolve(*gather(config, given), folder, options) as run:
+    with shown, resolve(*resolve_parts(config, given), folder, options) as run:
         if processes.is_rank_zero():
             _lead(run, hooks, profile)
         else:

@@ -45,7 +45,7 @@ from sunformer.ops.backends import Backend
 from sunformer.ops.dropout import dropout
 from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.quantized import Weight
-from sunformer.ops.recompute import in_step, recomputed
+from sunformer.ops.recompute import order_with_weights, recomputed
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE
 from sunformer.parallel.sequence import local_columns, local_positions, whole_rows
@@ -170,7 +170,7 @@ class Stack(nnx.Module):
 
         def run(x: Array, block: Block, context: Context) -> BlockOutput:
             if gather:
-                x, block = in_step(backend, x, block)
+                x, block = order_with_weights(backend, x, block)
                 block = map_named(lambda name, shard: gather(f"{block.path}/{name}", shard), block)
             return _call_block(block, Stream(x), context)
 
@@ -321,7 +321,7 @@ class Transformer(Stack):
     def _head_keys(self, keys: Keys) -> Keys:
         return fold_keys(keys, len(self.blocks) + 1)
 
-    def gathering(self, gather: Gather) -> "Transformer":
+    def with_fsdp_gather(self, gather: Gather) -> "Transformer":
         """Returns a copy that all-gathers its FSDP shards: a block's as it runs, the rest now."""
         model = map_named(lambda name, x: x if "blocks/" in name else gather(name, x), self)
         model.gather = gather

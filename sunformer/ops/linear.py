@@ -19,7 +19,7 @@ from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like
 from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
 
-PRODUCT_FORMATS = (*matmul.FORMATS, "float8")
+MATMUL_FORMATS = (*matmul.FORMATS, "float8")
 _AXES = {"x": "BK", "dx": "BK", "y": "BN", "dy": "BN", "kernel": "KN", "d_kernel": "KN"}
 _AXES |= {"bias": "N", "d_bias": "N"}
 # Groups are counted over all the rows, so the compiler must not split those.
@@ -98,7 +98,7 @@ def linear(
       tiles: the most rows and depth that the native kernel holds in cache.
     """
     x = floats("x", x)
-    formats = Products.among(PRODUCT_FORMATS, products)
+    formats = Products.among(MATMUL_FORMATS, products)
     groups = None if groups is None else _group_sizes(groups, x, transposed, formats)
     stack = () if groups is None else groups.shape
     K = x.shape[-1]

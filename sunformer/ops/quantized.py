@@ -44,7 +44,7 @@ Weight = Array | Quantized
 
 def layout() -> tuple[int, bool]:
     """Returns the width of a packed panel in this process, and whether 128 is added."""
-    return native.ribbon() if native.is_in_use() else (1, False)
+    return native.int8_panel_layout() if native.is_in_use() else (1, False)
 
 
 def quantize(matrix: np.ndarray, format: str, balance: np.ndarray | None = None) -> Quantized:

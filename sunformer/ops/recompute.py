@@ -42,7 +42,7 @@ _recomputed = differentiable(lambda static, *xs: static[0](*xs), _forward, _back
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def in_step(backend: Backend, x: jax.Array, weights: Tree) -> tuple[jax.Array, Tree]:
+def order_with_weights(backend: Backend, x: jax.Array, weights: Tree) -> tuple[jax.Array, Tree]:
     """Returns x and `weights` unchanged, but ordered, for FSDP's gathers and reductions.
 
     Work on `weights` waits for x, and x's gradient waits for theirs. Without this, the compiler may
@@ -56,7 +56,7 @@ def _step_back(backend: Backend, _: None, g: Tree) -> tuple[jax.Array, Tree]:
     return functools.reduce(waiting, jax.tree.leaves(g[1]), g[0]), g[1]
 
 
-in_step.defvjp(lambda *arguments: (in_step(*arguments), None), _step_back)
+order_with_weights.defvjp(lambda *arguments: (order_with_weights(*arguments), None), _step_back)
 
 
 def after(x: jax.Array, earlier: jax.Array, backend: Backend) -> jax.Array:

@@ -23,7 +23,7 @@ def simulate_devices(count: int | None, processes: int = 1) -> None:
             jax.config.update("jax_num_cpu_devices", each)
 
 
-def settled_mesh(config: MeshConfig) -> MeshConfig:
+def resolve_mesh(config: MeshConfig) -> MeshConfig:
     """Returns the config with `data` filled in, from the devices or CPU processes present."""
     present = jax.process_count() if jax.default_backend() == "cpu" else jax.device_count()
     return dataclasses.replace(config, data=config.data or max(present // config.per_replica, 1))
@@ -31,7 +31,7 @@ def settled_mesh(config: MeshConfig) -> MeshConfig:
 
 def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     """Builds the mesh, with equally many devices from each process, in `order` or by rank."""
-    config = settled_mesh(config)
+    config = resolve_mesh(config)
     processes, platform = jax.process_count(), jax.default_backend()
     count = config.devices
     asked = f"mesh.data={count}" if count == config.data else f"the mesh's size, {count},"

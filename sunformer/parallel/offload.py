@@ -57,7 +57,7 @@ class Offload:
         return {path: join(path) for path in pieces[0]}
 
 
-def together(small: OptState, large: Mapping[str, Tree]) -> OptState:
+def merge_state(small: OptState, large: Mapping[str, Tree]) -> OptState:
     """Puts the offloaded leaves back into a state: the inverse of `Offload.apart`."""
     return jax.tree.map_with_path(
         lambda path, x: large.get(path_name(path), x),
@@ -66,6 +66,6 @@ def together(small: OptState, large: Mapping[str, Tree]) -> OptState:
     )
 
 
-def fetched(tree: Tree) -> Tree:
+def to_device(tree: Tree) -> Tree:
     """Copies a tree from host to device memory. On a CPU, JAX 0.12 can do so only under `jit`."""
     return jax.device_put(tree, jax.memory.Space.Device)

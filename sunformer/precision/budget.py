@@ -14,7 +14,7 @@ from sunformer.precision.error_observers import ErrorObserver, LayerErrors, read
 from sunformer.precision.formats import PRODUCTS
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import call_with_observers
-from sunformer.precision.policy import Policy, columns, is_product
+from sunformer.precision.policy import Policy, columns, is_matmul
 from sunformer.trees import Params, Tree
 
 BUDGET = 0.02
@@ -33,7 +33,7 @@ def measure_errors(
     It runs `loss_fn(params, batch, observers)` forward and backward.
     """
     blank = ErrorObserver.of(*[_FORMATS[:-1]] * 3)
-    observers = dict.fromkeys(filter(is_product, layers), blank)
+    observers = dict.fromkeys(filter(is_matmul, layers), blank)
     measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
     cotangents = [measure(observers, upcast(params), batch) for batch in batches]
     if not cotangents:

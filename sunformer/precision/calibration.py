@@ -17,7 +17,7 @@ from sunformer.precision.budget import BUDGET, fastest_within, measure_errors
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import GLOBAL, RangeObserver, call_with_observers
-from sunformer.precision.policy import Policy, columns, is_product, layer_of, rule_line
+from sunformer.precision.policy import Policy, columns, is_matmul, layer_of, rule_line
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
 from sunformer.scalars import plain
 from sunformer.trees import Params, Tree, by_name
@@ -128,7 +128,7 @@ def _with_range_report(
     for layer, histograms in ranges.items():
         format = policy.format(layer)
         maxima = (f"< 2^{x.log2_max:.0f}" if x.log2_max > -math.inf else "-" for x in histograms)
-        reason = promoted.get(layer, "" if is_product(layer) else "wide by its type")
+        reason = promoted.get(layer, "" if is_matmul(layer) else "wide by its type")
         rows.append((layer, *maxima, format.compute, format.gradients, reason))
     return Calibration(policy, promoted, columns(rows))
 
@@ -201,13 +201,13 @@ def calibrate(
         raise UserError(f"the model is not finite even in float32: {cause or f'see {broken[0]}'}")
 
     rules, promoted = {}, {}
-    for layer in filter(is_product, ranges):
+    for layer in filter(is_matmul, ranges):
         if reason := _reason_to_promote(ranges[layer], preset):
             rules[layer], promoted[layer] = {"compute": "float32"}, reason
     if dtype == "bfloat16":
         return _with_range_report(Policy(preset, rules), promoted, ranges)
 
-    low_precision = {k: r for k, r in ranges.items() if is_product(k) and k not in promoted}
+    low_precision = {k: r for k, r in ranges.items() if is_matmul(k) and k not in promoted}
     branch_of = {
         k: next((b for b in branches if f"{k}/".startswith(f"{b}/")), GLOBAL) for k in low_precision
     }

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from sunformer.ops import quantized, wire
 from sunformer.ops.dtypes import STORAGE, downcast, dtype_of
-from sunformer.ops.linear import PRODUCT_FORMATS, linear
+from sunformer.ops.linear import MATMUL_FORMATS, linear
 from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.error_observers import ErrorObserver
@@ -28,7 +28,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "compute": STORAGE,
     "weights": STORAGE,
     "gradients": STORAGE + FLOAT8,
-    **dict.fromkeys(PRODUCTS, (*PRODUCT_FORMATS, None)),
+    **dict.fromkeys(PRODUCTS, (*MATMUL_FORMATS, None)),
     "activations": (*STORAGE, None),
     **dict.fromkeys(("transport", "weight_transport"), (*wire.FORMATS, None)),
     "stored": (*quantized.FORMATS, None),

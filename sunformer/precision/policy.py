@@ -44,7 +44,7 @@ _NOT_A_MATMUL = re.compile(
 )
 
 
-def is_product(layer: str) -> bool:
+def is_matmul(layer: str) -> bool:
     """Whether a layer is a matmul, judged by the last part of its path.
 
     Norms, embeddings, the residual stream and logits are not.
@@ -125,8 +125,8 @@ class Policy:
         matmuls, others = PRESETS[self.preset]
         chosen = self._set_by_rules(layer)
         if "compute" not in chosen:
-            chosen["compute"] = matmuls if is_product(layer) else others
-            if self.preset in _IN_8_BITS and is_product(layer):
+            chosen["compute"] = matmuls if is_matmul(layer) else others
+            if self.preset in _IN_8_BITS and is_matmul(layer):
                 added, spared = _IN_8_BITS[self.preset]
                 if not spared.search(layer):
                     chosen = added | chosen

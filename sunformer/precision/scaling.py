@@ -25,7 +25,7 @@ from sunformer.precision.observers import (
     Slot,
     reports_fault,
 )
-from sunformer.precision.policy import Policy, is_product, rule_line
+from sunformer.precision.policy import Policy, is_matmul, rule_line
 from sunformer.precision.rules import HeadroomRule, ScaleStatistics, ScalingRule
 from sunformer.trees import OptState, Params, Tree
 
@@ -129,7 +129,7 @@ def choose_mode(formats: Mapping[str, Format], branches: Iterable[str]) -> str:
     short = (  # a rule for matmuls also matches norms and the like, which have none
         layer
         for layer, format in formats.items()
-        if (format.scaled_dtype if is_product(layer) else format.gradients) in SHORT_RANGE
+        if (format.scaled_dtype if is_matmul(layer) else format.gradients) in SHORT_RANGE
     )
     inside = tuple(f"{name}/" for name in branches)
     return "layer" if all(f"{layer}/".startswith(inside) for layer in short) else "global"

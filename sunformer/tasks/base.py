@@ -13,13 +13,21 @@ from jax.typing import ArrayLike
 from sunformer.batch import AnyBatch, Examples
 from sunformer.data.batches import Split
 from sunformer.data.cache import Tokenized, tokenize_records
-from sunformer.data.encoding import Encoder, Example, Keyed, TextTokens, keyed, marked, runs
+from sunformer.data.encoding import (
+    Encoder,
+    Example,
+    Keyed,
+    TextTokens,
+    highlight_spans,
+    keyed,
+    runs,
+)
 from sunformer.data.images import Decoded
 from sunformer.data.packing import Collator, Targets
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record
 from sunformer.data.sources import Source
-from sunformer.data.streams import in_groups
+from sunformer.data.streams import batched
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
@@ -127,7 +135,7 @@ class Task:
         self, records: Iterable[Record], encoder: Encoder, notes: Notes, *, with_labels: bool = True
     ) -> Iterator[Keyed]:
         """Yields each record's examples, with the keys that link duplicates."""
-        for group in in_groups(self._with_text(records, encoder, notes), _RECORDS_AT_ONCE):
+        for group in batched(self._with_text(records, encoder, notes), _RECORDS_AT_ONCE):
             for record, tokens in zip(group, self.tokens(group, encoder, notes), strict=True):
                 try:
                     found = list(self.encode(record, tokens, encoder, notes, with_labels))
@@ -191,7 +199,7 @@ class Task:
     def describe(self, example: Example, tokenizer: Tokenizer) -> str:
         """Spells an example for `sunformer data`, with ⟦ ⟧ around what carries the loss."""
         spans = [(start, end, "") for start, end in runs(example.scored)]
-        return marked(tokenizer, example.tokens, spans)
+        return highlight_spans(tokenizer, example.tokens, spans)
 
     def class_weights(self, setting: str, a: Architecture, targets: np.ndarray) -> np.ndarray:
         """Returns a weight for each class, from `train.class_weights` and the training targets."""

@@ -10,7 +10,7 @@ import numpy as np
 from sunformer.data.labels import (
     clean_label,
     label_key,
-    listed,
+    parse_list,
     perhaps_missing,
     shown,
     spellings,
@@ -90,7 +90,7 @@ def merged_classes(counts: Counts, setting: str, checks_missing: bool) -> Counts
 
 def listed_labels(record: Record, between: str) -> tuple[str, ...]:
     """Returns a record's labels, from a list or from a text with `between` between them."""
-    labels = record.labels or tuple(map(clean_label, listed(record.label or "", between)))
+    labels = record.labels or tuple(map(clean_label, parse_list(record.label or "", between)))
     if not all(labels):
         raise UserError(f"the list of labels has an entry that is no label: {shown(labels)}")
     return labels

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sunformer.data.labels import listed, shown
+from sunformer.data.labels import parse_list, shown
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import Source
@@ -45,7 +45,7 @@ def task_of_labels(source: Source, head: Task | None) -> Task:
     if _are_tags(records):
         return Tagging()
     are_bracketed = all(label.startswith("[") and label.endswith("]") for label in labels)
-    if are_bracketed and any(len(listed(label, _SEPARATORS)) > 1 for label in labels):
+    if are_bracketed and any(len(parse_list(label, _SEPARATORS)) > 1 for label in labels):
         return MultiLabel()
 
     numbers = {label for label in labels if NUMBER.fullmatch(label)}
@@ -67,7 +67,7 @@ def _are_tags(records: Sequence[Record]) -> bool:
     """Whether each label's cell has a tag for every word of its text."""
     sizes = set()
     for record in records:
-        words, tags = (listed(str(x or ""), r"\s+") for x in (record.text, record.label))
+        words, tags = (parse_list(str(x or ""), r"\s+") for x in (record.text, record.label))
         if len(words) != len(tags):
             return False
         sizes.add(len(words))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from sunformer.data.labels import number_of
+from sunformer.data.labels import parse_number
 from sunformer.data.records import Record
 from sunformer.files import JsonObject
 from sunformer.models.architecture import Architecture, ProblemType
@@ -26,11 +26,11 @@ class ScoreTask(LabelTask):
 
     def label(self, record: Record) -> str:
         label = single_label(record, self)
-        number_of(label)  # refuses any other, where the line is known
+        parse_number(label)  # refuses any other, where the line is known
         return label
 
     def targets(self, found: Sequence[str], a: Architecture | None) -> np.ndarray:
-        return np.array([[number_of(label)] for label in found], np.float32)
+        return np.array([[parse_number(label)] for label in found], np.float32)
 
     def output_names(
         self, known: tuple[str, ...], data: Sequence[Labelled], exact_labels: bool
@@ -51,7 +51,7 @@ class Regression(ScoreTask):
         self, a: Architecture, pretrained: Architecture | None, train: Labelled
     ) -> Architecture:
         """A pretrained head keeps its scale, and so its weights, if that is about right."""
-        targets = np.array([number_of(label) for label in train.labels])[train.entries["label"]]
+        targets = np.array([parse_number(label) for label in train.labels])[train.entries["label"]]
         mean = float(targets.mean())
         std = float(targets.std()) or abs(mean) or 1.0
         if pretrained and pretrained.pools and pretrained.labels == a.labels:

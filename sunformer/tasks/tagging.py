@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from sunformer.data.encoding import Encoder, Example, TextTokens, marked
+from sunformer.data.encoding import Encoder, Example, TextTokens, highlight_spans
 from sunformer.data.images import ImageSplit
 from sunformer.data.labels import NO_LABEL
 from sunformer.data.packing import Packed, Targets
@@ -58,7 +58,9 @@ class Tagging(Classification):
 
     def describe(self, example: Example, tokenizer: Tokenizer) -> str:
         tags = zip(np.flatnonzero(example.scored).tolist(), json.loads(example.label), strict=False)
-        return marked(tokenizer, example.tokens, [(n, n + 1, f"|{tag}") for n, tag in tags])
+        return highlight_spans(
+            tokenizer, example.tokens, [(n, n + 1, f"|{tag}") for n, tag in tags]
+        )
 
     def split_metrics(
         self, logits: np.ndarray, split: Packed | ImageSplit, labels: Sequence[str]

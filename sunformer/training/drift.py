@@ -61,7 +61,7 @@ class Drift:
 
     def _on_device(self, state: TrainState, batch: AnyBatch) -> dict[str, ErrorObserver]:
         trainer = self._trainer
-        rows = min(trainer.loader.rows_at_once, -(-int8.BLOCK // trainer.loader.length))
+        rows = min(trainer.loader.micro_batch_rows, -(-int8.BLOCK // trainer.loader.length))
         batch = jax.tree.map(lambda x: x[:rows], batch)
 
         def loss(observers: dict[str, ErrorObserver]) -> jax.Array:

@@ -98,7 +98,7 @@ def _how_to_trace(trainer: Trainer, split: Split) -> JsonObject:
 
     The shapes are one device's micro-batch, since an objective or a back end may refuse any other.
     """
-    rows = trainer.loader.rows_at_once
+    rows = trainer.loader.micro_batch_rows
     example = by_name(split.get_batch(0, 0, range(1)))
     policy = trainer.model_def.policy.to_json()
     return {

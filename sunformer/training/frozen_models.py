@@ -38,13 +38,17 @@ class FrozenModel:
         """Reads the weights, and gives each device its part."""
         weights = self.source.weights()
         shapes = self.model_def.shapes
-        stored = map_named(lambda name, _: self.model_def.held(name, weights.pop(name)), shapes)
+        stored = map_named(
+            lambda name, _: self.model_def.to_stored(name, weights.pop(name)), shapes
+        )
         return self.sharding.shard_weights(stored)
 
     def zeros(self) -> Params:
         """Returns this device's part of blank weights, inside the mapped step, for their shapes."""
 
         def blank(name: str, x: jax.ShapeDtypeStruct) -> FrozenWeight:
-            return self.model_def.held(name, self.sharding.shard(name, jnp.zeros(x.shape, x.dtype)))
+            return self.model_def.to_stored(
+                name, self.sharding.shard(name, jnp.zeros(x.shape, x.dtype))
+            )
 
         return self.sharding.stacked(map_named(blank, self.model_def.shapes))

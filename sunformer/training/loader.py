@@ -38,7 +38,7 @@ class BatchLoader:
         return math.prod(self.mesh.shape[axis] for axis in BATCH)
 
     @property
-    def rows_at_once(self) -> int:
+    def micro_batch_rows(self) -> int:
         """Returns the number of rows in one micro-batch on one device."""
         return -(-self.rows // (self.groups * self.micro_batches))
 

@@ -112,7 +112,7 @@ class ModelDef:
         is_large = name.endswith(_LARGE) and np.ndim(weight) == 2
         return name in self.frozen and self.frozen_dtype != "float32" and is_large
 
-    def held(self, name: str, weight: Tree) -> FrozenWeight:
+    def to_stored(self, name: str, weight: Tree) -> FrozenWeight:
         """Converts a weight to the format that the run stores it in, if it is frozen.
 
         With int8, the blocks' kernels are quantized, and the embeddings are downcast to bfloat16.
@@ -144,7 +144,7 @@ class ModelDef:
 
         if self.architecture:
             model = self.model(params, frozen)
-            return model.gathering(gather) if sharding.shards_weights else model
+            return model.with_fsdp_gather(gather) if sharding.shards_weights else model
         model = self.model(upcast(map_named(gather, params)), map_named(gather, frozen))
         set_mode(model, batch)
         return model

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from sunformer.parallel.axes import ALL
 from sunformer.parallel.elementwise import state_owners
 from sunformer.parallel.mesh import to_host
-from sunformer.parallel.offload import PIECES, Offload, Piece, fetched, together
+from sunformer.parallel.offload import PIECES, Offload, Piece, merge_state, to_device
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.shards import from_rows, shard_of, shard_shape, shard_shapes, to_rows
 from sunformer.parallel.strategies import ByTensors
@@ -80,11 +80,11 @@ class OffloadedUpdater(Updater):
     def inner_state(self, state: TrainState) -> OptState:
         def read(x: jax.Array) -> np.ndarray:
             if not x.is_fully_addressable:  # processes exchange through devices
-                x = jax.jit(fetched, out_shardings=self.sharding.each_device)(x)
+                x = jax.jit(to_device, out_shardings=self.sharding.each_device)(x)
             return to_host(x)
 
         large = self.plan.joined(jax.tree.map(read, state.updater))
-        return together(state.optimizer.inner_state, large)
+        return merge_state(state.optimizer.inner_state, large)
 
     @jax.named_scope("optimizer")
     def update(
@@ -107,7 +107,7 @@ class OffloadedUpdater(Updater):
         apply = mapped(self._apply, (specs.params, P(ALL), P(ALL)), (specs.params, P()))
 
         def update_piece(state: TrainState, piece: Piece, number: jax.Array) -> Tree:
-            return update(state, fetched(piece), number)
+            return update(state, to_device(piece), number)
 
         # With any of these left open, XLA gives a result the buffer of an argument in host memory.
         on_device = jax.tree.map(functools.partial(NamedSharding, self.sharding.mesh), specs)
@@ -127,7 +127,7 @@ class OffloadedUpdater(Updater):
         strategy = self.sharding.strategy
         count = self.plan.count
         rows, clip_and_skip = unstacked(state.updater)
-        before = together(*unstacked((state.optimizer.inner_state, piece)))
+        before = merge_state(*unstacked((state.optimizer.inner_state, piece)))
         params = self.sharding.local(state.params)
 
         def gradient(rows: jax.Array, like: Tree) -> jax.Array:

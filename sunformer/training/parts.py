@@ -51,7 +51,7 @@ def is_from_python(setting: object) -> bool:
     return isinstance(setting, str) and setting.startswith(FROM_PYTHON)
 
 
-def gather(config: Config, given: CustomParts) -> tuple[Config, CustomParts]:
+def resolve_parts(config: Config, given: CustomParts) -> tuple[Config, CustomParts]:
     """Records the given parts in the config, loads those that it names, and returns both."""
     if not (given.trainable is None or callable(given.trainable)):
         patterns = [given.trainable] if isinstance(given.trainable, str) else given.trainable

@@ -91,7 +91,7 @@ def from_arrays(trainer: Trainer, arrays: Arrays, *, keep_scales: bool = True) -
         saved = arrays.get(f"working/{name}", cast)
         return saved if saved.dtype == cast.dtype and _has_master(sharding, cast) else cast
 
-    frozen = map_named(trainer.model_def.held, frozen)
+    frozen = map_named(trainer.model_def.to_stored, frozen)
     return trainer.shard_state(map_named(working, cast), scaled, frozen)
 
 

@@ -28,7 +28,7 @@ class TrainState(NamedTuple):
 
     params: Params  # the working copy of the weights that are trained
     optimizer: RingState
-    frozen: Params  # the model's other weights, as `ModelDef.held` gives them
+    frozen: Params  # the model's other weights, as `ModelDef.to_stored` gives them
     updater: Tree = None  # the `Updater`'s own state
     frozen_models: Mapping[str, Params] = {}  # the weights of the task's other models
 

@@ -24,7 +24,7 @@ from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.ops.backends import attention_options, check_backends
 from sunformer.parallel.axes import ALL
-from sunformer.parallel.mesh import make_mesh, on_host, settled_mesh, stack_on
+from sunformer.parallel.mesh import make_mesh, on_host, resolve_mesh, stack_on
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
@@ -156,7 +156,9 @@ class Trainer:
         left = (given or {}) if use_up else dict(given or {})
         placed = Weights()
         for name in list(left):
-            placed |= self.sharding.shard_weights({name: self.model_def.held(name, left.pop(name))})
+            placed |= self.sharding.shard_weights(
+                {name: self.model_def.to_stored(name, left.pop(name))}
+            )
         return self._init(seed, placed)._replace(frozen_models=self._load_frozen_models())
 
     def _init_on_host(self, seed: np.uint32, given: dict[str, Tree], use_up: bool) -> TrainState:
@@ -167,7 +169,7 @@ class Trainer:
             is_whole = by_name(model_def.shapes).keys() <= given.keys()
             fresh = {} if is_whole else model_def.fresh(seed)
             stored = map_named(
-                lambda k, _: model_def.held(k, take(k, fresh.get(k))), model_def.shapes
+                lambda k, _: model_def.to_stored(k, take(k, fresh.get(k))), model_def.shapes
             )
             weights, frozen = model_def.split(stored)
             working = model_def.policy.cast(weights)
@@ -181,7 +183,7 @@ class Trainer:
 
         def init(seed: jax.Array, given: Weights) -> TrainState:
             missing = {k: x for k, x in model_def.fresh(seed).items() if k not in given}
-            named = {k: model_def.held(k, sharding.shard(k, x)) for k, x in missing.items()}
+            named = {k: model_def.to_stored(k, sharding.shard(k, x)) for k, x in missing.items()}
             named |= sharding.local(given)
             weights, frozen = model_def.split(map_named(lambda k, _: named[k], model_def.shapes))
             ring = self.optimizer.transformation.init(weights)
@@ -276,7 +278,7 @@ def make_trainer(
     config, chosen = boost.settle(config, choices)
     parts, route = parts or CustomParts(), route or Route()
     sizes = dataclasses.replace(
-        settled_mesh(config.mesh), chips=max(config.mesh.chips, route.chips)
+        resolve_mesh(config.mesh), chips=max(config.mesh.chips, route.chips)
     )
     check_mesh_settings(config, sizes)
     check_backends(config.kernels)

@@ -43,7 +43,7 @@ def _forward_backward(
 ) -> Call:
     """Returns a call that runs `part` forward and backward, on an input (B, T, width) a width."""
     model_def = trainer.model_def
-    inputs = [_noise(trainer.loader.rows_at_once, trainer.loader.length, x) for x in widths]
+    inputs = [_noise(trainer.loader.micro_batch_rows, trainer.loader.length, x) for x in widths]
     one_block = model_def.shapes | {"blocks": {0: model_def.shapes["blocks"][0]}}
     one_block.pop("encoder", None)
 
@@ -117,7 +117,7 @@ def _matmuls(trainer: Trainer) -> Call:
 
 
 def _chunk_candidates(trainer: Trainer) -> list[Choices]:
-    tokens = trainer.loader.rows_at_once * trainer.loader.length
+    tokens = trainer.loader.micro_batch_rows * trainer.loader.length
     default = default_chunk(trainer.model_def.transformer.vocab_size)
     sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != default)
     return [{"kernels.loss_chunk": size} for size in sizes]

@@ -92,7 +92,7 @@ def _entry(trainer: Trainer) -> TuningEntry:
             "cores": core_count(),
             "instruction_set": native.library() and native.instruction_set(),
             "model": dataclasses.asdict(trainer.model_def.transformer),
-            "shape": [trainer.loader.rows_at_once, trainer.loader.length],
+            "shape": [trainer.loader.micro_batch_rows, trainer.loader.length],
             "mesh": [jax.process_count(), *trainer.sharding.mesh.devices.shape],
             "policy": trainer.model_def.policy.to_json() | {"scales": {}},
             "kernels": dataclasses.asdict(config.kernels),

@@ -17,7 +17,7 @@ from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.exporting.gguf_model import write_gguf
 from sunformer.inference.decoding import KVCacheDecoder
 from sunformer.inference.generation import encode_prompt
-from sunformer.inference.scheduler import Request, Sampling, sampled
+from sunformer.inference.scheduler import Request, Sampling, sample_requests
 from tests.models.random_models import LLAMA3, save
 
 TEXT = "It's 2026:  naïve \"cafés\" cost $1,234.50\n\n\tin 東京 🙂, they'll say"
@@ -78,7 +78,7 @@ def test_each_family_continues_alike(case, changes, tmp_path):
         Request(prompt, np.random.default_rng(0)),
         KVCacheDecoder(model, [prompt], 20, 1),
     )
-    ((_, tokens),) = sampled(decoder, [request], 20, Sampling(), model.stop_tokens)
+    ((_, tokens),) = sample_requests(decoder, [request], 20, Sampling(), model.stop_tokens)
     assert len(want := bytes(x for x in tokens if 0 < x < 256)) > 5  # it prints no NUL
     assert continued(out, text, 20).startswith(want)
 

@@ -11,7 +11,7 @@ import sunformer
 from sunformer.config.files import load_config
 from sunformer.data import preprocessors
 from sunformer.data.preprocessors import Preprocessor
-from sunformer.jobs.prepare import first_state, prepare
+from sunformer.jobs.prepare import initial_state, prepare
 from sunformer.training import snapshot
 from sunformer.training.parts import CustomParts
 
@@ -105,7 +105,7 @@ def test_a_picture_is_split_over_the_sequence_axis(folder):
         config = load_config("pictures", settings | {f"mesh.{k}": x for k, x in mesh.items()})
         trainer = (job := prepare(config, parts=CustomParts(optimizer=optax.trace(0)))).trainer()
         batch, stop = trainer.inputs(job.dataset.train, 0)
-        state = first_state(job, trainer)
+        state = initial_state(job, trainer)
         loss = trainer.evaluate(state, job.dataset.validation)["loss"]
         return (
             batch,

@@ -9,7 +9,7 @@ import pytest
 
 from sunformer.checkpoints.tokenizers import read_tokenizer
 from sunformer.data.chat import chat_prompt, chat_tokens
-from sunformer.data.pairs import paired
+from sunformer.data.pairs import encode_pair
 from sunformer.data.tokenizers import ByteTokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.models.hub.repository import Repository
@@ -140,7 +140,7 @@ def test_pairs_are_laid_out_and_cut_alike(kind, tmp_path):
     for first, second, length in itertools.product((1, 3, 9), (1, 3, 9), (8, 9, 30)):
         texts = " ".join("a" * first), " ".join("a" * (second - 1) + "b")
         want = reference(*texts, truncation=True, max_length=length, return_token_type_ids=True)
-        tokens, is_first, _ = paired(ours, *map(ours.encode, texts), length)
+        tokens, is_first, _ = encode_pair(ours, *map(ours.encode, texts), length)
         assert tokens.tolist() == want.input_ids
         if kind == "vocab.txt":  # the others' models take no types
             assert (~is_first).tolist() == want.token_type_ids

@@ -14,7 +14,7 @@ from sunformer.checkpoints.model_source import ModelSource
 from sunformer.errors import UserError
 from sunformer.inference.beam_search import beam_search
 from sunformer.inference.decoding import KVCacheDecoder
-from sunformer.inference.scheduler import Request, Sampling, sampled
+from sunformer.inference.scheduler import Request, Sampling, sample_requests
 from sunformer.jobs.export import write_folder
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.weights import write_weights
@@ -68,7 +68,10 @@ def test_decoding_unequal_prompts_together(case, tmp_path):
     reference = theirs.load(tmp_path, save(case, tmp_path))
     model, prompts = sunformer.load_model(tmp_path), [TOKENS[0], TOKENS[1, :3]]
     requests = [Request(x, np.random.default_rng(0)) for x in prompts]
-    got = [x for _, x in sampled(KVCacheDecoder(model, prompts, 12, 2), requests, 12, Sampling())]
+    got = [
+        x
+        for _, x in sample_requests(KVCacheDecoder(model, prompts, 12, 2), requests, 12, Sampling())
+    ]
     assert got == [theirs.continued(reference, x.tolist(), 12) for x in prompts]
     if case in ("llama", "gemma3_text", "t5 gated"):
         reference.generation_config.eos_token_id = stop = got[0][5]

@@ -115,18 +115,22 @@ def test_gpt2s_perplexity_on_wikitext_is_reproduced(
 
 def predicted(name, rows, folder, **options):
     (path := folder / "rows.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
-    sunformer.predict(on_the_hub(name), path, out := folder / "out.jsonl", **options)
+    sunformer.predict(name, path, out := folder / "out.jsonl", **options)
     return list(map(json.loads, out.read_text(encoding="utf-8").splitlines()))
 
 
-def test_a_cross_encoder_gives_the_same_scores(tmp_path):
+def test_a_cross_encoder_gives_the_same_scores(tmp_path, on_the_hub):
     pytest.importorskip("transformers", reason="needs the extra `peers`")
     from third_party import hub_reference as theirs
 
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     passages = ["Berlin has 3.5 million people.", "Paris is in France.", "A long street. " * 200]
     found = predicted(
-        name, [{"q": query, "p": x} for x in passages], tmp_path, text_column="q", pair_column="p"
+        on_the_hub(name),
+        [{"q": query, "p": x} for x in passages],
+        tmp_path,
+        text_column="q",
+        pair_column="p",
     )
     pairs = [{"text": query, "text_pair": x} for x in passages]
     pipeline = theirs.pipeline("text-classification", name)
@@ -134,14 +138,14 @@ def test_a_cross_encoder_gives_the_same_scores(tmp_path):
     np.testing.assert_allclose([x["score"] for x in found], want, atol=1e-4)
 
 
-def test_a_tagger_finds_the_same_entities(public_data, tmp_path):
+def test_a_tagger_finds_the_same_entities(public_data, tmp_path, on_the_hub):
     pytest.importorskip("transformers", reason="needs the extra `peers`")
     from third_party import hub_reference as theirs
 
     name, path = "dslim/bert-base-NER", public_data("wikitext-2-raw/valid.txt")
     texts = [x[:300] for x in path.read_text(encoding="utf-8").splitlines() if len(x) > 300][::90]
     texts += ["Wolfgang Müller-Lüdenscheidt (U.S. envoy) paid €5 in São Paulo's 東京 bar."]
-    found = predicted(name, [{"text": x} for x in texts], tmp_path)
+    found = predicted(on_the_hub(name), [{"text": x} for x in texts], tmp_path)
     wanted = theirs.pipeline("token-classification", name)(texts, aggregation_strategy="first")
     assert sum(map(len, wanted)) > 30
     for ours, want in zip(found, wanted, strict=True):

@@ -20,7 +20,7 @@ from sunformer.config.files import load_config
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.jobs.export import write_folder
-from sunformer.jobs.prepare import first_state, prepare
+from sunformer.jobs.prepare import initial_state, prepare
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import weight_shapes
 from sunformer.ops import native
@@ -184,7 +184,7 @@ def test_the_estimate_of_memory_knows_how_frozen_weights_are_held(config):
 
 def second_step(config):
     trainer = (job := prepare(config)).trainer()
-    state, inputs = first_state(job, trainer), trainer.inputs(job.dataset.train, 0)
+    state, inputs = initial_state(job, trainer), trainer.inputs(job.dataset.train, 0)
     held = sum(x.nbytes for x in jax.tree.leaves(state.frozen))
     metrics = trainer.step(trainer.step(state, *inputs)[0], *inputs)[1]
     return float(metrics["loss"]), float(metrics["grad_norm"]), held

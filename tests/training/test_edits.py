@@ -175,13 +175,13 @@ def with_own_attention(model, batch, context):
 def digests(text_file, devices=1):
     from sunformer.jobs.prepare import prepare
     from sunformer.training.fingerprint import fingerprint
-    from sunformer.training.parts import CustomParts, gather
+    from sunformer.training.parts import CustomParts, resolve_parts
 
     settings = {"data.path": str(text_file), "model.layers": 1, "model.dropout": 0.1}
     settings |= {"precision.rule": f"{__name__}:Rule", "optimizer.collective": f"{__name__}:Direct"}
     settings |= {"mesh.data": devices}
     own = CustomParts(block=Scaled, objective=with_own_attention, optimizer=optax.adamw(0.1))
-    config, own = gather(load_config("tiny", settings), own)
+    config, own = resolve_parts(load_config("tiny", settings), own)
     job = prepare(config, parts=own)
     return list(fingerprint(job.trainer(), job.dataset.train, None)["digests"].values())
 

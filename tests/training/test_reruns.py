@@ -159,7 +159,7 @@ def test_divergence_is_told_from_poor_training(small_config, losses, val_loss, d
 
 def test_ctrl_c_before_the_first_step_leaves_no_workdir(command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "sunformer.jobs.resolve.first_state", lambda *_: signal.raise_signal(signal.SIGINT)
+        "sunformer.jobs.resolve.initial_state", lambda *_: signal.raise_signal(signal.SIGINT)
     )
     with pytest.raises(SystemExit, match="130"):
         command(

@@ -14,6 +14,7 @@ from sunformer.errors import UserError
 from sunformer.ops import ffi
 from sunformer.ops.sharding import Arrays
 from sunformer.perf.machine import core_count
+from sunformer.perf.timing import best_seconds
 
 # Best first.
 INSTRUCTION_SETS = (
@@ -96,7 +97,7 @@ def instruction_set() -> str:
     return chosen
 
 
-def ribbon() -> tuple[int, bool]:
+def int8_panel_layout() -> tuple[int, bool]:
     """Returns the columns in a packed int8 micro-panel, and whether its bytes have 128 added."""
     signed = _required_library().SunformerRibbon(instruction_set().encode())
     return abs(signed), signed < 0
@@ -115,10 +116,9 @@ def multiply_add_peak(format: str = "float32", repeats: int = 5) -> float:
     isa = instruction_set().encode()
     cores = core_count()
     bits = 8 if format.startswith("int8") else {"bfloat16": 16}.get(format, 32)
-    rates = []
     with ThreadPoolExecutor(cores) as pool:
-        for _ in range(repeats):
-            start = time.perf_counter()
-            flops = sum(pool.map(lambda _: loop(isa, bits, 4_000_000), range(cores)))
-            rates.append(flops / (time.perf_counter() - start))
-    return max(rates)
+
+        def run() -> float:
+            return sum(pool.map(lambda _: loop(isa, bits, 4_000_000), range(cores)))
+
+        return run() / best_seconds(run, repeats)
