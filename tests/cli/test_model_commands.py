@@ -18,6 +18,7 @@ from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.config.fields import ModelConfig
 from sunformer.models.families import from_scratch
+from sunformer.tasks.causal_lm import CausalLM
 
 SMALL = [f"--config.model.{x}" for x in ("layers=1", "width=32", "heads=2", "seq_len=32")]
 WORDS = {"=happy": "aaa", "sad, really": "zzz", "so-so": "mmm"}
@@ -103,7 +104,7 @@ numpy.save("logits", program.call(weights, tokens, numpy.int32([[1, 1, 0]]), tok
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     tokens = np.array([[5, 6, 7]])
-    want = sunformer.load_model("run").logits(tokens, None, Packing(source=tokens[:, :2]))
+    want = sunformer.load_model("run").logits(tokens, Packing(source=tokens[:, :2]))
     np.testing.assert_allclose(np.load("logits.npy"), want, atol=1e-4)
 
 
@@ -111,11 +112,13 @@ numpy.save("logits", program.call(weights, tokens, numpy.int32([[1, 1, 0]]), tok
 def predict(command, tmp_path, monkeypatch):
     """`sunformer predict` on a file, by a model that repeats each text. Returns what it writes."""
     a = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=256))
-    model = SimpleNamespace(stored=ModelSource("m", a, dict, None, {}, Usage()), architecture=a)
+    model = SimpleNamespace(
+        source=ModelSource("m", a, dict, None, {}, Usage()), architecture=a, task=CausalLM()
+    )
     monkeypatch.setattr("sunformer.jobs.inputs.load_model", lambda *_, **__: model)
     monkeypatch.setattr(
         "sunformer.jobs.predict.predictions",
-        lambda _, rows, *__, **___: ((x, x.text) for x in rows),
+        lambda _, rows, *__, **___: ((x, {"output": x.text}) for x in rows),
     )
 
     def run(data, out, *flags):

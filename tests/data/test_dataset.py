@@ -100,7 +100,7 @@ def test_each_corpus_of_a_folder_has_its_share_of_validation(small_config, tmp_p
     (folder / "b.txt").write_text("c" * 950 + "d" * 50)
     data = prepare(small_config(data__path=str(folder))).dataset
     data.save(tmp_path / "saved")
-    for dataset in (data, Dataset.mapped(tmp_path / "saved")):
+    for dataset in (data, Dataset.mapped(tmp_path / "saved", None)):
         train, validation = (
             bytes(
                 np.concatenate([x.targets[x.weights == 1] for x in split.eval_batches(4)]).tolist()
@@ -196,7 +196,7 @@ def test_an_epoch_has_each_example_once_and_processes_share_a_batch(records, tmp
         model__seq_len=64,
     )
     job.dataset.save(tmp_path / "saved")
-    split = Dataset.mapped(tmp_path / "saved").train
+    split = Dataset.mapped(tmp_path / "saved", lambda _: job.dataset.train.collator).train
     batches = [split.get_batch(1, step) for step in range(int(split.steps_per_epoch))]
     labels = np.concatenate([x.targets[x.weights == 1] for x in batches])
     assert len(set(labels)) == len(labels) > 170

@@ -125,7 +125,7 @@ def test_special_tokens_that_a_text_spells_are_not_doubled(examples, tmp_path):
     (path := tmp_path / "a.txt").write_text("<s>ab")
     stream = tokenize_text(open_source(DataConfig(str(path))), LLAMA)
     assert stream.tokens.tolist() == [1, a, b]
-    model = SimpleNamespace(tokenizer=LLAMA, task="next_token")
+    model = SimpleNamespace(tokenizer=LLAMA, architecture=SimpleNamespace(encoder_layers=0))
     assert encode_prompt(model, "<s>ab").tolist() == [1, a, b]
 
 

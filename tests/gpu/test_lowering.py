@@ -14,7 +14,7 @@ from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.errors import UserError
-from sunformer.inference import programs
+from sunformer.models import decoding
 from sunformer.models.families import FAMILIES
 from sunformer.ops import native
 from sunformer.ops.attention.plan import recording
@@ -106,8 +106,8 @@ def test_decoding_is_fused(pretend, lower, kernels_in, family):
     def kernels(platform):
         def decode(params):
             model = nnx.merge(trainer.model_def.graph, params)
-            pools = programs.empty(model, 64, 64 * (family == "t5"))
-            return programs.step(model, *pools, tokens, view, view)
+            pools = decoding.empty_caches(model, 64, 64 * (family == "t5"))
+            return decoding.decode(model, *pools, tokens, view, view)
 
         return kernels_in(lower(decode, trainer.model_def.shapes, platform=platform))
 

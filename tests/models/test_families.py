@@ -32,7 +32,7 @@ def test_no_other_file_names_a_family():
         if path.parent.name != "families" and (named := families_named(path.read_text("utf-8")))
     }
     del found["exporting/gguf_vocabulary.py"]  # llama.cpp names its tokenizers after models
-    assert found == {"models/architecture.py": {ModelConfig.family}}  # the default
+    assert found == {"config/fields.py": {ModelConfig.family}}  # the default
 
 
 def test_each_family_has_its_file():

@@ -103,10 +103,10 @@ def test_calibration_measures_plain_modules():
 
 def test_a_changed_block_decodes():
     model, table = build(), jnp.arange(8)[None]
-    decode, pools = jax.jit(decoding.decode), decoding.empty_caches(model, 8)
+    decode, pools = jax.jit(decoding.decode), decoding.empty_caches(model, 8, 0)[0]
     for part in jnp.arange(8).reshape(2, 4):
-        sight = decoding.AttentionMetadata(BlockTable(table, 0 * part, part + 1))
-        logits, pools = decode(model, pools, [], jnp.asarray(TOKENS)[0, part], sight)
+        sight = BlockTable(table, 0 * part, part + 1)
+        logits, pools = decode(model, pools, [], jnp.asarray(TOKENS)[0, part], sight, None)
     want = jax.jit(Transformer.__call__)(model, TOKENS)[0, 4:]
     np.testing.assert_allclose(logits, want, atol=1e-6)
 

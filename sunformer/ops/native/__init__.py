@@ -4,7 +4,6 @@ import ctypes
 import functools
 import logging
 import os
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
