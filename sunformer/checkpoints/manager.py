@@ -110,7 +110,7 @@ class Checkpoints:
     def load(self, step: int) -> Checkpoint:
         """Reads and verifies a checkpoint of any version, and returns it in today's format."""
         info = _info(self._folder, step)
-        version = info.get("format_version")
+        version = info.get("format_version", 0)
         if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"checkpoint format {version} in {self._folder} needs a newer sunformer"

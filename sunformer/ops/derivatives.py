@@ -61,14 +61,15 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
         out, saved = forward(static, *primals)
         results, out_tree = jax.tree.flatten(out)
         residuals, saved_tree = jax.tree.flatten(saved)
-        in_tangents, in_tree = jax.tree.flatten(tangents)
+        in_tangents = jax.tree.leaves(tangents)
+        in_tree: Tree = jax.tree.structure(tangents)
         wanted = [not isinstance(x, SymbolicZero) for x in in_tangents]
         are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
 
         def pull_back(residuals: Leaves, cotangents: Leaves) -> Leaves:
-            g = out_tree.unflatten(_among(cotangents, are_floats, itertools.repeat(None)))
-            flags = in_tree.unflatten(wanted)
-            outputs = backward(static, saved_tree.unflatten(residuals), g, flags)
+            g = jax.tree.unflatten(out_tree, _among(cotangents, are_floats, itertools.repeat(None)))
+            flags = jax.tree.unflatten(in_tree, wanted)
+            outputs = backward(static, jax.tree.unflatten(saved_tree, residuals), g, flags)
             each = jax.tree.broadcast(outputs, flags, is_leaf=lambda x: x is None)
             return list(itertools.compress(in_tree.flatten_up_to(each), wanted))
 
@@ -76,7 +77,7 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
         inputs = *residuals, *itertools.compress(in_tangents, wanted)
         outputs = _tangent.bind(*inputs, linear=_Linear(pull_back, len(residuals), tuple(types)))
         zeros = (zero_from_primal(x, symbolic_zeros=True) for x in results)
-        return out, out_tree.unflatten(_among(outputs, are_floats, zeros))
+        return out, jax.tree.unflatten(out_tree, _among(outputs, are_floats, zeros))
 
     op = jax.custom_jvp(compute, nondiff_argnums=(0,))
     op.defjvp(rule, symbolic_zeros=True)

@@ -78,7 +78,9 @@ class WeightSharding:
 
         @functools.cache
         def blocks(expert: int, tensor: int) -> Tree:
-            block = functools.partial(self.layout.block, places={EXPERT: expert, TENSOR: tensor})
+            block = functools.partial(
+                self.layout.block, coordinates={EXPERT: expert, TENSOR: tensor}
+            )
             return map_named(lambda k, x: block(owners[k], x) if k in owners else x, tree)
 
         devices = np.ndindex(self.data_size, *self.mesh.devices.shape[2:])

@@ -13,7 +13,6 @@ from experiments.findings import Finding, gain, within
 from experiments.lab import Lab, run_parts
 from sunformer import UserError
 from tests.docs.test_examples import ROOT, example
-from tests.models.test_real_weights import on_the_hub
 
 
 def stamp(number):
@@ -197,7 +196,9 @@ def test_each_ablation_runs_at_toy_size(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_the_ablation_on_real_checkpoints_runs_at_toy_size(public_data, tmp_path, is_full):
+def test_the_ablation_on_real_checkpoints_runs_at_toy_size(
+    public_data, on_the_hub, tmp_path, is_full
+):
     if not is_full:
         pytest.skip("takes minutes; needs FULL=1")
     on_the_hub("google/flan-t5-small"), public_data("wikitext-2-raw/valid.txt")

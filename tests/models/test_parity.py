@@ -88,7 +88,7 @@ def test_int8_stays_close_and_decodes_as_it_reads(case, tmp_path):
     tokens, packing = TOKENS[:1], Packing()
     if task == "seq2seq":
         tokens, packing = np.array([[256]]), Packing(source=TOKENS[:1])
-    want, got = (np.asarray(x.logits(tokens, None, packing))[0] for x in (exact, model))
+    want, got = (np.asarray(x.logits(tokens, packing))[0] for x in (exact, model))
     if task != "classification":  # each row has a constant of its own
         want, got = (x - x.mean(1, keepdims=True) for x in (want, got))
     assert 0 < np.linalg.norm(got - want) < 0.08 * np.linalg.norm(want)

@@ -9,6 +9,7 @@ import sunformer
 from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.tokenizers import read_tokenizer
+from sunformer.data.readers import Notes
 from sunformer.data.streams import stream_tokens
 from sunformer.jobs.export import write_folder
 from sunformer.models.hub.repository import Repository
@@ -94,7 +95,7 @@ def test_published_tokenizers(name, on_the_hub):
 def test_wikitext_has_its_published_number_of_tokens(public_data, on_the_hub):
     text = public_data("wikitext-2-raw/test.txt").read_text(encoding="utf-8")
     tokenizer = read_tokenizer(Repository(on_the_hub("distilbert/distilgpt2")))
-    tokens = np.concatenate(list(stream_tokens([text], tokenizer)))
+    tokens = np.concatenate(list(stream_tokens([text], tokenizer, Notes())))
     assert len(tokens) == 286_221
     np.testing.assert_array_equal(tokens, tokenizer.encode(text))
 
