@@ -1,6 +1,7 @@
 """A task of your own: predict how a crowd's votes on a text are shared among three answers.
 
 python examples/own_task.py [WORKDIR]
+PYTHONPATH=examples sunformer eval --model=WORKDIR/run --data=WORKDIR/votes.csv
 """
 
 import sys
@@ -40,15 +41,15 @@ if __name__ == "__main__":
     data.write_text("\n".join(["comment,agree,unsure,disagree", *rows]))
 
     settings = {
+        "task": "own_task:Votes",  # by its module, so that commands can import it
         "model.pretrained": "sentence-transformers/all-MiniLM-L6-v2",
         "data.path": str(data),
         "mesh.tensor": 2,
         "train.steps": 40,
         "optimizer.learning_rate": 1e-4,
     }
-    sunformer.train("finetune", folder / "run", overrides=settings, task=Votes)
-    model = sunformer.load_model(folder / "run")
-    sunformer.predict(model, data, folder / "shares.csv")
-    metrics = sunformer.evaluate(model, data)
+    sunformer.train("finetune", folder / "run", overrides=settings)
+    sunformer.predict(folder / "run", data, folder / "shares.csv")
+    metrics = sunformer.evaluate(folder / "run", data)
     print(metrics)
     assert metrics["share_error"] < 0.1  # equal shares would give 0.26

@@ -28,6 +28,7 @@ __all__ = [
     "LabelTask",
     "Loss",
     "LossContext",
+    "Model",
     "MultiHeadAttention",
     "Policy",
     "Ring",

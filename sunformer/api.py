@@ -6,7 +6,7 @@ from sunformer.checks.runner import check
 from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.inference.generation import generate
-from sunformer.inference.model import load_model
+from sunformer.inference.model import Model, load_model
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict

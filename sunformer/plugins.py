@@ -55,6 +55,11 @@ def load_plugin(field: str, reference: str, *methods: str) -> Any:
         found = getattr(importlib.import_module(module), name)
         plugin = found() if methods and isinstance(found, type) else found
     except (ImportError, AttributeError, TypeError) as error:
+        if module == "__main__" and isinstance(error, AttributeError):
+            raise UserError(
+                f"{field}={reference!r} was defined in a script or a notebook: define or import "
+                f"{name} in this one too. For commands, train with it from a module of its own"
+            ) from None
         raise UserError(f"{field}={reference!r} cannot be loaded: {error}") from None
     _allowed.discard(reference)
     if not all(hasattr(plugin, method) for method in methods):

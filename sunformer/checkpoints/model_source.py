@@ -1,7 +1,7 @@
 """A model as a workdir or Hugging Face's format stores it. Weights are read on demand."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import jax
@@ -168,13 +168,20 @@ class ModelSource:
         named = [stored.get("eos_token_id") for stored in self.hub_files.values()]
         return list(dict.fromkeys(jax.tree.leaves([ends, named])))
 
-    def weights(self) -> Weights:
-        """Reads all of its weights, and refuses if one is missing."""
+    def weights(self, *, needs_head: bool = True) -> Weights:
+        """Reads all of its weights, and refuses if one that is needed is missing."""
+        weights = self.read(self.architecture)
+        self.require_weights(weights.keys(), needs_head=needs_head)
+        return weights
+
+    def require_weights(self, names: Iterable[str], *, needs_head: bool = True) -> None:
+        """Refuses if `names` lack one of the model's weights."""
         a = self.architecture
-        weights = self.read(a)
-        if missing := sorted(weight_shapes(a).keys() - weights.keys()):
+        missing = sorted(weight_shapes(a).keys() - names)
+        if not needs_head:
+            missing = [name for name in missing if not name.startswith("head/")]
+        if missing:
             raise UserError(
                 f"{self.name}: the weight {hub_names(a, missing[0])[0]} is missing, so it has no "
                 "head; fine-tune it to train one"
             )
-        return weights

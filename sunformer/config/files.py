@@ -77,7 +77,10 @@ def to_json(config: Config, chosen: dict[str, Any] | None = None) -> dict[str, A
 
 
 def from_json(stored: dict[str, Any]) -> Config:
-    """Reads a config of any version. A setting that still has its chosen value is open again."""
+    """Reads a stored config of any version.
+
+    A value that the run chose itself, and that nobody has edited, goes back to its default.
+    """
     stored = migrate_config(stored)
     chosen = stored.get("chosen", {})
     if not isinstance(chosen, dict):

@@ -21,7 +21,10 @@ _HASHED_BYTES = 1 << 24  # at once, so that an array that is mapped from a file 
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
-    """A split of the arrays. Each epoch is reshuffled, and a batch may span two epochs."""
+    """Makes batches from some rows of the user's arrays, reshuffled for each epoch.
+
+    A batch may span two epochs.
+    """
 
     columns: dict[str, np.ndarray]
     members: np.ndarray  # the rows that belong to this split

@@ -1,7 +1,7 @@
 """A loaded model. Flax and the layers are imported only if something has to be compiled."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -38,7 +38,8 @@ Caches = list[KVCache]  # one for each block
 class Model:
     """What `sunformer.load_model` returns.
 
-    Calling it, `hidden_states` and `tokenizer.encode` are public. Its other attributes may change.
+    Calling it, `hidden_states`, `tokenize` and `tokenizer.encode` are public. Its other attributes
+    may change. A model without a head, such as a sentence encoder, has only hidden states.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Model:
             )
         merged = source.merged()
         self.source = source
+        self._merged = merged
         self.tokenizer = source.tokenizer
         self.architecture = merged.architecture
         self.seq_len = source.seq_len
@@ -93,6 +95,20 @@ class Model:
         """Returns the last hidden state (B, T, D), for the same arguments as a call."""
         inputs = self._inputs(input_ids, attention_mask, token_type_ids, decoder_input_ids)
         return self._run(programs.hidden_states, *inputs)
+
+    def tokenize(self, texts: str | Sequence[str]) -> dict[str, np.ndarray]:
+        """Returns `input_ids` and `attention_mask` (B, T), with the special tokens.
+
+        Texts are padded on the right, and none is cut.
+        """
+        tokenizer = self.tokenizer
+        encoded = tokenizer.encode_all([texts] if isinstance(texts, str) else list(texts))
+        rows = [[*tokenizer.prefix, *tokens, *tokenizer.suffix] for tokens in encoded]
+        lengths = np.array([len(row) for row in rows], int)
+        mask = np.arange(lengths.max(initial=0))[None] < lengths[:, None]
+        input_ids = np.full(mask.shape, tokenizer.special_ids.get("pad", 0), np.int32)
+        input_ids[mask] = [token for row in rows for token in row]
+        return {"input_ids": input_ids, "attention_mask": mask.astype(np.int32)}
 
     def _inputs(self, *arguments: ArrayLike | None) -> tuple[jax.Array, Packing]:
         """Checks Transformers' arguments, and returns them as the layers take them."""
@@ -182,6 +198,9 @@ class Model:
         """Calls `program(module, *arguments)`, compiled once for each shape."""
 
         def make() -> Function:
+            self._merged.require_weights(
+                self.weights, needs_head=program is not programs.hidden_states
+            )
             _ = self.abstract  # made outside the trace
             return lambda weights, *rest: program(self.with_weights(weights), *rest)
 
@@ -190,10 +209,9 @@ class Model:
         if program not in self._executables:
             a = self.architecture
             is_ours = not (a.block or a.custom_task) and self._kernels in (None, KernelConfig())
-            key = [program.__name__, repr(a), self.policy.to_json()] if is_ours else None
-            self._executables.setdefault(
-                program, CachedExecutable(make, self.weights, key, donates)
-            )
+            key = [program.__name__, repr(a), self.policy.to_json(), len(self.weights)]
+            executable = CachedExecutable(make, self.weights, key if is_ours else None, donates)
+            self._executables.setdefault(program, executable)
         return self._executables[program](*arguments)
 
     def _score(self, module: "Transformer", batch: Batch, others: dict[str, Tree]) -> Tree:
@@ -229,10 +247,11 @@ class Model:
     @property
     def params(self) -> Params:
         """The weights, nested as the module's are."""
+        self._merged.require_weights(self.weights)
         return self._nested(self.weights)
 
     def _nested(self, weights: RuntimeWeights) -> Params:
-        return map_named(lambda name, _: weights[name], self._abstract[1])
+        return map_named(lambda name, _: weights.get(name), self._abstract[1])
 
     def with_weights(self, weights: RuntimeWeights) -> "Transformer":
         """Returns the module with those weights in it."""

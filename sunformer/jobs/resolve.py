@@ -69,19 +69,19 @@ class _Traces(NamedTuple):
 @contextlib.contextmanager
 def resolve(config: Config, parts: CustomParts, workdir: Path, options: Options) -> Iterator[Run]:
     """Yields the run that `workdir` holds, or a new one, and locks the workdir meanwhile."""
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         # In a function of its own, so that the weights that it read are freed.
-        yield _resolve(config, parts, workdir, options, held)
+        yield _resolve(config, parts, workdir, options, stack)
 
 
 def _resolve(
-    config: Config, parts: CustomParts, workdir: Path, options: Options, held: contextlib.ExitStack
+    config: Config, parts: CustomParts, workdir: Path, options: Options, stack: contextlib.ExitStack
 ) -> Run:
     started = time.time()
     routing.check_order(options.order)
     if processes.is_rank_zero():
-        job, saved, trainer, traces = _open(config, parts, workdir, held)
-        _share(job, saved, workdir, held)
+        job, saved, trainer, traces = _open(config, parts, workdir, stack)
+        _share(job, saved, workdir, stack)
         processes.broadcast(traces)
         processes.broadcast(trainer.chosen)  # some were timed, and all processes need the same
     else:
@@ -152,7 +152,7 @@ def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir:
 
 
 def _open(
-    config: Config, parts: CustomParts, workdir: Path, held: contextlib.ExitStack
+    config: Config, parts: CustomParts, workdir: Path, stack: contextlib.ExitStack
 ) -> tuple[Job, Checkpoint | None, Trainer, _Traces]:
     """Locks the workdir, loads any checkpoint, and builds the job and its trainer.
 
@@ -162,7 +162,7 @@ def _open(
     saved = None
     existed = is_run(workdir)
     if existed:
-        held.enter_context(claim(workdir))
+        stack.enter_context(claim(workdir))
         saved = resuming.newest(workdir)
     if saved:
         _require_trust(saved, config, workdir)
@@ -176,7 +176,7 @@ def _open(
     now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)
     unjudged = edits.refuse_edits(saved, now, trainer, workdir) if saved else []
     if not existed:  # only now, so that a mistake leaves no workdir behind
-        held.enter_context(_new_claim(workdir))
+        stack.enter_context(_new_claim(workdir))
     if saved:
         log.info("Resuming from step %d", saved.step)
     return job, saved, trainer, _Traces(now, unjudged)
@@ -222,9 +222,9 @@ def _new_claim(workdir: Path) -> Iterator[None]:
             raise
 
 
-def _share(job: Job, saved: Checkpoint | None, workdir: Path, held: contextlib.ExitStack) -> None:
+def _share(job: Job, saved: Checkpoint | None, workdir: Path, stack: contextlib.ExitStack) -> None:
     """Sends the job from rank 0 to the others, whose `_receive` maps its tokens from a file."""
-    held.callback(shutil.rmtree, workdir / ".tokens", ignore_errors=True)  # a killed attempt's too
+    stack.callback(shutil.rmtree, workdir / ".tokens", ignore_errors=True)  # a killed attempt's too
     if jax.process_count() > 1:
         if job.parts.data is None:
             job.dataset.save(workdir / ".tokens")

@@ -57,15 +57,19 @@ def is_one_way(trainer: Trainer) -> bool:
 
 
 def _from_links(
-    trainer: Trainer, attempt: Attempt, measured: links.Links, options: Options, kept: int | None
+    trainer: Trainer,
+    attempt: Attempt,
+    measured: links.Links,
+    options: Options,
+    earlier_chips: int | None,
 ) -> tuple[Route, Choices]:
     config, mesh, load = trainer.config, trainer.sharding.layout.mesh, _step_load(trainer)
     # An accelerator's library has routes of its own, and the other axes leave no room for ours.
     is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
     is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
     shape, one_way = trainer.sharding.mesh.devices.shape, is_one_way(trainer)
-    if kept and mesh.chips == 1:
-        shape, is_open = (kept, shape[1] // kept, *shape[2:]), False
+    if earlier_chips and mesh.chips == 1:
+        shape, is_open = (earlier_chips, shape[1] // earlier_chips, *shape[2:]), False
     plan, chips = best_plan(measured, shape, load, one_way=one_way, may_group=is_ours and is_open)
     if options.order is not None:
         plan = dataclasses.replace(plan, order=list(options.order))

@@ -220,7 +220,10 @@ class _Default(NamedTuple):
 
 
 def default_if(condition: object, value: object) -> object:
-    """Marks an option that a plain function need not take. None and False need no mark."""
+    """Wraps `value` as a default if `condition` holds, so a user's function need not take it.
+
+    None and False count as defaults unwrapped.
+    """
     return _Default(value) if condition else value
 
 

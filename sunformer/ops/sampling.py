@@ -1,4 +1,7 @@
-"""Samples each row's next token on the device: greedy, or with temperature, top-k and top-p."""
+"""Samples each row's next token on the device: greedy, or by temperature, top-k and top-p.
+
+Top-p is also called nucleus sampling.
+"""
 
 import jax
 import jax.numpy as jnp

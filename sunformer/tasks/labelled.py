@@ -41,8 +41,8 @@ class Prediction(NamedTuple):
 class LabelTask(Task):
     """A task whose head gives a few outputs for each text.
 
-    A subclass names the `outputs`, and defines `target`, `losses` and `answer`. It may define
-    `evaluate`. The head reads an encoder's first token, or a decoder's last.
+    A subclass names the `outputs`, and defines `target` and `losses`. It may define `evaluate` and
+    `answer`. The head reads an encoder's first token, or a decoder's last.
     """
 
     outputs: ClassVar[tuple[str, ...]] = ()
@@ -76,16 +76,22 @@ class LabelTask(Task):
     def label(self, record: Record) -> str:
         """Returns a record's label as one string, which `targets` reads."""
         try:
-            return json.dumps([float(x) for x in self.target(record)], allow_nan=False)
-        except (
-            ArithmeticError,
-            TypeError,
-            ValueError,
-        ) as error:  # such as a cell that is no number
-            raise UserError(str(error)) from None
+            target = self.target(record)
+            if np.ndim(target) != 1:
+                raise ValueError(f"it must be a list of numbers, got {target!r:.80}")
+            return json.dumps([float(x) for x in target], allow_nan=False)
+        except (ArithmeticError, TypeError, ValueError) as error:  # such as a cell of text
+            raise UserError(f"{type(self).__name__}.target: {error}") from None
 
     def targets(self, found: Sequence[str], a: Architecture) -> Targets:
-        return np.array([json.loads(label) for label in found], np.float32)
+        targets = [json.loads(label) for label in found]
+        lengths = sorted({len(target) for target in targets})
+        if len(lengths) > 1:
+            raise UserError(
+                f"{type(self).__name__}.target must give as many numbers for each record, and "
+                f"gave {lengths[0]} and {lengths[-1]}"
+            )
+        return np.array(targets, np.float32)
 
     def dummy_targets(self, found: Sequence[str], a: Architecture) -> Targets | None:
         return np.zeros((len(found), len(a.labels)), np.float32)
@@ -126,6 +132,8 @@ class LabelTask(Task):
         """Names the head's outputs. If they are the `known` ones, a pretrained head is kept."""
         if not self.outputs:
             raise UserError(f"the task {self.name} needs `outputs`, a name for each of its head's")
+        if taken := sorted({"row", "file", "text", "pair"} & set(self.outputs)):
+            raise UserError(f"`predict` writes {taken[0]!r} itself; give that output another name")
         return tuple(self.outputs)
 
     def loss(self, model: Transformer, batch: Batch, context: LossContext) -> Loss:
@@ -167,7 +175,14 @@ class LabelTask(Task):
         self, logits: np.ndarray, split: Packed | ImageSplit, labels: Sequence[str]
     ) -> JsonObject:
         """As `evaluate`, for a task that needs the labels' names or the examples' groups."""
-        return jax.tree.map(float, self.evaluate(logits, split.labels))
+        metrics = self.evaluate(logits, split.labels)
+        for name, x in metrics.items():
+            if np.ndim(x):
+                raise UserError(
+                    f"{type(self).__name__}.evaluate must give one number for each metric, and "
+                    f"{name!r} has the shape {np.shape(x)}"
+                )
+        return jax.tree.map(float, metrics)
 
     def blank_metrics(self, split: Split, a: Architecture | None) -> JsonObject:
         assert isinstance(split, Packed | ImageSplit)

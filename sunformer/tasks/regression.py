@@ -20,7 +20,7 @@ _SAME_SCALE = 10  # a ratio that fine-tuning a head can still make up for
 
 
 class ScoreTask(LabelTask):
-    """What the tasks with a number for a label, and one output, share."""
+    """The base of regression and ranking: each label is a number, and the head has one output."""
 
     reads_class_names = False
 

@@ -1,6 +1,7 @@
 """The scripts in examples/, each of which asserts its own result."""
 
 import ast
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -32,3 +33,8 @@ def test_it_runs(path, tmp_path, request):
         request.getfixturevalue("on_the_hub")("sentence-transformers/all-MiniLM-L6-v2")
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    if path.stem == "own_task":
+        flags = ["--model=runs/votes/run", "--data=runs/votes/votes.csv"]
+        command = [sys.executable, "-m", "sunformer", "eval", *flags]
+        environment = os.environ | {"PYTHONPATH": str(path.parent)}
+        assert b"share_error" in subprocess.check_output(command, cwd=tmp_path, env=environment)

@@ -58,6 +58,24 @@ def test_padding_on_either_side_changes_no_class(family):
         np.testing.assert_allclose(padded[1:], alone, atol=1e-4)
 
 
+def test_a_model_without_a_head_has_hidden_states_and_no_logits():
+    whole = random_model("bert")
+    weights = {k: x for k, x in whole.source.weights().items() if not k.startswith("head/")}
+    source = dataclasses.replace(whole.source, read=lambda _: dict(weights))
+    model = Model(source, sunformer.Policy())
+    np.testing.assert_array_equal(model.hidden_states(TOKENS), whole.hidden_states(TOKENS))
+    whole(TOKENS)  # so that its program is in the cache
+    with pytest.raises(sunformer.UserError, match="has no head"):
+        model(TOKENS)
+
+
+def test_texts_get_their_special_tokens_and_padding():
+    source = dataclasses.replace(random_model(vocab_size=260).source, tokenizer=ByteTokenizer(True))
+    inputs = Model(source, sunformer.Policy()).tokenize(["ab", "c"])
+    assert inputs["input_ids"].tolist() == [[257, 97, 98], [257, 99, 256]]
+    assert inputs["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
+
+
 def test_an_encoder_decoder_takes_both_sequences():
     model = random_model("t5")
     padded = model(TOKENS, MASK, decoder_input_ids=TOKENS[:, :3])

@@ -11,7 +11,7 @@ import pytest
 
 import sunformer
 from examples.own_task import Votes
-from sunformer.tasks.registry import TASKS
+from sunformer.tasks.registry import TASKS, task_named
 
 ROOT = Path(__file__).parents[2]
 SGD = {"optimizer__name": "sgd", "optimizer__learning_rate": 0.1, "train__steps": 2}
@@ -62,6 +62,26 @@ def test_a_record_that_a_task_cannot_read_is_named(cells, cause, small_config, v
         sunformer.train(small_config(data__path=str(votes)), tmp_path / "run", task=Votes)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ({"target": lambda _, record: 1.0}, "must be a list of numbers"),
+        ({"target": lambda _, record: [1.0] * len(record.text)}, "as many numbers.*3 and 4"),
+        ({"evaluate": lambda _, logits, targets: {"gap": logits}}, "'gap' has the shape"),
+        ({"outputs": ("row", "b", "c")}, "writes 'row' itself"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(mistake, cause, small_config, votes, tmp_path):
+    task = type("Mistaken", (Votes,), mistake)
+    with pytest.raises(sunformer.UserError, match=cause):
+        sunformer.train(small_config(data__path=str(votes)), tmp_path / "run", task=task)
+
+
+def test_a_task_of_another_script_is_refused_with_the_fix():
+    with pytest.raises(sunformer.UserError, match="define or import Absent"):
+        task_named("__main__:Absent")
+
+
 def from_logits(model, batch, context):
     logits, auxiliary = model.forward(batch.inputs, **context.model_options(batch))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
@@ -101,7 +121,7 @@ def test_a_task_gets_its_frozen_models_on_the_runs_mesh(small_config, text_file,
         models = {"teacher": str(tmp_path / "teacher")}  # noqa: RUF012
 
         def loss(self, model, batch, context):
-            taught = context.models["teacher"](batch.inputs)
+            taught = context.models["teacher"](batch.inputs, packing=batch.packing)
             losses = optax.softmax_cross_entropy(model(batch.inputs), jax.nn.softmax(taught))
             own = optax.softmax_cross_entropy_with_integer_labels(taught, batch.targets)
             metrics = {"teacher_loss": (own * batch.weights).sum()}
