@@ -39,7 +39,7 @@ class Model:
     """What `sunformer.load_model` returns.
 
     Calling it, `hidden_states`, `tokenize` and `tokenizer.encode` are public. Its other attributes
-    may change. A model without a head, such as a sentence encoder, has only hidden states.
+    may change. An encoder without a head, as a sentence encoder is, has only hidden states.
     """
 
     def __init__(

@@ -60,7 +60,7 @@ def storable(abstract: "Transformer") -> dict[str, str]:
 
 def prepare(source: ModelSource, policy: Policy, abstract: "Transformer") -> RuntimeWeights:
     """Reads the float32 weights, and downcasts or quantizes them one at a time."""
-    weights = source.weights(needs_head=False)
+    weights = source.weights(needs_head=not source.architecture.is_masked_lm)
     deciders = storable(abstract)
     converted: RuntimeWeights = {}
     balance = _head_input_sizes(source.architecture, weights)

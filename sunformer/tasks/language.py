@@ -21,6 +21,11 @@ def cross_entropy(model: Transformer, batch: Batch, context: LossContext) -> Los
     return Loss(total, weights.sum(), auxiliary=auxiliary)
 
 
+def with_perplexity(means: JsonObject) -> JsonObject:
+    with np.errstate(over="ignore"):
+        return means | {"perplexity": float(np.exp(means["loss"]))}
+
+
 class LanguageTask(Task):
     def loss(self, model: Transformer, batch: Batch, context: LossContext) -> Loss:
         return cross_entropy(model, batch, context)
@@ -37,8 +42,7 @@ class LanguageTask(Task):
         means = super().metrics(scores, split, a)
         if type(self).loss is not LanguageTask.loss:  # whose exponential means nothing
             return means
-        with np.errstate(over="ignore"):
-            return means | {"perplexity": float(np.exp(means["loss"]))}
+        return with_perplexity(means)
 
     def report(self, scores: list[Tree], split: Split, a: Architecture) -> JsonObject:
         tokens = int(sum(weight for _, weight in scores))

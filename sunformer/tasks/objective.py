@@ -8,9 +8,13 @@ import optax
 from flax import nnx
 
 from sunformer.batch import AnyBatch, Batch, Examples
+from sunformer.data.batches import Split
 from sunformer.errors import UserError
+from sunformer.files import JsonObject
+from sunformer.models.architecture import Architecture
 from sunformer.models.transformer import Transformer
 from sunformer.tasks.base import Loss, LossContext, Task
+from sunformer.tasks.language import with_perplexity
 from sunformer.trees import Tree, by_name
 
 LossFunction = Callable[[nnx.Module, Tree, LossContext], Loss]
@@ -33,6 +37,15 @@ class Objective(Task):
                 f"the model changes {changed[0]} as it runs, but a step keeps only its parameters"
             )
         return checked_loss(loss, model, context)
+
+
+class NextTokenObjective(Objective):
+    """The task of a user's model that has no objective, whose loss is `next_token_loss`."""
+
+    name = "own_objective"
+
+    def metrics(self, scores: list[Tree], split: Split, a: Architecture | None) -> JsonObject:
+        return with_perplexity(super().metrics(scores, split, a))
 
 
 # What a step's record has besides a task's metrics.

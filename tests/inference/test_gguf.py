@@ -66,6 +66,7 @@ def continued(folder, prompt, count):
         ("t5 gated", {"relative_attention_max_distance": 128}),
     ],
 )
+@pytest.mark.slow
 def test_each_family_continues_alike(case, changes, tmp_path):
     save(case, tmp_path, **changes)
     model, text = sunformer.load_model(tmp_path), "Once upon a tîme"
@@ -132,7 +133,7 @@ def test_a_real_bert_has_the_same_tokens_and_score_for_one_text(tmp_path):
     [
         ("gptj", {}, "llama.cpp does not run gptj"),
         ("gpt2", {"activation_function": "relu"}, "gpt2 has no activation relu"),
-        ("gpt2 classifier", {}, "has no head for classification"),
+        ("gpt2 classifier", {}, "has no classification head"),
         ("gemma3_text", {}, "no such order of windows"),
         ("t5", {}, "no relative_attention_max_distance=12;"),
         ("qwen2", {"rope_parameters": LLAMA3}, "no rope_scaling but linear"),

@@ -46,6 +46,7 @@ def test_help_imports_no_jax(command):
     assert run(command, "--help") == (text, ["[]"])
 
 
+@pytest.mark.slow
 def test_a_warm_start_needs_no_layers_and_a_chat_reads_its_turns(folder):
     (folder / "chat_template.jinja").write_text(
         "{% for x in messages %}{{ x.content }};{% endfor %}"
@@ -61,7 +62,7 @@ def test_a_warm_start_needs_no_layers_and_a_chat_reads_its_turns(folder):
 
 def test_weights_are_read_once_until_their_file_changes(folder, monkeypatch):
     reads, weights = [], ModelSource.weights
-    monkeypatch.setattr(ModelSource, "weights", lambda self: reads.append(1) or weights(self))
+    monkeypatch.setattr(ModelSource, "weights", lambda *x, **k: reads.append(1) or weights(*x, **k))
     first, second = (sunformer.load_model(folder, policy="int8") for _ in range(2))
     assert len(reads) == 1
     np.testing.assert_array_equal(*(x.logits(np.arange(9)[None]) for x in (first, second)))

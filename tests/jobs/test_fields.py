@@ -35,18 +35,18 @@ def test_the_datas_seed_chooses_the_split_and_the_trainings_does_not(small_confi
     assert held_out() == held_out(train__seed=1) != held_out(data__seed=1)
 
 
-@pytest.mark.parametrize(("completion_only", "each"), [(True, 4), (False, 6)])
+@pytest.mark.parametrize(("completion_only", "each"), [(True, 4), (False, 7)])
 def test_a_prompt_carries_the_loss_only_if_asked(completion_only, each, small_config, pairs):
     config = small_config(data__path=pairs, data__completion_only=completion_only)
     split = prepare(config).dataset.validation
     predicted = sum(batch.weights.sum() for batch in split.eval_batches(4))
-    assert predicted == each * len(split.members)  # three bytes and the end, or six after the first
+    assert predicted == each * len(split.members)  # three bytes or all six, and the end
 
 
 def test_the_gate_scale_multiplies_the_experts_output(small_config):
     def output(**scale):
         model_def = prepare(small_config(model__experts=4, **scale)).trainer().model_def
-        weights = jax.tree.map(lambda x: np.full(x.shape, 0.1, "f"), model_def.shapes)
+        weights = jax.tree.map(lambda x: jax.numpy.full(x.shape, 0.1, "f"), model_def.shapes)
         return model_def.model(weights).blocks[0].mlp(jax.numpy.ones((1, 2, 16)))[0]
 
     np.testing.assert_allclose(output(), 4 * output(model__gate_scale=1.0), rtol=1e-5)

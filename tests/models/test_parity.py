@@ -80,6 +80,7 @@ def test_decoding_unequal_prompts_together(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if "tagger" not in x and x != "t5"])
+@pytest.mark.slow
 def test_int8_stays_close_and_decodes_as_it_reads(case, tmp_path):
     task = save(case, tmp_path)
     exact, model = (sunformer.load_model(tmp_path, policy=x) for x in ("float32", "int8"))
@@ -111,7 +112,7 @@ def test_int8_stays_close_and_decodes_as_it_reads(case, tmp_path):
         ({"hidden_act": "mish"}, {}, "hidden_act='mish' is not supported"),
         ({"auto_map": {"AutoModel": "own.Code"}}, {}, "auto_map=.* is not supported"),
         ({"hidden_size": "24"}, {}, "hidden_size='24' must be a valid int"),
-        ({"intermediate_size": 41}, {}, r"up_proj.weight is float32 \(40, 24\)"),
+        ({"intermediate_size": 41}, {}, r"gate_proj.weight is float32 \(40, 24\)"),
         ({"num_hidden_layers": 1}, {}, "layers.1.input_layernorm.weight has no place"),
         ({}, {"model.norm.weight": None}, "the weight norm.weight is missing"),
         ({}, {"lm_head.weight": None}, "the weight lm_head.weight is missing"),

@@ -103,12 +103,13 @@ def read_architecture(stored: HubConfig) -> Architecture:
     if tagger in classes:
         given |= {"labels": read_labels(stored), "per_token": True}
     elif family.classes[1] in classes:
-        given["labels"] = labels = read_labels(stored)
-        given["problem_type"] = read_problem_type(stored, len(labels))
+        given["labels"] = read_labels(stored)
         if family.traits.get("causal", True):
             given["pad_token"] = checked(stored, "pad_token_id", None, least=-1)
 
     fields = family.completed(given)
+    if "labels" in given and "per_token" not in given:  # None is a reranker's, and no gap to fill
+        fields["problem_type"] = read_problem_type(stored, len(given["labels"]))
     width, heads, kv_heads = fields["width"], fields["heads"], fields["kv_heads"]
     if heads % kv_heads or (width % heads and not given.get("head_size")):
         raise UserError(f"{heads} heads do not fit width {width} and {kv_heads} key heads")
