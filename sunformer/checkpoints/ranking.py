@@ -6,6 +6,7 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.trees import by_name
 
+CONFUSIONS = "commonest_confusions"  # beside the metrics, and no number
 _ERRORS = ("loss", "perplexity", "rmse", "mae")  # for all others, higher is better
 
 
@@ -25,7 +26,7 @@ def cost_of(validation: JsonObject, metric: str) -> float:
 
 
 def require_metric(scores: JsonObject, metric: str) -> None:
-    names = list(map(_name, by_name(scores)))
+    names = [_name(name) for name in by_name(scores) if CONFUSIONS not in name]
     if _name(metric) not in names:
         nested = [name for name in names if "/" in name]
         choices = ", ".join([name for name in names if name not in nested] + nested[:1])

@@ -2,7 +2,8 @@
                        [--profile] [--noprobe] [--order=RANK,RANK,...] [--[no]timestamps]
 
 Trains a model, or resumes the run in DIR. Without --config, a resumed run keeps its own settings.
-A new one starts from the preset `default`, or from `finetune` if model.pretrained is set.
+A new one starts from the preset `default`, or from `finetune` if model.pretrained is set. The
+latter chooses the learning rates and the length from the job, and the log gives them.
 DIR defaults to a new folder under runs/. --profile records a trace of a few steps in DIR/profile.
 With several processes, --noprobe keeps them in order without measuring their links, and --order
 gives their places on the mesh. Timestamps in the step tell a slow process from the rest, and are on
@@ -17,12 +18,18 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from sunformer.checkpoints.workdir import to_json_text
+from sunformer.cli.results import print_result
 from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.records import ATTEMPT
 from sunformer.jobs.signals import Interrupted
 from sunformer.jobs.train import train
 from sunformer.parallel import processes
+
+# Of the summary, which summary.json has whole.
+_DETAILS = (
+    *("hfu", "peak_flops", "peak_method", "attention_backend", "attention_fusion", "boost"),
+    *("loss_scale", "collective", "devices", "processes", "compile_seconds", "parameters"),
+)
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -39,4 +46,4 @@ def run(arguments: Sequence[str]) -> None:
             print(f"sunformer: {stop}{advice}", file=sys.stderr)
         sys.exit(128 + stop.signal_number)
     if summary:
-        print(to_json_text(summary))
+        print_result(summary, left_out=_DETAILS)

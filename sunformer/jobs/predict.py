@@ -11,7 +11,7 @@ from sunformer.data.cache import report
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import IMAGE
-from sunformer.errors import UserError
+from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName
 from sunformer.inference.model import Model
 from sunformer.inference.prediction import predictions
@@ -19,6 +19,8 @@ from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.jobs.outputs import inputs_of, out_file, writing
 from sunformer.logs import log_shown
 from sunformer.precision.policy import Policy
+from sunformer.tasks.choice import choose_task
+from sunformer.tasks.classification import Classification
 
 _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")
 # What a spreadsheet would run: anything that starts like a formula, other than a plain number.
@@ -32,6 +34,7 @@ def predict(
     out: PathName,
     *,
     keep: str | Sequence[str] = (),
+    mistakes: bool = False,
     policy: Policy | str | None = None,
     **options: Unpack[Options],
 ) -> JsonObject:
@@ -43,6 +46,7 @@ def predict(
       out: a file of JSON Lines, unless its name ends in .csv or .tsv. A link, a pipe or
         /dev/stdout is written through.
       keep: the columns of `data` to copy to each result.
+      mistakes: writes only the rows whose labels in `data` are not the predicted ones.
       policy: as for `load_model`, unless the model is loaded already.
       options: the columns, `template` and `format` of the data, and `generate`'s settings.
     """
@@ -51,16 +55,33 @@ def predict(
     notes = Notes()
     keep = [keep] if isinstance(keep, str) else keep
     source, a = open_data(model, data, reading), model.architecture
+    task = _with_classes(model) if mistakes else None
+    if task and not a.reads_images:
+        _, source = choose_task(model.task.name, a, source)
     path = out_file(out, inputs_of(model.source, source, policy))
     delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
-    if not (count := sum(1 for _ in read_records(source, notes, keep))):  # finds faults first
+    count = 0
+    found: dict[str, None] = {}  # the different labels, in order
+    for record in read_records(source, notes, keep):  # finds faults first
+        count += 1
+        if task:
+            found[_label(task, record)] = None
+    if not count:
         raise UserError(f"{source.name} is empty: it has no records")
-
+    answers = dict(zip(found, task.expected(list(found), a.labels), strict=True)) if task else {}
     with_file = len(source.files) > 1 and IMAGE not in source.files.values()
+    written = 0
 
     def rows() -> Iterator[JsonObject]:
+        nonlocal written
         records, template = read_records(source, Notes(), keep), source.config.template
         for record, own in predictions(model, records, template, notes, **search):
+            if task:
+                expected = answers[task.label(record)]
+                if expected == own.get("label", own.get("labels")):
+                    continue
+                own = {"expected": expected} | own
+            written += 1
             texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
             texts = {} if delimiter else texts  # a table has them only if their columns are kept
             texts = {"path": record.text} if a.reads_images else texts
@@ -72,7 +93,23 @@ def predict(
         else:
             file.writelines(_as_json(row) + "\n" for row in rows())
     report(source, notes)
-    return {"rows": count, "out": str(path)}
+    return {"rows": count} | ({"mistakes": written} if task else {}) | {"out": str(path)}
+
+
+def _with_classes(model: Model) -> Classification:
+    """Returns the model's task, and refuses one whose answers are not right or wrong."""
+    if not isinstance(model.task, Classification):
+        raise UserError(
+            f"{argument('mistakes')} needs classes, and the task {model.task.name} has none"
+        )
+    return model.task
+
+
+def _label(task: Classification, record: Record) -> str:
+    try:
+        return task.label(record)
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from None
 
 
 def _origin(record: Record, result: JsonObject, with_file: bool) -> JsonObject:

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import math
 import re
 from collections.abc import Sequence
 
@@ -150,24 +151,39 @@ def positive_weights(setting: str, labels: Sequence[str], targets: np.ndarray) -
 
 
 def precision_and_recall(guess: np.ndarray, truth: np.ndarray, names: dict[int, str]) -> JsonObject:
-    """Returns precision, recall and F1: micro, macro and by class, over the classes in `names`."""
-    from sklearn.metrics import precision_recall_fscore_support
+    """Returns precision, recall and F1: micro, macro and by class, over the classes in `names`.
 
-    def scores(average: str | None) -> tuple[np.ndarray, ...]:
-        if not names:
-            return (np.array(np.nan) if average else np.zeros(0),) * 4
-        return precision_recall_fscore_support(
-            truth, guess, labels=list(names), average=average, zero_division=0
-        )
+    The arguments are each example's class (N,), or whether it has each class (N, classes). They
+    are counted here, since scikit-learn takes as long to import as a small job's validation.
+    """
 
+    def counts(number: int) -> tuple[int, int, int]:
+        guessed, true = (x == number if x.ndim == 1 else x[:, number] for x in (guess, truth))
+        return int((guessed & true).sum()), int(guessed.sum()), int(true.sum())
+
+    by_number = {number: counts(number) for number in names}
+    by_class = {names[k]: _scores(*x) | {"support": x[2]} for k, x in by_number.items()}
     found: JsonObject = {}
-    for average in ("micro", "macro"):
-        for field, x in zip(("precision", "recall", "f1"), scores(average), strict=False):
-            found[f"{average}_{field}"] = float(x)
-    found["by_class"] = {
-        name: {"precision": precision, "recall": recall, "f1": f1, "support": int(support)}
-        for name, (precision, recall, f1, support) in zip(
-            names.values(), np.transpose(scores(None)).tolist(), strict=True
-        )
-    }
-    return found
+    micro = _scores(*np.sum([(0, 0, 0), *by_number.values()], axis=0).tolist())
+    for field, x in micro.items():
+        found[f"micro_{field}"] = x if names else math.nan
+    for field in micro:
+        each = [scores[field] for scores in by_class.values()]
+        found[f"macro_{field}"] = float(np.mean(each)) if names else math.nan
+    return found | {"by_class": by_class}
+
+
+def _scores(hits: int, guessed: int, true: int) -> dict[str, float]:
+    """Returns precision, recall and F1, each 0 where it has no cases."""
+    f1 = 2 * hits / max(guessed + true, 1)
+    return {"precision": hits / max(guessed, 1), "recall": hits / max(true, 1), "f1": f1}
+
+
+def matthews(guess: np.ndarray, truth: np.ndarray) -> float:
+    """Returns the Matthews correlation of two arrays of classes, or 0 if either is constant."""
+    classes = max(guess.max(), truth.max()) + 1
+    guessed, true = (np.bincount(x, minlength=classes).astype(float) for x in (guess, truth))
+    total = float(len(truth))
+    covariance = (guess == truth).sum() * total - guessed @ true
+    variances = (total**2 - guessed @ guessed) * (total**2 - true @ true)
+    return float(covariance / math.sqrt(variances)) if variances else 0.0

@@ -17,10 +17,18 @@ from sunformer.files import JsonObject
 from sunformer.models.architecture import Architecture, ProblemType
 from sunformer.models.transformer import Transformer
 from sunformer.tasks.base import Labelled, Loss, LossContext
-from sunformer.tasks.classes import choose_classes, class_ids, named_weights, precision_and_recall
+from sunformer.tasks.classes import (
+    choose_classes,
+    class_ids,
+    matthews,
+    named_weights,
+    precision_and_recall,
+)
 from sunformer.tasks.labelled import LabelTask, joined_logits, single_label
 from sunformer.tasks.language import cross_entropy
 from sunformer.trees import Tree
+
+_CONFUSIONS_SHOWN = 5
 
 
 class Classification(LabelTask):
@@ -80,15 +88,14 @@ class Classification(LabelTask):
     def split_metrics(
         self, logits: np.ndarray, split: Packed | ImageSplit, labels: Sequence[str]
     ) -> JsonObject:
-        from sklearn.metrics import matthews_corrcoef
-
         guess, truth = logits.argmax(1), split.labels
         names = {int(number): labels[number] for number in np.union1d(guess, truth)}
         averages = precision_and_recall(guess, truth, names)
         return {
             "accuracy": float((guess == truth).mean()),
-            "matthews": matthews_corrcoef(truth, guess),
+            "matthews": matthews(guess, truth),
             **{name: x for name, x in averages.items() if not name.startswith("micro")},
+            "commonest_confusions": _commonest_confusions(guess, truth, labels),
         }
 
     def report(self, scores: list[Tree], split: Split, a: Architecture) -> JsonObject:
@@ -106,4 +113,20 @@ class Classification(LabelTask):
 
     def answer(self, logits: np.ndarray, labels: Sequence[str]) -> JsonObject:
         probabilities = dict(zip(labels, special.softmax(logits).tolist(), strict=True))
-        return {"label": labels[int(logits.argmax())], "probabilities": probabilities}
+        label = labels[int(logits.argmax())]
+        return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
+
+    def expected(self, found: Sequence[str], labels: Sequence[str]) -> Sequence[str | list[str]]:
+        """Returns each of a file's labels as a right `answer` would give it."""
+        return [labels[number] for (number,) in class_ids(self.classes_in(found), labels)]
+
+
+def _commonest_confusions(
+    guess: np.ndarray, truth: np.ndarray, labels: Sequence[str]
+) -> list[JsonObject]:
+    wrong = guess != truth
+    counts = collections.Counter(zip(truth[wrong].tolist(), guess[wrong].tolist(), strict=True))
+    return [
+        {"label": labels[label], "predicted": labels[predicted], "count": count}
+        for (label, predicted), count in counts.most_common(_CONFUSIONS_SHOWN)
+    ]

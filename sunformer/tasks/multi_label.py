@@ -1,5 +1,6 @@
 """Multi-label classification: any number of classes for each text."""
 
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -61,13 +62,17 @@ class MultiLabel(Classification):
         return super().output_names(known, data, exact_labels)
 
     def targets(self, found: Sequence[str], a: Architecture) -> Targets:
+        return self._flags(found, a.labels)
+
+    def _flags(self, found: Sequence[str], labels: Sequence[str]) -> np.ndarray:
+        """Returns whether each of the labels that were found has each of the model's classes."""
         lists = self.classes_in(found)
         width = _flag_count(found)
-        if width not in (None, len(a.labels)):
+        if width not in (None, len(labels)):
             raise UserError(
-                f"the lists of labels have {width} flags, and the model {len(a.labels)} labels"
+                f"the lists of labels have {width} flags, and the model {len(labels)} labels"
             )
-        names = tuple(map(str, range(width))) if width else a.labels
+        names = tuple(map(str, range(width))) if width else labels
         return np.array([np.isin(np.arange(len(names)), x) for x in class_ids(lists, names)])
 
     def dummy_targets(self, found: Sequence[str], a: Architecture) -> Targets | None:
@@ -94,8 +99,6 @@ class MultiLabel(Classification):
         guess, truth = logits > 0, split.labels > 0
         names = {n: labels[n] for n in np.flatnonzero((guess | truth).any(0)).tolist()}
         accuracy = float((guess == truth).all(1).mean())
-        # scikit-learn would take a single column for two classes.
-        guess, truth = (np.pad(x, ((0, 0), (0, 1))) for x in (guess, truth))
         return {"accuracy": accuracy} | precision_and_recall(guess, truth, names)
 
     def report(self, scores: list[Tree], split: Split, a: Architecture) -> JsonObject:
@@ -105,6 +108,9 @@ class MultiLabel(Classification):
         probabilities = dict(zip(labels, special.expit(logits).tolist(), strict=True))
         chosen = [label for label, x in probabilities.items() if x > 0.5]
         return {"labels": chosen, "probabilities": probabilities}
+
+    def expected(self, found: Sequence[str], labels: Sequence[str]) -> list[list[str]]:
+        return [list(itertools.compress(labels, each)) for each in self._flags(found, labels)]
 
 
 def _flag_count(found: Sequence[str]) -> int | None:

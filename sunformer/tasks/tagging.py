@@ -76,6 +76,12 @@ class Tagging(Classification):
         truth = names[split.labels[order]]
         return metrics | _entity_metrics(guess, truth, split.text_keys[split.owners[order]])
 
+    def label(self, record: Record) -> str:
+        return json.dumps(tags_of(record))
+
+    def expected(self, found: Sequence[str], labels: Sequence[str]) -> list[list[str]]:
+        return [[labels[n] for n in each] for each in class_ids(self.classes_in(found), labels)]
+
     def prediction(
         self, record: Record, a: Architecture, encoder: Encoder, notes: Notes
     ) -> Prediction:
