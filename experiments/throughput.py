@@ -108,8 +108,11 @@ def gpt2() -> Finding:
 
 
 def levels() -> Finding:
+    # `train` calibrates from O2 up, which leaves a new model of this size in int8.
+    policies = {"O0": "auto", "O1": "auto", "O2": "int8", "O3": "int8"}
     entries = {
-        x: (contenders.ours, sized(SIX_LAYERS, {"boost": x})) for x in ("O0", "O1", "O2", "O3")
+        level: (contenders.ours, sized(SIX_LAYERS, {"boost": level, "precision.policy": policy}))
+        for level, policy in policies.items()
     }
     race = contenders.race(entries, 2 * ROUNDS.value)
     tables = report("6 layers, T=256", entries["O1"][1], race, "O1")

@@ -26,7 +26,7 @@ def small_run(lab: Lab) -> Settings:
 
 
 def config_of(settings: Settings) -> Config:
-    return load_config("shakespeare_char", settings)
+    return load_config("shakespeare_char", {"boost": "O1"} | settings)
 
 
 def job_of(settings: Settings) -> Job:

@@ -33,7 +33,12 @@ SIX_LAYERS |= {"model.seq_len": 256, "train.batch_size": 16}
 
 def timing_config(*changes: Settings) -> Config:
     """Returns the shakespeare_char recipe at a constant rate, with `changes`. It needs no text."""
-    settings = {"model.vocab_size": 65, "optimizer.warmup_steps": 0, "optimizer.final_fraction": 1}
+    settings: Settings = {
+        "model.vocab_size": 65,
+        "optimizer.warmup_steps": 0,
+        "optimizer.final_fraction": 1,
+    }
+    settings |= {"boost": "O1"}
     return load_config("shakespeare_char", functools.reduce(operator.or_, changes, settings))
 
 

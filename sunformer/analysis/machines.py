@@ -17,7 +17,7 @@ from sunformer.ops.linear import linear
 from sunformer.parallel.mesh import make_mesh
 from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
 from sunformer.perf.timing import alternate
-from sunformer.training.boost import fastest_policy
+from sunformer.training.boost import half_format
 from sunformer.training.efficiency import measure_peak
 
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ class Machine:
     """
 
     name: str
-    half_format: str  # the policy that boost level O2 would choose
+    half_format: str  # the preset in 16 bits that suits it, or float32
     assumed: dict[str, str]  # the figures that have no source, each with its reasoning
     devices_per_chip: int
     memory_bytes: float
@@ -97,7 +97,7 @@ def _from_toml(stored: JsonObject) -> Machine:
 def measure_host() -> Machine:
     """Measures this host by a large matmul, a pass over memory and a chain of tiny matmuls."""
     mesh = make_mesh(MeshConfig(data=1))
-    half = fastest_policy()
+    half = half_format()
     on_cpu = jax.default_backend() == "cpu"
     size, floats = (1024, 1 << 25) if on_cpu else (8192, 1 << 28)
 

@@ -1,7 +1,8 @@
 """usage: sunformer calibrate --model=M --data=PATH --out=FILE [--dtype=float16] [--batches=4]
 
-Runs a few batches in float32, and writes a policy. Plain text serves for any model. Train on the
-result with --config.precision.policy=FILE.
+Runs a few batches in float32, and writes a policy. Plain text serves for any model, and labelled
+data gets the head that `train` would give it. Train on the result with
+--config.precision.policy=FILE.
 
   --dtype=float16      or bfloat16, float8_e4m3 or float8_e5m2: the narrowest safe policy, with
                        its starting scales
@@ -19,21 +20,32 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from sunformer.checkpoints.opening import open_model
 from sunformer.cli.shared import Flags
-from sunformer.inference.model import load_model
-from sunformer.jobs.calibration import calibrate_model
-from sunformer.jobs.inputs import open_data
+from sunformer.data.sources import open_images, open_source
+from sunformer.inference.model import Model
+from sunformer.jobs.calibration import calibrate_job, calibrate_model, may_get_a_new_head
+from sunformer.jobs.inputs import data_config, open_data
 from sunformer.jobs.outputs import inputs_of, out_file, print_summary, writing
 from sunformer.precision.calibration import DTYPES
+from sunformer.precision.policy import Policy
 
 
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model", "data", "out").with_data().integer("batches", 4).number("budget")
     given = flags.choice("dtype", "float16", [*DTYPES, "int4"]).parse(arguments)
-    model = load_model(given.model, policy="int8" if given.dtype == "int4" else "float32")
-    source = open_data(model, given.data, flags.reading())
-    path = out_file(given.out, inputs_of(model.source, source))
-    result = calibrate_model(model, source, given.dtype, given.batches, given.budget)
+    origin, reading = open_model(given.model), flags.reading()
+    how = given.dtype, given.batches, given.budget
+    if given.dtype != "int4" and may_get_a_new_head(origin, reading):
+        opener = open_images if origin.architecture.reads_images else open_source
+        source = opener(data_config(given.data, origin.usage, **reading), "--data")
+        path = out_file(given.out, inputs_of(origin, source))
+        result = calibrate_job(given.model, source, reading, *how)
+    else:
+        model = Model(origin, Policy("int8" if given.dtype == "int4" else "float32"))
+        source = open_data(model, given.data, reading)
+        path = out_file(given.out, inputs_of(origin, source))
+        result = calibrate_model(model, source, *how)
     with tempfile.TemporaryDirectory() as scratch:  # `save` replaces what it is given
         result.policy.save(Path(scratch, "policy"))
         text = Path(scratch, "policy").read_text(encoding="utf-8")

@@ -44,6 +44,19 @@ def split_overrides(arguments: Sequence[str]) -> tuple[JsonObject, list[str]]:
 
 
 def describe_config() -> str:
-    defaults = config_files.flatten(dataclasses.asdict(config_files.load_config("default")))
-    fields = "\n".join(f"  --config.{name}={defaults[name]}" for name in config_files.FIELDS)
+    """Lists the presets, and each field with its default, and fine-tuning's if that differs."""
+    default, finetune = (
+        config_files.flatten(dataclasses.asdict(config_files.load_config(name)))
+        for name in ("default", "finetune")
+    )
+    finetune["optimizer.learning_rate"] = "by the kind of job"
+    finetune["model.seq_len"] = "what the records need"
+
+    def line(name: str) -> str:
+        is_same = default[name] == finetune[name] or finetune[name] == ""
+        return f"  --config.{name}={default[name]}" + f"  (finetune: {finetune[name]})" * (
+            not is_same
+        )
+
+    fields = "\n".join(map(line, config_files.FIELDS))
     return f"Presets: {', '.join(config_files.presets())}\n\n{fields}"

@@ -3,6 +3,7 @@
 Importing JAX takes seconds, so this module leaves it until `start` is ready for Ctrl-C.
 """
 
+import gc
 import importlib
 import logging
 import os
@@ -44,6 +45,8 @@ COMMANDS = {
     "check": "test each op and a few steps on this machine's device",
 }
 HELP_FLAGS = {"-h", "--help", "--helpfull"}
+# Importing and tracing make millions of objects that live on, and each collection walks them.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def usage() -> str:
@@ -92,6 +95,7 @@ def start() -> None:
         signal.signal(signal.SIGINT, _leave_unstarted)
     if COMMANDS.keys() & sys.argv[1:2] and HELP_FLAGS.isdisjoint(sys.argv):
         restart_with_huge_pages()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
     signal.signal(signal.SIGINT, usual)
     main()

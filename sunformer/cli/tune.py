@@ -15,6 +15,7 @@ from sunformer.cli.main import parse
 from sunformer.config import files as config_files
 from sunformer.errors import UserError
 from sunformer.jobs.config_checks import check_config
+from sunformer.jobs.precision import automatic_policy
 from sunformer.jobs.prepare import prepare
 from sunformer.parallel import processes
 from sunformer.training.parts import CustomParts, resolve_parts
@@ -33,7 +34,7 @@ def run(arguments: Sequence[str]) -> None:
     processes.start(config.mesh.devices)
     config, parts = resolve_parts(config, CustomParts())
     job = prepare(config, parts=parts)
-    trainer = job.trainer()
+    trainer = job.trainer(automatic_policy(job))
     check_fit(trainer, job.dataset)
     tuned = tune(trainer)
     if processes.is_rank_zero():

@@ -13,7 +13,11 @@ MOST_STEPS = 2**31  # the optimizer counts them in int32
 FROM_PYTHON = "from Python: "  # begins a field whose part was an argument of `sunformer.train`
 # The optimizer's fields that only our own update rules read, and those of the schedule.
 RULE_FIELDS = ("beta1", "beta2", "weight_decay")
-SCHEDULE_FIELDS = ("learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction")
+SCHEDULE_FIELDS = (
+    *("learning_rate", "head_learning_rate", "schedule"),
+    *("warmup_steps", "decay_fraction", "final_fraction"),
+)
+FROM_SCRATCH_RATE = 1e-3
 _UNUSED_BETAS = {"sgd": ("beta2",), "adafactor": ("beta1", "beta2")}
 # "auto" is float32, unless the links are slow and the boost level is O2 or O3.
 Transport = Literal["auto", "float32", "bfloat16", "int8"]
@@ -50,7 +54,7 @@ class ModelConfig:
     width: int = 128
     heads: int = 4
     kv_heads: int | None = None  # fewer than the heads is GQA; default: heads
-    seq_len: int = 128
+    seq_len: int = 128  # for a pretrained model's records, the default grows to fit them
     vocab_size: int | None = None  # default: the tokenizer's
     bias: bool = False
     dropout: float = 0.0
@@ -97,7 +101,8 @@ class TrainConfig:
 @dataclasses.dataclass
 class OptimizerConfig:
     name: str = "adamw"  # or lion, sgd, adafactor, muon, or your own as module:name
-    learning_rate: float = 1e-3
+    learning_rate: float | None = None  # default: 1e-3, or by the kind of fine-tuning
+    head_learning_rate: float | None = None  # of the last layer of a head with labels
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # after the warm-up
     decay_fraction: float = 0.2  # of the steps, over which wsd (warm-up, stable, decay) decays
     final_fraction: float = 0.1  # of the rate, at the last step
@@ -166,7 +171,7 @@ class CheckpointConfig:
 
 @dataclasses.dataclass
 class Config:
-    boost: Literal["O0", "O1", "O2", "O3"] = "O1"
+    boost: Literal["O0", "O1", "O2", "O3"] = "O2"
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)

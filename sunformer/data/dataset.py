@@ -31,11 +31,13 @@ class Dataset:
     validation: Split
     fingerprint: str = ""  # by which a resumed run knows its data
     date: str | None = None  # what its chat template took for today, if that prints the date
+    per_row: int = 1  # the examples of average length that a packed row was given room for
 
     def rules(self) -> JsonObject:
         """Returns what a checkpoint stores so that a resumed run keeps its tokens and order."""
         in_epochs = isinstance(self.train, Windows) and self.train.in_epochs
-        return {"version": DATA_VERSION, "in_epochs": in_epochs, "date": self.date}
+        rules = {"in_epochs": in_epochs, "date": self.date, "per_row": self.per_row}
+        return {"version": DATA_VERSION} | rules
 
     def save(self, folder: Path) -> None:
         """Writes the splits' arrays as .npy files, and the other fields as about.json."""
@@ -125,6 +127,7 @@ def packed_dataset(
     batch_size: int,
     seq_len: int,
     identity: tuple[object, ...],
+    per_row: int = 1,
 ) -> Dataset:
     """Splits and packs records. `parts` has the source's examples, then any for validation.
 
@@ -142,14 +145,15 @@ def packed_dataset(
                 f"{source.name} has too few different records to hold some out; add more, or set "
                 "data.validation_path"
             )
+    sizes = batch_size, seq_len
     train, validation = (
-        pack(collator, parts[n], rng.permutation(members[n]), targets[n], batch_size, seq_len)
+        pack(collator, parts[n], rng.permutation(members[n]), targets[n], *sizes, per_row=per_row)
         for n in (0, -1)
     )
     digest = hashlib.sha256(repr((*identity, config.seed, len(members[0]))).encode())
     for part in parts:
         part.hash_into(digest, "tokens", "scored", "index")
-    return Dataset(tokenizer, train, validation, digest.hexdigest())
+    return Dataset(tokenizer, train, validation, digest.hexdigest(), per_row=per_row)
 
 
 def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

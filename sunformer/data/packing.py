@@ -193,17 +193,19 @@ def pack(
     seq_len: int,
     *,
     full_rows: bool = False,
+    per_row: int = 1,
 ) -> Packed:
     """Packs the examples `members` of `data` into rows, in that order.
 
     `labels` has the targets of each label in its index, and without them every target is 0. A batch
     gets the rows that hold `batch_size` examples on average. Unless they are to be full, rows are
-    only as long as that and the longest example need, so that few examples fill them.
+    only as long as that, the longest example and `per_row` average ones need.
     """
     source_lengths = data.entries["source_length"][members]
     lengths = data.entries["length"][members] - source_lengths - collator.lookahead
     sizes = lengths, source_lengths
     rows = max(min(int(batch_size * x.mean() / x.max()) for x in sizes if x.any()), 1)
+    rows = min(rows, math.ceil(batch_size / per_row))
     needed = (max(x.max(), min(batch_size, len(x)) * x.mean() / rows) for x in sizes)
     limits = [min(seq_len, _UNIT * math.ceil(x / _UNIT)) for x in needed]
     limits = [seq_len if full_rows and x else x for x in limits]

@@ -1,12 +1,15 @@
 """Calibrates a stored model on some data."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from flax import nnx
 
 from sunformer.batch import Batch
+from sunformer.checkpoints.model_source import ModelSource
+from sunformer.config.files import load_config
 from sunformer.data.batches import Windows
 from sunformer.data.images import ImageSplit, decode
 from sunformer.data.packing import Packed, pack
@@ -15,10 +18,14 @@ from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.inference.int4_calibration import calibrate_int4
 from sunformer.inference.model import Model
+from sunformer.jobs.inputs import Reading
+from sunformer.jobs.prepare import initial_state, prepare
+from sunformer.models.transformer import Transformer
 from sunformer.precision.calibration import Calibration, calibrate
 from sunformer.precision.observers import Observers
+from sunformer.tasks.masked_lm import MaskedLM
 from sunformer.training.losses import summed_loss
-from sunformer.trees import Tree
+from sunformer.trees import Params, Tree
 
 _USUAL_LENGTH = 128  # for a model that does not say what it is trained on
 _MOST_EXAMPLES = 8  # at once
@@ -32,22 +39,60 @@ def calibrate_model(
         split = _split(model, source, _MOST_EXAMPLES if model.architecture.labels else 2)
         return calibrate_int4(model, [split.get_batch(0, step) for step in range(batches)], budget)
     batch_size = model.source.usage.batch_size
-    rows, graph = min(batch_size, _MOST_EXAMPLES), nnx.graphdef(model.abstract)
+    rows = min(batch_size, _MOST_EXAMPLES)
     split = _split(model, source, rows)
+    examples = [split.get_batch(0, step) for step in range(batches)]
+    return _calibrate(model.abstract, model.params, examples, batch_size / rows, dtype, budget)
+
+
+def may_get_a_new_head(origin: ModelSource, reading: Reading) -> bool:
+    """Returns whether `train` may give the model another head for data that is read so."""
+    a = origin.architecture
+    is_encoder = a.reads_images or a.is_masked_lm
+    return not (a.labels or a.custom_task) and (is_encoder or bool(reading.get("label_column")))
+
+
+def calibrate_job(
+    name: str,
+    source: Source,
+    reading: Reading,
+    dtype: str,
+    batches: int,
+    budget: float | None = None,
+) -> Calibration:
+    """Calibrates the model, head and task that `train` would begin with on that data."""
+    settings = {f"data.{field}": x for field, x in reading.items() if x is not None}
+    path = source.config.path
+    settings |= {"model.pretrained": name, "data.path": path, "data.validation_path": path}
+    if source.is_plain and not reading.get("label_column"):  # even in folders
+        settings["task"] = MaskedLM.name
+    job = prepare(load_config("finetune", settings | {"precision.policy": "float32"}))
+    trainer = job.trainer()
+    state = initial_state(job, trainer)
+    module = trainer.model_def.model(state.params, state.frozen)
+    examples = [job.dataset.train.get_batch(0, step) for step in range(batches)]
+    return _calibrate(module, nnx.to_pure_dict(nnx.state(module)), examples, 1, dtype, budget)
+
+
+def _calibrate(
+    module: Transformer,
+    params: Params,
+    batches: Sequence[Tree],
+    per_step: float,
+    dtype: str,
+    budget: float | None,
+) -> Calibration:
+    """Calibrates on the module's own loss. A training step takes `per_step` such batches."""
+    graph = nnx.graphdef(module)
 
     def loss(params: Tree, batch: Batch, scales: Observers) -> jax.Array:
         total = summed_loss(nnx.merge(graph, params), batch, scales)
-        count = batch.weights.sum() * batch_size / rows  # so gradients are of training's size
+        count = batch.weights.sum() * per_step  # so gradients are of training's size
         return total / count
 
+    layers, branches = module.layer_paths, module.branches
     return calibrate(
-        loss,
-        model.params,
-        (split.get_batch(0, step) for step in range(batches)),
-        layers=model.abstract.layer_paths,
-        branches=model.abstract.branches,
-        dtype=dtype,
-        budget=budget,
+        loss, params, batches, layers=layers, branches=branches, dtype=dtype, budget=budget
     )
 
 

@@ -19,7 +19,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
         "kernels.loss_chunk model.feed_forward model.experts model.gate_scale "
         "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
-        "model.image_size model.patch_size model.channels",
+        "model.image_size model.patch_size model.channels optimizer.head_learning_rate",
     ),
     "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (

@@ -1,28 +1,30 @@
 """The training loop's hooks: progress bar, validation and early stopping, logs and checkpoints."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
 from sunformer.checkpoints.arrays import Arrays
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints
-from sunformer.checkpoints.ranking import require_metric
+from sunformer.checkpoints.ranking import CONFUSIONS, require_metric
 from sunformer.checkpoints.workdir import Record
 from sunformer.data.batches import Split
+from sunformer.jobs.precision import Int8Watch
 from sunformer.jobs.resuming import History
 from sunformer.parallel import processes
 from sunformer.parallel.mesh import on_host
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.training import snapshot
-from sunformer.training.drift import Drift
 from sunformer.training.loop import Hook, Loop
 from sunformer.training.losses import Metrics
 from sunformer.training.trainer import Trainer
 
 Logger = Callable[[int, Record], object]  # is given each logged step and its record
 _SKIPS_LOGGED = 5
+_METRICS_LOGGED = 6
 log = logging.getLogger("sunformer")
 
 
@@ -64,6 +66,7 @@ def validation(loop: Loop, history: History) -> Hook:
         history.validation = validate(loop) if is_due else {}
         if not is_due:
             return
+        _log_validation(step, history.validation)
         history.compare(step, history.validation, train.best_metric)
         if train.patience and processes.broadcast(history.is_out_of_patience(train)):
             log.info(
@@ -72,6 +75,12 @@ def validation(loop: Loop, history: History) -> Hook:
             loop.last = step
 
     return run
+
+
+def _log_validation(step: int, validation: Record) -> None:
+    numbers = [f"{k} {x:.4g}" for k, x in validation.items() if isinstance(x, float)]
+    with tqdm.external_write_mode(sys.stderr):
+        log.info("Step %d: %s", step, ", ".join(numbers[:_METRICS_LOGGED]))
 
 
 def deferring(logger: Logger, errors: list[Exception]) -> Logger:
@@ -89,28 +98,25 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
     return call
 
 
-def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
+def records(loop: Loop, history: History, int8_watch: Int8Watch, loggers: Sequence[Logger]) -> Hook:
     """Returns the hook that passes each logged step's record to the loggers.
 
     Step 0 is the model before any update: its validation, and what the first step measured.
     """
     trainer = loop.trainer
     seconds_before = history.seconds
-    drift = Drift(trainer, history.int8_error)
 
-    def with_drift(validation: Record) -> Record:
-        errors = drift.measure(loop.state, loop.dataset.train, loop.step) if validation else {}
-        if not errors:
-            return validation
-        history.int8_error = drift.first
-        return validation | {"int8_error": errors}
+    def with_int8_errors(validation: Record) -> Record:
+        errors = int8_watch.errors(loop, history) if validation else {}
+        return validation | ({"int8_error": errors} if errors else {})
 
     is_fresh = not loop.step and trainer.config.train.eval_every
-    at_the_start = with_drift(validate(loop)) if is_fresh else {}
+    at_the_start = with_int8_errors(validate(loop)) if is_fresh else {}
 
     def write(step: int, record: Record) -> None:
+        numbers = {name: x for name, x in record.items() if name != f"val_{CONFUSIONS}"}
         for logger in loggers:
-            logger(step, {"step": step} | record)
+            logger(step, {"step": step} | numbers)
 
     def run(step: int, metrics: Metrics) -> None:
         history.add(step, float(metrics["loss"]), seconds_before + loop.step_seconds)
@@ -120,7 +126,8 @@ def records(loop: Loop, history: History, loggers: Sequence[Logger]) -> Hook:
         if step % trainer.config.train.log_every == 0 or history.validation:
             totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
             history.interval = (0.0, 0)
-            write(step, _record(trainer, step, metrics) | totals | with_drift(history.validation))
+            validation = with_int8_errors(history.validation)
+            write(step, _record(trainer, step, metrics) | totals | validation)
 
     return run
 
@@ -140,13 +147,15 @@ def _record(trainer: Trainer, step: int, metrics: Metrics) -> Record:
 
 
 def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Arrays) -> Hook:
-    """Returns the hook that saves a checkpoint at each pause of the loop.
+    """Returns the hook that saves a checkpoint: at intervals, at validations and at the end.
 
     `originals` are the unrounded values of the frozen weights that the run rounded.
     """
 
     def save(step: int, _: Metrics) -> None:
-        if step < loop.step:
+        every = loop.trainer.config.checkpoint.every
+        is_due = (every and step % every == 0) or history.validation or step == loop.last
+        if step < loop.step or not (is_due or loop.stopped):
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up

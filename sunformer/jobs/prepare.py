@@ -12,11 +12,12 @@ from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.restoring import model_in_checkpoint, saved_config
 from sunformer.checkpoints.tokenizers import named_tokenizer, read_preprocessor
-from sunformer.config.fields import MOST_STEPS, Config
+from sunformer.config.fields import MOST_STEPS, Config, ModelConfig
 from sunformer.config.files import updated
 from sunformer.data import corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
+from sunformer.data.cache import Tokenized
 from sunformer.data.chat import prints_date
 from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
 from sunformer.data.encoding import Encoder
@@ -29,7 +30,7 @@ from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.jobs import rereading
+from sunformer.jobs import defaults, rereading
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
 from sunformer.models.adapters import LORA_NAMES, init_lora
@@ -60,6 +61,7 @@ class Job(NamedTuple):
     origin: ModelSource | None = None
     parts: CustomParts = CustomParts()
     rereads_data: bool = False  # a resumed run's files give other examples than they first did
+    rates: Choices = {}  # noqa: RUF012 - the learning rates, where the config leaves them open
 
     def trainer(
         self,
@@ -70,7 +72,7 @@ class Job(NamedTuple):
         split = self.dataset.train
         trainer = make_trainer(
             self.config,
-            choices,
+            self.rates | (choices or {}),
             self.parts,
             architecture=self.architecture,
             shape=(split.rows, split.length),
@@ -96,6 +98,7 @@ def prepare(
     A run that resumes from `saved` needs nothing more of its pretrained model.
     """
     parts = parts or CustomParts()
+    config = rereading.with_saved_level(config, saved) if saved else config
     origin = _origin(config, saved)
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
@@ -119,7 +122,16 @@ def prepare(
             raise UserError(f"train.epochs={train.epochs} is over 2**31 steps; lower it")
         train = dataclasses.replace(train, steps=steps)
     config = _with_absolute_paths(dataclasses.replace(job.config, train=train))
-    return job._replace(config=config, parts=parts)
+    if config.optimizer.head_learning_rate and (
+        parts.model is not None or not job.architecture.labels
+    ):
+        raise UserError("optimizer.head_learning_rate needs a head with labels; leave it unset")
+    rates = Choices()
+    if saved:
+        rates = rereading.saved_rates(saved, config)
+    elif origin:
+        rates = defaults.fine_tuning_rates(config, job.architecture, origin.architecture)
+    return job._replace(config=config, parts=parts, rates=rates)
 
 
 def _origin(config: Config, saved: Checkpoint | None) -> ModelSource | None:
@@ -187,8 +199,19 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     if prints_date(tokenizer):
         date = rules.get("date") or datetime.date.today().isoformat()
     data = config.data
-    encoder = Encoder(tokenizer, model.seq_len, data.template, data.completion_only, date)
-    parts = [task.tokenize(source, encoder) for source in sources]
+
+    def tokenize(seq_len: int) -> list[Tokenized]:
+        encoder = Encoder(tokenizer, seq_len, data.template, data.completion_only, date)
+        return [task.tokenize(source, encoder) for source in sources]
+
+    if is_stream or not defaults.has_open_length(config):
+        parts = tokenize(model.seq_len)
+    elif saved:
+        model = dataclasses.replace(model, seq_len=saved_config(saved).model.seq_len)
+        parts = tokenize(model.seq_len)
+    else:
+        seq_len, parts = defaults.tokenize_to_fit(tokenize, a, config.train.batch_size)
+        model = dataclasses.replace(model, seq_len=seq_len)
     a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
     a = task.with_head(rereading.with_saved_head(a, saved), parts, data.exact_labels)
     if not saved:
@@ -203,7 +226,13 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
         targets = [task.targets(part.labels, a) for part in parts]
         collator = task.collator(a, tokenizer)
         identity = task.name, a.labels
-        dataset = packed_dataset(sources[0], tokenizer, parts, targets, collator, *sizes, identity)
+        dataset = packed_dataset(
+            sources[0], tokenizer, parts, targets, collator, *sizes, identity, rules["per_row"]
+        )
+        if defaults.has_open_length(config) and model.seq_len > ModelConfig.seq_len:
+            train = dataset.train
+            pieces = defaults.micro_batches(config, train.rows, train.length)
+            config = updated(config, {"train.micro_batches": pieces})
     dataset = _with_class_weights(dataclasses.replace(dataset, date=date), config, task, a)
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))

@@ -32,7 +32,7 @@ def _task(trainer: Trainer) -> str:
     return trainer.task.name if trainer.parts.objective else trainer.config.task
 
 
-def log_start(loop: Loop, workdir: Path) -> None:
+def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
     trainer, mesh = loop.trainer, loop.trainer.sharding.mesh
     a, task = trainer.model_def.architecture, _task(trainer)
     name = a.family if a else type(trainer.parts.model).__name__
@@ -56,10 +56,10 @@ def log_start(loop: Loop, workdir: Path) -> None:
     log.info("Boost %s chose %s", trainer.config.boost, chosen or "nothing")
     log.info(
         "Precision: %s; loss scale: %s",
-        trainer.config.precision.policy,
+        trainer.config.precision.policy + ", guarded" * is_guarded,
         trainer.optimizer.scaling.mode,
     )
-    if set(trainer.model_def.formats.values()) != {Format()}:
+    if set(trainer.model_def.formats.values()) != {Format()} and not is_guarded:
         log.info("%s", describe(trainer.model_def.formats))
 
 

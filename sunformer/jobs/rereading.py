@@ -16,6 +16,7 @@ from sunformer.data.records import has_class_names, read_records
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
+from sunformer.jobs.defaults import examples_per_row
 from sunformer.models.architecture import HEAD_FIELDS, Architecture
 from sunformer.tasks.classes import are_numbered
 
@@ -30,8 +31,10 @@ _EXAMPLE_FIELDS = (
 def rules_of(saved: Checkpoint | None, config: Config) -> JsonObject:
     """Returns what `Dataset.rules` gave when the run began, or what a new run starts with."""
     if saved is None:
-        return {"version": DATA_VERSION, "in_epochs": config.train.epochs is not None}
-    rules = saved.info.get("data_rules", {"version": 1, "in_epochs": False})
+        per_row = examples_per_row(config)
+        in_epochs = config.train.epochs is not None
+        return {"version": DATA_VERSION, "in_epochs": in_epochs, "per_row": per_row}
+    rules = {"version": 1, "in_epochs": False, "per_row": 1} | saved.info.get("data_rules", {})
     if rules["version"] > DATA_VERSION:
         raise UserError(f"the run's data version {rules['version']} needs a newer sunformer")
     return rules
@@ -50,6 +53,22 @@ def as_it_began(config: Config, saved: Checkpoint) -> Config:
     if config.data.format == "auto" and before.data.format == "text":
         found["data.format"] = "text"
     return updated(config, found)
+
+
+def with_saved_level(config: Config, saved: Checkpoint) -> Config:
+    """Gives a resumed run the boost level that it had, unless the user sets one."""
+    if "boost" in config.given or config.boost != Config.boost:
+        return config
+    return dataclasses.replace(config, boost=saved_config(saved).boost)
+
+
+def saved_rates(saved: Checkpoint, config: Config) -> JsonObject:
+    """Returns the learning rates that the run had, unless `config` sets another."""
+    if config.optimizer.learning_rate is not None:
+        return {}
+    stored = saved.info["config"]["optimizer"]
+    names = "learning_rate", "head_learning_rate"
+    return {f"optimizer.{name}": stored[name] for name in names if stored.get(name)}
 
 
 def _saved_head(saved: Checkpoint | None) -> JsonObject:

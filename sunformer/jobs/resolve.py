@@ -36,7 +36,7 @@ from sunformer.config.fields import Config, Options
 from sunformer.data.dataset import Dataset
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.jobs import edits, monitoring, resuming, routing
+from sunformer.jobs import edits, monitoring, precision, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
 from sunformer.jobs.prepare import Job, initial_state, initial_weights, prepare
 from sunformer.jobs.settings import settings_of
@@ -59,6 +59,7 @@ class Run(NamedTuple):
     history: resuming.History
     # The frozen weights that checkpoints store and the state has rounded, as they were given.
     originals: Arrays
+    int8_watch: precision.Int8Watch
 
 
 class _Traces(NamedTuple):
@@ -83,7 +84,7 @@ def _resolve(
         job, saved, trainer, traces = _open(config, parts, workdir, stack)
         _share(job, saved, workdir, stack)
         processes.broadcast(traces)
-        processes.broadcast(trainer.chosen)  # some were timed, and all processes need the same
+        processes.broadcast(trainer.chosen)  # another processor may choose otherwise
     else:
         job, saved = _receive(config, parts, workdir)
         traces = _Traces(*processes.broadcast(None))
@@ -99,6 +100,13 @@ def _resolve(
     if chosen != trainer.chosen or route or timestamps:
         trainer = job.trainer(chosen, route, timestamps)
 
+    if not saved or saved.info.get("named_rows"):
+        trainer = trainer.for_tokens_of(job.dataset.train)
+    int8_watch = precision.Int8Watch(trainer, precision.is_guarded(trainer, saved))
+    policy = precision.saved_policy(trainer, saved)
+    if policy:
+        trainer = trainer.with_policy(policy)
+
     weights = {} if saved else initial_weights(job, trainer)
     # A run's best checkpoint changes as it goes on, so what came from one is kept.
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
@@ -111,7 +119,11 @@ def _resolve(
         originals = _originals(trainer, weights, base, workdir)
     state = resuming.restore(trainer, saved) if saved else initial_state(job, trainer, weights)
     loop = Loop(trainer, job.dataset, state, saved.step if saved else 0)
-    history = resuming.History.of(job, trainer, saved, base, traces.fingerprint)
+    if int8_watch.guarded and not policy and loop.step < loop.last:
+        int8_watch.calibrate(loop)
+    history = resuming.History.of(job, loop.trainer, saved, base, traces.fingerprint)
+    if int8_watch.guarded:
+        history.note_policy(loop.trainer)
     for record in read_metrics(workdir):
         if "val_loss" in record and 0 < record["step"] <= loop.step:
             history.compare(record["step"], record, trainer.config.train.best_metric)
@@ -127,7 +139,7 @@ def _resolve(
     if loop.step == loop.last:
         resuming.refuse_new_settings(history.replaced, trainer.config, workdir)
     plugins.remember(settings_of(job.config), workdir)
-    return Run(loop, workdir, attempt, history, originals)
+    return Run(loop, workdir, attempt, history, originals, int8_watch)
 
 
 def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir: Path) -> Arrays:
@@ -166,11 +178,13 @@ def _open(
         saved = resuming.newest(workdir)
     if saved:
         _require_trust(saved, config, workdir)
+    log.info("Reading the model and the data")
     job = _with_backends_of_origin(prepare(config, saved, parts))
     if saved:
         resuming.refuse_changes(saved, job, workdir)
         saved = with_base(saved, job.config.model.pretrained)
-    trainer = job.trainer(resuming.choices(saved, job.config))
+    choices = resuming.choices(saved, job.config)
+    trainer = job.trainer(precision.automatic_policy(job) if choices is None else choices)
     check_best_metric(trainer, job.dataset.validation)
     check_fit(trainer, job.dataset)
     now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)

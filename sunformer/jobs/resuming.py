@@ -53,7 +53,8 @@ def choices(saved: Checkpoint | None, config: Config) -> Choices | None:
     before = saved_config(saved)
     if (before.boost, before.kernels) != (config.boost, config.kernels):
         return None
-    chosen = saved.info["config"]["chosen"]
+    # The rates are the job's to restore, since the head's goes only with the rate that it had.
+    chosen = {k: x for k, x in saved.info["config"]["chosen"].items() if "learning_rate" not in k}
     if config.optimizer.collective in ("auto", "ring", "xla") and not config.mesh.fsdp:
         return chosen
     return {k: x for k, x in chosen.items() if not k.endswith("transport")}  # it cannot carry them
@@ -186,6 +187,8 @@ class History:
             "best_metric": trainer.config.train.best_metric,
             "fingerprint": fingerprint,
         }
+        if trainer.embedding_rows is not None:
+            about["named_rows"] = True
         if base := info.get("base", base):
             about["base"] = base
             revision = info.get("base_revision") if saved else job.origin and job.origin.revision
@@ -199,6 +202,11 @@ class History:
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         losses, int8_error = info.get("losses", []), info.get("int8_error", {})
         return cls(about, replaced, losses, seconds, interval, validation, int8_error)
+
+    def note_policy(self, trainer: Trainer) -> None:
+        """Records the formats that a guarded run has come to, for its next checkpoint."""
+        policy = trainer.model_def.policy.to_json()
+        self.about |= {"policy": policy, "scaling": _scaling_identity(trainer), "guarded": True}
 
     def compare(self, step: int, validation: JsonObject, metric: str) -> None:
         """Notes whether a validation is the best so far."""

@@ -102,8 +102,8 @@ def train(
 
 def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
     """Runs rank 0's part: the steps, and the files that are written before and after them."""
-    loop, workdir, _, history, _ = run
-    reporting.log_start(loop, workdir)
+    loop, workdir, history = run.loop, run.workdir, run.history
+    reporting.log_start(loop, workdir, run.int8_watch.guarded)
     if (first_step := loop.step) < loop.last:
         history.write_settings(workdir, loop.trainer.model_def.policy)
         record_start(workdir, first_step)
@@ -127,18 +127,19 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
 
 def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
     """Compiles the step and runs the loop with its hooks. Every process must call this."""
-    loop, workdir, attempt, history, originals = run
+    loop, workdir, attempt, history, originals, int8_watch = run
     trainer, config = loop.trainer, loop.trainer.config
     is_first = processes.is_rank_zero()
     with monitoring.records(trainer, attempt, loop.step), contextlib.ExitStack() as stack:
         if loop.step < loop.last:
+            log.info("Compiling the step")
             memory.check_compiled(trainer, loop.compiled())
             reporting.log_attention(loop)
             processes.broadcast(None)  # Gloo gives up on a group's first meeting after 30 seconds
         if profile:
             reporting.write_profile(loop, workdir)
         errors, checkpoints = list[Exception](), Checkpoints(workdir)
-        logging_hook = records(loop, history, [deferring(x, errors) for x in loggers])
+        logging_hook = records(loop, history, int8_watch, [deferring(x, errors) for x in loggers])
         gc.collect()  # or what tracing left behind stalls an early step, and spoils the times
 
         bar = tqdm(
@@ -149,14 +150,16 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
             disable=not is_first,
         )
         signals = stack.enter_context(deferred_signals())
-        hooks = progress(trainer, stack.enter_context(bar)), validation(loop, history), logging_hook
-        pauses = config.train.eval_every, config.checkpoint.every
+        hooks = (
+            progress(trainer, stack.enter_context(bar)),
+            validation(loop, history),
+            logging_hook,
+            int8_watch.hook(loop, history),
+            saving(loop, history, checkpoints, originals),
+        )
+        pauses = config.train.eval_every, config.checkpoint.every, int8_watch.interval
         try:
-            loop.run(
-                (*hooks, saving(loop, history, checkpoints, originals)),
-                pauses,
-                lambda: bool(signals or errors),
-            )
+            loop.run(hooks, pauses, lambda: bool(signals or errors))
         finally:
             if is_first:
                 checkpoints.finish(config.checkpoint.keep)

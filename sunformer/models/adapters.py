@@ -96,13 +96,18 @@ def add_lora(model: nnx.Module, a: Architecture) -> None:
 
 
 def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:
-    """Draws each LoRA A as PEFT does, in NumPy, since compiling hundreds of draws is slow."""
-    rng = np.random.default_rng(seed)
-    return {
-        name: rng.uniform(-1, 1, x.shape).astype(np.float32) / np.float32(x.shape[0] ** 0.5)
-        for name, x in by_name(shapes).items()
-        if name.endswith(LORA_NAMES[0])
-    }
+    """Makes new adapters as PEFT does: a random A, and a B of zeros.
+
+    It is in NumPy, since compiling hundreds of draws is slow.
+    """
+    rng, weights = np.random.default_rng(seed), {}
+    for name, x in by_name(shapes).items():
+        if name.endswith("lora_a"):
+            draws = rng.uniform(-1, 1, x.shape).astype(np.float32)
+            weights[name] = draws / np.float32(x.shape[0] ** 0.5)
+        elif name.endswith("lora_b"):
+            weights[name] = np.zeros(x.shape, np.float32)
+    return weights
 
 
 def with_lora_dropout_keys(block: Block, context: Context) -> Block:

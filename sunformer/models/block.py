@@ -27,7 +27,7 @@ BlockOutput = tuple[Stream, KVCache | None, Auxiliary | None]
 Result = TypeVar("Result")
 
 
-def fold_keys(keys: Keys, site: int) -> Keys:
+def fold_keys(keys: Keys, site: int | Array) -> Keys:
     """Derives each example's dropout key for one site, such as a block or a branch."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 

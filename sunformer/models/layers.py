@@ -39,7 +39,13 @@ def output_std(a: Architecture) -> float:
     return INIT_STD / math.sqrt(2 * a.layers)
 
 
+class ShapesOnly(nnx.Rngs):
+    """The random streams of a model whose weights nobody reads. Tracing each draw is slow."""
+
+
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> nnx.Param:
+    if isinstance(rngs, ShapesOnly):
+        return zeros(*shape)
     return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
 
 

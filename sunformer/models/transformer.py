@@ -23,6 +23,7 @@ from sunformer.models.block import (
     gather_at,
     with_loss_scale,
 )
+from sunformer.models.block_scan import scan_blocks
 from sunformer.models.custom_modules import adopt, load_block, with_observers
 from sunformer.models.head import Head
 from sunformer.models.layers import (
@@ -30,6 +31,7 @@ from sunformer.models.layers import (
     Linear,
     Norm,
     Residual,
+    ShapesOnly,
     Stream,
     TokenEmbedding,
     named_layers,
@@ -62,6 +64,7 @@ class Stack(nnx.Module):
     """An encoder or a decoder: position embeddings, the blocks and the final norm."""
 
     gather: Gather | None = None
+    scans_blocks = False  # see block_scan.py
 
     def __init__(
         self, a: Architecture, block_class: type[Block], prefix: str, *, rngs: nnx.Rngs
@@ -143,8 +146,25 @@ class Stack(nnx.Module):
             x = self.embedding_norm(x, scales)
         stream = Stream(dropout(x, a.dropout, fold_keys(keys, 0), context.columns))
 
+        if self.scans_blocks:
+            stream, new_caches, auxiliaries = self._scan_blocks(stream, context)
+        else:
+            stream, new_caches, auxiliaries = self._run_blocks(
+                stream, context, caches, cross_caches
+            )
+        if self.final_norm is None:
+            return stream.summed(), new_caches, auxiliaries
+        return self.final_norm.add_and_norm(stream, scales)[1], new_caches, auxiliaries
+
+    def _run_blocks(
+        self,
+        stream: Stream,
+        context: Context,
+        caches: Sequence[KVCache],
+        cross_caches: Sequence[KVCache],
+    ) -> tuple[Stream, list[KVCache], list[Auxiliary]]:
         new_caches, auxiliaries = list[KVCache](), list[Auxiliary]()
-        gathered = context.gather_positions
+        keys, gathered = context.keys, context.gather_positions
         for number, block in enumerate(self.blocks, start=1):
             last = gathered if number == len(self.blocks) else None
             context = context._replace(keys=fold_keys(keys, number), gather_positions=last)
@@ -156,9 +176,16 @@ class Stack(nnx.Module):
                 new_caches.append(cache)
             if auxiliary:
                 auxiliaries.append(auxiliary)
-        if self.final_norm is None:
-            return stream.summed(), new_caches, auxiliaries
-        return self.final_norm.add_and_norm(stream, scales)[1], new_caches, auxiliaries
+        return stream, new_caches, auxiliaries
+
+    def _scan_blocks(
+        self, stream: Stream, context: Context
+    ) -> tuple[Stream, list[KVCache], list[Auxiliary]]:
+        whole = context._replace(gather_positions=None)
+        x, auxiliaries = scan_blocks(self._run_block, list(self.blocks), stream.summed(), whole)
+        if context.gather_positions is not None:
+            x = gather_at(x, context.gather_positions)
+        return Stream(x), [], auxiliaries
 
     def _run_block(self, block: Block, stream: Stream, context: Context) -> BlockOutput:
         """Runs a block, with any gradient checkpointing (remat) and FSDP gather of its weights."""
@@ -423,5 +450,5 @@ def abstract_model(
     block: type[Block] = Block,
 ) -> tuple[Transformer, Params]:
     """Returns a model whose weights are only shapes, and those shapes as nested dicts."""
-    model = nnx.eval_shape(lambda: Transformer(a, policy, kernels, block, rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: Transformer(a, policy, kernels, block, rngs=ShapesOnly(0)))
     return model, nnx.to_pure_dict(nnx.state(model))

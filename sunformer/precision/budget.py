@@ -5,12 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
-import optax
 
 from sunformer.errors import UserError
 from sunformer.ops import int8
-from sunformer.precision import timing
-from sunformer.precision.error_observers import ErrorObserver, LayerErrors, readings
+from sunformer.precision import costs
+from sunformer.precision.error_observers import MEASURED, ErrorObserver, LayerErrors, readings
 from sunformer.precision.formats import PRODUCTS
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import call_with_observers
@@ -18,8 +17,8 @@ from sunformer.precision.policy import Policy, columns, is_matmul
 from sunformer.trees import Params, Tree
 
 BUDGET = 0.02
-_FORMATS = (*int8.FORMATS, "bfloat16", "float32")
-_AS_FAST = 1.1  # times this close are noise, and then the smaller error decides
+_FORMATS = (*MEASURED, "float32")
+_AS_FAST = 1.1  # the table of costs is no finer, so within this the smaller error decides
 
 
 def measure_errors(
@@ -32,45 +31,47 @@ def measure_errors(
 
     It runs `loss_fn(params, batch, observers)` forward and backward.
     """
-    blank = ErrorObserver.of(*[_FORMATS[:-1]] * 3)
-    observers = dict.fromkeys(filter(is_matmul, layers), blank)
+    observers = dict.fromkeys(filter(is_matmul, layers), ErrorObserver.blank())
     measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
     cotangents = [measure(observers, upcast(params), batch) for batch in batches]
     if not cotangents:
         raise ValueError("batches is empty; calibration needs at least one")
-    measured = readings(functools.reduce(optax.tree.add, cotangents))
+    measured = readings(cotangents)
     if not measured:
         raise ValueError("the model passed no scales[path] to Format.linear")
     return measured
+
+
+def fastest_format(layer: LayerErrors, matmul: str, budget: float) -> str:
+    """Returns the fastest format whose error in that matmul is within the budget."""
+    errors = layer.errors[matmul] | {"float32": 0.0}
+    times = {x: costs.cost(layer.shape, matmul, x) for x in _FORMATS if errors[x] <= budget}
+    limit = _AS_FAST * min(times.values())
+    return min((x for x in times if times[x] <= limit), key=errors.__getitem__)
 
 
 def fastest_within(
     measured: Mapping[str, LayerErrors], budget: float
 ) -> tuple[Policy, dict[str, str], str]:
     """Returns the fastest policy within the budget, why layers were promoted, and a report."""
-    seconds = functools.cache(lambda shape, matmul: timing.seconds(shape, _FORMATS, matmul))
     rules: dict[str, dict[str, str]] = {}
     reasons: dict[str, list[str]] = {}
-    rows: list[tuple[str, ...]] = [("layer", "product", *_FORMATS, "chosen")]
-    totals, chosen_total = dict.fromkeys(_FORMATS, 0.0), 0.0
-    for layer, (shape, by_matmul) in measured.items():
-        for index, matmul in enumerate(PRODUCTS):
-            errors = by_matmul[matmul] | {"float32": 0.0}
-            times = seconds(shape, index)
+    rows: list[tuple[str, ...]] = [("layer", "product", *MEASURED, "chosen")]
+    in_float32 = as_chosen = 0.0
+    for name, layer in measured.items():
+        for matmul in PRODUCTS:
+            errors = layer.errors[matmul]
             if not all(map(math.isfinite, errors.values())):
-                raise UserError(f"the model is not finite even in float32: see {layer}")
-            allowed = [x for x in _FORMATS if errors[x] <= budget]
-            limit = _AS_FAST * min(times[x] for x in allowed)
-            best = min((x for x in allowed if times[x] <= limit), key=errors.__getitem__)
+                raise UserError(f"the model is not finite even in float32: see {name}")
+            best = fastest_format(layer, matmul, budget)
             if best != "int8":
-                rules.setdefault(layer, {})[matmul] = best
+                rules.setdefault(name, {})[matmul] = best
             if (least := min(errors[x] for x in int8.FORMATS)) > budget:
-                reasons.setdefault(layer, []).append(f"{matmul} is off by {least:.1%}")
-            cells = (f"{errors[x]:.2%}, {1e3 * times[x]:.1f} ms" for x in _FORMATS)
-            rows.append((layer, matmul, *cells, best))
-            totals = {x: total + times[x] for x, total in totals.items()}
-            chosen_total += times[best]
-    rows.append(("all", "", *(f"{1e3 * x:.0f} ms" for x in (*totals.values(), chosen_total))))
+                reasons.setdefault(name, []).append(f"{matmul} is off by {least:.1%}")
+            rows.append((name, matmul, *(f"{errors[x]:.2%}" for x in MEASURED), best))
+            in_float32 += costs.cost(layer.shape, matmul, "float32")
+            as_chosen += costs.cost(layer.shape, matmul, best)
+    gain = f"These matmuls should be {in_float32 / as_chosen:.1f}× as fast as in float32"
     why = f"in int8, where the budget is {budget:.1%}"
     promoted = {layer: f"{' and '.join(each)} {why}" for layer, each in reasons.items()}
-    return Policy("int8", rules), promoted, columns(rows)
+    return Policy("int8", rules), promoted, f"{columns(rows)}\n{gain}"

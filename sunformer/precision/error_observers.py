@@ -1,20 +1,26 @@
-"""Measures the quantization error of a linear layer's three matmuls, on a sample of rows."""
+"""Measures the quantization error of a linear layer's three matmuls, on a sample of each result.
+
+The device only multiplies the samples in each format. The statistics are taken on the host, since
+they would take longer to compile than the model.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sunformer.ops import int8
 from sunformer.ops.linear import linear
 from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import as_rows, vary_like
 from sunformer.precision.observers import RangeObserver
 
-_SAMPLE = 64  # rows of a matmul's result
+MEASURED = (*int8.FORMATS, "bfloat16")  # each against float32
+SAMPLE = 64  # rows and columns of a matmul's result
 
 
 class Shape(NamedTuple):
@@ -32,26 +38,25 @@ class LayerErrors(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ErrorObserver(RangeObserver):
-    """An observer whose cotangent has the errors that some formats would leave in a layer.
+    """An observer whose cotangent has samples of a layer's matmuls, for `readings`.
 
-    It changes no result. An error is the root mean square, over rows, of a row's relative error.
-    So every token counts alike, and one with outlier activations hides nothing. A short row can be
-    near 0 by chance, so a row counts as at least half as large as the median one.
+    It changes no result. The samples of a layer's uses and devices add up, errors and all.
     """
 
-    # `counts` is (3 matmuls, 1 + formats): the rows that were not 0, and each format's sum.
+    # `counts` is (3 matmuls, 1 + formats, SAMPLE, SAMPLE): float32's result, then each format's.
     sizes: jax.Array  # the layer's uses, and the sum of their `Shape`s
-    formats: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})
+    matmuls: int = dataclasses.field(default=3, metadata={"static": True})  # the first so many
 
     @classmethod
-    def of(cls, *formats: tuple[str, ...]) -> "ErrorObserver":
-        """Returns a blank observer, given equally many formats for each of the three matmuls."""
-        counts = jnp.zeros((len(formats), 1 + len(formats[0])), jnp.float32)
-        return cls(counts, jnp.zeros(1 + len(Shape._fields), jnp.float32), formats)
+    def blank(cls) -> "ErrorObserver":
+        samples = jnp.zeros((len(Products._fields), 1 + len(MEASURED), SAMPLE, SAMPLE), jnp.float32)
+        return cls(samples, jnp.zeros(1 + len(Shape._fields), jnp.float32))
 
     def forward_only(self) -> "ErrorObserver":
-        exact = ("float32",) * len(self.formats[0])
-        return dataclasses.replace(self, formats=(self.formats[0], exact, exact))
+        return dataclasses.replace(self, matmuls=1)
+
+    def without_weight_gradient(self) -> "ErrorObserver":
+        return dataclasses.replace(self, matmuls=2)
 
     def watch(self, source: jax.Array, output: jax.Array) -> jax.Array:
         return output
@@ -59,76 +64,78 @@ class ErrorObserver(RangeObserver):
     def watch_matmuls(
         self, x: jax.Array, kernel: jax.Array, y: jax.Array, transposed: bool, logits: bool
     ) -> jax.Array:
-        return _watch(self.formats, transposed, logits, vary_like(self, y), x, kernel, y)
+        return _watch(self.matmuls, transposed, logits, vary_like(self, y), x, kernel, y)
 
 
-def readings(cotangents: Mapping[str, ErrorObserver]) -> dict[str, LayerErrors]:
-    """Decodes the observers' cotangents into errors, for the layers that ran a matmul."""
+def readings(batches: Sequence[Mapping[str, ErrorObserver]]) -> dict[str, LayerErrors]:
+    """Returns the errors of the layers that ran a matmul, from each batch's cotangents."""
+    on_host = jax.device_get(batches)
 
-    def reading(observer: ErrorObserver) -> LayerErrors:
-        uses, *sizes = np.asarray(observer.sizes, float)
-        counts = np.asarray(observer.counts, float)
+    def reading(layer: str) -> LayerErrors:
+        uses, *sizes = np.asarray(on_host[0][layer].sizes, float)
         rows, inputs, outputs, transposed = (round(size / uses) for size in sizes)
-        errors = np.sqrt(counts[:, 1:] / np.maximum(counts[:, :1], 1)).tolist()
-        by_format = (dict(zip(*x, strict=True)) for x in zip(observer.formats, errors, strict=True))
-        by_matmul = dict(zip(Products._fields, by_format, strict=True))
-        return LayerErrors(Shape(rows, inputs, outputs, bool(transposed)), by_matmul)
+        samples = np.concatenate([batch[layer].counts for batch in on_host], axis=2, dtype=float)
+        errors = dict(zip(Products._fields, map(_relative_errors, samples), strict=True))
+        return LayerErrors(Shape(rows, inputs, outputs, bool(transposed)), errors)
 
-    return {k: reading(x) for k, x in jax.device_get(cotangents).items() if x.sizes[0]}
-
-
-def _sample(x: jax.Array) -> jax.Array:
-    return x[:: len(x) // _SAMPLE | 1]  # an odd stride visits all positions
+    return {layer: reading(layer) for layer, x in on_host[0].items() if x.sizes[0]}
 
 
-def _errors(
-    a: jax.Array, b: jax.Array, formats: tuple[str, ...], transposed: bool, centred: bool = False
-) -> jax.Array:
-    """Returns the count of nonzero rows of a @ b, then each format's summed squared error."""
+def _relative_errors(samples: np.ndarray) -> dict[str, float]:
+    """Returns each format's error: the root mean square, over rows, of a row's relative error.
 
-    def matmul(format: str) -> jax.Array:
-        return linear(sample, b, transposed=transposed, products=(format, None, None))
+    So every token counts alike, and one with outlier activations hides nothing. A short row can be
+    near 0 by chance, so a row counts as at least half as large as the median one.
+    """
+    if not np.isfinite(samples).all():
+        return dict.fromkeys(MEASURED, np.nan)
+    samples = samples[:, samples[0].any(1)]
+    if not samples.size:
+        return dict.fromkeys(MEASURED, 0.0)
+    signal = np.linalg.norm(samples[0], axis=1)
+    noise = np.linalg.norm(samples[1:] - samples[0], axis=2)
+    relative = noise / np.maximum(signal, np.median(signal) / 2)
+    return dict(zip(MEASURED, np.sqrt((relative**2).mean(1)).tolist(), strict=True))
 
-    def row_norms(rows: jax.Array) -> jax.Array:
-        rows = rows - rows.mean(1, keepdims=True) if centred else rows
-        peaks = jnp.maximum(abs(rows).max(1), 1e-30)  # or squares may leave float32's range
-        return peaks * jnp.linalg.norm(rows / peaks[:, None], axis=1)
 
-    sample = _sample(a).astype(jnp.float32)
+def evenly_spaced(count: int) -> np.ndarray:
+    """Returns the indices of a sample, from the first to the last."""
+    return np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int)
+
+
+def _sampled_matmul(a: jax.Array, b: jax.Array, centred: bool = False) -> jax.Array:
+    """Multiplies some rows of a (M, K) by some of b (N, K), in float32 and then in each format."""
+    a, b = (x[evenly_spaced(len(x))].astype(jnp.float32) for x in (a, b))
     with jax.default_matmul_precision("highest"):
-        exact = matmul("float32")
-        signal = row_norms(exact)
-        noises = [row_norms(matmul(format) - exact) for format in formats]
-    counted = signal != 0
-    signal = jnp.maximum(signal, jnp.nanmedian(jnp.where(counted, signal, jnp.nan)) / 2)
-    return jnp.stack([jnp.where(counted, (x / signal) ** 2, 0).sum() for x in (signal, *noises)])
+        formats = ("float32", *MEASURED)
+        results = jnp.stack(
+            [linear(a, b, transposed=True, products=(x, None, None)) for x in formats]
+        )
+    if centred:
+        results -= results.mean(2, keepdims=True)
+    return jnp.pad(results, [(0, 0), (0, SAMPLE - len(a)), (0, SAMPLE - len(b))])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _watch(
-    formats: object, transposed: bool, logits: bool, observer: ErrorObserver, *arrays: jax.Array
+    matmuls: int, transposed: bool, logits: bool, observer: ErrorObserver, *arrays: jax.Array
 ) -> jax.Array:
     return arrays[2]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # so that like layers share one trace
 def _measure(
-    formats: tuple[tuple[str, ...], ...],
-    transposed: bool,
-    logits: bool,
-    saved: tuple[jax.Array, jax.Array],
-    dy: jax.Array,
+    matmuls: int, transposed: bool, logits: bool, saved: tuple[jax.Array, jax.Array], dy: jax.Array
 ) -> tuple[ErrorObserver, None, None, jax.Array]:
-    x, kernel, rows = as_rows(saved[0]), saved[1], as_rows(dy)
+    x, rows = as_rows(saved[0]), as_rows(dy)
+    kernel = saved[1].T if transposed else saved[1]
     left, right = (rows, x) if transposed else (x, rows)
-    counts = [
-        # A softmax ignores what a row's logits share, and in GPT-2 that is most of their size.
-        _errors(x, kernel, formats[0], transposed, centred=logits and rows.shape[1] > 1),
-        _errors(rows, kernel, formats[1], not transposed),
-        _errors(left.T, right, formats[2], False),
-    ]
+    # A softmax ignores what a row's logits share, and in GPT-2 that is most of their size.
+    forward = _sampled_matmul(x, kernel.T, centred=logits and rows.shape[1] > 1)
+    backward = [_sampled_matmul(rows, kernel), _sampled_matmul(left.T, right.T)][: matmuls - 1]
+    samples = jnp.pad(jnp.stack([forward, *backward]), [(0, 3 - matmuls), (0, 0), (0, 0), (0, 0)])
     sizes = jnp.array([1, *x.shape, rows.shape[1], transposed], jnp.float32)
-    return ErrorObserver(jnp.stack(counts), vary_like(sizes, dy), formats), None, None, dy
+    return ErrorObserver(samples, vary_like(sizes, dy), matmuls), None, None, dy
 
 
 _watch.defvjp(lambda *arguments: (arguments[-1], arguments[-3:-1]), _measure)

@@ -33,6 +33,7 @@ PRESETS = {
     "float8": ("bfloat16", "float32"),  # with float8 operands in linear layers outside the head
     "int8": ("bfloat16", "float32"),  # with int8 operands in linear layers, from float32 weights
 }
+UNGUARDED = "int8_unguarded"  # the preset int8, which a run then neither calibrates nor promotes
 # What a preset in 8 bits adds to a matmul's formats, and the layers that it leaves alone.
 _IN_8_BITS = {
     "float8": (dict.fromkeys(PRODUCTS, "float8"), re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")),
@@ -187,6 +188,8 @@ class Policy:
         """Returns the preset of that name, or reads a policy from a JSON file."""
         if isinstance(name, str) and name in PRESETS:
             return cls(name)
+        if name == UNGUARDED:
+            return cls("int8")
         if not (path := Path(name).expanduser()).is_file():
             raise UserError(
                 f"policy {str(name)!r} is neither a file nor one of {', '.join(PRESETS)}"

@@ -93,6 +93,11 @@ class Loop:
                 batch, coming = coming.result(), pool.submit(fetch, step + 1)
                 yield batch
 
+    def replace_trainer(self, trainer: Trainer) -> None:
+        """Goes on from the same state with another trainer. A hook may call it, at a pause."""
+        self.trainer = trainer
+        self._compiled = None
+
     def compiled(self) -> Tree:
         """Returns `Trainer.step` compiled ahead of time, and compiles it on the first call."""
         if self._compiled is None:
@@ -106,7 +111,7 @@ class Loop:
             if self.trainer.updater.defers_update:  # now, as a later pause looks like a hang
                 lowered = self.trainer.flush.lower(self.state)
                 self._flush = compile_for_this_rank(lowered, devices)
-            self.compile_seconds = time.perf_counter() - start
+            self.compile_seconds += time.perf_counter() - start
             release_freed_memory()
         return self._compiled
 

@@ -91,6 +91,13 @@ class ModelDef:
         names = frozenset(by_name(self.shapes))
         return dataclasses.replace(self, frozen=names, frozen_dtype=dtype)._with_frozen_layers()
 
+    def with_policy(self, policy: Policy) -> "ModelDef":
+        """Returns a copy that computes in another policy's formats, from the same weights."""
+        model, formats = self.model(self.shapes), policy.resolve(self.formats)
+        for _, layer in named_layers(model):
+            layer.format = formats.get(layer.path, layer.format)
+        return dataclasses.replace(self, graph=nnx.graphdef(model), policy=policy, formats=formats)
+
     def _selected(self, trainable: Trainable, names: list[str]) -> set[str]:
         if isinstance(trainable, type) or type(trainable).__module__.startswith("flax."):
             model = self.model(self.shapes)

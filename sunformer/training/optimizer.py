@@ -23,7 +23,7 @@ from sunformer.precision.master import with_policy
 from sunformer.precision.policy import Policy, layer_of
 from sunformer.precision.rules import ScalingRule
 from sunformer.precision.scaling import LossScaling, choose_mode, with_loss_scaling
-from sunformer.training.update_rules import ELEMENTWISE, checked, update_rule
+from sunformer.training.update_rules import ELEMENTWISE, checked, update_rule, with_head_rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ def make_optimizer(
     known = inner is None and settings.name in ELEMENTWISE
     if inner is None:
         inner, schedule = update_rule(config)
+        inner = with_head_rate(inner, settings)
     else:
         inner, schedule = checked(inner, "optimizer"), None
     mode: str = precision.loss_scale

@@ -31,9 +31,10 @@ from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.policy import Policy
 from sunformer.tasks.base import Task
 from sunformer.tasks.evaluation import collect_scores
-from sunformer.tasks.objective import Objective, next_token_loss
+from sunformer.tasks.objective import NextTokenObjective, Objective, next_token_loss
 from sunformer.tasks.registry import task_of
 from sunformer.training import boost
+from sunformer.training.embedding_rows import TABLE, named_rows, on_named_rows
 from sunformer.training.frozen_models import FrozenModel
 from sunformer.training.loader import BatchLoader
 from sunformer.training.losses import Metrics, TaskLoss
@@ -69,6 +70,7 @@ class Trainer:
     updater: Updater
     loader: BatchLoader
     timestamps: bool
+    embedding_rows: np.ndarray | None = None  # the only ones that the step trains
 
     @property
     def task(self) -> Task:
@@ -104,6 +106,8 @@ class Trainer:
             passes = with_timestamps(passes)
         specs = self.sharding.specs
         step = make_step(passes, self.updater)
+        if self.embedding_rows is not None:
+            step = on_named_rows(step, self.embedding_rows)
         mapped = self.mapped(step, (specs, self.loader.specs, P(ALL)), (specs, P()))
         return self.updater.programs(jit_step(mapped), self.mapped)
 
@@ -118,6 +122,22 @@ class Trainer:
         asked = from_json(to_json(self.config, self.chosen))
         a, shape = self.model_def.architecture, (self.loader.rows, self.loader.length)
         return make_trainer(asked, self.chosen | choices, self.parts, architecture=a, shape=shape)
+
+    def with_policy(self, policy: Policy) -> "Trainer":
+        """Returns a trainer for the same state, which computes in another policy's formats."""
+        loss = dataclasses.replace(self.loss, model_def=self.model_def.with_policy(policy))
+        return dataclasses.replace(self, loss=loss)
+
+    def for_tokens_of(self, split: Split) -> "Trainer":
+        """Returns a trainer that leaves out the embedding rows that `split` lacks, if it can."""
+        config, a = self.config, self.model_def.architecture
+        is_whole = self.sharding.mesh.size == 1 and self.optimizer.collective == "replicated"
+        is_plain = is_whole and not config.optimizer.offload
+        is_known = self.is_ours and self.optimizer.elementwise
+        is_allowed = config.boost in ("O2", "O3") and config.model.pretrained
+        if not (a and is_plain and is_known and is_allowed) or TABLE in self.model_def.frozen:
+            return self
+        return dataclasses.replace(self, embedding_rows=named_rows(a, split))
 
     def with_seed(self, seed: int) -> "Trainer":
         """Returns a copy with another seed. It shares the compiled functions, which have none."""
@@ -182,7 +202,9 @@ class Trainer:
         sharding = self.sharding
 
         def init(seed: jax.Array, given: Weights) -> TrainState:
-            missing = {k: x for k, x in model_def.fresh(seed).items() if k not in given}
+            is_whole = by_name(model_def.shapes).keys() <= given.keys()
+            fresh = {} if is_whole else model_def.fresh(seed)
+            missing = {k: x for k, x in fresh.items() if k not in given}
             named = {k: model_def.to_stored(k, sharding.shard(k, x)) for k, x in missing.items()}
             named |= sharding.local(given)
             weights, frozen = model_def.split(map_named(lambda k, _: named[k], model_def.shapes))
@@ -325,7 +347,7 @@ def _task(config: Config, parts: CustomParts, a: Architecture | None) -> Task:
     if parts.objective:
         return Objective(parts.objective)
     if a is None:
-        return Objective(next_token_loss(config.model.vocab_size or 1))
+        return NextTokenObjective(next_token_loss(config.model.vocab_size or 1))
     return task_of(a)
 
 

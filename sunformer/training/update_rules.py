@@ -3,12 +3,14 @@
 import math
 import re
 
+import jax
 import optax
 
-from sunformer.config.fields import Config, warmup_steps
+from sunformer.config.fields import FROM_SCRATCH_RATE, Config, OptimizerConfig, warmup_steps
 from sunformer.errors import UserError
 from sunformer.ops.adamw import fused_adamw
 from sunformer.ops.backends import backend_for
+from sunformer.ops.clip_and_skip import ClipAndSkip, with_clip_and_skip
 from sunformer.plugins import load_plugin
 from sunformer.trees import Params, Tree, map_named
 
@@ -23,7 +25,7 @@ def learning_rate(config: Config) -> optax.Schedule:
     steps = config.train.steps
     warmup = warmup_steps(config)
     rest = steps - warmup
-    peak = settings.learning_rate
+    peak = settings.learning_rate or FROM_SCRATCH_RATE
     last = peak * settings.final_fraction
     decay = _decay_steps(config, rest)
     after = {
@@ -103,6 +105,25 @@ def update_rule(config: Config) -> tuple[optax.GradientTransformation, optax.Sch
         return checked(found(rate), f"the result of {what}"), rate
     except TypeError as error:
         raise UserError(f"{what} must take the learning rate's schedule alone: {error}") from None
+
+
+def with_head_rate(
+    rule: optax.GradientTransformation, settings: OptimizerConfig
+) -> optax.GradientTransformation:
+    """Scales the updates of the head's last layer, to give it `optimizer.head_learning_rate`."""
+    if settings.head_learning_rate is None:
+        return rule
+    factor = settings.head_learning_rate / (settings.learning_rate or FROM_SCRATCH_RATE)
+    inner = with_clip_and_skip(rule)
+
+    def scaled(name: str, update: jax.Array) -> jax.Array:
+        return factor * update if name.startswith("head/projection/") else update
+
+    def update(*arguments: Tree, **extra: Tree) -> tuple[Params, optax.OptState]:
+        updates, state = inner.update(*arguments, **extra)
+        return map_named(scaled, updates), state
+
+    return ClipAndSkip(inner.init, update)
 
 
 def checked(rule: optax.GradientTransformation, what: str) -> optax.GradientTransformation:

@@ -48,6 +48,7 @@ def step(lower):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("is_built", "kernels"), [(True, OURS | LAYERS), (False, CUDNN)])
+@pytest.mark.slow
 def test_each_familys_step_on_packed_records_is_fused(
     pretend, step, kernels_in, family, is_built, kernels
 ):
@@ -160,8 +161,8 @@ def test_the_sequence_axis_is_fused(pretend, step, kernels_in, is_built, kernels
 @pytest.mark.parametrize(
     ("card", "changes", "policy"),
     [
-        (((7, 5), True), {}, "float32"),
-        (((7, 5), True), {"boost": "O2"}, "float16"),
+        (((7, 5), True), {"boost": "O1"}, "float32"),
+        (((7, 5), True), {}, "float16"),
         (((8, 0), False), {"model__dropout": 0.1}, "bfloat16"),
     ],
 )

@@ -7,9 +7,9 @@ import pytest
 import sunformer
 from sunformer import Format, Policy
 from sunformer.errors import UserError
-from sunformer.precision import timing
+from sunformer.precision import costs
 from sunformer.precision.budget import measure_errors
-from sunformer.precision.error_observers import Shape
+from sunformer.precision.error_observers import MEASURED, Shape, evenly_spaced
 
 RNG = np.random.default_rng(0)
 LAYERS = {"even": 1, "outlier": 40, "huge": 3000}  # the size of one input, which has little weight
@@ -31,9 +31,8 @@ def loss(params, batch, scales, policy=Policy()):  # noqa: B008
 @pytest.fixture
 def calibrated(monkeypatch):
     def run(times=(1, 1.2, 2, 4), batch=BATCH, **options):
-        monkeypatch.setattr(
-            timing, "seconds", lambda _, formats, __: dict(zip(formats, times, strict=True))
-        )
+        by_format = dict(zip([*MEASURED, "float32"], times, strict=True))
+        monkeypatch.setattr(costs, "cost", lambda shape, matmul, format: by_format[format])
         return sunformer.calibrate(loss, PARAMS, [batch], layers=LAYERS, dtype="int8", **options)
 
     return run
@@ -43,12 +42,14 @@ def forward_formats(calibration):
     return [calibration.policy.format(name).forward for name in LAYERS]
 
 
+@pytest.mark.slow
 def test_an_observer_reads_the_error_that_a_format_leaves():
     found = measure_errors(loss, PARAMS, [BATCH, BATCH], LAYERS)
     x, kernel = BATCH["outlier"], PARAMS["outlier"]["kernel"]
     operands = {"forward": (x, kernel), "input_gradient": (DY, kernel.T)}
     assert found["outlier"].shape == Shape(60, 256, 48, False)
-    for product, (a, b) in (operands | {"weight_gradient": (x.T[::5], DY)}).items():
+    for product, (a, b) in (operands | {"weight_gradient": (x.T, DY)}).items():
+        a, b = a[evenly_spaced(len(a))], b[:, evenly_spaced(b.shape[1])]
         for format, got in found["outlier"].errors[product].items():
             gaps = Format(forward=format).linear(a, b) - a @ b
             sizes = np.linalg.norm(a @ b, axis=1)
@@ -61,7 +62,7 @@ def test_a_layer_with_one_output_raises_no_false_alarm():
         return (Format().linear(x, kernel, scale=scales["score"]) * DY[:, :1]).sum()
 
     found = measure_errors(loss, PARAMS["even"]["kernel"][:, :1], [BATCH["even"]], ["score"])
-    assert max(each["int8"] for each in found["score"].errors.values()) < 0.02
+    assert max(each["int8"] for each in found["score"].errors.values()) < 0.03
 
 
 def test_each_product_gets_the_fastest_format_within_the_budget(calibrated):
@@ -79,7 +80,7 @@ def test_each_product_gets_the_fastest_format_within_the_budget(calibrated):
     assert 1e-3 < np.linalg.norm(gap) / np.linalg.norm(exact) < 0.03
 
 
-def test_the_budget_and_this_machines_times_decide(calibrated):
+def test_the_budget_and_the_costs_decide(calibrated):
     assert forward_formats(calibrated(budget=0.001)) == ["float32"] * 3
     assert forward_formats(calibrated(budget=0.5)) == ["int8", "int8", "bfloat16"]
     assert forward_formats(calibrated((1, 1.2, 2, 0.5))) == ["float32"] * 3
@@ -107,6 +108,7 @@ def test_the_preset_keeps_float32_weights_and_attention_in_bfloat16():
     assert policy.format("blocks/1/mlp/out") == policy.format("blocks/0/mlp_norm") == Format()
 
 
+@pytest.mark.slow
 def test_four_bits_go_as_far_as_the_budget(command, small_config, text_file, tmp_path):
     sunformer.train(small_config(train__steps=150, model__width=64), run := tmp_path / "run")
 

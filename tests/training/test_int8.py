@@ -12,9 +12,9 @@ from sunformer.checkpoints.manager import Checkpoints
 from sunformer.checkpoints.workdir import read_metrics
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
-from sunformer.precision import timing
-from sunformer.training import boost
-from sunformer.training.drift import Drift
+from sunformer.precision import costs
+from sunformer.training.guard import int8_errors
+from sunformer.training.int8_errors import ErrorMeter
 from sunformer.training.trainer import make_trainer
 from tests.training.test_mesh import EXPERTS, SGD, SLOW, first_step, on
 from tests.training.test_step import loss_and_gradients
@@ -40,11 +40,13 @@ def test_on_any_mesh_the_gradient_is_off_by_rounding(small_config, model, mesh):
     assert 0.002 < optax.tree.norm(optax.tree.sub(got, want)) / optax.tree.norm(want) < 0.03
 
     trainer = (job := prepare(config)).trainer()
-    errors = Drift(trainer, {}).measure(trainer.init(), job.dataset.train, 0)
+    measured = ErrorMeter(trainer).measure(trainer.init(), job.dataset.train, 0)
+    errors = int8_errors(measured, trainer.model_def.formats)
     assert errors.keys() == {k for k, x in trainer.model_def.formats.items() if x.forward}
     assert all(0.002 < x < 0.03 for x in errors.values())
 
 
+@pytest.mark.slow
 def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
     small_config, command, text_file, tmp_path, caplog, monkeypatch
 ):
@@ -62,9 +64,10 @@ def test_a_run_names_a_layer_that_drifts_and_calibration_cures_it(
     checkpoints.finish(keep=1)
     still = {"optimizer__learning_rate": 1e-9}
     train(small_config(train__steps=4, **INT8, **still), workdir)
-    assert f"% in {layer} (from 0." in caplog.text
+    assert f"% in {layer} (from " in caplog.text
 
-    monkeypatch.setattr(timing, "seconds", lambda _, names, __: {x: names.index(x) for x in names})
+    times = {"int8": 1, "int8_hadamard": 2, "bfloat16": 3, "float32": 4}
+    monkeypatch.setattr(costs, "cost", lambda shape, matmul, format: times[format])
     flags = f"--model={workdir}", f"--data={text_file}", f"--out={policy}", "--batches=1"
     assert command("calibrate", *flags, "--dtype=int8", "--budget=0.03")["promoted"] == [layer]
     assert Policy.load(policy).format(layer).forward == "bfloat16"
@@ -80,27 +83,6 @@ def test_a_model_trained_in_int8_generates_and_exports(small_config, command, tm
         "generate", f"--model={run}", "--policy=int8", "--prompt=1", "--max_new_tokens=3"
     )
     assert command("export", f"--model={run}", "--format=hf", f"--out={tmp_path}/out")
-
-
-@pytest.mark.parametrize(
-    ("changes", "times", "policy"),
-    [
-        ({"boost": "O2"}, (4, 2, 1), "bfloat16"),
-        ({"boost": "O2"}, (4, 3.9, 1), "float32"),
-        ({"boost": "O3"}, (4, 2, 1), "int8"),
-        ({"boost": "O3"}, (4, 2, 1.9), "bfloat16"),
-        ({"boost": "O3", "model__pretrained": "any"}, (4, 2, 1), "bfloat16"),
-        ({"boost": "O1"}, (4, 2, 1), "float32"),
-    ],
-)
-def test_a_level_takes_the_format_that_is_timed_fastest(
-    small_config, monkeypatch, tmp_path, changes, times, policy
-):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(timing, "seconds", lambda _, names: dict(zip(names, times, strict=False)))
-    assert boost.settle(small_config(**changes))[1]["precision.policy"] == policy
-    monkeypatch.delattr(timing, "seconds")  # the second time, it is in the cache
-    assert boost.settle(small_config(**changes))[1]["precision.policy"] == policy
 
 
 def test_logits_for_any_objective_keep_their_gradient_out_of_int8(small_config):

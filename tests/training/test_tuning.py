@@ -31,7 +31,7 @@ def test_o1_has_the_mathematics_of_o0(small_config):
 
 
 def test_an_explicit_setting_overrides_the_level(small_config, monkeypatch):
-    monkeypatch.setattr(boost, "fastest_policy", lambda *_, **__: "bfloat16")
+    monkeypatch.setattr(boost, "half_format", lambda: "bfloat16")  # as on an accelerator
     assert boost.settle(small_config(boost="O2"))[0].precision.policy == "bfloat16"
     config, chosen = boost.settle(small_config(boost="O2", precision__policy="float32"))
     assert (config.precision.policy, chosen) == ("float32", {"optimizer.warmup_steps": 1})
@@ -45,7 +45,6 @@ def test_winners_are_cached_used_and_kept_by_the_run(small_config, tmp_path, mon
 
     monkeypatch.setattr(tuning, "alternate", last_wins)
     monkeypatch.setattr(tuning, "CONTESTS", {"loss": tuning.CONTESTS["loss"]})
-    monkeypatch.setattr(boost, "fastest_policy", lambda *_, **__: "float32")  # as O1's
     same, workdir = {"train__batch_size": 16, "model__vocab_size": 256}, tmp_path / "run"
     assert tuning.choose(make_trainer(small_config(**same))) == {}
     chosen = train(small_config(boost="O3", **same), workdir)["chosen"]

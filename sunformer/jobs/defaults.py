@@ -1,0 +1,108 @@
+"""Defaults that follow from the kind of job and the size of its data: the rates and the length."""
+
+import logging
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sunformer.config.fields import FROM_PYTHON, Config, ModelConfig
+from sunformer.data.cache import Tokenized
+from sunformer.models.architecture import Architecture
+from sunformer.parallel.mesh import resolve_mesh
+from sunformer.training.boost import Choices
+
+# Adam's step changes a layer's output in proportion to its width, so narrow models get more.
+FINE_TUNING_RATE = 5e-5  # at a width of 768
+NEW_HEAD_RATE = 1e-2  # at a width of 384, with 64 classes or more
+LEAST_LORA_RATE, MOST_LORA_RATE = 2e-4, 3e-3
+LONGEST_RECORD = 1024  # tokens, unless model.seq_len asks for more
+EXAMPLES_PER_ROW = 4  # of average length. With fewer, much of a row may stay empty
+TOKENS_PER_PASS = 2048  # on a device; a larger batch is run in micro-batches
+log = logging.getLogger("sunformer")
+
+
+def fine_tuning_rates(config: Config, a: Architecture, pretrained: Architecture) -> Choices:
+    """Chooses the learning rates for fine-tuning `pretrained` into `a`, unless the user set one."""
+    optimizer = config.optimizer
+    if optimizer.learning_rate is not None or optimizer.name.startswith(FROM_PYTHON):
+        return {}
+    if optimizer.name != "adamw":  # on which the rules were measured
+        return {"optimizer.learning_rate": FINE_TUNING_RATE}
+
+    has_new_head = bool(a.labels) and a.labels != pretrained.labels
+    rate = FINE_TUNING_RATE
+    if a.adapted:  # a short run needs long steps
+        most = MOST_LORA_RATE / 3 if a.labels else MOST_LORA_RATE
+        rate = _clipped(1e-2 / math.sqrt(config.train.steps), LEAST_LORA_RATE, most)
+    elif has_new_head and not a.causal:
+        rate = _clipped(rate * 768 / a.width, 2e-5, 2e-4)
+    rates = {"optimizer.learning_rate": rate}
+    if a.labels and (has_new_head or a.adapted):
+        rates["optimizer.head_learning_rate"] = _head_rate(a, has_new_head)
+    return rates
+
+
+def _head_rate(a: Architecture, is_new: bool) -> float:
+    """Returns the rate of the head's last layer. Among many classes, each is seldom seen.
+
+    A decoder's features have outliers, so a high rate would move its logits too far.
+    """
+    if a.causal or not is_new:
+        return FINE_TUNING_RATE
+    rate = NEW_HEAD_RATE * min(len(a.labels) / 64, 1) * 384 / a.width
+    return _clipped(rate, 2e-4, NEW_HEAD_RATE)
+
+
+def _clipped(rate: float, least: float, most: float) -> float:
+    """Clips a rate, and rounds it to two digits."""
+    return float(f"{min(max(rate, least), most):.1e}")
+
+
+def has_open_length(config: Config) -> bool:
+    """Returns whether model.seq_len is left to fit the records, as it is for a pretrained model."""
+    is_default = config.model.seq_len == ModelConfig.seq_len
+    return bool(config.model.pretrained) and is_default and "model.seq_len" not in config.given
+
+
+def tokenize_to_fit(
+    tokenize: Callable[[int], list[Tokenized]], a: Architecture, batch_size: int
+) -> tuple[int, list[Tokenized]]:
+    """Chooses model.seq_len, and returns it with what `tokenize(seq_len)` gives.
+
+    It cuts no record within `LONGEST_RECORD`, unless a rare one is longer than a whole batch.
+    Every row would have to be as long as that one, and would be mostly padding.
+    """
+    most = min(a.context or LONGEST_RECORD, LONGEST_RECORD)
+    parts = tokenize(most)
+    entries = np.concatenate([part.entries for part in parts])
+    lengths = np.maximum(entries["source_length"], entries["length"] - entries["source_length"])
+    if not len(lengths):  # which is refused later
+        return most, parts
+    longest = min(lengths.max(), max(batch_size * lengths.mean(), np.quantile(lengths, 0.99)))
+    wanted = max(ModelConfig.seq_len, longest, EXAMPLES_PER_ROW * lengths.mean())
+    seq_len = min(64 * math.ceil(wanted / 64), most)
+    if seq_len < most and seq_len < lengths.max():
+        parts = tokenize(seq_len)
+    log.info("model.seq_len is %d; the longest example had %d tokens", seq_len, lengths.max())
+    return seq_len, parts
+
+
+def micro_batches(config: Config, rows: int, length: int) -> int:
+    """Returns how many passes a batch of that shape takes, so that long records fit in memory."""
+    if "train.micro_batches" in config.given or config.train.micro_batches > 1:
+        return config.train.micro_batches
+    rows_per_pass = max(TOKENS_PER_PASS // length, 1)
+    return math.ceil(rows / (rows_per_pass * _data_parallel_size(config)))
+
+
+def examples_per_row(config: Config) -> int:
+    """Returns how many average examples a packed row should hold, if each pass still gets a row."""
+    if not config.model.pretrained:
+        return 1
+    passes = config.train.micro_batches * _data_parallel_size(config)
+    return EXAMPLES_PER_ROW if EXAMPLES_PER_ROW * passes <= config.train.batch_size else 1
+
+
+def _data_parallel_size(config: Config) -> int:
+    return (resolve_mesh(config.mesh).data or 1) * config.mesh.expert

@@ -1,0 +1,135 @@
+"""A run's precision by layer: whether it takes int8, its calibration, and the guard's hook."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+from sunformer.checkpoints.manager import Checkpoint
+from sunformer.jobs.prepare import Job
+from sunformer.jobs.resuming import History
+from sunformer.ops import native
+from sunformer.ops.backends import backend_for
+from sunformer.parallel import processes
+from sunformer.parallel.mesh import resolve_mesh
+from sunformer.precision import costs
+from sunformer.precision.error_observers import Shape
+from sunformer.precision.policy import Policy
+from sunformer.tasks.registry import task_of
+from sunformer.training import guard
+from sunformer.training.boost import Choices
+from sunformer.training.int8_errors import ErrorMeter, Measured
+from sunformer.training.loop import Hook, Loop
+from sunformer.training.trainer import Trainer
+
+LEAST_WIDTH = 256  # below it, matmuls are too little of a step
+LEAST_SAVING = 4e11  # float32 multiply-adds, which take about as long as calibrating
+LEAST_SPEEDUP = 1.2  # of the matmuls
+log = logging.getLogger("sunformer")
+
+
+def automatic_policy(job: Job) -> Choices:
+    """Chooses int8 if the level allows it, and it would save more time than calibrating takes."""
+    config, a, parts = job.config, job.architecture, job.parts
+    is_open = config.boost in ("O2", "O3") and config.precision.policy == "auto"
+    given = parts.model, parts.block, parts.objective, parts.data, parts.policy
+    is_ours = all(x is None for x in given) and not a.block
+    on_our_kernels = all(
+        backend_for(config.kernels, op) in ("auto", "native") for op in ("linear", "attention")
+    )
+    if not (is_open and is_ours and on_our_kernels and native.is_in_use()):
+        return {}
+    # Rounding would change a router's choices, and nothing would guard a task's other models.
+    if a.experts or task_of(a).models or a.width < LEAST_WIDTH:
+        return {}
+
+    split, passes = (
+        job.dataset.train,
+        config.train.micro_batches * (resolve_mesh(config.mesh).data or 1),
+    )
+    shape = Shape(split.rows * split.length // passes, a.width, a.feed_forward, False)
+    wide, narrow = (costs.cost(shape, "forward", x) for x in ("float32", "int8"))
+    like_matmuls = 3 * (a.layers + a.encoder_layers) * (2 + a.gated + 4 * a.width / a.feed_forward)
+    saving = (wide - narrow) * like_matmuls * passes * config.train.steps
+    pays = wide > LEAST_SPEEDUP * narrow and saving > LEAST_SAVING
+    return {"precision.policy": "int8"} if pays else {}
+
+
+def _goes_on_in_int8(trainer: Trainer, saved: Checkpoint | None) -> bool:
+    before = saved and saved.info["config"]["precision"]["policy"]
+    return before == trainer.config.precision.policy == "int8"
+
+
+def is_guarded(trainer: Trainer, saved: Checkpoint | None) -> bool:
+    """Returns whether the run chooses and promotes its formats. A resumed one stays as it was."""
+    config = trainer.config
+    if saved and _goes_on_in_int8(trainer, saved):
+        return saved.info.get("guarded", False)
+    is_automatic = "precision.policy" in trainer.chosen
+    is_int8 = config.precision.policy == "int8" and not trainer.parts.policy
+    return is_int8 and (is_automatic or bool(config.model.pretrained))
+
+
+def saved_policy(trainer: Trainer, saved: Checkpoint | None) -> Policy | None:
+    """Returns the formats that a guarded run had come to."""
+    if saved and _goes_on_in_int8(trainer, saved) and saved.info.get("guarded"):
+        return Policy("int8", saved.info["policy"]["rules"])
+    return None
+
+
+class Int8Watch:
+    """Measures a run's int8 errors. It promotes layers if it is `guarded`, and otherwise warns.
+
+    Every process must call its methods.
+    """
+
+    def __init__(self, trainer: Trainer, guarded: bool) -> None:
+        """`trainer` has its policy as it was given, before any calibration."""
+        self.guarded = guarded
+        self._meter = ErrorMeter(trainer)
+        self._latest: tuple[int, Measured] = -1, {}
+        self._warned = set[str]()
+
+    @property
+    def interval(self) -> int:
+        """Returns the steps between the pauses that the hook needs, or 0 for none."""
+        return guard.CHECK_EVERY if self.guarded else 0
+
+    def calibrate(self, loop: Loop) -> None:
+        """Gives the loop the fastest formats that its next batch allows."""
+        log.info("Calibrating int8")
+        _use(loop, guard.calibrated(self._measure(loop)))
+
+    def hook(self, loop: Loop, history: History) -> Hook:
+        """Returns the hook that promotes layers. It goes before saving, so a resume is exact."""
+
+        def check(step: int, _: object) -> None:
+            if self.guarded and step % guard.CHECK_EVERY == 0 and step < loop.last:
+                policy = loop.trainer.model_def.policy
+                with tqdm.external_write_mode(sys.stderr):
+                    _use(loop, guard.promoted(policy, self._measure(loop), step))
+                history.note_policy(loop.trainer)
+
+        return check
+
+    def errors(self, loop: Loop, history: History) -> guard.Errors:
+        """Returns each int8 layer's error now, for the log. A guard gives it only at its checks."""
+        if self.guarded and loop.step % guard.CHECK_EVERY:
+            return {}
+        errors = guard.int8_errors(self._measure(loop), loop.trainer.model_def.formats)
+        if not self.guarded:
+            history.int8_error = errors | history.int8_error
+            guard.warn_of_drift(errors, history.int8_error, self._warned, loop.step)
+        return errors
+
+    def _measure(self, loop: Loop) -> Measured:
+        if self._latest[0] != loop.step:
+            self._latest = loop.step, self._meter.measure(loop.state, loop.dataset.train, loop.step)
+        return self._latest[1]
+
+
+def _use(loop: Loop, policy: Policy) -> None:
+    """Gives the loop the first process's policy, as another processor may have other costs."""
+    policy = Policy(policy.preset, processes.broadcast(policy.to_json()["rules"]))
+    if policy != loop.trainer.model_def.policy:
+        loop.replace_trainer(loop.trainer.with_policy(policy))
