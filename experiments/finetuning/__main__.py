@@ -1,6 +1,6 @@
 """Compares fine-tuning's speed, memory and metrics with Transformers' and PEFT's.
 
-python -m experiments.finetuning [--parts=classifier,adapters,tasks] [--data=FOLDER]
+python -m experiments.finetuning [--parts=jobs,rates,...] [--data=FOLDER]
 """
 
 import os
@@ -8,13 +8,16 @@ from pathlib import Path
 
 from absl import app, flags
 
-from experiments.finetuning import races, tasks
+from experiments.finetuning import defaults, races, tasks, whole
 from experiments.lab import run_parts
 from sunformer.perf.allocator import restart_with_huge_pages
 
-PARTS = flags.DEFINE_list("parts", "classifier,adapters,tasks", "which tables to make")
+PARTS = flags.DEFINE_list(
+    "parts", "jobs,rates,formats,classifier,adapters,tasks", "which tables to make"
+)
+JOBS = flags.DEFINE_list("jobs", "minilm,distilbert,lora", "the whole jobs to time")
 DATA = flags.DEFINE_string("data", os.environ.get("SUNFORMER_DATA", "."), "see docs/finetuning.md")
-ROUNDS = flags.DEFINE_integer("rounds", 3, "of the classifier's race", lower_bound=1)
+ROUNDS = flags.DEFINE_integer("rounds", 3, "of the whole jobs and the classifier", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 20, "of the adapters' race", lower_bound=2)
 SEEDS = flags.DEFINE_integer("seeds", 3, "of each task", lower_bound=1)
 LAYERS = flags.DEFINE_integer("layers", 2, "of MiniLM's 6, for the tasks", 1, 6)
@@ -28,6 +31,9 @@ def main(_: list[str]) -> None:
     run_parts(
         PARTS.value,
         OUT.value,
+        jobs=lambda: whole.race(data, JOBS.value, ROUNDS.value),
+        rates=lambda: defaults.rates(data, LAYERS.value),
+        formats=lambda: defaults.formats(data, SEEDS.value),
         classifier=lambda: races.classifier(data, ROUNDS.value),
         adapters=lambda: races.adapters(STEPS.value),
         tasks=lambda: tasks.compare(data, work, SEEDS.value, LAYERS.value),
