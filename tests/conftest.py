@@ -35,6 +35,11 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="runs the slow tests at their full size")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("needs FULL=1")
+
+
 @pytest.fixture
 def is_full(request):
     return request.config.getoption("--full")

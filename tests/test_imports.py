@@ -5,6 +5,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from sunformer.jobs.prepare import prepare
 
 ROOT = Path(__file__).parents[1]
@@ -36,6 +38,7 @@ def test_a_package_imports_only_those_before_it():
     assert wrong == []
 
 
+@pytest.mark.slow
 def test_the_page_lists_each_file_that_a_step_crosses(small_config):
     job = prepare(small_config(model__layers=1))
     trainer = job.trainer()

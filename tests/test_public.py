@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import sunformer
 from sunformer import api
 
@@ -12,6 +14,7 @@ def test_each_name_is_the_one_that_type_checkers_see():
     assert {name: getattr(sunformer, name) for name in sunformer.__all__} == typed
 
 
+@pytest.mark.slow
 def test_importing_starts_nothing_and_an_op_leaves_the_trainer_out():
     script = """
 import sys, sunformer

@@ -74,6 +74,7 @@ def test_a_run_with_faults_and_hostile_names(command, tmp_path):
         assert words in page.text
 
 
+@pytest.mark.slow
 def test_a_single_process(command, small_config, tmp_path):
     train(small_config(precision__policy="float16"), tmp_path / "run")
     results = command("report", tmp_path / "run", f"--out={tmp_path}/page.html")

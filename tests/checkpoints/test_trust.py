@@ -107,6 +107,7 @@ def test_the_user_can_choose_the_module(run, how, monkeypatch):
     assert type(sunformer.load_model(run).abstract.blocks[0]).__name__ == "Thing"
 
 
+@pytest.mark.slow
 def test_ones_own_run_opens_but_not_its_copy_or_another_file(run, small_config, monkeypatch):
     settings = {"model__block": "theirs:Thing", "train__steps": 1, "train__eval_every": 0}
     mine = run.with_name("mine")

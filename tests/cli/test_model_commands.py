@@ -31,6 +31,7 @@ def reference():
     return hub_reference
 
 
+@pytest.mark.slow
 def test_from_a_csv_to_an_exported_classifier(command, text_file, tmp_path, caplog, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = [(f"{n} {word}", label) for n in range(40) for label, word in WORDS.items()]

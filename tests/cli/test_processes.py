@@ -174,6 +174,7 @@ def test_a_failed_save_is_reported_and_the_last_good_one_stays(start, small_conf
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_2000_steps_on_8_simulated_devices_finish(start, small_config):
     config = small_config(train__steps=2000, mesh__data=8, optimizer__collective="ring")
     output, log = start(config).communicate(timeout=600)

@@ -226,6 +226,7 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("stored")
+@pytest.mark.slow
 def test_a_run_whose_data_was_misread_resumes_on_the_corrected_data_and_says_so_once(
     command, caplog
 ):

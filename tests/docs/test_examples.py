@@ -79,6 +79,7 @@ def test_a_policy_file(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_rule_and_a_collective_named_in_a_config(small_config, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     rule = example("docs/precision.md", "Your own scaling rule").replace("200", "4")

@@ -21,6 +21,7 @@ def test_they_use_only_public_names():
         assert set(re.findall(r"sunformer\.(\w+)", text)) <= set(sunformer.__all__), path
 
 
+@pytest.mark.slow
 def test_forces_turn_and_are_reordered_with_the_atoms():
     pytest.importorskip("ase", reason="needs the extra `peers`")
     from experiments.applications.force_field import Energy, with_forces
@@ -39,6 +40,7 @@ def test_forces_turn_and_are_reordered_with_the_atoms():
     np.testing.assert_allclose(moved[1], forces[:, order] @ turn, atol=1e-3 * abs(forces).max())
 
 
+@pytest.mark.slow
 def test_negatives_cross_devices(tmp_path):
     rng, found = np.random.default_rng(0), []
     data = {

@@ -19,6 +19,7 @@ SHORT = {
     "network": "rates",
     "throughput": "gpt2",
 }  # their other parts take minutes
+FULL = pytest.mark.full
 NEEDS_TORCH = pytest.mark.skipif(not HAS_TORCH, reason="needs the extra `peers`")
 
 
@@ -40,7 +41,9 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
 @pytest.mark.parametrize(
     ("command", "parts"),
     [
-        pytest.param("applications --toy --parts=surrogate,force_field", 2, marks=NEEDS_TORCH),
+        pytest.param(
+            "applications --toy --parts=surrogate,force_field", 2, marks=[NEEDS_TORCH, FULL]
+        ),
         ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 4),
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
         ("gpu --toy --parts=breakdown,float8,int8", 3),
@@ -56,9 +59,9 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         ),
         ("network --toy --ranks=2 --rates=1000 --rounds=1", 4),
         ("offload --toy --parts=memory", 1),
-        ("optimizer --models=toy --devices=2 --rounds=1", 3),
+        pytest.param("optimizer --models=toy --devices=2 --rounds=1", 3, marks=FULL),
         ("pictures --parts=large --side=96", 1),
-        ("throughput --toy --rounds=1 --seeds=1", 6),
+        pytest.param("throughput --toy --rounds=1 --seeds=1", 6, marks=FULL),
     ],
 )
 def test_each_runs_at_toy_size(command, parts, tmp_path, is_full):

@@ -189,18 +189,23 @@ def reproduce(out, name, prelude=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fusion", "precision", "optimizer", "together", "cost", "scale"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fusion",
+        "precision",
+        "cost",
+        *(pytest.param(x, marks=pytest.mark.full) for x in ("optimizer", "together", "scale")),
+    ],
+)
 def test_each_ablation_runs_at_toy_size(name, tmp_path):
     assert bool(reproduce(tmp_path, name)["claims"]) == (name not in ("cost", "scale"))
 
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_the_ablation_on_real_checkpoints_runs_at_toy_size(
-    public_data, on_the_hub, tmp_path, is_full
-):
-    if not is_full:
-        pytest.skip("takes minutes; needs FULL=1")
+@pytest.mark.full
+def test_the_ablation_on_real_checkpoints_runs_at_toy_size(public_data, on_the_hub, tmp_path):
     on_the_hub("google/flan-t5-small"), public_data("wikitext-2-raw/valid.txt")
     assert len(reproduce(tmp_path, "pretrained")["claims"]) == 3
 

@@ -45,6 +45,7 @@ def predicted(model, data, out, **options):
     return [json.loads(line) for line in out.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_folder_and_a_table_of_its_paths_give_the_same(folder, run, tmp_path):
     rows = predicted(run, folder, tmp_path / "a.jsonl")
     assert [x["path"] for x in rows] == sorted(map(str, folder.rglob("*.PNG")))
@@ -59,6 +60,7 @@ def test_a_folder_and_a_table_of_its_paths_give_the_same(folder, run, tmp_path):
     assert predicted(run, table, tmp_path / "b.jsonl", keep="id")[3]["id"] == "3"
 
 
+@pytest.mark.slow
 def test_an_export_is_fine_tuned_resumed_and_calibrated(folder, run, tmp_path, command):
     sunformer.export(run, base := tmp_path / "base")
     assert sunformer.evaluate(base, folder) == sunformer.evaluate(run, folder)
@@ -99,6 +101,7 @@ def test_a_real_model_gives_transformers_probabilities(tmp_path):
     np.testing.assert_allclose([list(x["probabilities"].values()) for x in rows], want, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_picture_is_split_over_the_sequence_axis(folder):
     def step(**mesh):
         settings = SMALL | {"data.path": str(folder), "model.patch_size": 2, "model.layers": 2}

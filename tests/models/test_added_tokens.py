@@ -42,6 +42,7 @@ def gemma(tmp_path):
     return tmp_path / "gemma"
 
 
+@pytest.mark.slow
 def test_it_loads_trains_and_exports_and_no_text_gives_that_token(gemma, tmp_path):
     reference = theirs.tokenizer(gemma)
     assert reference(IMAGE).input_ids[-1] == ROWS

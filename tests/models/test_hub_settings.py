@@ -128,6 +128,7 @@ def flipped(key, value):
 
 
 @pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.slow
 def test_every_key_of_transformers_is_honoured_refused_or_cannot_matter(family, tmp_path):
     config, task, known = save(tmp_path, family), SMALL[family][0], FAMILIES[MODEL_TYPES[family]]
     honoured, fixed = hub_config.honoured_keys(known), hub_config.fixed_keys(known)

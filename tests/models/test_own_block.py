@@ -127,6 +127,7 @@ def test_the_architecture_rebuilds_its_block():
     chex.assert_trees_all_equal_structs(abstract_model(model.architecture)[1], shapes)
 
 
+@pytest.mark.slow
 def test_the_commands_train_plan_and_load_a_named_block(command, text_file, tmp_path):
     settings = {"model.block": f"{__name__}:Changed", "model.layers": 1, "train.steps": 2}
     settings |= {"data.path": text_file, "data.validation_fraction": 0.02, "train.sample_tokens": 0}

@@ -61,6 +61,7 @@ def our_logits(stored, source):
 
 
 @pytest.mark.parametrize("family", CASES)
+@pytest.mark.slow
 def test_an_adapter_gives_pefts_logits_and_goes_back_to_it(family, tmp_path):
     task, source = save(family, tmp_path)
     want = theirs.logits(theirs.load_adapter(tmp_path / "adapter", task), TOKENS, source)

@@ -76,6 +76,7 @@ def random(shapes, seed):
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_each_kind_of_derivative(op, backend):
     ours, plain, shapes = OPS[op]
     got, want = (

@@ -267,6 +267,7 @@ def test_the_command_fails_a_causal_mask_that_is_not_lined_up(module, command, c
     assert "out is off by" in str(json.loads(capsys.readouterr().out)["failures"])
 
 
+@pytest.mark.slow
 def test_a_run_on_own_back_ends_has_the_same_losses(module, mine, command, text_file, tmp_path):
     traced = set()
     for op, function in PLAIN.items():

@@ -97,6 +97,7 @@ def from_log_probs(model, batch, context):
     "model",
     [{"model__experts": 2}, pytest.param({"model__family": "bert"}, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_an_objective_on_every_axis_equals_our_loss_on_one_device(model, small_config, tmp_path):
     want = steps(small_config(**SGD, **model), tmp_path / "ours")
     mesh = {"mesh__tensor": 2, "mesh__sequence": 2, "mesh__expert": model.get("model__experts", 1)}
@@ -114,6 +115,7 @@ def test_an_objective_may_not_forget_the_routers_loss(small_config, tmp_path):
         sunformer.train(small_config(model__experts=2), tmp_path / "run", objective=forgetful)
 
 
+@pytest.mark.slow
 def test_a_task_gets_its_frozen_models_on_the_runs_mesh(small_config, text_file, tmp_path):
     teacher = sunformer.train(small_config(**SGD), tmp_path / "teacher")
 

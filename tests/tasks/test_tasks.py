@@ -64,6 +64,12 @@ def test_a_task_is_learned_and_every_command_agrees(task, config, tmp_path):
     sunformer.export(run, tmp_path / "hf")
     model = sunformer.load_model(tmp_path / "hf")
     scores = sunformer.evaluate(model, rows)
+    if model.task.has_classes:
+        found = sunformer.predict(model, rows, tmp_path / "wrong.jsonl", mistakes=True)
+        share = found["mistakes"] / found["rows"]  # a text is wrong if any of its words is
+        assert share >= 1 - scores["accuracy"] - 1e-6
+        assert model.task.per_token or share == pytest.approx(1 - scores["accuracy"])
+        assert bool(share) == (scores["accuracy"] < 1)
     assert model.task.name == task
     assert scores["loss"] == pytest.approx(summary["val_loss"], rel=1e-3)
     assert scores[metric] == pytest.approx(summary[f"val_{metric}"], rel=1e-4)
@@ -100,6 +106,7 @@ def test_class_weights_weigh_training_and_not_validation(task, setting, want, co
 
 
 @pytest.mark.parametrize(("family", "offset"), [("bert", 5e6), ("gpt2", 0)])
+@pytest.mark.slow
 def test_regression_is_as_good_in_any_units(config, tmp_path, family, offset):
     def run(name, scale, offset):
         rows = [{"text": "".join(x), "label": offset + scale * x.count("a")} for x in WORDS]
@@ -116,6 +123,7 @@ def test_regression_is_as_good_in_any_units(config, tmp_path, family, offset):
     assert scores["rmse"] == pytest.approx(prices, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_metric_chooses_the_best_checkpoint_and_ends_the_run(config, tmp_path):
     """The lowest F1 counts as best here, so an early evaluation stays so."""
     settings = {"train__eval_every": 10, "train__patience": 2, "train__best_metric": "-micro_f1"}
@@ -131,6 +139,7 @@ def test_a_metric_chooses_the_best_checkpoint_and_ends_the_run(config, tmp_path)
     assert sunformer.train(None, run, overrides={"train.patience": 3})["steps"] >= best + 30
 
 
+@pytest.mark.slow
 def test_a_head_is_kept_for_its_own_labels_and_replaced_for_others(config, tmp_path, caplog):
     sunformer.train(config("regression", train__steps=1), run := tmp_path / "run")
     for task, changes, is_fresh in (

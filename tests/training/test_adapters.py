@@ -56,6 +56,7 @@ def stored_weights(run):
     return {name.partition("/")[2] for name in arrays if name.startswith("weights/")}, arrays
 
 
+@pytest.mark.slow
 def test_adapters_alone_are_stored_and_every_form_gives_the_runs_loss(config, text_file, tmp_path):
     settings = {"model__lora_targets": "q_proj, attention/v,mlp/out", "model__lora_alpha": 5}
     settings |= {"data__validation_path": str(text_file), "train__sample_tokens": 2}
@@ -88,6 +89,7 @@ def test_adapters_alone_are_stored_and_every_form_gives_the_runs_loss(config, te
         prepare(config(**more | {"model__lora_rank": 3}))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_on_a_moved_base_and_refuses_a_changed_one(config, tmp_path):
     settings = {"model__lora_dropout": 0.3, "precision__frozen": "int8", "checkpoint__every": 3}
     sunformer.train(config(**settings), run := tmp_path / "run")
@@ -110,6 +112,7 @@ def test_a_run_resumes_exactly_on_a_moved_base_and_refuses_a_changed_one(config,
             use(run)
 
 
+@pytest.mark.slow
 def test_a_finished_run_follows_its_base_and_notices_its_config(config, tmp_path):
     run = tmp_path / "run"
     summary = sunformer.train(config(train__steps=1), run)
@@ -126,6 +129,7 @@ def test_a_finished_run_follows_its_base_and_notices_its_config(config, tmp_path
             use(run)
 
 
+@pytest.mark.slow
 def test_a_run_fetches_the_revision_that_it_began_with(config, tmp_path, monkeypatch):
     first = shutil.copytree(tmp_path / "base", tmp_path / "first")
     second = shutil.copytree(first, tmp_path / "second")
@@ -150,6 +154,7 @@ def test_a_run_fetches_the_revision_that_it_began_with(config, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("dtype", ["int8", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_adapters_on_a_run_keep_its_weights_unrounded(config, tmp_path, dtype):
     base = tmp_path / "pretrained"
     sunformer.train(config(train__steps=1, model__lora_rank=None), base)
@@ -165,6 +170,7 @@ def test_adapters_on_a_run_keep_its_weights_unrounded(config, tmp_path, dtype):
         np.testing.assert_array_equal(exported[name], x)
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_from_another_outlives_it(config, tmp_path):
     sunformer.train(config(train__steps=1), first := tmp_path / "first")
     sunformer.train(config(train__steps=1, model__pretrained=str(first)), tmp_path / "second")

@@ -94,6 +94,7 @@ def test_an_edit_is_refused(run, edit, steps):
     assert Checkpoints(run).steps() == [4]
 
 
+@pytest.mark.slow
 def test_what_computes_the_same_is_silent(run, caplog):
     def tidied(model, batch, context):
         error = model(batch["x"]) - batch["y"]
@@ -137,6 +138,7 @@ class Scaled(sunformer.Block):
         return out * self.factor, auxiliary
 
 
+@pytest.mark.slow
 def test_an_edited_block_is_refused(small_config, tmp_path, monkeypatch):
     config = small_config(train__steps=1, train__eval_every=0)
     train(config, tmp_path / "run", block=Scaled)

@@ -54,6 +54,7 @@ def first_step(config):
         for k, x in by_name(trainer.model_def.shapes).items()
     }
     before = trainer.evaluate(state := trainer.init(weights), job.dataset.validation)
+    before.pop("commonest_confusions", None)
     state, metrics = trainer.step(state, *trainer.inputs(job.dataset.train, 0))
     arrays = snapshot.to_arrays(trainer, state)
     gradient = {name: (x - arrays[f"weights/{name}"]) / RATE for name, x in weights.items()}

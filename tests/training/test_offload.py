@@ -27,6 +27,7 @@ def after_three_steps(config):
     ],
     ids=["float16", "ring", "whole tensors"],
 )
+@pytest.mark.slow
 def test_it_changes_no_loss_and_no_weight(small_config, same):
     state, got = after_three_steps(small_config(**same, optimizer__offload=True))
     chex.assert_trees_all_close(got, after_three_steps(small_config(**same))[1], atol=1e-7)

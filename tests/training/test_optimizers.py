@@ -99,10 +99,10 @@ def test_split_weights_need_an_element_wise_optimizer(small_config, tmp_path, me
     ("name", "mesh"),
     [
         ("muon", RING),
-        ("adafactor", {"mesh__data": 3, "mesh__sequence": 2}),
-        ("muon", RING | {"optimizer__offload": True}),
+        pytest.param("adafactor", {"mesh__data": 3, "mesh__sequence": 2}, marks=pytest.mark.full),
+        pytest.param("muon", RING | {"optimizer__offload": True}, marks=pytest.mark.full),
         ("lion", {"mesh__data": 2, "mesh__tensor": 2, "mesh__fsdp": True}),
-        ("optax:adam", {"mesh__data": 2, "mesh__tensor": 2}),
+        pytest.param("optax:adam", {"mesh__data": 2, "mesh__tensor": 2}, marks=pytest.mark.full),
         (f"{__name__}:NOISY", RING),
     ],
 )

@@ -95,6 +95,7 @@ def test_rmsprop_in_float16_on_a_ring_resumes_to_the_same_bits(small_config, tmp
     assert without_times(broken) == without_times(whole)
 
 
+@pytest.mark.slow
 def test_hooks_get_each_record_with_its_intervals_mean(small_config, tmp_path):
     train(small_config(), tmp_path / "every")
     each, seen = [x["loss"] for x in read_metrics(tmp_path / "every")[1:]], {}
@@ -136,6 +137,7 @@ def test_ones_own_model_data_and_loss_equal_a_plain_loop(small_config, tmp_path,
     np.testing.assert_allclose(found, means(params, held_out), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_hook_that_raises_stops_the_run_and_loses_nothing(small_config, tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(small_config(), tmp_path / "run", **own(hooks=[lambda step, _: 1 / (step - 2)]))
@@ -143,6 +145,7 @@ def test_a_hook_that_raises_stops_the_run_and_loses_nothing(small_config, tmp_pa
     assert [x["step"] for x in read_metrics(tmp_path / "run")] == list(range(6))
 
 
+@pytest.mark.slow
 def test_parts_from_python_are_told_apart_in_a_report(command, small_config, tmp_path):
     for name, rate in (("a", 0.01), ("b", 0.02)):
         train(small_config(), tmp_path / name, **own(optimizer=optax.sgd(rate)))
@@ -151,6 +154,7 @@ def test_parts_from_python_are_told_apart_in_a_report(command, small_config, tmp
     assert "step_size=-0.02" in runs[1]["settings"]["optimizer.name"]
 
 
+@pytest.mark.slow
 def test_a_config_names_the_parts_and_the_command_resumes_and_reports(command, tmp_path):
     names = {"model.module": "Mlp", "data.arrays": "DATA", "train.objective": "squares"}
     flags = [f"--config.{field}={__name__}:{name}" for field, name in names.items()]
@@ -163,6 +167,7 @@ def test_a_config_names_the_parts_and_the_command_resumes_and_reports(command, t
         sunformer.load_model(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_dropout_is_new_at_each_step_and_off_in_validation(small_config, tmp_path):
     model = Mlp(nnx.Rngs(0), dropout=0.5)
     alike = {name: np.repeat(x[1:2], 8, axis=0) for name, x in DATA.items()}
@@ -173,6 +178,7 @@ def test_dropout_is_new_at_each_step_and_off_in_validation(small_config, tmp_pat
     assert summary["val_loss"] == pytest.approx(float(plain.total / plain.weight))
 
 
+@pytest.mark.slow
 def test_ones_own_model_gets_the_policy_and_a_scale_for_each_branch(small_config, tmp_path):
     def marked(model, batch, context):
         hidden, out = (
@@ -192,6 +198,7 @@ def test_ones_own_model_gets_the_policy_and_a_scale_for_each_branch(small_config
 
 
 @pytest.mark.parametrize("policy", ["float32", pytest.param("float16", marks=SLOW)])
+@pytest.mark.slow
 def test_cross_entropy_as_an_objective_equals_ours(small_config, tmp_path, policy):
     config = small_config(
         precision__policy=policy, precision__loss_scale="layer", model__dropout=0.1
@@ -274,7 +281,7 @@ def test_a_function_or_a_filter_chooses_what_is_trained(small_config, tmp_path, 
         ({"trainable": "hiden"}, "'hiden' matches no parameter"),
         ({"hooks": print}, "hooks must be a list"),
         ({"overrides": {"mesh.data": 3}}, "must be a multiple of 3"),
-        ({"overrides": {"mesh.tensor": 2}}, "not with the other mesh axes"),
+        ({"overrides": {"mesh.tensor": 2}}, "mesh.expert to be 1"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_workdir(small_config, tmp_path, changes, message):

@@ -130,6 +130,7 @@ def test_a_containers_limit_counts(refusal, text_file, tmp_path, monkeypatch):
     assert "its container has 20.0 kB" in refusal("train", *SMALL.split(), *flags)
 
 
+@pytest.mark.slow
 def test_a_short_run_that_diverges_says_so_each_time(refusal, text_file, tmp_path):
     flags = ["train", *SMALL.split(), f"--config.data.path={text_file}", "--config.train.steps=6"]
     flags += [f"--workdir={tmp_path}/run", "--config.optimizer.learning_rate=30"]

@@ -29,6 +29,7 @@ def without_times(workdir):
         pytest.param("int8", 2, signal.SIGTERM, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(
     small_config, tmp_path, monkeypatch, policy, devices, number
 ):
@@ -74,6 +75,7 @@ def test_a_run_resumes_on_any_devices_and_collective(small_config, tmp_path):
     assert train(config(3, "replicated", train__steps=12), tmp_path / "run")["steps"] == 12
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_and_kept(small_config, tmp_path, caplog):
     config, workdir = small_config(checkpoint__every=5), tmp_path / "run"
     first = train(config, workdir)
@@ -115,6 +117,7 @@ def test_a_workdir_is_not_shared_and_other_files_are_not_overwritten(small_confi
     assert (tmp_path / "config.json").read_text() == "{}"
 
 
+@pytest.mark.slow
 def test_epochs_decide_the_steps(small_config, text_file, tmp_path):
     summary = train(small_config(train__epochs=0.5), tmp_path / "run")
     assert summary["steps"] == np.ceil(0.5 * 0.95 * text_file.stat().st_size / (8 * 16))

@@ -62,7 +62,7 @@ def test_evaluation_is_the_mean_over_every_token(small_config):
     logits = jax.jit(lambda x: trainer.model_def.model(params)(x))(TOKENS[:48].reshape(3, 16))
     losses = -np.array(jax.nn.log_softmax(logits)).reshape(48, -1)[np.arange(40), TOKENS[1:41]]
     scores = trainer.evaluate(state._replace(params=params), Windows(TOKENS[:41], 8, 16))
-    assert scores == pytest.approx({"loss": losses.mean()}, rel=1e-5)
+    assert scores["loss"] == pytest.approx(losses.mean(), rel=1e-5)
 
 
 def test_the_rate_warms_up_then_follows_a_cosine(small_config):
