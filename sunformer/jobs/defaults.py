@@ -82,7 +82,7 @@ def tokenize_to_fit(
     longest = min(lengths.max(), max(batch_size * lengths.mean(), np.quantile(lengths, 0.99)))
     wanted = max(ModelConfig.seq_len, longest, EXAMPLES_PER_ROW * lengths.mean())
     seq_len = min(64 * math.ceil(wanted / 64), most)
-    if seq_len < most and seq_len < lengths.max():
+    if seq_len < most and seq_len <= entries["length"].max():  # as a resumed run will read it
         parts = tokenize(seq_len)
     log.info("model.seq_len is %d; the longest example had %d tokens", seq_len, lengths.max())
     return seq_len, parts

@@ -43,14 +43,13 @@ def automatic_policy(job: Job) -> Choices:
     if a.experts or task_of(a).models or a.width < LEAST_WIDTH:
         return {}
 
-    split, passes = (
-        job.dataset.train,
-        config.train.micro_batches * (resolve_mesh(config.mesh).data or 1),
-    )
+    split = job.dataset.train
+    passes = config.train.micro_batches * (resolve_mesh(config.mesh).data or 1)
     shape = Shape(split.rows * split.length // passes, a.width, a.feed_forward, False)
     wide, narrow = (costs.cost(shape, "forward", x) for x in ("float32", "int8"))
-    like_matmuls = 3 * (a.layers + a.encoder_layers) * (2 + a.gated + 4 * a.width / a.feed_forward)
-    saving = (wide - narrow) * like_matmuls * passes * config.train.steps
+    per_block = 2 + a.gated + 4 * a.width / a.feed_forward  # linear layers of that size
+    matmuls = 3 * per_block * (a.layers + a.encoder_layers) * passes * config.train.steps
+    saving = (wide - narrow) * matmuls
     pays = wide > LEAST_SPEEDUP * narrow and saving > LEAST_SAVING
     return {"precision.policy": "int8"} if pays else {}
 

@@ -122,9 +122,8 @@ def prepare(
             raise UserError(f"train.epochs={train.epochs} is over 2**31 steps; lower it")
         train = dataclasses.replace(train, steps=steps)
     config = _with_absolute_paths(dataclasses.replace(job.config, train=train))
-    if config.optimizer.head_learning_rate and (
-        parts.model is not None or not job.architecture.labels
-    ):
+    has_labels = parts.model is None and job.architecture.labels
+    if config.optimizer.head_learning_rate and not has_labels:
         raise UserError("optimizer.head_learning_rate needs a head with labels; leave it unset")
     rates = Choices()
     if saved:
