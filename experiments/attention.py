@@ -1,6 +1,6 @@
 """Times attention, forward and backward, beside PyTorch and plain JAX.
 
-python -m experiments.attention [--parts=lengths,options,flax,memory] [--lengths=128,2048]
+python -m experiments.attention [--parts=lengths,heads,options,flax,memory] [--isa=avx2]
 """
 
 import sys
@@ -15,19 +15,20 @@ import sunformer
 from experiments import attention_contenders as contenders
 from experiments.findings import Finding, Rows, raw, table
 from experiments.lab import require_kernels, run_parts
-from experiments.processes import workers
+from experiments.processes import HELD_TO, hold_to, workers
 from sunformer.analysis.plots import new_figure
 from sunformer.ops import native
 from sunformer.perf.allocator import keep_freed_memory
 from sunformer.perf.timing import Timing, alternate
 from sunformer.training.efficiency import Recomputed, attention_flops
 
-PARTS = flags.DEFINE_list("parts", "lengths,options,flax,memory", "which tables to make")
+PARTS = flags.DEFINE_list("parts", "lengths,heads,options,flax,memory", "which tables to make")
 LENGTHS = flags.DEFINE_list("lengths", "128,256,512,1024,2048,4096,8192,16384", "to compare at")
 OPTION_LENGTH = flags.DEFINE_integer("option_length", 2048, "for the options and for Flax")
 MEMORY_LENGTH = flags.DEFINE_integer("memory_length", 32768, "the longest for memory")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "turns per contender; at most 3 above 4,096")
 KEEP_MEMORY = flags.DEFINE_bool("keep_memory", True, "tune the allocator, for every contender")
+ISA = flags.DEFINE_enum("isa", None, list(HELD_TO), "holds every contender to this instruction set")
 OUT = flags.DEFINE_string("out", "results/attention", "stem of the report's files")
 
 Timings = dict[str, Timing]
@@ -96,6 +97,17 @@ def plot(results: dict[int, Timings]) -> Figure:
     return figure
 
 
+def heads() -> Finding:
+    rows, results = [], {}
+    for length in map(int, LENGTHS.value):
+        with workers(1, keep_freed_memory if KEEP_MEMORY.value else None) as fresh:
+            by_size = fresh.submit(contenders.time_head_sizes, length, ROUNDS.value).result()
+        ratios = {f"E = {size}": ratio(t, "auto", "PyTorch") for size, t in by_size.items()}
+        rows.append({"T": length} | ratios)
+        results[length] = {size: raw(t) for size, t in by_size.items()}
+    return table(f"Speed over PyTorch by head size, on {native.instruction_set()}", rows, results)
+
+
 def options() -> Finding:
     length, results = OPTION_LENGTH.value, {}
     for name, (sizes, chosen) in contenders.option_cases(length).items():
@@ -137,7 +149,9 @@ def main(_: list[str]) -> None:
     if KEEP_MEMORY.value:
         keep_freed_memory()
     require_kernels()
-    run_parts(PARTS.value, OUT.value, lengths, options, flax, memory)
+    if ISA.value:
+        hold_to(ISA.value)
+    run_parts(PARTS.value, OUT.value, lengths, heads, options, flax, memory)
 
 
 if __name__ == "__main__":

@@ -183,6 +183,12 @@ def time_length(length: int, rounds: int) -> tuple[dict[str, Timing], float]:
     return timings, statistics.median(peaks)
 
 
+def time_head_sizes(length: int, rounds: int) -> dict[int, dict[str, Timing]]:
+    """Times us and PyTorch in float32, by head size."""
+    sizes = 32, 64, 96, 128
+    return {x: alternate(by_option(length, {"head_size": x}, {}), rounds) for x in sizes}
+
+
 def extra_bytes(length: int, backend: str) -> float:
     """In a fresh process: how far one call raises resident memory, beyond its results.
 

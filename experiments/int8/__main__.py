@@ -1,16 +1,16 @@
 """Measures int8's gradient error by way of rounding, and its loss and speed in fine-tuning.
 
-python -m experiments.int8 [--parts=rounding,finetune] [--isa=avx512_vnni]
+python -m experiments.int8 [--parts=rounding,attention,finetune] [--isa=avx512_vnni]
 """
 
 from absl import app, flags
 
-from experiments.int8 import finetune, rounding
+from experiments.int8 import attention, finetune, rounding
 from experiments.lab import require_kernels, run_parts
 from experiments.processes import HELD_TO, hold_to
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 
-PARTS = flags.DEFINE_list("parts", "rounding,finetune", "which tables to make")
+PARTS = flags.DEFINE_list("parts", "rounding,attention,finetune", "which tables to make")
 MODELS = flags.DEFINE_list(
     "models", "distilbert/distilgpt2,HuggingFaceTB/SmolLM2-135M", "causal language models"
 )
@@ -30,6 +30,7 @@ def main(_: list[str]) -> None:
         PARTS.value,
         OUT.value,
         rounding=lambda: rounding.compare(MODELS.value, LENGTH.value),
+        attention=lambda: attention.compare(MODELS.value, LENGTH.value),
         finetune=lambda: finetune.compare(MODELS.value, LENGTH.value, STEPS.value),
     )
 

@@ -1,5 +1,6 @@
 """Ways to round to int8, simulated in float32, by the error that each leaves in a real gradient."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,8 +38,8 @@ ROUNDINGS = {
 _rng = np.random.default_rng(0)
 
 
-def _rounded(x: np.ndarray, how: Rounding) -> np.ndarray:
-    """Along the last axis, and left rotated."""
+def rounded(x: np.ndarray, how: Rounding) -> np.ndarray:
+    """Rounds along the last axis, and leaves the result rotated."""
     x = np.pad(x, [(0, 0), (0, -x.shape[1] % how.rotation)])
     matrix = scipy.linalg.hadamard(how.rotation, np.float32) / how.rotation**0.5
     x = (x.reshape(-1, how.rotation) @ matrix).reshape(x.shape) if how.rotation > 1 else x
@@ -49,6 +50,20 @@ def _rounded(x: np.ndarray, how: Rounding) -> np.ndarray:
     return x
 
 
+def gradient_on_wikitext(name: str, length: int, kernels: KernelConfig) -> Callable[[], Params]:
+    """Returns a function that computes a model's gradient on two rows of WikiText-2."""
+    model = Model(open_model(name), sunformer.Policy(), kernels)
+    text = corpus_files("wikitext2-valid")[0].read_text("utf-8")[:20_000]
+    batch = Windows(np.asarray(model.tokenizer.encode(text)), 2, length).get_batch(0, 0)
+
+    @jax.jit
+    @jax.grad
+    def gradient(params: Params) -> jax.Array:
+        return summed_loss(nnx.merge(nnx.graphdef(model.abstract), params), batch)
+
+    return lambda: jax.block_until_ready(gradient(model.params))
+
+
 def _gradients(name: str, length: int, roundings: list[Rounding]) -> list[float]:
     """The blocks' products round on the host, so one compiled program serves every way."""
     current: list[Rounding | None] = [None]
@@ -56,7 +71,7 @@ def _gradients(name: str, length: int, roundings: list[Rounding]) -> list[float]
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         def on_host(*both: jax.Array) -> np.ndarray:
             how = current[0]
-            left, right = (_rounded(np.asarray(x), how) if how else np.asarray(x) for x in both)
+            left, right = (rounded(np.asarray(x), how) if how else np.asarray(x) for x in both)
             return left @ right.T
 
         return jax.pure_callback(on_host, jax.ShapeDtypeStruct((len(a), len(b)), "f"), a, b)
@@ -72,18 +87,10 @@ def _gradients(name: str, length: int, roundings: list[Rounding]) -> list[float]
         return y if bias is None else y + bias
 
     sunformer.Backend("simulated").register("linear", linear)
-    model = Model(open_model(name), sunformer.Policy(), KernelConfig(product_backend="simulated"))
-    text = corpus_files("wikitext2-valid")[0].read_text("utf-8")[:20_000]
-    batch = Windows(np.asarray(model.tokenizer.encode(text)), 2, length).get_batch(0, 0)
-
-    @jax.jit
-    @jax.grad
-    def gradient(params: Params) -> jax.Array:
-        return summed_loss(nnx.merge(nnx.graphdef(model.abstract), params), batch)
-
-    exact, errors = jax.block_until_ready(gradient(model.params)), []
+    gradient = gradient_on_wikitext(name, length, KernelConfig(product_backend="simulated"))
+    exact, errors = gradient(), []
     for current[0] in roundings:
-        gap = optax.tree.sub(gradient(model.params), exact)
+        gap = optax.tree.sub(gradient(), exact)
         errors.append(float(optax.tree.norm(gap) / optax.tree.norm(exact)))
     return errors
 

@@ -82,20 +82,26 @@ def readings(batches: Sequence[Mapping[str, ErrorObserver]]) -> dict[str, LayerE
 
 
 def _relative_errors(samples: np.ndarray) -> dict[str, float]:
-    """Returns each format's error: the root mean square, over rows, of a row's relative error.
+    """Returns each format's error, from float32's samples and then each format's."""
+    if not np.isfinite(samples).all():
+        return dict.fromkeys(MEASURED, np.nan)
+    exact, *rounded = samples
+    return {format: row_error(exact, x) for format, x in zip(MEASURED, rounded, strict=True)}
+
+
+def row_error(exact: np.ndarray, rounded: np.ndarray) -> float:
+    """Returns the root mean square of each row's relative error, over the rows that are not 0.
 
     So every token counts alike, and one with outlier activations hides nothing. A short row can be
     near 0 by chance, so a row counts as at least half as large as the median one.
     """
-    if not np.isfinite(samples).all():
-        return dict.fromkeys(MEASURED, np.nan)
-    samples = samples[:, samples[0].any(1)]
-    if not samples.size:
-        return dict.fromkeys(MEASURED, 0.0)
-    signal = np.linalg.norm(samples[0], axis=1)
-    noise = np.linalg.norm(samples[1:] - samples[0], axis=2)
+    rows = exact.any(1)
+    if not rows.any():
+        return 0.0
+    signal = np.linalg.norm(exact[rows], axis=1)
+    noise = np.linalg.norm((rounded - exact)[rows], axis=1)
     relative = noise / np.maximum(signal, np.median(signal) / 2)
-    return dict(zip(MEASURED, np.sqrt((relative**2).mean(1)).tolist(), strict=True))
+    return float(np.sqrt((relative**2).mean()))
 
 
 def evenly_spaced(count: int) -> np.ndarray:

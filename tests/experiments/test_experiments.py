@@ -44,12 +44,12 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         pytest.param(
             "applications --toy --parts=surrogate,force_field", 2, marks=[NEEDS_TORCH, FULL]
         ),
-        ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 4),
+        ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 5),
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
         ("gpu --toy --parts=breakdown,float8,int8", 3),
         pytest.param("gpu --toy --parts=whole_rows,packed_records,gpt2", 3, marks=NEEDS_TORCH),
         pytest.param(
-            "int8 --models=distilbert/distilgpt2 --steps=2 --length=16", 2, marks=pytest.mark.hub
+            "int8 --models=distilbert/distilgpt2 --steps=2 --length=16", 3, marks=pytest.mark.hub
         ),
         pytest.param(
             "inference --decoder=distilbert/distilgpt2 --llama_cpp= --new_tokens=2 --sentences=4 "
