@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -148,6 +149,17 @@ def _lines(records: list[Record]) -> str:
     return "".join(to_json_text(record) + "\n" for record in records)
 
 
+@contextlib.contextmanager
+def _without_pytorch() -> Iterator[None]:
+    """Makes `import torch` fail, unless it is imported. tensorboardX spends seconds on trying."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+
+
 class MetricsLog:
     """Writes each record to metrics.jsonl and to TensorBoard, which also gets the settings.
 
@@ -155,8 +167,8 @@ class MetricsLog:
     """
 
     def __init__(self, workdir: Path, start: int) -> None:
-        # It takes seconds if PyTorch is installed, and only a run's first process needs it.
-        from tensorboardX import SummaryWriter, summary
+        with _without_pytorch():  # and only here, since only a run's first process needs it
+            from tensorboardX import SummaryWriter, summary
 
         self._path = workdir / "metrics.jsonl"
         records = read_metrics(workdir)

@@ -1,4 +1,4 @@
-"""Defaults that follow from the kind of job and the size of its data: the rates and the length."""
+"""Fine-tuning's defaults, from the job and its data: rates, length, batch and validation."""
 
 import logging
 import math
@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sunformer.config.fields import FROM_PYTHON, Config, ModelConfig
+from sunformer.config.fields import FROM_PYTHON, Config, ModelConfig, TrainConfig
 from sunformer.data.cache import Tokenized
+from sunformer.data.dataset import Dataset
 from sunformer.models.architecture import Architecture
 from sunformer.parallel.mesh import resolve_mesh
 from sunformer.training.boost import Choices
+from sunformer.training.efficiency import STEP_PASSES
 
 # Adam's step changes a layer's output in proportion to its width, so narrow models get more.
 FINE_TUNING_RATE = 5e-5  # at a width of 768
@@ -19,6 +21,10 @@ LEAST_LORA_RATE, MOST_LORA_RATE = 2e-4, 3e-3
 LONGEST_RECORD = 1024  # tokens, unless model.seq_len asks for more
 EXAMPLES_PER_ROW = 4  # of average length. With fewer, much of a row may stay empty
 TOKENS_PER_PASS = 2048  # on a device; a larger batch is run in micro-batches
+USUAL_BATCH, LEAST_BATCH = 16, 4  # the first is the preset's
+LEAST_STEPS = 100  # which a small data set gets by smaller batches
+LEAST_INTERVAL = 200  # steps between validations, as each also saves a checkpoint
+VALIDATION_SHARE = 0.05  # the most that validations add to the steps' FLOPs
 log = logging.getLogger("sunformer")
 
 
@@ -86,6 +92,40 @@ def tokenize_to_fit(
         parts = tokenize(seq_len)
     log.info("model.seq_len is %d; the longest example had %d tokens", seq_len, lengths.max())
     return seq_len, parts
+
+
+def has_open_batch(config: Config) -> bool:
+    """Returns whether train.batch_size is left to fit the data, as the preset's is."""
+    train = config.train
+    is_default = train.batch_size == USUAL_BATCH and "train.batch_size" not in config.given
+    return bool(config.model.pretrained) and is_default and train.micro_batches == 1
+
+
+def batch_size(epochs: float | None, examples: int) -> int:
+    """Returns the usual batch, halved until the epochs take enough steps to learn from."""
+    size = USUAL_BATCH
+    while epochs and epochs * examples < LEAST_STEPS * size and size > LEAST_BATCH:
+        size //= 2
+    if size != USUAL_BATCH:
+        log.info("train.batch_size is %d, since there are only %d examples", size, examples)
+    return size
+
+
+def has_open_interval(config: Config) -> bool:
+    """Returns whether train.eval_every is left to fit the data, as it is for a pretrained model."""
+    is_default = config.train.eval_every == TrainConfig.eval_every
+    return bool(config.model.pretrained) and is_default and "train.eval_every" not in config.given
+
+
+def validation_interval(train: TrainConfig, dataset: Dataset) -> int:
+    """Returns train.eval_every: about an epoch, within limits, and so that the last gap is full."""
+    epoch = dataset.train.steps_per_epoch
+    usual = min(epoch if train.patience else max(epoch, LEAST_INTERVAL), TrainConfig.eval_every)
+    cost = dataset.validation.steps_per_epoch / STEP_PASSES  # of a validation, in steps
+    count = max(train.steps // max(usual, cost / VALIDATION_SHARE, 1), 1)
+    interval = math.ceil(train.steps / count)
+    log.info("train.eval_every is %d, of %d steps", interval, train.steps)
+    return interval
 
 
 def micro_batches(config: Config, rows: int, length: int) -> int:

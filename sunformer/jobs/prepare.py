@@ -121,6 +121,13 @@ def prepare(
         if steps >= MOST_STEPS:
             raise UserError(f"train.epochs={train.epochs} is over 2**31 steps; lower it")
         train = dataclasses.replace(train, steps=steps)
+    if defaults.has_open_interval(job.config):
+        interval = (
+            saved_config(saved).train.eval_every
+            if saved
+            else defaults.validation_interval(train, job.dataset)
+        )
+        train = dataclasses.replace(train, eval_every=interval)
     config = _with_absolute_paths(dataclasses.replace(job.config, train=train))
     has_labels = parts.model is None and job.architecture.labels
     if config.optimizer.head_learning_rate and not has_labels:
@@ -161,6 +168,7 @@ def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint |
     parts = [decode(source, preprocessor, task.label) for source in sources]
     a = task.with_head(rereading.with_saved_head(a, saved), parts, config.data.exact_labels)
     targets = [task.targets(part.labels, a) for part in parts]
+    config = _with_batch_size(config, saved, len(targets[0]))
     rows = config.train.batch_size
     dataset = image_dataset(sources[0], preprocessor, parts, targets, a.labels, rows)
     job = Job(config, a, _with_class_weights(dataset, config, task, a), origin)
@@ -193,10 +201,9 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.special_ids.get("pad", 0))
     a = with_adapters(a, model)  # before the tokens, which may take long
-    rules = rereading.rules_of(saved, config)
     date = None
     if prints_date(tokenizer):
-        date = rules.get("date") or datetime.date.today().isoformat()
+        date = rereading.rules_of(saved, config).get("date") or datetime.date.today().isoformat()
     data = config.data
 
     def tokenize(seq_len: int) -> list[Tokenized]:
@@ -218,6 +225,9 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     if not a.head_activation:  # an adapter may have been on the dense layer of another head
         a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
 
+    if not is_stream:
+        config = _with_batch_size(config, saved, len(parts[0].entries))
+    rules = rereading.rules_of(saved, config)
     sizes = config.train.batch_size, model.seq_len
     if is_stream:
         dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, rules["in_epochs"])
@@ -235,6 +245,15 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     dataset = _with_class_weights(dataclasses.replace(dataset, date=date), config, task, a)
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
+
+
+def _with_batch_size(config: Config, saved: Checkpoint | None, examples: int) -> Config:
+    """Fills in train.batch_size if it is open. A resumed run keeps its own."""
+    if not defaults.has_open_batch(config):
+        return config
+    if saved:
+        return updated(config, {"train.batch_size": saved_config(saved).train.batch_size})
+    return updated(config, {"train.batch_size": defaults.batch_size(config.train.epochs, examples)})
 
 
 def _with_class_weights(dataset: Dataset, config: Config, task: Task, a: Architecture) -> Dataset:

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def base(tmp_path_factory):
         ([10] * 40, {}, 128, 11, 1),
         ([100] * 39 + [600], {}, 640, 601, 1),
         ([10] * 399 + [900], {}, 256, 256, 1),  # one record would decide every row's length
-        ([2000] * 40, {}, 1024, 1024, 8),
+        ([2000] * 40, {"train.batch_size": 16}, 1024, 1024, 8),
         ([300] * 40, {"model.seq_len": 128}, 128, 128, 1),
     ],
 )
@@ -153,3 +154,45 @@ def test_a_terminal_gets_a_table_and_a_pipe_json(capsys, monkeypatch):
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert lines[0] == ["accuracy", "0.5123"]
     assert lines[1:] == [[], ["mistakes", "label", "predicted"], ["3", r"'a\x1b[2J'", "'b'"]]
+
+
+@pytest.mark.parametrize(
+    ("records", "held_out", "given", "batch_size", "validations"),
+    [
+        (40, 10, {}, 4, 1),
+        (300, 10, {}, 8, 1),
+        (40, 10, {"train.batch_size": 16}, 16, 1),
+        (40, 10, {"train.steps": 5}, 16, 1),
+        (800, 10, {"train.epochs": 10}, 16, 2),
+        (800, 10, {"train.epochs": 10, "train.patience": 2}, 16, 10),
+        (800, 800, {"train.epochs": 20, "train.patience": 2}, 16, 3),  # each costs a third of one
+    ],
+)
+def test_the_batch_and_the_validations_fit_the_data(
+    base, tmp_path, records, held_out, given, batch_size, validations
+):
+    settings = {"model.pretrained": base, "data.path": table(tmp_path / "a.csv", [31] * records)}
+    settings["data.validation_path"] = table(tmp_path / "b.csv", [31] * held_out)
+    train = prepare(load_config("finetune", settings | given)).config.train
+    assert train.batch_size == batch_size
+    assert len(range(0, train.steps, train.eval_every)) == validations
+
+
+def test_a_resumed_run_keeps_its_batch_and_its_validations(base, tmp_path):
+    settings = {"model.pretrained": base, "data.path": table(tmp_path / "data.csv", [20] * 40)}
+    stored = []
+    for epochs in (4, 21):  # for which a new run would choose others
+        sunformer.train("finetune", tmp_path / "run", overrides=settings | {"train.epochs": epochs})
+        train = json.loads((tmp_path / "run/config.json").read_text())["train"]
+        stored.append((train["batch_size"], train["eval_every"]))
+    assert stored[0] == stored[1]
+    assert stored[0][0] == 4
+
+
+def test_the_event_writer_imports_no_pytorch(tmp_path):
+    pytest.importorskip("torch")
+    program = (
+        "import pathlib, sys; from sunformer.checkpoints.workdir import MetricsLog; "
+        "MetricsLog(pathlib.Path(sys.argv[1]), 0).close(); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path]).strip() == b"False"
