@@ -99,6 +99,7 @@ def start() -> None:
         importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
     signal.signal(signal.SIGINT, usual)
     main()
+    gc.freeze()  # or the interpreter walks them all several times as it exits
 
 
 def _leave_unstarted(number: int, frame: FrameType | None) -> NoReturn:

@@ -22,7 +22,7 @@ from sunformer.ops import kv_cache
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.problem import ByDistance, describe
-from sunformer.ops.backends import attention_options
+from sunformer.ops.backends import Backend, attention_options
 from sunformer.ops.dtypes import downcast
 from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.tiles import Tiles
@@ -205,7 +205,8 @@ class SelfAttention(MultiHeadAttention):
         if a.head_norm:
             q, k = self.query_norm(q, scales), self.key_norm(k, scales)
         if a.positions == "rotary":
-            q, k = (apply_rope(y, positions.queries, a.frequencies, a.interleaved) for y in (q, k))
+            rope = a.frequencies, a.interleaved, Backend.named(self.core.kernels.backend)
+            q, k = (apply_rope(y, positions.queries, *rope) for y in (q, k))
         if a.positions == "alibi":
             heads = q.shape[2] * axes.index(TENSOR) + jnp.arange(q.shape[2])
             mask = mask._replace(bias=alibi(a.heads, positions.keys)[:, heads])

@@ -314,7 +314,8 @@ def feed_forward(
     scope = re.sub(r"\w+$", "", first.path) + "activation"
     hidden = first(x, scales)
     factor = None if up is None else up(x, scales)
-    if up is not None and not first.format == up.format == out.format:
+    formats = {first.format, (up or first).format, out.format}
+    if up is not None and len(formats) > 1 and not all(x.is_bfloat16 for x in formats):
         # Their product may be the very thing that `out` was widened for.
         stored = "float32"
         hidden, factor = upcast((hidden, factor))

@@ -1,11 +1,15 @@
 """Positions in packed rows, and position encodings: RoPE, ALiBi and T5's relative buckets."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
+
+from sunformer.ops.dispatch import Backend
+from sunformer.ops.recompute import after
 
 
 def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
@@ -40,11 +44,13 @@ def rope_inverse_frequencies(size: int, base: float = 10_000.0) -> np.ndarray:
     return 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))  # so that like layers share one trace
 def apply_rope(
     x: Float[Array, "B T H E"],
     positions: Integer[Array, "#B T"],
     frequencies: tuple[float, ...],
     interleaved: bool,
+    backend: Backend,
 ) -> Float[Array, "B T H E"]:
     """Applies rotary position embeddings (RoPE) to the first features of each head, in float32.
 
@@ -53,8 +59,8 @@ def apply_rope(
     pairs = len(frequencies)
     x = x.astype(jnp.float32)
     angles = positions[:, :, None, None] * jnp.array(frequencies, jnp.float32)[None, None, None]
-    # Otherwise XLA computes these again for each head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    # In a buffer of their own, or XLA computes them again for each head and each layer.
+    cos, sin = after(jnp.stack([jnp.cos(angles), jnp.sin(angles)]), positions, backend)
     first, rest = jnp.split(x, [2 * pairs], axis=-1)
     a, b = (first[..., ::2], first[..., 1::2]) if interleaved else jnp.split(first, 2, axis=-1)
     rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -134,8 +135,21 @@ def default_platform() -> str:
     return "rocm" if jax.default_backend() == "gpu" else jax.default_backend()
 
 
+_is_for_cpu = jax.make_user_context(default_value=False)  # which `jit`'s caches are keyed by
+
+
+def tracing_for_this_device() -> AbstractContextManager[None]:
+    """Returns a context for tracing a program that runs here, and is not exported.
+
+    If JAX has only the CPU, the other platforms' kernels are then not traced.
+    """
+    return _is_for_cpu(jax.default_backend() == "cpu")
+
+
 def on_platform(call: Function, choices: Mapping[str, object], *arrays: Tree) -> Tree:
     """Runs `call(choice, *arrays)` with the choice of the lowering platform, or "default"."""
+    if _is_for_cpu.value and "cpu" in choices:
+        return call(choices["cpu"], *arrays)
     branches = {platform: functools.partial(call, x) for platform, x in choices.items()}
     return jax.lax.platform_dependent(*arrays, **branches)
 

@@ -19,6 +19,7 @@ from sunformer.parallel.timestamps import Phase, Timestamper, untimed
 from sunformer.precision.master import upcast
 from sunformer.trees import Tree, by_name, map_named
 
+_SMALL_ARRAY = 1 << 15  # elements
 COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
 NETWORK_BUCKET_BYTES = 4 << 20
 
@@ -112,7 +113,7 @@ class Exchange:
     def norm(self, shards: Tree) -> jax.Array:
         """Returns the global L2 norm of a sharded tree, counting replicated values once."""
         if self.collective is None and not self.others:
-            return optax.tree.norm(shards)
+            return optax.tree.norm(_with_small_ones_joined(jax.tree.leaves(shards)))
         count = jax.lax.axis_size(self.axis_name)
         squares = (
             jnp.vdot(x, x) / self.copies(name) / (1 if x.ndim and self.collective else count)
@@ -187,3 +188,10 @@ def make_exchange(
     axes = collectives.axes_of(axis_name)
     axis_name = axes if len(axes) > 1 else axes[0]
     return Exchange(axis_name, chosen, bucket_bytes, transport, weight_transport)
+
+
+def _with_small_ones_joined(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Concatenates the small arrays, since XLA would compile and launch a reduction for each."""
+    small = [x.ravel() for x in arrays if x.size <= _SMALL_ARRAY]
+    large = [x for x in arrays if x.size > _SMALL_ARRAY]
+    return [*large, jnp.concatenate(small)] if small else large

@@ -10,6 +10,7 @@ from sunformer.data.batches import Split
 from sunformer.models.layers import Layer, named_layers
 from sunformer.models.transformer import Stack
 from sunformer.ops import int8
+from sunformer.ops.dispatch import tracing_for_this_device
 from sunformer.parallel import axes, processes
 from sunformer.parallel.axes import ALL, TENSOR
 from sunformer.parallel.timestamps import Phase, note
@@ -45,7 +46,9 @@ class ErrorMeter:
         if self._compiled is None:
             note(Phase.COMPILING)
             devices = list(self._trainer.sharding.mesh.devices.flat)
-            self._compiled = compile_for_this_rank(self._run.lower(*arguments), devices)
+            with tracing_for_this_device():
+                lowered = self._run.lower(*arguments)
+            self._compiled = compile_for_this_rank(lowered, devices)
             processes.broadcast(None)  # Gloo gives up on a group's first meeting after 30 seconds
         note(Phase.EVALUATING)
         return readings([self._compiled(*arguments)])

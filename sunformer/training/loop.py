@@ -9,6 +9,7 @@ import jax
 from sunformer.batch import AnyBatch
 from sunformer.data.dataset import Dataset
 from sunformer.ops.attention.plan import AttentionPlan, recording
+from sunformer.ops.dispatch import tracing_for_this_device
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.perf.caches import compile_for_this_rank
@@ -104,7 +105,7 @@ class Loop:
             note(Phase.COMPILING)
             start = time.perf_counter()
             inputs = self.trainer.inputs(self.dataset.train, self.step)
-            with recording(self.attention_plans):
+            with recording(self.attention_plans), tracing_for_this_device():
                 lowered = self.trainer.step.lower(self.state, *inputs)
             devices = list(self.trainer.sharding.mesh.devices.flat)
             self._compiled = jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)

@@ -88,6 +88,7 @@ def make_optimizer(
     )
     transformation = sharded_optimizer(exchange, scaling, settings.max_grad_norm or None)
     collective = collective_name(settings, layout.mesh.data or 1)
+    schedule = schedule and jax.jit(schedule)  # or each of its operations is compiled for the log
     return Optimizer(transformation, scaling, exchange, collective, schedule, known, masters)
 
 

@@ -23,6 +23,7 @@ from sunformer.models.sharding import Layout
 from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.ops.backends import attention_options, check_backends
+from sunformer.ops.dispatch import tracing_for_this_device
 from sunformer.parallel.axes import ALL
 from sunformer.parallel.mesh import make_mesh, on_host, resolve_mesh, stack_on
 from sunformer.parallel.optimizer import RingState
@@ -260,7 +261,8 @@ class Trainer:
 
         def score(batch: AnyBatch) -> Tree:
             note(Phase.EVALUATING)
-            return self._score(state.only_weights(), batch)
+            with tracing_for_this_device():
+                return self._score(state.only_weights(), batch)
 
         scores = collect_scores(score, self.loader.eval_batches(split))
         return self.task.metrics(scores, split, self.model_def.architecture)

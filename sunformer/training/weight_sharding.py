@@ -59,7 +59,8 @@ class WeightSharding:
         """Puts whole weights on the mesh."""
         if self.stacks_weights:
             return stack_on(self.each_device, self._shards(params, *self._division(params)))
-        return jax.tree.map(lambda x: from_host(to_host(x), NamedSharding(self.mesh, P())), params)
+        whole = NamedSharding(self.mesh, P())
+        return jax.tree.map(lambda x: from_host(_on_host(x), whole), params)
 
     def unshard_weights(self, params: Params) -> Params:
         """Returns the whole weights, on the host."""
@@ -74,7 +75,7 @@ class WeightSharding:
 
     def _shards(self, tree: Tree, owners: Owners, partition: Partition) -> list[Tree]:
         """Cuts a tree into each device's part, on the host."""
-        tree = jax.tree.map(lambda x: x if isinstance(x, np.ndarray) else to_host(x), tree)
+        tree = jax.tree.map(_on_host, tree)
 
         @functools.cache
         def blocks(expert: int, tensor: int) -> Tree:
@@ -102,3 +103,8 @@ class WeightSharding:
         entries = jax.tree.map(fetch, stacked)
         indices = list(np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR]))
         return map_named(join, *(blocks(*index) for index in indices))
+
+
+def _on_host(x: Tree) -> Tree:
+    """Returns an array in NumPy, with no copy if it is there already."""
+    return x if isinstance(x, np.ndarray) else to_host(x)
