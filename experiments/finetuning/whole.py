@@ -7,25 +7,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from huggingface_hub import snapshot_download
 
 from experiments.findings import Finding, Row, spread, table
+from experiments.workloads import Settings
+from sunformer.checkpoints.workdir import read_settings
 from sunformer.errors import UserError
 from sunformer.ops import native
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What holds PyTorch's three libraries to the instruction set that SUNFORMER_ISA holds ours to.
-_THEIR_LIMITS = {
-    "avx2": ("avx2", "AVX2", "AVX2"),
-    "avx512_vnni": ("avx512", "AVX512_CORE_VNNI", "AVX512_E1"),
-}
-_THEIR_VARIABLES = "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"
 _TUNED_MALLOC = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
@@ -39,13 +36,20 @@ class WholeJob(NamedTuple):
     model: str
     data: Path
     epochs: int
-    flags: tuple[str, ...] = ()
+    heat: float  # epochs that tell which of the peer's dtypes is faster
+    extra: Settings
+
+    @property
+    def settings(self) -> Settings:
+        """Returns all that our command is told."""
+        return {"model.pretrained": self.model, "data.path": str(self.data)} | self.extra
 
 
 class Outcome(NamedTuple):
     seconds: float
     peak: int  # bytes
     val_loss: float
+    tokens_per_second: float
 
 
 def whole_jobs(data: Path, folder: Path) -> dict[str, WholeJob]:
@@ -65,10 +69,17 @@ def whole_jobs(data: Path, folder: Path) -> dict[str, WholeJob]:
 
     (chats := folder / "chats.jsonl").write_text("".join(chat(*x) for x in rows[:60]), "utf-8")
     return {
-        "minilm": WholeJob("classifier", MINILM, sample, 3),
-        "distilbert": WholeJob("classifier", DISTILBERT, everything, 1, ("train.epochs=1",)),
-        "lora": WholeJob("lora", SMOL, chats, 3, ("model.lora_rank=8",)),
+        "minilm": WholeJob("classifier", MINILM, sample, 3, 0.6, {}),
+        "distilbert": WholeJob("classifier", DISTILBERT, everything, 1, 0.07, {"train.epochs": 1}),
+        "lora": WholeJob("lora", SMOL, chats, 3, 0.7, {"model.lora_rank": 8}),
     }
+
+
+def among(names: Sequence[str], jobs: Collection[str]) -> Sequence[str]:
+    """Returns the names, unless one of them is no job's."""
+    if unknown := set(names) - set(jobs):
+        raise UserError(f"there is no job {unknown.pop()!r}; use some of {', '.join(jobs)}")
+    return names
 
 
 def _timed(arguments: Sequence[object], environment: dict[str, str]) -> Outcome:
@@ -85,54 +96,43 @@ def _timed(arguments: Sequence[object], environment: dict[str, str]) -> Outcome:
         if status:
             log.seek(0)
             raise UserError(f"{' '.join(command)} failed:\n{log.read().decode()[-2000:]}")
-    seconds = time.perf_counter() - start
-    return Outcome(seconds, 1024 * usage.ru_maxrss, json.loads(printed)["val_loss"])
+    seconds, result = time.perf_counter() - start, json.loads(printed)
+    return Outcome(seconds, 1024 * usage.ru_maxrss, result["val_loss"], result["tokens_per_second"])
 
 
-def _ours(job: WholeJob) -> Outcome:
-    settings = f"model.pretrained={job.model}", f"data.path={job.data}", *job.flags
+def _ours(job: WholeJob) -> tuple[Outcome, int]:
+    """Returns the outcome, and the batch size that the run chose."""
     with tempfile.TemporaryDirectory() as out:
-        flags = [f"--config.{x}" for x in settings]
-        return _timed(["sunformer", "train", *flags, f"--workdir={out}/run"], {})
+        flags = [f"--config.{field}={value}" for field, value in job.settings.items()]
+        outcome = _timed(["sunformer", "train", *flags, f"--workdir={out}/run"], {})
+        return outcome, read_settings(Path(out, "run"))["train.batch_size"]
 
 
-def _theirs(job: WholeJob, dtype: str) -> Outcome:
-    limits = _THEIR_LIMITS.get(native.instruction_set(), ())
-    environment = _TUNED_MALLOC | dict(zip(_THEIR_VARIABLES, limits, strict=False))
+def _theirs(job: WholeJob, batch_size: int, dtype: str, epochs: float) -> Outcome:
     with tempfile.TemporaryDirectory() as out:
-        arguments = job.kind, job.model, job.data, out, job.epochs, dtype
-        return _timed(["third_party.hub_jobs", *arguments], environment)
+        arguments = job.kind, job.model, job.data, out, epochs, batch_size, dtype
+        return _timed(["third_party.hub_jobs", *arguments], _TUNED_MALLOC)
 
 
-def race(data: Path, names: Sequence[str], rounds: int) -> Finding:
-    """Runs the named jobs in turns. Where the processor has bfloat16, the peer tries that too."""
-    from huggingface_hub import snapshot_download
-
-    isa = native.instruction_set()
-    dtypes = ["float32", "bfloat16"] if native.is_paired(isa, "bfloat16") else ["float32"]
-    rows: list[Row] = []
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = whole_jobs(data, Path(folder))
-        if unknown := set(names) - jobs.keys():
-            raise UserError(f"there is no job {unknown.pop()!r}; use some of {', '.join(jobs)}")
-        for name in names:
-            job = jobs[name]
-            snapshot_download(job.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-            turns = [[_ours(job), *(_theirs(job, x) for x in dtypes)] for _ in range(rounds)]
-            ours, *theirs = np.transpose(turns, (1, 2, 0))  # by contender, field and round
-            best = int(np.argmin([np.median(x[0]) for x in theirs]))
-            rows.append(_row(name, ours, theirs[best], dtypes[best]))
-            results[name] = dict(
-                zip(["ours", *dtypes], (x.tolist() for x in (ours, *theirs)), strict=True)
-            )
-    text = "Cold caches, with the weights downloaded. The peer has the tuned allocator."
-    return table(f"Whole jobs, on {isa}", rows, results, text)
+def _their_best_dtype(job: WholeJob, batch_size: int) -> str:
+    """Returns the peer's faster dtype, by a short heat where the processor has bfloat16."""
+    if not native.is_paired(native.instruction_set(), "bfloat16"):
+        return "float32"
+    dtypes = "float32", "bfloat16"
+    return max(dtypes, key=lambda x: _theirs(job, batch_size, x, job.heat).tokens_per_second)
 
 
-def _row(name: str, ours: np.ndarray, theirs: np.ndarray, dtype: str) -> Row:
-    return {
-        "job": name,
+def _race(job: WholeJob, rounds: int) -> tuple[Row, dict[str, list[list[float]]]]:
+    """Runs a job on each side in turns. Returns its row of the table, and the raw outcomes."""
+    snapshot_download(job.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    turns, dtype = [], ""
+    for _ in range(rounds):
+        outcome, batch_size = _ours(job)
+        dtype = dtype or _their_best_dtype(job, batch_size)
+        turns.append([outcome, _theirs(job, batch_size, dtype, job.epochs)])
+        print(job.model, dtype, *turns[-1], file=sys.stderr)
+    ours, theirs = np.transpose(turns, (1, 2, 0))  # by field and round
+    row: Row = {
         "ours, s": spread(ours[0], ".0f"),
         "theirs, s": spread(theirs[0], ".0f"),
         "in": dtype,
@@ -140,3 +140,16 @@ def _row(name: str, ours: np.ndarray, theirs: np.ndarray, dtype: str) -> Row:
         "our peak, GB": f"{ours[1].max() / 1e9:.2f}",
         "their peak, GB": f"{theirs[1].max() / 1e9:.2f}",
     }
+    return row, {"ours": ours.tolist(), "theirs": theirs.tolist()}
+
+
+def race(data: Path, names: Sequence[str], rounds: int) -> Finding:
+    """Times the named jobs. DistilBERT's, which takes many minutes, has one round."""
+    rows, results = [], {}
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = whole_jobs(data, Path(folder))
+        for name in among(names, jobs):
+            row, results[name] = _race(jobs[name], 1 if name == "distilbert" else rounds)
+            rows.append({"job": name, **row})
+    text = "Cold caches, with the weights downloaded. The peer has the tuned allocator."
+    return table(f"Whole jobs, on {native.instruction_set()}", rows, results, text)
