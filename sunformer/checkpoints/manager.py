@@ -51,9 +51,16 @@ class Checkpoints:
         me = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
         options = ocp.CompositeOptions(multiprocessing_options=alone)
+        # By default Orbax would copy each array once more, and that copy is a run's peak of memory.
+        uncopied = ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+            (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but it warns without one
+        )
         handler = ocp.CompositeCheckpointHandler(
             composite_options=options,
-            arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+            arrays=ocp.PyTreeCheckpointHandler(
+                multiprocessing_options=alone, type_handler_registry=uncopied
+            ),
             info=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
         )
         self._orbax = ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
@@ -62,7 +69,10 @@ class Checkpoints:
         return _steps(self._folder)
 
     def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        """Starts a save. Old checkpoints go only once newer ones are whole."""
+        """Starts a save, during which the arrays must not change.
+
+        Old checkpoints go only once newer ones are whole.
+        """
         self.finish(keep)
         for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):  # of a run that was killed
             shutil.rmtree(unfinished)

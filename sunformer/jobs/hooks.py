@@ -1,9 +1,11 @@
 """The training loop's hooks: progress bar, validation and early stopping, logs and checkpoints."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable, Sequence
 
+import jax
 from tqdm import tqdm
 
 from sunformer.checkpoints.arrays import Arrays
@@ -152,6 +154,17 @@ def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Ar
     `originals` are the unrounded values of the frozen weights that the run rounded.
     """
 
+    keep = loop.trainer.config.checkpoint.keep
+    # There the arrays are views, and while one lives a step would have to copy the state.
+    reads_state = jax.default_backend() == "cpu" and jax.process_count() == 1
+
+    def start_saving(step: int) -> None:
+        own = loop.trainer.model_def.frozen.difference(history.about.get("base", ()), originals)
+        arrays = snapshot.to_arrays(loop.trainer, loop.state, with_frozen=own)
+        if processes.is_rank_zero():
+            arrays |= {f"weights/{name}": x for name, x in originals.items()}
+            checkpoints.save(Checkpoint(step, arrays, history.info()), keep)
+
     def save(step: int, _: Metrics) -> None:
         every = loop.trainer.config.checkpoint.every
         is_due = (every and step % every == 0) or history.validation or step == loop.last
@@ -159,11 +172,9 @@ def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Ar
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up
-        own = loop.trainer.model_def.frozen.difference(history.about.get("base", ()), originals)
-        arrays = snapshot.to_arrays(loop.trainer, loop.state, with_frozen=own)
-        if processes.is_rank_zero():
-            arrays |= {f"weights/{name}": x for name, x in originals.items()}
-            saved = Checkpoint(step, arrays, history.info())
-            checkpoints.save(saved, loop.trainer.config.checkpoint.keep)
+        start_saving(step)
+        if reads_state and step < loop.last:
+            checkpoints.finish(keep)
+            gc.collect()  # Orbax leaves the views in cycles
 
     return save

@@ -64,15 +64,18 @@ def is_key(x: Tree) -> bool:
     return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def to_host(x: Tree) -> Tree:
-    """Copies a whole array to NumPy. If it is sharded over processes, all must call this."""
+def to_host(x: Tree, copy: bool | None = True) -> Tree:
+    """Returns a whole array in NumPy. If it is sharded over processes, all must call this.
+
+    With `copy=None` it may be a read-only view. While that lives, JAX donates a copy in its place.
+    """
     if is_key(x):
         return jax.random.wrap_key_data(
             to_host(jax.random.key_data(x)), impl=jax.random.key_impl(x)
         )
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         x = multihost_utils.process_allgather(x, tiled=True)
-    return np.array(x)
+    return np.array(x, copy=copy)
 
 
 def from_host(x: np.ndarray, sharding: NamedSharding) -> jax.Array:

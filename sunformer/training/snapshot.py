@@ -28,9 +28,9 @@ from sunformer.trees import OptState, Tree, by_name, map_named
 def to_arrays(
     trainer: Trainer, state: TrainState, *, with_frozen: Collection[str] | None = None
 ) -> Arrays:
-    """Copies a state to the host, as whole arrays by name. Every process must call this.
+    """Returns a state on the host, as whole arrays by name. Every process must call this.
 
-    `with_frozen` names the frozen weights to include, which are all by default.
+    On a CPU they may be views. `with_frozen` names the frozen weights to include; by default, all.
     """
     sharding = trainer.sharding
     params = sharding.unshard_weights(state.params)

@@ -66,7 +66,7 @@ class WeightSharding:
         """Returns the whole weights, on the host."""
         if self.stacks_weights:
             return self._unshard(params, *self._division(params))
-        return jax.tree.map(to_host, params)
+        return jax.tree.map(_on_host, params)
 
     def _division(self, params: Params) -> tuple[Owners, Partition]:
         names = by_name(params)
@@ -91,7 +91,7 @@ class WeightSharding:
 
     def _unshard(self, stacked: Tree, owners: Owners, partition: Partition) -> Tree:
         def fetch(x: jax.Array) -> Tree:
-            return to_host(x).reshape(self.data_size, *self.mesh.devices.shape[2:], *x.shape[1:])
+            return _on_host(x).reshape(self.data_size, *self.mesh.devices.shape[2:], *x.shape[1:])
 
         def blocks(expert: int, tensor: int) -> Tree:
             return partition.unshard(jax.tree.map(lambda x: x[:, expert, 0, tensor], entries))
@@ -106,5 +106,5 @@ class WeightSharding:
 
 
 def _on_host(x: Tree) -> Tree:
-    """Returns an array in NumPy, with no copy if it is there already."""
-    return x if isinstance(x, np.ndarray) else to_host(x)
+    """Returns an array in NumPy. One that is in the host's memory already is not copied."""
+    return to_host(x, copy=None)
