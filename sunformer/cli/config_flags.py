@@ -51,6 +51,8 @@ def describe_config() -> str:
     )
     finetune["optimizer.learning_rate"] = "by the kind of job"
     finetune["model.seq_len"] = "what the records need"
+    finetune["train.batch_size"] = f"{finetune['train.batch_size']}, or less for few records"
+    finetune["train.eval_every"] = "about an epoch"
 
     def line(name: str) -> str:
         is_same = default[name] == finetune[name] or finetune[name] == ""

@@ -3,7 +3,8 @@
 
 Trains a model, or resumes the run in DIR. Without --config, a resumed run keeps its own settings.
 A new one starts from the preset `default`, or from `finetune` if model.pretrained is set. The
-latter chooses the learning rates and the length from the job, and the log gives them.
+latter chooses the learning rates, length, batch size and validation interval from the job, and the
+log gives them.
 DIR defaults to a new folder under runs/. --profile records a trace of a few steps in DIR/profile.
 With several processes, --noprobe keeps them in order without measuring their links, and --order
 gives their places on the mesh. Timestamps in the step tell a slow process from the rest, and are on

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Unpack
+from typing import Unpack
 
 from sunformer.data.cache import report
 from sunformer.data.readers import Notes
@@ -73,25 +73,24 @@ def predict(
     written = 0
 
     def rows() -> Iterator[JsonObject]:
-        nonlocal written
         records, template = read_records(source, Notes(), keep), source.config.template
         for record, own in predictions(model, records, template, notes, **search):
             if task:
-                expected = answers[task.label(record)]
-                if expected == own.get("label", own.get("labels")):
-                    continue
-                own = {"expected": expected} | own
-            written += 1
+                own = {"expected": answers[task.label(record)]} | own
             texts = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
             texts = {} if delimiter else texts  # a table has them only if their columns are kept
             texts = {"path": record.text} if a.reads_images else texts
             yield _origin(record, texts | own, with_file) | texts | own
 
     with writing(path) as file:
-        if delimiter:
-            _write_table(file, rows(), delimiter)
-        else:
-            file.writelines(_as_json(row) + "\n" for row in rows())
+        for number, row in enumerate(rows()):
+            if delimiter and not number:
+                file.write(_table_line(_flat(row).keys(), delimiter))
+            if task and row["expected"] == row.get("label", row.get("labels")):
+                continue
+            written += 1
+            line = _table_line(_flat(row).values(), delimiter) if delimiter else _json_line(row)
+            file.write(line)
     report(source, notes)
     return {"rows": count} | ({"mistakes": written} if task else {}) | {"out": str(path)}
 
@@ -128,19 +127,21 @@ def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)  # Parquet has dates and decimals
 
 
-def _write_table(file: IO[str], rows: Iterator[JsonObject], delimiter: str) -> None:
-    def write(cells: Iterable[object]) -> None:
-        # The writer quotes only the line breaks that are in its own line end, so that has both.
-        line = io.StringIO()
-        csv.writer(line, delimiter=delimiter).writerow(map(_as_cell, cells))
-        file.write(line.getvalue().removesuffix("\r\n") + "\n")
+def _json_line(row: JsonObject) -> str:
+    return _as_json(row) + "\n"
 
-    for number, row in enumerate(rows):
-        cells = {name: x for name, x in row.items() if name != "probabilities"}
-        cells |= {f"probability_{k}": x for k, x in row.get("probabilities", {}).items()}
-        if not number:
-            write(cells.keys())
-        write(cells.values())
+
+def _flat(row: JsonObject) -> JsonObject:
+    """Returns the row with a column for each class's probability."""
+    cells = {name: x for name, x in row.items() if name != "probabilities"}
+    return cells | {f"probability_{k}": x for k, x in row.get("probabilities", {}).items()}
+
+
+def _table_line(cells: Iterable[object], delimiter: str) -> str:
+    # The writer quotes only the line breaks that are in its own line end, so that has both.
+    line = io.StringIO()
+    csv.writer(line, delimiter=delimiter).writerow(map(_as_cell, cells))
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _as_cell(value: object) -> object:

@@ -114,6 +114,12 @@ def test_a_head_has_its_own_rate_and_a_resumed_run_keeps_both(base, tmp_path, co
         assert row["expected"] == "AB"[(row["row"] - 1) % 2] != row["label"]
         assert row["probability"] == max(row["probabilities"].values())
 
+    right = tmp_path / "right.csv"
+    right.write_text(f"text,label\n{wrong[0]['text']},{wrong[0]['label']}\n")
+    sunformer.predict(run, right, tmp_path / "none.csv", mistakes=True)
+    header = "row,expected,label,probability,probability_A,probability_B\n"
+    assert (tmp_path / "none.csv").read_text() == header
+
 
 def test_only_the_embedding_rows_that_the_data_names_are_trained(base, tmp_path, monkeypatch):
     monkeypatch.setattr(embedding_rows, "LEAST_SPARED", 0)
