@@ -139,7 +139,8 @@ def test_a_mistake_is_reported_once(start, small_config, tmp_path):
     launcher = start(small_config(mesh__data=3), *LAUNCH)
     log = launcher.communicate(timeout=PATIENCE)[1].splitlines()
     assert [line for line in log if line.strip() and not line.startswith("[Gloo]")] == [
-        "sunformer: mesh.data=3 must be a multiple of the 2 processes; set mesh.data to fit"
+        "Reading the model and the data",
+        "sunformer: mesh.data=3 must be a multiple of the 2 processes; set mesh.data to fit",
     ]
     assert launcher.returncode == 2
     assert not (tmp_path / "run").exists()
