@@ -1,8 +1,8 @@
 """usage: sunformer calibrate --model=M --data=PATH --out=FILE [--dtype=float16] [--batches=4]
 
-Runs a few batches in float32, and writes a policy. Plain text serves for any model, and labelled
-data gets the head that `train` would give it. Train on the result with
---config.precision.policy=FILE.
+Runs a few batches in float32, and writes a policy. Plain text serves for any model. With labelled
+data, a model that has no head for labels gets the one that `train` would give it. Train on the
+result with --config.precision.policy=FILE.
 
   --dtype=float16      or bfloat16, float8_e4m3 or float8_e5m2: the narrowest safe policy, with
                        its starting scales

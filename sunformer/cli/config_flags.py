@@ -52,7 +52,7 @@ def describe_config() -> str:
     finetune["optimizer.learning_rate"] = "by the kind of job"
     finetune["model.seq_len"] = "what the records need"
     finetune["train.batch_size"] = f"{finetune['train.batch_size']}, or less for few records"
-    finetune["train.eval_every"] = "about an epoch"
+    finetune["train.eval_every"] = "by the length of the run"
 
     def line(name: str) -> str:
         is_same = default[name] == finetune[name] or finetune[name] == ""

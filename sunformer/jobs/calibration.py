@@ -66,7 +66,8 @@ def calibrate_job(
     settings |= {"model.pretrained": name, "data.path": path, "data.validation_path": path}
     if source.is_plain and not reading.get("label_column"):  # even in folders
         settings["task"] = MaskedLM.name
-    job = prepare(load_config("finetune", settings | {"precision.policy": "float32"}))
+    settings |= {"precision.policy": "float32", "train.eval_every": 0}
+    job = prepare(load_config("finetune", settings))
     trainer = job.trainer()
     state = initial_state(job, trainer)
     module = trainer.model_def.model(state.params, state.frozen)

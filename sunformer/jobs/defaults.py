@@ -10,6 +10,7 @@ from sunformer.config.fields import FROM_PYTHON, Config, ModelConfig, TrainConfi
 from sunformer.data.cache import Tokenized
 from sunformer.data.dataset import Dataset
 from sunformer.models.architecture import Architecture
+from sunformer.models.hub.weights import has_same_outputs
 from sunformer.parallel.mesh import resolve_mesh
 from sunformer.training.boost import Choices
 from sunformer.training.efficiency import STEP_PASSES
@@ -36,7 +37,7 @@ def fine_tuning_rates(config: Config, a: Architecture, pretrained: Architecture)
     if optimizer.name != "adamw":  # on which the rules were measured
         return {"optimizer.learning_rate": FINE_TUNING_RATE}
 
-    has_new_head = bool(a.labels) and a.labels != pretrained.labels
+    has_new_head = bool(a.labels) and not has_same_outputs(a, pretrained)
     rate = FINE_TUNING_RATE
     if a.adapted:  # a short run needs long steps
         most = MOST_LORA_RATE / 3 if a.labels else MOST_LORA_RATE
@@ -118,7 +119,7 @@ def has_open_interval(config: Config) -> bool:
 
 
 def validation_interval(train: TrainConfig, dataset: Dataset) -> int:
-    """Returns train.eval_every: about an epoch, within limits, and so that the last gap is full."""
+    """Returns train.eval_every: at least an epoch, within limits, and dividing the run evenly."""
     epoch = dataset.train.steps_per_epoch
     usual = min(epoch if train.patience else max(epoch, LEAST_INTERVAL), TrainConfig.eval_every)
     cost = dataset.validation.steps_per_epoch / STEP_PASSES  # of a validation, in steps

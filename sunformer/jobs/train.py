@@ -116,6 +116,8 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
                 "use a new workdir",
                 ", ".join(history.replaced),
             )
+        else:
+            log.info("The run has finished already; raise train.steps or train.epochs to go on")
     with contextlib.closing(MetricsLog(workdir, first_step)) as metrics_log:
         _run(run, [lambda _, record: metrics_log.write(record), *hooks], profile)
     if not read_summary(workdir):

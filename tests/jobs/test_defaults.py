@@ -40,6 +40,14 @@ def test_the_rates_follow_the_job():
     assert rates("bert", 384, {"labels": CLASSES}, optimizer__learning_rate=3e-5) == []
 
 
+def test_a_head_that_starts_fresh_for_another_scale_gets_a_new_heads_rates():
+    base = from_scratch(ModelConfig(family="bert", width=384, vocab_size=8))
+    base, config = dataclasses.replace(base, labels=("score",)), load_config("finetune")
+    rescaled = dataclasses.replace(base, score_std=1000.0)
+    assert list(fine_tuning_rates(config, rescaled, base).values()) == [1e-4, 2e-4]
+    assert list(fine_tuning_rates(config, base, base).values()) == [5e-5]
+
+
 def test_a_heads_rate_needs_a_head(small_config):
     with pytest.raises(sunformer.UserError, match="needs a head with labels"):
         prepare(small_config(optimizer__head_learning_rate=0.1))
