@@ -109,7 +109,7 @@ def records(loop: Loop, history: History, int8_watch: Int8Watch, loggers: Sequen
     seconds_before = history.seconds
 
     def with_int8_errors(validation: Record) -> Record:
-        errors = int8_watch.errors(loop, history) if validation or int8_watch.guarded else {}
+        errors = int8_watch.errors(loop, history, has_validated=bool(validation))
         return validation | ({"int8_error": errors} if errors else {})
 
     is_fresh = not loop.step and trainer.config.train.eval_every

@@ -111,9 +111,10 @@ class Int8Watch:
 
         return check
 
-    def errors(self, loop: Loop, history: History) -> guard.Errors:
-        """Returns each int8 layer's error now, for the log. A guard gives it only at its checks."""
-        if self.guarded and loop.step % guard.CHECK_EVERY:
+    def errors(self, loop: Loop, history: History, *, has_validated: bool) -> guard.Errors:
+        """Returns each int8 layer's error for the log: at a guard's checks, or else validations."""
+        is_due = loop.step % guard.CHECK_EVERY == 0 if self.guarded else has_validated
+        if not is_due:
             return {}
         errors = guard.int8_errors(self._measure(loop), loop.trainer.model_def.formats)
         if not self.guarded:

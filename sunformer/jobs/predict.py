@@ -89,8 +89,10 @@ def predict(
             if task and row["expected"] == row.get("label", row.get("labels")):
                 continue
             written += 1
-            line = _table_line(_flat(row).values(), delimiter) if delimiter else _json_line(row)
-            file.write(line)
+            if delimiter:
+                file.write(_table_line(_flat(row).values(), delimiter))
+            else:
+                file.write(_as_json(row) + "\n")
     report(source, notes)
     return {"rows": count} | ({"mistakes": written} if task else {}) | {"out": str(path)}
 
@@ -125,10 +127,6 @@ def _origin(record: Record, result: JsonObject, with_file: bool) -> JsonObject:
 
 def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)  # Parquet has dates and decimals
-
-
-def _json_line(row: JsonObject) -> str:
-    return _as_json(row) + "\n"
 
 
 def _flat(row: JsonObject) -> JsonObject:

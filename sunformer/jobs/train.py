@@ -117,7 +117,7 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
                 ", ".join(history.replaced),
             )
         else:
-            log.info("The run has finished already; raise train.steps or train.epochs to go on")
+            log.info("The run has finished already")
     with contextlib.closing(MetricsLog(workdir, first_step)) as metrics_log:
         _run(run, [lambda _, record: metrics_log.write(record), *hooks], profile)
     if not read_summary(workdir):
