@@ -105,7 +105,8 @@ def _rows_like(trainer: Trainer) -> Split:
     if trainer.model_def.transformer.causal:
         return windows
     entries = np.zeros(trainer.loader.rows, INDEX)
-    entries["length"], tokens = length, np.resize(windows.tokens, trainer.loader.rows * length)
+    entries["length"] = length
+    tokens = windows.take(np.arange(trainer.loader.rows * length) % windows.size)
     data = Tokenized(tokens, tokens >= 0, entries, [])
     collator = MaskingCollator(causal=False, mask_token=0, vocab_size=1)
     return pack(collator, data, np.arange(trainer.loader.rows), None, trainer.loader.rows, length)

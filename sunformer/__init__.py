@@ -57,6 +57,7 @@ __all__ = [
     "load_model",
     "load_weights",
     "master_weights",
+    "muon",
     "predict",
     "ring_adamw",
     "ring_sharded",

@@ -28,6 +28,7 @@ from sunformer.ops.attention import (
 from sunformer.ops.cross_entropy import linear_cross_entropy
 from sunformer.ops.dispatch import Backend
 from sunformer.ops.linear import linear
+from sunformer.ops.muon import muon
 from sunformer.ops.norm import add_norm
 from sunformer.parallel.collectives import Collective, Ring
 from sunformer.parallel.optimizer import ring_adamw, ring_sharded

@@ -11,9 +11,10 @@ from experiments.trials import Runs, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
 from sunformer.checkpoints.workdir import Record
 from sunformer.perf.timing import alternate
+from sunformer.training.groups import decay_mask
 from sunformer.training.parts import CustomParts
 from sunformer.training.trainer import make_trainer
-from sunformer.training.update_rules import decay_mask, learning_rate
+from sunformer.training.update_rules import learning_rate
 from sunformer.tuning.candidates import optimizer_call
 
 

@@ -2,11 +2,8 @@
 
 import csv
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from huggingface_hub import snapshot_download
 
+from experiments.commands import TUNED_MALLOC, run_timed, train_flags
 from experiments.findings import Finding, Row, spread, table
 from experiments.workloads import Settings
 from sunformer.checkpoints.workdir import read_settings
@@ -23,12 +21,6 @@ from sunformer.ops import native
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TUNED_MALLOC = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "MALLOC_ARENA_MAX": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
 
 
 class WholeJob(NamedTuple):
@@ -83,27 +75,14 @@ def among(names: Sequence[str], jobs: Collection[str]) -> Sequence[str]:
 
 
 def _timed(arguments: Sequence[object], environment: dict[str, str]) -> Outcome:
-    """Runs a module of Python that prints JSON, with an empty cache of ours."""
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as log:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
-        variables = {"HF_HOME": str(usual), **os.environ, **environment, "XDG_CACHE_HOME": cache}
-        command = [sys.executable, "-m", *map(str, arguments)]
-        start = time.perf_counter()
-        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=log) as run:
-            assert run.stdout
-            printed = run.stdout.read()
-            _, status, usage = os.wait4(run.pid, 0)
-        if status:
-            log.seek(0)
-            raise UserError(f"{' '.join(command)} failed:\n{log.read().decode()[-2000:]}")
-    seconds, result = time.perf_counter() - start, json.loads(printed)
-    return Outcome(seconds, 1024 * usage.ru_maxrss, result["val_loss"], result["tokens_per_second"])
+    seconds, peak, printed = run_timed(arguments, environment)
+    return Outcome(seconds, peak, printed["val_loss"], printed["tokens_per_second"])
 
 
 def _ours(job: WholeJob) -> tuple[Outcome, int]:
     """Returns the outcome, and the batch size that the run chose."""
     with tempfile.TemporaryDirectory() as out:
-        flags = [f"--config.{field}={value}" for field, value in job.settings.items()]
+        flags = train_flags(job.settings)
         outcome = _timed(["sunformer", "train", *flags, f"--workdir={out}/run"], {})
         return outcome, read_settings(Path(out, "run"))["train.batch_size"]
 
@@ -111,7 +90,7 @@ def _ours(job: WholeJob) -> tuple[Outcome, int]:
 def _theirs(job: WholeJob, batch_size: int, dtype: str, epochs: float) -> Outcome:
     with tempfile.TemporaryDirectory() as out:
         arguments = job.kind, job.model, job.data, out, epochs, batch_size, dtype
-        return _timed(["third_party.hub_jobs", *arguments], _TUNED_MALLOC)
+        return _timed(["third_party.hub_jobs", *arguments], TUNED_MALLOC)
 
 
 def _their_best_dtype(job: WholeJob, batch_size: int) -> str:

@@ -11,8 +11,11 @@ Arrays = dict[str, np.ndarray]
 
 
 def weights_in(arrays: Arrays) -> Arrays:
-    """Returns the model's weights among a checkpoint's arrays, by parameter name."""
-    return {k.removeprefix("weights/"): x for k, x in arrays.items() if k.startswith("weights/")}
+    """Returns the model's weights by parameter name: their average, where the run kept one."""
+    weights = Arrays()
+    for prefix in ("weights/", "average/weights/"):
+        weights |= {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+    return weights
 
 
 def require_weights(weights: Arrays, shapes: Mapping[str, Shape]) -> None:

@@ -7,6 +7,7 @@ Since version 3 the object has a CRC-32 of each array, and one of itself: Orbax 
 Since version 4 it may have `base`: the CRC-32 of each frozen weight that is left to the base model.
 Version 5 changed the config and the architecture in it: see config/migrations.py. It renamed a
 gated MLP's layers: see config/gated_names.py.
+Version 6 has Muon's state as ops/muon.py keeps it, and may have an average of the weights.
 """
 
 import contextlib
@@ -138,6 +139,8 @@ class Checkpoints:
                 arrays = rename_in_checkpoint(arrays, info)
             for policy in filter(None, [info.get("policy"), info.get("scaling", {}).get("policy")]):
                 policy["format_version"] = 2
+        if version < 6 and info.get("config", {}).get("optimizer", {}).get("name") == "muon":
+            arrays = _with_muon_renamed(arrays)
         if "config" in info:
             info["config"] = migrate_config(info["config"])
         if "architecture" in info:
@@ -164,6 +167,18 @@ class Checkpoints:
             if checkpoint and step > checkpoint.step:
                 (self._folder / str(step)).rename(self._folder / f"{step}.damaged-{time.time_ns()}")
         return checkpoint
+
+
+def _with_muon_renamed(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Renames the state of a chain of optax's Muon and Adam, without its equal counts."""
+    new_prefixes = {
+        "optimizer/0/inner_states/adam/inner_state/": "optimizer/adam/",
+        "optimizer/0/inner_states/muon/inner_state/0/mu/": "optimizer/momentum/",
+    }
+    renamed = {name: x for name, x in arrays.items() if not name.startswith("optimizer/")}
+    for old, new in new_prefixes.items():
+        renamed |= {k.replace(old, new, 1): x for k, x in arrays.items() if k.startswith(old)}
+    return renamed
 
 
 def newest_info(workdir: Path) -> dict[str, Any] | None:

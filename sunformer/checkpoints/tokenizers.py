@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from sunformer.checkpoints.tokenizer_classes import read_files
+from sunformer.data import bpe
 from sunformer.data.preprocessors import SETTINGS, Preprocessor
 from sunformer.data.tokenizers import ByteTokenizer, CharTokenizer, HubTokenizer, Tokenizer
 from sunformer.errors import UserError
@@ -26,9 +27,9 @@ def read_tokenizer(
 
 
 def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
-    """Returns the tokenizer that `name` stands for: byte, char, a hub name or a folder.
+    """Returns the tokenizer that `name` stands for: byte, char, bpe:SIZE, a hub name or a folder.
 
-    Only "char" reads the texts, for its alphabet. `marked` gives byte and char special tokens.
+    Only char and bpe read the texts. `marked` gives the first three special tokens for records.
     """
     if name == "byte":
         return ByteTokenizer(marked)
@@ -37,13 +38,15 @@ def named_tokenizer(name: str, texts: Iterable[str], marked: bool) -> Tokenizer:
         for text in texts:
             alphabet.update(text)
         return CharTokenizer("".join(sorted(alphabet)), marked)
+    if name.startswith(bpe.PREFIX) or name == "bpe":
+        return bpe.train_bpe(name, texts, marked)
     try:
         if tokenizer := read_tokenizer(Repository(name), for_model=False):
             return tokenizer
         raise UserError(f"{name} has no tokenizer.json")
     except UserError as error:
         raise UserError(
-            f"the tokenizer must be byte, char, a hub name or a folder: {error}"
+            f"the tokenizer must be byte, char, bpe:SIZE, a hub name or a folder: {error}"
         ) from None
 
 

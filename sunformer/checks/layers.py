@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
 }
 # Relative to the result's norm: about 1.5 times what rounding normal values to 8 bits gives.
 _ERRORS_IN_8_BITS = {"int8": 0.015, "int8_hadamard": 0.015, "float8": 0.09}

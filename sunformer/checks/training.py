@@ -21,6 +21,7 @@ from sunformer.models.transformer import abstract_model
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
 from sunformer.training import snapshot
+from sunformer.training.groups import decays_of
 from sunformer.training.losses import summed_loss
 from sunformer.training.parts import CustomParts
 from sunformer.training.state import TrainState
@@ -107,9 +108,8 @@ def check_steps(settings: dict[str, object], resume: bool = False) -> None:
     """Checks the first loss and gradient against a reference, and that the loss then falls."""
     config = updated(Config(), SETTINGS | settings)
     keep_gradient = optax.trace(decay=0)
-    trainer = make_trainer(
-        config, parts=CustomParts(optimizer=optax.chain(keep_gradient, update_rule(config)[0]))
-    )
+    rule, _ = update_rule(config, decays_of(config.optimizer, []))
+    trainer = make_trainer(config, parts=CustomParts(optimizer=optax.chain(keep_gradient, rule)))
     state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
     arrays = snapshot.to_arrays(trainer, state)
     loss, gradients = _reference(trainer)

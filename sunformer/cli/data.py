@@ -2,7 +2,8 @@
 
 Shows the first records that are read from PATH, and the first as a model sees it, with ⟦ ⟧ around
 the tokens that carry the loss. It gives the number of documents and of tokens, and the sha256 of
-the token stream, or the number of pictures. The tokenizer is byte, char, a hub name or a folder.
+the token stream, or the number of pictures. Of shards of tokens it hashes only a sample. The
+tokenizer is byte, char, bpe:SIZE, a hub name or a folder.
 The task follows from the columns, unless it is named as for `train`.
 
 <data>
@@ -15,6 +16,8 @@ import itertools
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from sunformer.checkpoints.model_source import Usage
 from sunformer.checkpoints.tokenizers import named_tokenizer
 from sunformer.checkpoints.workdir import to_json_text
@@ -24,7 +27,8 @@ from sunformer.data.cache import Tokenized
 from sunformer.data.encoding import Encoder, Example
 from sunformer.data.readers import Notes
 from sunformer.data.records import all_text, read_records
-from sunformer.data.sources import has_images, open_images, open_source
+from sunformer.data.shards import open_shards
+from sunformer.data.sources import Source, has_images, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.tokenizers import Tokenizer
 from sunformer.errors import UserError
@@ -62,8 +66,24 @@ def _summarize_images(config: DataConfig) -> JsonObject:
     return {"pictures": len(source.files), "labels": _classes(Classification(), counts, config)}
 
 
+def _summarize_shards(source: Source, tokenizer_name: str) -> JsonObject:
+    """Counts the tokens. With a tokenizer from the hub, it checks and spells some of them too."""
+    is_named = tokenizer_name not in ("byte", "char")
+    tokenizer = named_tokenizer(tokenizer_name, [], marked=False) if is_named else None
+    shards = open_shards(source.files, tokenizer.size if tokenizer else None)
+    first = shards[np.arange(min(len(shards), 50))].tolist()
+    log.info("Tokens: %r", tokenizer.spelled(first) if tokenizer else first)
+    return {
+        "shards": len(shards.files),
+        "tokens": len(shards),
+        "sample_sha256": shards.sample_digest,
+    }
+
+
 def _summarize_texts(config: DataConfig, task_name: str, tokenizer_name: str) -> JsonObject:
     source, *_ = open_splits(config, open_source, "PATH")
+    if source.is_shards:
+        return _summarize_shards(source, tokenizer_name)
     task, source = task_without_model(task_name, source)
     source = dataclasses.replace(source, names_classes=task.reads_class_names)
     first = [] if source.is_plain else list(itertools.islice(read_records(source, Notes()), 3))

@@ -9,10 +9,15 @@ from sunformer.errors import UserError
 
 # The fields of the model that a pretrained one decides.
 SHAPE = ("family", "layers", "width", "heads", "kv_heads", "feed_forward", "vocab_size")
+# The options of the block, each of which replaces the family's own choice.
+BLOCK_OPTIONS = (
+    *("activation", "gated", "rms_norm", "norm_gain", "qk_norm", "embedding_norm"),
+    *("positions", "rope_base", "window", "tied_head", "softcap", "zero_init"),
+)
 MOST_STEPS = 2**31  # the optimizer counts them in int32
 FROM_PYTHON = "from Python: "  # begins a field whose part was an argument of `sunformer.train`
 # The optimizer's fields that only our own update rules read, and those of the schedule.
-RULE_FIELDS = ("beta1", "beta2", "weight_decay")
+RULE_FIELDS = ("beta1", "beta2", "weight_decay", "weight_decays")
 SCHEDULE_FIELDS = (
     *("learning_rate", "head_learning_rate", "schedule"),
     *("warmup_steps", "decay_fraction", "final_fraction"),
@@ -21,7 +26,7 @@ FROM_SCRATCH_RATE = 1e-3
 _UNUSED_BETAS = {"sgd": ("beta2",), "adafactor": ("beta1", "beta2")}
 # "auto" is float32, unless the links are slow and the boost level is O2 or O3.
 Transport = Literal["auto", "float32", "bfloat16", "int8"]
-FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll"]
+FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "conll", "tokens"]
 POLICY_PRESETS = ("float32", "bfloat16", "float16", "pure_float16", "float8", "int8")
 
 
@@ -30,7 +35,7 @@ class DataConfig:
     path: str = "corpus:stdlib"
     validation_path: str | None = None  # default: part of the data is held out
     validation_fraction: float = 0.1
-    tokenizer: str = "byte"  # or char, or a hub name or folder; a pretrained model brings its own
+    tokenizer: str = "byte"  # or char, bpe:SIZE, a hub name or a folder; or a pretrained model's
     format: FileFormat = "auto"  # by the suffix
     text_column: str | None = None
     label_column: str | None = None
@@ -46,6 +51,8 @@ class DataConfig:
     ignore_columns: str | None = None  # with commas between: those that are not the target
     label_names: str | None = None  # with commas between: what the labels 0, 1, ... stand for
     exact_labels: bool = False  # each spelling is a class, and so is N/A
+    mixture: str | None = None  # PATH=WEIGHT with commas between, in place of `path`
+    validation_tokens: int | None = None  # the most of running text to validate on, for each source
 
 
 @dataclasses.dataclass
@@ -78,6 +85,19 @@ class ModelConfig:
     image_size: int | None = None  # the side of an image in pixels; default: 224
     patch_size: int | None = None  # default: 16
     channels: int | None = None  # 1 for grey; default: 3
+    # By default, each of these is as in the family.
+    activation: Literal["auto", "gelu", "gelu_tanh", "silu", "relu", "relu2"] = "auto"
+    gated: bool | None = None  # a gated MLP: SwiGLU or GeGLU, by the activation
+    rms_norm: bool | None = None  # RMSNorm in place of LayerNorm
+    norm_gain: bool | None = None  # whether a norm learns a gain
+    qk_norm: bool | None = None  # a norm of each head's query and key
+    embedding_norm: bool | None = None
+    positions: Literal["auto", "learned", "rotary", "alibi"] = "auto"
+    rope_base: float | None = None  # RoPE's theta. Setting it turns RoPE on
+    window: int | None = None  # sliding window: a query sees keys less than this far away
+    tied_head: bool | None = None  # whether the logits come from the token embedding
+    softcap: float | None = None  # logits are softcap * tanh(logits / softcap); 0: none
+    zero_init: bool | None = None  # each branch's last layer, and an untied head, start at 0
 
 
 @dataclasses.dataclass
@@ -118,6 +138,10 @@ class OptimizerConfig:
     weight_transport: Transport = "auto"  # of the updates on their way back
     overlap: bool | None = None  # sends while it computes; by default, where the links are slow
     offload: bool = False  # CPU offload of the master weights and the optimizer's state
+    # PATTERN=NUMBER with commas between, for groups of parameters. Later patterns win.
+    rate_multipliers: str | None = None
+    weight_decays: str | None = None  # in place of `weight_decay`
+    ema_decay: float | None = None  # of an average of the weights, which then is the run's model
 
 
 @dataclasses.dataclass
@@ -233,6 +257,12 @@ def _ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
         yield "optimizer.both_directions", f"with optimizer.collective={optimizer.collective}"
     if config.precision.loss_scale == "none":
         yield "precision.rule", "with precision.loss_scale=none"
+    if config.data.mixture:
+        yield "data.target_path", "beside data.mixture"
+    if config.data.mixture and config.data.path:
+        yield "data.path", "beside data.mixture"
+    if config.data.arrays:
+        yield "data.mixture", "beside data of your own"
     if not config.model.experts and not config.model.pretrained:
         for name in ("gate_scale", "balance_weight", "z_weight"):
             yield f"model.{name}", "without model.experts"

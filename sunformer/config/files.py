@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 import sunformer
-from sunformer.config.fields import POLICY_PRESETS, SHAPE, Config, refuse_two_lengths
+from sunformer.config.fields import BLOCK_OPTIONS, POLICY_PRESETS, SHAPE, Config, refuse_two_lengths
 from sunformer.config.migrations import FORMAT_VERSION, migrate_config
+from sunformer.config.tables import TABLE_FIELDS, table_text
 from sunformer.errors import UserError
 from sunformer.files import decode_file
 from sunformer.scalars import plain
 
 
-def flatten(nested: dict[str, Any]) -> dict[str, Any]:
-    """Returns the values of nested dicts by dotted name, in order of name."""
+def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values of nested dicts by dotted name, in order of name. A table is one value."""
     flat: dict[str, Any] = {}
     for name in sorted(nested):
-        if isinstance(nested[name], dict):
-            flat |= {f"{name}.{key}": value for key, value in flatten(nested[name]).items()}
+        if isinstance(nested[name], dict) and prefix + name not in TABLE_FIELDS:
+            flat |= flatten(nested[name], f"{prefix}{name}.")
         else:
-            flat[name] = nested[name]
+            flat[prefix + name] = nested[name]
     return flat
 
 
@@ -66,7 +67,7 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> Config:
     if policy not in ("auto", *POLICY_PRESETS) and (beside := path.parent / policy).is_file():
         config = updated(config, {"precision.policy": str(beside)})
     if name in presets() and (overrides or {}).get("model.pretrained"):  # which has its own shape
-        shape = {field: getattr(Config().model, field) for field in SHAPE}
+        shape = {field: getattr(Config().model, field) for field in (*SHAPE, *BLOCK_OPTIONS)}
         config = dataclasses.replace(config, model=dataclasses.replace(config.model, **shape))
     return updated(config, overrides or {})
 
@@ -132,6 +133,8 @@ def plain_type(field: str) -> type:
 
 def _typed(field: str, value: Any) -> Any:
     kind = FIELDS[field]
+    if field in TABLE_FIELDS and isinstance(value, dict):
+        return table_text(value)
     if typing.get_origin(kind) is Literal:
         if value not in (choices := typing.get_args(kind)):
             raise UserError(f"{field} must be one of {', '.join(choices)}; got {value!r}")

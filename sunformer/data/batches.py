@@ -9,6 +9,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sunformer.batch import AnyBatch, Batch
+from sunformer.data.shards import Shards
+
+GOLDEN_SHARE = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly, modulo 1
 
 
 class Work(NamedTuple):
@@ -70,6 +73,23 @@ def step_indices(seed: int, step: int, rows: int, count: int) -> np.ndarray:
     return np.concatenate(list(each))
 
 
+def strided_order(seed: int, epoch: int, count: int, places: range) -> np.ndarray:
+    """Returns some places of a seeded permutation that needs no table: a stride, modulo `count`.
+
+    The stride is near the golden section, so any run of places spreads over all the indices.
+    """
+    rng = np.random.default_rng([seed, epoch, 0])
+    first = int(rng.integers(count))
+    stride = int(count * (GOLDEN_SHARE + rng.random() / math.sqrt(count)))
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return np.array([(first + place * stride) % count for place in places], np.int64)
+
+
+def dropout_keys(rng: np.random.Generator, rows: int) -> np.ndarray:
+    return rng.integers(2**32, size=(rows, 2), dtype=np.uint32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Windows:
     """A split of running text, read in windows of `length` tokens.
@@ -78,7 +98,7 @@ class Windows:
     `in_epochs`, training takes the consecutive ones too, reshuffled in each epoch.
     """
 
-    tokens: np.ndarray
+    tokens: np.ndarray | Shards
     rows: int
     length: int
     in_epochs: bool = False
@@ -117,7 +137,7 @@ class Windows:
             starts = self._starts_in_epoch(seed, step)
         else:
             starts = rng.integers(self.size - self.length, size=self.rows)
-        return self.at(starts, rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32), share)
+        return self.at(starts, dropout_keys(rng, self.rows), share)
 
     def _starts_in_epoch(self, seed: int, step: int) -> np.ndarray:
         """Returns a step's window offsets, padded to `rows` with the end of the text.
@@ -126,7 +146,12 @@ class Windows:
         """
         steps = int(self.steps_per_epoch)
         count = math.ceil((self.size - 1) / self.length)
-        offsets = epoch_order(seed, step // steps, count)[step % steps :: steps] * self.length
+        epoch, turn = divmod(step, steps)
+        if isinstance(self.tokens, Shards):  # of which a shuffle's table might not fit in memory
+            places = range(turn * count // steps, (turn + 1) * count // steps)
+            offsets = strided_order(seed, epoch, count, places) * self.length
+        else:
+            offsets = epoch_order(seed, epoch, count)[turn::steps] * self.length
         return np.pad(offsets, (0, self.rows - len(offsets)), constant_values=self.size)
 
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:

@@ -64,6 +64,11 @@ DOWNLOADS = {
 }
 
 
+def absolute(path: str) -> str:
+    """Returns a data path that does not depend on the working folder."""
+    return path if path.startswith(PREFIX) else str(Path(path).expanduser().absolute())
+
+
 def corpus_files(name: str) -> list[Path]:
     """Returns the files of a named corpus, and downloads them if need be."""
     if name == "stdlib":  # the top level alone, which leaves out tests and installed packages

@@ -1,4 +1,4 @@
-"""Splits tokenized data into training and validation sets, and fingerprints it."""
+"""A run's data set, and how records are split into its training and validation parts."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,9 @@ import numpy as np
 
 from sunformer.data.batches import Split, Windows
 from sunformer.data.cache import Tokenized
+from sunformer.data.mixture import Mixture
 from sunformer.data.packing import Collator, Packed, Targets, pack
+from sunformer.data.shards import Shards
 from sunformer.data.sources import Source
 from sunformer.data.tokenizers import Tokenizer, tokenizer_from_json
 from sunformer.errors import UserError
@@ -44,13 +46,7 @@ class Dataset:
         folder.mkdir(exist_ok=True)
         about: JsonObject = {"tokenizer": self.tokenizer.to_json()}
         for name in _SPLITS:
-            split = getattr(self, name)
-            about[name] = {}
-            for field in dataclasses.fields(split):
-                if isinstance(value := getattr(split, field.name), np.ndarray):
-                    np.save(folder / f"{name}.{field.name}.npy", value)
-                elif not isinstance(value, Collator):
-                    about[name][field.name] = value
+            about[name] = _save_split(getattr(self, name), folder / name)
         (folder / "about.json").write_text(json.dumps(about))
 
     @classmethod
@@ -60,62 +56,42 @@ class Dataset:
         tokenizer = tokenizer_from_json(about["tokenizer"])
 
         def split(name: str) -> Split:
-            paths = folder.glob(f"{name}.*.npy")
-            fields = about[name] | {x.name.split(".")[1]: np.load(x, mmap_mode="r") for x in paths}
+            fields = _mapped_fields(about[name], folder / name)
             if "bounds" in fields:
                 return Packed(collator(tokenizer), **fields)
-            return Windows(**fields)
+            return Mixture(**fields) if "parts" in fields else Windows(**fields)
 
         return cls(tokenizer, split("train"), split("validation"))
 
 
-def stream_dataset(
-    source: Source,
-    tokenizer: Tokenizer,
-    parts: Sequence[Tokenized],
-    rows: int,
-    seq_len: int,
-    in_epochs: bool,
-) -> Dataset:
-    """Builds a dataset of running text. `parts` has the source's tokens, then any validation's."""
-    if len(parts) == 2:
-        train = Windows(parts[0].tokens, rows, seq_len, in_epochs)
-        validation = parts[1].tokens
-    else:
-        tokens, ends = parts[0].tokens, np.array(parts[0].file_ends)
-        cuts = ends - _held_out_counts(ends, source.config.validation_fraction, seq_len)
-        spans = np.stack([np.append(0, ends[:-1]), cuts], axis=1)
-        train = Windows(tokens[: cuts[-1]], rows, seq_len, in_epochs, spans)
-        validation = np.concatenate([tokens[a:b] for a, b in zip(cuts, ends, strict=True)])
-    if train.size <= seq_len:
-        raise UserError(
-            f"{source.name} is too short: it leaves {train.size} tokens to train on, "
-            f"and one window needs {seq_len + 1}; use more text or a lower model.seq_len"
-        )
-    if len(validation) < 2:
-        raise UserError("data.validation_path has only 1 token, and a loss needs 2; use more text")
-    digest = hashlib.sha256(repr((tokenizer.to_json(), train.size)).encode())
-    for part in parts:
-        part.hash_into(digest, "tokens")
-    if train.spans is not None and len(train.spans) > 1:
-        digest.update(train.spans.astype("<i8").tobytes())
-    return Dataset(tokenizer, train, Windows(validation, rows, seq_len), digest.hexdigest())
+def _save_split(split: Split, stem: Path) -> JsonObject:
+    """Writes a split's arrays as STEM.FIELD.npy, and returns its other fields."""
+    if isinstance(split, Mixture):
+        parts = [_save_split(x, Path(f"{stem}{n}")) for n, x in enumerate(split.parts)]
+        return {"names": split.names, "weights": split.weights, "parts": parts}
+    assert dataclasses.is_dataclass(split)
+    fields: JsonObject = {}
+    for field in dataclasses.fields(split):
+        value = getattr(split, field.name)
+        if isinstance(value, np.ndarray):
+            np.save(f"{stem}.{field.name}.npy", value)
+        elif isinstance(value, Shards):
+            fields["shards"] = value.to_json()
+        elif not isinstance(value, Collator):
+            fields[field.name] = value
+    return fields
 
 
-def _held_out_counts(file_ends: np.ndarray, fraction: float, seq_len: int) -> np.ndarray:
-    """Returns how many of each file's last tokens are held out, in proportion to its size.
-
-    A share that would not fill a window is put off to the files after it.
-    """
-    total = int(file_ends[-1])
-    held_out = min(max(total - int(total * (1 - fraction)), 2), MAX_HELD_OUT)
-    counts, taken, start = [], 0, 0
-    for end in file_ends.tolist():
-        owed = held_out * end // total - taken
-        counts.append(min(owed, end - start) if owed > seq_len or end == total else 0)
-        taken += counts[-1]
-        start = end
-    return np.array(counts)
+def _mapped_fields(stored: JsonObject, stem: Path) -> JsonObject:
+    """Returns the fields of a split that `_save_split` wrote, with its arrays mapped."""
+    if "parts" in stored:
+        parts = (_mapped_fields(x, Path(f"{stem}{n}")) for n, x in enumerate(stored["parts"]))
+        return stored | {"parts": tuple(Windows(**fields) for fields in parts)}
+    paths = stem.parent.glob(f"{stem.name}.*.npy")
+    fields = stored | {x.name.split(".")[1]: np.load(x, mmap_mode="r") for x in paths}
+    if "shards" in fields:
+        fields["tokens"] = Shards.from_json(fields.pop("shards"))
+    return fields
 
 
 def packed_dataset(

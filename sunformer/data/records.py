@@ -91,6 +91,8 @@ def read_rows(
 ) -> Iterator[readers.Row]:
     """Yields the rows of one of a source's tables."""
     format = source.files[path]
+    if source.is_shards:
+        raise UserError(f"{source.name} is shards of tokens, and this needs text")
     if format in ("csv", "tsv"):
         return readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
     if format == "parquet":

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sunformer.config.fields import DataConfig
-from sunformer.data import corpora
+from sunformer.data import corpora, shards
 from sunformer.data.readers import is_json_array
 from sunformer.data.run_files import run_files
 from sunformer.data.scratch import temporary_folder
@@ -23,8 +23,10 @@ log = logging.getLogger("sunformer")
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= {".parquet": "parquet"}
 IMAGE = "picture"  # the format of a file that is one record
+TOKENS = "tokens"  # the format of a shard
 _IMAGE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
+_BESIDE_SHARDS = (".pkl", ".json", ".idx", ".py", ".md")  # what made them, or describes them
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 
 
@@ -56,6 +58,15 @@ class Source:
     def is_plain(self) -> bool:
         """Returns whether the source is running text, with no columns and no targets."""
         return not self.targets and set(self.files.values()) == {"text"}
+
+    @property
+    def is_shards(self) -> bool:
+        return TOKENS in self.files.values()
+
+    @property
+    def is_stream(self) -> bool:
+        """Returns whether the source has no records: it is running text, or shards of tokens."""
+        return self.is_plain or self.is_shards
 
     @property
     def top(self) -> Path:
@@ -104,6 +115,10 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
     column = column or config.pair_column
     if "{text}" not in config.template and "\\n" in config.template:
         log.warning("The template has a backslash and an n; in a shell, $'\\n' is a line break")
+    if found := _shards_among(paths, config.format):
+        if column or config.target_path or config.template != DataConfig.template:
+            raise UserError(f"{name} is shards of tokens, which have no columns and no template")
+        return source(dict.fromkeys(found, TOKENS), [])
     if config.target_path is not None:
         if column:
             raise UserError(f"{name} is matched line by line, and has no column {column!r}")
@@ -141,6 +156,20 @@ def open_source(config: DataConfig, field: str = "data.path") -> Source:
             f"of those, or set {_setting(field, 'format')}=text"
         )
     return source(dict.fromkeys(paths, "text"), [])
+
+
+def _shards_among(paths: list[Path], format: str) -> list[Path]:
+    """Returns the files that are shards of tokens, unless they are only strays among others."""
+    found = [path for path in paths if path.suffix.lower() in shards.SUFFIXES]
+    if format != "auto":
+        return (found or paths) if format == TOKENS else []
+    others = [x for x in sorted(set(paths) - set(found)) if not _ABOUT_THE_DATA.match(x.name)]
+    data = [path for path in others if path.suffix.lower() not in _BESIDE_SHARDS]
+    is_nanogpt = any(path.name == "train.bin" for path in found)  # whose text lies beside it
+    if not (is_nanogpt or (len(others) <= len(found) and not data)):
+        return []
+    _warn_skipped("Left out %d files that are not shards of tokens: %s", data)
+    return found
 
 
 def has_images(config: DataConfig, field: str = "data.path") -> bool:

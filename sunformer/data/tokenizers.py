@@ -3,7 +3,7 @@
 import abc
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from sunformer.files import JsonObject
 # A stored hub tokenizer's version. In 1, a chat template sees only pad, bos, eos and mask.
 HUB_VERSION = 2
 
-_SPECIAL_TOKENS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
+SPECIAL_TOKENS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "mask": "<mask>"}
 _COMMON_SPECIAL_TOKENS = {
     "pad": ("[PAD]", "<pad>"),
     "bos": ("<s>", "<|endoftext|>"),
@@ -36,6 +36,15 @@ _COMMON_SPECIAL_TOKENS = {
 }
 # What Transformers' clean_up_tokenization_spaces takes the spaces out of, in its order.
 _SPACE_CLEANUPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+def _byte_spellings() -> list[str]:
+    """Spells each byte as GPT-2 does: as itself if it is visible, and the others from U+0100 on."""
+    others = map(chr, itertools.count(256))
+    return [x if x.isprintable() and x != " " else next(others) for x in map(chr, range(256))]
+
+
+BYTE_SPELLINGS = _byte_spellings()
 
 
 class Tokenizer(abc.ABC):
@@ -64,7 +73,7 @@ class Tokenizer(abc.ABC):
 
     def spelled(self, tokens: Sequence[int]) -> str:
         """Converts token ids to text with the special tokens, for display."""
-        names = {number: _SPECIAL_TOKENS[role] for role, number in self.special_ids.items()}
+        names = {number: SPECIAL_TOKENS[role] for role, number in self.special_ids.items()}
         runs = itertools.groupby(tokens, names.__contains__)
         return "".join(
             "".join(map(names.__getitem__, run)) if special else self.decode(list(run))
@@ -90,7 +99,7 @@ class _BuiltinTokenizer(Tokenizer):
     def __init__(self, count: int, marked: bool) -> None:
         self._count = count
         self.special_ids = (
-            {role: count + n for n, role in enumerate(_SPECIAL_TOKENS)} if marked else {}
+            {role: count + n for n, role in enumerate(SPECIAL_TOKENS)} if marked else {}
         )
         self.size = count + len(self.special_ids)
         self.prefix = [self.special_ids["bos"]] if marked else []
@@ -100,21 +109,34 @@ class _BuiltinTokenizer(Tokenizer):
         return fields | ({"marked": True} if self.special_ids else {})
 
     def _files(
-        self, units: Iterable[str], pre_tokenizer: JsonObject | None, decoder: JsonObject
+        self, units: Sequence[str], pre_tokenizer: JsonObject | None, decoder: JsonObject
     ) -> Files:
         """Exports the tokenizer in Hugging Face's format, as a BPE without merges."""
-        model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(units)}, "merges": []}
-        ids = {_SPECIAL_TOKENS[role]: number for role, number in self.special_ids.items()}
-        spec = spec_of(
-            model,
-            pre_tokenizer=pre_tokenizer,
-            decoder=decoder,
-            added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
-            post_processor=wrapping(["<s>"], [], ids, ["</s>"]) if self.special_ids else None,
-        )
-        settings = {f"{role}_token": _SPECIAL_TOKENS[role] for role in self.special_ids}
-        settings["tokenizer_class"] = AS_WRITTEN
-        return {SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)}
+        special = SPECIAL_TOKENS if self.special_ids else {}
+        return bpe_files(units, [], special, pre_tokenizer, decoder)
+
+
+def bpe_files(
+    tokens: Sequence[str],
+    merges: list[list[str]],
+    special: dict[str, str],
+    pre_tokenizer: JsonObject | None,
+    decoder: JsonObject,
+) -> Files:
+    """Writes a BPE in Hugging Face's format. The `special` tokens, by role, follow the others."""
+    model = {"type": "BPE", "vocab": {x: n for n, x in enumerate(tokens)}, "merges": merges}
+    ids = {name: number for number, name in enumerate(special.values(), start=len(tokens))}
+    wrapper = wrapping([special["bos"]], [], ids, [special["eos"]]) if "bos" in special else None
+    spec = spec_of(
+        model,
+        pre_tokenizer=pre_tokenizer,
+        decoder=decoder,
+        added_tokens=[{"id": n} | added_token(x, special=True) for x, n in ids.items()],
+        post_processor=wrapper,
+    )
+    settings = {f"{role}_token": name for role, name in special.items()}
+    settings["tokenizer_class"] = AS_WRITTEN
+    return {SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)}
 
 
 class ByteTokenizer(_BuiltinTokenizer):
@@ -133,10 +155,7 @@ class ByteTokenizer(_BuiltinTokenizer):
         return self._stored(kind="byte")
 
     def files(self) -> Files:
-        # That format spells a byte as itself if it is visible, and the others from U+0100 on.
-        others = map(chr, itertools.count(256))
-        units = (x if x.isprintable() and x != " " else next(others) for x in map(chr, range(256)))
-        return self._files(units, byte_level(regex=False), byte_level())
+        return self._files(BYTE_SPELLINGS, byte_level(regex=False), byte_level())
 
 
 class CharTokenizer(_BuiltinTokenizer):
@@ -285,6 +304,15 @@ class HubTokenizer(Tokenizer):
 
     def files(self) -> Files:
         return self._stored
+
+
+def numbers_tokenizer(size: int) -> HubTokenizer:
+    """Returns a tokenizer that spells each id as its number, for shards that have no other."""
+    vocabulary = {str(number): number for number in range(size)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"}
+    spec = spec_of(model, pre_tokenizer={"type": "WhitespaceSplit"})
+    settings = {"tokenizer_class": AS_WRITTEN}
+    return HubTokenizer({SPEC: json.dumps(spec), SETTINGS: json.dumps(settings)})
 
 
 def tokenizer_from_json(stored: JsonObject) -> Tokenizer:

@@ -36,7 +36,12 @@ from sunformer.exporting.gguf_model import write_gguf
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.adapter_export import write_adapter
-from sunformer.models.hub.config import class_name, read_architecture, write_architecture
+from sunformer.models.hub.config import (
+    class_name,
+    in_fitting_family,
+    read_architecture,
+    write_architecture,
+)
 from sunformer.models.hub.model import HubModel
 from sunformer.models.hub.repository import (
     ADAPTER_CONFIG,
@@ -176,8 +181,12 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
 
 
 def _export_architecture(model: ModelSource) -> Architecture:
-    """Returns the architecture, in another family if AutoTokenizer would change its tokens."""
-    a = model.architecture
+    """Returns the architecture in a family that has its block, and that keeps its tokens."""
+    a = in_fitting_family(model.architecture, model.hub_files.get("config.json", {}))
+    if a.family != model.architecture.family:
+        log.info(
+            "With its options, this %s is written as a %s", model.architecture.family, a.family
+        )
     family = FAMILIES[a.family]
     if not (family.insists and family.tokenizer and model.tokenizer):
         return a

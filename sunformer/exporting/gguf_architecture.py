@@ -23,13 +23,13 @@ log = logging.getLogger("sunformer")
 _WRITTEN = words(
     "family layers width heads kv_heads head_size feed_forward vocab_size context epsilon "
     "encoder_layers start_token buckets token_types labels per_token problem_type activation gated "
-    "attention_bias frequencies window full_layers window_frequencies"
+    "attention_bias frequencies window full_layers window_frequencies rope_base"
 )
 _IN_WEIGHTS = words("tied mlp_bias norm_bias score_width scaled_output first_position")
 # Of training, of padding, which llama.cpp has none of, and of the head for masked tokens.
 _INERT = words(
     "dropout remat experts_per_token gate_scale balance_weight z_weight pad_token transform "
-    "custom_task"
+    "custom_task zero_init"
 )
 # Those of llama.cpp's architectures that ignore the head size, although their family has the key.
 _HEADS_FILL_WIDTH = (gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.QWEN2],)

@@ -1,5 +1,6 @@
 """Evaluates a loaded model: its task's metrics on records, or its perplexity on running text."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Unpack
@@ -15,6 +16,7 @@ from sunformer.data.packing import gather_targets, pack
 from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
+from sunformer.data.running_text import read_corpus
 from sunformer.data.sources import Source
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject
@@ -40,7 +42,7 @@ def evaluate(
         if size is not None and (not isinstance(size, int) or size < 1):
             raise UserError(f"{name} must be a positive integer, got {size!r}")
     task = model.task
-    if task.reads_running_text and source.is_plain:
+    if task.reads_running_text and source.is_stream:
         return _perplexity(model, source, window or model.seq_len, stride)
     if window or stride:
         raise UserError(
@@ -103,7 +105,8 @@ def _perplexity(model: Model, source: Source, window: int, stride: int | None) -
             f"{argument('window')}={window} must be from 2 to the model's context "
             f"({context or 'any'}), and {argument('stride')}={stride} at most the window"
         )
-    tokens = tokenize_text(source, model.tokenizer).tokens
+    tokenize = functools.partial(tokenize_text, tokenizer=model.tokenizer)
+    tokens = read_corpus(source, tokenize, model.architecture.vocab_size).tokens
     if len(tokens) < 2:
         raise UserError(f"{source.name} has only 1 token, and a loss needs 2; use more text")
     starts = np.arange(0, max(len(tokens) - window, 0) + stride, stride)

@@ -14,6 +14,7 @@ from sunformer.data.batches import Windows
 from sunformer.data.images import ImageSplit, decode
 from sunformer.data.packing import Packed, pack
 from sunformer.data.preprocessors import Preprocessor
+from sunformer.data.shards import open_shards
 from sunformer.data.sources import Source
 from sunformer.errors import UserError
 from sunformer.inference.int4_calibration import calibrate_int4
@@ -105,6 +106,9 @@ def _split(model: Model, source: Source, rows: int) -> Packed | ImageSplit | Win
         return ImageSplit(model.tokenizer, pixels, everything, classes, rows)
     a, length = model.architecture, model.source.usage.seq_len or min(model.seq_len, _USUAL_LENGTH)
     task = model.task
+    if source.is_shards and task.reads_running_text:
+        shards = open_shards(source.files, a.vocab_size)
+        return Windows(shards, rows, max(min(length, len(shards) - 1), 1))
     encoder = dataclasses.replace(model.encoder(source.config.template), seq_len=length)
     # Any labels give gradients of about the right size, but only a custom task knows its own form.
     data = task.tokenize(source, encoder, with_labels=task.is_custom)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 
 from sunformer.config.fields import MOST_STEPS, Config, refuse_ignored, warmup_steps
+from sunformer.config.tables import TABLE_FIELDS, parse_table
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError
 from sunformer.models.families import family_of, from_scratch
@@ -19,19 +20,22 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "kernels.query_tile kernels.key_tile kernels.product_rows kernels.product_depth "
         "kernels.loss_chunk model.feed_forward model.experts model.gate_scale "
         "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
-        "model.image_size model.patch_size model.channels optimizer.head_learning_rate",
+        "model.image_size model.patch_size model.channels optimizer.head_learning_rate "
+        "model.rope_base model.window",
     ),
     "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (
         lambda x: 0 <= x < math.inf,
         "train.eval_every train.sample_tokens optimizer.warmup_steps optimizer.weight_decay "
-        "optimizer.max_grad_norm checkpoint.every model.balance_weight model.z_weight",
+        "optimizer.max_grad_norm checkpoint.every model.balance_weight model.z_weight "
+        "model.softcap",
     ),
     "at least 0 and below 1": (
         lambda x: 0 <= x < 1,
         "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2",
     ),
-    "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
+    "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction optimizer.ema_decay"),
+    "2 or more": (lambda x: x >= 2, "data.validation_tokens"),
     "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction optimizer.decay_fraction"),
     "from 0 to 2**32 - 1": (lambda x: 0 <= x < 2**32, "train.seed data.seed"),
 }
@@ -44,6 +48,9 @@ def check_config(config: Config) -> None:
             value = operator.attrgetter(field)(config)
             if value is not None and not holds(value):
                 raise UserError(f"{field} must be {wanted}, got {value}")
+
+    for field in TABLE_FIELDS:
+        parse_table(field, operator.attrgetter(field)(config))
 
     model, train = config.model, config.train
     family_of(model)

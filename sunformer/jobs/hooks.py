@@ -13,6 +13,7 @@ from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checkpoints.ranking import CONFUSIONS, require_metric
 from sunformer.checkpoints.workdir import Record
 from sunformer.data.batches import Split
+from sunformer.data.mixture import BY_SOURCE
 from sunformer.jobs.precision import Int8Watch
 from sunformer.jobs.resuming import History
 from sunformer.parallel import processes
@@ -81,8 +82,9 @@ def validation(loop: Loop, history: History) -> Hook:
 
 def _log_validation(step: int, validation: Record) -> None:
     numbers = [f"{k} {x:.4g}" for k, x in validation.items() if isinstance(x, float)]
+    sources = [f"{k} {x:.4g}" for k, x in validation.get(f"val_{BY_SOURCE}", {}).items()]
     with tqdm.external_write_mode(sys.stderr):
-        log.info("Step %d: %s", step, ", ".join(numbers[:_METRICS_LOGGED]))
+        log.info("Step %d: %s", step, ", ".join(numbers[:_METRICS_LOGGED] + sources))
 
 
 def deferring(logger: Logger, errors: list[Exception]) -> Logger:

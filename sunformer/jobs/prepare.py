@@ -4,35 +4,39 @@ import dataclasses
 import datetime
 import logging
 import math
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sunformer.checkpoints.manager import Checkpoint
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.restoring import model_in_checkpoint, saved_config
-from sunformer.checkpoints.tokenizers import named_tokenizer, read_preprocessor
+from sunformer.checkpoints.tokenizers import read_preprocessor
 from sunformer.config.fields import MOST_STEPS, Config, ModelConfig
 from sunformer.config.files import updated
-from sunformer.data import corpora
+from sunformer.config.tables import parse_table, table_text
+from sunformer.data import bpe, corpora
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
 from sunformer.data.cache import Tokenized
 from sunformer.data.chat import prints_date
-from sunformer.data.dataset import Dataset, packed_dataset, stream_dataset
+from sunformer.data.dataset import Dataset, packed_dataset
 from sunformer.data.encoding import Encoder
 from sunformer.data.images import ImageSplit, decode, image_dataset
+from sunformer.data.mixture import Mixture
 from sunformer.data.packing import Packed
 from sunformer.data.preprocessors import Preprocessor
-from sunformer.data.records import all_text, refuse_fields
+from sunformer.data.records import refuse_fields
+from sunformer.data.running_text import read_corpus, stream_dataset
 from sunformer.data.sources import Source, open_images, open_source
 from sunformer.data.splits import open_splits, require_class_folders
-from sunformer.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
+from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.jobs import defaults, rereading
+from sunformer.jobs import defaults, mixing, rereading
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
+from sunformer.jobs.tokenizing import absolute_name, choose_tokenizer, stored_tokenizer
 from sunformer.models.adapters import LORA_NAMES, init_lora
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import family_of, from_scratch
@@ -51,7 +55,6 @@ log = logging.getLogger("sunformer")
 
 # The fields that stay the user's with a pretrained model. The routing's default to that model's.
 _FREE = ("dropout", "remat", *ROUTING)
-_MOST_OWN_TOKENS = 1024  # a larger vocabulary is not one of bytes or characters
 
 
 class Job(NamedTuple):
@@ -112,7 +115,7 @@ def prepare(
     if (
         parts.model is not None
         and not parts.objective
-        and not isinstance(job.dataset.train, Windows)
+        and not isinstance(job.dataset.train, Windows | Mixture)
     ):
         raise UserError("without an objective, a model of your own learns from plain text only")
     train = job.config.train
@@ -158,6 +161,8 @@ def _from_arrays(
 
 
 def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
+    if config.data.mixture or config.data.validation_tokens:
+        raise UserError("data.mixture and data.validation_tokens are for text; leave them unset")
     task = image_task(config.task)
     config, a = sketch_job(dataclasses.replace(config, task=task.name), origin)
     own = origin and origin.tokenizer
@@ -182,17 +187,20 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     sketch = (
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
     )
-    config, sources = _task_and_sources(config, sketch, saved)
+    if config.data.mixture:
+        name, entries = mixing.open_mixture(config, sketch)
+        config, splits = updated(config, {"task": name}), [entry.sources for entry in entries]
+    else:
+        config, sources = _task_and_sources(config, sketch, saved)
+        entries, splits = [], [sources]
     task = task_named(config.task)
-    is_stream = task.reads_running_text and sources[0].is_plain
-    if task.reads_running_text and sources[-1].is_plain != is_stream:
+    sources = [source for each in splits for source in each]
+    is_stream = bool(entries) or (task.reads_running_text and sources[0].is_stream)
+    if task.reads_running_text and not entries and sources[-1].is_stream != is_stream:
         raise UserError("data.path and data.validation_path must both be plain text, or both not")
-    if is_stream:
-        refuse_fields(sources[0])
 
-    tokenizer = _stored_tokenizer(config, saved) or choose_tokenizer(
-        config, origin, sources, is_stream
-    )
+    tokenizer = stored_tokenizer(config, saved, sources)
+    tokenizer = tokenizer or choose_tokenizer(config, origin, splits, is_stream)
     if (model.vocab_size or tokenizer.size) < tokenizer.size:
         raise UserError(
             f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}; "
@@ -201,50 +209,96 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.special_ids.get("pad", 0))
     a = with_adapters(a, model)  # before the tokens, which may take long
+    a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
     date = None
     if prints_date(tokenizer):
         date = rereading.rules_of(saved, config).get("date") or datetime.date.today().isoformat()
     data = config.data
+    encoder = Encoder(tokenizer, model.seq_len, data.template, data.completion_only, date)
 
-    def tokenize(seq_len: int) -> list[Tokenized]:
-        encoder = Encoder(tokenizer, seq_len, data.template, data.completion_only, date)
-        return [task.tokenize(source, encoder) for source in sources]
-
-    if is_stream or not defaults.has_open_length(config):
-        parts = tokenize(model.seq_len)
-    elif saved:
-        model = dataclasses.replace(model, seq_len=saved_config(saved).model.seq_len)
-        parts = tokenize(model.seq_len)
-    else:
-        seq_len, parts = defaults.tokenize_to_fit(tokenize, a, config.train.batch_size)
-        model = dataclasses.replace(model, seq_len=seq_len)
-    a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
-    a = task.with_head(rereading.with_saved_head(a, saved), parts, data.exact_labels)
-    if not saved:
-        a = task.with_new_scale(a, origin.architecture if origin else None, parts[0])
-    if not a.head_activation:  # an adapter may have been on the dense layer of another head
-        a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
-
-    if not is_stream:
-        config = _with_batch_size(config, saved, len(parts[0].entries))
-    rules = rereading.rules_of(saved, config)
-    sizes = config.train.batch_size, model.seq_len
     if is_stream:
-        dataset = stream_dataset(sources[0], tokenizer, parts, *sizes, rules["in_epochs"])
+        a = _with_head(task, a, [], config, saved)
+        read = _stream_reader(config, a, task, encoder, saved)
+        dataset = mixing.mix(entries, data, read) if entries else read(sources)
     else:
-        targets = [task.targets(part.labels, a) for part in parts]
-        collator = task.collator(a, tokenizer)
-        identity = task.name, a.labels
-        dataset = packed_dataset(
-            sources[0], tokenizer, parts, targets, collator, *sizes, identity, rules["per_row"]
-        )
-        if defaults.has_open_length(config) and model.seq_len > ModelConfig.seq_len:
-            train = dataset.train
-            pieces = defaults.micro_batches(config, train.rows, train.length)
-            config = updated(config, {"train.micro_batches": pieces})
+        config, a, dataset, seq_len = _records(config, a, task, encoder, sources, origin, saved)
+        model = dataclasses.replace(model, seq_len=seq_len)
     dataset = _with_class_weights(dataclasses.replace(dataset, date=date), config, task, a)
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
+
+
+def _with_head(
+    task: Task, a: Architecture, parts: list[Tokenized], config: Config, saved: Checkpoint | None
+) -> Architecture:
+    a = task.with_head(rereading.with_saved_head(a, saved), parts, config.data.exact_labels)
+    if a.head_activation:
+        return a
+    # An adapter may have been on the dense layer of another head.
+    return dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
+
+
+def _stream_reader(
+    config: Config, a: Architecture, task: Task, encoder: Encoder, saved: Checkpoint | None
+) -> Callable[[list[Source]], Dataset]:
+    """Returns what reads a source, and any for validation, as running text."""
+    in_epochs = rereading.rules_of(saved, config)["in_epochs"] and not config.data.mixture
+    sizes = config.train.batch_size, encoder.seq_len
+    uncut = dataclasses.replace(encoder, seq_len=2**31)  # for a mixture's records
+
+    def tokenize(source: Source) -> Tokenized:
+        if source.is_plain:
+            refuse_fields(source)
+        return task.tokenize(source, uncut)
+
+    def read(sources: list[Source]) -> Dataset:
+        parts = [read_corpus(source, tokenize, a.vocab_size) for source in sources]
+        return stream_dataset(parts, encoder.tokenizer, *sizes, in_epochs)
+
+    return read
+
+
+def _records(
+    config: Config,
+    a: Architecture,
+    task: Task,
+    encoder: Encoder,
+    sources: list[Source],
+    origin: ModelSource | None,
+    saved: Checkpoint | None,
+) -> tuple[Config, Architecture, Dataset, int]:
+    """Tokenizes and packs records, which settle the batch, the head and the length."""
+    if config.data.validation_tokens:
+        raise UserError("data.validation_tokens is for running text; set data.validation_fraction")
+
+    def tokenize(seq_len: int) -> list[Tokenized]:
+        return [task.tokenize(x, dataclasses.replace(encoder, seq_len=seq_len)) for x in sources]
+
+    if not defaults.has_open_length(config):
+        seq_len = encoder.seq_len
+        parts = tokenize(seq_len)
+    elif saved:
+        seq_len = saved_config(saved).model.seq_len
+        parts = tokenize(seq_len)
+    else:
+        seq_len, parts = defaults.tokenize_to_fit(tokenize, a, config.train.batch_size)
+    a = _with_head(task, a, parts, config, saved)
+    if not saved:
+        a = task.with_new_scale(a, origin.architecture if origin else None, parts[0])
+
+    config = _with_batch_size(config, saved, len(parts[0].entries))
+    tokenizer = encoder.tokenizer
+    targets = [task.targets(part.labels, a) for part in parts]
+    collator = task.collator(a, tokenizer)
+    sizes = config.train.batch_size, seq_len
+    identity, per_row = (task.name, a.labels), rereading.rules_of(saved, config)["per_row"]
+    dataset = packed_dataset(
+        sources[0], tokenizer, parts, targets, collator, *sizes, identity, per_row
+    )
+    if defaults.has_open_length(config) and seq_len > ModelConfig.seq_len:
+        pieces = defaults.micro_batches(config, dataset.train.rows, dataset.train.length)
+        config = updated(config, {"train.micro_batches": pieces})
+    return config, a, dataset, seq_len
 
 
 def _with_batch_size(config: Config, saved: Checkpoint | None, examples: int) -> Config:
@@ -297,7 +351,7 @@ def _task_and_sources(
 
 
 def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Config, Architecture]:
-    """Resolves the model alone, without a classifier's head. Only an alphabet reads the data."""
+    """Resolves the model alone, without a classifier's head. Only char and bpe read the data."""
     model = config.model
     if model.pretrained:
         origin = origin or open_model(model.pretrained)
@@ -308,10 +362,14 @@ def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Confi
         model = dataclasses.replace(model, vocab_size=1)  # the class token
         model = dataclasses.replace(model, seq_len=from_scratch(model).context or 0)
     if model.vocab_size is None:
-        sources = open_splits(config.data, open_source) if config.data.tokenizer == "char" else []
-        is_stream = from_scratch(dataclasses.replace(model, vocab_size=1)).is_causal_lm
-        is_stream &= all(source.is_plain for source in sources)
-        tokenizer = choose_tokenizer(config, None, sources, is_stream)
+        sketch = from_scratch(dataclasses.replace(model, vocab_size=1))
+        is_stream, splits = sketch.is_causal_lm, []
+        if config.data.tokenizer == "char" or config.data.tokenizer.startswith(bpe.PREFIX):
+            if config.data.mixture:
+                splits = [entry.sources for entry in mixing.open_mixture(config, sketch)[1]]
+            else:
+                splits = [open_splits(config.data, open_source)]
+        tokenizer = choose_tokenizer(config, None, splits, is_stream)
         model = dataclasses.replace(model, vocab_size=tokenizer.size)
     return dataclasses.replace(config, model=model), from_scratch(model)
 
@@ -339,41 +397,19 @@ def initial_state(job: Job, trainer: Trainer, weights: Weights | None = None) ->
     return trainer.init(weights, use_up=True)
 
 
-def _stored_tokenizer(config: Config, saved: Checkpoint | None) -> Tokenizer | None:
-    """Returns a resumed run's saved hub tokenizer, as its files may be read differently today."""
-    if not saved or saved.info["tokenizer"]["kind"] != "hub":
-        return None
-    same = _with_absolute_paths(config).data.tokenizer == saved_config(saved).data.tokenizer
-    return tokenizer_from_json(saved.info["tokenizer"]) if same else None
-
-
-def choose_tokenizer(
-    config: Config, origin: ModelSource | None, sources: list[Source], is_stream: bool
-) -> Tokenizer:
-    """Returns the tokenizer that the config names, or else a pretrained model's own."""
-    name, is_given = config.data.tokenizer, "data.tokenizer" in config.given
-    if origin and name in ("byte", "char"):
-        if origin.tokenizer and is_given and origin.tokenizer.to_json()["kind"] != name:
-            raise UserError(f"data.tokenizer={name}, but {origin.name} has its own; leave it unset")
-        if origin.tokenizer:
-            return origin.tokenizer
-        if origin.architecture.vocab_size > _MOST_OWN_TOKENS or not is_given:
-            raise UserError(
-                f"{origin.name} has no tokenizer.json; set data.tokenizer to the one that it was "
-                "trained with"
-            )
-    return named_tokenizer(name, all_text(sources, is_stream), marked=not is_stream)
-
-
 def _with_absolute_paths(config: Config) -> Config:
     data, changes = vars(config.data), {}
     for field in ("path", "validation_path", "target_path", "validation_target_path"):
-        if data[field] and not data[field].startswith(corpora.PREFIX):
-            changes[f"data.{field}"] = data[field]
+        if data[field]:
+            changes[f"data.{field}"] = corpora.absolute(data[field])
+    if config.data.mixture:
+        weights = parse_table("data.mixture", config.data.mixture)
+        changes["data.mixture"] = table_text({corpora.absolute(k): x for k, x in weights.items()})
+        changes["data.path"] = ""  # so that config.json names no data that the run did not read
     for field, name in (
-        ("data.tokenizer", data["tokenizer"]),
+        ("data.tokenizer", config.data.tokenizer),
         ("model.pretrained", config.model.pretrained),
     ):
-        if name not in (None, "byte", "char") and Path(name).expanduser().is_dir():
-            changes[field] = name
-    return updated(config, {k: str(Path(x).expanduser().absolute()) for k, x in changes.items()})
+        if name and absolute_name(name) != name:
+            changes[field] = absolute_name(name)
+    return updated(config, changes)

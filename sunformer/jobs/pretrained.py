@@ -6,6 +6,7 @@ import logging
 from sunformer.config.fields import SHAPE, Config, ModelConfig
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
+from sunformer.models.families.options import chosen_options, options_of
 
 # These default to the pretrained model's own values, and may be set to others.
 ROUTING = ("experts_per_token", "balance_weight", "z_weight")
@@ -30,6 +31,7 @@ def with_pretrained_shape(config: Config, a: Architecture, name: str) -> ModelCo
     fixed = shape | {"bias": a.mlp_bias, "post_norm": a.norm == "post", "gate_scale": a.gate_scale}
     if a.reads_images and "model.seq_len" in config.given:
         fixed["seq_len"] = a.context
+    fixed |= {name: x for name, x in options_of(a).items() if name in chosen_options(model)}
     for field, value in fixed.items():
         if is_set(field) and getattr(model, field) != value:
             raise UserError(

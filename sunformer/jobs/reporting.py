@@ -8,9 +8,11 @@ import jax
 
 from sunformer.checkpoints.manager import Checkpoints
 from sunformer.checkpoints.restoring import model_in_checkpoint, with_base
+from sunformer.data.mixture import BY_SOURCE, Mixture
 from sunformer.files import JsonObject, harmless, write_atomically
 from sunformer.inference.generation import free_run
 from sunformer.inference.model import Model
+from sunformer.jobs.mixing import log_epochs
 from sunformer.jobs.resuming import History
 from sunformer.ops import cuda, int8
 from sunformer.ops.attention import AttentionPlan
@@ -42,6 +44,8 @@ def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
         trained = sum(x.size for x in jax.tree.leaves(trainer.sharding.shapes))
         log.info("Of those, %s are not frozen", f"{trained:,}")
     log.info("Data: %s", loop.dataset.train.describe())
+    if isinstance(loop.dataset.train, Mixture):
+        log_epochs(loop.dataset.train, trainer.config.train.steps)
     if a and a.labels[1:]:
         log.info("Labels: %s", harmless(", ".join(a.labels)))
     overlap = ", beside the compute" if trainer.optimizer.exchange.overlaps else ""
@@ -140,7 +144,11 @@ def summary(loop: Loop, steps_taken: int, history: History, workdir: Path) -> Js
     return {
         "task": _task(trainer),
         "steps": loop.step,
-        **{name: x for name, x in history.validation.items() if not isinstance(x, dict)},
+        **{
+            name: x
+            for name, x in history.validation.items()
+            if not isinstance(x, dict) or name.endswith(BY_SOURCE)
+        },
         "best": best and {"step": best.step, config.train.best_metric: best.value},
         "skipped_steps": int(scaling_state(local).skipped_steps),
         "parameters": trainer.model_def.size,

@@ -93,7 +93,8 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
     if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
         task = [] if before.task in ("auto", config.task) else ["task"]
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
-        contents = "the arrays' contents" if config.data.arrays else "the text in data.path"
+        contents = f"the text in data.{'mixture' if config.data.mixture else 'path'}"
+        contents = "the arrays' contents" if config.data.arrays else contents
         changes.append(f"data set ({fields or contents})")
     if config.train.epochs is not None:  # the place in the data follows from these and the step
         changes += [

@@ -44,6 +44,7 @@ class Architecture:
     score_width: int | None = None  # they are scaled by this ** -0.5; by default, the head size
     head_norm: bool = False  # QK norm: of each head's query and key
     branch_norm: bool = False  # of each branch's output, as well as its input
+    norm_gain: bool = True  # whether a norm has a gain
     gain_offset: bool = False  # a norm multiplies by 1 + its gain
     scaled_embedding: bool = False  # by width ** 0.5
     attention_bias: bool = True
@@ -59,6 +60,7 @@ class Architecture:
     pad_token: int | None = None
     token_types: int = 0
     frequencies: tuple[float, ...] = ()  # RoPE: radians per position, for each pair of features
+    rope_base: float | None = None  # that a config chose, from which those come
     interleaved: bool = False  # RoPE: pairs are neighbours, and not half a rotation's width apart
     buckets: int = 32
     max_distance: int = 128
@@ -74,6 +76,7 @@ class Architecture:
     tied: bool = True  # tied embeddings: logits come from the token embedding
     scaled_output: bool = False  # by width ** -0.5, before the logits
     head_bias: bool = False
+    softcap: float | None = None  # logits over the vocabulary are softcap * tanh(logits / softcap)
     transform: str | None = None  # the activation of a dense layer and norm before the logits
     labels: tuple[str, ...] = ()  # if there are any, the head has an output for each
     per_token: bool = False  # it labels each word, and not a whole text
@@ -96,6 +99,7 @@ class Architecture:
     adapter_dropout: float = 0.0
 
     block: str | None = None  # module:name, if the block is a user's own
+    zero_init: bool = False  # of each branch's last layer, and of an untied head
     dropout: float = 0.0
     remat: bool = False  # gradient checkpointing of each block
 

@@ -9,7 +9,16 @@ from jax.lax import stop_gradient
 from jaxtyping import Array
 
 from sunformer.models.architecture import Architecture
-from sunformer.models.layers import Layer, Linear, Norm, local_rows, normal, value_of, zeros
+from sunformer.models.layers import (
+    INIT_STD,
+    Layer,
+    Linear,
+    Norm,
+    local_rows,
+    normal,
+    value_of,
+    zeros,
+)
 from sunformer.ops import cross_entropy, int8
 from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.backends import backend_for, matmul_options
@@ -31,7 +40,8 @@ class Projection(Layer):
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         rows = len(a.labels) or a.vocab_size
-        self.table = normal(rngs, (rows, a.width)) if a.labels or not a.tied else None
+        std = 0 if a.zero_init and not a.labels else INIT_STD
+        self.table = normal(rngs, (rows, a.width), std) if a.labels or not a.tied else None
         has_bias = not (a.causal and a.pools) if a.labels else a.head_bias
         self.bias = zeros(rows) if has_bias else None
 
@@ -63,6 +73,7 @@ class Head(nnx.Module):
         if self._is_vocab_parallel:
             x = axes.copy_to_tensor_axis(x)
         logits = self.logits.output(self._project(x, self._table(embedding), format, probe), scales)
+        logits = cross_entropy.softcapped(logits, self._softcap)
         if self._is_vocab_parallel:
             return self._gather_vocabulary(logits)
         if (a.score_mean, a.score_std) != (0, 1):
@@ -85,7 +96,7 @@ class Head(nnx.Module):
         format = self.projection.format
         options = matmul_options(self.projection.kernels, "linear_cross_entropy")
         options.update(dtype=format.compute, products=format.products, chunk=self._chunk)
-        options.update(bias=value_of(self.projection.bias))
+        options.update(bias=value_of(self.projection.bias), softcap=self._softcap)
         x = self._transform(x, keys, scales)
         return cross_entropy.linear_cross_entropy(x, table, targets, weights, **options)
 
@@ -102,7 +113,8 @@ class Head(nnx.Module):
         is_sharded = self._is_vocab_parallel
         x = self._transform(x, keys, scales)
         table = self._table(embedding)
-        if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
+        may_centre = not self._softcap and self._targets_bypass_matmul(scales)
+        if may_centre and not isinstance(table, Quantized):
             centre = cross_entropy.centre(table)
             table -= axes.psum(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
 
@@ -114,6 +126,7 @@ class Head(nnx.Module):
             if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
                 local = targets - logits.shape[1] * axes.index(TENSOR) if is_sharded else targets
                 logits = self._with_direct_targets(logits, x, table, local)
+            logits = cross_entropy.softcapped(logits, self._softcap)
             if is_sharded:
                 return self._vocab_parallel_losses(logits, targets, weights)
             return cross_entropy.reference(logits, targets, weights)
@@ -125,6 +138,10 @@ class Head(nnx.Module):
         chunks = cross_entropy.in_chunks(rows, self._chunk)
         losses = jax.lax.map(jax.checkpoint(chunk_losses), chunks)
         return losses.ravel()[: targets.size].reshape(targets.shape)
+
+    @property
+    def _softcap(self) -> float | None:
+        return None if self.architecture.labels else self.architecture.softcap
 
     @property
     def _is_vocab_parallel(self) -> bool:
@@ -191,8 +208,8 @@ class Head(nnx.Module):
         """Whether the fused linear cross-entropy op supports this head's formats and observers."""
         format = self.projection.format
         backend = backend_for(self.projection.kernels, "linear_cross_entropy")
-        if any(format.products) and delegate("linear_cross_entropy", backend):
-            return False  # a user's function need not take `products`
+        if (any(format.products) or self._softcap) and delegate("linear_cross_entropy", backend):
+            return False  # a user's function need not take `products` or `softcap`
         known = {*format.products, format.compute} <= {None, *cross_entropy.FORMATS}
         is_calibrating = isinstance(self.projection.probe(scales), ErrorObserver)
         is_plain = self.logits.is_plain(scales) and not is_calibrating

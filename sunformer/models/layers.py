@@ -36,7 +36,7 @@ INIT_STD = 0.02
 
 def output_std(a: Architecture) -> float:
     """Returns the initial std of a branch's last layer. It keeps the stream's size with depth."""
-    return INIT_STD / math.sqrt(2 * a.layers)
+    return 0 if a.zero_init else INIT_STD / math.sqrt(2 * a.layers)
 
 
 class ShapesOnly(nnx.Rngs):
@@ -44,7 +44,7 @@ class ShapesOnly(nnx.Rngs):
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> nnx.Param:
-    if isinstance(rngs, ShapesOnly):
+    if isinstance(rngs, ShapesOnly) or not std:
         return zeros(*shape)
     return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
 
@@ -234,7 +234,9 @@ class Norm(Layer):
 
     def __init__(self, a: Architecture) -> None:
         self.rms, self.epsilon, self.offset = a.rms, a.epsilon, a.gain_offset
-        self.gain = nnx.Param(jnp.full(a.width, 1 - a.gain_offset, jnp.float32))
+        self.width = a.width
+        gain = jnp.full(a.width, 1 - a.gain_offset, jnp.float32)
+        self.gain = nnx.Param(gain) if a.norm_gain else None
         self.bias = zeros(a.width) if a.norm_bias else None
 
     def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:
@@ -261,6 +263,8 @@ class Norm(Layer):
         return x, y if plain else self.output(y, scales, source=x)
 
     def _gain(self) -> Array:
+        if self.gain is None:
+            return jnp.ones(self.width, jnp.float32)
         return 1 + upcast(self.gain[...]) if self.offset else self.gain[...]
 
 

@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Integer
 from sunformer.ops.dispatch import Backend
 from sunformer.ops.recompute import after
 
+ROPE_BASE = 10_000.0
+
 
 def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
     """Returns each token's position within its example, a run of equal segment ids."""
@@ -36,7 +38,7 @@ def last_unskipped(
     return jax.lax.cummax(jnp.where(skipped & (positions > 0), 0, columns), axis=1)
 
 
-def rope_inverse_frequencies(size: int, base: float = 10_000.0) -> np.ndarray:
+def rope_inverse_frequencies(size: int, base: float = ROPE_BASE) -> np.ndarray:
     """Returns RoPE's radians per position for each pair of `size` features.
 
     It is float32 throughout, as published models were trained with such values.

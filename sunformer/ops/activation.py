@@ -30,6 +30,7 @@ FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 _AXES = dict.fromkeys(("x", "gate", "d_out", "out", "d_gate"), "BF")
 
@@ -52,7 +53,7 @@ def activate(
 
     Args:
       x, gate: of one shape and dtype. SwiGLU is "silu" with a gate.
-      function: "gelu" (exact), "gelu_tanh", "silu" or "relu".
+      function: "gelu" (exact), "gelu_tanh", "silu", "relu", or "relu2" for its square.
       dtype: float32 inputs and their result are rounded to this, and the inputs are saved in it.
       backend: "xla", "native", your own, or "auto" for native on a CPU.
     """

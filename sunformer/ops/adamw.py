@@ -25,7 +25,7 @@ class _Step(NamedTuple):
     b2: float
     eps: float
     weight_decay: jax.Array | float
-    decays: Tree  # whether each leaf does
+    decays: Tree  # whether each leaf does, or a factor of its decay
     grad_scale: jax.Array | float
     skip: jax.Array | bool
 
@@ -41,6 +41,8 @@ def fused_adamw(
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
     """Returns `optax.adamw` as one fused pass, with float32 moments and updates.
+
+    In `mask`, a number in place of True multiplies that leaf's weight decay.
 
     Its state is Adam's alone. Directly inside `ring_sharded`, `with_loss_scaling` or `with_policy`,
     that pass also clips and skips. The native kernel needs one device's arrays, so with several
@@ -94,8 +96,9 @@ def _clipped_and_skipped(
 
 
 def _reference(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tree, optax.OptState]:
-    def of_leaf(move: jax.Array, weight: jax.Array, decays: bool) -> jax.Array:
-        return -step.learning_rate * (move + step.weight_decay * weight if decays else move)
+    def of_leaf(move: jax.Array, weight: jax.Array, decays: float) -> jax.Array:
+        decay = step.weight_decay * decays
+        return -step.learning_rate * (move + decay * weight if decays else move)
 
     moves, new = optax.scale_by_adam(step.b1, step.b2, step.eps).update(grads, state)
     return jax.tree.map(of_leaf, moves, params, step.decays), new
@@ -106,9 +109,9 @@ def _leaf_by_leaf(
 ) -> tuple[Tree, State]:
     """Returns the updates and the new state, from a user's back end called on each leaf."""
 
-    def of_leaf(decays: bool, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    def of_leaf(decays: float, *arrays: jax.Array) -> tuple[jax.Array, ...]:
         settings = {"learning_rate": step.learning_rate, "b1": step.b1, "b2": step.b2}
-        settings |= {"eps": step.eps, "weight_decay": step.weight_decay if decays else 0.0}
+        settings |= {"eps": step.eps, "weight_decay": step.weight_decay * decays if decays else 0.0}
         return run(arrays[:3], *arrays, count, **settings)
 
     count = optax.safe_increment(state.count)
@@ -146,7 +149,7 @@ def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
             [settings, *written, *weights],
             {str(i): x for i, x in enumerate(written)},
             {i + 1: i for i in range(len(written))},
-            decays=np.array(decayed, np.int32),
+            decays=np.array(decayed, np.float32),
         )
         flat = iter(vary_like(list(results.values()), written))
         for leaves in outputs:

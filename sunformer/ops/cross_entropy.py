@@ -6,10 +6,11 @@ The forward pass computes them then, and nothing is recomputed.
 The gradient of a row of logits is one large entry, at the target, and many small ones that together
 weigh as much. int8 would round those to 0. So its matmuls get the small ones alone, and the
 target's share is added in float32. Some still round to 0, and that would push every token's
-features along the table's mean row, so the table is centred.
+features along the table's mean row, so the table is centred, unless a softcap rules that out.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -64,6 +65,7 @@ class _Loss(NamedTuple):
     chunk: int
     choice: Choice
     tiles: Tiles | None
+    softcap: float | None
 
     def read_as(self, *products: int) -> str:
         """Returns the dtype of an operand shared by the matmuls at these indices of `formats`."""
@@ -102,6 +104,7 @@ def linear_cross_entropy(
     weights: ArrayLike | None = None,
     *,
     bias: ArrayLike | None = None,
+    softcap: float | None = None,
     dtype: DTypeLike | None = None,
     products: tuple[str | None, str | None, str | None] = (None, None, None),
     chunk: int | None = None,
@@ -114,6 +117,7 @@ def linear_cross_entropy(
       x, table, bias: (..., D), (V, D) and (V,), in float32, bfloat16 or float16.
       targets: (...) integers. One outside 0 to V - 1 makes the loss NaN, unless its weight is 0.
       weights: (...), and 1 by default. They are constants, with no gradient.
+      softcap: the logits are then `softcap * tanh(logits / softcap)`.
       dtype: of the products' operands: float32 or bfloat16. Defaults to bfloat16 if x is. Logits
         are float32. float16 is refused, since its gradients would be rounded before any loss scale.
       products: as for `linear`, but neither float16 nor float8.
@@ -139,10 +143,14 @@ def linear_cross_entropy(
     chunk = plain(chunk)
     if chunk is not None and (type(chunk) is not int or chunk < 1):
         raise ValueError(f"chunk must be a positive integer or None, got {chunk!r}")
+    softcap = plain(softcap)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive or None, got {softcap!r}")
     chunk = chunk or default_chunk(len(table))
     if run := delegate("linear_cross_entropy", backend):
         options = {
             "bias": bias,
+            "softcap": softcap,
             "dtype": default_if(x.dtype == table.dtype == name, name),
             "products": default_if({*formats} == {name}, products),
             "chunk": default_if(chunk == default_chunk(len(table)) or chunk >= targets.size, chunk),
@@ -151,7 +159,7 @@ def linear_cross_entropy(
         weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
         return run(jax.ShapeDtypeStruct((), jnp.float32), x, table, targets, weights, **options)
     choice = choose("linear_cross_entropy", backend, among=for_dtypes(name))
-    loss = _Loss(name, formats, chunk, choice, given_tiles(tiles))
+    loss = _Loss(name, formats, chunk, choice, given_tiles(tiles), softcap)
     return _run(x, table, bias, targets, weights, loss=loss) if x.size else jnp.float32(0)
 
 
@@ -161,6 +169,11 @@ def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.
         logits, targets[:, None], 1, mode="fill", wrap_negative_indices=False
     )
     return _weighted(jax.nn.logsumexp(logits, 1) - chosen[:, 0], weights)
+
+
+def softcapped(logits: jax.Array, softcap: float | None) -> jax.Array:
+    """Bounds the logits smoothly by `softcap`, if there is one."""
+    return softcap * jnp.tanh(logits / softcap) if softcap else logits
 
 
 def centre(table: jax.Array) -> jax.Array:
@@ -213,6 +226,7 @@ def _with_targets(outputs: Arrays, a: Arrays) -> Arrays:
     """Adds the targets' share to the gradients, in float32."""
     targets, weights = a["targets"].clip(0, len(a["table"]) - 1), a["weights"]
     entries = weights * jnp.expm1(-outputs["losses"] / jnp.where(weights != 0, weights, 1))
+    entries *= outputs.pop("target_slopes", 1)
     added = {
         "dx": outputs["dx"] + entries[:, None] * a["table"][targets],
         "d_table": outputs["d_table"].at[targets].add(entries[:, None] * a["x"]),
@@ -241,11 +255,16 @@ def _over_chunks(
     to_logits, to_dx = bind("MK,NK", table, forward), bind("MK,KN", table, of_input)
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
-        logits = to_logits(rows["x"], bias=bias)[0]
+        logits = softcapped(to_logits(rows["x"], bias=bias)[0], loss.softcap)
         outputs = softmax(logits, rows)
         if not with_grads:
             return {}, {"losses": outputs["losses"]}
         d_logits = outputs.pop("d_logits")
+        if loss.softcap:
+            d_logits = (d_logits * (1 - jnp.square(logits / loss.softcap))).astype(d_logits.dtype)
+        if loss.softcap and loss.splits_targets:
+            chosen = jnp.take_along_axis(logits, rows["targets"][:, None], 1, mode="clip")[:, 0]
+            outputs["target_slopes"] = 1 - jnp.square(chosen / loss.softcap)
         d_table, _ = bind("KM,KN", rows["x"], of_table)(d_logits, addend=sums.get("d_table"))
         d_bias = None if bias is None else sums.get("d_bias", 0) + d_logits.sum(0, jnp.float32)
         outputs["dx"] = to_dx(d_logits)[0]
@@ -272,7 +291,8 @@ def _on_xla(a: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
 
 
 def _on_native(a: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
-    in_place = {0: 1} if with_grads and loss.read_as(1, 2) == "float32" else None
+    overwrites = with_grads and loss.read_as(1, 2) == "float32" and not loss.softcap
+    in_place = {0: 1} if overwrites else None
     handler = functools.partial(
         native.call, "SunformerSoftmaxLoss", aliases=in_place, without_target=loss.splits_targets
     )
@@ -306,7 +326,8 @@ CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
 def _compute(arrays: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
     arrays = arrays | {"x": downcast(arrays["x"], loss.read_as(0, 2))}
     if loss.splits_targets:
-        arrays["table"] = downcast(arrays["table"] - centre(arrays["table"]), loss.read_as(0, 1))
+        table = arrays["table"] if loss.softcap else arrays["table"] - centre(arrays["table"])
+        arrays["table"] = downcast(table, loss.read_as(0, 1))
     elif loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
         arrays["table"] = downcast(arrays["table"], "bfloat16")
     plain = loss._replace(dtype="float32", formats=("float32",) * 3)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from sunformer.ops import wire
 from sunformer.parallel.shards import Shape, shard_shape
+from sunformer.trees import Tree, by_name
 
 Transport = str | Callable[[str], str]  # one of `wire.FORMATS`, or that by a parameter's path
 
@@ -41,6 +42,12 @@ def format_of(transport: Transport, name: str, shape: Shape) -> str:
     if format not in wire.FORMATS:
         raise ValueError(f"a transport must be one of {', '.join(wire.FORMATS)}; got {format!r}")
     return "float32" if format == "int8" and len(shape) < 2 else format
+
+
+def widest_format(transport: Transport, like: Tree) -> str:
+    """Returns the widest wire format that any matrix of a tree has."""
+    formats = (format_of(transport, k, x.shape) for k, x in by_name(like).items() if x.ndim > 1)
+    return min(formats, key=wire.FORMATS.index, default="float32")
 
 
 def plan_buckets(

@@ -12,8 +12,10 @@ import numpy as np
 import optax
 from jax.extend import core
 
+from sunformer.ops.muon import MuonState
+from sunformer.precision.master import find_states
 from sunformer.precision.scaling import blank_stats
-from sunformer.trees import OptState, Params, by_name
+from sunformer.trees import OptState, Params, Tree, by_name
 
 _TAG = 1_000_003
 # These keep an array's size, and still mix its elements or depend on where each lies.
@@ -34,22 +36,25 @@ def state_owners(inner: optax.GradientTransformation, params: Params) -> dict[st
 
 
 def trial_update(
-    inner: optax.GradientTransformationExtraArgs, state: OptState, params: Params
+    inner: optax.GradientTransformationExtraArgs, state: OptState, params: Params, **extra: Tree
 ) -> tuple[Params, OptState]:
     """Calls `inner.update` with any extra argument that loss scaling or optax may ask for."""
     stats = blank_stats(state)
     scaling = {} if stats is None else {"stats": stats, "skip": jnp.array(False)}
-    return inner.update(params, state, params, value=1.0, **scaling)
+    return inner.update(params, state, params, value=1.0, **scaling, **extra)
 
 
 def is_elementwise(
-    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
+    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params, **extra: Tree
 ) -> bool:
     """Returns whether each element's update depends on it alone, and is the same on slices.
 
-    `params` and `slices` are float32 trees, at the whole shapes and at one device's.
+    `params` and `slices` are float32 trees, at the whole shapes and at one device's. `extra` goes
+    to its `update`.
     """
-    trace = jax.make_jaxpr(lambda x: trial_update(inner, inner.init(x), x), return_shape=True)
+    trace = jax.make_jaxpr(
+        lambda x: trial_update(inner, inner.init(x), x, **extra), return_shape=True
+    )
     real, real_results = trace(params)
     try:
         (tagged, tagged_results), (sliced, _) = trace(_tagged(params)), trace(slices)
@@ -65,6 +70,15 @@ def is_elementwise(
         and not _mixes_elements(tagged.jaxpr)
         and _constants(sliced) == _constants(real)
     )
+
+
+def is_sliceable(
+    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
+) -> bool:
+    """Returns whether it is element-wise, but for what our Muon hands to `map_matrices`."""
+    if not find_states(jax.eval_shape(inner.init, params), MuonState):
+        return is_elementwise(inner, params, slices)
+    return is_elementwise(inner, params, slices, map_matrices=lambda _, matrices: matrices)
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

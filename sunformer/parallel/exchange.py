@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,9 @@ from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
 from sunformer.parallel import collectives, comm_stream
-from sunformer.parallel.buckets import Bucket, Transport, format_of, plan_buckets
+from sunformer.parallel.buckets import Bucket, Transport, format_of, plan_buckets, widest_format
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
-from sunformer.parallel.shards import from_rows, shard_of, shard_shape, to_rows
+from sunformer.parallel.shards import Shape, from_rows, shard_of, shard_shape, to_rows
 from sunformer.parallel.timestamps import Phase, Timestamper, untimed
 from sunformer.precision.master import upcast
 from sunformer.trees import Tree, by_name, map_named
@@ -34,6 +35,14 @@ def default_bucket_bytes(collective: Collective | None) -> int:
     return 128 << 10 if in_memory and not isinstance(collective, Ring) else NETWORK_BUCKET_BYTES
 
 
+class Block(NamedTuple):
+    """The part of a parameter that the devices of one data axis share."""
+
+    shape: Shape
+    axis: str | None = None  # another mesh axis, which cuts its rows or its columns
+    dimension: int = -1  # that it cuts, counted from the end
+
+
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     """Moves trees between their unsharded form and one device's shards, over the data axis."""
@@ -45,7 +54,8 @@ class Exchange:
     weight_transport: Transport = "float32"  # of updates
     others: tuple[str, ...] = ()  # more mesh axes, over which parameters may be cut
     copies: Callable[[str], int] = lambda _: 1  # of a parameter along those, by its name
-    elementwise: bool = False  # the optimizer is known to be so, and needs no probe
+    blocks: Mapping[str, Block] | None = None  # by name, if the optimizer is not given whole ones
+    sliceable: bool = False  # the optimizer is known to run on slices, and needs no probe
     timestamp: Timestamper = untimed
     turn: Callable[[str], int] = lambda _: 0  # orders parameters as the forward pass uses them
     overlaps: bool = False  # the step sends while it computes
@@ -64,15 +74,11 @@ class Exchange:
 
     def in_one_format(self, like: Tree) -> "Exchange":
         """Returns a copy that sends everything in the widest format that any matrix has."""
-
-        def widest(transport: Transport) -> str:
-            formats = (
-                format_of(transport, k, x.shape) for k, x in by_name(like).items() if x.ndim > 1
-            )
-            return min(formats, key=wire.FORMATS.index, default="float32")
-
-        transports = {x: widest(getattr(self, x)) for x in ("transport", "weight_transport")}
-        return dataclasses.replace(self, **transports)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self,
+            transport=widest_format(self.transport, like),
+            weight_transport=widest_format(self.weight_transport, like),
+        )
 
     def local_shards(self, tree: Tree) -> Tree:
         if self.collective is None:

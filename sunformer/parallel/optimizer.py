@@ -151,8 +151,9 @@ def ring_sharded(
 
     Args:
       inner: if it is element-wise, it sees float32 slices with their parameters' paths and ranks.
-        If not, as with Muon, each device gets whole tensors, and it must not combine different
-        ones. `with_loss_scaling` and `with_policy` go inside, and `stats` is summed for them.
+        So does `sunformer.muon`. If not, as with LAMB, each device gets whole tensors, and it must
+        not combine different ones. `with_loss_scaling` and `with_policy` go inside, and `stats` is
+        summed for them.
       axis_name: a mapped axis, or a pair, outer first, for a ring at each of two levels.
       max_grad_norm: clips the mean gradient by its global norm.
       collective: "ring", "xla", "replicated" (no sharding), a `Ring`, or your own `Collective`.

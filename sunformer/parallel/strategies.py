@@ -1,4 +1,4 @@
-"""How devices share an optimizer's work: by slices if it is element-wise, and else by tensors."""
+"""How devices share an optimizer's work: by slices if it can run on those, and else by tensors."""
 
 import dataclasses
 import functools
@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sunformer.ops.muon import MuonState
 from sunformer.ops.sharding import vary_like
 from sunformer.parallel.dependence import state_sources
-from sunformer.parallel.elementwise import is_elementwise, state_owners
-from sunformer.parallel.exchange import Exchange
+from sunformer.parallel.elementwise import is_sliceable, state_owners
+from sunformer.parallel.exchange import Block, Exchange
+from sunformer.parallel.matrices import WholeMatrices
 from sunformer.parallel.partitions import InVectors, Packed, Packing, Slices, balance
 from sunformer.parallel.shards import shard_shapes
-from sunformer.precision.master import upcast
+from sunformer.precision.master import find_states, upcast
 from sunformer.trees import OptState, Params, Tree, by_name
 
 Inner: TypeAlias = optax.GradientTransformationExtraArgs
@@ -51,6 +53,9 @@ class BySlices:
         self, shards: Tree, state: OptState, params: Params, **extra: Tree
     ) -> tuple[Tree, OptState]:
         weights = None if params is None else self.exchange.local_shards(params)
+        if find_states(state, MuonState):
+            whole = {name: Block(x.shape) for name, x in by_name(self.shapes).items()}
+            extra["map_matrices"] = WholeMatrices(self.exchange, self.exchange.blocks or whole)
         return self.inner.update(shards, state, weights, **extra)
 
     def gather(self, shards: Tree) -> Params:
@@ -125,7 +130,7 @@ Strategy = BySlices | ByTensors
 def choose_strategy(inner: Inner, exchange: Exchange, shapes: Params, count: int) -> Strategy:
     """Chooses how to shard `inner` over `count` devices, for float32 parameters of `shapes`."""
     slices = shard_shapes(shapes, count)
-    if exchange.collective is None or exchange.elementwise or is_elementwise(inner, shapes, slices):
+    if exchange.collective is None or exchange.sliceable or is_sliceable(inner, shapes, slices):
         return BySlices(inner, exchange, shapes, count)
     if count == 1:
         return BySlices(inner, dataclasses.replace(exchange, collective=None), shapes, count)

@@ -58,7 +58,7 @@ def task_without_model(name: str, source: Source) -> tuple[Task, Source]:
     asked = None if name == "auto" else task_named(name)
     if isinstance(asked, LanguageTask):
         return _task_for(asked, asked, None, source)
-    columns = survey(source)
+    columns = None if source.is_shards else survey(source)
     is_labelled = (
         columns
         and not (columns.chosen.target or columns.has_chats)
@@ -78,6 +78,11 @@ def _task_for(
     asked: Task | None, family: Task, head: Task | None, source: Source
 ) -> tuple[Task, Source]:
     """`family` is the task of the model's family, and `head` that of any head with labels."""
+    if source.is_shards:
+        task = asked or family
+        if not task.reads_running_text:
+            raise UserError(f"{source.name} is shards of tokens, which {task.name} cannot read")
+        return task, source
     if asked and asked.is_custom and (asked.columns or not isinstance(asked, LanguageTask)):
         return asked, _with_text_column(source, asked)  # it names its columns itself
     if asked:

@@ -28,6 +28,7 @@ from sunformer.perf.machine import processor_name
 from sunformer.plugins import load_plugin
 from sunformer.precision.policy import Policy
 from sunformer.precision.rules import ScaleStatistics
+from sunformer.training.groups import decays_of
 from sunformer.training.jaxpr_digest import jaxpr_digest
 from sunformer.training.losses import Models
 from sunformer.training.model_def import ModelDef, module_def, set_mode, transformer_def
@@ -176,7 +177,7 @@ def _custom_optimizer(trainer: Trainer) -> optax.GradientTransformation | None:
     if ":" not in name and not on_custom_backend:
         return None
     plain = Config(optimizer=OptimizerConfig(name), kernels=kernels or KernelConfig())
-    return update_rule(plain)[0]
+    return update_rule(plain, decays_of(plain.optimizer, []))[0]
 
 
 def _optimizer_digest(optimizer: optax.GradientTransformation, shapes: Params, axes: Axes) -> str:

@@ -1,7 +1,6 @@
 """A model apart from its weights, ours or a user's, and which of those weights are trained."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -23,6 +22,7 @@ from sunformer.parallel.exchange import Exchange, Presharded
 from sunformer.precision.formats import Format
 from sunformer.precision.master import upcast
 from sunformer.precision.policy import Policy
+from sunformer.training.groups import matching
 from sunformer.training.weight_sharding import WeightSharding
 from sunformer.trees import Params, Tree, by_name, map_named
 
@@ -78,7 +78,7 @@ class ModelDef:
             }
             chosen = lora if trainable is None else lora | chosen
         if frozen:
-            chosen -= _matching(names, frozen, "train.frozen")
+            chosen -= matching(names, frozen, "train.frozen")
         if not chosen:
             raise UserError(f"no parameter is trainable; they have names such as {names[0]!r}")
         if chosen == set(names):
@@ -104,7 +104,7 @@ class ModelDef:
             return set(by_name(nnx.to_pure_dict(nnx.state(model, nnx.All(nnx.Param, trainable)))))
         if callable(trainable):
             return set(filter(trainable, names))
-        return _matching(names, trainable, "trainable")
+        return matching(names, trainable, "trainable")
 
     def _with_frozen_layers(self) -> "ModelDef":
         model = self.model(self.shapes)
@@ -164,18 +164,6 @@ def set_mode(model: nnx.Module, batch: AnyBatch | None) -> None:
     else:
         model.train()
         _reseed(model, row_keys(batch)[0])
-
-
-def _matching(names: list[str], patterns: str | Sequence[str], setting: str) -> set[str]:
-    chosen = set[str]()
-    for pattern in map(str.strip, patterns.split(",") if isinstance(patterns, str) else patterns):
-        if not (found := fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}/*")):
-            raise UserError(
-                f"the {setting} pattern {pattern!r} matches no parameter; they have names such as "
-                + ", ".join(names[:: -(-len(names) // 4)])
-            )
-        chosen.update(found)
-    return chosen
 
 
 def _reseed(model: nnx.Module, key: jax.Array) -> None:

@@ -13,7 +13,7 @@ from sunformer.models.sharding import Layout
 from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
 from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import Collective, Ring, TimedRing
-from sunformer.parallel.exchange import COLLECTIVES, Exchange, Presharded, make_exchange
+from sunformer.parallel.exchange import COLLECTIVES, Block, Exchange, Presharded, make_exchange
 from sunformer.parallel.optimizer import RingOptimizer, sharded_optimizer
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import timestamp, untimed
@@ -23,7 +23,9 @@ from sunformer.precision.master import with_policy
 from sunformer.precision.policy import Policy, layer_of
 from sunformer.precision.rules import ScalingRule
 from sunformer.precision.scaling import LossScaling, choose_mode, with_loss_scaling
-from sunformer.training.update_rules import ELEMENTWISE, checked, update_rule, with_head_rate
+from sunformer.training.averaging import with_ema
+from sunformer.training.groups import decays_of, with_rate_multipliers
+from sunformer.training.update_rules import ELEMENTWISE, SLICEABLE, checked, update_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Optimizer:
     collective: str  # the name that "auto" came to
     schedule: optax.Schedule | None  # of the steps that were not skipped; None for a user's own
     elementwise: bool  # whether that is known without a probe
+    sliceable: bool  # the same, for running on slices of the weights
     keeps_masters: bool  # of float32 weights too, since their updates are sent rounded
 
 
@@ -59,12 +62,15 @@ def make_optimizer(
       timed: whether the exchange emits timestamps.
     """
     settings, precision = config.optimizer, config.precision
-    known = inner is None and settings.name in ELEMENTWISE
+    elementwise = inner is None and settings.name in ELEMENTWISE
+    sliceable = inner is None and settings.name in SLICEABLE
     if inner is None:
-        inner, schedule = update_rule(config)
-        inner = with_head_rate(inner, settings)
+        inner, schedule = update_rule(config, decays_of(settings, list(layout.shapes)))
     else:
         inner, schedule = checked(inner, "optimizer"), None
+    inner = with_rate_multipliers(inner, settings, list(layout.shapes))
+    if settings.ema_decay:
+        inner = with_ema(inner, settings.ema_decay)
     mode: str = precision.loss_scale
     mode = choose_mode(formats, branches) if mode == "auto" else mode
     if markers is None:
@@ -75,8 +81,9 @@ def make_optimizer(
         choose_exchange(config, layout, route or Route(), timed),
         **transports(settings, policy, layout),  # type: ignore[arg-type]
         turn=functools.partial(_layer_index, {layer: n for n, layer in enumerate(formats)}),
-        # With split weights, StateSharding refuses any rule that is not element-wise.
-        elementwise=known or splits_weights(layout),
+        blocks={name: _block(layout, name) for name in layout.shapes},
+        # With split weights, StateSharding refuses any rule that cannot run on slices.
+        sliceable=sliceable or splits_weights(layout),
     )
     masters = _keeps_masters(exchange, layout)
     scaling = with_loss_scaling(
@@ -89,7 +96,17 @@ def make_optimizer(
     transformation = sharded_optimizer(exchange, scaling, settings.max_grad_norm or None)
     collective = collective_name(settings, layout.mesh.data or 1)
     schedule = schedule and jax.jit(schedule)  # or each of its operations is compiled for the log
-    return Optimizer(transformation, scaling, exchange, collective, schedule, known, masters)
+    return Optimizer(
+        transformation, scaling, exchange, collective, schedule, elementwise, sliceable, masters
+    )
+
+
+def _block(layout: Layout, name: str) -> Block:
+    shape = layout.block_shape(name)
+    for cut in layout.cuts[name]:
+        if cut.axis == TENSOR:  # the expert axis cuts a stack between its matrices
+            return Block(shape, TENSOR, cut.dimension - len(shape))
+    return Block(shape)
 
 
 def splits_weights(layout: Layout) -> bool:

@@ -3,6 +3,7 @@
   weights/PARAMETER     float32 master weights, and frozen ones that no base model holds
   working/PARAMETER     the working copy, where it or the updates sent for it are in low precision
   optimizer/PATH        the update rule's state, as one device would have it
+  average/weights/PARAMETER, average/steps    with optimizer.ema_decay
   scaling/FIELD         the loss scales, their counters and their rule's state
 
 The step is the data position and the random state, since a batch depends on the seed and the step.
@@ -20,6 +21,7 @@ from sunformer.ops.frozen_weights import Int8Blocks, dequantize
 from sunformer.parallel.mesh import is_key, on_host
 from sunformer.precision.master import master_weights
 from sunformer.precision.scaling import scaling_state
+from sunformer.training.averaging import AveragedState
 from sunformer.training.state import StateSharding, TrainState
 from sunformer.training.trainer import Trainer
 from sunformer.trees import OptState, Tree, by_name, map_named
@@ -37,10 +39,15 @@ def to_arrays(
     scaled = trainer.unshard_optimizer(state)
     with on_host():
         weights = master_weights(scaled, params)
+    rule_state = scaled.inner_state.inner_state  # inside the loss scaling and the policy
+    average = None
+    if isinstance(rule_state, AveragedState):
+        average, rule_state = rule_state
     groups = {
         "weights": weights,
         "working": jax.tree.map(lambda x: x if _has_master(sharding, x) else None, params),
-        "optimizer": scaled.inner_state.inner_state,  # inside the loss scaling and the policy
+        "optimizer": rule_state,
+        "average": average,
         "scaling": scaling_state(scaled),
     }
     frozen = by_name(state.frozen, is_leaf=lambda x: isinstance(x, Int8Blocks))
@@ -80,8 +87,7 @@ def from_arrays(trainer: Trainer, arrays: Arrays, *, keep_scales: bool = True) -
     with on_host():
         scaled, cast = sharding.optimizer.scaling.init(weights), policy.cast(weights)
     mastered = scaled.inner_state
-    _require_fit(arrays, mastered.inner_state)
-    mastered = mastered._replace(inner_state=group(arrays, "optimizer", mastered.inner_state))
+    mastered = mastered._replace(inner_state=_rule_state(arrays, mastered.inner_state))
     if keep_scales:
         scaled = group(arrays, "scaling", scaling_state(scaled))
     scaled = scaled._replace(inner_state=mastered, skipped_steps=arrays["scaling/skipped_steps"])
@@ -93,6 +99,16 @@ def from_arrays(trainer: Trainer, arrays: Arrays, *, keep_scales: bool = True) -
 
     frozen = map_named(trainer.model_def.to_stored, frozen)
     return trainer.shard_state(map_named(working, cast), scaled, frozen)
+
+
+def _rule_state(arrays: Arrays, fresh: OptState) -> OptState:
+    """Reads the update rule's state. An average that the checkpoint lacks begins now."""
+    if not isinstance(fresh, AveragedState):
+        _require_fit(arrays, fresh)
+        return group(arrays, "optimizer", fresh)
+    has_average = "average/steps" in arrays
+    average = group(arrays, "average", fresh.average) if has_average else fresh.average
+    return AveragedState(average, _rule_state(arrays, fresh.inner_state))
 
 
 def _require_fit(arrays: Arrays, state: OptState) -> None:

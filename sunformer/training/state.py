@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
 from sunformer.parallel.axes import ALL
-from sunformer.parallel.elementwise import is_elementwise, state_owners
+from sunformer.parallel.elementwise import is_elementwise, is_sliceable, state_owners
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.shards import shard_shapes
 from sunformer.precision.master import upcast
@@ -55,14 +55,20 @@ class StateSharding(WeightSharding):
         )
         self._owners: Owners = {}
         if splits_weights(layout):
-            if not self.is_elementwise(shard_shapes(self.blocks, self.data_size)):
+            if not self._is_sliceable():
                 raise UserError(
                     "the optimizer is not element-wise, so it needs whole tensors, which "
                     "mesh.tensor, mesh.expert and mesh.fsdp split; use mesh.data and "
-                    "mesh.sequence alone, or an optimizer such as adamw, lion or sgd"
+                    "mesh.sequence alone, or an optimizer such as adamw or muon"
                 )
             self._owners = state_owners(optimizer.scaling, shapes)
         self.strategy = optimizer.transformation.strategy(self.blocks, self.data_size)
+
+    def _is_sliceable(self) -> bool:
+        if self.optimizer.sliceable:
+            return True
+        slices = shard_shapes(self.blocks, self.data_size)
+        return is_sliceable(self.optimizer.scaling, jax.eval_shape(upcast, self.shapes), slices)
 
     def is_elementwise(self, slices: Params) -> bool:
         """Returns whether the optimizer gives the same on such slices as on whole weights."""

@@ -14,6 +14,7 @@ from sunformer.batch import AnyBatch
 from sunformer.config.fields import Config, check_mesh_settings
 from sunformer.config.files import from_json, to_json, updated
 from sunformer.data.batches import Split
+from sunformer.data.mixture import Mixture
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
@@ -29,12 +30,14 @@ from sunformer.parallel.mesh import make_mesh, on_host, resolve_mesh, stack_on
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
+from sunformer.precision.master import find_state
 from sunformer.precision.policy import Policy
 from sunformer.tasks.base import Task
 from sunformer.tasks.evaluation import collect_scores
 from sunformer.tasks.objective import NextTokenObjective, Objective, next_token_loss
 from sunformer.tasks.registry import task_of
 from sunformer.training import boost
+from sunformer.training.averaging import AveragedState
 from sunformer.training.embedding_rows import TABLE, named_rows, on_named_rows
 from sunformer.training.frozen_models import FrozenModel
 from sunformer.training.loader import BatchLoader
@@ -257,15 +260,30 @@ class Trainer:
         return self.sharding.unshard_optimizer(self.updater.inner_state(state))
 
     def evaluate(self, state: TrainState, split: Split) -> Metrics:
-        """Returns the task's metrics over all of a split, with `loss` among them."""
+        """Returns the task's metrics over all of a split, with `loss` among them.
+
+        They are of the average of the weights, if the run keeps one. All processes call this.
+        """
+        weights = self._averaged(state).only_weights()
 
         def score(batch: AnyBatch) -> Tree:
             note(Phase.EVALUATING)
             with tracing_for_this_device():
-                return self._score(state.only_weights(), batch)
+                return self._score(weights, batch)
 
-        scores = collect_scores(score, self.loader.eval_batches(split))
-        return self.task.metrics(scores, split, self.model_def.architecture)
+        def metrics(part: Split) -> Metrics:
+            scores = collect_scores(score, self.loader.eval_batches(part))
+            return self.task.metrics(scores, part, self.model_def.architecture)
+
+        return split.metrics(metrics) if isinstance(split, Mixture) else metrics(split)
+
+    def _averaged(self, state: TrainState) -> TrainState:
+        if not self.config.optimizer.ema_decay:
+            return state
+        average = find_state(self.unshard_optimizer(state), AveragedState).average
+        with on_host():
+            working = self.model_def.policy.cast(average.weights)
+        return state._replace(params=self.sharding.shard_weights(working))
 
     @functools.cached_property
     def _score(self) -> jax.stages.Wrapped:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from sunformer.config.fields import ModelConfig
+from sunformer.config.fields import BLOCK_OPTIONS, ModelConfig
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import (
@@ -14,6 +14,7 @@ from sunformer.models.families import (
     gptj,
     llama,
     mistral,
+    nanochat,
     qwen2,
     qwen3,
     roberta,
@@ -21,7 +22,7 @@ from sunformer.models.families import (
     vit,
 )
 from sunformer.models.families.family import Family
-from sunformer.models.positions import rope_inverse_frequencies
+from sunformer.models.families.options import with_options
 
 FAMILIES = {
     "gpt2": gpt2.FAMILY,
@@ -30,6 +31,7 @@ FAMILIES = {
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "gemma3": gemma3.FAMILY,
+    "nanochat": nanochat.FAMILY,
     "gptj": gptj.FAMILY,
     "bloom": bloom.FAMILY,
     "t5": t5.FAMILY,
@@ -54,12 +56,10 @@ def from_scratch(config: ModelConfig, pad: int = 0) -> Architecture:
     for option in ("bias", "kv_heads", "post_norm", "image_size", "patch_size", "channels"):
         if given[option] and option not in family.options:
             raise UserError(f"the {config.family} family has no option model.{option}; unset it")
-    fields = {x.name: given[x.name] for x in dataclasses.fields(Architecture) if x.name in given}
+    shared = {x.name for x in dataclasses.fields(Architecture)}.difference(BLOCK_OPTIONS)
+    fields = {name: x for name, x in given.items() if name in shared}
     fields["context"] = config.seq_len if "context" in family.keys else None
     # While the router is even, a token's weights then add up to 1, as in a dense layer.
     fields["gate_scale"] = config.gate_scale or (config.experts or 1) / config.experts_per_token
-    if family.traits.get("positions") == "rotary":
-        if (size := config.width // config.heads) % 2:
-            raise UserError(f"rotary positions need model.width / model.heads even, got {size}")
-        fields["frequencies"] = tuple(rope_inverse_frequencies(size).tolist())
-    return Architecture(**family.completed(fields) | family.from_scratch(config, pad))
+    a = Architecture(**family.completed(fields) | family.from_scratch(config, pad))
+    return with_options(a, config)

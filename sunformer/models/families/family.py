@@ -16,6 +16,7 @@ HubConfig = dict[str, Value]  # a config.json
 # Our activation, by Transformers' name. Export uses the first name of each.
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "silu", "relu": "relu"}
 ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+ACTIVATIONS |= {"relu2": "relu2"}
 BIASES = ("attention_bias", "mlp_bias", "norm_bias")
 NO_BIAS = dict.fromkeys(BIASES, False)
 SCORE = {"head/projection": "score"}  # a decoder's classifier
@@ -72,6 +73,7 @@ class Family:
     shapes: Callable[[Architecture], dict[str, tuple[int, ...]]] = lambda _: {}  # if not matrices
     transposed: bool = True  # kernels are (outputs, inputs)
     qkv_by_head: bool = False  # each head's query, key and value lie together
+    reversed_rope: bool = False  # RoPE turns the other way, as if each head's halves were swapped
     # Tensors that a file may hold twice, by the name of the copy, which is the one that is used.
     copies: dict[str, str] = dataclasses.field(default_factory=dict)
     embedding_copies: tuple[str, ...] = ()  # tensors that must equal the token embedding

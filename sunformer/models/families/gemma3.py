@@ -15,6 +15,7 @@ from sunformer.models.families.family import (
     usual_keys,
     words,
 )
+from sunformer.models.positions import ROPE_BASE
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:
@@ -38,11 +39,17 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 def _write(a: Architecture, stored: HubConfig) -> HubConfig:
     if a.activation == "gelu_tanh":  # other tools know it by this name alone
         stored = stored | {"hidden_activation": "gelu_pytorch_tanh"}
-    if a.window:
+    if a.score_width:
         return stored
-    # It was trained from scratch here, with no window and Llama's frequencies.
-    plain = {"layer_types": ["full_attention"] * a.layers, "rope_theta": 1e4}
-    return without(stored, "sliding_window") | plain | {"query_pre_attn_scalar": a.head_size}
+    # It was trained from scratch here, so its layers are all alike.
+    base = a.rope_base or ROPE_BASE
+    stored = stored | {"rope_theta": base, "query_pre_attn_scalar": a.head_size}
+    if a.window:
+        return stored | {
+            "layer_types": ["sliding_attention"] * a.layers,
+            "rope_local_base_freq": base,
+        }
+    return without(stored, "sliding_window") | {"layer_types": ["full_attention"] * a.layers}
 
 
 FAMILY = dataclasses.replace(

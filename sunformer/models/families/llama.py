@@ -51,6 +51,8 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 
 
 def _write(a: Architecture, stored: HubConfig) -> HubConfig:
+    if a.rope_base:
+        return stored | {"rope_theta": a.rope_base}
     # Earlier releases passed over this key, and their runs keep the frequencies that they had.
     fits = np.allclose(_frequencies(stored, a.head_size, a.context), a.frequencies, atol=0)
     return stored if fits else without(stored, _ORIGINAL_CONTEXT)

@@ -23,6 +23,13 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
     return rope | {"window": window, "full_layers": full}
 
 
+def _write(a: Architecture, stored: HubConfig) -> HubConfig:
+    stored = llama.FAMILY.write(a, stored)
+    if not a.window or stored.get("use_sliding_window"):
+        return stored
+    return stored | {"use_sliding_window": True, "sliding_window": a.window, "max_window_layers": 0}
+
+
 def _as_llama(a: Architecture) -> Architecture | None:
     """Returns the equivalent Llama, or None with a sliding window, which Llama lacks.
 
@@ -47,5 +54,6 @@ FAMILY = dataclasses.replace(
     derived=llama.FAMILY.derived
     + words("use_sliding_window sliding_window max_window_layers layer_types"),
     read=_read,
+    write=_write,
     gguf=Gguf("qwen2", ("silu",)),
 )

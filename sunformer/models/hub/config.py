@@ -7,17 +7,22 @@ The tables here are of the keys that all families share, and a `Family` adds its
 import collections
 import dataclasses
 
+import numpy as np
+
 from sunformer.errors import UserError
 from sunformer.json_settings import checked, require, without
 from sunformer.models.architecture import Architecture, ProblemType
 from sunformer.models.families import FAMILIES, MODEL_TYPES
 from sunformer.models.families.family import (
     ACTIVATIONS,
+    BIASES,
     Family,
     Fields,
     HubConfig,
     hub_activation,
+    words,
 )
+from sunformer.models.families.options import OPTION_OF_FIELD
 
 _FIXED: HubConfig = {
     "add_cross_attention": False,
@@ -54,6 +59,15 @@ _ABOUT_CALLS = """
     early_stopping temperature top_k top_p typical_p repetition_penalty length_penalty
     no_repeat_ngram_size bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id
 """
+# The fields that decide what a block computes, each with the setting that chooses it.
+_STRUCTURE = {x: x for x in ("block", "experts", "kv_heads", "feed_forward")} | {
+    "norm": "post_norm"
+}
+_STRUCTURE |= without(OPTION_OF_FIELD, "rope_base", "window", "zero_init")
+_STRUCTURE |= dict.fromkeys(
+    words("branch_norm final_norm gain_offset scaled_embedding interleaved epsilon head_bias"),
+    "family",
+)
 
 
 def fixed_keys(family: Family) -> HubConfig:
@@ -142,6 +156,8 @@ def read_problem_type(stored: HubConfig, outputs: int) -> ProblemType:
 def class_name(a: Architecture) -> str:
     """Returns the name of Transformers' class for this family with this head."""
     family = FAMILIES[a.family]
+    if a.pools and not family.classes[1]:
+        raise UserError(f"Transformers' {a.family} has no classifier; export it as stablehlo")
     if not a.per_token:
         return family.classes[bool(a.labels)]
     if not family.tagger:
@@ -156,19 +172,52 @@ def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
     the like are kept. Its defaults for calls are not, since they had no part in what the model did
     here.
     """
-    family = FAMILIES[a.family]
-    unsupported = {
-        "block": a.block,
-        "experts": a.experts,
-        "post_norm": a.norm != family.traits.get("norm", "pre"),
-        "kv_heads": a.kv_heads != a.heads and "kv_heads" not in family.keys,
-        "feed_forward": a.feed_forward != 4 * a.width and "feed_forward" not in family.keys,
-    }
-    kind = class_name(a)
-    if fields := [name for name, applies in unsupported.items() if applies]:
+    stored = _written(a, original)
+    lost = _lost_setting(a, stored)
+    if lost:
         raise UserError(
-            f"Transformers' {a.family} has nothing like model.{fields[0]}; export it as stablehlo"
+            f"Transformers' {a.family} has nothing like this model.{lost}; export it as stablehlo"
         )
+    return stored
+
+
+def in_fitting_family(a: Architecture, original: HubConfig) -> Architecture:
+    """Returns the same model in a family whose config.json can describe it, or else as it is.
+
+    Its own family comes first. Only a decoder with no labels may take another's name.
+    """
+    if not a.is_causal_lm or not _lost_setting(a, _written(a, original)):
+        return a
+    for name, family in FAMILIES.items():
+        other = dataclasses.replace(a, family=name)
+        is_decoder = family.traits.get("causal", True) and "encoder_layers" not in family.keys
+        if is_decoder and not _lost_setting(other, _written(other, {})):
+            return other
+    return a
+
+
+def _lost_setting(a: Architecture, stored: HubConfig) -> str | None:
+    """Names a setting of `a` that does not come back when its config.json is read, if any."""
+    read = read_architecture(stored)
+    for field, setting in _STRUCTURE.items():
+        if getattr(a, field) != getattr(read, field):
+            return setting
+    if any(getattr(a, field) and not getattr(read, field) for field in BIASES):
+        return "bias"  # one that only the family has is written as zeros
+    for number in range(a.layers):
+        ours, theirs = a.of_layer(number), read.of_layer(number)
+        if ours.window != theirs.window:
+            return "window"
+        has_same_pairs = len(ours.frequencies) == len(theirs.frequencies)
+        if not (has_same_pairs and np.allclose(ours.frequencies, theirs.frequencies, atol=0)):
+            return "rope_base"
+    return None
+
+
+def _written(a: Architecture, original: HubConfig) -> HubConfig:
+    """Writes what the family's config.json can say of an architecture."""
+    family = FAMILIES[a.family]
+    kind = class_name(a)
     values: HubConfig = dataclasses.asdict(a) | {"context": (a.context or 0) + a.first_position}
     values["activation"] = hub_activation(a)
     carried_over = {*_INERT, *family.inert, *family.derived, "eos_token_id", "pad_token_id"}

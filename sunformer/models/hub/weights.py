@@ -87,10 +87,19 @@ def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
 
 
 def in_hub_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
-    """Interleaves q, k and v by head, if the family stores them so. `x` has a row per output."""
+    """Orders a projection's rows, one for each output, as the family stores them."""
     if not _is_by_head(a, path):
-        return x
+        return _with_rope_reversed(a, path, x)
     return x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
+
+
+def _with_rope_reversed(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
+    """Swaps the halves of each query and key head, if the family's RoPE turns the other way."""
+    if not ("/qkv" in path and FAMILIES[a.family].reversed_rope):
+        return x
+    rotated, values = np.split(x, [(a.heads + a.kv_heads) * a.head_size])
+    halves = rotated.reshape(a.heads + a.kv_heads, 2, -1)
+    return np.concatenate([halves[:, ::-1].reshape(rotated.shape), values])
 
 
 def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
@@ -100,6 +109,7 @@ def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) ->
         x = x.reshape((a.width, -1) if _is_transposed(a, parameter) else (-1, a.width))
     if _is_by_head(a, parameter):
         x = x.reshape(a.heads, 3, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
+    x = _with_rope_reversed(a, parameter, x)
     return np.ascontiguousarray(x.T) if _is_transposed(a, parameter) else x
 
 

@@ -1,5 +1,5 @@
-// Activations (GELU, SiLU, ReLU) and their gradients, with an optional gate as in SwiGLU and GeGLU.
-// Each is x times a CDF, which rises from 0 to 1.
+// Activations (GELU, SiLU, ReLU, squared ReLU) and their gradients, with an optional gate as in
+// SwiGLU and GeGLU. Each is x times a CDF, which rises from 0 to 1, or for the last without bound.
 #pragma once
 
 #include "vector_math.h"
@@ -35,6 +35,7 @@ SUNFORMER_INLINE Cdf CdfOf(Vec x) {
   if (kFunction == Function::kGelu) return NormalCdf<Out>(x);
   if (kFunction == Function::kSilu) return Sigmoid<Out>(x);
   if (kFunction == Function::kRelu) return {x > 0.0f ? Splat(1) : Vec{}, Vec{}};
+  if (kFunction == Function::kRelu2) return {x, Splat(1)};  // of an x that is not negative
   constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // tanh u = 2 σ(2u) - 1
   const Cdf cdf = Sigmoid<Out>(x * (kLinear + kCubic * x * x));
   return {cdf.value, cdf.derivative * (kLinear + 3 * kCubic * x * x)};
@@ -47,7 +48,8 @@ void ActivateAs(const Activation& p, Index first, Index end) {
   Out *out = static_cast<Out*>(p.out), *d_gate = static_cast<Out*>(p.d_gate);
   EachVector(first, end, [&](Index at, Index n) SUNFORMER_LAMBDA {
     const Vec given = Load(xs + at, n), gate_value = gate ? Load(gate + at, n) : Splat(1);
-    const Vec x = kFunction == Function::kRelu ? Maximum(Vec{}, given) : given;  // -inf gives 0
+    constexpr bool kRectifies = kFunction == Function::kRelu || kFunction == Function::kRelu2;
+    const Vec x = kRectifies ? Maximum(Vec{}, given) : given;  // -inf gives 0
     const Cdf cdf = CdfOf<kFunction, Out>(x);
     if (!d_out) return Store(out + at, x * cdf.value * gate_value, n);
     const Vec g = Load(d_out + at, n);
@@ -68,6 +70,7 @@ inline void Activate(const Activation& p, Index first, Index end) {
   if (p.function == Function::kGeluTanh) ActivateWith<Function::kGeluTanh>(p, first, end);
   if (p.function == Function::kSilu) ActivateWith<Function::kSilu>(p, first, end);
   if (p.function == Function::kRelu) ActivateWith<Function::kRelu>(p, first, end);
+  if (p.function == Function::kRelu2) ActivateWith<Function::kRelu2>(p, first, end);
 }
 
 }  // namespace sunformer::SUNFORMER_ISA

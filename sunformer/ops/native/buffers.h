@@ -112,7 +112,7 @@ inline Activation TakeActivation(Buffers& buffers, const ffi::Dictionary& attrib
   const auto [rows, width] = Shape(buffers, "x");
   const ffi::DataType dtype = buffers.Peek("x").element_type();
   const Index function = Attribute<Index>(attributes, "function");
-  Require(0 <= function && function <= Index(Function::kRelu), "function", "is not known");
+  Require(0 <= function && function <= Index(Function::kRelu2), "function", "is not known");
   const bool wide = Attribute<bool>(attributes, "wide");
   const ffi::DataType others = wide ? ffi::F32 : dtype;
   const Activation p = {FloatType("x", dtype),

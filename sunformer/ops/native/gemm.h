@@ -24,7 +24,8 @@ class GemmTask {
         c_(arena.Take(panel_floats_ ? height_ * p.column_tile : kRows * kMicroPanel)) {}
 
   void Run(Index row, Index first_column) {
-    const Index end_column = Min(first_column + p_.column_tile, p_.N);
+    const Index wanted = p_.lower ? Min(row + p_.row_tile, p_.N) : p_.N;
+    const Index end_column = Min(first_column + p_.column_tile, wanted);
     const Index rows = RoundUp(Min(p_.row_tile, p_.M - row), kRows);
     for (Index k = 0; k < p_.K; k += p_.depth_tile) {
       const Index words = CeilDiv(Min(p_.depth_tile, p_.K - k), kPerWord);
@@ -169,7 +170,8 @@ class GemmTask {
     const Index words = panel.words;
     for (Index column = 0; column < panel.columns; column += kMicroPanel) {
       const float* b = b_ + column * RoundUp(words, kLanes);
-      for (Index row = 0; row < panel.rows; row += kRows) {
+      const Index above_diagonal = p_.lower ? Max(panel.left + column - panel.top, 0) : 0;
+      for (Index row = above_diagonal / kRows * kRows; row < panel.rows; row += kRows) {
         const float* a = a_ + row * a_stride_;
         float* c = panel_floats_ ? panel.c + column * panel.rows + row * kMicroPanel : c_;
         if constexpr (kOnAmx<F>) {

@@ -9,6 +9,7 @@
 #include "cross_entropy.h"
 #include "gemm.h"
 #include "gemv.h"
+#include "newton_schulz.h"
 #include "norm.h"
 
 namespace sunformer::SUNFORMER_ISA {
@@ -49,6 +50,17 @@ void RunMatmul(const Matmul& p, Index row, Index column, float* scratch) {
   WithMatmulTask(p, arena, [&](auto&& task) { task.Run(row, column); });
 }
 
+Index NewtonSchulzScratch(const NewtonSchulz& p) {
+  Arena sizes(nullptr);
+  NewtonSchulzTask(p, sizes);
+  return sizes.used();
+}
+
+void RunNewtonSchulz(const NewtonSchulz& p, float* scratch) {
+  Arena arena(scratch);
+  NewtonSchulzTask(p, arena).Run();
+}
+
 double MultiplyAdd(DType dtype, Index iterations) {
   return dtype == DType::kBFloat16 ? MultiplyAddLoop<Format<BFloat16>>(iterations)
                                    : MultiplyAddLoop<Float32Format>(iterations);
@@ -56,10 +68,21 @@ double MultiplyAdd(DType dtype, Index iterations) {
 
 }  // namespace
 
-extern const Kernels kKernels = {ForDType<Forward>, ForDType<Backward>, ForDType<SingleQuery>,
-                                 MatmulScratch,     RunMatmul,          Normalize,
-                                 NormalizeBackward, Activate,           SoftmaxLoss,
-                                 AdamStep,          AmaxBits,           Argmax,
-                                 MultiplyAdd,       kPagedKernels};
+extern const Kernels kKernels = {ForDType<Forward>,
+                                 ForDType<Backward>,
+                                 ForDType<SingleQuery>,
+                                 MatmulScratch,
+                                 RunMatmul,
+                                 Normalize,
+                                 NormalizeBackward,
+                                 Activate,
+                                 SoftmaxLoss,
+                                 AdamStep,
+                                 NewtonSchulzScratch,
+                                 RunNewtonSchulz,
+                                 AmaxBits,
+                                 Argmax,
+                                 MultiplyAdd,
+                                 kPagedKernels};
 
 }  // namespace sunformer::SUNFORMER_ISA

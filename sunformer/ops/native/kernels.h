@@ -80,6 +80,7 @@ struct Matmul {
   const float *bias, *addend;       // (N) and (M, N), or null; addend may be out itself
   void* out;
   float* b_sums;  // (N), or null: b summed over K, which is a bias's gradient
+  bool lower;     // only the lower triangle of out is wanted; in floats, and not as a GEMV
 
   // In int8 alone. There b is an Int8Pack's words, and depth_tile a multiple of kInt8Block.
   const float* b_scales;
@@ -151,7 +152,7 @@ struct Norm {
   void* dy;  // dx again, rounded to y's dtype; may be null
 };
 
-enum class Function { kGelu, kGeluTanh, kSilu, kRelu };
+enum class Function { kGelu, kGeluTanh, kSilu, kRelu, kRelu2 };
 
 // out = function(x) * gate. With d_out, it writes the gradients instead.
 struct Activation {
@@ -182,7 +183,16 @@ struct AdamW {
 struct AdamLeaf {
   const float *gradient, *weights;
   float *update, *mu, *nu;  // update may be the gradient itself
-  bool decays;
+  float decay_factor;       // of the settings' weight decay
+};
+
+// Muon's orthogonalization of one matrix: `steps` of x = a x + b (x x^T) x + c (x x^T)^2 x.
+struct NewtonSchulz {
+  Index rows, columns, steps;
+  float a, b, c;
+  float epsilon;  // is added to the Frobenius norm, by which x is first divided
+  const float* x;
+  float* out;
 };
 
 struct PagedKernels {
@@ -209,6 +219,8 @@ struct Kernels {
   void (*activation)(const Activation&, Index first, Index end);
   void (*cross_entropy)(const CrossEntropy&, Index first, Index end, float* scratch);
   void (*adamw)(const AdamW&, const AdamLeaf&, Index first, Index end);
+  Index (*newton_schulz_scratch)(const NewtonSchulz&);
+  void (*newton_schulz)(const NewtonSchulz&, float* scratch);
   std::int32_t (*amax_bits)(DType, const void* array, Index first, Index end);
   // Returns the index of the first maximum, or -1 if that is not finite or there is a NaN.
   std::int32_t (*argmax)(const float* logits, Index size);

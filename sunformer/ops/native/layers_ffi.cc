@@ -1,5 +1,5 @@
-// XLA FFI handlers for norms, activations, cross-entropy, AdamW and amax. They check every buffer,
-// and cut the work into tasks in a way that changes no bit of the results.
+// XLA FFI handlers for norms, activations, cross-entropy, AdamW, Muon and amax. They check every
+// buffer, and cut the work into tasks in a way that changes no bit of the results.
 #include <functional>
 #include <mutex>
 
@@ -107,12 +107,12 @@ ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
 // Results alias the first three groups.
 ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
                          const ffi::Dictionary& attributes) {
-  const auto decays = Attribute<ffi::Span<const std::int32_t>>(attributes, "decays");
+  const auto decays = Attribute<ffi::Span<const float>>(attributes, "decays");
   const AdamW p = *buffers.Take<AdamW>("settings", ffi::F32, {sizeof(AdamW) / sizeof(float)});
   std::vector<AdamLeaf> leaves(decays.size());
   std::vector<Index> sizes;
   for (AdamLeaf& leaf : leaves) {
-    leaf.decays = decays[sizes.size()];
+    leaf.decay_factor = decays[sizes.size()];
     sizes.push_back(buffers.Peek("gradient").element_count());
     leaf.gradient = buffers.TakeFloats("gradient", sizes.back());
   }
@@ -132,6 +132,50 @@ ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
                    [=, run = KernelsFor(attributes).adamw](Index i, Index first, Index end) {
                      run(p, leaves[i], first, end);
                    });
+}
+
+// Orthogonalizes each operand into its result. A matrix is one task, and the costliest start first.
+ffi::Future Orthogonalize(ffi::ThreadPool& pool, Buffers& buffers,
+                          const ffi::Dictionary& attributes) {
+  NewtonSchulz settings = {};
+  settings.steps = Attribute<Index>(attributes, "steps");
+  Require(settings.steps > 0, "steps", "must be positive");
+  settings.a = Attribute<float>(attributes, "a");
+  settings.b = Attribute<float>(attributes, "b");
+  settings.c = Attribute<float>(attributes, "c");
+  settings.epsilon = Attribute<float>(attributes, "epsilon");
+
+  struct Stack {
+    Index count, rows, columns;
+    const float* x;
+  };
+  std::vector<Stack> stacks(buffers.Left() / 2);
+  for (Stack& stack : stacks) {
+    stack.count = buffers.Dimension("x", 0);
+    stack.rows = buffers.Dimension("x", 1);
+    stack.columns = buffers.Dimension("x", 2);
+    stack.x = buffers.Take<float>("x", ffi::F32, {stack.count, stack.rows, stack.columns});
+  }
+  const Kernels& kernels = KernelsFor(attributes);
+  std::vector<NewtonSchulz> matrices;
+  Index scratch = 0;
+  for (const auto [count, rows, columns, x] : stacks) {
+    float* const out = buffers.Take<float>("out", ffi::F32, {count, rows, columns});
+    NewtonSchulz p = settings;
+    p.rows = rows, p.columns = columns;
+    scratch = std::max(scratch, kernels.newton_schulz_scratch(p));
+    for (Index at = 0; at < count * rows * columns; at += rows * columns) {
+      p.x = x + at, p.out = out + at;
+      matrices.push_back(p);
+    }
+  }
+  std::sort(matrices.begin(), matrices.end(), [](const auto& one, const auto& other) {
+    return one.rows * one.columns > other.rows * other.columns;
+  });
+  return RunTasks(pool, matrices.size(), 1, scratch,
+                  [matrices, run = kernels.newton_schulz](Index task, bool, float* scratch) {
+                    run(matrices[task], scratch);
+                  });
 }
 
 ffi::Future Amax(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
@@ -169,5 +213,6 @@ SUNFORMER_HANDLER(SunformerNormBackward, NormBackward);
 SUNFORMER_HANDLER(SunformerActivate, Activate);
 SUNFORMER_HANDLER(SunformerSoftmaxLoss, SoftmaxLoss);
 SUNFORMER_HANDLER(SunformerAdamW, UpdateLeaves);
+SUNFORMER_HANDLER(SunformerOrthogonalize, Orthogonalize);
 SUNFORMER_HANDLER(SunformerLargest, Amax);
 SUNFORMER_HANDLER(SunformerPass, Barrier);

@@ -45,6 +45,7 @@ GATED_RUNS = {
     "gated_lora": RUNS["lora"]
     | {"model.pretrained": f"{HERE}/gated_hf", "model.lora_targets": "gate"},
 }
+MUON_RUNS = {"muon": RUNS["plain"] | {"optimizer.name": "muon", "optimizer.warmup_steps": 2}}
 EXPORTS = {"gated": "hf", "gated_lora": "peft"}
 EXPORTS |= {"plain": "hf", "classifier": "hf", "regression": "hf", "lora": "peft"}
 PREDICTS_ON = {"classifier": "few.csv", "regression": "few.csv", "vit": "pictures/dark"}
@@ -104,9 +105,8 @@ def write(runs):
     write_data(runs)
     figures = {"opened": {}, "resumed": {}}
     for run in runs:
-        flags = [
-            f"--config.{field}={x}" for field, x in (COMMON | (RUNS | GATED_RUNS)[run]).items()
-        ]
+        settings = COMMON | (RUNS | GATED_RUNS | MUON_RUNS)[run]
+        flags = [f"--config.{field}={x}" for field, x in settings.items()]
         command("train", "--config=tiny", f"--workdir={run}", *flags)
         for path in Path(run).iterdir():  # charts, events and a description of this machine
             if path.stem not in ("config", "metrics", "summary", "checkpoints", "policy"):
@@ -127,5 +127,6 @@ if __name__ == "__main__":
     Path(commit).mkdir()
     with contextlib.chdir(commit):
         # The releases before it had no regression, adapters or pictures.
-        runs = {"038d10d": RUNS, "038d10d_gated": GATED_RUNS}.get(commit, ["plain", "classifier"])
-        write(list(runs))
+        runs = {"038d10d": RUNS, "038d10d_gated": GATED_RUNS}
+        runs |= {"038d10d_muon": MUON_RUNS, "88b9fda": MUON_RUNS}
+        write(list(runs.get(commit, ["plain", "classifier"])))
