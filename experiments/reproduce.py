@@ -19,6 +19,7 @@ SEEDS = flags.DEFINE_integer("seeds", None, "runs of each trial; by default 2, o
 OUT = flags.DEFINE_string("out", "results/reproduce", "the folder to write")
 
 _NOT_QUICK = {"pretrained"}  # it downloads 900 MB of weights
+_ONLY_BY_NAME = {"recipe_large"}  # it takes hours
 
 
 def main(arguments: list[str]) -> None:
@@ -27,7 +28,8 @@ def main(arguments: list[str]) -> None:
         raise app.UsageError(f"unexpected argument {arguments[1]!r}; name ablations with --only=")
     modules = (x.name for x in pkgutil.iter_modules(ablations.__path__))
     known = dict.fromkeys((*ablations.THESIS, *modules))
-    usual = [x for x in known if SIZE.value != "quick" or x not in _NOT_QUICK]
+    left_out = _ONLY_BY_NAME | (_NOT_QUICK if SIZE.value == "quick" else set())
+    usual = [x for x in known if x not in left_out]
     with as_command(), contextlib.closing(Lab(OUT.value, SIZE.value, SEEDS.value)) as lab:
         for name in in_turn(ONLY.value or usual, known, "--only"):
             finding = importlib.import_module(f"{ablations.__name__}.{name}").run(lab)

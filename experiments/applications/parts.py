@@ -60,5 +60,10 @@ def fit(
     rest = {"optimizer.weight_decay": 0.01, "data.validation_fraction": 0.02}
     overrides = settings | rates | rest | {"precision.policy": "float32"}
     sunformer.train(
-        "default", workdir, overrides=overrides, model=model, data=data, objective=objective
+        sunformer.Config(),
+        workdir,
+        overrides=overrides,
+        model=model,
+        data=data,
+        objective=objective,
     )

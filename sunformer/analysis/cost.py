@@ -18,8 +18,10 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.models.architecture import Architecture
 from sunformer.models.sharding import Layout, fitting_sizes
+from sunformer.ops import newton_schulz
 from sunformer.ops.attention import Tiling, choose_tiling
 from sunformer.ops.dtypes import dtype_of
+from sunformer.ops.muon import is_hidden_matrix
 from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
 from sunformer.tasks.masked_lm import MASKED_SHARE
@@ -180,4 +182,9 @@ class CostModel:
         local = sum(self._footprint.sizes(layout, layout.mesh.fsdp).values())
         accumulations = micro_batches if micro_batches > 1 else 0
         passes = 8 * shard + 3 * local * (1 + accumulations)
-        return Kernel("the optimizer", 0, 4 * passes, len(layout.shapes))
+        flops = 0.0
+        if self.config.optimizer.name == "muon":
+            shapes = (x for k, x in layout.shapes.items() if is_hidden_matrix(k, min(len(x), 2)))
+            sharers = layout.mesh.expert * ((layout.mesh.data or 1) if sharded else 1)
+            flops = sum(map(newton_schulz.flops, shapes)) / sharers
+        return Kernel("the optimizer", flops, 4 * passes, len(layout.shapes))

@@ -88,11 +88,15 @@ class Int8Watch:
         self._meter = ErrorMeter(trainer)
         self._latest: tuple[int, Measured] = -1, {}
         self._warned = set[str]()
+        a = trainer.model_def.architecture
+        # Behind outputs that start at 0 there is no gradient to measure, until they have moved.
+        starts_at_zero = a is not None and a.zero_init and not trainer.config.model.pretrained
+        self._recalibrates_at = guard.EARLY_STEP if starts_at_zero else None
 
     @property
     def interval(self) -> int:
         """Returns the steps between the pauses that the hook needs, or 0 for none."""
-        return guard.CHECK_EVERY if self.guarded else 0
+        return (self._recalibrates_at or guard.CHECK_EVERY) if self.guarded else 0
 
     def calibrate(self, loop: Loop) -> None:
         """Gives the loop the fastest formats that its next batch allows."""
@@ -103,11 +107,16 @@ class Int8Watch:
         """Returns the hook that promotes layers. It goes before saving, so a resume is exact."""
 
         def check(step: int, _: object) -> None:
-            if self.guarded and step % guard.CHECK_EVERY == 0 and step < loop.last:
-                policy = loop.trainer.model_def.policy
-                with tqdm.external_write_mode(sys.stderr):
+            is_due = step % guard.CHECK_EVERY == 0 or step == self._recalibrates_at
+            if not (self.guarded and is_due and step < loop.last):
+                return
+            with tqdm.external_write_mode(sys.stderr):
+                if step == self._recalibrates_at:
+                    self.calibrate(loop)
+                else:
+                    policy = loop.trainer.model_def.policy
                     _use(loop, guard.promoted(policy, self._measure(loop), step))
-                history.note_policy(loop.trainer)
+            history.note_policy(loop.trainer)
 
         return check
 

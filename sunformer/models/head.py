@@ -40,7 +40,7 @@ class Projection(Layer):
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         rows = len(a.labels) or a.vocab_size
-        std = 0 if a.zero_init and not a.labels else INIT_STD
+        std = 0.0 if a.zero_init and not a.labels else INIT_STD
         self.table = normal(rngs, (rows, a.width), std) if a.labels or not a.tied else None
         has_bias = not (a.causal and a.pools) if a.labels else a.head_bias
         self.bias = zeros(rows) if has_bias else None
@@ -113,10 +113,11 @@ class Head(nnx.Module):
         is_sharded = self._is_vocab_parallel
         x = self._transform(x, keys, scales)
         table = self._table(embedding)
-        may_centre = not self._softcap and self._targets_bypass_matmul(scales)
-        if may_centre and not isinstance(table, Quantized):
+        centre = None
+        if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
             centre = cross_entropy.centre(table)
-            table -= axes.psum(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
+            centre = axes.psum(centre, (TENSOR,)) / axes.size(TENSOR) if is_sharded else centre
+            table -= centre
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
         def chunk_losses(rows: tuple[Array, Array, Array]) -> Array:
@@ -126,6 +127,8 @@ class Head(nnx.Module):
             if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
                 local = targets - logits.shape[1] * axes.index(TENSOR) if is_sharded else targets
                 logits = self._with_direct_targets(logits, x, table, local)
+            if self._softcap and centre is not None:
+                logits += cross_entropy.shifts(x, centre)
             logits = cross_entropy.softcapped(logits, self._softcap)
             if is_sharded:
                 return self._vocab_parallel_losses(logits, targets, weights)

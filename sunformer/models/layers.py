@@ -32,11 +32,12 @@ from sunformer.precision.observers import Observer, Observers, RangeObserver, Sc
 from sunformer.trees import Function, Tree
 
 INIT_STD = 0.02
+_LEAST_DRAWS = 1 << 16
 
 
 def output_std(a: Architecture) -> float:
     """Returns the initial std of a branch's last layer. It keeps the stream's size with depth."""
-    return 0 if a.zero_init else INIT_STD / math.sqrt(2 * a.layers)
+    return 0.0 if a.zero_init else INIT_STD / math.sqrt(2 * a.layers)
 
 
 class ShapesOnly(nnx.Rngs):
@@ -46,7 +47,15 @@ class ShapesOnly(nnx.Rngs):
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = INIT_STD) -> nnx.Param:
     if isinstance(rngs, ShapesOnly) or not std:
         return zeros(*shape)
-    return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
+    # A longer draw starts with the same numbers, so small weights share one compiled program.
+    size = math.prod(shape)
+    draws = jax.random.normal(rngs.params(), (max(size, _LEAST_DRAWS),), jnp.float32)
+    return nnx.Param(_scaled_start(draws, std, shape))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _scaled_start(draws: Array, std: float, shape: tuple[int, ...]) -> Array:
+    return std * draws[: math.prod(shape)].reshape(shape)
 
 
 def zeros(*shape: int) -> nnx.Param:
@@ -235,8 +244,8 @@ class Norm(Layer):
     def __init__(self, a: Architecture) -> None:
         self.rms, self.epsilon, self.offset = a.rms, a.epsilon, a.gain_offset
         self.width = a.width
-        gain = jnp.full(a.width, 1 - a.gain_offset, jnp.float32)
-        self.gain = nnx.Param(gain) if a.norm_gain else None
+        initial = 1.0 - a.gain_offset
+        self.gain = nnx.Param(jnp.full(a.width, initial, jnp.float32)) if a.norm_gain else None
         self.bias = zeros(a.width) if a.norm_bias else None
 
     def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:

@@ -6,7 +6,8 @@ The forward pass computes them then, and nothing is recomputed.
 The gradient of a row of logits is one large entry, at the target, and many small ones that together
 weigh as much. int8 would round those to 0. So its matmuls get the small ones alone, and the
 target's share is added in float32. Some still round to 0, and that would push every token's
-features along the table's mean row, so the table is centred, unless a softcap rules that out.
+features along the table's mean row, so the table is centred. A softcap sees the shift that this
+gives a row's logits, so under one the shift is added back, in float32.
 """
 
 import functools
@@ -48,7 +49,7 @@ from sunformer.scalars import plain
 from sunformer.trees import Tree
 
 _AXES = {"x": "BD", "dx": "BD", "table": "VD", "d_table": "VD", "bias": "V", "d_bias": "V"}
-_AXES |= dict.fromkeys(("targets", "weights", "losses"), "B")
+_AXES |= dict.fromkeys(("targets", "weights", "losses"), "B") | {"centre": "D"}
 _CHUNK_LOGITS, _MIN_CHUNK = 1 << 22, 512  # each chunk passes over the table's gradient once
 _GPU_CHUNK_LOGITS = 1 << 29  # 2 GB. Smaller chunks leave a large GPU's matmuls short of work
 _GPU_CLASSES = 64  # its matmuls are fastest on a table that is padded to a multiple of this
@@ -185,6 +186,11 @@ def centre(table: jax.Array) -> jax.Array:
     return sample.mean(0, jnp.float32, keepdims=True)
 
 
+def shifts(x: jax.Array, mean_row: jax.Array) -> jax.Array:
+    """Returns what centring the table takes off each row's logits, (rows, 1)."""
+    return (x.astype(jnp.float32) * mean_row).sum(1, keepdims=True)
+
+
 def _weighted(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(weights != 0, losses, 0) * weights
 
@@ -227,8 +233,11 @@ def _with_targets(outputs: Arrays, a: Arrays) -> Arrays:
     targets, weights = a["targets"].clip(0, len(a["table"]) - 1), a["weights"]
     entries = weights * jnp.expm1(-outputs["losses"] / jnp.where(weights != 0, weights, 1))
     entries *= outputs.pop("target_slopes", 1)
+    dx = outputs["dx"] + entries[:, None] * a["table"][targets]
+    if "centre" in a:
+        dx += (outputs.pop("d_shifts") + entries)[:, None] * a["centre"][None]
     added = {
-        "dx": outputs["dx"] + entries[:, None] * a["table"][targets],
+        "dx": dx,
         "d_table": outputs["d_table"].at[targets].add(entries[:, None] * a["x"]),
         "d_bias": outputs["d_bias"].at[targets].add(entries) if "bias" in a else None,
     }
@@ -255,14 +264,18 @@ def _over_chunks(
     to_logits, to_dx = bind("MK,NK", table, forward), bind("MK,KN", table, of_input)
 
     def one_chunk(sums: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
-        logits = softcapped(to_logits(rows["x"], bias=bias)[0], loss.softcap)
+        logits = to_logits(rows["x"], bias=bias)[0]
+        if "centre" in a:
+            logits += shifts(rows["x"], a["centre"][None])
+        logits = softcapped(logits, loss.softcap)
         outputs = softmax(logits, rows)
         if not with_grads:
             return {}, {"losses": outputs["losses"]}
         d_logits = outputs.pop("d_logits")
         if loss.softcap:
             d_logits = (d_logits * (1 - jnp.square(logits / loss.softcap))).astype(d_logits.dtype)
-        if loss.softcap and loss.splits_targets:
+        if "centre" in a:
+            outputs["d_shifts"] = d_logits.sum(1, jnp.float32)
             chosen = jnp.take_along_axis(logits, rows["targets"][:, None], 1, mode="clip")[:, 0]
             outputs["target_slopes"] = 1 - jnp.square(chosen / loss.softcap)
         d_table, _ = bind("KM,KN", rows["x"], of_table)(d_logits, addend=sums.get("d_table"))
@@ -326,8 +339,10 @@ CUDA.register("linear_cross_entropy", Kernels(_on_cuda))
 def _compute(arrays: Arrays, loss: _Loss, with_grads: bool) -> Arrays:
     arrays = arrays | {"x": downcast(arrays["x"], loss.read_as(0, 2))}
     if loss.splits_targets:
-        table = arrays["table"] if loss.softcap else arrays["table"] - centre(arrays["table"])
-        arrays["table"] = downcast(table, loss.read_as(0, 1))
+        mean_row = centre(arrays["table"])
+        arrays["table"] = downcast(arrays["table"] - mean_row, loss.read_as(0, 1))
+        if loss.softcap:
+            arrays["centre"] = mean_row[0]
     elif loss.formats[0] == loss.formats[1] == "bfloat16":  # once for both
         arrays["table"] = downcast(arrays["table"], "bfloat16")
     plain = loss._replace(dtype="float32", formats=("float32",) * 3)

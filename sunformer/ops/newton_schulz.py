@@ -7,6 +7,7 @@ square, so that form needs float32. In bfloat16 the steps run on X itself, which
 """
 
 import collections
+import math
 from collections.abc import Sequence
 
 import jax
@@ -39,6 +40,13 @@ def orthogonalize(
     choice = choose("newton_schulz", backend, among=among)
     results = choice.run(lambda kernels, xs: kernels.forward(xs, dtype), stacks)
     return [y.reshape(x.shape) for x, y in zip(matrices, results, strict=True)]
+
+
+def flops(shape: tuple[int, ...]) -> float:
+    """Returns the FLOPs of the Gram form on matrices (..., m, n). Symmetric products count half."""
+    short, long = sorted(shape[-2:])
+    squares = 4 * STEPS - 3
+    return math.prod(shape[:-2]) * (3 * short**2 * long + squares * short**3)
 
 
 def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:

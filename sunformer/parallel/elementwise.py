@@ -45,13 +45,30 @@ def trial_update(
 
 
 def is_elementwise(
-    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params, **extra: Tree
+    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
 ) -> bool:
     """Returns whether each element's update depends on it alone, and is the same on slices.
 
-    `params` and `slices` are float32 trees, at the whole shapes and at one device's. `extra` goes
-    to its `update`.
+    `params` and `slices` are float32 trees, at the whole shapes and at one device's.
     """
+    return not _has_muon(inner, params) and _traces_as_elementwise(inner, params, slices)
+
+
+def is_sliceable(
+    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
+) -> bool:
+    """Returns whether it is element-wise, but for what our Muon hands to `map_matrices`."""
+    extra = {"map_matrices": lambda _, matrices: matrices} if _has_muon(inner, params) else {}
+    return _traces_as_elementwise(inner, params, slices, **extra)
+
+
+def _has_muon(inner: optax.GradientTransformation, params: Params) -> bool:
+    return bool(find_states(jax.eval_shape(inner.init, params), MuonState))
+
+
+def _traces_as_elementwise(
+    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params, **extra: Tree
+) -> bool:
     trace = jax.make_jaxpr(
         lambda x: trial_update(inner, inner.init(x), x, **extra), return_shape=True
     )
@@ -70,15 +87,6 @@ def is_elementwise(
         and not _mixes_elements(tagged.jaxpr)
         and _constants(sliced) == _constants(real)
     )
-
-
-def is_sliceable(
-    inner: optax.GradientTransformationExtraArgs, params: Params, slices: Params
-) -> bool:
-    """Returns whether it is element-wise, but for what our Muon hands to `map_matrices`."""
-    if not find_states(jax.eval_shape(inner.init, params), MuonState):
-        return is_elementwise(inner, params, slices)
-    return is_elementwise(inner, params, slices, map_matrices=lambda _, matrices: matrices)
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-from scipy import special
+import scipy  # which imports its modules on first use
 
 from sunformer.batch import Batch
 from sunformer.data.batches import Split
@@ -83,7 +83,9 @@ class Classification(LabelTask):
         return math.log(len(a.labels))
 
     def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
-        return float(-special.log_softmax(logits, axis=1)[np.arange(len(targets)), targets].mean())
+        return float(
+            -scipy.special.log_softmax(logits, axis=1)[np.arange(len(targets)), targets].mean()
+        )
 
     def split_metrics(
         self, logits: np.ndarray, split: Packed | ImageSplit, labels: Sequence[str]
@@ -112,7 +114,7 @@ class Classification(LabelTask):
         }
 
     def answer(self, logits: np.ndarray, labels: Sequence[str]) -> JsonObject:
-        probabilities = dict(zip(labels, special.softmax(logits).tolist(), strict=True))
+        probabilities = dict(zip(labels, scipy.special.softmax(logits).tolist(), strict=True))
         label = labels[int(logits.argmax())]
         return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
 

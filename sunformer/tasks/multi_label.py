@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 import optax
-from scipy import special
+import scipy  # which imports its modules on first use
 
 from sunformer.batch import Batch
 from sunformer.data.batches import Split
@@ -105,7 +105,7 @@ class MultiLabel(Classification):
         return self.metrics(scores, split, a)
 
     def answer(self, logits: np.ndarray, labels: Sequence[str]) -> JsonObject:
-        probabilities = dict(zip(labels, special.expit(logits).tolist(), strict=True))
+        probabilities = dict(zip(labels, scipy.special.expit(logits).tolist(), strict=True))
         chosen = [label for label, x in probabilities.items() if x > 0.5]
         return {"labels": chosen, "probabilities": probabilities}
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import special
+import scipy  # which imports its modules on first use
 
 from sunformer.data.encoding import Encoder, Example, TextTokens, highlight_spans
 from sunformer.data.images import ImageSplit
@@ -115,7 +115,7 @@ def _tagged(words: Words, logits: np.ndarray, labels: Sequence[str]) -> JsonObje
     answer: JsonObject = {"words": words.each(), "labels": tags}
     if not are_entity_tags(labels):
         return answer
-    confidence = special.softmax(logits, axis=1).max(1)
+    confidence = scipy.special.softmax(logits, axis=1).max(1)
     answer["entities"] = []
     for label, first, end in entities(tags):
         start, stop = words.spans[first][0], words.spans[end - 1][1]

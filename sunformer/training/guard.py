@@ -12,6 +12,7 @@ from sunformer.precision.policy import Policy
 from sunformer.training.int8_errors import Measured
 
 CHECK_EVERY = 100  # steps
+EARLY_STEP = 10  # at which a model whose outputs began at 0 is calibrated again. It divides that.
 # Each promotion compiles the step again. So formats are chosen within `BUDGET`, which leaves half
 # of this to spare for the noise of a sample.
 RUNNING_BUDGET = 2 * BUDGET

@@ -10,6 +10,7 @@ import pytest
 
 import sunformer
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.jobs.settings import config_for
 from sunformer.jobs.train import train
 
 ROOT = Path(__file__).parents[2]
@@ -69,6 +70,13 @@ def test_distillation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     summary = run("docs/tasks.md", "Another loss on text, and frozen models")["summary"]
     assert summary["val_loss"] < read_metrics(tmp_path / "runs/student")[0]["val_loss"] - 0.5
+
+
+def test_the_config_of_a_larger_run(tmp_path):
+    (tmp_path / "a.toml").write_text(example("docs/pretraining.md", "Pretraining", "toml"))
+    config = config_for(tmp_path / "a.toml", tmp_path / "run", None)
+    assert config.data.mixture == "corpus:stdlib=3,corpus:tinyshakespeare=1"
+    assert config.optimizer.rate_multipliers == "token_embedding=3"
 
 
 def test_a_policy_file(tmp_path):

@@ -61,6 +61,9 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         ("offload --toy --parts=memory", 1),
         pytest.param("optimizer --models=toy --devices=2 --rounds=1", 3, marks=FULL),
         ("pictures --parts=large --side=96", 1),
+        pytest.param(
+            "pretraining --toy --parts=muon,shards --gigabytes=0.01 --seeds=1", 2, marks=FULL
+        ),
         pytest.param("throughput --toy --rounds=1 --seeds=1", 6, marks=FULL),
     ],
 )

@@ -196,6 +196,7 @@ def reproduce(out, name, prelude=""):
         "precision",
         "cost",
         *(pytest.param(x, marks=pytest.mark.full) for x in ("optimizer", "together", "scale")),
+        *(pytest.param(x, marks=pytest.mark.full) for x in ("recipe", "recipe_large")),
     ],
 )
 def test_each_ablation_runs_at_toy_size(name, tmp_path):

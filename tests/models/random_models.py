@@ -38,6 +38,7 @@ CASES = {
     "qwen2": ("next_token", GROUPED),
     "qwen3": ("next_token", GROUPED | LATE_WINDOW | {"head_dim": 12, "attention_bias": True}),
     "gemma3_text": ("next_token", GROUPED | GEMMA),
+    "nanochat": ("next_token", GROUPED | {"attention_bias": True, "final_logit_softcapping": 2.0}),
     "gptj": ("next_token", GPT | {"rotary_dim": 4}),
     "bloom": ("next_token", {"hidden_size": 24, "n_layer": 2, "n_head": 3}),
     "bert": ("masked_token", USUAL),

@@ -37,7 +37,7 @@ def test_no_other_file_names_a_family():
 
 def test_each_family_has_its_file():
     files = {path.stem for path in (PACKAGE / "models/families").glob("*.py")}
-    assert files == {*FAMILIES, "__init__", "family"}
+    assert files == {*FAMILIES, "__init__", "family", "options"}
 
 
 def test_an_unknown_family_is_refused_with_the_choices():

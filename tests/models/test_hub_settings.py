@@ -38,6 +38,7 @@ SMALL = {
     "qwen2": ("next_token", GROUPED | WINDOW),
     "qwen3": ("next_token", GROUPED | WINDOW | {"head_dim": 8}),
     "gemma3_text": ("next_token", GROUPED | {"head_dim": 8, "sliding_window": 2}),
+    "nanochat": ("next_token", GROUPED),
     "gptj": ("next_token", GPT | {"rotary_dim": 4}),
     "bloom": ("next_token", {"hidden_size": 16, "n_layer": 1, "n_head": 2, "pretraining_tp": 2}),
     "bert": ("masked_token", USUAL),
@@ -60,7 +61,7 @@ OTHER |= {"return_dict": True, "output_attentions": False, "tokenizer_class": "B
 OTHER |= {"num_return_sequences": 1, "bad_words_ids": [[3]], "hidden_act": "relu"}
 OTHER |= {"layer_types": ["full_attention"], "hidden_activation": "relu"}
 OTHER |= {"rope_local_base_freq": 3.0, "cache_implementation": "static", "num_channels": 1}
-OTHER |= {"pooler_act": "relu"}
+OTHER |= {"pooler_act": "relu", "final_logit_softcapping": 2.0}
 # Gemma 3's source has its model for pictures too, which reads these of another config.
 OF_PICTURES = {"vision_config", "text_config", "mm_tokens_per_image", "image_token_id"}
 TOKENS = np.array([[5, 1, 7, 2, 9, 3, 1, 1]])  # 1 is the pad token
@@ -178,9 +179,28 @@ def test_settings_that_override_others_and_their_export(family, changes, tmp_pat
     np.testing.assert_array_equal(their_logits(tmp_path / "out", task), want)
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "gemma3"])
-def test_a_family_that_was_trained_from_scratch_is_exported(family, tmp_path):
-    a = from_scratch(ModelConfig(2, 16, 2, 1, 16, 12, family=family))
+SPEEDRUN = {"activation": "relu2", "rms_norm": True, "norm_gain": False, "qk_norm": True}
+SPEEDRUN |= {"embedding_norm": True, "rope_base": 50.0, "tied_head": False, "softcap": 3.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "model_type"),
+    [
+        ("mistral", {}, "mistral"),
+        ("qwen2", {}, "qwen2"),
+        ("qwen3", {"window": 3, "rope_base": 50.0}, "qwen3"),
+        ("gemma3", {}, "gemma3_text"),
+        ("gemma3", {"window": 3, "rope_base": 50.0}, "gemma3_text"),
+        ("nanochat", {"softcap": 0.0, "tied_head": True}, "nanochat"),
+        ("gpt2", SPEEDRUN, "nanochat"),
+        ("llama", {"qk_norm": True, "activation": "relu2"}, "qwen3"),
+        ("llama", {"window": 3}, "mistral"),
+    ],
+)
+def test_a_model_from_scratch_is_exported_as_a_family_that_has_its_block(
+    family, options, model_type, tmp_path
+):
+    a = from_scratch(ModelConfig(2, 16, 2, 1, 16, 12, family=family, **options))
     rng = np.random.default_rng(0)
     weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
     write_folder(
@@ -188,6 +208,23 @@ def test_a_family_that_was_trained_from_scratch_is_exported(family, tmp_path):
     )
     want = their_logits(tmp_path / "out", "next_token")
     np.testing.assert_allclose(logits_of(a, weights, TOKENS), want, atol=1e-4)
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == model_type
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "value"),
+    [
+        ("gpt2", "softcap", 3.0),
+        ("gptj", "rope_base", 50.0),
+        ("nanochat", "window", 3),
+        ("nanochat", "bias", True),
+        ("bert", "qk_norm", True),
+    ],
+)
+def test_an_option_that_no_family_has_is_refused_by_name(family, option, value, tmp_path):
+    a = from_scratch(ModelConfig(1, 16, 2, None, 16, 12, family=family, **{option: value}))
+    with pytest.raises(UserError, match=rf"{family} has nothing like this model\.{option};"):
+        write_folder(ModelSource("", a, lambda _: {}, None, {}, Usage()), "hf", tmp_path / "out")
 
 
 @pytest.mark.parametrize(("family", "tied"), [("bert", False), ("bert", True), ("roberta", False)])

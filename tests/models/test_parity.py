@@ -63,7 +63,9 @@ def test_logits_gradients_and_export(case, tmp_path):
     )
 
 
-@pytest.mark.parametrize("case", ["gpt2", "llama", "gemma3_text", "gptj", "bloom", "t5 gated"])
+@pytest.mark.parametrize(
+    "case", ["gpt2", "llama", "gemma3_text", "nanochat", "gptj", "bloom", "t5 gated"]
+)
 def test_decoding_unequal_prompts_together(case, tmp_path):
     reference = theirs.load(tmp_path, save(case, tmp_path))
     model, prompts = sunformer.load_model(tmp_path), [TOKENS[0], TOKENS[1, :3]]

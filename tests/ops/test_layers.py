@@ -38,9 +38,9 @@ def our_loss(x, table, bias=None, **options):
     return sunformer.linear_cross_entropy(x, table, *labels(x, table), bias=bias, **options)
 
 
-def loss(x, table, bias=0):
+def loss(x, table, bias=0, squash=lambda logits: logits):
     targets, weights = labels(x, table)
-    chosen = jax.nn.log_softmax(x @ table.T + bias) * jax.nn.one_hot(targets, len(table))
+    chosen = jax.nn.log_softmax(squash(x @ table.T + bias)) * jax.nn.one_hot(targets, len(table))
     return -(chosen.sum(-1) * weights).sum()
 
 
@@ -69,6 +69,7 @@ OPS = {
     "gelu": Op("BTF", activation("gelu"), lambda x: x * jax.scipy.special.ndtr(x)),
     "gelu_tanh": Op("BTF", activation("gelu_tanh"), jax.nn.gelu),
     "relu": Op("BTF", activation("relu"), lambda x: x * (x > 0)),
+    "relu2": Op("BTF", activation("relu2"), lambda x: x * x * (x > 0)),
     "swiglu": Op(
         "BTF BTF",
         lambda x, y, **k: activation("silu")(x, gate=y, **k),
@@ -76,6 +77,11 @@ OPS = {
     ),
     "loss": Op("BTD FD", our_loss, loss),
     "loss in chunks": Op("BTD FD F", functools.partial(our_loss, chunk=16), loss),
+    "loss with a softcap": Op(
+        "BTD FD F",
+        functools.partial(our_loss, chunk=16, softcap=1.5),
+        functools.partial(loss, squash=lambda logits: 1.5 * jnp.tanh(logits / 1.5)),
+    ),
 }
 KINDS = ["linear", "add_norm", "swiglu", "loss in chunks"]
 SIZES = {"B": 4, "T": 19, "D": 139, "F": 75}
@@ -118,6 +124,18 @@ def check(op, backend, arrays):
 @pytest.mark.parametrize("name", OPS)
 def test_values_and_gradients(each_isa, name):
     check(OPS[name], each_isa, arguments(OPS[name]))
+
+
+def test_a_softcap_in_int8(backend):
+    x, table, bias = arguments(OPS["loss with a softcap"])
+    arrays = x, table + table[0], bias  # rows with a mean, which a softcap sees
+
+    def run(**options):
+        ours = functools.partial(our_loss, softcap=1.5, backend=backend, **options)
+        return jax.jit(with_gradients(ours))(*arrays)
+
+    for got, want in zip(run(products=("int8",) * 3), run(), strict=True):
+        assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,5 +1,7 @@
 """int8 by default: when it is chosen, its calibration, and promotion during a run."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -144,6 +146,16 @@ def test_the_preset_is_guarded_on_a_pretrained_model(small_config, int8_pays, tm
 
     assert forward_format("int8") == "bfloat16"
     assert forward_format("int8_unguarded") == "int8"
+
+
+@pytest.mark.slow
+def test_outputs_that_start_at_zero_are_calibrated_once_they_have_moved(
+    small_config, int8_pays, tmp_path, caplog
+):
+    config = small_config(model__family="nanochat", train__steps=11, train__eval_every=0)
+    sunformer.train(config, tmp_path / "run")
+    first, second = map(int, re.findall(r"Calibration put (\d+) matmuls", caplog.text))
+    assert (first, second) == (3, 15)  # of five linear layers
 
 
 @pytest.mark.slow

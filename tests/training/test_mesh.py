@@ -31,6 +31,7 @@ MODELS = {
     "gemma3": {"model__family": "gemma3", "model__kv_heads": 2},
     "several": {"model__family": "bert", "data__label_column": "several", "data__pair_column": "b"},
     "t5": {"model__family": "t5"},
+    "nanochat": {"model__family": "nanochat", "model__softcap": 2.0, "model__window": 5},
 }
 SLOW = pytest.mark.slow
 _alone = {}
@@ -89,6 +90,7 @@ def assert_same_gradient(got, want):
         pytest.param("classifier", on(tensor=2, sequence=3), marks=SLOW),
         pytest.param("several", on(data=2, sequence=2), marks=SLOW),
         pytest.param("gemma3", on(tensor=2, sequence=2), marks=SLOW),
+        pytest.param("nanochat", on(tensor=2, sequence=2), marks=SLOW),
         pytest.param("t5", on(data=2, tensor=4, fsdp=True), marks=SLOW),
     ],
     ids=lambda x: (

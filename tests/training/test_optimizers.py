@@ -11,6 +11,7 @@ from sunformer.checkpoints.workdir import read_metrics
 from sunformer.config.files import updated
 from sunformer.errors import UserError
 from sunformer.jobs.train import train
+from sunformer.training.groups import decays_of
 from sunformer.training.update_rules import learning_rate, update_rule
 
 NOISY = optax.chain(optax.add_noise(1e-6, 0.5, key=0), optax.sgd(0.1))  # its state has a key
@@ -36,7 +37,7 @@ def test_schedules(small_config, schedule, rates):
 
 
 def first_updates(config, grads):
-    rule, _ = update_rule(config)
+    rule, _ = update_rule(config, decays_of(config.optimizer, []))
     params = jax.tree.map(np.ones_like, grads)
     return jax.jit(lambda: rule.update(grads, rule.init(params), params)[0])()
 
@@ -85,20 +86,25 @@ def test_a_named_function_gets_the_schedule(small_config):
 )
 def test_a_bad_name_is_refused(small_config, name, message):
     with pytest.raises(UserError, match=message):
-        update_rule(small_config(optimizer__name=name))
+        first_updates(small_config(optimizer__name=name), {})
 
 
 @pytest.mark.parametrize("mesh", [{"mesh__tensor": 2}, {"mesh__data": 2, "mesh__fsdp": True}])
 def test_split_weights_need_an_element_wise_optimizer(small_config, tmp_path, mesh):
     with pytest.raises(UserError, match="needs whole tensors"):
-        train(small_config(optimizer__name="muon", **mesh), tmp_path / "run")
+        train(small_config(optimizer__name="adafactor", **mesh), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
-        ("muon", RING),
+        ("adafactor", RING),
+        pytest.param(
+            "muon",
+            {"mesh__data": 2, "mesh__expert": 2, "mesh__sequence": 2},
+            marks=pytest.mark.full,
+        ),
         pytest.param("adafactor", {"mesh__data": 3, "mesh__sequence": 2}, marks=pytest.mark.full),
         pytest.param("muon", RING | {"optimizer__offload": True}, marks=pytest.mark.full),
         ("lion", {"mesh__data": 2, "mesh__tensor": 2, "mesh__fsdp": True}),
@@ -109,7 +115,7 @@ def test_split_weights_need_an_element_wise_optimizer(small_config, tmp_path, me
 @pytest.mark.slow
 def test_a_run_on_a_mesh_equals_one_device_and_resumes_there(small_config, tmp_path, name, mesh):
     same = {"optimizer__name": name, "optimizer__schedule": "constant", "checkpoint__every": 2}
-    same |= {"optimizer__warmup_steps": 0}
+    same |= {"optimizer__warmup_steps": 0, "model__experts": mesh.get("mesh__expert")}
     train(small_config(**same, train__steps=6), tmp_path / "one")
     for steps, devices in ((2, {}), (4, mesh), (6, {})):
         train(small_config(**same, **devices, train__steps=steps), tmp_path / "moved")

@@ -15,7 +15,7 @@ from sunformer.checkpoints.workdir import read_metrics
 from sunformer.models.hub.targets import chosen_targets, possible_targets
 
 STORED = Path(__file__).with_name("stored")
-COMMITS = "473bf1b", "da231bf", "038d10d", "038d10d_gated"
+COMMITS = "473bf1b", "da231bf", "038d10d", "038d10d_gated", "038d10d_muon", "88b9fda"
 FIGURES = {x: json.loads((STORED / x / "figures.json").read_text()) for x in COMMITS}
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stored paths use /proc/self/cwd")
@@ -55,7 +55,7 @@ def test_it_resumes_with_the_same_losses(command, commit, name):
     assert summary["val_loss"] == pytest.approx(want["val_loss"], abs=2e-5)
 
     stored = json.loads(Path(name, "config.json").read_text())
-    assert (stored["format_version"], stored["optimizer"]["warmup_steps"]) == (5, 2)
+    assert (stored["format_version"], stored["optimizer"]["warmup_steps"]) == (6, 2)
     assert stored["before"] == [
         {"step": 20, "settings": {"train.steps": 20, "train.log_every": 10}}
     ]
