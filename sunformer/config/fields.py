@@ -141,7 +141,7 @@ class OptimizerConfig:
     # PATTERN=NUMBER with commas between, for groups of parameters. Later patterns win.
     rate_multipliers: str | None = None
     weight_decays: str | None = None  # in place of `weight_decay`
-    ema_decay: float | None = None  # of an average of the weights, which then is the run's model
+    ema_decay: float | None = None  # of an average of the weights, then the run's model; 0: none
 
 
 @dataclasses.dataclass

@@ -62,11 +62,26 @@ def write_files(model: ModelSource, format: str, folder: Path) -> None:
     if format != "stablehlo":  # whose program scales the scores itself
         _refuse_custom_head(model.architecture)
         model = _with_plain_scores(model)
-    FORMATS[format](model if format == "peft" else model.merged(), folder)
+    written = model if format == "peft" else model.merged()
+    FORMATS[format](_in_fitting_family(written) if format in ("hf", "gguf") else written, folder)
     if format != "gguf":  # whose one file holds everything
         _write_tokenizer_and_usage(model, format, folder)
     if model.usage.template != "{text}":
         log.warning("Other tools must fill in the training's template: %r", model.usage.template)
+
+
+def _in_fitting_family(model: ModelSource) -> ModelSource:
+    """Gives a model with options of the block the name of a family that has them, if one has."""
+    own = model.architecture.family
+    a = in_fitting_family(model.architecture, model.hub_files.get("config.json", {}))
+    if a.family == own:
+        return model
+    log.info("With its options, this %s is written as a %s", own, a.family)
+
+    def read(variant: Architecture) -> Weights:
+        return model.read(dataclasses.replace(variant, family=own))
+
+    return dataclasses.replace(model, architecture=a, read=read)
 
 
 def _refuse_custom_head(a: Architecture) -> None:
@@ -181,12 +196,8 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
 
 
 def _export_architecture(model: ModelSource) -> Architecture:
-    """Returns the architecture in a family that has its block, and that keeps its tokens."""
-    a = in_fitting_family(model.architecture, model.hub_files.get("config.json", {}))
-    if a.family != model.architecture.family:
-        log.info(
-            "With its options, this %s is written as a %s", model.architecture.family, a.family
-        )
+    """Returns the architecture, in another family if AutoTokenizer would change its tokens."""
+    a = model.architecture
     family = FAMILIES[a.family]
     if not (family.insists and family.tokenizer and model.tokenizer):
         return a

@@ -14,7 +14,7 @@ from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import Gguf, words
-from sunformer.models.hub.config import write_architecture
+from sunformer.models.hub.config import require_block_of_family
 from sunformer.models.positions import rope_inverse_frequencies
 
 log = logging.getLogger("sunformer")
@@ -42,13 +42,13 @@ def kind_of(a: Architecture) -> Gguf:
     kind = family.gguf
     if not kind:
         raise UserError(f"llama.cpp does not run {a.family}; export it as hf")
-    write_architecture(a, {})  # refuses first what hf could not hold either
     for field in dataclasses.fields(a):
         value = getattr(a, field.name)
         is_known = field.name in (*_WRITTEN, *_IN_WEIGHTS, *_INERT)
         if not is_known and value != family.traits.get(field.name, field.default):
             key = family.keys[field.name][0] if field.name in family.keys else field.name
             raise _unsupported(a, f"{key}={value}")
+    require_block_of_family(a)
 
     if a.labels and not (a.pools and a.pooler == "tanh"):
         raise _unsupported(a, "head for tokens" if a.per_token else "classification head")

@@ -34,7 +34,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda x: 0 <= x < 1,
         "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2",
     ),
-    "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction optimizer.ema_decay"),
+    "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
+    "from 0 to 0.99999": (lambda x: 0 <= x <= 0.99999, "optimizer.ema_decay"),  # for float32
     "2 or more": (lambda x: x >= 2, "data.validation_tokens"),
     "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction optimizer.decay_fraction"),
     "from 0 to 2**32 - 1": (lambda x: 0 <= x < 2**32, "train.seed data.seed"),

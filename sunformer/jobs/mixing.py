@@ -66,8 +66,8 @@ def _open_source(config: DataConfig, field: str) -> Source:
 def _short_names(paths: list[str]) -> list[str]:
     """Returns absolute paths without the folders that they share, and `corpus:NAME` as it is."""
     folders = [Path(x).parent for x in paths if not x.startswith(corpora.PREFIX)]
-    top = os.path.commonpath(folders) if folders else ""
-    return [x if x.startswith(corpora.PREFIX) else os.path.relpath(x, top) for x in paths]
+    top = os.path.commonpath(folders) if folders else "/"
+    return [x.removeprefix(f"{top}/") for x in paths]
 
 
 def mix(

@@ -284,7 +284,8 @@ class HeadNorm(Norm):
         super().__init__(dataclasses.replace(a, width=a.head_size, norm_bias=False))
 
     def __call__(self, x: Float[Array, "B T H E"], scales: Observers = None) -> Array:
-        return super().__call__(x.reshape(len(x), -1, x.shape[-1]), scales).reshape(x.shape)
+        B, T, H, E = x.shape
+        return super().__call__(x.reshape(B, T * H, E), scales).reshape(x.shape)
 
     def _gain(self) -> Array:
         return axes.copy_to_tensor_axis(super()._gain())

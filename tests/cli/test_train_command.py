@@ -68,8 +68,11 @@ def test_training_from_another_folder_fills_the_workdir(tmp_path):
         ("generate --model=./x --prompt=a", "'./x' is not a folder"),
         ("eval --model=.", "either --text=FILE or --data=PATH"),
         ("data", "needs one PATH"),
-        ("train --config.data.tokenizer=./bpe", "must be byte, char, a hub name or a folder"),
-        ("train --config.task=masked_token", "gpt2 family cannot do task=masked_token"),
+        (
+            "train --config.data.tokenizer=./bpe",
+            "must be byte, char, bpe:SIZE, a hub name or a folder",
+        ),
+        ("train --config.task=masked_token", "nanochat family cannot do task=masked_token"),
         ("train --config.model.family=t5 --config.model.bias", "has no option model.bias"),
         ("train --config.data.template=x", "must have {text} in it"),
         ("launch --processes=2", "needs a command"),

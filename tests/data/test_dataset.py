@@ -81,7 +81,7 @@ def test_a_validation_path_adds_to_the_alphabet(small_config, text_file, tmp_pat
 @pytest.mark.usefixtures("shakespeare")
 def test_tiny_shakespeare_splits_as_in_nanogpt():
     data = prepare(load_config("shakespeare_char")).dataset
-    sizes = data.tokenizer.size, len(data.train.tokens), len(data.validation.tokens)
+    sizes = data.tokenizer.size, data.train.size, data.validation.size
     assert sizes == (65, 1_003_854, 111_540)
 
 

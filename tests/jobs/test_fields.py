@@ -1,5 +1,6 @@
 """The effect of the config's fields that no other test sets."""
 
+import dataclasses
 import json
 import operator
 import re
@@ -60,3 +61,18 @@ def test_the_tiles_reach_the_kernels(small_config):
     kernels = trainer.model_def.model(trainer.model_def.shapes).blocks[0].mlp.out.kernels
     assert kernels != Config().kernels
     assert tuple(matmul_options(kernels)["tiles"]) == (48, 64)
+
+
+def test_the_options_of_the_block_make_one_family_another(small_config):
+    options = {"model__activation": "relu2", "model__rms_norm": True, "model__norm_gain": False}
+    options |= {"model__qk_norm": True, "model__embedding_norm": True, "model__gated": False}
+    options |= {"model__positions": "rotary", "model__tied_head": False, "model__softcap": 15.0}
+    options |= {"model__zero_init": True}
+    nanochat = prepare(small_config(model__family="nanochat")).architecture
+    described = prepare(small_config(**options)).architecture
+    assert described == dataclasses.replace(nanochat, family="gpt2", epsilon=1e-5)
+
+    weights = prepare(small_config(**options, model__rope_base=9.0)).trainer().model_def.fresh(0)
+    zeros = {name.rpartition("/")[0] for name, x in weights.items() if not x.any()}
+    assert zeros == {"blocks/0/attention/out", "blocks/0/mlp/out", "head/projection"}
+    assert len(weights) == 6

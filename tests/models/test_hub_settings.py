@@ -219,12 +219,25 @@ def test_a_model_from_scratch_is_exported_as_a_family_that_has_its_block(
         ("nanochat", "window", 3),
         ("nanochat", "bias", True),
         ("bert", "qk_norm", True),
+        ("bloom", "activation", "relu"),
+        ("llama", "positions", "alibi"),
     ],
 )
 def test_an_option_that_no_family_has_is_refused_by_name(family, option, value, tmp_path):
     a = from_scratch(ModelConfig(1, 16, 2, None, 16, 12, family=family, **{option: value}))
     with pytest.raises(UserError, match=rf"{family} has nothing like this model\.{option};"):
         write_folder(ModelSource("", a, lambda _: {}, None, {}, Usage()), "hf", tmp_path / "out")
+
+
+def test_a_block_that_no_family_has_is_exported_as_stablehlo(tmp_path):
+    a = from_scratch(ModelConfig(1, 16, 2, 1, 16, 12, family="nanochat", window=3))
+    rng = np.random.default_rng(0)
+    weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
+    source = ModelSource("", a, lambda _: dict(weights), None, {}, Usage())
+    write_folder(source, "stablehlo", tmp_path / "out")
+    program = jax.export.deserialize(bytearray((tmp_path / "out/model.jaxexport").read_bytes()))
+    got = program.call(weights, np.int32(TOKENS), np.ones_like(TOKENS, np.int32))
+    np.testing.assert_allclose(got, logits_of(a, weights, TOKENS), atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "tied"), [("bert", False), ("bert", True), ("roberta", False)])

@@ -151,7 +151,7 @@ class Undeclared(sunformer.Block):
 
 def test_what_an_own_block_or_model_cannot_do_is_refused():
     model, shapes = abstract_model(A, block=Changed)
-    with pytest.raises(UserError, match=r"nothing like model\.block"):
+    with pytest.raises(UserError, match=r"nothing like this model\.block"):
         write_architecture(model.architecture, {})
     for a in (None, model.architecture):
         assert Layout(a, shapes, MeshConfig(data=2)).shapes["blocks/0/strength"] == ()

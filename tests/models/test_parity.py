@@ -69,6 +69,7 @@ def test_logits_gradients_and_export(case, tmp_path):
 def test_decoding_unequal_prompts_together(case, tmp_path):
     reference = theirs.load(tmp_path, save(case, tmp_path))
     model, prompts = sunformer.load_model(tmp_path), [TOKENS[0], TOKENS[1, :3]]
+    reference.generation_config.eos_token_id = None  # as these requests have no stop token
     requests = [Request(x, np.random.default_rng(0)) for x in prompts]
     got = [
         x

@@ -41,6 +41,7 @@ BASES = {
     "qwen2": ("next_token", GROUPED),
     "qwen3": ("next_token", GROUPED),
     "gemma3_text": ("next_token", GROUPED),
+    "nanochat": ("next_token", GROUPED),
     "gptj": ("next_token", USUAL | {"rotary_dim": 4}),
     "bloom": ("next_token", USUAL),
     "t5": ("seq2seq", USUAL | {"d_kv": 4, "d_ff": 24, "decoder_start_token_id": 0}),
@@ -61,7 +62,7 @@ def every_head():
     for model_type, name in MODEL_TYPES.items():
         family = FAMILIES[name]
         yield model_type, BASES[model_type][0]
-        if family.classifier and not family.reads_images:
+        if family.classes[1] and not family.reads_images:
             yield model_type, "classification"
             yield model_type, "regression"
         if family.tagger:

@@ -39,6 +39,7 @@ def linear(x, kernel, bias):
 
 def activate(x, function):
     functions = {"gelu": lambda x: jax.nn.gelu(x, False), "gelu_tanh": jax.nn.gelu}
+    functions["relu2"] = lambda x: jax.nn.relu(x) ** 2
     return (functions.get(function) or getattr(jax.nn, function))(x)
 
 
@@ -73,7 +74,7 @@ def test_plain_functions_pass_the_checks_that_they_take(mine):
     for op, function in PLAIN.items():
         mine.register(op, function)
     report = sunformer.check("mine")
-    assert (report["passed"], report["failures"]) == (11, {})
+    assert (report["passed"], report["failures"]) == (12, {})
     assert report["refused"]["linear, int8"].endswith("no parameter for dtype, products")
 
 

@@ -30,7 +30,7 @@ def test_presets_are_valid_and_survive_json(name, tmp_path):
         ("a.toml", "steps = 2", "did you mean train.steps?"),
         ("a.toml", "[model]\nlayers = 2.5", "model.layers must be of type int, got 2.5"),
         ("a.toml", "[model]\nlayers = true", "must be of type int, got True"),
-        ("a.toml", "[data]\nformat = 'xls'", "tsv, parquet, conll; got 'xls'"),
+        ("a.toml", "[data]\nformat = 'xls'", "tsv, parquet, conll, tokens; got 'xls'"),
         ("a.toml", "[model]\ncapacity_factor = 2.0", "no field model.capacity_factor"),
         ("a.toml", "[train]\nsteps = 5\nepochs = 1", "set only one"),
         ("a.toml", "[model\n", "line 1"),
@@ -154,7 +154,15 @@ def test_our_default_is_refused_where_it_is_given_and_not_the_pretrained_models(
         beside_base(str(tmp_path / "mine.json"), {})
 
 
-@pytest.mark.parametrize("preset", ["finetune", "shakespeare_char"])
+def test_an_option_of_the_block_must_be_the_pretrained_models():
+    base = from_scratch(ModelConfig(family="nanochat", vocab_size=9))
+    same = {"model.pretrained": "base", "model.rope_base": 1e4, "model.qk_norm": True}
+    with_pretrained_shape(load_config("finetune", same), base, "base")
+    with pytest.raises(UserError, match=r"model\.softcap=0\.0, but base has 15"):
+        with_pretrained_shape(load_config("finetune", same | {"model.softcap": 0}), base, "base")
+
+
+@pytest.mark.parametrize("preset", ["finetune", "shakespeare_char", "shakespeare_fast"])
 def test_a_pretrained_model_decides_the_rest_in_silence(preset, caplog):
     model = beside_base(preset, {"model.layers": 2, "model.family": "gpt2"})
     assert (model.layers, model.width, model.seq_len, model.experts_per_token) == (2, 16, 64, 2)

@@ -9,6 +9,7 @@ import pytest
 from experiments.traffic import compiled_step
 from sunformer.data.batches import Windows
 from sunformer.jobs.prepare import prepare
+from sunformer.training.groups import decays_of
 from sunformer.training.loop import Loop
 from sunformer.training.step import local_passes
 from sunformer.training.trainer import make_trainer
@@ -72,7 +73,8 @@ def test_the_rate_warms_up_then_follows_a_cosine(small_config):
 
 
 def test_only_matrices_decay(small_config):
-    optimizer, _ = update_rule(small_config(optimizer__warmup_steps=0))
+    config = small_config(optimizer__warmup_steps=0)
+    optimizer, _ = update_rule(config, decays_of(config.optimizer, []))
     params = {"kernel": np.ones((1, 1), np.float32), "gain": np.ones(1, np.float32)}
     updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
     assert (updates["kernel"].item(), updates["gain"].item()) == pytest.approx((-5e-4, 0))

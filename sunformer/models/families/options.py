@@ -21,6 +21,9 @@ def chosen_options(config: ModelConfig) -> dict[str, object]:
 def options_of(a: Architecture) -> dict[str, object]:
     """Returns the value of each option that describes an architecture."""
     options = {option: getattr(a, field) for field, option in OPTION_OF_FIELD.items()}
+    if len(a.frequencies) > 1:  # as a hub model stores it only through those
+        base = (a.frequencies[0] / a.frequencies[1]) ** len(a.frequencies)
+        options["rope_base"] = a.rope_base or float(f"{base:.4g}")
     return options | {"softcap": a.softcap or 0.0}
 
 

@@ -173,12 +173,21 @@ def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
     here.
     """
     stored = _written(a, original)
-    lost = _lost_setting(a, stored)
-    if lost:
-        raise UserError(
-            f"Transformers' {a.family} has nothing like this model.{lost}; export it as stablehlo"
-        )
+    _refuse(a, _lost_setting(a, stored))
     return stored
+
+
+def require_block_of_family(a: Architecture) -> None:
+    """Refuses a block that its family cannot have, whatever its RoPE and its windows."""
+    _refuse(a, _lost_structure(a, read_architecture(_written(a, {}))))
+
+
+def _refuse(a: Architecture, setting: str | None) -> None:
+    if setting:
+        raise UserError(
+            f"Transformers' {a.family} has nothing like this model.{setting}; "
+            "export it as stablehlo"
+        )
 
 
 def in_fitting_family(a: Architecture, original: HubConfig) -> Architecture:
@@ -191,7 +200,8 @@ def in_fitting_family(a: Architecture, original: HubConfig) -> Architecture:
     for name, family in FAMILIES.items():
         other = dataclasses.replace(a, family=name)
         is_decoder = family.traits.get("causal", True) and "encoder_layers" not in family.keys
-        if is_decoder and not _lost_setting(other, _written(other, {})):
+        has_context = a.context or "context" not in family.keys
+        if is_decoder and has_context and not _lost_setting(other, _written(other, {})):
             return other
     return a
 
@@ -199,11 +209,8 @@ def in_fitting_family(a: Architecture, original: HubConfig) -> Architecture:
 def _lost_setting(a: Architecture, stored: HubConfig) -> str | None:
     """Names a setting of `a` that does not come back when its config.json is read, if any."""
     read = read_architecture(stored)
-    for field, setting in _STRUCTURE.items():
-        if getattr(a, field) != getattr(read, field):
-            return setting
-    if any(getattr(a, field) and not getattr(read, field) for field in BIASES):
-        return "bias"  # one that only the family has is written as zeros
+    if setting := _lost_structure(a, read):
+        return setting
     for number in range(a.layers):
         ours, theirs = a.of_layer(number), read.of_layer(number)
         if ours.window != theirs.window:
@@ -212,6 +219,14 @@ def _lost_setting(a: Architecture, stored: HubConfig) -> str | None:
         if not (has_same_pairs and np.allclose(ours.frequencies, theirs.frequencies, atol=0)):
             return "rope_base"
     return None
+
+
+def _lost_structure(a: Architecture, read: Architecture) -> str | None:
+    for field, setting in _STRUCTURE.items():
+        if getattr(a, field) != getattr(read, field):
+            return setting
+    # A bias that only the family has is written as zeros.
+    return "bias" if any(getattr(a, x) and not getattr(read, x) for x in BIASES) else None
 
 
 def _written(a: Architecture, original: HubConfig) -> HubConfig:
