@@ -85,9 +85,10 @@ def compare(lab: Lab, title: str, text: str, settings: Settings) -> Finding:
 
 
 def run(lab: Lab) -> Finding:
-    toy = {"model.layers": 2, "model.width": 16, "train.steps": 4, "data.path": "corpus:stdlib"}
-    toy |= {"data.validation_fraction": 1e-4}
-    model = {"model.layers": 4, "model.width": 128, "model.heads": 4, "train.batch_size": 16}
+    toy: Settings = {"model.layers": 2, "model.width": 16, "train.steps": 4}
+    toy |= {"data.path": "corpus:stdlib", "data.validation_fraction": 1e-4}
+    model: Settings = {"model.layers": 4, "model.width": 128, "model.heads": 4}
+    model |= {"train.batch_size": 16}
     model |= {"optimizer.learning_rate": 1e-2, "data.validation_tokens": 32_768}
     settings = lab.pick(toy, model | {"train.steps": 60}, model | {"train.steps": 160})
     text = "Tiny Shakespeare by character, on equal tokens. Only AdamW has another rate."

@@ -65,7 +65,7 @@ class Jobs:
         ranked = sorted(rates, key=lambda rate: losses[rate]["val_loss"])
         return {rate: losses[rate]["val_loss"] for rate in ranked}
 
-    def _kept(self, key: list[object], run: Callable[[], Timed]) -> Record:
+    def _kept(self, key: Sequence[object], run: Callable[[], Timed]) -> Record:
         name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]
         path = self.folder / "kept" / f"{name}.json"
         if not path.exists():

@@ -20,7 +20,7 @@ TEN_MILLION: Settings = {"model.layers": 5, "model.width": 384, "model.heads": 6
 TEN_MILLION |= {"model.seq_len": 128, "data.tokenizer": "bpe:4096"}
 GPT2: Settings = {"train.batch_size": 8, "optimizer.schedule": "wsd"}
 GPT2 |= {"optimizer.decay_fraction": 0.6, "optimizer.final_fraction": 0.05}
-OURS: Settings = {"train.batch_size": 16, "train.steps": 300, "model.rope_base": 1e4}
+OURS: Settings = {"train.batch_size": 16, "train.steps": 320, "model.rope_base": 1e4}
 
 
 class Entrant(NamedTuple):
@@ -66,12 +66,14 @@ def _column(runs: list[Record], name: str) -> np.ndarray:
 
 def shakespeare(jobs: Jobs, seeds: int) -> Finding:
     rates = 1e-2, 1.4e-2, 2e-2
-    shorter = Contender("shakespeare_char", {"train.steps": 1300}, {})
+    shorter = Contender("shakespeare_char", {"train.steps": 1200}, {})
     entrants = {
         "`shakespeare_fast`": Entrant(Contender("shakespeare_fast", {}), rates),
         "PyTorch on that recipe": Entrant(Contender("shakespeare_fast", {}, {}), rates),
         "PyTorch on nanoGPT's": Entrant(Contender("shakespeare_char", {}, {})),
-        "The same, tuned and shortened": Entrant(shorter, (2e-3, 4e-3, 8e-3)),
+        "The same, tuned and shortened": Entrant(
+            shorter, (2e-3, 4e-3, 8e-3), shorter.changed({"train.steps": 400})
+        ),
     }
     return _race(jobs, "To a loss of 1.88 on Tiny Shakespeare", entrants, seeds)
 
@@ -82,7 +84,7 @@ def ten_million_entrants(jobs: Jobs) -> dict[str, Entrant]:
     gpt2 = Contender("shakespeare_char", job | GPT2, {"seconds": BUDGET_SECONDS})
     quick = {"data.validation_tokens": 20_000}
     return {
-        "sunformer": Entrant(ours, (5e-3, 1e-2), ours.changed(quick | {"train.steps": 100})),
+        "sunformer": Entrant(ours, (2.5e-3, 5e-3), ours.changed(quick | {"train.steps": 50})),
         "GPT-2 with AdamW in PyTorch": Entrant(
             gpt2, (5e-4, 1e-3, 2e-3), gpt2.changed(quick | {"train.steps": 220})._replace(torch={})
         ),

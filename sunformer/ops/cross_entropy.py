@@ -274,7 +274,7 @@ def _over_chunks(
         d_logits = outputs.pop("d_logits")
         if loss.softcap:
             d_logits = (d_logits * (1 - jnp.square(logits / loss.softcap))).astype(d_logits.dtype)
-        if "centre" in a:
+        if loss.softcap and "centre" in a:
             outputs["d_shifts"] = d_logits.sum(1, jnp.float32)
             chosen = jnp.take_along_axis(logits, rows["targets"][:, None], 1, mode="clip")[:, 0]
             outputs["target_slopes"] = 1 - jnp.square(chosen / loss.softcap)

@@ -166,7 +166,7 @@ def test_a_failed_save_is_reported_and_the_last_good_one_stays(start, small_conf
     process = start(small_config(checkpoint__keep=1, train__steps=12))
     if not hasattr(resource, "prlimit"):
         pytest.skip("needs prlimit, to make writes fail as on a full disk")
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (8000, 8000))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (12_000, 12_000))  # which the logs fit
     log = process.communicate(timeout=PATIENCE)[1]
     assert "could not save a checkpoint" in log.splitlines()[-1]
     assert "Traceback" not in log

@@ -73,7 +73,8 @@ class Family:
     shapes: Callable[[Architecture], dict[str, tuple[int, ...]]] = lambda _: {}  # if not matrices
     transposed: bool = True  # kernels are (outputs, inputs)
     qkv_by_head: bool = False  # each head's query, key and value lie together
-    reversed_rope: bool = False  # RoPE turns the other way, as if each head's halves were swapped
+    # The projections whose RoPE turns the other way, as ours would with each head's halves swapped.
+    reversed_rope: tuple[str, ...] = ()
     # Tensors that a file may hold twice, by the name of the copy, which is the one that is used.
     copies: dict[str, str] = dataclasses.field(default_factory=dict)
     embedding_copies: tuple[str, ...] = ()  # tensors that must equal the token embedding

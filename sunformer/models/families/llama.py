@@ -51,8 +51,6 @@ def _read(stored: HubConfig, fields: Fields) -> Fields:
 
 
 def _write(a: Architecture, stored: HubConfig) -> HubConfig:
-    if a.positions != "rotary":  # which the export then refuses
-        return stored
     if a.rope_base:
         return stored | {"rope_theta": a.rope_base}
     # Earlier releases passed over this key, and their runs keep the frequencies that they had.

@@ -46,6 +46,6 @@ FAMILY = dataclasses.replace(
             "mlp/out": "mlp.fc2",
         },
     ),
-    reversed_rope=True,
+    reversed_rope=("q_proj", "k_proj"),
     gguf=None,
 )

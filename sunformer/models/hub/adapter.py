@@ -24,6 +24,7 @@ from sunformer.models.hub.weights import (
     hub_names,
     plain_name,
     read_weights,
+    with_rope_reversed,
 )
 
 PREFIX = "base_model.model."
@@ -118,7 +119,9 @@ class HubAdapter:
             params = read_weights(a, self._tensors, self.architecture)
             for layer, targets in targets_by_layer(a).items():
                 a_factors = [self._factor(a, x, "A") for x in targets]
-                b_factors = [self._factor(a, x, "B") for x in targets]
+                b_factors = [
+                    with_rope_reversed(a, x.module, self._factor(a, x, "B")) for x in targets
+                ]
                 params[f"{layer}/lora_a"] = np.concatenate(a_factors, dtype=np.float32).T
                 params[f"{layer}/lora_b"] = from_hub_layout(a, f"{layer}/lora_b", b_factors).T
         except UserError as error:

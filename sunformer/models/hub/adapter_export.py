@@ -20,6 +20,7 @@ from sunformer.models.hub.weights import (
     hub_names,
     in_hub_order,
     runtime_name,
+    with_rope_reversed,
     write_weights,
 )
 
@@ -80,7 +81,8 @@ def _factors(a: Architecture, weights: Weights) -> Weights:
             module = runtime_name(a, target.module)
             a_shape, b_shape = factor_shapes(a, target)
             tensors[f"{module}.lora_A.weight"] = lora_a.reshape(a_shape)
-            tensors[f"{module}.lora_B.weight"] = in_hub_order(a, layer, lora_b).reshape(b_shape)
+            rows = with_rope_reversed(a, target.module, in_hub_order(a, layer, lora_b))
+            tensors[f"{module}.lora_B.weight"] = rows.reshape(b_shape)
     return tensors
 
 

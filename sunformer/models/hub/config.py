@@ -172,9 +172,8 @@ def write_architecture(a: Architecture, original: HubConfig) -> HubConfig:
     the like are kept. Its defaults for calls are not, since they had no part in what the model did
     here.
     """
-    stored = _written(a, original)
-    _refuse(a, _lost_setting(a, stored))
-    return stored
+    _refuse(a, _lost_setting(a, original))
+    return _written(a, original)
 
 
 def require_block_of_family(a: Architecture) -> None:
@@ -195,20 +194,22 @@ def in_fitting_family(a: Architecture, original: HubConfig) -> Architecture:
 
     Its own family comes first. Only a decoder with no labels may take another's name.
     """
-    if not a.is_causal_lm or not _lost_setting(a, _written(a, original)):
+    if not a.is_causal_lm or not _lost_setting(a, original):
         return a
     for name, family in FAMILIES.items():
         other = dataclasses.replace(a, family=name)
         is_decoder = family.traits.get("causal", True) and "encoder_layers" not in family.keys
         has_context = a.context or "context" not in family.keys
-        if is_decoder and has_context and not _lost_setting(other, _written(other, {})):
+        if is_decoder and has_context and not _lost_setting(other, {}):
             return other
     return a
 
 
-def _lost_setting(a: Architecture, stored: HubConfig) -> str | None:
+def _lost_setting(a: Architecture, original: HubConfig) -> str | None:
     """Names a setting of `a` that does not come back when its config.json is read, if any."""
-    read = read_architecture(stored)
+    if a.positions != FAMILIES[a.family].traits.get("positions", Architecture.positions):
+        return "positions"  # without which the family's settings cannot be written
+    read = read_architecture(_written(a, original))
     if setting := _lost_structure(a, read):
         return setting
     for number in range(a.layers):

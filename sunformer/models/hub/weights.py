@@ -78,7 +78,9 @@ def _to_hub_layout(a: Architecture, parameter: str, x: np.ndarray) -> list[np.nd
     """Converts a parameter to Transformers' tensors: transposed, reordered and split as needed."""
     x = in_hub_order(a, parameter, x.T if _is_transposed(a, parameter) else x)
     x = x.reshape(FAMILIES[a.family].shapes(a).get(parameter, x.shape))
-    return split_rows(a, x, len(hub_names(a, parameter)))
+    names = hub_names(a, parameter)
+    parts = zip(names, split_rows(a, x, len(names)), strict=True)
+    return [with_rope_reversed(a, name, part) for name, part in parts]
 
 
 def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
@@ -87,19 +89,17 @@ def split_rows(a: Architecture, x: np.ndarray, parts: int) -> list[np.ndarray]:
 
 
 def in_hub_order(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
-    """Orders a projection's rows, one for each output, as the family stores them."""
+    """Interleaves q, k and v by head, if the family stores them so. `x` has a row per output."""
     if not _is_by_head(a, path):
-        return _with_rope_reversed(a, path, x)
+        return x
     return x.reshape(3, a.heads, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
 
 
-def _with_rope_reversed(a: Architecture, path: str, x: np.ndarray) -> np.ndarray:
-    """Swaps the halves of each query and key head, if the family's RoPE turns the other way."""
-    if not ("/qkv" in path and FAMILIES[a.family].reversed_rope):
+def with_rope_reversed(a: Architecture, name: str, x: np.ndarray) -> np.ndarray:
+    """Swaps the halves of each head's rows, in either direction, if the module `name` needs it."""
+    if set(name.split(".")).isdisjoint(FAMILIES[a.family].reversed_rope):
         return x
-    rotated, values = np.split(x, [(a.heads + a.kv_heads) * a.head_size])
-    halves = rotated.reshape(a.heads + a.kv_heads, 2, -1)
-    return np.concatenate([halves[:, ::-1].reshape(rotated.shape), values])
+    return x.reshape(len(x) // a.head_size, 2, -1)[:, ::-1].reshape(x.shape)
 
 
 def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) -> np.ndarray:
@@ -109,7 +109,6 @@ def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) ->
         x = x.reshape((a.width, -1) if _is_transposed(a, parameter) else (-1, a.width))
     if _is_by_head(a, parameter):
         x = x.reshape(a.heads, 3, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
-    x = _with_rope_reversed(a, parameter, x)
     return np.ascontiguousarray(x.T) if _is_transposed(a, parameter) else x
 
 
@@ -142,6 +141,7 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
                     f"the weight {name} is {part.dtype} {part.shape}, and config.json needs "
                     f"floats of shape {blank.shape}"
                 )
+        parts = [with_rope_reversed(a, *each) for each in zip(names, parts, strict=True)]
         weights[parameter] = from_hub_layout(a, parameter, parts)
         used.update(names)
     others = *family.classifier.values(), *_head_names(stored).values()
