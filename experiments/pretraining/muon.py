@@ -1,5 +1,6 @@
 """What Muon adds to a step, its loss beside optax's, and its state on each of 4 devices."""
 
+import functools
 import math
 
 import jax
@@ -31,8 +32,9 @@ def optax_muon(config: Config) -> optax.GradientTransformation:
     """Returns the same rule, from optax's parts."""
     settings = config.optimizer
     scaled = optax.stateless_with_tree_map(lambda x, _: 0.2 * math.sqrt(max(x.shape)) * x)
+    axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())
     rules = {
-        "muon": optax.chain(optax.contrib.scale_by_muon(), scaled),
+        "muon": optax.chain(optax.contrib.scale_by_muon(weight_dimension_numbers=axes), scaled),
         "adam": optax.scale_by_adam(settings.beta1, settings.beta2),
     }
 
