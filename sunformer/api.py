@@ -23,6 +23,7 @@ from sunformer.ops.attention import (
     attention,
     attention_plan,
     choose_tiling,
+    dot_product_attention,
     flax_attention,
 )
 from sunformer.ops.cross_entropy import linear_cross_entropy
@@ -33,6 +34,8 @@ from sunformer.ops.norm import add_norm
 from sunformer.parallel.collectives import Collective, Ring
 from sunformer.parallel.optimizer import ring_adamw, ring_sharded
 from sunformer.perf.allocator import keep_freed_memory
+from sunformer.ops.number_formats import register_format
+from sunformer.precision.accelerate import accelerate
 from sunformer.precision.calibration import calibrate
 from sunformer.precision.formats import Format
 from sunformer.precision.markers import branch, value_and_grad

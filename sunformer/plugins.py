@@ -84,13 +84,11 @@ def allow(settings: Mapping[str, object]) -> None:
 
 def require_trust(settings: Mapping[str, object], workdir: Path) -> None:
     """Refuses a stored run's references to code that the user has not chosen. Imports nothing."""
-    listed = [name.strip() for name in os.environ.get(TRUST, "").split(",")]
     for field, reference in references(settings).items():
         module = reference.partition(":")[0]
-        is_listed = any(name and f"{module}.".startswith(f"{name}.") for name in listed)
         if not (
             reference in _allowed
-            or is_listed
+            or _is_listed(module)
             or _is_imported_by_user(field, module)
             or _receipt(reference, workdir).exists()
         ):
@@ -98,6 +96,22 @@ def require_trust(settings: Mapping[str, object], workdir: Path) -> None:
                 f"{workdir} has {field}={reference!r}, which would run the code of the module "
                 f"{module!r}; if you trust that, import it first or set {TRUST}={module}"
             )
+
+
+def load_if_trusted(field: str, reference: str) -> Any:
+    """Imports a `module:name` that a file gives, if the user has imported or listed the module."""
+    module = reference.partition(":")[0]
+    if not (_is_listed(module) or _is_imported_by_user(field, module)):
+        raise UserError(
+            f"the {field} {reference!r} would run the code of the module {module!r}; if you trust "
+            f"that, import it first or set {TRUST}={module}"
+        )
+    return load_plugin(field, reference)
+
+
+def _is_listed(module: str) -> bool:
+    listed = (name.strip() for name in os.environ.get(TRUST, "").split(","))
+    return any(name and f"{module}.".startswith(f"{name}.") for name in listed)
 
 
 def remember(settings: Mapping[str, object], workdir: Path) -> None:

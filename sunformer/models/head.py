@@ -24,6 +24,7 @@ from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.backends import backend_for, matmul_options
 from sunformer.ops.dispatch import delegate
 from sunformer.ops.dropout import dropout
+from sunformer.ops.number_formats import is_quantized
 from sunformer.ops.quantized import Quantized, Weight
 from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
@@ -63,7 +64,7 @@ class Head(nnx.Module):
         """Returns all the logits. Their gradient may be any loss's, so it is kept out of int8."""
         a = self.architecture
         format = self.projection.format
-        wider = {x: None for x in PRODUCTS[1:] if getattr(format, x) in int8.FORMATS}
+        wider = {x: None for x in PRODUCTS[1:] if is_quantized(getattr(format, x))}
         format = dataclasses.replace(format, **wider)  # type: ignore[arg-type]
         probe = self.projection.probe(scales)
         if isinstance(probe, ErrorObserver):
@@ -158,9 +159,9 @@ class Head(nnx.Module):
         return axes.reduce_from_tensor_axis(placed)[..., : self.architecture.vocab_size]
 
     def _targets_bypass_matmul(self, scales: Observers) -> bool:
-        """Whether the targets' gradient bypasses the matmul, which is int8 or being calibrated."""
+        """Whether the targets' gradient bypasses the matmul, which is quantized or being calibrated."""
         is_calibrating = isinstance(self.projection.probe(scales), ErrorObserver)
-        return is_calibrating or any(x in int8.FORMATS for x in self.projection.format.products[1:])
+        return is_calibrating or any(map(is_quantized, self.projection.format.products[1:]))
 
     def _with_direct_targets(self, logits: Array, x: Array, table: Array, targets: Array) -> Array:
         """Reroutes the targets' gradient around the matmul, as the fused loss does."""

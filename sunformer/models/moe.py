@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Integer
 from sunformer.models.architecture import Architecture
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.layers import FeedForward, Layer, Linear, feed_forward, normal
+from sunformer.ops import matmul
 from sunformer.ops.backends import matmul_options
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import delegate
@@ -129,12 +130,12 @@ def _tokens_per_expert(choices: Array, experts: int) -> Array:
 def _supports_grouped_matmul(layer: Linear, scales: Observers) -> bool:
     """Whether the layer can run all experts in one grouped matmul.
 
-    Calibration, frozen weights, float8 and a user's back end need one expert at a time.
+    Calibration, frozen weights, float8 and a user's format or back end need one expert at a time.
     """
     backend = matmul_options(layer.kernels).get("backend", "auto")
     return not (
         isinstance(layer.probe(scales), ErrorObserver)
         or layer.frozen
-        or "float8" in layer.format.products
+        or not set(layer.format.products) <= {None, *matmul.FORMATS}
         or delegate("linear", backend)
     )

@@ -161,7 +161,7 @@ def linear_cross_entropy(
         return run(jax.ShapeDtypeStruct((), jnp.float32), x, table, targets, weights, **options)
     choice = choose("linear_cross_entropy", backend, among=for_dtypes(name))
     loss = _Loss(name, formats, chunk, choice, given_tiles(tiles), softcap)
-    return _run(x, table, bias, targets, weights, loss=loss) if x.size else jnp.float32(0)
+    return sunformer_loss(x, table, bias, targets, weights, loss=loss) if x.size else jnp.float32(0)
 
 
 def reference(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
@@ -196,7 +196,7 @@ def _weighted(losses: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="loss")
-def _run(x: jax.Array, *others: jax.Array | None, loss: _Loss) -> jax.Array:
+def sunformer_loss(x: jax.Array, *others: jax.Array | None, loss: _Loss) -> jax.Array:
     def run(
         x: jax.Array,
         table: jax.Array,

@@ -47,7 +47,9 @@ def barrier(tree: Tree) -> Tree:
     return like(lambda x: x, jax.lax.optimization_barrier, tree)
 
 
-def differentiable(compute: Function, forward: Function, backward: Function) -> Function:
+def differentiable(
+    compute: Function, forward: Function, backward: Function, *, tells_forward: bool = False
+) -> Function:
     """Builds an op of `(static, *arguments)` with a custom VJP that also has forward mode.
 
     Args:
@@ -55,20 +57,21 @@ def differentiable(compute: Function, forward: Function, backward: Function) -> 
       forward: takes the same, and gives the result and the residuals.
       backward: takes `static`, the residuals, the result's cotangent and a flag for each argument's
         leaf that says if it is wanted. It gives the arguments' cotangents. None is zero, both ways.
+      tells_forward: `forward` gets those flags too, as `wanted=`.
     """
 
     def rule(static: object, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-        out, saved = forward(static, *primals)
-        results, out_tree = jax.tree.flatten(out)
-        residuals, saved_tree = jax.tree.flatten(saved)
         in_tangents = jax.tree.leaves(tangents)
         in_tree: Tree = jax.tree.structure(tangents)
         wanted = [not isinstance(x, SymbolicZero) for x in in_tangents]
+        flags = jax.tree.unflatten(in_tree, wanted)
+        out, saved = forward(static, *primals, **({"wanted": flags} if tells_forward else {}))
+        results, out_tree = jax.tree.flatten(out)
+        residuals, saved_tree = jax.tree.flatten(saved)
         are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
 
         def pull_back(residuals: Leaves, cotangents: Leaves) -> Leaves:
             g = jax.tree.unflatten(out_tree, _among(cotangents, are_floats, itertools.repeat(None)))
-            flags = jax.tree.unflatten(in_tree, wanted)
             outputs = backward(static, jax.tree.unflatten(saved_tree, residuals), g, flags)
             each = jax.tree.broadcast(outputs, flags, is_leaf=lambda x: x is None)
             return list(itertools.compress(in_tree.flatten_up_to(each), wanted))

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import float8, int8, matmul
+from sunformer.ops import float8, matmul, number_formats
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import STORAGE, downcast, floats, storage_name
 from sunformer.ops.matmul import BindMatmul, BoundMatmul, Products
+from sunformer.ops.number_formats import custom_among, is_quantized
 from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
 
-MATMUL_FORMATS = (*matmul.FORMATS, "float8")
 _AXES = {"x": "BK", "dx": "BK", "y": "BN", "dy": "BN", "kernel": "KN", "d_kernel": "KN"}
 _AXES |= {"bias": "N", "d_bias": "N"}
 # Groups are counted over all the rows, so the compiler must not split those.
@@ -52,7 +52,7 @@ class _Spec(NamedTuple):
 
         def call(kernels: Kernels, a: Arrays) -> Arrays:
             bind = functools.partial(kernels.forward, self.tiles, groups=a.get("groups"))
-            return function(bind, a)
+            return function(number_formats.simulating(bind), a)
 
         def reference(a: Arrays) -> Arrays:
             def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> BoundMatmul:
@@ -93,12 +93,13 @@ def linear(
       products: a format, or None, for each of the forward product, the input's gradient and the
         kernel's. "float32", "bfloat16" or "float16" takes the place of `dtype` and `gradient_dtype`
         for that product. "int8", "int8_hadamard" or "float8" scales its operands and rounds them
-        again, to 8 bits. The first two read the kernel as it is given.
+        again, to 8 bits. The first two read the kernel as it is given, and so does a format of
+        your own.
       backend: "xla", "native", your own, or "auto" for native on a CPU.
       tiles: the most rows and depth that the native kernel holds in cache.
     """
     x = floats("x", x)
-    formats = Products.among(MATMUL_FORMATS, products)
+    formats = Products.among((*number_formats.BUILT_IN, *custom_among(products)), products)
     groups = None if groups is None else _group_sizes(groups, x, transposed, formats)
     stack = () if groups is None else groups.shape
     K = x.shape[-1]
@@ -124,7 +125,7 @@ def linear(
         return run(like, x, kernel, bias, **options)
     choice, tiles = choose("linear", backend), given_tiles(tiles)
     settings = _Spec(operands, backward, x.dtype.name, y, bool(transposed), formats, choice, tiles)
-    return _run(x, kernel, bias, groups, settings)
+    return sunformer_linear(x, kernel, bias, groups, settings)
 
 
 def _group_sizes(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Products) -> jax.Array:
@@ -136,13 +137,13 @@ def _group_sizes(groups: ArrayLike, x: jax.Array, transposed: bool, formats: Pro
     rows = math.prod(x.shape[:-1])
     if not is_traced and (sizes.min() < 0 or sum(sizes.tolist()) > rows):
         raise ValueError(f"groups must be counts of the rows, of which x has {rows}")
-    if transposed or "float8" in formats:
-        raise ValueError("groups goes with neither transposed nor a product in float8")
+    if transposed or not set(formats) <= {None, *matmul.FORMATS}:
+        raise ValueError("groups goes with neither transposed, float8 nor a format of your own")
     return jnp.asarray(sizes, jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=4)  # so that like layers share one trace
-def _run(
+def sunformer_linear(  # `accelerate` leaves a function of this name alone
     x: jax.Array,
     kernel: jax.Array,
     bias: jax.Array | None,
@@ -176,7 +177,7 @@ def _forward(
     def operand(name: str, format: str | None, axis: int) -> Tree:
         if format == "float8":
             return float8.quantize(rounded(name, settings.operands), axis)
-        if format in int8.FORMATS:  # the product quantizes as it packs
+        if is_quantized(format):  # the product quantizes as it packs
             return kernel if name == "kernel" else rounded(name, settings.operands)
         return rounded(name, format or settings.operands)
 
@@ -233,7 +234,7 @@ def _backward(
         d_bias = dy_for(of_weights).sum(0, jnp.float32) if has_bias else None
         return dx, d_kernel, d_bias, None, None
     # int8's blocks are cut from each device's own rows, or the rows would be gathered.
-    by_shard = of_weights in int8.FORMATS
+    by_shard = is_quantized(of_weights)
     arrays = {"dy": dy_for(of_weights), "x": saved["x"]} | groups
     grads = settings.run(weight_gradient, arrays, by_shard)
     return dx, grads["d_kernel"], grads.get("d_bias"), None, None

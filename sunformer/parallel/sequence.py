@@ -15,7 +15,8 @@ import numpy as np
 
 from sunformer.ops.attention import fused
 from sunformer.ops.attention.plan import plan_by_platform
-from sunformer.ops.attention.problem import Operands, Options, Softmax
+from sunformer.ops.attention.problem import Operands, Options, Softmax, Wanted
+from sunformer.ops.attention.scores import merge_softmax
 from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE
@@ -82,6 +83,8 @@ def ring_attention(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None
 ) -> jax.Array:
     """Computes self-attention over whole rows from their `local_columns`. A bias must be by key."""
+    if operands.has_mods:
+        raise ValueError("ring attention takes no mask_mod or score_mod; set mesh.sequence=1")
     options = dataclasses.replace(options, default_offsets=False)
     pair = jax.eval_shape(lambda x: _pair(x, _keys_of(x), 0, 0, 0), operands)
     plans = plan_by_platform(pair, options, fusion, backend, tiles).items()
@@ -138,22 +141,13 @@ def _send_to_next(tree: Tree) -> Tree:
     return jax.lax.ppermute(tree, SEQUENCE, [(n, (n + 1) % count) for n in range(count)])
 
 
-def _merge_softmax(a: Softmax, b: Softmax) -> Softmax:
-    """Merges the same queries' attention over two sets of keys, by the online softmax."""
-    peak = jnp.maximum(a.peak, b.peak)
-    weights = [jnp.where(x.peak == -jnp.inf, 0, jnp.exp(x.peak - peak + x.logsum)) for x in (a, b)]
-    total = jnp.where(peak == -jnp.inf, 1, weights[0] + weights[1])
-    first, second = ((x / total).swapaxes(1, 2)[..., None] for x in weights)
-    return Softmax(first * a.out + second * b.out, peak, jnp.log(total))
-
-
 def _forward(
     operands: Operands, options: Options, plans: fused.Plans
 ) -> tuple[jax.Array, Residuals]:
     def hop(hops: jax.Array, carry: tuple[Softmax, Keys]) -> tuple[Softmax, Keys]:
         def add(query: Hops, key: Hops, so_far: Softmax) -> Softmax:
             partial = fused.forward(_pair(operands, carry[1], hops, query, key), options, plans)
-            halves = _merge_softmax(_softmax_half(so_far, query), partial)
+            halves = merge_softmax(_softmax_half(so_far, query), partial)
             return Softmax(*map(_with_half, so_far, halves, [query] * 3, _SOFTMAX_AXES))
 
         return _for_each_pair(add, carry[0]), _send_to_next(carry[1])
@@ -184,7 +178,7 @@ def _backward(
         def add(query: Hops, key: Hops, sums: Tree) -> Tree:
             pair = _pair(operands, keys, hops, query, key)
             saved = _softmax_half(result, query)
-            grads = fused.backward((pair, saved, _half(d_out, query), None), options, plans, False)
+            grads = fused.backward((pair, saved, _half(d_out, query), None), options, plans, Wanted())
             each = zip(sums, grads, (query, key, key), strict=False)
             return tuple(_with_half(x, _half(x, index) + new, index) for x, new, index in each)
 

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sunformer.ops import quantized, wire
+from sunformer.ops import number_formats, quantized, wire
 from sunformer.ops.dtypes import STORAGE, downcast, dtype_of
-from sunformer.ops.linear import MATMUL_FORMATS, linear
+from sunformer.ops.linear import linear
 from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import vary_like
 from sunformer.precision.error_observers import ErrorObserver
@@ -28,7 +28,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "compute": STORAGE,
     "weights": STORAGE,
     "gradients": STORAGE + FLOAT8,
-    **dict.fromkeys(PRODUCTS, (*MATMUL_FORMATS, None)),
+    **dict.fromkeys(PRODUCTS, (*number_formats.BUILT_IN, None)),
     "activations": (*STORAGE, None),
     **dict.fromkeys(("transport", "weight_transport"), (*wire.FORMATS, None)),
     "stored": (*quantized.FORMATS, None),
@@ -66,14 +66,33 @@ class Format:
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():
-            if (value := getattr(self, field)) not in choices:
-                names = ", ".join(name or "null" for name in choices)
-                raise ValueError(f"{field} must be one of {names}; got {value!r}")
+            value = getattr(self, field)
+            if value in choices or (field in PRODUCTS and number_formats.is_custom(value)):
+                continue
+            names = ", ".join(name or "null" for name in choices)
+            custom = ", or one that register_format has added" if field in PRODUCTS else ""
+            raise ValueError(f"{field} must be one of {names}{custom}; got {value!r}")
 
     @property
     def products(self) -> Products:
         """Returns the formats that are set for the three matmuls. None is the default."""
         return Products(self.forward, self.input_gradient, self.weight_gradient)
+
+    @property
+    def operands(self) -> tuple[str, str, str]:
+        """Returns the formats that the three matmuls run in, with the defaults filled in."""
+        backward = self._holding_gradients(self.compute)
+        forward, of_input, of_weights = self.products
+        return forward or self.compute, of_input or backward, of_weights or backward
+
+    @property
+    def computes_in_float32(self) -> bool:
+        """Returns whether a linear layer in these formats rounds nothing but its stored weights."""
+        return {*self.operands, self.compute, self.activation_dtype, self.gradients} == {"float32"}
+
+    def of_input_gradient(self) -> "Format":
+        """Returns formats whose forward matmul runs as this one's input gradient does."""
+        return Format(forward=self.operands[1])
 
     @property
     def operand_dtype(self) -> str:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from sunformer.ops.clip_and_skip import ClipAndSkip, with_clip_and_skip
-from sunformer.precision.policy import Policy, is_floating, layer_of, layers_of
-from sunformer.trees import Params, Tree, map_named
+from sunformer.precision.policy import Policy, is_floating, layer_of, nameable_layers
+from sunformer.trees import Params, Tree, by_name, map_named
 
 _State = TypeVar("_State")
 
@@ -86,7 +86,7 @@ def with_policy(
         return map_named(keep, weights)
 
     def init(params: Params) -> PolicyState:
-        rules.resolve([*layers_of(params), *extra_layers])
+        rules.resolve([*nameable_layers(by_name(params)), *extra_layers])
         weights = upcast(params)
         return PolicyState(jax.tree.map(jnp.copy, select_masters(weights)), optimizer.init(weights))
 

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from sunformer.config.gated_names import rename_in_pattern
 from sunformer.errors import UserError
 from sunformer.files import decode_file, take_version, without_repeats, write_atomically
-from sunformer.ops import int8
+from sunformer.ops import int8, number_formats
 from sunformer.ops.dtypes import STORAGE, downcast
 from sunformer.precision.formats import CHOICES, PRODUCTS, Format
 from sunformer.scalars import plain
@@ -34,11 +34,12 @@ PRESETS = {
     "int8": ("bfloat16", "float32"),  # with int8 operands in linear layers, from float32 weights
 }
 UNGUARDED = "int8_unguarded"  # the preset int8, which a run then neither calibrates nor promotes
-# What a preset in 8 bits adds to a matmul's formats, and the layers that it leaves alone.
-_IN_8_BITS = {
-    "float8": (dict.fromkeys(PRODUCTS, "float8"), re.compile(r"(^|[/_])head($|[/_])|(^|/)core$")),
-    "int8": (dict.fromkeys(PRODUCTS, "int8") | {"weights": "float32"}, re.compile(r"(^|/)core$")),
+# The layers that a preset in 8 bits leaves alone, though they have matmuls.
+_SPARED = {
+    "float8": re.compile(r"(^|[/_])head($|[/_])|(^|/)core$"),
+    "int8": re.compile(r"(^|/)core$"),
 }
+_WEIGHT_NAMES = ("kernel", "weight", "weights", "w", "embedding", "table")
 _TABLE_OR_CACHE = re.compile(r"(^|/)(token_embedding|core)$")
 _NOT_A_MATMUL = re.compile(
     r"norm|embed|residual|(^|_)(ln\d*|wte|wpe|head|logits)($|_)", flags=re.IGNORECASE
@@ -63,8 +64,24 @@ def layer_of(parameter: str) -> str:
     return parameter.rpartition("/")[0] or parameter
 
 
+def linear_layer_of(weight: str) -> str:
+    """Returns the layer of a matmul by a weight: its path, without a last part such as `kernel`."""
+    is_generic = weight.rpartition("/")[2].lower() in _WEIGHT_NAMES
+    return layer_of(weight) if is_generic else weight.removeprefix("params/")
+
+
 def layers_of(params: Params) -> list[str]:
     return list(dict.fromkeys(map(layer_of, by_name(params))))
+
+
+def nameable_layers(weights: Collection[str]) -> list[str]:
+    """Returns the layers that a policy may name in a user's model, from its weights' names."""
+    parents = dict.fromkeys(map(layer_of, weights))
+    return list(parents | dict.fromkeys(linear_layer_of(x) for x in weights if not _is_affine(x)))
+
+
+def _is_affine(weight: str) -> bool:
+    return weight.rpartition("/")[2].lower() in ("bias", "b", "scale", "gain")
 
 
 def _matches(pattern: str, layer: str) -> bool:
@@ -81,7 +98,8 @@ class Policy:
     """A mixed-precision policy: a preset, with rules for some layers on top of it.
 
     Attributes:
-      preset: "float32", "bfloat16", "float16", "pure_float16", "float8" or "int8".
+      preset: "float32", "bfloat16", "float16", "pure_float16", "float8" or "int8". Or a format of
+        your own, which every linear layer's matmuls then have, with all else in float32.
       rules: from a glob pattern to any of `Format`'s fields. A pattern covers the layers that it
         matches and those below them, and later rules win. Formats that no rule sets follow the
         compute format.
@@ -95,8 +113,12 @@ class Policy:
     format_version: int = dataclasses.field(default=FORMAT_VERSION, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.preset, str) or self.preset not in PRESETS:
-            raise UserError(f"preset must be one of {', '.join(PRESETS)}; got {self.preset!r}")
+        is_ours = isinstance(self.preset, str) and self.preset in PRESETS
+        if not (is_ours or number_formats.is_custom(self.preset)):
+            raise UserError(
+                f"preset must be one of {', '.join(PRESETS)}, or a format that register_format "
+                f"has added; got {self.preset!r}"
+            )
         if not isinstance(self.rules, Mapping) or not isinstance(self.scales, Mapping):
             raise UserError('rules and scales must each be a mapping, such as {"name": ...}')
         for pattern, formats in self.rules.items():
@@ -123,15 +145,43 @@ class Policy:
 
     def format(self, layer: str) -> Format:
         """Returns the formats of the layer at a path such as `blocks/7/mlp/out`."""
-        matmuls, others = PRESETS[self.preset]
+        spared = _SPARED.get(self.preset, _SPARED["int8"]).search(layer)
+        return self._format(layer, is_matmul(layer), () if spared else PRODUCTS)
+
+    def linear_format(self, layer: str, *, is_head: bool = False) -> Format:
+        """Returns the formats of a layer that is known to have a matmul.
+
+        int8 and a user's format take it whatever its name. But they would round most of a softmax's
+        gradient to 0, so a head has them only in its forward matmul, unless a rule says otherwise.
+        """
+        if number_formats.is_quantized(self.preset):
+            return self._format(layer, True, PRODUCTS[:1] if is_head else PRODUCTS)
+        return self._format(layer, is_matmul(layer), ()) if is_head else self.format(layer)
+
+    def _format(self, layer: str, has_matmul: bool, quantized: Iterable[str]) -> Format:
+        """Returns a layer's formats, where a preset that quantizes takes only those matmuls."""
+        matmuls, others = PRESETS.get(self.preset, PRESETS["float32"])
         chosen = self._set_by_rules(layer)
         if "compute" not in chosen:
-            chosen["compute"] = matmuls if is_matmul(layer) else others
-            if self.preset in _IN_8_BITS and is_matmul(layer):
-                added, spared = _IN_8_BITS[self.preset]
-                if not spared.search(layer):
-                    chosen = added | chosen
+            chosen["compute"] = matmuls if has_matmul else others
+            if has_matmul and quantized and number_formats.is_quantized(self.preset):
+                chosen = dict.fromkeys(quantized, self.preset) | {"weights": "float32"} | chosen
+            elif has_matmul and self.preset == "float8":
+                chosen = dict.fromkeys(quantized, self.preset) | chosen
         return Format(**(dict.fromkeys(("weights", "gradients"), chosen["compute"]) | chosen))
+
+    def idle_matmul_rule(self, layers: Collection[str]) -> str | None:
+        """Returns a pattern that gives matmuls a format, and matches none of these layers."""
+        for pattern, formats in self.rules.items():
+            if formats.keys() & set(PRODUCTS) and not any(_matches(pattern, x) for x in layers):
+                return pattern
+        return None
+
+    @property
+    def custom_formats(self) -> tuple[str, ...]:
+        """Returns the users' formats that it names."""
+        named = (formats.get(x) for formats in self.rules.values() for x in PRODUCTS)
+        return number_formats.custom_among([self.preset, *named])
 
     def migrated(self, *, has_gated_mlp: bool) -> "Policy":
         """Returns the policy with today's names for a model's layers."""
@@ -191,6 +241,8 @@ class Policy:
         if name == UNGUARDED:
             return cls("int8")
         if not (path := Path(name).expanduser()).is_file():
+            if number_formats.is_custom(name) :
+                return cls(str(name))
             raise UserError(
                 f"policy {str(name)!r} is neither a file nor one of {', '.join(PRESETS)}"
             )

@@ -2,6 +2,7 @@
 
 from sunformer.ops.attention.api import attention, attention_plan
 from sunformer.ops.attention.flax_hook import flax_attention
+from sunformer.ops.attention.jax_hook import dot_product_attention
 from sunformer.ops.attention.tiling import AttentionPlan, Tiling, choose_tiling
 
 __all__ = [
@@ -10,5 +11,6 @@ __all__ = [
     "attention",
     "attention_plan",
     "choose_tiling",
+    "dot_product_attention",
     "flax_attention",
 ]

@@ -1,13 +1,14 @@
 """The public attention function: flash attention with GQA, sliding windows and packed sequences."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sunformer.ops.attention import fused, reference
+from sunformer.ops.attention.mods import MaskMod, ScoreMod
 from sunformer.ops.attention.plan import check_fusion, plan_by_platform, record, recording
 from sunformer.ops.attention.problem import UNLIMITED, Operands, Options, describe
 from sunformer.ops.attention.scores import Span, dropout_factors, with_dense_bias
@@ -17,7 +18,15 @@ from sunformer.ops.sharding import sharded_like
 from sunformer.ops.tiles import Tiles, given_tiles
 
 
+@overload
 def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[False] = ..., **options: Any
+) -> jax.Array: ...
+@overload
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[True], **options: Any
+) -> tuple[jax.Array, jax.Array]: ...
+def attention(  # type: ignore[misc]
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
@@ -33,10 +42,13 @@ def attention(
     scale: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    return_lse: bool = False,
     fusion: str = "auto",
     backend: str = "auto",
     tiles: Tiles | None = None,
-) -> jax.Array:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Returns softmax(scale · q kᵀ + bias) v over the visible keys, accumulated in float32.
 
     Args:
@@ -53,6 +65,11 @@ def attention(
       softcap: squashes scaled scores to softcap · tanh(score / softcap), before the bias.
       scale: defaults to E ** -0.5.
       dropout_rate, dropout_key: drops weights, with one key or a key per example.
+      mask_mod: `(b, h, i, j) -> visible`, of the example, the query head, and the query's and the
+        key's positions. Tiles that it hides are skipped.
+      score_mod: `(score, b, h, i, j) -> score`, after the bias. Arrays that it closes over get
+        gradients.
+      return_lse: also returns each query's log-sum-exp, float32 (B, H, T). It is differentiable.
       fusion: "none", "coarse", "fine", or "auto" to choose by length.
       backend: "xla", "native", "cuda", "cudnn", your own, or "auto" for the fastest on the
         platform that the call is compiled for. `attention_plan` tells which.
@@ -76,27 +93,43 @@ def attention(
         scale=scale,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
+        mask_mod=mask_mod,
+        score_mod=score_mod,
+        return_lse=return_lse,
     )
-    return attend(operands, options, fusion, backend, tiles)
+    out, lse = attend_with_lse(operands, options, fusion, backend, tiles)
+    return out if lse is None else (out, lse)
 
 
 def attend(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
 ) -> jax.Array:
     """Runs attention on the operands and options that `describe` returned."""
+    return attend_with_lse(operands, options, fusion, backend, tiles)[0]
+
+
+def attend_with_lse(
+    operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None = None
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the output, and the log-sum-exp if the options ask for it."""
     is_empty = 0 in operands.q.shape or 0 in operands.k.shape
+    B, T, H, _ = operands.q.shape
     if run := delegate("attention", backend):
         check_fusion(fusion)
         record({"default": AttentionPlan(run.backend.name, "none" if fusion == "auto" else fusion)})
         tiling = {"fusion": default_if(fusion == "auto", fusion), "tiles": given_tiles(tiles)}
         if not is_empty:
-            keywords = _keywords(*with_dense_bias(operands, options))
-            return run(operands.q, *operands[:3], **keywords, **tiling)
+            keywords = _keywords(*with_dense_bias(operands, options)) | tiling
+            if not options.returns_lse:
+                return run(operands.q, *operands[:3], **keywords), None
+            like = operands.q, jax.ShapeDtypeStruct((B, H, T), jnp.float32)
+            return run(like, *operands[:3], **keywords)
     else:
         plans = plan_by_platform(operands, options, fusion, backend, tiles)
         if not is_empty:
-            return _run(operands, options, tuple(plans.items()))
-    return jnp.zeros_like(operands.q)
+            return sunformer_attention(operands, options, tuple(plans.items()))
+    lse = jnp.full((B, H, T), -jnp.inf, jnp.float32) if options.returns_lse else None
+    return jnp.zeros_like(operands.q), lse
 
 
 def _keywords(operands: Operands, options: Options) -> dict[str, object]:
@@ -120,17 +153,26 @@ def _keywords(operands: Operands, options: Options) -> dict[str, object]:
         "scale": default_if(options.scale == E**-0.5, options.scale),
         "dropout": None if operands.seeds is None else dropout,
         "precision": options.precision,
+        "mask_mod": operands.mask_mod and jnp.vectorize(operands.mask_mod),
+        "score_mod": operands.score_mod and jnp.vectorize(operands.score_mod),
+        "return_lse": options.returns_lse,
     }
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _run(operands: Operands, options: Options, plans: fused.Plans) -> jax.Array:
-    def run(operands: Operands) -> jax.Array:
+def sunformer_attention(
+    operands: Operands, options: Options, plans: fused.Plans
+) -> tuple[jax.Array, jax.Array | None]:
+    def run(operands: Operands) -> tuple[jax.Array, jax.Array | None]:
         if plans[0][1].fusion == "none":
-            return reference.attend(operands, options)[0]
-        return fused.attend(operands, options, plans)[0]
+            out, lse = reference.attend(operands, options)
+        else:
+            out, lse = fused.attend(operands, options, plans)
+        # With q's axes, so that it can be given q's sharding.
+        return out, lse.swapaxes(1, 2)[..., None] if options.returns_lse else None
 
-    return sharded_like(run, operands.q)(operands)
+    out, lse = sharded_like(run, operands.q)(operands)
+    return out, None if lse is None else lse[..., 0].swapaxes(1, 2)
 
 
 def attention_plan(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sunformer.ops import dropout, ffi
-from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax
+from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax, Wanted
 from sunformer.ops.attention.tiling import PANEL, AttentionPlan
 from sunformer.ops.dispatch import Kernels
 from sunformer.ops.sharding import Arrays, Given, call_per_example, present
@@ -21,8 +21,8 @@ _AXES = {
     **{"offsets": "B2", "q_segments": "BT", "k_segments": "BS", "seeds": "BH"},
 }
 # In the order of ops/native/attention_call.h.
-FORWARD_OPERANDS = Operands._fields
-BACKWARD_OPERANDS = (*Operands._fields, *Softmax._fields, "d_out", "d_lse", "d_bias")
+FORWARD_OPERANDS = Operands._fields[:-2]  # no kernel takes the mods
+BACKWARD_OPERANDS = (*FORWARD_OPERANDS, *Softmax._fields, "d_out", "d_lse", "d_bias")
 
 
 Pass = Callable[[Arrays, Options, AttentionPlan], Arrays]
@@ -65,11 +65,11 @@ def per_example(forward: Pass, backward: Pass, plan: Function) -> Kernels:
         return Softmax(**call(forward, operands._asdict(), options, plan))
 
     def run_backward(
-        given: Backward, options: Options, plan: AttentionPlan, wants_bias: bool
+        given: Backward, options: Options, plan: AttentionPlan, wanted: Wanted
     ) -> Gradients:
         operands, saved, d_out, d_lse = given
         arrays = operands._asdict() | saved._asdict() | {"d_out": d_out, "d_lse": d_lse}
-        if wants_bias and operands.bias is not None:
+        if wanted.bias and operands.bias is not None:
             (B, T, H, _), S = operands.q.shape, operands.k.shape[1]
             b, h, t, _ = operands.bias.shape
             # The CPU's tasks take turns on a shared gradient by groups of queries. A bias that is

@@ -19,6 +19,8 @@ def refusal(operands: Operands, _: Options, fusion: str) -> str | None:
     E = operands.q.shape[3]
     if fusion not in ("auto", "fine"):
         return f"its fusion is fine, not {fusion!r}"
+    if operands.has_mods:
+        return "it takes no mask_mod or score_mod"
     if operands.q.dtype == jnp.float32:
         return "it takes only bfloat16 and float16"
     if (gpu := cuda.gpu()) and gpu.largest_head < E:

@@ -31,6 +31,7 @@ def _refusal(operands: Operands, options: Options, fusion: str) -> str | None:
     reasons = {
         "it has no softcap": options.softcap is not None,
         "its dropout bits differ from ours": operands.seeds is not None,
+        "it has no log-sum-exp with a gradient": options.returns_lse,
         "its scale is positive": options.scale <= 0,
         f"its head size is at most 128, or 256, and not {E}": E > 128 and E != 256,
     }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from sunformer.ops.attention.api import attend
+from sunformer.ops.attention.mods import MaskMod, ScoreMod
 from sunformer.ops.attention.problem import describe
 
 
@@ -33,6 +34,8 @@ def flax_attention(
     causal: bool = False,
     window: int | None = None,
     softcap: float | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     fusion: str = "auto",
     backend: str = "auto",
 ) -> jax.Array:
@@ -40,7 +43,7 @@ def flax_attention(
 
     It suits `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
     Inputs are (..., length, heads, head size), and Flax's arguments keep Flax's meaning. The
-    softmax is always float32. Bind the last five arguments with `functools.partial`: they are
+    softmax is always float32. Bind the last seven arguments with `functools.partial`: they are
     those of `attention`, except that the first query lines up with the first key, as in Flax.
     """
     del force_fp32_for_softmax
@@ -56,10 +59,10 @@ def flax_attention(
             f"axes; got {query.shape}, {key.shape} and {value.shape}"
         )
     T, S = query.shape[-3], key.shape[-3]
-    if T == 1 and S > 1 and (causal or window is not None):
+    if T == 1 and S > 1 and (causal or window is not None or mask_mod or score_mod):
         raise ValueError(
-            "causal and window need the query's position, which Flax does not pass when it "
-            "decodes from a cache; leave them unbound for decoding, and use a mask"
+            "causal, window and the mods need the query's position, which Flax does not pass when "
+            "it decodes from a cache; leave them unbound for decoding, and use a mask"
         )
 
     batch = query.shape[:-3]
@@ -72,6 +75,8 @@ def flax_attention(
         mask=None if mask is None else _one_batch_axis("mask", jnp.asarray(mask, bool), batch),
         bias=None if bias is None else _one_batch_axis("bias", jnp.asarray(bias), batch),
         softcap=softcap,
+        mask_mod=mask_mod,
+        score_mod=score_mod,
         dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_key=dropout_rng,
     )

@@ -14,7 +14,9 @@ from sunformer.perf.machine import fast_memory_bytes
 _MOST_BYTES = 1 << 20  # larger tiles save nothing, and two threads may share a core's cache
 
 
-def _refusal(_: Operands, __: Options, fusion: str) -> str | None:
+def _refusal(operands: Operands, _: Options, fusion: str) -> str | None:
+    if operands.score_mod and not operands.score_mod.is_additive:
+        return "it takes a score_mod only if that is `score + term`, with no score in the term"
     return "its kernels are fused, and fusion='none' runs on XLA" if fusion == "none" else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
-from sunformer.ops.attention import cuda, cudnn, native, xla  # noqa: F401  (each registers itself)
+from sunformer.ops.attention import block_sparse, cuda, cudnn, native, xla  # noqa: F401  (back ends)
 from sunformer.ops.attention.problem import Operands, Options
 from sunformer.ops.attention.tiling import AttentionPlan
 from sunformer.ops.dispatch import (
@@ -77,5 +77,7 @@ def plan_by_platform(
     among = [NATIVE, *_on_gpu(operands, options)] if backend == "auto" else []
     choice = choose("attention", backend, operands, options, fusion, among=among)
     plans = {platform: x.plan(operands, fusion, tiles) for platform, x in choice.kernels.items()}
+    if operands.has_mods and fusion != "none":
+        plans = {k: block_sparse.plan(x, operands, fusion, tiles) for k, x in plans.items()}
     record(plans)
     return plans

@@ -6,6 +6,7 @@ Shapes: B batch, T queries, S keys, H query heads, K key heads, E head size.
 import dataclasses
 import math
 import numbers
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sunformer.ops import dropout
+from sunformer.ops.attention.mods import MaskMod, Mod, ScoreMod, trace_mask_mod, trace_score_mod
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 UNLIMITED = 2**40  # further than any two int32 positions are apart
@@ -37,6 +39,12 @@ class Operands(NamedTuple):
     k_segments: jax.Array | None  # int32 (B, S)
     mask: jax.Array | None
     seeds: jax.Array | None  # uint32 (B, H), from the example's key and the global head
+    mask_mod: Mod | None = None
+    score_mod: Mod | None = None
+
+    @property
+    def has_mods(self) -> bool:
+        return self.mask_mod is not None or self.score_mod is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Options:
     precision: jax.lax.PrecisionLike = None  # of XLA's products; the native ones are the highest
     forward_only: bool = False  # no backward pass will need these very scores again
     diagonal: int | None = None  # if the bias is by distance, its entry for query i and key i
+    returns_lse: bool = False  # the caller reads the log-sum-exp
 
 
 class Softmax(NamedTuple):
@@ -75,6 +84,14 @@ class Gradients(NamedTuple):
     dk: jax.Array
     dv: jax.Array
     d_bias: jax.Array | None = None  # may be wider than the bias; the caller sums it
+    d_floats: Sequence[jax.Array] | None = None  # of those that `score_mod` closes over
+
+
+class Wanted(NamedTuple):
+    """Which gradients a backward pass gives, beside those of q, k and v."""
+
+    bias: bool = False
+    score_mod: bool = False
 
 
 def describe(
@@ -93,6 +110,9 @@ def describe(
     scale: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    return_lse: bool = False,
     k_offset: ArrayLike = 0,
     head_offset: int | jax.Array = 0,
 ) -> tuple[Operands, Options]:
@@ -118,6 +138,7 @@ def describe(
         dropout_rate=_number("dropout_rate", dropout_rate),
         default_offsets=q_offset is None and isinstance(k_offset, int) and k_offset == 0,
         diagonal=T - 1 if isinstance(bias, ByDistance) else None,
+        returns_lse=bool(return_lse),
     )
     if options.softcap is not None and options.softcap <= 0:
         raise ValueError(f"softcap must be positive or None, got {softcap}")
@@ -135,6 +156,8 @@ def describe(
         *_checked_segments(segment_ids, kv_segment_ids, B, T, S),
         _checked_mask(mask, (B, H, T, S)),
         _seeds(options.dropout_rate, dropout_key, B, head_offset + jnp.arange(H)),
+        trace_mask_mod(mask_mod, q),
+        trace_score_mod(score_mod, q),
     )
     return operands, options
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sunformer.ops import dropout
-from sunformer.ops.attention.problem import Operands, Options
+from sunformer.ops.attention.problem import Operands, Options, Softmax
 from sunformer.ops.sharding import vary_like
 
 _INT32 = np.iinfo(np.int32)
@@ -42,6 +42,14 @@ def _positions(operands: Operands, rows: Span, columns: Span) -> tuple[jax.Array
     return queries[:, None, :, None], keys[:, None, None, :]
 
 
+def mod_positions(
+    operands: Operands, options: Options, rows: Span, columns: Span
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the positions that a mod gets: (B, t) and (B, s), or one row if all share them."""
+    offsets = operands.offsets[:1] if options.default_offsets else operands.offsets
+    return offsets[:, :1] + rows.indices()[None], offsets[:, 1:] + columns.indices()[None]
+
+
 def reach(operands: Operands, options: Options) -> tuple[jax.Array | None, jax.Array | None]:
     """Returns `(least, most)`, such that query i sees the keys from i + least to i + most.
 
@@ -60,6 +68,16 @@ def reach(operands: Operands, options: Options) -> tuple[jax.Array | None, jax.A
     return plus(-options.behind), plus(options.ahead)
 
 
+def visible_keys(
+    operands: Operands, options: Options, rows: Span, keys: int
+) -> tuple[jax.Array | int, jax.Array | int]:
+    """Returns the first and the end of the keys that any example's `rows` can see by position."""
+    least, most = reach(operands, options)
+    first = 0 if least is None else jnp.clip(rows.start + least.min(), 0, keys)
+    end = keys if most is None else jnp.clip(rows.start + rows.size + most.max(), 0, keys)
+    return first, end
+
+
 def _conditions(operands: Operands, options: Options, rows: Span, columns: Span) -> list[jax.Array]:
     """Returns a tile's boolean masks: causal or sliding window, segments, and the caller's."""
     apart = (columns.indices()[None] - rows.indices()[:, None])[None, None]
@@ -74,6 +92,9 @@ def _conditions(operands: Operands, options: Options, rows: Span, columns: Span)
         conditions.append(of_rows[:, None, :, None] == of_columns[:, None, None, :])
     if operands.mask is not None:
         conditions.append(rows.of(columns.of(operands.mask, 3), 2))
+    if operands.mask_mod:
+        positions = mod_positions(operands, options, rows, columns)
+        conditions.append(operands.mask_mod.over_tile(operands.q, *positions))
     return conditions
 
 
@@ -112,10 +133,18 @@ def with_dense_bias(operands: Operands, options: Options) -> tuple[Operands, Opt
 def scores(
     qk: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
 ) -> tuple[jax.Array, jax.Array | float]:
-    """Scales, softcaps, biases and masks float32 q·k, (B, H, t, s). Hidden keys get -inf.
+    """Scales, softcaps, biases, modifies and masks float32 q·k, (B, H, t, s). Hidden keys get -inf.
 
     Also returns the softcap's slope.
     """
+    x, slope = biased_scores(qk, operands, options, rows, columns)
+    return masked_scores(x, operands, options, rows, columns), slope
+
+
+def biased_scores(
+    qk: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
+) -> tuple[jax.Array, jax.Array | float]:
+    """Returns the scores that `score_mod` gets, and the softcap's slope."""
     x = qk * options.scale
     slope: jax.Array | float = 1.0
     if options.softcap is not None:
@@ -125,9 +154,19 @@ def scores(
         x += diagonals(distances(options.diagonal, rows, columns).of(operands.bias, 3), rows.size)
     elif operands.bias is not None:
         x += rows.of(columns.of(operands.bias, 3), 2)
+    return x, slope
+
+
+def masked_scores(
+    x: jax.Array, operands: Operands, options: Options, rows: Span, columns: Span
+) -> jax.Array:
+    """Applies any `score_mod` to a tile's scores, and gives hidden keys -inf."""
+    if operands.score_mod:
+        positions = mod_positions(operands, options, rows, columns)
+        x = operands.score_mod.over_tile(operands.q, *positions, scores=x)
     if conditions := _conditions(operands, options, rows, columns):
         x = jnp.where(functools.reduce(jnp.logical_and, conditions), x, -jnp.inf)
-    return x, slope
+    return x
 
 
 def dropout_factors(
@@ -150,3 +189,23 @@ def exp_below(x: jax.Array, peak: jax.Array) -> jax.Array:
     """
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     return jnp.exp(jnp.where(x >= shift, x - jax.lax.stop_gradient(x), x - shift))
+
+
+def merge_softmax(a: Softmax, b: Softmax) -> Softmax:
+    """Merges the same queries' attention over two sets of keys, by the online softmax."""
+    peak = jnp.maximum(a.peak, b.peak)
+    weights = [jnp.where(x.peak == -jnp.inf, 0, jnp.exp(x.peak - peak + x.logsum)) for x in (a, b)]
+    total = jnp.where(peak == -jnp.inf, 1, weights[0] + weights[1])
+    first, second = ((x / total).swapaxes(1, 2)[..., None] for x in weights)
+    return Softmax(first * a.out + second * b.out, peak, jnp.log(total))
+
+
+def add_at(total: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
+    """Adds `part` to `total` at the span of each axis, summing where `total` is broadcast."""
+    shared = [axis for axis in range(4) if total.shape[axis] == 1]
+    part = part.astype(total.dtype).sum(shared, keepdims=True)
+    starts = [
+        jnp.int32(spans[a].start if a in spans and total.shape[a] > 1 else 0) for a in range(4)
+    ]
+    updated = jax.lax.dynamic_slice(total, starts, part.shape) + part
+    return jax.lax.dynamic_update_slice(total, updated, starts)

@@ -7,7 +7,7 @@ time. Coarse fusion visits them once, as one span, which makes the online softma
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from sunformer.ops.attention.problem import (
     Operands,
     Options,
     Softmax,
+    Wanted,
 )
 from sunformer.ops.attention.scores import (
     Span,
@@ -26,8 +27,10 @@ from sunformer.ops.attention.scores import (
     distances,
     dropout_factors,
     exp_below,
-    reach,
-    scores,
+    add_at,
+    biased_scores,
+    masked_scores,
+    visible_keys,
 )
 from sunformer.ops.attention.tiling import AttentionPlan, Tiling, choose_tiling, with_tiles
 from sunformer.ops.dispatch import XLA, Kernels
@@ -45,6 +48,16 @@ _COARSE_WIDTHS = 4
 # best tiles therefore do not follow a core's cache. These sizes give 512 x 512 at head size 64.
 _FAST_MEMORY = 1 << 20
 _COARSE_QUERIES = 256
+
+
+class _Scores(NamedTuple):
+    """A tile's scores, and what their gradient needs."""
+
+    x: jax.Array
+    softcap_slope: jax.Array | float
+    dropout: jax.Array | float
+    # From the gradient of x to those of what `score_mod` got, and of the floats that it closes over.
+    through_mod: Callable[[jax.Array], tuple[jax.Array, Tree]] = lambda g: (g, None)
 
 
 class _Tiled:
@@ -89,8 +102,8 @@ class _Tiled:
         self, total: jax.Array, tile: jax.Array, rows: Span, columns: Span
     ) -> jax.Array:
         if (diagonal := self.options.diagonal) is None:
-            return _add_at(total, tile, {2: rows, 3: columns})
-        return _add_at(total, along_diagonals(tile), {3: distances(diagonal, rows, columns)})
+            return add_at(total, tile, {2: rows, 3: columns})
+        return add_at(total, along_diagonals(tile), {3: distances(diagonal, rows, columns)})
 
     def unpadded_bias(self, bias: jax.Array) -> jax.Array:
         if (diagonal := self.options.diagonal) is None:
@@ -114,18 +127,25 @@ class _Tiled:
         """Multiplies (B, H, t, n) by (B, K, n, p), giving (B, H, t, p)."""
         return self.matmul(self.by_key_head(left), right).reshape(*left.shape[:3], -1)
 
-    def scores(
-        self, q: jax.Array, rows: Span, columns: Span
-    ) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
-        """Returns a tile's scores, softcap slopes and dropout factors."""
+    def scores(self, q: jax.Array, rows: Span, columns: Span) -> _Scores:
         qk = self.per_query(q, columns.of(self.operands.k, 2).mT)
-        where = (self.operands, self.options, rows, columns)
-        return *scores(qk, *where), dropout_factors(*where)
+        where = self.options, rows, columns
+        x, slope = biased_scores(qk, self.operands, *where)
+        dropout, mod = dropout_factors(self.operands, *where), self.operands.score_mod
+        if mod is None:
+            return _Scores(masked_scores(x, self.operands, *where), slope, dropout)
+
+        def modified(x: jax.Array, floats: Tree) -> jax.Array:
+            operands = self.operands._replace(q=q.swapaxes(1, 2), score_mod=mod.with_floats(floats))
+            return masked_scores(x, operands, *where)
+
+        x, pull_back = jax.vjp(modified, x, mod.floats)
+        return _Scores(x, slope, dropout, pull_back)
 
     def visit_keys(self, rows: Span, visit: Callable[[Span, Carry], Carry], carry: Carry) -> Carry:
         """Folds `visit` over spans that cover the keys which any example's `rows` can see."""
         carry = vary_like(carry, self.operands)
-        first, end = self._visible_keys(rows)
+        first, end = visible_keys(self.operands, self.options, rows, self.S)
         if not self.coarse:
             return jax.lax.fori_loop(
                 first // self.columns,
@@ -140,12 +160,6 @@ class _Tiled:
         widths = self._coarse_widths()
         narrowest = sum(end - first > width for width in widths[:-1])
         return jax.lax.switch(narrowest, [functools.partial(visit_once, w) for w in widths], carry)
-
-    def _visible_keys(self, rows: Span) -> tuple[jax.Array | int, jax.Array | int]:
-        least, most = reach(self.operands, self.options)
-        first = 0 if least is None else jnp.clip(rows.start + least.min(), 0, self.S)
-        end = self.S if most is None else jnp.clip(rows.start + rows.size + most.max(), 0, self.S)
-        return first, end
 
     def _coarse_widths(self) -> list[int]:
         """Returns the static widths of key span that coarse fusion compiles, narrowest first."""
@@ -187,16 +201,6 @@ def _pad(x: Padded, axis: int, size: int, padded: int, value: float) -> Padded:
     return jnp.pad(x, widths, constant_values=value)
 
 
-def _add_at(total: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
-    """Adds `part` to `total` at the span of each axis, summing where `total` is broadcast."""
-    part = part.sum([axis for axis in range(4) if total.shape[axis] == 1], keepdims=True)
-    starts = [
-        jnp.int32(spans[a].start if a in spans and total.shape[a] > 1 else 0) for a in range(4)
-    ]
-    updated = jax.lax.dynamic_slice(total, starts, part.shape) + part
-    return jax.lax.dynamic_update_slice(total, updated, starts)
-
-
 def plan(operands: Operands, fusion: str, tiles: Tiles | None) -> AttentionPlan:
     if fusion == "none":
         return AttentionPlan("xla", "none")
@@ -217,7 +221,7 @@ def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softma
 
         def visit(columns: Span, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             out, old_peak, total = carry
-            x, _, dropout = tiled.scores(q, rows, columns)
+            x, _, dropout, _ = tiled.scores(q, rows, columns)
             peak = jnp.maximum(old_peak, x.max(-1, keepdims=True))
             weights, decay = exp_below(x, peak), exp_below(old_peak, peak)
             v = columns.of(tiled.operands.v, 2)
@@ -234,7 +238,7 @@ def forward(operands: Operands, options: Options, plan: AttentionPlan) -> Softma
     return Softmax(out.swapaxes(1, 2), peak[..., 0], logsum[..., 0])
 
 
-def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias: bool) -> Gradients:
+def backward(given: Backward, options: Options, plan: AttentionPlan, wanted: Wanted) -> Gradients:
     """Computes dq, dk, dv and perhaps d_bias, recomputing each tile's attention weights."""
     operands, saved, d_out, d_lse = given
     tiled = _Tiled(operands, options, plan.tiling)
@@ -255,33 +259,37 @@ def backward(given: Backward, options: Options, plan: AttentionPlan, wants_bias:
         q_across, d_out_across = tiled.by_key_head(q_tile).mT, tiled.by_key_head(d_out).mT
 
         def visit(columns: Span, carry: Tree) -> Tree:
-            dq, (dk, dv, d_bias) = carry
-            x, slope, dropout = tiled.scores(q_tile, rows, columns)
+            dq, (dk, dv, d_bias, d_floats) = carry
+            x, slope, dropout, through_mod = tiled.scores(q_tile, rows, columns)
             weights = exp_below(x, peak) * jnp.exp(-logsum)
             d_weights = tiled.per_query(d_out, columns.of(v, 2).mT) * dropout
-            d_scores = weights * (d_weights - mean)
+            d_scores, of_floats = through_mod(weights * (d_weights - mean))
+            if operands.score_mod:  # whose slope need not be finite at a hidden key
+                d_scores = jnp.where(weights > 0, d_scores, 0)
+            if d_floats is not None:
+                d_floats = jax.tree.map(jnp.add, d_floats, of_floats)
             if d_bias is not None:
                 d_bias = tiled.add_to_bias(d_bias, d_scores, rows, columns)
             d_scores *= slope
             dq += tiled.per_query(d_scores, columns.of(k, 2))
-            dk = _add_at(dk, tiled.matmul(q_across, tiled.by_key_head(d_scores)), {3: columns})
-            dv = _add_at(
+            dk = add_at(dk, tiled.matmul(q_across, tiled.by_key_head(d_scores)), {3: columns})
+            dv = add_at(
                 dv, tiled.matmul(d_out_across, tiled.by_key_head(weights * dropout)), {3: columns}
             )
-            return dq, (dk, dv, d_bias)
+            return dq, (dk, dv, d_bias, d_floats)
 
         dq, sums = tiled.visit_keys(rows, visit, (jnp.zeros(q_tile.shape, jnp.float32), sums))
         return sums, dq
 
-    zeros = jax.tree.map(
-        lambda x: jnp.zeros(x.shape, jnp.float32), (k.mT, v.mT, bias if wants_bias else None)
-    )
-    (dk, dv, d_bias), dq = tiled.scan_rows(row_tile, zeros)
+    floats = operands.score_mod.floats if operands.score_mod and wanted.score_mod else None
+    like = k.mT, v.mT, bias if wanted.bias else None, floats
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), like)
+    (dk, dv, d_bias, d_floats), dq = tiled.scan_rows(row_tile, zeros)
     dq = dq * options.scale
     dk = dk.mT[:, :, : tiled.S] * options.scale
     dv = dv.mT[:, :, : tiled.S]
     dq, dk, dv = (x.swapaxes(1, 2).astype(operands.q.dtype) for x in (dq, dk, dv))
-    return Gradients(dq, dk, dv, None if d_bias is None else tiled.unpadded_bias(d_bias))
+    return Gradients(dq, dk, dv, None if d_bias is None else tiled.unpadded_bias(d_bias), d_floats)
 
 
 XLA.register("attention", Kernels(forward, backward, plan))

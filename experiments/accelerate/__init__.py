@@ -1,0 +1,1 @@
+"""Models that were not written for sunformer, under `accelerate`; and attention with mods."""

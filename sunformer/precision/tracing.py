@@ -1,0 +1,92 @@
+"""Traces a call of anyone's function to a jaxpr of its weights, with NNX's mutable state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.extend.core import ClosedJaxpr
+
+from sunformer.trees import Function, Tree, path_name
+
+ONLY_WEIGHT = "weights"  # the name of a first argument that is itself an array
+
+
+class Traced(NamedTuple):
+    """A call as a program. All that is not among its `arguments` is a constant in it."""
+
+    program: ClosedJaxpr
+    arguments: list[jax.Array]
+    names: list[str | None]  # of those that are weights
+    finish: Callable[[Sequence[jax.Array]], Tree]  # from the program's results to the function's
+
+
+def _is_array(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _is_nnx_object(x: object) -> bool:
+    return isinstance(x, nnx.Pytree)
+
+
+def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Traced:
+    """Traces `function(*args, **kwargs)`, whose first argument is the weights.
+
+    Strings, flags and the like pass through unchanged, both ways. What the function changes in an
+    NNX object, such as a random stream's count, `finish` changes in the caller's.
+    """
+    keyed, structure = jax.tree.flatten_with_path((*args, dict(kwargs)), _is_nnx_object)
+    leaves = [leaf for _, leaf in keyed]
+    objects = {index: x for index, x in enumerate(leaves) if _is_nnx_object(x)}
+    graph, state = nnx.split(objects)
+    is_weight = [path[0] == jax.tree_util.SequenceKey(0) for path, _ in keyed]
+    arrays = {index: x for index, x in enumerate(leaves) if is_weight[index] and _is_array(x)}
+    inputs, rebuild_inputs = _arrays_of((arrays, state))
+    rebuild_outputs: list[Callable[[Sequence[jax.Array]], Tree]] = []
+
+    def pure(*traced: jax.Array) -> list[jax.Array]:
+        arrays, state = rebuild_inputs(traced)
+        copies = nnx.merge(graph, state, copy=True)
+        before = dict(nnx.to_flat_state(state))
+        replaced = arrays | copies
+        *args, kwargs = structure.unflatten(replaced.get(n, x) for n, x in enumerate(leaves))
+        result = function(*args, **kwargs)
+        after = nnx.to_flat_state(nnx.state(copies))
+        changed = {path: x for path, x in after if not _is_unchanged(before.get(path), x)}
+        outputs, rebuild = _arrays_of((result, nnx.from_flat_state(changed)))
+        rebuild_outputs.append(rebuild)
+        return outputs
+
+    def finish(outputs: Sequence[jax.Array]) -> Tree:
+        result, changed = rebuild_outputs[0](outputs)
+        nnx.update(objects, changed)
+        return result
+
+    def name(path: jax.tree_util.KeyPath) -> str | None:
+        index = path[1].key  # type: ignore[union-attr]
+        if not is_weight[index]:
+            return None
+        return path_name((*keyed[index][0][1:], *path[2:])) or ONLY_WEIGHT
+
+    names = [name(path) for path, x in jax.tree.leaves_with_path((arrays, state)) if _is_array(x)]
+    return Traced(jax.make_jaxpr(pure)(*inputs), inputs, names, finish)
+
+
+def _arrays_of(tree: Tree) -> tuple[list[jax.Array], Callable[[Sequence[jax.Array]], Tree]]:
+    """Returns a tree's arrays, and a function that rebuilds the tree around others."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = {index: x for index, x in enumerate(leaves) if not _is_array(x)}
+    count = len(leaves)
+
+    def rebuild(arrays: Sequence[jax.Array]) -> Tree:
+        given = map(jnp.asarray, arrays)
+        return structure.unflatten(others[n] if n in others else next(given) for n in range(count))
+
+    return list(filter(_is_array, leaves)), rebuild
+
+
+def _is_unchanged(before: Tree, after: Tree) -> bool:
+    old, new = jax.tree.leaves(before), jax.tree.leaves(after)
+    return len(old) == len(new) and all(x is y for x, y in zip(old, new, strict=True))

@@ -1,0 +1,262 @@
+"""Follows the weights through a jaxpr, to find each matmul that has one as an operand.
+
+A value counts as a weight if it is a leaf of the weights, or such a leaf cast, sliced, reshaped, or
+combined entry by entry with what depends on no data, as in weight normalisation or a merged LoRA.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from sunformer.ops.dtypes import STORAGE
+from sunformer.precision.jaxpr_parts import Program, jaxpr_of, scan_arity, shape_of
+from sunformer.precision.lowering import MATMULS, convolution_refusal
+from sunformer.trees import Tree
+
+# An equation's index, after the index and the branch of each equation around it.
+Location = tuple[int, ...]
+
+# These give their first operand's entries again, all or some.
+_VIEWS = {
+    *("convert_element_type", "reduce_precision", "copy", "copy_p", "stop_gradient", "name"),
+    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "pad"),
+    *("pvary", "pcast", "sharding_constraint", "reshard", "device_put", "all_gather"),
+}
+_SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+_ENTRY_BY_ENTRY = {"add", "add_any", "sub", "mul", "div", "neg", "select_n", "max", "min", "round"}
+_ENTRY_BY_ENTRY |= {"clamp", "sign", "tanh", "abs"}
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr"}
+_CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
+_OTHER_MATMULS = ("ragged_dot", "ragged_dot_general", "scaled_dot")
+OUR_OPS = "sunformer_"  # begins the names of our ops' jitted functions
+
+
+class Origin(NamedTuple):
+    """Where a value comes from."""
+
+    weight: str | None = None  # the name of the weight that it is
+    is_static: bool = False  # it depends on no data
+    is_transposed: bool = False  # from how the weight is stored
+    after: frozenset[Location] = frozenset()  # the last matmuls on its paths from the inputs
+
+
+DATA = Origin()
+
+
+class Matmul(NamedTuple):
+    """A matmul by a weight."""
+
+    weight: str
+    operand: int  # which of the two is the weight
+    is_transposed: bool
+    shapes: str
+    is_head: bool = False  # it gives logits, or what may be logits
+
+
+class Skipped(NamedTuple):
+    """A matmul that is left as it is."""
+
+    weight: str | None
+    shapes: str
+    reason: str
+
+
+@dataclasses.dataclass
+class WeightFlow:
+    """What `follow` finds."""
+
+    matmuls: dict[Location, Matmul] = dataclasses.field(default_factory=dict)
+    skipped: dict[Location, Skipped] = dataclasses.field(default_factory=dict)
+    inputs: dict[Location, tuple[Origin, ...]] = dataclasses.field(default_factory=dict)  # of calls
+    outputs: tuple[Origin, ...] = ()
+
+
+def follow(program: Program, inputs: Sequence[Origin]) -> WeightFlow:
+    """Finds the matmuls of a program whose arguments have those origins.
+
+    A head is a matmul whose result reaches no other, and goes to a softmax or leaves as an array.
+    """
+    walk = _Walk()
+    flow = walk.flow
+    flow.outputs = tuple(walk.program(program, inputs, ()))
+    for origin, atom in zip(flow.outputs, jaxpr_of(program).outvars, strict=True):
+        if shape_of(atom):
+            walk.may_be_logits |= origin.after
+    for location in (walk.may_be_logits - walk.inner) & flow.matmuls.keys():
+        flow.matmuls[location] = flow.matmuls[location]._replace(is_head=True)
+    return flow
+
+
+class _Walk:
+    """One pass over a program, and over the programs inside its equations."""
+
+    def __init__(self) -> None:
+        self.flow = WeightFlow()
+        self.inner = set[Location]()  # matmuls whose results reach another
+        self.may_be_logits = set[Location]()
+
+    def program(self, program: Program, inputs: Sequence[Origin], at: Location) -> list[Origin]:
+        """Returns the origins of a program's results."""
+        jaxpr = jaxpr_of(program)
+        origins = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Tree) -> Origin:
+            return Origin(is_static=True) if isinstance(atom, Literal) else origins.get(atom, DATA)
+
+        for index, equation in enumerate(jaxpr.eqns):
+            results = self._equation(equation, list(map(read, equation.invars)), (*at, index))
+            origins.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, equation: JaxprEqn, operands: list[Origin], at: Location) -> list[Origin]:
+        name, params = equation.primitive.name, equation.params
+        is_ours = name == "jit" and params["name"].startswith(OUR_OPS)
+        if name in _CALLS and not is_ours:
+            self.flow.inputs[at] = tuple(operands)
+            return self.program(params[_CALLS[name]], operands, (*at, 0))
+        if name == "scan":
+            return self._scan(equation, operands, at)
+        if name == "while":
+            return self._while(equation, operands, at)
+        if name == "cond" and "branches_platforms" not in params:
+            branches = enumerate(params["branches"])
+            results = [self.program(x, operands[1:], (*at, n)) for n, x in branches]
+            return [functools.reduce(_either, each) for each in zip(*results, strict=True)]
+        if name in MATMULS:
+            return [self._matmul(equation, operands, at)]
+
+        result = _computed_from(operands)
+        weight = next((x.weight for x in operands if x.weight), None)
+        if name == "exp":
+            self.may_be_logits |= result.after
+        if is_ours and params["name"] == f"{OUR_OPS}linear":
+            self.inner |= result.after
+        if weight and (name in _OTHER_MATMULS or _holds_matmul(equation)):
+            reason = f"it is inside {name}, which cannot be rewritten"
+            if is_ours:
+                reason = "it is in one of sunformer's ops, which has its own formats"
+            self.flow.skipped[at] = Skipped(weight, "", reason)
+        if source := _same_weight(equation, operands):
+            flips = name == "transpose" and tuple(params["permutation"]) == (1, 0)
+            is_transposed = source.is_transposed != flips
+            result = result._replace(weight=source.weight, is_transposed=is_transposed)
+        return [result] * len(equation.outvars)
+
+    def _matmul(self, equation: JaxprEqn, operands: list[Origin], at: Location) -> Origin:
+        shapes = " by ".join(str(shape_of(x)) for x in equation.invars)
+        weight = operands[1].weight or operands[0].weight
+        result = _computed_from(operands)
+        self.flow.matmuls.pop(at, None)  # a loop's body is walked more than once
+        self.flow.skipped.pop(at, None)
+        reason = _reason_to_skip(equation, operands)
+        if reason or not weight:
+            self.flow.skipped[at] = Skipped(weight, shapes, reason or "neither operand is a weight")
+            return result
+        side = int(operands[1].weight is not None)
+        self.flow.matmuls[at] = Matmul(weight, side, operands[side].is_transposed, shapes)
+        self.inner |= result.after
+        return result._replace(after=frozenset([at]))
+
+    def _scan(self, equation: JaxprEqn, operands: list[Origin], at: Location) -> list[Origin]:
+        constants, carried = scan_arity(equation)
+        before, carry = operands[:constants], operands[constants : constants + carried]
+        return self._loop(
+            equation.params["jaxpr"], before, carry, operands[constants + carried :], at
+        )
+
+    def _while(self, equation: JaxprEqn, operands: list[Origin], at: Location) -> list[Origin]:
+        params = equation.params
+        first, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = self._loop(params["body_jaxpr"], operands[first:end], operands[end:], [], at)
+        self.program(params["cond_jaxpr"], [*operands[:first], *carry], (*at, 1))
+        return carry
+
+    def _loop(
+        self,
+        body: Program,
+        constants: list[Origin],
+        carry: list[Origin],
+        slices: list[Origin],
+        at: Location,
+    ) -> list[Origin]:
+        """Walks a loop's body until the origins of its carry hold for every turn."""
+        while True:
+            results = self.program(body, [*constants, *carry, *slices], (*at, 0))
+            merged = list(map(_either, carry, results))
+            if merged == carry:
+                return [*carry, *results[len(carry) :]]
+            carry = merged
+
+
+def _computed_from(operands: Sequence[Origin]) -> Origin:
+    after = frozenset[Location]().union(*(x.after for x in operands))
+    return Origin(is_static=all(x.is_static for x in operands), after=after)
+
+
+def _either(one: Origin, other: Origin) -> Origin:
+    """Returns the origin of a value that may be either of two."""
+    result = _computed_from([one, other])
+    if one.weight != other.weight:
+        return result
+    return result._replace(weight=one.weight, is_transposed=one.is_transposed)
+
+
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    return sum(size != 1 for size in shape) >= 2
+
+
+def _same_weight(equation: JaxprEqn, operands: list[Origin]) -> Origin | None:
+    """Returns the operand whose weight the equation's results still are, if there is one."""
+    if not any(x.weight for x in operands):
+        return None
+    name = equation.primitive.name
+    shape, first = shape_of(equation.outvars[0]), shape_of(equation.invars[0])
+    source = operands[0] if operands[0].weight else None
+    if name == "broadcast_in_dim" and not _is_matrix(first) and math.prod(shape) > math.prod(first):
+        return None  # a bias or a gain
+    if name in _VIEWS:
+        return source
+    if name in _SLICES:  # one row of a table is an embedding
+        return source if _is_matrix(shape) or shape[-2:] == first[-2:] else None
+    if name in ("concatenate", "stack"):
+        return source if all(x.weight for x in operands) else None
+    if name == "select_n" and all(x.weight == operands[1].weight for x in operands[1:]):
+        return operands[1] if operands[1].weight else None
+    if name not in _ENTRY_BY_ENTRY:
+        return None
+    pairs = list(zip(operands, map(shape_of, equation.invars), strict=True))
+    if all(x.is_static or math.prod(own) == 1 for x, own in pairs):
+        return next((x for x, own in pairs if x.weight and own == shape), None)
+    return None
+
+
+def _reason_to_skip(equation: JaxprEqn, operands: list[Origin]) -> str | None:
+    atoms = *equation.invars, *equation.outvars
+    if not any(x.weight for x in operands):
+        return None
+    if all(x.weight for x in operands):
+        return "both operands are weights"
+    if others := {x.aval.dtype.name for x in atoms} - {*STORAGE}:  # type: ignore[attr-defined]
+        return f"it is in {min(others)}"
+    sizes = [size for x in atoms for size in shape_of(x)]
+    if any(map(jax.export.is_symbolic_dim, sizes)) or 0 in sizes:
+        return "a size is symbolic, or 0"
+    if equation.primitive.name == "conv_general_dilated":
+        return convolution_refusal(equation) if operands[1].weight else "its input is the weight"
+    if not equation.params["dimension_numbers"][0][0]:
+        return "it sums over no axis"
+    return None
+
+
+def _holds_matmul(equation: JaxprEqn) -> bool:
+    def holds(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+        return any(x.primitive.name in MATMULS or _holds_matmul(x) for x in jaxpr_of(jaxpr).eqns)
+
+    if equation.primitive.name == "jit" and equation.params["name"].startswith(OUR_OPS):
+        return equation.params["name"] != f"{OUR_OPS}attention"
+    return any(map(holds, jaxprs_in_params(equation.params)))
