@@ -31,10 +31,10 @@ from sunformer.ops.dispatch import Backend
 from sunformer.ops.linear import linear
 from sunformer.ops.muon import muon
 from sunformer.ops.norm import add_norm
+from sunformer.ops.number_formats import register_format
 from sunformer.parallel.collectives import Collective, Ring
 from sunformer.parallel.optimizer import ring_adamw, ring_sharded
 from sunformer.perf.allocator import keep_freed_memory
-from sunformer.ops.number_formats import register_format
 from sunformer.precision.accelerate import accelerate
 from sunformer.precision.calibration import calibrate
 from sunformer.precision.formats import Format

@@ -1,7 +1,7 @@
 """A GPT in Linen, NNX and Equinox and a ViT, as each library's tutorials write them.
 
-None uses anything of sunformer's. Each takes its attention function as an argument, which stands for
-the one line that a user would change in the model.
+None uses anything of sunformer's. Each takes its attention function as an argument, which stands
+for the one line that a user would change in the model.
 """
 
 from collections.abc import Callable

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sunformer.analysis import plots
+from sunformer.analysis import metrics, plots
 from sunformer.analysis.history import History
 from sunformer.analysis.page import Part, formatted, render
 from sunformer.analysis.report import SECTIONS, origin
@@ -43,9 +43,29 @@ def page(runs: Sequence[History]) -> str:
         plots.curves_figure(rates, "step", "learning rate"),
         plots.curves_figure(norms, "step", "gradient norm", ceiling),
     ]
+    if others := _other_metrics(named):
+        sections["Other metrics"] = others
     sections["Code and machines that differ"] = [_table("part", origins)]
     sections["Workdirs"] = [[{"run": k, "workdir": x.workdir} for k, x in named.items()]]
     return render(f"{len(runs)} runs compared", SECTIONS, sections=sections)
+
+
+def _other_metrics(runs: Mapping[str, History]) -> list[Part]:
+    """Draws each further metric that is one number a step, with a curve for each run."""
+    curves = {
+        name: {
+            k: x
+            for group in metrics.curves_by_metric(run.metrics).values()
+            for k, x in group.items()
+        }
+        for name, run in runs.items()
+    }
+    logged = dict.fromkeys(key for run in runs.values() for record in run.metrics for key in record)
+    return [
+        plots.curves_figure({name: own.get(key, {}) for name, own in curves.items()}, "step", key)
+        for key in logged
+        if key not in ("learning_rate", "grad_norm") and any(key in own for own in curves.values())
+    ]
 
 
 def short_names(workdirs: Sequence[Path]) -> list[str]:

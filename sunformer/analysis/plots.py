@@ -60,7 +60,8 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
     """
     figure, (axes,) = new_figure(1)
     figure.set_label(f"{y} by {x}")
-    axes.set(xlabel=x, ylabel=y)
+    axes.set_xlabel(x)
+    axes.set_ylabel(drawable(y, 2 * _LONGEST_LABEL), parse_math=False)
     axes.grid(alpha=0.3)
     is_crowded = len(curves) > _COLOURS
     lines, labels = [], []
@@ -70,7 +71,7 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
             if count <= _MOST_MARKED:
                 style += "o"
             lines += axes.plot(*zip(*curve.items(), strict=True), style, c=f"C{index}", ms=4)
-            labels.append(str(index + 1) if is_crowded else _drawable(name))
+            labels.append(str(index + 1) if is_crowded else drawable(name))
     if not lines:
         axes.text(0.5, 0.5, "none is known", ha="center", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
@@ -92,11 +93,11 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
     return figure
 
 
-def _drawable(name: str) -> str:
+def drawable(name: str, longest: int = _LONGEST_LABEL) -> str:
     """Shortens a label to one line, with ? for each character that the font lacks."""
     font = get_font(findfont(FontProperties()))
-    half = _LONGEST_LABEL // 2
-    name = name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}"
+    half = longest // 2
+    name = name if len(name) <= longest else f"{name[:half]}…{name[-half:]}"
     return "".join(x if x.isprintable() and font.get_char_index(ord(x)) else "?" for x in name)
 
 

@@ -2,7 +2,7 @@
 
 import datetime
 
-from sunformer.analysis import plots
+from sunformer.analysis import metrics, plots
 from sunformer.analysis.advice import advise
 from sunformer.analysis.history import PARTS, History, Ranks
 from sunformer.analysis.page import Part, formatted, render
@@ -25,10 +25,11 @@ _NO_RECORDS = "This run has no records of its steps."
 
 
 def page(history: History) -> str:
-    """Returns a run's HTML report: loss, time and memory by rank, links, faults and goodput."""
+    """Returns a run's HTML report: metrics, time and memory by rank, links, faults and goodput."""
     ranks = history.ranks
     sections = {
         "Loss": [plots.loss_figure(history.metrics) if history.metrics else "None is logged yet."],
+        "Other metrics": _other_metrics(history),
         "Loss scales by layer": _scales(history),
         "Time by rank": _time(ranks) if ranks else [_NO_RECORDS],
         "Links": _links(history),
@@ -71,6 +72,10 @@ def _starts(starts: list[Start]) -> Part:
         before = origin(start)
         rows.append({"time": start["time"], "from step": start["step"], "code and machine": what})
     return rows or "This run has no record of its code and machine."
+
+
+def _other_metrics(history: History) -> list[Part]:
+    return list[Part](metrics.figures(history.metrics)) or ["None is logged yet."]
 
 
 def _scales(history: History) -> list[Part]:

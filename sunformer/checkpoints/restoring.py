@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx, traverse_util
 
 from sunformer.checkpoints.arrays import Arrays, require_weights, weights_in
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints, checksums
@@ -24,7 +24,7 @@ from sunformer.models.hub.config import read_architecture
 from sunformer.models.hub.weights import Weights, has_same_outputs
 from sunformer.ops.backends import custom_backends
 from sunformer.plugins import require_trust
-from sunformer.trees import by_name, map_named
+from sunformer.trees import Params, by_name, map_named
 
 log = logging.getLogger("sunformer")
 
@@ -109,9 +109,17 @@ def _config_difference(before: JsonObject, now: JsonObject) -> str | None:
     return "its config.json"
 
 
-def load_weights(model: nnx.Module, workdir: PathName) -> None:
-    """Fills a model of your own with the weights of a run's best checkpoint."""
-    load_into(model, load_best(Path(path_text(workdir, "workdir")).expanduser()).arrays)
+def load_weights(model: nnx.Module | linen.Module, workdir: PathName) -> Params | None:
+    """Fills a model of your own with the weights of a run's best checkpoint.
+
+    A Linen module holds none, so for that it returns `{"params": ...}`.
+    """
+    arrays = load_best(Path(path_text(workdir, "workdir")).expanduser()).arrays
+    if isinstance(model, linen.Module):
+        weights = {name: jnp.asarray(x) for name, x in weights_in(arrays).items()}
+        return {"params": traverse_util.unflatten_dict(weights, sep="/")}
+    load_into(model, arrays)
+    return None
 
 
 def load_into(model: nnx.Module, arrays: Arrays) -> None:

@@ -7,6 +7,7 @@ result with --config.precision.policy=FILE.
   --dtype=float16      or bfloat16, float8_e4m3 or float8_e5m2: the narrowest safe policy, with
                        its starting scales
   --dtype=int8         the fastest policy on this machine that keeps within the budget
+  --dtype=module:name  that rounding function's format, wherever it keeps within the budget
   --dtype=int4         for running a model: as many of its weights in 4 bits as the budget allows
   --budget=0.02        the relative error that each product may have in int8, or the loss that
                        4 bits may add to int8's
@@ -23,17 +24,23 @@ from pathlib import Path
 from sunformer.checkpoints.opening import open_model
 from sunformer.cli.shared import Flags
 from sunformer.data.sources import open_images, open_source
+from sunformer.errors import UserError
 from sunformer.inference.model import Model
 from sunformer.jobs.calibration import calibrate_job, calibrate_model, may_get_a_new_head
 from sunformer.jobs.inputs import data_config, open_data
 from sunformer.jobs.outputs import inputs_of, out_file, print_summary, writing
+from sunformer.ops.number_formats import is_custom
 from sunformer.precision.calibration import DTYPES
 from sunformer.precision.policy import Policy
 
 
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model", "data", "out").with_data().integer("batches", 4).number("budget")
-    given = flags.choice("dtype", "float16", [*DTYPES, "int4"]).parse(arguments)
+    given = flags.text("dtype", default="float16").parse(arguments)
+    if given.dtype not in (*DTYPES, "int4") and not is_custom(given.dtype):
+        raise UserError(
+            f"--dtype must be one of {', '.join(DTYPES)}, int4 or module:name; got {given.dtype!r}"
+        )
     origin, reading = open_model(given.model), flags.reading()
     how = given.dtype, given.batches, given.budget
     if given.dtype != "int4" and may_get_a_new_head(origin, reading):

@@ -1,6 +1,7 @@
 """A loaded model. Flax and the layers are imported only if something has to be compiled."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ from sunformer.models import decoding
 from sunformer.ops.backends import backend_for
 from sunformer.ops.dispatch import AUTO, CUDA, CUDNN, NATIVE, XLA, Backend
 from sunformer.ops.kv_cache import BlockTable, KVCache
+from sunformer.ops.number_formats import simulation_notice
 from sunformer.precision.policy import Policy, RunningPolicy
 from sunformer.trees import Function, Params, Tree, map_named
 
@@ -61,6 +63,8 @@ class Model:
         self.policy = RunningPolicy.of(policy.migrated(has_gated_mlp=self.architecture.gated))
         self._kernels = kernels or source.kernels
         self._executables: dict[Function, CachedExecutable] = {}
+        for name in self.policy.custom_formats:
+            logging.getLogger("sunformer").warning("%s", simulation_notice(name))
         self.weights = runtime_weights(merged, self.policy, lambda: self.abstract)
 
     def __call__(
@@ -208,7 +212,8 @@ class Model:
             return make()(self.weights, *arguments)
         if program not in self._executables:
             a = self.architecture
-            is_ours = not (a.block or a.custom_task) and self._kernels in (None, KernelConfig())
+            is_ours = not (a.block or a.custom_task or self.policy.custom_formats)
+            is_ours = is_ours and self._kernels in (None, KernelConfig())
             key = [program.__name__, repr(a), self.policy.to_json(), len(self.weights)]
             executable = CachedExecutable(make, self.weights, key if is_ours else None, donates)
             self._executables.setdefault(program, executable)

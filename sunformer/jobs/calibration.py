@@ -21,6 +21,7 @@ from sunformer.inference.int4_calibration import calibrate_int4
 from sunformer.inference.model import Model
 from sunformer.jobs.inputs import Reading
 from sunformer.jobs.prepare import initial_state, prepare
+from sunformer.models.layers import StandIn, named_layers
 from sunformer.models.transformer import Transformer
 from sunformer.precision.calibration import Calibration, calibrate
 from sunformer.precision.observers import Observers
@@ -92,9 +93,15 @@ def _calibrate(
         count = batch.weights.sum() * per_step  # so gradients are of training's size
         return total / count
 
-    layers, branches = module.layer_paths, module.branches
     return calibrate(
-        loss, params, batches, layers=layers, branches=branches, dtype=dtype, budget=budget
+        loss,
+        params,
+        batches,
+        layers=module.layer_paths,
+        branches=module.branches,
+        dtype=dtype,
+        budget=budget,
+        optional_layers=[path for path, x in named_layers(module) if isinstance(x, StandIn)],
     )
 
 

@@ -3,7 +3,7 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 from tqdm import tqdm
@@ -16,6 +16,7 @@ from sunformer.data.batches import Split
 from sunformer.data.mixture import BY_SOURCE
 from sunformer.jobs.precision import Int8Watch
 from sunformer.jobs.resuming import History
+from sunformer.jobs.user_hooks import views_of
 from sunformer.parallel import processes
 from sunformer.parallel.mesh import on_host
 from sunformer.parallel.timestamps import Phase, note
@@ -24,8 +25,9 @@ from sunformer.training import snapshot
 from sunformer.training.loop import Hook, Loop
 from sunformer.training.losses import Metrics
 from sunformer.training.trainer import Trainer
+from sunformer.trees import Tree
 
-Logger = Callable[[int, Record], object]  # is given each logged step and its record
+Logger = Callable[[Record, Mapping[str, Tree]], None]  # gets each record, and any `views_of`
 _SKIPS_LOGGED = 5
 _METRICS_LOGGED = 6
 log = logging.getLogger("sunformer")
@@ -91,10 +93,10 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
     """Wraps a logger so that its error goes to `errors`, and the run can stop and save first."""
     own: list[Exception] = []
 
-    def call(step: int, record: Record) -> None:
+    def call(record: Record, views: Mapping[str, Tree]) -> None:
         try:
             if not own:
-                logger(step, record)
+                logger(record, views)
         except Exception as error:
             own.append(error)
             errors.append(error)
@@ -102,36 +104,41 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
     return call
 
 
-def records(loop: Loop, history: History, int8_watch: Int8Watch, loggers: Sequence[Logger]) -> Hook:
+def records(
+    loop: Loop, history: History, int8_watch: Int8Watch, loggers: Sequence[Logger], has_views: bool
+) -> Hook:
     """Returns the hook that passes each logged step's record to the loggers.
 
     Step 0 is the model before any update: its validation, and what the first step measured.
+    With `has_views`, the loop must pause at each logged step.
     """
     trainer = loop.trainer
     seconds_before = history.seconds
 
-    def with_int8_errors(validation: Record) -> Record:
-        errors = int8_watch.errors(loop, history, has_validated=bool(validation))
-        return validation | ({"int8_error": errors} if errors else {})
+    def with_errors(validation: Record) -> Record:
+        return validation | int8_watch.errors(loop, history, has_validated=bool(validation))
 
     is_fresh = not loop.step and trainer.config.train.eval_every
-    at_the_start = with_int8_errors(validate(loop)) if is_fresh else {}
+    at_the_start = with_errors(validate(loop)) if is_fresh else {}
+    first_views = views_of(loop) if is_fresh and has_views else {}
 
-    def write(step: int, record: Record) -> None:
-        numbers = {name: x for name, x in record.items() if name != f"val_{CONFUSIONS}"}
+    def write(step: int, record: Record, views: Mapping[str, Tree]) -> None:
+        numbers = {"step": step} | {k: x for k, x in record.items() if k != f"val_{CONFUSIONS}"}
         for logger in loggers:
-            logger(step, {"step": step} | numbers)
+            logger(numbers, views)
 
     def run(step: int, metrics: Metrics) -> None:
         history.add(step, float(metrics["loss"]), seconds_before + loop.step_seconds)
         if step == 1 and at_the_start:
             start = {"mean_loss": history.mean_loss, "seconds": 0.0, "skipped_steps": 0}
-            write(0, _record(trainer, step, metrics) | start | at_the_start)
+            write(0, _record(trainer, step, metrics) | start | at_the_start, first_views)
+            first_views.clear()
         if step % trainer.config.train.log_every == 0 or history.validation:
             totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
             history.interval = (0.0, 0)
-            validation = with_int8_errors(history.validation)
-            write(step, _record(trainer, step, metrics) | totals | validation)
+            validation = with_errors(history.validation)
+            views = views_of(loop) if has_views else {}
+            write(step, _record(trainer, step, metrics) | totals | validation, views)
 
     return run
 

@@ -1,5 +1,6 @@
 """A run's precision by layer: whether it takes int8, its calibration, and the guard's hook."""
 
+import collections
 import logging
 import sys
 
@@ -77,7 +78,7 @@ def saved_policy(trainer: Trainer, saved: Checkpoint | None) -> Policy | None:
 
 
 class Int8Watch:
-    """Measures a run's int8 errors. It promotes layers if it is `guarded`, and otherwise warns.
+    """Measures a run's errors in int8 and users' formats. It promotes if `guarded`, or warns.
 
     Every process must call its methods.
     """
@@ -87,7 +88,7 @@ class Int8Watch:
         self.guarded = guarded
         self._meter = ErrorMeter(trainer)
         self._latest: tuple[int, Measured] = -1, {}
-        self._warned = set[str]()
+        self._warned = collections.defaultdict[str, set[str]](set)  # layers, by format
         a = trainer.model_def.architecture
         # Behind outputs that start at 0 there is no gradient to measure, until they have moved.
         starts_at_zero = a is not None and a.zero_init and not trainer.config.model.pretrained
@@ -120,16 +121,19 @@ class Int8Watch:
 
         return check
 
-    def errors(self, loop: Loop, history: History, *, has_validated: bool) -> guard.Errors:
-        """Returns each int8 layer's error for the log: at a guard's checks, or else validations."""
+    def errors(
+        self, loop: Loop, history: History, *, has_validated: bool
+    ) -> dict[str, guard.Errors]:
+        """Returns the log's `FORMAT_error` by layer: at a guard's checks, or else validations."""
         is_due = loop.step % guard.CHECK_EVERY == 0 if self.guarded else has_validated
         if not is_due:
             return {}
-        errors = guard.int8_errors(self._measure(loop), loop.trainer.model_def.formats)
+        found = guard.errors_by_format(self._measure(loop), loop.trainer.model_def.formats)
         if not self.guarded:
-            history.int8_error = errors | history.int8_error
-            guard.warn_of_drift(errors, history.int8_error, self._warned, loop.step)
-        return errors
+            for format, errors in found.items():
+                first = history.first_errors[format] = errors | history.first_errors.get(format, {})
+                guard.warn_of_drift(format, errors, first, self._warned[format], loop.step)
+        return {f"{format}_error": errors for format, errors in found.items() if errors}
 
     def _measure(self, loop: Loop) -> Measured:
         if self._latest[0] != loop.step:

@@ -16,6 +16,7 @@ from sunformer.jobs.mixing import log_epochs
 from sunformer.jobs.resuming import History
 from sunformer.ops import cuda, int8
 from sunformer.ops.attention import AttentionPlan
+from sunformer.ops.number_formats import simulation_notice
 from sunformer.precision.formats import Format
 from sunformer.precision.policy import Policy, describe
 from sunformer.precision.scaling import scaling_state
@@ -37,7 +38,8 @@ def _task(trainer: Trainer) -> str:
 def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
     trainer, mesh = loop.trainer, loop.trainer.sharding.mesh
     a, task = trainer.model_def.architecture, _task(trainer)
-    name = a.family if a else type(trainer.parts.model).__name__
+    module = getattr(trainer.parts.model, "linen_module", trainer.parts.model)
+    name = a.family if a else type(module).__name__
     size = trainer.model_def.size
     log.info("Training a %s of %s parameters for %s, in %s", name, f"{size:,}", task, workdir)
     if trainer.model_def.frozen:
@@ -63,8 +65,12 @@ def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
         trainer.config.precision.policy + ", guarded" * is_guarded,
         trainer.optimizer.scaling.mode,
     )
+    if not a:  # whose matmuls have been listed
+        return
     if set(trainer.model_def.formats.values()) != {Format()} and not is_guarded:
         log.info("%s", describe(trainer.model_def.formats))
+    for format in trainer.model_def.policy.custom_formats:
+        log.info("%s", simulation_notice(format))
 
 
 def _plans(loop: Loop) -> list[AttentionPlan]:

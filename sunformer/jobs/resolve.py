@@ -38,6 +38,7 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.jobs import edits, monitoring, precision, resuming, routing
 from sunformer.jobs.hooks import check_best_metric
+from sunformer.jobs.own_model import explain_matmuls, with_nnx_model
 from sunformer.jobs.prepare import Job, initial_state, initial_weights, prepare
 from sunformer.jobs.settings import settings_of
 from sunformer.models.architecture import Architecture
@@ -87,6 +88,7 @@ def _resolve(
         processes.broadcast(trainer.chosen)  # another processor may choose otherwise
     else:
         job, saved = _receive(config, parts, workdir)
+        job = with_nnx_model(job)
         traces = _Traces(*processes.broadcast(None))
         trainer = job.trainer(processes.broadcast(None))
 
@@ -179,7 +181,7 @@ def _open(
     if saved:
         _require_trust(saved, config, workdir)
     log.info("Reading the model and the data")
-    job = _with_backends_of_origin(prepare(config, saved, parts))
+    job = with_nnx_model(_with_backends_of_origin(prepare(config, saved, parts)))
     if saved:
         resuming.refuse_changes(saved, job, workdir)
         saved = with_base(saved, job.config.model.pretrained)
@@ -187,6 +189,8 @@ def _open(
     trainer = job.trainer(precision.automatic_policy(job) if choices is None else choices)
     check_best_metric(trainer, job.dataset.validation)
     check_fit(trainer, job.dataset)
+    if matmuls := explain_matmuls(trainer, job.dataset.train):
+        log.info("The model's matmuls:\n%s", matmuls)
     now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)
     unjudged = edits.refuse_edits(saved, now, trainer, workdir) if saved else []
     if not existed:  # only now, so that a mistake leaves no workdir behind

@@ -155,7 +155,7 @@ class History:
     seconds: float  # that its steps took; NaN if it began before checkpoints held that
     interval: tuple[float, int]  # the sum and the number of losses since the last record
     validation: JsonObject  # at the latest step, if there was one
-    int8_error: dict[str, float]  # by layer, when it was first measured
+    first_errors: dict[str, dict[str, float]]  # by format and layer, when first measured
     best: Best | None = None  # of the validations after step 0, which the metrics' log has
 
     @classmethod
@@ -201,8 +201,8 @@ class History:
         val_loss = {} if info.get("val_loss") is None else {"val_loss": info["val_loss"]}
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
-        losses, int8_error = info.get("losses", []), info.get("int8_error", {})
-        return cls(about, replaced, losses, seconds, interval, validation, int8_error)
+        errors = {k.removesuffix("_error"): x for k, x in info.items() if k.endswith("_error")}
+        return cls(about, replaced, info.get("losses", []), seconds, interval, validation, errors)
 
     def note_policy(self, trainer: Trainer) -> None:
         """Records the formats that a guarded run has come to, for its next checkpoint."""
@@ -247,7 +247,9 @@ class History:
 
     def info(self) -> JsonObject:
         kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
-        kept |= {"int8_error": self.int8_error} if self.int8_error else {}
+        kept |= {
+            f"{format}_error": errors for format, errors in self.first_errors.items() if errors
+        }
         return self.about | kept | {"val_loss": self.validation.get("val_loss")}
 
 

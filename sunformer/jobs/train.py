@@ -27,6 +27,7 @@ from sunformer.jobs.hooks import Logger, deferring, progress, records, saving, v
 from sunformer.jobs.resolve import Run, resolve
 from sunformer.jobs.settings import config_for, workdir_for
 from sunformer.jobs.signals import Interrupted, deferred_signals
+from sunformer.jobs.user_hooks import UserHook, checked_hooks, metrics_from, views_for
 from sunformer.logs import log_shown
 from sunformer.models.block import Block
 from sunformer.parallel import processes
@@ -35,7 +36,7 @@ from sunformer.tasks.objective import LossFunction
 from sunformer.training import memory, snapshot
 from sunformer.training.diagnosis import check_outcome
 from sunformer.training.model_def import Trainable
-from sunformer.training.parts import CustomParts, resolve_parts
+from sunformer.training.parts import CustomParts, UserModel, resolve_parts
 
 log = logging.getLogger("sunformer")
 
@@ -47,8 +48,8 @@ def train(
     overrides: Mapping[str, object] | None = None,
     task: type[Task] | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    hooks: Sequence[Logger] = (),
-    model: nnx.Module | Callable[..., nnx.Module] | None = None,
+    hooks: Sequence[UserHook] = (),
+    model: UserModel | Callable[..., UserModel] | None = None,
     block: type[Block] | None = None,
     data: Columns | None = None,
     validation_data: Columns | None = None,
@@ -68,15 +69,16 @@ def train(
       task: a subclass of `sunformer.Task`, in place of the config's task.
       optimizer: any optax transformation, in place of the config's rule, rate and schedule.
       hooks: each is called as `hook(step, metrics)` at every logged step, in the first process.
-      model: an NNX module, which gets the final weights, or what makes one from `rngs=`.
+        It also gets `weights` and `model` if it names them, and a dict that it returns is logged.
+      model: an NNX module, which gets the final weights, or what makes one from `rngs=`; or a Linen
+        module.
       block: a subclass of `sunformer.Block`, for the config's model.
       data, validation_data: arrays by name, each with a row for every example.
       objective: `objective(model, batch, context)` gives a `sunformer.Loss`.
       trainable: glob patterns over parameters' paths, a function of a path, or an NNX filter.
       profile, probe, timestamps, order: the command's flags.
     """
-    if callable(hooks) or not all(map(callable, hooks := list(hooks))):
-        raise UserError("hooks must be a list of functions, each of a step and its metrics")
+    hooks = checked_hooks(hooks)
     if task is not None:
         if not (isinstance(task, type) and issubclass(task, Task)):
             raise UserError(f"task must be a subclass of sunformer.Task, got {task!r}")
@@ -100,7 +102,7 @@ def train(
         return read_summary(folder) if processes.is_rank_zero() else None
 
 
-def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
+def _lead(run: Run, hooks: Sequence[UserHook], profile: bool) -> None:
     """Runs rank 0's part: the steps, and the files that are written before and after them."""
     loop, workdir, history = run.loop, run.workdir, run.history
     reporting.log_start(loop, workdir, run.int8_watch.guarded)
@@ -119,7 +121,8 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
         else:
             log.info("The run has finished already")
     with contextlib.closing(MetricsLog(workdir, first_step)) as metrics_log:
-        _run(run, [lambda _, record: metrics_log.write(record), *hooks], profile)
+        loggers = [*map(_adding, hooks), lambda record, _: metrics_log.write(record)]
+        _run(run, loggers, profile, has_views=any(map(views_for, hooks)))
     if not read_summary(workdir):
         reporting.write_sample(loop, workdir)
         summary = reporting.summary(loop, loop.step - first_step, history, workdir)
@@ -127,7 +130,12 @@ def _lead(run: Run, hooks: Sequence[Logger], profile: bool) -> None:
     plot_run(workdir)
 
 
-def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
+def _adding(hook: UserHook) -> Logger:
+    """Returns the logger that calls a user's hook, and adds its metrics to the record."""
+    return lambda record, views: record.update(metrics_from(hook, record, views))
+
+
+def _run(run: Run, loggers: Sequence[Logger], profile: bool, has_views: bool = False) -> None:
     """Compiles the step and runs the loop with its hooks. Every process must call this."""
     loop, workdir, attempt, history, originals, int8_watch = run
     trainer, config = loop.trainer, loop.trainer.config
@@ -141,7 +149,9 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
         if profile:
             reporting.write_profile(loop, workdir)
         errors, checkpoints = list[Exception](), Checkpoints(workdir)
-        logging_hook = records(loop, history, int8_watch, [deferring(x, errors) for x in loggers])
+        has_views = processes.broadcast(has_views)
+        loggers = [deferring(x, errors) for x in loggers]
+        logging_hook = records(loop, history, int8_watch, loggers, has_views)
         gc.collect()  # or what tracing left behind stalls an early step, and spoils the times
 
         bar = tqdm(
@@ -159,7 +169,9 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool) -> None:
             int8_watch.hook(loop, history),
             saving(loop, history, checkpoints, originals),
         )
-        pauses = config.train.eval_every, config.checkpoint.every, int8_watch.interval
+        pauses = [config.train.eval_every, config.checkpoint.every, int8_watch.interval]
+        if has_views:
+            pauses.append(config.train.log_every)
         try:
             loop.run(hooks, pauses, lambda: bool(signals or errors))
         finally:

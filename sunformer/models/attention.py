@@ -21,6 +21,7 @@ from sunformer.models.positions import alibi, apply_rope
 from sunformer.ops import kv_cache
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
+from sunformer.ops.attention.mods import Mod
 from sunformer.ops.attention.problem import ByDistance, describe
 from sunformer.ops.backends import Backend, attention_options
 from sunformer.ops.dtypes import downcast
@@ -50,6 +51,8 @@ class Mask(NamedTuple):
     mask: Ids | None = None
     bias: Array | ByDistance | None = None
     view: BlockTable | None = None  # with a cache, in place of the first three
+    mask_mod: Mod | None = None
+    score_mod: Mod | None = None
 
 
 def _sharded_attention(
@@ -92,8 +95,9 @@ class AttentionCore(Layer):
         assert mask.view is not None
         assert not isinstance(mask.bias, ByDistance)
         bias = None if mask.bias is None else mask.bias[0, :, 0]
+        mods = mask.mask_mod, mask.score_mod
         y = kv_cache.attend(
-            q[0], cache, mask.view, self.kernels, scale=scale, window=window, bias=bias
+            q[0], cache, mask.view, self.kernels, scale=scale, window=window, bias=bias, mods=mods
         )
         return self.output(y, None).reshape(*q.shape[:2], -1)
 

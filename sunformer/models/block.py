@@ -13,8 +13,9 @@ from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import CrossAttention, Mask, Positions, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
-from sunformer.models.layers import FeedForward, Norm, Residual, Stream, named_layers
+from sunformer.models.layers import FeedForward, Norm, Residual, StandIns, Stream, named_layers
 from sunformer.models.moe import MoE
+from sunformer.ops.attention.mods import MaskMod, ScoreMod, trace_mask_mod, trace_score_mod
 from sunformer.ops.dropout import dropout
 from sunformer.ops.kv_cache import KVCache
 from sunformer.parallel import axes
@@ -66,12 +67,18 @@ class Block(nnx.Module):
     It may rewrite `__call__` from `attend` and `feed_forward`. To add a branch, it adds the name to
     `branches`, and calls the module through `branch`.
 
+    It may define `mask_mod` and `score_mod` for its self-attention, as `sunformer.attention` takes
+    them. Their positions count from the start of each example, also in packed rows.
+
     Generation runs a subclass on the whole sequence for each token. One that mixes positions only
     through the unchanged `attend` may set `supports_kv_cache = True` in its own body, to go faster.
     """
 
     path = ""
     supports_kv_cache = True
+    mask_mod: MaskMod | None = None
+    score_mod: ScoreMod | None = None
+    stand_ins: StandIns  # of a subclass's plain modules
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture = a
@@ -122,7 +129,7 @@ class Block(nnx.Module):
         attention = self.branch("attention", self.attention, context)
         x = axes.copy_to_tensor_axis(x)
         key = fold_keys(context.keys, 0)
-        out, cache = attention(x, context.positions, context.mask, context.cache, key)
+        out, cache = attention(x, context.positions, self._mask(context), context.cache, key)
         return self._branch_output(out, self.attention_out_norm, context, site=1), cache
 
     def attend_to_encoder(self, x: Features, context: Context) -> Features:
@@ -150,6 +157,29 @@ class Block(nnx.Module):
         run = with_loss_scale(module, f"{self.path}/{name}", context.scales)
         takes_scales = isinstance(module, SelfAttention | CrossAttention | FeedForward)
         return functools.partial(run, scales=context.scales) if takes_scales else run
+
+    def _mask(self, context: Context) -> Mask:
+        """Returns self-attention's mask with the mods in it.
+
+        They are traced here, so that the weights that they read enter the branch as its inputs.
+        """
+        mask, positions = context.mask, context.positions.queries
+
+        def within_example(mod: Callable[..., Array] | None) -> Callable[..., Array] | None:
+            if mod is None or mask.segment_ids is None:
+                return mod
+
+            def of_columns(*arguments: Array) -> Array:
+                *score, b, h, i, j = arguments
+                row = b if len(positions) > 1 else 0
+                return mod(*score, b, h, positions[row, i], positions[row, j])
+
+            return of_columns
+
+        return mask._replace(
+            mask_mod=trace_mask_mod(within_example(self.mask_mod)),
+            score_mod=trace_score_mod(within_example(self.score_mod)),
+        )
 
     def _branch_input(
         self, stream: Stream, norm: nnx.Module, context: Context

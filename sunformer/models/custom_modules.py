@@ -1,25 +1,25 @@
-"""Gives the plain NNX modules in a user's block or model a precision format and observers."""
+"""A user's block: loading it, and running its plain modules' matmuls in the policy's formats."""
 
 import functools
+import logging
 import sys
-from collections.abc import Iterator
-from typing import cast
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
 
-from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
 from sunformer.models.attention import SelfAttention
-from sunformer.models.block import Block
-from sunformer.models.layers import Layer, named_layers, value_of
+from sunformer.models.block import Block, BlockOutput, Context
+from sunformer.models.layers import StandIn, StandIns, Stream, named_layers
 from sunformer.plugins import load_plugin
+from sunformer.precision.accelerate import Call
 from sunformer.precision.formats import Format
 from sunformer.precision.observers import Observers, observer_for
-from sunformer.precision.policy import Policy, layers_of
-from sunformer.trees import path_name
+from sunformer.precision.policy import layer_of, linear_layer_of
+from sunformer.precision.weight_flow import Matmul
+from sunformer.trees import by_name, path_name
+
+log = logging.getLogger("sunformer")
 
 
 def load_block(reference: str) -> type[Block]:
@@ -36,81 +36,50 @@ def load_block(reference: str) -> type[Block]:
     return block_class
 
 
-class Adopted(Layer):
-    """A mixin for a user's module, which rounds its result to the layer's format."""
-
-    def __call__(self, x: Array, *arguments: object, **options: object) -> Array:
-        y = super().__call__(x, *arguments, **options)
-        return Layer.output(self, y, None, source=x) if isinstance(y, jax.Array) else y
-
-
-class AdoptedLinear(Adopted, nnx.Linear):
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        return self.product(x, self.kernel[...], value_of(self.bias), None)
-
-
-class WideningLinear(AdoptedLinear):
-    """A linear layer that upcasts its result to at least float32.
-
-    It is for a user's model, whose code between layers expects no narrower type than it gave.
-    """
-
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        return super().__call__(x).astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-@functools.cache
-def _adopted(kind: type, linear: type) -> type:
-    return linear if kind is nnx.Linear else type(kind.__name__, (Adopted, kind), {})
-
-
-def _make_layer(module: nnx.Module, linear: type = AdoptedLinear) -> None:
-    if taken := sorted(vars(module).keys() & {"path", "format", "kernels", "probe", "probes"}):
-        raise UserError(f"rename {type(module).__name__}.{taken[0]}: the precision needs that name")
-    module.__class__ = _adopted(type(module), linear)
-
-
-def _leaf_modules(module: nnx.Module) -> Iterator[nnx.Module]:
-    children = [x for _, x in nnx.iter_children(module) if isinstance(x, nnx.Module)]
-    if not children:
-        yield module
-    for child in children:
-        yield from _leaf_modules(child)
-
-
-def adopt(block: Block) -> None:
-    """Makes a `Layer` of each innermost module with parameters. It keeps its attributes."""
+def add_stand_ins(block: Block) -> None:
+    """Checks a user's block, and gives it a `StandIn` for each of its plain layers."""
     name = type(block).__name__
     if not isinstance(block.attention, SelfAttention):
         raise UserError(f"{name}.attention must be a sunformer.SelfAttention or a subclass of it")
     for path, _ in jax.tree.leaves_with_path(nnx.state(block, nnx.Not(nnx.Param))):
         raise UserError(f"{name} can hold no state but nnx.Param; remove {path_name(path)}")
-    for module in _leaf_modules(block):
-        if callable(module) and not isinstance(module, Layer) and jax.tree.leaves(module):
-            _make_layer(module)
+    ours = dict(named_layers(block))
+    plain = {k: x for k, x in by_name(nnx.state(block)).items() if layer_of(k) not in ours}
+    layers = [linear_layer_of(k) for k, x in plain.items() if x.ndim >= 2]
+    for layer in (layer_of(k) for k in plain if "/" in k):  # such as a norm, for its `weights`
+        if not any(f"{other}/".startswith(f"{layer}/") for other in (*ours, *layers)):
+            layers.append(layer)
+    block.stand_ins = StandIns(layers)
 
 
-def with_formats(
-    model: nnx.Module, policy: Policy, kernels: KernelConfig
-) -> tuple[nnx.Module, dict[str, Format]]:
-    """Returns a copy whose leaf modules compute as the policy says, and each layer's formats."""
-    model = nnx.clone(model)
-    formats = policy.resolve(layers_of(nnx.state(model, nnx.Param)))
-    innermost = set(map(id, _leaf_modules(model)))
-    for keys, module in nnx.iter_modules(model):
-        path = "/".join(map(str, keys))
-        format = formats.get(path, Format())
-        if format != Format() and callable(module) and id(module) in innermost:
-            if not isinstance(module, Layer):
-                _make_layer(module, WideningLinear)
-            layer = cast(Layer, module)
-            layer.path, layer.format, layer.kernels = path, format, kernels
-    return model, formats
+def call_custom_block(block: Block, stream: Stream, context: Context) -> BlockOutput:
+    """Calls a user's block, with its plain layers' matmuls on our kernels and in their formats."""
+    block = _with_observers(block, context.scales)
+    stand_ins = {k: x for k, x in named_layers(block) if isinstance(x, StandIn)}
+    if not stand_ins:
+        return block(stream, context)
+
+    def format_of(matmul: Matmul) -> Format | None:
+        layer = stand_ins.get(linear_layer_of(matmul.weight))
+        return None if layer is None else layer.format
+
+    call = Call(format_of, lambda block: block(stream, context), block, has_heads=False)
+    for layer, reason in call.left.items():
+        if layer in stand_ins and not stand_ins[layer].format.computes_in_float32:
+            _report_left(type(block).__name__, layer, reason)
+    probes = {path: layer.probe(None) for path, layer in stand_ins.items()}
+    observers = {path: probe for path, probe in probes.items() if probe is not None}
+    return call.run(observers, block.attention.core.kernels)
 
 
-def with_observers(block: Block, scales: Observers) -> Block:
+@functools.cache  # a block is traced many times
+def _report_left(block: str, layer: str, reason: str) -> None:
+    log.warning("%s's %s does not compute in the policy's format: %s", block, layer, reason)
+
+
+def _with_observers(block: Block, scales: Observers) -> Block:
     """Returns a copy of a user's block whose layers report to `scales`, however it calls them."""
-    if not (scales and block.architecture.block):
+    if not scales:
         return block
     block = nnx.clone(block)
     for _, layer in named_layers(block):

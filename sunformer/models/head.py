@@ -19,7 +19,7 @@ from sunformer.models.layers import (
     value_of,
     zeros,
 )
-from sunformer.ops import cross_entropy, int8
+from sunformer.ops import cross_entropy
 from sunformer.ops.activation import FUNCTIONS
 from sunformer.ops.backends import backend_for, matmul_options
 from sunformer.ops.dispatch import delegate
@@ -159,7 +159,7 @@ class Head(nnx.Module):
         return axes.reduce_from_tensor_axis(placed)[..., : self.architecture.vocab_size]
 
     def _targets_bypass_matmul(self, scales: Observers) -> bool:
-        """Whether the targets' gradient bypasses the matmul, which is quantized or being calibrated."""
+        """Whether the targets' gradient bypasses the matmul, as it is quantized or measured."""
         is_calibrating = isinstance(self.projection.probe(scales), ErrorObserver)
         return is_calibrating or any(map(is_quantized, self.projection.format.products[1:]))
 

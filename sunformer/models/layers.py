@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -113,12 +113,26 @@ def scoped(
     return in_scope
 
 
+class StandIn(Layer):
+    """Holds the format and the observer of a plain module in a user's block, under its path."""
+
+
+class StandIns(nnx.Module):
+    """A block's stand-ins, each under its module's path from the block."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = tuple(dict.fromkeys(paths))
+        self.layers = nnx.List([StandIn() for _ in self.paths])
+
+
 def named_layers(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, Layer]]:
     """Yields the path and the layer of each `Layer` below a module, in order of creation."""
     children = enumerate(module) if isinstance(module, nnx.List) else vars(module).items()
     for name, child in children:
         if isinstance(child, Layer):
             yield f"{prefix}{name}", child
+        elif isinstance(child, StandIns):
+            yield from zip((prefix + path for path in child.paths), child.layers, strict=True)
         elif isinstance(child, nnx.Module):
             yield from named_layers(child, f"{prefix}{name}/")
 

@@ -24,7 +24,7 @@ from sunformer.models.block import (
     with_loss_scale,
 )
 from sunformer.models.block_scan import scan_blocks
-from sunformer.models.custom_modules import adopt, load_block, with_observers
+from sunformer.models.custom_modules import add_stand_ins, call_custom_block, load_block
 from sunformer.models.head import Head
 from sunformer.models.layers import (
     Embedding,
@@ -83,7 +83,7 @@ class Stack(nnx.Module):
         for number, block in enumerate(self.blocks):
             block.path = f"{prefix}blocks/{number}"
             if a.block:
-                adopt(block)
+                add_stand_ins(block)
 
     def context(
         self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Observers, real: Ids | None
@@ -220,8 +220,11 @@ class Stack(nnx.Module):
 
 
 def _call_block(block: Block, stream: Stream, context: Context) -> BlockOutput:
-    """Calls a block, after giving its layers their observers and LoRA dropout keys."""
-    return with_lora_dropout_keys(with_observers(block, context.scales), context)(stream, context)
+    """Calls a block, after giving its layers their LoRA dropout keys."""
+    block = with_lora_dropout_keys(block, context)
+    if block.architecture.block:
+        return call_custom_block(block, stream, context)
+    return block(stream, context)
 
 
 class Transformer(Stack):

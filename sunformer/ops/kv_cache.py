@@ -5,6 +5,7 @@ that ends leaves its slots to the next. So nothing in the cache is moved, and no
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,9 +16,12 @@ from jaxtyping import Array, Float
 from sunformer.config.fields import KernelConfig
 from sunformer.ops import int8, native
 from sunformer.ops.attention import attention
+from sunformer.ops.attention.mods import MaskMod, ScoreMod
 from sunformer.ops.backends import attention_options, backend_for
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
 from sunformer.ops.dtypes import downcast
+
+Mods = tuple[MaskMod | None, ScoreMod | None]
 
 
 class KVCache(NamedTuple):
@@ -93,14 +97,18 @@ def attend(
     scale: float,
     window: int | None = None,
     bias: Float[Array, "H S"] | None = None,
+    mods: Mods = (None, None),
 ) -> Float[Array, "T H E"]:
     """Returns paged attention of the queries over the KV cache, in float32.
 
-    `window` and `bias` count back from the last slot that a token sees.
+    `window` and `bias` count back from the last slot that a token sees. The mask and score
+    functions get a token's row of the table, and positions in that sequence.
     """
     width = block_table.table.shape[1]
     static = scale, min(window or width, width), kernels
     arrays = q.astype(jnp.float32), cache, block_table, bias
+    if any(mods):
+        return _attend_on_xla(*arrays, *static, mods)
     return _choice("paged_attention", kernels).run(lambda x, *a: x.forward(*a, *static), *arrays)
 
 
@@ -128,6 +136,7 @@ def _attend_on_xla(
     scale: float,
     window: int,
     kernels: KernelConfig,
+    mods: Mods = (None, None),
 ) -> Array:
     """Attends over the whole cache, with a dense mask made from the block table."""
     k, v = cache.k, cache.v
@@ -138,6 +147,16 @@ def _attend_on_xla(
     back = block_table.ends[:, None] - 1 - jnp.arange(S)[None]
     seen = jnp.where((back >= 0) & (back < window), block_table.table[block_table.rows], slots)
     distance = jnp.full((T, slots), -1).at[jnp.arange(T)[:, None], seen].set(back, mode="drop")
+
+    def by_position(mod: Callable[..., Array] | None) -> Callable[..., Array] | None:
+        def of_slot(*arguments: Array) -> Array:
+            *score, _, h, token, slot = arguments
+            i = jnp.maximum(block_table.ends[token] - 1, 0)
+            j = i - distance[token, slot].clip(0)
+            return mod(*score, block_table.rows[token], h, i, j)  # type: ignore[misc]
+
+        return mod and of_slot
+
     y = attention(
         downcast(q, k.dtype.name)[None],
         k.swapaxes(0, 1)[None],
@@ -145,6 +164,9 @@ def _attend_on_xla(
         mask=(distance >= 0)[None, None],
         bias=None if bias is None else bias[None, :, S - 1 - distance.clip(0)],
         scale=scale,
+        q_offset=0 if any(mods) else None,
+        mask_mod=by_position(mods[0]),
+        score_mod=by_position(mods[1]),
         **attention_options(kernels),
     )
     return y[0].astype(jnp.float32)

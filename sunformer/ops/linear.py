@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sunformer.ops import float8, matmul, number_formats
+from sunformer.ops import float8, int8, matmul, number_formats
 from sunformer.ops.derivatives import differentiable
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
 from sunformer.ops.dtypes import STORAGE, downcast, floats, storage_name
 from sunformer.ops.matmul import BindMatmul, BoundMatmul, Products
-from sunformer.ops.number_formats import custom_among, is_quantized
+from sunformer.ops.number_formats import custom_among, is_custom, is_quantized, round_operands
 from sunformer.ops.sharding import Arrays, Given, as_rows, present, sharded_like, vary_like
 from sunformer.ops.tiles import Tiles, given_tiles
 from sunformer.trees import Tree
@@ -52,7 +52,7 @@ class _Spec(NamedTuple):
 
         def call(kernels: Kernels, a: Arrays) -> Arrays:
             bind = functools.partial(kernels.forward, self.tiles, groups=a.get("groups"))
-            return function(number_formats.simulating(bind), a)
+            return function(bind, a)
 
         def reference(a: Arrays) -> Arrays:
             def unrounded(spec: str, b: jax.Array, _: str, sums: bool = False) -> BoundMatmul:
@@ -185,6 +185,8 @@ def _forward(
     formats, inputs = settings.products, int(settings.transposed)  # the kernel's axis of inputs
     a, b = operand("x", formats.forward, 1), operand("kernel", formats.forward, inputs)
     format = formats.forward or settings.operands
+    if is_custom(format):
+        (a, b), format = round_operands(format, (a, b), (1, inputs)), "float32"
     if format == "float8":
         y = float8.multiply(a, b, settings.y, bias)
     else:
@@ -225,16 +227,25 @@ def _backward(
         dy_8 = float8.quantize(dy_for(of_input), 1, gradient=True)
         dx = float8.multiply(dy_8, saved["kernel"], settings.x)
     else:
-        arrays = {"dy": dy_for(of_input), "kernel": saved["kernel"]} | groups
-        dx = settings.run(input_gradient, arrays)["dx"]
+        dy_in, kernel = dy_for(of_input), saved["kernel"]
+        if is_custom(of_input):
+            dy_in, kernel = round_operands(of_input, (dy_in, kernel), (1, 1 - settings.transposed))
+            of_input = "float32"
+        dx = settings.run(input_gradient, {"dy": dy_in, "kernel": kernel} | groups)["dx"]
     if of_weights == "float8":
         dy_8 = float8.quantize(dy_for(of_weights), 0, gradient=True)
         left, right = (dy_8, saved["x"]) if settings.transposed else (saved["x"], dy_8)
         d_kernel = float8.multiply(left, right, jnp.float32)
         d_bias = dy_for(of_weights).sum(0, jnp.float32) if has_bias else None
         return dx, d_kernel, d_bias, None, None
+    if is_custom(of_weights):
+        d_bias = dy_for(of_weights).sum(0, jnp.float32) if has_bias else None
+        pair = round_operands(of_weights, (dy_for(of_weights), saved["x"]), (0, 0))
+        of_weights, has_bias = "float32", False
+        grads = settings.run(weight_gradient, {"dy": pair[0], "x": pair[1]} | groups)
+        return dx, grads["d_kernel"], d_bias, None, None
     # int8's blocks are cut from each device's own rows, or the rows would be gathered.
-    by_shard = is_quantized(of_weights)
+    by_shard = of_weights in int8.FORMATS
     arrays = {"dy": dy_for(of_weights), "x": saved["x"]} | groups
     grads = settings.run(weight_gradient, arrays, by_shard)
     return dx, grads["d_kernel"], grads.get("d_bias"), None, None

@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from sunformer.errors import UserError
 from sunformer.ops import dropout, int8, matmul
-from sunformer.ops.matmul import BindMatmul, BoundMatmul
+from sunformer.ops.derivatives import like
 from sunformer.plugins import load_if_trusted
 
 Rounding = Callable[..., jax.Array]  # of (x), or of (x, key)
 BUILT_IN = (*matmul.FORMATS, "float8")
-_RESERVED = (*BUILT_IN, "auto", "int4", "int8_unguarded", "pure_float16")
-_RESERVED += ("float8_e4m3", "float8_e5m2")
+_RESERVED = {*BUILT_IN, "auto", "int4", "int8_unguarded", "pure_float16"}
+_RESERVED |= {"float8_e4m3", "float8_e5m2"}
 _REGISTERED: dict[str, Rounding] = {}
 
 
@@ -88,28 +87,18 @@ def _hash(x: jax.Array) -> jax.Array:
     return dropout.random_bits(bits.sum(1), jnp.arange(len(x), dtype=jnp.uint32)).sum()
 
 
-def simulating(bind: BindMatmul) -> BindMatmul:
-    """Extends a back end's `bind(spec, b, format, sums)` to the users' formats."""
+def round_operands(
+    name: str, operands: tuple[jax.Array, jax.Array], summed_axes: tuple[int, int]
+) -> tuple[jax.Array, jax.Array]:
+    """Rounds a matmul's two matrices by a user's format. Derivatives pass straight through."""
 
-    def bind_any(spec: str, b: jax.Array, format: str, sums: bool = False) -> BoundMatmul:
-        if format in BUILT_IN:
-            return bind(spec, b, format, sums=sums)
-        left, right = spec.split(",")
-        columns = (b if right == "NK" else b.T).astype(jnp.float32)
+    def rounded(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(_hash(a)), _hash(b)))
+        a, b = (
+            round_to(name, x, key) if axis else round_to(name, x.T, key).T
+            for x, axis, key in zip((a, b), summed_axes, keys, strict=True)
+        )
+        return a, b
 
-        def multiply(
-            a: jax.Array,
-            dtype: DTypeLike = jnp.float32,
-            *,
-            bias: jax.Array | None = None,
-            addend: jax.Array | None = None,
-        ) -> tuple[jax.Array, jax.Array | None]:
-            rows = (a if left == "MK" else a.T).astype(jnp.float32)
-            keys = jax.random.split(jax.random.fold_in(jax.random.key(_hash(rows)), _hash(columns)))
-            exact = bind("MK,NK", round_to(format, columns, keys[0]), "float32")
-            out, _ = exact(round_to(format, rows, keys[1]), dtype, bias=bias, addend=addend)
-            return out, columns.sum(1) if sums else None
-
-        return multiply
-
-    return bind_any
+    wide = (x.astype(jnp.float32) for x in operands)
+    return like(lambda *both: both, rounded, *wide)

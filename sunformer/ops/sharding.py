@@ -56,7 +56,9 @@ def is_on_one_device() -> bool:
     return jax.device_count() == 1 or bool(mesh.manual_axes and mesh.are_all_axes_manual)
 
 
-def sharded_like(function: Callable[..., Tree], like: jax.Array | jax.ShapeDtypeStruct) -> Callable[..., Tree]:
+def sharded_like(
+    function: Callable[..., Tree], like: jax.Array | jax.ShapeDtypeStruct
+) -> Callable[..., Tree]:
     """On a mesh with explicit axes, leaves `function`'s inside to the compiler's partitioner."""
     sharding = jax.typeof(like).sharding
     if not sharding.mesh.explicit_axes:

@@ -1,6 +1,8 @@
 """The ZeRO-style ring optimizer: reduce-scatter, update each device's shard, and all-gather."""
 
+import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sunformer.errors import UserError
@@ -74,7 +76,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
             )
         return self._inner
 
-    def init_on(self, mesh: Mesh, params: Params) -> RingState:
+    def init_on(self, mesh: Mesh | AbstractMesh, params: Params) -> RingState:
         """Builds the sharded state in place on `mesh`. The result serves `pmap` too."""
         split = P(self._exchange.axis_name)
         init = jax.shard_map(self.init, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
@@ -102,14 +104,19 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         return stack_on(NamedSharding(mesh, P(axis_name)), shards)
 
 
-def _require_mapped(axis_name: AxisName) -> None:
-    try:
+def _mesh_to_enter(axis_name: AxisName, arrays: Tree) -> AbstractMesh | None:
+    """Returns None inside a map over the axis, and else the current mesh or that of the arrays."""
+    with contextlib.suppress(NameError):
         jax.lax.axis_size(axis_name)
-    except NameError:
-        raise ValueError(
-            f"a ring optimizer runs inside shard_map or pmap over the axis {axis_name!r}; outside "
-            "one, build its state with optimizer.init_on(mesh, params)"
-        ) from None
+        return None
+    of_arrays = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    for mesh in itertools.chain([jax.sharding.get_abstract_mesh()], of_arrays):
+        if set(collectives.axes_of(axis_name)) <= set(mesh.axis_names):
+            return mesh
+    raise ValueError(
+        f"a ring optimizer runs inside shard_map or pmap over the axis {axis_name!r}, or under "
+        "jax.set_mesh; or build its state with optimizer.init_on(mesh, params)"
+    )
 
 
 def _require_local(grads: Params, axis_name: AxisName) -> None:
@@ -147,7 +154,8 @@ def ring_sharded(
 
     This shards the optimizer's state as ZeRO-1 does. `update(local_grads, state, params)` averages
     the gradients over the axis, and returns whole float32 updates. If a gradient is not finite on
-    any device, all skip the step.
+    any device, all skip the step. Outside a map, `init` and `update` enter the mesh of
+    `jax.set_mesh` by themselves, as `nnx.Optimizer` needs.
 
     Args:
       inner: if it is element-wise, it sees float32 slices with their parameters' paths and ranks.
@@ -201,7 +209,8 @@ def sharded_optimizer(
         return vary_like(stack_of_one(state), jax.lax.axis_index(axis_name))
 
     def init(params: Params) -> RingState:
-        _require_mapped(axis_name)
+        if mesh := _mesh_to_enter(axis_name, params):
+            return transformation.init_on(mesh, params)
         inner_state = strategy(params, jax.lax.axis_size(axis_name)).init(params)
         return with_device_axis(RingState.fresh(inner_state))
 
@@ -232,7 +241,15 @@ def sharded_optimizer(
         grad_scale: float = 1,
         **extra: Tree,
     ) -> tuple[Params, RingState]:
-        _require_mapped(axis_name)
+        if mesh := _mesh_to_enter(axis_name, state):  # so every device has the whole gradient
+            mapped = jax.shard_map(
+                lambda grads, state, params, extra: update(grads, state, params, **extra),
+                mesh=mesh,
+                in_specs=(P(), P(axis_name), P(), P()),
+                out_specs=(P(), P(axis_name)),
+                check_vma=False,
+            )
+            return jax.jit(mapped)(grads, state, params, extra | {"grad_scale": grad_scale})
         _require_local(grads, axis_name)
         if state.grad_norm.size != 1:
             raise ValueError(f"got every device's state; map it with the spec P({axis_name!r})")

@@ -178,7 +178,9 @@ def _backward(
         def add(query: Hops, key: Hops, sums: Tree) -> Tree:
             pair = _pair(operands, keys, hops, query, key)
             saved = _softmax_half(result, query)
-            grads = fused.backward((pair, saved, _half(d_out, query), None), options, plans, Wanted())
+            grads = fused.backward(
+                (pair, saved, _half(d_out, query), None), options, plans, Wanted()
+            )
             each = zip(sums, grads, (query, key, key), strict=False)
             return tuple(_with_half(x, _half(x, index) + new, index) for x, new, index in each)
 

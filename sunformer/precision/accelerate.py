@@ -4,8 +4,9 @@ import collections
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import Concatenate, Generic, ParamSpec, TypeVar
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 import jax
 
@@ -21,7 +22,8 @@ from sunformer.precision.weight_flow import DATA, Matmul, Origin, follow
 from sunformer.trees import Function, Params, Tree
 
 _Args = ParamSpec("_Args")
-_Result = TypeVar("_Result")
+_Result = TypeVar("_Result", covariant=True)
+_ACCELERATED = weakref.WeakSet[Function]()
 _MOST_NAMED = 5
 log = logging.getLogger("sunformer")
 
@@ -31,21 +33,31 @@ class Call:
 
     Args:
       format_of: gives a matmul's formats, or None to leave it as it is.
+      has_heads: false for a part of a model, whose last matmul gives no logits.
     """
 
     def __init__(
         self,
         format_of: Callable[[Matmul], Format | None],
         function: Function,
-        /,
-        *args: Tree,
-        **kwargs: Tree,
+        weights: Params,
+        args: Sequence[Tree] = (),
+        kwargs: Mapping[str, Tree] | None = None,
+        *,
+        has_heads: bool = True,
     ) -> None:
-        self._traced = trace(function, args, kwargs)
+        self._traced = trace(function, (weights, *args), kwargs or {})
         origins = [Origin(name, is_static=True) if name else DATA for name in self._traced.names]
-        self._flow = follow(self._traced.program, origins)
+        self._flow = follow(self._traced.program, origins, has_heads=has_heads)
         formats = {x: format_of(x) for x in self._flow.matmuls.values()}
         self.planned = {x: Planned(x, format) for x, format in formats.items() if format}
+
+    @property
+    def left(self) -> dict[str, str]:
+        """Returns why a matmul is left as it is, for each layer that has such a one."""
+        return {
+            linear_layer_of(x.weight): x.reason for x in self._flow.skipped.values() if x.weight
+        }
 
     @property
     def layers(self) -> list[str]:
@@ -111,34 +123,19 @@ def formats_by(policy: Policy) -> Callable[[Matmul], Format]:
     return lambda x: policy.linear_format(linear_layer_of(x.weight), is_head=x.is_head)
 
 
-class Accelerated(Generic[_Args, _Result]):
-    """What `accelerate` returns. It is called as the function was."""
-
-    def __init__(
-        self, function: Callable[Concatenate[Params, _Args], _Result], policy: Policy
-    ) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function, self.policy = function, policy
-        self._announced = set[str]()
+class Accelerated(Protocol[_Args, _Result]):
+    """What `accelerate` returns."""
 
     def __call__(self, weights: Params, /, *args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        call = Call(formats_by(self.policy), self.function, weights, *args, **kwargs)
-        call.check(self.policy)
-        for name in sorted(set(call.custom_formats()) - self._announced):
-            log.warning("%s", number_formats.simulation_notice(name))
-            self._announced.add(name)
-        return call.run()
-
-    def __get__(self, instance: object, owner: type | None = None) -> Function:
-        """Binds as a function does, so that `accelerate` can decorate a module's method."""
-        return self if instance is None else functools.partial(self, instance)
+        """Is called as the function was."""
 
     def explain(self, weights: Params, /, *args: _Args.args, **kwargs: _Args.kwargs) -> str:
-        """Returns a table of that call's matmuls: the formats of each, or why it is left.
+        """Returns a table of that call's matmuls: the formats of each, or why it is left."""
 
-        Nothing is computed.
-        """
-        return str(Call(formats_by(self.policy), self.function, weights, *args, **kwargs))
+
+def unaccelerated(function: Function) -> Function:
+    """Returns the function that `accelerate` was given, if this is its result."""
+    return function.__wrapped__ if any(function is x for x in _ACCELERATED) else function  # type: ignore[attr-defined]
 
 
 def accelerate(
@@ -148,6 +145,7 @@ def accelerate(
     """Returns `function` with each matmul by a weight on our kernels, in its layer's formats.
 
     All else runs unchanged, and results keep their dtypes. Apply `grad` and `jit` to the result.
+    Its `explain` takes the same arguments, and tabulates the matmuls without computing anything.
 
     Args:
       function: its first argument is the weights: any pytree, or an NNX or Equinox module. A
@@ -160,6 +158,22 @@ def accelerate(
             f"accelerate takes a function of the weights, and got a {type(function).__name__}; "
             "for a model that holds its own, pass `lambda model, x: model(x)`"
         )
-    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
-    inner = function.function if isinstance(function, Accelerated) else function
-    return Accelerated(inner, policy.migrated(has_gated_mlp=False))
+    given = policy if isinstance(policy, Policy) else Policy.load(policy)
+    rules, plain = given.migrated(has_gated_mlp=False), unaccelerated(function)
+    announced = set[str]()
+
+    @functools.wraps(plain, updated=())
+    def accelerated(weights: Params, /, *args: Tree, **kwargs: Tree) -> Tree:
+        call = Call(formats_by(rules), plain, weights, args, kwargs)
+        call.check(rules)
+        for name in sorted(set(call.custom_formats()) - announced):
+            log.warning("%s", number_formats.simulation_notice(name))
+            announced.add(name)
+        return call.run()
+
+    def explain(weights: Params, /, *args: Tree, **kwargs: Tree) -> str:
+        return str(Call(formats_by(rules), plain, weights, args, kwargs))
+
+    accelerated.explain = explain  # type: ignore[attr-defined]
+    _ACCELERATED.add(accelerated)
+    return cast(Accelerated[_Args, _Result], accelerated)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,12 +12,21 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sunformer.errors import UserError
+from sunformer.ops import number_formats
 from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.budget import BUDGET, fastest_within, measure_errors
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import GLOBAL, RangeObserver, call_with_observers
-from sunformer.precision.policy import Policy, columns, is_matmul, layer_of, rule_line
+from sunformer.precision.observing import with_observers
+from sunformer.precision.policy import (
+    Policy,
+    columns,
+    is_matmul,
+    layer_of,
+    linear_layer_of,
+    rule_line,
+)
 from sunformer.precision.scaling import LOG2_CEILING, LOG2_FLOOR
 from sunformer.scalars import plain
 from sunformer.trees import Params, Tree, by_name
@@ -80,7 +89,9 @@ def measure_ranges(
 
     def ranges(layer: str) -> Ranges:
         counts = np.array([reading[layer].counts for reading in readings], np.float64).sum(0)
-        weights = Histogram.of(x for name, x in named.items() if layer_of(name) == layer)
+        weights = Histogram.of(
+            x for name, x in named.items() if layer in (layer_of(name), linear_layer_of(name))
+        )
         return Ranges._make([*map(Histogram, counts), weights])
 
     return {layer: ranges(layer) for layer in observers}
@@ -159,43 +170,78 @@ def _log2_scale(ranges: Iterable[Ranges], dtype: str) -> float:
 
 
 def calibrate(
-    loss_fn: Callable[..., jax.Array],
+    loss_fn: Callable[..., Tree],
     params: Params,
     batches: Iterable[Tree],
     *,
-    layers: Iterable[str],
+    layers: Iterable[str] | None = None,
     branches: Iterable[str] = (),
     dtype: str = "float16",
     budget: float | None = None,
+    optional_layers: Collection[str] = (),
 ) -> Calibration:
     """Returns the narrowest policy that is safe for these batches, with starting loss scales.
 
     For int8 it is the fastest on this machine that keeps each matmul's error within the budget.
 
     Args:
-      loss_fn: `loss_fn(params, batch, scales)` as for `value_and_grad`, computing in float32. Each
-        layer hands `scales[its path]` to `Format.linear` or `Format.output`.
-      layers: the paths of those layers.
+      loss_fn: `loss_fn(params, batch)`, as `accelerate` takes it. If it has more parameters, each
+        batch is a tuple of them.
+      layers: only for a `loss_fn(params, batch, scales)` in float32 that hands `scales[its path]`
+        to `Format.linear` or `Format.output` in each layer: the paths of those layers.
       branches: paths that get a scale for the layers below them. Other layers share a global one.
       dtype: for the matmuls: float16, bfloat16 or int8, or float8_e4m3 or float8_e5m2 for
-        gradients beside float16 operands.
-      budget: for int8, the relative error that a matmul may have. The default is 0.02.
+        gradients beside float16 operands, or a format of your own.
+      budget: for int8 or your own format, the relative error that a matmul may have. The default
+        is 0.02.
+      optional_layers: those of `layers` that are passed over if they report nothing.
     """
-    if dtype not in DTYPES:
-        raise UserError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
-    if dtype == "int8":
+    custom_formats = number_formats.custom_among([dtype])
+    if dtype not in DTYPES and not custom_formats:
+        raise UserError(
+            f"dtype must be one of {', '.join(DTYPES)}, or a format that register_format has "
+            f"added; got {dtype!r}"
+        )
+    is_quantized = number_formats.is_quantized(dtype)
+    if is_quantized:
         budget = BUDGET if budget is None else plain(budget)
         if not 0 < budget < 1:
             raise UserError(f"budget must be above 0 and below 1, such as {BUDGET}; got {budget}")
-        errors = measure_errors(loss_fn, params, batches, layers)
-        return Calibration(*fastest_within(errors, budget))
-    if budget is not None:
+    elif budget is not None:
         raise UserError(f"a budget is for dtype=int8, and {dtype} goes by range; leave it out")
-    preset = "float16" if dtype in FLOAT8 else dtype
-    branches = list(branches)
+
+    found: list[str] = []  # the layers of a function that names none
+    if layers is None:
+        batches = list(batches)
+        loss_fn, params, found = with_observers(loss_fn, params, batches)
+        layers = optional_layers = found
+    elif is_quantized:
+        layers = filter(is_matmul, layers)
+
+    if is_quantized:
+        errors = measure_errors(loss_fn, params, batches, layers, custom_formats)
+        result = Calibration(*fastest_within(errors, budget or BUDGET, dtype))
+        return _with_unmeasured(result, [x for x in found if x not in errors])
     ranges = measure_ranges(loss_fn, params, batches, layers)
-    if unseen := [layer for layer, r in ranges.items() if not r.output.counts.any()]:
-        raise ValueError(f"the model passed no scales[path] to Format's methods for {unseen}")
+    unseen = [layer for layer, r in ranges.items() if not r.output.counts.any()]
+    if missing := [layer for layer in unseen if layer not in optional_layers]:
+        raise ValueError(f"the model passed no scales[path] to Format's methods for {missing}")
+    result = _by_range({k: r for k, r in ranges.items() if k not in unseen}, list(branches), dtype)
+    return _with_unmeasured(result, [x for x in found if x in unseen])
+
+
+def _with_unmeasured(result: Calibration, layers: list[str]) -> Calibration:
+    """Keeps those layers in float32. Observers report with the gradient, and none reached them."""
+    reason = "no gradient reaches it, so it was not measured"
+    rules = {**result.policy.rules, **{layer: {"compute": "float32"} for layer in layers}}
+    report = [str(result), *(f"{layer} stays in float32: {reason}" for layer in layers)]
+    promoted = result.promoted | dict.fromkeys(layers, reason)
+    return Calibration(dataclasses.replace(result.policy, rules=rules), promoted, "\n".join(report))
+
+
+def _by_range(ranges: dict[str, Ranges], branches: list[str], dtype: str) -> Calibration:
+    """Returns the narrowest policy that holds these ranges, with its starting loss scales."""
+    preset = "float16" if dtype in FLOAT8 else dtype
     if broken := [layer for layer, r in ranges.items() if not all(x.finite for x in r)]:
         cause = explain_forward_fault(ranges, dict.fromkeys(ranges, Format()))
         raise UserError(f"the model is not finite even in float32: {cause or f'see {broken[0]}'}")

@@ -30,6 +30,13 @@ class Shape(NamedTuple):
     transposed: bool
 
 
+class _How(NamedTuple):
+    matmuls: int
+    formats: tuple[str, ...]
+    transposed: bool
+    logits: bool
+
+
 class LayerErrors(NamedTuple):
     shape: Shape
     errors: dict[str, dict[str, float]]  # by matmul and format
@@ -46,11 +53,14 @@ class ErrorObserver(RangeObserver):
     # `counts` is (3 matmuls, 1 + formats, SAMPLE, SAMPLE): float32's result, then each format's.
     sizes: jax.Array  # the layer's uses, and the sum of their `Shape`s
     matmuls: int = dataclasses.field(default=3, metadata={"static": True})  # the first so many
+    formats: tuple[str, ...] = dataclasses.field(default=MEASURED, metadata={"static": True})
 
     @classmethod
-    def blank(cls) -> "ErrorObserver":
-        samples = jnp.zeros((len(Products._fields), 1 + len(MEASURED), SAMPLE, SAMPLE), jnp.float32)
-        return cls(samples, jnp.zeros(1 + len(Shape._fields), jnp.float32))
+    def blank(cls, custom_formats: tuple[str, ...] = ()) -> "ErrorObserver":
+        """Returns an observer of our formats, and of those of a user's."""
+        formats = (*custom_formats, *MEASURED)
+        samples = jnp.zeros((len(Products._fields), 1 + len(formats), SAMPLE, SAMPLE), jnp.float32)
+        return cls(samples, jnp.zeros(1 + len(Shape._fields), jnp.float32), formats=formats)
 
     def forward_only(self) -> "ErrorObserver":
         return dataclasses.replace(self, matmuls=1)
@@ -64,7 +74,8 @@ class ErrorObserver(RangeObserver):
     def watch_matmuls(
         self, x: jax.Array, kernel: jax.Array, y: jax.Array, transposed: bool, logits: bool
     ) -> jax.Array:
-        return _watch(self.matmuls, transposed, logits, vary_like(self, y), x, kernel, y)
+        how = _How(self.matmuls, self.formats, transposed, logits)
+        return _watch(how, vary_like(self, y), x, kernel, y)
 
 
 def readings(batches: Sequence[Mapping[str, ErrorObserver]]) -> dict[str, LayerErrors]:
@@ -75,18 +86,19 @@ def readings(batches: Sequence[Mapping[str, ErrorObserver]]) -> dict[str, LayerE
         uses, *sizes = np.asarray(on_host[0][layer].sizes, float)
         rows, inputs, outputs, transposed = (round(size / uses) for size in sizes)
         samples = np.concatenate([batch[layer].counts for batch in on_host], axis=2, dtype=float)
-        errors = dict(zip(Products._fields, map(_relative_errors, samples), strict=True))
+        each = (_relative_errors(x, on_host[0][layer].formats) for x in samples)
+        errors = dict(zip(Products._fields, each, strict=True))
         return LayerErrors(Shape(rows, inputs, outputs, bool(transposed)), errors)
 
     return {layer: reading(layer) for layer, x in on_host[0].items() if x.sizes[0]}
 
 
-def _relative_errors(samples: np.ndarray) -> dict[str, float]:
+def _relative_errors(samples: np.ndarray, formats: Sequence[str]) -> dict[str, float]:
     """Returns each format's error, from float32's samples and then each format's."""
     if not np.isfinite(samples).all():
-        return dict.fromkeys(MEASURED, np.nan)
+        return dict.fromkeys(formats, np.nan)
     exact, *rounded = samples
-    return {format: row_error(exact, x) for format, x in zip(MEASURED, rounded, strict=True)}
+    return {format: row_error(exact, x) for format, x in zip(formats, rounded, strict=True)}
 
 
 def row_error(exact: np.ndarray, rounded: np.ndarray) -> float:
@@ -109,39 +121,41 @@ def evenly_spaced(count: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int)
 
 
-def _sampled_matmul(a: jax.Array, b: jax.Array, centred: bool = False) -> jax.Array:
+def _sampled_matmul(
+    a: jax.Array, b: jax.Array, formats: Sequence[str], centred: bool = False
+) -> jax.Array:
     """Multiplies some rows of a (M, K) by some of b (N, K), in float32 and then in each format."""
     a, b = (x[evenly_spaced(len(x))].astype(jnp.float32) for x in (a, b))
     with jax.default_matmul_precision("highest"):
-        formats = ("float32", *MEASURED)
         results = jnp.stack(
-            [linear(a, b, transposed=True, products=(x, None, None)) for x in formats]
+            [linear(a, b, transposed=True, products=(x, None, None)) for x in ("float32", *formats)]
         )
     if centred:
         results -= results.mean(2, keepdims=True)
     return jnp.pad(results, [(0, 0), (0, SAMPLE - len(a)), (0, SAMPLE - len(b))])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _watch(
-    matmuls: int, transposed: bool, logits: bool, observer: ErrorObserver, *arrays: jax.Array
-) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _watch(how: _How, observer: ErrorObserver, *arrays: jax.Array) -> jax.Array:
     return arrays[2]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # so that like layers share one trace
+@functools.partial(jax.jit, static_argnums=0)  # so that like layers share one trace
 def _measure(
-    matmuls: int, transposed: bool, logits: bool, saved: tuple[jax.Array, jax.Array], dy: jax.Array
+    how: _How, saved: tuple[jax.Array, jax.Array], dy: jax.Array
 ) -> tuple[ErrorObserver, None, None, jax.Array]:
+    matmuls, formats, transposed, logits = how
     x, rows = as_rows(saved[0]), as_rows(dy)
     kernel = saved[1].T if transposed else saved[1]
     left, right = (rows, x) if transposed else (x, rows)
     # A softmax ignores what a row's logits share, and in GPT-2 that is most of their size.
-    forward = _sampled_matmul(x, kernel.T, centred=logits and rows.shape[1] > 1)
-    backward = [_sampled_matmul(rows, kernel), _sampled_matmul(left.T, right.T)][: matmuls - 1]
+    forward = _sampled_matmul(x, kernel.T, formats, centred=logits and rows.shape[1] > 1)
+    backward = [
+        _sampled_matmul(*x, formats) for x in [(rows, kernel), (left.T, right.T)][: matmuls - 1]
+    ]
     samples = jnp.pad(jnp.stack([forward, *backward]), [(0, 3 - matmuls), (0, 0), (0, 0), (0, 0)])
     sizes = jnp.array([1, *x.shape, rows.shape[1], transposed], jnp.float32)
-    return ErrorObserver(samples, vary_like(sizes, dy), matmuls), None, None, dy
+    return ErrorObserver(samples, vary_like(sizes, dy), matmuls, formats), None, None, dy
 
 
 _watch.defvjp(lambda *arguments: (arguments[-1], arguments[-3:-1]), _measure)

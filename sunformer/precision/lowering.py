@@ -29,7 +29,9 @@ def dot_general(
     stack = [weight.shape[axis] for axis in batch[side]]
     depth = math.prod(weight.shape[axis] for axis in summed[side])
     # The weight's summed axes go in the order that they are stored in.
-    weight_summed, x_summed = zip(*sorted(zip(summed[side], summed[1 - side], strict=True)))
+    weight_summed, x_summed = zip(
+        *sorted(zip(summed[side], summed[1 - side], strict=True)), strict=True
+    )
 
     rows = x.transpose(*batch[1 - side], *x_free, *x_summed).reshape(math.prod(stack), -1, depth)
     kernel = weight.transpose(*batch[side], *weight_summed, *weight_free)
@@ -40,7 +42,7 @@ def dot_general(
     if len(kernel) == 1:
         y = linear(rows[0], kernel[0], transposed)
     else:
-        y = jax.lax.map(lambda pair: linear(*pair, transposed), (rows, kernel))
+        y = jax.lax.map(lambda pair: linear(pair[0], pair[1], transposed), (rows, kernel))
 
     y = y.reshape(*stack, *(x.shape[a] for a in x_free), *(weight.shape[a] for a in weight_free))
     if side == 1:
@@ -71,7 +73,9 @@ def convolution(linear: Linear, equation: JaxprEqn, x: jax.Array, weight: jax.Ar
     grid = [size // step for size, step in zip(x.shape[1:-1], window, strict=True)]
 
     covered = x[(slice(None), *(slice(n * step) for n, step in zip(grid, window, strict=True)))]
-    split = covered.reshape(len(x), *(n for pair in zip(grid, window, strict=True) for n in pair), -1)
+    split = covered.reshape(
+        len(x), *(n for pair in zip(grid, window, strict=True) for n in pair), -1
+    )
     last = split.ndim - 1
     patches = split.transpose(0, *range(1, last, 2), *range(2, last, 2), last)
     kernel = kernel.reshape(-1, kernel.shape[-1])

@@ -241,7 +241,7 @@ class Policy:
         if name == UNGUARDED:
             return cls("int8")
         if not (path := Path(name).expanduser()).is_file():
-            if number_formats.is_custom(name) :
+            if number_formats.is_custom(name):
                 return cls(str(name))
             raise UserError(
                 f"policy {str(name)!r} is neither a file nor one of {', '.join(PRESETS)}"

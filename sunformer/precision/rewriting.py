@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, Literal
 from sunformer.config.fields import KernelConfig
 from sunformer.ops.backends import matmul_options
 from sunformer.ops.derivatives import differentiable
+from sunformer.ops.row_batching import by_rows
 from sunformer.ops.sharding import sharded_like
 from sunformer.precision import lowering
 from sunformer.precision.error_observers import ErrorObserver
@@ -33,6 +34,22 @@ class Planned(NamedTuple):
 
     matmul: Matmul
     format: Format
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linear:
+    """A linear layer without a bias. Equal ones share a trace."""
+
+    format: Format
+    transposed: bool
+    is_head: bool
+    kernels: KernelConfig
+
+    def __call__(
+        self, x: jax.Array, kernel: jax.Array, observer: Observer | None = None
+    ) -> jax.Array:
+        options = matmul_options(self.kernels) | {"transposed": self.transposed}
+        return self.format.linear(x, kernel, None, observer, wide_output=self.is_head, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +113,8 @@ class Rewriter:
 
         def compute(observer: Observer | None, *operands: jax.Array) -> jax.Array:
             def linear(x: jax.Array, kernel: jax.Array, transposed: bool) -> jax.Array:
-                options = matmul_options(self.kernels) | {"transposed": transposed}
-                return format.linear(x, kernel, None, observer, wide_output=matmul.is_head, **options)
+                layer = _Linear(format, transposed, matmul.is_head, self.kernels)
+                return by_rows(layer, x, kernel) if observer is None else layer(x, kernel, observer)
 
             if equation.primitive.name == "dot_general":
                 layout = matmul.operand, matmul.is_transposed
@@ -218,7 +235,9 @@ class _CustomDerivative:
         of_observers = None
         if residuals.for_observers:  # which the rule knows nothing of
             operands, observers = residuals.for_observers
-            (of_observers,) = jax.vjp(functools.partial(self.compute, operands), observers)[1](given)
+            (of_observers,) = jax.vjp(functools.partial(self.compute, operands), observers)[1](
+                given
+            )
         return [next(found) if flag else None for flag in wanted[0]], of_observers
 
     def _rewritten(

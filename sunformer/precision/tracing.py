@@ -51,7 +51,9 @@ def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) 
         copies = nnx.merge(graph, state, copy=True)
         before = dict(nnx.to_flat_state(state))
         replaced = arrays | copies
-        *args, kwargs = structure.unflatten(replaced.get(n, x) for n, x in enumerate(leaves))
+        *args, kwargs = jax.tree.unflatten(
+            structure, [replaced.get(n, x) for n, x in enumerate(leaves)]
+        )
         result = function(*args, **kwargs)
         after = nnx.to_flat_state(nnx.state(copies))
         changed = {path: x for path, x in after if not _is_unchanged(before.get(path), x)}
@@ -82,7 +84,9 @@ def _arrays_of(tree: Tree) -> tuple[list[jax.Array], Callable[[Sequence[jax.Arra
 
     def rebuild(arrays: Sequence[jax.Array]) -> Tree:
         given = map(jnp.asarray, arrays)
-        return structure.unflatten(others[n] if n in others else next(given) for n in range(count))
+        return jax.tree.unflatten(
+            structure, [others[n] if n in others else next(given) for n in range(count)]
+        )
 
     return list(filter(_is_array, leaves)), rebuild
 

@@ -33,7 +33,7 @@ _ENTRY_BY_ENTRY |= {"clamp", "sign", "tanh", "abs"}
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr"}
 _CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 _OTHER_MATMULS = ("ragged_dot", "ragged_dot_general", "scaled_dot")
-OUR_OPS = "sunformer_"  # begins the names of our ops' jitted functions
+_OUR_OPS = "sunformer_"  # begins the names of our ops' jitted functions and primitives
 
 
 class Origin(NamedTuple):
@@ -76,7 +76,7 @@ class WeightFlow:
     outputs: tuple[Origin, ...] = ()
 
 
-def follow(program: Program, inputs: Sequence[Origin]) -> WeightFlow:
+def follow(program: Program, inputs: Sequence[Origin], *, has_heads: bool = False) -> WeightFlow:
     """Finds the matmuls of a program whose arguments have those origins.
 
     A head is a matmul whose result reaches no other, and goes to a softmax or leaves as an array.
@@ -84,6 +84,8 @@ def follow(program: Program, inputs: Sequence[Origin]) -> WeightFlow:
     walk = _Walk()
     flow = walk.flow
     flow.outputs = tuple(walk.program(program, inputs, ()))
+    if not has_heads:
+        return flow
     for origin, atom in zip(flow.outputs, jaxpr_of(program).outvars, strict=True):
         if shape_of(atom):
             walk.may_be_logits |= origin.after
@@ -115,8 +117,8 @@ class _Walk:
 
     def _equation(self, equation: JaxprEqn, operands: list[Origin], at: Location) -> list[Origin]:
         name, params = equation.primitive.name, equation.params
-        is_ours = name == "jit" and params["name"].startswith(OUR_OPS)
-        if name in _CALLS and not is_ours:
+        our_op = _our_op(equation)
+        if name in _CALLS and not our_op:
             self.flow.inputs[at] = tuple(operands)
             return self.program(params[_CALLS[name]], operands, (*at, 0))
         if name == "scan":
@@ -134,11 +136,11 @@ class _Walk:
         weight = next((x.weight for x in operands if x.weight), None)
         if name == "exp":
             self.may_be_logits |= result.after
-        if is_ours and params["name"] == f"{OUR_OPS}linear":
+        if our_op in ("linear", "rows", "loss"):
             self.inner |= result.after
         if weight and (name in _OTHER_MATMULS or _holds_matmul(equation)):
             reason = f"it is inside {name}, which cannot be rewritten"
-            if is_ours:
+            if our_op:
                 reason = "it is in one of sunformer's ops, which has its own formats"
             self.flow.skipped[at] = Skipped(weight, "", reason)
         if source := _same_weight(equation, operands):
@@ -191,6 +193,12 @@ class _Walk:
             if merged == carry:
                 return [*carry, *results[len(carry) :]]
             carry = merged
+
+
+def _our_op(equation: JaxprEqn) -> str | None:
+    """Returns which of sunformer's ops an equation calls, if it calls one."""
+    name = equation.params["name"] if equation.primitive.name == "jit" else equation.primitive.name
+    return name.removeprefix(_OUR_OPS) if name.startswith(_OUR_OPS) else None
 
 
 def _computed_from(operands: Sequence[Origin]) -> Origin:
@@ -257,6 +265,6 @@ def _holds_matmul(equation: JaxprEqn) -> bool:
     def holds(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
         return any(x.primitive.name in MATMULS or _holds_matmul(x) for x in jaxpr_of(jaxpr).eqns)
 
-    if equation.primitive.name == "jit" and equation.params["name"].startswith(OUR_OPS):
-        return equation.params["name"] != f"{OUR_OPS}attention"
+    if our_op := _our_op(equation):
+        return our_op != "attention"
     return any(map(holds, jaxprs_in_params(equation.params)))

@@ -55,6 +55,11 @@ _LOGGED = (
 )
 
 
+def is_reserved(metric: str) -> bool:
+    """Returns whether the log keeps that name for itself."""
+    return metric in _LOGGED or metric.startswith("val_")
+
+
 def checked_loss(loss: Loss, model: nnx.Module, context: LossContext) -> Loss:
     """Refuses a user's loss that the step could not sum or log, and returns it in float32."""
     if not isinstance(loss, Loss):
@@ -62,7 +67,7 @@ def checked_loss(loss: Loss, model: nnx.Module, context: LossContext) -> Loss:
             "the objective must return sunformer.Loss(total, weight), with a sum and the "
             f"number of its terms; got {type(loss).__name__}"
         )
-    if taken := [name for name in loss.metrics if name in _LOGGED or name.startswith("val_")]:
+    if taken := list(filter(is_reserved, loss.metrics)):
         raise UserError(f"the log has its own {taken[0]!r}; rename the objective's metric")
     has_experts = isinstance(model, Transformer) and model.architecture.experts > 0
     for name, x in {"total": loss.total, "weight": loss.weight, **loss.metrics}.items():

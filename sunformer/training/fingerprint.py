@@ -5,6 +5,7 @@ first attempt. So the mesh, the batch size, the precision and the length may cha
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import flax
@@ -20,7 +21,7 @@ from sunformer.config.fields import Config, KernelConfig, OptimizerConfig
 from sunformer.data.batches import Split
 from sunformer.files import JsonObject
 from sunformer.models.block import Block
-from sunformer.ops import native
+from sunformer.ops import native, number_formats
 from sunformer.ops.backends import backend_for, custom_backends
 from sunformer.parallel.axes import ALL, GROUP
 from sunformer.perf.cache_keys import code_version, digest
@@ -62,6 +63,10 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
     optimizer = _custom_optimizer(trainer)
     if optimizer:
         digests["optimizer"] = _optimizer_digest(optimizer, trainer.sharding.shapes, axes)
+    for name in trainer.model_def.policy.custom_formats:
+        operand, key = jax.ShapeDtypeStruct((64, 256), jnp.float32), jax.random.key(0)
+        rounding = functools.partial(number_formats.round_to, name)
+        digests[f"format {name}"] = jaxpr_digest(rounding, operand, key, axes={})
     if config.precision.rule:
         digests[config.precision.rule] = _rule_digest(config.precision.rule)
     collective = config.optimizer.collective

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from sunformer.ops import int8
+from sunformer.ops.number_formats import is_quantized
 from sunformer.precision.budget import BUDGET, fastest_format
 from sunformer.precision.formats import PRODUCTS, Format
 from sunformer.precision.policy import Policy
@@ -20,19 +21,22 @@ RUNNING_BUDGET = 2 * BUDGET
 # passes the first after growing so many times.
 HARMLESS, TOO_HIGH, GROWTH = 0.03, 0.1, 2
 _MOST_NAMED = 3
-Errors = dict[str, float]  # by layer: the largest among its int8 matmuls
+Errors = dict[str, float]  # by layer: the largest among its matmuls in one format
 log = logging.getLogger("sunformer")
 
 
-def int8_errors(measured: Measured, formats: Mapping[str, Format]) -> Errors:
-    """Returns each layer's largest error in the int8 formats that it has, if that is finite."""
-    errors = {}
+def errors_by_format(measured: Measured, formats: Mapping[str, Format]) -> dict[str, Errors]:
+    """Returns, for "int8" and each of a user's formats, each layer's largest finite error in it."""
+    found: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
     for name, layer in measured.items():
-        own = zip(PRODUCTS, formats[name].products, strict=True)
-        each = [layer.errors[matmul][format] for matmul, format in own if format in int8.FORMATS]
-        if each and all(map(math.isfinite, each)):  # skipped steps are logged elsewhere
-            errors[name] = max(each)
-    return errors
+        for matmul, format in zip(PRODUCTS, formats[name].products, strict=True):
+            if format and is_quantized(format):
+                kind = "int8" if format in int8.FORMATS else format
+                found[kind].setdefault(name, []).append(layer.errors[matmul][format])
+    return {  # skipped steps are logged elsewhere
+        kind: {name: max(each) for name, each in layers.items() if all(map(math.isfinite, each))}
+        for kind, layers in found.items()
+    }
 
 
 def calibrated(measured: Measured) -> Policy:
@@ -68,7 +72,7 @@ def promoted(policy: Policy, measured: Measured, step: int) -> Policy:
     return Policy(policy.preset, rules)
 
 
-def warn_of_drift(errors: Errors, first: Errors, warned: set[str], step: int) -> None:
+def warn_of_drift(format: str, errors: Errors, first: Errors, warned: set[str], step: int) -> None:
     """Names the layers whose error is high, or has grown since `first`, and adds to `warned`."""
 
     def has_drifted(layer: str) -> bool:
@@ -84,7 +88,7 @@ def warn_of_drift(errors: Errors, first: Errors, warned: set[str], step: int) ->
     ]
     more = f", and high in {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
     log.warning(
-        "At step %d int8's error is %s%s. Calibrating with dtype=int8 finds a policy "
+        "At step %d %s's error is %s%s. Calibrating with dtype=%s finds a policy "
         "that bounds it, and a run can resume with that",
-        *(step, ", ".join(named), more),
+        *(step, format, ", ".join(named), more, format),
     )

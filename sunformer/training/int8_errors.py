@@ -1,4 +1,4 @@
-"""Measures the error that int8 leaves in each matmul of a run, on its own weights and batches."""
+"""Measures the error that int8, or a user's format, leaves in each matmul of a run."""
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ from sunformer.batch import AnyBatch
 from sunformer.data.batches import Split
 from sunformer.models.layers import Layer, named_layers
 from sunformer.models.transformer import Stack
-from sunformer.ops import int8
 from sunformer.ops.dispatch import tracing_for_this_device
+from sunformer.ops.number_formats import is_quantized
 from sunformer.parallel import axes, processes
 from sunformer.parallel.axes import ALL, TENSOR
 from sunformer.parallel.timestamps import Phase, note
@@ -25,21 +25,22 @@ _TOKENS = 512  # on each device, unless a row is longer
 
 
 class ErrorMeter:
-    """Runs a few rows forward and backward in float32, with an observer on each int8 layer."""
+    """Runs a few rows forward and backward in float32, with an observer on each quantized layer."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._layers = [
             layer
             for layer, format in trainer.model_def.formats.items()
-            if set(format.products) & set(int8.FORMATS)
+            if any(map(is_quantized, format.products))
         ]
+        self._custom_formats = trainer.model_def.policy.custom_formats
         self._trainer = trainer.with_policy(Policy()) if self._layers else trainer
         specs = trainer.sharding.specs, trainer.loader.specs
         self._run = jax.jit(trainer.mapped(self._on_device, specs, P()))
         self._compiled: jax.stages.Compiled | None = None
 
     def measure(self, state: TrainState, split: Split, step: int) -> Measured:
-        """Returns the errors on that step's batch, or nothing without int8. All processes call."""
+        """Returns the errors on that step's batch, if a layer is quantized. All processes call."""
         if not self._layers:
             return {}
         arguments = state.only_weights(), self._trainer.inputs(split, step)[0]
@@ -62,7 +63,7 @@ class ErrorMeter:
 
         def loss(observers: dict[str, ErrorObserver]) -> jax.Array:
             models = trainer.loss.models(trainer.sharding.local(state.params), state, batch)
-            # On the layers themselves, since a user's model or loss may pass no observers on.
+            # On the layers themselves, since a user's block or loss may pass no observers on.
             for _, layer in named_layers(models.trained):
                 if layer.path in observers:
                     layer.probes = nnx.data({layer.path: _for_layer(observers[layer.path], layer)})
@@ -70,9 +71,9 @@ class ErrorMeter:
                 if isinstance(stack, Stack):
                     stack.scans_blocks = not stack.architecture.block
             counts = trainer.loss.count(models, batch)
-            return trainer.loss.mean(models, batch, counts, None)[0]
+            return trainer.loss.mean(models, batch, counts, None, observers)[0]
 
-        observers = dict.fromkeys(self._layers, ErrorObserver.blank())
+        observers = dict.fromkeys(self._layers, ErrorObserver.blank(self._custom_formats))
         samples = jax.grad(loss)(observers)
         is_first = axes.index(TENSOR) == 0  # the others' partial sums could cancel this one's
         return axes.psum(jax.tree.map(lambda x: jnp.where(is_first, x, 0), samples), ALL)

@@ -58,14 +58,23 @@ class TaskLoss:
         return jnp.array([weight, *tokens], jnp.float32)
 
     def mean(
-        self, models: Models, batch: AnyBatch, counts: jax.Array, scales: Observers
+        self,
+        models: Models,
+        batch: AnyBatch,
+        counts: jax.Array,
+        scales: Observers,
+        observers: Observers = None,
     ) -> tuple[jax.Array, Metrics]:
         """Returns these rows' share of what is minimised, and of each logged mean.
 
-        `counts` are those of the whole step.
+        `counts` are those of the whole step. `observers` watch the matmuls of a user's model.
         """
         counts = jnp.where(counts > 0, counts, 1)
-        loss = _loss(self.task, models, batch, scales, counts[1:])
+
+        def of_model(model: nnx.Module) -> Loss:
+            return _loss(self.task, models._replace(trained=model), batch, scales, counts[1:])
+
+        loss = self.model_def.run(of_model, models.trained, observers)
         metrics = {name: x / counts[0] for name, x in {"loss": loss.total, **loss.metrics}.items()}
         minimised = metrics["loss"] / self.task.loss_unit(self.model_def.architecture)
         if loss.auxiliary:
@@ -76,7 +85,9 @@ class TaskLoss:
 
     def score(self, models: Models, batch: AnyBatch) -> Tree:
         """Returns what validation needs of a whole batch."""
-        return score_batch(self.task, models.trained, batch, models.frozen)
+        return self.model_def.run(
+            lambda model: score_batch(self.task, model, batch, models.frozen), models.trained
+        )
 
 
 def _loss(

@@ -14,14 +14,15 @@ from sunformer.errors import UserError
 from sunformer.models.adapters import LORA_NAMES
 from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
-from sunformer.models.custom_modules import with_formats
 from sunformer.models.layers import named_layers
 from sunformer.models.transformer import Transformer, abstract_model
 from sunformer.ops.frozen_weights import FrozenWeight, quantize_blocks
 from sunformer.parallel.exchange import Exchange, Presharded
+from sunformer.precision.accelerate import Call, formats_by
 from sunformer.precision.formats import Format
 from sunformer.precision.master import upcast
-from sunformer.precision.policy import Policy
+from sunformer.precision.observers import Observers
+from sunformer.precision.policy import Policy, linear_layer_of, nameable_layers
 from sunformer.training.groups import matching
 from sunformer.training.weight_sharding import WeightSharding
 from sunformer.trees import Params, Tree, by_name, map_named
@@ -44,6 +45,7 @@ class ModelDef:
     constants: Tree = None  # a user's model's other variables
     frozen: frozenset[str] = frozenset()
     frozen_dtype: str = "float32"
+    kernels: KernelConfig = dataclasses.field(default_factory=KernelConfig)  # of a user's model
 
     @property
     def size(self) -> int:
@@ -93,6 +95,8 @@ class ModelDef:
 
     def with_policy(self, policy: Policy) -> "ModelDef":
         """Returns a copy that computes in another policy's formats, from the same weights."""
+        if self.architecture is None:
+            return dataclasses.replace(self, policy=policy, formats=_formats(policy, self.shapes))
         model, formats = self.model(self.shapes), policy.resolve(self.formats)
         for _, layer in named_layers(model):
             layer.format = formats.get(layer.path, layer.format)
@@ -132,6 +136,18 @@ class ModelDef:
 
     def model(self, params: Params, frozen: Params = None) -> Tree:
         return nnx.merge(self.graph, params, frozen or {}, self.constants or {})
+
+    def run(
+        self, function: Callable[[nnx.Module], Tree], model: nnx.Module, observers: Observers = None
+    ) -> Tree:
+        """Returns `function(model)`. A user's model runs as under `sunformer.accelerate`."""
+        if self.architecture:
+            return function(model)
+        return self.traced(function, model).run(observers, self.kernels)
+
+    def traced(self, function: Callable[[nnx.Module], Tree], model: nnx.Module) -> Call:
+        """Traces `function(model)` on a user's model, and gives its matmuls their formats."""
+        return Call(formats_by(self.policy), function, model)
 
     def on_device(
         self,
@@ -196,7 +212,6 @@ def module_def(module: nnx.Module, policy: Policy, kernels: KernelConfig) -> Mod
             f"the model has running statistics ({running[0]}), which a step does not update; "
             "use a LayerNorm, an RMSNorm or a GroupNorm"
         )
-    module, formats = with_formats(module, policy, kernels)
     graph = nnx.graphdef(module)
     params, rest = nnx.state(module, nnx.Param, ...)
     weights = upcast(nnx.to_pure_dict(params))
@@ -204,6 +219,22 @@ def module_def(module: nnx.Module, policy: Policy, kernels: KernelConfig) -> Mod
         raise UserError(f"the model, a {type(module).__name__}, has no nnx.Param to train")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), x.dtype), weights)
     branches, constants = tuple(getattr(module, "branches", ())), nnx.to_pure_dict(rest)
+    formats = _formats(policy, shapes)
     return ModelDef(
-        graph, shapes, lambda _: by_name(weights), policy, formats, branches, None, constants
+        graph,
+        shapes,
+        lambda _: by_name(weights),
+        policy,
+        formats,
+        branches,
+        None,
+        constants,
+        kernels=kernels,
     )
+
+
+def _formats(policy: Policy, shapes: Params) -> dict[str, Format]:
+    """Returns the formats of a user's model's layers, as linear layers if they have a matrix."""
+    weights = by_name(shapes)
+    linear = (linear_layer_of(name) for name, x in weights.items() if x.ndim >= 2)
+    return policy.resolve(nameable_layers(weights)) | {x: policy.linear_format(x) for x in linear}

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 import optax
-from flax import nnx
+from flax import linen, nnx
 
 from sunformer.config.fields import FROM_PYTHON, Config
 from sunformer.config.files import updated
@@ -19,6 +19,7 @@ from sunformer.tasks.objective import LossFunction
 from sunformer.training.descriptions import describe_part
 from sunformer.training.model_def import Trainable
 
+UserModel = nnx.Module | linen.Module
 # The config field that stands for each argument of `sunformer.train`.
 FIELDS = {
     "model": "model.module",
@@ -34,7 +35,7 @@ FIELDS = {
 class CustomParts:
     """The parts of a run that the user supplies. None leaves a part to the config."""
 
-    model: nnx.Module | Callable[..., nnx.Module] | None = None
+    model: UserModel | Callable[..., UserModel] | None = None
     block: type[Block] | None = None
     data: Columns | None = None
     validation_data: Columns | None = None
@@ -79,7 +80,7 @@ def resolve_parts(config: Config, given: CustomParts) -> tuple[Config, CustomPar
         elif name != "optimizer" and reference is not None:  # which has names of its own too
             parts[name] = load_plugin(field, reference)
 
-    if callable(parts["model"]) and not isinstance(parts["model"], nnx.Module):
+    if callable(parts["model"]) and not isinstance(parts["model"], UserModel):
         parts["model"] = parts["model"](rngs=nnx.Rngs(config.train.seed))
     parts |= {x: parts[x]() for x in ("data", "validation_data") if callable(parts[x])}
     loaded = CustomParts(**parts)
@@ -88,10 +89,10 @@ def resolve_parts(config: Config, given: CustomParts) -> tuple[Config, CustomPar
 
 
 def _refuse_conflicts(config: Config, parts: CustomParts) -> None:
-    if not isinstance(parts.model, nnx.Module | None):
+    if not isinstance(parts.model, UserModel | None):
         raise UserError(
-            "the model must be an NNX module, or make one when it is called with `rngs=`; "
-            f"got {type(parts.model).__name__}"
+            "the model must be an NNX or a Linen module, or make one when it is called with "
+            f"`rngs=`; got {type(parts.model).__name__}"
         )
     if parts.model is not None and (config.model.pretrained or config.model.block):
         raise UserError("a model of your own goes with neither model.pretrained nor a block")

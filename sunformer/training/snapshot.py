@@ -50,11 +50,29 @@ def to_arrays(
         "average": average,
         "scaling": scaling_state(scaled),
     }
+    return _as_arrays(groups) | _as_arrays({"weights": _frozen(sharding, state, with_frozen)})
+
+
+def whole_weights(trainer: Trainer, state: TrainState) -> Arrays:
+    """Returns copies of the whole float32 weights, by path. Every process must call this."""
+    sharding = trainer.sharding
+    params = sharding.unshard_weights(state.params)
+    if any(_has_master(sharding, x) for x in jax.tree.leaves(params)):
+        scaled = trainer.unshard_optimizer(state)
+        with on_host():
+            params = master_weights(scaled, params)
+    whole = by_name(params) | _frozen(sharding, state, None)
+    return {name: np.array(x, np.float32) for name, x in whole.items()}
+
+
+def _frozen(
+    sharding: StateSharding, state: TrainState, names: Collection[str] | None
+) -> dict[str, jax.Array]:
+    """Returns those frozen weights, or all, whole and in float32."""
     frozen = by_name(state.frozen, is_leaf=lambda x: isinstance(x, Int8Blocks))
-    kept = {k: x for k, x in frozen.items() if with_frozen is None or k in with_frozen}
+    kept = {k: x for k, x in frozen.items() if names is None or k in names}
     with on_host():
-        wide = {k: dequantize(x) for k, x in sharding.unshard_weights(kept).items()}
-    return _as_arrays(groups) | _as_arrays({"weights": wide})
+        return {k: dequantize(x) for k, x in sharding.unshard_weights(kept).items()}
 
 
 def _has_master(sharding: StateSharding, working: np.ndarray | jax.Array) -> bool:

@@ -44,6 +44,7 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         pytest.param(
             "applications --toy --parts=surrogate,force_field", 2, marks=[NEEDS_TORCH, FULL]
         ),
+        pytest.param("accelerate --size=toy --parts=steps,mods", 2, marks=FULL),
         ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 5),
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
         ("gpu --toy --parts=breakdown,float8,int8", 3),

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import sunformer
+from sunformer.batch import Packing
 from sunformer.checkpoints.workdir import read_metrics
 from sunformer.config.fields import MeshConfig, ModelConfig
 from sunformer.errors import UserError
@@ -18,7 +19,7 @@ from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, abstract_model
 from sunformer.ops.kv_cache import BlockTable
-from sunformer.trees import by_name
+from sunformer.trees import by_name, map_named
 
 A = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=11))
 TOKENS = jnp.array(np.random.default_rng(0).integers(11, size=(2, 8)))
@@ -67,6 +68,17 @@ def loss(model, weight, scales=None):
     ]
 
 
+@pytest.mark.slow
+def test_a_weight_that_a_score_mod_reads_gets_its_gradient_unscaled():
+    model = build("float16", Patterned)
+    policy = sunformer.Policy("float16", scales=dict.fromkeys(model.branches, 256))
+    tx = sunformer.with_loss_scaling(optax.identity(), branches=model.branches, policy=policy)
+    gradient = sunformer.value_and_grad(lambda model, scales: loss(model, 1.0, scales))
+    got = jax.jit(gradient)(model, tx.scales(tx.init(model)))[1].blocks[0].table[...]
+    want = jax.jit(jax.grad(loss))(build(block=Patterned), 1.0).blocks[0].table[...]
+    assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+
+
 @pytest.mark.parametrize("remat", [False, True])
 def test_each_branch_of_a_changed_block_keeps_its_float16_gradient_by_its_scale(remat):
     model, weight = build("float16", a=dataclasses.replace(A, remat=remat)), 2.0**-26
@@ -86,19 +98,54 @@ def test_each_branch_of_a_changed_block_keeps_its_float16_gradient_by_its_scale(
     assert np.linalg.norm(unscaled - want[name]) > 0.2 * np.linalg.norm(want[name])
 
 
-def test_a_policy_names_and_rounds_plain_modules():
-    rules = {"blocks/*/mlp_norm": {"compute": "float16"}, "*/adapter": {"compute": "bfloat16"}}
-    model = Transformer(A, sunformer.Policy(rules=rules), block=Changed, rngs=nnx.Rngs(0))
-    block, x = model.blocks[0], jax.random.normal(jax.random.key(0), (1, 2, 16))
-    for layer, dtype in ((block.mlp_norm, jnp.float16), (block.adapter, jnp.bfloat16)):
-        np.testing.assert_array_equal(layer(x), layer(x).astype(dtype).astype(jnp.float32))
-    assert (block.mlp(x) != block.mlp(x).astype(jnp.float16)).any()
+class WithLinen(sunformer.Block):
+    def __init__(self, a, *, rngs):
+        super().__init__(a, rngs=rngs)
+        dense = nnx.bridge.ToNNX(linen.Sequential([linen.Dense(a.width, use_bias=False)]))
+        self.mlp = dense.lazy_init(jnp.ones((1, 1, a.width)), rngs=rngs)
+
+
+@pytest.mark.parametrize(("block", "layer"), [(Changed, "adapter"), (WithLinen, "mlp/layers_0")])
+def test_a_policy_names_plain_modules_and_sets_their_matmuls(block, layer):
+    sunformer.register_format("negated_rows", lambda x: -x if len(x) == TOKENS[:1].size else x)
+    rules = {f"blocks/*/{layer}": {"forward": "negated_rows"}}
+    model = Transformer(A, sunformer.Policy(rules=rules), block=block, rngs=nnx.Rngs(0))
+    kernel = f"blocks/0/{layer}/kernel"
+    negated = map_named(lambda name, x: -x if name == kernel else x, build(block=block))
+    run = jax.jit(Transformer.__call__)
+    np.testing.assert_allclose(run(model, TOKENS[:1]), run(negated, TOKENS[:1]), atol=1e-6)
 
 
 def test_calibration_measures_plain_modules():
     model = build()
-    found = sunformer.calibrate(loss, model, [1.0], layers=model.layer_paths)
-    assert all(f"blocks/0/{x}" in str(found) for x in ("mlp/layers/2", "mlp_norm", "adapter"))
+    layers = [path for path in model.layer_paths if not path.endswith("_norm")]
+    found = sunformer.calibrate(loss, model, [1.0], layers=layers)
+    assert all(f"blocks/0/{x}" in str(found) for x in ("mlp/layers/2", "adapter"))
+
+
+class Patterned(sunformer.Block):
+    def __init__(self, a, *, rngs):
+        super().__init__(a, rngs=rngs)
+        self.table = nnx.Param(rngs.normal((a.heads, 8)))
+
+    def mask_mod(self, b, h, i, j):
+        return (j == 0) | (i - j < 2)
+
+    def score_mod(self, score, b, h, i, j):
+        return score + self.table[h, j] * i
+
+
+def test_a_blocks_mods_count_from_each_packed_example_and_reach_the_kv_cache():
+    model, run = build(block=Patterned), jax.jit(Transformer.__call__)
+    alone = run(model, TOKENS[:1, 3:])
+    packed = run(model, TOKENS, None, Packing(segments=np.int32([[1] * 3 + [2] * 5, [1] * 8])))
+    np.testing.assert_allclose(packed[0, 3:], alone[0], atol=1e-6)
+    assert not np.allclose(alone, run(build(block=sunformer.Block), TOKENS[:1, 3:]), atol=1e-3)
+
+    slots = BlockTable(jnp.arange(8)[None, ::-1], jnp.zeros(5, int), jnp.arange(1, 6))
+    caches = decoding.empty_caches(model, 8, 0)[0]
+    logits, _ = jax.jit(decoding.decode)(model, caches, [], TOKENS[0, 3:], slots, None)
+    np.testing.assert_allclose(logits, alone[0], atol=1e-6)
 
 
 def test_a_changed_block_decodes():

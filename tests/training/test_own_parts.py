@@ -1,6 +1,8 @@
 """`sunformer.train` with a user's optimizer, model, data, objective, filter and hooks."""
 
+import re
 import signal
+from pathlib import Path
 
 import chex
 import jax
@@ -8,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import sunformer
 from sunformer import Loss, UserError, train
 from sunformer.checkpoints.manager import Checkpoints
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.jobs.user_hooks import metrics_from
 from sunformer.trees import by_name
 from tests.training.test_run import without_times
 
 SLOW = pytest.mark.slow
 RING = {"mesh__data": 2, "optimizer__collective": "ring"}
+BFLOAT16 = {"precision__policy": "bfloat16"}
 X = np.random.default_rng(0).standard_normal((8, 3), "f")
 DATA = {"x": X, "y": X @ np.float32([[1], [-2], [3]]), "weight": np.arange(8, dtype="f")}
 
@@ -211,6 +215,56 @@ def test_cross_entropy_as_an_objective_equals_ours(small_config, tmp_path, polic
         assert got == pytest.approx(want, rel=1e-4 if policy == "float32" else 5e-3)
 
 
+class LinenMlp(linen.Module):
+    @linen.compact
+    def __call__(self, x, train=False):
+        x = linen.Dropout(0.1, deterministic=not train)(linen.Dense(64, name="module")(x))
+        return linen.Dense(1)(jnp.tanh(x))
+
+
+def test_a_linen_model_trains_in_int8_and_its_weights_come_back(small_config, tmp_path, caplog):
+    def objective(model, batch, context):
+        return squares(lambda x: model(x, train=context.training), batch)
+
+    config = small_config(precision__policy="int8", train__eval_every=10)
+    parts = own(model=LinenMlp(), objective=objective, validation_data=DATA)
+    with caplog.at_level("INFO", "sunformer"):
+        summary = train(config, tmp_path / "run", **parts)
+    assert re.search(r"module +\(8, 3\) by \(3, 64\) +int8", caplog.text)
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert last["val_loss"] < first["val_loss"]
+    assert 0 < last["int8_error"]["module"] < 0.05
+    variables = sunformer.load_weights(LinenMlp(), tmp_path / "run")
+    exact = squares(LinenMlp().bind(variables), DATA)
+    assert 0 < abs(summary["val_loss"] / (exact.total / exact.weight) - 1) < 0.05
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param(RING | BFLOAT16, marks=SLOW)])
+def test_a_hook_sees_each_steps_weights_and_adds_metrics(command, small_config, tmp_path, settings):
+    seen = {}
+
+    def norms(step, metrics, weights, model):
+        seen[step] = weights
+        return {"norm": {k: np.linalg.norm(x) for k, x in weights.items()}, "y": model(X)[0, 0]}
+
+    config = small_config(**settings, train__log_every=4, checkpoint__every=4, checkpoint__keep=9)
+    train(config, tmp_path / "run", **own(hooks=[norms, lambda _, m: {"twice": 2 * m["y"]}]))
+    records, start = read_metrics(tmp_path / "run"), Mlp(nnx.Rngs(0))
+    np.testing.assert_array_equal(seen[0]["out/kernel"], start.out.kernel[...])
+    assert records[0]["twice"] == pytest.approx(2 * start(X)[0, 0])
+    for record in records[1:]:
+        kernel = arrays_of(tmp_path / "run", record["step"])["weights/out/kernel"]
+        assert record["norm"]["out/kernel"] == np.linalg.norm(kernel)
+    page = Path(command("report", tmp_path / "run")["report"]).read_text()
+    assert all(f'alt="{x} by step"' in page for x in ("norm", "twice", "error", "grad_norm"))
+
+
+@pytest.mark.parametrize("metric", [{"loss": 1}, {"val_loss": 1}, {"a": "b"}, {"a": np.eye(2)}])
+def test_a_metric_that_the_log_cannot_take_is_refused(metric):
+    with pytest.raises(UserError, match=r"rename it|a metric is a number"):
+        metrics_from(lambda step, metrics: metric, {"step": 1, "loss": 2.0}, {})
+
+
 def test_a_language_model_needs_no_objective(small_config, tmp_path):
     config = small_config(optimizer__learning_rate=0.3)
     summary = train(config, tmp_path / "run", model=nnx.Embed(256, 256, rngs=nnx.Rngs(0)))
@@ -262,10 +316,10 @@ def test_a_function_or_a_filter_chooses_what_is_trained(small_config, tmp_path, 
         ({"model": Counting}, "changes calls as it runs"),
         (
             {
-                "model": lambda rngs: nnx.Sequential(Counting(rngs)),
-                "overrides": {"precision.policy": "bfloat16"},
+                "model": nnx.RMSNorm(3, rngs=nnx.Rngs(0)),
+                "overrides": {"precision.policy": "int8"},
             },
-            r"Counting\.kernels",
+            "would change nothing",
         ),
         (
             {"optimizer": optax.MultiSteps(optax.sgd(1), 2).gradient_transformation()},
@@ -276,7 +330,7 @@ def test_a_function_or_a_filter_chooses_what_is_trained(small_config, tmp_path, 
         ({"data": DATA | {"y": X[1:]}}, "a row for every example"),
         ({"data": {"x": ["a", "b"]}}, "and not numbers"),
         ({"validation_data": {"x": X}}, "an example of data is"),
-        ({"model": "gpt2"}, "must be an NNX module"),
+        ({"model": "gpt2"}, "must be an NNX or a Linen module"),
         ({"model": lambda rngs: nnx.BatchNorm(3, rngs=rngs)}, "running statistics"),
         ({"trainable": "hiden"}, "'hiden' matches no parameter"),
         ({"hooks": print}, "hooks must be a list"),

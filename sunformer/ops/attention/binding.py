@@ -79,6 +79,7 @@ def per_example(forward: Pass, backward: Pass, plan: Function) -> Kernels:
                 key_tile = -(-plan.tiling.key_tile // PANEL) * PANEL
                 shape = B, H, -(-S // key_tile), T + S - 1
             arrays["d_bias"] = jnp.zeros(shape, jnp.float32)
-        return Gradients(**call(backward, arrays, options, plan))
+        found = call(backward, arrays, options, plan)
+        return Gradients(found["dq"], found["dk"], found["dv"], found.get("d_bias"))
 
     return Kernels(run_forward, run_backward, plan)

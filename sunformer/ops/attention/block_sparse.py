@@ -1,8 +1,8 @@
 """Attention with a `mask_mod` or a `score_mod`, as a loop that hands a back end one tile at a time.
 
 A kernel cannot call a user's function. So XLA evaluates it on a tile: the mask function to a dense
-mask, and a score function that only adds to a dense bias. A tile that the mask hides is skipped, and
-the others' results are merged by the online softmax. Nothing larger than a tile is held.
+mask, and a score function that only adds to a dense bias. A tile that the mask hides is skipped,
+and the others' results are merged by the online softmax. Nothing larger than a tile is held.
 
 Lengths are not padded. A last tile that would run past the end starts earlier, and what the tile
 before it has covered is masked.
@@ -19,29 +19,44 @@ import jax.numpy as jnp
 from sunformer.ops.attention.mods import Mod
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax, Wanted
 from sunformer.ops.attention.scores import Span, add_at, merge_softmax, mod_positions, visible_keys
-from sunformer.ops.attention.tiling import STRIP, AttentionPlan, Tiling, with_tiles
+from sunformer.ops.attention.tiling import STRIP, AttentionPlan
+from sunformer.ops.dispatch import NATIVE
 from sunformer.ops.sharding import vary_like
-from sunformer.ops.tiles import Tiles
+from sunformer.ops.tiles import Tiles, with_defaults
 from sunformer.trees import Tree
 
 Carry = TypeVar("Carry")
 TileForward = Callable[[Operands, Options], Softmax]
 TileBackward = Callable[[Backward, Options, Wanted], Gradients]
-# The native kernels skip what is hidden inside a tile too, and a mask takes only a byte a score.
-_MASKED_TILE, _TILE = 1024, 256
+_TILE = 256  # of queries and of keys
+# The native kernels skip what a mask hides by themselves, and it takes only a byte a score.
+_MASKED_QUERIES, _MASKED_KEYS = 1024, 8192
 
 
 def plan(
-    of_back_end: AttentionPlan, operands: Operands, fusion: str, tiles: Tiles | None
+    of_back_end: AttentionPlan,
+    operands: Operands,
+    options: Options,
+    fusion: str,
+    tiles: Tiles | None,
 ) -> AttentionPlan:
     """Returns the back end's plan with this loop's tiles."""
     T, S = operands.q.shape[1], operands.k.shape[1]
-    size = _MASKED_TILE if of_back_end.backend == "native" and not operands.score_mod else _TILE
-    is_coarse = fusion == "coarse" or (fusion == "auto" and size >= S and not (tiles and tiles[1]))
-    tiling = Tiling("coarse", size, S) if is_coarse else Tiling("fine", size, size)
-    tiling = with_tiles(tiling, tiles)
-    queries, keys = _even(T, tiling.query_tile), _even(S, tiling.key_tile)
-    return dataclasses.replace(of_back_end, fusion=tiling.fusion, query_tile=queries, key_tile=keys)
+    default = _TILE, _TILE
+    if _kernel_skips(of_back_end, operands):
+        default = _MASKED_QUERIES, min(_MASKED_KEYS, max(options.behind, _MASKED_QUERIES))
+    queries, keys = with_defaults(tiles, default)
+    keys = S if fusion == "coarse" else _even(S, keys)
+    if fusion == "auto":
+        fusion = "coarse" if keys == S else "fine"
+    return dataclasses.replace(
+        of_back_end, fusion=fusion, query_tile=_even(T, queries), key_tile=keys
+    )
+
+
+def _kernel_skips(plan: AttentionPlan, operands: Operands) -> bool:
+    """Returns whether a hidden tile costs less to run than to recognise."""
+    return plan.backend == NATIVE.name and operands.score_mod is None
 
 
 def _even(length: int, limit: int) -> int:
@@ -60,12 +75,12 @@ class _Tile(NamedTuple):
 class _Loop:
     operands: Operands
     options: Options
-    tiling: Tiling
+    plan: AttentionPlan
     in_lockstep: bool = False  # all devices visit the same tiles, as a collective in a tile needs
 
     def over_rows(self, visit: Callable[[Span, jax.Array, Carry], Carry], carry: Carry) -> Carry:
         """Folds `visit(rows, first new row, carry)` over the tiles of queries."""
-        T, size = self.operands.q.shape[1], self.tiling.query_tile
+        T, size = self.operands.q.shape[1], self.plan.tiling.query_tile
 
         def turn(index: jax.Array, carry: Carry) -> Carry:
             return visit(Span(jnp.minimum(index * size, T - size), size), index * size, carry)
@@ -80,12 +95,12 @@ class _Loop:
         first_row: jax.Array | None = None,
     ) -> Carry:
         """Folds `visit` over the tiles of keys that any of the rows from `first_row` on can see."""
-        S, size = self.operands.k.shape[1], self.tiling.key_tile
+        S, size = self.operands.k.shape[1], self.plan.tiling.key_tile
 
         def turn(index: jax.Array, carry: Carry) -> Carry:
             columns = Span(jnp.minimum(index * size, S - size), size)
             tile = _Tile(rows, columns, self._mask(rows, columns, first_row, index * size))
-            if tile.mask is None:
+            if tile.mask is None or _kernel_skips(self.plan, self.operands):
                 return visit(tile, carry)
             # A loop of one turn or none updates its carry in place, and a `cond` would copy it.
             turns = self._agreed(tile.mask.any().astype(jnp.int32))
@@ -146,15 +161,22 @@ def _place(whole: jax.Array, part: jax.Array, rows: Span, axis: int) -> jax.Arra
     return jax.lax.dynamic_update_slice_in_dim(whole, part.astype(whole.dtype), rows.start, axis)
 
 
+def _add_summed(total: jax.Array, part: jax.Array) -> jax.Array:
+    """Adds a gradient that is already summed over the devices, but may be typed as varying."""
+    varying = (jax.typeof(x).manual_axis_type.varying for x in (part, total))
+    axes = tuple(frozenset.difference(*varying))
+    return total + (jax.lax.pmax(part, axes) if axes else part)
+
+
 def _empty_softmax(q: jax.Array, rows: int, dtype: Tree) -> Softmax:
     B, _, H, E = q.shape
     zeros = jnp.zeros((B, H, rows), jnp.float32)
     return vary_like(Softmax(jnp.zeros((B, rows, H, E), dtype), zeros - jnp.inf, zeros), q)
 
 
-def forward(run: TileForward, operands: Operands, options: Options, tiling: Tiling) -> Softmax:
+def forward(run: TileForward, operands: Operands, options: Options, plan: AttentionPlan) -> Softmax:
     """Computes attention by running a back end's forward pass on each visible tile."""
-    loop, mod = _Loop(operands, options, tiling), operands.score_mod
+    loop, mod = _Loop(operands, options, plan), operands.score_mod
 
     def add_tile(tile: _Tile, so_far: Softmax) -> Softmax:
         own, own_options = loop.problem(tile)
@@ -165,18 +187,20 @@ def forward(run: TileForward, operands: Operands, options: Options, tiling: Tili
         part = loop.over_keys(rows, add_tile, _empty_softmax(operands.q, rows.size, jnp.float32))
         return Softmax(*map(_place, whole, part, [rows] * 3, (1, 2, 2)))
 
-    return loop.over_rows(add_rows, _empty_softmax(operands.q, operands.q.shape[1], operands.q.dtype))
+    return loop.over_rows(
+        add_rows, _empty_softmax(operands.q, operands.q.shape[1], operands.q.dtype)
+    )
 
 
 def backward(
-    run: TileBackward, given: Backward, options: Options, tiling: Tiling, wanted: Wanted
+    run: TileBackward, given: Backward, options: Options, plan: AttentionPlan, wanted: Wanted
 ) -> Gradients:
     """Sums a back end's gradients over the visible tiles.
 
     Given the whole row's log-sum-exp, each tile's gradient is independent of the others.
     """
     operands, saved, d_out, d_lse = given
-    loop, mod = _Loop(operands, options, tiling, wanted.score_mod), operands.score_mod
+    loop, mod = _Loop(operands, options, plan, wanted.score_mod), operands.score_mod
 
     def of_tile(tile: _Tile) -> Gradients:
         own, own_options = loop.problem(tile)
@@ -199,12 +223,13 @@ def backward(
 
     def add_tile(tile: _Tile, sums: Gradients) -> Gradients:
         part, (rows, columns, _) = of_tile(tile), tile
+        add_to_bias = functools.partial(add_at, spans={2: rows, 3: columns})
         return Gradients(
             add_at(sums.dq, part.dq, {1: rows}),
             add_at(sums.dk, part.dk, {1: columns}),
             add_at(sums.dv, part.dv, {1: columns}),
-            add_at(sums.d_bias, part.d_bias, {2: rows, 3: columns}) if wanted.bias else None,
-            jax.tree.map(jnp.add, sums.d_floats, part.d_floats) if wanted.score_mod else None,
+            jax.tree.map(add_to_bias, sums.d_bias, part.d_bias) if wanted.bias else None,
+            jax.tree.map(_add_summed, sums.d_floats, part.d_floats) if wanted.score_mod else None,
         )
 
     def add_rows(rows: Span, first_row: jax.Array, sums: Gradients) -> Gradients:

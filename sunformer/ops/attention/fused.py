@@ -28,8 +28,10 @@ def attend(operands: Operands, options: Options, plans: Plans) -> tuple[jax.Arra
     """Returns the output (B, T, H, E) and the float32 log-sum-exp (B, H, T)."""
     if operands.has_mods:
         operands, options = with_dense_bias(operands, options)
-    arrays = vary_like(operands[:-2], operands)  # a mod is traced for its arrays' own types
-    return _attend((options, plans), Operands(*arrays, *operands[-2:]))
+    # A mod is traced for the types that its own arrays have.
+    mods = {"mask_mod": operands.mask_mod, "score_mod": operands.score_mod}
+    varying = vary_like(operands._replace(mask_mod=None, score_mod=None), operands)
+    return _attend((options, plans), varying._replace(**mods))
 
 
 def _kernels(plan: AttentionPlan) -> Kernels:
@@ -56,7 +58,7 @@ def forward(operands: Operands, options: Options, plans: Plans) -> Softmax:
         def run_tile(tile: Operands, options: Options) -> Softmax:
             return _kernels(plan).forward(tile, options, _plan_of_tile(plan, tile))
 
-        return block_sparse.forward(run_tile, operands, options, plan.tiling)
+        return block_sparse.forward(run_tile, operands, options, plan)
 
     return on_platform(run, dict(plans), operands)
 
@@ -72,7 +74,7 @@ def backward(arrays: Backward, options: Options, plans: Plans, wanted: Wanted) -
         def run_tile(tile: Backward, options: Options, wanted: Wanted) -> Gradients:
             return _kernel_gradients(_plan_of_tile(plan, tile[0]), tile, options, wanted)
 
-        return block_sparse.backward(run_tile, arrays, options, plan.tiling, wanted)
+        return block_sparse.backward(run_tile, arrays, options, plan, wanted)
 
     return on_platform(run, dict(plans), arrays)
 
@@ -127,14 +129,14 @@ def _attend_backward(static: _Static, residuals: Tree, g: Tree, flags: Tree) -> 
         (_, lse), pull_back = jax.vjp(lambda x: reference.attend(x, static[0]), arrays[0])
         (grads,) = pull_back((arrays[2], jnp.zeros_like(lse) if d_lse is None else arrays[3]))
         d_floats = grads.score_mod.floats if wanted.score_mod else None
-        return Gradients(*grads[:3], grads.bias if wanted.bias else None, d_floats)
+        return Gradients(grads.q, grads.k, grads.v, grads.bias if wanted.bias else None, d_floats)
 
     arrays = operands, saved, d_out, d_lse
     gradients = like(unfused, lambda x: backward(x, *static, wanted), arrays)
     of_mod = None
     if wanted.score_mod:
         of_mod = dataclasses.replace(operands.score_mod, floats=gradients.d_floats, others=None)
-    return (Operands(*gradients[:4], *[None] * 6, of_mod),)
+    return (Operands(*gradients[:4], *[None] * 5)._replace(score_mod=of_mod),)
 
 
 _attend = differentiable(_primal, _attend_forward, _attend_backward)

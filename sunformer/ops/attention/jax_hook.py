@@ -29,8 +29,8 @@ def dot_product_attention(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Runs `attention` in place of `jax.nn.dot_product_attention`, whose arguments these are.
 
-    Inputs are (B, T, H, E) or (T, H, E), and the first query lines up with the first key. One result
-    differs: a query that sees no key gives 0, where JAX averages the values.
+    Inputs are (B, T, H, E) or (T, H, E), and the first query lines up with the first key. One
+    result differs: a query that sees no key gives 0, where JAX averages the values.
 
     Args:
       implementation: "cudnn" asks for that back end. Otherwise the fastest runs.
@@ -67,7 +67,9 @@ def dot_product_attention(
     return out.reshape(shape), residual.reshape(shape[:-1])
 
 
-def _segments(name: str, lengths: ArrayLike | None, batch: int, size: int, padding: int) -> jax.Array:
+def _segments(
+    name: str, lengths: ArrayLike | None, batch: int, size: int, padding: int
+) -> jax.Array:
     """Returns segment ids (B, size): 0 within each example's length, and `padding` after it."""
     lengths = jnp.full(batch, size) if lengths is None else jnp.asarray(lengths)
     if lengths.shape != (batch,):

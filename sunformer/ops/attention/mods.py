@@ -44,7 +44,11 @@ class Mod:
                 continue
             name = equation.primitive.name
             is_sum = name == "add" and not all(reads)
-            if not (is_sum or (name == "sub" and not reads[1])):
+            keeps_it = equation.params.get("new_dtype") == jnp.float32 or name in (
+                "reshape",
+                "pvary",
+            )
+            if not (is_sum or keeps_it or (name == "sub" and not reads[1])):
                 return False
             sums.update(equation.outvars)
         return any(self.jaxpr.outvars[0] is x for x in sums)

@@ -78,6 +78,8 @@ def plan_by_platform(
     choice = choose("attention", backend, operands, options, fusion, among=among)
     plans = {platform: x.plan(operands, fusion, tiles) for platform, x in choice.kernels.items()}
     if operands.has_mods and fusion != "none":
-        plans = {k: block_sparse.plan(x, operands, fusion, tiles) for k, x in plans.items()}
+        plans = {
+            k: block_sparse.plan(x, operands, options, fusion, tiles) for k, x in plans.items()
+        }
     record(plans)
     return plans

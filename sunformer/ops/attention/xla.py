@@ -23,12 +23,12 @@ from sunformer.ops.attention.problem import (
 )
 from sunformer.ops.attention.scores import (
     Span,
+    add_at,
     along_diagonals,
+    biased_scores,
     distances,
     dropout_factors,
     exp_below,
-    add_at,
-    biased_scores,
     masked_scores,
     visible_keys,
 )
@@ -56,7 +56,7 @@ class _Scores(NamedTuple):
     x: jax.Array
     softcap_slope: jax.Array | float
     dropout: jax.Array | float
-    # From the gradient of x to those of what `score_mod` got, and of the floats that it closes over.
+    # From the gradient of x to those of what `score_mod` got, and of its floats.
     through_mod: Callable[[jax.Array], tuple[jax.Array, Tree]] = lambda g: (g, None)
 
 

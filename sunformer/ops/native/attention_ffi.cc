@@ -1,5 +1,6 @@
 // XLA FFI handlers for flash attention. They check every buffer, then hand pointers to the kernels.
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "attention_call.h"
@@ -12,12 +13,34 @@ Index RoundTile(Index size, Index length, Index unit) {
   return CeilDiv(std::clamp<Index>(size, 1, length), unit) * unit;
 }
 
+// Finds the rows of a dense mask that show one run of keys, as causal, windowed and padded rows do.
+// The kernels then never read those rows, which they would do in short pieces and for every head.
+std::vector<KeyRun> FindRuns(const Attention& a) {
+  const auto& mask = a.mask;
+  if (!mask.data || !mask.query || !mask.key) return {};
+  std::vector<KeyRun> runs((mask.example ? a.B : 1) * (mask.head ? a.H : 1) * a.T);
+  const std::uint8_t* row = mask.data;
+  const auto find = [&](int byte, Index from) {
+    const void* found = std::memchr(row + from, byte, a.S - from);
+    return std::int32_t(found ? static_cast<const std::uint8_t*>(found) - row : a.S);
+  };
+  for (KeyRun& run : runs) {
+    const std::int32_t first = find(1, 0), end = find(0, first);
+    run = {find(1, end) == a.S ? first : -1, end};
+    row += a.S;
+  }
+  return runs;
+}
+
 struct Call : AttentionCall {
   const Kernels* kernels;
+  std::vector<KeyRun> runs;  // which the tasks must keep alive
 
   Call(Buffers& buffers, const ffi::Dictionary& attributes)
       : AttentionCall(buffers, attributes, Attribute<bool>(attributes, "by_distance")),
-        kernels(&KernelsFor(attributes)) {
+        kernels(&KernelsFor(attributes)),
+        runs(FindRuns(a)) {
+    a.mask_runs = runs.empty() ? nullptr : runs.data();
     a.query_tile = RoundTile(Attribute<Index>(attributes, "query_tile"), a.T, kStrip);
     a.key_tile = RoundTile(Attribute<Index>(attributes, "key_tile"), a.S, kPanel);
   }
@@ -43,9 +66,10 @@ ffi::Future Forward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictiona
   a.query_tile = SplitTile(a.query_tile, a.T, kStrip, a.B * a.H, Threads(pool));
   const bool single = a.T == 1 && !a.seeds && Attribute<bool>(attributes, "forward_only");
   const Pass pass = (single ? call.kernels->single_query : call.kernels->forward)(a);
-  return RunTasks(
-      pool, pass.tasks, TasksPerClaim(a.B * a.H, Threads(pool)), pass.scratch_floats,
-      [a, pass](Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });
+  return RunTasks(pool, pass.tasks, TasksPerClaim(a.B * a.H, Threads(pool)), pass.scratch_floats,
+                  [a, pass, runs = std::move(call.runs)](Index task, bool more, float* scratch) {
+                    pass.run(a, task, more, scratch);
+                  });
 }
 
 ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Dictionary& attributes) {
@@ -75,8 +99,10 @@ ffi::Future Backward(ffi::ThreadPool& pool, Buffers& buffers, const ffi::Diction
   // Neighbours that share a bias wait for each other, so they belong on different threads.
   const Index batch = a.d_bias.data ? 1 : TasksPerClaim(a.B * a.K, Threads(pool));
   return RunTasks(pool, pass.tasks, batch, pass.scratch_floats,
-                  [a, pass, shared = std::move(shared), progress = std::move(progress)](
-                      Index task, bool more, float* scratch) { pass.run(a, task, more, scratch); });
+                  [a, pass, shared = std::move(shared), progress = std::move(progress),
+                   runs = std::move(call.runs)](Index task, bool more, float* scratch) {
+                    pass.run(a, task, more, scratch);
+                  });
 }
 
 }  // namespace

@@ -35,7 +35,8 @@ class Scorer {
       : a_(a),
         example_(example),
         head_(head),
-        shift_(Index{a.offsets[2 * example]} - a.offsets[2 * example + 1]) {}
+        shift_(Index{a.offsets[2 * example]} - a.offsets[2 * example + 1]),
+        first_mask_row_((example * a.mask.example + head * a.mask.head) / a.S) {}
 
   // By position alone, a query sees the keys in [FirstKey, EndKey).
   Index FirstKey(Index query) const { return Clamp(query + shift_ - a_.behind, 0, a_.S); }
@@ -191,11 +192,14 @@ class Scorer {
 
   void HideMasked(Index rows, BlockMask& mask) const {
     const Index columns = a_.S - mask.key;
+    const KeyRun* runs = a_.mask_runs ? a_.mask_runs + first_mask_row_ + mask.query : nullptr;
     std::uint64_t shown = 0;
     for (Index r = 0; r < rows; ++r) {
       if (r == 0 || a_.mask.query) {
         const std::uint8_t* row = At(a_.mask, mask.query + r, mask.key);
-        if (!a_.mask.key) {
+        if (runs && runs[r].first >= 0) {
+          shown = LowBits(runs[r].end - mask.key) & ~LowBits(runs[r].first - mask.key);
+        } else if (!a_.mask.key) {
           shown = LowBits(*row ? kPanel : 0);
         } else if (columns >= kPanel) {
           shown = BytesToBits(row);
@@ -212,6 +216,7 @@ class Scorer {
   const Attention& a_;
   const Index example_, head_;
   const Index shift_;  // query i is at the position of key i + shift_
+  const Index first_mask_row_;
 };
 
 }  // namespace sunformer::SUNFORMER_ISA

@@ -26,6 +26,11 @@ struct Broadcast {
   Index example, head, query, key;
 };
 
+// The keys [first, end) that a row of a mask shows. `first` is -1 if they are not one run.
+struct KeyRun {
+  std::int32_t first, end;
+};
+
 // B examples, T queries, S keys, H query heads, K key heads of size E. Arrays are row-major.
 struct Attention {
   DType dtype;  // of every void pointer below
@@ -38,6 +43,7 @@ struct Attention {
   Index behind, ahead;          // a query at p sees keys at p - behind ... p + ahead
   const std::int32_t *q_segments, *k_segments;  // (B, T), (B, S), or null
   Broadcast<const std::uint8_t> mask;
+  const KeyRun* mask_runs;  // one for each row of the mask, or null
   Broadcast<const float> bias;
   float scale, softcap;        // a softcap of 0 is none
   const std::uint32_t* seeds;  // (B, H), or null for no dropout
