@@ -24,13 +24,13 @@ from sunformer.trees import Function, Params, Tree
 from third_party import fashion_mnist, stock_packages
 
 Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets
-VIT, PUBLIC = "ViT, Linen", "GPT-2 of flaxmodels"
+VIT, PUBLIC = "ViT, Linen", "ViT of the package Equimo"
 _CHARACTERS, _CLASSES, _SIDE = 65, 10, 28
 _VALIDATION_BATCHES = 16
 
 
 def _public(size: Size, key: jax.Array, *_: object) -> Built:
-    return stock_packages.gpt2(*size, key)
+    return stock_packages.equimo_vit(*size, _SIDE, key)
 
 
 class Stock(NamedTuple):
@@ -95,7 +95,7 @@ def _learner(
 
 def _random_batch(model: str, size: Size, rows: int) -> Batch:
     rng = np.random.default_rng(0)
-    if model == VIT:
+    if model in (VIT, PUBLIC):
         return rng.random((rows, _SIDE, _SIDE, 1), "f"), rng.integers(size.classes, size=rows)
     tokens = rng.integers(size.classes, size=(rows, size.length + 1))
     return tokens[:, :-1], tokens[:, 1:]
@@ -139,7 +139,8 @@ def _shapes(lab: Lab) -> Iterator[tuple[str, Size, int]]:
         return
     gpt, vit = Size(3, 384, 6, 512, _CHARACTERS), Size(3, 384, 6, 196, _CLASSES)
     for model in MODELS:
-        yield (model, vit, 10) if model == VIT else (model, gpt, 4)
+        yield (model, vit, 10) if model in (VIT, PUBLIC) else (model, gpt, 4)
+    yield VIT, Size(2, 768, 12, 196, _CLASSES), 8
     yield "GPT, Linen", Size(2, 768, 12, 128, _CHARACTERS), 8
     yield "GPT, Linen", Size(4, 128, 4, 64, _CHARACTERS), 12
     yield "GPT, Linen", Size(3, 384, 6, 256, 16384), 4
@@ -149,7 +150,7 @@ def steps(lab: Lab) -> Finding:
     has_qwix = importlib.util.find_spec("qwix") is not None
     shapes = list(_shapes(lab))
     cases = [
-        {"model": model, "size": size, "rows": rows, "rounds": lab.pick(1, 5, 11)}
+        {"model": model, "size": size, "rows": rows, "rounds": lab.pick(1, 5, 15)}
         | {"qwix": has_qwix and number == 0 and model == "GPT, Linen"}
         for number, (model, size, rows) in enumerate(shapes)
     ]
@@ -168,7 +169,7 @@ def steps(lab: Lab) -> Finding:
 def _batches(model: str, data: str, length: int, seed: int, held_out: bool) -> Iterator[Batch]:
     """Yields batches of about 1,000 tokens, of Tiny Shakespeare or Fashion-MNIST."""
     rng, rows = np.random.default_rng(seed), 1024 // length
-    if model == VIT:
+    if model in (VIT, PUBLIC):
         pictures, labels = fashion_mnist.read(Path(data), "t10k" if held_out else "train")
         while True:
             chosen = rng.integers(len(labels), size=rows * (4 if held_out else 1))
@@ -182,7 +183,7 @@ def _batches(model: str, data: str, length: int, seed: int, held_out: bool) -> I
 
 def final_loss(model: str, data: str, policy: str | None, seed: int, steps: int) -> float:
     """Trains with a warm-up and a cosine, and returns the loss on held-out data."""
-    size = Size(3, 384, 6, *((49, _CLASSES) if model == VIT else (128, _CHARACTERS)))
+    size = Size(3, 384, 6, *((49, _CLASSES) if model in (VIT, PUBLIC) else (128, _CHARACTERS)))
     batches = _batches(model, data, size.length, seed, held_out=False)
     rate = optax.warmup_cosine_decay_schedule(0, 3e-4, steps // 10, steps)
     learner = _learner(model, size, next(batches), policy, fused=bool(policy), seed=seed, rate=rate)
@@ -196,7 +197,11 @@ def final_loss(model: str, data: str, policy: str | None, seed: int, steps: int)
 def losses(lab: Lab, text: Path, pictures: Path, steps: int) -> Finding:
     rows, results = [], {}
     for model in (name for name, x in MODELS.items() if x.attention or name == PUBLIC):
-        shared = {"model": model, "data": str(pictures if model == VIT else text), "steps": steps}
+        shared = {
+            "model": model,
+            "data": str(pictures if model in (VIT, PUBLIC) else text),
+            "steps": steps,
+        }
         cases = [
             shared | {"seed": seed, "policy": policy}
             for policy in (None, "int8")
