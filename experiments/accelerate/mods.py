@@ -83,20 +83,24 @@ def measure(shape: list[int], rounds: int, with_flex: bool) -> Tree:
         if with_flex and not case.as_array and case.score_mod is not _tempered:
             calls[f"{name}: flex"] = theirs = _flex(case, arrays)
             np.testing.assert_allclose(theirs().numpy().swapaxes(1, 2), forward(*arrays), atol=1e-4)
-    if with_flex:
+    for call in calls.values():
+        call()
+    seconds = raw(alternate(calls, rounds))
+    if with_flex:  # last, as PyTorch no longer compiles a function that has once failed to
         try:
             _flex(Case(), arrays, backward=True)()
         except NotImplementedError as error:
             refusal = str(error)
-    for call in calls.values():
-        call()
-    return {"bytes": temporaries, "seconds": raw(alternate(calls, rounds)), "refusal": refusal}
+    return {"bytes": temporaries, "seconds": seconds, "refusal": refusal}
 
 
 def run(lab: Lab) -> Finding:
     shapes = [(1, 64, 1, 8)] if lab.size == "toy" else [(1, 8192, 4, 64), (4, 2048, 6, 64)]
-    options = {"rounds": lab.pick(1, 3, 5), "with_flex": HAS_TORCH and lab.size != "toy"}
-    results = lab.sweep(measure, [{"shape": x} | options for x in shapes], timed=True)
+    options = {"rounds": lab.pick(1, 3, 7), "with_flex": HAS_TORCH and lab.size != "toy"}
+    results = []
+    for shape in shapes:  # each in a new process, for PyTorch's limit on recompiling
+        results += lab.sweep(measure, [{"shape": shape} | options], timed=True)
+        lab.close()
     refusal = results[0]["refusal"]
     text = f"FlexAttention's backward pass: {refusal}" if refusal else ""
     finding = Finding("Attention with mods, in float32", text, results=results)
