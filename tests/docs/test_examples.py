@@ -35,10 +35,20 @@ def test_a_linen_model_with_scan_and_remat():
     assert min(scales[f"mlp/{n}"] for n in range(4)) > 2**10 > scales["global"] == 1
 
 
-def test_int8_in_ones_own_model():
-    names = run("docs/int8.md", "In your own model")
-    np.testing.assert_allclose(names["y"], names["x"] @ names["params"]["mlp"]["kernel"], atol=1)
-    assert "weight_gradient" in str(names["found"])
+def test_accelerate_prints_the_table_that_is_shown(capsys):
+    with jax.numpy_rank_promotion("allow"):  # Flax's own layers need it
+        run("docs/accelerate.md", "One line for your own model")
+    assert capsys.readouterr().out in (ROOT / "docs/accelerate.md").read_text(encoding="utf-8")
+
+
+def test_a_format_of_ones_own():
+    y = run("docs/formats.md", "Number formats of your own")["y"]
+    np.testing.assert_allclose(y, np.tanh(1), atol=0.05)
+
+
+def test_the_ring_in_an_nnx_optimizer():
+    bias = run("docs/optimizer.md", "With `nnx.Optimizer`")["model"].bias[...]
+    np.testing.assert_allclose(bias, 1, atol=0.1)
 
 
 def test_a_train_state_loop():
@@ -51,6 +61,7 @@ def test_attention_and_the_other_ops():
     assert run("docs/attention.md", "Attention")["out"].shape == (2, 512, 8, 64)
     with jax.numpy_rank_promotion("allow"):  # Flax's own layers need it
         assert run("docs/attention.md", "In Flax")["out"].shape == (2, 16, 32)
+    assert run("docs/attention.md", "Mask and score functions")["gradient"].all()
     assert run("docs/speed.md", "The fused ops")["grads"]["kernel"].any()
 
 
@@ -62,6 +73,8 @@ def test_a_back_end_of_ones_own():
 def test_training_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert list(run("docs/python.md", "Training from Python")["losses"]) == [0, 10, 20, 30]
+    run("docs/python.md", "Hooks")
+    assert read_metrics(tmp_path / "runs/norms")[-1]["norm"]["token_embedding/table"] > 0
     assert 0 < run("docs/python.md", "An objective")["summary"]["val_z"] < 40
 
 
