@@ -1,7 +1,6 @@
 """MXFP4 in the MLPs, with stochastic rounding in the backward pass. The rest is int8."""
 
 import sys
-import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +26,6 @@ backward = dict.fromkeys(("input_gradient", "weight_gradient"), "mxfp4_stochasti
 policy = sunformer.Policy("int8", {"blocks/*/mlp": {"forward": "mxfp4", **backward}})
 
 workdir = sys.argv[1] if sys.argv[1:] else "runs/mxfp4"
-with tempfile.TemporaryDirectory() as folder:  # the run keeps its own copy
-    policy.save(f"{folder}/p.json")
-    summary = sunformer.train("tiny", workdir, overrides={"precision.policy": f"{folder}/p.json"})
+summary = sunformer.train("tiny", workdir, policy=policy)
 assert summary["val_loss"] < 4  # a uniform guess has 5.5
 print(summary["val_loss"])

@@ -19,6 +19,7 @@ from sunformer.checkpoints.provenance import record_start
 from sunformer.checkpoints.restoring import load_into
 from sunformer.checkpoints.workdir import MetricsLog, read_summary, write_json
 from sunformer.config.fields import Config, Options
+from sunformer.config.files import updated
 from sunformer.data.arrays import Columns
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
@@ -31,6 +32,7 @@ from sunformer.jobs.user_hooks import UserHook, checked_hooks, metrics_from, vie
 from sunformer.logs import log_shown
 from sunformer.models.block import Block
 from sunformer.parallel import processes
+from sunformer.precision.policy import Policy
 from sunformer.tasks.base import Task
 from sunformer.tasks.objective import LossFunction
 from sunformer.training import memory, snapshot
@@ -55,6 +57,7 @@ def train(
     validation_data: Columns | None = None,
     objective: LossFunction | None = None,
     trainable: Trainable | None = None,
+    policy: Policy | None = None,
     profile: bool = False,
     probe: bool = True,
     timestamps: bool | None = None,
@@ -76,6 +79,7 @@ def train(
       data, validation_data: arrays by name, each with a row for every example.
       objective: `objective(model, batch, context)` gives a `sunformer.Loss`.
       trainable: glob patterns over parameters' paths, a function of a path, or an NNX filter.
+      policy: a `sunformer.Policy`, in place of the config's. The run keeps it as policy.json.
       profile, probe, timestamps, order: the command's flags.
     """
     hooks = checked_hooks(hooks)
@@ -85,10 +89,18 @@ def train(
         overrides = {**(overrides or {}), "task": task.name}
     folder = workdir_for(workdir)
     config = config_for(config, folder, overrides)
+    if policy is not None:
+        if not isinstance(policy, Policy) or "precision.policy" in (overrides or {}):
+            raise UserError(
+                "policy must be a sunformer.Policy; give a name as precision.policy alone"
+            )
+        config = updated(config, {"precision.policy": "policy.json"})
     processes.start(config.mesh.devices)
     if not workdir:
         folder = workdir_for(processes.broadcast(str(folder)))
-    given = CustomParts(model, block, data, validation_data, objective, trainable, optimizer)
+    given = CustomParts(
+        model, block, data, validation_data, objective, trainable, optimizer, policy
+    )
     options = Options(profile, probe, timestamps, order)
 
     shown = log_shown() if processes.is_rank_zero() else contextlib.nullcontext()

@@ -20,7 +20,21 @@ VIEWS = ("weights", "model")
 def checked_hooks(hooks: Sequence[UserHook]) -> list[UserHook]:
     if callable(hooks) or not all(map(callable, hooks := list(hooks))):
         raise UserError("hooks must be a list of functions, each of a step and its metrics")
+    for hook in hooks:
+        try:
+            _signature(hook).bind(0, {}, **dict.fromkeys(views_for(hook)))
+        except TypeError as error:
+            raise UserError(
+                f"a hook takes a step and its metrics, and may name `weights` and `model`: {error}"
+            ) from None
     return list(hooks)
+
+
+def _signature(hook: UserHook) -> inspect.Signature:
+    try:
+        return inspect.signature(hook)
+    except ValueError:  # some of Python's own functions have none
+        return inspect.signature(lambda step, metrics: None)
 
 
 def views_for(hook: UserHook) -> list[str]:
@@ -28,10 +42,7 @@ def views_for(hook: UserHook) -> list[str]:
 
     One that already has a value, as in `lambda step, metrics, model=model`, keeps it.
     """
-    try:
-        parameters = list(inspect.signature(hook).parameters.values())[2:]
-    except ValueError:  # some of Python's own functions have no signature
-        return []
+    parameters = list(_signature(hook).parameters.values())[2:]
     is_open = (x for x in parameters if x.default is x.empty or x.default is None)
     return [x.name for x in is_open if x.name in VIEWS]
 

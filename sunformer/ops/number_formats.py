@@ -41,9 +41,17 @@ def register_format(name: str, rounding: Rounding) -> None:
 def _register(name: str, rounding: Rounding) -> None:
     if not callable(rounding):
         raise UserError(f"the format {name!r} must be a function that rounds, got {rounding!r}")
+    try:
+        inspect.signature(rounding).bind(None, **_key_for(rounding, None))
+    except TypeError as error:
+        raise UserError(f"the format {name!r} must take (x) or (x, key): {error}") from None
     if _REGISTERED.get(name, rounding) is not rounding:
         jax.clear_caches()  # whose programs know a format by its name
     _REGISTERED[name] = rounding
+
+
+def _key_for(rounding: Rounding, key: jax.Array | None) -> dict[str, jax.Array | None]:
+    return {"key": key} if "key" in inspect.signature(rounding).parameters else {}
 
 
 def is_custom(name: object) -> bool:
@@ -72,8 +80,7 @@ def simulation_notice(name: str) -> str:
 def round_to(name: str, x: jax.Array, key: jax.Array) -> jax.Array:
     """Rounds a float32 matrix (rows, K) by a user's format."""
     rounding = _REGISTERED[name]
-    takes_key = "key" in inspect.signature(rounding).parameters
-    rounded = rounding(x, key=key) if takes_key else rounding(x)
+    rounded = rounding(x, **_key_for(rounding, key))
     if getattr(rounded, "shape", None) != x.shape:
         got = getattr(rounded, "shape", type(rounded).__name__)
         raise UserError(f"the format {name!r} must return its operand's shape {x.shape}, got {got}")

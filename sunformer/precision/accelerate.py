@@ -18,7 +18,7 @@ from sunformer.precision.observers import Observer
 from sunformer.precision.policy import Policy, columns, linear_layer_of, nameable_layers
 from sunformer.precision.rewriting import Planned, Rewriter
 from sunformer.precision.tracing import trace
-from sunformer.precision.weight_flow import DATA, Matmul, Origin, follow
+from sunformer.precision.weight_flow import ALREADY_OURS, DATA, Matmul, Origin, follow
 from sunformer.trees import Function, Params, Tree
 
 _Args = ParamSpec("_Args")
@@ -78,13 +78,15 @@ class Call:
         """Refuses a policy that would change nothing here, or that has such a rule."""
         if not self.planned:
             left = "".join(f"\n{line}" for line in self._skipped_table().splitlines())
+            fix = "the weights must be the function's first argument, and not closed over"
+            if ALREADY_OURS in self.left.values():
+                fix = "give the policy in one place, with no `accelerate` inside"
             raise UserError(
-                "the policy would change nothing, as no matmul can take it; the weights must be "
-                f"the function's first argument, and not closed over{left}"
+                f"the policy would change nothing, as no matmul can take it; {fix}{left}"
             )
         policy.resolve([*nameable_layers(list(filter(None, self._traced.names))), *self.layers])
         listed = ", ".join(self.layers[:_MOST_NAMED]) + ", ..." * (len(self.layers) > _MOST_NAMED)
-        if pattern := policy.idle_matmul_rule(self.layers):
+        if pattern := policy.idle_matmul_rule([name for x in self.planned for name in _layers(x)]):
             raise UserError(
                 f"the policy's pattern {pattern!r} matches no layer that has a matmul; those are "
                 f"{listed}"
@@ -105,7 +107,7 @@ class Call:
         rows: list[tuple[str, ...]] = [("layer", "operands", *PRODUCTS, "result")]
         for matmul, format in self.planned.values():
             result = "float32 (logits)" if matmul.is_head else format.activation_dtype
-            rows.append((linear_layer_of(matmul.weight), matmul.shapes, *format.operands, result))
+            rows.append((" + ".join(_layers(matmul)), matmul.shapes, *format.operands, result))
         parts = [columns(rows), *map(number_formats.simulation_notice, self.custom_formats())]
         return "\n\n".join(filter(None, [*parts, self._skipped_table()]))
 
@@ -118,9 +120,13 @@ class Call:
         return columns([("left as it is", "operands", "times", "reason"), *rows]) if rows else ""
 
 
+def _layers(matmul: Matmul) -> list[str]:
+    return [linear_layer_of(weight) for weight in (matmul.weight, *matmul.joined)]
+
+
 def formats_by(policy: Policy) -> Callable[[Matmul], Format]:
     """Returns the function that gives each matmul its formats under a policy."""
-    return lambda x: policy.linear_format(linear_layer_of(x.weight), is_head=x.is_head)
+    return lambda x: policy.linear_format(*_layers(x), is_head=x.is_head)
 
 
 class Accelerated(Protocol[_Args, _Result]):
@@ -172,7 +178,10 @@ def accelerate(
         return call.run()
 
     def explain(weights: Params, /, *args: Tree, **kwargs: Tree) -> str:
-        return str(Call(formats_by(rules), plain, weights, args, kwargs))
+        call = Call(formats_by(rules), plain, weights, args, kwargs)
+        if call.planned:  # or else the table has the reasons
+            call.check(rules)
+        return str(call)
 
     accelerated.explain = explain  # type: ignore[attr-defined]
     _ACCELERATED.add(accelerated)

@@ -212,8 +212,7 @@ def calibrate(
 
     found: list[str] = []  # the layers of a function that names none
     if layers is None:
-        batches = list(batches)
-        loss_fn, params, found = with_observers(loss_fn, params, batches)
+        loss_fn, params, batches, found = with_observers(loss_fn, params, batches)
         layers = optional_layers = found
     elif is_quantized:
         layers = filter(is_matmul, layers)
@@ -221,22 +220,28 @@ def calibrate(
     if is_quantized:
         errors = measure_errors(loss_fn, params, batches, layers, custom_formats)
         result = Calibration(*fastest_within(errors, budget or BUDGET, dtype))
-        return _with_unmeasured(result, [x for x in found if x not in errors])
+        return _for_accelerate(result, found, errors)
     ranges = measure_ranges(loss_fn, params, batches, layers)
     unseen = [layer for layer, r in ranges.items() if not r.output.counts.any()]
     if missing := [layer for layer in unseen if layer not in optional_layers]:
         raise ValueError(f"the model passed no scales[path] to Format's methods for {missing}")
-    result = _by_range({k: r for k, r in ranges.items() if k not in unseen}, list(branches), dtype)
-    return _with_unmeasured(result, [x for x in found if x in unseen])
+    seen = {k: r for k, r in ranges.items() if k not in unseen}
+    return _for_accelerate(_by_range(seen, list(branches), dtype), found, seen)
 
 
-def _with_unmeasured(result: Calibration, layers: list[str]) -> Calibration:
-    """Keeps those layers in float32. Observers report with the gradient, and none reached them."""
+def _for_accelerate(
+    result: Calibration, layers: list[str], measured: Collection[str]
+) -> Calibration:
+    """Keeps in float32 the layers that were not measured: observers report with the gradient."""
+    unmeasured = [layer for layer in layers if layer not in measured]
     reason = "no gradient reaches it, so it was not measured"
-    rules = {**result.policy.rules, **{layer: {"compute": "float32"} for layer in layers}}
-    report = [str(result), *(f"{layer} stays in float32: {reason}" for layer in layers)]
-    promoted = result.promoted | dict.fromkeys(layers, reason)
-    return Calibration(dataclasses.replace(result.policy, rules=rules), promoted, "\n".join(report))
+    rules = {**result.policy.rules, **{layer: {"compute": "float32"} for layer in unmeasured}}
+    policy = dataclasses.replace(result.policy, rules=rules)
+    if layers and all(policy.linear_format(layer).computes_in_float32 for layer in layers):
+        policy = Policy()  # the other would be refused, as it changes nothing
+    report = [str(result), *(f"{layer} stays in float32: {reason}" for layer in unmeasured)]
+    promoted = result.promoted | dict.fromkeys(unmeasured, reason)
+    return Calibration(policy, promoted, "\n".join(report))
 
 
 def _by_range(ranges: dict[str, Ranges], branches: list[str], dtype: str) -> Calibration:

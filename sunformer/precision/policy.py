@@ -146,22 +146,24 @@ class Policy:
     def format(self, layer: str) -> Format:
         """Returns the formats of the layer at a path such as `blocks/7/mlp/out`."""
         spared = _SPARED.get(self.preset, _SPARED["int8"]).search(layer)
-        return self._format(layer, is_matmul(layer), () if spared else PRODUCTS)
+        return self._format([layer], is_matmul(layer), () if spared else PRODUCTS)
 
-    def linear_format(self, layer: str, *, is_head: bool = False) -> Format:
-        """Returns the formats of a layer that is known to have a matmul.
+    def linear_format(self, layer: str, *joined: str, is_head: bool = False) -> Format:
+        """Returns the formats of a layer's matmul. Rules for layers `joined` in it count too.
 
         int8 and a user's format take it whatever its name. But they would round most of a softmax's
         gradient to 0, so a head has them only in its forward matmul, unless a rule says otherwise.
         """
+        layers = layer, *joined
         if number_formats.is_quantized(self.preset):
-            return self._format(layer, True, PRODUCTS[:1] if is_head else PRODUCTS)
-        return self._format(layer, is_matmul(layer), ()) if is_head else self.format(layer)
+            return self._format(layers, True, PRODUCTS[:1] if is_head else PRODUCTS)
+        is_spared = is_head or _SPARED["float8"].search(layer)
+        return self._format(layers, is_matmul(layer), () if is_spared else PRODUCTS)
 
-    def _format(self, layer: str, has_matmul: bool, quantized: Iterable[str]) -> Format:
-        """Returns a layer's formats, where a preset that quantizes takes only those matmuls."""
+    def _format(self, layers: Iterable[str], has_matmul: bool, quantized: Iterable[str]) -> Format:
+        """Returns the layers' formats, where a preset that quantizes takes only those matmuls."""
         matmuls, others = PRESETS.get(self.preset, PRESETS["float32"])
-        chosen = self._set_by_rules(layer)
+        chosen = self._set_by_rules(*layers)
         if "compute" not in chosen:
             chosen["compute"] = matmuls if has_matmul else others
             if has_matmul and quantized and number_formats.is_quantized(self.preset):
@@ -190,8 +192,12 @@ class Policy:
             rules = {rename_in_pattern(pattern): x for pattern, x in rules.items()}
         return dataclasses.replace(self, rules=rules, format_version=FORMAT_VERSION)
 
-    def _set_by_rules(self, layer: str) -> dict[str, Any]:
-        matching = (x for pattern, x in self.rules.items() if _matches(pattern, layer))
+    def _set_by_rules(self, *layers: str) -> dict[str, Any]:
+        matching = (
+            x
+            for pattern, x in self.rules.items()
+            if any(_matches(pattern, layer) for layer in layers)
+        )
         return {field: name for formats in matching for field, name in formats.items()}
 
     def resolve(self, layers: Iterable[str]) -> dict[str, Format]:
@@ -236,6 +242,10 @@ class Policy:
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Policy":
         """Returns the preset of that name, or reads a policy from a JSON file."""
+        if not isinstance(name, str | os.PathLike):
+            raise UserError(
+                f"a policy must be a sunformer.Policy, a preset's name or a file; got {name!r}"
+            )
         if isinstance(name, str) and name in PRESETS:
             return cls(name)
         if name == UNGUARDED:

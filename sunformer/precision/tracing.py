@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
+from sunformer.errors import UserError
 from sunformer.trees import Function, Tree, path_name
 
 ONLY_WEIGHT = "weights"  # the name of a first argument that is itself an array
@@ -28,16 +29,17 @@ def _is_array(x: object) -> bool:
 
 
 def _is_nnx_object(x: object) -> bool:
-    return isinstance(x, nnx.Pytree)
+    return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Traced:
     """Traces `function(*args, **kwargs)`, whose first argument is the weights.
 
     Strings, flags and the like pass through unchanged, both ways. What the function changes in an
-    NNX object, such as a random stream's count, `finish` changes in the caller's.
+    NNX variable, such as a random stream's count, `finish` changes in the caller's.
     """
-    keyed, structure = jax.tree.flatten_with_path((*args, dict(kwargs)), _is_nnx_object)
+    given = (*args, dict(kwargs))
+    keyed, structure = jax.tree.flatten_with_path(given, _is_nnx_object)
     leaves = [leaf for _, leaf in keyed]
     objects = {index: x for index, x in enumerate(leaves) if _is_nnx_object(x)}
     graph, state = nnx.split(objects)
@@ -51,10 +53,11 @@ def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) 
         copies = nnx.merge(graph, state, copy=True)
         before = dict(nnx.to_flat_state(state))
         replaced = arrays | copies
-        *args, kwargs = jax.tree.unflatten(
-            structure, [replaced.get(n, x) for n, x in enumerate(leaves)]
-        )
+        rebuilt = jax.tree.unflatten(structure, [replaced.get(n, x) for n, x in enumerate(leaves)])
+        touched = {keyed[n][0][0].idx for n in replaced}  # the others keep the order of their keys
+        *args, kwargs = (rebuilt[n] if n in touched else x for n, x in enumerate(given))
         result = function(*args, **kwargs)
+        _refuse_hidden_arrays(result)
         after = nnx.to_flat_state(nnx.state(copies))
         changed = {path: x for path, x in after if not _is_unchanged(before.get(path), x)}
         outputs, rebuild = _arrays_of((result, nnx.from_flat_state(changed)))
@@ -89,6 +92,15 @@ def _arrays_of(tree: Tree) -> tuple[list[jax.Array], Callable[[Sequence[jax.Arra
         )
 
     return list(filter(_is_array, leaves)), rebuild
+
+
+def _refuse_hidden_arrays(result: Tree) -> None:
+    for leaf in (x for x in jax.tree.leaves(result) if not _is_array(x)):
+        if any(isinstance(x, jax.core.Tracer) for x in getattr(leaf, "__dict__", {}).values()):
+            raise UserError(
+                f"the function returns arrays in a {type(leaf).__name__}, which is no pytree; "
+                "use a NamedTuple or jax.tree_util.register_dataclass"
+            )
 
 
 def _is_unchanged(before: Tree, after: Tree) -> bool:

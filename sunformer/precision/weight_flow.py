@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from sunformer.ops.dtypes import STORAGE
@@ -28,11 +29,14 @@ _VIEWS = {
     *("pvary", "pcast", "sharding_constraint", "reshard", "device_put", "all_gather"),
 }
 _SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+_JOINS = {"concatenate", "stack"}
 _ENTRY_BY_ENTRY = {"add", "add_any", "sub", "mul", "div", "neg", "select_n", "max", "min", "round"}
-_ENTRY_BY_ENTRY |= {"clamp", "sign", "tanh", "abs"}
+_ENTRY_BY_ENTRY |= {"clamp", "sign", "tanh", "abs", "exp", "sqrt", "square", "integer_pow"}
+_MASKS = {"mul", "div", "select_n"}  # which may also read a constant, such as a pruning mask
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr"}
 _CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 _OTHER_MATMULS = ("ragged_dot", "ragged_dot_general", "scaled_dot")
+ALREADY_OURS = "it is accelerated already, or in one of sunformer's ops, and keeps those formats"
 _OUR_OPS = "sunformer_"  # begins the names of our ops' jitted functions and primitives
 
 
@@ -40,12 +44,15 @@ class Origin(NamedTuple):
     """Where a value comes from."""
 
     weight: str | None = None  # the name of the weight that it is
-    is_static: bool = False  # it depends on no data
+    is_static: bool = False  # it depends on weights and literals alone
+    is_constant: bool = False  # it depends on no argument, though perhaps on what is closed over
+    joined: tuple[str, ...] = ()  # the further weights that it is made of
     is_transposed: bool = False  # from how the weight is stored
     after: frozenset[Location] = frozenset()  # the last matmuls on its paths from the inputs
 
 
 DATA = Origin()
+_LITERAL, _CLOSED_OVER = Origin(is_static=True, is_constant=True), Origin(is_constant=True)
 
 
 class Matmul(NamedTuple):
@@ -55,6 +62,7 @@ class Matmul(NamedTuple):
     operand: int  # which of the two is the weight
     is_transposed: bool
     shapes: str
+    joined: tuple[str, ...] = ()  # the further weights in that operand
     is_head: bool = False  # it gives logits, or what may be logits
 
 
@@ -108,7 +116,7 @@ class _Walk:
         origins = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def read(atom: Tree) -> Origin:
-            return Origin(is_static=True) if isinstance(atom, Literal) else origins.get(atom, DATA)
+            return _LITERAL if isinstance(atom, Literal) else origins.get(atom, _CLOSED_OVER)
 
         for index, equation in enumerate(jaxpr.eqns):
             results = self._equation(equation, list(map(read, equation.invars)), (*at, index))
@@ -141,13 +149,18 @@ class _Walk:
         if weight and (name in _OTHER_MATMULS or _holds_matmul(equation)):
             reason = f"it is inside {name}, which cannot be rewritten"
             if our_op:
-                reason = "it is in one of sunformer's ops, which has its own formats"
+                reason = ALREADY_OURS
             self.flow.skipped[at] = Skipped(weight, "", reason)
         if source := _same_weight(equation, operands):
             flips = name == "transpose" and tuple(params["permutation"]) == (1, 0)
             is_transposed = source.is_transposed != flips
-            result = result._replace(weight=source.weight, is_transposed=is_transposed)
-        return [result] * len(equation.outvars)
+            parts = operands if name in _JOINS else [source]
+            first, *joined = dict.fromkeys(k for x in parts for k in (x.weight, *x.joined) if k)
+            result = result._replace(
+                weight=first, joined=tuple(joined), is_transposed=is_transposed
+            )
+        no_gradient = result._replace(after=frozenset())  # such as a token that is fed back
+        return [result if _is_float(x) else no_gradient for x in equation.outvars]
 
     def _matmul(self, equation: JaxprEqn, operands: list[Origin], at: Location) -> Origin:
         shapes = " by ".join(str(shape_of(x)) for x in equation.invars)
@@ -160,7 +173,8 @@ class _Walk:
             self.flow.skipped[at] = Skipped(weight, shapes, reason or "neither operand is a weight")
             return result
         side = int(operands[1].weight is not None)
-        self.flow.matmuls[at] = Matmul(weight, side, operands[side].is_transposed, shapes)
+        source = operands[side]
+        self.flow.matmuls[at] = Matmul(weight, side, source.is_transposed, shapes, source.joined)
         self.inner |= result.after
         return result._replace(after=frozenset([at]))
 
@@ -203,7 +217,11 @@ def _our_op(equation: JaxprEqn) -> str | None:
 
 def _computed_from(operands: Sequence[Origin]) -> Origin:
     after = frozenset[Location]().union(*(x.after for x in operands))
-    return Origin(is_static=all(x.is_static for x in operands), after=after)
+    is_static, is_constant = (
+        all(x.is_static for x in operands),
+        all(x.is_constant for x in operands),
+    )
+    return Origin(is_static=is_static, is_constant=is_constant, after=after)
 
 
 def _either(one: Origin, other: Origin) -> Origin:
@@ -211,7 +229,11 @@ def _either(one: Origin, other: Origin) -> Origin:
     result = _computed_from([one, other])
     if one.weight != other.weight:
         return result
-    return result._replace(weight=one.weight, is_transposed=one.is_transposed)
+    return result._replace(weight=one.weight, joined=one.joined, is_transposed=one.is_transposed)
+
+
+def _is_float(atom: Tree) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
 
 
 def _is_matrix(shape: tuple[int, ...]) -> bool:
@@ -231,14 +253,15 @@ def _same_weight(equation: JaxprEqn, operands: list[Origin]) -> Origin | None:
         return source
     if name in _SLICES:  # one row of a table is an embedding
         return source if _is_matrix(shape) or shape[-2:] == first[-2:] else None
-    if name in ("concatenate", "stack"):
+    if name in _JOINS:
         return source if all(x.weight for x in operands) else None
     if name == "select_n" and all(x.weight == operands[1].weight for x in operands[1:]):
         return operands[1] if operands[1].weight else None
     if name not in _ENTRY_BY_ENTRY:
         return None
     pairs = list(zip(operands, map(shape_of, equation.invars), strict=True))
-    if all(x.is_static or math.prod(own) == 1 for x, own in pairs):
+    is_mask = name in _MASKS
+    if all(x.is_static or (is_mask and x.is_constant) or math.prod(own) == 1 for x, own in pairs):
         return next((x for x, own in pairs if x.weight and own == shape), None)
     return None
 
@@ -246,7 +269,8 @@ def _same_weight(equation: JaxprEqn, operands: list[Origin]) -> Origin | None:
 def _reason_to_skip(equation: JaxprEqn, operands: list[Origin]) -> str | None:
     atoms = *equation.invars, *equation.outvars
     if not any(x.weight for x in operands):
-        return None
+        is_derived = any(x.is_static and not x.is_constant for x in operands)
+        return "an operand comes from the weights in another way" if is_derived else None
     if all(x.weight for x in operands):
         return "both operands are weights"
     if others := {x.aval.dtype.name for x in atoms} - {*STORAGE}:  # type: ignore[attr-defined]

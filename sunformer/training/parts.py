@@ -1,6 +1,7 @@
 """The parts of a run that a user can replace, from Python or by `module:name` in a config."""
 
 import dataclasses
+import inspect
 import operator
 from collections.abc import Callable
 
@@ -42,8 +43,8 @@ class CustomParts:
     objective: LossFunction | None = None
     trainable: Trainable | None = None
     optimizer: optax.GradientTransformation | None = None
-    # For experiments on the precision.
     policy: Policy | None = None
+    # For experiments on the precision.
     rule: ScalingRule | None = None
     markers: bool | None = None
 
@@ -81,18 +82,27 @@ def resolve_parts(config: Config, given: CustomParts) -> tuple[Config, CustomPar
             parts[name] = load_plugin(field, reference)
 
     if callable(parts["model"]) and not isinstance(parts["model"], UserModel):
-        parts["model"] = parts["model"](rngs=nnx.Rngs(config.train.seed))
+        parts["model"] = _made(parts["model"], config.train.seed)
     parts |= {x: parts[x]() for x in ("data", "validation_data") if callable(parts[x])}
     loaded = CustomParts(**parts)
     _refuse_conflicts(config, loaded)
     return config, loaded
 
 
+def _made(make: Callable[..., UserModel], seed: int) -> object:
+    """Calls a model's maker. What takes no `rngs=` is returned, to be refused as a model."""
+    try:
+        inspect.signature(make).bind(rngs=None)
+    except TypeError:
+        return make
+    return make(rngs=nnx.Rngs(seed))
+
+
 def _refuse_conflicts(config: Config, parts: CustomParts) -> None:
     if not isinstance(parts.model, UserModel | None):
         raise UserError(
             "the model must be an NNX or a Linen module, or make one when it is called with "
-            f"`rngs=`; got {type(parts.model).__name__}"
+            f"`rngs=`; got {describe_part(parts.model)}. Give a Linen class as an instance"
         )
     if parts.model is not None and (config.model.pretrained or config.model.block):
         raise UserError("a model of your own goes with neither model.pretrained nor a block")

@@ -1,6 +1,7 @@
 """`sunformer.accelerate` on functions that know nothing of sunformer."""
 
 import functools
+import types
 
 import chex
 import jax
@@ -70,6 +71,7 @@ FORMS = {
     "vector": lambda w, x, dot, times: times(w["a"] @ x[0, 0]),
     "normalised": lambda w, x, dot, times: dot(x, w["a"] / jnp.linalg.norm(w["a"], axis=0)[None]),
     "merged lora": lambda w, x, dot, times: dot(x, w["a"] + w["stack"][0] @ w["stack"][1]),
+    "pruned": lambda w, x, dot, times: dot(x, w["a"] * np.tri(8, dtype="f")),
     "patches": lambda w, x, dot, times: times(patches(w["a"], x)),
     "jit": lambda w, x, dot, times: jax.jit(lambda x: dot(x, w["a"]))(x),
     "scan of remat": lambda w, x, dot, times: jax.lax.scan(
@@ -177,6 +179,36 @@ def test_an_nnx_modules_state_moves_on_and_other_values_pass_through():
     close(nnx.state(ours, floats), nnx.state(theirs, floats))
 
 
+def test_a_bare_variable_changes_and_a_dict_keeps_its_order():
+    def counting(w, parts, calls):
+        calls[...] += 1
+        return jnp.concatenate(list(parts.values())) @ w["a"]
+
+    parts, calls = {"z": X[0], "a": X[1]}, nnx.Variable(jnp.zeros(()))
+    close(accelerate(counting, "float32")(W, parts, calls), counting(W, parts, calls))
+    assert calls[...] == 2
+    with pytest.raises(UserError, match="SimpleNamespace, which is no pytree"):
+        accelerate(lambda w: types.SimpleNamespace(y=X @ w["a"]))(W)
+
+
+def test_a_rule_for_any_of_several_joined_weights_sets_their_matmul():
+    def fused(w, x):
+        return x @ jnp.concatenate([w["a"], w["stack"][0]], 1)
+
+    fast = accelerate(fused, Policy(rules={"stack": {"forward": "doubled"}}))
+    close(fast(W, X), 4 * fused(W, X))
+    assert "a + stack" in fast.explain(W, X)
+
+
+def test_logits_whose_choice_is_fed_back_are_still_a_heads():
+    def twice(w, x):
+        logits = x @ w["a"]
+        return jax.nn.logsumexp(logits) + (w["a"][logits.argmax(-1)] @ w["stack"][0]).sum()
+
+    lines = accelerate(twice).explain(W, X).splitlines()
+    assert [line.endswith("(logits)") for line in lines[1:3]] == [True, False]
+
+
 def test_the_table_has_each_format_and_each_reason():
     policy = Policy("int8", {"attention/out": {"weight_gradient": "float32"}})
     lines = accelerate(Tagger.__call__, policy).explain(Tagger(nnx.Rngs(0)), X).splitlines()
@@ -210,6 +242,7 @@ def test_what_it_cannot_take_runs_unchanged(function):
         (mlp, Policy("int8", {"*": {"compute": "float32"}}), "leaves every matmul"),
         (mlp, Policy("int8", {"b": {"forward": "float32"}}), "'b' matches no layer"),
         (lambda w, x: x @ w["a"], Policy(rules={"stack": {"forward": "int8"}}), "has a matmul"),
+        (lambda w, x: accelerate(mlp)(w, x), "int8", "no `accelerate` inside"),
         (nnx.Linear(8, 8, rngs=nnx.Rngs(0)), "int8", "lambda model, x"),
     ],
 )
@@ -244,7 +277,7 @@ def test_calibrate_takes_the_same_function_and_its_policy_mends_it(dtype):
 @pytest.mark.slow
 def test_calibrate_takes_an_nnx_module_with_state_and_a_function_that_gives_logits():
     model = Tagger(nnx.Rngs(0))
-    found = sunformer.calibrate(accelerate(Tagger.__call__), model, [X], dtype="int8")
+    found = sunformer.calibrate(accelerate(Tagger.__call__), model, [(X, "note")], dtype="int8")
     assert "attention/value" in str(found)
     assert not model.norm.mean[...].any()
 

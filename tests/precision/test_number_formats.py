@@ -1,7 +1,5 @@
 """Number formats of a user's own: in a matmul, in calibration and in a run."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,11 +73,10 @@ def test_a_run_watches_it_says_that_it_is_simulated_and_refuses_an_edit(
     small_config, tmp_path, caplog
 ):
     rules = {"blocks/*/mlp": {"forward": "mine"}}
-    (tmp_path / "policy.json").write_text(json.dumps({"preset": "int8", "rules": rules}))
-    config = small_config(precision__policy=str(tmp_path / "policy.json"), train__eval_every=10)
+    config = small_config(train__eval_every=10)
     register_format("mine", three_bits)
     with caplog.at_level("INFO", "sunformer"):
-        sunformer.train(config, tmp_path / "run")
+        sunformer.train(config, tmp_path / "run", policy=Policy("int8", rules))
     assert "mine is simulated" in caplog.text
     assert "mine's error is" in caplog.text
     last = read_metrics(tmp_path / "run")[-1]
@@ -105,6 +102,8 @@ def test_mistakes_are_named():
         register_format("int8", three_bits)
     with pytest.raises(UserError, match="register_format has added; got 'mxfp5'"):
         Policy(rules={"*": {"forward": "mxfp5"}})
+    with pytest.raises(UserError, match=r"must take \(x\) or \(x, key\)"):
+        register_format("keyed", lambda x, rng: x)
     register_format("flat", jnp.ravel)
     with pytest.raises(UserError, match="must return its operand's shape"):
         sunformer.linear(X, KERNEL, products=("flat", None, None))

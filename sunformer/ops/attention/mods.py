@@ -117,7 +117,13 @@ def _trace(
         return result.reshape(()).astype(jnp.float32 if kind is jnp.floating else kind)
 
     scalars = vary_like([jnp.zeros((), dtype) for dtype in dtypes], like)
-    closed = jax.make_jaxpr(checked)(*scalars)
+    try:
+        closed = jax.make_jaxpr(checked)(*scalars)
+    except (jax.errors.TracerArrayConversionError, jax.errors.TracerBoolConversionError) as error:
+        raise TypeError(
+            f"{name} is traced: index JAX arrays and not NumPy's, and write &, | and jnp.where for "
+            "`and`, `or` and `if`"
+        ) from error
     constants = list(map(jnp.asarray, closed.consts))
     is_float = [jnp.issubdtype(x.dtype, jnp.floating) for x in constants]
     floats = [x for x, flag in zip(constants, is_float, strict=True) if flag]

@@ -153,6 +153,7 @@ def test_only_a_mod_that_adds_a_term_runs_natively(use, score_mod, backend):
     [
         ({"mask_mod": lambda b, h, i, j: i - j}, "mask_mod must give one bool"),
         ({"score_mod": lambda s, b, h, i, j: s + jnp.ones(3)}, r"gave float32\[3\]"),
+        ({"score_mod": relative(TABLE)}, "index JAX arrays"),
         ({"mask_mod": np.ones((T, T), bool)}, r"must be a function of \(b, h, i, j\)"),
         ({"score_mod": lambda s, *_: s * 2, "backend": "native"}, "score [+] term"),
         ({"mask_mod": in_document, "backend": "cudnn"}, "takes no mask_mod"),
