@@ -22,7 +22,7 @@ from sunformer.precision.accelerate import Call, formats_by
 from sunformer.precision.formats import Format
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import Observers
-from sunformer.precision.policy import Policy, linear_layer_of, nameable_layers
+from sunformer.precision.policy import Policy, layers_of, linear_layer_of, nameable_layers
 from sunformer.training.groups import matching
 from sunformer.training.weight_sharding import WeightSharding
 from sunformer.trees import Params, Tree, by_name, map_named
@@ -237,4 +237,5 @@ def _formats(policy: Policy, shapes: Params) -> dict[str, Format]:
     """Returns the formats of a user's model's layers, as linear layers if they have a matrix."""
     weights = by_name(shapes)
     linear = (linear_layer_of(name) for name, x in weights.items() if x.ndim >= 2)
-    return policy.resolve(nameable_layers(weights)) | {x: policy.linear_format(x) for x in linear}
+    named = policy.resolve(nameable_layers(weights))
+    return {x: named[x] for x in layers_of(shapes)} | {x: policy.linear_format(x) for x in linear}

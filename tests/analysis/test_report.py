@@ -81,7 +81,8 @@ def test_a_single_process(command, small_config, tmp_path):
     assert 0 < results["goodput"] < 1
     assert results["communication_share"] is None
     page = Page(tmp_path / "page.html")
-    assert page.images.keys() == {"Loss", "Loss scales by layer", "Time by rank"}
+    others = {f"{x} by step" for x in ("grad_norm", "perplexity", "skipped_steps", "learning_rate")}
+    assert page.images.keys() == {"Loss", "Loss scales by layer", "Time by rank", *others}
     assert "peak host MB" in page.text
 
 

@@ -1,5 +1,7 @@
 """What the kernels promise beyond right values."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import sunformer
 from sunformer.checks.oracle import assert_close, computed, expected, make_inputs
 from sunformer.ops import native
-from sunformer.ops.attention.problem import describe
+from sunformer.ops.attention.problem import Wanted, describe
 from sunformer.ops.dispatch import NATIVE
 
 KERNELS = NATIVE.kernels("attention")
@@ -36,7 +38,7 @@ def test_the_tiles_that_threads_share_out_change_no_bit():
     saved, other = (KERNELS.forward(*problem, tiles(n, 128)) for n in (16, 256))
     np.testing.assert_array_equal(saved.out, other.out)
     few, many = (
-        KERNELS.backward((problem[0], saved, d_out, None), problem[1], tiles(16, n), False)
+        KERNELS.backward((problem[0], saved, d_out, None), problem[1], tiles(16, n), Wanted())
         for n in (64, 320)
     )
     np.testing.assert_array_equal(few[:3], many[:3])
@@ -100,3 +102,17 @@ def test_a_single_query_on_native(bind, isa, dtype, E):
     for options in ({}, everything):
         got = bind(f"native-fine-{isa}")(*inputs[:3], **options)
         assert_close({"out": got}, expected(*inputs, **options), dtype)
+
+
+@needs_kernels
+def test_a_mask_whose_rows_are_runs_of_keys_or_not_equals_a_bias():
+    rng, keys = np.random.default_rng(0), np.arange(150)
+    first, end = rng.integers(-20, 170, (2, 2, 2, 150, 1))
+    mask = (first <= keys) & (keys < end)
+    mask[:, :, ::5, 70] ^= True  # which breaks some runs in two
+    inputs = make_inputs(T=150)
+    attend = functools.partial(sunformer.attention, backend="native")
+    masked = computed(attend, *inputs, mask=mask)
+    biased = computed(attend, *inputs, bias=np.where(mask, np.float32(0), np.float32(-np.inf)))
+    for name, x in masked.items():
+        np.testing.assert_allclose(x, biased[name], atol=1e-5)
