@@ -13,7 +13,7 @@ from sunformer.checkpoints.workdir import read_metrics
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
 from sunformer.precision import costs
-from sunformer.training.guard import int8_errors
+from sunformer.training.guard import errors_by_format
 from sunformer.training.int8_errors import ErrorMeter
 from sunformer.training.trainer import make_trainer
 from tests.training.test_mesh import EXPERTS, SGD, SLOW, first_step, on
@@ -41,7 +41,7 @@ def test_on_any_mesh_the_gradient_is_off_by_rounding(small_config, model, mesh):
 
     trainer = (job := prepare(config)).trainer()
     measured = ErrorMeter(trainer).measure(trainer.init(), job.dataset.train, 0)
-    errors = int8_errors(measured, trainer.model_def.formats)
+    errors = errors_by_format(measured, trainer.model_def.formats)["int8"]
     assert errors.keys() == {k for k, x in trainer.model_def.formats.items() if x.forward}
     assert all(0.002 < x < 0.03 for x in errors.values())
 
