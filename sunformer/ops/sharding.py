@@ -148,11 +148,13 @@ def _partitioned(kernel: Kernel, arrays: Arrays, axes: Axes, lead: str) -> Array
             return NamedSharding(mesh, PartitionSpec(*(a and over[a] for a in split_axes(name))))
 
         def on_shard(arrays: Arrays) -> Arrays:
-            local = kernel(arrays)
-            for name in local:
-                for letter in "BH":
-                    if over.get(letter) and letter not in split_axes(name):
-                        local[name] = jax.lax.psum(local[name], over[letter])
+            # Outside any explicit `jax.set_mesh`, under which JAX 0.12 cannot lower the sums.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                local = kernel(arrays)
+                for name in local:
+                    for letter in "BH":
+                        if over.get(letter) and letter not in split_axes(name):
+                            local[name] = jax.lax.psum(local[name], over[letter])
             return local
 
         return (
