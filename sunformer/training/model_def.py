@@ -1,6 +1,7 @@
 """A model apart from its weights, ours or a user's, and which of those weights are trained."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -14,7 +15,7 @@ from sunformer.errors import UserError
 from sunformer.models.adapters import LORA_NAMES
 from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
-from sunformer.models.layers import named_layers
+from sunformer.models.layers import Linear, named_layers
 from sunformer.models.transformer import Transformer, abstract_model
 from sunformer.ops.frozen_weights import FrozenWeight, quantize_blocks
 from sunformer.parallel.exchange import Exchange, Presharded
@@ -22,7 +23,7 @@ from sunformer.precision.accelerate import Call, formats_by
 from sunformer.precision.formats import Format
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import Observers
-from sunformer.precision.policy import Policy, layers_of, linear_layer_of, nameable_layers
+from sunformer.precision.policy import Policy, layer_of, layers_of, linear_layer_of, nameable_layers
 from sunformer.training.groups import matching
 from sunformer.training.weight_sharding import WeightSharding
 from sunformer.trees import Params, Tree, by_name, map_named
@@ -127,12 +128,22 @@ class ModelDef:
         """Converts a weight to the format that the run stores it in, if it is frozen.
 
         With int8, the blocks' kernels are quantized, and the embeddings are downcast to bfloat16.
+        So are the kernels of a user's plain modules, which read only arrays.
         """
         if not self.rounds(name, weight):
             return weight
-        if self.frozen_dtype == "int8" and "blocks/" in name:
+        if (
+            self.frozen_dtype == "int8"
+            and "blocks/" in name
+            and layer_of(name) in self._our_linears
+        ):
             return quantize_blocks(weight)
         return weight.astype(jnp.bfloat16)
+
+    @functools.cached_property
+    def _our_linears(self) -> set[str]:
+        layers = named_layers(self.model(self.shapes))
+        return {path for path, layer in layers if isinstance(layer, Linear)}
 
     def model(self, params: Params, frozen: Params = None) -> Tree:
         return nnx.merge(self.graph, params, frozen or {}, self.constants or {})

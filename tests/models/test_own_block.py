@@ -11,14 +11,16 @@ from flax import linen, nnx
 import sunformer
 from sunformer.batch import Packing
 from sunformer.checkpoints.workdir import read_metrics
-from sunformer.config.fields import MeshConfig, ModelConfig
+from sunformer.config.fields import KernelConfig, MeshConfig, ModelConfig
 from sunformer.errors import UserError
 from sunformer.models import decoding
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import write_architecture
 from sunformer.models.sharding import Layout
 from sunformer.models.transformer import Transformer, abstract_model
+from sunformer.ops.frozen_weights import Int8Blocks
 from sunformer.ops.kv_cache import BlockTable
+from sunformer.training.model_def import transformer_def
 from sunformer.trees import by_name, map_named
 
 A = from_scratch(ModelConfig(layers=1, width=16, heads=2, seq_len=8, vocab_size=11))
@@ -183,6 +185,13 @@ def test_the_commands_train_plan_and_load_a_named_block(command, text_file, tmp_
     assert read_metrics(tmp_path / "run")[-1]["one"] == pytest.approx(1)
     assert command("plan", *flags, "--machine=h100")["step_seconds"] > 0
     assert isinstance(sunformer.load_model(tmp_path / "run").abstract.blocks[0], Changed)
+
+
+def test_frozen_in_int8_a_plain_modules_kernel_stays_an_array():
+    model_def = transformer_def(A, sunformer.Policy(), KernelConfig(), Changed).all_frozen("int8")
+    kernel = jnp.ones((64, 16))
+    assert model_def.to_stored("blocks/0/adapter/kernel", kernel).dtype == jnp.bfloat16
+    assert isinstance(model_def.to_stored("blocks/0/attention/out/kernel", kernel), Int8Blocks)
 
 
 class WithState(sunformer.Block):
