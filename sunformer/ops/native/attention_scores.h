@@ -36,7 +36,7 @@ class Scorer {
         example_(example),
         head_(head),
         shift_(Index{a.offsets[2 * example]} - a.offsets[2 * example + 1]),
-        first_mask_row_((example * a.mask.example + head * a.mask.head) / a.S) {}
+        first_mask_row_(a.mask_runs ? (example * a.mask.example + head * a.mask.head) / a.S : 0) {}
 
   // By position alone, a query sees the keys in [FirstKey, EndKey).
   Index FirstKey(Index query) const { return Clamp(query + shift_ - a_.behind, 0, a_.S); }
