@@ -105,12 +105,16 @@ def deferring(logger: Logger, errors: list[Exception]) -> Logger:
 
 
 def records(
-    loop: Loop, history: History, int8_watch: Int8Watch, loggers: Sequence[Logger], has_views: bool
+    loop: Loop,
+    history: History,
+    int8_watch: Int8Watch,
+    loggers: Sequence[Logger],
+    view_names: Sequence[str],
 ) -> Hook:
     """Returns the hook that passes each logged step's record to the loggers.
 
     Step 0 is the model before any update: its validation, and what the first step measured.
-    With `has_views`, the loop must pause at each logged step.
+    With any `view_names`, the loop must pause at each logged step.
     """
     trainer = loop.trainer
     seconds_before = history.seconds
@@ -120,7 +124,7 @@ def records(
 
     is_fresh = not loop.step and trainer.config.train.eval_every
     at_the_start = with_errors(validate(loop)) if is_fresh else {}
-    first_views = views_of(loop) if is_fresh and has_views else {}
+    first_views = views_of(loop, view_names) if is_fresh else {}
 
     def write(step: int, record: Record, views: Mapping[str, Tree]) -> None:
         numbers = {"step": step} | {k: x for k, x in record.items() if k != f"val_{CONFUSIONS}"}
@@ -137,7 +141,7 @@ def records(
             totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
             history.interval = (0.0, 0)
             validation = with_errors(history.validation)
-            views = views_of(loop) if has_views else {}
+            views = views_of(loop, view_names)
             write(step, _record(trainer, step, metrics) | totals | validation, views)
 
     return run

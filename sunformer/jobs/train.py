@@ -134,7 +134,7 @@ def _lead(run: Run, hooks: Sequence[UserHook], profile: bool) -> None:
             log.info("The run has finished already")
     with contextlib.closing(MetricsLog(workdir, first_step)) as metrics_log:
         loggers = [*map(_adding, hooks), lambda record, _: metrics_log.write(record)]
-        _run(run, loggers, profile, has_views=any(map(views_for, hooks)))
+        _run(run, loggers, profile, [name for hook in hooks for name in views_for(hook)])
     if not read_summary(workdir):
         reporting.write_sample(loop, workdir)
         summary = reporting.summary(loop, loop.step - first_step, history, workdir)
@@ -147,7 +147,9 @@ def _adding(hook: UserHook) -> Logger:
     return lambda record, views: record.update(metrics_from(hook, record, views))
 
 
-def _run(run: Run, loggers: Sequence[Logger], profile: bool, has_views: bool = False) -> None:
+def _run(
+    run: Run, loggers: Sequence[Logger], profile: bool, view_names: Sequence[str] = ()
+) -> None:
     """Compiles the step and runs the loop with its hooks. Every process must call this."""
     loop, workdir, attempt, history, originals, int8_watch = run
     trainer, config = loop.trainer, loop.trainer.config
@@ -161,9 +163,9 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool, has_views: bool = F
         if profile:
             reporting.write_profile(loop, workdir)
         errors, checkpoints = list[Exception](), Checkpoints(workdir)
-        has_views = processes.broadcast(has_views)
+        view_names = processes.broadcast(view_names)
         loggers = [deferring(x, errors) for x in loggers]
-        logging_hook = records(loop, history, int8_watch, loggers, has_views)
+        logging_hook = records(loop, history, int8_watch, loggers, view_names)
         gc.collect()  # or what tracing left behind stalls an early step, and spoils the times
 
         bar = tqdm(
@@ -182,7 +184,7 @@ def _run(run: Run, loggers: Sequence[Logger], profile: bool, has_views: bool = F
             saving(loop, history, checkpoints, originals),
         )
         pauses = [config.train.eval_every, config.checkpoint.every, int8_watch.interval]
-        if has_views:
+        if view_names:
             pauses.append(config.train.log_every)
         try:
             loop.run(hooks, pauses, lambda: bool(signals or errors))

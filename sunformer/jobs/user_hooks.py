@@ -1,7 +1,7 @@
 """A user's hooks, which get each logged record, may ask for the weights, and may add metrics."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -47,10 +47,17 @@ def views_for(hook: UserHook) -> list[str]:
     return [x.name for x in is_open if x.name in VIEWS]
 
 
-def views_of(loop: Loop) -> dict[str, Tree]:
-    """Returns the weights by path, and the model with them. All processes call this, at a pause."""
-    model_def = loop.trainer.model_def
+def views_of(loop: Loop, names: Collection[str]) -> dict[str, Tree]:
+    """Returns the weights by path if any view is named, and the model with them if that is.
+
+    All processes call this, at a pause.
+    """
+    if not names:
+        return {}
     weights = snapshot.whole_weights(loop.trainer, loop.state)
+    if "model" not in names:
+        return {"weights": weights}
+    model_def = loop.trainer.model_def
     model = model_def.model(map_named(lambda k, _: jax.numpy.asarray(weights[k]), model_def.shapes))
     model.eval()
     return {"weights": weights, "model": model}

@@ -15,7 +15,13 @@ from sunformer.models.attention import CrossAttention, Mask, Positions, SelfAtte
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.layers import FeedForward, Norm, Residual, StandIns, Stream, named_layers
 from sunformer.models.moe import MoE
-from sunformer.ops.attention.mods import MaskMod, ScoreMod, trace_mask_mod, trace_score_mod
+from sunformer.ops.attention.mods import (
+    MaskMod,
+    ScoreMod,
+    reindexed,
+    trace_mask_mod,
+    trace_score_mod,
+)
 from sunformer.ops.dropout import dropout
 from sunformer.ops.kv_cache import KVCache
 from sunformer.parallel import axes
@@ -165,20 +171,15 @@ class Block(nnx.Module):
         """
         mask, positions = context.mask, context.positions.queries
 
-        def within_example(mod: Callable[..., Array] | None) -> Callable[..., Array] | None:
-            if mod is None or mask.segment_ids is None:
-                return mod
-
-            def of_columns(*arguments: Array) -> Array:
-                *score, b, h, i, j = arguments
-                row = b if len(positions) > 1 else 0
-                return mod(*score, b, h, positions[row, i], positions[row, j])
-
-            return of_columns
+        def within_example(b: Array, h: Array, i: Array, j: Array) -> tuple[Array, ...]:
+            if mask.segment_ids is None:
+                return b, h, i, j
+            row = b if len(positions) > 1 else 0
+            return b, h, positions[row, i], positions[row, j]
 
         return mask._replace(
-            mask_mod=trace_mask_mod(within_example(self.mask_mod)),
-            score_mod=trace_score_mod(within_example(self.score_mod)),
+            mask_mod=trace_mask_mod(reindexed(self.mask_mod, within_example)),
+            score_mod=trace_score_mod(reindexed(self.score_mod, within_example)),
         )
 
     def _branch_input(

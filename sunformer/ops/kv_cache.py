@@ -5,7 +5,6 @@ that ends leaves its slots to the next. So nothing in the cache is moved, and no
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from jaxtyping import Array, Float
 from sunformer.config.fields import KernelConfig
 from sunformer.ops import int8, native
 from sunformer.ops.attention import attention
-from sunformer.ops.attention.mods import MaskMod, ScoreMod
+from sunformer.ops.attention.mods import MaskMod, ScoreMod, reindexed
 from sunformer.ops.backends import attention_options, backend_for
 from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
 from sunformer.ops.dtypes import downcast
@@ -148,14 +147,9 @@ def _attend_on_xla(
     seen = jnp.where((back >= 0) & (back < window), block_table.table[block_table.rows], slots)
     distance = jnp.full((T, slots), -1).at[jnp.arange(T)[:, None], seen].set(back, mode="drop")
 
-    def by_position(mod: Callable[..., Array] | None) -> Callable[..., Array] | None:
-        def of_slot(*arguments: Array) -> Array:
-            *score, _, h, token, slot = arguments
-            i = jnp.maximum(block_table.ends[token] - 1, 0)
-            j = i - distance[token, slot].clip(0)
-            return mod(*score, block_table.rows[token], h, i, j)  # type: ignore[misc]
-
-        return mod and of_slot
+    def by_position(_: Array, h: Array, token: Array, slot: Array) -> tuple[Array, ...]:
+        i = jnp.maximum(block_table.ends[token] - 1, 0)
+        return block_table.rows[token], h, i, i - distance[token, slot].clip(0)
 
     y = attention(
         downcast(q, k.dtype.name)[None],
@@ -165,8 +159,8 @@ def _attend_on_xla(
         bias=None if bias is None else bias[None, :, S - 1 - distance.clip(0)],
         scale=scale,
         q_offset=0 if any(mods) else None,
-        mask_mod=by_position(mods[0]),
-        score_mod=by_position(mods[1]),
+        mask_mod=reindexed(mods[0], by_position),
+        score_mod=reindexed(mods[1], by_position),
         **attention_options(kernels),
     )
     return y[0].astype(jnp.float32)

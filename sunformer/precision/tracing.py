@@ -1,5 +1,6 @@
 """Traces a call of anyone's function to a jaxpr of its weights, with NNX's mutable state."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,12 +25,33 @@ class Traced(NamedTuple):
     finish: Callable[[Sequence[jax.Array]], Tree]  # from the program's results to the function's
 
 
-def _is_array(x: object) -> bool:
+def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
 def _is_nnx_object(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A tree without its arrays. It is static under `jit`."""
+
+    structure: Tree
+    others: tuple[object, ...]  # its leaves, with None for each array
+
+    def filled(self, arrays: Sequence[jax.Array]) -> Tree:
+        given = map(jnp.asarray, arrays)
+        leaves = [next(given) if x is None else x for x in self.others]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def split_arrays(tree: Tree) -> tuple[list[jax.Array], Skeleton]:
+    """Returns a tree's arrays, and all the rest of it."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if is_array(x) else x for x in leaves)
+    return list(filter(is_array, leaves)), Skeleton(structure, others)
 
 
 def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Traced:
@@ -44,12 +66,12 @@ def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) 
     objects = {index: x for index, x in enumerate(leaves) if _is_nnx_object(x)}
     graph, state = nnx.split(objects)
     is_weight = [path[0] == jax.tree_util.SequenceKey(0) for path, _ in keyed]
-    arrays = {index: x for index, x in enumerate(leaves) if is_weight[index] and _is_array(x)}
-    inputs, rebuild_inputs = _arrays_of((arrays, state))
-    rebuild_outputs: list[Callable[[Sequence[jax.Array]], Tree]] = []
+    arrays = {index: x for index, x in enumerate(leaves) if is_weight[index] and is_array(x)}
+    inputs, of_inputs = split_arrays((arrays, state))
+    of_outputs: list[Skeleton] = []
 
     def pure(*traced: jax.Array) -> list[jax.Array]:
-        arrays, state = rebuild_inputs(traced)
+        arrays, state = of_inputs.filled(traced)
         copies = nnx.merge(graph, state, copy=True)
         before = dict(nnx.to_flat_state(state))
         replaced = arrays | copies
@@ -60,12 +82,12 @@ def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) 
         _refuse_hidden_arrays(result)
         after = nnx.to_flat_state(nnx.state(copies))
         changed = {path: x for path, x in after if not _is_unchanged(before.get(path), x)}
-        outputs, rebuild = _arrays_of((result, nnx.from_flat_state(changed)))
-        rebuild_outputs.append(rebuild)
+        outputs, skeleton = split_arrays((result, nnx.from_flat_state(changed)))
+        of_outputs.append(skeleton)
         return outputs
 
     def finish(outputs: Sequence[jax.Array]) -> Tree:
-        result, changed = rebuild_outputs[0](outputs)
+        result, changed = of_outputs[0].filled(outputs)
         nnx.update(objects, changed)
         return result
 
@@ -75,27 +97,12 @@ def trace(function: Function, args: Sequence[Tree], kwargs: Mapping[str, Tree]) 
             return None
         return path_name((*keyed[index][0][1:], *path[2:])) or ONLY_WEIGHT
 
-    names = [name(path) for path, x in jax.tree.leaves_with_path((arrays, state)) if _is_array(x)]
+    names = [name(path) for path, x in jax.tree.leaves_with_path((arrays, state)) if is_array(x)]
     return Traced(jax.make_jaxpr(pure)(*inputs), inputs, names, finish)
 
 
-def _arrays_of(tree: Tree) -> tuple[list[jax.Array], Callable[[Sequence[jax.Array]], Tree]]:
-    """Returns a tree's arrays, and a function that rebuilds the tree around others."""
-    leaves, structure = jax.tree.flatten(tree)
-    others = {index: x for index, x in enumerate(leaves) if not _is_array(x)}
-    count = len(leaves)
-
-    def rebuild(arrays: Sequence[jax.Array]) -> Tree:
-        given = map(jnp.asarray, arrays)
-        return jax.tree.unflatten(
-            structure, [others[n] if n in others else next(given) for n in range(count)]
-        )
-
-    return list(filter(_is_array, leaves)), rebuild
-
-
 def _refuse_hidden_arrays(result: Tree) -> None:
-    for leaf in (x for x in jax.tree.leaves(result) if not _is_array(x)):
+    for leaf in (x for x in jax.tree.leaves(result) if not is_array(x)):
         if any(isinstance(x, jax.core.Tracer) for x in getattr(leaf, "__dict__", {}).values()):
             raise UserError(
                 f"the function returns arrays in a {type(leaf).__name__}, which is no pytree; "

@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from sunformer.parallel.mesh import is_key
+from sunformer.precision.jaxpr_parts import constants_of, jaxpr_of
 from sunformer.trees import Function, Tree, by_name
 
 _NAMES = ("name", "debug_info", "name_and_src_info")  # parameters that only describe the source
@@ -36,8 +37,7 @@ def _hash(*texts: str) -> str:
 
 def _outputs(program: ClosedJaxpr | Jaxpr, inputs: Sequence[str], effects: list[str]) -> list[str]:
     """Gives each output a hash of all that it depends on, from such hashes of the inputs."""
-    jaxpr = program.jaxpr if isinstance(program, ClosedJaxpr) else program
-    constants = program.consts if isinstance(program, ClosedJaxpr) else ()
+    jaxpr, constants = jaxpr_of(program), constants_of(program)
     known = {x: f"constant {number}" for number, x in enumerate(jaxpr.constvars)}
     known.update(zip(jaxpr.constvars, map(_array_digest, constants), strict=False))
     known.update(zip(jaxpr.invars, inputs, strict=True))
@@ -66,7 +66,7 @@ def _results(equation: JaxprEqn, operands: list[str], effects: list[str]) -> lis
 
 def _value_digest(value: object) -> str:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr = value.jaxpr if isinstance(value, ClosedJaxpr) else value
+        jaxpr = jaxpr_of(value)
         inputs = [f"input {number}: {x.aval.str_short()}" for number, x in enumerate(jaxpr.invars)]
         effects: list[str] = []
         outputs = _outputs(value, inputs, effects)

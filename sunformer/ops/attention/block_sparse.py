@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from sunformer.ops.attention.mods import Mod
 from sunformer.ops.attention.problem import Backward, Gradients, Operands, Options, Softmax, Wanted
-from sunformer.ops.attention.scores import Span, add_at, merge_softmax, mod_positions, visible_keys
+from sunformer.ops.attention.scores import Span, add_at, merge_softmax, tile_positions, visible_keys
 from sunformer.ops.attention.tiling import STRIP, AttentionPlan
 from sunformer.ops.dispatch import NATIVE
 from sunformer.ops.sharding import vary_like
@@ -119,7 +119,7 @@ class _Loop:
     ) -> jax.Array | None:
         operands, masks = self.operands, []
         if operands.mask_mod:
-            positions = mod_positions(operands, self.options, rows, columns)
+            positions = tile_positions(operands, self.options, rows, columns)
             masks.append(operands.mask_mod.over_tile(operands.q, *positions))
         if operands.mask is not None:
             masks.append(rows.of(columns.of(operands.mask, 3), 2))
@@ -151,7 +151,7 @@ class _Loop:
 
     def with_term(self, operands: Operands, tile: _Tile, mod: Mod) -> Operands:
         """Returns a tile's operands with an additive score function's term in the bias."""
-        positions = mod_positions(self.operands, self.options, tile.rows, tile.columns)
+        positions = tile_positions(self.operands, self.options, tile.rows, tile.columns)
         term = mod.over_tile(operands.q, *positions)
         bias = term if operands.bias is None else operands.bias + term
         return operands._replace(bias=bias, score_mod=None)

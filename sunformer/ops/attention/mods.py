@@ -88,6 +88,15 @@ class Mod:
         return mapped(*vary_like((jnp.float32(0) if scores is None else scores, *indices), q))
 
 
+def reindexed(
+    mod: Callable[..., jax.Array] | None, indices: Callable[..., Sequence[jax.Array]]
+) -> Callable[..., jax.Array] | None:
+    """Returns a `mask_mod` or a `score_mod` that gets `indices(b, h, i, j)` in place of those."""
+    if mod is None:
+        return None
+    return lambda *arguments: mod(*arguments[:-4], *indices(*arguments[-4:]))
+
+
 def trace_mask_mod(function: MaskMod | None, like: Tree = ()) -> Mod | None:
     """Traces a `mask_mod`, on indices that vary over the mesh as `like` does."""
     return _trace("mask_mod", function, jnp.bool_, [jnp.int32] * 4, like)

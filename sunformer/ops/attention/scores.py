@@ -35,17 +35,10 @@ class Span(NamedTuple):
         return self.start + jnp.arange(self.size, dtype=jnp.int32)
 
 
-def _positions(operands: Operands, rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
-    """Returns the global positions of the queries, (B, 1, t, 1), and of the keys, (B, 1, 1, s)."""
-    queries = operands.offsets[:, :1] + rows.indices()[None]
-    keys = operands.offsets[:, 1:] + columns.indices()[None]
-    return queries[:, None, :, None], keys[:, None, None, :]
-
-
-def mod_positions(
+def tile_positions(
     operands: Operands, options: Options, rows: Span, columns: Span
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the positions that a mod gets: (B, t) and (B, s), or one row if all share them."""
+    """Returns the positions of queries (B, t) and keys (B, s), or one row if all share them."""
     offsets = operands.offsets[:1] if options.default_offsets else operands.offsets
     return offsets[:, :1] + rows.indices()[None], offsets[:, 1:] + columns.indices()[None]
 
@@ -93,7 +86,7 @@ def _conditions(operands: Operands, options: Options, rows: Span, columns: Span)
     if operands.mask is not None:
         conditions.append(rows.of(columns.of(operands.mask, 3), 2))
     if operands.mask_mod:
-        positions = mod_positions(operands, options, rows, columns)
+        positions = tile_positions(operands, options, rows, columns)
         conditions.append(operands.mask_mod.over_tile(operands.q, *positions))
     return conditions
 
@@ -162,7 +155,7 @@ def masked_scores(
 ) -> jax.Array:
     """Applies any `score_mod` to a tile's scores, and gives hidden keys -inf."""
     if operands.score_mod:
-        positions = mod_positions(operands, options, rows, columns)
+        positions = tile_positions(operands, options, rows, columns)
         x = operands.score_mod.over_tile(operands.q, *positions, scores=x)
     if conditions := _conditions(operands, options, rows, columns):
         x = jnp.where(functools.reduce(jnp.logical_and, conditions), x, -jnp.inf)
@@ -175,9 +168,9 @@ def dropout_factors(
     """Returns what dropout multiplies each attention weight by: 0, or 1 / (1 - rate)."""
     if operands.seeds is None:
         return 1.0
-    queries, keys = _positions(operands, rows, columns)
-    streams = dropout.random_bits(operands.seeds[:, :, None, None], queries)
-    keep = dropout.keeps(dropout.random_bits(streams, keys), options.dropout_rate)
+    queries, keys = tile_positions(operands, options, rows, columns)
+    streams = dropout.random_bits(operands.seeds[:, :, None, None], queries[:, None, :, None])
+    keep = dropout.keeps(dropout.random_bits(streams, keys[:, None, None, :]), options.dropout_rate)
     return jnp.where(keep, jnp.float32(1 / (1 - options.dropout_rate)), 0)
 
 
