@@ -53,16 +53,23 @@ def widest_format(transport: Transport, like: Tree) -> str:
 def plan_buckets(
     shapes: Mapping[str, Shape], transport: Transport, count: int, max_bytes: int
 ) -> list[Bucket]:
-    """Groups neighbours of one format into buckets of up to `max_bytes`, counted in float32."""
+    """Groups parameters of one format into buckets of up to `max_bytes`, counted in float32.
+
+    One that would fill half of a bucket goes alone, which spares it a copy.
+    """
+    most = max_bytes // (4 * count)
     buckets: list[Bucket] = []
     filling: dict[str, Bucket] = {}  # the last bucket of each format
     room: dict[str, int] = {}
     for name, shape in shapes.items():
         format = format_of(transport, name, shape)
         width = math.prod(shard_shape(shape, count))
+        if 2 * width > most:
+            buckets.append(Bucket(format, {name: width}))
+            continue
         if width > room.get(format, -1):
             filling[format] = Bucket(format, {})
-            room[format] = max_bytes // (4 * count)
+            room[format] = most
             buckets.append(filling[format])
         filling[format].widths[name] = width
         room[format] -= width

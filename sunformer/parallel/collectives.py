@@ -16,7 +16,6 @@ import numpy as np
 from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
-from sunformer.parallel.comm_stream import is_launching, keep_alive
 from sunformer.parallel.timestamps import Phase, timestamp
 from sunformer.trees import Tree
 
@@ -48,7 +47,7 @@ def reduce_scatter(collective: Collective, x: jax.Array, axis_name: AxisName) ->
         size, width = jax.lax.axis_size(axis), x.shape[1]
         if size > 1:
             rows = x.reshape(-1, size, width).swapaxes(0, 1).reshape(size, -1)
-            x = keep_alive(collective.reduce_scatter(keep_alive(rows), axis)).reshape(-1, width)
+            x = collective.reduce_scatter(rows, axis).reshape(-1, width)
     return x[0]
 
 
@@ -57,7 +56,7 @@ def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax
     width, x = len(x), x[None]
     for axis in axes_of(axis_name):
         if (size := jax.lax.axis_size(axis)) > 1 or checks_variance(axis):
-            rows = keep_alive(collective.all_gather(keep_alive(x.ravel()), axis))
+            rows = collective.all_gather(x.ravel(), axis)
             x = rows.reshape(size, -1, width).swapaxes(0, 1).reshape(-1, width)
     return x
 
@@ -76,8 +75,8 @@ class Xla:
     def reduce_scatter(self, x: jax.Array, axis_name: str) -> jax.Array:
         if self.transport == "float32":
             return jax.lax.psum_scatter(x, axis_name)
-        rows = jax.lax.all_to_all(keep_alive(wire.encode(x, self.transport)), axis_name, 0, 0)
-        return keep_alive(wire.decode(keep_alive(rows), self.transport, x.shape[1])).sum(0)
+        rows = jax.lax.all_to_all(wire.encode(x, self.transport), axis_name, 0, 0)
+        return wire.decode(rows, self.transport, x.shape[1]).sum(0)
 
     def all_gather(self, x: jax.Array, axis_name: str) -> jax.Array:
         to = "invarying" if checks_variance(axis_name) else "varying"
@@ -100,8 +99,8 @@ class _Direction:
         pairs = list(zip(self.order, self.order[1:] + self.order[:1], strict=True))
         # XLA's CPU would widen a 16-bit float to send it.
         sent = jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
-        arrived = jax.lax.ppermute(keep_alive(sent), self.axis_name, pairs)
-        arrived = keep_alive(self.on_arrival(arrived))
+        arrived = jax.lax.ppermute(sent, self.axis_name, pairs)
+        arrived = self.on_arrival(arrived)
         return jax.lax.bitcast_convert_type(arrived, x.dtype) if x.dtype.itemsize == 2 else arrived
 
     def _swap(self, x: jax.Array) -> jax.Array:
@@ -112,14 +111,14 @@ class _Direction:
         """
         bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
         is_other = jnp.arange(2)[:, None] != jax.lax.axis_index(self.axis_name)
-        rows = keep_alive(jnp.where(is_other, bits[None], 0))
-        total = keep_alive(jax.lax.psum_scatter(rows, self.axis_name))
-        return jax.lax.bitcast_convert_type(keep_alive(self.on_arrival(total)), x.dtype)
+        rows = jnp.where(is_other, bits[None], 0)
+        total = jax.lax.psum_scatter(rows, self.axis_name)
+        return jax.lax.bitcast_convert_type(self.on_arrival(total), x.dtype)
 
     def behind(self, hops: jax.Array | int) -> jax.Array:
         """Returns the index of the device whose messages take `hops` hops to get here."""
         position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
-        return keep_alive(jnp.asarray(self.order)[(position - hops) % len(self.order)])
+        return jnp.asarray(self.order)[(position - hops) % len(self.order)]
 
 
 def _row(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -160,8 +159,6 @@ class Ring:
             direction: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array
         ) -> jax.Array:
             local = _row(rows, direction.behind(n + 1))
-            if self.transport == "int8":  # whose kernels read both from memory
-                keep_alive((local, total))
             arrived = direction.send(wire.encode(total, self.transport))
             return wire.decode(arrived, self.transport, len(local), local)
 
@@ -214,11 +211,7 @@ class Ring:
             return [hop(*each, y, n) for each, y in zip(halves, carry, strict=True)]
 
         carry = [start(*each) for each in halves]
-        if not is_launching():  # where a loop's arrays could not be kept alive
-            return jax.lax.fori_loop(1, len(order), hops, carry)
-        for n in range(1, len(order)):
-            carry = hops(n, carry)
-        return carry
+        return hops(1, carry) if len(order) == 2 else jax.lax.fori_loop(1, len(order), hops, carry)
 
     def _on_arrival(self, message: jax.Array) -> jax.Array:
         return message

@@ -12,13 +12,13 @@ import optax
 from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
-from sunformer.parallel import collectives, comm_stream
+from sunformer.parallel import collectives
 from sunformer.parallel.buckets import Bucket, Transport, format_of, plan_buckets, widest_format
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
 from sunformer.parallel.shards import Shape, from_rows, shard_of, shard_shape, to_rows
-from sunformer.parallel.timestamps import Phase, Timestamper, untimed
+from sunformer.parallel.timestamps import Timestamper, untimed
 from sunformer.precision.master import upcast
-from sunformer.trees import Tree, by_name, map_named
+from sunformer.trees import Function, Tree, by_name, map_named
 
 _SMALL_ARRAY = 1 << 15  # elements
 COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
@@ -95,18 +95,11 @@ class Exchange:
             is_needed = count > 1 or collectives.checks_variance(self.axis_name)
             return upcast(jax.lax.psum(grads, self.axis_name) if is_needed else grads)
         rows = {name: to_rows(x, count) for name, x in by_name(upcast(grads)).items()}
-        buckets, sums = self.buckets(grads, self.transport)[::-1], []
-        for bucket in buckets:
-            joined = bucket.join(rows)
+        shards: dict[str, jax.Array] = {}
+        for bucket in reversed(self.buckets(grads, self.transport)):
             sender = collectives.with_transport(collective, bucket.format)
-            if self.overlaps and bucket is buckets[-1]:  # with which the backward pass ends
-                joined = self.timestamp(Phase.TRANSFER, joined)
-            scatter = functools.partial(
-                collectives.reduce_scatter, sender, axis_name=self.axis_name
-            )
-            sums.append(comm_stream.launch(scatter, joined))
-        parts = map(Bucket.split, buckets, comm_stream.wait(sums))
-        shards = {name: x for each in parts for name, x in each.items()}
+            scatter = self._as_one_transfer(collectives.reduce_scatter, sender)
+            shards |= bucket.split(scatter(bucket.join(rows)))
         return map_named(lambda k, x: shards[k].reshape(shard_shape(x.shape, count)), grads)
 
     def _for_psum(self, name: str, gradient: jax.Array) -> jax.Array:
@@ -132,18 +125,23 @@ class Exchange:
         if (collective := self.collective) is None:
             return shards
 
-        def exchange(format: str, joined: jax.Array) -> jax.Array:
-            rows = collectives.all_gather(collective, wire.encode(joined, format), self.axis_name)
-            return wire.decode(comm_stream.keep_alive(rows), format, len(joined))
-
+        gather = self._as_one_transfer(collectives.all_gather, collective)
         flat = {name: x.ravel() for name, x in by_name(shards).items()}
         rows: dict[str, jax.Array] = {}
         for bucket in self.buckets(like, self.weight_transport):
-            gathered = comm_stream.launch(
-                functools.partial(exchange, bucket.format), bucket.join(flat)
-            )
-            rows |= bucket.split(comm_stream.to_compute_thread(gathered))
+            joined = bucket.join(flat)
+            messages = gather(wire.encode(joined, bucket.format))
+            rows |= bucket.split(wire.decode(messages, bucket.format, len(joined)))
         return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
+
+    def _as_one_transfer(self, function: Function, collective: Collective) -> Function:
+        """Binds a collective, so that a staged step runs all of its hops and sums on a channel.
+
+        A ring of two has one hop, which is better launched bare.
+        """
+        bound = functools.partial(function, collective, axis_name=self.axis_name)
+        is_one_hop = isinstance(collective, Ring) and jax.lax.axis_size(self.axis_name) == 2
+        return jax.jit(bound) if self.overlaps and not is_one_hop else bound
 
 
 class Presharded(Exchange):

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 
 from sunformer.ops import wire
 from sunformer.ops.muon import Named, OfMatrices
-from sunformer.parallel import comm_stream
 from sunformer.parallel.buckets import Bucket, widest_format
 from sunformer.parallel.exchange import Block, Exchange
 from sunformer.parallel.shards import from_rows, to_rows
@@ -77,12 +76,9 @@ class WholeMatrices:
         rows = {str(number): x.reshape(len(x), -1) for number, x in enumerate(padded)}
         bucket = Bucket(format, {name: x.shape[1] for name, x in rows.items()})
 
-        def send(joined: jax.Array) -> jax.Array:
-            sent = comm_stream.keep_alive(wire.encode(joined, format))
-            arrived = jax.lax.all_to_all(sent, self.exchange.axis_name, 0, 0)
-            return wire.decode(comm_stream.keep_alive(arrived), format, joined.shape[1])
-
-        parts = bucket.split(comm_stream.wait(comm_stream.launch(send, bucket.join(rows))))
+        joined = bucket.join(rows)
+        arrived = jax.lax.all_to_all(wire.encode(joined, format), self.exchange.axis_name, 0, 0)
+        parts = bucket.split(wire.decode(arrived, format, joined.shape[1]))
         triples = zip(parts.values(), padded, arrays, strict=True)
         return [x.reshape(like.shape)[..., : sent.shape[-1]] for x, like, sent in triples]
 

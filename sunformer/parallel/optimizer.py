@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from sunformer.errors import UserError
 from sunformer.ops.clip_and_skip import with_clip_and_skip
 from sunformer.ops.sharding import vary_like
-from sunformer.parallel import collectives, comm_stream
+from sunformer.parallel import collectives
 from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import AxisName, Collective
 from sunformer.parallel.exchange import Exchange, make_exchange
@@ -220,6 +220,8 @@ def sharded_optimizer(
         count = jax.lax.axis_size(axis_name)
         sharded = strategy(grads, count)
         shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
+        if extra.get("stats") is not None:
+            extra["stats"] = jax.lax.psum(extra["stats"], exchange.every_axis)
         # The factor is applied in the optimizer's own pass.
         factor: float | jax.Array = grad_scale / count
         norm = exchange.timestamp(Phase.COMPUTE, sharded.exchange.norm(shards)) * factor
@@ -227,9 +229,6 @@ def sharded_optimizer(
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
-            extra["stats"] = comm_stream.launch(
-                lambda x: jax.lax.psum(x, exchange.every_axis), extra["stats"]
-            )
             skip |= reports_fault(extra["stats"])
         return shards, norm, dict(grad_scale=factor, skip=skip, **extra)
 

@@ -16,7 +16,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sunformer.errors import UserError
-from sunformer.parallel.comm_stream import start_with_spare_thread
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.allocator import keep_larger_blocks
 from sunformer.perf.machine import follow_cpu_quota
@@ -96,7 +95,6 @@ def start(devices: int | None) -> None:
     if launch:
         _keep_gloo_on(launch.address)
     jax.distributed.initialize(local_device_ids=gpus, **rendezvous)
-    start_with_spare_thread()
     keep_larger_blocks()
     if jax.process_count() != count:
         raise UserError(

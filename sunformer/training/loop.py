@@ -107,8 +107,8 @@ class Loop:
             inputs = self.trainer.inputs(self.dataset.train, self.step)
             with recording(self.attention_plans), tracing_for_this_device():
                 lowered = self.trainer.step.lower(self.state, *inputs)
+            self._compiled = self.trainer.updater.compile(lowered)
             devices = list(self.trainer.sharding.mesh.devices.flat)
-            self._compiled = jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)
             if self.trainer.updater.defers_update:  # now, as a later pause looks like a hang
                 lowered = self.trainer.flush.lower(self.state)
                 self._flush = compile_for_this_rank(lowered, devices)

@@ -24,7 +24,7 @@ from sunformer.parallel.strategies import ByTensors
 from sunformer.parallel.timestamps import Phase
 from sunformer.training.losses import Metrics
 from sunformer.training.state import StateSharding, TrainState
-from sunformer.training.updater import Mapper, Updater, optimizer_metrics
+from sunformer.training.updater import StepDef, Updater, optimizer_metrics
 from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unstacked
 
 
@@ -101,8 +101,8 @@ class OffloadedUpdater(Updater):
         pending = stack_of_one(Pending(rows, clip_and_skip))
         return state._replace(optimizer=ring, updater=pending), metrics
 
-    def programs(self, step: jax.stages.Wrapped, mapped: Mapper) -> OffloadedStep:
-        specs = self.sharding.specs
+    def programs(self, step: StepDef) -> OffloadedStep:
+        specs, mapped = self.sharding.specs, self.sharding.mapped
         update = mapped(self._update_piece, (specs, P(ALL), P()), (specs, P(ALL), P(ALL)))
         apply = mapped(self._apply, (specs.params, P(ALL), P(ALL)), (specs.params, P()))
 
@@ -117,7 +117,7 @@ class OffloadedUpdater(Updater):
             out_shardings=(on_device, self.state_sharding, self.sharding.each_device),
             donate_argnums=(0, 1),
         )
-        return OffloadedStep(step, updating, jax.jit(apply, donate_argnums=0))
+        return OffloadedStep(super().programs(step), updating, jax.jit(apply, donate_argnums=0))
 
     @jax.named_scope("optimizer")
     def _update_piece(

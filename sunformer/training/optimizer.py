@@ -10,6 +10,7 @@ import optax
 from sunformer.config.fields import Config, OptimizerConfig, overlap_refusal
 from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
+from sunformer.parallel import channels
 from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
 from sunformer.parallel.buckets import Transport, format_of
 from sunformer.parallel.collectives import Collective, Ring, TimedRing
@@ -163,10 +164,11 @@ def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -
     name = collective_name(settings, mesh.data or 1)
     wanted = route.overlap if settings.overlap is None else settings.overlap
     overlaps = wanted and mesh.data != 1 and not overlap_refusal(config, mesh)
+    is_staged = overlaps and channels.are_usable()  # and then timed from the host
     collective: str | Collective = name
     if name == "ring":  # beside the compute, its hops would not be passed in one order
         ring = TimedRing if timed and jax.process_count() > 1 and not overlaps else Ring
-        duplex = _is_on_gloo() and not route.fast
+        duplex = _is_on_gloo() and not (route.fast or is_staged)
         collective = ring(both_directions=settings.both_directions, duplex=duplex)
     elif name not in COLLECTIVES:
         if ":" not in name:
@@ -179,7 +181,7 @@ def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -
         make_exchange(DATA, collective, settings.bucket_bytes or route.bucket_bytes, "float32"),
         others=tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1),
         copies=layout.copies,
-        timestamp=timestamp if timed else untimed,
+        timestamp=timestamp if timed and not is_staged else untimed,
         overlaps=overlaps,
     )
     return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange

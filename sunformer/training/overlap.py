@@ -2,20 +2,20 @@
 
 Gradients leave in buckets as the backward pass makes them. The update stays in the state as each
 device's shards, and the next step gathers it bucket by bucket, just ahead of its forward pass.
+On a CPU the step is staged to that end, and on an accelerator it is left to XLA's scheduler.
 """
 
-import contextlib
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sunformer.parallel import axes, comm_stream
+from sunformer.parallel.schedule import Schedule
+from sunformer.parallel.staging import StagedStep
 from sunformer.parallel.timestamps import Phase
+from sunformer.perf.caches import compile_for_this_rank
 from sunformer.training.losses import Metrics
 from sunformer.training.state import TrainState
-from sunformer.training.updater import Updater, optimizer_metrics
+from sunformer.training.updater import StepDef, Updater, optimizer_metrics
 from sunformer.trees import OptState, Params, Tree, stack_of_one, unstacked
 
 
@@ -23,24 +23,18 @@ class OverlappedUpdater(Updater):
     """An updater that defers the all-gather. Its state is the shards of the pending update."""
 
     defers_update = True
-    times_whole_step = True
 
     def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
         shards = self.sharding.strategy.shards
         return inner_state, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shards)
 
-    def scope(self) -> contextlib.AbstractContextManager[None]:
-        return comm_stream.opened()
-
     def before_forward(self, state: TrainState) -> TrainState:
-        # The devices meet first, so that the wait for a late one is not taken for compute.
-        met = axes.psum(self.timestamp(Phase.WAITING, jnp.zeros(())), axes.BATCH)
-        pending, _ = self.timestamp(Phase.COMPUTE, (state.updater, met))
-        return self.flush(state._replace(updater=pending))
+        return self.flush(state)
 
     def update(
         self, state: TrainState, metrics: Metrics, grads: Params, stats: jax.Array
     ) -> tuple[TrainState, Metrics]:
+        metrics, grads, stats = self.timestamp(Phase.TRANSFER, (metrics, grads, stats))
         with jax.named_scope("optimizer"):
             shards, optimizer = self.optimizer_step(state, grads, stats)
         pending = self.timestamp(Phase.DONE, stack_of_one(shards))
@@ -52,3 +46,15 @@ class OverlappedUpdater(Updater):
         updates = self.sharding.strategy.gather(unstacked(state.updater))
         params = optax.apply_updates(state.params, updates)
         return state._replace(params=params, updater=optax.tree.zeros_like(state.updater))
+
+
+class StagedUpdater(OverlappedUpdater):
+    """The same on a CPU, where the host launches each collective, and writes the timestamps."""
+
+    times_whole_step = True
+
+    def programs(self, step: StepDef) -> StagedStep:
+        return StagedStep(step.function, self.sharding.mesh, *step.specs, timed=step.timed)
+
+    def compile(self, lowered: Schedule) -> Schedule:
+        return lowered.compile(compile_for_this_rank)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from sunformer.batch import AnyBatch
-from sunformer.parallel import axes, comm_stream
+from sunformer.parallel import axes
 from sunformer.parallel.axes import BATCH, SEQUENCE, TENSOR, TOKENS
 from sunformer.precision.markers import value_and_grad
 from sunformer.precision.observers import Observers
@@ -37,9 +37,9 @@ def make_step(passes: LocalPasses, updater: Updater) -> Step:
     def step(state: TrainState, batch: AnyBatch, stop: jax.Array) -> tuple[TrainState, Metrics]:
         with updater.scope():
             state = updater.before_forward(state)
-            totals = _all_reduce(jnp.append(passes.counts(state, batch), stop), BATCH)
+            totals = axes.psum(jnp.append(passes.counts(state, batch), stop), BATCH)
             metrics, grads, stats = passes.gradients(state, batch, totals[:-1])
-            state, metrics = updater.update(state, _all_reduce(metrics, TOKENS), grads, stats)
+            state, metrics = updater.update(state, axes.psum(metrics, TOKENS), grads, stats)
             return state, metrics | {"stop": axes.psum(totals[-1], (SEQUENCE, TENSOR))}
 
     return step
@@ -66,10 +66,6 @@ def local_passes(loss: TaskLoss, micro_batches: int = 1) -> LocalPasses:
         return metrics, grads, stats
 
     return LocalPasses(count, gradients)
-
-
-def _all_reduce(tree: Tree, over: tuple[str, ...]) -> Tree:
-    return comm_stream.launch(lambda x: axes.psum(x, over), tree)
 
 
 def accumulate(function: Callable[[AnyBatch], Tree], batch: AnyBatch, pieces: int) -> Tree:

@@ -25,6 +25,7 @@ from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.ops.backends import attention_options, check_backends
 from sunformer.ops.dispatch import tracing_for_this_device
+from sunformer.parallel import channels
 from sunformer.parallel.axes import ALL
 from sunformer.parallel.mesh import make_mesh, on_host, resolve_mesh, stack_on
 from sunformer.parallel.optimizer import RingState
@@ -45,12 +46,12 @@ from sunformer.training.losses import Metrics, TaskLoss
 from sunformer.training.model_def import ModelDef, module_def, transformer_def
 from sunformer.training.offload import OffloadedUpdater
 from sunformer.training.optimizer import Optimizer, make_optimizer
-from sunformer.training.overlap import OverlappedUpdater
+from sunformer.training.overlap import OverlappedUpdater, StagedUpdater
 from sunformer.training.parts import CustomParts
 from sunformer.training.state import StateSharding, TrainState
 from sunformer.training.step import local_passes, make_step
 from sunformer.training.timestamps import with_timestamps
-from sunformer.training.updater import Updater
+from sunformer.training.updater import StepDef, Updater
 from sunformer.trees import (
     Function,
     OptState,
@@ -103,7 +104,7 @@ class Trainer:
     def step(self) -> Tree:
         """Returns the jitted `step(state, *inputs) -> (state, metrics)`, which donates `state`.
 
-        With offload it is an `OffloadedStep`, which is a tuple of jitted functions.
+        An updater may make it of several programs. It is then lowered and called in the same way.
         """
         passes = local_passes(self.loss, self.loader.micro_batches)
         if self.timestamps and not self.updater.times_whole_step:
@@ -112,8 +113,10 @@ class Trainer:
         step = make_step(passes, self.updater)
         if self.embedding_rows is not None:
             step = on_named_rows(step, self.embedding_rows)
-        mapped = self.mapped(step, (specs, self.loader.specs, P(ALL)), (specs, P()))
-        return self.updater.programs(jit_step(mapped), self.mapped)
+        inputs, outputs = (specs, self.loader.specs, P(ALL)), (specs, P())
+        return self.updater.programs(
+            StepDef(self._with_precision(step), (inputs, outputs), self.timestamps)
+        )
 
     @functools.cached_property
     def flush(self) -> jax.stages.Wrapped:
@@ -156,15 +159,14 @@ class Trainer:
     def inputs(self, split: Split, step: int) -> tuple[AnyBatch, np.ndarray | jax.Array]:
         return self.loader.batch(split, self.config.train.seed, step), self.loader.stop_flags()
 
-    def mapped(
-        self, function: Callable[..., Tree], inputs: Tree, outputs: Tree
-    ) -> Callable[..., Tree]:
-        """Wraps a function in a `shard_map` over every mesh axis, even on one device."""
-        if not self.config.precision.tf32:
-            function = jax.default_matmul_precision("highest")(function)
-        return jax.shard_map(
-            function, mesh=self.sharding.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
-        )
+    def mapped(self, function: Function, inputs: Tree, outputs: Tree) -> Function:
+        """Wraps a function in a `shard_map` over every mesh axis, at the run's matmul precision."""
+        return self.sharding.mapped(self._with_precision(function), inputs, outputs)
+
+    def _with_precision(self, function: Function) -> Function:
+        if self.config.precision.tf32:
+            return function
+        return jax.default_matmul_precision("highest")(function)
 
     def init(self, given: dict[str, Tree] | None = None, *, use_up: bool = False) -> TrainState:
         """Makes the first state. Weights that are not given start fresh.
@@ -294,11 +296,6 @@ class Trainer:
         return jax.jit(self.mapped(score, (self.sharding.specs, self.loader.specs), P()))
 
 
-def jit_step(step: Function) -> jax.stages.Wrapped:
-    """Jits a step, and donates its first argument, the state."""
-    return jax.jit(step, donate_argnums=0, compiler_options=cuda.compiler_options())
-
-
 def make_trainer(
     config: Config,
     choices: boost.Choices | None = None,
@@ -375,7 +372,7 @@ def _updater(config: Config, sharding: StateSharding) -> Updater:
     if config.optimizer.offload:
         return OffloadedUpdater(sharding)
     if sharding.optimizer.exchange.overlaps:
-        return OverlappedUpdater(sharding)
+        return (StagedUpdater if channels.are_usable() else OverlappedUpdater)(sharding)
     return Updater(sharding)
 
 

@@ -1,23 +1,35 @@
 """What happens between a device's local gradients and the new weights."""
 
 import contextlib
-from collections.abc import Callable
+from typing import NamedTuple
 
 import chex
 import jax
 import optax
 
+from sunformer.ops import cuda
 from sunformer.parallel import axes
+from sunformer.perf.caches import compile_for_this_rank
 from sunformer.parallel.axes import EXPERT, SEQUENCE
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.timestamps import Phase
 from sunformer.precision.scaling import scaling_state
 from sunformer.training.losses import Metrics
 from sunformer.training.state import StateSharding, TrainState
-from sunformer.trees import OptState, Params, Tree, map_named
+from sunformer.trees import Function, OptState, Params, Tree, map_named
 
-# `Trainer.mapped`: from a function, and the specs of its inputs and outputs, to its `shard_map`.
-Mapper = Callable[[Callable[..., Tree], Tree, Tree], Callable[..., Tree]]
+
+class StepDef(NamedTuple):
+    """A step as one device takes it, before it is mapped over the mesh and compiled."""
+
+    function: Function
+    specs: tuple[Tree, Tree]  # of its arguments and of its results
+    timed: bool  # whether the run wants timestamps
+
+
+def jit_step(step: Function) -> jax.stages.Wrapped:
+    """Jits a step, and donates its first argument, the state."""
+    return jax.jit(step, donate_argnums=0, compiler_options=cuda.compiler_options())
 
 
 class Updater:
@@ -95,9 +107,14 @@ class Updater:
 
     # Around it
 
-    def programs(self, step: jax.stages.Wrapped, mapped: Mapper) -> Tree:
+    def programs(self, step: StepDef) -> Tree:
         """Returns what is lowered, compiled and called as a whole step: here the jitted step."""
-        return step
+        return jit_step(self.sharding.mapped(step.function, *step.specs))
+
+    def compile(self, lowered: Tree) -> Tree:
+        """Compiles what `programs` was lowered to, or loads it from this rank's cache."""
+        devices = list(self.sharding.mesh.devices.flat)
+        return jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)
 
 
 def optimizer_metrics(ring: RingState) -> Metrics:

@@ -19,7 +19,7 @@ from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
 from sunformer.parallel.mesh import from_host, stack_on, to_host
 from sunformer.parallel.partitions import Partition, Slices
 from sunformer.parallel.shards import shard_of
-from sunformer.trees import Params, Tree, by_name, map_named, stack_of_one, unstacked
+from sunformer.trees import Function, Params, Tree, by_name, map_named, stack_of_one, unstacked
 
 Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
 
@@ -35,6 +35,12 @@ class WeightSharding:
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
         self.weight_spec = P(ALL) if self.stacks_weights else P()
         self.each_device = NamedSharding(mesh, P(ALL))
+
+    def mapped(self, function: Function, inputs: Tree, outputs: Tree) -> Function:
+        """Wraps a function in a `shard_map` over every mesh axis, even on one device."""
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
 
     # Inside the mapped step
 

@@ -14,7 +14,8 @@ from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
 from sunformer.training.boost import Choices
 from sunformer.training.state import TrainState
-from sunformer.training.trainer import Trainer, jit_step
+from sunformer.training.trainer import Trainer
+from sunformer.training.updater import jit_step
 from sunformer.trees import Tree
 
 Call = Callable[[], object]

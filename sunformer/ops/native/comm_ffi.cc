@@ -1,9 +1,6 @@
-// XLA FFI handlers for collectives: int8 gradient compression, and the fork and join of a
-// communication stream. ops/wire.py and parallel/comm_stream.py call them.
-#include <chrono>
+// XLA FFI handlers for int8 gradient compression. ops/wire.py calls them.
 #include <cstring>
 #include <functional>
-#include <thread>
 
 #include "handler.h"
 
@@ -70,31 +67,8 @@ ffi::Future DequantizeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dict
   return Finished();
 }
 
-// Moves what follows to another thread. Its results are its first operands, in place. XLA runs what
-// follows a call on the thread that finishes it, and the pause lets the caller leave first: XLA
-// would otherwise go on there.
-ffi::Future Fork(ffi::ThreadPool& pool, Buffers&, const ffi::Dictionary&) {
-  const auto promise = std::make_shared<ffi::Promise>();
-  ffi::Future future(*promise);
-  pool.Schedule([promise] {
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
-    promise->SetAvailable();
-  });
-  return future;
-}
-
-// Returns the same results as Fork, but on this thread.
-ffi::Future Join(ffi::ThreadPool&, Buffers&, const ffi::Dictionary&) { return Finished(); }
-
 }  // namespace
 }  // namespace sunformer
 
-// Called through ctypes.
-extern "C" __attribute__((visibility("default"))) void SunformerSpareThreads(int count) {
-  sunformer::spare_threads = count;
-}
-
 SUNFORMER_HANDLER(SunformerEncode, QuantizeBlocks);
 SUNFORMER_HANDLER(SunformerDecode, DequantizeBlocks);
-SUNFORMER_HANDLER(SunformerFork, Fork);
-SUNFORMER_HANDLER(SunformerJoin, Join);

@@ -43,11 +43,7 @@ inline ffi::Future OutOfMemory(Index floats) {
                                                        " bytes of scratch memory"});
 }
 
-inline std::atomic<Index> spare_threads = 0;  // of the pool, which are there for collectives
-
-inline Index Threads(const ffi::ThreadPool& pool) {
-  return std::max<Index>(pool.num_threads() - spare_threads, 1);
-}
+inline Index Threads(const ffi::ThreadPool& pool) { return std::max<Index>(pool.num_threads(), 1); }
 
 // Calls run(task, more, scratch) for every task. Threads claim `batch` tasks at a time, in order,
 // and `more` says that the next task is in the same batch.
