@@ -33,7 +33,9 @@ from sunformer.ops.muon import muon
 from sunformer.ops.norm import add_norm
 from sunformer.ops.number_formats import register_format
 from sunformer.parallel.collectives import Collective, Ring
+from sunformer.parallel.local_steps import local_steps
 from sunformer.parallel.optimizer import ring_adamw, ring_sharded
+from sunformer.parallel.stateful import GradientExchange, StatefulCollective
 from sunformer.perf.allocator import keep_freed_memory
 from sunformer.precision.accelerate import accelerate
 from sunformer.precision.calibration import calibrate

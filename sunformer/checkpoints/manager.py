@@ -8,6 +8,7 @@ Since version 4 it may have `base`: the CRC-32 of each frozen weight that is lef
 Version 5 changed the config and the architecture in it: see config/migrations.py. It renamed a
 gated MLP's layers: see config/gated_names.py.
 Version 6 has Muon's state as ops/muon.py keeps it, and may have an average of the weights.
+Version 7 may have the groups of local steps, and the state of a user's collective.
 """
 
 import contextlib

@@ -140,7 +140,11 @@ def _hang(ranks: Sequence[Rank], limits: Limits) -> Fault | None:
         if in_doubt and quiet < _LONG_SILENCE * limits.stall_seconds:
             return None
         return _lost_heartbeat(running, silent, quiet)
-    at_a_known_pace = in_steps and recent
+    # An exchange of local steps takes as long as its link needs, which no step's time tells.
+    in_exchange = all(
+        x.local_steps and (x.phase in _COMMUNICATING or not x.timed) for x in running.values()
+    )
+    at_a_known_pace = in_steps and recent and not in_exchange
     return _no_progress(running, stalled) if at_a_known_pace or stalled >= limits.patience else None
 
 

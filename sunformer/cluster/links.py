@@ -15,7 +15,7 @@ from sunformer.parallel.mesh import from_host
 from sunformer.perf.timing import best_seconds
 
 PROBE_BYTES = 1 << 20
-_REPEATS = 10
+_REPEATS = 8  # back to back, of which the first half may fit in a link's burst
 _RETRIES = 4  # of a pair that seems slow
 _SLOW = 4  # times a usual link's time for that many bytes
 Pairs = list[tuple[int, int]]
@@ -111,7 +111,7 @@ def pairings(count: int) -> list[Pairs]:
 
 
 def probe() -> Links:
-    """Measures every link by ping-pong, timed at the sender. Every process must call this."""
+    """Measures each link's delay and sustained rate by ping-pong. Every process must call this."""
     count, me = jax.process_count(), jax.process_index()
     mesh = Mesh([jax.local_devices(process)[0] for process in range(count)], "rank")
     rounds = pairings(count)
@@ -133,13 +133,22 @@ def probe() -> Links:
         for number in numbers:
             which = replicate(np.array(number, np.int32))
             # The first of the repeats also waits for the partner to finish its last round.
-            trips = (functools.partial(round_trip, which, x) for x in messages)
-            seconds = [best_seconds(trip, _REPEATS) for trip in trips]
+            empty, full = (functools.partial(round_trip, which, x) for x in messages)
+            seconds = [best_seconds(empty, _REPEATS), sustained_seconds(full)]
             if (receiver := dict(rounds[number]).get(me)) is not None:
                 row[:, receiver] = seconds
         return np.asarray(multihost_utils.process_allgather(row), float).swapaxes(0, 1)
 
     return confirmed(measure, rounds)
+
+
+def sustained_seconds(send: Callable[[], object]) -> float:
+    """Times a message on a link that earlier ones have left with no burst to spend.
+
+    It is a median, since the fastest would be the one after a pause, in which the burst came back.
+    """
+    seconds = [best_seconds(send, 1) for _ in range(_REPEATS)]
+    return float(np.median(seconds[_REPEATS // 2 :]))
 
 
 def confirmed(measure: Callable[[list[int]], np.ndarray], rounds: list[Pairs]) -> Links:

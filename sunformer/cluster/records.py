@@ -56,6 +56,7 @@ class Status:
     upstream: int | None = None  # the rank that sends to it, if the exchange is one plain ring
     timed: bool = True  # otherwise its steps' compute has their waiting and transfer in it
     overlapped: bool = False  # its transfer is only what the backward pass did not hide
+    local_steps: bool = False  # so a wait for an exchange may take many steps' time
     paused: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds outside steps
     host_bytes: int = 0  # peak memory
     device_bytes: int = 0  # 0 on a CPU

@@ -11,9 +11,11 @@ from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
 from sunformer.parallel.route import Route
 
 _WORTH_TWO_LEVELS = 1.1  # times as fast as one ring
-_WORTH_HIDING = 0.1  # of the compute
-_FEWEST_BUCKETS, _LEAST_BUCKET_BYTES = 4, 1 << 20  # that make a pipeline
-_MOST_BUCKETS = 32  # each is compiled
+_FEWEST_BUCKETS, _MOST_BUCKETS = 3, 32  # of a pipeline
+_STAGE_SECONDS, HOP_LAUNCH_SECONDS = 1e-3, 5e-4  # of the host, for a bucket and for each hop
+_MOST_LAUNCHING = 0.08  # of a step
+_OPEN_SHARE = 0.3
+_FAR_SECONDS = 5e-3  # of delay, which no local network has
 _FAST = 6e8  # bytes a second
 _DELAY_SHARE = 0.05  # of a message's time
 
@@ -41,22 +43,32 @@ def best_plan(
 
 def route_for(planned: Plan, chips: int, load: Load) -> Route:
     """Chooses the bucket size, and whether to overlap communication with compute."""
-    fast = bool(planned.links.seconds(_FAST, 0).max() < 1)
+    links, ranks = planned.links, len(planned.order)
+    fast = bool(links.seconds(_FAST, 0).max() < 1)
+    delay = float(links.delay.max())
+    if size := pipeline_bucket_bytes(load, ranks, chips, is_far=delay > _FAR_SECONDS):
+        return Route(planned.order, chips, size, overlap=True, fast=fast)
     # What a bucket's hops cost beside its bytes. The plan counts them once.
-    hops = ring_traffic(len(planned.order), 2 * load.size, 2).hops
-    waiting = hops * float(planned.links.delay.max())
+    waiting = ring_traffic(ranks, 2 * load.size, 2).hops * delay
     sending = max(planned.seconds - waiting, waiting)
-    if (
-        sending < _WORTH_HIDING * load.compute_seconds
-        or load.size < _FEWEST_BUCKETS * _LEAST_BUCKET_BYTES
-    ):
-        least = max(load.size * waiting / (_DELAY_SHARE * sending), NETWORK_BUCKET_BYTES)
-        return Route(planned.order, chips, _power_of_2(least), fast=fast)
-    # Each bucket waits for its hops, and one bucket's share of the shorter work stays in the open.
-    best = math.sqrt(min(sending, load.compute_seconds) / max(waiting, 1e-6))
-    buckets = min(max(best, _FEWEST_BUCKETS), _MOST_BUCKETS)
-    size = max(load.size / buckets, _LEAST_BUCKET_BYTES)
-    return Route(planned.order, chips, _power_of_2(size), overlap=True, fast=fast)
+    least = max(load.size * waiting / (_DELAY_SHARE * sending), NETWORK_BUCKET_BYTES)
+    return Route(planned.order, chips, _power_of_2(least), fast=fast)
+
+
+def pipeline_bucket_bytes(load: Load, ranks: int, chips: int, is_far: bool = False) -> int | None:
+    """Returns the bucket size for overlap, or None if launching the buckets would cost too much.
+
+    The stages change how XLA rounds, so no measured rate has a say. They suit a link that is as
+    slow as the compute can hide, and cost little on a faster one.
+    """
+    hops = 2 * (chips - 1 + ranks // chips - 1)
+    launching = _STAGE_SECONDS + hops * HOP_LAUNCH_SECONDS  # for each bucket
+    step_seconds = load.compute_seconds + load.size / _FAST
+    if _FEWEST_BUCKETS * launching > _MOST_LAUNCHING * step_seconds:
+        return None
+    # Each bucket adds its launches, and about one bucket's share of the compute stays in the open.
+    best = 0 if is_far else math.sqrt(_OPEN_SHARE * load.compute_seconds / launching)
+    return _power_of_2(load.size / min(max(best, _FEWEST_BUCKETS), _MOST_BUCKETS))
 
 
 def _power_of_2(size: float) -> int:

@@ -142,6 +142,12 @@ class OptimizerConfig:
     rate_multipliers: str | None = None
     weight_decays: str | None = None  # in place of `weight_decay`
     ema_decay: float | None = None  # of an average of the weights, then the run's model; 0: none
+    local_steps: int | None = None  # DiLoCo: each group's steps between two exchanges; 0: none
+    outer_learning_rate: float = 0.8  # of the Nesterov step on the groups' mean change
+    outer_momentum: float = 0.6
+    fragments: int = 4  # the parts in which the weights are exchanged, one behind another
+    # PATTERN=BITS with commas between. Default: 4 for hidden matrices, and 8 for the others.
+    outer_bits: str | None = None
 
 
 @dataclasses.dataclass
@@ -255,6 +261,9 @@ def _ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
         yield "optimizer.final_fraction", "with optimizer.schedule=constant"
     if optimizer.collective not in ("auto", "ring"):
         yield "optimizer.both_directions", f"with optimizer.collective={optimizer.collective}"
+    if not optimizer.local_steps:
+        for name in ("outer_learning_rate", "outer_momentum", "fragments", "outer_bits"):
+            yield f"optimizer.{name}", "without optimizer.local_steps"
     if config.precision.loss_scale == "none":
         yield "precision.rule", "with precision.loss_scale=none"
     if config.data.mixture:
@@ -294,6 +303,18 @@ def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
         raise UserError("precision.frozen=int8 goes with mesh.data alone; use bfloat16")
     if config.optimizer.overlap and (reason := overlap_refusal(config, mesh)):
         raise UserError(f"optimizer.overlap cannot go with {reason}; leave one of them unset")
+    if config.optimizer.local_steps and (reason := local_steps_refusal(config, mesh)):
+        raise UserError(f"optimizer.local_steps cannot go with {reason}; leave one of them unset")
+
+
+def local_steps_refusal(config: Config, mesh: MeshConfig) -> str | None:
+    """Returns the setting that rules out local steps, if any."""
+    settings = {
+        "mesh.fsdp": mesh.fsdp,
+        "optimizer.offload": config.optimizer.offload,
+        "optimizer.ema_decay": config.optimizer.ema_decay,
+    }
+    return next((name for name, is_set in settings.items() if is_set), None)
 
 
 def overlap_refusal(config: Config, mesh: MeshConfig) -> str | None:
@@ -303,5 +324,6 @@ def overlap_refusal(config: Config, mesh: MeshConfig) -> str | None:
         "mesh.fsdp": mesh.fsdp,
         "optimizer.offload": config.optimizer.offload,
         "optimizer.collective=replicated": config.optimizer.collective == "replicated",
+        "optimizer.local_steps": config.optimizer.local_steps,
     }
     return next((name for name, is_set in settings.items() if is_set), None)

@@ -4,13 +4,14 @@ Version 2 added `data.format`: until then all data was read as text.
 Version 5 removed `model.capacity_factor`, and stores the warm-up that ran. Until then
 `optimizer.warmup_steps` was only a ceiling, beside that of a tenth of the run.
 Version 6 added the block's options, mixtures, groups of parameters and the average of the weights.
+Version 7 added local steps.
 """
 
 import copy
 
 from sunformer.files import JsonObject, take_version
 
-FORMAT_VERSION = 6  # of config.json and of checkpoints
+FORMAT_VERSION = 7  # of config.json and of checkpoints
 _WARMUP = "optimizer.warmup_steps"
 _OLD_DEFAULT_WARMUP = 100
 # Until version 5, and an export's version 3, a head was stored as the name of its task.

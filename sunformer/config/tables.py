@@ -5,7 +5,12 @@ import re
 
 from sunformer.errors import UserError
 
-TABLE_FIELDS = ("data.mixture", "optimizer.rate_multipliers", "optimizer.weight_decays")
+TABLE_FIELDS = (
+    "data.mixture",
+    "optimizer.rate_multipliers",
+    "optimizer.weight_decays",
+    "optimizer.outer_bits",
+)
 _ENTRY = re.compile(r"(.+?)=([^=,/]*)(?:,|$)")  # so a name may have commas and equals signs
 
 

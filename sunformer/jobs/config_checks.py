@@ -21,18 +21,18 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "kernels.loss_chunk model.feed_forward model.experts model.gate_scale "
         "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
         "model.image_size model.patch_size model.channels optimizer.head_learning_rate "
-        "model.rope_base model.window",
+        "model.rope_base model.window optimizer.outer_learning_rate optimizer.fragments",
     ),
     "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (
         lambda x: 0 <= x < math.inf,
         "train.eval_every train.sample_tokens optimizer.warmup_steps optimizer.weight_decay "
         "optimizer.max_grad_norm checkpoint.every model.balance_weight model.z_weight "
-        "model.softcap",
+        "model.softcap optimizer.local_steps",
     ),
     "at least 0 and below 1": (
         lambda x: 0 <= x < 1,
-        "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2",
+        "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2 optimizer.outer_momentum",
     ),
     "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
     "from 0 to 0.99999": (lambda x: 0 <= x <= 0.99999, "optimizer.ema_decay"),  # for float32

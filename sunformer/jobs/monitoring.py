@@ -41,6 +41,11 @@ def records(trainer: Trainer, attempt: Attempt, step: int) -> contextlib.Abstrac
     mesh, upstream = trainer.sharding.mesh, None
     if is_one_way(trainer) and mesh.shape[GROUP] == mesh.size:
         upstream = mesh.devices.flat[trainer.loader.first_device - 1].process_index
-    overlapped = trainer.optimizer.exchange.overlaps
-    start = Status(step=step, upstream=upstream, timed=trainer.timestamps, overlapped=overlapped)
+    start = Status(
+        step=step,
+        upstream=upstream,
+        timed=trainer.timestamps,
+        overlapped=trainer.optimizer.exchange.overlaps,
+        local_steps=trainer.sharding.by_group,
+    )
     return recording(attempt, start, len(mesh.local_devices) if trainer.timestamps else 1)

@@ -21,6 +21,7 @@ from sunformer.precision.formats import Format
 from sunformer.precision.policy import Policy, describe
 from sunformer.precision.scaling import scaling_state
 from sunformer.training import efficiency
+from sunformer.training.local_steps import LocalStepsUpdater
 from sunformer.training.loop import Loop
 from sunformer.training.trainer import Trainer
 from sunformer.tuning import profile
@@ -58,6 +59,8 @@ def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
         jax.process_count(),
         trainer.optimizer.collective + overlap,
     )
+    if isinstance(trainer.updater, LocalStepsUpdater):
+        _log_local_steps(trainer.updater)
     chosen = ", ".join(f"{field}={value}" for field, value in trainer.chosen.items())
     log.info("Boost %s chose %s", trainer.config.boost, chosen or "nothing")
     log.info(
@@ -71,6 +74,19 @@ def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
         log.info("%s", describe(trainer.model_def.formats))
     for format in trainer.model_def.policy.custom_formats:
         log.info("%s", simulation_notice(format))
+
+
+def _log_local_steps(updater: LocalStepsUpdater) -> None:
+    groups, outer = updater.sharding.groups, updater.loop
+    log.info(
+        "Local steps: %d groups exchange every %d steps, in %d fragments. The training loss is the "
+        "first group's",
+        groups,
+        outer.period,
+        outer.fragments,
+    )
+    if groups == 1:
+        log.warning("One group has nobody to exchange with; add processes, or set mesh.data")
 
 
 def _plans(loop: Loop) -> list[AttentionPlan]:

@@ -8,17 +8,20 @@ import jax
 
 from sunformer.cluster import links
 from sunformer.cluster.records import Attempt
-from sunformer.cluster.routing import Load, best_plan, route_for
+from sunformer.cluster.routing import Load, best_plan, pipeline_bucket_bytes, route_for
 from sunformer.config.fields import Options
 from sunformer.errors import UserError
 from sunformer.ops import native
-from sunformer.parallel import processes
+from sunformer.parallel import channels, processes
+from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
 from sunformer.parallel.route import Route
+from sunformer.perf.machine import core_count
+from sunformer.precision import costs
 from sunformer.training.boost import Choices, allows
 from sunformer.training.trainer import Trainer
 
 _MOST_BLAMED = 5
-_USUAL_SHARE_OF_PEAK = 0.6
+_CORE_FLOPS = 6e10  # a usual core's in float32. It is not measured, so that equal runs choose alike
 _WORTH_COMPRESSING = 0.5  # of the compute. Overlap hides about that much
 _TRANSPORTS = ("optimizer.transport", "optimizer.weight_transport")
 log = logging.getLogger("sunformer")
@@ -41,12 +44,20 @@ def choose(
     """
     route = Route(chips=chips) if chips and chips > 1 else None
     narrower = Choices()
-    if options.probe and jax.process_count() > 1:
+    # With local steps, no link is worth the probe's traffic.
+    is_shared = jax.process_count() > 1 and not trainer.config.optimizer.local_steps
+    if is_shared and options.probe:
         measured, found = links.probe(), None
         if processes.is_rank_zero():
             found = _from_links(trainer, attempt, measured, options, chips)
         fields, narrower = processes.broadcast(found)
         route = Route(*fields)
+    elif is_shared and _is_ours(trainer):
+        size = pipeline_bucket_bytes(_step_load(trainer), jax.process_count(), chips or 1)
+        size = processes.broadcast(size)  # another host may have other cores
+        route = Route(chips=chips or 1, bucket_bytes=size, overlap=bool(size))
+    if route and route.overlap and not channels.are_usable():
+        route = route._replace(overlap=False)
     if options.order is not None:
         route = (route or Route())._replace(order=list(options.order))
     return route, narrower
@@ -54,6 +65,12 @@ def choose(
 
 def is_one_way(trainer: Trainer) -> bool:
     return trainer.optimizer.collective == "ring" and not trainer.config.optimizer.both_directions
+
+
+def _is_ours(trainer: Trainer) -> bool:
+    """Returns whether we choose the route: an accelerator's library or another axis would not."""
+    mesh = trainer.sharding.layout.mesh
+    return native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
 
 
 def _from_links(
@@ -64,8 +81,7 @@ def _from_links(
     earlier_chips: int | None,
 ) -> tuple[Route, Choices]:
     config, mesh, load = trainer.config, trainer.sharding.layout.mesh, _step_load(trainer)
-    # An accelerator's library has routes of its own, and the other axes leave no room for ours.
-    is_ours = native.is_in_use() and mesh.per_replica == 1 and not mesh.fsdp
+    is_ours = _is_ours(trainer)
     is_open = config.optimizer.collective == "auto" and mesh.chips == 1 and options.order is None
     shape, one_way = trainer.sharding.mesh.devices.shape, is_one_way(trainer)
     if earlier_chips and mesh.chips == 1:
@@ -81,10 +97,12 @@ def _from_links(
     if not is_ours:
         return Route(plan.order, chips), {}
     is_slow = plan.seconds > _WORTH_COMPRESSING * load.compute_seconds
+    is_large = load.size >= NETWORK_BUCKET_BYTES
     route = route_for(plan, chips, load)
-    if config.optimizer.both_directions:  # which way a value goes would depend on the probe's noise
+    if config.optimizer.both_directions and not route.overlap:
+        # Which way a value goes would depend on the probe's noise.
         route = route._replace(bucket_bytes=None)
-    return route, _compressed_transports(trainer) if is_slow and route.overlap else {}
+    return route, _compressed_transports(trainer) if is_slow and is_large else {}
 
 
 def _step_load(trainer: Trainer) -> Load:
@@ -98,8 +116,9 @@ def _step_load(trainer: Trainer) -> Load:
     )
     tokens = trainer.loader.rows * trainer.loader.length
     flops = (2 * every + 4 * weights) * tokens / jax.process_count()
-    seconds = flops / native.multiply_add_peak() if native.is_in_use() else 0
-    return Load(4 * weights, seconds / _USUAL_SHARE_OF_PEAK)
+    formats = {x.forward for x in trainer.model_def.formats.values()}
+    speed = core_count() * _CORE_FLOPS * max(map(costs.speed, formats | {"float32"}))
+    return Load(4 * weights, flops / speed)
 
 
 def _compressed_transports(trainer: Trainer) -> Choices:

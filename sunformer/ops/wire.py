@@ -1,7 +1,8 @@
 """Compression of gradients and weights: the formats in which float32 values travel between devices.
 
 In int8, each `BLOCK` values are followed by their scale: the least bfloat16 that brings the largest
-to 127 or less. A block with a value that is not finite arrives as NaNs.
+to 127 or less. A block with a value that is not finite arrives as NaNs. int4 is the same with 7,
+and has two values to a byte. Only local steps use it, since it needs error feedback.
 """
 
 import functools
@@ -16,19 +17,23 @@ from sunformer.ops.sharding import vary_like
 
 FORMATS = ("float32", "bfloat16", "int8")  # widest first
 BLOCK = 128
-_BLOCK_BYTES = BLOCK + 2
+_BLOCK_BYTES = {"int8": BLOCK + 2, "int4": BLOCK // 2 + 2}
 _bits = jax.lax.bitcast_convert_type
 
 
 def granule(format: str) -> int:
     """Returns how many values the format codes together."""
-    return BLOCK if format == "int8" else 1
+    return BLOCK if format in _BLOCK_BYTES else 1
+
+
+def message_dtype(format: str) -> str:
+    return {"float32": "float32", "bfloat16": "uint16"}.get(format, "uint8")
 
 
 def message_bytes(count: int, format: str) -> int:
     """Returns the size of the message that holds `count` values."""
-    if format == "int8":
-        return -(-count // BLOCK) * _BLOCK_BYTES
+    if format in _BLOCK_BYTES:
+        return -(-count // BLOCK) * _BLOCK_BYTES[format]
     return count * jnp.dtype(format).itemsize
 
 
@@ -37,9 +42,12 @@ def encode(values: jax.Array, format: str) -> jax.Array:
 
     XLA's CPU upcasts a bfloat16, so that goes as bits.
     """
-    if format != "int8":
+    if format not in _BLOCK_BYTES:
         return values if format == "float32" else _bits(downcast(values, format), jnp.uint16)
-    blocks = _run(choose("encode", "auto"), _in_blocks(values))
+    if format == "int4":
+        blocks = _encode_int4(_in_blocks(values))
+    else:
+        blocks = _run(choose("encode", "auto"), _in_blocks(values))
     return blocks.reshape(*values.shape[:-1], -1)
 
 
@@ -47,11 +55,15 @@ def decode(
     message: jax.Array, format: str, width: int, addend: jax.Array | None = None
 ) -> jax.Array:
     """Decodes the `width` values of each row's message, and adds `addend` in float32."""
-    if format != "int8":
+    if format not in _BLOCK_BYTES:
         values = message if format == "float32" else _bits(message, format).astype(jnp.float32)
         return values if addend is None else values + addend
     others = None if addend is None else _in_blocks(addend)
-    blocks = _run(choose("decode", "auto"), message.reshape(-1, _BLOCK_BYTES), others)
+    coded = message.reshape(-1, _BLOCK_BYTES[format])
+    if format == "int4":
+        blocks = _decode_int4(coded, others)
+    else:
+        blocks = _run(choose("decode", "auto"), coded, others)
     return blocks.reshape(*message.shape[:-1], -1)[..., :width]
 
 
@@ -65,11 +77,11 @@ def _in_blocks(values: jax.Array) -> jax.Array:
     return padded(values.astype(jnp.float32), BLOCK).reshape(-1, BLOCK)
 
 
-def encode_reference(blocks: jax.Array) -> jax.Array:
+def encode_reference(blocks: jax.Array, largest: int = 127) -> jax.Array:
     """Encodes float32 (blocks, BLOCK) in plain JAX, as uint8 rows of values and then a scale."""
     peak = (_bits(blocks, jnp.int32) & 0x7FFFFFFF).max(1, keepdims=True)
     finite = peak < 0x7F800000
-    least = jnp.maximum(_bits(peak, jnp.float32) * (1 / 127), 2.0**-126)
+    least = jnp.maximum(_bits(peak, jnp.float32) * (1 / largest), 2.0**-126)
     scale = jnp.where(finite, (_bits(least, jnp.int32) + 0xFFFF) >> 16, 0x7FC0)
     integers = jnp.where(finite, jnp.round(blocks * (1 / _bits(scale << 16, jnp.float32))), 0)
     parts = integers.astype(jnp.int32), scale, scale >> 8
@@ -84,6 +96,18 @@ def decode_reference(message: jax.Array, addend: jax.Array | None) -> jax.Array:
     return values if addend is None else values + addend
 
 
+def _encode_int4(blocks: jax.Array) -> jax.Array:
+    """Encodes as int8 up to 7, and packs each block's two halves into one."""
+    first, second, scale = jnp.split(encode_reference(blocks, 7), [BLOCK // 2, BLOCK], axis=1)
+    return jnp.concatenate([first << 4 | second & 15, scale], axis=1)
+
+
+def _decode_int4(message: jax.Array, addend: jax.Array | None) -> jax.Array:
+    packed, scale = _bits(message[:, :-2], jnp.int8), message[:, -2:]
+    halves = [_bits(x >> 4, jnp.uint8) for x in (packed, packed << 4)]
+    return decode_reference(jnp.concatenate([*halves, scale], axis=1), addend)
+
+
 def _on_native(symbol: str, width: int, dtype: str) -> Kernels:
     def forward(*operands: jax.Array) -> jax.Array:
         result = jax.ShapeDtypeStruct((len(operands[0]), width), dtype)
@@ -94,7 +118,7 @@ def _on_native(symbol: str, width: int, dtype: str) -> Kernels:
 
 XLA.register("encode", Kernels(encode_reference))
 XLA.register("decode", Kernels(decode_reference))
-NATIVE.register("encode", _on_native("SunformerEncode", _BLOCK_BYTES, "uint8"))
+NATIVE.register("encode", _on_native("SunformerEncode", _BLOCK_BYTES["int8"], "uint8"))
 NATIVE.register("decode", _on_native("SunformerDecode", BLOCK, "float32"))
 
 

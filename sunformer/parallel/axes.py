@@ -3,6 +3,8 @@
 Outside a `shard_map` every axis has size 1, so the same layers also run unsharded.
 """
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 
@@ -13,6 +15,17 @@ DATA = (CHIP, GROUP)  # the optimizer's ring: chips, and the core groups in each
 BATCH = (*DATA, EXPERT)  # a batch's rows are split over these
 TOKENS = (*BATCH, SEQUENCE)
 ALL = (*TOKENS, TENSOR)  # neighbouring devices differ in the last, which talks most
+_WITHIN_GROUPS = jax.make_user_context(False)  # which JAX's caches of traces respect
+
+
+def within_groups() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which `psum` and `all_gather` stay inside a chip, as local steps do."""
+    return _WITHIN_GROUPS(True)
+
+
+def _split(axes: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns those of the axes that a collective spans."""
+    return tuple(x for x in axes if size(x) > 1 and not (x == CHIP and _WITHIN_GROUPS.value))
 
 
 def size(axis: str) -> int:
@@ -26,13 +39,13 @@ def index(axis: str) -> jax.Array | int:
 
 def psum(x: Tree, axes: tuple[str, ...]) -> Tree:
     """All-reduces x over those of the axes that have several devices."""
-    split = tuple(axis for axis in axes if size(axis) > 1)
+    split = _split(axes)
     return jax.lax.psum(x, split) if split else x
 
 
 def all_gather(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     """Concatenates every device's x along the first dimension, in the order of the axes."""
-    split = tuple(axis for axis in axes if size(axis) > 1)
+    split = _split(axes)
     return jax.lax.all_gather(x, split, tiled=True) if split else x
 
 

@@ -1,5 +1,7 @@
 """Gradient bucketing: which parameters travel together, in what format and in what order."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from sunformer.parallel.shards import Shape, shard_shape
 from sunformer.trees import Tree, by_name
 
 Transport = str | Callable[[str], str]  # one of `wire.FORMATS`, or that by a parameter's path
+_END_FRACTION = 8  # of a full bucket, in a pipeline's first and last
 
 
 class Bucket(NamedTuple):
@@ -74,3 +77,24 @@ def plan_buckets(
         filling[format].widths[name] = width
         room[format] -= width
     return buckets
+
+
+def plan_pipeline(
+    shapes: Mapping[str, Shape], transport: Transport, count: int, max_bytes: int
+) -> list[Bucket]:
+    """Plans buckets to send beside the compute, for parameters in the forward pass's order.
+
+    Those at both ends are small. The compute waits for the first layers' bucket, and the link for
+    the last layers' two passes.
+    """
+    names = list(shapes)
+    sizes = [4 * math.prod(shape) for shape in shapes.values()]
+    end_bytes = max_bytes / _END_FRACTION
+    first = 1 + bisect.bisect_left(list(itertools.accumulate(sizes)), end_bytes)
+    last = 1 + bisect.bisect_left(list(itertools.accumulate(reversed(sizes))), end_bytes)
+    parts = names[:first], names[first:-last], names[first:][-last:]
+    return [
+        bucket
+        for part in parts
+        for bucket in plan_buckets({x: shapes[x] for x in part}, transport, count, max_bytes)
+    ]

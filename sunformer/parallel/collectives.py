@@ -115,14 +115,24 @@ class _Direction:
         total = jax.lax.psum_scatter(rows, self.axis_name)
         return jax.lax.bitcast_convert_type(self.on_arrival(total), x.dtype)
 
-    def behind(self, hops: jax.Array | int) -> jax.Array:
-        """Returns the index of the device whose messages take `hops` hops to get here."""
-        position = jnp.asarray(np.argsort(self.order))[jax.lax.axis_index(self.axis_name)]
-        return jnp.asarray(self.order)[(position - hops) % len(self.order)]
+    def gather(self, x: jax.Array) -> jax.Array:
+        """All-gathers x with nothing between the hops, and sorts the rows at the end."""
+        arrivals, owners = [x], [jax.lax.axis_index(self.axis_name)]
+        for _ in self.order[1:]:
+            arrivals.append(self.send(arrivals[-1]))
+            owners.append(self.before(owners[-1]))
+        return jnp.stack(arrivals).at[jnp.argsort(jnp.stack(owners))].get(mode="promise_in_bounds")
+
+    def before(self, index: jax.Array) -> jax.Array:
+        """Returns the index of the device that sends to that one."""
+        size = len(self.order)
+        if self.order == tuple(range(size)):
+            return jax.lax.rem(index + (size - 1), size)
+        return jnp.asarray(np.roll(self.order, 1)[np.argsort(self.order)])[index]
 
 
 def _row(x: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(x, index, keepdims=False)
+    return jax.lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,12 +146,14 @@ class Ring:
       both_directions: sends half of each message each way round.
       transport: "bfloat16" or "int8" rounds a partial sum to send it. Sums are then float32.
       duplex: lets a ring of two CPU processes send both ways at once. It costs two more copies.
+      unrolled: takes the hops with no loop, as a staged step needs.
     """
 
     order: Sequence[int] | Mapping[str, Sequence[int]] | None = None
     both_directions: bool = False
     transport: str = "float32"
     duplex: bool = False
+    unrolled: bool = False
 
     def reduce_scatter(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """Returns this device's row (C,) of x (N, C), summed over the devices."""
@@ -152,17 +164,17 @@ class Ring:
         if self.duplex and len(self._order(axis_name)) == 2 and self.transport == "float32":
             return self._on_arrival(jax.lax.psum_scatter(x, axis_name))  # which `_swap` would call
 
-        def start(direction: _Direction, rows: jax.Array) -> jax.Array:
-            return _row(rows, direction.behind(1))
+        def start(direction: _Direction, rows: jax.Array) -> Tree:
+            owner = direction.before(jax.lax.axis_index(axis_name))
+            return _row(rows, owner), owner
 
-        def hop(
-            direction: _Direction, rows: jax.Array, total: jax.Array, n: jax.Array
-        ) -> jax.Array:
-            local = _row(rows, direction.behind(n + 1))
+        def hop(direction: _Direction, rows: jax.Array, carry: Tree) -> Tree:
+            total, owner = carry
             arrived = direction.send(wire.encode(total, self.transport))
-            return wire.decode(arrived, self.transport, len(local), local)
+            owner = direction.before(owner)
+            return wire.decode(arrived, self.transport, rows.shape[1], _row(rows, owner)), owner
 
-        return jnp.concatenate(self._run_hops(x, axis_name, start, hop))
+        return jnp.concatenate([total for total, _ in self._run_hops(x, axis_name, start, hop)])
 
     def all_gather(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """Returns every device's x (C,), stacked as (N, C)."""
@@ -177,15 +189,16 @@ class Ring:
             return jnp.where(is_local, x[None], other[None])
 
         def start(_: _Direction, row: jax.Array) -> Tree:
-            return jax.lax.broadcast(row, [len(order)]), row
+            return jax.lax.broadcast(row, [len(order)]), row, jax.lax.axis_index(axis_name)
 
-        def hop(direction: _Direction, _: jax.Array, carry: Tree, n: jax.Array) -> Tree:
-            rows, latest = carry
-            arrived = direction.send(latest)
-            rows = jax.lax.dynamic_update_index_in_dim(rows, arrived, direction.behind(n), 0)
-            return rows, arrived
+        def hop(direction: _Direction, _: jax.Array, carry: Tree) -> Tree:
+            rows, latest, owner = carry
+            arrived, owner = direction.send(latest), direction.before(owner)
+            return jax.lax.dynamic_update_index_in_dim(rows, arrived, owner, 0), arrived, owner
 
-        return jnp.concatenate([rows for rows, _ in self._run_hops(x, axis_name, start, hop)], 1)
+        if self.unrolled:
+            return jnp.concatenate([x.gather(part) for x, part in self._halves(x, axis_name)], 1)
+        return jnp.concatenate([rows for rows, *_ in self._run_hops(x, axis_name, start, hop)], 1)
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:
         """Sums an array of any shape over the devices, by a reduce-scatter and an all-gather."""
@@ -194,10 +207,8 @@ class Ring:
         total = self.all_gather(self.reduce_scatter(rows, axis_name), axis_name)
         return total.ravel()[: x.size].reshape(x.shape)
 
-    def _run_hops(
-        self, x: jax.Array, axis_name: str, start: Callable[..., Tree], hop: Callable[..., Tree]
-    ) -> list[Tree]:
-        """Splits `x`'s columns between the directions, and takes every hop in each."""
+    def _halves(self, x: jax.Array, axis_name: str) -> list[tuple[_Direction, jax.Array]]:
+        """Splits `x`'s columns between the directions."""
         order, granule = self._order(axis_name), wire.granule(self.transport)
         half = -(-x.shape[-1] // (2 * granule)) * granule
         parts = jnp.split(x, [half], -1) if self.both_directions and half < x.shape[-1] else [x]
@@ -205,13 +216,23 @@ class Ring:
             _Direction(axis_name, each, self._on_arrival, self.duplex)
             for each in (order, order[::-1])
         ]
-        halves = list(zip(directions, parts, strict=False))
+        return list(zip(directions, parts, strict=False))
 
-        def hops(n: jax.Array | int, carry: list[Tree]) -> list[Tree]:
-            return [hop(*each, y, n) for each, y in zip(halves, carry, strict=True)]
+    def _run_hops(
+        self, x: jax.Array, axis_name: str, start: Callable[..., Tree], hop: Callable[..., Tree]
+    ) -> list[Tree]:
+        """Takes every hop in each direction, and returns what each carries at the end."""
+        halves, count = self._halves(x, axis_name), jax.lax.axis_size(axis_name) - 1
+
+        def hops(_: object, carry: list[Tree]) -> list[Tree]:
+            return [hop(*each, y) for each, y in zip(halves, carry, strict=True)]
 
         carry = [start(*each) for each in halves]
-        return hops(1, carry) if len(order) == 2 else jax.lax.fori_loop(1, len(order), hops, carry)
+        if count > 1 and not self.unrolled:
+            return jax.lax.fori_loop(0, count, hops, carry)
+        for number in range(count):
+            carry = hops(number, carry)
+        return carry
 
     def _on_arrival(self, message: jax.Array) -> jax.Array:
         return message

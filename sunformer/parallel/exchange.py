@@ -12,10 +12,18 @@ import optax
 from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
-from sunformer.parallel import collectives
-from sunformer.parallel.buckets import Bucket, Transport, format_of, plan_buckets, widest_format
+from sunformer.parallel import collectives, stages
+from sunformer.parallel.buckets import (
+    Bucket,
+    Transport,
+    format_of,
+    plan_buckets,
+    plan_pipeline,
+    widest_format,
+)
 from sunformer.parallel.collectives import AxisName, Collective, Ring, Xla
 from sunformer.parallel.shards import Shape, from_rows, shard_of, shard_shape, to_rows
+from sunformer.parallel.stateful import GradientExchange, StatefulCollective, StatefulReduction
 from sunformer.parallel.timestamps import Timestamper, untimed
 from sunformer.precision.master import upcast
 from sunformer.trees import Function, Tree, by_name, map_named
@@ -23,6 +31,7 @@ from sunformer.trees import Function, Tree, by_name, map_named
 _SMALL_ARRAY = 1 << 15  # elements
 COLLECTIVES: dict[str, Collective | None] = {"ring": Ring(), "xla": Xla(), "replicated": None}
 NETWORK_BUCKET_BYTES = 4 << 20
+AnyCollective = Collective | StatefulCollective | GradientExchange
 
 
 def default_bucket_bytes(collective: Collective | None) -> int:
@@ -59,6 +68,7 @@ class Exchange:
     timestamp: Timestamper = untimed
     turn: Callable[[str], int] = lambda _: 0  # orders parameters as the forward pass uses them
     overlaps: bool = False  # the step sends while it computes
+    stateful: StatefulReduction | None = None  # a user's, which takes the place of `reduce`
 
     @property
     def every_axis(self) -> tuple[str, ...]:
@@ -70,7 +80,8 @@ class Exchange:
         shapes = {name: shapes[name] for name in sorted(shapes, key=self.turn)}
         count = jax.lax.axis_size(self.axis_name)
         size = self.bucket_bytes or default_bucket_bytes(self.collective)
-        return plan_buckets(shapes, transport if count > 1 else "float32", count, size)
+        plan = plan_pipeline if self.overlaps else plan_buckets
+        return plan(shapes, transport if count > 1 else "float32", count, size)
 
     def in_one_format(self, like: Tree) -> "Exchange":
         """Returns a copy that sends everything in the widest format that any matrix has."""
@@ -85,6 +96,19 @@ class Exchange:
             return upcast(tree)
         count, index = jax.lax.axis_size(self.axis_name), jax.lax.axis_index(self.axis_name)
         return jax.tree.map(lambda x: shard_of(x, index, count), upcast(tree))
+
+    def first_state(self, like: Tree) -> Tree:
+        return self.stateful.init(like, self.axis_name) if self.stateful else None
+
+    def reduce_with_state(self, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """Returns `reduce(grads)`, or a user's version of it, and the state that follows."""
+        if not self.stateful:
+            return self.reduce(grads), None
+        if widest_format(self.transport, grads) != "float32":
+            raise UserError(
+                "a collective with state chooses its own formats; leave transport unset"
+            )
+        return self.stateful.reduce(upcast(grads), self.axis_name, state)
 
     def reduce(self, grads: Tree) -> Tree:
         """Reduce-scatters the gradients, and returns this device's float32 shards of the sum."""
@@ -140,8 +164,8 @@ class Exchange:
         A ring of two has one hop, which is better launched bare.
         """
         bound = functools.partial(function, collective, axis_name=self.axis_name)
-        is_one_hop = isinstance(collective, Ring) and jax.lax.axis_size(self.axis_name) == 2
-        return jax.jit(bound) if self.overlaps and not is_one_hop else bound
+        is_one_hop = isinstance(collective, Ring) and jax.lax.axis_size(self.axis_name) <= 2
+        return stages.as_one_transfer(bound) if self.overlaps and not is_one_hop else bound
 
 
 class Presharded(Exchange):
@@ -166,7 +190,7 @@ class Presharded(Exchange):
 
 def make_exchange(
     axis_name: AxisName,
-    collective: str | Collective,
+    collective: str | AnyCollective,
     bucket_bytes: int | None,
     transport: Transport,
     weight_transport: Transport = "float32",
@@ -174,11 +198,11 @@ def make_exchange(
     if isinstance(collective, str):
         is_valid = collective in COLLECTIVES
     else:
-        is_valid = isinstance(collective, Collective)
+        is_valid = isinstance(collective, Collective | GradientExchange)
     if not is_valid:
         raise ValueError(
             f"collective must be one of {', '.join(COLLECTIVES)}, or have the methods "
-            f"reduce_scatter and all_gather; got {collective!r}"
+            f"reduce_scatter and all_gather, or init and all_reduce; got {collective!r}"
         )
     for name, format in (("transport", transport), ("weight_transport", weight_transport)):
         if not (callable(format) or format in wire.FORMATS):
@@ -191,7 +215,13 @@ def make_exchange(
     chosen = COLLECTIVES[collective] if isinstance(collective, str) else collective
     axes = collectives.axes_of(axis_name)
     axis_name = axes if len(axes) > 1 else axes[0]
-    return Exchange(axis_name, chosen, bucket_bytes, transport, weight_transport)
+    stateful = None
+    if isinstance(chosen, StatefulCollective | GradientExchange):
+        stateful = StatefulReduction(chosen)
+    sharding = chosen if isinstance(chosen, Collective) else None
+    return Exchange(
+        axis_name, sharding, bucket_bytes, transport, weight_transport, stateful=stateful
+    )
 
 
 def _with_small_ones_joined(arrays: list[jax.Array]) -> list[jax.Array]:

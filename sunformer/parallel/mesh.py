@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -29,6 +30,18 @@ def resolve_mesh(config: MeshConfig) -> MeshConfig:
     return dataclasses.replace(config, data=config.data or max(present // config.per_replica, 1))
 
 
+def local_groups(config: MeshConfig, processes: int) -> int:
+    """Counts the groups of local steps: the chips, or else the processes, or else the replicas."""
+    if config.chips > 1:
+        return config.chips
+    return math.gcd(config.data or 1, processes) if processes > 1 else config.data or 1
+
+
+def in_a_group(config: MeshConfig) -> MeshConfig:
+    """Returns the mesh of one of `config.chips` groups."""
+    return dataclasses.replace(config, data=(config.data or 1) // config.chips, chips=1)
+
+
 def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     """Builds the mesh, with equally many devices from each process, in `order` or by rank."""
     config = resolve_mesh(config)
@@ -50,6 +63,11 @@ def make_mesh(config: MeshConfig, order: Sequence[int] | None = None) -> Mesh:
     devices = [jax.local_devices(rank)[: count // processes] for rank in order or range(processes)]
     sizes = config.chips, -1, config.expert, config.sequence, config.tensor
     return Mesh(np.array(devices).reshape(sizes), ALL)
+
+
+def local_positions(mesh: Mesh) -> list[int]:
+    """Returns the indices in the flattened mesh of this process's devices."""
+    return [n for n, x in enumerate(mesh.devices.flat) if x.process_index == jax.process_index()]
 
 
 def on_host() -> contextlib.AbstractContextManager[object]:

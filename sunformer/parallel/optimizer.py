@@ -19,8 +19,8 @@ from sunformer.ops.clip_and_skip import with_clip_and_skip
 from sunformer.ops.sharding import vary_like
 from sunformer.parallel import collectives
 from sunformer.parallel.buckets import Transport, format_of
-from sunformer.parallel.collectives import AxisName, Collective
-from sunformer.parallel.exchange import Exchange, make_exchange
+from sunformer.parallel.collectives import AxisName
+from sunformer.parallel.exchange import AnyCollective, Exchange, make_exchange
 from sunformer.parallel.mesh import stack_on, to_host
 from sunformer.parallel.shards import Shape
 from sunformer.parallel.strategies import Strategy, choose_strategy
@@ -29,7 +29,7 @@ from sunformer.precision.markers import Scales
 from sunformer.precision.master import PolicyState, find_states, upcast, with_policy
 from sunformer.precision.observers import reports_fault
 from sunformer.precision.scaling import LossScaling, blank_stats
-from sunformer.trees import OptState, Params, Tree, by_name, stack_of_one, unstacked
+from sunformer.trees import OptState, Params, Tree, by_name, select, stack_of_one, unstacked
 
 
 class RingState(NamedTuple):
@@ -38,10 +38,21 @@ class RingState(NamedTuple):
     inner_state: OptState
     grad_norm: jax.Array  # of the last step's mean gradient, before clipping
     skipped_steps: jax.Array  # for a gradient that was not finite
+    exchange_state: Tree = None  # of a user's collective or exchange
 
     @classmethod
-    def fresh(cls, inner_state: OptState) -> "RingState":
-        return cls(inner_state, *(np.zeros((), x) for x in (np.float32, np.int32)))  # type: ignore[arg-type]
+    def fresh(cls, inner_state: OptState, exchange_state: Tree = None) -> "RingState":
+        norm, skipped = np.zeros((), np.float32), np.zeros((), np.int32)
+        return cls(inner_state, norm, skipped, exchange_state)  # type: ignore[arg-type]
+
+
+class Reduced(NamedTuple):
+    """What the first part of an update gives the second."""
+
+    shards: Tree  # this device's, of the summed gradient
+    norm: jax.Array  # of the mean
+    arguments: dict[str, Tree]  # the inner optimizer's extra ones
+    exchange_state: Tree
 
 
 class RingOptimizer(optax.GradientTransformationExtraArgs):
@@ -53,9 +64,23 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
     _inner: optax.GradientTransformation
     _exchange: Exchange
     strategy: Callable[[Params, int], Strategy]  # for those parameters, on so many devices
-    # The first part of `update`: this device's shards of the summed gradient, the norm of the mean,
-    # and the inner optimizer's extra arguments.
-    reduce: Callable[..., tuple[Tree, jax.Array, dict[str, Tree]]]
+    reduce: Callable[..., Reduced]  # the first part of `update`
+
+    def shift_masters(self, state: RingState, offsets: Params) -> RingState:
+        """Adds whole `offsets` to this device's master weights, if any, inside the map."""
+        sharded = self.strategy(offsets, jax.lax.axis_size(self._exchange.axis_name))
+        stacked = state.grad_norm.ndim > 0
+        shifted = sharded.shift_masters(
+            (unstacked(state) if stacked else state).inner_state, offsets
+        )
+        return state._replace(inner_state=stack_of_one(shifted) if stacked else shifted)
+
+    def first_exchange_state(self, params: Params) -> Tree:
+        """Returns this device's first state of a user's collective, or None, inside the map."""
+        sharded = self.strategy(params, jax.lax.axis_size(self._exchange.axis_name))
+        if not sharded.exchange.stateful:
+            return None
+        return sharded.exchange.first_state(jax.eval_shape(sharded.to_send, params))
 
     def scales(self, state: OptState) -> Scales:
         """Returns the loss scales of the `with_loss_scaling` inside."""
@@ -91,7 +116,10 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         return self.strategy(params, count).state.unshard(stacked)
 
     def shard_state(self, mesh: Mesh, state: OptState, params: Params) -> RingState:
-        """Shards a state over a mesh of any size: the inverse of `unshard_state`."""
+        """Shards a state over a mesh of any size: the inverse of `unshard_state`.
+
+        The `exchange_state` of a user's collective starts afresh.
+        """
         wanted = by_name(jax.eval_shape(lambda x: self._inner.init(upcast(x)), params))
         for (path, like), x in zip(wanted.items(), jax.tree.leaves(state), strict=True):
             if np.shape(x) != like.shape:
@@ -101,7 +129,18 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         partition = self.strategy(params, count).state
         state = jax.tree.map(to_host, state)
         shards = [RingState.fresh(partition.shard(state, device)) for device in range(count)]
-        return stack_on(NamedSharding(mesh, P(axis_name)), shards)
+        sharded = stack_on(NamedSharding(mesh, P(axis_name)), shards)
+        if not self._exchange.stateful:
+            return sharded
+        shapes = jax.eval_shape(upcast, params)
+        first = jax.shard_map(
+            lambda: stack_of_one(self.first_exchange_state(shapes)),
+            mesh=mesh,
+            in_specs=(),
+            out_specs=P(axis_name),
+            check_vma=False,
+        )
+        return sharded._replace(exchange_state=jax.jit(first)())
 
 
 def _mesh_to_enter(axis_name: AxisName, arrays: Tree) -> AbstractMesh | None:
@@ -145,7 +184,7 @@ def ring_sharded(
     axis_name: AxisName,
     *,
     max_grad_norm: float | None = None,
-    collective: str | Collective = "ring",
+    collective: str | AnyCollective = "ring",
     bucket_bytes: int | None = None,
     transport: Transport = "float32",
     weight_transport: Transport = "float32",
@@ -164,7 +203,8 @@ def ring_sharded(
         summed for them.
       axis_name: a mapped axis, or a pair, outer first, for a ring at each of two levels.
       max_grad_norm: clips the mean gradient by its global norm.
-      collective: "ring", "xla", "replicated" (no sharding), a `Ring`, or your own `Collective`.
+      collective: "ring", "xla", "replicated" (no sharding), a `Ring`, or your own `Collective`,
+        `StatefulCollective` or `GradientExchange`.
       bucket_bytes: small gradients are joined into messages of up to this size, in float32. The
         default is 4 MB, or 128 KB between one process's CPU devices.
       transport: of the gradients: "float32", "bfloat16", "int8", or a function from a parameter's
@@ -212,25 +252,29 @@ def sharded_optimizer(
         if mesh := _mesh_to_enter(axis_name, params):
             return transformation.init_on(mesh, params)
         inner_state = strategy(params, jax.lax.axis_size(axis_name)).init(params)
-        return with_device_axis(RingState.fresh(inner_state))
+        exchange_state = transformation.first_exchange_state(params)
+        return with_device_axis(RingState.fresh(inner_state, exchange_state))
 
-    def reduce(
-        grads: Params, grad_scale: float, **extra: Tree
-    ) -> tuple[Tree, jax.Array, dict[str, Tree]]:
+    def reduce(grads: Params, grad_scale: float, before: Tree = None, **extra: Tree) -> Reduced:
         count = jax.lax.axis_size(axis_name)
         sharded = strategy(grads, count)
-        shards = exchange.timestamp(Phase.WAITING, sharded.reduce(grads))
+        shards, after = sharded.exchange.reduce_with_state(sharded.to_send(grads), before)
+        shards = exchange.timestamp(Phase.WAITING, shards)
         if extra.get("stats") is not None:
             extra["stats"] = jax.lax.psum(extra["stats"], exchange.every_axis)
         # The factor is applied in the optimizer's own pass.
         factor: float | jax.Array = grad_scale / count
         norm = exchange.timestamp(Phase.COMPUTE, sharded.exchange.norm(shards)) * factor
         skip = ~jnp.isfinite(norm)
+        if sharded.exchange.stateful:  # which may have kept a NaN back, and would for ever
+            faults = ~jnp.isfinite(optax.tree.norm(upcast(grads)))
+            skip |= jax.lax.psum(faults.astype(jnp.float32), exchange.every_axis) > 0
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:
             skip |= reports_fault(extra["stats"])
-        return shards, norm, dict(grad_scale=factor, skip=skip, **extra)
+        arguments = dict(grad_scale=factor, skip=skip, **extra)
+        return Reduced(shards, norm, arguments, select(skip, before, after))
 
     def update(
         grads: Params,
@@ -256,10 +300,10 @@ def sharded_optimizer(
         before = unstacked(state) if stacked else state
 
         sharded = strategy(grads, jax.lax.axis_size(axis_name))
-        shards, norm, clip_and_skip = reduce(grads, grad_scale, **extra)
-        updates, inner_state = sharded.update(shards, before.inner_state, params, **clip_and_skip)
+        shards, norm, arguments, kept = reduce(grads, grad_scale, before.exchange_state, **extra)
+        updates, inner_state = sharded.update(shards, before.inner_state, params, **arguments)
 
-        after = RingState(inner_state, norm, before.skipped_steps + clip_and_skip["skip"])
+        after = RingState(inner_state, norm, before.skipped_steps + arguments["skip"], kept)
         if not exchange.overlaps:  # or the next step gathers them
             updates = sharded.gather(exchange.timestamp(Phase.TRANSFER, updates))
         return updates, with_device_axis(after) if stacked else after
@@ -275,7 +319,7 @@ def ring_adamw(
     *args: Any,
     axis_name: AxisName,
     max_grad_norm: float | None = None,
-    collective: str | Collective = "ring",
+    collective: str | AnyCollective = "ring",
     bucket_bytes: int | None = None,
     transport: Transport = "float32",
     weight_transport: Transport = "float32",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Route(NamedTuple):
     """The ring's order and levels, the bucket size and overlap, as they suit the links.
 
-    The config's own settings override these. Only `chips` changes a result, by rounding.
+    The config's own settings override these. `chips` and a pipeline change a result by rounding.
     """
 
     order: Sequence[int] | None = None  # the rank at each place on the mesh

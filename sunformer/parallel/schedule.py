@@ -10,9 +10,9 @@ import jax
 from jax.sharding import Mesh
 
 from sunformer.parallel import channels
-from sunformer.parallel.channels import MAIN, MIRROR
+from sunformer.parallel.mesh import local_positions
 from sunformer.parallel.timestamps import Phase, note
-from sunformer.trees import Function, Tree
+from sunformer.trees import Tree
 
 Compiler = Callable[[jax.stages.Lowered, list[jax.Device]], jax.stages.Compiled]
 
@@ -21,11 +21,12 @@ class Launch(NamedTuple):
     """One call of a program. Values are known by their slots, of which the arguments come first."""
 
     program: int
-    channel: int | None  # None for compute
+    channel: int | None  # None for the calling thread
+    is_mirrored: bool  # its mesh
     inputs: list[int]
     outputs: list[int]
     freed: list[int]  # which nothing later reads
-    is_ring: bool
+    is_bulk: bool  # gradients or weights, and not a few sums
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,11 +42,11 @@ class Plan:
 
     @functools.cached_property
     def mirror(self) -> Mesh:
-        return channels.mesh_of(MIRROR, self.mesh)
+        return channels.mirror_of(self.mesh)
 
     @functools.cached_property
     def local_positions(self) -> list[int]:
-        return [list(self.mesh.devices.flat).index(x) for x in self.mesh.local_devices]
+        return local_positions(self.mesh)
 
 
 class _InFlight(NamedTuple):
@@ -53,7 +54,7 @@ class _InFlight(NamedTuple):
 
     transfer: Future[list[jax.Array]]
     position: int
-    is_ring: bool
+    is_bulk: bool
 
 
 def _arrived(value: Tree) -> jax.Array:
@@ -71,7 +72,7 @@ class Schedule:
     def compile(self, compiler: Compiler = lambda lowered, _: lowered.compile()) -> "Schedule":
         """Compiles each program, for the devices in its channel's order."""
         plan = self.plan
-        mirrored = {x.program for x in plan.launches if x.channel == MIRROR}
+        mirrored = {x.program for x in plan.launches if x.is_mirrored}
         programs = [
             compiler(x, list((plan.mirror if number in mirrored else plan.mesh).devices.flat))
             for number, x in enumerate(self.programs)
@@ -81,39 +82,45 @@ class Schedule:
     def __call__(self, *arguments: Tree) -> Tree:
         plan = self.plan
         values = dict(enumerate(jax.tree.leaves(arguments)))
-        transfers: list[Future[list[jax.Array]]] = []
+        sends: list[Future[list[jax.Array]]] = []
         self._note(Phase.COMPUTE)
         for launch in plan.launches:
-            program, inputs = self.programs[launch.program], [values[x] for x in launch.inputs]
+            inputs = [values[x] for x in launch.inputs]
+            outputs: Sequence[Tree]
             if launch.channel is None:
-                outputs = jax.block_until_ready(program(*self._wait_for(inputs)))
+                outputs = self._run(launch, self._wait_for(inputs))
             else:
-                run = self._on_mirror if launch.channel == MIRROR else _on_main
-                transfer = channels.launch(launch.channel, run, program, inputs)
+                transfer = channels.launch(launch.channel, self._run, launch, inputs)
                 if not plan.is_connected:  # all processes must make their connections in one order
                     transfer.result()
-                transfers.append(transfer)
-                outputs = [_InFlight(transfer, n, launch.is_ring) for n, _ in enumerate(launch.outputs)]
+                if not launch.outputs:
+                    sends.append(transfer)
+                outputs = [
+                    _InFlight(transfer, n, launch.is_bulk) for n in range(len(launch.outputs))
+                ]
             values.update(zip(launch.outputs, outputs, strict=True))
             for slot in launch.freed:
                 del values[slot]
-            transfers = [x for x in transfers if not x.done() or x.exception()]
         results = self._wait_for([values[x] for x in plan.results])
-        for transfer in transfers:  # no other collective may begin beside one that only sends
+        for transfer in sends:  # or a caller's collective could begin beside one
             transfer.result()
         plan.is_connected = True
         self._note(Phase.DONE)
         return jax.tree.unflatten(plan.structure, results)
 
-    def _on_mirror(self, program: Function, inputs: Sequence[Tree]) -> list[jax.Array]:
-        moved = (channels.moved_to(self.plan.mirror, _arrived(x)) for x in inputs)
-        return [channels.moved_to(self.plan.mesh, x) for x in program(*moved)]
+    def _run(self, launch: Launch, inputs: Sequence[Tree]) -> list[jax.Array]:
+        """Runs a program to its end, once its inputs have arrived."""
+        program, arrays = self.programs[launch.program], map(_arrived, inputs)
+        if not launch.is_mirrored:
+            return _finished(program(*arrays))[: len(launch.outputs)]
+        outputs = _finished(program(*(channels.moved_to(self.plan.mirror, x) for x in arrays)))
+        return [channels.moved_to(self.plan.mesh, x) for x in outputs[: len(launch.outputs)]]
 
     def _wait_for(self, values: Sequence[Tree]) -> Sequence[jax.Array]:
         in_flight = [x for x in values if isinstance(x, _InFlight)]
         if not in_flight:
             return values
-        self._note(Phase.TRANSFER if any(x.is_ring for x in in_flight) else Phase.WAITING)
+        self._note(Phase.TRANSFER if any(x.is_bulk for x in in_flight) else Phase.WAITING)
         arrays = list(map(_arrived, values))
         self._note(Phase.COMPUTE)
         return arrays
@@ -123,5 +130,8 @@ class Schedule:
             note(phase, position)
 
 
-def _on_main(program: Function, inputs: Sequence[Tree]) -> list[jax.Array]:
-    return program(*map(_arrived, inputs))
+def _finished(outputs: list[jax.Array]) -> list[jax.Array]:
+    """Waits for a program, all of whose outputs come at once."""
+    if outputs:
+        outputs[0].block_until_ready()
+    return outputs

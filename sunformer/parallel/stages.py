@@ -6,12 +6,17 @@ that each collective can start as early, and is waited for as late, as its data 
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
+from sunformer.precision.jaxpr_parts import constants_of, jaxpr_of, shape_of
+from sunformer.trees import Function
+
 _NONE = -1  # in place of a collective's number
+_HOPS = "hops_of_one_transfer"
 _VIEWS = ("reshape", "squeeze", "slice", "dynamic_slice", "split", "broadcast_in_dim")
 
 
@@ -24,15 +29,52 @@ class Stage(NamedTuple):
     is_transfer: bool  # one equation, which is a collective or has one inside
 
 
-def collectives_in(equation: JaxprEqn) -> Iterator[str]:
-    """Yields the names of the primitives that communicate, at any depth of an equation."""
+def is_permute(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "ppermute" and len(equation.params["axis_name"]) == 1
+
+
+def as_one_transfer(function: Function) -> Function:
+    """Wraps a collective of several hops, so that `cut` keeps the sums between them with it."""
+
+    def hops(x: jax.Array) -> jax.Array:
+        return function(x)
+
+    hops.__name__ = _HOPS
+    return jax.jit(hops)
+
+
+def opened(stage: Stage, constants: dict[Var, jax.Array]) -> list[Stage]:
+    """Cuts a stage that `as_one_transfer` made into its own stages, and adds their `constants`.
+
+    In a program of several operations, XLA may run a collective on a thread that the compute or
+    another channel needs. A program that is one collective stays on the thread that launched it.
+    """
+    equation = stage.equations[0]
+    if not (stage.is_transfer and equation.params.get("name") == _HOPS):
+        return [stage]
+    program = equation.params["jaxpr"]
+    jaxpr = jaxpr_of(program)
+    inner, outer = [*jaxpr.invars, *jaxpr.outvars], [*equation.invars, *equation.outvars]
+    names: dict[Any, Any] = dict(zip(inner, outer, strict=True))
+
+    def renamed(x: Any) -> Any:  # since like buckets share one jaxpr
+        return x if isinstance(x, Literal) else names.setdefault(x, Var(x.aval))
+
+    constants |= zip(map(renamed, jaxpr.constvars), constants_of(program), strict=True)
+    equations = [
+        x.replace(invars=list(map(renamed, x.invars)), outvars=list(map(renamed, x.outvars)))
+        for x in jaxpr.eqns
+    ]
+    return cut(equations, stage.outputs)
+
+
+def _communicates(equation: JaxprEqn) -> bool:
+    """Returns whether an equation is a collective, or has one at any depth."""
     name, params = equation.primitive.name, equation.params
     named_axes = [axis for axis in params.get("axes") or () if isinstance(axis, str)]
     if named_axes or ("axis_name" in params and name != "axis_index"):
-        yield name
-    for jaxpr in jaxprs_in_params(params):
-        for inner in jaxpr.eqns:
-            yield from collectives_in(inner)
+        return True
+    return any(_communicates(x) for jaxpr in jaxprs_in_params(params) for x in jaxpr.eqns)
 
 
 def cut(equations: Sequence[JaxprEqn], results: Sequence[Var]) -> list[Stage]:
@@ -40,7 +82,7 @@ def cut(equations: Sequence[JaxprEqn], results: Sequence[Var]) -> list[Stage]:
 
     A stage of compute ends where a transfer can start, and where it would have to wait for one.
     """
-    is_transfer = [any(collectives_in(x)) for x in equations]
+    is_transfer = list(map(_communicates, equations))
     keys = _sort_keys(equations, is_transfer)
     groups: list[list[int]] = []
     waited = _NONE
@@ -68,6 +110,13 @@ def _operands(equation: JaxprEqn) -> list[Var]:
     return [x for x in equation.invars if not isinstance(x, Literal)]
 
 
+def _is_view(equation: JaxprEqn) -> bool:
+    """Returns whether an equation only reshapes or slices, besides any arithmetic on indices."""
+    inner = [x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns]
+    on_arrays = [x for x in inner if any(map(shape_of, x.outvars))]
+    return all(x.primitive.name in _VIEWS for x in on_arrays or [equation])
+
+
 def _sort_keys(equations: Sequence[JaxprEqn], is_transfer: list[bool]) -> list[tuple[int, float]]:
     """Returns each equation's deadline and release, by which they sort into a valid order.
 
@@ -91,7 +140,7 @@ def _sort_keys(equations: Sequence[JaxprEqn], is_transfer: list[bool]) -> list[t
         key = min((first_use[x] for x in equation.outvars), default=at_the_end)
         if is_transfer[index]:
             key = numbers[index], releases[index]
-        elif releases[index] != _NONE and equation.primitive.name not in _VIEWS:
+        elif releases[index] != _NONE and not _is_view(equation):
             key = key[0], releases[index]
         for x in _operands(equation):
             first_use[x] = min(first_use[x], key)

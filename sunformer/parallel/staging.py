@@ -5,6 +5,7 @@ Here the host launches each on a channel, and goes on with the compute. No resul
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.parallel import channels, stages
 from sunformer.parallel.channels import MAIN, MIRROR
+from sunformer.parallel.mesh import local_positions
 from sunformer.parallel.schedule import Launch, Plan, Schedule
 from sunformer.parallel.stages import Stage
 from sunformer.precision.jaxpr_parts import bind, shape_of
@@ -38,14 +40,23 @@ class _Traced(NamedTuple):
 class StagedStep:
     """Takes the place of `jit(shard_map(step), donate_argnums=0)`, and is lowered as that is.
 
-    With `timed`, it writes a timestamp wherever the compute waits for a transfer.
+    With `timed`, it writes a timestamp wherever the compute waits for a transfer. A function that
+    is launched `beside_steps` as a whole keeps to its thread, and to the mirror's connections.
     """
 
     def __init__(
-        self, step: Function, mesh: Mesh, in_specs: Tree, out_specs: Tree, timed: bool = False
+        self,
+        step: Function,
+        mesh: Mesh,
+        in_specs: Tree,
+        out_specs: Tree,
+        *,
+        timed: bool = False,
+        beside_steps: bool = False,
     ) -> None:
         self._step, self._mesh, self._timed = step, mesh, timed
         self._in_specs, self._out_specs = in_specs, out_specs
+        self._place = _on_mirror if beside_steps else _on_channels
         self._compiled: Schedule | None = None
 
     def __call__(self, *arguments: Tree) -> Tree:
@@ -59,7 +70,8 @@ class StagedStep:
         result_specs = _flat_specs(self._out_specs, traced.result_shapes)
         specs |= zip(traced.results, result_specs, strict=True)
         state = traced.arguments[: len(jax.tree.leaves(arguments[0]))]
-        return _Lowering(traced, self._mesh, specs, set(state)).schedule(self._timed)
+        placed = list(self._place(traced, self._mesh))
+        return _Lowering(traced, placed, self._mesh, specs, set(state)).schedule(self._timed)
 
     def _trace(self, arguments: Tree) -> _Traced:
         found = []
@@ -93,64 +105,92 @@ def _flat_specs(specs: Tree, tree: Tree) -> list[P]:
     return jax.tree.leaves(jax.tree.broadcast(specs, tree))
 
 
+class _Placed(NamedTuple):
+    """A stage, and where it runs."""
+
+    stage: Stage
+    channel: int | None = None
+    is_mirrored: bool = False
+    is_kept: bool = True  # its outputs; not those of a process that only sends
+
+
+def _on_channels(traced: _Traced, mesh: Mesh) -> Iterator[_Placed]:
+    """Gives each transfer a channel. Rings take the two in turn, and the rest the main one."""
+    is_pair = mesh.size == jax.process_count() == 2
+    turns = itertools.cycle([(MAIN, MIRROR), (MIRROR, MAIN)])
+    for stage in stages.cut(traced.equations, traced.results):
+        parts = stages.opened(stage, traced.constants)
+        collectives = [x.equations[0] for x in parts if x.is_transfer]
+        if not collectives or not all(map(stages.is_permute, collectives)):
+            yield from (_Placed(x, MAIN if collectives else None) for x in parts)
+        elif is_pair and parts == [stage] and len(collectives[0].params["perm"]) == 2:
+            yield from _each_way(stage, mesh, next(turns))
+        else:
+            channel = next(turns)[0]
+            yield from (_Placed(x, channel, channel == MIRROR and x.is_transfer) for x in parts)
+
+
+def _each_way(swap: Stage, mesh: Mesh, order: tuple[int, int]) -> Iterator[_Placed]:
+    """Splits two processes' swap of arrays into a transfer each way, on a channel each.
+
+    On one connection the two would take turns on the link, since each process asks for the other's
+    array behind its own. The channels change over at each swap, so that the request for the next
+    array arrives with the last, and costs no round trip.
+    """
+    (equation,), (position,) = swap.equations, local_positions(mesh)
+    for channel, pair in zip(order, sorted(equation.params["perm"]), strict=True):
+        one_way = swap._replace(
+            equations=[equation.replace(params=equation.params | {"perm": (pair,)})]
+        )
+        yield _Placed(one_way, channel, channel == MIRROR, is_kept=pair[1] == position)
+
+
+def _on_mirror(traced: _Traced, _: Mesh) -> Iterator[_Placed]:
+    """Leaves every stage on the calling thread, with the permutes on the mirror's connections."""
+    for stage in stages.cut(traced.equations, traced.results):
+        assert not stage.is_transfer or stages.is_permute(stage.equations[0])
+        yield _Placed(stage, is_mirrored=stage.is_transfer)
+
+
 class _Lowering:
     """Lowers a traced step's stages. Like stages, such as those of like blocks, share a program."""
 
-    def __init__(self, traced: _Traced, mesh: Mesh, specs: dict[Var, P], state: set[Var]) -> None:
-        self._traced, self._mesh, self._specs, self._state = traced, mesh, specs, state
-        self._results = set(traced.results)
-        self._stages = [
-            stage._replace(inputs=[x for x in stage.inputs if x not in traced.constants])
-            for stage in stages.cut(traced.equations, traced.results)
-        ]
-        self._last_reader = {x: n for n, stage in enumerate(self._stages) for x in stage.inputs}
-        self._sent = {x for stage in self._stages if stage.is_transfer for x in stage.inputs}
+    def __init__(
+        self,
+        traced: _Traced,
+        placed: Sequence[_Placed],
+        mesh: Mesh,
+        specs: dict[Var, P],
+        state: set[Var],
+    ) -> None:
+        self._traced, self._placed, self._mesh = traced, placed, mesh
+        self._specs, self._state, self._results = specs, state, set(traced.results)
+        self._last_reader = {x: n for n, each in enumerate(placed) for x in each.stage.inputs}
+        self._sent = {x for each in placed if each.channel is not None for x in each.stage.inputs}
         self._programs: list[jax.stages.Lowered] = []
-        self._numbers: dict[tuple[int | None, str], int] = {}  # by channel and text
+        self._numbers: dict[tuple[bool, str], int] = {}  # by whether it is mirrored, and its text
 
     def schedule(self, timed: bool) -> Schedule:
-        values = [*self._traced.arguments, *(x for stage in self._stages for x in stage.outputs)]
-        slot = {x: number for number, x in enumerate(values)}
-        launches, rings = [], 0
-        for number, stage in enumerate(self._stages):
-            dead = [x for x in stage.inputs if self._last_reader[x] == number]
-            dead = [x for x in dead if x not in self._results]
+        made = (x for each in self._placed for x in each.stage.outputs)
+        slot = {x: number for number, x in enumerate([*self._traced.arguments, *made])}
+        launches = []
+        for number, (stage, channel, is_mirrored, is_kept) in enumerate(self._placed):
+            inputs = [x for x in stage.inputs if x not in self._traced.constants]
+            dead = [x for x in inputs if self._last_reader[x] == number and x not in self._results]
             donated = [] if stage.is_transfer else self._donated(stage, dead)
-            is_ring = stage.is_transfer and channels.can_mirror(stage.equations[0])
-            for channel, part, is_kept in self._parts(stage, is_ring, rings):
-                program = self._program(part, channel, donated)
-                inputs = [slot[x] for x in stage.inputs]
-                outputs = [slot[x] for x in stage.outputs if is_kept]
-                launches.append(Launch(program, channel, inputs, outputs, [], is_ring))
-            launches[-1].freed.extend(slot[x] for x in dead)
-            rings += is_ring
+            launch = Launch(
+                self._program(stage._replace(inputs=inputs), is_mirrored, donated),
+                channel,
+                is_mirrored,
+                inputs=[slot[x] for x in inputs],
+                outputs=[slot[x] for x in stage.outputs if is_kept],
+                freed=[slot[x] for x in dead],
+                is_bulk=stage.equations[0].primitive.name != "psum",
+            )
+            launches.append(launch)
         results = [slot[x] for x in self._traced.results]
         structure = jax.tree.structure(self._traced.result_shapes)
         return Schedule(self._programs, Plan(self._mesh, launches, results, structure, timed))
-
-    def _parts(
-        self, stage: Stage, is_ring: bool, rings_before: int
-    ) -> Iterator[tuple[int | None, Stage, bool]]:
-        """Yields the channel of a stage, what runs there, and whether that gives its results.
-
-        Rings take the channels in turn. But two processes that swap arrays on one connection would
-        take turns on the link, since each asks for the other's behind its own. So there each
-        direction has a channel. They change over each time, so that the request for the next
-        array arrives with the last, and costs no round trip.
-        """
-        if not is_ring:
-            yield MAIN if stage.is_transfer else None, stage, True
-            return
-        (equation,) = stage.equations
-        is_pair = self._mesh.size == jax.process_count() == 2
-        if not (is_pair and len(equation.params.get("perm", ())) == 2):
-            yield (MAIN, MIRROR)[rings_before % 2], stage, True
-            return
-        position = list(self._mesh.devices.flat).index(self._mesh.local_devices[0])
-        pairs = sorted(equation.params["perm"], reverse=rings_before % 2 == 1)
-        for channel, pair in zip((MAIN, MIRROR), pairs, strict=True):
-            one_way = equation.replace(params=equation.params | {"perm": (pair,)})
-            yield channel, stage._replace(equations=[one_way]), pair[1] == position
 
     def _donated(self, stage: Stage, dead: Sequence[Var]) -> list[Var]:
         """Chooses dead inputs to reuse: the state for any output, and others for the results."""
@@ -186,17 +226,17 @@ class _Lowering:
         dtype = getattr(x.aval, "dtype")  # noqa: B009
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
-    def _program(self, stage: Stage, channel: int | None, donated: Sequence[Var]) -> int:
+    def _program(self, stage: Stage, is_mirrored: bool, donated: Sequence[Var]) -> int:
         """Lowers a stage, and returns the number of its program."""
 
         def run(*inputs: jax.Array) -> list[jax.Array]:
             values = self._traced.constants | dict(zip(stage.inputs, inputs, strict=True))
             for equation in stage.equations:
-                _evaluate(channels.mirrored(equation) if channel == MIRROR else equation, values)
+                _evaluate(channels.mirrored(equation, mesh) if is_mirrored else equation, values)
             return [values[x] for x in stage.outputs]
 
         name = run.__name__ = f"stage{len(self._programs)}"
-        mesh = channels.mesh_of(channel or MAIN, self._mesh)
+        mesh = channels.mirror_of(self._mesh) if is_mirrored else self._mesh
         specs = tuple(map(self._spec, stage.inputs)), list(map(self._spec, stage.outputs))
         jitted = jax.jit(
             _mapped(run, mesh, *specs),
@@ -204,7 +244,7 @@ class _Lowering:
             out_shardings=[NamedSharding(mesh, spec) for spec in specs[1]],
         )
         lowered = jitted.lower(*(self._whole(x, mesh) for x in stage.inputs))
-        key = channel, lowered.as_text().replace(name, "")
+        key = is_mirrored, lowered.as_text().replace(name, "")
         if key not in self._numbers:
             self._numbers[key] = len(self._programs)
             self._programs.append(lowered)

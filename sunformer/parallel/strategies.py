@@ -17,7 +17,7 @@ from sunformer.parallel.exchange import Block, Exchange
 from sunformer.parallel.matrices import WholeMatrices
 from sunformer.parallel.partitions import InVectors, Packed, Packing, Slices, balance
 from sunformer.parallel.shards import shard_shapes
-from sunformer.precision.master import find_states, upcast
+from sunformer.precision.master import find_states, shift_masters, upcast
 from sunformer.trees import OptState, Params, Tree, by_name
 
 Inner: TypeAlias = optax.GradientTransformationExtraArgs
@@ -46,8 +46,12 @@ class BySlices:
     def init(self, params: Params) -> OptState:
         return self.inner.init(self.exchange.local_shards(params))
 
-    def reduce(self, grads: Params) -> Tree:
-        return self.exchange.reduce(grads)
+    def to_send(self, grads: Params) -> Tree:
+        """Returns the gradients as the exchange takes them."""
+        return grads
+
+    def shift_masters(self, state: OptState, offsets: Params) -> OptState:
+        return shift_masters(state, self.exchange.local_shards(offsets))
 
     def update(
         self, shards: Tree, state: OptState, params: Params, **extra: Tree
@@ -87,9 +91,18 @@ class ByTensors:
     def init(self, params: Params) -> Packed:
         return self._on_each(functools.partial(self.state.shard, self.inner.init(upcast(params))))
 
-    def reduce(self, grads: Params) -> Tree:
+    def to_send(self, grads: Params) -> Tree:
         rows = [self._row(grads, device) for device in range(self.state.count)]
-        return self.exchange.reduce({self._name: jnp.stack(rows)})
+        return {self._name: jnp.stack(rows)}
+
+    def shift_masters(self, state: Packed, offsets: Params) -> Packed:
+        no_state = self._varying(optax.tree.zeros_like(self._like[1]))
+
+        def on_device(device: int) -> Packed:
+            shifted = shift_masters(self.state.unpack(state, device, no_state), offsets)
+            return self.state.shard(shifted, device)
+
+        return self._on_each(on_device)
 
     def update(
         self, shards: Tree, state: Packed, params: Params, **extra: Tree
@@ -133,5 +146,6 @@ def choose_strategy(inner: Inner, exchange: Exchange, shapes: Params, count: int
     if exchange.collective is None or exchange.sliceable or is_sliceable(inner, shapes, slices):
         return BySlices(inner, exchange, shapes, count)
     if count == 1:
-        return BySlices(inner, dataclasses.replace(exchange, collective=None), shapes, count)
+        unsharded = dataclasses.replace(exchange, collective=None, stateful=None)
+        return BySlices(inner, unsharded, shapes, count)
     return ByTensors(inner, exchange, shapes, count)

@@ -24,14 +24,15 @@ def upcast(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_floating(x) else x, tree)
 
 
+def _is_absent(master: object) -> bool:
+    return master is None or isinstance(master, optax.MaskedNode)
+
+
 def master_weights(state: optax.OptState, params: Params) -> Params:
     """Returns the float32 master weights of `params`, from an unsharded `with_policy` state."""
 
-    def is_absent(master: object) -> bool:
-        return master is None or isinstance(master, optax.MaskedNode)
-
     def choose(master: jax.Array, x: jax.Array) -> jax.Array:
-        if is_absent(master):
+        if _is_absent(master):
             return x
         if jnp.shape(master) != jnp.shape(x):
             raise ValueError(
@@ -41,7 +42,21 @@ def master_weights(state: optax.OptState, params: Params) -> Params:
         return master
 
     masters = find_state(state, PolicyState).master
-    return upcast(jax.tree.map(choose, masters, params, is_leaf=is_absent))
+    return upcast(jax.tree.map(choose, masters, params, is_leaf=_is_absent))
+
+
+def shift_masters(state: optax.OptState, offsets: Params) -> optax.OptState:
+    """Adds `offsets` to any master weights in `state`, for a caller that moves the weights so."""
+
+    def add(master: jax.Array | None, offset: jax.Array) -> jax.Array | None:
+        return master if _is_absent(master) else master + offset
+
+    def shift(x: Tree) -> Tree:
+        if not isinstance(x, PolicyState):
+            return x
+        return x._replace(master=jax.tree.map(add, x.master, offsets, is_leaf=_is_absent))
+
+    return jax.tree.map(shift, state, is_leaf=lambda x: isinstance(x, PolicyState))
 
 
 def find_states(state: optax.OptState, kind: type[_State]) -> list[_State]:

@@ -24,6 +24,7 @@ from sunformer.models.block import Block
 from sunformer.ops import native, number_formats
 from sunformer.ops.backends import backend_for, custom_backends
 from sunformer.parallel.axes import ALL, GROUP
+from sunformer.parallel.exchange import make_exchange
 from sunformer.perf.cache_keys import code_version, digest
 from sunformer.perf.machine import processor_name
 from sunformer.plugins import load_plugin
@@ -33,6 +34,7 @@ from sunformer.training.groups import decays_of
 from sunformer.training.jaxpr_digest import jaxpr_digest
 from sunformer.training.losses import Models
 from sunformer.training.model_def import ModelDef, module_def, set_mode, transformer_def
+from sunformer.training.optimizer import load_collective
 from sunformer.training.trainer import Trainer
 from sunformer.training.update_rules import update_rule
 from sunformer.trees import Params, Tree, by_name, map_named
@@ -70,7 +72,10 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
     if config.precision.rule:
         digests[config.precision.rule] = _rule_digest(config.precision.rule)
     collective = config.optimizer.collective
-    if ":" in collective and traced["ring"] > 1:
+    is_whole = trainer.optimizer.exchange.collective is None  # and so may need the model's own tree
+    if ":" in collective and is_whole:
+        digests[collective] = _exchange_digest(trainer, max(traced["ring"], 1))
+    elif ":" in collective and traced["ring"] > 1:
         digests[collective] = _collective_digest(collective, traced["ring"])
     return {"digests": digests, "traced": traced, "software": _software() if digests else None}
 
@@ -206,10 +211,23 @@ def _rule_digest(reference: str) -> str:
 
 
 def _collective_digest(reference: str, devices: int) -> str:
-    collective = load_plugin("optimizer.collective", reference, "reduce_scatter", "all_gather")
+    exchange = make_exchange(GROUP, load_collective(reference), None, "float32")
 
-    def all_reduce(x: jax.Array) -> jax.Array:
-        return collective.all_gather(collective.reduce_scatter(x, GROUP), GROUP)
+    def all_reduce(x: jax.Array) -> Tree:
+        if exchange.collective and not exchange.stateful:
+            row = exchange.collective.reduce_scatter(x, GROUP)
+            return exchange.collective.all_gather(row, GROUP)
+        sums, state = exchange.reduce_with_state({"x": x}, exchange.first_state({"x": x}))
+        return exchange.gather(sums, {"x": x}), state
 
     rows = jax.ShapeDtypeStruct((devices, 1024), jnp.float32)
     return jaxpr_digest(all_reduce, rows, axes={GROUP: devices})
+
+
+def _exchange_digest(trainer: Trainer, devices: int) -> str:
+    exchange = dataclasses.replace(trainer.optimizer.exchange, axis_name=GROUP)
+
+    def all_reduce(grads: Params) -> Tree:
+        return exchange.reduce_with_state(grads, exchange.first_state(grads))
+
+    return jaxpr_digest(all_reduce, trainer.sharding.shapes, axes={GROUP: devices})

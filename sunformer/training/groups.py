@@ -28,7 +28,7 @@ def matching(names: list[str], patterns: str | Sequence[str], setting: str) -> s
     return chosen
 
 
-def _by_parameter(setting: str, text: str | None, names: list[str]) -> dict[str, float]:
+def by_parameter(setting: str, text: str | None, names: list[str]) -> dict[str, float]:
     """Returns the number of the last pattern that matches, for each parameter that has one."""
     numbers: dict[str, float] = {}
     for pattern, number in parse_table(setting, text).items():
@@ -43,7 +43,7 @@ def decay_mask(params: Params) -> Tree:
 
 def decays_of(settings: OptimizerConfig, names: list[str]) -> Decays:
     """Returns what gives each weight its group's decay, or else the usual one."""
-    grouped = _by_parameter("optimizer.weight_decays", settings.weight_decays, names)
+    grouped = by_parameter("optimizer.weight_decays", settings.weight_decays, names)
 
     def decay(name: str, by_default: bool) -> float:
         return grouped.get(name, settings.weight_decay if by_default else 0.0)
@@ -55,7 +55,7 @@ def with_rate_multipliers(
     rule: optax.GradientTransformation, settings: OptimizerConfig, names: list[str]
 ) -> optax.GradientTransformation:
     """Scales the updates by `optimizer.rate_multipliers`, and a head's to its own rate."""
-    factors = _by_parameter("optimizer.rate_multipliers", settings.rate_multipliers, names)
+    factors = by_parameter("optimizer.rate_multipliers", settings.rate_multipliers, names)
     if settings.head_learning_rate:
         ratio = settings.head_learning_rate / (settings.learning_rate or FROM_SCRATCH_RATE)
         for name in fnmatch.filter(names, "head/projection/*"):

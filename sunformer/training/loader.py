@@ -13,8 +13,9 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.batch import AnyBatch, Batch, Packing
 from sunformer.data.batches import Split
-from sunformer.parallel.axes import ALL, BATCH, SEQUENCE
-from sunformer.parallel.mesh import from_host
+from sunformer.errors import UserError
+from sunformer.parallel.axes import ALL, BATCH, CHIP, SEQUENCE
+from sunformer.parallel.mesh import from_host, local_positions
 from sunformer.parallel.sequence import by_device
 from sunformer.trees import Tree
 
@@ -54,7 +55,18 @@ class BatchLoader:
     @property
     def first_device(self) -> int:
         """Returns the index in the mesh of this process's first device."""
-        return list(self.mesh.devices.flat).index(self.mesh.local_devices[0])
+        return local_positions(self.mesh)[0]
+
+    def require_rows_for_each_chip(self) -> None:
+        """Refuses a batch that leaves a group of local steps only padding to learn from."""
+        chips = self.mesh.shape[CHIP]
+        each = self.micro_batch_rows * self.micro_batches * self.groups // chips
+        if each * (chips - 1) >= self.rows:
+            raise UserError(
+                f"a batch's {self.rows} rows leave none for the last of {chips} groups that take "
+                "local steps; make train.batch_size a multiple of "
+                f"{self.groups * self.micro_batches}"
+            )
 
     def batch(self, split: Split, seed: int, step: int) -> AnyBatch:
         share, rows = self._local_rows(split.rows, self.micro_batches)

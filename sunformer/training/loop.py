@@ -12,11 +12,11 @@ from sunformer.ops.attention.plan import AttentionPlan, recording
 from sunformer.ops.dispatch import tracing_for_this_device
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
-from sunformer.perf.caches import compile_for_this_rank
 from sunformer.training.diagnosis import check_progress
 from sunformer.training.losses import Metrics
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer
+from sunformer.training.updater import BetweenSteps
 from sunformer.trees import Tree
 
 Hook = Callable[[int, Metrics], None]  # is given each step's number and metrics
@@ -36,7 +36,7 @@ class Loop:
         self.stopped = False
         self.attention_plans: list[AttentionPlan] = []  # of the step's calls, once it is compiled
         self._compiled: Tree = None
-        self._flush: Callable[[TrainState], TrainState] = lambda state: state
+        self._between = BetweenSteps()
 
     def run(
         self, hooks: Sequence[Hook], pauses: Sequence[int] = (), stop: Callable[[], bool] = bool
@@ -70,11 +70,12 @@ class Loop:
             self._note(Phase.COMPUTE)
             self.state, metrics = compiled(self.state, *inputs)
             self.step += 1
+            self.state, metrics = self._between.after(self.step, self.state, metrics)
             if pending:
                 yield self._read(*pending, origin)
             pending = self.step, metrics
         self._note(Phase.COMPUTE)
-        self.state = jax.block_until_ready(self._flush(self.state))
+        self.state = jax.block_until_ready(self._between.flush(self.state))
         if pending:
             yield self._read(*pending, origin)
 
@@ -108,10 +109,7 @@ class Loop:
             with recording(self.attention_plans), tracing_for_this_device():
                 lowered = self.trainer.step.lower(self.state, *inputs)
             self._compiled = self.trainer.updater.compile(lowered)
-            devices = list(self.trainer.sharding.mesh.devices.flat)
-            if self.trainer.updater.defers_update:  # now, as a later pause looks like a hang
-                lowered = self.trainer.flush.lower(self.state)
-                self._flush = compile_for_this_rank(lowered, devices)
+            self._between = self.trainer.updater.between_steps(self.state, self.trainer.timestamps)
             self.compile_seconds += time.perf_counter() - start
             release_freed_memory()
         return self._compiled

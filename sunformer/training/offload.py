@@ -92,7 +92,7 @@ class OffloadedUpdater(Updater):
     ) -> tuple[TrainState, Metrics]:
         """Reduces the gradients, and leaves them in the state for the other two programs."""
         metrics, grads, stats = self.timestamp(Phase.TRANSFER, (metrics, grads, stats))
-        shards, norm, clip_and_skip = self.sharding.optimizer.transformation.reduce(
+        shards, norm, clip_and_skip, _ = self.sharding.optimizer.transformation.reduce(
             self.summed_over_copies(grads), self.sharding.layout.mesh.data, stats=stats
         )
         skipped_steps = state.optimizer.skipped_steps + clip_and_skip["skip"]

@@ -11,10 +11,17 @@ from sunformer.config.fields import Config, OptimizerConfig, overlap_refusal
 from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
 from sunformer.parallel import channels
-from sunformer.parallel.axes import DATA, EXPERT, SEQUENCE, TENSOR
+from sunformer.parallel.axes import DATA, EXPERT, GROUP, SEQUENCE, TENSOR
 from sunformer.parallel.buckets import Transport, format_of
-from sunformer.parallel.collectives import Collective, Ring, TimedRing
-from sunformer.parallel.exchange import COLLECTIVES, Block, Exchange, Presharded, make_exchange
+from sunformer.parallel.collectives import Ring, TimedRing
+from sunformer.parallel.exchange import (
+    COLLECTIVES,
+    AnyCollective,
+    Block,
+    Exchange,
+    Presharded,
+    make_exchange,
+)
 from sunformer.parallel.optimizer import RingOptimizer, sharded_optimizer
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import timestamp, untimed
@@ -165,23 +172,41 @@ def choose_exchange(config: Config, layout: Layout, route: Route, timed: bool) -
     wanted = route.overlap if settings.overlap is None else settings.overlap
     overlaps = wanted and mesh.data != 1 and not overlap_refusal(config, mesh)
     is_staged = overlaps and channels.are_usable()  # and then timed from the host
-    collective: str | Collective = name
+    collective: str | AnyCollective = name
     if name == "ring":  # beside the compute, its hops would not be passed in one order
         ring = TimedRing if timed and jax.process_count() > 1 and not overlaps else Ring
         duplex = _is_on_gloo() and not (route.fast or is_staged)
-        collective = ring(both_directions=settings.both_directions, duplex=duplex)
+        collective = ring(None, settings.both_directions, duplex=duplex, unrolled=is_staged)
     elif name not in COLLECTIVES:
         if ":" not in name:
             raise UserError(
                 f"optimizer.collective must be auto, {', '.join(COLLECTIVES)} or module:name; "
                 f"got {name!r}"
             )
-        collective = load_plugin("optimizer.collective", name, "reduce_scatter", "all_gather")
+        collective = load_collective(name)
+    axis_name = GROUP if settings.local_steps else DATA
+    bucket_bytes = settings.bucket_bytes or route.bucket_bytes
+    exchange = make_exchange(axis_name, collective, bucket_bytes, "float32")
+    if exchange.stateful and (mesh.fsdp or settings.offload or settings.overlap):
+        raise UserError(
+            f"optimizer.collective={name} keeps state, which cannot go with mesh.fsdp, "
+            "optimizer.offload or optimizer.overlap; leave those unset"
+        )
+    if exchange.stateful:
+        overlaps = is_staged = False
     exchange = dataclasses.replace(
-        make_exchange(DATA, collective, settings.bucket_bytes or route.bucket_bytes, "float32"),
+        exchange,
         others=tuple(axis for axis in (EXPERT, SEQUENCE, TENSOR) if getattr(mesh, axis) > 1),
         copies=layout.copies,
         timestamp=timestamp if timed and not is_staged else untimed,
         overlaps=overlaps,
     )
     return Presharded(**vars(exchange)) if mesh.fsdp and mesh.data != 1 else exchange
+
+
+def load_collective(reference: str) -> AnyCollective:
+    """Imports a user's collective or whole exchange, by its `module:name`."""
+    found = load_plugin("optimizer.collective", reference)
+    is_whole = hasattr(found, "all_reduce") and not hasattr(found, "reduce_scatter")
+    methods = ("init", "all_reduce") if is_whole else ("reduce_scatter", "all_gather")
+    return load_plugin("optimizer.collective", reference, *methods)

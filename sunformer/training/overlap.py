@@ -5,24 +5,23 @@ device's shards, and the next step gathers it bucket by bucket, just ahead of it
 On a CPU the step is staged to that end, and on an accelerator it is left to XLA's scheduler.
 """
 
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 import optax
 
-from sunformer.parallel.schedule import Schedule
 from sunformer.parallel.staging import StagedStep
 from sunformer.parallel.timestamps import Phase
-from sunformer.perf.caches import compile_for_this_rank
 from sunformer.training.losses import Metrics
 from sunformer.training.state import TrainState
-from sunformer.training.updater import StepDef, Updater, optimizer_metrics
+from sunformer.training.updater import BetweenSteps, StepDef, Updater, optimizer_metrics
 from sunformer.trees import OptState, Params, Tree, stack_of_one, unstacked
 
 
 class OverlappedUpdater(Updater):
     """An updater that defers the all-gather. Its state is the shards of the pending update."""
-
-    defers_update = True
 
     def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
         shards = self.sharding.strategy.shards
@@ -47,6 +46,24 @@ class OverlappedUpdater(Updater):
         params = optax.apply_updates(state.params, updates)
         return state._replace(params=params, updater=optax.tree.zeros_like(state.updater))
 
+    def between_steps(self, state: TrainState, timed: bool) -> BetweenSteps:
+        return _Flushing(self.compile(self._flush.lower(state)))
+
+    @functools.cached_property
+    def _flush(self) -> jax.stages.Wrapped:
+        specs = self.sharding.specs
+        return jax.jit(self.sharding.mapped(self.flush, (specs,), specs), donate_argnums=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flushing(BetweenSteps):
+    """Applies the pending update at a pause."""
+
+    program: jax.stages.Compiled
+
+    def flush(self, state: TrainState) -> TrainState:
+        return self.program(state)
+
 
 class StagedUpdater(OverlappedUpdater):
     """The same on a CPU, where the host launches each collective, and writes the timestamps."""
@@ -55,6 +72,3 @@ class StagedUpdater(OverlappedUpdater):
 
     def programs(self, step: StepDef) -> StagedStep:
         return StagedStep(step.function, self.sharding.mesh, *step.specs, timed=step.timed)
-
-    def compile(self, lowered: Schedule) -> Schedule:
-        return lowered.compile(compile_for_this_rank)

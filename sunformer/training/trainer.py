@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -21,13 +21,19 @@ from sunformer.models.block import Block
 from sunformer.models.families import from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.models.sharding import Layout
-from sunformer.ops import cuda
 from sunformer.ops.attention import AttentionPlan, attention_plan
 from sunformer.ops.backends import attention_options, check_backends
 from sunformer.ops.dispatch import tracing_for_this_device
 from sunformer.parallel import channels
 from sunformer.parallel.axes import ALL
-from sunformer.parallel.mesh import make_mesh, on_host, resolve_mesh, stack_on
+from sunformer.parallel.mesh import (
+    in_a_group,
+    local_groups,
+    make_mesh,
+    on_host,
+    resolve_mesh,
+    stack_on,
+)
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
@@ -42,13 +48,14 @@ from sunformer.training.averaging import AveragedState
 from sunformer.training.embedding_rows import TABLE, named_rows, on_named_rows
 from sunformer.training.frozen_models import FrozenModel
 from sunformer.training.loader import BatchLoader
+from sunformer.training.local_steps import LocalStepsUpdater, outer_loop_for
 from sunformer.training.losses import Metrics, TaskLoss
 from sunformer.training.model_def import ModelDef, module_def, transformer_def
 from sunformer.training.offload import OffloadedUpdater
 from sunformer.training.optimizer import Optimizer, make_optimizer
 from sunformer.training.overlap import OverlappedUpdater, StagedUpdater
 from sunformer.training.parts import CustomParts
-from sunformer.training.state import StateSharding, TrainState
+from sunformer.training.state import Replica, StateSharding, TrainState
 from sunformer.training.step import local_passes, make_step
 from sunformer.training.timestamps import with_timestamps
 from sunformer.training.updater import StepDef, Updater
@@ -118,12 +125,6 @@ class Trainer:
             StepDef(self._with_precision(step), (inputs, outputs), self.timestamps)
         )
 
-    @functools.cached_property
-    def flush(self) -> jax.stages.Wrapped:
-        """Returns the jitted function that applies a deferred update. All processes call it."""
-        specs = self.sharding.specs
-        return jax.jit(self.mapped(self.updater.flush, (specs,), specs), donate_argnums=0)
-
     def with_choices(self, choices: boost.Choices) -> "Trainer":
         """Returns a trainer with other values for the settings that the config left open."""
         asked = from_json(to_json(self.config, self.chosen))
@@ -149,7 +150,7 @@ class Trainer:
     def with_seed(self, seed: int) -> "Trainer":
         """Returns a copy with another seed. It shares the compiled functions, which have none."""
         other = dataclasses.replace(self, config=updated(self.config, {"train.seed": seed}))
-        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score", "flush")})
+        vars(other).update({x: getattr(self, x) for x in ("step", "_init", "_score")})
         return other
 
     @functools.cached_property
@@ -200,7 +201,7 @@ class Trainer:
             weights, frozen = model_def.split(stored)
             working = model_def.policy.cast(weights)
             inner_state = self.optimizer.scaling.init(weights)
-        return self.shard_state(working, inner_state, frozen)
+        return self.shard_state([Replica(working, inner_state)], frozen)
 
     @functools.cached_property
     def _init(self) -> jax.stages.Wrapped:
@@ -218,12 +219,13 @@ class Trainer:
             inner_state, updater = stack_of_one(
                 self.updater.split_state(unstacked(ring.inner_state))
             )
-            return TrainState(
+            state = TrainState(
                 sharding.stacked(model_def.policy.cast(weights)),
                 ring._replace(inner_state=inner_state),
                 sharding.stacked(frozen),
                 updater,
             )
+            return self.updater.start(state, weights)
 
         mapped = self.mapped(init, (P(), sharding.weight_spec), sharding.specs)
         return jax.jit(mapped, donate_argnums=1)
@@ -245,13 +247,16 @@ class Trainer:
         parts = weights, self.sharding.each_device, weights, self.updater.state_sharding, weights
         return TrainState(*map(jax.tree.broadcast, parts, state))
 
-    def shard_state(self, params: Params, inner_state: OptState, frozen: Params) -> TrainState:
-        """Puts whole weights and the optimizer's whole state on the mesh."""
+    def shard_state(self, replicas: Sequence[Replica], frozen: Params) -> TrainState:
+        """Puts whole weights and the optimizer's whole state on the mesh, for each group."""
         sharding = self.sharding
-        each = [self.updater.split_state(x) for x in sharding.optimizer_shards(inner_state)]
+        shards = [shard for x in replicas for shard in sharding.optimizer_shards(x.inner_state)]
+        each = list(map(self.updater.split_state, shards))
+        ring = stack_on(sharding.each_device, [RingState.fresh(inner) for inner, _ in each])
+        exchange_state = sharding.shard_exchange_state([x.exchange_state for x in replicas])
         return TrainState(
-            sharding.shard_weights(params),
-            stack_on(sharding.each_device, [RingState.fresh(inner) for inner, _ in each]),
+            sharding.shard_each_group([x.params for x in replicas]),
+            ring._replace(exchange_state=exchange_state),
             sharding.shard_weights(frozen),
             stack_on(self.updater.state_sharding, [own for _, own in each]),
             self._load_frozen_models(),
@@ -266,7 +271,7 @@ class Trainer:
 
         They are of the average of the weights, if the run keeps one. All processes call this.
         """
-        weights = self._averaged(state).only_weights()
+        weights = self.updater.with_model_weights(self._averaged(state)).only_weights()
 
         def score(batch: AnyBatch) -> Tree:
             note(Phase.EVALUATING)
@@ -316,9 +321,9 @@ def make_trainer(
     """
     config, chosen = boost.settle(config, choices)
     parts, route = parts or CustomParts(), route or Route()
-    sizes = dataclasses.replace(
-        resolve_mesh(config.mesh), chips=max(config.mesh.chips, route.chips)
-    )
+    sizes = resolve_mesh(config.mesh)
+    groups = local_groups(sizes, jax.process_count()) if config.optimizer.local_steps else 1
+    sizes = dataclasses.replace(sizes, chips=max(config.mesh.chips, route.chips, groups))
     check_mesh_settings(config, sizes)
     check_backends(config.kernels)
     rows, length = shape or (config.train.batch_size, config.model.seq_len)
@@ -335,8 +340,9 @@ def make_trainer(
     model_def = model_def.training(parts.trainable, config.train.frozen, config.precision.frozen)
 
     task = _task(config, parts, model_def.architecture)
-    layout = Layout(model_def.architecture, model_def.shapes, sizes)
     mesh = make_mesh(sizes, route.order)
+    of_a_group = in_a_group(sizes) if config.optimizer.local_steps else sizes
+    layout = Layout(model_def.architecture, model_def.shapes, of_a_group)
     optimizer = make_optimizer(
         config,
         layout,
@@ -357,6 +363,8 @@ def make_trainer(
     loss = TaskLoss(task, model_def, sharding, frozen_models)
     has_images = bool(model_def.architecture and model_def.architecture.reads_images)
     loader = BatchLoader(mesh, rows, length, config.train.micro_batches, has_images)
+    if config.optimizer.local_steps:
+        loader.require_rows_for_each_chip()
     return Trainer(config, chosen, parts, loss, _updater(config, sharding), loader, timestamps)
 
 
@@ -369,6 +377,9 @@ def _task(config: Config, parts: CustomParts, a: Architecture | None) -> Task:
 
 
 def _updater(config: Config, sharding: StateSharding) -> Updater:
+    if config.optimizer.local_steps:
+        loop = outer_loop_for(config, list(sharding.layout.shapes))
+        return LocalStepsUpdater(sharding, loop, config.train.steps)
     if config.optimizer.offload:
         return OffloadedUpdater(sharding)
     if sharding.optimizer.exchange.overlaps:

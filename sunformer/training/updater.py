@@ -9,10 +9,11 @@ import optax
 
 from sunformer.ops import cuda
 from sunformer.parallel import axes
-from sunformer.perf.caches import compile_for_this_rank
 from sunformer.parallel.axes import EXPERT, SEQUENCE
 from sunformer.parallel.optimizer import RingState
+from sunformer.parallel.schedule import Schedule
 from sunformer.parallel.timestamps import Phase
+from sunformer.perf.caches import compile_for_this_rank
 from sunformer.precision.scaling import scaling_state
 from sunformer.training.losses import Metrics
 from sunformer.training.state import StateSharding, TrainState
@@ -32,6 +33,18 @@ def jit_step(step: Function) -> jax.stages.Wrapped:
     return jax.jit(step, donate_argnums=0, compiler_options=cuda.compiler_options())
 
 
+class BetweenSteps:
+    """What the host does between two steps, for an updater that spreads its work over several."""
+
+    def after(self, step: int, state: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
+        """Follows that step, counted from 1."""
+        return state, metrics
+
+    def flush(self, state: TrainState) -> TrainState:
+        """Returns a state with nothing under way, which hooks may read. All processes call it."""
+        return state
+
+
 class Updater:
     """Reduce-scatters the gradients, runs the optimizer on each shard, and all-gathers the update.
 
@@ -39,7 +52,6 @@ class Updater:
     `TrainState.updater`, which has an entry for each device.
     """
 
-    defers_update = False  # so that `flush` must run before the weights are read
     times_whole_step = False  # so that the passes need no timestamps of their own
 
     def __init__(self, sharding: StateSharding) -> None:
@@ -60,7 +72,15 @@ class Updater:
         """Returns the optimizer's whole state, with an entry for each device."""
         return state.optimizer.inner_state
 
+    def with_model_weights(self, state: TrainState) -> TrainState:
+        """Returns a flushed state with the weights that validation is to score."""
+        return state
+
     # Inside the mapped step
+
+    def start(self, state: TrainState, weights: Params) -> TrainState:
+        """Completes a run's first state, from its float32 weights."""
+        return state
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context that the step is traced in."""
@@ -113,8 +133,14 @@ class Updater:
 
     def compile(self, lowered: Tree) -> Tree:
         """Compiles what `programs` was lowered to, or loads it from this rank's cache."""
+        if isinstance(lowered, Schedule):
+            return lowered.compile(compile_for_this_rank)
         devices = list(self.sharding.mesh.devices.flat)
         return jax.tree.map(lambda x: compile_for_this_rank(x, devices), lowered)
+
+    def between_steps(self, state: TrainState, timed: bool) -> BetweenSteps:
+        """Compiles what runs between steps. It is not left for later, when it looks like a hang."""
+        return BetweenSteps()
 
 
 def optimizer_metrics(ring: RingState) -> Metrics:

@@ -2,11 +2,11 @@
 
 The weights have a leading axis with an entry for each device, unless every device has all of them.
 The layout cuts a weight into blocks over the expert and tensor axes, and with FSDP each block is
-sharded over the data axis.
+sharded over the data axis. With local steps the layout is one group's, and each has its own copy.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -15,10 +15,11 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.models.sharding import Layout
 from sunformer.parallel import axes
-from sunformer.parallel.axes import ALL, DATA, EXPERT, TENSOR
-from sunformer.parallel.mesh import from_host, stack_on, to_host
+from sunformer.parallel.axes import ALL, CHIP, DATA, EXPERT, TENSOR
+from sunformer.parallel.mesh import from_host, is_key, stack_on, to_host
 from sunformer.parallel.partitions import Partition, Slices
 from sunformer.parallel.shards import shard_of
+from sunformer.training import group_states
 from sunformer.trees import Function, Params, Tree, by_name, map_named, stack_of_one, unstacked
 
 Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
@@ -27,12 +28,14 @@ Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut lik
 class WeightSharding:
     """Shards and unshards one model's weights."""
 
-    def __init__(self, mesh: Mesh, layout: Layout) -> None:
+    def __init__(self, mesh: Mesh, layout: Layout, by_group: bool = False) -> None:
         self.mesh = mesh
         self.layout = layout
         self.data_size = layout.mesh.data or 1
         self.shards_weights = layout.mesh.fsdp and self.data_size > 1
-        self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1
+        self.by_group = by_group
+        self.groups = mesh.shape[CHIP] if by_group else 1
+        self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1 or by_group
         self.weight_spec = P(ALL) if self.stacks_weights else P()
         self.each_device = NamedSharding(mesh, P(ALL))
 
@@ -63,16 +66,40 @@ class WeightSharding:
 
     def shard_weights(self, params: Params) -> Params:
         """Puts whole weights on the mesh."""
+        return self.shard_each_group([params] * self.groups)
+
+    def shard_each_group(self, weights: Sequence[Params]) -> Params:
+        """Puts each group's whole weights on the mesh. Without local steps there is one group."""
         if self.stacks_weights:
-            return stack_on(self.each_device, self._shards(params, *self._division(params)))
+            parts = [part for x in weights for part in self._shards(x, *self._division(x))]
+            return stack_on(self.each_device, parts)
         whole = NamedSharding(self.mesh, P())
-        return jax.tree.map(lambda x: from_host(_on_host(x), whole), params)
+        return jax.tree.map(lambda x: from_host(_on_host(x), whole), weights[0])
 
     def unshard_weights(self, params: Params) -> Params:
-        """Returns the whole weights, on the host."""
+        """Returns the whole weights, on the host: with local steps, this process's group's."""
         if self.stacks_weights:
             return self._unshard(params, *self._division(params))
         return jax.tree.map(_on_host, params)
+
+    def shard_slices(self, tree: Params) -> Params:
+        """Puts a tree of the weights' shapes on the mesh, in slices over all groups' devices."""
+        return stack_on(self.each_device, self._shards(tree, *self._slices(tree)))
+
+    def unshard_slices(self, entries: Params) -> Params:
+        """Undoes `shard_slices`, from all devices' entries on the host."""
+        return self._unshard(entries, *self._slices(entries))
+
+    def entries(self, stacked: Tree) -> Tree:
+        """Returns the devices' entries on the host: with local steps, this process's group's."""
+        on_mesh = any(isinstance(x, jax.Array) and not is_key(x) for x in jax.tree.leaves(stacked))
+        if self.by_group and on_mesh:
+            return group_states.of_own_group(self.mesh, stacked)
+        return jax.tree.map(_on_host, stacked)
+
+    def _slices(self, tree: Params) -> tuple[Owners, Partition]:
+        shapes = {name: self.layout.block_shape(name) for name in by_name(tree)}
+        return {name: name for name in shapes}, Slices(shapes, self.groups * self.data_size)
 
     def _division(self, params: Params) -> tuple[Owners, Partition]:
         names = by_name(params)
@@ -90,14 +117,14 @@ class WeightSharding:
             )
             return map_named(lambda k, x: block(owners[k], x) if k in owners else x, tree)
 
-        devices = np.ndindex(self.data_size, *self.mesh.devices.shape[2:])
+        devices = np.ndindex(partition.count, *self.mesh.devices.shape[2:])
         return [
             partition.shard(blocks(expert, tensor), data) for data, expert, _, tensor in devices
         ]
 
     def _unshard(self, stacked: Tree, owners: Owners, partition: Partition) -> Tree:
-        def fetch(x: jax.Array) -> Tree:
-            return _on_host(x).reshape(self.data_size, *self.mesh.devices.shape[2:], *x.shape[1:])
+        def by_axis(x: np.ndarray) -> np.ndarray:
+            return x.reshape(partition.count, *self.mesh.devices.shape[2:], *x.shape[1:])
 
         def blocks(expert: int, tensor: int) -> Tree:
             return partition.unshard(jax.tree.map(lambda x: x[:, expert, 0, tensor], entries))
@@ -106,7 +133,7 @@ class WeightSharding:
             by_index = dict(zip(indices, parts, strict=True))
             return self.layout.unsharded(owners[path], by_index) if path in owners else parts[0]
 
-        entries = jax.tree.map(fetch, stacked)
+        entries = jax.tree.map(by_axis, self.entries(stacked))
         indices = list(np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR]))
         return map_named(join, *(blocks(*index) for index in indices))
 

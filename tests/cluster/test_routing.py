@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from sunformer.cluster.links import groups
+from sunformer.cluster.links import groups, sustained_seconds
 from sunformer.cluster.planning import plan, plan_together
-from sunformer.cluster.routing import Load, best_plan, route_for
+from sunformer.cluster.routing import Load, best_plan, pipeline_bucket_bytes, route_for
 from tests.cluster.test_planning import links, neighbours
 
 HOST = np.arange(4) % 2
@@ -28,17 +28,24 @@ def test_two_levels_are_for_a_slow_uplink():
     )
 
 
-def test_overlap_is_for_a_large_exchange_beside_the_compute():
-    loads = Load(10**8, 0.5), Load(10**8, 50), Load(10**5, 1e-4)
-    assert [route(links(4), x).overlap for x in loads] == [True, False, False]
+def test_overlap_is_for_a_step_that_dwarfs_its_launches():
+    cases = (4, Load(10**8, 0.5)), (4, Load(10**5, 1e-4)), (200, Load(10**8, 0.5))
+    assert [bool(pipeline_bucket_bytes(x, ranks, 1)) for ranks, x in cases] == [True, False, False]
 
 
-def test_a_longer_delay_makes_larger_buckets():
-    far = links(4)
-    far.delay[...] = 2e-3
-    assert (
-        route(far, Load(10**8, 0.5)).bucket_bytes > route(links(4), Load(10**8, 0.5)).bucket_bytes
-    )
+def test_no_measured_rate_changes_a_pipeline_but_a_far_link_makes_larger_buckets():
+    load, slow, far = Load(10**8, 5), links(4), links(4)
+    slow.bandwidth[...] /= 50
+    far.delay[...] = 0.05
+    usual = route(links(4), load)
+    assert usual.overlap
+    assert route(slow, load).bucket_bytes == usual.bucket_bytes < route(far, load).bucket_bytes
+
+
+def test_the_probe_reads_the_rate_after_a_burst(monkeypatch):
+    seconds = iter([1, 1, 1, 7, 8, 30, 2, 8])  # a pause, and the burst that comes back in it
+    monkeypatch.setattr("sunformer.cluster.links.best_seconds", lambda *_: next(seconds))
+    assert sustained_seconds(int) == 8
 
 
 def test_jobs_that_are_planned_together_share_no_link_where_they_need_not():

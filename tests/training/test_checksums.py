@@ -47,7 +47,7 @@ def test_each_flipped_bit_is_found_or_changes_nothing(saved, tmp_path):
     assert steps.count(1) > 30
 
 
-@pytest.mark.parametrize("text", ['"format_version": 6', '"val_loss": 1.25', '"info_checksum'])
+@pytest.mark.parametrize("text", ['"format_version": 7', '"val_loss": 1.25', '"info_checksum'])
 def test_damaged_info_is_not_taken_for_another_version_or_loss(saved, tmp_path, text):
     path = tmp_path / "checkpoints/2/info/metadata"
     for bit in range(8):

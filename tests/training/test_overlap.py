@@ -1,6 +1,7 @@
 """Steps that send while they compute, and runs whose messages are narrow."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -22,15 +23,17 @@ RING = {"mesh__data": 3, "optimizer__collective": "ring", "optimizer__bucket_byt
 INT8 = {"optimizer__transport": "int8", "optimizer__weight_transport": "int8"}
 
 
-def arrays_after(config, *ends):
-    """The run is stored and restored at each of them."""
+def arrays_after(config, *runs):
+    """Each run is a list of the steps at which it is stored and restored."""
     trainer = (job := prepare(config)).trainer()
-    loop = Loop(trainer, job.dataset, trainer.init())
-    for end in ends:
-        list(loop.run_until(end))
-        arrays = snapshot.to_arrays(trainer, loop.state)
-        loop.state = snapshot.from_arrays(trainer, arrays)
-    return arrays
+    loop = Loop(trainer, job.dataset, None)
+    for ends in runs:
+        loop.state, loop.step = trainer.init(), 0
+        for end in ends:
+            list(loop.run_until(end))
+            arrays = snapshot.to_arrays(trainer, loop.state)
+            loop.state = snapshot.from_arrays(trainer, arrays)
+        yield arrays
 
 
 @pytest.mark.parametrize(
@@ -45,11 +48,33 @@ def arrays_after(config, *ends):
         ),
     ],
 )
-def test_overlap_and_a_resume_change_no_bit(small_config, changes):
-    in_turn = arrays_after(small_config(**RING | changes), 4)
-    np.testing.assert_equal(
-        arrays_after(small_config(**RING | changes, optimizer__overlap=True), 2, 4), in_turn
-    )
+def test_overlap_changes_only_rounding_and_a_resume_no_bit(small_config, changes):
+    (in_turn,) = arrays_after(small_config(**RING | changes), [4])
+    overlapped = small_config(**RING | changes, optimizer__overlap=True)
+    unbroken, resumed = arrays_after(overlapped, [4], [2, 4])
+    np.testing.assert_equal(resumed, unbroken)
+    for name, x in in_turn.items():
+        np.testing.assert_allclose(unbroken[name], x, rtol=1e-4, atol=1e-7, err_msg=name)
+
+
+def test_each_transfer_is_one_collective_and_runs_beside_the_compute(small_config):
+    """In a larger program XLA may block a thread of its pool, and two channels could hang."""
+    trainer = (
+        job := prepare(small_config(**RING, model__layers=3, optimizer__overlap=True))
+    ).trainer()
+    schedule = trainer.step.lower(trainer.state_shapes(), *trainer.inputs(job.dataset.train, 0))
+    kinds = ""
+    for launch in schedule.plan.launches:
+        text = schedule.programs[launch.program].as_text()
+        operations = re.findall(r"= \"?stablehlo\.(\w+)", text)
+        if "collective_permute" in operations:
+            assert operations == ["collective_permute"]
+            kinds += "m" if launch.is_mirrored else "p"
+        elif "Gemm" in text or "Matmul" in text or "dot_general" in operations:
+            assert launch.channel is None
+            kinds += "c"
+    assert re.fullmatch("(ppmm|pp$|pp(?=c)){3,}c{3,}((pp|mm)+c+){3,}(pp|mm)+", kinds), kinds
+    assert len(schedule.programs) < len(schedule.plan.launches) / 2  # like stages share one
 
 
 def test_a_pause_compiles_nothing(small_config, caplog):

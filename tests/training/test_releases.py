@@ -55,7 +55,7 @@ def test_it_resumes_with_the_same_losses(command, commit, name):
     assert summary["val_loss"] == pytest.approx(want["val_loss"], abs=2e-5)
 
     stored = json.loads(Path(name, "config.json").read_text())
-    assert (stored["format_version"], stored["optimizer"]["warmup_steps"]) == (6, 2)
+    assert (stored["format_version"], stored["optimizer"]["warmup_steps"]) == (7, 2)
     assert stored["before"] == [
         {"step": 20, "settings": {"train.steps": 20, "train.log_every": 10}}
     ]
