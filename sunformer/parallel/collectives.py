@@ -20,6 +20,7 @@ from sunformer.parallel.timestamps import Phase, timestamp
 from sunformer.trees import Tree
 
 AxisName = str | tuple[str, ...]
+_MOST_SELECTED = 4  # rows; a choice among so few is fused into its reader, and copies nothing
 INT8_NEEDS = "gradients can travel in int8 only with the collective 'ring' or 'xla'"
 
 
@@ -59,6 +60,12 @@ def all_gather(collective: Collective, x: jax.Array, axis_name: AxisName) -> jax
             rows = collective.all_gather(x.ravel(), axis)
             x = rows.reshape(size, -1, width).swapaxes(0, 1).reshape(-1, width)
     return x
+
+
+def psum(tree: Tree, axis_name: AxisName) -> Tree:
+    """All-reduces a tree. XLA would copy it even over one device, which only its type may need."""
+    is_needed = jax.lax.axis_size(axis_name) > 1 or checks_variance(axis_name)
+    return jax.lax.psum(tree, axis_name) if is_needed else tree
 
 
 def checks_variance(axis_name: AxisName) -> bool:
@@ -121,7 +128,12 @@ class _Direction:
         for _ in self.order[1:]:
             arrivals.append(self.send(arrivals[-1]))
             owners.append(self.before(owners[-1]))
-        return jnp.stack(arrivals).at[jnp.argsort(jnp.stack(owners))].get(mode="promise_in_bounds")
+        if len(arrivals) > _MOST_SELECTED:
+            return jnp.stack(arrivals)[jnp.argsort(jnp.stack(owners))]
+        rows, indices = arrivals[-1][None], jnp.arange(len(arrivals))[:, None]
+        for owner, arrived in zip(owners[:-1], arrivals[:-1], strict=True):  # so none runs early
+            rows = jnp.where(indices == owner, arrived[None], rows)
+        return rows
 
     def before(self, index: jax.Array) -> jax.Array:
         """Returns the index of the device that sends to that one."""
@@ -183,10 +195,10 @@ class Ring:
         if isinstance(axis_name, tuple | list):
             return all_gather(self, x, axis_name)
         order = self._order(axis_name)
-        if len(order) == 2:  # one hop, which needs no buffer of rows
-            is_local = jnp.arange(2)[:, None] == jax.lax.axis_index(axis_name)
-            other = _Direction(axis_name, order, self._on_arrival, self.duplex).send(x)
-            return jnp.where(is_local, x[None], other[None])
+        if self.unrolled or len(order) == 2:
+            return jnp.concatenate(
+                [way.gather(part) for way, part in self._halves(x, axis_name)], 1
+            )
 
         def start(_: _Direction, row: jax.Array) -> Tree:
             return jax.lax.broadcast(row, [len(order)]), row, jax.lax.axis_index(axis_name)
@@ -196,8 +208,6 @@ class Ring:
             arrived, owner = direction.send(latest), direction.before(owner)
             return jax.lax.dynamic_update_index_in_dim(rows, arrived, owner, 0), arrived, owner
 
-        if self.unrolled:
-            return jnp.concatenate([x.gather(part) for x, part in self._halves(x, axis_name)], 1)
         return jnp.concatenate([rows for rows, *_ in self._run_hops(x, axis_name, start, hop)], 1)
 
     def all_reduce(self, x: jax.Array, axis_name: AxisName) -> jax.Array:

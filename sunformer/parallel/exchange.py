@@ -115,9 +115,7 @@ class Exchange:
         count = jax.lax.axis_size(self.axis_name)
         if (collective := self.collective) is None:
             grads = map_named(self._for_psum, grads)
-            # XLA copies every gradient for a sum over one device, which only the types may need.
-            is_needed = count > 1 or collectives.checks_variance(self.axis_name)
-            return upcast(jax.lax.psum(grads, self.axis_name) if is_needed else grads)
+            return upcast(collectives.psum(grads, self.axis_name))
         rows = {name: to_rows(x, count) for name, x in by_name(upcast(grads)).items()}
         shards: dict[str, jax.Array] = {}
         for bucket in reversed(self.buckets(grads, self.transport)):
@@ -142,7 +140,7 @@ class Exchange:
             jnp.vdot(x, x) / self.copies(name) / (1 if x.ndim and self.collective else count)
             for name, x in by_name(shards).items()
         )
-        return jnp.sqrt(jax.lax.psum(sum(squares), self.every_axis))
+        return jnp.sqrt(collectives.psum(sum(squares), self.every_axis))
 
     def gather(self, shards: Tree, like: Tree) -> Tree:
         """All-gathers shards to `like`'s shapes. Even a shard's owner gets the rounded values."""
@@ -159,13 +157,13 @@ class Exchange:
         return map_named(lambda name, x: from_rows(rows[name], x.shape), like)
 
     def _as_one_transfer(self, function: Function, collective: Collective) -> Function:
-        """Binds a collective, so that a staged step runs all of its hops and sums on a channel.
-
-        A ring of two has one hop, which is better launched bare.
-        """
+        """Binds a collective, so that a staged step runs all of its hops and sums on a channel."""
         bound = functools.partial(function, collective, axis_name=self.axis_name)
-        is_one_hop = isinstance(collective, Ring) and jax.lax.axis_size(self.axis_name) <= 2
-        return stages.as_one_transfer(bound) if self.overlaps and not is_one_hop else bound
+        return (
+            stages.as_one_transfer(bound)
+            if self.overlaps and jax.lax.axis_size(self.axis_name) > 1
+            else bound
+        )
 
 
 class Presharded(Exchange):

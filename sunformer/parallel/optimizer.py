@@ -261,14 +261,14 @@ def sharded_optimizer(
         shards, after = sharded.exchange.reduce_with_state(sharded.to_send(grads), before)
         shards = exchange.timestamp(Phase.WAITING, shards)
         if extra.get("stats") is not None:
-            extra["stats"] = jax.lax.psum(extra["stats"], exchange.every_axis)
+            extra["stats"] = collectives.psum(extra["stats"], exchange.every_axis)
         # The factor is applied in the optimizer's own pass.
         factor: float | jax.Array = grad_scale / count
         norm = exchange.timestamp(Phase.COMPUTE, sharded.exchange.norm(shards)) * factor
         skip = ~jnp.isfinite(norm)
         if sharded.exchange.stateful:  # which may have kept a NaN back, and would for ever
             faults = ~jnp.isfinite(optax.tree.norm(upcast(grads)))
-            skip |= jax.lax.psum(faults.astype(jnp.float32), exchange.every_axis) > 0
+            skip |= collectives.psum(faults.astype(jnp.float32), exchange.every_axis) > 0
         if max_grad_norm is not None:
             factor *= jnp.minimum(max_grad_norm / norm, 1)
         if extra.get("stats") is not None:

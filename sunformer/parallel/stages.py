@@ -6,7 +6,7 @@ that each collective can start as early, and is waited for as late, as its data 
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,10 @@ from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from sunformer.precision.jaxpr_parts import constants_of, jaxpr_of, shape_of
 from sunformer.trees import Function
 
-_NONE = -1  # in place of a collective's number
+_NONE = -1  # in place of a transfer's number
 _HOPS = "hops_of_one_transfer"
-_VIEWS = ("reshape", "squeeze", "slice", "dynamic_slice", "split", "broadcast_in_dim")
+_RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim")  # where they keep the size
+_VIEWS = (*_RESHAPES, "dynamic_slice", "split")
 
 
 class Stage(NamedTuple):
@@ -26,15 +27,23 @@ class Stage(NamedTuple):
     equations: list[JaxprEqn]
     inputs: list[Var]
     outputs: list[Var]  # those that a later stage or the step's caller reads
-    is_transfer: bool  # one equation, which is a collective or has one inside
+    collective: JaxprEqn | None  # its last equation, if that communicates; then the rest reshape
+    transfer: int | None  # the number of the transfer that it is part of, if any
 
 
-def is_permute(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "ppermute" and len(equation.params["axis_name"]) == 1
+class _Transfer(NamedTuple):
+    """One or more collectives, and the compute between them, to run in order on one channel."""
+
+    groups: list[list[JaxprEqn]]
+    invars: list[Var]
+    outvars: list[Var]
+
+
+_Node = JaxprEqn | _Transfer
 
 
 def as_one_transfer(function: Function) -> Function:
-    """Wraps a collective of several hops, so that `cut` keeps the sums between them with it."""
+    """Wraps a collective of several hops, so that the sums between them stay on its channel."""
 
     def hops(x: jax.Array) -> jax.Array:
         return function(x)
@@ -43,29 +52,143 @@ def as_one_transfer(function: Function) -> Function:
     return jax.jit(hops)
 
 
-def opened(stage: Stage, constants: dict[Var, jax.Array]) -> list[Stage]:
-    """Cuts a stage that `as_one_transfer` made into its own stages, and adds their `constants`.
+def cut(
+    equations: Sequence[JaxprEqn], results: Sequence[Var], constants: dict[Var, jax.Array]
+) -> list[Stage]:
+    """Returns a jaxpr's stages in the order in which to launch them, and adds to its `constants`.
 
-    In a program of several operations, XLA may run a collective on a thread that the compute or
-    another channel needs. A program that is one collective stays on the thread that launched it.
+    A collective is alone in its stage. In a program of several operations XLA may run it on a
+    thread of its pool, which the compute or another collective needs.
     """
-    equation = stage.equations[0]
-    if not (stage.is_transfer and equation.params.get("name") == _HOPS):
-        return [stage]
-    program = equation.params["jaxpr"]
-    jaxpr = jaxpr_of(program)
-    inner, outer = [*jaxpr.invars, *jaxpr.outvars], [*equation.invars, *equation.outvars]
-    names: dict[Any, Any] = dict(zip(inner, outer, strict=True))
+    nodes = [node for equation in equations for node in _nodes(equation, constants)]
+    groups: list[tuple[list[JaxprEqn], int | None]] = []
+    for number, part in enumerate(_ordered(nodes)):
+        if isinstance(part, _Transfer):
+            groups += [(group, number) for group in part.groups]
+        else:
+            groups.append((part, None))
 
-    def renamed(x: Any) -> Any:  # since like buckets share one jaxpr
+    # Each stage reshapes for itself, since a reshape that is a program's output is a copy.
+    reshapes = {x.outvars[0]: x for group, _ in groups for x in group if _is_reshape(x)}
+    for x in results:
+        reshapes.pop(x, None)
+    stages: list[Stage] = []
+    read_later = set(results)
+    for group, transfer in reversed(groups):
+        members = _with_reshapes([x for x in group if not reshapes.keys() & x.outvars], reshapes)
+        made = dict.fromkeys(x for member in members for x in member.outvars)
+        inputs = [x for x in _operands(*members) if x not in made]
+        if members:
+            collective = members[-1] if _communicates(members[-1]) else None
+            outputs = [x for x in made if x in read_later]
+            stages.append(Stage(members, inputs, outputs, collective, transfer))
+        read_later.update(inputs)
+    return stages[::-1]
+
+
+def _with_reshapes(equations: list[JaxprEqn], reshapes: dict[Var, JaxprEqn]) -> list[JaxprEqn]:
+    """Returns the equations, each after the reshapes that it reads."""
+    ordered: dict[int, JaxprEqn] = {}
+
+    def add(equation: JaxprEqn) -> None:
+        for x in _operands(equation):
+            if x in reshapes:
+                add(reshapes[x])
+        ordered.setdefault(id(equation), equation)
+
+    for equation in equations:
+        add(equation)
+    return list(ordered.values())
+
+
+def _nodes(equation: JaxprEqn, constants: dict[Var, jax.Array]) -> list[_Node]:
+    """Returns an equation as compute and transfers.
+
+    Of `as_one_transfer`, what comes before the first hop and after the last is plain compute.
+    """
+    if equation.params.get("name") != _HOPS:
+        return [_transfer([[equation]]) if _communicates(equation) else equation]
+    parts = _ordered([y for x in _inlined(equation, constants) for y in _nodes(x, constants)])
+    hops = [n for n, part in enumerate(parts) if isinstance(part, _Transfer)]
+    groups = [part.groups[0] if isinstance(part, _Transfer) else part for part in parts]
+    if not hops:
+        return [x for group in groups for x in group]
+    before, after = groups[: hops[0]], groups[hops[-1] + 1 :]
+    transfer = _transfer(groups[hops[0] : hops[-1] + 1])
+    return [*(x for group in before for x in group), transfer, *(x for y in after for x in y)]
+
+
+def _transfer(groups: list[list[JaxprEqn]]) -> _Transfer:
+    equations = [x for group in groups for x in group]
+    made = dict.fromkeys(x for equation in equations for x in equation.outvars)
+    return _Transfer(groups, [x for x in _operands(*equations) if x not in made], list(made))
+
+
+def _inlined(call: JaxprEqn, constants: dict[Var, jax.Array]) -> Iterator[JaxprEqn]:
+    """Yields the equations of a jitted call with variables of their own, as calls share a jaxpr."""
+    program = call.params["jaxpr"]
+    jaxpr = jaxpr_of(program)
+    names: dict[Any, Any] = dict(zip(jaxpr.invars, call.invars, strict=True))
+
+    def renamed(x: Any) -> Any:
         return x if isinstance(x, Literal) else names.setdefault(x, Var(x.aval))
 
+    names |= zip(jaxpr.outvars, call.outvars, strict=True)
     constants |= zip(map(renamed, jaxpr.constvars), constants_of(program), strict=True)
-    equations = [
-        x.replace(invars=list(map(renamed, x.invars)), outvars=list(map(renamed, x.outvars)))
-        for x in jaxpr.eqns
-    ]
-    return cut(equations, stage.outputs)
+    for x in jaxpr.eqns:
+        yield x.replace(invars=list(map(renamed, x.invars)), outvars=list(map(renamed, x.outvars)))
+
+
+def _ordered(nodes: Sequence[_Node]) -> list[list[JaxprEqn] | _Transfer]:
+    """Sorts the nodes, and groups the compute: it ends at a transfer, and before a new wait."""
+    parts: list[list[JaxprEqn] | _Transfer] = []
+    waited: float = _NONE
+    for (_, release), node in sorted(
+        zip(_sort_keys(nodes), nodes, strict=True), key=lambda x: x[0]
+    ):
+        if isinstance(node, _Transfer):
+            parts.append(node)
+        elif parts and isinstance(parts[-1], list) and release <= waited:
+            parts[-1].append(node)
+        else:
+            parts.append([node])
+            waited = max(waited, release)
+    return parts
+
+
+def _sort_keys(nodes: Sequence[_Node]) -> list[tuple[int, float]]:
+    """Returns each node's deadline and release, by which they sort into a valid order.
+
+    With the transfers numbered, the deadline is the first that needs the node, and the release the
+    last that it needs. A view, or what needs no transfer, goes with its first user, to be fused.
+    """
+    numbers, releases = [], []
+    after: dict[Var, int] = {}  # the last transfer that each value needs
+    count = 0
+    for node in nodes:
+        release = max((after.get(x, _NONE) for x in _operands(node)), default=_NONE)
+        after |= dict.fromkeys(node.outvars, count if isinstance(node, _Transfer) else release)
+        numbers.append(count)
+        releases.append(release)
+        count += isinstance(node, _Transfer)
+
+    keys: list[tuple[int, float]] = []
+    at_the_end = count, count - 1
+    first_use = collections.defaultdict[Var, tuple[int, int]](lambda: at_the_end)
+    for node, number, release in reversed(list(zip(nodes, numbers, releases, strict=True))):
+        key = min((first_use[x] for x in node.outvars), default=at_the_end)
+        if isinstance(node, _Transfer):
+            key = number, release
+        elif release != _NONE and not _is_view(node):
+            key = key[0], release
+        for x in _operands(node):
+            first_use[x] = min(first_use[x], key)
+        keys.append((number, math.inf) if isinstance(node, _Transfer) else key)
+    return keys[::-1]
+
+
+def _operands(*nodes: _Node) -> list[Var]:
+    return list(dict.fromkeys(x for y in nodes for x in y.invars if not isinstance(x, Literal)))
 
 
 def _communicates(equation: JaxprEqn) -> bool:
@@ -77,37 +200,18 @@ def _communicates(equation: JaxprEqn) -> bool:
     return any(_communicates(x) for jaxpr in jaxprs_in_params(params) for x in jaxpr.eqns)
 
 
-def cut(equations: Sequence[JaxprEqn], results: Sequence[Var]) -> list[Stage]:
-    """Returns the stages of a jaxpr's equations, in the order in which to launch them.
-
-    A stage of compute ends where a transfer can start, and where it would have to wait for one.
-    """
-    is_transfer = list(map(_communicates, equations))
-    keys = _sort_keys(equations, is_transfer)
-    groups: list[list[int]] = []
-    waited = _NONE
-    for index in sorted(range(len(equations)), key=keys.__getitem__):
-        release = _NONE if is_transfer[index] else keys[index][1]
-        if not groups or is_transfer[index] or is_transfer[groups[-1][0]] or release > waited:
-            groups.append([])
-        groups[-1].append(index)
-        waited = max(waited, int(release))
-
-    stages: list[Stage] = []
-    read_later = set(results)
-    for group in reversed(groups):
-        members = [equations[index] for index in group]
-        made = dict.fromkeys(x for member in members for x in member.outvars)
-        read = dict.fromkeys(x for member in members for x in _operands(member))
-        inputs = [x for x in read if x not in made]
-        outputs = [x for x in made if x in read_later]
-        stages.append(Stage(members, inputs, outputs, is_transfer[group[0]]))
-        read_later.update(inputs)
-    return stages[::-1]
-
-
-def _operands(equation: JaxprEqn) -> list[Var]:
-    return [x for x in equation.invars if not isinstance(x, Literal)]
+def _is_reshape(equation: JaxprEqn) -> bool:
+    """Returns whether an equation leaves every value where it is in memory."""
+    name = equation.primitive.name
+    if name not in (*_RESHAPES, "transpose"):
+        return False
+    if name == "reshape" and equation.params["dimensions"]:  # which transposes first
+        return False
+    before, after = shape_of(equation.invars[0]), shape_of(equation.outvars[0])
+    if name == "transpose":
+        moved = [axis for axis in equation.params["permutation"] if before[axis] > 1]
+        return moved == sorted(moved)
+    return math.prod(before) == math.prod(after)
 
 
 def _is_view(equation: JaxprEqn) -> bool:
@@ -115,34 +219,3 @@ def _is_view(equation: JaxprEqn) -> bool:
     inner = [x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns]
     on_arrays = [x for x in inner if any(map(shape_of, x.outvars))]
     return all(x.primitive.name in _VIEWS for x in on_arrays or [equation])
-
-
-def _sort_keys(equations: Sequence[JaxprEqn], is_transfer: list[bool]) -> list[tuple[int, float]]:
-    """Returns each equation's deadline and release, by which they sort into a valid order.
-
-    With the transfers numbered, the deadline is the first that needs the equation, and the release
-    the last that it needs. A view, or what needs none, goes with its first user, to be fused there.
-    """
-    numbers, releases = [], []
-    after: dict[Var, int] = {}  # the last transfer that each value needs
-    count = 0
-    for equation, transfers in zip(equations, is_transfer, strict=True):
-        release = max((after.get(x, _NONE) for x in _operands(equation)), default=_NONE)
-        after |= dict.fromkeys(equation.outvars, count if transfers else release)
-        numbers.append(count)
-        releases.append(release)
-        count += transfers
-
-    keys: list[tuple[int, float]] = []
-    at_the_end = count, count - 1
-    first_use = collections.defaultdict[Var, tuple[int, int]](lambda: at_the_end)
-    for index, equation in reversed(list(enumerate(equations))):
-        key = min((first_use[x] for x in equation.outvars), default=at_the_end)
-        if is_transfer[index]:
-            key = numbers[index], releases[index]
-        elif releases[index] != _NONE and not _is_view(equation):
-            key = key[0], releases[index]
-        for x in _operands(equation):
-            first_use[x] = min(first_use[x], key)
-        keys.append((key[0], math.inf) if is_transfer[index] else key)
-    return keys[::-1]

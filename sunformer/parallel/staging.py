@@ -70,7 +70,8 @@ class StagedStep:
         result_specs = _flat_specs(self._out_specs, traced.result_shapes)
         specs |= zip(traced.results, result_specs, strict=True)
         state = traced.arguments[: len(jax.tree.leaves(arguments[0]))]
-        placed = list(self._place(traced, self._mesh))
+        all_stages = stages.cut(traced.equations, traced.results, traced.constants)
+        placed = list(self._place(all_stages, self._mesh))
         return _Lowering(traced, placed, self._mesh, specs, set(state)).schedule(self._timed)
 
     def _trace(self, arguments: Tree) -> _Traced:
@@ -114,20 +115,26 @@ class _Placed(NamedTuple):
     is_kept: bool = True  # its outputs; not those of a process that only sends
 
 
-def _on_channels(traced: _Traced, mesh: Mesh) -> Iterator[_Placed]:
+def _is_permute(collective: JaxprEqn) -> bool:
+    return collective.primitive.name == "ppermute" and len(collective.params["axis_name"]) == 1
+
+
+def _on_channels(all_stages: list[Stage], mesh: Mesh) -> Iterator[_Placed]:
     """Gives each transfer a channel. Rings take the two in turn, and the rest the main one."""
     is_pair = mesh.size == jax.process_count() == 2
     turns = itertools.cycle([(MAIN, MIRROR), (MIRROR, MAIN)])
-    for stage in stages.cut(traced.equations, traced.results):
-        parts = stages.opened(stage, traced.constants)
-        collectives = [x.equations[0] for x in parts if x.is_transfer]
-        if not collectives or not all(map(stages.is_permute, collectives)):
-            yield from (_Placed(x, MAIN if collectives else None) for x in parts)
-        elif is_pair and parts == [stage] and len(collectives[0].params["perm"]) == 2:
-            yield from _each_way(stage, mesh, next(turns))
+    for transfer, group in itertools.groupby(all_stages, lambda x: x.transfer):
+        parts = list(group)
+        collectives = [x.collective for x in parts if x.collective]
+        if transfer is None or not all(map(_is_permute, collectives)):
+            yield from (_Placed(x, None if transfer is None else MAIN) for x in parts)
+        elif is_pair and len(parts) == 1 and len(collectives[0].params["perm"]) == 2:
+            yield from _each_way(parts[0], mesh, next(turns))
         else:
             channel = next(turns)[0]
-            yield from (_Placed(x, channel, channel == MIRROR and x.is_transfer) for x in parts)
+            yield from (
+                _Placed(x, channel, channel == MIRROR and bool(x.collective)) for x in parts
+            )
 
 
 def _each_way(swap: Stage, mesh: Mesh, order: tuple[int, int]) -> Iterator[_Placed]:
@@ -137,19 +144,17 @@ def _each_way(swap: Stage, mesh: Mesh, order: tuple[int, int]) -> Iterator[_Plac
     array behind its own. The channels change over at each swap, so that the request for the next
     array arrives with the last, and costs no round trip.
     """
-    (equation,), (position,) = swap.equations, local_positions(mesh)
-    for channel, pair in zip(order, sorted(equation.params["perm"]), strict=True):
-        one_way = swap._replace(
-            equations=[equation.replace(params=equation.params | {"perm": (pair,)})]
-        )
-        yield _Placed(one_way, channel, channel == MIRROR, is_kept=pair[1] == position)
+    *reshapes, permute = swap.equations
+    for channel, pair in zip(order, sorted(permute.params["perm"]), strict=True):
+        one_way = permute.replace(params=permute.params | {"perm": (pair,)})
+        stage = swap._replace(equations=[*reshapes, one_way], collective=one_way)
+        yield _Placed(stage, channel, channel == MIRROR, is_kept=[pair[1]] == local_positions(mesh))
 
 
-def _on_mirror(traced: _Traced, _: Mesh) -> Iterator[_Placed]:
+def _on_mirror(all_stages: list[Stage], _: Mesh) -> Iterator[_Placed]:
     """Leaves every stage on the calling thread, with the permutes on the mirror's connections."""
-    for stage in stages.cut(traced.equations, traced.results):
-        assert not stage.is_transfer or stages.is_permute(stage.equations[0])
-        yield _Placed(stage, is_mirrored=stage.is_transfer)
+    assert all(_is_permute(x.collective) for x in all_stages if x.collective)
+    return (_Placed(x, is_mirrored=bool(x.collective)) for x in all_stages)
 
 
 class _Lowering:
@@ -177,7 +182,7 @@ class _Lowering:
         for number, (stage, channel, is_mirrored, is_kept) in enumerate(self._placed):
             inputs = [x for x in stage.inputs if x not in self._traced.constants]
             dead = [x for x in inputs if self._last_reader[x] == number and x not in self._results]
-            donated = [] if stage.is_transfer else self._donated(stage, dead)
+            donated = [] if stage.collective else self._donated(stage, dead)
             launch = Launch(
                 self._program(stage._replace(inputs=inputs), is_mirrored, donated),
                 channel,
@@ -185,7 +190,7 @@ class _Lowering:
                 inputs=[slot[x] for x in inputs],
                 outputs=[slot[x] for x in stage.outputs if is_kept],
                 freed=[slot[x] for x in dead],
-                is_bulk=stage.equations[0].primitive.name != "psum",
+                is_bulk=stage.equations[-1].primitive.name != "psum",
             )
             launches.append(launch)
         results = [slot[x] for x in self._traced.results]
@@ -232,7 +237,8 @@ class _Lowering:
         def run(*inputs: jax.Array) -> list[jax.Array]:
             values = self._traced.constants | dict(zip(stage.inputs, inputs, strict=True))
             for equation in stage.equations:
-                _evaluate(channels.mirrored(equation, mesh) if is_mirrored else equation, values)
+                is_moved = is_mirrored and equation is stage.collective
+                _evaluate(channels.mirrored(equation, mesh) if is_moved else equation, values)
             return [values[x] for x in stage.outputs]
 
         name = run.__name__ = f"stage{len(self._programs)}"
