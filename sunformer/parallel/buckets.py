@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from sunformer.ops import wire
+from sunformer.ops.columns import copy_columns
 from sunformer.parallel.shards import Shape, shard_shape
 from sunformer.trees import Tree, by_name
 
 Transport = str | Callable[[str], str]  # one of `wire.FORMATS`, or that by a parameter's path
+_MOST_COPIED = 1 << 17  # values, which stay in the cache
 _END_FRACTION = 8  # of a full bucket, in a pipeline's first and last
 
 
@@ -35,8 +37,20 @@ class Bucket(NamedTuple):
         return jnp.concatenate([wire.padded(parts[x], granule) for x in self.widths], axis=-1)
 
     def split(self, joined: jax.Array) -> dict[str, jax.Array]:
-        parts = zip(self.widths.items(), jax.lax.split(joined, self.spans, -1), strict=True)
-        return {name: x[..., :width] for (name, width), x in parts}
+        """Cuts a message into its shards. Small ones are copied, and the rest sliced."""
+        offsets = itertools.accumulate(self.spans[:-1], initial=0)
+        ranges = dict(
+            zip(self.widths, zip(offsets, self.widths.values(), strict=True), strict=True)
+        )
+        rows = math.prod(joined.shape[:-1])
+        small = {k: x for k, x in ranges.items() if 0 < rows * x[1] <= _MOST_COPIED}
+        copies = {}
+        if len(small) > 1 and joined.dtype == jnp.float32:
+            copies = dict(zip(small, copy_columns(joined, list(small.values())), strict=True))
+        return {
+            name: copies[name] if name in copies else joined[..., offset : offset + width]
+            for name, (offset, width) in ranges.items()
+        }
 
 
 def format_of(transport: Transport, name: str, shape: Shape) -> str:

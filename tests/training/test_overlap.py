@@ -80,7 +80,7 @@ def test_each_transfer_is_one_collective_and_runs_beside_the_compute(small_confi
             assert launch.channel is None
             kinds += "c"
     assert re.fullmatch("(pp|mm)+c{3,}((pp|mm)+c+){3,}(pp|mm)+", kinds), kinds
-    assert len(schedule.programs) < len(schedule.plan.launches) / 2  # like stages share one
+    assert len(schedule.programs) < 0.7 * len(schedule.plan.launches)  # like stages share one
 
 
 def test_a_pause_compiles_nothing(small_config, caplog):

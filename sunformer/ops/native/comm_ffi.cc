@@ -1,4 +1,5 @@
-// XLA FFI handlers for int8 gradient compression. ops/wire.py calls them.
+// XLA FFI handlers for messages: int8 compression, and cutting them into their parts. ops/wire.py
+// and ops/columns.py call them.
 #include <cstring>
 #include <functional>
 
@@ -67,8 +68,23 @@ ffi::Future DequantizeBlocks(ffi::ThreadPool&, Buffers& buffers, const ffi::Dict
   return Finished();
 }
 
+ffi::Future CopyColumns(ffi::ThreadPool&, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const auto [rows, columns] = Shape(buffers, "x");
+  const auto* x = buffers.Take<float>("x", ffi::F32, {rows, columns});
+  for (const Index offset : Attribute<ffi::Span<const std::int64_t>>(attributes, "offsets")) {
+    const Index width = buffers.Dimension("part", 1);
+    auto* part = buffers.Take<float>("part", ffi::F32, {rows, width});
+    Require(0 <= offset && offset + width <= columns, "part", "lies outside x");
+    for (Index row = 0; row < rows; ++row) {
+      std::copy_n(x + row * columns + offset, width, part + row * width);
+    }
+  }
+  return Finished();
+}
+
 }  // namespace
 }  // namespace sunformer
 
 SUNFORMER_HANDLER(SunformerEncode, QuantizeBlocks);
 SUNFORMER_HANDLER(SunformerDecode, DequantizeBlocks);
+SUNFORMER_HANDLER(SunformerColumns, CopyColumns);
