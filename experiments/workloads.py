@@ -68,8 +68,12 @@ def random_loop(trainer: Trainer, weights: Weights | None = None) -> Loop:
 
 def stepper(trainer: Trainer) -> Callable[[], float]:
     """Returns a function that trains on the first batch once more, and gives the loss."""
-    loop = random_loop(trainer)
-    inputs = trainer.inputs(loop.dataset.train, 0)
+    return loop_stepper(random_loop(trainer))
+
+
+def loop_stepper(loop: Loop) -> Callable[[], float]:
+    """The same, for a loop that is set up already."""
+    inputs = loop.trainer.inputs(loop.dataset.train, 0)
 
     def step() -> float:
         loop.state, metrics = jax.block_until_ready(loop.compiled()(loop.state, *inputs))

@@ -24,10 +24,9 @@ def race(settings: Settings, rounds: int) -> list[Record]:
     with built(Switched(_HOSTS)) as hosts:
         if not hosts:
             return []
-        ours = [x for x in OURS if "int8" not in x]
-        return [
-            *races.run(hosts, Race(hosts.owner, settings, ours, [_EVEN, _UPLINK], rounds)).values()
-        ]
+        ours = {name: x for name, x in OURS.items() if "int8" not in name}
+        plan = Race(hosts.owner, settings, ours, [], [_EVEN, _UPLINK], rounds)
+        return list(races.run(hosts, plan).values())
 
 
 def run(lab: Lab) -> Finding:

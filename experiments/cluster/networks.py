@@ -4,13 +4,18 @@ import contextlib
 import functools
 import itertools
 import os
+import shutil
 import subprocess
+import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sunformer.cluster.launcher import Local
 
 NO_RIGHTS = "needs ip, tc and the right to make network namespaces"
+NO_DELAY = "needs VDE's vde_switch and wirefilter"
 INTERFACE = "eth0"  # a switched host's
 
 
@@ -24,7 +29,7 @@ class Hosts(Local):
     def address(self, slot: int) -> str:
         return f"10.0.0.{slot + 1}"
 
-    def prefix(self, slot: int) -> list[str]:
+    def prefix(self, slot: int | str) -> list[str]:
         return ["ip", "netns", "exec", self.name(slot)]
 
     def name(self, place: int | str) -> str:
@@ -38,7 +43,7 @@ class Hosts(Local):
     def _ip(self, place: int | str, command: str) -> None:
         _run(f"ip -n {self.name(place)} {command}")
 
-    def _shape(self, place: int | str, device: str, megabits: float, delay_ms: float = 0) -> None:
+    def _shape(self, place: int | str, device: str, megabits: float) -> None:
         """Limits what leaves by that device. A rate of 0 takes the limits off."""
         qdisc = f"tc -n {self.name(place)} qdisc"
         _run(f"{qdisc} replace dev {device} root pfifo")
@@ -47,8 +52,6 @@ class Hosts(Local):
         burst = max(70, round(megabits / 8))  # kB: a millisecond's worth, or one large segment
         limit = f"tbf rate {megabits}mbit burst {burst}k limit 8m"
         _run(f"{qdisc} replace dev {device} root handle 1: {limit}")
-        if delay_ms:
-            _run(f"{qdisc} add dev {device} parent 1:1 netem delay {delay_ms}ms limit 10000")
         return None
 
 
@@ -81,7 +84,7 @@ class Limits(NamedTuple):
     """The rate and delay of links, in each direction. 0 is no limit."""
 
     megabits: float = 0  # of what a host sends
-    delay_ms: float = 0
+    delay_ms: float = 0  # of the last host's link: the one that `add_delay_line` was given
     uplink: float = 0  # megabits between the switches
 
 
@@ -90,19 +93,43 @@ class Switched(Hosts):
 
     def limit(self, limits: Limits) -> None:
         for slot in range(self.count):
-            self._shape(slot, INTERFACE, limits.megabits, limits.delay_ms)
+            self._shape(slot, INTERFACE, limits.megabits)
         for side in range(2):
             self._shape("switches", f"up{side}", limits.uplink)
+        last = self.count - 1
+        bridge = "delayed" if limits.delay_ms else f"switch{2 * last // self.count}"
+        self._ip("switches", f"link set to{last} master {bridge}")
+        for side in range(2):  # which may have learned the other way to that host
+            self._ip("switches", f"link set switch{side} type bridge fdb_flush")
 
-    def can_delay(self) -> bool:
-        """Whether a link can be given a delay: some kernels have no netem."""
-        try:
-            self.limit(Limits(1000, 1))
-        except subprocess.CalledProcessError:
+    def add_delay_line(self, delay_ms: float, stack: contextlib.ExitStack) -> bool:
+        """Adds a way round to the last host, through VDE's wirefilter. Returns whether it could."""
+        if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
             return False
-        finally:
-            self.limit(Limits())
+        switches = functools.partial(self._ip, "switches")
+        switches("link add name delayed up type bridge")
+        for tap, bridge in (("near", "delayed"), ("far", "switch1")):
+            switches(f"tuntap add dev {tap} mode tap")
+            switches(f"link set {tap} master {bridge} txqueuelen 10000 up")
+        hub = Path(stack.enter_context(tempfile.TemporaryDirectory()), "hub")
+        for command in (
+            f"vde_switch --hub --tap near --sock {hub}",
+            f"wirefilter -v {hub}:tap://far -d {delay_ms}",
+        ):
+            # Each ends when its input does.
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            child = subprocess.Popen([*self.prefix("switches"), *command.split()], **pipes)  # type: ignore[call-overload]
+            stack.enter_context(child)
+            stack.callback(child.terminate)
+            while not (hub / "ctl").exists() and child.poll() is None:
+                time.sleep(0.01)
         return True
+
+    def sent_bytes(self) -> list[int]:
+        """Returns what each host's interface has sent."""
+        counter = f"/sys/class/net/{INTERFACE}/statistics/tx_bytes"
+        commands = ([*self.prefix(slot), "cat", counter] for slot in range(self.count))
+        return [int(subprocess.check_output(x)) for x in commands]
 
     def build(self, stack: contextlib.ExitStack) -> None:
         self._add("switches", stack)

@@ -1,11 +1,15 @@
 """Trains between real processes on limited links, beside PyTorch's DDP, ZeRO and FSDP.
 
-python -m experiments.network [--parts=rates,jobs,in_memory,loss] [--ranks=2,4]
+python -m experiments.network [--parts=rates,jobs,in_memory,loss,tuning,local,slow] [--ranks=2,4]
 
-The first two need the right to make network namespaces, and are skipped without it.
+Most need the right to make network namespaces, and are skipped without it. `slow` races torchft,
+from the extra `network`, and takes its delay from VDE's wirefilter.
 """
 
+import collections
 import contextlib
+import importlib.util
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -13,58 +17,62 @@ from absl import app, flags
 
 from experiments import trials, workloads
 from experiments.cluster.networks import NO_RIGHTS, Limits, Network, Switched, built
-from experiments.findings import Finding, raw, spread, table, within
+from experiments.findings import Finding, Row, raw, spread, table, within
 from experiments.lab import HAS_TORCH, Lab, run_parts
-from experiments.network import races, sharing
-from experiments.network.contenders import OURS, TOKENS_A_RANK, model
+from experiments.network import local, races, sharing
+from experiments.network.contenders import OURS, model
 from experiments.network.worker import Race
-from experiments.workloads import Settings, timing_config
+from experiments.workloads import timing_config
 from sunformer.parallel.mesh import simulate_devices
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
 from sunformer.training.trainer import make_trainer
 
-PARTS = flags.DEFINE_list("parts", "rates,jobs,in_memory,loss", "which tables to make")
+PARTS = flags.DEFINE_list(
+    "parts", "rates,jobs,in_memory,loss,tuning,local,slow", "which tables to make"
+)
 RANKS = flags.DEFINE_list("ranks", "2,4", "counts of processes")
 RATES = flags.DEFINE_list("rates", "10000,2000,1000,250", "in Mbit/s")
-TOKENS = flags.DEFINE_integer("tokens", TOKENS_A_RANK, "of each rank in a step; a multiple of 64")
+TOKENS = flags.DEFINE_list("tokens", "128,640,2048", "of each rank in a step; multiples of 64")
+RECIPES = flags.DEFINE_list("recipes", list(local.RECIPES), "the inner optimizers of local steps")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "turns per contender")
 COMPILED = flags.DEFINE_bool("compiled", False, "compiles PyTorch's steps")
 STEPS = flags.DEFINE_integer("steps", 2000, "of each run whose loss is compared")
 TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to check that it runs")
 OUT = flags.DEFINE_string("out", "results/network", "stem of the report's files")
 
-_DELAYED = Limits(1000, 2)
+_OURS = {name: OURS[name] for name in ("auto", "defaults, int8", "ring")}
 _THEIRS = ["DDP", "DDP, float16", "ZeRO", "FSDP"] * HAS_TORCH
-
-
-def _model(ranks: int) -> Settings:
-    return model(ranks, TOKENS.value, TOY.value)
 
 
 def _skipped(title: str) -> Finding:
     return Finding(title, f"It {NO_RIGHTS}.", results={"skipped": NO_RIGHTS})
 
 
+def _lab() -> contextlib.closing[Lab]:
+    """Finished runs are kept, so a command can be given again after an interruption."""
+    size = "toy" if TOY.value else "full"
+    return contextlib.closing(Lab(Path(OUT.value).with_suffix(".runs"), size))
+
+
 def rates() -> Finding:
     finding = Finding("A step on limited links", results=(results := {}))
-    for count in map(int, RANKS.value):
+    limits = [Limits(), *(Limits(float(x)) for x in RATES.value)]
+    tables = collections.defaultdict[str, list[Row]](list)
+    for count, tokens in itertools.product(map(int, RANKS.value), map(int, TOKENS.value)):
+        settings = model(count, tokens, TOY.value)
         with built(Switched(count)) as hosts:
             if not hosts:
                 return _skipped(finding.title)
-            limits = [Limits(), *(Limits(float(x)) for x in RATES.value)]
-            if hosts.can_delay():
-                limits.append(_DELAYED)
-            else:
-                finding.text = "This kernel has no netem, so no link has a delay."
-            names = [x for x in OURS if "levels" not in x] + _THEIRS
-            race = Race(hosts.owner, _model(count), names, limits, ROUNDS.value, COMPILED.value)
+            race = Race(hosts.owner, settings, _OURS, _THEIRS, limits, ROUNDS.value, COMPILED.value)
             found = races.run(hosts, race)
-        results[count] = {races.label(k): x for k, x in found.items()}
-        finding.parts |= {
+        results[f"{count} ranks, {tokens} tokens"] = {races.label(k): x for k, x in found.items()}
+        for caption, rows in {
             f"ms a step on {count} ranks": races.step_times(found),
             f"Speed on {count} ranks": races.ratios(found),
-            f"The cost model's error on {count}": races.predictions(found, _model(count), count),
-        }
+            f"The cost model's error on {count}": races.predictions(found, settings, count),
+        }.items():
+            tables[caption] += [{"tokens": f"{tokens:,}"} | row for row in rows]
+    finding.parts |= tables
     return finding
 
 
@@ -84,23 +92,26 @@ def jobs() -> Finding:
 
 
 def in_memory() -> Finding:
-    settings = _model(2) | {"mesh.data": 2}
+    settings = model(2, toy=TOY.value) | {"mesh.data": 2}
     trainers = {
         name: make_trainer(timing_config(settings, OURS[name]))
         for name in ("auto", "replicated", "xla", "ring")
     }
     times = workloads.time_steps(trainers, 3 * ROUNDS.value)
     rows = [
-        {"collective": name, "ms": x, "auto over it": f"{times['auto'].speedup_over(x):.2f}×"}
+        {
+            "collective": name,
+            "ms": x,
+            "over replicated": f"{x.speedup_over(times['replicated']):.2f}×",
+        }
         for name, x in times.items()
     ]
     return table("A step on 2 devices in one process", rows, raw(times))
 
 
 def loss() -> Finding:
-    """Finished runs are kept, so the command can be given again after an interruption."""
-    size, formats = "toy" if TOY.value else "full", ("float32", "bfloat16", "int8")
-    with contextlib.closing(Lab(Path(OUT.value).with_suffix(".runs"), size)) as lab:
+    formats = "float32", "bfloat16", "int8"
+    with _lab() as lab:
         ring = trials.small_run(lab) if TOY.value else {"train.steps": STEPS.value}
         ring |= {"mesh.data": 4, "optimizer.collective": "ring"}
         both = ({"optimizer.transport": x, "optimizer.weight_transport": x} for x in formats)
@@ -121,11 +132,29 @@ def loss() -> Finding:
     return finding
 
 
+def tuning() -> Finding:
+    with _lab() as lab:
+        return local.tuning(lab)
+
+
+def local_losses() -> Finding:
+    with _lab() as lab:
+        return local.losses(lab, RECIPES.value)
+
+
+def slow() -> Finding:
+    if not importlib.util.find_spec("torchft"):
+        return Finding("A race on a slow link", "It needs the extra `network`.", results={})
+    return local.race(TOY.value)
+
+
 def main(_: list[str]) -> None:
     restart_with_huge_pages()
     keep_freed_memory()
     simulate_devices(2)
-    run_parts(PARTS.value, OUT.value, rates, jobs, in_memory, loss)
+    run_parts(
+        PARTS.value, OUT.value, rates, jobs, in_memory, loss, tuning, slow, local=local_losses
+    )
 
 
 if __name__ == "__main__":

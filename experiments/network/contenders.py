@@ -16,7 +16,8 @@ TOKENS_A_RANK = 128  # few, so that slow cores weigh against a link as fast ones
 _IN_TURN = {"optimizer.overlap": False}
 OURS: dict[str, Settings] = {
     "auto": {},
-    "auto, int8": {"optimizer.transport": "int8", "optimizer.weight_transport": "int8"},
+    "defaults, int8": {"boost": "O2", "optimizer.transport": "int8"}
+    | {"optimizer.weight_transport": "int8"},
     "replicated": {"optimizer.collective": "replicated"},
     "xla": {"optimizer.collective": "xla"} | _IN_TURN,
     "ring": {"optimizer.collective": "ring"} | _IN_TURN,

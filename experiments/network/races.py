@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from experiments.cluster.jobs import run_for_results, scratch
-from experiments.cluster.networks import Limits, Switched
+from experiments.cluster.networks import Limits
 from experiments.findings import Row
 from experiments.network.contenders import OURS
 from experiments.network.worker import Race
@@ -16,6 +16,7 @@ from sunformer.analysis.cost import CostModel
 from sunformer.analysis.link_costs import exposed_share
 from sunformer.analysis.machines import load_machine
 from sunformer.checkpoints.workdir import Record
+from sunformer.cluster.launcher import Local
 from sunformer.config.fields import MeshConfig
 from sunformer.parallel.route import Route
 from sunformer.perf.timing import Timing
@@ -23,7 +24,7 @@ from sunformer.perf.timing import Timing
 Results = dict[Limits, Record]  # and then by contender
 
 
-def run(hosts: Switched, race: Race) -> Results:
+def run(hosts: Local, race: Race) -> Results:
     with scratch() as folder:
         (folder / "race.json").write_text(json.dumps(race))
         command = [sys.executable, "-m", "experiments.network.worker", str(folder)]
@@ -55,20 +56,15 @@ def ratios(results: Results) -> list[Row]:
     for limits, found in results.items():
         times, route = timings(found), Route(*found["auto"]["route"])
         theirs = [x for x in times if x not in OURS]
-        fixed = [x for x in times if x in OURS and not x.startswith("auto")]
         how = f"{(route.bucket_bytes or 0) / 2**20:.0f} MB" + ", overlapped" * route.overlap
         row: Row = {"links": label(limits), "auto is": how + ", two levels" * (route.chips > 1)}
-        row["over our best"] = _over(times, "auto", fixed)
+        row["over the plain ring"] = f"{times['auto'].speedup_over(times['ring']):.2f}×"
         if theirs:
-            row["over their best in float32"] = _over(
-                times, "auto", [x for x in theirs if "16" not in x]
-            )
-        if {"auto, int8", "DDP, float16"} <= set(times):
-            row["int8 over their best"] = _over(times, "auto, int8", theirs)
-            free = Timing(results[Limits()]["DDP, float16"]["seconds"]).seconds
-            row["the limit's share of DDP, float16"] = (
-                f"{1 - free / times['DDP, float16'].seconds:.0%}"
-            )
+            in_float32 = [x for x in theirs if "16" not in x]
+            row["over their best in float32"] = _over(times, "auto", in_float32)
+            row["defaults and int8, over their best"] = _over(times, "defaults, int8", theirs)
+        if Limits() in results:
+            row["transfer hidden"] = _hidden(limits, found["auto"], results[Limits()]["auto"])
         rows.append(row)
     return rows
 
@@ -78,19 +74,36 @@ def _over(times: dict[str, Timing], ours: str, others: Sequence[str]) -> str:
     return f"{times[ours].speedup_over(times[best]):.2f}× {best}"
 
 
+def _hidden(limits: Limits, found: Record, unlimited: Record) -> str:
+    """Returns 1 less the wait that the limit adds, over the bytes' time on the link.
+
+    It is empty where that time is longer than the compute's.
+    """
+    if not limits.megabits:
+        return ""
+    transfer = statistics.median(found["bytes"]) / (limits.megabits * 125_000)
+    waited, least = (statistics.median(x["waited"]) for x in (found, unlimited))
+    compute = statistics.median(unlimited["seconds"]) - least
+    return f"{min(1 - (waited - least) / transfer, 1):.0%}" if transfer < compute else ""
+
+
 def predictions(results: Results, settings: Settings, count: int) -> list[Row]:
     """The cost model's links alone: the step with no limit stands for the compute."""
     rows = []
     for limits, found in results.items():
         if not limits.megabits:
             continue
-        links = {"group_link": limits.megabits * 125_000, "hop_seconds": limits.delay_ms / 1e3}
-        machine = dataclasses.replace(load_machine("h100"), devices_per_chip=1, **links)  # type: ignore[arg-type]
-        ring = CostModel(timing_config(settings), machine).ring(MeshConfig(count))
+        machine = dataclasses.replace(
+            load_machine("h100"), devices_per_chip=1, group_link=limits.megabits * 125_000
+        )
         row: Row = {"links": label(limits)}
-        for name in ("ring", "ring, overlapped"):
+        for name in ("ring", "auto"):
+            route = Route(*found[name]["route"])
+            overlaps = route.overlap and name == "auto"
+            chosen = {"optimizer.overlap": overlaps, "optimizer.bucket_bytes": route.bucket_bytes}
+            ring = CostModel(timing_config(settings, chosen), machine).ring(MeshConfig(count))
             busy = timings(results[Limits()])[name].seconds
-            said = busy + ring.seconds * (exposed_share(ring, busy) if "overlapped" in name else 1)
+            said = busy + ring.seconds * (exposed_share(ring, busy) if overlaps else 1)
             row[name] = f"{said / timings(found)[name].seconds - 1:+.0%}"
         rows.append(row)
     return rows

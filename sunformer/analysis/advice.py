@@ -12,6 +12,8 @@ from sunformer.cluster.planning import Plan
 _NOTABLE = 0.15  # of a step, or of the run
 _SHORT_SECONDS = 300  # a run in which starting is bound to dominate
 _MOST_SKIPPED = 0.02  # of the steps
+_LOCAL_STEPS, _WORTH_LOCAL_STEPS = 20, 1.3  # times as fast
+_OUTER_SHARE_OF_BYTES = 0.15  # of float32's
 _PAUSES = {
     "saving": "Raise checkpoint.every, or move the workdir to a faster disk.",
     "evaluating": "Raise train.eval_every, or use less validation data.",
@@ -23,6 +25,7 @@ def advise(history: History) -> list[str]:
     advice = [
         *_faults(history),
         *(_steps(history.ranks) if history.ranks else ()),
+        *_local_steps(history),
         *(_links(history.plan) if history.plan else ()),
         *_wall_clock(history),
         *_training(history),
@@ -71,6 +74,25 @@ def _steps(ranks: Ranks) -> Iterator[str]:
             "devices would lower that, and int8 as optimizer.transport and weight_transport "
             "sends a quarter of the bytes. "
             "Devices that share a core also wait for each other."
+        )
+
+
+def _local_steps(history: History) -> Iterator[str]:
+    """Yields the predicted gain of local steps, for processes that their links hold up."""
+    ranks, settings = history.ranks, history.settings
+    if not ranks or len(ranks.statuses) < 2 or settings.get("optimizer.local_steps"):
+        return
+    step = ranks.seconds.sum(1).mean()
+    sending = history.plan.seconds if history.plan else 0  # of float32
+    # The slowest rank waits for no other, so its wait is the links'.
+    waiting = (ranks.part("waiting") + ranks.part("transfer")).min() if ranks.timed else sending
+    exchange = max(sending, waiting) * _OUTER_SHARE_OF_BYTES / _LOCAL_STEPS
+    predicted = max(step - waiting, exchange)
+    if 0 < waiting < step and step > _WORTH_LOCAL_STEPS * predicted:
+        yield (
+            f"With optimizer.local_steps={_LOCAL_STEPS}, a step is predicted to be "
+            f"{step / predicted:.1f} times as fast. The processes would then exchange their "
+            "weights now and then, which changes the mathematics and may cost some loss."
         )
 
 

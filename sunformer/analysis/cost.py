@@ -10,7 +10,13 @@ import math
 
 from sunformer.analysis.footprint import Footprint
 from sunformer.analysis.kernel_costs import Kernel
-from sunformer.analysis.link_costs import RingCost, axis_seconds, exposed_share, ring_cost
+from sunformer.analysis.link_costs import (
+    RingCost,
+    axis_seconds,
+    exposed_share,
+    outer_cost,
+    ring_cost,
+)
 from sunformer.analysis.machines import Machine
 from sunformer.config.fields import Config, MeshConfig, check_mesh_settings, overlap_refusal
 from sunformer.data.batches import Work
@@ -24,8 +30,10 @@ from sunformer.ops.dtypes import dtype_of
 from sunformer.ops.muon import is_hidden_matrix
 from sunformer.ops.tiles import with_defaults
 from sunformer.parallel.axes import EXPERT, TENSOR
+from sunformer.parallel.mesh import in_a_group, local_groups
 from sunformer.tasks.masked_lm import MASKED_SHARE
 from sunformer.training.efficiency import attention_pairs, step_flops
+from sunformer.training.local_steps import LocalStepsUpdater
 from sunformer.training.trainer import make_trainer
 
 
@@ -48,6 +56,9 @@ class CostModel:
         self.a, self.config = trainer.model_def.transformer, trainer.config
         self._model_def = trainer.model_def
         self._footprint = Footprint(trainer)
+        self._names = sorted(trainer.sharding.layout.shapes, key=trainer.optimizer.exchange.turn)
+        updater = trainer.updater
+        self._outer_loop = updater.loop if isinstance(updater, LocalStepsUpdater) else None
 
     def predict(self, mesh: MeshConfig) -> JsonObject:
         """Returns a step's time, MFU, memory and traffic, as `sunformer plan` prints them."""
@@ -63,9 +74,17 @@ class CostModel:
         tokens = math.ceil(rows * self.config.model.seq_len / mesh.sequence)
         seconds = self._seconds(kernels)
         seconds |= axis_seconds(self.a, layout, machine, tokens, micro_batches)
-        share = exposed_share(ring, sum(seconds.values())) if self.config.optimizer.overlap else 1
+        # Micro-batches run in a loop, which needs every weight and gives every gradient at once.
+        hides = self.config.optimizer.overlap and micro_batches == 1
+        share = exposed_share(ring, sum(self._seconds(kernels[:-1]).values())) if hides else 1
         seconds["ring bandwidth"] = share * ring.transfer_seconds
         seconds["ring latency"] = share * ring.latency_seconds
+        between = {}
+        if self._outer_loop:
+            count = local_groups(mesh, 1)
+            outer = outer_cost(self._outer_loop, layout, machine, count, sum(seconds.values()))
+            seconds["local steps' exchange"] = outer.exposed_seconds
+            between["local_steps"] = {"groups": count, "sent_bytes": round(outer.sent_bytes)}
         total = sum(seconds.values())
         memory = self._footprint.parts(layout, round(activations))
 
@@ -87,6 +106,7 @@ class CostModel:
             "fits": sum(memory.values()) <= machine.memory_bytes / machine.devices_per_chip,
             "traffic_bytes": round(sum(kernel.traffic for kernel in kernels)),
             "ring": {"levels": list(ring.levels), "sent_bytes": ring.sent_bytes, "hops": ring.hops},
+            **between,
         }
 
     def busy_seconds(self, mesh: MeshConfig, rows: int, micro_batches: int) -> float:
@@ -97,13 +117,16 @@ class CostModel:
     def ring(self, mesh: MeshConfig, *, best: bool = False) -> RingCost:
         """Returns the data axis' ring cost at `mesh.chips`, or at its `best` value, even 1."""
         layout = self._layout(mesh)
-        choices = _divisors(mesh.data or 1) if best else [mesh.chips]
-        policy = self._model_def.policy
-        costs = (ring_cost(self.config, policy, layout, self.machine, outer) for outer in choices)
+        choices = _divisors(layout.mesh.data or 1) if best else [layout.mesh.chips]
+        arguments = self.config, self._model_def.policy, layout, self.machine
+        costs = (ring_cost(*arguments, outer, self._names) for outer in choices)
         return min(costs, key=lambda cost: cost.seconds)
 
-    def best_mesh(self, devices: int, budget: float) -> MeshConfig:
-        """Returns the fastest mesh within `budget` bytes a device, or else the smallest."""
+    def best_mesh(self, devices: int, budget: float, groups: int = 1) -> MeshConfig:
+        """Returns the fastest mesh within `budget` bytes a device, or else the smallest.
+
+        Local steps keep their number of `groups`, which changes the mathematics.
+        """
         a = self.a
         costs = {}
         # A device's two chunks of a row should each be a tile or more.
@@ -112,7 +135,8 @@ class CostModel:
             for n in _divisors(devices)
             if n == 1 or (n * 128 <= self.config.model.seq_len and not a.encoder_layers)
         ]
-        sharded = [False] if self.config.optimizer.collective == "replicated" else [False, True]
+        is_whole = self.config.optimizer.collective == "replicated" or self._outer_loop
+        sharded = [False] if is_whole else [False, True]
         sizes = fitting_sizes(a, TENSOR), sequence_sizes, fitting_sizes(a, EXPERT), sharded
         for tensor, sequence, expert, fsdp in itertools.product(*sizes):
             data, left = divmod(devices, tensor * sequence * expert)
@@ -120,7 +144,10 @@ class CostModel:
                 mesh = MeshConfig(data, 1, tensor, sequence, expert, fsdp)
                 if self.config.optimizer.overlap and overlap_refusal(self.config, mesh):
                     continue
-                mesh = dataclasses.replace(mesh, chips=self.ring(mesh, best=True).levels[0])
+                if self._outer_loop and data % groups:
+                    continue
+                chips = groups if self._outer_loop else self.ring(mesh, best=True).levels[0]
+                mesh = dataclasses.replace(mesh, chips=chips)
                 predicted = self.predict(mesh)
                 costs[mesh] = max(predicted["memory_bytes"], budget), predicted["step_seconds"]
         return min(costs, key=costs.__getitem__)
@@ -131,6 +158,9 @@ class CostModel:
         return dict(zip(names, self._planned_tiling("auto"), strict=True))
 
     def _layout(self, mesh: MeshConfig) -> Layout:
+        """Returns the layout on a mesh, or with local steps on one of its groups."""
+        if self._outer_loop:
+            mesh = in_a_group(dataclasses.replace(mesh, chips=local_groups(mesh, 1)))
         return Layout(self.a, self._model_def.shapes, mesh)
 
     def _tiling(self) -> Tiling:

@@ -93,6 +93,8 @@ class Footprint:
         if rounds_updates(updates, layout) and not self._has_masters:  # as one device has none
             masters = (n for k, n in shards.items() if formats[layer_of(k)].weights == "float32")
             memory["optimizer_state"] += 4 * sum(masters)
+        if settings.local_steps:  # shared weights and a correction, and at most a group's slices
+            memory["optimizer_state"] += 8 * trained + 8 * trained // (layout.mesh.data or 1)
         if self._offload:  # a piece comes for its update, when the activations are gone
             piece = memory["optimizer_state"] // self._offload.count
             memory["optimizer_state"] = max(piece - activations, 0)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sunformer.analysis.machines import Machine
 from sunformer.data.batches import Work
 from sunformer.models.architecture import Architecture
+from sunformer.ops import int8
 from sunformer.ops.attention import Tiling
 from sunformer.ops.dtypes import dtype_of
 from sunformer.precision.formats import Format
@@ -28,6 +29,7 @@ class Kernel(NamedTuple):
     operations: float
     saved: float = 0  # bytes that wait for the backward pass
     half: bool = False  # its matmuls are in 16 bits
+    int8_share: float = 0  # of its FLOPs
 
     def repeated(self, count: float) -> "Kernel":
         """Returns the cost of `count` runs in turn, which save no more at once than one does."""
@@ -37,7 +39,9 @@ class Kernel(NamedTuple):
     def seconds(self, machine: Machine) -> dict[str, float]:
         """Returns the roofline time on one device, split into arithmetic, memory and launches."""
         rate = machine.product_half if self.half else machine.product_float32
-        times = {"arithmetic": self.flops / rate, "memory": self.traffic / machine.memory_bandwidth}
+        in_int8 = self.int8_share / (machine.product_int8 or machine.product_half)
+        arithmetic = self.flops * (in_int8 + (1 - self.int8_share) / rate)
+        times = {"arithmetic": arithmetic, "memory": self.traffic / machine.memory_bandwidth}
         times[min(times, key=times.__getitem__)] *= 1 - machine.overlap
         seconds = {f"{k} in {self.kind}": x * machine.devices_per_chip for k, x in times.items()}
         return seconds | {"starting operations": self.operations * machine.operation_seconds}
@@ -90,6 +94,7 @@ def model_kernels(
         name, flops = layer.rpartition("/")[2], STEP_PASSES * forward
         dtype = formats[layer].activation_dtype if name == "core" else formats[layer].operand_dtype
         size = dtype_of(dtype).itemsize
+        int8_share = sum(x in int8.FORMATS for x in formats[layer].products) / STEP_PASSES
         if name == "core":
             causal = a.causal and layer.startswith("blocks") and "cross" not in layer
             shape = tokens / length * a.heads, length, length, a.head_size
@@ -103,7 +108,10 @@ def model_kernels(
             traffic = 3 * (logits + work.predictions * a.width) * size
             traffic += 4 * chunks * classes * a.width * 4  # the table and its gradient
             saved = 4 * min(work.predictions, loss_chunk) * classes
-            yield layer, Kernel("products", flops, traffic, 3 * chunks, saved, size == 2)
+            yield (
+                layer,
+                Kernel("products", flops, traffic, 3 * chunks, saved, size == 2, int8_share),
+            )
             yield layer, Kernel("element-wise work", 0, 8 * logits, chunks)
         else:
             feeds_activation = name in ("hidden", "gate")
@@ -116,7 +124,7 @@ def model_kernels(
                 saved += tokens * size * a.width
             if name != "qkv" and not layer.endswith("mlp/out"):
                 saved += tokens * size * features
-            yield layer, Kernel("products", flops, traffic, 3 * count, saved, size == 2)
+            yield layer, Kernel("products", flops, traffic, 3 * count, saved, size == 2, int8_share)
             if feeds_activation:  # which is computed twice
                 yield layer, Kernel("element-wise work", 0, 7 * tokens * features * size, 3 * count)
     stream = 4 * tokens * a.width

@@ -1,6 +1,7 @@
 """A step's communication on a machine: the ZeRO or FSDP ring, and the mesh's other axes."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sunformer.analysis.machines import Machine
@@ -10,8 +11,9 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.sharding import Layout
 from sunformer.ops import wire
 from sunformer.parallel.axes import EXPERT, SEQUENCE, TENSOR
-from sunformer.parallel.buckets import plan_buckets
+from sunformer.parallel.buckets import plan_buckets, plan_pipeline
 from sunformer.parallel.exchange import NETWORK_BUCKET_BYTES
+from sunformer.parallel.outer_loop import OuterLoop
 from sunformer.precision.policy import Policy
 from sunformer.training.optimizer import transports
 
@@ -24,6 +26,7 @@ class RingCost(NamedTuple):
     hops: int
     transfer_seconds: float
     latency_seconds: float
+    bucket_shares: tuple[float, ...]  # of the weights, in the forward pass's order
 
     @property
     def seconds(self) -> float:
@@ -42,14 +45,16 @@ def bandwidth(machine: Machine, stride: int, size: int) -> float:
 
 
 def ring_cost(
-    config: Config, policy: Policy, layout: Layout, machine: Machine, outer: int
+    config: Config, policy: Policy, layout: Layout, machine: Machine, outer: int, names: list[str]
 ) -> RingCost:
     """Returns the cost of reduce-scattering gradients and all-gathering updates or weights.
 
     Buckets go one after another. `outer` is the size of the outer ring, or 1 for a single ring.
+    `names` are the parameters in the forward pass's order.
     """
     settings, devices = config.optimizer, layout.mesh.data or 1
-    shapes = {name: layout.block_shape(name) for name in layout.shapes}
+    shapes = {name: layout.block_shape(name) for name in names}
+    plan = plan_pipeline if settings.overlap else plan_buckets
     bucket_bytes = settings.bucket_bytes or NETWORK_BUCKET_BYTES
     scatters = gathers = 1
     if layout.mesh.fsdp:  # each weight goes alone, whenever it is used
@@ -59,7 +64,7 @@ def ring_cost(
     formats = transports(settings, policy, layout).values()
     buckets = []
     for format, count in zip(formats, (scatters, gathers), strict=True):
-        buckets += count * plan_buckets(shapes, format, devices, bucket_bytes)
+        buckets += count * plan(shapes, format, devices, bucket_bytes)
     total_bytes = devices * sum(wire.message_bytes(sum(x.spans), x.format) for x in buckets)
 
     levels = outer, devices // outer
@@ -69,21 +74,55 @@ def ring_cost(
         sent_bytes += round(traffic.sent_bytes)
         hops += traffic.hops
         transfer += traffic.seconds(0, bandwidth(machine, inner * layout.mesh.per_replica, size))
-    return RingCost(levels, sent_bytes, hops, transfer, hops * machine.hop_seconds)
+    widths = [sum(x.spans) for x in plan(shapes, "float32", devices, bucket_bytes)]
+    shares = tuple(x / sum(widths) for x in widths)
+    return RingCost(levels, sent_bytes, hops, transfer, hops * machine.hop_seconds, shares)
 
 
 def exposed_share(ring: RingCost, busy_seconds: float) -> float:
     """Returns the share of the ring's time that overlap with compute cannot hide.
 
-    Half goes beside the forward pass, which is a third of the compute, and half beside the rest.
-    Each is a pipeline: the longer side's time, and one bucket's share of the shorter's.
+    Half goes beside the forward pass, which is a third of the compute, and half beside the rest. In
+    each a bucket's second part, its compute or its sending, waits for its first and for the last's.
     """
     if not ring.seconds:
         return 0
-    half = ring.seconds / 2
-    buckets = ring.hops / 2 / sum(x - 1 for x in ring.levels)
-    passes = busy_seconds / 3, 2 * busy_seconds / 3
-    return sum(max(half - x, 0) + min(half, x) / buckets for x in passes) / ring.seconds
+
+    def pipeline(shares: Sequence[float], first_seconds: float, second_seconds: float) -> float:
+        first = second = 0.0
+        for share in shares:
+            first += share * first_seconds
+            second = max(first, second) + share * second_seconds
+        return second
+
+    forward = pipeline(ring.bucket_shares, ring.seconds / 2, busy_seconds / 3)
+    backward = pipeline(ring.bucket_shares[::-1], 2 * busy_seconds / 3, ring.seconds / 2)
+    return (forward + backward - busy_seconds) / ring.seconds
+
+
+class OuterCost(NamedTuple):
+    """The predicted cost of local steps' exchanges, as a mean for one step."""
+
+    sent_bytes: float  # by one device
+    exposed_seconds: float
+
+
+def outer_cost(
+    loop: OuterLoop, layout: Layout, machine: Machine, groups: int, step_seconds: float
+) -> OuterCost:
+    """Returns the cost of exchanging each fragment behind the steps until the next one leaves.
+
+    `layout` is one group's.
+    """
+    devices = groups * (layout.mesh.data or 1)
+    shapes = {name: layout.block_shape(name) for name in layout.shapes}
+    widths = {name: -(-math.prod(shape) // devices) for name, shape in shapes.items()}
+    buckets = loop.plan(widths, {name: len(shape) for name, shape in shapes.items()})
+    message = sum(wire.message_bytes(sum(x.spans), x.format) for x in buckets)
+    traffic = ring_traffic(groups, 2 * groups * message, 2)
+    seconds = traffic.seconds(machine.hop_seconds, bandwidth(machine, layout.mesh.devices, groups))
+    interval = loop.period / loop.fragments
+    return OuterCost(traffic.sent_bytes / interval, max(seconds / interval - step_seconds, 0))
 
 
 def axis_seconds(

@@ -17,6 +17,7 @@ from sunformer.ops.linear import linear
 from sunformer.parallel.mesh import make_mesh
 from sunformer.perf.machine import available_memory_bytes, fast_memory_bytes, processor_name
 from sunformer.perf.timing import alternate
+from sunformer.precision.policy import Policy
 from sunformer.training.boost import half_format
 from sunformer.training.efficiency import measure_peak
 
@@ -50,9 +51,11 @@ class Machine:
     group_link: float  # to another chip in the group
     far_link: float
     hop_seconds: float
+    product_int8: float | None = None  # with the rounding of its operands; default: `product_half`
 
 
-_FIGURES = {field.name: field.type for field in dataclasses.fields(Machine)[3:]}
+_FIGURES = {x.name: int if x.type is int else float for x in dataclasses.fields(Machine)[3:]}
+_OPTIONAL = {"product_int8"}
 
 
 def load_machine(name: str) -> Machine:
@@ -73,7 +76,7 @@ def _from_toml(stored: JsonObject) -> Machine:
     take_version(stored, FORMAT_VERSION)
     tables = {name: x for name, x in stored.items() if isinstance(x, dict)}
     figures, sources = tables.get("figures", {}), tables.get("sources", {})
-    if odd := sorted(figures.keys() ^ _FIGURES.keys()):
+    if odd := sorted((figures.keys() ^ _FIGURES.keys()) - _OPTIONAL):
         raise UserError(f"figures.{odd[0]} is {'unknown' if odd[0] in figures else 'missing'}")
     if stored.get("half_format") not in ("float16", "bfloat16", "float32"):
         raise UserError("half_format must be float16, bfloat16 or float32")
@@ -117,6 +120,9 @@ def measure_host() -> Machine:
     calls = {
         x: timed(lambda x: linear(x, x), jnp.zeros((size, size), x)) for x in {"float32", half}
     }
+    in_int8 = Policy("int8").linear_format("blocks/0/mlp/out")
+    square = jnp.zeros((size, size))
+    calls["int8"] = timed(lambda x: in_int8.linear(x, x).astype(x.dtype), square)
     calls["memory"] = timed(lambda x: x + 1, jnp.zeros(floats))
     calls["operation"] = timed(chain, jnp.zeros((32, 32)))
     timings = alternate(calls, 5, turn_seconds=0.1, settle_seconds=0)
@@ -150,4 +156,5 @@ def measure_host() -> Machine:
         group_link=1.25e9,
         far_link=1.25e9,
         hop_seconds=50e-6,
+        product_int8=2 * size**3 / seconds["int8"],
     )

@@ -22,6 +22,7 @@ from sunformer.errors import UserError
 from sunformer.jobs.config_checks import check_config
 from sunformer.jobs.prepare import sketch_job
 from sunformer.parallel.exchange import COLLECTIVES, default_bucket_bytes
+from sunformer.parallel.mesh import local_groups
 
 log = logging.getLogger("sunformer")
 
@@ -70,7 +71,7 @@ def run(arguments: Sequence[str]) -> None:
     found["fits"] = found["memory_bytes"] <= budget
     fields = model.best_tiles()
     model = CostModel(updated(config, fields), machine, architecture)
-    best = model.best_mesh(devices, budget)
+    best = model.best_mesh(devices, budget, local_groups(mesh, 1))
     better = model.predict(best)
     fields |= {f"mesh.{name}": value for name, value in vars(best).items()}
     outcome = {name: better[name] for name in ("step_seconds", "memory_bytes")}

@@ -84,6 +84,27 @@ def test_overlap_hides_the_ring_only_as_far_as_there_is_compute():
     assert ring_seconds(1e3, True) == pytest.approx(ring_seconds(1e3, False), rel=0.01)
 
 
+def test_local_steps_hide_their_few_bytes_until_the_link_is_too_slow():
+    def predicted(link, **changes):
+        machine = dataclasses.replace(SUNWAY, chip_link=link, hop_seconds=0)
+        return model(machine, **changes).predict(MeshConfig(2))
+
+    local, slower = (predicted(x, optimizer__local_steps=20) for x in (1e9, 1e3))
+    sent = local["local_steps"]["sent_bytes"]
+    assert 100 < predicted(1e9)["ring"]["sent_bytes"] / sent < 20 * 8
+    assert not {"ring bandwidth", "local steps' exchange"} & local["seconds"].keys()
+    assert slower["step_seconds"] == pytest.approx(sent / 1e3, rel=1e-3)
+
+
+def test_int8_matmuls_have_their_own_rate():
+    def seconds(rate):
+        machine = dataclasses.replace(SUNWAY, product_int8=rate, overlap=0)
+        found = model(machine, precision__policy="int8").predict(MeshConfig(1))
+        return found["seconds"]["arithmetic in products"]
+
+    assert seconds(1e9) == pytest.approx(2 * seconds(2e9), rel=0.01)
+
+
 def test_the_suggested_mesh_fits_the_budget(command):
     flags = "--config=gpt_1b", "--machine=h100", "--chips=16", "--config.train.batch_size=128"
     flags += "--config.model.layers=6", "--config.model.remat"

@@ -58,7 +58,7 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
             5,
             marks=pytest.mark.hub,
         ),
-        ("network --toy --ranks=2 --rates=1000 --rounds=1", 4),
+        ("network --toy --ranks=2 --rates=1000 --tokens=128 --recipes=AdamW --rounds=1", 7),
         ("offload --toy --parts=memory", 1),
         pytest.param("optimizer --models=toy --devices=2 --rounds=1", 3, marks=FULL),
         ("pictures --parts=large --side=96", 1),
