@@ -21,13 +21,13 @@ from sunformer.cluster.supervisor import run_once
 
 SMALL: Settings = {
     "model.layers": 3,
-    "model.width": 64,
+    "model.width": 128,
     "train.batch_size": 32,
     "train.steps": 800,
     "data.validation_fraction": 0.05,
 }
 RECIPES: dict[str, Settings] = {
-    "AdamW": {"optimizer.learning_rate": 6e-3},
+    "AdamW": {"optimizer.learning_rate": 1e-2},
     "Muon": {
         "model.family": "nanochat",
         "optimizer.name": "muon",
@@ -35,10 +35,10 @@ RECIPES: dict[str, Settings] = {
         "optimizer.schedule": "wsd",
     },
 }
-PERIOD = 20
+PERIOD = 24
 MOST_LOSS = {2: 0.01, 4: 0.025}  # over the synchronous run's, by groups
-_TUNING_SEED = 100
-_OUTER = [(1.0, 0.0), (1.0, 0.3), (0.8, 0.6), (0.6, 0.8)]  # rates and momenta
+_TUNED_ON: Settings = {"model.width": 64, "train.seed": 100}
+_OUTER = [(1.0, 0.0), (1.0, 0.3), (0.7, 0.5), (0.8, 0.6), (0.6, 0.7)]  # rates and momenta
 _LINKS = Limits(100), Limits(100, delay_ms=50)
 _RACED: Settings = {
     "boost": "O2",
@@ -82,14 +82,14 @@ def _loss(settings: Settings) -> float:
 
 
 def tuning(lab: Lab) -> Finding:
-    """Tries the outer optimizer's settings on 4 simulated groups, with a seed of its own."""
+    """Tries the outer optimizer's settings on 4 simulated groups, with another width and seed."""
     local = {"mesh.data": 4, "optimizer.local_steps": PERIOD}
     outer = [
         local | {"optimizer.outer_learning_rate": rate, "optimizer.outer_momentum": momentum}
         for rate, momentum in lab.pick(_OUTER[:1], _OUTER, _OUTER)
     ]
     cases = [
-        {"settings": _settings(lab, recipe) | {"train.seed": _TUNING_SEED} | changes}
+        {"settings": _settings(lab, recipe) | lab.pick({}, _TUNED_ON, _TUNED_ON) | changes}
         for changes in ({}, *outer)
         for recipe in RECIPES
     ]

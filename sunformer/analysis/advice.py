@@ -12,7 +12,7 @@ from sunformer.cluster.planning import Plan
 _NOTABLE = 0.15  # of a step, or of the run
 _SHORT_SECONDS = 300  # a run in which starting is bound to dominate
 _MOST_SKIPPED = 0.02  # of the steps
-_LOCAL_STEPS, _WORTH_LOCAL_STEPS = 20, 1.3  # times as fast
+_LOCAL_STEPS, _WORTH_LOCAL_STEPS = 24, 1.3  # times as fast
 _OUTER_SHARE_OF_BYTES = 0.15  # of float32's
 _PAUSES = {
     "saving": "Raise checkpoint.every, or move the workdir to a faster disk.",

@@ -145,7 +145,7 @@ class OptimizerConfig:
     local_steps: int | None = None  # DiLoCo: each group's steps between two exchanges; 0: none
     outer_learning_rate: float = 0.8  # of the Nesterov step on the groups' mean change
     outer_momentum: float = 0.6
-    fragments: int = 4  # the parts in which the weights are exchanged, one behind another
+    fragments: int = 8  # the parts in which the weights are exchanged, one behind another
     # PATTERN=BITS with commas between. Default: 4 for hidden matrices, and 8 for the others.
     outer_bits: str | None = None
 
