@@ -70,7 +70,10 @@ class Theirs:
         config, self._data = job.config, job.dataset
         model = torch_gpt.GPT(**dataclasses.asdict(config.model))
         model.load(workloads.initial_weights(config))
-        settings = {"rate": config.optimizer.learning_rate, "warmup": config.optimizer.warmup_steps}
+        settings: Settings = {
+            "rate": config.optimizer.learning_rate,
+            "warmup": config.optimizer.warmup_steps,
+        }
         settings |= options | ({"address": address} if "torchft" in name else {})
         self.method = torch_slow_links.METHODS[name](model, **settings)
         self.period, self._seed = self.method.period, config.train.seed
@@ -86,7 +89,7 @@ class Theirs:
 
         model, total, tokens = self.method.shared_model(), 0.0, 0
         for batch in self._data.validation.eval_batches(self._data.train.rows):
-            is_whole = _own_rows(batch.weights).all(1)  # all but a last window, and the padding
+            is_whole = _own_rows(batch[2]).all(1)  # all but a last window, and the padding
             inputs, targets = (_own_rows(x)[is_whole] for x in batch[:2])
             total += summed_loss(model, inputs, targets) if len(inputs) else 0
             tokens += targets.size

@@ -116,8 +116,8 @@ def _step_load(trainer: Trainer) -> Load:
     )
     tokens = trainer.loader.rows * trainer.loader.length
     flops = (2 * every + 4 * weights) * tokens / jax.process_count()
-    formats = {x.forward for x in trainer.model_def.formats.values()}
-    speed = core_count() * _CORE_FLOPS * max(map(costs.speed, formats | {"float32"}))
+    formats = {x.forward or "float32" for x in trainer.model_def.formats.values()}
+    speed = core_count() * _CORE_FLOPS * max(map(costs.speed, {*formats, "float32"}))
     return Load(4 * weights, flops / speed)
 
 

@@ -19,7 +19,7 @@ from sunformer.trees import OptState, Params, Tree
 class LocalStepsState(NamedTuple):
     inner_state: OptState
     outer: OuterState
-    count: jax.Array  # of steps, with any that `inner` skipped
+    steps: jax.Array  # so far, with any that `inner` skipped
 
     @property
     def shared(self) -> Params:
@@ -108,7 +108,7 @@ def local_steps(
             raise ValueError("local_steps needs the weights: call update(grads, state, params)")
         _require_mapped(outer_axis)
         updates, inner_state = optimizer.update(grads, state.inner_state, params, **extra)
-        count = optax.safe_increment(state.count)
+        count = optax.safe_increment(state.steps)
 
         def exchange(updates: Params, inner_state: OptState, outer: OuterState) -> Tree:
             updates = optax.tree.add(updates, outer.correction)

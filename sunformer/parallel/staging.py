@@ -220,7 +220,7 @@ class _Lowering:
     def _spec(self, x: Var) -> P:
         """Returns how the devices' values of x make one array: by default, end to end."""
         shape = shape_of(x)
-        can_stack = shape and math.prod(shape)
+        can_stack = len(shape) > 0 and 0 not in shape
         return self._specs.get(x, P(self._mesh.axis_names) if can_stack else P())
 
     def _whole(self, x: Var, mesh: Mesh) -> jax.ShapeDtypeStruct:

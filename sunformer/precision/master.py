@@ -48,7 +48,7 @@ def master_weights(state: optax.OptState, params: Params) -> Params:
 def shift_masters(state: optax.OptState, offsets: Params) -> optax.OptState:
     """Adds `offsets` to any master weights in `state`, for a caller that moves the weights so."""
 
-    def add(master: jax.Array | None, offset: jax.Array) -> jax.Array | None:
+    def add(master: Tree, offset: jax.Array) -> Tree:
         return master if _is_absent(master) else master + offset
 
     def shift(x: Tree) -> Tree:

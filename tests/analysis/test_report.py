@@ -47,6 +47,17 @@ def attempt_with(workdir, started, ended, steps):
     return attempt
 
 
+@pytest.mark.parametrize(("transfer", "is_advised"), [(1.5, True), (0.05, False)])
+def test_local_steps_are_advised_with_their_gain(command, tmp_path, transfer, is_advised):
+    attempt = Attempt.begin(tmp_path, 0)
+    for rank in range(2):
+        attempt.add_steps(rank, [Step(n, 0, 0.5, 0, transfer) for n in range(1, 9)])
+        attempt.write_status(rank, Status(time=20))
+    text = Page(command("report", tmp_path)["report"]).text
+    assert ("local_steps" in text) == is_advised
+    assert ("predicted to be 4.0 times as fast" in text) == is_advised
+
+
 def test_a_run_with_faults_and_hostile_names(command, tmp_path):
     workdir = tmp_path / HOSTILE
     first = attempt_with(workdir, 0, 40, range(1, 31))

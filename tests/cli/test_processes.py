@@ -135,6 +135,39 @@ def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_p
     np.testing.assert_equal(got, want)
 
 
+def test_local_steps_stop_together_and_name_a_hang(start, small_config, tmp_path):
+    """Neither changes the result, which is that of two simulated groups."""
+    local = {"optimizer__local_steps": 12, "train__steps": 900, "checkpoint__every": 50}
+    local |= {"optimizer__outer_bits": "*=32", "optimizer__learning_rate": 1e-4}
+    config, workdir = small_config(**local), tmp_path / "run"
+    launcher = start(config, *LAUNCH)
+    wait_until(lambda: len(read_metrics(workdir)) > 5, launcher)
+    psutil.Process(launcher.pid).children()[1].terminate()
+    assert "stopped and saved" in launcher.communicate(timeout=PATIENCE)[1]
+
+    launcher, stopped = start(config, *LAUNCH), len(read_metrics(workdir))
+    wait_until(lambda: len(read_metrics(workdir)) > stopped + 120, launcher)
+    psutil.Process(attempts(workdir)[1].statuses()[1].pid).suspend()
+    output, log = launcher.communicate(timeout=PATIENCE)
+    assert json.loads(output or "{}").get("steps") == 900, log
+    faults = [x for x in read_events(workdir) if x["event"] == "fault" and not x["slowdown"]]
+    assert [(x["kind"][:4], x["ranks"]) for x in faults] == [("hang", [1])]
+
+    train(small_config(**local | {"checkpoint__every": 0}, mesh__data=2), tmp_path / "one")
+    got, want = (Checkpoints(tmp_path / name).load(900).arrays for name in ("run", "one"))
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=2e-5, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_three_processes_send_while_they_compute(start, small_config, tmp_path):
+    config = small_config(train__steps=200, **OVERLAP | {"train__eval_every": 0})
+    output, log = start(config, "launch", "--processes=3", "--").communicate(timeout=PATIENCE)
+    alone = train(small_config(train__steps=200), tmp_path / "one")
+    assert json.loads(output or "{}").get("val_loss") == pytest.approx(alone["val_loss"], 1e-3), log
+
+
 def test_a_mistake_is_reported_once(start, small_config, tmp_path):
     launcher = start(small_config(mesh__data=3), *LAUNCH)
     log = launcher.communicate(timeout=PATIENCE)[1].splitlines()

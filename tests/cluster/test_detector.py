@@ -158,3 +158,10 @@ def test_the_start_and_the_end_are_no_faults():
     assert verdicts(change(job(times(2)), phase="ended", silent=10**5)) == []
     assert verdicts(change(change(job(times(2)), idle=30), [0], phase="compiling", silent=30)) == []
     assert verdicts(change(job(times(2)), silent=30)) == []  # the file system, more likely
+
+
+def test_local_steps_may_wait_long_for_an_exchange_but_not_for_a_rank():
+    waiting = change(job(times(3)), idle=60, local_steps=True)
+    assert verdicts(waiting) == []
+    assert verdicts(change([*waiting], idle=PATIENCE)) == [(Kind.HANG_INSIDE,)]
+    assert verdicts(change(waiting, [1], phase="compute", step=55)) == [(Kind.HANG_OUTSIDE, 1)]

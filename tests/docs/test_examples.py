@@ -51,6 +51,11 @@ def test_the_ring_in_an_nnx_optimizer():
     np.testing.assert_allclose(bias, 1, atol=0.1)
 
 
+def test_local_steps_in_ones_own_loop():
+    kernels = run("docs/local_steps.md", "In your own loop")["final"]["kernel"]
+    np.testing.assert_array_equal(kernels[0], kernels[-1])
+
+
 def test_a_train_state_loop():
     names = run("docs/optimizer.md", "In your own loop")
     assert names["loss"] < 0.05

@@ -1,11 +1,13 @@
 """Gradients and updates that travel in fewer bits."""
 
 import chex
+import jax
 import numpy as np
 import optax
 import pytest
 
 from sunformer import Ring, ring_adamw, ring_sharded, with_policy
+from sunformer.parallel.buckets import Bucket
 from tests.parallel.test_optimizer import make_mesh, under_shard_map
 
 RNG = np.random.default_rng(0)
@@ -67,3 +69,13 @@ def test_misuse_is_refused(options, message):
         under_shard_map(
             ring_sharded(optax.sgd(1), "data", **options), make_mesh(2), ZEROS, gradients(2)
         )
+
+
+def test_a_bucket_splits_into_what_was_joined_and_has_derivatives():
+    parts = {
+        name: RNG.standard_normal((3, n), "f")
+        for name, n in zip("abcd", (5, 0, 10**5, 130), strict=True)
+    }
+    bucket = Bucket("int8", {name: x.shape[1] for name, x in parts.items()})
+    both = jax.jvp(lambda x: bucket.split(bucket.join(x)), [parts], [parts])
+    chex.assert_trees_all_equal(both, (parts, parts))
