@@ -94,6 +94,8 @@ def _from_toml(stored: JsonObject) -> Machine:
         elif str(figure.get("source")) not in sources:
             raise UserError(f"figures.{name} needs a source from [sources], or a reason as assumed")
         values[name] = value
+    if "product_int8" not in values:
+        assumed["product_int8"] = "the same as product_half"
     return Machine(str(stored.get("name", "")), stored["half_format"], assumed, **values)  # type: ignore[arg-type]
 
 

@@ -303,18 +303,31 @@ def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
         raise UserError("precision.frozen=int8 goes with mesh.data alone; use bfloat16")
     if config.optimizer.overlap and (reason := overlap_refusal(config, mesh)):
         raise UserError(f"optimizer.overlap cannot go with {reason}; leave one of them unset")
-    if config.optimizer.local_steps and (reason := local_steps_refusal(config, mesh)):
-        raise UserError(f"optimizer.local_steps cannot go with {reason}; leave one of them unset")
+    if config.optimizer.local_steps:
+        _check_local_steps(config, mesh)
 
 
-def local_steps_refusal(config: Config, mesh: MeshConfig) -> str | None:
-    """Returns the setting that rules out local steps, if any."""
-    settings = {
+def _check_local_steps(config: Config, mesh: MeshConfig) -> None:
+    optimizer = config.optimizer
+    others = {
         "mesh.fsdp": mesh.fsdp,
-        "optimizer.offload": config.optimizer.offload,
-        "optimizer.ema_decay": config.optimizer.ema_decay,
+        "optimizer.offload": optimizer.offload,
+        "optimizer.ema_decay": optimizer.ema_decay,
     }
-    return next((name for name, is_set in settings.items() if is_set), None)
+    for name in filter(others.get, others):
+        raise UserError(f"optimizer.local_steps cannot go with {name}; leave one of them unset")
+    if config.train.patience and config.train.eval_every < (optimizer.local_steps or 0):
+        raise UserError(
+            "train.patience would count evaluations of weights that no exchange has changed; "
+            f"raise train.eval_every to optimizer.local_steps={optimizer.local_steps}"
+        )
+    for name in ("transport", "weight_transport"):
+        is_given = f"optimizer.{name}" in config.given and getattr(optimizer, name) != "auto"
+        if is_given and mesh.data == mesh.chips != 1:
+            raise UserError(
+                f"optimizer.{name} is for the ring inside a group, and these have one device "
+                "each; optimizer.outer_bits says what local steps send"
+            )
 
 
 def overlap_refusal(config: Config, mesh: MeshConfig) -> str | None:

@@ -33,6 +33,7 @@ _SAME_RESULT = (
     *("optimizer.collective", "optimizer.both_directions", "optimizer.bucket_bytes"),
     *("optimizer.overlap", "optimizer.offload"),
 )
+_GROUPS = "mesh.data", "mesh.chips"  # which with local steps do change the result
 
 
 def newest(workdir: Path) -> Checkpoint | None:
@@ -117,7 +118,7 @@ def refuse_new_settings(replaced: JsonObject, config: Config, workdir: Path) -> 
     changes = [
         field if isinstance(old, dict) else f"{field} ({old}, now {now[field]})"
         for field, old in replaced.items()
-        if not field.startswith(_SAME_RESULT)
+        if not field.startswith(_SAME_RESULT) or (field in _GROUPS and config.optimizer.local_steps)
     ]
     if changes:
         raise UserError(

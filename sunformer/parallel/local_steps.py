@@ -1,5 +1,6 @@
 """Local steps, as in Streaming DiLoCo, as an optax transformation for one's own loop."""
 
+import numbers
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,10 @@ from sunformer.config.fields import OptimizerConfig
 from sunformer.parallel import collectives
 from sunformer.parallel.buckets import Transport
 from sunformer.parallel.collectives import AxisName
-from sunformer.parallel.optimizer import RingOptimizer
+from sunformer.parallel.optimizer import RingOptimizer, RingState
 from sunformer.parallel.outer_loop import OuterLoop, OuterState, default_format
-from sunformer.precision.master import shift_masters, upcast
+from sunformer.precision.markers import Scales
+from sunformer.precision.master import PolicyState, find_states, shift_masters, upcast
 from sunformer.trees import OptState, Params, Tree
 
 
@@ -31,6 +33,17 @@ class LocalSteps(optax.GradientTransformationExtraArgs):
     """An optax transformation for a mapped function, in which each group has its own weights."""
 
     _loop: OuterLoop
+    _inner: Tree
+
+    def scales(self, state: OptState) -> Scales:
+        """Returns this group's loss scales, from the `with_loss_scaling` inside."""
+        return self._inner.scales(state)
+
+    def metrics(self, state: OptState) -> dict[str, dict[str, jax.Array]]:
+        return self._inner.metrics(state)
+
+    def explain(self, state: OptState) -> str | None:
+        return self._inner.explain(state)
 
     def finish(self, state: LocalStepsState, params: Params) -> Params:
         """Exchanges all that the groups have yet to share, and returns the final weights."""
@@ -76,20 +89,23 @@ def local_steps(
         one. By default hidden matrices go in 4 bits, and embeddings and heads in 8.
     """
     for name, count in (("steps", steps), ("fragments", fragments)):
-        if not (isinstance(count, int) and count > 0):
+        if not (isinstance(count, numbers.Integral) and count > 0):
             raise ValueError(f"{name} must be a positive integer, got {count!r}")
     if not (outer_learning_rate > 0 and 0 <= outer_momentum < 1):
         raise ValueError(
             "outer_learning_rate must be positive, and outer_momentum at least 0 and below 1; "
             f"got {outer_learning_rate} and {outer_momentum}"
         )
-    outer_axis, inner_axis = (*collectives.axes_of(axis_name), None)[:2]
-    assert outer_axis
+    outer_axis, *others = collectives.axes_of(axis_name)
+    if len(others) > 1:
+        raise ValueError(f"axis_name must be one axis or a pair, got {axis_name!r}")
+    if isinstance(inner, RingOptimizer) and outer_axis in collectives.axes_of(inner.axis_name):
+        raise ValueError(f"the ring inside must not span the groups' axis, {outer_axis!r}")
     loop = OuterLoop(
         outer_axis,
-        inner_axis,
-        steps,
-        min(fragments, steps),
+        others[0] if others else None,
+        int(steps),
+        int(min(fragments, steps)),
         outer_learning_rate,
         outer_momentum,
         transport,
@@ -98,15 +114,19 @@ def local_steps(
     optimizer = optax.with_extra_args_support(inner)
 
     def init(params: Params) -> LocalStepsState:
-        _require_mapped(outer_axis)
-        return LocalStepsState(optimizer.init(params), loop.init(params), jnp.zeros((), jnp.int32))
+        _require_mapped(axis_name)
+        inner_state = optimizer.init(params)
+        rings = find_states(inner_state, RingState)
+        if not isinstance(inner, RingOptimizer) and find_states(rings, PolicyState):
+            raise ValueError("a ring that keeps master weights must be directly inside local_steps")
+        return LocalStepsState(inner_state, loop.init(params), jnp.zeros((), jnp.int32))
 
     def update(
         grads: Params, state: LocalStepsState, params: Params = None, **extra: Tree
     ) -> tuple[Params, LocalStepsState]:
         if params is None:
             raise ValueError("local_steps needs the weights: call update(grads, state, params)")
-        _require_mapped(outer_axis)
+        _require_mapped(axis_name)
         updates, inner_state = optimizer.update(grads, state.inner_state, params, **extra)
         count = optax.safe_increment(state.steps)
 
@@ -127,11 +147,11 @@ def local_steps(
         return updates, LocalStepsState(inner_state, outer, count)
 
     transformation = LocalSteps(init, update)
-    transformation._loop = loop
+    transformation._loop, transformation._inner = loop, inner
     return transformation
 
 
-def _require_mapped(axis_name: str) -> None:
+def _require_mapped(axis_name: AxisName) -> None:
     try:
         is_usable = not collectives.checks_variance(axis_name)
     except NameError:

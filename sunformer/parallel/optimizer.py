@@ -66,9 +66,13 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
     strategy: Callable[[Params, int], Strategy]  # for those parameters, on so many devices
     reduce: Callable[..., Reduced]  # the first part of `update`
 
+    @property
+    def axis_name(self) -> AxisName:
+        return self._exchange.axis_name
+
     def shift_masters(self, state: RingState, offsets: Params) -> RingState:
         """Adds whole `offsets` to this device's master weights, if any, inside the map."""
-        sharded = self.strategy(offsets, jax.lax.axis_size(self._exchange.axis_name))
+        sharded = self.strategy(offsets, jax.lax.axis_size(self.axis_name))
         stacked = state.grad_norm.ndim > 0
         shifted = sharded.shift_masters(
             (unstacked(state) if stacked else state).inner_state, offsets
@@ -77,7 +81,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
     def first_exchange_state(self, params: Params) -> Tree:
         """Returns this device's first state of a user's collective, or None, inside the map."""
-        sharded = self.strategy(params, jax.lax.axis_size(self._exchange.axis_name))
+        sharded = self.strategy(params, jax.lax.axis_size(self.axis_name))
         if not sharded.exchange.stateful:
             return None
         return sharded.exchange.first_state(jax.eval_shape(sharded.to_send, params))
@@ -103,7 +107,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
 
     def init_on(self, mesh: Mesh | AbstractMesh, params: Params) -> RingState:
         """Builds the sharded state in place on `mesh`. The result serves `pmap` too."""
-        split = P(self._exchange.axis_name)
+        split = P(self.axis_name)
         init = jax.shard_map(self.init, mesh=mesh, in_specs=P(), out_specs=split, check_vma=False)
         return jax.jit(init)(params)
 
@@ -124,7 +128,7 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         for (path, like), x in zip(wanted.items(), jax.tree.leaves(state), strict=True):
             if np.shape(x) != like.shape:
                 raise ValueError(f"the state has shape {np.shape(x)} at {path}, not {like.shape}")
-        axis_name = self._exchange.axis_name
+        axis_name = self.axis_name
         count = math.prod(mesh.shape[axis] for axis in collectives.axes_of(axis_name))
         partition = self.strategy(params, count).state
         state = jax.tree.map(to_host, state)

@@ -10,6 +10,7 @@ what the group has learned since, stay in them and go next time: error feedback 
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -94,17 +95,18 @@ class OuterLoop:
         fragment: Number,
         *,
         averages: jax.Array | bool = False,
-        flag: jax.Array | bool = False,
+        news: Sequence[jax.Array] = (),
     ) -> tuple[jax.Array, OwnedState, jax.Array]:
         """Takes the outer step, and returns every owner's replies (G, bytes) and the new state.
 
         This alone crosses the links between groups. With `averages` the step is the
-        groups' mean and no more. The third result is whether any group raised its `flag`.
+        groups' mean and no more. The third result (G, K) has every group's K bytes of `news`.
         """
         buckets = self._buckets(owned.momentum, are_slices=True)
-        flags = jnp.full((self._groups, 1), flag, jnp.uint8)
-        arrived = self._all_to_all(jnp.concatenate([messages, flags], 1))
-        moved = {k: x.mean(0) for k, x in _decode(buckets, arrived[:, :-1]).items()}
+        appended = jnp.broadcast_to(jnp.array(news, jnp.uint8), (self._groups, len(news)))
+        arrived = self._all_to_all(jnp.concatenate([messages, appended], 1))
+        arrived, heard = jnp.split(arrived, [messages.shape[1]], axis=1)
+        moved = {k: x.mean(0) for k, x in _decode(buckets, arrived).items()}
 
         momentum, unsent = (
             {k: self._part(x.ravel(), fragment) for k, x in by_name(tree).items()} for tree in owned
@@ -127,7 +129,7 @@ class OuterLoop:
 
         replies = self._all_to_all(reply.repeat(self._groups, 0))
         owned = OwnedState(written(owned.momentum, momentum), written(owned.unsent, unsent))
-        return replies, owned, arrived[:, -1].any()
+        return replies, owned, heard
 
     def receive(
         self, shared: Params, messages: jax.Array, replies: jax.Array, fragment: Number

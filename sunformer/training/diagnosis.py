@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from sunformer.batch import Batch
 from sunformer.data.batches import Split
@@ -20,18 +21,30 @@ MOST_SKIPPED = 25  # in a row: more than a scale needs to come down from any sta
 
 
 def check_progress(
-    trainer: Trainer, state: TrainState, split: Split, step: int, metrics: Metrics
+    trainer: Trainer,
+    state: TrainState,
+    split: Split,
+    step: int,
+    metrics: Metrics,
+    by_group: np.ndarray | None = None,
 ) -> None:
-    """Raises a `UserError` with the likely cause if too many steps in a row were skipped."""
-    skipped = int(metrics["scaling"].skipped_in_a_row)
+    """Raises a `UserError` with the likely cause if too many steps in a row were skipped.
+
+    With local steps, `by_group` has those counts as all groups know them, so all raise at once.
+    """
+    skipped = int(metrics["scaling"].skipped_in_a_row if by_group is None else by_group.max())
     forward_failed = not math.isfinite(metrics["loss"])
     is_scaled = trainer.optimizer.scaling.mode != "none"
-    may_recover = is_scaled and not forward_failed  # as its loss scales come down
+    may_recover = is_scaled and not (forward_failed and by_group is None)  # as its scales come down
     at_the_end = not may_recover and step == trainer.config.train.steps and skipped >= step / 2
     if skipped < MOST_SKIPPED and not at_the_end:
         return
     cause = trainer.optimizer.scaling.explain(metrics["scaling"])
-    if forward_failed and trainer.is_ours:
+    if cause is None and by_group is not None:
+        cause = (
+            f"group {by_group.argmax()}'s loss or gradients are not finite; lower the learning rate"
+        )
+    elif forward_failed and trainer.is_ours:
         cause = _forward_fault(trainer, state, split, step) or cause
     elif not forward_failed and not is_scaled:
         cause = f"{cause}; try precision.loss_scale=auto, or a lower learning rate"

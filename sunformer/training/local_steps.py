@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import PartitionSpec as P
@@ -106,7 +107,9 @@ class LocalStepsUpdater(Updater):
         outer = state.updater
         send = programs.send.lower(_trained(state), outer.shared, outer.correction, number)
         messages = send.out_info[1]
-        exchange = programs.exchange.lower(outer.owned, messages, number, flag, np.float32(0))
+        exchange = programs.exchange.lower(
+            outer.owned, messages, number, flag, np.float32(0), number
+        )
         receive = programs.receive.lower(outer.shared, messages, messages, number)
         return _Exchanges(self, OuterPrograms(*map(self.compile, (send, exchange, receive))), timed)
 
@@ -122,7 +125,7 @@ class LocalStepsUpdater(Updater):
 
         parts = (
             mapped(self._send, 3, 1),
-            mapped(self._exchange, 2, 3),
+            mapped(self._exchange, 2, 4),
             mapped(self.loop.receive, 3, 1),
         )
         programs = OuterPrograms(*(jit_step(self.sharding.mapped(*x)) for x in parts))
@@ -147,8 +150,10 @@ class LocalStepsUpdater(Updater):
         fragment: jax.Array,
         averages: jax.Array,
         stop: jax.Array,
+        skipped_in_a_row: jax.Array,
     ) -> Tree:
-        return self.loop.exchange(messages, owned, fragment, averages=averages, flag=stop > 0)
+        news = stop > 0, jnp.minimum(skipped_in_a_row, 255)
+        return self.loop.exchange(messages, owned, fragment, averages=averages, news=news)
 
 
 def _trained(state: TrainState) -> Tree:
@@ -167,23 +172,26 @@ class _InFlight(NamedTuple):
 class _Exchanges(BetweenSteps):
     """Launches each fragment's exchange, and takes in the one before.
 
-    A wish to stop travels with a fragment, so that all groups learn of it at the same step.
+    A group's wish to stop and its count of skipped steps travel with a fragment, so that all groups
+    learn of them at the same step. They are the metrics `stop` and `skipping`.
     """
 
     def __init__(self, updater: LocalStepsUpdater, programs: OuterPrograms, timed: bool) -> None:
         self._updater, self._programs, self._timed = updater, programs, timed
         self._in_flight: _InFlight | None = None
         self._must_stop = False
+        self._skipping = np.zeros(updater.sharding.groups, int)
         self._connect()
 
     def after(self, step: int, state: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
-        loop, stop = self._updater.loop, metrics["stop"]
+        loop, news = self._updater.loop, (metrics["stop"], metrics["scaling"].skipped_in_a_row)
         if step == self._updater.last_step:  # so that the model has all that was learned
             for fragment in range(loop.fragments):
-                state = self._launch(self.flush(state), fragment, True, stop)
+                state = self._launch(self.flush(state), fragment, True, news)
+            state = self.flush(state)
         elif loop.is_due(step):
-            state = self._launch(self.flush(state), int(loop.fragment_at(step)), False, stop)
-        return state, metrics | {"stop": self._must_stop}
+            state = self._launch(self.flush(state), int(loop.fragment_at(step)), False, news)
+        return state, metrics | {"stop": self._must_stop, "skipping": self._skipping}
 
     def flush(self, state: TrainState) -> TrainState:
         if self._in_flight is None:
@@ -191,21 +199,22 @@ class _Exchanges(BetweenSteps):
         (fragment, shared, messages, exchange), self._in_flight = self._in_flight, None
         jax.block_until_ready(state.params)
         self._note(Phase.WAITING)
-        replies, owned, must_stop = exchange.result()
-        self._must_stop |= bool(must_stop.addressable_data(0)[0])
+        replies, owned, heard = exchange.result()
+        stops, self._skipping = np.asarray(heard.addressable_data(0), int)[0].T
+        self._must_stop |= bool(stops.any())
         shared, correction = jax.block_until_ready(
             self._programs.receive(shared, messages, replies, fragment)
         )
         self._note(Phase.INPUT)
         return state._replace(updater=OuterState(shared, correction, owned))
 
-    def _launch(self, state: TrainState, number: int, averages: bool, stop: Tree) -> TrainState:
+    def _launch(self, state: TrainState, number: int, averages: bool, news: Tree) -> TrainState:
         shared, correction, owned = state.updater
         fragment = np.int32(number)
         (params, ring), messages = self._programs.send(
             _trained(state), shared, correction, fragment
         )
-        arguments = owned, messages, fragment, np.bool_(averages), stop
+        arguments = owned, messages, fragment, np.bool_(averages), *news
         if channels.are_usable():
             exchange = channels.launch(channels.MIRROR, self._programs.exchange, *arguments)
         else:  # it takes its turn among the steps

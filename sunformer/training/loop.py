@@ -119,7 +119,8 @@ class Loop:
         self._note(Phase.DONE)
         self.step_seconds = time.perf_counter() - origin
         self.stopped |= bool(metrics.pop("stop"))
-        check_progress(self.trainer, self.state, self.dataset.train, step, metrics)
+        skipping = metrics.pop("skipping", None)
+        check_progress(self.trainer, self.state, self.dataset.train, step, metrics, skipping)
         return step, metrics
 
     def _note(self, phase: Phase) -> None:

@@ -75,11 +75,13 @@ def test_swattentions_rule_gives_its_published_tiles():
 
 
 def test_overlap_hides_the_ring_only_as_far_as_there_is_compute():
-    def ring_seconds(link, overlap):
+    def ring_seconds(link, overlap, vocab_size=256):
         machine = dataclasses.replace(SUNWAY, chip_link=link, hop_seconds=0)
-        found = model(machine, optimizer__overlap=overlap).predict(MeshConfig(2))
-        return found["seconds"]["ring bandwidth"]
+        found = model(machine, optimizer__overlap=overlap, model__vocab_size=vocab_size)
+        return found.predict(MeshConfig(2))["seconds"]["ring bandwidth"]
 
+    # Nothing hides the embedding, which is gathered first and reduced last. Here it is half.
+    assert ring_seconds(1e11, True, 50_000) > 0.45 * ring_seconds(1e11, False, 50_000)
     assert ring_seconds(1e11, True) < 0.1 * ring_seconds(1e11, False)
     assert ring_seconds(1e3, True) == pytest.approx(ring_seconds(1e3, False), rel=0.01)
 

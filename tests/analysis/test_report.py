@@ -54,7 +54,7 @@ def test_local_steps_are_advised_with_their_gain(command, tmp_path, transfer, is
         attempt.add_steps(rank, [Step(n, 0, 0.5, 0, transfer) for n in range(1, 9)])
         attempt.write_status(rank, Status(time=20))
     text = Page(command("report", tmp_path)["report"]).text
-    assert ("local_steps" in text) == is_advised
+    assert ("optimizer.local_steps" in text) == is_advised
     assert ("predicted to be 4.0 times as fast" in text) == is_advised
 
 

@@ -90,6 +90,8 @@ def test_int4_is_within_half_a_step_and_keeps_a_nan():
         ({"steps": 0}, "steps must be a positive integer"),
         ({"outer_momentum": 1}, "below 1"),
         ({"transport": "int2"}, "transport must be one of"),
+        ({"axis_name": ("data", "b", "c")}, "one axis or a pair"),
+        ({"inner": sunformer.ring_adamw(1, axis_name="data")}, "must not span the groups"),
         ({"axis_name": "other"}, "inside pmap or shard_map"),
     ],
 )

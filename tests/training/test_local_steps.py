@@ -14,6 +14,7 @@ from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
+from sunformer.training.updater import Updater
 
 LOCAL = {"mesh__data": 2, "optimizer__local_steps": 6, "optimizer__fragments": 2}
 TWO_LEVELS = LOCAL | {"mesh__data": 4, "mesh__chips": 2}
@@ -99,12 +100,24 @@ def test_the_model_is_the_shared_weights_with_all_that_was_learned(small_config,
     assert loop.validate()["loss"] == pytest.approx(summary["val_loss"], abs=1e-5)
 
 
+def test_a_later_group_that_skips_every_step_ends_the_run(small_config, monkeypatch):
+    def overflowing(_, grads):
+        return jax.tree.map(lambda x: x / (1 - jax.lax.axis_index("chip")), grads)
+
+    monkeypatch.setattr(Updater, "summed_over_copies", overflowing)
+    loop = loop_at(small_config(**LOCAL, train__steps=99), 0)
+    with pytest.raises(UserError, match="in a row: group 1's loss or gradients are not finite"):
+        list(loop.run_until(40))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"mesh__fsdp": True}, "local_steps cannot go with mesh.fsdp"),
         ({"optimizer__ema_decay": 0.9}, "local_steps cannot go with optimizer.ema_decay"),
         ({"optimizer__outer_bits": "*=5"}, "must be 4, 8, 16 or 32"),
+        ({"train__patience": 1, "train__eval_every": 5}, "no exchange has changed"),
+        ({"optimizer__transport": "int8"}, "outer_bits says"),
         ({"train__batch_size": 1}, "leave none for the last of 2 groups"),
         ({"optimizer__local_steps": None}, "no effect without optimizer.local_steps"),
     ],
