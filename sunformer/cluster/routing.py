@@ -13,7 +13,7 @@ from sunformer.parallel.route import Route
 _WORTH_TWO_LEVELS = 1.1  # times as fast as one ring
 _FEWEST_BUCKETS, _MOST_BUCKETS = 3, 32  # of a pipeline
 _STAGE_SECONDS, HOP_LAUNCH_SECONDS = 1e-3, 5e-4  # of the host, for a bucket and for each hop
-_MOST_LAUNCHING = 0.08  # of a step
+_MOST_LAUNCHING = 0.15  # of a step
 _OPEN_SHARE = 0.3
 _FAR_SECONDS = 5e-3  # of delay, which no local network has
 _FAST = 6e8  # bytes a second

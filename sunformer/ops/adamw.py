@@ -133,7 +133,7 @@ def _on_native(step: _Step, grads: Tree, state: State, params: Tree) -> tuple[Tr
 def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
     """Runs the kernel on gradients, moments and weights, and returns updates and new moments.
 
-    The results overwrite the first three trees.
+    The results overwrite the moments, and the gradients too unless those are flat.
     """
     # XLA copies an array that is reshaped and then overwritten. Inside `shard_map` the moments have
     # usually just lost a device axis, so it is put back, and the two reshapes cancel.
@@ -144,11 +144,14 @@ def _call(settings: jax.Array, decays: Tree, *trees: Tree) -> list[Tree]:
     for start in range(0, len(columns[0]), _LEAVES_PER_CALL):
         decayed, grads, mu, nu, weights = (x[start : start + _LEAVES_PER_CALL] for x in columns)
         written = [*grads, *mu, *nu]
+        # A ring's flat shard has just been reshaped too, so its update is better written apart.
+        is_shard = [bool(axis) and x.size == max(x.shape, default=1) for x in grads]
+        in_place = [i for i in range(len(written)) if i >= len(grads) or not is_shard[i]]
         results = native.call(
             "SunformerAdamW",
             [settings, *written, *weights],
             {str(i): x for i, x in enumerate(written)},
-            {i + 1: i for i in range(len(written))},
+            {i + 1: i for i in in_place},
             decays=np.array(decayed, np.float32),
         )
         flat = iter(vary_like(list(results.values()), written))

@@ -59,7 +59,7 @@ def _exchanged(
     loop: OuterLoop, params: Params, state: OuterState, fragment: Tree, averages: bool = False
 ) -> OuterState:
     messages = loop.send(params, state.shared, fragment)
-    replies, owned, _ = loop.exchange(messages, state.owned, fragment, averages=averages)
+    owned, replies, _ = loop.exchange(state.owned, messages, fragment, averages=averages)
     return OuterState(*loop.receive(state.shared, messages, replies, fragment), owned)
 
 

@@ -90,14 +90,14 @@ class OuterLoop:
 
     def exchange(
         self,
-        messages: jax.Array,
         owned: OwnedState,
+        messages: jax.Array,
         fragment: Number,
         *,
         averages: jax.Array | bool = False,
         news: Sequence[jax.Array] = (),
-    ) -> tuple[jax.Array, OwnedState, jax.Array]:
-        """Takes the outer step, and returns every owner's replies (G, bytes) and the new state.
+    ) -> tuple[OwnedState, jax.Array, jax.Array]:
+        """Takes the outer step, and returns the new state and every owner's replies (G, bytes).
 
         This alone crosses the links between groups. With `averages` the step is the
         groups' mean and no more. The third result (G, K) has every group's K bytes of `news`.
@@ -129,7 +129,7 @@ class OuterLoop:
 
         replies = self._all_to_all(reply.repeat(self._groups, 0))
         owned = OwnedState(written(owned.momentum, momentum), written(owned.unsent, unsent))
-        return replies, owned, heard
+        return owned, replies, heard
 
     def receive(
         self, shared: Params, messages: jax.Array, replies: jax.Array, fragment: Number

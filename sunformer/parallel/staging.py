@@ -4,7 +4,6 @@ Gloo's collectives block the thread that runs them, and in one program XLA choos
 Here the host launches each on a channel, and goes on with the compute. No result changes.
 """
 
-import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -40,6 +39,7 @@ class _Traced(NamedTuple):
 class StagedStep:
     """Takes the place of `jit(shard_map(step), donate_argnums=0)`, and is lowered as that is.
 
+    The step's first result is the new value of its first argument, the state.
     With `timed`, it writes a timestamp wherever the compute waits for a transfer. A function that
     is launched `beside_steps` as a whole keeps to its thread, and to the mirror's connections.
     """
@@ -70,9 +70,10 @@ class StagedStep:
         result_specs = _flat_specs(self._out_specs, traced.result_shapes)
         specs |= zip(traced.results, result_specs, strict=True)
         state = traced.arguments[: len(jax.tree.leaves(arguments[0]))]
+        successors = dict(zip(state, traced.results, strict=False))
         all_stages = stages.cut(traced.equations, traced.results, traced.constants)
         placed = list(self._place(all_stages, self._mesh))
-        return _Lowering(traced, placed, self._mesh, specs, set(state)).schedule(self._timed)
+        return _Lowering(traced, placed, self._mesh, specs, successors).schedule(self._timed)
 
     def _trace(self, arguments: Tree) -> _Traced:
         found = []
@@ -166,10 +167,10 @@ class _Lowering:
         placed: Sequence[_Placed],
         mesh: Mesh,
         specs: dict[Var, P],
-        state: set[Var],
+        successors: dict[Var, Var],
     ) -> None:
         self._traced, self._placed, self._mesh = traced, placed, mesh
-        self._specs, self._state, self._results = specs, state, set(traced.results)
+        self._specs, self._successors, self._results = specs, successors, set(traced.results)
         self._last_reader = {x: n for n, each in enumerate(placed) for x in each.stage.inputs}
         self._sent = {x for each in placed if each.channel is not None for x in each.stage.inputs}
         self._programs: list[jax.stages.Lowered] = []
@@ -180,14 +181,14 @@ class _Lowering:
         slot = {x: number for number, x in enumerate([*self._traced.arguments, *made])}
         launches = []
         for number, (stage, channel, is_mirrored, is_kept) in enumerate(self._placed):
-            inputs = [x for x in stage.inputs if x not in self._traced.constants]
-            dead = [x for x in inputs if self._last_reader[x] == number and x not in self._results]
-            donated = [] if stage.collective else self._donated(stage, dead)
+            dead = [x for x in stage.inputs if self._last_reader[x] == number and x in slot]
+            dead = [x for x in dead if x not in self._results]
+            stage, donated = self._in_place(stage, dead)
             launch = Launch(
-                self._program(stage._replace(inputs=inputs), is_mirrored, donated),
+                self._program(stage, is_mirrored, donated),
                 channel,
                 is_mirrored,
-                inputs=[slot[x] for x in inputs],
+                inputs=[slot[x] for x in stage.inputs],
                 outputs=[slot[x] for x in stage.outputs if is_kept],
                 freed=[slot[x] for x in dead],
                 is_bulk=stage.equations[-1].primitive.name != "psum",
@@ -197,25 +198,19 @@ class _Lowering:
         structure = jax.tree.structure(self._traced.result_shapes)
         return Schedule(self._programs, Plan(self._mesh, launches, results, structure, timed))
 
-    def _donated(self, stage: Stage, dead: Sequence[Var]) -> list[Var]:
-        """Chooses dead inputs to reuse: the state for any output, and others for the results."""
+    def _in_place(self, stage: Stage, dead: Sequence[Var]) -> tuple[Stage, list[Var]]:
+        """Returns the state's arrays that a stage replaces, and the stage with those first.
 
-        def kind(x: Var) -> tuple[int, object]:
-            shape = self._whole(x, self._mesh)
-            return math.prod(shape.shape), shape.dtype
-
-        outputs = collections.Counter(map(kind, stage.outputs))
-        results = collections.Counter(kind(x) for x in stage.outputs if x in self._results)
-        own = [x for x in dead if x in self._state]
-        temporary = [x for x in dead if x not in self._traced.arguments]
-        donated = []
-        for candidates, room in ((own, outputs), (temporary, results)):
-            for x in candidates:
-                if x not in self._sent and room[kind(x)] > 0:  # a channel may still be reading it
-                    donated.append(x)
-                    outputs[kind(x)] -= 1
-                    results[kind(x)] -= 1
-        return donated
+        JAX pairs donated inputs with outputs by their order, and XLA copies what is paired wrongly.
+        """
+        free, outputs = set(dead) - self._sent, set(stage.outputs)
+        pairs = {x: new for x, new in self._successors.items() if x in free and new in outputs}
+        inputs = [x for x in stage.inputs if x not in self._traced.constants]
+        ordered = stage._replace(
+            inputs=list(dict.fromkeys([*pairs, *inputs])),
+            outputs=list(dict.fromkeys([*pairs.values(), *stage.outputs])),
+        )
+        return ordered, list(pairs)
 
     def _spec(self, x: Var) -> P:
         """Returns how the devices' values of x make one array: by default, end to end."""

@@ -153,7 +153,7 @@ class LocalStepsUpdater(Updater):
         skipped_in_a_row: jax.Array,
     ) -> Tree:
         news = stop > 0, jnp.minimum(skipped_in_a_row, 255)
-        return self.loop.exchange(messages, owned, fragment, averages=averages, news=news)
+        return self.loop.exchange(owned, messages, fragment, averages=averages, news=news)
 
 
 def _trained(state: TrainState) -> Tree:
@@ -199,7 +199,7 @@ class _Exchanges(BetweenSteps):
         (fragment, shared, messages, exchange), self._in_flight = self._in_flight, None
         jax.block_until_ready(state.params)
         self._note(Phase.WAITING)
-        replies, owned, heard = exchange.result()
+        owned, replies, heard = exchange.result()
         stops, self._skipping = np.asarray(heard.addressable_data(0), int)[0].T
         self._must_stop |= bool(stops.any())
         shared, correction = jax.block_until_ready(

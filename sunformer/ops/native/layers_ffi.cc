@@ -104,7 +104,7 @@ ffi::Future SoftmaxLoss(ffi::ThreadPool& pool, Buffers& buffers,
 }
 
 // Applies AdamW to every leaf. Operands are the settings, then every gradient, mu, nu and weight.
-// Results alias the first three groups.
+// Results are every update, mu and nu. The moments are in place, and an update may be.
 ffi::Future UpdateLeaves(ffi::ThreadPool& pool, Buffers& buffers,
                          const ffi::Dictionary& attributes) {
   const auto decays = Attribute<ffi::Span<const float>>(attributes, "decays");
