@@ -99,14 +99,15 @@ def plan_pipeline(
     """Plans buckets to send beside the compute, for parameters in the forward pass's order.
 
     Those at both ends are small. The compute waits for the first layers' bucket, and the link for
-    the last layers' two passes.
+    the last layers' two passes. All gains and biases go with the first, and need no others.
     """
-    names = list(shapes)
-    sizes = [4 * math.prod(shape) for shape in shapes.values()]
+    vectors = [name for name, shape in shapes.items() if len(shape) < 2]
+    names = [name for name, shape in shapes.items() if len(shape) >= 2]
+    sizes = [4 * math.prod(shapes[name]) for name in names]
     end_bytes = max_bytes / _END_FRACTION
     first = 1 + bisect.bisect_left(list(itertools.accumulate(sizes)), end_bytes)
     last = 1 + bisect.bisect_left(list(itertools.accumulate(reversed(sizes))), end_bytes)
-    parts = names[:first], names[first:-last], names[first:][-last:]
+    parts = vectors + names[:first], names[first:-last], names[first:][-last:]
     return [
         bucket
         for part in parts
