@@ -54,7 +54,7 @@ _RACED: Settings = {
 _TARGET = 2.25
 _CONTENDERS: list[tuple[str, dict[str, float]]] = [
     (OURS, {"optimizer.local_steps": 20}),
-    (OURS, {"optimizer.local_steps": 4, "optimizer.fragments": 1}),
+    (OURS, {"optimizer.local_steps": 20, "optimizer.fragments": 2}),
     ("torchft's DiLoCo", {"period": 20, "outer_rate": 0.8, "momentum": 0.6, "delay": 0}),
     (
         "torchft's DiLoCo",
