@@ -74,7 +74,8 @@ def ring_cost(
         sent_bytes += round(traffic.sent_bytes)
         hops += traffic.hops
         transfer += traffic.seconds(0, bandwidth(machine, inner * layout.mesh.per_replica, size))
-    widths = [sum(x.spans) for x in plan(shapes, "float32", devices, bucket_bytes)]
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1}  # with the compute
+    widths = [sum(x.spans) for x in plan(matrices, "float32", devices, bucket_bytes)]
     shares = tuple(x / sum(widths) for x in widths)
     return RingCost(levels, sent_bytes, hops, transfer, hops * machine.hop_seconds, shares)
 

@@ -132,7 +132,8 @@ def _hang(ranks: Sequence[Rank], limits: Limits) -> Fault | None:
     if stalled < limit:
         return None
 
-    in_steps = all(x.status and x.status.phase in _IN_A_STEP for x in ranks)
+    latest = max(status.step for status in running.values())
+    in_steps = all(x.status and _is_in_steps(x.status, latest) for x in ranks)
     if silent := [index for index in running if ranks[index].silent > limits.stall_seconds / 2]:
         # A compiler can starve the heartbeat's thread, and a save its file system.
         in_doubt = not in_steps or len(silent) == len(running)
@@ -146,6 +147,12 @@ def _hang(ranks: Sequence[Rank], limits: Limits) -> Fault | None:
     )
     at_a_known_pace = in_steps and recent and not in_exchange
     return _no_progress(running, stalled) if at_a_known_pace or stalled >= limits.patience else None
+
+
+def _is_in_steps(status: Status, latest_step: int) -> bool:
+    """Returns whether a rank is taking steps. A step that others finished since says so too."""
+    is_outdated = status.step < latest_step and not status.local_steps
+    return status.phase in _IN_A_STEP or is_outdated
 
 
 def _lost_heartbeat(running: dict[int, Status], silent: list[int], seconds: float) -> Fault:

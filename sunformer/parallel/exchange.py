@@ -12,7 +12,7 @@ import optax
 from sunformer.errors import UserError
 from sunformer.ops import wire
 from sunformer.ops.dtypes import downcast
-from sunformer.parallel import collectives, stages
+from sunformer.parallel import channels, collectives, stages
 from sunformer.parallel.buckets import (
     Bucket,
     Transport,
@@ -159,11 +159,9 @@ class Exchange:
     def _as_one_transfer(self, function: Function, collective: Collective) -> Function:
         """Binds a collective, so that a staged step runs all of its hops and sums on a channel."""
         bound = functools.partial(function, collective, axis_name=self.axis_name)
-        return (
-            stages.as_one_transfer(bound)
-            if self.overlaps and jax.lax.axis_size(self.axis_name) > 1
-            else bound
-        )
+        is_staged = self.overlaps and channels.are_usable()
+        sends = jax.lax.axis_size(self.axis_name) > 1
+        return stages.as_one_transfer(bound) if is_staged and sends else bound
 
 
 class Presharded(Exchange):

@@ -137,7 +137,7 @@ def test_a_hang_is_named_and_the_restart_loses_no_bit(start, small_config, tmp_p
 
 def test_local_steps_stop_together_and_name_a_hang(start, small_config, tmp_path):
     """Neither changes the result, which is that of two simulated groups."""
-    local = {"optimizer__local_steps": 12, "train__steps": 900, "checkpoint__every": 50}
+    local = {"optimizer__local_steps": 12, "train__steps": 900, "checkpoint__every": 0}
     local |= {"optimizer__outer_bits": "*=32", "optimizer__learning_rate": 1e-4}
     config, workdir = small_config(**local), tmp_path / "run"
     launcher = start(config, *LAUNCH)
@@ -146,14 +146,15 @@ def test_local_steps_stop_together_and_name_a_hang(start, small_config, tmp_path
     assert "stopped and saved" in launcher.communicate(timeout=PATIENCE)[1]
 
     launcher, stopped = start(config, *LAUNCH), len(read_metrics(workdir))
-    wait_until(lambda: len(read_metrics(workdir)) > stopped + 120, launcher)
+    wait_until(lambda: len(read_metrics(workdir)) > stopped + 5, launcher)
+    wait_until(lambda: attempts(workdir)[1].statuses()[1].step > stopped + 5, launcher)
     psutil.Process(attempts(workdir)[1].statuses()[1].pid).suspend()
     output, log = launcher.communicate(timeout=PATIENCE)
     assert json.loads(output or "{}").get("steps") == 900, log
     faults = [x for x in read_events(workdir) if x["event"] == "fault" and not x["slowdown"]]
     assert [(x["kind"][:4], x["ranks"]) for x in faults] == [("hang", [1])]
 
-    train(small_config(**local | {"checkpoint__every": 0}, mesh__data=2), tmp_path / "one")
+    train(small_config(**local, mesh__data=2), tmp_path / "one")
     got, want = (Checkpoints(tmp_path / name).load(900).arrays for name in ("run", "one"))
     for name in want:
         np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=2e-5, err_msg=name)

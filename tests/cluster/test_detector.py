@@ -165,3 +165,9 @@ def test_local_steps_may_wait_long_for_an_exchange_but_not_for_a_rank():
     assert verdicts(waiting) == []
     assert verdicts(change([*waiting], idle=PATIENCE)) == [(Kind.HANG_INSIDE,)]
     assert verdicts(change(waiting, [1], phase="compute", step=55)) == [(Kind.HANG_OUTSIDE, 1)]
+
+
+def test_a_rank_that_froze_just_after_a_save_is_not_taken_to_be_saving():
+    ranks = change(change(job(times(2)), idle=7), [1], phase="saving", silent=7)
+    assert verdicts(ranks) == []
+    assert verdicts(change(ranks, [1], step=55)) == [(Kind.HANG_OUTSIDE, 1)]

@@ -75,6 +75,7 @@ def test_a_scheduler_is_free_to_reduce_buckets_during_the_backward_pass(overlap,
     """Each bucket's collective waits for no other's, and the first for only part of the pass."""
     monkeypatch.setattr(native, "is_in_use", lambda: False)
     changes = {"mesh__data": 2, "optimizer__collective": "xla", "optimizer__bucket_bytes": 1}
+    monkeypatch.setattr("sunformer.parallel.channels.are_usable", lambda: False)  # as on a GPU
     trainer = setup_of(**changes, optimizer__overlap=overlap, kernels__backend="xla")
     inputs = trainer.state_shapes(), packed_batch(trainer), trainer.loader.stop_flags(False)
     lowered = trainer.step.trace(*inputs).lower(lowering_platforms=("cuda",))
