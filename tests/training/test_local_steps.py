@@ -67,6 +67,18 @@ def test_a_groups_devices_step_as_one_and_nothing_crosses_between_groups(small_c
     assert not collective.search(one.compiled().program.as_text())
 
 
+def test_the_first_outer_step_is_nesterovs_on_the_groups_mean_change(small_config):
+    outer = {"optimizer__outer_learning_rate": 0.5, "optimizer__outer_momentum": 0.2}
+    whole = {"optimizer__fragments": 1, "optimizer__outer_bits": "*=32"}
+    loop = loop_at(small_config(**LOCAL | outer | whole), 0)
+    name = "weights/blocks/0/mlp/out/kernel"
+    start = arrays_of(loop)[name]
+    list(loop.run_until(6))
+    arrays = arrays_of(loop)
+    moved = np.mean([arrays[f"groups/{n}/{name}"] for n in (0, 1)], 0) - start
+    np.testing.assert_allclose(arrays[name] - start, 0.5 * 1.2 * moved, atol=1e-7)
+
+
 def test_another_number_of_groups_goes_on_from_their_mean(small_config):
     arrays = arrays_of(loop_at(small_config(**LOCAL), 7))
     name = "blocks/0/mlp/out/kernel"
