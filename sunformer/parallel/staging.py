@@ -1,7 +1,7 @@
 """Compiles a mapped step as a program for each stage, so that collectives run beside the compute.
 
 Gloo's collectives block the thread that runs them, and in one program XLA chooses that thread.
-Here the host launches each on a channel, and goes on with the compute. No result changes.
+Here the host launches each on a channel, and goes on with the compute. Only rounding changes.
 """
 
 import itertools
