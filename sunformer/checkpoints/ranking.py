@@ -19,10 +19,14 @@ def value_of(validation: JsonObject, metric: str) -> float:
     return by_name(validation).get(f"val_{_name(metric)}", math.nan)
 
 
+def cost_sign(metric: str) -> int:
+    """Returns 1 if lower is better, as a leading minus also says, and -1 if higher is."""
+    return 1 if metric.startswith("-") or _name(metric) in _ERRORS else -1
+
+
 def cost_of(validation: JsonObject, metric: str) -> float:
-    """Returns the metric, signed so that lower is better. A leading minus says it already is."""
-    is_error = metric.startswith("-") or _name(metric) in _ERRORS
-    return value_of(validation, metric) * (1 if is_error else -1)
+    """Returns the metric, signed so that lower is better."""
+    return value_of(validation, metric) * cost_sign(metric)
 
 
 def require_metric(scores: JsonObject, metric: str) -> None:
