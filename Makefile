@@ -11,9 +11,10 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 -
 train: $(VENV)/installed  ## ARGS="--config=tiny" passes flags on
 	$(BIN)/sunformer train $(ARGS)
 
-reproduce: $(VENV)/installed  ## FULL=1, ONLY=fusion,cost and SEEDS=5 adjust it
+reproduce: $(VENV)/installed  ## FULL=1, ONLY=fusion,cost, SEEDS=5, EXECUTOR=slurm and QUOTA=8 adjust it
 	$(BIN)/python -m experiments.reproduce $(if $(filter-out 0,$(FULL)),--size=full) \
-	  $(if $(ONLY),--only="$(ONLY)") $(if $(SEEDS),--seeds="$(SEEDS)")
+	  $(if $(ONLY),--only="$(ONLY)") $(if $(SEEDS),--seeds="$(SEEDS)") \
+	  $(if $(EXECUTOR),--executor="$(EXECUTOR)") $(if $(QUOTA),--quota="$(QUOTA)")
 
 gpu:  ## installs nothing, and runs on PYTHON as it is; PARTS=check,gpt2 and TOY=1 adjust it
 	experiments/gpu/run.sh "$(PYTHON)" "$(PARTS)" $(if $(filter-out 0,$(TOY)),--toy)

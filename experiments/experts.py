@@ -15,9 +15,9 @@ from experiments.findings import Finding, spread, table
 from experiments.lab import run_parts
 from experiments.trials import step_times, train, values
 from experiments.workloads import Settings
-from sunformer.cli.main import set_up_process
 from sunformer.errors import UserError
 from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.perf.startup import set_up_process
 
 PARTS = flags.DEFINE_list("parts", "steps,loss", "which tables to make")
 DATA = flags.DEFINE_string("data", "/usr/share/dictd/gcide.dict.dz", "from Debian's dict-gcide")

@@ -12,36 +12,43 @@ import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from absl import logging
 from tqdm import tqdm
 
 from experiments.findings import Finding
-from experiments.processes import pack, workers
+from experiments.processes import pack
 from experiments.report import Report, markdown
 from sunformer.checkpoints.provenance import machine, provenance, versions
 from sunformer.checkpoints.workdir import Record, write_json
-from sunformer.cli.main import set_up_process
 from sunformer.errors import UserError
 from sunformer.ops import native
-from sunformer.parallel.mesh import simulate_devices
-from sunformer.perf.machine import core_count
+from sunformer.sweeps.calls import Call, Failed
+from sunformer.sweeps.executor import Executor, Resources
+from sunformer.sweeps.opening import open_executor
 
 ROOT = Path(__file__).parents[1]
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 SIZES = ("toy", "quick", "full")
 Case = Mapping[str, object]  # a function's arguments
+_MOST_AT_ONCE = 4  # on this machine, since nothing tells the memory of a case
 T = TypeVar("T")
 
 
 class Lab:
-    """Keeps measurements and a report in `folder`. `size` is toy, quick or full."""
+    """Keeps measurements and a report in `folder`. `size` is toy, quick or full.
+
+    `resources` are those of `sunformer.sweep`, such as `executor="slurm"`, for untimed cases.
+    """
 
     def __init__(
-        self, folder: str | os.PathLike[str], size: str = "quick", seeds: int | None = None
+        self,
+        folder: str | os.PathLike[str],
+        size: str = "quick",
+        seeds: int | None = None,
+        **resources: Any,
     ) -> None:
         if size not in SIZES:
             raise UserError(f"size must be one of {', '.join(SIZES)}; got {size!r}")
@@ -51,8 +58,12 @@ class Lab:
         self.seeds, self.rounds = seeds or self.pick(1, 2, 3), self.pick(2, 3, 9)
         self.report = Report(self.folder / "results.json", self.folder / "report")
         self.measured: list[Record] = []  # since the last `publish`
-        self._pools: dict[tuple[int, bool], ProcessPoolExecutor] = {}
-        (self.folder / "kept").mkdir(exist_ok=True)
+        self._resources = Resources(**resources)
+        if self._resources.executor == "local" and not self._resources.quota:
+            self._resources = dataclasses.replace(self._resources, quota=_MOST_AT_ONCE)
+        self._executors: dict[bool, Executor] = {}  # by whether its cases are timed
+        for name in ("kept", "logs"):
+            (self.folder / name).mkdir(exist_ok=True)
 
     def __reduce__(self) -> tuple[object, ...]:  # a notebook's function may use its lab
         return Lab, (self.folder, self.size, self.seeds)
@@ -70,31 +81,39 @@ class Lab:
     ) -> list[T]:
         """Runs `function(**case)` for each case, in other processes. Both must fit JSON.
 
-        A result is kept, and serves again for the same case and code. Timed cases run one by one.
+        A result is kept, and serves again for the same case and code. Timed cases run one by one,
+        and always on this machine.
         """
         packed, digest = pack(function)
         keys = (json.dumps([code_digest(), digest, devices, x]).encode() for x in cases)
         paths = [self.folder / "kept" / f"{hashlib.sha256(x).hexdigest()[:20]}.json" for x in keys]
         left = {path: case for path, case in zip(paths, cases, strict=True) if not _read(path)}
-        # Ctrl-C breaks a pool, and a module that was mended after an error needs a new one.
+        log = self.folder / "logs" / f"{function.__name__.strip('<>')}.log"
+        calls = [
+            Call(functools.partial(_measure, k, packed, x), log, devices) for k, x in left.items()
+        ]
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            pool = self._pool(devices, timed)
-            done = as_completed([pool.submit(_measure, k, packed, x) for k, x in left.items()])
+            on_failure.callback(self.close)  # a module that is then mended needs new processes
+            outcomes = on_failure.enter_context(
+                contextlib.closing(self._executor(timed).run(calls))
+            )
             kept = len(cases) - len(left)
-            for future in tqdm(
-                done, f"  {function.__name__}", len(cases), initial=kept, unit="case"
+            for _, outcome in tqdm(
+                outcomes, f"  {function.__name__}", len(cases), initial=kept, unit="case"
             ):
-                future.result()
+                if isinstance(outcome, Failed) and outcome.traceback:
+                    raise RuntimeError(f"a case failed in its process:\n{outcome.traceback}")
+                if isinstance(outcome, Failed):
+                    raise UserError(outcome.message)
             on_failure.pop_all()
         self.measured += (found := list(map(_read, paths)))
         return [entry["result"] for entry in found]
 
-    def _pool(self, devices: int, timed: bool) -> ProcessPoolExecutor:
-        if (devices, timed) not in self._pools:
-            count = 1 if timed else min(core_count(), 4)
-            self._pools[devices, timed] = workers(count, functools.partial(_set_up, devices))
-        return self._pools[devices, timed]
+    def _executor(self, timed: bool) -> Executor:
+        if timed not in self._executors:
+            resources = Resources(quota=1) if timed else self._resources
+            self._executors[timed] = open_executor(resources, self.folder / "kept")
+        return self._executors[timed]
 
     def publish(self, name: str, finding: Finding, *, thesis: bool = False) -> Path:
         """Adds `finding` to the report, with what was swept for it. Returns the report's page."""
@@ -102,19 +121,16 @@ class Lab:
         if finding.results is None:
             finding = dataclasses.replace(finding, results=self.measured)
         about = {"size": self.size, "seeds": self.seeds, "code": code_digest()[:12]}
+        if self._resources.executor != "local":
+            about["untimed cases"] = f"on {self._resources.executor}"
         self.report.add(name, finding, about | origin(), thesis)
         self.measured = []
         return self.report.page
 
     def close(self) -> None:
         """Ends the processes, and with them the memory that they hold."""
-        while self._pools:
-            self._pools.popitem()[1].shutdown(cancel_futures=True)
-
-
-def _set_up(devices: int) -> None:
-    set_up_process()
-    simulate_devices(devices)
+        while self._executors:
+            self._executors.popitem()[1].close()
 
 
 def _measure(path: Path, packed: bytes, case: Case) -> None:

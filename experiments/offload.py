@@ -10,7 +10,7 @@ from experiments.findings import Finding, raw, table
 from experiments.lab import run_parts
 from experiments.traffic import device_bytes
 from experiments.workloads import SIX_LAYERS, Settings, stepper, timing_config
-from sunformer.cli.main import set_up_process
+from sunformer.perf.startup import set_up_process
 from sunformer.perf.timing import alternate
 from sunformer.training.trainer import Trainer, make_trainer
 

@@ -13,10 +13,10 @@ from experiments import workloads
 from experiments.findings import Finding, raw, table
 from experiments.lab import run_parts
 from experiments.workloads import timing_config
-from sunformer.cli.main import set_up_process
 from sunformer.config.files import load_config
 from sunformer.jobs.train import train
 from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.perf.startup import set_up_process
 from sunformer.training.parts import CustomParts
 from sunformer.training.trainer import make_trainer
 

@@ -67,6 +67,7 @@ __all__ = [
     "register_format",
     "ring_adamw",
     "ring_sharded",
+    "sweep",
     "train",
     "value_and_grad",
     "with_loss_scaling",

@@ -10,6 +10,7 @@ from sunformer.inference.model import Model, load_model
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict
+from sunformer.jobs.sweep import sweep
 from sunformer.jobs.train import train
 from sunformer.models.attention import MultiHeadAttention, SelfAttention
 from sunformer.models.auxiliary import Auxiliary

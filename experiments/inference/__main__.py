@@ -11,8 +11,8 @@ from absl import app, flags
 from experiments.inference import costs, races
 from experiments.inference.peers import Peers
 from experiments.lab import run_parts
-from sunformer.cli.main import set_up_process
 from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.perf.startup import set_up_process
 
 _ON_PATH = [f"installed={Path(x).parent}" for x in [shutil.which("llama-batched-bench")] if x]
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

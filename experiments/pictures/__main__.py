@@ -11,8 +11,8 @@ from experiments.findings import Finding
 from experiments.lab import run_parts
 from experiments.pictures import fashion, splitting
 from experiments.processes import workers
-from sunformer.cli.main import set_up_process
 from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.perf.startup import set_up_process
 
 PARTS = flags.DEFINE_list("parts", "accuracy,speed,large", "which tables to make")
 DATA = flags.DEFINE_string("data", "/usr/share/datasets/fashion-mnist", "with its four IDX files")

@@ -29,8 +29,28 @@ _SURE_SHARE = 0.25  # of the estimate for a step's temporaries. The compiler's f
 
 def check_fit(trainer: Trainer, dataset: Dataset) -> None:
     """Raises a UserError for a run that runs out of memory even if the estimate is far too high."""
-    if trainer.parts.model is not None or trainer.parts.data is not None:
-        return  # only the compiler knows, later on
+    if _is_estimable(trainer):
+        memory.check(trainer, *_step_bytes(trainer, dataset), _SURE_SHARE)
+
+
+def host_bytes(trainer: Trainer, dataset: Dataset) -> int:
+    """Estimates a run's arrays in the host's memory, with a copy of its state for a checkpoint."""
+    if _is_estimable(trainer):
+        state, temporaries = _step_bytes(trainer, dataset)
+    else:  # float32 weights and two moments, and the gradients
+        weights = 4 * sum(x.size for x in jax.tree.leaves(trainer.model_def.shapes))
+        state, temporaries = 3 * weights, weights
+    computing = state + temporaries if jax.default_backend() == "cpu" else 0
+    return trainer.sharding.mesh.size * (state + computing)
+
+
+def _is_estimable(trainer: Trainer) -> bool:
+    """Returns whether the model and the data are ours. Of others only the compiler knows."""
+    return trainer.parts.model is None and trainer.parts.data is None
+
+
+def _step_bytes(trainer: Trainer, dataset: Dataset) -> tuple[int, int]:
+    """Estimates one device's bytes of state, and of a step's temporaries, for our own model."""
     footprint = Footprint(trainer)
     layout, length = trainer.sharding.layout, trainer.loader.length
     share = trainer.loader.micro_batch_rows / trainer.loader.rows / layout.mesh.sequence
@@ -40,7 +60,7 @@ def check_fit(trainer: Trainer, dataset: Dataset) -> None:
     activations = footprint.passes(layout, work, length, tiling)[1]
     parts = footprint.parts(layout, round(activations))
     state = parts["weights"] + parts["optimizer_state"]
-    memory.check(trainer, state, sum(parts.values()) - state, _SURE_SHARE)
+    return state, sum(parts.values()) - state
 
 
 class Footprint:

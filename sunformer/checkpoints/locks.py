@@ -20,6 +20,10 @@ _RELEASED = "released"
 log = logging.getLogger("sunformer")
 
 
+class InUse(UserError):
+    """Another process holds the folder."""
+
+
 @contextlib.contextmanager
 def locked(workdir: Path) -> Iterator[None]:
     """Creates the folder and holds it, or refuses if another run does."""
@@ -44,8 +48,8 @@ def locked(workdir: Path) -> Iterator[None]:
         yield
 
 
-def _in_use(workdir: Path) -> UserError:
-    return UserError(f"another run is using {workdir}; choose another workdir")
+def _in_use(workdir: Path) -> InUse:
+    return InUse(f"another run is using {workdir}; choose another workdir")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ Importing JAX takes seconds, so this module leaves it until `start` is ready for
 
 import gc
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -25,8 +24,8 @@ from sunformer.errors import (
     UserError,
 )
 from sunformer.files import harmless
-from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
-from sunformer.perf.machine import follow_cpu_quota
+from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.perf.startup import collect_garbage_seldom, set_up_process
 
 # Each is a module of this package with `run(arguments)`, imported only when it is called.
 COMMANDS = {
@@ -37,6 +36,7 @@ COMMANDS = {
     "export": "write a model for Transformers, PEFT or llama.cpp, or as StableHLO",
     "data": "show what is read from a path",
     "plan": "predict a step's time and memory on a machine",
+    "sweep": "train a grid or a search of settings, many at once, and report the best",
     "launch": "run several processes, and restart them after a fault",
     "routes": "plan the rings of jobs that share links",
     "report": "draw a run, or compare several, as one HTML page",
@@ -45,8 +45,6 @@ COMMANDS = {
     "check": "test each op and a few steps on this machine's device",
 }
 HELP_FLAGS = {"-h", "--help", "--helpfull"}
-# Importing and tracing make millions of objects that live on, and each collection walks them.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def usage() -> str:
@@ -63,31 +61,6 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UserError(f"unexpected argument {rest[0]!r}; flags look like --name=value")
 
 
-def set_up_process() -> None:
-    """Sets up the threads, the allocator, the compilation cache and the log of an entry point."""
-    from sunformer.perf.caches import enable_compilation_cache
-
-    follow_cpu_quota()
-    keep_freed_memory()
-    enable_compilation_cache()
-    log = logging.getLogger("sunformer")
-    log.handlers = [logging.StreamHandler(sys.stderr)]
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    for name in ("absl", "asyncio"):  # Orbax and its other writes log the error that it raises
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _report_unraisable
-
-
-def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
-    """Reports an unraisable exception, unless it is that of a closed event loop.
-
-    After a failed save or load, TensorStore's other requests outlive Orbax's event loop.
-    """
-    if str(failure.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(failure)
-
-
 def start() -> None:
     """Runs the `sunformer` command. Call `main` to run one inside another program."""
     usual = signal.getsignal(signal.SIGINT)
@@ -95,7 +68,7 @@ def start() -> None:
         signal.signal(signal.SIGINT, _leave_unstarted)
     if COMMANDS.keys() & sys.argv[1:2] and HELP_FLAGS.isdisjoint(sys.argv):
         restart_with_huge_pages()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        collect_garbage_seldom()
         importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
     signal.signal(signal.SIGINT, usual)
     main()

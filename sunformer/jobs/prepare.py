@@ -14,8 +14,7 @@ from sunformer.checkpoints.restoring import model_in_checkpoint, saved_config
 from sunformer.checkpoints.tokenizers import read_preprocessor
 from sunformer.config.fields import MOST_STEPS, Config, ModelConfig
 from sunformer.config.files import updated
-from sunformer.config.tables import parse_table, table_text
-from sunformer.data import bpe, corpora
+from sunformer.data import bpe
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
 from sunformer.data.cache import Tokenized
@@ -35,8 +34,9 @@ from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.jobs import defaults, mixing, rereading
 from sunformer.jobs.adapting import with_adapters
+from sunformer.jobs.paths import with_absolute_paths
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
-from sunformer.jobs.tokenizing import absolute_name, choose_tokenizer, stored_tokenizer
+from sunformer.jobs.tokenizing import choose_tokenizer, stored_tokenizer
 from sunformer.models.adapters import LORA_NAMES, init_lora
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import family_of, from_scratch
@@ -131,7 +131,7 @@ def prepare(
             else defaults.validation_interval(train, job.dataset)
         )
         train = dataclasses.replace(train, eval_every=interval)
-    config = _with_absolute_paths(dataclasses.replace(job.config, train=train))
+    config = with_absolute_paths(dataclasses.replace(job.config, train=train))
     has_labels = parts.model is None and job.architecture.labels
     if config.optimizer.head_learning_rate and not has_labels:
         raise UserError("optimizer.head_learning_rate needs a head with labels; leave it unset")
@@ -395,21 +395,3 @@ def initial_state(job: Job, trainer: Trainer, weights: Weights | None = None) ->
     fresh = init_lora(trainer.model_def.shapes, trainer.config.train.seed) if job.origin else {}
     weights |= {name: x for name, x in fresh.items() if name not in weights}
     return trainer.init(weights, use_up=True)
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    data, changes = vars(config.data), {}
-    for field in ("path", "validation_path", "target_path", "validation_target_path"):
-        if data[field]:
-            changes[f"data.{field}"] = corpora.absolute(data[field])
-    if config.data.mixture:
-        weights = parse_table("data.mixture", config.data.mixture)
-        changes["data.mixture"] = table_text({corpora.absolute(k): x for k, x in weights.items()})
-        changes["data.path"] = ""  # so that config.json names no data that the run did not read
-    for field, name in (
-        ("data.tokenizer", config.data.tokenizer),
-        ("model.pretrained", config.model.pretrained),
-    ):
-        if name and absolute_name(name) != name:
-            changes[field] = absolute_name(name)
-    return updated(config, changes)

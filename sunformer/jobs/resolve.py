@@ -178,16 +178,7 @@ def _open(
     if existed:
         stack.enter_context(claim(workdir))
         saved = resuming.newest(workdir)
-    if saved:
-        _require_trust(saved, config, workdir)
-    log.info("Reading the model and the data")
-    job = with_nnx_model(_with_backends_of_origin(prepare(config, saved, parts)))
-    if saved:
-        resuming.refuse_changes(saved, job, workdir)
-        saved = with_base(saved, job.config.model.pretrained)
-    choices = resuming.choices(saved, job.config)
-    trainer = job.trainer(precision.automatic_policy(job) if choices is None else choices)
-    check_best_metric(trainer, job.dataset.validation)
+    job, saved, trainer = build_trainer(config, parts, saved, workdir)
     check_fit(trainer, job.dataset)
     if matmuls := explain_matmuls(trainer, job.dataset.train):
         log.info("The model's matmuls:\n%s", matmuls)
@@ -198,6 +189,26 @@ def _open(
     if saved:
         log.info("Resuming from step %d", saved.step)
     return job, saved, trainer, _Traces(now, unjudged)
+
+
+def build_trainer(
+    config: Config, parts: CustomParts, saved: Checkpoint | None, workdir: Path
+) -> tuple[Job, Checkpoint | None, Trainer]:
+    """Reads the model and the data, and builds a trainer. `saved` gains its base model's weights.
+
+    It writes nothing in the workdir, and makes no weights.
+    """
+    if saved:
+        _require_trust(saved, config, workdir)
+    log.info("Reading the model and the data")
+    job = with_nnx_model(_with_backends_of_origin(prepare(config, saved, parts)))
+    if saved:
+        resuming.refuse_changes(saved, job, workdir)
+        saved = with_base(saved, job.config.model.pretrained)
+    choices = resuming.choices(saved, job.config)
+    trainer = job.trainer(precision.automatic_policy(job) if choices is None else choices)
+    check_best_metric(trainer, job.dataset.validation)
+    return job, saved, trainer
 
 
 def _require_trust(saved: Checkpoint, config: Config, workdir: Path) -> None:

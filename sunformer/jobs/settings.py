@@ -38,19 +38,24 @@ def config_for(
         _restore(stored)
     plugins.allow(changes)
     refuse_two_lengths(changes)
-    if isinstance(named, Config):
-        config = updated(named, changes)
-    elif named:
-        config = load_config(path_text(named, "config"), changes)
-    elif stored.is_file() and is_run(workdir):
+    if not named and stored.is_file() and is_run(workdir):
         config = load_config(str(stored), changes)
         config = updated(config, _migrated_patterns(stored) | changes)
         plugins.require_trust(settings_of(config), workdir)
     else:
-        config = load_config("finetune" if changes.get("model.pretrained") else "default", changes)
+        config = named_config(named, changes)
     check_config(config)
     plugins.allow(settings_of(config))
     return config
+
+
+def named_config(named: Config | PathName | None, changes: dict[str, object]) -> Config:
+    """Loads a preset or a file, unchecked. With none named, a pretrained model picks `finetune`."""
+    if isinstance(named, Config):
+        return updated(named, changes)
+    if named:
+        return load_config(path_text(named, "config"), changes)
+    return load_config("finetune" if changes.get("model.pretrained") else "default", changes)
 
 
 def settings_of(config: Config) -> dict[str, object]:

@@ -1,7 +1,5 @@
 """Chooses a run's tokenizer: a resumed run's, a pretrained model's, or the one that is named."""
 
-from pathlib import Path
-
 from sunformer.checkpoints.manager import Checkpoint
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.restoring import saved_config
@@ -18,14 +16,9 @@ from sunformer.data.tokenizers import (
     tokenizer_from_json,
 )
 from sunformer.errors import UserError
+from sunformer.jobs.paths import absolute_name
 
 _MOST_OWN_TOKENS = 1024  # a larger vocabulary is not one of bytes or characters
-
-
-def absolute_name(name: str) -> str:
-    """Returns a model's or a tokenizer's name, as an absolute path if it is a folder."""
-    is_folder = name not in ("byte", "char") and Path(name).expanduser().is_dir()
-    return str(Path(name).expanduser().absolute()) if is_folder else name
 
 
 def stored_tokenizer(

@@ -35,6 +35,7 @@ from sunformer.parallel import processes
 from sunformer.precision.policy import Policy
 from sunformer.tasks.base import Task
 from sunformer.tasks.objective import LossFunction
+from sunformer.tasks.registry import name_of_task
 from sunformer.training import memory, snapshot
 from sunformer.training.diagnosis import check_outcome
 from sunformer.training.model_def import Trainable
@@ -84,9 +85,7 @@ def train(
     """
     hooks = checked_hooks(hooks)
     if task is not None:
-        if not (isinstance(task, type) and issubclass(task, Task)):
-            raise UserError(f"task must be a subclass of sunformer.Task, got {task!r}")
-        overrides = {**(overrides or {}), "task": task.name}
+        overrides = {**(overrides or {}), "task": name_of_task(task)}
     folder = workdir_for(workdir)
     config = config_for(config, folder, overrides)
     if policy is not None:

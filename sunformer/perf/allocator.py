@@ -55,14 +55,17 @@ def release_freed_memory() -> None:
 
 def restart_with_huge_pages() -> None:
     """Re-executes the process with huge pages on, if need be: glibc reads that only at start."""
-    tunables = os.environ.get(_TUNABLES, "")
-    if (
-        _glibc_version() >= (2, 35)
-        and _huge_page_mode() == "madvise"
-        and _HUGE_PAGES not in tunables
-    ):
-        os.environ[_TUNABLES] = f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")
+    if environment := huge_page_environment():
+        os.environ.update(environment)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def huge_page_environment() -> dict[str, str]:
+    """Returns the variable that a new process needs for huge pages, if it needs one."""
+    tunables = os.environ.get(_TUNABLES, "")
+    if _glibc_version() < (2, 35) or _huge_page_mode() != "madvise" or _HUGE_PAGES in tunables:
+        return {}
+    return {_TUNABLES: f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")}
 
 
 def _glibc_version() -> tuple[int, ...]:

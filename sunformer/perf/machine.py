@@ -75,6 +75,15 @@ def available_memory_bytes() -> int:
     return min(limits)
 
 
+def free_memory_bytes() -> int:
+    """Returns what new processes can take now without swapping, within a container's limit."""
+    limits = [available_memory_bytes()]
+    with contextlib.suppress(OSError, IndexError):  # off Linux
+        kilobytes = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        limits.append(1024 * int(kilobytes))
+    return min(limits)
+
+
 def _control_groups(controller: str) -> Iterator[Path]:
     """Yields the folders of this process's cgroups and of their ancestors, whose limits apply too.
 

@@ -33,6 +33,13 @@ def task_named(name: str) -> Task:
     return found()
 
 
+def name_of_task(task: type[Task]) -> str:
+    """Returns what the config calls a task that was given in Python."""
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"task must be a subclass of sunformer.Task, got {task!r}")
+    return task.name
+
+
 def language_task(a: Architecture) -> Task:
     """Returns the task of the model's family, which predicts tokens."""
     if a.encoder_layers:

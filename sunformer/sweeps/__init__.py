@@ -1,0 +1,1 @@
+"""Many runs at once: the trials of a grid or a search, and the executors that run them."""
