@@ -73,15 +73,17 @@ def _race(title: str, overrides: dict[str, object]) -> Finding:
     contenders = _contenders(overrides)
     rounds = [{k: _timed(x) for k, x in contenders.items()} for _ in range(ROUNDS.value)]
     ours = rounds[0]["sweep"][1]
-    rows: list[Row] = [
-        {
-            "way": name,
-            "seconds": spread([each[name][0] for each in rounds], ".1f"),
-            "over the sweep's": spread([x[name][0] / x["sweep"][0] for x in rounds], ".2f"),
-            "largest gap in loss": f"{max(abs(x - ours[k]) for k, x in rounds[0][name][1].items()):.2g}",
-        }
-        for name in contenders
-    ]
+    rows: list[Row] = []
+    for name in contenders:
+        gap = max(abs(loss - ours[run]) for run, loss in rounds[0][name][1].items())
+        rows.append(
+            {
+                "way": name,
+                "seconds": spread([x[name][0] for x in rounds], ".1f"),
+                "over the sweep's": spread([x[name][0] / x["sweep"][0] for x in rounds], ".2f"),
+                "largest gap in loss": f"{gap:.2g}",
+            }
+        )
     return table(title, rows, rounds)
 
 
