@@ -52,6 +52,7 @@ __all__ = [
     "dot_product_attention",
     "evaluate",
     "export",
+    "flat_metrics",
     "flax_attention",
     "fused_adamw",
     "generate",

@@ -11,6 +11,7 @@ from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict
 from sunformer.jobs.train import train
+from sunformer.jobs.user_hooks import flat_metrics
 from sunformer.models.attention import MultiHeadAttention, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.block import Block

@@ -25,6 +25,8 @@ PathName: TypeAlias = str | os.PathLike[str]
 JsonObject: TypeAlias = dict[str, Any]  # whose keys, and their types, depend on what it is from
 T = TypeVar("T")
 _BLOCK = 1 << 20  # bytes or characters
+# What a spreadsheet would run: anything that starts like a formula, other than a plain number.
+_FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)(\s*[-+=@＋－＝＠]|[\t\r])")
 
 
 def path_text(path: PathName, argument: str) -> str:
@@ -141,6 +143,11 @@ def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
 def harmless(text: str) -> str:
     """Replaces control characters, which a terminal would obey, with U+FFFD."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Puts an apostrophe before a cell's text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def valid_text(text: str) -> str:

@@ -240,13 +240,13 @@ def refuse_two_lengths(values: Mapping[str, object]) -> None:
 def refuse_ignored(config: Config) -> None:
     """Refuses a given value that another setting leaves without effect."""
     defaults = Config()
-    for field, cause in _ignored_fields(config):
+    for field, cause in ignored_fields(config):
         get = operator.attrgetter(field)
         if field in config.given and get(config) != get(defaults):
             raise UserError(f"{field}={get(config)} has no effect {cause}; leave it unset")
 
 
-def _ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
+def ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
     """Yields each field that this run does not read, with the cause."""
     optimizer = config.optimizer
     if optimizer.name.startswith(FROM_PYTHON):

@@ -44,6 +44,9 @@ class Arrays:
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
         return self._batch(indices, keys, 1, share)
 
+    def tokens_in(self, seed: int, step: int) -> float:
+        return math.nan
+
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Examples]:
         """Yields each example once, in batches of `rows`.
 

@@ -46,6 +46,9 @@ class Split(Protocol):
     def get_batch(self, seed: int, step: int, share: range | None = None) -> AnyBatch:
         """Returns a step's batch. Only the seed and step decide it, so a run resumes exactly."""
 
+    def tokens_in(self, seed: int, step: int) -> float:
+        """Counts the tokens of that batch without padding, or returns NaN if it has no tokens."""
+
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[AnyBatch]:
         """Yields batches of one shape that cover the split once."""
 
@@ -138,6 +141,11 @@ class Windows:
         else:
             starts = rng.integers(self.size - self.length, size=self.rows)
         return self.at(starts, dropout_keys(rng, self.rows), share)
+
+    def tokens_in(self, seed: int, step: int) -> int:
+        if not self.in_epochs:
+            return self.rows * self.length
+        return int(np.clip(self.size - 1 - self._starts_in_epoch(seed, step), 0, self.length).sum())
 
     def _starts_in_epoch(self, seed: int, step: int) -> np.ndarray:
         """Returns a step's window offsets, padded to `rows` with the end of the text.

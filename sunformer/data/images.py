@@ -124,6 +124,9 @@ class ImageSplit:
         keys = np.random.default_rng([seed, step]).integers(2**32, size=(self.rows, 2))
         return self._batch(chosen, keys, share or range(self.rows))
 
+    def tokens_in(self, seed: int, step: int) -> int:
+        return self.rows * self.length
+
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         for first in range(0, len(self.members), rows):
             chosen = np.arange(first, min(first + rows, len(self.members)))

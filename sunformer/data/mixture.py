@@ -67,6 +67,9 @@ class Mixture:
         weights = np.repeat(is_real[:, None], self.length, axis=1).astype(np.float32)
         return Batch(windows[:, :-1], windows[:, 1:], weights, keys[rows])
 
+    def tokens_in(self, seed: int, step: int) -> int:
+        return self.rows * self.length
+
     def eval_batches(self, rows: int, share: range | None = None) -> Iterator[Batch]:
         return itertools.chain.from_iterable(x.eval_batches(rows, share) for x in self.parts)
 

@@ -113,6 +113,11 @@ class Packed:
         keys = rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32)
         return self._batch(indices, keys, share)
 
+    def tokens_in(self, seed: int, step: int) -> int:
+        rows = step_indices(seed, step, self.rows, self.row_count)
+        examples = np.concatenate([np.arange(*self.bounds[row : row + 2]) for row in rows])
+        return int(self.lengths[examples].sum() + self.source_lengths[examples].sum())
+
     def eval_batches(
         self, rows: int, share: range | None = None, first: int = 0
     ) -> Iterator[Batch]:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -128,11 +129,14 @@ def records(
 
     def write(step: int, record: Record, views: Mapping[str, Tree]) -> None:
         numbers = {"step": step} | {k: x for k, x in record.items() if k != f"val_{CONFUSIONS}"}
+        if not math.isnan(history.tokens_seen):
+            numbers["tokens_seen"] = history.tokens_seen if step else 0
         for logger in loggers:
             logger(numbers, views)
 
     def run(step: int, metrics: Metrics) -> None:
         history.add(step, float(metrics["loss"]), seconds_before + loop.step_seconds)
+        history.tokens_seen += loop.dataset.train.tokens_in(loop.seed, step - 1)
         if step == 1 and at_the_start:
             start = {"mean_loss": history.mean_loss, "seconds": 0.0, "skipped_steps": 0}
             write(0, _record(trainer, step, metrics) | start | at_the_start, first_views)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.sweep_file import SWEEP_FILE
 from sunformer.checkpoints.workdir import refuse_overwriting, to_json_text
 from sunformer.data.sources import Source
 from sunformer.errors import UserError, argument
@@ -65,6 +66,8 @@ def out_file(out: PathName, inputs: Inputs) -> Path:
             if any(file.exists() and path.samefile(file) for file in files):
                 raise UserError(f"{given} would overwrite {argument(name)}; choose another file")
     refuse_overwriting(path)
+    if target.name == SWEEP_FILE and target.exists():
+        raise UserError(f"{given} lists the runs of a sweep; choose another file")
     for file in (path, target):
         is_in_a_model = any((file.parent / name).is_file() for name in _CONFIGS)
         if is_in_a_model and file.exists() and any(map(file.match, _MODEL_FILES)):

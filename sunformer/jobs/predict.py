@@ -12,7 +12,7 @@ from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import IMAGE
 from sunformer.errors import UserError, argument
-from sunformer.files import JsonObject, PathName
+from sunformer.files import JsonObject, PathName, spreadsheet_text
 from sunformer.inference.model import Model
 from sunformer.inference.prediction import predictions
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
@@ -23,8 +23,6 @@ from sunformer.tasks.choice import choose_task
 from sunformer.tasks.classification import Classification
 
 _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability_.*")
-# What a spreadsheet would run: anything that starts like a formula, other than a plain number.
-_FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)(\s*[-+=@＋－＝＠]|[\t\r])")
 
 
 @log_shown()
@@ -146,4 +144,4 @@ def _as_cell(value: object) -> object:
     """Formats a CSV cell. What a spreadsheet would run as a formula gets an apostrophe first."""
     if isinstance(value, dict | list):
         return _as_json(value)
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    return spreadsheet_text(value) if isinstance(value, str) else value

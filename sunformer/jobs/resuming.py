@@ -158,6 +158,7 @@ class History:
     validation: JsonObject  # at the latest step, if there was one
     first_errors: dict[str, dict[str, float]]  # by format and layer, when first measured
     best: Best | None = None  # of the validations after step 0, which the metrics' log has
+    tokens_seen: float = 0  # NaN for a user's arrays, or if it began before checkpoints held that
 
     @classmethod
     def of(
@@ -203,7 +204,11 @@ class History:
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         errors = {k.removesuffix("_error"): x for k, x in info.items() if k.endswith("_error")}
-        return cls(about, replaced, info.get("losses", []), seconds, interval, validation, errors)
+        losses = info.get("losses", [])
+        tokens = info.get("tokens_seen", math.nan) if saved else 0
+        return cls(
+            about, replaced, losses, seconds, interval, validation, errors, tokens_seen=tokens
+        )
 
     def note_policy(self, trainer: Trainer) -> None:
         """Records the formats that a guarded run has come to, for its next checkpoint."""
@@ -248,6 +253,7 @@ class History:
 
     def info(self) -> JsonObject:
         kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
+        kept["tokens_seen"] = self.tokens_seen
         kept |= {
             f"{format}_error": errors for format, errors in self.first_errors.items() if errors
         }

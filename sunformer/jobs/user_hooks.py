@@ -1,6 +1,9 @@
 """A user's hooks, which get each logged record, may ask for the weights, and may add metrics."""
 
 import inspect
+import math
+import re
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
@@ -11,10 +14,13 @@ from sunformer.errors import UserError
 from sunformer.tasks.objective import is_reserved
 from sunformer.training import snapshot
 from sunformer.training.loop import Loop
-from sunformer.trees import Tree, map_named
+from sunformer.trees import Tree, by_name, map_named
 
 UserHook = Callable[..., object]  # of a step and its record, and of what it names among `VIEWS`
 VIEWS = ("weights", "model")
+# What MLflow refuses in a name: other characters, and whatever makes it an unusual path.
+_REFUSED_IN_NAME = re.compile(r"[^\w ./-]|(?<![^/])[./]|/\Z")
+_LONGEST_NAME = 250
 
 
 def checked_hooks(hooks: Sequence[UserHook]) -> list[UserHook]:
@@ -86,3 +92,23 @@ def _numbers(name: str, value: Tree) -> Tree:
             "or a dict of numbers"
         )
     return array.astype(float).tolist()
+
+
+def flat_metrics(metrics: Record) -> dict[str, float]:
+    """Flattens a hook's metrics to finite numbers, under names that W&B and MLflow accept.
+
+    Nested ones are joined by slashes, as in `scale/blocks/0/mlp`. A character that MLflow refuses
+    becomes `_` and its code in hex. `step` is left out.
+    """
+    return {
+        _tracker_name(name): float(value)
+        for name, value in by_name(metrics).items()
+        if name != "step" and math.isfinite(value)
+    }
+
+
+def _tracker_name(name: str) -> str:
+    name = _REFUSED_IN_NAME.sub(lambda x: f"_{ord(x[0]):X}", name)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[: _LONGEST_NAME - 9]}_{zlib.crc32(name.encode()):08X}"

@@ -51,7 +51,7 @@ class NextTokenObjective(Objective):
 # What a step's record has besides a task's metrics.
 _LOGGED = (
     *("loss", "mean_loss", "step", "stop", "seconds", "grad_norm", "learning_rate"),
-    *("skipped_steps", "scaling", "scale", "overflows", "flushed"),
+    *("skipped_steps", "scaling", "scale", "overflows", "flushed", "tokens_seen"),
 )
 
 
