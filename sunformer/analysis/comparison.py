@@ -5,40 +5,117 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sunformer.analysis import metrics, plots
+from matplotlib.figure import Figure
+
+from sunformer.analysis import metrics, plots, report, run_settings
 from sunformer.analysis.history import History
-from sunformer.analysis.page import Part, formatted, render
-from sunformer.analysis.report import SECTIONS, origin
+from sunformer.analysis.intervals import Estimate, estimate
+from sunformer.analysis.page import SECTIONS, Part, Rows, formatted, render, shown
+from sunformer.analysis.run_settings import differing
+from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import RULE_FIELDS, SCHEDULE_FIELDS
 from sunformer.files import JsonObject
 from sunformer.training.parts import is_from_python
 
-_OF_ANY_MODEL = ("model.module", "model.seq_len")  # the other fields are for our own
-# An axis stops at this many times the highest first value, or a diverged run flattens the rest.
-_LOSS_CEILING, _NORM_CEILING = 1.25, 100
+_NORM_CEILING = 100  # times the highest first norm, or a diverged run flattens the rest
 
 
 def page(runs: Sequence[History]) -> str:
     """Returns the HTML page that compares the runs' outcomes, settings and curves."""
+    return render(f"{len(runs)} runs compared", SECTIONS, sections=_sections(_named(runs)))
+
+
+def paper_parts(runs: Sequence[History]) -> dict[str, Figure | Rows]:
+    """Returns the figures of one run or of several by caption, with tables of what they show."""
+    named = _named(runs)
+    stated = {name: run_settings.stated(run) for name, run in named.items()}
+    varying = differing(list(stated.values()))
+    parts: dict[str, Figure | Rows] = {
+        "runs": [
+            {"run": name, "state": run.state}
+            | run_settings.costs(run)
+            | {k: x for k, x in _numbers(run.last_validation).items() if k.startswith("val_")}
+            | {k: x for k, x in stated[name].items() if k in varying}
+            for name, run in named.items()
+        ],
+        "settings": run_settings.settings_table(list(stated.values())),
+        "metrics": [{"run": k} | _numbers(x) for k, run in named.items() for x in run.metrics],
+        "seeds": [row | mean.columns("last validation loss, ") for row, mean in _by_seed(named)],
+    }
+    sections = _sections(named) if runs[1:] else _loss_sections(named) | report.sections(runs[0])
+    for heading, section in sections.items():
+        parts |= {str(x.get_label() or heading): x for x in section if isinstance(x, Figure)}
+    return parts
+
+
+def _numbers(record: Record) -> Record:
+    """Returns a record's single numbers, with NaN for one that was not finite."""
+    return {
+        name: math.nan if x is None else x
+        for name, x in record.items()
+        if not isinstance(x, dict | list)
+    }
+
+
+def _named(runs: Sequence[History]) -> dict[str, History]:
     names = short_names([run.workdir for run in runs])
-    named = {f"{n}. {name}": run for n, (name, run) in enumerate(zip(names, runs, strict=True), 1)}
-    origins = {name: _origins(run) for name, run in named.items()}
+    return {f"{n}. {name}": run for n, (name, run) in enumerate(zip(names, runs, strict=True), 1)}
+
+
+def _by_seed(runs: Mapping[str, History]) -> list[tuple[JsonObject, Estimate]]:
+    """Averages the last validation loss of each group of runs that differ only in their seed."""
+    groups: dict[str, dict[str, History]] = {}
+    for name, run in runs.items():
+        if run.settings and run.state != "unfinished":
+            others = run_settings.in_effect(run.settings) | {"train.seed": None}
+            groups.setdefault(json.dumps(others), {})[name] = run
+    found = []
+    for group in groups.values():
+        seeds = [run.settings["train.seed"] for run in group.values()]
+        if len(set(seeds)) == len(seeds) > 1:  # a seed that is repeated is no new sample
+            losses = [
+                math.nan if run.state == "diverged" else run.last_validation.get("val_loss")
+                for run in group.values()
+            ]
+            found.append(({"runs": "; ".join(group)}, estimate(losses)))
+    return found
+
+
+def _loss_sections(runs: Mapping[str, History]) -> dict[str, list[Part]]:
+    """Draws the training and the validation loss by step, by seconds and by tokens."""
+    training = {name: plots.training_loss(run.metrics) for name, run in runs.items()}
+    validation = {name: plots.series(run.metrics, "val_loss") for name, run in runs.items()}
+    ceiling = plots.loss_ceiling(*training.values(), *validation.values())
+    axes = {"seconds of training": {name: run.clock for name, run in runs.items()}}
+    tokens = {name: plots.series(run.metrics, "tokens_seen") for name, run in runs.items()}
+    if any(tokens.values()):
+        axes["tokens"] = tokens
+    sections: dict[str, list[Part]] = {}
+    for title, by_step in {"training loss": training, "validation loss": validation}.items():
+        figures: list[Part] = [plots.curves_figure(by_step, "step", title, ceiling)]
+        for x, places in axes.items():
+            curves = {name: _along(by_step[name], places[name]) for name in runs}
+            figures.append(plots.curves_figure(curves, x, title, ceiling))
+        sections[title.capitalize()] = figures
+    return sections
+
+
+def _sections(named: Mapping[str, History]) -> dict[str, list[Part]]:
+    origins = {name: run_settings.origins(run) for name, run in named.items()}
     sections: dict[str, list[Part]] = {
         "Runs": [[{"run": name} | _outcome(run) for name, run in named.items()], *_notes(named)],
         "Settings that differ": [_table("setting", {k: settings(x) for k, x in named.items()})],
     }
-    training = {name: plots.training_loss(run.metrics) for name, run in named.items()}
-    validation = {name: plots.series(run.metrics, "val_loss") for name, run in named.items()}
-    ceiling = _LOSS_CEILING * _highest_start(*training.values(), *validation.values())
-    for title, by_step in {"training loss": training, "validation loss": validation}.items():
-        by_time = {name: _by_time(by_step[name], run.clock) for name, run in named.items()}
-        sections[title.capitalize()] = [
-            plots.curves_figure(by_step, "step", title, ceiling),
-            plots.curves_figure(by_time, "seconds of training", title, ceiling),
+    if groups := _by_seed(named):
+        rows = [
+            row | {"mean last validation loss": x.mean, "95% interval": x.interval()}
+            for row, x in groups
         ]
+        sections["Runs that differ only in their seed"] = [shown(rows)]
+    sections |= _loss_sections(named)
     rates = {name: plots.series(run.metrics, "learning_rate") for name, run in named.items()}
     norms = {name: plots.series(run.metrics, "grad_norm") for name, run in named.items()}
-    ceiling = _NORM_CEILING * _highest_start(*norms.values())
+    ceiling = _NORM_CEILING * plots.highest_start(*norms.values())
     sections["Learning rate and gradient norm"] = [
         plots.curves_figure(rates, "step", "learning rate"),
         plots.curves_figure(norms, "step", "gradient norm", ceiling),
@@ -47,7 +124,7 @@ def page(runs: Sequence[History]) -> str:
         sections["Other metrics"] = others
     sections["Code and machines that differ"] = [_table("part", origins)]
     sections["Workdirs"] = [[{"run": k, "workdir": x.workdir} for k, x in named.items()]]
-    return render(f"{len(runs)} runs compared", SECTIONS, sections=sections)
+    return sections
 
 
 def _other_metrics(runs: Mapping[str, History]) -> list[Part]:
@@ -82,21 +159,10 @@ def short_names(workdirs: Sequence[Path]) -> list[str]:
 
 def settings(run: History) -> JsonObject:
     """Returns a run's settings, without those that a user's model or optimizer left unused."""
-    unused = set[str]()
-    if run.settings.get("model.module"):
-        unused |= {name for name in run.settings if name.startswith("model.")} - {*_OF_ANY_MODEL}
+    unused = run_settings.unused_by_model(run.settings)
     if is_from_python(run.settings.get("optimizer.name")):
         unused |= {f"optimizer.{name}" for name in (*RULE_FIELDS, *SCHEDULE_FIELDS)}
     return {name: x for name, x in run.settings.items() if name not in unused}
-
-
-def differing(runs: Sequence[Mapping[str, object]]) -> list[str]:
-    """Returns the keys whose values differ among the runs that have them."""
-    return [
-        key
-        for key in sorted({key for run in runs for key in run})
-        if any(run[key] != next(x[key] for x in runs if key in x) for run in runs if key in run)
-    ]
 
 
 def _table(kind: str, runs: Mapping[str, Mapping[str, object]]) -> Part:
@@ -111,13 +177,6 @@ def _table(kind: str, runs: Mapping[str, Mapping[str, object]]) -> Part:
     if len(runs) > len(keys):
         return [{"run": name} | {key: cell(name, key) for key in keys} for name in runs]
     return [{kind: key} | {name: cell(name, key) for name in runs} for key in keys]
-
-
-def _origins(run: History) -> dict[str, str]:
-    """Returns a run's commits, versions and machine. If a resume changed one, it lists each."""
-    starts = list(map(origin, run.starts))
-    keys = {key for start in starts for key in start}
-    return {key: ", then ".join(dict.fromkeys(x[key] for x in starts if key in x)) for key in keys}
 
 
 def _outcome(run: History) -> dict[str, str]:
@@ -156,10 +215,6 @@ def _caveats(run: History) -> list[str]:
     return [caveat for caveat, applies in caveats.items() if applies]
 
 
-def _highest_start(*curves: plots.Curve) -> float:
-    starts = (next((y for y in curve.values() if math.isfinite(y)), 0.0) for curve in curves)
-    return max(abs(start) for start in starts) or math.inf
-
-
-def _by_time(curve: plots.Curve, clock: Mapping[float, float]) -> plots.Curve:
-    return {clock[step]: loss for step, loss in curve.items() if step in clock}
+def _along(curve: plots.Curve, places: Mapping[float, float]) -> plots.Curve:
+    """Turns a curve by step into one by `places`, such as each step's seconds."""
+    return {places[step]: loss for step, loss in curve.items() if step in places}

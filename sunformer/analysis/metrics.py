@@ -12,6 +12,7 @@ from sunformer.trees import by_name
 
 # These are the axes, or have figures of their own.
 _ELSEWHERE = {"step", "seconds", "loss", "mean_loss", "val_loss", "scale", "overflows", "flushed"}
+_ELSEWHERE |= {"tokens_seen"}
 _MOST_CURVES, _MOST_ROWS_NAMED = 10, 120
 
 

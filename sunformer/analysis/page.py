@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -10,7 +12,13 @@ from matplotlib.figure import Figure
 
 from sunformer.files import valid_text
 
-Part: TypeAlias = str | Figure | Sequence[Mapping[str, object]]  # a paragraph, a figure or a table
+Rows: TypeAlias = Sequence[Mapping[str, object]]  # a table, whose rows may lack some columns
+Part: TypeAlias = str | Figure | Rows  # a paragraph, a figure or a table
+SECTIONS = """\
+{% for heading, parts in sections.items() %}
+<h2>{{ heading }}</h2>{% for part in parts %}{{ show(part, heading) }}{% endfor %}
+{% endfor %}
+"""
 _MACROS = """\
 {% macro table(rows) %}
 {% set columns = rows | map("list") | sum(start=[]) | unique(case_sensitive=True) | list %}
@@ -59,6 +67,18 @@ def render(title: str, body: str, **values: object) -> str:
 def formatted(figures: Mapping[str, tuple[object, str]]) -> dict[str, str]:
     """Formats {column: (value, format)} as a table's row, without the values that are None."""
     return {name: format(x, style) for name, (x, style) in figures.items() if x is not None}
+
+
+def cell_text(value: object) -> str:
+    """Formats a setting or a result: a float to five digits, and NaN as nothing."""
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.5g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def shown(rows: Rows) -> Rows:
+    """Formats every cell of a table."""
+    return [{column: cell_text(x) for column, x in row.items()} for row in rows]
 
 
 def embedded(figure: Figure) -> str:

@@ -1,14 +1,15 @@
 """Draws a run's metrics. Figures are made without pyplot, so no display is needed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from sunformer.checkpoints.workdir import Record, read_metrics
 from sunformer.cluster.links import Links
@@ -18,6 +19,7 @@ _COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
 _MOST_MARKED = 30  # points of a curve
 _LONGEST_LABEL = 26
 _LINEAR_RANGE = 50  # the highest value over the lowest, from which an axis is logarithmic
+_LOSS_CEILING = 1.25  # times the highest first loss
 _MOST_LABELLED = 8  # ranks, in a matrix that shows its numbers
 
 
@@ -52,7 +54,19 @@ def loss_figure(records: list[Record]) -> Figure:
     return figure
 
 
-def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = math.inf) -> Figure:
+def highest_start(*curves: Curve) -> float:
+    starts = (next((y for y in curve.values() if math.isfinite(y)), 0.0) for curve in curves)
+    return max(map(abs, starts), default=0) or math.inf
+
+
+def loss_ceiling(*curves: Curve) -> float:
+    """Returns where an axis of losses stops, so that a diverged run does not flatten the rest."""
+    return _LOSS_CEILING * highest_start(*curves)
+
+
+def curves_figure(
+    curves: Mapping[str, Curve], x: str, y: str, ceiling: float = math.inf, legend_title: str = ""
+) -> Figure:
     """Plots named curves on one pair of axes, with labels `x` and `y`, up to `ceiling`.
 
     A curve's style follows from its index, so a run looks the same in each figure. With more curves
@@ -60,9 +74,7 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
     """
     figure, (axes,) = new_figure(1)
     figure.set_label(f"{y} by {x}")
-    axes.set_xlabel(x)
-    axes.set_ylabel(drawable(y, 2 * _LONGEST_LABEL), parse_math=False)
-    axes.grid(alpha=0.3)
+    label_axes(axes, x, y)
     is_crowded = len(curves) > _COLOURS
     lines, labels = [], []
     for index, (name, curve) in enumerate(curves.items()):
@@ -73,24 +85,48 @@ def curves_figure(curves: Mapping[str, Curve], x: str, y: str, ceiling: float = 
             lines += axes.plot(*zip(*curve.items(), strict=True), style, c=f"C{index}", ms=4)
             labels.append(str(index + 1) if is_crowded else drawable(name))
     if not lines:
-        axes.text(0.5, 0.5, "none is known", ha="center", transform=axes.transAxes)
-        axes.set(xticks=[], yticks=[])
+        say_empty(axes)
         return figure
 
     values = np.array([y for curve in curves.values() for y in curve.values()], float)
     low, high = np.nanmin(values), np.nanmax(values[values <= ceiling], initial=-math.inf)
-    if low > 0 and high > _LINEAR_RANGE * low:
-        axes.set_yscale("log")
+    scale_y(axes, low, high)
     if (values > ceiling).any() and low < ceiling:
         axes.set_ylim(low - 0.05 * min(abs(low), ceiling - low), ceiling)
     if x == "step":
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    columns = 7 if is_crowded else 2
-    figure.set_figheight(3.8 + 0.2 * math.ceil(len(curves) / columns))
-    legend = figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    if x == "tokens":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    add_legend(figure, lines, labels, legend_title, columns=7 if is_crowded else 2)
     return figure
+
+
+def label_axes(axes: Axes, x: str, y: str) -> None:
+    axes.set_xlabel(drawable(x, 2 * _LONGEST_LABEL), parse_math=False)
+    axes.set_ylabel(drawable(y, 2 * _LONGEST_LABEL), parse_math=False)
+    axes.grid(alpha=0.3)
+
+
+def say_empty(axes: Axes) -> None:
+    axes.text(0.5, 0.5, "none is known", ha="center", transform=axes.transAxes)
+    axes.set(xticks=[], yticks=[])
+
+
+def scale_y(axes: Axes, low: float, high: float) -> None:
+    """Makes the y axis logarithmic if its values are positive and far apart."""
+    if low > 0 and high > _LINEAR_RANGE * low:
+        axes.set_yscale("log")
+
+
+def add_legend(
+    figure: Figure, lines: Sequence[Artist], labels: Sequence[str], title: str, columns: int = 2
+) -> None:
+    """Puts a legend below the axes, and makes the figure taller by its rows."""
+    figure.set_figheight(3.8 + 0.2 * (math.ceil(len(labels) / columns) + bool(title)))
+    legend = figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
+    legend.set_title(drawable(title, 2 * _LONGEST_LABEL), prop={"size": 9})
+    for text in (legend.get_title(), *legend.get_texts()):
+        text.set_parse_math(False)
 
 
 def drawable(name: str, longest: int = _LONGEST_LABEL) -> str:

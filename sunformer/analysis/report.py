@@ -5,29 +5,31 @@ import datetime
 from sunformer.analysis import metrics, plots
 from sunformer.analysis.advice import advise
 from sunformer.analysis.history import PARTS, History, Ranks
-from sunformer.analysis.page import Part, formatted, render
+from sunformer.analysis.page import SECTIONS, Part, formatted, render
+from sunformer.analysis.run_settings import origin
 from sunformer.checkpoints.provenance import Start
 from sunformer.cluster.detector import name_ranks
 from sunformer.cluster.links import blame
 from sunformer.cluster.records import Event
-from sunformer.config.files import flatten
 
 _OPENING = """\
 {{ table(headline) }}
 <h2>Advice</h2><ul>{% for line in advice %}<li>{{ line }}</li>{% endfor %}</ul>
-"""
-SECTIONS = """\
-{% for heading, parts in sections.items() %}
-<h2>{{ heading }}</h2>{% for part in parts %}{{ show(part, heading) }}{% endfor %}
-{% endfor %}
 """
 _NO_RECORDS = "This run has no records of its steps."
 
 
 def page(history: History) -> str:
     """Returns a run's HTML report: metrics, time and memory by rank, links, faults and goodput."""
+    values = {"headline": [_headline(history)], "advice": advise(history)}
+    title = f"The run in {history.workdir}"
+    return render(title, _OPENING + SECTIONS, sections=sections(history), **values)
+
+
+def sections(history: History) -> dict[str, list[Part]]:
+    """Returns the page's paragraphs, figures and tables, by heading."""
     ranks = history.ranks
-    sections = {
+    return {
         "Loss": [plots.loss_figure(history.metrics) if history.metrics else "None is logged yet."],
         "Other metrics": _other_metrics(history),
         "Loss scales by layer": _scales(history),
@@ -38,8 +40,6 @@ def page(history: History) -> str:
         "Goodput": _goodput(history) if history.seconds else [_NO_RECORDS],
         "Starts": [_starts(history.starts)],
     }
-    values = {"headline": [_headline(history)], "advice": advise(history), "sections": sections}
-    return render(f"The run in {history.workdir}", _OPENING + SECTIONS, **values)
 
 
 def _headline(history: History) -> dict[str, str]:
@@ -56,11 +56,6 @@ def _headline(history: History) -> dict[str, str]:
         "faults": (len(history.faults), ""),
     }
     return formatted(figures)
-
-
-def origin(start: Start) -> dict[str, str]:
-    """Returns a start's commits, versions and machine, by dotted name."""
-    return {k: str(x) for k, x in flatten(dict(start)).items() if k not in ("time", "step")}
 
 
 def _starts(starts: list[Start]) -> Part:

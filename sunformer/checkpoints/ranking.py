@@ -14,9 +14,14 @@ def _name(metric: str) -> str:
     return metric.removeprefix("-").removeprefix("val_")
 
 
+def logged_name(metric: str) -> str:
+    """Returns the metric's name in a validation's record."""
+    return f"val_{_name(metric)}"
+
+
 def value_of(validation: JsonObject, metric: str) -> float:
     """Returns the metric, or NaN if absent, as for a class that was neither true nor predicted."""
-    return by_name(validation).get(f"val_{_name(metric)}", math.nan)
+    return by_name(validation).get(logged_name(metric), math.nan)
 
 
 def cost_sign(metric: str) -> int:

@@ -39,7 +39,7 @@ COMMANDS = {
     "plan": "predict a step's time and memory on a machine",
     "launch": "run several processes, and restart them after a fault",
     "routes": "plan the rings of jobs that share links",
-    "report": "draw a run, or compare several, as one HTML page",
+    "report": "draw a run, several runs or a sweep, as one HTML page",
     "tune": "time the kernel choices for a config, and keep the fastest",
     "calibrate": "measure each layer's range, and write a precision policy",
     "check": "test each op and a few steps on this machine's device",

@@ -8,8 +8,8 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from sunformer.analysis.comparison import differing
 from sunformer.analysis.plots import curves_figure
+from sunformer.analysis.run_settings import differing
 from sunformer.checkpoints.provenance import FILE, record_start
 from sunformer.checkpoints.workdir import read_settings, write_json
 from sunformer.cluster.detector import Fault, Kind
