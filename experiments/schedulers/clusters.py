@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from experiments.cluster.networks import Switched
+from sunformer.sweeps.ray import without_cloud_lookups
 
 HEAD, NODES = 0, (1, 2)
 _NAMES = ("head", "node1", "node2")
@@ -150,7 +151,7 @@ class Ray(Cluster):
         super().__init__(hosts, folder, stack)
         self._address = f"{hosts.address(HEAD)}:6379"
         self.sweep_flags = "--executor=ray", f"--address={self._address}"
-        self.environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(folder)}
+        self.environment |= without_cloud_lookups(folder) | {"RAY_TMPDIR": str(folder)}
         self._start_node(HEAD, "--head", "--num-cpus=0", "--include-dashboard=false")
         self._wait_for("Ray runtime started", 1, HEAD)
         self._starts = 0
