@@ -113,12 +113,13 @@ class Slurm(Cluster):
         conf = folder / "slurm.conf"
         conf.write_text(_SLURM_CONF.format(folder=folder, user=getpass.getuser()))
         self.environment["SLURM_CONF"] = str(conf)
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which is left unused
         (folder / "state").mkdir()
         self.start(HEAD, "slurmctld", "slurmctld", "-D")
         for slot in NODES:
             self.start(slot, _NAMES[slot], "slurmd", "-D", "-N", _NAMES[slot])
         idle = "sinfo", "--noheader", "--partition=low", "--states=idle", "--format=%D"
-        wait_until(lambda: self.run(*idle).strip() == "2", "Slurm's nodes")
+        wait_until(lambda: self.run(*idle).strip() == "2", "Slurm's nodes", 60)
         stack.callback(self._empty_queue)
 
     def _empty_queue(self) -> None:

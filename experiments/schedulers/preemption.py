@@ -25,6 +25,7 @@ from sunformer.errors import UserError
 
 PARTS = flags.DEFINE_list("parts", "slurm_job,slurm_sweep,ray_job,ray_sweep", "what to run")
 STEPS = flags.DEFINE_integer("steps", 1500, "of each run: enough to be caught in the middle", 100)
+UNBROKEN = flags.DEFINE_string("unbroken", None, "a folder that keeps the unbroken runs for later")
 OUT = flags.DEFINE_string("out", "results/preemption", "the report, without its suffix")
 
 SUNFORMER = sys.executable, "-m", "sunformer"
@@ -146,8 +147,10 @@ def _count_running(folder: Path) -> int:
 
 def main(_: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
+        unbroken = Path(UNBROKEN.value or scratch).absolute()
+        unbroken.mkdir(exist_ok=True)
         parts = {
-            f"{kind.name.lower()}_{part.__name__}": functools.partial(part, kind, Path(scratch))
+            f"{kind.name.lower()}_{part.__name__}": functools.partial(part, kind, unbroken)
             for kind in (Slurm, Ray)
             for part in (job, sweep)
         }
