@@ -35,14 +35,19 @@ def cleaning_up(clean: Callable[[], None]) -> Iterator[None]:
                 signal.signal(number, signal.SIG_DFL)
 
 
+def clean_up_now() -> None:
+    """Runs the pending clean-ups, for a process that is about to end without unwinding."""
+    for clean in reversed(_pending.copy()):
+        with contextlib.suppress(OSError):
+            clean()
+
+
 def _clean_and_die(number: int, frame: FrameType | None) -> NoReturn:
     """Runs the pending clean-ups, and lets the signal kill the process.
 
     It raises no exception, since an import or a finalizer could swallow that.
     """
-    for clean in reversed(_pending.copy()):
-        with contextlib.suppress(OSError):
-            clean()
+    clean_up_now()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)  # a container's first process survives its own signal

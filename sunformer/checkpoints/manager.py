@@ -8,7 +8,8 @@ Since version 4 it may have `base`: the CRC-32 of each frozen weight that is lef
 Version 5 changed the config and the architecture in it: see config/migrations.py. It renamed a
 gated MLP's layers: see config/gated_names.py.
 Version 6 has Muon's state as ops/muon.py keeps it, and may have an average of the weights.
-Version 7 may have the groups of local steps, and the state of a user's collective.
+Version 7 may have the groups of local steps, the state of a user's collective, and the record
+of a step whose validation was cut short.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ from sunformer.checkpoints.ranking import cost_of
 from sunformer.config.gated_names import has_gated_mlp, rename_in_checkpoint
 from sunformer.config.migrations import FORMAT_VERSION, migrate_architecture, migrate_config
 from sunformer.errors import UserError
+from sunformer.files import write_atomically
 from sunformer.perf.machine import core_count
 
 _CHECKED_VERSIONS = range(3, FORMAT_VERSION + 1)
@@ -86,6 +88,13 @@ class Checkpoints:
         )
         with self._reporting_failure():
             self._orbax.save(self._folder / str(checkpoint.step), args=items)
+
+    def amend(self, step: int, changes: dict[str, Any]) -> None:
+        """Replaces entries of a whole checkpoint's info, atomically."""
+        info = _info(self._folder, step) | changes
+        text = json.dumps(info | {"info_checksum": _json_checksum(info)})
+        with self._reporting_failure():
+            write_atomically(self._folder / str(step) / "info" / "metadata", text)
 
     def finish(self, keep: int) -> None:
         """Waits for the save in progress, then keeps only the newest `keep` and the best."""

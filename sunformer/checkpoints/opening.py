@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.workdir import is_run
+from sunformer.perf.gpu_share import follow_gpu_share
 from sunformer.perf.machine import follow_cpu_quota
 
 
@@ -13,6 +14,7 @@ def open_model(name: str, revision: str | None = None) -> ModelSource:
     `revision` is a commit on the hub, and means nothing for a folder.
     """
     follow_cpu_quota()  # reading a checkpoint starts JAX
+    follow_gpu_share()
     workdir = Path(name).expanduser()
     if not name or not is_run(workdir):
         return ModelSource.from_hub(name, revision)

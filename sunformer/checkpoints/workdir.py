@@ -164,15 +164,16 @@ class MetricsLog:
     """Writes each record to metrics.jsonl and to TensorBoard, which also gets the settings.
 
     Records after `start` move to another file first: a resumed run takes those steps again.
+    So does that of `start` itself, if the run `relogs` it.
     """
 
-    def __init__(self, workdir: Path, start: int) -> None:
+    def __init__(self, workdir: Path, start: int, relogs: bool = False) -> None:
         with _without_pytorch():  # and only here, since only a run's first process needs it
             from tensorboardX import SummaryWriter, summary
 
         self._path = workdir / "metrics.jsonl"
         records = read_metrics(workdir)
-        first = start + 1 if start else 0
+        first = start + 1 if start and not relogs else start
         if retaken := [record for record in records if record["step"] >= first]:
             log.info("The records from step %d on move to %s", first, workdir / _RETAKEN)
             with (workdir / _RETAKEN).open("a", encoding="utf-8") as file:

@@ -26,7 +26,7 @@ from sunformer.cluster.slurm import Slurm
 from sunformer.cluster.supervisor import Rules, Supervisor, run_once
 from sunformer.config.fields import MeshConfig
 from sunformer.errors import UserError
-from sunformer.parallel.processes import process_count
+from sunformer.parallel.processes import has_peers
 
 PROGRAM = (sys.executable, "-P", "-m", "sunformer")
 
@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_float("patience", Rules.patience, "", 0, flag_values=values)
     flags.DEFINE_float("slow_seconds", Rules.slow_seconds, "", 0, flag_values=values)
     parse(values, arguments[:split])
-    if values.slurm and process_count() > 1:
+    if values.slurm and has_peers():
         raise UserError("launch --slurm calls srun itself; run it once, and not under srun")
     if command[0] == "tune":
         if values.slurm:

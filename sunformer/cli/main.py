@@ -26,6 +26,7 @@ from sunformer.errors import (
 )
 from sunformer.files import harmless
 from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
+from sunformer.perf.gpu_share import follow_gpu_share
 from sunformer.perf.machine import follow_cpu_quota
 
 # Each is a module of this package with `run(arguments)`, imported only when it is called.
@@ -68,6 +69,7 @@ def set_up_process() -> None:
     from sunformer.perf.caches import enable_compilation_cache
 
     follow_cpu_quota()
+    follow_gpu_share()
     keep_freed_memory()
     enable_compilation_cache()
     log = logging.getLogger("sunformer")
@@ -94,6 +96,8 @@ def start() -> None:
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave_unstarted)
     if COMMANDS.keys() & sys.argv[1:2] and HELP_FLAGS.isdisjoint(sys.argv):
+        if sys.argv[1] == "train":  # SIGTERM waits for `train`, which tells the other processes
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         restart_with_huge_pages()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
@@ -127,9 +131,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT, "interrupted")
     except Exception as error:
-        from sunformer.parallel.processes import is_lost_contact, process_count
+        from sunformer.parallel.processes import has_peers, is_lost_contact
 
-        if process_count() == 1:
+        if not has_peers():
             if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
                 cause = str(error).partition("\n")[0] or "MemoryError"
                 leave(USER_ERROR_STATUS, f"out of memory ({cause}); use a smaller model or batch")
@@ -142,9 +146,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def leave(status: int, message: str) -> NoReturn:
-    from sunformer.parallel.processes import process_count
+    from sunformer.parallel.processes import has_peers
 
     print(f"sunformer: {message}", file=sys.stderr, flush=True)
-    if process_count() > 1:  # at a normal exit, JAX waits minutes for the other processes
+    if has_peers():  # at a normal exit, JAX waits minutes for the other processes
         os._exit(status)
     sys.exit(status)

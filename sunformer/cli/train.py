@@ -19,6 +19,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+import jax
+
 from sunformer.cli.results import print_result
 from sunformer.cli.train_flags import parse_training
 from sunformer.cluster.records import ATTEMPT
@@ -35,16 +37,22 @@ _DETAILS = (
 
 def run(arguments: Sequence[str]) -> None:
     config, workdir, is_named, options = parse_training(arguments)
-    processes.start(config.mesh.devices)
-    if not processes.is_rank_zero():
-        logging.getLogger("sunformer").setLevel(logging.ERROR)
+    logging.getLogger("sunformer").addFilter(_is_for_this_rank)
     try:
         summary = train(config, workdir if is_named else None, **options._asdict())
     except Interrupted as stop:
         resume = shlex.join(["sunformer", "train", f"--workdir={stop.workdir}"])
         advice = f", in {stop.workdir}" if ATTEMPT in os.environ else f"; continue with: {resume}"
+        if stop.step is None:  # and there may be no workdir yet
+            advice = ""
         if processes.is_rank_zero():
             print(f"sunformer: {stop}{advice}", file=sys.stderr)
         sys.exit(128 + stop.signal_number)
     if summary:
         print_result(summary, left_out=_DETAILS)
+
+
+def _is_for_this_rank(record: logging.LogRecord) -> bool:
+    """Leaves all but errors to rank 0, once the processes have met."""
+    has_met = jax.distributed.is_initialized()
+    return record.levelno >= logging.ERROR or not has_met or processes.is_rank_zero()

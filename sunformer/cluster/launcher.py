@@ -3,13 +3,13 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from sunformer.cluster.records import ATTEMPT, Attempt
-from sunformer.parallel.processes import LOOPBACK, Launch
+from sunformer.parallel.processes import Launch
+from sunformer.parallel.schedulers import LOOPBACK, free_port
 from sunformer.perf.machine import THREADS, core_count, physical_cores
 
 Process = subprocess.Popen[bytes]
@@ -58,7 +58,7 @@ class Local:
     @contextlib.contextmanager
     def running(self, command: Sequence[str], attempt: Attempt) -> Iterator[Job]:
         slots = self._slots[: self.count]
-        coordinator = f"{self.address(slots[0])}:{_free_port()}"
+        coordinator = f"{self.address(slots[0])}:{free_port()}"
         environment = os.environ | {ATTEMPT: str(attempt.folder)}
         if THREADS in environment:  # they draw on one quota
             environment[THREADS] = str(max(core_count() // self._slot_count, 1))
@@ -125,12 +125,6 @@ def _kill(children: list[Process]) -> None:
         child.kill()
     for child in children:
         child.communicate()
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

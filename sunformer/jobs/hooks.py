@@ -12,6 +12,7 @@ from sunformer.checkpoints.arrays import Arrays
 from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checkpoints.ranking import CONFUSIONS, require_metric
 from sunformer.checkpoints.workdir import Record
+from sunformer.config.fields import TrainConfig
 from sunformer.data.batches import Split
 from sunformer.data.mixture import BY_SOURCE
 from sunformer.jobs.precision import Int8Watch
@@ -44,9 +45,9 @@ def progress(trainer: Trainer, bar: tqdm) -> Hook:
     return show
 
 
-def validate(loop: Loop) -> Record:
+def validate(loop: Loop, before_batch: Callable[[], object] = bool) -> Record:
     """Returns the validation's metrics under their names in the log."""
-    scores = loop.validate()
+    scores = loop.validate(before_batch)
     if not loop.trainer.is_ours:  # whose metrics only a call can tell
         require_metric(scores, loop.trainer.config.train.best_metric)
     return {f"val_{name}": x for name, x in scores.items()}
@@ -62,15 +63,19 @@ def check_best_metric(trainer: Trainer, split: Split) -> None:
         require_metric(blank, metric)
 
 
-def validation(loop: Loop, history: History) -> Hook:
+def _validates_at(step: int, train: TrainConfig) -> bool:
+    return step == train.steps or bool(train.eval_every and step % train.eval_every == 0)
+
+
+def validation(loop: Loop, history: History, before_batch: Callable[[], object]) -> Hook:
     """Returns the hook for validation and early stopping. Later hooks read it from `history`."""
     train = loop.trainer.config.train
 
     def run(step: int, _: Metrics) -> None:
-        is_due = step == train.steps or (train.eval_every and step % train.eval_every == 0)
-        history.validation = validate(loop) if is_due else {}
-        if not is_due:
+        history.validation = {}
+        if not _validates_at(step, train):
             return
+        history.validation = validate(loop, before_batch)
         _log_validation(step, history.validation)
         history.compare(step, history.validation, train.best_metric)
         if train.patience and processes.broadcast(history.is_out_of_patience(train)):
@@ -110,9 +115,11 @@ def records(
     int8_watch: Int8Watch,
     loggers: Sequence[Logger],
     view_names: Sequence[str],
-) -> Hook:
-    """Returns the hook that passes each logged step's record to the loggers.
+    before_batch: Callable[[], object],
+) -> tuple[Hook, Hook]:
+    """Returns the hook that begins each logged step's record, and the one that logs it.
 
+    The validation goes between them, and meanwhile the record is `history.unlogged`.
     Step 0 is the model before any update: its validation, and what the first step measured.
     With any `view_names`, the loop must pause at each logged step.
     """
@@ -123,7 +130,7 @@ def records(
         return validation | int8_watch.errors(loop, history, has_validated=bool(validation))
 
     is_fresh = not loop.step and trainer.config.train.eval_every
-    at_the_start = with_errors(validate(loop)) if is_fresh else {}
+    at_the_start = with_errors(validate(loop, before_batch)) if is_fresh else {}
     first_views = views_of(loop, view_names) if is_fresh else {}
 
     def write(step: int, record: Record, views: Mapping[str, Tree]) -> None:
@@ -131,20 +138,24 @@ def records(
         for logger in loggers:
             logger(numbers, views)
 
-    def run(step: int, metrics: Metrics) -> None:
+    def begin(step: int, metrics: Metrics) -> None:
         history.add(step, float(metrics["loss"]), seconds_before + loop.step_seconds)
         if step == 1 and at_the_start:
             start = {"mean_loss": history.mean_loss, "seconds": 0.0, "skipped_steps": 0}
             write(0, _record(trainer, step, metrics) | start | at_the_start, first_views)
             first_views.clear()
-        if step % trainer.config.train.log_every == 0 or history.validation:
+        train = trainer.config.train
+        if step % train.log_every == 0 or _validates_at(step, train):
             totals = {"mean_loss": history.mean_loss, "seconds": history.seconds}
+            history.unlogged = _record(trainer, step, metrics) | totals
             history.interval = (0.0, 0)
-            validation = with_errors(history.validation)
-            views = views_of(loop, view_names)
-            write(step, _record(trainer, step, metrics) | totals | validation, views)
 
-    return run
+    def finish(step: int, _: Metrics) -> None:
+        record, history.unlogged = history.unlogged, None
+        if record:
+            write(step, record | with_errors(history.validation), views_of(loop, view_names))
+
+    return begin, finish
 
 
 def _record(trainer: Trainer, step: int, metrics: Metrics) -> Record:
@@ -181,7 +192,8 @@ def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Ar
     def save(step: int, _: Metrics) -> None:
         every = loop.trainer.config.checkpoint.every
         is_due = (every and step % every == 0) or history.validation or step == loop.last
-        if step < loop.step or not (is_due or loop.stopped):
+        # A compilation may outlast a scheduler's notice, so none begins with steps unsaved.
+        if step < loop.step or not (is_due or loop.stopped or not loop.is_compiled):
             return
         note(Phase.SAVING)
         release_freed_memory()  # of the last save and evaluation, so that use does not creep up

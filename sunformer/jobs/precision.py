@@ -104,6 +104,10 @@ class Int8Watch:
         log.info("Calibrating int8")
         _use(loop, guard.calibrated(self._measure(loop)))
 
+    def compile(self, loop: Loop) -> None:
+        """Measures once, so that no later check has anything to compile."""
+        self._measure(loop)
+
     def hook(self, loop: Loop, history: History) -> Hook:
         """Returns the hook that promotes layers. It goes before saving, so a resume is exact."""
 

@@ -126,8 +126,9 @@ def _resolve(
     history = resuming.History.of(job, loop.trainer, saved, base, traces.fingerprint)
     if int8_watch.guarded:
         history.note_policy(loop.trainer)
+    last_logged = loop.step - 1 if history.unlogged else loop.step
     for record in read_metrics(workdir):
-        if "val_loss" in record and 0 < record["step"] <= loop.step:
+        if "val_loss" in record and 0 < record["step"] <= last_logged:
             history.compare(record["step"], record, trainer.config.train.best_metric)
     if trainer.config.train.patience and processes.broadcast(
         history.is_out_of_patience(trainer.config.train)

@@ -158,6 +158,9 @@ class History:
     validation: JsonObject  # at the latest step, if there was one
     first_errors: dict[str, dict[str, float]]  # by format and layer, when first measured
     best: Best | None = None  # of the validations after step 0, which the metrics' log has
+    # The latest step's record, until it is logged. A checkpoint has one if a signal cut that
+    # step's validation short, and the resumed run begins with it.
+    unlogged: JsonObject | None = None
 
     @classmethod
     def of(
@@ -203,7 +206,8 @@ class History:
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         errors = {k.removesuffix("_error"): x for k, x in info.items() if k.endswith("_error")}
-        return cls(about, replaced, info.get("losses", []), seconds, interval, validation, errors)
+        kept = info.get("losses", []), seconds, interval, validation, errors
+        return cls(about, replaced, *kept, unlogged=info.get("unlogged"))
 
     def note_policy(self, trainer: Trainer) -> None:
         """Records the formats that a guarded run has come to, for its next checkpoint."""
@@ -251,6 +255,8 @@ class History:
         kept |= {
             f"{format}_error": errors for format, errors in self.first_errors.items() if errors
         }
+        if self.unlogged:
+            kept["unlogged"] = self.unlogged
         return self.about | kept | {"val_loss": self.validation.get("val_loss")}
 
 

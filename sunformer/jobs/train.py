@@ -4,9 +4,9 @@ With several processes, all take the same steps, and the first alone writes file
 """
 
 import contextlib
+import functools
 import gc
 import logging
-import signal
 from collections.abc import Callable, Mapping, Sequence
 
 import optax
@@ -23,11 +23,11 @@ from sunformer.config.files import updated
 from sunformer.data.arrays import Columns
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
-from sunformer.jobs import monitoring, reporting
+from sunformer.jobs import monitoring, reporting, signals
 from sunformer.jobs.hooks import Logger, deferring, progress, records, saving, validate, validation
 from sunformer.jobs.resolve import Run, resolve
 from sunformer.jobs.settings import config_for, workdir_for
-from sunformer.jobs.signals import Interrupted, deferred_signals
+from sunformer.jobs.signals import Interrupted, Preemption
 from sunformer.jobs.user_hooks import UserHook, checked_hooks, metrics_from, views_for
 from sunformer.logs import log_shown
 from sunformer.models.block import Block
@@ -37,6 +37,8 @@ from sunformer.tasks.base import Task
 from sunformer.tasks.objective import LossFunction
 from sunformer.training import memory, snapshot
 from sunformer.training.diagnosis import check_outcome
+from sunformer.training.loop import Hook
+from sunformer.training.losses import Metrics
 from sunformer.training.model_def import Trainable
 from sunformer.training.parts import CustomParts, UserModel, resolve_parts
 
@@ -64,6 +66,8 @@ def train(
     order: Sequence[int] | None = None,
 ) -> JsonObject | None:
     """Trains, or resumes the run in `workdir`. The first process returns the summary.
+
+    Ctrl-C, or SIGTERM to any process, saves the run and then raises `KeyboardInterrupt`.
 
     Args:
       config: a preset's name, a file or a `Config`. None is the run's own, or the default.
@@ -95,30 +99,35 @@ def train(
                 "policy must be a sunformer.Policy; give a name as precision.policy alone"
             )
         config = updated(config, {"precision.policy": "policy.json"})
-    processes.start(config.mesh.devices)
-    if not workdir:
-        folder = workdir_for(processes.broadcast(str(folder)))
     given = CustomParts(
         model, block, data, validation_data, objective, trainable, optimizer, policy
     )
     options = Options(profile, probe, timestamps, order)
 
-    shown = log_shown() if processes.is_rank_zero() else contextlib.nullcontext()
-    with shown, resolve(*resolve_parts(config, given), folder, options) as run:
-        if processes.is_rank_zero():
-            _lead(run, hooks, profile)
-        else:
-            _run(run, (), profile)
-        if isinstance(model, nnx.Module):
-            load_into(model, snapshot.to_arrays(run.loop.trainer, run.loop.state))
-        return read_summary(folder) if processes.is_rank_zero() else None
+    with Preemption(folder).watching() as preemption:
+        processes.start(config.mesh.devices)
+        preemption.joined()
+        if not workdir:
+            folder = preemption.workdir = workdir_for(processes.broadcast(str(folder)))
+        preemption.check()
+        shown = log_shown() if processes.is_rank_zero() else contextlib.nullcontext()
+        with shown, resolve(*resolve_parts(config, given), folder, options) as run:
+            if processes.is_rank_zero():
+                _lead(run, preemption, hooks, profile)
+            else:
+                _run(run, preemption, (), profile)
+            if isinstance(model, nnx.Module):
+                load_into(model, snapshot.to_arrays(run.loop.trainer, run.loop.state))
+            preemption.check()
+            return read_summary(folder) if processes.is_rank_zero() else None
 
 
-def _lead(run: Run, hooks: Sequence[UserHook], profile: bool) -> None:
+def _lead(run: Run, preemption: Preemption, hooks: Sequence[UserHook], profile: bool) -> None:
     """Runs rank 0's part: the steps, and the files that are written before and after them."""
     loop, workdir, history = run.loop, run.workdir, run.history
     reporting.log_start(loop, workdir, run.int8_watch.guarded)
-    if (first_step := loop.step) < loop.last:
+    first_step, relogs = loop.step, bool(history.unlogged)
+    if first_step < loop.last or relogs:
         history.write_settings(workdir, loop.trainer.model_def.policy)
         record_start(workdir, first_step)
         (workdir / "summary.json").unlink(missing_ok=True)  # of a shorter run that this extends
@@ -132,9 +141,10 @@ def _lead(run: Run, hooks: Sequence[UserHook], profile: bool) -> None:
             )
         else:
             log.info("The run has finished already")
-    with contextlib.closing(MetricsLog(workdir, first_step)) as metrics_log:
+    with contextlib.closing(MetricsLog(workdir, first_step, relogs)) as metrics_log:
         loggers = [*map(_adding, hooks), lambda record, _: metrics_log.write(record)]
-        _run(run, loggers, profile, [name for hook in hooks for name in views_for(hook)])
+        view_names = [name for hook in hooks for name in views_for(hook)]
+        _run(run, preemption, loggers, profile, view_names)
     if not read_summary(workdir):
         reporting.write_sample(loop, workdir)
         summary = reporting.summary(loop, loop.step - first_step, history, workdir)
@@ -148,25 +158,35 @@ def _adding(hook: UserHook) -> Logger:
 
 
 def _run(
-    run: Run, loggers: Sequence[Logger], profile: bool, view_names: Sequence[str] = ()
+    run: Run,
+    preemption: Preemption,
+    loggers: Sequence[Logger],
+    profile: bool,
+    view_names: Sequence[str] = (),
 ) -> None:
     """Compiles the step and runs the loop with its hooks. Every process must call this."""
     loop, workdir, attempt, history, originals, int8_watch = run
     trainer, config = loop.trainer, loop.trainer.config
     is_first = processes.is_rank_zero()
     with monitoring.records(trainer, attempt, loop.step), contextlib.ExitStack() as stack:
+        preemption.check()
         if loop.step < loop.last:
             log.info("Compiling the step")
             memory.check_compiled(trainer, loop.compiled())
             reporting.log_attention(loop)
-            processes.broadcast(None)  # Gloo gives up on a group's first meeting after 30 seconds
+            _compile_the_rest(run, preemption)
         if profile:
             reporting.write_profile(loop, workdir)
         errors, checkpoints = list[Exception](), Checkpoints(workdir)
         view_names = processes.broadcast(view_names)
         loggers = [deferring(x, errors) for x in loggers]
-        logging_hook = records(loop, history, int8_watch, loggers, view_names)
+        in_time = functools.partial(preemption.check, after=signals.VALIDATION_SECONDS)
+        begin_record, log_record = records(loop, history, int8_watch, loggers, view_names, in_time)
+        assess = validation(loop, history, in_time), log_record, int8_watch.hook(loop, history)
+        if history.unlogged:
+            _finish_saved_step(run, preemption, assess, checkpoints)
         gc.collect()  # or what tracing left behind stalls an early step, and spoils the times
+        preemption.check()
 
         bar = tqdm(
             initial=loop.step,
@@ -175,26 +195,80 @@ def _run(
             mininterval=1,
             disable=not is_first,
         )
-        signals = stack.enter_context(deferred_signals())
+        save = saving(loop, history, checkpoints, originals)
         hooks = (
             progress(trainer, stack.enter_context(bar)),
-            validation(loop, history),
-            logging_hook,
-            int8_watch.hook(loop, history),
-            saving(loop, history, checkpoints, originals),
+            begin_record,
+            *assess,
+            save,
+            _recompiling(run, preemption, checkpoints),
         )
         pauses = [config.train.eval_every, config.checkpoint.every, int8_watch.interval]
         if view_names:
             pauses.append(config.train.log_every)
-        try:
-            loop.run(hooks, pauses, lambda: bool(signals or errors))
-        finally:
-            if is_first:
-                checkpoints.finish(config.checkpoint.keep)
-        processes.broadcast(None)  # nobody leaves before the last save is whole
+        with preemption.unsaved():
+            try:
+                loop.run(hooks, pauses, lambda: preemption.is_asked() or bool(errors))
+            except Interrupted:  # in a validation, or else with the step saved already
+                loop.stopped = True
+                if history.unlogged:
+                    save(loop.step, {})
+            finally:
+                if is_first:
+                    checkpoints.finish(config.checkpoint.keep)
+            processes.broadcast(None)  # nobody leaves before the last save is whole
+            preemption.step = loop.step
         if errors:
             raise errors[0]
         if loop.step < loop.last:
-            raise Interrupted(signals[0] if signals else signal.SIGTERM, loop.step, workdir)
-        history.validation = history.validation or validate(loop)
+            raise preemption.interruption()
+        preemption.check()
+        history.validation = history.validation or validate(loop, in_time)
         check_outcome(trainer, history.losses, history.validation["val_loss"])
+
+
+def _compile_the_rest(run: Run, preemption: Preemption) -> None:
+    """Compiles what the hooks will run, now that a signal would find no step unsaved."""
+    loop = run.loop
+    preemption.check()  # also a barrier: Gloo gives up on a group's first meeting after 30 seconds
+    loop.trainer.compile_evaluation(loop.state, loop.dataset.validation)
+    run.int8_watch.compile(loop)
+
+
+def _recompiling(run: Run, preemption: Preemption, checkpoints: Checkpoints) -> Hook:
+    """Returns the hook that compiles a replaced trainer, once its step's checkpoint is whole."""
+    loop = run.loop
+
+    def compile_anew(step: int, _: Metrics) -> None:
+        if loop.is_compiled or loop.stopped:
+            return
+        if processes.is_rank_zero():
+            checkpoints.finish(loop.trainer.config.checkpoint.keep)
+        preemption.step = step
+        preemption.check()
+        with preemption.saved():
+            loop.compiled()
+            _compile_the_rest(run, preemption)
+
+    return compile_anew
+
+
+def _finish_saved_step(
+    run: Run, preemption: Preemption, hooks: Sequence[Hook], checkpoints: Checkpoints
+) -> None:
+    """Validates and logs the step at which a signal cut the validation short.
+
+    Its checkpoint gets the validation, by which the best one is chosen. It keeps `unlogged` unless
+    it is the last, so that another resume from it would repeat the int8 guard's decision too.
+    """
+    loop, history = run.loop, run.history
+    for hook in hooks:
+        hook(loop.step, {})
+    changes = {name: history.info()[name] for name in ("validation", "val_loss")}
+    if loop.step == loop.last:
+        changes["unlogged"] = None
+    if processes.is_rank_zero():
+        checkpoints.amend(loop.step, changes)
+    if loop.step < loop.last and not loop.is_compiled:
+        loop.compiled()
+        _compile_the_rest(run, preemption)

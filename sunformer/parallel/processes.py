@@ -1,7 +1,6 @@
-"""Multi-host start-up: joins processes by `jax.distributed`, under our launcher, Slurm or MPI."""
+"""Multi-host start-up: joins processes by `jax.distributed`, under a launcher or scheduler."""
 
 import functools
-import importlib.util
 import json
 import logging
 import os
@@ -17,10 +16,11 @@ from jax.experimental import multihost_utils
 
 from sunformer.errors import UserError
 from sunformer.parallel.mesh import simulate_devices
+from sunformer.parallel.schedulers import LOOPBACK, Rendezvous, announces_several, find_rendezvous
 from sunformer.perf.allocator import keep_larger_blocks
+from sunformer.perf.gpu_share import follow_gpu_share
 from sunformer.perf.machine import follow_cpu_quota
 
-LOOPBACK = "127.0.0.1"
 _LAUNCH = "SUNFORMER_LAUNCH"
 # NCCL's ncclRemoteError and ncclSystemError. Its other errors are this process's own.
 _LOST_CONTACT = re.compile(r"Gloo|NCCL.*(remote process exited|unhandled system error)", re.DOTALL)
@@ -45,87 +45,80 @@ class Launch(NamedTuple):
         return cls(*json.loads(os.environ[_LAUNCH])) if _LAUNCH in os.environ else None
 
 
-class _Scheduler(NamedTuple):
-    """The names of the environment variables that a scheduler sets for each process."""
-
-    size: str
-    rank: str
-    local_rank: str  # among those on its host
-
-
-_SLURM = _Scheduler("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID")
-_OPEN_MPI = _Scheduler("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
-_MPICH = _Scheduler("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID")
-
-
-def _scheduler() -> _Scheduler | None:
-    """Detects Slurm or MPI. mpirun may start its daemons with srun, and srun may set PMI_SIZE."""
-    order = (_MPICH, _SLURM) if _MPICH.local_rank in os.environ else (_SLURM, _MPICH)
-    return next((x for x in (_OPEN_MPI, *order) if x.size in os.environ), None)
-
-
-def process_count() -> int:
-    """Returns how many processes were started together, without starting JAX."""
+def has_peers() -> bool:
+    """Returns whether this is one of several processes, without starting JAX."""
     if launch := Launch.own():
-        return launch.processes
-    return int(os.environ[scheduler.size]) if (scheduler := _scheduler()) else 1
+        return launch.processes > 1
+    return jax.distributed.is_initialized() or announces_several()
 
 
 def start(devices: int | None) -> None:
-    """Joins the other processes, if any, with `devices` between them. Call it before JAX starts."""
+    """Joins the other processes, if any, with `devices` between them. Call it before JAX starts.
+
+    If the program has called `jax.distributed.initialize` itself, that is the job.
+    """
     follow_cpu_quota()
+    follow_gpu_share()
     if jax.distributed.is_initialized():
+        simulate_devices(devices)  # to count the processes would start JAX
+    elif not _join(devices):
         return
-    count, launch = process_count(), Launch.own()
-    simulate_devices(devices, count)
-    if launch:
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
-    gpus = _local_gpus(-(-(devices or 1) // count))
-    if count == 1:
-        if gpus:
-            for platform in ("cuda", "rocm"):
-                jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus)))
-        return
-    rendezvous = _rendezvous_arguments(count)
-    _keep_standard_output_for_results()
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # On JAX 0.12, collectives pair up only between programs that are equal down to their source
     # locations, and the first process gets to the step by other calls than the rest.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    if launch:
-        _keep_gloo_on(launch.address)
-    jax.distributed.initialize(local_device_ids=gpus, **rendezvous)
     keep_larger_blocks()
-    if jax.process_count() != count:
-        raise UserError(
-            f"{count} processes were started, but {jax.process_count()} joined; "
-            "is mpi4py built for another MPI than mpirun's?"
-        )
     broadcast(None)  # connects now: Gloo gives up on a first meeting after 30 seconds
 
 
-def _rendezvous_arguments(count: int) -> dict[str, Any]:
-    """Returns the arguments with which `jax.distributed.initialize` finds the other processes."""
-    explicit = {"num_processes": count, "cluster_detection_method": "deactivate"}
+def _join(devices: int | None) -> bool:
+    """Starts `jax.distributed`, unless this process is alone. Returns whether it did."""
     if launch := Launch.own():
-        where = dict.fromkeys(
-            ("coordinator_address", "coordinator_bind_address"), launch.coordinator
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+        place = Rendezvous(
+            launch.processes, launch.rank, launch.coordinator, address=launch.address
         )
-        return explicit | where | {"process_id": launch.rank}
-    scheduler = _scheduler()
-    if scheduler in (None, _SLURM) or "OMPI_MCA_orte_hnp_uri" in os.environ:  # of Open MPI 4
-        return {}
-    if scheduler and os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        return explicit | {"process_id": int(os.environ[scheduler.rank])}
-    if importlib.util.find_spec("mpi4py"):
-        return {"cluster_detection_method": "mpi4py"}
-    raise UserError(
-        f"this mpirun does not tell its {count} processes where to meet; install mpi4py, or set "
-        "JAX_COORDINATOR_ADDRESS=HOST:PORT for all of them, to rank 0's host and a free port"
-    )
+    else:
+        place = find_rendezvous()
+    simulate_devices(devices, place.count or 1)
+    gpus = _local_gpus(-(-(devices or 1) // (place.count or 1)), place.local_rank)
+    if place.count == 1:
+        if gpus:
+            for platform in ("cuda", "rocm"):
+                jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus)))
+        return False
+
+    _keep_standard_output_for_results()
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if place.address:
+        _keep_gloo_on(place.address)
+    is_on_one_address = launch or place.address == LOOPBACK
+    try:
+        jax.distributed.initialize(
+            coordinator_address=place.coordinator,
+            num_processes=place.count,
+            process_id=place.rank,
+            local_device_ids=gpus,
+            cluster_detection_method=place.detection,
+            coordinator_bind_address=place.coordinator if is_on_one_address else None,
+        )
+    except Exception as error:  # Kubernetes's client raises many kinds
+        if place.count:
+            raise
+        cause = " ".join(str(error).split()).partition(". ")[0][:200]
+        raise UserError(
+            f"JAX could not find this indexed Job's other pods ({cause}); give it a headless "
+            "service and the right to read pods and jobs, as examples/kubernetes/ does, or set "
+            "JAX_NUM_PROCESSES=1 if each pod is a run of its own"
+        ) from None
+    if place.count and jax.process_count() != place.count:
+        raise UserError(
+            f"{place.count} processes were started, but {jax.process_count()} joined; "
+            "is mpi4py built for another MPI than mpirun's?"
+        )
+    return True
 
 
-def _local_gpus(needed: int) -> list[int] | None:
+def _local_gpus(needed: int, local_rank: int | None) -> list[int] | None:
     """Returns this process's indices among its visible GPUs, or None to let JAX choose.
 
     JAX would take the one at the local rank, which a task that sees only its own does not have.
@@ -133,12 +126,15 @@ def _local_gpus(needed: int) -> list[int] | None:
     if launch := Launch.own():
         indices = range(launch.slot * needed, (launch.slot + 1) * needed)
         return list(indices) if launch.slots > 1 else None
-    scheduler, get = _scheduler(), os.environ.get
-    if not scheduler or process_count() == 1 or get("JAX_LOCAL_DEVICE_IDS"):
+    get = os.environ.get
+    if local_rank is None or get("JAX_LOCAL_DEVICE_IDS"):
         return None
     by_type = get("SLURM_GPUS_PER_TASK", "").split(",")  # such as 2, or a100:2
-    count = max(needed, sum(int(x.rpartition(":")[2] or 0) for x in by_type))
-    first = count * int(get(scheduler.local_rank, 0))
+    per_task = sum(int(x.rpartition(":")[2] or 0) for x in by_type)
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # the task is torchrun, whose processes share them
+        per_task //= int(get("LOCAL_WORLD_SIZE", 1))
+    count = max(needed, per_task)
+    first = count * local_rank
     visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
     visible_count = len(visible.split(",")) if visible else first + count
     if count < visible_count < first + count:  # right only if each group of tasks has its own
@@ -181,6 +177,13 @@ def _keep_gloo_on(address: str) -> None:
 def is_rank_zero() -> bool:
     """Returns whether this is the process that logs and writes files."""
     return jax.process_index() == 0
+
+
+def in_any(value: bool) -> bool:
+    """Returns whether `value` is true in any process. All must call this."""
+    if jax.process_count() == 1:
+        return value
+    return bool(multihost_utils.process_allgather(np.int32(value)).any())
 
 
 def broadcast(value: Any) -> Any:

@@ -100,6 +100,10 @@ class Loop:
         self.trainer = trainer
         self._compiled = None
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
     def compiled(self) -> Tree:
         """Returns `Trainer.step` compiled ahead of time, and compiles it on the first call."""
         if self._compiled is None:
@@ -128,5 +132,5 @@ class Loop:
         if not self.trainer.timestamps:
             note(phase)
 
-    def validate(self) -> Metrics:
-        return self.trainer.evaluate(self.state, self.dataset.validation)
+    def validate(self, before_batch: Callable[[], object] = bool) -> Metrics:
+        return self.trainer.evaluate(self.state, self.dataset.validation, before_batch)

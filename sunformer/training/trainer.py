@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -266,15 +266,19 @@ class Trainer:
         """Returns the inner optimizer's state as one device would have it. All processes call."""
         return self.sharding.unshard_optimizer(self.updater.inner_state(state))
 
-    def evaluate(self, state: TrainState, split: Split) -> Metrics:
+    def evaluate(
+        self, state: TrainState, split: Split, before_batch: Callable[[], object] = bool
+    ) -> Metrics:
         """Returns the task's metrics over all of a split, with `loss` among them.
 
         They are of the average of the weights, if the run keeps one. All processes call this.
+        `before_batch` may raise, to give up.
         """
-        weights = self.updater.with_model_weights(self._averaged(state)).only_weights()
+        weights = self._evaluated_weights(state)
 
         def score(batch: AnyBatch) -> Tree:
             note(Phase.EVALUATING)
+            before_batch()
             with tracing_for_this_device():
                 return self._score(weights, batch)
 
@@ -283,6 +287,16 @@ class Trainer:
             return self.task.metrics(scores, part, self.model_def.architecture)
 
         return split.metrics(metrics) if isinstance(split, Mixture) else metrics(split)
+
+    def compile_evaluation(self, state: TrainState, split: Split) -> None:
+        """Scores one batch, so that `evaluate` has nothing to compile. All processes call this."""
+        note(Phase.COMPILING)
+        batch = next(self.loader.eval_batches(split))
+        with tracing_for_this_device():
+            jax.block_until_ready(self._score(self._evaluated_weights(state), batch))
+
+    def _evaluated_weights(self, state: TrainState) -> TrainState:
+        return self.updater.with_model_weights(self._averaged(state)).only_weights()
 
     def _averaged(self, state: TrainState) -> TrainState:
         if not self.config.optimizer.ema_decay:

@@ -11,6 +11,7 @@ import time
 import jax
 import numpy as np
 import pytest
+from jaxlib import xla_client
 
 from sunformer.cli import main, report
 from sunformer.cluster import launcher, links
@@ -24,20 +25,25 @@ SLURM = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 3, "SLURM_LOCALID": 1}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": 4, "OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
 MPICH = {"PMI_SIZE": 4, "PMI_RANK": 3, "MPI_LOCALRANKID": 1}
 DAEMONS = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 1, "SLURM_LOCALID": 0}  # mpirun's, by srun
+KUBEFLOW = {"JAX_NUM_PROCESSES": 4, "JAX_PROCESS_ID": 3, "JAX_COORDINATOR_ADDRESS": "a:1"}
+INDEXED = {"JOB_COMPLETION_INDEX": 3, "KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+SKYPILOT = {"SKYPILOT_NUM_NODES": 4, "SKYPILOT_NODE_RANK": 3, "SKYPILOT_NODE_IPS": "a\nb\nc\nd"}
+TORCH = {"WORLD_SIZE": 4, "RANK": 3, "MASTER_ADDR": "a", "MASTER_PORT": 29500}
+TORCHRUN = TORCH | {"TORCHELASTIC_RUN_ID": "none", "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}
 
 
 @pytest.fixture
 def started(monkeypatch):
     """Returns what `start` tells JAX, under these variables. Nothing connects."""
 
-    def start(variables, devices=None, mpi4py=None):
+    def start(variables, devices=None, installed=None):
         told = {}
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", {name: str(x) for name, x in variables.items()})
-            patch.setattr(importlib.util, "find_spec", lambda _: mpi4py)
+            patch.setattr(importlib.util, "find_spec", lambda _: installed)
             patch.setattr(jax.distributed, "initialize", lambda *_, **named: told.update(named))
             patch.setattr(jax.config, "update", told.__setitem__)
-            patch.setattr(jax, "process_count", processes.process_count)
+            patch.setattr(jax, "process_count", lambda: told["num_processes"])
             for name in ("_keep_standard_output_for_results", "_end_with_launcher"):
                 patch.setattr(processes, name, lambda: None)
             for name in ("_keep_gloo_on", "broadcast"):
@@ -52,16 +58,116 @@ def started(monkeypatch):
 def test_mpirun_makes_one_job_or_is_refused(started, mpi):
     told = started(mpi | {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:1"})
     assert (told["num_processes"], told["process_id"], told["local_device_ids"]) == (4, 3, [1])
-    assert started(mpi, mpi4py=True)["cluster_detection_method"] == "mpi4py"
+    assert started(mpi, installed=True)["cluster_detection_method"] == "mpi4py"
     with pytest.raises(UserError, match="install mpi4py, or set JAX_COORDINATOR_ADDRESS"):
         started(mpi)
 
 
 @pytest.mark.parametrize(
-    "variables", [SLURM | {"PMI_SIZE": 4}, OPEN_MPI | {"OMPI_MCA_orte_hnp_uri": "1;tcp://a:1"}]
+    ("variables", "method"),
+    [
+        (SLURM | {"PMI_SIZE": 4}, "slurm"),
+        (SLURM | TORCH | {"RANK": 0}, "slurm"),  # as a batch script exports them for PyTorch
+        (OPEN_MPI | {"OMPI_MCA_orte_hnp_uri": "1;tcp://a:1"}, "ompi"),
+        (INDEXED, None),
+    ],
 )
-def test_what_jax_detects_is_left_to_it(started, variables):
-    assert "cluster_detection_method" not in started(variables)
+def test_what_jax_detects_is_left_to_it(started, variables, method):
+    told = started(variables, installed=True)
+    assert (told["cluster_detection_method"], told["coordinator_address"]) == (method, None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "coordinator", "gpus"),
+    [
+        (KUBEFLOW, "a:1", None),
+        (KUBEFLOW | INDEXED | {"JOB_COMPLETION_INDEX": 0}, "a:1", None),
+        (KUBEFLOW | INDEXED | {"JAX_PROCESS_ID": ""}, "a:1", None),
+        (KUBEFLOW | {"JAX_COORDINATOR_ADDRESS": "a", "JAX_COORDINATOR_PORT": 2}, "a:2", None),
+        (KUBEFLOW | {"SLURM_STEP_NUM_TASKS": 1}, "a:1", None),
+        (SKYPILOT, "a:8476", None),
+        (SKYPILOT | {"JAX_COORDINATOR_PORT": 2}, "a:2", None),
+        (TORCH, "a:29500", None),  # a PyTorchJob's pod has all its GPUs
+        (TORCH | {"MASTER_ADDR": "fd00::1"}, "[fd00::1]:29500", None),
+        (TORCHRUN, "a:29501", [1]),
+        (TORCHRUN | {"LOCAL_WORLD_SIZE": 4}, "127.0.0.1:29501", [1]),
+        (TORCHRUN | DAEMONS | {"SLURM_GPUS_PER_TASK": 4}, "a:29501", [2, 3]),
+        (TORCHRUN | SKYPILOT | {"SKYPILOT_NODE_RANK": 0}, "a:29501", [1]),
+    ],
+)
+def test_a_schedulers_variables_make_one_job(started, variables, coordinator, gpus):
+    told = started(variables)
+    assert (told["num_processes"], told["process_id"]) == (4, 3)
+    assert (told["coordinator_address"], told["local_device_ids"]) == (coordinator, gpus)
+    assert told["cluster_detection_method"] == "deactivate"
+    is_local = coordinator.startswith("127")
+    assert told["coordinator_bind_address"] == (coordinator if is_local else None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (KUBEFLOW | {"JAX_COORDINATOR_ADDRESS": ""}, "where they meet; set JAX_COORDINATOR_ADD"),
+        (KUBEFLOW | {"JAX_COORDINATOR_ADDRESS": "a"}, "must be HOST:PORT"),
+        (KUBEFLOW | {"JAX_PROCESS_ID": ""}, "which one this is; set JAX_PROCESS_ID"),
+        (KUBEFLOW | {"JAX_PROCESS_ID": 4}, "must be below JAX_NUM_PROCESSES=4"),
+        (KUBEFLOW | {"JAX_NUM_PROCESSES": "$(N)"}, "JAX_NUM_PROCESSES must be a whole number"),
+        ({"JAX_PROCESS_ID": 1}, "without JAX_NUM_PROCESSES"),
+        (TORCH | {"MASTER_ADDR": ""}, "where they meet; set MASTER_ADDR"),
+        (SKYPILOT | {"SKYPILOT_NODE_IPS": "a"}, "where they meet; set SKYPILOT_NODE_IPS"),
+        (INDEXED, "install `jax.k8s.`"),
+    ],
+)
+def test_several_processes_that_cannot_meet_are_refused(started, variables, message):
+    with pytest.raises(UserError, match=message):
+        started(variables)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": 8},
+        {"WORLD_SIZE": 1, "RANK": 0},
+        {"SKYPILOT_NUM_NODES": 1},
+        *(x | {"JAX_NUM_PROCESSES": 1} for x in (SLURM, INDEXED, TORCHRUN)),
+    ],
+)
+def test_one_process_joins_nothing(started, variables):
+    assert "num_processes" not in started(variables)
+
+
+def test_after_the_users_own_initialize_programs_lose_their_source_locations(started, monkeypatch):
+    """With them, JAX 0.12 pairs no collectives between ranks that got there by other calls."""
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    assert started(KUBEFLOW) == {"jax_traceback_in_locations_limit": 0}
+
+
+FRACTION, OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+KAI = {"GPU_PORTION": "0.5", "RUNAI_NUM_OF_GPUS": "0.5"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "fraction"),
+    [
+        (KAI, 0.375),
+        ({"RUNAI_NUM_OF_GPUS": "0.2"}, 0.15),
+        ({"RUNAI_NUM_OF_GPUS": "8"}, None),
+        (KAI | {OLD_FRACTION: "0.9"}, 0.375),  # as an image sets it
+        (KAI | {FRACTION: "0.45"}, 0.45),
+        (KAI | {"RUNAI_PROJECT": "a"}, None),  # where JAX sees only the share
+        (KAI | {"RUNAI_PROJECT": "a", "GPU_PORTION": "0.2"}, 0.15),  # a sweep in such a pod
+    ],
+)
+def test_jaxs_pool_keeps_to_a_share_of_a_gpu(monkeypatch, variables, fraction):
+    monkeypatch.setattr(os, "environ", dict(variables))
+    for _ in range(2):
+        processes.start(None)
+        assert xla_client.generate_pjrt_gpu_plugin_options().get("memory_fraction") == fraction
+
+
+def test_a_share_that_is_no_number_is_refused(started):
+    with pytest.raises(UserError, match="GPU_PORTION must be a share"):
+        started({"GPU_PORTION": "50%"})
 
 
 @pytest.mark.parametrize(
