@@ -158,6 +158,7 @@ class History:
     validation: JsonObject  # at the latest step, if there was one
     first_errors: dict[str, dict[str, float]]  # by format and layer, when first measured
     best: Best | None = None  # of the validations after step 0, which the metrics' log has
+    tokens_seen: float = 0  # NaN for a user's arrays, or if it began before checkpoints held that
     # The latest step's record, until it is logged. A checkpoint has one if a signal cut that
     # step's validation short, and the resumed run begins with it.
     unlogged: JsonObject | None = None
@@ -207,7 +208,8 @@ class History:
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         errors = {k.removesuffix("_error"): x for k, x in info.items() if k.endswith("_error")}
         kept = info.get("losses", []), seconds, interval, validation, errors
-        return cls(about, replaced, *kept, unlogged=info.get("unlogged"))
+        tokens = info.get("tokens_seen", math.nan) if saved else 0
+        return cls(about, replaced, *kept, tokens_seen=tokens, unlogged=info.get("unlogged"))
 
     def note_policy(self, trainer: Trainer) -> None:
         """Records the formats that a guarded run has come to, for its next checkpoint."""
@@ -252,6 +254,7 @@ class History:
 
     def info(self) -> JsonObject:
         kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
+        kept["tokens_seen"] = self.tokens_seen
         kept |= {
             f"{format}_error": errors for format, errors in self.first_errors.items() if errors
         }
