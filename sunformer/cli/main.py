@@ -67,6 +67,8 @@ def start() -> None:
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave_unstarted)
     if COMMANDS.keys() & sys.argv[1:2] and HELP_FLAGS.isdisjoint(sys.argv):
+        if sys.argv[1] == "train":  # SIGTERM waits for `train`, which tells the other processes
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         restart_with_huge_pages()
         collect_garbage_seldom()
         importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
@@ -100,9 +102,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT, "interrupted")
     except Exception as error:
-        from sunformer.parallel.processes import is_lost_contact, process_count
+        from sunformer.parallel.processes import has_peers, is_lost_contact
 
-        if process_count() == 1:
+        if not has_peers():
             if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
                 cause = str(error).partition("\n")[0] or "MemoryError"
                 leave(USER_ERROR_STATUS, f"out of memory ({cause}); use a smaller model or batch")
@@ -115,9 +117,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def leave(status: int, message: str) -> NoReturn:
-    from sunformer.parallel.processes import process_count
+    from sunformer.parallel.processes import has_peers
 
     print(f"sunformer: {message}", file=sys.stderr, flush=True)
-    if process_count() > 1:  # at a normal exit, JAX waits minutes for the other processes
+    if has_peers():  # at a normal exit, JAX waits minutes for the other processes
         os._exit(status)
     sys.exit(status)

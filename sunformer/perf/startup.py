@@ -5,6 +5,7 @@ import logging
 import sys
 
 from sunformer.perf.allocator import keep_freed_memory
+from sunformer.perf.gpu_share import follow_gpu_share
 from sunformer.perf.machine import follow_cpu_quota
 
 # Importing and tracing make millions of objects that live on, and each collection walks them.
@@ -20,6 +21,7 @@ def set_up_process() -> None:
     from sunformer.perf.caches import enable_compilation_cache
 
     follow_cpu_quota()
+    follow_gpu_share()
     keep_freed_memory()
     enable_compilation_cache()
     log = logging.getLogger("sunformer")
