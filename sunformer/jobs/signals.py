@@ -21,6 +21,7 @@ import jax
 
 from sunformer.cleanup import clean_up_now
 from sunformer.cluster.notices import NoticeBoard
+from sunformer.cluster.ray_drain import is_draining
 from sunformer.cluster.signals import handled_by
 from sunformer.parallel import processes
 
@@ -162,6 +163,8 @@ class Preemption:
                     return
                 if signal.SIGTERM in numbers:
                     self._note(signal.SIGTERM)
+            if is_draining():
+                self._note(signal.SIGTERM)
             notices = self._exchange_notices()
             with self._lock:
                 waited = time.monotonic() - max(self._asked_at, self._saved_since)

@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 
+from sunformer.cluster.ray_drain import is_draining
 from sunformer.errors import UserError, argument
 from sunformer.sweeps.calls import Failed, Lost, Outcome
 from sunformer.sweeps.executor import Executor, Resources
@@ -163,18 +164,10 @@ def _call_on_node(path: Path, environment: Mapping[str, str], priority: int) -> 
         with futures.ThreadPoolExecutor(1) as thread:
             outcome = thread.submit(worker.call, path)
             try:
-                while not futures.wait([outcome], _POLL_SECONDS).done and not _is_draining():
+                while not futures.wait([outcome], _POLL_SECONDS).done and not is_draining():
                     pass
             finally:
                 worker.interrupt()
         return outcome.result()
     finally:
         worker.close()
-
-
-def _is_draining() -> bool:
-    """Returns whether this node is being pre-empted. Ray has no public way to ask."""
-    import ray
-    from ray._private.state import state
-
-    return ray.get_runtime_context().get_node_id() in state.get_draining_nodes()

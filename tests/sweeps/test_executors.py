@@ -15,6 +15,7 @@ import pytest
 
 from experiments.schedulers.clusters import wait_until
 from sunformer.checkpoints.workdir import read_metrics
+from sunformer.cluster.ray_drain import is_draining
 from sunformer.sweeps.calls import Call, Failed, Returned
 from sunformer.sweeps.executor import Resources
 from sunformer.sweeps.opening import open_executor
@@ -97,9 +98,7 @@ def probe_ray(folder):
 
         from ray._common.usage import usage_lib
 
-        from sunformer.sweeps.ray import _is_draining
-
-        assert _is_draining() is False
+        assert is_draining() is False
         (head,) = (x for x in family if any(y.endswith("dashboard.py") for y in x.cmdline()))
         asked = []
         usage_lib.get_cloud_from_metadata_requests = lambda: asked.append(True)
