@@ -81,7 +81,7 @@ def _connect(address: str) -> None:
 
     try:
         ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+    except (ConnectionError, ValueError) as error:
         raise UserError(f"cannot reach a Ray cluster at {address}: {error}") from None
 
 
