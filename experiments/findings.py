@@ -10,7 +10,9 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from sunformer.analysis.intervals import Estimate, estimate
 from sunformer.analysis.plots import new_figure
+from sunformer.analysis.seed_plots import draw_rows
 from sunformer.perf.timing import Timing
 
 Row = dict[str, object]  # by column; a cell is shown by `str`
@@ -39,6 +41,10 @@ class Finding:
             each.grid(alpha=0.3)
         return axes
 
+    def claim_rows(self) -> Rows:
+        columns = ("claim", "measure", "result", "verdict")
+        return [dict(zip(columns, claim, strict=True)) for claim in self.claims]
+
 
 def table(title: str, rows: Rows, results: object, text: str = "") -> Finding:
     """A finding that is one table."""
@@ -49,11 +55,21 @@ def raw(timings: Mapping[str, Timing]) -> dict[str, list[float]]:
     return {name: timing.rounds for name, timing in timings.items()}
 
 
-def spread(samples: ArrayLike, spec: str = ".3f") -> str:
-    """The mean, and half the range."""
+class Spread(str):
+    """The text of a mean, which keeps its 95% interval for the page and the CSV files."""
+
+    estimate: Estimate
+    interval: str  # in the format of the mean, and empty with one sample
+
+
+def spread(samples: ArrayLike, spec: str = ".3f") -> Spread:
+    """Formats the mean, and half the range."""
     samples = np.array(samples, float)
     half = f" ±{np.ptp(samples) / 2:{spec.lstrip('+')}}" if samples.size > 1 else ""
-    return f"{samples.mean():{spec}}{half}"
+    text = Spread(f"{samples.mean():{spec}}{half}")
+    text.estimate = estimate(samples)
+    text.interval = text.estimate.interval(spec)
+    return text
 
 
 def gain(
@@ -100,11 +116,8 @@ def within(
 
 
 def dots(axes: Axes, title: str, samples: Mapping[str, ArrayLike]) -> None:
-    """A row for each name, with a dot for each seed or round."""
-    for row, each in enumerate(samples.values()):
-        values = np.array(each, float)
-        axes.plot(values, np.full_like(values, row), "o", color="C0", alpha=0.6)
-    axes.set(title=title, yticks=range(len(samples)), yticklabels=list(samples))
-    axes.invert_yaxis()
+    """Draws a row for each name: a dot for each seed or round, the mean and its 95% interval."""
+    draw_rows(axes, samples)
+    axes.set_title(title, parse_math=False)
     axes.locator_params("x", nbins=4)
     axes.figure.set(figheight=max(3, 1 + 0.27 * len(samples)))

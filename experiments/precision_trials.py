@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from experiments.trials import Runs, each_seed, job_of
+from experiments.trials import Runs, each_seed, job_of, loss_curve
 from experiments.workloads import Settings, Weights
 from sunformer import Format, HeadroomRule, Policy, ScaleStatistics, ScalingRule
 from sunformer.checkpoints.workdir import Record
@@ -110,11 +110,13 @@ def run(trial: Trial, settings: Settings, seeds: int) -> Runs:
 
 
 def _train(loop: Loop, exact: Trainer) -> Record:
-    history = [x["scaling"] for _, x in loop.run_until(loop.trainer.config.train.steps)]
+    steps = [metrics for _, metrics in loop.run_until(loop.trainer.config.train.steps)]
+    history = [x["scaling"] for x in steps]
     late = [bool(x.skipped_in_a_row) for x in history[SETTLING_STEPS:]]
     flushed = np.mean([x.flushed for x in history[len(history) // 2 :]], axis=0)
     return {
         "loss": loop.validate()["loss"],
+        "curve": loss_curve(loop, [float(x["loss"]) for x in steps]),
         "skipped": int(history[-1].skipped_steps),
         "late_skips": sum(late) / max(len(late), 1),
         "flushed": float(flushed.max()),

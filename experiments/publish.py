@@ -39,6 +39,7 @@ def store(path: Path, folder: Path = STORED) -> None:
         ):
             raise UserError(f"{name} is not from the full form, with {_FEWEST_SEEDS} seeds or more")
         tables = {k: x for k, x in section["parts"].items() if not isinstance(x, str)}
+        section.pop("on_page", None)
         stored = {"format_version": FORMAT_VERSION, **section, "parts": tables}
         write_json(folder / f"{report}.{name}.json", stored)
 

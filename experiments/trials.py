@@ -1,10 +1,14 @@
 """Short training runs on the library's own loop, one for each seed, on one compiled step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
 
 from experiments.findings import raw
 from experiments.lab import Lab
 from experiments.workloads import Settings, time_steps
+from sunformer.analysis.seed_plots import MeanCurve, mean_curve, mean_curves_figure
 from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
 from sunformer.config.files import load_config, to_json
@@ -14,6 +18,7 @@ from sunformer.training.loop import Loop
 from sunformer.training.trainer import Trainer
 
 Runs = list[Record]  # one for each seed
+_CURVE_POINTS = 30
 
 
 def small_run(lab: Lab) -> Settings:
@@ -41,9 +46,26 @@ def new_loop(config: Config) -> Loop:
 
 
 def final_loss(loop: Loop) -> Record:
-    for _ in loop.run_until(loop.trainer.config.train.steps):
-        pass
-    return {"loss": loop.validate()["loss"]}
+    losses = [float(x["loss"]) for _, x in loop.run_until(loop.trainer.config.train.steps)]
+    return {"loss": loop.validate()["loss"], "curve": loss_curve(loop, losses)}
+
+
+def loss_curve(loop: Loop, losses: list[float]) -> list[tuple[float, float]]:
+    """Turns the losses of the loop's last steps into some points: the tokens and the mean loss."""
+    tokens = np.cumsum([loop.dataset.train.tokens_in(loop.seed, n) for n in range(loop.step)])
+    pairs = np.column_stack([tokens[loop.step - len(losses) :], losses])
+    intervals = np.array_split(pairs, _CURVE_POINTS)
+    return [(float(x[-1, 0]), float(x[:, 1].mean())) for x in intervals if len(x)]
+
+
+def by_tokens(contenders: Mapping[str, Runs]) -> Figure:
+    """Plots each contender's training loss by tokens: the mean over seeds, and its interval."""
+    curves: dict[str, MeanCurve] = {}
+    for name, runs in contenders.items():
+        points = [np.array(run["curve"], float) for run in runs if "curve" in run]
+        tokens, losses = ([dict(enumerate(x[:, n])) for x in points] for n in range(2))
+        curves[name] = mean_curve(losses, tokens) if len(points) == len(runs) else {}
+    return mean_curves_figure(curves, "tokens", "training loss")
 
 
 def each_seed(
@@ -57,7 +79,8 @@ def each_seed(
             found = run(Loop(trainer, job.dataset, initial_state(job, trainer)))
         except UserError as error:
             found = {"stopped": str(error)}
-        results.append(found | {"seed": seed, "config": to_json(trainer.config)})
+        parts = [name for name, part in vars(trainer.parts).items() if part is not None]
+        results.append(found | {"seed": seed, "config": to_json(trainer.config), "parts": parts})
     return results
 
 

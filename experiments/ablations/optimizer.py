@@ -7,7 +7,7 @@ from experiments import claims, workloads
 from experiments.findings import Finding, dots, raw, spread
 from experiments.lab import Lab
 from experiments.traffic import compiled_optimizer
-from experiments.trials import Runs, each_seed, job_of, small_run, values
+from experiments.trials import Runs, by_tokens, each_seed, job_of, small_run, values
 from experiments.workloads import Settings
 from sunformer.checkpoints.workdir import Record
 from sunformer.perf.timing import alternate
@@ -75,8 +75,10 @@ def run(lab: Lab) -> Finding:
         {"settings": small_run(lab), "kind": x, "rate": y, "seeds": lab.seeds} for x, y in kinds
     ]
     results = zip(kinds, lab.sweep(decayed, cases), strict=True)
-    losses = {f"{kind} {rate:g}".removesuffix(" 0"): values(runs) for (kind, rate), runs in results}
+    runs = {f"{kind} {rate:g}".removesuffix(" 0"): x for (kind, rate), x in results}
+    losses = {name: values(x) for name, x in runs.items()}
     dots(finding.plot("Weight decay")[0], "validation loss", losses)
+    finding.parts["Weight decay, by tokens"] = by_tokens(runs)
     finding.parts["Weight decay, as a table"] = [
         {"decay": k, "validation loss": spread(x)} for k, x in losses.items()
     ]

@@ -6,7 +6,7 @@ from experiments import claims, precision_trials
 from experiments.findings import Finding, dots, spread
 from experiments.lab import Lab
 from experiments.precision_trials import LAYER_TYPES, RULES, SETTLING_STEPS, Trial
-from experiments.trials import Runs, small_run, step_times, values
+from experiments.trials import Runs, by_tokens, small_run, step_times, values
 from experiments.workloads import SIX_LAYERS, Settings
 
 Results = dict[Trial, Runs]
@@ -44,6 +44,7 @@ def publish(finding: Finding, caption: str, results: Results) -> None:
     for axes in (losses, errors):
         axes.autoscale(axis="x")
     errors.set_xlim(left=-2e-5)
+    finding.parts[f"{caption}, by tokens"] = by_tokens({names[k]: x for k, x in results.items()})
     finding.parts[f"{caption}, as a table"] = [
         trial._asdict()
         | {

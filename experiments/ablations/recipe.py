@@ -8,7 +8,7 @@ from flax import nnx
 from experiments import speedrun
 from experiments.findings import Finding, dots, gain, spread
 from experiments.lab import Lab
-from experiments.trials import Runs, each_seed, final_loss, values
+from experiments.trials import Runs, by_tokens, each_seed, final_loss, values
 from experiments.workloads import Settings
 from sunformer.config.files import load_config
 from sunformer.jobs.prepare import initial_state, prepare
@@ -62,10 +62,12 @@ def compare(lab: Lab, title: str, text: str, settings: Settings) -> Finding:
         {"settings": settings | variants.get(name, {}), "change": name, "seeds": lab.seeds}
         for name in names
     ]
-    losses = {k: values(x) for k, x in zip(names, lab.sweep(trained, cases), strict=True)}
+    runs = dict(zip(names, lab.sweep(trained, cases), strict=True))
+    losses = {name: values(x) for name, x in runs.items()}
 
     finding = Finding(title, text)
     dots(finding.plot("Each variant")[0], "validation loss", losses)
+    finding.parts["By tokens"] = by_tokens(runs)
     rows = []
     for name, loss in losses.items():
         saved = np.subtract(losses[PLAIN_MODULE if name in in_code else RECIPE], loss)

@@ -65,17 +65,23 @@ def loss_ceiling(*curves: Curve) -> float:
 
 
 def curves_figure(
-    curves: Mapping[str, Curve], x: str, y: str, ceiling: float = math.inf, legend_title: str = ""
+    curves: Mapping[str, Curve],
+    x: str,
+    y: str,
+    ceiling: float = math.inf,
+    *,
+    legend_title: str = "",
+    numbered: bool = True,
 ) -> Figure:
     """Plots named curves on one pair of axes, with labels `x` and `y`, up to `ceiling`.
 
     A curve's style follows from its index, so a run looks the same in each figure. With more curves
-    than colours, a label is its number alone.
+    than colours, a label is its number alone if they are `numbered` elsewhere.
     """
     figure, (axes,) = new_figure(1)
     figure.set_label(f"{y} by {x}")
     label_axes(axes, x, y)
-    is_crowded = len(curves) > _COLOURS
+    is_crowded = numbered and len(curves) > _COLOURS
     lines, labels = [], []
     for index, (name, curve) in enumerate(curves.items()):
         if count := np.isfinite(list(curve.values())).sum():

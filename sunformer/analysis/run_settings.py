@@ -89,7 +89,7 @@ def settings_table(runs: Sequence[Mapping[str, object]]) -> Rows:
 
 
 def costs(run: History) -> JsonObject:
-    """Returns the steps, tokens and seconds that a run has trained for, as far as they are known."""
+    """Returns the steps, tokens and seconds that a run has trained for, where they are known."""
     tokens = run.metrics[-1].get("tokens_seen") if run.metrics else None
     found = {"steps": run.steps, "tokens": tokens, "seconds": run.training_seconds}
     return {name: x for name, x in found.items() if x is not None}

@@ -60,7 +60,7 @@ def mean_curves_figure(
     """Plots each mean as a line, with its interval as a band."""
     means = {name: {k: at.mean for k, at in curve.items()} for name, curve in curves.items()}
     ceiling = plots.loss_ceiling(*means.values()) if y.endswith("loss") else math.inf
-    figure = plots.curves_figure(means, x, y, ceiling, legend_title)
+    figure = plots.curves_figure(means, x, y, ceiling, legend_title=legend_title, numbered=False)
     (axes,) = figure.axes
     axes.set_ylim(axes.get_ylim())  # two seeds' wide band would flatten the lines
     for index, curve in enumerate(curves.values()):

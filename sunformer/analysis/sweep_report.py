@@ -20,6 +20,7 @@ from sunformer.files import JsonObject
 from sunformer.trees import by_name
 
 _MOST_CURVES = 10  # in a figure, as there are colours
+_STATED_ELSEWHERE = ("base", "given", "seeds")  # of the plan
 Curves = dict[int, seed_plots.MeanCurve]  # by the trial's number
 
 
@@ -177,7 +178,7 @@ def _settings(results: _Results) -> Rows:
     totals = list(map(run_settings.costs, histories))
     about: JsonObject = {"metric": f"best {results.label}", "trials": len(sweep.trials)}
     about["seeds"] = sorted({run.seed for run in runs})
-    about |= {f"sweep.{name}": x for name, x in sweep.plan.items()}
+    about |= {f"sweep.{k}": x for k, x in sweep.plan.items() if k not in _STATED_ELSEWHERE}
     for cost in ("tokens", "seconds"):
         about[f"{cost} of all runs"] = sum(x.get(cost, 0) for x in totals) or None
     planned = (sweep.base | trial.settings for trial in sweep.trials)

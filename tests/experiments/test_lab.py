@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import json
 import os
 import subprocess
@@ -95,6 +96,39 @@ def test_a_report_grows_and_lists_a_users_claims_apart(tmp_path):
     html = page.read_text(encoding="utf-8")
     assert html.index("Cost wins") < html.index("Other claims") < html.index("Mine wins")
     assert ("Stale" in html, "data:image/png" in html) == (False, True)
+
+
+def test_a_section_has_intervals_settings_and_files_for_a_paper(tmp_path):
+    config = to_json(config_of({"model.width": 48}))
+    runs = [
+        {"seed": n, "loss": 1 + n, "curve": [[64, 5], [128, 1 + n]], "config": config}
+        | {"parts": ["policy"]}
+        for n in range(3)
+    ]
+    case = {"settings": {"model.width": 48}, "kind": "=L2"}
+    finding = Finding("Mine", results=[{"function": "train", "case": case, "result": runs}])
+    finding.claims.append(gain("It wins", "speed", [1, 2, 3]))
+    finding.parts["Means"] = [{"name": "=$\\x$", "loss": spread(values(runs), ".2f")}]
+    finding.parts["By tokens"] = by_tokens({"$\\x$": runs})
+    (axes,) = finding.plot("Seeds")
+    dots(axes, "$\\x$", {"$\\x$": values(runs), "one": [1]})
+    assert axes.lines[1].get_xdata() == pytest.approx([-0.484, 4.484], abs=1e-3)
+    assert finding.parts["By tokens"].axes[0].lines[0].get_xydata().tolist() == [[64, 5], [128, 2]]
+
+    Lab(tmp_path, "toy").publish("../mine", finding)
+    page = Lab(tmp_path, "toy").publish("other", claiming("Other")).read_text(encoding="utf-8")
+    assert (page.count("2.00 ±1.00\n[-0.48 to 4.48]"), "optimizer.beta2" in page) == (2, True)
+    folder = tmp_path / "report_paper/mine"
+    assert {x.name for x in folder.glob("seeds.*")} == {"seeds.svg", "seeds.pdf"}
+    header, row = csv.reader((folder / "means.csv").read_text().splitlines())
+    assert (header[1], row[:2], row[-1]) == ("loss, mean", ["'=$\\x$", "2.0"], "3")
+    settings = dict(csv.reader((folder / "settings.csv").read_text().splitlines()))
+    stated = {"size": "toy", "case.kind": "'=L2", "model.width": "48"}
+    assert settings.items() >= (stated | {"precision.policy": "the case's, in code"}).items()
+    assert (folder / "runs.csv").read_text().split() == ["seed,loss", "0,1", "1,2", "2,3"]
+
+    Lab(tmp_path, "toy").publish("../mine", claiming("Mine"))
+    assert {x.name for x in folder.glob("[a-z]*")} == {"claims.csv", "settings.csv"}
 
 
 def test_parts_add_to_a_benchmarks_report(tmp_path):
