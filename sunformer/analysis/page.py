@@ -42,7 +42,8 @@ _HEAD = """\
 <style>
   body { font: 15px/1.5 system-ui, sans-serif; max-width: 75em; margin: 2em auto; padding: 0 1em }
   h1, p, li { overflow-wrap: anywhere }
-  div { overflow-x: auto } img { max-width: 100% } table { border-collapse: collapse }
+  div { overflow-x: auto } img { max-width: 100%; vertical-align: top }
+  table { border-collapse: collapse }
   th, td { text-align: left; vertical-align: top; padding: 0.2em 0.8em; white-space: pre-line;
            border-bottom: 1px solid #ddd; max-width: 20em; overflow-wrap: break-word }
   .held { background: #d7f0d7 } .tied, .unclear { background: #f5efcf }

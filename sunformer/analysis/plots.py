@@ -128,7 +128,8 @@ def add_legend(
     figure: Figure, lines: Sequence[Artist], labels: Sequence[str], title: str, columns: int = 2
 ) -> None:
     """Puts a legend below the axes, and makes the figure taller by its rows."""
-    figure.set_figheight(3.8 + 0.2 * (math.ceil(len(labels) / columns) + bool(title)))
+    rows = math.ceil(len(labels) / columns) + bool(title)
+    figure.set_figheight(figure.get_figheight() + 0.2 * (rows - 1))
     legend = figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
     legend.set_title(drawable(title, 2 * _LONGEST_LABEL), prop={"size": 9})
     for text in (legend.get_title(), *legend.get_texts()):

@@ -12,7 +12,13 @@ from sunformer.files import JsonObject
 
 _OF_ANY_MODEL = ("model.module", "model.seq_len")  # the other fields are for our own
 _NO_EFFECT_ON_RESULTS = ("checkpoint.", "train.log_every", "train.sample_tokens")
-_FROM_THE_SUMMARY = ("parameters", "devices", "processes")
+# What a summary has, by the name that it is stated under. For these fields a config says "auto".
+_FROM_THE_SUMMARY = {name: name for name in ("parameters", "devices", "processes")} | {
+    "loss_scale": "precision.loss_scale",
+    "collective": "optimizer.collective",
+    "attention_backend": "kernels.attention_backend",
+    "attention_fusion": "kernels.attention_fusion",
+}
 _MOST_LISTED = 8  # values of one setting
 
 
@@ -60,8 +66,8 @@ def origins(run: History) -> dict[str, str]:
 
 def stated(run: History) -> JsonObject:
     """Returns what a paper must state of a run: its settings, size, code and machine."""
-    sizes = {name: run.summary[name] for name in _FROM_THE_SUMMARY if name in run.summary}
-    return in_effect(run.settings) | sizes | origins(run)
+    ran = {name: run.summary[k] for k, name in _FROM_THE_SUMMARY.items() if k in run.summary}
+    return in_effect(run.settings) | ran | origins(run)
 
 
 def differing(runs: Sequence[Mapping[str, object]]) -> list[str]:

@@ -70,11 +70,14 @@ def mean_curves_figure(
     return figure
 
 
-def field_figure(outcomes: Sequence[Outcome], field: str, y: str) -> Figure:
+def field_figure(
+    outcomes: Sequence[Outcome], field: str, y: str, ceiling: float = math.inf
+) -> Figure:
     """Plots each outcome at its value of `field`.
 
     Outcomes are never pooled, so an interval is over seeds alone. Those that agree in every other
-    field share a colour, and a line if the field is a number.
+    field share a colour, and a line if the field is a number. A result above `ceiling` is a
+    triangle at the top.
     """
     figure, (axes,) = plots.new_figure(1)
     figure.set_label(f"{y} by {field}")
@@ -106,11 +109,25 @@ def field_figure(outcomes: Sequence[Outcome], field: str, y: str) -> Figure:
         for is_whole, marker in ((True, "."), (False, "x")):
             seeds = [(at + shift, y) for at, x in line if x.is_whole == is_whole for y in x.results]
             axes.plot(*np.reshape(seeds, (-1, 2)).T, marker, color=colour, alpha=0.5, ms=5)
-    results = [result for x in outcomes for result in x.results]
-    plots.scale_y(axes, min(results), max(results))
+        above = [at + shift for at, x in line if max(x.results) > ceiling]
+        at_the_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(above, np.ones(len(above)), "^", color=colour, in_layout=False, **at_the_top)
+    _fit_y(axes, outcomes, ceiling)
     if len(lines) > 1:
         plots.add_legend(figure, handles, list(map(plots.drawable, lines)), fields_label(others))
     return figure
+
+
+def _fit_y(axes: Axes, outcomes: Sequence[Outcome], ceiling: float) -> None:
+    results = [result for x in outcomes for result in x.results]
+    inside = [x for x in results if x <= ceiling]
+    if len(inside) == len(results):
+        plots.scale_y(axes, min(results), max(results))
+        return
+    means = [estimate(x.results) for x in outcomes if x.is_whole and max(x.results) <= ceiling]
+    inside += [end for x in means for end in (x.low, x.high) if math.isfinite(end)]
+    margin = 0.1 * (max(inside) - min(inside) or ceiling)
+    axes.set_ylim(min(inside) - margin, max(inside) + margin)
 
 
 def values_label(settings: JsonObject, fields: Sequence[str]) -> str:
@@ -142,5 +159,7 @@ def _category_axis(axes: Axes, values: Sequence[object]) -> list[float]:
     is_level = len(labels) * max(map(len, labels)) <= _LEVEL_CHARACTERS
     slant = {} if is_level else {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(names)), labels, parse_math=False, **slant)
+    if not is_level:
+        axes.figure.set(figheight=5)
     axes.set_xlim(-0.5, len(names) - 0.5)
     return [names.index(text) for text in texts]

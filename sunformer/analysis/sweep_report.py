@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from sunformer.files import JsonObject
 from sunformer.trees import by_name
 
 _MOST_CURVES = 10  # in a figure, as there are colours
+_FAR_OFF = 3  # times the median error, above which a result would flatten the others in a figure
 _STATED_ELSEWHERE = ("base", "given", "seeds")  # of the plan
 Curves = dict[int, seed_plots.MeanCurve]  # by the trial's number
 
@@ -58,7 +60,7 @@ def page(folder: Path) -> str:
     if by_field := _by_field(results):
         sections["By each varied field"] = [
             "A large dot is a trial's mean, a bar its interval, and a small dot a seed. A cross is "
-            "a run of a trial that has no mean.",
+            "a run of a trial that has no mean, and a triangle is one beyond the axis.",
             *by_field,
         ]
     sections[f"By {results.x}"] = [
@@ -193,7 +195,10 @@ def _by_field(results: _Results) -> list[Figure]:
         for trial in results.sweep.trials
     ]
     y = f"best {results.label}"
-    return [seed_plots.field_figure(outcomes, field, y) for field in results.sweep.varied]
+    values = [value for x in outcomes for value in x.results]
+    is_error = cost_sign(results.sweep.metric) > 0 and min(values, default=0) > 0
+    ceiling = _FAR_OFF * statistics.median(values) if is_error else math.inf
+    return [seed_plots.field_figure(outcomes, x, y, ceiling) for x in results.sweep.varied]
 
 
 def _curves(results: _Results) -> dict[str, Curves]:

@@ -169,6 +169,15 @@ def test_a_search_with_one_seed_and_a_metric_that_rises(tmp_path):
     assert by_step.lines[0].get_xydata()[-1].tolist() == [2, 1 / 7]
 
 
+def test_a_run_that_blew_up_does_not_flatten_the_others(tmp_path):
+    trials = [({RATE: 0.1}, [2.0]), ({RATE: 0.2}, [3.0]), ({RATE: 0.3}, [1e30])]
+    parts = sweep_report.paper_parts(make_sweep(tmp_path, trials))
+    (axes,) = parts[f"best validation loss by {RATE}"].axes
+    assert axes.get_ylim() == pytest.approx((1.9, 3.1))
+    assert [list(x.get_xdata()) for x in axes.lines if x.get_marker() == "^"] == [[0.3]]
+    assert parts["validation loss by tokens"].axes[0].get_ylim()[1] == 1.25 * 9
+
+
 @pytest.mark.parametrize("trials", [[], [({}, [2.0])], [({WIDTH: 8}, [("pending", None)])]])
 def test_a_sweep_with_little_in_it(tmp_path, trials):
     page = sweep_report.page(make_sweep(tmp_path, trials))

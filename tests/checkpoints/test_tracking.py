@@ -12,6 +12,7 @@ from tensorboardX.writer import FileWriter
 from sunformer.checkpoints import provenance as module
 from sunformer.checkpoints.provenance import provenance, read_starts, record_start
 from sunformer.checkpoints.workdir import MetricsLog, read_metrics
+from sunformer.jobs.user_hooks import flat_metrics
 
 
 def git(*arguments):
@@ -74,6 +75,14 @@ def test_tensorboard_gets_the_settings(tmp_path, monkeypatch):
     assert (shown["model.width"].number_value, shown["boost"].string_value) == (8, "O2")
     assert shown["model.bias"].bool_value
     assert b'"model.width": 8' in values["settings/text_summary"].tensor.string_val[0]
+
+
+def test_a_tracker_gets_flat_finite_numbers_under_names_that_it_takes():
+    by_class = {"a=b": 1, "a:b": 2, "..": 3, "é": 4, "x" * 300: 5, "x" * 301: 6}
+    flat = flat_metrics({"step": 1, "loss": float("nan"), "load": [7, 8], "f1": by_class})
+    short = {name: x for name, x in flat.items() if len(name) != 250}
+    by_class = {"f1/a_3Db": 1, "f1/a_3Ab": 2, "f1/_2E.": 3, "f1/é": 4}
+    assert (short, len(flat)) == (by_class | {"load/0": 7, "load/1": 8}, 8)
 
 
 def test_a_run_that_starts_again_has_step_0_once(tmp_path):

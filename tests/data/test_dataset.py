@@ -189,6 +189,22 @@ def test_sources_stay_with_their_targets(records):
     assert unpacked(data, pick) == sorted((x["prompt"], x["completion"]) for x in PAIRS)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_steps_tokens_are_counted_without_padding(records, family):
+    split = records(PAIRS, model__family=family, model__seq_len=40).dataset.train
+    for step in range(int(split.steps_per_epoch) + 2):
+        packing = split.get_batch(3, step).packing
+        segments = [x for x in (packing.segments, packing.source_segments) if x is not None]
+        assert split.tokens_in(3, step) == sum(map(np.count_nonzero, segments))
+
+
+@pytest.mark.parametrize("in_epochs", [False, True])
+def test_the_tokens_of_windows_are_counted_without_padding(in_epochs):
+    split = Windows(np.arange(100), 4, 8, in_epochs)
+    for step in range(6):
+        assert split.tokens_in(3, step) == split.get_batch(3, step).weights.sum()
+
+
 def test_an_epoch_has_each_example_once_and_processes_share_a_batch(records, tmp_path):
     job = records(
         [{"text": str(n) * (n % 5 + 1), "label": n} for n in range(200)],

@@ -10,9 +10,11 @@ import pytest
 
 from experiments import claims, publish
 from experiments import lab as lab_module
-from experiments.findings import Finding, gain, within
+from experiments.findings import Finding, dots, gain, spread, within
 from experiments.lab import Lab, run_parts
+from experiments.trials import by_tokens, config_of, values
 from sunformer import UserError
+from sunformer.config.files import to_json
 from tests.docs.test_examples import ROOT, example
 
 

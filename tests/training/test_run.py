@@ -49,6 +49,8 @@ def test_a_resumed_run_equals_an_unbroken_one(
             train(config, tmp_path / "parts")
     assert train(config, tmp_path / "parts")["val_loss"] == whole["val_loss"]
     assert without_times(tmp_path / "parts") == without_times(tmp_path / "whole")
+    tokens = [record["tokens_seen"] for record in read_metrics(tmp_path / "parts")]
+    assert tokens == [step * config.train.batch_size * 16 for step in range(11)]
     np.testing.assert_equal(
         *(Checkpoints(tmp_path / x).load(10).arrays for x in ("whole", "parts"))
     )
