@@ -43,15 +43,23 @@ def settings(finding: Finding) -> Rows:
 
 def _runs(results: object) -> Iterator[tuple[JsonObject, JsonObject]]:
     """Yields the settings and the single numbers of each seed, or else case, of `Lab.measured`."""
-    for entry in results if isinstance(results, list) else ():
-        if not isinstance(entry, dict) or not {"function", "case", "result"} <= entry.keys():
-            continue
+    for entry in _measurements(results):
         case = {"function": entry["function"]} | flatten(entry["case"], "case.")
         for run in _by_seed(entry["result"]):
             config = _config(run) if "config" in run else {}
             # A config holds the same values as the case's `settings`, and the rest of them.
             own = {k: x for k, x in case.items() if k.removeprefix("case.settings.") not in config}
             yield own | config, {k: x for k, x in run.items() if isinstance(x, int | float | str)}
+
+
+def _measurements(results: object) -> list[JsonObject]:
+    """Returns each swept case once, though a baseline may serve several tables."""
+    found: list[JsonObject] = []
+    for entry in results if isinstance(results, list) else ():
+        is_case = isinstance(entry, dict) and {"function", "case", "result"} <= entry.keys()
+        if is_case and entry not in found:
+            found.append(entry)
+    return found
 
 
 def _by_seed(result: object) -> list[JsonObject]:

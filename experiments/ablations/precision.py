@@ -39,7 +39,8 @@ def publish(finding: Finding, caption: str, results: Results) -> None:
     dots(losses, "validation loss over float32's", gaps)
     worst = {names[x]: values(runs, "worst_error") for x, runs in results.items()}
     dots(errors, "gradient error in the worst weight", worst)
-    losses.set_xscale("symlog", linthresh=0.01)
+    if max(map(abs, losses.get_xlim())) > 0.1:  # a narrower one would have hardly a tick
+        losses.set_xscale("symlog", linthresh=0.01)
     errors.set_xscale("symlog", linthresh=1e-4)
     for axes in (losses, errors):
         axes.autoscale(axis="x")

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -19,12 +20,14 @@ SECTIONS = """\
 <h2>{{ heading }}</h2>{% for part in parts %}{{ show(part, heading) }}{% endfor %}
 {% endfor %}
 """
+_NUMBERS = re.compile(r"(?:[-+\d\s.,e%±[\]]|to){1,60}")  # a result and its interval, kept unbroken
 _MACROS = """\
 {% macro table(rows) %}
 {% set columns = rows | map("list") | sum(start=[]) | unique(case_sensitive=True) | list %}
 <div><table><tr>{% for column in columns %}<th>{{ column }}</th>{% endfor %}</tr>
 {% for row in rows %}<tr>{% for column in columns %}
-<td class="{{ row[column] if column == 'verdict' }}">{{ row.get(column, "") }}</td>
+{% set cell = row.get(column, "") %}
+<td class="{{ cell if column == 'verdict' else 'numbers' if cell is numbers }}">{{ cell }}</td>
 {% endfor %}</tr>{% endfor %}</table></div>
 {% endmacro %}
 {% macro show(part, caption) %}
@@ -43,7 +46,7 @@ _HEAD = """\
   body { font: 15px/1.5 system-ui, sans-serif; max-width: 75em; margin: 2em auto; padding: 0 1em }
   h1, p, li { overflow-wrap: anywhere }
   div { overflow-x: auto } img { max-width: 100%; vertical-align: top }
-  table { border-collapse: collapse }
+  table { border-collapse: collapse } .numbers { white-space: pre; max-width: none }
   th, td { text-align: left; vertical-align: top; padding: 0.2em 0.8em; white-space: pre-line;
            border-bottom: 1px solid #ddd; max-width: 20em; overflow-wrap: break-word }
   .held { background: #d7f0d7 } .tied, .unclear { background: #f5efcf }
@@ -61,6 +64,7 @@ def render(title: str, body: str, **values: object) -> str:
     jinja = jinja2.Environment(autoescape=True, trim_blocks=True)
     jinja.filters["embedded"] = embedded
     jinja.tests["figure"] = lambda x: isinstance(x, Figure)
+    jinja.tests["numbers"] = lambda x: _NUMBERS.fullmatch(str(x))
     page = jinja.from_string(f"{_MACROS}{_HEAD}{body}</html>").render(title=title, **values)
     return valid_text(page)
 

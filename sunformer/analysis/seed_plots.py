@@ -63,10 +63,11 @@ def mean_curves_figure(
     figure = plots.curves_figure(means, x, y, ceiling, legend_title=legend_title, numbered=False)
     (axes,) = figure.axes
     axes.set_ylim(axes.get_ylim())  # two seeds' wide band would flatten the lines
+    alpha = min(0.15, 0.5 / max(len(curves), 1))  # bands that overlap must not hide the lines
     for index, curve in enumerate(curves.values()):
         lows, highs = [at.low for at in curve.values()], [at.high for at in curve.values()]
         if np.isfinite(lows).any():
-            axes.fill_between(list(curve), lows, highs, color=f"C{index}", alpha=0.15, lw=0)
+            axes.fill_between(list(curve), lows, highs, color=f"C{index}", alpha=alpha, lw=0)
     return figure
 
 
@@ -110,8 +111,8 @@ def field_figure(
             seeds = [(at + shift, y) for at, x in line if x.is_whole == is_whole for y in x.results]
             axes.plot(*np.reshape(seeds, (-1, 2)).T, marker, color=colour, alpha=0.5, ms=5)
         above = [at + shift for at, x in line if max(x.results) > ceiling]
-        at_the_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-        axes.plot(above, np.ones(len(above)), "^", color=colour, in_layout=False, **at_the_top)
+        tops = [0.98] * len(above)  # of the axes' height
+        axes.plot(above, tops, "^", color=colour, transform=axes.get_xaxis_transform())
     _fit_y(axes, outcomes, ceiling)
     if len(lines) > 1:
         plots.add_legend(figure, handles, list(map(plots.drawable, lines)), fields_label(others))

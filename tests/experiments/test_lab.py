@@ -108,7 +108,7 @@ def test_a_section_has_intervals_settings_and_files_for_a_paper(tmp_path):
         for n in range(3)
     ]
     case = {"settings": {"model.width": 48}, "kind": "=L2"}
-    finding = Finding("Mine", results=[{"function": "train", "case": case, "result": runs}])
+    finding = Finding("Mine", results=[{"function": "train", "case": case, "result": runs}] * 2)
     finding.claims.append(gain("It wins", "speed", [1, 2, 3]))
     finding.parts["Means"] = [{"name": "=$\\x$", "loss": spread(values(runs), ".2f")}]
     finding.parts["By tokens"] = by_tokens({"$\\x$": runs})
