@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from experiments.findings import raw
 from experiments.lab import Lab
 from experiments.workloads import Settings, time_steps
+from sunformer.analysis.plots import Curve
 from sunformer.analysis.seed_plots import MeanCurve, mean_curve, mean_curves_figure
 from sunformer.checkpoints.workdir import Record
 from sunformer.config.fields import Config
@@ -63,7 +64,7 @@ def by_tokens(contenders: Mapping[str, Runs]) -> Figure:
     curves: dict[str, MeanCurve] = {}
     for name, runs in contenders.items():
         points = [np.array(run["curve"], float) for run in runs if "curve" in run]
-        tokens, losses = ([dict(enumerate(x[:, n])) for x in points] for n in range(2))
+        tokens, losses = ([Curve(enumerate(x[:, n])) for x in points] for n in range(2))
         curves[name] = mean_curve(losses, tokens) if len(points) == len(runs) else {}
     return mean_curves_figure(curves, "tokens", "training loss")
 

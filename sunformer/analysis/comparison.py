@@ -74,7 +74,7 @@ def _by_seed(runs: Mapping[str, History]) -> list[tuple[JsonObject, Estimate]]:
         seeds = [run.settings["train.seed"] for run in group.values()]
         if len(set(seeds)) == len(seeds) > 1:  # a seed that is repeated is no new sample
             losses = [
-                math.nan if run.state == "diverged" else run.last_validation.get("val_loss")
+                math.nan if run.state == "diverged" else run.summary.get("val_loss", math.nan)
                 for run in group.values()
             ]
             found.append(({"runs": "; ".join(group)}, estimate(losses)))

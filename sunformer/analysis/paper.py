@@ -21,9 +21,6 @@ from sunformer.files import replacing, spreadsheet_text, take_version, valid_tex
 
 FORMAT_VERSION = 1
 MANIFEST = ".sunformer-paper.json"  # the SHA-256 of each file that was written, by name
-# Publishers refuse the default, Type 3 fonts. With a fixed salt and no date, equal figures give
-# equal files.
-_STYLE = {"pdf.fonttype": 42, "svg.hashsalt": "sunformer"}
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _LONGEST_STEM = 80
 
@@ -95,7 +92,9 @@ def _unused(stem: str, taken: Collection[str]) -> str:
 
 def _drawn(figure: Figure, format: str) -> bytes:
     image = io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
+    # Publishers refuse the default, Type 3 fonts. With a fixed salt and no date, equal figures give
+    # equal files.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "sunformer"}):
         figure.savefig(image, format=format, metadata=_UNDATED[format])
     return image.getvalue()
 

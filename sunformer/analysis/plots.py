@@ -131,7 +131,7 @@ def add_legend(
     rows = math.ceil(len(labels) / columns) + bool(title)
     figure.set_figheight(figure.get_figheight() + 0.2 * (rows - 1))
     legend = figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
-    legend.set_title(drawable(title, 2 * _LONGEST_LABEL), prop={"size": 9})
+    legend.set_title(drawable(title, 2 * _LONGEST_LABEL), FontProperties(size=9))
     for text in (legend.get_title(), *legend.get_texts()):
         text.set_parse_math(False)
 

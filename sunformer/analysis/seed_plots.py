@@ -87,7 +87,7 @@ def field_figure(
     if not outcomes:
         plots.say_empty(axes)
         return figure
-    values = [x.settings.get(field) for x in outcomes]
+    values = [x.settings[field] for x in outcomes]
     is_numeric = all(type(x) in (int, float) for x in values)
     places = _number_axis(axes, values) if is_numeric else _category_axis(axes, values)
 
@@ -157,10 +157,10 @@ def _category_axis(axes: Axes, values: Sequence[object]) -> list[float]:
     texts = list(map(cell_text, values))
     names = list(dict.fromkeys(texts))
     labels = list(map(plots.drawable, names))
-    is_level = len(labels) * max(map(len, labels)) <= _LEVEL_CHARACTERS
-    slant = {} if is_level else {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(range(len(names)), labels, parse_math=False, **slant)
-    if not is_level:
+    ticks = axes.set_xticks(range(len(names)), labels, parse_math=False)
+    if len(labels) * max(map(len, labels)) > _LEVEL_CHARACTERS:
+        for tick in ticks:
+            tick.label1.set(rotation=40, ha="right", rotation_mode="anchor")
         axes.figure.set(figheight=5)
     axes.set_xlim(-0.5, len(names) - 0.5)
     return [names.index(text) for text in texts]

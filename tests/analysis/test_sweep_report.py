@@ -29,7 +29,7 @@ def write_run(workdir, settings, result, tokens=100):
     workdir.mkdir(parents=True)
     (workdir / ".lock").touch()
     write_json(workdir / "config.json", to_json(updated(Config(), settings)))
-    write_json(workdir / "summary.json", {"steps": 2, "parameters": 1234})
+    write_json(workdir / "summary.json", {"steps": 2, "val_loss": result, "parameters": 1234})
     records = [
         {"step": step, "seconds": step / 2, "loss": loss + 1, "val_loss": loss}
         | {"val_f1": {"spam": 1 / loss}}
