@@ -178,11 +178,13 @@ def _load_or_make(
     root: Path, entry: Path, tokenizer: Tokenizer, make: Callable[[Path], None]
 ) -> tuple[Tokenized, Notes] | None:
     folder = root / entry
+    was_there = folder.exists()  # one that appears later is another process's, and whole
     if loaded := _load(folder, tokenizer):
         disk_cache.mark_used(folder.parent)
         return loaded
     for stale in folder.parent.glob("[!.]*"):
-        shutil.rmtree(stale, ignore_errors=True)
+        if stale != folder or was_there:
+            shutil.rmtree(stale, ignore_errors=True)
     disk_cache.store_folder(folder, make)
     disk_cache.evict(root, MOST_BYTES, _IN_USE_SECONDS)
     return _load(folder, tokenizer)

@@ -111,6 +111,22 @@ def test_each_corpus_of_a_folder_has_its_share_of_validation(small_config, tmp_p
         assert validation == b"b" * 148 + b"\n" + b"d" * 50
 
 
+def test_an_entry_that_another_run_has_just_stored_is_kept(small_config, monkeypatch):
+    load, stored = cache._load, []
+
+    def miss_while_another_stores(folder, tokenizer):
+        missed = load(folder, tokenizer)
+        monkeypatch.setattr(cache, "_load", load)
+        prepare(small_config())
+        stored.append(folder / "in use")
+        stored[0].touch()
+        return missed
+
+    monkeypatch.setattr(cache, "_load", miss_while_another_stores)
+    prepare(small_config())
+    assert stored[0].exists()
+
+
 def test_the_cache_of_tokens_is_bounded(small_config, text_file, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "MOST_BYTES", 60_000, raising=False)
