@@ -65,17 +65,23 @@ def loss_ceiling(*curves: Curve) -> float:
 
 
 def curves_figure(
-    curves: Mapping[str, Curve], x: str, y: str, ceiling: float = math.inf, legend_title: str = ""
+    curves: Mapping[str, Curve],
+    x: str,
+    y: str,
+    ceiling: float = math.inf,
+    *,
+    legend_title: str = "",
+    numbered: bool = True,
 ) -> Figure:
     """Plots named curves on one pair of axes, with labels `x` and `y`, up to `ceiling`.
 
     A curve's style follows from its index, so a run looks the same in each figure. With more curves
-    than colours, a label is its number alone.
+    than colours, a label is its number alone if they are `numbered` elsewhere.
     """
     figure, (axes,) = new_figure(1)
     figure.set_label(f"{y} by {x}")
     label_axes(axes, x, y)
-    is_crowded = len(curves) > _COLOURS
+    is_crowded = numbered and len(curves) > _COLOURS
     lines, labels = [], []
     for index, (name, curve) in enumerate(curves.items()):
         if count := np.isfinite(list(curve.values())).sum():
@@ -122,9 +128,10 @@ def add_legend(
     figure: Figure, lines: Sequence[Artist], labels: Sequence[str], title: str, columns: int = 2
 ) -> None:
     """Puts a legend below the axes, and makes the figure taller by its rows."""
-    figure.set_figheight(3.8 + 0.2 * (math.ceil(len(labels) / columns) + bool(title)))
+    rows = math.ceil(len(labels) / columns) + bool(title)
+    figure.set_figheight(figure.get_figheight() + 0.2 * (rows - 1))
     legend = figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
-    legend.set_title(drawable(title, 2 * _LONGEST_LABEL), prop={"size": 9})
+    legend.set_title(drawable(title, 2 * _LONGEST_LABEL), FontProperties(size=9))
     for text in (legend.get_title(), *legend.get_texts()):
         text.set_parse_math(False)
 

@@ -111,6 +111,22 @@ def test_each_corpus_of_a_folder_has_its_share_of_validation(small_config, tmp_p
         assert validation == b"b" * 148 + b"\n" + b"d" * 50
 
 
+def test_an_entry_that_another_run_has_just_stored_is_kept(small_config, monkeypatch):
+    load, stored = cache._load, []
+
+    def miss_while_another_stores(folder, tokenizer):
+        missed = load(folder, tokenizer)
+        monkeypatch.setattr(cache, "_load", load)
+        prepare(small_config())
+        stored.append(folder / "in use")
+        stored[0].touch()
+        return missed
+
+    monkeypatch.setattr(cache, "_load", miss_while_another_stores)
+    prepare(small_config())
+    assert stored[0].exists()
+
+
 def test_the_cache_of_tokens_is_bounded(small_config, text_file, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "MOST_BYTES", 60_000, raising=False)
@@ -187,6 +203,22 @@ def test_sources_stay_with_their_targets(records):
         return data.tokenizer.decode(source), data.tokenizer.decode(row.targets[own])
 
     assert unpacked(data, pick) == sorted((x["prompt"], x["completion"]) for x in PAIRS)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_steps_tokens_are_counted_without_padding(records, family):
+    split = records(PAIRS, model__family=family, model__seq_len=40).dataset.train
+    for step in range(int(split.steps_per_epoch) + 2):
+        packing = split.get_batch(3, step).packing
+        segments = [x for x in (packing.segments, packing.source_segments) if x is not None]
+        assert split.tokens_in(3, step) == sum(map(np.count_nonzero, segments))
+
+
+@pytest.mark.parametrize("in_epochs", [False, True])
+def test_the_tokens_of_windows_are_counted_without_padding(in_epochs):
+    split = Windows(np.arange(100), 4, 8, in_epochs)
+    for step in range(6):
+        assert split.tokens_in(3, step) == split.get_batch(3, step).weights.sum()
 
 
 def test_an_epoch_has_each_example_once_and_processes_share_a_batch(records, tmp_path):
