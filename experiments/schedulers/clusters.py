@@ -5,6 +5,7 @@ import contextlib
 import getpass
 import importlib.metadata
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -46,7 +47,7 @@ PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
 
-def wait_until(holds: Callable[[], object], what: str, seconds: float = 300) -> None:
+def wait_until(holds: Callable[[], object], what: str, seconds: float = 600) -> None:
     deadline = time.monotonic() + seconds
     while not holds():
         if time.monotonic() > deadline:
@@ -113,12 +114,13 @@ class Slurm(Cluster):
         conf = folder / "slurm.conf"
         conf.write_text(_SLURM_CONF.format(folder=folder, user=getpass.getuser()))
         self.environment["SLURM_CONF"] = str(conf)
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which is left unused
         (folder / "state").mkdir()
         self.start(HEAD, "slurmctld", "slurmctld", "-D")
         for slot in NODES:
             self.start(slot, _NAMES[slot], "slurmd", "-D", "-N", _NAMES[slot])
         idle = "sinfo", "--noheader", "--partition=low", "--states=idle", "--format=%D"
-        wait_until(lambda: self.run(*idle).strip() == "2", "Slurm's nodes")
+        wait_until(lambda: self.run(*idle).strip() == "2", "Slurm's nodes", 60)
         stack.callback(self._empty_queue)
 
     def _empty_queue(self) -> None:
@@ -152,6 +154,7 @@ class Ray(Cluster):
         self._address = f"{hosts.address(HEAD)}:6379"
         self.sweep_flags = "--executor=ray", f"--address={self._address}"
         self.environment |= without_cloud_lookups(folder) | {"RAY_TMPDIR": str(folder)}
+        self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._start_node(HEAD, "--head", "--num-cpus=0", "--include-dashboard=false")
         self._wait_for("Ray runtime started", 1, HEAD)
         self._starts = 0
