@@ -60,18 +60,6 @@ address, rank, config, workdir = sys.argv[1:]
 jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate")
 sunformer.train(config, workdir)
 """
-_RAY_TRAIN = """\
-import sys, ray, sunformer
-from ray.train import RunConfig, ScalingConfig
-from ray.train.v2.jax import JaxTrainer
-config, workdir = sys.argv[1:]
-ray.init(address="auto")
-JaxTrainer(
-    lambda: sunformer.train(config, workdir),
-    scaling_config=ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD"),
-    run_config=RunConfig(storage_path=workdir + "-ray"),
-).fit()
-"""
 
 
 class Replay:
@@ -210,7 +198,8 @@ def own_initialize(run: Replay) -> list[Process]:
 
 def ray_train(run: Replay) -> list[Process]:
     cluster = Ray(run.hosts, run.folder / "ray", run.stack)
-    return [cluster.start(HEAD, "job", sys.executable, "-c", _RAY_TRAIN, run.config, run.workdir)]
+    script = "-m", f"{__package__}.ray_job", f"{run.hosts.address(HEAD)}:6379"
+    return [cluster.start(HEAD, "job", sys.executable, *script, run.config, run.workdir)]
 
 
 _JOBS: dict[str, Callable[[Replay], list[Process]]] = {

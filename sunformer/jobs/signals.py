@@ -124,7 +124,7 @@ class Preemption:
                 target=self._watch, args=[wakeups], name="preemption", daemon=True
             )
             thread.start()
-            stack.callback(thread.join)
+            stack.callback(thread.join, 2 * _FAREWELL_SECONDS)  # it may be asking a frozen rank 0
             stack.callback(alarm.shutdown, socket.SHUT_WR)
             try:
                 yield self
