@@ -17,7 +17,8 @@ from sunformer.files import JsonObject, take_version
 from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, without_adapters
 from sunformer.models.hub.model import HubModel, has_weights
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
-from sunformer.models.hub.weights import Weights, hub_names, weight_shapes
+from sunformer.models.hub.weights import LazyWeights, Weights, hub_names, weight_shapes
+from sunformer.parallel.regions import AnyArray, loaded
 
 # 2 added pair_column, and an adapter's task and labels; 3 ignore_columns and label_names,
 # and has per_token and problem_type for the task.
@@ -82,7 +83,7 @@ def _pinned_revision(settings: JsonObject) -> str | None:
 class ModelSource:
     name: str
     architecture: Architecture
-    read: Callable[[Architecture], Weights]  # reads the weights that it has for a variant
+    open_weights: Callable[[Architecture], LazyWeights]  # that it has for a variant
     tokenizer: Tokenizer | None
     hub_files: JsonObject  # the config.json and generation settings that it first came with
     usage: Usage
@@ -136,9 +137,17 @@ class ModelSource:
             base_revision=_pinned_revision(settings) if adapter else None,
         )
 
-    def read_for(self, a: Architecture) -> Weights:
-        """Reads the weights that it has for a run of architecture `a`, which may add adapters."""
-        return self.read(a if self.architecture.adapted else without_adapters(a))
+    def read(self, variant: Architecture) -> Weights:
+        """Reads the weights that it has for a variant of its architecture."""
+        return loaded(self.open_weights(variant))
+
+    def read_for(self, a: Architecture) -> LazyWeights:
+        """Reads the weights that it has for a run of architecture `a`, which may add adapters.
+
+        For one of several processes they stay lazy, since it may need only its own part.
+        """
+        weights = self.open_weights(a if self.architecture.adapted else without_adapters(a))
+        return dict(weights) if jax.process_count() > 1 else loaded(weights)
 
     def merged(self) -> "ModelSource":
         """Returns the model with any LoRA adapters merged into their layers' weights."""
@@ -146,13 +155,15 @@ class ModelSource:
         if not a.adapted:
             return self
 
-        def read(variant: Architecture) -> Weights:
+        def merge(variant: Architecture) -> LazyWeights:
             from sunformer.models.adapters import merge_lora
 
             adapter_fields = {x: getattr(a, x) for x in ADAPTER_FIELDS}
-            return merge_lora(a, self.read(dataclasses.replace(variant, **adapter_fields)))
+            return merge_lora(a, self.open_weights(dataclasses.replace(variant, **adapter_fields)))
 
-        return dataclasses.replace(self, architecture=without_adapters(a), read=read, base=None)
+        return dataclasses.replace(
+            self, architecture=without_adapters(a), open_weights=merge, base=None
+        )
 
     @property
     def seq_len(self) -> int:
@@ -170,7 +181,11 @@ class ModelSource:
 
     def weights(self, *, needs_head: bool = True) -> Weights:
         """Reads all of its weights, and refuses if one that is needed is missing."""
-        weights = self.read(self.architecture)
+        return loaded(self.lazy_weights(needs_head=needs_head))
+
+    def lazy_weights(self, *, needs_head: bool = True) -> dict[str, AnyArray]:
+        """Returns the same, to be read as far as they are needed."""
+        weights = dict(self.open_weights(self.architecture))
         self.require_weights(weights.keys(), needs_head=needs_head)
         return weights
 

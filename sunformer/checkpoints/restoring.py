@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
-from sunformer.checkpoints.arrays import Arrays, require_weights, weights_in
-from sunformer.checkpoints.manager import Checkpoint, Checkpoints, checksums
+from sunformer.checkpoints.arrays import StoredArrays, checksums, require_weights, weights_in
+from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.workdir import read_settings
@@ -23,6 +26,7 @@ from sunformer.models.families import from_scratch
 from sunformer.models.hub.config import read_architecture
 from sunformer.models.hub.weights import Weights, has_same_outputs
 from sunformer.ops.backends import custom_backends
+from sunformer.parallel.regions import loaded
 from sunformer.plugins import require_trust
 from sunformer.trees import Params, by_name, map_named
 
@@ -42,10 +46,18 @@ def saved_config(checkpoint: Checkpoint) -> Config:
 
 
 def load_best(workdir: Path) -> Checkpoint:
-    """Loads the checkpoint with the best validation metric, or the newest if none has one."""
+    """Loads the weights of the checkpoint with the best metric, or the newest if none has one.
+
+    One of several processes only opens them, since it may need no more than its own part.
+    """
     checkpoints = Checkpoints(workdir)
     ranked = checkpoints.ranked_steps()
-    saved = checkpoints.load_first_whole(list(dict.fromkeys(ranked + checkpoints.steps()[::-1])))
+    steps = list(dict.fromkeys(ranked + checkpoints.steps()[::-1]))
+    if jax.process_count() > 1:
+        saved = checkpoints.load_first_whole(steps, checkpoints.open)
+    else:
+        load = functools.partial(checkpoints.load, for_weights=True)
+        saved = checkpoints.load_first_whole(steps, load)
     if not saved:
         raise UserError(f"{workdir} has no checkpoints; give the workdir of `sunformer train`")
     which = "best" if saved.step in ranked else "newest"
@@ -53,7 +65,11 @@ def load_best(workdir: Path) -> Checkpoint:
     return with_base(saved, read_settings(workdir).get("model.pretrained"))
 
 
-def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
+def with_base(
+    saved: Checkpoint,
+    name: str | None,
+    checksums_of: Callable[[StoredArrays], dict[str, int]] = checksums,
+) -> Checkpoint:
     """Adds the frozen weights that a checkpoint left to its base model, which is now at `name`."""
     expected = saved.info.get("base")
     if not expected:
@@ -68,7 +84,7 @@ def with_base(saved: Checkpoint, name: str | None) -> Checkpoint:
     except UserError as error:
         raise UserError(f"the run needs its base model, and {error}; {remedy}") from None
     frozen = {key: x for key, x in frozen.items() if key in expected}
-    changed = expected.items() - checksums(frozen).items()
+    changed = expected.items() - checksums_of(frozen).items()
     if difference or changed:
         raise UserError(
             f"the base model {name} has changed since the run began: "
@@ -115,17 +131,17 @@ def load_weights(model: nnx.Module | linen.Module, workdir: PathName) -> Params 
     A Linen module holds none, so for that it returns `{"params": ...}`.
     """
     arrays = load_best(Path(path_text(workdir, "workdir")).expanduser()).arrays
+    weights = loaded(weights_in(arrays))
     if isinstance(model, linen.Module):
-        weights = {name: jnp.asarray(x) for name, x in weights_in(arrays).items()}
-        return {"params": traverse_util.unflatten_dict(weights, sep="/")}
-    load_into(model, arrays)
+        return {"params": traverse_util.unflatten_dict(jax.tree.map(jnp.asarray, weights), sep="/")}
+    load_into(model, weights)
     return None
 
 
-def load_into(model: nnx.Module, arrays: Arrays) -> None:
+def load_into(model: nnx.Module, weights: Weights) -> None:
     params = nnx.state(model, nnx.Param)
-    weights = weights_in(arrays)
-    require_weights(weights, {name: x.shape for name, x in by_name(params).items()})
+    shapes = {name: x.shape for name, x in by_name(params).items()}
+    require_weights({name: x for name, x in weights.items() if x.size}, shapes)
     nnx.update(model, map_named(lambda k, x: jnp.asarray(weights.get(k, x), x.dtype), params))
 
 
@@ -146,7 +162,7 @@ def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
     require_trust(named | {"model.block": a.block, "task": a.custom_task}, Path(name).expanduser())
     weights = weights_in(saved.arrays)
 
-    def read(variant: Architecture) -> Weights:
+    def read(variant: Architecture) -> StoredArrays:
         same_head = has_same_outputs(variant, a)
         return {k: x for k, x in weights.items() if same_head or not k.startswith("head/")}
 

@@ -81,7 +81,7 @@ def _in_fitting_family(model: ModelSource) -> ModelSource:
     def read(variant: Architecture) -> Weights:
         return model.read(dataclasses.replace(variant, family=own))
 
-    return dataclasses.replace(model, architecture=a, read=read)
+    return dataclasses.replace(model, architecture=a, open_weights=read)
 
 
 def _refuse_custom_head(a: Architecture) -> None:
@@ -112,7 +112,7 @@ def _with_plain_scores(model: ModelSource) -> ModelSource:
         return weights
 
     plain = dataclasses.replace(a, score_mean=0.0, score_std=1.0)
-    return dataclasses.replace(model, architecture=plain, read=read)
+    return dataclasses.replace(model, architecture=plain, open_weights=read)
 
 
 def _write_tokenizer_and_usage(model: ModelSource, format: str, folder: Path) -> None:

@@ -19,13 +19,14 @@ from sunformer.jobs.resuming import History
 from sunformer.jobs.user_hooks import views_of
 from sunformer.parallel import processes
 from sunformer.parallel.mesh import on_host
+from sunformer.parallel.regions import Shard
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.training import snapshot
 from sunformer.training.loop import Hook, Loop
 from sunformer.training.losses import Metrics
 from sunformer.training.trainer import Trainer
-from sunformer.trees import Tree
+from sunformer.trees import Tree, by_name
 
 Logger = Callable[[Record, Mapping[str, Tree]], None]  # gets each record, and any `views_of`
 _SKIPS_LOGGED = 5
@@ -164,19 +165,24 @@ def _record(trainer: Trainer, step: int, metrics: Metrics) -> Record:
 def saving(loop: Loop, history: History, checkpoints: Checkpoints, originals: Arrays) -> Hook:
     """Returns the hook that saves a checkpoint: at intervals, at validations and at the end.
 
-    `originals` are the unrounded values of the frozen weights that the run rounded.
+    `originals` are this process's share of the unrounded values of the frozen weights.
     """
-
-    keep = loop.trainer.config.checkpoint.keep
+    keep, model_def = loop.trainer.config.checkpoint.keep, loop.trainer.model_def
+    shapes = by_name(model_def.shapes)
+    not_in_base = model_def.frozen.difference(history.about.get("base", ()))
+    in_state = {name for name in not_in_base if not model_def.rounds(name, shapes[name])}
+    unrounded = {f"weights/{name}": x for name, x in originals.items()}
     # There the arrays are views, and while one lives a step would have to copy the state.
-    reads_state = jax.default_backend() == "cpu" and jax.process_count() == 1
+    reads_state = jax.default_backend() == "cpu"
 
     def start_saving(step: int) -> None:
-        own = loop.trainer.model_def.frozen.difference(history.about.get("base", ()), originals)
-        arrays = snapshot.to_arrays(loop.trainer, loop.state, with_frozen=own)
-        if processes.is_rank_zero():
-            arrays |= {f"weights/{name}": x for name, x in originals.items()}
-            checkpoints.save(Checkpoint(step, arrays, history.info()), keep)
+        if jax.process_count() == 1:
+            arrays = snapshot.to_arrays(loop.trainer, loop.state, with_frozen=in_state)
+            checkpoints.save(Checkpoint(step, arrays | unrounded, history.info()), keep)
+        else:
+            shards = snapshot.to_shards(loop.trainer, loop.state, with_frozen=in_state)
+            shards |= {name: [Shard.whole(x)] for name, x in unrounded.items()}
+            checkpoints.save_shards(step, shards, history.info(), keep)
 
     def save(step: int, _: Metrics) -> None:
         every = loop.trainer.config.checkpoint.every

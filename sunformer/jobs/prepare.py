@@ -40,7 +40,7 @@ from sunformer.jobs.tokenizing import absolute_name, choose_tokenizer, stored_to
 from sunformer.models.adapters import LORA_NAMES, init_lora
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import family_of, from_scratch
-from sunformer.models.hub.weights import Weights
+from sunformer.parallel.regions import AnyArray
 from sunformer.parallel.route import Route
 from sunformer.tasks.base import Task
 from sunformer.tasks.choice import choose_task, image_task
@@ -374,11 +374,11 @@ def sketch_job(config: Config, origin: ModelSource | None = None) -> tuple[Confi
     return dataclasses.replace(config, model=model), from_scratch(model)
 
 
-def initial_weights(job: Job, trainer: Trainer) -> Weights:
+def initial_weights(job: Job, trainer: Trainer) -> dict[str, AnyArray]:
     """Reads the initial weights that the pretrained model has, and logs those that it lacks."""
     if job.origin is None:
         return {}
-    weights = job.origin.read_for(job.architecture)
+    weights = dict(job.origin.read_for(job.architecture))
     fresh = [name for name in by_name(trainer.model_def.shapes) if name not in weights]
     if fresh := [name for name in fresh if not name.endswith(LORA_NAMES)]:
         log.info(
@@ -389,7 +389,9 @@ def initial_weights(job: Job, trainer: Trainer) -> Weights:
     return weights
 
 
-def initial_state(job: Job, trainer: Trainer, weights: Weights | None = None) -> TrainState:
+def initial_state(
+    job: Job, trainer: Trainer, weights: dict[str, AnyArray] | None = None
+) -> TrainState:
     """Builds the initial state. It empties `weights`, which default to `initial_weights`."""
     weights = initial_weights(job, trainer) if weights is None else weights
     fresh = init_lora(trainer.model_def.shapes, trainer.config.train.seed) if job.origin else {}

@@ -23,6 +23,7 @@ from sunformer.precision.scaling import scaling_state
 from sunformer.training import efficiency
 from sunformer.training.local_steps import LocalStepsUpdater
 from sunformer.training.loop import Loop
+from sunformer.training.optimizer import splits_weights
 from sunformer.training.trainer import Trainer
 from sunformer.tuning import profile
 
@@ -116,10 +117,13 @@ def write_sample(loop: Loop, workdir: Path) -> None:
         return
     if not loop.trainer.is_ours or "<locals>" in (config.model.block or ""):
         return
-    if loop.trainer.sharding.stacks_weights and jax.default_backend() != "cpu":
+    sharding = loop.trainer.sharding
+    is_split = jax.process_count() > 1 and splits_weights(sharding.layout)
+    if is_split or (sharding.stacks_weights and jax.default_backend() != "cpu"):
         log.info("No sample is drawn, since the model may not fit on one device")
         return
-    saved = Checkpoints(workdir).load(loop.step)  # this process may lack some weights
+    # This process may lack some weights.
+    saved = Checkpoints(workdir).load(loop.step, for_weights=True)
     stored = model_in_checkpoint(with_base(saved, config.model.pretrained), str(workdir))
     prompt = loop.dataset.validation.opening(_PROMPT_TOKENS)
     how = config.train.sample_tokens, config.train.seed, _SAMPLE_TEMPERATURE

@@ -1,6 +1,7 @@
 """Makes every automatic choice of a run, once: its task and shape, boost, tuning and the mesh.
 
-With several processes, the first reads the data and the workdir, and tells the others.
+With several processes, the first reads the data and tells the others. Each reads its own part of
+the weights, and of a checkpoint.
 """
 
 import contextlib
@@ -19,10 +20,17 @@ import numpy as np
 
 from sunformer import plugins
 from sunformer.analysis.footprint import check_fit
-from sunformer.checkpoints.arrays import Arrays, weights_in
-from sunformer.checkpoints.manager import Checkpoint, Checkpoints, checksums
+from sunformer.checkpoints.arrays import (
+    Arrays,
+    StoredArrays,
+    own_share,
+    shared_checksums,
+    weights_in,
+)
+from sunformer.checkpoints.manager import Checkpoint
 from sunformer.checkpoints.opening import open_model
 from sunformer.checkpoints.restoring import saved_config, with_base
+from sunformer.checkpoints.sharing import require_shared
 from sunformer.checkpoints.workdir import (
     claim,
     has_begun,
@@ -58,7 +66,7 @@ class Run(NamedTuple):
     workdir: Path
     attempt: Attempt
     history: resuming.History
-    # The frozen weights that checkpoints store and the state has rounded, as they were given.
+    # This process's share of the frozen weights that checkpoints store and the state has rounded.
     originals: Arrays
     int8_watch: precision.Int8Watch
 
@@ -81,16 +89,28 @@ def _resolve(
 ) -> Run:
     started = time.time()
     routing.check_order(options.order)
+    existed = processes.broadcast(processes.is_rank_zero() and _claim_run(workdir, stack))
+    saved = None
+    if existed:
+        require_shared(workdir)
+        saved = resuming.newest(workdir)
     if processes.is_rank_zero():
-        job, saved, trainer, traces = _open(config, parts, workdir, stack)
-        _share(job, saved, workdir, stack)
+        job, trainer, traces = _open(config, parts, saved, workdir)
+        if not existed:  # only now, so that a mistake leaves no workdir behind
+            stack.enter_context(_new_claim(workdir))
+    if not existed:
+        require_shared(workdir)
+    if processes.is_rank_zero():
+        _share(job, workdir, stack)
         processes.broadcast(traces)
         processes.broadcast(trainer.chosen)  # another processor may choose otherwise
     else:
-        job, saved = _receive(config, parts, workdir)
-        job = with_nnx_model(job)
+        job = with_nnx_model(_receive(config, parts, saved, workdir))
         traces = _Traces(*processes.broadcast(None))
         trainer = job.trainer(processes.broadcast(None))
+    if saved:
+        saved = with_base(saved, job.config.model.pretrained, shared_checksums)
+        log.info("Resuming from step %d", saved.step)
 
     attempt = monitoring.join_attempt(workdir, started)
     route, narrower = routing.choose(trainer, attempt, options, resuming.chips(saved, trainer))
@@ -113,7 +133,7 @@ def _resolve(
     # A run's best checkpoint changes as it goes on, so what came from one is kept.
     from_a_run = is_run(Path(job.config.model.pretrained or "").expanduser())
     in_base_model = frozenset() if from_a_run else trainer.model_def.frozen
-    base = checksums({name: x for name, x in weights.items() if name in in_base_model})
+    base = shared_checksums({name: x for name, x in weights.items() if name in in_base_model})
     if saved:
         given = weights_in(saved.arrays)
         originals = _originals(trainer, given, saved.info.get("base", {}), workdir)
@@ -144,14 +164,18 @@ def _resolve(
     return Run(loop, workdir, attempt, history, originals, int8_watch)
 
 
-def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir: Path) -> Arrays:
+def _originals(
+    trainer: Trainer, weights: StoredArrays, base: dict[str, int], workdir: Path
+) -> Arrays:
     """Copies the weights that the run will round, and that no `base` has, into a nameless file.
 
     They are mapped from there, since in memory they would undo what `precision.frozen` saves.
+    Each process takes its share, and writes that into checkpoints.
     """
-    names = [k for k, x in weights.items() if trainer.model_def.rounds(k, x) and k not in base]
-    if not names or not processes.is_rank_zero():  # the others write no checkpoint
-        return dict.fromkeys(names, np.empty(0))
+    rounded = {k: x for k, x in weights.items() if trainer.model_def.rounds(k, x) and k not in base}
+    names = list(own_share(rounded))
+    if not names:
+        return {}
     with tempfile.TemporaryFile(dir=workdir) as file:
         offsets = {}
         try:
@@ -165,26 +189,25 @@ def _originals(trainer: Trainer, weights: Arrays, base: dict[str, int], workdir:
     return {k: np.ndarray(weights[k].shape, np.float32, whole, offsets[k]) for k in names}
 
 
-def _open(
-    config: Config, parts: CustomParts, workdir: Path, stack: contextlib.ExitStack
-) -> tuple[Job, Checkpoint | None, Trainer, _Traces]:
-    """Locks the workdir, loads any checkpoint, and builds the job and its trainer.
-
-    All that can be refused is refused here, before any weights are made.
-    """
+def _claim_run(workdir: Path, stack: contextlib.ExitStack) -> bool:
+    """Locks the workdir if it holds a run, and returns whether it does."""
     refuse_others_files(workdir)
-    saved = None
     existed = is_run(workdir)
     if existed:
         stack.enter_context(claim(workdir))
-        saved = resuming.newest(workdir)
+    return existed
+
+
+def _open(
+    config: Config, parts: CustomParts, saved: Checkpoint | None, workdir: Path
+) -> tuple[Job, Trainer, _Traces]:
+    """Builds the job and its trainer, and refuses what it can before any weights are made."""
     if saved:
         _require_trust(saved, config, workdir)
     log.info("Reading the model and the data")
     job = with_nnx_model(_with_backends_of_origin(prepare(config, saved, parts)))
     if saved:
         resuming.refuse_changes(saved, job, workdir)
-        saved = with_base(saved, job.config.model.pretrained)
     choices = resuming.choices(saved, job.config)
     trainer = job.trainer(precision.automatic_policy(job) if choices is None else choices)
     check_best_metric(trainer, job.dataset.validation)
@@ -193,11 +216,7 @@ def _open(
         log.info("The model's matmuls:\n%s", matmuls)
     now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)
     unjudged = edits.refuse_edits(saved, now, trainer, workdir) if saved else []
-    if not existed:  # only now, so that a mistake leaves no workdir behind
-        stack.enter_context(_new_claim(workdir))
-    if saved:
-        log.info("Resuming from step %d", saved.step)
-    return job, saved, trainer, _Traces(now, unjudged)
+    return job, trainer, _Traces(now, unjudged)
 
 
 def _require_trust(saved: Checkpoint, config: Config, workdir: Path) -> None:
@@ -240,7 +259,7 @@ def _new_claim(workdir: Path) -> Iterator[None]:
             raise
 
 
-def _share(job: Job, saved: Checkpoint | None, workdir: Path, stack: contextlib.ExitStack) -> None:
+def _share(job: Job, workdir: Path, stack: contextlib.ExitStack) -> None:
     """Sends the job from rank 0 to the others, whose `_receive` maps its tokens from a file."""
     stack.callback(shutil.rmtree, workdir / ".tokens", ignore_errors=True)  # a killed attempt's too
     if jax.process_count() > 1:
@@ -248,19 +267,18 @@ def _share(job: Job, saved: Checkpoint | None, workdir: Path, stack: contextlib.
             job.dataset.save(workdir / ".tokens")
         described = config_files.to_json(job.config), dataclasses.asdict(job.architecture)
         revision = job.origin and job.origin.revision
-        processes.broadcast([saved and saved.step, revision, *described])
+        processes.broadcast([revision, *described])
 
 
-def _receive(asked: Config, parts: CustomParts, workdir: Path) -> tuple[Job, Checkpoint | None]:
-    step, revision, settings, architecture = processes.broadcast(None)
+def _receive(asked: Config, parts: CustomParts, saved: Checkpoint | None, workdir: Path) -> Job:
+    revision, settings, architecture = processes.broadcast(None)
     config = config_files.from_json(settings)
-    saved = with_base(Checkpoints(workdir).load(step), config.model.pretrained) if step else None
     plugins.allow(settings_of(config))  # the first process has checked them
     if parts.data is not None:  # which each process has by itself
-        return _with_backends_of_origin(prepare(asked, saved, parts)), saved
+        return _with_backends_of_origin(prepare(asked, saved, parts))
     origin = None
     if config.model.pretrained and not saved:
         origin = open_model(config.model.pretrained, revision)
     a = Architecture.from_json(architecture)
     dataset = Dataset.mapped(workdir / ".tokens", functools.partial(task_of(a).collator, a))
-    return Job(config, a, dataset, origin, parts), saved
+    return Job(config, a, dataset, origin, parts)

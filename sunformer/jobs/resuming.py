@@ -37,6 +37,7 @@ _GROUPS = "mesh.data", "mesh.chips"  # which with local steps do change the resu
 
 
 def newest(workdir: Path) -> Checkpoint | None:
+    """Returns the newest whole checkpoint of a run that exists. All processes must call this."""
     read_metrics(workdir)  # damage there is reported before anything changes
     saved = Checkpoints(workdir).load_newest()
     if not saved and (workdir / "summary.json").exists():

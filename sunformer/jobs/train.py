@@ -1,6 +1,7 @@
 """`sunformer.train`, which `sunformer train` calls.
 
-With several processes, all take the same steps, and the first alone writes files.
+With several processes, all take the same steps, and each writes its own part of a checkpoint. The
+first alone writes the other files.
 """
 
 import contextlib
@@ -110,7 +111,9 @@ def train(
         else:
             _run(run, (), profile)
         if isinstance(model, nnx.Module):
-            load_into(model, snapshot.to_arrays(run.loop.trainer, run.loop.state))
+            load_into(
+                model, snapshot.whole_weights(run.loop.trainer, run.loop.state, averaged=True)
+            )
         return read_summary(folder) if processes.is_rank_zero() else None
 
 
@@ -189,8 +192,8 @@ def _run(
         try:
             loop.run(hooks, pauses, lambda: bool(signals or errors))
         finally:
-            if is_first:
-                checkpoints.finish(config.checkpoint.keep)
+            checkpoints.wait()
+        checkpoints.finish(config.checkpoint.keep)
         processes.broadcast(None)  # nobody leaves before the last save is whole
         if errors:
             raise errors[0]

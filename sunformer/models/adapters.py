@@ -8,6 +8,7 @@ A layer keeps its adapters side by side, so that they share two matmuls:
   lora_b   (rank, the targets' outputs)
 """
 
+import functools
 import itertools
 from collections.abc import Mapping
 
@@ -22,6 +23,7 @@ from sunformer.models.layers import Linear, named_layers, scoped, zeros
 from sunformer.ops.backends import matmul_options
 from sunformer.ops.dropout import dropout
 from sunformer.ops.linear import linear
+from sunformer.parallel.regions import AnyArray, LazyArray
 from sunformer.precision.observers import Observers
 from sunformer.trees import Params, by_name
 
@@ -122,13 +124,23 @@ def with_lora_dropout_keys(block: Block, context: Context) -> Block:
     return block
 
 
-def merge_lora(a: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Merges the adapters into the kernels, giving the weights of `without_adapters(a)`."""
+def merge_lora(a: Architecture, weights: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
+    """Merges the adapters into the kernels, giving the weights of `without_adapters(a)`.
+
+    A lazy kernel stays lazy.
+    """
+
+    def merged_kernel(layer: str) -> np.ndarray:
+        kernel, lora_a, lora_b = (
+            np.asarray(weights[f"{layer}/{x}"]) for x in ("kernel", *LORA_NAMES)
+        )
+        spans = tuple(targets_in(a, layer, kernel.shape[1]).values())
+        delta = lora_a @ np.asarray(_block_diagonal(lora_b, spans, kernel.shape[1]))
+        return kernel + np.float32(a.adapter_alpha / a.adapter_rank) * delta
+
     merged = {name: x for name, x in weights.items() if not name.endswith(LORA_NAMES)}
     for layer in (name.rpartition("/")[0] for name in weights if name.endswith(LORA_NAMES[0])):
         kernel = merged[f"{layer}/kernel"]
-        lora_a, lora_b = (weights[f"{layer}/{x}"] for x in LORA_NAMES)
-        spans = tuple(targets_in(a, layer, kernel.shape[1]).values())
-        delta = lora_a @ np.asarray(_block_diagonal(lora_b, spans, kernel.shape[1]))
-        merged[f"{layer}/kernel"] = kernel + np.float32(a.adapter_alpha / a.adapter_rank) * delta
+        lazy = LazyArray.computed(kernel.shape, np.float32, functools.partial(merged_kernel, layer))
+        merged[f"{layer}/kernel"] = lazy if isinstance(kernel, LazyArray) else np.asarray(lazy)
     return merged

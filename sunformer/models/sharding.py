@@ -14,6 +14,7 @@ from sunformer.config.fields import MeshConfig
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.parallel.axes import EXPERT, SEQUENCE, TENSOR
+from sunformer.parallel.regions import Region, runs_of
 from sunformer.parallel.shards import Shape
 from sunformer.trees import Tree, by_name
 
@@ -116,29 +117,19 @@ class Layout:
         whole = self.replicated_along(name, (EXPERT, SEQUENCE, TENSOR))
         return math.prod(getattr(self.mesh, axis) for axis in whole)
 
-    def block(self, name: str, whole: Any, coordinates: Mapping[str, Any]) -> Any:
-        """Slices out the block of the device at those mesh coordinates, in NumPy or in JAX."""
+    def block(self, name: str, whole: jax.Array, coordinates: Mapping[str, Any]) -> jax.Array:
+        """Slices out the block of the device at those mesh coordinates, which may be traced."""
         for axis, dimension, indices in self.cuts[name]:
-            if isinstance(whole, jax.Array):
-                local = jnp.asarray(indices)[coordinates[axis]]
-                whole = jnp.take(whole, local, dimension, mode="fill", fill_value=0)
-            else:
-                size, local = whole.shape[dimension], indices[coordinates[axis]]
-                whole = whole.take(local, dimension, mode="clip")
-                np.moveaxis(whole, dimension, 0)[local >= size] = 0
+            local = jnp.asarray(indices)[coordinates[axis]]
+            whole = jnp.take(whole, local, dimension, mode="fill", fill_value=0)
         return whole
 
-    def unsharded(self, name: str, blocks: Mapping[tuple[int, int], np.ndarray]) -> np.ndarray:
-        """Reassembles a parameter from its blocks, keyed by (expert, tensor) coordinates."""
-        if not (cuts := self.cuts[name]):
-            return blocks[0, 0]
-        shape = self.shapes[name]
-        padded = {cut.dimension: cut.indices.size for cut in cuts}
-        whole = np.zeros([padded.get(n, size) for n, size in enumerate(shape)], blocks[0, 0].dtype)
-        for coordinates, block in blocks.items():
-            local = {cut.dimension: cut.indices[coordinates[cut.axis == TENSOR]] for cut in cuts}
-            whole[np.ix_(*(local.get(n, np.arange(size)) for n, size in enumerate(shape)))] = block
-        return np.ascontiguousarray(whole[tuple(map(slice, shape))])
+    def region(self, name: str, coordinates: Mapping[str, int]) -> Region:
+        """Returns which of a parameter's elements that block has."""
+        runs = list(Region.whole(self.shapes[name]).runs)
+        for axis, dimension, indices in self.cuts[name]:
+            runs[dimension] = runs_of(indices[coordinates[axis]])
+        return Region.block(self.shapes[name], tuple(runs))
 
 
 @functools.lru_cache(64)

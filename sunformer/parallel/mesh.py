@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -78,8 +78,9 @@ def on_host() -> contextlib.AbstractContextManager[object]:
 
 
 def is_key(x: Tree) -> bool:
-    """Returns whether x is an array of PRNG keys, which NumPy cannot hold."""
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    """Returns whether x is an array of PRNG keys, which NumPy cannot hold, or the shape of one."""
+    is_jax = isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def to_host(x: Tree, copy: bool | None = True) -> Tree:
@@ -101,18 +102,23 @@ def from_host(x: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(x.shape, sharding, lambda index: np.array(x[index]))
 
 
-def stack_on(sharding: NamedSharding, trees: Sequence[Tree]) -> Tree:
-    """Stacks a tree for each device into one sharded tree with a leading device axis."""
+def stack_on(sharding: NamedSharding, trees: Mapping[int, Tree], count: int | None = None) -> Tree:
+    """Stacks a tree for each device into one sharded tree with a leading device axis.
+
+    `trees` are by position on that axis, and need only be this process's. It has `count` entries:
+    by default, the mesh's size. Lazy leaves are read one at a time.
+    """
 
     def stack(*leaves: Tree) -> jax.Array:
         if is_key(leaves[0]):
             data = stack(*map(jax.random.key_data, leaves))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaves[0]))
+        by_position = dict(zip(trees, leaves, strict=True))
 
-        def entries(index: Tree) -> np.ndarray:
-            return np.array(leaves[index[0]])
+        def entry(index: Tree) -> np.ndarray:
+            return np.array(by_position[index[0].start or 0])[None]
 
-        shape = len(leaves), *np.shape(leaves[0])
-        return jax.make_array_from_callback(shape, sharding, entries)
+        shape = count or sharding.mesh.size, *np.shape(leaves[0])
+        return jax.make_array_from_callback(shape, sharding, entry)
 
-    return jax.tree.map(stack, *trees)
+    return jax.tree.map(stack, *trees.values())

@@ -1,12 +1,10 @@
 """Optimizer offload: cuts the state's large arrays into pieces that stay in host memory."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from sunformer.parallel.partitions import Slices
 from sunformer.parallel.shards import Shape
@@ -18,6 +16,14 @@ Piece = dict[str, jax.Array]  # by path in the optimizer's state
 
 class OnHost(NamedTuple):
     """A placeholder for a leaf that is offloaded."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InPieces:
+    """An offloaded leaf that is cut: each piece has an equal range of every device's entry."""
+
+    entry_shape: Shape
+    pieces: Sequence[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,19 +48,16 @@ class Offload:
     def cut(self, state: OptState) -> tuple[OptState, tuple[Piece, ...]]:
         """Splits one device's state into what stays there and the offloaded pieces."""
         small, large = self.apart(state)
+        return small, self.pieces(large)
+
+    def pieces(self, large: Mapping[str, Tree]) -> tuple[Piece, ...]:
         slices = Slices(self.shapes, self.count)
-        return small, tuple(slices.shard(large, number) for number in range(self.count))
+        return tuple(slices.shard(large, number) for number in range(self.count))
 
-    def joined(self, pieces: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        """Concatenates the pieces into whole leaves, keeping their leading device axis."""
-
-        def join(path: str) -> np.ndarray:
-            if (shape := self.shapes.get(path)) is None:
-                return pieces[0][path]
-            x = np.concatenate([piece[path] for piece in pieces], -1)
-            return x.reshape(len(x), -1)[:, : math.prod(shape)].reshape(len(x), *shape)
-
-        return {path: join(path) for path in pieces[0]}
+    def by_leaf(self, pieces: Sequence[Piece]) -> dict[str, jax.Array | InPieces]:
+        """Returns the offloaded leaves by path, from pieces that have a leading device axis."""
+        cut = {k: InPieces(shape, [x[k] for x in pieces]) for k, shape in self.shapes.items()}
+        return pieces[0] | cut
 
 
 def merge_state(small: OptState, large: Mapping[str, Tree]) -> OptState:

@@ -132,8 +132,8 @@ class RingOptimizer(optax.GradientTransformationExtraArgs):
         count = math.prod(mesh.shape[axis] for axis in collectives.axes_of(axis_name))
         partition = self.strategy(params, count).state
         state = jax.tree.map(to_host, state)
-        shards = [RingState.fresh(partition.shard(state, device)) for device in range(count)]
-        sharded = stack_on(NamedSharding(mesh, P(axis_name)), shards)
+        shards = {n: RingState.fresh(partition.shard(state, n)) for n in range(count)}
+        sharded = stack_on(NamedSharding(mesh, P(axis_name)), shards, count)
         if not self._exchange.stateful:
             return sharded
         shapes = jax.eval_shape(upcast, params)

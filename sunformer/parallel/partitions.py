@@ -5,7 +5,7 @@ takes all of them, stacked along a leading axis.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -90,13 +90,25 @@ class Packing:
         leaves = [
             x if at is None else y for x, y, at in zip(shared, rest, self._devices, strict=True)
         ]
-        for dtype, vector in packed.vectors.items():
-            start = 0
-            for i in self._contents[dtype][device]:
-                like = self._leaves[i]
-                leaves[i] = vector[start : start + like.size].reshape(like.shape)
-                start += like.size
+        for i, dtype, span in self._spans(device):
+            leaves[i] = packed.vectors[dtype][span].reshape(self._leaves[i].shape)
         return jax.tree.unflatten(self._structure, leaves)
+
+    def locate(self, shared: Tree, found: Callable[[Shape, int, str, slice], Tree]) -> Tree:
+        """Returns `shared`, with `found(shape, device, dtype, span)` for each packed leaf."""
+        leaves = self._structure.flatten_up_to(shared)
+        for device in range(self.count):
+            for i, dtype, span in self._spans(device):
+                leaves[i] = found(self._leaves[i].shape, device, dtype, span)
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def _spans(self, device: int) -> Iterator[tuple[int, str, slice]]:
+        """Yields the index of each of a device's leaves, and its place in the vectors."""
+        for dtype, contents in self._contents.items():
+            start = 0
+            for i in contents[device]:
+                yield i, dtype, slice(start, start + self._leaves[i].size)
+                start += self._leaves[i].size
 
     def unshard(self, stacked: Packed) -> Tree:
         tree = stacked.shared

@@ -191,3 +191,14 @@ def broadcast(value: Any) -> Any:
     size = int(multihost_utils.broadcast_one_to_all(np.int32(encoded.size)))
     received = multihost_utils.broadcast_one_to_all(np.resize(encoded, size))
     return json.loads(np.asarray(received, np.uint8).tobytes())
+
+
+def all_gather(value: Any) -> list[Any]:
+    """Returns every process's `value`, which JSON must be able to hold, by rank."""
+    if jax.process_count() == 1:
+        return [value]
+    encoded = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(encoded))).max())
+    padded = encoded.ljust(1 << longest.bit_length())  # so that few sizes are compiled
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]

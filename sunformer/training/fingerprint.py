@@ -16,7 +16,7 @@ import optax
 from flax import nnx
 
 from sunformer.batch import AnyBatch
-from sunformer.checkpoints.manager import checksums
+from sunformer.checkpoints.arrays import checksums
 from sunformer.config.fields import Config, KernelConfig, OptimizerConfig
 from sunformer.data.batches import Split
 from sunformer.files import JsonObject
@@ -61,7 +61,9 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
         )
     if trainer.loss.frozen_models:
         sources = {name: x.source for name, x in trainer.loss.frozen_models.items()}
-        digests["frozen model"] = digest({k: checksums(x.weights()) for k, x in sources.items()})
+        digests["frozen model"] = digest(
+            {k: checksums(x.lazy_weights()) for k, x in sources.items()}
+        )
     optimizer = _custom_optimizer(trainer)
     if optimizer:
         digests["optimizer"] = _optimizer_digest(optimizer, trainer.sharding.shapes, axes)

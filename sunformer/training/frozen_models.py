@@ -36,7 +36,7 @@ class FrozenModel:
 
     def load(self) -> Params:
         """Reads the weights, and gives each device its part."""
-        weights = self.source.weights()
+        weights = self.source.lazy_weights()
         shapes = self.model_def.shapes
         stored = map_named(
             lambda name, _: self.model_def.to_stored(name, weights.pop(name)), shapes

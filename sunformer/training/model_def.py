@@ -17,8 +17,11 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
 from sunformer.models.layers import Linear, named_layers
 from sunformer.models.transformer import Transformer, abstract_model
+from sunformer.ops.dtypes import dtype_of
 from sunformer.ops.frozen_weights import FrozenWeight, quantize_blocks
 from sunformer.parallel.exchange import Exchange, Presharded
+from sunformer.parallel.mesh import on_host
+from sunformer.parallel.regions import AnyArray, LazyArray
 from sunformer.precision.accelerate import Call, formats_by
 from sunformer.precision.formats import Format
 from sunformer.precision.master import upcast
@@ -137,8 +140,21 @@ class ModelDef:
             and "blocks/" in name
             and layer_of(name) in self._our_linears
         ):
-            return quantize_blocks(weight)
+            return quantize_blocks(np.asarray(weight) if isinstance(weight, LazyArray) else weight)
         return weight.astype(jnp.bfloat16)
+
+    def to_working(self, name: str, weight: AnyArray) -> LazyArray:
+        """Returns a trained weight in its layer's format. It is cast on the host, as it is read."""
+        lazy = LazyArray.of(weight)
+        dtype = dtype_of(self.policy.format(layer_of(name)).weights)
+        if lazy.dtype == dtype or not jnp.issubdtype(lazy.dtype, jnp.floating):
+            return lazy
+
+        def cast(x: np.ndarray) -> np.ndarray:
+            with on_host():
+                return self.policy.cast({name: x})[name]
+
+        return lazy.map(cast, dtype)
 
     @functools.cached_property
     def _our_linears(self) -> set[str]:

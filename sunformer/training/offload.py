@@ -6,6 +6,7 @@ third gathers and applies those.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.parallel.axes import ALL
 from sunformer.parallel.elementwise import state_owners
-from sunformer.parallel.mesh import to_host
+from sunformer.parallel.mesh import stack_on
 from sunformer.parallel.offload import PIECES, Offload, Piece, merge_state, to_device
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.shards import from_rows, shard_of, shard_shape, shard_shapes, to_rows
@@ -77,14 +78,18 @@ class OffloadedUpdater(Updater):
     def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
         return self.plan.cut(inner_state)
 
-    def inner_state(self, state: TrainState) -> OptState:
-        def read(x: jax.Array) -> np.ndarray:
-            if not x.is_fully_addressable:  # processes exchange through devices
-                x = jax.jit(to_device, out_shardings=self.sharding.each_device)(x)
-            return to_host(x)
+    def shard_state(self, inner_states: Mapping[int, OptState]) -> tuple[RingState, Tree]:
+        each = {n: self.plan.apart(x) for n, x in inner_states.items()}
+        pieces: tuple[Piece, ...] = tuple({} for _ in range(self.plan.count))
+        for path in self.plan.paths:  # a leaf at a time, which is read once for all its pieces
+            cut = {n: self.plan.pieces({path: np.asarray(x[path])}) for n, (_, x) in each.items()}
+            for piece, placed in zip(pieces, stack_on(self.state_sharding, cut), strict=True):
+                piece.update(placed)
+        rings = {n: RingState.fresh(small) for n, (small, _) in each.items()}
+        return stack_on(self.sharding.each_device, rings), pieces
 
-        large = self.plan.joined(jax.tree.map(read, state.updater))
-        return merge_state(state.optimizer.inner_state, large)
+    def inner_state(self, state: TrainState) -> OptState:
+        return merge_state(state.optimizer.inner_state, self.plan.by_leaf(state.updater))
 
     @jax.named_scope("optimizer")
     def update(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -32,9 +32,8 @@ from sunformer.parallel.mesh import (
     make_mesh,
     on_host,
     resolve_mesh,
-    stack_on,
 )
-from sunformer.parallel.optimizer import RingState
+from sunformer.parallel.mesh_arrays import MeshArray
 from sunformer.parallel.route import Route
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.precision.master import find_state
@@ -55,7 +54,7 @@ from sunformer.training.offload import OffloadedUpdater
 from sunformer.training.optimizer import Optimizer, make_optimizer
 from sunformer.training.overlap import OverlappedUpdater, StagedUpdater
 from sunformer.training.parts import CustomParts
-from sunformer.training.state import Replica, StateSharding, TrainState
+from sunformer.training.state import StateSharding, TrainState
 from sunformer.training.step import local_passes, make_step
 from sunformer.training.timestamps import with_timestamps
 from sunformer.training.updater import StepDef, Updater
@@ -192,16 +191,20 @@ class Trainer:
         """Makes the first state so that the optimizer's part is never whole on a device."""
         model_def = self.model_def
         take = given.pop if use_up else given.get
+        missing = [name for name in by_name(model_def.shapes) if name not in given]
+
+        def draw(seed: np.uint32) -> dict[str, jax.Array]:
+            return {name: x for name, x in model_def.fresh(seed).items() if name in missing}
+
         with on_host():
-            is_whole = by_name(model_def.shapes).keys() <= given.keys()
-            fresh = {} if is_whole else model_def.fresh(seed)
+            # The compiler leaves out those that are given. Op by op, like layers compile once.
+            fresh = (jax.jit(draw) if given else draw)(seed) if missing else {}
             stored = map_named(
                 lambda k, _: model_def.to_stored(k, take(k, fresh.get(k))), model_def.shapes
             )
-            weights, frozen = model_def.split(stored)
-            working = model_def.policy.cast(weights)
-            inner_state = self.optimizer.scaling.init(weights)
-        return self.shard_state([Replica(working, inner_state)], frozen)
+        weights, frozen = model_def.split(stored)
+        working = map_named(model_def.to_working, weights)
+        return self.shard_state([working], self.sharding.first_optimizer_shards(weights), frozen)
 
     @functools.cached_property
     def _init(self) -> jax.stages.Wrapped:
@@ -247,24 +250,33 @@ class Trainer:
         parts = weights, self.sharding.each_device, weights, self.updater.state_sharding, weights
         return TrainState(*map(jax.tree.broadcast, parts, state))
 
-    def shard_state(self, replicas: Sequence[Replica], frozen: Params) -> TrainState:
-        """Puts whole weights and the optimizer's whole state on the mesh, for each group."""
+    def shard_state(
+        self,
+        params: Sequence[Params],
+        inner_states: Mapping[int, OptState],
+        frozen: Params,
+        exchange_states: Sequence[Tree] = (None,),
+    ) -> TrainState:
+        """Puts a state on the mesh. Each process reads only its own part of any `LazyArray`.
+
+        Args:
+          params: the working weights of each group. Without local steps there is one.
+          inner_states: the inner optimizer's state for each local device, by position.
+          exchange_states: each group's state of a user's collective. None starts it afresh.
+        """
         sharding = self.sharding
-        shards = [shard for x in replicas for shard in sharding.optimizer_shards(x.inner_state)]
-        each = list(map(self.updater.split_state, shards))
-        ring = stack_on(sharding.each_device, [RingState.fresh(inner) for inner, _ in each])
-        exchange_state = sharding.shard_exchange_state([x.exchange_state for x in replicas])
+        ring, updater = self.updater.shard_state(inner_states)
         return TrainState(
-            sharding.shard_each_group([x.params for x in replicas]),
-            ring._replace(exchange_state=exchange_state),
+            sharding.shard_each_group(params),
+            ring._replace(exchange_state=sharding.shard_exchange_state(exchange_states)),
             sharding.shard_weights(frozen),
-            stack_on(self.updater.state_sharding, [own for _, own in each]),
+            updater,
             self._load_frozen_models(),
         )
 
-    def unshard_optimizer(self, state: TrainState) -> OptState:
-        """Returns the inner optimizer's state as one device would have it. All processes call."""
-        return self.sharding.unshard_optimizer(self.updater.inner_state(state))
+    def optimizer_arrays(self, state: TrainState, group: int = 0) -> OptState:
+        """Returns the inner optimizer's state as one device would have it, in `MeshArray`s."""
+        return self.sharding.optimizer_arrays(self.updater.inner_state(state), group)
 
     def evaluate(self, state: TrainState, split: Split) -> Metrics:
         """Returns the task's metrics over all of a split, with `loss` among them.
@@ -285,12 +297,18 @@ class Trainer:
         return split.metrics(metrics) if isinstance(split, Mixture) else metrics(split)
 
     def _averaged(self, state: TrainState) -> TrainState:
+        """Returns the state with the EMA for its weights. Only that moves, a weight at a time."""
         if not self.config.optimizer.ema_decay:
             return state
-        average = find_state(self.unshard_optimizer(state), AveragedState).average
-        with on_host():
-            working = self.model_def.policy.cast(average.weights)
-        return state._replace(params=self.sharding.shard_weights(working))
+        sharding = self.sharding
+
+        def place(name: str, x: MeshArray) -> jax.Array:
+            # With FSDP each device already has the slice that it needs.
+            average = x.local() if sharding.shards_weights else x.whole()
+            return sharding.shard_weights({name: self.model_def.to_working(name, average)})[name]
+
+        average = find_state(self.optimizer_arrays(state), AveragedState).average
+        return state._replace(params=map_named(place, average.weights))
 
     @functools.cached_property
     def _score(self) -> jax.stages.Wrapped:

@@ -1,6 +1,7 @@
 """What happens between a device's local gradients and the new weights."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import chex
@@ -10,6 +11,7 @@ import optax
 from sunformer.ops import cuda
 from sunformer.parallel import axes
 from sunformer.parallel.axes import EXPERT, SEQUENCE
+from sunformer.parallel.mesh import stack_on
 from sunformer.parallel.optimizer import RingState
 from sunformer.parallel.schedule import Schedule
 from sunformer.parallel.timestamps import Phase
@@ -67,6 +69,13 @@ class Updater:
     def split_state(self, inner_state: OptState) -> tuple[OptState, Tree]:
         """Returns what stays in one device's optimizer state, and this updater's first state."""
         return inner_state, None
+
+    def shard_state(self, inner_states: Mapping[int, OptState]) -> tuple[RingState, Tree]:
+        """Puts the local devices' optimizer states on the mesh, split as `split_state` does."""
+        each = {n: self.split_state(x) for n, x in inner_states.items()}
+        rings = {n: RingState.fresh(inner) for n, (inner, _) in each.items()}
+        own = {n: x for n, (_, x) in each.items()}
+        return stack_on(self.sharding.each_device, rings), stack_on(self.state_sharding, own)
 
     def inner_state(self, state: TrainState) -> OptState:
         """Returns the optimizer's whole state, with an entry for each device."""

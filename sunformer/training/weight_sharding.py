@@ -1,4 +1,4 @@
-"""Where a model's weights lie on a mesh, and how whole arrays get there and back.
+"""Where a model's weights lie on a mesh, and how arrays get there and back.
 
 The weights have a leading axis with an entry for each device, unless every device has all of them.
 The layout cuts a weight into blocks over the expert and tensor axes, and with FSDP each block is
@@ -6,7 +6,8 @@ sharded over the data axis. With local steps the layout is one group's, and each
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +16,24 @@ from jax.sharding import PartitionSpec as P
 
 from sunformer.models.sharding import Layout
 from sunformer.parallel import axes
-from sunformer.parallel.axes import ALL, CHIP, DATA, EXPERT, TENSOR
-from sunformer.parallel.mesh import from_host, is_key, stack_on, to_host
-from sunformer.parallel.partitions import Partition, Slices
-from sunformer.parallel.shards import shard_of
+from sunformer.parallel.axes import ALL, CHIP, DATA, GROUP
+from sunformer.parallel.mesh import from_host, is_key, local_positions, stack_on
+from sunformer.parallel.mesh_arrays import MeshArray, Stack
+from sunformer.parallel.offload import InPieces
+from sunformer.parallel.partitions import Slices
+from sunformer.parallel.regions import LazyArray, Region
+from sunformer.parallel.shards import Shape, shard_of, shard_shape
 from sunformer.training import group_states
 from sunformer.trees import Function, Params, Tree, by_name, map_named, stack_of_one, unstacked
 
 Owners = Mapping[str, str]  # by a leaf's path, the parameter that it is cut like
+
+
+class Division(NamedTuple):
+    """How a tree's leaves are divided among devices: into blocks, and those into slices."""
+
+    owners: Owners
+    slices: Slices
 
 
 class WeightSharding:
@@ -38,6 +49,11 @@ class WeightSharding:
         self.stacks_weights = self.shards_weights or layout.mesh.per_replica > 1 or by_group
         self.weight_spec = P(ALL) if self.stacks_weights else P()
         self.each_device = NamedSharding(mesh, P(ALL))
+        self.positions = local_positions(mesh)  # of this process's devices
+        self.group_size = mesh.size // self.groups
+        self._coordinates = dict(
+            zip(ALL, np.indices(mesh.devices.shape).reshape(len(ALL), -1), strict=True)
+        )
 
     def mapped(self, function: Function, inputs: Tree, outputs: Tree) -> Function:
         """Wraps a function in a `shard_map` over every mesh axis, even on one device."""
@@ -62,82 +78,111 @@ class WeightSharding:
             return block
         return shard_of(block, jax.lax.axis_index(DATA), self.data_size)
 
-    # Outside it. What reads from the mesh must be called by every process.
+    # Onto the mesh. Each process reads only its own devices' regions of a `LazyArray`.
 
     def shard_weights(self, params: Params) -> Params:
-        """Puts whole weights on the mesh."""
+        """Puts weights on the mesh."""
         return self.shard_each_group([params] * self.groups)
 
     def shard_each_group(self, weights: Sequence[Params]) -> Params:
-        """Puts each group's whole weights on the mesh. Without local steps there is one group."""
+        """Puts each group's weights on the mesh. Without local steps there is one group."""
         if self.stacks_weights:
-            parts = [part for x in weights for part in self._shards(x, *self._division(x))]
-            return stack_on(self.each_device, parts)
+            division = self.division(weights[0], self.shards_weights)
+            return stack_on(self.each_device, self.device_trees(weights, division))
         whole = NamedSharding(self.mesh, P())
-        return jax.tree.map(lambda x: from_host(_on_host(x), whole), weights[0])
-
-    def unshard_weights(self, params: Params) -> Params:
-        """Returns the whole weights, on the host: with local steps, this process's group's."""
-        if self.stacks_weights:
-            return self._unshard(params, *self._division(params))
-        return jax.tree.map(_on_host, params)
+        return jax.tree.map(lambda x: from_host(np.asarray(x), whole), weights[0])
 
     def shard_slices(self, tree: Params) -> Params:
         """Puts a tree of the weights' shapes on the mesh, in slices over all groups' devices."""
-        return stack_on(self.each_device, self._shards(tree, *self._slices(tree)))
+        division = self.division(tree, True, self.groups)
+        return stack_on(self.each_device, self.device_trees([tree] * self.groups, division))
 
-    def unshard_slices(self, entries: Params) -> Params:
-        """Undoes `shard_slices`, from all devices' entries on the host."""
-        return self._unshard(entries, *self._slices(entries))
+    def device_trees(self, groups: Sequence[Tree], division: Division) -> dict[int, Tree]:
+        """Returns each local device's part of its group's tree, by position. It reads nothing."""
 
-    def entries(self, stacked: Tree) -> Tree:
-        """Returns the devices' entries on the host: with local steps, this process's group's."""
-        on_mesh = any(isinstance(x, jax.Array) and not is_key(x) for x in jax.tree.leaves(stacked))
-        if self.by_group and on_mesh:
-            return group_states.of_own_group(self.mesh, stacked)
-        return jax.tree.map(_on_host, stacked)
+        def part(position: int, path: str, x: Tree) -> Tree:
+            if is_key(x):
+                return x
+            owner = division.owners.get(path)
+            shape = self.layout.block_shape(owner) if owner else np.shape(x)
+            if path in division.slices.shapes:
+                shape = shard_shape(shape, division.slices.count)
+            return LazyArray.of(x).shard(self._region(division, path, np.shape(x), position), shape)
 
-    def _slices(self, tree: Params) -> tuple[Owners, Partition]:
-        shapes = {name: self.layout.block_shape(name) for name in by_name(tree)}
-        return {name: name for name in shapes}, Slices(shapes, self.groups * self.data_size)
+        return {
+            n: map_named(functools.partial(part, n), groups[n // self.group_size])
+            for n in self.positions
+        }
 
-    def _division(self, params: Params) -> tuple[Owners, Partition]:
-        names = by_name(params)
-        sliced = {name: self.layout.block_shape(name) for name in names if self.shards_weights}
-        return {name: name for name in names}, Slices(sliced, self.data_size)
+    # Off it. A `MeshArray` reads nothing until it is asked for its shards, or for the whole.
 
-    def _shards(self, tree: Tree, owners: Owners, partition: Partition) -> list[Tree]:
-        """Cuts a tree into each device's part, on the host."""
-        tree = jax.tree.map(_on_host, tree)
+    def weight_arrays(self, params: Params, group: int = 0) -> Params:
+        """Returns a `MeshArray` for each of a group's weights."""
+        if self.stacks_weights:
+            return self.mesh_arrays(params, self.division(params, self.shards_weights), group)
+        return jax.tree.map(MeshArray.replicated, params)
 
-        @functools.cache
-        def blocks(expert: int, tensor: int) -> Tree:
-            block = functools.partial(
-                self.layout.block, coordinates={EXPERT: expert, TENSOR: tensor}
-            )
-            return map_named(lambda k, x: block(owners[k], x) if k in owners else x, tree)
+    def slice_arrays(self, stacked: Params) -> Params:
+        """Returns a `MeshArray` for each leaf that `shard_slices` made."""
+        return self.mesh_arrays(stacked, self.division(stacked, True, self.groups), None)
 
-        devices = np.ndindex(partition.count, *self.mesh.devices.shape[2:])
-        return [
-            partition.shard(blocks(expert, tensor), data) for data, expert, _, tensor in devices
-        ]
+    def unshard_weights(self, params: Params) -> Params:
+        """Gathers the weights: with local steps, this process's group's. All processes call."""
+        if self.by_group:
+            params = group_states.of_own_group(self.mesh, params)
+        return jax.tree.map(MeshArray.whole, self.weight_arrays(params))
 
-    def _unshard(self, stacked: Tree, owners: Owners, partition: Partition) -> Tree:
-        def by_axis(x: np.ndarray) -> np.ndarray:
-            return x.reshape(partition.count, *self.mesh.devices.shape[2:], *x.shape[1:])
+    def mesh_arrays(self, stacked: Tree, division: Division, group: int | None) -> Tree:
+        """Returns a `MeshArray` for each leaf, of one group or of all. Keys become bits."""
 
-        def blocks(expert: int, tensor: int) -> Tree:
-            return partition.unshard(jax.tree.map(lambda x: x[:, expert, 0, tensor], entries))
+        def array(path: str, x: Tree) -> MeshArray:
+            x = jax.random.key_data(x) if is_key(x) else x
+            owner = division.owners.get(path)
+            shape = x.entry_shape if isinstance(x, InPieces) else x.shape[1:]
+            shape = self.layout.shapes[owner] if owner else division.slices.shapes.get(path, shape)
+            region = functools.partial(self._region, division, path, shape)
+            stacks = _piece_stacks(x, region) if isinstance(x, InPieces) else [Stack(x, region)]
+            cut_along = [cut.axis for cut in self.layout.cuts[owner]] if owner else []
+            if shape and path in division.slices.shapes:
+                cut_along += DATA
+            return MeshArray(shape, stacks[0].entries.dtype, stacks, self.holders(cut_along, group))
 
-        def join(path: str, *parts: np.ndarray) -> np.ndarray:
-            by_index = dict(zip(indices, parts, strict=True))
-            return self.layout.unsharded(owners[path], by_index) if path in owners else parts[0]
+        return map_named(array, stacked)
 
-        entries = jax.tree.map(by_axis, self.entries(stacked))
-        indices = list(np.ndindex(self.mesh.shape[EXPERT], self.mesh.shape[TENSOR]))
-        return map_named(join, *(blocks(*index) for index in indices))
+    def holders(self, cut_along: Sequence[str], group: int | None) -> frozenset[int]:
+        """Returns the positions of a group's first copy of an array that is cut along the axes."""
+        chosen = np.ones(self.mesh.size, bool)
+        for axis, coordinates in self._coordinates.items():
+            if axis == CHIP and self.by_group and group is not None:
+                chosen &= coordinates == group
+            elif axis not in cut_along:
+                chosen &= coordinates == 0
+        return frozenset(np.flatnonzero(chosen).tolist())
+
+    def division(self, params: Params, is_sliced: bool, groups: int = 1) -> Division:
+        """Returns the division of a tree like the weights, whose slices may span several groups."""
+        names = [name for name in by_name(params) if name in self.layout.shapes]
+        sliced = {name: self.layout.block_shape(name) for name in names if is_sliced}
+        return Division({name: name for name in names}, Slices(sliced, groups * self.data_size))
+
+    def data_index(self, position: int) -> int:
+        """Returns a device's index on the data axis, across all groups."""
+        chip, within = (int(self._coordinates[axis][position]) for axis in DATA)
+        return chip * self.mesh.shape[GROUP] + within
+
+    def _region(self, division: Division, path: str, shape: Shape, position: int) -> Region:
+        if owner := division.owners.get(path):
+            at = {axis: int(x[position]) for axis, x in self._coordinates.items()}
+            block = self.layout.region(owner, at)
+        else:
+            block = Region.whole(shape)
+        if path not in division.slices.shapes:
+            return block
+        return block.part(self.data_index(position) % division.slices.count, division.slices.count)
 
 
-def _on_host(x: Tree) -> Tree:
-    """Returns an array in NumPy. One that is in the host's memory already is not copied."""
-    return to_host(x, copy=None)
+def _piece_stacks(leaf: InPieces, region: Callable[[int], Region]) -> list[Stack]:
+    def part(number: int, position: int) -> Region:
+        return region(position).part(number, len(leaf.pieces))
+
+    return [Stack(x, functools.partial(part, n)) for n, x in enumerate(leaf.pieces)]

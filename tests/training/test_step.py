@@ -36,7 +36,7 @@ def first_gradient(trainer):
     batch, stop = trainer.inputs(WINDOWS, 0)
     batch.weights[:3] = np.arange(16) < np.array([[1], [7], [0]])
     state, metrics = trainer.step(trainer.init(), batch, stop)
-    mu = optax.tree.get(trainer.unshard_optimizer(state), "mu")
+    mu = jax.tree.map(lambda x: x.whole(), optax.tree.get(trainer.optimizer_arrays(state), "mu"))
     return jax.device_get((metrics["loss"], metrics["grad_norm"], mu))
 
 

@@ -18,6 +18,7 @@ from sunformer.models.hub.targets import Target, factor_shapes, possible_targets
 from sunformer.models.hub.weights import (
     EMBEDDING,
     HEAD_TABLE,
+    LazyWeights,
     Tensors,
     Weights,
     from_hub_layout,
@@ -97,7 +98,7 @@ class HubAdapter:
                 whole |= tables
         except UserError as error:
             raise UserError(f"{self._name}: {error}") from None
-        self._tensors = collections.ChainMap(whole, base.tensors)  # type: ignore[arg-type]
+        self._tensors = collections.ChainMap(whole, base.tensors.unread())  # type: ignore[arg-type]
         if a.pools and a.causal:
             a = dataclasses.replace(a, pad_token=base.config.get("pad_token_id"))
 
@@ -113,8 +114,8 @@ class HubAdapter:
             adapter_dropout=settings["lora_dropout"],
         )
 
-    def weights(self, a: Architecture) -> Weights:
-        """Reads the base and LoRA weights of `a`, which may have another head."""
+    def weights(self, a: Architecture) -> LazyWeights:
+        """Opens the base and LoRA weights of `a`, which may have another head."""
         try:
             params = read_weights(a, self._tensors, self.architecture)
             for layer, targets in targets_by_layer(a).items():

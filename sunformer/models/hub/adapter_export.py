@@ -23,6 +23,7 @@ from sunformer.models.hub.weights import (
     with_rope_reversed,
     write_weights,
 )
+from sunformer.parallel.regions import loaded
 
 
 def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[HubConfig, Weights]:
@@ -94,7 +95,7 @@ def _modules_to_save(
     of_base = dataclasses.replace(
         a, tied=base.architecture.tied, vocab_size=base.architecture.vocab_size
     )
-    original = _untied(of_base, base.weights(of_base))
+    original = _untied(of_base, loaded(base.weights(of_base)))
     weights = _untied(a, weights)
     in_use = {name: copy for copy, name in family.copies.items()}
 

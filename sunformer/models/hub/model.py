@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,8 +15,10 @@ from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.hub.config import read_architecture, unknown_keys
 from sunformer.models.hub.repository import WEIGHTS, Repository
-from sunformer.models.hub.weights import Weights, hub_names, plain_name, read_weights
+from sunformer.models.hub.weights import LazyWeights, hub_names, plain_name, read_weights
+from sunformer.parallel.regions import Box
 
+_ROWS_COMPARED = 1024  # at a time
 log = logging.getLogger("sunformer")
 
 
@@ -23,32 +26,35 @@ class TensorFiles(Mapping[str, np.ndarray]):
     """A lazy mapping of safetensors files, by plain name. A read fails if a file has changed."""
 
     def __init__(self, a: Architecture, paths: list[Path], prefix: str = "") -> None:
-        self._locations: dict[str, tuple[Path, str]] = {}
+        self._tensors: dict[str, StoredTensor] = {}
         self._versions = {path.absolute(): _version(path) for path in paths}
         for path in self._versions:
-            with self._opened(path) as file:
+            with self.opened(path) as file:
                 for name in file.offset_keys():
-                    self._locations[plain_name(a, name.removeprefix(prefix))] = path, name
+                    tensor = StoredTensor(self, path, name, tuple(file.get_slice(name).get_shape()))
+                    self._tensors[plain_name(a, name.removeprefix(prefix))] = tensor
         for copy, name in FAMILIES[a.family].copies.items():
-            if copy in self._locations:
-                self._locations[name] = self._locations.pop(copy)
+            if copy in self._tensors:
+                self._tensors[name] = self._tensors.pop(copy)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        path, stored_name = self._locations[name]
-        with self._opened(path) as file:
-            return file.get_tensor(stored_name)
+        return self._tensors[name][()]
+
+    def unread(self) -> Mapping[str, "StoredTensor"]:
+        """Returns the tensors by plain name, to be read by slice."""
+        return self._tensors
 
     def __contains__(self, name: object) -> bool:
-        return name in self._locations
+        return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._locations)
+        return iter(self._tensors)
 
     def __len__(self) -> int:
-        return len(self._locations)
+        return len(self._tensors)
 
     @contextlib.contextmanager
-    def _opened(self, path: Path) -> Iterator[safe_open]:
+    def opened(self, path: Path) -> Iterator[safe_open]:
         self.require_unchanged()
         try:
             with safe_open(path, "numpy") as file:
@@ -64,6 +70,23 @@ class TensorFiles(Mapping[str, np.ndarray]):
                     f"{path} was changed or removed after the model was opened, so its weights "
                     "cannot be read again; load the model again"
                 )
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    files: TensorFiles
+    path: Path
+    name: str  # as the file has it
+    shape: tuple[int, ...]
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return self[(slice(0, 1),) * len(self.shape) if all(self.shape) else ()].dtype
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        """Reads a slice, or all with `()`."""
+        with self.files.opened(self.path) as file:
+            return file.get_slice(self.name)[box] if box else file.get_tensor(self.name)
 
 
 def _version(path: Path) -> tuple[int, ...] | None:
@@ -108,11 +131,11 @@ class HubModel:
         has_head = not a.labels and self._differ(hub_names(a, "head/projection/table")[0], table)
         self.architecture = dataclasses.replace(a, tied=a.tied and not has_head)
 
-    def weights(self, a: Architecture) -> Weights:
-        """Reads the stored weights of `a`, which may have another head than the stored one."""
+    def weights(self, a: Architecture) -> LazyWeights:
+        """Opens the stored weights of `a`, which may have another head than the stored one."""
         self.tensors.require_unchanged()
         with self._error_prefix(""):
-            return read_weights(a, self.tensors, self.architecture)
+            return read_weights(a, self.tensors.unread(), self.architecture)
 
     @contextlib.contextmanager
     def _error_prefix(self, file: str) -> Iterator[None]:
@@ -140,5 +163,11 @@ class HubModel:
         return paths
 
     def _differ(self, one: str, other: str) -> bool:
-        both = one in self.tensors and other in self.tensors
-        return both and not np.array_equal(self.tensors[one], self.tensors[other])
+        if one not in self.tensors or other not in self.tensors:
+            return False
+        x, y = (self.tensors.unread()[name] for name in (one, other))
+        if x.shape != y.shape or not x.shape:
+            return True
+        starts = range(0, x.shape[0], _ROWS_COMPARED)
+        boxes = ((slice(n, min(n + _ROWS_COMPARED, x.shape[0])),) for n in starts)
+        return not all(np.array_equal(x[box], y[box]) for box in boxes)

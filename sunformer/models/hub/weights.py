@@ -1,8 +1,10 @@
 """Converts between our weights and the tensors of Hugging Face's format."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
@@ -10,9 +12,11 @@ from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, without_adapters
 from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import BIASES
+from sunformer.parallel.regions import AnyArray, Box, LazyArray, Region
 from sunformer.trees import by_name
 
 Weights = dict[str, np.ndarray]
+LazyWeights = Mapping[str, AnyArray]
 Tensors = Mapping[str, np.ndarray]
 
 EMBEDDING = "token_embedding/table"
@@ -23,6 +27,18 @@ _UNUSED = (
     r"(attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$",
     r"^(pooler|cls|lm_head)\.",
 )
+
+
+class Tensor(Protocol):
+    """A stored tensor, which a slice may read in part."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, box: Box, /) -> np.ndarray: ...
 
 
 def plain_name(a: Architecture, name: str) -> str:
@@ -107,9 +123,15 @@ def from_hub_layout(a: Architecture, parameter: str, parts: list[np.ndarray]) ->
     x = np.concatenate(parts, dtype=np.float32)
     if parameter in FAMILIES[a.family].shapes(a):
         x = x.reshape((a.width, -1) if _is_transposed(a, parameter) else (-1, a.width))
-    if _is_by_head(a, parameter):
-        x = x.reshape(a.heads, 3, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
+    x = _from_hub_order(a, parameter, x)
     return np.ascontiguousarray(x.T) if _is_transposed(a, parameter) else x
+
+
+def _from_hub_order(a: Architecture, parameter: str, x: np.ndarray) -> np.ndarray:
+    """Undoes `in_hub_order`."""
+    if not _is_by_head(a, parameter):
+        return x
+    return x.reshape(a.heads, 3, a.head_size, -1).swapaxes(0, 1).reshape(x.shape)
 
 
 def _is_transposed(a: Architecture, parameter: str) -> bool:
@@ -120,10 +142,58 @@ def _is_by_head(a: Architecture, parameter: str) -> bool:
     return "/qkv" in parameter and FAMILIES[a.family].qkv_by_head
 
 
-def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Weights:
-    """Converts `tensors`, by plain name, to the weights of `a`. Only a head may be missing."""
+@dataclasses.dataclass(frozen=True)
+class _StoredParameter:
+    """One of our parameters in Transformers' tensors. A matrix is read by slice."""
+
+    a: Architecture
+    parameter: str
+    parts: dict[str, Tensor]  # by name
+    dtype = np.dtype(np.float32)
+
+    def read(self, region: Region) -> np.ndarray:
+        is_matrix = len(region.shape) == 2 and self.parameter not in FAMILIES[self.a.family].shapes(
+            self.a
+        )
+        if is_matrix and not region.is_whole:
+            return region.cut(self)
+        parts = [with_rope_reversed(self.a, name, x[()]) for name, x in self.parts.items()]
+        return LazyArray.of(from_hub_layout(self.a, self.parameter, parts)).read(region)
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        is_transposed = _is_transposed(self.a, self.parameter)
+        rows, columns = box[::-1] if is_transposed else box
+        wanted = self._stored_rows[rows]
+        x = np.empty((len(wanted), columns.stop - columns.start), np.float32)
+        offset = 0
+        for part in self.parts.values():
+            inside = (offset <= wanted) & (wanted < offset + part.shape[0])
+            if (own := wanted[inside] - offset).size:
+                first = int(own.min())
+                x[inside] = part[slice(first, int(own.max()) + 1), columns][own - first]
+            offset += part.shape[0]
+        return x.T if is_transposed else x
+
+    @functools.cached_property
+    def _stored_rows(self) -> np.ndarray:
+        """Returns where each row comes from in the joined parts, by converting their numbers."""
+        numbers = []
+        for name, part in self.parts.items():
+            column = sum(map(len, numbers)) + np.arange(part.shape[0])[:, None]
+            numbers.append(with_rope_reversed(self.a, name, column))
+        return _from_hub_order(self.a, self.parameter, np.concatenate(numbers)).ravel()
+
+
+def read_weights(
+    a: Architecture, tensors: Mapping[str, Tensor], stored: Architecture
+) -> dict[str, AnyArray]:
+    """Checks `tensors`, by plain name, and returns them as the lazy weights of `a`.
+
+    Only a head may be missing.
+    """
     family = FAMILIES[a.family]
-    weights, used = {}, set(family.embedding_copies)
+    weights: dict[str, AnyArray] = {}
+    used = set(family.embedding_copies)
     for parameter, shape in weight_shapes(without_adapters(a)).items():
         names = hub_names(a, parameter)
         if missing := [name for name in names if name not in tensors]:
@@ -141,8 +211,8 @@ def read_weights(a: Architecture, tensors: Tensors, stored: Architecture) -> Wei
                     f"the weight {name} is {part.dtype} {part.shape}, and config.json needs "
                     f"floats of shape {blank.shape}"
                 )
-        parts = [with_rope_reversed(a, *each) for each in zip(names, parts, strict=True)]
-        weights[parameter] = from_hub_layout(a, parameter, parts)
+        source = _StoredParameter(a, parameter, dict(zip(names, parts, strict=True)))
+        weights[parameter] = LazyArray(shape, source.dtype, source.read)
         used.update(names)
     others = *family.classifier.values(), *_head_names(stored).values()
     heads = tuple(f"{name.split('.')[0]}." for name in others)
