@@ -32,6 +32,8 @@ def check(trainer: Trainer, state: float, temporaries: float, sure_share: float 
     saved = weights, scaled.inner_state.inner_state
     host = available_memory_bytes()
     copy = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))  # for a checkpoint
+    if jax.process_count() > 1:  # each writes its own part, and on a CPU from the state itself
+        copy = 0 if on_cpu else copy * processes // jax.process_count()
     if on_cpu:  # whose devices share the host's memory
         state, temporaries = (processes * len(devices) * x for x in (state, temporaries))
         limit, holder, remedy = host, "this machine or its container", "use a smaller model"

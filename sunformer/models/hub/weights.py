@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -29,6 +29,7 @@ _UNUSED = (
 )
 
 
+@runtime_checkable
 class Tensor(Protocol):
     """A stored tensor, which a slice may read in part."""
 

@@ -1,0 +1,1 @@
+"""Runs under schedulers: Slurm, Ray and Kubernetes, sweeps, and sharded checkpoints."""
