@@ -14,23 +14,16 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
 from absl import app, flags
 
 from experiments.findings import Finding, table
 from experiments.lab import run_parts
 from experiments.processes import workers
-from sunformer.checkpoints.model_source import ModelSource, Usage
+from experiments.schedulers.shards_worker import write_model
 from sunformer.cluster.launcher import Local
 from sunformer.cluster.records import Attempt
-from sunformer.config.fields import ModelConfig
-from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.jobs.export import write_folder
-from sunformer.models.families import from_scratch
-from sunformer.models.hub.weights import weight_shapes
 from sunformer.perf.allocator import restart_with_huge_pages
 
 PROCESSES, TARGET = 4, 0.4
@@ -39,18 +32,6 @@ _TOY = {"layers": 1, "width": 32, "heads": 4, "kv_heads": 2, "vocab_size": 259}
 _FSDP = {"mesh.data": PROCESSES, "mesh.fsdp": True}
 _WITH_TENSOR = {"mesh.data": PROCESSES // 2, "mesh.tensor": 2, "mesh.fsdp": True}
 _STATE_BYTES = 12  # a parameter: its float32 weight and two moments
-
-
-def write_model(folder: Path, shape: Mapping[str, int]) -> int:
-    """Writes a random Llama in Hugging Face's format, in bfloat16. Returns its parameter count."""
-    a = from_scratch(ModelConfig(family="llama", seq_len=16, **shape))  # type: ignore[arg-type]
-    rng = np.random.default_rng(0)
-    weights = {
-        name: (0.02 * rng.standard_normal(size, np.float32)).astype(ml_dtypes.bfloat16)
-        for name, size in weight_shapes(a).items()
-    }
-    write_folder(ModelSource("", a, lambda _: weights, ByteTokenizer(), {}, Usage()), "hf", folder)
-    return sum(x.size for x in weights.values())
 
 
 def _job(

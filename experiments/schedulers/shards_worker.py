@@ -1,4 +1,4 @@
-"""One process of shards.py. It starts or resumes a run as `train` does, and saves by its hook.
+"""The processes of shards.py. Each starts or resumes a run as `train` does, and saves by its hook.
 
 It takes no step, whose own memory is not the subject. Random moments stand for trained ones, since
 zeros would compress to nothing.
@@ -9,21 +9,28 @@ import functools
 import json
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
+import ml_dtypes
 import numpy as np
 
 import sunformer.cli.train  # noqa: F401 - so that all of the command's libraries count
 from experiments.processes import status_bytes
 from sunformer.checkpoints import shard_files
 from sunformer.checkpoints.manager import Checkpoints
+from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.cli.main import set_up_process
-from sunformer.config.fields import Options
+from sunformer.config.fields import ModelConfig, Options
 from sunformer.config.files import load_config
+from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.files import JsonObject, write_atomically
+from sunformer.jobs.export import write_folder
 from sunformer.jobs.hooks import saving
 from sunformer.jobs.resolve import resolve
+from sunformer.models.families import from_scratch
+from sunformer.models.hub.weights import weight_shapes
 from sunformer.parallel import processes
 from sunformer.perf.allocator import release_freed_memory
 from sunformer.training import snapshot
@@ -33,6 +40,18 @@ from sunformer.training.parts import CustomParts
 _SETTINGS: JsonObject = {"boost": "O1", "precision.policy": "float32", "optimizer.name": "adamw"}
 _SETTINGS |= {"model.seq_len": 16, "model.remat": True, "train.batch_size": 4}
 _SETTINGS |= {"train.steps": 10, "checkpoint.every": 1}
+
+
+def write_model(folder: Path, shape: Mapping[str, int]) -> int:
+    """Writes a random Llama in Hugging Face's format, in bfloat16. Returns its parameter count."""
+    a = from_scratch(ModelConfig(family="llama", seq_len=16, **shape))  # type: ignore[arg-type]
+    rng = np.random.default_rng(0)
+    weights = {
+        name: (0.02 * rng.standard_normal(size, np.float32)).astype(ml_dtypes.bfloat16)
+        for name, size in weight_shapes(a).items()
+    }
+    write_folder(ModelSource("", a, lambda _: weights, ByteTokenizer(), {}, Usage()), "hf", folder)
+    return sum(x.size for x in weights.values())
 
 
 def _peaks() -> list[float]:
