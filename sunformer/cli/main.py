@@ -5,7 +5,6 @@ Importing JAX takes seconds, so this module leaves it until `start` is ready for
 
 import gc
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -25,8 +24,8 @@ from sunformer.errors import (
     UserError,
 )
 from sunformer.files import harmless
-from sunformer.perf.allocator import keep_freed_memory, restart_with_huge_pages
-from sunformer.perf.machine import follow_cpu_quota
+from sunformer.perf.allocator import restart_with_huge_pages
+from sunformer.perf.startup import collect_garbage_seldom, set_up_process
 
 # Each is a module of this package with `run(arguments)`, imported only when it is called.
 COMMANDS = {
@@ -37,16 +36,15 @@ COMMANDS = {
     "export": "write a model for Transformers, PEFT or llama.cpp, or as StableHLO",
     "data": "show what is read from a path",
     "plan": "predict a step's time and memory on a machine",
+    "sweep": "train a grid or a search of settings, many at once, and report the best",
     "launch": "run several processes, and restart them after a fault",
     "routes": "plan the rings of jobs that share links",
-    "report": "draw a run, or compare several, as one HTML page",
+    "report": "draw a run, several runs or a sweep, as one HTML page",
     "tune": "time the kernel choices for a config, and keep the fastest",
     "calibrate": "measure each layer's range, and write a precision policy",
     "check": "test each op and a few steps on this machine's device",
 }
 HELP_FLAGS = {"-h", "--help", "--helpfull"}
-# Importing and tracing make millions of objects that live on, and each collection walks them.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def usage() -> str:
@@ -63,39 +61,16 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UserError(f"unexpected argument {rest[0]!r}; flags look like --name=value")
 
 
-def set_up_process() -> None:
-    """Sets up the threads, the allocator, the compilation cache and the log of an entry point."""
-    from sunformer.perf.caches import enable_compilation_cache
-
-    follow_cpu_quota()
-    keep_freed_memory()
-    enable_compilation_cache()
-    log = logging.getLogger("sunformer")
-    log.handlers = [logging.StreamHandler(sys.stderr)]
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    for name in ("absl", "asyncio"):  # Orbax and its other writes log the error that it raises
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _report_unraisable
-
-
-def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
-    """Reports an unraisable exception, unless it is that of a closed event loop.
-
-    After a failed save or load, TensorStore's other requests outlive Orbax's event loop.
-    """
-    if str(failure.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(failure)
-
-
 def start() -> None:
     """Runs the `sunformer` command. Call `main` to run one inside another program."""
     usual = signal.getsignal(signal.SIGINT)
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, _leave_unstarted)
     if COMMANDS.keys() & sys.argv[1:2] and HELP_FLAGS.isdisjoint(sys.argv):
+        if sys.argv[1] == "train":  # SIGTERM waits for `train`, which tells the other processes
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         restart_with_huge_pages()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        collect_garbage_seldom()
         importlib.import_module(f"sunformer.cli.{sys.argv[1]}")
     signal.signal(signal.SIGINT, usual)
     main()
@@ -127,9 +102,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT, "interrupted")
     except Exception as error:
-        from sunformer.parallel.processes import is_lost_contact, process_count
+        from sunformer.parallel.processes import has_peers, is_lost_contact
 
-        if process_count() == 1:
+        if not has_peers():
             if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
                 cause = str(error).partition("\n")[0] or "MemoryError"
                 leave(USER_ERROR_STATUS, f"out of memory ({cause}); use a smaller model or batch")
@@ -142,9 +117,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def leave(status: int, message: str) -> NoReturn:
-    from sunformer.parallel.processes import process_count
+    from sunformer.parallel.processes import has_peers
 
     print(f"sunformer: {message}", file=sys.stderr, flush=True)
-    if process_count() > 1:  # at a normal exit, JAX waits minutes for the other processes
+    if has_peers():  # at a normal exit, JAX waits minutes for the other processes
         os._exit(status)
     sys.exit(status)

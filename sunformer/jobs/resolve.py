@@ -146,8 +146,9 @@ def _resolve(
     history = resuming.History.of(job, loop.trainer, saved, base, traces.fingerprint)
     if int8_watch.guarded:
         history.note_policy(loop.trainer)
+    last_logged = loop.step - 1 if history.unlogged else loop.step
     for record in read_metrics(workdir):
-        if "val_loss" in record and 0 < record["step"] <= loop.step:
+        if "val_loss" in record and 0 < record["step"] <= last_logged:
             history.compare(record["step"], record, trainer.config.train.best_metric)
     if trainer.config.train.patience and processes.broadcast(
         history.is_out_of_patience(trainer.config.train)
@@ -202,6 +203,22 @@ def _open(
     config: Config, parts: CustomParts, saved: Checkpoint | None, workdir: Path
 ) -> tuple[Job, Trainer, _Traces]:
     """Builds the job and its trainer, and refuses what it can before any weights are made."""
+    job, trainer = build_trainer(config, parts, saved, workdir)
+    check_fit(trainer, job.dataset)
+    if matmuls := explain_matmuls(trainer, job.dataset.train):
+        log.info("The model's matmuls:\n%s", matmuls)
+    now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)
+    unjudged = edits.refuse_edits(saved, now, trainer, workdir) if saved else []
+    return job, trainer, _Traces(now, unjudged)
+
+
+def build_trainer(
+    config: Config, parts: CustomParts, saved: Checkpoint | None, workdir: Path
+) -> tuple[Job, Trainer]:
+    """Reads the model and the data, and builds a trainer.
+
+    It writes nothing in the workdir, and makes no weights.
+    """
     if saved:
         _require_trust(saved, config, workdir)
     log.info("Reading the model and the data")
@@ -211,12 +228,7 @@ def _open(
     choices = resuming.choices(saved, job.config)
     trainer = job.trainer(precision.automatic_policy(job) if choices is None else choices)
     check_best_metric(trainer, job.dataset.validation)
-    check_fit(trainer, job.dataset)
-    if matmuls := explain_matmuls(trainer, job.dataset.train):
-        log.info("The model's matmuls:\n%s", matmuls)
-    now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint") if saved else None)
-    unjudged = edits.refuse_edits(saved, now, trainer, workdir) if saved else []
-    return job, trainer, _Traces(now, unjudged)
+    return job, trainer
 
 
 def _require_trust(saved: Checkpoint, config: Config, workdir: Path) -> None:

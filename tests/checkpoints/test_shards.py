@@ -286,6 +286,7 @@ def test_a_save_that_fails_in_one_process_ends_all_and_keeps_the_last(
 
 @pytest.mark.processes
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_experiment_runs_at_toy_size(tmp_path):
     command = [
         sys.executable,

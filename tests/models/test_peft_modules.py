@@ -146,7 +146,9 @@ def trained(base, task, also=(), targets=None):
     for name, shape in weight_shapes(a).items():
         if name.endswith((*LORA_NAMES, *also)) or (a.labels and name.startswith("head/")):
             weights[name] = rng.normal(0, 0.25, shape).astype("f")
-    return dataclasses.replace(stored, architecture=a, read=lambda _: weights, base=str(base))
+    return dataclasses.replace(
+        stored, architecture=a, open_weights=lambda _: weights, base=str(base)
+    )
 
 
 def assert_written_and_read_back(stored, task, out):
