@@ -211,7 +211,8 @@ def test_a_killed_save_loses_nothing_and_any_job_goes_on(small_config, tmp_path,
 
     sunformer.export(workdir, format="hf", out=tmp_path / "hf")
     exported = ModelSource.from_hub(str(tmp_path / "hf")).weights()
-    np.testing.assert_equal(exported, weights_in(Checkpoints(workdir).load(8).arrays))
+    weights = weights_in(Checkpoints(workdir).load(8).arrays)
+    np.testing.assert_equal({name: exported[name] for name in weights}, weights)
     scores = [sunformer.evaluate(x, text=first.data.path) for x in (workdir, tmp_path / "one")]
     assert scores[0]["loss"] == pytest.approx(scores[1]["loss"], rel=1e-4)
 

@@ -4,6 +4,7 @@ import functools
 import json
 
 import jax
+import optax
 import pytest
 
 from sunformer.checks import training
@@ -43,7 +44,9 @@ def lose_the_moments(monkeypatch):
     monkeypatch.setattr(
         snapshot,
         "group",
-        lambda x, name, like: like if name == "optimizer" else group(x, name, like),
+        lambda x, name, like: (
+            optax.tree.zeros_like(like) if name == "optimizer" else group(x, name, like)
+        ),
     )
 
 

@@ -15,7 +15,7 @@ from sunformer.parallel.regions import Region
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_region_is_that_of_the_whole_weight_and_less_is_read(family, tmp_path, monkeypatch):
     vocab_size = 1 if FAMILIES[family].reads_images else 13
-    bias = family in ("gpt2", "vit")  # which their files always have
+    bias = family == "gpt2"  # which its files always have
     a = from_scratch(ModelConfig(1, 24, 3, None, 8, vocab_size, bias, family=family))
     rng = np.random.default_rng(0)
     weights = {

@@ -8,11 +8,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sunformer
+from sunformer.checkpoints.manager import Checkpoints
 from sunformer.checkpoints.workdir import read_metrics
 from sunformer.models.hub.targets import chosen_targets, possible_targets
+from sunformer.parallel.regions import loaded
 
 STORED = Path(__file__).with_name("stored")
 COMMITS = "473bf1b", "da231bf", "038d10d", "038d10d_gated", "038d10d_muon", "88b9fda"
@@ -42,6 +45,12 @@ def test_it_opens_as_the_same_model(command, commit, name):
     for row, old_row in zip(rows, want["rows"], strict=True):
         for key, value in old_row.items():
             assert row[key] == pytest.approx(value, abs=1e-5), key
+
+
+@pytest.mark.parametrize(("commit", "name"), cases("resumed"))
+def test_one_of_several_processes_opens_the_same_arrays(commit, name):
+    checkpoints = Checkpoints(Path(name))
+    np.testing.assert_equal(loaded(checkpoints.open(20).arrays), checkpoints.load(20).arrays)
 
 
 @pytest.mark.slow
