@@ -167,9 +167,10 @@ class Ray(Cluster):
 
     def _start_workers(self) -> None:
         flags = f"--address={self._address}", "--num-cpus=2"
-        self._workers = [self._start_node(slot, *flags) for slot in NODES]
+        self._workers = []
         self._starts += 1
-        for slot in NODES:
+        for slot in NODES:  # in turn, as they name their sockets in one folder
+            self._workers.append(self._start_node(slot, *flags))
             self._wait_for("Ray runtime started", self._starts, slot)
 
     def _wait_for(self, text: str, count: int, slot: int) -> None:

@@ -51,6 +51,7 @@ def check_run(run: RunSpec, runs_here: bool) -> Needs:
     """
     from sunformer.analysis import footprint
     from sunformer.checkpoints.manager import Checkpoints
+    from sunformer.checkpoints.restoring import with_base
     from sunformer.jobs import edits
     from sunformer.jobs.resolve import build_trainer
     from sunformer.jobs.user_hooks import checked_hooks
@@ -67,10 +68,11 @@ def check_run(run: RunSpec, runs_here: bool) -> Needs:
         config = updated(config, {f"kernels.{name}": x for name, x in portable.items()})
 
     checkpoints = Checkpoints(run.workdir)
-    saved = checkpoints.load_first_whole(checkpoints.steps()[::-1])
+    saved = checkpoints.load_first_whole(checkpoints.steps()[::-1], checkpoints.open)
     config, custom = resolve_parts(config, CustomParts(**parts))
-    job, saved, trainer = build_trainer(config, custom, saved, run.workdir)
+    job, trainer = build_trainer(config, custom, saved, run.workdir)
     if saved:
+        saved = with_base(saved, job.config.model.pretrained)
         now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint"))
         edits.refuse_edits(saved, now, trainer, run.workdir)
     memory_bytes = 0

@@ -1,6 +1,7 @@
 """`sunformer.train`, which `sunformer train` calls.
 
-With several processes, all take the same steps, and the first alone writes files.
+With several processes, all take the same steps, and each writes its own part of a checkpoint. The
+first alone writes the other files.
 """
 
 import contextlib
@@ -116,7 +117,8 @@ def train(
             else:
                 _run(run, preemption, (), profile)
             if isinstance(model, nnx.Module):
-                load_into(model, snapshot.to_arrays(run.loop.trainer, run.loop.state))
+                weights = snapshot.whole_weights(run.loop.trainer, run.loop.state, averaged=True)
+                load_into(model, weights)
             preemption.check()
             return read_summary(folder) if processes.is_rank_zero() else None
 
@@ -213,8 +215,8 @@ def _run(
                 if history.unlogged:
                     save(loop.step, {})
             finally:
-                if is_first:
-                    checkpoints.finish(config.checkpoint.keep)
+                checkpoints.wait()
+            checkpoints.finish(config.checkpoint.keep)
             processes.broadcast(None)  # nobody leaves before the last save is whole
             preemption.step = loop.step
         if errors:
@@ -241,8 +243,7 @@ def _recompiling(run: Run, preemption: Preemption, checkpoints: Checkpoints) -> 
     def compile_anew(step: int, _: Metrics) -> None:
         if loop.is_compiled or loop.stopped:
             return
-        if processes.is_rank_zero():
-            checkpoints.finish(loop.trainer.config.checkpoint.keep)
+        checkpoints.finish(loop.trainer.config.checkpoint.keep)
         preemption.step = step
         preemption.check()
         with preemption.saved():
