@@ -36,6 +36,7 @@ from sunformer.errors import UserError
 
 PARTS = flags.DEFINE_list("parts", "joining,refusals,sigterm", "what to run")
 CASES = flags.DEFINE_list("cases", None, "of `joining`; the default is all")
+STAGES = flags.DEFINE_list("stages", "imports,compilation,steps,validation", "of `sigterm`")
 OUT = flags.DEFINE_string("out", "results/replays", "the report, without its suffix")
 
 Process = subprocess.Popen[bytes]
@@ -268,8 +269,8 @@ def _blocks_sigterm(process: Process) -> bool:
 
 def _preempted(stage: str, victim: int) -> Row:
     with _replay() as run:
-        if stage == "validation":  # of about 100,000 batches, which would take minutes
-            run.write_config(lines=1_000_000, validation=0.9, steps=20)
+        if stage == "validation":  # of about 10,000 batches
+            run.write_config(lines=100_000, validation=0.9, steps=20)
         else:
             run.write_config(lines=2000, steps=10**6)
         ranks = kubeflow(run)
@@ -279,7 +280,11 @@ def _preempted(stage: str, victim: int) -> Row:
             "steps": lambda: _is_in(run, victim, "", 20),
             "validation": lambda: _is_in(run, victim, "evaluating", 20),
         }
-        wait_until(has_begun[stage], stage, _LONGEST_RUN)
+
+        def has_ended() -> bool:
+            return any(rank.poll() is not None for rank in ranks)
+
+        wait_until(lambda: has_ended() or has_begun[stage](), stage, _LONGEST_RUN)
         ranks[victim].terminate()
         start = time.monotonic()
         statuses = run.statuses(ranks, 143)
@@ -295,8 +300,11 @@ def _preempted(stage: str, victim: int) -> Row:
 
 
 def sigterm() -> Finding:
-    cases = ("imports", 1), ("compilation", 0), ("steps", 1), ("validation", 1)
-    rows = [_preempted(*case) for case in cases]
+    victims = {"imports": 1, "compilation": 0, "steps": 1, "validation": 1}
+    rows = []
+    for stage in in_turn(STAGES.value, victims, "--stages"):
+        rows.append(_preempted(stage, victims[stage]))
+        print(rows[-1], file=sys.stderr)
     return table("SIGTERM to one of two ranks, under Kubeflow's variables", rows, rows)
 
 
