@@ -21,6 +21,9 @@ class Packing(NamedTuple):
     types: Rows | None = None  # (B, T): 1 in the second text of a pair
     # (B, T, pixels): of images, after the class token's column. On a mesh, this device's columns.
     patches: Rows | None = None
+    # (B, T), for prefix sharing in a decoder: 0 in an example's prefix, then 1 in one continuation
+    # of it, and then 2 in another, which is computed as if the first were not there.
+    branches: Rows | None = None
 
 
 class Batch(NamedTuple):

@@ -116,6 +116,11 @@ class TrainConfig:
     class_weights: str | None = None  # balanced, or LABEL=WEIGHT with commas between
     best_metric: str = "loss"  # of validation, which chooses the best checkpoint
     patience: int | None = None  # early stopping, after so many evaluations with no better one
+    teacher: str | None = None  # distillation: a hub name, a folder or a workdir to learn from
+    distill_weight: float = 0.5  # the teacher's share of the loss; the rest is the task's own
+    distill_temperature: float = 2.0  # which divides both models' logits
+    dpo_beta: float = 0.1  # how strongly DPO holds the model to its reference
+    dpo_reference: str | None = None  # a model's name; default: the one that the run starts from
 
 
 @dataclasses.dataclass
@@ -157,6 +162,7 @@ class PrecisionConfig:
     rule: str | None = None  # your own scaling rule, as module:name
     tf32: bool = True  # an accelerator may round the operands of float32 matmuls
     frozen: Literal["float32", "bfloat16", "int8"] = "float32"  # how frozen weights are stored
+    teacher: Literal["float32", "bfloat16", "int8"] = "bfloat16"  # and how train.teacher's are
 
 
 @dataclasses.dataclass(frozen=True)
@@ -264,6 +270,9 @@ def _ignored_fields(config: Config) -> Iterator[tuple[str, str]]:
     if not optimizer.local_steps:
         for name in ("outer_learning_rate", "outer_momentum", "fragments", "outer_bits"):
             yield f"optimizer.{name}", "without optimizer.local_steps"
+    if not config.train.teacher:
+        for name in ("train.distill_weight", "train.distill_temperature", "precision.teacher"):
+            yield name, "without train.teacher"
     if config.precision.loss_scale == "none":
         yield "precision.rule", "with precision.loss_scale=none"
     if config.data.mixture:
@@ -299,8 +308,9 @@ def check_mesh_settings(config: Config, mesh: MeshConfig) -> None:
         )
     if mesh.fsdp and mesh.data != 1 and config.optimizer.collective == "replicated":
         raise UserError("mesh.fsdp needs a sharded optimizer; set optimizer.collective=ring or xla")
-    if config.precision.frozen == "int8" and (mesh.per_replica > 1 or mesh.fsdp):
-        raise UserError("precision.frozen=int8 goes with mesh.data alone; use bfloat16")
+    for name in ("frozen", "teacher"):
+        if getattr(config.precision, name) == "int8" and (mesh.per_replica > 1 or mesh.fsdp):
+            raise UserError(f"precision.{name}=int8 goes with mesh.data alone; use bfloat16")
     if config.optimizer.overlap and (reason := overlap_refusal(config, mesh)):
         raise UserError(f"optimizer.overlap cannot go with {reason}; leave one of them unset")
     if config.optimizer.local_steps:

@@ -4,7 +4,7 @@ Version 2 added `data.format`: until then all data was read as text.
 Version 5 removed `model.capacity_factor`, and stores the warm-up that ran. Until then
 `optimizer.warmup_steps` was only a ceiling, beside that of a tenth of the run.
 Version 6 added the block's options, mixtures, groups of parameters and the average of the weights.
-Version 7 added local steps.
+Version 7 added local steps, distillation and DPO.
 """
 
 import copy

@@ -39,6 +39,7 @@ class Collator:
 
     causal: bool
     lookahead: ClassVar[int] = 0  # tokens at an example's end that are only targets
+    has_branches: ClassVar[bool] = False  # it fills `Packing.branches`
 
     def fill(self, row: Row, examples: Sequence[Example], targets: np.ndarray) -> None:
         """Writes the examples, and their labels' targets, into a row of zeros."""
@@ -158,6 +159,7 @@ class Packed:
                 source=zeros(self.source_length),
                 source_segments=zeros(self.source_length),
                 types=zeros(self.length if self.has_token_types else None),
+                branches=zeros(self.length if self.collator.has_branches else None),
             ),
         )
         for at, row in enumerate(indices[share.start : share.stop]):

@@ -22,6 +22,7 @@ _NOT_TEXT = (dict, list, bytes)
 _SEARCHED_ROWS = 256  # for one that has a label
 _MAX_KEYS = 1024  # whose spellings are remembered
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SPELLED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as in a CSV
 
 
 class Record(NamedTuple):
@@ -263,6 +264,32 @@ def _record(
         words,
         read_tools(row[tools]) if tools and isinstance(text, list) else None,
     )
+
+
+def with_answer(record: Record, column: str) -> Record:
+    """Returns the record's prompt with the answer in one of its kept `columns`.
+
+    If both are texts, the answer is the target. Otherwise the text becomes a chat that ends in
+    the answer. An answer that is a whole chat has its prompt in it already.
+    """
+    cell = record.columns[column]
+    if isinstance(cell, list | dict) and cell != []:
+        answer = _chat([cell] if isinstance(cell, dict) else cell, "")
+    else:
+        text = _text(column, None if cell == [] else cell)
+        if _SPELLED_CHAT.match(text):
+            raise UserError(f"column {column!r} has a chat inside a string; save it as JSON Lines")
+        if isinstance(record.text, str):
+            return record._replace(target=text)
+        answer = [{"role": "assistant", "content": text}]
+    prompt = record.text
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if answer[0]["role"] == "user":  # a whole chat, which may leave out only the system's turn
+        prompt = [message for message in prompt[:1] if message["role"] == "system"]
+    elif answer[0]["role"] == "system":
+        prompt = []
+    return record._replace(text=[*prompt, *answer], target=None)
 
 
 def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:

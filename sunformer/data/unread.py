@@ -107,7 +107,8 @@ def refuse_unread(source: Source, columns: Columns, *, reads_label: bool) -> Non
     for name in columns.unread:
         if name in names.PREFERENCES and not config.target_column:
             remedy = f"set {source.setting('target_column')} to learn the chosen answers"
-            refuse(name, "and no task learns from preferences", remedy)
+            cause = "and preferences are only for training a decoder on 'chosen' and 'rejected'"
+            refuse(name, cause, remedy)
         is_input = name in names.MORE_INPUT or (reads_label and name in names.FIRST_OF_PAIR)
         if is_input and not config.text_column:
             remedy = f"name it in {source.setting('template')} or {source.setting('pair_column')}"

@@ -21,7 +21,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "kernels.loss_chunk model.feed_forward model.experts model.gate_scale "
         "mesh.tensor mesh.sequence mesh.expert model.lora_rank model.lora_alpha train.patience "
         "model.image_size model.patch_size model.channels optimizer.head_learning_rate "
-        "model.rope_base model.window optimizer.outer_learning_rate optimizer.fragments",
+        "model.rope_base model.window optimizer.outer_learning_rate optimizer.fragments "
+        "train.distill_temperature train.dpo_beta",
     ),
     "positive and below 2**31": (lambda x: 0 < x < MOST_STEPS, "train.steps train.epochs"),
     "0 or more": (
@@ -35,6 +36,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         "model.dropout model.lora_dropout optimizer.beta1 optimizer.beta2 optimizer.outer_momentum",
     ),
     "above 0 and below 1": (lambda x: 0 < x < 1, "data.validation_fraction"),
+    "above 0 and at most 1": (lambda x: 0 < x <= 1, "train.distill_weight"),
     "from 0 to 0.99999": (lambda x: 0 <= x <= 0.99999, "optimizer.ema_decay"),  # for float32
     "2 or more": (lambda x: x >= 2, "data.validation_tokens"),
     "from 0 to 1": (lambda x: 0 <= x <= 1, "optimizer.final_fraction optimizer.decay_fraction"),

@@ -12,6 +12,7 @@ from sunformer.data.dataset import Dataset
 from sunformer.models.architecture import Architecture
 from sunformer.models.hub.weights import has_same_outputs
 from sunformer.parallel.mesh import resolve_mesh
+from sunformer.tasks.registry import training_task
 from sunformer.training.boost import Choices
 from sunformer.training.efficiency import STEP_PASSES
 
@@ -34,8 +35,9 @@ def fine_tuning_rates(config: Config, a: Architecture, pretrained: Architecture)
     optimizer = config.optimizer
     if optimizer.learning_rate is not None or optimizer.name.startswith(FROM_PYTHON):
         return {}
+    task_factor = training_task(config, a).rate_factor
     if optimizer.name != "adamw":  # on which the rules were measured
-        return {"optimizer.learning_rate": FINE_TUNING_RATE}
+        return {"optimizer.learning_rate": FINE_TUNING_RATE * task_factor}
 
     has_new_head = bool(a.labels) and not has_same_outputs(a, pretrained)
     rate = FINE_TUNING_RATE
@@ -44,7 +46,7 @@ def fine_tuning_rates(config: Config, a: Architecture, pretrained: Architecture)
         rate = _clipped(1e-2 / math.sqrt(config.train.steps), LEAST_LORA_RATE, most)
     elif has_new_head and not a.causal:
         rate = _clipped(rate * 768 / a.width, 2e-5, 2e-4)
-    rates = {"optimizer.learning_rate": rate}
+    rates = {"optimizer.learning_rate": _clipped(rate * task_factor, 0, math.inf)}
     if a.labels and (has_new_head or a.adapted):
         rates["optimizer.head_learning_rate"] = _head_rate(a, has_new_head)
     return rates

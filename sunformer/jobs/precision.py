@@ -16,7 +16,7 @@ from sunformer.parallel.mesh import resolve_mesh
 from sunformer.precision import costs
 from sunformer.precision.error_observers import Shape
 from sunformer.precision.policy import Policy
-from sunformer.tasks.registry import task_of
+from sunformer.tasks.registry import training_task
 from sunformer.training import guard
 from sunformer.training.boost import Choices
 from sunformer.training.int8_errors import ErrorMeter, Measured
@@ -40,8 +40,10 @@ def automatic_policy(job: Job) -> Choices:
     )
     if not (is_open and is_ours and on_our_kernels and native.is_in_use()):
         return {}
-    # Rounding would change a router's choices, and nothing would guard a task's other models.
-    if a.experts or task_of(a).models or a.width < LEAST_WIDTH:
+    # Rounding would change a router's choices. A task's other models would not be rounded alike,
+    # which only a teacher need not be.
+    has_other_models = training_task(config, a).models and not config.train.teacher
+    if a.experts or has_other_models or a.width < LEAST_WIDTH:
         return {}
 
     split = job.dataset.train

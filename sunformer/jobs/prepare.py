@@ -33,7 +33,7 @@ from sunformer.data.splits import open_splits, require_class_folders
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
-from sunformer.jobs import defaults, mixing, rereading
+from sunformer.jobs import defaults, mixing, other_models, rereading
 from sunformer.jobs.adapting import with_adapters
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
 from sunformer.jobs.tokenizing import absolute_name, choose_tokenizer, stored_tokenizer
@@ -103,12 +103,13 @@ def prepare(
     parts = parts or CustomParts()
     config = rereading.with_saved_level(config, saved) if saved else config
     origin = _origin(config, saved)
+    teacher = other_models.open_teacher(config, parts)
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_images:
-        job = _from_images(config, origin, saved)
+        job = _from_images(config, origin, saved, teacher)
     else:
-        job = _from_files(config, origin, saved)
+        job = _from_files(config, origin, saved, teacher)
     if saved and job.architecture.experts:  # before version 4, the default was another
         scale = Architecture.from_json(saved.info["architecture"]).gate_scale
         job = job._replace(architecture=dataclasses.replace(job.architecture, gate_scale=scale))
@@ -160,18 +161,26 @@ def _from_arrays(
     return Job(config, a, dataset, origin)
 
 
-def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
+def _from_images(
+    config: Config,
+    origin: ModelSource | None,
+    saved: Checkpoint | None,
+    teacher: ModelSource | None,
+) -> Job:
     if config.data.mixture or config.data.validation_tokens:
         raise UserError("data.mixture and data.validation_tokens are for text; leave them unset")
     task = image_task(config.task)
     config, a = sketch_job(dataclasses.replace(config, task=task.name), origin)
-    own = origin and origin.tokenizer
+    a = other_models.with_teachers_labels(a, teacher)
+    own = origin.tokenizer if origin else teacher and teacher.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else read_preprocessor(a)
+    other_models.require_same_inputs(config, a, preprocessor, teacher)
     sources = open_splits(config.data, open_images, is_resumed=saved is not None)
     for source in [] if saved else sources:
         require_class_folders(source)
     parts = [decode(source, preprocessor, task.label) for source in sources]
     a = task.with_head(rereading.with_saved_head(a, saved), parts, config.data.exact_labels)
+    other_models.require_same_outputs(config, a, teacher)
     targets = [task.targets(part.labels, a) for part in parts]
     config = _with_batch_size(config, saved, len(targets[0]))
     rows = config.train.batch_size
@@ -180,13 +189,19 @@ def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint |
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, job.dataset, sources))
 
 
-def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
+def _from_files(
+    config: Config,
+    origin: ModelSource | None,
+    saved: Checkpoint | None,
+    teacher: ModelSource | None,
+) -> Job:
     model = (
         with_pretrained_shape(config, origin.architecture, origin.name) if origin else config.model
     )
     sketch = (
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
     )
+    sketch = other_models.with_teachers_labels(sketch, teacher)
     if config.data.mixture:
         name, entries = mixing.open_mixture(config, sketch)
         config, splits = updated(config, {"task": name}), [entry.sources for entry in entries]
@@ -194,13 +209,15 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
         config, sources = _task_and_sources(config, sketch, saved)
         entries, splits = [], [sources]
     task = task_named(config.task)
+    if not saved:
+        config = updated(config, task.default_settings(config, sketch))
     sources = [source for each in splits for source in each]
     is_stream = bool(entries) or (task.reads_running_text and sources[0].is_stream)
     if task.reads_running_text and not entries and sources[-1].is_stream != is_stream:
         raise UserError("data.path and data.validation_path must both be plain text, or both not")
 
     tokenizer = stored_tokenizer(config, saved, sources)
-    tokenizer = tokenizer or choose_tokenizer(config, origin, splits, is_stream)
+    tokenizer = tokenizer or choose_tokenizer(config, origin or teacher, splits, is_stream)
     if (model.vocab_size or tokenizer.size) < tokenizer.size:
         raise UserError(
             f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}; "
@@ -208,7 +225,9 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
         )
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.special_ids.get("pad", 0))
+    a = other_models.with_teachers_labels(a, teacher)
     a = with_adapters(a, model)  # before the tokens, which may take long
+    other_models.require_same_inputs(config, a, tokenizer, teacher)
     a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
     date = None
     if prints_date(tokenizer):
@@ -225,6 +244,7 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
         model = dataclasses.replace(model, seq_len=seq_len)
     dataset = _with_class_weights(dataclasses.replace(dataset, date=date), config, task, a)
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
+    other_models.require_same_outputs(job.config, a, teacher)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
 
 
@@ -409,6 +429,8 @@ def _with_absolute_paths(config: Config) -> Config:
     for field, name in (
         ("data.tokenizer", config.data.tokenizer),
         ("model.pretrained", config.model.pretrained),
+        ("train.teacher", config.train.teacher),
+        ("train.dpo_reference", config.train.dpo_reference),
     ):
         if name and absolute_name(name) != name:
             changes[field] = absolute_name(name)

@@ -46,6 +46,9 @@ def log_start(loop: Loop, workdir: Path, is_guarded: bool) -> None:
     if trainer.model_def.frozen:
         trained = sum(x.size for x in jax.tree.leaves(trainer.sharding.shapes))
         log.info("Of those, %s are not frozen", f"{trained:,}")
+    for role, other in trainer.loss.frozen_models.items():
+        stored = f"{other.model_def.size:,} parameters in {other.model_def.frozen_dtype}"
+        log.info("The %s is %s, with %s", role, other.source.name, stored)
     log.info("Data: %s", loop.dataset.train.describe())
     if isinstance(loop.dataset.train, Mixture):
         log_epochs(loop.dataset.train, trainer.config.train.steps)
@@ -147,7 +150,7 @@ def _efficiency(loop: Loop, speed: float) -> JsonObject:
     """
     trainer, work = loop.trainer, loop.dataset.train.work
     found: JsonObject = {"tokens_per_second": speed * (work.tokens + work.source_tokens)}
-    if not trainer.is_ours or trainer.model_def.frozen:
+    if not trainer.is_ours or trainer.model_def.frozen or trainer.loss.frozen_models:
         return found | dict.fromkeys(("mfu", "hfu", "peak_flops", "peak_method"))
     a, format = trainer.model_def.transformer, trainer.model_def.formats["blocks/0/attention/qkv"]
     dtype = "int8" if format.forward in int8.FORMATS else format.operand_dtype

@@ -50,6 +50,8 @@ def as_it_began(config: Config, saved: Checkpoint) -> Config:
         found["data.label_column"] = before.data.label_column
     if config.data.label_names is None and before.data.label_names:
         found["data.label_names"] = before.data.label_names
+    if config.train.dpo_reference is None and before.train.dpo_reference:
+        found["train.dpo_reference"] = before.train.dpo_reference
     if config.data.format == "auto" and before.data.format == "text":
         found["data.format"] = "text"
     return updated(config, found)

@@ -43,7 +43,7 @@ from sunformer.jobs.prepare import Job, initial_state, initial_weights, prepare
 from sunformer.jobs.settings import settings_of
 from sunformer.models.architecture import Architecture
 from sunformer.parallel import processes
-from sunformer.tasks.registry import task_of
+from sunformer.tasks.registry import training_task
 from sunformer.training.fingerprint import fingerprint
 from sunformer.training.loop import Loop
 from sunformer.training.parts import CustomParts
@@ -262,5 +262,6 @@ def _receive(asked: Config, parts: CustomParts, workdir: Path) -> tuple[Job, Che
     if config.model.pretrained and not saved:
         origin = open_model(config.model.pretrained, revision)
     a = Architecture.from_json(architecture)
-    dataset = Dataset.mapped(workdir / ".tokens", functools.partial(task_of(a).collator, a))
+    collator = functools.partial(training_task(config, a).collator, a)
+    dataset = Dataset.mapped(workdir / ".tokens", collator)
     return Job(config, a, dataset, origin, parts), saved

@@ -25,13 +25,18 @@ from sunformer.training.trainer import Trainer
 
 # The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
 _FREE_MODEL_FIELDS = ("remat",)
+_OF_THE_LOSS = (
+    *("objective", "trainable", "frozen"),
+    *("distill_weight", "distill_temperature", "dpo_beta"),
+)
+_FROZEN_MODELS = ("teacher", "dpo_reference")  # which may move, as the fingerprint knows them
 # The settings that leave a run's weights and validations as they are, to rounding. What `boost`
 # chooses is compared by itself, and a user's back end by its fingerprint.
 _SAME_RESULT = (
     *("boost", "mesh.", "kernels.", "checkpoint.", "model.remat", "model.pretrained"),
     *("train.micro_batches", "train.log_every", "train.sample_tokens"),
     *("optimizer.collective", "optimizer.both_directions", "optimizer.bucket_bytes"),
-    *("optimizer.overlap", "optimizer.offload"),
+    *("optimizer.overlap", "optimizer.offload", "train.teacher", "train.dpo_reference"),
 )
 _GROUPS = "mesh.data", "mesh.chips"  # which with local steps do change the result
 
@@ -89,7 +94,7 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
     changes += [
         f"train.{field} ({old}, now {new})"
         for field, (old, new) in changed("train").items()
-        if field in ("objective", "trainable", "frozen")
+        if field in _OF_THE_LOSS or (field in _FROZEN_MODELS and not (old and new))
     ]
     if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
         task = [] if before.task in ("auto", config.task) else ["task"]

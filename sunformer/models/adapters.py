@@ -10,6 +10,7 @@ A layer keeps its adapters side by side, so that they share two matmuls:
 
 import itertools
 from collections.abc import Mapping
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +28,7 @@ from sunformer.trees import Params, by_name
 
 LORA_NAMES = ("lora_a", "lora_b")
 _FIRST_SITE = 16  # of dropout, past the block's own
+Model = TypeVar("Model", bound=nnx.Module)
 
 
 def parts(a: Architecture, layer: str, outputs: int) -> dict[str, range]:
@@ -50,6 +52,7 @@ class LoRALinear(Linear):
 
     keys: Array | None = None  # these two are for dropout, and are as in a block's context
     columns: Array | None = None
+    is_disabled = False
 
     def __init__(self, layer: Linear, spans: list[range], a: Architecture) -> None:
         self.kernel, self.bias, self.row_parallel = layer.kernel, layer.bias, layer.row_parallel
@@ -66,6 +69,8 @@ class LoRALinear(Linear):
         self, x: Float[Array, "B T inputs"], scales: Observers = None
     ) -> Float[Array, "B T outputs"]:
         y = self._affine(x, scales)
+        if self.is_disabled:
+            return y
         options = matmul_options(self.kernels)
         # Its matmuls are too thin for 8 bits to pay, and float16 would need the loss scale.
         options["dtype"] = "bfloat16" if x.dtype == jnp.bfloat16 else "float32"
@@ -93,6 +98,15 @@ def add_lora(model: nnx.Module, a: Architecture) -> None:
             path = "/".join(map(str, (*keys, name)))
             if isinstance(layer, Linear) and (spans := targets_in(a, path, layer.kernel.shape[-1])):
                 setattr(module, name, LoRALinear(layer, list(spans.values()), a))
+
+
+def with_lora_disabled(model: Model) -> Model:
+    """Returns the base model under the adapters, which shares all of its weights with `model`."""
+    base = nnx.clone(model)
+    for _, layer in named_layers(base):
+        if isinstance(layer, LoRALinear):
+            layer.is_disabled = True
+    return base
 
 
 def init_lora(shapes: Params, seed: int) -> dict[str, np.ndarray]:

@@ -29,7 +29,7 @@ from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.tiles import Tiles
 from sunformer.parallel import axes
 from sunformer.parallel.axes import SEQUENCE, TENSOR
-from sunformer.parallel.sequence import ring_attention
+from sunformer.parallel.sequence import local_columns, ring_attention
 from sunformer.precision.formats import Format
 from sunformer.precision.observers import Observers
 
@@ -43,6 +43,22 @@ class Positions(NamedTuple):
     keys: Array  # (B or 1, S); with a cache, how far ahead of its query each key is
 
 
+class SharedPrefix(NamedTuple):
+    """The attention mask of examples that have two continuations, as in `Packing.branches`."""
+
+    branches: Array  # (B, T), of whole rows
+    positions: Array  # (B, T): both continuations count on from the prefix
+
+    def visible(self, window: int | None) -> Array:
+        """Returns the mask (B, 1, T, S), from this device's queries to a whole row's keys."""
+        queries = SharedPrefix(*(local_columns(x)[:, None, :, None] for x in self))
+        keys = SharedPrefix(*(x[:, None, None, :] for x in self))
+        visible = (keys.branches == 0) | (keys.branches == queries.branches)
+        if window is None:
+            return visible
+        return visible & (queries.positions - keys.positions < window)
+
+
 class Mask(NamedTuple):
     """An attention mask and bias, as the arguments of `sunformer.attention` with these names."""
 
@@ -53,15 +69,19 @@ class Mask(NamedTuple):
     view: BlockTable | None = None  # with a cache, in place of the first three
     mask_mod: Mod | None = None
     score_mod: Mod | None = None
+    shared_prefix: SharedPrefix | None = None  # in place of `mask`
 
 
 def _sharded_attention(
     q: Array, k: Array, v: Array, *, fusion: str, backend: str, tiles: Tiles, **options: Any
 ) -> Array:
     """Computes attention for this device's heads, by ring attention if the sequence is sharded."""
-    problem = describe(q, k, v, head_offset=q.shape[2] * axes.index(TENSOR), **options)
-    run = ring_attention if axes.size(SEQUENCE) > 1 else attend
-    return run(*problem, fusion, backend, tiles)
+    options["head_offset"] = q.shape[2] * axes.index(TENSOR)
+    if axes.size(SEQUENCE) == 1:
+        return attend(*describe(q, k, v, **options), fusion, backend, tiles)
+    mask = options.pop("mask", None)  # which has the keys of all devices
+    operands, static = describe(q, k, v, **options)
+    return ring_attention(operands._replace(mask=mask), static, fusion, backend, tiles)
 
 
 class AttentionCore(Layer):
@@ -219,6 +239,8 @@ class SelfAttention(MultiHeadAttention):
             y = self.core.from_cache(q, cache, mask, _softmax_scale(a), a.window)
         else:
             options = _options(a, mask) | {"causal": a.causal, "window": a.window}
+            if mask.shared_prefix:  # whose window is over positions, and not columns
+                options |= {"mask": mask.shared_prefix.visible(a.window), "window": None}
             y = self.core(q, k, v, scales, dropout_key=key, **options)
         return self.out(y, scales), cache
 
@@ -259,5 +281,5 @@ def _softmax_scale(a: Architecture) -> float:
 
 def _options(a: Architecture, mask: Mask) -> dict[str, object]:
     """Returns the mask, dropout rate and scale as keywords of `sunformer.attention`."""
-    masks = {name: x for name, x in mask._asdict().items() if name != "view"}
+    masks = {k: x for k, x in mask._asdict().items() if k not in ("view", "shared_prefix")}
     return masks | {"dropout_rate": a.dropout, "scale": _softmax_scale(a)}

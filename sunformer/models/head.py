@@ -1,6 +1,7 @@
 """The LM head or classifier: from hidden states to logits, and to their cross-entropy."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,6 @@ from sunformer.ops.dispatch import delegate
 from sunformer.ops.dropout import dropout
 from sunformer.ops.number_formats import is_quantized
 from sunformer.ops.quantized import Quantized, Weight
-from sunformer.ops.sharding import as_rows
 from sunformer.parallel import axes
 from sunformer.parallel.axes import TENSOR
 from sunformer.precision.error_observers import ErrorObserver
@@ -121,8 +121,7 @@ class Head(nnx.Module):
             table -= centre
 
         # A gradient that needs a loss scale cannot be formed early, so logits are recomputed.
-        def chunk_losses(rows: tuple[Array, Array, Array]) -> Array:
-            x, targets, weights = rows
+        def chunk_losses(x: Array, targets: Array, weights: Array) -> Array:
             format, probe = self.projection.format, self.projection.probe(scales)
             logits = self.logits.output(self._project(x, table, format, probe), scales)
             if not isinstance(table, Quantized) and self._targets_bypass_matmul(scales):
@@ -136,12 +135,34 @@ class Head(nnx.Module):
             return cross_entropy.reference(logits, targets, weights)
 
         x = axes.copy_to_tensor_axis(x) if is_sharded else x
-        rows = as_rows(x), targets.ravel(), weights.ravel()
-        if targets.size <= self._chunk:
-            return chunk_losses(rows).reshape(targets.shape)
-        chunks = cross_entropy.in_chunks(rows, self._chunk)
-        losses = jax.lax.map(jax.checkpoint(chunk_losses), chunks)
-        return losses.ravel()[: targets.size].reshape(targets.shape)
+        return self._in_chunks(chunk_losses, x, targets, weights)
+
+    def map_logits(
+        self,
+        x: Array,
+        embedding: Weight,
+        function: Callable[..., Array],
+        extras: Sequence[Array],
+        scales: Observers = None,
+    ) -> Array:
+        """Returns `function(logits, *extras)` by position. One chunk's logits exist at a time."""
+
+        def of_chunk(x: Array, *extras: Array) -> Array:
+            return function(self(x[None], embedding, None, scales)[0], *extras)
+
+        return self._in_chunks(of_chunk, x, *extras)
+
+    def _in_chunks(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Maps a function of rows over arrays (B, P, ...). The backward pass recomputes chunks."""
+        B, P = arrays[0].shape[:2]
+        rows = [x.reshape(B * P, *x.shape[2:]) for x in arrays]
+        if self._chunk >= B * P:
+            results = function(*rows)
+        else:
+            chunks = cross_entropy.in_chunks(rows, self._chunk)
+            results = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), chunks)
+            results = results.reshape(-1, *results.shape[2:])[: B * P]
+        return results.reshape(B, P, *results.shape[1:])
 
     @property
     def _softcap(self) -> float | None:

@@ -1,5 +1,6 @@
 """How weights are sharded for tensor and expert parallelism, and each device's block of them."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -75,10 +76,14 @@ class Layout:
     """The sharding of each of a model's parameters, by name, on a mesh whose sizes are known.
 
     A model of a user's own has no architecture, and every device has all of each parameter.
+    A frozen model without experts, such as a dense teacher, is replicated along the expert axis.
     """
 
-    def __init__(self, a: Architecture | None, shapes: Tree, mesh: MeshConfig) -> None:
-        check_mesh(a, mesh)
+    def __init__(
+        self, a: Architecture | None, shapes: Tree, mesh: MeshConfig, *, is_frozen: bool = False
+    ) -> None:
+        is_replicated = is_frozen and a and not a.experts
+        check_mesh(a, dataclasses.replace(mesh, expert=1) if is_replicated else mesh)
         self._architecture, self.mesh = a, mesh
         self.shapes = {name: x.shape for name, x in by_name(shapes).items()}
         self.cuts = {name: self._cuts(name, shape) for name, shape in self.shapes.items()}
@@ -88,7 +93,7 @@ class Layout:
             return []
         cuts = []
         for pattern, axis, dimension in RULES:
-            count = getattr(self.mesh, axis)
+            count = getattr(self.mesh, axis) if a.experts or axis != EXPERT else 1
             if count > 1 and re.search(f"{pattern}$", name) and not (a.labels and "head/" in name):
                 parts = {"qkv": (a.heads, a.kv_heads, a.kv_heads), "kv": (1, 1)}
                 shares = parts.get(name.split("/")[-2], (1,))

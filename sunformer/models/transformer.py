@@ -12,7 +12,7 @@ from sunformer.batch import Packing
 from sunformer.config.fields import KernelConfig
 from sunformer.models.adapters import add_lora, with_lora_dropout_keys
 from sunformer.models.architecture import Architecture
-from sunformer.models.attention import Ids, Mask, Positions
+from sunformer.models.attention import Ids, Mask, Positions, SharedPrefix
 from sunformer.models.auxiliary import Auxiliary, per_token, reduce_over_layers
 from sunformer.models.block import (
     Block,
@@ -86,7 +86,13 @@ class Stack(nnx.Module):
                 add_stand_ins(block)
 
     def context(
-        self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Observers, real: Ids | None
+        self,
+        tokens: Ids,
+        segments: Ids | None,
+        keys: Keys,
+        scales: Observers,
+        real: Ids | None,
+        branches: Ids | None = None,
     ) -> Context:
         """Builds the positions and attention mask of this device's columns, with no KV cache.
 
@@ -103,15 +109,20 @@ class Stack(nnx.Module):
         positions = in_row if segments is None else packed_positions(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = positions_skipping(positions, jnp.asarray(tokens == a.pad_token))
+        shared_prefix = None
+        if branches is not None:
+            branches = jnp.asarray(branches)
+            in_second = positions_skipping(positions, branches == 1)
+            positions = jnp.where(branches == 2, in_second, positions)
+            shared_prefix = SharedPrefix(branches, positions)
         positions = local_columns(positions)
         if segments is None and not a.causal and axes.size(SEQUENCE) > 1:
             segments = jnp.ones_like(tokens)  # or the padding to whole chunks would be seen
         # Within an example, columns are as far apart as positions, so all rows share one bias.
         ahead = jnp.arange(1 - length, length)[None, None]
         bias = self.relative_position_bias(ahead, scales)
-        mask = Mask(
-            local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
-        )
+        by_distance = None if bias is None else ByDistance(bias[:, :, 0])
+        mask = Mask(local_columns(segments), bias=by_distance, shared_prefix=shared_prefix)
         return Context(
             Positions(positions, positions), mask, keys, scales, local_columns(in_row), real
         )
@@ -348,6 +359,31 @@ class Transformer(Stack):
             losses = head(x, self.table, targets, weights, self._head_keys(keys), scales)
         return -_gather_sequence(losses, tokens, packing), auxiliary
 
+    def map_logits(
+        self,
+        function: Callable[..., Array],
+        extras: Sequence[Array],
+        tokens: Integer[Array, "B T"],
+        keys: Keys = None,
+        packing: Packing | None = None,
+        scales: Observers = None,
+        real: Array | None = None,
+        token_counts: TokenCounts = None,
+    ) -> tuple[Array, Auxiliary]:
+        """Returns a function of each position's logits, (B, P, ...), and the auxiliary losses.
+
+        `function(logits, *extras)` gets a chunk of N positions at a time: logits (N, V), and those
+        rows of each of the `extras` (B, P, ...). The other arguments are those of `forward`.
+        """
+        packing = packing or Packing()
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
+        if packing.gather_positions is None:
+            extras = [local_columns(extra) for extra in extras]
+        head = with_loss_scale(self.head.map_logits, "head", scales)
+        with jax.named_scope("head"):
+            results = head(x, self.table, function, extras, scales)
+        return _gather_sequence(results, tokens, packing), auxiliary
+
     def _head_keys(self, keys: Keys) -> Keys:
         return fold_keys(keys, len(self.blocks) + 1)
 
@@ -392,7 +428,7 @@ class Transformer(Stack):
             real = jnp.broadcast_to(real.any(1, keepdims=True), tokens.shape)
         if not (a.dropout or a.adapter_dropout):
             keys = None
-        context = self.context(tokens, packing.segments, keys, scales, real)
+        context = self.context(tokens, packing.segments, keys, scales, real, packing.branches)
 
         encoder_losses: list[Auxiliary] = []
         if self.encoder is not None:
@@ -411,7 +447,8 @@ class Transformer(Stack):
         if a.gathers_early:
             context = context._replace(gather_positions=gathered)
         x = self._embed(tokens, packing, context)
-        x, _, decoder_losses = self.run(x, context, types=local_columns(packing.types))
+        types = local_columns(packing.types) if a.token_types > 1 else None
+        x, _, decoder_losses = self.run(x, context, types=types)
         if gathered is not None and not a.gathers_early:
             x = gather_at(x, gathered)
 

@@ -82,7 +82,10 @@ def local_positions(positions: jax.Array, length: int) -> tuple[jax.Array, jax.A
 def ring_attention(
     operands: Operands, options: Options, fusion: str, backend: str, tiles: Tiles | None
 ) -> jax.Array:
-    """Computes self-attention over whole rows from their `local_columns`. A bias must be by key."""
+    """Computes self-attention over whole rows from their `local_columns`.
+
+    A bias must be by key. A mask is from the local queries to all of a row's keys, in its order.
+    """
     if operands.has_mods:
         raise ValueError("ring attention takes no mask_mod or score_mod; set mesh.sequence=1")
     options = dataclasses.replace(options, default_offsets=False)
@@ -124,6 +127,9 @@ def _pair(operands: Operands, keys: Keys, hops: Hops, query: Hops, key: Hops) ->
     rows, length = operands.q.shape[:2]
     k, v, segments, bias = keys
     starts = jnp.stack([_chunks()[query], _chunks(hops)[key]]) * (length // 2)
+    mask = _half(operands.mask, query, axis=2)
+    if mask is not None:
+        mask = jnp.take(mask, starts[1] + jnp.arange(length // 2), 3, mode="fill", fill_value=False)
     return operands._replace(
         q=_half(operands.q, query),
         k=_half(k, key),
@@ -132,7 +138,7 @@ def _pair(operands: Operands, keys: Keys, hops: Hops, query: Hops, key: Hops) ->
         offsets=jnp.broadcast_to(starts, (rows, 2)),
         q_segments=_half(operands.q_segments, query),
         k_segments=_half(segments, key),
-        mask=None,
+        mask=mask,
     )
 
 

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from sunformer.batch import AnyBatch, Examples
+from sunformer.config.fields import Config
 from sunformer.data.batches import Split
 from sunformer.data.cache import Tokenized, tokenize_records
 from sunformer.data.encoding import (
@@ -100,7 +101,8 @@ class Task:
     name: ClassVar[str]
     columns: ClassVar[tuple[str, ...]] = ()
     text_column: ClassVar[str | None] = None
-    models: ClassVar[Mapping[str, str]] = {}
+    models: Mapping[str, str] = {}
+    rate_factor: ClassVar[float] = 1.0  # of the default learning rate in fine-tuning
 
     reads_running_text: ClassVar[bool] = False  # as one stream, where a file has no records
     reads_targets: ClassVar[bool] = False  # a completion or a translation
@@ -119,6 +121,10 @@ class Task:
     @property
     def is_custom(self) -> bool:
         return ":" in self.name
+
+    def default_settings(self, config: Config, a: Architecture) -> JsonObject:
+        """Returns values by dotted name for a new run that starts from `a`, or refuses the run."""
+        return {}
 
     # The data
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 from sunformer.data import column_names
+from sunformer.data.columns import column_key
 from sunformer.data.labels import shown
 from sunformer.data.sources import Source
 from sunformer.data.unread import (
@@ -22,6 +23,7 @@ from sunformer.models.architecture import Architecture
 from sunformer.tasks.base import Task
 from sunformer.tasks.causal_lm import CausalLM
 from sunformer.tasks.classification import Classification
+from sunformer.tasks.dpo import DPO
 from sunformer.tasks.label_forms import FEW_CLASSES, NUMBER, sample, task_of_labels, task_setting
 from sunformer.tasks.labelled import LabelTask
 from sunformer.tasks.language import LanguageTask
@@ -43,6 +45,7 @@ def choose_task(name: str, a: Architecture, source: Source) -> tuple[Task, Sourc
     family = language_task(a)
     possible = [type(family)] if a.encoder_layers else [type(family), *LABEL_TASKS]
     is_for_another = isinstance(asked, LanguageTask) and not isinstance(asked, type(family))
+    is_for_another |= isinstance(asked, DPO) and not isinstance(family, CausalLM)
     if is_for_another or (isinstance(asked, LabelTask) and a.encoder_layers):
         raise UserError(
             f"the {a.family} family cannot do task={name}, only "
@@ -92,6 +95,8 @@ def _task_for(
         _check_plain_text(source, asked or family, is_asked=asked is not None)
         return asked or family, source
 
+    if isinstance(asked, DPO) or (not asked and _has_preferences(source, columns, family)):
+        return DPO(), _with_prompt_column(source, columns)
     if isinstance(asked, LabelTask) or (not asked and _is_labelled(source, columns, family, head)):
         source = _with_label_column(source, columns, None if asked else family)
         task = asked or task_of_labels(source, head)
@@ -109,6 +114,30 @@ def _with_text_column(source: Source, task: Task) -> Source:
     return dataclasses.replace(
         source, config=dataclasses.replace(source.config, text_column=column)
     )
+
+
+def _has_preferences(source: Source, columns: Columns, family: Task) -> bool:
+    """Whether a decoder is given a chosen and a rejected answer, and no other target."""
+    names = [columns.chosen.text or "", *columns.unread]
+    has_both = set(DPO.columns) <= {column_key(name.partition(".")[0]) for name in names}
+    has_target = columns.chosen.target or source.config.label_column
+    return has_both and not has_target and isinstance(family, CausalLM)
+
+
+def _with_prompt_column(source: Source, columns: Columns) -> Source:
+    """Takes `prompt` for the text of preferences, also beside `messages`, and checks the rest."""
+    for field in ("target_column", "label_column"):
+        if getattr(source.config, field):
+            raise UserError(f"the task {DPO.name} has no use for {source.setting(field)}")
+    prompt = next((name for name in columns.unread if column_key(name) == "prompt"), None)
+    config = dataclasses.replace(source.config, text_column=source.config.text_column or prompt)
+    with_prompt = dataclasses.replace(source, config=config)
+    columns = survey(with_prompt) or columns
+    if column_key(columns.chosen.text or "") in DPO.columns and not columns.has_chats:
+        raise UserError(f"{source.name} needs what its answers follow in a column 'prompt'")
+    unread = [name for name in columns.unread if name not in column_names.PREFERENCES]
+    refuse_unread(source, columns._replace(unread=unread), reads_label=False)
+    return with_prompt
 
 
 def found_label_column(source: Source, columns: Columns) -> str | None:

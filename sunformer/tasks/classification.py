@@ -5,7 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+import jax
 import numpy as np
+import optax
 import scipy  # which imports its modules on first use
 
 from sunformer.batch import Batch
@@ -75,6 +77,9 @@ class Classification(LabelTask):
             return named_weights(setting, a.labels)
         counts = np.bincount(targets, minlength=len(a.labels))
         return len(targets) / (np.count_nonzero(counts) * np.maximum(counts, 1))
+
+    def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets)
 
     def loss(self, model: Transformer, batch: Batch, context: LossContext) -> Loss:
         return cross_entropy(model, batch, context)

@@ -108,7 +108,7 @@ class LabelTask(Task):
             yield example._replace(label=label)
 
     def collator(self, a: Architecture, tokenizer: Tokenizer) -> Collator:
-        return LabelCollator(a.causal, len(a.labels), a.per_token, a.pools and a.token_types > 1)
+        return LabelCollator(a.causal, len(a.labels), a.per_token, a.pools)
 
     def with_head(
         self, a: Architecture, data: Sequence[Labelled], exact_labels: bool
@@ -217,7 +217,7 @@ def single_label(record: Record, task: Task) -> str:
 class LabelCollator(Collator):
     outputs: int
     per_token: bool
-    marks_pairs: bool  # whether the model has token types for the second text of a pair
+    marks_pairs: bool  # whether `scored` tells the texts of a pair apart, for their token types
 
     def has_token_types(self, scored: np.ndarray) -> bool:
         return self.marks_pairs and not scored.all()

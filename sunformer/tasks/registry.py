@@ -1,11 +1,14 @@
 """Finds a task by its name, or by a model's head."""
 
+from sunformer.config.fields import Config, TrainConfig
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.plugins import load_plugin
 from sunformer.tasks.base import DEFINED, Task
 from sunformer.tasks.causal_lm import CausalLM
 from sunformer.tasks.classification import Classification
+from sunformer.tasks.distillation import Distillation
+from sunformer.tasks.dpo import DPO
 from sunformer.tasks.labelled import LabelTask
 from sunformer.tasks.masked_lm import MaskedLM
 from sunformer.tasks.multi_label import MultiLabel
@@ -16,7 +19,7 @@ from sunformer.tasks.tagging import Tagging
 
 LABEL_TASKS: tuple[type[LabelTask], ...] = Classification, MultiLabel, Regression, Ranking, Tagging
 _LANGUAGE_TASKS: tuple[type[Task], ...] = CausalLM, MaskedLM, Seq2Seq
-TASKS = {task.name: task for task in _LANGUAGE_TASKS + LABEL_TASKS}
+TASKS = {task.name: task for task in (*_LANGUAGE_TASKS, *LABEL_TASKS, DPO)}
 
 
 def task_named(name: str) -> Task:
@@ -48,3 +51,20 @@ def task_of(a: Architecture) -> Task:
         return language_task(a)
     head = a.per_token, a.problem_type
     return next(task() for task in LABEL_TASKS if (task.per_token, task.problem_type) == head)
+
+
+def training_task(config: Config, a: Architecture) -> Task:
+    """Returns the task that a run trains on, with its settings: DPO, or else the head's.
+
+    With `train.teacher`, it is the distillation of that task.
+    """
+    train = config.train
+    task = DPO() if config.task == DPO.name else task_of(a)
+    if isinstance(task, DPO):
+        task = type(task)(train.dpo_beta, train.dpo_reference)
+    for field in ("dpo_beta", "dpo_reference"):
+        if getattr(train, field) != getattr(TrainConfig, field) and not isinstance(task, DPO):
+            raise UserError(f"train.{field} has no effect on the task {task.name}; leave it unset")
+    if not train.teacher:
+        return task
+    return Distillation(task, train.teacher, train.distill_weight, train.distill_temperature)

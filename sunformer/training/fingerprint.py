@@ -20,6 +20,7 @@ from sunformer.checkpoints.manager import checksums
 from sunformer.config.fields import Config, KernelConfig, OptimizerConfig
 from sunformer.data.batches import Split
 from sunformer.files import JsonObject
+from sunformer.models.architecture import Architecture
 from sunformer.models.block import Block
 from sunformer.ops import native, number_formats
 from sunformer.ops.backends import backend_for, custom_backends
@@ -62,6 +63,8 @@ def fingerprint(trainer: Trainer, split: Split, earlier: JsonObject | None) -> J
     if trainer.loss.frozen_models:
         sources = {name: x.source for name, x in trainer.loss.frozen_models.items()}
         digests["frozen model"] = digest({k: checksums(x.weights()) for k, x in sources.items()})
+        shapes = {name: _set_fields(x.architecture) for name, x in sources.items()}
+        digests["frozen model's config"] = digest(shapes)
     optimizer = _custom_optimizer(trainer)
     if optimizer:
         digests["optimizer"] = _optimizer_digest(optimizer, trainer.sharding.shapes, axes)
@@ -91,6 +94,11 @@ def parts_of_the_loss(trainer: Trainer) -> list[str]:
         "back end": custom_backends(trainer.config.kernels),
     }
     return [name for name, is_given in given.items() if is_given]
+
+
+def _set_fields(a: Architecture) -> JsonObject:
+    """Returns the fields that are not at their defaults, which a later release's new ones are."""
+    return {k: x for k, x in vars(a).items() if x != getattr(Architecture, k, None)}
 
 
 def _software() -> str:

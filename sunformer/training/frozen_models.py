@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
 from sunformer.config.fields import Config, MeshConfig
+from sunformer.errors import UserError
 from sunformer.models.sharding import Layout
 from sunformer.ops.frozen_weights import FrozenWeight
 from sunformer.precision.policy import Policy
@@ -30,9 +31,14 @@ class FrozenModel:
         """Opens a model for the run's mesh, in its policy's preset and its frozen format."""
         source = open_model(name).merged()
         a = dataclasses.replace(source.architecture, dropout=0.0)
-        model_def = transformer_def(a, Policy(preset), config.kernels)
-        model_def = model_def.all_frozen(config.precision.frozen)
-        return cls(source, model_def, WeightSharding(mesh, Layout(a, model_def.shapes, sizes)))
+        model_def = transformer_def(a, Policy(preset), source.kernels or config.kernels)
+        stored_as = config.precision.teacher if config.train.teacher else config.precision.frozen
+        model_def = model_def.all_frozen(stored_as)
+        try:
+            layout = Layout(a, model_def.shapes, sizes, is_frozen=True)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        return cls(source, model_def, WeightSharding(mesh, layout))
 
     def load(self) -> Params:
         """Reads the weights, and gives each device its part."""

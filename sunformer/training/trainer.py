@@ -42,7 +42,7 @@ from sunformer.precision.policy import Policy
 from sunformer.tasks.base import Task
 from sunformer.tasks.evaluation import collect_scores
 from sunformer.tasks.objective import NextTokenObjective, Objective, next_token_loss
-from sunformer.tasks.registry import task_of
+from sunformer.tasks.registry import training_task
 from sunformer.training import boost
 from sunformer.training.averaging import AveragedState
 from sunformer.training.embedding_rows import TABLE, named_rows, on_named_rows
@@ -144,6 +144,9 @@ class Trainer:
         is_known = self.is_ours and self.optimizer.elementwise
         is_allowed = config.boost in ("O2", "O3") and config.model.pretrained
         if not (a and is_plain and is_known and is_allowed) or TABLE in self.model_def.frozen:
+            return self
+        others = (x.model_def.transformer for x in self.loss.frozen_models.values())
+        if any(x.pad_token not in (None, a.pad_token) for x in others):  # it would be renumbered
             return self
         return dataclasses.replace(self, embedding_rows=named_rows(a, split))
 
@@ -356,8 +359,10 @@ def make_trainer(
         route=route,
     )
     sharding = StateSharding(mesh, layout, optimizer, *model_def.split(model_def.shapes))
+    # Nothing calibrates a frozen model, so it computes in int8 only if the user asked for that.
+    preset = "float32" if chosen.get("precision.policy") == "int8" else policy.preset
     frozen_models = {
-        name: FrozenModel.open(source, config, policy.preset, mesh, sizes)
+        name: FrozenModel.open(source, config, preset, mesh, sizes)
         for name, source in task.models.items()
     }
     loss = TaskLoss(task, model_def, sharding, frozen_models)
@@ -373,7 +378,7 @@ def _task(config: Config, parts: CustomParts, a: Architecture | None) -> Task:
         return Objective(parts.objective)
     if a is None:
         return NextTokenObjective(next_token_loss(config.model.vocab_size or 1))
-    return task_of(a)
+    return training_task(config, a)
 
 
 def _updater(config: Config, sharding: StateSharding) -> Updater:
