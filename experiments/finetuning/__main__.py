@@ -8,7 +8,7 @@ from pathlib import Path
 
 from absl import app, flags
 
-from experiments.finetuning import defaults, races, tasks, whole
+from experiments.finetuning import defaults, distillation, races, tasks, whole
 from experiments.lab import run_parts
 from experiments.processes import HELD_TO, hold_to
 from sunformer.perf.allocator import restart_with_huge_pages
@@ -44,6 +44,7 @@ def main(_: list[str]) -> None:
         classifier=lambda: races.classifier(data, ROUNDS.value),
         adapters=lambda: races.adapters(STEPS.value),
         tasks=lambda: tasks.compare(data, work, SEEDS.value, LAYERS.value),
+        distillation=lambda: distillation.compare(data, work / "distillation", SEEDS.value),
     )
 
 
