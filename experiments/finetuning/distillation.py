@@ -6,15 +6,22 @@ import numpy as np
 
 import sunformer
 from experiments.findings import Finding, Row, gain, spread
-from experiments.finetuning.whole import MINILM
+from experiments.finetuning.whole import MINILM, whole_jobs
 from experiments.workloads import Settings
 
-STUDENT: Settings = {"model.family": "bert", "model.layers": 2, "model.width": 128}
+LAYERS = 2  # of MiniLM's 6
 MARGIN = 0.25  # points of accuracy, within which two students tie
 
 
 def compare(data: Path, work: Path, seeds: int) -> Finding:
-    """Each run is scored once, at its end, on the test split. Finished runs in `work` are kept."""
+    """The teacher learns from all the training rows, and the students from a sample of them.
+
+    Each run is scored once, at its end, on the test split. Finished runs in `work` are kept.
+    """
+    from third_party.hub_training import save_first_layers
+
+    if not (start := work / "first_layers").exists():
+        save_first_layers(MINILM, LAYERS, start)
     usual: Settings = {
         "data.path": str(data / "banking77/train.csv"),
         "data.validation_path": str(data / "banking77/test.csv"),
@@ -29,7 +36,9 @@ def compare(data: Path, work: Path, seeds: int) -> Finding:
         return 100 * summary["val_accuracy"]
 
     found = {"teacher": [accuracy("teacher", {"model.pretrained": MINILM, "train.epochs": 2})]}
-    student = STUDENT | {"model.pretrained": None, "data.tokenizer": MINILM}
+    sample = whole_jobs(data, work)["minilm"].data
+    student: Settings = {"model.pretrained": str(start), "data.path": str(sample)}
+    student["precision.policy"] = "float32"
     kinds: dict[str, Settings] = {"alone": {}, "taught": {"train.teacher": str(work / "teacher")}}
     for seed in range(seeds):
         for kind, settings in kinds.items():
