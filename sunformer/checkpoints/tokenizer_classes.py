@@ -163,6 +163,9 @@ _INFILLING = {"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", 
 _INFILLING |= {"fill": "<FILL_ME>"}
 _CLASSES = {
     "BertTokenizer": _TokenizerClass("WordPiece", _bert, _BERT, (("cls",), ("sep",))),
+    "MPNetTokenizer": _TokenizerClass(
+        "WordPiece", _bert, _ROBERTA | {"unk": "[UNK]"}, (("cls",), ("sep",)), True
+    ),
     "GPT2Tokenizer": _TokenizerClass(
         "byte-level BPE", _gpt2, dict.fromkeys(_BRACKETS, "<|endoftext|>")
     ),
@@ -188,7 +191,6 @@ _ALIASES |= {"Bart": "Roberta", "Longformer": "Roberta", "CodeGen": "GPT2"}
 _CLASSES |= {f"{name}Tokenizer": _CLASSES[f"{x}Tokenizer"] for name, x in _ALIASES.items()}
 _BY_MODEL = {kind: FAMILIES[name].tokenizer for kind, name in MODEL_TYPES.items()}
 _INSISTING = {kind for kind, name in MODEL_TYPES.items() if FAMILIES[name].insists}
-_BY_MODEL |= {"xlm-roberta": "XLMRoberta"}
 
 
 def read_files(repository: Repository, for_model: bool, rows: int | None = None) -> Files | None:

@@ -41,7 +41,7 @@ def kind_of(a: Architecture) -> Gguf:
     family = FAMILIES[a.family]
     kind = family.gguf
     if not kind:
-        raise UserError(f"llama.cpp does not run {a.family}; export it as hf")
+        raise UserError(f"the {a.family} family has no export as gguf; use hf")
     for field in dataclasses.fields(a):
         value = getattr(a, field.name)
         is_known = field.name in (*_WRITTEN, *_IN_WEIGHTS, *_INERT)

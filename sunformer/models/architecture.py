@@ -62,6 +62,7 @@ class Architecture:
     frequencies: tuple[float, ...] = ()  # RoPE: radians per position, for each pair of features
     rope_base: float | None = None  # that a config chose, from which those come
     interleaved: bool = False  # RoPE: pairs are neighbours, and not half a rotation's width apart
+    relative_bias: bool = False  # T5's relative position bias, beside positions of another kind
     buckets: int = 32
     max_distance: int = 128
     window: int | None = None  # sliding window: a query sees keys less than this far away
@@ -126,6 +127,11 @@ class Architecture:
     @property
     def reads_images(self) -> bool:
         return self.patch_size > 0
+
+    @property
+    def has_relative_bias(self) -> bool:
+        """Whether attention adds a learned bias for each bucket of distances."""
+        return self.relative_bias or self.positions == "buckets"
 
     @property
     def pools(self) -> bool:

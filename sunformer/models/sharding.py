@@ -69,6 +69,11 @@ def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
         raise UserError(
             "mesh.sequence can only be 1 with an encoder, whose bias is by query and key"
         )
+    if mesh.sequence > 1 and a.has_relative_bias:
+        raise UserError(
+            f"mesh.sequence can only be 1 with {a.family}, whose relative position bias is by "
+            "query and key; use mesh.data or mesh.tensor"
+        )
 
 
 class Layout:

@@ -76,7 +76,7 @@ class Stack(nnx.Module):
         rows = a.first_position + (a.context or 0)
         self.position_embedding = embedding(rows, a.width, a.positions == "learned")
         self.type_embedding = embedding(a.token_types, a.width, a.token_types > 0)
-        self.distance_embedding = embedding(a.buckets, a.heads, a.positions == "buckets")
+        self.distance_embedding = embedding(a.buckets, a.heads, a.has_relative_bias)
         self.embedding_norm = Norm(a) if a.embedding_norm else None
         self.blocks = nnx.List([block_class(a.of_layer(n), rngs=rngs) for n in range(a.layers)])
         self.final_norm = Norm(a) if a.final_norm else None

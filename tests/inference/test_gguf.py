@@ -131,7 +131,8 @@ def test_a_real_bert_has_the_same_tokens_and_score_for_one_text(tmp_path):
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("gptj", {}, "llama.cpp does not run gptj"),
+        ("gptj", {}, "the gptj family has no export as gguf"),
+        ("mpnet", {}, "the mpnet family has no export as gguf"),
         ("gpt2", {"activation_function": "relu"}, "gpt2 has no activation relu"),
         ("gpt2 classifier", {}, "has no classification head"),
         ("gemma3_text", {}, "no such order of windows"),

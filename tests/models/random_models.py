@@ -44,6 +44,8 @@ CASES = {
     "bert": ("masked_token", USUAL),
     "roberta": ("masked_token", USUAL),
     "distilbert": ("masked_token", DISTIL),
+    "xlm-roberta": ("masked_token", USUAL | {"num_hidden_layers": 1}),
+    "mpnet": ("masked_token", USUAL),
     "t5": ("seq2seq", T5),
     "t5 gated": ("seq2seq", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "gpt2 classifier": ("classification", GPT | LABELS | {"n_layer": 1}),

@@ -21,7 +21,7 @@ def families_named(source):
         if isinstance(x, ast.ImportFrom | ast.Import):
             for name in (getattr(x, "module", None) or "", *(each.name for each in x.names)):
                 named.update(name.split("."))
-    return named & FAMILIES.keys()
+    return {name for name in FAMILIES if named & {name, name.replace("-", "_")}}
 
 
 def test_no_other_file_names_a_family():
@@ -37,7 +37,8 @@ def test_no_other_file_names_a_family():
 
 def test_each_family_has_its_file():
     files = {path.stem for path in (PACKAGE / "models/families").glob("*.py")}
-    assert files == {*FAMILIES, "__init__", "family", "options"}
+    names = {name.replace("-", "_") for name in FAMILIES}
+    assert files == {*names, "__init__", "family", "options"}
 
 
 def test_an_unknown_family_is_refused_with_the_choices():

@@ -44,6 +44,8 @@ SMALL = {
     "bert": ("masked_token", USUAL),
     "roberta": ("masked_token", USUAL),
     "distilbert": ("masked_token", DISTIL),
+    "xlm-roberta": ("masked_token", USUAL),
+    "mpnet": ("masked_token", USUAL),
     "t5": ("seq2seq", T5),
     "vit": ("pictures", USUAL | {"image_size": 4, "patch_size": 2}),
 }

@@ -18,6 +18,7 @@ pytest.importorskip("transformers", reason="needs the extra `peers`")
 from third_party import hub_reference as theirs
 
 TEXTS = ["Ab é 你好 a ", " a  b\n\nab , a 's", "a<s>b </s> <x> a<new>b [MASK] <extra_id_1> <NEW>"]
+TEXTS += ["a <mask> b <MASK> <S>a<PAD> [unk] [UNK]"]
 MARKS = ["<pad>", "</s>", "<unk>", "<s>", "<mask>", "<|endoftext|>", "<x>"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<x>", *"abeé你好,'s", "Ab", "##b", "##好"]
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
@@ -43,21 +44,14 @@ BYTE_BPE = spec(BYTE_BPE, pre_tokenizer=BYTES["pre_tokenizer"], decoder=BYTES["d
 PIECES = numbered([*MARKS, *(f"<0x{n:02X}>" for n in range(256)), "▁", "a", "b", "▁a"])
 LLAMA = {"type": "BPE", "vocab": PIECES, "merges": [["▁", "a"]], "byte_fallback": True}
 UNIGRAM = {"type": "Unigram", "unk_id": 2, "vocab": [[x, -1.0] for x in [*MARKS, *"▁ab,'s", "▁a"]]}
+WORD_PIECE = {"unk_token": "[UNK]", "continuing_subword_prefix": "##"}
+WORD_PIECE |= {"max_input_chars_per_word": 100}
 KINDS = {  # the model's type, the tokenizer's class, and its tokenizer.json
     "vocab.txt": ("bert", None, None),
     "bert": (
         "distilbert",
         "DistilBertTokenizerFast",
-        spec(
-            {
-                "type": "WordPiece",
-                "vocab": numbered(WORDS),
-                "unk_token": "[UNK]",
-                "continuing_subword_prefix": "##",
-                "max_input_chars_per_word": 100,
-            },
-            added_tokens=[],
-        ),
+        spec({"type": "WordPiece", "vocab": numbered(WORDS)} | WORD_PIECE, added_tokens=[]),
     ),
     "gpt2": ("gpt2", None, BYTE_BPE),
     "roberta": ("roberta", None, BYTE_BPE),
@@ -70,14 +64,20 @@ KINDS = {  # the model's type, the tokenizer's class, and its tokenizer.json
     "gemma": ("gemma3_text", None, spec(LLAMA)),
     "bloom": ("bloom", "BloomTokenizerFast", BYTE_BPE),
     "t5": ("t5", None, spec(UNIGRAM, pre_tokenizer=METASPACE)),
-    "xlm-roberta": ("bert", "XLMRobertaTokenizer", spec(UNIGRAM, pre_tokenizer=METASPACE)),
+    "xlm-roberta": ("xlm-roberta", None, spec(UNIGRAM, pre_tokenizer=METASPACE)),
+    "multilingual bert": ("bert", "XLMRobertaTokenizer", spec(UNIGRAM, pre_tokenizer=METASPACE)),
+    "mpnet": (
+        "mpnet",
+        None,
+        spec({"type": "WordPiece", "vocab": numbered([*MARKS[:5], *WORDS])} | WORD_PIECE),
+    ),
 }
 BORROWED = {  # classes that checkpoints of our families name
     "vocab.txt": "Electra MobileBert SqueezeBert ConvBert",
     "roberta": "Bart Longformer",
     "gpt2": "CodeGen",
     "llama": "CodeLlama",
-    "xlm-roberta": "Camembert",
+    "multilingual bert": "Camembert",
 }
 KINDS |= {
     name: (KINDS[kind][0], f"{name}Tokenizer", KINDS[kind][2])
@@ -134,7 +134,7 @@ def test_tokens_text_and_marks(kind, tmp_path):
             )
 
 
-@pytest.mark.parametrize("kind", ["vocab.txt", "roberta", "xlm-roberta", "gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["vocab.txt", "roberta", "xlm-roberta", "mpnet", "gpt2", "llama"])
 def test_pairs_are_laid_out_and_cut_alike(kind, tmp_path):
     ours, reference = read(save(tmp_path, kind, {})), theirs.tokenizer(tmp_path)
     for first, second, length in itertools.product((1, 3, 9), (1, 3, 9), (8, 9, 30)):

@@ -48,6 +48,8 @@ BASES = {
     "bert": ("masked_token", WIDE),
     "roberta": ("masked_token", WIDE),
     "distilbert": ("masked_token", USUAL | {"hidden_dim": 24}),
+    "xlm-roberta": ("masked_token", WIDE),
+    "mpnet": ("masked_token", WIDE),
     "vit": ("pictures", WIDE | {"image_size": 4, "patch_size": 2, "num_labels": 5}),
 }
 LABELS = {"classification": tuple("abc"), "regression": ("score",)}

@@ -14,12 +14,14 @@ from sunformer.models.families import (
     gptj,
     llama,
     mistral,
+    mpnet,
     nanochat,
     qwen2,
     qwen3,
     roberta,
     t5,
     vit,
+    xlm_roberta,
 )
 from sunformer.models.families.family import Family
 from sunformer.models.families.options import with_options
@@ -37,7 +39,9 @@ FAMILIES = {
     "t5": t5.FAMILY,
     "bert": bert.FAMILY,
     "roberta": roberta.FAMILY,
+    "xlm-roberta": xlm_roberta.FAMILY,
     "distilbert": distilbert.FAMILY,
+    "mpnet": mpnet.FAMILY,
     "vit": vit.FAMILY,
 }
 # Each family's name, by `model_type` in config.json.
