@@ -47,6 +47,7 @@ __all__ = [
     "attention_plan",
     "branch",
     "calibrate",
+    "calibrate_policy",
     "check",
     "choose_tiling",
     "dot_product_attention",

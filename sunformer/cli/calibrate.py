@@ -17,47 +17,19 @@ result with --config.precision.policy=FILE.
 """
 
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from sunformer.checkpoints.opening import open_model
 from sunformer.cli.shared import Flags
-from sunformer.data.sources import open_images, open_source
-from sunformer.errors import UserError
-from sunformer.inference.model import Model
-from sunformer.jobs.calibration import calibrate_job, calibrate_model, may_get_a_new_head
-from sunformer.jobs.inputs import data_config, open_data
-from sunformer.jobs.outputs import inputs_of, out_file, print_summary, writing
-from sunformer.ops.number_formats import is_custom
-from sunformer.precision.calibration import DTYPES
-from sunformer.precision.policy import Policy
+from sunformer.jobs.calibrate import calibrate_policy
+from sunformer.jobs.outputs import print_summary
 
 
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model", "data", "out").with_data().integer("batches", 4).number("budget")
     given = flags.text("dtype", default="float16").parse(arguments)
-    if given.dtype not in (*DTYPES, "int4") and not is_custom(given.dtype):
-        raise UserError(
-            f"--dtype must be one of {', '.join(DTYPES)}, int4 or module:name; got {given.dtype!r}"
-        )
-    origin, reading = open_model(given.model), flags.reading()
-    how = given.dtype, given.batches, given.budget
-    if given.dtype != "int4" and may_get_a_new_head(origin, reading):
-        opener = open_images if origin.architecture.reads_images else open_source
-        source = opener(data_config(given.data, origin.usage, **reading), "--data")
-        path = out_file(given.out, inputs_of(origin, source))
-        result = calibrate_job(given.model, source, reading, *how)
-    else:
-        model = Model(origin, Policy("int8" if given.dtype == "int4" else "float32"))
-        source = open_data(model, given.data, reading)
-        path = out_file(given.out, inputs_of(origin, source))
-        result = calibrate_model(model, source, *how)
-    with tempfile.TemporaryDirectory() as scratch:  # `save` replaces what it is given
-        result.policy.save(Path(scratch, "policy"))
-        text = Path(scratch, "policy").read_text(encoding="utf-8")
-    with writing(path) as file:
-        file.write(text)
+    result = calibrate_policy(**given.flag_values_dict())
     print(result, file=sys.stderr)
+    path = Path(given.out).expanduser()
     answer = {"policy": str(path), "promoted": list(result.promoted), "reasons": result.promoted}
     print_summary(answer, path)

@@ -126,11 +126,10 @@ def _tokenize(source: Source, tokenizer: Tokenizer, write: _Writer, settings: ob
     An entry is named by the files' contents, inside a folder that is named by all the rest. So it
     is replaced when the files change.
     """
-    paths = [*source.files, *source.targets]
-    locations = [str(path.absolute()) for path in paths], list(source.files.values())
+    locations, contents = _identity(source)
     entry = Path(
         disk_cache.entry_name([locations, settings, tokenizer.to_json()]),
-        cache_keys.digest([_content_hash(path) for path in paths]),
+        cache_keys.digest(contents),
     )
 
     def load_or_make(root: Path) -> tuple[Tokenized, Notes] | None:
@@ -188,6 +187,18 @@ def _load_or_make(
     return _load(folder, tokenizer)
 
 
+def _identity(source: Source) -> tuple[object, list[str]]:
+    """Returns where a source is, and the hashes of its contents.
+
+    A table in memory has no place, so its hash stands for that too, and it replaces no other.
+    """
+    if source.table:
+        return source.table.sha256, [source.table.sha256]
+    paths = [*source.files, *source.targets]
+    locations = [str(path.absolute()) for path in paths], list(source.files.values())
+    return locations, [_content_hash(path) for path in paths]
+
+
 def _content_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -238,5 +249,5 @@ def _progress_bar(source: Source) -> tqdm:
     """Makes a bar that counts characters, whose total is only estimated by the files' sizes."""
     paths = [*source.files, *source.targets]
     compressed = any(path.suffix.lower() in (".gz", ".parquet") for path in paths)
-    total = None if compressed else sum(path.stat().st_size for path in paths)
+    total = None if compressed or source.table else sum(path.stat().st_size for path in paths)
     return tqdm(desc="Tokenizing", total=total, unit="char", unit_scale=True, delay=2, leave=False)

@@ -34,6 +34,7 @@ class Dataset:
     fingerprint: str = ""  # by which a resumed run knows its data
     date: str | None = None  # what its chat template took for today, if that prints the date
     per_row: int = 1  # the examples of average length that a packed row was given room for
+    labels_fingerprint: str = ""  # `fingerprint` has only which examples share a label
 
     def rules(self) -> JsonObject:
         """Returns what a checkpoint stores so that a resumed run keeps its tokens and order."""
@@ -129,7 +130,16 @@ def packed_dataset(
     digest = hashlib.sha256(repr((*identity, config.seed, len(members[0]))).encode())
     for part in parts:
         part.hash_into(digest, "tokens", "scored", "index")
-    return Dataset(tokenizer, train, validation, digest.hexdigest(), per_row=per_row)
+    dataset = Dataset(tokenizer, train, validation, digest.hexdigest(), per_row=per_row)
+    return dataclasses.replace(dataset, labels_fingerprint=_hashed(targets))
+
+
+def _hashed(targets: Sequence[Targets | None]) -> str:
+    digest = hashlib.sha256()
+    for part in targets:
+        for array in part if isinstance(part, list) else [part]:
+            digest.update(b"" if array is None else np.asarray(array, "<f8").tobytes())
+    return digest.hexdigest()
 
 
 def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

@@ -4,10 +4,14 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sunformer.data.columns import ColumnRequest, tagged_words
 from sunformer.data.readers import Row
 from sunformer.errors import UserError
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 def parquet_rows(path: Path, wanted: ColumnRequest, *, names_classes: bool = True) -> Iterator[Row]:
@@ -17,12 +21,6 @@ def parquet_rows(path: Path, wanted: ColumnRequest, *, names_classes: bool = Tru
         from pyarrow import parquet
     except ImportError:
         raise UserError(f"{path} needs pyarrow: pip install 'sunformer[parquet]'") from None
-
-    def cells(column: pyarrow.ChunkedArray) -> list[object]:
-        try:
-            return column.to_pylist()
-        except (ValueError, OverflowError):  # such as a time that is finer than Python's
-            return column.cast(pyarrow.string()).to_pylist()
 
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -36,21 +34,29 @@ def parquet_rows(path: Path, wanted: ColumnRequest, *, names_classes: bool = Tru
             used = list(dict.fromkeys([*chosen.used(), *words]))
             nested = list(filter(None, (chosen.text, chosen.tools)))
             label = chosen.label or ""
-            classes = _class_names(schema.metadata or {}, label) if names_classes else None
+            classes = stored_class_names(schema.metadata or {}, label) if names_classes else None
             for batch in file.iter_batches(1024, columns=used):
                 table = pyarrow.Table.from_batches([batch])
                 columns = [
-                    cells((table if x in schema.names else table.flatten())[x]) for x in used
+                    python_cells((table if x in schema.names else table.flatten())[x]) for x in used
                 ]
                 for row in zip(*columns, strict=True):
                     number = next(numbers)
                     values = dict(zip(used, row, strict=True))
-                    values |= {name: _without_nulls(values[name]) for name in nested}
+                    values |= {name: without_nulls(values[name]) for name in nested}
                     if classes:
-                        values[label] = _ids_to_names(values[label], classes)
+                        values[label] = ids_to_names(values[label], classes)
                     yield f"{path}, row {number}", number, blank | values
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
+
+
+def python_cells(column: "pyarrow.Array | pyarrow.ChunkedArray") -> list[object]:
+    """Converts an Arrow column to Python's values."""
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):  # such as a time that is finer than Python's
+        return column.cast("string").to_pylist()
 
 
 def class_names(path: Path, wanted: ColumnRequest) -> list[str]:
@@ -61,20 +67,20 @@ def class_names(path: Path, wanted: ColumnRequest) -> list[str]:
         schema = parquet.read_schema(path)
     except (ImportError, OSError, ValueError):  # reading its rows reports that
         return []
-    return _class_names(schema.metadata or {}, wanted.label_among(schema.names) or "") or []
+    return stored_class_names(schema.metadata or {}, wanted.label_among(schema.names) or "") or []
 
 
-def _without_nulls(cell: object) -> object:
+def without_nulls(cell: object) -> object:
     """Drops null fields from nested objects.
 
     Parquet gives an object every field that any row has, such as another call's arguments.
     """
     if isinstance(cell, dict):
-        return {key: _without_nulls(x) for key, x in cell.items() if x is not None}
-    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell
+        return {key: without_nulls(x) for key, x in cell.items() if x is not None}
+    return list(map(without_nulls, cell)) if isinstance(cell, list) else cell
 
 
-def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | None:
+def stored_class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | None:
     """Returns the class names of a column of `ClassLabel`s or of lists of them, or else None."""
     try:
         feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
@@ -84,10 +90,10 @@ def _class_names(metadata: Mapping[bytes, bytes], column: str) -> list[str] | No
         return None
 
 
-def _ids_to_names(cell: object, classes: Sequence[str]) -> object:
+def ids_to_names(cell: object, classes: Sequence[str]) -> object:
     """Maps class ids to names, and others to None: `datasets` writes -1 for no label."""
     if isinstance(cell, list):
-        return [_ids_to_names(x, classes) for x in cell]
+        return [ids_to_names(x, classes) for x in cell]
     if not isinstance(cell, int):
         return cell
     return classes[cell] if 0 <= cell < len(classes) else None

@@ -63,7 +63,7 @@ def json_rows(path: Path) -> Iterator[Row]:
     name = str(path)
     if is_json_array(path):
         for number, item in enumerate(_json_array(path), start=1):
-            yield _json_row(f"{name}, item {number}", number, item, may_be_deep=True)
+            yield json_row(f"{name}, item {number}", number, item, may_be_deep=True)
         return
     for number, line in enumerate(lines(path), start=1):
         line = line.lstrip("\ufeff")  # concatenated files bring their byte-order marks along
@@ -77,7 +77,7 @@ def json_rows(path: Path) -> Iterator[Row]:
             raise UserError(f"{where}: not a whole JSON object ({cause})") from None
         except (RecursionError, ValueError) as error:
             raise _json_error(where, error) from None
-        yield _json_row(where, number, row, line.count("[") + line.count("{") > MAX_DEPTH)
+        yield json_row(where, number, row, line.count("[") + line.count("{") > MAX_DEPTH)
 
 
 def _json_array(path: Path) -> Iterator[object]:
@@ -127,7 +127,8 @@ def _json_error(where: str, error: Exception) -> UserError:
     return UserError(f"{where}: {error}")
 
 
-def _json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
+def json_row(where: str, number: int, row: object, may_be_deep: bool) -> Row:
+    """Checks that a value is an object, and makes columns of the fields of nested ones."""
     if not isinstance(row, dict):
         raise UserError(f'{where}: must be a JSON object, such as {{"text": "..."}}')
     if may_be_deep and _is_too_deep(row):

@@ -1,7 +1,10 @@
 """Reads a source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
+import datetime
 import itertools
+import numbers
 import re
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -10,15 +13,17 @@ from typing import Any, NamedTuple
 from sunformer.data import readers, templates
 from sunformer.data.columns import CHATS, ColumnRequest, ColumnRoles, column_key, tagged_words
 from sunformer.data.conll import conll_rows
+from sunformer.data.in_memory import Table
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
-from sunformer.data.parquet import class_names, parquet_rows
+from sunformer.data.parquet import class_names, ids_to_names, parquet_rows, stored_class_names
 from sunformer.data.readers import Notes
 from sunformer.data.sources import IMAGE, Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
 _NOT_TEXT = (dict, list, bytes)
+_SCALARS = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 _SEARCHED_ROWS = 256  # for one that has a label
 _MAX_KEYS = 1024  # whose spellings are remembered
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -95,18 +100,41 @@ def read_rows(
         raise UserError(f"{source.name} is shards of tokens, and this needs text")
     if format in ("csv", "tsv"):
         return readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
+    names_classes = source.names_classes and not source.config.label_names
     if format == "parquet":
-        names_classes = source.names_classes and not source.config.label_names
         return parquet_rows(path, wanted, names_classes=names_classes)
     if format == "conll":
         return conll_rows(path, wanted)
-    return _with_empty_lists(_with_one_spelling(readers.json_rows(path)), wanted, notes)
+    if source.table is None:
+        rows = readers.json_rows(path)
+    elif names_classes and source.table.metadata:
+        rows = _with_class_names(source.table, wanted)
+    else:
+        rows = source.table.rows()
+    return _with_empty_lists(_with_one_spelling(rows), wanted, notes)
+
+
+def _stored_classes(table: Table, wanted: ColumnRequest) -> tuple[str, list[str]]:
+    """Returns the labels' column, and any names that an Arrow schema has for its classes."""
+    _, _, first = next(table.rows())
+    column = wanted.label_among(tuple(first)) or ""
+    return column, stored_class_names(table.metadata, column) or []
+
+
+def _with_class_names(table: Table, wanted: ColumnRequest) -> Iterator[readers.Row]:
+    column, classes = _stored_classes(table, wanted)
+    for where, number, row in table.rows():
+        if classes:
+            row[column] = ids_to_names(row[column], classes)
+        yield where, number, row
 
 
 def has_class_names(source: Source, labels: Sequence[str]) -> bool:
-    """Returns whether a model's labels, even if numeric, are the Parquet files' class names."""
+    """Returns whether a model's labels, even if numeric, are the class names in a schema."""
     tables = [path for path, format in source.files.items() if format == "parquet"]
     names = set(class_names(tables[0], column_request(source))) if tables else set()
+    if source.table:
+        names = set(_stored_classes(source.table, column_request(source))[1])
     return bool(names) and (names <= set(labels) or names >= set(labels))
 
 
@@ -300,7 +328,7 @@ def _line_records(path: Path, targets: Path | None, notes: Notes) -> Iterator[Re
 
 def _text(column: str, cell: object) -> str:
     """Converts a cell to a validated string. None and NaN become empty."""
-    if isinstance(cell, _NOT_TEXT):
+    if cell is not None and not isinstance(cell, _SCALARS):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
     text = "" if cell is None or cell != cell else str(cell)  # NaN is how pandas writes nothing
     if len(text) > readers.MAX_CHARACTERS:

@@ -1,4 +1,4 @@
-"""Resolves a data path to its files, and detects their formats."""
+"""Resolves a data path to its files and their formats, or stands a table in memory for them."""
 
 import dataclasses
 import functools
@@ -10,8 +10,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from sunformer.config.fields import DataConfig
+from sunformer.config.fields import FROM_PYTHON, DataConfig
 from sunformer.data import corpora, shards
+from sunformer.data.in_memory import Table, refuse_file_names
 from sunformer.data.readers import is_json_array
 from sunformer.data.run_files import run_files
 from sunformer.data.scratch import temporary_folder
@@ -24,6 +25,7 @@ _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"
 _SUFFIXES |= {".parquet": "parquet"}
 IMAGE = "picture"  # the format of a file that is one record
 TOKENS = "tokens"  # the format of a shard
+MEMORY = "memory"  # the format of `Source.table`
 _IMAGE_SUFFIXES = r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|hei[cf]|avif)"
 _ABOUT_THE_DATA = re.compile(r"readme|licen|dataset_(info|dict)s?\.json", re.IGNORECASE)
 _BESIDE_SHARDS = (".pkl", ".json", ".idx", ".py", ".md")  # what made them, or describes them
@@ -41,11 +43,12 @@ class Source:
     preferred: tuple[str | None, ...] = (None,) * 3  # text, target and label columns, if they exist
     names_classes: bool = True  # whether a file's own names replace the numbers of its classes
     left_out: tuple[Path, ...] = ()  # tables that lie among images
+    table: Table | None = None  # records in memory. `files` then has one entry, such as <data>
 
     @property
     def name(self) -> str:
         """Returns the setting and its value for error messages, such as "data.path='a.txt'"."""
-        return f"{self.field}={self.config.path!r}"
+        return self.table.name if self.table else f"{self.field}={self.config.path!r}"
 
     def setting(self, name: str) -> str:
         """Spells a field of `DataConfig` as this source's user would set it, for error messages."""
@@ -106,8 +109,29 @@ def _setting(field: str, name: str) -> str:
     return f"data.{name}" if field.startswith("data.") else argument(name)
 
 
-def open_source(config: DataConfig, field: str = "data.path") -> Source:
-    """Finds the files that `config.path` names. `field` is the setting that it came from."""
+def table_label(table: Table) -> str:
+    """Returns what a config has in place of a path, for records in memory."""
+    return f"{FROM_PYTHON}{table.size:,} records"
+
+
+def _open_table(config: DataConfig, field: str, table: Table) -> Source:
+    for name in ("format", "target_path"):
+        if getattr(config, name) != getattr(DataConfig, name):
+            raise UserError(
+                f"{_setting(field, name)} is for files, and {table.name} is in memory; leave it "
+                "unset"
+            )
+    return Source(config, field, {Path(f"<{table.name}>"): MEMORY}, [], table=table)
+
+
+def open_source(config: DataConfig, field: str = "data.path", table: Table | None = None) -> Source:
+    """Finds the files that `config.path` names. `field` is the setting that it came from.
+
+    A `table` takes their place.
+    """
+    if table:
+        refuse_file_names(table)
+        return _open_table(config, field, table)
     name = f"{field}={config.path!r}"
     paths = _find_files(config.path, field)
     source = functools.partial(Source, config, field)
@@ -178,12 +202,14 @@ def has_images(config: DataConfig, field: str = "data.path") -> bool:
     return sum(map(_is_image, paths)) > len(paths) / 2
 
 
-def open_images(config: DataConfig, field: str = "data.path") -> Source:
+def open_images(config: DataConfig, field: str = "data.path", table: Table | None = None) -> Source:
     """Finds the images that `config.path` names, or else its tables of their paths."""
     default = DataConfig()
     for name in ("template", "pair_column", "target_column", "target_path"):
         if getattr(config, name) != getattr(default, name):
             raise UserError(f"{_setting(field, name)} is for text, and this model reads pictures")
+    if table:
+        return _open_table(config, field, table).preferring("path", None, None)
     paths = _find_files(config.path, field, follows_links=True)
     if found := list(filter(_is_image, paths)):
         others = sorted(set(paths) - set(found))
@@ -203,6 +229,12 @@ def _find_files(path: str, field: str, follows_links: bool = False) -> list[Path
     """Lists a path's files in order of name, without hidden files or those that sunformer wrote."""
     if path.startswith(corpora.PREFIX):
         return corpora.corpus_files(path.removeprefix(corpora.PREFIX))
+    if path.startswith(FROM_PYTHON):
+        name = "validation_data" if "validation" in field else "data"
+        raise UserError(
+            f"this run's {name} was given in Python; pass it to sunformer.train again, or set "
+            f"{field}"
+        )
     location = Path(path).expanduser()
     if path and location.is_dir():
         return _without_run_files(_list_folder(location, follows_links))

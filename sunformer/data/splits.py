@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sunformer.config.fields import DataConfig
 from sunformer.data.column_names import words_of
 from sunformer.data.corpora import PREFIX
+from sunformer.data.in_memory import Table
 from sunformer.data.sources import IMAGE, Source
 from sunformer.errors import UserError
 from sunformer.files import text_blocks
@@ -22,19 +23,26 @@ _SPLITS |= dict.fromkeys(("test", "testing", "testb", "devtest", "holdout"), "te
 _SPLITS |= {word + end: split for word, split in _SPLITS.items() for end in ("set", "data")}
 _PROSE_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens", ".gz")
 
-Opener = Callable[[DataConfig, str], Source]
+Opener = Callable[[DataConfig, str, Table | None], Source]
+Tables = Mapping[str, Table]  # records in memory, by the field whose path they replace
 
 
 def open_splits(
-    config: DataConfig, opener: Opener, field: str = "data.path", *, is_resumed: bool = False
+    config: DataConfig,
+    opener: Opener,
+    field: str = "data.path",
+    *,
+    is_resumed: bool = False,
+    tables: Tables | None = None,
 ) -> list[Source]:
     """Opens the training data, and then the validation data if there is any of its own.
 
     No file that is named for validation or for testing is ever trained on beside `train`. Files
     whose splits are unclear are refused, unless a resumed run has been training on all of them.
     """
-    whole = opener(config, field)
-    given = _given_validation(config, opener)
+    tables = tables or {}
+    whole = opener(config, field, tables.get(field))
+    given = _given_validation(config, opener, tables.get("data.validation_path"))
     if given and given.files.keys() != whole.files.keys():
         held_out = {path.resolve() for path in given.files}
         whole = _with_files(whole, [x for x in whole.files if x.resolve() not in held_out])
@@ -132,7 +140,7 @@ def require_class_folders(source: Source) -> None:
             )
 
 
-def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
+def _given_validation(config: DataConfig, opener: Opener, table: Table | None) -> Source | None:
     """Opens `data.validation_path`, or returns None if it is not set."""
     if config.validation_path is None:
         if config.validation_target_path is not None:
@@ -143,7 +151,7 @@ def _given_validation(config: DataConfig, opener: Opener) -> Source | None:
     validation_config = dataclasses.replace(
         config, path=config.validation_path, target_path=config.validation_target_path
     )
-    source = opener(validation_config, "data.validation_path")
+    source = opener(validation_config, "data.validation_path", table)
     if validation_config.path != config.path:
         refuse_splits(source)
     return source

@@ -27,6 +27,7 @@ from sunformer.precision.calibration import Calibration, calibrate
 from sunformer.precision.observers import Observers
 from sunformer.tasks.masked_lm import MaskedLM
 from sunformer.training.losses import summed_loss
+from sunformer.training.parts import CustomParts
 from sunformer.trees import Params, Tree
 
 _USUAL_LENGTH = 128  # for a model that does not say what it is trained on
@@ -69,7 +70,8 @@ def calibrate_job(
     if source.is_plain and not reading.get("label_column"):  # even in folders
         settings["task"] = MaskedLM.name
     settings |= {"precision.policy": "float32", "train.eval_every": 0}
-    job = prepare(load_config("finetune", settings))
+    tables = {x: source.table for x in ("data.path", "data.validation_path") if source.table}
+    job = prepare(load_config("finetune", settings), parts=CustomParts(tables=tables))
     trainer = job.trainer()
     state = initial_state(job, trainer)
     module = trainer.model_def.model(state.params, state.frozen)

@@ -1,7 +1,8 @@
 """`sunformer.evaluate`, which `sunformer eval` calls."""
 
-from typing import Literal, Unpack
+from typing import Unpack
 
+from sunformer.data.in_memory import Records
 from sunformer.data.splits import refuse_splits, require_class_folders
 from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName
@@ -16,9 +17,9 @@ from sunformer.tasks.choice import choose_task
 @log_shown()
 def evaluate(
     model: Model | PathName,
-    data: PathName | None = None,
+    data: PathName | Records | None = None,
     *,
-    text: PathName | None = None,
+    text: PathName | Records | None = None,
     window: int | None = None,
     stride: int | None = None,
     policy: Policy | str | None = None,
@@ -28,13 +29,14 @@ def evaluate(
 
     Args:
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`.
-      data, text: a file, a folder or a glob. Give one of them.
+      data, text: a file, a folder or a glob, or records in memory: a list, a DataFrame or an Arrow
+        table. Give one of them.
       window, stride: running text is read in windows that start `stride` tokens apart.
       policy: as for `load_model`, unless the model is loaded already.
       options: the columns, `template` and `format` of the data, and `generate`'s settings.
     """
     reading, search = split_options(options)
-    name: Literal["data", "text"] = "data" if text is None else "text"
+    name = "data" if text is None else "text"
     paths = [path for path in (data, text) if path is not None]
     if len(paths) != 1:
         raise UserError(f"eval needs either {argument('text')}=FILE or {argument('data')}=PATH")

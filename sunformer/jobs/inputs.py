@@ -1,12 +1,15 @@
 """Opens the model and the data that the arguments of a job on a stored model name."""
 
 import dataclasses
-from typing import Literal, TypedDict, Unpack, cast, get_args
+import os
+from collections.abc import Collection, Iterable
+from typing import TypedDict, Unpack, cast, get_args
 
-from sunformer.checkpoints.model_source import Usage
+from sunformer.checkpoints.model_source import ModelSource, Usage
 from sunformer.config.fields import DataConfig, FileFormat
+from sunformer.data.in_memory import Records, as_table
 from sunformer.data.records import has_class_names
-from sunformer.data.sources import Source, open_images, open_source
+from sunformer.data.sources import Source, open_images, open_source, table_label
 from sunformer.data.templates import check_template
 from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
@@ -36,10 +39,15 @@ class Options(Reading, Search, total=False):
     """What `evaluate` and `predict` both take."""
 
 
+def refuse_unknown(options: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(
+            f"unexpected keyword argument {unknown[0]!r}; the options are {', '.join(known)}"
+        )
+
+
 def split_options(options: Options) -> tuple[Reading, Search]:
-    if unknown := sorted(options.keys() - Options.__optional_keys__):
-        known = ", ".join(Options.__annotations__)
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; the options are {known}")
+    refuse_unknown(options, Options.__annotations__)
     reading = {k: x for k, x in options.items() if k in Reading.__optional_keys__}
     search = {k: x for k, x in options.items() if k not in reading}
     return cast(Reading, reading), cast(Search, {"max_new_tokens": NEW_TOKENS} | search)
@@ -75,15 +83,26 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
     )
 
 
-def open_data(
-    model: Model, path: PathName, reading: Reading, name: Literal["data", "text"] = "data"
+def open_for(
+    origin: ModelSource, data: PathName | Records, reading: Reading, name: str = "data"
 ) -> Source:
-    """Opens the data at `path` as the model reads it. Messages call the argument `name`."""
+    """Opens a path or records in memory, as texts or as images. Messages call them `name`."""
+    opener = open_images if origin.architecture.reads_images else open_source
+    if isinstance(data, str | os.PathLike):
+        return opener(data_config(os.fspath(data), origin.usage, **reading), argument(name))
+    table = as_table(data, name)
+    config = data_config(table_label(table), origin.usage, **reading)
+    return opener(dataclasses.replace(config, format=reading.get("format") or "auto"), name, table)
+
+
+def open_data(
+    model: Model, data: PathName | Records, reading: Reading, name: str = "data"
+) -> Source:
+    """Opens a path or records in memory as the model reads them. Messages call them `name`."""
     a, usage = model.architecture, model.source.usage
     if a.reads_images and not a.labels:
         raise UserError(f"{model.source.name} has no head; fine-tune it to train one")
-    config = data_config(path_text(path, name), usage, **reading)
-    source = (open_images if a.reads_images else open_source)(config, argument(name))
+    source = open_for(model.source, data, reading, name)
     text = usage.text_column or source.preferred[0]
     source = source.preferring(text, usage.target_column, usage.label_column)
     has_names = not are_numbered(a.labels) or has_class_names(source, a.labels)

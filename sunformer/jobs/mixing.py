@@ -11,10 +11,11 @@ from sunformer.config.fields import Config, DataConfig
 from sunformer.config.tables import parse_table
 from sunformer.data import corpora
 from sunformer.data.dataset import Dataset
+from sunformer.data.in_memory import Table
 from sunformer.data.mixture import Mixture
 from sunformer.data.running_text import mixed_dataset
 from sunformer.data.sources import Source, open_source
-from sunformer.data.splits import open_splits
+from sunformer.data.splits import Tables, open_splits
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.tasks.choice import choose_task
@@ -31,7 +32,9 @@ class Entry(NamedTuple):
     sources: list[Source]  # for training, and any for validation
 
 
-def open_mixture(config: Config, a: Architecture) -> tuple[str, list[Entry]]:
+def open_mixture(
+    config: Config, a: Architecture, tables: Tables | None = None
+) -> tuple[str, list[Entry]]:
     """Returns the task's name and the mixture's entries. Every path must exist."""
     weights = parse_table(_FIELD, config.data.mixture)
     if not sum(weights.values()):
@@ -40,7 +43,9 @@ def open_mixture(config: Config, a: Architecture) -> tuple[str, list[Entry]]:
     if len(set(paths)) < len(paths):
         raise UserError(f"{_FIELD} names {max(paths, key=paths.count)} twice; give it once")
     opened = [
-        open_splits(dataclasses.replace(config.data, path=path), _open_source, _FIELD)
+        open_splits(
+            dataclasses.replace(config.data, path=path), _open_source, _FIELD, tables=tables
+        )
         for path in weights
     ]
     entries = []
@@ -55,10 +60,10 @@ def open_mixture(config: Config, a: Architecture) -> tuple[str, list[Entry]]:
     return task.name, entries
 
 
-def _open_source(config: DataConfig, field: str) -> Source:
+def _open_source(config: DataConfig, field: str, table: Table | None) -> Source:
     """Opens a path. The settings that name columns are only for those paths that have any."""
-    if not (config.text_column or config.target_column):
-        return open_source(config, field)
+    if table or not (config.text_column or config.target_column):
+        return open_source(config, field, table)
     source = open_source(dataclasses.replace(config, text_column=None, target_column=None), field)
     return source if source.is_stream else open_source(config, field)
 

@@ -47,7 +47,7 @@ def inputs_of(model: ModelSource, source: Source, policy: object = None) -> Inpu
     if code := getattr(block, "__file__", None):
         files.append(Path(code))
     return {
-        "data": [*source.files, *source.targets],
+        "data": [] if source.table else [*source.files, *source.targets],
         "model": [*model.files, *files],
         "policy": [Path(policy).expanduser()] if isinstance(policy, str | os.PathLike) else [],
     }

@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Unpack, overload
 
 from sunformer.data.cache import report
+from sunformer.data.in_memory import Records
 from sunformer.data.readers import Notes
 from sunformer.data.records import Record, read_records
 from sunformer.data.sources import IMAGE
@@ -27,26 +29,36 @@ _OWN_COLUMNS = re.compile(r"file|row|text|label|output|probabilities|probability
 _FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)(\s*[-+=@＋－＝＠]|[\t\r])")
 
 
+@overload
+def predict(
+    model: Model | PathName, data: PathName | Records, out: None = None, **arguments: Any
+) -> list[JsonObject]: ...
+@overload
+def predict(
+    model: Model | PathName, data: PathName | Records, out: PathName, **arguments: Any
+) -> JsonObject: ...
 @log_shown()
 def predict(
     model: Model | PathName,
-    data: PathName,
-    out: PathName,
+    data: PathName | Records,
+    out: PathName | None = None,
     *,
     keep: str | Sequence[str] = (),
     mistakes: bool = False,
     policy: Policy | str | None = None,
     **options: Unpack[Options],
-) -> JsonObject:
-    """Writes labels, a score or an output text for each row. Returns `rows` and `out`.
+) -> list[JsonObject] | JsonObject:
+    """Predicts labels, a score or an output text for each row, and returns a dict for each.
+
+    With `out` it writes them there, and returns `rows` and `out`.
 
     Args:
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`.
-      data: a file, a folder or a glob.
+      data: a file, a folder or a glob, or a list, a DataFrame or an Arrow table.
       out: a file of JSON Lines, unless its name ends in .csv or .tsv. A link, a pipe or
         /dev/stdout is written through.
       keep: the columns of `data` to copy to each result.
-      mistakes: writes only the rows whose labels in `data` are not the predicted ones.
+      mistakes: gives only the rows whose labels in `data` are not the predicted ones.
       policy: as for `load_model`, unless the model is loaded already.
       options: the columns, `template` and `format` of the data, and `generate`'s settings.
     """
@@ -58,8 +70,8 @@ def predict(
     task = _with_classes(model) if mistakes else None
     if task and not a.reads_images:
         _, source = choose_task(model.task.name, a, source)
-    path = out_file(out, inputs_of(model.source, source, policy))
-    delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
+    path = None if out is None else out_file(out, inputs_of(model.source, source, policy))
+    delimiter = None if path is None else {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
     count = 0
     found: dict[str, None] = {}  # the different labels, in order
     for record in read_records(source, notes, keep):  # finds faults first
@@ -70,7 +82,6 @@ def predict(
         raise UserError(f"{source.name} is empty: it has no records")
     answers = dict(zip(found, task.expected(list(found), a.labels), strict=True)) if task else {}
     with_file = len(source.files) > 1 and IMAGE not in source.files.values()
-    written = 0
 
     def rows() -> Iterator[JsonObject]:
         records, template = read_records(source, Notes(), keep), source.config.template
@@ -82,19 +93,38 @@ def predict(
             texts = {"path": record.text} if a.reads_images else texts
             yield _origin(record, texts | own, with_file) | texts | own
 
+    def is_wanted(row: JsonObject) -> bool:
+        return not task or row["expected"] != row.get("label", row.get("labels"))
+
+    if path is None:
+        results = list(filter(is_wanted, rows()))
+        report(source, notes)
+        return results
+    written = _write(path, rows(), is_wanted, delimiter)
+    report(source, notes)
+    return {"rows": count} | ({"mistakes": written} if task else {}) | {"out": str(path)}
+
+
+def _write(
+    path: Path,
+    rows: Iterable[JsonObject],
+    is_wanted: Callable[[JsonObject], bool],
+    delimiter: str | None,
+) -> int:
+    """Writes the wanted rows, and returns their number. A table has its header even with none."""
+    written = 0
     with writing(path) as file:
-        for number, row in enumerate(rows()):
+        for number, row in enumerate(rows):
             if delimiter and not number:
                 file.write(_table_line(_flat(row).keys(), delimiter))
-            if task and row["expected"] == row.get("label", row.get("labels")):
+            if not is_wanted(row):
                 continue
             written += 1
             if delimiter:
                 file.write(_table_line(_flat(row).values(), delimiter))
             else:
                 file.write(_as_json(row) + "\n")
-    report(source, notes)
-    return {"rows": count} | ({"mistakes": written} if task else {}) | {"out": str(path)}
+    return written
 
 
 def _with_classes(model: Model) -> Classification:

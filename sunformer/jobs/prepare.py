@@ -29,7 +29,7 @@ from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.records import refuse_fields
 from sunformer.data.running_text import read_corpus, stream_dataset
 from sunformer.data.sources import Source, open_images, open_source
-from sunformer.data.splits import open_splits, require_class_folders
+from sunformer.data.splits import Tables, open_splits, require_class_folders
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
@@ -46,7 +46,7 @@ from sunformer.tasks.base import Task
 from sunformer.tasks.choice import choose_task, image_task
 from sunformer.tasks.registry import task_named
 from sunformer.training.boost import Choices
-from sunformer.training.parts import CustomParts
+from sunformer.training.parts import CustomParts, is_from_python
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer, make_trainer
 from sunformer.trees import by_name
@@ -106,9 +106,9 @@ def prepare(
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_images:
-        job = _from_images(config, origin, saved)
+        job = _from_images(config, origin, saved, parts.tables)
     else:
-        job = _from_files(config, origin, saved)
+        job = _from_files(config, origin, saved, parts.tables)
     if saved and job.architecture.experts:  # before version 4, the default was another
         scale = Architecture.from_json(saved.info["architecture"]).gate_scale
         job = job._replace(architecture=dataclasses.replace(job.architecture, gate_scale=scale))
@@ -160,14 +160,16 @@ def _from_arrays(
     return Job(config, a, dataset, origin)
 
 
-def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
+def _from_images(
+    config: Config, origin: ModelSource | None, saved: Checkpoint | None, tables: Tables
+) -> Job:
     if config.data.mixture or config.data.validation_tokens:
         raise UserError("data.mixture and data.validation_tokens are for text; leave them unset")
     task = image_task(config.task)
     config, a = sketch_job(dataclasses.replace(config, task=task.name), origin)
     own = origin and origin.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else read_preprocessor(a)
-    sources = open_splits(config.data, open_images, is_resumed=saved is not None)
+    sources = open_splits(config.data, open_images, is_resumed=saved is not None, tables=tables)
     for source in [] if saved else sources:
         require_class_folders(source)
     parts = [decode(source, preprocessor, task.label) for source in sources]
@@ -180,7 +182,9 @@ def _from_images(config: Config, origin: ModelSource | None, saved: Checkpoint |
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, job.dataset, sources))
 
 
-def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | None) -> Job:
+def _from_files(
+    config: Config, origin: ModelSource | None, saved: Checkpoint | None, tables: Tables
+) -> Job:
     model = (
         with_pretrained_shape(config, origin.architecture, origin.name) if origin else config.model
     )
@@ -188,10 +192,10 @@ def _from_files(config: Config, origin: ModelSource | None, saved: Checkpoint | 
         origin.architecture if origin else from_scratch(dataclasses.replace(model, vocab_size=1))
     )
     if config.data.mixture:
-        name, entries = mixing.open_mixture(config, sketch)
+        name, entries = mixing.open_mixture(config, sketch, tables)
         config, splits = updated(config, {"task": name}), [entry.sources for entry in entries]
     else:
-        config, sources = _task_and_sources(config, sketch, saved)
+        config, sources = _task_and_sources(config, sketch, saved, tables)
         entries, splits = [], [sources]
     task = task_named(config.task)
     sources = [source for each in splits for source in each]
@@ -322,12 +326,12 @@ def _with_class_weights(dataset: Dataset, config: Config, task: Task, a: Archite
 
 
 def _task_and_sources(
-    config: Config, sketch: Architecture, saved: Checkpoint | None
+    config: Config, sketch: Architecture, saved: Checkpoint | None, tables: Tables
 ) -> tuple[Config, list[Source]]:
     """Opens the training and any validation data. The config gains its task and its labels."""
     if saved:
         config = rereading.as_it_began(config, saved)
-    sources = open_splits(config.data, open_source, is_resumed=saved is not None)
+    sources = open_splits(config.data, open_source, is_resumed=saved is not None, tables=tables)
     if not saved or config.task == "auto" or config.task != saved_config(saved).task:
         task, first = choose_task(config.task, sketch, sources[0])
     else:
@@ -400,7 +404,7 @@ def initial_state(job: Job, trainer: Trainer, weights: Weights | None = None) ->
 def _with_absolute_paths(config: Config) -> Config:
     data, changes = vars(config.data), {}
     for field in ("path", "validation_path", "target_path", "validation_target_path"):
-        if data[field]:
+        if data[field] and not is_from_python(data[field]):
             changes[f"data.{field}"] = corpora.absolute(data[field])
     if config.data.mixture:
         weights = parse_table("data.mixture", config.data.mixture)

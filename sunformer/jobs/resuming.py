@@ -91,11 +91,15 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
         for field, (old, new) in changed("train").items()
         if field in ("objective", "trainable", "frozen")
     ]
-    if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
+    labels = job.dataset.labels_fingerprint
+    is_same = saved.info["data_sha256"] == job.dataset.fingerprint
+    is_same = is_same and saved.info.get("labels_sha256", labels) == labels
+    if not is_same and not job.rereads_data:
         task = [] if before.task in ("auto", config.task) else ["task"]
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
         contents = f"the text in data.{'mixture' if config.data.mixture else 'path'}"
         contents = "the arrays' contents" if config.data.arrays else contents
+        contents = "the records that were passed" if job.parts.tables else contents
         changes.append(f"data set ({fields or contents})")
     if config.train.epochs is not None:  # the place in the data follows from these and the step
         changes += [
@@ -183,6 +187,7 @@ class History:
             "scaling": _scaling_identity(trainer),
             "tokenizer": job.dataset.tokenizer.to_json(),
             "data_sha256": job.dataset.fingerprint,
+            "labels_sha256": job.dataset.labels_fingerprint,
             "data_rules": job.dataset.rules(),
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},

@@ -20,10 +20,10 @@ from sunformer.checkpoints.restoring import load_into
 from sunformer.checkpoints.workdir import MetricsLog, read_summary, write_json
 from sunformer.config.fields import Config, Options
 from sunformer.config.files import updated
-from sunformer.data.arrays import Columns
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, PathName
 from sunformer.jobs import monitoring, reporting
+from sunformer.jobs.data_arguments import Data, split_data_arguments
 from sunformer.jobs.hooks import Logger, deferring, progress, records, saving, validate, validation
 from sunformer.jobs.resolve import Run, resolve
 from sunformer.jobs.settings import config_for, workdir_for
@@ -53,8 +53,8 @@ def train(
     hooks: Sequence[UserHook] = (),
     model: UserModel | Callable[..., UserModel] | None = None,
     block: type[Block] | None = None,
-    data: Columns | None = None,
-    validation_data: Columns | None = None,
+    data: Data | None = None,
+    validation_data: Data | None = None,
     objective: LossFunction | None = None,
     trainable: Trainable | None = None,
     policy: Policy | None = None,
@@ -76,7 +76,8 @@ def train(
       model: an NNX module, which gets the final weights, or what makes one from `rngs=`; or a Linen
         module.
       block: a subclass of `sunformer.Block`, for the config's model.
-      data, validation_data: arrays by name, each with a row for every example.
+      data, validation_data: a path; or records, as a list, a DataFrame or an Arrow table; or for an
+        `objective`, a dict of arrays, each with a row for every example.
       objective: `objective(model, batch, context)` gives a `sunformer.Loss`.
       trainable: glob patterns over parameters' paths, a function of a path, or an NNX filter.
       policy: a `sunformer.Policy`, in place of the config's. The run keeps it as policy.json.
@@ -87,6 +88,7 @@ def train(
         if not (isinstance(task, type) and issubclass(task, Task)):
             raise UserError(f"task must be a subclass of sunformer.Task, got {task!r}")
         overrides = {**(overrides or {}), "task": task.name}
+    overrides, tables, arrays = split_data_arguments(data, validation_data, overrides)
     folder = workdir_for(workdir)
     config = config_for(config, folder, overrides)
     if policy is not None:
@@ -99,7 +101,7 @@ def train(
     if not workdir:
         folder = workdir_for(processes.broadcast(str(folder)))
     given = CustomParts(
-        model, block, data, validation_data, objective, trainable, optimizer, policy
+        model, block, *arrays, objective, trainable, optimizer, policy, tables=tables
     )
     options = Options(profile, probe, timestamps, order)
 

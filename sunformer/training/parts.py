@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import optax
 from flax import linen, nnx
@@ -11,6 +11,7 @@ from flax import linen, nnx
 from sunformer.config.fields import FROM_PYTHON, Config
 from sunformer.config.files import updated
 from sunformer.data.arrays import Columns
+from sunformer.data.in_memory import Table
 from sunformer.errors import UserError
 from sunformer.models.block import Block
 from sunformer.plugins import load_plugin
@@ -47,6 +48,8 @@ class CustomParts:
     # For experiments on the precision.
     rule: ScalingRule | None = None
     markers: bool | None = None
+    # Records in memory, by the field whose path they replace: data.path or data.validation_path.
+    tables: Mapping[str, Table] = dataclasses.field(default_factory=dict)
 
 
 def is_from_python(setting: object) -> bool:
@@ -107,10 +110,15 @@ def _refuse_conflicts(config: Config, parts: CustomParts) -> None:
     if parts.model is not None and (config.model.pretrained or config.model.block):
         raise UserError("a model of your own goes with neither model.pretrained nor a block")
     if parts.data is None and parts.validation_data is not None:
-        raise UserError("validation_data goes with data; for files, set data.validation_path")
+        raise UserError("a dict of arrays as validation_data goes with one as data")
+    if parts.data is not None and parts.tables:
+        raise UserError("data and validation_data must both be dicts of arrays, or both records")
     if parts.objective is None:
         if parts.data is not None:
-            raise UserError("data of your own needs an objective, which says what to learn from it")
+            raise UserError(
+                "data of your own needs an objective, which says what to learn from its arrays; "
+                "give texts as a list of dicts, a DataFrame or an Arrow table"
+            )
     elif not callable(parts.objective):
         raise UserError(f"the objective must be a function, got {type(parts.objective).__name__}")
     if ":" in config.task and any(x is not None for x in (parts.model, parts.objective)):

@@ -100,7 +100,7 @@ def test_an_error_of_a_command_names_the_flag(command, capsys):
 def test_arguments_of_the_wrong_kind(model):
     with pytest.raises(TypeError, match=r"'beam'; the options are .* beams"):
         sunformer.evaluate(model, "prompts.csv", beam=2)
-    with pytest.raises(TypeError, match=r"data must be a str or a Path, got \['12'\]"):
-        sunformer.predict(model, ["12"], "o")
+    with pytest.raises(TypeError, match=r"data must be a path, a list, .* got 12"):
+        sunformer.predict(model, 12, "o")
     with pytest.raises(TypeError, match="model must be"):
         sunformer.evaluate(None, "prompts.csv")
