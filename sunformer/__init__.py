@@ -51,6 +51,7 @@ __all__ = [
     "check",
     "choose_tiling",
     "dot_product_attention",
+    "embed",
     "evaluate",
     "export",
     "flat_metrics",

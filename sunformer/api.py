@@ -8,6 +8,7 @@ from sunformer.errors import UserError
 from sunformer.inference.generation import generate
 from sunformer.inference.model import Model, load_model
 from sunformer.jobs.calibrate import calibrate_policy
+from sunformer.jobs.embed import embed
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict

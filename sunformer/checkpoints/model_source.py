@@ -1,5 +1,6 @@
 """A model as a workdir or Hugging Face's format stores it. Weights are read on demand."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,10 +12,11 @@ from sunformer.config.fields import KernelConfig
 from sunformer.config.migrations import HEADS_BY_TASK
 from sunformer.data.chat import end_of_turn_token
 from sunformer.data.preprocessors import SETTINGS
-from sunformer.data.tokenizers import Tokenizer
+from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject, take_version
 from sunformer.models.architecture import ADAPTER_FIELDS, Architecture, without_adapters
+from sunformer.models.hub import sentence_files
 from sunformer.models.hub.model import HubModel, has_weights
 from sunformer.models.hub.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, USAGE_FILE, Repository
 from sunformer.models.hub.weights import Weights, hub_names, weight_shapes
@@ -73,6 +75,13 @@ def _base_of(adapter: Repository, settings: JsonObject) -> Repository:
         raise UserError(f"the base model in {adapter.name}'s {ADAPTER_CONFIG}: {error}") from None
 
 
+def _is_uncased(tokenizer: Tokenizer | None) -> bool:
+    if not isinstance(tokenizer, HubTokenizer):
+        return False
+    upper, lower = tokenizer.encode_all(["The Élan", "the élan"])
+    return upper.tolist() == lower.tolist()
+
+
 def _pinned_revision(settings: JsonObject) -> str | None:
     revision = settings.get("revision")
     return None if revision == "main" else revision
@@ -84,7 +93,7 @@ class ModelSource:
     architecture: Architecture
     read: Callable[[Architecture], Weights]  # reads the weights that it has for a variant
     tokenizer: Tokenizer | None
-    hub_files: JsonObject  # the config.json and generation settings that it first came with
+    hub_files: JsonObject  # the settings that it first came with: config.json, and those of its use
     usage: Usage
     base: str | None = None  # of a model with adapters: the one that they were trained on
     files: tuple[Path, ...] = ()  # that decide its weights, unless it is a run
@@ -123,7 +132,11 @@ class ModelSource:
             *filter(None, [adapter, adapter and repository.find(ADAPTER_WEIGHTS)]),
         )
         base_name = base_repo.name if adapter else None
-        return cls(
+        with_modules = repository if repository.find(sentence_files.MODULES) else base_repo
+        embedding_files = sentence_files.read_files(with_modules, _is_uncased(tokenizer))
+        if embedding_files:
+            hub_files[sentence_files.KEY] = embedding_files
+        source = cls(
             name,
             model.architecture,
             model.weights,
@@ -135,6 +148,23 @@ class ModelSource:
             repository.revision,
             base_revision=_pinned_revision(settings) if adapter else None,
         )
+        if embedding_files and not model.architecture.labels:
+            with contextlib.suppress(UserError):  # which comes again if it is asked to embed
+                return source.as_embedder()
+        return source
+
+    def as_embedder(self) -> "ModelSource":
+        """Returns the model without a head, pooled and cut as sentence-transformers would."""
+        if self.architecture.embeds:
+            return self
+        try:
+            a = sentence_files.as_embedder(self.architecture, self.hub_files)
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from None
+        settings = self.tokenizer.settings if isinstance(self.tokenizer, HubTokenizer) else {}
+        seq_len = sentence_files.max_length(a, self.hub_files, settings.get("model_max_length"))
+        usage = dataclasses.replace(self.usage, seq_len=seq_len)
+        return dataclasses.replace(self, architecture=a, usage=usage)
 
     def read_for(self, a: Architecture) -> Weights:
         """Reads the weights that it has for a run of architecture `a`, which may add adapters."""

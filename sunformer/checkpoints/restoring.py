@@ -147,6 +147,8 @@ def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
     weights = weights_in(saved.arrays)
 
     def read(variant: Architecture) -> Weights:
+        if variant.embeds:
+            return {k: x for k, x in weights.items() if not k.startswith("head/")}
         same_head = has_same_outputs(variant, a)
         return {k: x for k, x in weights.items() if same_head or not k.startswith("head/")}
 

@@ -32,6 +32,7 @@ COMMANDS = {
     "train": "train a model, or resume the run in --workdir",
     "eval": "measure perplexity, or a task's own metrics",
     "predict": "write a label or an output text for each row",
+    "embed": "write a vector for each row",
     "generate": "continue a prompt, or chat",
     "export": "write a model for Transformers, PEFT or llama.cpp, or as StableHLO",
     "data": "show what is read from a path",

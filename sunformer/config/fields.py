@@ -53,6 +53,8 @@ class DataConfig:
     exact_labels: bool = False  # each spelling is a class, and so is N/A
     mixture: str | None = None  # PATH=WEIGHT with commas between, in place of `path`
     validation_tokens: int | None = None  # the most of running text to validate on, for each source
+    query_prompt: str | None = None  # for embeddings: before each first text; default: the model's
+    document_prompt: str | None = None  # before the other texts
 
 
 @dataclasses.dataclass

@@ -49,3 +49,9 @@ MORE_INPUT = Names("""
     system(_prompt)? | instruction | context | input | history | hypothesis
     | (text|sentence)_?(pair|2|b)
 """)
+# The texts of a record for embeddings, and how alike its first two are.
+QUERIES = Names("query | anchor | question | (text|sentence|question)_?(1|a)")
+POSITIVES = Names("pos(itive)?")
+DOCUMENTS = Names("passage | document | answer | (text|sentence|question)_?(2|b)")
+NEGATIVES = Names(r"(hard_)?neg(ative)?s?_?\d*")
+SCORES = Names("labels? | score | (similarity|relevance|relatedness)(_score)?")

@@ -120,7 +120,7 @@ class ColumnRequest:
             columns = [name for name in columns if name not in found.values()]
         if not (target or named[2]):
             target = _find(columns, None, *targets)
-        if label == text and not named[2]:
+        if label in (text, pair) and not named[2]:
             label = None
         fields = {field: name for field, name in found.items() if name and name != target}
         if text is None and not fields:

@@ -57,6 +57,7 @@ class Encoder:
     template: str = TEXT
     completion_only: bool = True
     date: str | None = None  # what a chat template takes for today, as 2030-12-31
+    prompts: tuple[str, str] = ("", "")  # an embedder's, before a query and before a document
 
     @functools.cached_property
     def prefix(self) -> np.ndarray:
@@ -116,6 +117,15 @@ class Encoder:
             TextTokens(without_special_tokens(tokenizer, text, at_end=not continues), second)
             for text, second in pairs
         ]
+
+    def prompted(self, texts: Sequence[str], prompt: str, notes: Notes) -> list[np.ndarray]:
+        """Tokenizes each text after the prompt, as a whole input. None comes out empty."""
+        texts = [prompt + text for text in texts]
+        token_ids = self.tokenizer.encode_all(texts)
+        count_unknown(self.tokenizer, texts, token_ids, notes)
+        start = self.join([self.tokenizer.special_ids.get("bos", 0)])
+        wrapped = (self.wrap(tokens, notes) for tokens in token_ids)
+        return [tokens if len(tokens) else start for tokens in wrapped]
 
     def join(self, *parts: np.ndarray | list[int]) -> np.ndarray:
         """Concatenates tokens, in the tokenizer's dtype."""

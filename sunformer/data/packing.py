@@ -39,6 +39,7 @@ class Collator:
 
     causal: bool
     lookahead: ClassVar[int] = 0  # tokens at an example's end that are only targets
+    splits_examples: ClassVar[bool] = False  # into segments, each begun by a scored token
 
     def fill(self, row: Row, examples: Sequence[Example], targets: np.ndarray) -> None:
         """Writes the examples, and their labels' targets, into a row of zeros."""
@@ -103,9 +104,17 @@ class Packed:
         T = self.lengths[: bounds[-1]].astype(float)
         S = self.source_lengths[: bounds[-1]].astype(float)
         predictions = self.collator.predictions(T, np.diff(self.label_bounds[: len(T) + 1]))
-        pairs = T * (T + 1) / 2 if self.collator.causal else T * T
+        spans = self._segment_lengths(len(T)).astype(float)
+        pairs = spans * (spans + 1) / 2 if self.collator.causal else spans * spans
         per_batch = self.rows / (len(bounds) - 1)
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
+
+    def _segment_lengths(self, count: int) -> np.ndarray:
+        """Returns the length of each segment of the first `count` examples."""
+        if not self.collator.splits_examples:
+            return self.lengths[:count]
+        is_first = np.concatenate([self._example(n).scored for n in range(count)])
+        return np.diff(np.flatnonzero(is_first), append=len(is_first))
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
         indices = step_indices(seed, step, self.rows, self.row_count).tolist()
@@ -216,7 +225,7 @@ def pack(
     limits = [seq_len if full_rows and x else x for x in limits]
     limits = [max(limit, int(x.max())) for limit, x in zip(limits, sizes, strict=True)]
 
-    row_ids = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
+    row_ids = first_fit(sizes, limits, len(members) if full_rows else batch_size)
     order = np.argsort(row_ids, kind="stable")
     bounds = np.append(0, np.cumsum(np.bincount(row_ids)))
     row_count = len(bounds) - 1
@@ -246,7 +255,7 @@ def pack(
     )
 
 
-def _first_fit(
+def first_fit(
     sizes: tuple[np.ndarray, np.ndarray], limits: list[int], max_examples: int
 ) -> np.ndarray:
     """Assigns each example to the oldest open row with room, or a new one (first-fit packing)."""

@@ -59,6 +59,16 @@ def python_cells(column: "pyarrow.Array | pyarrow.ChunkedArray") -> list[object]
         return column.cast("string").to_pylist()
 
 
+def column_names(path: Path) -> list[str]:
+    """Returns a file's columns, or an empty list if it cannot be read."""
+    try:
+        from pyarrow import parquet
+
+        return parquet.read_schema(path).names
+    except (ImportError, OSError, ValueError):  # reading its rows reports that
+        return []
+
+
 def class_names(path: Path, wanted: ColumnRequest) -> list[str]:
     """Returns the class names that a file stores for its label column, or an empty list."""
     try:

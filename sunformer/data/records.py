@@ -266,18 +266,18 @@ def _record(
     if label and isinstance(listed := row[label], list):
         labels = tuple(map(_label, listed))
     if fields:
-        cells = {field: None if x == label else _text(x, row[x]) for field, x in fields.items()}
+        cells = {field: None if x == label else cell_text(x, row[x]) for field, x in fields.items()}
     if column is None:
         values = {field: cell for field, cell in (cells or {}).items() if cell is not None}
         is_blank = values and not any(map(str.strip, values.values()))
         text: str | Messages = "" if is_blank else templates.fill(template, values)
     elif isinstance(cell := row[column], list) and _are_words(cell, labels):
-        words = tuple(_text(column, word) for word in cell)
+        words = tuple(cell_text(column, word) for word in cell)
         text = " ".join(words)
     elif is_chat(column, cell):
-        text = _chat(cell, _text(system, row[system]) if system else "")
+        text = _chat(cell, cell_text(system, row[system]) if system else "")
     else:
-        text = _text(column, cell)
+        text = cell_text(column, cell)
     return Record(
         where,
         text,
@@ -286,7 +286,7 @@ def _record(
         cells,
         number,
         {name: row[name] for name in extra},
-        None if pair is None else _text(pair, row[pair]),
+        None if pair is None else cell_text(pair, row[pair]),
         labels,
         words,
         read_tools(row[tools]) if tools and isinstance(text, list) else None,
@@ -326,7 +326,7 @@ def _line_records(path: Path, targets: Path | None, notes: Notes) -> Iterator[Re
             )
 
 
-def _text(column: str, cell: object) -> str:
+def cell_text(column: str, cell: object) -> str:
     """Converts a cell to a validated string. None and NaN become empty."""
     if cell is not None and not isinstance(cell, _SCALARS):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
@@ -342,7 +342,7 @@ def _target(column: str, cell: object) -> str:
     """Converts a target cell to text. After a chat, it may be a list of one assistant's message."""
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
         cell = cell[0].get("content") if cell[0].get("role") == "assistant" else cell
-    return _text(column, cell)
+    return cell_text(column, cell)
 
 
 def _label(cell: object) -> str:
@@ -351,7 +351,7 @@ def _label(cell: object) -> str:
         cell = int(cell) if cell.is_integer() else cell
     if isinstance(cell, _NOT_TEXT):
         return ""
-    return clean_label(_text("label", cell))
+    return clean_label(cell_text("label", cell))
 
 
 def is_chat(column: str, cell: object) -> bool:
@@ -368,4 +368,4 @@ def _chat(cell: object, system: str) -> Messages:
     messages = read_messages(cell)
     if system.strip() and not any(x["role"] == "system" for x in messages):
         messages = [{"role": "system", "content": system}, *messages]
-    return [x | {"content": _text("content", x["content"])} for x in messages]
+    return [x | {"content": cell_text("content", x["content"])} for x in messages]

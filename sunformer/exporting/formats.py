@@ -50,6 +50,7 @@ from sunformer.models.hub.repository import (
     WEIGHTS,
     Repository,
 )
+from sunformer.models.hub.sentence_files import written_files
 from sunformer.models.hub.weights import Weights, write_weights
 from sunformer.models.transformer import abstract_model
 from sunformer.trees import by_name, map_named
@@ -122,7 +123,10 @@ def _write_tokenizer_and_usage(model: ModelSource, format: str, folder: Path) ->
     if format == "peft" and a.labels:
         usage |= {name: getattr(a, name) for name in ADAPTER_HEAD_FIELDS}
     _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
-    for path in folder.iterdir():  # safetensors makes its own readable by their owner alone
+    for name, contents in written_files(a, model.seq_len).items() if a.embeds else ():
+        (folder / name).parent.mkdir(exist_ok=True)
+        _write_json(folder / name, contents)
+    for path in folder.glob("*.safetensors"):  # which come readable by their owner alone
         path.chmod((folder / USAGE_FILE).stat().st_mode)
 
 
@@ -223,7 +227,7 @@ def _as_hub(model: ModelSource, folder: Path) -> None:
     if a.generates:  # greedy, as `generate` is by default
         start = {"decoder_start_token_id": a.start_token} if a.encoder_layers else {}
         _write_json(folder / GENERATION_FILE, special_tokens | start | {"do_sample": False})
-    tensors = write_weights(a, model.weights(), FAMILIES[a.family].prefix)
+    tensors = write_weights(a, model.weights(), "" if a.embeds else FAMILIES[a.family].prefix)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
 
@@ -251,7 +255,10 @@ def _as_adapter(model: ModelSource, folder: Path) -> None:
 
 
 def _as_stablehlo(model: ModelSource, folder: Path) -> None:
-    """Exports `call(weights, tokens, mask[, target or types]) -> logits`, for any B and T."""
+    """Exports `call(weights, tokens, mask[, target or types]) -> logits`, for any B and T.
+
+    An embedder's gives its vectors.
+    """
     a = model.architecture
     if a.reads_images:
         raise UserError("a model of pictures has no export as stablehlo; use hf")
@@ -267,6 +274,9 @@ def _as_stablehlo(model: ModelSource, folder: Path) -> None:
         run = nnx.merge(graph, map_named(lambda name, _: weights[name], shapes))
         if third is not None and a.encoder_layers:
             return run(third, None, Packing(jnp.ones_like(third), None, tokens, mask))
+        if a.embeds:
+            position = (mask.cumsum(1) if a.pooling == "lasttoken" else mask).argmax(1)
+            return run.embed(tokens, None, Packing(mask, position[:, None]))[0][:, 0]
         if not a.pools:
             return run(tokens, None, Packing(mask))
         position = (mask.cumsum(1) if a.causal else mask).argmax(1)
@@ -274,7 +284,7 @@ def _as_stablehlo(model: ModelSource, folder: Path) -> None:
 
     limit = [f"length <= {a.context}"] if a.context else []
     B, T, U = jax.export.symbolic_shape("batch, length, target_length", constraints=limit)
-    has_types = (model.usage.pair_column or a.is_reranker) and a.token_types > 1
+    has_types = (model.usage.pair_column or a.is_reranker) and a.token_types > 1 and not a.embeds
     sizes = [T, T]
     if a.encoder_layers or has_types:
         sizes.append(U if a.encoder_layers else T)

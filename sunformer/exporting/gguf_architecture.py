@@ -23,7 +23,7 @@ log = logging.getLogger("sunformer")
 _WRITTEN = words(
     "family layers width heads kv_heads head_size feed_forward vocab_size context epsilon "
     "encoder_layers start_token buckets token_types labels per_token problem_type activation gated "
-    "attention_bias frequencies window full_layers window_frequencies rope_base"
+    "attention_bias frequencies window full_layers window_frequencies rope_base pooling"
 )
 _IN_WEIGHTS = words("tied mlp_bias norm_bias score_width scaled_output first_position")
 # Of training, of padding, which llama.cpp has none of, and of the head for masked tokens.
@@ -31,9 +31,17 @@ _INERT = words(
     "dropout remat experts_per_token gate_scale balance_weight z_weight pad_token transform "
     "custom_task zero_init"
 )
+_OF_THE_CALLER = words(
+    "normalizes prompts default_prompt"
+)  # llama.cpp takes these with each request
 # Those of llama.cpp's architectures that ignore the head size, although their family has the key.
 _HEADS_FILL_WIDTH = (gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.QWEN2],)
 _USUAL_CONTEXT = 2048  # for a model that has no limit
+_POOLING = {
+    "mean": gguf.PoolingType.MEAN,
+    "cls": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
+}
 
 
 def kind_of(a: Architecture) -> Gguf:
@@ -44,7 +52,7 @@ def kind_of(a: Architecture) -> Gguf:
         raise UserError(f"the {a.family} family has no export as gguf; use hf")
     for field in dataclasses.fields(a):
         value = getattr(a, field.name)
-        is_known = field.name in (*_WRITTEN, *_IN_WEIGHTS, *_INERT)
+        is_known = field.name in (*_WRITTEN, *_IN_WEIGHTS, *_INERT, *_OF_THE_CALLER)
         if not is_known and value != family.traits.get(field.name, field.default):
             key = family.keys[field.name][0] if field.name in family.keys else field.name
             raise _unsupported(a, f"{key}={value}")
@@ -104,8 +112,11 @@ def add_architecture(writer: gguf.GGUFWriter, a: Architecture, kind: Gguf, seq_l
     if not a.causal:
         writer.add_causal_attention(False)
         writer.add_token_type_count(max(a.token_types, 1))
-        writer.add_pooling_type(gguf.PoolingType.RANK if a.labels else gguf.PoolingType.MEAN)
         writer.add_classifier_output_labels(a.labels)
+    if a.embeds or not a.causal:
+        writer.add_pooling_type(
+            gguf.PoolingType.RANK if a.labels else _POOLING[a.pooling or "mean"]
+        )
 
 
 def _context(a: Architecture, kind: Gguf, seq_len: int) -> int:

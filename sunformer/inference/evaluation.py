@@ -59,7 +59,7 @@ def evaluate(
     split = pack(collator, data, everything, targets, _EXAMPLES_AT_ONCE, model.seq_len)
     rows = min(max(TOKENS_AT_ONCE // split.length, 1), split.row_count)
     metrics = _metrics(model, split, split.eval_batches(rows), math.ceil(split.row_count / rows))
-    if a.labels:
+    if a.labels or a.embeds:
         return {"examples": data.documents if a.per_token else len(everything)} | metrics
     return metrics | _generation_metrics(model, source, **search)
 

@@ -60,6 +60,7 @@ class Model:
         self.tokenizer = source.tokenizer
         self.architecture = merged.architecture
         self.seq_len = source.seq_len
+        self._asked_policy = policy
         self.policy = RunningPolicy.of(policy.migrated(has_gated_mlp=self.architecture.gated))
         self._kernels = kernels or source.kernels
         self._executables: dict[Function, CachedExecutable] = {}
@@ -151,7 +152,15 @@ class Model:
 
     def logits(self, tokens: Rows, packing: Packing | None = None) -> jax.Array:
         """Returns the logits (B, P, V) of packed rows."""
+        if self.architecture.embeds:
+            raise UserError(
+                f"{self.source.name} has no head; use sunformer.embed, or fine-tune it to train one"
+            )
         return self._run(programs.logits, tokens, packing)
+
+    def embed(self, tokens: Rows, packing: Packing) -> jax.Array:
+        """Returns an embedder's vectors (B, P, D) of the texts in packed rows."""
+        return self._run(programs.embed, tokens, packing)
 
     def score(self, batch: Batch) -> Tree:
         """Returns the task's `score` of a batch, for its metrics."""
@@ -238,6 +247,15 @@ class Model:
 
         return task_of(self.architecture)
 
+    @property
+    def embedder(self) -> "Model":
+        """The model itself if it gives embeddings, and otherwise a copy without its head."""
+        return self if self.architecture.embeds else self._headless
+
+    @functools.cached_property
+    def _headless(self) -> "Model":
+        return Model(self.source.as_embedder(), self._asked_policy, self._kernels)
+
     @functools.cached_property
     def _abstract(self) -> tuple["Transformer", Params]:
         from sunformer.models.transformer import abstract_model
@@ -280,7 +298,11 @@ class Model:
 
     def encoder(self, template: str = TEXT) -> Encoder:
         """Returns what tokenizes records as its training did."""
-        return Encoder(self.tokenizer, self.seq_len, template, self.source.usage.completion_only)
+        completion_only, prompts = (
+            self.source.usage.completion_only,
+            self.architecture.search_prompts,
+        )
+        return Encoder(self.tokenizer, self.seq_len, template, completion_only, prompts=prompts)
 
     @property
     def stop_tokens(self) -> set[int]:

@@ -27,6 +27,11 @@ def hidden_states(model: "Transformer", tokens: Array, packing: Packing | None) 
     return model.hidden_states(tokens, None, packing)
 
 
+def embed(model: "Transformer", tokens: Array, packing: Packing) -> Array:
+    """Runs a full forward pass, and pools each text."""
+    return model.embed(tokens, None, packing)[0]
+
+
 def sample(model: "Transformer", logits: Array, draws: Array, settings: Array, size: int) -> Array:
     """Samples one of the first `size` tokens for each row, with temperature, top-k and top-p."""
     backend = "xla" if model.head.projection.kernels.backend == "xla" else "auto"

@@ -51,7 +51,7 @@ def storable(abstract: "Transformer") -> dict[str, str]:
     a = abstract.architecture
     layers = named_layers(abstract)
     kernels = {f"{k}/kernel": k for k, x in layers if isinstance(x, Linear) and x.kernel.ndim == 2}
-    if a.labels:
+    if a.labels or a.embeds:
         return kernels | {f"{_TABLE}/table": _TABLE}
     if a.tied:
         return kernels | {f"{_TABLE}/table": _HEAD}

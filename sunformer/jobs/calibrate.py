@@ -48,7 +48,7 @@ def calibrate_policy(
     name = path_text(model, "model")
     origin = open_model(name)
     if dtype != "int4" and may_get_a_new_head(origin, reading):
-        source = open_for(origin, data, reading)
+        source = open_for(origin.architecture, origin.usage, data, reading)
         path = None if out is None else out_file(out, inputs_of(origin, source))
         result = calibrate_job(name, source, reading, dtype, batches, budget)
     else:

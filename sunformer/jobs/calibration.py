@@ -51,7 +51,7 @@ def calibrate_model(
 def may_get_a_new_head(origin: ModelSource, reading: Reading) -> bool:
     """Returns whether `train` may give the model another head for data that is read so."""
     a = origin.architecture
-    is_encoder = a.reads_images or a.is_masked_lm
+    is_encoder = a.reads_images or a.is_masked_lm or a.embeds
     return not (a.labels or a.custom_task) and (is_encoder or bool(reading.get("label_column")))
 
 

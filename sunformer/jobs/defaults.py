@@ -22,7 +22,7 @@ LEAST_LORA_RATE, MOST_LORA_RATE = 2e-4, 3e-3
 LONGEST_RECORD = 1024  # tokens, unless model.seq_len asks for more
 EXAMPLES_PER_ROW = 4  # of average length. With fewer, much of a row may stay empty
 TOKENS_PER_PASS = 2048  # on a device; a larger batch is run in micro-batches
-USUAL_BATCH, LEAST_BATCH = 16, 4  # the first is the preset's
+USUAL_BATCH = 16  # the preset's
 LEAST_STEPS = 100  # which a small data set gets by smaller batches
 LEAST_INTERVAL = 200  # steps between validations, as each also saves a checkpoint
 VALIDATION_SHARE = 0.05  # the most that validations add to the steps' FLOPs
@@ -102,12 +102,12 @@ def has_open_batch(config: Config) -> bool:
     return bool(config.model.pretrained) and is_default and train.micro_batches == 1
 
 
-def batch_size(epochs: float | None, examples: int) -> int:
-    """Returns the usual batch, halved until the epochs take enough steps to learn from."""
-    size = USUAL_BATCH
-    while epochs and epochs * examples < LEAST_STEPS * size and size > LEAST_BATCH:
+def batch_size(usual: int, epochs: float | None, examples: int) -> int:
+    """Returns the usual batch, halved up to twice so that the epochs take enough steps."""
+    size = usual
+    while epochs and epochs * examples < LEAST_STEPS * size and size > usual // 4:
         size //= 2
-    if size != USUAL_BATCH:
+    if size != usual:
         log.info("train.batch_size is %d, since there are only %d examples", size, examples)
     return size
 
@@ -129,11 +129,14 @@ def validation_interval(train: TrainConfig, dataset: Dataset) -> int:
     return interval
 
 
-def micro_batches(config: Config, rows: int, length: int) -> int:
-    """Returns how many passes a batch of that shape takes, so that long records fit in memory."""
+def micro_batches(config: Config, rows: int, length: int, recomputes: bool = False) -> int:
+    """Returns how many passes a batch of that shape takes, so that long records fit in memory.
+
+    Passes are twice as large if having several `recomputes` each.
+    """
     if "train.micro_batches" in config.given or config.train.micro_batches > 1:
         return config.train.micro_batches
-    rows_per_pass = max(TOKENS_PER_PASS // length, 1)
+    rows_per_pass = max(TOKENS_PER_PASS * (2 if recomputes else 1) // length, 1)
     return math.ceil(rows / (rows_per_pass * _data_parallel_size(config)))
 
 

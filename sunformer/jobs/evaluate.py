@@ -12,6 +12,7 @@ from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.logs import log_shown
 from sunformer.precision.policy import Policy
 from sunformer.tasks.choice import choose_task
+from sunformer.tasks.pair_choice import is_for_embedding
 
 
 @log_shown()
@@ -43,6 +44,10 @@ def evaluate(
     model = loaded(model, policy)
     source = open_data(model, paths[0], reading, name)
     refuse_splits(source)
+    if model.architecture.is_masked_lm and is_for_embedding(
+        source, is_decoder=False, is_embedder=False
+    ):
+        model = model.embedder
     if model.architecture.reads_images:
         require_class_folders(source)
     else:

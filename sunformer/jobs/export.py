@@ -62,7 +62,10 @@ def write_folder(model: ModelSource, format: str, out: Path) -> list[str]:
     def clean() -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         for path in moved:
-            path.unlink(missing_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
         for folder in new_parents:
             with contextlib.suppress(OSError):  # it was never made, or is no longer empty
                 folder.rmdir()

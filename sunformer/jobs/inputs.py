@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import TypedDict, Unpack, cast, get_args
 
-from sunformer.checkpoints.model_source import ModelSource, Usage
+from sunformer.checkpoints.model_source import Usage
 from sunformer.config.fields import DataConfig, FileFormat
 from sunformer.data.in_memory import Records, as_table
 from sunformer.data.records import has_class_names
@@ -15,6 +15,7 @@ from sunformer.errors import UserError, argument
 from sunformer.files import PathName, path_text
 from sunformer.inference.generation import Search
 from sunformer.inference.model import Model, load_model
+from sunformer.models.architecture import Architecture
 from sunformer.precision.policy import Policy
 from sunformer.tasks.classes import are_numbered
 
@@ -84,14 +85,14 @@ def data_config(path: str, usage: Usage, **reading: Unpack[Reading]) -> DataConf
 
 
 def open_for(
-    origin: ModelSource, data: PathName | Records, reading: Reading, name: str = "data"
+    a: Architecture, usage: Usage, data: PathName | Records, reading: Reading, name: str = "data"
 ) -> Source:
     """Opens a path or records in memory, as texts or as images. Messages call them `name`."""
-    opener = open_images if origin.architecture.reads_images else open_source
+    opener = open_images if a.reads_images else open_source
     if isinstance(data, str | os.PathLike):
-        return opener(data_config(os.fspath(data), origin.usage, **reading), argument(name))
+        return opener(data_config(os.fspath(data), usage, **reading), argument(name))
     table = as_table(data, name)
-    config = data_config(table_label(table), origin.usage, **reading)
+    config = data_config(table_label(table), usage, **reading)
     return opener(dataclasses.replace(config, format=reading.get("format") or "auto"), name, table)
 
 
@@ -102,7 +103,11 @@ def open_data(
     a, usage = model.architecture, model.source.usage
     if a.reads_images and not a.labels:
         raise UserError(f"{model.source.name} has no head; fine-tune it to train one")
-    source = open_for(model.source, data, reading, name)
+    if a.embeds:  # which is tested on pairs of any names
+        usage = dataclasses.replace(
+            usage, target_column=usage.pair_column or usage.target_column, pair_column=None
+        )
+    source = open_for(a, usage, data, reading, name)
     text = usage.text_column or source.preferred[0]
     source = source.preferring(text, usage.target_column, usage.label_column)
     has_names = not are_numbered(a.labels) or has_class_names(source, a.labels)

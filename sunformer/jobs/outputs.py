@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, TextIO
 
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.sweep_file import SWEEP_FILE
@@ -28,6 +28,8 @@ _MODEL_FILES = (
     "chat_template.*",
     "generation_config.json",
     "merges.txt",
+    "modules.json",
+    "*sentence*.json",
     "preprocessor_config.json",
     "special_tokens_map.json",
     "sunformer.json",
@@ -102,7 +104,7 @@ def writing(path: Path) -> Iterator[IO[str]]:
             yield whole
             whole.seek(0)
             with _open(target) as file:
-                shutil.copyfileobj(whole, file)
+                shutil.copyfileobj(whole.buffer, file.buffer)
     else:
         with replacing(target) as file:
             yield file
@@ -114,7 +116,7 @@ def print_summary(summary: JsonObject, out: PathName) -> None:
     print(to_json_text(summary), file=sys.stderr if is_taken else sys.stdout)
 
 
-def _open(file: Path | int) -> IO[str]:
+def _open(file: Path | int) -> TextIO:
     return open(file, "w", encoding="utf-8", errors="backslashreplace")  # noqa: PTH123
 
 

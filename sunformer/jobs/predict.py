@@ -62,6 +62,8 @@ def predict(
     """
     reading, search = split_options(options)
     model = loaded(model, policy)
+    if model.architecture.embeds:
+        raise UserError(f"{model.source.name} gives a vector for each text; use `embed`")
     notes = Notes()
     keep = [keep] if isinstance(keep, str) else keep
     source, a = open_data(model, data, reading), model.architecture

@@ -38,7 +38,7 @@ from sunformer.jobs.paths import with_absolute_paths
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
 from sunformer.jobs.tokenizing import choose_tokenizer, stored_tokenizer
 from sunformer.models.adapters import LORA_NAMES, init_lora
-from sunformer.models.architecture import Architecture
+from sunformer.models.architecture import Architecture, without_head
 from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
@@ -153,6 +153,7 @@ def _from_arrays(
     config: Config, origin: ModelSource | None, data: Columns, validation_data: Columns | None
 ) -> Job:
     config, a = sketch_job(config, origin)
+    a = without_head(a) if a.embeds else a
     a = dataclasses.replace(a, custom_task=None)  # the objective takes its place
     tokenizer = (origin and origin.tokenizer) or ByteTokenizer()
     sizes = config.train.batch_size, config.model.seq_len
@@ -175,7 +176,7 @@ def _from_images(
     parts = [decode(source, preprocessor, task.label) for source in sources]
     a = task.with_head(rereading.with_saved_head(a, saved), parts, config.data.exact_labels)
     targets = [task.targets(part.labels, a) for part in parts]
-    config = _with_batch_size(config, saved, len(targets[0]))
+    config = _with_batch_size(config, saved, task, len(targets[0]))
     rows = config.train.batch_size
     dataset = image_dataset(sources[0], preprocessor, parts, targets, a.labels, rows)
     job = Job(config, a, _with_class_weights(dataset, config, task, a), origin)
@@ -212,13 +213,16 @@ def _from_files(
         )
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.special_ids.get("pad", 0))
+    a = _with_prompts(task.for_model(a, origin.hub_files if origin else {}), config, task)
     a = with_adapters(a, model)  # before the tokens, which may take long
     a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
     date = None
     if prints_date(tokenizer):
         date = rereading.rules_of(saved, config).get("date") or datetime.date.today().isoformat()
     data = config.data
-    encoder = Encoder(tokenizer, model.seq_len, data.template, data.completion_only, date)
+    encoder = Encoder(
+        tokenizer, model.seq_len, data.template, data.completion_only, date, a.search_prompts
+    )
 
     if is_stream:
         a = _with_head(task, a, [], config, saved)
@@ -230,6 +234,20 @@ def _from_files(
     dataset = _with_class_weights(dataclasses.replace(dataset, date=date), config, task, a)
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
+
+
+def _with_prompts(a: Architecture, config: Config, task: Task) -> Architecture:
+    """Puts the prompts that the user set in place of the model's own."""
+    given = {"query": config.data.query_prompt, "document": config.data.document_prompt}
+    prompts = {name: text for name, text in given.items() if text is not None}
+    if prompts and not a.embeds:
+        raise UserError(
+            f"data.{next(iter(prompts))}_prompt is for embeddings, and the task is {task.name}; "
+            "use data.template"
+        )
+    replaced = ("passage", "corpus") if "document" in prompts else ()  # its other names
+    kept = {name: prompts["document"] if name in replaced else text for name, text in a.prompts}
+    return dataclasses.replace(a, prompts=tuple((kept | prompts).items()))
 
 
 def _with_head(
@@ -284,13 +302,16 @@ def _records(
     elif saved:
         seq_len = saved_config(saved).model.seq_len
         parts = tokenize(seq_len)
+    elif a.embeds and origin:
+        seq_len = origin.as_embedder().seq_len
+        parts = tokenize(seq_len)
     else:
         seq_len, parts = defaults.tokenize_to_fit(tokenize, a, config.train.batch_size)
     a = _with_head(task, a, parts, config, saved)
     if not saved:
         a = task.with_new_scale(a, origin.architecture if origin else None, parts[0])
 
-    config = _with_batch_size(config, saved, len(parts[0].entries))
+    config = _with_batch_size(config, saved, task, len(parts[0].entries))
     tokenizer = encoder.tokenizer
     targets = [task.targets(part.labels, a) for part in parts]
     collator = task.collator(a, tokenizer)
@@ -299,19 +320,21 @@ def _records(
     dataset = packed_dataset(
         sources[0], tokenizer, parts, targets, collator, *sizes, identity, per_row
     )
-    if defaults.has_open_length(config) and seq_len > ModelConfig.seq_len:
-        pieces = defaults.micro_batches(config, dataset.train.rows, dataset.train.length)
+    if defaults.has_open_length(config) and (seq_len > ModelConfig.seq_len or a.embeds):
+        shape = dataset.train.rows, dataset.train.length
+        pieces = defaults.micro_batches(config, *shape, task.couples_examples)
         config = updated(config, {"train.micro_batches": pieces})
     return config, a, dataset, seq_len
 
 
-def _with_batch_size(config: Config, saved: Checkpoint | None, examples: int) -> Config:
+def _with_batch_size(config: Config, saved: Checkpoint | None, task: Task, examples: int) -> Config:
     """Fills in train.batch_size if it is open. A resumed run keeps its own."""
     if not defaults.has_open_batch(config):
         return config
     if saved:
         return updated(config, {"train.batch_size": saved_config(saved).train.batch_size})
-    return updated(config, {"train.batch_size": defaults.batch_size(config.train.epochs, examples)})
+    size = defaults.batch_size(task.batch_size, config.train.epochs, examples)
+    return updated(config, {"train.batch_size": size})
 
 
 def _with_class_weights(dataset: Dataset, config: Config, task: Task, a: Architecture) -> Dataset:
@@ -338,6 +361,8 @@ def _task_and_sources(
         task, first = task_named(config.task), sources[0]
     columns: JsonObject = {
         "label_column": first.config.label_column,
+        "pair_column": first.config.pair_column,
+        "target_column": first.config.target_column,
         "text_column": first.config.text_column or task.text_column,
     }
     config = updated(config, {"task": task.name} | {f"data.{k}": x for k, x in columns.items()})

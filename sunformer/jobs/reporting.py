@@ -133,7 +133,8 @@ def write_sample(loop: Loop, workdir: Path) -> None:
 def _recomputed(trainer: Trainer) -> efficiency.Recomputed:
     return efficiency.Recomputed(
         scores=trainer.attention_plan.fusion != "none",
-        blocks=trainer.model_def.transformer.remat,
+        blocks=trainer.model_def.transformer.remat
+        or (trainer.task.couples_examples and trainer.loader.micro_batches > 1),
         logits=trainer.model_def.model(trainer.model_def.shapes).head.recomputes(
             trainer.loader.micro_batch_rows * trainer.loader.length
         ),

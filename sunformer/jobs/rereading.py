@@ -41,13 +41,16 @@ def rules_of(saved: Checkpoint | None, config: Config) -> JsonObject:
 
 
 def as_it_began(config: Config, saved: Checkpoint) -> Config:
-    """Fills in the task, the labels and the format that the run found, where they are left open."""
+    """Fills in the task, columns and format that the run found, where they are left open."""
     before = saved_config(saved)
     found: JsonObject = {}
     if config.task == "auto":
         found["task"] = before.task
     if config.data.label_column is None and before.data.label_column:
         found["data.label_column"] = before.data.label_column
+    if before.data.pair_column and not (config.data.pair_column or config.data.target_column):
+        found["data.pair_column"] = before.data.pair_column
+        found["data.text_column"] = config.data.text_column or before.data.text_column
     if config.data.label_names is None and before.data.label_names:
         found["data.label_names"] = before.data.label_names
     if config.data.format == "auto" and before.data.format == "text":

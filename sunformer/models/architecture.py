@@ -7,7 +7,11 @@ from typing import Any, Literal
 ProblemType = (
     Literal["single_label_classification", "multi_label_classification", "regression"] | None
 )
-HEAD_FIELDS = ("labels", "per_token", "problem_type", "custom_task", "score_mean", "score_std")
+Pooling = Literal["mean", "cls", "lasttoken"]  # as sentence-transformers names them
+HEAD_FIELDS = (
+    *("labels", "per_token", "problem_type", "custom_task", "score_mean", "score_std"),
+    *("pooling", "normalizes", "prompts", "default_prompt"),
+)
 ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 
 
@@ -88,6 +92,11 @@ class Architecture:
     score_std: float = 1.0
     pooler: Literal["tanh", "relu"] | None = None  # of a dense layer before the classifier
 
+    pooling: Pooling | None = None  # if set, it gives a vector for each text, and has no head
+    normalizes: bool = False  # that vector, to unit length
+    prompts: tuple[tuple[str, str], ...] = ()  # a name, and what then goes before a text
+    default_prompt: str | None = None  # one of those names
+
     experts: int = 0  # if there are any, each MLP is a mixture of experts (MoE)
     experts_per_token: int = 1  # the router's top-k
     gate_scale: float = 1.0
@@ -107,12 +116,12 @@ class Architecture:
     @property
     def is_causal_lm(self) -> bool:
         """Whether it is a decoder alone, whose head predicts the next token."""
-        return self.causal and not (self.labels or self.encoder_layers)
+        return self.causal and not (self.labels or self.embeds or self.encoder_layers)
 
     @property
     def is_masked_lm(self) -> bool:
         """Whether it is an encoder alone, whose head predicts hidden tokens."""
-        return not (self.causal or self.labels or self.encoder_layers)
+        return not (self.causal or self.labels or self.embeds or self.encoder_layers)
 
     @property
     def generates(self) -> bool:
@@ -123,6 +132,19 @@ class Architecture:
     def is_reranker(self) -> bool:
         """Whether its one output scores a pair of texts."""
         return self.pools and self.problem_type is None and not self.custom_task
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it gives a sentence embedding, in place of logits."""
+        return self.pooling is not None
+
+    @property
+    def search_prompts(self) -> tuple[str, str]:
+        """Returns what goes before a query, and before a document."""
+        named = dict(self.prompts)
+        default = named.get(self.default_prompt or "", "")
+        documents = [named[x] for x in ("document", "passage", "corpus") if x in named]
+        return named.get("query", default), max(documents, key=bool, default=default)
 
     @property
     def reads_images(self) -> bool:
@@ -139,16 +161,21 @@ class Architecture:
         return bool(self.labels) and not self.per_token
 
     @property
+    def pools_by_mean(self) -> bool:
+        return self.pooling == "mean"
+
+    @property
     def head_activation(self) -> str | None:
         """Returns the activation of the head's dense layer, or None if it has no such layer."""
         if self.pools:
             return self.pooler
-        return None if self.labels else self.transform
+        return None if self.labels or self.embeds else self.transform
 
     @property
     def gathers_early(self) -> bool:
         """Whether the last block's MLP may pass over the tokens that the head does not read."""
-        return not (self.experts or self.block)  # a router's loss is over all of them
+        # A router's loss is over all of them.
+        return not (self.experts or self.block or self.pools_by_mean)
 
     def of_layer(self, number: int) -> "Architecture":
         """Returns the architecture with that block's sliding window and RoPE frequencies."""
@@ -158,8 +185,11 @@ class Architecture:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
-        fields: dict[str, Any] = {k: tuple(x) if type(x) is list else x for k, x in stored.items()}
-        return cls(**fields)
+        return cls(**{name: _with_tuples(x) for name, x in stored.items()})
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def without_adapters(a: Architecture) -> Architecture:

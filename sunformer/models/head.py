@@ -37,13 +37,17 @@ _ACTIVATIONS = FUNCTIONS | {"tanh": jnp.tanh}
 
 
 class Projection(Layer):
-    """The output weights, a row for each token or label. With tied embeddings it has no table."""
+    """The output weights, a row for each token or label. With tied embeddings it has no table.
+
+    An embedder's has no weights at all.
+    """
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         rows = len(a.labels) or a.vocab_size
         std = 0.0 if a.zero_init and not a.labels else INIT_STD
-        self.table = normal(rngs, (rows, a.width), std) if a.labels or not a.tied else None
-        has_bias = not (a.causal and a.pools) if a.labels else a.head_bias
+        has_table = a.labels or not (a.tied or a.embeds)
+        self.table = normal(rngs, (rows, a.width), std) if has_table else None
+        has_bias = not (a.causal and a.pools) if a.labels else a.head_bias and not a.embeds
         self.bias = zeros(rows) if has_bias else None
 
 

@@ -36,6 +36,7 @@ from sunformer.models.layers import (
     TokenEmbedding,
     named_layers,
 )
+from sunformer.models.pooling import mean_of_examples, normalized
 from sunformer.models.positions import (
     last_unskipped,
     packed_positions,
@@ -258,12 +259,15 @@ class Transformer(Stack):
         layers = dict(named_layers(self))
         if block.__call__ is not Block.__call__:  # it may do its own sums, so no policy names ours
             layers = {path: x for path, x in layers.items() if not isinstance(x, Residual)}
+        if a.embeds:
+            layers = {path: x for path, x in layers.items() if not path.startswith("head/")}
         for path, format in (policy or Policy()).resolve(layers).items():
             layers[path].path, layers[path].format = path, format
             layers[path].kernels = kernels or KernelConfig()
         self.layer_paths = tuple(layers)
         blocks = [*(() if self.encoder is None else self.encoder.blocks), *self.blocks]
-        self.branches = (*(f"{x.path}/{name}" for x in blocks for name in x.branches), "head")
+        branches = [f"{x.path}/{name}" for x in blocks for name in x.branches]
+        self.branches = tuple(branches) if a.embeds else (*branches, "head")
 
     def __call__(
         self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
@@ -301,6 +305,26 @@ class Transformer(Stack):
         packing = self._skip_trailing_padding(tokens, packing or Packing())
         x, _ = self._local_hidden_states(tokens, packing, keys, None, None, None)
         return _gather_sequence(x, tokens, packing)
+
+    def embed(
+        self,
+        tokens: Integer[Array, "B T"],
+        keys: Keys = None,
+        packing: Packing | None = None,
+        scales: Observers = None,
+        real: Array | None = None,
+        token_counts: TokenCounts = None,
+    ) -> tuple[Float[Array, "B P D"], Auxiliary]:
+        """Returns an embedder's float32 vector for each text, and the auxiliary losses.
+
+        `packing.gather_positions` has each text's first token, or its last if that is the pooled
+        one. The other arguments are those of `forward`.
+        """
+        if packing is None or packing.gather_positions is None:
+            raise ValueError("embed needs a position in each text, as packing.gather_positions")
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
+        vectors = _gather_sequence(x.astype(jnp.float32), tokens, packing)
+        return normalized(vectors) if self.architecture.normalizes else vectors, auxiliary
 
     def cross_entropy(
         self,
@@ -412,7 +436,9 @@ class Transformer(Stack):
             context = context._replace(gather_positions=gathered)
         x = self._embed(tokens, packing, context)
         x, _, decoder_losses = self.run(x, context, types=local_columns(packing.types))
-        if gathered is not None and not a.gathers_early:
+        if packing.gather_positions is not None and a.pools_by_mean:
+            x = mean_of_examples(x, tokens, packing)
+        elif gathered is not None and not a.gathers_early:
             x = gather_at(x, gathered)
 
         counts = jnp.ones(2) if token_counts is None else token_counts

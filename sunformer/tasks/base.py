@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from sunformer.batch import AnyBatch, Examples
+from sunformer.batch import AnyBatch, Batch, Examples, row_keys
 from sunformer.data.batches import Split
 from sunformer.data.cache import Tokenized, tokenize_records
 from sunformer.data.encoding import (
@@ -67,6 +67,7 @@ class LossContext(NamedTuple):
       scales: each marked branch's loss scale, if there are any. Read it with `get`.
       models: the task's frozen `models` by name, such as a teacher.
       token_counts: in training, the step's real tokens in an encoder's rows and in the model's.
+      micro_batches: how many the rows are to be run in, if the task `couples_examples`.
     """
 
     training: bool
@@ -74,6 +75,7 @@ class LossContext(NamedTuple):
     scales: Mapping[str, Observer]
     models: Mapping[str, nnx.Module] = {}
     token_counts: jax.Array | None = None
+    micro_batches: int = 1
 
     def gather(self, x: jax.Array) -> jax.Array:
         """All-gathers the rows of x, in the batch's order. Gradients go back to their device."""
@@ -86,6 +88,26 @@ class LossContext(NamedTuple):
             return options
         training = {"keys": self.keys, "real": batch.is_predicted()}
         return options | training | {"token_counts": self.token_counts}
+
+    def in_micro_batches(
+        self, method: Callable[..., tuple[jax.Array, Auxiliary]], batch: Batch
+    ) -> tuple[jax.Array, Auxiliary]:
+        """Calls `model.forward` or its like on all the rows, with one micro-batch's activations.
+
+        The backward pass computes each micro-batch again, as gradient caching (GradCache) does.
+        """
+
+        def run(piece: Batch) -> tuple[jax.Array, Auxiliary]:
+            options = self._replace(keys=row_keys(piece)).model_options(piece)
+            return method(jax.numpy.asarray(piece.inputs), **options)
+
+        if self.micro_batches == 1:
+            return run(batch)
+        pieces = jax.tree.map(lambda x: x.reshape(self.micro_batches, -1, *x.shape[1:]), batch)
+        outputs, auxiliaries = jax.lax.map(jax.checkpoint(run, prevent_cse=False), pieces)
+        return outputs.reshape(-1, *outputs.shape[2:]), jax.tree.map(
+            lambda x: x.sum(0), auxiliaries
+        )
 
 
 class Task:
@@ -110,6 +132,9 @@ class Task:
     reads_class_names: ClassVar[bool] = True  # in place of their numbers, if a file has both
     has_classes: ClassVar[bool] = False
     has_softmax: ClassVar[bool] = True  # over its logits
+    # Whether its loss compares a batch's examples. It then gets all of a device's micro-batches.
+    couples_examples: ClassVar[bool] = False
+    batch_size: ClassVar[int] = 16  # for fine-tuning, unless the user sets one
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -129,7 +154,12 @@ class Task:
         def examples(records: Iterable[Record], notes: Notes) -> Iterator[Keyed]:
             return self.examples(records, encoder, notes, with_labels=with_labels)
 
-        return tokenize_records(source, encoder, examples, key, self.columns if with_labels else ())
+        columns = self.columns_of(source) if with_labels else ()
+        return tokenize_records(source, encoder, examples, key, columns)
+
+    def columns_of(self, source: Source) -> Sequence[str]:
+        """Returns the columns of a source to put in `record.columns`."""
+        return self.columns
 
     def examples(
         self, records: Iterable[Record], encoder: Encoder, notes: Notes, *, with_labels: bool = True
@@ -206,6 +236,10 @@ class Task:
         raise UserError(f"train.class_weights needs classes, and the task {self.name} has none")
 
     # The head
+
+    def for_model(self, a: Architecture, hub_files: Mapping[str, JsonObject]) -> Architecture:
+        """Returns the architecture with what its files say about this task, before any data."""
+        return without_head(a) if a.embeds else a
 
     def with_head(
         self, a: Architecture, data: Sequence[Labelled], exact_labels: bool

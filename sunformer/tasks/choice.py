@@ -22,10 +22,12 @@ from sunformer.models.architecture import Architecture
 from sunformer.tasks.base import Task
 from sunformer.tasks.causal_lm import CausalLM
 from sunformer.tasks.classification import Classification
+from sunformer.tasks.embedding import Embedding
 from sunformer.tasks.label_forms import FEW_CLASSES, NUMBER, sample, task_of_labels, task_setting
 from sunformer.tasks.labelled import LabelTask
 from sunformer.tasks.language import LanguageTask
 from sunformer.tasks.masked_lm import MaskedLM
+from sunformer.tasks.pair_choice import embedding_source, is_for_embedding
 from sunformer.tasks.registry import LABEL_TASKS, language_task, task_named, task_of
 from sunformer.tasks.seq2seq import Seq2Seq
 
@@ -41,14 +43,17 @@ def choose_task(name: str, a: Architecture, source: Source) -> tuple[Task, Sourc
     """
     asked = None if name == "auto" else task_named(name)
     family = language_task(a)
-    possible = [type(family)] if a.encoder_layers else [type(family), *LABEL_TASKS]
+    possible = [type(family)] if a.encoder_layers else [type(family), *LABEL_TASKS, Embedding]
     is_for_another = isinstance(asked, LanguageTask) and not isinstance(asked, type(family))
-    if is_for_another or (isinstance(asked, LabelTask) and a.encoder_layers):
+    if is_for_another or (isinstance(asked, LabelTask | Embedding) and a.encoder_layers):
         raise UserError(
             f"the {a.family} family cannot do task={name}, only "
             f"{' or '.join(x.name for x in possible)}; change the task, model.family or "
             "model.pretrained"
         )
+    may_embed = not (asked or a.labels or a.encoder_layers)
+    if may_embed and is_for_embedding(source, is_decoder=a.causal, is_embedder=a.embeds):
+        asked = Embedding()
     head = task_of(a) if a.labels and not a.custom_task else None
     return _task_for(asked, family, head, source)
 
@@ -58,6 +63,10 @@ def task_without_model(name: str, source: Source) -> tuple[Task, Source]:
     asked = None if name == "auto" else task_named(name)
     if isinstance(asked, LanguageTask):
         return _task_for(asked, asked, None, source)
+    if not asked and is_for_embedding(source, is_decoder=True, is_embedder=False):
+        asked = Embedding()
+    if isinstance(asked, Embedding):
+        return asked, embedding_source(source)
     columns = None if source.is_shards else survey(source)
     is_labelled = (
         columns
@@ -83,6 +92,8 @@ def _task_for(
         if not task.reads_running_text:
             raise UserError(f"{source.name} is shards of tokens, which {task.name} cannot read")
         return task, source
+    if isinstance(asked, Embedding):
+        return asked, embedding_source(source)
     if asked and asked.is_custom and (asked.columns or not isinstance(asked, LanguageTask)):
         return asked, _with_text_column(source, asked)  # it names its columns itself
     if asked:
@@ -157,7 +168,9 @@ def _with_label_column(source: Source, columns: Columns, otherwise: Task | None)
         return _labelled_by(source, column)
     settings = source.setting("label_column")
     if otherwise:
-        settings += f", or {task_setting(source)}={otherwise.name} to learn from the text alone"
+        task = task_setting(source)
+        settings += f", or {task}={otherwise.name} to learn from the text alone"
+        settings += f", or {task}={Embedding.name} for texts that belong together"
     raise _undecided(source, candidates, settings)
 
 

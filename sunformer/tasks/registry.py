@@ -6,6 +6,7 @@ from sunformer.plugins import load_plugin
 from sunformer.tasks.base import DEFINED, Task
 from sunformer.tasks.causal_lm import CausalLM
 from sunformer.tasks.classification import Classification
+from sunformer.tasks.embedding import Embedding
 from sunformer.tasks.labelled import LabelTask
 from sunformer.tasks.masked_lm import MaskedLM
 from sunformer.tasks.multi_label import MultiLabel
@@ -16,7 +17,7 @@ from sunformer.tasks.tagging import Tagging
 
 LABEL_TASKS: tuple[type[LabelTask], ...] = Classification, MultiLabel, Regression, Ranking, Tagging
 _LANGUAGE_TASKS: tuple[type[Task], ...] = CausalLM, MaskedLM, Seq2Seq
-TASKS = {task.name: task for task in _LANGUAGE_TASKS + LABEL_TASKS}
+TASKS = {task.name: task for task in (*_LANGUAGE_TASKS, *LABEL_TASKS, Embedding)}
 
 
 def task_named(name: str) -> Task:
@@ -51,6 +52,8 @@ def task_of(a: Architecture) -> Task:
     """Returns the task that a model's head is for."""
     if a.custom_task:
         return task_named(a.custom_task)
+    if a.embeds:
+        return Embedding()
     if not a.labels:
         return language_task(a)
     head = a.per_token, a.problem_type

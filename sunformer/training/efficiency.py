@@ -73,7 +73,8 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
         flops["patch_embedding"] = 2 * work.tokens * a.width * a.channels * a.patch_size**2
     if a.head_activation:
         flops["head/dense"] = 2 * work.predictions * a.width**2
-    flops["head/projection"] = 2 * work.predictions * a.width * (len(a.labels) or a.vocab_size)
+    if not a.embeds:
+        flops["head/projection"] = 2 * work.predictions * a.width * (len(a.labels) or a.vocab_size)
     return flops
 
 

@@ -23,7 +23,8 @@ LEAST_SPARED = 1_000_000  # weights
 
 def named_rows(a: Architecture, split: Split) -> np.ndarray | None:
     """Returns the sorted ids that a step may read, or None if that would spare too little."""
-    if not (a.labels and isinstance(split, Packed)) or a.encoder_layers:  # an LM head reads all
+    has_lm_head = not (a.labels or a.embeds) or a.encoder_layers  # which reads them all
+    if has_lm_head or not isinstance(split, Packed):
         return None
     is_named = np.zeros(a.vocab_size, bool)
     is_named[split.tokens] = True

@@ -64,6 +64,7 @@ class TaskLoss:
         counts: jax.Array,
         scales: Observers,
         observers: Observers = None,
+        micro_batches: int = 1,
     ) -> tuple[jax.Array, Metrics]:
         """Returns these rows' share of what is minimised, and of each logged mean.
 
@@ -72,7 +73,8 @@ class TaskLoss:
         counts = jnp.where(counts > 0, counts, 1)
 
         def of_model(model: nnx.Module) -> Loss:
-            return _loss(self.task, models._replace(trained=model), batch, scales, counts[1:])
+            own = models._replace(trained=model)
+            return _loss(self.task, own, batch, scales, counts[1:], micro_batches)
 
         loss = self.model_def.run(of_model, models.trained, observers)
         metrics = {name: x / counts[0] for name, x in {"loss": loss.total, **loss.metrics}.items()}
@@ -91,9 +93,16 @@ class TaskLoss:
 
 
 def _loss(
-    task: Task, models: Models, batch: AnyBatch, scales: Observers, token_counts: jax.Array
+    task: Task,
+    models: Models,
+    batch: AnyBatch,
+    scales: Observers,
+    token_counts: jax.Array,
+    micro_batches: int = 1,
 ) -> Loss:
-    context = LossContext(True, row_keys(batch), scales or {}, models.frozen, token_counts)
+    context = LossContext(
+        True, row_keys(batch), scales or {}, models.frozen, token_counts, micro_batches
+    )
     loss = task.loss(models.trained, batch, context)
     return checked_loss(loss, models.trained, context) if task.is_custom else loss
 

@@ -48,20 +48,22 @@ def make_step(passes: LocalPasses, updater: Updater) -> Step:
 def local_passes(loss: TaskLoss, micro_batches: int = 1) -> LocalPasses:
     """Builds the forward and backward passes, with gradient accumulation and loss scaling."""
     sharding = loss.sharding
+    # A loss that compares examples gets them all, and runs its model in micro-batches itself.
+    outer, inner = (1, micro_batches) if loss.task.couples_examples else (micro_batches, 1)
 
     def count(state: TrainState, batch: AnyBatch) -> jax.Array:
         return loss.count(loss.models(sharding.local(state.params), state, batch), batch)
 
     def gradients(state: TrainState, batch: AnyBatch, counts: jax.Array) -> Tree:
         def of_piece(params: Params, piece: AnyBatch, scales: Observers = None) -> Tree:
-            return loss.mean(loss.models(params, state, piece), piece, counts, scales)
+            return loss.mean(loss.models(params, state, piece), piece, counts, scales, None, inner)
 
         params = sharding.local(state.params)
         scales = sharding.optimizer.scaling.scales(state.optimizer)
         (_, metrics), grads, stats = accumulate(
             lambda piece: value_and_grad(of_piece, has_aux=True)(params, scales, piece),
             batch,
-            micro_batches,
+            outer,
         )
         return metrics, grads, stats
 

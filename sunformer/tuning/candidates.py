@@ -118,6 +118,8 @@ def _matmuls(trainer: Trainer) -> Call:
 
 
 def _chunk_candidates(trainer: Trainer) -> list[Choices]:
+    if trainer.model_def.transformer.embeds:
+        return []
     tokens = trainer.loader.micro_batch_rows * trainer.loader.length
     default = default_chunk(trainer.model_def.transformer.vocab_size)
     sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != default)

@@ -49,7 +49,7 @@ class Family:
 
     # config.json
     model_type: str | None = None  # if it is not the family's name
-    classes: tuple[str, ...]  # the language model, the classifier if any, then others that load
+    classes: tuple[str, ...]  # the language model, any classifier, the bare model, then others
     tagger: tuple[str, str] | None = None  # the class that labels each token, and its head's name
     tokenizer: str | None = None  # its class, where no file names one
     insists: bool = False  # on that class, whatever the files name; None is tokenizer.json itself

@@ -43,6 +43,8 @@ def task_type(a: Architecture) -> str | None:
     """Returns PEFT's name for a model's head. It has none for images or for masked tokens."""
     if a.reads_images or a.is_masked_lm:
         return None
+    if a.embeds:
+        return "FEATURE_EXTRACTION"
     if a.labels:
         return "TOKEN_CLS" if a.per_token else "SEQ_CLS"
     return "SEQ_2_SEQ_LM" if a.encoder_layers else "CAUSAL_LM"

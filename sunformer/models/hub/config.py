@@ -158,6 +158,8 @@ def class_name(a: Architecture) -> str:
     family = FAMILIES[a.family]
     if a.pools and not family.classes[1]:
         raise UserError(f"Transformers' {a.family} has no classifier; export it as stablehlo")
+    if a.embeds:
+        return family.classes[2]
     if not a.per_token:
         return family.classes[bool(a.labels)]
     if not family.tagger:

@@ -61,7 +61,10 @@ class Repository:
         return self.find(USAGE_FILE) is not None
 
     def find(self, file: str) -> Path | None:
-        """Returns a file's local path, or None if it is missing. Downloads weights on demand."""
+        """Returns a file's local path, or None if it is missing.
+
+        Weights, and files in folders, are downloaded on demand.
+        """
         if (
             not self._is_local
             and file.endswith(".safetensors")
@@ -69,6 +72,8 @@ class Repository:
         ):
             self._folder = self._fetch([file], commit=self._folder.name)
         path = self._folder / file
+        if not self._is_local and "/" in file and not path.exists():
+            self._fetch([file], commit=self._folder.name)
         return path if path.is_file() else None
 
     def _cached_snapshot(self, revision: str | None) -> Path | None:
@@ -151,7 +156,7 @@ class Repository:
                     self.name,
                     revision=commit or self._commit_of_config(),
                     allow_patterns=patterns,
-                    ignore_patterns="*/*",
+                    ignore_patterns=None if "/" in patterns[0] else "*/*",
                     tqdm_class=LateBar,
                 )
             )
@@ -185,11 +190,24 @@ class Repository:
         """Reads a file's JSON object, which is empty if there is no such file."""
         if (path := self.find(file)) is None:
             return {}
-        text = decode_file(path)
-        try:
-            stored = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{path} is not valid JSON: {error}") from None
+        stored = _parsed(path)
         if not isinstance(stored, dict):
             raise UserError(f"{path} must hold a JSON object")
         return stored
+
+    def read_json_list(self, file: str) -> list[HubConfig]:
+        """Reads a file's JSON array of objects, which is empty if there is no such file."""
+        if (path := self.find(file)) is None:
+            return []
+        stored = _parsed(path)
+        if not (isinstance(stored, list) and all(isinstance(x, dict) for x in stored)):
+            raise UserError(f"{path} must hold a JSON array of objects")
+        return stored
+
+
+def _parsed(path: Path) -> object:
+    text = decode_file(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
