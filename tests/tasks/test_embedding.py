@@ -197,7 +197,7 @@ NAMED = {"data__text_column": "a", "data__pair_column": "b"}
         ("embedder", "query,positive,is_good", CLASSES, {}, "set data.label_column"),
         ("embedder", "text,label", YES_OR_NO, {"task": "embedding"}, "set .* data.pair_column"),
         ("embedder", "text,label", YES_OR_NO, {"data__query_prompt": "q"}, "use data.template"),
-        ("embedder", "query,positive", PAIRS, {"data__template": "a {text}"}, "no data.template"),
+        ("embedder", "a,b", PAIRS, NAMED | {"data__template": "a {text}"}, "no data.template"),
         ("embedder", "text1,text2,score", [(*x, 0.5) for x in PAIRS], {}, "the same texts or"),
     ],
 )
