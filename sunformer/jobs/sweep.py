@@ -18,7 +18,7 @@ from sunformer.jobs.settings import workdir_for
 from sunformer.jobs.sweep_driver import REPORT, SweepDriver
 from sunformer.jobs.sweep_plan import make_plan
 from sunformer.logs import log_shown
-from sunformer.parallel.processes import process_count
+from sunformer.parallel.processes import has_peers
 from sunformer.sweeps.executor import Executor, Resources
 from sunformer.sweeps.local import LocalExecutor
 from sunformer.sweeps.opening import open_executor
@@ -76,8 +76,11 @@ def sweep(
     resources = Resources(executor, quota, cpus, gpus, priority, address, partition)
     folder = workdir_for(workdir)
     _refuse_folder(folder)
-    if process_count() > 1:
-        raise UserError("a sweep starts its own processes; run it once, and not once for each rank")
+    if has_peers():
+        raise UserError(
+            "a sweep starts its own processes; run it once, and not once for each rank. If this is "
+            "the only one, set JAX_NUM_PROCESSES=1"
+        )
     overrides, parts = _with_task(overrides or {}, parts)
     stored = read_sweep(folder) if is_sweep(folder) else None
     choices = {"seeds": seeds, "trials": trials, "prune": prune, "round_size": round_size}

@@ -21,6 +21,7 @@ def worker_environment(cpus: int | None, gpus: float | None) -> dict[str, str]:
     With `gpus` of 0 it computes on the CPU. None leaves it all the cores, or whatever JAX finds.
     """
     environment = {"TQDM_DISABLE": "1"}  # its output is a file
+    environment["JAX_NUM_PROCESSES"] = "1"  # even on a node that is one rank of a scheduler's job
     if cpus:
         environment |= dict.fromkeys((THREADS, "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(cpus))
     if gpus == 0:
