@@ -133,7 +133,7 @@ class CostModel:
         sequence_sizes = [
             n
             for n in _divisors(devices)
-            if n == 1 or (n * 128 <= self.config.model.seq_len and not a.encoder_layers)
+            if n == 1 or (n * 128 <= self.config.model.seq_len and not a.has_relative_bias)
         ]
         is_whole = self.config.optimizer.collective == "replicated" or self._outer_loop
         sharded = [False] if is_whole else [False, True]

@@ -114,7 +114,7 @@ def model_kernels(
             )
             yield layer, Kernel("element-wise work", 0, 8 * logits, chunks)
         else:
-            feeds_activation = name in ("hidden", "gate")
+            feeds_activation = name in ("hidden", "gate", "gate_up")
             count = 2 if name == "gate" else 1  # the layers that `forward_flops` counts as this one
             features = forward / (2 * tokens * a.width)  # on the side that is not the stream's
             # Each of a layer's three matmuls passes once over its two operands and its result.

@@ -148,7 +148,8 @@ def model_in_checkpoint(saved: Checkpoint, name: str) -> ModelSource:
 
     def read(variant: Architecture) -> Weights:
         same_head = has_same_outputs(variant, a)
-        return {k: x for k, x in weights.items() if same_head or not k.startswith("head/")}
+        by_task = "head/projection/" if a.shared_transform else "head/"
+        return {k: x for k, x in weights.items() if same_head or not k.startswith(by_task)}
 
     settings = vars(config.data) | vars(config.model) | vars(config.train)
     usage = Usage(**{field.name: settings[field.name] for field in dataclasses.fields(Usage)})

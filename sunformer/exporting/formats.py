@@ -175,7 +175,10 @@ def _write_tokenizer(model: ModelSource, folder: Path) -> None:
     for key, name in named_tokens(settings).items():
         if tokenizer.fast.token_to_id(name) is None:
             settings.pop(key, None)
-    for role, number in (tokenizer.special_ids | {"pad": _pad_token(model)}).items():
+    pad = _pad_token(model)
+    if pad not in tokenizer.added and not a.causal:  # any will do, on the right of an encoder
+        pad = tokenizer.special_ids.get("pad")
+    for role, number in (tokenizer.special_ids | {"pad": pad}).items():
         if number in tokenizer.added:
             settings[f"{role}_token"] = tokenizer.added[number]
     input_names = ["input_ids", "attention_mask"]

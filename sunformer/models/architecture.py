@@ -37,9 +37,11 @@ class Architecture:
     rms: bool = False  # RMSNorm in place of LayerNorm
     epsilon: float = 1e-5
     embedding_norm: bool = False
+    skips_first_norm: bool = False  # the first block's attention reads the embedding's norm
     final_norm: bool = True
     activation: str = "gelu"
     gated: bool = False  # a gated MLP: SwiGLU or GeGLU, by the activation
+    fused_gate: bool = False  # its gate and up projections are the halves of one layer
     scaled_scores: bool = True  # whether attention scores are scaled
     score_width: int | None = None  # they are scaled by this ** -0.5; by default, the head size
     head_norm: bool = False  # QK norm: of each head's query and key
@@ -79,6 +81,8 @@ class Architecture:
     head_bias: bool = False
     softcap: float | None = None  # logits over the vocabulary are softcap * tanh(logits / softcap)
     transform: str | None = None  # the activation of a dense layer and norm before the logits
+    shared_transform: bool = False  # a head with labels has those too, and no pooler
+    dense_bias: bool = True  # whether the head's dense layer has a bias
     labels: tuple[str, ...] = ()  # if there are any, the head has an output for each
     per_token: bool = False  # it labels each word, and not a whole text
     problem_type: ProblemType = "single_label_classification"
@@ -87,6 +91,8 @@ class Architecture:
     score_mean: float = 0.0
     score_std: float = 1.0
     pooler: Literal["tanh", "relu"] | None = None  # of a dense layer before the classifier
+    # What an encoder's head reads for a whole text: its first token, or the mean of all.
+    classifier_pooling: Literal["cls", "mean"] = "cls"
 
     experts: int = 0  # if there are any, each MLP is a mixture of experts (MoE)
     experts_per_token: int = 1  # the router's top-k
@@ -135,26 +141,37 @@ class Architecture:
 
     @property
     def pools(self) -> bool:
-        """Whether the head reads one token for a whole text."""
+        """Whether the head reads one vector for a whole text."""
         return bool(self.labels) and not self.per_token
+
+    @property
+    def pools_by_mean(self) -> bool:
+        return self.pools and self.classifier_pooling == "mean"
+
+    @property
+    def has_transform(self) -> bool:
+        """Whether the head starts with a dense layer, an activation and a norm."""
+        return bool(self.transform) and (self.shared_transform or not self.labels)
 
     @property
     def head_activation(self) -> str | None:
         """Returns the activation of the head's dense layer, or None if it has no such layer."""
-        if self.pools:
-            return self.pooler
-        return None if self.labels else self.transform
+        if self.has_transform:
+            return self.transform
+        return self.pooler if self.pools else None
 
     @property
     def gathers_early(self) -> bool:
         """Whether the last block's MLP may pass over the tokens that the head does not read."""
-        return not (self.experts or self.block)  # a router's loss is over all of them
+        # A router's loss is over all of them.
+        return not (self.experts or self.block or self.pools_by_mean)
 
     def of_layer(self, number: int) -> "Architecture":
-        """Returns the architecture with that block's sliding window and RoPE frequencies."""
+        """Returns the architecture with that block's norms, sliding window and RoPE frequencies."""
+        a = dataclasses.replace(self, skips_first_norm=self.skips_first_norm and number == 0)
         if number in self.full_layers:
-            return dataclasses.replace(self, window=None)
-        return dataclasses.replace(self, frequencies=self.window_frequencies or self.frequencies)
+            return dataclasses.replace(a, window=None)
+        return dataclasses.replace(a, frequencies=self.window_frequencies or self.frequencies)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":

@@ -13,7 +13,15 @@ from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture
 from sunformer.models.attention import CrossAttention, Mask, Positions, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
-from sunformer.models.layers import FeedForward, Norm, Residual, StandIns, Stream, named_layers
+from sunformer.models.layers import (
+    FeedForward,
+    Identity,
+    Norm,
+    Residual,
+    StandIns,
+    Stream,
+    named_layers,
+)
 from sunformer.models.moe import MoE
 from sunformer.ops.attention.mods import (
     MaskMod,
@@ -88,7 +96,7 @@ class Block(nnx.Module):
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture = a
-        self.attention_norm = Norm(a)
+        self.attention_norm = Identity() if a.skips_first_norm else Norm(a)
         self.attention = SelfAttention(a, rngs=rngs)
         self.attention_out_norm = Norm(a) if a.branch_norm else None
         self.attention_residual = Residual()
@@ -220,7 +228,7 @@ class Block(nnx.Module):
 def _normalize(
     norm: nnx.Module, stream: Stream, scales: Observers, dtype: str
 ) -> tuple[Array, Array]:
-    """Returns the residual stream's value and its norm, fused unless the norm is a user's."""
+    """Returns the residual stream's value and its norm, fused if the norm is a `Norm`."""
     if isinstance(norm, Norm):
         return norm.add_and_norm(stream, scales, dtype)
     x = stream.summed()

@@ -53,8 +53,10 @@ class Head(nnx.Module):
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
         self.architecture = a
         self.activation = a.head_activation
-        self.dense = Linear(a.width, a.width, bias=True, rngs=rngs) if self.activation else None
-        self.norm = Norm(a) if self.activation and not a.labels else None
+        self.dense = (
+            Linear(a.width, a.width, bias=a.dense_bias, rngs=rngs) if self.activation else None
+        )
+        self.norm = Norm(a) if a.has_transform else None
         self.projection = Projection(a, rngs=rngs)
         self.logits = Layer()
 

@@ -291,6 +291,13 @@ class Norm(Layer):
         return 1 + upcast(self.gain[...]) if self.offset else self.gain[...]
 
 
+class Identity(nnx.Module):
+    """Takes the place of a norm that a block lacks."""
+
+    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+        return x
+
+
 class HeadNorm(Norm):
     """QK norm: a norm of each head by itself. The heads may be sharded over the tensor axis."""
 
@@ -309,7 +316,7 @@ class FeedForward(nnx.Module):
     """The block's MLP: `out(act(hidden(x)))`, or if gated `out(act(gate(x)) * up(x))`.
 
     Gated, it is SwiGLU with SiLU and GeGLU with GELU. On a tensor axis, `out` is row-parallel and
-    the others are column-parallel.
+    the others are column-parallel. With `fused_gate`, `gate_up` is `gate` and `up` side by side.
     """
 
     def __init__(self, a: Architecture, *, rngs: nnx.Rngs) -> None:
@@ -317,7 +324,10 @@ class FeedForward(nnx.Module):
         linear = functools.partial(Linear, bias=a.mlp_bias, stack=stack, rngs=rngs)
         self.activation = a.activation
         self.gated = a.gated
-        if a.gated:
+        self.fused_gate = a.gated and a.fused_gate
+        if self.fused_gate:
+            self.gate_up = linear(a.width, 2 * a.feed_forward)
+        elif a.gated:
             self.gate = linear(a.width, a.feed_forward)
             self.up = linear(a.width, a.feed_forward)
         else:
@@ -327,23 +337,36 @@ class FeedForward(nnx.Module):
 
     def linears(self) -> tuple[Linear, Linear | None, Linear]:
         """Returns the layer before the activation, any layer that multiplies it, and the last."""
+        if self.fused_gate:
+            return self.gate_up, None, self.out
         return (self.gate, self.up, self.out) if self.gated else (self.hidden, None, self.out)
 
     def __call__(self, x: Float[Array, "B T D"], scales: Observers = None) -> Float[Array, "B T D"]:
-        return feed_forward(*self.linears(), x, self.activation, scales)
+        return feed_forward(*self.linears(), x, self.activation, scales, self.fused_gate)
 
 
 def feed_forward(
-    first: Linear, up: Linear | None, out: Linear, x: Array, activation: str, scales: Observers
+    first: Linear,
+    up: Linear | None,
+    out: Linear,
+    x: Array,
+    activation: str,
+    scales: Observers,
+    fused_gate: bool,
 ) -> Array:
-    """Computes `out(activation(first(x)) * up(x))`, without the factor if `up` is None."""
+    """Computes `out(activation(first(x)) * up(x))`, without the factor if `up` is None.
+
+    With `fused_gate`, the factor is the second half of `first(x)`.
+    """
     stored = first.format.activation_dtype
     backend = backend_for(first.kernels, "activate")
     scope = re.sub(r"\w+$", "", first.path) + "activation"
     hidden = first(x, scales)
     factor = None if up is None else up(x, scales)
+    if fused_gate:
+        hidden, factor = jnp.split(hidden, 2, axis=-1)
     formats = {first.format, (up or first).format, out.format}
-    if up is not None and len(formats) > 1 and not all(x.is_bfloat16 for x in formats):
+    if factor is not None and len(formats) > 1 and not all(x.is_bfloat16 for x in formats):
         # Their product may be the very thing that `out` was widened for.
         stored = "float32"
         hidden, factor = upcast((hidden, factor))

@@ -96,7 +96,8 @@ class MoE(FeedForward):
         """Runs the experts on rows sorted by expert, with `groups[e]` rows for expert e."""
 
         def mlp(layers: _Layers, rows: Array) -> Array:
-            return feed_forward(*layers, rows[None], self.activation, scales)[0].astype(jnp.float32)
+            y = feed_forward(*layers, rows[None], self.activation, scales, self.fused_gate)
+            return y[0].astype(jnp.float32)
 
         layers = nnx.clone(self.linears())
         present = list(filter(None, layers))

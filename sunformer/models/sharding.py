@@ -23,10 +23,10 @@ RULES = (
     (r"attention/(qkv|q|kv)/\w+", TENSOR, -1),  # column-parallel
     (r"attention/out/kernel", TENSOR, -2),  # row-parallel
     (r"distance_embedding/table", TENSOR, -1),
-    (r"mlp/(hidden|gate|up)/\w+", TENSOR, -1),  # column-parallel
+    (r"mlp/(hidden|gate|up|gate_up)/\w+", TENSOR, -1),  # column-parallel
     (r"mlp/out/kernel", TENSOR, -2),  # row-parallel
     (r"(token_embedding|head/projection)/\w+", TENSOR, 0),  # vocabulary-parallel, padded with zeros
-    (r"mlp/(hidden|gate|up|out)/\w+", EXPERT, 0),  # expert-parallel
+    (r"mlp/(hidden|gate|up|gate_up|out)/\w+", EXPERT, 0),  # expert-parallel
 )
 
 
@@ -65,10 +65,6 @@ def check_mesh(a: Architecture | None, mesh: MeshConfig) -> None:
                 f"mesh.{axis}={size} does not divide the model's {what}; it can be "
                 + ", ".join(map(str, sizes))
             )
-    if mesh.sequence > 1 and a.encoder_layers:
-        raise UserError(
-            "mesh.sequence can only be 1 with an encoder, whose bias is by query and key"
-        )
     if mesh.sequence > 1 and a.has_relative_bias:
         raise UserError(
             f"mesh.sequence can only be 1 with {a.family}, whose relative position bias is by "
@@ -95,8 +91,8 @@ class Layout:
         for pattern, axis, dimension in RULES:
             count = getattr(self.mesh, axis)
             if count > 1 and re.search(f"{pattern}$", name) and not (a.labels and "head/" in name):
-                parts = {"qkv": (a.heads, a.kv_heads, a.kv_heads), "kv": (1, 1)}
-                shares = parts.get(name.split("/")[-2], (1,))
+                parts = {"qkv": (a.heads, a.kv_heads, a.kv_heads), "kv": (1, 1), "gate_up": (1, 1)}
+                shares = parts.get(name.split("/")[-2], (1,)) if axis == TENSOR else (1,)
                 indices = _indices(shape[dimension], shares, count)
                 cuts.append(Cut(axis, dimension % len(shape), indices))
         return cuts

@@ -412,7 +412,9 @@ class Transformer(Stack):
             context = context._replace(gather_positions=gathered)
         x = self._embed(tokens, packing, context)
         x, _, decoder_losses = self.run(x, context, types=local_columns(packing.types))
-        if gathered is not None and not a.gathers_early:
+        if packing.gather_positions is not None and a.pools_by_mean:
+            x = _mean_of_examples(x, tokens, packing)
+        elif gathered is not None and not a.gathers_early:
             x = gather_at(x, gathered)
 
         counts = jnp.ones(2) if token_counts is None else token_counts
@@ -428,6 +430,19 @@ class Transformer(Stack):
             raise ValueError("a model of pictures needs them, as packing.patches")
         patches = self.patch_embedding(jnp.asarray(packing.patches), context.scales)
         return jnp.where(jnp.asarray(context.columns)[..., None] == 0, x, patches)
+
+
+def _mean_of_examples(x: Array, tokens: Array, packing: Packing) -> Float[Array, "B P D"]:
+    """Averages hidden states over the example that has each of `packing.gather_positions`.
+
+    `x` holds this device's columns, and the means are over whole rows.
+    """
+    segments = jnp.ones_like(tokens) if packing.segments is None else jnp.asarray(packing.segments)
+    wanted = jnp.take_along_axis(segments, jnp.asarray(packing.gather_positions), axis=1)
+    is_member = wanted[:, :, None] == local_columns(segments)[:, None, :]
+    sums = jnp.einsum("bpt,btd->bpd", is_member.astype(x.dtype), x, precision="highest")
+    sums, counts = axes.psum((sums, is_member.sum(2, keepdims=True)), (SEQUENCE,))
+    return sums / counts
 
 
 def _gather_sequence(x: Array, tokens: Array, packing: Packing) -> Array:

@@ -45,6 +45,7 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
     """
     query_width, key_width = a.heads * a.head_size, a.kv_heads * a.head_size
     flops: dict[str, float] = {}
+    gate = "mlp/gate_up" if a.fused_gate else "mlp/gate"
     stacks = (
         ("encoder/blocks", a.encoder_layers, work.source_tokens, work.source_pairs),
         ("blocks", a.layers, work.tokens, work.pairs),
@@ -56,7 +57,7 @@ def forward_flops(a: Architecture, work: Work) -> dict[str, float]:
             "attention/qkv": per_feature * (query_width + 2 * key_width),
             "attention/out": per_feature * query_width,
             "attention/core": attention_flops(pairs, query_width),
-            **({"mlp/gate": 2 * mlp} if a.gated else {"mlp/hidden": mlp}),
+            **({gate: 2 * mlp} if a.gated else {"mlp/hidden": mlp}),
             "mlp/out": mlp,
         }
         if a.experts:

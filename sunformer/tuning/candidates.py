@@ -110,7 +110,7 @@ def _matmul_candidates(trainer: Trainer) -> list[Choices]:
 def _matmuls(trainer: Trainer) -> Call:
     def project(model: Transformer, inputs: Tree) -> Tree:
         block, (x, heads) = model.blocks[0], inputs
-        mlp = block.mlp.out(block.mlp.linears()[0](x))
+        mlp = block.mlp.out(block.mlp.linears()[0](x)[..., : a.feed_forward])
         return block.attention.qkv(x), block.attention.out(heads), mlp
 
     a = trainer.model_def.transformer

@@ -132,6 +132,7 @@ def test_a_real_bert_has_the_same_tokens_and_score_for_one_text(tmp_path):
     ("case", "changes", "message"),
     [
         ("gptj", {}, "the gptj family has no export as gguf"),
+        ("modernbert", {}, "the modernbert family has no export as gguf"),
         ("mpnet", {}, "the mpnet family has no export as gguf"),
         ("gpt2", {"activation_function": "relu"}, "gpt2 has no activation relu"),
         ("gpt2 classifier", {}, "has no classification head"),

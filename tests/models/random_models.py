@@ -27,6 +27,9 @@ GROUPED = USUAL | {"num_key_value_heads": 1}
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 5}
 GEMMA |= {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+MODERN = USUAL | {"local_attention": 7, "global_attn_every_n_layers": 2, "local_rope_theta": 30.0}
+MODERN |= {"cls_token_id": None, "sep_token_id": None}
+BIASED = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "classifier_bias": True}
 LABELS = {"id2label": dict(enumerate("abc"))}
 CASES = {
     "gpt2": ("next_token", GPT),
@@ -46,14 +49,17 @@ CASES = {
     "distilbert": ("masked_token", DISTIL),
     "xlm-roberta": ("masked_token", USUAL | {"num_hidden_layers": 1}),
     "mpnet": ("masked_token", USUAL),
+    "modernbert": ("masked_token", MODERN),
     "t5": ("seq2seq", T5),
     "t5 gated": ("seq2seq", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "gpt2 classifier": ("classification", GPT | LABELS | {"n_layer": 1}),
     "bert classifier": ("classification", USUAL | LABELS | {"num_hidden_layers": 1}),
     "roberta classifier": ("classification", USUAL | LABELS | {"num_hidden_layers": 1}),
     "distilbert classifier": ("classification", DISTIL | LABELS),
+    "modernbert classifier": ("classification", MODERN | LABELS | {"classifier_pooling": "mean"}),
     "gemma3_text classifier": ("classification", GROUPED | GEMMA | LABELS),
     "bert tagger": ("token_classification", USUAL | LABELS | {"num_hidden_layers": 1}),
+    "modernbert tagger": ("token_classification", MODERN | LABELS | BIASED),
     "gpt2 tagger": ("token_classification", GPT | LABELS | {"n_layer": 1}),
     "qwen2 tagger": ("token_classification", GROUPED | LABELS | {"num_hidden_layers": 1}),
 }

@@ -46,6 +46,7 @@ SMALL = {
     "distilbert": ("masked_token", DISTIL),
     "xlm-roberta": ("masked_token", USUAL),
     "mpnet": ("masked_token", USUAL),
+    "modernbert": ("masked_token", USUAL | {"num_hidden_layers": 2, "local_attention": 2}),
     "t5": ("seq2seq", T5),
     "vit": ("pictures", USUAL | {"image_size": 4, "patch_size": 2}),
 }
@@ -64,8 +65,14 @@ OTHER |= {"num_return_sequences": 1, "bad_words_ids": [[3]], "hidden_act": "relu
 OTHER |= {"layer_types": ["full_attention"], "hidden_activation": "relu"}
 OTHER |= {"rope_local_base_freq": 3.0, "cache_implementation": "static", "num_channels": 1}
 OTHER |= {"pooler_act": "relu", "final_logit_softcapping": 2.0}
+OTHER |= {"classifier_activation": "relu", "classifier_pooling": "mean", "norm_eps": 0.5}
+OTHER |= {"global_rope_theta": 3.0, "local_rope_theta": 3.0}
 # Gemma 3's source has its model for pictures too, which reads these of another config.
 OF_PICTURES = {"vision_config", "text_config", "mm_tokens_per_image", "image_token_id"}
+# ModernBERT's keys in Transformers 4, which wrote the published files.
+AS_PUBLISHED = {"layer_types": None, "rope_parameters": None, "global_attn_every_n_layers": 2}
+AS_PUBLISHED |= {"global_rope_theta": 3.0, "local_rope_theta": 50.0}
+AS_PUBLISHED |= {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}
 TOKENS = np.array([[5, 1, 7, 2, 9, 3, 1, 1]])  # 1 is the pad token
 PICTURE = np.random.default_rng(0).standard_normal((1, 3, 4, 4), "f")
 
@@ -171,6 +178,8 @@ def test_every_key_of_transformers_is_honoured_refused_or_cannot_matter(family, 
         ("gpt2", {"num_attention_heads": 4}),
         ("roberta", {}),
         ("t5", {"dense_act_fn": "silu"}),
+        ("mpnet", {"pad_token_id": 2}),
+        ("modernbert", AS_PUBLISHED),
     ],
 )
 def test_settings_that_override_others_and_their_export(family, changes, tmp_path):
@@ -197,18 +206,22 @@ SPEEDRUN |= {"embedding_norm": True, "rope_base": 50.0, "tied_head": False, "sof
         ("gpt2", SPEEDRUN, "nanochat"),
         ("llama", {"qk_norm": True, "activation": "relu2"}, "qwen3"),
         ("llama", {"window": 3}, "mistral"),
+        ("mpnet", {}, "mpnet"),
+        ("modernbert", {}, "modernbert"),
+        ("modernbert", {"window": 3, "rope_base": 50.0}, "modernbert"),
     ],
 )
 def test_a_model_from_scratch_is_exported_as_a_family_that_has_its_block(
     family, options, model_type, tmp_path
 ):
-    a = from_scratch(ModelConfig(2, 16, 2, 1, 16, 12, family=family, **options))
+    kv_heads = 1 if "kv_heads" in FAMILIES[family].options else None
+    a = from_scratch(ModelConfig(2, 16, 2, kv_heads, 16, 12, family=family, **options))
     rng = np.random.default_rng(0)
     weights = {k: rng.normal(0, 0.3, x).astype("f") for k, x in weight_shapes(a).items()}
     write_folder(
         ModelSource("", a, lambda _: dict(weights), None, {}, Usage()), "hf", tmp_path / "out"
     )
-    want = their_logits(tmp_path / "out", "next_token")
+    want = their_logits(tmp_path / "out", SMALL[model_type][0])
     np.testing.assert_allclose(logits_of(a, weights, TOKENS), want, atol=1e-4)
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == model_type
 
@@ -221,6 +234,8 @@ def test_a_model_from_scratch_is_exported_as_a_family_that_has_its_block(
         ("nanochat", "window", 3),
         ("nanochat", "bias", True),
         ("bert", "qk_norm", True),
+        ("bert", "activation", "relu"),  # Transformers' head would have it too
+        ("modernbert", "gated", False),
         ("bloom", "activation", "relu"),
         ("llama", "positions", "alibi"),
     ],
@@ -260,9 +275,18 @@ def test_a_second_token_embedding_is_refused(tmp_path):
         ModelSource.from_hub(str(tmp_path))
 
 
-@pytest.mark.parametrize(("family", "places"), [("gpt2", [3, 7]), ("roberta", [0, 4])])
-def test_packed_texts_with_pad_tokens_are_classified_as_alone(family, places, tmp_path):
-    save(tmp_path, family, "classification")
+@pytest.mark.parametrize(
+    ("family", "places", "settings"),
+    [
+        ("gpt2", [3, 7], {}),
+        ("roberta", [0, 4], {}),
+        ("mpnet", [0, 4], {}),
+        ("modernbert", [0, 4], {"classifier_pooling": "cls"}),
+        ("modernbert", [0, 4], {"classifier_pooling": "mean"}),
+    ],
+)
+def test_packed_texts_with_pad_tokens_are_classified_as_alone(family, places, settings, tmp_path):
+    save(tmp_path, family, "classification", **settings)
     tokens, segments = np.array([[5, 1, 7, 1, 9, 1, 3, 4]]), np.repeat([[1, 2]], 4, axis=1)
     packing = {"segments": jax.numpy.array(segments), "gather_positions": np.array([places])}
     got = our_logits(tmp_path, tokens, **packing)

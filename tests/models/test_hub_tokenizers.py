@@ -66,6 +66,7 @@ KINDS = {  # the model's type, the tokenizer's class, and its tokenizer.json
     "t5": ("t5", None, spec(UNIGRAM, pre_tokenizer=METASPACE)),
     "xlm-roberta": ("xlm-roberta", None, spec(UNIGRAM, pre_tokenizer=METASPACE)),
     "multilingual bert": ("bert", "XLMRobertaTokenizer", spec(UNIGRAM, pre_tokenizer=METASPACE)),
+    "modernbert": ("modernbert", "BertTokenizer", BYTE_BPE),  # a class that is passed over
     "mpnet": (
         "mpnet",
         None,

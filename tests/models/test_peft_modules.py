@@ -50,6 +50,7 @@ BASES = {
     "distilbert": ("masked_token", USUAL | {"hidden_dim": 24}),
     "xlm-roberta": ("masked_token", WIDE),
     "mpnet": ("masked_token", WIDE),
+    "modernbert": ("masked_token", WIDE | {"num_hidden_layers": 2, "classifier_pooling": "mean"}),
     "vit": ("pictures", WIDE | {"image_size": 4, "patch_size": 2, "num_labels": 5}),
 }
 LABELS = {"classification": tuple("abc"), "regression": ("score",)}
@@ -285,8 +286,9 @@ def test_a_classifier_with_no_task_type(family, task, modules, names_its_class, 
     assert task_of(assert_read_and_written_back(adapter, task).architecture).name == task
 
 
-def test_a_head_that_could_be_of_two_kinds_is_refused(tmp_path):
-    adapter = save_adapter(tmp_path, "bert", "token_classification")
+@pytest.mark.parametrize(("family", "modules"), [("bert", None), ("modernbert", ["head"])])
+def test_a_head_that_could_be_of_two_kinds_is_refused(family, modules, tmp_path):
+    adapter = save_adapter(tmp_path, family, "token_classification", modules_to_save=modules)
     edit(adapter / "adapter_config.json", task_type=None)
     with pytest.raises(UserError, match="whole texts or each token; set task_type"):
         ModelSource.from_hub(str(adapter))

@@ -15,6 +15,7 @@ from sunformer.checkpoints.workdir import read_metrics
 from sunformer.errors import UserError
 from sunformer.jobs.prepare import prepare
 from sunformer.jobs.train import train
+from sunformer.models.families import FAMILIES
 from sunformer.training import snapshot
 from sunformer.training.trainer import make_trainer
 from sunformer.trees import by_name
@@ -30,6 +31,12 @@ MODELS = {
     "classifier": {"model__family": "distilbert", "data__label_column": "label"},
     "gemma3": {"model__family": "gemma3", "model__kv_heads": 2},
     "several": {"model__family": "bert", "data__label_column": "several", "data__pair_column": "b"},
+    "mpnet": {"model__family": "mpnet"},
+    "modernbert": {
+        "model__family": "modernbert",
+        "model__window": 3,
+        "data__label_column": "label",
+    },
     "t5": {"model__family": "t5"},
     "nanochat": {"model__family": "nanochat", "model__softcap": 2.0, "model__window": 5},
 }
@@ -91,17 +98,21 @@ def assert_same_gradient(got, want):
         pytest.param("several", on(data=2, sequence=2), marks=SLOW),
         pytest.param("gemma3", on(tensor=2, sequence=2), marks=SLOW),
         pytest.param("nanochat", on(tensor=2, sequence=2), marks=SLOW),
+        pytest.param("mpnet", on(tensor=2), marks=SLOW),
+        pytest.param("modernbert", on(tensor=2, sequence=3), marks=SLOW),
         pytest.param("t5", on(data=2, tensor=4, fsdp=True), marks=SLOW),
     ],
     ids=lambda x: (
         x if isinstance(x, str) else ",".join(f"{k.split('__')[1]}={v}" for k, v in x.items())
     ),
 )
-def test_loss_and_gradient_match_one_device(small_config, tmp_path, model, mesh):
+def test_loss_and_gradient_match_one_device(small_config, tmp_path, monkeypatch, model, mesh):
     same = {"model__heads": 4, "model__dropout": 0.1, "data__validation_fraction": 0.01} | MODELS[
         model
     ]
-    if model in ("classifier", "several"):
+    if model == "modernbert":  # as the published ones do
+        monkeypatch.setitem(FAMILIES[model].traits, "classifier_pooling", "mean")
+    if "data__label_column" in same:
         rows = (
             {"text": str(n**3), "b": "x", "label": n % 3, "several": [n % 3, 5]} for n in range(99)
         )

@@ -14,6 +14,7 @@ from sunformer.models.families import (
     gptj,
     llama,
     mistral,
+    modernbert,
     mpnet,
     nanochat,
     qwen2,
@@ -42,6 +43,7 @@ FAMILIES = {
     "xlm-roberta": xlm_roberta.FAMILY,
     "distilbert": distilbert.FAMILY,
     "mpnet": mpnet.FAMILY,
+    "modernbert": modernbert.FAMILY,
     "vit": vit.FAMILY,
 }
 # Each family's name, by `model_type` in config.json.

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from sunformer.errors import UserError
 from sunformer.json_settings import checked, without
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import llama, qwen3
@@ -19,20 +18,16 @@ from sunformer.models.positions import ROPE_BASE
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:
-    def frequencies(kind: str, key: str, base: float, scaling: HubConfig) -> tuple[float, ...]:
-        parameters = checked(checked(stored, "rope_parameters", {}), kind, {"rope_type": "default"})
-        rope = {"rope_theta": checked(stored, key, base)} | parameters | scaling
-        return tuple(llama.rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
-
-    given = checked(stored, "rope_parameters", {})
-    if given and not any("attention" in x for x in given):
-        raise UserError("rope_parameters must be given for full_attention and sliding_attention")
     every = checked(stored, "sliding_window_pattern", 6)
     scaling = checked(stored, "rope_scaling", {})
+    full = {"rope_theta": checked(stored, "rope_theta", 1e6)}
+    sliding = {"rope_theta": checked(stored, "rope_local_base_freq", ROPE_BASE)}
     return {
         "full_layers": full_layers(stored, fields["layers"], lambda n: (n + 1) % every == 0),
-        "frequencies": frequencies("full_attention", "rope_theta", 1e6, scaling),
-        "window_frequencies": frequencies("sliding_attention", "rope_local_base_freq", 1e4, {}),
+        "frequencies": llama.layer_frequencies(stored, fields, "full_attention", full, scaling),
+        "window_frequencies": llama.layer_frequencies(
+            stored, fields, "sliding_attention", sliding, {}
+        ),
     }
 
 

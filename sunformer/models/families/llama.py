@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from sunformer.errors import UserError
 from sunformer.json_settings import checked, require, without
 from sunformer.models.architecture import Architecture
 from sunformer.models.families.family import (
@@ -43,6 +44,20 @@ def rope_frequencies(rope: HubConfig, head_size: int, context: int | None) -> np
     turns = plain * checked(rope, _ORIGINAL_CONTEXT, context) / (2 * math.pi)
     smooth = np.clip((turns - low) / (high - low), 0, 1)
     return plain * (smooth + (1 - smooth) / factor)
+
+
+def layer_frequencies(
+    stored: HubConfig, fields: Fields, kind: str, defaults: HubConfig, scaling: HubConfig
+) -> tuple[float, ...]:
+    """Returns RoPE's frequencies for one of the `layer_types`, where each has its own parameters.
+
+    Its entry in `rope_parameters` overrides `defaults`, and `scaling` overrides both.
+    """
+    given = checked(stored, "rope_parameters", {})
+    if given and not any("attention" in x for x in given):
+        raise UserError("rope_parameters must be given for full_attention and sliding_attention")
+    rope = defaults | checked(given, kind, {"rope_type": "default"}) | scaling
+    return tuple(rope_frequencies(rope, fields["head_size"], fields["context"]).tolist())
 
 
 def _read(stored: HubConfig, fields: Fields) -> Fields:

@@ -252,7 +252,7 @@ def _saved_head(
                 return kind
     if a.causal:  # only its tagger has a bias
         return tagger if hub_names(tagger, "head/projection/bias")[0] in whole else pooled
-    if hub_names(pooled, "head/dense/kernel")[0] in whole:
+    if not a.shared_transform and hub_names(pooled, "head/dense/kernel")[0] in whole:
         return pooled
     if a.labels:
         return pooled if a.pools else tagger

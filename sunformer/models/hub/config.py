@@ -212,6 +212,8 @@ def _lost_setting(a: Architecture, original: HubConfig) -> str | None:
     read = read_architecture(_written(a, original))
     if setting := _lost_structure(a, read):
         return setting
+    if a.head_activation != read.head_activation:
+        return "activation"
     for number in range(a.layers):
         ours, theirs = a.of_layer(number), read.of_layer(number)
         if ours.window != theirs.window:

@@ -57,7 +57,8 @@ def hub_names(a: Architecture, parameter: str, prefix: str = "") -> list[str]:
 def _head_names(a: Architecture) -> dict[str, str]:
     family = FAMILIES[a.family]
     if a.per_token:
-        return {"head/projection": family.tagger[1] if family.tagger else "classifier"}
+        last = {"head/projection": family.tagger[1] if family.tagger else "classifier"}
+        return family.classifier | last if a.shared_transform else last
     return family.classifier
 
 
