@@ -7,10 +7,14 @@ from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.inference.generation import generate
 from sunformer.inference.model import Model, load_model
+from sunformer.jobs.calibrate import calibrate_policy
+from sunformer.jobs.embed import embed
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict
+from sunformer.jobs.sweep import sweep
 from sunformer.jobs.train import train
+from sunformer.jobs.user_hooks import flat_metrics
 from sunformer.models.attention import MultiHeadAttention, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.block import Block

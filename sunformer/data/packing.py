@@ -40,6 +40,7 @@ class Collator:
     causal: bool
     lookahead: ClassVar[int] = 0  # tokens at an example's end that are only targets
     has_branches: ClassVar[bool] = False  # it fills `Packing.branches`
+    splits_examples: ClassVar[bool] = False  # into segments, each begun by a scored token
 
     def fill(self, row: Row, examples: Sequence[Example], targets: np.ndarray) -> None:
         """Writes the examples, and their labels' targets, into a row of zeros."""
@@ -104,15 +105,28 @@ class Packed:
         T = self.lengths[: bounds[-1]].astype(float)
         S = self.source_lengths[: bounds[-1]].astype(float)
         predictions = self.collator.predictions(T, np.diff(self.label_bounds[: len(T) + 1]))
-        pairs = T * (T + 1) / 2 if self.collator.causal else T * T
+        spans = self._segment_lengths(len(T)).astype(float)
+        pairs = spans * (spans + 1) / 2 if self.collator.causal else spans * spans
         per_batch = self.rows / (len(bounds) - 1)
         return Work(*(x.sum() * per_batch for x in (T, pairs, predictions, S, S * S, T * S)))
+
+    def _segment_lengths(self, count: int) -> np.ndarray:
+        """Returns the length of each segment of the first `count` examples."""
+        if not self.collator.splits_examples:
+            return self.lengths[:count]
+        is_first = np.concatenate([self._example(n).scored for n in range(count)])
+        return np.diff(np.flatnonzero(is_first), append=len(is_first))
 
     def get_batch(self, seed: int, step: int, share: range | None = None) -> Batch:
         indices = step_indices(seed, step, self.rows, self.row_count).tolist()
         rng = np.random.default_rng([seed, step])
         keys = rng.integers(2**32, size=(self.rows, 2), dtype=np.uint32)
         return self._batch(indices, keys, share)
+
+    def tokens_in(self, seed: int, step: int) -> int:
+        rows = step_indices(seed, step, self.rows, self.row_count)
+        examples = np.concatenate([np.arange(*self.bounds[row : row + 2]) for row in rows])
+        return int(self.lengths[examples].sum() + self.source_lengths[examples].sum())
 
     def eval_batches(
         self, rows: int, share: range | None = None, first: int = 0
@@ -213,7 +227,7 @@ def pack(
     limits = [seq_len if full_rows and x else x for x in limits]
     limits = [max(limit, int(x.max())) for limit, x in zip(limits, sizes, strict=True)]
 
-    row_ids = _first_fit(sizes, limits, len(members) if full_rows else batch_size)
+    row_ids = first_fit(sizes, limits, len(members) if full_rows else batch_size)
     order = np.argsort(row_ids, kind="stable")
     bounds = np.append(0, np.cumsum(np.bincount(row_ids)))
     row_count = len(bounds) - 1
@@ -243,7 +257,7 @@ def pack(
     )
 
 
-def _first_fit(
+def first_fit(
     sizes: tuple[np.ndarray, np.ndarray], limits: list[int], max_examples: int
 ) -> np.ndarray:
     """Assigns each example to the oldest open row with room, or a new one (first-fit packing)."""

@@ -1,7 +1,10 @@
 """Reads a source as records: a text or a chat, perhaps with a pair, a target or labels."""
 
+import datetime
 import itertools
+import numbers
 import re
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -10,15 +13,17 @@ from typing import Any, NamedTuple
 from sunformer.data import readers, templates
 from sunformer.data.columns import CHATS, ColumnRequest, ColumnRoles, column_key, tagged_words
 from sunformer.data.conll import conll_rows
+from sunformer.data.in_memory import Table
 from sunformer.data.labels import clean_label, is_missing
 from sunformer.data.messages import Messages, read_messages, read_tools
-from sunformer.data.parquet import class_names, parquet_rows
+from sunformer.data.parquet import class_names, ids_to_names, parquet_rows, stored_class_names
 from sunformer.data.readers import Notes
 from sunformer.data.sources import IMAGE, Source
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 
 _NOT_TEXT = (dict, list, bytes)
+_SCALARS = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 _SEARCHED_ROWS = 256  # for one that has a label
 _MAX_KEYS = 1024  # whose spellings are remembered
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -96,18 +101,41 @@ def read_rows(
         raise UserError(f"{source.name} is shards of tokens, and this needs text")
     if format in ("csv", "tsv"):
         return readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
+    names_classes = source.names_classes and not source.config.label_names
     if format == "parquet":
-        names_classes = source.names_classes and not source.config.label_names
         return parquet_rows(path, wanted, names_classes=names_classes)
     if format == "conll":
         return conll_rows(path, wanted)
-    return _with_empty_lists(_with_one_spelling(readers.json_rows(path)), wanted, notes)
+    if source.table is None:
+        rows = readers.json_rows(path)
+    elif names_classes and source.table.metadata:
+        rows = _with_class_names(source.table, wanted)
+    else:
+        rows = source.table.rows()
+    return _with_empty_lists(_with_one_spelling(rows), wanted, notes)
+
+
+def _stored_classes(table: Table, wanted: ColumnRequest) -> tuple[str, list[str]]:
+    """Returns the labels' column, and any names that an Arrow schema has for its classes."""
+    _, _, first = next(table.rows())
+    column = wanted.label_among(tuple(first)) or ""
+    return column, stored_class_names(table.metadata, column) or []
+
+
+def _with_class_names(table: Table, wanted: ColumnRequest) -> Iterator[readers.Row]:
+    column, classes = _stored_classes(table, wanted)
+    for where, number, row in table.rows():
+        if classes:
+            row[column] = ids_to_names(row[column], classes)
+        yield where, number, row
 
 
 def has_class_names(source: Source, labels: Sequence[str]) -> bool:
-    """Returns whether a model's labels, even if numeric, are the Parquet files' class names."""
+    """Returns whether a model's labels, even if numeric, are the class names in a schema."""
     tables = [path for path, format in source.files.items() if format == "parquet"]
     names = set(class_names(tables[0], column_request(source))) if tables else set()
+    if source.table:
+        names = set(_stored_classes(source.table, column_request(source))[1])
     return bool(names) and (names <= set(labels) or names >= set(labels))
 
 
@@ -239,18 +267,18 @@ def _record(
     if label and isinstance(listed := row[label], list):
         labels = tuple(map(_label, listed))
     if fields:
-        cells = {field: None if x == label else _text(x, row[x]) for field, x in fields.items()}
+        cells = {field: None if x == label else cell_text(x, row[x]) for field, x in fields.items()}
     if column is None:
         values = {field: cell for field, cell in (cells or {}).items() if cell is not None}
         is_blank = values and not any(map(str.strip, values.values()))
         text: str | Messages = "" if is_blank else templates.fill(template, values)
     elif isinstance(cell := row[column], list) and _are_words(cell, labels):
-        words = tuple(_text(column, word) for word in cell)
+        words = tuple(cell_text(column, word) for word in cell)
         text = " ".join(words)
     elif is_chat(column, cell):
-        text = _chat(cell, _text(system, row[system]) if system else "")
+        text = _chat(cell, cell_text(system, row[system]) if system else "")
     else:
-        text = _text(column, cell)
+        text = cell_text(column, cell)
     return Record(
         where,
         text,
@@ -259,7 +287,7 @@ def _record(
         cells,
         number,
         {name: row[name] for name in extra},
-        None if pair is None else _text(pair, row[pair]),
+        None if pair is None else cell_text(pair, row[pair]),
         labels,
         words,
         read_tools(row[tools]) if tools and isinstance(text, list) else None,
@@ -276,7 +304,7 @@ def with_answer(record: Record, column: str) -> Record:
     if isinstance(cell, list | dict) and cell != []:
         answer = _chat([cell] if isinstance(cell, dict) else cell, "")
     else:
-        text = _text(column, None if cell == [] else cell)
+        text = cell_text(column, None if cell == [] else cell)
         if _SPELLED_CHAT.match(text):
             raise UserError(f"column {column!r} has a chat inside a string; save it as JSON Lines")
         if isinstance(record.text, str):
@@ -325,9 +353,9 @@ def _line_records(path: Path, targets: Path | None, notes: Notes) -> Iterator[Re
             )
 
 
-def _text(column: str, cell: object) -> str:
+def cell_text(column: str, cell: object) -> str:
     """Converts a cell to a validated string. None and NaN become empty."""
-    if isinstance(cell, _NOT_TEXT):
+    if cell is not None and not isinstance(cell, _SCALARS):
         raise UserError(f"column {column!r} must hold text, and has a {type(cell).__name__}")
     text = "" if cell is None or cell != cell else str(cell)  # NaN is how pandas writes nothing
     if len(text) > readers.MAX_CHARACTERS:
@@ -341,7 +369,7 @@ def _target(column: str, cell: object) -> str:
     """Converts a target cell to text. After a chat, it may be a list of one assistant's message."""
     if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):
         cell = cell[0].get("content") if cell[0].get("role") == "assistant" else cell
-    return _text(column, cell)
+    return cell_text(column, cell)
 
 
 def _label(cell: object) -> str:
@@ -350,7 +378,7 @@ def _label(cell: object) -> str:
         cell = int(cell) if cell.is_integer() else cell
     if isinstance(cell, _NOT_TEXT):
         return ""
-    return clean_label(_text("label", cell))
+    return clean_label(cell_text("label", cell))
 
 
 def is_chat(column: str, cell: object) -> bool:
@@ -367,4 +395,4 @@ def _chat(cell: object, system: str) -> Messages:
     messages = read_messages(cell)
     if system.strip() and not any(x["role"] == "system" for x in messages):
         messages = [{"role": "system", "content": system}, *messages]
-    return [x | {"content": _text("content", x["content"])} for x in messages]
+    return [x | {"content": cell_text("content", x["content"])} for x in messages]

@@ -13,6 +13,7 @@ from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, without_head
+from sunformer.models.hub.sentence_files import as_embedder
 from sunformer.tasks.registry import task_of
 from sunformer.training.parts import CustomParts
 
@@ -60,6 +61,8 @@ def require_same_outputs(config: Config, a: Architecture, teacher: ModelSource |
     if not teacher:
         return
     theirs, who = teacher.architecture, f"the teacher {teacher.name}"
+    if a.embeds:
+        theirs = _as_embedder(teacher, a)
     task, taught = task_of(a), task_of(theirs)
     if task.name != taught.name:
         remedy = "fine-tune it on this data first"
@@ -79,6 +82,21 @@ def require_same_outputs(config: Config, a: Architecture, teacher: ModelSource |
             f"{who} reads at most {theirs.context} tokens, and model.seq_len is "
             f"{config.model.seq_len}; lower that"
         )
+
+
+def _as_embedder(teacher: ModelSource, a: Architecture) -> Architecture:
+    """Pools the teacher as its files say, and refuses it if it expects other prompts."""
+    try:
+        theirs = as_embedder(teacher.architecture, teacher.hub_files)
+    except UserError as error:
+        raise UserError(f"train.teacher: {error}") from None
+    query, document = theirs.search_prompts
+    if a.search_prompts != (query, document):
+        raise UserError(
+            f"the teacher {teacher.name} has other prompts than the student; set "
+            f"data.query_prompt={query!r} and data.document_prompt={document!r}"
+        )
+    return theirs
 
 
 def _open(field: str, name: str) -> ModelSource:

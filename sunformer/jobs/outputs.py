@@ -8,9 +8,10 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, TextIO
 
 from sunformer.checkpoints.model_source import ModelSource
+from sunformer.checkpoints.sweep_file import SWEEP_FILE
 from sunformer.checkpoints.workdir import refuse_overwriting, to_json_text
 from sunformer.data.sources import Source
 from sunformer.errors import UserError, argument
@@ -27,6 +28,8 @@ _MODEL_FILES = (
     "chat_template.*",
     "generation_config.json",
     "merges.txt",
+    "modules.json",
+    "*sentence*.json",
     "preprocessor_config.json",
     "special_tokens_map.json",
     "sunformer.json",
@@ -47,7 +50,7 @@ def inputs_of(model: ModelSource, source: Source, policy: object = None) -> Inpu
     if code := getattr(block, "__file__", None):
         files.append(Path(code))
     return {
-        "data": [*source.files, *source.targets],
+        "data": [] if source.table else [*source.files, *source.targets],
         "model": [*model.files, *files],
         "policy": [Path(policy).expanduser()] if isinstance(policy, str | os.PathLike) else [],
     }
@@ -65,6 +68,8 @@ def out_file(out: PathName, inputs: Inputs) -> Path:
             if any(file.exists() and path.samefile(file) for file in files):
                 raise UserError(f"{given} would overwrite {argument(name)}; choose another file")
     refuse_overwriting(path)
+    if target.name == SWEEP_FILE and target.exists():
+        raise UserError(f"{given} lists the runs of a sweep; choose another file")
     for file in (path, target):
         is_in_a_model = any((file.parent / name).is_file() for name in _CONFIGS)
         if is_in_a_model and file.exists() and any(map(file.match, _MODEL_FILES)):
@@ -99,7 +104,7 @@ def writing(path: Path) -> Iterator[IO[str]]:
             yield whole
             whole.seek(0)
             with _open(target) as file:
-                shutil.copyfileobj(whole, file)
+                shutil.copyfileobj(whole.buffer, file.buffer)
     else:
         with replacing(target) as file:
             yield file
@@ -111,7 +116,7 @@ def print_summary(summary: JsonObject, out: PathName) -> None:
     print(to_json_text(summary), file=sys.stderr if is_taken else sys.stdout)
 
 
-def _open(file: Path | int) -> IO[str]:
+def _open(file: Path | int) -> TextIO:
     return open(file, "w", encoding="utf-8", errors="backslashreplace")  # noqa: PTH123
 
 

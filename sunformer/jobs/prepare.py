@@ -14,8 +14,7 @@ from sunformer.checkpoints.restoring import model_in_checkpoint, saved_config
 from sunformer.checkpoints.tokenizers import read_preprocessor
 from sunformer.config.fields import MOST_STEPS, Config, ModelConfig
 from sunformer.config.files import updated
-from sunformer.config.tables import parse_table, table_text
-from sunformer.data import bpe, corpora
+from sunformer.data import bpe
 from sunformer.data.arrays import Columns, array_dataset
 from sunformer.data.batches import Windows
 from sunformer.data.cache import Tokenized
@@ -29,16 +28,17 @@ from sunformer.data.preprocessors import Preprocessor
 from sunformer.data.records import refuse_fields
 from sunformer.data.running_text import read_corpus, stream_dataset
 from sunformer.data.sources import Source, open_images, open_source
-from sunformer.data.splits import open_splits, require_class_folders
+from sunformer.data.splits import Tables, open_splits, require_class_folders
 from sunformer.data.tokenizers import ByteTokenizer
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
 from sunformer.jobs import defaults, mixing, other_models, rereading
 from sunformer.jobs.adapting import with_adapters
+from sunformer.jobs.paths import with_absolute_paths
 from sunformer.jobs.pretrained import ROUTING, with_pretrained_shape
-from sunformer.jobs.tokenizing import absolute_name, choose_tokenizer, stored_tokenizer
+from sunformer.jobs.tokenizing import choose_tokenizer, stored_tokenizer
 from sunformer.models.adapters import LORA_NAMES, init_lora
-from sunformer.models.architecture import Architecture
+from sunformer.models.architecture import Architecture, without_head
 from sunformer.models.families import family_of, from_scratch
 from sunformer.models.hub.weights import Weights
 from sunformer.parallel.route import Route
@@ -107,9 +107,9 @@ def prepare(
     if parts.data is not None:
         job = _from_arrays(config, origin, parts.data, parts.validation_data)
     elif (origin.architecture if origin else family_of(config.model)).reads_images:
-        job = _from_images(config, origin, saved, teacher)
+        job = _from_images(config, origin, saved, parts.tables, teacher)
     else:
-        job = _from_files(config, origin, saved, teacher)
+        job = _from_files(config, origin, saved, parts.tables, teacher)
     if saved and job.architecture.experts:  # before version 4, the default was another
         scale = Architecture.from_json(saved.info["architecture"]).gate_scale
         job = job._replace(architecture=dataclasses.replace(job.architecture, gate_scale=scale))
@@ -132,7 +132,7 @@ def prepare(
             else defaults.validation_interval(train, job.dataset)
         )
         train = dataclasses.replace(train, eval_every=interval)
-    config = _with_absolute_paths(dataclasses.replace(job.config, train=train))
+    config = with_absolute_paths(dataclasses.replace(job.config, train=train))
     has_labels = parts.model is None and job.architecture.labels
     if config.optimizer.head_learning_rate and not has_labels:
         raise UserError("optimizer.head_learning_rate needs a head with labels; leave it unset")
@@ -154,6 +154,7 @@ def _from_arrays(
     config: Config, origin: ModelSource | None, data: Columns, validation_data: Columns | None
 ) -> Job:
     config, a = sketch_job(config, origin)
+    a = without_head(a) if a.embeds else a
     a = dataclasses.replace(a, custom_task=None)  # the objective takes its place
     tokenizer = (origin and origin.tokenizer) or ByteTokenizer()
     sizes = config.train.batch_size, config.model.seq_len
@@ -165,6 +166,7 @@ def _from_images(
     config: Config,
     origin: ModelSource | None,
     saved: Checkpoint | None,
+    tables: Tables,
     teacher: ModelSource | None,
 ) -> Job:
     if config.data.mixture or config.data.validation_tokens:
@@ -175,14 +177,14 @@ def _from_images(
     own = origin.tokenizer if origin else teacher and teacher.tokenizer
     preprocessor = own if isinstance(own, Preprocessor) else read_preprocessor(a)
     other_models.require_same_inputs(config, a, preprocessor, teacher)
-    sources = open_splits(config.data, open_images, is_resumed=saved is not None)
+    sources = open_splits(config.data, open_images, is_resumed=saved is not None, tables=tables)
     for source in [] if saved else sources:
         require_class_folders(source)
     parts = [decode(source, preprocessor, task.label) for source in sources]
     a = task.with_head(rereading.with_saved_head(a, saved), parts, config.data.exact_labels)
     other_models.require_same_outputs(config, a, teacher)
     targets = [task.targets(part.labels, a) for part in parts]
-    config = _with_batch_size(config, saved, len(targets[0]))
+    config = _with_batch_size(config, saved, task, len(targets[0]))
     rows = config.train.batch_size
     dataset = image_dataset(sources[0], preprocessor, parts, targets, a.labels, rows)
     job = Job(config, a, _with_class_weights(dataset, config, task, a), origin)
@@ -193,6 +195,7 @@ def _from_files(
     config: Config,
     origin: ModelSource | None,
     saved: Checkpoint | None,
+    tables: Tables,
     teacher: ModelSource | None,
 ) -> Job:
     model = (
@@ -203,10 +206,10 @@ def _from_files(
     )
     sketch = other_models.with_teachers_labels(sketch, teacher)
     if config.data.mixture:
-        name, entries = mixing.open_mixture(config, sketch)
+        name, entries = mixing.open_mixture(config, sketch, tables)
         config, splits = updated(config, {"task": name}), [entry.sources for entry in entries]
     else:
-        config, sources = _task_and_sources(config, sketch, saved)
+        config, sources = _task_and_sources(config, sketch, saved, tables)
         entries, splits = [], [sources]
     task = task_named(config.task)
     if not saved:
@@ -226,6 +229,7 @@ def _from_files(
     model = dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size)
     a = sketch if origin else from_scratch(model, tokenizer.special_ids.get("pad", 0))
     a = other_models.with_teachers_labels(a, teacher)
+    a = _with_prompts(task.for_model(a, origin.hub_files if origin else {}), config, task)
     a = with_adapters(a, model)  # before the tokens, which may take long
     other_models.require_same_inputs(config, a, tokenizer, teacher)
     a = dataclasses.replace(a, **{x: getattr(model, x) for x in _FREE})
@@ -233,7 +237,9 @@ def _from_files(
     if prints_date(tokenizer):
         date = rereading.rules_of(saved, config).get("date") or datetime.date.today().isoformat()
     data = config.data
-    encoder = Encoder(tokenizer, model.seq_len, data.template, data.completion_only, date)
+    encoder = Encoder(
+        tokenizer, model.seq_len, data.template, data.completion_only, date, a.search_prompts
+    )
 
     if is_stream:
         a = _with_head(task, a, [], config, saved)
@@ -246,6 +252,20 @@ def _from_files(
     job = Job(dataclasses.replace(config, model=model), a, dataset, origin)
     other_models.require_same_outputs(job.config, a, teacher)
     return job._replace(rereads_data=rereading.is_corrected(saved, config, a, dataset, sources))
+
+
+def _with_prompts(a: Architecture, config: Config, task: Task) -> Architecture:
+    """Puts the prompts that the user set in place of the model's own."""
+    given = {"query": config.data.query_prompt, "document": config.data.document_prompt}
+    prompts = {name: text for name, text in given.items() if text is not None}
+    if prompts and not a.embeds:
+        raise UserError(
+            f"data.{next(iter(prompts))}_prompt is for embeddings, and the task is {task.name}; "
+            "use data.template"
+        )
+    replaced = ("passage", "corpus") if "document" in prompts else ()  # its other names
+    kept = {name: prompts["document"] if name in replaced else text for name, text in a.prompts}
+    return dataclasses.replace(a, prompts=tuple((kept | prompts).items()))
 
 
 def _with_head(
@@ -300,13 +320,16 @@ def _records(
     elif saved:
         seq_len = saved_config(saved).model.seq_len
         parts = tokenize(seq_len)
+    elif a.embeds and origin:
+        seq_len = origin.as_embedder().seq_len
+        parts = tokenize(seq_len)
     else:
         seq_len, parts = defaults.tokenize_to_fit(tokenize, a, config.train.batch_size)
     a = _with_head(task, a, parts, config, saved)
     if not saved:
         a = task.with_new_scale(a, origin.architecture if origin else None, parts[0])
 
-    config = _with_batch_size(config, saved, len(parts[0].entries))
+    config = _with_batch_size(config, saved, task, len(parts[0].entries))
     tokenizer = encoder.tokenizer
     targets = [task.targets(part.labels, a) for part in parts]
     collator = task.collator(a, tokenizer)
@@ -315,19 +338,21 @@ def _records(
     dataset = packed_dataset(
         sources[0], tokenizer, parts, targets, collator, *sizes, identity, per_row
     )
-    if defaults.has_open_length(config) and seq_len > ModelConfig.seq_len:
-        pieces = defaults.micro_batches(config, dataset.train.rows, dataset.train.length)
+    if defaults.has_open_length(config) and (seq_len > ModelConfig.seq_len or a.embeds):
+        shape = dataset.train.rows, dataset.train.length
+        pieces = defaults.micro_batches(config, *shape, task.couples_examples)
         config = updated(config, {"train.micro_batches": pieces})
     return config, a, dataset, seq_len
 
 
-def _with_batch_size(config: Config, saved: Checkpoint | None, examples: int) -> Config:
+def _with_batch_size(config: Config, saved: Checkpoint | None, task: Task, examples: int) -> Config:
     """Fills in train.batch_size if it is open. A resumed run keeps its own."""
     if not defaults.has_open_batch(config):
         return config
     if saved:
         return updated(config, {"train.batch_size": saved_config(saved).train.batch_size})
-    return updated(config, {"train.batch_size": defaults.batch_size(config.train.epochs, examples)})
+    size = defaults.batch_size(task.batch_size, config.train.epochs, examples)
+    return updated(config, {"train.batch_size": size})
 
 
 def _with_class_weights(dataset: Dataset, config: Config, task: Task, a: Architecture) -> Dataset:
@@ -342,18 +367,20 @@ def _with_class_weights(dataset: Dataset, config: Config, task: Task, a: Archite
 
 
 def _task_and_sources(
-    config: Config, sketch: Architecture, saved: Checkpoint | None
+    config: Config, sketch: Architecture, saved: Checkpoint | None, tables: Tables
 ) -> tuple[Config, list[Source]]:
     """Opens the training and any validation data. The config gains its task and its labels."""
     if saved:
         config = rereading.as_it_began(config, saved)
-    sources = open_splits(config.data, open_source, is_resumed=saved is not None)
+    sources = open_splits(config.data, open_source, is_resumed=saved is not None, tables=tables)
     if not saved or config.task == "auto" or config.task != saved_config(saved).task:
         task, first = choose_task(config.task, sketch, sources[0])
     else:
         task, first = task_named(config.task), sources[0]
     columns: JsonObject = {
         "label_column": first.config.label_column,
+        "pair_column": first.config.pair_column,
+        "target_column": first.config.target_column,
         "text_column": first.config.text_column or task.text_column,
     }
     config = updated(config, {"task": task.name} | {f"data.{k}": x for k, x in columns.items()})
@@ -415,23 +442,3 @@ def initial_state(job: Job, trainer: Trainer, weights: Weights | None = None) ->
     fresh = init_lora(trainer.model_def.shapes, trainer.config.train.seed) if job.origin else {}
     weights |= {name: x for name, x in fresh.items() if name not in weights}
     return trainer.init(weights, use_up=True)
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    data, changes = vars(config.data), {}
-    for field in ("path", "validation_path", "target_path", "validation_target_path"):
-        if data[field]:
-            changes[f"data.{field}"] = corpora.absolute(data[field])
-    if config.data.mixture:
-        weights = parse_table("data.mixture", config.data.mixture)
-        changes["data.mixture"] = table_text({corpora.absolute(k): x for k, x in weights.items()})
-        changes["data.path"] = ""  # so that config.json names no data that the run did not read
-    for field, name in (
-        ("data.tokenizer", config.data.tokenizer),
-        ("model.pretrained", config.model.pretrained),
-        ("train.teacher", config.train.teacher),
-        ("train.dpo_reference", config.train.dpo_reference),
-    ):
-        if name and absolute_name(name) != name:
-            changes[field] = absolute_name(name)
-    return updated(config, changes)

@@ -96,11 +96,15 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
         for field, (old, new) in changed("train").items()
         if field in _OF_THE_LOSS or (field in _FROZEN_MODELS and not (old and new))
     ]
-    if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
+    labels = job.dataset.labels_fingerprint
+    is_same = saved.info["data_sha256"] == job.dataset.fingerprint
+    is_same = is_same and saved.info.get("labels_sha256", labels) == labels
+    if not is_same and not job.rereads_data:
         task = [] if before.task in ("auto", config.task) else ["task"]
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
         contents = f"the text in data.{'mixture' if config.data.mixture else 'path'}"
         contents = "the arrays' contents" if config.data.arrays else contents
+        contents = "the records that were passed" if job.parts.tables else contents
         changes.append(f"data set ({fields or contents})")
     if config.train.epochs is not None:  # the place in the data follows from these and the step
         changes += [
@@ -163,6 +167,10 @@ class History:
     validation: JsonObject  # at the latest step, if there was one
     first_errors: dict[str, dict[str, float]]  # by format and layer, when first measured
     best: Best | None = None  # of the validations after step 0, which the metrics' log has
+    tokens_seen: float = 0  # NaN for a user's arrays, or if it began before checkpoints held that
+    # The latest step's record, until it is logged. A checkpoint has one if a signal cut that
+    # step's validation short, and the resumed run begins with it.
+    unlogged: JsonObject | None = None
 
     @classmethod
     def of(
@@ -188,6 +196,7 @@ class History:
             "scaling": _scaling_identity(trainer),
             "tokenizer": job.dataset.tokenizer.to_json(),
             "data_sha256": job.dataset.fingerprint,
+            "labels_sha256": job.dataset.labels_fingerprint,
             "data_rules": job.dataset.rules(),
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},
@@ -208,7 +217,9 @@ class History:
         seconds = info.get("seconds", math.nan) if saved else 0.0
         interval, validation = info.get("interval", (0.0, 0)), info.get("validation", val_loss)
         errors = {k.removesuffix("_error"): x for k, x in info.items() if k.endswith("_error")}
-        return cls(about, replaced, info.get("losses", []), seconds, interval, validation, errors)
+        kept = info.get("losses", []), seconds, interval, validation, errors
+        tokens = info.get("tokens_seen", math.nan) if saved else 0
+        return cls(about, replaced, *kept, tokens_seen=tokens, unlogged=info.get("unlogged"))
 
     def note_policy(self, trainer: Trainer) -> None:
         """Records the formats that a guarded run has come to, for its next checkpoint."""
@@ -253,9 +264,12 @@ class History:
 
     def info(self) -> JsonObject:
         kept = {x: getattr(self, x) for x in ("losses", "seconds", "interval", "validation")}
+        kept["tokens_seen"] = self.tokens_seen
         kept |= {
             f"{format}_error": errors for format, errors in self.first_errors.items() if errors
         }
+        if self.unlogged:
+            kept["unlogged"] = self.unlogged
         return self.about | kept | {"val_loss": self.validation.get("val_loss")}
 
 

@@ -7,7 +7,11 @@ from typing import Any, Literal
 ProblemType = (
     Literal["single_label_classification", "multi_label_classification", "regression"] | None
 )
-HEAD_FIELDS = ("labels", "per_token", "problem_type", "custom_task", "score_mean", "score_std")
+Pooling = Literal["mean", "cls", "lasttoken"]  # as sentence-transformers names them
+HEAD_FIELDS = (
+    *("labels", "per_token", "problem_type", "custom_task", "score_mean", "score_std"),
+    *("pooling", "normalizes", "prompts", "default_prompt"),
+)
 ADAPTER_FIELDS = ("adapted", "adapter_rank", "adapter_alpha", "adapter_dropout")
 
 
@@ -37,9 +41,11 @@ class Architecture:
     rms: bool = False  # RMSNorm in place of LayerNorm
     epsilon: float = 1e-5
     embedding_norm: bool = False
+    skips_first_norm: bool = False  # the first block's attention reads the embedding's norm
     final_norm: bool = True
     activation: str = "gelu"
     gated: bool = False  # a gated MLP: SwiGLU or GeGLU, by the activation
+    fused_gate: bool = False  # its gate and up projections are the halves of one layer
     scaled_scores: bool = True  # whether attention scores are scaled
     score_width: int | None = None  # they are scaled by this ** -0.5; by default, the head size
     head_norm: bool = False  # QK norm: of each head's query and key
@@ -62,6 +68,7 @@ class Architecture:
     frequencies: tuple[float, ...] = ()  # RoPE: radians per position, for each pair of features
     rope_base: float | None = None  # that a config chose, from which those come
     interleaved: bool = False  # RoPE: pairs are neighbours, and not half a rotation's width apart
+    relative_bias: bool = False  # T5's relative position bias, beside positions of another kind
     buckets: int = 32
     max_distance: int = 128
     window: int | None = None  # sliding window: a query sees keys less than this far away
@@ -78,6 +85,8 @@ class Architecture:
     head_bias: bool = False
     softcap: float | None = None  # logits over the vocabulary are softcap * tanh(logits / softcap)
     transform: str | None = None  # the activation of a dense layer and norm before the logits
+    shared_transform: bool = False  # a head with labels has those too, and no pooler
+    dense_bias: bool = True  # whether the head's dense layer has a bias
     labels: tuple[str, ...] = ()  # if there are any, the head has an output for each
     per_token: bool = False  # it labels each word, and not a whole text
     problem_type: ProblemType = "single_label_classification"
@@ -86,6 +95,13 @@ class Architecture:
     score_mean: float = 0.0
     score_std: float = 1.0
     pooler: Literal["tanh", "relu"] | None = None  # of a dense layer before the classifier
+    # What an encoder's head reads for a whole text: its first token, or the mean of all.
+    classifier_pooling: Literal["cls", "mean"] = "cls"
+
+    pooling: Pooling | None = None  # if set, it gives a vector for each text, and has no head
+    normalizes: bool = False  # that vector, to unit length
+    prompts: tuple[tuple[str, str], ...] = ()  # a name, and what then goes before a text
+    default_prompt: str | None = None  # one of those names
 
     experts: int = 0  # if there are any, each MLP is a mixture of experts (MoE)
     experts_per_token: int = 1  # the router's top-k
@@ -106,12 +122,12 @@ class Architecture:
     @property
     def is_causal_lm(self) -> bool:
         """Whether it is a decoder alone, whose head predicts the next token."""
-        return self.causal and not (self.labels or self.encoder_layers)
+        return self.causal and not (self.labels or self.embeds or self.encoder_layers)
 
     @property
     def is_masked_lm(self) -> bool:
         """Whether it is an encoder alone, whose head predicts hidden tokens."""
-        return not (self.causal or self.labels or self.encoder_layers)
+        return not (self.causal or self.labels or self.embeds or self.encoder_layers)
 
     @property
     def generates(self) -> bool:
@@ -124,36 +140,70 @@ class Architecture:
         return self.pools and self.problem_type is None and not self.custom_task
 
     @property
+    def embeds(self) -> bool:
+        """Whether it gives a sentence embedding, in place of logits."""
+        return self.pooling is not None
+
+    @property
+    def search_prompts(self) -> tuple[str, str]:
+        """Returns what goes before a query, and before a document."""
+        named = dict(self.prompts)
+        default = named.get(self.default_prompt or "", "")
+        documents = [named[x] for x in ("document", "passage", "corpus") if x in named]
+        return named.get("query", default), max(documents, key=bool, default=default)
+
+    @property
     def reads_images(self) -> bool:
         return self.patch_size > 0
 
     @property
+    def has_relative_bias(self) -> bool:
+        """Whether attention adds a learned bias for each bucket of distances."""
+        return self.relative_bias or self.positions == "buckets"
+
+    @property
     def pools(self) -> bool:
-        """Whether the head reads one token for a whole text."""
+        """Whether the head reads one vector for a whole text."""
         return bool(self.labels) and not self.per_token
+
+    @property
+    def pools_by_mean(self) -> bool:
+        return self.pooling == "mean" or (self.pools and self.classifier_pooling == "mean")
+
+    @property
+    def has_transform(self) -> bool:
+        """Whether the head starts with a dense layer, an activation and a norm."""
+        if self.embeds:
+            return False
+        return bool(self.transform) and (self.shared_transform or not self.labels)
 
     @property
     def head_activation(self) -> str | None:
         """Returns the activation of the head's dense layer, or None if it has no such layer."""
-        if self.pools:
-            return self.pooler
-        return None if self.labels else self.transform
+        if self.has_transform:
+            return self.transform
+        return self.pooler if self.pools else None
 
     @property
     def gathers_early(self) -> bool:
         """Whether the last block's MLP may pass over the tokens that the head does not read."""
-        return not (self.experts or self.block)  # a router's loss is over all of them
+        # A router's loss is over all of them.
+        return not (self.experts or self.block or self.pools_by_mean)
 
     def of_layer(self, number: int) -> "Architecture":
-        """Returns the architecture with that block's sliding window and RoPE frequencies."""
+        """Returns the architecture with that block's norms, sliding window and RoPE frequencies."""
+        a = dataclasses.replace(self, skips_first_norm=self.skips_first_norm and number == 0)
         if number in self.full_layers:
-            return dataclasses.replace(self, window=None)
-        return dataclasses.replace(self, frequencies=self.window_frequencies or self.frequencies)
+            return dataclasses.replace(a, window=None)
+        return dataclasses.replace(a, frequencies=self.window_frequencies or self.frequencies)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
-        fields: dict[str, Any] = {k: tuple(x) if type(x) is list else x for k, x in stored.items()}
-        return cls(**fields)
+        return cls(**{name: _with_tuples(x) for name, x in stored.items()})
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def without_adapters(a: Architecture) -> Architecture:

@@ -9,6 +9,7 @@ from sunformer.tasks.causal_lm import CausalLM
 from sunformer.tasks.classification import Classification
 from sunformer.tasks.distillation import Distillation
 from sunformer.tasks.dpo import DPO
+from sunformer.tasks.embedding import Embedding
 from sunformer.tasks.labelled import LabelTask
 from sunformer.tasks.masked_lm import MaskedLM
 from sunformer.tasks.multi_label import MultiLabel
@@ -19,7 +20,7 @@ from sunformer.tasks.tagging import Tagging
 
 LABEL_TASKS: tuple[type[LabelTask], ...] = Classification, MultiLabel, Regression, Ranking, Tagging
 _LANGUAGE_TASKS: tuple[type[Task], ...] = CausalLM, MaskedLM, Seq2Seq
-TASKS = {task.name: task for task in (*_LANGUAGE_TASKS, *LABEL_TASKS, DPO)}
+TASKS = {task.name: task for task in (*_LANGUAGE_TASKS, *LABEL_TASKS, Embedding, DPO)}
 
 
 def task_named(name: str) -> Task:
@@ -36,6 +37,13 @@ def task_named(name: str) -> Task:
     return found()
 
 
+def name_of_task(task: type[Task]) -> str:
+    """Returns what the config calls a task that was given in Python."""
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"task must be a subclass of sunformer.Task, got {task!r}")
+    return task.name
+
+
 def language_task(a: Architecture) -> Task:
     """Returns the task of the model's family, which predicts tokens."""
     if a.encoder_layers:
@@ -47,6 +55,8 @@ def task_of(a: Architecture) -> Task:
     """Returns the task that a model's head is for."""
     if a.custom_task:
         return task_named(a.custom_task)
+    if a.embeds:
+        return Embedding()
     if not a.labels:
         return language_task(a)
     head = a.per_token, a.problem_type

@@ -10,6 +10,7 @@ from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
 from sunformer.config.fields import Config, MeshConfig
 from sunformer.errors import UserError
+from sunformer.models.hub.sentence_files import as_embedder
 from sunformer.models.sharding import Layout
 from sunformer.ops.frozen_weights import FrozenWeight
 from sunformer.precision.policy import Policy
@@ -26,10 +27,16 @@ class FrozenModel:
 
     @classmethod
     def open(
-        cls, name: str, config: Config, preset: str, mesh: Mesh, sizes: MeshConfig
+        cls, name: str, config: Config, preset: str, mesh: Mesh, sizes: MeshConfig, embeds: bool
     ) -> "FrozenModel":
-        """Opens a model for the run's mesh, in its policy's preset and its frozen format."""
+        """Opens a model for the run's mesh, in its policy's preset and its frozen format.
+
+        If the run's model `embeds`, this one does too.
+        """
         source = open_model(name).merged()
+        if embeds:
+            pooled = as_embedder(source.architecture, source.hub_files)
+            source = dataclasses.replace(source, architecture=pooled)
         a = dataclasses.replace(source.architecture, dropout=0.0)
         model_def = transformer_def(a, Policy(preset), source.kernels or config.kernels)
         stored_as = config.precision.teacher if config.train.teacher else config.precision.frozen

@@ -86,6 +86,28 @@ def test_a_language_model_whose_teacher_has_a_padded_table(saved_model, settings
     assert loss == pytest.approx(want, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_embeddings_of_another_width_and_pooling(saved_model, settings, trace):
+    student = saved_model("student", "bert", {"pooling": "mean"})
+    teacher = saved_model("teacher", "llama", width=24)  # which is read at its last token
+    positives = ["a", "b b", "a", "c c c"]
+    run = settings(student, teacher, {"positive": positives}, **ONE_STEP, task="embedding")
+    run |= {"data.pair_column": "positive", "train.distill_weight": 1}
+
+    texts = np.array(TEXTS + positives)
+    vectors = [sunformer.embed(name, texts.tolist()) for name in (student, teacher)]
+    units = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in vectors]
+    each = [
+        divergence(*(20 * x[texts != text] @ x[n] for x in units)) for n, text in enumerate(texts)
+    ]
+    want = trace("one", run)
+    assert want[0] == pytest.approx(np.mean(each), rel=1e-3)
+    mesh = {"mesh.data": 2, "train.micro_batches": 2}
+    np.testing.assert_allclose(trace("mesh", run | mesh), want, rtol=1e-4)
+    with pytest.raises(sunformer.UserError, match="other prompts"):
+        trace("prompted", run | {"data.query_prompt": "q: "})
+
+
 def test_the_teacher_is_narrow_and_no_array_has_all_the_logits(saved_model, settings):
     names = saved_model("student"), saved_model("teacher", width=24)
     job = prepare(load_config("finetune", settings(*names, kernels__loss_chunk=8)))
@@ -104,8 +126,18 @@ def test_the_teacher_is_narrow_and_no_array_has_all_the_logits(saved_model, sett
     ("family", "student", "mesh"),
     [
         ("gpt2", {"model__experts": 2}, {"mesh.expert": 2, "mesh.sequence": 2, "mesh.tensor": 2}),
-        ("bert", {}, {"mesh.data": 2, "mesh.fsdp": True, "mesh.sequence": 2}),
-        ("t5", {"precision__loss_scale": "layer"}, {"mesh.tensor": 2, "train.micro_batches": 2}),
+        pytest.param(
+            "bert",
+            {},
+            {"mesh.data": 2, "mesh.fsdp": True, "mesh.sequence": 2},
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            "t5",
+            {"precision__loss_scale": "layer"},
+            {"mesh.tensor": 2, "train.micro_batches": 2},
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_a_mesh_gives_one_devices_steps(family, student, mesh, saved_model, settings, trace):
@@ -140,7 +172,7 @@ def test_a_run_resumes_exactly_and_only_with_its_teacher(saved_model, settings, 
     assert found["loss"] == pytest.approx(want[-1], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_teacher_of_pairs_gets_the_token_types_that_its_student_lacks(
     saved_model, settings, trace
 ):
