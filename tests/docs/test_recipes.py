@@ -44,9 +44,10 @@ def test_a_recipe(title, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file, content, script = RECIPES[title]
     Path(file).write_text(content, encoding="utf-8")
-    save_small(re.search(r"pretrained=(\S+)", script)[1])
+    for name in re.findall(r"pretrained=(\S+)", script):
+        save_small(name)
     for line in script.replace("\\\n", "").splitlines():
         command(*shlex.split(line)[1:])
-    first, *_, last = read_metrics(next(Path("runs").iterdir()))
+    first, *_, last = read_metrics(Path(re.findall(r"--workdir=(\S+)", script)[-1]))
     assert last["val_loss"] != first["val_loss"]
     assert all(Path(out).exists() for out in re.findall(r"--out=(\S+)", script))

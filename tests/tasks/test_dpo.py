@@ -91,6 +91,22 @@ def test_a_shared_prefix_gives_the_loss_and_gradients_of_separate_sequences(
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # TRL's and its dependencies'
+def test_the_loss_and_gradients_are_trls(saved_model, settings, tmp_path):
+    pytest.importorskip("trl", reason="needs the extra `trl`")
+    from experiments.finetuning.preferences import differences
+
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    chats = [{k: [turn(roles[k], x)] for k, x in pair.items()} for pair in PAIRS]
+    base = saved_model("base")
+    for rows in (PAIRS, chats):
+        found = differences(base, settings(base, rows)["data.path"], tmp_path)
+        assert abs(found["theirs"] - math.log(2)) > 1e-3
+        assert found["ours"] == pytest.approx(found["theirs"], rel=1e-5)
+        assert found["gradients"] < 1e-3
+
+
+@pytest.mark.slow
 def test_lora_needs_no_second_model_and_resumes_exactly(saved_model, settings, trace, tmp_path):
     base = saved_model("base")
     lora = settings(base, model__lora_rank=2, optimizer__learning_rate=1.0)
