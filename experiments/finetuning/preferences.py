@@ -68,7 +68,7 @@ def differences(name: str, pairs: str, folder: Path) -> dict[str, float]:
     settings = {"model.pretrained": name, "model.lora_rank": trl_dpo.RANK}
     job = prepare(load_config("finetune", settings | dict.fromkeys(_FILES, pairs)))
     trainer, split = job.trainer(), job.dataset.validation
-    (batch,) = split.eval_batches(round(split.rows * split.steps_per_epoch))
+    (batch,) = jax.device_put(list(split.eval_batches(round(split.rows * split.steps_per_epoch))))
     weights = open_model(adapter).weights()
     nested = map_named(lambda key, _: weights[key], trainer.model_def.shapes)
 
@@ -128,14 +128,15 @@ def race(data: Path, work: Path, pairs: int, setups: list[str]) -> Finding:
     settings |= {"train.epochs": 1, "train.batch_size": BATCH, "optimizer.learning_rate": RATE}
     flags = train_flags(settings | dict(zip(_FILES, files, strict=True)))
     ours = timed("ours", ["sunformer", "train", *flags, "--workdir={out}/run"], {})
-    heats = {x: theirs(x, HEAT_STEPS).printed["step_seconds"] for x in setups if setups[1:]}
-    best = min(setups, key=lambda x: heats.get(x, 0))
-    outcomes = {"ours": ours, f"TRL, {best}": theirs(best, -1)}
+    heats = theirs(",".join(setups), HEAT_STEPS).printed if setups[1:] else {}
+    best = min(heats, key=lambda x: heats[x]["step_seconds"], default=setups[0])
+    peer = theirs(best, -1)
+    outcomes = {"ours": ours, f"TRL, {best}": peer._replace(printed=peer.printed[best])}
     rows: list[Row] = [
         {
             "contender": name,
             "seconds": f"{x.seconds:.0f}",
-            "speed": f"{outcomes[f'TRL, {best}'].seconds / x.seconds:.2f}×",
+            "speed": f"{peer.seconds / x.seconds:.2f}×",
             "peak, GB": f"{x.peak / 1e9:.2f}",
             "validation loss": f"{x.printed['val_loss']:.3f}",
         }

@@ -61,7 +61,7 @@ def test_a_shared_prefix_gives_the_loss_and_gradients_of_separate_sequences(
     names = [saved_model(name, layers=2, **model) for name in ("policy", "reference")]
     policy, reference = (x.with_weights(x.weights) for x in map(sunformer.load_model, names))
     split = job_of(settings(names[0], train__batch_size=12)).dataset.train
-    (batch,) = split.eval_batches(split.row_count)
+    (batch,) = jax.device_put(list(split.eval_batches(split.row_count)))
     assert batch.packing.segments.max() > 1
     graph, weights = nnx.split(policy)
 
@@ -128,7 +128,7 @@ def test_lora_needs_no_second_model_and_resumes_exactly(saved_model, settings, t
 
 @pytest.mark.slow
 def test_every_mesh_gives_one_devices_steps(saved_model, settings, trace):
-    full = settings(saved_model("base", "mistral", window=5))
+    full = settings(saved_model("base", "mistral", window=5), train__batch_size=12)
     want = trace("one", full)
     assert want[0] == pytest.approx(math.log(2))
     mesh = {"mesh.tensor": 2, "mesh.sequence": 2, "mesh.data": 2, "mesh.fsdp": True}
