@@ -1,0 +1,1 @@
+"""Sentence embeddings beside sentence-transformers, OpenVINO and ONNX Runtime."""
