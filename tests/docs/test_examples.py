@@ -90,6 +90,13 @@ def test_distillation(tmp_path, monkeypatch):
     assert summary["val_loss"] < read_metrics(tmp_path / "runs/student")[0]["val_loss"] - 0.5
 
 
+@pytest.mark.hub
+def test_search_by_embeddings(on_the_hub):
+    on_the_hub("sentence-transformers/all-MiniLM-L6-v2")
+    names = run("docs/embeddings.md", "Vectors")
+    assert (names["best"], names["documents"].shape) == (0, (2, 384))
+
+
 def test_the_config_of_a_larger_run(tmp_path):
     (tmp_path / "a.toml").write_text(example("docs/pretraining.md", "Pretraining", "toml"))
     config = config_for(tmp_path / "a.toml", tmp_path / "run", None)

@@ -281,6 +281,7 @@ def test_what_is_not_followed_is_refused_by_name(file, change, named, tmp_path):
 def test_a_run_learns_resumes_and_exports(models, tmp_path):
     path = table(tmp_path / "a.csv", "anchor,positive", PAIRS)
     settings = {"data__validation_path": str(path), "data__query_prompt": "? "}
+    settings |= {"data__document_prompt": "! "}
     settings |= {"optimizer__learning_rate": 0.01, "train__best_metric": "ndcg_at_10"}
     asked = config(models["encoder"], path, train__steps=40, **settings)
     summary = sunformer.train(asked, tmp_path / "run")
@@ -288,6 +289,8 @@ def test_a_run_learns_resumes_and_exports(models, tmp_path):
     assert sunformer.train(asked, tmp_path / "run")["val_loss"] == summary["val_loss"]
 
     sunformer.export(tmp_path / "run", tmp_path / "out")
+    prompts = sunformer.load_model(tmp_path / "out").architecture.search_prompts
+    assert prompts == ("? ", "! ")
     other = [{"query": a, "passage": b} for a, b in PAIRS]
     found = sunformer.evaluate(tmp_path / "out", other)
     assert found["loss"] == pytest.approx(summary["val_loss"], abs=1e-4)
