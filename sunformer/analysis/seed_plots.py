@@ -60,21 +60,25 @@ def mean_curves_figure(
     """Plots each mean as a line, with its interval as a band."""
     means = {name: {k: at.mean for k, at in curve.items()} for name, curve in curves.items()}
     ceiling = plots.loss_ceiling(*means.values()) if y.endswith("loss") else math.inf
-    figure = plots.curves_figure(means, x, y, ceiling, legend_title)
+    figure = plots.curves_figure(means, x, y, ceiling, legend_title=legend_title, numbered=False)
     (axes,) = figure.axes
     axes.set_ylim(axes.get_ylim())  # two seeds' wide band would flatten the lines
+    alpha = min(0.15, 0.5 / max(len(curves), 1))  # bands that overlap must not hide the lines
     for index, curve in enumerate(curves.values()):
         lows, highs = [at.low for at in curve.values()], [at.high for at in curve.values()]
         if np.isfinite(lows).any():
-            axes.fill_between(list(curve), lows, highs, color=f"C{index}", alpha=0.15, lw=0)
+            axes.fill_between(list(curve), lows, highs, color=f"C{index}", alpha=alpha, lw=0)
     return figure
 
 
-def field_figure(outcomes: Sequence[Outcome], field: str, y: str) -> Figure:
+def field_figure(
+    outcomes: Sequence[Outcome], field: str, y: str, ceiling: float = math.inf
+) -> Figure:
     """Plots each outcome at its value of `field`.
 
     Outcomes are never pooled, so an interval is over seeds alone. Those that agree in every other
-    field share a colour, and a line if the field is a number.
+    field share a colour, and a line if the field is a number. A result above `ceiling` is a
+    triangle at the top.
     """
     figure, (axes,) = plots.new_figure(1)
     figure.set_label(f"{y} by {field}")
@@ -83,7 +87,7 @@ def field_figure(outcomes: Sequence[Outcome], field: str, y: str) -> Figure:
     if not outcomes:
         plots.say_empty(axes)
         return figure
-    values = [x.settings.get(field) for x in outcomes]
+    values = [x.settings[field] for x in outcomes]
     is_numeric = all(type(x) in (int, float) for x in values)
     places = _number_axis(axes, values) if is_numeric else _category_axis(axes, values)
 
@@ -106,11 +110,25 @@ def field_figure(outcomes: Sequence[Outcome], field: str, y: str) -> Figure:
         for is_whole, marker in ((True, "."), (False, "x")):
             seeds = [(at + shift, y) for at, x in line if x.is_whole == is_whole for y in x.results]
             axes.plot(*np.reshape(seeds, (-1, 2)).T, marker, color=colour, alpha=0.5, ms=5)
-    results = [result for x in outcomes for result in x.results]
-    plots.scale_y(axes, min(results), max(results))
+        above = [at + shift for at, x in line if max(x.results) > ceiling]
+        tops = [0.98] * len(above)  # of the axes' height
+        axes.plot(above, tops, "^", color=colour, transform=axes.get_xaxis_transform())
+    _fit_y(axes, outcomes, ceiling)
     if len(lines) > 1:
         plots.add_legend(figure, handles, list(map(plots.drawable, lines)), fields_label(others))
     return figure
+
+
+def _fit_y(axes: Axes, outcomes: Sequence[Outcome], ceiling: float) -> None:
+    results = [result for x in outcomes for result in x.results]
+    inside = [x for x in results if x <= ceiling]
+    if len(inside) == len(results):
+        plots.scale_y(axes, min(results), max(results))
+        return
+    means = [estimate(x.results) for x in outcomes if x.is_whole and max(x.results) <= ceiling]
+    inside += [end for x in means for end in (x.low, x.high) if math.isfinite(end)]
+    margin = 0.1 * (max(inside) - min(inside) or ceiling)
+    axes.set_ylim(min(inside) - margin, max(inside) + margin)
 
 
 def values_label(settings: JsonObject, fields: Sequence[str]) -> str:
@@ -139,8 +157,10 @@ def _category_axis(axes: Axes, values: Sequence[object]) -> list[float]:
     texts = list(map(cell_text, values))
     names = list(dict.fromkeys(texts))
     labels = list(map(plots.drawable, names))
-    is_level = len(labels) * max(map(len, labels)) <= _LEVEL_CHARACTERS
-    slant = {} if is_level else {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(range(len(names)), labels, parse_math=False, **slant)
+    ticks = axes.set_xticks(range(len(names)), labels, parse_math=False)
+    if len(labels) * max(map(len, labels)) > _LEVEL_CHARACTERS:
+        for tick in ticks:
+            tick.label1.set(rotation=40, ha="right", rotation_mode="anchor")
+        axes.figure.set(figheight=5)
     axes.set_xlim(-0.5, len(names) - 0.5)
     return [names.index(text) for text in texts]
