@@ -12,6 +12,7 @@ from sunformer.data.dataset import Dataset
 from sunformer.models.architecture import Architecture
 from sunformer.models.hub.weights import has_same_outputs
 from sunformer.parallel.mesh import resolve_mesh
+from sunformer.tasks.registry import training_task
 from sunformer.training.boost import Choices
 from sunformer.training.efficiency import STEP_PASSES
 
@@ -22,7 +23,7 @@ LEAST_LORA_RATE, MOST_LORA_RATE = 2e-4, 3e-3
 LONGEST_RECORD = 1024  # tokens, unless model.seq_len asks for more
 EXAMPLES_PER_ROW = 4  # of average length. With fewer, much of a row may stay empty
 TOKENS_PER_PASS = 2048  # on a device; a larger batch is run in micro-batches
-USUAL_BATCH, LEAST_BATCH = 16, 4  # the first is the preset's
+USUAL_BATCH = 16  # the preset's
 LEAST_STEPS = 100  # which a small data set gets by smaller batches
 LEAST_INTERVAL = 200  # steps between validations, as each also saves a checkpoint
 VALIDATION_SHARE = 0.05  # the most that validations add to the steps' FLOPs
@@ -34,8 +35,9 @@ def fine_tuning_rates(config: Config, a: Architecture, pretrained: Architecture)
     optimizer = config.optimizer
     if optimizer.learning_rate is not None or optimizer.name.startswith(FROM_PYTHON):
         return {}
+    task_factor = training_task(config, a).rate_factor
     if optimizer.name != "adamw":  # on which the rules were measured
-        return {"optimizer.learning_rate": FINE_TUNING_RATE}
+        return {"optimizer.learning_rate": FINE_TUNING_RATE * task_factor}
 
     has_new_head = bool(a.labels) and not has_same_outputs(a, pretrained)
     rate = FINE_TUNING_RATE
@@ -44,7 +46,7 @@ def fine_tuning_rates(config: Config, a: Architecture, pretrained: Architecture)
         rate = _clipped(1e-2 / math.sqrt(config.train.steps), LEAST_LORA_RATE, most)
     elif has_new_head and not a.causal:
         rate = _clipped(rate * 768 / a.width, 2e-5, 2e-4)
-    rates = {"optimizer.learning_rate": rate}
+    rates = {"optimizer.learning_rate": _clipped(rate * task_factor, 0, math.inf)}
     if a.labels and (has_new_head or a.adapted):
         rates["optimizer.head_learning_rate"] = _head_rate(a, has_new_head)
     return rates
@@ -102,12 +104,12 @@ def has_open_batch(config: Config) -> bool:
     return bool(config.model.pretrained) and is_default and train.micro_batches == 1
 
 
-def batch_size(epochs: float | None, examples: int) -> int:
-    """Returns the usual batch, halved until the epochs take enough steps to learn from."""
-    size = USUAL_BATCH
-    while epochs and epochs * examples < LEAST_STEPS * size and size > LEAST_BATCH:
+def batch_size(usual: int, epochs: float | None, examples: int) -> int:
+    """Returns the usual batch, halved up to twice so that the epochs take enough steps."""
+    size = usual
+    while epochs and epochs * examples < LEAST_STEPS * size and size > usual // 4:
         size //= 2
-    if size != USUAL_BATCH:
+    if size != usual:
         log.info("train.batch_size is %d, since there are only %d examples", size, examples)
     return size
 
@@ -129,11 +131,14 @@ def validation_interval(train: TrainConfig, dataset: Dataset) -> int:
     return interval
 
 
-def micro_batches(config: Config, rows: int, length: int) -> int:
-    """Returns how many passes a batch of that shape takes, so that long records fit in memory."""
+def micro_batches(config: Config, rows: int, length: int, recomputes: bool = False) -> int:
+    """Returns how many passes a batch of that shape takes, so that long records fit in memory.
+
+    Passes are twice as large if having several `recomputes` each.
+    """
     if "train.micro_batches" in config.given or config.train.micro_batches > 1:
         return config.train.micro_batches
-    rows_per_pass = max(TOKENS_PER_PASS // length, 1)
+    rows_per_pass = max(TOKENS_PER_PASS * (2 if recomputes else 1) // length, 1)
     return math.ceil(rows / (rows_per_pass * _data_parallel_size(config)))
 
 

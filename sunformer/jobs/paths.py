@@ -6,12 +6,13 @@ from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.config.tables import parse_table, table_text
 from sunformer.data import corpora
+from sunformer.training.parts import is_from_python
 
 
 def with_absolute_paths(config: Config) -> Config:
     data, changes = vars(config.data), {}
     for field in ("path", "validation_path", "target_path", "validation_target_path"):
-        if data[field]:
+        if data[field] and not is_from_python(data[field]):
             changes[f"data.{field}"] = corpora.absolute(data[field])
     if config.data.mixture:
         weights = parse_table("data.mixture", config.data.mixture)
@@ -20,6 +21,8 @@ def with_absolute_paths(config: Config) -> Config:
     for field, name in (
         ("data.tokenizer", config.data.tokenizer),
         ("model.pretrained", config.model.pretrained),
+        ("train.teacher", config.train.teacher),
+        ("train.dpo_reference", config.train.dpo_reference),
     ):
         if name and absolute_name(name) != name:
             changes[field] = absolute_name(name)

@@ -25,13 +25,18 @@ from sunformer.training.trainer import Trainer
 
 # The model's fields that a resumed run may change: they alter neither its weights nor its meaning.
 _FREE_MODEL_FIELDS = ("remat",)
+_OF_THE_LOSS = (
+    *("objective", "trainable", "frozen"),
+    *("distill_weight", "distill_temperature", "dpo_beta"),
+)
+_FROZEN_MODELS = ("teacher", "dpo_reference")  # which may move, as the fingerprint knows them
 # The settings that leave a run's weights and validations as they are, to rounding. What `boost`
 # chooses is compared by itself, and a user's back end by its fingerprint.
 _SAME_RESULT = (
     *("boost", "mesh.", "kernels.", "checkpoint.", "model.remat", "model.pretrained"),
     *("train.micro_batches", "train.log_every", "train.sample_tokens"),
     *("optimizer.collective", "optimizer.both_directions", "optimizer.bucket_bytes"),
-    *("optimizer.overlap", "optimizer.offload"),
+    *("optimizer.overlap", "optimizer.offload", "train.teacher", "train.dpo_reference"),
 )
 _GROUPS = "mesh.data", "mesh.chips"  # which with local steps do change the result
 
@@ -90,13 +95,17 @@ def refuse_changes(saved: Checkpoint, job: Job, workdir: Path) -> None:
     changes += [
         f"train.{field} ({old}, now {new})"
         for field, (old, new) in changed("train").items()
-        if field in ("objective", "trainable", "frozen")
+        if field in _OF_THE_LOSS or (field in _FROZEN_MODELS and not (old and new))
     ]
-    if saved.info["data_sha256"] != job.dataset.fingerprint and not job.rereads_data:
+    labels = job.dataset.labels_fingerprint
+    is_same = saved.info["data_sha256"] == job.dataset.fingerprint
+    is_same = is_same and saved.info.get("labels_sha256", labels) == labels
+    if not is_same and not job.rereads_data:
         task = [] if before.task in ("auto", config.task) else ["task"]
         fields = ", ".join(task + [f"data.{field}" for field in changed("data")])
         contents = f"the text in data.{'mixture' if config.data.mixture else 'path'}"
         contents = "the arrays' contents" if config.data.arrays else contents
+        contents = "the records that were passed" if job.parts.tables else contents
         changes.append(f"data set ({fields or contents})")
     if config.train.epochs is not None:  # the place in the data follows from these and the step
         changes += [
@@ -188,6 +197,7 @@ class History:
             "scaling": _scaling_identity(trainer),
             "tokenizer": job.dataset.tokenizer.to_json(),
             "data_sha256": job.dataset.fingerprint,
+            "labels_sha256": job.dataset.labels_fingerprint,
             "data_rules": job.dataset.rules(),
             "architecture": dataclasses.asdict(job.architecture),
             "hub_files": job.origin.hub_files if job.origin else {},

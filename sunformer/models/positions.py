@@ -21,6 +21,14 @@ def packed_positions(segments: Integer[Array, "B T"]) -> Integer[Array, "B T"]:
     return columns - jax.lax.cummax(jnp.where(starts, columns, 0), axis=1)
 
 
+def example_edges(
+    segments: Integer[Array, "B T"], columns: Integer[Array, "B P"], *, last: bool
+) -> Integer[Array, "B P"]:
+    """Returns the first or the last column of the example that has each of the `columns`."""
+    moves = packed_positions(segments[:, ::-1])[:, ::-1] if last else -packed_positions(segments)
+    return columns + jnp.take_along_axis(moves, columns, axis=1)
+
+
 def positions_skipping(
     positions: Integer[Array, "#B T"], skipped: Bool[Array, "B T"]
 ) -> Integer[Array, "B T"]:

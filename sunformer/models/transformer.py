@@ -12,7 +12,7 @@ from sunformer.batch import Packing
 from sunformer.config.fields import KernelConfig
 from sunformer.models.adapters import add_lora, with_lora_dropout_keys
 from sunformer.models.architecture import Architecture
-from sunformer.models.attention import Ids, Mask, Positions
+from sunformer.models.attention import Ids, Mask, Positions, SharedPrefix
 from sunformer.models.auxiliary import Auxiliary, per_token, reduce_over_layers
 from sunformer.models.block import (
     Block,
@@ -36,6 +36,7 @@ from sunformer.models.layers import (
     TokenEmbedding,
     named_layers,
 )
+from sunformer.models.pooling import mean_of_examples, normalized
 from sunformer.models.positions import (
     last_unskipped,
     packed_positions,
@@ -76,7 +77,7 @@ class Stack(nnx.Module):
         rows = a.first_position + (a.context or 0)
         self.position_embedding = embedding(rows, a.width, a.positions == "learned")
         self.type_embedding = embedding(a.token_types, a.width, a.token_types > 0)
-        self.distance_embedding = embedding(a.buckets, a.heads, a.positions == "buckets")
+        self.distance_embedding = embedding(a.buckets, a.heads, a.has_relative_bias)
         self.embedding_norm = Norm(a) if a.embedding_norm else None
         self.blocks = nnx.List([block_class(a.of_layer(n), rngs=rngs) for n in range(a.layers)])
         self.final_norm = Norm(a) if a.final_norm else None
@@ -86,7 +87,13 @@ class Stack(nnx.Module):
                 add_stand_ins(block)
 
     def context(
-        self, tokens: Ids, segments: Ids | None, keys: Keys, scales: Observers, real: Ids | None
+        self,
+        tokens: Ids,
+        segments: Ids | None,
+        keys: Keys,
+        scales: Observers,
+        real: Ids | None,
+        branches: Ids | None = None,
     ) -> Context:
         """Builds the positions and attention mask of this device's columns, with no KV cache.
 
@@ -103,15 +110,20 @@ class Stack(nnx.Module):
         positions = in_row if segments is None else packed_positions(jnp.asarray(segments))
         if a.pad_token is not None and not a.causal:
             positions = positions_skipping(positions, jnp.asarray(tokens == a.pad_token))
+        shared_prefix = None
+        if branches is not None:
+            branches = jnp.asarray(branches)
+            in_second = positions_skipping(positions, branches == 1)
+            positions = jnp.where(branches == 2, in_second, positions)
+            shared_prefix = SharedPrefix(branches, positions)
         positions = local_columns(positions)
         if segments is None and not a.causal and axes.size(SEQUENCE) > 1:
             segments = jnp.ones_like(tokens)  # or the padding to whole chunks would be seen
         # Within an example, columns are as far apart as positions, so all rows share one bias.
         ahead = jnp.arange(1 - length, length)[None, None]
         bias = self.relative_position_bias(ahead, scales)
-        mask = Mask(
-            local_columns(segments), bias=None if bias is None else ByDistance(bias[:, :, 0])
-        )
+        by_distance = None if bias is None else ByDistance(bias[:, :, 0])
+        mask = Mask(local_columns(segments), bias=by_distance, shared_prefix=shared_prefix)
         return Context(
             Positions(positions, positions), mask, keys, scales, local_columns(in_row), real
         )
@@ -258,12 +270,15 @@ class Transformer(Stack):
         layers = dict(named_layers(self))
         if block.__call__ is not Block.__call__:  # it may do its own sums, so no policy names ours
             layers = {path: x for path, x in layers.items() if not isinstance(x, Residual)}
+        if a.embeds:
+            layers = {path: x for path, x in layers.items() if not path.startswith("head/")}
         for path, format in (policy or Policy()).resolve(layers).items():
             layers[path].path, layers[path].format = path, format
             layers[path].kernels = kernels or KernelConfig()
         self.layer_paths = tuple(layers)
         blocks = [*(() if self.encoder is None else self.encoder.blocks), *self.blocks]
-        self.branches = (*(f"{x.path}/{name}" for x in blocks for name in x.branches), "head")
+        branches = [f"{x.path}/{name}" for x in blocks for name in x.branches]
+        self.branches = tuple(branches) if a.embeds else (*branches, "head")
 
     def __call__(
         self, tokens: Integer[Array, "B T"], keys: Keys = None, packing: Packing | None = None
@@ -301,6 +316,26 @@ class Transformer(Stack):
         packing = self._skip_trailing_padding(tokens, packing or Packing())
         x, _ = self._local_hidden_states(tokens, packing, keys, None, None, None)
         return _gather_sequence(x, tokens, packing)
+
+    def embed(
+        self,
+        tokens: Integer[Array, "B T"],
+        keys: Keys = None,
+        packing: Packing | None = None,
+        scales: Observers = None,
+        real: Array | None = None,
+        token_counts: TokenCounts = None,
+    ) -> tuple[Float[Array, "B P D"], Auxiliary]:
+        """Returns an embedder's float32 vector for each text, and the auxiliary losses.
+
+        `packing.gather_positions` has each text's first token, or its last if that is the pooled
+        one. The other arguments are those of `forward`.
+        """
+        if packing is None or packing.gather_positions is None:
+            raise ValueError("embed needs a position in each text, as packing.gather_positions")
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
+        vectors = _gather_sequence(x.astype(jnp.float32), tokens, packing)
+        return normalized(vectors) if self.architecture.normalizes else vectors, auxiliary
 
     def cross_entropy(
         self,
@@ -348,6 +383,31 @@ class Transformer(Stack):
             losses = head(x, self.table, targets, weights, self._head_keys(keys), scales)
         return -_gather_sequence(losses, tokens, packing), auxiliary
 
+    def map_logits(
+        self,
+        function: Callable[..., Array],
+        extras: Sequence[Array],
+        tokens: Integer[Array, "B T"],
+        keys: Keys = None,
+        packing: Packing | None = None,
+        scales: Observers = None,
+        real: Array | None = None,
+        token_counts: TokenCounts = None,
+    ) -> tuple[Array, Auxiliary]:
+        """Returns a function of each position's logits, (B, P, ...), and the auxiliary losses.
+
+        `function(logits, *extras)` gets a chunk of N positions at a time: logits (N, V), and those
+        rows of each of the `extras` (B, P, ...). The other arguments are those of `forward`.
+        """
+        packing = packing or Packing()
+        x, auxiliary = self._local_hidden_states(tokens, packing, keys, scales, real, token_counts)
+        if packing.gather_positions is None:
+            extras = [local_columns(extra) for extra in extras]
+        head = with_loss_scale(self.head.map_logits, "head", scales)
+        with jax.named_scope("head"):
+            results = head(x, self.table, function, extras, scales)
+        return _gather_sequence(results, tokens, packing), auxiliary
+
     def _head_keys(self, keys: Keys) -> Keys:
         return fold_keys(keys, len(self.blocks) + 1)
 
@@ -392,7 +452,7 @@ class Transformer(Stack):
             real = jnp.broadcast_to(real.any(1, keepdims=True), tokens.shape)
         if not (a.dropout or a.adapter_dropout):
             keys = None
-        context = self.context(tokens, packing.segments, keys, scales, real)
+        context = self.context(tokens, packing.segments, keys, scales, real, packing.branches)
 
         encoder_losses: list[Auxiliary] = []
         if self.encoder is not None:
@@ -411,8 +471,11 @@ class Transformer(Stack):
         if a.gathers_early:
             context = context._replace(gather_positions=gathered)
         x = self._embed(tokens, packing, context)
-        x, _, decoder_losses = self.run(x, context, types=local_columns(packing.types))
-        if gathered is not None and not a.gathers_early:
+        types = local_columns(packing.types) if a.token_types > 1 else None
+        x, _, decoder_losses = self.run(x, context, types=types)
+        if packing.gather_positions is not None and a.pools_by_mean:
+            x = mean_of_examples(x, tokens, packing)
+        elif gathered is not None and not a.gathers_early:
             x = gather_at(x, gathered)
 
         counts = jnp.ones(2) if token_counts is None else token_counts

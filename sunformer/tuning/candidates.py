@@ -110,7 +110,7 @@ def _matmul_candidates(trainer: Trainer) -> list[Choices]:
 def _matmuls(trainer: Trainer) -> Call:
     def project(model: Transformer, inputs: Tree) -> Tree:
         block, (x, heads) = model.blocks[0], inputs
-        mlp = block.mlp.out(block.mlp.linears()[0](x))
+        mlp = block.mlp.out(block.mlp.linears()[0](x)[..., : a.feed_forward])
         return block.attention.qkv(x), block.attention.out(heads), mlp
 
     a = trainer.model_def.transformer
@@ -118,6 +118,8 @@ def _matmuls(trainer: Trainer) -> Call:
 
 
 def _chunk_candidates(trainer: Trainer) -> list[Choices]:
+    if trainer.model_def.transformer.embeds:
+        return []
     tokens = trainer.loader.micro_batch_rows * trainer.loader.length
     default = default_chunk(trainer.model_def.transformer.vocab_size)
     sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != default)

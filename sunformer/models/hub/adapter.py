@@ -44,6 +44,8 @@ def task_type(a: Architecture) -> str | None:
     """Returns PEFT's name for a model's head. It has none for images or for masked tokens."""
     if a.reads_images or a.is_masked_lm:
         return None
+    if a.embeds:
+        return "FEATURE_EXTRACTION"
     if a.labels:
         return "TOKEN_CLS" if a.per_token else "SEQ_CLS"
     return "SEQ_2_SEQ_LM" if a.encoder_layers else "CAUSAL_LM"
@@ -253,7 +255,7 @@ def _saved_head(
                 return kind
     if a.causal:  # only its tagger has a bias
         return tagger if hub_names(tagger, "head/projection/bias")[0] in whole else pooled
-    if hub_names(pooled, "head/dense/kernel")[0] in whole:
+    if not a.shared_transform and hub_names(pooled, "head/dense/kernel")[0] in whole:
         return pooled
     if a.labels:
         return pooled if a.pools else tagger

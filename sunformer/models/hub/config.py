@@ -158,6 +158,8 @@ def class_name(a: Architecture) -> str:
     family = FAMILIES[a.family]
     if a.pools and not family.classes[1]:
         raise UserError(f"Transformers' {a.family} has no classifier; export it as stablehlo")
+    if a.embeds:
+        return family.classes[2]
     if not a.per_token:
         return family.classes[bool(a.labels)]
     if not family.tagger:
@@ -212,6 +214,8 @@ def _lost_setting(a: Architecture, original: HubConfig) -> str | None:
     read = read_architecture(_written(a, original))
     if setting := _lost_structure(a, read):
         return setting
+    if not a.embeds and a.head_activation != read.head_activation:
+        return "activation"
     for number in range(a.layers):
         ours, theirs = a.of_layer(number), read.of_layer(number)
         if ours.window != theirs.window:
