@@ -9,7 +9,7 @@ from pathlib import Path
 from absl import app, flags
 
 from experiments.inference import costs, races
-from experiments.inference.peers import Peers
+from experiments.inference.peers import ENGINES, Peers
 from experiments.lab import run_parts
 from sunformer.cli.main import set_up_process
 from sunformer.perf.allocator import restart_with_huge_pages
@@ -21,6 +21,10 @@ PARTS = flags.DEFINE_list("parts", "decoding,sentences,translation,loss,starting
 DECODER = flags.DEFINE_list("decoder", "openai-community/gpt2,HuggingFaceTB/SmolLM2-135M", "models")
 ENCODER = flags.DEFINE_string("encoder", _CLASSIFIER, "a model")
 TRANSLATOR = flags.DEFINE_string("translator", "google/flan-t5-small", "a model")
+LIBRARIES = flags.DEFINE_list("engines", list(ENGINES), "those to race, beside llama.cpp")
+flags.register_validator(
+    LIBRARIES, set(ENGINES).issuperset, f"must be some of {', '.join(ENGINES)}"
+)
 LLAMA_CPP = flags.DEFINE_list(
     "llama_cpp", _ON_PATH, "LABEL=FOLDER, with the programs of each build"
 )
@@ -28,6 +32,7 @@ NEW_TOKENS = flags.DEFINE_integer("new_tokens", 64, "after each prompt", lower_b
 SENTENCES = flags.DEFINE_integer("sentences", 256, "to classify or translate", lower_bound=1)
 TEXT_BYTES = flags.DEFINE_integer("text_bytes", None, "of WikiText-2; by default, all of its test")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender", lower_bound=1)
+FLOAT32 = flags.DEFINE_bool("float32", True, "times ours in float32 too")
 OUT = flags.DEFINE_string("out", "results/inference", "stem of the report's files")
 
 
@@ -35,16 +40,16 @@ def main(_: list[str]) -> None:
     restart_with_huge_pages()
     set_up_process()
     builds = {label: Path(x) for label, _, x in (x.rpartition("=") for x in LLAMA_CPP.value)}
-    peers = Peers(Path(OUT.value).with_suffix(".models"), builds)
-    rounds = ROUNDS.value
+    peers = Peers(Path(OUT.value).with_suffix(".models"), builds, LIBRARIES.value)
+    turns = races.Turns(ROUNDS.value, FLOAT32.value)
     run_parts(
         PARTS.value,
         OUT.value,
-        decoding=lambda: races.decoding(DECODER.value, peers, NEW_TOKENS.value, rounds),
-        sentences=lambda: races.sentences(ENCODER.value, peers, SENTENCES.value, rounds),
-        translation=lambda: races.translation(TRANSLATOR.value, peers, SENTENCES.value, rounds),
+        decoding=lambda: races.decoding(DECODER.value, peers, NEW_TOKENS.value, turns),
+        sentences=lambda: races.sentences(ENCODER.value, peers, SENTENCES.value, turns),
+        translation=lambda: races.translation(TRANSLATOR.value, peers, SENTENCES.value, turns),
         loss=lambda: costs.loss(DECODER.value, TEXT_BYTES.value),
-        starting=lambda: costs.starting(DECODER.value, rounds),
+        starting=lambda: costs.starting(DECODER.value, turns.rounds),
     )
 
 

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,19 @@ import numpy as np
 import sunformer
 from experiments.contender import Maker, of_call
 from experiments.processes import workers
-from third_party import engines
+from third_party import engines, openvino_engine
 
 log = logging.getLogger("sunformer")
 
 Makers = dict[str, Maker]  # by "engine: settings"
 _SHARES = (1, 32), (1, 128), (engines.CORES, 32)  # batches at once, and texts in each
+# For each engine that is a library: a package that shows it is installed, and our extra with it.
+_PACKAGES = {
+    "ctranslate2": ("ctranslate2", "engines"),
+    "onnxruntime": ("onnxruntime", "engines"),
+    "openvino": ("openvino_genai", "openvino"),
+}
+ENGINES = tuple(_PACKAGES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +35,24 @@ class Peers:
 
     folder: Path
     llama_cpp: dict[str, Path]  # the bin folder of each build, by its label
+    libraries: Collection[str] = ENGINES
 
     def decoding(self, name: str, prompts: np.ndarray, count: int) -> Makers:
         found = Makers()
-        if _has("ctranslate2"):
+        if self._has("ctranslate2"):
             path = self._kept(name, "ct2", engines.convert_for_ctranslate2)
             found["CTranslate2"] = _maker(engines.ctranslate2_decoding, path, prompts, count)
-        if _has("onnxruntime"):
+        if self._has("onnxruntime"):
             path = self._kept(name, "onnx", functools.partial(engines.convert_for_onnx, "decoder"))
             found["ONNX Runtime"] = _maker(engines.onnx_decoding, path, prompts, count)
+        if self._has("openvino"):
+            convert = functools.partial(openvino_engine.convert_generator, "next_token")
+            path = self._kept(name, "openvino", convert)
+            for settings in openvino_engine.DECODING_SETTINGS:
+                load = openvino_engine.decoding, path, prompts, count, *settings
+                found[f"OpenVINO: {', '.join(settings)}"] = _maker(*load)
         for label, tools in self.llama_cpp.items():
-            path = self._kept(name, "gguf", functools.partial(_in_q8_0, tools))
+            path = self._kept(name, "gguf", _in_q8_0)
             call = functools.partial(engines.llama_cpp_decoding, tools, path, prompts, count)
             found[f"llama.cpp, {label}"] = functools.partial(of_call, call, times_itself=True)
         if not self.llama_cpp:
@@ -46,18 +61,32 @@ class Peers:
 
     def sentences(self, name: str, spec: str, texts: list[str]) -> Makers:
         found = self._in_batches(engines.ctranslate2_sentences, name, spec, texts)
-        for batch in (8, 32) * _has("onnxruntime"):
+        for batch in (8, 32) * self._has("onnxruntime"):
             path = self._kept(name, "onnx", functools.partial(engines.convert_for_onnx, "encoder"))
             found[f"ONNX Runtime: {batch}"] = _maker(
                 engines.onnx_sentences, path, spec, texts, batch
             )
+        if self._has("openvino"):
+            convert = functools.partial(openvino_engine.convert_classifier, spec, texts)
+            path = self._kept(name, "openvino", convert)
+            found |= _openvino_in_batches((8, 32), openvino_engine.sentences, path, spec, texts)
         return found
 
     def translation(self, name: str, spec: str, texts: list[str], count: int) -> Makers:
-        return self._in_batches(engines.ctranslate2_translation, name, spec, texts, count)
+        found = self._in_batches(engines.ctranslate2_translation, name, spec, texts, count)
+        if self._has("openvino"):
+            convert = functools.partial(openvino_engine.convert_generator, "seq2seq")
+            path = self._kept(name, "openvino", convert)
+            found |= _openvino_in_batches(
+                (32,), openvino_engine.translation, path, spec, texts, count
+            )
+        return found
+
+    def _has(self, engine: str) -> bool:
+        return engine in self.libraries and _is_installed(*_PACKAGES[engine])
 
     def _in_batches(self, load: Callable[..., engines.Run], name: str, *work: object) -> Makers:
-        if not _has("ctranslate2"):
+        if not self._has("ctranslate2"):
             return {}
         path = self._kept(name, "ct2", engines.convert_for_ctranslate2)
         return {
@@ -74,9 +103,9 @@ class Peers:
 
 
 @functools.cache
-def _has(package: str) -> bool:
+def _is_installed(package: str, extra: str) -> bool:
     if not (found := importlib.util.find_spec(package)):
-        log.warning("%s is not installed, so it is left out; see the extra `engines`", package)
+        log.warning("%s is not installed, so it is left out; see the extra `%s`", package, extra)
     return bool(found)
 
 
@@ -84,6 +113,17 @@ def _maker(load: Callable[..., engines.Run], *arguments: object) -> Maker:
     return functools.partial(of_call, functools.partial(load, *arguments))
 
 
-def _in_q8_0(tools: Path, name: str, out: Path) -> None:
-    sunformer.export(name, folder := out.with_name("float32"), format="gguf")
-    engines.quantize_for_llama_cpp(tools, folder / "model.gguf", out)
+def _openvino_in_batches(
+    sizes: tuple[int, ...], load: Callable[..., engines.Run], *work: object
+) -> Makers:
+    """Tries the largest batch on all cores together, and each size with a stream for each core."""
+    shares = [(1, max(sizes)), *((engines.CORES, size) for size in sizes)]
+    return {
+        f"OpenVINO: {n} × {size}, {precision}": _maker(load, *work, n, size, precision)
+        for (n, size), precision in itertools.product(shares, ("f32", "bf16"))
+    }
+
+
+def _in_q8_0(name: str, out: Path) -> None:
+    sunformer.export(name, folder := out.with_name("exported"), format="gguf", quantize="Q8_0")
+    (folder / "model.gguf").rename(out)

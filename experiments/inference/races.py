@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,8 +25,15 @@ from sunformer.perf.machine import core_count
 from sunformer.perf.timing import best_seconds
 
 Rates = dict[str, np.ndarray]  # by contender, for each round
-OURS, _POLICIES = "ours, int8", ("int8", "float32")
+OURS = "ours, int8"
 _SHORT, _LONG, _TRANSLATED = 16, 512, 64  # tokens
+
+
+class Turns(NamedTuple):
+    """How many turns each contender takes, and whether ours in float32 is one of them."""
+
+    rounds: int
+    with_float32: bool
 
 
 def _decoding(name: str, prompts: np.ndarray, count: int, policy: str) -> Contender:
@@ -46,9 +54,10 @@ def _predicting(name: str, texts: list[str], policy: str) -> Contender:
     return Contender(lambda: len(list(predictions(model, records, "{text}", Notes(), **how))))  # type: ignore[arg-type]
 
 
-def _race(theirs: Makers, ours: Callable[[str], Contender], rounds: int) -> Rates:
-    own = {f"ours, {policy}": functools.partial(ours, policy) for policy in _POLICIES}
-    found = {k: np.array(x.rates) for k, x in in_turns(theirs | own, rounds).items()}
+def _race(theirs: Makers, ours: Callable[[str], Contender], turns: Turns) -> Rates:
+    policies = ("int8", "float32") if turns.with_float32 else ("int8",)
+    own = {f"ours, {policy}": functools.partial(ours, policy) for policy in policies}
+    found = {k: np.array(x.rates) for k, x in in_turns(theirs | own, turns.rounds).items()}
     fastest = {x.partition(":")[0]: x for x in sorted(found, key=lambda x: np.median(found[x]))}
     return {name: rates for name, rates in found.items() if name in fastest.values()}
 
@@ -83,7 +92,7 @@ def weight_bytes(model: Model) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(model.weights))
 
 
-def decoding(names: Sequence[str], peers: Peers, count: int, rounds: int) -> Finding:
+def decoding(names: Sequence[str], peers: Peers, count: int, turns: Turns) -> Finding:
     text = corpus_files("wikitext2-test")[0].read_text(encoding="utf-8")[:50_000]
     about = f"Tokens a second: {count} greedy ones after {_SHORT}, or a prompt's up to its first."
     results: dict[str, object] = {"bandwidth": (most := bandwidth())}
@@ -95,7 +104,7 @@ def decoding(names: Sequence[str], peers: Peers, count: int, rounds: int) -> Fin
         for batch, length, new in (1, _SHORT, count), (8, _SHORT, count), (1, _LONG, 1):
             prompts, is_long = passages[:batch, :length], length == _LONG
             ours = functools.partial(_decoding, name, prompts, new)
-            rates = _race(peers.decoding(name, prompts, new), ours, rounds)
+            rates = _race(peers.decoding(name, prompts, new), ours, turns)
             case = f"prompt of {length}" if is_long else f"batch {batch}"
             columns[case] = {k: x * (length if is_long else 1) for k, x in rates.items()}
             share = np.median(rates[OURS]) / batch * weight_bytes(model) / most
@@ -110,8 +119,8 @@ def _tatoeba(count: int) -> list[str]:
     return np.random.default_rng(0).choice(lines, count, replace=False).tolist()
 
 
-def _on_sentences(title: str, name: str, theirs: Makers, texts: list[str], rounds: int) -> Finding:
-    columns = {"sentences/s": _race(theirs, functools.partial(_predicting, name, texts), rounds)}
+def _on_sentences(title: str, name: str, theirs: Makers, texts: list[str], turns: Turns) -> Finding:
+    columns = {"sentences/s": _race(theirs, functools.partial(_predicting, name, texts), turns)}
     title = f"{name} {title} {len(texts)} Tatoeba sentences, on {native.instruction_set()}"
     return Finding(title, parts={"": _rows(columns)}, results=_raw(columns))
 
@@ -120,12 +129,12 @@ def _spec(name: str) -> str:
     return sunformer.load_model(name, policy="int8").tokenizer.files()[SPEC]
 
 
-def sentences(name: str, peers: Peers, count: int, rounds: int) -> Finding:
+def sentences(name: str, peers: Peers, count: int, turns: Turns) -> Finding:
     theirs = peers.sentences(name, _spec(name), texts := _tatoeba(count))
-    return _on_sentences("classifies", name, theirs, texts, rounds)
+    return _on_sentences("classifies", name, theirs, texts, turns)
 
 
-def translation(name: str, peers: Peers, count: int, rounds: int) -> Finding:
+def translation(name: str, peers: Peers, count: int, turns: Turns) -> Finding:
     texts = [f"translate English to German: {x}" for x in _tatoeba(count)]
     theirs = peers.translation(name, _spec(name), texts, _TRANSLATED)
-    return _on_sentences("translates", name, theirs, texts, rounds)
+    return _on_sentences("translates", name, theirs, texts, turns)

@@ -57,13 +57,15 @@ from sunformer.trees import by_name, map_named
 log = logging.getLogger("sunformer")
 
 
-def write_files(model: ModelSource, format: str, folder: Path) -> None:
-    """Writes the files of that format into an empty folder."""
+def write_files(model: ModelSource, format: str, folder: Path, **options: str) -> None:
+    """Writes the files of that format into an empty folder. `options` go to its writer."""
     if format != "stablehlo":  # whose program scales the scores itself
         _refuse_custom_head(model.architecture)
         model = _with_plain_scores(model)
     written = model if format == "peft" else model.merged()
-    FORMATS[format](_in_fitting_family(written) if format in ("hf", "gguf") else written, folder)
+    if format in ("hf", "gguf"):
+        written = _in_fitting_family(written)
+    FORMATS[format](written, folder, **options)
     if format != "gguf":  # whose one file holds everything
         _write_tokenizer_and_usage(model, format, folder)
     if model.usage.template != "{text}":
@@ -290,9 +292,13 @@ def _as_stablehlo(model: ModelSource, folder: Path) -> None:
         _write_json(folder / "labels.json", a.labels)
 
 
-FORMATS: dict[str, Callable[[ModelSource, Path], None]] = {
+def _as_gguf(model: ModelSource, folder: Path, quantize: str | None = None) -> None:
+    write_gguf(model, folder / "model.gguf", quantize)
+
+
+FORMATS: dict[str, Callable[..., None]] = {
     "hf": _as_hub,
     "peft": _as_adapter,
-    "gguf": lambda model, folder: write_gguf(model, folder / "model.gguf"),
+    "gguf": _as_gguf,
     "stablehlo": _as_stablehlo,
 }

@@ -80,7 +80,6 @@ def _window(a: Architecture) -> int:
 
 def add_architecture(writer: gguf.GGUFWriter, a: Architecture, kind: Gguf, seq_len: int) -> None:
     """Writes the settings. The file must serve inputs of `seq_len` tokens."""
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(_context(a, kind, seq_len))
     writer.add_embedding_length(a.width)
     writer.add_feed_forward_length(a.feed_forward)

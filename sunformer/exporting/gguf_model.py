@@ -1,5 +1,6 @@
-"""Writes a model as a GGUF file in float32, for llama.cpp and the tools that are built on it."""
+"""Writes a model as a GGUF file in float32 or Q8_0, for llama.cpp and the tools built on it."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.data.tokenizers import HubTokenizer
-from sunformer.errors import UserError
+from sunformer.errors import UserError, argument
 from sunformer.exporting.gguf_architecture import add_architecture, kind_of
 from sunformer.exporting.gguf_prompts import add_chat_template, add_special_tokens
 from sunformer.exporting.gguf_vocabulary import add_vocabulary
@@ -17,13 +18,24 @@ from sunformer.models.families import FAMILIES
 from sunformer.models.families.family import Gguf
 from sunformer.models.hub.weights import Weights, hub_names, split_rows, with_fixed_biases
 
+log = logging.getLogger("sunformer")
+
+QUANTIZATIONS = ("Q8_0",)
 _ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+_BLOCK = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_0][0]  # weights that share a scale
+# Matrices that stay in float32: tables that are added to activations, and a classifier's last.
+_NEVER_QUANTIZED = ("position_embd", "token_types", "attn_rel_b", "cls.output")
 
 
-def write_gguf(model: ModelSource, path: Path) -> None:
-    """Writes the file, or refuses before any weight is read."""
+def write_gguf(model: ModelSource, path: Path, quantize: str | None = None) -> None:
+    """Writes the file, or refuses before any weight is read. `quantize` is of `QUANTIZATIONS`."""
     a = model.architecture
     kind = kind_of(a)
+    if quantize and a.width % _BLOCK:
+        raise UserError(
+            f"{quantize} needs a width that is a multiple of {_BLOCK}, and {model.name} has "
+            f"{a.width}; export it without {argument('quantize')}"
+        )
     if model.tokenizer is None:
         raise UserError(f"{model.name} has no tokenizer.json, which a GGUF file needs")
     tokenizer = HubTokenizer(model.tokenizer.files())
@@ -34,14 +46,44 @@ def write_gguf(model: ModelSource, path: Path) -> None:
     add_chat_template(writer, tokenizer, vocabulary)
     # Without labels, an encoder is served for its features, and needs no head.
     weights = model.read(a) if a.is_masked_lm else model.weights()
-    for name, x in _tensors(a, weights, kind):
-        writer.add_tensor(name, np.ascontiguousarray(x, np.float32))
+    tensors = ((k, np.ascontiguousarray(x, np.float32)) for k, x in _tensors(a, weights, kind))
+    if quantize:
+        _add_quantized(writer, tensors, quantize)
+    else:
+        writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+        for name, x in tensors:
+            writer.add_tensor(name, x)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     finally:
         writer.close()
+
+
+def _add_quantized(
+    writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, np.ndarray]], quantize: str
+) -> None:
+    """Adds the matrices in that format, and gains and biases in float32."""
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantize}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    dtype = gguf.GGMLQuantizationType[quantize]
+    uneven = []
+    for name, x in tensors:
+        if x.ndim != 2 or name.removesuffix(".weight").endswith(_NEVER_QUANTIZED):
+            writer.add_tensor(name, x)
+        elif x.shape[1] % _BLOCK:
+            uneven.append(name)
+            writer.add_tensor(name, x)
+        else:
+            writer.add_tensor(name, gguf.quantize(x, dtype), raw_dtype=dtype)
+    if uneven:
+        log.warning(
+            "%d matrices stay in float32, such as %s, since their rows are no multiple of %d long",
+            len(uneven),
+            uneven[0],
+            _BLOCK,
+        )
 
 
 def _tensors(a: Architecture, weights: Weights, kind: Gguf) -> Iterator[tuple[str, np.ndarray]]:

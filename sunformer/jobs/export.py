@@ -13,6 +13,7 @@ from sunformer.cleanup import cleaning_up
 from sunformer.errors import UserError, argument
 from sunformer.exporting.custom_backends import require_standard_ops
 from sunformer.exporting.formats import FORMATS, write_files
+from sunformer.exporting.gguf_model import QUANTIZATIONS
 from sunformer.files import JsonObject, PathName, path_text
 from sunformer.inference.model import Model
 from sunformer.logs import log_shown
@@ -20,8 +21,10 @@ from sunformer.models.hub.repository import ADAPTER_CONFIG
 
 
 @log_shown()
-def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> JsonObject:
-    """Writes a model in float32, with its tokenizer. Returns the `format`, `out` and `files`.
+def export(
+    model: Model | PathName, out: PathName, *, format: str = "hf", quantize: str | None = None
+) -> JsonObject:
+    """Writes a model, with its tokenizer. Returns the `format`, `out` and `files`.
 
     Args:
       model: a hub name, a folder in that format, a run's workdir, or from `load_model`, in which
@@ -29,9 +32,17 @@ def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> Jso
       out: a folder that is new or empty.
       format: "hf" for Transformers, "gguf" for llama.cpp, "stablehlo" for a `jax.export` program,
         or "peft" for adapters alone, which the others merge into the weights.
+      quantize: "Q8_0" stores the matrices of a GGUF file in int8. By default all is float32.
     """
     if format not in FORMATS:
         raise UserError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+    if quantize is not None and quantize not in QUANTIZATIONS:
+        raise UserError(
+            f"{argument('quantize')} must be {' or '.join(QUANTIZATIONS)}; got {quantize!r}. For "
+            "llama.cpp's other types, export in float32 and run llama-quantize"
+        )
+    if quantize and format != "gguf":
+        raise UserError(f"{argument('quantize')} needs {argument('format')}=gguf; got {format!r}")
     folder = Path(path_text(out, "out")).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or _entries(folder)):
         found = f", as it holds {_entries(folder)[0]}" if folder.is_dir() else ""
@@ -40,7 +51,9 @@ def export(model: Model | PathName, out: PathName, *, format: str = "hf") -> Jso
         )
     stored = model.source if isinstance(model, Model) else open_model(path_text(model, "model"))
     require_standard_ops(stored)
-    return {"format": format, "out": str(folder), "files": write_folder(stored, format, folder)}
+    options = {"quantize": quantize} if quantize else {}
+    files = write_folder(stored, format, folder, **options)
+    return {"format": format, "out": str(folder), "files": files}
 
 
 def _entries(folder: Path) -> list[str]:
@@ -48,7 +61,7 @@ def _entries(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if path.name != "lost+found")
 
 
-def write_folder(model: ModelSource, format: str, out: Path) -> list[str]:
+def write_folder(model: ModelSource, format: str, out: Path, **options: str) -> list[str]:
     """Writes all of the files or none, and returns their names.
 
     A folder that exists is filled and not replaced: it may be a mount point or a working directory.
@@ -70,7 +83,7 @@ def write_folder(model: ModelSource, format: str, out: Path) -> list[str]:
     try:
         with cleaning_up(clean):
             scratch.mkdir(parents=True)
-            write_files(model, format, scratch)
+            write_files(model, format, scratch, **options)
             names = _entries(scratch)
             if is_new:
                 scratch.rename(out)

@@ -134,3 +134,24 @@ def test_what_is_not_supported_is_refused_by_name(config, weights, message, tmp_
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     with pytest.raises(UserError, match=message):
         sunformer.load_model(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "changes", "rank"),
+    [("xlm-roberta", {}, None), ("mpnet", {}, 2), ("modernbert", {"classifier_pooling": "mean"}, 2)],
+)
+def test_a_tuned_encoder_predicts_what_its_export_does(case, changes, rank, tmp_path):
+    save(case, tmp_path / "base", **changes)
+    rows = [{"text": str(n**3), "label": "abc"[n % 3]} for n in range(24)]
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"model.pretrained": str(tmp_path / "base"), "model.lora_rank": rank}
+    settings |= {"data.path": str(data), "train.steps": 3, "optimizer.learning_rate": 0.03}
+    sunformer.train("finetune", run := tmp_path / "run", overrides=settings | {"boost": "O1"})
+    sunformer.predict(model := sunformer.load_model(run), data, out := tmp_path / "out.jsonl")
+    sunformer.export(model, tmp_path / "hf")
+    reference = theirs.load(tmp_path / "hf", "classification")
+    for row, line in zip(rows, out.read_text().splitlines(), strict=True):
+        logits = theirs.logits(reference, model.tokenize(row["text"])["input_ids"])[0]
+        want = dict(zip("abc", np.array(jax.nn.softmax(logits)), strict=True))
+        assert json.loads(line)["probabilities"] == pytest.approx(want, abs=1e-4)

@@ -2,20 +2,38 @@
 
 import json
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import sunformer
 from sunformer.batch import Packing
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.tokenizers import read_tokenizer
+from sunformer.data.pairs import encode_pair
 from sunformer.data.readers import Notes
 from sunformer.data.streams import stream_tokens
 from sunformer.jobs.export import write_folder
+from sunformer.models.families import FAMILIES
 from sunformer.models.hub.repository import Repository
+from sunformer.models.hub.weights import write_weights
+from sunformer.trees import by_name
 
 pytestmark = pytest.mark.hub
 TEXT = "Translate to German: The old house by the river is wonderful, and costs 1,250 euros."
+LONG = [
+    f"In {1900 + 7 * n} the river rose by {n} feet, and the mill stood still." for n in range(10)
+]
+AWKWARD = [
+    " Héllo  wörld,\n\n你好 😀   12 <mask> [MASK] </s> , it 's ",
+    "ﬁne ① ㎏ Ｆｕｌｌ e\u0301 a\u00a0b\u200bc\td … \x00",  # what normalizers change
+    "नमस्ते दुनिया, 안녕하세요, مرحبا, Привет",
+    "a<mask>b <MASK> <S> <pad> <unk> [UNK] [SEP] |||EMAIL_ADDRESS|||        x",
+    "",
+]
+FULL = pytest.mark.full
 CHAT = [{"role": "user", "content": "Name three rivers."}]
 
 
@@ -69,6 +87,77 @@ def test_logits_greedy_text_and_export(name, tmp_path, on_the_hub):
         continued = theirs.continued(reference, tokenizer(text).input_ids, 24)
         want = tokenizer.decode(continued, skip_special_tokens=True)
         assert sunformer.generate(model, prompt, max_new_tokens=24) == want
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "tolerance"),
+    [
+        ("FacebookAI/xlm-roberta-base", "masked_token", 1e-3),
+        ("sentence-transformers/all-mpnet-base-v2", "classification", 1e-3),
+        # It magnifies rounding: Transformers' own gradients are 4e-4 from those in float64.
+        ("answerdotai/ModernBERT-base", "masked_token", 1e-2),
+        ("answerdotai/ModernBERT-base", "classification", 1e-2),
+    ],
+)
+@pytest.mark.full
+def test_an_encoders_logits_and_gradients(name, task, tolerance, tmp_path, on_the_hub):
+    """The text is longer than ModernBERT's window, and than MPNet's last bucket of distances."""
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from third_party import hub_reference as theirs
+
+    stored = on_the_hub(name)
+    if task == "classification":
+        theirs.save_with_new_head(stored := tmp_path, name, task)
+    tokens = np.array([theirs.tokenizer(name)(" ".join(LONG)).input_ids])
+    assert tokens.shape[1] > 140
+    targets = np.ones((1, 1), int) if task == "classification" else np.roll(tokens, 1)
+    reference = theirs.load(stored, task)
+    want = theirs.logits(reference, tokens)
+    wanted = theirs.gradients(reference, tokens, None, targets)
+    del reference  # XLM-R's weights take 1.1 GB
+
+    model = sunformer.load_model(stored)
+    a = model.architecture
+    packing = Packing(gather_positions=np.zeros((1, 1), int) if a.pools else None)
+
+    def loss(params, tokens, targets, packing):
+        run = nnx.merge(nnx.graphdef(model.abstract), params)
+        return run.cross_entropy(tokens, targets, jnp.ones(targets.shape), None, packing)[0]
+
+    got = np.reshape(model.logits(tokens, packing), want.shape)
+    np.testing.assert_allclose(got, want, atol=tolerance / 20 * abs(want).max())
+
+    grads = jax.jit(jax.grad(loss))(model.params, tokens, targets, packing)
+    grads = by_name(jax.device_get(grads))
+    # A key's bias has a gradient of 0, of which only rounding is left.
+    floor = 1e-3 * max(np.linalg.norm(x) for x in wanted.values())
+    for weight, x in write_weights(a, grads, FAMILIES[a.family].prefix).items():
+        error = np.linalg.norm(x - wanted[weight])
+        assert error <= tolerance * (np.linalg.norm(wanted[weight]) + floor), weight
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("FacebookAI/xlm-roberta-base", marks=FULL),
+        pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", marks=FULL),
+        "sentence-transformers/all-mpnet-base-v2",
+        "answerdotai/ModernBERT-base",
+    ],
+)
+def test_an_encoders_tokens_of_texts_and_pairs(name, on_the_hub):
+    pytest.importorskip("transformers", reason="needs the extra `peers`")
+    from third_party import hub_reference as theirs
+
+    ours, reference = read_tokenizer(Repository(on_the_hub(name))), theirs.tokenizer(name)
+    for text in AWKWARD:
+        ids = reference(text).input_ids
+        assert [*ours.prefix, *ours.encode(text), *ours.suffix] == ids, text
+        assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True), text
+        pair = encode_pair(ours, ours.encode(TEXT), ours.encode(text + "."), 24)[0]
+        assert list(pair) == reference(TEXT, text + ".", truncation=True, max_length=24).input_ids
+    for role in ("pad", "mask"):
+        assert ours.special_ids[role] == getattr(reference, f"{role}_token_id")
 
 
 @pytest.mark.parametrize(
