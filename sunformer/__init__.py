@@ -68,6 +68,7 @@ __all__ = [
     "register_format",
     "ring_adamw",
     "ring_sharded",
+    "score",
     "train",
     "value_and_grad",
     "with_loss_scaling",

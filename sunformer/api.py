@@ -7,6 +7,7 @@ from sunformer.config.fields import Config
 from sunformer.errors import UserError
 from sunformer.inference.generation import generate
 from sunformer.inference.model import Model, load_model
+from sunformer.inference.scoring import score
 from sunformer.jobs.calibrate import calibrate_policy
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export

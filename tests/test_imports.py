@@ -12,7 +12,7 @@ from sunformer.jobs.prepare import prepare
 ROOT = Path(__file__).parents[1]
 SOURCE, PAGE = ROOT / "sunformer", (ROOT / "docs/code.md").read_text(encoding="utf-8")
 ORDER = re.findall(r"^\| `(\w+)` \|", PAGE, re.MULTILINE)
-ENTRY_POINTS = ("__init__.py", "__main__.py", "api.py")
+ENTRY_POINTS = ("__init__.py", "__main__.py", "api.py", "harness.py")
 
 
 def imported(path):

@@ -7,16 +7,23 @@ tokenizer's chat template. With no prompt, each line that you type is one, until
 <model>
 <policy>
   --template=TEXT      what is made of the prompt. The default is the training's; '{text}' is none
+  --tools=FILE         for a chat: a JSON list with the schema of each function that it may call
+  --chat_template_kwargs='{"enable_thinking": false}'
+                       the chat template's own variables
+  --logprobs           prints JSON instead: the `text`, its `tokens` and their `logprobs`
 <search>
 """
 
+import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from sunformer.cli.shared import Flags
 from sunformer.data.templates import TEXT
 from sunformer.errors import UserError
-from sunformer.files import harmless
+from sunformer.files import decode_file, harmless
 from sunformer.inference.chat import Chat
 from sunformer.inference.generation import generate
 from sunformer.inference.model import load_model
@@ -26,24 +33,39 @@ _REPLY_TOKENS = 512
 
 def run(arguments: Sequence[str]) -> None:
     flags = Flags("model").text("prompt", "template").switch("chat").with_search(64)
-    given = flags.parse(arguments)
+    given = flags.text("tools", "chat_template_kwargs").switch("logprobs").parse(arguments)
     if given.prompt is None and not given.chat:
         raise UserError("give a --prompt, or --chat alone to type the turns of a chat")
     if given.chat and given.template not in (None, TEXT):
         raise UserError("--chat uses the tokenizer's chat template alone; drop --template")
+    if given.logprobs and given.prompt is None:
+        raise UserError("--logprobs needs a --prompt")
+    tools = given.tools and _parsed(decode_file(Path(given.tools).expanduser()), "--tools")
+    variables = given.chat_template_kwargs
+    variables = variables and _parsed(variables, "--chat_template_kwargs")
     model = load_model(given.model, policy=given.policy)
     if given.prompt is None:
         given.set_default("max_new_tokens", _REPLY_TOKENS)
-        return _converse(Chat(model, **flags.search()))
+        return _converse(Chat(model, tools, variables, **flags.search()))
     prompt = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
-    generate(
+    result = generate(
         model,
         prompt,
         template=given.template,
-        on_text=lambda _, text: _show(text),
+        tools=tools,
+        chat_template_kwargs=variables,
+        logprobs=given.logprobs,
+        on_text=None if given.logprobs else lambda _, text: _show(text),
         **flags.search(),
     )
-    return print()
+    return print(json.dumps(result._asdict()) if given.logprobs else "")
+
+
+def _parsed(text: str, flag: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{flag} must be JSON: {error}") from None
 
 
 def _show(text: str) -> None:

@@ -23,7 +23,8 @@ M is a name on the Hugging Face hub, a folder in that format, an adapter or a ru
   --template='{text}'  what is made of each record; it may name any {column}
   --format=auto        or text, jsonl, json, csv, tsv, parquet or conll""",
     "search": """\
-  --max_new_tokens=N, --temperature=0 (greedy), --top_k=K, --top_p=P, --seed=0, --beams=1
+  --max_new_tokens=N, --temperature=0 (greedy), --top_k=K, --top_p=P, --min_p=P, --seed=0
+  --repetition_penalty=1 (none), --beams=1
   --stop=TEXT          ends a continuation; it may be given several times""",
 }
 

@@ -51,7 +51,8 @@ class Flags:
         return self.choice("format", None, get_args(FileFormat))
 
     def with_search(self, new_tokens: int) -> Self:
-        self.number("temperature", 0.0).number("top_p").texts("stop")
+        self.number("temperature", 0.0).number("top_p").number("min_p").texts("stop")
+        self.number("repetition_penalty", 1.0)
         self.integer("max_new_tokens", new_tokens).integer("top_k").integer("beams", 1)
         return self.integer("seed", 0, least=0).text("policy", default="float32")
 

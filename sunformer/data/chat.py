@@ -19,9 +19,46 @@ from sunformer.files import JsonObject
 Tools = list[JsonObject] | None  # the functions that a chat may call
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> np.ndarray:
+def chat_prompt(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    tools: Tools = None,
+    variables: JsonObject | None = None,
+) -> np.ndarray:
     """Tokenizes a chat with the generation prompt, up to where the assistant's turn starts."""
-    return tokenizer.encode(_render(tokenizer, messages, True, tools))
+    return tokenizer.encode(render_prompt(tokenizer, messages, tools, variables))
+
+
+def render_prompt(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    tools: Tools = None,
+    variables: JsonObject | None = None,
+    *,
+    continues: bool = False,
+) -> str:
+    """Renders a chat up to the assistant's turn, or if it `continues`, to its last message's end.
+
+    `variables` are the template's own, such as `enable_thinking`. Those or `tools` are refused if
+    the template has no use for them.
+    """
+    source = template_of(tokenizer, bool(tools)) or ""
+    for name in variables or {}:
+        if name in ("messages", "tools", "add_generation_prompt"):
+            raise UserError(f"{name} cannot be set as a variable of the chat template")
+        if source and not re.search(rf"\b{re.escape(name)}\b", source):
+            raise UserError(f"the chat template has no variable {name!r}")
+    text = _render(tokenizer, messages, not continues, tools, given=variables)
+    if tools and text == _render(tokenizer, messages, not continues, given=variables):
+        raise UserError("the chat template leaves out tools; use a model whose template has them")
+    if not continues:
+        return text
+    content = messages[-1]["content"].lstrip()
+    start = text.rfind(content.rstrip())
+    if start < 0:
+        raise UserError("the chat template rewrites the last message, so it cannot be continued")
+    kept = content if text.startswith(content, start) else content.rstrip()  # it may be trimmed
+    return text[:start] + kept
 
 
 class ChatTokens(NamedTuple):
@@ -129,11 +166,13 @@ def _render(
     prompt: bool,
     tools: Tools = None,
     date: str | None = None,
+    given: JsonObject | None = None,
 ) -> str:
     """Applies the chat template. `prompt` is Transformers' `add_generation_prompt`."""
     template, variables = _template(tokenizer, bool(tools))
     now = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
     variables = variables | {"strftime_now": now.strftime} | ({"tools": tools} if tools else {})
+    variables |= given or {}
     try:
         return template.render(messages=messages, add_generation_prompt=prompt, **variables)
     except (jinja2.TemplateError, TypeError, OverflowError) as error:

@@ -6,6 +6,7 @@ import numpy as np
 
 from sunformer.inference.decoding import new_token_limit
 from sunformer.inference.model import Model
+from sunformer.inference.scheduler import seen
 from sunformer.inference.uncached import make_decoder
 
 
@@ -16,8 +17,12 @@ def beam_search(
     beams: int,
     stop_tokens: Collection[int],
     rows: int,
+    repetition_penalty: float = 1.0,
 ) -> list[list[int]]:
-    """Returns each prompt's continuation of highest mean log-probability, for up to `rows`."""
+    """Returns each prompt's continuation of highest mean log-probability, for up to `rows`.
+
+    As in Transformers, the penalty here multiplies the log-probability of a repeated token.
+    """
     decoder = make_decoder(model, prompts, new_tokens, rows, beams)
     vocab_size = model.tokenizer.size
     decoder.start({n * beams: prompt for n, prompt in enumerate(prompts)}, new_tokens)
@@ -34,8 +39,11 @@ def beam_search(
         all_logits = decoder.logits(live).reshape(rows, beams, -1)
         for row in sorted(searching):
             logits = all_logits[row] - all_logits[row].max(1, keepdims=True)
-            shifts = scores[row] - np.log(np.exp(logits).sum(1))
-            totals = (logits + shifts[:, None]).ravel()
+            logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+            if repetition_penalty != 1:
+                sequences_so_far = decoder.tokens[row * beams : (row + 1) * beams]
+                logprobs[seen(sequences_so_far, vocab_size)] *= repetition_penalty
+            totals = (logprobs + scores[row][:, None]).ravel()
             top_count = min((len(stop_tokens) + 1) * beams, len(totals))  # `beams` do not stop
             best = np.argpartition(-totals, top_count - 1)[:top_count]
 

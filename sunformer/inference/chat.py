@@ -1,18 +1,21 @@
 """Multi-turn chat. By prefix caching, each turn prefills only what the KV cache lacks."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Unpack
 
 import numpy as np
 
-from sunformer.data.chat import chat_prompt
+from sunformer.data.chat import Tools, chat_prompt
 from sunformer.errors import UserError, argument
+from sunformer.files import JsonObject
 from sunformer.inference.continuation import Continuation
 from sunformer.inference.decoding import new_token_limit
 from sunformer.inference.generation import (
     Search,
     check_arguments,
+    check_chat_arguments,
     sample_continuations,
     warn_if_cut,
 )
@@ -26,15 +29,31 @@ _MIN_SLOTS = 2048  # they double whenever the chat outgrows them
 
 
 class Chat:
-    def __init__(self, model: Model, **search: Unpack[Search]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tools: Tools = None,
+        chat_template_kwargs: JsonObject | None = None,
+        **search: Unpack[Search],
+    ) -> None:
         if search["beams"] > 1:
             raise UserError(f"a chat that goes on has no beam search; drop {argument('beams')}")
         self._model = model
         self._new_tokens = search["max_new_tokens"]
         self._stop = search["stop"]
-        self._sampling = Sampling(search["temperature"], search["top_k"], search["top_p"])
+        self._sampling = Sampling(
+            search["temperature"],
+            search["top_k"],
+            search["top_p"],
+            search.get("min_p"),
+            search.get("repetition_penalty", 1.0),
+        )
         check_arguments(model, self._new_tokens, self._sampling, 1, search["seed"], 0)
-        chat_prompt(model.tokenizer, [{"role": "user", "content": "Hello"}])  # needs a template
+        check_chat_arguments([], tools, chat_template_kwargs)
+        self._encode = functools.partial(
+            chat_prompt, model.tokenizer, tools=tools, variables=chat_template_kwargs
+        )
+        self._encode([{"role": "user", "content": "Hello"}])  # needs a template that takes those
         self._rng = np.random.default_rng(search["seed"])
         self._messages: list[dict[str, str]] = []
         self._decoder: AnyDecoder | None = None
@@ -69,14 +88,14 @@ class Chat:
 
         Half of the turns go at once, since the rest must be prefilled again.
         """
-        prompt = chat_prompt(self._model.tokenizer, messages)
+        prompt = self._encode(messages)
         context = self._model.architecture.context
         if not context or len(messages) == 1:
             return messages, prompt
         if len(prompt) + min(self._new_tokens, context // 2) <= context:
             return messages, prompt
         # Raises if the last turn alone is too long.
-        new_token_limit(self._model, chat_prompt(self._model.tokenizer, messages[-1:]), 1)
+        new_token_limit(self._model, self._encode(messages[-1:]), 1)
         log.warning("The context of %d is full, so the oldest turns are forgotten", context)
         turns = len(messages) // 2
         return self._fit_to_context(messages[2 * ((turns + 1) // 2) :])

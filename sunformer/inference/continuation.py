@@ -38,6 +38,7 @@ class Continuation:
         if emit:
             self.tokens_at_once = 1
         self.text = ""
+        self.tokens: list[int] = []  # all that were chosen, up to and with what stopped them
         self.done = self.filled_the_context = False
 
     def add(self, tokens: Sequence[int]) -> None:
@@ -45,6 +46,7 @@ class Continuation:
             if self.done:
                 return
             self._left -= 1
+            self.tokens.append(token)
             stopped = token in self.stop_tokens
             if not stopped:
                 self._tokens.append(token)

@@ -131,7 +131,7 @@ class KVCacheDecoder:
         beam_rows = slice(row, row + self._beams)
         prefilled = len(tokens) - 1
         limit = new_token_limit(self.model, prompt, new_tokens)
-        common = [_common_prefix_length(tokens[:-1], cached[:-1]) for cached in self.tokens]
+        common = [common_prefix_length(tokens[:-1], cached[:-1]) for cached in self.tokens]
         self._reserved[beam_rows] = shared = max(common)
         self._block_table[beam_rows, :shared] = self._block_table[common.index(shared), :shared]
         is_free = np.ones(self.slots, bool)
@@ -203,7 +203,7 @@ class KVCacheDecoder:
         self.tokens = [[*self.tokens[x], token] for x, token in zip(parents, tokens, strict=True)]
 
 
-def _common_prefix_length(one: np.ndarray, other: list[int]) -> int:
+def common_prefix_length(one: np.ndarray, other: np.ndarray | list[int]) -> int:
     size = min(len(one), len(other))
     return int(np.append(one[:size] != other[:size], True).argmax())
 

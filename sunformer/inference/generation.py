@@ -1,11 +1,11 @@
-"""Text generation: greedy, sampled with temperature, top-k and top-p, or by beam search."""
+"""Text generation: greedy, sampled with temperature, top-k, top-p and min-p, or by beams."""
 
 import functools
 import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -13,16 +13,18 @@ from sunformer.data import templates
 from sunformer.data.chat import Tools, chat_prompt
 from sunformer.data.spelling import without_special_tokens
 from sunformer.errors import UserError, argument
+from sunformer.files import JsonObject
 from sunformer.inference.beam_search import beam_search
 from sunformer.inference.continuation import Continuation
 from sunformer.inference.decoding import bucket
+from sunformer.inference.log_probs import score_tokens
 from sunformer.inference.model import Model
 from sunformer.inference.scheduler import Request, Sampling, sample_requests
 from sunformer.inference.uncached import AnyDecoder, make_decoder
 
 log = logging.getLogger("sunformer")
 
-Prompt = str | list[dict[str, str]] | np.ndarray  # a text, a chat, or tokens
+Prompt = str | list[JsonObject] | np.ndarray  # a text, a chat, or tokens
 _MAX_ROWS = 16  # decoded at once, over all beams
 
 
@@ -33,9 +35,19 @@ class Search(TypedDict, total=False):
     temperature: float
     top_k: int | None
     top_p: float | None
+    min_p: float | None
+    repetition_penalty: float
     beams: int
     seed: int
     stop: Sequence[str | int]
+
+
+class Generation(NamedTuple):
+    """A continuation with its log-probabilities, from `generate(..., logprobs=True)`."""
+
+    text: str
+    tokens: list[int]  # all that were chosen, with the stop that `text` leaves out
+    logprobs: list[float]  # the model's own for each, before any penalty, temperature or filter
 
 
 def generate(
@@ -43,14 +55,19 @@ def generate(
     prompts: Any,
     *,
     template: str | None = None,
+    tools: Tools = None,
+    chat_template_kwargs: JsonObject | None = None,
     max_new_tokens: int = 64,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     beams: int = 1,
     stop: Sequence[str | int] = (),
     seed: int = 0,
     first_row: int = 0,
+    logprobs: bool = False,
     on_text: Callable[[int, str], object] | None = None,
 ) -> Any:
     """Returns the continuation of a prompt, or a list of them for a list of prompts.
@@ -63,19 +80,25 @@ def generate(
       prompts: each is a text, or a chat as a list of `{"role": ..., "content": ...}`.
       template: each text is put into it. The default is the training's, and "{text}" is none. A
         chat goes through the tokenizer's chat template alone, as in training.
-      temperature, top_k, top_p, seed: of sampling. A temperature of 0 is greedy.
+      tools: the JSON schemas of the functions that a chat may call.
+      chat_template_kwargs: the chat template's own variables, such as `enable_thinking`.
+      temperature, top_k, top_p, min_p, seed: of sampling. A temperature of 0 is greedy.
+      repetition_penalty: above 1, makes the tokens of the prompt and the continuation less likely.
       first_row: a prompt's draws follow from the seed and its number. These are counted from here,
         so a long list gives the same texts when it is passed in parts, but for rounding.
       beams: above 1, a beam search.
       stop: more texts or token ids that end a continuation, and are left out of it.
+      logprobs: in place of each text, returns its `text`, `tokens` and their `logprobs`.
       on_text: called with a prompt's number and each new piece of its text. A beam search knows
         its text only at the end.
     """
-    sampling = Sampling(temperature, top_k, top_p)
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     check_arguments(model, max_new_tokens, sampling, beams, seed, first_row)
     single = isinstance(prompts, str) or any(isinstance(x, dict) for x in prompts[:1])
     prompts = [prompts] if single else prompts
-    encoded = [encode_prompt(model, with_template(model, x, template)) for x in prompts]
+    check_chat_arguments(prompts, tools, chat_template_kwargs)
+    filled = [with_template(model, prompt, template) for prompt in prompts]
+    encoded = [encode_prompt(model, prompt, tools, chat_template_kwargs) for prompt in filled]
     texts = [
         Continuation(model, prompt, max_new_tokens, stop, on_text and functools.partial(on_text, n))
         for n, prompt in enumerate(encoded)
@@ -85,7 +108,9 @@ def generate(
     if beams > 1:
         for first in range(0, len(encoded), rows):
             part, stops = encoded[first : first + rows], texts[0].stop_tokens
-            sequences = beam_search(model, part, max_new_tokens, beams, stops, rows)
+            sequences = beam_search(
+                model, part, max_new_tokens, beams, stops, rows, repetition_penalty
+            )
             for text, tokens in zip(texts[first:], sequences, strict=False):
                 text.add(tokens)
     elif encoded:
@@ -95,7 +120,17 @@ def generate(
             decoder, list(map(Request, encoded, rngs)), texts, max_new_tokens, sampling
         )
     warn_if_cut(model, texts)
-    return texts[0].text if single else [text.text for text in texts]
+    results = _with_logprobs(model, encoded, texts) if logprobs else [x.text for x in texts]
+    return results[0] if single else results
+
+
+def _with_logprobs(
+    model: Model, prompts: Sequence[np.ndarray], texts: Sequence[Continuation]
+) -> list[Generation]:
+    """Scores the chosen tokens in one more pass, which serves every kind of search and model."""
+    pairs = [(prompt, np.array(x.tokens)) for prompt, x in zip(prompts, texts, strict=True)]
+    scores = zip(texts, score_tokens(model, pairs), strict=True)
+    return [Generation(x.text, x.tokens, scored.logprobs.tolist()) for x, scored in scores]
 
 
 def sample_continuations(
@@ -128,21 +163,41 @@ def check_arguments(
         raise UserError(
             f"{model.source.name} is a {model.task.name} model, and cannot generate text"
         )
-    temperature, top_k, top_p = sampling
+    temperature, top_k, top_p, min_p, penalty = sampling
     faults = {
         f"max_new_tokens must be positive, got {new_tokens}": new_tokens < 1,
         f"temperature must be 0 or more, got {temperature}": not 0 <= temperature < math.inf,
         f"top_k must be positive, got {top_k}": top_k is not None and top_k < 1,
         f"top_p must be above 0 and at most 1, got {top_p}": top_p is not None
         and not 0 < top_p <= 1,
+        f"min_p must be from 0 to 1, got {min_p}": not 0 <= (min_p or 0) <= 1,
+        f"repetition_penalty must be above 0, and 1 for none; got {penalty}": not 0 < penalty < 1e9,
         f"beams must be positive, got {beams}": beams < 1,
         f"seed must be 0 or more, got {seed}": seed < 0,
         f"first_row must be 0 or more, got {row}": row < 0,
         "a beam search does not sample; leave the temperature at 0": beams > 1 and temperature,
         "top_k and top_p need a temperature above 0": (top_k or top_p) and not temperature,
+        "min_p needs a temperature above 0": min_p and not temperature,
     }
     if fault := next((message for message, applies in faults.items() if applies), None):
         raise UserError(fault)
+
+
+def check_chat_arguments(prompts: Sequence[object], tools: object, variables: object) -> None:
+    """Refuses tools or a chat template's variables of the wrong kind, or for what is no chat."""
+    if tools and not (isinstance(tools, list) and all(isinstance(x, dict) for x in tools)):
+        raise UserError(f"{argument('tools')} must be a list of JSON schemas, got {tools!r:.60}")
+    if variables and not isinstance(variables, dict):
+        raise UserError(
+            f"{argument('chat_template_kwargs')} must map names to values, got {variables!r:.60}"
+        )
+    if (tools or variables) and not all(map(is_chat, prompts)):
+        name = argument("tools" if tools else "chat_template_kwargs")
+        raise UserError(f"{name} is for a chat, and not for a text or tokens")
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(x, dict) for x in prompt[:1])
 
 
 def with_template(model: Model, prompt: Prompt, template: str | None) -> Prompt:
@@ -169,11 +224,15 @@ def with_template(model: Model, prompt: Prompt, template: str | None) -> Prompt:
     return templates.fill(template, dict.fromkeys([*columns, usage.text_column or "text"], prompt))
 
 
-def encode_prompt(model: Model, prompt: Prompt, tools: Tools = None) -> np.ndarray:
+def encode_prompt(
+    model: Model, prompt: Prompt, tools: Tools = None, variables: JsonObject | None = None
+) -> np.ndarray:
     """Tokenizes a text with its special tokens, or a chat by its template. Tokens pass through."""
     tokenizer = model.tokenizer
+    if isinstance(prompt, np.ndarray):
+        return prompt
     if not isinstance(prompt, str):
-        return prompt if isinstance(prompt, np.ndarray) else chat_prompt(tokenizer, prompt, tools)
+        return chat_prompt(tokenizer, prompt, tools, variables)
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("the prompt is not valid Unicode; pass it as UTF-8")
     suffix = tokenizer.suffix if model.architecture.encoder_layers else []

@@ -19,7 +19,7 @@ from sunformer.data.templates import TEXT
 from sunformer.errors import UserError
 from sunformer.files import PathName, path_text
 from sunformer.inference import programs
-from sunformer.inference.decode_loop import DecodeLoopArgs
+from sunformer.inference.decode_loop import DecodeLoopArgs, SamplingRules
 from sunformer.inference.executables import CachedExecutable
 from sunformer.inference.weights import RuntimeWeights, runtime_weights
 from sunformer.models import decoding
@@ -165,6 +165,16 @@ class Model:
         """Adds a chunk of prompts to the KV caches, which it uses up."""
         return self._run(decoding.prefill, caches, tokens, table, donates=True)
 
+    def prefill_hidden(
+        self, caches: Caches, tokens: Rows, table: BlockTable
+    ) -> tuple[jax.Array, Caches]:
+        """Is `prefill`, and also returns the tokens' last hidden states (T, D)."""
+        return self._run(decoding.prefill_hidden, caches, tokens, table, donates=True)
+
+    def log_probs(self, hidden: Rows, rows: Rows, targets: Rows) -> tuple[jax.Array, jax.Array]:
+        """Runs the head on hidden states: see `programs.log_probs`."""
+        return self._run(programs.log_probs, hidden, rows, targets)
+
     def encode(self, cross_caches: Caches, tokens: Rows, table: BlockTable) -> Caches:
         """Adds an encoder's sources to the cross-attention caches, which it uses up."""
         return self._run(decoding.encode, cross_caches, tokens, table, donates=True)
@@ -194,9 +204,9 @@ class Model:
         arguments = caches, cross_caches, args, tokens, table, source_table, self.tokenizer.size
         return self._run(programs.decode_loop, *arguments, donates=True)
 
-    def sample(self, logits: Rows, draws: Rows, settings: Rows) -> jax.Array:
+    def sample(self, logits: Rows, draws: Rows, rules: SamplingRules) -> jax.Array:
         """Samples a token for each row of logits."""
-        return self._run(programs.sample, logits, draws, settings, logits.shape[1])
+        return self._run(programs.sample, logits, draws, rules, logits.shape[1])
 
     def _run(self, program: Callable[..., Tree], *arguments: Tree, donates: bool = False) -> Tree:
         """Calls `program(module, *arguments)`, compiled once for each shape."""

@@ -6,18 +6,37 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunformer.inference.decode_loop import STEPS_AT_ONCE, DecodeLoopArgs
+from sunformer.inference.decode_loop import STEPS_AT_ONCE, DecodeLoopArgs, SamplingRules
 from sunformer.inference.decoding import new_token_limit
 from sunformer.inference.uncached import AnyDecoder
 from sunformer.ops import sampling
 
 _FEW_ROWS = 4  # the last ones go on in a smaller program
+_TINY = 1e-37  # near the least float32
 
 
 class Sampling(NamedTuple):
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+
+    def rules(self, sequences: Sequence[Sequence[int]], vocab_size: int) -> SamplingRules:
+        """Returns the device's form of these settings, for rows with those tokens so far."""
+        rules = SamplingRules(sampling.settings(self.temperature, self.top_k, self.top_p))
+        if self.min_p:
+            rules = rules._replace(min_p=np.array(max(self.min_p, _TINY), np.float32))
+        if self.repetition_penalty != 1:
+            penalty = np.array(self.repetition_penalty, np.float32)
+            rules = rules._replace(repetition_penalty=penalty, is_seen=seen(sequences, vocab_size))
+        return rules
+
+
+def seen(sequences: Sequence[Sequence[int]], vocab_size: int) -> np.ndarray:
+    """Returns whether each sequence has each token, (rows, V)."""
+    counts = (np.bincount(np.array(x, int), minlength=vocab_size) for x in sequences)
+    return np.stack([x[:vocab_size] > 0 for x in counts])
 
 
 class Request:
@@ -67,8 +86,9 @@ def sample_requests(
         if waiting:  # prefill is faster in a batch, so decode until a quarter of the rows are free
             min_live_rows = rows * 3 // 4
         limits = np.array([steps, min_live_rows], np.int32)
-        args = DecodeLoopArgs(left, draws, sampling.settings(*how), is_stop, *limits)
-        new = decoder.sample([*running, *[0] * (size - len(running))], args)
+        batch = [*running, *[0] * (size - len(running))]
+        rules = how.rules([decoder.tokens[row] for row in batch], len(is_stop))
+        new = decoder.sample(batch, DecodeLoopArgs(left, draws, rules, is_stop, *limits))
         for (row, number), tokens in zip(list(running.items()), new, strict=False):
             request = requests[number]
             request.left = 0 if is_stop[tokens[-1]] else request.left - len(tokens)

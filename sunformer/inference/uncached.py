@@ -50,7 +50,10 @@ class UncachedDecoder:
         for index in np.flatnonzero(args.left).tolist():
             logits = self._next_logits(rows[index])
             draw = args.draws[0, index : index + 1]
-            chosen = self.model.sample(logits[None], draw, args.settings)
+            rules = args.rules
+            if rules.is_seen is not None:
+                rules = rules._replace(is_seen=rules.is_seen[index : index + 1])
+            chosen = self.model.sample(logits[None], draw, rules)
             new[index] = chosen.tolist()
             self.tokens[rows[index]] += new[index]
         return new
@@ -89,12 +92,14 @@ class UncachedDecoder:
         return logits
 
     def _padded(self, tokens: list[int], pad: int) -> np.ndarray:
-        """Pads to (1, T). T is the training's length if they fit, as a block may need that."""
-        length = len(tokens)
-        if self._pads:
-            length = self.model.seq_len if length <= self.model.seq_len else bucket(length, 0)
-            length = min(length, self.model.architecture.context or length)
+        length = padded_length(self.model, len(tokens)) if self._pads else len(tokens)
         return np.array([tokens + [pad] * (length - len(tokens))], np.int32)
+
+
+def padded_length(model: Model, length: int) -> int:
+    """Returns the training's length if that is enough, as a block may need it, or else a bucket."""
+    length = model.seq_len if length <= model.seq_len else bucket(length, 0)
+    return min(length, model.architecture.context or length)
 
 
 AnyDecoder = KVCacheDecoder | UncachedDecoder

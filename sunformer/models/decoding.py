@@ -54,6 +54,15 @@ def prefill(
     return decode(model, caches, [], tokens, table, None)[1]
 
 
+def prefill_hidden(
+    model: "Transformer", caches: list[KVCache], tokens: Tokens, table: BlockTable
+) -> tuple[Float[Array, "T D"], list[KVCache]]:
+    """Is `prefill`, and also returns each token's last hidden state."""
+    context = model.cached_context(table, None)
+    x, caches, _ = model.run(model.token_embedding(tokens[None]), context, caches)
+    return x[0], caches
+
+
 def decode(
     model: "Transformer",
     caches: list[KVCache],

@@ -206,7 +206,11 @@ class Head(nnx.Module):
     def _project(self, x: Array, table: Weight, format: Format, probe: Observer | None) -> Array:
         weights = table, value_of(self.projection.bias)
         options = matmul_options(self.projection.kernels)
-        return format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
+        logits = format.linear(x, *weights, probe, transposed=True, wide_output=True, **options)
+        if isinstance(table, Quantized) and table.mean is not None:
+            # Its rows are centred. A softcap and a repetition penalty need the logits' true sizes.
+            logits += (x.astype(jnp.float32) @ table.mean)[..., None]
+        return logits
 
     def _is_fused(self, scales: Observers) -> bool:
         """Whether the fused linear cross-entropy op supports this head's formats and observers."""

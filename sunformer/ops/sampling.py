@@ -1,15 +1,17 @@
-"""Samples each row's next token on the device: greedy, or by temperature, top-k and top-p.
+"""Samples each row's next token on the device: greedy, or by temperature, top-k, top-p and min-p.
 
-Top-p is also called nucleus sampling.
+Top-p is also called nucleus sampling. A repetition penalty comes before all of them.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sunformer.ops import dispatch, native
 from sunformer.ops.dispatch import NATIVE, XLA, Kernels
+
+_LARGEST_DRAW = np.nextafter(np.float32(1), np.float32(0))
 
 
 def settings(temperature: float, top_k: int | None, top_p: float | None) -> np.ndarray:
@@ -22,19 +24,38 @@ def settings(temperature: float, top_k: int | None, top_p: float | None) -> np.n
     return np.where(given > 0, given.clip(limits.tiny, limits.max), 0).astype(np.float32)
 
 
+def penalize_repeats(
+    logits: Float[Array, "rows V"], is_seen: Bool[Array, "rows V"], penalty: Float[Array, ""]
+) -> Float[Array, "rows V"]:
+    """Divides the seen tokens' positive logits by the penalty, and multiplies the negative ones."""
+    return jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
 def choose(
     logits: Float[Array, "rows V"],
     uniforms: Float[Array, " rows"],
     parameters: Float[Array, "3"],
     size: int,
     backend: str = "auto",
+    min_p: Float[Array, ""] | None = None,
 ) -> Int[Array, " rows"]:
     """Samples one of the first `size` tokens a row, or -1 where their logits are not finite.
 
     A temperature of 0 is greedy. Top-p keeps the fewest that reach it, among those that top-k has
     kept. A uniform in [0, 1) is a point in the running sum of their weights: from the likeliest
     down, or in the tokens' own order if all are kept.
+
+    Of what is left, min-p keeps the tokens that are at least that fraction as likely as the best.
     """
+    if min_p is not None:
+        temperature, top_k, top_p = parameters
+        floor = logits[:, :size].max(1, keepdims=True) + temperature * jnp.log(min_p)
+        # The largest draw finds the least likely token that top-k and top-p keep.
+        last = choose(logits, jnp.full_like(uniforms, _LARGEST_DRAW), parameters, size, backend)
+        cutoff = jnp.take_along_axis(logits, last[:, None], 1)
+        floor = jnp.where(top_k + top_p > 0, jnp.maximum(floor, cutoff), floor)
+        logits = jnp.where(logits < floor, -jnp.inf, logits)
+        parameters = jnp.array([temperature, 0, 0])
     choice = dispatch.choose("sample", backend)
     return choice.run(lambda kernels, *xs: kernels.forward(*xs, size), logits, uniforms, parameters)
 

@@ -52,7 +52,9 @@ def test_the_generate_command_applies_an_exports_template(command, monkeypatch):
     usage.write_text(json.dumps(json.loads(usage.read_text()) | {"template": "{text},"}))
     prompts = []
     encode = generation.encode_prompt
-    monkeypatch.setattr(generation, "encode_prompt", lambda m, x: prompts.append(x) or encode(m, x))
+    monkeypatch.setattr(
+        generation, "encode_prompt", lambda m, x, *_: prompts.append(x) or encode(m, x)
+    )
     flags = "generate", "--model=model", "--max_new_tokens=1", "--prompt=3"
     command(*flags)
     command(*flags, "--template={text}")
