@@ -54,5 +54,5 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) |
 	touch $@ $(VENV)/installed
 
 $(VENV)/installed-peers: $(VENV)/installed-dev
-	$(PIP) ase peft seqeval tmm torch torchao transformers
+	$(PIP) accelerate ase lm-eval peft seqeval tmm torch torchao transformers
 	touch $@

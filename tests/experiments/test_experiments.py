@@ -65,6 +65,12 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         pytest.param(
             "pretraining --toy --parts=muon,shards --gigabytes=0.01 --seeds=1", 2, marks=FULL
         ),
+        pytest.param(
+            "scoring --model=distilbert/distilgpt2 --documents=1,1,1 --questions=1 --batches=4 "
+            "--rounds=1",
+            2,
+            marks=[NEEDS_TORCH, pytest.mark.hub, FULL],
+        ),
         pytest.param("throughput --toy --rounds=1 --seeds=1", 6, marks=FULL),
     ],
 )

@@ -25,6 +25,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}a:{% if thinks is false %}-{% endif %}{% endif %}"
 )
 CHAT = [{"role": "user", "content": "Hi"}]
+OTHERS = [pytest.param(x, marks=pytest.mark.full) for x in ("gpt2", "gemma3_text", "bloom")]
 TOOLS = [{"name": "é<"}]
 
 
@@ -58,7 +59,7 @@ def their_logprobs(reference, context, continuation):
     return log_softmax(logits[0, -len(continuation) - 1 : -1].astype(float), axis=1)
 
 
-@pytest.mark.parametrize("case", ["llama", "gpt2", "gemma3_text", "bloom", "t5 gated"])
+@pytest.mark.parametrize("case", ["llama", "t5 gated", *OTHERS])
 def test_scores_equal_those_of_transformers(models, case):
     """From three tokens, so that pairs repeat, nest and share every length of prefix."""
     model, reference = models(case)

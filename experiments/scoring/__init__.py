@@ -1,0 +1,1 @@
+"""Our model for lm-evaluation-harness, beside its own `hf`."""
