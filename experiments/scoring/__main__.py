@@ -25,9 +25,9 @@ from sunformer.perf.allocator import restart_with_huge_pages
 
 PARTS = flags.DEFINE_list("parts", "warm,whole", "the tables")
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a decoder")
-DOCUMENTS = flags.DEFINE_list("documents", "24,3,8", "of each task, for `warm`")
-QUESTIONS = flags.DEFINE_integer("questions", 300, "for `whole`", lower_bound=1)
-BATCHES = flags.DEFINE_list("batches", "1,4,16,32,64", "that `warm` tries for `hf`")
+DOCUMENTS = flags.DEFINE_list("documents", "16,2,6", "of each task, for `warm`")
+QUESTIONS = flags.DEFINE_integer("questions", 250, "for `whole`", lower_bound=1)
+BATCHES = flags.DEFINE_list("batches", "1,4,16,64", "that `warm` tries for `hf`")
 BATCH = flags.DEFINE_integer("batch", 32, "of `hf` in `whole`: the best that `warm` found")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender", lower_bound=1)
 OUT = flags.DEFINE_string("out", "results/scoring", "stem of the report's files")

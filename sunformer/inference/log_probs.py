@@ -15,7 +15,7 @@ from sunformer.inference.uncached import padded_length
 
 TokenPair = tuple[np.ndarray, np.ndarray]  # a context, and its continuation
 
-_FEW_ROWS, _ROWS = 32, 256  # whose logits exist at once
+_FEW_ROWS, _ROWS = 32, 128  # whose logits exist at once
 
 
 class TokenScores(NamedTuple):
@@ -86,17 +86,16 @@ def _selected(chunks: Iterable[np.ndarray], rows: np.ndarray) -> Iterator[np.nda
         start += len(chunk)
 
 
-def _blocks(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Regroups rows into blocks of `_ROWS`. A short rest takes blocks of `_FEW_ROWS`."""
+def _blocks(chunks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Regroups rows into blocks of `size`. The last may have fewer."""
     rest = None
     for chunk in chunks:
         rest = chunk if rest is None else np.concatenate([rest, chunk])
-        while len(rest) >= _ROWS:
-            yield rest[:_ROWS]
-            rest = rest[_ROWS:]
-    assert rest is not None
-    size = _ROWS if len(rest) > _ROWS // 2 else _FEW_ROWS
-    yield from (rest[start : start + size] for start in range(0, len(rest), size))
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if rest is not None and len(rest):
+        yield rest
 
 
 def _through_head(
@@ -111,10 +110,10 @@ def _through_head(
     rows, targets = np.divmod(keys, vocab_size)
     logprobs, likeliest = np.zeros(len(keys)), np.zeros(len(keys), int)
     start = 0
-    for block in _blocks(hidden):
+    size = _ROWS if rows[-1] >= 2 * _FEW_ROWS else _FEW_ROWS
+    for block in _blocks(hidden, size):
         here = slice(*np.searchsorted(rows, [start, start + len(block)]))
         count = here.stop - here.start
-        size = _FEW_ROWS if len(block) <= _FEW_ROWS else _ROWS
         wanted = np.zeros((2, bucket(count, 8 * size)), np.int32)
         wanted[:, :count] = rows[here] - start, targets[here]
         found = model.log_probs(np.pad(block, [(0, size - len(block)), (0, 0)]), *wanted)

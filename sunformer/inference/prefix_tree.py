@@ -9,7 +9,7 @@ from sunformer.inference.decoding import bucket, common_prefix_length
 from sunformer.inference.model import Model
 from sunformer.ops.kv_cache import BlockTable
 
-_SMALL_CHUNK, _CHUNK = 64, 512  # tokens in one pass
+_SMALL_CHUNK, _CHUNK = 64, 256  # tokens in one pass. A call takes one size, and so one program
 
 
 class Branch(NamedTuple):
@@ -54,12 +54,11 @@ class PrefixTree(NamedTuple):
         The cache holds only one chunk and the path that leads to it.
         """
         width = bucket(max(x.position + len(x.tokens) for x in self.branches), 128)
-        slots = np.arange(width + _CHUNK)
+        size = _CHUNK if self.size > 2 * _SMALL_CHUNK else _SMALL_CHUNK
+        slots = np.arange(width + size)
         caches, _ = model.empty_caches(len(slots), 0)
         path = slots[:0]  # the slots of the latest sequence
-        for chunk in _chunks(self.branches, self.size):
-            count = sum(len(branch.tokens) for branch in chunk)
-            size = _SMALL_CHUNK if count <= _SMALL_CHUNK else _CHUNK
+        for chunk in _chunks(self.branches, size):
             table = np.zeros((size, width), np.int32)
             tokens, rows, ends = np.zeros((3, size), np.int32)
             free = np.setdiff1d(slots, path, assume_unique=True)
@@ -73,22 +72,21 @@ class PrefixTree(NamedTuple):
                 ends[new] = np.arange(branch.position, len(path)) + 1
                 start = new.stop
             hidden, caches = model.prefill_hidden(caches, tokens, BlockTable.of(table, rows, ends))
-            yield np.asarray(hidden)[:count]
+            yield np.asarray(hidden)[:start]
 
 
-def _chunks(branches: Sequence[Branch], total: int) -> Iterator[list[Branch]]:
-    """Cuts branches of `total` tokens into full chunks. A short rest takes small ones."""
+def _chunks(branches: Sequence[Branch], size: int) -> Iterator[list[Branch]]:
+    """Cuts branches into chunks of `size` tokens. The last may have fewer."""
     chunk: list[Branch] = []
-    room = 0
+    room = size
     for position, tokens in branches:
         while len(tokens):
-            if not chunk:
-                room = min(total, _CHUNK if total > _CHUNK // 2 else _SMALL_CHUNK)
             piece, tokens = tokens[:room], tokens[room:]
             chunk.append(Branch(position, piece))
             position += len(piece)
             room -= len(piece)
-            total -= len(piece)
             if not room:
                 yield chunk
-                chunk = []
+                chunk, room = [], size
+    if chunk:
+        yield chunk
