@@ -12,7 +12,9 @@ from sunformer.jobs.calibrate import calibrate_policy
 from sunformer.jobs.evaluate import evaluate
 from sunformer.jobs.export import export
 from sunformer.jobs.predict import predict
+from sunformer.jobs.sweep import sweep
 from sunformer.jobs.train import train
+from sunformer.jobs.user_hooks import flat_metrics
 from sunformer.models.attention import MultiHeadAttention, SelfAttention
 from sunformer.models.auxiliary import Auxiliary
 from sunformer.models.block import Block

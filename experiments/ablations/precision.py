@@ -6,7 +6,7 @@ from experiments import claims, precision_trials
 from experiments.findings import Finding, dots, spread
 from experiments.lab import Lab
 from experiments.precision_trials import LAYER_TYPES, RULES, SETTLING_STEPS, Trial
-from experiments.trials import Runs, small_run, step_times, values
+from experiments.trials import Runs, by_tokens, small_run, step_times, values
 from experiments.workloads import SIX_LAYERS, Settings
 
 Results = dict[Trial, Runs]
@@ -39,11 +39,13 @@ def publish(finding: Finding, caption: str, results: Results) -> None:
     dots(losses, "validation loss over float32's", gaps)
     worst = {names[x]: values(runs, "worst_error") for x, runs in results.items()}
     dots(errors, "gradient error in the worst weight", worst)
-    losses.set_xscale("symlog", linthresh=0.01)
+    if max(map(abs, losses.get_xlim())) > 0.1:  # a narrower one would have hardly a tick
+        losses.set_xscale("symlog", linthresh=0.01)
     errors.set_xscale("symlog", linthresh=1e-4)
     for axes in (losses, errors):
         axes.autoscale(axis="x")
     errors.set_xlim(left=-2e-5)
+    finding.parts[f"{caption}, by tokens"] = by_tokens({names[k]: x for k, x in results.items()})
     finding.parts[f"{caption}, as a table"] = [
         trial._asdict()
         | {

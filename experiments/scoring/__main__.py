@@ -1,6 +1,6 @@
 """Runs lm-evaluation-harness with our model and with its own `hf`, on tasks made from our corpora.
 
-python -m experiments.scoring [--parts=warm,whole] [--model=HuggingFaceTB/SmolLM2-135M-Instruct]
+python -m experiments.scoring [--parts=warm,rounding,whole] [--model=HuggingFaceTB/SmolLM2-135M-Instruct]
 
 The claims are for the task `choice` in float32: each log-likelihood within 1e-3 of `hf`'s, at 1.5
 times its speed with its best batch size.
@@ -23,12 +23,12 @@ from experiments.scoring import job
 from sunformer.data.corpora import corpus_files
 from sunformer.perf.allocator import restart_with_huge_pages
 
-PARTS = flags.DEFINE_list("parts", "warm,whole", "the tables")
+PARTS = flags.DEFINE_list("parts", "warm,rounding,whole", "the tables")
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a decoder")
 DOCUMENTS = flags.DEFINE_list("documents", "16,2,6", "of each task, for `warm`")
 QUESTIONS = flags.DEFINE_integer("questions", 250, "for `whole`", lower_bound=1)
 BATCHES = flags.DEFINE_list("batches", "1,4,16,64", "that `warm` tries for `hf`")
-BATCH = flags.DEFINE_integer("batch", 32, "of `hf` in `whole`: the best that `warm` found")
+BATCH = flags.DEFINE_integer("batch", 4, "of `hf` in `whole`: the best that `warm` found")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "turns per contender", lower_bound=1)
 OUT = flags.DEFINE_string("out", "results/scoring", "stem of the report's files")
 
@@ -102,6 +102,21 @@ def warm() -> Finding:
     return table(f"The harness on {MODEL.value}, warm", rows, results)
 
 
+def rounding() -> Finding:
+    """Finds whose rounding parts the two on long texts, by `hf` with its softmax in float64."""
+    exact = "hf", "float32, softmax in float64"
+    with _documents({"perplexity": int(DOCUMENTS.value[-1])}) as folder:
+        found = {
+            (engine, setting): job.run(engine, MODEL.value, setting, 1, folder, "perplexity")[1]
+            for engine, setting in (exact, _HF, _OURS)
+        }
+    rows = [
+        {"model": ", ".join(x), "largest difference": _difference(found[x], found[exact])}
+        for x in (_HF, _OURS)
+    ]
+    return table("Beside a softmax in float64", rows, list(found.values()))
+
+
 def whole() -> Finding:
     """Times the task `choice` from the start of a process to its end, with cold caches."""
     timed: dict[str, list] = {"hf": [], "ours": []}
@@ -128,7 +143,7 @@ def whole() -> Finding:
 
 def main(_: list[str]) -> None:
     restart_with_huge_pages()
-    run_parts(PARTS.value, OUT.value, warm, whole)
+    run_parts(PARTS.value, OUT.value, warm, rounding, whole)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,8 @@ def load(engine: str, name: str, setting: str) -> Any:
     if engine == "hf":
         from lm_eval.models.huggingface import HFLM
 
-        return HFLM(name, dtype=setting, device="cpu")
+        dtype, _, softmax = setting.partition(", softmax in ")
+        return HFLM(name, dtype=dtype, softmax_dtype=softmax or None, device="cpu")
     from sunformer.cli.main import set_up_process
     from sunformer.harness import SunformerLM
 

@@ -61,7 +61,7 @@ def test_padding_on_either_side_changes_no_class(family):
 def test_a_model_without_a_head_has_hidden_states_and_no_logits():
     whole = random_model("bert")
     weights = {k: x for k, x in whole.source.weights().items() if not k.startswith("head/")}
-    source = dataclasses.replace(whole.source, read=lambda _: dict(weights))
+    source = dataclasses.replace(whole.source, open_weights=lambda _: dict(weights))
     model = Model(source, sunformer.Policy())
     np.testing.assert_array_equal(model.hidden_states(TOKENS), whole.hidden_states(TOKENS))
     whole(TOKENS)  # so that its program is in the cache
