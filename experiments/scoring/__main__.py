@@ -1,6 +1,6 @@
 """Runs lm-evaluation-harness with our model and with its own `hf`, on tasks made from our corpora.
 
-python -m experiments.scoring [--parts=warm,rounding,whole] [--model=HuggingFaceTB/SmolLM2-135M-Instruct]
+python -m experiments.scoring [--parts=warm,rounding,whole] [--model=NAME]
 
 The claims are for the task `choice` in float32: each log-likelihood within 1e-3 of `hf`'s, at 1.5
 times its speed with its best batch size.
