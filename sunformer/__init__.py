@@ -70,6 +70,7 @@ __all__ = [
     "register_format",
     "ring_adamw",
     "ring_sharded",
+    "score",
     "sweep",
     "train",
     "value_and_grad",

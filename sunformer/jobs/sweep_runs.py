@@ -53,6 +53,7 @@ def check_run(run: RunSpec, runs_here: bool) -> Needs:
     from sunformer.checkpoints.manager import Checkpoints
     from sunformer.checkpoints.restoring import with_base
     from sunformer.jobs import edits
+    from sunformer.jobs.data_arguments import split_data_arguments
     from sunformer.jobs.resolve import build_trainer
     from sunformer.jobs.user_hooks import checked_hooks
     from sunformer.training.fingerprint import fingerprint
@@ -69,7 +70,10 @@ def check_run(run: RunSpec, runs_here: bool) -> Needs:
 
     checkpoints = Checkpoints(run.workdir)
     saved = checkpoints.load_first_whole(checkpoints.steps()[::-1], checkpoints.open)
-    config, custom = resolve_parts(config, CustomParts(**parts))
+    given = split_data_arguments(parts.get("data"), parts.get("validation_data"), None)
+    parts["data"], parts["validation_data"] = given.arrays
+    config = updated(config, given.overrides)
+    config, custom = resolve_parts(config, CustomParts(**parts, tables=given.tables))
     job, trainer = build_trainer(config, custom, saved, run.workdir)
     if saved:
         saved = with_base(saved, job.config.model.pretrained)

@@ -19,6 +19,7 @@ from sunformer.data.in_memory import as_table
 from sunformer.data.readers import Notes
 from sunformer.data.records import read_records
 from sunformer.data.sources import open_images, open_source
+from sunformer.jobs import sweep_runs
 from sunformer.jobs.data_arguments import split_data_arguments
 from sunformer.jobs.prepare import prepare
 from sunformer.training.parts import CustomParts
@@ -203,6 +204,12 @@ def test_calibration_is_that_of_a_file(example, tmp_path):
         for data in (example["reviews"], file)
     ]
     assert found[0] == found[1]
+
+
+def test_a_sweep_checks_records_as_training_does(tmp_path):
+    run = sweep_runs.RunSpec(load_config("tiny"), tmp_path / "run", {"data": ROWS}, {})
+    with pytest.raises(UserError, match=r"^data has 'label' beside its text"):
+        sweep_runs.check_run(run, True)
 
 
 def test_the_same_records_resume_and_others_are_refused(example, tmp_path):
