@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sunformer.checks import oracle
@@ -80,6 +81,14 @@ def _mapped(attend: Callable[..., jax.Array], *qkv: jax.Array, **options: object
     return jax.vmap(functools.partial(attend, **options), (0, 1, 0))(q, k.swapaxes(0, 1), v)[:, 0]
 
 
+def check_hidden_key(dtype: str) -> None:
+    """Checks that a masked key has no weight, though its score is 2**17 above the others."""
+    q, k, v = np.zeros((3, 1, 16, 1, 64), jnp.dtype(dtype))
+    q[..., 0], k[:, 0, :, 0], v[:, 0] = 2**10, 2**10, 1
+    out = attention(q, k, v, mask=np.arange(16) > 0)
+    oracle.require(not out.any(), "a masked key shows in the output")
+
+
 def checks(named: str = "auto") -> Iterator[tuple[str, oracle.Check]]:
     """Yields the name and function of each check of attention for a back end."""
     cases = options()
@@ -103,3 +112,7 @@ def checks(named: str = "auto") -> Iterator[tuple[str, oracle.Check]]:
                     f"{title}, under vmap",
                     functools.partial(oracle.check, mapped, *inputs, **given),
                 )
+    if named == "auto":
+        for dtype in ("bfloat16", "float16"):
+            title = f"attention, {dtype}: a masked key with a huge score"
+            yield title, functools.partial(check_hidden_key, dtype)

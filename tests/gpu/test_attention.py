@@ -51,10 +51,22 @@ def test_auto_picks_what_runs(pretend, options, built, not_built):
         assert sunformer.attention_plan(Q, K, V, **options).backend == backend
 
 
-def test_auto_gives_cudnn_no_mask_in_float16_where_a_key_could_show_through(pretend):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 4},
+        {"mask": np.arange(16) > 3},
+        {"segment_ids": np.zeros((1, 16), int)},
+        {"bias": np.zeros(16)},
+        {"causal": True, "q_offset": 2},
+    ],
+)
+def test_cudnn_gets_no_mask_in_float16_where_a_key_could_show_through(pretend, options):
     pretend(is_built=False)
     x = jax.ShapeDtypeStruct((1, 16, 1, 64), jnp.float16)
-    assert sunformer.attention_plan(x, x, x, window=4).backend == "xla"
+    assert sunformer.attention_plan(x, x, x, **options).backend == "xla"
+    with pytest.raises(UserError, match="show through"):
+        sunformer.attention_plan(x, x, x, backend="cudnn", **options)
     assert sunformer.attention_plan(x, x, x, causal=True).backend == "cudnn"
 
 

@@ -28,12 +28,14 @@ _PLAN = AttentionPlan("cudnn", "fine")
 
 def _refusal(operands: Operands, options: Options, fusion: str) -> str | None:
     E = operands.q.shape[3]
+    may_leak = operands.q.dtype == jnp.float16 and not is_direct(operands, options)
     reasons = {
         "it has no softcap": options.softcap is not None,
         "its dropout bits differ from ours": operands.seeds is not None,
         "it has no log-sum-exp with a gradient": options.returns_lse,
         "its scale is positive": options.scale <= 0,
         f"its head size is at most 128, or 256, and not {E}": E > 128 and E != 256,
+        "this call needs a mask, and in float16 a large score would show through it": may_leak,
     }
     first = next((reason for reason, applies in reasons.items() if applies), None)
     return cuda.refusal(operands, options, fusion) or first
@@ -94,7 +96,7 @@ def _describe(arrays: Arrays, options: Options) -> _Call:
     if operands.bias is None:
         return _Call(functools.partial(run, mask=added == 0), qkv, shift[..., 0])
     # As JAX lowers a masked key, since cuDNN has not always coped with a whole tile of -inf.
-    added = jnp.maximum(added, -(2.0 ** (15 if operands.q.dtype == jnp.float16 else 41)))
+    added = jnp.maximum(added, -(2.0**41))
     added = jnp.broadcast_to(added, (B, H, *added.shape[2:])).astype(operands.q.dtype)
     return _Call(run, (*qkv, added), shift[..., 0])
 

@@ -64,8 +64,6 @@ def _on_gpu(operands: Operands, options: Options) -> list[Backend]:
         return [CUDA]
     if cudnn.is_direct(operands, options):
         return [CUDNN, CUDA]
-    if operands.q.dtype == "float16":  # cuDNN lowers a masked score by only 2**15 there
-        return [CUDA]
     return [CUDA, CUDNN]
 
 
