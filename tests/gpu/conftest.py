@@ -4,7 +4,6 @@ import re
 
 import jax
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 from sunformer.ops import cuda
 
@@ -15,7 +14,6 @@ def pretend(monkeypatch):
 
     def pretend(capability=(9, 0), is_built=True):
         monkeypatch.setattr(cuda, "gpu", lambda: cuda.Gpu(capability, is_built))
-        monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 91900)
 
     return pretend
 

@@ -1,11 +1,14 @@
 """The choice of a GPU's attention kernel, and what is handed to cuDNN."""
 
 import functools
+import json
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -13,7 +16,7 @@ import sunformer
 from sunformer.checks import attention as cases
 from sunformer.checks.oracle import check, make_inputs
 from sunformer.errors import UserError
-from sunformer.ops.attention import cudnn, fused
+from sunformer.ops.attention import cudnn_call, fused
 from sunformer.ops.attention.problem import describe
 from sunformer.parallel import sequence
 from sunformer.parallel.axes import SEQUENCE
@@ -133,44 +136,123 @@ def test_cudnn_can_be_exported_beside_other_platforms(pretend, kernels_in):
     assert "cudnn" in kernels_in(exporter(Q, K, V).mlir_module())
 
 
+def cudnn_calls(text):
+    """Each call of cuDNN in a program: its target, its config without defaults, layouts and types."""
+
+    def without_defaults(config):
+        if not isinstance(config, dict):
+            return config
+        defaults = "0", 0, [], "PRIMITIVE_TYPE_INVALID"
+        return {k: without_defaults(x) for k, x in config.items() if x not in defaults}
+
+    calls = []
+    for line in re.findall(r'custom_call @"?__cudnn.*', text):
+        config = re.search(r'backend_config = "(.*?)"', line)[1].replace("\\22", '"')
+        calls.append(
+            {
+                "target": re.search(r"__cudnn[\w$]*", line)[0],
+                "config": without_defaults(json.loads(config)),
+                "layouts": re.findall(r"(?:operand|result)_layouts = \[.*?>\]", line),
+                "types": re.search(r"} : (.*)", line)[1],
+            }
+        )
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("dtype", "causal", "window", "has_bias"),
+    [("bfloat16", True, 0, False), ("float16", True, 5, False), ("bfloat16", False, 0, True)],
+)
+def test_our_calls_of_cudnn_are_those_of_jax(lower, monkeypatch, dtype, causal, window, has_bias):
+    monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 91900)
+    S = 16 if causal else 24
+    q, k, v, d_out = make_inputs(B=3, T=16, S=S, H=4, K=2, E=32, dtype=dtype)
+    bias = jnp.zeros((3, 4, 16, S), dtype) if has_bias else None
+
+    def ours(d_out, *inputs):
+        call = cudnn_call.Call(*inputs, 0.25, causal, window)
+        out, lse = cudnn_call.forward(call)
+        return out, cudnn_call.backward(call, out, lse, d_out, has_bias)
+
+    def theirs(d_out, *inputs):
+        options = {"is_causal": causal, "local_window_size": (window - 1, 0) if window else None}
+        attend = functools.partial(
+            jax.nn.dot_product_attention, scale=0.25, implementation="cudnn", **options
+        )
+        out, pull_back = jax.vjp(attend, *inputs)
+        return out, pull_back(d_out)
+
+    def lowered(function):
+        one = Mesh(jax.devices()[:1], ("data",))
+        mapped = jax.shard_map(function, mesh=one, in_specs=P(), out_specs=P(), check_vma=False)
+        return lower(mapped, d_out, q, k, v, bias)
+
+    def wiring(text):
+        """The operands of each call, and of each transpose of a result, by their numbers."""
+        names = {}
+        lines = re.findall(
+            r'(?:@"?__cudnn[\w$"]*\(|transpose )(%.*?)(?:\) {|(, dims = .*?]))', text
+        )
+        return [
+            ([names.setdefault(x, len(names)) for x in operands.split(", ")], dims)
+            for operands, dims in lines
+        ]
+
+    got, want = lowered(ours), lowered(theirs)
+    assert len(cudnn_calls(want)) == 2
+    assert cudnn_calls(got) == cudnn_calls(want)
+    assert wiring(got) == wiring(want)
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [({}, (0,)), ({}, (0, 1)), ({"bias": None, "segment_ids": np.zeros((2, 16), int)}, (0,))],
+)
+def test_cudnn_computes_a_gradient_of_the_bias_only_if_it_is_wanted(
+    pretend, lower, options, wanted
+):
+    def loss(q, bias):
+        out = sunformer.attention(q, K, V, backend="cudnn", **{"bias": bias} | options)
+        return out.sum(dtype=jnp.float32)
+
+    pretend()
+    _, backward = cudnn_calls(lower(jax.grad(loss, wanted), Q, np.zeros((1, 4, 16, 16), "f")))
+    results = backward["types"].partition("->")[2]
+    assert results.count("tensor") == 4 + (1 in wanted)  # with dq, dk, dv and a workspace
+
+
 @pytest.fixture
-def stand_in(pretend, monkeypatch):
-    """cuDNN's contract in jax.numpy, with the residuals of JAX's own binding, on the CPU."""
+def stand_in(monkeypatch):
+    """The contract of cuDNN's two calls in jax.numpy, on the CPU."""
 
-    def attend(q, k, v, bias=None, *, scale, is_causal=False, local_window_size=None, mask=True):
-        T, S, groups = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
+    def scores(call):
+        T, S, groups = call.q.shape[1], call.k.shape[1], call.q.shape[2] // call.k.shape[2]
         assert min(T, S) > 1
-        assert (bias is None and mask is True) or T % 2 == S % 2 == 0
+        assert call.bias is None or T % 2 == S % 2 == 0
         behind = jnp.arange(T)[:, None] - jnp.arange(S)[None]
-        visible = ((behind >= 0) | (not is_causal)) & (behind <= (local_window_size or (T,))[0])
+        visible = ((behind >= 0) | (not call.causal)) & (behind < (call.window or T))
+        x = jnp.einsum(
+            "BTHE,BSHE->BHTS", jnp.float32(call.q), jnp.float32(call.k).repeat(groups, 2)
+        )
+        x = x * call.scale + (0 if call.bias is None else call.bias)
+        return jnp.where(visible[None, None], x, -jnp.inf)
 
-        def scores(q, k, bias):
-            x = jnp.einsum("BTHE,BSHE->BHTS", jnp.float32(q), jnp.float32(k).repeat(groups, 2))
-            x = x * scale + (0 if bias is None else bias)
-            return jnp.where(visible[None, None] & mask, x, -jnp.inf)
+    def mixed(call, lse):
+        weights = jnp.exp(scores(call) - lse[..., None])
+        v = jnp.float32(call.v).repeat(call.q.shape[2] // call.k.shape[2], 2)
+        return jnp.einsum("BHTS,BSHE->BTHE", weights, v), weights.sum(3)
 
-        def mixed(lse, q, k, v, bias):
-            weights = jnp.exp(scores(q, k, bias) - lse[..., None])
-            return jnp.einsum(
-                "BHTS,BSHE->BTHE", weights, jnp.float32(v).repeat(groups, 2)
-            ), weights.sum(3)
+    def forward(call):
+        lse = jax.nn.logsumexp(scores(call), 3)
+        return mixed(call, lse)[0].astype(call.q.dtype), lse
 
-        def forward(*inputs):
-            lse = jax.nn.logsumexp(scores(*inputs[:2], inputs[3]), 3)
-            out = mixed(lse, *inputs)[0].astype(q.dtype)
-            return out, (inputs, lse, out)
+    def backward(call, out, lse, d_out, with_d_bias):
+        mean = (jnp.float32(d_out) * out).sum(3).swapaxes(1, 2)
+        _, pull_back = jax.vjp(lambda *x: mixed(cudnn_call.Call(*x, *call[4:]), lse), *call[:4])
+        return pull_back((jnp.float32(d_out), -mean))[: 3 + with_d_bias]
 
-        def backward(saved, d_out):
-            inputs, lse, out = saved
-            mean = (jnp.float32(d_out) * out).sum(3).swapaxes(1, 2)
-            return jax.vjp(functools.partial(mixed, lse), *inputs)[1]((jnp.float32(d_out), -mean))
-
-        run = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
-        run.defvjp(forward, backward)
-        return run(q, k, v, bias)
-
-    monkeypatch.setattr(cudnn, "_dot_product_attention", attend)
-    monkeypatch.setattr(cudnn._ON_CUDA, "bind", cudnn._ON_CUDA.impl)
+    monkeypatch.setattr(cudnn_call, "forward", forward)
+    monkeypatch.setattr(cudnn_call, "backward", backward)
     return (("cpu", sunformer.AttentionPlan("cudnn", "fine")),)
 
 
