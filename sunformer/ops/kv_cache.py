@@ -17,7 +17,7 @@ from sunformer.ops import int8, native
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.mods import MaskMod, ScoreMod, reindexed
 from sunformer.ops.backends import attention_options, backend_for
-from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose
+from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_platform
 from sunformer.ops.dtypes import downcast
 
 Mods = tuple[MaskMod | None, ScoreMod | None]
@@ -127,6 +127,40 @@ def _store_on_xla(cache: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
     return KVCache(k, v, scales)
 
 
+class _Keys(NamedTuple):
+    """The slots that the tokens attend over, as a batch (B, T) of queries with S keys each."""
+
+    slots: Array | None  # (B, S), or None for the whole cache
+    distance: Array  # (B, T, S): back from the token's last slot, or -1 if it does not see the key
+
+
+def _own_keys(block_table: BlockTable, window: int) -> _Keys:
+    """Gives each token its own last `window` slots, as an example by itself."""
+    table, rows, ends = block_table
+    back = jnp.arange(window - 1, -1, -1)[None]
+    columns = ends[:, None] - 1 - back
+    return _Keys(table[rows[:, None], columns.clip(0)], jnp.where(columns >= 0, back, -1)[:, None])
+
+
+def _shared_keys(block_table: BlockTable, window: int, slots: int) -> _Keys:
+    """Gives all the tokens the whole cache, as one example."""
+    table, rows, ends = block_table
+    back = ends[:, None] - 1 - jnp.arange(table.shape[1])[None]
+    seen = jnp.where((back >= 0) & (back < window), table[rows], slots)
+    unseen = jnp.full((len(rows), slots), -1)
+    return _Keys(None, unseen.at[jnp.arange(len(rows))[:, None], seen].set(back, mode="drop")[None])
+
+
+def _read(x: Array, scales: Array | None, slots: Array | None) -> Array:
+    """Returns the cache's keys or values at those slots, (B, S, K, E), and dequantizes them."""
+
+    def take(x: Array) -> Array:
+        return x[:, None] if slots is None else x[:, slots]
+
+    values = take(x) if scales is None else take(x) * take(scales)[..., None]
+    return jnp.moveaxis(values, 0, 2)
+
+
 def _attend_on_xla(
     q: Array,
     cache: KVCache,
@@ -137,33 +171,42 @@ def _attend_on_xla(
     kernels: KernelConfig,
     mods: Mods = (None, None),
 ) -> Array:
-    """Attends over the whole cache, with a dense mask made from the block table."""
-    k, v = cache.k, cache.v
-    if cache.scales is not None:
-        k, v = (x * s[:, :, None] for x, s in zip((k, v), cache.scales, strict=True))
-        q = _rotated(q) / int8.ROTATION if cache.rotates_keys else q
-    T, slots, S = q.shape[0], k.shape[1], block_table.table.shape[1]
-    back = block_table.ends[:, None] - 1 - jnp.arange(S)[None]
-    seen = jnp.where((back >= 0) & (back < window), block_table.table[block_table.rows], slots)
-    distance = jnp.full((T, slots), -1).at[jnp.arange(T)[:, None], seen].set(back, mode="drop")
+    """Runs paged attention as masked attention.
 
-    def by_position(_: Array, h: Array, token: Array, slot: Array) -> tuple[Array, ...]:
+    In decoding on an accelerator, each token gathers its own row's slots. A longer chunk of prefill
+    would copy a row once for each of its tokens, so it attends over the whole cache in place.
+    """
+    block_table = jax.tree.map(jnp.asarray, block_table)
+    rows, width = block_table.table.shape
+    cache_slots = cache.k.shape[1]
+    if len(q) <= rows and window < cache_slots and default_platform() != "cpu":
+        slots, distance = _own_keys(block_table, window)
+    else:
+        slots, distance = _shared_keys(block_table, window, cache_slots)
+    k_scales, v_scales = (None, None) if cache.scales is None else cache.scales
+    k, v = _read(cache.k, k_scales, slots), _read(cache.v, v_scales, slots)
+    if cache.rotates_keys:
+        q = _rotated(q) / int8.ROTATION
+    B, T, _ = distance.shape
+
+    def by_position(b: Array, h: Array, query: Array, key: Array) -> tuple[Array, ...]:
+        token = b * T + query
         i = jnp.maximum(block_table.ends[token] - 1, 0)
-        return block_table.rows[token], h, i, i - distance[token, slot].clip(0)
+        return block_table.rows[token], h, i, i - distance[b, query, key].clip(0)
 
     y = attention(
-        downcast(q, k.dtype.name)[None],
-        k.swapaxes(0, 1)[None],
-        v.swapaxes(0, 1)[None],
-        mask=(distance >= 0)[None, None],
-        bias=None if bias is None else bias[None, :, S - 1 - distance.clip(0)],
+        downcast(q, k.dtype.name).reshape(B, T, *q.shape[1:]),
+        k,
+        v,
+        mask=(distance >= 0)[:, None],
+        bias=None if bias is None else bias[:, width - 1 - distance.clip(0)].swapaxes(0, 1),
         scale=scale,
         q_offset=0 if any(mods) else None,
         mask_mod=reindexed(mods[0], by_position),
         score_mod=reindexed(mods[1], by_position),
         **attention_options(kernels),
     )
-    return y[0].astype(jnp.float32)
+    return y.reshape(q.shape).astype(jnp.float32)
 
 
 def _store_on_native(cache: KVCache, slots: Array, k: Array, v: Array) -> KVCache:
