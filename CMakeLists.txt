@@ -115,9 +115,25 @@ set(CUDA_TARGETS "arch=compute_80,code=[sm_80,compute_80];arch=compute_80,code=s
     CACHE STRING "Values of nvcc's -gencode")
 list(TRANSFORM CUDA_TARGETS PREPEND -gencode=)
 file(GLOB cuda_sources sunformer/ops/cuda/*.cu)
-add_library(cuda_kernels MODULE ${deferred} ${cuda_sources})
-set_target_properties(cuda_kernels PROPERTIES OUTPUT_NAME sunformer_cuda SUFFIX .so
-                      CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
-target_include_directories(cuda_kernels SYSTEM PRIVATE "${XLA_INCLUDE}")
-target_compile_options(cuda_kernels PRIVATE ${CUDA_TARGETS} --threads=2 --expt-relaxed-constexpr)
-install_if_it_builds(cuda_kernels)
+list(FILTER cuda_sources EXCLUDE REGEX "/cublaslt.cu$")
+function(add_cuda_library target file)
+  add_library(${target} MODULE ${deferred} ${ARGN})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${file} SUFFIX .so
+                        CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} SYSTEM PRIVATE "${XLA_INCLUDE}")
+  target_compile_options(${target} PRIVATE ${CUDA_TARGETS} --threads=2 --expt-relaxed-constexpr)
+  install_if_it_builds(${target})
+endfunction()
+add_cuda_library(cuda_kernels sunformer_cuda ${cuda_sources})
+
+# A library of its own, so that the kernels need no cuBLAS. A toolkit may lack that, and then
+# CMAKE_PREFIX_PATH can name the folder nvidia/cu13 that came with JAX.
+string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+find_library(CUBLASLT NAMES libcublasLt.so.${cuda_major}
+             HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+if(CUBLASLT_INCLUDE AND CUBLASLT)
+  add_cuda_library(cublaslt_call sunformer_cublaslt sunformer/ops/cuda/cublaslt.cu)
+  target_include_directories(cublaslt_call SYSTEM PRIVATE "${CUBLASLT_INCLUDE}")
+  target_link_libraries(cublaslt_call PRIVATE "${CUBLASLT}")
+endif()

@@ -14,8 +14,9 @@ from sunformer.ops import cuda
 from sunformer.ops.activation import activate
 from sunformer.ops.adamw import fused_adamw
 from sunformer.ops.cross_entropy import linear_cross_entropy
-from sunformer.ops.dispatch import Backend
+from sunformer.ops.dispatch import CUBLASLT, Backend
 from sunformer.ops.dtypes import STORAGE
+from sunformer.ops.gelu_mlp import gelu_mlp
 from sunformer.ops.linear import linear
 from sunformer.ops.norm import add_norm
 
@@ -115,6 +116,26 @@ def check_activation(backend: str, dtype: str, name: str, bare: bool = False) ->
     _compare(got, dtype, out=function(x) * factor, dx=d_out * factor * slope, d_gate=d_gate)
 
 
+def check_gelu_mlp(backend: str, bare: bool = False) -> None:
+    shapes = (272, 64), (64, 144), (144,), (144, 80), (80,), (272, 80)
+    x, w1, b1, w2, b2, dy = _random("bfloat16", *shapes)
+    w1, w2 = w1 / 8, w2 / 8
+    inputs = [x, w1, None if bare else b1, w2, None if bare else b2]
+    got = _values_and_gradients(functools.partial(gelu_mlp, backend=backend), inputs, [dy])
+    gelu, hidden = _ACTIVATIONS["gelu_tanh"], x @ w1 + b1 * (not bare)
+    d_hidden = dy @ w2.T * (gelu(hidden + 1e-7) - gelu(hidden - 1e-7)) / 2e-7
+    _compare(
+        got,
+        "bfloat16",
+        y=gelu(hidden) @ w2 + b2 * (not bare),
+        dx=d_hidden @ w1.T,
+        d_w1=x.T @ d_hidden,
+        d_b1=None if bare else d_hidden.sum(0),
+        d_w2=gelu(hidden).T @ dy,
+        d_b2=None if bare else dy.sum(0),
+    )
+
+
 def check_cross_entropy(
     backend: str, dtype: str, classes: int, width: int, spread: float = 1, bare: bool = False
 ) -> None:
@@ -190,3 +211,11 @@ def checks(backend: str = "auto") -> Iterator[tuple[str, Check]]:
         yield "cross-entropy of huge logits", loss("bfloat16", 301, 16, spread=64)
     if has("adamw"):
         yield "AdamW", bind(check_adamw)
+    if backend in ("auto", CUBLASLT.name) and not CUBLASLT.unavailable():
+        mlp = functools.partial(check_gelu_mlp, CUBLASLT.name)
+        yield "cublaslt: GELU in the epilogues", mlp
+        yield "cublaslt: GELU in the epilogues, no bias", functools.partial(mlp, bare=True)
+        yield (
+            "cublaslt: a bias's gradient",
+            functools.partial(check_linear, CUBLASLT.name, "bfloat16"),
+        )

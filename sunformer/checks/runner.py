@@ -7,7 +7,7 @@ from typing import TypedDict
 import jax
 
 from sunformer.checkpoints.provenance import machine, versions
-from sunformer.checks import attention, layers, training
+from sunformer.checks import attention, decoding, layers, training
 from sunformer.checks.oracle import Check, MismatchError
 from sunformer.errors import UserError
 from sunformer.ops.dispatch import AUTO, Backend, RefusedError
@@ -51,7 +51,7 @@ def check(backend: str = "auto", *, only: str = "") -> Report:
 
     Args:
       backend: a name or `module:name`, to check the ops that it has. "auto" checks what this
-        machine would run, and then training steps too.
+        machine would run, with decoding and training steps.
       only: runs the checks with this in their names.
     """
     named = Backend.named(backend)
@@ -60,7 +60,8 @@ def check(backend: str = "auto", *, only: str = "") -> Report:
     if named is not AUTO and not named.ops:
         raise UserError(f"backend={backend!r} has no op to check; give it one with `register`")
     every = dict([*layers.checks(backend), *attention.checks(backend)])
-    every |= training.checks() if named is AUTO else {}
+    if named is AUTO:  # the longest go first
+        every = dict([*decoding.checks(), *training.checks()]) | every
     chosen = {name: check for name, check in every.items() if only in name}
     if not chosen:
         raise UserError(f"no check has {only!r} in its name; one is named {next(iter(every))!r}")

@@ -1,4 +1,4 @@
-"""Checks of a few training steps of each family and policy, and of a save and a resume."""
+"""Checks of a few training steps of each family, policy and option, and of a save and a resume."""
 
 import functools
 import tempfile
@@ -16,8 +16,10 @@ from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checks.oracle import require
 from sunformer.config.fields import Config, KernelConfig
 from sunformer.config.files import updated
+from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import abstract_model
+from sunformer.ops.dispatch import CUBLASLT
 from sunformer.parallel.mesh import on_host
 from sunformer.precision.policy import PRESETS
 from sunformer.training import snapshot
@@ -60,25 +62,28 @@ def packed_batch(trainer: Trainer) -> Batch:
     return Batch(inputs, targets, (segments > 0).astype("f"), keys, packing)
 
 
-def _weights(trainer: Trainer) -> Tree:
+def random_weights(shapes: Tree) -> Tree:
     """Returns random weights, large enough that attention is far from uniform."""
     rng = np.random.default_rng(0)
     return map_named(
-        lambda name, x: np.float32(rng.normal(name.endswith("gain"), 0.1, x.shape)),
-        trainer.model_def.shapes,
+        lambda name, x: np.float32(rng.normal(name.endswith("gain"), 0.1, x.shape)), shapes
     )
 
 
-def _reference(trainer: Trainer) -> tuple[jax.Array, Tree]:
+def reference_graph(a: Architecture) -> nnx.GraphDef:
+    """Returns the model's graph for the standard method in float32."""
+    return nnx.graphdef(abstract_model(a, kernels=KernelConfig("xla", attention_fusion="none"))[0])
+
+
+def _reference(trainer: Trainer, weights: Tree) -> tuple[jax.Array, Tree]:
     """Returns the first loss and gradient, by the standard method in float32 on the CPU."""
-    kernels, batch = KernelConfig("xla", attention_fusion="none"), packed_batch(trainer)
-    graph = nnx.graphdef(abstract_model(trainer.model_def.transformer, kernels=kernels)[0])
+    graph, batch = reference_graph(trainer.model_def.transformer), packed_batch(trainer)
 
     def loss(weights: Tree, batch: Batch) -> jax.Array:
         return summed_loss(nnx.merge(graph, weights), batch) / batch.weights.sum()
 
     with on_host():
-        return jax.jit(jax.value_and_grad(loss))(_weights(trainer), batch)
+        return jax.jit(jax.value_and_grad(loss))(weights, batch)
 
 
 def _take(trainer: Trainer, state: TrainState, steps: int) -> tuple[TrainState, list[float]]:
@@ -110,9 +115,10 @@ def check_steps(settings: dict[str, object], resume: bool = False) -> None:
     keep_gradient = optax.trace(decay=0)
     rule, _ = update_rule(config, decays_of(config.optimizer, []))
     trainer = make_trainer(config, parts=CustomParts(optimizer=optax.chain(keep_gradient, rule)))
-    state, (first,) = _take(trainer, trainer.init(by_name(_weights(trainer))), 1)
+    weights = random_weights(trainer.model_def.shapes)
+    state, (first,) = _take(trainer, trainer.init(by_name(weights)), 1)
     arrays = snapshot.to_arrays(trainer, state)
-    loss, gradients = _reference(trainer)
+    loss, gradients = _reference(trainer, weights)
 
     want = by_name(jax.device_get(gradients))
     errors = [np.linalg.norm(arrays[f"optimizer/0/trace/{name}"] - x) for name, x in want.items()]
@@ -127,7 +133,28 @@ def check_steps(settings: dict[str, object], resume: bool = False) -> None:
         _check_resume(trainer, arrays, later)
 
 
+def _options() -> dict[str, dict[str, object]]:
+    """Returns the settings of each option that changes the step's programs."""
+    experts = {"model.experts_per_token": 2, "model.balance_weight": 0, "model.z_weight": 0}
+    bfloat16 = {"precision.policy": "bfloat16", "model.bias": True}
+    options: dict[str, dict[str, object]] = {
+        # Rounding would change a router's choices, unless every token goes to every expert.
+        "experts in float32": experts | {"model.experts": 4, "precision.policy": "float32"},
+        "experts in bfloat16": experts | bfloat16 | {"model.experts": 2},
+        "offload": {"optimizer.offload": True},
+        "the loss in chunks": {"kernels.loss_chunk": 64},
+    }
+    for passes in ("none", "forward", "both"):
+        options[f"split_qkv={passes}"] = bfloat16 | {"kernels.split_qkv": passes}
+    if not CUBLASLT.unavailable():
+        fused = {"kernels.backend": CUBLASLT.name, "model.activation": "gelu_tanh"}
+        options["the epilogues of cublaslt"] = bfloat16 | fused
+    return options
+
+
 def checks() -> Iterator[tuple[str, Callable[[], object]]]:
+    for option, settings in _options().items():
+        yield f"steps with {option}", functools.partial(check_steps, settings)
     for family in FAMILIES:
         yield f"steps of {family}", functools.partial(check_steps, {"model.family": family})
     usual = make_trainer(updated(Config(), SETTINGS)).config.precision.policy

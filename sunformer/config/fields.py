@@ -191,6 +191,8 @@ class KernelConfig:
     product_rows: int | None = None
     product_depth: int | None = None
     loss_chunk: int | None = None  # tokens whose logits exist at once
+    # The passes in which q, k and v get a matmul each, in bfloat16. "auto" is "forward" on a GPU.
+    split_qkv: Literal["auto", "none", "forward", "both"] = "auto"
 
 
 @dataclasses.dataclass

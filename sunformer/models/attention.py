@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -18,12 +19,12 @@ from sunformer.models.layers import (
     scoped,
 )
 from sunformer.models.positions import alibi, apply_rope
-from sunformer.ops import kv_cache
+from sunformer.ops import cuda, kv_cache
 from sunformer.ops.attention import attention
 from sunformer.ops.attention.api import attend
 from sunformer.ops.attention.mods import Mod
 from sunformer.ops.attention.problem import ByDistance, describe
-from sunformer.ops.backends import Backend, attention_options
+from sunformer.ops.backends import Backend, attention_options, backend_for
 from sunformer.ops.dtypes import downcast
 from sunformer.ops.kv_cache import BlockTable, KVCache
 from sunformer.ops.tiles import Tiles
@@ -34,6 +35,8 @@ from sunformer.precision.formats import Format
 from sunformer.precision.observers import Observers
 
 Ids = Array | np.ndarray  # integers or flags, which may still be on the host
+# From so many tokens for each input feature, a copy of q, k and v far outweighs one of the kernel.
+_SPLIT_FROM = 8
 
 
 class Positions(NamedTuple):
@@ -117,6 +120,8 @@ class MultiHeadAttention(nnx.Module):
         if both its compute and gradient formats are.
     """
 
+    rewrites_qk = False  # by RoPE or a norm, between `project` and attention
+
     def __init__(
         self,
         width: int,
@@ -163,10 +168,33 @@ class MultiHeadAttention(nnx.Module):
 
     def project(self, x: Array, scales: Observers) -> tuple[Array, Array, Array]:
         """Projects `x` to queries (B, T, H, E), and keys and values (B, T, K, E), before RoPE."""
+        if (passes := self._split_passes(x, scales)) != "none":
+            width = self.qkv.kernel.shape[1]  # this device's
+            kv_width = width * self.kv_heads // (self.heads + 2 * self.kv_heads)
+            cuts = [width - 2 * kv_width, width - kv_width]
+            parts = self.qkv.in_parts(x, cuts, backward_too=passes == "both")
+            q, k, v = (y.reshape(*x.shape[:2], -1, self.head_size) for y in parts)
+            return q, k, v
         qkv = self.qkv(x, scales).reshape(*x.shape[:2], -1, self.head_size)
         kv_heads = qkv.shape[2] * self.kv_heads // (self.heads + 2 * self.kv_heads)  # this device's
         q, k, v = jnp.split(qkv, [qkv.shape[2] - 2 * kv_heads, qkv.shape[2] - kv_heads], axis=2)
         return q, k, v
+
+    def _split_passes(self, x: Array, scales: Observers) -> str:
+        """Returns the passes in which q, k and v get a matmul each, as `kernels.split_qkv` does.
+
+        A GPU's attention reads each from a buffer of its own. So XLA copies them out of one
+        matmul's result, unless RoPE or a norm rewrites them anyway.
+        """
+        if not (isinstance(self.qkv, Linear) and self.qkv.is_bare_bfloat16(scales)):
+            return "none"
+        kernels, tokens = self.qkv.kernels, x.shape[0] * x.shape[1]
+        if kernels.split_qkv != "auto":
+            return kernels.split_qkv
+        if not cuda.gpu() or self.rewrites_qk or jax.export.is_symbolic_dim(tokens):
+            return "none"
+        is_ours = backend_for(kernels, "linear") in ("auto", "cublaslt")
+        return "forward" if is_ours and tokens >= _SPLIT_FROM * self.width else "none"
 
 
 class SelfAttention(MultiHeadAttention):
@@ -189,6 +217,7 @@ class SelfAttention(MultiHeadAttention):
         )
         self.architecture = a
         self.core.on_mesh = self.out.row_parallel = True
+        self.rewrites_qk = a.head_norm or a.positions == "rotary"
         if not a.attention_out_bias:
             self.out.bias = nnx.data(None)
         if a.head_norm:

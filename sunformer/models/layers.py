@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -20,7 +20,10 @@ from sunformer.models.architecture import Architecture
 from sunformer.ops import cuda, int8
 from sunformer.ops.activation import activate
 from sunformer.ops.backends import Backend, backend_for, matmul_options
+from sunformer.ops.derivatives import like
+from sunformer.ops.dispatch import CUBLASLT
 from sunformer.ops.frozen_weights import FrozenWeight, Int8Blocks, with_dequantized
+from sunformer.ops.gelu_mlp import gelu_mlp
 from sunformer.ops.norm import add_norm
 from sunformer.ops.quantized import Quantized, Weight, look_up
 from sunformer.ops.recompute import recomputed
@@ -165,10 +168,41 @@ class Linear(Layer):
     ) -> Float[Array, "B T outputs"]:
         return self._affine(x, scales)
 
-    def _affine(self, x: Array, scales: Observers) -> Array:
+    def is_bare_bfloat16(self, scales: Observers) -> bool:
+        """Returns whether it is just a trained matmul in bfloat16, which may be split or fused."""
+        if type(self) is not Linear or self.groups is not None or self.frozen:
+            return False
+        is_dense = not isinstance(self.kernel.get_value(), Quantized)
+        is_bfloat16 = self.format.is_bfloat16 and set(self.format.operands) == {"bfloat16"}
+        return is_dense and is_bfloat16 and self.probe(scales) is None
+
+    @scoped
+    def in_parts(self, x: Array, cuts: Sequence[int], backward_too: bool) -> list[Array]:
+        """Returns a bare layer's result, split before those columns, by a matmul for each part.
+
+        The backward pass is the whole layer's, unless `backward_too`.
+        """
+
+        def whole(x: Array, kernel: Array, bias: Array | None) -> list[Array]:
+            return jnp.split(self.product(x, kernel, bias, None), cuts, axis=-1)
+
+        def apart(x: Array, kernel: Array, bias: Array | None) -> list[Array]:
+            kernels = jnp.split(kernel, cuts, axis=1)
+            biases = [None] * len(kernels) if bias is None else jnp.split(bias, cuts)
+            return [self.product(x, *part, None) for part in zip(kernels, biases, strict=True)]
+
+        arguments = x, self.kernel[...], self.local_bias()
+        return apart(*arguments) if backward_too else like(whole, apart, *arguments)
+
+    def local_bias(self) -> Array | None:
+        """Returns the bias that this device adds. Of row-parallel ones, only the first adds it."""
         bias = value_of(self.bias)
-        if bias is not None and self.row_parallel and axes.size(TENSOR) > 1:  # add it only once
-            bias = jnp.where(axes.index(TENSOR) == 0, axes.copy_to_tensor_axis(bias), 0)
+        if bias is not None and self.row_parallel and axes.size(TENSOR) > 1:
+            return jnp.where(axes.index(TENSOR) == 0, axes.copy_to_tensor_axis(bias), 0)
+        return bias
+
+    def _affine(self, x: Array, scales: Observers) -> Array:
+        bias = self.local_bias()
         if "kernel" not in self.frozen:
             return self.product(x, self.kernel.get_value(), bias, scales, groups=self.groups)
 
@@ -337,6 +371,12 @@ def feed_forward(
     first: Linear, up: Linear | None, out: Linear, x: Array, activation: str, scales: Observers
 ) -> Array:
     """Computes `out(activation(first(x)) * up(x))`, without the factor if `up` is None."""
+    can_fuse = first.kernels.backend == CUBLASLT.name and activation == "gelu_tanh" and up is None
+    if can_fuse and first.is_bare_bfloat16(scales) and out.is_bare_bfloat16(scales):
+        weights = first.kernel[...], first.local_bias(), out.kernel[...], out.local_bias()
+        with jax.named_scope(first.path):
+            return gelu_mlp(x, *weights)
+
     stored = first.format.activation_dtype
     backend = backend_for(first.kernels, "activate")
     scope = re.sub(r"\w+$", "", first.path) + "activation"

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 
 from sunformer.errors import UserError
 from sunformer.ops import cuda, derivatives, native
+from sunformer.ops.cuda import cublaslt
 from sunformer.ops.sharding import Arrays, Axes, Given, call_per_row, present, rows_of
 from sunformer.plugins import load_plugin
 from sunformer.trees import Function, Tree
 
 OPS = ("attention", "linear", "activate", "add_norm", "linear_cross_entropy", "adamw")
-OURS = ("auto", "xla", "native", "cuda", "cudnn")
+OURS = ("auto", "xla", "native", "cuda", "cudnn", "cublaslt")
 _BACKENDS: dict[str, "Backend"] = {}
 
 Refusal = Callable[..., str | None]
@@ -127,6 +128,8 @@ XLA = Backend("xla")
 NATIVE = Backend("native", platform="cpu", unavailable=native.unavailable)
 CUDA = Backend("cuda", platform="cuda", unavailable=cuda.unavailable)
 CUDNN = Backend("cudnn", platform="cuda", unavailable=cuda.unsuitable)
+# "auto" does not take it, since it has not run on a GPU.
+CUBLASLT = Backend("cublaslt", platform="cuda", unavailable=cublaslt.unavailable)
 
 
 def default_platform() -> str:

@@ -12,7 +12,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sunformer.ops import float8, int8, matmul, number_formats
 from sunformer.ops.derivatives import differentiable
-from sunformer.ops.dispatch import NATIVE, XLA, Choice, Kernels, choose, default_if, delegate
+from sunformer.ops.dispatch import (
+    CUBLASLT,
+    NATIVE,
+    XLA,
+    Choice,
+    Kernels,
+    choose,
+    default_if,
+    delegate,
+)
 from sunformer.ops.dtypes import STORAGE, downcast, floats, storage_name
 from sunformer.ops.matmul import BindMatmul, BoundMatmul, Products
 from sunformer.ops.number_formats import custom_among, is_custom, is_quantized, round_operands
@@ -28,6 +37,7 @@ _GROUPED_AXES |= {"groups": "G"}
 
 XLA.register("linear", Kernels(matmul.on_xla))
 NATIVE.register("linear", Kernels(matmul.on_native))
+CUBLASLT.register("linear", Kernels(matmul.on_cublaslt))
 
 
 class _Spec(NamedTuple):
@@ -95,7 +105,7 @@ def linear(
         for that product. "int8", "int8_hadamard" or "float8" scales its operands and rounds them
         again, to 8 bits. The first two read the kernel as it is given, and so does a format of
         your own.
-      backend: "xla", "native", your own, or "auto" for native on a CPU.
+      backend: "xla", "native", "cublaslt", your own, or "auto" for native on a CPU.
       tiles: the most rows and depth that the native kernel holds in cache.
     """
     x = floats("x", x)

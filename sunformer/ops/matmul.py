@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sunformer.ops import ffi, int8, native
+from sunformer.ops.cuda import cublaslt
 from sunformer.ops.dtypes import STORAGE, downcast, rounded_matmul
 from sunformer.ops.groups import Tiling
 from sunformer.ops.sharding import Arrays, as_rows
@@ -108,6 +109,34 @@ def _by_tiles(spec: str, b: jax.Array, format: str, sums: bool, groups: jax.Arra
         tiling = Tiling.of(groups, len(a), int8.BLOCK if format in int8.FORMATS else 1)
         outputs = each(tiling.cut(a), tiling.cut(b), None)
         return jax.tree.map(lambda x: jax.ops.segment_sum(x, tiling.groups, len(groups)), outputs)
+
+    return multiply
+
+
+def on_cublaslt(
+    tiles: Tiles | None,
+    spec: str,
+    b: jax.Array,
+    format: str,
+    sums: bool = False,
+    groups: jax.Array | None = None,
+) -> BoundMatmul:
+    """Binds as `on_xla` does, but cuBLASLt sums a bias's gradient as it forms the kernel's."""
+    on_its_own = on_xla(tiles, spec, b, format, sums, groups)
+    if not (sums and spec == "KM,KN" and format == "bfloat16" and groups is None):
+        return on_its_own
+
+    def multiply(
+        a: jax.Array,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        bias: jax.Array | None = None,
+        addend: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        is_bare = bias is None and addend is None and jnp.dtype(dtype) == jnp.float32
+        if is_bare and cublaslt.takes_widths(a.shape[1], b.shape[1]):
+            return cublaslt.weight_and_bias_gradients(downcast(a, format), downcast(b, format))
+        return on_its_own(a, dtype, bias=bias, addend=addend)
 
     return multiply
 

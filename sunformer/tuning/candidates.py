@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sunformer.models.transformer import Transformer
-from sunformer.ops import native
+from sunformer.ops import cuda, native
 from sunformer.ops.backends import matmul_options
 from sunformer.ops.cross_entropy import default_chunk
 from sunformer.precision.scaling import blank_stats
@@ -120,8 +120,8 @@ def _matmuls(trainer: Trainer) -> Call:
 def _chunk_candidates(trainer: Trainer) -> list[Choices]:
     tokens = trainer.loader.micro_batch_rows * trainer.loader.length
     default = default_chunk(trainer.model_def.transformer.vocab_size)
-    sizes = (size for size in (128, 256, 512, 1024, 2048) if size < tokens and size != default)
-    return [{"kernels.loss_chunk": size} for size in sizes]
+    sizes = (default // 4, default // 2, 2 * default) if cuda.gpu() else (128, 256, 512, 1024, 2048)
+    return [{"kernels.loss_chunk": size} for size in sizes if size < tokens and size != default]
 
 
 def _loss(trainer: Trainer) -> Call:

@@ -8,6 +8,7 @@ import pytest
 
 from sunformer.checks import training
 from sunformer.cli import main as cli
+from sunformer.inference.model import Model
 from sunformer.ops.attention import api
 from sunformer.ops.dispatch import NATIVE, XLA, Kernels
 from sunformer.precision.policy import PRESETS
@@ -47,12 +48,17 @@ def lose_the_moments(monkeypatch):
     )
 
 
+def forget_the_prompt(monkeypatch):
+    monkeypatch.setattr(Model, "prefill", lambda self, caches, *_: caches)
+
+
 @pytest.mark.parametrize(
     ("break_it", "name", "fault"),
     [
         (lose_the_window, "float32: causal window", "out is off by"),
         (halve_products, "linear, float16", "d_kernel is off by"),
         (lose_the_moments, "a save and a resume", "changed in a checkpoint"),
+        (forget_the_prompt, "decoding with ALiBi", "the logits are off by"),
     ],
 )
 def test_what_is_broken_on_purpose_is_named(monkeypatch, capsys, request, break_it, name, fault):

@@ -5,7 +5,10 @@ import re
 import jax
 import pytest
 
+from sunformer.batch import Packing
+from sunformer.checks.training import packed_batch
 from sunformer.ops import cuda
+from sunformer.ops.attention.plan import recording
 
 
 @pytest.fixture
@@ -13,7 +16,7 @@ def pretend(monkeypatch):
     """Makes the library choose for a card: by default an H100, with our kernels built."""
 
     def pretend(capability=(9, 0), is_built=True):
-        monkeypatch.setattr(cuda, "gpu", lambda: cuda.Gpu(capability, is_built))
+        monkeypatch.setattr(cuda, "gpu", lambda: cuda.Gpu(capability, is_built, "a card"))
 
     return pretend
 
@@ -27,6 +30,22 @@ def lower():
         return jitted.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
     return lower
+
+
+@pytest.fixture
+def step(lower):
+    """The text of a trainer's step. `step.reported` is then the back ends of its attention."""
+
+    def step(trainer, packed=True, platform="cuda"):
+        batch = packed_batch(trainer)
+        batch = batch if packed else batch._replace(packing=Packing())
+        inputs = trainer.state_shapes(), batch, trainer.loader.stop_flags(False)
+        with recording(plans := []):
+            text = lower(trainer.step, *inputs, platform=platform)
+        step.reported = {plan.backend for plan in plans}
+        return text
+
+    return step
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def test_cudnn_can_be_exported_beside_other_platforms(pretend, kernels_in):
 
 
 def cudnn_calls(text):
-    """Each call of cuDNN in a program: its target, its config without defaults, layouts and types."""
+    """Each call of cuDNN in a program: its target, config without defaults, layouts and types."""
 
     def without_defaults(config):
         if not isinstance(config, dict):

@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 from sunformer import add_norm, attention, linear_cross_entropy
-from sunformer.batch import Packing
 from sunformer.checks import attention as attention_checks
 from sunformer.checks.training import SETTINGS, packed_batch
 from sunformer.config.fields import Config
@@ -17,7 +16,6 @@ from sunformer.errors import UserError
 from sunformer.models import decoding
 from sunformer.models.families import FAMILIES
 from sunformer.ops import native
-from sunformer.ops.attention.plan import recording
 from sunformer.ops.kv_cache import BlockTable
 from sunformer.training.trainer import make_trainer
 
@@ -30,20 +28,6 @@ def setup_of(**changes):
     return make_trainer(
         updated(Config(), SETTINGS | {k.replace("__", "."): x for k, x in changes.items()})
     )
-
-
-@pytest.fixture
-def step(lower):
-    def step(trainer, packed=True, platform="cuda"):
-        batch = packed_batch(trainer)
-        batch = batch if packed else batch._replace(packing=Packing())
-        inputs = trainer.state_shapes(), batch, trainer.loader.stop_flags(False)
-        with recording(plans := []):
-            text = lower(trainer.step, *inputs, platform=platform)
-        step.reported = {plan.backend for plan in plans}
-        return text
-
-    return step
 
 
 @pytest.mark.parametrize("family", FAMILIES)

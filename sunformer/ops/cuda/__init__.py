@@ -22,6 +22,7 @@ class Gpu:
 
     capability: tuple[int, int]
     is_built: bool  # whether our kernels are there for its driver
+    name: str = ""  # such as "NVIDIA H200"
 
     @property
     def has_bfloat16(self) -> bool:
@@ -47,7 +48,7 @@ def gpu() -> Gpu | None:
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
     major, minor = map(int, device.compute_capability.split("."))
-    return Gpu((major, minor), _library() is not None)
+    return Gpu((major, minor), _library() is not None, device.device_kind)
 
 
 def unsuitable() -> str | None:
