@@ -16,7 +16,7 @@ reproduce: $(VENV)/installed  ## FULL=1, ONLY=fusion,cost and SEEDS=5 adjust it
 	  $(if $(ONLY),--only="$(ONLY)") $(if $(SEEDS),--seeds="$(SEEDS)")
 
 gpu:  ## installs nothing, and runs on PYTHON as it is; PARTS=check,gpt2 and TOY=1 adjust it
-	experiments/gpu/run.sh "$(PYTHON)" "$(PARTS)" $(if $(filter-out 0,$(TOY)),--toy)
+	"$(PYTHON)" -m experiments.gpu.run --parts="$(PARTS)" $(if $(filter-out 0,$(TOY)),--toy)
 
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow and not hub and not processes" $(ARGS)

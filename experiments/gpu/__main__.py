@@ -11,13 +11,17 @@ import sys
 from absl import app, flags
 
 from experiments.findings import Finding
+from experiments.gpu.run import NEEDS_TORCH
 from experiments.lab import HAS_TORCH, run_parts
 from sunformer.ops import cuda
 from sunformer.perf.caches import enable_compilation_cache
 
-# Each part's module. The first three need PyTorch.
-_MODULES = {"whole_rows": "attention", "packed_records": "attention"}
-_MODULES |= dict.fromkeys(("gpt2", "breakdown", "float8", "int8"), "steps")
+_MODULES = {  # by part
+    **dict.fromkeys(("candidates", "epilogues"), "candidates"),
+    **{"float8_layers": "layers", "finetuning": "finetuning", "offload": "memory"},
+    **dict.fromkeys(("whole_rows", "packed_records"), "attention"),
+    **dict.fromkeys(("gpt2", "breakdown", "float8", "int8"), "steps"),
+}
 
 PARTS = flags.DEFINE_list("parts", ",".join(_MODULES), "which tables to make")
 TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to rehearse it on any device")
@@ -39,8 +43,8 @@ def main(_: list[str]) -> None:
     enable_compilation_cache()
     if not cuda.gpu() and not TOY.value:
         sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
-    if set(PARTS.value) & set(list(_MODULES)[:3]) and not _has_peer():
-        sys.exit("This needs PyTorch for the same device; or use --parts=breakdown,float8,int8.")
+    if set(PARTS.value) & set(NEEDS_TORCH) and not _has_peer():
+        sys.exit(f"Each of {', '.join(NEEDS_TORCH)} needs PyTorch for the same device.")
     run_parts(PARTS.value, OUT.value, **{x: functools.partial(_run, x) for x in _MODULES})
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import sunformer
 from experiments.attention_contenders import Call, Contenders, both_ways
 from experiments.findings import Finding, Row, raw, table
+from experiments.gpu.finetuning import packed, record_lengths
 from experiments.workloads import per_call
 from sunformer.ops import cuda
 from sunformer.perf.timing import Timing, alternate
@@ -84,24 +85,12 @@ def whole_rows(toy: bool) -> Finding:
     return table(f"Causal attention on {tokens:,} tokens of width {width:,}", rows, results)
 
 
-def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Packs records by first fit. Returns each token's record, from 1 on, and its position."""
-    records, places = np.zeros((2, len(lengths), length), np.int32)
-    used = np.zeros(len(lengths), int)
-    for number, size in enumerate(lengths, start=1):
-        row = np.argmax(used + size <= length)
-        own = row, slice(used[row], used[row] + size)
-        records[own], places[own], used[row] = number, np.arange(size), used[row] + size
-    return records[used > 0], places[used > 0]
-
-
 def packed_records(toy: bool) -> Finding:
-    """Lengths are log-normal, with a spread of 0.8. PyTorch pads on the right to the longest."""
+    """PyTorch pads on the right to the longest."""
     rows, results, gpu = [], {}, cuda.gpu()
     for count, median, length in [(6, 12, 64)] if toy else [(256, 64, 512), (64, 256, 2048)]:
-        drawn = np.random.default_rng(0).lognormal(np.log(median), 0.8, count)
-        lengths = drawn.clip(4, length).astype(int)
-        records, places = _packed(lengths, length)
+        lengths = record_lengths(count, median, length)
+        records, places = packed(lengths, length)
         padded = _inputs(count, lengths.max(), 16, 64)
         padded[3][np.arange(lengths.max()) >= lengths[:, None]] = 0  # padding has no loss
         inputs = [x[records - 1, places] for x in padded]

@@ -12,7 +12,8 @@ import jax
 
 from sunformer.config.fields import KernelConfig
 from sunformer.errors import UserError
-from sunformer.ops import number_formats
+from sunformer.ops import cuda, number_formats
+from sunformer.precision import float8_layers
 from sunformer.precision.formats import PRODUCTS, Format
 from sunformer.precision.observers import Observer
 from sunformer.precision.policy import Policy, columns, linear_layer_of, nameable_layers
@@ -129,6 +130,19 @@ def formats_by(policy: Policy) -> Callable[[Matmul], Format]:
     return lambda x: policy.linear_format(*_layers(x), is_head=x.is_head)
 
 
+def _automatic() -> tuple[Policy, Callable[[Matmul], Format]]:
+    """Returns the policy "auto" on this device, and what gives each matmul its formats."""
+    gpu = cuda.gpu()
+    if not (gpu and gpu.has_bfloat16):
+        return Policy("int8"), formats_by(Policy("int8"))
+
+    def format_of(matmul: Matmul) -> Format:
+        pays = matmul.sizes and float8_layers.saving(*matmul.sizes)
+        return formats_by(Policy("float8" if pays else "bfloat16"))(matmul)
+
+    return Policy("bfloat16"), format_of
+
+
 class Accelerated(Protocol[_Args, _Result]):
     """What `accelerate` returns."""
 
@@ -146,7 +160,7 @@ def unaccelerated(function: Function) -> Function:
 
 def accelerate(
     function: Callable[Concatenate[Params, _Args], _Result],
-    policy: Policy | str | os.PathLike[str] = "int8",
+    policy: Policy | str | os.PathLike[str] = "auto",
 ) -> Accelerated[_Args, _Result]:
     """Returns `function` with each matmul by a weight on our kernels, in its layer's formats.
 
@@ -156,7 +170,8 @@ def accelerate(
     Args:
       function: its first argument is the weights: any pytree, or an NNX or Equinox module. A
         layer's path is its weight's path there, such as `blocks/0/mlp/Dense_0`.
-      policy: a `Policy`, a preset's name, the name of a format of your own, or a file.
+      policy: a `Policy`, a preset's name, the name of a format of your own, or a file. "auto"
+        is int8. On an NVIDIA GPU it is bfloat16, with float8 where that was measured to pay.
     """
     holds_weights = any(isinstance(x, jax.Array) for x in jax.tree.leaves(function))
     if holds_weights or not callable(function):
@@ -164,13 +179,20 @@ def accelerate(
             f"accelerate takes a function of the weights, and got a {type(function).__name__}; "
             "for a model that holds its own, pass `lambda model, x: model(x)`"
         )
-    given = policy if isinstance(policy, Policy) else Policy.load(policy)
-    rules, plain = given.migrated(has_gated_mlp=False), unaccelerated(function)
+    given = None
+    if policy != "auto":
+        given = policy if isinstance(policy, Policy) else Policy.load(policy)
+        given = given.migrated(has_gated_mlp=False)
+    plain = unaccelerated(function)
     announced = set[str]()
+
+    def traced(*arguments: Tree) -> tuple[Call, Policy]:
+        rules, format_of = (given, formats_by(given)) if given else _automatic()
+        return Call(format_of, plain, *arguments), rules
 
     @functools.wraps(plain, updated=())
     def accelerated(weights: Params, /, *args: Tree, **kwargs: Tree) -> Tree:
-        call = Call(formats_by(rules), plain, weights, args, kwargs)
+        call, rules = traced(weights, args, kwargs)
         call.check(rules)
         for name in sorted(set(call.custom_formats()) - announced):
             log.warning("%s", number_formats.simulation_notice(name))
@@ -178,7 +200,7 @@ def accelerate(
         return call.run()
 
     def explain(weights: Params, /, *args: Tree, **kwargs: Tree) -> str:
-        call = Call(formats_by(rules), plain, weights, args, kwargs)
+        call, rules = traced(weights, args, kwargs)
         if call.planned:  # or else the table has the reasons
             call.check(rules)
         return str(call)

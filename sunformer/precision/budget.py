@@ -29,13 +29,13 @@ def measure_errors(
     params: Params,
     batches: Iterable[Tree],
     layers: Iterable[str],
-    custom_formats: tuple[str, ...] = (),
+    formats: tuple[str, ...] = MEASURED,
 ) -> dict[str, LayerErrors]:
     """Measures the quantization error of each layer's three matmuls, in each format.
 
     It runs `loss_fn(params, batch, observers)` forward and backward.
     """
-    observers = dict.fromkeys(layers, ErrorObserver.blank(custom_formats))
+    observers = dict.fromkeys(layers, ErrorObserver.blank(formats))
     measure = jax.jit(jax.grad(functools.partial(call_with_observers, loss_fn)))
     cotangents = [measure(observers, upcast(params), batch) for batch in batches]
     if not cotangents:

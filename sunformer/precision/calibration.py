@@ -14,7 +14,9 @@ from jax.typing import ArrayLike
 from sunformer.errors import UserError
 from sunformer.ops import number_formats
 from sunformer.ops.dtypes import dtype_of
+from sunformer.precision import float8_layers
 from sunformer.precision.budget import BUDGET, fastest_within, measure_errors
+from sunformer.precision.error_observers import MEASURED
 from sunformer.precision.formats import FLOAT8, Format
 from sunformer.precision.master import upcast
 from sunformer.precision.observers import GLOBAL, RangeObserver, call_with_observers
@@ -182,7 +184,8 @@ def calibrate(
 ) -> Calibration:
     """Returns the narrowest policy that is safe for these batches, with starting loss scales.
 
-    For int8 it is the fastest on this machine that keeps each matmul's error within the budget.
+    For int8 and float8 it is the fastest on this machine that keeps each matmul's error within the
+    budget. float8 goes by the batches' shapes, so give them at the size that you train on.
 
     Args:
       loss_fn: `loss_fn(params, batch)`, as `accelerate` takes it. If it has more parameters, each
@@ -190,21 +193,22 @@ def calibrate(
       layers: only for a `loss_fn(params, batch, scales)` in float32 that hands `scales[its path]`
         to `Format.linear` or `Format.output` in each layer: the paths of those layers.
       branches: paths that get a scale for the layers below them. Other layers share a global one.
-      dtype: for the matmuls: float16, bfloat16 or int8, or float8_e4m3 or float8_e5m2 for
+      dtype: for the matmuls: float16, bfloat16, int8 or float8, or float8_e4m3 or float8_e5m2 for
         gradients beside float16 operands, or a format of your own.
-      budget: for int8 or your own format, the relative error that a matmul may have. The default
-        is 0.02.
+      budget: for int8, float8 or your own format, the relative error that a matmul may have. The
+        default is 0.02, or 0.08 for float8.
       optional_layers: those of `layers` that are passed over if they report nothing.
     """
     custom_formats = number_formats.custom_among([dtype])
-    if dtype not in DTYPES and not custom_formats:
+    if dtype not in (*DTYPES, "float8") and not custom_formats:
         raise UserError(
-            f"dtype must be one of {', '.join(DTYPES)}, or a format that register_format has "
-            f"added; got {dtype!r}"
+            f"dtype must be one of {', '.join(DTYPES)}, float8, or a format that register_format "
+            f"has added; got {dtype!r}"
         )
-    is_quantized = number_formats.is_quantized(dtype)
+    is_quantized = number_formats.is_quantized(dtype) or dtype == "float8"
     if is_quantized:
-        budget = BUDGET if budget is None else plain(budget)
+        usual = float8_layers.BUDGET if dtype == "float8" else BUDGET
+        budget = usual if budget is None else plain(budget)
         if not 0 < budget < 1:
             raise UserError(f"budget must be above 0 and below 1, such as {BUDGET}; got {budget}")
     elif budget is not None:
@@ -217,8 +221,12 @@ def calibrate(
     elif is_quantized:
         layers = filter(is_matmul, layers)
 
+    if dtype == "float8":
+        errors = measure_errors(loss_fn, params, batches, layers, (dtype,))
+        result = Calibration(*float8_layers.fastest_within(errors, budget or float8_layers.BUDGET))
+        return _for_accelerate(result, found, errors)
     if is_quantized:
-        errors = measure_errors(loss_fn, params, batches, layers, custom_formats)
+        errors = measure_errors(loss_fn, params, batches, layers, (*custom_formats, *MEASURED))
         result = Calibration(*fastest_within(errors, budget or BUDGET, dtype))
         return _for_accelerate(result, found, errors)
     ranges = measure_ranges(loss_fn, params, batches, layers)

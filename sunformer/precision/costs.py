@@ -6,6 +6,7 @@ So a busy machine chooses the same formats, and gets the same losses, as an idle
 from sunformer.ops import cuda, int8, native
 from sunformer.precision.error_observers import Shape
 
+LEAST_SPEEDUP = 1.2  # of the matmuls, for a format in 8 bits to be chosen by itself
 # The speed of large int8 and bfloat16 matmuls on our kernels, over float32's.
 SPEEDS = {
     "amx": (4.5, 2.5),

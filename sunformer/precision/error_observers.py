@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sunformer.ops import int8
+from sunformer.ops import float8, int8
 from sunformer.ops.linear import linear
 from sunformer.ops.matmul import Products
 from sunformer.ops.sharding import as_rows, vary_like
@@ -56,9 +56,8 @@ class ErrorObserver(RangeObserver):
     formats: tuple[str, ...] = dataclasses.field(default=MEASURED, metadata={"static": True})
 
     @classmethod
-    def blank(cls, custom_formats: tuple[str, ...] = ()) -> "ErrorObserver":
-        """Returns an observer of our formats, and of those of a user's."""
-        formats = (*custom_formats, *MEASURED)
+    def blank(cls, formats: tuple[str, ...] = MEASURED) -> "ErrorObserver":
+        """Returns an observer of those formats."""
         samples = jnp.zeros((len(Products._fields), 1 + len(formats), SAMPLE, SAMPLE), jnp.float32)
         return cls(samples, jnp.zeros(1 + len(Shape._fields), jnp.float32), formats=formats)
 
@@ -122,14 +121,29 @@ def evenly_spaced(count: int) -> np.ndarray:
 
 
 def _sampled_matmul(
-    a: jax.Array, b: jax.Array, formats: Sequence[str], centred: bool = False
+    a: jax.Array,
+    b: jax.Array,
+    formats: Sequence[str],
+    centred: bool = False,
+    gradient: int | None = None,
 ) -> jax.Array:
-    """Multiplies some rows of a (M, K) by some of b (N, K), in float32 and then in each format."""
-    a, b = (x[evenly_spaced(len(x))].astype(jnp.float32) for x in (a, b))
+    """Multiplies some rows of a (M, K) by some of b (N, K), in float32 and then in each format.
+
+    `gradient` says which of the two is a gradient, if either is.
+    """
+    whole = a, b
+    a, b = (x[evenly_spaced(len(x))].astype(jnp.float32) for x in whole)
+
+    def multiply(format: str) -> jax.Array:
+        if format != "float8":
+            return linear(a, b, transposed=True, products=(format, None, None))
+        # Its scale comes from all the rows.
+        rounded = (float8.quantize(x, 1, gradient == side) for side, x in enumerate(whole))
+        left, right = (x.astype(jnp.float32)[evenly_spaced(len(x))] * scale for x, scale in rounded)
+        return left @ right.T
+
     with jax.default_matmul_precision("highest"):
-        results = jnp.stack(
-            [linear(a, b, transposed=True, products=(x, None, None)) for x in ("float32", *formats)]
-        )
+        results = jnp.stack([multiply(x) for x in ("float32", *formats)])
     if centred:
         results -= results.mean(2, keepdims=True)
     return jnp.pad(results, [(0, 0), (0, SAMPLE - len(a)), (0, SAMPLE - len(b))])
@@ -150,9 +164,8 @@ def _measure(
     left, right = (rows, x) if transposed else (x, rows)
     # A softmax ignores what a row's logits share, and in GPT-2 that is most of their size.
     forward = _sampled_matmul(x, kernel.T, formats, centred=logits and rows.shape[1] > 1)
-    backward = [
-        _sampled_matmul(*x, formats) for x in [(rows, kernel), (left.T, right.T)][: matmuls - 1]
-    ]
+    operands = [(rows, kernel, 0), (left.T, right.T, 0 if transposed else 1)][: matmuls - 1]
+    backward = [_sampled_matmul(a, b, formats, gradient=side) for a, b, side in operands]
     samples = jnp.pad(jnp.stack([forward, *backward]), [(0, 3 - matmuls), (0, 0), (0, 0), (0, 0)])
     sizes = jnp.array([1, *x.shape, rows.shape[1], transposed], jnp.float32)
     return ErrorObserver(samples, vary_like(sizes, dy), matmuls, formats), None, None, dy

@@ -64,6 +64,7 @@ class Matmul(NamedTuple):
     shapes: str
     joined: tuple[str, ...] = ()  # the further weights in that operand
     is_head: bool = False  # it gives logits, or what may be logits
+    sizes: tuple[int, int, int] | None = None  # a `dot_general`'s rows, inputs and outputs
 
 
 class Skipped(NamedTuple):
@@ -174,7 +175,9 @@ class _Walk:
             return result
         side = int(operands[1].weight is not None)
         source = operands[side]
-        self.flow.matmuls[at] = Matmul(weight, side, source.is_transposed, shapes, source.joined)
+        self.flow.matmuls[at] = Matmul(
+            weight, side, source.is_transposed, shapes, source.joined, sizes=_sizes(equation, side)
+        )
         self.inner |= result.after
         return result._replace(after=frozenset([at]))
 
@@ -264,6 +267,16 @@ def _same_weight(equation: JaxprEqn, operands: list[Origin]) -> Origin | None:
     if all(x.is_static or (is_mask and x.is_constant) or math.prod(own) == 1 for x, own in pairs):
         return next((x for x, own in pairs if x.weight and own == shape), None)
     return None
+
+
+def _sizes(equation: JaxprEqn, side: int) -> tuple[int, int, int] | None:
+    """Returns the rows, inputs and outputs of a `dot_general` by the weight `side`, as a layer."""
+    if equation.primitive.name != "dot_general":
+        return None
+    weight, x = shape_of(equation.invars[side]), shape_of(equation.invars[1 - side])
+    numbers = equation.params["dimension_numbers"]
+    inputs, stack = (math.prod(weight[axis] for axis in axes[side]) for axes in numbers)
+    return math.prod(x) // (inputs * stack), inputs, math.prod(weight) // (inputs * stack)
 
 
 def _reason_to_skip(equation: JaxprEqn, operands: list[Origin]) -> str | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from sunformer.ops import int8
-from sunformer.ops.number_formats import is_quantized
+from sunformer.ops.dtypes import STORAGE
 from sunformer.precision.budget import BUDGET, fastest_format
 from sunformer.precision.formats import PRODUCTS, Format
 from sunformer.precision.policy import Policy
@@ -26,11 +26,11 @@ log = logging.getLogger("sunformer")
 
 
 def errors_by_format(measured: Measured, formats: Mapping[str, Format]) -> dict[str, Errors]:
-    """Returns, for "int8" and each of a user's formats, each layer's largest finite error in it."""
+    """Returns, for "int8" and each other measured format, each layer's largest finite error."""
     found: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
     for name, layer in measured.items():
         for matmul, format in zip(PRODUCTS, formats[name].products, strict=True):
-            if format and is_quantized(format):
+            if format and format not in STORAGE and format in layer.errors[matmul]:
                 kind = "int8" if format in int8.FORMATS else format
                 found[kind].setdefault(name, []).append(layer.errors[matmul][format])
     return {  # skipped steps are logged elsewhere

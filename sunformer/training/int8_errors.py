@@ -1,4 +1,4 @@
-"""Measures the error that int8, or a user's format, leaves in each matmul of a run."""
+"""Measures the error that int8, float8 or a user's format leaves in each matmul of a run."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from sunformer.parallel import axes, processes
 from sunformer.parallel.axes import ALL, TENSOR
 from sunformer.parallel.timestamps import Phase, note
 from sunformer.perf.caches import compile_for_this_rank
-from sunformer.precision.error_observers import ErrorObserver, LayerErrors, readings
+from sunformer.precision.error_observers import MEASURED, ErrorObserver, LayerErrors, readings
 from sunformer.precision.policy import Policy
 from sunformer.training.state import TrainState
 from sunformer.training.trainer import Trainer
@@ -27,13 +27,15 @@ _TOKENS = 512  # on each device, unless a row is longer
 class ErrorMeter:
     """Runs a few rows forward and backward in float32, with an observer on each quantized layer."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, of_float8: bool = False) -> None:
+        """With `of_float8` it measures that format alone, in the layers that have it."""
+        model_def = trainer.model_def
         self._layers = [
             layer
-            for layer, format in trainer.model_def.formats.items()
-            if any(map(is_quantized, format.products))
+            for layer, format in model_def.formats.items()
+            if any(x == "float8" if of_float8 else is_quantized(x) for x in format.products)
         ]
-        self._custom_formats = trainer.model_def.policy.custom_formats
+        self._formats = ("float8",) if of_float8 else (*model_def.policy.custom_formats, *MEASURED)
         self._trainer = trainer.with_policy(Policy()) if self._layers else trainer
         specs = trainer.sharding.specs, trainer.loader.specs
         self._run = jax.jit(trainer.mapped(self._on_device, specs, P()))
@@ -73,7 +75,7 @@ class ErrorMeter:
             counts = trainer.loss.count(models, batch)
             return trainer.loss.mean(models, batch, counts, None, observers)[0]
 
-        observers = dict.fromkeys(self._layers, ErrorObserver.blank(self._custom_formats))
+        observers = dict.fromkeys(self._layers, ErrorObserver.blank(self._formats))
         samples = jax.grad(loss)(observers)
         is_first = axes.index(TENSOR) == 0  # the others' partial sums could cancel this one's
         return axes.psum(jax.tree.map(lambda x: jnp.where(is_first, x, 0), samples), ALL)

@@ -47,8 +47,6 @@ def test_the_constructed_model_shrinks_the_gradient_of_every_kind_of_layer(facto
         pytest.param("accelerate --size=toy --parts=steps,mods", 2, marks=FULL),
         ("attention --lengths=64 --option_length=64 --memory_length=256 --rounds=1", 5),
         ("faults --jobs=1 --steps=40 --hangs=1 --rounds=1", 6),
-        ("gpu --toy --parts=breakdown,float8,int8", 3),
-        pytest.param("gpu --toy --parts=whole_rows,packed_records,gpt2", 3, marks=NEEDS_TORCH),
         pytest.param(
             "int8 --models=distilbert/distilgpt2 --steps=2 --length=16", 3, marks=pytest.mark.hub
         ),
