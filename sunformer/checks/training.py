@@ -16,14 +16,17 @@ from sunformer.checkpoints.manager import Checkpoint, Checkpoints
 from sunformer.checks.oracle import require
 from sunformer.config.fields import Config, KernelConfig
 from sunformer.config.files import updated
+from sunformer.data.batches import Windows
 from sunformer.models.architecture import Architecture
 from sunformer.models.families import FAMILIES
 from sunformer.models.transformer import abstract_model
 from sunformer.ops.dispatch import CUBLASLT
 from sunformer.parallel.mesh import on_host
+from sunformer.precision import float8_layers
 from sunformer.precision.policy import PRESETS
 from sunformer.training import snapshot
 from sunformer.training.groups import decays_of
+from sunformer.training.int8_errors import ErrorMeter
 from sunformer.training.losses import summed_loss
 from sunformer.training.parts import CustomParts
 from sunformer.training.state import TrainState
@@ -133,6 +136,18 @@ def check_steps(settings: dict[str, object], resume: bool = False) -> None:
         _check_resume(trainer, arrays, later)
 
 
+def check_float8_errors() -> None:
+    """Checks that calibration measures the error of float8's rounding in each layer."""
+    trainer = make_trainer(updated(Config(), SETTINGS | {"precision.policy": "float8"}))
+    state = trainer.init(by_name(random_weights(trainer.model_def.shapes)))
+    text = Windows(np.random.default_rng(0).integers(_VOCABULARY, size=1000), _ROWS, _LENGTH)
+    measured = ErrorMeter(trainer, of_float8=True).measure(state, text, 0)
+    require(len(measured) == 4, f"it measured {list(measured)}, and not a block's four layers")
+    for name, layer in measured.items():
+        error = float8_layers.error(layer)
+        require(0.02 < error <= float8_layers.BUDGET, f"float8's error is {error:.1%} in {name}")
+
+
 def _options() -> dict[str, dict[str, object]]:
     """Returns the settings of each option that changes the step's programs."""
     experts = {"model.experts_per_token": 2, "model.balance_weight": 0, "model.z_weight": 0}
@@ -155,6 +170,7 @@ def _options() -> dict[str, dict[str, object]]:
 def checks() -> Iterator[tuple[str, Callable[[], object]]]:
     for option, settings in _options().items():
         yield f"steps with {option}", functools.partial(check_steps, settings)
+    yield "the calibration of float8", check_float8_errors
     for family in FAMILIES:
         yield f"steps of {family}", functools.partial(check_steps, {"model.family": family})
     usual = make_trainer(updated(Config(), SETTINGS)).config.precision.policy
