@@ -55,5 +55,5 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) |
 	touch $@ $(VENV)/installed
 
 $(VENV)/installed-peers: $(VENV)/installed-dev
-	$(PIP) accelerate ase lm-eval peft ray seqeval tmm torch torchao transformers
+	$(PIP) ase lm-eval peft ray "sentence-transformers[train]" seqeval tmm torch torchao transformers trl
 	touch $@

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sunformer.config.fields import FROM_PYTHON, Config
+from sunformer.config.fields import Config
 from sunformer.config.files import updated
 from sunformer.config.tables import parse_table, table_text
 from sunformer.data import corpora

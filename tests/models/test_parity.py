@@ -139,7 +139,11 @@ def test_what_is_not_supported_is_refused_by_name(config, weights, message, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "changes", "rank"),
-    [("xlm-roberta", {}, None), ("mpnet", {}, 2), ("modernbert", {"classifier_pooling": "mean"}, 2)],
+    [
+        ("xlm-roberta", {}, None),
+        ("mpnet", {}, 2),
+        ("modernbert", {"classifier_pooling": "mean"}, 2),
+    ],
 )
 def test_a_tuned_encoder_predicts_what_its_export_does(case, changes, rank, tmp_path):
     save(case, tmp_path / "base", **changes)

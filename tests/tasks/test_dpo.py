@@ -93,7 +93,7 @@ def test_a_shared_prefix_gives_the_loss_and_gradients_of_separate_sequences(
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # TRL's and its dependencies'
 def test_the_loss_and_gradients_are_trls(saved_model, settings, tmp_path):
-    pytest.importorskip("trl", reason="needs the extra `trl`")
+    pytest.importorskip("trl", reason="needs the extra `peers`")
     from experiments.finetuning.preferences import differences
 
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
