@@ -142,7 +142,8 @@ class SunformerLM(TemplateLM):
             for window in get_rolling_token_windows(
                 tokens, self.prefix_token_id, self.max_length, context_len=1
             ):
-                windows.append((None, *make_disjoint_window(window)))
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
                 owners.append(number)
         totals = [0.0] * len(requests)
         for owner, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):

@@ -32,7 +32,7 @@ SUNFORMER = sys.executable, "-m", "sunformer"
 QUOTA = 2
 _VARY = "--vary=optimizer.learning_rate=1e-3,2e-3,4e-3,8e-3", "--seeds=2"
 # Every step is logged, so one that is taken twice shows. Only a signal and the end save.
-_CONFIG = {
+_CONFIG: dict[str, dict[str, object]] = {
     "data": {"path": "corpus:stdlib", "validation_fraction": 0.002},
     "model": {"layers": 2, "width": 32, "heads": 2, "seq_len": 32, "dropout": 0.1},
     "train": {"batch_size": 8, "log_every": 1, "eval_every": 0, "sample_tokens": 0},

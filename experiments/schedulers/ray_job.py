@@ -22,6 +22,6 @@ if __name__ == "__main__":
     JaxTrainer(
         train,
         train_loop_config={"config": config, "workdir": workdir},
-        scaling_config=ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD"),
-        run_config=RunConfig(storage_path=f"{workdir}-ray"),
+        scaling_config=ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD"),  # type: ignore[arg-type]
+        run_config=RunConfig(storage_path=f"{workdir}-ray"),  # type: ignore[arg-type]
     ).fit()

@@ -44,7 +44,7 @@ Variables = Mapping[str, object]
 _NOTICE_SECONDS = 30
 _LONGEST_RUN = 900
 _API_PORT = 6443
-_CONFIG = {
+_CONFIG: dict[str, dict[str, object]] = {
     "model": {"layers": 1, "width": 32, "heads": 2, "seq_len": 32, "dropout": 0.1},
     "train": {"steps": 10, "batch_size": 8, "log_every": 1, "eval_every": 0, "sample_tokens": 0},
     "checkpoint": {"every": 0},

@@ -54,7 +54,8 @@ def run(arguments: Sequence[str]) -> None:
     flags.DEFINE_float("gpus", None, "", flag_values=values)
     flags.DEFINE_integer("priority", 0, "", flag_values=values)
     parse(values, rest)
-    options = values.flag_values_dict() | {"vary": values.vary and _by_field(values.vary)}
+    options = values.flag_values_dict()
+    options["vary"] = values.vary and _by_field(values.vary)
 
     try:
         with handled_by(_stop):

@@ -39,7 +39,7 @@ def embed(
 def embed(
     model: Model | PathName, data: PathName | Records, out: PathName, **arguments: Any
 ) -> JsonObject: ...
-@log_shown()
+@log_shown()  # type: ignore[misc]  # the overloads do not list the options
 def embed(
     model: Model | PathName,
     data: PathName | Records,

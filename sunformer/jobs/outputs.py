@@ -104,7 +104,7 @@ def writing(path: Path) -> Iterator[IO[str]]:
             yield whole
             whole.seek(0)
             with _open(target) as file:
-                shutil.copyfileobj(whole.buffer, file.buffer)
+                shutil.copyfileobj(whole.buffer, file.buffer)  # type: ignore[type-var]
     else:
         with replacing(target) as file:
             yield file

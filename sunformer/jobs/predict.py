@@ -35,7 +35,7 @@ def predict(
 def predict(
     model: Model | PathName, data: PathName | Records, out: PathName, **arguments: Any
 ) -> JsonObject: ...
-@log_shown()
+@log_shown()  # type: ignore[misc]  # the overloads do not list the options
 def predict(
     model: Model | PathName,
     data: PathName | Records,

@@ -74,7 +74,7 @@ class SweepDriver:
         ]
         from_main = {name: main[name] for name in names if name in main}
         for part in (self._parts.get("task"), self._parts.get("block")):
-            if getattr(part, "__module__", None) == "__main__":
+            if part is not None and getattr(part, "__module__", None) == "__main__":
                 from_main[part.__qualname__] = part
         parts = {name: x for name, x in self._parts.items() if name != "task"}
         workdir = self._folder.absolute() / spaces.run_name(settings, seed)

@@ -111,7 +111,8 @@ def make_plan(
 
     fields: JsonObject = vars(before).copy() if before else {}
     fields |= {name: x for name, x in choices.items() if x is not None}
-    plan = Plan(**fields | {"base": base, "space": space, "parts": sorted(parts)})
+    fields.update(base=base, space=space, parts=sorted(parts))
+    plan = Plan(**fields)
     if before and any(folder.glob("*/checkpoints/[0-9]*")):
         _refuse_changes(before, plan, folder)
     return plan
@@ -121,7 +122,8 @@ def _stored_plan(stored: Sweep, folder: Path) -> Plan:
     try:
         fields = dict(stored.plan)
         base = dataclasses.replace(from_json(fields["base"]), given=frozenset(fields.pop("given")))
-        return Plan(**fields | {"base": base, "space": spaces.parse_space(fields["space"])})
+        fields.update(base=base, space=spaces.parse_space(fields["space"]))
+        return Plan(**fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"the plan in {folder / SWEEP_FILE} is damaged: {error}") from None
 

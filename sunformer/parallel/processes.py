@@ -79,9 +79,9 @@ def _join(devices: int | None) -> bool:
         )
     else:
         place = find_rendezvous()
-    simulate_devices(devices, place.count or 1)
-    gpus = _local_gpus(-(-(devices or 1) // (place.count or 1)), place.local_rank)
-    if place.count == 1:
+    simulate_devices(devices, place.world_size or 1)
+    gpus = _local_gpus(-(-(devices or 1) // (place.world_size or 1)), place.local_rank)
+    if place.world_size == 1:
         if gpus:
             for platform in ("cuda", "rocm"):
                 jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, gpus)))
@@ -95,14 +95,14 @@ def _join(devices: int | None) -> bool:
     try:
         jax.distributed.initialize(
             coordinator_address=place.coordinator,
-            num_processes=place.count,
+            num_processes=place.world_size,
             process_id=place.rank,
             local_device_ids=gpus,
             cluster_detection_method=place.detection,
             coordinator_bind_address=place.coordinator if is_on_one_address else None,
         )
     except Exception as error:  # Kubernetes's client raises many kinds
-        if place.count:
+        if place.world_size:
             raise
         cause = " ".join(str(error).split()).partition(". ")[0][:200]
         raise UserError(
@@ -110,9 +110,9 @@ def _join(devices: int | None) -> bool:
             "service and the right to read pods and jobs, as examples/kubernetes/ does, or set "
             "JAX_NUM_PROCESSES=1 if each pod is a run of its own"
         ) from None
-    if place.count and jax.process_count() != place.count:
+    if place.world_size and jax.process_count() != place.world_size:
         raise UserError(
-            f"{place.count} processes were started, but {jax.process_count()} joined; "
+            f"{place.world_size} processes were started, but {jax.process_count()} joined; "
             "is mpi4py built for another MPI than mpirun's?"
         )
     return True

@@ -76,7 +76,7 @@ class Region:
             view = flat[offset : offset + math.prod(shape)].reshape(shape)
             offset += view.size
             for box, in_view in self._in_whole(in_block):
-                yield box, view[*in_view, ...]
+                yield box, view[(*in_view, ...)]  # type: ignore[arg-type]
 
     def _in_whole(self, in_block: Box) -> Iterator[tuple[Box, Box]]:
         """Splits a box of the block by the runs. Yields each piece in the whole, and in the box."""

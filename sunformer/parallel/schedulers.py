@@ -24,7 +24,7 @@ _ALONE = "or set JAX_NUM_PROCESSES=1 if each is a run of its own"
 class Rendezvous(NamedTuple):
     """Where a job's processes meet. What is None is left to JAX's detection."""
 
-    count: int | None
+    world_size: int | None
     rank: int | None = None
     coordinator: str | None = None  # HOST:PORT
     detection: str | None = "deactivate"  # JAX's `cluster_detection_method`
@@ -128,9 +128,9 @@ def _from_mpi(known: Rendezvous) -> Rendezvous:
     if "OMPI_MCA_orte_hnp_uri" in os.environ:  # of Open MPI 4
         return known._replace(detection="ompi")
     if importlib.util.find_spec("mpi4py"):
-        return Rendezvous(known.count, detection="mpi4py", local_rank=known.local_rank)
+        return Rendezvous(known.world_size, detection="mpi4py", local_rank=known.local_rank)
     raise UserError(
-        f"this mpirun does not tell its {known.count} processes where to meet; install mpi4py, or "
+        f"this mpirun does not tell its {known.world_size} processes where to meet; install mpi4py, or "
         f"set {_COORDINATOR}=HOST:PORT for all of them, to rank 0's host and a free port"
     )
 
@@ -143,14 +143,14 @@ def _from_torchrun(known: Rendezvous) -> Rendezvous:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return known._replace(coordinator=_at(host, port))
     port += 1  # torchrun's own store listens on MASTER_PORT
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(known.count):
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(known.world_size):
         return known._replace(coordinator=_at(LOOPBACK, port), address=LOOPBACK)
     return known._replace(coordinator=_at(host, port))
 
 
 def _from_skypilot(known: Rendezvous) -> Rendezvous:
     addresses = os.environ.get("SKYPILOT_NODE_IPS", "").split()
-    if len(addresses) != known.count:
+    if len(addresses) != known.world_size:
         raise UserError(_nowhere_to_meet(_SKYPILOT.size, "SKYPILOT_NODE_IPS to each one's address"))
     coordinator = _at(addresses[0], _DEFAULT_PORT)
     return known._replace(coordinator=coordinator, address=addresses[known.rank or 0])

@@ -11,12 +11,16 @@ import tempfile
 from collections.abc import Generator, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sunformer.cluster.ray_drain import is_draining
 from sunformer.errors import UserError, argument
 from sunformer.sweeps.calls import Failed, Lost, Outcome
 from sunformer.sweeps.executor import Executor, Resources
 from sunformer.sweeps.worker_process import Worker, worker_environment
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 _POLL_SECONDS = 1.0
 
@@ -59,7 +63,8 @@ class RayExecutor(Executor):
         environment = worker_environment(cpus, gpus)
         if self._starts_cluster:
             environment["HOME"] = self._home
-        waiting, running = list(paths), {}
+        waiting = list(paths)
+        running: dict[ObjectRef, int] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < (resources.quota or len(paths)):
@@ -138,7 +143,7 @@ def _require_room(asked: Mapping[str, float], present: Mapping[str, float]) -> N
             )
 
 
-def _outcome(reference: object) -> Outcome:
+def _outcome(reference: "ObjectRef") -> Outcome:
     import ray
 
     try:

@@ -45,7 +45,9 @@ def choose_task(name: str, a: Architecture, source: Source) -> tuple[Task, Sourc
     """
     asked = None if name == "auto" else task_named(name)
     family = language_task(a)
-    possible = [type(family)] if a.encoder_layers else [type(family), *LABEL_TASKS, Embedding]
+    possible: list[type[Task]] = [type(family)]
+    if not a.encoder_layers:
+        possible += [*LABEL_TASKS, Embedding]
     is_for_another = isinstance(asked, LanguageTask) and not isinstance(asked, type(family))
     is_for_another |= isinstance(asked, DPO) and not isinstance(family, CausalLM)
     if is_for_another or (isinstance(asked, LabelTask | Embedding) and a.encoder_layers):

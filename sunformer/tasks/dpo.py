@@ -73,7 +73,7 @@ class DPO(Task):
 
     def loss(self, model: Tree, batch: Batch, context: LossContext) -> Loss:
         tokens, targets = jnp.asarray(batch.inputs), jnp.asarray(batch.targets)
-        reference = context.models["reference"] if self.models else with_lora_disabled(model)
+        reference: Tree = context.models["reference"] if self.models else with_lora_disabled(model)
         before, _ = reference.log_probs(tokens, targets, packing=batch.packing)
         now, auxiliary = model.log_probs(tokens, targets, **context.model_options(batch))
         rewards = self.beta * (now - jax.lax.stop_gradient(before))

@@ -20,7 +20,8 @@ from sunformer.tasks.tagging import Tagging
 
 LABEL_TASKS: tuple[type[LabelTask], ...] = Classification, MultiLabel, Regression, Ranking, Tagging
 _LANGUAGE_TASKS: tuple[type[Task], ...] = CausalLM, MaskedLM, Seq2Seq
-TASKS = {task.name: task for task in (*_LANGUAGE_TASKS, *LABEL_TASKS, Embedding, DPO)}
+_ALL: tuple[type[Task], ...] = (*_LANGUAGE_TASKS, *LABEL_TASKS, Embedding, DPO)
+TASKS = {task.name: task for task in _ALL}
 
 
 def task_named(name: str) -> Task:

@@ -32,7 +32,7 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[Hu
     A head with labels is saved whole, and so is any module that differs from the base's.
     """
     of_head = {name: x for name, x in weights.items() if name.startswith("head/")}
-    weights = weights | merge_lora(a, of_head)
+    weights = weights | loaded(merge_lora(a, of_head))
     a = dataclasses.replace(a, adapted=tuple(x for x in a.adapted if not x.startswith("head/")))
     factors = _factors(a, weights)
     targets = list(dict.fromkeys(name.partition(".lora_")[0] for name in factors))

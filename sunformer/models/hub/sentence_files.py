@@ -6,7 +6,7 @@ still a good encoder to fine-tune.
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from sunformer.errors import UserError
 from sunformer.files import JsonObject
@@ -123,7 +123,7 @@ def _read_model(stored: JsonObject) -> JsonObject:
     return {"prompts": prompts, "default_prompt": stored.get("default_prompt_name")}
 
 
-_READERS = {
+_READERS: dict[str, Callable[..., JsonObject]] = {
     MODULES: _read_modules,
     POOLING: _read_pooling,
     ENCODER: _read_encoder,

@@ -179,7 +179,7 @@ class _StoredParameter:
     @functools.cached_property
     def _stored_rows(self) -> np.ndarray:
         """Returns where each row comes from in the joined parts, by converting their numbers."""
-        numbers = []
+        numbers: list[np.ndarray] = []
         for name, part in self.parts.items():
             column = sum(map(len, numbers)) + np.arange(part.shape[0])[:, None]
             numbers.append(with_rope_reversed(self.a, name, column))
