@@ -130,8 +130,8 @@ def _from_mpi(known: Rendezvous) -> Rendezvous:
     if importlib.util.find_spec("mpi4py"):
         return Rendezvous(known.world_size, detection="mpi4py", local_rank=known.local_rank)
     raise UserError(
-        f"this mpirun does not tell its {known.world_size} processes where to meet; install mpi4py, or "
-        f"set {_COORDINATOR}=HOST:PORT for all of them, to rank 0's host and a free port"
+        f"this mpirun does not tell its {known.world_size} processes where to meet; install "
+        f"mpi4py, or set {_COORDINATOR}=HOST:PORT for all of them, to rank 0's host and a free port"
     )
 
 
