@@ -24,11 +24,13 @@ from sunformer.cluster.notices import NoticeBoard
 from sunformer.cluster.ray_drain import is_draining
 from sunformer.cluster.signals import handled_by
 from sunformer.parallel import processes
+from sunformer.parallel.schedulers import ray_train_context
 
 PREEMPTED_STATUS = 128 + signal.SIGTERM
 VALIDATION_SECONDS = 3.0  # that a validation may go on for, after a signal
 PATIENCE_SECONDS = 10.0  # for the main thread, while there is nothing to save
 _FAREWELL_SECONDS = 5.0  # for all processes to learn that they are ending
+RAY_TRAIN_SECONDS = 600.0  # for Ray Train to end its workers, once a node is being drained
 _POLL_SECONDS = 0.25
 log = logging.getLogger("sunformer")
 
@@ -61,6 +63,8 @@ class Preemption:
         self._lock = threading.Lock()  # for `_saved_since`; held for good once the process ends
         self._board: NoticeBoard | None = None
         self._may_raise = False  # in the signal's handler: only where no peer would be left waiting
+        # Ray Train restarts workers that go down with a node, and fails the job if one ends itself.
+        self._under_ray_train = ray_train_context() is not None
 
     def joined(self) -> None:
         """Starts to share SIGTERM with the other processes. Each calls it once it has met them."""
@@ -128,6 +132,11 @@ class Preemption:
             stack.callback(alarm.shutdown, socket.SHUT_WR)
             try:
                 yield self
+            except Interrupted as interrupted:
+                if self._under_ray_train:
+                    log.warning("sunformer: %s; waiting for Ray Train to restart it", interrupted)
+                    time.sleep(RAY_TRAIN_SECONDS)
+                raise
             finally:
                 self._may_raise = False
 
@@ -166,6 +175,8 @@ class Preemption:
             if is_draining():
                 self._note(signal.SIGTERM)
             notices = self._exchange_notices()
+            if self._under_ray_train:
+                continue
             with self._lock:
                 waited = time.monotonic() - max(self._asked_at, self._saved_since)
                 is_late = signal.SIGTERM in self._signals and waited > PATIENCE_SECONDS

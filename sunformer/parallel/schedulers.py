@@ -60,7 +60,7 @@ def find_rendezvous() -> Rendezvous:
     """
     if _is_told_to_be_alone():
         return Rendezvous(1)
-    if context := _ray_train_context():
+    if context := ray_train_context():
         return _from_ray_train(context)
     names = _innermost()
     if names is None:
@@ -156,7 +156,8 @@ def _from_skypilot(known: Rendezvous) -> Rendezvous:
     return known._replace(coordinator=coordinator, address=addresses[known.rank or 0])
 
 
-def _ray_train_context() -> "TrainContext | None":
+def ray_train_context() -> "TrainContext | None":
+    """Returns Ray Train's context, if this is one of its workers."""
     if "ray.train" not in sys.modules:
         return None
     try:

@@ -113,3 +113,25 @@ main.start()
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stderr == "sunformer: stopped before taking a step, with nothing to save\n"
     assert (done.returncode, list(tmp_path.iterdir())) == (143, [])
+
+
+def test_a_worker_of_ray_train_waits_to_be_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "ray_train_context", object)
+    monkeypatch.setattr(signals, "is_draining", lambda: True)
+    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(signals, "RAY_TRAIN_SECONDS", 0.6)
+    ends = []
+    monkeypatch.setattr(signals.Preemption, "_end_process", lambda _: ends.append(True))
+    preemption = signals.Preemption(tmp_path)
+
+    def run():
+        with preemption.watching():
+            while not preemption.is_asked():
+                time.sleep(0.01)
+            preemption.check()
+
+    start = time.monotonic()
+    with pytest.raises(Interrupted):
+        run()
+    assert time.monotonic() - start >= 0.6
+    assert not ends
