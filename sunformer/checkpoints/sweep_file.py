@@ -48,6 +48,8 @@ class Sweep:
     metric: str  # as `train.best_metric` names it
     trials: list[Trial]
     plan: JsonObject  # what chooses a search's trials, and prunes runs
+    executor: str = "local"  # that last ran it
+    cpus: int | None = None  # each run's threads there, on which the order of its sums depends
 
     def best(self) -> Trial | None:
         """Returns the trial with the best mean, or None if no trial is whole."""
@@ -55,6 +57,12 @@ class Sweep:
         costs = [math.inf if x.mean is None else sign * x.mean for x in self.trials]
         lowest = min(costs, default=math.inf)
         return self.trials[costs.index(lowest)] if math.isfinite(lowest) else None
+
+    def has_begun(self, folder: Path) -> bool:
+        """Returns whether any run has a checkpoint, or has ended and still has its folder."""
+        runs = (run for trial in self.trials for run in trial.runs)
+        ended = (folder / run.name for run in runs if run.state in ("finished", "pruned"))
+        return any(path.is_dir() for path in ended) or any(folder.glob("*/checkpoints/[0-9]*"))
 
 
 def is_sweep(folder: Path) -> bool:

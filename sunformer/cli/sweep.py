@@ -4,7 +4,7 @@
                        [--priority=0] [--address=HOST:PORT] [--partition=NAME]
 
 Trains a run for each choice of the varied fields and each seed, in a folder of DIR, and writes
-DIR/report.html. Run again, it does only what is left; --workdir alone is enough for that.
+DIR/report.html. Run again, it does only what is left. On this machine, --workdir is enough.
 
   --vary        a field and its values; with --trials, also a range such as 1e-4..1e-2
   --seeds       runs of each choice, from train.seed upwards
@@ -50,7 +50,7 @@ def run(arguments: Sequence[str]) -> None:
         flags.DEFINE_integer(name, None, "", flag_values=values)
     flags.DEFINE_multi_string("vary", None, "", flag_values=values)
     flags.DEFINE_bool("prune", None, "", flag_values=values)
-    flags.DEFINE_string("executor", "local", "", flag_values=values)
+    flags.DEFINE_string("executor", None, "", flag_values=values)
     flags.DEFINE_float("gpus", None, "", flag_values=values)
     flags.DEFINE_integer("priority", 0, "", flag_values=values)
     parse(values, rest)

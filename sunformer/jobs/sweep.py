@@ -1,18 +1,16 @@
 """`sunformer.sweep`, which `sunformer sweep` calls."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from sunformer.checkpoints.locks import InUse, locked
-from sunformer.checkpoints.sweep_file import (
-    is_sweep,
-    read_sweep,
-)
+from sunformer.checkpoints.sweep_file import Sweep, is_sweep, read_sweep
 from sunformer.checkpoints.workdir import is_run
 from sunformer.config.fields import Config
-from sunformer.errors import UserError
+from sunformer.errors import UserError, argument
 from sunformer.files import JsonObject, PathName
 from sunformer.jobs.settings import workdir_for
 from sunformer.jobs.sweep_driver import REPORT, SweepDriver
@@ -49,7 +47,7 @@ def sweep(
     trials: int | None = None,
     prune: bool | None = None,
     round_size: int | None = None,
-    executor: str = "local",
+    executor: str | None = None,
     quota: int | None = None,
     cpus: int | None = None,
     gpus: float | None = None,
@@ -69,11 +67,11 @@ def sweep(
       trials: how many choices a search tries. By default, the whole grid runs.
       prune: stops a run whose validations are worse than the median of earlier rounds'.
       round_size: trials that run together in a search or with pruning. The default is 4.
-      executor: local, ray or slurm.
+      executor: local (the default), ray or slurm. To go on with a cluster's sweep, name one.
       quota, cpus, gpus, priority, address, partition: the command's flags.
       parts: `train`'s task, optimizer, hooks, model and so on. Each run gets a copy.
     """
-    resources = Resources(executor, quota, cpus, gpus, priority, address, partition)
+    resources = Resources(executor or "local", quota, cpus, gpus, priority, address, partition)
     folder = workdir_for(workdir)
     _refuse_folder(folder)
     if has_peers():
@@ -83,6 +81,8 @@ def sweep(
         )
     overrides, parts = _with_task(overrides or {}, parts)
     stored = read_sweep(folder) if is_sweep(folder) else None
+    if stored and stored.has_begun(folder):
+        resources = _going_on(stored, resources, is_named=executor is not None)
     choices = {"seeds": seeds, "trials": trials, "prune": prune, "round_size": round_size}
     plan = make_plan(config, folder, stored, overrides, vary, parts.keys() - {"hooks"}, **choices)
     for part in parts:
@@ -91,20 +91,34 @@ def sweep(
     driver = SweepDriver(plan, folder, parts, stored)
 
     with log_shown(), contextlib.ExitStack() as stack:
-        is_local = executor == "local"
+        is_local = resources.executor == "local"
         checker = LocalExecutor(resources if is_local else Resources(quota=1, gpus=0))
         stack.callback(checker.close)
-        memory_bytes = driver.check(checker, is_local)
+        memory_bytes = driver.check(checker, resources)
         stack.enter_context(_claim(folder))
         if stored != (read_sweep(folder) if is_sweep(folder) else None):
             raise UserError(f"another sweep ran in {folder} meanwhile; repeat the command")
         engine: Executor = checker
-        if not is_local:
+        if is_local:
+            checker.fix_threads(driver.most_at_once, memory_bytes)
+        else:
             checker.close()
             engine = open_executor(resources, folder / _PRIVATE)
             stack.callback(engine.close)
         driver.run(engine, memory_bytes)
         return driver.conclude()
+
+
+def _going_on(stored: Sweep, resources: Resources, is_named: bool) -> Resources:
+    """Keeps each run's threads, and refuses to move a cluster's sweep to this machine unasked."""
+    if stored.executor != "local" and not is_named:
+        raise UserError(
+            f"this sweep ran on {stored.executor}; repeat its {argument('executor')} and the "
+            f"settings that go with it, or set {argument('executor')}=local"
+        )
+    if stored.executor != resources.executor:
+        return resources
+    return dataclasses.replace(resources, cpus=resources.cpus or stored.cpus)
 
 
 def _refuse_folder(folder: Path) -> None:

@@ -25,7 +25,7 @@ from sunformer.jobs.sweep_plan import Plan
 from sunformer.jobs.sweep_runs import Ended, Needs, RunSpec, check_run, read_curve, train_run
 from sunformer.sweeps import space as spaces
 from sunformer.sweeps.calls import Call, Failed, Returned
-from sunformer.sweeps.executor import Executor
+from sunformer.sweeps.executor import Executor, Resources
 
 REPORT = "report.html"
 _MOST_CHECKED = 32  # trials that each get a trainer beforehand; of more, enough for every value
@@ -41,7 +41,8 @@ class SweepDriver:
     ) -> None:
         self._plan, self._folder, self._parts = plan, folder, parts
         self._metric = plan.base.train.best_metric
-        earlier = stored.trials if stored and any(folder.glob("*/checkpoints")) else []
+        earlier = stored.trials if stored and stored.has_begun(folder) else []
+        self._earlier_settings = [trial.settings for trial in earlier]
         self._earlier_runs = {run.name: run for trial in earlier for run in trial.runs}
         if plan.trials is None:
             settings = spaces.grid(plan.space)
@@ -54,6 +55,16 @@ class SweepDriver:
             [self._trial(x) for x in settings],
             plan.to_json(),
         )
+
+    @property
+    def most_at_once(self) -> int:
+        """Returns the number of runs in a whole round, whether or not some have ended."""
+        return min(self._round_size, self._plan.trial_count) * self._plan.seeds
+
+    @property
+    def _round_size(self) -> int:
+        plan = self._plan
+        return plan.round_size if plan.trials or plan.prune else plan.trial_count
 
     def _trial(self, settings: JsonObject) -> Trial:
         """Returns a trial whose runs are pending, except those that have ended and still exist."""
@@ -80,9 +91,9 @@ class SweepDriver:
         workdir = self._folder.absolute() / spaces.run_name(settings, seed)
         return RunSpec(config, workdir, parts, from_main)
 
-    def check(self, checker: Executor, is_local: bool) -> int:
+    def check(self, checker: Executor, resources: Resources) -> int:
         """Refuses a mistake in any trial, and returns the memory that the largest run needs."""
-        plan = self._plan
+        plan, is_local = self._plan, resources.executor == "local"
         to_come = spaces.extremes(plan.space) if plan.trials else spaces.grid(plan.space)
         for settings in to_come:
             with _naming(settings):
@@ -112,6 +123,8 @@ class SweepDriver:
                     needs.append(cast(Needs, outcome.value))
         if plan.prune:
             _require_prunable(plan, needs)
+        if resources.gpus and not is_local:  # the checker counted on a CPU
+            return _PROCESS_BYTES
         return _PROCESS_BYTES + max(x.memory_bytes for x in needs)
 
     def _to_check(self, to_come: list[JsonObject]) -> list[JsonObject]:
@@ -124,8 +137,13 @@ class SweepDriver:
         def has_begun(settings: JsonObject) -> bool:
             return (self._folder / spaces.run_name(settings, seed) / "checkpoints").exists()
 
-        begun = filter(has_begun, [trial.settings for trial in self.sweep.trials] + to_come)
-        by_texts = {tuple(x for x in each.values() if isinstance(x, str)): each for each in begun}
+        def texts(settings: JsonObject) -> tuple[str, ...]:
+            return tuple(x for x in settings.values() if isinstance(x, str))
+
+        planned = [trial.settings for trial in self.sweep.trials] + to_come
+        wanted = set(map(texts, planned))
+        begun = filter(has_begun, self._earlier_settings + planned)
+        by_texts = {texts(x): x for x in begun if texts(x) in wanted}
         return [*by_texts.values(), *(x for x in to_come if not has_begun(x))]
 
     def run(self, executor: Executor, memory_bytes: int) -> None:
@@ -140,7 +158,8 @@ class SweepDriver:
             "%d of %d runs are left. Each has its log in %s", left, runs, self._folder / "logs"
         )
 
-        size = plan.round_size if plan.trials or plan.prune else plan.trial_count
+        self.sweep.executor, self.sweep.cpus = executor.resources.executor, executor.resources.cpus
+        size = self._round_size
         for start in range(0, plan.trial_count, size):
             missing = min(start + size, plan.trial_count) - len(trials)
             if missing > 0:

@@ -113,7 +113,7 @@ def make_plan(
     fields |= {name: x for name, x in choices.items() if x is not None}
     fields.update(base=base, space=space, parts=sorted(parts))
     plan = Plan(**fields)
-    if before and any(folder.glob("*/checkpoints/[0-9]*")):
+    if before and stored and stored.has_begun(folder):
         _refuse_changes(before, plan, folder)
     return plan
 

@@ -16,6 +16,7 @@ from sunformer.checkpoints.ranking import cost_of, cost_sign
 from sunformer.checkpoints.workdir import Record, read_metrics
 from sunformer.config.fields import Config
 from sunformer.config.files import updated
+from sunformer.errors import UserError
 
 Curve = Mapping[int, float]  # a run's cost at each validation, by step; lower is better
 _GPU_BACKENDS = ("cuda", "cudnn")
@@ -32,7 +33,7 @@ class RunSpec(NamedTuple):
 class Needs(NamedTuple):
     steps: int
     eval_every: int
-    memory_bytes: int  # of the host, besides the process itself; 0 if that is not known
+    memory_bytes: int  # of the host, besides the process itself
 
 
 class Ended(NamedTuple):
@@ -69,7 +70,10 @@ def check_run(run: RunSpec, runs_here: bool) -> Needs:
         config = updated(config, {f"kernels.{name}": x for name, x in portable.items()})
 
     checkpoints = Checkpoints(run.workdir)
-    saved = checkpoints.load_first_whole(checkpoints.steps()[::-1], checkpoints.open)
+    try:
+        saved = checkpoints.load_first_whole(checkpoints.steps()[::-1], checkpoints.open)
+    except UserError:  # damage is this run's own failure, if it has to go on
+        saved = None
     given = split_data_arguments(parts.get("data"), parts.get("validation_data"), None)
     parts["data"], parts["validation_data"] = given.arrays
     config = updated(config, given.overrides)
@@ -79,10 +83,9 @@ def check_run(run: RunSpec, runs_here: bool) -> Needs:
         saved = with_base(saved, job.config.model.pretrained)
         now = fingerprint(trainer, job.dataset.train, saved.info.get("fingerprint"))
         edits.refuse_edits(saved, now, trainer, run.workdir)
-    memory_bytes = 0
     if runs_here:
         footprint.check_fit(trainer, job.dataset)
-        memory_bytes = footprint.host_bytes(trainer, job.dataset)
+    memory_bytes = footprint.host_bytes(trainer, job.dataset)
     return Needs(trainer.config.train.steps, trainer.config.train.eval_every, memory_bytes)
 
 

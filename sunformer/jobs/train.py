@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 
 import optax
@@ -196,7 +197,7 @@ def _run(
             total=config.train.steps,
             unit="step",
             mininterval=1,
-            disable=not is_first,
+            disable=not is_first or bool(os.environ.get("TQDM_DISABLE")),
         )
         save = saving(loop, history, checkpoints, originals)
         hooks = (

@@ -5,6 +5,7 @@ import os
 
 from sunformer.errors import UserError
 
+WORKER_SHARE = "SUNFORMER_GPU_SHARE"  # a sweep's run has this part of what the scheduler gave
 _PORTION, _OLD_PORTION = "GPU_PORTION", "RUNAI_NUM_OF_GPUS"  # as KAI and Run:ai set them
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # Run:ai's platform and HAMi enforce a pod's share, and show it as all the memory that there is.
@@ -19,9 +20,11 @@ def follow_gpu_share() -> None:
     """
     of_the_pod = _number(_OLD_PORTION)
     share = _number(_PORTION) or of_the_pod
-    if not share or share >= 1:
-        return
-    if share == of_the_pod and any(map(os.environ.get, _ENFORCERS)):
+    is_enforced = share == of_the_pod and any(map(os.environ.get, _ENFORCERS))
+    if not share or share > 1 or is_enforced:
+        share = 1
+    share *= _number(WORKER_SHARE) or 1
+    if share >= 1:
         return
     given = _number(_FRACTION) or _number(_OLD_FRACTION)
     if not given or given > share:

@@ -1,5 +1,6 @@
 """Runs calls on this machine, as many at once as its cores or GPUs and its memory allow."""
 
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -51,16 +52,21 @@ class LocalExecutor(Executor):
         self._lock = threading.Lock()
         self._is_stopping = False
 
+    def fix_threads(self, calls: int, memory_bytes: int) -> None:
+        """Gives every later call the threads that each of so many gets, however few are left."""
+        cpus = self._slots(calls, memory_bytes, devices=1)[0].cpus
+        self.resources = dataclasses.replace(self.resources, cpus=cpus)
+
+    def _slots(self, calls: int, memory_bytes: int, devices: int) -> list[Slot]:
+        if memory_bytes:
+            calls = min(calls, max(free_memory_bytes() // memory_bytes, 1))
+        return plan_slots(self.resources, calls, core_count(), _accelerators(), devices)
+
     def _attempt(
         self, paths: Mapping[int, Path], memory_bytes: int
     ) -> Generator[tuple[int, Outcome], None, None]:
         devices = {index: read_call(path).devices for index, path in paths.items()}
-        most = len(paths)
-        if memory_bytes:
-            most = min(most, max(free_memory_bytes() // memory_bytes, 1))
-        slots = plan_slots(
-            self.resources, most, core_count(), _accelerators(), max(devices.values())
-        )
+        slots = self._slots(len(paths), memory_bytes, max(devices.values()))
         log.debug("Running %d at once, on %d cores each", len(slots), slots[0].cpus)
         for number in [x for x in self._workers if x >= len(slots)]:
             self._workers.pop(number)[0].close()

@@ -19,6 +19,7 @@ from sunformer.sweeps.executor import Executor, Resources
 from sunformer.sweeps.worker_process import WORKER_COMMAND, worker_environment
 
 _MOST_IN_AN_ARRAY = 1000  # Slurm's default MaxArraySize allows no more
+_GPU_VARIABLES = ("SBATCH_GRES", "SBATCH_GPUS", "SBATCH_GPUS_PER_NODE", "SBATCH_GPUS_PER_TASK")
 _POLL_SECONDS = 2.0
 _FILES_SECONDS = 60.0  # for a shared file system to show what a job that has ended wrote
 _PREEMPTED = ("PREEMPTED", "TIMEOUT", "NODE_FAIL")
@@ -53,7 +54,10 @@ class SlurmExecutor(Executor):
     def _submit(self, paths: list[Path]) -> str:
         """Submits an array with a task for each call, and returns its job id."""
         resources = self.resources
-        cpus, gpus = resources.cpus or 1, resources.gpus or 0
+        cpus, gpus = resources.cpus or 1, resources.gpus
+        names_gpus = any(os.environ.get(name) for name in _GPU_VARIABLES)
+        if gpus is None and not names_gpus:
+            gpus = 0
         options = [
             f"--job-name={self._name}",
             f"--array=0-{len(paths) - 1}" + (f"%{resources.quota}" if resources.quota else ""),
@@ -63,7 +67,7 @@ class SlurmExecutor(Executor):
         ]
         if resources.partition:
             options.append(f"--partition={resources.partition}")
-        if gpus and "SBATCH_GRES" not in os.environ:
+        if gpus and not names_gpus:
             options.append(f"--gres=gpu:{gpus:g}" if gpus >= 1 else f"--gres=mps:{100 * gpus:.0f}")
 
         lines = ["#!/bin/sh"]

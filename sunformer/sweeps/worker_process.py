@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sunformer.perf.allocator import huge_page_environment
+from sunformer.perf.gpu_share import WORKER_SHARE
 from sunformer.perf.machine import THREADS
 from sunformer.sweeps.calls import Outcome, lost_with, read_outcome
 
@@ -27,7 +28,7 @@ def worker_environment(cpus: int | None, gpus: float | None) -> dict[str, str]:
     if gpus == 0:
         environment["JAX_PLATFORMS"] = "cpu"
     elif gpus and gpus < 1:
-        environment["GPU_PORTION"] = str(gpus)
+        environment[WORKER_SHARE] = str(gpus)
     return environment | huge_page_environment()
 
 

@@ -155,7 +155,8 @@ KAI = {"GPU_PORTION": "0.5", "RUNAI_NUM_OF_GPUS": "0.5"}
         (KAI | {OLD_FRACTION: "0.9"}, 0.375),  # as an image sets it
         (KAI | {FRACTION: "0.45"}, 0.45),
         (KAI | {"RUNAI_PROJECT": "a"}, None),  # where JAX sees only the share
-        (KAI | {"RUNAI_PROJECT": "a", "GPU_PORTION": "0.2"}, 0.15),  # a sweep in such a pod
+        (KAI | {"RUNAI_PROJECT": "a", "SUNFORMER_GPU_SHARE": "0.5"}, 0.375),  # a sweep in that pod
+        (KAI | {"SUNFORMER_GPU_SHARE": "0.5"}, 0.1875),
     ],
 )
 def test_jaxs_pool_keeps_to_a_share_of_a_gpu(monkeypatch, variables, fraction):

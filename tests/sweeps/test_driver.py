@@ -1,5 +1,6 @@
 """A sweep's decisions, with its calls made in this process."""
 
+import dataclasses
 import json
 import pickle
 import shutil
@@ -9,7 +10,7 @@ import pytest
 
 import sunformer
 from sunformer import UserError
-from sunformer.checkpoints.sweep_file import read_sweep
+from sunformer.checkpoints.sweep_file import read_sweep, write_sweep
 from sunformer.checkpoints.workdir import read_metrics
 from sunformer.jobs import sweep_runs
 from sunformer.sweeps.calls import Failed, Returned, read_call
@@ -64,6 +65,48 @@ def test_a_grid_gives_trains_results_and_then_does_only_what_is_left(
     text_file.write_text(text_file.read_text().replace("times", "mites"))
     with pytest.raises(UserError, match="different data set"):
         sunformer.sweep(None, folder)
+    with pytest.raises(UserError, match="different data set"):
+        sunformer.sweep(None, folder, vary={RATE: [3e-3]})
+
+
+@pytest.mark.slow
+def test_results_outlive_their_checkpoints(small_config, tmp_path, trained):
+    first = sunformer.sweep(small_config(), tmp_path / "s", seeds=2)
+    (tmp_path / "s/seed=0/checkpoints/10/info/metadata").write_text("x")
+    assert sunformer.sweep(None, tmp_path / "s") == first
+    for folder in tmp_path.glob("s/*/checkpoints"):
+        shutil.rmtree(folder)
+    assert sunformer.sweep(None, tmp_path / "s") == first
+    assert len(trained) == 2
+    with pytest.raises(UserError, match=r"different train\.steps"):
+        sunformer.sweep(None, tmp_path / "s", overrides={"train.steps": 20})
+
+
+def test_a_sweep_goes_on_where_and_as_it_ran(small_config, tmp_path, monkeypatch):
+    threads = []
+
+    def attempt(self, paths, memory_bytes):
+        for index, path in paths.items():
+            function = pickle.loads(read_call(path).function)
+            if function.func is sweep_runs.check_run:
+                yield index, Returned(sweep_runs.Needs(10, 5, 0))
+                continue
+            threads.append(self._slots(len(paths), 0, 1)[0].cpus)
+            function.args[0].workdir.mkdir()
+            yield index, Returned(sweep_runs.Ended(False, 1.0))
+
+    monkeypatch.setattr(LocalExecutor, "_attempt", attempt)
+    monkeypatch.setattr("sunformer.sweeps.local.core_count", lambda: 8)
+    monkeypatch.setattr("sunformer.analysis.sweep_report.page", lambda folder: "")
+    folder = tmp_path / "s"
+    sunformer.sweep(small_config(), folder, seeds=2)
+    sunformer.sweep(None, folder, seeds=3)
+    assert threads == [4, 4, 4]
+
+    write_sweep(folder, dataclasses.replace(read_sweep(folder), executor="slurm"))
+    with pytest.raises(UserError, match="this sweep ran on slurm"):
+        sunformer.sweep(None, folder)
+    assert sunformer.sweep(None, folder, executor="local")["failed"] == 0
 
 
 @pytest.mark.parametrize(

@@ -133,9 +133,13 @@ def test_slurm_gets_an_array_and_a_preempted_task_again(tmp_path, monkeypatch):
     monkeypatch.setattr("sunformer.sweeps.slurm._POLL_SECONDS", 0.01)
     folder = tmp_path / "it's $HOME"
     folder.mkdir()
-    functions = [lambda: os.environ["GPU_PORTION"], lambda: None]
+    functions = [lambda: os.environ["SUNFORMER_GPU_SHARE"], lambda: None]
     found = outcomes(functions, folder, executor="slurm", quota=2, gpus=0.25, priority=-5)
     assert found == [Returned("0.25"), Failed("its Slurm job was cancelled")]
     first, second = (set(x.split()) for x in (tmp_path / "options").read_text().splitlines())
     assert {"--array=0-1%2", "--gres=mps:25", "--nice=5", "--requeue"} <= first
     assert "--array=0-0%2" in second
+
+    monkeypatch.setenv("SBATCH_GRES", "gpu:a100:1")
+    assert outcomes([int], folder, executor="slurm") == [Returned(0)]
+    assert "JAX_PLATFORMS" not in (tmp_path / "script").read_text()
