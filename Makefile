@@ -16,8 +16,9 @@ reproduce: $(VENV)/installed  ## FULL=1, ONLY=fusion,cost, SEEDS=5, EXECUTOR=slu
 	  $(if $(ONLY),--only="$(ONLY)") $(if $(SEEDS),--seeds="$(SEEDS)") \
 	  $(if $(EXECUTOR),--executor="$(EXECUTOR)") $(if $(QUOTA),--quota="$(QUOTA)")
 
-gpu:  ## installs nothing, and runs on PYTHON as it is; PARTS=check,gpt2 and TOY=1 adjust it
-	"$(PYTHON)" -m experiments.gpu.run --parts="$(PARTS)" $(if $(filter-out 0,$(TOY)),--toy)
+gpu:  ## installs nothing, and runs on PYTHON as it is; PARTS=check,gpt2, OUT=DIR, UNLIMITED=1 and TOY=1 adjust it
+	"$(PYTHON)" -m experiments.gpu.run --parts="$(PARTS)" $(if $(filter-out 0,$(TOY)),--toy) \
+	  $(if $(filter-out 0,$(UNLIMITED)),--unlimited) $(if $(OUT),--out="$(OUT)")
 
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow and not hub and not processes" $(ARGS)

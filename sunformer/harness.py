@@ -115,7 +115,12 @@ class SunformerLM(TemplateLM):
         self, requests: Sequence[_Request], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         pairs = []
-        for _, context, continuation in requests:
+        for texts, context, continuation in requests:
+            if not continuation:  # whose likelihood of 1 would beat every other choice
+                raise UserError(
+                    f"the harness left no token for the continuation in {texts!r:.200}; give the "
+                    "task a target_delimiter, so that it does not merge into the context"
+                )
             room = self.max_length
             if len(continuation) > room:
                 raise UserError(f"a continuation has {len(continuation)} tokens, past {room}")

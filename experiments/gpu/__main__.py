@@ -28,8 +28,10 @@ TOY = flags.DEFINE_bool("toy", False, "shrinks everything, to rehearse it on any
 OUT = flags.DEFINE_string("out", "results/gpu/all", "stem of the report's files")
 
 
-def _run(name: str) -> Finding:
-    return getattr(importlib.import_module(f"experiments.gpu.{_MODULES[name]}"), name)(TOY.value)
+def _run(name: str, found: list[Finding]) -> Finding:
+    part = getattr(importlib.import_module(f"experiments.gpu.{_MODULES[name]}"), name)
+    found.append(part(TOY.value))
+    return found[-1]
 
 
 def _has_peer() -> bool:
@@ -45,7 +47,10 @@ def main(_: list[str]) -> None:
         sys.exit("JAX sees no NVIDIA GPU. To rehearse at small sizes, add --toy, or TOY=1 to make.")
     if set(PARTS.value) & set(NEEDS_TORCH) and not _has_peer():
         sys.exit(f"Each of {', '.join(NEEDS_TORCH)} needs PyTorch for the same device.")
-    run_parts(PARTS.value, OUT.value, **{x: functools.partial(_run, x) for x in _MODULES})
+    found: list[Finding] = []
+    run_parts(PARTS.value, OUT.value, **{x: functools.partial(_run, x, found) for x in _MODULES})
+    if any("FAILED" in finding.text for finding in found):
+        sys.exit("Some of it FAILED, as the report says.")
 
 
 if __name__ == "__main__":

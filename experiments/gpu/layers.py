@@ -89,7 +89,9 @@ def float8_layers(toy: bool) -> Finding:
 
     gpu, text = cuda.gpu(), "A toy's times are not kept."
     stored = choice.table_with(gpu.name if gpu else "no GPU", times)
-    if not toy:
+    if not times:
+        text = "Every shape FAILED, so the table stays as it was."
+    elif not toy:
         write_atomically(choice.TABLE, json.dumps(stored, indent=2) + "\n")
         text = f"Runs on this card now choose by sunformer/precision/{choice.TABLE.name}."
     return table("Linear layers in float8, forward and backward", rows, stored, text)

@@ -1,6 +1,6 @@
 """`make gpu`: builds the kernels, and runs each part in a process of its own, under a time limit.
 
-python -m experiments.gpu.run [--parts=check,gpt2,...] [--toy]
+python -m experiments.gpu.run [--parts=check,gpt2,...] [--toy] [--unlimited] [--out=DIR]
 
 It imports no JAX, so it holds none of the card's memory and outlives any fault there.
 """
@@ -84,13 +84,14 @@ def run(steps: Iterable[Command], log: Path, deadline: float | None) -> str:
     return "done"
 
 
-def run_in_turn(parts: Sequence[str], out: Path, toy: bool) -> dict[str, str]:
+def run_in_turn(
+    parts: Sequence[str], out: Path, toy: bool, is_limited: bool = True
+) -> dict[str, str]:
     """Runs the parts, whichever fail, and returns each one's outcome."""
     out.mkdir(parents=True, exist_ok=True)
     (log := out / "log.txt").touch()
     outcomes, start = {}, time.monotonic()
-    is_whole = len(parts) >= len(SECONDS) - 1  # with or without the build
-    deadline = start if is_whole and not toy else None
+    deadline = start if is_limited else None
     for part in parts:
         if toy and part in NEEDS_TORCH and not importlib.util.find_spec("torch"):
             outcomes[part] = "skipped: it needs PyTorch"
@@ -110,7 +111,8 @@ def run_in_turn(parts: Sequence[str], out: Path, toy: bool) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", default="", help="some of the parts, with no time limit")
+    parser.add_argument("--parts", default="", help="some of the parts")
+    parser.add_argument("--unlimited", action="store_true", help="stops no part for its time")
     parser.add_argument("--toy", action="store_true", help="rehearses at small sizes, anywhere")
     parser.add_argument("--out", type=Path, help="the folder of the report and the log")
     given = parser.parse_args()
@@ -124,7 +126,7 @@ def main() -> None:
     os.environ["PYTHONUNBUFFERED"] = "1"
     build = [] if os.environ.get("SUNFORMER_KERNELS") else ["build"]
     out = given.out or Path("results/gpu_toy" if given.toy else "results/gpu")
-    outcomes = run_in_turn([*build, *parts], out, given.toy)
+    outcomes = run_in_turn([*build, *parts], out, given.toy, not (given.toy or given.unlimited))
     print(*(f"{part}: {outcome}" for part, outcome in outcomes.items()), sep="\n")
     print(f"The report and the log are in {out}")
     sys.exit(any(outcome.startswith("FAILED") for outcome in outcomes.values()))

@@ -151,8 +151,17 @@ class ModelSource:
         )
         if embedding_files and not model.architecture.labels:
             with contextlib.suppress(UserError):  # which comes again if it is asked to embed
-                return source.as_embedder()
+                is_for_embeddings = adapter and with_modules is repository
+                if is_for_embeddings or not source._has_head():
+                    return source.as_embedder()
         return source
+
+    def _has_head(self) -> bool:
+        """Returns whether its config names a class with a head, and it has that head's weights."""
+        classes = str(self.hub_files["config.json"].get("architectures"))
+        a = self.architecture
+        has_weights = weight_shapes(a).keys() <= self.open_weights(a).keys()
+        return has_weights and ("For" in classes or "LMHead" in classes)
 
     def as_embedder(self) -> "ModelSource":
         """Returns the model without a head, pooled and cut as sentence-transformers would."""

@@ -10,7 +10,7 @@ from sunformer.checkpoints.provenance import machine, versions
 from sunformer.checks import attention, decoding, layers, training
 from sunformer.checks.oracle import Check, MismatchError
 from sunformer.errors import UserError
-from sunformer.ops.dispatch import AUTO, Backend, RefusedError
+from sunformer.ops.dispatch import AUTO, CUBLASLT, Backend, RefusedError
 from sunformer.perf.machine import core_count
 
 log = logging.getLogger("sunformer")
@@ -65,8 +65,11 @@ def check(backend: str = "auto", *, only: str = "") -> Report:
     chosen = {name: check for name, check in every.items() if only in name}
     if not chosen:
         raise UserError(f"no check has {only!r} in its name; one is named {next(iter(every))!r}")
+    # A fault in a kernel ends all work on a GPU, so those that "auto" does not take go last.
+    usual = {name: check for name, check in chosen.items() if CUBLASLT.name not in name}
     with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
-        faults = dict(zip(chosen, pool.map(_fault, chosen, chosen.values()), strict=True))
+        faults = dict(zip(usual, pool.map(_fault, usual, usual.values()), strict=True))
+    faults |= {name: _fault(name, check) for name, check in chosen.items() if name not in usual}
     failures = {name: x for name, x in faults.items() if isinstance(x, str)}
     refused = {name: x.reason for name, x in faults.items() if isinstance(x, RefusedError)}
     if len(refused) == len(chosen):

@@ -115,7 +115,8 @@ def packed_dataset(
     if len(parts) == 2:
         members = [np.arange(len(part.entries)) for part in parts]
     else:
-        held_out = hold_out(parts[0].entries, config.validation_fraction, rng)
+        are_pairs = collator.splits_examples
+        held_out = hold_out(parts[0].entries, config.validation_fraction, rng, are_pairs)
         members = [np.flatnonzero(~held_out), np.flatnonzero(held_out)]
         if not len(members[0]):
             raise UserError(
@@ -142,13 +143,33 @@ def _hashed(targets: Sequence[Targets | None]) -> str:
     return digest.hexdigest()
 
 
-def hold_out(index: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """Returns a mask of the validation examples. Duplicate texts or targets stay on one side."""
-    groups = _groups(index["text_key"], index["target_key"])
+def hold_out(
+    index: np.ndarray, fraction: float, rng: np.random.Generator, are_pairs: bool = False
+) -> np.ndarray:
+    """Returns a mask of the validation examples. Duplicate texts or targets stay on one side.
+
+    If they `are_pairs` for embeddings, so does a text that is another example's target.
+    """
+    texts, targets = index["text_key"], index["target_key"]
+    most = fraction * len(index)
+    groups = _groups_of_pairs(texts, targets, most) if are_pairs else _groups(texts, targets)
     order = rng.permutation(np.unique(groups))
+    if are_pairs:  # whose chains can make one group of most of the data
+        order = order[np.argsort(np.bincount(groups)[order] > most, stable=True)]
     examples, tokens = (np.bincount(groups, x)[order].cumsum() for x in (None, index["length"]))
-    wanted = (examples <= fraction * len(index)) & (tokens <= MAX_HELD_OUT)
+    wanted = (examples <= most) & (tokens <= MAX_HELD_OUT)
     return np.isin(groups, order[: max(wanted.sum(), 1)])
+
+
+def _groups_of_pairs(firsts: np.ndarray, seconds: np.ndarray, most: float) -> np.ndarray:
+    """Labels the pairs that are linked by a text in either place.
+
+    If that leaves too few in groups of up to `most`, only the first texts link them.
+    """
+    bridges = np.intersect1d(firsts, seconds)  # each is added as a pair with itself
+    groups = _groups(np.append(firsts, bridges), np.append(seconds, bridges))[: len(firsts)]
+    in_small_groups = (np.bincount(groups)[groups] <= most).sum()
+    return groups if in_small_groups >= most / 2 else _groups(firsts, firsts)
 
 
 def _groups(text_keys: np.ndarray, target_keys: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Finds a table's two texts, its negatives and its score."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from sunformer.data import column_names as names
@@ -11,10 +12,11 @@ from sunformer.data.records import column_request, read_rows
 from sunformer.data.sources import Source
 
 _IN_A_HEADER = ("query", "anchor", "question", "positive", "negative", "sentence1", "sentence2")
+_SEARCHED_ROWS = 10_000
 
 
-def header(source: Source) -> list[str]:
-    """Returns the columns of a source's first row, without ignored ones and bookkeeping."""
+def header(source: Source, rows: int = 1) -> list[str]:
+    """Returns the columns of a source's first rows, without ignored ones and bookkeeping."""
     path, format = next(iter(source.files.items()))
     wanted = column_request(source, _IN_A_HEADER)
     if format == "parquet":
@@ -22,15 +24,17 @@ def header(source: Source) -> list[str]:
     elif format in ("text", "conll") or source.is_shards:
         columns = []
     else:
-        columns = next((list(row) for _, _, row in read_rows(source, path, wanted, Notes())), [])
+        top = itertools.islice(read_rows(source, path, wanted, Notes()), rows)
+        columns = list(dict.fromkeys(name for _, _, row in top for name in row))
     ignored = names.IDENTIFIERS, names.BOOKKEEPING
     return [x for x in columns if not (wanted.ignores(x) or any(x in each for each in ignored))]
 
 
 def negative_columns(source: Source) -> list[str]:
-    config = source.config
+    """Returns the columns of negatives, which a JSON record may leave out."""
+    config, columns = source.config, header(source, _SEARCHED_ROWS)
     named = {column_key(x) for x in (config.text_column, config.pair_column) if x}
-    return [x for x in header(source) if x in names.NEGATIVES and column_key(x) not in named]
+    return [x for x in columns if x in names.NEGATIVES and column_key(x) not in named]
 
 
 def with_pair_columns(source: Source, *, by_position: bool) -> Source | None:

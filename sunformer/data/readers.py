@@ -165,10 +165,13 @@ class _Layout(NamedTuple):
     has_header: bool = True
 
 
-def table_rows(path: Path, usual: str, wanted: ColumnRequest, notes: Notes) -> Iterator[Row]:
+def table_rows(
+    path: Path, usual: str, wanted: ColumnRequest, notes: Notes, keeps_empty: bool = False
+) -> Iterator[Row]:
     """Yields a CSV or TSV file's rows, by the header and delimiter with most known columns.
 
-    If columns are asked for by number, and no header has them, they are numbered from 1.
+    If columns are asked for by number, and no header has them, they are numbered from 1. With
+    `keeps_empty`, a row of empty cells counts unless it is at the end, where spreadsheets add them.
     """
     name, known = str(path), wanted.known
     if (found := _find_header(path, usual, known)) is None:
@@ -185,10 +188,15 @@ def table_rows(path: Path, usual: str, wanted: ColumnRequest, notes: Notes) -> I
     width = len(header)
     may_repeat = has_header and width > 1
     below = itertools.islice(_cells(path, skipped, dialect), has_header, None)
+    empty: list[Row] = []
     for row, (number, cells) in enumerate(below, start=1):
-        if not any(map(str.strip, cells)) and not (cells == [""] and width == 1):
-            continue
         where = f"{name}, line {number}"
+        if not any(map(str.strip, cells)) and not (cells == [""] and width == 1):
+            if keeps_empty and len(cells) == width:
+                empty.append((where, row, dict.fromkeys(header, "")))
+            continue
+        yield from empty
+        empty.clear()
         is_alike = may_repeat and header[-1] in cells[-1]  # which spares most rows the comparison
         if is_alike and [cell.lstrip("\ufeff").strip() for cell in cells] == header:
             notes["repeats of a header were passed over"] += 1

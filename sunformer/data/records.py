@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sunformer.data import readers, templates
+from sunformer.data.column_names import NEGATIVES
 from sunformer.data.columns import CHATS, ColumnRequest, ColumnRoles, column_key, tagged_words
 from sunformer.data.conll import conll_rows
 from sunformer.data.in_memory import Table
@@ -79,7 +80,10 @@ def read_records(source: Source, notes: Notes, keep: Sequence[str] = ()) -> Iter
             targets = source.targets[number] if source.targets else None
             yield from _line_records(path, targets, notes)
             continue
-        for record in _table_records(read_rows(source, path, wanted, notes), wanted, notes):
+        rows = read_rows(source, path, wanted, notes)
+        if optional := [name for name in keep if name in NEGATIVES and config.pair_column]:
+            rows = _with_blanks(rows, optional)
+        for record in _table_records(rows, wanted, notes):
             yield _with_names(record, names, source) if names else record
 
 
@@ -100,7 +104,8 @@ def read_rows(
     if source.is_shards:
         raise UserError(f"{source.name} is shards of tokens, and this needs text")
     if format in ("csv", "tsv"):
-        return readers.table_rows(path, "," if format == "csv" else "\t", wanted, notes)
+        delimiter = "," if format == "csv" else "\t"
+        return readers.table_rows(path, delimiter, wanted, notes, source.keeps_empty_rows)
     names_classes = source.names_classes and not source.config.label_names
     if format == "parquet":
         return parquet_rows(path, wanted, names_classes=names_classes)
@@ -130,12 +135,17 @@ def _with_class_names(table: Table, wanted: ColumnRequest) -> Iterator[readers.R
         yield where, number, row
 
 
+def schema_classes(source: Source) -> list[str]:
+    """Returns the names that a source's Arrow schema has for its labels' classes, if any."""
+    if source.table:
+        return _stored_classes(source.table, column_request(source))[1]
+    tables = [path for path, format in source.files.items() if format == "parquet"]
+    return class_names(tables[0], column_request(source)) if tables else []
+
+
 def has_class_names(source: Source, labels: Sequence[str]) -> bool:
     """Returns whether a model's labels, even if numeric, are the class names in a schema."""
-    tables = [path for path, format in source.files.items() if format == "parquet"]
-    names = set(class_names(tables[0], column_request(source))) if tables else set()
-    if source.table:
-        names = set(_stored_classes(source.table, column_request(source))[1])
+    names = set(schema_classes(source))
     return bool(names) and (names <= set(labels) or names >= set(labels))
 
 
@@ -186,6 +196,13 @@ def _with_one_spelling(rows: Iterator[readers.Row]) -> Iterator[readers.Row]:
                 spellings.setdefault(column_key(key), key)
         respelled = {spellings.get(column_key(key), key): cell for key, cell in row.items()}
         yield where, number, respelled if len(respelled) == len(row) else row
+
+
+def _with_blanks(rows: Iterator[readers.Row], optional: Sequence[str]) -> Iterator[readers.Row]:
+    """Gives each row an empty cell in the optional columns that it leaves out."""
+    for where, number, row in rows:
+        present = set(map(column_key, row))
+        yield where, number, row | {x: None for x in optional if column_key(x) not in present}
 
 
 def _with_empty_lists(
@@ -313,11 +330,23 @@ def with_answer(record: Record, column: str) -> Record:
     prompt = record.text
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
+    if answer[0]["role"] != "assistant" and answer[-1]["role"] == "assistant":
+        _require_prompt_in(answer, prompt, column)
     if answer[0]["role"] == "user":  # a whole chat, which may leave out only the system's turn
         prompt = [message for message in prompt[:1] if message["role"] == "system"]
     elif answer[0]["role"] == "system":
         prompt = []
     return record._replace(text=[*prompt, *answer], target=None)
+
+
+def _require_prompt_in(chat: Messages, prompt: Messages, column: str) -> None:
+    """Refuses a whole chat that lacks what the user says in its prompt, which would be lost."""
+    said = {message["content"].strip() for message in chat}
+    if any(x["role"] == "user" and x["content"].strip() not in {"", *said} for x in prompt):
+        raise UserError(
+            f"column {column!r} has a whole chat that lacks some of the prompt; keep only the "
+            "answer there, or set text_column=chosen to go without the prompt"
+        )
 
 
 def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:

@@ -44,6 +44,7 @@ class Source:
     names_classes: bool = True  # whether a file's own names replace the numbers of its classes
     left_out: tuple[Path, ...] = ()  # tables that lie among images
     table: Table | None = None  # records in memory. `files` then has one entry, such as <data>
+    keeps_empty_rows: bool = False  # of a CSV, where they stand among others
 
     @property
     def name(self) -> str:

@@ -36,7 +36,8 @@ def examples(records: Iterable[Record], encoder: Encoder, notes: Notes) -> Itera
         ]
         for record, label, *tokens in zip(group, labels, *columns, strict=True):
             is_first = np.concatenate([np.arange(len(x)) == 0 for x in tokens])
-            yield keyed(Example(encoder.join(*tokens), is_first, label=label), record)
+            example = Example(encoder.join(*tokens), is_first, label=label)
+            yield keyed(example, record._replace(target=record.pair or record.target))
 
 
 def _texts_and_label(record: Record) -> tuple[list[str], str]:

@@ -50,7 +50,7 @@ from sunformer.models.hub.repository import (
     WEIGHTS,
     Repository,
 )
-from sunformer.models.hub.sentence_files import written_files
+from sunformer.models.hub.sentence_files import stored_similarity, written_files
 from sunformer.models.hub.weights import Weights, write_weights
 from sunformer.models.transformer import abstract_model
 from sunformer.trees import by_name, map_named
@@ -125,7 +125,9 @@ def _write_tokenizer_and_usage(model: ModelSource, format: str, folder: Path) ->
     if format == "peft" and a.labels:
         usage |= {name: getattr(a, name) for name in ADAPTER_HEAD_FIELDS}
     _write_json(folder / USAGE_FILE, {"format_version": USAGE_VERSION} | usage)
-    for name, contents in written_files(a, model.seq_len).items() if a.embeds else ():
+    is_run = not model.files  # whose loss was on cosines
+    similarity = "cosine" if is_run else stored_similarity(model.hub_files)
+    for name, contents in written_files(a, model.seq_len, similarity).items() if a.embeds else ():
         (folder / name).parent.mkdir(exist_ok=True)
         _write_json(folder / name, contents)
     for path in folder.glob("*.safetensors"):  # which come readable by their owner alone

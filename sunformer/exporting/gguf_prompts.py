@@ -38,7 +38,7 @@ def add_special_tokens(
     if vocabulary.is_word_piece and not (prefix and suffix):
         raise unsupported("word pieces and no special token at each end of a text")
     doubles_separator = bool(suffix) and not vocabulary.is_word_piece  # as RoBERTa does
-    if a.is_reranker or model.usage.pair_column:
+    if a.is_reranker or (model.usage.pair_column and not a.embeds):
         between = suffix + suffix if doubles_separator else suffix
         _check_pairs(model, tokenizer, prefix, between, suffix)
     writer.add_add_bos_token(bool(prefix))

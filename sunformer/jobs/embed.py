@@ -1,5 +1,6 @@
 """`sunformer.embed`, which `sunformer embed` calls, and the files that it writes."""
 
+import dataclasses
 import io
 import itertools
 import json
@@ -74,6 +75,7 @@ def embed(
     reading = Reading(text_column=text_column, template=template, format=format)
     source = open_for(model.architecture, Usage(), data, reading)
     source = source.preferring(_text_column(source, model.source.usage), None, None)
+    source = dataclasses.replace(source, keeps_empty_rows=True)
     path = None if out is None else _out_file(out, model, source, policy)
 
     count = sum(1 for _ in _records(source, notes))  # finds faults first

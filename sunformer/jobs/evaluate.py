@@ -10,6 +10,7 @@ from sunformer.inference import evaluation
 from sunformer.inference.model import Model
 from sunformer.jobs.inputs import Options, loaded, open_data, split_options
 from sunformer.logs import log_shown
+from sunformer.models.hub import sentence_files
 from sunformer.precision.policy import Policy
 from sunformer.tasks.choice import choose_task
 from sunformer.tasks.pair_choice import is_for_embedding
@@ -44,9 +45,10 @@ def evaluate(
     model = loaded(model, policy)
     source = open_data(model, paths[0], reading, name)
     refuse_splits(source)
-    if model.architecture.is_masked_lm and is_for_embedding(
-        source, is_decoder=False, is_embedder=False
-    ):
+    a = model.architecture
+    is_also_embedder = a.is_causal_lm and sentence_files.KEY in model.source.hub_files
+    may_embed = a.is_masked_lm or is_also_embedder
+    if may_embed and is_for_embedding(source, is_decoder=False, is_embedder=False):
         model = model.embedder
     if model.architecture.reads_images:
         require_class_folders(source)

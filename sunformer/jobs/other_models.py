@@ -7,9 +7,10 @@ import dataclasses
 
 from sunformer.checkpoints.model_source import ModelSource
 from sunformer.checkpoints.opening import open_model
-from sunformer.config.fields import Config
+from sunformer.config.fields import Config, DataConfig
 from sunformer.data.labels import shown
 from sunformer.data.preprocessors import Preprocessor
+from sunformer.data.templates import TEXT
 from sunformer.data.tokenizers import HubTokenizer, Tokenizer
 from sunformer.errors import UserError
 from sunformer.models.architecture import Architecture, without_head
@@ -48,6 +49,8 @@ def require_same_inputs(
     """Refuses a teacher or a reference to which the run's tokens or patches mean something else."""
     if teacher:
         _require_same_tokens(f"the teacher {teacher.name}", teacher, a, tokenizer)
+        if not a.embeds:  # which has its prompts in place of those
+            _require_same_texts(teacher, config.data)
     name = config.train.dpo_reference
     if name and name != config.model.pretrained:
         reference = _open("train.dpo_reference", name)
@@ -82,6 +85,15 @@ def require_same_outputs(config: Config, a: Architecture, teacher: ModelSource |
             f"{who} reads at most {theirs.context} tokens, and model.seq_len is "
             f"{config.model.seq_len}; lower that"
         )
+
+
+def _require_same_texts(teacher: ModelSource, data: DataConfig) -> None:
+    """Refuses a run that leaves out the template or the second text that its teacher learned on."""
+    usage, who = teacher.usage, f"the teacher {teacher.name}"
+    if usage.template not in (TEXT, data.template):
+        raise UserError(f"{who} was trained with a template; set data.template={usage.template!r}")
+    if usage.pair_column and not data.pair_column:
+        raise UserError(f"{who} was trained on pairs of texts; set data.pair_column")
 
 
 def _as_embedder(teacher: ModelSource, a: Architecture) -> Architecture:

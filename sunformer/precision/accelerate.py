@@ -131,7 +131,7 @@ def formats_by(policy: Policy) -> Callable[[Matmul], Format]:
 
 
 def _automatic() -> tuple[Policy, Callable[[Matmul], Format]]:
-    """Returns the policy "auto" on this device, and what gives each matmul its formats."""
+    """Returns the policy to check for "auto" here, and what gives each matmul its formats."""
     gpu = cuda.gpu()
     if not (gpu and gpu.has_bfloat16):
         return Policy("int8"), formats_by(Policy("int8"))
@@ -140,7 +140,7 @@ def _automatic() -> tuple[Policy, Callable[[Matmul], Format]]:
         pays = matmul.sizes and float8_layers.saving(*matmul.sizes)
         return formats_by(Policy("float8" if pays else "bfloat16"))(matmul)
 
-    return Policy("bfloat16"), format_of
+    return Policy(), format_of  # a head alone stays in float32, which is no mistake of the user's
 
 
 class Accelerated(Protocol[_Args, _Result]):

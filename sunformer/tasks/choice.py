@@ -29,7 +29,7 @@ from sunformer.tasks.label_forms import FEW_CLASSES, NUMBER, sample, task_of_lab
 from sunformer.tasks.labelled import LabelTask
 from sunformer.tasks.language import LanguageTask
 from sunformer.tasks.masked_lm import MaskedLM
-from sunformer.tasks.pair_choice import embedding_source, is_for_embedding
+from sunformer.tasks.pair_choice import embedding_source, is_for_embedding, refuse_unknown_texts
 from sunformer.tasks.registry import LABEL_TASKS, language_task, task_named, task_of
 from sunformer.tasks.seq2seq import Seq2Seq
 
@@ -59,6 +59,8 @@ def choose_task(name: str, a: Architecture, source: Source) -> tuple[Task, Sourc
     may_embed = not (asked or a.labels or a.encoder_layers)
     if may_embed and is_for_embedding(source, is_decoder=a.causal, is_embedder=a.embeds):
         asked = Embedding()
+    elif may_embed and (a.embeds or not a.causal):
+        refuse_unknown_texts(source, is_embedder=a.embeds)
     head = task_of(a) if a.labels and not a.custom_task else None
     return _task_for(asked, family, head, source)
 

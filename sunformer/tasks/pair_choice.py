@@ -3,6 +3,7 @@
 from sunformer.data import column_names as names
 from sunformer.data.labels import shown
 from sunformer.data.pair_columns import header, negative_columns, with_pair_columns
+from sunformer.data.records import column_request, schema_classes
 from sunformer.data.sources import Source
 from sunformer.data.templates import TEXT
 from sunformer.data.unread import could_be_classes, possible_targets, refuse_unread, survey
@@ -36,21 +37,37 @@ def is_for_embedding(source: Source, *, is_decoder: bool, is_embedder: bool) -> 
 
 
 def _are_similarities(source: Source, pairs: Source, is_embedder: bool) -> bool:
-    was_named = bool(source.config.pair_column)
-    if was_named and not is_embedder:
+    if source.config.pair_column:  # which, with labels, names a cross-encoder's second text
         return False
     labels = {record.label for record in sample(pairs) if record.label}
     if not labels or not all(map(NUMBER.fullmatch, labels)):
         return False
     are_whole = all(float(label).is_integer() for label in labels)
-    if is_embedder and not (was_named or are_whole):
+    if is_embedder and not are_whole:
         return True
     task, other = task_setting(source), "classification" if are_whole else "regression"
     columns = f"{source.setting('text_column')} and {source.setting('pair_column')}"
     raise UserError(
         f"{source.name} has pairs of texts with numbers; set {task}={Embedding.name} for a vector "
-        f"of each text, or for a cross-encoder {task}={other}{'' if was_named else ', ' + columns}"
+        f"of each text, or for a cross-encoder {task}={other}, {columns}"
     )
+
+
+def refuse_unknown_texts(source: Source, *, is_embedder: bool) -> None:
+    """Refuses a table with no known column of text, if it could be pairs for embeddings."""
+    columns = header(source)
+    is_named = source.config.text_column or source.config.template != TEXT
+    if is_named or len(columns) < 2:
+        return
+    if not (is_embedder or with_pair_columns(source, by_position=False)):
+        return
+    try:
+        column_request(source).choose(columns)
+    except UserError:
+        raise UserError(
+            f"{source.name} has {shown(columns)}; set {task_setting(source)}={Embedding.name} if "
+            f"they are pairs of texts, or else set {source.setting('text_column')}"
+        ) from None
 
 
 def _unread_targets(pairs: Source) -> list[str]:
@@ -86,6 +103,12 @@ def embedding_source(source: Source) -> Source:
         raise UserError(
             f"{source.name} has both negatives and the scores {columns.chosen.label!r}; set "
             f"{ignore} to go without one kind"
+        )
+    if columns.chosen.label and (classes := schema_classes(pairs)):
+        raise UserError(
+            f"{source.name} has the classes {shown(classes)} in {columns.chosen.label!r}, whose "
+            "numbers need not rise with similarity; give a column of scores, or keep the similar "
+            f"pairs and set {ignore}"
         )
     refuse_unread(pairs, columns, reads_label=True)
     if unread := _unread_targets(pairs):

@@ -39,7 +39,7 @@ def promoted(policy: Policy, measured: Measured, step: int) -> Policy:
     """Returns the policy with bfloat16 for each layer in float8 that is past the budget."""
     rules = dict(policy.rules)
     for name, layer in measured.items():
-        if policy.format(name).forward == "float8" and error(layer) > RUNNING_BUDGET:
+        if policy.format(name).forward == "float8" and not error(layer) <= RUNNING_BUDGET:
             rules[name] = {"compute": "bfloat16"}
             off = f"{error(layer):.1%}"
             log.info("Step %d promotes %s to bfloat16, from %s off in float8", step, name, off)

@@ -45,6 +45,8 @@ def test_log_likelihoods(both):
     assert [x for _, x in ours] == [x for _, x in theirs]
     ours, theirs = (ask(model, "loglikelihood_rolling", [(LONG,), ("a",)]) for model in both)
     assert ours == pytest.approx(theirs, abs=1e-3)
+    with pytest.raises(ValueError, match="no token for the continuation"):
+        both[0]._loglikelihood_tokens([(("Tow", "er"), [5], [])])
 
 
 def test_generation_and_chats(both):

@@ -66,6 +66,7 @@ def test_a_lora_run_in_each_format(tmp_path):
     for name, value in retrieval_metrics(theirs, PAIRS).items():
         assert metrics[name] == pytest.approx(value)
 
+    assert sunformer.export(run, tmp_path / "gguf", format="gguf")["files"] == ["model.gguf"]
     sunformer.export(run, tmp_path / "hlo", format="stablehlo")
     program = jax.export.deserialize(bytearray((tmp_path / "hlo/model.jaxexport").read_bytes()))
     weights = load_file(tmp_path / "hlo/weights.safetensors")

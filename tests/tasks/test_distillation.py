@@ -205,3 +205,15 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, columns, cause, saved_m
     names = saved_model("student", "bert"), saved_model("teacher", **{"family": "bert"} | teacher)
     with pytest.raises(sunformer.UserError, match=cause):
         prepare(load_config("finetune", settings(*names, columns)))
+
+
+@pytest.mark.parametrize(
+    ("usage", "cause"),
+    [({"template": "Q: {text}"}, "set data.template='Q: {text}'"), ({"pair_column": "b"}, "pairs")],
+)
+def test_the_student_reads_what_its_teacher_did(usage, cause, saved_model, settings):
+    names = saved_model("student", "bert"), saved_model("teacher", "bert", CLASSES)
+    path = Path(names[1], "sunformer.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | usage))
+    with pytest.raises(sunformer.UserError, match=cause):
+        prepare(load_config("finetune", settings(*names, {"label": PARITY})))

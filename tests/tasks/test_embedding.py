@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 import math
+import shutil
 
 import jax
 import numpy as np
@@ -188,11 +189,12 @@ NAMED = {"data__text_column": "a", "data__pair_column": "b"}
         ("embedder", "text", [x[:1] for x in PAIRS], {}, "masked_token"),
         ("encoder", "a,b,label", SCORED, NAMED, "regression"),
         ("embedder", "a,b,label", SCORED, NAMED | {"task": "regression"}, "regression"),
-        ("embedder", "a,b,label", SCORED, NAMED, "set task=embedding .* task=regression"),
+        ("embedder", "a,b,label", SCORED, NAMED, "regression"),
         ("encoder", "sentence1,sentence2,score", SCORED, {}, "set task=embedding"),
         ("embedder", "sentence1,sentence2,label", CLASSES, {}, "set .* task=classification"),
         ("embedder", "text,german", PAIRS, {}, "set .* task=embedding"),
-        ("embedder", "question,answer", YES_OR_NO, {}, "set text_column"),
+        ("embedder", "question,answer", YES_OR_NO, {}, "set task=embedding .* data.text_column"),
+        ("embedder", "question,context", PAIRS, {}, "set task=embedding if"),
         ("decoder", "question,answer", PAIRS, {}, "set text_column"),
         ("embedder", "query,positive,is_good", CLASSES, {}, "set data.label_column"),
         ("embedder", "text,label", YES_OR_NO, {"task": "embedding"}, "set .* data.pair_column"),
@@ -210,6 +212,63 @@ def test_the_task_follows_from_the_columns(model, header, rows, settings, want, 
         job = prepare(asked)
         assert job.config.task == want
         assert job.architecture.embeds == (want == "embedding")
+
+
+def test_a_record_may_leave_out_its_negative(models, tmp_path):
+    records = [{"query": a, "positive": b} | ({"negative": c} if c else {}) for a, b, c in TRIPLES]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    paths = tmp_path / "a.jsonl", table(tmp_path / "a.csv", "query,positive,negative", TRIPLES)
+    got, want = (sunformer.evaluate(models["embedder"], x) for x in paths)
+    assert "negative" not in records[0]
+    assert got == want
+
+
+def test_named_classes_are_no_scores(models):
+    pyarrow = pytest.importorskip("pyarrow")
+    feature = {"_type": "ClassLabel", "names": ["entailment", "neutral", "contradiction"]}
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": feature}}})}
+    rows = [{"sentence1": a, "sentence2": b, "label": c} for a, b, c in CLASSES]
+    with pytest.raises(UserError, match="need not rise with similarity"):
+        sunformer.evaluate(models["embedder"], pyarrow.Table.from_pylist(rows, metadata=metadata))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(f"q {n}", f"a {n // 2}") for n in range(100)],
+        [(f"q {n}", f"a {n}")[::step] for n in range(50) for step in (1, -1)],
+        [(f"t {n}", f"t {n + 1}") for n in range(90)] + PAIRS[:10],
+    ],
+)
+def test_no_text_is_on_both_sides_of_the_split(rows, models, tmp_path):
+    asked = config(models["encoder"], table(tmp_path / "a.csv", "query,positive", rows))
+    dataset = prepare(asked).dataset
+    train, held_out = (set(x.labels.ravel()) for x in (dataset.train, dataset.validation))
+    assert len(train) + len(held_out) == len({text for row in rows for text in row})
+    assert 0 < len(held_out) < len(train) / 3
+
+
+def test_a_sentence_encoder_keeps_a_head_that_it_has(models, tmp_path):
+    both = shutil.copytree(models["embedder"], tmp_path / "both")
+    shutil.copytree(models["encoder"], both, dirs_exist_ok=True)
+    model, tokens = sunformer.load_model(both), np.array([[1, 2, 3]])
+    np.testing.assert_array_equal(model(tokens), sunformer.load_model(models["encoder"])(tokens))
+    assert np.linalg.norm(sunformer.embed(model, ["a"])) == pytest.approx(1)
+
+
+def test_an_export_keeps_the_similarity_and_names_the_prompts(tmp_path):
+    file = "config_sentence_transformers.json"
+    folder = save_model(tmp_path / "model", pooling="mean")
+    (folder / file).write_text(json.dumps({"prompts": dict(PROMPTS), "similarity_fn_name": "dot"}))
+    sunformer.export(folder, tmp_path / "out")
+    written = json.loads((tmp_path / "out" / file).read_text())
+    assert (written["similarity_fn_name"], written["prompts"]["document"]) == ("dot", "p: ")
+
+
+def test_an_empty_row_of_a_table_has_its_vector(models, tmp_path):
+    (tmp_path / "a.csv").write_text("text,x\none,a\n,\n\nthree,b\n,\n")
+    want = sunformer.embed(models["embedder"], ["one", "", "three"])
+    np.testing.assert_array_equal(sunformer.embed(models["embedder"], tmp_path / "a.csv"), want)
 
 
 @pytest.mark.parametrize("model", ["embedder", "decoder"])

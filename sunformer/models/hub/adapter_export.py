@@ -46,6 +46,12 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[Hu
                 f"{base.name} has now, as they were trained or it has changed; use the format hf"
             )
 
+    tensors = factors | whole
+    if a.embeds:  # which Transformers loads as a base model, with no prefix
+        prefix = FAMILIES[a.family].prefix
+        targets, saved = ([x.removeprefix(prefix) for x in names] for names in (targets, saved))
+        tensors = {name.removeprefix(prefix): x for name, x in tensors.items()}
+
     config: HubConfig = {
         "peft_type": "LORA",
         "task_type": task_type(a),
@@ -67,7 +73,6 @@ def write_adapter(a: Architecture, weights: Weights, base: HubModel) -> tuple[Hu
     can_tie = a.tied and a.is_causal_lm and not a.head_bias
     if can_tie and hub_names(a, HEAD_TABLE)[0] in whole:
         config["ensure_weight_tying"] = True
-    tensors = factors | whole
     return config, {PREFIX + name: np.ascontiguousarray(x) for name, x in tensors.items()}
 
 

@@ -139,7 +139,12 @@ def max_length(a: Architecture, hub_files: Mapping[str, JsonObject], of_tokenize
     return min((x for x in lengths if isinstance(x, int)), default=512)
 
 
-def written_files(a: Architecture, seq_len: int) -> dict[str, object]:
+def stored_similarity(hub_files: Mapping[str, JsonObject]) -> str:
+    """Returns the name of the similarity that a model's files are for."""
+    return hub_files.get(KEY, {}).get(MODEL, {}).get("similarity_fn_name") or "cosine"
+
+
+def written_files(a: Architecture, seq_len: int, similarity: str) -> dict[str, object]:
     """Returns the contents of an embedder's files, by path."""
     kinds = _KINDS if a.normalizes else _KINDS[:2]
     modules = [
@@ -152,13 +157,16 @@ def written_files(a: Architecture, seq_len: int) -> dict[str, object]:
         for number, kind in enumerate(kinds)
     ]
     pooling = {flag: name == a.pooling for name, flag in _FLAGS.items()}
+    # Its `encode_query` and `encode_document` read only these two names.
+    in_use = zip(("query", "document"), a.search_prompts, strict=True)
+    prompts = dict(a.prompts) | {name: text for name, text in in_use if text}
     return {
         MODULES: modules,
         POOLING: {"word_embedding_dimension": a.width, **pooling},
         ENCODER: {"max_seq_length": seq_len, "do_lower_case": False},
         MODEL: {
-            "prompts": dict(a.prompts),
+            "prompts": prompts,
             "default_prompt_name": a.default_prompt,
-            "similarity_fn_name": "cosine",
+            "similarity_fn_name": similarity,
         },
     }
