@@ -197,10 +197,12 @@ def _in_8_bits(title: str, wide: Trainer, policies: Mapping[str, Policy]) -> Fin
 def float8(toy: bool) -> Finding:
     """By layer, it goes by the table that the part `float8_layers` has written."""
     wide = make_trainer(config_of(QWEN, toy))
-    by_layer = float8_layers.only_in(float8_guard.savings(wide), wide.model_def.formats)
-    policies = {"float8 by layer": by_layer} if by_layer.rules else {}
-    policies["float8 in every layer"] = Policy("float8")
-    title = "Qwen2.5 1.5B" if by_layer.rules else "Qwen2.5 1.5B (the table has no layer that pays)"
+    paying = float8_guard.savings(wide)
+    by_layer = float8_layers.only_in(paying, wide.model_def.formats)
+    policies = {"float8 by layer": by_layer} if paying else {}
+    if by_layer.rules:
+        policies["float8 in every layer"] = Policy("float8")
+    title = "Qwen2.5 1.5B" if paying else "Qwen2.5 1.5B (the table has no layer that pays)"
     return _in_8_bits(title, wide, policies)
 
 

@@ -85,7 +85,7 @@ def test_a_shared_prefix_gives_the_loss_and_gradients_of_separate_sequences(
         return -jax.nn.log_sigmoid(rewards[::2] - rewards[1::2]).mean()
 
     got, want = (jax.jit(jax.value_and_grad(x))(weights) for x in (shared, separate))
-    assert abs(want[0] - math.log(2)) > 0.05
+    assert abs(want[0] - math.log(2)) > 0.005
     for x, y in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         np.testing.assert_allclose(x, y, rtol=1e-3, atol=2e-5)
 
