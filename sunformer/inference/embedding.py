@@ -14,7 +14,7 @@ from sunformer.inference.decoding import NOT_FINITE, bucket
 from sunformer.inference.model import Model
 
 TOKENS_AT_ONCE = 1024
-_ROW_LENGTH = 128  # unless a text is longer, or all are shorter
+_SHORT_ROW, _SHORT_TEXT = 128, 48  # tokens
 _TOKENS_PER_TEXT = 4  # a row holds at most its length over this many texts
 _TEXTS_AT_ONCE = 8192
 
@@ -28,8 +28,7 @@ def embeddings(
         for group in batched(texts, _TEXTS_AT_ONCE):
             tokens = encoder.prompted(group, prompt, notes)
             vectors = np.empty((len(group), model.architecture.width), np.float32)
-            # Long texts have rows of their own length, so that the others keep their short ones.
-            lengths = np.array([bucket(len(x), _ROW_LENGTH) for x in tokens])
+            lengths = np.array([_row_length(len(x)) for x in tokens])
             for length in np.unique(lengths).tolist():
                 members = np.flatnonzero(lengths == length)
                 vectors[members] = _embed_packed(model, [tokens[n] for n in members], length)
@@ -37,6 +36,11 @@ def embeddings(
             if not np.isfinite(vectors).all():
                 raise UserError(NOT_FINITE)
             yield vectors
+
+
+def _row_length(tokens: int) -> int:
+    """Returns the length of the rows for such a text: room for several, so that little is left."""
+    return _SHORT_ROW if tokens <= _SHORT_TEXT else bucket(tokens, TOKENS_AT_ONCE)
 
 
 def _embed_packed(model: Model, texts: Sequence[np.ndarray], length: int) -> np.ndarray:
