@@ -10,8 +10,8 @@ from experiments.finetuning.whole import MINILM, whole_jobs
 from experiments.workloads import Settings
 
 LAYERS = 2  # of MiniLM's 6
-# The first is that of `jobs.banking`. At the default, so short a run learns little.
-RATES: Settings = {"optimizer.learning_rate": 1e-3, "optimizer.head_learning_rate": 1e-2}
+EPOCHS = 10  # in the default three, neither student fits its training rows
+RATES: Settings = {"optimizer.learning_rate": 5e-4, "optimizer.head_learning_rate": 1e-2}
 MARGIN = 0.25  # points of accuracy, within which two students tie
 
 
@@ -40,7 +40,7 @@ def compare(data: Path, work: Path, seeds: int) -> Finding:
     found = {"teacher": [accuracy("teacher", {"model.pretrained": MINILM, "train.epochs": 2})]}
     sample = whole_jobs(data, work)["minilm"].data
     student: Settings = {"model.pretrained": str(start), "data.path": str(sample)}
-    student |= RATES | {"precision.policy": "float32"}
+    student |= RATES | {"precision.policy": "float32", "train.epochs": EPOCHS}
     kinds: dict[str, Settings] = {"alone": {}, "taught": {"train.teacher": str(work / "teacher")}}
     for seed in range(seeds):
         for kind, settings in kinds.items():
