@@ -158,7 +158,8 @@ def hold_out(
         order = order[np.argsort(np.bincount(groups)[order] > most, stable=True)]
     examples, tokens = (np.bincount(groups, x)[order].cumsum() for x in (None, index["length"]))
     wanted = (examples <= most) & (tokens <= MAX_HELD_OUT)
-    return np.isin(groups, order[: max(wanted.sum(), 1)])
+    fewest = 2 if are_pairs and len(order) > 3 else 1  # one pair alone is always ranked first
+    return np.isin(groups, order[: max(wanted.sum(), fewest)])
 
 
 def _groups_of_pairs(firsts: np.ndarray, seconds: np.ndarray, most: float) -> np.ndarray:

@@ -143,8 +143,12 @@ def test_a_task_gets_its_frozen_models_on_the_runs_mesh(small_config, text_file,
 
 
 def test_no_tasks_name_is_written_outside_tasks():
-    """Stored files have these names, and Transformers has a problem_type "regression"."""
+    """Stored files have these names. So do layers, a vector, and settings of other libraries."""
     allowed = {
+        "analysis/kernel_costs.py": {"embedding"},
+        "harness.py": {"seq2seq"},
+        "jobs/embed.py": {"embedding"},
+        "precision/policy.py": {"embedding"},
         "config/migrations.py": set(TASKS),
         "models/architecture.py": {"regression"},
         "models/hub/config.py": {"regression"},
