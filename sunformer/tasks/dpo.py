@@ -48,7 +48,10 @@ class DPO(Task):
     def default_settings(self, config: Config, a: Architecture) -> JsonObject:
         """The reference is a frozen copy of the first weights, unless only new adapters train."""
         if not config.model.pretrained:
-            raise UserError("DPO tunes a model that has been trained; set model.pretrained")
+            raise UserError(
+                "DPO tunes a model that has been trained; set model.pretrained, or learn the "
+                "'chosen' answers with data.target_column"
+            )
         if a.block:
             raise UserError("DPO's answers share their prompt, so it takes no block of your own")
         keeps_base = config.model.lora_rank and not (a.adapted or config.train.trainable)

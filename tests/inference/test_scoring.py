@@ -180,7 +180,7 @@ def test_an_int8_head_keeps_the_logits_sizes_for_a_softcap_or_a_penalty(models):
     source = models("nanochat")[0].source
     weights = source.weights()
     weights["head/projection/table"] = weights["head/projection/table"] + 0.5
-    source = dataclasses.replace(source, read=lambda _: dict(weights), files=())
+    source = dataclasses.replace(source, open_weights=lambda _: dict(weights), files=())
     tokens = np.arange(20)[None]
     want, got = (Model(source, sunformer.Policy(x))(tokens) for x in ("float32", "int8"))
     assert np.linalg.norm(got - want) < 0.08 * np.linalg.norm(want)

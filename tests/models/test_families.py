@@ -32,6 +32,8 @@ def test_no_other_file_names_a_family():
         if path.parent.name != "families" and (named := families_named(path.read_text("utf-8")))
     }
     del found["exporting/gguf_vocabulary.py"]  # llama.cpp names its tokenizers after models
+    del found["models/hub/sentence_files.py"]  # and sentence-transformers its older files
+    del found["checks/decoding.py"]  # which builds a few as examples
     assert found == {"config/fields.py": {ModelConfig.family}}  # the default
 
 

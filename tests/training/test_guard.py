@@ -111,7 +111,7 @@ def test_an_outlier_is_promoted_and_a_resumed_run_is_exact(
     whole = train("whole")
     assert caplog.text.count(" promotes ") == 1
     assert f"Step 4 promotes {LAYER}: forward to bfloat16" in caplog.text
-    assert [x.name for x in (tmp_path / "whole/checkpoints").iterdir()] == ["12"]
+    assert Checkpoints(tmp_path / "whole").steps() == [4, 12]  # it saves before it compiles again
     assert {4, 8} <= {x["step"] for x in read_metrics(tmp_path / "whole") if "int8_error" in x}
     assert whole["val_loss"] == pytest.approx(train("exact", boost="O1")["val_loss"], abs=0.01)
 

@@ -176,7 +176,7 @@ def test_fresh_weights_do_not_depend_on_the_mesh(small_config):
     [
         (on(tensor=3), "mesh.tensor=3 does not divide the model's 2 heads.*it can be 1, 2$"),
         (on(expert=3) | EXPERTS, "4 experts; it can be 1, 2, 4"),
-        (on(sequence=2) | {"model__family": "t5"}, "can only be 1 with an encoder"),
+        (on(sequence=2) | {"model__family": "t5"}, "can only be 1 with t5"),
         (on(sequence=2) | {"boost": "O0"}, "needs our fused attention"),
         (on(data=2, fsdp=True) | {"boost": "O0"}, "needs a sharded optimizer"),
     ],
