@@ -78,8 +78,9 @@ def test_the_epilogues_run_only_by_name(with_cublaslt, step, kernels_in, changes
     assert {name for name in found if name.startswith("CublasLt")} == kernels
 
 
-def test_without_the_library_it_is_refused(pretend):
+def test_without_the_library_it_is_refused(pretend, monkeypatch):
     pretend()
+    monkeypatch.setattr(cublaslt, "_library", lambda: None)
     with pytest.raises(UserError, match="built with no cuBLASLt"):
         trainer_of({"kernels.backend": "cublaslt"})
 
