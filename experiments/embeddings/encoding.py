@@ -1,7 +1,6 @@
 """Encodes texts with MiniLM in int8, from strings to vectors, beside OpenVINO and ONNX Runtime."""
 
 import functools
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import sunformer
 from experiments.contender import Contender, in_turns
 from experiments.embeddings.texts import MINILM, passages, tatoeba
 from experiments.findings import Finding, Row, spread
-from experiments.processes import workers
+from experiments.inference.peers import converted
 from sunformer.data.tokenizer_files import SPEC
 from sunformer.ops import native
 from third_party import sentence_engines as engines
@@ -52,16 +51,6 @@ def _peers(folder: Path, spec: str, texts: list[str], batch: int) -> dict[str, L
     return peers
 
 
-def _converted(folder: Path, spec: str, texts: list[str]) -> Path:
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, workers() as pool:
-            (made := Path(scratch, folder.name)).mkdir()
-            pool.submit(engines.convert, MINILM, spec, texts, made).result()
-            made.rename(folder)
-    return folder
-
-
 def race(data: Path, models: Path, count: int, rounds: int) -> Finding:
     """Times `count` sentences, and a tenth as many passages. Each engine shows its best setting."""
     model = sunformer.load_model(MINILM)
@@ -72,7 +61,8 @@ def race(data: Path, models: Path, count: int, rounds: int) -> Finding:
     rows, results = list[Row](), {}
     for case, (pool, size, batch) in cases.items():
         texts = pool[:size]
-        folder = _converted(models / case, spec, pool[::-1])
+        convert = functools.partial(engines.convert, MINILM, spec, pool[::-1])
+        folder = converted(models / case, convert)
         exact = sunformer.embed(model, texts[:CHECKED])
         loads = {OURS: functools.partial(_ours, texts)} | _peers(folder, spec, texts, batch)
         makers = {name: functools.partial(_contender, x, exact) for name, x in loads.items()}

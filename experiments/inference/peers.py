@@ -94,12 +94,18 @@ class Peers:
         }
 
     def _kept(self, name: str, kind: str, convert: Callable[[str, Path], None]) -> Path:
-        if not (path := self.folder / f"{name.replace('/', '--')}.{kind}").exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch, workers() as pool:
-                pool.submit(convert, name, made := Path(scratch, path.name)).result()
-                made.rename(path)
-        return path
+        path = self.folder / f"{name.replace('/', '--')}.{kind}"
+        return converted(path, functools.partial(convert, name))
+
+
+def converted(path: Path, convert: Callable[[Path], None]) -> Path:
+    """Returns `path`, which `convert` writes in another process unless it is there already."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch, workers() as pool:
+            pool.submit(convert, made := Path(scratch, path.name)).result()
+            made.rename(path)
+    return path
 
 
 @functools.cache

@@ -134,9 +134,9 @@ class ModelSource:
         )
         base_name = base_repo.name if adapter else None
         with_modules = repository if repository.find(sentence_files.MODULES) else base_repo
-        embedding_files = sentence_files.read_files(with_modules, _is_uncased(tokenizer))
-        if embedding_files:
-            hub_files[sentence_files.KEY] = embedding_files
+        if with_modules.find(sentence_files.MODULES):
+            is_uncased = _is_uncased(tokenizer)
+            hub_files[sentence_files.KEY] = sentence_files.read_files(with_modules, is_uncased)
         source = cls(
             name,
             model.architecture,
@@ -149,7 +149,7 @@ class ModelSource:
             repository.revision,
             base_revision=_pinned_revision(settings) if adapter else None,
         )
-        if embedding_files and not model.architecture.labels:
+        if sentence_files.KEY in hub_files and not model.architecture.labels:
             with contextlib.suppress(UserError):  # which comes again if it is asked to embed
                 is_for_embeddings = adapter and with_modules is repository
                 if is_for_embeddings or not source._has_head():

@@ -28,7 +28,6 @@ _SCALARS = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelt
 _SEARCHED_ROWS = 256  # for one that has a label
 _MAX_KEYS = 1024  # whose spellings are remembered
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SPELLED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as in a CSV
 
 
 class Record(NamedTuple):
@@ -293,7 +292,7 @@ def _record(
         words = tuple(cell_text(column, word) for word in cell)
         text = " ".join(words)
     elif is_chat(column, cell):
-        text = _chat(cell, cell_text(system, row[system]) if system else "")
+        text = cell_chat(cell, cell_text(system, row[system]) if system else "")
     else:
         text = cell_text(column, cell)
     return Record(
@@ -309,44 +308,6 @@ def _record(
         words,
         read_tools(row[tools]) if tools and isinstance(text, list) else None,
     )
-
-
-def with_answer(record: Record, column: str) -> Record:
-    """Returns the record's prompt with the answer in one of its kept `columns`.
-
-    If both are texts, the answer is the target. Otherwise the text becomes a chat that ends in
-    the answer. An answer that is a whole chat has its prompt in it already.
-    """
-    cell = record.columns[column]
-    if isinstance(cell, list | dict) and cell != []:
-        answer = _chat([cell] if isinstance(cell, dict) else cell, "")
-    else:
-        text = cell_text(column, None if cell == [] else cell)
-        if _SPELLED_CHAT.match(text):
-            raise UserError(f"column {column!r} has a chat inside a string; save it as JSON Lines")
-        if isinstance(record.text, str):
-            return record._replace(target=text)
-        answer = [{"role": "assistant", "content": text}]
-    prompt = record.text
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if answer[0]["role"] != "assistant" and answer[-1]["role"] == "assistant":
-        _require_prompt_in(answer, prompt, column)
-    if answer[0]["role"] == "user":  # a whole chat, which may leave out only the system's turn
-        prompt = [message for message in prompt[:1] if message["role"] == "system"]
-    elif answer[0]["role"] == "system":
-        prompt = []
-    return record._replace(text=[*prompt, *answer], target=None)
-
-
-def _require_prompt_in(chat: Messages, prompt: Messages, column: str) -> None:
-    """Refuses a whole chat that lacks what the user says in its prompt, which would be lost."""
-    said = {message["content"].strip() for message in chat}
-    if any(x["role"] == "user" and x["content"].strip() not in {"", *said} for x in prompt):
-        raise UserError(
-            f"column {column!r} has a whole chat that lacks some of the prompt; keep only the "
-            "answer there, or set text_column=chosen to go without the prompt"
-        )
 
 
 def all_text(sources: list[Source], as_stream: bool) -> Iterator[str]:
@@ -420,7 +381,8 @@ def _are_words(cell: list[object], labels: tuple[str, ...] | None) -> bool:
     return all(isinstance(x, str) for x in cell) and (bool(cell) or labels is not None)
 
 
-def _chat(cell: object, system: str) -> Messages:
+def cell_chat(cell: object, system: str) -> Messages:
+    """Converts a cell to validated messages, after `system` unless they have their own."""
     messages = read_messages(cell)
     if system.strip() and not any(x["role"] == "system" for x in messages):
         messages = [{"role": "system", "content": system}, *messages]

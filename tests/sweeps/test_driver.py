@@ -39,6 +39,22 @@ def trained(monkeypatch):
     return names
 
 
+def pretend_to_train(monkeypatch, train):
+    """Passes every check, and takes each run's result from `train(spec, executor, calls)`."""
+
+    def attempt(self, paths, memory_bytes):
+        for index, path in paths.items():
+            function = pickle.loads(read_call(path).function)
+            if function.func is sweep_runs.check_run:
+                yield index, Returned(sweep_runs.Needs(10, 5, 0))
+            else:
+                result = train(function.args[0], self, len(paths))
+                yield index, Returned(sweep_runs.Ended(False, result))
+
+    monkeypatch.setattr(LocalExecutor, "_attempt", attempt)
+    monkeypatch.setattr("sunformer.analysis.sweep_report.page", lambda folder: "")
+
+
 @pytest.mark.slow
 def test_a_grid_gives_trains_results_and_then_does_only_what_is_left(
     small_config, tmp_path, trained, command, text_file
@@ -85,19 +101,13 @@ def test_results_outlive_their_checkpoints(small_config, tmp_path, trained):
 def test_a_sweep_goes_on_where_and_as_it_ran(small_config, tmp_path, monkeypatch):
     threads = []
 
-    def attempt(self, paths, memory_bytes):
-        for index, path in paths.items():
-            function = pickle.loads(read_call(path).function)
-            if function.func is sweep_runs.check_run:
-                yield index, Returned(sweep_runs.Needs(10, 5, 0))
-                continue
-            threads.append(self._slots(len(paths), 0, 1)[0].cpus)
-            function.args[0].workdir.mkdir()
-            yield index, Returned(sweep_runs.Ended(False, 1.0))
+    def train(spec, executor, calls):
+        threads.append(executor._slots(calls, 0, 1)[0].cpus)
+        spec.workdir.mkdir()
+        return 1.0
 
-    monkeypatch.setattr(LocalExecutor, "_attempt", attempt)
+    pretend_to_train(monkeypatch, train)
     monkeypatch.setattr("sunformer.sweeps.local.core_count", lambda: 8)
-    monkeypatch.setattr("sunformer.analysis.sweep_report.page", lambda folder: "")
     folder = tmp_path / "s"
     sunformer.sweep(small_config(), folder, seeds=2)
     sunformer.sweep(None, folder, seeds=3)
@@ -153,22 +163,14 @@ def test_an_interrupted_search_makes_the_choices_of_an_unbroken_one(
 ):
     calls = []
 
-    def attempt(self, paths, memory_bytes):
-        for index, path in paths.items():
-            function = pickle.loads(read_call(path).function)
-            if function.func is sweep_runs.check_run:
-                yield index, Returned(sweep_runs.Needs(10, 5, 0))
-                continue
-            spec = function.args[0]
-            calls.append(spec.workdir.name)
-            if len(calls) == 30:
-                raise KeyboardInterrupt
-            (spec.workdir / "checkpoints/10").mkdir(parents=True)
-            cost = abs(spec.config.optimizer.learning_rate - 0.01)
-            yield index, Returned(sweep_runs.Ended(False, cost))
+    def train(spec, *_):
+        calls.append(spec.workdir.name)
+        if len(calls) == 30:
+            raise KeyboardInterrupt
+        (spec.workdir / "checkpoints/10").mkdir(parents=True)
+        return abs(spec.config.optimizer.learning_rate - 0.01)
 
-    monkeypatch.setattr(LocalExecutor, "_attempt", attempt)
-    monkeypatch.setattr("sunformer.analysis.sweep_report.page", lambda folder: "")
+    pretend_to_train(monkeypatch, train)
     arguments = {"vary": {RATE: "1e-4..1"}, "trials": 16}
     sunformer.sweep(small_config(), tmp_path / "a", **arguments)
     with pytest.raises(KeyboardInterrupt):

@@ -36,9 +36,7 @@ _ENCODER_DEFAULTS = {
 
 
 def read_files(repository: Repository, is_uncased: bool) -> JsonObject:
-    """Returns the files' contents by name, or nothing if the repository has no modules.json."""
-    if not repository.find(MODULES):
-        return {}
+    """Returns the files' contents by name, for a repository that has a modules.json."""
     try:
         modules = repository.read_json_list(MODULES)
         folder = next((str(x.get("path")) for x in modules if _kind(x) == "Pooling"), "")
